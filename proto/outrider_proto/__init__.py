@@ -1,0 +1,1 @@
+"""Stubs generated from generate.proto by `make proto`."""
