@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
+
+pytest.register_assert_rewrite("fake_shard", "matching", "servers")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a named model. Tests change only copies of it."""
+    import checkpoints
+
+    root = tmp_path_factory.mktemp("checkpoints")
+    return lambda name: checkpoints.folder_of(name, root)

@@ -1,0 +1,127 @@
+"""Attention by flashinfer, which plans each step on the host. Import this only on CUDA."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, ClassVar
+
+import flashinfer
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention.base import Attention, Geometry, Sequences, UnavailableError
+from outrider_kernels.attention.page_lists import pack_pages
+from outrider_kernels.transfer import stage
+
+_HEAD_DIMS = (64, 128, 256)
+_WORKSPACE_BYTES = 512 << 20  # for the parts of split sequences, in float32
+_GRAPH_PLAN_BYTES = 256 << 10  # flashinfer's default is 8 MiB a graph, and as much again pinned
+
+
+class FlashInferBackend:
+    name: ClassVar[str] = "flashinfer"
+    supports_graphs: ClassVar[bool] = True
+
+    def __init__(self, geometry: Geometry) -> None:
+        if geometry.head_dim not in _HEAD_DIMS:
+            raise UnavailableError(f"flashinfer has no head size {geometry.head_dim}")
+        if geometry.dtype == torch.float32:
+            raise UnavailableError("flashinfer has no float32")
+        self._geometry = geometry
+        self._bytes = partial(torch.zeros, dtype=torch.uint8, device=geometry.device)
+        self._ints = partial(torch.zeros, dtype=torch.int32, device=geometry.device)
+        self._workspace = self._bytes(_WORKSPACE_BYTES)
+        self._graph_pages = self._ints(0)
+        self._build_kernels()
+
+    def prefill(self) -> Attention:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend="fa2")
+        return _Prefill(self._geometry, wrapper)
+
+    def decode(self, graph_rows: int | None = None) -> Attention:
+        # Without tensor cores, flashinfer rejects groups of 5 and 7 query heads.
+        create = partial(
+            flashinfer.BatchDecodeWithPagedKVCacheWrapper,
+            self._workspace,
+            use_tensor_cores=True,
+            backend="fa2",
+        )
+        if graph_rows is None:
+            return _Decode(self._geometry, create())
+        # Graphs run one at a time, so they share the list of pages.
+        if len(self._graph_pages) < (most_pages := graph_rows * self._geometry.max_row_pages):
+            self._graph_pages = self._ints(most_pages)
+        wrapper = create(
+            use_cuda_graph=True,
+            paged_kv_indptr_buffer=self._ints(graph_rows + 1),
+            paged_kv_indices_buffer=self._graph_pages,
+            paged_kv_last_page_len_buffer=self._ints(graph_rows),
+        )
+        wrapper.reset_workspace_buffer(self._workspace, self._bytes(_GRAPH_PLAN_BYTES))
+        return _Decode(self._geometry, wrapper)
+
+    def _build_kernels(self) -> None:
+        """The first plan compiles them. Find out now if it cannot, while there is a fallback."""
+        one = np.ones(1, np.int64)
+        zero = self._ints(1).long()
+        try:
+            self.prefill().plan(Sequences(self._ints(1, 1), zero, zero, zero, one, one))
+        except (RuntimeError, OSError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
+
+
+class _Planned(ABC):
+    def __init__(self, geometry: Geometry, wrapper: Any) -> None:
+        self._geometry = geometry
+        self._wrapper = wrapper
+        self._plan_copied = torch.cuda.Event()
+
+    def plan(self, sequences: Sequences) -> None:
+        geometry = self._geometry
+        full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, geometry.page_tokens)
+        page_starts = self._starts(full_pages + 1)
+        last_page_tokens = stage((last_offsets + 1).astype(np.int32), geometry.device)
+        pages = sequences.page_table.new_empty(int(page_starts[-1]))
+        starts_on_device = page_starts.to(geometry.device, non_blocking=True)
+        pack_pages(sequences.page_table, sequences.rows, starts_on_device, pages)
+        # A wrapper writes every plan to the same pinned buffer. The last one is copied out as
+        # its step begins, so this wait still leaves the device a whole step of work.
+        self._plan_copied.synchronize()
+        self._plan(
+            sequences,
+            page_starts,
+            pages,
+            last_page_tokens,
+            geometry.query_heads,
+            geometry.kv_heads,
+            geometry.head_dim,
+            geometry.page_tokens,
+            sm_scale=geometry.scale,
+            q_data_type=geometry.dtype,
+        )
+        self._plan_copied.record()
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        self._wrapper.run(queries, (cache[0], cache[1]), out=out)
+
+    @abstractmethod
+    def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:
+        """Call the wrapper's `plan`, given the arguments that both kinds take."""
+
+    def _starts(self, counts: npt.NDArray[np.int64]) -> Tensor:
+        # On the host: flashinfer would wait for the device to copy them back.
+        starts = np.zeros(len(counts) + 1, np.int32)
+        np.cumsum(counts, out=starts[1:])
+        return stage(starts, self._geometry.device)
+
+
+class _Prefill(_Planned):
+    def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:
+        self._wrapper.plan(self._starts(sequences.query_counts), *args, causal=True, **kwargs)
+
+
+class _Decode(_Planned):
+    def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:
+        self._wrapper.plan(*args, **kwargs)

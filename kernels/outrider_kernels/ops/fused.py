@@ -1,0 +1,145 @@
+"""The ops of `reference` in Triton, one kernel each. Inputs must be contiguous."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider_kernels.ops.reference import HeadNorm
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    tokens, width = x.shape
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    _add_rms_norm[(tokens,)](
+        x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 1), 16)
+    )
+    return out, x if residual is None else residual
+
+
+@triton.jit
+def _add_rms_norm(
+    x_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x += tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32)
+        tl.store(residual_ptr + offsets, x, inside)
+    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, width)
+    block = 1024
+    _silu_and_mul[(tokens * triton.cdiv(width, block),)](gate_up, out, width, block)
+    return out
+
+
+@triton.jit
+def _silu_and_mul(
+    gate_up_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate_ptr = gate_up_ptr + token * 2 * WIDTH + columns
+    gate = tl.load(gate_ptr, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_ptr + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def rotate_and_cache(
+    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None
+) -> Tensor:
+    tokens, heads, head_dim = qkv.shape
+    kv_heads = cache.shape[3]
+    query_heads = heads - 2 * kv_heads
+    query_weight, key_weight, eps = norm or (None, None, 0.0)
+    block_heads = 16
+    _rotate_and_cache[(tokens, triton.cdiv(heads, block_heads))](
+        qkv,
+        cache[0],
+        cache[1],
+        slots,
+        cos_sin,
+        query_weight,
+        key_weight,
+        eps,
+        QUERY_HEADS=query_heads,
+        KV_HEADS=kv_heads,
+        HALF=head_dim // 2,
+        BLOCK_HEADS=block_heads,
+        BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
+    )
+    return qkv[:, :query_heads]
+
+
+@triton.jit
+def _rotate_and_cache(
+    qkv_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    query_weight_ptr: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    eps: tl.tensor,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    in_half = dims < HALF
+    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & in_half
+    is_query = heads < QUERY_HEADS
+    is_value = heads >= QUERY_HEADS + KV_HEADS
+
+    source = qkv_ptr + (token * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + dims
+    raw_low = tl.load(source, inside, 0.0)
+    raw_high = tl.load(source + HALF, inside, 0.0)
+    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    if query_weight_ptr is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        low *= scale * tl.where(
+            is_query,
+            tl.load(query_weight_ptr + dims, in_half, 0.0),
+            tl.load(key_weight_ptr + dims, in_half, 0.0),
+        )
+        high *= scale * tl.where(
+            is_query,
+            tl.load(query_weight_ptr + HALF + dims, in_half, 0.0),
+            tl.load(key_weight_ptr + HALF + dims, in_half, 0.0),
+        )
+    if cos_sin_ptr is not None:
+        cos = tl.load(cos_sin_ptr + token * 2 * HALF + dims, in_half, 0.0)
+        sin = tl.load(cos_sin_ptr + token * 2 * HALF + HALF + dims, in_half, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+
+    tl.store(source, low, inside & is_query)
+    tl.store(source + HALF, high, inside & is_query)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    key = keys_ptr + (slot * KV_HEADS + heads - QUERY_HEADS) * 2 * HALF + dims
+    tl.store(key, low, inside & ~is_query & ~is_value)
+    tl.store(key + HALF, high, inside & ~is_query & ~is_value)
+    value = values_ptr + (slot * KV_HEADS + heads - QUERY_HEADS - KV_HEADS) * 2 * HALF + dims
+    tl.store(value, raw_low, inside & is_value)
+    tl.store(value + HALF, raw_high, inside & is_value)

@@ -1,0 +1,62 @@
+"""The ops in plain PyTorch: the definition, and what runs off CUDA."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm of each query head and each key head."""
+
+    query_weight: Tensor  # [head_dim]
+    key_weight: Tensor  # [head_dim]
+    eps: float
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + residual`, and that sum. `residual` may be overwritten."""
+    total = x if residual is None else x + residual
+    return _rms_norm(total, weight, eps).to(x.dtype), total
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width]."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def rotate_and_cache(
+    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None
+) -> Tensor:
+    """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
+
+    qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten.
+    cache: [2, pages, page_tokens, kv_heads, head_dim], keys then values.
+    slots: [tokens], each page * page_tokens + offset.
+    cos_sin: [tokens, head_dim] in float32, the cosines then the sines.
+    """
+    kv_heads = cache.shape[3]
+    query_heads = qkv.shape[1] - 2 * kv_heads
+    qk, values = qkv.split([query_heads + kv_heads, kv_heads], dim=1)
+    if norm is not None:
+        queries = _rms_norm(qk[:, :query_heads], norm.query_weight, norm.eps)
+        keys = _rms_norm(qk[:, query_heads:], norm.key_weight, norm.eps)
+        qk = torch.cat([queries, keys], dim=1)
+    if cos_sin is not None:
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        low, high = qk.float().chunk(2, dim=-1)
+        qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    qk = qk.to(qkv.dtype)
+    by_slot = cache.flatten(1, 2)
+    by_slot[0, slots] = qk[:, query_heads:]
+    by_slot[1, slots] = values
+    return qk[:, :query_heads]
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.float()
+    return torch.rsqrt(x.square().mean(-1, keepdim=True).add(eps)) * x * weight

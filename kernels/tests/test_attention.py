@@ -1,0 +1,113 @@
+"""Each back end against the equations, with scattered pages and NaN in every unwritten slot."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from outrider_kernels.attention import Geometry, Sequences, UnavailableError, choose_backend
+
+PAGE_TOKENS = 16
+BACKENDS = [
+    ("paged", torch.float32),
+    ("flashdecoding", torch.float32),
+    ("flashdecoding", torch.float16),
+    pytest.param("flashdecoding", torch.bfloat16, marks=pytest.mark.gpu),
+    pytest.param("flashinfer", torch.bfloat16, marks=pytest.mark.gpu),
+]
+HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 24)]
+
+
+def create(name, geometry):
+    if name == "flashdecoding":  # also without a GPU, under the interpreter
+        module = pytest.importorskip("outrider_kernels.attention.flashdecoding")
+        return module.FlashDecodingBackend(geometry)
+    if name == "flashinfer" and geometry.head_dim == 24:
+        pytest.skip("flashinfer lacks this head size")
+    return choose_backend(geometry, name)[0]
+
+
+def geometry_of(heads, dtype, device):
+    return Geometry(*heads, PAGE_TOKENS, max_row_pages=64, scale=0.15, dtype=dtype, device=device)
+
+
+def check(attention, geometry, lengths):
+    """`lengths` has each sequence's computed tokens and its queries."""
+    torch.manual_seed(0)
+    heads, kv_heads, dim = geometry.query_heads, geometry.kv_heads, geometry.head_dim
+    rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
+    page_table = torch.randperm((len(rows) + 2) * geometry.max_row_pages).view(len(rows) + 2, -1)
+    cache = torch.full((2, page_table.numel(), PAGE_TOKENS, kv_heads, dim), torch.nan)
+    computed = torch.zeros(len(page_table), dtype=torch.int64)
+    counts = np.array([count for _, count in lengths])
+    qkv = torch.randn(counts.sum(), heads + 2, dim).to(geometry.dtype)
+
+    expected = []
+    for row, (past, count), queries in zip(rows, lengths, qkv.split(counts.tolist()), strict=True):
+        computed[row] = past
+        positions = torch.arange(past + count)
+        kv = torch.randn(2, len(positions), kv_heads, dim).to(geometry.dtype).float()
+        cache[:, page_table[row, positions // PAGE_TOKENS], positions % PAGE_TOKENS] = kv
+        keys, values = kv.double().repeat_interleave(heads // kv_heads, dim=2)
+        scores = torch.einsum("qhd,khd->hqk", queries[:, :heads].double(), keys) * geometry.scale
+        scores.masked_fill_(positions > positions[past:, None], -torch.inf)
+        expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+
+    starts = torch.tensor([0, *counts.cumsum()])
+    tensors = (t.to(geometry.device) for t in (page_table.int(), computed, rows, starts))
+    attention.plan(Sequences(*tensors, counts, np.array([sum(pair) for pair in lengths])))
+    queries = qkv.to(geometry.device)[:, :heads]  # not contiguous, as in the model
+    out = queries.new_full(queries.shape, torch.nan)
+    attention.run(queries, cache.to(geometry.device, geometry.dtype), out)
+    # Values are about 1, and both the softmax weights and the result are rounded.
+    tolerance = max(2 * torch.finfo(geometry.dtype).eps, 1e-5)
+    torch.testing.assert_close(
+        out.cpu().double(), torch.cat(expected), rtol=tolerance, atol=tolerance
+    )
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize(("name", "dtype"), BACKENDS)
+def test_prefill(name, dtype, heads, device):
+    geometry = geometry_of(heads, dtype, device)
+    check(create(name, geometry).prefill(), geometry, [(0, 1), (0, 70), (16, 1), (133, 37)])
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize(("name", "dtype"), BACKENDS)
+def test_decode(name, dtype, heads, device):
+    geometry = geometry_of(heads, dtype, device)
+    check(create(name, geometry).decode(), geometry, [(0, 1), (16, 1), (300, 1)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flashdecoding", "flashinfer"])
+@pytest.mark.parametrize("rows", [1, 40, 300])
+def test_decode_at_every_degree_of_splitting(name, rows, device):
+    geometry = geometry_of(HEADS[0], torch.bfloat16, device)
+    check(create(name, geometry).decode(), geometry, [(1000 - 3 * i, 1) for i in range(rows)])
+
+
+def test_a_cpu_gets_paged_and_cannot_be_forced_to_a_gpu_back_end():
+    geometry = geometry_of(HEADS[0], torch.float32, torch.device("cpu"))
+    assert choose_backend(geometry)[0].name == "paged"
+    with pytest.raises(UnavailableError, match="needs a CUDA device"):
+        choose_backend(geometry, "flashinfer")
+
+
+@pytest.mark.gpu
+def test_a_gpu_gets_flashinfer_unless_it_cannot_serve(device):
+    geometry = geometry_of(HEADS[0], torch.bfloat16, device)
+    assert choose_backend(geometry)[0].name == "flashinfer"
+    backend, reason = choose_backend(replace(geometry, head_dim=80))
+    assert (backend.name, reason) == ("flashdecoding", "flashinfer has no head size 80")
+
+
+def test_pages_are_packed_end_to_end(device):
+    page_lists = pytest.importorskip("outrider_kernels.attention.page_lists")
+    table = torch.arange(3 * 400, dtype=torch.int32, device=device).view(3, 400)
+    out = torch.full((302,), -1, dtype=torch.int32, device=device)
+    rows, starts = torch.tensor([2, 0], device=device), out.new_tensor([0, 300, 301])
+    page_lists.pack_pages(table, rows, starts, out)
+    assert out.tolist() == [*range(800, 1100), 0, -1]
