@@ -1,0 +1,3 @@
+"""The router: HTTP, text and scheduling. It runs without torch."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The HTTP dialects: thin translations to and from `Query` and `Generation`."""

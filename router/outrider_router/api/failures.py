@@ -1,0 +1,54 @@
+"""Errors, as each dialect reports them."""
+
+from typing import Any, NamedTuple
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from outrider_router import errors
+
+
+class _Kind(NamedTuple):
+    native_status: int
+    native_type: str
+    openai_status: int
+    openai_type: str
+
+
+_KINDS: dict[type[Exception], _Kind] = {
+    errors.InvalidRequestError: _Kind(422, "validation", 400, "invalid_request_error"),
+    errors.TemplateError: _Kind(422, "template_error", 400, "invalid_request_error"),
+    errors.OverloadedError: _Kind(429, "overloaded", 429, "rate_limit_error"),
+    errors.GenerationError: _Kind(424, "generation", 500, "server_error"),
+    errors.UnavailableError: _Kind(503, "incomplete_generation", 503, "server_error"),
+}
+
+
+def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body, in the dialect of the route at `path`."""
+    kind = _KINDS.get(type(error), _KINDS[errors.InvalidRequestError])
+    message, field = str(error), None
+    if isinstance(error, HTTPException):
+        kind = kind._replace(native_status=error.status_code, openai_status=error.status_code)
+        message = error.detail
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"][1:])) or None
+        message = f"{field or 'body'}: {first['msg'].removeprefix('Value error, ')}"
+
+    if not path.startswith("/v1/"):
+        return kind.native_status, {"error": message, "error_type": kind.native_type}
+    detail = {"message": message, "type": kind.openai_type, "param": field, "code": None}
+    # TGI's own client picks its exception by `error_type`, on these routes too.
+    return kind.openai_status, {"error": detail, "error_type": kind.native_type}
+
+
+def handle_failures(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        status, body = describe_failure(request.scope["path"], error)
+        return JSONResponse(body, status, getattr(error, "headers", None))
+
+    for kind in (errors.RequestError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, respond)

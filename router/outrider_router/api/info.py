@@ -1,0 +1,51 @@
+"""What /info says: TGI's fields, then ours."""
+
+from pydantic import BaseModel
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router import __version__
+from outrider_router.api.bodies import MAX_STOPS
+from outrider_router.generator import TOKENIZER_THREADS
+from outrider_router.limits import Limits
+from outrider_router.options import Settings
+
+
+class ServerInfo(BaseModel):
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str | None = None
+    max_concurrent_requests: int
+    max_best_of: int = 1
+    max_stop_sequences: int = MAX_STOPS
+    max_input_tokens: int
+    max_total_tokens: int
+    validation_workers: int = TOKENIZER_THREADS
+    max_client_batch_size: int = 1
+    router: str = "outrider-router"
+    version: str = __version__
+    sha: str | None = None
+    docker_label: str | None = None
+
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    vocab_size: int
+    prefix_caching: bool
+    num_shard: int
+    device: str
+    dtype: str
+    attention: str
+
+
+def describe(
+    model_id: str, model_sha: str | None, settings: Settings, limits: Limits, shard: pb.InfoResponse
+) -> ServerInfo:
+    return ServerInfo(
+        model_id=model_id,
+        model_sha=model_sha,
+        prefix_caching=settings.prefix_caching,
+        num_shard=shard.world_size,
+        device=shard.device,
+        dtype=shard.dtype,
+        attention=shard.attention,
+        **vars(limits),
+    )

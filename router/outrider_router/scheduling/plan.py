@@ -1,0 +1,59 @@
+"""One step: the message for the shards, and whose rows it holds."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.request import Request, Seat
+
+
+class Plan:
+    """Adding work advances the request's progress as if that work had been done."""
+
+    def __init__(self) -> None:
+        self.step = pb.Step(new_pages=[pb.NewPages()])
+        self.prefill_tokens = 0
+        # Each request with the number of tokens that this step samples for it.
+        self._prefilled: list[tuple[Request, int]] = []
+        self._decoded: list[tuple[Request, int]] = []
+
+    def __iter__(self) -> Iterator[tuple[Request, int]]:
+        """In the order of the result's rows."""
+        return chain(self._prefilled, self._decoded)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._prefilled or self._decoded)
+
+    def add_row(self, request: Request, seat: Seat) -> None:
+        self.step.new_rows.add(
+            row=seat.row,
+            token_ids=request.tokens,
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=seat.scheduled_tokens,
+            sampling=request.sampling,
+        )
+        self.add_pages(seat, 0)
+
+    def add_pages(self, seat: Seat, first: int) -> None:
+        added, pages = self.step.new_pages[0], seat.lease.pages
+        added.rows.extend([seat.row] * (len(pages) - first))
+        added.indices.extend(range(first, len(pages)))
+        added.pages.extend(pages[first:])
+
+    def prefill(self, request: Request, seat: Seat, token_count: int) -> None:
+        self.step.prefill.rows.append(seat.row)
+        self.step.prefill.token_counts.append(token_count)
+        self.prefill_tokens += token_count
+        self._prefilled.append(self._advance(request, seat, token_count))
+
+    def decode(self, request: Request, seat: Seat) -> None:
+        self.step.decode.rows.append(seat.row)
+        self._decoded.append(self._advance(request, seat, 1))
+
+    def _advance(self, request: Request, seat: Seat, token_count: int) -> tuple[Request, int]:
+        seat.scheduled_tokens += token_count
+        samples = int(seat.scheduled_tokens >= seat.sent_tokens)
+        request.awaited_tokens += samples
+        request.steps_in_flight += 1
+        return request, samples

@@ -1,0 +1,124 @@
+"""A radix tree from runs of tokens to the pages that hold their KV."""
+
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+TokenIds: TypeAlias = "array[int]"
+
+
+def pack(token_ids: "list[int] | TokenIds") -> TokenIds:
+    return array("I", token_ids)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    tokens: TokenIds  # whole pages
+    pages: list[int]
+    parent: "Node | None"
+    pins: int = 0  # its own and its descendants'
+    children: dict[bytes, "Node"] = field(default_factory=dict)  # by their first page's tokens
+
+
+class RadixTree:
+    """Knows only tokens and pages. Pinning a node keeps it and its ancestors from eviction."""
+
+    def __init__(self, page_tokens: int) -> None:
+        self.evictable_pages = 0
+        self._page_tokens = page_tokens
+        self._root = Node(pack([]), [], None)
+        # Least recently used first. A node is unpinned before its parent, so the first is a leaf.
+        self._unpinned: OrderedDict[Node, None] = OrderedDict()
+
+    def count_pages(self, tokens: TokenIds) -> int:
+        """How many leading pages of `tokens` the tree holds."""
+        return sum(count for _, count in self._walk(tokens))
+
+    def pin(self, tokens: TokenIds) -> tuple[Node, list[int]]:
+        """Pin the longest prefix of `tokens` in the tree. Returns its last node and its pages."""
+        last = self._root
+        pages: list[int] = []
+        for node, count in self._walk(tokens):
+            if node.pins == 0:
+                self.evictable_pages -= count
+            if count < len(node.pages):
+                last = self._split(node, count)
+            else:
+                last = node
+                self._unpinned.pop(node, None)
+            last.pins += 1
+            pages += last.pages
+        return last, pages
+
+    def extend(self, pinned: Node, tokens: TokenIds, pages: list[int]) -> Node | None:
+        """Add `pages` after `pinned`, and move the caller's pin to the new node.
+
+        Returns None, and changes nothing, if the tree already goes on with the same page.
+        """
+        key = self._key(tokens)
+        if key in pinned.children:
+            return None
+        pinned.children[key] = Node(tokens, pages, pinned, pins=1)
+        return pinned.children[key]
+
+    def unpin(self, node: Node) -> None:
+        while node.parent is not None:
+            node.pins -= 1
+            if node.pins == 0:
+                self._unpinned[node] = None
+                self.evictable_pages += len(node.pages)
+            node = node.parent
+
+    def evict(self, page_count: int) -> list[int]:
+        """Take `page_count` of the `evictable_pages`, from the ends of the oldest leaves."""
+        evicted: list[int] = []
+        while len(evicted) < page_count:
+            leaf = next(iter(self._unpinned))
+            kept = max(len(leaf.pages) - (page_count - len(evicted)), 0)
+            if kept == 0:
+                assert leaf.parent is not None
+                del leaf.parent.children[self._key(leaf.tokens)], self._unpinned[leaf]
+            evicted += leaf.pages[kept:]
+            del leaf.pages[kept:], leaf.tokens[kept * self._page_tokens :]
+        self.evictable_pages -= page_count
+        return evicted
+
+    def _key(self, tokens: TokenIds, start: int = 0) -> bytes:
+        return tokens[start : start + self._page_tokens].tobytes()
+
+    def _walk(self, tokens: TokenIds) -> list[tuple[Node, int]]:
+        """The nodes along `tokens`, each with how many of its pages match."""
+        path = []
+        node, start = self._root, 0
+        while child := node.children.get(self._key(tokens, start)):
+            count = self._common_pages(child, tokens[start : start + len(child.tokens)])
+            path.append((child, count))
+            if count < len(child.pages):
+                break
+            node, start = child, start + len(child.tokens)
+        return path
+
+    def _common_pages(self, node: Node, tokens: TokenIds) -> int:
+        if tokens == node.tokens:
+            return len(node.pages)
+        same, different = 1, len(node.pages)
+        while different - same > 1:
+            middle = (same + different) // 2
+            span = slice(same * self._page_tokens, middle * self._page_tokens)
+            if tokens[span] == node.tokens[span]:
+                same = middle
+            else:
+                different = middle
+        return same
+
+    def _split(self, node: Node, page_count: int) -> Node:
+        """Move the first pages to a new parent. `node` keeps its end, so its holders are right."""
+        assert node.parent is not None
+        token_count = page_count * self._page_tokens
+        upper = Node(node.tokens[:token_count], node.pages[:page_count], node.parent, node.pins)
+        node.parent.children[self._key(upper.tokens)] = upper
+        del node.tokens[:token_count], node.pages[:page_count]
+        upper.children[self._key(node.tokens)] = node
+        node.parent = upper
+        return upper

@@ -1,0 +1,52 @@
+"""A request, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.pool import Lease
+from outrider_router.scheduling.radix import TokenIds
+
+
+class Sink(Protocol):
+    """Where a request's outcome goes. No method may raise, block or call the scheduler."""
+
+    def begin(self, cached_tokens: int) -> None:
+        """The request is admitted for the first time."""
+
+    def accept(self, token_id: int, logprob: float) -> bool:
+        """Take the next token, and say whether more are wanted."""
+
+    def fail(self, reason: str) -> None: ...
+
+
+@dataclass(slots=True)
+class Seat:
+    """What a request holds while it runs."""
+
+    row: int
+    lease: Lease
+    sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
+    scheduled_tokens: int  # their KV is computed, or will be by a step already planned
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    tokens: TokenIds  # the prompt, then the outputs that have settled
+    max_total_tokens: int
+    sampling: pb.Sampling
+    sink: Sink
+    prompt_tokens: int = field(init=False)
+    awaited_tokens: int = 0  # outputs that steps in flight will sample
+    steps_in_flight: int = 0
+    failed_steps: int = 0  # since its last token
+    begun: bool = False
+    finished: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+
+    @property
+    def needs_steps(self) -> bool:
+        """The length limit is foreseen. Every other ending is seen late."""
+        return len(self.tokens) + self.awaited_tokens < self.max_total_tokens

@@ -1,0 +1,154 @@
+"""Continuous batching that runs ahead: a step is planned before earlier ones have settled."""
+
+from itertools import count
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.plan import Plan
+from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.request import Request, Seat
+from outrider_router.scheduling.waiting import WaitingLine
+
+MAX_FAILED_STEPS = 3
+
+
+class Scheduler:
+    """Send every plan to the shards and settle every one, both in the order planned."""
+
+    def __init__(
+        self, pool: PagePool, *, max_rows: int, max_prefill_tokens: int, epoch: int = 1
+    ) -> None:
+        self._pool = pool
+        self._max_prefill_tokens = max_prefill_tokens
+        self._epoch = epoch
+        self._step_ids = count()
+        self._waiting = WaitingLine()
+        self._running: dict[Request, Seat] = {}  # in order of admission
+        self._free_rows = list(reversed(range(max_rows)))
+        self._released_rows: list[int] = []  # that the shards have not been told of
+        self._unfitting: Request | None = None  # not worth another try until pages come back
+
+    def add(self, request: Request) -> None:
+        """At its longest, the request must fit in the pool alone."""
+        cached_tokens = self._pool.cached_tokens(request.tokens)
+        self._waiting.add(request, cached_tokens / len(request.tokens))
+
+    def finish(self, request: Request) -> None:
+        """End a request wherever it stands. Its tokens still in flight are dropped."""
+        if request.finished:
+            return
+        request.finished = True
+        if request in self._running:
+            self._unseat(request)
+        else:
+            self._waiting.remove(request)
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if there is nothing to do until a result or a request comes."""
+        plan = Plan()
+        for request, seat in list(self._running.items()):
+            if request not in self._running:
+                break  # preempted just now, like all after it
+            if seat.scheduled_tokens < seat.sent_tokens:
+                self._prefill(plan, request, seat)
+            elif request.needs_steps and self._make_room(plan, request, seat):
+                plan.decode(request, seat)
+        self._admit(plan)
+        if not plan.has_work:
+            return None
+        plan.step.epoch, plan.step.id = self._epoch, next(self._step_ids)
+        plan.step.released_rows.extend(self._released_rows)
+        self._released_rows.clear()
+        return plan
+
+    def settle(self, plan: Plan, result: pb.StepResult) -> None:
+        for request, samples in plan:
+            request.steps_in_flight -= 1
+            request.awaited_tokens -= samples
+        if plan.step.epoch != self._epoch:
+            return
+        if result.HasField("error"):
+            self._start_over(plan, result.error)
+            return
+        outputs = zip(result.token_ids, result.logprobs, strict=True)
+        # By the plan's requests, not by rows: a row may have a new owner by now.
+        for (request, _), token_count in zip(plan, result.token_counts, strict=True):
+            for _ in range(token_count):
+                self._deliver(request, *next(outputs))
+
+    def _deliver(self, request: Request, token_id: int, logprob: float) -> None:
+        if request.finished:
+            return
+        request.tokens.append(token_id)
+        request.failed_steps = 0
+        wants_more = request.sink.accept(token_id, logprob)
+        if not wants_more or len(request.tokens) == request.max_total_tokens:
+            self.finish(request)
+
+    def _admit(self, plan: Plan) -> None:
+        while (
+            (request := self._waiting.first)
+            and request is not self._unfitting
+            and request.steps_in_flight == 0  # or its row would come without its latest tokens
+            and self._free_rows
+            and plan.prefill_tokens < self._max_prefill_tokens
+        ):
+            # With no page to spare, the next row to grow would preempt the newcomer.
+            lease = self._pool.lease(request.tokens, spare_pages=len(self._running))
+            if lease is None:
+                self._unfitting = request
+                return
+            self._waiting.remove(request)
+            cached_tokens = lease.shared_pages * self._pool.page_tokens
+            seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens)
+            self._running[request] = seat
+            if not request.begun:
+                request.begun = True
+                request.sink.begin(cached_tokens)
+            plan.add_row(request, seat)
+            self._prefill(plan, request, seat)
+
+    def _prefill(self, plan: Plan, request: Request, seat: Seat) -> None:
+        """Admission stops at a prompt that is cut short, so the budget is never spent here."""
+        budget = self._max_prefill_tokens - plan.prefill_tokens
+        plan.prefill(request, seat, min(seat.sent_tokens - seat.scheduled_tokens, budget))
+        # Shared already: a layer writes all of a step's KV before any row attends to it.
+        self._pool.share(seat.lease, request.tokens, seat.scheduled_tokens)
+
+    def _make_room(self, plan: Plan, request: Request, seat: Seat) -> bool:
+        """Find a slot for the next token, preempting the newest requests: at worst, this one."""
+        page_count = len(seat.lease.pages)
+        if seat.scheduled_tokens < page_count * self._pool.page_tokens:
+            return True
+        while not self._pool.grow(seat.lease):
+            if self._preempt_newest() is request:
+                return False
+        plan.add_pages(seat, page_count)
+        return True
+
+    def _preempt_newest(self) -> Request:
+        request = next(reversed(self._running))
+        self._unseat(request)
+        self._waiting.put_back(request)
+        return request
+
+    def _unseat(self, request: Request) -> None:
+        seat = self._running.pop(request)
+        # A token that is sampled has no KV until a later step; one in flight has no known id.
+        computed_tokens = min(seat.scheduled_tokens, len(request.tokens))
+        self._pool.release(seat.lease, request.tokens, computed_tokens)
+        self._free_rows.append(seat.row)
+        self._released_rows.append(seat.row)
+        self._unfitting = None
+
+    def _start_over(self, failed: Plan, reason: str) -> None:
+        """The tree may name pages that were never written, and later steps built on them."""
+        while self._running:
+            self._preempt_newest()
+        self._pool.clear()
+        self._released_rows.clear()
+        self._epoch += 1
+        for request, _ in failed:
+            request.failed_steps += 1
+            if request.failed_steps >= MAX_FAILED_STEPS and not request.finished:
+                self.finish(request)
+                request.sink.fail(reason)

@@ -1,0 +1,93 @@
+"""The router's connection to its shards."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import grpc
+
+from outrider_proto import generate_pb2 as pb
+from outrider_proto.generate_pb2_grpc import ShardStub
+from outrider_router.errors import StartupError
+
+_Response = TypeVar("_Response")
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # A shard listens once its model is loaded, and the default back-off grows to minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 200),
+]
+
+
+class ShardLostError(Exception):
+    pass
+
+
+class Shards:
+    """Every rank gets every step. Rank 0's results stand for all."""
+
+    def __init__(self, sockets: Sequence[str]) -> None:
+        self._stubs = [
+            ShardStub(grpc.aio.insecure_channel(f"unix:{socket}", _CHANNEL_OPTIONS))
+            for socket in sockets
+        ]
+        self._outboxes = [asyncio.Queue[pb.Step]() for _ in sockets]
+
+    async def info(self) -> pb.InfoResponse:
+        """Waits for as long as the shards take to load."""
+        infos: list[pb.InfoResponse] = await _call_all(
+            [stub.Info(pb.InfoRequest(), wait_for_ready=True) for stub in self._stubs]
+        )
+        for rank, info in enumerate(infos):
+            if (info.rank, info.world_size) != (rank, len(infos)):
+                raise StartupError(
+                    f"shard socket {rank} of {len(infos)} leads to "
+                    f"rank {info.rank} of {info.world_size}"
+                )
+        infos[0].epoch = max(info.epoch for info in infos)
+        return infos[0]
+
+    async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        responses: list[pb.WarmupResponse] = await _call_all(
+            [stub.Warmup(request) for stub in self._stubs]
+        )
+        return responses[0]
+
+    def send(self, step: pb.Step) -> None:
+        for outbox in self._outboxes:
+            outbox.put_nowait(step)
+
+    async def run(self, on_result: Callable[[pb.StepResult], None]) -> None:
+        """Keep the streams going. Raises `ShardLostError` when one of them ends."""
+        readers = [
+            asyncio.create_task(self._stream(rank, on_result)) for rank in range(len(self._stubs))
+        ]
+        try:
+            await asyncio.gather(*readers)
+        finally:
+            for reader in readers:
+                reader.cancel()
+
+    async def _stream(self, rank: int, on_result: Callable[[pb.StepResult], None]) -> None:
+        async def steps() -> AsyncIterator[pb.Step]:
+            while True:
+                yield await self._outboxes[rank].get()
+
+        call = self._stubs[rank].Run(steps())
+        try:
+            async for result in call:
+                if rank == 0:
+                    on_result(result)
+        except grpc.aio.AioRpcError as error:
+            raise ShardLostError(f"lost shard {rank}: {error.details()}") from error
+        finally:
+            call.cancel()
+        raise ShardLostError(f"shard {rank} closed its stream")
+
+
+async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:
+    try:
+        return await asyncio.gather(*calls)
+    except grpc.aio.AioRpcError as error:
+        raise StartupError(error.details() or error.code().name) from error

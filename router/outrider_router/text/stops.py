@@ -1,0 +1,32 @@
+"""Finding stop strings in a text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """The text ends where a stop string is first complete, however the text was cut."""
+
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._tail = ""  # the longest end of the text so far that may start a stop string
+
+    def feed(self, piece: str, *, last: bool) -> tuple[str, bool]:
+        """The text that is now safe to show, and whether a stop string has ended it."""
+        text = self._tail + piece
+        shown = len(self._tail) if self._keep_stop else 0
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            end, start = min(matches)
+            return text[shown : end if self._keep_stop else start], True
+        tail_start = min((_open_match(text, stop) for stop in self._stops), default=len(text))
+        self._tail = text[tail_start:]
+        return text[shown : None if self._keep_stop or last else tail_start], False
+
+
+def _open_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that `stop` starts with begins."""
+    at = text.find(stop[0])
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

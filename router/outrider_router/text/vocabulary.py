@@ -1,0 +1,67 @@
+"""The bytes that each token adds to a text."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + index): byte for index, byte in enumerate(others)
+    }
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Vocabulary:
+    """With each token's bytes, streaming needs no context but an unfinished character.
+
+    tokenizers' `DecodeStream` has to be primed with the prompt, which it can echo; it holds
+    invalid bytes without limit, and it cannot be flushed.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.special: dict[int, str] = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        self._stages = set(_stages(decoder))
+        # Decoders strip the space that starts a text, so a token is decoded after this one.
+        self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))
+        self._known: dict[int, bytes] = {}
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """Empty for an id that the model has and the tokenizer lacks."""
+        if (known := self._known.get(token_id)) is None:
+            known = self._known[token_id] = self._find(token_id)
+        return known
+
+    def _find(self, token_id: int) -> bytes:
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None:
+            return b""
+        text: str = self._tokenizer.decode([*self._lead, token_id], skip_special_tokens=False)
+        if "\ufffd" in text:  # perhaps part of a character, which only the token's name can tell
+            if "ByteLevel" in self._stages and set(token) <= _ALPHABET.keys():
+                return bytes(_ALPHABET[character] for character in token)
+            if "ByteFallback" in self._stages and (match := _BYTE_TOKEN.fullmatch(token)):
+                return bytes.fromhex(match[1])
+        return text[self._lead_length :].encode()
+
+
+def _stages(decoder: dict[str, Any]) -> Iterator[str | None]:
+    yield decoder.get("type")
+    for stage in decoder.get("decoders", ()):
+        yield from _stages(stage)
