@@ -1,0 +1,30 @@
+"""Which device a rank runs on, and in which type."""
+
+import torch
+
+from outrider_shard.errors import StartupError
+
+
+def claim_device(rank: int, world_size: int) -> torch.device:
+    """Choose this rank's device and make it the calling thread's."""
+    if not torch.cuda.is_available():
+        torch.set_num_threads(max(torch.get_num_threads() // world_size, 1))
+        return torch.device("cpu")
+    if world_size > (gpus := torch.cuda.device_count()):
+        raise StartupError(f"{world_size} shards need {world_size} GPUs, and torch sees {gpus}")
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
+
+
+def choose_dtype(asked: str | None, stored: str | None, device: torch.device) -> torch.dtype:
+    """`stored` is the type that the checkpoint's config names."""
+    if asked is not None:
+        dtype: torch.dtype = getattr(torch, asked)
+        return dtype
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
+    # Emulated bfloat16 is several times slower than float32.
+    features = torch.cpu.get_capabilities()
+    has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if has_bfloat16 and stored == "bfloat16" else torch.float32

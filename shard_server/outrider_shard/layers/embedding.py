@@ -1,0 +1,54 @@
+"""From token ids to hidden states, and back to logits. Ranks split the vocabulary."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_shard.layers.context import Loader, Tokens
+
+
+class Embedding:
+    def __init__(self, loader: Loader) -> None:
+        spec = loader.spec
+        self.weight = _read_vocabulary(loader, spec.names.embedding)
+        self._ids = loader.ranks.share(spec.vocab_size)
+        self._ranks = loader.ranks
+        self._by_position = None
+        if (name := spec.names.position_embedding) is not None:
+            shape = (spec.max_positions, spec.hidden_size)
+            self._by_position = loader.read(f"{name}.weight", shape)
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        if self._ranks.size == 1:
+            x = functional.embedding(tokens.ids, self.weight)
+        else:
+            local = tokens.ids - self._ids.start
+            mine = local.clamp(0, len(self._ids) - 1)
+            x = self._ranks.sum(functional.embedding(mine, self.weight) * (mine == local)[:, None])
+        return x if self._by_position is None else x + self._by_position[tokens.positions]
+
+
+class Head:
+    def __init__(self, loader: Loader, embedding: Embedding) -> None:
+        spec = loader.spec
+        self._weight = embedding.weight
+        # As in transformers, a stored head that differs wins over the config's tying.
+        if not spec.tied_head or f"{spec.names.head}.weight" in loader.weights:
+            stored = _read_vocabulary(loader, spec.names.head)
+            if not torch.equal(stored, embedding.weight):
+                self._weight = stored
+        self._vocab_size = spec.vocab_size
+        self._ranks = loader.ranks
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.is_cuda and x.dtype != torch.float32:
+            # Rounding logits to 16 bits would make ties of tokens that are not tied.
+            logits = torch.mm(x, self._weight.T, out_dtype=torch.float32)
+        else:
+            logits = functional.linear(x, self._weight)
+        return self._ranks.gather_columns(logits, self._vocab_size)
+
+
+def _read_vocabulary(loader: Loader, name: str) -> Tensor:
+    shape = (loader.spec.vocab_size, loader.spec.hidden_size)
+    return loader.read(f"{name}.weight", shape, loader.ranks.share(shape[0]))

@@ -1,0 +1,92 @@
+"""From a model folder to a decoder on its device, with an attention back end."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
+from outrider_kernels.ops import ops_for
+from outrider_shard.device import choose_dtype
+from outrider_shard.errors import StartupError
+from outrider_shard.layers.context import Loader
+from outrider_shard.layers.rotary import rotary_table
+from outrider_shard.models.decoder import Decoder
+from outrider_shard.models.families import family_of
+from outrider_shard.models.spec import DecoderSpec
+from outrider_shard.options import Settings
+from outrider_shard.ranks import Ranks
+from outrider_shard.weights.files import read_json
+from outrider_shard.weights.readers import Checkpoint, RandomWeights, Weights
+
+PAGE_TOKENS = 16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: DecoderSpec
+    decoder: Decoder
+    backend: Backend
+    ranks: Ranks
+    device: torch.device
+    dtype: torch.dtype
+
+    def cache_shapes(self, pages: int) -> list[tuple[int, ...]]:
+        return [layer.attention.cache_shape(pages, PAGE_TOKENS) for layer in self.decoder.layers]
+
+
+def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
+    raw_config = read_json(folder / "config.json")
+    family = family_of(raw_config)
+    config = _complete(raw_config)
+    spec = family(config)
+    dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device)
+    log.info("loading %s on %s in %s", config.model_type, device, dtype)
+
+    weights: Weights
+    if settings.load_format == "dummy":
+        weights = RandomWeights(device, dtype)
+    else:
+        weights = Checkpoint(folder, device, dtype)
+    table = None if spec.names.position_embedding else rotary_table(config, spec, device)
+    try:
+        decoder = Decoder(Loader(spec, weights, ranks, ops_for(device)), table)
+    except torch.OutOfMemoryError:
+        raise StartupError(f"the weights do not fit on {device}; raise --num-shard") from None
+
+    heads = decoder.layers[0].attention.heads
+    geometry = Geometry(
+        query_heads=len(heads.query),
+        kv_heads=len(heads.kv),
+        head_dim=spec.head_dim,
+        page_tokens=PAGE_TOKENS,
+        max_row_pages=pages_for(spec.max_positions),
+        scale=spec.head_dim**-0.5,
+        dtype=dtype,
+        device=device,
+    )
+    if device.type == "cuda":
+        log.info("preparing attention; a first start compiles kernels, which takes minutes")
+    try:
+        backend, reason = choose_backend(geometry, settings.attention)
+    except UnavailableError as error:
+        raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
+    log.info("attention: %s (%s)", backend.name, reason)
+    return Model(spec, decoder, backend, ranks, device, dtype)
+
+
+def pages_for(token_count: int) -> int:
+    return -(-token_count // PAGE_TOKENS)
+
+
+def _complete(raw_config: dict[str, Any]) -> Any:
+    """Let transformers fill in the family's defaults and translate older spellings."""
+    try:
+        return AutoConfig.for_model(**raw_config)
+    except Exception as error:  # its validators raise many types
+        raise StartupError(f"config.json is not valid: {error}") from error

@@ -1,0 +1,63 @@
+"""The shard's settings. The launcher offers them too, so this imports no torch."""
+
+from dataclasses import dataclass
+
+import click
+
+DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
+
+
+@dataclass(frozen=True)
+class Settings:
+    dtype: str | None = None
+    load_format: str = "safetensors"
+    attention: str | None = None
+    cuda_graphs: tuple[int, ...] | None = None
+    cuda_memory_fraction: float = 1.0
+
+
+def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
+    if isinstance(text, tuple):
+        return text
+    items = [item.strip() for item in text.split(",")]
+    if not all(item.isdecimal() for item in items):
+        raise ValueError(f"{text!r} is not a list of batch sizes, such as 1,2,4")
+    return tuple(map(int, items))
+
+
+OPTIONS = [
+    click.Option(
+        ["--dtype"],
+        envvar="DTYPE",
+        type=click.Choice(["float32", "float16", "bfloat16"]),
+        help="Type of weights and KV. [default: chosen from the device and the checkpoint]",
+    ),
+    click.Option(
+        ["--load-format"],
+        envvar="LOAD_FORMAT",
+        type=click.Choice(["safetensors", "dummy"]),
+        default=Settings.load_format,
+        help="'dummy' makes random weights on the device, for benchmarks.",
+    ),
+    click.Option(
+        ["--attention"],
+        envvar="ATTENTION",
+        type=click.Choice(["flashinfer", "flashdecoding", "paged"]),
+        help="Attention back end. [default: the first of these that works here]",
+    ),
+    click.Option(
+        ["--cuda-graphs"],
+        envvar="CUDA_GRAPHS",
+        type=_parse_sizes,
+        metavar="SIZES",
+        help="Batch sizes whose decode step is captured, such as 1,2,4; 0 for none. "
+        "[default: 1, 2, 4 and multiples of 8 up to 256]",
+    ),
+    click.Option(
+        ["--cuda-memory-fraction"],
+        envvar="CUDA_MEMORY_FRACTION",
+        type=click.FloatRange(0, 1, min_open=True),
+        default=Settings.cuda_memory_fraction,
+        help="Share of each GPU's memory that the server may use.",
+    ),
+]

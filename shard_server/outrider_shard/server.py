@@ -1,0 +1,52 @@
+"""The life of a shard process."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import torch
+from grpc_health.v1 import health, health_pb2_grpc
+
+from outrider_proto.generate_pb2_grpc import add_ShardServicer_to_server
+from outrider_shard.device import claim_device
+from outrider_shard.errors import StartupError
+from outrider_shard.models.loading import Model, load_model
+from outrider_shard.options import Settings
+from outrider_shard.ranks import Ranks
+from outrider_shard.service import ShardService
+
+_MAX_DRAIN_SECONDS = 3600
+
+
+def serve(
+    folder: Path, settings: Settings, socket: str, rank: int, world_size: int, rendezvous: str
+) -> None:
+    def load() -> Model:
+        torch.set_grad_enabled(False)
+        device = claim_device(rank, world_size)
+        return load_model(
+            folder, settings, Ranks.join(rank, world_size, rendezvous, device), device
+        )
+
+    # The current device, cuBLAS handles and OpenMP teams all belong to a thread.
+    launch_thread = ThreadPoolExecutor(1, "launch")
+    service = ShardService(launch_thread.submit(load).result(), settings, launch_thread)
+
+    server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)])
+    add_ShardServicer_to_server(service, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    try:
+        server.add_insecure_port(f"unix:{socket}")
+    except RuntimeError:
+        raise StartupError(f"cannot listen on the socket {socket}") from None
+    # A result should not wait the default 5 ms for the launch thread to yield.
+    sys.setswitchinterval(0.0005)
+    server.start()
+    # An open stream is left to finish: a signal to every process must still let requests drain.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: server.stop(_MAX_DRAIN_SECONDS))
+    server.wait_for_termination()
+    os._exit(0)  # the launch thread may be waiting for another rank

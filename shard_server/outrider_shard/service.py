@@ -1,0 +1,121 @@
+"""The shard's side of generate.proto."""
+
+import gc
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import NoReturn
+
+import grpc
+import torch
+
+from outrider_proto import generate_pb2 as pb
+from outrider_proto.generate_pb2_grpc import ShardServicer
+from outrider_shard.errors import StartupError
+from outrider_shard.models.loading import PAGE_TOKENS, Model
+from outrider_shard.options import Settings
+from outrider_shard.runner import Runner
+from outrider_shard.warmup import warm_up
+
+log = logging.getLogger(__name__)
+
+_Wait = Callable[[], pb.StepResult]
+
+
+class ShardService(ShardServicer):
+    """All device work is queued by `launch_thread`. A stream's own thread waits and replies."""
+
+    def __init__(self, model: Model, settings: Settings, launch_thread: Executor) -> None:
+        self._model = model
+        self._settings = settings
+        self._launch_thread = launch_thread
+        self._runner: Runner | None = None
+        self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
+        self._epoch = 0
+        self._epoch_error: str | None = None
+
+    def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
+        model = self._model
+        return pb.InfoResponse(
+            rank=model.ranks.rank,
+            world_size=model.ranks.size,
+            device=model.device.type,
+            dtype=str(model.dtype).removeprefix("torch."),
+            attention=model.backend.name,
+            vocab_size=model.spec.vocab_size,
+            max_positions=model.spec.max_positions,
+            cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)],
+            epoch=self._epoch,
+        )
+
+    def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
+        if self._last_warmup is None or self._last_warmup[0] != request:
+            try:
+                self._last_warmup = (
+                    request,
+                    self._launch_thread.submit(self._warm, request).result(),
+                )
+            except StartupError as error:
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
+        return self._last_warmup[1]
+
+    def Run(
+        self, steps: Iterator[pb.Step], context: grpc.ServicerContext
+    ) -> Iterator[pb.StepResult]:
+        launched: SimpleQueue[tuple[pb.Step, Future[_Wait]] | None] = SimpleQueue()
+
+        def read() -> None:
+            with suppress(grpc.RpcError):  # the router is gone; another may come
+                for step in steps:
+                    launched.put((step, self._launch_thread.submit(self._launch, step)))
+            launched.put(None)
+
+        threading.Thread(target=read, name="read-steps", daemon=True).start()
+        for step, launch in iter(launched.get, None):
+            try:
+                result = launch.result()()
+            except Exception:
+                _crash(step)
+            result.epoch, result.id = step.epoch, step.id
+            yield result
+
+    def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        self._runner = self._last_warmup = None  # frees the old pool before the new is measured
+        self._runner, response = warm_up(self._model, self._settings, request)
+        gc.freeze()  # a full collection of all that start-up made would pause the steps
+        return response
+
+    def _launch(self, step: pb.Step) -> _Wait:
+        """Raises only if the process cannot go on."""
+        if not self._model.ranks.agree(step.epoch, step.id) or step.epoch < self._epoch:
+            return _refusal("a later epoch has begun")
+        if self._runner is None:
+            return _refusal("the shard is not warmed up")
+        if step.epoch > self._epoch:
+            self._epoch, self._epoch_error = step.epoch, None
+            self._runner.reset()
+        if self._epoch_error is None:
+            try:
+                wait = self._runner.launch(step).wait
+                return wait if self._model.ranks.rank == 0 else pb.StepResult
+            except Exception as error:
+                if self._model.ranks.size > 1:
+                    raise  # the others may be in a collective, which only our exit ends
+                log.exception("step %d failed", step.id)
+                self._epoch_error = f"{type(error).__name__}: {error}"
+                if self._model.device.type == "cuda":
+                    torch.cuda.synchronize()  # raises if the fault has spoilt the context
+        return _refusal(self._epoch_error)
+
+
+def _refusal(reason: str) -> _Wait:
+    return lambda: pb.StepResult(error=reason)
+
+
+def _crash(step: pb.Step) -> NoReturn:
+    log.exception("step %d failed beyond repair", step.id)
+    os._exit(1)  # an orderly exit would wait for the device and the other ranks

@@ -1,0 +1,1 @@
+"""Finding a checkpoint's files and reading tensors from them."""

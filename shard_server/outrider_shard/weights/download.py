@@ -1,0 +1,57 @@
+"""From a Hub id or a folder to a folder. The launcher calls this, so it imports no torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import errors, snapshot_download
+
+from outrider_shard.errors import StartupError
+from outrider_shard.models.families import family_of
+from outrider_shard.weights.files import SINGLE_FILE, read_index, read_json
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+
+
+class ModelFiles(NamedTuple):
+    folder: Path
+    commit: str | None  # None for a local folder
+
+
+def fetch_model(model_id: str, revision: str | None, *, with_weights: bool) -> ModelFiles:
+    local = Path(model_id).expanduser()
+    if model_id and local.is_dir():
+        family_of(read_json(local / "config.json"))
+        return ModelFiles(local.resolve(), None)
+
+    folder = _download(model_id, revision, _SMALL_FILES)
+    family_of(read_json(folder / "config.json"))  # refuse before the long part
+    if with_weights:
+        index = read_index(folder)
+        _download(model_id, folder.name, sorted(set(index.values())) if index else [SINGLE_FILE])
+    return ModelFiles(folder, folder.name)
+
+
+def _download(model_id: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                model_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
+    except errors.HFValidationError:
+        raise StartupError(f"{model_id!r} is neither a folder nor a valid Hub id") from None
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{model_id} is gated: accept its terms on the Hub and set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{model_id} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        raise StartupError(
+            f"{model_id!r} is neither a folder nor a model on the Hub (if it is private, "
+            "set HF_TOKEN)"
+        ) from None
+    except Exception as error:  # the HTTP client's own errors come through, and vary by version
+        raise StartupError(
+            f"{model_id!r} is not a folder, and downloading it failed: {error}"
+        ) from error

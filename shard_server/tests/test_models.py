@@ -1,0 +1,175 @@
+"""The decoder against transformers, in this process, on whichever device there is."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from checkpoints import LLAMA3_ROPE, copy_with, save_random
+from driving import Driver, random_prompts
+from matching import NEAR_TIE, Reference, assert_greedy_match, assert_half_precision_match
+from outrider_kernels.sampling import noise_key
+from outrider_kernels.sampling.reference import gumbel_noise
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.errors import StartupError
+from outrider_shard.models.loading import load_model
+from outrider_shard.options import Settings
+from outrider_shard.ranks import Ranks
+from outrider_shard.runner import Runner
+
+PROMPTS = random_prompts([1, 16, 45, 90])
+
+
+@pytest.fixture
+def serve(device):
+    def serve(folder, *, page_count=64, max_prefill_tokens=40, **settings):
+        model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
+        runner = Runner(
+            model,
+            page_count=page_count,
+            max_rows=16,
+            max_total_tokens=1024,
+            graph_rows=(1, 3, 4) if model.backend.supports_graphs else (),
+        )
+        for cache in runner.caches:
+            cache.fill_(torch.nan)
+        return Driver(
+            lambda step: runner.launch(step).wait, page_count, max_prefill_tokens=max_prefill_tokens
+        )
+
+    return serve
+
+
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-gpt2"])
+def test_each_family_matches_in_float32_with_nan_in_unwritten_slots(serve, checkpoint, name):
+    outputs = serve(checkpoint(name)).generate(PROMPTS, 24)
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize(
+    "attention",
+    ["paged", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("flashinfer", "flashdecoding"))],
+)
+@pytest.mark.parametrize("name", ["gpu-llama", "gpu-qwen2", "gpu-qwen3", "tiny-gpt2"])
+def test_each_back_end_matches_in_bfloat16(serve, checkpoint, device, name, attention):
+    """With chunks, cache hits, preemption, and batches below, at and above a graph's size."""
+    driver = serve(checkpoint(name), dtype="bfloat16", attention=attention, page_count=24)
+    prompts = [PROMPTS[2] + own for own in random_prompts(range(1, 11), seed=1)]
+    requests = [driver.add(prompt, 20 + 5 * i) for i, prompt in enumerate(prompts)]
+    driver.finish_all()
+    outputs = [request.sink for request in requests]
+    assert [output.cached_tokens for output in outputs] == [0] + [32] * 9
+    assert driver.resumptions > 0
+    assert {1, 2, 3, 5} <= {len(s.decode.rows) for s in driver.steps if not s.prefill.rows}
+    assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, device)
+
+
+def test_a_wrong_rope_base_does_not_match(serve, checkpoint, tmp_path):
+    rope = LLAMA3_ROPE | {"rope_theta": 10_000.0}
+    wrong = copy_with(checkpoint("tiny-llama"), tmp_path / "wrong", rope_parameters=rope)
+    outputs = serve(wrong).generate(PROMPTS, 24)
+    with pytest.raises(AssertionError):
+        assert_greedy_match(Reference(checkpoint("tiny-llama")), outputs)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"type": "linear", "factor": 2.0},
+        {"rope_type": "linear", "factor": 2.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512},
+        {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"},
+    ],
+)
+def test_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp_path, scaling):
+    source = checkpoint("tiny-llama")
+    old = copy_with(
+        source, tmp_path / "old", rope_parameters=None, rope_theta=70_000, rope_scaling=scaling
+    )
+    rope = {"rope_type": scaling.get("type"), **scaling, "rope_theta": 70_000.0}
+    new = copy_with(source, tmp_path / "new", rope_parameters=rope)
+    assert_greedy_match(Reference(new), serve(old).generate(PROMPTS, 8))
+
+
+@pytest.mark.parametrize("factor", [1.0, -2.0])
+def test_a_tied_model_that_also_stores_its_head_matches(serve, checkpoint, tmp_path, factor):
+    folder = copy_with(checkpoint("tiny-qwen3"), tmp_path / "model")
+    weights = load_file(checkpoint("tiny-qwen3") / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] * factor
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))
+
+
+def test_each_tensor_comes_from_the_file_that_the_index_names(serve, checkpoint, tmp_path):
+    folder = save_random("tiny-llama", tmp_path, max_shard_size="400KB")
+    files = {path: load_file(path) for path in folder.glob("*.safetensors")}
+    zeros = {key: torch.zeros_like(t) for tensors in files.values() for key, t in tensors.items()}
+    assert len(files) > 1
+    for path, tensors in [*files.items(), (folder / "old.safetensors", {})]:
+        save_file(zeros | {key: tensor.clone() for key, tensor in tensors.items()}, path)
+    assert_greedy_match(Reference(checkpoint("tiny-llama")), serve(folder).generate(PROMPTS, 8))
+
+
+def test_sampled_tokens_follow_the_references_logits_and_the_seeds_noise(serve, checkpoint):
+    """Also across a preemption, and beside rows with other settings."""
+    reference = Reference(checkpoint("tiny-llama"))
+    driver = serve(checkpoint("tiny-llama"), page_count=12)
+    settings = [(0.8, None), (1.5, 5), (0.3, None), (1.0, 2**32 - 1)]
+    requests = [
+        driver.add(prompt, 60, pb.Sampling(temperature=temperature, top_k=top_k, seed=seed))
+        for seed, (prompt, (temperature, top_k)) in enumerate(zip(PROMPTS, settings, strict=True))
+    ]
+    driver.finish_all()
+    assert driver.resumptions > 0
+
+    for seed, (request, (temperature, top_k)) in enumerate(zip(requests, settings, strict=True)):
+        output = request.sink
+        scores = reference.logits(output) / temperature
+        if top_k == 5:
+            scores[scores < scores.topk(5).values[:, -1:]] = -torch.inf
+        keys = torch.full((60,), noise_key(seed, 0))
+        noisy = scores + gumbel_noise(keys, torch.arange(60) + len(output.prompt), scores.shape[1])
+        chosen = (range(60), output.token_ids)
+        assert (noisy.max(-1).values - noisy[chosen]).max() < NEAR_TIE
+        assert output.logprobs == pytest.approx(scores.log_softmax(-1)[chosen].tolist(), abs=1e-3)
+
+
+def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, tmp_path):
+    folder = copy_with(checkpoint("tiny-qwen3"), tmp_path / "shape")
+    (folder / "model.safetensors").unlink()
+    (output,) = serve(folder, load_format="dummy").generate(PROMPTS[2:3], 4)
+    assert all(-7 < logprob < 0 for logprob in output.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("tiny-llama", {"model_type": "bert", "architectures": ["BertModel"]}, "BertModel"),
+        ("tiny-llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
+        ("tiny-llama", {"hidden_act": "relu"}, "hidden_act"),
+        ("tiny-llama", {"hidden_size": "wide"}, "hidden_size"),
+        ("tiny-llama", {"intermediate_size": 64}, r"gate_proj.weight has shape \[131, 96\]"),
+        (
+            "tiny-llama",
+            {"num_hidden_layers": 3},
+            "model.layers.2.input_layernorm.weight is missing",
+        ),
+        ("tiny-llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("tiny-llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("tiny-llama", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
+        ("tiny-qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding"),
+        ("tiny-qwen3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ("tiny-gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+    ],
+)
+def test_what_cannot_be_served_rightly_is_refused(
+    serve, checkpoint, tmp_path, name, changes, cause
+):
+    with pytest.raises(StartupError, match=cause):
+        serve(copy_with(checkpoint(name), tmp_path / "model", **changes))
+
+
+def test_a_truncated_weight_file_is_named(serve, checkpoint, tmp_path):
+    path = copy_with(checkpoint("tiny-llama"), tmp_path / "model") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors"):
+        serve(path.parent)

@@ -1,0 +1,97 @@
+"""Runs the real scheduler against any shard, with no HTTP and no clock."""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+
+from matching import Output
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.radix import pack
+from outrider_router.scheduling.request import Request
+from outrider_router.scheduling.scheduler import Scheduler
+
+
+@dataclass
+class Collected(Output):
+    """A sink that keeps what it is given."""
+
+    stop_after: int | None = None  # an ending that the scheduler cannot foresee
+    cached_tokens: int | None = None
+    error: str | None = None
+
+    def begin(self, cached_tokens):
+        self.cached_tokens = cached_tokens
+
+    def accept(self, token_id, logprob):
+        self.token_ids.append(token_id)
+        self.logprobs.append(logprob)
+        return len(self.token_ids) != self.stop_after
+
+    def fail(self, reason):
+        self.error = reason
+
+
+class Driver:
+    """`launch(step)` returns a function that waits for the step's result."""
+
+    def __init__(
+        self,
+        launch,
+        page_count,
+        *,
+        page_tokens=16,
+        max_rows=16,
+        max_prefill_tokens=512,
+        prefix_caching=True,
+        epoch=1,
+    ):
+        self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching)
+        self.scheduler = Scheduler(
+            self.pool, max_rows=max_rows, max_prefill_tokens=max_prefill_tokens, epoch=epoch
+        )
+        self.steps = []
+        self.in_flight = deque()
+        self._launch = launch
+
+    @property
+    def resumptions(self):
+        """How many rows came with output of their own, as after a preemption."""
+        rows = [row for step in self.steps for row in step.new_rows]
+        return sum(len(row.token_ids) > row.prompt_tokens for row in rows)
+
+    def add(self, prompt, new_tokens, sampling=None, stop_after=None):
+        sink = Collected(list(prompt), stop_after=stop_after)
+        request = Request(pack(prompt), len(prompt) + new_tokens, sampling or pb.Sampling(), sink)
+        self.scheduler.add(request)
+        return request
+
+    def plan(self):
+        if plan := self.scheduler.plan():
+            self.steps.append(plan.step)
+            self.in_flight.append((plan, self._launch(plan.step)))
+        return plan and plan.step
+
+    def settle(self):
+        plan, wait = self.in_flight.popleft()
+        self.scheduler.settle(plan, wait())
+
+    def finish_all(self, depth=3):
+        for _ in range(100_000):
+            while len(self.in_flight) < depth and self.plan():
+                pass
+            if not self.in_flight:
+                return
+            self.settle()
+        raise AssertionError("the scheduler makes no progress")
+
+    def generate(self, prompts, new_tokens, sampling=None):
+        outputs = [self.add(prompt, new_tokens, sampling).sink for prompt in prompts]
+        self.finish_all()
+        assert [len(output.token_ids) for output in outputs] == [new_tokens] * len(outputs)
+        return outputs
+
+
+def random_prompts(lengths, seed=0, vocab_size=500):
+    draw = random.Random(seed)
+    return [draw.choices(range(4, vocab_size), k=length) for length in lengths]

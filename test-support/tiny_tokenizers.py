@@ -1,0 +1,65 @@
+"""Small tokenizers of the two common kinds, made without the network."""
+
+import json
+import string
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+SPECIALS = ["<unk>", "<s>", "</s>", "<|end|>"]
+BOS, EOS, END = 1, 2, 3
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'judge' %}{{ raise_exception('no judges') }}{% endif %}"
+    "[{{ message.role }}] {{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+_CORPUS = ["Salt and black pepper", "north south east west", "A small boat"] * 4
+
+
+def byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(_CORPUS, trainer)
+    return _adding_bos(tokenizer)
+
+
+def sentencepiece():
+    """Laid out as Llama 2's: U+2581 for a space, byte fallback, and the first space stripped."""
+    words = sorted({f"▁{word}" for line in _CORPUS for word in line.split()})
+    pieces = [(piece, 0.0) for piece in SPECIALS + [f"<0x{byte:02X}>" for byte in range(256)]]
+    pieces += [(piece, -1.0) for piece in ["▁", *string.ascii_letters, *words]]
+    tokenizer = Tokenizer(models.Unigram(pieces, 0, byte_fallback=True))
+    tokenizer.add_special_tokens(SPECIALS)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return _adding_bos(tokenizer)
+
+
+def save(tokenizer, folder, **config):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    defaults = {
+        "tokenizer_class": "TokenizersBackend",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | config))
+
+
+def _adding_bos(tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
