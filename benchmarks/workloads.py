@@ -1,0 +1,33 @@
+"""The workloads, as lengths in tokens. Prompts are random ids, and EOS is ignored."""
+
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    lengths: list[tuple[int, int]]  # each request's own prompt tokens, and its output tokens
+    shared_tokens: int = 0  # put before every prompt, and sent once before the clock starts
+    concurrency: int | None = None  # None sends all at once
+    temperature: float = 0.0
+    counts_input: bool = False
+
+
+def _mixed_lengths() -> list[tuple[int, int]]:
+    draw = random.Random(0)  # the draw alone moves the result by about 2%
+    return [(draw.randint(100, 1024), draw.randint(100, 1024)) for _ in range(256)]
+
+
+SUITES = {
+    "gpu": {
+        "single": Workload([(128, 256)]),
+        "mixed": Workload(_mixed_lengths(), temperature=0.6),
+        "prefix": Workload([(64, 128)] * 64, shared_tokens=8192),
+        "prefill": Workload([(2048, 1)] * 32, counts_input=True),
+    },
+    "cpu": {
+        "single": Workload([(64, 128)] * 3, concurrency=1),
+        "batch": Workload([(128, 64)] * 32, concurrency=16),
+        "prefix": Workload([(20, 16)] * 16, shared_tokens=1500, concurrency=4),
+    },
+}
