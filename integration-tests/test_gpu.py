@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from matching import Output, assert_half_precision_match
+from driving import Output
+from matching import assert_half_precision_match
 from outrider_router.text.tokenizer import ModelTokenizer
 from servers import launched
 

@@ -2,9 +2,8 @@
 
 import random
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from matching import Output
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
@@ -13,9 +12,12 @@ from outrider_router.scheduling.scheduler import Scheduler
 
 
 @dataclass
-class Collected(Output):
+class Output:
     """A sink that keeps what it is given."""
 
+    prompt: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     stop_after: int | None = None  # an ending that the scheduler cannot foresee
     cached_tokens: int | None = None
     error: str | None = None
@@ -61,7 +63,7 @@ class Driver:
         return sum(len(row.token_ids) > row.prompt_tokens for row in rows)
 
     def add(self, prompt, new_tokens, sampling=None, stop_after=None):
-        sink = Collected(list(prompt), stop_after=stop_after)
+        sink = Output(list(prompt), stop_after=stop_after)
         request = Request(pack(prompt), len(prompt) + new_tokens, sampling or pb.Sampling(), sink)
         self.scheduler.add(request)
         return request

@@ -1,18 +1,9 @@
 """What it means for an output to match transformers."""
 
-from dataclasses import dataclass, field
-
 import torch
 from transformers import AutoModelForCausalLM
 
 NEAR_TIE = 1e-4
-
-
-@dataclass
-class Output:
-    prompt: list[int]
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
 
 
 class Reference:

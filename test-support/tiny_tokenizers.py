@@ -13,7 +13,7 @@ TEMPLATE = (
     "[{{ message.role }}] {{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-_CORPUS = ["Salt and black pepper", "north south east west", "A small boat"] * 4
+_CORPUS = ["Salt and black pepper", " north south east west", "A small boat"] * 4
 
 
 def byte_level():

@@ -32,9 +32,13 @@ def serve(device):
         )
         for cache in runner.caches:
             cache.fill_(torch.nan)
-        return Driver(
-            lambda step: runner.launch(step).wait, page_count, max_prefill_tokens=max_prefill_tokens
-        )
+
+        def launch(step):
+            if device.type == "cuda":
+                torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
+            return runner.launch(step).wait
+
+        return Driver(launch, page_count, max_prefill_tokens=max_prefill_tokens)
 
     return serve
 

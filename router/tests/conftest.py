@@ -1,0 +1,91 @@
+"""A real router process, in front of a shard whose output the test chooses."""
+
+import json
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+import tiny_tokenizers
+from fake_shard import ScriptedShard
+from servers import Client, Process
+
+
+class Router(Client):
+    def __init__(self, process, shard, tokenizer, folder):
+        super().__init__(process)
+        self.shard = shard
+        self.tokenizer = tokenizer
+        self.folder = folder
+
+    def force(self, text):
+        """Make every output the tokens that follow a word with `text`, and return them."""
+        lead = self.tokenizer.encode("boat").ids
+        self.shard.script = self.tokenizer.encode(f"boat{text}").ids[len(lead) :]
+        return self.shard.script
+
+    def four_ways(self, prompt="Salt and", **fields):
+        """Each dialect's text and finish reason, having checked its stream against them."""
+        count = fields.pop("max_tokens", len(self.shard.script))
+        native = {
+            "inputs": prompt,
+            "parameters": {"max_new_tokens": count, "details": True} | fields,
+        }
+        whole = self.ok("/generate", **native)
+        events = list(self.events("/generate_stream", **native))
+        native_result = whole["generated_text"], whole["details"]["finish_reason"]
+        tokens = [event["token"] for event in events]
+        assert tokens == whole["details"]["tokens"]
+        assert (
+            events[-1]["generated_text"],
+            events[-1]["details"]["finish_reason"],
+        ) == native_result
+        assert "".join(t["text"] for t in tokens if not t["special"]) == whole["generated_text"]
+
+        openai = {"prompt": prompt, "max_tokens": count} | fields
+        (choice,) = self.ok("/v1/completions", **openai)["choices"]
+        *chunks, done = self.events("/v1/completions", stream=True, **openai)
+        assert done == "[DONE]"
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
+        assert chunks[-1]["choices"][0]["finish_reason"] == choice["finish_reason"]
+        return native_result, (choice["text"], choice["finish_reason"])
+
+
+@contextmanager
+def running_router(kind, *flags):
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        tokenizer = getattr(tiny_tokenizers, kind)()
+        tiny_tokenizers.save(tokenizer, folder)
+        eos_ids = [tiny_tokenizers.END, tokenizer.token_to_id("Z")]  # not the tokenizer's own
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_ids}))
+        shard = ScriptedShard(folder / "socket")
+        stack.callback(shard.stop)
+        arguments = (folder, "--socket", folder / "socket", "--port", 0, "--model-name", "fake")
+        process = stack.enter_context(Process("outrider_router", *arguments, *flags))
+        yield stack.enter_context(Router(process, shard, tokenizer, folder))
+
+
+@pytest.fixture(scope="session")
+def router():
+    with running_router("byte_level", "--max-concurrent-requests", 2) as router:
+        yield router
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_router():
+    with running_router("sentencepiece") as router:
+        yield router
+
+
+@pytest.fixture(params=["router", "sentencepiece_router"])
+def either_router(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def own_router():
+    """For a test that ends it."""
+    with running_router("byte_level", "--graceful-termination-timeout", 1) as router:
+        yield router

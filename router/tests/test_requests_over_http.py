@@ -1,0 +1,170 @@
+"""How request bodies are read, and refused."""
+
+import json
+
+import pytest
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.api.bodies import MAX_BODY_BYTES
+
+JSON = {"content-type": "application/json"}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(autouse=True)
+def _endless_output(router):
+    router.force(" north")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ({}, {}),
+        ({"seed": 5, "temperature": 1.0, "top_p": 1, "top_k": None}, {}),
+        ({"do_sample": True, "temperature": 0, "top_p": 0.5}, {}),
+        ({"temperature": 1e-30}, {}),
+        ({"do_sample": True, "seed": 2**64 - 1}, {"temperature": 1, "seed": 2**64 - 1}),
+        ({"top_p": 0.5, "seed": 0}, {"temperature": 1, "top_p": 0.5}),
+        ({"top_k": 5_000_000_000, "seed": 1}, {"temperature": 1, "top_k": 2**32 - 1, "seed": 1}),
+        ({"temperature": 1e300, "seed": 1}, {"temperature": 1e9, "seed": 1}),
+    ],
+)
+def test_tgis_rules_decide_whether_to_sample(router, parameters, expected):
+    parameters = parameters | {"max_new_tokens": 1, "details": True}
+    details = router.ok("/generate", inputs="A", parameters=parameters)["details"]
+    assert router.shard.last_row.sampling == pb.Sampling(**expected)
+    assert details["seed"] == (expected.get("seed", 0) if expected else None)
+
+
+def test_unseeded_requests_get_seeds_of_their_own(router):
+    seeds = set()
+    for _ in range(3):
+        assert router.ok("/v1/completions", prompt="A")["usage"]["completion_tokens"] == 16
+        seeds.add(router.shard.last_row.sampling.seed)
+    assert len(seeds) == 3
+
+
+def test_tgi_cuts_a_long_output_short_where_the_context_ends(router):
+    parameters = {"max_new_tokens": 10**6, "details": True, "return_full_text": True}
+    answer = router.ok("/generate", inputs="x" * 3000, parameters=parameters)
+    assert answer["details"]["generated_tokens"] == 4096 - 3001
+    assert answer["generated_text"].startswith("x" * 3000 + " north")
+
+
+def test_content_parts_and_prompt_lists_of_one_mean_the_plain_form(router):
+    def prompt_of(path, **body):
+        router.ok(path, max_tokens=1, **body)
+        return list(router.shard.last_row.token_ids)
+
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    chat = "/v1/chat/completions"
+    assert prompt_of(chat, messages=[{"role": "user", "content": parts}]) == prompt_of(
+        chat, messages=HELLO
+    )
+    assert prompt_of("/v1/completions", prompt=["A"]) == prompt_of("/v1/completions", prompt="A")
+    assert prompt_of("/v1/completions", prompt=[[7, 8]]) == [7, 8]
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "inputs"),
+        ({"inputs": ""}, "empty"),
+        ({"inputs": 5}, "inputs"),
+        ({"inputs": "x" * 4095}, "4096 tokens, and the limit is 4095"),
+        ({"inputs": "pebble " * 200_000}, "limit of 4095 tokens"),
+        ({"inputs": "x" * 4000, "parameters": {"max_new_tokens": 96}}, "limit of 4096"),
+        ({"inputs": "A", "parameters": []}, "parameters"),
+        *(
+            ({"inputs": "A", "parameters": {key: value}}, key)
+            for key, value in [
+                ("temperature", -1),
+                ("temperature", "hot"),
+                ("top_k", 0),
+                ("top_k", 1.5),
+                ("top_p", 0),
+                ("top_p", 1.5),
+                ("seed", -1),
+                ("seed", 2**64),
+                ("max_new_tokens", 0),
+                ("max_new_tokens", True),
+                ("stop", [""]),
+                ("stop", ["a"] * 17),
+                ("repetition_penalty", 1.3),
+                ("grammar", {"type": "regex", "value": "a"}),
+            ]
+        ),
+    ],
+)
+def test_a_bad_native_request_gets_422_and_its_cause(router, path, body, cause):
+    steps = len(router.shard.steps)
+    response = router.post(path, json=body)
+    assert (response.status_code, response.json()["error_type"]) == (422, "validation")
+    assert cause in response.json()["error"]
+    assert not any(step.new_rows for step in router.shard.steps[steps:])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body", "cause"),
+    [
+        ("completions", {"prompt": ""}, "empty"),
+        ("completions", {"prompt": []}, "empty"),
+        ("completions", {"prompt": [1, 509]}, "token id 509"),
+        ("completions", {"prompt": [-1]}, "token id -1"),
+        ("completions", {"prompt": [2**70]}, "token id"),
+        ("completions", {"prompt": [1, "a"]}, "prompt"),
+        ("completions", {"prompt": [True]}, "prompt"),
+        ("completions", {"prompt": ["a", "b"]}, "several prompts"),
+        ("completions", {"prompt": [5] * 4096}, "limit is 4095"),
+        ("completions", {"prompt": "A", "max_tokens": 4095}, "limit of 4096"),
+        ("completions", {"prompt": "A", "top_p": 2}, "top_p"),
+        ("completions", {"prompt": "A", "n": 2}, "n is not supported"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, "messages.0.content"),
+        ("chat/completions", {"messages": [{"role": "judge", "content": "A"}]}, "no judges"),
+        ("chat/completions", {"messages": HELLO, "max_completion_tokens": 0}, "max_completion"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "only parts like",
+        ),
+    ],
+)
+def test_a_bad_openai_request_gets_400_and_its_cause(router, stream, route, body, cause):
+    response = router.post(f"/v1/{route}", json=body | {"stream": stream})
+    assert response.status_code == 400
+    assert response.json()["error"]["type"] == "invalid_request_error"
+    assert cause in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("content", "headers", "status"),
+    [
+        (b"", JSON, 422),
+        (b"{", JSON, 400),
+        (b"[]", JSON, 422),
+        (b'{"inputs": "\\ud83d"}', JSON, 400),
+        (b'{"inputs": "\xff"}', JSON, 400),
+        (b'{"inputs": "A", "parameters": {"temperature": NaN}}', JSON, 400),
+        pytest.param(b"[" * 100_000, JSON, 400, id="deep"),
+        pytest.param(b" " * (MAX_BODY_BYTES + 1), JSON, 413, id="large"),
+        (b'{"inputs": "A"}', {"content-type": "application/x-www-form-urlencoded"}, 415),
+    ],
+)
+def test_a_body_that_cannot_be_read_gets_a_json_error(router, content, headers, status):
+    response = router.post("/generate", content=content, headers=headers)
+    assert response.status_code == status
+    assert response.json()["error"]
+
+
+def test_a_byte_order_mark_and_a_charset_are_accepted(router):
+    content = json.dumps({"prompt": "A", "max_tokens": 1}).encode("utf-8-sig")
+    headers = {"content-type": "application/json; charset=utf-8"}
+    assert router.post("/v1/completions", content=content, headers=headers).status_code == 200
+
+
+def test_unknown_routes_and_methods_get_json_errors(router):
+    assert router.get("/nowhere").json()["error"] == "Not Found"
+    assert router.get("/v1/completions").json()["error"]["message"] == "Method Not Allowed"

@@ -1,0 +1,250 @@
+"""The scheduler's policy, and its rules for running ahead."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from driving import Driver
+from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.radix import pack
+from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
+from outrider_router.scheduling.waiting import MAX_OVERTAKEN
+
+
+class Rig(Driver):
+    def __init__(self, page_count=32, page_tokens=2, **options):
+        self.shard = FakeShard(page_count, page_tokens)
+        super().__init__(self.shard.launch, page_count, page_tokens=page_tokens, **options)
+
+    def assert_no_page_leaked(self):
+        """One request can take every page, once each: none is lost, pinned or freed twice."""
+        unseen = pack([FAKE_VOCAB_SIZE] * self.pool.page_count * self.pool.page_tokens)
+        assert self.pool.available_pages == self.pool.page_count
+        assert sorted(self.pool.lease(unseen).pages) == list(range(self.pool.page_count))
+
+
+def assert_right(request, count):
+    output = request.sink
+    assert output.token_ids == expected_output(output.prompt, count, request.sampling.seed)
+    assert not any(output.logprobs), "the shard read a slot that held something else"
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    seed=st.integers(0, 2**32),
+    page_tokens=st.sampled_from([1, 2, 4, 16]),
+    pool_tokens=st.sampled_from([48, 64, 160]),
+    max_rows=st.integers(1, 8),
+    max_prefill_tokens=st.integers(1, 24),
+    depth=st.integers(1, 5),
+    prefix_caching=st.sampled_from([True, True, True, False]),
+    failure_rate=st.sampled_from([0, 0, 0.02]),
+)
+def test_any_history_gives_right_outputs_and_leaks_nothing(
+    seed, page_tokens, pool_tokens, depth, failure_rate, **options
+):
+    rig = Rig(pool_tokens // page_tokens, page_tokens, **options)
+    run_history(rig, random.Random(seed), 25, depth, failure_rate)
+
+
+@pytest.mark.parametrize("page_tokens", [1, 4, 16])
+def test_two_hundred_overlapping_prompts_in_a_tiny_pool(page_tokens):
+    rig = Rig(64 // page_tokens, page_tokens, max_prefill_tokens=5)
+    requests = run_history(rig, random.Random(page_tokens), 200, depth=3, failure_rate=0)
+    assert rig.resumptions > 0
+    assert any(request.sink.cached_tokens for request in requests)
+
+
+def run_history(rig, draw, request_count, depth, failure_rate):
+    """Arrivals, cancellations, failures and late results, in a random order."""
+    requests, cancelled = [], set()
+    while len(requests) < request_count or draw.random() < 0.99:
+        action = draw.random()
+        if action < 0.06 and len(requests) < request_count:
+            earlier = list(draw.choice(requests).tokens) if requests else []
+            own = draw.choices(range(FAKE_VOCAB_SIZE), k=draw.randint(0, 10))
+            prompt = (earlier[: draw.randint(0, 30)] + own)[:30] or [0]
+            sampling = pb.Sampling(seed=draw.randrange(2))
+            stop_after = draw.choice([None, draw.randint(1, 12)])
+            requests.append(rig.add(prompt, draw.randint(1, 18), sampling, stop_after))
+        elif action < 0.08:
+            if open_requests := [request for request in requests if not request.finished]:
+                victim = draw.choice(open_requests)
+                rig.scheduler.finish(victim)
+                cancelled.add((victim, len(victim.sink.token_ids)))
+        elif action < 0.55 and len(rig.in_flight) < depth:
+            rig.shard.fail_next = draw.random() < failure_rate
+            rig.plan()
+        elif rig.in_flight:
+            rig.settle()
+    rig.shard.fail_next = False
+    rig.finish_all(depth)
+
+    for request in requests:
+        wanted = request.max_total_tokens - request.prompt_tokens
+        count = dict(cancelled).get(request, min(wanted, request.sink.stop_after or wanted))
+        if request.sink.error:
+            assert request.failed_steps == MAX_FAILED_STEPS
+            count = len(request.sink.token_ids)
+        assert_right(request, count)
+    rig.assert_no_page_leaked()
+    return requests
+
+
+def test_a_late_result_goes_to_its_own_request_not_to_the_rows_new_owner():
+    rig = Rig(max_rows=1)
+    first = rig.add([0, 1, 2], 9)
+    rig.plan(), rig.plan()
+    rig.scheduler.finish(first)
+    second = rig.add([2, 2], 6)
+    assert rig.plan().new_rows[0].row == rig.steps[0].new_rows[0].row
+    rig.finish_all()
+    assert_right(first, 0)
+    assert_right(second, 6)
+
+
+def test_a_preempted_request_returns_only_after_its_steps_have_settled():
+    rig = Rig(page_count=4)
+    old, young = rig.add([0, 1], 6), rig.add([1, 2], 6)
+    while not rig.plan().released_rows:
+        pass
+    rig.scheduler.finish(old)  # there is room again, but `young` has tokens in flight
+    assert rig.plan() is None
+    rig.finish_all()
+    assert rig.resumptions == 1
+    assert_right(young, 6)
+
+
+def test_the_last_sampled_token_has_no_kv_to_share():
+    rig = Rig()
+    first = rig.add([0, 1, 2], 3)  # ends exactly on a page
+    rig.finish_all()
+    next_turn = rig.add([*first.tokens, 1], 4)
+    rig.finish_all()
+    assert next_turn.sink.cached_tokens == 4
+    assert_right(next_turn, 4)
+
+
+def test_pages_of_surplus_tokens_are_not_shared():
+    rig = Rig()
+    first = rig.add([0, 1], 20, stop_after=1)
+    rig.finish_all(depth=6)
+    assert len(rig.steps) == 6
+    assert_right(first, 1)
+    next_turn = rig.add([0, 1, *expected_output([0, 1], 7)], 4)
+    rig.finish_all()
+    assert next_turn.sink.cached_tokens == 2
+    assert_right(next_turn, 4)
+    rig.assert_no_page_leaked()
+
+
+def test_a_failed_step_voids_all_in_flight_and_empties_the_tree():
+    rig = Rig()
+    running = rig.add([2, 1], 12)
+    rig.plan(), rig.settle()
+    newcomer = rig.add([0, 1, 2, 0, 1, 2, 0], 8)
+    rig.shard.fail_next = True  # the tree already names the pages that this step never writes
+    rig.finish_all()
+    assert rig.steps[-1].epoch == rig.steps[0].epoch + 1
+    assert_right(running, 12)
+    assert_right(newcomer, 8)
+    rig.assert_no_page_leaked()
+
+
+def test_a_request_whose_steps_keep_failing_gets_the_error():
+    rig = Rig()
+    request = rig.add([0], 4)
+    for _ in range(MAX_FAILED_STEPS):
+        assert request.sink.error is None
+        rig.shard.fail_next = True
+        rig.plan(), rig.settle()
+    assert request.sink.error == "boom"
+    assert rig.plan() is None
+    rig.assert_no_page_leaked()
+
+
+def test_steps_are_planned_without_results_and_never_past_the_length_limit():
+    rig = Rig()
+    request = rig.add([0, 1, 2], 5)
+    while rig.plan():
+        pass
+    assert len(rig.steps) == 5
+    rig.finish_all()
+    assert_right(request, 5)
+
+
+def test_a_long_prompt_is_chunked_and_running_rows_decode_beside_it():
+    rig = Rig(max_prefill_tokens=4)
+    rig.add([0], 20)
+    rig.plan()
+    rig.add([1] * 10, 1)
+    steps = [rig.plan() for _ in range(3)]
+    assert [list(step.prefill.token_counts) for step in steps] == [[4], [4], [2]]
+    assert all(step.decode.rows == [0] for step in steps)
+
+
+def test_only_changes_travel():
+    rig = Rig(page_tokens=4)
+    rig.add([0, 1, 2], 6)
+    rig.finish_all()
+    assert [len(step.new_rows) for step in rig.steps] == [1, 0, 0, 0, 0, 0]
+    assert [list(step.new_pages[0].indices) for step in rig.steps] == [[0], [], [1], [], [], []]
+
+
+def test_simultaneous_requests_compute_a_common_prefix_once():
+    rig = Rig()
+    requests = [rig.add([0, 1, 2, 0, 1, 2, own], 3) for own in range(3)]
+    assert list(rig.plan().prefill.token_counts) == [7, 1, 1]
+    rig.finish_all()
+    for request in requests:
+        assert_right(request, 3)
+
+
+@pytest.mark.parametrize("length", [1, 16, 32])
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_full_hit_still_computes_its_last_token(length, at_once):
+    rig = Rig(page_tokens=16)
+    prompt = [i % 3 for i in range(length)]
+    first = rig.add(prompt, 20)
+    if not at_once:
+        rig.finish_all()
+    second = rig.add(prompt, 20)
+    rig.finish_all()
+    assert second.sink.cached_tokens == (length - 1) // 16 * 16
+    assert_right(first, 20)
+    assert_right(second, 20)
+    rig.assert_no_page_leaked()
+
+
+def test_nothing_is_cached_with_prefix_caching_off():
+    rig = Rig(prefix_caching=False)
+    outputs = rig.generate([[0, 1, 2, 0, 1]] * 2, 2) + rig.generate([[0, 1, 2, 0, 1]], 2)
+    assert [output.cached_tokens for output in outputs] == [0, 0, 0]
+
+
+def test_pages_are_not_reserved_for_output_that_may_never_come():
+    rig = Rig(page_count=16)
+    for token in range(3):
+        rig.add([token], 31)
+    assert len(rig.plan().new_rows) == 3
+
+
+def test_a_cached_prompt_goes_first_but_cannot_starve_others():
+    rig = Rig(max_rows=1)
+    popular = [0, 1] * 10
+    rig.generate([popular], 1)
+    uncached = rig.add([2], 1)
+    for _ in range(3 * MAX_OVERTAKEN):
+        rig.add([*popular, 0], 1)
+    rig.finish_all()
+    order = [list(row.token_ids) for step in rig.steps[1:] for row in step.new_rows]
+    assert 0 < order.index(uncached.sink.prompt) <= MAX_OVERTAKEN
+
+
+def test_a_request_cancelled_in_the_queue_never_runs():
+    rig = Rig()
+    rig.scheduler.finish(rig.add([0], 4))
+    assert rig.plan() is None

@@ -1,0 +1,41 @@
+"""The rows that fill a CUDA graph up to its size must not touch any request's pages."""
+
+import pytest
+import torch
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.models.loading import PAGE_TOKENS, load_model
+from outrider_shard.options import Settings
+from outrider_shard.ranks import Ranks
+from outrider_shard.rows import RowTable
+from outrider_shard.runner import Runner
+
+FIRST_STEP = pb.Step(
+    new_rows=[pb.NewRow(row=0, token_ids=[5, 6, 7], prompt_tokens=3)],
+    new_pages=[pb.NewPages(rows=[0], indices=[0], pages=[2])],
+    prefill=pb.Prefill(rows=[0], token_counts=[3]),
+)
+
+
+def test_the_padding_row_points_at_the_scratch_page(device):
+    table = RowTable(max_rows=1, max_row_pages=4, scratch_page=9, device=device)
+    table.apply(FIRST_STEP)
+    slots = table.last_sampled(torch.tensor([0, table.padding_row], device=device)).slots
+    assert (slots // PAGE_TOKENS).tolist() == [2, 9]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("attention", ["flashinfer", "flashdecoding"])
+def test_a_padded_graph_writes_only_its_rows_slots_and_the_scratch_page(
+    checkpoint, device, attention
+):
+    model = load_model(checkpoint("gpu-llama"), Settings(attention=attention), Ranks(), device)
+    runner = Runner(model, page_count=4, max_rows=8, max_total_tokens=64, graph_rows=[8])
+    for cache in runner.caches:
+        cache.fill_(torch.nan)
+    runner.launch(FIRST_STEP)
+    result = runner.launch(pb.Step(decode=pb.Decode(rows=[0]))).wait()
+    assert result.logprobs[0] < 0
+    for cache in runner.caches:
+        written = cache[0, :, :, 0, 0].isfinite().nonzero().tolist()
+        assert written == [[2, 0], [2, 1], [2, 2], [2, 3], [4, 0]]

@@ -1,0 +1,161 @@
+"""Shards with no model, for testing the router."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import grpc
+
+from outrider_proto import generate_pb2 as pb
+from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+
+FAKE_VOCAB_SIZE = 3  # so that prompts and outputs often coincide
+
+
+@dataclass
+class _Row:
+    tokens: list[int]
+    prompt_tokens: int
+    computed: int
+    seed: int
+    pages: dict[int, int] = field(default_factory=dict)
+
+
+def expected_output(prompt, count, seed=0):
+    """What `FakeShard` gives if every slot that it reads holds what it should."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(_next_token([tuple(tokens[: i + 1]) for i in range(len(tokens))], seed))
+    return tokens[len(prompt) :]
+
+
+def _next_token(slots, seed):
+    return hash((seed, *slots)) % FAKE_VOCAB_SIZE
+
+
+class FakeShard:
+    """A two-layer model over paged memory, whose tokens depend on every slot that it reads.
+
+    The first layer stores a slot's token, and the second all the tokens that the slot saw.
+    A wrong read can give the right token by chance, so it also makes the logprob negative.
+    """
+
+    def __init__(self, page_count, page_tokens):
+        self.fail_next = False
+        self.rows = {}
+        self._page_count = page_count
+        self._page_tokens = page_tokens
+        self._layers = ({}, {})
+        self._epoch = None
+
+    def launch(self, step):
+        result = self.run(step)
+        return lambda: result
+
+    def run(self, step):
+        self._apply(step)
+        chunks = list(zip(step.prefill.rows, step.prefill.token_counts, strict=True))
+        work = [(self.rows[r], count) for r, count in chunks + [(r, 1) for r in step.decode.rows]]
+        assert len({id(row) for row, _ in work}) == len(work)
+        failing, self.fail_next = self.fail_next, False
+        if not failing:
+            self._write(work)
+        result = pb.StepResult(epoch=step.epoch, id=step.id)
+        for row, count in work:
+            row.computed += count
+            assert row.computed <= len(row.tokens)
+            result.token_counts.append(int(row.computed == len(row.tokens)))
+            if row.computed == len(row.tokens):
+                token_id, logprob = self.sample(row)
+                row.tokens.append(token_id)
+                result.token_ids.append(token_id)
+                result.logprobs.append(logprob)
+        # Steps after a failed one still run, on whatever it left in the pages.
+        return pb.StepResult(epoch=step.epoch, id=step.id, error="boom") if failing else result
+
+    def sample(self, row):
+        slots = self._read(1, row, row.computed)
+        intact = slots == [tuple(row.tokens[: i + 1]) for i in range(row.computed)]
+        return _next_token(slots, row.seed), 0.0 if intact else -1.0
+
+    def _apply(self, step):
+        if step.epoch != self._epoch:
+            self._epoch, self.rows = step.epoch, {}
+        for row in step.released_rows:
+            del self.rows[row]
+        for new in step.new_rows:
+            assert new.row not in self.rows
+            assert new.cached_tokens < len(new.token_ids)
+            self.rows[new.row] = _Row(
+                list(new.token_ids), new.prompt_tokens, new.cached_tokens, new.sampling.seed
+            )
+        (added,) = step.new_pages
+        for row, index, page in zip(added.rows, added.indices, added.pages, strict=True):
+            assert page < self._page_count
+            self.rows[row].pages[index] = page
+
+    def _write(self, work):
+        positions = [(row, row.computed + i) for row, count in work for i in range(count)]
+        for row, at in positions:
+            self._layers[0][self._slot(row, at)] = row.tokens[at]
+        for row, at in positions:
+            self._layers[1][self._slot(row, at)] = tuple(self._read(0, row, at + 1))
+
+    def _slot(self, row, position):
+        return row.pages[position // self._page_tokens], position % self._page_tokens
+
+    def _read(self, layer, row, count):
+        return [self._layers[layer].get(self._slot(row, at), -1) for at in range(count)]
+
+
+class ScriptedShard(FakeShard, ShardServicer):
+    """Serves gRPC on a socket. Every request's output is `script`, over and over."""
+
+    PAGE_COUNT = 256
+    VOCAB_SIZE = 509
+
+    def __init__(self, socket):
+        super().__init__(self.PAGE_COUNT, 16)
+        self.script = [0]
+        self.logprob = -0.5
+        self.steps = []
+        self.before_step = lambda step: None
+        self.gate = threading.Event()  # steps run only while it is set
+        self.gate.set()
+        self._server = grpc.server(ThreadPoolExecutor(4))
+        add_ShardServicer_to_server(self, self._server)
+        self._server.add_insecure_port(f"unix:{socket}")
+        self._server.start()
+
+    @property
+    def last_row(self):
+        return next(step.new_rows[-1] for step in reversed(self.steps) if step.new_rows)
+
+    def stop(self):
+        self.gate.set()
+        self._server.stop(None).wait()
+
+    def sample(self, row):
+        return self.script[(row.computed - row.prompt_tokens) % len(self.script)], self.logprob
+
+    def _write(self, work):
+        for row, count in work:
+            self._slot(row, row.computed + count - 1)  # it must have been given the page
+
+    def Info(self, request, context):
+        return pb.InfoResponse(
+            world_size=1,
+            vocab_size=self.VOCAB_SIZE,
+            max_positions=self.PAGE_COUNT * 16,
+            cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=16)],
+        )
+
+    def Warmup(self, request, context):
+        return pb.WarmupResponse(page_counts=[self.PAGE_COUNT], max_prefill_tokens=512)
+
+    def Run(self, steps, context):
+        for step in steps:
+            self.steps.append(step)
+            self.before_step(step)
+            self.gate.wait()
+            yield self.run(step)
