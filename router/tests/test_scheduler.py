@@ -63,14 +63,14 @@ def run_history(rig, draw, request_count, depth, failure_rate):
     requests, cancelled = [], set()
     while len(requests) < request_count or draw.random() < 0.99:
         action = draw.random()
-        if action < 0.06 and len(requests) < request_count:
+        for _ in range(draw.choice([1, 1, 4]) if action < 0.04 else 0):
             earlier = list(draw.choice(requests).tokens) if requests else []
             own = draw.choices(range(FAKE_VOCAB_SIZE), k=draw.randint(0, 10))
             prompt = (earlier[: draw.randint(0, 30)] + own)[:30] or [0]
             sampling = pb.Sampling(seed=draw.randrange(2))
             stop_after = draw.choice([None, draw.randint(1, 12)])
             requests.append(rig.add(prompt, draw.randint(1, 18), sampling, stop_after))
-        elif action < 0.08:
+        if action > 0.98:
             if open_requests := [request for request in requests if not request.finished]:
                 victim = draw.choice(open_requests)
                 rig.scheduler.finish(victim)
@@ -130,13 +130,13 @@ def test_the_last_sampled_token_has_no_kv_to_share():
 
 def test_pages_of_surplus_tokens_are_not_shared():
     rig = Rig()
-    first = rig.add([0, 1], 20, stop_after=1)
+    first = rig.add([0, 1], 20, stop_after=2)
     rig.finish_all(depth=6)
-    assert len(rig.steps) == 6
-    assert_right(first, 1)
+    assert len(rig.steps) == 7
+    assert_right(first, 2)
     next_turn = rig.add([0, 1, *expected_output([0, 1], 7)], 4)
     rig.finish_all()
-    assert next_turn.sink.cached_tokens == 2
+    assert next_turn.sink.cached_tokens == 4
     assert_right(next_turn, 4)
     rig.assert_no_page_leaked()
 
