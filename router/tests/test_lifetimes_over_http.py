@@ -71,14 +71,16 @@ def test_a_disconnect_stops_running_and_queued_work_and_frees_its_pages(router, 
 def test_surplus_requests_get_429_while_health_stays_200(router, shard):
     shard.gate.clear()
     body = {"prompt": "A", "max_tokens": 1}
-    with open_request(router, "/v1/completions", **body) as first:
-        with open_request(router, "/v1/completions", **body) as second:
-            wait_until(lambda: is_full(router))
-            refused = router.post("/v1/completions", json=body | {"stream": True})
-            assert (refused.status_code, refused.json()["error_type"]) == (429, "overloaded")
-            assert router.get("/health").status_code == 200
-            shard.gate.set()
-            assert first.recv(12) == second.recv(12) == b"HTTP/1.1 200"
+    with (
+        open_request(router, "/v1/completions", **body) as first,
+        open_request(router, "/v1/completions", **body) as second,
+    ):
+        wait_until(lambda: is_full(router))
+        refused = router.post("/v1/completions", json=body | {"stream": True})
+        assert (refused.status_code, refused.json()["error_type"]) == (429, "overloaded")
+        assert router.get("/health").status_code == 200
+        shard.gate.set()
+        assert first.recv(12) == second.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_client_that_does_not_read_holds_up_no_step(router, shard):
