@@ -58,5 +58,4 @@ def rotate_and_cache(
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = x.float()
-    return torch.rsqrt(x.square().mean(-1, keepdim=True).add(eps)) * x * weight
+    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
