@@ -2,13 +2,15 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-cuda run test test-gpu lint proto
+.PHONY: install install-cuda run test test-gpu test-lm-eval lint proto
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
+	# TGI's client, for the tests. It asks for an old huggingface-hub, but works with the new.
+	$(BIN)/pip install --no-deps text-generation==0.7.0
 	touch $@
 
 install-cuda: install
@@ -22,6 +24,15 @@ test: install
 
 test-gpu: install-cuda
 	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py $(ARGS)
+
+# The harness gets an environment of its own: its dependencies hold back ours.
+.venv-eval/installed:
+	$(PYTHON) -m venv .venv-eval
+	.venv-eval/bin/pip install torch==2.13.0 'lm-eval[api,hf]==0.4.13'
+	touch $@
+
+test-lm-eval: install .venv-eval/installed
+	$(BIN)/pytest -s integration-tests/lm_eval/check_likelihoods.py
 
 lint: install
 	$(BIN)/ruff check

@@ -44,6 +44,9 @@ async def measure(target: Target, workload: Workload) -> Result:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if workload.schema:
+            named = {"name": "records", "schema": workload.schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": named}
         return msgspec.json.encode(fields | target.fields)
 
     # Unseeded, so that no run finds its prompts in the server's cache.

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class Workload:
     concurrency: int | None = None  # None sends all at once
     temperature: float = 0.0
     counts_input: bool = False
+    schema: dict[str, Any] | None = None  # every output must follow it
 
 
 def _mixed_lengths() -> list[tuple[int, int]]:
@@ -18,12 +20,32 @@ def _mixed_lengths() -> list[tuple[int, int]]:
     return [(draw.randint(100, 1024), draw.randint(100, 1024)) for _ in range(256)]
 
 
+_RECORD = {
+    "name": {"type": "string", "maxLength": 24},
+    "city": {"type": "string", "maxLength": 16},
+    "note": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "member": {"type": "boolean"},
+}
+_RECORDS = {
+    "type": "array",
+    "minItems": 100,  # more than any output has room for
+    "items": {
+        "type": "object",
+        "properties": _RECORD,
+        "required": list(_RECORD),
+        "additionalProperties": False,
+    },
+}
+
 SUITES = {
     "gpu": {
         "single": Workload([(128, 256)]),
         "mixed": Workload(_mixed_lengths(), temperature=0.6),
         "prefix": Workload([(64, 128)] * 64, shared_tokens=8192),
         "prefill": Workload([(2048, 1)] * 32, counts_input=True),
+        "free": Workload([(128, 256)] * 64, temperature=0.6),
+        "schema": Workload([(128, 256)] * 64, temperature=0.6, schema=_RECORDS),
     },
     "cpu": {
         "single": Workload([(64, 128)] * 3, concurrency=1),

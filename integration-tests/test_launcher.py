@@ -137,3 +137,30 @@ def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
         assert client.process.popen.wait(30) == 1
         assert "shard 0" in client.process.log.splitlines()[-1]
         assert all(map(is_gone, children))
+
+
+def test_a_shard_that_dies_during_the_drain_is_reported(checkpoint, tmp_path):
+    (odd := tmp_path / "a b").mkdir()  # and two ranks meet although TMPDIR is no good in a URL
+    with launched(checkpoint("tiny-llama"), "--num-shard", 2, env={"TMPDIR": str(odd)}) as client:
+        shard = client.process.children()[0]
+        events = client.events("/v1/completions", **LONG_STREAM)
+        next(events)
+        shard.suspend()
+        client.process.popen.send_signal(signal.SIGHUP)
+        wait_until(lambda: "stopping" in client.process.log)
+        shard.kill()
+        assert "error" in list(events)[-1]
+        assert client.process.popen.wait(30) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_download_that_hangs(number):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        hub.settimeout(60)
+        with (
+            Process("launcher", "--model-id", "a/b", "--port", 0, env=env) as process,
+            hub.accept()[0],
+        ):
+            process.popen.send_signal(number)
+            assert process.popen.wait(30) == 0

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import openai
 import pytest
-from transformers import AutoTokenizer
 
 from checkpoints import HUB_IDS
 from driving import Output
@@ -18,23 +17,6 @@ from servers import ROOT, launched
 
 MODEL = HUB_IDS["smollm2"]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with launched(MODEL, env={"DTYPE": "float32", "HOSTNAME": "llm-6c9f-x2"}) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(base_url=str(server.base_url.join("/v1")), api_key="-") as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
-def tokenizer(checkpoint):
-    return AutoTokenizer.from_pretrained(checkpoint("smollm2"))
 
 
 def generate(server, tokenizer, text, **parameters):
@@ -66,8 +48,13 @@ def test_only_the_shard_loads_torch(server):
     def has_torch(pid):
         return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
 
+    server.ok("/generate", inputs="A", parameters={"grammar": {"type": "regex", "value": "b"}})
     loaded = {child.cmdline()[3]: has_torch(child.pid) for child in server.process.children()}
-    assert loaded == {"outrider_shard": True, "outrider_router": False}
+    assert loaded == {
+        "outrider_shard": True,
+        "outrider_router": False,
+        "outrider_router.grammars.worker": False,
+    }
     assert not has_torch(server.process.popen.pid)
 
 

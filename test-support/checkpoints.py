@@ -9,7 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import tiny_tokenizers
 from outrider_shard.weights.download import fetch_model
 
-HUB_IDS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+HUB_IDS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "granite": "ibm-granite/granite-4.0-350m",
+}
 VOCAB_SIZE = 509  # prime, so that no number of shards divides it
 
 LLAMA3_ROPE = {
@@ -41,6 +45,19 @@ _CONFIGS = {
     "tiny-qwen2": _SMALL
     | {"model_type": "qwen2", "num_attention_heads": 3, "num_key_value_heads": 1},
     "tiny-qwen3": _SMALL | {"model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
+    "tiny-granite": _SMALL
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 75,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.7,
+        "mamba_n_heads": 4,
+    },
     "tiny-gpt2": {"model_type": "gpt2", "n_layer": 2, "n_embd": 192, "n_head": 3},
     "gpu-llama": _FOR_GPU
     | {

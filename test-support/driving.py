@@ -21,9 +21,13 @@ class Output:
     stop_after: int | None = None  # an ending that the scheduler cannot foresee
     cached_tokens: int | None = None
     error: str | None = None
+    notes: list[pb.RowNotes] = field(default_factory=list)
 
     def begin(self, cached_tokens):
         self.cached_tokens = cached_tokens
+
+    def annotate(self, notes):
+        self.notes.append(notes)
 
     def accept(self, token_id, logprob):
         self.token_ids.append(token_id)
@@ -62,9 +66,11 @@ class Driver:
         rows = [row for step in self.steps for row in step.new_rows]
         return sum(len(row.token_ids) > row.prompt_tokens for row in rows)
 
-    def add(self, prompt, new_tokens, sampling=None, stop_after=None):
+    def add(self, prompt, new_tokens, sampling=None, stop_after=None, **options):
         sink = Output(list(prompt), stop_after=stop_after)
-        request = Request(pack(prompt), len(prompt) + new_tokens, sampling or pb.Sampling(), sink)
+        request = Request(
+            pack(prompt), len(prompt) + new_tokens, sampling or pb.Sampling(), sink, **options
+        )
         self.scheduler.add(request)
         return request
 

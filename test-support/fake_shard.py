@@ -10,6 +10,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 
 FAKE_VOCAB_SIZE = 3  # so that prompts and outputs often coincide
+POISON = 999  # a prompt that starts with it fails every step that it is in
 
 
 @dataclass
@@ -57,7 +58,8 @@ class FakeShard:
         chunks = list(zip(step.prefill.rows, step.prefill.token_counts, strict=True))
         work = [(self.rows[r], count) for r, count in chunks + [(r, 1) for r in step.decode.rows]]
         assert len({id(row) for row, _ in work}) == len(work)
-        failing, self.fail_next = self.fail_next, False
+        poisoned = any(row.tokens[0] == POISON for row, _ in work)
+        failing, self.fail_next = self.fail_next or poisoned, False
         if not failing:
             self._write(work)
         result = pb.StepResult(epoch=step.epoch, id=step.id)
@@ -152,6 +154,9 @@ class ScriptedShard(FakeShard, ShardServicer):
 
     def Warmup(self, request, context):
         return pb.WarmupResponse(page_counts=[self.PAGE_COUNT], max_prefill_tokens=512)
+
+    def PrepareGrammar(self, request, context):
+        return pb.PrepareGrammarResponse()
 
     def Run(self, steps, context):
         for step in steps:

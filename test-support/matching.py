@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoModelForCausalLM
 
+from driving import Output
+
 NEAR_TIE = 1e-4
 
 
@@ -15,6 +17,10 @@ class Reference:
         """At each of the output's positions, given the output's own tokens before it."""
         ids = torch.tensor([output.prompt + output.token_ids[:-1]], device=self._model.device)
         return self._model(ids, logits_to_keep=len(output.token_ids)).logits[0].float().cpu()
+
+    def prompt_logprobs(self, prompt):
+        """[tokens - 1, vocabulary]: the distribution of each token after the first."""
+        return self.logits(Output(prompt[:1], prompt[1:])).log_softmax(-1)
 
     def logprobs(self, output):
         return _chosen(self.logits(output).log_softmax(-1), output)

@@ -1,6 +1,5 @@
 """Real shard processes, driven over gRPC without a router."""
 
-import itertools
 import tempfile
 from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
@@ -31,7 +30,10 @@ class ShardGroup:
         self.processes = processes
         self.channels = channels
         self.stubs = [ShardStub(channel) for channel in channels]
-        self.epochs = itertools.count(100, 100)
+
+    def next_epoch(self):
+        """As a new router finds it."""
+        return max(stub.Info(pb.InfoRequest()).epoch for stub in self.stubs) + 1
 
     def warm_up(self, page_count):
         request = pb.WarmupRequest(
@@ -53,7 +55,7 @@ class ShardGroup:
             return lambda: [next(stream.results) for stream in streams][0]  # noqa: RUF015
 
         try:
-            yield Driver(launch, page_count, epoch=next(self.epochs), **options)
+            yield Driver(launch, page_count, epoch=self.next_epoch(), **options)
         finally:
             for stream in streams:
                 stream.close()

@@ -13,6 +13,23 @@ TEMPLATE = (
     "[{{ message.role }}] {{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+_WITH_TOOLS = (
+    "{% for tool in tools or [] %}[tool] {{ tool | tojson }}{% endfor %}"
+    "{% for message in messages %}[{{ message.role }}] {{ message.content }}CALLS{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ '<think>\\n' if think }}{% endif %}"
+)
+_CALLS = (
+    "{% for call in message.tool_calls %}"
+    "[call {{ call.id }}] {{ call.function.arguments | tojson }}{% endfor %}"
+)
+# Each has the signs by which its family's real templates are known.
+TOOL_TEMPLATES = {
+    "hermes": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# <tool_call> #}",
+    "mistral": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# [TOOL_CALLS] #}",
+    "mistral with args": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# [TOOL_CALLS] [ARGS] #}",
+    "llama 3": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# <|start_header_id|>ipython #}",
+    "granite 3": _WITH_TOOLS.replace("CALLS", "") + "{# <|start_of_role|> <|tool_call|> #}",
+}
 _CORPUS = ["Salt and black pepper", " north south east west", "A small boat"] * 4
 
 
@@ -26,6 +43,13 @@ def byte_level():
     )
     tokenizer.train_from_iterator(_CORPUS, trainer)
     return _adding_bos(tokenizer)
+
+
+def with_markers():
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<think>"])
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "</think>"])
+    return tokenizer
 
 
 def sentencepiece():

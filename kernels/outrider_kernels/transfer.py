@@ -1,4 +1,4 @@
-"""Copies to the device that do not make the host wait."""
+"""Copies to and from the device that do not make the host wait."""
 
 from typing import Any
 
@@ -18,3 +18,21 @@ def stage(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
 def upload(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     """Queue a copy of `array` to `device`. The caller may change `array` at once."""
     return stage(array, device).to(device, non_blocking=device.type == "cuda")
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Queue a copy to the host. Read it only after a later `Mark` has been reached."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+
+
+class Mark:
+    """The point that the device's queue has got to now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()

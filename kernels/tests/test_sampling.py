@@ -1,8 +1,7 @@
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from outrider_kernels.sampling import Draw, find_cutoffs, noise_key, reference
+from outrider_kernels.sampling import Draw, noise_key, reference
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -12,13 +11,12 @@ from outrider_kernels.sampling import fused  # noqa: E402
 both = pytest.mark.parametrize("sample", [reference.sample, fused.sample], ids=["torch", "triton"])
 
 
-def draw_of(temperatures, device, cutoffs=None):
+def draw_of(temperatures, device):
     keys = [noise_key(seed, 0) for seed in range(len(temperatures))]
     return Draw(
         torch.tensor(temperatures, dtype=torch.float32, device=device),
         torch.tensor(keys, device=device),
         torch.arange(len(temperatures), device=device) * 977,
-        cutoffs,
     )
 
 
@@ -28,7 +26,9 @@ def test_the_fused_sampler_equals_the_reference(device, vocab_size, narrowed):
     torch.manual_seed(0)
     temperatures = [0, 1, 0.6, 1e-5, 1e9, 2, 0, 1] * 2
     logits = (torch.randn(len(temperatures), vocab_size) * 2).to(device)
-    draw = draw_of(temperatures, device, logits.topk(2).values[:, 1].clone() if narrowed else None)
+    if narrowed:
+        logits[logits < logits.topk(2).values[:, 1:]] = -torch.inf
+    draw = draw_of(temperatures, device)
     tokens, logprobs = fused.sample(logits, draw)
     expected_tokens, expected_logprobs = reference.sample(logits, draw)
     assert tokens.tolist() == expected_tokens.tolist()
@@ -78,15 +78,3 @@ def test_frequencies_fit_the_distribution(varying):
     counts = reference.sample(logits.expand(draws, -1), draw)[0].bincount(minlength=16)
     expected = (logits / 0.7).softmax(0) * draws
     assert ((counts - expected) ** 2 / expected).sum() < 37.7  # chi-squared, 15 df, p = 0.001
-
-
-@pytest.mark.parametrize("top_k", [1, 5, 300])
-@pytest.mark.parametrize("top_p", [0.0, 1e-12, 0.5, 0.95, 1.0])
-def test_cutoffs_keep_the_tokens_that_transformers_keeps(device, top_k, top_p):
-    torch.manual_seed(0)
-    logits = torch.randn(70, 300).to(device) * 3
-    scores = logits
-    for warper in (TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)):
-        scores = warper(None, scores)
-    settings = (torch.full((70,), value, device=device) for value in (0.7, top_k, top_p))
-    assert torch.equal(logits >= find_cutoffs(logits, *settings)[:, None], scores.isfinite())

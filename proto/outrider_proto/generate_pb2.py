@@ -24,39 +24,61 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doutrider_proto/generate.proto\x12\x0boutrider.v1\"\r\n\x0bInfoRequest\"\xcb\x01\n\x0cInfoResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x11\n\tattention\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x15\n\rmax_positions\x18\x07 \x01(\r\x12-\n\x0c\x63\x61\x63he_groups\x18\x08 \x03(\x0b\x32\x17.outrider.v1.CacheGroup\x12\r\n\x05\x65poch\x18\t \x01(\x04\"\x9b\x01\n\nCacheGroup\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.outrider.v1.CacheGroup.Kind\x12\x13\n\x0bpage_tokens\x18\x02 \x01(\r\"L\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_FULL\x10\x01\x12\x0f\n\x0bKIND_WINDOW\x10\x02\x12\x0e\n\nKIND_STATE\x10\x03\"\xa7\x01\n\rWarmupRequest\x12\x10\n\x08max_rows\x18\x01 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x02 \x01(\r\x12\x1f\n\x12max_prefill_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1d\n\x10max_cache_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\x15\n\x13_max_prefill_tokensB\x13\n\x11_max_cache_tokens\"A\n\x0eWarmupResponse\x12\x13\n\x0bpage_counts\x18\x01 \x03(\r\x12\x1a\n\x12max_prefill_tokens\x18\x02 \x01(\r\"\xd5\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x15\n\rreleased_rows\x18\x03 \x03(\r\x12%\n\x08new_rows\x18\x04 \x03(\x0b\x32\x13.outrider.v1.NewRow\x12(\n\tnew_pages\x18\x05 \x03(\x0b\x32\x15.outrider.v1.NewPages\x12%\n\x07prefill\x18\x06 \x01(\x0b\x32\x14.outrider.v1.Prefill\x12#\n\x06\x64\x65\x63ode\x18\x07 \x01(\x0b\x32\x13.outrider.v1.Decode\"\x7f\n\x06NewRow\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\'\n\x08sampling\x18\x05 \x01(\x0b\x32\x15.outrider.v1.Sampling\"\x7f\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x01\x88\x01\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x14\n\x0c\x63hoice_index\x18\x05 \x01(\rB\x08\n\x06_top_kB\x08\n\x06_top_p\"8\n\x08NewPages\x12\x0c\n\x04rows\x18\x01 \x03(\r\x12\x0f\n\x07indices\x18\x02 \x03(\r\x12\r\n\x05pages\x18\x03 \x03(\r\"-\n\x07Prefill\x12\x0c\n\x04rows\x18\x01 \x03(\r\x12\x14\n\x0ctoken_counts\x18\x02 \x03(\r\"\x16\n\x06\x44\x65\x63ode\x12\x0c\n\x04rows\x18\x01 \x03(\r\"\x80\x01\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x10\n\x08logprobs\x18\x05 \x03(\x02\x12\x12\n\x05\x65rror\x18\x06 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_error2\xbe\x01\n\x05Shard\x12;\n\x04Info\x12\x18.outrider.v1.InfoRequest\x1a\x19.outrider.v1.InfoResponse\x12\x41\n\x06Warmup\x12\x1a.outrider.v1.WarmupRequest\x1a\x1b.outrider.v1.WarmupResponse\x12\x35\n\x03Run\x12\x11.outrider.v1.Step\x1a\x17.outrider.v1.StepResult(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doutrider_proto/generate.proto\x12\x0boutrider.v1\"\r\n\x0bInfoRequest\"\xe0\x01\n\x0cInfoResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x12\n\nworld_size\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x11\n\tattention\x18\x05 \x01(\t\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x15\n\rmax_positions\x18\x07 \x01(\r\x12-\n\x0c\x63\x61\x63he_groups\x18\x08 \x03(\x0b\x32\x17.outrider.v1.CacheGroup\x12\r\n\x05\x65poch\x18\t \x01(\x04\x12\x13\n\x0b\x64\x65vice_name\x18\n \x01(\t\"\x9b\x01\n\nCacheGroup\x12*\n\x04kind\x18\x01 \x01(\x0e\x32\x1c.outrider.v1.CacheGroup.Kind\x12\x13\n\x0bpage_tokens\x18\x02 \x01(\r\"L\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_FULL\x10\x01\x12\x0f\n\x0bKIND_WINDOW\x10\x02\x12\x0e\n\nKIND_STATE\x10\x03\"\xe3\x01\n\rWarmupRequest\x12\x10\n\x08max_rows\x18\x01 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x02 \x01(\r\x12\x1f\n\x12max_prefill_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1d\n\x10max_cache_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12:\n\x12grammar_vocabulary\x18\x05 \x01(\x0b\x32\x1e.outrider.v1.GrammarVocabularyB\x15\n\x13_max_prefill_tokensB\x13\n\x11_max_cache_tokens\"V\n\x11GrammarVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\reos_token_ids\x18\x02 \x03(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\"(\n\x15PrepareGrammarRequest\x12\x0f\n\x07grammar\x18\x01 \x01(\t\"\x18\n\x16PrepareGrammarResponse\"A\n\x0eWarmupResponse\x12\x13\n\x0bpage_counts\x18\x01 \x03(\r\x12\x1a\n\x12max_prefill_tokens\x18\x02 \x01(\r\"\xd5\x01\n\x04Step\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x15\n\rreleased_rows\x18\x03 \x03(\r\x12%\n\x08new_rows\x18\x04 \x03(\x0b\x32\x13.outrider.v1.NewRow\x12(\n\tnew_pages\x18\x05 \x03(\x0b\x32\x15.outrider.v1.NewPages\x12%\n\x07prefill\x18\x06 \x01(\x0b\x32\x14.outrider.v1.Prefill\x12#\n\x06\x64\x65\x63ode\x18\x07 \x01(\x0b\x32\x13.outrider.v1.Decode\"\x95\x01\n\x06NewRow\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\'\n\x08sampling\x18\x05 \x01(\x0b\x32\x15.outrider.v1.Sampling\x12\x14\n\x0cscore_prompt\x18\x06 \x01(\x08\"\xc0\x04\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\x12\n\x05top_k\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x01\x88\x01\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x14\n\x0c\x63hoice_index\x18\x05 \x01(\r\x12)\n\twatermark\x18\x06 \x01(\x0b\x32\x16.outrider.v1.Watermark\x12\x1f\n\x12repetition_penalty\x18\x07 \x01(\x02H\x02\x88\x01\x01\x12\x15\n\rshare_penalty\x18\x08 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x02\x12\x18\n\x10presence_penalty\x18\n \x01(\x02\x12\x1d\n\x03\x64ry\x18\x0b \x01(\x0b\x32\x10.outrider.v1.Dry\x12\x38\n\nlogit_bias\x18\x0c \x03(\x0b\x32$.outrider.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\r \x01(\r\x12\x15\n\rend_token_ids\x18\x0e \x03(\r\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\r\n\x05min_p\x18\x10 \x01(\x02\x12\x16\n\ttypical_p\x18\x11 \x01(\x02H\x03\x88\x01\x01\x12\x14\n\x0ctop_logprobs\x18\x12 \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x08\n\x06_top_kB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0c\n\n_typical_p\")\n\tWatermark\x12\r\n\x05gamma\x18\x01 \x01(\x01\x12\r\n\x05\x64\x65lta\x18\x02 \x01(\x02\"d\n\x03\x44ry\x12\x12\n\nmultiplier\x18\x01 \x01(\x02\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\x02\x12\x16\n\x0e\x61llowed_length\x18\x03 \x01(\r\x12\x0e\n\x06window\x18\x04 \x01(\r\x12\x13\n\x0b\x62reaker_ids\x18\x05 \x03(\r\"8\n\x08NewPages\x12\x0c\n\x04rows\x18\x01 \x03(\r\x12\x0f\n\x07indices\x18\x02 \x03(\r\x12\r\n\x05pages\x18\x03 \x03(\r\"-\n\x07Prefill\x12\x0c\n\x04rows\x18\x01 \x03(\r\x12\x14\n\x0ctoken_counts\x18\x02 \x03(\r\"\x16\n\x06\x44\x65\x63ode\x12\x0c\n\x04rows\x18\x01 \x03(\r\"\xf8\x01\n\nStepResult\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x14\n\x0ctoken_counts\x18\x03 \x03(\r\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x10\n\x08logprobs\x18\x05 \x03(\x02\x12\x12\n\x05\x65rror\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\x31\n\x05notes\x18\x07 \x03(\x0b\x32\".outrider.v1.StepResult.NotesEntry\x1a\x43\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.outrider.v1.RowNotes:\x02\x38\x01\x42\x08\n\x06_error\"\xa7\x01\n\x08RowNotes\x12!\n\x03top\x18\x01 \x03(\x0b\x32\x14.outrider.v1.Ranking\x12\x17\n\x0fprompt_position\x18\x02 \x01(\r\x12\x17\n\x0fprompt_logprobs\x18\x03 \x03(\x02\x12(\n\nprompt_top\x18\x04 \x03(\x0b\x32\x14.outrider.v1.Ranking\x12\x12\n\x05\x65rror\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_error\".\n\x07Ranking\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x32\x99\x02\n\x05Shard\x12;\n\x04Info\x12\x18.outrider.v1.InfoRequest\x1a\x19.outrider.v1.InfoResponse\x12\x41\n\x06Warmup\x12\x1a.outrider.v1.WarmupRequest\x1a\x1b.outrider.v1.WarmupResponse\x12Y\n\x0ePrepareGrammar\x12\".outrider.v1.PrepareGrammarRequest\x1a#.outrider.v1.PrepareGrammarResponse\x12\x35\n\x03Run\x12\x11.outrider.v1.Step\x1a\x17.outrider.v1.StepResult(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outrider_proto.generate_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_STEPRESULT_NOTESENTRY']._loaded_options = None
+  _globals['_STEPRESULT_NOTESENTRY']._serialized_options = b'8\001'
   _globals['_INFOREQUEST']._serialized_start=46
   _globals['_INFOREQUEST']._serialized_end=59
   _globals['_INFORESPONSE']._serialized_start=62
-  _globals['_INFORESPONSE']._serialized_end=265
-  _globals['_CACHEGROUP']._serialized_start=268
-  _globals['_CACHEGROUP']._serialized_end=423
-  _globals['_CACHEGROUP_KIND']._serialized_start=347
-  _globals['_CACHEGROUP_KIND']._serialized_end=423
-  _globals['_WARMUPREQUEST']._serialized_start=426
-  _globals['_WARMUPREQUEST']._serialized_end=593
-  _globals['_WARMUPRESPONSE']._serialized_start=595
-  _globals['_WARMUPRESPONSE']._serialized_end=660
-  _globals['_STEP']._serialized_start=663
-  _globals['_STEP']._serialized_end=876
-  _globals['_NEWROW']._serialized_start=878
-  _globals['_NEWROW']._serialized_end=1005
-  _globals['_SAMPLING']._serialized_start=1007
-  _globals['_SAMPLING']._serialized_end=1134
-  _globals['_NEWPAGES']._serialized_start=1136
-  _globals['_NEWPAGES']._serialized_end=1192
-  _globals['_PREFILL']._serialized_start=1194
-  _globals['_PREFILL']._serialized_end=1239
-  _globals['_DECODE']._serialized_start=1241
-  _globals['_DECODE']._serialized_end=1263
-  _globals['_STEPRESULT']._serialized_start=1266
-  _globals['_STEPRESULT']._serialized_end=1394
-  _globals['_SHARD']._serialized_start=1397
-  _globals['_SHARD']._serialized_end=1587
+  _globals['_INFORESPONSE']._serialized_end=286
+  _globals['_CACHEGROUP']._serialized_start=289
+  _globals['_CACHEGROUP']._serialized_end=444
+  _globals['_CACHEGROUP_KIND']._serialized_start=368
+  _globals['_CACHEGROUP_KIND']._serialized_end=444
+  _globals['_WARMUPREQUEST']._serialized_start=447
+  _globals['_WARMUPREQUEST']._serialized_end=674
+  _globals['_GRAMMARVOCABULARY']._serialized_start=676
+  _globals['_GRAMMARVOCABULARY']._serialized_end=762
+  _globals['_PREPAREGRAMMARREQUEST']._serialized_start=764
+  _globals['_PREPAREGRAMMARREQUEST']._serialized_end=804
+  _globals['_PREPAREGRAMMARRESPONSE']._serialized_start=806
+  _globals['_PREPAREGRAMMARRESPONSE']._serialized_end=830
+  _globals['_WARMUPRESPONSE']._serialized_start=832
+  _globals['_WARMUPRESPONSE']._serialized_end=897
+  _globals['_STEP']._serialized_start=900
+  _globals['_STEP']._serialized_end=1113
+  _globals['_NEWROW']._serialized_start=1116
+  _globals['_NEWROW']._serialized_end=1265
+  _globals['_SAMPLING']._serialized_start=1268
+  _globals['_SAMPLING']._serialized_end=1844
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1739
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1787
+  _globals['_WATERMARK']._serialized_start=1846
+  _globals['_WATERMARK']._serialized_end=1887
+  _globals['_DRY']._serialized_start=1889
+  _globals['_DRY']._serialized_end=1989
+  _globals['_NEWPAGES']._serialized_start=1991
+  _globals['_NEWPAGES']._serialized_end=2047
+  _globals['_PREFILL']._serialized_start=2049
+  _globals['_PREFILL']._serialized_end=2094
+  _globals['_DECODE']._serialized_start=2096
+  _globals['_DECODE']._serialized_end=2118
+  _globals['_STEPRESULT']._serialized_start=2121
+  _globals['_STEPRESULT']._serialized_end=2369
+  _globals['_STEPRESULT_NOTESENTRY']._serialized_start=2292
+  _globals['_STEPRESULT_NOTESENTRY']._serialized_end=2359
+  _globals['_ROWNOTES']._serialized_start=2372
+  _globals['_ROWNOTES']._serialized_end=2539
+  _globals['_RANKING']._serialized_start=2541
+  _globals['_RANKING']._serialized_end=2587
+  _globals['_SHARD']._serialized_start=2590
+  _globals['_SHARD']._serialized_end=2871
 # @@protoc_insertion_point(module_scope)

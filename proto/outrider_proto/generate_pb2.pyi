@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class InfoResponse(_message.Message):
     MAX_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -31,7 +32,8 @@ class InfoResponse(_message.Message):
     max_positions: int
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     epoch: int
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    device_name: str
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "page_tokens")
@@ -52,16 +54,38 @@ class CacheGroup(_message.Message):
     def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens")
+    __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary")
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     max_rows: int
     max_total_tokens: int
     max_prefill_tokens: int
     max_cache_tokens: int
-    def __init__(self, max_rows: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_prefill_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ...) -> None: ...
+    grammar_vocabulary: GrammarVocabulary
+    def __init__(self, max_rows: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_prefill_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., grammar_vocabulary: _Optional[_Union[GrammarVocabulary, _Mapping]] = ...) -> None: ...
+
+class GrammarVocabulary(_message.Message):
+    __slots__ = ("tokenizer_json", "eos_token_ids", "vocab_size")
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_json: str
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    vocab_size: int
+    def __init__(self, tokenizer_json: _Optional[str] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., vocab_size: _Optional[int] = ...) -> None: ...
+
+class PrepareGrammarRequest(_message.Message):
+    __slots__ = ("grammar",)
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    grammar: str
+    def __init__(self, grammar: _Optional[str] = ...) -> None: ...
+
+class PrepareGrammarResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class WarmupResponse(_message.Message):
     __slots__ = ("page_counts", "max_prefill_tokens")
@@ -90,32 +114,89 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    SCORE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
     cached_tokens: int
     sampling: Sampling
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ...) -> None: ...
+    score_prompt: bool
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "share_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "min_tokens", "end_token_ids", "grammar", "min_p", "typical_p", "top_logprobs")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CHOICE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    WATERMARK_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    SHARE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    DRY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
     seed: int
     choice_index: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ...) -> None: ...
+    watermark: Watermark
+    repetition_penalty: float
+    share_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    dry: Dry
+    logit_bias: _containers.ScalarMap[int, float]
+    min_tokens: int
+    end_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    grammar: str
+    min_p: float
+    typical_p: float
+    top_logprobs: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., share_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class Watermark(_message.Message):
+    __slots__ = ("gamma", "delta")
+    GAMMA_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    gamma: float
+    delta: float
+    def __init__(self, gamma: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
+
+class Dry(_message.Message):
+    __slots__ = ("multiplier", "base", "allowed_length", "window", "breaker_ids")
+    MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    BREAKER_IDS_FIELD_NUMBER: _ClassVar[int]
+    multiplier: float
+    base: float
+    allowed_length: int
+    window: int
+    breaker_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, multiplier: _Optional[float] = ..., base: _Optional[float] = ..., allowed_length: _Optional[int] = ..., window: _Optional[int] = ..., breaker_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NewPages(_message.Message):
     __slots__ = ("rows", "indices", "pages")
@@ -142,17 +223,48 @@ class Decode(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error")
+    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes")
+    class NotesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: RowNotes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[RowNotes, _Mapping]] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
     token_counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     error: str
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ...) -> None: ...
+    notes: _containers.MessageMap[int, RowNotes]
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ...) -> None: ...
+
+class RowNotes(_message.Message):
+    __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error")
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_POSITION_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOP_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    top: _containers.RepeatedCompositeFieldContainer[Ranking]
+    prompt_position: int
+    prompt_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    prompt_top: _containers.RepeatedCompositeFieldContainer[Ranking]
+    error: str
+    def __init__(self, top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Ranking(_message.Message):
+    __slots__ = ("token_ids", "logprobs")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -44,6 +44,11 @@ class ShardStub:
                 request_serializer=outrider__proto_dot_generate__pb2.WarmupRequest.SerializeToString,
                 response_deserializer=outrider__proto_dot_generate__pb2.WarmupResponse.FromString,
                 _registered_method=True)
+        self.PrepareGrammar = channel.unary_unary(
+                '/outrider.v1.Shard/PrepareGrammar',
+                request_serializer=outrider__proto_dot_generate__pb2.PrepareGrammarRequest.SerializeToString,
+                response_deserializer=outrider__proto_dot_generate__pb2.PrepareGrammarResponse.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/outrider.v1.Shard/Run',
                 request_serializer=outrider__proto_dot_generate__pb2.Step.SerializeToString,
@@ -69,6 +74,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareGrammar(self, request, context):
+        """Compiles a grammar beside the steps, so that the row which brings it later delays no step.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """Runs steps in the order sent, and answers each with one result in that order.
         """
@@ -88,6 +100,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Warmup,
                     request_deserializer=outrider__proto_dot_generate__pb2.WarmupRequest.FromString,
                     response_serializer=outrider__proto_dot_generate__pb2.WarmupResponse.SerializeToString,
+            ),
+            'PrepareGrammar': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareGrammar,
+                    request_deserializer=outrider__proto_dot_generate__pb2.PrepareGrammarRequest.FromString,
+                    response_serializer=outrider__proto_dot_generate__pb2.PrepareGrammarResponse.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -149,6 +166,33 @@ class Shard:
             '/outrider.v1.Shard/Warmup',
             outrider__proto_dot_generate__pb2.WarmupRequest.SerializeToString,
             outrider__proto_dot_generate__pb2.WarmupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareGrammar(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Shard/PrepareGrammar',
+            outrider__proto_dot_generate__pb2.PrepareGrammarRequest.SerializeToString,
+            outrider__proto_dot_generate__pb2.PrepareGrammarResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from outrider_router.options import OPTIONS, Settings
 from outrider_router.server import serve
 
 
-@click.command(params=list(OPTIONS), context_settings={"show_default": True})
+@click.command(params=list(chain(*OPTIONS.values())), context_settings={"show_default": True})
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--socket", multiple=True, required=True, help="Each shard's, in order of rank.")
 @click.option("--model-name", help="The name that replies give. [default: FOLDER]")
@@ -27,7 +28,7 @@ def main(
 ) -> None:
     """Serve HTTP for running shards, with the tokenizer in FOLDER."""
     logging.basicConfig(format="%(asctime)s %(levelname)s router: %(message)s")
-    logging.getLogger("outrider_router").setLevel(logging.INFO)
+    logging.getLogger("outrider_router").setLevel(os.environ.get("OUTRIDER_LOG_LEVEL", "INFO"))
     _hide_torch()
     settings = Settings(**options)
     uvloop.run(serve(folder, model_name or str(folder), model_sha, list(socket), settings))

@@ -16,6 +16,14 @@ class InvalidRequestError(RequestError):
     pass
 
 
+class ToolError(InvalidRequestError):
+    pass
+
+
+class BatchSizeError(InvalidRequestError):
+    pass
+
+
 class TemplateError(InvalidRequestError):
     pass
 
@@ -29,4 +37,12 @@ class GenerationError(RequestError):
 
 
 class UnavailableError(RequestError):
+    pass
+
+
+class ClientGoneError(RequestError):
+    pass
+
+
+class UnauthorizedError(RequestError):
     pass

@@ -1,25 +1,63 @@
-"""One request's output, on its way from the scheduler to a client."""
+"""A query's output, on its way from the scheduler to a client."""
 
 import asyncio
 import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
 
-from outrider_router.errors import GenerationError, RequestError
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import GenerationError, InvalidRequestError, RequestError
 from outrider_router.text.output import OutputText, Token
+from outrider_router.validation import Choice
+
+
+class Mailbox:
+    """Tokens wait here, each with its choice's index, so a slow reader never delays a step."""
+
+    def __init__(self) -> None:
+        self.error: RequestError | None = None
+        self._waiting: list[tuple[int, Token]] = []
+        self._news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def put(self, index: int, token: Token) -> None:
+        if not self._waiting:
+            # A turn later, so that the next step leaves before hundreds of clients are written to.
+            self._loop.call_soon(self._news.set)
+        self._waiting.append((index, token))
+
+    def abort(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self._news.set()
+
+    async def take(self) -> list[tuple[int, Token]]:
+        """Wait for tokens, and return all that there are. An error comes after them."""
+        while not self._waiting:
+            if self.error is not None:
+                raise self.error
+            self._news.clear()
+            await self._news.wait()
+        taken, self._waiting = self._waiting, []
+        return taken
 
 
 class Generation:
-    """The scheduler's `Sink`. Tokens wait here, so a slow reader never delays a step."""
+    """One choice's output: the scheduler's `Sink`."""
 
-    def __init__(self, output: OutputText, prompt_tokens: int, max_new_tokens: int) -> None:
-        self.prompt_tokens = prompt_tokens
-        self.max_new_tokens = max_new_tokens
-        self.cached_tokens = 0
+    def __init__(self, index: int, choice: Choice, output: OutputText, mailbox: Mailbox) -> None:
+        self.index = index
+        self.choice = choice
         self.tokens: list[Token] = []
+        self.cached_tokens = 0
+        self.begun_at = math.inf
+        self.ended_at = math.inf
+        # If asked for, these are whole by the first token. They start at the prompt's second.
+        self.prompt_logprobs: list[float] = []
+        self.prompt_top: list[pb.Ranking] = []
+        self._coming_top: deque[pb.Ranking] = deque()
         self._output = output
-        self._taken = 0
-        self._error: RequestError | None = None
-        self._news = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
+        self._mailbox = mailbox
 
     @property
     def text(self) -> str:
@@ -27,37 +65,55 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        return bool(self.tokens) and self.tokens[-1].finish is not None
+        return self.ended_at < math.inf
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob for token in self.tokens) / len(self.tokens)
 
     def begin(self, cached_tokens: int) -> None:
         self.cached_tokens = cached_tokens
+        self.begun_at = time.perf_counter()
+
+    def annotate(self, notes: pb.RowNotes) -> None:
+        if notes.HasField("error"):
+            self._mailbox.abort(InvalidRequestError(notes.error))
+        if notes.prompt_position:  # after a preemption it starts again
+            self.prompt_logprobs[notes.prompt_position - 1 :] = notes.prompt_logprobs
+            self.prompt_top[notes.prompt_position - 1 :] = notes.prompt_top
+        # Copies, since a part of a message keeps all of it alive.
+        self._coming_top += (
+            pb.Ranking(token_ids=r.token_ids, logprobs=r.logprobs) for r in notes.top
+        )
 
     def accept(self, token_id: int, logprob: float) -> bool:
-        if self._error is not None:
-            return False
         if not math.isfinite(logprob):
             self.fail("the model's logits are not finite; a wider --dtype may help")
+        if self._mailbox.error is not None:
             return False
         token = self._output.add(token_id, logprob)
+        if self._coming_top:
+            token.top = self._coming_top.popleft()
+        if token.finish is not None:
+            self.ended_at = time.perf_counter()
         self.tokens.append(token)
-        # A turn later, so that the next step leaves before hundreds of clients are written to.
-        self._loop.call_soon(self._news.set)
+        self._mailbox.put(self.index, token)
         return token.finish is None
 
     def fail(self, reason: str) -> None:
-        self.abort(GenerationError(reason))
+        self._mailbox.abort(GenerationError(reason))
 
-    def abort(self, error: RequestError) -> None:
-        self._error = error
-        self._news.set()
 
-    async def take(self) -> list[Token]:
-        """Wait for tokens, and return all that are new. Call it only until the last has come."""
-        while self._taken == len(self.tokens):
-            if self._error is not None:
-                raise self._error
-            self._news.clear()
-            await self._news.wait()
-        fresh = self.tokens[self._taken :]
-        self._taken = len(self.tokens)
-        return fresh
+@dataclass
+class Answer:
+    """All of a query's generations: each prompt's choices in turn."""
+
+    generations: list[Generation]
+    mailbox: Mailbox
+    received_at: float
+    queued_at: float = field(default_factory=time.perf_counter)
+
+    @property
+    def finished(self) -> bool:
+        """Then the mailbox's last tokens have been put in."""
+        return all(generation.finished for generation in self.generations)

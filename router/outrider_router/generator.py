@@ -1,88 +1,121 @@
 """Takes a query through validation to the engine, and sees that it ends."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import asynccontextmanager, contextmanager
+from typing import TypeVar
 
 from outrider_router.engine import Engine
 from outrider_router.errors import InvalidRequestError, OverloadedError, UnavailableError
-from outrider_router.generation import Generation
+from outrider_router.generation import Answer, Generation, Mailbox
+from outrider_router.grammars.checker import GrammarChecker
 from outrider_router.limits import Limits
 from outrider_router.query import Query
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
 from outrider_router.text.output import OutputText
-from outrider_router.text.prompts import encode_prompt
 from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.validation import Choice, validate
 
-TOKENIZER_THREADS = 4
+_Result = TypeVar("_Result")
 
 
 class Generator:
-    def __init__(self, engine: Engine, tokenizer: ModelTokenizer, limits: Limits) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: ModelTokenizer,
+        grammars: GrammarChecker,
+        limits: Limits,
+        thread_count: int,
+    ) -> None:
         self.closed_because: str | None = None
         self._engine = engine
         self._tokenizer = tokenizer
+        self._grammars = grammars
         self._limits = limits
-        self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenize")
+        self._threads = ThreadPoolExecutor(thread_count, "validate")
         self._open_requests = 0
-        self._generations: set[Generation] = set()
+        self._mailboxes: set[Mailbox] = set()
 
     @asynccontextmanager
-    async def generate(self, query: Query) -> AsyncIterator[Generation]:
-        """Leaving the block, in whatever way, stops the work and frees the request's pages."""
-        if self._open_requests >= self._limits.max_concurrent_requests:
-            raise OverloadedError(
-                f"the server is at its limit of {self._limits.max_concurrent_requests} requests"
-            )
-        self._open_requests += 1
-        try:
-            generation, request = self._prepare(query, await self._encode(query))
+    async def generate(self, query: Query) -> AsyncIterator[Answer]:
+        """Leaving the block, in whatever way, stops the work and frees the pages."""
+        received_at = time.perf_counter()
+        with self.counted(len(query.prompts) * query.choices):
+            choices = await self.in_thread(lambda: validate(query, self._tokenizer, self._limits))
+            if query.sampling.grammar:
+                await self._grammars.check(query.sampling.grammar)
             if self.closed_because is not None:
                 raise UnavailableError(self.closed_because)
-            self._generations.add(generation)
-            self._engine.submit(request)
+            mailbox = Mailbox()
+            generations = [
+                Generation(index, choice, self._output(query, choice), mailbox)
+                for index, choice in enumerate(choices)
+            ]
+            requests = [_request(query, generation) for generation in generations]
+            self._mailboxes.add(mailbox)
+            for request in requests:
+                self._engine.submit(request)
             try:
-                yield generation
+                yield Answer(generations, mailbox, received_at)
             finally:
-                self._engine.cancel(request)
-                self._generations.remove(generation)
+                for request in requests:
+                    self._engine.cancel(request)
+                self._mailboxes.remove(mailbox)
+
+    async def complete(self, query: Query) -> Answer:
+        async with self.generate(query) as answer:
+            while not answer.finished:
+                await answer.mailbox.take()
+        return answer
+
+    @contextmanager
+    def counted(self, count: int = 1) -> Iterator[None]:
+        """Count as this many requests against the server's limit."""
+        limit = self._limits.max_concurrent_requests
+        if count > limit:
+            raise InvalidRequestError(f"the request asks for {count} outputs; the limit is {limit}")
+        if self._open_requests + count > limit:
+            raise OverloadedError(f"the server is at its limit of {limit} requests")
+        self._open_requests += count
+        try:
+            yield
         finally:
-            self._open_requests -= 1
+            self._open_requests -= count
+
+    async def in_thread(self, work: Callable[[], _Result]) -> _Result:
+        """For work that grows with a request's size, and so must stay off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def close(self, reason: str) -> None:
         """Fail every open request, and those to come."""
         self.closed_because = reason
-        for generation in self._generations:
-            generation.abort(UnavailableError(reason))
+        for mailbox in self._mailboxes:
+            mailbox.abort(UnavailableError(reason))
 
-    async def _encode(self, query: Query) -> list[int]:
-        encode = partial(
-            encode_prompt,
-            query.prompt,
-            self._tokenizer,
-            vocab_size=self._limits.vocab_size,
-            max_tokens=self._limits.max_input_tokens,
-        )
-        return await asyncio.get_running_loop().run_in_executor(self._threads, encode)
-
-    def _prepare(self, query: Query, prompt: list[int]) -> tuple[Generation, Request]:
-        room = self._limits.max_total_tokens - len(prompt)
-        if query.required_new_tokens > room:
-            raise InvalidRequestError(
-                f"the prompt's {len(prompt)} tokens and {query.max_new_tokens} new ones exceed "
-                f"the limit of {self._limits.max_total_tokens} tokens in total"
-            )
-        max_new_tokens = min(query.max_new_tokens or room, room)
-        output = OutputText(
+    def _output(self, query: Query, choice: Choice) -> OutputText:
+        return OutputText(
             self._tokenizer.vocabulary,
-            max_tokens=max_new_tokens,
-            eos_ids=frozenset() if query.ignore_eos else self._tokenizer.eos_ids,
+            min_tokens=query.sampling.min_tokens,
+            max_tokens=choice.max_new_tokens,
+            eos_ids=choice.end_ids,
             stops=query.stops,
             keep_stop=query.keep_stop,
+            visible_ids=query.visible_ids,
         )
-        generation = Generation(output, len(prompt), max_new_tokens)
-        total_tokens = len(prompt) + max_new_tokens
-        return generation, Request(pack(prompt), total_tokens, query.sampling, generation)
+
+
+def _request(query: Query, generation: Generation) -> Request:
+    choice = generation.choice
+    return Request(
+        pack(choice.prompt_ids),
+        len(choice.prompt_ids) + choice.max_new_tokens,
+        choice.sampling,
+        generation,
+        cache_scope=choice.cache_scope,
+        priority=query.priority,
+        score_prompt=query.score_prompt,
+    )

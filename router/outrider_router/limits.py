@@ -26,7 +26,7 @@ def warmup_request(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
         )
     return pb.WarmupRequest(
-        max_rows=settings.max_concurrent_requests,
+        max_rows=min(settings.max_batch_size or 2**31, settings.max_concurrent_requests),
         max_total_tokens=total,
         max_prefill_tokens=settings.max_batch_prefill_tokens,
         max_cache_tokens=settings.max_batch_total_tokens,

@@ -1,7 +1,10 @@
 """The router's settings. The launcher offers them too."""
 
 import ipaddress
+import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -11,19 +14,48 @@ _MAX_COUNT = 2**31 - 1
 
 @dataclass(frozen=True)
 class Settings:
+    tokenizer_config_path: Path | None = None
     hostname: str = "127.0.0.1"
     port: int = 3000
-    max_concurrent_requests: int = 1024
+    api_key: str | None = None
+    cors_allow_origin: tuple[str, ...] = ()
+    graceful_termination_timeout: int = 90
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
+    max_stop_sequences: int = 16
+    max_top_n_tokens: int = 20
+    max_best_of: int = 8
+    max_client_batch_size: int = 128
+    payload_limit: int = 16 << 20
+    max_concurrent_requests: int = 1024
+    max_batch_size: int | None = None
     max_batch_prefill_tokens: int | None = None
     max_batch_total_tokens: int | None = None
     prefix_caching: bool = True
-    graceful_termination_timeout: int = 90
+    validation_workers: int = 4
+    disable_grammar_support: bool = False
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
+
+
+def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
+    """Its default is that of `Settings`, and its variable is its name in capitals."""
+    name = flag.removeprefix("--").replace("-", "_")
+    details = {"envvar": name.upper(), "default": getattr(Settings, name)} | details
+    return click.Option([*aliases, flag], help=meaning, **details)
+
+
+def _count(flag: str, meaning: str, least: int = 1, most: int = _MAX_COUNT) -> click.Option:
+    def within(text: str) -> int:
+        return int(click.IntRange(least, most)(text))
+
+    return _option(flag, meaning, type=within, metavar="N")
 
 
 def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
     """Shells and containers set HOSTNAME to the machine's name, which is no wish to bind it."""
+    if not value:
+        raise click.BadParameter("it is empty; for every interface, give 0.0.0.0")
     if context.get_parameter_source("hostname") is ParameterSource.ENVIRONMENT:
         try:
             ipaddress.ip_address(value)
@@ -32,67 +64,93 @@ def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
     return value
 
 
-def _token_limit(flag: str, meaning: str, default: str, least: int = 1) -> click.Option:
-    return click.Option(
-        [f"--{flag}"],
-        envvar=flag.upper().replace("-", "_"),
-        type=click.IntRange(least, _MAX_COUNT),
-        metavar="TOKENS",
-        help=f"{meaning} [default: {default}]",
-    )
+def _origins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(origin for value in values for origin in value.split(",") if origin)
 
 
-OPTIONS = [
-    click.Option(
-        ["--hostname"],
-        envvar="HOSTNAME",
-        default=Settings.hostname,
-        callback=_hostname,
-        help="Address to listen on; 0.0.0.0 for every interface.",
-    ),
-    click.Option(
-        ["-p", "--port"],
-        envvar="PORT",
-        type=click.IntRange(0, 65535),
-        metavar="PORT",
-        default=Settings.port,
-        help="0 picks a free one.",
-    ),
-    click.Option(
-        ["--max-concurrent-requests"],
-        envvar="MAX_CONCURRENT_REQUESTS",
-        type=click.IntRange(1, 65535),
-        metavar="COUNT",
-        default=Settings.max_concurrent_requests,
-        help="Queued and running requests. Any more get 429.",
-    ),
-    _token_limit("max-input-tokens", "Longest prompt.", "one less than the total"),
-    _token_limit(
-        "max-total-tokens",
-        "Longest prompt plus output.",
-        "the model's context, or what the KV cache holds",
-        least=2,
-    ),
-    _token_limit(
-        "max-batch-prefill-tokens",
-        "Prompt tokens in one step. Longer prompts take several steps.",
-        "8192 on a GPU, 512 on a CPU",
-    ),
-    _token_limit("max-batch-total-tokens", "Cap on the KV cache.", "sized from the free memory"),
-    click.Option(
-        ["--prefix-caching"],
-        envvar="PREFIX_CACHING",
-        type=bool,
-        metavar="true|false",
-        default=Settings.prefix_caching,
-        help="Reuse the KV of prompts' common beginnings.",
-    ),
-    click.Option(
-        ["-g", "--graceful-termination-timeout"],
-        envvar="GRACEFUL_TERMINATION_TIMEOUT",
-        type=click.IntRange(0),
-        metavar="SECONDS",
-        default=Settings.graceful_termination_timeout,
-        help="How long open requests may go on after SIGTERM.",
-    ),
-]
+def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter("it is not a number")
+    return value
+
+
+OPTIONS = {  # by their topic in --help
+    "Model": [
+        _option(
+            "--tokenizer-config-path",
+            "A tokenizer config whose chat template replaces the model's.",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        ),
+    ],
+    "Server": [
+        _option("--hostname", "Address to listen on; 0.0.0.0 for all.", callback=_hostname),
+        _option(
+            "--port",
+            "0 picks a free one.",
+            "-p",
+            envvar=["AIP_HTTP_PORT", "PORT"],
+            type=click.IntRange(0, 65535),
+            metavar="PORT",
+        ),
+        _option("--api-key", "Every POST must bring it as a bearer token.", hide_input=True),
+        _option(
+            "--cors-allow-origin",
+            "An origin that browsers may call from; repeatable. [default: any]",
+            multiple=True,
+            callback=_origins,
+        ),
+        _option(
+            "--graceful-termination-timeout",
+            "How long open requests may go on after SIGTERM.",
+            "-g",
+            type=click.IntRange(0),
+            metavar="SECONDS",
+        ),
+    ],
+    "Limits on a request": [
+        _count("--max-input-tokens", "Longest prompt. [default: one less than the total]"),
+        _count(
+            "--max-total-tokens",
+            "Longest prompt plus output. [default: the context, or what the KV cache holds]",
+            least=2,
+        ),
+        _count("--max-stop-sequences", "Most stop strings.", least=0, most=1024),
+        _count("--max-top-n-tokens", "Most likely tokens given at a position.", least=0, most=256),
+        _count("--max-best-of", "Highest best_of."),
+        _count("--max-client-batch-size", "Most prompts in one request."),
+        _count("--payload-limit", "Largest body, in bytes."),
+    ],
+    "Batching": [
+        _count("--max-concurrent-requests", "Queued and running; more get 429.", most=65535),
+        _count("--max-batch-size", "Most requests running at once. [default: all that fit]"),
+        _count(
+            "--max-batch-prefill-tokens",
+            "Prompt tokens in one step. [default: 8192 on a GPU, 512 on a CPU]",
+        ),
+        _count("--max-batch-total-tokens", "Cap on the KV cache. [default: from the free memory]"),
+        _option(
+            "--prefix-caching",
+            "Reuse the KV of prompts' common beginnings.",
+            type=lambda text: str(text).lower() in ("1", "true", "yes", "on"),
+            metavar="true|false",
+        ),
+        _count("--validation-workers", "Threads for templates and tokenizing.", most=256),
+    ],
+    "Sampling": [
+        _option(
+            "--disable-grammar-support", "Refuse grammars and forced tool calls.", is_flag=True
+        ),
+        _option(
+            "--watermark-gamma",
+            "Share of the vocabulary that a watermark favours.",
+            type=click.FloatRange(0, 1),
+            callback=_finite,
+        ),
+        _option(
+            "--watermark-delta",
+            "What it adds to their logits.",
+            type=click.FloatRange(-100, 100),
+            callback=_finite,
+        ),
+    ],
+}

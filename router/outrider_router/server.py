@@ -1,31 +1,27 @@
-"""The life of a router process."""
+"""Puts a router together, for the shards that it finds."""
 
-import asyncio
-import gc
-import json
 import logging
-import signal
-from contextlib import AbstractContextManager, nullcontext
+import os
 from pathlib import Path
-
-import click
-import uvicorn
+from urllib.parse import quote
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app import create_app
-from outrider_router.api.info import ServerInfo, describe
+from outrider_router.api.info import describe
+from outrider_router.api.served import Served
+from outrider_router.chat.template import ChatTemplate
 from outrider_router.engine import Engine
 from outrider_router.errors import StartupError
 from outrider_router.generator import Generator
+from outrider_router.grammars.checker import GrammarChecker
+from outrider_router.lifetime import serve_http
 from outrider_router.limits import final_limits, warmup_request
 from outrider_router.listener import Listener
 from outrider_router.options import Settings
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.scheduler import Scheduler
-from outrider_router.shards import ShardLostError, Shards
+from outrider_router.shards import Shards
 from outrider_router.text.tokenizer import ModelTokenizer
-
-_SECONDS_TO_SEND_ERRORS = 2
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +31,15 @@ async def serve(
 ) -> None:
     listener = Listener(settings.hostname, settings.port)
     tokenizer = ModelTokenizer(folder)
+    template = ChatTemplate(tokenizer, folder, settings.tokenizer_config_path)
     shards = Shards(sockets)
     info = await shards.info()
     if [group.kind for group in info.cache_groups] != [pb.CacheGroup.KIND_FULL]:
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
     asked = warmup_request(settings, info, tokenizer.max_length)
+    vocabulary = None if settings.disable_grammar_support else _for_grammars(tokenizer, info)
+    if vocabulary is not None:
+        asked.grammar_vocabulary.CopyFrom(vocabulary)
     got = await shards.warm_up(asked)
     limits = final_limits(settings, info, asked, got)
     log.info(
@@ -57,62 +57,28 @@ async def serve(
         epoch=info.epoch + 1,
     )
     engine = Engine(scheduler, shards)
-    generator = Generator(engine, tokenizer, limits)
-    about = describe(model_id, model_sha, settings, limits, info)
-    await _serve_http(listener, engine, generator, about, settings.graceful_termination_timeout)
-
-
-class _HttpServer(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # uvicorn's handler would cut streams off with no last event
-
-
-async def _serve_http(
-    listener: Listener, engine: Engine, generator: Generator, about: ServerInfo, drain_seconds: int
-) -> None:
-    """Until a signal has come and requests have drained, or until a shard is lost."""
-    config = uvicorn.Config(
-        create_app(generator, about),
-        http="httptools",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
-        timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS,
-    )
-    http = _HttpServer(config)
-    loop = asyncio.get_running_loop()
-
-    def drain() -> None:
-        if not http.should_exit:
-            log.info("stopping: open requests have %d s to finish", drain_seconds)
-            http.should_exit = True
-            loop.call_later(drain_seconds, generator.close, "the server is shutting down")
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, drain)
-    gc.freeze()  # a full collection of all that start-up made would pause every stream
-    listener.open()
-    serving = asyncio.create_task(http.serve([listener.socket]))
-    stepping = asyncio.create_task(engine.run())
-    _announce(listener.url, about.model_id)
-
-    await asyncio.wait([serving, stepping], return_when=asyncio.FIRST_COMPLETED)
-    if not stepping.done():
-        stepping.cancel()
-        return await serving
-    generator.close("the server has lost its model")
-    http.should_exit = True
-    await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
+    grammars = GrammarChecker(vocabulary, shards.prepare_grammar)
+    generator = Generator(engine, tokenizer, grammars, limits, settings.validation_workers)
+    served = Served(model_id, _compute_type(info), generator, tokenizer, template, settings, limits)
+    app = create_app(served, describe(model_id, model_sha, settings, limits, info))
     try:
-        return await stepping
-    except ShardLostError as error:
-        raise click.ClickException(str(error)) from error
+        await serve_http(listener, app, engine, served)
+    finally:
+        await grammars.close()
 
 
-def _announce(url: str, model_id: str) -> None:
-    body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
-    click.echo(
-        f"\nServing {model_id} at {url}\n\n"
-        f"curl {url}/generate -H 'Content-Type: application/json' -d '{body}'\n"
+def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.GrammarVocabulary | None:
+    eos_ids = sorted(i for i in tokenizer.eos_ids if i < info.vocab_size)
+    if not eos_ids:
+        log.warning("grammars are off: the model has no EOS token to end them with")
+        return None
+    return pb.GrammarVocabulary(
+        tokenizer_json=tokenizer.to_json(),
+        eos_token_ids=eos_ids,
+        vocab_size=max(info.vocab_size, len(tokenizer.pretrained)),
     )
+
+
+def _compute_type(info: pb.InfoResponse) -> str:
+    device = info.device_name.lower().replace(" ", "-")
+    return quote(os.environ.get("COMPUTE_TYPE") or f"{info.world_size}-{device}", safe="+ /:")

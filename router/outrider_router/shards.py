@@ -54,6 +54,12 @@ class Shards:
         )
         return responses[0]
 
+    async def prepare_grammar(self, grammar: str) -> None:
+        request = pb.PrepareGrammarRequest(grammar=grammar)
+        # It only saves a step some time. If a shard is lost, its stream will tell.
+        calls = (stub.PrepareGrammar(request) for stub in self._stubs)
+        await asyncio.gather(*calls, return_exceptions=True)
+
     def send(self, step: pb.Step) -> None:
         for outbox in self._outboxes:
             outbox.put_nowait(step)

@@ -53,17 +53,17 @@ class Router(Client):
 
 
 @contextmanager
-def running_router(kind, *flags):
+def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         tokenizer = getattr(tiny_tokenizers, kind)()
-        tiny_tokenizers.save(tokenizer, folder)
+        tiny_tokenizers.save(tokenizer, folder, chat_template=template)
         eos_ids = [tiny_tokenizers.END, tokenizer.token_to_id("Z")]  # not the tokenizer's own
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_ids}))
         shard = ScriptedShard(folder / "socket")
         stack.callback(shard.stop)
         arguments = (folder, "--socket", folder / "socket", "--port", 0, "--model-name", "fake")
-        process = stack.enter_context(Process("outrider_router", *arguments, *flags))
+        process = stack.enter_context(Process("outrider_router", *arguments, *flags, env=env))
         yield stack.enter_context(Router(process, shard, tokenizer, folder))
 
 
@@ -89,3 +89,16 @@ def own_router():
     """For a test that ends it."""
     with running_router("byte_level", "--graceful-termination-timeout", 1) as router:
         yield router
+
+
+@pytest.fixture(scope="session")
+def tool_router():
+    with running_router(
+        "with_markers", template=tiny_tokenizers.TOOL_TEMPLATES["hermes"]
+    ) as router:
+        yield router
+
+
+@pytest.fixture
+def start_router():
+    return running_router

@@ -126,3 +126,15 @@ def test_an_open_stream_gets_an_error_event_when_the_server_must_end(own_router,
     assert last["error_type"] == "incomplete_generation"
     assert own_router.process.popen.wait(30) == exit_code
     assert "Traceback" not in own_router.process.log
+
+
+def test_a_body_still_arriving_at_the_end_of_the_drain_gets_a_json_503(own_router):
+    with socket.create_connection((own_router.base_url.host, own_router.base_url.port)) as slow:
+        head = "POST /generate HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: 99"
+        slow.sendall(f"{head}\r\nExpect: 100-continue\r\n\r\n".encode())
+        assert slow.recv(100).startswith(b"HTTP/1.1 100")
+        own_router.process.popen.terminate()
+        answer = slow.makefile("rb").read()
+    assert answer.startswith(b"HTTP/1.1 503")
+    assert b'"error_type":"incomplete_generation"' in answer
+    assert "Traceback" not in own_router.process.log

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.api.bodies import MAX_BODY_BYTES
+from outrider_router.options import Settings
 
 JSON = {"content-type": "application/json"}
 HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+NESTED = json.loads('{"a":' * 150 + "1" + "}" * 150)
 
 
 @pytest.fixture(autouse=True)
@@ -91,8 +93,21 @@ def test_content_parts_and_prompt_lists_of_one_mean_the_plain_form(router):
                 ("max_new_tokens", True),
                 ("stop", [""]),
                 ("stop", ["a"] * 17),
-                ("repetition_penalty", 1.3),
-                ("grammar", {"type": "regex", "value": "a"}),
+                ("repetition_penalty", 0),
+                ("frequency_penalty", 3),
+                ("typical_p", 0),
+                ("top_n_tokens", 21),
+                ("truncate", 4096),
+                ("best_of", 2),
+                ("best_of", 9),
+                ("dry_base", 0.5),
+                ("adapter_id", "pirate"),
+                ("grammar", {"type": "regex", "value": "(ab["}),
+                ("grammar", {"type": "regex"}),
+                ("grammar", {"type": "json", "value": {"type": "banana"}}),
+                ("grammar", {"type": "json", "value": "{"}),
+                ("grammar", {"type": "choice", "value": []}),
+                ("grammar", {"type": "lark", "value": "start: missing"}),
             ]
         ),
     ],
@@ -116,11 +131,34 @@ def test_a_bad_native_request_gets_422_and_its_cause(router, path, body, cause):
         ("completions", {"prompt": [2**70]}, "token id"),
         ("completions", {"prompt": [1, "a"]}, "prompt"),
         ("completions", {"prompt": [True]}, "prompt"),
-        ("completions", {"prompt": ["a", "b"]}, "several prompts"),
+        ("completions", {"prompt": ["a"] * 129}, "limit of 128"),
+        ("completions", {"prompt": "A", "logit_bias": {"509": 1}}, "logit_bias has the token id"),
+        ("completions", {"prompt": "A", "logit_bias": {"5": 101}}, "logit_bias.5"),
+        ("completions", {"prompt": "A", "logit_bias": {"x": 1}}, "logit_bias"),
+        ("completions", {"prompt": "A", "stop_token_ids": [-1]}, "stop_token_ids"),
+        ("completions", {"prompt": "A", "min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ("completions", {"prompt": "A", "logprobs": 21}, "logprobs: 21 is over"),
+        ("completions", {"prompt": "A", "n": 2, "best_of": 1}, "best_of"),
+        ("completions", {"prompt": "A", "suffix": "B"}, "suffix"),
+        ("completions", {"prompt": "A", "guided_json": {}}, "guided_json"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", {"messages": HELLO, "tools": TOOLS, "tool_choice": "g"}, "function g"),
+        ("chat/completions", {"messages": HELLO, "tools": TOOLS * 2}, "same name"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}},
+            "may not set chat_template",
+        ),
+        ("chat/completions", {"messages": HELLO, "chat_template_kwargs": NESTED}, "nested over"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "continue_final_message": True, "add_generation_prompt": True},
+            "excludes",
+        ),
         ("completions", {"prompt": [5] * 4096}, "limit is 4095"),
         ("completions", {"prompt": "A", "max_tokens": 4095}, "limit of 4096"),
         ("completions", {"prompt": "A", "top_p": 2}, "top_p"),
-        ("completions", {"prompt": "A", "n": 2}, "n is not supported"),
+        ("completions", {"prompt": "A", "n": 3}, "3 outputs; the limit is 2"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages.0.content"),
         ("chat/completions", {"messages": [{"role": "judge", "content": "A"}]}, "no judges"),
@@ -149,7 +187,7 @@ def test_a_bad_openai_request_gets_400_and_its_cause(router, stream, route, body
         (b'{"inputs": "\xff"}', JSON, 400),
         (b'{"inputs": "A", "parameters": {"temperature": NaN}}', JSON, 400),
         pytest.param(b"[" * 100_000, JSON, 400, id="deep"),
-        pytest.param(b" " * (MAX_BODY_BYTES + 1), JSON, 413, id="large"),
+        pytest.param(b" " * (Settings.payload_limit + 1), JSON, 413, id="large"),
         (b'{"inputs": "A"}', {"content-type": "application/x-www-form-urlencoded"}, 415),
     ],
 )

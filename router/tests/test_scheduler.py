@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from driving import Driver
-from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output
+from fake_shard import FAKE_VOCAB_SIZE, POISON, FakeShard, expected_output
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
@@ -69,7 +69,16 @@ def run_history(rig, draw, request_count, depth, failure_rate):
             prompt = (earlier[: draw.randint(0, 30)] + own)[:30] or [0]
             sampling = pb.Sampling(seed=draw.randrange(2))
             stop_after = draw.choice([None, draw.randint(1, 12)])
-            requests.append(rig.add(prompt, draw.randint(1, 18), sampling, stop_after))
+            requests.append(
+                rig.add(
+                    prompt,
+                    draw.randint(1, 18),
+                    sampling,
+                    stop_after,
+                    cache_scope=draw.choice([b"", b"", b"salt"]),
+                    score_prompt=draw.random() < 0.1,
+                )
+            )
         if action > 0.98:
             if open_requests := [request for request in requests if not request.finished]:
                 victim = draw.choice(open_requests)
@@ -154,16 +163,70 @@ def test_a_failed_step_voids_all_in_flight_and_empties_the_tree():
     rig.assert_no_page_leaked()
 
 
-def test_a_request_whose_steps_keep_failing_gets_the_error():
-    rig = Rig()
-    request = rig.add([0], 4)
-    for _ in range(MAX_FAILED_STEPS):
-        assert request.sink.error is None
-        rig.shard.fail_next = True
+def test_a_request_that_fails_every_step_fails_alone():
+    rig = Rig(max_prefill_tokens=3)
+    others = [rig.add([token, 1], 12) for token in range(3)]
+    for _ in range(4):
         rig.plan(), rig.settle()
-    assert request.sink.error == "boom"
-    assert rig.plan() is None
+    culprit = rig.add([POISON, 0, 1, 2, 0], 4)
+    others.append(rig.add([2, 2], 5))
+    rig.finish_all()
+    assert (culprit.sink.error, culprit.failed_steps) == ("boom", MAX_FAILED_STEPS)
+    for request in others:
+        assert_right(request, request.max_total_tokens - 2)
     rig.assert_no_page_leaked()
+
+
+def test_failures_with_progress_between_them_never_add_up():
+    rig = Rig()
+    request = rig.add([0], 2 * MAX_FAILED_STEPS)
+    while not request.finished:
+        rig.shard.fail_next = len(rig.steps) % 2 == 0
+        rig.plan(), rig.settle()
+    assert_right(request, 2 * MAX_FAILED_STEPS)
+
+
+def test_a_preempted_request_returns_before_newer_ones_and_keeps_its_first_count():
+    rig = Rig(page_count=6, max_rows=2)
+    rig.add([0, 1], 6)
+    preempted, _ = rig.add([1, 2], 9), rig.add([2], 1)
+    rig.finish_all(depth=1)
+    rows = [row for step in rig.steps for row in step.new_rows]
+    assert [row.token_ids[0] for row in rows] == [0, 1, 1, 2]
+    assert rows[2].cached_tokens > preempted.sink.cached_tokens == 0
+
+
+def test_admission_leaves_a_page_for_each_running_request():
+    rig = Rig(page_count=3)
+    rig.add([0, 1], 2), rig.add([1, 2, 0], 1)
+    assert len(rig.plan().new_rows) == 1
+
+
+def test_pages_are_shared_only_within_a_scope():
+    rig = Rig()
+    requests = [rig.add([0, 1, 2, 0, 1], 3, cache_scope=scope) for scope in (b"", b"a", b"b", b"a")]
+    rig.finish_all()
+    assert [request.sink.cached_tokens for request in requests] == [0, 0, 0, 4]
+    rig.assert_no_page_leaked()
+
+
+def test_a_prompt_to_be_scored_is_computed_whole():
+    rig = Rig()
+    rig.generate([[0, 1, 2, 0, 1]], 1)
+    request = rig.add([0, 1, 2, 0, 1], 3, score_prompt=True)
+    (row,) = rig.plan().new_rows
+    assert (row.cached_tokens, row.score_prompt) == (0, True)
+    rig.finish_all()
+    assert_right(request, 3)
+    rig.assert_no_page_leaked()
+
+
+def test_a_lower_priority_value_is_admitted_sooner():
+    rig = Rig(max_rows=1)
+    for token, priority in enumerate([1, 0, -5]):
+        rig.add([token], 1, priority=priority)
+    rig.finish_all()
+    assert [step.new_rows[0].token_ids[0] for step in rig.steps] == [2, 1, 0]
 
 
 def test_steps_are_planned_without_results_and_never_past_the_length_limit():

@@ -1,6 +1,8 @@
 """The `outrider-shard` command."""
 
 import logging
+import os
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import click
 from outrider_shard.options import OPTIONS, Settings
 
 
-@click.command(params=list(OPTIONS), context_settings={"show_default": True})
+@click.command(params=list(chain(*OPTIONS.values())), context_settings={"show_default": True})
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--socket", required=True, help="Unix socket to listen on.")
 @click.option("--rank", type=click.IntRange(0), default=0)
@@ -22,7 +24,7 @@ def main(
 ) -> None:
     """Serve one shard of the model in FOLDER to a router."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s shard {rank}: %(message)s")
-    logging.getLogger("outrider_shard").setLevel(logging.INFO)
+    logging.getLogger("outrider_shard").setLevel(os.environ.get("OUTRIDER_LOG_LEVEL", "INFO"))
 
     from outrider_shard.server import serve  # --help should not wait for torch
 

@@ -1,6 +1,7 @@
 """The shard's settings. The launcher offers them too, so this imports no torch."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import click
 
@@ -11,6 +12,7 @@ DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
 class Settings:
     dtype: str | None = None
     load_format: str = "safetensors"
+    weights_cache_override: Path | None = None
     attention: str | None = None
     cuda_graphs: tuple[int, ...] | None = None
     cuda_memory_fraction: float = 1.0
@@ -25,7 +27,7 @@ def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, items))
 
 
-OPTIONS = [
+_MODEL = [
     click.Option(
         ["--dtype"],
         envvar="DTYPE",
@@ -40,9 +42,19 @@ OPTIONS = [
         help="'dummy' makes random weights on the device, for benchmarks.",
     ),
     click.Option(
+        ["--weights-cache-override"],
+        envvar="WEIGHTS_CACHE_OVERRIDE",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="Read the safetensors files from this folder instead.",
+    ),
+]
+_DEVICE = [
+    click.Option(
         ["--attention"],
         envvar="ATTENTION",
-        type=click.Choice(["flashinfer", "flashdecoding", "paged"]),
+        type=click.Choice(["flashinfer", "flashdecoding", "paged", "flashdecoding-ipex"]),
+        callback=lambda _, __, name: "paged" if name == "flashdecoding-ipex" else name,
+        metavar="[flashinfer|flashdecoding|paged]",
         help="Attention back end. [default: the first of these that works here]",
     ),
     click.Option(
@@ -61,3 +73,4 @@ OPTIONS = [
         help="Share of each GPU's memory that the server may use.",
     ),
 ]
+OPTIONS = {"Model": _MODEL, "Device": _DEVICE}  # by their topic in --help

@@ -29,7 +29,7 @@ class RowTable:
         self._page_table = torch.full(
             (max_rows + 1, max_row_pages), scratch_page, dtype=torch.int32, device=device
         )
-        self._computed_on_host = np.zeros(max_rows + 1, np.int64)
+        self.computed_on_host = np.zeros(max_rows + 1, np.int64)
         self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
         self._device = device
 
@@ -43,10 +43,14 @@ class RowTable:
         if step.new_rows:
             for new in step.new_rows:
                 self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
-                self._computed_on_host[new.row] = new.cached_tokens
+                self.computed_on_host[new.row] = new.cached_tokens
             rows = np.array([new.row for new in step.new_rows], np.int64)
-            rows_on_device, cached = self.upload(rows, self._computed_on_host[rows])
+            last = np.array([new.token_ids[-1] for new in step.new_rows], np.int64)
+            rows_on_device, cached, last_on_device = self.upload(
+                rows, self.computed_on_host[rows], last
+            )
             self.computed_tokens[rows_on_device] = cached
+            self.last_tokens[rows_on_device] = last_on_device
         for added in step.new_pages:
             if added.rows:
                 columns = (np.array(c, np.int64) for c in (added.rows, added.indices, added.pages))
@@ -62,7 +66,7 @@ class RowTable:
             chunks.append(self._uncomputed[row][:count])
             self._uncomputed[row] = self._uncomputed[row][count:]
         ends = np.array([len(self._uncomputed[row]) == 0 for row in rows.tolist()])
-        shifts = self._computed_on_host[rows] - (counts.cumsum() - counts)
+        shifts = self.computed_on_host[rows] - (counts.cumsum() - counts)
         ids, positions, token_rows = self.upload(
             np.concatenate(chunks),
             np.arange(counts.sum()) + shifts.repeat(counts),
@@ -84,11 +88,11 @@ class RowTable:
             rows=rows_on_device,
             query_starts=query_starts,
             query_counts=counts,
-            kv_counts=self._computed_on_host[rows] + counts,
+            kv_counts=self.computed_on_host[rows] + counts,
         )
 
     def advance(self, rows: Ints, counts: Ints) -> None:
-        self._computed_on_host[rows] += counts
+        self.computed_on_host[rows] += counts
         rows_on_device, counts_on_device = self.upload(rows, counts)
         self.computed_tokens.index_add_(0, rows_on_device, counts_on_device)
 

@@ -23,6 +23,7 @@ from outrider_shard.warmup import warm_up
 
 log = logging.getLogger(__name__)
 
+_AFTER_EVERY_EPOCH = 2**63 - 1
 _Wait = Callable[[], pb.StepResult]
 
 
@@ -35,11 +36,13 @@ class ShardService(ShardServicer):
         self._launch_thread = launch_thread
         self._runner: Runner | None = None
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
+        self._highest_epoch_read = 0  # the launch thread may be waiting with a step of it
         self._epoch = 0
         self._epoch_error: str | None = None
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         model = self._model
+        on_gpu = model.device.type == "cuda"
         return pb.InfoResponse(
             rank=model.ranks.rank,
             world_size=model.ranks.size,
@@ -49,7 +52,8 @@ class ShardService(ShardServicer):
             vocab_size=model.spec.vocab_size,
             max_positions=model.spec.max_positions,
             cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)],
-            epoch=self._epoch,
+            epoch=self._highest_epoch_read,
+            device_name=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         )
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
@@ -63,6 +67,14 @@ class ShardService(ShardServicer):
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
         return self._last_warmup[1]
 
+    def PrepareGrammar(
+        self, request: pb.PrepareGrammarRequest, context: grpc.ServicerContext
+    ) -> pb.PrepareGrammarResponse:
+        if self._runner is None or self._runner.grammars is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "not warmed up for grammars")
+        self._runner.grammars.compiled(request.grammar)
+        return pb.PrepareGrammarResponse()
+
     def Run(
         self, steps: Iterator[pb.Step], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResult]:
@@ -71,6 +83,7 @@ class ShardService(ShardServicer):
         def read() -> None:
             with suppress(grpc.RpcError):  # the router is gone; another may come
                 for step in steps:
+                    self._highest_epoch_read = max(self._highest_epoch_read, step.epoch)
                     launched.put((step, self._launch_thread.submit(self._launch, step)))
             launched.put(None)
 
@@ -84,6 +97,7 @@ class ShardService(ShardServicer):
             yield result
 
     def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        self._model.ranks.agree(_AFTER_EVERY_EPOCH, 0)  # frees a rank left with a lone step
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
         self._runner, response = warm_up(self._model, self._settings, request)
         gc.freeze()  # a full collection of all that start-up made would pause the steps

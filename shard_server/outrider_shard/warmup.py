@@ -13,11 +13,20 @@ from outrider_shard.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.models.loading import PAGE_TOKENS, Model, pages_for
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.runner import Runner
+from outrider_shard.sampling.grammar import Grammars
 
 # Enough to keep the device efficient; more only lengthens the pause that running streams see.
 _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
 _MODEST_HOST_POOL_BYTES = 2 << 30
+_COSTLY_SAMPLING = pb.Sampling(
+    temperature=1,
+    top_p=0.5,
+    typical_p=0.5,
+    presence_penalty=1,
+    dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
+    top_logprobs=1,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +47,16 @@ def warm_up(
             max_rows=asked.max_rows,
             max_total_tokens=asked.max_total_tokens,
             graph_rows=graph_rows,
+            grammars=_grammars(asked),
         )
-        for step in (_trial_step([1], 0, top_p=None), _trial_step([], 1, top_p=0.5)):
+        for step in (_trial_step([1], 0), _trial_step([], 1)):
             runner.launch(step).wait()
+            runner.reset()
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
             "--max-concurrent-requests"
         ) from None
-    runner.reset()
     log.info(
         "KV pool: %d tokens (%.1f GiB); CUDA graphs: %d",
         page_count * PAGE_TOKENS,
@@ -54,6 +64,10 @@ def warm_up(
         len(graph_rows),
     )
     return runner, pb.WarmupResponse(page_counts=[page_count], max_prefill_tokens=prefill_tokens)
+
+
+def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
+    return Grammars(asked.grammar_vocabulary) if asked.HasField("grammar_vocabulary") else None
 
 
 def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
@@ -94,16 +108,21 @@ def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
     runner = Runner(model, page_count=0, max_rows=asked.max_rows, max_total_tokens=longest)
-    runner.launch(_trial_step(chunks, asked.max_rows - len(chunks), top_p=0.5)).wait()
+    runner.launch(_trial_step(chunks, asked.max_rows - len(chunks))).wait()
 
 
-def _trial_step(chunks: Sequence[int], decoding: int, top_p: float | None) -> pb.Step:
+def _trial_step(chunks: Sequence[int], decoding: int) -> pb.Step:
     """Its rows are given no pages, so they all use the scratch page."""
     lengths = [*chunks, *[1] * decoding]
-    sampling = pb.Sampling(temperature=1, top_p=top_p)
     return pb.Step(
         new_rows=[
-            pb.NewRow(row=row, token_ids=[0] * length, prompt_tokens=length, sampling=sampling)
+            pb.NewRow(
+                row=row,
+                token_ids=[0] * length,
+                prompt_tokens=length,
+                sampling=_COSTLY_SAMPLING,
+                score_prompt=row < len(chunks),
+            )
             for row, length in enumerate(lengths)
         ],
         prefill=pb.Prefill(rows=range(len(chunks)), token_counts=chunks),

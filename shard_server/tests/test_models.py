@@ -5,45 +5,19 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import LLAMA3_ROPE, copy_with, save_random
-from driving import Driver, random_prompts
+from driving import random_prompts
 from matching import NEAR_TIE, Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.errors import StartupError
-from outrider_shard.models.loading import load_model
-from outrider_shard.options import Settings
-from outrider_shard.ranks import Ranks
-from outrider_shard.runner import Runner
 
 PROMPTS = random_prompts([1, 16, 45, 90])
 
 
-@pytest.fixture
-def serve(device):
-    def serve(folder, *, page_count=64, max_prefill_tokens=40, **settings):
-        model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
-        runner = Runner(
-            model,
-            page_count=page_count,
-            max_rows=16,
-            max_total_tokens=1024,
-            graph_rows=(1, 3, 4) if model.backend.supports_graphs else (),
-        )
-        for cache in runner.caches:
-            cache.fill_(torch.nan)
-
-        def launch(step):
-            if device.type == "cuda":
-                torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
-            return runner.launch(step).wait
-
-        return Driver(launch, page_count, max_prefill_tokens=max_prefill_tokens)
-
-    return serve
-
-
-@pytest.mark.parametrize("name", ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-gpt2"])
+@pytest.mark.parametrize(
+    "name", ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-gpt2", "tiny-granite"]
+)
 def test_each_family_matches_in_float32_with_nan_in_unwritten_slots(serve, checkpoint, name):
     outputs = serve(checkpoint(name)).generate(PROMPTS, 24)
     assert_greedy_match(Reference(checkpoint(name)), outputs)
@@ -162,6 +136,10 @@ def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, 
         ("tiny-llama", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ("tiny-qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding"),
         ("tiny-qwen3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ("tiny-llama", {"num_key_value_heads": 0}, "0 for kv_heads"),
+        ("tiny-llama", {"architectures": 5}, "architecture 5"),
+        ("tiny-granite", {"num_local_experts": 4}, "num_local_experts"),
+        ("tiny-granite", {"layer_types": ["mamba", "attention"]}, "layers of type"),
         ("tiny-gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
     ],
 )

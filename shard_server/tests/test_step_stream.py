@@ -7,6 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from driving import random_prompts
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
+from servers import wait_until
 from shard_group import Stream, shard_group
 
 PROMPTS = random_prompts([20, 40])
@@ -34,7 +35,7 @@ def test_standard_health_checks_are_answered(one_shard):
 
 
 def test_after_a_failed_step_the_rest_of_its_epoch_is_refused(one_shard):
-    epoch = next(one_shard.epochs)
+    epoch = one_shard.next_epoch()
     stream = Stream(one_shard.stubs[0])
     steps = [
         opening_step(epoch, 99),
@@ -64,16 +65,17 @@ def test_outputs_are_right_after_a_failed_step(one_shard, checkpoint):
 def test_ranks_survive_a_broken_stream_and_end_together_after_a_fault(checkpoint):
     with shard_group(checkpoint("tiny-llama"), 2) as group:
         group.warm_up(128)
-        for stub in group.stubs:
+        for stub, page_count in zip(group.stubs, (128, 64), strict=True):
             stream = Stream(stub)  # a step that reaches this rank and not the other
-            stream.send(opening_step(next(group.epochs)))
-            with group.driver() as driver:
+            stream.send(opening_step(epoch := group.next_epoch()))
+            wait_until(lambda: group.next_epoch() > epoch)
+            with group.driver(page_count) as driver:
                 outputs = driver.generate(PROMPTS, 6)
             assert next(stream.results).HasField("error")
             stream.close()
             assert_greedy_match(Reference(checkpoint("tiny-llama")), outputs)
 
-        epoch = next(group.epochs)
+        epoch = group.next_epoch()
         streams = [Stream(stub) for stub in group.stubs]
         streams[0].send(opening_step(epoch))
         streams[1].send(opening_step(epoch, 99))

@@ -41,7 +41,7 @@ def rotate_and_cache(
     """
     kv_heads = cache.shape[3]
     query_heads = qkv.shape[1] - 2 * kv_heads
-    qk, values = qkv.split([query_heads + kv_heads, kv_heads], dim=1)
+    qk, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
     if norm is not None:
         queries = _rms_norm(qk[:, :query_heads], norm.query_weight, norm.eps)
         keys = _rms_norm(qk[:, query_heads:], norm.key_weight, norm.eps)
@@ -58,4 +58,4 @@ def rotate_and_cache(
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+    return torch.rms_norm(x.float(), weight.shape, weight.float(), eps)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.sampling import reference
-from outrider_kernels.sampling.cutoffs import find_cutoffs
 from outrider_kernels.sampling.reference import Draw, noise_key
 
-__all__ = ["Draw", "Sample", "find_cutoffs", "noise_key", "sample_for"]
+__all__ = ["Draw", "Sample", "noise_key", "sample_for"]
 
 Sample = Callable[[Tensor, Draw], tuple[Tensor, Tensor]]
 

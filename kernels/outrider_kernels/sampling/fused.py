@@ -44,7 +44,6 @@ def _scan(
     temperatures_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    cutoffs_ptr: tl.tensor,
     winners_ptr: tl.tensor,
     stats_ptr: tl.tensor,
     row_stride: tl.tensor,
@@ -56,8 +55,6 @@ def _scan(
     scores = tl.load(
         logits_ptr + row * row_stride + token_ids, token_ids < VOCAB_SIZE, float("-inf")
     ).to(tl.float32)
-    if cutoffs_ptr is not None:
-        scores = tl.where(scores < tl.load(cutoffs_ptr + row), float("-inf"), scores)
 
     noisy = scores
     temperature = tl.load(temperatures_ptr + row)

@@ -21,7 +21,6 @@ class Draw(NamedTuple):
     temperatures: Tensor  # float32; 0 is greedy
     keys: Tensor  # int64, from `noise_key`
     positions: Tensor  # int64: where the sampled token will stand
-    cutoffs: Tensor | None = None  # float32: lower logits are excluded
 
 
 def noise_key(seed: int, choice_index: int) -> int:
@@ -35,11 +34,8 @@ def sample(logits: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
 
     A row with NaN logits gets some valid token and a NaN logprob.
     """
-    scores = logits.float()
-    if draw.cutoffs is not None:
-        scores = scores.masked_fill(scores < draw.cutoffs[:, None], -torch.inf)
     noisy = draw.temperatures > 0
-    scores = scores / torch.where(noisy, draw.temperatures, 1.0)[:, None]
+    scores = logits.float() / torch.where(noisy, draw.temperatures, 1.0)[:, None]
     logprobs = scores.log_softmax(-1)
     if noisy.any():
         scores[noisy] += gumbel_noise(draw.keys[noisy], draw.positions[noisy], scores.shape[1])

@@ -1,28 +1,93 @@
-from fastapi import FastAPI, Response
-from fastapi.responses import JSONResponse
+"""The application: the model's routes behind their key, and the open ones that describe it."""
+
+import os
+import secrets
+from importlib import resources
+
+from fastapi import APIRouter, FastAPI, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse, JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider_router import __version__
-from outrider_router.api.failures import handle_failures
+from outrider_router.api.failures import describe_failure, handle_failures
 from outrider_router.api.info import ServerInfo
-from outrider_router.api.native import native_routes
-from outrider_router.api.openai import openai_routes
-from outrider_router.generator import Generator
+from outrider_router.api.routes import model_routes
+from outrider_router.api.served import Served
+from outrider_router.errors import UnauthorizedError
+
+_PLAYGROUND_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; "
+    "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+)
 
 
-def create_app(generator: Generator, about: ServerInfo) -> FastAPI:
-    app = FastAPI(title="Outrider", version=__version__, openapi_url=None)
+def create_app(served: Served, about: ServerInfo) -> FastAPI:
+    app = FastAPI(
+        title="Outrider",
+        version=__version__,
+        openapi_url="/api-doc/openapi.json",
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.payload_limit = served.settings.payload_limit
     handle_failures(app)
-    app.include_router(native_routes(generator))
-    app.include_router(openai_routes(generator, about.model_id))
+    app.include_router(model_routes(served))
+    app.include_router(_open_routes(served, about))
+    if served.settings.api_key:
+        app.add_middleware(_RequireKey, key=served.settings.api_key)
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=served.settings.cors_allow_origin or ["*"],
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+    )
+    return app
 
-    @app.get("/health")
+
+class _RequireKey:
+    """On every POST, before its body is read."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope.get("method") == "POST":
+            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if not (secrets.compare_digest(key, self._key) and scheme.lower() == b"bearer"):
+                error = UnauthorizedError("send the server's key as Authorization: Bearer <key>")
+                status, body = describe_failure(scope["path"], error)
+                answer = JSONResponse(body, status, {"www-authenticate": "Bearer"})
+        await answer(scope, receive, send)
+
+
+def _open_routes(served: Served, about: ServerInfo) -> APIRouter:
+    routes = APIRouter(tags=["Server"])
+    page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
+
     async def health() -> Response:
-        if generator.closed_because is not None:
+        """200 while requests can be served, however busy."""
+        if served.generator.closed_because is not None:
             return JSONResponse({"error": "unhealthy", "error_type": "healthcheck"}, 503)
         return Response()
 
-    @app.get("/info")
+    for path in {"/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/"}:
+        routes.get(path, include_in_schema=path in ("/health", "/ping"))(health)
+        routes.head(path, include_in_schema=False)(health)
+
+    @routes.get("/info")
     async def info() -> ServerInfo:
         return about
 
-    return app
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        model = {"id": about.model_id, "object": "model", "created": 0, "owned_by": about.model_id}
+        return JSONResponse({"object": "list", "data": [model]})
+
+    @routes.get("/playground", include_in_schema=False)
+    async def playground() -> Response:
+        return HTMLResponse(page, headers={"content-security-policy": _PLAYGROUND_POLICY})
+
+    return routes

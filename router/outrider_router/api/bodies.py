@@ -1,5 +1,6 @@
-"""Reading request bodies, and the rules that both dialects share."""
+"""Reading request bodies, and the rules that hold for all of them."""
 
+import asyncio
 import codecs
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, ClassVar
@@ -7,17 +8,37 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
-MAX_BODY_BYTES = 16 << 20
-MAX_STOPS = 16
-MAX_STOP_CHARS = 256
+from outrider_router.errors import InvalidRequestError
 
-Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]],
-    Field(max_length=MAX_STOPS),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-]
+MAX_NESTING = 100
+_MAX_VALUES = 200_000
+
+
+def _bounded(value: dict[str, Any]) -> dict[str, Any]:
+    """Templates and grammar compilers recurse."""
+    level: list[Any] = [value]
+    count = 0
+    for _ in range(MAX_NESTING):
+        nested = (item for item in level if isinstance(item, dict | list))
+        level = []
+        for item in nested:
+            level += item.values() if isinstance(item, dict) else item
+        if (count := count + len(level)) > _MAX_VALUES:
+            raise ValueError(f"has over {_MAX_VALUES} values")
+        if not level:
+            return value
+    raise ValueError(f"is nested over {MAX_NESTING} levels deep")
+
+
+FreeObject = Annotated[dict[str, Any], AfterValidator(_bounded)]
+
+
+def at_most(field: str, value: int | None, limit: int) -> None:
+    """For the limits that flags set."""
+    if value is not None and value > limit:
+        raise InvalidRequestError(f"{field}: {value} is over this server's limit of {limit}")
 
 
 class Body(BaseModel):
@@ -49,11 +70,15 @@ class _JsonRequest(Request):
             media_type = self.headers.get("content-type", "").partition(";")[0]
             if media_type.strip().lower() != "application/json":
                 raise HTTPException(415, "send the header Content-Type: application/json")
+            limit = self.app.state.payload_limit
             content = bytearray()
-            async for chunk in self.stream():
-                content += chunk
-                if len(content) > MAX_BODY_BYTES:
-                    raise HTTPException(413, f"the body is over {MAX_BODY_BYTES} bytes")
+            try:
+                async for chunk in self.stream():
+                    content += chunk
+                    if len(content) > limit:
+                        raise HTTPException(413, f"the body is over {limit} bytes")
+            except asyncio.CancelledError:  # only the end of a drain cancels this
+                raise HTTPException(503, "the server is shutting down") from None
             self._content = bytes(content)
         return self._content
 

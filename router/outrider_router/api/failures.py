@@ -20,6 +20,9 @@ class _Kind(NamedTuple):
 _KINDS: dict[type[Exception], _Kind] = {
     errors.InvalidRequestError: _Kind(422, "validation", 400, "invalid_request_error"),
     errors.TemplateError: _Kind(422, "template_error", 400, "invalid_request_error"),
+    errors.ToolError: _Kind(422, "tool_error", 400, "invalid_request_error"),
+    errors.BatchSizeError: _Kind(422, "batch size exceeded", 400, "invalid_request_error"),
+    errors.UnauthorizedError: _Kind(401, "unauthorized", 401, "authentication_error"),
     errors.OverloadedError: _Kind(429, "overloaded", 429, "rate_limit_error"),
     errors.GenerationError: _Kind(424, "generation", 500, "server_error"),
     errors.UnavailableError: _Kind(503, "incomplete_generation", 503, "server_error"),
@@ -31,6 +34,7 @@ def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     kind = _KINDS.get(type(error), _KINDS[errors.InvalidRequestError])
     message, field = str(error), None
     if isinstance(error, HTTPException):
+        kind = _KINDS[errors.UnavailableError] if error.status_code == 503 else kind
         kind = kind._replace(native_status=error.status_code, openai_status=error.status_code)
         message = error.detail
     elif isinstance(error, RequestValidationError):

@@ -4,8 +4,6 @@ from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router import __version__
-from outrider_router.api.bodies import MAX_STOPS
-from outrider_router.generator import TOKENIZER_THREADS
 from outrider_router.limits import Limits
 from outrider_router.options import Settings
 
@@ -15,12 +13,12 @@ class ServerInfo(BaseModel):
     model_sha: str | None
     model_pipeline_tag: str | None = None
     max_concurrent_requests: int
-    max_best_of: int = 1
-    max_stop_sequences: int = MAX_STOPS
+    max_best_of: int
+    max_stop_sequences: int
     max_input_tokens: int
     max_total_tokens: int
-    validation_workers: int = TOKENIZER_THREADS
-    max_client_batch_size: int = 1
+    validation_workers: int
+    max_client_batch_size: int
     router: str = "outrider-router"
     version: str = __version__
     sha: str | None = None
@@ -42,6 +40,10 @@ def describe(
     return ServerInfo(
         model_id=model_id,
         model_sha=model_sha,
+        max_best_of=settings.max_best_of,
+        max_stop_sequences=settings.max_stop_sequences,
+        validation_workers=settings.validation_workers,
+        max_client_batch_size=settings.max_client_batch_size,
         prefix_caching=settings.prefix_caching,
         num_shard=shard.world_size,
         device=shard.device,

@@ -1,135 +1,128 @@
-"""OpenAI's routes and answers."""
+"""What OpenAI's completions and chat have in common."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter, Response
+import msgspec
+from pydantic import BeforeValidator, Field
 
 from outrider_router import __version__
-from outrider_router.api.bodies import JsonRoute
-from outrider_router.api.openai_bodies import ChatBody, CompletionBody, SharedBody
-from outrider_router.api.reply import Reply
-from outrider_router.generation import Generation
-from outrider_router.generator import Generator
-from outrider_router.text.output import Finish, Token
+from outrider_router.api.bodies import Body
+from outrider_router.api.output_format import OutputFormat
+from outrider_router.api.sampling_fields import SamplingFields
+from outrider_router.generation import Answer
+from outrider_router.options import Settings
+from outrider_router.query import Prompt, Query
+from outrider_router.text.output import Finish
 
-_FINISH_REASONS = {None: None, Finish.EOS: "stop", Finish.STOP: "stop", Finish.LENGTH: "length"}
+MAX_CHOICES = 128
+FINISH_REASONS = {None: None, Finish.EOS: "stop", Finish.STOP: "stop", Finish.LENGTH: "length"}
+
+_LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=4096),
+    # TGI took a list here, and ignored it.
+    BeforeValidator(lambda value: {} if isinstance(value, list) else value),
+]
 
 
-class _Format(ABC):
-    stream_end = b"data: [DONE]\n\n"
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+class StreamOptions(Body):
+    include_usage: bool = False
 
-    def __init__(self, body: SharedBody, model_id: str, *, with_logprobs: bool) -> None:
-        self._stream = body.stream
-        self._with_logprobs = with_logprobs
+
+class OpenAIBody(SamplingFields):
+    model: str | None = Field(default=None, max_length=1024)
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    top_k: int | None = Field(default=None, ge=-1, description="0 and -1 turn it off.")
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    logit_bias: _LogitBias = {}  # noqa: RUF012
+    response_format: OutputFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    min_tokens: int = Field(default=0, ge=0, lt=2**31)
+    stop_token_ids: list[int] = Field(default=[], max_length=1024)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
+
+    unsupported: ClassVar = dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()
+    ) | {
+        "use_beam_search": (False,),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "truncate_prompt_tokens": (),
+        "skip_special_tokens": (True,),
+    }
+
+    def _openai_query(
+        self, prompts: list[Prompt], max_tokens: int | None, settings: Settings
+    ) -> Query:
+        query = self._query(prompts, self.temperature, settings)
+        query.sampling.frequency_penalty = self.frequency_penalty
+        query.sampling.presence_penalty = self.presence_penalty
+        query.sampling.logit_bias.update({int(i): bias for i, bias in self.logit_bias.items()})
+        query.sampling.min_tokens = self.min_tokens
+        return replace(
+            query,
+            choices=self.n,
+            max_new_tokens=max_tokens,
+            required_new_tokens=max_tokens or 1,
+            keep_stop=self.include_stop_str_in_output,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+        )
+
+
+class Envelope:
+    """What surrounds the choices, in an answer and in each chunk of a stream."""
+
+    def __init__(
+        self, body: OpenAIBody, query: Query, model_id: str, *, id_prefix: str, kind: str
+    ) -> None:
+        self._choices_per_prompt = query.choices
         self._with_usage = body.stream_options.include_usage
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": kind,
             "created": int(time.time()),
-            "model": model_id,
+            "model": model_id if body.model in (None, "", "tgi") else body.model,
             "system_fingerprint": f"{__version__}-native",
         }
 
-    def whole(self, generation: Generation) -> object:
-        choice = self._choice(generation.text, generation.tokens)
-        return {**self._head, "choices": [choice], "usage": _usage(generation)}
+    def chunk(self, choice: dict[str, Any]) -> dict[str, Any]:
+        return {**self._head, "choices": [choice], "usage": None}
 
-    def events(self, generation: Generation, token: Token) -> Iterator[object]:
-        if token.text or token.finish or self._with_logprobs:
-            yield {**self._head, "choices": [self._choice(token.text, [token])], "usage": None}
-        if token.finish and self._with_usage:
-            yield {**self._head, "choices": [], "usage": _usage(generation)}
-
-    def _choice(self, text: str, tokens: Sequence[Token]) -> dict[str, Any]:
-        return {
-            "index": 0,
-            **self._content(text),
-            "logprobs": self._logprobs(tokens) if self._with_logprobs else None,
-            "finish_reason": _FINISH_REASONS[tokens[-1].finish],
+    def whole(
+        self, choices: list[dict[str, Any]], answer: Answer, *, counts_output: bool = True
+    ) -> dict[str, Any]:
+        firsts = answer.generations[:: self._choices_per_prompt]
+        prompt_tokens = sum(len(first.choice.prompt_ids) for first in firsts)
+        output_tokens = sum(len(g.tokens) for g in answer.generations) if counts_output else 0
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(first.cached_tokens for first in firsts)
+            },
         }
+        return {**self._head, "choices": choices, "usage": usage}
 
-    @abstractmethod
-    def _content(self, text: str) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _logprobs(self, tokens: Sequence[Token]) -> dict[str, Any]: ...
-
-
-class _CompletionFormat(_Format):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-    _offset = 0
-
-    def _content(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    def _logprobs(self, tokens: Sequence[Token]) -> dict[str, Any]:
-        names = [_name(token) for token in tokens]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            self._offset += len(token.text)
-        logprobs = [token.logprob for token in tokens]
-        return {
-            "tokens": names,
-            "token_logprobs": logprobs,
-            "top_logprobs": None,
-            "text_offset": offsets,
-        }
+    def last_events(self, answer: Answer, *, counts_output: bool = True) -> Iterator[object]:
+        if self._with_usage:
+            yield self.whole([], answer, counts_output=counts_output)
+        yield msgspec.Raw(b"[DONE]")
 
 
-class _ChatFormat(_Format):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-    _role_sent = False
-
-    def _content(self, text: str) -> dict[str, Any]:
-        if self._role_sent:  # OpenAI's client joins the strings that deltas repeat
-            return {"delta": {"content": text}}
-        self._role_sent = True
-        return {"delta" if self._stream else "message": {"role": "assistant", "content": text}}
-
-    def _logprobs(self, tokens: Sequence[Token]) -> dict[str, Any]:
-        return {
-            "content": [
-                {"token": _name(t), "logprob": t.logprob, "bytes": list(t.raw), "top_logprobs": []}
-                for t in tokens
-            ]
-        }
-
-
-def _name(token: Token) -> str:
-    return token.raw.decode(errors="backslashreplace")
-
-
-def _usage(generation: Generation) -> dict[str, Any]:
-    return {
-        "prompt_tokens": generation.prompt_tokens,
-        "completion_tokens": len(generation.tokens),
-        "total_tokens": generation.prompt_tokens + len(generation.tokens),
-        "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
-    }
-
-
-def openai_routes(generator: Generator, model_id: str) -> APIRouter:
-    routes = APIRouter(prefix="/v1", route_class=JsonRoute)
-
-    @routes.post("/completions")
-    async def completions(body: CompletionBody) -> Response:
-        form = _CompletionFormat(body, model_id, with_logprobs=body.logprobs is not None)
-        return Reply(generator, body.to_query(), form, stream=body.stream)
-
-    @routes.post("/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        form = _ChatFormat(body, model_id, with_logprobs=body.logprobs)
-        return Reply(generator, body.to_query(), form, stream=body.stream)
-
-    return routes
+def token_name(raw: bytes) -> str:
+    """Part of a character is written as escapes, which keeps tokens apart."""
+    return raw.decode(errors="backslashreplace")

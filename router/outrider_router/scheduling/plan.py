@@ -32,6 +32,7 @@ class Plan:
             prompt_tokens=request.prompt_tokens,
             cached_tokens=seat.scheduled_tokens,
             sampling=request.sampling,
+            score_prompt=request.owes_prompt_scores,
         )
         self.add_pages(seat, 0)
 

@@ -10,6 +10,7 @@ class Lease:
     pages: list[int]
     shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private
     node: Node
+    scope: bytes
 
 
 class PagePool:
@@ -30,18 +31,20 @@ class PagePool:
     def available_pages(self) -> int:
         return len(self._free) + self._tree.evictable_pages
 
-    def cached_tokens(self, tokens: TokenIds) -> int:
-        return self._tree.count_pages(tokens) * self.page_tokens
+    def cached_tokens(self, tokens: TokenIds, scope: bytes = b"") -> int:
+        return self._tree.count_pages(scope, tokens) * self.page_tokens
 
-    def lease(self, tokens: TokenIds, spare_pages: int = 0) -> Lease | None:
+    def lease(
+        self, tokens: TokenIds, spare_pages: int = 0, *, scope: bytes = b"", reuse: bool = True
+    ) -> Lease | None:
         """Pages for all of `tokens`, or None if they would leave under `spare_pages`."""
         # The last token is always computed: sampling needs its logits.
-        node, shared = self._tree.pin(tokens[:-1])
+        node, shared = self._tree.pin(scope, tokens[: -1 if reuse else 0])
         fresh_count = -(-len(tokens) // self.page_tokens) - len(shared)
         if fresh_count + spare_pages > self.available_pages:
             self._tree.unpin(node)
             return None
-        return Lease(shared + self._take(fresh_count), len(shared), node)
+        return Lease(shared + self._take(fresh_count), len(shared), node, scope)
 
     def grow(self, lease: Lease) -> bool:
         """Add a page, unless there is none."""
@@ -55,13 +58,13 @@ class PagePool:
         start, end = lease.shared_pages, computed_tokens // self.page_tokens
         if self._prefix_caching and start < end:
             run = tokens[start * self.page_tokens : end * self.page_tokens]
-            if node := self._tree.extend(lease.node, run, lease.pages[start:end]):
+            if node := self._tree.extend(lease.node, lease.scope, run, lease.pages[start:end]):
                 lease.node, lease.shared_pages = node, end
 
     def release(self, lease: Lease, tokens: TokenIds, computed_tokens: int) -> None:
         """Leave the computed pages in the tree, and free the rest."""
         # Another request may have put the same tokens there first. Ours are then spare copies.
-        node, in_tree = self._tree.pin(tokens[:computed_tokens])
+        node, in_tree = self._tree.pin(lease.scope, tokens[:computed_tokens])
         self._tree.unpin(lease.node)
         self._free += lease.pages[lease.shared_pages : len(in_tree)]
         lease.node, lease.shared_pages = node, len(in_tree)

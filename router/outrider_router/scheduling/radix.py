@@ -17,29 +17,33 @@ class Node:
     tokens: TokenIds  # whole pages
     pages: list[int]
     parent: "Node | None"
+    scope: bytes
     pins: int = 0  # its own and its descendants'
     children: dict[bytes, "Node"] = field(default_factory=dict)  # by their first page's tokens
 
 
 class RadixTree:
-    """Knows only tokens and pages. Pinning a node keeps it and its ancestors from eviction."""
+    """Knows only tokens and pages. Pinning a node keeps it and its ancestors from eviction.
+
+    Equal tokens share pages only within one `scope`.
+    """
 
     def __init__(self, page_tokens: int) -> None:
         self.evictable_pages = 0
         self._page_tokens = page_tokens
-        self._root = Node(pack([]), [], None)
+        self._root = Node(pack([]), [], None, b"")
         # Least recently used first. A node is unpinned before its parent, so the first is a leaf.
         self._unpinned: OrderedDict[Node, None] = OrderedDict()
 
-    def count_pages(self, tokens: TokenIds) -> int:
+    def count_pages(self, scope: bytes, tokens: TokenIds) -> int:
         """How many leading pages of `tokens` the tree holds."""
-        return sum(count for _, count in self._walk(tokens))
+        return sum(count for _, count in self._walk(scope, tokens))
 
-    def pin(self, tokens: TokenIds) -> tuple[Node, list[int]]:
+    def pin(self, scope: bytes, tokens: TokenIds) -> tuple[Node, list[int]]:
         """Pin the longest prefix of `tokens` in the tree. Returns its last node and its pages."""
         last = self._root
         pages: list[int] = []
-        for node, count in self._walk(tokens):
+        for node, count in self._walk(scope, tokens):
             if node.pins == 0:
                 self.evictable_pages -= count
             if count < len(node.pages):
@@ -51,15 +55,15 @@ class RadixTree:
             pages += last.pages
         return last, pages
 
-    def extend(self, pinned: Node, tokens: TokenIds, pages: list[int]) -> Node | None:
+    def extend(self, pinned: Node, scope: bytes, tokens: TokenIds, pages: list[int]) -> Node | None:
         """Add `pages` after `pinned`, and move the caller's pin to the new node.
 
         Returns None, and changes nothing, if the tree already goes on with the same page.
         """
-        key = self._key(tokens)
+        key = self._key(scope, tokens)
         if key in pinned.children:
             return None
-        pinned.children[key] = Node(tokens, pages, pinned, pins=1)
+        pinned.children[key] = Node(tokens, pages, pinned, scope, pins=1)
         return pinned.children[key]
 
     def unpin(self, node: Node) -> None:
@@ -78,20 +82,20 @@ class RadixTree:
             kept = max(len(leaf.pages) - (page_count - len(evicted)), 0)
             if kept == 0:
                 assert leaf.parent is not None
-                del leaf.parent.children[self._key(leaf.tokens)], self._unpinned[leaf]
+                del leaf.parent.children[self._key(leaf.scope, leaf.tokens)], self._unpinned[leaf]
             evicted += leaf.pages[kept:]
             del leaf.pages[kept:], leaf.tokens[kept * self._page_tokens :]
         self.evictable_pages -= page_count
         return evicted
 
-    def _key(self, tokens: TokenIds, start: int = 0) -> bytes:
-        return tokens[start : start + self._page_tokens].tobytes()
+    def _key(self, scope: bytes, tokens: TokenIds, start: int = 0) -> bytes:
+        return scope + tokens[start : start + self._page_tokens].tobytes()
 
-    def _walk(self, tokens: TokenIds) -> list[tuple[Node, int]]:
+    def _walk(self, scope: bytes, tokens: TokenIds) -> list[tuple[Node, int]]:
         """The nodes along `tokens`, each with how many of its pages match."""
         path = []
         node, start = self._root, 0
-        while child := node.children.get(self._key(tokens, start)):
+        while child := node.children.get(self._key(scope, tokens, start)):
             count = self._common_pages(child, tokens[start : start + len(child.tokens)])
             path.append((child, count))
             if count < len(child.pages):
@@ -116,9 +120,11 @@ class RadixTree:
         """Move the first pages to a new parent. `node` keeps its end, so its holders are right."""
         assert node.parent is not None
         token_count = page_count * self._page_tokens
-        upper = Node(node.tokens[:token_count], node.pages[:page_count], node.parent, node.pins)
-        node.parent.children[self._key(upper.tokens)] = upper
+        upper = Node(
+            node.tokens[:token_count], node.pages[:page_count], node.parent, node.scope, node.pins
+        )
+        node.parent.children[self._key(node.scope, upper.tokens)] = upper
         del node.tokens[:token_count], node.pages[:page_count]
-        upper.children[self._key(node.tokens)] = node
+        upper.children[self._key(node.scope, node.tokens)] = node
         node.parent = upper
         return upper

@@ -14,6 +14,9 @@ class Sink(Protocol):
     def begin(self, cached_tokens: int) -> None:
         """The request is admitted for the first time."""
 
+    def annotate(self, notes: pb.RowNotes) -> None:
+        """Take what a step has to say beside its tokens, before those tokens."""
+
     def accept(self, token_id: int, logprob: float) -> bool:
         """Take the next token, and say whether more are wanted."""
 
@@ -36,10 +39,14 @@ class Request:
     max_total_tokens: int
     sampling: pb.Sampling
     sink: Sink
+    cache_scope: bytes = b""  # it shares cached pages only with requests of the same scope
+    priority: int = 0  # lower is sooner
+    score_prompt: bool = False
     prompt_tokens: int = field(init=False)
     awaited_tokens: int = 0  # outputs that steps in flight will sample
     steps_in_flight: int = 0
-    failed_steps: int = 0  # since its last token
+    suspect: bool = False  # a step of its has failed since its last token
+    failed_steps: int = 0  # of those, the ones that it had to itself
     begun: bool = False
     finished: bool = False
 
@@ -50,3 +57,8 @@ class Request:
     def needs_steps(self) -> bool:
         """The length limit is foreseen. Every other ending is seen late."""
         return len(self.tokens) + self.awaited_tokens < self.max_total_tokens
+
+    @property
+    def owes_prompt_scores(self) -> bool:
+        """They need every prompt token's logits, so no cached page can stand in."""
+        return self.score_prompt and len(self.tokens) == self.prompt_tokens

@@ -29,7 +29,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """At its longest, the request must fit in the pool alone."""
-        cached_tokens = self._pool.cached_tokens(request.tokens)
+        cached_tokens = self._pool.cached_tokens(request.tokens, request.cache_scope)
         self._waiting.add(request, cached_tokens / len(request.tokens))
 
     def finish(self, request: Request) -> None:
@@ -45,14 +45,10 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         plan = Plan()
-        for request, seat in list(self._running.items()):
-            if request not in self._running:
-                break  # preempted just now, like all after it
-            if seat.scheduled_tokens < seat.sent_tokens:
-                self._prefill(plan, request, seat)
-            elif request.needs_steps and self._make_room(plan, request, seat):
-                plan.decode(request, seat)
-        self._admit(plan)
+        if not self._try_suspect(plan):
+            self._continue_running(plan)
+            while (first := self._waiting.first) and not first.suspect and self._admit(plan, first):
+                pass
         if not plan.has_work:
             return None
         plan.step.epoch, plan.step.id = self._epoch, next(self._step_ids)
@@ -71,7 +67,11 @@ class Scheduler:
             return
         outputs = zip(result.token_ids, result.logprobs, strict=True)
         # By the plan's requests, not by rows: a row may have a new owner by now.
-        for (request, _), token_count in zip(plan, result.token_counts, strict=True):
+        requests = [request for request, _ in plan]
+        for place, notes in result.notes.items():
+            if not requests[place].finished:
+                requests[place].sink.annotate(notes)
+        for request, token_count in zip(requests, result.token_counts, strict=True):
             for _ in range(token_count):
                 self._deliver(request, *next(outputs))
 
@@ -79,33 +79,58 @@ class Scheduler:
         if request.finished:
             return
         request.tokens.append(token_id)
-        request.failed_steps = 0
+        request.suspect, request.failed_steps = False, 0
         wants_more = request.sink.accept(token_id, logprob)
         if not wants_more or len(request.tokens) == request.max_total_tokens:
             self.finish(request)
 
-    def _admit(self, plan: Plan) -> None:
-        while (
-            (request := self._waiting.first)
-            and request is not self._unfitting
-            and request.steps_in_flight == 0  # or its row would come without its latest tokens
-            and self._free_rows
-            and plan.prefill_tokens < self._max_prefill_tokens
+    def _continue_running(self, plan: Plan) -> None:
+        for request, seat in list(self._running.items()):
+            if request not in self._running:
+                break  # preempted just now, like all after it
+            if seat.scheduled_tokens < seat.sent_tokens:
+                self._prefill(plan, request, seat)
+            elif request.needs_steps and self._make_room(plan, request, seat):
+                plan.decode(request, seat)
+
+    def _try_suspect(self, plan: Plan) -> bool:
+        """Each request of a failed step runs alone until it gives a token. True while one does."""
+        newest = next(reversed(self._running), None)
+        if newest is not None and newest.suspect:
+            seat = self._running[newest]
+            if seat.scheduled_tokens < seat.sent_tokens:
+                self._prefill(plan, newest, seat)
+            return True
+        first = self._waiting.first
+        return first is not None and first.suspect and self._admit(plan, first)
+
+    def _admit(self, plan: Plan, request: Request) -> bool:
+        if (
+            request.steps_in_flight  # its row would come without its latest tokens
+            or request is self._unfitting
+            or not self._free_rows
+            or plan.prefill_tokens >= self._max_prefill_tokens
         ):
-            # With no page to spare, the next row to grow would preempt the newcomer.
-            lease = self._pool.lease(request.tokens, spare_pages=len(self._running))
-            if lease is None:
-                self._unfitting = request
-                return
-            self._waiting.remove(request)
-            cached_tokens = lease.shared_pages * self._pool.page_tokens
-            seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens)
-            self._running[request] = seat
-            if not request.begun:
-                request.begun = True
-                request.sink.begin(cached_tokens)
-            plan.add_row(request, seat)
-            self._prefill(plan, request, seat)
+            return False
+        lease = self._pool.lease(
+            request.tokens,
+            spare_pages=len(self._running),  # or the next row to grow would preempt the newcomer
+            scope=request.cache_scope,
+            reuse=not request.owes_prompt_scores,
+        )
+        if lease is None:
+            self._unfitting = request
+            return False
+        self._waiting.remove(request)
+        cached_tokens = lease.shared_pages * self._pool.page_tokens
+        seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens)
+        self._running[request] = seat
+        if not request.begun:
+            request.begun = True
+            request.sink.begin(cached_tokens)
+        plan.add_row(request, seat)
+        self._prefill(plan, request, seat)
+        return True
 
     def _prefill(self, plan: Plan, request: Request, seat: Seat) -> None:
         """Admission stops at a prompt that is cut short, so the budget is never spent here."""
@@ -147,8 +172,10 @@ class Scheduler:
         self._pool.clear()
         self._released_rows.clear()
         self._epoch += 1
-        for request, _ in failed:
-            request.failed_steps += 1
+        requests = [request for request, _ in failed]
+        for request in requests:
+            request.suspect = True
+            request.failed_steps += len(requests) == 1
             if request.failed_steps >= MAX_FAILED_STEPS and not request.finished:
                 self.finish(request)
                 request.sink.fail(reason)

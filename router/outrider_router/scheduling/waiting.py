@@ -6,12 +6,14 @@ from itertools import count
 from outrider_router.scheduling.request import Request
 
 MAX_OVERTAKEN = 32
+ARRIVALS_PER_PRIORITY = 4096
 
 
 class WaitingLine:
     """By arrival, but the more of a prompt is cached, the more requests it overtakes.
 
     It overtakes at most `MAX_OVERTAKEN`, and so only that many ever overtake it: none starves.
+    A step of priority counts as `ARRIVALS_PER_PRIORITY` arrivals, so that too wears off.
     """
 
     def __init__(self) -> None:
@@ -25,7 +27,8 @@ class WaitingLine:
 
     def add(self, request: Request, cached_share: float) -> None:
         arrival = next(self._arrivals)
-        self._insert(request, (arrival - cached_share * MAX_OVERTAKEN, arrival))
+        shift = request.priority * ARRIVALS_PER_PRIORITY - cached_share * MAX_OVERTAKEN
+        self._insert(request, (arrival + shift, arrival))
 
     def put_back(self, request: Request) -> None:
         """At the very front: a client is in the middle of this one's stream."""

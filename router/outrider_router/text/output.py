@@ -5,6 +5,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from outrider_proto import generate_pb2 as pb
 from outrider_router.text.stops import StopScanner
 from outrider_router.text.vocabulary import Vocabulary
 
@@ -25,6 +26,7 @@ class Token:
     special: bool  # it has no place in the text
     text: str  # what the output grows by with this token
     finish: Finish | None
+    top: pb.Ranking | None = None
 
 
 class OutputText:
@@ -36,29 +38,36 @@ class OutputText:
         eos_ids: Set[int],
         stops: Sequence[str],
         keep_stop: bool,
+        min_tokens: int = 0,
+        visible_ids: Set[int] = frozenset(),
     ) -> None:
+        """`visible_ids` are special tokens that enter the text, for a parser to find there."""
         self._vocabulary = vocabulary
-        self._tokens_left = max_tokens
+        self._count = 0
+        self._min_tokens = min_tokens
+        self._max_tokens = max_tokens
+        self._visible_ids = visible_ids
         self._eos_ids = eos_ids
         self._stops = stops
         self._scanner = StopScanner(stops, keep_stop=keep_stop) if stops else None
         self._utf8 = _Utf8Decoder("replace")
 
     def add(self, token_id: int, logprob: float) -> Token:
-        self._tokens_left -= 1
+        self._count += 1
+        may_stop = self._count > self._min_tokens
         literal = self._vocabulary.special.get(token_id)
         finish = None
         if token_id in self._eos_ids:
             finish = Finish.EOS
-        elif literal in self._stops:
+        elif may_stop and literal in self._stops:
             finish = Finish.STOP
-        special = literal is not None or finish is not None
-        if finish is None and self._tokens_left == 0:
+        special = finish is not None or (literal is not None and token_id not in self._visible_ids)
+        if finish is None and self._count == self._max_tokens:
             finish = Finish.LENGTH
 
         raw = self._vocabulary.bytes_of(token_id)
         text = self._utf8.decode(b"" if special else raw, finish is not None)
-        if self._scanner is not None:
+        if self._scanner is not None and may_stop:
             text, stopped = self._scanner.feed(text, last=finish is not None)
             finish = Finish.STOP if stopped else finish
         return Token(token_id, logprob, raw, special, text, finish)

@@ -19,12 +19,12 @@ class StopScanner:
         if matches:
             end, start = min(matches)
             return text[shown : end if self._keep_stop else start], True
-        tail_start = min((_open_match(text, stop) for stop in self._stops), default=len(text))
+        tail_start = min((open_match(text, stop) for stop in self._stops), default=len(text))
         self._tail = text[tail_start:]
         return text[shown : None if self._keep_stop or last else tail_start], False
 
 
-def _open_match(text: str, stop: str) -> int:
+def open_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` starts with begins."""
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):

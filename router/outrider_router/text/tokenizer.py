@@ -1,22 +1,22 @@
-"""A model's tokenizer, chat template and EOS ids."""
+"""A model's tokenizer and EOS ids."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from outrider_router.errors import StartupError, TemplateError
+from outrider_router.errors import StartupError
 from outrider_router.text.vocabulary import Vocabulary
 
 
 class ModelTokenizer:
-    """`encode` and `render_chat` may take long, and may be called from any thread."""
+    """Its methods may take long, and may be called from any thread."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer  # only after __main__ has hidden torch from it
 
         try:
-            self._chat: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self._chat.backend_tokenizer
+            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # a broken file raises almost any type
             raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
         self._backend.no_truncation()
@@ -25,9 +25,11 @@ class ModelTokenizer:
         if not self.encode("a", add_special_tokens=False):
             raise StartupError(f"{folder} has no tokenizer.json, nor other tokenizer files")
         self.vocabulary = Vocabulary(self._backend)
-        self.max_length = int(self._chat.model_max_length)
+        self.max_length = int(self.pretrained.model_max_length)
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
-        self.eos_ids = frozenset({*_configured_eos_ids(folder), self._chat.eos_token_id} - {None})
+        self.eos_ids = frozenset(
+            {*_configured_eos_ids(folder), self.pretrained.eos_token_id} - {None}
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
@@ -35,26 +37,40 @@ class ModelTokenizer:
         token_ids: list[int] = encoding.ids
         return token_ids
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
-        if self._chat.chat_template is None:
-            raise TemplateError("this model has no chat template; use a completion route")
-        try:
-            text: str = self._chat.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and the messages are its input
-            raise TemplateError(f"the chat template refused the messages: {error}") from error
-        return text
+    def encode_end(self, text: str, count: int) -> list[int]:
+        """The last tokens of a plain prompt, after the BOS if it gets one: `count` in all."""
+        # No token is longer, so what is cut off here cannot be among those kept.
+        text = text[-2 * count * self.longest_token_chars :]
+        (encoding,) = self._backend.encode_batch_fast([text])
+        token_ids: list[int] = encoding.ids
+        added = min([*encoding.special_tokens_mask, 0].index(0), count - 1)
+        return token_ids[:added] + token_ids[added:][added - count :]
+
+    def spans(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, int, int]]:
+        """Each token's id, with the characters of `text` that it starts and stops at."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return [(i, a, b) for i, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)]
+
+    def to_json(self) -> str:
+        content: str = self._backend.to_str()
+        return content
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
 
 
 def _configured_eos_ids(folder: Path) -> list[int]:
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        try:
-            ids = json.loads(path.read_bytes()).get("eos_token_id")
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError, AttributeError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
-        if ids is not None:
-            return ids if isinstance(ids, list) else [ids]
+    for name in ("generation_config.json", "config.json"):
+        if (ids := read_config(folder / name).get("eos_token_id")) is not None:
+            ids = ids if isinstance(ids, list) else [ids]
+            if not all(isinstance(token_id, int) and token_id >= 0 for token_id in ids):
+                raise StartupError(f"eos_token_id in {folder / name} must be token ids")
+            return list(ids)
     return []

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -41,12 +42,20 @@ class Vocabulary:
         self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))
         self._known: dict[int, bytes] = {}
+        self.ids_containing = lru_cache(16)(self._ids_containing)
 
     def bytes_of(self, token_id: int) -> bytes:
         """Empty for an id that the model has and the tokenizer lacks."""
         if (known := self._known.get(token_id)) is None:
             known = self._known[token_id] = self._find(token_id)
         return known
+
+    def _ids_containing(self, texts: tuple[str, ...]) -> list[int]:
+        """Slow: it reads the whole vocabulary."""
+        if not texts:
+            return []
+        search = re.compile(b"|".join(re.escape(text.encode()) for text in texts)).search
+        return [i for i in range(self._tokenizer.get_vocab_size()) if search(self.bytes_of(i))]
 
     def _find(self, token_id: int) -> bytes:
         token = self._tokenizer.id_to_token(token_id)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_shard.layers.context import Loader, Tokens
+from outrider_shard.layers.linear import scaled
 
 
 class Embedding:
@@ -13,6 +14,7 @@ class Embedding:
         self.weight = _read_vocabulary(loader, spec.names.embedding)
         self._ids = loader.ranks.share(spec.vocab_size)
         self._ranks = loader.ranks
+        self._scale = spec.embedding_scale
         self._by_position = None
         if (name := spec.names.position_embedding) is not None:
             shape = (spec.max_positions, spec.hidden_size)
@@ -25,6 +27,7 @@ class Embedding:
             local = tokens.ids - self._ids.start
             mine = local.clamp(0, len(self._ids) - 1)
             x = self._ranks.sum(functional.embedding(mine, self.weight) * (mine == local)[:, None])
+        x = scaled(x, self._scale)
         return x if self._by_position is None else x + self._by_position[tokens.positions]
 
 
@@ -38,6 +41,7 @@ class Head:
             if not torch.equal(stored, embedding.weight):
                 self._weight = stored
         self._vocab_size = spec.vocab_size
+        self._scale = spec.logit_scale
         self._ranks = loader.ranks
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -46,7 +50,7 @@ class Head:
             logits = torch.mm(x, self._weight.T, out_dtype=torch.float32)
         else:
             logits = functional.linear(x, self._weight)
-        return self._ranks.gather_columns(logits, self._vocab_size)
+        return self._ranks.gather_columns(scaled(logits, self._scale), self._vocab_size)
 
 
 def _read_vocabulary(loader: Loader, name: str) -> Tensor:

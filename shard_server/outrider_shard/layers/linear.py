@@ -25,10 +25,16 @@ class Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
     summed_over: Ranks | None = None
+    scale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = functional.linear(x, self.weight, self.bias)
+        y = scaled(functional.linear(x, self.weight, self.bias), self.scale)
         return y if self.summed_over is None else self.summed_over.sum(y)
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    """In place, and free for the many models whose scale is 1."""
+    return x if scale == 1 else x.mul_(scale)
 
 
 def load_expanding(
@@ -56,9 +62,8 @@ def load_contracting(loader: Loader, name: str, inputs: Split, *, bias: bool) ->
     hidden = _whole(loader.spec.hidden_size)
     weight = _read_matrix(loader, name, hidden, inputs)
     adds_bias = bias and loader.ranks.rank == 0
-    return Linear(
-        weight, loader.read(f"{name}.bias", (hidden.size,)) if adds_bias else None, loader.ranks
-    )
+    offsets = loader.read(f"{name}.bias", (hidden.size,)) if adds_bias else None
+    return Linear(weight, offsets, loader.ranks, loader.spec.branch_scale)
 
 
 def _whole(size: int) -> Split:

@@ -15,6 +15,8 @@ def family_of(raw_config: dict[str, Any]) -> Family:
     model_type = str(raw_config.get("model_type"))
     expected, family = _FAMILIES.get(model_type, (model_type, None))
     architectures = raw_config.get("architectures") or [expected]
+    if not isinstance(architectures, list):
+        architectures = [architectures]
     if family is None or expected not in architectures:
         supported = ", ".join(architecture for architecture, _ in _FAMILIES.values())
         raise StartupError(
@@ -28,8 +30,8 @@ def family_of(raw_config: dict[str, Any]) -> Family:
 
 def _llama_like(config: Any) -> DecoderSpec:
     _require(config, "hidden_act", "silu", "swish")
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise StartupError("config.json asks for sliding-window attention, which is not supported")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"attention", "full_attention"}:
+        raise StartupError(f"config.json has layers of type {min(others)}, which is not supported")
     heads = config.num_attention_heads
     return DecoderSpec(
         vocab_size=config.vocab_size,
@@ -64,6 +66,23 @@ def _qwen3(config: Any) -> DecoderSpec:
         qkv_bias=config.attention_bias,
         attention_output_bias=config.attention_bias,
         names=Names(head_norms=("self_attn.q_norm", "self_attn.k_norm")),
+    )
+
+
+def _granite4(config: Any) -> DecoderSpec:
+    """Only the models of this family that have neither Mamba layers nor experts."""
+    _require(config, "num_local_experts", 0)
+    _require(config, "position_embedding_type", "rope")
+    return replace(
+        _llama_like(config),
+        intermediate_size=config.shared_intermediate_size,
+        qkv_bias=config.attention_bias,
+        attention_output_bias=config.attention_bias,
+        attention_scale=config.attention_multiplier,
+        embedding_scale=config.embedding_multiplier,
+        branch_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+        names=Names(mlp_input=("shared_mlp.input_linear",), mlp_output="shared_mlp.output_linear"),
     )
 
 
@@ -117,5 +136,6 @@ _FAMILIES: dict[str, tuple[str, Family]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", _granite4),
     "gpt2": ("GPT2LMHeadModel", _gpt2),
 }

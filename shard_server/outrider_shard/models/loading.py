@@ -41,10 +41,7 @@ class Model:
 
 
 def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
-    raw_config = read_json(folder / "config.json")
-    family = family_of(raw_config)
-    config = _complete(raw_config)
-    spec = family(config)
+    config, spec = _read_config(folder)
     dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device)
     log.info("loading %s on %s in %s", config.model_type, device, dtype)
 
@@ -52,7 +49,9 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     if settings.load_format == "dummy":
         weights = RandomWeights(device, dtype)
     else:
-        weights = Checkpoint(folder, device, dtype)
+        weights = Checkpoint(settings.weights_cache_override or folder, device, dtype)
+    if f"{spec.names.layers}.{spec.layer_count}.{spec.names.mlp_norm}.weight" in weights:
+        log.warning("the checkpoint has more layers than the %d in config.json", spec.layer_count)
     table = None if spec.names.position_embedding else rotary_table(config, spec, device)
     try:
         decoder = Decoder(Loader(spec, weights, ranks, ops_for(device)), table)
@@ -66,7 +65,7 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
         head_dim=spec.head_dim,
         page_tokens=PAGE_TOKENS,
         max_row_pages=pages_for(spec.max_positions),
-        scale=spec.head_dim**-0.5,
+        scale=spec.attention_scale or spec.head_dim**-0.5,
         dtype=dtype,
         device=device,
     )
@@ -84,9 +83,13 @@ def pages_for(token_count: int) -> int:
     return -(-token_count // PAGE_TOKENS)
 
 
-def _complete(raw_config: dict[str, Any]) -> Any:
-    """Let transformers fill in the family's defaults and translate older spellings."""
+def _read_config(folder: Path) -> tuple[Any, DecoderSpec]:
+    family = family_of(read_json(folder / "config.json"))
     try:
-        return AutoConfig.for_model(**raw_config)
+        # transformers fills in the family's defaults, and translates older spellings.
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return config, family(config)
+    except StartupError:
+        raise
     except Exception as error:  # its validators raise many types
         raise StartupError(f"config.json is not valid: {error}") from error

@@ -43,4 +43,15 @@ class DecoderSpec:
     qkv_bias: bool = False
     attention_output_bias: bool = False
     mlp_bias: bool = False
+    attention_scale: float | None = None  # None is head_dim ** -0.5
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # of what attention and the MLP add to the residual stream
+    logit_scale: float = 1.0
     names: Names = Names()
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is int and value < 1:
+                raise ValueError(f"it gives {value} for {name}")
+        if self.query_heads % self.kv_heads:
+            raise ValueError("its attention heads are no multiple of its key-value heads")

@@ -1,5 +1,6 @@
 """From a Hub id or a folder to a folder. The launcher calls this, so it imports no torch."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,25 +18,33 @@ class ModelFiles(NamedTuple):
     commit: str | None  # None for a local folder
 
 
-def fetch_model(model_id: str, revision: str | None, *, with_weights: bool) -> ModelFiles:
+def fetch_model(
+    model_id: str, revision: str | None, *, with_weights: bool, cache: Path | None = None
+) -> ModelFiles:
     local = Path(model_id).expanduser()
     if model_id and local.is_dir():
         family_of(read_json(local / "config.json"))
         return ModelFiles(local.resolve(), None)
 
-    folder = _download(model_id, revision, _SMALL_FILES)
+    folder = _download(model_id, revision, _SMALL_FILES, cache)
     family_of(read_json(folder / "config.json"))  # refuse before the long part
     if with_weights:
         index = read_index(folder)
-        _download(model_id, folder.name, sorted(set(index.values())) if index else [SINGLE_FILE])
-    return ModelFiles(folder, folder.name)
+        names = sorted(set(index.values())) if index else [SINGLE_FILE]
+        _download(model_id, folder.name, names, cache)
+    return ModelFiles(folder.absolute(), folder.name)
 
 
-def _download(model_id: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(model_id: str, revision: str | None, patterns: list[str], cache: Path | None) -> Path:
     try:
         return Path(
             snapshot_download(
-                model_id, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                model_id,
+                revision=revision,
+                cache_dir=cache,
+                token=os.environ.get("HF_API_TOKEN") or None,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
             )
         )
     except errors.HFValidationError:
@@ -53,5 +62,6 @@ def _download(model_id: str, revision: str | None, patterns: list[str]) -> Path:
         ) from None
     except Exception as error:  # the HTTP client's own errors come through, and vary by version
         raise StartupError(
-            f"{model_id!r} is not a folder, and downloading it failed: {error}"
+            f"{model_id!r} is not a folder, and downloading its revision {revision or 'main'!r} "
+            f"failed: {error}"
         ) from error

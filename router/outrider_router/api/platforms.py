@@ -1,0 +1,58 @@
+"""The bodies that SageMaker and Vertex AI send: each may be in either dialect."""
+
+import asyncio
+from typing import Annotated, Any
+
+from pydantic import Discriminator, Field, Tag
+
+from outrider_router.api.bodies import Body, at_most
+from outrider_router.api.chat import chat_job
+from outrider_router.api.chat_body import ChatBody
+from outrider_router.api.completions import CompletionBody
+from outrider_router.api.native import GenerateBody, Parameters, RootBody
+from outrider_router.api.served import Served
+
+
+def _by_key(*keys: str) -> Discriminator:
+    def first_key(body: Any) -> str | None:
+        present = (key for key in keys if isinstance(body, dict) and body.get(key) is not None)
+        return next(present, None)
+
+    message = f"must be an object with one of {', '.join(keys)}"
+    return Discriminator(first_key, custom_error_type="dialect", custom_error_message=message)
+
+
+Invocation = Annotated[
+    Annotated[RootBody, Tag("inputs")]
+    | Annotated[ChatBody, Tag("messages")]
+    | Annotated[CompletionBody, Tag("prompt")],
+    _by_key("inputs", "messages", "prompt"),
+]
+_Instance = Annotated[
+    Annotated[GenerateBody, Tag("inputs")] | Annotated[ChatBody, Tag("messages")],
+    _by_key("inputs", "messages"),
+]
+
+
+class VertexBody(Body):
+    instances: list[_Instance] = Field(min_length=1, max_length=1024)
+
+
+async def predict(body: VertexBody, served: Served) -> list[str]:
+    at_most("instances", len(body.instances), served.settings.max_client_batch_size)
+    tasks = [asyncio.create_task(_predict(instance, served)) for instance in body.instances]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _predict(instance: GenerateBody | ChatBody, served: Served) -> str:
+    if isinstance(instance, ChatBody):
+        query = (await chat_job(instance, served)).query
+    else:  # TGI always samples here, and keeps only these two
+        asked = instance.parameters
+        kept = Parameters(do_sample=True, max_new_tokens=asked.max_new_tokens, seed=asked.seed)
+        query = kept.to_query(instance.inputs, served, stream=False)
+    return (await served.generator.complete(query)).generations[0].text

@@ -1,0 +1,82 @@
+"""The routes that run the model or its tokenizer."""
+
+import os
+from typing import Annotated
+
+import fastapi
+from fastapi import APIRouter, Request, Response
+
+from outrider_router.api.bodies import JsonRoute
+from outrider_router.api.chat import chat_job, prepare_turn
+from outrider_router.api.chat_body import ChatBody
+from outrider_router.api.completions import CompletionBody
+from outrider_router.api.native import GenerateBody, RootBody
+from outrider_router.api.platforms import Invocation, VertexBody, predict
+from outrider_router.api.reply import Reply, attended, json_response
+from outrider_router.api.served import Served
+from outrider_router.api.tokenizing import list_tokens
+
+
+def model_routes(served: Served) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
+    generator, tokenizer = served.generator, served.tokenizer
+
+    @routes.post("/", tags=["TGI"])
+    async def generate_or_stream(body: RootBody) -> Response:
+        """A stream, or a list of one answer. `return_full_text` defaults to true here."""
+        return Reply(served, body.to_job(served, stream=body.stream, as_root=True))
+
+    @routes.post("/generate", tags=["TGI"])
+    async def generate(body: GenerateBody) -> Response:
+        """`{generated_text, details?}`"""
+        return Reply(served, body.to_job(served, stream=False))
+
+    @routes.post("/generate_stream", tags=["TGI"])
+    async def generate_stream(body: GenerateBody) -> Response:
+        """A server-sent event for each token."""
+        return Reply(served, body.to_job(served, stream=True))
+
+    @routes.post("/tokenize", tags=["TGI"])
+    async def tokenize(body: GenerateBody) -> Response:
+        """`[{id, text, start, stop}]`, with offsets in UTF-8 bytes."""
+        with generator.counted():
+            return await generator.in_thread(
+                lambda: json_response(list_tokens(body.inputs, tokenizer, add_special_tokens=True))
+            )
+
+    @routes.post("/chat_tokenize", tags=["TGI"])
+    async def chat_tokenize(body: ChatBody) -> Response:
+        """`{tokenize_response, templated_text}`"""
+        text = (await prepare_turn(body.to_turn(), served)).text
+
+        def answer() -> Response:
+            tokens = list_tokens(text, tokenizer, add_special_tokens=False)
+            return json_response({"tokenize_response": tokens, "templated_text": text})
+
+        with generator.counted():
+            return await generator.in_thread(answer)
+
+    @routes.post("/v1/completions", tags=["OpenAI"])
+    async def completions(body: CompletionBody) -> Response:
+        return Reply(served, body.to_job(served))
+
+    @routes.post("/v1/chat/completions", tags=["OpenAI"])
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
+        return Reply(served, await attended(request.receive, chat_job(body, served)))
+
+    @routes.post("/invocations", tags=["Platforms"])
+    async def sagemaker(body: Annotated[Invocation, fastapi.Body()], request: Request) -> Response:
+        """As `/`, chat or completions, by the body's keys."""
+        if isinstance(body, ChatBody):
+            return await chat_completions(body, request)
+        return await (generate_or_stream(body) if isinstance(body, RootBody) else completions(body))
+
+    @routes.post("/vertex", tags=["Platforms"])
+    async def vertex(body: VertexBody, request: Request) -> Response:
+        """`{predictions: [text]}`"""
+        predictions = await attended(request.receive, predict(body, served))
+        return json_response({"predictions": predictions})
+
+    if alias := os.environ.get("AIP_PREDICT_ROUTE"):
+        routes.post(alias, include_in_schema=False)(vertex)
+    return routes

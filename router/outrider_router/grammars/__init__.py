@@ -1,0 +1,1 @@
+"""Grammars for structured output: writing them for llguidance, and checking them."""

@@ -1,0 +1,115 @@
+"""TGI's launcher flags and variables that no component here declares as its own.
+
+One that has no bearing on results is accepted with a note. One that would change them stops
+start-up, since to ignore it would serve another model than the one asked for.
+"""
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import click
+
+from outrider_router.errors import StartupError
+
+# Each flag with why it has no effect. True marks a switch.
+_WITHOUT_EFFECT = {
+    "trust-remote-code": (True, "the supported models need no remote code"),
+    "speculate": (False, "there is no speculation, and the tokens are the same without it"),
+    "disable-custom-kernels": (True, "ATTENTION chooses the kernels"),
+    "waiting-served-ratio": (False, "prompts join running batches in chunks"),
+    "max-waiting-tokens": (False, "prompts join running batches in chunks"),
+    "enable-prefill-logprobs": (True, "they are always available"),
+    "prometheus-port": (False, "there are no metrics"),
+    "master-addr": (False, "the shards meet through a private file"),
+    "master-port": (False, "the shards meet through a private file"),
+    "json-output": (True, "logs are plain text"),
+    "otlp-endpoint": (False, "there is no tracing"),
+    "otlp-service-name": (False, "there is no tracing"),
+    "usage-stats": (False, "nothing reports usage anywhere"),
+    "ngrok": (True, "there is no tunnel"),
+    "ngrok-authtoken": (False, "there is no tunnel"),
+    "ngrok-edge": (False, "there is no tunnel"),
+}
+_VARIABLES_WITHOUT_EFFECT = {
+    "PREFILL_CHUNKING": "long prompts are always chunked",
+    "USE_FLASH_ATTENTION": "ATTENTION chooses the kernels",
+    "REQUEST_LOGPROBS": "prefill logprobs are always available",
+    "TGI_WIGGLE_ROOM": "memory is measured; --cuda-memory-fraction leaves more of it free",
+    "MAX_IMAGE_FETCH_SIZE": "there are no vision models",
+}
+_REFUSED = {
+    "quantize": "only plain weights load",
+    "kv-cache-dtype": "the KV cache has the model's type",
+    "lora-adapters": "there are no adapters",
+    "rope-scaling": "set the scaling in the model's config.json",
+    "rope-factor": "set the scaling in the model's config.json",
+}
+_SAGEMAKER_VARIABLES = {
+    "quantize": ["HF_MODEL_QUANTIZE"],
+    "trust-remote-code": ["HF_MODEL_TRUST_REMOTE_CODE"],
+}
+_LEVELS = {"trace": "DEBUG", "warn": "WARNING", "off": "CRITICAL"} | {
+    name.lower(): name for name in ("DEBUG", "INFO", "WARNING", "ERROR")
+}
+
+
+def _option(flag: str, meaning: str, *, switch: bool = False, **details: Any) -> click.Option:
+    variables = [*_SAGEMAKER_VARIABLES.get(flag, ()), flag.upper().replace("-", "_")]
+    kind = {"is_flag": True} if switch else {}
+    return click.Option([f"--{flag}"], envvar=variables, help=meaning, **kind, **details)
+
+
+OPTIONS = {
+    "Limits on a request": [
+        _option(
+            "max-input-length",
+            "Older name of --max-input-tokens.",
+            type=click.IntRange(1, 2**31 - 1),
+            metavar="N",
+        )
+    ],
+    "TGI's flags that have no effect here": [
+        _option(flag, f"{why[0].upper()}{why[1:]}.", switch=switch)
+        for flag, (switch, why) in _WITHOUT_EFFECT.items()
+    ],
+    "TGI's flags that stop start-up": [
+        _option(flag, f"{why[0].upper()}{why[1:]}.") for flag, why in _REFUSED.items()
+    ],
+    "Other": [click.Option(["-e", "--env"], is_flag=True, help="Log the versions in use.")],
+}
+
+
+def translate(values: dict[str, Any]) -> list[str]:
+    """Move older names to today's in `values`, and return the lines to log."""
+
+    def given(flag: str) -> bool:
+        value = values[flag.replace("-", "_")]
+        return value is not None and value is not False
+
+    for flag, why in _REFUSED.items():
+        if given(flag):
+            raise StartupError(f"--{flag} is not supported: {why}")
+    if given("max-input-length"):
+        if given("max-input-tokens"):
+            raise StartupError("give --max-input-tokens or --max-input-length, not both")
+        values["max_input_tokens"] = values["max_input_length"]
+
+    idle = [(f"--{flag}", why) for flag, (_, why) in _WITHOUT_EFFECT.items() if given(flag)]
+    idle += [(name, why) for name, why in _VARIABLES_WITHOUT_EFFECT.items() if name in os.environ]
+    notes = [f"{name} has no effect: {why}" for name, why in idle]
+    return [*notes, _versions()] if given("env") else notes
+
+
+def log_level() -> str:
+    """From LOG_LEVEL: a level, or a filter such as `info,text_generation_router=debug`."""
+    parts = os.environ.get("LOG_LEVEL", "").lower().split(",")
+    return next((_LEVELS[part.strip()] for part in parts if part.strip() in _LEVELS), "INFO")
+
+
+def _versions() -> str:
+    found = [f"Python {platform.python_version()} on {platform.platform()}"]
+    for name in ("outrider", "torch", "transformers", "triton", "flashinfer-python", "llguidance"):
+        found += [f"{name} {each.version}" for each in metadata.distributions(name=name)][:1]
+    return ", ".join(found)

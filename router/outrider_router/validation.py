@@ -1,0 +1,109 @@
+"""Checks a query against the model, and turns it into what is safe to give a shard."""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Iterator, Set
+from dataclasses import dataclass
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import InvalidRequestError
+from outrider_router.limits import Limits
+from outrider_router.query import Prompt, Query, Templated
+from outrider_router.text.tokenizer import ModelTokenizer
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One output to generate."""
+
+    prompt_ids: list[int]
+    max_new_tokens: int
+    sampling: pb.Sampling
+    end_ids: Set[int]
+    cache_scope: bytes
+
+
+def validate(query: Query, tokenizer: ModelTokenizer, limits: Limits) -> list[Choice]:
+    """Each prompt's choices in turn. This may take long."""
+    _check_ids("logit_bias", query.sampling.logit_bias, limits)
+    _check_ids("stop_token_ids", query.stop_token_ids, limits)
+    eos_ids = () if query.ignore_eos else tokenizer.eos_ids
+    end_ids = {i for i in (*eos_ids, *query.stop_token_ids) if i < limits.vocab_size}
+    sampling = pb.Sampling()
+    sampling.CopyFrom(query.sampling)
+    if sampling.min_tokens:
+        sampling.end_token_ids.extend(end_ids)
+    if sampling.HasField("dry"):
+        breakers = tokenizer.vocabulary.ids_containing(tuple(query.dry_breakers))
+        sampling.dry.breaker_ids.extend(i for i in breakers if i < limits.vocab_size)
+    scope = b"" if query.cache_salt is None else hashlib.sha256(query.cache_salt.encode()).digest()
+
+    choices = []
+    for prompt in query.prompts:
+        token_ids = _encode(prompt, query.truncate, tokenizer, limits)
+        new_tokens = _new_tokens(query, len(token_ids), limits)
+        choices += [
+            Choice(token_ids, new_tokens, s, end_ids, scope) for s in _seeded(sampling, query)
+        ]
+    return choices
+
+
+def _seeded(sampling: pb.Sampling, query: Query) -> Iterator[pb.Sampling]:
+    """The seed is fixed here, so that a request that is resumed draws the same noise."""
+    for index in range(query.choices):
+        own = pb.Sampling()
+        own.CopyFrom(sampling)
+        if own.temperature and query.seed is None:
+            own.seed = secrets.randbits(64)
+        elif own.temperature and query.seed is not None:
+            own.seed, own.choice_index = query.seed % 2**64, index
+        yield own
+
+
+def _encode(
+    prompt: Prompt, truncate: int | None, tokenizer: ModelTokenizer, limits: Limits
+) -> list[int]:
+    longest = limits.max_input_tokens
+    if not prompt:
+        raise InvalidRequestError("the prompt is empty")
+    if isinstance(prompt, list):
+        token_ids = prompt
+    elif isinstance(prompt, str) and truncate:
+        token_ids = tokenizer.encode_end(prompt, truncate)
+    else:
+        text = prompt.text if isinstance(prompt, Templated) else prompt
+        if len(text) > longest * tokenizer.longest_token_chars:  # spare the tokenizer
+            raise InvalidRequestError(
+                f"the prompt has {len(text)} characters, too many for the limit of {longest} tokens"
+            )
+        token_ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+    if not token_ids:
+        raise InvalidRequestError("the prompt has no tokens")
+    if len(token_ids) > longest:
+        raise InvalidRequestError(
+            f"the prompt has {len(token_ids)} tokens, and the limit is {longest}"
+        )
+    _check_ids("the prompt", token_ids, limits)
+    return token_ids
+
+
+def _new_tokens(query: Query, prompt_tokens: int, limits: Limits) -> int:
+    room = limits.max_total_tokens - prompt_tokens
+    if query.required_new_tokens > room:
+        raise InvalidRequestError(
+            f"the prompt's {prompt_tokens} tokens and {query.max_new_tokens} new ones exceed "
+            f"the limit of {limits.max_total_tokens} tokens in total"
+        )
+    new_tokens = min(query.max_new_tokens or room, room)
+    if query.sampling.min_tokens > new_tokens:
+        raise InvalidRequestError(f"min_tokens must be at most the output's limit of {new_tokens}")
+    return new_tokens
+
+
+def _check_ids(field: str, token_ids: Collection[int], limits: Limits) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < limits.vocab_size:
+            raise InvalidRequestError(
+                f"{field} has the token id {token_id}, "
+                f"and the model's are 0 to {limits.vocab_size - 1}"
+            )

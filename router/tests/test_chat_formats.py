@@ -1,0 +1,217 @@
+"""Thinking and tool calls in each family's format, without a server."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
+
+import tiny_tokenizers
+from outrider_router.chat import tool_formats as formats
+from outrider_router.chat.calls import CallParser
+from outrider_router.chat.template import ChatTemplate
+from outrider_router.chat.thinking import ThinkingSplitter
+from outrider_router.chat.turn import PreparedTurn, Turn
+from outrider_router.grammars.writing import regex_part
+from outrider_router.text.output import OutputText
+from outrider_router.text.tokenizer import ModelTokenizer
+
+seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+ARGS = '{"say": "a } \\" {", "deep": {"x": [1]}}'
+F, G = f'{{"name": "f", "arguments": {ARGS}}}', '{"name": "g", "arguments": {}}'
+BOTH = [("f", ARGS), ("g", "{}")]
+
+
+def cut(text, draw):
+    """Whole, a character at a time, or at random places."""
+    share = draw.choice([0, 0.3, 1])
+    places = [0, *(i for i in range(1, len(text)) if draw.random() < share), len(text)]
+    return [(text[a:b], b == len(text)) for a, b in zip(places, places[1:], strict=False)]  # noqa: RUF007
+
+
+def read_calls(parser, pieces):
+    content, calls = "", []
+    for piece, last in pieces:
+        for item in parser.feed(piece, last=last):
+            if isinstance(item, str):
+                content += item
+            elif item.name is not None:
+                assert item.index == len(calls)
+                calls.append((item.name, item.arguments))
+            else:
+                calls[item.index] = (calls[item.index][0], calls[item.index][1] + item.arguments)
+    return content, calls
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        (
+            formats.HERMES,
+            f"On it.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n",
+            "On it.",
+            BOTH,
+        ),
+        (formats.HERMES, f"<tool_call>{G}</tool_call> Done.", "Done.", BOTH[1:]),
+        (
+            formats.HERMES,
+            '<tool_call>{"arguments": {"a": 1}, "name": "f"}',
+            "",
+            [("f", '{"a": 1}')],
+        ),
+        (formats.HERMES, '<tool_call>{"name": "f", "arguments": "{}"}', "", [("f", "{}")]),
+        (formats.HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
+        (formats.HERMES, '<tool_call>{"name": "f", "arguments": {"a', "", [("f", '{"a')]),
+        (formats.HERMES, "Write <tool_call> so.", "Write <tool_call> so.", []),
+        (formats.HERMES, '<tool_call>{"nam', '<tool_call>{"nam', []),
+        (formats.HERMES, f"a < b \n{F} <tool", f"a < b \n{F} <tool", []),
+        (formats.MISTRAL, f"[TOOL_CALLS] [{F}, {G}]", "", BOTH),
+        (formats.MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "abc}}"}}]', "", BOTH[:1]),
+        (
+            formats.MISTRAL_WITH_ARGS,
+            f"Hm.[TOOL_CALLS]f[ARGS]{ARGS}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{{}}",
+            "Hm.",
+            BOTH,
+        ),
+        (formats.GRANITE_3, f"<|tool_call|>[{F},\n{G}]", "", BOTH),
+        (formats.BARE_JSON, f' {{"name": "f", "parameters": {ARGS}}}; {G}', "", BOTH),
+        (formats.BARE_JSON, '{"type": "function", "name": "g", "parameters": {}}', "", BOTH[1:]),
+        (formats.BARE_JSON, '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', []),
+        (formats.BARE_JSON, f"[1] Use {G}", f"[1] Use {G}", []),
+    ],
+)
+@seeded
+@given(draw=st.randoms(use_true_random=True))
+def test_calls_are_found_however_the_text_is_cut(form, text, content, calls, draw):
+    parser = CallParser(form, {"f", "g"}, parallel=True)
+    assert read_calls(parser, cut(text, draw)) == (content, calls)
+
+
+def test_only_the_first_call_counts_unless_parallel_ones_are_allowed():
+    parser = CallParser(formats.MISTRAL, {"f", "g"}, parallel=False)
+    assert read_calls(parser, [(f"[TOOL_CALLS][{F}, {G}]", True)]) == ("", BOTH[:1])
+
+
+@pytest.mark.parametrize(
+    ("opened", "text", "expected"),
+    [
+        (False, "\n<think>\nHm, a <b>.\n\nSo.\n</think>\n\nYes. ", ("Hm, a <b>.\n\nSo.", "Yes. ")),
+        (True, "Hm.</think>Yes.", ("Hm.", "Yes.")),
+        (False, "<think>\n\n</think>\n\nYes.", ("", "Yes.")),
+        (False, "<think>Cut sh", ("Cut sh", "")),
+        (False, " Use <think> tags</think>", ("", " Use <think> tags</think>")),
+        (False, " <thi", ("", " <thi")),
+    ],
+)
+@seeded
+@given(draw=st.randoms(use_true_random=True))
+def test_thinking_is_parted_however_the_text_is_cut(opened, text, expected, draw):
+    splitter = ThinkingSplitter(opened=opened)
+    parts = [splitter.feed(piece, last=last) for piece, last in cut(text, draw)]
+    assert tuple(map("".join, zip(*parts, strict=True))) == expected
+
+
+SCHEMAS = {
+    "set_lamp": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]},
+    "set.colour": {
+        "type": "object",
+        "properties": {"to": {"$ref": "#/$defs/colour"}},
+        "required": ["to"],
+        "$defs": {"colour": {"type": "string", "maxLength": 4}},
+    },
+    "wait": None,
+}
+TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def load(folder, template, kind="with_markers"):
+    tiny_tokenizers.save(getattr(tiny_tokenizers, kind)(), folder, chat_template=template)
+    tokenizer = ModelTokenizer(folder)
+    return tokenizer, ChatTemplate(tokenizer, folder, None)
+
+
+def any_output(prepared, tokenizer, seed, lead=""):
+    """A text that the turn's grammar allows, as the router would decode it."""
+    matcher = LLMatcher(
+        LLTokenizer(tokenizer.to_json(), None, tiny_tokenizers.EOS), prepared.grammar
+    )
+    output = OutputText(
+        tokenizer.vocabulary,
+        max_tokens=3000,
+        eos_ids={tiny_tokenizers.EOS},
+        stops=(),
+        keep_stop=False,
+        visible_ids=prepared.visible_ids,
+    )
+    draw, forced, text = random.Random(seed), tokenizer.encode(lead, add_special_tokens=False), ""
+    while True:
+        (allowed,) = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()
+        token = output.add(forced.pop(0) if forced else int(draw.choice(allowed)), 0)
+        assert matcher.consume_token(token.id), matcher.get_error()
+        text += token.text
+        if token.finish:
+            return text
+
+
+@pytest.mark.parametrize("kind", ["with_markers", "byte_level"])
+@pytest.mark.parametrize("family", [*tiny_tokenizers.TOOL_TEMPLATES, "none"])
+def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind):
+    """Whether or not the format's markers are single tokens, and after open thinking."""
+    source = tiny_tokenizers.TOOL_TEMPLATES.get(family, tiny_tokenizers.TEMPLATE)
+    tokenizer, template = load(tmp_path, source, kind)
+    assert (template.tool_format is None) == (family == "none")
+    names, counts = set(), set()
+    for seed in range(20):
+        thinks = seed % 2 == 1 and family != "none"
+        turn = Turn(HELLO, TOOLS, required_tools=list(SCHEMAS), variables={"think": thinks})
+        prepared = PreparedTurn(turn, template)
+        text = any_output(prepared, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
+        thought, text = prepared.splitter().feed(text, last=True)
+        content, calls = read_calls(prepared.call_parser(), [(text, True)])
+        assert (thought, content) == ("A {lamp}?" if thinks else "", "")
+        counts.add(len(calls))
+        for name, arguments in calls:
+            names.add(name)
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name] or {"maxProperties": 0})
+    assert names == set(SCHEMAS)
+    assert min(counts) == 1
+    assert (max(counts) > 1) == (family not in ("llama 3", "none"))
+
+
+def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(tmp_path):
+    tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
+    prepared = PreparedTurn(Turn(HELLO, TOOLS, answer_format=regex_part("yes")), template)
+    starts = {any_output(prepared, tokenizer, seed)[:11] for seed in range(12)}
+    assert starts == {"yes", "<tool_call>"}
+
+
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("hermes", '[assistant] [call call_1] {"of": "cat"}[tool] 12 kg'),
+        ("mistral", '] {"of": "cat"}[tool] 12 kg'),
+        ("granite 3", '<|tool_call|>[{"name": "weigh", "arguments": {"of": "cat"}}][tool] 12 kg'),
+        (
+            "none",
+            '"weigh", "parameters": {"of": "cat"}}<|end|>[user] The function returned: 12 kg',
+        ),
+    ],
+)
+def test_calls_and_results_reach_the_prompt(tmp_path, family, written):
+    _, template = load(
+        tmp_path, tiny_tokenizers.TOOL_TEMPLATES.get(family, tiny_tokenizers.TEMPLATE)
+    )
+    call = {"id": "call_1", "function": {"name": "weigh", "arguments": '{"of": "cat"}'}}
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "12 kg", "tool_call_id": "call_1"},
+    ]
+    text = PreparedTurn(Turn(history), template).text
+    assert written in text
+    assert ("call_1" in text) == (family == "hermes")  # Mistral's ids have nine characters

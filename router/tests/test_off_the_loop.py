@@ -1,0 +1,60 @@
+"""Slow work on one request leaves the event loop free, and has a limit."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+import tiny_tokenizers
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import InvalidRequestError
+from outrider_router.generator import Generator
+from outrider_router.grammars import checker
+from outrider_router.grammars.writing import grammar_of, regex_part
+from outrider_router.limits import Limits
+from outrider_router.query import Query
+
+
+def test_the_loop_turns_while_a_prompt_is_tokenized():
+    entered, loop_turned = threading.Event(), threading.Event()
+
+    def encode(text, add_special_tokens):
+        entered.set()
+        assert loop_turned.wait(30)
+        return [1] * 100
+
+    async def main():
+        tokenizer = SimpleNamespace(encode=encode, eos_ids=(), longest_token_chars=10)
+        generator = Generator(None, tokenizer, None, Limits(4, 50, 51, 8, 64, 10), 1)
+        task = asyncio.create_task(generator.complete(Query(["pebble"], pb.Sampling())))
+        await asyncio.to_thread(entered.wait)
+        loop_turned.set()
+        await task
+
+    with pytest.raises(InvalidRequestError, match="100 tokens, and the limit is 50"):
+        asyncio.run(main())
+
+
+def test_a_grammar_past_the_time_limit_is_refused_and_the_next_is_served(monkeypatch):
+    tokenizer = tiny_tokenizers.byte_level()
+    vocabulary = pb.GrammarVocabulary(
+        tokenizer_json=tokenizer.to_str(), eos_token_ids=[tiny_tokenizers.EOS], vocab_size=509
+    )
+    prepared = []
+
+    async def prepare(grammar):
+        prepared.append(grammar)
+
+    async def main():
+        grammars = checker.GrammarChecker(vocabulary, prepare)
+        with monkeypatch.context() as patch:
+            patch.setattr(checker, "MAX_COMPILE_SECONDS", 0)
+            with pytest.raises(InvalidRequestError, match="over 0 s to compile"):
+                await grammars.check(grammar_of(regex_part("(a{1000}{1000}){1000}")))
+        for _ in range(2):
+            await grammars.check(grammar_of(regex_part("b")))
+        await grammars.close()
+
+    asyncio.run(main())
+    assert prepared == [grammar_of(regex_part("b"))]
