@@ -189,7 +189,12 @@ SCHEMA = {
 }
 
 
-def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption(serve, checkpoint):
+@pytest.mark.parametrize("quick_seconds", [0, 60], ids=["copied", "compiled"])
+def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption(
+    serve, checkpoint, monkeypatch, quick_seconds
+):
+    monkeypatch.setattr("outrider_shard.sampling.grammar._QUICK_COMPILE_SECONDS", quick_seconds)
+
     def fits_schema(text):
         return jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))
 
