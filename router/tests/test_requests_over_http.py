@@ -197,8 +197,8 @@ def test_a_body_that_cannot_be_read_gets_a_json_error(router, content, headers, 
     assert response.json()["error"]
 
 
-def test_a_byte_order_mark_and_a_charset_are_accepted(router):
-    content = json.dumps({"prompt": "A", "max_tokens": 1}).encode("utf-8-sig")
+def test_a_byte_order_mark_a_charset_and_a_whole_float_are_accepted(router):
+    content = json.dumps({"prompt": "A", "max_tokens": 1.0}).encode("utf-8-sig")
     headers = {"content-type": "application/json; charset=utf-8"}
     assert router.post("/v1/completions", content=content, headers=headers).status_code == 200
 

@@ -74,7 +74,9 @@ def _open_routes(served: Served, about: ServerInfo) -> APIRouter:
         return Response()
 
     for path in {"/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/"}:
-        routes.get(path, include_in_schema=path in ("/health", "/ping"))(health)
+        routes.get(path, response_class=Response, include_in_schema=path in ("/health", "/ping"))(
+            health
+        )
         routes.head(path, include_in_schema=False)(health)
 
     @routes.get("/info")

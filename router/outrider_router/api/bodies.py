@@ -41,6 +41,13 @@ def at_most(field: str, value: int | None, limit: int) -> None:
         raise InvalidRequestError(f"{field}: {value} is over this server's limit of {limit}")
 
 
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, so 5.0 is an integer."""
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    )
+
+
 class Body(BaseModel):
     """Null means unset, and unknown keys are ignored."""
 
@@ -55,7 +62,7 @@ class Body(BaseModel):
     def _screen(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
-        given = {key: value for key, value in fields.items() if value is not None}
+        given = {key: _whole(value) for key, value in fields.items() if value is not None}
         for key, harmless in cls.unsupported.items():
             if key in given and given[key] not in harmless:
                 raise ValueError(f"{key} is not supported")

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import fastapi
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 
+from outrider_router.api.answer_schemas import (
+    ChatCompletion,
+    ChatTokens,
+    Completion,
+    Generated,
+    Predictions,
+    TokenSpan,
+    answers,
+)
 from outrider_router.api.bodies import JsonRoute
 from outrider_router.api.chat import chat_job, prepare_turn
 from outrider_router.api.chat_body import ChatBody
@@ -21,32 +31,34 @@ def model_routes(served: Served) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
     generator, tokenizer = served.generator, served.tokenizer
 
-    @routes.post("/", tags=["TGI"])
+    @routes.post("/", tags=["TGI"], responses=answers(list[Generated], streams=True))
     async def generate_or_stream(body: RootBody) -> Response:
         """A stream, or a list of one answer. `return_full_text` defaults to true here."""
         return Reply(served, body.to_job(served, stream=body.stream, as_root=True))
 
-    @routes.post("/generate", tags=["TGI"])
+    @routes.post("/generate", tags=["TGI"], responses=answers(Generated))
     async def generate(body: GenerateBody) -> Response:
-        """`{generated_text, details?}`"""
         return Reply(served, body.to_job(served, stream=False))
 
-    @routes.post("/generate_stream", tags=["TGI"])
+    @routes.post(
+        "/generate_stream",
+        tags=["TGI"],
+        responses=answers(streams=True),
+        response_class=StreamingResponse,
+    )
     async def generate_stream(body: GenerateBody) -> Response:
         """A server-sent event for each token."""
         return Reply(served, body.to_job(served, stream=True))
 
-    @routes.post("/tokenize", tags=["TGI"])
+    @routes.post("/tokenize", tags=["TGI"], responses=answers(list[TokenSpan]))
     async def tokenize(body: GenerateBody) -> Response:
-        """`[{id, text, start, stop}]`, with offsets in UTF-8 bytes."""
         with generator.counted():
             return await generator.in_thread(
                 lambda: json_response(list_tokens(body.inputs, tokenizer, add_special_tokens=True))
             )
 
-    @routes.post("/chat_tokenize", tags=["TGI"])
+    @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
-        """`{tokenize_response, templated_text}`"""
         text = (await prepare_turn(body.to_turn(), served)).text
 
         def answer() -> Response:
@@ -56,24 +68,29 @@ def model_routes(served: Served) -> APIRouter:
         with generator.counted():
             return await generator.in_thread(answer)
 
-    @routes.post("/v1/completions", tags=["OpenAI"])
+    @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))
     async def completions(body: CompletionBody) -> Response:
         return Reply(served, body.to_job(served))
 
-    @routes.post("/v1/chat/completions", tags=["OpenAI"])
+    @routes.post(
+        "/v1/chat/completions", tags=["OpenAI"], responses=answers(ChatCompletion, streams=True)
+    )
     async def chat_completions(body: ChatBody, request: Request) -> Response:
         return Reply(served, await attended(request.receive, chat_job(body, served)))
 
-    @routes.post("/invocations", tags=["Platforms"])
+    @routes.post(
+        "/invocations",
+        tags=["Platforms"],
+        responses=answers(list[Generated] | ChatCompletion | Completion, streams=True),
+    )
     async def sagemaker(body: Annotated[Invocation, fastapi.Body()], request: Request) -> Response:
         """As `/`, chat or completions, by the body's keys."""
         if isinstance(body, ChatBody):
             return await chat_completions(body, request)
         return await (generate_or_stream(body) if isinstance(body, RootBody) else completions(body))
 
-    @routes.post("/vertex", tags=["Platforms"])
+    @routes.post("/vertex", tags=["Platforms"], responses=answers(Predictions))
     async def vertex(body: VertexBody, request: Request) -> Response:
-        """`{predictions: [text]}`"""
         predictions = await attended(request.receive, predict(body, served))
         return json_response({"predictions": predictions})
 
