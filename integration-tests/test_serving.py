@@ -97,7 +97,7 @@ def test_openais_client_chats_streamed_and_not(client, tokenizer):
     )
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     assert whole.usage.prompt_tokens == len(prompt)
-    assert len(choice.logprobs.content) == whole.usage.completion_tokens
+    assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
 
     with client.chat.completions.stream(
         **request, stream_options={"include_usage": True}

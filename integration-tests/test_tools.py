@@ -66,6 +66,12 @@ def test_the_model_and_its_prompt_match_transformers(granite, checkpoint):
     assert_greedy_match(Reference(checkpoint("granite")), [output])
 
 
+def test_a_grammar_may_spell_out_an_added_token(granite):
+    grammar = {"type": "regex", "value": "<think>a</think>b"}
+    answer = granite.ok("/generate", inputs="A", parameters={"grammar": grammar})
+    assert answer["generated_text"] == "<think>a</think>b"
+
+
 def test_a_round_trip(chat):
     messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
     asked = chat(messages)

@@ -16,7 +16,8 @@ from outrider_router.chat.calls import CallParser
 from outrider_router.chat.template import ChatTemplate
 from outrider_router.chat.thinking import ThinkingSplitter
 from outrider_router.chat.turn import PreparedTurn, Turn
-from outrider_router.grammars.writing import regex_part
+from outrider_router.grammars import writing
+from outrider_router.grammars.writing import choice_part, json_part, regex_part
 from outrider_router.text.output import OutputText
 from outrider_router.text.tokenizer import ModelTokenizer
 
@@ -66,6 +67,13 @@ def read_calls(parser, pieces):
         (formats.HERMES, '<tool_call>{"name": "f", "arguments": "{}"}', "", [("f", "{}")]),
         (formats.HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
         (formats.HERMES, '<tool_call>{"name": "f", "arguments": {"a', "", [("f", '{"a')]),
+        (formats.HERMES, f"<tool_call>{F[:-1]}\n</tool_call><tool_call>{G}</tool_call>", "", BOTH),
+        (
+            formats.HERMES,
+            f'<tool_call>{G}</tool_call>\n{{"name": "Bob"}}',
+            '{"name": "Bob"}',
+            BOTH[1:],
+        ),
         (formats.HERMES, "Write <tool_call> so.", "Write <tool_call> so.", []),
         (formats.HERMES, '<tool_call>{"nam', '<tool_call>{"nam', []),
         (formats.HERMES, f"a < b \n{F} <tool", f"a < b \n{F} <tool", []),
@@ -215,3 +223,79 @@ def test_calls_and_results_reach_the_prompt(tmp_path, family, written):
     text = PreparedTurn(Turn(history), template).text
     assert written in text
     assert ("call_1" in text) == (family == "hermes")  # Mistral's ids have nine characters
+
+
+def test_thinking_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
+    tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
+    turn = Turn(HELLO, answer_format=regex_part("yes"), variables={"enable_thinking": True})
+    text = any_output(PreparedTurn(turn, template), tokenizer, 0, "<think>Hm.</think>")
+    assert ThinkingSplitter(opened=False).feed(text, last=True) == ("Hm.", "yes")
+
+
+def test_choosing_a_tool_never_waits_for_thinking(tmp_path):
+    tokenizer, template = load(tmp_path, tiny_tokenizers.TEMPLATE + "<think>")
+    prepared = PreparedTurn(Turn(HELLO, TOOLS[:1]), template)
+    assert prepared.text.rstrip().endswith("</think>")
+    answers = {any_output(prepared, tokenizer, seed) for seed in range(12)}
+    assert answers == {'{"name": "set_lamp"', '{"name": "no_tool"'}
+
+
+def test_a_tool_that_lists_no_properties_may_take_any(tmp_path):
+    tokenizer, template = load(tmp_path, tiny_tokenizers.TEMPLATE)
+    tool = {"function": {"name": "f", "parameters": {"type": "object"}}}
+    call = '{"name": "f", "parameters": {"a": 1}}'
+    assert (
+        any_output(PreparedTurn(Turn(HELLO, [tool], ["f"]), template), tokenizer, 0, call) == call
+    )
+
+
+LABELS = [f"label {number}" for number in range(5000)]
+
+
+@pytest.mark.parametrize(
+    ("part", "fits"),
+    [
+        (
+            json_part(
+                {
+                    "properties": {"a": {"const": 1}},
+                    "required": ["a"],
+                    "additionalProperties": False,
+                }
+            ),
+            lambda text: json.loads(text) == {"a": 1},
+        ),
+        (
+            json_part({"type": "string", "format": "path", "maxLength": 2}),
+            lambda text: isinstance(json.loads(text), str),
+        ),
+        (
+            json_part({"const": {"format": "path"}}),
+            lambda text: json.loads(text) == {"format": "path"},
+        ),
+        (
+            json_part(
+                {
+                    "anyOf": [
+                        {"type": "string", "format": name, "maxLength": 40}
+                        for name in writing._FORMATS
+                    ]
+                }
+            ),
+            lambda text: isinstance(json.loads(text), str),
+        ),
+        (choice_part(LABELS), LABELS.__contains__),
+        (
+            json_part({"enum": ["<tool_call>[ARGS]"]}),
+            lambda text: json.loads(text) == "<tool_call>[ARGS]",
+        ),
+        (choice_part(["[ARGS]"]), "[ARGS]".__eq__),
+        (choice_part([""]), "".__eq__),
+        (regex_part("<tool_call>a</think><s>"), "<tool_call>a</think><s>".__eq__),
+    ],
+)
+def test_formats_as_people_write_them_are_enforced(tmp_path, part, fits):
+    tokenizer, template = load(tmp_path, tiny_tokenizers.TEMPLATE)
+    prepared = PreparedTurn(Turn(HELLO, answer_format=part), template)
+    for seed in range(4):
+        assert fits(any_output(prepared, tokenizer, seed))

@@ -51,10 +51,11 @@ def test_a_history_of_calls_reaches_the_prompt_with_no_literal_none(request, ser
 
 
 def test_a_final_assistant_message_is_continued_unless_told_otherwise(router):
-    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
     assert templated(router, messages=messages).endswith("[assistant] Well,")
+    assert templated(router, messages=messages, tools=[LAMP]).endswith("<|end|>[assistant] Well,")
     for flag in ({"continue_final_message": False}, {"add_generation_prompt": True}):
-        assert templated(router, messages=messages, **flag).endswith("Well,<|end|>[assistant]")
+        assert templated(router, messages=messages, **flag).endswith("Well, <|end|>[assistant]")
     assert templated(router, messages=HELLO, add_generation_prompt=False).endswith("Hello<|end|>")
     assert templated(router, messages=HELLO, continue_final_message=True).endswith("Hello")
 
@@ -137,3 +138,19 @@ def test_a_model_with_no_format_that_picks_no_tool_starts_again_without_tools(ro
     assert "no_tool" in asked.sampling.grammar
     assert (prompts[1], again.sampling.grammar) == ("[user] Hello[assistant]", "")
     assert choice["finish_reason"] == "stop"
+
+
+def test_a_stop_string_never_passes_off_half_a_call_as_whole(tool_router):
+    tool_router.force(CALL).append(EOS)
+    body = {"messages": HELLO, "tools": [LAMP], "stop": "true"}
+    (forced,) = tool_router.ok(CHAT, **body, tool_choice="required")["choices"]
+    assert forced["message"]["tool_calls"][0]["function"]["arguments"] == '{"on": true}'
+    assert tool_router.ok(CHAT, **body)["choices"][0]["finish_reason"] == "stop"
+
+
+def test_allowed_tools_narrow_the_offer_and_a_bare_tool_is_filled_in(tool_router):
+    wait = {"type": "function", "function": {"name": "wait"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [wait]}}
+    text = templated(tool_router, messages=HELLO, tools=[LAMP, wait], tool_choice=choice)
+    assert "set_lamp" not in text
+    assert '"name": "wait", "description": "", "parameters": {"type": "object"' in text

@@ -91,7 +91,7 @@ def test_content_parts_and_prompt_lists_of_one_mean_the_plain_form(router):
                 ("seed", 2**64),
                 ("max_new_tokens", 0),
                 ("max_new_tokens", True),
-                ("stop", [""]),
+                ("stop", [5]),
                 ("stop", ["a"] * 17),
                 ("repetition_penalty", 0),
                 ("frequency_penalty", 3),
@@ -180,7 +180,8 @@ def test_a_bad_openai_request_gets_400_and_its_cause(router, stream, route, body
 @pytest.mark.parametrize(
     ("content", "headers", "status"),
     [
-        (b"", JSON, 422),
+        (b"", JSON, 400),
+        pytest.param(b'{"inputs": "A", "x": [%b[]]}' % (b"[]," * 200_000), JSON, 400, id="wide"),
         (b"{", JSON, 400),
         (b"[]", JSON, 422),
         (b'{"inputs": "\\ud83d"}', JSON, 400),

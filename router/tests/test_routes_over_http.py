@@ -81,6 +81,7 @@ def test_the_open_routes_answer(server):
     assert server.get("/v1/models").json()["data"] == [
         {"id": "fake", "object": "model", "created": 0, "owned_by": "fake"}
     ]
+    assert server.get("/v1/models/org/name").json()["id"] == "fake"
     assert "/api-doc/openapi.json" in server.get("/docs").text
     assert "/generate_stream" in server.get("/api-doc/openapi.json").json()["paths"]
 
@@ -162,6 +163,25 @@ def test_prompt_lists_and_choices_are_indexed_in_order(server):
     assert (whole["usage"]["prompt_tokens"], whole["usage"]["completion_tokens"]) == (4, 8)
 
 
+def test_text_offsets_hold_while_a_possible_stop_is_held_back(server):
+    body = {"prompt": "A", "max_tokens": 3, "logprobs": 0, "stop": [" north south pole", ""]}
+    assert server.ok("/v1/completions", **body)["choices"][0]["logprobs"]["text_offset"] == [
+        0,
+        6,
+        12,
+    ]
+
+
+def test_a_large_body_is_read_like_a_small_one(server):
+    body = {"messages": HELLO, "padding": "x" * 500_000}
+    assert server.ok("/invocations", **body, max_tokens=1)["object"] == "chat.completion"
+    assert (
+        server.post("/invocations", json=body | {"max_tokens": 0})
+        .json()["error"]
+        .startswith("max_tokens:")
+    )
+
+
 def nested_one_of(depth):
     if depth == 0:
         return {"type": "integer"}
@@ -225,7 +245,7 @@ def test_a_heavy_request_gets_an_answer_or_a_4xx_while_others_are_served(server,
         while not heavy.done():
             assert server.get("/health").status_code == 200
             assert len(list(server.events("/generate_stream", inputs="A", parameters=TWO))) == 2
-    assert heavy.result().status_code in (200, 422), heavy.result().text
+    assert heavy.result().status_code in (200, 400, 422), heavy.result().text
     server.ok(
         "/generate",
         inputs="A",

@@ -83,10 +83,16 @@ def _open_routes(served: Served, about: ServerInfo) -> APIRouter:
     async def info() -> ServerInfo:
         return about
 
+    model = {"id": about.model_id, "object": "model", "created": 0, "owned_by": about.model_id}
+
     @routes.get("/v1/models")
     async def models() -> Response:
-        model = {"id": about.model_id, "object": "model", "created": 0, "owned_by": about.model_id}
         return JSONResponse({"object": "list", "data": [model]})
+
+    @routes.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        """Any name means the served model."""
+        return JSONResponse(model)
 
     @routes.get("/playground", include_in_schema=False)
     async def playground() -> Response:

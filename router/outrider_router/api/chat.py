@@ -1,8 +1,8 @@
 """OpenAI's /v1/chat/completions."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from outrider_router.api.chat_body import ChatBody
@@ -16,22 +16,27 @@ from outrider_router.query import Query
 from outrider_router.text.output import Finish, Token
 
 
-async def prepare_turn(turn: Turn, served: Served) -> PreparedTurn:
+async def prepare_turn(make: Callable[[], Turn], served: Served) -> PreparedTurn:
     with served.generator.counted():
-        return await served.generator.in_thread(lambda: PreparedTurn(turn, served.template))
+        return await served.generator.in_thread(lambda: PreparedTurn(make(), served.template))
 
 
 async def chat_job(body: ChatBody, served: Served) -> Job:
-    turn = body.to_turn()
-    prepared = await prepare_turn(turn, served)
+    prepared = await prepare_turn(body.to_turn, served)
     query = body.to_query(prepared, served.settings)
-    if prepared.must_choose:
+    if prepared.must_choose:  # the grammar ends this after one name
         query.sampling.min_tokens = 0
-        question = replace(query, choices=1, max_new_tokens=None, stops=(), ignore_eos=False)
-        answer = await served.generator.complete(replace(question, required_new_tokens=1))
-        name = prepared.chosen_tool(answer.generations[0].text)
-        turn = replace(turn, required_tools=[name]) if name else replace(turn, tools=[])
-        prepared = await prepare_turn(turn, served)
+        question = Query(
+            query.prompts,
+            query.sampling,
+            seed=query.seed,
+            cache_salt=query.cache_salt,
+            priority=query.priority,
+        )
+        answer = await served.generator.complete(question)
+        prepared = await prepare_turn(
+            partial(prepared.after_choice, answer.generations[0].text), served
+        )
         query = body.to_query(prepared, served.settings)
     return Job(query, _Format(body, query, prepared, served), body.stream)
 
@@ -63,7 +68,7 @@ class _Reading:
         reason = FINISH_REASONS[finish]
         return (
             "tool_calls"
-            if reason == "stop" and self._parser and self._parser.call_count
+            if reason == "stop" and self._parser and self._parser.calls_are_whole
             else reason
         )
 
@@ -109,7 +114,9 @@ class _Format:
         return self._envelope.last_events(answer)
 
     def _choice(self, generation: Generation, tokens: Sequence[Token]) -> dict[str, Any]:
-        logprobs = {"content": list(map(self._logprobs, tokens))} if self._with_logprobs else None
+        logprobs = None
+        if self._with_logprobs:
+            logprobs = {"content": [self._logprobs(token) for token in tokens if not token.special]}
         reason = self._readings[generation.index].finish_reason(tokens[-1].finish)
         return {"index": generation.index, "logprobs": logprobs, "finish_reason": reason}
 

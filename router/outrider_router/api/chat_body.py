@@ -1,11 +1,11 @@
 """The request of OpenAI's /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
-from outrider_router.api.bodies import Body, FreeObject, at_most
+from outrider_router.api.bodies import Body, at_most
 from outrider_router.api.openai import OpenAIBody
 from outrider_router.chat.turn import PreparedTurn, Turn
 from outrider_router.errors import InvalidRequestError, ToolError
@@ -22,19 +22,33 @@ def _joined_parts(value: Any) -> Any:
     return "".join(map(str, texts))
 
 
-def _tool_choice(value: Any) -> str | list[str]:
-    """A mode, or the names of which one must be called."""
-    if isinstance(value, str):
-        return value if value in ("auto", "none", "required") else [value]
-    function = value.get("function") if isinstance(value, dict) else None
-    if isinstance(function, dict) and isinstance(function.get("name"), str):
-        return [function["name"]]
-    raise ValueError("must be auto, none, required, or name a function")
+class ToolChoice(NamedTuple):
+    mode: str  # auto, none or required
+    names: list[str] | None = None  # the tools that it is limited to
+    single: bool = False
+
+
+def _tool_choice(value: Any) -> ToolChoice:
+    match value:
+        case "auto" | "none" | "required":
+            return ToolChoice(value)
+        case str(name) | {"function": {"name": str(name)}}:
+            return ToolChoice("required", [name], single=True)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            return ToolChoice(mode, [_function_name(tool) for tool in tools])
+    raise ValueError("must be auto, none or required, name a function, or give allowed_tools")
+
+
+def _function_name(tool: Any) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise ValueError("each of allowed_tools must name a function")
 
 
 class CalledFunction(Body):
     name: str
-    arguments: str | FreeObject = "{}"
+    arguments: str | dict[str, Any] = "{}"
 
 
 class ToolCall(Body):
@@ -60,9 +74,11 @@ class Message(Body):
 
 class Function(Body):
     name: str = Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")
-    description: str | None = None
-    parameters: FreeObject | None = Field(
-        default=None, validation_alias=AliasChoices("parameters", "arguments")
+    # Never absent, because some templates print them unconditionally.
+    description: str = ""
+    parameters: dict[str, Any] = Field(
+        default={"type": "object", "properties": {}},
+        validation_alias=AliasChoices("parameters", "arguments"),
     )
 
 
@@ -81,12 +97,12 @@ class ChatBody(OpenAIBody):
     tools: list[Tool] = Field(default=[], max_length=512)
     tool_choice: Annotated[
         Any, PlainValidator(_tool_choice, json_schema_input_type=str | dict[str, Any])
-    ] = "auto"
+    ] = Field(default_factory=lambda: ToolChoice("auto"))
     parallel_tool_calls: bool = True
     tool_prompt: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: FreeObject = {}  # noqa: RUF012
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     unsupported: ClassVar = OpenAIBody.unsupported | {
         "functions": ([],),
@@ -100,17 +116,21 @@ class ChatBody(OpenAIBody):
             if message.content is None and message.role != "assistant":
                 raise InvalidRequestError(f"messages.{index}.content: Field required")
         last, continues = self.messages[-1], self.continue_final_message
+        messages = [message.for_template() for message in self.messages]
         if continues is None:  # as in TGI
             unfinished = last.role == "assistant" and last.content and not last.tool_calls
             continues = bool(unfinished) and self.add_generation_prompt is None
+            if continues:
+                messages[-1]["content"] = messages[-1]["content"].rstrip()
         if continues and self.add_generation_prompt:
             raise InvalidRequestError("continue_final_message excludes add_generation_prompt")
-        tools = [] if self.tool_choice == "none" else self.tools
+        tools = self._offered_tools()
+        required = self.tool_choice.mode == "required"
         return Turn(
-            [message.for_template() for message in self.messages],
-            tools=[tool.model_dump(exclude_none=True) for tool in tools],
-            required_tools=self._required_tools(),
-            parallel_calls=self.parallel_tool_calls and isinstance(self.tool_choice, str),
+            messages,
+            tools=[tool.model_dump() for tool in tools],
+            required_tools=[tool.function.name for tool in tools] if required else None,
+            parallel_calls=self.parallel_tool_calls and not self.tool_choice.single,
             tool_prompt=self.tool_prompt,
             answer_format=self.response_format.part if self.response_format else None,
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
@@ -123,15 +143,17 @@ class ChatBody(OpenAIBody):
         query = self._openai_query([Templated(prepared.text)], self.max_tokens, settings)
         query.sampling.top_logprobs = self.top_logprobs if self.logprobs else 0
         query.sampling.grammar = prepared.grammar
-        return replace(query, visible_ids=prepared.visible_ids)
+        stops = () if prepared.is_forced else query.stops  # they would break the call
+        return replace(query, stops=stops, visible_ids=prepared.visible_ids)
 
-    def _required_tools(self) -> list[str] | None:
-        names = [tool.function.name for tool in self.tools]
-        if len(set(names)) < len(names):
+    def _offered_tools(self) -> list[Tool]:
+        mode, allowed, _ = self.tool_choice
+        by_name = {tool.function.name: tool for tool in self.tools}
+        if len(by_name) < len(self.tools):
             raise ToolError("tools: two functions have the same name")
-        if self.tool_choice in ("auto", "none"):
-            return None
-        required: list[str] = names if self.tool_choice == "required" else self.tool_choice
-        if not required or required[0] not in names:
-            raise ToolError(f"tool_choice: tools has no function {(required or ['at all'])[0]}")
-        return required
+        names = list(by_name) if allowed is None else list(dict.fromkeys(allowed))
+        if unknown := [name for name in names if name not in by_name]:
+            raise ToolError(f"tool_choice: tools has no function {unknown[0]}")
+        if mode == "required" and not names:
+            raise ToolError("tool_choice: a call is required, and there are no tools")
+        return [] if mode == "none" else [by_name[name] for name in names]

@@ -73,6 +73,19 @@ class CompletionBody(OpenAIBody):
         return Job(query, _Format(self, query, served), self.stream)
 
 
+class _Decoded:
+    """Text from tokens' bytes. Unlike what is sent, it is never held back for a stop string."""
+
+    def __init__(self, length: int = 0) -> None:
+        self.length = length
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, raw: bytes, *, last: bool = False) -> str:
+        text = self._utf8.decode(raw, last)
+        self.length += len(text)
+        return text
+
+
 class _Format:
     def __init__(self, body: CompletionBody, query: Query, served: Served) -> None:
         self._body = body
@@ -83,7 +96,7 @@ class _Format:
         self._envelope = Envelope(
             body, query, served.model_id, id_prefix="cmpl", kind="text_completion"
         )
-        self._offsets: dict[int, int] = {}  # the characters sent so far, of generations begun
+        self._begun: dict[int, _Decoded] = {}
 
     def whole(self, answer: Answer) -> object:
         kept = []
@@ -109,29 +122,31 @@ class _Format:
         logprobs: dict[str, list[Any]] | None = None
         if self._body.logprobs is not None:
             logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        offset = self._offsets.get(generation.index)
-        text = self._echo(generation, logprobs) if self._body.echo and offset is None else ""
-        offset = offset or 0
+        text = ""
+        if generation.index not in self._begun:
+            text = self._echo(generation, logprobs) if self._body.echo else ""
+            self._begun[generation.index] = _Decoded(len(text))
+        so_far = self._begun[generation.index]
         for token in tokens if self._keeps_output else ():
             if logprobs is not None:
-                self._note(logprobs, token.id, token.logprob, token.top, offset + len(text))
+                self._note(logprobs, token.id, token.logprob, token.top, so_far.length)
+                so_far.add(b"" if token.special else token.raw)
             text += token.text
-        self._offsets[generation.index] = offset + len(text)
         reason = FINISH_REASONS[tokens[-1].finish] if self._keeps_output else "length"
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _echo(self, generation: Generation, logprobs: dict[str, list[Any]] | None) -> str:
         prompt = self._query.prompts[generation.index // self._query.choices]
-        utf8, decoded = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        so_far, decoded = _Decoded(), ""
         for position, token_id in enumerate(generation.choice.prompt_ids):
             if logprobs is not None:
                 logprob = generation.prompt_logprobs[position - 1] if position else None
                 top = generation.prompt_top[position - 1] if position else None
-                self._note(logprobs, token_id, logprob, top, len(decoded))
+                self._note(logprobs, token_id, logprob, top, so_far.length)
             added_by_us = position == 0 and token_id in self._special and isinstance(prompt, str)
             if not added_by_us or str(prompt).startswith(self._special[token_id]):
-                decoded += utf8.decode(self._bytes_of(token_id))
-        return prompt if isinstance(prompt, str) else decoded + utf8.decode(b"", True)
+                decoded += so_far.add(self._bytes_of(token_id))
+        return prompt if isinstance(prompt, str) else decoded + so_far.add(b"", last=True)
 
     def _note(
         self,

@@ -39,7 +39,8 @@ def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
         message = error.detail
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"][1:])) or None
+        steps = (str(step) for step in first["loc"])
+        field = ".".join(step for step in steps if not step.startswith("<")) or None  # union tags
         message = f"{field or 'body'}: {first['msg'].removeprefix('Value error, ')}"
 
     if not path.startswith("/v1/"):

@@ -43,7 +43,12 @@ class Parameters(SamplingFields):
         at_most("top_n_tokens", self.top_n_tokens, served.settings.max_top_n_tokens)
         at_most("truncate", self.truncate, served.limits.max_input_tokens)
         narrows = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
-        samples = self.do_sample or self.temperature != 1 or narrows
+        competes = self.best_of > 1 and self.model_fields_set & {
+            "temperature",
+            "top_p",
+            "typical_p",
+        }
+        samples = self.do_sample or self.temperature != 1 or narrows or competes
         query = self._query([inputs], self.temperature if samples else 0, served.settings)
         if self.best_of > 1 and (stream or self.seed is not None or not query.sampling.temperature):
             raise InvalidRequestError("best_of over 1 needs sampling, no seed and no streaming")

@@ -2,13 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-import msgspec
 from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, model_validator
 
-from outrider_router.api.bodies import Body, FreeObject
+from outrider_router.api.bodies import Body, parse_json
 from outrider_router.grammars.writing import Part, choice_part, json_part, lark_part, regex_part
 
-_OBJECT: TypeAdapter[dict[str, Any]] = TypeAdapter(FreeObject)
+_OBJECT: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, Any])
 _CHOICES: TypeAdapter[list[str]] = TypeAdapter(
     Annotated[list[str], Field(min_length=1, max_length=10_000)]
 )
@@ -45,12 +44,12 @@ def _part_of(kind: str, value: Any) -> Part | None:
             raise ValueError(f"the value for {kind} must be a string")
         return regex_part(value) if kind == "regex" else lark_part(value)
     if kind == "json_schema":
-        if not isinstance(value, dict) or "schema" not in value:
+        if not isinstance(value, dict) or not value.keys() & {"name", "schema"}:
             raise ValueError('json_schema must be like {"name": ..., "schema": ...}')
-        value = value["schema"]
+        value = value.get("schema")
     if isinstance(value, str):
         try:
-            value = msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(f"the schema is not valid JSON: {error}") from None
+            value = parse_json(value)
+        except ValueError as error:
+            raise ValueError(f"the schema {error}") from None
     return json_part({"type": "object"} if value is None else _OBJECT.validate_python(value))

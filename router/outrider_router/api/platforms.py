@@ -15,21 +15,23 @@ from outrider_router.api.served import Served
 
 def _by_key(*keys: str) -> Discriminator:
     def first_key(body: Any) -> str | None:
-        present = (key for key in keys if isinstance(body, dict) and body.get(key) is not None)
-        return next(present, None)
+        fields = vars(body) if isinstance(body, Body) else body
+        if not isinstance(fields, dict):
+            return None
+        return next((f"<{key}>" for key in keys if fields.get(key) is not None), None)
 
     message = f"must be an object with one of {', '.join(keys)}"
     return Discriminator(first_key, custom_error_type="dialect", custom_error_message=message)
 
 
 Invocation = Annotated[
-    Annotated[RootBody, Tag("inputs")]
-    | Annotated[ChatBody, Tag("messages")]
-    | Annotated[CompletionBody, Tag("prompt")],
+    Annotated[RootBody, Tag("<inputs>")]
+    | Annotated[ChatBody, Tag("<messages>")]
+    | Annotated[CompletionBody, Tag("<prompt>")],
     _by_key("inputs", "messages", "prompt"),
 ]
 _Instance = Annotated[
-    Annotated[GenerateBody, Tag("inputs")] | Annotated[ChatBody, Tag("messages")],
+    Annotated[GenerateBody, Tag("<inputs>")] | Annotated[ChatBody, Tag("<messages>")],
     _by_key("inputs", "messages"),
 ]
 

@@ -59,7 +59,7 @@ def model_routes(served: Served) -> APIRouter:
 
     @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
-        text = (await prepare_turn(body.to_turn(), served)).text
+        text = (await prepare_turn(body.to_turn, served)).text
 
         def answer() -> Response:
             tokens = list_tokens(text, tokenizer, add_special_tokens=False)

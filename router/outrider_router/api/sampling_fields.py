@@ -20,7 +20,9 @@ _Phrase = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+    """Some clients send an empty string for none."""
+    value = [value] if isinstance(value, str) else value
+    return [item for item in value if item != ""] if isinstance(value, list) else value
 
 
 class SamplingFields(Body):

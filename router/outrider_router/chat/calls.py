@@ -63,6 +63,11 @@ class CallParser:
         self._dropping = False
         self._state: _State = self._prose if form.opener else self._call
 
+    @property
+    def calls_are_whole(self) -> bool:
+        """There are calls, and none is cut off in its arguments."""
+        return self.call_count > 0 and self._state != self._arguments
+
     def feed(self, piece: str, *, last: bool) -> list[str | CallPiece]:
         self._text += piece
         self._last = last
@@ -130,13 +135,18 @@ class CallParser:
             self._emit(None, arguments)
         if end is None:
             return None
-        self._braces = _Braces(depth=1)
         return self._tail if self._form.name_in_json else self._between
 
     def _tail(self) -> "_State | None":
-        end = self._braces.end_in(self._text)
-        self._take(end or len(self._text))
-        return None if end is None else self._between
+        """Up to the call's own closing brace, or to the closer if the model has left it out."""
+        end = _Braces(depth=1).end_in(self._text[:_LONGEST_HEAD])
+        closer_at = self._text.find(self._form.closer) if self._form.closer else -1
+        if closer_at >= 0 and (end is None or closer_at < end):
+            end = closer_at
+        if end is None and len(self._text) < _LONGEST_HEAD and not self._last:
+            return None
+        self._take(end or 0)
+        return self._between
 
     def _between(self) -> "_State | None":
         self._text = self._text.lstrip(_BETWEEN_CALLS)
@@ -149,7 +159,7 @@ class CallParser:
         return self._expect_call("") if self._text.startswith("{") else self._prose
 
     def _begin(self, name: str) -> bool:
-        if self._form.opener is None and name not in self._names:
+        if not self._opening and name not in self._names:  # unannounced, it may be any JSON
             return False
         self._dropping = self.call_count > 0 and not self._parallel
         self.call_count += not self._dropping

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider_router.chat import thinking
@@ -55,6 +55,9 @@ class PreparedTurn:
         self.must_choose = bool(turn.tools) and not (template.tool_format or turn.required_tools)
         self.text = self._render(template)
         self._opens_thinking = self.text.rstrip().endswith(thinking.OPEN)
+        if self.must_choose and self._opens_thinking:  # it thinks once, when it answers
+            self.text, self._opens_thinking = f"{self.text}\n{thinking.CLOSE}\n\n", False
+        self.is_forced = bool(turn.required_tools)
         self.grammar = self._choice_grammar() if self.must_choose else self._answer_grammar()
         markers = (thinking.OPEN, thinking.CLOSE, *(self._form.markers if turn.tools else ()))
         self.visible_ids = {self._tokens[m] for m in markers if m in self._tokens}
@@ -71,10 +74,12 @@ class PreparedTurn:
             return None
         return CallParser(self._form, self._functions, parallel=self._turn.parallel_calls)
 
-    def chosen_tool(self, answer: str) -> str | None:
-        """From the answer to a turn that `must_choose`."""
+    def after_choice(self, answer: str) -> Turn:
+        """The turn to take, given the answer to one that `must_choose`."""
         name = answer.removesuffix('"').rpartition('"')[2]
-        return name if name in self._functions else None
+        if name in self._functions:
+            return replace(self._turn, required_tools=[name])
+        return replace(self._turn, tools=[])
 
     def _render(self, template: ChatTemplate) -> str:
         turn = self._turn
@@ -87,7 +92,8 @@ class PreparedTurn:
             listing = json.dumps([*tools, *[_NO_TOOL] * self.must_choose], ensure_ascii=False)
             tools, note = [], f"{listing}\n{note or _TOOL_PROMPT}"
         if turn.tools and note:
-            messages[-1]["content"] += f"\n---\n{note}"
+            askers = [message for message in messages if message["role"] != "assistant"]
+            (askers or messages)[-1]["content"] += f"\n---\n{note}"
         return template.render(
             messages,
             tools,
@@ -97,8 +103,8 @@ class PreparedTurn:
         )
 
     def _choice_grammar(self) -> str:
-        names = choice_part([f'{{"name": "{name}"' for name in (*self._functions, NO_TOOL)])
-        return self._after_thinking("@names", {"names": names})
+        names = (*self._functions, NO_TOOL)
+        return grammar_of(choice_part([f'{{"name": "{name}"' for name in names]))
 
     def _answer_grammar(self) -> str:
         """Empty if the answer is free."""
@@ -122,20 +128,24 @@ class PreparedTurn:
         return f"{self._literal(form.start)} {calls} {self._literal(form.end)}"
 
     def _after_thinking(self, rule: str, parts: dict[str, Part]) -> str:
-        """Thinking that the prompt has opened stays free."""
-        if not self._opens_thinking:
-            source = f"start: {rule}"
-        elif thinking.CLOSE in self._tokens:
-            source = f"start: /(?s:.*)/ {self._literal(thinking.CLOSE)} /\\n{{0,2}}/ ({rule})"
+        """Thinking stays free where the prompt has opened it, or the caller has asked for it."""
+        if thinking.CLOSE in self._tokens:
+            thought = f"thought: /(?s:.*)/ {self._literal(thinking.CLOSE)}"
         else:
             thought = f"thought[lazy]: /(?s:.*)/ {quoted(thinking.CLOSE)}"
-            source = f"start: thought /\\n{{0,2}}/ ({rule})\n{thought}"
+        lead = ""
+        if self._opens_thinking:
+            lead = r"thought /\n{0,2}/"
+        elif self._turn.variables.get("enable_thinking") is True:
+            lead = rf"({self._literal(thinking.OPEN)} thought /\n{{0,2}}/)?"
+        source = f"start: {lead} ({rule})\n{thought}" if lead else f"start: {rule}"
         return grammar_of(lark_part(source), parts)
 
     def _literal(self, text: str) -> str:
         """In Lark, with each marker as the token that the model knows it by."""
         pieces = re.split(
-            f"({'|'.join(map(re.escape, (*self._form.markers, thinking.CLOSE)))})", text
+            f"({'|'.join(map(re.escape, (*self._form.markers, thinking.OPEN, thinking.CLOSE)))})",
+            text,
         )
         return " ".join(
             f"<[{self._tokens[piece]}]>" if index % 2 and piece in self._tokens else quoted(piece)
@@ -145,11 +155,15 @@ class PreparedTurn:
 
 
 def _arguments_part(function: dict[str, Any]) -> Part:
-    schema = {"type": "object"} | (function.get("parameters") or {})
-    # JSON Schema allows other keys unless told not to, but a function has no use for them.
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    simple = isinstance(properties, dict) and isinstance(required, list)
-    simple &= not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}
-    if simple and all(isinstance(key, str) and key in properties for key in required):
+    schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+    # JSON Schema allows other keys unless told not to, but a function that lists its own has
+    # no use for them.
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if (
+        isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in properties for key in required)
+        and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}
+    ):
         schema.setdefault("additionalProperties", False)
     return json_part(schema)

@@ -67,7 +67,6 @@ class Grammars(Processor[_Constrained]):
                 cause = matcher.get_error().partition("\n")[0]
                 notes = rows.outcome.result.notes[int(rows.places[index])]
                 notes.error = f"the grammar cannot be followed any further: {cause}"
-                self.compiled.cache_clear()  # the fault may be in a lexer that copies share
 
         packed = masks.to(rows.device, non_blocking=logits.is_cuda).view(torch.uint8)
         bits = torch.arange(8, dtype=torch.uint8, device=rows.device)
