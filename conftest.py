@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from outrider_kernels.fast_paths import choose_fast_paths
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
@@ -17,6 +19,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def fast_paths(device):
+    """All that the GPU has, or all that Triton's interpreter can run."""
+    capability = torch.cuda.get_device_capability() if device.type == "cuda" else (8, 0)
+    return choose_fast_paths(capability, shards=1)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,11 @@
 """Times streamed requests to an OpenAI-compatible /v1/completions."""
 
+import json
+import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import aiohttp
@@ -29,12 +33,68 @@ class _Event(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
+@dataclass(frozen=True)
+class Target:
+    url: str
+    fields: dict[str, Any]  # added to every request
+    token_ids: range
+
+    def random_prompt(self, length: int) -> list[int]:
+        """Unseeded, so that no run finds its prompts in the server's cache."""
+        return random.choices(self.token_ids, k=length)
+
+    def body(self, prompt: list[int], output_tokens: int, **more: Any) -> bytes:
+        fields = {
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        return msgspec.json.encode(fields | more | self.fields)
+
+
+def with_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a click command the options that make its `target`."""
+
+    @click.option("--url", default="http://127.0.0.1:3000", help="The server, with or without /v1.")
+    @click.option("--model", help="The `model` field, for servers that need one.")
+    @click.option("--max-token-id", type=click.IntRange(200), default=30_000, help="In prompts.")
+    @click.option(
+        "--extra-body", type=json.loads, default="{}", metavar="JSON", help="More fields."
+    )
+    @wraps(command)
+    def run(
+        url: str, model: str | None, max_token_id: int, extra_body: dict[str, Any], **others: Any
+    ) -> None:
+        fields = ({"model": model} if model else {}) | extra_body
+        # The lowest ids are special tokens in many vocabularies.
+        target = Target(url.rstrip("/").removesuffix("/v1"), fields, range(100, max_token_id + 1))
+        try:
+            command(target=target, **others)
+        except aiohttp.ClientError as error:
+            raise click.ClickException(f"{url}: {error}") from error
+
+    return run
+
+
+def open_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_read=600)
+    )
+
+
 @dataclass
 class Timing:
     sent_at: float
     arrivals: list[float]  # of each event with a choice
     characters: int = 0
     output_tokens: int | None = None
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.arrivals[0] - self.sent_at
 
 
 async def stream(session: aiohttp.ClientSession, url: str, body: bytes) -> Timing:

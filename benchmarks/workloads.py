@@ -20,6 +20,13 @@ def _mixed_lengths() -> list[tuple[int, int]]:
     return [(draw.randint(100, 1024), draw.randint(100, 1024)) for _ in range(256)]
 
 
+def _steady(concurrency: int) -> Workload:
+    """Each client sends its next request as soon as its last one ends."""
+    draw = random.Random(0)
+    lengths = [(256, draw.randint(32, 160)) for _ in range(3 * concurrency)]
+    return Workload(lengths, concurrency=concurrency, temperature=0.6)
+
+
 _RECORD = {
     "name": {"type": "string", "maxLength": 24},
     "city": {"type": "string", "maxLength": 16},
@@ -47,6 +54,7 @@ SUITES = {
         "free": Workload([(128, 256)] * 64, temperature=0.6),
         "schema": Workload([(128, 256)] * 64, temperature=0.6, schema=_RECORDS),
     },
+    "curve": {str(count): _steady(count) for count in (1, 4, 16, 32, 64, 128, 256)},
     "cpu": {
         "single": Workload([(64, 128)] * 3, concurrency=1),
         "batch": Workload([(128, 64)] * 32, concurrency=16),

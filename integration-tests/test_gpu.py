@@ -13,8 +13,19 @@ from servers import launched
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("attention", ["flashinfer", "flashdecoding"])
-def test_bfloat16_matches_with_graphs_and_cache_hits(checkpoint, attention):
+@pytest.mark.parametrize(
+    ("flags", "logged"),
+    [
+        ((), "CUDA graphs: 35 to decode, 9 for prompts"),
+        (("--attention", "flashdecoding"), "attention: flashdecoding"),
+        (("--disable-fast-paths", "all"), "CUDA graphs: 35 to decode, 0 for prompts"),
+        (("--cuda-graphs", 0), "CUDA graphs: 0 to decode"),
+        (("--dtype", "float16"), "in torch.float16"),
+        (("--num-shard", 2, "--collectives", "gloo"), "shard 1: loading llama on cuda"),
+    ],
+    ids=["default", "flashdecoding", "fallbacks", "no-graphs", "float16", "two-ranks"],
+)
+def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoint, flags, logged):
     folder = checkpoint("gpu-llama")
     tokenizer = ModelTokenizer(folder)
     texts = ["Salt and black pepper, then north! " * 30 + "boat? " * i for i in range(20)]
@@ -25,13 +36,16 @@ def test_bfloat16_matches_with_graphs_and_cache_hits(checkpoint, attention):
         prompt = tokenizer.encode(text, add_special_tokens=True)
         return Output(prompt, [t["id"] for t in tokens], [t["logprob"] for t in tokens])
 
-    flags = ("--max-batch-prefill-tokens", 128, "--max-batch-total-tokens", 8192)
-    with launched(folder, *flags, env={"ATTENTION": attention}) as client:
-        info = client.get("/info").json()
-        assert (info["attention"], info["dtype"]) == (attention, "bfloat16")
-        assert "CUDA graphs: 35" in client.process.log
+    limits = ("--max-batch-prefill-tokens", 512, "--max-batch-total-tokens", 8192)
+    with launched(folder, *limits, *flags) as client:
+        assert logged in client.process.log
+        dtype = getattr(torch, client.get("/info").json()["dtype"])
+        assert dtype == (torch.float16 if "float16" in flags else torch.bfloat16)
         outputs = [generate(texts[0])]
         usage = client.ok("/v1/completions", prompt=texts[1], max_tokens=1)["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] > 128
         outputs += ThreadPoolExecutor(len(texts)).map(generate, texts)
-    assert_half_precision_match(folder, outputs, torch.bfloat16, "cuda")
+        sampled = {"n": 70, "top_p": 0.9, "logprobs": 2, "echo": True, "max_tokens": 5}
+        client.ok("/v1/completions", prompt=texts[2], **sampled)
+        assert "WARNING" not in client.process.log
+    assert_half_precision_match(folder, outputs, dtype, "cuda")

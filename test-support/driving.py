@@ -10,6 +10,8 @@ from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import Scheduler
 
+FAST_DEVICE = pb.StepCosts(pass_seconds=0.001)  # so a step has three passes
+
 
 @dataclass
 class Output:
@@ -50,11 +52,11 @@ class Driver:
         max_rows=16,
         max_prefill_tokens=512,
         prefix_caching=True,
-        epoch=1,
+        **options,
     ):
         self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching)
         self.scheduler = Scheduler(
-            self.pool, max_rows=max_rows, max_prefill_tokens=max_prefill_tokens, epoch=epoch
+            self.pool, max_rows=max_rows, max_prefill_tokens=max_prefill_tokens, **options
         )
         self.steps = []
         self.in_flight = deque()

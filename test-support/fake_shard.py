@@ -55,25 +55,32 @@ class FakeShard:
 
     def run(self, step):
         self._apply(step)
+        assert not (step.decode.repeats and step.prefill.rows)
+        self._check_shared_prefixes(step.decode)
         chunks = list(zip(step.prefill.rows, step.prefill.token_counts, strict=True))
         work = [(self.rows[r], count) for r, count in chunks + [(r, 1) for r in step.decode.rows]]
         assert len({id(row) for row, _ in work}) == len(work)
         poisoned = any(row.tokens[0] == POISON for row, _ in work)
         failing, self.fail_next = self.fail_next or poisoned, False
-        if not failing:
-            self._write(work)
-        result = pb.StepResult(epoch=step.epoch, id=step.id)
-        for row, count in work:
-            row.computed += count
-            assert row.computed <= len(row.tokens)
-            result.token_counts.append(int(row.computed == len(row.tokens)))
-            if row.computed == len(row.tokens):
-                token_id, logprob = self.sample(row)
-                row.tokens.append(token_id)
-                result.token_ids.append(token_id)
-                result.logprobs.append(logprob)
-        # Steps after a failed one still run, on whatever it left in the pages.
-        return pb.StepResult(epoch=step.epoch, id=step.id, error="boom") if failing else result
+        sampled = [[] for _ in work]
+        for _ in range(1 + step.decode.repeats):
+            if not failing:
+                self._write(work)
+            for (row, count), own in zip(work, sampled, strict=True):
+                row.computed += count
+                assert row.computed <= len(row.tokens)
+                if row.computed == len(row.tokens):
+                    own.append(self.sample(row))
+                    row.tokens.append(own[-1][0])
+        if failing:  # steps after this one still run, on whatever it left in the pages
+            return pb.StepResult(epoch=step.epoch, id=step.id, error="boom")
+        return pb.StepResult(
+            epoch=step.epoch,
+            id=step.id,
+            token_counts=map(len, sampled),
+            token_ids=[token_id for own in sampled for token_id, _ in own],
+            logprobs=[logprob for own in sampled for _, logprob in own],
+        )
 
     def sample(self, row):
         slots = self._read(1, row, row.computed)
@@ -95,6 +102,14 @@ class FakeShard:
         for row, index, page in zip(added.rows, added.indices, added.pages, strict=True):
             assert page < self._page_count
             self.rows[row].pages[index] = page
+
+    def _check_shared_prefixes(self, decode):
+        places = [place for prefix in decode.shared_prefixes for place in prefix.places]
+        assert len(set(places)) == len(places)
+        for prefix in decode.shared_prefixes:
+            rows = [self.rows[decode.rows[place]] for place in prefix.places]
+            assert len({tuple(row.pages[i] for i in range(prefix.page_count)) for row in rows}) == 1
+            assert min(row.computed for row in rows) >= prefix.page_count * self._page_tokens
 
     def _write(self, work):
         positions = [(row, row.computed + i) for row, count in work for i in range(count)]

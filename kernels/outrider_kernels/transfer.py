@@ -25,6 +25,21 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
 
 
+class Mirror:
+    """A tensor at a fixed address, as a CUDA graph needs, which the host rewrites."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.tensor = torch.zeros(size, dtype=dtype, device=device)
+        self._written = b""
+
+    def write(self, array: npt.NDArray[Any]) -> None:
+        """Queue a copy to the tensor's start, unless it holds that already."""
+        if (content := array.tobytes()) != self._written:
+            staged = stage(array.ravel(), self.tensor.device)
+            self.tensor[: array.size].copy_(staged, non_blocking=True)
+            self._written = content
+
+
 class Mark:
     """The point that the device's queue has got to now."""
 

@@ -19,13 +19,13 @@ BACKENDS = [
 HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 24)]
 
 
-def create(name, geometry):
+def create(name, geometry, fast_paths):
     if name == "flashdecoding":  # also without a GPU, under the interpreter
         module = pytest.importorskip("outrider_kernels.attention.flashdecoding")
-        return module.FlashDecodingBackend(geometry)
+        return module.FlashDecodingBackend(geometry, fast_paths)
     if name == "flashinfer" and geometry.head_dim == 24:
         pytest.skip("flashinfer lacks this head size")
-    return choose_backend(geometry, name)[0]
+    return choose_backend(geometry, name)[0]  # with no fast path, all its kernels are its own
 
 
 def geometry_of(heads, dtype, device):
@@ -69,24 +69,41 @@ def check(attention, geometry, lengths):
 
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
-def test_prefill(name, dtype, heads, device):
+def test_prefill(name, dtype, heads, device, fast_paths):
     geometry = geometry_of(heads, dtype, device)
-    check(create(name, geometry).prefill(), geometry, [(0, 1), (0, 70), (16, 1), (133, 37)])
+    check(
+        create(name, geometry, fast_paths).prefill(),
+        geometry,
+        [(0, 1), (0, 70), (16, 1), (133, 37)],
+    )
 
 
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
-def test_decode(name, dtype, heads, device):
+def test_decode(name, dtype, heads, device, fast_paths):
     geometry = geometry_of(heads, dtype, device)
-    check(create(name, geometry).decode(), geometry, [(0, 1), (16, 1), (300, 1)])
+    check(create(name, geometry, fast_paths).decode(), geometry, [(0, 1), (16, 1), (300, 1)])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["flashdecoding", "flashinfer"])
 @pytest.mark.parametrize("rows", [1, 40, 300])
-def test_decode_at_every_degree_of_splitting(name, rows, device):
+def test_decode_at_every_degree_of_splitting(name, rows, device, fast_paths):
     geometry = geometry_of(HEADS[0], torch.bfloat16, device)
-    check(create(name, geometry).decode(), geometry, [(1000 - 3 * i, 1) for i in range(rows)])
+    check(
+        create(name, geometry, fast_paths).decode(),
+        geometry,
+        [(1000 - 3 * i, 1) for i in range(rows)],
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", HEADS[:2])
+def test_long_chunks_on_the_fast_paths(heads, device, fast_paths):
+    """On Hopper these go to fa3."""
+    geometry = geometry_of(heads, torch.bfloat16, device)
+    prefill = choose_backend(geometry, "flashinfer", fast_paths)[0].prefill()
+    check(prefill, geometry, [(0, 901), (37, 1), (133, 517), (640, 131)])
 
 
 def test_a_cpu_gets_paged_and_cannot_be_forced_to_a_gpu_back_end():

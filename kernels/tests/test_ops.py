@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider_kernels.ops import HeadNorm, reference
+from outrider_kernels.ops import HeadNorm, RmsNorm, reference
 
 fused = pytest.importorskip("outrider_kernels.ops.fused")
+cuda = pytest.importorskip("outrider_kernels.ops.cuda")
 
 pytestmark = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
@@ -53,3 +54,53 @@ def test_rotate_and_cache(randn, device, query_heads, kv_heads, head_dim, rotary
 
     assert_rounded_from(fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm), exact)
     assert_rounded_from(cache, exact_cache)
+
+
+ROWS = [1, 3, 17]
+# Outputs and inputs: odd ones, then on a GPU each size that has tiles of its own.
+SHAPES = [(37, 75), (9, 2309)] + [
+    pytest.param(*shape, marks=pytest.mark.gpu)
+    for shape in [(1024, 2048), (3072, 1024), (4099, 4096), (14336, 4096), (4096, 14336)]
+]
+
+
+def assert_product_close(actual, exact, dtype):
+    """Outputs are about 1 in size, and one of the operands may have been rounded."""
+    tolerance = max(4 * torch.finfo(dtype).eps, 2e-5)
+    assert_close(actual.float(), exact, rtol=tolerance, atol=tolerance)
+
+
+def before_nan(tensor):
+    """A copy that NaN follows in memory, for a kernel that reads past its end to find."""
+    padded = torch.cat([tensor.flatten(), tensor.new_full((8192,), torch.nan)])
+    return padded[: tensor.numel()].view_as(tensor)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_project(randn, dtype, fast_paths, rows, outputs, inputs, gated):
+    x, weight = before_nan(randn(rows, inputs) * 3), randn(outputs * (1 + gated), inputs)
+    weight, bias = before_nan(weight / (2 * inputs**0.5)), before_nan(randn(len(weight)) / 2)
+    norm = RmsNorm(before_nan(randn(inputs)), 1e-2)
+    exact = reference.project(x.float(), norm, weight.float(), bias.float(), gated=gated)
+    actual = cuda.CudaOps(fast_paths).project(x, norm, weight, bias, gated=gated)
+    assert_product_close(actual, exact, dtype)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
+@pytest.mark.parametrize("rows", ROWS)
+def test_project_onto(randn, dtype, fast_paths, rows, outputs, inputs):
+    x, weight = before_nan(randn(rows, inputs)), before_nan(randn(outputs, inputs) / inputs**0.5)
+    residual = randn(rows + 1, outputs)
+    exact = residual.float().clone()
+    reference.project_onto(exact[:rows], x.float(), weight.float(), None, 0.6)
+    cuda.CudaOps(fast_paths).project_onto(residual[:rows], x, weight, None, 0.6)
+    assert_product_close(residual, exact, dtype)
+
+
+@pytest.mark.parametrize("rows", ROWS)
+def test_logits_are_not_rounded(randn, fast_paths, rows):
+    x, weight = randn(rows, 96), randn(131, 96)
+    logits = cuda.CudaOps(fast_paths).logits(x, None, weight)
+    assert_close(logits, x.float() @ weight.float().T, rtol=1e-5, atol=1e-4)

@@ -6,7 +6,7 @@ from outrider_kernels.sampling import Draw, noise_key, reference
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from outrider_kernels.sampling import fused  # noqa: E402
+from outrider_kernels.sampling import fused, search  # noqa: E402
 
 both = pytest.mark.parametrize("sample", [reference.sample, fused.sample], ids=["torch", "triton"])
 
@@ -78,3 +78,22 @@ def test_frequencies_fit_the_distribution(varying):
     counts = reference.sample(logits.expand(draws, -1), draw)[0].bincount(minlength=16)
     expected = (logits / 0.7).softmax(0) * draws
     assert ((counts - expected) ** 2 / expected).sum() < 37.7  # chi-squared, 15 df, p = 0.001
+
+
+@pytest.mark.parametrize("vocab_size", [509, 9001, pytest.param(128_256, marks=pytest.mark.gpu)])
+def test_the_search_finds_the_cutoff_that_a_sort_does(device, vocab_size):
+    """The weights are whole numbers, so their sums are exact in any order."""
+    torch.manual_seed(0)
+    merits = torch.randn(7, vocab_size) * 3
+    merits[1] = merits[1].round() + 0.0  # ties
+    merits[2, 5:] = -torch.inf
+    merits[3] -= 100
+    weights = torch.randint(1, 9, merits.shape) * merits.isfinite().float()
+    limits = weights.sum(1, keepdim=True) * torch.tensor([[0.5, 0.3, 0.99, 0.9, 1e-9, 0, 1]]).T
+    found = search.cutoff(merits.to(device), weights.to(device), limits.to(device))
+    assert torch.equal(found.cpu(), reference.cutoff(merits, weights, limits))
+
+
+def test_a_limit_that_is_never_reached_cuts_nothing_off(device):
+    merits, limit = torch.randn(1, 50, device=device), torch.ones(1, 1, device=device)
+    assert search.cutoff(merits, torch.full_like(merits, 0.01), limit) <= merits.min()

@@ -88,12 +88,38 @@ class PrepareGrammarResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WarmupResponse(_message.Message):
-    __slots__ = ("page_counts", "max_prefill_tokens")
+    __slots__ = ("page_counts", "max_prefill_tokens", "costs")
     PAGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
     page_counts: _containers.RepeatedScalarFieldContainer[int]
     max_prefill_tokens: int
-    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ...) -> None: ...
+    costs: StepCosts
+    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
+
+class StepCosts(_message.Message):
+    __slots__ = ("pass_seconds", "decode_key_seconds", "prefill_token_seconds", "prefill_key_seconds")
+    PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    pass_seconds: float
+    decode_key_seconds: float
+    prefill_token_seconds: float
+    prefill_key_seconds: float
+    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ...) -> None: ...
+
+class ProfileRequest(_message.Message):
+    __slots__ = ("seconds",)
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    def __init__(self, seconds: _Optional[float] = ...) -> None: ...
+
+class ProfileResponse(_message.Message):
+    __slots__ = ("path",)
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("epoch", "id", "released_rows", "new_rows", "new_pages", "prefill", "decode")
@@ -217,10 +243,22 @@ class Prefill(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Decode(_message.Message):
-    __slots__ = ("rows",)
+    __slots__ = ("rows", "repeats", "shared_prefixes")
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[_Iterable[int]] = ...) -> None: ...
+    repeats: int
+    shared_prefixes: _containers.RepeatedCompositeFieldContainer[SharedPrefix]
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., repeats: _Optional[int] = ..., shared_prefixes: _Optional[_Iterable[_Union[SharedPrefix, _Mapping]]] = ...) -> None: ...
+
+class SharedPrefix(_message.Message):
+    __slots__ = ("places", "page_count")
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedScalarFieldContainer[int]
+    page_count: int
+    def __init__(self, places: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes")

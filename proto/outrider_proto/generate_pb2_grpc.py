@@ -49,6 +49,11 @@ class ShardStub:
                 request_serializer=outrider__proto_dot_generate__pb2.PrepareGrammarRequest.SerializeToString,
                 response_deserializer=outrider__proto_dot_generate__pb2.PrepareGrammarResponse.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_unary(
+                '/outrider.v1.Shard/Profile',
+                request_serializer=outrider__proto_dot_generate__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=outrider__proto_dot_generate__pb2.ProfileResponse.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/outrider.v1.Shard/Run',
                 request_serializer=outrider__proto_dot_generate__pb2.Step.SerializeToString,
@@ -81,6 +86,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Records the steps of the next seconds with torch's profiler, and writes the trace to a file.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """Runs steps in the order sent, and answers each with one result in that order.
         """
@@ -105,6 +117,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.PrepareGrammar,
                     request_deserializer=outrider__proto_dot_generate__pb2.PrepareGrammarRequest.FromString,
                     response_serializer=outrider__proto_dot_generate__pb2.PrepareGrammarResponse.SerializeToString,
+            ),
+            'Profile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=outrider__proto_dot_generate__pb2.ProfileRequest.FromString,
+                    response_serializer=outrider__proto_dot_generate__pb2.ProfileResponse.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -193,6 +210,33 @@ class Shard:
             '/outrider.v1.Shard/PrepareGrammar',
             outrider__proto_dot_generate__pb2.PrepareGrammarRequest.SerializeToString,
             outrider__proto_dot_generate__pb2.PrepareGrammarResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Shard/Profile',
+            outrider__proto_dot_generate__pb2.ProfileRequest.SerializeToString,
+            outrider__proto_dot_generate__pb2.ProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

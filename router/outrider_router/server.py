@@ -54,13 +54,14 @@ async def serve(
         PagePool(got.page_counts[0], page_tokens, prefix_caching=settings.prefix_caching),
         max_rows=asked.max_rows,
         max_prefill_tokens=got.max_prefill_tokens,
+        costs=got.costs if got.HasField("costs") else None,
         epoch=info.epoch + 1,
     )
     engine = Engine(scheduler, shards)
     grammars = GrammarChecker(vocabulary, shards.prepare_grammar)
     generator = Generator(engine, tokenizer, grammars, limits, settings.validation_workers)
     served = Served(model_id, _compute_type(info), generator, tokenizer, template, settings, limits)
-    app = create_app(served, describe(model_id, model_sha, settings, limits, info))
+    app = create_app(served, describe(model_id, model_sha, settings, limits, info), shards.profile)
     try:
         await serve_http(listener, app, engine, served)
     finally:

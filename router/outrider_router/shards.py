@@ -8,7 +8,7 @@ import grpc
 
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
-from outrider_router.errors import StartupError
+from outrider_router.errors import InvalidRequestError, StartupError, UnavailableError
 
 _Response = TypeVar("_Response")
 
@@ -59,6 +59,15 @@ class Shards:
         # It only saves a step some time. If a shard is lost, its stream will tell.
         calls = (stub.PrepareGrammar(request) for stub in self._stubs)
         await asyncio.gather(*calls, return_exceptions=True)
+
+    async def profile(self, seconds: float) -> list[str]:
+        """The path of each shard's trace."""
+        calls = [stub.Profile(pb.ProfileRequest(seconds=seconds)) for stub in self._stubs]
+        try:
+            return [response.path for response in await asyncio.gather(*calls)]
+        except grpc.aio.AioRpcError as error:
+            refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+            raise (InvalidRequestError if refused else UnavailableError)(error.details()) from error
 
     def send(self, step: pb.Step) -> None:
         for outbox in self._outboxes:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import click
 
 from outrider_shard.options import OPTIONS, Settings
+from outrider_shard.phases import phase
 
 
 @click.command(params=list(chain(*OPTIONS.values())), context_settings={"show_default": True})
@@ -26,9 +29,14 @@ def main(
     logging.basicConfig(format=f"%(asctime)s %(levelname)s shard {rank}: %(message)s")
     logging.getLogger("outrider_shard").setLevel(os.environ.get("OUTRIDER_LOG_LEVEL", "INFO"))
 
-    from outrider_shard.server import serve  # --help should not wait for torch
+    # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
+    # profiler to the one that imported it.
+    launch_thread = ThreadPoolExecutor(1, "launch")
+    with phase("importing"):  # not before now: --help should not wait for torch
+        launch_thread.submit(import_module, "torch").result()
+        from outrider_shard.server import serve
 
-    serve(folder, Settings(**options), socket, rank, world_size, rendezvous)
+    serve(folder, Settings(**options), launch_thread, socket, rank, world_size, rendezvous)
 
 
 if __name__ == "__main__":

@@ -5,15 +5,22 @@ import torch
 from outrider_shard.errors import StartupError
 
 
-def claim_device(rank: int, world_size: int) -> torch.device:
+def claim_device(rank: int, world_size: int, collectives: str | None = None) -> torch.device:
     """Choose this rank's device and make it the calling thread's."""
     if not torch.cuda.is_available():
+        if collectives == "nccl":
+            raise StartupError("--collectives nccl needs GPUs, and torch sees none")
         torch.set_num_threads(max(torch.get_num_threads() // world_size, 1))
         return torch.device("cpu")
-    if world_size > (gpus := torch.cuda.device_count()):
+    gpus = torch.cuda.device_count()
+    if world_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
         raise StartupError(f"{world_size} shards need {world_size} GPUs, and torch sees {gpus}")
-    torch.cuda.set_device(rank)
-    return torch.device("cuda", rank)
+    torch.cuda.set_device(rank % gpus)
+    return torch.device("cuda", rank % gpus)
+
+
+def ranks_per_gpu(world_size: int) -> int:
+    return -(-world_size // torch.cuda.device_count())
 
 
 def choose_dtype(asked: str | None, stored: str | None, device: torch.device) -> torch.dtype:
@@ -22,7 +29,7 @@ def choose_dtype(asked: str | None, stored: str | None, device: torch.device) ->
         dtype: torch.dtype = getattr(torch, asked)
         return dtype
     if device.type == "cuda":
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
         return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
     # Emulated bfloat16 is several times slower than float32.
     features = torch.cpu.get_capabilities()

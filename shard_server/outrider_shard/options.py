@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from outrider_kernels.fast_paths import FastPath
+
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
 
 
@@ -16,6 +18,9 @@ class Settings:
     attention: str | None = None
     cuda_graphs: tuple[int, ...] | None = None
     cuda_memory_fraction: float = 1.0
+    disable_fast_paths: tuple[FastPath, ...] = ()
+    collectives: str | None = None
+    profile_dir: Path | None = None
 
 
 def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -25,6 +30,15 @@ def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
     if not all(item.isdecimal() for item in items):
         raise ValueError(f"{text!r} is not a list of batch sizes, such as 1,2,4")
     return tuple(map(int, items))
+
+
+def _parse_fast_paths(text: str | tuple[FastPath, ...]) -> tuple[FastPath, ...]:
+    if isinstance(text, tuple):
+        return text
+    names = {name.strip() for name in text.split(",")} - {""}
+    if unknown := names - {"all", *FastPath}:
+        raise ValueError(f"{min(unknown)!r} is not one of all, {', '.join(FastPath)}")
+    return tuple(path for path in FastPath if names & {"all", path})
 
 
 _MODEL = [
@@ -72,5 +86,28 @@ _DEVICE = [
         default=Settings.cuda_memory_fraction,
         help="Share of each GPU's memory that the server may use.",
     ),
+    click.Option(
+        ["--disable-fast-paths"],
+        envvar="DISABLE_FAST_PATHS",
+        type=_parse_fast_paths,
+        default="",
+        metavar="NAMES",
+        help=f"Use a GPU's fallbacks in place of some of {', '.join(FastPath)}; or of all.",
+    ),
+    click.Option(
+        ["--collectives"],
+        envvar="COLLECTIVES",
+        type=click.Choice(["nccl", "gloo"]),
+        help="How shards exchange tensors. gloo is slow on GPUs, but lets shards share one. "
+        "[default: nccl on GPUs]",
+    ),
 ]
-OPTIONS = {"Model": _MODEL, "Device": _DEVICE}  # by their topic in --help
+_OTHER = [
+    click.Option(
+        ["--profile-dir"],
+        envvar="PROFILE_DIR",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Allow POST /profile, which writes torch profiler traces to this folder.",
+    ),
+]
+OPTIONS = {"Model": _MODEL, "Device": _DEVICE, "Other": _OTHER}  # by their topic in --help

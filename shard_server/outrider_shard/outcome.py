@@ -19,6 +19,7 @@ class Outcome:
         self.result = pb.StepResult()
         self._device = device
         self._fillers: list[Callable[[], None]] = []
+        self._drawn: list[Tensor] = []
         self._end: Mark | None = None
 
     def when_done(self, fill: Callable[..., None], *tensors: Tensor) -> None:
@@ -26,18 +27,25 @@ class Outcome:
         copies = [download(tensor) for tensor in tensors]
         self._fillers.append(lambda: fill(*(copy.tolist() for copy in copies)))
 
-    def add_tokens(self, token_ids: Tensor, logprobs: Tensor) -> None:
-        self.when_done(self.result.token_ids.extend, token_ids)
-        self.when_done(self.result.logprobs.extend, logprobs)
+    def add_tokens(self, drawn: Tensor) -> None:
+        """One more token for each row that samples, as `Sampler.draw` gives them."""
+        self._drawn.append(download(drawn))
 
     def seal(self, samples: npt.NDArray[np.bool_]) -> Self:
-        self.result.token_counts.extend(samples.astype(int).tolist())
+        self.result.token_counts.extend((samples * len(self._drawn)).tolist())
         self._end = Mark(self._device)
         return self
 
     def wait(self) -> pb.StepResult:
         assert self._end is not None
         self._end.wait()
+        if self._drawn:
+            token_ids, logprobs = (
+                np.stack([part.numpy() for part in self._drawn], 1).reshape(-1, 2).T
+            )
+            self.result.token_ids.extend(token_ids.astype(np.int64).tolist())
+            self.result.logprobs.extend(logprobs.tolist())
+            self._drawn.clear()
         while self._fillers:  # emptied, since they refer to this object
             self._fillers.pop(0)()
         return self.result

@@ -18,13 +18,20 @@ class Ranks:
     control: dist.ProcessGroup | None = None  # on the host, so it never waits for the device
 
     @classmethod
-    def join(cls, rank: int, size: int, rendezvous: str, device: torch.device) -> "Ranks":
+    def join(
+        cls, rank: int, size: int, rendezvous: str, device: torch.device, backend: str | None = None
+    ) -> "Ranks":
         if size == 1:
             return cls()
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         dist.init_process_group(backend, rendezvous, rank=rank, world_size=size)
         # `agree` may have to wait until the next router's first request.
         return cls(rank, size, dist.new_group(backend="gloo", timeout=timedelta(days=365)))
+
+    @property
+    def supports_graphs(self) -> bool:
+        """gloo passes through the host, which a CUDA graph cannot."""
+        return self.size == 1 or dist.get_backend() == "nccl"
 
     def share(self, count: int) -> range:
         """This rank's part of `count` items. Parts differ in size by at most one."""

@@ -1,17 +1,47 @@
 """What the shard knows of each running request, by row."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Sequences
+from outrider_kernels.attention import Sequences, SharedPrefix
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.context import Tokens
-from outrider_shard.models.loading import PAGE_TOKENS
+from outrider_shard.layers.context import PAGE_TOKENS, Tokens
 
 Ints = npt.NDArray[np.int64]
+
+
+LAST_SAMPLED = -1  # stands for a token id that only the device knows
+
+
+@dataclass(frozen=True)
+class Work:
+    """One forward pass. Its tokens are the decoding rows' first, then the prompts' chunks."""
+
+    decoding: Ints
+    shared: Sequence[SharedPrefix]
+    prefilling: Ints
+    chunk_counts: Ints
+    chunk_ids: Ints
+    # These are in the order of the step's result: the prefilling rows, then the decoding ones.
+    rows: Ints
+    counts: Ints
+    samples: npt.NDArray[np.bool_]
+
+    @property
+    def token_count(self) -> int:
+        return len(self.decoding) + len(self.chunk_ids)
+
+    @property
+    def last_tokens(self) -> Ints:
+        """For each of `rows`, the index of its last token."""
+        decoding = len(self.decoding)
+        return np.concatenate([decoding + self.chunk_counts.cumsum() - 1, np.arange(decoding)])
 
 
 class RowTable:
@@ -57,30 +87,63 @@ class RowTable:
                 rows_on_device, indices, pages = self.upload(*columns)
                 self._page_table[rows_on_device, indices] = pages.int()
 
-    def take_chunks(self, rows: Ints, counts: Ints) -> tuple[Tokens, npt.NDArray[np.bool_]]:
-        """The rows' next tokens to prefill, and which rows then have none left."""
-        chunks = []
-        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
-            if not 0 < count <= len(self._uncomputed[row]):
-                raise ValueError(f"row {row} does not have {count} tokens left to prefill")
-            chunks.append(self._uncomputed[row][:count])
-            self._uncomputed[row] = self._uncomputed[row][count:]
-        ends = np.array([len(self._uncomputed[row]) == 0 for row in rows.tolist()])
-        shifts = self.computed_on_host[rows] - (counts.cumsum() - counts)
-        ids, positions, token_rows = self.upload(
-            np.concatenate(chunks),
-            np.arange(counts.sum()) + shifts.repeat(counts),
-            rows.repeat(counts),
+    def take_work(self, step: pb.Step) -> Work:
+        """Call it once a step: the chunks' tokens are handed over."""
+        prefilling, chunk_counts, decoding = (
+            np.array(column, np.int64)
+            for column in (step.prefill.rows, step.prefill.token_counts, step.decode.rows)
         )
-        return Tokens(ids, positions, self._slots(token_rows, positions)), ends
+        if len(prefilling) and step.decode.repeats:
+            raise ValueError("a step with a prefill cannot repeat")
+        rows = np.concatenate([prefilling, decoding])
+        counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
+        samples = np.ones(len(rows), bool)
+        chunks = [np.empty(0, np.int64)]
+        for place, row in enumerate(prefilling.tolist()):
+            count, left = chunk_counts[place], self._uncomputed[row]
+            if not 0 < count <= len(left):
+                raise ValueError(f"row {row} does not have {count} tokens left to prefill")
+            chunks.append(left[:count])
+            self._uncomputed[row] = left[count:]
+            samples[place] = count == len(left)
+        shared = [
+            SharedPrefix(np.array(prefix.places, np.int64), prefix.page_count * PAGE_TOKENS)
+            for prefix in step.decode.shared_prefixes
+        ]
+        chunk_ids = np.concatenate(chunks)
+        return Work(decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples)
+
+    def describe_tokens(self, work: Work, size: int) -> Ints:
+        """[3, size]: the ids, positions and rows for `tokens`, and then padding."""
+        decoding, counts = work.decoding, work.chunk_counts
+        shifts = self.computed_on_host[work.prefilling] - (counts.cumsum() - counts)
+        described = np.empty((3, size), np.int64)
+        described.T[:] = (0, 0, self.padding_row)
+        described[0, : len(decoding)] = LAST_SAMPLED
+        described[1:, : len(decoding)] = self.computed_on_host[decoding], decoding
+        described[:, len(decoding) : work.token_count] = (
+            work.chunk_ids,
+            np.arange(counts.sum()) + shifts.repeat(counts),
+            work.prefilling.repeat(counts),
+        )
+        return described
+
+    def tokens(self, described: Tensor) -> Tokens:
+        ids, positions, rows = described
+        ids = torch.where(ids == LAST_SAMPLED, self.last_tokens[rows], ids)
+        return Tokens(ids, positions, rows, self._page_table)
 
     def last_sampled(self, rows: Tensor) -> Tokens:
-        """The tokens to decode. This reads only the device, so a graph can capture it."""
-        positions = self.computed_tokens[rows]
-        return Tokens(self.last_tokens[rows], positions, self._slots(rows, positions))
+        """The tokens to decode, with nothing from the host."""
+        return Tokens(self.last_tokens[rows], self.computed_tokens[rows], rows, self._page_table)
 
     def sequences(
-        self, rows: Ints, counts: Ints, rows_on_device: Tensor, query_starts: Tensor
+        self,
+        rows: Ints,
+        counts: Ints,
+        rows_on_device: Tensor,
+        query_starts: Tensor,
+        shared: Sequence[SharedPrefix] = (),
     ) -> Sequences:
         return Sequences(
             page_table=self._page_table,
@@ -89,17 +152,13 @@ class RowTable:
             query_starts=query_starts,
             query_counts=counts,
             kv_counts=self.computed_on_host[rows] + counts,
+            shared=shared,
         )
 
     def advance(self, rows: Ints, counts: Ints) -> None:
         self.computed_on_host[rows] += counts
-        rows_on_device, counts_on_device = self.upload(rows, counts)
-        self.computed_tokens.index_add_(0, rows_on_device, counts_on_device)
+        self.computed_tokens.index_add_(0, *self.upload(rows, counts))
 
     def upload(self, *columns: Ints) -> tuple[Tensor, ...]:
         """Send arrays of one length in one copy."""
         return upload(np.stack(columns), self._device).unbind()
-
-    def _slots(self, rows: Tensor, positions: Tensor) -> Tensor:
-        pages = self._page_table[rows, positions // PAGE_TOKENS]
-        return torch.add(positions % PAGE_TOKENS, pages, alpha=PAGE_TOKENS)

@@ -9,11 +9,13 @@ from torch import Tensor
 from outrider_kernels.attention import Attention
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.graphs import DecodeGraphs
-from outrider_shard.layers.context import Batch, Tokens
+from outrider_shard.graphs.capture import Recorder
+from outrider_shard.graphs.decode import DecodeGraphs
+from outrider_shard.graphs.prompts import PromptGraphs
+from outrider_shard.layers.context import Batch
 from outrider_shard.models.loading import Model, pages_for
 from outrider_shard.outcome import Outcome
-from outrider_shard.rows import Ints, RowTable
+from outrider_shard.rows import RowTable, Work
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.sampling.prompt_scores import PromptScorer
 from outrider_shard.sampling.sampler import Sampler
@@ -30,6 +32,7 @@ class Runner:
         max_rows: int,
         max_total_tokens: int,
         graph_rows: Iterable[int] = (),
+        graph_tokens: Iterable[int] = (),
         grammars: Grammars | None = None,
     ) -> None:
         self._model = model
@@ -39,11 +42,13 @@ class Runner:
         ]
         self._table = RowTable(max_rows, pages_for(max_total_tokens), page_count, model.device)
         self.grammars = grammars
-        self._sampler = Sampler(self._table, max_total_tokens, grammars, model.device)
+        self._sampler = Sampler(self._table, max_total_tokens, grammars, model.ranks, model.device)
         self._scorer = PromptScorer(model.decoder.head, model.device)
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()
-        self._graphs = DecodeGraphs(model, self._table, self.caches, graph_rows)
+        parts = (model, self._table, self.caches, Recorder(model.device))
+        self._prompt_graphs = PromptGraphs(*parts, graph_tokens)
+        self._decode_graphs = DecodeGraphs(*parts, self._sampler, graph_rows)
 
     def reset(self) -> None:
         """Forget every row."""
@@ -55,53 +60,51 @@ class Runner:
         self._table.apply(step)
         self._sampler.apply(step)
         self._scorer.apply(step)
-        chunks = len(step.prefill.rows)
-        rows = np.array([*step.prefill.rows, *step.decode.rows], np.int64)
-        counts = np.ones_like(rows)
-        counts[:chunks] = step.prefill.token_counts
-        samples = np.ones(len(rows), bool)
+        work = self._table.take_work(step)
         outcome = Outcome(self._model.device)
+        for _ in range(1 + step.decode.repeats if len(work.rows) else 0):
+            self._sampler.before_forward()
+            if not self._decode_graphs.fit(work):
+                self._sample(work, self._forward(step.prefill, work, outcome), outcome)
+            elif self._sampler.only_draws(work.rows):
+                outcome.add_tokens(self._decode_graphs.forward_and_draw(work))
+            else:
+                self._sample(work, self._decode_graphs.forward(work), outcome)
+        return outcome.seal(work.samples)
 
-        if chunks:
-            prompts, samples[:chunks] = self._table.take_chunks(rows[:chunks], counts[:chunks])
-            hidden = self._forward(rows, counts, chunks, prompts)
-            self._scorer.score(step.prefill, hidden, outcome)
-        elif 0 < len(rows) <= self._graphs.max_rows:
-            hidden = self._graphs(rows)
+    def _forward(self, prefill: pb.Prefill, work: Work, outcome: Outcome) -> Tensor:
+        """Advances the rows, and returns the hidden state of each one's last token."""
+        last_tokens = upload(work.last_tokens, self._model.device)
+        if self._prompt_graphs.fit(work):
+            every = self._prompt_graphs.forward(work)
+        elif self._scorer.scores_any(prefill):
+            every = self._without_graph(work, None)
         else:
-            hidden = self._forward(rows, counts, 0, None)
-        self._table.advance(rows, counts)
+            return self._without_graph(work, last_tokens)
+        self._scorer.score(prefill, every[len(work.decoding) :], outcome)
+        return every[last_tokens]
 
-        if samples.any():
-            (places,) = samples.nonzero()
-            sampled_rows, ends = self._table.upload(rows[places], counts.cumsum()[places] - 1)
-            logits = self._model.decoder.head(hidden[ends])
-            positions = self._table.computed_tokens[sampled_rows]
-            token_ids, logprobs = self._sampler(logits, rows[places], places, positions, outcome)
-            self._table.last_tokens[sampled_rows] = self._model.ranks.broadcast(token_ids)
-            self._sampler.record(sampled_rows, positions, token_ids)
-            outcome.add_tokens(token_ids, logprobs)
-        return outcome.seal(samples)
-
-    def _forward(self, rows: Ints, counts: Ints, chunks: int, prompts: Tokens | None) -> Tensor:
-        """One pass over the first `chunks` rows' `prompts`, and the other rows' last tokens."""
-        parts: list[Tokens] = []
+    def _without_graph(self, work: Work, wanted: Tensor | None) -> Tensor:
+        table, device, decoding = self._table, self._model.device, len(work.decoding)
         attentions: list[tuple[slice, Attention]] = []
-        prompt_tokens = int(counts[:chunks].sum())
-        if prompts is not None:
-            self._plan(self._prefill, rows[:chunks], counts[:chunks])
-            parts.append(prompts)
-            attentions.append((slice(prompt_tokens), self._prefill))
-        if len(rows) > chunks:
-            decoding = self._plan(self._decode, rows[chunks:], counts[chunks:])
-            parts.append(self._table.last_sampled(decoding))
-            attentions.append((slice(prompt_tokens, None), self._decode))
-        tokens = Tokens(*map(torch.cat, zip(*parts, strict=True)))
-        return self._model.decoder(Batch(tokens, attentions), self.caches)
+        for span, attention, rows, counts, shared in (
+            (slice(decoding), self._decode, work.decoding, np.ones(decoding, int), work.shared),
+            (slice(decoding, None), self._prefill, work.prefilling, work.chunk_counts, ()),
+        ):
+            if len(rows):
+                starts = upload(np.concatenate([[0], counts.cumsum()]), device)
+                attention.plan(table.sequences(rows, counts, upload(rows, device), starts, shared))
+                attentions.append((span, attention))
+        tokens = table.tokens(upload(table.describe_tokens(work, work.token_count), device))
+        hidden = self._model.decoder(Batch(tokens, attentions, wanted), self.caches)
+        table.advance(work.rows, work.counts)
+        return hidden
 
-    def _plan(self, attention: Attention, rows: Ints, counts: Ints) -> Tensor:
-        """Returns the rows, on the device."""
-        rows_on_device = upload(rows, self._model.device)
-        starts = upload(np.concatenate([[0], counts.cumsum()]), self._model.device)
-        attention.plan(self._table.sequences(rows, counts, rows_on_device, starts))
-        return rows_on_device
+    def _sample(self, work: Work, hidden: Tensor, outcome: Outcome) -> None:
+        (places,) = work.samples.nonzero()
+        if len(places) == 0:
+            return
+        if len(places) < len(hidden):
+            hidden = hidden[upload(places, self._model.device)]
+        logits = self._model.decoder.head(hidden)
+        outcome.add_tokens(self._sampler(logits, work.rows[places], places, outcome))

@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -15,6 +15,7 @@ from outrider_shard.device import claim_device
 from outrider_shard.errors import StartupError
 from outrider_shard.models.loading import Model, load_model
 from outrider_shard.options import Settings
+from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
 from outrider_shard.service import ShardService
 
@@ -22,17 +23,21 @@ _MAX_DRAIN_SECONDS = 3600
 
 
 def serve(
-    folder: Path, settings: Settings, socket: str, rank: int, world_size: int, rendezvous: str
+    folder: Path,
+    settings: Settings,
+    launch_thread: Executor,
+    socket: str,
+    rank: int,
+    world_size: int,
+    rendezvous: str,
 ) -> None:
     def load() -> Model:
         torch.set_grad_enabled(False)
-        device = claim_device(rank, world_size)
-        return load_model(
-            folder, settings, Ranks.join(rank, world_size, rendezvous, device), device
-        )
+        with phase("claiming the device"):
+            device = claim_device(rank, world_size, settings.collectives)
+            ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
+        return load_model(folder, settings, ranks, device)
 
-    # The current device, cuBLAS handles and OpenMP teams all belong to a thread.
-    launch_thread = ThreadPoolExecutor(1, "launch")
     service = ShardService(launch_thread.submit(load).result(), settings, launch_thread)
 
     server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)])

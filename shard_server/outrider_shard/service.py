@@ -16,8 +16,10 @@ import torch
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
 from outrider_shard.errors import StartupError
-from outrider_shard.models.loading import PAGE_TOKENS, Model
+from outrider_shard.layers.context import PAGE_TOKENS
+from outrider_shard.models.loading import Model
 from outrider_shard.options import Settings
+from outrider_shard.profiler import ProfileError, Profiler
 from outrider_shard.runner import Runner
 from outrider_shard.warmup import warm_up
 
@@ -34,6 +36,7 @@ class ShardService(ShardServicer):
         self._model = model
         self._settings = settings
         self._launch_thread = launch_thread
+        self._profiler = Profiler(settings.profile_dir, model.ranks.rank, launch_thread)
         self._runner: Runner | None = None
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
         self._highest_epoch_read = 0  # the launch thread may be waiting with a step of it
@@ -74,6 +77,14 @@ class ShardService(ShardServicer):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "not warmed up for grammars")
         self._runner.grammars.compiled(request.grammar)
         return pb.PrepareGrammarResponse()
+
+    def Profile(
+        self, request: pb.ProfileRequest, context: grpc.ServicerContext
+    ) -> pb.ProfileResponse:
+        try:
+            return pb.ProfileResponse(path=str(self._profiler.record(request.seconds)))
+        except ProfileError as error:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     def Run(
         self, steps: Iterator[pb.Step], context: grpc.ServicerContext

@@ -2,31 +2,31 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
+from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.device import ranks_per_gpu
 from outrider_shard.errors import StartupError
+from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.memory import gpu_spare_bytes, host_spare_bytes
-from outrider_shard.models.loading import PAGE_TOKENS, Model, pages_for
+from outrider_shard.models.loading import Model, pages_for
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
+from outrider_shard.phases import phase
 from outrider_shard.runner import Runner
 from outrider_shard.sampling.grammar import Grammars
+from outrider_shard.trials import measure_costs, run_costly
 
-# Enough to keep the device efficient; more only lengthens the pause that running streams see.
+# Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
 _MODEST_HOST_POOL_BYTES = 2 << 30
-_COSTLY_SAMPLING = pb.Sampling(
-    temperature=1,
-    top_p=0.5,
-    typical_p=0.5,
-    presence_penalty=1,
-    dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
-    top_logprobs=1,
-)
+_GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
+_ROWS_WITH_OWN_KERNELS = (1, 2, 3, 17, 33, 65, 129)
 
 log = logging.getLogger(__name__)
 
@@ -34,36 +34,82 @@ log = logging.getLogger(__name__)
 def warm_up(
     model: Model, settings: Settings, asked: pb.WarmupRequest
 ) -> tuple[Runner, pb.WarmupResponse]:
+    with _no_compiles_afterwards(model):
+        return _warm_up(model, settings, asked)
+
+
+def _warm_up(
+    model: Model, settings: Settings, asked: pb.WarmupRequest
+) -> tuple[Runner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
     prefill_tokens = asked.max_prefill_tokens or (
         _GPU_PREFILL_TOKENS if on_gpu else _CPU_PREFILL_TOKENS
     )
     graph_rows = _graph_rows(model, settings, asked.max_rows)
+    graph_tokens = (
+        _GRAPH_TOKENS if graph_rows and FastPath.PROMPT_GRAPHS in model.fast_paths else ()
+    )
+    with phase("preparing grammars"):
+        grammars = _grammars(asked)
     try:
-        page_count = _count_pages(model, settings, asked, prefill_tokens)
-        runner = Runner(
-            model,
-            page_count=page_count,
-            max_rows=asked.max_rows,
-            max_total_tokens=asked.max_total_tokens,
-            graph_rows=graph_rows,
-            grammars=_grammars(asked),
-        )
-        for step in (_trial_step([1], 0), _trial_step([], 1)):
-            runner.launch(step).wait()
-            runner.reset()
+        with phase("compiling kernels"):
+            _compile_kernels(model, asked)
+        with phase("sizing the KV pool"):
+            page_count = _count_pages(model, settings, asked, prefill_tokens)
+        with phase("capturing graphs"):
+            runner = Runner(
+                model,
+                page_count=page_count,
+                max_rows=asked.max_rows,
+                max_total_tokens=asked.max_total_tokens,
+                graph_rows=graph_rows,
+                graph_tokens=graph_tokens,
+                grammars=grammars,
+            )
+        with phase("timing steps"):
+            costs = measure_costs(runner, asked, page_count, prefill_tokens) if on_gpu else None
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
             "--max-concurrent-requests"
         ) from None
     log.info(
-        "KV pool: %d tokens (%.1f GiB); CUDA graphs: %d",
+        "KV pool: %d tokens (%.1f GiB); CUDA graphs: %d to decode, %d for prompts",
         page_count * PAGE_TOKENS,
         page_count * _page_bytes(model) / 2**30,
         len(graph_rows),
+        len(graph_tokens),
     )
-    return runner, pb.WarmupResponse(page_counts=[page_count], max_prefill_tokens=prefill_tokens)
+    log.debug("step costs: %s", " ".join(str(costs).split()))
+    response = pb.WarmupResponse(
+        page_counts=[page_count], max_prefill_tokens=prefill_tokens, costs=costs
+    )
+    return runner, response
+
+
+def _compile_kernels(model: Model, asked: pb.WarmupRequest) -> None:
+    runner = _bare_runner(model, asked)
+    sizes = _ROWS_WITH_OWN_KERNELS if model.device.type == "cuda" else (1,)
+    for rows in sorted({min(rows, asked.max_rows) for rows in sizes}):
+        run_costly(runner, [], rows)
+    run_costly(runner, [1], min(asked.max_rows - 1, 1))
+
+
+@contextmanager
+def _no_compiles_afterwards(model: Model) -> Iterator[None]:
+    if model.device.type != "cuda":
+        yield
+        return
+    from outrider_kernels.compiles import on_first_use
+
+    on_first_use(None)
+    yield
+    on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
+
+
+def _bare_runner(model: Model, asked: pb.WarmupRequest) -> Runner:
+    longest = asked.max_total_tokens
+    return Runner(model, page_count=0, max_rows=asked.max_rows, max_total_tokens=longest)
 
 
 def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
@@ -71,7 +117,7 @@ def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
 
 
 def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
-    if not model.backend.supports_graphs:
+    if not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
     return {min(size, max_rows) for size in settings.cuda_graphs or DEFAULT_GRAPH_ROWS if size}
 
@@ -86,7 +132,8 @@ def _count_pages(
     page_bytes = _page_bytes(model)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
-        pages = gpu_spare_bytes(settings.cuda_memory_fraction, largest_step) // page_bytes
+        fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.size)
+        pages = gpu_spare_bytes(fraction, largest_step) // page_bytes
     else:
         pages = host_spare_bytes(model.ranks.size) // page_bytes
         if not asked.max_cache_tokens:
@@ -107,24 +154,4 @@ def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int
     longest = asked.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
-    runner = Runner(model, page_count=0, max_rows=asked.max_rows, max_total_tokens=longest)
-    runner.launch(_trial_step(chunks, asked.max_rows - len(chunks))).wait()
-
-
-def _trial_step(chunks: Sequence[int], decoding: int) -> pb.Step:
-    """Its rows are given no pages, so they all use the scratch page."""
-    lengths = [*chunks, *[1] * decoding]
-    return pb.Step(
-        new_rows=[
-            pb.NewRow(
-                row=row,
-                token_ids=[0] * length,
-                prompt_tokens=length,
-                sampling=_COSTLY_SAMPLING,
-                score_prompt=row < len(chunks),
-            )
-            for row, length in enumerate(lengths)
-        ],
-        prefill=pb.Prefill(rows=range(len(chunks)), token_counts=chunks),
-        decode=pb.Decode(rows=range(len(chunks), len(lengths))),
-    )
+    run_costly(_bare_runner(model, asked), chunks, asked.max_rows - len(chunks))

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from driving import Driver
+from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.models.loading import load_model
 from outrider_shard.options import Settings
@@ -15,19 +16,21 @@ from tiny_tokenizers import EOS
 def serve(device):
     """Runs a model in this process, under the real scheduler."""
 
-    def serve(folder, *, page_count=64, max_prefill_tokens=40, **settings):
+    def serve(folder, *, page_count=64, max_prefill_tokens=40, costs=None, **settings):
         model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
         vocabulary = pb.GrammarVocabulary(
             tokenizer_json=(folder / "tokenizer.json").read_text(),
             eos_token_ids=[EOS],
             vocab_size=model.spec.vocab_size,
         )
+        graphs = model.backend.supports_graphs
         runner = Runner(
             model,
             page_count=page_count,
             max_rows=16,
             max_total_tokens=1024,
-            graph_rows=(1, 3, 4) if model.backend.supports_graphs else (),
+            graph_rows=(1, 3, 4) if graphs else (),
+            graph_tokens=(8, 32) if graphs and FastPath.PROMPT_GRAPHS in model.fast_paths else (),
             grammars=Grammars(vocabulary),
         )
         for cache in runner.caches:
@@ -38,6 +41,6 @@ def serve(device):
                 torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
             return runner.launch(step).wait
 
-        return Driver(launch, page_count, max_prefill_tokens=max_prefill_tokens)
+        return Driver(launch, page_count, max_prefill_tokens=max_prefill_tokens, costs=costs)
 
     return serve

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.models.loading import PAGE_TOKENS, load_model
+from outrider_shard.layers.context import PAGE_TOKENS
+from outrider_shard.models.loading import load_model
 from outrider_shard.options import Settings
 from outrider_shard.ranks import Ranks
 from outrider_shard.rows import RowTable

@@ -4,26 +4,40 @@ from outrider_kernels.attention.base import (
     Attention,
     Backend,
     Geometry,
+    RotatingAttention,
     Sequences,
+    SharedPrefix,
     UnavailableError,
 )
+from outrider_kernels.fast_paths import FastPaths
 
-__all__ = ["Attention", "Backend", "Geometry", "Sequences", "UnavailableError", "choose_backend"]
+__all__ = [
+    "Attention",
+    "Backend",
+    "Geometry",
+    "RotatingAttention",
+    "Sequences",
+    "SharedPrefix",
+    "UnavailableError",
+    "choose_backend",
+]
 
 
-def choose_backend(geometry: Geometry, forced: str | None = None) -> tuple[Backend, str]:
+def choose_backend(
+    geometry: Geometry, forced: str | None = None, fast_paths: FastPaths = frozenset()
+) -> tuple[Backend, str]:
     """The back end to use, and the reason. Raises `UnavailableError` only for a forced one."""
     if forced is not None:
-        return _create(forced, geometry), "asked for"
+        return _create(forced, geometry, fast_paths), "asked for"
     if geometry.device.type != "cuda":
-        return _create("paged", geometry), "the default without CUDA"
+        return _create("paged", geometry, fast_paths), "the default without CUDA"
     try:
-        return _create("flashinfer", geometry), "the default on CUDA"
+        return _create("flashinfer", geometry, fast_paths), "the default on CUDA"
     except UnavailableError as error:
-        return _create("flashdecoding", geometry), str(error)
+        return _create("flashdecoding", geometry, fast_paths), str(error)
 
 
-def _create(name: str, geometry: Geometry) -> Backend:
+def _create(name: str, geometry: Geometry, fast_paths: FastPaths) -> Backend:
     if name == "paged":
         from outrider_kernels.attention.paged import PagedBackend
 
@@ -33,9 +47,9 @@ def _create(name: str, geometry: Geometry) -> Backend:
     if name == "flashdecoding":
         from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 
-        return FlashDecodingBackend(geometry)
+        return FlashDecodingBackend(geometry, fast_paths)
     try:
         from outrider_kernels.attention.flashinfer import FlashInferBackend
     except ImportError as error:
         raise UnavailableError(f"flashinfer cannot be imported: {error}") from error
-    return FlashInferBackend(geometry)
+    return FlashInferBackend(geometry, fast_paths)

@@ -1,12 +1,18 @@
 """What every attention back end takes and gives."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+
+from outrider_kernels.ops.reference import HeadNorm
+
+Ints = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,13 @@ class Geometry:
     device: torch.device
 
 
+class SharedPrefix(NamedTuple):
+    """Sequences whose leading pages are the same ones, and all computed."""
+
+    members: Ints  # indices among the sequences
+    token_count: int
+
+
 @dataclass(frozen=True)
 class Sequences:
     """The sequences of one pass. Each one's queries follow the tokens that it has computed."""
@@ -30,8 +43,9 @@ class Sequences:
     rows: Tensor  # [sequences]: indices into the two above
     query_starts: Tensor  # [sequences + 1]
     # On the host, for back ends that plan there. Both are [sequences].
-    query_counts: npt.NDArray[np.int64]
-    kv_counts: npt.NDArray[np.int64]  # computed tokens plus queries
+    query_counts: Ints
+    kv_counts: Ints  # computed tokens plus queries
+    shared: Sequence[SharedPrefix] = ()  # a hint; no sequence is in two
 
 
 class Attention(Protocol):
@@ -47,12 +61,25 @@ class Attention(Protocol):
         """
 
 
+class RotatingAttention(ABC):
+    """An `Attention` that can do the work of `rotate_and_cache` in the same kernel."""
+
+    @abstractmethod
+    def rotate_and_run(
+        self, qkv: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None, cache: Tensor, out: Tensor
+    ) -> None: ...
+
+
 class Backend(Protocol):
     name: ClassVar[str]
     supports_graphs: ClassVar[bool]
 
-    def prefill(self) -> Attention:
-        """For any number of queries a sequence."""
+    def prefill(self, graph_tokens: int | None = None) -> Attention:
+        """For any number of queries a sequence.
+
+        With `graph_tokens`, the most queries in all, `run` can be captured as `decode`'s can.
+        A sequence may then have no query.
+        """
 
     def decode(self, graph_rows: int | None = None) -> Attention:
         """For one query a sequence.

@@ -1,4 +1,7 @@
-"""Attention by flashinfer, which plans each step on the host. Import this only on CUDA."""
+"""Attention by flashinfer, which plans each step on the host. Import this only on CUDA.
+
+Our own kernels stand in for it where they are faster: in decode, and in a prefill's CUDA graph.
+"""
 
 from abc import ABC, abstractmethod
 from functools import partial
@@ -11,11 +14,15 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention.base import Attention, Geometry, Sequences, UnavailableError
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 from outrider_kernels.attention.page_lists import pack_pages
+from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.transfer import stage
 
 _HEAD_DIMS = (64, 128, 256)
 _WORKSPACE_BYTES = 512 << 20  # for the parts of split sequences, in float32
+# fa3 neither packs heads into its tiles nor splits keys, so short chunks leave it part idle.
+_FA3_LEAST_MEAN_QUERIES = 256
 _GRAPH_PLAN_BYTES = 256 << 10  # flashinfer's default is 8 MiB a graph, and as much again pinned
 
 
@@ -23,23 +30,32 @@ class FlashInferBackend:
     name: ClassVar[str] = "flashinfer"
     supports_graphs: ClassVar[bool] = True
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
         if geometry.head_dim not in _HEAD_DIMS:
             raise UnavailableError(f"flashinfer has no head size {geometry.head_dim}")
         if geometry.dtype == torch.float32:
             raise UnavailableError("flashinfer has no float32")
         self._geometry = geometry
+        self._ours = FlashDecodingBackend(geometry, fast_paths)
+        self._fast_paths = fast_paths
         self._bytes = partial(torch.zeros, dtype=torch.uint8, device=geometry.device)
         self._ints = partial(torch.zeros, dtype=torch.int32, device=geometry.device)
         self._workspace = self._bytes(_WORKSPACE_BYTES)
         self._graph_pages = self._ints(0)
         self._build_kernels()
 
-    def prefill(self) -> Attention:
-        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend="fa2")
-        return _Prefill(self._geometry, wrapper)
+    def prefill(self, graph_tokens: int | None = None) -> Attention:
+        if graph_tokens is not None:
+            return self._ours.prefill(graph_tokens)
+        create = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, self._workspace)
+        fa2 = _Prefill(self._geometry, create(backend="fa2"))
+        if FastPath.FA3 not in self._fast_paths:
+            return fa2
+        return _ByLength(fa2, _Prefill(self._geometry, create(backend="fa3")))
 
     def decode(self, graph_rows: int | None = None) -> Attention:
+        if FastPath.TRITON_DECODE in self._fast_paths:
+            return self._ours.decode(graph_rows)
         # Without tensor cores, flashinfer rejects groups of 5 and 7 query heads.
         create = partial(
             flashinfer.BatchDecodeWithPagedKVCacheWrapper,
@@ -63,13 +79,28 @@ class FlashInferBackend:
 
     def _build_kernels(self) -> None:
         """The first plan compiles them. Find out now if it cannot, while there is a fallback."""
-        one = np.ones(1, np.int64)
-        zero = self._ints(1).long()
+        zero, table = self._ints(1).long(), self._ints(1, _FA3_LEAST_MEAN_QUERIES)
         try:
-            self.prefill().plan(Sequences(self._ints(1, 1), zero, zero, zero, one, one))
+            prefill = self.prefill()
+            for count in np.array([[1], [_FA3_LEAST_MEAN_QUERIES]]):
+                prefill.plan(Sequences(table, zero, zero, zero, count, count))
         except (RuntimeError, OSError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
+
+
+class _ByLength:
+    def __init__(self, for_short: Attention, for_long: Attention) -> None:
+        self._for_short = self._planned = for_short
+        self._for_long = for_long
+
+    def plan(self, sequences: Sequences) -> None:
+        is_long = sequences.query_counts.mean() >= _FA3_LEAST_MEAN_QUERIES
+        self._planned = self._for_long if is_long else self._for_short
+        self._planned.plan(sequences)
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        self._planned.run(queries, cache, out)
 
 
 class _Planned(ABC):
@@ -104,7 +135,8 @@ class _Planned(ABC):
         self._plan_copied.record()
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        self._wrapper.run(queries, (cache[0], cache[1]), out=out)
+        # Our kernels let a dependent one start early, and we do not rely on flashinfer's to wait.
+        self._wrapper.run(queries, (cache[0], cache[1]), out=out, enable_pdl=False)
 
     @abstractmethod
     def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ def pack_pages(page_table: Tensor, rows: Tensor, starts: Tensor, out: Tensor) ->
     _pack_pages[(len(rows),)](page_table, rows, starts, out, page_table.stride(0), 256)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows_ptr", "table_stride"])
 def _pack_pages(
     page_table_ptr: tl.tensor,
     rows_ptr: tl.tensor,

@@ -16,7 +16,7 @@ class PagedBackend:
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
 
-    def prefill(self) -> Attention:
+    def prefill(self, graph_tokens: int | None = None) -> Attention:
         return _PagedAttention(self._geometry)
 
     def decode(self, graph_rows: int | None = None) -> Attention:

@@ -5,17 +5,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.ops.reference import HeadNorm
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, dependent: bool = False
 ) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
     _add_rms_norm[(tokens,)](
-        x, residual, weight, out, eps, width, block, num_warps=min(max(block // 512, 1), 16)
+        x,
+        residual,
+        weight,
+        out,
+        eps,
+        width,
+        block,
+        num_warps=min(max(block // 512, 1), 16),
+        **launch_options(dependent),
     )
     return out, x if residual is None else residual
 
@@ -29,11 +38,13 @@ def _add_rms_norm(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
+    await_inputs(DEPENDENT)
     x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32)
@@ -41,18 +52,25 @@ def _add_rms_norm(
     tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor, *, dependent: bool = False) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     block = 1024
-    _silu_and_mul[(tokens * triton.cdiv(width, block),)](gate_up, out, width, block)
+    _silu_and_mul[(tokens * triton.cdiv(width, block),)](
+        gate_up, out, width, block, **launch_options(dependent)
+    )
     return out
 
 
 @triton.jit
 def _silu_and_mul(
-    gate_up_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    gate_up_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    await_inputs(DEPENDENT)
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -64,7 +82,13 @@ def _silu_and_mul(
 
 
 def rotate_and_cache(
-    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None
+    qkv: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    cos_sin: Tensor | None,
+    norm: HeadNorm | None,
+    *,
+    dependent: bool = False,
 ) -> Tensor:
     tokens, heads, head_dim = qkv.shape
     kv_heads = cache.shape[3]
@@ -85,6 +109,7 @@ def rotate_and_cache(
         HALF=head_dim // 2,
         BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
+        **launch_options(dependent),
     )
     return qkv[:, :query_heads]
 
@@ -104,7 +129,9 @@ def _rotate_and_cache(
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    await_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_HALF)[None, :]

@@ -7,12 +7,37 @@ from torch import Tensor
 from torch.nn import functional
 
 
+class RmsNorm(NamedTuple):
+    weight: Tensor  # [width]
+    eps: float
+
+
 class HeadNorm(NamedTuple):
     """An RMS norm of each query head and each key head."""
 
     query_weight: Tensor  # [head_dim]
     key_weight: Tensor  # [head_dim]
     eps: float
+
+
+def project(
+    x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
+) -> Tensor:
+    """[tokens, inputs] by `weight`, [outputs, inputs]; if `gated`, through `silu_and_mul`."""
+    y = functional.linear(x if norm is None else _rms_norm(x, *norm).to(x.dtype), weight, bias)
+    return silu_and_mul(y) if gated else y
+
+
+def project_onto(
+    residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+) -> Tensor:
+    """Add `scale` times the product to `residual`, in place."""
+    return residual.add_(functional.linear(x, weight, bias), alpha=scale)
+
+
+def logits(x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
+    """A product that may come in float32, whatever the type of its inputs."""
+    return project(x, norm, weight, None, gated=False)
 
 
 def add_rms_norm(

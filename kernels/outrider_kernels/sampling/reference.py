@@ -43,6 +43,17 @@ def sample(logits: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
+def cutoff(merits: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
+    """The merit at which a row's weights, summed from the highest merit down, reach its limit.
+
+    merits, weights: [rows, vocabulary] in float32. limits, and the result: [rows, 1].
+    If they never do, the result is at most the row's lowest merit.
+    """
+    ranked, order = merits.sort(descending=True)
+    short = weights.gather(1, order).cumsum(-1)[:, :-1] < limits
+    return ranked.gather(1, short.sum(-1, keepdim=True))
+
+
 def gumbel_noise(keys: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     """[rows, vocab_size] in float32."""
     first = _mix((keys & _LOW_32_BITS) ^ _mix(positions))[:, None]

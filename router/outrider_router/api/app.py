@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from outrider_router import __version__
 from outrider_router.api.failures import describe_failure, handle_failures
 from outrider_router.api.info import ServerInfo
+from outrider_router.api.profiling import Profile, profiling_routes
 from outrider_router.api.routes import model_routes
 from outrider_router.api.served import Served
 from outrider_router.errors import UnauthorizedError
@@ -22,7 +23,7 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def create_app(served: Served, about: ServerInfo) -> FastAPI:
+def create_app(served: Served, about: ServerInfo, profile: Profile) -> FastAPI:
     app = FastAPI(
         title="Outrider",
         version=__version__,
@@ -33,6 +34,7 @@ def create_app(served: Served, about: ServerInfo) -> FastAPI:
     app.state.payload_limit = served.settings.payload_limit
     handle_failures(app)
     app.include_router(model_routes(served))
+    app.include_router(profiling_routes(profile))
     app.include_router(_open_routes(served, about))
     if served.settings.api_key:
         app.add_middleware(_RequireKey, key=served.settings.api_key)

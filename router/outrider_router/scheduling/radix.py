@@ -56,13 +56,17 @@ class RadixTree:
         return last, pages
 
     def extend(self, pinned: Node, scope: bytes, tokens: TokenIds, pages: list[int]) -> Node | None:
-        """Add `pages` after `pinned`, and move the caller's pin to the new node.
+        """Add `pages` after `pinned`, and move the caller's pin to the node that they end.
 
         Returns None, and changes nothing, if the tree already goes on with the same page.
         """
         key = self._key(scope, tokens)
         if key in pinned.children:
             return None
+        if pinned.pins == 1 and not pinned.children:  # so a prompt's chunks add no depth
+            pinned.tokens += tokens
+            pinned.pages += pages
+            return pinned
         pinned.children[key] = Node(tokens, pages, pinned, scope, pins=1)
         return pinned.children[key]
 

@@ -54,9 +54,9 @@ class Request:
         self.prompt_tokens = len(self.tokens)
 
     @property
-    def needs_steps(self) -> bool:
+    def unplanned_tokens(self) -> int:
         """The length limit is foreseen. Every other ending is seen late."""
-        return len(self.tokens) + self.awaited_tokens < self.max_total_tokens
+        return self.max_total_tokens - len(self.tokens) - self.awaited_tokens
 
     @property
     def owes_prompt_scores(self) -> bool:

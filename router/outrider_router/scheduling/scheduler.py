@@ -3,6 +3,7 @@
 from itertools import count
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.pacing import ChunkBudget, passes_per_step
 from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.request import Request, Seat
@@ -15,8 +16,16 @@ class Scheduler:
     """Send every plan to the shards and settle every one, both in the order planned."""
 
     def __init__(
-        self, pool: PagePool, *, max_rows: int, max_prefill_tokens: int, epoch: int = 1
+        self,
+        pool: PagePool,
+        *,
+        max_rows: int,
+        max_prefill_tokens: int,
+        costs: pb.StepCosts | None = None,
+        epoch: int = 1,
     ) -> None:
+        """Without `costs`, chunks have a fixed size and a step is one pass."""
+        self._costs = costs
         self._pool = pool
         self._max_prefill_tokens = max_prefill_tokens
         self._epoch = epoch
@@ -44,13 +53,14 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
-        plan = Plan()
+        plan = Plan(ChunkBudget(self._max_prefill_tokens, self._costs), self._passes())
         if not self._try_suspect(plan):
             self._continue_running(plan)
             while (first := self._waiting.first) and not first.suspect and self._admit(plan, first):
                 pass
         if not plan.has_work:
             return None
+        plan.close(self._pool.page_tokens)
         plan.step.epoch, plan.step.id = self._epoch, next(self._step_ids)
         plan.step.released_rows.extend(self._released_rows)
         self._released_rows.clear()
@@ -84,13 +94,27 @@ class Scheduler:
         if not wants_more or len(request.tokens) == request.max_total_tokens:
             self.finish(request)
 
+    def _passes(self) -> int:
+        """Several only while no prompt could be worked on, and never past a length limit."""
+        first = self._waiting.first
+        if self._costs is None or (first and first is not self._unfitting and self._free_rows):
+            return 1
+        limits, keys = [], 0
+        for request, seat in self._running.items():
+            if seat.scheduled_tokens < seat.sent_tokens:
+                return 1
+            if left := request.unplanned_tokens:
+                limits.append(left)
+                keys += seat.scheduled_tokens
+        return min([passes_per_step(self._costs, len(limits), keys), *limits])
+
     def _continue_running(self, plan: Plan) -> None:
         for request, seat in list(self._running.items()):
             if request not in self._running:
                 break  # preempted just now, like all after it
             if seat.scheduled_tokens < seat.sent_tokens:
                 self._prefill(plan, request, seat)
-            elif request.needs_steps and self._make_room(plan, request, seat):
+            elif request.unplanned_tokens and self._make_room(plan, request, seat):
                 plan.decode(request, seat)
 
     def _try_suspect(self, plan: Plan) -> bool:
@@ -109,7 +133,8 @@ class Scheduler:
             request.steps_in_flight  # its row would come without its latest tokens
             or request is self._unfitting
             or not self._free_rows
-            or plan.prefill_tokens >= self._max_prefill_tokens
+            or plan.budget.is_spent
+            or plan.passes > 1
         ):
             return False
         lease = self._pool.lease(
@@ -134,20 +159,19 @@ class Scheduler:
 
     def _prefill(self, plan: Plan, request: Request, seat: Seat) -> None:
         """Admission stops at a prompt that is cut short, so the budget is never spent here."""
-        budget = self._max_prefill_tokens - plan.prefill_tokens
-        plan.prefill(request, seat, min(seat.sent_tokens - seat.scheduled_tokens, budget))
+        plan.prefill(request, seat)
         # Shared already: a layer writes all of a step's KV before any row attends to it.
         self._pool.share(seat.lease, request.tokens, seat.scheduled_tokens)
 
     def _make_room(self, plan: Plan, request: Request, seat: Seat) -> bool:
-        """Find a slot for the next token, preempting the newest requests: at worst, this one."""
-        page_count = len(seat.lease.pages)
-        if seat.scheduled_tokens < page_count * self._pool.page_tokens:
-            return True
-        while not self._pool.grow(seat.lease):
-            if self._preempt_newest() is request:
+        """Find slots for the next tokens, preempting the newest requests: at worst, this one."""
+        pages = seat.lease.pages
+        held = len(pages)
+        while seat.scheduled_tokens + plan.passes > len(pages) * self._pool.page_tokens:
+            if not self._pool.grow(seat.lease) and self._preempt_newest() is request:
                 return False
-        plan.add_pages(seat, page_count)
+        if len(pages) > held:
+            plan.add_pages(seat, held)
         return True
 
     def _preempt_newest(self) -> Request:

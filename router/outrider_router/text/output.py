@@ -2,8 +2,9 @@
 
 import codecs
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
 from enum import Enum, auto
+
+import msgspec
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.text.stops import StopScanner
@@ -18,8 +19,7 @@ class Finish(Enum):
     LENGTH = auto()
 
 
-@dataclass(slots=True)
-class Token:
+class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them would pause streams
     id: int
     logprob: float
     raw: bytes  # its own, which need not be whole characters

@@ -2,10 +2,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from outrider_kernels.attention import RotatingAttention
 from outrider_kernels.ops import HeadNorm
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.context import Batch, Loader
 from outrider_shard.layers.linear import Split, load_contracting, load_expanding
+from outrider_shard.layers.norm import Normed
 from outrider_shard.ranks import Ranks, part_of
 
 
@@ -39,7 +41,7 @@ class SelfAttention:
             for count, mine in zip((spec.query_heads, spec.kv_heads), self.heads, strict=True)
         )
         self._qkv = load_expanding(loader, names.qkv, [query, kv, kv], bias=spec.qkv_bias)
-        self._output = load_contracting(
+        self.output = load_contracting(
             loader, names.attention_output, query, bias=spec.attention_output_bias
         )
         self._head_norm = None
@@ -53,12 +55,18 @@ class SelfAttention:
         """This layer keeps the keys and values of every token."""
         return (2, pages, page_tokens, len(self.heads.kv), self._head_dim)
 
-    def __call__(self, x: Tensor, cos_sin: Tensor | None, batch: Batch, cache: Tensor) -> Tensor:
-        qkv = self._qkv(x).view(len(x), -1, self._head_dim)
-        queries = self._ops.rotate_and_cache(
-            qkv, cache, batch.tokens.slots, cos_sin, self._head_norm
-        )
-        attended = queries.new_empty(queries.shape)  # [tokens, query heads, head_dim]
-        for span, attention in batch.attentions:
-            attention.run(queries[span], cache, attended[span])
-        return self._output(attended.flatten(1))
+    def __call__(
+        self, normed: Normed, cos_sin: Tensor | None, batch: Batch, cache: Tensor
+    ) -> Tensor:
+        """The attended values, for `output`."""
+        qkv = self._qkv(normed).view(len(normed.x), -1, self._head_dim)
+        attended = qkv.new_empty(len(qkv), len(self.heads.query), self._head_dim)
+        match batch.attentions:
+            case [(_, RotatingAttention() as attention)]:
+                attention.rotate_and_run(qkv, cos_sin, self._head_norm, cache, attended)
+            case attentions:
+                slots = batch.tokens.slots
+                queries = self._ops.rotate_and_cache(qkv, cache, slots, cos_sin, self._head_norm)
+                for span, planned in attentions:
+                    planned.run(queries[span], cache, attended[span])
+        return attended.flatten(1)

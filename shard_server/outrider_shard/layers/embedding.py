@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_shard.layers.context import Loader, Tokens
-from outrider_shard.layers.linear import scaled
+from outrider_shard.layers.norm import load_norm
 
 
 class Embedding:
@@ -27,13 +27,17 @@ class Embedding:
             local = tokens.ids - self._ids.start
             mine = local.clamp(0, len(self._ids) - 1)
             x = self._ranks.sum(functional.embedding(mine, self.weight) * (mine == local)[:, None])
-        x = scaled(x, self._scale)
+        x = _scaled(x, self._scale)
         return x if self._by_position is None else x + self._by_position[tokens.positions]
 
 
 class Head:
+    """The final norm, and the logits."""
+
     def __init__(self, loader: Loader, embedding: Embedding) -> None:
         spec = loader.spec
+        self._norm = load_norm(loader, spec.names.final_norm)
+        self._ops = loader.ops
         self._weight = embedding.weight
         # As in transformers, a stored head that differs wins over the config's tying.
         if not spec.tied_head or f"{spec.names.head}.weight" in loader.weights:
@@ -45,12 +49,13 @@ class Head:
         self._ranks = loader.ranks
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.is_cuda and x.dtype != torch.float32:
-            # Rounding logits to 16 bits would make ties of tokens that are not tied.
-            logits = torch.mm(x, self._weight.T, out_dtype=torch.float32)
-        else:
-            logits = functional.linear(x, self._weight)
-        return self._ranks.gather_columns(scaled(logits, self._scale), self._vocab_size)
+        logits = self._ops.logits(*self._norm(x), self._weight)
+        return self._ranks.gather_columns(_scaled(logits, self._scale), self._vocab_size)
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    """In place, and free for the many models whose scale is 1."""
+    return x if scale == 1 else x.mul_(scale)
 
 
 def _read_vocabulary(loader: Loader, name: str) -> Tensor:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from outrider_kernels.ops import Ops
 from outrider_shard.layers.context import Loader
+from outrider_shard.layers.norm import Normed
 from outrider_shard.ranks import Ranks
 
 
@@ -21,26 +22,39 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Linear:
+class Expanding:
+    """From the hidden state to this rank's part of a wider one."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
-    summed_over: Ranks | None = None
-    scale: float = 1.0
+    ops: Ops
 
-    def __call__(self, x: Tensor) -> Tensor:
-        y = scaled(functional.linear(x, self.weight, self.bias), self.scale)
-        return y if self.summed_over is None else self.summed_over.sum(y)
+    def __call__(self, x: Normed, *, gated: bool = False) -> Tensor:
+        return self.ops.project(*x, self.weight, self.bias, gated=gated)
 
 
-def scaled(x: Tensor, scale: float) -> Tensor:
-    """In place, and free for the many models whose scale is 1."""
-    return x if scale == 1 else x.mul_(scale)
+@dataclass(frozen=True)
+class Contracting:
+    """From this rank's part of the inputs back onto the residual stream, summed over the ranks."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    ops: Ops
+    ranks: Ranks
+    scale: float
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Changes `residual` in place."""
+        if self.ranks.size == 1:
+            return self.ops.project_onto(residual, x, self.weight, self.bias, self.scale)
+        mine = self.ops.project(x, None, self.weight, self.bias, gated=False)
+        return residual.add_(self.ranks.sum(mine), alpha=self.scale)
 
 
 def load_expanding(
     loader: Loader, names: Sequence[str], outputs: Sequence[Split], *, bias: bool
-) -> Linear:
-    """From the hidden state to this rank's part of several outputs, side by side."""
+) -> Expanding:
+    """Several outputs, side by side."""
     if len(names) == 1:  # stored side by side already
         *starts, size = accumulate((output.size for output in outputs), initial=0)
         stored = [
@@ -52,18 +66,17 @@ def load_expanding(
     hidden = _whole(loader.spec.hidden_size)
     weight = torch.cat([_read_matrix(loader, name, output, hidden) for name, output in stored])
     if not bias:
-        return Linear(weight, None)
+        return Expanding(weight, None, loader.ops)
     biases = [loader.read(f"{name}.bias", (size,), part) for name, (size, part) in stored]
-    return Linear(weight, torch.cat(biases))
+    return Expanding(weight, torch.cat(biases), loader.ops)
 
 
-def load_contracting(loader: Loader, name: str, inputs: Split, *, bias: bool) -> Linear:
-    """From this rank's part of the inputs back to the hidden state, summed over the ranks."""
+def load_contracting(loader: Loader, name: str, inputs: Split, *, bias: bool) -> Contracting:
     hidden = _whole(loader.spec.hidden_size)
     weight = _read_matrix(loader, name, hidden, inputs)
     adds_bias = bias and loader.ranks.rank == 0
     offsets = loader.read(f"{name}.bias", (hidden.size,)) if adds_bias else None
-    return Linear(weight, offsets, loader.ranks, loader.spec.branch_scale)
+    return Contracting(weight, offsets, loader.ops, loader.ranks, loader.spec.branch_scale)
 
 
 def _whole(size: int) -> Split:

@@ -19,17 +19,14 @@ class Layer:
         self._mlp = MLP(loader)
 
     def __call__(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        cos_sin: Tensor | None,
-        batch: Batch,
-        cache: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        x, residual = self._attention_norm(x, residual)
-        x = self.attention(x, cos_sin, batch, cache)
-        x, residual = self._mlp_norm(x, residual)
-        return self._mlp(x), residual
+        self, x: Tensor, cos_sin: Tensor | None, batch: Batch, cache: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        """Caches the KV of every token, and goes on with those that are `kept`; None is all."""
+        attended = self.attention(self._attention_norm(x), cos_sin, batch, cache)
+        if kept is not None:
+            x, attended = x[kept], attended[kept]
+        x = self.attention.output(attended, x)
+        return self._mlp(self._mlp_norm(x), x)
 
 
 class Decoder:
@@ -40,14 +37,12 @@ class Decoder:
         self.layers = [
             Layer(loader.within(f"{spec.names.layers}.{i}")) for i in range(spec.layer_count)
         ]
-        self._norm = load_norm(loader, spec.names.final_norm)
         self.head = Head(loader, self._embedding)
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """[tokens, hidden_size], ready for `head`. Writes the tokens' KV to `caches`."""
+        """The wanted tokens' hidden states, for `head`. Writes all tokens' KV to `caches`."""
         x = self._embedding(batch.tokens)
         cos_sin = None if self._rotary_table is None else self._rotary_table[batch.tokens.positions]
-        residual = None
         for layer, cache in zip(self.layers, caches, strict=True):
-            x, residual = layer(x, residual, cos_sin, batch, cache)
-        return self._norm(x, residual)[0]
+            x = layer(x, cos_sin, batch, cache, batch.wanted if layer is self.layers[-1] else None)
+        return x

@@ -6,23 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+
+# By way of the top level, it would import all of transformers' generation code: seconds more.
+from transformers.models.auto.configuration_auto import AutoConfig
 
 from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
+from outrider_kernels.fast_paths import FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_shard.device import choose_dtype
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import Loader
+from outrider_shard.layers.context import PAGE_TOKENS, Loader
 from outrider_shard.layers.rotary import rotary_table
 from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.families import family_of
 from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.options import Settings
+from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
 from outrider_shard.weights.files import read_json
 from outrider_shard.weights.readers import Checkpoint, RandomWeights, Weights
-
-PAGE_TOKENS = 16
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +37,18 @@ class Model:
     ranks: Ranks
     device: torch.device
     dtype: torch.dtype
+    fast_paths: FastPaths
 
     def cache_shapes(self, pages: int) -> list[tuple[int, ...]]:
         return [layer.attention.cache_shape(pages, PAGE_TOKENS) for layer in self.decoder.layers]
 
 
 def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
-    config, spec = _read_config(folder)
+    with phase("reading the config"):
+        config, spec = _read_config(folder)
     dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device)
     log.info("loading %s on %s in %s", config.model_type, device, dtype)
+    fast_paths = _fast_paths(settings, ranks, device)
 
     weights: Weights
     if settings.load_format == "dummy":
@@ -54,7 +59,8 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
         log.warning("the checkpoint has more layers than the %d in config.json", spec.layer_count)
     table = None if spec.names.position_embedding else rotary_table(config, spec, device)
     try:
-        decoder = Decoder(Loader(spec, weights, ranks, ops_for(device)), table)
+        with phase("loading the weights"):
+            decoder = Decoder(Loader(spec, weights, ranks, ops_for(device, fast_paths)), table)
     except torch.OutOfMemoryError:
         raise StartupError(f"the weights do not fit on {device}; raise --num-shard") from None
 
@@ -72,15 +78,26 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
     try:
-        backend, reason = choose_backend(geometry, settings.attention)
+        with phase("preparing attention"):
+            backend, reason = choose_backend(geometry, settings.attention, fast_paths)
     except UnavailableError as error:
         raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
     log.info("attention: %s (%s)", backend.name, reason)
-    return Model(spec, decoder, backend, ranks, device, dtype)
+    return Model(spec, decoder, backend, ranks, device, dtype, fast_paths)
 
 
 def pages_for(token_count: int) -> int:
     return -(-token_count // PAGE_TOKENS)
+
+
+def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:
+    if device.type != "cuda":
+        return frozenset()
+    capability = torch.cuda.get_device_capability(device)
+    chosen = choose_fast_paths(capability, ranks.size, settings.disable_fast_paths)
+    on, off = (", ".join(sorted(paths)) or "none" for paths in (chosen, set(FastPath) - chosen))
+    log.info("fast paths for compute capability %d.%d: %s; off: %s", *capability, on, off)
+    return chosen
 
 
 def _read_config(folder: Path) -> tuple[Any, DecoderSpec]:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider_kernels.sampling import cutoff
+from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.sampling.base import Processor, Rows
 
@@ -21,14 +23,10 @@ def _limit(new: pb.NewRow, value: float, *, in_use: bool) -> _Limit | None:
     return _Limit(temperature, value) if in_use and temperature > 0 else None
 
 
-def _scores(logits: Tensor, limits: Sequence[_Limit], rows: Rows) -> Tensor:
-    return logits / rows.column(limit.temperature for limit in limits)
-
-
-def _last_within(ranked_scores: Tensor, limits: Sequence[_Limit], rows: Rows) -> Tensor:
-    """The index of the token that takes the summed probability to the limit."""
-    mass = rows.column(limit.value for limit in limits)
-    return (ranked_scores.softmax(-1).cumsum(-1)[:, :-1] < mass).sum(-1, keepdim=True)
+def _columns(limits: Sequence[_Limit], rows: Rows) -> tuple[Tensor, Tensor]:
+    """The temperatures and the values, each [rows, 1]."""
+    both = upload(np.array(limits, np.float32), rows.device)
+    return both[:, :1], both[:, 1:].contiguous()
 
 
 class TopK(Processor[_Limit]):
@@ -48,8 +46,8 @@ class TopP(Processor[_Limit]):
         return _limit(new, asked.top_p, in_use=asked.HasField("top_p") and asked.top_p < 1)
 
     def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
-        ranked = logits.sort(descending=True).values
-        lowest = ranked.gather(1, _last_within(_scores(ranked, states, rows), states, rows))
+        temperatures, masses = _columns(states, rows)
+        lowest = cutoff(logits, (logits / temperatures).softmax(-1), masses)
         return logits.masked_fill_(logits < lowest, -torch.inf)
 
 
@@ -58,7 +56,8 @@ class MinP(Processor[_Limit]):
         return _limit(new, new.sampling.min_p, in_use=new.sampling.min_p > 0)
 
     def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
-        gaps = rows.column(state.temperature * np.log(state.value) for state in states)
+        temperatures, shares = _columns(states, rows)
+        gaps = temperatures * shares.log()
         return logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + gaps, -torch.inf)
 
 
@@ -71,8 +70,8 @@ class TypicalP(Processor[_Limit]):
         return _limit(new, asked.typical_p, in_use=in_use)
 
     def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
-        logprobs = _scores(logits, states, rows).log_softmax(-1)
-        distances = (logprobs - (logprobs * logprobs.exp()).nansum(-1, keepdim=True)).abs_()
-        ranked, order = distances.sort()
-        farthest = ranked.gather(1, _last_within(logprobs.gather(1, order), states, rows))
-        return logits.masked_fill_(distances > farthest, -torch.inf)
+        temperatures, masses = _columns(states, rows)
+        logprobs = (logits / temperatures).log_softmax(-1)
+        probabilities = logprobs.exp()
+        merits = (logprobs - (logprobs * probabilities).nansum(-1, keepdim=True)).abs_().neg_()
+        return logits.masked_fill_(merits < cutoff(merits, probabilities, masses), -torch.inf)

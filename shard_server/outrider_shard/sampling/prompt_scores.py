@@ -41,6 +41,9 @@ class PromptScorer:
                 token_ids = np.array(new.token_ids, np.int64)
                 self._prompts[new.row] = _Prompt(token_ids, new.sampling.top_logprobs)
 
+    def scores_any(self, prefill: pb.Prefill) -> bool:
+        return not self._prompts.keys().isdisjoint(prefill.rows)
+
     def score(self, prefill: pb.Prefill, hidden: Tensor, outcome: Outcome) -> None:
         """`hidden` starts with the chunks' tokens. Each one's state predicts the next."""
         start = 0

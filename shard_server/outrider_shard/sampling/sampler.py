@@ -1,9 +1,10 @@
 """Passes each row's logits through the processors that it uses, and draws its token."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from outrider_kernels.sampling import Draw, noise_key, sample_for
 from outrider_kernels.transfer import Mark, download, upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.outcome import Outcome
+from outrider_shard.ranks import Ranks
 from outrider_shard.rows import Ints, RowTable
 from outrider_shard.sampling.base import Processor, Rows
 from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
@@ -19,53 +21,79 @@ from outrider_shard.sampling.narrowing import MinP, TopK, TopP, TypicalP
 from outrider_shard.sampling.penalties import Dry, Penalties
 from outrider_shard.sampling.rankings import TopLogprobs
 
-_ROWS_AT_ONCE = 128  # bounds the memory of sorts and counts
+_ROWS_AT_ONCE = 128  # bounds the memory of counts and scores
+
+
+class _Feature(NamedTuple):
+    processor: Processor[Any]
+    in_use: npt.NDArray[np.bool_]  # by row
+    states: npt.NDArray[np.object_]
 
 
 class Sampler:
     def __init__(
-        self, table: RowTable, max_tokens: int, grammars: Grammars | None, device: torch.device
+        self,
+        table: RowTable,
+        max_tokens: int,
+        grammars: Grammars | None,
+        ranks: Ranks,
+        device: torch.device,
     ) -> None:
         in_order: list[Processor[Any] | None] = [
             *(Watermark(device), Penalties(), Dry(device), LogitBias(), MinTokens(), grammars),
             *(TopK(), TopP(), MinP(), TypicalP(), TopLogprobs()),
         ]
-        # Each processor, with the states of the rows that use it.
-        self._users: dict[Processor[Any], dict[int, Any]] = {p: {} for p in in_order if p}
+        processors = list(filter(None, in_order))
+        max_rows = len(table.last_tokens)
+        self._in_use = np.zeros((len(processors), max_rows), bool)
+        self._states = np.full(self._in_use.shape, None)
+        self._features = list(map(_Feature, processors, self._in_use, self._states))
+        self._reads_last_tokens = np.array([p.reads_last_tokens for p in processors])
         self._table = table
+        self._ranks = ranks
         self._device = device
         self._sample = sample_for(device)
-        max_rows = len(table.last_tokens)
-        self._temperatures = np.zeros(max_rows, np.float32)
-        self._keys = np.zeros(max_rows, np.int64)
+        self._temperatures = torch.zeros(max_rows, device=device)
+        self._keys = torch.zeros(max_rows, dtype=torch.int64, device=device)
         # Kept up only for rows whose processors read it.
         self._history = torch.empty((max_rows, max_tokens + 1), dtype=torch.int32, device=device)
         self._last_tokens: Callable[[], Ints] = _not_asked_for
 
     def clear(self) -> None:
-        for states in self._users.values():
-            states.clear()
+        self._in_use[:], self._states[:] = False, None
 
     def apply(self, step: pb.Step) -> None:
-        """Call it after the table's `apply`, and before the forward pass is queued."""
-        for states in self._users.values():
-            for row in step.released_rows if states else ():
-                states.pop(row, None)
+        if released := list(step.released_rows):
+            self._in_use[:, released], self._states[:, released] = False, None
+        if not step.new_rows:
+            return
         for new in step.new_rows:
             self._admit(new)
-        self._last_tokens = _not_asked_for
-        if any(states for p, states in self._users.items() if p.reads_last_tokens):
-            self._last_tokens = self._fetch_last_tokens()
+        asked = [new.sampling for new in step.new_rows]
+        rows, keys = self._table.upload(
+            np.array([new.row for new in step.new_rows], np.int64),
+            np.array([noise_key(one.seed, one.choice_index) for one in asked], np.int64),
+        )
+        self._keys[rows] = keys
+        temperatures = np.array([one.temperature for one in asked], np.float32)
+        self._temperatures[rows] = upload(temperatures, self._device)
 
-    def __call__(
-        self, logits: Tensor, rows: Ints, places: Ints, positions: Tensor, outcome: Outcome
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's token and its logprob."""
-        for processor, states in self._users.items():
-            users = [i for i, row in enumerate(rows.tolist()) if row in states] if states else []
+    def before_forward(self) -> None:
+        """Call it before each forward pass is queued."""
+        needed = self._in_use[self._reads_last_tokens].any()
+        self._last_tokens = self._fetch_last_tokens() if needed else _not_asked_for
+
+    def only_draws(self, rows: Ints) -> bool:
+        """Whether `draw` is all that these rows need."""
+        return not self._in_use[:, rows].any()
+
+    def __call__(self, logits: Tensor, rows: Ints, places: Ints, outcome: Outcome) -> Tensor:
+        """As `draw`, after the rows' processors."""
+        for processor, in_use, states in self._features:
+            (users,) = in_use[rows].nonzero()
             for start in range(0, len(users), _ROWS_AT_ONCE):
-                part = np.array(users[start : start + _ROWS_AT_ONCE])
-                theirs = [states[row] for row in rows[part].tolist()]
+                part = users[start : start + _ROWS_AT_ONCE]
+                theirs = states[rows[part]].tolist()
                 described = self._describe(rows[part], places[part], outcome)
                 logits = logits.float()
                 if len(part) == len(rows):
@@ -73,22 +101,28 @@ class Sampler:
                 else:
                     at = upload(part, self._device)
                     logits[at] = processor(logits[at], theirs, described)
-        temperatures = upload(self._temperatures[rows], self._device)
-        keys = upload(self._keys[rows], self._device)
-        return self._sample(logits, Draw(temperatures, keys, positions))
+        on_device = upload(rows, self._device)
+        drawn = self.draw(logits, on_device)
+        if any(f.processor.reads_history and f.in_use.any() for f in self._features):
+            self._history[on_device, self._table.computed_tokens[on_device]] = drawn[:, 0].int()
+        return drawn
 
-    def record(self, rows: Tensor, positions: Tensor, token_ids: Tensor) -> None:
-        if any(states for p, states in self._users.items() if p.reads_history):
-            self._history[rows, positions] = token_ids.int()
+    def draw(self, logits: Tensor, rows: Tensor) -> Tensor:
+        """Sample each row's next token, with nothing from the host, and make it its last.
+
+        Returns [rows, 2] in float32, which holds any id exactly: the token and its logprob.
+        """
+        draw = Draw(self._temperatures[rows], self._keys[rows], self._table.computed_tokens[rows])
+        token_ids, logprobs = self._sample(logits, draw)
+        self._table.last_tokens[rows] = self._ranks.broadcast(token_ids)
+        return torch.stack([token_ids.float(), logprobs], 1)
 
     def _admit(self, new: pb.NewRow) -> None:
-        self._temperatures[new.row] = new.sampling.temperature
-        self._keys[new.row] = noise_key(new.sampling.seed, new.sampling.choice_index)
         needs_history = False
-        for processor, states in self._users.items():
-            if (state := processor.admit(new)) is not None:
-                states[new.row] = state
-                needs_history |= processor.reads_history
+        for processor, in_use, states in self._features:
+            states[new.row] = state = processor.admit(new)
+            in_use[new.row] = state is not None
+            needs_history |= state is not None and processor.reads_history
         if needs_history:
             token_ids = upload(np.array(new.token_ids, np.int32), self._device)
             self._history[new.row, : len(token_ids)] = token_ids

@@ -11,6 +11,8 @@ from torch import Tensor
 from outrider_shard.errors import StartupError
 from outrider_shard.weights.files import SINGLE_FILE, read_index
 
+_PIECE_BYTES = 32 << 20
+
 
 class Weights(Protocol):
     device: torch.device
@@ -50,7 +52,15 @@ class Checkpoint:
                 f"but config.json implies {list(shape)}"
             )
         tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in part) or slice(None)]
-        return tensor.to(self.device, self.dtype, copy=True).contiguous()
+        if self.device.type != "cuda":
+            return tensor.to(self.device, self.dtype, copy=True).contiguous()
+        # Many cores read the next piece into pinned memory while the last one crosses to the GPU.
+        out = torch.empty(tensor.shape, dtype=self.dtype, device=self.device)
+        pieces = tensor.nbytes // _PIECE_BYTES + 1
+        for source, target in zip(tensor.chunk(pieces), out.chunk(pieces), strict=True):
+            pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+            target.copy_(pinned.copy_(source), non_blocking=True)
+        return out
 
     def _stored_name(self, name: str) -> str | None:
         # A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix.

@@ -1,0 +1,76 @@
+"""Runs a workload once against a server."""
+
+import asyncio
+import statistics
+import time
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from busy import BusyMeter
+from client import Target, Timing, check_complete, open_session, stream
+from workloads import Workload
+
+_WARM_UP_OUTPUT_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_second: float
+    first_token_ms: tuple[float, float]  # the median and the 99th percentile
+    token_ms: float | None  # the median request's mean, after its first
+    gap_p99_ms: float | None
+    busy_share: float | None
+
+
+async def measure(target: Target, workload: Workload) -> Result:
+    shared = target.random_prompt(workload.shared_tokens)
+    fields = {"temperature": workload.temperature} | _format(workload)
+    bodies = [
+        target.body(shared + target.random_prompt(own), output, **fields)
+        for own, output in workload.lengths
+    ]
+    slots = asyncio.Semaphore(workload.concurrency or len(bodies))
+    async with open_session() as session:
+
+        async def send(content: bytes) -> Timing:
+            async with slots:
+                return await stream(session, target.url, content)
+
+        if shared:
+            await send(target.body(shared, 1, **fields))
+        with BusyMeter() as busy:
+            start = time.perf_counter()
+            timings = await asyncio.gather(*map(send, bodies))
+            seconds = time.perf_counter() - start
+
+    inputs, outputs = zip(*workload.lengths, strict=True)
+    check_complete(timings, list(outputs))
+    first = np.percentile([timing.first_token_seconds for timing in timings], [50, 99]) * 1000
+    gaps = [b - a for timing in timings for a, b in pairwise(timing.arrivals)]
+    paces = [
+        (timing.arrivals[-1] - timing.arrivals[0]) / (count - 1)
+        for timing, count in zip(timings, outputs, strict=True)
+        if count > 1
+    ]
+    return Result(
+        sum(inputs if workload.counts_input else outputs) / seconds,
+        (float(first[0]), float(first[1])),
+        statistics.median(paces) * 1000 if paces else None,
+        float(np.percentile(gaps, 99)) * 1000 if gaps else None,
+        busy.share,
+    )
+
+
+def shortened(workload: Workload) -> Workload:
+    """For a warm-up."""
+    lengths = [(own, min(output, _WARM_UP_OUTPUT_TOKENS)) for own, output in workload.lengths]
+    return replace(workload, lengths=lengths[: workload.concurrency])
+
+
+def _format(workload: Workload) -> dict[str, object]:
+    if workload.schema is None:
+        return {}
+    named = {"name": "records", "schema": workload.schema}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}

@@ -1,0 +1,63 @@
+"""Measures how a long prompt and running streams delay each other. See docs/benchmarks.md."""
+
+import asyncio
+import statistics
+from itertools import pairwise
+from typing import NamedTuple
+
+import click
+import numpy as np
+import uvloop
+
+from client import Target, open_session, stream, with_target
+
+_STREAM_PROMPT_TOKENS = 128
+_SECONDS_TO_GET_GOING = 0.5
+
+
+class Pause(NamedTuple):
+    alone_ms: float
+    beside_ms: float
+    gap_p99_ms: float
+    gap_max_ms: float
+
+
+async def measure(target: Target, prompt_tokens: int, streams: int, stream_tokens: int) -> Pause:
+    alone, beside = (target.body(target.random_prompt(prompt_tokens), 1) for _ in range(2))
+    bodies = [
+        target.body(target.random_prompt(_STREAM_PROMPT_TOKENS), stream_tokens)
+        for _ in range(streams)
+    ]
+    async with open_session() as session:
+        first = await stream(session, target.url, alone)
+        running = asyncio.gather(*(stream(session, target.url, body) for body in bodies))
+        await asyncio.sleep(_SECONDS_TO_GET_GOING)
+        long = await stream(session, target.url, beside)
+        timings = await running
+
+    start, end = long.sent_at, long.arrivals[0]
+    if not all(t.arrivals[0] < start and end <= t.arrivals[-1] for t in timings):
+        raise click.ClickException("not every stream ran throughout; raise --stream-tokens")
+    gaps = [b - a for t in timings for a, b in pairwise(t.arrivals) if b > start and a < end]
+    seconds = (first.first_token_seconds, end - start, float(np.percentile(gaps, 99)), max(gaps))
+    return Pause(*(1000 * value for value in seconds))
+
+
+@click.command(context_settings={"show_default": True})
+@with_target
+@click.option("--prompt-tokens", type=click.IntRange(1), default=32_768)
+@click.option("--streams", type=click.IntRange(1), default=16)
+@click.option("--stream-tokens", type=click.IntRange(2), default=192)
+@click.option("--runs", type=click.IntRange(1), default=3, help="Each figure is their median.")
+def main(target: Target, prompt_tokens: int, streams: int, stream_tokens: int, runs: int) -> None:
+    """Send a long prompt alone, then another beside running streams."""
+    pauses = [
+        uvloop.run(measure(target, prompt_tokens, streams, stream_tokens)) for _ in range(runs)
+    ]
+    alone, beside, p99, longest = map(statistics.median, zip(*pauses, strict=True))
+    click.echo(f"first token: {alone:,.0f} ms alone, {beside:,.0f} beside ({beside / alone:.2f}x)")
+    click.echo(f"the streams' gaps meanwhile: p99 {p99:,.1f} ms, longest {longest:,.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""Our Triton attention. It reads lengths on the device, so a plan outlasts its step."""
+
+from typing import ClassVar
+
+from outrider_kernels.attention.base import Attention, Geometry
+from outrider_kernels.attention.flashdecoding.decode import Decode
+from outrider_kernels.attention.flashdecoding.prefill import Prefill
+from outrider_kernels.fast_paths import FastPaths
+
+
+class FlashDecodingBackend:
+    name: ClassVar[str] = "flashdecoding"
+    supports_graphs: ClassVar[bool] = True
+
+    def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
+        self._geometry = geometry
+        self._fast_paths = fast_paths
+
+    def prefill(self, graph_tokens: int | None = None) -> Attention:
+        return Prefill(self._geometry, graph_tokens)
+
+    def decode(self, graph_rows: int | None = None) -> Attention:
+        return Decode(self._geometry, self._fast_paths, graph_rows)

@@ -1,0 +1,94 @@
+"""Causal attention for chunks of prompts. A program takes a block of one sequence's tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider_kernels.attention.base import Geometry, Sequences
+from outrider_kernels.attention.flashdecoding.tiles import (
+    attend_to,
+    constants,
+    empty_softmax,
+    wide_tiling,
+)
+
+
+class Prefill:
+    def __init__(self, geometry: Geometry, graph_tokens: int | None) -> None:
+        self._geometry = geometry
+        self._graph_tokens = graph_tokens
+        self._constants = constants(geometry, wide_tiling(geometry))
+
+    def plan(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+        most_queries = self._graph_tokens or int(sequences.query_counts.max())
+        blocks = triton.cdiv(
+            most_queries * self._constants["GROUP"], self._constants["BLOCK_LANES"]
+        )
+        self._grid = (blocks * self._geometry.kv_heads, len(sequences.rows))
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        sequences = self._sequences
+        _prefill[self._grid](
+            queries,
+            cache[0],
+            cache[1],
+            out,
+            sequences.page_table,
+            sequences.computed_tokens,
+            sequences.rows,
+            sequences.query_starts,
+            queries.stride(0),
+            sequences.page_table.stride(0),
+            **self._constants,
+        )
+
+
+@triton.jit(do_not_specialize=["rows_ptr", "query_starts_ptr", "table_stride"])
+def _prefill(
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    page_table_ptr: tl.tensor,
+    computed_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    query_starts_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    table_stride: tl.tensor,
+    SCALE_LOG2: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCK_LANES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    kv_head = tl.program_id(0) % KV_HEADS
+    first_lane = tl.program_id(0) // KV_HEADS * BLOCK_LANES
+    sequence = tl.program_id(1)
+    query_start = tl.load(query_starts_ptr + sequence)
+    query_count = (tl.load(query_starts_ptr + sequence + 1) - query_start).to(tl.int32)
+    if first_lane >= query_count * GROUP:
+        return
+    row = tl.load(rows_ptr + sequence)
+    computed = tl.load(computed_ptr + row).to(tl.int32)
+
+    lanes = first_lane + tl.arange(0, BLOCK_LANES)[:, None]
+    tokens, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (tokens < query_count) & (dims < HEAD_DIM)
+    at = (query_start + tokens) * query_stride + heads * HEAD_DIM + dims
+    queries = tl.load(queries_ptr + at, inside, 0.0)
+
+    end = computed + tl.minimum((first_lane + BLOCK_LANES - 1) // GROUP + 1, query_count)
+    peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
+    peak, total, attended = attend_to(
+        queries, peak, total, attended,
+        keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
+        page_table_ptr + row * table_stride, 0, end, computed + tokens,
+        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS,
+    )  # fmt: skip
+    at = ((query_start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
+    tl.store(out_ptr + at, attended / total[:, None], inside)

@@ -1,0 +1,158 @@
+"""What the kernels share: the size of their tiles, and the steps that they are made of.
+
+A program takes the query heads of one KV head, for one or more tokens. A lane is one such head
+of one token.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from outrider_kernels.attention.base import Geometry
+
+
+class Tiling(NamedTuple):
+    lanes: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def wide_tiling(geometry: Geometry) -> Tiling:
+    """For many tokens that see the same keys."""
+    shrink, device = _shrink(geometry), geometry.device
+    # Five stages keep two tiles on their way, for which only some cards have the shared memory.
+    roomy = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    stages = 5 if roomy else 3
+    return Tiling(max(128 // shrink, _group_lanes(geometry)), max(64 // shrink, 16), 8, stages)
+
+
+def narrow_tiling(geometry: Geometry) -> Tiling:
+    """For one token."""
+    return Tiling(_group_lanes(geometry), max(64 // _shrink(geometry), 16), 4, 3)
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 4  # under Triton's interpreter
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def constants(geometry: Geometry, tiling: Tiling) -> dict[str, Any]:
+    """The arguments that every kernel takes."""
+    return {
+        "SCALE_LOG2": geometry.scale * math.log2(math.e),
+        "KV_HEADS": geometry.kv_heads,
+        "GROUP": geometry.query_heads // geometry.kv_heads,
+        "HEAD_DIM": geometry.head_dim,
+        "PAGE_TOKENS": geometry.page_tokens,
+        "BLOCK_LANES": tiling.lanes,
+        "BLOCK_KEYS": tiling.keys,
+        "BLOCK_DIM": max(triton.next_power_of_2(geometry.head_dim), 16),
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+    }
+
+
+def _group_lanes(geometry: Geometry) -> int:
+    return int(max(triton.next_power_of_2(geometry.query_heads // geometry.kv_heads), 16))
+
+
+def _shrink(geometry: Geometry) -> int:
+    """Wide heads take smaller tiles, to fit in shared memory."""
+    head_bytes = geometry.head_dim * geometry.dtype.itemsize
+    return int(triton.next_power_of_2(triton.cdiv(head_bytes, 256)))
+
+
+@triton.jit
+def empty_softmax(
+    BLOCK_LANES: tl.constexpr, BLOCK_DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's highest score, its sum of weights, and its sum of weighted values."""
+    peak = tl.full([BLOCK_LANES], -1e30, tl.float32)
+    return peak, tl.zeros_like(peak), tl.zeros([BLOCK_LANES, BLOCK_DIM], tl.float32)
+
+
+@triton.jit
+def attend_to(
+    queries: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    attended: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    last_seen: tl.tensor,
+    SCALE_LOG2: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add the keys from `first` to before `end` to a softmax, for each lane up to `last_seen`.
+
+    `keys_ptr` and `values_ptr` point at the program's own KV head.
+    """
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for start in range(first, end, BLOCK_KEYS):
+        positions = start + tl.arange(0, BLOCK_KEYS)
+        written = positions < end
+        pages = tl.load(pages_ptr + positions // PAGE_TOKENS, written, 0)
+        slots = pages.to(tl.int64) * PAGE_TOKENS + positions % PAGE_TOKENS
+        at = slots[:, None] * (KV_HEADS * HEAD_DIM) + dims
+        keys = tl.load(keys_ptr + at, written[:, None] & (dims < HEAD_DIM), 0.0)
+        values = tl.load(values_ptr + at, written[:, None] & (dims < HEAD_DIM), 0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
+        scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        attended = tl.dot(
+            weights.to(values.dtype), values, attended * fade[:, None], input_precision="ieee"
+        )
+        peak = new_peak
+    return peak, total, attended
+
+
+@triton.jit
+def load_heads(
+    heads_ptr: tl.tensor,
+    used: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    tokens: tl.tensor,
+    norm_ptr: tl.tensor,
+    eps: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor:
+    """[lanes, BLOCK_DIM], normed and rotated where there are pointers for that.
+
+    `heads_ptr` and `used` are [lanes, 1]; `tokens` is that too, or one for all lanes.
+    """
+    HALF: tl.constexpr = HEAD_DIM // 2
+    RUN: tl.constexpr = HALF & -HALF  # tells the compiler that it may use wide loads
+    line = tl.arange(0, BLOCK_DIM)
+    dims, in_head = line[None, :], (line < HEAD_DIM)[None, :]
+    partners = tl.max_contiguous(tl.multiple_of((line + HALF) % HEAD_DIM, RUN), RUN)[None, :]
+    angles = tl.max_contiguous(tl.multiple_of(line % HALF, RUN), RUN)[None, :]
+
+    heads = tl.load(heads_ptr + dims, used & in_head, 0.0).to(tl.float32)
+    scale = 1.0
+    if norm_ptr is not None:
+        scale = tl.rsqrt(tl.sum(heads * heads, 1)[:, None] / HEAD_DIM + eps)
+        heads *= tl.load(norm_ptr + dims, in_head, 0.0).to(tl.float32)
+    if cos_sin_ptr is not None:
+        others = tl.load(heads_ptr + partners, used & in_head, 0.0).to(tl.float32)
+        if norm_ptr is not None:
+            others *= tl.load(norm_ptr + partners).to(tl.float32)
+        cos = tl.load(cos_sin_ptr + tokens * HEAD_DIM + angles)
+        sin = tl.load(cos_sin_ptr + tokens * HEAD_DIM + HALF + angles)
+        heads = heads * cos + tl.where(dims < HALF, -others, others) * sin
+    return (heads * scale).to(heads_ptr.dtype.element_ty)

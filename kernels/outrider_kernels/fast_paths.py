@@ -1,0 +1,35 @@
+"""The fast paths that a GPU can take. The launcher lists them, so this imports no torch."""
+
+from collections.abc import Collection
+from enum import StrEnum
+
+
+class FastPath(StrEnum):
+    FEW_ROWS = "few-rows"
+    DEPENDENT_LAUNCH = "dependent-launch"
+    TRITON_DECODE = "triton-decode"
+    SHARED_PREFIX = "shared-prefix"
+    PROMPT_GRAPHS = "prompt-graphs"
+    FA3 = "fa3"
+
+
+FastPaths = frozenset[FastPath]
+
+
+def choose_fast_paths(
+    capability: tuple[int, int], shards: int, disabled: Collection[FastPath] = ()
+) -> FastPaths:
+    """For a CUDA device of this compute capability."""
+    major = capability[0]
+    has_triton_dot = major >= 8  # on older cards Triton does not use the tensor cores
+    triton_decode = has_triton_dot and FastPath.TRITON_DECODE not in disabled
+    usable = {
+        FastPath.FEW_ROWS: has_triton_dot,
+        # Between shards, a collective ends the chain of kernels twice a layer.
+        FastPath.DEPENDENT_LAUNCH: major >= 9 and shards == 1,
+        FastPath.TRITON_DECODE: triton_decode,
+        FastPath.SHARED_PREFIX: triton_decode,
+        FastPath.PROMPT_GRAPHS: triton_decode,
+        FastPath.FA3: major == 9,  # its instructions are Hopper's alone
+    }
+    return frozenset(path for path in FastPath if usable[path] and path not in disabled)

@@ -1,0 +1,77 @@
+"""The ops on a GPU: one kernel each for few rows, and otherwise cuBLAS between `fused` kernels."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_kernels.fast_paths import FastPath, FastPaths
+from outrider_kernels.ops import few_rows, fused
+from outrider_kernels.ops.reference import HeadNorm, RmsNorm
+
+
+class CudaOps:
+    def __init__(self, fast_paths: FastPaths) -> None:
+        self._few_rows = FastPath.FEW_ROWS in fast_paths
+        self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths
+
+    def project(
+        self, x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
+    ) -> Tensor:
+        if tiling := self._tiling(x, weight):
+            out = x.new_empty(len(x), len(weight) // (2 if gated else 1))
+            return self._multiply(x, norm, weight, bias, out, tiling)
+        y = functional.linear(self._normed(x, norm), weight, bias)
+        return fused.silu_and_mul(y, dependent=self._dependent) if gated else y
+
+    def project_onto(
+        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+    ) -> Tensor:
+        if tiling := self._tiling(x, weight):
+            few_rows.multiply(
+                x, weight, bias, residual, tiling, added_times=scale, dependent=self._dependent
+            )
+            return residual
+        if bias is None:
+            return residual.addmm_(x, weight.T, alpha=scale)
+        return residual.add_(functional.linear(x, weight, bias), alpha=scale)
+
+    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
+        # Rounding them to 16 bits would make ties of tokens that are not tied.
+        if tiling := self._tiling(x, weight):
+            out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+            return self._multiply(x, norm, weight, None, out, tiling)
+        if x.dtype == torch.float32:
+            return functional.linear(self._normed(x, norm), weight)
+        return torch.mm(self._normed(x, norm), weight.T, out_dtype=torch.float32)
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        cos_sin: Tensor | None,
+        norm: HeadNorm | None,
+    ) -> Tensor:
+        return fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm, dependent=self._dependent)
+
+    def _tiling(self, x: Tensor, weight: Tensor) -> few_rows.Tiling | None:
+        return few_rows.tiling_for(len(x), weight) if self._few_rows else None
+
+    def _multiply(
+        self,
+        x: Tensor,
+        norm: RmsNorm | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        tiling: few_rows.Tiling,
+    ) -> Tensor:
+        if len(x) > few_rows.MOST_ELEMENTWISE_ROWS:
+            x, norm = self._normed(x, norm), None
+        few_rows.multiply(x, weight, bias, out, tiling, norm=norm, dependent=self._dependent)
+        return out
+
+    def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
+        if norm is None:
+            return x
+        return fused.add_rms_norm(x, None, *norm, dependent=self._dependent)[0]

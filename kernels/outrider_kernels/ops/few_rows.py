@@ -1,0 +1,192 @@
+"""Matrix products for so few rows that reading the weights is all their cost.
+
+What surrounds a product is done in the same kernel, and a kernel starts on its weights while the
+one before it is finishing.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider_kernels.dependent_launch import await_inputs, launch_options
+from outrider_kernels.ops.reference import RmsNorm
+
+MOST_ELEMENTWISE_ROWS = 4
+
+
+class Tiling(NamedTuple):
+    outputs: int  # rows of the weight
+    inputs: int
+    warps: int
+    stages: int
+
+
+def tiling_for(rows: int, weight: Tensor) -> Tiling | None:
+    """None where cuBLAS is faster."""
+    outputs, inputs = weight.shape
+    if rows == 1:
+        if outputs <= inputs:
+            return Tiling(8, 512, 4, 1) if inputs > 8192 else Tiling(4, 2048, 8, 1)
+        return Tiling(2, 1024, 4, 1) if inputs > 1024 else Tiling(4, 512, 2, 1)
+    if rows <= MOST_ELEMENTWISE_ROWS:
+        return Tiling(4, 1024, 4, 1)
+    if rows > 64 or weight.itemsize > 2:
+        return None
+    return (
+        Tiling(128, 128, 8, 3)
+        if outputs > 16384
+        else Tiling(64, 128, 4, 4)
+        if outputs > 4096
+        else Tiling(32, 128, 4, 6)
+    )
+
+
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    tiling: Tiling,
+    *,
+    norm: RmsNorm | None = None,
+    added_times: float | None = None,
+    dependent: bool = False,
+) -> None:
+    """Write the product to `out`, or add `added_times` of it. All must be contiguous.
+
+    If `out` has half as many columns as `weight` has rows, they are SwiGLU's gates and values.
+    Only a single row can have a `norm`.
+    """
+    rows, inputs = x.shape
+    grid = (triton.cdiv(len(weight), tiling.outputs),)
+    options = {
+        "OUTPUTS": out.shape[1],
+        "INPUTS": inputs,
+        "GATED": len(weight) > out.shape[1],
+        "BLOCK_OUTPUTS": tiling.outputs,
+        "BLOCK_INPUTS": tiling.inputs,
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+        **launch_options(dependent),
+    }
+    common = (x, weight, bias, out, added_times, rows)
+    block_rows = triton.next_power_of_2(rows)
+    if rows <= MOST_ELEMENTWISE_ROWS:
+        _elementwise[grid](*common, *(norm or (None, 0.0)), block_rows, **options)
+    else:
+        _on_tensor_cores[grid](*common, max(block_rows, 64), **options)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _elementwise(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    added_times: tl.tensor,
+    row_count: tl.tensor,
+    norm_ptr: tl.tensor,
+    eps: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    lines = _weight_lines(tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED, BLOCK_OUTPUTS)
+    rows = tl.minimum(tl.arange(0, BLOCK_ROWS), row_count - 1)[:, None, None]
+    columns = tl.arange(0, BLOCK_INPUTS)[None, None, :]
+    weights_ptr = weight_ptr + lines[None, :, None] * INPUTS + columns
+    weights = tl.load(weights_ptr, columns < INPUTS, 0.0, eviction_policy="evict_first")
+    await_inputs(DEPENDENT)
+
+    products = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS], tl.float32)
+    squares = tl.zeros([BLOCK_ROWS, 1, BLOCK_INPUTS], tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        following = tl.load(
+            weights_ptr + start + BLOCK_INPUTS,
+            start + BLOCK_INPUTS + columns < INPUTS,
+            0.0,
+            eviction_policy="evict_first",
+        )
+        inside = start + columns < INPUTS
+        x = tl.load(x_ptr + rows * INPUTS + start + columns, inside, 0.0).to(tl.float32)
+        if norm_ptr is not None:
+            squares += x * x
+            x *= tl.load(norm_ptr + start + columns, inside, 0.0).to(tl.float32)
+        products += weights.to(tl.float32) * x
+        weights = following
+    y = tl.sum(products, 2)
+    if norm_ptr is not None:
+        y *= tl.rsqrt(tl.sum(squares, 2) / INPUTS + eps)
+    _finish(y, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _on_tensor_cores(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    added_times: tl.tensor,
+    row_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    lines = _weight_lines(tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED, BLOCK_OUTPUTS)
+    await_inputs(DEPENDENT)
+
+    rows = tl.arange(0, BLOCK_ROWS)[:, None]
+    y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+        x = tl.load(x_ptr + rows * INPUTS + columns, (rows < row_count) & (columns < INPUTS), 0.0)
+        weights = tl.load(weight_ptr + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
+        y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
+    _finish(y, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+
+
+@triton.jit
+def _weight_lines(
+    within: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
+) -> tl.tensor:
+    """The weight's rows for this program, each gate beside its value. The last one repeats."""
+    lines = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + within
+    if GATED:
+        lines = tl.minimum(lines // 2, OUTPUTS - 1) + lines % 2 * OUTPUTS
+    else:
+        lines = tl.minimum(lines, OUTPUTS - 1)
+    return lines
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    lines: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    added_times: tl.tensor,
+    row_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + lines).to(tl.float32)[None, :]
+    if GATED:
+        gates, values = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
+        y = gates * tl.sigmoid(gates) * values
+    rows = tl.arange(0, y.shape[0])[:, None]
+    columns = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    inside = (rows < row_count) & (columns < OUTPUTS)
+    if added_times is not None:
+        y = y * added_times + tl.load(out_ptr + rows * OUTPUTS + columns, inside).to(tl.float32)
+    tl.store(out_ptr + rows * OUTPUTS + columns, y, inside)

@@ -1,0 +1,181 @@
+"""Decode in pieces, with shared prefixes and with RoPE in the kernel, against `paged`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider_kernels.attention import Geometry, Sequences, SharedPrefix
+from outrider_kernels.attention.paged import PagedBackend
+from outrider_kernels.ops import HeadNorm, reference
+
+pytest.importorskip("triton")
+from outrider_kernels.attention.flashdecoding import decode
+from outrider_kernels.attention.flashdecoding.planning import OPEN_END, Budget, cut
+
+PAGE_TOKENS = 16
+ROW_PAGES = 48
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+
+
+class Rows:
+    """Scattered pages, with NaN in every slot that is not yet written."""
+
+    def __init__(self, geometry, computed, groups=()):
+        torch.manual_seed(0)
+        self.geometry, self.groups = geometry, groups
+        self.computed = np.array(computed)
+        self.rows = torch.randperm(len(computed))
+        self.table = torch.randperm(len(computed) * ROW_PAGES).view(-1, ROW_PAGES).int()
+        for members, token_count in groups:
+            rows, pages = self.rows[members], token_count // PAGE_TOKENS
+            self.table[rows, :pages] = self.table[rows[0], :pages].clone()
+        shape = (2, self.table.numel(), PAGE_TOKENS, geometry.kv_heads, geometry.head_dim)
+        cache = torch.full(shape, torch.nan)
+        for row, count in zip(self.rows, computed, strict=True):
+            slots = self.slots(row, torch.arange(count))
+            cache.flatten(1, 2)[:, slots] = torch.randn(2, count, *shape[3:])
+        self.cache = cache.to(geometry.device, geometry.dtype)
+
+    def slots(self, rows, positions):
+        return self.table[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+    def sequences(self, device):
+        computed = torch.tensor(self.computed)[self.rows.argsort()]
+        tensors = (self.table, computed, self.rows, torch.arange(len(self.rows) + 1))
+        counts = (np.ones_like(self.computed), self.computed + 1)
+        return Sequences(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
+
+    def check(self, attention, *, fused=True, rotary=True, normed=True):
+        geometry, device = self.geometry, self.geometry.device
+        count, dim = len(self.rows), geometry.head_dim
+        heads = geometry.query_heads + 2 * geometry.kv_heads
+        qkv = torch.randn(count, heads, dim).to(device, geometry.dtype)
+        angles = torch.rand(count, dim // 2, device=device) * 6
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary else None
+        weights = (torch.randn(2, dim) / 4 + 1).to(qkv)
+        norm = HeadNorm(*weights, 1e-2) if normed else None
+        slots = self.slots(self.rows, torch.tensor(self.computed)).to(device)
+
+        cache = self.cache.clone()
+        queries = reference.rotate_and_cache(qkv.clone(), cache, slots, cos_sin, norm)
+        exact = PagedBackend(geometry).decode()
+        exact.plan(self.sequences("cpu"))
+        expected = torch.empty(queries.shape, dtype=torch.float64)
+        exact.run(queries.cpu().double(), cache.cpu().double(), expected)
+
+        out = queries.new_full(queries.shape, torch.nan)
+        if fused:
+            attention.rotate_and_run(qkv, cos_sin, norm, self.cache, out)
+        else:
+            self.cache.copy_(cache)
+            attention.run(queries, self.cache, out)
+        tolerance = max(2 * torch.finfo(geometry.dtype).eps, 1e-5)
+        close = {"rtol": tolerance, "atol": tolerance}
+        torch.testing.assert_close(out.cpu().double(), expected, **close)
+        torch.testing.assert_close(self.cache, cache, equal_nan=True, **close)
+
+
+@pytest.fixture
+def planned(fast_paths, monkeypatch):
+    monkeypatch.setattr(decode, "_LEAST_SAVED_BYTES", 0)
+
+    def planned(rows, graph_rows=None):
+        attention = decode.Decode(rows.geometry, fast_paths, graph_rows)
+        attention.plan(rows.sequences(rows.geometry.device))
+        return attention
+
+    return planned
+
+
+def geometry_of(heads, dtype, device):
+    return Geometry(*heads, PAGE_TOKENS, ROW_PAGES, scale=0.15, dtype=dtype, device=device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "rotary", "normed"),
+    [((8, 2, 128), True, True), ((7, 1, 24), True, False), ((2, 2, 64), False, False)],
+)
+def test_rope_and_the_cache_write_inside_the_kernel(planned, device, dtype, heads, rotary, normed):
+    rows = Rows(geometry_of(heads, dtype, device), [0, 15, 16, 64, 701])
+    rows.check(planned(rows), rotary=rotary, normed=normed)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "fused"), [((8, 2, 128), True), ((21, 1, 24), False)])
+def test_several_groups_beside_unshared_rows(planned, device, dtype, heads, fused):
+    """With 21 heads a KV head, the larger group is more than one program can serve."""
+    groups = [
+        SharedPrefix(np.array([8, 0, 2, 3, 5, 6, 10]), 592),
+        SharedPrefix(np.array([4, 9]), 48),
+    ]
+    computed = [592, 77, 593, 700, 48, 607, 608, 0, 660, 200, 600]
+    rows = Rows(geometry_of(heads, dtype, device), computed, groups)
+    rows.check(planned(rows, graph_rows=16), fused=fused)
+
+
+def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
+    group = SharedPrefix(np.arange(3), 64)
+    rows = Rows(geometry_of((2, 1, 16), torch.float32, device), [70, 80, 90], [group])
+    attention = planned(rows)
+    sequences = rows.sequences(device)
+    wrong_pages = sequences.page_table.clone()
+    wrong_pages[rows.rows[1:], :4] = wrong_pages[0, -1].item()  # which holds NaN
+    attention.plan(replace(sequences, page_table=wrong_pages))
+    rows.check(attention)
+
+
+def test_a_plan_holds_while_its_rows_grow(planned, device):
+    rows = Rows(geometry_of((2, 1, 16), torch.float32, device), [126, 14])
+    attention, sequences = planned(rows), rows.sequences(device)
+    attention.plan(sequences)
+    for _ in range(4):
+        rows.check(attention)
+        rows.computed += 1
+        sequences.computed_tokens.add_(1)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    budget=st.builds(
+        Budget, *(st.integers(1, most) for most in (100, 300, 40, 300, 9)), st.integers(0, 5000)
+    ),
+    prefixes=st.lists(st.integers(1, 500), max_size=4),
+    rows=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 9000)), max_size=40),
+)
+def test_every_key_is_in_one_part_of_its_sequence_and_the_pieces_fit(budget, prefixes, rows):
+    group_of = np.array([group for group, _ in rows], np.int64)
+    groups = [SharedPrefix((group_of == i).nonzero()[0], 16 * n) for i, n in enumerate(prefixes)]
+    groups = [group for group in groups if len(group.members)]
+    kv_counts = np.array([own for _, own in rows], np.int64)
+    for members, token_count in groups:
+        kv_counts[members] += token_count
+    pieces = cut(kv_counts, groups, budget)
+
+    parts = [(part, who, first, end) for who, first, end, part, *_ in pieces.own.tolist()]
+    for at, count, first, end, index, *_ in pieces.shared.tolist():
+        assert count <= budget.members_per_piece
+        parts += [(start + index, who, first, end) for who, start in pieces.members[at:][:count]]
+    parts.sort()
+    assert [part for part, *_ in parts] == list(range(len(parts)))
+    assert set(pieces.own[:, 0]) == set(range(len(rows)))
+    for who, _, _, _, first_part, part_count, own_count, _ in pieces.own.tolist():
+        _, owners, firsts, ends = zip(*parts[first_part:][:part_count], strict=True)
+        assert set(owners) == {who}
+        assert (0, *ends) == (*firsts, OPEN_END)
+        assert firsts[-1] < kv_counts[who]
+        assert own_count == (pieces.own[:, 0] == who).sum()
+    assert len(pieces.own) <= budget.most_own_pieces(len(rows))
+    assert len(pieces.shared) <= budget.most_shared_pieces(len(rows))
+    assert len(parts) <= budget.most_parts(len(rows))
+
+
+@pytest.mark.parametrize(("members", "tokens", "shared"), [(64, 8192, True), (3, 256, False)])
+def test_a_prefix_is_shared_only_where_that_pays(device, members, tokens, shared):
+    budget = decode.budget_for(geometry_of((32, 8, 128), torch.bfloat16, device), members)
+    pieces = cut(np.full(members, tokens + 64), [SharedPrefix(np.arange(members), tokens)], budget)
+    assert (len(pieces.shared) > 0) == shared

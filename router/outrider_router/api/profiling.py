@@ -1,0 +1,30 @@
+"""The route that records a profiler trace."""
+
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from outrider_router.api.answer_schemas import answers
+from outrider_router.api.bodies import Body, JsonRoute
+
+Profile = Callable[[float], Awaitable[list[str]]]
+
+
+class ProfileBody(Body):
+    seconds: float = Field(default=1, gt=0, le=30)
+
+
+class Traces(BaseModel):
+    traces: list[str] = Field(description="A file on the server's host for each shard.")
+
+
+def profiling_routes(record: Profile) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute, tags=["Server"])
+
+    @routes.post("/profile", responses=answers(Traces))
+    async def profile(body: ProfileBody) -> Traces:
+        """Record the next seconds with torch's profiler. Needs `--profile-dir`."""
+        return Traces(traces=await record(body.seconds))
+
+    return routes

@@ -1,0 +1,96 @@
+"""The whole model against transformers, on each fast path and on each fallback."""
+
+import pytest
+import torch
+
+from driving import FAST_DEVICE, random_prompts
+from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_kernels.fast_paths import FastPath, choose_fast_paths
+from outrider_shard.graphs.capture import Graph, Recorder
+from outrider_shard.models import loading
+
+pytest.importorskip("triton")
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
+from outrider_kernels.ops import cuda, few_rows
+
+
+@pytest.fixture(autouse=True)
+def every_prefix_pays(monkeypatch):
+    monkeypatch.setattr(decode, "_LEAST_SAVED_BYTES", 0)
+
+
+def run_groups(driver, prefix_tokens, sizes, output_tokens):
+    """Groups on a prefix each, and a row alone. They end one by one, so every size runs."""
+    prefixes = random_prompts([prefix_tokens + 20 * i for i in range(len(sizes))])
+    starts = [prefix for prefix, size in zip(prefixes, sizes, strict=True) for _ in range(size)]
+    endings = random_prompts(range(1, len(starts) + 2), seed=1)
+    requests = [
+        driver.add(start + ending, output_tokens + 3 * i)
+        for i, (start, ending) in enumerate(zip([*starts, []], endings, strict=True))
+    ]
+    driver.finish_all()
+    decodes = [step.decode for step in driver.steps]
+    assert max(len(one.shared_prefixes) for one in decodes) == len(sizes)
+    assert any(one.repeats and one.shared_prefixes for one in decodes)
+    assert any(step.prefill.rows and step.decode.rows for step in driver.steps)
+    assert any(len(one.rows) == 1 for one in decodes)
+    return [request.sink for request in requests]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "disabled"),
+    [(name, "bfloat16", ()) for name in ("gpu-llama", "gpu-qwen2", "gpu-qwen3", "tiny-gpt2")]
+    + [("gpu-qwen3", "bfloat16", (path,)) for path in FastPath]
+    + [("gpu-qwen3", "bfloat16", tuple(FastPath))]
+    + [("gpu-qwen3", "float16", disabled) for disabled in ((), tuple(FastPath))],
+    ids=lambda value: "+".join(value) if isinstance(value, tuple) else None,
+)
+def test_it_matches_on_a_gpu(serve, checkpoint, device, name, dtype, disabled):
+    limits = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
+    driver = serve(checkpoint(name), dtype=dtype, disable_fast_paths=disabled, **limits)
+    outputs = run_groups(driver, 310, sizes=(3, 6), output_tokens=20)
+    outputs += driver.generate(random_prompts([5, 11], seed=2), 8)  # in a prompt graph
+    assert_half_precision_match(checkpoint(name), outputs, getattr(torch, dtype), device)
+
+
+@pytest.fixture
+def on_any_device(monkeypatch, device, fast_paths):
+    """Without a GPU: the interpreter runs the kernels, and a graph is a call with one output."""
+    if device.type == "cuda":
+        return
+
+    def capture(self, function):
+        output = function()
+        return Graph(lambda: output.copy_(function()), output)
+
+    def backend(geometry, forced, fast_paths):
+        return FlashDecodingBackend(geometry, fast_paths), ""
+
+    monkeypatch.setattr(Recorder, "capture", capture)
+    monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
+    monkeypatch.setattr(loading, "ops_for", lambda _, fast_paths: cuda.CudaOps(fast_paths))
+    monkeypatch.setattr(loading, "choose_backend", backend)
+    # The interpreter's time goes by the number of programs.
+    monkeypatch.setattr(few_rows, "tiling_for", lambda *_: few_rows.Tiling(256, 128, 4, 1))
+
+
+def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_device):
+    driver = serve(checkpoint("tiny-qwen3"), max_prefill_tokens=130, costs=FAST_DEVICE)
+    outputs = run_groups(driver, 129, sizes=(2,), output_tokens=5)
+    assert_greedy_match(Reference(checkpoint("tiny-qwen3")), outputs)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shards", "disabled", "off"),
+    [
+        ((9, 0), 1, (), set()),
+        ((9, 0), 2, (), {"dependent-launch"}),
+        ((10, 0), 1, (), {"fa3"}),
+        ((8, 6), 1, (), {"fa3", "dependent-launch"}),
+        ((7, 5), 1, (), set(FastPath)),
+        ((9, 0), 1, ("triton-decode",), {"triton-decode", "shared-prefix", "prompt-graphs"}),
+    ],
+)
+def test_fast_paths_follow_the_card_and_the_shards(capability, shards, disabled, off):
+    assert set(FastPath) - choose_fast_paths(capability, shards, disabled) == off
