@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-cuda run test test-gpu test-lm-eval lint proto
+.PHONY: install install-cuda run test test-gpu test-other-gpus test-lm-eval lint proto
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ test: install
 
 test-gpu: install-cuda
 	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py $(ARGS)
+
+test-other-gpus: install
+	$(BIN)/pytest --noconftest kernels/tests/check_other_gpus.py
 
 # The harness gets an environment of its own: its dependencies hold back ours.
 .venv-eval/installed:

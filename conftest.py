@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from outrider_kernels.fast_paths import choose_fast_paths
+from outrider_kernels.fast_paths import FastPath, choose_fast_paths
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
@@ -24,8 +24,9 @@ def device():
 @pytest.fixture(scope="session")
 def fast_paths(device):
     """All that the GPU has, or all that Triton's interpreter can run."""
-    capability = torch.cuda.get_device_capability() if device.type == "cuda" else (8, 0)
-    return choose_fast_paths(capability, shards=1)
+    if device.type == "cuda":
+        return choose_fast_paths(torch.cuda.get_device_capability(), shards=1)
+    return frozenset(FastPath) - {FastPath.DEPENDENT_LAUNCH, FastPath.FA3}
 
 
 @pytest.fixture(scope="session")

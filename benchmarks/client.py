@@ -1,5 +1,6 @@
 """Times streamed requests to an OpenAI-compatible /v1/completions."""
 
+import gc
 import json
 import random
 import time
@@ -71,6 +72,7 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
         fields = ({"model": model} if model else {}) | extra_body
         # The lowest ids are special tokens in many vocabularies.
         target = Target(url.rstrip("/").removesuffix("/v1"), fields, range(100, max_token_id + 1))
+        gc.freeze()  # collecting what the imports made would look like a pause of the server
         try:
             command(target=target, **others)
         except aiohttp.ClientError as error:

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,6 @@ import pytest
 from checkpoints import HUB_IDS
 from driving import Output
 from matching import Reference, assert_greedy_match
-from servers import ROOT, launched
 
 MODEL = HUB_IDS["smollm2"]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -118,22 +116,3 @@ def test_openais_client_completes_token_ids_with_logprobs(server, client, tokeni
     assert choice.logprobs.token_logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     with pytest.raises(openai.BadRequestError, match="limit of 8192"):
         client.completions.create(model=MODEL, prompt="Salt", max_tokens=8192, stream=True)
-
-
-def test_the_benchmark_runs_against_a_shape_with_dummy_weights(tmp_path):
-    def script(name, *arguments):
-        command = [sys.executable, ROOT / "benchmarks" / name, *arguments]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    assert script("make_shape.py", "qwen3-0.6b", tmp_path).returncode == 0
-    config = json.loads((tmp_path / "config.json").read_text())
-    small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
-    (tmp_path / "config.json").write_text(json.dumps(config | small))
-    with launched(tmp_path, "--load-format", "dummy") as dummy:
-        flags = ("cpu", "prefix", "--url", str(dummy.base_url), "--runs", "1")
-        measured = script("run.py", *flags, "--json", tmp_path / "report.json")
-        cut_short = script("run.py", *flags, "--extra-body", '{"stop": " "}')
-    assert "| prefix |" in measured.stdout, measured.stderr
-    (result,) = json.loads((tmp_path / "report.json").read_text())["prefix"]
-    assert set(result) == {"tokens_per_second", "first_token_ms", "gap_ms"}
-    assert "asked for 8 tokens" in cut_short.stderr

@@ -12,14 +12,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 def launch_options(dependent: bool) -> dict[str, bool]:
     """For a kernel with a `DEPENDENT` argument."""
-    return {"DEPENDENT": dependent, "launch_pdl": bool(dependent)}
+    return {"DEPENDENT": dependent, "launch_pdl": dependent}
 
 
 @triton.jit
 def await_inputs(DEPENDENT: tl.constexpr) -> None:
-    if DEPENDENT == 1:
+    if DEPENDENT:
         gdc_launch_dependents()
         gdc_wait()
-    if DEPENDENT == 2:
-        gdc_wait()
-        gdc_launch_dependents()

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 class FastPath(StrEnum):
     FEW_ROWS = "few-rows"
+    SMALL_BATCHES = "small-batches"
     DEPENDENT_LAUNCH = "dependent-launch"
     TRITON_DECODE = "triton-decode"
     SHARED_PREFIX = "shared-prefix"
@@ -21,10 +22,11 @@ def choose_fast_paths(
 ) -> FastPaths:
     """For a CUDA device of this compute capability."""
     major = capability[0]
-    has_triton_dot = major >= 8  # on older cards Triton does not use the tensor cores
-    triton_decode = has_triton_dot and FastPath.TRITON_DECODE not in disabled
+    # On older cards Triton does not use the tensor cores.
+    triton_decode = major >= 8 and FastPath.TRITON_DECODE not in disabled
     usable = {
-        FastPath.FEW_ROWS: has_triton_dot,
+        FastPath.FEW_ROWS: major >= 8,
+        FastPath.SMALL_BATCHES: major == 9,  # its tiles need that much shared memory, and wgmma
         # Between shards, a collective ends the chain of kernels twice a layer.
         FastPath.DEPENDENT_LAUNCH: major >= 9 and shards == 1,
         FastPath.TRITON_DECODE: triton_decode,

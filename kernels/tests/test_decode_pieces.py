@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider_kernels.attention import Geometry, Sequences, SharedPrefix
+from outrider_kernels.attention import Geometry, RotatingAttention, Sequences, SharedPrefix
 from outrider_kernels.attention.paged import PagedBackend
 from outrider_kernels.ops import HeadNorm, reference
 
@@ -49,7 +49,7 @@ class Rows:
         counts = (np.ones_like(self.computed), self.computed + 1)
         return Sequences(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
 
-    def check(self, attention, *, fused=True, rotary=True, normed=True):
+    def check(self, attention, *, rotary=True, normed=True):
         geometry, device = self.geometry, self.geometry.device
         count, dim = len(self.rows), geometry.head_dim
         heads = geometry.query_heads + 2 * geometry.kv_heads
@@ -68,7 +68,7 @@ class Rows:
         exact.run(queries.cpu().double(), cache.cpu().double(), expected)
 
         out = queries.new_full(queries.shape, torch.nan)
-        if fused:
+        if isinstance(attention, RotatingAttention):
             attention.rotate_and_run(qkv, cos_sin, norm, self.cache, out)
         else:
             self.cache.copy_(cache)
@@ -83,8 +83,8 @@ class Rows:
 def planned(fast_paths, monkeypatch):
     monkeypatch.setattr(decode, "_LEAST_SAVED_BYTES", 0)
 
-    def planned(rows, graph_rows=None):
-        attention = decode.Decode(rows.geometry, fast_paths, graph_rows)
+    def planned(rows, graph_rows=None, kind=decode.Decode):
+        attention = kind(rows.geometry, fast_paths, graph_rows)
         attention.plan(rows.sequences(rows.geometry.device))
         return attention
 
@@ -102,12 +102,12 @@ def geometry_of(heads, dtype, device):
 )
 def test_rope_and_the_cache_write_inside_the_kernel(planned, device, dtype, heads, rotary, normed):
     rows = Rows(geometry_of(heads, dtype, device), [0, 15, 16, 64, 701])
-    rows.check(planned(rows), rotary=rotary, normed=normed)
+    rows.check(planned(rows, 5, decode.RotatingDecode), rotary=rotary, normed=normed)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "fused"), [((8, 2, 128), True), ((21, 1, 24), False)])
-def test_several_groups_beside_unshared_rows(planned, device, dtype, heads, fused):
+@pytest.mark.parametrize("heads", [(8, 2, 128), (21, 1, 24)])
+def test_several_groups_beside_unshared_rows(planned, device, dtype, heads):
     """With 21 heads a KV head, the larger group is more than one program can serve."""
     groups = [
         SharedPrefix(np.array([8, 0, 2, 3, 5, 6, 10]), 592),
@@ -115,7 +115,7 @@ def test_several_groups_beside_unshared_rows(planned, device, dtype, heads, fuse
     ]
     computed = [592, 77, 593, 700, 48, 607, 608, 0, 660, 200, 600]
     rows = Rows(geometry_of(heads, dtype, device), computed, groups)
-    rows.check(planned(rows, graph_rows=16), fused=fused)
+    rows.check(planned(rows, graph_rows=16))
 
 
 def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
@@ -131,7 +131,7 @@ def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
 
 def test_a_plan_holds_while_its_rows_grow(planned, device):
     rows = Rows(geometry_of((2, 1, 16), torch.float32, device), [126, 14])
-    attention, sequences = planned(rows), rows.sequences(device)
+    attention, sequences = planned(rows, 2, decode.RotatingDecode), rows.sequences(device)
     attention.plan(sequences)
     for _ in range(4):
         rows.check(attention)

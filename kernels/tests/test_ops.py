@@ -25,14 +25,9 @@ def assert_rounded_from(actual, exact):
 
 
 @pytest.mark.parametrize("width", [96, 577, 4096])
-@pytest.mark.parametrize("first_layer", [True, False])
-def test_add_rms_norm(randn, width, first_layer):
-    x, weight = randn(5, width), randn(width)
-    residual = None if first_layer else randn(5, width)
-    exact_residual = None if first_layer else residual.float()
-    expected = reference.add_rms_norm(x.float(), exact_residual, weight.float(), 1e-2)
-    for actual, exact in zip(fused.add_rms_norm(x, residual, weight, 1e-2), expected, strict=True):
-        assert_rounded_from(actual, exact)
+def test_rms_norm(randn, width):
+    x, norm = randn(5, width), RmsNorm(randn(width), 1e-2)
+    assert_rounded_from(fused.rms_norm(x, norm), reference.rms_norm(x.float(), norm))
 
 
 @pytest.mark.parametrize("width", [131, 2500])
@@ -56,12 +51,13 @@ def test_rotate_and_cache(randn, device, query_heads, kv_heads, head_dim, rotary
     assert_rounded_from(cache, exact_cache)
 
 
-ROWS = [1, 3, 17]
-# Outputs and inputs: odd ones, then on a GPU each size that has tiles of its own.
-SHAPES = [(37, 75), (9, 2309)] + [
-    pytest.param(*shape, marks=pytest.mark.gpu)
-    for shape in [(1024, 2048), (3072, 1024), (4099, 4096), (14336, 4096), (4096, 14336)]
-]
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+ROWS = [1, 3, 17, on_gpu(2), on_gpu(101)]
+# Outputs and inputs: odd ones, then sizes that have tiles of their own.
+SHAPES = [(37, 75), (9, 2309), on_gpu(4099, 1024), on_gpu(16411, 2064), on_gpu(2051, 8208)]
 
 
 def assert_product_close(actual, exact, dtype):

@@ -17,7 +17,7 @@ from outrider_router.errors import StartupError
 _WITHOUT_EFFECT = {
     "trust-remote-code": (True, "the supported models need no remote code"),
     "speculate": (False, "there is no speculation, and the tokens are the same without it"),
-    "disable-custom-kernels": (True, "ATTENTION chooses the kernels"),
+    "disable-custom-kernels": (True, "ATTENTION and --disable-fast-paths choose the kernels"),
     "waiting-served-ratio": (False, "prompts join running batches in chunks"),
     "max-waiting-tokens": (False, "prompts join running batches in chunks"),
     "enable-prefill-logprobs": (True, "they are always available"),
@@ -34,7 +34,7 @@ _WITHOUT_EFFECT = {
 }
 _VARIABLES_WITHOUT_EFFECT = {
     "PREFILL_CHUNKING": "long prompts are always chunked",
-    "USE_FLASH_ATTENTION": "ATTENTION chooses the kernels",
+    "USE_FLASH_ATTENTION": "ATTENTION and --disable-fast-paths choose the kernels",
     "REQUEST_LOGPROBS": "prefill logprobs are always available",
     "TGI_WIGGLE_ROOM": "memory is measured; --cuda-memory-fraction leaves more of it free",
     "MAX_IMAGE_FETCH_SIZE": "there are no vision models",

@@ -6,12 +6,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import Driver
+from driving import FAST_DEVICE, Driver
 from fake_shard import FAKE_VOCAB_SIZE, POISON, FakeShard, expected_output
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 from outrider_router.scheduling.waiting import MAX_OVERTAKEN
+
+
+@pytest.fixture(scope="module", autouse=True)
+def every_common_page_is_a_shared_prefix():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("outrider_router.scheduling.plan.LEAST_SHARED_TOKENS", 1)
+        yield
 
 
 class Rig(Driver):
@@ -41,6 +48,7 @@ def assert_right(request, count):
     max_prefill_tokens=st.integers(1, 24),
     depth=st.integers(1, 5),
     prefix_caching=st.sampled_from([True, True, True, False]),
+    costs=st.sampled_from([None, FAST_DEVICE, pb.StepCosts(pass_seconds=1e-4)]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
 )
 def test_any_history_gives_right_outputs_and_leaks_nothing(
@@ -51,11 +59,15 @@ def test_any_history_gives_right_outputs_and_leaks_nothing(
 
 
 @pytest.mark.parametrize("page_tokens", [1, 4, 16])
-def test_two_hundred_overlapping_prompts_in_a_tiny_pool(page_tokens):
-    rig = Rig(64 // page_tokens, page_tokens, max_prefill_tokens=5)
+@pytest.mark.parametrize("costs", [None, FAST_DEVICE])
+def test_two_hundred_overlapping_prompts_in_a_tiny_pool(page_tokens, costs):
+    rig = Rig(64 // page_tokens, page_tokens, max_prefill_tokens=5, costs=costs)
     requests = run_history(rig, random.Random(page_tokens), 200, depth=3, failure_rate=0)
     assert rig.resumptions > 0
     assert any(request.sink.cached_tokens for request in requests)
+    if page_tokens < 16:  # or the pool has too few pages for a common one
+        assert any(step.decode.shared_prefixes for step in rig.steps)
+    assert any(step.decode.repeats for step in rig.steps) == (costs is not None)
 
 
 def run_history(rig, draw, request_count, depth, failure_rate):

@@ -25,12 +25,15 @@ def ranks_per_gpu(world_size: int) -> int:
 
 def choose_dtype(asked: str | None, stored: str | None, device: torch.device) -> torch.dtype:
     """`stored` is the type that the checkpoint's config names."""
+    on_gpu = device.type == "cuda"
+    lacks_bfloat16 = on_gpu and torch.cuda.get_device_capability(device) < (8, 0)
+    if asked == "bfloat16" and lacks_bfloat16:
+        raise StartupError("this GPU has no bfloat16; leave --dtype out, or give float16")
     if asked is not None:
         dtype: torch.dtype = getattr(torch, asked)
         return dtype
-    if device.type == "cuda":
-        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
-        return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
+    if on_gpu:
+        return torch.float16 if lacks_bfloat16 or stored == "float16" else torch.bfloat16
     # Emulated bfloat16 is several times slower than float32.
     features = torch.cpu.get_capabilities()
     has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

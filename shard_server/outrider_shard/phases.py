@@ -12,4 +12,5 @@ log = logging.getLogger(__name__)
 def phase(name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    log.info("%s took %.1f s", name, time.perf_counter() - start)
+    if seconds := round(time.perf_counter() - start, 1):
+        log.info("%s took %.1f s", name, seconds)

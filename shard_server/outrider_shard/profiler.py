@@ -2,10 +2,13 @@
 
 import threading
 import time
+import warnings
 from concurrent.futures import Executor
 from pathlib import Path
 
 import torch
+
+warnings.filterwarnings("ignore", ".*Profiler clears events")  # we record a single cycle
 
 
 class ProfileError(Exception):

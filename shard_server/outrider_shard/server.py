@@ -4,7 +4,9 @@ import os
 import signal
 import sys
 from concurrent.futures import Executor, ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import grpc
 import torch
@@ -33,6 +35,7 @@ def serve(
 ) -> None:
     def load() -> Model:
         torch.set_grad_enabled(False)
+        _skip_generation_code()
         with phase("claiming the device"):
             device = claim_device(rank, world_size, settings.collectives)
             ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
@@ -55,3 +58,12 @@ def serve(
         signal.signal(number, lambda *_: server.stop(_MAX_DRAIN_SECONDS))
     server.wait_for_termination()
     os._exit(0)  # the launch thread may be waiting for another rank
+
+
+def _skip_generation_code() -> None:
+    """Up to transformers 5.17 at least, a config class imports all that generates: five seconds.
+
+    It comes in through this module, and only if torch seems to be there.
+    """
+    with patch("transformers.utils.is_torch_available", return_value=False):
+        import_module("transformers.models.auto.auto_factory")

@@ -3,6 +3,7 @@ import torch
 
 from outrider_shard import memory
 from outrider_shard.device import choose_dtype
+from outrider_shard.errors import StartupError
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,16 @@ def test_a_cpu_uses_bfloat16_only_natively_or_when_asked(
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert choose_dtype(asked, stored, torch.device("cpu")) == expected
+
+
+def test_a_gpu_without_bfloat16_gets_float16(monkeypatch):
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    assert choose_dtype(None, "bfloat16", gpu) == torch.bfloat16
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert choose_dtype(None, "bfloat16", gpu) == torch.float16
+    with pytest.raises(StartupError, match="has no bfloat16"):
+        choose_dtype("bfloat16", "bfloat16", gpu)
 
 
 def test_the_host_pool_stays_within_the_containers_limit(monkeypatch, tmp_path):

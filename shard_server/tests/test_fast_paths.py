@@ -11,7 +11,8 @@ from outrider_shard.models import loading
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
-from outrider_kernels.ops import cuda, few_rows
+from outrider_kernels.ops import cuda
+from outrider_kernels.ops.tilings import Tiling
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +73,7 @@ def on_any_device(monkeypatch, device, fast_paths):
     monkeypatch.setattr(loading, "ops_for", lambda _, fast_paths: cuda.CudaOps(fast_paths))
     monkeypatch.setattr(loading, "choose_backend", backend)
     # The interpreter's time goes by the number of programs.
-    monkeypatch.setattr(few_rows, "tiling_for", lambda *_: few_rows.Tiling(256, 128, 4, 1))
+    monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
 
 
 def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_device):
@@ -86,8 +87,8 @@ def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_
     [
         ((9, 0), 1, (), set()),
         ((9, 0), 2, (), {"dependent-launch"}),
-        ((10, 0), 1, (), {"fa3"}),
-        ((8, 6), 1, (), {"fa3", "dependent-launch"}),
+        ((10, 0), 1, (), {"fa3", "small-batches"}),
+        ((8, 6), 1, (), {"fa3", "small-batches", "dependent-launch"}),
         ((7, 5), 1, (), set(FastPath)),
         ((9, 0), 1, ("triton-decode",), {"triton-decode", "shared-prefix", "prompt-graphs"}),
     ],

@@ -14,7 +14,7 @@ import transformers as hf
 
 import tiny_tokenizers
 from checkpoints import VOCAB_SIZE
-from driving import random_prompts
+from driving import FAST_DEVICE, random_prompts
 from matching import NEAR_TIE, Reference
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
@@ -105,9 +105,12 @@ def cases(device):
     ]
 
 
-def test_every_sampler_gives_the_references_distribution_and_token(serve, checkpoint, device):
+@pytest.mark.parametrize("costs", [None, FAST_DEVICE], ids=["one-pass", "repeats"])
+def test_every_sampler_gives_the_references_distribution_and_token(
+    serve, checkpoint, device, costs
+):
     reference = Reference(checkpoint("tiny-llama"))
-    driver = serve(checkpoint("tiny-llama"), page_count=30)
+    driver = serve(checkpoint("tiny-llama"), page_count=30, costs=costs)
     runs = [
         (driver.add(PROMPT, 48, pb.Sampling(**asked, seed=seed, top_logprobs=12)), processors)
         for seed, (asked, processors) in enumerate(cases(device))
@@ -212,7 +215,7 @@ def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption
         ),
         (regex_part("yes"), "yes".__eq__, {"min_tokens": 50, "end_token_ids": [EOS]}),
     ] * 2
-    driver = serve(checkpoint("tiny-llama"), page_count=24)
+    driver = serve(checkpoint("tiny-llama"), page_count=24, costs=FAST_DEVICE)
     outputs = [
         driver.add(
             PROMPT, 120, pb.Sampling(temperature=1, seed=seed, grammar=grammar_of(part), **more)
@@ -222,6 +225,7 @@ def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption
     assert all(driver.plan() for _ in range(6)), "planned with no result yet"
     driver.finish_all()
     assert driver.resumptions > 0
+    assert any(step.decode.repeats for step in driver.steps)
     for output, (_, fits, _) in zip(outputs, grammars, strict=True):
         text = tokenizer.decode(output.token_ids[: output.token_ids.index(EOS)])
         assert fits(text), text

@@ -7,17 +7,18 @@ from torch.nn import functional
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.ops import few_rows, fused
 from outrider_kernels.ops.reference import HeadNorm, RmsNorm
+from outrider_kernels.ops.tilings import Tiling, tiling_for
 
 
 class CudaOps:
     def __init__(self, fast_paths: FastPaths) -> None:
-        self._few_rows = FastPath.FEW_ROWS in fast_paths
+        self._fast_paths = fast_paths
         self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths
 
     def project(
         self, x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
-        if tiling := self._tiling(x, weight):
+        if tiling := tiling_for(len(x), weight, self._fast_paths):
             out = x.new_empty(len(x), len(weight) // (2 if gated else 1))
             return self._multiply(x, norm, weight, bias, out, tiling)
         y = functional.linear(self._normed(x, norm), weight, bias)
@@ -26,7 +27,7 @@ class CudaOps:
     def project_onto(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
     ) -> Tensor:
-        if tiling := self._tiling(x, weight):
+        if tiling := tiling_for(len(x), weight, self._fast_paths):
             few_rows.multiply(
                 x, weight, bias, residual, tiling, added_times=scale, dependent=self._dependent
             )
@@ -37,7 +38,7 @@ class CudaOps:
 
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
         # Rounding them to 16 bits would make ties of tokens that are not tied.
-        if tiling := self._tiling(x, weight):
+        if tiling := tiling_for(len(x), weight, self._fast_paths):
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
             return self._multiply(x, norm, weight, None, out, tiling)
         if x.dtype == torch.float32:
@@ -54,9 +55,6 @@ class CudaOps:
     ) -> Tensor:
         return fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm, dependent=self._dependent)
 
-    def _tiling(self, x: Tensor, weight: Tensor) -> few_rows.Tiling | None:
-        return few_rows.tiling_for(len(x), weight) if self._few_rows else None
-
     def _multiply(
         self,
         x: Tensor,
@@ -64,9 +62,9 @@ class CudaOps:
         weight: Tensor,
         bias: Tensor | None,
         out: Tensor,
-        tiling: few_rows.Tiling,
+        tiling: Tiling,
     ) -> Tensor:
-        if len(x) > few_rows.MOST_ELEMENTWISE_ROWS:
+        if not tiling.elementwise:
             x, norm = self._normed(x, norm), None
         few_rows.multiply(x, weight, bias, out, tiling, norm=norm, dependent=self._dependent)
         return out
@@ -74,4 +72,4 @@ class CudaOps:
     def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
         if norm is None:
             return x
-        return fused.add_rms_norm(x, None, *norm, dependent=self._dependent)[0]
+        return fused.rms_norm(x, norm, dependent=self._dependent)

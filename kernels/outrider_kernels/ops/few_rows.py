@@ -4,43 +4,13 @@ What surrounds a product is done in the same kernel, and a kernel starts on its 
 one before it is finishing.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.ops.reference import RmsNorm
-
-MOST_ELEMENTWISE_ROWS = 4
-
-
-class Tiling(NamedTuple):
-    outputs: int  # rows of the weight
-    inputs: int
-    warps: int
-    stages: int
-
-
-def tiling_for(rows: int, weight: Tensor) -> Tiling | None:
-    """None where cuBLAS is faster."""
-    outputs, inputs = weight.shape
-    if rows == 1:
-        if outputs <= inputs:
-            return Tiling(8, 512, 4, 1) if inputs > 8192 else Tiling(4, 2048, 8, 1)
-        return Tiling(2, 1024, 4, 1) if inputs > 1024 else Tiling(4, 512, 2, 1)
-    if rows <= MOST_ELEMENTWISE_ROWS:
-        return Tiling(4, 1024, 4, 1)
-    if rows > 64 or weight.itemsize > 2:
-        return None
-    return (
-        Tiling(128, 128, 8, 3)
-        if outputs > 16384
-        else Tiling(64, 128, 4, 4)
-        if outputs > 4096
-        else Tiling(32, 128, 4, 6)
-    )
+from outrider_kernels.ops.tilings import Tiling
 
 
 def multiply(
@@ -57,7 +27,7 @@ def multiply(
     """Write the product to `out`, or add `added_times` of it. All must be contiguous.
 
     If `out` has half as many columns as `weight` has rows, they are SwiGLU's gates and values.
-    Only a single row can have a `norm`.
+    Only an `elementwise` tiling takes a `norm`.
     """
     rows, inputs = x.shape
     grid = (triton.cdiv(len(weight), tiling.outputs),)
@@ -73,9 +43,9 @@ def multiply(
     }
     common = (x, weight, bias, out, added_times, rows)
     block_rows = triton.next_power_of_2(rows)
-    if rows <= MOST_ELEMENTWISE_ROWS:
+    if tiling.elementwise:
         _elementwise[grid](*common, *(norm or (None, 0.0)), block_rows, **options)
-    else:
+    else:  # with fewer than 64 rows, Triton would use slower instructions
         _on_tensor_cores[grid](*common, max(block_rows, 64), **options)
 
 

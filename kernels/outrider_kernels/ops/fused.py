@@ -1,4 +1,4 @@
-"""The ops of `reference` in Triton, one kernel each. Inputs must be contiguous."""
+"""The element-wise ops of `reference` in Triton, one kernel each. Inputs must be contiguous."""
 
 import torch
 import triton
@@ -6,36 +6,24 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
-from outrider_kernels.ops.reference import HeadNorm
+from outrider_kernels.ops.reference import HeadNorm, RmsNorm
 
 
-def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *, dependent: bool = False
-) -> tuple[Tensor, Tensor]:
+def rms_norm(x: Tensor, norm: RmsNorm, *, dependent: bool = False) -> Tensor:
     tokens, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
-    _add_rms_norm[(tokens,)](
-        x,
-        residual,
-        weight,
-        out,
-        eps,
-        width,
-        block,
-        num_warps=min(max(block // 512, 1), 16),
-        **launch_options(dependent),
-    )
-    return out, x if residual is None else residual
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(tokens,)](x, *norm, out, width, block, num_warps=warps, **launch_options(dependent))
+    return out
 
 
 @triton.jit
-def _add_rms_norm(
+def _rms_norm(
     x_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     eps: tl.tensor,
+    out_ptr: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -46,9 +34,6 @@ def _add_rms_norm(
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     await_inputs(DEPENDENT)
     x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
-    if residual_ptr is not None:
-        x += tl.load(residual_ptr + offsets, inside, 0.0).to(tl.float32)
-        tl.store(residual_ptr + offsets, x, inside)
     tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
 
 

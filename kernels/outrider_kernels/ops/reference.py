@@ -24,7 +24,7 @@ def project(
     x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
 ) -> Tensor:
     """[tokens, inputs] by `weight`, [outputs, inputs]; if `gated`, through `silu_and_mul`."""
-    y = functional.linear(x if norm is None else _rms_norm(x, *norm).to(x.dtype), weight, bias)
+    y = functional.linear(x if norm is None else rms_norm(x, norm), weight, bias)
     return silu_and_mul(y) if gated else y
 
 
@@ -40,12 +40,8 @@ def logits(x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
     return project(x, norm, weight, None, gated=False)
 
 
-def add_rms_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum. `residual` may be overwritten."""
-    total = x if residual is None else x + residual
-    return _rms_norm(total, weight, eps).to(x.dtype), total
+def rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
+    return _rms_norm(x, *norm).to(x.dtype)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:

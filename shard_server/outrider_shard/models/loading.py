@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-# By way of the top level, it would import all of transformers' generation code: seconds more.
-from transformers.models.auto.configuration_auto import AutoConfig
+from transformers import AutoConfig
 
 from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
 from outrider_kernels.fast_paths import FastPath, FastPaths, choose_fast_paths

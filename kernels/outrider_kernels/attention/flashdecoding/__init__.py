@@ -1,9 +1,13 @@
-"""Our Triton attention. It reads lengths on the device, so a plan outlasts its step."""
+"""Our Triton attention. It reads lengths on the device, so most steps send no new plan."""
 
 from typing import ClassVar
 
 from outrider_kernels.attention.base import Attention, Geometry
-from outrider_kernels.attention.flashdecoding.decode import Decode
+from outrider_kernels.attention.flashdecoding.decode import (
+    MOST_ROTATING_ROWS,
+    Decode,
+    RotatingDecode,
+)
 from outrider_kernels.attention.flashdecoding.prefill import Prefill
 from outrider_kernels.fast_paths import FastPaths
 
@@ -20,4 +24,6 @@ class FlashDecodingBackend:
         return Prefill(self._geometry, graph_tokens)
 
     def decode(self, graph_rows: int | None = None) -> Attention:
+        if graph_rows is not None and graph_rows <= MOST_ROTATING_ROWS:
+            return RotatingDecode(self._geometry, self._fast_paths, graph_rows)
         return Decode(self._geometry, self._fast_paths, graph_rows)

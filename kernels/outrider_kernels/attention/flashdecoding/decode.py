@@ -19,8 +19,8 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.ops.reference import HeadNorm
 from outrider_kernels.transfer import Mirror
 
-_LEAST_SHARING_ROWS = 3
-_LEAST_SAVED_BYTES = 48 << 20  # of one layer's KV
+MOST_ROTATING_ROWS = 2  # with more, the larger kernel costs more than the launch that it saves
+_LEAST_SAVED_BYTES = 48 << 20  # of one layer's KV; for less, the extra kernel and merge cost more
 
 
 def budget_for(geometry: Geometry, rows: int) -> Budget:
@@ -37,12 +37,12 @@ def budget_for(geometry: Geometry, rows: int) -> Budget:
     )
 
 
-class Decode(RotatingAttention):
+class Decode:
     """A plan may have fewer sequences than `graph_rows`, even none."""
 
     def __init__(self, geometry: Geometry, fast_paths: FastPaths, graph_rows: int | None) -> None:
         self._geometry = geometry
-        self._may_share = FastPath.SHARED_PREFIX in fast_paths
+        self._shares = FastPath.SHARED_PREFIX in fast_paths
         self._graph_rows = graph_rows
         options = launch_options(FastPath.DEPENDENT_LAUNCH in fast_paths)
         self._narrow = constants(geometry, narrow_tiling(geometry)) | options
@@ -66,18 +66,17 @@ class Decode(RotatingAttention):
         self._own_count = len(pieces.own) if self._graph_rows is None else most
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        self._launch(queries, None, None, cache, out, cached=True)
-
-    def rotate_and_run(
-        self, qkv: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None, cache: Tensor, out: Tensor
-    ) -> None:
-        self._launch(qkv, cos_sin, norm, cache, out, cached=False)
+        common = self._common_arguments(queries, cache)
+        if self._shares:
+            attend_shared[(self._programs,)](
+                *common, self._table.tensor, self._shared, self._members, **self._wide
+            )
+        self._attend_own(*common, out=out, rotation=None)
 
     def _reserve(self, rows: int) -> None:
         geometry, device = self._geometry, self._geometry.device
         self._rows = rows
         self._budget = budget = budget_for(geometry, rows)
-        self._shares = self._may_share and rows >= _LEAST_SHARING_ROWS
         # The number of shared pieces, then the three arrays of `Pieces`. All go in one copy.
         lines = [1, budget.most_own_pieces(rows), budget.most_shared_pieces(rows)]
         self._starts = (np.cumsum(lines) * PIECE_FIELDS).tolist()
@@ -85,32 +84,36 @@ class Decode(RotatingAttention):
         self._own, self._shared, self._members = (self._table.tensor[at:] for at in self._starts)
         self._arrivals = torch.zeros(rows, geometry.kv_heads, dtype=torch.int32, device=device)
 
-    def _launch(
-        self,
-        heads: Tensor,
-        cos_sin: Tensor | None,
-        norm: HeadNorm | None,
-        cache: Tensor,
-        out: Tensor,
-        *,
-        cached: bool,
-    ) -> None:
-        geometry, sequences = self._geometry, self._sequences
+    def _common_arguments(self, heads: Tensor, cache: Tensor) -> tuple[object, ...]:
+        geometry, table = self._geometry, self._sequences.page_table
         shape = (self._budget.most_parts(self._rows), geometry.query_heads)
-        parts = out.new_empty((*shape, geometry.head_dim), dtype=torch.float32)
-        query_norm, key_norm, eps = norm or (None, None, 0.0)
-        common = (
-            *(heads, heads.stride(0), cos_sin, query_norm, eps, cache[0], cache[1]),
-            *(sequences.page_table, sequences.page_table.stride(0), sequences.rows),
-            *(parts, parts.new_empty(shape)),
+        parts = heads.new_empty((*shape, geometry.head_dim), dtype=torch.float32)
+        return (
+            *(heads, heads.stride(0), cache[0], cache[1]),
+            *(table, table.stride(0), self._sequences.rows, parts, parts.new_empty(shape)),
         )
-        if self._shares:
-            attend_shared[(self._programs,)](
-                *common, self._table.tensor, self._shared, self._members, **self._wide
-            )
-        attend_own[(self._own_count * geometry.kv_heads,)](
+
+    def _attend_own(
+        self, *common: object, out: Tensor, rotation: tuple[object, ...] | None
+    ) -> None:
+        attend_own[(self._own_count * self._geometry.kv_heads,)](
             *common,
-            *(key_norm, sequences.computed_tokens, self._own, self._arrivals, out),
-            CACHED=cached,
+            *(self._sequences.computed_tokens, self._own, self._arrivals, out),
+            *(rotation or (None, None, None, 0.0)),
+            CACHED=rotation is None,
             **self._narrow,
         )
+
+
+class RotatingDecode(Decode, RotatingAttention):
+    """For up to `MOST_ROTATING_ROWS` sequences, whose time is all latency."""
+
+    def __init__(self, geometry: Geometry, fast_paths: FastPaths, graph_rows: int) -> None:
+        super().__init__(geometry, fast_paths - {FastPath.SHARED_PREFIX}, graph_rows)
+        self._narrow["num_warps"] *= 2
+
+    def rotate_and_run(
+        self, qkv: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None, cache: Tensor, out: Tensor
+    ) -> None:
+        rotation = (cos_sin, *(norm or (None, None, 0.0)))
+        self._attend_own(*self._common_arguments(qkv, cache), out=out, rotation=rotation)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.attention.flashdecoding.planning import OPEN_END, PIECE_FIELDS
-from outrider_kernels.attention.flashdecoding.tiles import attend_to, empty_softmax, load_heads
+from outrider_kernels.attention.flashdecoding.tiles import attend_to, empty_softmax
 from outrider_kernels.dependent_launch import await_inputs
 
 _OPEN_END = tl.constexpr(OPEN_END)
@@ -13,11 +13,8 @@ _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
 
 @triton.jit(do_not_specialize=["table_stride", "rows_ptr"])
 def attend_shared(
-    heads_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
     token_stride: tl.tensor,
-    cos_sin_ptr: tl.tensor,
-    query_norm_ptr: tl.tensor,
-    eps: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
@@ -50,10 +47,9 @@ def attend_shared(
         lanes = tl.arange(0, BLOCK_LANES)[:, None]
         used, heads = lanes // GROUP < crew_size, kv_head * GROUP + lanes % GROUP
         tokens = tl.load(crew_ptr + 2 * (lanes // GROUP), used, 0)
-        queries = load_heads(
-            heads_ptr + tokens * token_stride + heads * HEAD_DIM,
-            used, cos_sin_ptr, tokens, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
-        )  # fmt: skip
+        dims = tl.arange(0, BLOCK_DIM)[None, :]
+        at = tokens * token_stride + heads * HEAD_DIM + dims
+        queries = tl.load(queries_ptr + at, used & (dims < HEAD_DIM), 0.0)
         peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
         peak, total, attended = attend_to(
             queries, peak, total, attended,
@@ -62,17 +58,14 @@ def attend_shared(
             SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS,
         )  # fmt: skip
         parts = tl.load(crew_ptr + 2 * (lanes // GROUP) + 1, used, 0) + tl.load(piece_ptr + 4)
-        at = parts * (KV_HEADS * GROUP) + heads
-        _store_part(parts_ptr, log_totals_ptr, at, used, peak, total, attended, HEAD_DIM)
+        part_at = parts * (KV_HEADS * GROUP) + heads
+        _store_part(parts_ptr, log_totals_ptr, part_at, used, peak, total, attended, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["table_stride", "rows_ptr"])
 def attend_own(
     heads_ptr: tl.tensor,
     token_stride: tl.tensor,
-    cos_sin_ptr: tl.tensor,
-    query_norm_ptr: tl.tensor,
-    eps: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
@@ -80,11 +73,14 @@ def attend_own(
     rows_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     log_totals_ptr: tl.tensor,
-    key_norm_ptr: tl.tensor,
     computed_ptr: tl.tensor,
     pieces_ptr: tl.tensor,
     arrivals_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    query_norm_ptr: tl.tensor,
+    key_norm_ptr: tl.tensor,
+    eps: tl.tensor,
     CACHED: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -119,7 +115,7 @@ def attend_own(
     heads_ptr += token * token_stride
     lanes, dims = tl.arange(0, BLOCK_LANES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     heads = kv_head * GROUP + lanes
-    queries = load_heads(
+    queries = _load_heads(
         heads_ptr + heads * HEAD_DIM,
         lanes < GROUP, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
     )  # fmt: skip
@@ -127,7 +123,7 @@ def attend_own(
     if not CACHED:
         # The last piece writes them, and starts its softmax with them instead of reading them back.
         key_ptr = heads_ptr + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.zeros([1, 1], tl.int32)
-        key = load_heads(
+        key = _load_heads(
             key_ptr, is_last[:, None], cos_sin_ptr, token, key_norm_ptr, eps, HEAD_DIM, BLOCK_DIM
         )
         fresh = is_last[:, None] & (dims < HEAD_DIM)
@@ -160,6 +156,40 @@ def attend_own(
                 parts_ptr + first_at * HEAD_DIM, log_totals_ptr + first_at, part_count, out_ptr,
                 KV_HEADS, GROUP, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
             )  # fmt: skip
+
+
+@triton.jit
+def _load_heads(
+    heads_ptr: tl.tensor,
+    used: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    token: tl.tensor,
+    norm_ptr: tl.tensor,
+    eps: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor:
+    """[lanes, BLOCK_DIM], normed and rotated where there are pointers for that."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    RUN: tl.constexpr = HALF & -HALF  # tells the compiler that it may use wide loads
+    line = tl.arange(0, BLOCK_DIM)
+    dims, in_head = line[None, :], (line < HEAD_DIM)[None, :]
+    partners = tl.max_contiguous(tl.multiple_of((line + HALF) % HEAD_DIM, RUN), RUN)[None, :]
+    angles = tl.max_contiguous(tl.multiple_of(line % HALF, RUN), RUN)[None, :]
+
+    heads = tl.load(heads_ptr + dims, used & in_head, 0.0).to(tl.float32)
+    scale = 1.0
+    if norm_ptr is not None:
+        scale = tl.rsqrt(tl.sum(heads * heads, 1)[:, None] / HEAD_DIM + eps)
+        heads *= tl.load(norm_ptr + dims, in_head, 0.0).to(tl.float32)
+    if cos_sin_ptr is not None:
+        others = tl.load(heads_ptr + partners, used & in_head, 0.0).to(tl.float32)
+        if norm_ptr is not None:
+            others *= tl.load(norm_ptr + partners).to(tl.float32)
+        cos = tl.load(cos_sin_ptr + token * HEAD_DIM + angles)
+        sin = tl.load(cos_sin_ptr + token * HEAD_DIM + HALF + angles)
+        heads = heads * cos + tl.where(dims < HALF, -others, others) * sin
+    return (heads * scale).to(heads_ptr.dtype.element_ty)
 
 
 @triton.jit

@@ -23,16 +23,20 @@ class Tiling(NamedTuple):
 
 def wide_tiling(geometry: Geometry) -> Tiling:
     """For many tokens that see the same keys."""
-    shrink, device = _shrink(geometry), geometry.device
-    # Five stages keep two tiles on their way, for which only some cards have the shared memory.
-    roomy = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    stages = 5 if roomy else 3
+    major, shrink = capability(geometry.device)[0], _shrink(geometry)
+    if major < 8:
+        shrink *= 2  # a T4 has 64 KiB of shared memory
+    stages = 5 if major in (9, 10) else 3  # five keep two tiles on their way, and take 130 KiB
     return Tiling(max(128 // shrink, _group_lanes(geometry)), max(64 // shrink, 16), 8, stages)
 
 
 def narrow_tiling(geometry: Geometry) -> Tiling:
     """For one token."""
     return Tiling(_group_lanes(geometry), max(64 // _shrink(geometry), 16), 4, 3)
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 0)
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -119,40 +123,3 @@ def attend_to(
         )
         peak = new_peak
     return peak, total, attended
-
-
-@triton.jit
-def load_heads(
-    heads_ptr: tl.tensor,
-    used: tl.tensor,
-    cos_sin_ptr: tl.tensor,
-    tokens: tl.tensor,
-    norm_ptr: tl.tensor,
-    eps: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-) -> tl.tensor:
-    """[lanes, BLOCK_DIM], normed and rotated where there are pointers for that.
-
-    `heads_ptr` and `used` are [lanes, 1]; `tokens` is that too, or one for all lanes.
-    """
-    HALF: tl.constexpr = HEAD_DIM // 2
-    RUN: tl.constexpr = HALF & -HALF  # tells the compiler that it may use wide loads
-    line = tl.arange(0, BLOCK_DIM)
-    dims, in_head = line[None, :], (line < HEAD_DIM)[None, :]
-    partners = tl.max_contiguous(tl.multiple_of((line + HALF) % HEAD_DIM, RUN), RUN)[None, :]
-    angles = tl.max_contiguous(tl.multiple_of(line % HALF, RUN), RUN)[None, :]
-
-    heads = tl.load(heads_ptr + dims, used & in_head, 0.0).to(tl.float32)
-    scale = 1.0
-    if norm_ptr is not None:
-        scale = tl.rsqrt(tl.sum(heads * heads, 1)[:, None] / HEAD_DIM + eps)
-        heads *= tl.load(norm_ptr + dims, in_head, 0.0).to(tl.float32)
-    if cos_sin_ptr is not None:
-        others = tl.load(heads_ptr + partners, used & in_head, 0.0).to(tl.float32)
-        if norm_ptr is not None:
-            others *= tl.load(norm_ptr + partners).to(tl.float32)
-        cos = tl.load(cos_sin_ptr + tokens * HEAD_DIM + angles)
-        sin = tl.load(cos_sin_ptr + tokens * HEAD_DIM + HALF + angles)
-        heads = heads * cos + tl.where(dims < HALF, -others, others) * sin
-    return (heads * scale).to(heads_ptr.dtype.element_ty)

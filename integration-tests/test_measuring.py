@@ -1,0 +1,77 @@
+"""The benchmarks and the profiler, against a shape with dummy weights."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from servers import ROOT, launched
+
+
+def script(name, *arguments):
+    command = [sys.executable, ROOT / "benchmarks" / name, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def dummy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shape")
+    assert script("make_shape.py", "qwen3-0.6b", folder).returncode == 0
+    config = json.loads((folder / "config.json").read_text())
+    small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    (folder / "config.json").write_text(json.dumps(config | small))
+    flags = ("--load-format", "dummy", "--profile-dir", folder / "new" / "traces")
+    with launched(folder, *flags, "--disable-fast-paths", "fa3, few-rows") as client:
+        yield client
+
+
+def test_a_workload_is_measured_and_plotted(dummy, tmp_path):
+    flags = ("cpu", "prefix", "--url", dummy.base_url, "--runs", 1)
+    measured = script("run.py", *flags, "--json", tmp_path / "report.json")
+    assert "| prefix |" in measured.stdout, measured.stderr
+    (result,) = json.loads((tmp_path / "report.json").read_text())["prefix"]
+    assert set(result) > {"tokens_per_second", "first_token_ms", "token_ms", "busy_share"}
+    assert script("plot.py", tmp_path / "plot.png", tmp_path / "report.json").returncode == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_server_that_stops_early_gets_no_figure(dummy):
+    flags = ("cpu", "prefix", "--url", dummy.base_url, "--extra-body", '{"stop": " "}')
+    assert "asked for 8 tokens" in script("run.py", *flags).stderr
+
+
+def test_a_pause_is_not_measured_on_streams_that_have_ended(dummy):
+    flags = ("--url", dummy.base_url, "--prompt-tokens", 4000, "--streams", 1, "--runs", 1)
+    assert "not every stream ran" in script("pause.py", *flags, "--stream-tokens", 2).stderr
+
+
+def test_a_trace_holds_the_steps_that_ran_meanwhile_and_one_is_taken_at_a_time(dummy):
+    with ThreadPoolExecutor() as threads:
+        calls = [threads.submit(dummy.post, "/profile", json={"seconds": 1}) for _ in range(2)]
+        while not all(call.done() for call in calls):
+            dummy.ok("/v1/completions", prompt="Hi", max_tokens=2)
+    taken, refused = sorted((call.result() for call in calls), key=lambda r: r.status_code)
+    assert "another profile is being recorded" in refused.json()["error"]
+    (path,) = taken.json()["traces"]
+    names = {event.get("name") for event in json.loads(Path(path).read_text())["traceEvents"]}
+    assert "aten::linear" in names
+
+
+def test_profiling_is_off_by_default(server):
+    response = server.post("/profile", json={})
+    assert response.status_code == 422
+    assert "--profile-dir" in response.json()["error"]
+
+
+def test_the_log_says_where_the_start_went(dummy):
+    assert "importing took" in dummy.process.log
+
+
+def test_an_unknown_fast_path_is_refused_with_the_known_ones():
+    command = [sys.executable, "-m", "launcher", "--model-id=x", "--disable-fast-paths=fa4"]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert "'fa4' is not one of all, few-rows" in refused.stderr

@@ -1,0 +1,48 @@
+"""Which matrix products `few_rows` takes, and in what tiles.
+
+These were the fastest on an H100, timed within whole layers of an 8B and a 0.6B model.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outrider_kernels.fast_paths import FastPath, FastPaths
+
+_SMALL_WEIGHT = 8 << 20  # its time goes to latency, so the arithmetic of four rows is free
+
+
+class Tiling(NamedTuple):
+    outputs: int  # rows of the weight
+    inputs: int
+    warps: int
+    stages: int = 1
+    elementwise: bool = False  # or else on the tensor cores
+
+
+def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | None:
+    """None where cuBLAS is as fast."""
+    if FastPath.FEW_ROWS in fast_paths and rows <= (4 if weight.numel() <= _SMALL_WEIGHT else 2):
+        return Tiling(*_elementwise(rows, *weight.shape), elementwise=True)
+    if FastPath.SMALL_BATCHES in fast_paths and weight.itemsize == 2:
+        return _on_tensor_cores(rows, len(weight))
+    return None
+
+
+def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
+    if rows > 1:
+        return (4, 256, 1) if outputs > inputs else (4, 1024, 4)
+    if inputs <= 1024:
+        return 2, 1024, 4
+    if outputs > inputs:
+        return 2, 2048, 8
+    return (4, 2048, 8) if inputs <= 8192 else (2, 2048, 4)
+
+
+def _on_tensor_cores(rows: int, outputs: int) -> Tiling | None:
+    """The fewer outputs, the narrower the tiles, so that there are enough to fill the GPU."""
+    if rows > 64:
+        return Tiling(128, 64, 8, 5) if rows <= 128 and outputs > 16384 else None
+    if outputs > 4096:
+        return Tiling(64, 128, 4, 3 if outputs > 16384 else 4)
+    return Tiling(32, 128, 4, 6) if outputs > 2048 else Tiling(16, 128, 4, 8)

@@ -1,0 +1,80 @@
+"""Compiles the Triton kernels for cards that need not be here, and checks that they would fit.
+
+`make test-other-gpus` runs it, without the conftest that turns on Triton's interpreter.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from outrider_kernels.attention import Geometry, RotatingAttention, Sequences
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
+from outrider_kernels.fast_paths import FastPath, choose_fast_paths
+from outrider_kernels.ops import HeadNorm, RmsNorm
+from outrider_kernels.ops.cuda import CudaOps
+from outrider_kernels.sampling import Draw, fused, search
+
+CARDS = {  # the compute capability, and the KiB of shared memory that a block may have
+    "T4": ((7, 5), 64),
+    "A100": ((8, 0), 163),
+    "A10G": ((8, 6), 99),
+    "L4": ((8, 9), 99),
+}
+
+
+@pytest.fixture(params=CARDS)
+def card(request, monkeypatch):
+    """Each launch only compiles. Gives the card's fast paths, and a maker of its tensors."""
+    (major, minor), shared_kib = CARDS[request.param]
+    driver = SimpleNamespace(
+        get_current_device=lambda: request.param,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    monkeypatch.setattr(tiles, "capability", lambda _: (major, minor))
+    run, needs = triton.JITFunction.run, {}
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        needs[kernel.name] = max(kernel.metadata.shared, needs.get(kernel.name, 0))
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    dtype = torch.bfloat16 if major >= 8 else torch.float16
+    yield choose_fast_paths((major, minor), 1), lambda *shape: torch.empty(shape, dtype=dtype)
+    assert needs
+    assert max(needs.values()) <= shared_kib << 10, needs
+
+
+@pytest.mark.parametrize("heads", [(32, 8, 128), (14, 2, 64), (8, 4, 256)])
+def test_attention(card, heads):
+    fast_paths, empty = card
+    query_heads, kv_heads, dim = heads
+    geometry = Geometry(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"))
+    backend = FlashDecodingBackend(geometry, fast_paths)
+    index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
+    rotation = (empty(1, dim).float(), HeadNorm(empty(dim), empty(dim), 1e-6))
+    queries = CudaOps(fast_paths).rotate_and_cache(qkv, cache, index, *rotation)
+    for attention in (backend.prefill(), backend.decode(), backend.decode(1)):
+        attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, ones))
+        if isinstance(attention, RotatingAttention):
+            attention.rotate_and_run(qkv, *rotation, cache, queries.contiguous())
+        else:
+            attention.run(queries, cache, queries.contiguous())
+
+
+def test_ops_and_sampling(card):
+    fast_paths, empty = card
+    assert FastPath.DEPENDENT_LAUNCH not in fast_paths
+    ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
+    for rows in (1, 2, 4, 8):
+        wide = ops.project(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
+        ops.project_onto(empty(rows, 2048), wide, empty(2048, 2048), None, 1.0)
+    logits, index = empty(1, 128_256).float(), torch.zeros(1, dtype=torch.int64)
+    fused.sample(logits, Draw(index.float(), index, index))
+    search.cutoff(logits, logits, logits[:, :1])
