@@ -74,6 +74,15 @@ _CONFIGS = {
         "num_attention_heads": 7,
         "num_key_value_heads": 1,
     },
+    # Layers as wide as an 8B model's, which take tiles of their own.
+    "gpu-wide": _SMALL
+    | {
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
     "gpu-qwen3": _FOR_GPU | {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": True},
 }
 

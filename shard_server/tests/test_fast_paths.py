@@ -14,6 +14,8 @@ from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decod
 from outrider_kernels.ops import cuda
 from outrider_kernels.ops.tilings import Tiling
 
+LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
+
 
 @pytest.fixture(autouse=True)
 def every_prefix_pays(monkeypatch):
@@ -41,18 +43,30 @@ def run_groups(driver, prefix_tokens, sizes, output_tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "dtype", "disabled"),
-    [(name, "bfloat16", ()) for name in ("gpu-llama", "gpu-qwen2", "gpu-qwen3", "tiny-gpt2")]
+    [(f"gpu-{name}", "bfloat16", ()) for name in ("llama", "qwen2", "qwen3", "wide")]
+    + [(f"tiny-{name}", "bfloat16", ()) for name in ("gpt2", "granite")]
     + [("gpu-qwen3", "bfloat16", (path,)) for path in FastPath]
     + [("gpu-qwen3", "bfloat16", tuple(FastPath))]
     + [("gpu-qwen3", "float16", disabled) for disabled in ((), tuple(FastPath))],
     ids=lambda value: "+".join(value) if isinstance(value, tuple) else None,
 )
 def test_it_matches_on_a_gpu(serve, checkpoint, device, name, dtype, disabled):
-    limits = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
-    driver = serve(checkpoint(name), dtype=dtype, disable_fast_paths=disabled, **limits)
+    driver = serve(checkpoint(name), dtype=dtype, disable_fast_paths=disabled, **LIMITS)
     outputs = run_groups(driver, 310, sizes=(3, 6), output_tokens=20)
     outputs += driver.generate(random_prompts([5, 11], seed=2), 8)  # in a prompt graph
     assert_half_precision_match(checkpoint(name), outputs, getattr(torch, dtype), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpu-qwen3", "gpu-wide"])
+def test_kernels_that_start_early_change_no_bit(serve, checkpoint, name):
+    """A race could hide within the rounding that the other tests allow."""
+
+    def logprobs(*disabled):
+        driver = serve(checkpoint(name), dtype="bfloat16", disable_fast_paths=disabled, **LIMITS)
+        return [output.logprobs for output in run_groups(driver, 310, (3, 6), output_tokens=100)]
+
+    assert logprobs() == logprobs(FastPath.DEPENDENT_LAUNCH)
 
 
 @pytest.fixture
