@@ -1,5 +1,6 @@
 """Times streamed requests to an OpenAI-compatible /v1/completions."""
 
+import asyncio
 import gc
 import json
 import random
@@ -67,8 +68,10 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     )
     @wraps(command)
     def run(
-        url: str, model: str | None, max_token_id: int, extra_body: dict[str, Any], **others: Any
+        url: str, model: str | None, max_token_id: int, extra_body: object, **others: Any
     ) -> None:
+        if not isinstance(extra_body, dict):
+            raise click.UsageError("--extra-body must be a JSON object")
         fields = ({"model": model} if model else {}) | extra_body
         # The lowest ids are special tokens in many vocabularies.
         target = Target(url.rstrip("/").removesuffix("/v1"), fields, range(100, max_token_id + 1))
@@ -99,7 +102,9 @@ class Timing:
         return self.arrivals[0] - self.sent_at
 
 
-async def stream(session: aiohttp.ClientSession, url: str, body: bytes) -> Timing:
+async def stream(
+    session: aiohttp.ClientSession, url: str, body: bytes, begun: asyncio.Event | None = None
+) -> Timing:
     timing = Timing(time.perf_counter(), [])
     headers = {"Content-Type": "application/json"}
     async with session.post(f"{url}/v1/completions", data=body, headers=headers) as response:
@@ -108,6 +113,8 @@ async def stream(session: aiohttp.ClientSession, url: str, body: bytes) -> Timin
         unfinished = b""
         async for chunk in response.content.iter_any():
             now = time.perf_counter()
+            if begun is not None:
+                begun.set()
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":

@@ -9,10 +9,9 @@ import click
 import numpy as np
 import uvloop
 
-from client import Target, open_session, stream, with_target
+from client import Target, Timing, open_session, stream, with_target
 
 _STREAM_PROMPT_TOKENS = 128
-_SECONDS_TO_GET_GOING = 0.5
 
 
 class Pause(NamedTuple):
@@ -29,14 +28,23 @@ async def measure(target: Target, prompt_tokens: int, streams: int, stream_token
         for _ in range(streams)
     ]
     async with open_session() as session:
+
+        async def run(body: bytes, begun: asyncio.Event) -> Timing:
+            try:
+                return await stream(session, target.url, body, begun)
+            finally:
+                begun.set()  # also if it fails
+
         first = await stream(session, target.url, alone)
-        running = asyncio.gather(*(stream(session, target.url, body) for body in bodies))
-        await asyncio.sleep(_SECONDS_TO_GET_GOING)
+        begun = [asyncio.Event() for _ in bodies]
+        running = asyncio.gather(*map(run, bodies, begun))
+        for event in begun:
+            await event.wait()
         long = await stream(session, target.url, beside)
         timings = await running
 
     start, end = long.sent_at, long.arrivals[0]
-    if not all(t.arrivals[0] < start and end <= t.arrivals[-1] for t in timings):
+    if not all(end <= t.arrivals[-1] for t in timings):
         raise click.ClickException("not every stream ran throughout; raise --stream-tokens")
     gaps = [b - a for t in timings for a, b in pairwise(t.arrivals) if b > start and a < end]
     seconds = (first.first_token_seconds, end - start, float(np.percentile(gaps, 99)), max(gaps))
@@ -47,7 +55,7 @@ async def measure(target: Target, prompt_tokens: int, streams: int, stream_token
 @with_target
 @click.option("--prompt-tokens", type=click.IntRange(1), default=32_768)
 @click.option("--streams", type=click.IntRange(1), default=16)
-@click.option("--stream-tokens", type=click.IntRange(2), default=192)
+@click.option("--stream-tokens", type=click.IntRange(2), default=128)
 @click.option("--runs", type=click.IntRange(1), default=3, help="Each figure is their median.")
 def main(target: Target, prompt_tokens: int, streams: int, stream_tokens: int, runs: int) -> None:
     """Send a long prompt alone, then another beside running streams."""

@@ -22,6 +22,8 @@ def main(image: Path, reports: tuple[Path, ...]) -> None:
         }
         speeds = [run["tokens_per_second"] for run in middles.values()]
         paces = [run["token_ms"] for run in middles.values()]
+        if None in paces:
+            raise click.ClickException(f"{path} has a workload with only one token a request")
         starts = [run["first_token_ms"][0] for run in middles.values()]
         for axes, latencies in ((by_pace, paces), (by_start, starts)):
             axes.plot(latencies, speeds, marker="o", label=path.stem)

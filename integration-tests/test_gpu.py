@@ -20,10 +20,11 @@ pytestmark = pytest.mark.gpu
         (("--attention", "flashdecoding"), "attention: flashdecoding"),
         (("--disable-fast-paths", "all"), "CUDA graphs: 35 to decode, 0 for prompts"),
         (("--cuda-graphs", 0), "CUDA graphs: 0 to decode"),
+        (("--max-batch-size", 1, "--cuda-graphs", 0), "off: prompt-graphs"),
         (("--dtype", "float16"), "in torch.float16"),
         (("--num-shard", 2, "--collectives", "gloo"), "shard 1: loading llama on cuda"),
     ],
-    ids=["default", "flashdecoding", "fallbacks", "no-graphs", "float16", "two-ranks"],
+    ids=["default", "flashdecoding", "fallbacks", "no-graphs", "one-row", "float16", "two-ranks"],
 )
 def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoint, flags, logged):
     folder = checkpoint("gpu-llama")
@@ -47,5 +48,7 @@ def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoin
         outputs += ThreadPoolExecutor(len(texts)).map(generate, texts)
         sampled = {"n": 70, "top_p": 0.9, "logprobs": 2, "echo": True, "max_tokens": 5}
         client.ok("/v1/completions", prompt=texts[2], **sampled)
+        for words in (2, 4, 9, 40):
+            client.ok("/v1/completions", prompt="a" * words * 2, **sampled | {"n": 1})
         assert "WARNING" not in client.process.log
     assert_half_precision_match(folder, outputs, dtype, "cuda")

@@ -131,11 +131,13 @@ class ScriptedShard(FakeShard, ShardServicer):
     PAGE_COUNT = 256
     VOCAB_SIZE = 509
 
-    def __init__(self, socket):
+    def __init__(self, socket, costs=None):
         super().__init__(self.PAGE_COUNT, 16)
         self.script = [0]
         self.logprob = -0.5
+        self.costs = costs
         self.steps = []
+        self.after_step = lambda step, result: None
         self.before_step = lambda step: None
         self.gate = threading.Event()  # steps run only while it is set
         self.gate.set()
@@ -168,7 +170,9 @@ class ScriptedShard(FakeShard, ShardServicer):
         )
 
     def Warmup(self, request, context):
-        return pb.WarmupResponse(page_counts=[self.PAGE_COUNT], max_prefill_tokens=512)
+        return pb.WarmupResponse(
+            page_counts=[self.PAGE_COUNT], max_prefill_tokens=512, costs=self.costs
+        )
 
     def PrepareGrammar(self, request, context):
         return pb.PrepareGrammarResponse()
@@ -178,4 +182,6 @@ class ScriptedShard(FakeShard, ShardServicer):
             self.steps.append(step)
             self.before_step(step)
             self.gate.wait()
-            yield self.run(step)
+            result = self.run(step)
+            self.after_step(step, result)
+            yield result

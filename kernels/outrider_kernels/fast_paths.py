@@ -15,6 +15,9 @@ class FastPath(StrEnum):
 
 
 FastPaths = frozenset[FastPath]
+OF_ATTENTION = frozenset(
+    {FastPath.TRITON_DECODE, FastPath.SHARED_PREFIX, FastPath.PROMPT_GRAPHS, FastPath.FA3}
+)
 
 
 def choose_fast_paths(

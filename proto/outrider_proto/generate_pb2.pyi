@@ -98,16 +98,18 @@ class WarmupResponse(_message.Message):
     def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("pass_seconds", "decode_key_seconds", "prefill_token_seconds", "prefill_key_seconds")
+    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "prefill_token_seconds", "prefill_key_seconds")
     PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     pass_seconds: float
     decode_key_seconds: float
+    shared_key_seconds: float
     prefill_token_seconds: float
     prefill_key_seconds: float
-    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ...) -> None: ...
 
 class ProfileRequest(_message.Message):
     __slots__ = ("seconds",)
@@ -286,18 +288,20 @@ class StepResult(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ...) -> None: ...
 
 class RowNotes(_message.Message):
-    __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error")
+    __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error")
     TOP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_POSITION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOP_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_BEFORE_ERROR_FIELD_NUMBER: _ClassVar[int]
     top: _containers.RepeatedCompositeFieldContainer[Ranking]
     prompt_position: int
     prompt_logprobs: _containers.RepeatedScalarFieldContainer[float]
     prompt_top: _containers.RepeatedCompositeFieldContainer[Ranking]
     error: str
-    def __init__(self, top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    tokens_before_error: int
+    def __init__(self, top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., error: _Optional[str] = ..., tokens_before_error: _Optional[int] = ...) -> None: ...
 
 class Ranking(_message.Message):
     __slots__ = ("token_ids", "logprobs")

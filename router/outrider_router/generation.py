@@ -56,6 +56,7 @@ class Generation:
         self.prompt_logprobs: list[float] = []
         self.prompt_top: list[pb.Ranking] = []
         self._coming_top: deque[pb.Ranking] = deque()
+        self._dead_end: tuple[int, str] | None = None
         self._output = output
         self._mailbox = mailbox
 
@@ -76,8 +77,8 @@ class Generation:
         self.begun_at = time.perf_counter()
 
     def annotate(self, notes: pb.RowNotes) -> None:
-        if notes.HasField("error"):
-            self._mailbox.abort(InvalidRequestError(notes.error))
+        if notes.HasField("error"):  # it counts only if the output gets that far
+            self._dead_end = (len(self.tokens) + notes.tokens_before_error, notes.error)
         if notes.prompt_position:  # after a preemption it starts again
             self.prompt_logprobs[notes.prompt_position - 1 :] = notes.prompt_logprobs
             self.prompt_top[notes.prompt_position - 1 :] = notes.prompt_top
@@ -87,6 +88,8 @@ class Generation:
         )
 
     def accept(self, token_id: int, logprob: float) -> bool:
+        if self._dead_end is not None and self._dead_end[0] == len(self.tokens):
+            self._mailbox.abort(InvalidRequestError(self._dead_end[1]))
         if not math.isfinite(logprob):
             self.fail("the model's logits are not finite; a wider --dtype may help")
         if self._mailbox.error is not None:

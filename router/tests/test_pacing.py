@@ -9,6 +9,7 @@ from outrider_proto import generate_pb2 as pb
 COSTS = pb.StepCosts(
     pass_seconds=0.005,
     decode_key_seconds=5e-8,
+    shared_key_seconds=6e-9,
     prefill_token_seconds=2e-5,
     prefill_key_seconds=1e-9,
 )
@@ -44,6 +45,15 @@ def test_beside_streams_a_long_prompts_chunks_shrink_as_its_context_grows():
         context = sum(chunks[:index]) + count / 2
         assert 0.035 < 0.005 + count * (2e-5 + context * 1e-9) <= 0.075
         assert (count + 16) % 128 == 0
+
+
+def test_streams_on_a_long_shared_prefix_do_not_pass_for_a_slow_device():
+    driver, (prefix,) = planner(COSTS, max_rows=129), random_prompts([16_000])
+    for own in range(128):
+        driver.add([*prefix, own], 1000)
+    while len(driver.plan().decode.rows) < 128:
+        pass
+    assert chunks_of(driver, 5000)[0] == 2048 - 128
 
 
 def test_short_prompts_share_one_steps_time():

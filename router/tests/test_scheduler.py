@@ -17,7 +17,7 @@ from outrider_router.scheduling.waiting import MAX_OVERTAKEN
 @pytest.fixture(scope="module", autouse=True)
 def every_common_page_is_a_shared_prefix():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("outrider_router.scheduling.plan.LEAST_SHARED_TOKENS", 1)
+        patch.setattr("outrider_router.scheduling.sharing.LEAST_SHARED_TOKENS", 1)
         yield
 
 

@@ -31,6 +31,12 @@ class Outcome:
         """One more token for each row that samples, as `Sampler.draw` gives them."""
         self._drawn.append(download(drawn))
 
+    def refuse(self, place: int, reason: str) -> None:
+        """Void a row's tokens from this pass on."""
+        notes = self.result.notes[place]
+        if not notes.HasField("error"):
+            notes.error, notes.tokens_before_error = reason, len(self._drawn)
+
     def seal(self, samples: npt.NDArray[np.bool_]) -> Self:
         self.result.token_counts.extend((samples * len(self._drawn)).tolist())
         self._end = Mark(self._device)

@@ -5,6 +5,7 @@ import time
 import warnings
 from concurrent.futures import Executor
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import torch
 
@@ -29,7 +30,7 @@ class Profiler:
         if not self._recording.acquire(blocking=False):
             raise ProfileError("another profile is being recorded")
         try:
-            path = self._create_file(self._folder)
+            path = self._new_path(self._folder)
             profile = torch.profiler.profile()
             # It sees the host's work only in the thread that starts it.
             self._launch_thread.submit(profile.start).result()
@@ -40,11 +41,11 @@ class Profiler:
         finally:
             self._recording.release()
 
-    def _create_file(self, folder: Path) -> Path:
+    def _new_path(self, folder: Path) -> Path:
         path = folder.absolute() / f"shard-{self._rank}-{time.time_ns() // 10**6}.json"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            TemporaryFile(dir=folder).close()
         except OSError as error:  # torch would only log it
             raise ProfileError(f"cannot write to --profile-dir: {error}") from error
         return path

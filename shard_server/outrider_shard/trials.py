@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.models.loading import pages_for
 from outrider_shard.runner import Runner
 
@@ -57,8 +58,10 @@ def measure_costs(
         runner.reset()
         return elapsed
 
-    def decode(rows: int, context: int) -> float:
+    def decode(rows: int, context: int, shared_pages: int = 0) -> float:
         step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1))
+        if shared_pages:  # untrue of these rows' pages, which does not change the time
+            step.decode.shared_prefixes.add(places=range(rows), page_count=shared_pages)
         return min(seconds(step, rows, context, 1) for _ in range(2)) / passes
 
     def prefill(context: int) -> float:
@@ -69,10 +72,15 @@ def measure_costs(
     passes, rows = min(_TIMED_PASSES, longest // 2), min(_TIMED_ROWS, asked.max_rows)
     chunk = min(_TIMED_CHUNK, prefill_tokens, longest // 2)
     row_context, context = min(_TIMED_CHUNK, longest // 2), min(_TIMED_CONTEXT, longest - chunk)
-    bare_decode, bare_prefill = decode(1, 0), prefill(0)
+    bare_rows, bare_prefill = decode(rows, 0), prefill(0)
+    own, shared = (
+        max(decode(rows, row_context, pages) - bare_rows, 0) / (rows * row_context)
+        for pages in (0, row_context // PAGE_TOKENS)
+    )
     return pb.StepCosts(
-        pass_seconds=bare_decode,
-        decode_key_seconds=max(decode(rows, row_context) - bare_decode, 0) / (rows * row_context),
+        pass_seconds=decode(1, 0),
+        decode_key_seconds=own,
+        shared_key_seconds=shared,
         prefill_token_seconds=bare_prefill / chunk,
         prefill_key_seconds=max(prefill(context) - bare_prefill, 0) / (chunk * context),
     )

@@ -26,7 +26,8 @@ _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
 _MODEST_HOST_POOL_BYTES = 2 << 30
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
-_ROWS_WITH_OWN_KERNELS = (1, 2, 3, 5, 65, 129)
+# Between them, these chunks and their scoring, which has a row less, use every tiling.
+_COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +47,12 @@ def _warm_up(
         _GPU_PREFILL_TOKENS if on_gpu else _CPU_PREFILL_TOKENS
     )
     graph_rows = _graph_rows(model, settings, asked.max_rows)
-    graph_tokens = (
-        _GRAPH_TOKENS if graph_rows and FastPath.PROMPT_GRAPHS in model.fast_paths else ()
-    )
+    graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
     with phase("preparing grammars"):
         grammars = _grammars(asked)
     try:
         with phase("compiling kernels"):
-            _compile_kernels(model, asked)
+            _compile_kernels(model)
         with phase("sizing the KV pool"):
             page_count = _count_pages(model, settings, asked, prefill_tokens)
         with phase("capturing graphs"):
@@ -67,7 +66,9 @@ def _warm_up(
                 grammars=grammars,
             )
         with phase("timing steps"):
-            costs = measure_costs(runner, asked, page_count, prefill_tokens) if on_gpu else None
+            # Plain PyTorch attention would take too long over a long context, and too much memory.
+            timed = model.backend.supports_graphs
+            costs = measure_costs(runner, asked, page_count, prefill_tokens) if timed else None
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
@@ -87,12 +88,13 @@ def _warm_up(
     return runner, response
 
 
-def _compile_kernels(model: Model, asked: pb.WarmupRequest) -> None:
-    runner = _bare_runner(model, asked)
-    sizes = _ROWS_WITH_OWN_KERNELS if model.device.type == "cuda" else (1,)
-    for rows in sorted({min(rows, asked.max_rows) for rows in sizes}):
-        run_costly(runner, [], rows)
-    run_costly(runner, [1], min(asked.max_rows - 1, 1))
+def _compile_kernels(model: Model) -> None:
+    """Whatever the limits: no kernel depends on them."""
+    longest = min(_COMPILED_CHUNKS[-1], model.spec.max_positions)
+    runner = Runner(model, page_count=0, max_rows=2, max_total_tokens=longest)
+    run_costly(runner, [1], 1)
+    for tokens in _COMPILED_CHUNKS if model.device.type == "cuda" else ():
+        run_costly(runner, [min(tokens, longest)], 0)
 
 
 @contextmanager
@@ -105,11 +107,6 @@ def _no_compiles_afterwards(model: Model) -> Iterator[None]:
     on_first_use(None)
     yield
     on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
-
-
-def _bare_runner(model: Model, asked: pb.WarmupRequest) -> Runner:
-    longest = asked.max_total_tokens
-    return Runner(model, page_count=0, max_rows=asked.max_rows, max_total_tokens=longest)
 
 
 def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
@@ -133,7 +130,12 @@ def _count_pages(
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
         fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.size)
-        pages = gpu_spare_bytes(fraction, largest_step) // page_bytes
+        # The largest graph keeps its float32 logits, and with several ranks their parts.
+        logits = (
+            max(_graph_rows(model, settings, asked.max_rows), default=0) * model.spec.vocab_size
+        )
+        graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
+        pages = (gpu_spare_bytes(fraction, largest_step) - graph_bytes) // page_bytes
     else:
         pages = host_spare_bytes(model.ranks.size) // page_bytes
         if not asked.max_cache_tokens:
@@ -154,4 +156,5 @@ def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int
     longest = asked.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
-    run_costly(_bare_runner(model, asked), chunks, asked.max_rows - len(chunks))
+    runner = Runner(model, page_count=0, max_rows=asked.max_rows, max_total_tokens=longest)
+    run_costly(runner, chunks, asked.max_rows - len(chunks))

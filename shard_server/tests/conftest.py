@@ -30,7 +30,7 @@ def serve(device):
             max_rows=16,
             max_total_tokens=1024,
             graph_rows=(1, 3, 4) if graphs else (),
-            graph_tokens=(8, 32) if graphs and FastPath.PROMPT_GRAPHS in model.fast_paths else (),
+            graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
             grammars=Grammars(vocabulary),
         )
         for cache in runner.caches:

@@ -6,11 +6,13 @@ The rows run together, each with its own settings, in a pool so small that some 
 import json
 import re
 from collections import Counter
+from functools import partial
 
 import jsonschema
 import pytest
 import torch
 import transformers as hf
+from llguidance import LLParserLimits
 
 import tiny_tokenizers
 from checkpoints import VOCAB_SIZE
@@ -238,3 +240,22 @@ def test_a_grammar_that_cannot_go_on_is_an_error_of_its_row_alone(serve, checkpo
     (neighbour,) = driver.generate([PROMPT], 4)
     assert "grammar cannot be followed" in broken.notes[0].error
     assert not neighbour.notes
+
+
+def test_a_dead_end_among_repeats_comes_after_as_many_tokens(serve, checkpoint, monkeypatch):
+    few_states = partial(LLParserLimits, max_lexer_states=60)
+    monkeypatch.setattr("outrider_shard.sampling.grammar.LLParserLimits", few_states)
+    sampling = pb.Sampling(grammar=grammar_of(regex_part("[0-9]{200}")))
+
+    def dead_end(costs):
+        """The step's first token, and the place of the error after it."""
+        driver = serve(checkpoint("tiny-llama"), costs=costs)
+        output = driver.add(PROMPT, 100, sampling).sink
+        while not output.notes:
+            first = len(output.token_ids)
+            driver.plan(), driver.settle()
+        return first, output.notes[0].tokens_before_error
+
+    (alone, zero), (first, later) = dead_end(None), dead_end(pb.StepCosts(pass_seconds=1e-4))
+    assert zero == 0 < later
+    assert first + later == alone

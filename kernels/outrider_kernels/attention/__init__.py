@@ -41,7 +41,7 @@ def _create(name: str, geometry: Geometry, fast_paths: FastPaths) -> Backend:
     if name == "paged":
         from outrider_kernels.attention.paged import PagedBackend
 
-        return PagedBackend(geometry)
+        return PagedBackend(geometry, fast_paths)
     if geometry.device.type != "cuda":
         raise UnavailableError(f"{name} needs a CUDA device")
     if name == "flashdecoding":

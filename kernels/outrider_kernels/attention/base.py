@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops.reference import HeadNorm
 
 Ints = npt.NDArray[np.int64]
@@ -73,6 +74,7 @@ class RotatingAttention(ABC):
 class Backend(Protocol):
     name: ClassVar[str]
     supports_graphs: ClassVar[bool]
+    fast_paths: FastPaths  # those that it was given, with its own as they really are
 
     def prefill(self, graph_tokens: int | None = None) -> Attention:
         """For any number of queries a sequence.
@@ -85,7 +87,8 @@ class Backend(Protocol):
         """For one query a sequence.
 
         With `graph_rows`, `run` can be captured in a CUDA graph and `plan` called between
-        replays, always with that many sequences in the same device tensors.
+        replays, always in the same device tensors, and with that many sequences unless the
+        back end has `PROMPT_GRAPHS`.
         """
 
 

@@ -37,24 +37,29 @@ class FlashInferBackend:
             raise UnavailableError("flashinfer has no float32")
         self._geometry = geometry
         self._ours = FlashDecodingBackend(geometry, fast_paths)
-        self._fast_paths = fast_paths
+        self.fast_paths = fast_paths
         self._bytes = partial(torch.zeros, dtype=torch.uint8, device=geometry.device)
         self._ints = partial(torch.zeros, dtype=torch.int32, device=geometry.device)
         self._workspace = self._bytes(_WORKSPACE_BYTES)
         self._graph_pages = self._ints(0)
-        self._build_kernels()
+        # The first plan compiles a kernel. Find out now if it cannot, while there is a fallback.
+        self._build_kernel(query_count=1)
+        try:
+            self._build_kernel(_FA3_LEAST_MEAN_QUERIES)
+        except UnavailableError:
+            self.fast_paths -= {FastPath.FA3}
 
     def prefill(self, graph_tokens: int | None = None) -> Attention:
         if graph_tokens is not None:
             return self._ours.prefill(graph_tokens)
         create = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, self._workspace)
         fa2 = _Prefill(self._geometry, create(backend="fa2"))
-        if FastPath.FA3 not in self._fast_paths:
+        if FastPath.FA3 not in self.fast_paths:
             return fa2
         return _ByLength(fa2, _Prefill(self._geometry, create(backend="fa3")))
 
     def decode(self, graph_rows: int | None = None) -> Attention:
-        if FastPath.TRITON_DECODE in self._fast_paths:
+        if FastPath.TRITON_DECODE in self.fast_paths:
             return self._ours.decode(graph_rows)
         # Without tensor cores, flashinfer rejects groups of 5 and 7 query heads.
         create = partial(
@@ -77,13 +82,14 @@ class FlashInferBackend:
         wrapper.reset_workspace_buffer(self._workspace, self._bytes(_GRAPH_PLAN_BYTES))
         return _Decode(self._geometry, wrapper)
 
-    def _build_kernels(self) -> None:
-        """The first plan compiles them. Find out now if it cannot, while there is a fallback."""
-        zero, table = self._ints(1).long(), self._ints(1, _FA3_LEAST_MEAN_QUERIES)
+    def _build_kernel(self, query_count: int) -> None:
+        zero, table, count = (
+            self._ints(1).long(),
+            self._ints(1, query_count),
+            np.array([query_count]),
+        )
         try:
-            prefill = self.prefill()
-            for count in np.array([[1], [_FA3_LEAST_MEAN_QUERIES]]):
-                prefill.plan(Sequences(table, zero, zero, zero, count, count))
+            self.prefill().plan(Sequences(table, zero, zero, zero, count, count))
         except (RuntimeError, OSError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error

@@ -7,14 +7,16 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from outrider_kernels.attention.base import Attention, Geometry, Sequences
+from outrider_kernels.fast_paths import OF_ATTENTION, FastPaths
 
 
 class PagedBackend:
     name: ClassVar[str] = "paged"
     supports_graphs: ClassVar[bool] = False
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
         self._geometry = geometry
+        self.fast_paths = fast_paths - OF_ATTENTION
 
     def prefill(self, graph_tokens: int | None = None) -> Attention:
         return _PagedAttention(self._geometry)

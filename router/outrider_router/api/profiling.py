@@ -1,5 +1,6 @@
 """The route that records a profiler trace."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter
@@ -7,12 +8,13 @@ from pydantic import BaseModel, Field
 
 from outrider_router.api.answer_schemas import answers
 from outrider_router.api.bodies import Body, JsonRoute
+from outrider_router.errors import UnavailableError
 
 Profile = Callable[[float], Awaitable[list[str]]]
 
 
 class ProfileBody(Body):
-    seconds: float = Field(default=1, gt=0, le=30)
+    seconds: float = Field(default=1, gt=0, le=5)  # streams pause for about as long again
 
 
 class Traces(BaseModel):
@@ -25,6 +27,9 @@ def profiling_routes(record: Profile) -> APIRouter:
     @routes.post("/profile", responses=answers(Traces))
     async def profile(body: ProfileBody) -> Traces:
         """Record the next seconds with torch's profiler. Needs `--profile-dir`."""
-        return Traces(traces=await record(body.seconds))
+        try:
+            return Traces(traces=await record(body.seconds))
+        except asyncio.CancelledError:  # by the end of the drain
+            raise UnavailableError("the server is shutting down") from None
 
     return routes

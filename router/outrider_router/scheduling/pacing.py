@@ -1,5 +1,7 @@
 """How much work goes into a step, by its predicted time."""
 
+from typing import NamedTuple
+
 from outrider_proto import generate_pb2 as pb
 
 _PAUSE_SECONDS = 0.075  # that a prompt may put between two tokens of a running stream
@@ -15,31 +17,38 @@ _ROW_SECONDS = 0.00004
 _MAX_PASSES = 8
 
 
-def passes_per_step(costs: pb.StepCosts, rows: int, keys: int) -> int:
-    """For `rows` that decode, with `keys` tokens of context among them."""
-    passes = round((_CALL_SECONDS + rows * _ROW_SECONDS) / _decode_seconds(costs, keys))
+class Decoding(NamedTuple):
+    """The rows that decode in a step, and the keys that they attend to in all."""
+
+    rows: int = 0
+    own_keys: int = 0
+    shared_keys: int = 0
+
+    def seconds(self, costs: pb.StepCosts) -> float:
+        own = self.own_keys * costs.decode_key_seconds
+        return costs.pass_seconds + own + self.shared_keys * costs.shared_key_seconds
+
+
+def passes_per_step(costs: pb.StepCosts, decoding: Decoding) -> int:
+    passes = round((_CALL_SECONDS + decoding.rows * _ROW_SECONDS) / decoding.seconds(costs))
     return min(max(passes, 1), _MAX_PASSES)
 
 
 class ChunkBudget:
     """The prompt tokens that one step may take. Time counts only beside rows that decode."""
 
-    def __init__(self, max_tokens: int, costs: pb.StepCosts | None) -> None:
+    def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: Decoding) -> None:
         self.is_spent = False
         self._tokens_left = max_tokens
         self._costs = costs
-        self._tokens = 0
-        self._decode_keys = 0
+        self._decoding = decoding
+        self._tokens = decoding.rows
         self._prefill_seconds = 0.0
-
-    def add_decoding(self, keys: int) -> None:
-        self._tokens += 1
-        self._decode_keys += keys
 
     def take(self, wanted: int, context: int) -> int:
         """How many of the `wanted` tokens, which follow `context` others, to compute: 1 or more."""
         room = self._tokens_left
-        if self._costs is not None and self._decode_keys:
+        if self._costs is not None and self._decoding.rows:
             room = min(room, self._room_in_time(self._costs, context))
             self._prefill_seconds += _chunk_seconds(self._costs, min(wanted, room), context)
         count = min(wanted, room)
@@ -49,7 +58,7 @@ class ChunkBudget:
         return count
 
     def _room_in_time(self, costs: pb.StepCosts, context: int) -> int:
-        decode_seconds = _decode_seconds(costs, self._decode_keys)
+        decode_seconds = self._decoding.seconds(costs)
         seconds = max(_PAUSE_SECONDS - decode_seconds, _PROMPT_SHARE * decode_seconds)
         room = _TILE_TOKENS - self._tokens % _TILE_TOKENS
         while room < self._tokens_left:
@@ -59,10 +68,6 @@ class ChunkBudget:
                 break
             room = more
         return room
-
-
-def _decode_seconds(costs: pb.StepCosts, keys: int) -> float:
-    return costs.pass_seconds + keys * costs.decode_key_seconds
 
 
 def _chunk_seconds(costs: pb.StepCosts, tokens: int, context: int) -> float:

@@ -4,22 +4,15 @@ from collections.abc import Iterator
 from itertools import chain
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.pacing import ChunkBudget
 from outrider_router.scheduling.request import Request, Seat
-from outrider_router.scheduling.sharing import find_groups
-
-LEAST_SHARED_TOKENS = 128
+from outrider_router.scheduling.sharing import Group
 
 
 class Plan:
     """Adding work advances the request's progress as if that work had been done."""
 
-    def __init__(self, budget: ChunkBudget, passes: int) -> None:
-        """Each decoding row gets `passes` tokens. With more than one, there is no prefill."""
-        self.step = pb.Step(new_pages=[pb.NewPages()], decode=pb.Decode(repeats=passes - 1))
-        self.budget = budget
-        self.passes = passes
-        self._decoding: list[Seat] = []
+    def __init__(self) -> None:
+        self.step = pb.Step(new_pages=[pb.NewPages()])
         # Each request with the number of tokens that this step samples for it.
         self._prefilled: list[tuple[Request, int]] = []
         self._decoded: list[tuple[Request, int]] = []
@@ -49,26 +42,22 @@ class Plan:
         added.indices.extend(range(first, len(pages)))
         added.pages.extend(pages[first:])
 
-    def prefill(self, request: Request, seat: Seat) -> None:
-        """As much of the request's prompt as the budget allows."""
-        count = self.budget.take(seat.sent_tokens - seat.scheduled_tokens, seat.scheduled_tokens)
+    def prefill(self, request: Request, seat: Seat, token_count: int) -> None:
         self.step.prefill.rows.append(seat.row)
-        self.step.prefill.token_counts.append(count)
-        seat.scheduled_tokens += count
-        self._prefilled.append(_awaiting(request, int(seat.scheduled_tokens == seat.sent_tokens)))
+        self.step.prefill.token_counts.append(token_count)
+        seat.scheduled_tokens += token_count
+        self._prefilled.append(_awaiting(request, int(seat.unscheduled_tokens == 0)))
 
-    def decode(self, request: Request, seat: Seat) -> None:
-        self._decoding.append(seat)
-        seat.scheduled_tokens += self.passes
-        self.budget.add_decoding(seat.scheduled_tokens)
-        self._decoded.append(_awaiting(request, self.passes))
-
-    def close(self, page_tokens: int) -> None:
-        """Write the decoding rows into the step."""
-        decode, leases = self.step.decode, [seat.lease for seat in self._decoding]
-        decode.rows.extend([seat.row for seat in self._decoding])
-        for places, page_count in find_groups(leases, -(-LEAST_SHARED_TOKENS // page_tokens)):
+    def decode(self, seats: dict[Request, Seat], groups: list[Group], passes: int) -> None:
+        """Each of these rows gets `passes` tokens. With more than one, there can be no prefill."""
+        decode = self.step.decode
+        decode.rows.extend([seat.row for seat in seats.values()])
+        decode.repeats = passes - 1
+        for places, page_count in groups:
             decode.shared_prefixes.add(places=places, page_count=page_count)
+        for request, seat in seats.items():
+            seat.scheduled_tokens += passes
+            self._decoded.append(_awaiting(request, passes))
 
 
 def _awaiting(request: Request, samples: int) -> tuple[Request, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from outrider_router.scheduling.radix import Node, RadixTree, TokenIds
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Lease:
     pages: list[int]
     shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private

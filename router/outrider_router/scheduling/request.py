@@ -32,6 +32,11 @@ class Seat:
     sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
     scheduled_tokens: int  # their KV is computed, or will be by a step already planned
 
+    @property
+    def unscheduled_tokens(self) -> int:
+        """Of those sent. Once the row decodes, it is negative."""
+        return self.sent_tokens - self.scheduled_tokens
+
 
 @dataclass(slots=True, eq=False)
 class Request:

@@ -3,10 +3,11 @@
 from itertools import count
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.pacing import ChunkBudget, passes_per_step
+from outrider_router.scheduling.pacing import ChunkBudget, Decoding, passes_per_step
 from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.request import Request, Seat
+from outrider_router.scheduling.sharing import Group, GroupFinder
 from outrider_router.scheduling.waiting import WaitingLine
 
 MAX_FAILED_STEPS = 3
@@ -30,6 +31,7 @@ class Scheduler:
         self._max_prefill_tokens = max_prefill_tokens
         self._epoch = epoch
         self._step_ids = count()
+        self._find_groups = GroupFinder(pool.page_tokens)
         self._waiting = WaitingLine()
         self._running: dict[Request, Seat] = {}  # in order of admission
         self._free_rows = list(reversed(range(max_rows)))
@@ -53,14 +55,13 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
-        plan = Plan(ChunkBudget(self._max_prefill_tokens, self._costs), self._passes())
+        plan = Plan()
         if not self._try_suspect(plan):
-            self._continue_running(plan)
-            while (first := self._waiting.first) and not first.suspect and self._admit(plan, first):
-                pass
+            decoding = self._decode(plan)
+            if not plan.step.decode.repeats:
+                self._fill_with_prompts(plan, self._budget(decoding))
         if not plan.has_work:
             return None
-        plan.close(self._pool.page_tokens)
         plan.step.epoch, plan.step.id = self._epoch, next(self._step_ids)
         plan.step.released_rows.extend(self._released_rows)
         self._released_rows.clear()
@@ -94,48 +95,61 @@ class Scheduler:
         if not wants_more or len(request.tokens) == request.max_total_tokens:
             self.finish(request)
 
-    def _passes(self) -> int:
+    def _decode(self, plan: Plan) -> Decoding:
+        seats = {
+            request: seat
+            for request, seat in self._running.items()
+            if seat.unscheduled_tokens <= 0 and request.unplanned_tokens
+        }
+        passes = self._passes(seats)
+        seats = {r: seat for r, seat in seats.items() if self._make_room(plan, r, seat, passes)}
+        decoding, groups = self._describe(seats)
+        if seats:
+            plan.decode(seats, groups, passes)
+        return decoding
+
+    def _passes(self, seats: dict[Request, Seat]) -> int:
         """Several only while no prompt could be worked on, and never past a length limit."""
         first = self._waiting.first
-        if self._costs is None or (first and first is not self._unfitting and self._free_rows):
+        may_admit = first is not None and first is not self._unfitting and self._free_rows
+        if self._costs is None or may_admit or self._cut_prompts():
             return 1
-        limits, keys = [], 0
-        for request, seat in self._running.items():
-            if seat.scheduled_tokens < seat.sent_tokens:
-                return 1
-            if left := request.unplanned_tokens:
-                limits.append(left)
-                keys += seat.scheduled_tokens
-        return min([passes_per_step(self._costs, len(limits), keys), *limits])
+        passes = passes_per_step(self._costs, self._describe(seats)[0])
+        return passes if passes == 1 else min([passes, *(r.unplanned_tokens for r in seats)])
 
-    def _continue_running(self, plan: Plan) -> None:
-        for request, seat in list(self._running.items()):
-            if request not in self._running:
-                break  # preempted just now, like all after it
-            if seat.scheduled_tokens < seat.sent_tokens:
-                self._prefill(plan, request, seat)
-            elif request.unplanned_tokens and self._make_room(plan, request, seat):
-                plan.decode(request, seat)
+    def _describe(self, seats: dict[Request, Seat]) -> tuple[Decoding, list[Group]]:
+        groups = self._find_groups([seat.lease for seat in seats.values()])
+        keys = sum([seat.scheduled_tokens for seat in seats.values()])
+        shared = sum(len(places) * pages for places, pages in groups) * self._pool.page_tokens
+        return Decoding(len(seats), keys - shared, shared), groups
+
+    def _budget(self, decoding: Decoding) -> ChunkBudget:
+        return ChunkBudget(self._max_prefill_tokens, self._costs, decoding)
+
+    def _cut_prompts(self) -> list[Request]:
+        return [request for request, seat in self._running.items() if seat.unscheduled_tokens > 0]
+
+    def _fill_with_prompts(self, plan: Plan, budget: ChunkBudget) -> None:
+        """Admission stops at a prompt that is cut short, so there is at most one to go on with."""
+        for request in self._cut_prompts():
+            self._prefill(plan, request, budget)
+        while (first := self._waiting.first) and not (first.suspect or budget.is_spent):
+            if not self._admit(plan, first, budget):
+                break
 
     def _try_suspect(self, plan: Plan) -> bool:
         """Each request of a failed step runs alone until it gives a token. True while one does."""
-        newest = next(reversed(self._running), None)
+        newest, budget = next(reversed(self._running), None), self._budget(Decoding())
         if newest is not None and newest.suspect:
-            seat = self._running[newest]
-            if seat.scheduled_tokens < seat.sent_tokens:
-                self._prefill(plan, newest, seat)
+            if self._running[newest].unscheduled_tokens > 0:
+                self._prefill(plan, newest, budget)
             return True
         first = self._waiting.first
-        return first is not None and first.suspect and self._admit(plan, first)
+        return first is not None and first.suspect and self._admit(plan, first, budget)
 
-    def _admit(self, plan: Plan, request: Request) -> bool:
-        if (
-            request.steps_in_flight  # its row would come without its latest tokens
-            or request is self._unfitting
-            or not self._free_rows
-            or plan.budget.is_spent
-            or plan.passes > 1
-        ):
+    def _admit(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
+        # With steps in flight, its row would come without its latest tokens.
+        if request.steps_in_flight or request is self._unfitting or not self._free_rows:
             return False
         lease = self._pool.lease(
             request.tokens,
@@ -154,20 +168,22 @@ class Scheduler:
             request.begun = True
             request.sink.begin(cached_tokens)
         plan.add_row(request, seat)
-        self._prefill(plan, request, seat)
+        self._prefill(plan, request, budget)
         return True
 
-    def _prefill(self, plan: Plan, request: Request, seat: Seat) -> None:
-        """Admission stops at a prompt that is cut short, so the budget is never spent here."""
-        plan.prefill(request, seat)
+    def _prefill(self, plan: Plan, request: Request, budget: ChunkBudget) -> None:
+        seat = self._running[request]
+        plan.prefill(request, seat, budget.take(seat.unscheduled_tokens, seat.scheduled_tokens))
         # Shared already: a layer writes all of a step's KV before any row attends to it.
         self._pool.share(seat.lease, request.tokens, seat.scheduled_tokens)
 
-    def _make_room(self, plan: Plan, request: Request, seat: Seat) -> bool:
+    def _make_room(self, plan: Plan, request: Request, seat: Seat, passes: int) -> bool:
         """Find slots for the next tokens, preempting the newest requests: at worst, this one."""
+        if request not in self._running:
+            return False  # preempted just now
         pages = seat.lease.pages
         held = len(pages)
-        while seat.scheduled_tokens + plan.passes > len(pages) * self._pool.page_tokens:
+        while seat.scheduled_tokens + passes > len(pages) * self._pool.page_tokens:
             if not self._pool.grow(seat.lease) and self._preempt_newest() is request:
                 return False
         if len(pages) > held:

@@ -1,6 +1,7 @@
 """From a model folder to a decoder on its device, with an attention back end."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from outrider_shard.layers.rotary import rotary_table
 from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.families import family_of
 from outrider_shard.models.spec import DecoderSpec
-from outrider_shard.options import Settings
+from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
 from outrider_shard.weights.files import read_json
@@ -35,7 +36,6 @@ class Model:
     ranks: Ranks
     device: torch.device
     dtype: torch.dtype
-    fast_paths: FastPaths
 
     def cache_shapes(self, pages: int) -> list[tuple[int, ...]]:
         return [layer.attention.cache_shape(pages, PAGE_TOKENS) for layer in self.decoder.layers]
@@ -81,7 +81,10 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     except UnavailableError as error:
         raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
     log.info("attention: %s (%s)", backend.name, reason)
-    return Model(spec, decoder, backend, ranks, device, dtype, fast_paths)
+    if device.type == "cuda":
+        on = backend.fast_paths
+        log.info("fast paths: %s; off: %s", _listed(on), _listed(set(FastPath) - on))
+    return Model(spec, decoder, backend, ranks, device, dtype)
 
 
 def pages_for(token_count: int) -> int:
@@ -92,10 +95,14 @@ def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastP
     if device.type != "cuda":
         return frozenset()
     capability = torch.cuda.get_device_capability(device)
-    chosen = choose_fast_paths(capability, ranks.size, settings.disable_fast_paths)
-    on, off = (", ".join(sorted(paths)) or "none" for paths in (chosen, set(FastPath) - chosen))
-    log.info("fast paths for compute capability %d.%d: %s; off: %s", *capability, on, off)
-    return chosen
+    disabled = set(settings.disable_fast_paths)
+    if not (ranks.supports_graphs and any(settings.cuda_graphs or DEFAULT_GRAPH_ROWS)):
+        disabled.add(FastPath.PROMPT_GRAPHS)
+    return choose_fast_paths(capability, ranks.size, disabled)
+
+
+def _listed(paths: Iterable[FastPath]) -> str:
+    return ", ".join(sorted(paths)) or "none"
 
 
 def _read_config(folder: Path) -> tuple[Any, DecoderSpec]:

@@ -65,8 +65,8 @@ class Grammars(Processor[_Constrained]):
             if matcher.is_error():
                 masks[index] = -1
                 cause = matcher.get_error().partition("\n")[0]
-                notes = rows.outcome.result.notes[int(rows.places[index])]
-                notes.error = f"the grammar cannot be followed any further: {cause}"
+                reason = f"the grammar cannot be followed any further: {cause}"
+                rows.outcome.refuse(int(rows.places[index]), reason)
 
         packed = masks.to(rows.device, non_blocking=logits.is_cuda).view(torch.uint8)
         bits = torch.arange(8, dtype=torch.uint8, device=rows.device)

@@ -9,7 +9,7 @@ from outrider_kernels.attention.flashdecoding.decode import (
     RotatingDecode,
 )
 from outrider_kernels.attention.flashdecoding.prefill import Prefill
-from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.fast_paths import FastPath, FastPaths
 
 
 class FlashDecodingBackend:
@@ -18,12 +18,12 @@ class FlashDecodingBackend:
 
     def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
         self._geometry = geometry
-        self._fast_paths = fast_paths
+        self.fast_paths = (fast_paths - {FastPath.FA3}) | {FastPath.TRITON_DECODE}
 
     def prefill(self, graph_tokens: int | None = None) -> Attention:
         return Prefill(self._geometry, graph_tokens)
 
     def decode(self, graph_rows: int | None = None) -> Attention:
         if graph_rows is not None and graph_rows <= MOST_ROTATING_ROWS:
-            return RotatingDecode(self._geometry, self._fast_paths, graph_rows)
-        return Decode(self._geometry, self._fast_paths, graph_rows)
+            return RotatingDecode(self._geometry, self.fast_paths, graph_rows)
+        return Decode(self._geometry, self.fast_paths, graph_rows)

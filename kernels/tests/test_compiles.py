@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+from outrider_kernels.ops import RmsNorm
+
+
+@pytest.mark.gpu
+def test_only_a_kernels_first_use_is_told(device):
+    from outrider_kernels.compiles import on_first_use
+    from outrider_kernels.ops import fused
+
+    told, x = [], torch.ones(1, 1237, device=device)
+    on_first_use(told.append)
+    for _ in range(2):
+        fused.rms_norm(x, RmsNorm(x[0], 1e-6))
+    on_first_use(None)
+    assert told == ["_rms_norm"]

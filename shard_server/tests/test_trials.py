@@ -1,0 +1,42 @@
+from types import SimpleNamespace
+
+import pytest
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard import trials
+
+
+class TimedRunner:
+    """Its clock advances by what the steps would cost."""
+
+    def __init__(self):
+        self.now, self._contexts = 0.0, {}
+
+    def reset(self):
+        self._contexts.clear()
+
+    def launch(self, step):
+        self._contexts |= {new.row: new.cached_tokens for new in step.new_rows}
+        for row, count in zip(step.prefill.rows, step.prefill.token_counts, strict=True):
+            self.now += count * (2e-5 + self._contexts[row] * 1e-9)
+        if step.decode.rows:
+            shared = sum(len(p.places) * p.page_count * 16 for p in step.decode.shared_prefixes)
+            own = sum(self._contexts[row] for row in step.decode.rows) - shared
+            self.now += (1 + step.decode.repeats) * (0.005 + own * 5e-8 + shared * 6e-9)
+        return SimpleNamespace(wait=lambda: None)
+
+
+def test_the_trials_recover_each_term_of_a_steps_cost(monkeypatch):
+    runner = TimedRunner()
+    monkeypatch.setattr(trials, "time", SimpleNamespace(perf_counter=lambda: runner.now))
+    asked = pb.WarmupRequest(max_rows=8, max_total_tokens=4096)
+    costs = trials.measure_costs(runner, asked, page_count=100, prefill_tokens=512)
+    assert {field.name: value for field, value in costs.ListFields()} == pytest.approx(
+        {
+            "pass_seconds": 0.005,
+            "decode_key_seconds": 5e-8,
+            "shared_key_seconds": 6e-9,
+            "prefill_token_seconds": 2e-5,
+            "prefill_key_seconds": 1e-9,
+        }
+    )
