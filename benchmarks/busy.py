@@ -11,6 +11,7 @@ import pynvml
 _POLL_SECONDS = 0.05
 # A reading covers the driver's last sampling period, so the first ones reach back before the run.
 _PERIOD_SECONDS = 0.4
+_LEAST_READINGS = 10  # fewer would all come from one or two periods
 
 
 class BusyMeter:
@@ -46,5 +47,5 @@ class BusyMeter:
                     )
                 except pynvml.NVMLError:  # as under MIG
                     return
-        if readings:
+        if len(readings) >= _LEAST_READINGS:
             self.share = max(map(statistics.fmean, zip(*readings, strict=True))) / 100

@@ -4,9 +4,7 @@ import os
 import signal
 import sys
 from concurrent.futures import Executor, ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
 
 import grpc
 import torch
@@ -15,6 +13,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from outrider_proto.generate_pb2_grpc import add_ShardServicer_to_server
 from outrider_shard.device import claim_device
 from outrider_shard.errors import StartupError
+from outrider_shard.models.config_code import import_config_code
 from outrider_shard.models.loading import Model, load_model
 from outrider_shard.options import Settings
 from outrider_shard.phases import phase
@@ -35,7 +34,7 @@ def serve(
 ) -> None:
     def load() -> Model:
         torch.set_grad_enabled(False)
-        _skip_generation_code()
+        import_config_code()
         with phase("claiming the device"):
             device = claim_device(rank, world_size, settings.collectives)
             ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
@@ -58,12 +57,3 @@ def serve(
         signal.signal(number, lambda *_: server.stop(_MAX_DRAIN_SECONDS))
     server.wait_for_termination()
     os._exit(0)  # the launch thread may be waiting for another rank
-
-
-def _skip_generation_code() -> None:
-    """Up to transformers 5.17 at least, a config class imports all that generates: five seconds.
-
-    It comes in through this module, and only if torch seems to be there.
-    """
-    with patch("transformers.utils.is_torch_available", return_value=False):
-        import_module("transformers.models.auto.auto_factory")
