@@ -1,112 +1,36 @@
 """The `launcher` command: fetches a model, then starts and supervises its shards and router."""
 
-import ctypes
+import json
+import logging
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import click
 
+from outrider_proto.process.child import Child, Launch
+from outrider_proto.process.logs import start_logging
+from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
+from outrider_proto.process.options import Command
+from outrider_proto.process.supervisor import Group, Supervisor
 from outrider_router import __version__, tgi_flags
 from outrider_router.listener import Listener
 from outrider_router.options import OPTIONS as ROUTER_OPTIONS
 from outrider_shard.options import OPTIONS as SHARD_OPTIONS
-from outrider_shard.weights.download import fetch_model
+from outrider_shard.weights.download import ModelFiles, fetch_model
 
 Topics = dict[str, list[click.Option]]
 
-_SECONDS_TO_EXIT = 5
-_PR_SET_PDEATHSIG = 1
-
-
-class Child:
-    """A component's process. It dies with the launcher, however that dies."""
-
-    def __init__(self, name: str, module: str, arguments: list[str], env: dict[str, str]) -> None:
-        self.name = name
-        self._error: str | None = None
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            # The ranks share this host, so they need listen on nothing else.
-            env={"GLOO_SOCKET_IFNAME": _loopback(), "NCCL_SOCKET_IFNAME": "lo", **env},
-            start_new_session=True,  # Ctrl-C is for the launcher, which stops them in order
-            preexec_fn=_die_with_parent(),
-        )
-
-    def watch(self, events: "SimpleQueue[Child | None]") -> None:
-        """Pass its log on, and put it in `events` when it has ended."""
-
-        def relay() -> None:
-            assert self.process.stderr is not None
-            for line in self.process.stderr:
-                if line.startswith(b"Error: "):  # every rank says the same; one line is enough
-                    self._error = line.decode(errors="replace").removeprefix("Error: ").strip()
-                else:
-                    with suppress(OSError):
-                        click.echo(line, nl=False, err=True)
-            self.process.wait()
-            events.put(self)
-
-        threading.Thread(target=relay, daemon=True).start()
-
-    @property
-    def cause_of_death(self) -> str:
-        code = self.process.wait()
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return self._error or f"{self.name} {how}"
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with any compiler that it started
-        self.process.wait()
-
-
-def _loopback() -> str:
-    return "lo" if sys.platform == "linux" else "lo0"
-
-
-def _die_with_parent() -> Callable[[], object] | None:
-    if sys.platform != "linux":
-        return None
-    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
-
-
-def supervise(router: Child, shards: list[Child], drain_seconds: int) -> None:
-    """Until a signal or a death. Then the router drains, unless a second signal comes."""
-    events: SimpleQueue[Child | None] = SimpleQueue()
-    _on_stop_signals(lambda: events.put(None))
-    for child in (router, *shards):
-        child.watch(events)
-
-    seen = [events.get()]
-    router.process.terminate()
-    with suppress(Empty):
-        while router not in seen and None not in seen[1:]:
-            seen.append(events.get(timeout=drain_seconds + _SECONDS_TO_EXIT))
-    asked_to_stop = seen[0] is None or (seen[0] is router and router.process.returncode == 0)
-    for child in filter(None, seen):
-        if not asked_to_stop or child.process.returncode not in (0, -signal.SIGTERM):
-            raise click.ClickException(child.cause_of_death)
-
-
-def _on_stop_signals(act: Callable[[], object]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-            signal.signal(number, lambda *_: act())
+log = logging.getLogger("launcher")
 
 
 def count_gpus() -> int:
@@ -131,11 +55,12 @@ def _shard_count(asked: int | None, sharded: bool | None) -> int:
 
 def _handed_on(topics: Topics, values: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     """A component's flags and its environment. Secrets go in the latter, which `ps` hides."""
-    flags, env = [], dict(os.environ, OUTRIDER_LOG_LEVEL=tgi_flags.log_level())
-    for option in chain(*topics.values()):
+    flags, env = [], dict(os.environ)
+    for option in chain(*topics.values(), *COMMON_OPTIONS.values()):
         value = values[str(option.name)]
         if option.is_flag:
-            env[str(option.envvar)] = str(value)
+            names = [option.envvar] if isinstance(option.envvar, str) else option.envvar
+            env |= dict.fromkeys(names or (), str(value))
         elif option.hide_input:
             env[str(option.envvar)] = value or ""
         elif value is not None:
@@ -187,16 +112,40 @@ _OWN_OPTIONS = {
             metavar="PREFIX",
             help="Shard N listens on PREFIX-N. [default: in a private folder]",
         ),
+        click.Option(
+            ["--only-run"],
+            envvar="ONLY_RUN",
+            type=click.Choice(["router", "shards"]),
+            help="Leave the other to a launcher with the same --shard-uds-path and --num-shard.",
+        ),
+    ],
+    "Recovery": [
+        click.Option(
+            ["--max-restarts"],
+            envvar="MAX_RESTARTS",
+            type=click.IntRange(0),
+            default=10,
+            metavar="N",
+            help="Restarts in a row without progress, after which the launcher exits.",
+        ),
+        click.Option(
+            ["--hang-timeout"],
+            envvar="HANG_TIMEOUT",
+            type=click.IntRange(1),
+            default=20,
+            metavar="SECONDS",
+            help="A process that is frozen for this long is killed and restarted.",
+        ),
     ],
 }
-_SOURCES = (_OWN_OPTIONS, SHARD_OPTIONS, ROUTER_OPTIONS, tgi_flags.OPTIONS)
+_SOURCES = (_OWN_OPTIONS, SHARD_OPTIONS, ROUTER_OPTIONS, COMMON_OPTIONS, tgi_flags.OPTIONS)
 _TOPICS = {
     topic: [option for source in _SOURCES for option in source.get(topic, ())]
     for topic in chain(*_SOURCES)
 }
 
 
-class _Command(click.Command):
+class _Command(Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         topics: dict[str, Sequence[click.Parameter]] = dict(_TOPICS)
         placed = set(chain(*topics.values()))
@@ -212,42 +161,104 @@ class _Command(click.Command):
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, "-V", "--version")
-def main(model_id: str, revision: str | None, **options: Any) -> None:
+def main(**options: Any) -> None:
     """Serve a language model over HTTP.
 
     Each flag is also an environment variable: --max-total-tokens is MAX_TOTAL_TOKENS.
     """
-    _on_stop_signals(lambda: os._exit(0))  # an orderly exit would wait for the download
-    for note in tgi_flags.translate(options):
-        click.echo(note, err=True)
+    start_logging("launcher", as_json=options["json_output"])
+    try:
+        for note in tgi_flags.translate(options):
+            log.warning("%s", note)
+        with _private_folder() as private:
+            _serve(options, private)
+    except click.ClickException as error:
+        if not options["json_output"]:
+            raise
+        log.critical("%s", error.message)
+        sys.exit(error.exit_code)
+
+
+def run() -> None:
+    try:
+        main()
+    except SystemExit as end:  # an orderly exit would wait for a download that is under way
+        sys.stdout.flush()
+        os._exit(end.code if isinstance(end.code, int) else 1)
+
+
+def _serve(options: dict[str, Any], private: str) -> None:
+    only_run = options["only_run"]
+    if only_run and not options["shard_uds_path"]:
+        raise click.ClickException("--only-run needs --shard-uds-path, in a folder that both share")
+    prefix = options["shard_uds_path"] or f"{private}/shard"
     world_size = _shard_count(options["num_shard"], options["sharded"])
-    Listener(options["hostname"], options["port"]).socket.close()  # before a long download
-    folder, commit = fetch_model(
-        model_id,
-        revision,
-        with_weights=options["load_format"] != "dummy" and not options["weights_cache_override"],
+    sockets = [f"--socket={prefix}-{rank}" for rank in range(world_size)]
+    # It is ours, so that while a router restarts, connections wait and are not refused.
+    address = (options["hostname"], options["port"], options["unix_socket"])
+    listener = None if only_run == "shards" else Listener.open(*address)
+
+    router, shards = Group("the router"), Group("the shards")
+    supervisor = Supervisor(
+        router,
+        shards,
+        partial(Child, hang_seconds=options["hang_timeout"], logs_json=options["json_output"]),
+        max_restarts=options["max_restarts"],
+        drain_seconds=options["graceful_termination_timeout"],
+        on_stopping=listener.close if listener else lambda: None,
+    )
+    if listener:  # at once: it answers /live during the download
+        supervisor.start(router, partial(_router, options, sockets, listener))
+
+    def fetched(files: ModelFiles) -> None:
+        supervisor.tell(router, json.dumps([str(files.folder), files.commit]))
+        if only_run != "router":
+            supervisor.start(shards, partial(_shards, options, sockets, files.folder, private))
+
+    def fetch() -> None:
+        try:
+            supervisor.post(fetched, _fetch(options))
+        except Exception as error:
+            supervisor.post(supervisor.fail, error)
+
+    download = threading.Thread(target=fetch, daemon=True)
+    supervisor.post(download.start)
+    supervisor.run()
+
+
+def _fetch(options: dict[str, Any]) -> ModelFiles:
+    has_no_need = options["load_format"] == "dummy" or options["only_run"] == "router"
+    return fetch_model(
+        options["model_id"],
+        options["revision"],
+        with_weights=not (has_no_need or options["weights_cache_override"]),
         cache=options["huggingface_hub_cache"],
+        trusted=options["trust_remote_code"],
     )
 
-    children: list[Child] = []
-    with _private_folder() as private:
-        prefix = options["shard_uds_path"] or f"{private}/shard"
-        sockets = [f"--socket={prefix}-{rank}" for rank in range(world_size)]
-        group = [f"--world-size={world_size}", f"--rendezvous=file://{private}/ranks"]
-        names = [f"--model-name={model_id}", *([f"--model-sha={commit}"] if commit else [])]
-        try:
-            flags, env = _handed_on(SHARD_OPTIONS, options)
-            for rank, socket in enumerate(sockets):
-                arguments = [str(folder), socket, f"--rank={rank}", *group, *flags]
-                children.append(Child(f"shard {rank}", "outrider_shard", arguments, env))
-            flags, env = _handed_on(ROUTER_OPTIONS, options)
-            arguments = [str(folder), *sockets, *names, *flags]
-            children.append(Child("the router", "outrider_router", arguments, env))
-            supervise(children[-1], children[:-1], options["graceful_termination_timeout"])
-        finally:
-            for child in children:
-                child.kill()
+
+def _router(
+    options: dict[str, Any], sockets: list[str], listener: Listener, restarts: int
+) -> list[Launch]:
+    flags, env = _handed_on(ROUTER_OPTIONS, options)
+    fd = listener.socket.fileno()
+    own = [f"--model-name={options['model_id']}", f"--listen-fd={fd}", f"--restarts={restarts}"]
+    return [Launch("the router", "outrider_router", ["-", *sockets, *own, *flags], env, [fd])]
+
+
+def _shards(
+    options: dict[str, Any], sockets: list[str], folder: Path, private: str, restarts: int
+) -> list[Launch]:
+    flags, env = _handed_on(SHARD_OPTIONS, options)
+    flags += [f"--world-size={len(sockets)}", f"--rendezvous=file://{private}/ranks-{restarts}"]
+    # The ranks share this host, so they need listen on nothing else.
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}
+    return [
+        Launch(f"shard {i}", "outrider_shard", [str(folder), socket, f"--rank={i}", *flags], env)
+        for i, socket in enumerate(sockets)
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    run()

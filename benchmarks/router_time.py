@@ -1,6 +1,7 @@
 """Measures the CPU time that a router process spends on a step. See docs/benchmarks.md."""
 
 import asyncio
+import os
 import socket
 import statistics
 import subprocess
@@ -83,8 +84,9 @@ def _router(folder: Path) -> Iterator[tuple[FakeShard, psutil.Process, str]]:
         server.add_insecure_port(f"unix:{private}/shard")
         server.start()
         flags = [f"--socket={private}/shard", f"--port={port}", f"--max-batch-size={_ROWS}"]
+        quiet = os.environ | {"LOG_LEVEL": "error"}
         command = [sys.executable, "-P", "-m", "outrider_router", str(folder), *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as router:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=quiet) as router:
             try:
                 assert router.stdout is not None
                 if not any(line.startswith(b"Serving") for line in router.stdout):

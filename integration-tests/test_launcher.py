@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from checkpoints import copy_with
+from crashing import is_gone
 from driving import Output
 from matching import Reference, assert_greedy_match
 from outrider_router.text.tokenizer import ModelTokenizer
@@ -23,13 +24,6 @@ LONG_STREAM = {
     "stream": True,
     "stream_options": {"include_usage": True},
 }
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def refusal(model, *flags, env=None):
@@ -111,7 +105,7 @@ def test_two_shards_serve_and_sigterm_drains_an_open_stream(checkpoint):
 
 def test_sigterm_drains_only_within_its_limit(checkpoint):
     with launched(checkpoint("tiny-llama"), "--graceful-termination-timeout", 1) as client:
-        shard, _ = children = client.process.children()
+        _, shard = children = client.process.children()
         events = client.events("/v1/completions", **LONG_STREAM)
         next(events)
         shard.suspend()
@@ -128,11 +122,11 @@ def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
         client.process.popen.kill()
         wait_until(lambda: all(map(is_gone, children)))
 
-    with launched(checkpoint("tiny-llama"), "--port", port) as client:
-        shard, _ = children = client.process.children()
+    with launched(checkpoint("tiny-llama"), "--port", port, "--max-restarts", 0) as client:
+        _, shard = children = client.process.children()
         events = client.events("/v1/completions", **LONG_STREAM)
         next(events)
-        shard.kill()  # and a dead shard ends the server, with no request left hanging
+        shard.kill()  # and with no restart left, no request is left hanging
         assert "error" in list(events)[-1]
         assert client.process.popen.wait(30) == 1
         assert "shard 0" in client.process.log.splitlines()[-1]
@@ -142,7 +136,7 @@ def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
 def test_a_shard_that_dies_during_the_drain_is_reported(checkpoint, tmp_path):
     (odd := tmp_path / "a b").mkdir()  # and two ranks meet although TMPDIR is no good in a URL
     with launched(checkpoint("tiny-llama"), "--num-shard", 2, env={"TMPDIR": str(odd)}) as client:
-        shard = client.process.children()[0]
+        shard = client.process.components("shard")[0]
         events = client.events("/v1/completions", **LONG_STREAM)
         next(events)
         shard.suspend()

@@ -1,5 +1,6 @@
 """A command line or an environment written for TGI works unchanged."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -38,9 +39,11 @@ HONOURED = {
     "api-key": "hunter2",
     "cors-allow-origin": "https://a.example",
     "graceful-termination-timeout": 5,
+    "trust-remote-code": True,
+    "json-output": True,
+    "otlp-service-name": "llm",
 }
 IDLE = {
-    "trust-remote-code": True,
     "speculate": 0,
     "disable-custom-kernels": True,
     "waiting-served-ratio": 1.2,
@@ -49,9 +52,6 @@ IDLE = {
     "prometheus-port": 9000,
     "master-addr": "localhost",
     "master-port": 29500,
-    "json-output": True,
-    "otlp-endpoint": "http://127.0.0.1:4317",
-    "otlp-service-name": "llm",
     "usage-stats": "off",
     "ngrok": True,
     "ngrok-authtoken": "token",
@@ -101,7 +101,7 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
         for name in (*(f"--{flag}" for flag in IDLE), "PREFILL_CHUNKING", "TGI_WIGGLE_ROOM"):
             assert process.log.count(f"{name} has no effect") == 1
         assert "transformers 5" in process.log
-        assert " INFO " not in process.log
+        assert process.log.count("INFO") == 1  # the address
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
     ],
 )
 def test_what_would_change_the_results_stops_start_up(monkeypatch, flags, env, cause):
-    monkeypatch.setattr(launcher.signal, "signal", lambda *_: None)  # keep this process's own
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # keep this process's own
     result = CliRunner().invoke(launcher.main, flags, env=env | {"HF_MODEL_ID": "./nowhere"})
     assert result.exit_code != 0
     assert cause in result.output

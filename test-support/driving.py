@@ -60,7 +60,7 @@ class Driver:
         )
         self.steps = []
         self.in_flight = deque()
-        self._launch = launch
+        self.launch = launch
 
     @property
     def resumptions(self):
@@ -79,18 +79,21 @@ class Driver:
     def plan(self):
         if plan := self.scheduler.plan():
             self.steps.append(plan.step)
-            self.in_flight.append((plan, self._launch(plan.step)))
+            self.in_flight.append((plan, self.launch(plan.step)))
         return plan and plan.step
 
     def settle(self):
         plan, wait = self.in_flight.popleft()
         self.scheduler.settle(plan, wait())
 
+    def top_up(self, depth):
+        while len(self.in_flight) < depth and self.plan():
+            pass
+        return len(self.in_flight)
+
     def finish_all(self, depth=3):
         for _ in range(100_000):
-            while len(self.in_flight) < depth and self.plan():
-                pass
-            if not self.in_flight:
+            if not self.top_up(depth):
                 return
             self.settle()
         raise AssertionError("the scheduler makes no progress")

@@ -141,9 +141,13 @@ class ScriptedShard(FakeShard, ShardServicer):
         self.before_step = lambda step: None
         self.gate = threading.Event()  # steps run only while it is set
         self.gate.set()
+        self._socket = socket
+        self.start()
+
+    def start(self):
         self._server = grpc.server(ThreadPoolExecutor(4))
         add_ShardServicer_to_server(self, self._server)
-        self._server.add_insecure_port(f"unix:{socket}")
+        self._server.add_insecure_port(f"unix:{self._socket}")
         self._server.start()
 
     @property
@@ -151,8 +155,12 @@ class ScriptedShard(FakeShard, ShardServicer):
         return next(step.new_rows[-1] for step in reversed(self.steps) if step.new_rows)
 
     def stop(self):
+        stopped = self._server.stop(None)
         self.gate.set()
-        self._server.stop(None).wait()
+        stopped.wait()
+
+    def hold_at(self, step_count):
+        self.before_step = lambda step: len(self.steps) == step_count and self.gate.clear()
 
     def sample(self, row):
         return self.script[(row.computed - row.prompt_tokens) % len(self.script)], self.logprob

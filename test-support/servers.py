@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -26,9 +27,11 @@ def wait_until(condition, seconds=60):
 
 class Process:
     def __init__(self, module, *arguments, env=None):
+        """`module` may also be a program's path."""
+        program = [module] if isinstance(module, Path) else [sys.executable, "-P", "-m", module]
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, arguments)],
+            [*program, *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (env or {}),
@@ -53,23 +56,41 @@ class Process:
     def children(self):
         return psutil.Process(self.popen.pid).children(recursive=True)
 
-    def wait_for_url(self):
+    def components(self, name):
+        """A launcher's "router" or "shard" processes, in order of rank."""
+        found = []
+        for child in psutil.Process(self.popen.pid).children():
+            with suppress(psutil.Error):
+                if f"outrider_{name}" in (command := child.cmdline()):
+                    found.append((command, child))
+        return [child for _, child in sorted(found, key=lambda pair: pair[0])]
+
+    def wait_for_url(self, words="Serving .* at"):
         def announced():
             assert self.popen.poll() is None, self.log
-            return re.search(r"^Serving .* at (http://\S+)$", self.log, re.MULTILINE)
+            return re.search(rf'{words} ((?:http|unix):[^\s"]+)', self.log)
 
         return wait_until(announced, 600)[1]
 
 
 class Client(httpx.Client):
     def __init__(self, process):
-        super().__init__(base_url=process.wait_for_url(), timeout=120, trust_env=False)
+        url, transport = process.wait_for_url(), None
+        if url.startswith("unix:"):
+            url, transport = "http://localhost", httpx.HTTPTransport(uds=url.removeprefix("unix:"))
+        super().__init__(base_url=url, transport=transport, timeout=120, trust_env=False)
         self.process = process
 
     def ok(self, path, **body):
         response = self.post(path, json=body)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def metrics(self):
+        """Each sample's value, by its name and labels as they are written."""
+        lines = self.get("/metrics").text.splitlines()
+        pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in pairs}
 
     def events(self, path, **body):
         with self.stream("POST", path, json=body) as response:
@@ -78,13 +99,24 @@ class Client(httpx.Client):
             yield from parse_events(response.iter_text())
 
 
+@contextmanager
+def open_request(router, path, **body):
+    """Sent on a socket of its own, and never read."""
+    content = json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    with socket.create_connection((router.base_url.host, router.base_url.port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+        for _ in range(3):  # turns of the router's loop, so that no later request overtakes it
+            router.get("/health")
+        yield connection
+
+
 def parse_events(chunks):
     """Lines end only at a newline: JSON may hold other characters that Python splits at."""
     pending = ""
     for chunk in chunks:
         *frames, pending = (pending + chunk).split("\n\n")
-        for frame in frames:
-            data = frame.removeprefix("data: ")
+        for data in (frame.removeprefix("data: ") for frame in frames if frame != ":"):
             yield data if data == "[DONE]" else json.loads(data)
     assert not pending
 

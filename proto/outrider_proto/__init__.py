@@ -1,1 +1,1 @@
-"""Stubs generated from generate.proto by `make proto`."""
+"""What the components share: the stubs that `make proto` generates, and `process`."""

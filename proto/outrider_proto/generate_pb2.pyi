@@ -142,20 +142,22 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SCORE_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
     cached_tokens: int
     sampling: Sampling
     score_prompt: bool
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "share_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "min_tokens", "end_token_ids", "grammar", "min_p", "typical_p", "top_logprobs")
@@ -263,7 +265,7 @@ class SharedPrefix(_message.Message):
     def __init__(self, places: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes")
+    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds")
     class NotesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +280,7 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
     token_counts: _containers.RepeatedScalarFieldContainer[int]
@@ -285,7 +288,8 @@ class StepResult(_message.Message):
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     error: str
     notes: _containers.MessageMap[int, RowNotes]
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ...) -> None: ...
+    seconds: float
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class RowNotes(_message.Message):
     __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error")

@@ -1,8 +1,11 @@
 """The `outrider-router` command."""
 
-import logging
+import asyncio
+import json
 import os
+import resource
 import sys
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,34 +13,83 @@ from typing import Any
 import click
 import uvloop
 
+from outrider_proto.process.logs import start_logging
+from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
+from outrider_proto.process.options import Command, CommonSettings
+from outrider_proto.process.tracing import tracing
+from outrider_router.lifetime import Running, serve
+from outrider_router.listener import Listener
 from outrider_router.options import OPTIONS, Settings
-from outrider_router.server import serve
+from outrider_router.server import Model, start
+from outrider_router.telemetry import metrics
+from outrider_router.telemetry.spans import SpanSettings
+
+_FOLDER = click.Path(exists=True, file_okay=False)
 
 
-@click.command(params=list(chain(*OPTIONS.values())), context_settings={"show_default": True})
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.command(
+    cls=Command,
+    params=list(chain(*OPTIONS.values(), *COMMON_OPTIONS.values())),
+    context_settings={"show_default": True},
+)
+@click.argument("folder", type=lambda text: text if text == "-" else _FOLDER(text))
 @click.option("--socket", multiple=True, required=True, help="Each shard's, in order of rank.")
 @click.option("--model-name", help="The name that replies give. [default: FOLDER]")
 @click.option("--model-sha", help="The commit that /info gives.")
+@click.option("--listen-fd", type=int, hidden=True)
+@click.option("--restarts", default=0, hidden=True)
 def main(
-    folder: Path,
+    folder: str,
     socket: tuple[str, ...],
     model_name: str | None,
     model_sha: str | None,
+    listen_fd: int | None,
+    restarts: int,
     **options: Any,
 ) -> None:
     """Serve HTTP for running shards, with the tokenizer in FOLDER."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s router: %(message)s")
-    logging.getLogger("outrider_router").setLevel(os.environ.get("OUTRIDER_LOG_LEVEL", "INFO"))
-    _hide_torch()
+    common = CommonSettings.take(options)
     settings = Settings(**options)
-    uvloop.run(serve(folder, model_name or str(folder), model_sha, list(socket), settings))
+    start_logging("router", as_json=common.json_output)
+    _fit_the_process()
+    metrics.RESTARTS.labels("router").inc(restarts)
+    name = model_name or folder
+
+    async def starting() -> Running:
+        path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
+        model = Model(Path(path), name, sha, common.trust_remote_code)
+        return await start(model, socket, settings)
+
+    if listen_fd is None:
+        listener = Listener.open(settings.hostname, settings.port, settings.unix_socket)
+    else:
+        listener = Listener.inherit(listen_fd, settings.unix_socket)
+    with closing(listener), tracing(common, {"outrider.component": "router"}) as tracer:
+        spans = SpanSettings(tracer, name, settings.trace_content)
+        uvloop.run(serve(listener, starting, settings, spans, logs_json=common.json_output))
 
 
-def _hide_torch() -> None:
-    """transformers imports torch if it can, which costs seconds and hundreds of MiB."""
+async def _from_the_launcher() -> tuple[str, str | None]:
+    """The model's folder and commit, which come on standard input after the download."""
+    reader = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
+    if not (line := await reader.readline()):
+        raise click.ClickException("standard input has ended without the model's folder")
+    folder, commit = json.loads(line)
+    return folder, commit
+
+
+def _fit_the_process() -> None:
+    # transformers imports torch if it can, which costs seconds and hundreds of MiB.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+    # A step should not wait the default 5 ms for a thread that exports spans.
+    sys.setswitchinterval(0.0005)
+    # The usual 1,024 files are fewer than the connections that we admit.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 if __name__ == "__main__":

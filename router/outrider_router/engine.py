@@ -4,13 +4,12 @@ import asyncio
 import logging
 import math
 import time
-from collections import deque
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.request import Request
-from outrider_router.scheduling.scheduler import Scheduler
-from outrider_router.shards import Shards
+from outrider_router.scheduling.scheduler import Load, Scheduler
+from outrider_router.shards import StepStream
+from outrider_router.telemetry import metrics
 
 _ROUND_TRIP_SECONDS = 0.002
 _MAX_DEPTH = 4
@@ -19,12 +18,21 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, shards: Shards) -> None:
+    """Requests may come at any time. They advance while `run` does."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._shards = shards
-        self._in_flight: deque[Plan] = deque()
+        self._stream: StepStream | None = None
         self._step_seconds = _ROUND_TRIP_SECONDS
         self._last_result_at = -math.inf
+
+    @property
+    def is_connected(self) -> bool:
+        return self._stream is not None
+
+    @property
+    def load(self) -> Load:
+        return self._scheduler.load
 
     def submit(self, request: Request) -> None:
         self._scheduler.add(request)
@@ -33,16 +41,26 @@ class Engine:
     def cancel(self, request: Request) -> None:
         self._scheduler.finish(request)
 
-    async def run(self) -> None:
+    async def run(self, stream: StepStream) -> None:
         """Raises `ShardLostError` at its end."""
-        await self._shards.run(self._settle)
+        self._stream = stream
+        try:
+            self._top_up()
+            await stream.run(self._settle)
+        finally:
+            self._stream = None
+            for plan in self._scheduler.in_flight:
+                metrics.count_failed_step(plan.step)
 
     def _top_up(self) -> None:
         # Enough to hide the round trip behind the device's work. More would delay new arrivals.
         depth = min(1 + math.ceil(_ROUND_TRIP_SECONDS / self._step_seconds), _MAX_DEPTH)
-        while len(self._in_flight) < depth and (plan := self._scheduler.plan()):
-            self._in_flight.append(plan)
-            self._shards.send(plan.step)
+        while self._stream is not None and len(self._scheduler.in_flight) < depth:
+            begun_at = time.perf_counter()
+            if (plan := self._scheduler.plan()) is None:
+                break
+            self._stream.send(plan.step)
+            metrics.count_planned_step(plan.step, time.perf_counter() - begun_at)
 
     def _settle(self, result: pb.StepResult) -> None:
         now = time.perf_counter()
@@ -50,10 +68,13 @@ class Engine:
         self._step_seconds += (gap - self._step_seconds) / 8
         self._last_result_at = now
 
-        plan = self._in_flight.popleft()
+        plan = self._scheduler.in_flight[0]
         if (result.epoch, result.id) != (plan.step.epoch, plan.step.id):
             raise RuntimeError(f"got the result of step {result.id}, not of {plan.step.id}")
+        self._scheduler.settle(plan, result)
         if result.HasField("error"):
             log.warning("step %d failed: %s", result.id, result.error)
-        self._scheduler.settle(plan, result)
+            metrics.count_failed_step(plan.step)
+        else:
+            metrics.count_settled_step(plan.step, result.seconds, time.perf_counter() - now)
         self._top_up()

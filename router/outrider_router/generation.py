@@ -4,10 +4,13 @@ import asyncio
 import math
 import time
 from collections import deque
+from copy import copy
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import GenerationError, InvalidRequestError, RequestError
+from outrider_router.telemetry.metrics import TOKEN_GAP
 from outrider_router.text.output import OutputText, Token
 from outrider_router.validation import Choice
 
@@ -35,7 +38,7 @@ class Mailbox:
         """Wait for tokens, and return all that there are. An error comes after them."""
         while not self._waiting:
             if self.error is not None:
-                raise self.error
+                raise copy(self.error)  # whose traceback would otherwise hold this in a cycle
             self._news.clear()
             await self._news.wait()
         taken, self._waiting = self._waiting, []
@@ -51,7 +54,9 @@ class Generation:
         self.tokens: list[Token] = []
         self.cached_tokens = 0
         self.begun_at = math.inf
-        self.ended_at = math.inf
+        self.first_token_at = math.inf
+        self.last_token_at = math.inf
+        self.finished = False
         # If asked for, these are whole by the first token. They start at the prompt's second.
         self.prompt_logprobs: list[float] = []
         self.prompt_top: list[pb.Ranking] = []
@@ -63,10 +68,6 @@ class Generation:
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
-
-    @property
-    def finished(self) -> bool:
-        return self.ended_at < math.inf
 
     @property
     def mean_logprob(self) -> float:
@@ -97,14 +98,28 @@ class Generation:
         token = self._output.add(token_id, logprob)
         if self._coming_top:
             token.top = self._coming_top.popleft()
-        if token.finish is not None:
-            self.ended_at = time.perf_counter()
+        now = time.perf_counter()
+        if self.tokens:
+            TOKEN_GAP.observe(now - self.last_token_at)
+        else:
+            self.first_token_at = now
+        self.last_token_at, self.finished = now, token.finish is not None
         self.tokens.append(token)
         self._mailbox.put(self.index, token)
         return token.finish is None
 
     def fail(self, reason: str) -> None:
         self._mailbox.abort(GenerationError(reason))
+
+
+class Times(NamedTuple):
+    """In seconds, under TGI's names."""
+
+    total_time: float
+    validation_time: float
+    queue_time: float
+    inference_time: float
+    time_per_token: float
 
 
 @dataclass
@@ -120,3 +135,19 @@ class Answer:
     def finished(self) -> bool:
         """Then the mailbox's last tokens have been put in."""
         return all(generation.finished for generation in self.generations)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(generation.tokens) for generation in self.generations)
+
+    def times(self) -> Times:
+        """Of a finished answer."""
+        begun_at = min(generation.begun_at for generation in self.generations)
+        inference = max(generation.last_token_at for generation in self.generations) - begun_at
+        return Times(
+            total_time=time.perf_counter() - self.received_at,
+            validation_time=self.queued_at - self.received_at,
+            queue_time=begun_at - self.queued_at,
+            inference_time=inference,
+            time_per_token=inference / max(len(g.tokens) for g in self.generations),
+        )

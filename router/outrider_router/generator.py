@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import TypeVar
 
 from outrider_router.engine import Engine
@@ -15,6 +16,8 @@ from outrider_router.limits import Limits
 from outrider_router.query import Query
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
+from outrider_router.telemetry.exchange import current_exchange
+from outrider_router.telemetry.spans import Trace
 from outrider_router.text.output import OutputText
 from outrider_router.text.tokenizer import ModelTokenizer
 from outrider_router.validation import Choice, validate
@@ -44,10 +47,9 @@ class Generator:
     async def generate(self, query: Query) -> AsyncIterator[Answer]:
         """Leaving the block, in whatever way, stops the work and frees the pages."""
         received_at = time.perf_counter()
+        exchange = current_exchange()
         with self.counted(len(query.prompts) * query.choices):
-            choices = await self.in_thread(lambda: validate(query, self._tokenizer, self._limits))
-            if query.sampling.grammar:
-                await self._grammars.check(query.sampling.grammar)
+            choices = await self._validate(query, exchange.trace)
             if self.closed_because is not None:
                 raise UnavailableError(self.closed_because)
             mailbox = Mailbox()
@@ -55,16 +57,19 @@ class Generator:
                 Generation(index, choice, self._output(query, choice), mailbox)
                 for index, choice in enumerate(choices)
             ]
+            answer = Answer(generations, mailbox, received_at)
             requests = [_request(query, generation) for generation in generations]
-            self._mailboxes.add(mailbox)
-            for request in requests:
-                self._engine.submit(request)
-            try:
-                yield Answer(generations, mailbox, received_at)
-            finally:
+            with exchange.scheduling(query, answer) as traceparent:
+                requests[0].traceparent = traceparent
+                self._mailboxes.add(mailbox)
                 for request in requests:
-                    self._engine.cancel(request)
-                self._mailboxes.remove(mailbox)
+                    self._engine.submit(request)
+                try:
+                    yield answer
+                finally:
+                    for request in requests:
+                        self._engine.cancel(request)
+                    self._mailboxes.remove(mailbox)
 
     async def complete(self, query: Query) -> Answer:
         async with self.generate(query) as answer:
@@ -95,6 +100,16 @@ class Generator:
         self.closed_because = reason
         for mailbox in self._mailboxes:
             mailbox.abort(UnavailableError(reason))
+
+    async def _validate(self, query: Query, trace: Trace) -> list[Choice]:
+        with trace.span("validate") as parent:
+            with trace.span("tokenize", parent):
+                work = partial(validate, query, self._tokenizer, self._limits)
+                choices = await self.in_thread(work)
+            if query.sampling.grammar:
+                with trace.span("compile_grammar", parent):
+                    await self._grammars.check(query.sampling.grammar)
+        return choices
 
     def _output(self, query: Query, choice: Choice) -> OutputText:
         return OutputText(

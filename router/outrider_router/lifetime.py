@@ -1,24 +1,42 @@
-"""Serving HTTP: from opening the port to the end of the drain."""
+"""Serving HTTP: from before the model has loaded to the end of the drain."""
 
 import asyncio
 import gc
 import json
 import logging
+import shlex
 import signal
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import click
 import uvicorn
-from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
+from outrider_proto.process.heartbeat import BEAT_SECONDS, Beat, Heartbeat
+from outrider_router.api.connections import guarded_protocol
+from outrider_router.api.gate import Gate
+from outrider_router.api.observing import Observing
 from outrider_router.api.served import Served
-from outrider_router.engine import Engine
 from outrider_router.listener import Listener
-from outrider_router.shards import ShardLostError
+from outrider_router.options import Settings
+from outrider_router.telemetry.spans import SpanSettings
 
 _SECONDS_TO_SEND_ERRORS = 2
+_SHUTTING_DOWN = "the server is shutting down"
 
 log = logging.getLogger(__name__)
+
+
+class Running(NamedTuple):
+    """A router whose model has loaded."""
+
+    app: ASGIApp
+    served: Served
+    step: Callable[[asyncio.Future[Any]], Coroutine[Any, Any, None]]  # while it has shards
+    close: Callable[[], Awaitable[None]]
 
 
 class _HttpServer(uvicorn.Server):
@@ -26,52 +44,106 @@ class _HttpServer(uvicorn.Server):
         return nullcontext()  # uvicorn's handler would cut streams off with no last event
 
 
-async def serve_http(listener: Listener, app: FastAPI, engine: Engine, served: Served) -> None:
-    """Until a signal has come and requests have drained, or until a shard is lost."""
-    generator, drain_seconds = served.generator, served.settings.graceful_termination_timeout
+async def serve(
+    listener: Listener,
+    start: Callable[[], Coroutine[Any, Any, Running]],
+    settings: Settings,
+    spans: SpanSettings,
+    *,
+    logs_json: bool,
+) -> None:
+    """Until a signal has come and requests have drained, or until the shards are lost for good."""
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    gate, heartbeat = Gate(), Heartbeat()
+    http = _http_server(gate, settings, spans)
+    log.info("listening on %s", listener.url)
+    serving = asyncio.create_task(http.serve([listener.socket]))
+    stopping = asyncio.create_task(signalled.wait())
+    starting = asyncio.create_task(start())
+    beating = asyncio.create_task(_beat(heartbeat, gate))
+    try:
+        await _first(starting, stopping)
+        if stopping.done():
+            return
+        running = starting.result()
+        gc.freeze()  # a full collection of all that start-up made would pause every stream
+        stepping = asyncio.create_task(running.step(stopping))
+        await asyncio.sleep(0)  # it is ready once that has begun
+        gate.open(running.app)
+        heartbeat.send(Beat.PROGRESS)
+        _announce(listener, running.served, logs_json)
+        try:
+            await _first(stepping, stopping)
+            if not stepping.done():
+                _drain(http, running.served)
+                await _first(stepping, serving)
+            if stepping.done():
+                running.served.generator.close("the server has lost its model")
+                stepping.result()
+        finally:
+            stepping.cancel()
+            await running.close()
+    finally:
+        starting.cancel()
+        gate.close(_SHUTTING_DOWN)
+        http.should_exit = True
+        await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
+        beating.cancel()
+
+
+def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpServer:
+    with_cors = CORSMiddleware(
+        gate,
+        allow_origins=settings.cors_allow_origin or ["*"],
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
+    )
     config = uvicorn.Config(
-        app,
-        http="httptools",
+        Observing(with_cors, spans),
+        http=guarded_protocol(settings.client_timeout),
+        ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
-        timeout_graceful_shutdown=drain_seconds + _SECONDS_TO_SEND_ERRORS,
+        timeout_graceful_shutdown=settings.graceful_termination_timeout + _SECONDS_TO_SEND_ERRORS,
     )
-    http = _HttpServer(config)
-    loop = asyncio.get_running_loop()
+    return _HttpServer(config)
 
-    def drain() -> None:
-        if not http.should_exit:
-            log.info("stopping: open requests have %d s to finish", drain_seconds)
-            http.should_exit = True
-            loop.call_later(drain_seconds, generator.close, "the server is shutting down")
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, drain)
-    gc.freeze()  # a full collection of all that start-up made would pause every stream
-    listener.open()
-    serving = asyncio.create_task(http.serve([listener.socket]))
-    stepping = asyncio.create_task(engine.run())
-    _announce(listener.url, served)
-
-    await asyncio.wait([serving, stepping], return_when=asyncio.FIRST_COMPLETED)
-    if not stepping.done():
-        stepping.cancel()
-        return await serving
-    generator.close("the server has lost its model")
+def _drain(http: _HttpServer, served: Served) -> None:
+    seconds = served.settings.graceful_termination_timeout
+    log.info("stopping: open requests have %d s to finish", seconds)
     http.should_exit = True
-    await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
-    try:
-        return await stepping
-    except ShardLostError as error:
-        raise click.ClickException(str(error)) from error
+    asyncio.get_running_loop().call_later(seconds, served.generator.close, _SHUTTING_DOWN)
 
 
-def _announce(url: str, served: Served) -> None:
+async def _first(*tasks: asyncio.Future[Any]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _beat(heartbeat: Heartbeat, gate: Gate) -> None:
+    """From the event loop, so that the launcher learns if that hangs."""
+    while True:
+        heartbeat.send(Beat.PROGRESS if gate.is_open else Beat.BUSY)
+        await asyncio.sleep(BEAT_SECONDS)
+
+
+def _announce(listener: Listener, served: Served, as_log: bool) -> None:
+    headline, url = f"Serving {served.model_id} at {listener.url}", listener.url
+    if as_log:  # at any LOG_LEVEL, as the text is
+        log.handle(log.makeRecord(log.name, logging.INFO, "", 0, headline, (), None))
+        return
+    invitation = f"Chat with it at {url}/playground, or try:"
+    if listener.path is not None:
+        url = f"--unix-socket {shlex.quote(str(listener.path))} http://localhost"
+        invitation = "Try:"
     body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
     key = ' -H "Authorization: Bearer $API_KEY"' if served.settings.api_key else ""
     click.echo(
-        f"\nServing {served.model_id} at {url}\nChat with it at {url}/playground, or try:\n\n"
+        f"\n{headline}\n{invitation}\n\n"
         f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n"
     )

@@ -2,6 +2,8 @@
 
 import ipaddress
 import math
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +38,11 @@ class Settings:
     disable_grammar_support: bool = False
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
+    unix_socket: Path | None = None
+    client_timeout: int = 60
+    stream_keep_alive: int = 15
+    recovery_timeout: int = 600
+    trace_content: bool = False
 
 
 def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
@@ -52,16 +59,23 @@ def _count(flag: str, meaning: str, least: int = 1, most: int = _MAX_COUNT) -> c
     return _option(flag, meaning, type=within, metavar="N")
 
 
+def _seconds(flag: str, meaning: str) -> click.Option:
+    return _option(flag, meaning, type=click.IntRange(1, _MAX_COUNT), metavar="SECONDS")
+
+
 def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
     """Shells and containers set HOSTNAME to the machine's name, which is no wish to bind it."""
     if not value:
         raise click.BadParameter("it is empty; for every interface, give 0.0.0.0")
-    if context.get_parameter_source("hostname") is ParameterSource.ENVIRONMENT:
-        try:
+    source = context.get_parameter_source("hostname")
+    if source is ParameterSource.ENVIRONMENT:
+        with suppress(ValueError):
             ipaddress.ip_address(value)
-        except ValueError:
-            return Settings.hostname
-    return value
+            return value
+    elif source is not ParameterSource.DEFAULT:
+        return value
+    # An image cannot set HOSTNAME, since the container's runtime does.
+    return os.environ.get("OUTRIDER_DEFAULT_HOSTNAME") or Settings.hostname
 
 
 def _origins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -92,6 +106,11 @@ OPTIONS = {  # by their topic in --help
             type=click.IntRange(0, 65535),
             metavar="PORT",
         ),
+        _option(
+            "--unix-socket",
+            "Listen on this socket instead of a port.",
+            type=click.Path(dir_okay=False, readable=False, path_type=Path),
+        ),
         _option("--api-key", "Every POST must bring it as a bearer token.", hide_input=True),
         _option(
             "--cors-allow-origin",
@@ -106,6 +125,14 @@ OPTIONS = {  # by their topic in --help
             type=click.IntRange(0),
             metavar="SECONDS",
         ),
+        _seconds("--client-timeout", "A client that sends or reads nothing this long is cut off."),
+        _seconds("--stream-keep-alive", "A stream that is silent this long gets a comment."),
+    ],
+    "Recovery": [
+        _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
+    ],
+    "Observing": [
+        _option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
     ],
     "Limits on a request": [
         _count("--max-input-tokens", "Longest prompt. [default: one less than the total]"),

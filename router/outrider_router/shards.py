@@ -1,7 +1,7 @@
 """The router's connection to its shards."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 import grpc
@@ -32,10 +32,9 @@ class Shards:
             ShardStub(grpc.aio.insecure_channel(f"unix:{socket}", _CHANNEL_OPTIONS))
             for socket in sockets
         ]
-        self._outboxes = [asyncio.Queue[pb.Step]() for _ in sockets]
 
     async def info(self) -> pb.InfoResponse:
-        """Waits for as long as the shards take to load."""
+        """Waits for as long as the shards take to load. Raises `ShardLostError` if one dies."""
         infos: list[pb.InfoResponse] = await _call_all(
             [stub.Info(pb.InfoRequest(), wait_for_ready=True) for stub in self._stubs]
         )
@@ -50,7 +49,7 @@ class Shards:
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         responses: list[pb.WarmupResponse] = await _call_all(
-            [stub.Warmup(request) for stub in self._stubs]
+            [stub.Warmup(request, wait_for_ready=True) for stub in self._stubs]
         )
         return responses[0]
 
@@ -69,25 +68,30 @@ class Shards:
             refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
             raise (InvalidRequestError if refused else UnavailableError)(error.details()) from error
 
+    def open_stream(self) -> "StepStream":
+        return StepStream(self._stubs)
+
+
+class StepStream:
+    """The steps for one life of the shards."""
+
+    def __init__(self, stubs: Sequence[ShardStub]) -> None:
+        self._stubs = stubs
+        self._outboxes = [asyncio.Queue[pb.Step | None]() for _ in stubs]
+
     def send(self, step: pb.Step) -> None:
         for outbox in self._outboxes:
             outbox.put_nowait(step)
 
     async def run(self, on_result: Callable[[pb.StepResult], None]) -> None:
-        """Keep the streams going. Raises `ShardLostError` when one of them ends."""
-        readers = [
-            asyncio.create_task(self._stream(rank, on_result)) for rank in range(len(self._stubs))
-        ]
-        try:
-            await asyncio.gather(*readers)
-        finally:
-            for reader in readers:
-                reader.cancel()
+        """Raises `ShardLostError` when any rank's stream ends."""
+        ranks = range(len(self._stubs))
+        await _all(self._stream(rank, on_result) for rank in ranks)
 
     async def _stream(self, rank: int, on_result: Callable[[pb.StepResult], None]) -> None:
         async def steps() -> AsyncIterator[pb.Step]:
-            while True:
-                yield await self._outboxes[rank].get()
+            while (step := await self._outboxes[rank].get()) is not None:
+                yield step
 
         call = self._stubs[rank].Run(steps())
         try:
@@ -98,11 +102,24 @@ class Shards:
             raise ShardLostError(f"lost shard {rank}: {error.details()}") from error
         finally:
             call.cancel()
+            self._outboxes[rank].put_nowait(None)
         raise ShardLostError(f"shard {rank} closed its stream")
+
+
+async def _all(calls: Iterable[Awaitable[_Response]]) -> list[_Response]:
+    """None of them outlives the first failure."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:
     try:
-        return await asyncio.gather(*calls)
+        return await _all(calls)
     except grpc.aio.AioRpcError as error:
-        raise StartupError(error.details() or error.code().name) from error
+        is_lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        message = error.details() or error.code().name
+        raise (ShardLostError if is_lost else StartupError)(message) from error

@@ -15,18 +15,14 @@ from outrider_router.errors import StartupError
 
 # Each flag with why it has no effect. True marks a switch.
 _WITHOUT_EFFECT = {
-    "trust-remote-code": (True, "the supported models need no remote code"),
     "speculate": (False, "there is no speculation, and the tokens are the same without it"),
     "disable-custom-kernels": (True, "ATTENTION and --disable-fast-paths choose the kernels"),
     "waiting-served-ratio": (False, "prompts join running batches in chunks"),
     "max-waiting-tokens": (False, "prompts join running batches in chunks"),
     "enable-prefill-logprobs": (True, "they are always available"),
-    "prometheus-port": (False, "there are no metrics"),
+    "prometheus-port": (False, "as in TGI, /metrics is on the main port"),
     "master-addr": (False, "the shards meet through a private file"),
     "master-port": (False, "the shards meet through a private file"),
-    "json-output": (True, "logs are plain text"),
-    "otlp-endpoint": (False, "there is no tracing"),
-    "otlp-service-name": (False, "there is no tracing"),
     "usage-stats": (False, "nothing reports usage anywhere"),
     "ngrok": (True, "there is no tunnel"),
     "ngrok-authtoken": (False, "there is no tunnel"),
@@ -46,13 +42,7 @@ _REFUSED = {
     "rope-scaling": "set the scaling in the model's config.json",
     "rope-factor": "set the scaling in the model's config.json",
 }
-_SAGEMAKER_VARIABLES = {
-    "quantize": ["HF_MODEL_QUANTIZE"],
-    "trust-remote-code": ["HF_MODEL_TRUST_REMOTE_CODE"],
-}
-_LEVELS = {"trace": "DEBUG", "warn": "WARNING", "off": "CRITICAL"} | {
-    name.lower(): name for name in ("DEBUG", "INFO", "WARNING", "ERROR")
-}
+_SAGEMAKER_VARIABLES = {"quantize": ["HF_MODEL_QUANTIZE"]}
 
 
 def _option(flag: str, meaning: str, *, switch: bool = False, **details: Any) -> click.Option:
@@ -100,12 +90,6 @@ def translate(values: dict[str, Any]) -> list[str]:
     idle += [(name, why) for name, why in _VARIABLES_WITHOUT_EFFECT.items() if name in os.environ]
     notes = [f"{name} has no effect: {why}" for name, why in idle]
     return [*notes, _versions()] if given("env") else notes
-
-
-def log_level() -> str:
-    """From LOG_LEVEL: a level, or a filter such as `info,text_generation_router=debug`."""
-    parts = os.environ.get("LOG_LEVEL", "").lower().split(",")
-    return next((_LEVELS[part.strip()] for part in parts if part.strip() in _LEVELS), "INFO")
 
 
 def _versions() -> str:

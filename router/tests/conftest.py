@@ -87,7 +87,8 @@ def either_router(request):
 @pytest.fixture
 def own_router():
     """For a test that ends it."""
-    with running_router("byte_level", "--graceful-termination-timeout", 1) as router:
+    flags = ("--graceful-termination-timeout", 1, "--recovery-timeout", 1)
+    with running_router("byte_level", *flags) as router:
         yield router
 
 

@@ -1,27 +1,13 @@
 """Requests that do not run to their end: disconnects, overload, failures and shutdown."""
 
-import json
 import math
 import socket
-from contextlib import contextmanager
 
 import pytest
 
-from servers import parse_events, wait_until
+from servers import open_request, parse_events, wait_until
 
 MAX_STEPS_IN_FLIGHT = 4
-
-
-@contextmanager
-def open_request(router, path, **body):
-    """Sent on a socket of its own, and never read."""
-    content = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
-    with socket.create_connection((router.base_url.host, router.base_url.port)) as connection:
-        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
-        for _ in range(3):  # turns of the router's loop, so that no later request overtakes it
-            router.get("/health")
-        yield connection
 
 
 @pytest.fixture
@@ -33,10 +19,6 @@ def shard(router):
     router.shard.before_step = lambda step: None
     router.shard.logprob = -0.5
     router.shard.gate.set()
-
-
-def hold_at(shard, step_count):
-    shard.before_step = lambda step: len(shard.steps) == step_count and shard.gate.clear()
 
 
 def is_full(router):
@@ -54,7 +36,7 @@ def is_full(router):
     ],
 )
 def test_a_disconnect_stops_running_and_queued_work_and_frees_its_pages(router, shard, path, body):
-    hold_at(shard, 20)
+    shard.hold_at(20)
     with open_request(router, path, **body):
         wait_until(lambda: not shard.gate.is_set())
         with open_request(router, path, **body):  # it stays queued, since no step can be sent
@@ -78,6 +60,7 @@ def test_surplus_requests_get_429_while_health_stays_200(router, shard):
         wait_until(lambda: is_full(router))
         refused = router.post("/v1/completions", json=body | {"stream": True})
         assert (refused.status_code, refused.json()["error_type"]) == (429, "overloaded")
+        assert refused.headers["retry-after"] == "1"
         assert router.get("/health").status_code == 200
         shard.gate.set()
         assert first.recv(12) == second.recv(12) == b"HTTP/1.1 200"
@@ -116,7 +99,7 @@ def test_logits_that_are_not_finite_end_the_stream_with_an_error(router, shard):
 @pytest.mark.parametrize(("ending", "exit_code"), [("sigterm", 0), ("shard lost", 1)])
 def test_an_open_stream_gets_an_error_event_when_the_server_must_end(own_router, ending, exit_code):
     own_router.force(" north")
-    hold_at(own_router.shard, 5)
+    own_router.shard.hold_at(5)
     with own_router.stream("POST", "/generate_stream", json={"inputs": "A"}) as response:
         if ending == "sigterm":
             own_router.process.popen.terminate()

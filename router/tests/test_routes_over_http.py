@@ -72,6 +72,7 @@ def test_answers_have_tgis_headers(server):
         "x-compute-type",
         "x-compute-characters",
         "x-accel-buffering",
+        "x-request-id",
     }
 
 

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import FAST_DEVICE, Driver
+from driving import FAST_DEVICE, Driver, Output
 from fake_shard import FAKE_VOCAB_SIZE, POISON, FakeShard, expected_output
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
+from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 from outrider_router.scheduling.waiting import MAX_OVERTAKEN
 
@@ -25,6 +27,15 @@ class Rig(Driver):
     def __init__(self, page_count=32, page_tokens=2, **options):
         self.shard = FakeShard(page_count, page_tokens)
         super().__init__(self.shard.launch, page_count, page_tokens=page_tokens, **options)
+
+    def crash(self, page_count=None):
+        """A shard with no memory of the last takes its place."""
+        self.in_flight.clear()
+        self.scheduler.lose("crash")
+        shape = (page_count or self.pool.page_count, self.pool.page_tokens)
+        self.shard, self.pool = FakeShard(*shape), PagePool(*shape)
+        self.launch = self.shard.launch
+        self.scheduler.resume(self.pool, 1, Request(pack([0]), 3, pb.Sampling(), Output([0])))
 
     def assert_no_page_leaked(self):
         """One request can take every page, once each: none is lost, pinned or freed twice."""
@@ -71,7 +82,7 @@ def test_two_hundred_overlapping_prompts_in_a_tiny_pool(page_tokens, costs):
 
 
 def run_history(rig, draw, request_count, depth, failure_rate):
-    """Arrivals, cancellations, failures and late results, in a random order."""
+    """Arrivals, cancellations, failures, crashes and late results, in a random order."""
     requests, cancelled = [], set()
     while len(requests) < request_count or draw.random() < 0.99:
         action = draw.random()
@@ -96,6 +107,8 @@ def run_history(rig, draw, request_count, depth, failure_rate):
                 victim = draw.choice(open_requests)
                 rig.scheduler.finish(victim)
                 cancelled.add((victim, len(victim.sink.token_ids)))
+        elif draw.random() < failure_rate / 4:
+            rig.crash()
         elif action < 0.55 and len(rig.in_flight) < depth:
             rig.shard.fail_next = draw.random() < failure_rate
             rig.plan()
@@ -191,11 +204,54 @@ def test_a_request_that_fails_every_step_fails_alone():
 
 def test_failures_with_progress_between_them_never_add_up():
     rig = Rig()
-    request = rig.add([0], 2 * MAX_FAILED_STEPS)
+    request = rig.add([0], 4 * MAX_FAILED_STEPS)
     while not request.finished:
-        rig.shard.fail_next = len(rig.steps) % 2 == 0
+        rig.shard.fail_next = len(rig.steps) % 3 == 0
         rig.plan(), rig.settle()
-    assert_right(request, 2 * MAX_FAILED_STEPS)
+    assert_right(request, 4 * MAX_FAILED_STEPS)
+
+
+@pytest.mark.parametrize("deadly", ["prefill", "decode"])
+@pytest.mark.parametrize("depth", [1, 4])
+def test_a_request_that_keeps_crashing_the_shard_fails_alone(deadly, depth):
+    rig = Rig(max_prefill_tokens=3)
+    others = [rig.add([token, 1], 12) for token in range(3)]
+    culprit = rig.add([2, 2, 2, 2, 2], 20)
+    others.append(rig.add([2, 0], 5))
+    crashes = 0
+    while rig.top_up(depth):
+        (plan, _), *_ = rig.in_flight
+        work = [request for request, _ in plan]
+        prefilled = len(plan.step.prefill.rows)
+        if culprit in (work[:prefilled] if deadly == "prefill" else work[prefilled:]):
+            rig.crash()
+            crashes += 1
+        else:
+            rig.settle()
+    assert (culprit.sink.error, crashes) == ("crash", 1 + MAX_FAILED_STEPS)
+    for request in others:
+        assert_right(request, request.max_total_tokens - 2)
+    rig.assert_no_page_leaked()
+
+
+def test_shards_that_crash_on_everything_get_no_request_blamed():
+    rig = Rig()
+    request = rig.add([0, 1], 6)
+    for _ in range(10):
+        rig.top_up(4), rig.crash()
+    rig.finish_all()
+    assert_right(request, 6)
+
+
+def test_only_a_request_that_outgrows_a_smaller_cache_fails():
+    rig = Rig()
+    long, short = rig.add([0, 1], 40), rig.add([1, 2], 8)
+    rig.top_up(4), rig.crash(page_count=5)
+    rig.finish_all(depth=1)
+    assert "outgrown the KV cache of 10 tokens" in long.sink.error
+    assert_right(long, 9)
+    assert_right(short, 8)
+    rig.assert_no_page_leaked()
 
 
 def test_a_preempted_request_returns_before_newer_ones_and_keeps_its_first_count():

@@ -1,6 +1,5 @@
 """The `outrider-shard` command."""
 
-import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -10,11 +9,20 @@ from typing import Any
 
 import click
 
+from outrider_proto.process.logs import start_logging
+from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
+from outrider_proto.process.options import Command, CommonSettings
+from outrider_proto.process.tracing import tracing
 from outrider_shard.options import OPTIONS, Settings
 from outrider_shard.phases import phase
+from outrider_shard.watchdog import Watchdog
 
 
-@click.command(params=list(chain(*OPTIONS.values())), context_settings={"show_default": True})
+@click.command(
+    cls=Command,
+    params=list(chain(*OPTIONS.values(), *COMMON_OPTIONS.values())),
+    context_settings={"show_default": True},
+)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--socket", required=True, help="Unix socket to listen on.")
 @click.option("--rank", type=click.IntRange(0), default=0)
@@ -26,17 +34,23 @@ def main(
     folder: Path, socket: str, rank: int, world_size: int, rendezvous: str, **options: Any
 ) -> None:
     """Serve one shard of the model in FOLDER to a router."""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s shard {rank}: %(message)s")
-    logging.getLogger("outrider_shard").setLevel(os.environ.get("OUTRIDER_LOG_LEVEL", "INFO"))
+    common = CommonSettings.take(options)
+    settings = Settings(**options, trust_remote_code=common.trust_remote_code)
+    start_logging(f"shard {rank}", as_json=common.json_output)
+    watchdog = Watchdog()
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.
     launch_thread = ThreadPoolExecutor(1, "launch")
     with phase("importing"):  # not before now: --help should not wait for torch
         launch_thread.submit(import_module, "torch").result()
-        from outrider_shard.server import serve
+        from outrider_shard.server import load, serve
 
-    serve(folder, Settings(**options), launch_thread, socket, rank, world_size, rendezvous)
+    about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": rank}
+    with tracing(common, about, follows=True) as tracer:
+        model = launch_thread.submit(load, folder, settings, rank, world_size, rendezvous).result()
+        serve(model, settings, launch_thread, socket, watchdog, tracer)
+    os._exit(0)  # the launch thread may be waiting for another rank
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ class Settings:
     disable_fast_paths: tuple[FastPath, ...] = ()
     collectives: str | None = None
     profile_dir: Path | None = None
+    step_timeout: int | None = None
+    trust_remote_code: bool = False
 
 
 def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -102,6 +104,15 @@ _DEVICE = [
         "[default: nccl on GPUs]",
     ),
 ]
+_RECOVERY = [
+    click.Option(
+        ["--step-timeout"],
+        envvar="STEP_TIMEOUT",
+        type=click.IntRange(1),
+        metavar="SECONDS",
+        help="A shard whose step takes this long exits. [default: 120 on a GPU, 1200 on a CPU]",
+    ),
+]
 _OTHER = [
     click.Option(
         ["--profile-dir"],
@@ -110,4 +121,5 @@ _OTHER = [
         help="Allow POST /profile, which writes torch profiler traces to this folder.",
     ),
 ]
-OPTIONS = {"Model": _MODEL, "Device": _DEVICE, "Other": _OTHER}  # by their topic in --help
+# By their topic in --help.
+OPTIONS = {"Model": _MODEL, "Device": _DEVICE, "Recovery": _RECOVERY, "Other": _OTHER}

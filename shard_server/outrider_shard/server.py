@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 import torch
 from grpc_health.v1 import health, health_pb2_grpc
+from opentelemetry.trace import NoOpTracer, Tracer
 
 from outrider_proto.generate_pb2_grpc import add_ShardServicer_to_server
 from outrider_shard.device import claim_device
@@ -19,36 +20,38 @@ from outrider_shard.options import Settings
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
 from outrider_shard.service import ShardService
+from outrider_shard.spans import RowSpans
+from outrider_shard.watchdog import Watchdog
 
 _MAX_DRAIN_SECONDS = 3600
 
 
+def load(folder: Path, settings: Settings, rank: int, world_size: int, rendezvous: str) -> Model:
+    """Call it in the launch thread."""
+    torch.set_grad_enabled(False)
+    import_config_code()
+    with phase("claiming the device"):
+        device = claim_device(rank, world_size, settings.collectives)
+        ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
+    return load_model(folder, settings, ranks, device)
+
+
 def serve(
-    folder: Path,
+    model: Model,
     settings: Settings,
     launch_thread: Executor,
     socket: str,
-    rank: int,
-    world_size: int,
-    rendezvous: str,
+    watchdog: Watchdog,
+    tracer: Tracer,
 ) -> None:
-    def load() -> Model:
-        torch.set_grad_enabled(False)
-        import_config_code()
-        with phase("claiming the device"):
-            device = claim_device(rank, world_size, settings.collectives)
-            ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
-        return load_model(folder, settings, ranks, device)
-
-    service = ShardService(launch_thread.submit(load).result(), settings, launch_thread)
-
+    """Until a signal has come and the router has gone."""
+    # The ranks work in lockstep, and only the first waits for its device.
+    spans = RowSpans(tracer if model.ranks.rank == 0 else NoOpTracer())
+    service = ShardService(model, settings, launch_thread, watchdog, spans)
     server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)])
     add_ShardServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    try:
-        server.add_insecure_port(f"unix:{socket}")
-    except RuntimeError:
-        raise StartupError(f"cannot listen on the socket {socket}") from None
+    _listen_in_private(server, socket)
     # A result should not wait the default 5 ms for the launch thread to yield.
     sys.setswitchinterval(0.0005)
     server.start()
@@ -56,4 +59,15 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: server.stop(_MAX_DRAIN_SECONDS))
     server.wait_for_termination()
-    os._exit(0)  # the launch thread may be waiting for another rank
+    spans.close()
+
+
+def _listen_in_private(server: grpc.Server, socket: str) -> None:
+    """Whoever can connect can read any request's KV."""
+    umask = os.umask(0o177)
+    try:
+        server.add_insecure_port(f"unix:{socket}")
+    except RuntimeError:
+        raise StartupError(f"cannot listen on the socket {socket}") from None
+    finally:
+        os.umask(umask)

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import suppress
@@ -21,18 +22,32 @@ from outrider_shard.models.loading import Model
 from outrider_shard.options import Settings
 from outrider_shard.profiler import ProfileError, Profiler
 from outrider_shard.runner import Runner
+from outrider_shard.spans import RowSpans
 from outrider_shard.warmup import warm_up
+from outrider_shard.watchdog import StepTimer, Watchdog
 
 log = logging.getLogger(__name__)
 
 _AFTER_EVERY_EPOCH = 2**63 - 1
+_GPU_STEP_TIMEOUT = 120
+_CPU_STEP_TIMEOUT = 1200
 _Wait = Callable[[], pb.StepResult]
 
 
 class ShardService(ShardServicer):
     """All device work is queued by `launch_thread`. A stream's own thread waits and replies."""
 
-    def __init__(self, model: Model, settings: Settings, launch_thread: Executor) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        launch_thread: Executor,
+        watchdog: Watchdog,
+        spans: RowSpans,
+    ) -> None:
+        self._watchdog = watchdog
+        self._spans = spans
+        self._warming = threading.Lock()
         self._model = model
         self._settings = settings
         self._launch_thread = launch_thread
@@ -60,15 +75,17 @@ class ShardService(ShardServicer):
         )
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
-        if self._last_warmup is None or self._last_warmup[0] != request:
-            try:
-                self._last_warmup = (
-                    request,
-                    self._launch_thread.submit(self._warm, request).result(),
-                )
-            except StartupError as error:
-                context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
-        return self._last_warmup[1]
+        # A new router may ask while the last one's call runs. Every rank must warm up just once.
+        with self._warming:
+            if self._last_warmup is None or self._last_warmup[0] != request:
+                try:
+                    with self._watchdog.busy():
+                        response = self._launch_thread.submit(self._warm, request).result()
+                except StartupError as error:
+                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
+                self._last_warmup = (request, response)
+                self._watchdog.note_ready()
+            return self._last_warmup[1]
 
     def PrepareGrammar(
         self, request: pb.PrepareGrammarRequest, context: grpc.ServicerContext
@@ -82,29 +99,41 @@ class ShardService(ShardServicer):
         self, request: pb.ProfileRequest, context: grpc.ServicerContext
     ) -> pb.ProfileResponse:
         try:
-            return pb.ProfileResponse(path=str(self._profiler.record(request.seconds)))
+            with self._watchdog.busy():
+                return pb.ProfileResponse(path=str(self._profiler.record(request.seconds)))
         except ProfileError as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     def Run(
         self, steps: Iterator[pb.Step], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResult]:
-        launched: SimpleQueue[tuple[pb.Step, Future[_Wait]] | None] = SimpleQueue()
+        launched: SimpleQueue[tuple[pb.Step, float, Future[_Wait]] | None] = SimpleQueue()
+        usual = _GPU_STEP_TIMEOUT if self._model.device.type == "cuda" else _CPU_STEP_TIMEOUT
+        timer = StepTimer(self._settings.step_timeout or usual)
 
         def read() -> None:
-            with suppress(grpc.RpcError):  # the router is gone; another may come
+            # Once the router is gone, a step that the other ranks never got may wait for the next.
+            with self._watchdog.watching(timer), suppress(grpc.RpcError):
                 for step in steps:
                     self._highest_epoch_read = max(self._highest_epoch_read, step.epoch)
-                    launched.put((step, self._launch_thread.submit(self._launch, step)))
+                    launch = self._launch_thread.submit(self._launch, step)
+                    launched.put((step, time.perf_counter(), launch))
             launched.put(None)
 
         threading.Thread(target=read, name="read-steps", daemon=True).start()
-        for step, launch in iter(launched.get, None):
+        ended_at = 0.0
+        for step, read_at, launch in iter(launched.get, None):
+            timer.begun_at = begun_at = max(read_at, ended_at)
+            self._spans.note_step_begun()
             try:
                 result = launch.result()()
             except Exception:
                 _crash(step)
-            result.epoch, result.id = step.epoch, step.id
+            timer.begun_at, ended_at = None, time.perf_counter()
+            result.epoch, result.id, result.seconds = step.epoch, step.id, ended_at - begun_at
+            if not result.HasField("error"):
+                self._watchdog.note_progress()
+            self._spans.add(step, result, begun_at, ended_at)
             yield result
 
     def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:

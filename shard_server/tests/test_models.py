@@ -1,5 +1,7 @@
 """The decoder against transformers, in this process, on whichever device there is."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -155,3 +157,23 @@ def test_a_truncated_weight_file_is_named(serve, checkpoint, tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors"):
         serve(path.parent)
+
+
+def test_pickled_weights_load_only_when_asked_and_never_run_code(serve, checkpoint, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "sprung",)
+
+    folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model")
+    (folder / "model.safetensors").unlink()
+    weights = load_file(checkpoint("tiny-llama") / "model.safetensors")
+    torch.save(weights, folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="pickled weights need --trust-remote-code"):
+        serve(folder)
+    outputs = serve(folder, trust_remote_code=True).generate(PROMPTS, 4)
+    assert_greedy_match(Reference(checkpoint("tiny-llama")), outputs)
+
+    torch.save(weights | {"trap": Trap()}, folder / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="something other than tensors"):
+        serve(folder, trust_remote_code=True)
+    assert not (tmp_path / "sprung").exists()

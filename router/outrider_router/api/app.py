@@ -1,21 +1,23 @@
 """The application: the model's routes behind their key, and the open ones that describe it."""
 
-import os
 import secrets
 from importlib import resources
 
 from fastapi import APIRouter, FastAPI, Response
-from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider_router import __version__
-from outrider_router.api.failures import describe_failure, handle_failures
+from outrider_router.api.failures import failure_response, handle_failures
+from outrider_router.api.gate import HEALTH_PATHS, unhealthy
 from outrider_router.api.info import ServerInfo
 from outrider_router.api.profiling import Profile, profiling_routes
+from outrider_router.api.reading import BodyReader
 from outrider_router.api.routes import model_routes
 from outrider_router.api.served import Served
+from outrider_router.engine import Engine
 from outrider_router.errors import UnauthorizedError
+from outrider_router.telemetry import metrics
 
 _PLAYGROUND_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -23,7 +25,7 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def create_app(served: Served, about: ServerInfo, profile: Profile) -> FastAPI:
+def create_app(served: Served, about: ServerInfo, engine: Engine, profile: Profile) -> FastAPI:
     app = FastAPI(
         title="Outrider",
         version=__version__,
@@ -31,19 +33,14 @@ def create_app(served: Served, about: ServerInfo, profile: Profile) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.payload_limit = served.settings.payload_limit
+    app.state.bodies = BodyReader(served.settings.payload_limit, served.settings.client_timeout)
     handle_failures(app)
     app.include_router(model_routes(served))
     app.include_router(profiling_routes(profile))
-    app.include_router(_open_routes(served, about))
+    app.include_router(_probes(served, engine))
+    app.include_router(_open_routes(about))
     if served.settings.api_key:
         app.add_middleware(_RequireKey, key=served.settings.api_key)
-    app.add_middleware(
-        CORSMiddleware,
-        allow_origins=served.settings.cors_allow_origin or ["*"],
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-    )
     return app
 
 
@@ -60,26 +57,40 @@ class _RequireKey:
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not (secrets.compare_digest(key, self._key) and scheme.lower() == b"bearer"):
                 error = UnauthorizedError("send the server's key as Authorization: Bearer <key>")
-                status, body = describe_failure(scope["path"], error)
-                answer = JSONResponse(body, status, {"www-authenticate": "Bearer"})
+                answer = failure_response(scope["path"], error)
         await answer(scope, receive, send)
 
 
-def _open_routes(served: Served, about: ServerInfo) -> APIRouter:
+def _probes(served: Served, engine: Engine) -> APIRouter:
     routes = APIRouter(tags=["Server"])
-    page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
+
+    def is_ready() -> bool:
+        return engine.is_connected and served.generator.closed_because is None
 
     async def health() -> Response:
-        """200 while requests can be served, however busy."""
-        if served.generator.closed_because is not None:
-            return JSONResponse({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+        """200 while requests can be served, however busy. 503 while the model loads."""
+        return Response() if is_ready() else unhealthy()
+
+    async def live() -> Response:
+        """200 from the start, and while shards restart."""
         return Response()
 
-    for path in {"/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/"}:
-        routes.get(path, response_class=Response, include_in_schema=path in ("/health", "/ping"))(
-            health
-        )
-        routes.head(path, include_in_schema=False)(health)
+    for path, probe in (dict.fromkeys(HEALTH_PATHS, health) | {"/live": live}).items():
+        listed = path in ("/health", "/ping", "/live")
+        routes.get(path, response_class=Response, include_in_schema=listed)(probe)
+        routes.head(path, include_in_schema=False)(probe)
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        text = metrics.exposition(engine.load, is_ready=is_ready())
+        return PlainTextResponse(text, media_type=metrics.MEDIA_TYPE)
+
+    return routes
+
+
+def _open_routes(about: ServerInfo) -> APIRouter:
+    routes = APIRouter(tags=["Server"])
+    page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
 
     @routes.get("/info")
     async def info() -> ServerInfo:

@@ -1,28 +1,14 @@
-"""Reading request bodies, and the rules that hold for all of them."""
+"""The rules that hold for all request bodies."""
 
-import asyncio
-import codecs
-from collections.abc import Callable, Coroutine
-from typing import Any, ClassVar, get_type_hints
+from typing import Any, ClassVar
 
 import msgspec
-from fastapi import HTTPException, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.routing import APIRoute
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from outrider_router.errors import ClientGoneError, InvalidRequestError
+from outrider_router.errors import InvalidRequestError
 
 _MAX_NESTING = 100
 _MAX_VALUES = 200_000
-_VALIDATED_ON_THE_LOOP_BYTES = 128 << 10
 
 
 def parse_json(content: bytes | str) -> Any:
@@ -80,57 +66,3 @@ class Body(BaseModel):
             if key in given and given[key] not in harmless:
                 raise ValueError(f"{key} is not supported")
         return given
-
-
-class _JsonRequest(Request):
-    _content: bytes | None = None
-    validated: Body | None = None
-
-    async def body(self) -> bytes:
-        if self._content is None:
-            media_type = self.headers.get("content-type", "").partition(";")[0]
-            if media_type.strip().lower() != "application/json":
-                raise HTTPException(415, "send the header Content-Type: application/json")
-            limit = self.app.state.payload_limit
-            content = bytearray()
-            try:
-                async for chunk in self.stream():
-                    content += chunk
-                    if len(content) > limit:
-                        raise HTTPException(413, f"the body is over {limit} bytes")
-            except ClientDisconnect:
-                raise ClientGoneError from None
-            except asyncio.CancelledError:  # only the end of a drain cancels this
-                raise HTTPException(503, "the server is shutting down") from None
-            self._content = bytes(content)
-        return self._content
-
-    async def json(self) -> Any:
-        return self.validated
-
-
-class JsonRoute(APIRoute):
-    """Validates the endpoint's `body` before FastAPI would, so that a large one takes a thread."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-        adapter = TypeAdapter(get_type_hints(self.endpoint, include_extras=True)["body"])
-
-        def validate(content: bytes) -> Any:
-            try:
-                return adapter.validate_python(parse_json(content.removeprefix(codecs.BOM_UTF8)))
-            except ValidationError as error:
-                raise RequestValidationError(error.errors()[:1]) from None
-            except ValueError as error:
-                raise HTTPException(400, f"the body {error}") from None
-
-        async def handle_json(plain: Request) -> Response:
-            request = _JsonRequest(plain.scope, plain.receive)
-            content = await request.body()
-            if len(content) > _VALIDATED_ON_THE_LOOP_BYTES:
-                request.validated = await asyncio.to_thread(validate, content)
-            else:
-                request.validated = validate(content)
-            return await handle(request)
-
-        return handle_json

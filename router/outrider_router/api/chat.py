@@ -13,11 +13,12 @@ from outrider_router.chat.calls import CallPiece
 from outrider_router.chat.turn import PreparedTurn, Turn
 from outrider_router.generation import Answer, Generation
 from outrider_router.query import Query
+from outrider_router.telemetry.exchange import current_exchange
 from outrider_router.text.output import Finish, Token
 
 
 async def prepare_turn(make: Callable[[], Turn], served: Served) -> PreparedTurn:
-    with served.generator.counted():
+    with served.generator.counted(), current_exchange().trace.span("apply_chat_template"):
         return await served.generator.in_thread(lambda: PreparedTurn(make(), served.template))
 
 

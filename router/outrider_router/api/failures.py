@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from outrider_router import errors
+from outrider_router.telemetry.exchange import current_exchange
 
 
 class _Kind(NamedTuple):
@@ -27,6 +28,12 @@ _KINDS: dict[type[Exception], _Kind] = {
     errors.GenerationError: _Kind(424, "generation", 500, "server_error"),
     errors.UnavailableError: _Kind(503, "incomplete_generation", 503, "server_error"),
 }
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "5"},
+}
 
 
 def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
@@ -34,7 +41,6 @@ def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     kind = _KINDS.get(type(error), _KINDS[errors.InvalidRequestError])
     message, field = str(error), None
     if isinstance(error, HTTPException):
-        kind = _KINDS[errors.UnavailableError] if error.status_code == 503 else kind
         kind = kind._replace(native_status=error.status_code, openai_status=error.status_code)
         message = error.detail
     elif isinstance(error, RequestValidationError):
@@ -50,10 +56,21 @@ def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     return kind.openai_status, {"error": detail, "error_type": kind.native_type}
 
 
+def failure_event(path: str, error: Exception) -> dict[str, Any]:
+    """The end of a stream that has begun."""
+    current_exchange().note_failure(error)
+    return describe_failure(path, error)[1]
+
+
+def failure_response(path: str, error: Exception) -> JSONResponse:
+    current_exchange().note_failure(error)
+    status, body = describe_failure(path, error)
+    return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
+
+
 def handle_failures(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
-        status, body = describe_failure(request.scope["path"], error)
-        return JSONResponse(body, status, getattr(error, "headers", None))
+        return failure_response(request.scope["path"], error)
 
     for kind in (errors.RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, respond)

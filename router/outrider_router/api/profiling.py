@@ -7,7 +7,8 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from outrider_router.api.answer_schemas import answers
-from outrider_router.api.bodies import Body, JsonRoute
+from outrider_router.api.bodies import Body
+from outrider_router.api.reading import JsonRoute
 from outrider_router.errors import UnavailableError
 
 Profile = Callable[[float], Awaitable[list[str]]]

@@ -9,7 +9,8 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from outrider_router.api.failures import describe_failure
+from outrider_router.api.event_stream import EventStream
+from outrider_router.api.failures import failure_event
 from outrider_router.api.headers import opening_headers, timing_headers
 from outrider_router.api.served import Served
 from outrider_router.errors import ClientGoneError, RequestError
@@ -18,11 +19,6 @@ from outrider_router.query import Query
 from outrider_router.text.output import Token
 
 _Result = TypeVar("_Result")
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -59,11 +55,14 @@ async def attended(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Res
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
+            working.cancel()
+            await asyncio.wait([working])  # so that its spans end before the request's does
             raise ClientGoneError("the client has left")
         return working.result()
     finally:
         working.cancel()
         watching.cancel()
+        del working  # its error's traceback holds this frame
 
 
 class Reply(Response):
@@ -90,13 +89,12 @@ class Reply(Response):
 
     async def _stream(self, path: str, send: Send) -> None:
         query, form, _ = self._job
-        headers = _STREAM_HEADERS | opening_headers(self._served, query)
         async with self._served.generator.generate(query) as answer:
             tokens = await answer.mailbox.take()
-            raw = [(key.encode(), value.encode()) for key, value in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
+            stream = EventStream(send, self._served.settings.stream_keep_alive)
             unfinished = len(answer.generations)
             try:
+                await stream.open(opening_headers(self._served, query))
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
                     events: list[object] = []
@@ -105,14 +103,12 @@ class Reply(Response):
                         unfinished -= token.finish is not None
                     if not unfinished:
                         break
-                    if body := _frames(events):
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                    if events:
+                        await stream.write(events)
                     tokens = await answer.mailbox.take()
                 events += form.last_events(answer)
             except RequestError as error:
-                events = [describe_failure(path, error)[1]]
-        await send({"type": "http.response.body", "body": _frames(events)})
-
-
-def _frames(events: Iterable[object]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(event) for event in events])
+                events = [failure_event(path, error)]
+            finally:
+                stream.stop_keeping_alive()
+        await stream.write(events, more=False)

@@ -16,12 +16,12 @@ from outrider_router.api.answer_schemas import (
     TokenSpan,
     answers,
 )
-from outrider_router.api.bodies import JsonRoute
 from outrider_router.api.chat import chat_job, prepare_turn
 from outrider_router.api.chat_body import ChatBody
 from outrider_router.api.completions import CompletionBody
 from outrider_router.api.native import GenerateBody, RootBody
 from outrider_router.api.platforms import Invocation, VertexBody, predict
+from outrider_router.api.reading import JsonRoute
 from outrider_router.api.reply import Reply, attended, json_response
 from outrider_router.api.served import Served
 from outrider_router.api.tokenizing import list_tokens

@@ -7,6 +7,8 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.request import Request, Seat
 from outrider_router.scheduling.sharing import Group
 
+_TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempted
+
 
 class Plan:
     """Adding work advances the request's progress as if that work had been done."""
@@ -33,6 +35,7 @@ class Plan:
             cached_tokens=seat.scheduled_tokens,
             sampling=request.sampling,
             score_prompt=request.owes_prompt_scores,
+            traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
         )
         self.add_pages(seat, 0)
 
@@ -58,6 +61,12 @@ class Plan:
         for request, seat in seats.items():
             seat.scheduled_tokens += passes
             self._decoded.append(_awaiting(request, passes))
+
+    def land(self) -> None:
+        """The step is in flight no more, with a result or without."""
+        for request, samples in self:
+            request.steps_in_flight -= 1
+            request.awaited_tokens -= samples
 
 
 def _awaiting(request: Request, samples: int) -> tuple[Request, int]:

@@ -28,6 +28,10 @@ class PagePool:
         self._tree = RadixTree(self.page_tokens)
 
     @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    @property
     def available_pages(self) -> int:
         return len(self._free) + self._tree.evictable_pages
 

@@ -47,12 +47,13 @@ class Request:
     cache_scope: bytes = b""  # it shares cached pages only with requests of the same scope
     priority: int = 0  # lower is sooner
     score_prompt: bool = False
+    traceparent: str = ""  # for the shard's spans
     prompt_tokens: int = field(init=False)
     awaited_tokens: int = 0  # outputs that steps in flight will sample
     steps_in_flight: int = 0
-    suspect: bool = False  # a step of its has failed since its last token
-    failed_steps: int = 0  # of those, the ones that it had to itself
-    begun: bool = False
+    probation: int = 0  # after a step of its has failed, the tokens that it must give alone
+    failed_steps: int = 0  # that it had to itself, since it last passed its probation
+    admissions: int = 0
     finished: bool = False
 
     def __post_init__(self) -> None:

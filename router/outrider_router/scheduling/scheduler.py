@@ -1,6 +1,8 @@
 """Continuous batching that runs ahead: a step is planned before earlier ones have settled."""
 
+from collections import deque
 from itertools import count
+from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.pacing import ChunkBudget, Decoding, passes_per_step
@@ -11,6 +13,17 @@ from outrider_router.scheduling.sharing import Group, GroupFinder
 from outrider_router.scheduling.waiting import WaitingLine
 
 MAX_FAILED_STEPS = 3
+_PROBATION_TOKENS = 2  # one from a prefill and one from a decode, since either may be what fails
+
+
+class Load(NamedTuple):
+    waiting: int
+    running: int
+    running_max_tokens: int
+    free_pages: int
+    cached_pages: int  # that no request holds
+    held_pages: int
+    preemptions: int  # ever
 
 
 class Scheduler:
@@ -37,9 +50,23 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
         self._unfitting: Request | None = None  # not worth another try until pages come back
+        self.in_flight: deque[Plan] = deque()
+        self._preemptions = 0
+
+    @property
+    def load(self) -> Load:
+        pool = self._pool
+        return Load(
+            waiting=len(self._waiting),
+            running=len(self._running),
+            running_max_tokens=sum(request.max_total_tokens for request in self._running),
+            free_pages=pool.free_pages,
+            cached_pages=pool.available_pages - pool.free_pages,
+            held_pages=pool.page_count - pool.available_pages,
+            preemptions=self._preemptions,
+        )
 
     def add(self, request: Request) -> None:
-        """At its longest, the request must fit in the pool alone."""
         cached_tokens = self._pool.cached_tokens(request.tokens, request.cache_scope)
         self._waiting.add(request, cached_tokens / len(request.tokens))
 
@@ -65,16 +92,15 @@ class Scheduler:
         plan.step.epoch, plan.step.id = self._epoch, next(self._step_ids)
         plan.step.released_rows.extend(self._released_rows)
         self._released_rows.clear()
+        self.in_flight.append(plan)
         return plan
 
     def settle(self, plan: Plan, result: pb.StepResult) -> None:
-        for request, samples in plan:
-            request.steps_in_flight -= 1
-            request.awaited_tokens -= samples
+        self.in_flight.popleft().land()
         if plan.step.epoch != self._epoch:
             return
         if result.HasField("error"):
-            self._start_over(plan, result.error)
+            self._start_over([plan], result.error)
             return
         outputs = zip(result.token_ids, result.logprobs, strict=True)
         # By the plan's requests, not by rows: a row may have a new owner by now.
@@ -86,11 +112,26 @@ class Scheduler:
             for _ in range(token_count):
                 self._deliver(request, *next(outputs))
 
+    def lose(self, reason: str) -> None:
+        """The shards are gone, and with them the steps in flight. Plan nothing until `resume`."""
+        plans, self.in_flight = self.in_flight, deque()
+        for plan in plans:
+            plan.land()
+        self._start_over([plan for plan in plans if plan.step.epoch == self._epoch], reason)
+
+    def resume(self, pool: PagePool, epoch: int, canary: Request) -> None:
+        """`canary` runs first and alone: if shards fail whatever they get, no client is blamed."""
+        self._pool, self._epoch, self._unfitting = pool, max(epoch, self._epoch), None
+        canary.probation = _PROBATION_TOKENS
+        self._waiting.put_back(canary)
+
     def _deliver(self, request: Request, token_id: int, logprob: float) -> None:
         if request.finished:
             return
         request.tokens.append(token_id)
-        request.suspect, request.failed_steps = False, 0
+        if request.probation:
+            request.probation -= 1
+            request.failed_steps *= bool(request.probation)
         wants_more = request.sink.accept(token_id, logprob)
         if not wants_more or len(request.tokens) == request.max_total_tokens:
             self.finish(request)
@@ -133,19 +174,34 @@ class Scheduler:
         """Admission stops at a prompt that is cut short, so there is at most one to go on with."""
         for request in self._cut_prompts():
             self._prefill(plan, request, budget)
-        while (first := self._waiting.first) and not (first.suspect or budget.is_spent):
+        while (first := self._next_in_line()) and not (first.probation or budget.is_spent):
             if not self._admit(plan, first, budget):
                 break
 
+    def _next_in_line(self) -> Request | None:
+        """Restarted shards may have found less memory than the limits were set for."""
+        capacity = self._pool.page_count * self._pool.page_tokens
+        while (first := self._waiting.first) and len(first.tokens) > capacity:
+            self._fail(first, f"the request has outgrown the KV cache of {capacity} tokens")
+        return first
+
     def _try_suspect(self, plan: Plan) -> bool:
-        """Each request of a failed step runs alone until it gives a token. True while one does."""
-        newest, budget = next(reversed(self._running), None), self._budget(Decoding())
-        if newest is not None and newest.suspect:
-            if self._running[newest].unscheduled_tokens > 0:
-                self._prefill(plan, newest, budget)
+        """Each request of a failed step runs alone for its probation. True while one does."""
+        newest = next(reversed(self._running), None)
+        if newest is not None and newest.probation:
+            seat = self._running[newest]
+            if seat.unscheduled_tokens > 0:
+                self._prefill(plan, newest, self._budget(Decoding()))
+            elif newest.awaited_tokens < newest.probation and newest.unplanned_tokens:
+                if not self._make_room(plan, newest, seat, 1):
+                    return self._try_suspect(plan)
+                plan.decode({newest: seat}, [], 1)
             return True
-        first = self._waiting.first
-        return first is not None and first.suspect and self._admit(plan, first, budget)
+        first = self._next_in_line()
+        if not (first and first.probation and first is not self._unfitting and self._free_rows):
+            return False
+        # A crash does not tell which of the steps in flight caused it.
+        return bool(self.in_flight) or self._admit(plan, first, self._budget(Decoding()))
 
     def _admit(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
         # With steps in flight, its row would come without its latest tokens.
@@ -164,8 +220,8 @@ class Scheduler:
         cached_tokens = lease.shared_pages * self._pool.page_tokens
         seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens)
         self._running[request] = seat
-        if not request.begun:
-            request.begun = True
+        request.admissions += 1
+        if request.admissions == 1:
             request.sink.begin(cached_tokens)
         plan.add_row(request, seat)
         self._prefill(plan, request, budget)
@@ -184,8 +240,10 @@ class Scheduler:
         pages = seat.lease.pages
         held = len(pages)
         while seat.scheduled_tokens + passes > len(pages) * self._pool.page_tokens:
-            if not self._pool.grow(seat.lease) and self._preempt_newest() is request:
-                return False
+            if not self._pool.grow(seat.lease):
+                self._preemptions += 1
+                if self._preempt_newest() is request:
+                    return False
         if len(pages) > held:
             plan.add_pages(seat, held)
         return True
@@ -205,17 +263,20 @@ class Scheduler:
         self._released_rows.append(seat.row)
         self._unfitting = None
 
-    def _start_over(self, failed: Plan, reason: str) -> None:
+    def _start_over(self, failed: list[Plan], reason: str) -> None:
         """The tree may name pages that were never written, and later steps built on them."""
         while self._running:
             self._preempt_newest()
         self._pool.clear()
         self._released_rows.clear()
         self._epoch += 1
-        requests = [request for request, _ in failed]
+        requests = {request for plan in failed for request, _ in plan}
         for request in requests:
-            request.suspect = True
+            request.probation = _PROBATION_TOKENS
             request.failed_steps += len(requests) == 1
             if request.failed_steps >= MAX_FAILED_STEPS and not request.finished:
-                self.finish(request)
-                request.sink.fail(reason)
+                self._fail(request, reason)
+
+    def _fail(self, request: Request, reason: str) -> None:
+        self.finish(request)
+        request.sink.fail(reason)

@@ -21,6 +21,9 @@ class WaitingLine:
         self._places: dict[Request, tuple[float, int]] = {}
         self._arrivals = count()
 
+    def __len__(self) -> int:
+        return len(self._line)
+
     @property
     def first(self) -> Request | None:
         return self._line[0] if self._line else None

@@ -11,14 +11,20 @@ from outrider_router.text.vocabulary import Vocabulary
 class ModelTokenizer:
     """Its methods may take long, and may be called from any thread."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer  # only after __main__ has hidden torch from it
 
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # a broken file raises almost any type
-            raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
+            needs_trust = not trust_remote_code and "trust_remote_code" in str(error)
+            cause = (
+                "it has code of its own, which needs --trust-remote-code" if needs_trust else error
+            )
+            raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         # Given no files, transformers makes a tokenizer that has only special tokens.

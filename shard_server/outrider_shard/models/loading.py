@@ -52,7 +52,8 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     if settings.load_format == "dummy":
         weights = RandomWeights(device, dtype)
     else:
-        weights = Checkpoint(settings.weights_cache_override or folder, device, dtype)
+        source = settings.weights_cache_override or folder
+        weights = Checkpoint(source, device, dtype, trusted=settings.trust_remote_code)
     if f"{spec.names.layers}.{spec.layer_count}.{spec.names.mlp_norm}.weight" in weights:
         log.warning("the checkpoint has more layers than the %d in config.json", spec.layer_count)
     table = None if spec.names.position_embedding else rotary_table(config, spec, device)

@@ -8,7 +8,7 @@ from huggingface_hub import errors, snapshot_download
 
 from outrider_shard.errors import StartupError
 from outrider_shard.models.families import family_of
-from outrider_shard.weights.files import SINGLE_FILE, read_index, read_json
+from outrider_shard.weights.files import PICKLE, SAFETENSORS, read_json, weight_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
@@ -19,19 +19,25 @@ class ModelFiles(NamedTuple):
 
 
 def fetch_model(
-    model_id: str, revision: str | None, *, with_weights: bool, cache: Path | None = None
+    model_id: str,
+    revision: str | None,
+    *,
+    with_weights: bool,
+    cache: Path | None = None,
+    trusted: bool = False,
 ) -> ModelFiles:
+    """Code and pickles are fetched only if the model is `trusted`."""
     local = Path(model_id).expanduser()
     if model_id and local.is_dir():
         family_of(read_json(local / "config.json"))
         return ModelFiles(local.resolve(), None)
 
-    folder = _download(model_id, revision, _SMALL_FILES, cache)
+    folder = _download(model_id, revision, _SMALL_FILES + ["*.py"] * trusted, cache)
     family_of(read_json(folder / "config.json"))  # refuse before the long part
     if with_weights:
-        index = read_index(folder)
-        names = sorted(set(index.values())) if index else [SINGLE_FILE]
-        _download(model_id, folder.name, names, cache)
+        _download(model_id, folder.name, weight_files(folder, SAFETENSORS), cache)
+        if trusted and not SAFETENSORS.is_in(folder):
+            _download(model_id, folder.name, weight_files(folder, PICKLE), cache)
     return ModelFiles(folder.absolute(), folder.name)
 
 

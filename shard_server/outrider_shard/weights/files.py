@@ -2,12 +2,33 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outrider_shard.errors import StartupError
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+
+class Format(NamedTuple):
+    single_file: str
+
+    @property
+    def index_file(self) -> str:
+        return f"{self.single_file}.index.json"
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self.single_file).exists() or (folder / self.index_file).exists()
+
+
+SAFETENSORS = Format("model.safetensors")
+PICKLE = Format("pytorch_model.bin")
+
+
+def format_of(folder: Path, *, trusted: bool) -> Format:
+    if SAFETENSORS.is_in(folder):
+        return SAFETENSORS
+    if trusted and PICKLE.is_in(folder):
+        return PICKLE
+    also = f" or {PICKLE.single_file}" if trusted else "; pickled weights need --trust-remote-code"
+    raise StartupError(f"{folder} has no {SAFETENSORS.single_file}{also}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -22,11 +43,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_index(folder: Path) -> dict[str, str] | None:
+def read_index(folder: Path, form: Format = SAFETENSORS) -> dict[str, str] | None:
     """The file of each tensor, or None if the checkpoint is a single file."""
-    if not (folder / INDEX_FILE).exists():
+    path = folder / form.index_file
+    if not path.exists():
         return None
-    index = read_json(folder / INDEX_FILE).get("weight_map")
+    index = read_json(path).get("weight_map")
     if not isinstance(index, dict):
-        raise StartupError(f"{folder / INDEX_FILE} has no weight_map")
+        raise StartupError(f"{path} has no weight_map")
     return index
+
+
+def weight_files(folder: Path, form: Format) -> list[str]:
+    index = read_index(folder, form)
+    return sorted(set(index.values())) if index else [form.single_file]

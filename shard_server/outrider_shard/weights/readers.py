@@ -1,15 +1,17 @@
 """Slices of named tensors, read straight to the device."""
 
+import pickle
+import zipfile
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from outrider_shard.errors import StartupError
-from outrider_shard.weights.files import SINGLE_FILE, read_index
+from outrider_shard.weights.files import PICKLE, format_of, read_index, weight_files
 
 _PIECE_BYTES = 32 << 20
 
@@ -24,19 +26,38 @@ class Weights(Protocol):
         """The tensor of this `shape`, cut to `part` along its leading dimensions."""
 
 
+class _Pickled:
+    """Reads as `safe_open` does."""
+
+    def __init__(self, path: Path) -> None:
+        # Even from a trusted model we build nothing but tensors. Older files cannot be mapped.
+        mapped = zipfile.is_zipfile(path)
+        self._tensors = dict(torch.load(path, "cpu", weights_only=True, mmap=mapped))
+
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def get_slice(self, key: str) -> Tensor:
+        tensor: Tensor = self._tensors[key]
+        return tensor
+
+
 class Checkpoint:
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, folder: Path, device: torch.device, dtype: torch.dtype, *, trusted: bool = False
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self._folder = folder
-        index = read_index(folder)
-        if index is None:
-            file = self._open(SINGLE_FILE)
-            self._files = dict.fromkeys(file.keys(), file)
-        else:
-            opened = {name: self._open(name) for name in sorted(set(index.values()))}
-            held = {name: set(file.keys()) for name, file in opened.items()}
-            self._files = {key: opened[name] for key, name in index.items() if key in held[name]}
+        self._format = format_of(folder, trusted=trusted)
+        index = read_index(folder, self._format) or {}
+        opened = {name: self._open(name) for name in weight_files(folder, self._format)}
+        self._files = {
+            key: file
+            for name, file in opened.items()
+            for key in file.keys()  # noqa: SIM118
+            if not index or index.get(key) == name
+        }
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) is not None
@@ -46,10 +67,10 @@ class Checkpoint:
         if key is None:
             raise StartupError(f"the weight {name} is missing from {self._folder}")
         stored = self._files[key].get_slice(key)
-        if tuple(stored.get_shape()) != shape:
+        found = list(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
+        if tuple(found) != shape:
             raise StartupError(
-                f"the weight {key} has shape {stored.get_shape()}, "
-                f"but config.json implies {list(shape)}"
+                f"the weight {key} has shape {found}, but config.json implies {list(shape)}"
             )
         tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in part) or slice(None)]
         if self.device.type != "cuda":
@@ -70,10 +91,12 @@ class Checkpoint:
     def _open(self, name: str) -> Any:
         path = self._folder / name
         if not path.exists():
-            raise StartupError(f"{self._folder} has no {name}; only safetensors weights load")
+            raise StartupError(f"{self._folder} has no {name}")
         try:
-            return safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
+            return _Pickled(path) if self._format is PICKLE else safe_open(path, "pt")
+        except pickle.UnpicklingError:  # its message is advice to load it unsafely
+            raise StartupError(f"{path} holds something other than tensors") from None
+        except Exception as error:  # a broken pickle raises almost any type
             raise StartupError(f"cannot read {path}: {error}") from error
 
 

@@ -1,0 +1,1 @@
+"""What every Outrider process does alike: logs, traces, and signs of life to its launcher."""

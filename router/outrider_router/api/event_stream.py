@@ -1,0 +1,47 @@
+"""A response of server-sent events."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+import msgspec
+from starlette.types import Send
+
+_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+_encode = msgspec.json.Encoder().encode
+
+
+class EventStream:
+    """While no event comes, comments keep proxies and clients from timing out."""
+
+    def __init__(self, send: Send, keep_alive_seconds: float) -> None:
+        self._send = send
+        self._written_at = time.monotonic()
+        self._keeping_alive = asyncio.create_task(self._keep_alive(keep_alive_seconds))
+
+    async def open(self, headers: dict[str, str]) -> None:
+        raw = [(key.encode(), value.encode()) for key, value in (_HEADERS | headers).items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, events: Iterable[object], *, more: bool = True) -> None:
+        body = b"".join([b"data: %b\n\n" % _encode(event) for event in events])
+        self._written_at = time.monotonic()
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+
+    def stop_keeping_alive(self) -> None:
+        """Call it in any case, and before the last write."""
+        self._keeping_alive.cancel()
+        del self._keeping_alive  # whose frame holds this
+
+    async def _keep_alive(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + seconds - time.monotonic())
+            if time.monotonic() - self._written_at > 0.9 * seconds:
+                self._written_at = time.monotonic()
+                await self._send(
+                    {"type": "http.response.body", "body": b":\n\n", "more_body": True}
+                )

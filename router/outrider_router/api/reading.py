@@ -1,0 +1,93 @@
+"""Reading request bodies, within limits on their size and their time."""
+
+import asyncio
+import codecs
+from collections.abc import Callable, Coroutine
+from typing import Any, get_type_hints
+
+from fastapi import HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter, ValidationError
+from starlette.requests import ClientDisconnect
+
+from outrider_router.api.bodies import parse_json
+from outrider_router.errors import ClientGoneError, OverloadedError, UnavailableError
+
+_SMALL_BYTES = 128 << 10  # such a body is validated on the event loop, and never refused as surplus
+_LARGEST_BODIES_AT_ONCE = 16
+_SLOWEST_BYTES_PER_SECOND = 64 << 10
+
+
+class BodyReader:
+    def __init__(self, limit_bytes: int, grace_seconds: float) -> None:
+        self._limit_bytes = limit_bytes
+        self._grace_seconds = grace_seconds
+        self._held_bytes = 0
+
+    async def read(self, request: Request, parse: Callable[[bytes], Any]) -> Any:
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise HTTPException(415, "send the header Content-Type: application/json")
+        content = bytearray()
+        try:
+            await self._receive(request, content)
+            if len(content) > _SMALL_BYTES:
+                return await asyncio.to_thread(parse, bytes(content))
+            return parse(bytes(content))
+        except TimeoutError:
+            raise HTTPException(408, "the body arrives too slowly") from None
+        except ClientDisconnect:
+            raise ClientGoneError from None
+        except asyncio.CancelledError:  # only the end of a drain cancels this
+            raise UnavailableError("the server is shutting down") from None
+        finally:
+            self._held_bytes -= len(content)
+
+    async def _receive(self, request: Request, content: bytearray) -> None:
+        now = asyncio.get_running_loop().time
+        begun_at = now()
+        async with asyncio.timeout(self._grace_seconds) as timeout:
+            async for chunk in request.stream():
+                content += chunk
+                self._held_bytes += len(chunk)
+                if len(content) > self._limit_bytes:
+                    raise HTTPException(413, f"the body is over {self._limit_bytes} bytes")
+                if len(content) > _SMALL_BYTES:
+                    if self._held_bytes > _LARGEST_BODIES_AT_ONCE * self._limit_bytes:
+                        raise OverloadedError("too many large bodies are arriving at once")
+                    paced = begun_at + len(content) / _SLOWEST_BYTES_PER_SECOND
+                    timeout.reschedule(min(paced, now()) + self._grace_seconds)
+
+
+class _ValidatedRequest(Request):
+    validated: Any = None
+
+    async def body(self) -> bytes:
+        return b"{}"  # FastAPI asks for the JSON only of a body that is not empty
+
+    async def json(self) -> Any:
+        return self.validated
+
+
+class JsonRoute(APIRoute):
+    """Validates the endpoint's `body` before FastAPI would, so that a large one takes a thread."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        adapter = TypeAdapter(get_type_hints(self.endpoint, include_extras=True)["body"])
+
+        def validate(content: bytes) -> Any:
+            try:
+                return adapter.validate_python(parse_json(content.removeprefix(codecs.BOM_UTF8)))
+            except ValidationError as error:
+                raise RequestValidationError(error.errors()[:1]) from None
+            except ValueError as error:
+                raise HTTPException(400, f"the body {error}") from None
+
+        async def handle_json(plain: Request) -> Response:
+            request = _ValidatedRequest(plain.scope, plain.receive)
+            request.validated = await plain.app.state.bodies.read(plain, validate)
+            return await handle(request)
+
+        return handle_json

@@ -1,0 +1,126 @@
+"""Gets the shards ready for steps: at the start, and again whenever they have been lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.engine import Engine
+from outrider_router.errors import StartupError
+from outrider_router.options import Settings
+from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.radix import pack
+from outrider_router.scheduling.request import Request
+from outrider_router.scheduling.scheduler import Scheduler
+from outrider_router.shards import ShardLostError, Shards
+from outrider_router.telemetry import metrics
+
+_RETRY_SECONDS = 0.1
+_REFUSED_SECONDS = 2
+_SAME_MODEL = ("vocab_size", "max_positions", "dtype", "cache_groups")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Warm:
+    info: pb.InfoResponse
+    asked: pb.WarmupRequest
+    got: pb.WarmupResponse
+
+    def new_pool(self, settings: Settings) -> PagePool:
+        pages, page_tokens = self.got.page_counts[0], self.info.cache_groups[0].page_tokens
+        return PagePool(pages, page_tokens, prefix_caching=settings.prefix_caching)
+
+
+async def warm_up(shards: Shards, ask: Callable[[pb.InfoResponse], pb.WarmupRequest]) -> Warm:
+    """Shards that die meanwhile are waited for: to give up on them is the launcher's part."""
+    while True:
+        try:
+            info = await shards.info()
+            asked = ask(info)
+            return Warm(info, asked, await shards.warm_up(asked))
+        except ShardLostError:
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+class Recovery:
+    """Runs the engine on each life of the shards in turn."""
+
+    def __init__(self, shards: Shards, first: Warm, settings: Settings) -> None:
+        self._shards = shards
+        self._first = first
+        self._settings = settings
+        self._scheduler = Scheduler(
+            first.new_pool(settings),
+            max_rows=first.asked.max_rows,
+            max_prefill_tokens=first.got.max_prefill_tokens,
+            costs=first.got.costs if first.got.HasField("costs") else None,
+            epoch=first.info.epoch + 1,
+        )
+        self.engine = Engine(self._scheduler)
+
+    async def run(self, stopping: asyncio.Future[Any]) -> None:
+        """Returns if the shards are gone once the server is `stopping`, since none will come."""
+        while True:
+            try:
+                await self.engine.run(self._shards.open_stream())
+            except ShardLostError as error:
+                log.warning("%s", error)
+            self._scheduler.lose("this request makes the model's process crash")
+            resuming = asyncio.create_task(self._resume())
+            try:
+                await asyncio.wait([resuming, stopping], return_when=asyncio.FIRST_COMPLETED)
+                if stopping.done():
+                    return
+                resuming.result()
+            finally:
+                resuming.cancel()
+
+    async def _resume(self) -> None:
+        lost_at, limit = time.monotonic(), self._settings.recovery_timeout
+        try:
+            async with asyncio.timeout(limit):
+                warm = await self._warm_up_again()
+        except TimeoutError:
+            message = f"the shards were not back within {limit} s (--recovery-timeout)"
+            raise click.ClickException(message) from None
+        canary = Request(pack([0]), 3, pb.Sampling(), _Nobody())
+        self._scheduler.resume(warm.new_pool(self._settings), warm.info.epoch + 1, canary)
+        metrics.RESTARTS.labels("shards").inc()
+        log.info("the shards are back after %.1f s", time.monotonic() - lost_at)
+
+    async def _warm_up_again(self) -> Warm:
+        while True:
+            try:
+                return await warm_up(self._shards, self._ask_the_same)
+            except StartupError as error:  # a dead process's memory may not have been freed yet
+                log.warning("the shards cannot warm up: %s", error.message)
+                await asyncio.sleep(_REFUSED_SECONDS)
+
+    def _ask_the_same(self, info: pb.InfoResponse) -> pb.WarmupRequest:
+        for name in _SAME_MODEL:
+            if getattr(info, name) != getattr(self._first.info, name):
+                raise click.ClickException(f"the shards have come back with another {name}")
+        return self._first.asked
+
+
+class _Nobody:
+    """The canary's sink."""
+
+    def begin(self, cached_tokens: int) -> None:
+        pass
+
+    def annotate(self, notes: pb.RowNotes) -> None:
+        pass
+
+    def accept(self, token_id: int, logprob: float) -> bool:
+        return True
+
+    def fail(self, reason: str) -> None:
+        log.error("the shards fail even on a prompt of one token")

@@ -1,0 +1,1 @@
+"""What an operator sees: spans, metrics, and a log line for each request."""

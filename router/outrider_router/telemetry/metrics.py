@@ -1,0 +1,147 @@
+"""Every metric of the process. Those of TGI keep its names and its buckets."""
+
+import re
+from collections.abc import Sequence
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, Summary
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.limits import Limits
+from outrider_router.scheduling.scheduler import Load
+from outrider_router.telemetry.histogram import Histogram, HistogramFamily
+
+MEDIA_TYPE = "text/plain; version=0.0.4"
+_SECONDS = [0.0001 * 1.5**k for k in range(1, 36)]
+_METHODS = ("prefill", "decode")
+
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+_REGISTRY = CollectorRegistry()
+ProcessCollector(registry=_REGISTRY)
+
+
+def _counter(name: str, meaning: str, **label: Sequence[str]) -> Counter:
+    """The values of its label that are given show from the start, at 0."""
+    counter = Counter(name, meaning, list(label), registry=_REGISTRY)
+    for values in label.values():
+        for value in values:
+            counter.labels(value)
+    return counter
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
+    return Gauge(name, meaning, labels, registry=_REGISTRY)
+
+
+def _histogram(name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
+    histogram = Histogram(bounds)
+    _REGISTRY.register(HistogramFamily(name, meaning, [], {(): histogram}))
+    return histogram
+
+
+def _by_method(name: str, meaning: str) -> dict[str, Histogram]:
+    members = {method: Histogram(_SECONDS) for method in _METHODS}
+    labelled: dict[tuple[str, ...], Histogram] = {(m,): h for m, h in members.items()}
+    _REGISTRY.register(HistogramFamily(name, meaning, ["method"], labelled))
+    return members
+
+
+REQUESTS = _counter("tgi_request_count", "Requests to generate that have ended")
+SUCCESSES = _counter("tgi_request_success", "Those that were answered in full")
+FAILURES = _counter(
+    "tgi_request_failure",
+    "Those that were not",
+    err=["validation", "overloaded", "template", "incomplete", "generation", "dropped"],
+)
+DURATIONS = (  # in the order of `Times`
+    _histogram("tgi_request_duration", "From the validation to the answer"),
+    _histogram("tgi_request_validation_duration", "Tokenizing and checking"),
+    _histogram("tgi_request_queue_duration", "Waiting for the first step"),
+    _histogram("tgi_request_inference_duration", "From the first step to the last token"),
+    _histogram("tgi_request_mean_time_per_token_duration", "That time for each token"),
+)
+INPUT_LENGTH = _histogram("tgi_request_input_length", "Tokens of a prompt", [])
+MAX_NEW_TOKENS = _histogram("tgi_request_max_new_tokens", "Tokens that an output may have", [])
+GENERATED = _histogram("tgi_request_generated_tokens", "Tokens of an answer", [])
+Summary("tgi_request_skipped_tokens", "Tokens that speculation has saved", registry=_REGISTRY)
+
+_STEPS = _counter("tgi_batch_inference_count", "Steps sent to the shards", method=_METHODS)
+_SETTLED = _counter("tgi_batch_inference_success", "Steps that ran", method=_METHODS)
+_FAILED = _counter("tgi_batch_inference_failure", "Steps failed or lost", method=_METHODS)
+_JOINS = _counter(
+    "tgi_batch_concat",
+    "Steps in which requests joined others that decode",
+    reason=["backpressure", "wait_exceeded", "chunking"],
+)
+_STEP_TIME = _by_method("tgi_batch_inference_duration", "A step's forward and decode durations")
+_FORWARD_TIME = _by_method("tgi_batch_forward_duration", "A step's time in the shard")
+_SETTLE_TIME = _by_method("tgi_batch_decode_duration", "Turning a step's tokens into text")
+_FILTER_TIME = _by_method("tgi_batch_filter_duration", "Planning a step that requests have left")
+_JOIN_TIME = _by_method("tgi_batch_concat_duration", "Planning a step that requests join")
+_NEWCOMERS = _histogram("tgi_batch_next_size", "Requests admitted in a step", range(1, 1025))
+_QUEUED = _gauge("tgi_queue_size", "Requests that wait")
+_RUNNING = _gauge("tgi_batch_current_size", "Requests that run")
+_RUNNING_TOKENS = _gauge("tgi_batch_current_max_tokens", "The tokens that they may come to have")
+
+FIRST_TOKEN = _histogram("outrider_time_to_first_token_seconds", "From a request's arrival")
+TOKEN_GAP = _histogram("outrider_token_gap_seconds", "Between two tokens of an output")
+PROMPT_TOKENS = _counter("outrider_prompt_tokens", "Of requests that ran, cached ones included")
+CACHED_TOKENS = _counter("outrider_cached_tokens", "Prompt tokens found in the prefix cache")
+OUTPUT_TOKENS = _counter("outrider_generated_tokens", "Of requests that have ended")
+RESTARTS = _counter("outrider_restarts", "Restarts survived", component=["router", "shards"])
+RESPONSES = _counter("outrider_http_responses", "Answers to POST requests", status=[])
+_PREEMPTIONS = _counter("outrider_preemptions", "Requests put back for lack of KV pages")
+_PAGES = _gauge("outrider_kv_pages", "Held by requests, cached for later ones, or free", "state")
+_READY = _gauge("outrider_ready", "1 while /health answers 200")
+
+
+def fit_buckets(limits: Limits) -> None:
+    for histogram, most in (
+        (INPUT_LENGTH, limits.max_input_tokens),
+        (MAX_NEW_TOKENS, limits.max_total_tokens),
+        (GENERATED, limits.max_total_tokens),
+    ):
+        histogram.reset([most / 100 * step for step in range(1, 101)])
+
+
+def count_planned_step(step: pb.Step, seconds: float) -> None:
+    method = _method(step)
+    _STEPS.labels(method).inc()
+    if step.released_rows:
+        _FILTER_TIME[method].observe(seconds)
+    if step.new_rows:
+        _NEWCOMERS.observe(len(step.new_rows))
+        if step.decode.rows:
+            _JOINS.labels("chunking").inc()
+            _JOIN_TIME[method].observe(seconds)
+
+
+def count_settled_step(step: pb.Step, shard_seconds: float, own_seconds: float) -> None:
+    method = _method(step)
+    _SETTLED.labels(method).inc()
+    _STEP_TIME[method].observe(shard_seconds + own_seconds)
+    _FORWARD_TIME[method].observe(shard_seconds)
+    _SETTLE_TIME[method].observe(own_seconds)
+
+
+def count_failed_step(step: pb.Step) -> None:
+    _FAILED.labels(_method(step)).inc()
+
+
+def exposition(load: Load, *, is_ready: bool) -> bytes:
+    """Gauges are read now, so none can be left behind by a request that ends oddly."""
+    _QUEUED.set(load.waiting)
+    _RUNNING.set(load.running)
+    _RUNNING_TOKENS.set(load.running_max_tokens)
+    _PAGES.labels("held").set(load.held_pages)
+    _PAGES.labels("cached").set(load.cached_pages)
+    _PAGES.labels("free").set(load.free_pages)
+    _PREEMPTIONS.reset()
+    _PREEMPTIONS.inc(load.preemptions)
+    _READY.set(is_ready)
+    # The library adds a suffix to counters, and TGI's have none.
+    return re.sub(rb"\b(tgi_\w+)_total\b", rb"\1", prometheus_client.generate_latest(_REGISTRY))
+
+
+def _method(step: pb.Step) -> str:
+    return "prefill" if step.prefill.rows else "decode"
