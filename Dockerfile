@@ -1,19 +1,38 @@
-# The devel image has nvcc, with which flashinfer compiles its kernels on the first start.
-FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
+# Three images: `--target router`, `--target cpu`, and `cuda`, which is the default.
+#
+# As in TGI's image, the launcher serves port 80 and keeps models in /data. Any user can run them:
+# libraries ask for HOME and USER, which a user who is not in /etc/passwd lacks.
 
+FROM python:3.12-slim-bookworm AS slim
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends curl \
     && rm -rf /var/lib/apt/lists/* \
-    && python3 -m venv /opt/outrider
-ENV PATH=/opt/outrider/bin:$PATH
-
-WORKDIR /src
-COPY . .
-RUN pip install --no-cache-dir '.[cuda]'
-
-# As in TGI's image. Models and compiled kernels both go to /data.
+    && install --directory --mode=1777 /data
+ENV PATH=/opt/outrider/bin:$PATH HOME=/tmp USER=outrider \
+    HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0
 WORKDIR /data
-ENV HF_HOME=/data FLASHINFER_WORKSPACE_BASE=/data TRITON_CACHE_DIR=/data/triton PORT=80
 EXPOSE 80
-# A flag, because container runtimes set HOSTNAME to the container's name.
-ENTRYPOINT ["launcher", "--hostname", "0.0.0.0"]
+ENTRYPOINT ["launcher"]
+
+FROM slim AS router
+RUN --mount=target=/src,readwrite /src/deploy/install.sh router /opt/outrider
+ENV ONLY_RUN=router
+
+FROM slim AS cpu
+RUN --mount=target=/src,readwrite /src/deploy/install.sh cpu /opt/outrider
+
+# The devel image has nvcc, and the C compiler that Triton needs when the server runs.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS cuda
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends curl python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && install --directory --mode=1777 /data
+# Code for 8.0 also runs on 8.6 and 8.9.
+ARG FLASHINFER_CUDA_ARCH_LIST="8.0 9.0a"
+RUN --mount=target=/src,readwrite /src/deploy/install.sh cuda /opt/outrider
+ENV PATH=/opt/outrider/bin:$PATH HOME=/tmp USER=outrider \
+    HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0 \
+    FLASHINFER_WORKSPACE_BASE=/data TRITON_CACHE_DIR=/data/triton
+WORKDIR /data
+EXPOSE 80
+ENTRYPOINT ["launcher"]
