@@ -2,7 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-cuda run test test-gpu test-other-gpus test-lm-eval lint proto
+.PHONY: install install-cuda run test test-gpu test-other-gpus test-lm-eval
+.PHONY: test-kills test-soak test-deploy test-installs lint proto
 
 install: .venv/installed
 
@@ -27,6 +28,13 @@ test-gpu: install-cuda
 
 test-other-gpus: install
 	$(BIN)/pytest --noconftest kernels/tests/check_other_gpus.py
+
+test-kills test-soak test-installs: test-%: install
+	$(BIN)/pytest -s integration-tests/long/check_$*.py $(ARGS)
+
+# It needs helm, docker-compose, hadolint, shellcheck and kubernetes-validate on the PATH.
+test-deploy: install
+	$(BIN)/pytest integration-tests/long/check_deploy.py $(ARGS)
 
 # The harness gets an environment of its own: its dependencies hold back ours.
 .venv-eval/installed:
