@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from outrider_proto.process.child import Child, Launch
 from outrider_proto.process.logs import start_logging
@@ -227,6 +228,9 @@ def _serve(options: dict[str, Any], private: str) -> None:
 
 
 def _fetch(options: dict[str, Any]) -> ModelFiles:
+    if options["json_output"]:
+        disable_progress_bars()
+        log.info("fetching %s", options["model_id"])
     has_no_need = options["load_format"] == "dummy" or options["only_run"] == "router"
     return fetch_model(
         options["model_id"],

@@ -22,6 +22,7 @@ import uvloop
 from client import Target, open_session, stream
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from outrider_proto.process.sockets import SERVER_OPTIONS
 
 _ROWS = 64
 _TIMED_STEPS = 1000
@@ -76,7 +77,7 @@ class FakeShard(ShardServicer):
 
 @contextmanager
 def _router(folder: Path) -> Iterator[tuple[FakeShard, psutil.Process, str]]:
-    shard, server = FakeShard(), grpc.server(ThreadPoolExecutor(4))
+    shard, server = FakeShard(), grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
     add_ShardServicer_to_server(shard, server)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

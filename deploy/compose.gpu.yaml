@@ -1,5 +1,6 @@
 services:
   outrider:
+    image: outrider:0.1.0
     build:
       target: cuda
     gpus: all

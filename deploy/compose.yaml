@@ -3,6 +3,7 @@
 name: outrider
 services:
   outrider:
+    image: outrider-cpu:0.1.0
     build:
       context: ..
       target: cpu

@@ -1,11 +1,11 @@
 # The router and the shards as two containers. They share a socket folder, and must run as one
-# user: a shard's socket is private to it.
+# user: a shard's socket is private to it. Give both a --revision, or a restart may fetch a newer one.
 apiVersion: v1
 kind: Pod
 metadata:
   name: outrider-split
 spec:
-  terminationGracePeriodSeconds: 100
+  terminationGracePeriodSeconds: 105
   securityContext:
     runAsNonRoot: true
     runAsUser: 1000
@@ -29,6 +29,10 @@ spec:
         httpGet: { path: /live, port: http }
         timeoutSeconds: 10
         failureThreshold: 6
+      lifecycle: &pause # until no new connections come
+        preStop:
+          exec:
+            command: [sleep, "5"]
       volumeMounts: &mounts
         - { name: sockets, mountPath: /run/outrider }
         - { name: data, mountPath: /data }
@@ -42,6 +46,7 @@ spec:
       resources:
         limits:
           nvidia.com/gpu: 1
+      lifecycle: *pause
       volumeMounts: *mounts
   volumes:
     - { name: sockets, emptyDir: {} }

@@ -7,7 +7,9 @@ import stat
 
 import httpx
 import pytest
+from safetensors.torch import load_file, save_file
 
+from checkpoints import save_random
 from collector import PROMPT_EXPORT, Collector
 from crashing import Streams
 from servers import Client, Process, launched, wait_until
@@ -31,7 +33,7 @@ def server(checkpoint, collector, tmp_path_factory):
         *("--otlp-endpoint", collector.grpc_url, "--otlp-service-name", "llm"),
     )
     links = dict.fromkeys(("PORT", "PROMETHEUS_PORT", "MASTER_PORT"), "tcp://127.0.0.1:8080")
-    env = PROMPT_EXPORT | links | {"HOSTNAME": "llm-6c9f-x2"}
+    env = PROMPT_EXPORT | links | {"HOSTNAME": "llm-6c9f-x2", "OTEL_PROPAGATORS": "tracecontext,b3"}
     env |= {"OTEL_TRACES_SAMPLER": "parentbased_always_off"}
     with launched(checkpoint("tiny-llama"), *flags, env=env) as client:
         client.folder = folder
@@ -97,11 +99,26 @@ def test_it_is_live_but_not_ready_during_the_download():
             url = process.wait_for_url("listening on")
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
                 assert [client.get(p).status_code for p in ("/live", "/health")] == [200, 503]
+                assert "outrider_ready 0" in client.get("/metrics").text
                 refused = client.post("/v1/completions", json=ONE_TOKEN)
             assert refused.json()["error"]["message"] == "the model is still loading"
             assert (refused.status_code, refused.headers["retry-after"]) == (503, "5")
             process.popen.terminate()
             assert process.popen.wait(30) == 0
+
+
+def test_the_server_ends_if_the_shards_come_back_with_other_weights(checkpoint, tmp_path):
+    folder = save_random("tiny-llama", tmp_path / "model")
+    with launched(folder, "--shard-uds-path", tmp_path / "s") as client:
+        with Process("outrider_shard", folder, "--socket", tmp_path / "s-0") as second:
+            assert second.popen.wait(60) == 1
+            assert "another shard is listening" in second.log
+        weights = {key: -t for key, t in load_file(folder / "model.safetensors").items()}
+        (folder / "model.safetensors").unlink()
+        save_file(weights, folder / "model.safetensors")
+        client.process.components("shard")[0].kill()
+        assert client.process.popen.wait(120) == 1
+        assert client.process.log.endswith("have come back with another checkpoint\n")
 
 
 SABOTAGE = """
@@ -114,13 +131,16 @@ if "outrider_shard" in sys.orig_argv:
                 sys.meta_path.remove(self)
                 from outrider_shard.runner import Runner
                 Runner.launch = sabotaged(Runner.launch)
+    def is_first(mark):
+        return not os.path.exists(__file__ + mark) and not open(__file__ + mark, "w").close()
     def sabotaged(launch):
         def launch_or_not(self, step):
             lengths = {len(row.token_ids) for row in step.new_rows if set(row.token_ids) == {77}}
-            if 11 in lengths:
+            if 14 in lengths and is_first('.spoilt'):
+                self.is_spoilt = True
+            if 11 in lengths or hasattr(self, "is_spoilt"):
                 raise MemoryError("out of memory")
-            if 12 in lengths and not os.path.exists(mark := __file__ + ".hung"):
-                open(mark, "w").close()
+            if 12 in lengths and is_first(".hung"):
                 time.sleep(3600)
             if 13 in lengths:
                 os.abort()
@@ -151,3 +171,6 @@ def test_steps_that_run_out_of_memory_hang_or_crash_harm_no_other_request(checkp
         assert hung_once.status_code == 200
         assert "a step has hung for 3 s" in shards.log
         assert "makes the model's process crash" in crashing.json()["error"]["message"]
+        assert "beyond repair" not in shards.log
+        client.ok("/v1/completions", prompt=[77] * 14, max_tokens=1)  # after it, every step fails
+        assert "beyond repair" in shards.log

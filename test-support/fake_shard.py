@@ -8,6 +8,7 @@ import grpc
 
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from outrider_proto.process.sockets import SERVER_OPTIONS
 
 FAKE_VOCAB_SIZE = 3  # so that prompts and outputs often coincide
 POISON = 999  # a prompt that starts with it fails every step that it is in
@@ -145,7 +146,7 @@ class ScriptedShard(FakeShard, ShardServicer):
         self.start()
 
     def start(self):
-        self._server = grpc.server(ThreadPoolExecutor(4))
+        self._server = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
         add_ShardServicer_to_server(self, self._server)
         self._server.add_insecure_port(f"unix:{self._socket}")
         self._server.start()

@@ -16,12 +16,12 @@ import uvloop
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command, CommonSettings
-from outrider_proto.process.tracing import tracing
 from outrider_router.lifetime import Running, serve
 from outrider_router.listener import Listener
 from outrider_router.options import OPTIONS, Settings
 from outrider_router.server import Model, start
 from outrider_router.telemetry import metrics
+from outrider_router.telemetry.outbox import Outbox
 from outrider_router.telemetry.spans import SpanSettings
 
 _FOLDER = click.Path(exists=True, file_okay=False)
@@ -53,20 +53,31 @@ def main(
     start_logging("router", as_json=common.json_output)
     _fit_the_process()
     metrics.RESTARTS.labels("router").inc(restarts)
-    name = model_name or folder
+    name, outbox = model_name or folder, Outbox(common)
+    spans = SpanSettings(outbox.sampler, outbox.send, name, settings.trace_content)
 
-    async def starting() -> Running:
+    async def load() -> Running:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
         model = Model(Path(path), name, sha, common.trust_remote_code)
-        return await start(model, socket, settings)
+        return await start(model, socket, settings, is_restart=restarts > 0)
+
+    async def starting() -> Running:
+        running: Running
+        running, _ = await asyncio.gather(load(), outbox.open())
+        return running
+
+    async def run() -> None:
+        try:
+            await serve(listener, starting, settings, spans, logs_json=common.json_output)
+        finally:
+            await outbox.close()
 
     if listen_fd is None:
         listener = Listener.open(settings.hostname, settings.port, settings.unix_socket)
     else:
         listener = Listener.inherit(listen_fd, settings.unix_socket)
-    with closing(listener), tracing(common, {"outrider.component": "router"}) as tracer:
-        spans = SpanSettings(tracer, name, settings.trace_content)
-        uvloop.run(serve(listener, starting, settings, spans, logs_json=common.json_output))
+    with closing(listener):
+        uvloop.run(run())
 
 
 async def _from_the_launcher() -> tuple[str, str | None]:
@@ -84,8 +95,6 @@ def _fit_the_process() -> None:
     # transformers imports torch if it can, which costs seconds and hundreds of MiB.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
-    # A step should not wait the default 5 ms for a thread that exports spans.
-    sys.setswitchinterval(0.0005)
     # The usual 1,024 files are fewer than the connections that we admit.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

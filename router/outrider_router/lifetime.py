@@ -85,6 +85,9 @@ async def serve(
         finally:
             stepping.cancel()
             await running.close()
+    except click.ClickException:
+        heartbeat.send(Beat.GIVING_UP)
+        raise
     finally:
         starting.cancel()
         gate.close(_SHUTTING_DOWN)

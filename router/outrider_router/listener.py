@@ -3,10 +3,10 @@
 import errno
 import os
 import socket
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from outrider_proto.process.sockets import is_in_use
 from outrider_router.errors import StartupError
 
 
@@ -57,9 +57,7 @@ def _on_path(path: Path) -> socket.socket:
     """For its owner and its group. One that a killed server has left is replaced."""
     if path.exists() and not path.is_socket():
         raise OSError(errno.EEXIST, "it exists, and is no socket")
-    with socket.socket(socket.AF_UNIX) as probe, suppress(ConnectionError, FileNotFoundError):
-        probe.settimeout(1)
-        probe.connect(str(path))
+    if is_in_use(str(path)):
         raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
     # Bound under another name, which is the one that a router's event loop deletes as it ends.
     draft = Path(f"{path}~")

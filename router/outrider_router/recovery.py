@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,13 @@ from outrider_router.engine import Engine
 from outrider_router.errors import StartupError
 from outrider_router.options import Settings
 from outrider_router.scheduling.pool import PagePool
-from outrider_router.scheduling.radix import pack
-from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import Scheduler
 from outrider_router.shards import ShardLostError, Shards
 from outrider_router.telemetry import metrics
 
 _RETRY_SECONDS = 0.1
 _REFUSED_SECONDS = 2
-_SAME_MODEL = ("vocab_size", "max_positions", "dtype", "cache_groups")
+_SAME_MODEL = ("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint")
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +46,16 @@ async def warm_up(shards: Shards, ask: Callable[[pb.InfoResponse], pb.WarmupRequ
             return Warm(info, asked, await shards.warm_up(asked))
         except ShardLostError:
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+@asynccontextmanager
+async def within_recovery_timeout(settings: Settings) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(limit := settings.recovery_timeout):
+            yield
+    except TimeoutError:
+        message = f"the shards were not back within {limit} s (--recovery-timeout)"
+        raise click.ClickException(message) from None
 
 
 class Recovery:
@@ -83,15 +92,10 @@ class Recovery:
                 resuming.cancel()
 
     async def _resume(self) -> None:
-        lost_at, limit = time.monotonic(), self._settings.recovery_timeout
-        try:
-            async with asyncio.timeout(limit):
-                warm = await self._warm_up_again()
-        except TimeoutError:
-            message = f"the shards were not back within {limit} s (--recovery-timeout)"
-            raise click.ClickException(message) from None
-        canary = Request(pack([0]), 3, pb.Sampling(), _Nobody())
-        self._scheduler.resume(warm.new_pool(self._settings), warm.info.epoch + 1, canary)
+        lost_at = time.monotonic()
+        async with within_recovery_timeout(self._settings):
+            warm = await self._warm_up_again()
+        self._scheduler.resume(warm.new_pool(self._settings), warm.info.epoch + 1)
         metrics.RESTARTS.labels("shards").inc()
         log.info("the shards are back after %.1f s", time.monotonic() - lost_at)
 
@@ -108,19 +112,3 @@ class Recovery:
             if getattr(info, name) != getattr(self._first.info, name):
                 raise click.ClickException(f"the shards have come back with another {name}")
         return self._first.asked
-
-
-class _Nobody:
-    """The canary's sink."""
-
-    def begin(self, cached_tokens: int) -> None:
-        pass
-
-    def annotate(self, notes: pb.RowNotes) -> None:
-        pass
-
-    def accept(self, token_id: int, logprob: float) -> bool:
-        return True
-
-    def fail(self, reason: str) -> None:
-        log.error("the shards fail even on a prompt of one token")

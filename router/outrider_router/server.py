@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -19,7 +20,7 @@ from outrider_router.grammars.checker import GrammarChecker
 from outrider_router.lifetime import Running
 from outrider_router.limits import final_limits, warmup_request
 from outrider_router.options import Settings
-from outrider_router.recovery import Recovery, warm_up
+from outrider_router.recovery import Recovery, warm_up, within_recovery_timeout
 from outrider_router.shards import Shards
 from outrider_router.telemetry import metrics
 from outrider_router.text.tokenizer import ModelTokenizer
@@ -34,7 +35,9 @@ class Model(NamedTuple):
     is_trusted: bool
 
 
-async def start(model: Model, sockets: Sequence[str], settings: Settings) -> Running:
+async def start(
+    model: Model, sockets: Sequence[str], settings: Settings, *, is_restart: bool
+) -> Running:
     """The event loop goes on meanwhile, to answer probes."""
     tokenizer = await asyncio.to_thread(
         ModelTokenizer, model.folder, trust_remote_code=model.is_trusted
@@ -50,7 +53,8 @@ async def start(model: Model, sockets: Sequence[str], settings: Settings) -> Run
         return asked
 
     shards = Shards(sockets)
-    warm = await warm_up(shards, ask)
+    async with within_recovery_timeout(settings) if is_restart else nullcontext():
+        warm = await warm_up(shards, ask)
     info, asked = warm.info, warm.asked
     limits = final_limits(settings, info, asked, warm.got)
     log.info(

@@ -8,16 +8,10 @@ import grpc
 
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
+from outrider_proto.process.sockets import CHANNEL_OPTIONS
 from outrider_router.errors import InvalidRequestError, StartupError, UnavailableError
 
 _Response = TypeVar("_Response")
-
-_CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    # A shard listens once its model is loaded, and the default back-off grows to minutes.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 200),
-]
 
 
 class ShardLostError(Exception):
@@ -29,7 +23,7 @@ class Shards:
 
     def __init__(self, sockets: Sequence[str]) -> None:
         self._stubs = [
-            ShardStub(grpc.aio.insecure_channel(f"unix:{socket}", _CHANNEL_OPTIONS))
+            ShardStub(grpc.aio.insecure_channel(f"unix:{socket}", CHANNEL_OPTIONS))
             for socket in sockets
         ]
 

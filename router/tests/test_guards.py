@@ -88,9 +88,12 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need(start_router):
     large = {"inputs": "A", "parameters": {"max_new_tokens": 1}, "padding": "x" * 150_000}
     with start_router("byte_level", "--payload-limit", LIMIT) as router:
         with ExitStack() as stack:
-            for _ in range(16):
+
+            def is_refused_after_one_more():
                 stack.enter_context(connect(router, HEAD.format(LIMIT) + " " * (LIMIT - 1)))
-            wait_until(lambda: router.post("/generate", json=large).status_code == 429)
+                return router.post("/generate", json=large).status_code == 429
+
+            wait_until(is_refused_after_one_more)
             router.ok("/generate", **large | {"padding": ""})
         wait_until(lambda: router.post("/generate", json=large).status_code == 200)
 

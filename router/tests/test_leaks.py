@@ -9,7 +9,8 @@ CENSUS = """
 import gc, signal
 KINDS = ("Answer", "Generation", "Mailbox", "Query", "Request", "Seat", "Plan", "EventStream")
 def census(*_):
-    alive = [type(o).__name__ for o in gc.get_objects() if "outrider" in str(type(o).__module__)]
+    ours = [o for o in gc.get_objects() if "outrider" in str(type(o).__module__)]
+    alive = [type(o).__name__ for o in ours if "_Nobody" not in repr(getattr(o, "sink", ""))]
     print("alive:", sorted(name for name in alive if name in KINDS), flush=True)
 signal.signal(signal.SIGUSR1, census)
 gc.disable()

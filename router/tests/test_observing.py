@@ -249,6 +249,7 @@ def test_the_standard_variables_choose_http_the_sampler_and_the_name(start_route
     env = PROMPT_EXPORT | {
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
         "OTEL_EXPORTER_OTLP_HEADERS": "x-team=llm",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "none",
         "OTEL_SERVICE_NAME": "chat",
         "OTEL_RESOURCE_ATTRIBUTES": "deployment.environment.name=test",
         "OTEL_TRACES_SAMPLER": "parentbased_always_off",
@@ -268,6 +269,16 @@ def test_the_standard_variables_choose_http_the_sampler_and_the_name(start_route
     assert "south" in root.attributes["gen_ai.output.messages"]
 
 
+def test_requests_go_on_while_the_exporter_is_frozen_and_after_it_has_died(watched, collector):
+    (exporter,) = (p for p in watched.process.children() if "exporter" in p.cmdline()[-1])
+    exporter.suspend()
+    for _ in range(60):  # more than its pipe holds
+        watched.ok("/generate", **NATIVE)
+    exporter.kill()
+    count = len(collector.spans)
+    wait_until(lambda: watched.ok("/generate", **NATIVE) and len(collector.spans) > count)
+
+
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 def test_a_collector_that_never_answers_holds_nothing_up(start_router, protocol):
     env = PROMPT_EXPORT | {
@@ -280,6 +291,6 @@ def test_a_collector_that_never_answers_holds_nothing_up(start_router, protocol)
         with start_router("byte_level", "--otlp-endpoint", endpoint, env=env) as router:
             for _ in range(30):
                 router.ok("/generate", **NATIVE)
-            assert "Queue full" in router.process.log
+            wait_until(lambda: "Queue full" in router.process.log)
             router.process.popen.terminate()
             assert router.process.popen.wait(30) == 0

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import FAST_DEVICE, Driver, Output
+from driving import FAST_DEVICE, Driver
 from fake_shard import FAKE_VOCAB_SIZE, POISON, FakeShard, expected_output
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
-from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 from outrider_router.scheduling.waiting import MAX_OVERTAKEN
 
@@ -35,7 +34,7 @@ class Rig(Driver):
         shape = (page_count or self.pool.page_count, self.pool.page_tokens)
         self.shard, self.pool = FakeShard(*shape), PagePool(*shape)
         self.launch = self.shard.launch
-        self.scheduler.resume(self.pool, 1, Request(pack([0]), 3, pb.Sampling(), Output([0])))
+        self.scheduler.resume(self.pool, 1)
 
     def assert_no_page_leaked(self):
         """One request can take every page, once each: none is lost, pinned or freed twice."""
@@ -232,6 +231,34 @@ def test_a_request_that_keeps_crashing_the_shard_fails_alone(deadly, depth):
     for request in others:
         assert_right(request, request.max_total_tokens - 2)
     rig.assert_no_page_leaked()
+
+
+def test_a_batch_that_fails_by_its_size_shrinks_until_it_runs_and_later_grows():
+    rig = Rig(page_count=2048)
+    requests = [rig.add([token % 3, 1], 40) for token in range(14)]
+    crashes = 0
+    while rig.top_up(2):
+        if len(list(rig.in_flight[0][0])) >= 4:
+            rig.crash()
+            crashes += 1
+        else:
+            rig.settle()
+    assert crashes <= 4
+    for request in requests:
+        assert_right(request, 40)
+    for _ in range(12 * 2048):
+        rig.add([0], 1), rig.finish_all()
+    rig.generate([[0]] * 14, 2)
+    assert len(rig.steps[-1].decode.rows) == 14
+
+
+def test_one_crash_does_not_shrink_the_batch():
+    rig = Rig(page_count=64)
+    for token in range(6):
+        rig.add([token % 3], 9)
+    rig.top_up(2), rig.crash()
+    rig.finish_all()
+    assert len(rig.steps[-1].decode.rows) == 6
 
 
 def test_shards_that_crash_on_everything_get_no_request_blamed():

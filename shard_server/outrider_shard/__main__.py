@@ -12,6 +12,7 @@ import click
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command, CommonSettings
+from outrider_proto.process.sockets import is_in_use
 from outrider_proto.process.tracing import tracing
 from outrider_shard.options import OPTIONS, Settings
 from outrider_shard.phases import phase
@@ -37,6 +38,8 @@ def main(
     common = CommonSettings.take(options)
     settings = Settings(**options, trust_remote_code=common.trust_remote_code)
     start_logging(f"shard {rank}", as_json=common.json_output)
+    if is_in_use(socket):  # gRPC would take it over, and lose it when the other shard ends
+        raise click.ClickException(f"another shard is listening on {socket}")
     watchdog = Watchdog()
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
@@ -47,7 +50,7 @@ def main(
         from outrider_shard.server import load, serve
 
     about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": rank}
-    with tracing(common, about, follows=True) as tracer:
+    with tracing(common, about) as tracer:
         model = launch_thread.submit(load, folder, settings, rank, world_size, rendezvous).result()
         serve(model, settings, launch_thread, socket, watchdog, tracer)
     os._exit(0)  # the launch thread may be waiting for another rank

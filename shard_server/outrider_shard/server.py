@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from opentelemetry.trace import NoOpTracer, Tracer
 
 from outrider_proto.generate_pb2_grpc import add_ShardServicer_to_server
+from outrider_proto.process.sockets import SERVER_OPTIONS
 from outrider_shard.device import claim_device
 from outrider_shard.errors import StartupError
 from outrider_shard.models.config_code import import_config_code
@@ -48,7 +49,7 @@ def serve(
     # The ranks work in lockstep, and only the first waits for its device.
     spans = RowSpans(tracer if model.ranks.rank == 0 else NoOpTracer())
     service = ShardService(model, settings, launch_thread, watchdog, spans)
-    server = grpc.server(ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)])
+    server = grpc.server(ThreadPoolExecutor(8), options=SERVER_OPTIONS)
     add_ShardServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     _listen_in_private(server, socket)

@@ -29,6 +29,8 @@ from outrider_shard.watchdog import StepTimer, Watchdog
 log = logging.getLogger(__name__)
 
 _AFTER_EVERY_EPOCH = 2**63 - 1
+# One request causes at most four: then the router tries a prompt of its own.
+_MAX_FAILURES_IN_A_ROW = 5
 _GPU_STEP_TIMEOUT = 120
 _CPU_STEP_TIMEOUT = 1200
 _Wait = Callable[[], pb.StepResult]
@@ -56,6 +58,7 @@ class ShardService(ShardServicer):
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
         self._highest_epoch_read = 0  # the launch thread may be waiting with a step of it
         self._epoch = 0
+        self._failures_in_a_row = 0
         self._epoch_error: str | None = None
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
@@ -71,6 +74,7 @@ class ShardService(ShardServicer):
             max_positions=model.spec.max_positions,
             cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)],
             epoch=self._highest_epoch_read,
+            checkpoint=model.fingerprint,
             device_name=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         )
 
@@ -155,10 +159,14 @@ class ShardService(ShardServicer):
         if self._epoch_error is None:
             try:
                 wait = self._runner.launch(step).wait
+                self._failures_in_a_row = 0
                 return wait if self._model.ranks.rank == 0 else pb.StepResult
             except Exception as error:
                 if self._model.ranks.size > 1:
                     raise  # the others may be in a collective, which only our exit ends
+                self._failures_in_a_row += 1
+                if self._failures_in_a_row == _MAX_FAILURES_IN_A_ROW:
+                    raise
                 log.exception("step %d failed", step.id)
                 self._epoch_error = f"{type(error).__name__}: {error}"
                 if self._model.device.type == "cuda":

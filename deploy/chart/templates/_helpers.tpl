@@ -1,5 +1,5 @@
 {{- define "outrider.name" -}}
-{{- contains "outrider" .Release.Name | ternary .Release.Name (printf "%s-outrider" .Release.Name) | trunc 63 | trimSuffix "-" -}}
+{{- hasPrefix "outrider" .Release.Name | ternary .Release.Name (printf "outrider-%s" .Release.Name) | trunc 63 | trimSuffix "-" -}}
 {{- end -}}
 
 {{- define "outrider.selector" -}}

@@ -14,6 +14,7 @@ class Beat(bytes, Enum):
     BUSY = b"b"  # with loading or the like, in which a library may hold the GIL for long
     READY = b"r"
     PROGRESS = b"p"  # ready, and it has done its job at least once
+    GIVING_UP = b"x"  # no restart would help
 
 
 class Heartbeat:
@@ -40,6 +41,7 @@ class Pulse:
         self._fd, self.child_fd = os.pipe()
         self.was_ready = False
         self.made_progress = False
+        self.gave_up = False
 
     def listen(self, hang_seconds: float) -> float | None:
         """Until the process has ended (None), or has been silent for too long (the seconds)."""
@@ -59,6 +61,7 @@ class Pulse:
                     return None
                 missed, last = 0, beats[-1:]
                 self.made_progress |= Beat.PROGRESS.value in beats
+                self.gave_up |= Beat.GIVING_UP.value in beats
                 self.was_ready |= self.made_progress or Beat.READY.value in beats
         finally:
             os.close(self._fd)

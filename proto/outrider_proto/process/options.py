@@ -78,4 +78,6 @@ class Command(click.Command):
         for name, value in list(os.environ.items()):
             if name.endswith("PORT") and value.startswith(("tcp://", "udp://", "sctp://")):
                 del os.environ[name]
+        # We read only the W3C's headers, and FastAPI fails on one that is not installed.
+        os.environ.pop("OTEL_PROPAGATORS", None)
         return super().parse_args(ctx, args)

@@ -129,7 +129,8 @@ class Supervisor:
         children, group.children = group.children, []
         for child in children:
             child.kill()  # the other ranks may be waiting for this one in a collective
-        if not group.restarts and not all(child.pulse.was_ready for child in children):
+        never_ready = not group.restarts and not all(child.pulse.was_ready for child in children)
+        if never_ready or any(child.pulse.gave_up for child in children):
             return self.fail(click.ClickException(cause))  # the same would happen again
         if any(child.pulse.made_progress for child in children):
             group.fruitless_restarts = 0

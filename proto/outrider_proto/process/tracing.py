@@ -17,6 +17,7 @@ from outrider_proto.process.options import CommonSettings
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
+    from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 _TGI_SERVICE_NAME = "text-generation-inference.router"
 _QUEUED_SPANS = 16384  # when 1,024 requests end at once, the SDK's 2,048 overflow
@@ -48,15 +49,15 @@ def otlp_protocol(settings: CommonSettings) -> str | None:
 
 @contextmanager
 def tracing(
-    settings: CommonSettings, about: Mapping[str, str | int], *, follows: bool = False
+    settings: CommonSettings, about: Mapping[str, str | int], ids: "IdGenerator | None" = None
 ) -> Iterator[Tracer]:
-    """`about` joins the resource. A process that `follows` leaves sampling to the router."""
+    """`about` joins the resource. Every span is sampled: the router has chosen the requests."""
     if (protocol := otlp_protocol(settings)) is None:
         yield NoOpTracer()
         return
     try:
-        provider = _provider(settings, protocol, about, follows)
-    except (ValueError, OSError) as error:
+        provider = _provider(settings, protocol, about, ids)
+    except Exception as error:  # the exporters have types of their own
         raise click.ClickException(f"an OTEL_* variable is not valid: {error}") from error
     try:
         yield provider.get_tracer("outrider")
@@ -67,21 +68,25 @@ def tracing(
 
 
 def _provider(
-    settings: CommonSettings, protocol: str, about: Mapping[str, str | int], follows: bool
+    settings: CommonSettings,
+    protocol: str,
+    about: Mapping[str, str | int],
+    ids: "IdGenerator | None",
 ) -> "TracerProvider":
     # Imported here, as the exporters are: a server without tracing starts sooner.
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider, sampling
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    host, pid = socket.gethostname(), os.getpid()
+    host, pid = socket.gethostname(), about.get("process.pid", os.getpid())
     defaults = {"service.name": _TGI_SERVICE_NAME, "host.name": host}
     own = {"service.instance.id": f"{host}-{pid}", "process.pid": pid, **about}
     if settings.otlp_service_name:
         own["service.name"] = settings.otlp_service_name
     resource = Resource.create({**defaults, **OTELResourceDetector().detect().attributes, **own})
-    sampler = sampling.DEFAULT_ON if follows else None
-    provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
+    provider = TracerProvider(
+        sampling.ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=ids
+    )
     queued = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _QUEUED_SPANS)
     batch = int(os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") or min(_BATCH_SPANS, queued))
     exporter = _exporter(protocol, settings.otlp_endpoint)
@@ -90,6 +95,9 @@ def _provider(
 
 
 def _exporter(protocol: str, endpoint: str | None) -> "SpanExporter":
+    for name in ("OTEL_EXPORTER_OTLP_COMPRESSION", "OTEL_EXPORTER_OTLP_TRACES_COMPRESSION"):
+        if os.environ.get(name, "").strip().lower() == "none":  # which gRPC's exporter refuses
+            del os.environ[name]
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 

@@ -9,6 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider_router.api.failures import failure_response
 from outrider_router.errors import UnavailableError
+from outrider_router.scheduling.scheduler import Load
+from outrider_router.telemetry import metrics
 
 HEALTH_PATHS = ("/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/")
 _PATIENCE_SECONDS = 5  # enough for a router's restart, which clients then do not notice
@@ -46,6 +48,10 @@ class Gate:
             return Response()
         if is_probe and path in HEALTH_PATHS:
             return unhealthy()
+        if is_probe and path == "/metrics":
+            return Response(
+                metrics.exposition(Load(), is_ready=False), 200, None, metrics.MEDIA_TYPE
+            )
         with suppress(TimeoutError):
             await asyncio.wait_for(self._decided.wait(), _PATIENCE_SECONDS)
         return self._app or failure_response(path, UnavailableError(self._reason))

@@ -38,10 +38,10 @@ class Observing:
         request_id = headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
             request_id = secrets.token_hex(16).encode()
-        handler, trace = _HANDLERS.get((method, path)), Trace()
+        handler, trace = _HANDLERS.get((method, path)), Trace(self._spans)
         # Probes would bury the other traces.
         if handler and (method == "POST" or b"traceparent" in headers):
-            trace = Trace.begin(self._spans, handler.span_name, headers)
+            trace.begin(handler.span_name, headers)
         exchange = Exchange(request_id.decode(), method, path, handler, trace)
 
         async def send_and_note(message: Message) -> None:

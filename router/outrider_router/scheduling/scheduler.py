@@ -5,6 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.caution import BatchLimits, new_canary
 from outrider_router.scheduling.pacing import ChunkBudget, Decoding, passes_per_step
 from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.pool import PagePool
@@ -17,13 +18,13 @@ _PROBATION_TOKENS = 2  # one from a prefill and one from a decode, since either 
 
 
 class Load(NamedTuple):
-    waiting: int
-    running: int
-    running_max_tokens: int
-    free_pages: int
-    cached_pages: int  # that no request holds
-    held_pages: int
-    preemptions: int  # ever
+    waiting: int = 0
+    running: int = 0
+    running_max_tokens: int = 0
+    free_pages: int = 0
+    cached_pages: int = 0  # that no request holds
+    held_pages: int = 0
+    preemptions: int = 0  # ever
 
 
 class Scheduler:
@@ -41,7 +42,7 @@ class Scheduler:
         """Without `costs`, chunks have a fixed size and a step is one pass."""
         self._costs = costs
         self._pool = pool
-        self._max_prefill_tokens = max_prefill_tokens
+        self._limits = BatchLimits(max_rows, max_prefill_tokens)
         self._epoch = epoch
         self._step_ids = count()
         self._find_groups = GroupFinder(pool.page_tokens)
@@ -52,6 +53,7 @@ class Scheduler:
         self._unfitting: Request | None = None  # not worth another try until pages come back
         self.in_flight: deque[Plan] = deque()
         self._preemptions = 0
+        self._canary: Request | None = None
 
     @property
     def load(self) -> Load:
@@ -105,6 +107,8 @@ class Scheduler:
         outputs = zip(result.token_ids, result.logprobs, strict=True)
         # By the plan's requests, not by rows: a row may have a new owner by now.
         requests = [request for request, _ in plan]
+        if not requests[0].probation:
+            self._limits.note_success()
         for place, notes in result.notes.items():
             if not requests[place].finished:
                 requests[place].sink.annotate(notes)
@@ -119,11 +123,17 @@ class Scheduler:
             plan.land()
         self._start_over([plan for plan in plans if plan.step.epoch == self._epoch], reason)
 
-    def resume(self, pool: PagePool, epoch: int, canary: Request) -> None:
-        """`canary` runs first and alone: if shards fail whatever they get, no client is blamed."""
+    def resume(self, pool: PagePool, epoch: int) -> None:
         self._pool, self._epoch, self._unfitting = pool, max(epoch, self._epoch), None
-        canary.probation = _PROBATION_TOKENS
-        self._waiting.put_back(canary)
+        self._send_canary()
+
+    def _send_canary(self) -> None:
+        """It runs first and alone: if the shards fail on everything, no client is blamed."""
+        if self._canary is not None:
+            self.finish(self._canary)
+        self._canary = new_canary()
+        self._canary.probation = _PROBATION_TOKENS
+        self._waiting.put_back(self._canary)
 
     def _deliver(self, request: Request, token_id: int, logprob: float) -> None:
         if request.finished:
@@ -152,7 +162,7 @@ class Scheduler:
     def _passes(self, seats: dict[Request, Seat]) -> int:
         """Several only while no prompt could be worked on, and never past a length limit."""
         first = self._waiting.first
-        may_admit = first is not None and first is not self._unfitting and self._free_rows
+        may_admit = first is not None and self._may_admit(first)
         if self._costs is None or may_admit or self._cut_prompts():
             return 1
         passes = passes_per_step(self._costs, self._describe(seats)[0])
@@ -165,7 +175,7 @@ class Scheduler:
         return Decoding(len(seats), keys - shared, shared), groups
 
     def _budget(self, decoding: Decoding) -> ChunkBudget:
-        return ChunkBudget(self._max_prefill_tokens, self._costs, decoding)
+        return ChunkBudget(self._limits.prefill_tokens, self._costs, decoding)
 
     def _cut_prompts(self) -> list[Request]:
         return [request for request, seat in self._running.items() if seat.unscheduled_tokens > 0]
@@ -198,14 +208,17 @@ class Scheduler:
                 plan.decode({newest: seat}, [], 1)
             return True
         first = self._next_in_line()
-        if not (first and first.probation and first is not self._unfitting and self._free_rows):
+        if not (first and first.probation and self._may_admit(first)):
             return False
         # A crash does not tell which of the steps in flight caused it.
         return bool(self.in_flight) or self._admit(plan, first, self._budget(Decoding()))
 
+    def _may_admit(self, request: Request) -> bool:
+        return request is not self._unfitting and len(self._running) < self._limits.rows
+
     def _admit(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
         # With steps in flight, its row would come without its latest tokens.
-        if request.steps_in_flight or request is self._unfitting or not self._free_rows:
+        if request.steps_in_flight or not self._may_admit(request):
             return False
         lease = self._pool.lease(
             request.tokens,
@@ -274,8 +287,15 @@ class Scheduler:
         for request in requests:
             request.probation = _PROBATION_TOKENS
             request.failed_steps += len(requests) == 1
-            if request.failed_steps >= MAX_FAILED_STEPS and not request.finished:
+            if request.finished:
+                continue
+            if request.failed_steps >= MAX_FAILED_STEPS:
                 self._fail(request, reason)
+                self._limits.reset()  # it was not the batch
+            elif request.failed_steps == MAX_FAILED_STEPS - 1 and request is not self._canary:
+                self._send_canary()
+        if len(requests) > 1:
+            self._limits.note_failure([plan.step for plan in failed])
 
     def _fail(self, request: Request, reason: str) -> None:
         self.finish(request)

@@ -9,13 +9,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opentelemetry.trace import StatusCode
-
 from outrider_router import errors
 from outrider_router.generation import Answer
 from outrider_router.query import Query
 from outrider_router.telemetry import attributes, metrics
-from outrider_router.telemetry.spans import Trace, traceparent
+from outrider_router.telemetry.spans import Trace
 
 _FAILURES: dict[type[Exception], str] = {  # any other is "validation"
     errors.TemplateError: "template",
@@ -75,10 +73,10 @@ class Exchange:
         self._last = (query, answer)
         with self.trace.span("schedule") as span:
             try:
-                yield traceparent(span)
+                yield self.trace.traceparent(span)
             finally:
                 self._count_tokens(query, answer)
-                if span.is_recording():
+                if span is not None:
                     self.trace.add_phases(span, answer)
 
     def note_failure(self, error: Exception) -> None:
@@ -107,11 +105,9 @@ class Exchange:
         if self.method == "POST":
             self._count()
             self._log()
-        if self.trace.root.is_recording():
-            self.trace.root.set_attributes(self._attributes())
-            if self._failure in _OUR_FAULTS:
-                self.trace.root.set_status(StatusCode.ERROR, self._cause)
-            self.trace.root.end()
+        if (root := self.trace.root) is not None:
+            root.attributes, root.error = self._attributes(), self._cause
+            self.trace.end()
 
     def _count(self) -> None:
         if self.status is not None and self._failure != "dropped":

@@ -1,86 +1,97 @@
-"""One HTTP request's spans."""
+"""One HTTP request's spans, as plain records. `exporter.py` gives them to the SDK."""
 
+import logging
 import math
+import random
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 from opentelemetry.context import Context
-from opentelemetry.trace import (
-    INVALID_SPAN,
-    NoOpTracer,
-    Span,
-    SpanKind,
-    Tracer,
-    set_span_in_context,
-)
+from opentelemetry.trace import SpanKind, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from outrider_proto.process.tracing import wall_ns
 from outrider_router.generation import Answer
+from outrider_router.telemetry.records import Span, SpanTree
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.sampling import Sampler
 
 _SPANS_OF_A_NAME = 3  # a request may hold hundreds of queries
 _W3C = TraceContextTextMapPropagator()
 
+logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes bad headers
+
 
 class SpanSettings(NamedTuple):
-    tracer: Tracer = NoOpTracer()
+    sampler: "Sampler | None" = None  # without one, tracing is off
+    send: Callable[[SpanTree], None] = lambda tree: None
     model_name: str = ""
     with_content: bool = False
 
 
 class Trace:
-    """If the request is not sampled, all its spans are inert and cost next to nothing."""
+    """If the request is not sampled, it has no `root`, and its spans are None."""
 
-    def __init__(self, settings: SpanSettings | None = None, root: Span = INVALID_SPAN) -> None:
+    def __init__(self, settings: SpanSettings | None = None) -> None:
         self.settings = settings or SpanSettings()
-        self.root = root
-        self._counts = Counter[str]()
+        self.id: str | None = None
+        self.root: Span | None = None
+        self._tree = SpanTree("", {}, [])
 
-    @classmethod
-    def begin(cls, settings: SpanSettings, name: str, headers: Mapping[bytes, bytes]) -> Self:
-        names = (name for name in (b"traceparent", b"tracestate") if name in headers)
-        carrier = {name.decode(): headers[name].decode("latin-1") for name in names}
-        caller = _W3C.extract(carrier, Context())
-        return cls(settings, settings.tracer.start_span(name, caller, SpanKind.SERVER))
+    def begin(self, name: str, headers: Mapping[bytes, bytes]) -> None:
+        keys = (key for key in (b"traceparent", b"tracestate") if key in headers)
+        carrier = {key.decode(): headers[key].decode("latin-1") for key in keys}
+        sampler = self.settings.sampler
+        if not (carrier or sampler):
+            return
+        context = _W3C.extract(carrier, Context())
+        trace_id = get_current_span(context).get_span_context().trace_id
+        if sampler is not None:
+            trace_id = trace_id or random.getrandbits(128)
+            decided = sampler.should_sample(context, trace_id, name, SpanKind.SERVER)
+            if decided.decision.is_sampled():  # type: ignore[no-untyped-call]
+                self.root = Span(name, _new_id(), None, time.time_ns())
+                self._tree = SpanTree(f"{trace_id:032x}", carrier, [self.root])
+        self.id = f"{trace_id:032x}" if trace_id else None
 
-    @property
-    def id(self) -> str | None:
-        context = self.root.get_span_context()
-        return f"{context.trace_id:032x}" if context.is_valid else None
+    def end(self) -> None:
+        if self.root is not None:
+            self.root.end_ns = time.time_ns()
+            self.settings.send(self._tree)
 
     @contextmanager
-    def span(self, name: str, parent: Span | None = None) -> Iterator[Span]:
-        """An error is not recorded here: its message may quote the prompt."""
-        span = self._start(name, parent or self.root)
+    def span(self, name: str, parent: Span | None = None) -> Iterator[Span | None]:
+        """Under the root, unless `parent` is given."""
+        span = self._add(name, parent or self.root, time.time_ns())
         try:
             yield span
         finally:
-            span.end()
+            if span is not None:
+                span.end_ns = time.time_ns()
 
     def add_phases(self, parent: Span, answer: Answer) -> None:
         """Those that the answer's first choice has reached."""
-        first, now = answer.generations[0], time.perf_counter()
-        ended_at = first.last_token_at if first.finished else now
-        marks = (answer.queued_at, first.begun_at, first.first_token_at, ended_at)
+        first = answer.generations[0]
+        ended_at = first.last_token_at if first.finished else time.perf_counter()
+        marks = (answer.queued_at, first.begun_at, first.first_token_at, math.inf)
         for place, name in enumerate(("queued", "prefill", "decode")):
             start, end = marks[place], min(marks[place + 1], ended_at)
-            if start < math.inf and start < end:
-                self._start(name, parent, wall_ns(start)).end(wall_ns(end))
+            if start < end and (span := self._add(name, parent, wall_ns(start))):
+                span.end_ns = wall_ns(end)
 
-    def _start(self, name: str, parent: Span, start_ns: int | None = None) -> Span:
-        if not parent.is_recording() or self._counts[name] == _SPANS_OF_A_NAME:
-            return INVALID_SPAN
-        self._counts[name] += 1
-        context = set_span_in_context(parent, Context())
-        return self.settings.tracer.start_span(name, context, start_time=start_ns)
+    def traceparent(self, span: Span | None) -> str:
+        return "" if span is None else f"00-{self.id}-{span.id:016x}-01"
+
+    def _add(self, name: str, parent: Span | None, start_ns: int) -> Span | None:
+        spans = self._tree.spans
+        if parent is None or [span.name for span in spans].count(name) == _SPANS_OF_A_NAME:
+            return None
+        spans.append(Span(name, _new_id(), parent.id, start_ns))
+        return spans[-1]
 
 
-def traceparent(span: Span) -> str:
-    """Empty unless the span is sampled."""
-    carrier: dict[str, str] = {}
-    if span.is_recording():
-        _W3C.inject(carrier, set_span_in_context(span, Context()))
-    return carrier.get("traceparent", "")
+def _new_id() -> int:
+    return random.getrandbits(64) or 1

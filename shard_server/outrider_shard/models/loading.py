@@ -22,7 +22,7 @@ from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
-from outrider_shard.weights.files import read_json
+from outrider_shard.weights.files import fingerprint, read_json
 from outrider_shard.weights.readers import Checkpoint, RandomWeights, Weights
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class Model:
     ranks: Ranks
     device: torch.device
     dtype: torch.dtype
+    fingerprint: str = ""  # of the checkpoint
 
     def cache_shapes(self, pages: int) -> list[tuple[int, ...]]:
         return [layer.attention.cache_shape(pages, PAGE_TOKENS) for layer in self.decoder.layers]
@@ -49,10 +50,10 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     fast_paths = _fast_paths(settings, ranks, device)
 
     weights: Weights
+    source = settings.weights_cache_override or folder
     if settings.load_format == "dummy":
         weights = RandomWeights(device, dtype)
     else:
-        source = settings.weights_cache_override or folder
         weights = Checkpoint(source, device, dtype, trusted=settings.trust_remote_code)
     if f"{spec.names.layers}.{spec.layer_count}.{spec.names.mlp_norm}.weight" in weights:
         log.warning("the checkpoint has more layers than the %d in config.json", spec.layer_count)
@@ -85,7 +86,7 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     if device.type == "cuda":
         on = backend.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(set(FastPath) - on))
-    return Model(spec, decoder, backend, ranks, device, dtype)
+    return Model(spec, decoder, backend, ranks, device, dtype, fingerprint(source))
 
 
 def pages_for(token_count: int) -> int:

@@ -1,10 +1,14 @@
 """Which files of a model folder hold its weights."""
 
+import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from outrider_shard.errors import StartupError
+
+_PARTS = 32
 
 
 class Format(NamedTuple):
@@ -57,3 +61,14 @@ def read_index(folder: Path, form: Format = SAFETENSORS) -> dict[str, str] | Non
 def weight_files(folder: Path, form: Format) -> list[str]:
     index = read_index(folder, form)
     return sorted(set(index.values())) if index else [form.single_file]
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells checkpoints apart by small parts of their files: reading all would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with suppress(OSError), path.open("rb") as file:
+            for part in range(_PARTS):
+                file.seek(path.stat().st_size * part // _PARTS)
+                digest.update(file.read(1024))
+    return digest.hexdigest()
