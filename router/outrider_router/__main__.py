@@ -62,9 +62,9 @@ def main(
         return await start(model, socket, settings, is_restart=restarts > 0)
 
     async def starting() -> Running:
-        running: Running
-        running, _ = await asyncio.gather(load(), outbox.open())
-        return running
+        loading = asyncio.create_task(load())
+        await asyncio.gather(loading, outbox.open())
+        return loading.result()
 
     async def run() -> None:
         try:

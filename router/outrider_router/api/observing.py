@@ -1,8 +1,8 @@
 """Gives each HTTP request its id and its `Exchange`."""
 
 import os
+import random
 import re
-import secrets
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -37,7 +37,7 @@ class Observing:
         headers, method, path = dict(scope["headers"]), scope["method"], scope["path"]
         request_id = headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
-            request_id = secrets.token_hex(16).encode()
+            request_id = b"%032x" % random.getrandbits(128)
         handler, trace = _HANDLERS.get((method, path)), Trace(self._spans)
         # Probes would bury the other traces.
         if handler and (method == "POST" or b"traceparent" in headers):
