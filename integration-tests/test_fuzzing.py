@@ -12,15 +12,16 @@ import pytest
 from servers import launched
 
 
-@pytest.fixture(scope="module")
-def tiny(checkpoint):
-    flags = ("--max-batch-total-tokens", 640, "--max-batch-prefill-tokens", 96)
+@pytest.fixture
+def tiny(checkpoint, cache_tokens):
+    flags = ("--max-batch-total-tokens", cache_tokens, "--max-batch-prefill-tokens", 96)
     with launched(checkpoint("tiny-llama"), *flags, "--max-concurrent-requests", 24) as server:
         yield server
         assert server.ok("/v1/completions", prompt="A")["choices"]
         assert not re.search("Traceback|failed", server.process.log), server.process.log
 
 
+@pytest.mark.parametrize("cache_tokens", [128])  # most of its requests run until that is full
 def test_a_seeded_schemathesis_run_finds_no_server_error_nor_an_undescribed_answer(tiny, tmp_path):
     run = subprocess.run(
         [
@@ -73,6 +74,7 @@ OPENAI = SAMPLING | {
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
+@pytest.mark.parametrize("cache_tokens", [640])
 def test_valid_fields_work_in_any_combination(tiny):
     """Most of what schemathesis makes up is refused. These all run, at once and short of pages."""
     draw = random.Random(0)
