@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
 .PHONY: install install-cuda run test test-gpu test-other-gpus test-lm-eval
-.PHONY: test-kills test-soak test-deploy test-installs lint proto
+.PHONY: test-slow test-kills test-soak test-deploy test-installs lint proto
 
 install: .venv/installed
 
@@ -21,7 +21,10 @@ run: install
 	$(BIN)/launcher --model-id $(MODEL) $(ARGS)
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
+
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow integration-tests $(ARGS)
 
 test-gpu: install-cuda
 	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py $(ARGS)

@@ -21,6 +21,7 @@ def tiny(checkpoint, cache_tokens):
         assert not re.search("Traceback|failed", server.process.log), server.process.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache_tokens", [128])  # most of its requests run until that is full
 def test_a_seeded_schemathesis_run_finds_no_server_error_nor_an_undescribed_answer(tiny, tmp_path):
     run = subprocess.run(

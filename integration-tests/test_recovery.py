@@ -107,6 +107,7 @@ def test_it_is_live_but_not_ready_during_the_download():
             assert process.popen.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_the_server_ends_if_the_shards_come_back_with_other_weights(checkpoint, tmp_path):
     folder = save_random("tiny-llama", tmp_path / "model")
     with launched(folder, "--shard-uds-path", tmp_path / "s") as client:
@@ -150,6 +151,7 @@ if "outrider_shard" in sys.orig_argv:
 """
 
 
+@pytest.mark.slow
 def test_steps_that_run_out_of_memory_hang_or_crash_harm_no_other_request(checkpoint, tmp_path):
     """The router and the shard have a launcher each, as in two containers."""
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
