@@ -7,7 +7,7 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py $(wildcard kernels/cpu/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
 	# TGI's client, for the tests. It asks for an old huggingface-hub, but works with the new.

@@ -1,4 +1,4 @@
-"""The fast paths that a GPU can take. The launcher lists them, so this imports no torch."""
+"""The fast paths that a device can take. The launcher lists them, so this imports no torch."""
 
 from collections.abc import Collection
 from enum import StrEnum
@@ -12,9 +12,15 @@ class FastPath(StrEnum):
     SHARED_PREFIX = "shared-prefix"
     PROMPT_GRAPHS = "prompt-graphs"
     FA3 = "fa3"
+    AVX2 = "avx2"
+    AVX512 = "avx512"
+    AVX512_BF16 = "avx512-bf16"
+    AMX = "amx"
 
 
 FastPaths = frozenset[FastPath]
+OF_CPU = frozenset({FastPath.AVX2, FastPath.AVX512, FastPath.AVX512_BF16, FastPath.AMX})
+OF_GPU = frozenset(FastPath) - OF_CPU
 OF_ATTENTION = frozenset(
     {FastPath.TRITON_DECODE, FastPath.SHARED_PREFIX, FastPath.PROMPT_GRAPHS, FastPath.FA3}
 )
@@ -37,4 +43,4 @@ def choose_fast_paths(
         FastPath.PROMPT_GRAPHS: triton_decode,
         FastPath.FA3: major == 9,  # its instructions are Hopper's alone
     }
-    return frozenset(path for path in FastPath if usable[path] and path not in disabled)
+    return frozenset(path for path in OF_GPU if usable[path] and path not in disabled)

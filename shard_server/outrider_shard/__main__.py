@@ -16,6 +16,7 @@ from outrider_proto.process.sockets import is_in_use
 from outrider_proto.process.tracing import tracing
 from outrider_shard.options import OPTIONS, Settings
 from outrider_shard.phases import phase
+from outrider_shard.threads import limit_spinning
 from outrider_shard.watchdog import Watchdog
 
 
@@ -41,6 +42,7 @@ def main(
     if is_in_use(socket):  # gRPC would take it over, and lose it when the other shard ends
         raise click.ClickException(f"another shard is listening on {socket}")
     watchdog = Watchdog()
+    limit_spinning()
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.

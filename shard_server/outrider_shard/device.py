@@ -2,7 +2,9 @@
 
 import torch
 
+from outrider_kernels.fast_paths import OF_CPU, FastPaths
 from outrider_shard.errors import StartupError
+from outrider_shard.threads import thread_count
 
 
 def claim_device(rank: int, world_size: int, collectives: str | None = None) -> torch.device:
@@ -10,7 +12,7 @@ def claim_device(rank: int, world_size: int, collectives: str | None = None) -> 
     if not torch.cuda.is_available():
         if collectives == "nccl":
             raise StartupError("--collectives nccl needs GPUs, and torch sees none")
-        torch.set_num_threads(max(torch.get_num_threads() // world_size, 1))
+        torch.set_num_threads(thread_count(world_size))
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
     if world_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
@@ -23,7 +25,9 @@ def ranks_per_gpu(world_size: int) -> int:
     return -(-world_size // torch.cuda.device_count())
 
 
-def choose_dtype(asked: str | None, stored: str | None, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    asked: str | None, stored: str | None, device: torch.device, fast_paths: FastPaths = frozenset()
+) -> torch.dtype:
     """`stored` is the type that the checkpoint's config names."""
     on_gpu = device.type == "cuda"
     lacks_bfloat16 = on_gpu and torch.cuda.get_device_capability(device) < (8, 0)
@@ -34,7 +38,9 @@ def choose_dtype(asked: str | None, stored: str | None, device: torch.device) ->
         return dtype
     if on_gpu:
         return torch.float16 if lacks_bfloat16 or stored == "float16" else torch.bfloat16
-    # Emulated bfloat16 is several times slower than float32.
+    if fast_paths & OF_CPU:
+        return torch.bfloat16
+    # In PyTorch, emulated bfloat16 is several times slower than float32.
     features = torch.cpu.get_capabilities()
     has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return torch.bfloat16 if has_bfloat16 and stored == "bfloat16" else torch.float32

@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider_kernels.attention import Attention
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.graphs.capture import Recorder
+from outrider_shard.graphs.capture import recorder_for
 from outrider_shard.graphs.decode import DecodeGraphs
 from outrider_shard.graphs.prompts import PromptGraphs
 from outrider_shard.layers.context import Batch
@@ -42,11 +42,14 @@ class Runner:
         ]
         self._table = RowTable(max_rows, pages_for(max_total_tokens), page_count, model.device)
         self.grammars = grammars
-        self._sampler = Sampler(self._table, max_total_tokens, grammars, model.ranks, model.device)
+        fast_paths = model.backend.fast_paths
+        self._sampler = Sampler(
+            self._table, max_total_tokens, grammars, model.ranks, model.device, fast_paths
+        )
         self._scorer = PromptScorer(model.decoder.head, model.device)
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()
-        parts = (model, self._table, self.caches, Recorder(model.device))
+        parts = (model, self._table, self.caches, recorder_for(model.device, fast_paths))
         self._prompt_graphs = PromptGraphs(*parts, graph_tokens)
         self._decode_graphs = DecodeGraphs(*parts, self._sampler, graph_rows)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,20 @@ _COSTLY_SAMPLING = pb.Sampling(
     dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
     top_logprobs=1,
 )
-_TIMED_ROWS = 32
-_TIMED_CHUNK = 2048
-_TIMED_CONTEXT = 32768
-_TIMED_PASSES = 4
+
+
+class Extent(NamedTuple):
+    """How large the timed steps are at most."""
+
+    rows: int = 32
+    chunk: int = 2048
+    row_context: int = 2048
+    context: int = 32768
+    passes: int = 4
+
+
+GPU_EXTENT = Extent()
+CPU_EXTENT = Extent(rows=2, chunk=24, row_context=2048, context=2048, passes=1)
 
 
 def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
@@ -46,7 +57,7 @@ def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
 
 
 def measure_costs(
-    runner: Runner, asked: pb.WarmupRequest, page_count: int, prefill_tokens: int
+    runner: Runner, asked: pb.WarmupRequest, page_count: int, prefill_tokens: int, most: Extent = GPU_EXTENT
 ) -> pb.StepCosts:
     """From a decode and a prefill, each with no context and with a long one."""
 
@@ -69,9 +80,9 @@ def measure_costs(
         return min(seconds(step, 1, context, chunk) for _ in range(2))
 
     longest = asked.max_total_tokens
-    passes, rows = min(_TIMED_PASSES, longest // 2), min(_TIMED_ROWS, asked.max_rows)
-    chunk = min(_TIMED_CHUNK, prefill_tokens, longest // 2)
-    row_context, context = min(_TIMED_CHUNK, longest // 2), min(_TIMED_CONTEXT, longest - chunk)
+    passes, rows = min(most.passes, longest // 2), min(most.rows, asked.max_rows)
+    chunk = min(most.chunk, prefill_tokens, longest // 2)
+    row_context, context = min(most.row_context, longest // 2), min(most.context, longest - chunk)
     bare_rows, bare_prefill = decode(rows, 0), prefill(0)
     own, shared = (
         max(decode(rows, row_context, pages) - bare_rows, 0) / (rows * row_context)

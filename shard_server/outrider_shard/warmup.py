@@ -19,12 +19,14 @@ from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.phases import phase
 from outrider_shard.runner import Runner
 from outrider_shard.sampling.grammar import Grammars
-from outrider_shard.trials import measure_costs, run_costly
+from outrider_shard.trials import CPU_EXTENT, GPU_EXTENT, measure_costs, run_costly
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
 _MODEST_HOST_POOL_BYTES = 2 << 30
+# Up to 4, rows cost nothing beside reading the weights. From 17, padding costs more than Python.
+_CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
@@ -67,15 +69,17 @@ def _warm_up(
             )
         with phase("timing steps"):
             # Plain PyTorch attention would take too long over a long context, and too much memory.
-            timed = model.backend.supports_graphs
-            costs = measure_costs(runner, asked, page_count, prefill_tokens) if timed else None
+            costs = None
+            if model.backend.supports_graphs:
+                extent = GPU_EXTENT if on_gpu else CPU_EXTENT
+                costs = measure_costs(runner, asked, page_count, prefill_tokens, extent)
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
             "--max-concurrent-requests"
         ) from None
     log.info(
-        "KV pool: %d tokens (%.1f GiB); CUDA graphs: %d to decode, %d for prompts",
+        "KV pool: %d tokens (%.1f GiB); graphs: %d to decode, %d for prompts",
         page_count * PAGE_TOKENS,
         page_count * _page_bytes(model) / 2**30,
         len(graph_rows),
@@ -116,7 +120,8 @@ def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
 def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
     if not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
-    return {min(size, max_rows) for size in settings.cuda_graphs or DEFAULT_GRAPH_ROWS if size}
+    usual = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
+    return {min(size, max_rows) for size in settings.cuda_graphs or usual if size}
 
 
 def _page_bytes(model: Model) -> int:

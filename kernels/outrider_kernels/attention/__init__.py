@@ -9,6 +9,7 @@ from outrider_kernels.attention.base import (
     SharedPrefix,
     UnavailableError,
 )
+from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 
 __all__ = [
@@ -38,6 +39,10 @@ def choose_backend(
 
 
 def _create(name: str, geometry: Geometry, fast_paths: FastPaths) -> Backend:
+    if name == "paged" and (library := library_for(fast_paths)):
+        from outrider_kernels.attention.cpu import CpuBackend
+
+        return CpuBackend(geometry, fast_paths, library)
     if name == "paged":
         from outrider_kernels.attention.paged import PagedBackend
 

@@ -58,7 +58,7 @@ class Attention(Protocol):
         """Attend to `cache`, which already holds the queries' own keys and values.
 
         queries, out: [tokens, query_heads, head_dim]; only `out` must be contiguous.
-        cache: [2, pages, page_tokens, kv_heads, head_dim]. Slots never written may hold NaN.
+        cache: as the `Ops` of the same fast paths write it. Slots never written may hold NaN.
         """
 
 
@@ -86,7 +86,7 @@ class Backend(Protocol):
     def decode(self, graph_rows: int | None = None) -> Attention:
         """For one query a sequence.
 
-        With `graph_rows`, `run` can be captured in a CUDA graph and `plan` called between
+        With `graph_rows`, `run` can be captured in a graph and `plan` called between
         replays, always in the same device tensors, and with that many sequences unless the
         back end has `PROMPT_GRAPHS`.
         """

@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch: the definition, and what runs off CUDA."""
+"""Attention in plain PyTorch: the definition, and what runs where we have no kernels."""
 
 from typing import ClassVar, NamedTuple
 

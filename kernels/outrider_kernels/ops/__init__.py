@@ -1,29 +1,41 @@
 """A layer's work apart from attention: its matrix products, and what surrounds them."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import reference
+from outrider_kernels.ops.cpu import CpuOps
 from outrider_kernels.ops.reference import HeadNorm, RmsNorm
 
-__all__ = ["HeadNorm", "Ops", "RmsNorm", "ops_for"]
+__all__ = ["HeadNorm", "Matrix", "Ops", "RmsNorm", "ops_for"]
+
+Matrix = Any  # what `pack` gives, which only the same `Ops` can use
 
 
 class Ops(Protocol):
     """`reference` documents each op."""
 
+    def pack(self, weight: Tensor, *, gated: bool = False) -> Matrix: ...
+
+    def embed(self, ids: Tensor, weight: Matrix) -> Tensor: ...
+
     def project(
-        self, x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
+        self, x: Tensor, norm: RmsNorm | None, weight: Matrix, bias: Tensor | None, *, gated: bool
     ) -> Tensor: ...
 
     def project_onto(
-        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+        self, residual: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, scale: float
     ) -> Tensor: ...
 
-    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor: ...
+    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Matrix) -> Tensor: ...
+
+    def cache_shape(
+        self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
+    ) -> tuple[int, ...]: ...
 
     def rotate_and_cache(
         self,
@@ -40,4 +52,5 @@ def ops_for(device: torch.device, fast_paths: FastPaths = frozenset()) -> Ops:
         from outrider_kernels.ops.cuda import CudaOps
 
         return CudaOps(fast_paths)
-    return reference
+    library = library_for(fast_paths)
+    return reference if library is None else CpuOps(library)

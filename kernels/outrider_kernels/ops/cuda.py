@@ -5,12 +5,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops import few_rows, fused
+from outrider_kernels.ops import few_rows, fused, reference
 from outrider_kernels.ops.reference import HeadNorm, RmsNorm
 from outrider_kernels.ops.tilings import Tiling, tiling_for
 
 
 class CudaOps:
+    pack = staticmethod(reference.pack)
+    embed = staticmethod(reference.embed)
+    cache_shape = staticmethod(reference.cache_shape)
+
     def __init__(self, fast_paths: FastPaths) -> None:
         self._fast_paths = fast_paths
         self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths

@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: the definition, and what runs off CUDA."""
+"""The ops in plain PyTorch: the definition, and what runs where we have no kernels."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,15 @@ class HeadNorm(NamedTuple):
     query_weight: Tensor  # [head_dim]
     key_weight: Tensor  # [head_dim]
     eps: float
+
+
+def pack(weight: Tensor, *, gated: bool = False) -> Tensor:
+    """[outputs, inputs], in the form that the other ops take. `gated` is as `project` will be."""
+    return weight
+
+
+def embed(ids: Tensor, weight: Tensor) -> Tensor:
+    return functional.embedding(ids, weight)
 
 
 def project(
@@ -50,13 +59,18 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    """Keys then values, by page. The order within a page is the device's own affair."""
+    return (2, pages, page_tokens, kv_heads, head_dim)
+
+
 def rotate_and_cache(
     qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
 
     qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten.
-    cache: [2, pages, page_tokens, kv_heads, head_dim], keys then values.
+    cache: of `cache_shape`.
     slots: [tokens], each page * page_tokens + offset.
     cos_sin: [tokens, head_dim] in float32, the cosines then the sines.
     """

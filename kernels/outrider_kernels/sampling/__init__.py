@@ -1,11 +1,14 @@
 """Choosing a token from logits, on the device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from outrider_kernels.sampling import reference
+from outrider_kernels.cpu import library_for
+from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.sampling import cpu, reference
 from outrider_kernels.sampling.reference import Draw, noise_key
 
 __all__ = ["Draw", "Sample", "cutoff", "noise_key", "sample_for"]
@@ -13,18 +16,23 @@ __all__ = ["Draw", "Sample", "cutoff", "noise_key", "sample_for"]
 Sample = Callable[[Tensor, Draw], tuple[Tensor, Tensor]]
 
 
-def sample_for(device: torch.device) -> Sample:
+def sample_for(device: torch.device, fast_paths: FastPaths = frozenset()) -> Sample:
     if device.type == "cuda":
         from outrider_kernels.sampling import fused
 
         return fused.sample
-    return reference.sample
+    library = library_for(fast_paths)
+    return reference.sample if library is None else partial(cpu.sample, library)
 
 
-def cutoff(merits: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
+def cutoff(
+    merits: Tensor, weights: Tensor, limits: Tensor, fast_paths: FastPaths = frozenset()
+) -> Tensor:
     """`reference` documents it."""
     if merits.is_cuda:
         from outrider_kernels.sampling import search
 
         return search.cutoff(merits, weights, limits)
+    if library := library_for(fast_paths):
+        return cpu.cutoff(library, merits, weights, limits)
     return reference.cutoff(merits, weights, limits)

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling in plain PyTorch: the definition, and what runs off CUDA.
+"""Gumbel-max sampling in plain PyTorch: the definition, and what runs where we have no kernels.
 
 The noise is a hash of the row's key, the position and the token id. So it does not depend on
 the other rows, nor on how often the request was interrupted.

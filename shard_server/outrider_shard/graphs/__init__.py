@@ -1,1 +1,1 @@
-"""CUDA graphs: a whole forward pass for the price of one launch."""
+"""Graphs: a whole forward pass for the price of one launch."""

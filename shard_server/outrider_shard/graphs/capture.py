@@ -1,10 +1,14 @@
-"""Turns a function into a CUDA graph."""
+"""Turns a function into a graph: a CUDA graph, or a recording of the CPU kernels."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from outrider_kernels.cpu import Library, library_for
+from outrider_kernels.cpu.recording import Pool, record
+from outrider_kernels.fast_paths import FastPaths
 
 
 class Graph(NamedTuple):
@@ -12,15 +16,33 @@ class Graph(NamedTuple):
     output: Tensor  # a graph that was captured earlier may overwrite it
 
 
-class Recorder:
+class Recorder(Protocol):
     """Its graphs share their memory, so capture the largest first."""
 
+    def capture(self, function: Callable[[], Tensor]) -> Graph:
+        """`function` may also be called for real, so it must be harmless."""
+
+
+def recorder_for(device: torch.device, fast_paths: FastPaths) -> Recorder:
+    library = library_for(fast_paths)
+    return CudaRecorder(device) if library is None else CpuRecorder(library)
+
+
+class CpuRecorder:
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._pool = Pool()
+
+    def capture(self, function: Callable[[], Tensor]) -> Graph:
+        return Graph(*record(self._library, self._pool, function))
+
+
+class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._shared: tuple[torch.cuda.Stream, torch.cuda._POOL_HANDLE] | None = None
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
-        """`function` may also be called for real, so it must be harmless."""
         if self._shared is None:
             self._shared = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
             torch.cuda.synchronize()

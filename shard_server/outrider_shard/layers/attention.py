@@ -53,7 +53,7 @@ class SelfAttention:
 
     def cache_shape(self, pages: int, page_tokens: int) -> tuple[int, ...]:
         """This layer keeps the keys and values of every token."""
-        return (2, pages, page_tokens, len(self.heads.kv), self._head_dim)
+        return self._ops.cache_shape(pages, page_tokens, len(self.heads.kv), self._head_dim)
 
     def __call__(
         self, normed: Normed, cos_sin: Tensor | None, batch: Batch, cache: Tensor

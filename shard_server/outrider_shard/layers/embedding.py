@@ -1,8 +1,6 @@
 """From token ids to hidden states, and back to logits. Ranks split the vocabulary."""
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from outrider_shard.layers.context import Loader, Tokens
 from outrider_shard.layers.norm import load_norm
@@ -11,7 +9,8 @@ from outrider_shard.layers.norm import load_norm
 class Embedding:
     def __init__(self, loader: Loader) -> None:
         spec = loader.spec
-        self.weight = _read_vocabulary(loader, spec.names.embedding)
+        self.weight = loader.ops.pack(_read_vocabulary(loader, spec.names.embedding))
+        self._ops = loader.ops
         self._ids = loader.ranks.share(spec.vocab_size)
         self._ranks = loader.ranks
         self._scale = spec.embedding_scale
@@ -22,11 +21,11 @@ class Embedding:
 
     def __call__(self, tokens: Tokens) -> Tensor:
         if self._ranks.size == 1:
-            x = functional.embedding(tokens.ids, self.weight)
+            x = self._ops.embed(tokens.ids, self.weight)
         else:
             local = tokens.ids - self._ids.start
             mine = local.clamp(0, len(self._ids) - 1)
-            x = self._ranks.sum(functional.embedding(mine, self.weight) * (mine == local)[:, None])
+            x = self._ranks.sum(self._ops.embed(mine, self.weight) * (mine == local)[:, None])
         x = _scaled(x, self._scale)
         return x if self._by_position is None else x + self._by_position[tokens.positions]
 
@@ -42,8 +41,10 @@ class Head:
         # As in transformers, a stored head that differs wins over the config's tying.
         if not spec.tied_head or f"{spec.names.head}.weight" in loader.weights:
             stored = _read_vocabulary(loader, spec.names.head)
-            if not torch.equal(stored, embedding.weight):
-                self._weight = stored
+            if not (
+                spec.tied_head and stored.equal(_read_vocabulary(loader, spec.names.embedding))
+            ):
+                self._weight = loader.ops.pack(stored)
         self._vocab_size = spec.vocab_size
         self._scale = spec.logit_scale
         self._ranks = loader.ranks

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.ops import Ops
+from outrider_kernels.ops import Matrix, Ops
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed
 from outrider_shard.ranks import Ranks
@@ -25,19 +25,20 @@ class Split(NamedTuple):
 class Expanding:
     """From the hidden state to this rank's part of a wider one."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Matrix
     bias: Tensor | None
     ops: Ops
+    gated: bool = False
 
-    def __call__(self, x: Normed, *, gated: bool = False) -> Tensor:
-        return self.ops.project(*x, self.weight, self.bias, gated=gated)
+    def __call__(self, x: Normed) -> Tensor:
+        return self.ops.project(*x, self.weight, self.bias, gated=self.gated)
 
 
 @dataclass(frozen=True)
 class Contracting:
     """From this rank's part of the inputs back onto the residual stream, summed over the ranks."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Matrix
     bias: Tensor | None
     ops: Ops
     ranks: Ranks
@@ -52,7 +53,12 @@ class Contracting:
 
 
 def load_expanding(
-    loader: Loader, names: Sequence[str], outputs: Sequence[Split], *, bias: bool
+    loader: Loader,
+    names: Sequence[str],
+    outputs: Sequence[Split],
+    *,
+    bias: bool,
+    gated: bool = False,
 ) -> Expanding:
     """Several outputs, side by side."""
     if len(names) == 1:  # stored side by side already
@@ -65,15 +71,16 @@ def load_expanding(
         stored = list(zip(names, outputs, strict=True))
     hidden = _whole(loader.spec.hidden_size)
     weight = torch.cat([_read_matrix(loader, name, output, hidden) for name, output in stored])
+    packed = loader.ops.pack(weight, gated=gated)
     if not bias:
-        return Expanding(weight, None, loader.ops)
+        return Expanding(packed, None, loader.ops, gated)
     biases = [loader.read(f"{name}.bias", (size,), part) for name, (size, part) in stored]
-    return Expanding(weight, torch.cat(biases), loader.ops)
+    return Expanding(packed, torch.cat(biases), loader.ops, gated)
 
 
 def load_contracting(loader: Loader, name: str, inputs: Split, *, bias: bool) -> Contracting:
     hidden = _whole(loader.spec.hidden_size)
-    weight = _read_matrix(loader, name, hidden, inputs)
+    weight = loader.ops.pack(_read_matrix(loader, name, hidden, inputs))
     adds_bias = bias and loader.ranks.rank == 0
     offsets = loader.read(f"{name}.bias", (hidden.size,)) if adds_bias else None
     return Contracting(weight, offsets, loader.ops, loader.ranks, loader.spec.branch_scale)

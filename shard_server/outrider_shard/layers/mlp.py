@@ -13,11 +13,13 @@ class MLP:
         self._approximation = "tanh" if spec.activation == "gelu_tanh" else "none"
         width = Split(spec.intermediate_size, loader.ranks.share(spec.intermediate_size))
         operands = [width, width] if self._gated else [width]
-        self._up = load_expanding(loader, spec.names.mlp_input, operands, bias=spec.mlp_bias)
+        self._up = load_expanding(
+            loader, spec.names.mlp_input, operands, bias=spec.mlp_bias, gated=self._gated
+        )
         self._down = load_contracting(loader, spec.names.mlp_output, width, bias=spec.mlp_bias)
 
     def __call__(self, x: Normed, residual: Tensor) -> Tensor:
-        wide = self._up(x, gated=self._gated)
+        wide = self._up(x)
         if not self._gated:
             wide = functional.gelu(wide, approximate=self._approximation)
         return self._down(wide, residual)

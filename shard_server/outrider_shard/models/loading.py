@@ -10,7 +10,8 @@ import torch
 from transformers import AutoConfig
 
 from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
-from outrider_kernels.fast_paths import FastPath, FastPaths, choose_fast_paths
+from outrider_kernels.cpu import choose_instructions
+from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_shard.device import choose_dtype
 from outrider_shard.errors import StartupError
@@ -45,9 +46,9 @@ class Model:
 def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
     with phase("reading the config"):
         config, spec = _read_config(folder)
-    dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device)
-    log.info("loading %s on %s in %s", config.model_type, device, dtype)
     fast_paths = _fast_paths(settings, ranks, device)
+    dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device, fast_paths)
+    log.info("loading %s on %s in %s", config.model_type, device, dtype)
 
     weights: Weights
     source = settings.weights_cache_override or folder
@@ -85,7 +86,7 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     log.info("attention: %s (%s)", backend.name, reason)
     if device.type == "cuda":
         on = backend.fast_paths
-        log.info("fast paths: %s; off: %s", _listed(on), _listed(set(FastPath) - on))
+        log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
     return Model(spec, decoder, backend, ranks, device, dtype, fingerprint(source))
 
 
@@ -95,12 +96,22 @@ def pages_for(token_count: int) -> int:
 
 def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:
     if device.type != "cuda":
-        return frozenset()
+        return _cpu_fast_paths(settings)
     capability = torch.cuda.get_device_capability(device)
     disabled = set(settings.disable_fast_paths)
     if not (ranks.supports_graphs and any(settings.cuda_graphs or DEFAULT_GRAPH_ROWS)):
         disabled.add(FastPath.PROMPT_GRAPHS)
     return choose_fast_paths(capability, ranks.size, disabled)
+
+
+def _cpu_fast_paths(settings: Settings) -> FastPaths:
+    best, reason = choose_instructions(settings.disable_fast_paths)
+    threads = torch.get_num_threads()
+    if best is None:
+        log.warning("CPU kernels: none (%s), so the slower PyTorch path serves", reason)
+        return frozenset()
+    log.info("CPU kernels: %s (%s); threads: %d", best, reason, threads)
+    return frozenset({best})
 
 
 def _listed(paths: Iterable[FastPath]) -> str:

@@ -1,12 +1,14 @@
 """Processors that leave only the likelier tokens. Tokens tied with the last one kept stay too."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import cutoff
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
@@ -40,14 +42,17 @@ class TopK(Processor[_Limit]):
         return logits.masked_fill_(logits < lowest, -torch.inf)
 
 
+@dataclass
 class TopP(Processor[_Limit]):
+    fast_paths: FastPaths = frozenset()
+
     def admit(self, new: pb.NewRow) -> _Limit | None:
         asked = new.sampling
         return _limit(new, asked.top_p, in_use=asked.HasField("top_p") and asked.top_p < 1)
 
     def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
         temperatures, masses = _columns(states, rows)
-        lowest = cutoff(logits, (logits / temperatures).softmax(-1), masses)
+        lowest = cutoff(logits, (logits / temperatures).softmax(-1), masses, self.fast_paths)
         return logits.masked_fill_(logits < lowest, -torch.inf)
 
 
@@ -61,8 +66,11 @@ class MinP(Processor[_Limit]):
         return logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + gaps, -torch.inf)
 
 
+@dataclass
 class TypicalP(Processor[_Limit]):
     """Keeps the tokens whose surprise is nearest to the expected one."""
+
+    fast_paths: FastPaths = frozenset()
 
     def admit(self, new: pb.NewRow) -> _Limit | None:
         asked = new.sampling
@@ -74,4 +82,5 @@ class TypicalP(Processor[_Limit]):
         logprobs = (logits / temperatures).log_softmax(-1)
         probabilities = logprobs.exp()
         merits = (logprobs - (logprobs * probabilities).nansum(-1, keepdim=True)).abs_().neg_()
-        return logits.masked_fill_(merits < cutoff(merits, probabilities, masses), -torch.inf)
+        lowest = cutoff(merits, probabilities, masses, self.fast_paths)
+        return logits.masked_fill_(merits < lowest, -torch.inf)

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import Draw, noise_key, sample_for
 from outrider_kernels.transfer import Mark, download, upload
 from outrider_proto import generate_pb2 as pb
@@ -38,10 +39,11 @@ class Sampler:
         grammars: Grammars | None,
         ranks: Ranks,
         device: torch.device,
+        fast_paths: FastPaths = frozenset(),
     ) -> None:
         in_order: list[Processor[Any] | None] = [
             *(Watermark(device), Penalties(), Dry(device), LogitBias(), MinTokens(), grammars),
-            *(TopK(), TopP(), MinP(), TypicalP(), TopLogprobs()),
+            *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
         ]
         processors = list(filter(None, in_order))
         max_rows = len(table.last_tokens)
@@ -52,7 +54,7 @@ class Sampler:
         self._table = table
         self._ranks = ranks
         self._device = device
-        self._sample = sample_for(device)
+        self._sample = sample_for(device, fast_paths)
         self._temperatures = torch.zeros(max_rows, device=device)
         self._keys = torch.zeros(max_rows, dtype=torch.int64, device=device)
         # Kept up only for rows whose processors read it.

@@ -1,0 +1,105 @@
+// Runs a list of kernel calls on OpenMP's threads, which are also torch's.
+//
+// A call is cut into tasks. Each thread has a run of them, so it reads memory in order, and then
+// helps with the others' runs. The next call waits for the tasks and not for the threads: one that
+// has lost its core to the router holds up the rest only while it is inside a task.
+#pragma once
+#include <omp.h>
+#include <sched.h>
+
+#include <atomic>
+#include <vector>
+
+#include "vectors.h"
+
+struct alignas(64) Counter { std::atomic<Int> value{0}; };
+
+// One thread's view of a call's tasks.
+struct Tasks {
+  Counter* taken;  // from each thread's run
+  Int count, threads, thread;
+  std::atomic<const char*>& failure;
+  Int runs_ended = 0, finished = 0;
+
+  bool next(Int& task) {
+    for (; runs_ended < threads; runs_ended++) {
+      Int owner = (thread + runs_ended) % threads;
+      Int start = count * owner / threads, end = count * (owner + 1) / threads;
+      if (start + taken[owner].value.load(std::memory_order_relaxed) >= end) continue;
+      task = start + taken[owner].value.fetch_add(1, std::memory_order_relaxed);
+      if (task < end) return ++finished;
+    }
+    return false;
+  }
+
+  // For an index that would lead outside a tensor. The task must then leave that part out.
+  bool refuses(Int index, Int size, const char* reason) {
+    if (index >= 0 && index < size) return false;
+    failure = reason;
+    return true;
+  }
+};
+
+// A call is the address of a `Kernel`, and then its arguments: a struct of 8-byte fields.
+struct Kernel {
+  Int argument_bytes;
+  Int (*count_tasks)(const void*);
+  void (*work)(const void*, Tasks&);
+};
+
+template <class Call> constexpr Kernel kernel_of() {
+  return {
+      sizeof(Call),
+      [](const void* call) { return static_cast<const Call*>(call)->count_tasks(); },
+      [](const void* call, Tasks& tasks) { static_cast<const Call*>(call)->work(tasks); },
+  };
+}
+
+// Memory for a `thread_local` variable, which grows as needed and keeps nothing.
+class Scratch {
+  struct alignas(64) Line { char bytes[64]; };
+  std::vector<Line> lines;
+
+ public:
+  template <class T> T* hold(Int count) {
+    size_t needed = divide_up(count * sizeof(T), sizeof(Line));
+    if (needed > lines.size()) lines = std::vector<Line>(needed);
+    return reinterpret_cast<T*>(lines.data());
+  }
+};
+
+inline void wait_for(const Counter& counter, Int value) {
+  constexpr int SPINS = 200;  // some microseconds; then whoever else wants this core may have it
+  for (int spins = 0; counter.value.load(std::memory_order_acquire) < value; spins++) {
+    if (spins < SPINS) _mm_pause();
+    else sched_yield();
+  }
+}
+
+// Returns null, or what went wrong.
+inline const char* run_calls(const char* calls, Int bytes, Int threads) {
+  struct Call { const Kernel* kernel; const void* arguments; Int task_count; };
+  std::vector<Call> parsed;
+  for (const char* at = calls; at < calls + bytes;) {
+    auto kernel = read<const Kernel*>(at);
+    at += sizeof kernel;
+    parsed.push_back({kernel, at, kernel->count_tasks(at)});
+    at += kernel->argument_bytes;
+  }
+  std::vector<Counter> counters(parsed.size() * (threads + 1));
+  std::atomic<const char*> failure{nullptr};
+#pragma omp parallel num_threads(threads)
+  {
+    Counter* finished = counters.data();
+    for (const Call& call : parsed) {
+      if (finished->value.load(std::memory_order_relaxed) < call.task_count) {
+        Tasks tasks{finished + 1, call.task_count, threads, omp_get_thread_num(), failure};
+        call.kernel->work(call.arguments, tasks);
+        finished->value.fetch_add(tasks.finished, std::memory_order_release);
+      }
+      wait_for(*finished, call.task_count);
+      finished += threads + 1;
+    }
+  }
+  return failure;
+}

@@ -1,0 +1,63 @@
+"""Attention on an x86 CPU, over the cache that `CpuOps` writes. It reads lengths as it runs."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention.base import Attention, Geometry, Sequences
+from outrider_kernels.cpu import Library, type_code
+from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.ops.cpu import describe_cache
+
+_TASK_ROWS = 48  # query heads that share one read of the keys
+_TASKS_PER_THREAD = 4  # with fewer, threads also share out each sequence's keys
+
+
+class CpuBackend:
+    name: ClassVar[str] = "paged"
+    supports_graphs: ClassVar[bool] = True
+
+    def __init__(self, geometry: Geometry, fast_paths: FastPaths, library: Library) -> None:
+        self._geometry = geometry
+        self._library = library
+        self.fast_paths = fast_paths
+
+    def prefill(self, graph_tokens: int | None = None) -> Attention:
+        group = self._geometry.query_heads // self._geometry.kv_heads
+        return _CpuAttention(self._geometry, self._library, max(_TASK_ROWS // group, 1))
+
+    def decode(self, graph_rows: int | None = None) -> Attention:
+        return _CpuAttention(self._geometry, self._library, 1)
+
+
+class _CpuAttention:
+    def __init__(self, geometry: Geometry, library: Library, task_tokens: int) -> None:
+        self._geometry = geometry
+        self._library = library
+        self._task_tokens = task_tokens
+
+    def plan(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        geometry, sequences = self._geometry, self._sequences
+        tokens, heads, head_dim = queries.shape
+        if queries.dtype != cache.dtype or queries.stride()[1:] != (head_dim, 1):
+            raise ValueError("a token's queries must be contiguous, and of the cache's type")
+        type_code(out, cache)
+        shared = None
+        tasks = -(-tokens // self._task_tokens) * geometry.kv_heads
+        if tasks < _TASKS_PER_THREAD * torch.get_num_threads():
+            size = tokens * heads * self._library.shared_floats(head_dim)
+            shared = out.new_empty(size, dtype=torch.float32)
+        arguments = (
+            *describe_cache(cache, head_dim),
+            *(queries, tokens, queries.stride(0), heads // geometry.kv_heads, out),
+            *(sequences.page_table, sequences.page_table.stride(0), sequences.computed_tokens),
+            *(sequences.rows, sequences.query_starts, len(sequences.kv_counts)),
+            *(float(geometry.scale), self._task_tokens, shared),
+        )
+        self._library.call("attend", *arguments)
+        if shared is not None:
+            self._library.call("merge", *arguments)

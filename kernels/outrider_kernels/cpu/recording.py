@@ -1,0 +1,121 @@
+"""What a CUDA graph is to a GPU: a function's work, noted once and replayed without its Python.
+
+Each run of kernel calls replays as one call. The few torch ops between them replay one by one.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from outrider_kernels.cpu.library import Argument, Library
+
+_aten = torch.ops.aten
+_ALLOCATIONS = (_aten.empty, _aten.new_empty, _aten.empty_like)
+
+
+class Pool:
+    """Lends memory to recordings. Once a tensor is dropped, a later one may lie in its place."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Tensor] = {}  # by address
+        self._free: list[Tensor] = []
+
+    def lend(self, like: Tensor) -> Tensor:
+        """A contiguous tensor of that shape and type."""
+        size = max(like.nbytes + -like.nbytes % 8, 8)
+        self._free.sort(key=len)
+        fitting = [place for place, block in enumerate(self._free) if len(block) >= size]
+        block = self._free.pop(fitting[0]) if fitting else torch.zeros(size, dtype=torch.uint8)
+        self._blocks[block.data_ptr()] = block
+        # The tensor and all its views hold on to this array, and nothing else does.
+        loan = block.numpy()
+        weakref.finalize(loan, self._free.append, block)
+        return torch.from_numpy(loan).view(like.dtype)[: like.numel()].view(like.shape)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._blocks
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, which stays valid but does not count as in use."""
+        if not self.holds(tensor):
+            return tensor
+        block = self._blocks[tensor.untyped_storage().data_ptr()].view(tensor.dtype)
+        return block.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def record(
+    library: Library, pool: Pool, function: Callable[[], Tensor]
+) -> tuple[Callable[[], None], Tensor]:
+    """A replay of `function`, and the tensor that it fills. Recording changes no other tensor."""
+    recording = _Recording(library, pool)
+    library.recorder = recording.add_call
+    try:
+        with recording:
+            output = function()
+    finally:
+        library.recorder = None
+    recording.end_calls()
+    return recording.replay, output
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self, library: Library, pool: Pool) -> None:
+        super().__init__()
+        self._library = library
+        self._pool = pool
+        self._actions: list[Callable[[], object]] = []
+        self._calls: list[bytes] = []
+        self._pointed_into: dict[int, Tensor] = {}  # by the calls, apart from the pool
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # guarding against torch's compiler would import it, which takes seconds
+
+    def replay(self) -> None:
+        for action in self._actions:
+            action()
+
+    def add_call(self, call: bytes, arguments: tuple[Argument, ...]) -> None:
+        self._calls.append(call)
+        for tensor in arguments:
+            if isinstance(tensor, Tensor) and not self._pool.holds(tensor):
+                self._pointed_into[id(tensor)] = tensor
+
+    def end_calls(self) -> None:
+        if self._calls:
+            self._actions.append(partial(self._library.run, b"".join(self._calls)))
+            self._calls = []
+
+    def __torch_dispatch__(
+        self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if op.is_view:
+            return op(*args, **kwargs)
+        if op.overloadpacket in _ALLOCATIONS:
+            return self._pool.lend(op(*args, **kwargs))
+        self.end_calls()
+        kept_args, kept_kwargs = tree_map_only(Tensor, self._pool.alias, (args, kwargs))
+        again = partial(op, *kept_args, **kept_kwargs)
+        if op._schema.is_mutable:
+            self._actions.append(again)
+            return kwargs.get("out", args[0])
+        results = again()  # only for their shapes
+        if not all(isinstance(result, Tensor) for result in tree_leaves(results)):
+            raise RuntimeError(f"{op} reads a tensor's value, which a recording cannot")
+        results = tree_map_only(Tensor, self._pool.lend, results)
+        targets = [self._pool.alias(result) for result in tree_leaves(results)]
+        self._actions.append(partial(_fill, targets, again))
+        return results
+
+
+def _fill(targets: list[Tensor], compute: Callable[[], Any]) -> None:
+    results = compute()
+    for target, result in zip(targets, [results] if len(targets) == 1 else results, strict=True):
+        target.copy_(result)

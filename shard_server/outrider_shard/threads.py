@@ -1,0 +1,51 @@
+"""The threads of a shard on a CPU. It is used before torch is imported."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+# Long enough for the Python between two kernels. OpenMP's default would spin for milliseconds
+# after every step, which is just when the router needs a core.
+_SPINS = 5000
+
+
+def limit_spinning() -> None:
+    """OpenMP reads this once, as torch loads it."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
+
+
+def thread_count(world_size: int) -> int:
+    """A rank's share of the cores that the affinity mask and the cgroup's quota allow."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    cores = int(asked) if asked.isdecimal() and int(asked) else min([_allowed_cores(), *_quotas()])
+    return max(cores // world_size, 1)
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _quotas() -> Iterator[int]:
+    """In cores, of our cgroup and those above it. In a container, the root is its own."""
+    lines = []
+    with suppress(OSError):
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        own = PurePosixPath(name.lstrip("/"))
+        if not controllers:  # version 2
+            root, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                words = " ".join((root / group / file).read_text() for file in files).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    yield math.ceil(quota / period)
