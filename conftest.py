@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from outrider_kernels.fast_paths import FastPath, choose_fast_paths
+from outrider_kernels.fast_paths import INSTRUCTION_SETS, OF_GPU, FastPath, choose_fast_paths
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
@@ -26,7 +26,24 @@ def fast_paths(device):
     """All that the GPU has, or all that Triton's interpreter can run."""
     if device.type == "cuda":
         return choose_fast_paths(torch.cuda.get_device_capability(), shards=1)
-    return frozenset(FastPath) - {FastPath.DEPENDENT_LAUNCH, FastPath.FA3}
+    return OF_GPU - {FastPath.DEPENDENT_LAUNCH, FastPath.FA3}
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def instructions(request):
+    """Each build of the CPU kernels that this host can run."""
+    import instruction_sets
+
+    return instruction_sets.require(request.param)
+
+
+@pytest.fixture
+def three_threads():
+    """So that work divides unevenly, and on two cores a thread also falls behind."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(usual)
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,10 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("flags", "logged"),
     [
-        ((), "CUDA graphs: 35 to decode, 9 for prompts"),
+        ((), "graphs: 35 to decode, 9 for prompts"),
         (("--attention", "flashdecoding"), "attention: flashdecoding"),
-        (("--disable-fast-paths", "all"), "CUDA graphs: 35 to decode, 0 for prompts"),
-        (("--cuda-graphs", 0), "CUDA graphs: 0 to decode"),
+        (("--disable-fast-paths", "all"), "graphs: 35 to decode, 0 for prompts"),
+        (("--cuda-graphs", 0), "graphs: 0 to decode"),
         (("--max-batch-size", 1, "--cuda-graphs", 0), "off: prompt-graphs"),
         (("--dtype", "float16"), "in torch.float16"),
         (("--num-shard", 2, "--collectives", "gloo"), "shard 1: loading llama on cuda"),

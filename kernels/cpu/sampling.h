@@ -60,7 +60,7 @@ struct Sample {
         if (noised > best) token = i + lane, best = noised, reach = 1.01f * std::exp(-best);
       }
     }
-    tokens[row] = token = std::max<Int>(token, 0);  // a row of NaN has no winner
+    tokens[row] = token = std::clamp<Int>(token, 0, vocabulary - 1);  // a row of NaN has no winner
     logprobs[row] = values[token] / temperature - top - std::log(sum_of(sum));
   }
 };

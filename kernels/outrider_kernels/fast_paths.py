@@ -19,7 +19,8 @@ class FastPath(StrEnum):
 
 
 FastPaths = frozenset[FastPath]
-OF_CPU = frozenset({FastPath.AVX2, FastPath.AVX512, FastPath.AVX512_BF16, FastPath.AMX})
+INSTRUCTION_SETS = (FastPath.AVX2, FastPath.AVX512, FastPath.AVX512_BF16, FastPath.AMX)  # rising
+OF_CPU = frozenset(INSTRUCTION_SETS)
 OF_GPU = frozenset(FastPath) - OF_CPU
 OF_ATTENTION = frozenset(
     {FastPath.TRITON_DECODE, FastPath.SHARED_PREFIX, FastPath.PROMPT_GRAPHS, FastPath.FA3}

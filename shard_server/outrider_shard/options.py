@@ -79,7 +79,7 @@ _DEVICE = [
         type=_parse_sizes,
         metavar="SIZES",
         help="Batch sizes whose decode step is captured, such as 1,2,4; 0 for none. "
-        "[default: 1, 2, 4 and multiples of 8 up to 256]",
+        "[default: 1, 2, 4 and multiples of 8 up to 256; on a CPU, ten sizes up to 16]",
     ),
     click.Option(
         ["--cuda-memory-fraction"],
@@ -94,7 +94,7 @@ _DEVICE = [
         type=_parse_fast_paths,
         default="",
         metavar="NAMES",
-        help=f"Use a GPU's fallbacks in place of some of {', '.join(FastPath)}; or of all.",
+        help=f"Use the fallbacks in place of some of {', '.join(FastPath)}; or of all.",
     ),
     click.Option(
         ["--collectives"],

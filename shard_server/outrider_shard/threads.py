@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 # Long enough for the Python between two kernels. OpenMP's default would spin for milliseconds
 # after every step, which is just when the router needs a core.
 _SPINS = 5000
@@ -27,7 +30,16 @@ def thread_count(world_size: int) -> int:
 
 
 def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A core's hyperthreads count as one: they share the units that the kernels fill."""
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    return len(set(map(_core_of, os.sched_getaffinity(0))))
+
+
+def _core_of(cpu: int) -> str:
+    with suppress(OSError):
+        return (_CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+    return str(cpu)
 
 
 def _quotas() -> Iterator[int]:

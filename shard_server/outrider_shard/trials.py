@@ -57,7 +57,11 @@ def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
 
 
 def measure_costs(
-    runner: Runner, asked: pb.WarmupRequest, page_count: int, prefill_tokens: int, most: Extent = GPU_EXTENT
+    runner: Runner,
+    asked: pb.WarmupRequest,
+    page_count: int,
+    prefill_tokens: int,
+    most: Extent = GPU_EXTENT,
 ) -> pb.StepCosts:
     """From a decode and a prefill, each with no context and with a long one."""
 

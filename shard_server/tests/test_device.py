@@ -15,7 +15,7 @@ from outrider_shard.errors import StartupError
         ("bfloat16", "float32", {}, torch.bfloat16),
     ],
 )
-def test_a_cpu_uses_bfloat16_only_natively_or_when_asked(
+def test_pytorch_on_a_cpu_uses_bfloat16_only_natively_or_when_asked(
     monkeypatch, asked, stored, features, expected
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)

@@ -5,8 +5,8 @@ import torch
 
 from driving import FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match, assert_half_precision_match
-from outrider_kernels.fast_paths import FastPath, choose_fast_paths
-from outrider_shard.graphs.capture import Graph, Recorder
+from outrider_kernels.fast_paths import OF_GPU, FastPath, choose_fast_paths
+from outrider_shard.graphs.capture import CudaRecorder, Graph
 from outrider_shard.models import loading
 
 pytest.importorskip("triton")
@@ -45,9 +45,9 @@ def run_groups(driver, prefix_tokens, sizes, output_tokens):
     ("name", "dtype", "disabled"),
     [(f"gpu-{name}", "bfloat16", ()) for name in ("llama", "qwen2", "qwen3", "wide")]
     + [(f"tiny-{name}", "bfloat16", ()) for name in ("gpt2", "granite")]
-    + [("gpu-qwen3", "bfloat16", (path,)) for path in FastPath]
-    + [("gpu-qwen3", "bfloat16", tuple(FastPath))]
-    + [("gpu-qwen3", "float16", disabled) for disabled in ((), tuple(FastPath))],
+    + [("gpu-qwen3", "bfloat16", (path,)) for path in sorted(OF_GPU)]
+    + [("gpu-qwen3", "bfloat16", tuple(sorted(OF_GPU)))]
+    + [("gpu-qwen3", "float16", disabled) for disabled in ((), tuple(sorted(OF_GPU)))],
     ids=lambda value: "+".join(value) if isinstance(value, tuple) else None,
 )
 def test_it_matches_on_a_gpu(serve, checkpoint, device, name, dtype, disabled):
@@ -82,7 +82,7 @@ def on_any_device(monkeypatch, device, fast_paths):
     def backend(geometry, forced, fast_paths):
         return FlashDecodingBackend(geometry, fast_paths), ""
 
-    monkeypatch.setattr(Recorder, "capture", capture)
+    monkeypatch.setattr(CudaRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
     monkeypatch.setattr(loading, "ops_for", lambda _, fast_paths: cuda.CudaOps(fast_paths))
     monkeypatch.setattr(loading, "choose_backend", backend)
@@ -103,9 +103,9 @@ def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_
         ((9, 0), 2, (), {"dependent-launch"}),
         ((10, 0), 1, (), {"fa3", "small-batches"}),
         ((8, 6), 1, (), {"fa3", "small-batches", "dependent-launch"}),
-        ((7, 5), 1, (), set(FastPath)),
+        ((7, 5), 1, (), OF_GPU),
         ((9, 0), 1, ("triton-decode",), {"triton-decode", "shared-prefix", "prompt-graphs"}),
     ],
 )
 def test_fast_paths_follow_the_card_and_the_shards(capability, shards, disabled, off):
-    assert set(FastPath) - choose_fast_paths(capability, shards, disabled) == off
+    assert OF_GPU - choose_fast_paths(capability, shards, disabled) == off

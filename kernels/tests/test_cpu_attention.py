@@ -1,0 +1,106 @@
+"""The CPU's attention against the equations, with scattered pages and NaN in unwritten slots."""
+
+import numpy as np
+import pytest
+import torch
+
+from outrider_kernels.attention import Geometry, Sequences, choose_backend, cpu
+from outrider_kernels.ops import ops_for
+
+pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+
+CPU = torch.device("cpu")
+ROW_PAGES = 80
+HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 24), (9, 3, 80), (50, 1, 6)]
+
+
+class Case:
+    """Sequences of these lengths, whose keys and values are all in the cache."""
+
+    def __init__(self, instructions, heads, dtype, lengths):
+        torch.manual_seed(0)
+        query_heads, kv_heads, dim = heads
+        fast_paths = frozenset({instructions})
+        ops = ops_for(CPU, fast_paths)
+        geometry = Geometry(*heads, 16, ROW_PAGES, scale=0.15, dtype=dtype, device=CPU)
+        self.backend, _ = choose_backend(geometry, None, fast_paths)
+        assert isinstance(self.backend, cpu.CpuBackend)
+        self.rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
+        self.table = torch.randperm((len(lengths) + 2) * ROW_PAGES).view(-1, ROW_PAGES).int()
+        shape = ops.cache_shape(self.table.numel(), 16, kv_heads, dim)
+        self.cache = torch.full(shape, torch.nan, dtype=dtype)
+        self.parts = []
+        for row, length in zip(self.rows, lengths, strict=True):
+            qkv = torch.randn(length, query_heads + 2 * kv_heads, dim).to(dtype)
+            positions = torch.arange(length)
+            slots = self.table[row, positions // 16] * 16 + positions % 16
+            ops.rotate_and_cache(qkv, self.cache, slots, None, None)
+            self.parts.append(qkv.split([query_heads, kv_heads, kv_heads], dim=1))
+
+    def run(self, attention, chunks):
+        """`chunks` has each sequence's computed tokens and its queries."""
+        pasts, counts = np.array(chunks).T
+        computed = torch.zeros(len(self.table), dtype=torch.int64)
+        computed[self.rows] = torch.from_numpy(pasts)
+        starts = torch.tensor([0, *counts.cumsum()])
+        attention.plan(Sequences(self.table, computed, self.rows, starts, counts, pasts + counts))
+        asking = [q[at : at + n] for (q, _, _), (at, n) in zip(self.parts, chunks, strict=True)]
+        queries = torch.cat(asking).repeat(1, 2, 1).chunk(2, 1)[0]  # strided, as in the model
+        out = queries.new_full(queries.shape, torch.nan)
+        attention.run(queries, self.cache, out)
+        return out
+
+    def check(self, attention, chunks):
+        expected = []
+        for (queries, *kv), (past, _) in zip(self.parts, chunks, strict=True):
+            keys, values = (
+                t.double().repeat_interleave(queries.shape[1] // t.shape[1], 1) for t in kv
+            )
+            scores = torch.einsum("qhd,khd->hqk", queries[past:].double(), keys) * 0.15
+            positions = torch.arange(len(keys))
+            scores.masked_fill_(positions > positions[past:, None], -torch.inf)
+            expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        # Values are about 1, and both the softmax weights and the result are rounded.
+        tolerance = max(2 * torch.finfo(self.cache.dtype).eps, 1e-5)
+        actual = self.run(attention, chunks).double()
+        torch.testing.assert_close(actual, torch.cat(expected), rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture(params=["whole rows", "shared keys"])
+def split(request, monkeypatch, three_threads):
+    monkeypatch.setattr(cpu, "_TASKS_PER_THREAD", 0 if request.param == "whole rows" else 10**6)
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_prefill(instructions, dtype, heads, split):
+    chunks = [(0, 1), (0, 70), (16, 1), (113, 37), (1015, 20)]
+    case = Case(instructions, heads, dtype, [sum(chunk) for chunk in chunks])
+    case.check(case.backend.prefill(), chunks)
+
+
+@pytest.mark.parametrize("heads", HEADS)
+def test_decode(instructions, dtype, heads, split):
+    lengths = [1, 2, 16, 17, 128, 129, 301, 1025, 16 * ROW_PAGES]
+    case = Case(instructions, heads, dtype, lengths)
+    case.check(case.backend.decode(), [(length - 1, 1) for length in lengths])
+
+
+def test_a_token_is_the_same_to_the_bit_however_the_work_is_cut(instructions, dtype, monkeypatch):
+    case = Case(instructions, (9, 3, 64), dtype, [1200])
+    whole = case.run(case.backend.prefill(), [(0, 1200)])
+    for tasks in (0, 10**6):
+        monkeypatch.setattr(cpu, "_TASKS_PER_THREAD", tasks)
+        for past, count in [(0, 5), (120, 31), (1019, 18)]:
+            chunk = case.run(case.backend.prefill(), [(past, count)])
+            assert torch.equal(chunk, whole[past : past + count])
+            assert torch.equal(case.run(case.backend.decode(), [(past, 1)])[0], whole[past])
+
+
+def test_a_page_outside_the_cache_or_the_table_is_refused(instructions, dtype):
+    case = Case(instructions, (2, 1, 16), dtype, [40])
+    case.table[case.rows[0], 1] = case.table.numel()
+    with pytest.raises(IndexError, match="page is outside the cache"):
+        case.run(case.backend.decode(), [(39, 1)])
+    case.table = case.table[:, :2].contiguous()
+    with pytest.raises(IndexError, match="longer than its page table"):
+        case.run(case.backend.decode(), [(39, 1)])

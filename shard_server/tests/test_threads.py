@@ -1,0 +1,54 @@
+import pytest
+
+from outrider_shard import threads
+
+
+@pytest.fixture
+def host(monkeypatch, tmp_path):
+    """Writes the files of a host whose affinity mask allows eight CPUs."""
+    for name in ("_OWN_CGROUPS", "_CGROUPS", "_CPUS"):
+        monkeypatch.setattr(threads, name, tmp_path / name.strip("_").lower())
+    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return write
+
+
+V1 = {"own_cgroups": "5:cpuset:/x\n4:cpu,cpuacct:/docker/1", "cgroups/cpu/cpu.cfs_period_us": 1000}
+V2 = {"own_cgroups": "0::/pod/app"}
+SIBLINGS = {f"cpus/cpu{i}/topology/thread_siblings_list": f"{i % 6},{i % 6 + 6}" for i in range(12)}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8),
+        (SIBLINGS, 6),
+        (V2 | {"cgroups/pod/app/cpu.max": "max 1000"}, 8),
+        (V2 | {"cgroups/pod/app/cpu.max": "3000 1000"}, 3),
+        (V2 | {"cgroups/pod/app/cpu.max": "3000 1000", "cgroups/pod/cpu.max": "2000 1000"}, 2),
+        (V2 | {"cgroups/cpu.max": "1500 1000"}, 2),
+        (V2 | {"cgroups/cpu.max": "100 1000"}, 1),
+        (V2 | {"cgroups/cpu.max": "64000 1000"}, 8),
+        (V1 | {"cgroups/cpu/cpu.cfs_quota_us": -1}, 8),
+        (V1 | {"cgroups/cpu/cpu.cfs_quota_us": 4000}, 4),
+    ],
+)
+def test_threads_follow_the_affinity_mask_and_the_quota(host, files, expected):
+    host(files)
+    assert threads.thread_count(world_size=1) == expected
+
+
+def test_shards_divide_the_threads(host):
+    assert [threads.thread_count(size) for size in (2, 3, 9)] == [4, 2, 1]
+
+
+@pytest.mark.parametrize(("asked", "expected"), [("12", 12), ("3,1", 3), ("0", 8), ("many", 8)])
+def test_omp_num_threads_wins_if_it_is_a_count(host, monkeypatch, asked, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert threads.thread_count(world_size=1) == expected
