@@ -18,8 +18,15 @@ FROM slim AS router
 RUN --mount=target=/src,readwrite /src/deploy/install.sh router /opt/outrider
 ENV ONLY_RUN=router
 
-FROM slim AS cpu
+FROM slim AS cpu-build
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
 RUN --mount=target=/src,readwrite /src/deploy/install.sh cpu /opt/outrider
+
+# The kernels run on the OpenMP library that torch brings.
+FROM slim AS cpu
+COPY --from=cpu-build /opt/outrider /opt/outrider
 
 # The devel image has nvcc, and the C compiler that Triton needs when the server runs.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS cuda

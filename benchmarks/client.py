@@ -85,9 +85,9 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_read=600)
-    )
+    # A connection for each request: llama-server closes one after a stream, without notice.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_read=600))
 
 
 @dataclass

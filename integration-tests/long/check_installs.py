@@ -1,6 +1,7 @@
 """Each way to install the committed tree serves a model from elsewhere: `make test-installs`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,20 +34,23 @@ def assert_it_serves(process):
         assert client.get("/playground").status_code == 200
 
 
-@pytest.mark.parametrize("way", ["wheel", "git URL"])
+@pytest.mark.parametrize("way", ["wheel", "git URL", "no compiler"])
 def test_a_package(checkpoint, clone, tmp_path, monkeypatch, way):
     run(sys.executable, "-m", "venv", venv := tmp_path / "venv")
     package = f"git+file://{clone}"
     if way == "wheel":
         run(venv / "bin/pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
         (package,) = tmp_path.glob("outrider-*.whl")
-    run(venv / "bin/pip", "install", TORCH, package)
+    missing = dict.fromkeys(("CC", "CXX"), "no-such-compiler") if way == "no compiler" else {}
+    run(venv / "bin/pip", "install", TORCH, package, env=os.environ | missing)
     shutil.rmtree(clone)
     monkeypatch.chdir(tmp_path)
     with Process(
         venv / "bin/launcher", "--model-id", checkpoint("smollm2"), "--port", 0
     ) as process:
         assert_it_serves(process)
+        (line,) = re.findall("CPU kernels: .*", process.log)
+        assert ("PyTorch path serves" in line) == (way == "no compiler")
 
 
 def test_the_images_of_a_router_without_torch_and_of_cpu_shards(clone, tmp_path, monkeypatch):
@@ -59,7 +63,8 @@ def test_the_images_of_a_router_without_torch_and_of_cpu_shards(clone, tmp_path,
     env = {"HF_HOME": str(tmp_path / "data"), "MODEL_ID": "HuggingFaceTB/SmolLM2-135M-Instruct"}
     env |= {"SHARD_UDS_PATH": str(tmp_path / "s"), "PORT": "0"}
     with (
-        Process(tmp_path / "cpu/bin/launcher", "--only-run", "shards", env=env),
+        Process(tmp_path / "cpu/bin/launcher", "--only-run", "shards", env=env) as shards,
         Process(tmp_path / "router/bin/launcher", env=env | {"ONLY_RUN": "router"}) as router,
     ):
         assert_it_serves(router)
+        assert re.search("CPU kernels: (avx|amx)", shards.log)

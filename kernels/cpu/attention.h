@@ -1,8 +1,8 @@
 // Causal attention, for decode and prefill alike, on the pages where they lie.
 //
 // A sequence's keys are cut into spans, which are dealt in turn to PARTS parts. Each part has a
-// running softmax of its own, and the parts are merged in order. When there are few queries, threads
-// take a part each, and the result is the same to the bit.
+// running softmax of its own, and the parts are merged in order. When there are few queries,
+// threads take a part each, and the result is the same to the bit.
 #pragma once
 #include <cfloat>
 
@@ -158,7 +158,8 @@ struct Attend {
   }
 
   template <class T>
-  void attend(const Queries& asking, Int first_part, Int parts, Softmaxes sums, Tasks& tasks) const {
+  void attend(const Queries& asking, Int first_part, Int parts, Softmaxes sums,
+              Tasks& tasks) const {
     const Int spans = divide_up(asking.key_count(), SPAN), dim = cache.dim;
     if (first_part >= spans) return;
     static thread_local Scratch for_queries, for_page;

@@ -46,10 +46,11 @@ struct RotateAndCache {
     with_type(cache.type, [&](auto value) {
       static thread_local Scratch scratch;
       float* normed = scratch.hold<float>(cache.width());
+      const Int slot_count = cache.pages * PAGE_TOKENS;
       for (Int task; tasks.next(task);) {
         Int runs = divide_up(tokens, TASK_TOKENS), start = task % runs * TASK_TOKENS;
         for (Int token = start; token < std::min(start + TASK_TOKENS, tokens); token++)
-          if (!tasks.refuses(slots[token], cache.pages * PAGE_TOKENS, "a slot is outside the cache"))
+          if (!tasks.refuses(slots[token], slot_count, "a slot is outside the cache"))
             handle<decltype(value)>(token, task / runs, normed);
       }
     });

@@ -79,7 +79,8 @@ struct Cutoff {
       uint32_t found = LOWEST;
       for (uint32_t bit = 1u << 31, prefix = 0; bit; bit >>= 1) {
         uint32_t trial = prefix | bit;
-        if (trial <= LOWEST || reaches(row, merit_of(trial))) found = std::max(found, prefix = trial);
+        if (trial <= LOWEST || reaches(row, merit_of(trial)))
+          found = std::max(found, prefix = trial);
       }
       out[row] = merit_of(found);
     }

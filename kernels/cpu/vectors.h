@@ -118,7 +118,8 @@ INLINE Floats exp(Floats x) {
   constexpr float ln2_high = M_LN2, ln2_low = M_LN2 - ln2_high;
   Floats rest = fma(power, splat(-ln2_low), fma(power, splat(-ln2_high), x));
   Floats series = splat(1.f / 5040);
-  for (float factorial : {720, 120, 24, 6, 2, 1, 1}) series = fma(series, rest, splat(1 / factorial));
+  for (float factorial : {720, 120, 24, 6, 2, 1, 1})
+    series = fma(series, rest, splat(1 / factorial));
   return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 

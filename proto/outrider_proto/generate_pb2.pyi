@@ -100,18 +100,20 @@ class WarmupResponse(_message.Message):
     def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "prefill_token_seconds", "prefill_key_seconds")
+    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "prefill_token_seconds", "prefill_key_seconds", "shares_cores")
     PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARED_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_CORES_FIELD_NUMBER: _ClassVar[int]
     pass_seconds: float
     decode_key_seconds: float
     shared_key_seconds: float
     prefill_token_seconds: float
     prefill_key_seconds: float
-    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ...) -> None: ...
+    shares_cores: bool
+    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ..., shares_cores: _Optional[bool] = ...) -> None: ...
 
 class ProfileRequest(_message.Message):
     __slots__ = ("seconds",)

@@ -1,13 +1,12 @@
 """Serving HTTP: from before the model has loaded to the end of the drain."""
 
 import asyncio
-import gc
 import json
 import logging
 import shlex
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import click
@@ -16,6 +15,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from outrider_proto.process.heartbeat import BEAT_SECONDS, Beat, Heartbeat
+from outrider_proto.process.settling import settle_memory
 from outrider_router.api.connections import guarded_protocol
 from outrider_router.api.gate import Gate
 from outrider_router.api.observing import Observing
@@ -40,6 +40,17 @@ class Running(NamedTuple):
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, to see whether it should stop."""
+        while not self.stopping.is_set():
+            await self.on_tick(0)  # renews the Date header
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1)
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # uvicorn's handler would cut streams off with no last event
 
@@ -68,7 +79,7 @@ async def serve(
         if stopping.done():
             return
         running = starting.result()
-        gc.freeze()  # a full collection of all that start-up made would pause every stream
+        settle_memory()
         stepping = asyncio.create_task(running.step(stopping))
         await asyncio.sleep(0)  # it is ready once that has begun
         gate.open(running.app)
@@ -91,7 +102,7 @@ async def serve(
     finally:
         starting.cancel()
         gate.close(_SHUTTING_DOWN)
-        http.should_exit = True
+        http.stopping.set()
         await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
         beating.cancel()
 
@@ -120,7 +131,7 @@ def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpSe
 def _drain(http: _HttpServer, served: Served) -> None:
     seconds = served.settings.graceful_termination_timeout
     log.info("stopping: open requests have %d s to finish", seconds)
-    http.should_exit = True
+    http.stopping.set()
     asyncio.get_running_loop().call_later(seconds, served.generator.close, _SHUTTING_DOWN)
 
 

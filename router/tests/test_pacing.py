@@ -74,7 +74,16 @@ def test_on_a_slow_device_a_prompt_still_gets_on(token_seconds, chunk):
     assert chunks_of(with_streams(planner(costs), 1), 2000)[0] == chunk
 
 
-@pytest.mark.parametrize(("costs", "repeats"), [(SMALL_MODEL, 2), (COSTS, 0), (None, 0)])
+@pytest.mark.parametrize(
+    ("costs", "repeats"),
+    [
+        (SMALL_MODEL, 2),
+        (COSTS, 0),
+        (None, 0),
+        (pb.StepCosts(pass_seconds=0.008, shares_cores=True), 2),
+        (pb.StepCosts(pass_seconds=0.08, shares_cores=True), 0),
+    ],
+)
 def test_only_short_passes_are_repeated(costs, repeats):
     assert with_streams(planner(costs), 1).plan().decode.repeats == repeats
 

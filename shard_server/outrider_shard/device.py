@@ -2,7 +2,7 @@
 
 import torch
 
-from outrider_kernels.fast_paths import OF_CPU, FastPaths
+from outrider_kernels.fast_paths import OF_CPU, FastPath, FastPaths
 from outrider_shard.errors import StartupError
 from outrider_shard.threads import thread_count
 
@@ -39,7 +39,8 @@ def choose_dtype(
     if on_gpu:
         return torch.float16 if lacks_bfloat16 or stored == "float16" else torch.bfloat16
     if fast_paths & OF_CPU:
-        return torch.bfloat16
+        widens_both = fast_paths.isdisjoint({FastPath.AVX512_BF16, FastPath.AMX})  # at one speed
+        return torch.float16 if widens_both and stored == "float16" else torch.bfloat16
     # In PyTorch, emulated bfloat16 is several times slower than float32.
     features = torch.cpu.get_capabilities()
     has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

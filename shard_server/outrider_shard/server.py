@@ -56,11 +56,20 @@ def serve(
     # A result should not wait the default 5 ms for the launch thread to yield.
     sys.setswitchinterval(0.0005)
     server.start()
+    _wait_for_a_signal()
     # An open stream is left to finish: a signal to every process must still let requests drain.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: server.stop(_MAX_DRAIN_SECONDS))
-    server.wait_for_termination()
+    server.stop(_MAX_DRAIN_SECONDS).wait()
     spans.close()
+
+
+def _wait_for_a_signal() -> None:
+    """gRPC's own wait wakes ten times a second."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    os.read(reader, 1)
 
 
 def _listen_in_private(server: grpc.Server, socket: str) -> None:

@@ -1,6 +1,5 @@
 """The shard's side of generate.proto."""
 
-import gc
 import logging
 import os
 import threading
@@ -16,6 +15,7 @@ import torch
 
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
+from outrider_proto.process.settling import settle_memory
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.models.loading import Model
@@ -144,7 +144,7 @@ class ShardService(ShardServicer):
         self._model.ranks.agree(_AFTER_EVERY_EPOCH, 0)  # frees a rank left with a lone step
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
         self._runner, response = warm_up(self._model, self._settings, request)
-        gc.freeze()  # a full collection of all that start-up made would pause the steps
+        settle_memory()
         return response
 
     def _launch(self, step: pb.Step) -> _Wait:

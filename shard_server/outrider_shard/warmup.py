@@ -73,6 +73,7 @@ def _warm_up(
             if model.backend.supports_graphs:
                 extent = GPU_EXTENT if on_gpu else CPU_EXTENT
                 costs = measure_costs(runner, asked, page_count, prefill_tokens, extent)
+                costs.shares_cores = not on_gpu
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "

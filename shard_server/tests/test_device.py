@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from outrider_kernels.fast_paths import FastPath
 from outrider_shard import memory
 from outrider_shard.device import choose_dtype
 from outrider_shard.errors import StartupError
@@ -20,6 +21,18 @@ def test_pytorch_on_a_cpu_uses_bfloat16_only_natively_or_when_asked(
 ):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert choose_dtype(asked, stored, torch.device("cpu")) == expected
+
+
+@pytest.mark.parametrize(
+    ("instructions", "stored", "expected"),
+    [
+        (FastPath.AVX2, "float32", torch.bfloat16),
+        (FastPath.AVX2, "float16", torch.float16),
+        (FastPath.AVX512_BF16, "float16", torch.bfloat16),
+    ],
+)
+def test_the_cpu_kernels_get_their_fastest_type(instructions, stored, expected):
+    assert choose_dtype(None, stored, torch.device("cpu"), frozenset({instructions})) == expected
 
 
 def test_a_gpu_without_bfloat16_gets_float16(monkeypatch):

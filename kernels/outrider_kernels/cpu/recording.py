@@ -66,7 +66,7 @@ def record(
 
 class _Recording(TorchDispatchMode):
     def __init__(self, library: Library, pool: Pool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._library = library
         self._pool = pool
         self._actions: list[Callable[[], object]] = []

@@ -14,6 +14,8 @@ _WAVE_TOKENS = 1024
 # A step should last as long as the router takes over it: for the call, and to write to each client.
 _CALL_SECONDS = 0.003
 _ROW_SECONDS = 0.00004
+# On a CPU that work is not hidden behind the passes but taken from them, so it must be rare.
+_SHARED_CORES_FACTOR = 8
 _MAX_PASSES = 8
 
 
@@ -30,8 +32,10 @@ class Decoding(NamedTuple):
 
 
 def passes_per_step(costs: pb.StepCosts, decoding: Decoding) -> int:
-    passes = round((_CALL_SECONDS + decoding.rows * _ROW_SECONDS) / decoding.seconds(costs))
-    return min(max(passes, 1), _MAX_PASSES)
+    seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
+    if costs.shares_cores:
+        seconds *= _SHARED_CORES_FACTOR
+    return min(max(round(seconds / decoding.seconds(costs)), 1), _MAX_PASSES)
 
 
 class ChunkBudget:

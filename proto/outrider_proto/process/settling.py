@@ -1,0 +1,11 @@
+"""The end of a process's start-up."""
+
+import ctypes
+import gc
+from contextlib import suppress
+
+
+def settle_memory() -> None:
+    gc.freeze()  # a full collection of all that start-up made would pause every stream
+    with suppress(AttributeError):  # only glibc has it, and keeps what loading has freed
+        ctypes.CDLL(None).malloc_trim(0)
