@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import product
 
 import click
 import torch
@@ -21,12 +22,13 @@ _ROWS = (1, 16, 512)
 Product = Callable[[Tensor], object]
 
 
-def _best_seconds(work: Callable[[], object], runs: int) -> float:
-    best = math.inf
-    for _ in range(runs):
+def _best_seconds(works: list[Callable[[], object]], runs: int) -> list[float]:
+    """They take turns, since a shared host's speed drifts."""
+    best = [math.inf] * len(works)
+    for _, (place, work) in product(range(runs), enumerate(works)):
         start = time.perf_counter()
         work()
-        best = min(best, time.perf_counter() - start)
+        best[place] = min(best[place], time.perf_counter() - start)
     return best
 
 
@@ -54,26 +56,26 @@ def _contenders(weights: list[Tensor]) -> Iterator[tuple[str, list[Product]]]:
 
 
 def _run_all(products: list[Product], inputs: list[Tensor]) -> None:
-    for product, x in zip(products, inputs, strict=True):
-        product(x)
+    for multiply, x in zip(products, inputs, strict=True):
+        multiply(x)
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("model_id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--runs", type=click.IntRange(1), default=10, help="The fastest is reported.")
 def main(model_id: str, runs: int) -> None:
-    """Time reading memory, and then the products of MODEL_ID's layers in bfloat16."""
+    """Time reading memory, and then the products of MODEL_ID's layers in bfloat16, in ms."""
     memory = HugePages().zeros((1 << 27,), torch.int64).random_()
-    click.echo(f"Memory reads at {memory.nbytes / _best_seconds(memory.sum, runs) / 1e9:.1f} GB/s.")
+    (seconds,) = _best_seconds([memory.sum], runs)
+    click.echo(f"Memory reads at {memory.nbytes / seconds / 1e9:.1f} GB/s.\n")
     weights = [torch.randn(shape, dtype=torch.bfloat16) for shape in _shapes(model_id)]
-    click.echo(f"\n| ms, by rows | {' | '.join(map(str, _ROWS))} |\n|---|{'---|' * len(_ROWS)}")
-    for name, products in _contenders(weights):
-        cells = []
-        for rows in _ROWS:
-            by_width = {w.shape[1]: torch.randn(rows, w.shape[1]).bfloat16() for w in weights[:4]}
-            work = partial(_run_all, products, [by_width[w.shape[1]] for w in weights])
-            cells.append(f"{_best_seconds(work, runs) * 1000:,.1f}")
-        click.echo(f"| {name} | {' | '.join(cells)} |")
+    contenders = dict(_contenders(weights))
+    click.echo(f"| rows | {' | '.join(contenders)} |\n|---|{'---|' * len(contenders)}")
+    for rows in _ROWS:
+        by_width = {w.shape[1]: torch.randn(rows, w.shape[1]).bfloat16() for w in weights[:4]}
+        inputs = [by_width[weight.shape[1]] for weight in weights]
+        times = _best_seconds([partial(_run_all, one, inputs) for one in contenders.values()], runs)
+        click.echo(f"| {rows} | {' | '.join(f'{1000 * each:,.1f}' for each in times)} |")
 
 
 if __name__ == "__main__":
