@@ -211,14 +211,15 @@ def _serve(options: dict[str, Any], private: str) -> None:
     if listener:  # at once: it answers /live during the download
         supervisor.start(router, partial(_router, options, sockets, listener))
 
-    def fetched(files: ModelFiles) -> None:
+    def fetched(files: ModelFiles, draft: str | None) -> None:
         supervisor.tell(router, json.dumps([str(files.folder), files.commit]))
         if only_run != "router":
-            supervisor.start(shards, partial(_shards, options, sockets, files.folder, private))
+            theirs = options | {"draft_model": draft}
+            supervisor.start(shards, partial(_shards, theirs, sockets, files.folder, private))
 
     def fetch() -> None:
         try:
-            supervisor.post(fetched, _fetch(options))
+            supervisor.post(fetched, _fetch(options), _fetch_draft(options))
         except Exception as error:
             supervisor.post(supervisor.fail, error)
 
@@ -239,6 +240,22 @@ def _fetch(options: dict[str, Any]) -> ModelFiles:
         cache=options["huggingface_hub_cache"],
         trusted=options["trust_remote_code"],
     )
+
+
+def _fetch_draft(options: dict[str, Any]) -> str | None:
+    """Its folder."""
+    asked = options["draft_model"]
+    if not asked or options["only_run"] == "router":
+        return None
+    if options["speculate"] == 0:
+        log.warning("--draft-model has no effect with --speculate 0")
+        return None
+    model_id, _, revision = (asked, "", "") if os.path.isdir(asked) else asked.partition("@")
+    own = {"model_id": model_id, "revision": revision or None, "weights_cache_override": None}
+    try:
+        return str(_fetch(options | own).folder)
+    except click.ClickException as error:
+        raise click.ClickException(f"--draft-model: {error.message}") from error
 
 
 def _router(

@@ -45,7 +45,7 @@ class Target:
         """Unseeded, so that no run finds its prompts in the server's cache."""
         return random.choices(self.token_ids, k=length)
 
-    def body(self, prompt: list[int], output_tokens: int, **more: Any) -> bytes:
+    def body(self, prompt: list[int] | str, output_tokens: int, **more: Any) -> bytes:
         fields = {
             "prompt": prompt,
             "max_tokens": output_tokens,

@@ -50,7 +50,7 @@ def _contenders(weights: list[Tensor]) -> Iterator[tuple[str, list[Product]]]:
     yield "torch", [partial(functional.linear, weight=weight) for weight in weights]
     with suppress(RuntimeError):  # this CPU has no bfloat16 for it
         packed = list(map(torch.ops.mkldnn._reorder_linear_weight, weights))
-        plain = {"B": None, "attr": "none", "scalars": [], "algorithm": ""}
+        plain: dict[str, object] = {"B": None, "attr": "none", "scalars": [], "algorithm": ""}
         linear = partial(torch.ops.mkldnn._linear_pointwise, **plain)
         yield "oneDNN, prepacked", [partial(linear, W=weight) for weight in packed]
 

@@ -23,8 +23,10 @@ pytestmark = pytest.mark.gpu
         (("--max-batch-size", 1, "--cuda-graphs", 0), "off: prompt-graphs"),
         (("--dtype", "float16"), "in torch.float16"),
         (("--num-shard", 2, "--collectives", "gloo"), "shard 1: loading llama on cuda"),
+        (("--speculate", 4), "speculation: up to 4"),
+        (("--deterministic", "--speculate", 3), "not deterministic across batches"),
     ],
-    ids=["default", "flashdecoding", "fallbacks", "no-graphs", "one-row", "float16", "two-ranks"],
+    ids=lambda value: " ".join(map(str, value)) if isinstance(value, tuple) else "",
 )
 def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoint, flags, logged):
     folder = checkpoint("gpu-llama")

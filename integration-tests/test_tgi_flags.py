@@ -18,6 +18,7 @@ HONOURED = {
     "num-shard": 1,
     "dtype": "bfloat16",
     "cuda-graphs": "1,2",
+    "speculate": 2,
     "cuda-memory-fraction": 0.9,
     "max-concurrent-requests": 7,
     "max-best-of": 3,
@@ -44,7 +45,6 @@ HONOURED = {
     "otlp-service-name": "llm",
 }
 IDLE = {
-    "speculate": 0,
     "disable-custom-kernels": True,
     "waiting-served-ratio": 1.2,
     "max-waiting-tokens": 20,
@@ -116,6 +116,8 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
         (["--max-input-length", "9", "--max-input-tokens", "9"], {}, "not both"),
         (["--sharded", "true"], {"SM_NUM_GPUS": "1"}, "--sharded true"),
         (["--sharded", "false", "--num-shard", "2"], {}, "--sharded false"),
+        (["--speculate", "16"], {}, "16 is not in the range 0<=x<=15"),
+        ([], {"SPECULATE": "-1"}, "-1 is not in the range"),
         (["--hostname", ""], {}, "it is empty"),
     ],
 )

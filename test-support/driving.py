@@ -13,6 +13,18 @@ from outrider_router.scheduling.scheduler import Scheduler
 FAST_DEVICE = pb.StepCosts(pass_seconds=0.001)  # so a step has three passes
 
 
+def draft_costs(seconds_by_count):
+    return [
+        pb.DraftCost(draft_tokens=count, rows=[16], seconds=[seconds])
+        for count, seconds in seconds_by_count.items()
+    ]
+
+
+# Options for a `Driver`. With the first, it changes among the counts as its drafts fare.
+DRAFTS_THAT_MUST_PAY = {"draft_costs": draft_costs({0: 1e-3, 1: 1.05e-3, 2: 1.2e-3, 4: 1.6e-3})}
+ALWAYS_DRAFTS = {"draft_costs": draft_costs({0: 2e-3, 1: 1e-3, 2: 1e-3, 4: 1e-3})}
+
+
 @dataclass
 class Output:
     """A sink that keeps what it is given."""
@@ -24,12 +36,18 @@ class Output:
     cached_tokens: int | None = None
     error: str | None = None
     notes: list[pb.RowNotes] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
 
     def begin(self, cached_tokens):
         self.cached_tokens = cached_tokens
 
     def annotate(self, notes):
         self.notes.append(notes)
+
+    def note_drafts(self, drafted, accepted):
+        self.drafted += drafted
+        self.accepted += accepted
 
     def accept(self, token_id, logprob):
         self.token_ids.append(token_id)
@@ -51,12 +69,17 @@ class Driver:
         page_tokens=16,
         max_rows=16,
         max_prefill_tokens=512,
+        max_row_tokens=512,
         prefix_caching=True,
         **options,
     ):
         self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching)
         self.scheduler = Scheduler(
-            self.pool, max_rows=max_rows, max_prefill_tokens=max_prefill_tokens, **options
+            self.pool,
+            max_rows=max_rows,
+            max_prefill_tokens=max_prefill_tokens,
+            max_row_tokens=max_row_tokens,
+            **options,
         )
         self.steps = []
         self.in_flight = deque()

@@ -56,15 +56,20 @@ class FakeShard:
 
     def run(self, step):
         self._apply(step)
-        assert not (step.decode.repeats and step.prefill.rows)
+        draft_tokens = step.decode.draft_tokens
+        assert not ((step.decode.repeats or draft_tokens) and step.prefill.rows)
         self._check_shared_prefixes(step.decode)
         chunks = list(zip(step.prefill.rows, step.prefill.token_counts, strict=True))
         work = [(self.rows[r], count) for r, count in chunks + [(r, 1) for r in step.decode.rows]]
         assert len({id(row) for row, _ in work}) == len(work)
         poisoned = any(row.tokens[0] == POISON for row, _ in work)
         failing, self.fail_next = self.fail_next or poisoned, False
-        sampled = [[] for _ in work]
+        sampled, accepted = [[] for _ in work], [[] for _ in work]
         for _ in range(1 + step.decode.repeats):
+            if draft_tokens:
+                for (row, _), own, counts in zip(work, sampled, accepted, strict=True):
+                    counts.append(self._check_drafts(row, draft_tokens, own))
+                continue
             if not failing:
                 self._write(work)
             for (row, count), own in zip(work, sampled, strict=True):
@@ -81,7 +86,27 @@ class FakeShard:
             token_counts=map(len, sampled),
             token_ids=[token_id for own in sampled for token_id, _ in own],
             logprobs=[logprob for own in sampled for _, logprob in own],
+            accepted_drafts=[count for counts in accepted for count in counts],
         )
+
+    def drafts(self, row, count):
+        """Right for a while, and then wrong."""
+        right = hash(tuple(row.tokens)) % (count + 2)
+        return (expected_output(row.tokens, right, row.seed) + [POISON] * count)[:count]
+
+    def _check_drafts(self, row, count, sampled):
+        """The rejected ones stay in the row's pages."""
+        drafts, tokens = self.drafts(row, count), row.tokens
+        row.tokens = tokens + drafts
+        self._write([(row, 1 + count)])
+        row.tokens = tokens
+        for accepted, draft in enumerate([*drafts, None]):
+            row.computed += 1
+            sampled.append(self.sample(row))
+            tokens.append(sampled[-1][0])
+            if tokens[-1] != draft:
+                return accepted
+        raise AssertionError
 
     def sample(self, row):
         slots = self._read(1, row, row.computed)
@@ -132,11 +157,12 @@ class ScriptedShard(FakeShard, ShardServicer):
     PAGE_COUNT = 256
     VOCAB_SIZE = 509
 
-    def __init__(self, socket, costs=None):
+    def __init__(self, socket, costs=None, draft_costs=()):
         super().__init__(self.PAGE_COUNT, 16)
         self.script = [0]
         self.logprob = -0.5
         self.costs = costs
+        self.draft_costs = draft_costs
         self.steps = []
         self.after_step = lambda step, result: None
         self.before_step = lambda step: None
@@ -166,6 +192,10 @@ class ScriptedShard(FakeShard, ShardServicer):
     def sample(self, row):
         return self.script[(row.computed - row.prompt_tokens) % len(self.script)], self.logprob
 
+    def drafts(self, row, count):
+        start = len(row.tokens) - row.prompt_tokens
+        return [self.script[(start + i) % len(self.script)] for i in range(count)]
+
     def _write(self, work):
         for row, count in work:
             self._slot(row, row.computed + count - 1)  # it must have been given the page
@@ -180,7 +210,10 @@ class ScriptedShard(FakeShard, ShardServicer):
 
     def Warmup(self, request, context):
         return pb.WarmupResponse(
-            page_counts=[self.PAGE_COUNT], max_prefill_tokens=512, costs=self.costs
+            page_counts=[self.PAGE_COUNT],
+            max_prefill_tokens=512,
+            costs=self.costs,
+            draft_costs=self.draft_costs,
         )
 
     def PrepareGrammar(self, request, context):

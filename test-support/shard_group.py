@@ -62,13 +62,21 @@ class ShardGroup:
 
 
 @contextmanager
-def shard_group(folder, size):
+def shard_group(folder, size, *more_flags):
     with ExitStack() as stack:
         private = stack.enter_context(tempfile.TemporaryDirectory())
         flags = ("--dtype", "float32", "--world-size", size, "--rendezvous", f"file://{private}/r")
         processes, channels = [], []
         for rank in range(size):
-            arguments = (folder, "--socket", f"{private}/{rank}", "--rank", rank, *flags)
+            arguments = (
+                folder,
+                "--socket",
+                f"{private}/{rank}",
+                "--rank",
+                rank,
+                *flags,
+                *more_flags,
+            )
             process = Process("outrider_shard", *arguments, env={"CUDA_VISIBLE_DEVICES": ""})
             processes.append(stack.enter_context(process))
             options = [("grpc.max_reconnect_backoff_ms", 200)]

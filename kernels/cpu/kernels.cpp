@@ -1,5 +1,7 @@
 // What `outrider_kernels.cpu` loads. setup.py compiles it once for each instruction set.
 #include "attention.h"
+#include "gelu.h"
+#include "ngrams.h"
 #include "product.h"
 #include "sampling.h"
 
@@ -7,11 +9,13 @@
 
 EXPORT const Kernel product = kernel_of<Product>();
 EXPORT const Kernel embed = kernel_of<Embed>();
+EXPORT const Kernel gelu = kernel_of<Gelu>();
 EXPORT const Kernel rotate_and_cache = kernel_of<RotateAndCache>();
 EXPORT const Kernel attend = kernel_of<Attend>();
 EXPORT const Kernel merge = kernel_of<Merge>();
 EXPORT const Kernel sample = kernel_of<Sample>();
 EXPORT const Kernel cutoff = kernel_of<Cutoff>();
+EXPORT const Kernel continuation = kernel_of<Continuation>();
 
 EXPORT const char* run(const char* calls, Int bytes, Int threads) {
   return run_calls(calls, bytes, threads);

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from outrider_kernels.attention import Geometry, RotatingAttention, Sequences
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import FastPath, choose_fast_paths
+from outrider_kernels.ngrams import fused as ngrams
 from outrider_kernels.ops import HeadNorm, RmsNorm
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.sampling import Draw, fused, search
@@ -51,17 +52,19 @@ def card(request, monkeypatch):
 
 
 @pytest.mark.parametrize("heads", [(32, 8, 128), (14, 2, 64), (8, 4, 256)])
-def test_attention(card, heads):
+@pytest.mark.parametrize("invariant", [False, True])
+def test_attention(card, heads, invariant):
     fast_paths, empty = card
     query_heads, kv_heads, dim = heads
-    geometry = Geometry(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"))
+    geometry = Geometry(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), invariant)
     backend = FlashDecodingBackend(geometry, fast_paths)
     index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
     qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
     rotation = (empty(1, dim).float(), HeadNorm(empty(dim), empty(dim), 1e-6))
     queries = CudaOps(fast_paths).rotate_and_cache(qkv, cache, index, *rotation)
-    for attention in (backend.prefill(), backend.decode(), backend.decode(1)):
-        attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, ones))
+    with_drafts = [backend.decode(1, queries) for queries in (5, 16)]
+    for attention in (backend.prefill(), backend.decode(), backend.decode(1), *with_drafts):
+        attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones))
         if isinstance(attention, RotatingAttention):
             attention.rotate_and_run(qkv, *rotation, cache, queries.contiguous())
         else:
@@ -75,6 +78,8 @@ def test_ops_and_sampling(card):
     for rows in (1, 2, 4, 8):
         wide = ops.project(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
         ops.project_onto(empty(rows, 2048), wide, empty(2048, 2048), None, 1.0)
+    CudaOps(fast_paths, invariant=True).logits(empty(300, 2048), norm, empty(4096, 2048))
     logits, index = empty(1, 128_256).float(), torch.zeros(1, dtype=torch.int64)
     fused.sample(logits, Draw(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
+    ngrams.continuation(index.int()[None], index, index, 4)

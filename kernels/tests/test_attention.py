@@ -85,6 +85,33 @@ def test_decode(name, dtype, heads, device, fast_paths):
     check(create(name, geometry, fast_paths).decode(), geometry, [(0, 1), (16, 1), (300, 1)])
 
 
+@pytest.mark.parametrize(("heads", "queries"), list(zip(HEADS, (5, 16, 2), strict=True)))
+@pytest.mark.parametrize(("name", "dtype"), BACKENDS)
+def test_decode_with_drafts(name, dtype, heads, queries, device, fast_paths):
+    geometry = geometry_of(heads, dtype, device)
+    attention = create(name, geometry, fast_paths).decode(queries=queries)
+    check(attention, geometry, [(past, queries) for past in (0, 14, 62, 255)])
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_triton_decode_does_with_lengths_that_lag(queries, device, fast_paths):
+    geometry = geometry_of(HEADS[0], torch.float16, device)
+    attention = create("flashdecoding", geometry, fast_paths).decode(queries=queries)
+    plan = attention.plan
+    attention.plan = lambda given: plan(replace(given, kv_counts=given.kv_counts - 15))
+    check(attention, geometry, [(past, queries) for past in (15, 70, 200)])
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_the_invariant_kernels(dtype, device, fast_paths):
+    geometry = replace(geometry_of(HEADS[1], dtype, device), invariant=True)
+    backend = create("flashdecoding", geometry, fast_paths)
+    check(backend.prefill(), geometry, [(0, 20), (133, 7)])
+    check(backend.decode(), geometry, [(0, 1), (300, 1)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["flashdecoding", "flashinfer"])
 @pytest.mark.parametrize("rows", [1, 40, 300])

@@ -85,6 +85,12 @@ def test_decode(instructions, dtype, heads, split):
     case.check(case.backend.decode(), [(length - 1, 1) for length in lengths])
 
 
+def test_decode_with_drafts(instructions, dtype, split):
+    lengths = [5, 18, 130, 1026]
+    case = Case(instructions, (9, 3, 64), dtype, lengths)
+    case.check(case.backend.decode(queries=5), [(length - 5, 5) for length in lengths])
+
+
 def test_a_token_is_the_same_to_the_bit_however_the_work_is_cut(instructions, dtype, monkeypatch):
     case = Case(instructions, (9, 3, 64), dtype, [1200])
     whole = case.run(case.backend.prefill(), [(0, 1200)])

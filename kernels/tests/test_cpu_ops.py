@@ -99,6 +99,15 @@ def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(ops, randn):
         assert torch.equal(ops.logits(x[:rows].flip(0), norm, packed)[-1:], alone)
 
 
+@pytest.mark.parametrize("by_tanh", [False, True])
+def test_gelu_is_right_and_the_same_in_every_place(ops, randn, dtype, by_tanh):
+    x = randn(90, 77, spread=4)
+    actual = ops.gelu(x, by_tanh=by_tanh)
+    exact = reference.gelu(x.float(), by_tanh=by_tanh)
+    assert_close(actual.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
+    assert torch.equal(torch.cat([ops.gelu(row, by_tanh=by_tanh) for row in x.split(1)]), actual)
+
+
 def test_embed(ops, randn):
     weight, ids = randn(131, 75), torch.tensor([130, 0, 32, 31, 130, 47])
     assert torch.equal(ops.embed(ids, ops.pack(weight)), weight[ids])

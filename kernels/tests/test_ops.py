@@ -100,3 +100,36 @@ def test_logits_are_not_rounded(randn, fast_paths, rows):
     x, weight = randn(rows, 96), randn(131, 96)
     logits = cuda.CudaOps(fast_paths).logits(x, None, weight)
     assert_close(logits, x.float() @ weight.float().T, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 150, on_gpu(2500)])
+def test_invariant_products(randn, dtype, fast_paths, rows):
+    ops = cuda.CudaOps(fast_paths, invariant=True)
+    x, weight = before_nan(randn(rows, 75)), before_nan(randn(2 * 37, 75) / 17)
+    exact = reference.project(x.float(), None, weight.float(), None, gated=True)
+    assert_product_close(ops.project(x, None, weight, None, gated=True), exact, dtype)
+    residual = randn(rows + 1, 74)
+    exact = residual.float().clone()
+    reference.project_onto(exact[:rows], x.float(), weight.float(), None, 0.6)
+    ops.project_onto(residual[:rows], x, weight, None, 0.6)
+    assert_product_close(residual, exact, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("outputs", [1030, 4096, 6144, 28672])
+def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fast_paths, outputs):
+    ops = cuda.CudaOps(fast_paths, invariant=True)
+    x, norm, weight = randn(4100, 1032), RmsNorm(randn(1032), 1e-2), randn(outputs, 1032) / 32
+    bias, residual = randn(outputs), randn(len(x), outputs)
+
+    def products(rows):
+        return [
+            ops.logits(x[-rows:], norm, weight),
+            ops.project(x[-rows:], norm, weight, bias, gated=True),
+            ops.project_onto(residual[-rows:].clone(), x[-rows:], weight, bias, 0.6),
+        ]
+
+    whole = products(len(x))
+    assert_product_close(whole[0], reference.logits(x.float(), norm, weight.float()), dtype)
+    for rows in (1, 2, 64, 65, 129, 300, 700, 1500):
+        assert all(torch.equal(a, b[-rows:]) for a, b in zip(products(rows), whole, strict=True))

@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class InfoResponse(_message.Message):
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -35,7 +36,8 @@ class InfoResponse(_message.Message):
     epoch: int
     device_name: str
     checkpoint: str
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    draft_tokens: int
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "page_tokens")
@@ -90,14 +92,28 @@ class PrepareGrammarResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WarmupResponse(_message.Message):
-    __slots__ = ("page_counts", "max_prefill_tokens", "costs")
+    __slots__ = ("page_counts", "max_prefill_tokens", "costs", "draft_costs")
     PAGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COSTS_FIELD_NUMBER: _ClassVar[int]
     page_counts: _containers.RepeatedScalarFieldContainer[int]
     max_prefill_tokens: int
     costs: StepCosts
-    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...
+    draft_costs: _containers.RepeatedCompositeFieldContainer[DraftCost]
+    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., draft_costs: _Optional[_Iterable[_Union[DraftCost, _Mapping]]] = ...) -> None: ...
+
+class DraftCost(_message.Message):
+    __slots__ = ("draft_tokens", "rows", "seconds", "feature_seconds")
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FEATURE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    draft_tokens: int
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    seconds: _containers.RepeatedScalarFieldContainer[float]
+    feature_seconds: float
+    def __init__(self, draft_tokens: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., feature_seconds: _Optional[float] = ...) -> None: ...
 
 class StepCosts(_message.Message):
     __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "prefill_token_seconds", "prefill_key_seconds", "shares_cores")
@@ -251,14 +267,16 @@ class Prefill(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Decode(_message.Message):
-    __slots__ = ("rows", "repeats", "shared_prefixes")
+    __slots__ = ("rows", "repeats", "shared_prefixes", "draft_tokens")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
     SHARED_PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedScalarFieldContainer[int]
     repeats: int
     shared_prefixes: _containers.RepeatedCompositeFieldContainer[SharedPrefix]
-    def __init__(self, rows: _Optional[_Iterable[int]] = ..., repeats: _Optional[int] = ..., shared_prefixes: _Optional[_Iterable[_Union[SharedPrefix, _Mapping]]] = ...) -> None: ...
+    draft_tokens: int
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., repeats: _Optional[int] = ..., shared_prefixes: _Optional[_Iterable[_Union[SharedPrefix, _Mapping]]] = ..., draft_tokens: _Optional[int] = ...) -> None: ...
 
 class SharedPrefix(_message.Message):
     __slots__ = ("places", "page_count")
@@ -269,7 +287,7 @@ class SharedPrefix(_message.Message):
     def __init__(self, places: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds")
+    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds", "accepted_drafts")
     class NotesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +303,7 @@ class StepResult(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
     token_counts: _containers.RepeatedScalarFieldContainer[int]
@@ -293,7 +312,8 @@ class StepResult(_message.Message):
     error: str
     notes: _containers.MessageMap[int, RowNotes]
     seconds: float
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ..., seconds: _Optional[float] = ...) -> None: ...
+    accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RowNotes(_message.Message):
     __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error")

@@ -76,5 +76,5 @@ class Engine:
             log.warning("step %d failed: %s", result.id, result.error)
             metrics.count_failed_step(plan.step)
         else:
-            metrics.count_settled_step(plan.step, result.seconds, time.perf_counter() - now)
+            metrics.count_settled_step(plan.step, result, time.perf_counter() - now)
         self._top_up()

@@ -53,6 +53,7 @@ class Generation:
         self.choice = choice
         self.tokens: list[Token] = []
         self.cached_tokens = 0
+        self.draft_tokens = self.accepted_draft_tokens = 0
         self.begun_at = math.inf
         self.first_token_at = math.inf
         self.last_token_at = math.inf
@@ -87,6 +88,10 @@ class Generation:
         self._coming_top += (
             pb.Ranking(token_ids=r.token_ids, logprobs=r.logprobs) for r in notes.top
         )
+
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        self.draft_tokens += drafted
+        self.accepted_draft_tokens += accepted
 
     def accept(self, token_id: int, logprob: float) -> bool:
         if self._dead_end is not None and self._dead_end[0] == len(self.tokens):

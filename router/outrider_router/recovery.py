@@ -21,7 +21,7 @@ from outrider_router.telemetry import metrics
 
 _RETRY_SECONDS = 0.1
 _REFUSED_SECONDS = 2
-_SAME_MODEL = ("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint")
+_SAME_MODEL = ("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens")
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,8 @@ class Recovery:
             max_rows=first.asked.max_rows,
             max_prefill_tokens=first.got.max_prefill_tokens,
             costs=first.got.costs if first.got.HasField("costs") else None,
+            draft_costs=first.got.draft_costs,
+            max_row_tokens=first.asked.max_total_tokens,
             epoch=first.info.epoch + 1,
         )
         self.engine = Engine(self._scheduler)

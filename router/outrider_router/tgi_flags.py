@@ -15,7 +15,6 @@ from outrider_router.errors import StartupError
 
 # Each flag with why it has no effect. True marks a switch.
 _WITHOUT_EFFECT = {
-    "speculate": (False, "there is no speculation, and the tokens are the same without it"),
     "disable-custom-kernels": (True, "ATTENTION and --disable-fast-paths choose the kernels"),
     "waiting-served-ratio": (False, "prompts join running batches in chunks"),
     "max-waiting-tokens": (False, "prompts join running batches in chunks"),

@@ -53,14 +53,14 @@ class Router(Client):
 
 
 @contextmanager
-def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, costs=None):
+def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, **costs):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         tokenizer = getattr(tiny_tokenizers, kind)()
         tiny_tokenizers.save(tokenizer, folder, chat_template=template)
         eos_ids = [tiny_tokenizers.END, tokenizer.token_to_id("Z")]  # not the tokenizer's own
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_ids}))
-        shard = ScriptedShard(folder / "socket", costs)
+        shard = ScriptedShard(folder / "socket", **costs)
         stack.callback(shard.stop)
         arguments = (folder, "--socket", folder / "socket", "--port", 0, "--model-name", "fake")
         process = stack.enter_context(Process("outrider_router", *arguments, *flags, env=env))

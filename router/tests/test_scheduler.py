@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import FAST_DEVICE, Driver
+from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE, Driver
 from fake_shard import FAKE_VOCAB_SIZE, POISON, FakeShard, expected_output
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.pool import PagePool
@@ -49,7 +49,7 @@ def assert_right(request, count):
     assert not any(output.logprobs), "the shard read a slot that held something else"
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),
     page_tokens=st.sampled_from([1, 2, 4, 16]),
@@ -60,11 +60,12 @@ def assert_right(request, count):
     prefix_caching=st.sampled_from([True, True, True, False]),
     costs=st.sampled_from([None, FAST_DEVICE, pb.StepCosts(pass_seconds=1e-4)]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
+    drafts=st.sampled_from([{}, ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY]),
 )
 def test_any_history_gives_right_outputs_and_leaks_nothing(
-    seed, page_tokens, pool_tokens, depth, failure_rate, **options
+    seed, page_tokens, pool_tokens, depth, failure_rate, drafts, **options
 ):
-    rig = Rig(pool_tokens // page_tokens, page_tokens, **options)
+    rig = Rig(pool_tokens // page_tokens, page_tokens, **drafts, **options)
     run_history(rig, random.Random(seed), 25, depth, failure_rate)
 
 
@@ -78,6 +79,27 @@ def test_two_hundred_overlapping_prompts_in_a_tiny_pool(page_tokens, costs):
     if page_tokens < 16:  # or the pool has too few pages for a common one
         assert any(step.decode.shared_prefixes for step in rig.steps)
     assert any(step.decode.repeats for step in rig.steps) == (costs is not None)
+
+
+@pytest.mark.parametrize("page_tokens", [1, 2, 4])
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_rejected_draft_never_enters_the_tree(page_tokens, depth):
+    """Later prompts begin with earlier outputs, so they read the pages that those have left."""
+    rig = Rig(160 // page_tokens, page_tokens, max_rows=3, **ALWAYS_DRAFTS)
+    requests = run_history(rig, random.Random(page_tokens), 200, depth, failure_rate=0)
+    outputs = [request.sink for request in requests]
+    assert 100 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs) - 100
+    assert sum(output.cached_tokens or 0 for output in outputs) > 200
+
+
+def test_drafts_stay_within_the_rows_length_and_preempt_nobody():
+    rig = Rig(page_count=20, max_row_tokens=20, **ALWAYS_DRAFTS)
+    for request in [rig.add([token], 19) for token in (0, 1)]:
+        rig.finish_all()
+        assert_right(request, 19)
+    assert max(index for step in rig.steps for index in step.new_pages[0].indices) == 9
+    assert any(step.decode.draft_tokens for step in rig.steps)
+    assert rig.resumptions == 0
 
 
 def run_history(rig, draw, request_count, depth, failure_rate):

@@ -8,6 +8,8 @@ import click
 from outrider_kernels.fast_paths import FastPath
 
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
+MOST_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
+_DRAFT_MODEL_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Settings:
     profile_dir: Path | None = None
     step_timeout: int | None = None
     trust_remote_code: bool = False
+    speculate: int | None = None
+    draft_model: str | None = None
+    deterministic: bool = False
+
+    @property
+    def draft_tokens(self) -> int:
+        usual = _DRAFT_MODEL_TOKENS if self.draft_model else 0
+        return usual if self.speculate is None else self.speculate
 
 
 def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -104,6 +114,29 @@ _DEVICE = [
         "[default: nccl on GPUs]",
     ),
 ]
+_DECODING = [
+    click.Option(
+        ["--speculate"],
+        envvar="SPECULATE",
+        type=click.IntRange(0, MOST_DRAFT_TOKENS),
+        metavar="N",
+        help="Guess up to N tokens a pass where that pays, from the request's own text or with "
+        f"--draft-model. The output is the same. [default: 0; {_DRAFT_MODEL_TOKENS} with a draft "
+        "model]",
+    ),
+    click.Option(
+        ["--draft-model"],
+        envvar="DRAFT_MODEL",
+        metavar="ID[@REVISION]",
+        help="A smaller model with the same tokenizer, to guess with: a Hub id or a folder.",
+    ),
+    click.Option(
+        ["--deterministic"],
+        envvar="DETERMINISTIC",
+        is_flag=True,
+        help="Give a request the same tokens and logprobs, to the bit, under any load.",
+    ),
+]
 _RECOVERY = [
     click.Option(
         ["--step-timeout"],
@@ -122,4 +155,10 @@ _OTHER = [
     ),
 ]
 # By their topic in --help.
-OPTIONS = {"Model": _MODEL, "Device": _DEVICE, "Recovery": _RECOVERY, "Other": _OTHER}
+OPTIONS = {
+    "Model": _MODEL,
+    "Device": _DEVICE,
+    "Decoding": _DECODING,
+    "Recovery": _RECOVERY,
+    "Other": _OTHER,
+}

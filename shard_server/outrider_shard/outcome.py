@@ -11,11 +11,14 @@ from torch import Tensor
 from outrider_kernels.transfer import Mark, download
 from outrider_proto import generate_pb2 as pb
 
+NO_TOKEN = -1
+
 
 class Outcome:
-    """The launch thread fills and seals it; then any thread may wait for it."""
+    """The launch thread fills and seals it; then any thread may wait for it, once."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, draft_tokens: int = 0) -> None:
+        self._draft_tokens = draft_tokens
         self.result = pb.StepResult()
         self._device = device
         self._fillers: list[Callable[[], None]] = []
@@ -27,31 +30,49 @@ class Outcome:
         copies = [download(tensor) for tensor in tensors]
         self._fillers.append(lambda: fill(*(copy.tolist() for copy in copies)))
 
-    def add_tokens(self, drawn: Tensor) -> None:
-        """One more token for each row that samples, as `Sampler.draw` gives them."""
-        self._drawn.append(download(drawn))
+    def add_tokens(self, drawn: Tensor) -> Tensor:
+        """More tokens for each row that samples: one as `Draws` gives them, or [rows, n, 2].
+
+        A pass adds one more than it has drafts, of which the last may be `NO_TOKEN`. The result is
+        a copy on the host, which is valid after a later `Mark`.
+        """
+        self._drawn.append(copy := download(drawn))
+        return copy
 
     def refuse(self, place: int, reason: str) -> None:
-        """Void a row's tokens from this pass on."""
+        """Void a row's tokens from the next on. Those before must have been added one by one."""
         notes = self.result.notes[place]
         if not notes.HasField("error"):
             notes.error, notes.tokens_before_error = reason, len(self._drawn)
 
     def seal(self, samples: npt.NDArray[np.bool_]) -> Self:
-        self.result.token_counts.extend((samples * len(self._drawn)).tolist())
+        self._samples = samples
         self._end = Mark(self._device)
         return self
 
     def wait(self) -> pb.StepResult:
         assert self._end is not None
         self._end.wait()
+        counts = np.zeros(len(self._samples), np.int64)
         if self._drawn:
-            token_ids, logprobs = (
-                np.stack([part.numpy() for part in self._drawn], 1).reshape(-1, 2).T
-            )
-            self.result.token_ids.extend(token_ids.astype(np.int64).tolist())
-            self.result.logprobs.extend(logprobs.tolist())
+            counts[self._samples] = self._report_tokens()
             self._drawn.clear()
+        self.result.token_counts.extend(counts.tolist())
         while self._fillers:  # emptied, since they refer to this object
             self._fillers.pop(0)()
         return self.result
+
+    def _report_tokens(self) -> npt.NDArray[np.int64]:
+        """Returns how many each row that samples has."""
+        drawn = np.concatenate([part.numpy().reshape(len(part), -1, 2) for part in self._drawn], 1)
+        given = drawn[..., 0] != NO_TOKEN
+        token_ids, logprobs = drawn[given].T
+        self.result.token_ids.extend(token_ids.astype(np.int64).tolist())
+        self.result.logprobs.extend(logprobs.tolist())
+        if self._draft_tokens:
+            by_pass = given.reshape(-1, 1 + self._draft_tokens)
+            self.result.accepted_drafts.extend(by_pass[:, 1:].sum(1).tolist())
+            for place, notes in self.result.notes.items():
+                notes.tokens_before_error = given[place, : notes.tokens_before_error].sum()
+        counts: npt.NDArray[np.int64] = given.sum(1)
+        return counts

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     control: dist.ProcessGroup | None = None  # on the host, so it never waits for the device
+    sums_in_order: bool = False  # a ring's order for a value depends on its place in the tensor
 
     @classmethod
     def join(
@@ -39,7 +41,11 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
-        if self.size > 1:
+        if self.sums_in_order and self.size > 2:
+            parts = [torch.empty_like(tensor) for _ in range(self.size)]
+            dist.all_gather(parts, tensor)
+            tensor.copy_(reduce(torch.add, parts[1:], parts[0].float()))
+        elif self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 

@@ -47,7 +47,7 @@ class Work:
 class RowTable:
     """Pages, positions and last tokens live on the device, so no step waits for the one before.
 
-    One more row than asked for pads CUDA graphs. It stays at position 0 of `scratch_page`.
+    One more row than asked for pads graphs. It stays at position 0 of `scratch_page`.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class RowTable:
         self._page_table = torch.full(
             (max_rows + 1, max_row_pages), scratch_page, dtype=torch.int32, device=device
         )
+        # It lacks the drafts accepted in passes that may still be running.
         self.computed_on_host = np.zeros(max_rows + 1, np.int64)
         self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
         self._device = device
@@ -93,8 +94,8 @@ class RowTable:
             np.array(column, np.int64)
             for column in (step.prefill.rows, step.prefill.token_counts, step.decode.rows)
         )
-        if len(prefilling) and step.decode.repeats:
-            raise ValueError("a step with a prefill cannot repeat")
+        if len(prefilling) and (step.decode.repeats or step.decode.draft_tokens):
+            raise ValueError("a step with a prefill cannot repeat or draft")
         rows = np.concatenate([prefilling, decoding])
         counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
         samples = np.ones(len(rows), bool)
@@ -131,11 +132,14 @@ class RowTable:
     def tokens(self, described: Tensor) -> Tokens:
         ids, positions, rows = described
         ids = torch.where(ids == LAST_SAMPLED, self.last_tokens[rows], ids)
+        return self.placed(ids, positions, rows)
+
+    def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:
         return Tokens(ids, positions, rows, self._page_table)
 
     def last_sampled(self, rows: Tensor) -> Tokens:
         """The tokens to decode, with nothing from the host."""
-        return Tokens(self.last_tokens[rows], self.computed_tokens[rows], rows, self._page_table)
+        return self.placed(self.last_tokens[rows], self.computed_tokens[rows], rows)
 
     def sequences(
         self,

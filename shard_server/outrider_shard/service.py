@@ -75,6 +75,7 @@ class ShardService(ShardServicer):
             cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)],
             epoch=self._highest_epoch_read,
             checkpoint=model.fingerprint,
+            draft_tokens=model.draft_tokens,
             device_name=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
         )
 

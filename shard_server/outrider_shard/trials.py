@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.context import PAGE_TOKENS
-from outrider_shard.models.loading import pages_for
+from outrider_shard.models.loading import Model, pages_for
 from outrider_shard.runner import Runner
+from outrider_shard.speculation.speculator import draft_counts, most_drafting_rows
 
 _COSTLY_SAMPLING = pb.Sampling(
     temperature=1,
@@ -19,6 +21,7 @@ _COSTLY_SAMPLING = pb.Sampling(
     dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
     top_logprobs=1,
 )
+_DRAFTING_ROWS = (1, 4, 16, 32, 64)
 
 
 class Extent(NamedTuple):
@@ -65,13 +68,7 @@ def measure_costs(
 ) -> pb.StepCosts:
     """From a decode and a prefill, each with no context and with a long one."""
 
-    def seconds(step: pb.Step, rows: int, context: int, fresh: int) -> float:
-        runner.launch(_rows_with_context(rows, context, fresh, page_count)).wait()
-        start = time.perf_counter()
-        runner.launch(step).wait()
-        elapsed = time.perf_counter() - start
-        runner.reset()
-        return elapsed
+    seconds = partial(time_step, runner, page_count)
 
     def decode(rows: int, context: int, shared_pages: int = 0) -> float:
         step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1))
@@ -101,14 +98,81 @@ def measure_costs(
     )
 
 
-def _rows_with_context(rows: int, context: int, fresh: int, page_count: int) -> pb.Step:
+def measure_draft_costs(
+    runner: Runner, model: Model, asked: pb.WarmupRequest, page_count: int, passes: int
+) -> list[pb.DraftCost]:
+    def decode(rows: int, count: int, sampling: pb.Sampling | None = None) -> float:
+        step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1, draft_tokens=count))
+        return min(time_step(runner, page_count, step, rows, 0, 1, sampling) for _ in range(3))
+
+    counts = [c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens]
+    most = min(most_drafting_rows(model), asked.max_rows)
+    sizes = sorted({min(size, most) for size in _DRAFTING_ROWS})
+    costs = []
+    seconds = np.zeros(len(sizes))
+    for count in [0, *counts] if counts else []:
+        # More work never takes less time, whatever the clock's noise says.
+        seconds = np.maximum.accumulate(np.maximum(seconds, [decode(n, count) for n in sizes]))
+        costs.append(pb.DraftCost(draft_tokens=count, rows=sizes, seconds=seconds / passes))
+        if model.device.type == "cuda":  # there the host must wait for the pass, with drafts
+            longer = decode(1, count, pb.Sampling(temperature=1, top_p=0.9)) - seconds[0]
+            costs[-1].feature_seconds = max(longer, 0) / passes
+    return costs
+
+
+def gives_the_same_bits(model: Model) -> bool:
+    """For a prompt in one chunk, and for the same in two and then a decoded token."""
+    length = min(300, model.spec.max_positions)
+    runner = Runner(model, page_count=pages_for(length), max_rows=1, max_total_tokens=length)
+    start = _rows_with_context(1, 0, length, pages_for(length))
+    start.new_rows[0].token_ids[:] = np.arange(length) % model.spec.vocab_size
+
+    def chunk(count: int) -> pb.Step:
+        return pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[count]))
+
+    first = length // 3
+    in_parts = [chunk(first), chunk(length - first - 1), pb.Step(decode=pb.Decode(rows=[0]))]
+    whole, parted = (
+        [runner.launch(step).wait() for step in (start, *steps)][-1]
+        for steps in ([chunk(length)], in_parts)
+    )
+    return whole.SerializeToString() == parted.SerializeToString()
+
+
+def time_step(
+    runner: Runner,
+    page_count: int,
+    step: pb.Step,
+    rows: int,
+    context: int,
+    fresh: int,
+    sampling: pb.Sampling | None = None,
+) -> float:
+    """On new rows that have `context` tokens computed, and `fresh` ones to come."""
+    runner.launch(_rows_with_context(rows, context, fresh, page_count, sampling)).wait()
+    start = time.perf_counter()
+    runner.launch(step).wait()
+    elapsed = time.perf_counter() - start
+    runner.reset()
+    return elapsed
+
+
+def _rows_with_context(
+    rows: int, context: int, fresh: int, page_count: int, sampling: pb.Sampling | None = None
+) -> pb.Step:
     """Their pages hold whatever is there, but they are real: one page would stay in L2."""
     length = context + fresh
     owners, indices = np.indices((rows, pages_for(length))).reshape(2, -1).tolist()
     pages = (np.arange(len(owners)) % page_count).tolist()
     return pb.Step(
         new_rows=[
-            pb.NewRow(row=row, token_ids=[0] * length, prompt_tokens=length, cached_tokens=context)
+            pb.NewRow(
+                row=row,
+                token_ids=[0] * length,
+                prompt_tokens=length,
+                cached_tokens=context,
+                sampling=sampling,
+            )
             for row in range(rows)
         ],
         new_pages=[pb.NewPages(rows=owners, indices=indices, pages=pages)],

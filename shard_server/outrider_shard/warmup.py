@@ -19,7 +19,15 @@ from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.phases import phase
 from outrider_shard.runner import Runner
 from outrider_shard.sampling.grammar import Grammars
-from outrider_shard.trials import CPU_EXTENT, GPU_EXTENT, measure_costs, run_costly
+from outrider_shard.speculation.speculator import most_drafting_rows
+from outrider_shard.trials import (
+    CPU_EXTENT,
+    GPU_EXTENT,
+    gives_the_same_bits,
+    measure_costs,
+    measure_draft_costs,
+    run_costly,
+)
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
@@ -30,6 +38,7 @@ _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
+_INVARIANT_CHUNKS = (200, 260, 390, 520, 780, 1030, 1560, 2050, 3100, 4100, 8200)
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +63,10 @@ def _warm_up(
         grammars = _grammars(asked)
     try:
         with phase("compiling kernels"):
-            _compile_kernels(model)
+            _compile_kernels(model, settings)
+            # It rests on the card's matrix instructions of all shapes rounding alike.
+            if on_gpu and settings.deterministic and not gives_the_same_bits(model):
+                raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
             page_count = _count_pages(model, settings, asked, prefill_tokens)
         with phase("capturing graphs"):
@@ -68,10 +80,11 @@ def _warm_up(
                 grammars=grammars,
             )
         with phase("timing steps"):
+            extent = GPU_EXTENT if on_gpu else CPU_EXTENT
+            draft_costs = measure_draft_costs(runner, model, asked, page_count, extent.passes)
             # Plain PyTorch attention would take too long over a long context, and too much memory.
             costs = None
             if model.backend.supports_graphs:
-                extent = GPU_EXTENT if on_gpu else CPU_EXTENT
                 costs = measure_costs(runner, asked, page_count, prefill_tokens, extent)
                 costs.shares_cores = not on_gpu
     except torch.OutOfMemoryError:
@@ -86,19 +99,23 @@ def _warm_up(
         len(graph_rows),
         len(graph_tokens),
     )
-    log.debug("step costs: %s", " ".join(str(costs).split()))
     response = pb.WarmupResponse(
-        page_counts=[page_count], max_prefill_tokens=prefill_tokens, costs=costs
+        page_counts=[page_count],
+        max_prefill_tokens=prefill_tokens,
+        costs=costs,
+        draft_costs=draft_costs,
     )
+    log.debug("warmed up: %s", " ".join(str(response).split()))
     return runner, response
 
 
-def _compile_kernels(model: Model) -> None:
+def _compile_kernels(model: Model, settings: Settings) -> None:
     """Whatever the limits: no kernel depends on them."""
-    longest = min(_COMPILED_CHUNKS[-1], model.spec.max_positions)
+    chunks = _COMPILED_CHUNKS + _INVARIANT_CHUNKS * settings.deterministic
+    longest = min(chunks[-1], model.spec.max_positions)
     runner = Runner(model, page_count=0, max_rows=2, max_total_tokens=longest)
     run_costly(runner, [1], 1)
-    for tokens in _COMPILED_CHUNKS if model.device.type == "cuda" else ():
+    for tokens in chunks if model.device.type == "cuda" else ():
         run_costly(runner, [min(tokens, longest)], 0)
 
 
@@ -126,7 +143,8 @@ def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
 
 
 def _page_bytes(model: Model) -> int:
-    return sum(map(math.prod, model.cache_shapes(1))) * model.dtype.itemsize
+    own = sum(map(math.prod, model.cache_shapes(1))) * model.dtype.itemsize
+    return own + (_page_bytes(model.draft) if model.draft else 0)
 
 
 def _count_pages(
@@ -137,9 +155,9 @@ def _count_pages(
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
         fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
-        logits = (
-            max(_graph_rows(model, settings, asked.max_rows), default=0) * model.spec.vocab_size
-        )
+        rows = max(_graph_rows(model, settings, asked.max_rows), default=0)
+        checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
+        logits = max(rows, checked) * model.spec.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
         pages = (gpu_spare_bytes(fraction, largest_step) - graph_bytes) // page_bytes
     else:

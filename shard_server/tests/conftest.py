@@ -16,7 +16,9 @@ from tiny_tokenizers import EOS
 def serve(device):
     """Runs a model in this process, under the real scheduler."""
 
-    def serve(folder, *, page_count=64, max_prefill_tokens=40, costs=None, **settings):
+    def serve(
+        folder, *, page_count=64, max_prefill_tokens=40, costs=None, draft_costs=(), **settings
+    ):
         model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
         vocabulary = pb.GrammarVocabulary(
             tokenizer_json=(folder / "tokenizer.json").read_text(),
@@ -41,6 +43,12 @@ def serve(device):
                 torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
             return runner.launch(step).wait
 
-        return Driver(launch, page_count, max_prefill_tokens=max_prefill_tokens, costs=costs)
+        return Driver(
+            launch,
+            page_count,
+            max_prefill_tokens=max_prefill_tokens,
+            costs=costs,
+            draft_costs=draft_costs,
+        )
 
     return serve

@@ -27,7 +27,7 @@ __all__ = [
 def choose_backend(
     geometry: Geometry, forced: str | None = None, fast_paths: FastPaths = frozenset()
 ) -> tuple[Backend, str]:
-    """The back end to use, and the reason. Raises `UnavailableError` only for a forced one."""
+    """The back end to use, and the reason. Raises `UnavailableError` if none will do."""
     if forced is not None:
         return _create(forced, geometry, fast_paths), "asked for"
     if geometry.device.type != "cuda":
@@ -43,6 +43,8 @@ def _create(name: str, geometry: Geometry, fast_paths: FastPaths) -> Backend:
         from outrider_kernels.attention.cpu import CpuBackend
 
         return CpuBackend(geometry, fast_paths, library)
+    if name == "paged" and geometry.invariant:
+        raise UnavailableError("its rounding depends on the batch, so it is not deterministic")
     if name == "paged":
         from outrider_kernels.attention.paged import PagedBackend
 

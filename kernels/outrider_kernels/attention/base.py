@@ -26,6 +26,7 @@ class Geometry:
     scale: float
     dtype: torch.dtype
     device: torch.device
+    invariant: bool = False  # a query's result must not depend, by a bit, on the other queries
 
 
 class SharedPrefix(NamedTuple):
@@ -83,12 +84,12 @@ class Backend(Protocol):
         A sequence may then have no query.
         """
 
-    def decode(self, graph_rows: int | None = None) -> Attention:
-        """For one query a sequence.
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+        """For the same few `queries` in every sequence.
 
         With `graph_rows`, `run` can be captured in a graph and `plan` called between
         replays, always in the same device tensors, and with that many sequences unless the
-        back end has `PROMPT_GRAPHS`.
+        back end has `PROMPT_GRAPHS`. If it has `TRITON_DECODE`, `kv_counts` may be too low.
         """
 
 

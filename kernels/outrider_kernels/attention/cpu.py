@@ -27,8 +27,8 @@ class CpuBackend:
         group = self._geometry.query_heads // self._geometry.kv_heads
         return _CpuAttention(self._geometry, self._library, max(_TASK_ROWS // group, 1))
 
-    def decode(self, graph_rows: int | None = None) -> Attention:
-        return _CpuAttention(self._geometry, self._library, 1)
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+        return _CpuAttention(self._geometry, self._library, queries)
 
 
 class _CpuAttention:

@@ -31,6 +31,8 @@ class FlashInferBackend:
     supports_graphs: ClassVar[bool] = True
 
     def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
+        if geometry.invariant:
+            raise UnavailableError("flashinfer is not deterministic across batches")
         if geometry.head_dim not in _HEAD_DIMS:
             raise UnavailableError(f"flashinfer has no head size {geometry.head_dim}")
         if geometry.dtype == torch.float32:
@@ -58,9 +60,9 @@ class FlashInferBackend:
             return fa2
         return _ByLength(fa2, _Prefill(self._geometry, create(backend="fa3")))
 
-    def decode(self, graph_rows: int | None = None) -> Attention:
-        if FastPath.TRITON_DECODE in self.fast_paths:
-            return self._ours.decode(graph_rows)
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+        if FastPath.TRITON_DECODE in self.fast_paths or queries > 1:
+            return self._ours.decode(graph_rows, queries)
         # Without tensor cores, flashinfer rejects groups of 5 and 7 query heads.
         create = partial(
             flashinfer.BatchDecodeWithPagedKVCacheWrapper,

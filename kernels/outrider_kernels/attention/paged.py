@@ -21,7 +21,7 @@ class PagedBackend:
     def prefill(self, graph_tokens: int | None = None) -> Attention:
         return _PagedAttention(self._geometry)
 
-    def decode(self, graph_rows: int | None = None) -> Attention:
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
         return _PagedAttention(self._geometry)
 
 

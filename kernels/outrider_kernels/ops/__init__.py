@@ -33,6 +33,8 @@ class Ops(Protocol):
 
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Matrix) -> Tensor: ...
 
+    def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor: ...
+
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
     ) -> tuple[int, ...]: ...
@@ -47,10 +49,13 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
 
-def ops_for(device: torch.device, fast_paths: FastPaths = frozenset()) -> Ops:
+def ops_for(
+    device: torch.device, fast_paths: FastPaths = frozenset(), *, invariant: bool = False
+) -> Ops:
+    """If `invariant`, a row's result has the same bits in any batch. `reference` cannot do that."""
     if device.type == "cuda":
         from outrider_kernels.ops.cuda import CudaOps
 
-        return CudaOps(fast_paths)
+        return CudaOps(fast_paths, invariant=invariant)
     library = library_for(fast_paths)
     return reference if library is None else CpuOps(library)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.cpu.memory import HugePages
+from outrider_kernels.ops import reference
 from outrider_kernels.ops.reference import HeadNorm, RmsNorm
 
 # As in kernels/cpu/tiles.h.
@@ -80,6 +81,13 @@ class CpuOps:
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Packed) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs, dtype=torch.float32)
         return self._multiply(x, norm, weight, None, out, _Ending.FLOAT32)
+
+    def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor:
+        if not by_tanh:
+            return reference.gelu(x, by_tanh=False)
+        out = torch.empty_like(x)  # torch's rounds a value by its place in the tensor
+        self._call("gelu", type_code(x), x, *x.shape, out)
+        return out
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int

@@ -7,22 +7,24 @@ from torch.nn import functional
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.ops import few_rows, fused, reference
 from outrider_kernels.ops.reference import HeadNorm, RmsNorm
-from outrider_kernels.ops.tilings import Tiling, tiling_for
+from outrider_kernels.ops.tilings import Tiling, invariant_tiling_for, tiling_for
 
 
 class CudaOps:
     pack = staticmethod(reference.pack)
     embed = staticmethod(reference.embed)
+    gelu = staticmethod(reference.gelu)
     cache_shape = staticmethod(reference.cache_shape)
 
-    def __init__(self, fast_paths: FastPaths) -> None:
+    def __init__(self, fast_paths: FastPaths, *, invariant: bool = False) -> None:
+        self._tiling_for = invariant_tiling_for if invariant else tiling_for
         self._fast_paths = fast_paths
         self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths
 
     def project(
         self, x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
-        if tiling := tiling_for(len(x), weight, self._fast_paths):
+        if tiling := self._tiling_for(len(x), weight, self._fast_paths):
             out = x.new_empty(len(x), len(weight) // (2 if gated else 1))
             return self._multiply(x, norm, weight, bias, out, tiling)
         y = functional.linear(self._normed(x, norm), weight, bias)
@@ -31,7 +33,7 @@ class CudaOps:
     def project_onto(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
     ) -> Tensor:
-        if tiling := tiling_for(len(x), weight, self._fast_paths):
+        if tiling := self._tiling_for(len(x), weight, self._fast_paths):
             few_rows.multiply(
                 x, weight, bias, residual, tiling, added_times=scale, dependent=self._dependent
             )
@@ -42,7 +44,7 @@ class CudaOps:
 
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
         # Rounding them to 16 bits would make ties of tokens that are not tied.
-        if tiling := tiling_for(len(x), weight, self._fast_paths):
+        if tiling := self._tiling_for(len(x), weight, self._fast_paths):
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
             return self._multiply(x, norm, weight, None, out, tiling)
         if x.dtype == torch.float32:

@@ -1,7 +1,8 @@
 """Matrix products for so few rows that reading the weights is all their cost.
 
 What surrounds a product is done in the same kernel, and a kernel starts on its weights while the
-one before it is finishing.
+one before it is finishing. On the tensor cores it also takes any number of rows, a block to a
+program. Every sum then runs over its inputs in order, whatever the tiles.
 """
 
 import triton
@@ -30,7 +31,7 @@ def multiply(
     Only an `elementwise` tiling takes a `norm`.
     """
     rows, inputs = x.shape
-    grid = (triton.cdiv(len(weight), tiling.outputs),)
+    blocks = triton.cdiv(len(weight), tiling.outputs)
     options = {
         "OUTPUTS": out.shape[1],
         "INPUTS": inputs,
@@ -42,11 +43,12 @@ def multiply(
         **launch_options(dependent),
     }
     common = (x, weight, bias, out, added_times, rows)
-    block_rows = triton.next_power_of_2(rows)
     if tiling.elementwise:
-        _elementwise[grid](*common, *(norm or (None, 0.0)), block_rows, **options)
-    else:  # with fewer than 64 rows, Triton would use slower instructions
-        _on_tensor_cores[grid](*common, max(block_rows, 64), **options)
+        block_rows = triton.next_power_of_2(rows)
+        _elementwise[(blocks,)](*common, *(norm or (None, 0.0)), block_rows, **options)
+    else:
+        bands = triton.cdiv(rows, tiling.rows)
+        _on_tensor_cores[(blocks * bands,)](*common, tiling.rows, bands > 1, **options)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -67,7 +69,8 @@ def _elementwise(
     BLOCK_INPUTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    lines = _weight_lines(tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED, BLOCK_OUTPUTS)
+    block = tl.program_id(0)
+    lines = _weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
     rows = tl.minimum(tl.arange(0, BLOCK_ROWS), row_count - 1)[:, None, None]
     columns = tl.arange(0, BLOCK_INPUTS)[None, None, :]
     weights_ptr = weight_ptr + lines[None, :, None] * INPUTS + columns
@@ -93,7 +96,7 @@ def _elementwise(
     y = tl.sum(products, 2)
     if norm_ptr is not None:
         y *= tl.rsqrt(tl.sum(squares, 2) / INPUTS + eps)
-    _finish(y, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+    _finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -105,6 +108,7 @@ def _on_tensor_cores(
     added_times: tl.tensor,
     row_count: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
+    BANDED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -112,7 +116,14 @@ def _on_tensor_cores(
     BLOCK_INPUTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    lines = _weight_lines(tl.arange(0, BLOCK_OUTPUTS), OUTPUTS, GATED, BLOCK_OUTPUTS)
+    block = tl.program_id(0)
+    if BANDED:
+        blocks = ((2 if GATED else 1) * OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+        band, block = _place(tl.cdiv(row_count, BLOCK_ROWS), blocks)
+        x_ptr += band.to(tl.int64) * BLOCK_ROWS * INPUTS
+        out_ptr += band.to(tl.int64) * BLOCK_ROWS * OUTPUTS
+        row_count -= band * BLOCK_ROWS
+    lines = _weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
     await_inputs(DEPENDENT)
 
     rows = tl.arange(0, BLOCK_ROWS)[:, None]
@@ -122,15 +133,24 @@ def _on_tensor_cores(
         x = tl.load(x_ptr + rows * INPUTS + columns, (rows < row_count) & (columns < INPUTS), 0.0)
         weights = tl.load(weight_ptr + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
         y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
-    _finish(y, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+    _finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+
+
+@triton.jit
+def _place(bands: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's band of rows and block of outputs. Programs that run together share both."""
+    TOGETHER: tl.constexpr = 16  # bands
+    first = tl.program_id(0) // (TOGETHER * blocks) * TOGETHER
+    within, count = tl.program_id(0) % (TOGETHER * blocks), tl.minimum(bands - first, TOGETHER)
+    return first + within % count, within // count
 
 
 @triton.jit
 def _weight_lines(
-    within: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
+    block: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """The weight's rows for this program, each gate beside its value. The last one repeats."""
-    lines = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + within
+    lines = block.to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     if GATED:
         lines = tl.minimum(lines // 2, OUTPUTS - 1) + lines % 2 * OUTPUTS
     else:
@@ -141,6 +161,7 @@ def _weight_lines(
 @triton.jit
 def _finish(
     y: tl.tensor,
+    block: tl.tensor,
     lines: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -155,7 +176,7 @@ def _finish(
         gates, values = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
         y = gates * tl.sigmoid(gates) * values
     rows = tl.arange(0, y.shape[0])[:, None]
-    columns = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    columns = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     inside = (rows < row_count) & (columns < OUTPUTS)
     if added_times is not None:
         y = y * added_times + tl.load(out_ptr + rows * OUTPUTS + columns, inside).to(tl.float32)

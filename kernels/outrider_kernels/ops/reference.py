@@ -59,6 +59,10 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
+def gelu(x: Tensor, *, by_tanh: bool) -> Tensor:
+    return functional.gelu(x, approximate="tanh" if by_tanh else "none")
+
+
 def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
     """Keys then values, by page. The order within a page is the device's own affair."""
     return (2, pages, page_tokens, kv_heads, head_dim)

@@ -11,6 +11,8 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 
 _SMALL_WEIGHT = 8 << 20  # its time goes to latency, so the arithmetic of four rows is free
 
+_LEAST_PROGRAMS = 96  # to fill most of the GPU
+
 
 class Tiling(NamedTuple):
     outputs: int  # rows of the weight
@@ -18,6 +20,10 @@ class Tiling(NamedTuple):
     warps: int
     stages: int = 1
     elementwise: bool = False  # or else on the tensor cores
+    rows: int = 64  # on the tensor cores; with fewer, Triton would use slower instructions
+
+
+_LARGE = (Tiling(256, 64, 8, 4, rows=128), Tiling(128, 64, 8, 5, rows=128), Tiling(64, 128, 4, 4))
 
 
 def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | None:
@@ -27,6 +33,17 @@ def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | Non
     if FastPath.SMALL_BATCHES in fast_paths and weight.itemsize == 2:
         return _on_tensor_cores(rows, len(weight))
     return None
+
+
+def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling:
+    """Always on the tensor cores, so that a row's sums do not depend on the number of rows."""
+    if FastPath.SMALL_BATCHES not in fast_paths or weight.itemsize > 2:
+        return Tiling(64, 128 // weight.itemsize, 4, 3)  # fits every card's shared memory
+    if tiling := _on_tensor_cores(rows, len(weight)):
+        return tiling
+    programs = [-(-rows // one.rows) * -(-len(weight) // one.outputs) for one in _LARGE]
+    filling = (one for one, count in zip(_LARGE, programs, strict=True) if count >= _LEAST_PROGRAMS)
+    return next(filling, _LARGE[-1])
 
 
 def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
@@ -42,7 +59,7 @@ def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
 def _on_tensor_cores(rows: int, outputs: int) -> Tiling | None:
     """The fewer outputs, the narrower the tiles, so that there are enough to fill the GPU."""
     if rows > 64:
-        return Tiling(128, 64, 8, 5) if rows <= 128 and outputs > 16384 else None
+        return Tiling(128, 64, 8, 5, rows=128) if rows <= 128 and outputs > 16384 else None
     if outputs > 4096:
         return Tiling(64, 128, 4, 3 if outputs > 16384 else 4)
     return Tiling(32, 128, 4, 6) if outputs > 2048 else Tiling(16, 128, 4, 8)

@@ -59,6 +59,9 @@ class _Nobody:
     def annotate(self, notes: pb.RowNotes) -> None:
         pass
 
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        pass
+
     def accept(self, token_id: int, logprob: float) -> bool:
         return True
 

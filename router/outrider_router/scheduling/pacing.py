@@ -1,8 +1,11 @@
 """How much work goes into a step, by its predicted time."""
 
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.drafting import DraftPolicy
+from outrider_router.scheduling.request import Request
 
 _PAUSE_SECONDS = 0.075  # that a prompt may put between two tokens of a running stream
 # On a slow device a prompt still gets this many times the time that the streams take.
@@ -31,11 +34,48 @@ class Decoding(NamedTuple):
         return costs.pass_seconds + own + self.shared_keys * costs.shared_key_seconds
 
 
-def passes_per_step(costs: pb.StepCosts, decoding: Decoding) -> int:
-    seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
-    if costs.shares_cores:
-        seconds *= _SHARED_CORES_FACTOR
-    return min(max(round(seconds / decoding.seconds(costs)), 1), _MAX_PASSES)
+class Stride(NamedTuple):
+    """How far a step takes each row that decodes."""
+
+    passes: int = 1
+    draft_tokens: int = 0
+
+    @property
+    def most_tokens(self) -> int:
+        return self.passes * (1 + self.draft_tokens)
+
+
+class Pacer:
+    """Without `costs`, chunks have a fixed size and a step is one pass."""
+
+    def __init__(self, costs: pb.StepCosts | None, draft_costs: Sequence[pb.DraftCost]) -> None:
+        self._costs = costs
+        self.drafting = DraftPolicy(draft_costs, costs)
+
+    def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
+        """For a step with no prompt. Drafts may take up to `room` slots a row.
+
+        No pass is planned that a length limit might leave nothing to do. Drafts may go beyond it.
+        """
+        records = [request.drafts for request in requests]
+        draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, room - 1)
+        draft_tokens = draft.tokens if draft else 0
+        if self._costs is None:
+            return Stride(1, draft_tokens)
+        pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
+        seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
+        if self._costs.shares_cores:
+            seconds *= _SHARED_CORES_FACTOR
+        passes = min(round(seconds / pass_seconds), _MAX_PASSES)
+        if passes > 1:
+            left = min(request.unplanned_tokens for request in requests)
+            passes = min(passes, -(-left // (1 + draft_tokens)))
+        if draft:
+            passes = min(passes, room // (1 + draft_tokens))
+        return Stride(max(passes, 1), draft_tokens)
+
+    def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":
+        return ChunkBudget(max_tokens, self._costs, decoding)
 
 
 class ChunkBudget:

@@ -1,9 +1,11 @@
 """One step: the message for the shards, and whose rows it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.drafting import DraftPolicy
+from outrider_router.scheduling.pacing import Stride
 from outrider_router.scheduling.request import Request, Seat
 from outrider_router.scheduling.sharing import Group
 
@@ -15,9 +17,11 @@ class Plan:
 
     def __init__(self) -> None:
         self.step = pb.Step(new_pages=[pb.NewPages()])
-        # Each request with the number of tokens that this step samples for it.
+        # Each request with the most tokens that this step samples for it.
         self._prefilled: list[tuple[Request, int]] = []
         self._decoded: list[tuple[Request, int]] = []
+        self._stride = Stride()
+        self._seats: dict[Request, Seat] = {}  # that decode
 
     def __iter__(self) -> Iterator[tuple[Request, int]]:
         """In the order of the result's rows."""
@@ -26,6 +30,10 @@ class Plan:
     @property
     def has_work(self) -> bool:
         return bool(self._prefilled or self._decoded)
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self._stride.most_tokens == 1
 
     def add_row(self, request: Request, seat: Seat) -> None:
         self.step.new_rows.add(
@@ -51,16 +59,27 @@ class Plan:
         seat.scheduled_tokens += token_count
         self._prefilled.append(_awaiting(request, int(seat.unscheduled_tokens == 0)))
 
-    def decode(self, seats: dict[Request, Seat], groups: list[Group], passes: int) -> None:
-        """Each of these rows gets `passes` tokens. With more than one, there can be no prefill."""
-        decode = self.step.decode
+    def decode(self, seats: dict[Request, Seat], groups: list[Group], stride: Stride) -> None:
+        """With a stride of more than one token, there can be no prefill."""
+        decode, tokens = self.step.decode, stride.most_tokens
         decode.rows.extend([seat.row for seat in seats.values()])
-        decode.repeats = passes - 1
+        decode.repeats, decode.draft_tokens = stride.passes - 1, stride.draft_tokens
         for places, page_count in groups:
             decode.shared_prefixes.add(places=places, page_count=page_count)
+        self._stride, self._seats = stride, seats
         for request, seat in seats.items():
-            seat.scheduled_tokens += passes
-            self._decoded.append(_awaiting(request, passes))
+            seat.scheduled_tokens += tokens
+            self._decoded.append(_awaiting(request, tokens))
+
+    def settle_drafts(self, accepted: Sequence[int], policy: DraftPolicy) -> None:
+        """Takes back the progress that was planned for the drafts that were not accepted."""
+        passes, draft_tokens = self._stride
+        for place, (request, seat) in enumerate(self._seats.items() if draft_tokens else ()):
+            own = accepted[place * passes : (place + 1) * passes]
+            seat.scheduled_tokens -= passes * draft_tokens - sum(own)
+            if not request.finished:
+                policy.note(request.drafts, draft_tokens, own)
+                request.sink.note_drafts(passes * draft_tokens, sum(own))
 
     def land(self) -> None:
         """The step is in flight no more, with a result or without."""

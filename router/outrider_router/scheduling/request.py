@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.drafting import DraftRecord
 from outrider_router.scheduling.pool import Lease
 from outrider_router.scheduling.radix import TokenIds
 
@@ -16,6 +17,9 @@ class Sink(Protocol):
 
     def annotate(self, notes: pb.RowNotes) -> None:
         """Take what a step has to say beside its tokens, before those tokens."""
+
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        """Take a step's numbers of draft tokens, before its tokens."""
 
     def accept(self, token_id: int, logprob: float) -> bool:
         """Take the next token, and say whether more are wanted."""
@@ -30,7 +34,8 @@ class Seat:
     row: int
     lease: Lease
     sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
-    scheduled_tokens: int  # their KV is computed, or will be by a step already planned
+    # Their KV is computed, or will be by a step already planned, if that keeps every draft.
+    scheduled_tokens: int
 
     @property
     def unscheduled_tokens(self) -> int:
@@ -49,7 +54,8 @@ class Request:
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
     prompt_tokens: int = field(init=False)
-    awaited_tokens: int = 0  # outputs that steps in flight will sample
+    drafts: DraftRecord = field(init=False)
+    awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
     steps_in_flight: int = 0
     probation: int = 0  # after a step of its has failed, the tokens that it must give alone
     failed_steps: int = 0  # that it had to itself, since it last passed its probation
@@ -58,6 +64,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
+        self.drafts = DraftRecord.of(self.sampling)
 
     @property
     def unplanned_tokens(self) -> int:

@@ -1,12 +1,13 @@
 """Continuous batching that runs ahead: a step is planned before earlier ones have settled."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.caution import BatchLimits, new_canary
-from outrider_router.scheduling.pacing import ChunkBudget, Decoding, passes_per_step
+from outrider_router.scheduling.pacing import ChunkBudget, Decoding, Pacer, Stride
 from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.request import Request, Seat
@@ -37,10 +38,13 @@ class Scheduler:
         max_rows: int,
         max_prefill_tokens: int,
         costs: pb.StepCosts | None = None,
+        draft_costs: Sequence[pb.DraftCost] = (),
+        max_row_tokens: int = 0,
         epoch: int = 1,
     ) -> None:
-        """Without `costs`, chunks have a fixed size and a step is one pass."""
-        self._costs = costs
+        """Drafts stay within `max_row_tokens`, the length that the shards' rows were made for."""
+        self._pacer = Pacer(costs, draft_costs)
+        self._max_row_tokens = max_row_tokens
         self._pool = pool
         self._limits = BatchLimits(max_rows, max_prefill_tokens)
         self._epoch = epoch
@@ -87,7 +91,7 @@ class Scheduler:
         plan = Plan()
         if not self._try_suspect(plan):
             decoding = self._decode(plan)
-            if not plan.step.decode.repeats:
+            if plan.takes_prompts:
                 self._fill_with_prompts(plan, self._budget(decoding))
         if not plan.has_work:
             return None
@@ -109,6 +113,7 @@ class Scheduler:
         requests = [request for request, _ in plan]
         if not requests[0].probation:
             self._limits.note_success()
+        plan.settle_drafts(result.accepted_drafts, self._pacer.drafting)
         for place, notes in result.notes.items():
             if not requests[place].finished:
                 requests[place].sink.annotate(notes)
@@ -150,23 +155,26 @@ class Scheduler:
         seats = {
             request: seat
             for request, seat in self._running.items()
-            if seat.unscheduled_tokens <= 0 and request.unplanned_tokens
+            if seat.unscheduled_tokens <= 0 and request.unplanned_tokens > 0
         }
-        passes = self._passes(seats)
-        seats = {r: seat for r, seat in seats.items() if self._make_room(plan, r, seat, passes)}
+        stride = self._stride(seats)
+        tokens = stride.most_tokens
+        seats = {r: seat for r, seat in seats.items() if self._make_room(plan, r, seat, tokens)}
         decoding, groups = self._describe(seats)
         if seats:
-            plan.decode(seats, groups, passes)
+            plan.decode(seats, groups, stride)
         return decoding
 
-    def _passes(self, seats: dict[Request, Seat]) -> int:
-        """Several only while no prompt could be worked on, and never past a length limit."""
+    def _stride(self, seats: dict[Request, Seat]) -> Stride:
+        """More than one token only while no prompt could be worked on."""
         first = self._waiting.first
-        may_admit = first is not None and self._may_admit(first)
-        if self._costs is None or may_admit or self._cut_prompts():
-            return 1
-        passes = passes_per_step(self._costs, self._describe(seats)[0])
-        return passes if passes == 1 else min([passes, *(r.unplanned_tokens for r in seats)])
+        if not seats or (first is not None and self._may_admit(first)) or self._cut_prompts():
+            return Stride()
+        room = min(
+            self._max_row_tokens - max([seat.scheduled_tokens for seat in seats.values()]),
+            self._pool.available_pages // len(seats) * self._pool.page_tokens,  # none is preempted
+        )
+        return self._pacer.stride(seats, self._describe(seats)[0], room)
 
     def _describe(self, seats: dict[Request, Seat]) -> tuple[Decoding, list[Group]]:
         groups = self._find_groups([seat.lease for seat in seats.values()])
@@ -175,7 +183,7 @@ class Scheduler:
         return Decoding(len(seats), keys - shared, shared), groups
 
     def _budget(self, decoding: Decoding) -> ChunkBudget:
-        return ChunkBudget(self._limits.prefill_tokens, self._costs, decoding)
+        return self._pacer.budget(self._limits.prefill_tokens, decoding)
 
     def _cut_prompts(self) -> list[Request]:
         return [request for request, seat in self._running.items() if seat.unscheduled_tokens > 0]
@@ -205,7 +213,7 @@ class Scheduler:
             elif newest.awaited_tokens < newest.probation and newest.unplanned_tokens:
                 if not self._make_room(plan, newest, seat, 1):
                     return self._try_suspect(plan)
-                plan.decode({newest: seat}, [], 1)
+                plan.decode({newest: seat}, [], Stride())
             return True
         first = self._next_in_line()
         if not (first and first.probation and self._may_admit(first)):
@@ -246,13 +254,13 @@ class Scheduler:
         # Shared already: a layer writes all of a step's KV before any row attends to it.
         self._pool.share(seat.lease, request.tokens, seat.scheduled_tokens)
 
-    def _make_room(self, plan: Plan, request: Request, seat: Seat, passes: int) -> bool:
+    def _make_room(self, plan: Plan, request: Request, seat: Seat, tokens: int) -> bool:
         """Find slots for the next tokens, preempting the newest requests: at worst, this one."""
         if request not in self._running:
             return False  # preempted just now
         pages = seat.lease.pages
         held = len(pages)
-        while seat.scheduled_tokens + passes > len(pages) * self._pool.page_tokens:
+        while seat.scheduled_tokens + tokens > len(pages) * self._pool.page_tokens:
             if not self._pool.grow(seat.lease):
                 self._preemptions += 1
                 if self._preempt_newest() is request:

@@ -52,6 +52,8 @@ class Exchange:
     _prompt_tokens: int = 0
     _cached_tokens: int = 0
     _output_tokens: int = 0
+    _draft_tokens: int = 0
+    _accepted_draft_tokens: int = 0
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -97,6 +99,8 @@ class Exchange:
                 metrics.CACHED_TOKENS.inc(generation.cached_tokens)
         self._output_tokens += answer.generated_tokens
         metrics.OUTPUT_TOKENS.inc(answer.generated_tokens)
+        self._draft_tokens += sum(g.draft_tokens for g in generations)
+        self._accepted_draft_tokens += sum(g.accepted_draft_tokens for g in generations)
         self._first_token_at = min(self._first_token_at, *(g.first_token_at for g in generations))
 
     def _report(self) -> None:
@@ -161,6 +165,9 @@ class Exchange:
             found["gen_ai.usage.input_tokens"] = self._prompt_tokens
             found["gen_ai.usage.cache_read.input_tokens"] = self._cached_tokens
             found["gen_ai.usage.output_tokens"] = self._output_tokens
+            if self._draft_tokens:
+                found["outrider.draft_tokens"] = self._draft_tokens
+                found["outrider.accepted_draft_tokens"] = self._accepted_draft_tokens
             if answer.finished:
                 found |= attributes.of_outcome(answer)
             if self.trace.settings.with_content:

@@ -63,7 +63,9 @@ DURATIONS = (  # in the order of `Times`
 INPUT_LENGTH = _histogram("tgi_request_input_length", "Tokens of a prompt", [])
 MAX_NEW_TOKENS = _histogram("tgi_request_max_new_tokens", "Tokens that an output may have", [])
 GENERATED = _histogram("tgi_request_generated_tokens", "Tokens of an answer", [])
-Summary("tgi_request_skipped_tokens", "Tokens that speculation has saved", registry=_REGISTRY)
+_SKIPPED = Summary(
+    "tgi_request_skipped_tokens", "A row's drafts kept in a pass", registry=_REGISTRY
+)
 
 _STEPS = _counter("tgi_batch_inference_count", "Steps sent to the shards", method=_METHODS)
 _SETTLED = _counter("tgi_batch_inference_success", "Steps that ran", method=_METHODS)
@@ -88,6 +90,8 @@ TOKEN_GAP = _histogram("outrider_token_gap_seconds", "Between two tokens of an o
 PROMPT_TOKENS = _counter("outrider_prompt_tokens", "Of requests that ran, cached ones included")
 CACHED_TOKENS = _counter("outrider_cached_tokens", "Prompt tokens found in the prefix cache")
 OUTPUT_TOKENS = _counter("outrider_generated_tokens", "Of requests that have ended")
+_DRAFTS = _counter("outrider_draft_tokens", "Tokens that speculation has guessed")
+_ACCEPTED_DRAFTS = _counter("outrider_accepted_draft_tokens", "Those that were right")
 RESTARTS = _counter("outrider_restarts", "Restarts survived", component=["router", "shards"])
 RESPONSES = _counter("outrider_http_responses", "Answers to POST requests", status=[])
 _PREEMPTIONS = _counter("outrider_preemptions", "Requests put back for lack of KV pages")
@@ -116,12 +120,17 @@ def count_planned_step(step: pb.Step, seconds: float) -> None:
             _JOIN_TIME[method].observe(seconds)
 
 
-def count_settled_step(step: pb.Step, shard_seconds: float, own_seconds: float) -> None:
-    method = _method(step)
+def count_settled_step(step: pb.Step, result: pb.StepResult, own_seconds: float) -> None:
+    method, shard_seconds = _method(step), result.seconds
     _SETTLED.labels(method).inc()
     _STEP_TIME[method].observe(shard_seconds + own_seconds)
     _FORWARD_TIME[method].observe(shard_seconds)
     _SETTLE_TIME[method].observe(own_seconds)
+    if accepted := list(result.accepted_drafts):
+        _DRAFTS.inc(len(accepted) * step.decode.draft_tokens)
+        _ACCEPTED_DRAFTS.inc(sum(accepted))
+        for count in accepted:
+            _SKIPPED.observe(count)
 
 
 def count_failed_step(step: pb.Step) -> None:

@@ -14,7 +14,7 @@ from outrider_shard.graphs.capture import Graph, Recorder
 from outrider_shard.layers.context import Batch
 from outrider_shard.models.loading import Model
 from outrider_shard.rows import Ints, RowTable, Work
-from outrider_shard.sampling.sampler import Sampler
+from outrider_shard.sampling.draws import Draws
 
 
 class _Captured(NamedTuple):
@@ -30,13 +30,13 @@ class DecodeGraphs:
         table: RowTable,
         caches: Sequence[Tensor],
         recorder: Recorder,
-        sampler: Sampler,
+        draws: Draws,
         sizes: Iterable[int],
     ) -> None:
         self._model = model
         self._table = table
         self._caches = caches
-        self._sampler = sampler
+        self._draws = draws
         self._sizes = sorted(sizes)
         self._max_rows = max(self._sizes, default=0)
         # The rows, then how far each advances: padding stays where it is.
@@ -52,7 +52,7 @@ class DecodeGraphs:
         return self._replay(work).forward.output[: len(work.rows)]
 
     def forward_and_draw(self, work: Work) -> Tensor:
-        """What `Sampler.draw` gives, valid until the next graph runs."""
+        """What `Draws` gives, valid until the next graph runs."""
         draw = self._replay(work).draw
         draw.replay()
         return draw.output[: len(work.rows)]
@@ -88,5 +88,5 @@ class DecodeGraphs:
             return hidden
 
         first = recorder.capture(forward)
-        second = recorder.capture(lambda: self._sampler.draw(decoder.head(first.output), rows))
+        second = recorder.capture(lambda: self._draws(decoder.head(first.output), rows))
         return _Captured(attention, first, second)

@@ -49,7 +49,8 @@ class Contracting:
         if self.ranks.size == 1:
             return self.ops.project_onto(residual, x, self.weight, self.bias, self.scale)
         mine = self.ops.project(x, None, self.weight, self.bias, gated=False)
-        return residual.add_(self.ranks.sum(mine), alpha=self.scale)
+        # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
+        return residual.add_(self.ranks.sum(mine if self.scale == 1 else mine.mul_(self.scale)))
 
 
 def load_expanding(

@@ -1,5 +1,6 @@
+from functools import partial
+
 from torch import Tensor
-from torch.nn import functional
 
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.linear import Split, load_contracting, load_expanding
@@ -10,7 +11,7 @@ class MLP:
     def __init__(self, loader: Loader) -> None:
         spec = loader.spec
         self._gated = spec.activation == "swiglu"
-        self._approximation = "tanh" if spec.activation == "gelu_tanh" else "none"
+        self._gelu = partial(loader.ops.gelu, by_tanh=spec.activation == "gelu_tanh")
         width = Split(spec.intermediate_size, loader.ranks.share(spec.intermediate_size))
         operands = [width, width] if self._gated else [width]
         self._up = load_expanding(
@@ -21,5 +22,5 @@ class MLP:
     def __call__(self, x: Normed, residual: Tensor) -> Tensor:
         wide = self._up(x)
         if not self._gated:
-            wide = functional.gelu(wide, approximate=self._approximation)
+            wide = self._gelu(wide)
         return self._down(wide, residual)

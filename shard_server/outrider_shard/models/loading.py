@@ -1,10 +1,11 @@
 """From a model folder to a decoder on its device, with an attention back end."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoConfig
@@ -20,6 +21,7 @@ from outrider_shard.layers.rotary import rotary_table
 from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.families import family_of
 from outrider_shard.models.spec import DecoderSpec
+from outrider_shard.models.vocabulary import check_same_vocabulary
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
@@ -38,20 +40,77 @@ class Model:
     device: torch.device
     dtype: torch.dtype
     fingerprint: str = ""  # of the checkpoint
+    draft_tokens: int = 0  # the most in a pass
+    draft: "Model | None" = None  # without one, drafts come from n-grams
 
     def cache_shapes(self, pages: int) -> list[tuple[int, ...]]:
         return [layer.attention.cache_shape(pages, PAGE_TOKENS) for layer in self.decoder.layers]
 
 
+class _Source(NamedTuple):
+    weights_folder: Path
+    config: Any
+    spec: DecoderSpec
+
+
 def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
     with phase("reading the config"):
         config, spec = _read_config(folder)
+        source = _Source(settings.weights_cache_override or folder, config, spec)
+        draft = _draft_source(folder, spec, settings)
     fast_paths = _fast_paths(settings, ranks, device)
     dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device, fast_paths)
-    log.info("loading %s on %s in %s", config.model_type, device, dtype)
+    ranks = replace(ranks, sums_in_order=settings.deterministic)
+    model = _load(source, settings, ranks, device, dtype, fast_paths)
+    if draft is not None:
+        with _about_the_draft():
+            settings = replace(settings, deterministic=False)  # its guesses change no output
+            model = replace(model, draft=_load(draft, settings, ranks, device, dtype, fast_paths))
+    if settings.draft_tokens:
+        origin = "n-grams" if draft is None else "the draft model"
+        log.info("speculation: up to %d tokens a pass, from %s", settings.draft_tokens, origin)
+    return replace(model, draft_tokens=settings.draft_tokens)
 
+
+def pages_for(token_count: int) -> int:
+    return -(-token_count // PAGE_TOKENS)
+
+
+def _draft_source(target_folder: Path, target: DecoderSpec, settings: Settings) -> _Source | None:
+    if not (settings.draft_model and settings.draft_tokens):
+        return None
+    with _about_the_draft():
+        folder = Path(settings.draft_model)
+        config, spec = _read_config(folder)
+        check_same_vocabulary(folder, target_folder)
+        if spec.max_positions < target.max_positions:
+            if spec.names.position_embedding:
+                raise StartupError(
+                    f"it has fewer positions than the model's {target.max_positions}"
+                )
+            spec = replace(spec, max_positions=target.max_positions)  # it only guesses worse there
+    return _Source(folder, config, spec)
+
+
+@contextmanager
+def _about_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error.message}") from error
+
+
+def _load(
+    described: _Source,
+    settings: Settings,
+    ranks: Ranks,
+    device: torch.device,
+    dtype: torch.dtype,
+    fast_paths: FastPaths,
+) -> Model:
+    source, config, spec = described
+    log.info("loading %s on %s in %s", config.model_type, device, dtype)
     weights: Weights
-    source = settings.weights_cache_override or folder
     if settings.load_format == "dummy":
         weights = RandomWeights(device, dtype)
     else:
@@ -59,9 +118,10 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     if f"{spec.names.layers}.{spec.layer_count}.{spec.names.mlp_norm}.weight" in weights:
         log.warning("the checkpoint has more layers than the %d in config.json", spec.layer_count)
     table = None if spec.names.position_embedding else rotary_table(config, spec, device)
+    ops = ops_for(device, fast_paths, invariant=settings.deterministic)
     try:
         with phase("loading the weights"):
-            decoder = Decoder(Loader(spec, weights, ranks, ops_for(device, fast_paths)), table)
+            decoder = Decoder(Loader(spec, weights, ranks, ops), table)
     except torch.OutOfMemoryError:
         raise StartupError(f"the weights do not fit on {device}; raise --num-shard") from None
 
@@ -75,6 +135,7 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
         scale=spec.attention_scale or spec.head_dim**-0.5,
         dtype=dtype,
         device=device,
+        invariant=settings.deterministic,
     )
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
@@ -90,10 +151,6 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     return Model(spec, decoder, backend, ranks, device, dtype, fingerprint(source))
 
 
-def pages_for(token_count: int) -> int:
-    return -(-token_count // PAGE_TOKENS)
-
-
 def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:
     if device.type != "cuda":
         return _cpu_fast_paths(settings)
@@ -107,6 +164,8 @@ def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastP
 def _cpu_fast_paths(settings: Settings) -> FastPaths:
     best, reason = choose_instructions(settings.disable_fast_paths)
     threads = torch.get_num_threads()
+    if best is None and settings.deterministic:
+        raise StartupError(f"--deterministic needs the CPU kernels, but {reason}")
     if best is None:
         log.warning("CPU kernels: none (%s), so the slower PyTorch path serves", reason)
         return frozenset()

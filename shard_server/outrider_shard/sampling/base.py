@@ -8,6 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
@@ -18,6 +19,14 @@ State = TypeVar("State")
 
 # Finite, so that a token which is all but forbidden is still chosen if it is the only one left.
 LAST_RESORT = -1e30
+
+
+def log_softmax(scores: Tensor) -> Tensor:
+    """Of each row. On a GPU, torch's order of summing would depend on where a row starts."""
+    width = scores.shape[1]
+    if scores.is_cuda and width % 4:
+        scores = functional.pad(scores, (0, -width % 4), value=-torch.inf)
+    return scores.log_softmax(-1)[:, :width]
 
 
 @dataclass(frozen=True)

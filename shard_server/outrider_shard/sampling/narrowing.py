@@ -12,7 +12,7 @@ from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import cutoff
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import Processor, Rows
+from outrider_shard.sampling.base import Processor, Rows, log_softmax
 
 
 class _Limit(NamedTuple):
@@ -52,7 +52,7 @@ class TopP(Processor[_Limit]):
 
     def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
         temperatures, masses = _columns(states, rows)
-        lowest = cutoff(logits, (logits / temperatures).softmax(-1), masses, self.fast_paths)
+        lowest = cutoff(logits, log_softmax(logits / temperatures).exp(), masses, self.fast_paths)
         return logits.masked_fill_(logits < lowest, -torch.inf)
 
 
@@ -79,8 +79,10 @@ class TypicalP(Processor[_Limit]):
 
     def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
         temperatures, masses = _columns(states, rows)
-        logprobs = (logits / temperatures).log_softmax(-1)
+        logprobs = log_softmax(logits / temperatures)
         probabilities = logprobs.exp()
-        merits = (logprobs - (logprobs * probabilities).nansum(-1, keepdim=True)).abs_().neg_()
+        # The order of this sum depends on the number of rows. In float64 that hardly ever shows.
+        expected = (logprobs * probabilities).nansum(-1, keepdim=True, dtype=torch.float64)
+        merits = (logprobs - expected.float()).abs_().neg_()
         lowest = cutoff(merits, probabilities, masses, self.fast_paths)
         return logits.masked_fill_(merits < lowest, -torch.inf)

@@ -89,7 +89,9 @@ class Dry(Processor[_DryRow]):
         in_window = torch.arange(tokens.shape[1], device=rows.device) >= lengths - window
         usable = real & in_window & ~is_breaker.gather(1, tokens)
         repeats = _repeat_lengths(tokens.masked_fill(~usable, -1), lengths)
-        penalties = (multiplier * base ** (repeats - allowed)).clamp_(max=_LARGEST_DRY_PENALTY)
+        # In float32, a CPU rounds a power by its place in the tensor.
+        growth = (base.double() ** (repeats - allowed)).float()
+        penalties = (multiplier * growth).clamp_(max=_LARGEST_DRY_PENALTY)
         penalties *= usable & (repeats >= allowed)
         return logits.sub_(torch.zeros_like(logits).scatter_reduce_(1, tokens, penalties, "amax"))
 

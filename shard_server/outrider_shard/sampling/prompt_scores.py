@@ -12,6 +12,7 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.outcome import Outcome
 from outrider_shard.rows import Ints
+from outrider_shard.sampling.base import log_softmax
 from outrider_shard.sampling.rankings import ranking
 
 _TOKENS_AT_ONCE = 256  # bounds the logits' memory
@@ -56,7 +57,7 @@ class PromptScorer:
                 for first in range(0, len(targets), _TOKENS_AT_ONCE):
                     part = upload(targets[first:][:_TOKENS_AT_ONCE], self._device)
                     states = hidden[start + first :][: len(part)]
-                    logprobs = self._head(states).float().log_softmax(-1)
+                    logprobs = log_softmax(self._head(states).float())
                     best = logprobs.topk(prompt.top_count)
                     chosen = logprobs.gather(1, part[:, None])[:, 0]
                     outcome.when_done(partial(_fill, notes), chosen, best.indices, best.values)

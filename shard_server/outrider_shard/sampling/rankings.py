@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import Processor, Rows
+from outrider_shard.sampling.base import Processor, Rows, log_softmax
 
 _IMPOSSIBLE_BELOW = -1e15
 
@@ -24,7 +24,7 @@ class TopLogprobs(Processor[tuple[int, float]]):
 
     def __call__(self, logits: Tensor, states: Sequence[tuple[int, float]], rows: Rows) -> Tensor:
         counts, temperatures = zip(*states, strict=True)
-        best = (logits / rows.column(temperatures)).log_softmax(-1).topk(max(counts))
+        best = log_softmax(logits / rows.column(temperatures)).topk(max(counts))
         notes = rows.outcome.result.notes
 
         def fill(token_ids: list[list[int]], logprobs: list[list[float]]) -> None:

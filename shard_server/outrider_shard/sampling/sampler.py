@@ -8,15 +8,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from outrider_kernels.fast_paths import FastPaths
-from outrider_kernels.sampling import Draw, noise_key, sample_for
 from outrider_kernels.transfer import Mark, download, upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.models.loading import Model
 from outrider_shard.outcome import Outcome
-from outrider_shard.ranks import Ranks
 from outrider_shard.rows import Ints, RowTable
 from outrider_shard.sampling.base import Processor, Rows
 from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
+from outrider_shard.sampling.draws import Draws
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.sampling.narrowing import MinP, TopK, TopP, TypicalP
 from outrider_shard.sampling.penalties import Dry, Penalties
@@ -33,14 +32,9 @@ class _Feature(NamedTuple):
 
 class Sampler:
     def __init__(
-        self,
-        table: RowTable,
-        max_tokens: int,
-        grammars: Grammars | None,
-        ranks: Ranks,
-        device: torch.device,
-        fast_paths: FastPaths = frozenset(),
+        self, model: Model, table: RowTable, max_tokens: int, grammars: Grammars | None
     ) -> None:
+        device, fast_paths = model.device, model.backend.fast_paths
         in_order: list[Processor[Any] | None] = [
             *(Watermark(device), Penalties(), Dry(device), LogitBias(), MinTokens(), grammars),
             *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
@@ -52,13 +46,11 @@ class Sampler:
         self._features = list(map(_Feature, processors, self._in_use, self._states))
         self._reads_last_tokens = np.array([p.reads_last_tokens for p in processors])
         self._table = table
-        self._ranks = ranks
         self._device = device
-        self._sample = sample_for(device, fast_paths)
-        self._temperatures = torch.zeros(max_rows, device=device)
-        self._keys = torch.zeros(max_rows, dtype=torch.int64, device=device)
-        # Kept up only for rows whose processors read it.
-        self._history = torch.empty((max_rows, max_tokens + 1), dtype=torch.int32, device=device)
+        self.draws = Draws(model, table)
+        # We keep it up only for rows whose processors read it. Beyond a row's end it may hold junk.
+        width = max(max_tokens, model.draft_tokens) + 1
+        self.history = torch.empty((max_rows, width), dtype=torch.int32, device=device)
         self._last_tokens: Callable[[], Ints] = _not_asked_for
 
     def clear(self) -> None:
@@ -67,30 +59,21 @@ class Sampler:
     def apply(self, step: pb.Step) -> None:
         if released := list(step.released_rows):
             self._in_use[:, released], self._states[:, released] = False, None
-        if not step.new_rows:
-            return
         for new in step.new_rows:
             self._admit(new)
-        asked = [new.sampling for new in step.new_rows]
-        rows, keys = self._table.upload(
-            np.array([new.row for new in step.new_rows], np.int64),
-            np.array([noise_key(one.seed, one.choice_index) for one in asked], np.int64),
-        )
-        self._keys[rows] = keys
-        temperatures = np.array([one.temperature for one in asked], np.float32)
-        self._temperatures[rows] = upload(temperatures, self._device)
+        self.draws.apply(step)
 
     def before_forward(self) -> None:
-        """Call it before each forward pass is queued."""
+        """Call it before each call of the sampler: if it can be, before that forward pass."""
         needed = self._in_use[self._reads_last_tokens].any()
         self._last_tokens = self._fetch_last_tokens() if needed else _not_asked_for
 
     def only_draws(self, rows: Ints) -> bool:
-        """Whether `draw` is all that these rows need."""
+        """Whether `draws` is all that these rows need."""
         return not self._in_use[:, rows].any()
 
     def __call__(self, logits: Tensor, rows: Ints, places: Ints, outcome: Outcome) -> Tensor:
-        """As `draw`, after the rows' processors."""
+        """As `draws`, after the rows' processors."""
         for processor, in_use, states in self._features:
             (users,) = in_use[rows].nonzero()
             for start in range(0, len(users), _ROWS_AT_ONCE):
@@ -104,20 +87,10 @@ class Sampler:
                     at = upload(part, self._device)
                     logits[at] = processor(logits[at], theirs, described)
         on_device = upload(rows, self._device)
-        drawn = self.draw(logits, on_device)
+        drawn = self.draws(logits, on_device)
         if any(f.processor.reads_history and f.in_use.any() for f in self._features):
-            self._history[on_device, self._table.computed_tokens[on_device]] = drawn[:, 0].int()
+            self.history[on_device, self._table.computed_tokens[on_device]] = drawn[:, 0].int()
         return drawn
-
-    def draw(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """Sample each row's next token, with nothing from the host, and make it its last.
-
-        Returns [rows, 2] in float32, which holds any id exactly: the token and its logprob.
-        """
-        draw = Draw(self._temperatures[rows], self._keys[rows], self._table.computed_tokens[rows])
-        token_ids, logprobs = self._sample(logits, draw)
-        self._table.last_tokens[rows] = self._ranks.broadcast(token_ids)
-        return torch.stack([token_ids.float(), logprobs], 1)
 
     def _admit(self, new: pb.NewRow) -> None:
         needs_history = False
@@ -127,7 +100,7 @@ class Sampler:
             needs_history |= state is not None and processor.reads_history
         if needs_history:
             token_ids = upload(np.array(new.token_ids, np.int32), self._device)
-            self._history[new.row, : len(token_ids)] = token_ids
+            self.history[new.row, : len(token_ids)] = token_ids
 
     def _fetch_last_tokens(self) -> Callable[[], Ints]:
         copy, copied = download(self._table.last_tokens), Mark(self._device)
@@ -140,7 +113,7 @@ class Sampler:
 
     def _describe(self, rows: Ints, places: Ints, outcome: Outcome) -> Rows:
         lengths = self._table.computed_on_host[rows]
-        return Rows(rows, places, lengths, outcome, self._device, self._history, self._last_tokens)
+        return Rows(rows, places, lengths, outcome, self._device, self.history, self._last_tokens)
 
 
 def _not_asked_for() -> Ints:

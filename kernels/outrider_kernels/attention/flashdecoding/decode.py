@@ -1,4 +1,4 @@
-"""Attention for one query a sequence: plans its pieces, and launches the kernels on them."""
+"""Attention for a few queries a sequence: plans its pieces, and launches the kernels on them."""
 
 import numpy as np
 import torch
@@ -27,8 +27,9 @@ def budget_for(geometry: Geometry, rows: int) -> Budget:
     programs = multiprocessors(geometry.device)
     group = geometry.query_heads // geometry.kv_heads
     key_bytes = 2 * geometry.kv_heads * geometry.head_dim * geometry.dtype.itemsize
+    own_pieces = max((2 if rows == 1 else 6) * programs // geometry.kv_heads, 1)
     return Budget(
-        own_pieces=max((2 if rows == 1 else 6) * programs // geometry.kv_heads, 1),
+        own_pieces=0 if geometry.invariant else own_pieces,  # whole, as a prefill takes them
         least_own_keys=64,
         shared_pieces=max(programs // geometry.kv_heads, 1),
         least_shared_keys=256,
@@ -40,13 +41,16 @@ def budget_for(geometry: Geometry, rows: int) -> Budget:
 class Decode:
     """A plan may have fewer sequences than `graph_rows`, even none."""
 
-    def __init__(self, geometry: Geometry, fast_paths: FastPaths, graph_rows: int | None) -> None:
+    def __init__(
+        self, geometry: Geometry, fast_paths: FastPaths, graph_rows: int | None, queries: int = 1
+    ) -> None:
         self._geometry = geometry
-        self._shares = FastPath.SHARED_PREFIX in fast_paths
+        self._queries = queries
+        self._shares = FastPath.SHARED_PREFIX in fast_paths and queries == 1
         self._graph_rows = graph_rows
         options = launch_options(FastPath.DEPENDENT_LAUNCH in fast_paths)
-        self._narrow = constants(geometry, narrow_tiling(geometry)) | options
-        self._narrow["BLOCK_GROUP"] = triton.next_power_of_2(self._narrow["GROUP"])
+        self._narrow = constants(geometry, narrow_tiling(geometry, queries)) | options
+        self._narrow["BLOCK_GROUP"] = triton.next_power_of_2(queries * self._narrow["GROUP"])
         self._wide = constants(geometry, wide_tiling(geometry)) | options
         self._programs = multiprocessors(geometry.device)
         self._reserve(graph_rows or 1)
@@ -55,7 +59,8 @@ class Decode:
         self._sequences = sequences
         if self._graph_rows is None and len(sequences.kv_counts) > self._rows:
             self._reserve(len(sequences.kv_counts))
-        pieces = cut(sequences.kv_counts, sequences.shared if self._shares else (), self._budget)
+        seen_by_all = sequences.kv_counts - (self._queries - 1)  # every piece must have such a key
+        pieces = cut(seen_by_all, sequences.shared if self._shares else (), self._budget)
         table = np.zeros(len(self._table.tensor), np.int32)
         table[0] = len(pieces.shared)
         for start, rows in zip(self._starts, pieces, strict=True):
@@ -86,7 +91,7 @@ class Decode:
 
     def _common_arguments(self, heads: Tensor, cache: Tensor) -> tuple[object, ...]:
         geometry, table = self._geometry, self._sequences.page_table
-        shape = (self._budget.most_parts(self._rows), geometry.query_heads)
+        shape = (self._budget.most_parts(self._rows), self._queries * geometry.query_heads)
         parts = heads.new_empty((*shape, geometry.head_dim), dtype=torch.float32)
         return (
             *(heads, heads.stride(0), cache[0], cache[1]),
@@ -101,6 +106,7 @@ class Decode:
             *(self._sequences.computed_tokens, self._own, self._arrivals, out),
             *(rotation or (None, None, None, 0.0)),
             CACHED=rotation is None,
+            QUERIES=self._queries,
             **self._narrow,
         )
 

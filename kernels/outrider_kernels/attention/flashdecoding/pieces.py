@@ -30,6 +30,7 @@ def attend_shared(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
+    INVARIANT: tl.constexpr,
     BLOCK_LANES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -55,7 +56,7 @@ def attend_shared(
             queries, peak, total, attended,
             keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
             page_table_ptr + row * table_stride, first, end, end - 1,
-            SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS,
+            SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
         )  # fmt: skip
         parts = tl.load(crew_ptr + 2 * (lanes // GROUP) + 1, used, 0) + tl.load(piece_ptr + 4)
         part_at = parts * (KV_HEADS * GROUP) + heads
@@ -82,42 +83,49 @@ def attend_own(
     key_norm_ptr: tl.tensor,
     eps: tl.tensor,
     CACHED: tl.constexpr,
+    QUERIES: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
+    INVARIANT: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_LANES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Unless the token's own key and value are `CACHED`, they follow its queries in `heads_ptr`."""
+    """Unless a lone query's own key and value are `CACHED`, they follow it in `heads_ptr`."""
+    LANES: tl.constexpr = QUERIES * GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     piece_ptr = pieces_ptr + tl.program_id(0) // KV_HEADS * _PIECE_FIELDS
-    token, first, end = tl.load(piece_ptr), tl.load(piece_ptr + 1), tl.load(piece_ptr + 2)
+    sequence, first, end = tl.load(piece_ptr), tl.load(piece_ptr + 1), tl.load(piece_ptr + 2)
     part, first_part = tl.load(piece_ptr + 3), tl.load(piece_ptr + 4)
     part_count, own_count = tl.load(piece_ptr + 5), tl.load(piece_ptr + 6)
     if part_count == 0:
         await_inputs(DEPENDENT)
         return
-    row = tl.load(rows_ptr + token)
+    row, token = tl.load(rows_ptr + sequence), sequence * QUERIES
     position = tl.load(computed_ptr + row).to(tl.int32)
     pages_ptr = page_table_ptr + row * table_stride
     page = tl.load(pages_ptr + position // PAGE_TOKENS).to(tl.int64)
     keys_ptr += kv_head * HEAD_DIM
     values_ptr += kv_head * HEAD_DIM
     is_last = end == tl.full([1], _OPEN_END, tl.int32)
-    end = tl.minimum(end, position + 1 if CACHED else position)
+    end = tl.minimum(end, position + QUERIES if CACHED else position)
     await_inputs(DEPENDENT)
 
     heads_ptr += token * token_stride
     lanes, dims = tl.arange(0, BLOCK_LANES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    heads = kv_head * GROUP + lanes
+    heads, last_seen = kv_head * GROUP + lanes, end - 1
+    at = heads * HEAD_DIM
+    if QUERIES > 1:
+        at = lanes // GROUP * token_stride + (kv_head * GROUP + lanes % GROUP) * HEAD_DIM
+        last_seen = tl.minimum(position + lanes // GROUP, last_seen)
     queries = _load_heads(
-        heads_ptr + heads * HEAD_DIM,
-        lanes < GROUP, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
+        heads_ptr + at,
+        lanes < LANES, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
     )  # fmt: skip
     peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
     if not CACHED:
@@ -136,26 +144,26 @@ def attend_own(
         total += is_last.to(tl.float32)
         attended += value.to(tl.float32)
     peak, total, attended = attend_to(
-        queries, peak, total, attended, keys_ptr, values_ptr, pages_ptr, first, end, end - 1,
-        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS,
+        queries, peak, total, attended, keys_ptr, values_ptr, pages_ptr, first, end, last_seen,
+        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
     )  # fmt: skip
 
     out_ptr += (token * KV_HEADS + kv_head) * GROUP * HEAD_DIM
     if part_count == 1:
-        inside = (lanes < GROUP) & (dims < HEAD_DIM)
-        tl.store(out_ptr + lanes * HEAD_DIM + dims, attended / total[:, None], inside)
+        _store_out(out_ptr, attended / total[:, None], QUERIES, KV_HEADS, GROUP, HEAD_DIM)
     else:
-        at = part * (KV_HEADS * GROUP) + heads
-        _store_part(parts_ptr, log_totals_ptr, at, lanes < GROUP, peak, total, attended, HEAD_DIM)
+        own = (part * KV_HEADS + kv_head) * LANES + lanes
+        _store_part(parts_ptr, log_totals_ptr, own, lanes < LANES, peak, total, attended, HEAD_DIM)
         tl.debug_barrier()  # one thread's atomic then publishes every thread's stores
-        arrivals_ptr += token * KV_HEADS + kv_head
+        arrivals_ptr += sequence * KV_HEADS + kv_head
         if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == own_count - 1:
             tl.store(arrivals_ptr, 0)
-            first_at = (first_part * KV_HEADS + kv_head) * GROUP
-            _merge(
-                parts_ptr + first_at * HEAD_DIM, log_totals_ptr + first_at, part_count, out_ptr,
-                KV_HEADS, GROUP, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
+            first_at = (first_part * KV_HEADS + kv_head) * LANES
+            merged = _merge(
+                parts_ptr + first_at * HEAD_DIM, log_totals_ptr + first_at, part_count,
+                KV_HEADS, LANES, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
             )  # fmt: skip
+            _store_out(out_ptr, merged, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
 
 
 @triton.jit
@@ -213,20 +221,19 @@ def _merge(
     parts_ptr: tl.tensor,
     log_totals_ptr: tl.tensor,
     part_count: tl.tensor,
-    out_ptr: tl.tensor,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    LANES: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-) -> None:
+) -> tl.tensor:
     """In the parts' own order, so the result does not depend on which program does it."""
     BLOCK_PARTS: tl.constexpr = max(32 // BLOCK_GROUP, 1)
     lanes, dims = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
     peak, total, merged = empty_softmax(BLOCK_GROUP, BLOCK_DIM)
     for start in range(0, part_count, BLOCK_PARTS):
         parts = start + tl.arange(0, BLOCK_PARTS)[None, :]
-        at, used = parts * (KV_HEADS * GROUP) + lanes, (parts < part_count) & (lanes < GROUP)
+        at, used = parts * (KV_HEADS * LANES) + lanes, (parts < part_count) & (lanes < LANES)
         log_totals = tl.load(log_totals_ptr + at, used, float("-inf"), cache_modifier=".cg")
         values = tl.load(
             parts_ptr + at[:, :, None] * HEAD_DIM + dims[None, :, :],
@@ -239,5 +246,19 @@ def _merge(
         total = total * fade + tl.sum(weights, 1)
         merged = merged * fade[:, None] + tl.sum(values * weights[:, :, None], 1)
         peak = new_peak
-    merged /= tl.maximum(total, 1e-30)[:, None]  # a lane beyond the group has no part
-    tl.store(out_ptr + lanes * HEAD_DIM + dims, merged, (lanes < GROUP) & (dims < HEAD_DIM))
+    return merged / tl.maximum(total, 1e-30)[:, None]  # a lane beyond the last has no part
+
+
+@triton.jit
+def _store_out(
+    out_ptr: tl.tensor,
+    attended: tl.tensor,
+    QUERIES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    lanes, dims = tl.arange(0, attended.shape[0])[:, None], tl.arange(0, attended.shape[1])[None, :]
+    heads = lanes // GROUP * (KV_HEADS * GROUP) + lanes % GROUP
+    inside = (lanes < QUERIES * GROUP) & (dims < HEAD_DIM)
+    tl.store(out_ptr + heads * HEAD_DIM + dims, attended, inside)

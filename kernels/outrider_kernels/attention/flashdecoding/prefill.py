@@ -61,6 +61,7 @@ def _prefill(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
+    INVARIANT: tl.constexpr,
     BLOCK_LANES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -88,7 +89,7 @@ def _prefill(
         queries, peak, total, attended,
         keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
         page_table_ptr + row * table_stride, 0, end, computed + tokens,
-        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS,
+        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
     )  # fmt: skip
     at = ((query_start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
     tl.store(out_ptr + at, attended / total[:, None], inside)

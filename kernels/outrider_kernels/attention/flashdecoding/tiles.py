@@ -13,6 +13,8 @@ import triton.language as tl
 
 from outrider_kernels.attention.base import Geometry
 
+_UNITS = tl.constexpr(2.0**25)  # in a weight of 1; those of 64 keys just fit in 32 bits
+
 
 class Tiling(NamedTuple):
     lanes: int
@@ -30,9 +32,12 @@ def wide_tiling(geometry: Geometry) -> Tiling:
     return Tiling(max(128 // shrink, _group_lanes(geometry)), max(64 // shrink, 16), 8, stages)
 
 
-def narrow_tiling(geometry: Geometry) -> Tiling:
-    """For one token."""
-    return Tiling(_group_lanes(geometry), max(64 // _shrink(geometry), 16), 4, 3)
+def narrow_tiling(geometry: Geometry, tokens: int = 1) -> Tiling:
+    """For one token, or a few of one sequence."""
+    lanes = _group_lanes(geometry, tokens)
+    is_like_wide = geometry.invariant or tokens > 1
+    keys = wide_tiling(geometry).keys if is_like_wide else max(64 // _shrink(geometry), 16)
+    return Tiling(lanes, keys, 8 if tokens > 1 and lanes > 64 else 4, 3)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -53,6 +58,7 @@ def constants(geometry: Geometry, tiling: Tiling) -> dict[str, Any]:
         "GROUP": geometry.query_heads // geometry.kv_heads,
         "HEAD_DIM": geometry.head_dim,
         "PAGE_TOKENS": geometry.page_tokens,
+        "INVARIANT": geometry.invariant,
         "BLOCK_LANES": tiling.lanes,
         "BLOCK_KEYS": tiling.keys,
         "BLOCK_DIM": max(triton.next_power_of_2(geometry.head_dim), 16),
@@ -61,8 +67,8 @@ def constants(geometry: Geometry, tiling: Tiling) -> dict[str, Any]:
     }
 
 
-def _group_lanes(geometry: Geometry) -> int:
-    return int(max(triton.next_power_of_2(geometry.query_heads // geometry.kv_heads), 16))
+def _group_lanes(geometry: Geometry, tokens: int = 1) -> int:
+    return int(max(triton.next_power_of_2(tokens * geometry.query_heads // geometry.kv_heads), 16))
 
 
 def _shrink(geometry: Geometry) -> int:
@@ -97,6 +103,7 @@ def attend_to(
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add the keys from `first` to before `end` to a softmax, for each lane up to `last_seen`.
 
@@ -117,7 +124,11 @@ def attend_to(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
+        if INVARIANT:  # a sum of floats would depend on how the tile lies over the threads
+            units = (weights * _UNITS + 0.5).to(tl.uint32)
+            total = tl.fma(total, fade, tl.sum(units, 1).to(tl.float32) * (1 / _UNITS))
+        else:
+            total = total * fade + tl.sum(weights, 1)
         attended = tl.dot(
             weights.to(values.dtype), values, attended * fade[:, None], input_precision="ieee"
         )

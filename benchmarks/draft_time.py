@@ -1,0 +1,42 @@
+"""Times decode passes with and without drafts, in this process. See docs/benchmarks.md."""
+
+import statistics
+from pathlib import Path
+
+import click
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.options import Settings
+from outrider_shard.server import load
+from outrider_shard.trials import time_step
+from outrider_shard.warmup import warm_up
+
+_DRAFTS = 4
+_PASSES = 16
+_CASES = ((1, 256), (1, 8000), (16, 1000))  # rows, and each one's context
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--deterministic", is_flag=True)
+def main(folder: Path, deterministic: bool) -> None:
+    """The model in FOLDER gets random weights. Times are in ms, each the median of five."""
+    settings = Settings(load_format="dummy", speculate=_DRAFTS, deterministic=deterministic)
+    asked = pb.WarmupRequest(max_rows=16, max_total_tokens=8192, max_cache_tokens=1 << 15)
+    runner, got = warm_up(load(folder, settings, 0, 1, ""), settings, asked)
+
+    def milliseconds(rows: int, context: int, drafts: int) -> float:
+        decode = pb.Decode(rows=range(rows), repeats=_PASSES - 1, draft_tokens=drafts)
+        case = (runner, got.page_counts[0], pb.Step(decode=decode), rows, context, 1)
+        return statistics.median(time_step(*case) for _ in range(5)) / _PASSES * 1000
+
+    click.echo(f"| rows | context | plain | with {_DRAFTS} drafts | ratio |\n|---|---|---|---|---|")
+    for rows, context in _CASES:
+        plain, drafting = (milliseconds(rows, context, drafts) for drafts in (0, _DRAFTS))
+        click.echo(
+            f"| {rows} | {context:,} | {plain:.2f} | {drafting:.2f} | {drafting / plain:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

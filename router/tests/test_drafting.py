@@ -1,0 +1,111 @@
+"""How many tokens are drafted, and what a client and an operator see of it."""
+
+import pytest
+
+from collector import PROMPT_EXPORT, Collector
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, Driver
+from fake_shard import FakeShard
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.drafting import DraftPolicy, DraftRecord
+
+# About those of a small model on a CPU: a few tokens are free, and then each has its price.
+COSTS = [
+    pb.DraftCost(draft_tokens=count, rows=[1, 4, 16], seconds=seconds)
+    for count, seconds in {
+        0: [0.007, 0.008, 0.011],
+        1: [0.0074, 0.009, 0.017],
+        2: [0.0078, 0.010, 0.024],
+        4: [0.0085, 0.013, 0.037],
+    }.items()
+]
+
+
+def run(policy, records, right_drafts, passes, keys=(0, 0)):
+    """The counts that it chooses, while every row has that many drafts right in each pass."""
+    counts = []
+    for _ in range(passes):
+        draft = policy.choose(records, *keys, most=4)
+        counts.append(draft.tokens if draft else 0)
+        for record in records if draft else ():
+            policy.note(record, draft.tokens, [min(right_drafts, draft.tokens)])
+    return counts
+
+
+def rows(count):
+    return [DraftRecord() for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("row_count", "right_drafts", "count"),
+    [(1, 4, 4), (16, 4, 4), (1, 1, 4), (4, 1, 2), (16, 1, 1), (1, 0, 0), (17, 4, 0)],
+)
+def test_the_count_follows_the_acceptance_and_the_batch(row_count, right_drafts, count):
+    counts = run(DraftPolicy(COSTS, None), rows(row_count), right_drafts, 300)[200:]
+    assert max(set(counts), key=counts.count) == count
+
+
+@pytest.mark.parametrize("row_count", [1, 4, 16])
+def test_drafts_that_fail_cost_little_and_drafts_that_begin_to_pay_are_found(row_count):
+    policy, records = DraftPolicy(COSTS, None), rows(row_count)
+    seconds = {c.draft_tokens: c.seconds[list(c.rows).index(row_count)] for c in COSTS}
+    spent = sum(seconds[count] for count in run(policy, records, 0, 500))
+    assert spent < 1.02 * 500 * seconds[0]
+    assert run(policy, records, 4, 500)[-1] == 4
+
+
+def test_what_makes_checking_dearer_makes_it_step_aside():
+    terms = pb.StepCosts(decode_key_seconds=1e-6, shared_key_seconds=1e-8)
+    assert run(DraftPolicy(COSTS, terms), rows(4), 4, 1, keys=(100_000, 0)) != [0]
+    assert run(DraftPolicy(COSTS, terms), rows(4), 4, 1, keys=(0, 100_000)) == [0]
+
+    costs = [COSTS[0], pb.DraftCost(draft_tokens=4, rows=[4], seconds=[0.009], feature_seconds=1)]
+    for sampling, count in [(pb.Sampling(temperature=1, seed=3), 4), (pb.Sampling(top_p=0.5), 0)]:
+        assert run(DraftPolicy(costs, None), [DraftRecord.of(sampling)], 4, 1) == [count]
+
+
+def test_steps_with_drafts_are_planned_without_results_and_make_way_for_a_prompt():
+    driver = Driver(FakeShard(64, 16).launch, 64, costs=FAST_DEVICE, **ALWAYS_DRAFTS)
+    driver.add([0, 1], 200)
+    decodes = [driver.plan().decode for _ in range(4)][1:]
+    assert [(decode.repeats, decode.draft_tokens) for decode in decodes] == [(2, 4)] * 3
+    driver.add([2], 5)
+    step = driver.plan()
+    assert (len(step.prefill.rows), len(step.decode.rows), step.decode.draft_tokens) == (1, 1, 0)
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with Collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def router(start_router, collector):
+    flags = ("--otlp-endpoint", collector.grpc_url)
+    with start_router("byte_level", *flags, env=PROMPT_EXPORT, **ALWAYS_DRAFTS) as router:
+        yield router
+
+
+def test_an_output_may_end_inside_a_run_of_accepted_drafts(router):
+    router.force("123Z567890")
+    assert router.four_ways(stop=["2"]) == (("12", "stop_sequence"), ("1", "stop"))
+    assert router.four_ways(max_tokens=3) == (("123", "length"), ("123", "length"))
+    (_, native_reason), (_, reason) = router.four_ways()
+    assert (native_reason, reason) == ("eos_token", "stop")
+    assert {step.decode.draft_tokens for step in router.shard.steps if step.decode.rows} == {4}
+
+
+def test_metrics_and_the_span_report_acceptance(router, collector, monkeypatch):
+    router.force("1234567890")
+    right = router.shard.drafts
+    monkeypatch.setattr(router.shard, "drafts", lambda row, count: [*right(row, count - 1), 0])
+    before, trace_id = router.metrics(), "7" * 32
+    headers = {"traceparent": f"00-{trace_id}-{'1' * 16}-01"}
+    router.post("/v1/completions", json={"prompt": "A", "max_tokens": 5}, headers=headers)
+    (span,) = (s for s in collector.trace(trace_id, "completions") if s.name == "completions")
+    reported = [span.attributes[f"outrider.{name}_tokens"] for name in ("draft", "accepted_draft")]
+    assert reported == [4, 3]
+    grown = {name: value - before.get(name, 0) for name, value in router.metrics().items()}
+    names = ("outrider_draft_tokens_total", "outrider_accepted_draft_tokens_total")
+    names += ("tgi_request_skipped_tokens_count", "tgi_request_skipped_tokens_sum")
+    assert [grown[name] for name in names] == [4, 3, 1, 3]

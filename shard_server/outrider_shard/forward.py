@@ -1,0 +1,90 @@
+"""A model's forward passes over the rows: in a graph, where one fits."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention import Attention
+from outrider_kernels.transfer import upload
+from outrider_shard.graphs.capture import Recorder
+from outrider_shard.graphs.decode import DecodeGraphs
+from outrider_shard.graphs.prompts import PromptGraphs
+from outrider_shard.layers.context import Batch
+from outrider_shard.models.loading import Model, pages_for
+from outrider_shard.rows import RowTable, Work
+from outrider_shard.sampling.draws import Draws
+
+
+class Sizes(NamedTuple):
+    page_count: int
+    max_rows: int
+    max_total_tokens: int
+    graph_rows: Collection[int] = ()
+    graph_tokens: Collection[int] = ()
+
+    def new_table(self, device: torch.device) -> RowTable:
+        return RowTable(self.max_rows, pages_for(self.max_total_tokens), self.page_count, device)
+
+
+class Forward:
+    """Owns the model's KV."""
+
+    def __init__(
+        self, model: Model, sizes: Sizes, table: RowTable, draws: Draws, recorder: Recorder
+    ) -> None:
+        self.model = model
+        self.table = table
+        self.caches = [  # with a scratch page after the router's
+            torch.empty(shape, dtype=model.dtype, device=model.device)
+            for shape in model.cache_shapes(sizes.page_count + 1)
+        ]
+        self._draws = draws
+        self._prefill = model.backend.prefill()
+        self._decode = model.backend.decode()
+        parts = (model, table, self.caches, recorder)
+        self._prompt_graphs = PromptGraphs(*parts, sizes.graph_tokens)
+        self._decode_graphs = DecodeGraphs(*parts, draws, sizes.graph_rows)
+
+    def __call__(self, work: Work, with_chunks: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Advances the rows, and returns the hidden state of each one's last token.
+
+        `with_chunks` is called with those of all the chunks' tokens.
+        """
+        if self._decode_graphs.fit(work):
+            return self._decode_graphs.forward(work)
+        last_tokens = upload(work.last_tokens, self.model.device)
+        if self._prompt_graphs.fit(work):
+            every = self._prompt_graphs.forward(work)
+        elif with_chunks:
+            every = self._without_graph(work, None)
+        else:
+            return self._without_graph(work, last_tokens)
+        if with_chunks:
+            with_chunks(every[len(work.decoding) :])
+        return every[last_tokens]
+
+    def and_draw(self, work: Work) -> Tensor:
+        """For rows that all decode: what `Draws` gives, valid until the next pass."""
+        if self._decode_graphs.fit(work):
+            return self._decode_graphs.forward_and_draw(work)
+        logits = self.model.decoder.head(self(work))
+        return self._draws(logits, upload(work.rows, self.model.device))
+
+    def _without_graph(self, work: Work, wanted: Tensor | None) -> Tensor:
+        table, device, decoding = self.table, self.model.device, len(work.decoding)
+        attentions: list[tuple[slice, Attention]] = []
+        for span, attention, rows, counts, shared in (
+            (slice(decoding), self._decode, work.decoding, np.ones(decoding, int), work.shared),
+            (slice(decoding, None), self._prefill, work.prefilling, work.chunk_counts, ()),
+        ):
+            if len(rows):
+                starts = upload(np.concatenate([[0], counts.cumsum()]), device)
+                attention.plan(table.sequences(rows, counts, upload(rows, device), starts, shared))
+                attentions.append((span, attention))
+        tokens = table.tokens(upload(table.describe_tokens(work, work.token_count), device))
+        hidden = self.model.decoder(Batch(tokens, attentions, wanted), self.caches)
+        table.advance(work.rows, work.counts)
+        return hidden

@@ -1,0 +1,56 @@
+"""Drafts from a smaller model. It draws with the rows' own noise, so it tends to agree."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward import Forward, Sizes
+from outrider_shard.graphs.capture import Recorder
+from outrider_shard.models.loading import Model
+from outrider_shard.rows import Work
+from outrider_shard.sampling.draws import Draws
+from outrider_shard.speculation.drafter import Drafter
+
+
+class ModelDrafter(Drafter):
+    """Its KV has the same page numbers as the target's. It computes every token that the target
+    does, so a page from the prefix cache holds both.
+
+    The two vocabularies may be padded to different sizes, so ids are clamped on their way across.
+    """
+
+    def __init__(self, model: Model, target: Forward, sizes: Sizes, recorder: Recorder) -> None:
+        self._target = target
+        self._highest_id = model.spec.vocab_size - 1
+        self._table = sizes.new_table(model.device)
+        self._draws = Draws(model, self._table)
+        self._forward = Forward(model, sizes, self._table, self._draws, recorder)
+        self._drafts = self._table.last_tokens.new_zeros(sizes.max_rows, target.model.draft_tokens)
+
+    def clear(self) -> None:
+        self._table.clear()
+
+    def apply(self, step: pb.Step) -> None:
+        self._table.apply(step)
+        self._draws.apply(step)
+
+    def follow(self, work: Work) -> None:
+        self._join_the_target()
+        self._forward(replace(work, chunk_ids=work.chunk_ids.clip(max=self._highest_id)))
+
+    def prepare(self, work: Work, count: int) -> None:
+        self._join_the_target()
+        for place in range(count):
+            self._drafts[: len(work.rows), place] = self._forward.and_draw(work)[:, 0]
+        self._forward(work)  # for the last draft's KV
+
+    def drafts(self, rows: Tensor, count: int) -> Tensor:
+        return self._drafts[: len(rows), :count].clamp(max=self._target.model.spec.vocab_size - 1)
+
+    def _join_the_target(self) -> None:
+        ours, theirs = self._table, self._target.table
+        ours.computed_on_host[:] = theirs.computed_on_host
+        ours.computed_tokens.copy_(theirs.computed_tokens)
+        torch.clamp(theirs.last_tokens, max=self._highest_id, out=ours.last_tokens)

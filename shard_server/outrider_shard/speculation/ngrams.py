@@ -1,0 +1,43 @@
+"""Drafts that go on as the row's own tokens did, when they last ended as they do now."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.ngrams import continuation_for
+from outrider_kernels.transfer import upload
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.models.loading import Model
+from outrider_shard.rows import RowTable, Work
+from outrider_shard.speculation.drafter import Drafter
+
+
+class NgramDrafter(Drafter):
+    """It keeps `history` up for every row. The sampler does so for some, with the same tokens."""
+
+    def __init__(self, model: Model, table: RowTable, history: Tensor) -> None:
+        self._table = table
+        self._history = history
+        self._continuation = continuation_for(model.device, model.backend.fast_paths)
+        self._offsets = torch.arange(1, 1 + model.draft_tokens, device=model.device)
+
+    def apply(self, step: pb.Step) -> None:
+        for new in step.new_rows:
+            token_ids = upload(np.array(new.token_ids, np.int32), self._history.device)
+            self._history[new.row, : len(token_ids)] = token_ids
+
+    def follow(self, work: Work) -> None:
+        if len(work.decoding):
+            self._write_last_tokens(upload(work.decoding, self._history.device))
+
+    def drafts(self, rows: Tensor, count: int) -> Tensor:
+        positions = self._write_last_tokens(rows)
+        drafts = self._continuation(self._history, self._table.computed_tokens, rows, count)
+        # Those that are accepted stay.
+        self._history[rows[:, None], positions[:, None] + self._offsets[:count]] = drafts.int()
+        return drafts
+
+    def _write_last_tokens(self, rows: Tensor) -> Tensor:
+        tokens = self._table.last_sampled(rows)
+        self._history[rows, tokens.positions] = tokens.ids.int()
+        return tokens.positions

@@ -1,0 +1,151 @@
+"""Passes with drafts.
+
+Sampling noise depends only on the seed, the position and the token. So the token that plain
+decoding would give is known at every draft, and a draft is accepted exactly if it is that token.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.fast_paths import FastPath
+from outrider_kernels.transfer import Mark, upload
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward import Forward, Sizes
+from outrider_shard.graphs.capture import Graph, Recorder
+from outrider_shard.models.loading import Model
+from outrider_shard.outcome import NO_TOKEN, Outcome
+from outrider_shard.rows import Ints, Work
+from outrider_shard.sampling.sampler import Sampler
+from outrider_shard.speculation.check import Check
+from outrider_shard.speculation.draft_model import ModelDrafter
+from outrider_shard.speculation.drafter import Drafter
+from outrider_shard.speculation.ngrams import NgramDrafter
+
+# With more rows a pass is bound by arithmetic, and a draft costs about as much as a token.
+_MOST_GPU_ROWS = 64
+_MOST_CPU_ROWS = 16
+
+
+def draft_counts(model: Model) -> list[int]:
+    """Those that a pass may have. Each takes graphs of its own."""
+    most = model.draft_tokens
+    return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
+
+
+def most_drafting_rows(model: Model) -> int:
+    return _MOST_GPU_ROWS if model.device.type == "cuda" else _MOST_CPU_ROWS
+
+
+class _Pass(NamedTuple):
+    check: Check
+    forward: Callable[[], Tensor]
+    accept: Callable[[Tensor], Tensor]
+
+
+class _Unread(NamedTuple):
+    rows: Ints
+    drawn: Tensor
+    mark: Mark
+
+
+class Speculator:
+    def __init__(self, target: Forward, sampler: Sampler, sizes: Sizes, recorder: Recorder) -> None:
+        model = target.model
+        self._target = target
+        self._sampler = sampler
+        self._drafter = Drafter()
+        if model.draft is not None:
+            self._drafter = ModelDrafter(model.draft, target, sizes, recorder)
+        elif model.draft_tokens:
+            self._drafter = NgramDrafter(model, target.table, sampler.history)
+        self._unread: deque[_Unread] = deque()
+        # Only this attention does without exact lengths on the host.
+        backends = (model.backend, (model.draft or model).backend)
+        self._lag = int(all(FastPath.TRITON_DECODE in one.fast_paths for one in backends))
+        self._attention = cache(partial(model.backend.decode, None))
+        self._sizes = sorted(size for size in sizes.graph_rows if size <= most_drafting_rows(model))
+        self._captured = {
+            (size, count): self._capture(size, count, recorder)
+            for size in reversed(self._sizes)
+            for count in reversed(draft_counts(model))
+        }
+
+    def clear(self) -> None:
+        self._unread.clear()
+        self._drafter.clear()
+
+    def apply(self, step: pb.Step) -> None:
+        """Call it before the rows change."""
+        if step.new_rows or not step.decode.draft_tokens:
+            self._catch_up()
+        self._drafter.apply(step)
+
+    def follow(self, work: Work) -> None:
+        """Call it before a pass with no drafts."""
+        self._drafter.follow(work)
+
+    def run(self, work: Work, count: int, outcome: Outcome) -> None:
+        """One pass, which gives each row from 1 to `count` + 1 tokens."""
+        if count not in draft_counts(self._target.model):
+            raise ValueError(f"the shard does not offer {count} drafts")
+        rows, only_draws = work.rows, self._sampler.only_draws(work.rows)
+        self._catch_up(leaving=self._lag * only_draws)
+        size = next((size for size in self._sizes if size >= len(rows)), None)
+        check, forward, accept = (
+            self._captured[size, count] if size else self._uncaptured(len(rows), count)
+        )
+        self._drafter.prepare(work, count)
+        check.plan(rows)
+        hidden = forward()
+        if not only_draws:
+            self._accept_in_turn(rows, hidden, check.drafts, outcome)
+            return
+        drawn = outcome.add_tokens(accept(hidden)[: len(rows)])
+        self._target.table.computed_on_host[rows] += 1
+        self._unread.append(_Unread(rows, drawn, Mark(self._target.model.device)))
+
+    def _catch_up(self, leaving: int = 0) -> None:
+        """Waits for all but the last passes, to add their accepted drafts to the host's lengths."""
+        while len(self._unread) > leaving:
+            rows, drawn, mark = self._unread.popleft()
+            mark.wait()
+            self._target.table.computed_on_host[rows] += (drawn.numpy()[:, 1:, 0] >= 0).sum(1)
+
+    def _accept_in_turn(self, rows: Ints, hidden: Tensor, drafts: Tensor, outcome: Outcome) -> None:
+        """Processors go a token at a time, as without drafts, so they never see a wrong one."""
+        model, width = self._target.model, 1 + drafts.shape[1]
+        logits = model.decoder.head(hidden[: len(rows) * width])
+        guesses = torch.nn.functional.pad(drafts, (0, 1), value=NO_TOKEN).cpu().numpy()
+        places = np.arange(len(rows))
+        for offset in range(width):
+            drawn = np.full((len(rows), 2), NO_TOKEN, np.float32)
+            if len(places):
+                self._target.table.advance(rows[places], np.ones_like(places))
+                self._sampler.before_forward()
+                theirs = logits[upload(places * width + offset, model.device)]
+                drawn[places] = self._sampler(theirs, rows[places], places, outcome).cpu().numpy()
+                places = places[drawn[places, 0] == guesses[places, offset]]
+            outcome.add_tokens(torch.from_numpy(drawn))
+
+    def _uncaptured(self, size: int, count: int) -> _Pass:
+        check = Check(self._target, self._drafter, self._attention(1 + count), size, count)
+        return _Pass(check, check.forward, partial(check.accept, draws=self._sampler.draws))
+
+    def _capture(self, size: int, count: int, recorder: Recorder) -> _Pass:
+        attention = self._target.model.backend.decode(size, 1 + count)
+        check = Check(self._target, self._drafter, attention, size, count)
+        check.plan(np.empty(0, np.int64))
+        first = recorder.capture(check.forward)
+        second = recorder.capture(partial(check.accept, first.output, self._sampler.draws))
+        return _Pass(check, partial(_replay, first), lambda _: _replay(second))
+
+
+def _replay(graph: Graph) -> Tensor:
+    graph.replay()
+    return graph.output
