@@ -103,9 +103,10 @@ def test_logits_are_not_rounded(randn, fast_paths, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 150, on_gpu(2500)])
-def test_invariant_products(randn, dtype, fast_paths, rows):
+@pytest.mark.parametrize("inputs", [72, 75])
+def test_invariant_products(randn, dtype, fast_paths, rows, inputs):
     ops = cuda.CudaOps(fast_paths, invariant=True)
-    x, weight = before_nan(randn(rows, 75)), before_nan(randn(2 * 37, 75) / 17)
+    x, weight = before_nan(randn(rows, inputs)), before_nan(randn(2 * 37, inputs) / 17)
     exact = reference.project(x.float(), None, weight.float(), None, gated=True)
     assert_product_close(ops.project(x, None, weight, None, gated=True), exact, dtype)
     residual = randn(rows + 1, 74)

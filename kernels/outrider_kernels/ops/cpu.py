@@ -83,9 +83,10 @@ class CpuOps:
         return self._multiply(x, norm, weight, None, out, _Ending.FLOAT32)
 
     def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor:
+        """torch's rounds a value by its place in the tensor, but for the exact one in float32."""
         if not by_tanh:
-            return reference.gelu(x, by_tanh=False)
-        out = torch.empty_like(x)  # torch's rounds a value by its place in the tensor
+            return reference.gelu(x.float(), by_tanh=False).to(x.dtype)
+        out = torch.empty_like(x)
         self._call("gelu", type_code(x), x, *x.shape, out)
         return out
 

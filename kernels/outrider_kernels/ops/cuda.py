@@ -1,11 +1,13 @@
 """The ops on a GPU: one kernel each for few rows, and otherwise cuBLAS between `fused` kernels."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops import few_rows, fused, reference
+from outrider_kernels.ops import few_rows, fused, many_rows, reference
 from outrider_kernels.ops.reference import HeadNorm, RmsNorm
 from outrider_kernels.ops.tilings import Tiling, invariant_tiling_for, tiling_for
 
@@ -34,10 +36,7 @@ class CudaOps:
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
     ) -> Tensor:
         if tiling := self._tiling_for(len(x), weight, self._fast_paths):
-            few_rows.multiply(
-                x, weight, bias, residual, tiling, added_times=scale, dependent=self._dependent
-            )
-            return residual
+            return self._multiply(x, None, weight, bias, residual, tiling, scale)
         if bias is None:
             return residual.addmm_(x, weight.T, alpha=scale)
         return residual.add_(functional.linear(x, weight, bias), alpha=scale)
@@ -69,10 +68,14 @@ class CudaOps:
         bias: Tensor | None,
         out: Tensor,
         tiling: Tiling,
+        added_times: float | None = None,
     ) -> Tensor:
-        if not tiling.elementwise:
-            x, norm = self._normed(x, norm), None
-        few_rows.multiply(x, weight, bias, out, tiling, norm=norm, dependent=self._dependent)
+        multiply = many_rows.multiply if tiling.by_tma else few_rows.multiply
+        if tiling.elementwise:
+            multiply = partial(few_rows.multiply, norm=norm)
+        else:
+            x = self._normed(x, norm)
+        multiply(x, weight, bias, out, tiling, added_times=added_times, dependent=self._dependent)
         return out
 
     def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:

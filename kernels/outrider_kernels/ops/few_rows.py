@@ -119,7 +119,7 @@ def _on_tensor_cores(
     block = tl.program_id(0)
     if BANDED:
         blocks = ((2 if GATED else 1) * OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
-        band, block = _place(tl.cdiv(row_count, BLOCK_ROWS), blocks)
+        band, block = place_among(tl.cdiv(row_count, BLOCK_ROWS), blocks)
         x_ptr += band.to(tl.int64) * BLOCK_ROWS * INPUTS
         out_ptr += band.to(tl.int64) * BLOCK_ROWS * OUTPUTS
         row_count -= band * BLOCK_ROWS
@@ -137,7 +137,7 @@ def _on_tensor_cores(
 
 
 @triton.jit
-def _place(bands: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def place_among(bands: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's band of rows and block of outputs. Programs that run together share both."""
     TOGETHER: tl.constexpr = 16  # bands
     first = tl.program_id(0) // (TOGETHER * blocks) * TOGETHER
@@ -174,7 +174,24 @@ def _finish(
         y += tl.load(bias_ptr + lines).to(tl.float32)[None, :]
     if GATED:
         gates, values = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
-        y = gates * tl.sigmoid(gates) * values
+        y = activated(gates, values)
+    store_product(y, block, out_ptr, added_times, row_count, OUTPUTS)
+
+
+@triton.jit
+def activated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return gates * tl.sigmoid(gates) * values
+
+
+@triton.jit
+def store_product(
+    y: tl.tensor,
+    block: tl.tensor,
+    out_ptr: tl.tensor,
+    added_times: tl.tensor,
+    row_count: tl.tensor,
+    OUTPUTS: tl.constexpr,
+) -> None:
     rows = tl.arange(0, y.shape[0])[:, None]
     columns = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     inside = (rows < row_count) & (columns < OUTPUTS)

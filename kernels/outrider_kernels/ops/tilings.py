@@ -21,9 +21,14 @@ class Tiling(NamedTuple):
     stages: int = 1
     elementwise: bool = False  # or else on the tensor cores
     rows: int = 64  # on the tensor cores; with fewer, Triton would use slower instructions
+    by_tma: bool = False  # in `many_rows`
 
 
-_LARGE = (Tiling(256, 64, 8, 4, rows=128), Tiling(128, 64, 8, 5, rows=128), Tiling(64, 128, 4, 4))
+_LARGE = (
+    Tiling(256, 64, 8, 4, rows=128, by_tma=True),
+    Tiling(128, 64, 8, 6, rows=128, by_tma=True),
+    Tiling(64, 128, 4, 6, by_tma=True),
+)
 
 
 def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | None:
@@ -37,7 +42,7 @@ def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | Non
 
 def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling:
     """Always on the tensor cores, so that a row's sums do not depend on the number of rows."""
-    if FastPath.SMALL_BATCHES not in fast_paths or weight.itemsize > 2:
+    if FastPath.SMALL_BATCHES not in fast_paths or weight.itemsize > 2 or weight.shape[1] % 8:
         return Tiling(64, 128 // weight.itemsize, 4, 3)  # fits every card's shared memory
     if tiling := _on_tensor_cores(rows, len(weight)):
         return tiling
