@@ -9,6 +9,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py $(wildcard kernels/cpu/*)
 	$(PYTHON) -m venv .venv
+	rm -f kernels/outrider_kernels/cpu/*.so  # a build that fails must leave no old one
 	$(BIN)/pip install --editable '.[dev]'
 	# TGI's client, for the tests. It asks for an old huggingface-hub, but works with the new.
 	$(BIN)/pip install --no-deps text-generation==0.7.0

@@ -58,7 +58,7 @@ def test_a_trace_holds_the_steps_that_ran_meanwhile_and_one_is_taken_at_a_time(d
     assert "another profile is being recorded" in refused.json()["error"]
     (path,) = taken.json()["traces"]
     names = {event.get("name") for event in json.loads(Path(path).read_text())["traceEvents"]}
-    assert "aten::linear" in names
+    assert names & {"CPU kernels", "aten::linear"}
 
 
 def test_profiling_is_off_by_default(server):

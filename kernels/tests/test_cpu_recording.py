@@ -67,11 +67,27 @@ def test_a_recording_keeps_what_its_kernels_read():
     assert output.tolist() == [[40] * 3] * 2
 
 
-def test_a_function_that_reads_a_value_is_refused_and_later_calls_run(layers):
+def test_a_tensor_may_change_its_shape_in_place():
+    x = torch.ones(3)
+    replay, output = record(library, Pool(), lambda: (x + 1).unsqueeze_(1) * x)
+    replay()
+    assert output.tolist() == [[2] * 3] * 3
+
+
+def test_what_a_replay_left_in_the_pool_does_not_upset_a_later_recording():
+    pool, index, table = Pool(), torch.tensor([1]), torch.tensor([5, 6])
+    record(library, pool, lambda: (index + 99) * 1)[0]()
+    replay, output = record(library, pool, lambda: table[index * 1])
+    replay()
+    assert output.tolist() == [6]
+
+
+@pytest.mark.parametrize("read", ["item", "tolist", "numpy"])
+def test_a_function_that_reads_a_value_is_refused_and_later_calls_run(layers, read):
     x = torch.ones(3, 40)
     expected = layers(x)
     with pytest.raises(RuntimeError, match="reads a tensor's value"):
-        record(library, Pool(), lambda: x * x.sum().item())
+        record(library, Pool(), lambda: x * float(getattr(x.sum(), read)()))
     assert torch.equal(layers(x), expected)
 
 

@@ -88,6 +88,12 @@ def test_only_short_passes_are_repeated(costs, repeats):
     assert with_streams(planner(costs), 1).plan().decode.repeats == repeats
 
 
+def test_on_a_cpu_more_rows_get_fewer_passes():
+    costs = pb.StepCosts(pass_seconds=0.008, prefill_token_seconds=4e-4, shares_cores=True)
+    drivers = [with_streams(planner(costs), streams) for streams in (16, 32, 64)]
+    assert [driver.plan().decode.repeats for driver in drivers] == [2, 1, 0]
+
+
 def test_repeats_stop_at_a_length_limit():
     driver = planner(SMALL_MODEL)
     driver.add([5], 6)

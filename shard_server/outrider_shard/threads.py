@@ -24,16 +24,23 @@ def limit_spinning() -> None:
 
 def thread_count(world_size: int) -> int:
     """A rank's share of the cores that the affinity mask and the cgroup's quota allow."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    cores = int(asked) if asked.isdecimal() and int(asked) else min([_allowed_cores(), *_quotas()])
+    cores = next(_asked_for(), None) or min([_allowed_cores(), *_quotas()])
     return max(cores // world_size, 1)
+
+
+def _asked_for() -> Iterator[int]:
+    for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):  # in torch's order
+        asked = os.environ.get(name, "").split(",")[0].strip()
+        if asked.isdecimal() and int(asked):
+            yield int(asked)
 
 
 def _allowed_cores() -> int:
     """A core's hyperthreads count as one: they share the units that the kernels fill."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    return len(set(map(_core_of, os.sched_getaffinity(0))))
+    # The main thread's mask: with OMP_PROC_BIND, OpenMP has pinned this one to a single core.
+    return len(set(map(_core_of, os.sched_getaffinity(os.getpid()))))
 
 
 def _core_of(cpu: int) -> str:

@@ -21,6 +21,7 @@ _COSTLY_SAMPLING = pb.Sampling(
     dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
     top_logprobs=1,
 )
+_TOP_P = pb.Sampling(temperature=1, top_p=0.9)
 _DRAFTING_ROWS = (1, 4, 16, 32, 64)
 
 
@@ -32,10 +33,13 @@ class Extent(NamedTuple):
     row_context: int = 2048
     context: int = 32768
     passes: int = 4
+    with_shared_prefix: bool = True
 
 
 GPU_EXTENT = Extent()
-CPU_EXTENT = Extent(rows=2, chunk=24, row_context=2048, context=2048, passes=1)
+CPU_EXTENT = Extent(
+    rows=2, chunk=24, row_context=2048, context=2048, passes=1, with_shared_prefix=False
+)
 
 
 def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
@@ -85,14 +89,14 @@ def measure_costs(
     chunk = min(most.chunk, prefill_tokens, longest // 2)
     row_context, context = min(most.row_context, longest // 2), min(most.context, longest - chunk)
     bare_rows, bare_prefill = decode(rows, 0), prefill(0)
-    own, shared = (
+    key_seconds = [
         max(decode(rows, row_context, pages) - bare_rows, 0) / (rows * row_context)
-        for pages in (0, row_context // PAGE_TOKENS)
-    )
+        for pages in ((0, row_context // PAGE_TOKENS) if most.with_shared_prefix else (0,))
+    ]
     return pb.StepCosts(
         pass_seconds=decode(1, 0),
-        decode_key_seconds=own,
-        shared_key_seconds=shared,
+        decode_key_seconds=key_seconds[0],
+        shared_key_seconds=key_seconds[-1],
         prefill_token_seconds=bare_prefill / chunk,
         prefill_key_seconds=max(prefill(context) - bare_prefill, 0) / (chunk * context),
     )
@@ -103,20 +107,22 @@ def measure_draft_costs(
 ) -> list[pb.DraftCost]:
     def decode(rows: int, count: int, sampling: pb.Sampling | None = None) -> float:
         step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1, draft_tokens=count))
-        return min(time_step(runner, page_count, step, rows, 0, 1, sampling) for _ in range(3))
+        return time_step(runner, page_count, step, rows, 0, 1, sampling) / passes
 
-    counts = [c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens]
-    most = min(most_drafting_rows(model), asked.max_rows)
-    sizes = sorted({min(size, most) for size in _DRAFTING_ROWS})
-    costs = []
-    seconds = np.zeros(len(sizes))
-    for count in [0, *counts] if counts else []:
-        # More work never takes less time, whatever the clock's noise says.
-        seconds = np.maximum.accumulate(np.maximum(seconds, [decode(n, count) for n in sizes]))
-        costs.append(pb.DraftCost(draft_tokens=count, rows=sizes, seconds=seconds / passes))
-        if model.device.type == "cuda":  # there the host must wait for the pass, with drafts
-            longer = decode(1, count, pb.Sampling(temperature=1, top_p=0.9)) - seconds[0]
-            costs[-1].feature_seconds = max(longer, 0) / passes
+    counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens)]
+    if len(counts) == 1:
+        return []
+    sizes = sorted({min(n, most_drafting_rows(model), asked.max_rows) for n in _DRAFTING_ROWS})
+    # Those that are compared take turns, and more work never counts as less time.
+    seconds = np.min([[[decode(n, count) for count in counts] for n in sizes] for _ in range(3)], 0)
+    seconds = np.maximum.accumulate(np.maximum.accumulate(seconds, 0), 1)
+    costs = [
+        pb.DraftCost(draft_tokens=count, rows=sizes, seconds=own)
+        for count, own in zip(counts, seconds.T, strict=True)
+    ]
+    for cost in costs if model.device.type == "cuda" else ():  # there, features stall the device
+        with_top_p = min(decode(1, cost.draft_tokens, _TOP_P) for _ in range(2))
+        cost.feature_seconds = max(with_top_p - cost.seconds[0], 0)
     return costs
 
 

@@ -38,7 +38,7 @@ _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
-_INVARIANT_CHUNKS = (200, 260, 390, 520, 780, 1030, 1560, 2050, 3100, 4100, 8200)
+_INVARIANT_CHUNKS = (*range(194, 1024, 64), *range(1026, 4200, 256), 8194)
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,10 @@
 import pytest
 
+from instruction_sets import require
+from outrider_kernels.fast_paths import FastPath
+from outrider_proto import generate_pb2 as pb
 from outrider_shard import threads
+from shard_group import shard_group
 
 
 @pytest.fixture
@@ -9,7 +13,8 @@ def host(monkeypatch, tmp_path):
     for name in ("_OWN_CGROUPS", "_CGROUPS", "_CPUS"):
         monkeypatch.setattr(threads, name, tmp_path / name.strip("_").lower())
     monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: set(range(8)))
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
 
     def write(files):
         for name, text in files.items():
@@ -49,6 +54,21 @@ def test_shards_divide_the_threads(host):
 
 
 @pytest.mark.parametrize(("asked", "expected"), [("12", 12), ("3,1", 3), ("0", 8), ("many", 8)])
-def test_omp_num_threads_wins_if_it_is_a_count(host, monkeypatch, asked, expected):
-    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+@pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "MKL_NUM_THREADS"])
+def test_a_variable_wins_if_it_is_a_count(host, monkeypatch, name, asked, expected):
+    monkeypatch.setenv(name, asked)
     assert threads.thread_count(world_size=1) == expected
+
+
+def test_a_shard_that_openmp_pins_has_all_its_threads_and_they_spin_briefly(
+    checkpoint, monkeypatch
+):
+    require(FastPath.AVX2)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
+    with shard_group(checkpoint("tiny-llama"), 1) as group:
+        asked = pb.WarmupRequest(max_rows=2, max_total_tokens=64)
+        assert group.stubs[0].Warmup(asked, wait_for_ready=True, timeout=300).costs.shares_cores
+        assert f"threads: {threads.thread_count(1)}\n" in group.processes[0].log
+        assert "GOMP_SPINCOUNT = '5000'" in group.processes[0].log

@@ -28,7 +28,7 @@ def choose_instructions(disabled: Collection[FastPath] = ()) -> tuple[FastPath |
         if path in disabled:
             return best, f"{path} is disabled"
         if (library := _load(path)) is None:
-            return best, f"{path} was not built: installing needs g++ for that"
+            return best, f"{path} was not built: installing needs g++ with OpenMP; pip -v shows why"
         if isinstance(library, OSError):
             return best, f"{path} cannot be loaded: {library}"
         if not library.is_permitted():

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -57,5 +58,9 @@ class Library:
 
     def run(self, calls: bytes) -> None:
         """Calls that were recorded, end to end."""
-        if failure := self._library.run(calls, len(calls), torch.get_num_threads()):
+        # Marking costs as much as a small kernel.
+        is_profiled = torch._C._autograd._profiler_enabled()
+        with torch.profiler.record_function("CPU kernels") if is_profiled else nullcontext():
+            failure = self._library.run(calls, len(calls), torch.get_num_threads())
+        if failure:
             raise IndexError(failure.decode())

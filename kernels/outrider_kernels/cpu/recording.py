@@ -1,6 +1,8 @@
 """What a CUDA graph is to a GPU: a function's work, noted once and replayed without its Python.
 
 Each run of kernel calls replays as one call. The few torch ops between them replay one by one.
+As in a CUDA graph, the function may not read a tensor's values. While it is recorded, those that it
+computes are all zeros.
 """
 
 import weakref
@@ -10,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,6 +20,7 @@ from outrider_kernels.cpu.library import Argument, Library
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.new_empty, _aten.empty_like)
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # these go by no op
 
 
 class Pool:
@@ -27,12 +31,12 @@ class Pool:
         self._free: list[Tensor] = []
 
     def lend(self, like: Tensor) -> Tensor:
-        """A contiguous tensor of that shape and type."""
+        """Contiguous zeros of that shape and type."""
         size = max(like.nbytes + -like.nbytes % 8, 8)
         self._free.sort(key=len)
         fitting = [place for place, block in enumerate(self._free) if len(block) >= size]
-        block = self._free.pop(fitting[0]) if fitting else torch.zeros(size, dtype=torch.uint8)
-        self._blocks[block.data_ptr()] = block
+        block = self._free.pop(fitting[0]) if fitting else torch.empty(size, dtype=torch.uint8)
+        self._blocks[block.data_ptr()] = block.zero_()
         # The tensor and all its views hold on to this array, and nothing else does.
         loan = block.numpy()
         weakref.finalize(loan, self._free.append, block)
@@ -56,12 +60,23 @@ def record(
     recording = _Recording(library, pool)
     library.recorder = recording.add_call
     try:
-        with recording:
+        with recording, _NoReading():
             output = function()
     finally:
         library.recorder = None
     recording.end_calls()
     return recording.replay, output
+
+
+class _NoReading(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> object:
+        if function in _READS:
+            raise RuntimeError(
+                f"{function.__name__} reads a tensor's value, which a recording cannot"
+            )
+        return function(*args, **kwargs or {})
 
 
 class _Recording(TorchDispatchMode):
@@ -96,7 +111,7 @@ class _Recording(TorchDispatchMode):
         self, op: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        if op.is_view:
+        if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if op.overloadpacket in _ALLOCATIONS:
             return self._pool.lend(op(*args, **kwargs))

@@ -11,7 +11,7 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 
 _SMALL_WEIGHT = 8 << 20  # its time goes to latency, so the arithmetic of four rows is free
 
-_LEAST_PROGRAMS = 96  # to fill most of the GPU
+_WAVE_PROGRAMS = 132  # one on each multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -24,11 +24,13 @@ class Tiling(NamedTuple):
     by_tma: bool = False  # in `many_rows`
 
 
-_LARGE = (
-    Tiling(256, 64, 8, 4, rows=128, by_tma=True),
-    Tiling(128, 64, 8, 6, rows=128, by_tma=True),
-    Tiling(64, 128, 4, 6, by_tma=True),
-)
+# Each with the time that a wave of them takes, in µs for 4,096 inputs.
+_LARGE = {
+    Tiling(256, 64, 8, 4, rows=128, by_tma=True): 43,
+    Tiling(128, 64, 8, 6, rows=128, by_tma=True): 25,
+    Tiling(128, 128, 4, 4, by_tma=True): 18,
+    Tiling(64, 128, 4, 6, by_tma=True): 15,
+}
 
 
 def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | None:
@@ -46,9 +48,12 @@ def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Ti
         return Tiling(64, 128 // weight.itemsize, 4, 3)  # fits every card's shared memory
     if tiling := _on_tensor_cores(rows, len(weight)):
         return tiling
-    programs = [-(-rows // one.rows) * -(-len(weight) // one.outputs) for one in _LARGE]
-    filling = (one for one, count in zip(_LARGE, programs, strict=True) if count >= _LEAST_PROGRAMS)
-    return next(filling, _LARGE[-1])
+
+    def microseconds(tiling: Tiling) -> int:
+        programs = -(-rows // tiling.rows) * -(-len(weight) // tiling.outputs)
+        return -(-programs // _WAVE_PROGRAMS) * _LARGE[tiling]
+
+    return min(_LARGE, key=microseconds)
 
 
 def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:

@@ -18,7 +18,7 @@ _WAVE_TOKENS = 1024
 _CALL_SECONDS = 0.003
 _ROW_SECONDS = 0.00004
 # On a CPU that work is not hidden behind the passes but taken from them, so it must be rare.
-_SHARED_CORES_FACTOR = 8
+_SHARED_CORES_SECONDS = 0.024
 _MAX_PASSES = 8
 
 
@@ -31,7 +31,8 @@ class Decoding(NamedTuple):
 
     def seconds(self, costs: pb.StepCosts) -> float:
         own = self.own_keys * costs.decode_key_seconds
-        return costs.pass_seconds + own + self.shared_keys * costs.shared_key_seconds
+        products = max(costs.pass_seconds, self.rows * costs.prefill_token_seconds)
+        return products + own + self.shared_keys * costs.shared_key_seconds
 
 
 class Stride(NamedTuple):
@@ -65,7 +66,7 @@ class Pacer:
         pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
         seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
         if self._costs.shares_cores:
-            seconds *= _SHARED_CORES_FACTOR
+            seconds = _SHARED_CORES_SECONDS
         passes = min(round(seconds / pass_seconds), _MAX_PASSES)
         if passes > 1:
             left = min(request.unplanned_tokens for request in requests)

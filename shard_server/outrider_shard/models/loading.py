@@ -59,7 +59,10 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
         source = _Source(settings.weights_cache_override or folder, config, spec)
         draft = _draft_source(folder, spec, settings)
     fast_paths = _fast_paths(settings, ranks, device)
-    dtype = choose_dtype(settings.dtype, config.to_dict().get("dtype"), device, fast_paths)
+    stored = config.to_dict().get("dtype") or "float32"
+    dtype = choose_dtype(settings.dtype, stored, device, fast_paths)
+    if settings.dtype is None and stored == "float32" and dtype != torch.float32:
+        log.info("the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact", dtype)
     ranks = replace(ranks, sums_in_order=settings.deterministic)
     model = _load(source, settings, ranks, device, dtype, fast_paths)
     if draft is not None:
@@ -167,7 +170,11 @@ def _cpu_fast_paths(settings: Settings) -> FastPaths:
     if best is None and settings.deterministic:
         raise StartupError(f"--deterministic needs the CPU kernels, but {reason}")
     if best is None:
-        log.warning("CPU kernels: none (%s), so the slower PyTorch path serves", reason)
+        log.warning(
+            "CPU kernels: none (%s), so the slower PyTorch path serves; threads: %d",
+            reason,
+            threads,
+        )
         return frozenset()
     log.info("CPU kernels: %s (%s); threads: %d", best, reason, threads)
     return frozenset({best})
