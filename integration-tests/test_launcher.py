@@ -10,7 +10,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from checkpoints import copy_with
+from checkpoints import HUB_IDS, copy_with
 from crashing import is_gone
 from driving import Output
 from matching import Reference, assert_greedy_match
@@ -24,6 +24,7 @@ LONG_STREAM = {
     "stream": True,
     "stream_options": {"include_usage": True},
 }
+SLOWLY = ("--disable-fast-paths", "all")  # or that stream could end before a test interrupts it
 
 
 def refusal(model, *flags, env=None):
@@ -68,6 +69,13 @@ def test_a_missing_tokenizer_is_named(checkpoint, tmp_path):
     assert "tokenizer" in refusal(folder)
 
 
+def test_a_draft_model_that_is_missing_or_has_another_vocabulary_is_named(checkpoint):
+    folder, offline = checkpoint("tiny-llama"), {"HF_HUB_OFFLINE": "1"}
+    assert "--draft-model: 'a/b'" in refusal(folder, "--draft-model", "a/b@v2", env=offline)
+    line = refusal(folder, "--draft-model", HUB_IDS["smollm2"])
+    assert "--draft-model: it has another vocabulary" in line
+
+
 def test_a_port_in_use_is_named(checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -82,7 +90,9 @@ def test_limits_that_contradict_each_other_are_named(checkpoint):
 
 def test_two_shards_serve_and_sigterm_drains_an_open_stream(checkpoint):
     folder = checkpoint("tiny-llama")
-    with launched(folder, env={"NUM_SHARD": "2", "PREFIX_CACHING": "0"}) as client:
+    with launched(
+        folder, "--dtype", "float32", env={"NUM_SHARD": "2", "PREFIX_CACHING": "0"}
+    ) as client:
         children = client.process.children()
         assert len(children) == 3
         text, parameters = "Salt and pepper " * 9, {"max_new_tokens": 20, "details": True}
@@ -104,7 +114,7 @@ def test_two_shards_serve_and_sigterm_drains_an_open_stream(checkpoint):
 
 
 def test_sigterm_drains_only_within_its_limit(checkpoint):
-    with launched(checkpoint("tiny-llama"), "--graceful-termination-timeout", 1) as client:
+    with launched(checkpoint("tiny-llama"), "--graceful-termination-timeout", 1, *SLOWLY) as client:
         _, shard = children = client.process.children()
         events = client.events("/v1/completions", **LONG_STREAM)
         next(events)
@@ -122,7 +132,7 @@ def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
         client.process.popen.kill()
         wait_until(lambda: all(map(is_gone, children)))
 
-    with launched(checkpoint("tiny-llama"), "--port", port, "--max-restarts", 0) as client:
+    with launched(checkpoint("tiny-llama"), "--port", port, "--max-restarts", 0, *SLOWLY) as client:
         _, shard = children = client.process.children()
         events = client.events("/v1/completions", **LONG_STREAM)
         next(events)

@@ -46,7 +46,7 @@ def test_a_server_that_stops_early_gets_no_figure(dummy):
 def test_a_pause_is_measured_only_on_streams_that_outlast_the_prompt(dummy):
     flags = ("--url", dummy.base_url, "--prompt-tokens", 4000, "--streams", 1, "--runs", 1)
     assert "not every stream ran" in script("pause.py", *flags, "--stream-tokens", 2).stderr
-    assert "gaps meanwhile: p99" in script("pause.py", *flags, "--stream-tokens", 40).stdout
+    assert "gaps meanwhile: p99" in script("pause.py", *flags, "--stream-tokens", 1000).stdout
 
 
 def test_a_trace_holds_the_steps_that_ran_meanwhile_and_one_is_taken_at_a_time(dummy):

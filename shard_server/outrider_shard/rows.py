@@ -16,7 +16,7 @@ from outrider_shard.layers.context import PAGE_TOKENS, Tokens
 Ints = npt.NDArray[np.int64]
 
 
-LAST_SAMPLED = -1  # stands for a token id that only the device knows
+LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class RowTable:
         self._page_table = torch.full(
             (max_rows + 1, max_row_pages), scratch_page, dtype=torch.int32, device=device
         )
-        # It lacks the drafts accepted in passes that may still be running.
+        # It lacks the drafts accepted in the last pass that had any.
         self.computed_on_host = np.zeros(max_rows + 1, np.int64)
         self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
         self._device = device
@@ -121,7 +121,7 @@ class RowTable:
         described = np.empty((3, size), np.int64)
         described.T[:] = (0, 0, self.padding_row)
         described[0, : len(decoding)] = LAST_SAMPLED
-        described[1:, : len(decoding)] = self.computed_on_host[decoding], decoding
+        described[2, : len(decoding)] = decoding
         described[:, len(decoding) : work.token_count] = (
             work.chunk_ids,
             np.arange(counts.sum()) + shifts.repeat(counts),
@@ -131,7 +131,9 @@ class RowTable:
 
     def tokens(self, described: Tensor) -> Tokens:
         ids, positions, rows = described
-        ids = torch.where(ids == LAST_SAMPLED, self.last_tokens[rows], ids)
+        decodes = ids == LAST_SAMPLED
+        ids = torch.where(decodes, self.last_tokens[rows], ids)
+        positions = torch.where(decodes, self.computed_tokens[rows], positions)
         return self.placed(ids, positions, rows)
 
     def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:

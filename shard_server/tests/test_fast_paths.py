@@ -84,7 +84,7 @@ def on_any_device(monkeypatch, device, fast_paths):
 
     monkeypatch.setattr(CudaRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
-    monkeypatch.setattr(loading, "ops_for", lambda _, fast_paths: cuda.CudaOps(fast_paths))
+    monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(loading, "choose_backend", backend)
     # The interpreter's time goes by the number of programs.
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))

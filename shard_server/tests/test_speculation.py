@@ -11,11 +11,13 @@ from safetensors.torch import load_file, save_file
 import tiny_tokenizers
 from checkpoints import copy_with
 from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE, random_prompts
+from instruction_sets import require
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_router.grammars.writing import grammar_of, regex_part
 from outrider_shard.errors import StartupError
+from outrider_shard.speculation.speculator import Speculator
 from tiny_tokenizers import EOS
 
 LOOP = {7: 7.0, 8: 7.0, 9: 6.0}  # keeps the output repeating itself
@@ -111,6 +113,28 @@ def test_it_matches_in_bfloat16(serve, checkpoint, device, drafter, disabled):
     outputs = run(driver, [{}] * 6)
     assert acceptance(outputs) > 0.05
     assert_half_precision_match(checkpoint("gpu-qwen3"), outputs, torch.bfloat16, device)
+
+
+def test_the_hosts_lengths_may_lag_a_pass_while_rows_change_hands(
+    serve, checkpoint, device, monkeypatch
+):
+    """As they do on a GPU. They must never be too high, and must catch up."""
+    catch_up, gaps = Speculator._catch_up, set()
+
+    def lagging(self):
+        self._lag = 1
+        catch_up(self)
+        table = self._target.table
+        gaps.update((table.computed_tokens.cpu().numpy() - table.computed_on_host).tolist())
+
+    if device.type == "cpu":
+        require(FastPath.AVX2)
+    folder = checkpoint("tiny-llama")
+    expected = run(serve(folder), PLAIN[:4] + FEATURES[:2])
+    monkeypatch.setattr(Speculator, "_catch_up", lagging)
+    driver = serve(folder, page_count=13, draft_model=str(folder), **ALWAYS_DRAFTS)
+    assert_same(run(driver, PLAIN[:4] + FEATURES[:2]), expected)
+    assert (min(gaps), max(gaps)) == (0, 4)
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(serve, checkpoint):

@@ -89,7 +89,9 @@ class Backend(Protocol):
 
         With `graph_rows`, `run` can be captured in a graph and `plan` called between
         replays, always in the same device tensors, and with that many sequences unless the
-        back end has `PROMPT_GRAPHS`. If it has `TRITON_DECODE`, `kv_counts` may be too low.
+        back end has `PROMPT_GRAPHS`.
+
+        If it has `TRITON_DECODE`, `kv_counts` may be too low.
         """
 
 

@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -50,6 +51,7 @@ class _Pass(NamedTuple):
 
 class _Unread(NamedTuple):
     rows: Ints
+    is_current: npt.NDArray[np.bool_]  # or else the row has a new owner
     drawn: Tensor
     mark: Mark
 
@@ -81,21 +83,21 @@ class Speculator:
         self._drafter.clear()
 
     def apply(self, step: pb.Step) -> None:
-        """Call it before the rows change."""
-        if step.new_rows or not step.decode.draft_tokens:
-            self._catch_up()
+        for unread in self._unread if step.new_rows else ():
+            unread.is_current[np.isin(unread.rows, [new.row for new in step.new_rows])] = False
         self._drafter.apply(step)
 
     def follow(self, work: Work) -> None:
         """Call it before a pass with no drafts."""
+        self._catch_up()
         self._drafter.follow(work)
 
     def run(self, work: Work, count: int, outcome: Outcome) -> None:
         """One pass, which gives each row from 1 to `count` + 1 tokens."""
         if count not in draft_counts(self._target.model):
             raise ValueError(f"the shard does not offer {count} drafts")
-        rows, only_draws = work.rows, self._sampler.only_draws(work.rows)
-        self._catch_up(leaving=self._lag * only_draws)
+        rows = work.rows
+        self._catch_up()
         size = next((size for size in self._sizes if size >= len(rows)), None)
         check, forward, accept = (
             self._captured[size, count] if size else self._uncaptured(len(rows), count)
@@ -103,19 +105,24 @@ class Speculator:
         self._drafter.prepare(work, count)
         check.plan(rows)
         hidden = forward()
-        if not only_draws:
+        if not self._sampler.only_draws(rows):
             self._accept_in_turn(rows, hidden, check.drafts, outcome)
             return
         drawn = outcome.add_tokens(accept(hidden)[: len(rows)])
         self._target.table.computed_on_host[rows] += 1
-        self._unread.append(_Unread(rows, drawn, Mark(self._target.model.device)))
+        mark = Mark(self._target.model.device)
+        self._unread.append(_Unread(rows, np.ones(len(rows), bool), drawn, mark))
 
-    def _catch_up(self, leaving: int = 0) -> None:
-        """Waits for all but the last passes, to add their accepted drafts to the host's lengths."""
-        while len(self._unread) > leaving:
-            rows, drawn, mark = self._unread.popleft()
+    def _catch_up(self) -> None:
+        """Adds accepted drafts to the host's lengths, if it can without waiting for the last pass.
+
+        Processors need exact lengths, but their rows are accepted in turn and so never lag.
+        """
+        while len(self._unread) > self._lag:
+            rows, is_current, drawn, mark = self._unread.popleft()
             mark.wait()
-            self._target.table.computed_on_host[rows] += (drawn.numpy()[:, 1:, 0] >= 0).sum(1)
+            accepted = (drawn.numpy()[:, 1:, 0] != NO_TOKEN).sum(1)
+            self._target.table.computed_on_host[rows] += accepted * is_current
 
     def _accept_in_turn(self, rows: Ints, hidden: Tensor, drafts: Tensor, outcome: Outcome) -> None:
         """Processors go a token at a time, as without drafts, so they never see a wrong one."""

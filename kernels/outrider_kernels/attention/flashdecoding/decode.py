@@ -53,6 +53,9 @@ class Decode:
         self._narrow["BLOCK_GROUP"] = triton.next_power_of_2(queries * self._narrow["GROUP"])
         self._wide = constants(geometry, wide_tiling(geometry)) | options
         self._programs = multiprocessors(geometry.device)
+        if geometry.invariant and graph_rows and graph_rows * geometry.kv_heads <= self._programs:
+            # A program has a multiprocessor to itself, and all of a row's keys to get through.
+            self._narrow["num_stages"] = self._wide["num_stages"]
         self._reserve(graph_rows or 1)
 
     def plan(self, sequences: Sequences) -> None:
