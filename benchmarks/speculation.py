@@ -1,9 +1,9 @@
 """Compares a server that speculates with one that does not. See docs/benchmarks.md."""
 
 import asyncio
-import statistics
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import aiohttp
 import click
@@ -18,7 +18,7 @@ _MOST_TOKENS = 160
 
 
 class _Run(NamedTuple):
-    tokens_per_second: float
+    seconds: float
     tokens: int
     drafted: float
     accepted: float
@@ -31,8 +31,8 @@ async def _counters(session: aiohttp.ClientSession, url: str) -> tuple[float, fl
     return values["outrider_draft_tokens"], values["outrider_accepted_draft_tokens"]
 
 
-async def _run(url: str, name: str, temperature: float) -> _Run:
-    target, slots = Target(url, {}, range(0)), asyncio.Semaphore(_AT_ONCE.get(name, 1))
+async def _run(url: str, texts: Sequence[tuple[str, str]], temperature: float) -> _Run:
+    target = Target(url, {}, range(0))
     async with open_session() as session:
 
         async def body(seed: int, text: str, opening: str) -> bytes:
@@ -42,15 +42,20 @@ async def _run(url: str, name: str, temperature: float) -> _Run:
             fields = {"temperature": temperature, "seed": seed, "cache_salt": str(time.time())}
             return target.body(prompt, _MOST_TOKENS, ignore_eos=False, **fields)
 
-        async def send(content: bytes) -> int:
-            async with slots:
-                return (await stream(session, url, content)).output_tokens or 0
-
-        bodies = [await body(seed, *text) for seed, text in enumerate(TEXTS[name])]
+        bodies = [await body(seed, *text) for seed, text in enumerate(texts)]
         before, start = await _counters(session, url), time.perf_counter()
-        tokens = sum(await asyncio.gather(*map(send, bodies)))
+        timings = await asyncio.gather(*(stream(session, url, content) for content in bodies))
         seconds, after = time.perf_counter() - start, await _counters(session, url)
-    return _Run(tokens / seconds, tokens, after[0] - before[0], after[1] - before[1])
+    tokens = sum(timing.output_tokens or 0 for timing in timings)
+    return _Run(seconds, tokens, after[0] - before[0], after[1] - before[1])
+
+
+def _compare(urls: Sequence[str], name: str, temperature: float, rounds: int) -> list[_Run]:
+    """Each server's totals. They take turns at every request, since a host's speed drifts."""
+    texts, at_once = TEXTS[name], _AT_ONCE.get(name, 1)
+    groups = [texts[start : start + at_once] for start in range(0, len(texts), at_once)]
+    turns = [[uvloop.run(_run(url, own, temperature)) for url in urls] for own in groups * rounds]
+    return [_Run(*map(sum, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)]
 
 
 @click.command(context_settings={"show_default": True})
@@ -58,25 +63,20 @@ async def _run(url: str, name: str, temperature: float) -> _Run:
 @click.argument("speculating_url")
 @click.argument("names", metavar="[TEXTS]...", nargs=-1, type=click.Choice(list(TEXTS)))
 @click.option("--temperature", type=click.FloatRange(0), default=0.0)
-@click.option("--runs", type=click.IntRange(1), default=3, help="The median is reported.")
-def main(
-    plain_url: str, speculating_url: str, names: tuple[str, ...], temperature: float, runs: int
-) -> None:
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Times that each text is sent.")
+def main(plain_url: str, speculating_url: str, names: tuple[str, ...], **options: Any) -> None:
     """Send the same texts to two servers in turn. No prompt is found in the cache."""
     click.echo(
         "| texts | plain, tok/s | speculating | ratio | drafts accepted | tokens from drafts |"
     )
     click.echo("|---|---|---|---|---|---|")
     for name in names or TEXTS:
-        urls = [plain_url.rstrip("/"), speculating_url.rstrip("/")] * runs
         try:
-            results = [uvloop.run(_run(url, name, temperature)) for url in urls]
+            runs = _compare([plain_url.rstrip("/"), speculating_url.rstrip("/")], name, **options)
         except aiohttp.ClientError as error:
             raise click.ClickException(str(error)) from error
-        plain, fast = (
-            statistics.median(r.tokens_per_second for r in results[i::2]) for i in (0, 1)
-        )
-        _, tokens, drafted, accepted = map(sum, zip(*results[1::2], strict=True))
+        plain, fast = (run.tokens / run.seconds for run in runs)
+        _, tokens, drafted, accepted = runs[1]
         shares = f"{accepted / max(drafted, 1):.0%} | {accepted / tokens:.0%}"
         click.echo(f"| {name} | {plain:.1f} | {fast:.1f} | {fast / plain:.2f} | {shares} |")
 
