@@ -1,11 +1,15 @@
 """How many tokens are drafted, and what a client and an operator see of it."""
 
+import itertools
+import math
+
 import pytest
 
 from collector import PROMPT_EXPORT, Collector
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, Driver
 from fake_shard import FakeShard
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.draft_costs import DraftCosts
 from outrider_router.scheduling.drafting import DraftPolicy, DraftRecord
 
 # About those of a small model on a CPU: a few tokens are free, and then each has its price.
@@ -20,15 +24,24 @@ COSTS = [
 ]
 
 
-def run(policy, records, right_drafts, passes, keys=(0, 0)):
+def policy_of(costs, terms=None):
+    return DraftPolicy(DraftCosts(costs, terms))
+
+
+def run(policy, records, right_drafts, passes, keys=(0, 0), seconds=lambda count: 0):
     """The counts that it chooses, while every row has that many drafts right in each pass."""
     counts = []
     for _ in range(passes):
-        draft = policy.choose(records, *keys, most=4)
-        counts.append(draft.tokens if draft else 0)
-        for record in records if draft else ():
-            policy.note(record, draft.tokens, [min(right_drafts, draft.tokens)])
+        forecast = policy.choose(records, *keys, most=4)
+        counts.append(count := forecast.draft_tokens if forecast else 0)
+        policy.costs.note(forecast, seconds(count))
+        for record in records if count else ():
+            policy.note(record, count, [min(right_drafts, count)])
     return counts
+
+
+def usual(counts):
+    return max(set(counts[-100:]), key=counts[-100:].count)
 
 
 def rows(count):
@@ -40,27 +53,38 @@ def rows(count):
     [(1, 4, 4), (16, 4, 4), (1, 1, 4), (4, 1, 2), (16, 1, 1), (1, 0, 0), (17, 4, 0)],
 )
 def test_the_count_follows_the_acceptance_and_the_batch(row_count, right_drafts, count):
-    counts = run(DraftPolicy(COSTS, None), rows(row_count), right_drafts, 300)[200:]
-    assert max(set(counts), key=counts.count) == count
+    counts = run(policy_of(COSTS), rows(row_count), right_drafts, 300)
+    assert usual(counts) == count
 
 
 @pytest.mark.parametrize("row_count", [1, 4, 16])
 def test_drafts_that_fail_cost_little_and_drafts_that_begin_to_pay_are_found(row_count):
-    policy, records = DraftPolicy(COSTS, None), rows(row_count)
+    policy, records = policy_of(COSTS), rows(row_count)
     seconds = {c.draft_tokens: c.seconds[list(c.rows).index(row_count)] for c in COSTS}
     spent = sum(seconds[count] for count in run(policy, records, 0, 500))
     assert spent < 1.02 * 500 * seconds[0]
-    assert run(policy, records, 4, 500)[-1] == 4
+    assert usual(run(policy, records, 4, 500)) == 4
+
+
+@pytest.mark.parametrize(("true_factor", "drafts"), [(1, True), (1.6, False)])
+def test_costs_that_prove_wrong_are_corrected_while_the_host_drifts(true_factor, drafts):
+    clock = itertools.count()
+
+    def seconds(count):
+        measured = next(cost.seconds[-1] for cost in COSTS if cost.draft_tokens == count)
+        return measured * (true_factor if count else 1) * (2 + math.sin(next(clock) / 40))
+
+    assert bool(usual(run(policy_of(COSTS), rows(16), 1, 1000, seconds=seconds))) == drafts
 
 
 def test_what_makes_checking_dearer_makes_it_step_aside():
     terms = pb.StepCosts(decode_key_seconds=1e-6, shared_key_seconds=1e-8)
-    assert run(DraftPolicy(COSTS, terms), rows(4), 4, 1, keys=(100_000, 0)) != [0]
-    assert run(DraftPolicy(COSTS, terms), rows(4), 4, 1, keys=(0, 100_000)) == [0]
+    assert run(policy_of(COSTS, terms), rows(4), 4, 1, keys=(100_000, 0)) != [0]
+    assert run(policy_of(COSTS, terms), rows(4), 4, 1, keys=(0, 100_000)) == [0]
 
     costs = [COSTS[0], pb.DraftCost(draft_tokens=4, rows=[4], seconds=[0.009], feature_seconds=1)]
     for sampling, count in [(pb.Sampling(temperature=1, seed=3), 4), (pb.Sampling(top_p=0.5), 0)]:
-        assert run(DraftPolicy(costs, None), [DraftRecord.of(sampling)], 4, 1) == [count]
+        assert run(policy_of(costs), [DraftRecord.of(sampling)], 4, 1) == [count]
 
 
 def test_steps_with_drafts_are_planned_without_results_and_make_way_for_a_prompt():

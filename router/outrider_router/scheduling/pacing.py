@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.draft_costs import DraftCosts, Forecast
 from outrider_router.scheduling.drafting import DraftPolicy
 from outrider_router.scheduling.request import Request
 
@@ -40,6 +41,7 @@ class Stride(NamedTuple):
 
     passes: int = 1
     draft_tokens: int = 0
+    forecast: Forecast | None = None
 
     @property
     def most_tokens(self) -> int:
@@ -51,7 +53,7 @@ class Pacer:
 
     def __init__(self, costs: pb.StepCosts | None, draft_costs: Sequence[pb.DraftCost]) -> None:
         self._costs = costs
-        self.drafting = DraftPolicy(draft_costs, costs)
+        self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
 
     def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
         """For a step with no prompt. Drafts may take up to `room` slots a row.
@@ -60,9 +62,9 @@ class Pacer:
         """
         records = [request.drafts for request in requests]
         draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, room - 1)
-        draft_tokens = draft.tokens if draft else 0
+        draft_tokens = draft.draft_tokens if draft else 0
         if self._costs is None:
-            return Stride(1, draft_tokens)
+            return Stride(1, draft_tokens, draft)
         pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
         seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
         if self._costs.shares_cores:
@@ -71,9 +73,9 @@ class Pacer:
         if passes > 1:
             left = min(request.unplanned_tokens for request in requests)
             passes = min(passes, -(-left // (1 + draft_tokens)))
-        if draft:
+        if draft_tokens:
             passes = min(passes, room // (1 + draft_tokens))
-        return Stride(max(passes, 1), draft_tokens)
+        return Stride(max(passes, 1), draft_tokens, draft)
 
     def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":
         return ChunkBudget(max_tokens, self._costs, decoding)

@@ -1,6 +1,6 @@
 """One step: the message for the shards, and whose rows it holds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 
 from outrider_proto import generate_pb2 as pb
@@ -71,9 +71,10 @@ class Plan:
             seat.scheduled_tokens += tokens
             self._decoded.append(_awaiting(request, tokens))
 
-    def settle_drafts(self, accepted: Sequence[int], policy: DraftPolicy) -> None:
+    def settle_drafts(self, result: pb.StepResult, policy: DraftPolicy) -> None:
         """Takes back the progress that was planned for the drafts that were not accepted."""
-        passes, draft_tokens = self._stride
+        (passes, draft_tokens, forecast), accepted = self._stride, result.accepted_drafts
+        policy.costs.note(forecast, result.seconds / passes)
         for place, (request, seat) in enumerate(self._seats.items() if draft_tokens else ()):
             own = accepted[place * passes : (place + 1) * passes]
             seat.scheduled_tokens -= passes * draft_tokens - sum(own)

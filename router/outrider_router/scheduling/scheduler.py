@@ -113,7 +113,7 @@ class Scheduler:
         requests = [request for request, _ in plan]
         if not requests[0].probation:
             self._limits.note_success()
-        plan.settle_drafts(result.accepted_drafts, self._pacer.drafting)
+        plan.settle_drafts(result, self._pacer.drafting)
         for place, notes in result.notes.items():
             if not requests[place].finished:
                 requests[place].sink.annotate(notes)
