@@ -51,11 +51,16 @@ struct Softmaxes {
     for (Int row = 0; row < row_count; row++) highest(part, row) = -FLT_MAX;
   }
 
-  // Takes in a span's scores, of which `visible` count. They become the row's weights.
-  INLINE void weigh(Int part, Int row, float* scores, Int count, Int visible, float scale) const {
+  // Takes in a span's scores, of which those from `hidden` up to `visible` count. They become the
+  // row's weights.
+  INLINE void weigh(Int part, Int row, float* scores, Int count, Int hidden, Int visible,
+                    float scale, float cap) const {
     Floats high = splat(highest(part, row));
     for (Int i = 0; i < count; i += LANES) {
-      Floats scaled = first(visible - i, load(scores + i) * scale, -INFINITY);
+      Floats scaled = load(scores + i) * scale;
+      if (cap) scaled = cap - 2 * cap / (1 + exp(scaled * (2 / cap)));
+      scaled = first(visible - i, scaled, -INFINITY);
+      if (i < hidden) scaled = lane_numbers() < int32_t(hidden - i) ? splat(-INFINITY) : scaled;
       store(scores + i, scaled);
       high = larger(scaled, high);
     }
@@ -107,6 +112,8 @@ struct Attend {
   const int64_t *computed_tokens, *table_rows, *query_starts;
   Int sequences;
   double scale;
+  Int window;
+  double softcap;  // or 0
   Int task_tokens;
   float* shared;  // a `Softmaxes` for each KV head, for `Merge`; null if a task does all parts
 
@@ -172,24 +179,27 @@ struct Attend {
     }
 
     const Int last_page = (asking.key_count() - 1) / PAGE_TOKENS;
+    const Int first_page = std::max<Int>(asking.first_position - window + 1, 0) / PAGE_TOKENS;
     auto find_keys = [&](Int span, const T** keys) {
       for (Int i = 0; i < SPAN_PAGES; i++) {
-        Int page = asking.pages[std::min(span * SPAN_PAGES + i, last_page)];
+        Int page = asking.pages[std::clamp(span * SPAN_PAGES + i, first_page, last_page)];
         if (tasks.refuses(page, cache.pages, "a page is outside the cache")) page = 0;
         keys[i] = cache.keys<T>(page, asking.head);
       }
     };
     for (Int part = first_part; part < std::min(first_part + parts, spans); part++) {
       sums.clear(part, rows);
-      for (Int span = part; span < spans; span += PARTS) {
+      const Int skipped = round_up(std::max<Int>(first_page / SPAN_PAGES - part, 0), PARTS);
+      for (Int span = part + skipped; span < spans; span += PARTS) {
         const T *keys[SPAN_PAGES], *values[SPAN_PAGES], *next_keys[SPAN_PAGES];
         find_keys(span, keys);
         find_keys(span + PARTS < spans ? span + PARTS : part + 1, next_keys);
         for (Int i = 0; i < SPAN_PAGES; i++) values[i] = keys[i] + cache.keys_to_values();
         if (span == spans - 1) {
-          const T*& last = values[last_page % SPAN_PAGES];
+          const T* last = values[last_page % SPAN_PAGES];
           Int written = asking.key_count() - last_page * PAGE_TOKENS;
-          last = without_unwritten(last, written, for_page.hold<T>(width * PAGE_TOKENS));
+          const T* copy = without_unwritten(last, written, for_page.hold<T>(width * PAGE_TOKENS));
+          std::replace(values, values + SPAN_PAGES, last, copy);
         }
         Int visible = asking.first_position + 1 - span * SPAN;
         add_span(strips, visible, keys, values, next_keys, sums, part);
@@ -230,7 +240,8 @@ struct Attend {
       Strips<Operand<T>> weights(rounded, height, pages * PAGE_TOKENS, TILE_ROWS);
       for (Int i = 0, row = first_row; i < height; i++, row++) {
         float* its = scores + i * SPAN;
-        sums.weigh(part, row, its, weights.inputs, visible + row / group, scale);
+        const Int end = visible + row / group;
+        sums.weigh(part, row, its, weights.inputs, end - window, end, scale, softcap);
         weights.fill(i, [=](Int key) { return load(its + key); });
       }
       for (Int i = 0; i < width; i += BLOCK) {

@@ -1,6 +1,8 @@
 // What `outrider_kernels.cpu` loads. setup.py compiles it once for each instruction set.
 #include "attention.h"
-#include "gelu.h"
+#include "delta_rule.h"
+#include "elementwise.h"
+#include "experts.h"
 #include "ngrams.h"
 #include "product.h"
 #include "sampling.h"
@@ -9,7 +11,12 @@
 
 EXPORT const Kernel product = kernel_of<Product>();
 EXPORT const Kernel embed = kernel_of<Embed>();
-EXPORT const Kernel gelu = kernel_of<Gelu>();
+EXPORT const Kernel gate = kernel_of<Gate>();
+EXPORT const Kernel norm = kernel_of<Norm>();
+EXPORT const Kernel route = kernel_of<Route>();
+EXPORT const Kernel expert_product = kernel_of<ExpertProduct>();
+EXPORT const Kernel combine = kernel_of<Combine>();
+EXPORT const Kernel delta_rule = kernel_of<DeltaRule>();
 EXPORT const Kernel rotate_and_cache = kernel_of<RotateAndCache>();
 EXPORT const Kernel attend = kernel_of<Attend>();
 EXPORT const Kernel merge = kernel_of<Merge>();

@@ -81,7 +81,7 @@ struct Product {
     with_type(type, [&](auto value) { work_in<decltype(value)>(tasks); });
   }
 
-  template <class T> void work_in(Tasks& tasks) const {
+  template <class T, class Source> void work_in(Source& tasks) const {
     using Unit = UnitFor<T>;
     static thread_local Scratch scratch;
     const Unit unit;

@@ -13,9 +13,11 @@ from triton.backends.compiler import GPUTarget
 
 from outrider_kernels.attention import Geometry, RotatingAttention, Sequences
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
-from outrider_kernels.fast_paths import FastPath, choose_fast_paths
+from outrider_kernels.delta_rule import Heads, Parameters
+from outrider_kernels.delta_rule.fused import FusedDeltaRule
+from outrider_kernels.fast_paths import choose_fast_paths
 from outrider_kernels.ngrams import fused as ngrams
-from outrider_kernels.ops import HeadNorm, RmsNorm
+from outrider_kernels.ops import HeadNorm, RmsNorm, Routing
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.sampling import Draw, fused, search
 
@@ -24,6 +26,7 @@ CARDS = {  # the compute capability, and the KiB of shared memory that a block m
     "A100": ((8, 0), 163),
     "A10G": ((8, 6), 99),
     "L4": ((8, 9), 99),
+    "H100": ((9, 0), 227),
 }
 
 
@@ -52,11 +55,11 @@ def card(request, monkeypatch):
 
 
 @pytest.mark.parametrize("heads", [(32, 8, 128), (14, 2, 64), (8, 4, 256)])
-@pytest.mark.parametrize("invariant", [False, True])
-def test_attention(card, heads, invariant):
+@pytest.mark.parametrize("settings", [{}, {"invariant": True}, {"window": 100, "softcap": 50.0}])
+def test_attention(card, heads, settings):
     fast_paths, empty = card
     query_heads, kv_heads, dim = heads
-    geometry = Geometry(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), invariant)
+    geometry = Geometry(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), **settings)
     backend = FlashDecodingBackend(geometry, fast_paths)
     index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
     qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
@@ -73,7 +76,6 @@ def test_attention(card, heads, invariant):
 
 def test_ops_and_sampling(card):
     fast_paths, empty = card
-    assert FastPath.DEPENDENT_LAUNCH not in fast_paths
     ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
     for rows in (1, 2, 4, 8):
         wide = ops.project(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
@@ -83,3 +85,16 @@ def test_ops_and_sampling(card):
     fused.sample(logits, Draw(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
     ngrams.continuation(index.int()[None], index, index, 4)
+
+
+def test_experts_and_the_delta_rule(card):
+    fast_paths, empty = card
+    ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
+    for rows in (1, 2, 50, 500):
+        x, stacks = empty(rows, 2048), (empty(8, 1536, 2048), empty(8, 2048, 768))
+        ops.add_experts(x, x, norm, empty(rows, 8).float(), Routing(2, True), *stacks)
+    ops.add_normed(x, ops.gate(x, x, "gelu_tanh"), norm)
+    rule = FusedDeltaRule(Heads(16, 32, 128, 128), 16, torch.device("cpu"), None)
+    index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
+    rule.plan(Sequences(index.int()[None], index, index[:1], index, ones, ones))
+    rule.run(x, Parameters(*[floats] * 4, 1e-6), floats, x)

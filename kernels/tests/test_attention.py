@@ -49,9 +49,14 @@ def check(attention, geometry, lengths):
         positions = torch.arange(past + count)
         kv = torch.randn(2, len(positions), kv_heads, dim).to(geometry.dtype).float()
         cache[:, page_table[row, positions // PAGE_TOKENS], positions % PAGE_TOKENS] = kv
+        window = geometry.window or len(positions)
+        cache[:, page_table[row, : max(past - window + 1, 0) // PAGE_TOKENS]] = torch.nan
         keys, values = kv.double().repeat_interleave(heads // kv_heads, dim=2)
         scores = torch.einsum("qhd,khd->hqk", queries[:, :heads].double(), keys) * geometry.scale
-        scores.masked_fill_(positions > positions[past:, None], -torch.inf)
+        if geometry.softcap:
+            scores = geometry.softcap * torch.tanh(scores / geometry.softcap)
+        ages = positions[past:, None] - positions
+        scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
 
     starts = torch.tensor([0, *counts.cumsum()])
@@ -93,9 +98,24 @@ def test_decode_with_drafts(name, dtype, heads, queries, device, fast_paths):
     check(attention, geometry, [(past, queries) for past in (0, 14, 62, 255)])
 
 
+@pytest.mark.parametrize(
+    ("heads", "window", "softcap"),
+    [((4, 2, 80), 1, None), ((2, 2, 96), 45, 2.0), ((2, 1, 256), 130, None), ((2, 1, 64), None, 2)],
+)
+@pytest.mark.parametrize(("name", "dtype"), BACKENDS)
+def test_windows_and_soft_caps(name, dtype, heads, window, softcap, device, fast_paths):
+    """Pages that have left the window hold NaN too."""
+    geometry = replace(geometry_of(heads, dtype, device), window=window, softcap=softcap)
+    backend = create(name, geometry, fast_paths)
+    check(backend.prefill(), geometry, [(0, 70), (16, 1), (233, 37)])
+    check(backend.decode(), geometry, [(0, 1), (45, 1), (60, 1), (300, 1)])
+    check(backend.decode(queries=5), geometry, [(0, 5), (42, 5), (254, 5)])
+
+
 @pytest.mark.parametrize("queries", [1, 5])
-def test_triton_decode_does_with_lengths_that_lag(queries, device, fast_paths):
-    geometry = geometry_of(HEADS[0], torch.float16, device)
+@pytest.mark.parametrize("window", [None, 66])
+def test_triton_decode_does_with_lengths_that_lag(queries, window, device, fast_paths):
+    geometry = replace(geometry_of(HEADS[0], torch.float16, device), window=window)
     attention = create("flashdecoding", geometry, fast_paths).decode(queries=queries)
     plan = attention.plan
     attention.plan = lambda given: plan(replace(given, kv_counts=given.kv_counts - 15))

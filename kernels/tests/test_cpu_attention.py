@@ -17,13 +17,13 @@ HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 24), (9, 3, 80), (50, 1, 6)]
 class Case:
     """Sequences of these lengths, whose keys and values are all in the cache."""
 
-    def __init__(self, instructions, heads, dtype, lengths):
+    def __init__(self, instructions, heads, dtype, lengths, **settings):
         torch.manual_seed(0)
         query_heads, kv_heads, dim = heads
         fast_paths = frozenset({instructions})
         ops = ops_for(CPU, fast_paths)
-        geometry = Geometry(*heads, 16, ROW_PAGES, scale=0.15, dtype=dtype, device=CPU)
-        self.backend, _ = choose_backend(geometry, None, fast_paths)
+        self.geometry = Geometry(*heads, 16, ROW_PAGES, 0.15, dtype, CPU, **settings)
+        self.backend, _ = choose_backend(self.geometry, None, fast_paths)
         assert isinstance(self.backend, cpu.CpuBackend)
         self.rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
         self.table = torch.randperm((len(lengths) + 2) * ROW_PAGES).view(-1, ROW_PAGES).int()
@@ -47,7 +47,11 @@ class Case:
         asking = [q[at : at + n] for (q, _, _), (at, n) in zip(self.parts, chunks, strict=True)]
         queries = torch.cat(asking).repeat(1, 2, 1).chunk(2, 1)[0]  # strided, as in the model
         out = queries.new_full(queries.shape, torch.nan)
-        attention.run(queries, self.cache, out)
+        cache = self.cache.clone()
+        for row, past in zip(self.rows, pasts, strict=True):
+            left = max(past - (self.geometry.window or past + 1) + 1, 0)
+            cache[:, self.table[row, : left // 16]] = torch.nan
+        attention.run(queries, cache, out)
         return out
 
     def check(self, attention, chunks):
@@ -57,8 +61,11 @@ class Case:
                 t.double().repeat_interleave(queries.shape[1] // t.shape[1], 1) for t in kv
             )
             scores = torch.einsum("qhd,khd->hqk", queries[past:].double(), keys) * 0.15
-            positions = torch.arange(len(keys))
-            scores.masked_fill_(positions > positions[past:, None], -torch.inf)
+            if cap := self.geometry.softcap:
+                scores = cap * torch.tanh(scores / cap)
+            ages = torch.arange(past, len(keys))[:, None] - torch.arange(len(keys))
+            window = self.geometry.window or len(keys)
+            scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
             expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
         # Values are about 1, and both the softmax weights and the result are rounded.
         tolerance = max(2 * torch.finfo(self.cache.dtype).eps, 1e-5)
@@ -91,8 +98,23 @@ def test_decode_with_drafts(instructions, dtype, split):
     case.check(case.backend.decode(queries=5), [(length - 5, 5) for length in lengths])
 
 
-def test_a_token_is_the_same_to_the_bit_however_the_work_is_cut(instructions, dtype, monkeypatch):
-    case = Case(instructions, (9, 3, 64), dtype, [1200])
+@pytest.mark.parametrize(
+    ("heads", "window", "softcap"),
+    [((4, 2, 80), 1, None), ((2, 2, 96), 45, 2.0), ((2, 1, 256), 530, None), ((2, 1, 8), None, 2)],
+)
+def test_windows_and_soft_caps(instructions, dtype, heads, window, softcap, split):
+    """Pages that have left the window hold NaN too."""
+    lengths = [45, 46, 61, 301, 1100]
+    case = Case(instructions, heads, dtype, lengths, window=window, softcap=softcap)
+    case.check(case.backend.prefill(), [(0, 45), (16, 30), (60, 1), (100, 201), (1063, 37)])
+    case.check(case.backend.decode(), [(length - 1, 1) for length in lengths])
+
+
+@pytest.mark.parametrize("window", [None, 77])
+def test_a_token_is_the_same_to_the_bit_however_the_work_is_cut(
+    instructions, dtype, window, monkeypatch
+):
+    case = Case(instructions, (9, 3, 64), dtype, [1200], window=window)
     whole = case.run(case.backend.prefill(), [(0, 1200)])
     for tasks in (0, 10**6):
         monkeypatch.setattr(cpu, "_TASKS_PER_THREAD", tasks)

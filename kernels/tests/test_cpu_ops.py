@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from instruction_sets import build_emulated_amx, require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
-from outrider_kernels.ops import HeadNorm, RmsNorm, reference
+from outrider_kernels.ops import HeadNorm, RmsNorm, Routing, reference
 from outrider_kernels.ops.cpu import CpuOps
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -106,6 +106,40 @@ def test_gelu_is_right_and_the_same_in_every_place(ops, randn, dtype, by_tanh):
     exact = reference.gelu(x.float(), by_tanh=by_tanh)
     assert_close(actual.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
     assert torch.equal(torch.cat([ops.gelu(row, by_tanh=by_tanh) for row in x.split(1)]), actual)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
+def test_gate(ops, randn, dtype, activation):
+    gates, values = randn(90, 2 * 77, spread=4).chunk(2, 1)
+    exact = reference.gate(gates.float(), values.float(), activation)
+    actual = ops.gate(gates, values, activation)
+    assert_close(actual.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
+
+
+def test_norms_on_their_own(ops, randn, dtype):
+    residual, x, norm = randn(90, 77), randn(90, 77), RmsNorm(randn(77), 1e-2)
+    normed = reference.rms_norm(x.float(), norm)
+    assert_product_close(ops.rms_norm(x, norm), normed, dtype)
+    exact = residual.float() + normed
+    ops.add_normed(residual, x, norm)
+    assert_product_close(residual, exact, dtype)
+
+
+@pytest.mark.parametrize("routing", [Routing(1, True), Routing(3, False), Routing(2, True)])
+def test_experts(ops, randn, dtype, routing):
+    up, down, norm = randn(7, 74, 75, spread=0.08), randn(7, 75, 37, spread=0.16), randn(75)
+    stacks = ops.pack_experts(up, 7, gated=True), ops.pack_experts(down, 7)
+    x, scores, norm = randn(403, 75), torch.randn(403, 7), RmsNorm(norm, 1e-2)
+    exact = x.float().clone()
+    reference.add_experts(exact, exact, norm, scores, routing, up.float(), down.float())
+    whole = ops.add_experts(x.clone(), x, norm, scores, routing, *stacks)
+    assert_product_close(whole, exact, dtype)
+    for rows in (1, 2, 17):
+        own = x[: rows + 1].clone()
+        own[rows], own_scores = torch.nan, scores[: rows + 1].clone()
+        own_scores[rows] = torch.nan  # as in a recording's padding
+        ops.add_experts(own, own, norm, own_scores, routing, *stacks)
+        assert torch.equal(own[:rows], whole[:rows])
 
 
 def test_embed(ops, randn):

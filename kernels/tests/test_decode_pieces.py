@@ -106,6 +106,19 @@ def test_rope_and_the_cache_write_inside_the_kernel(planned, device, dtype, head
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [1, 17, 200])
+def test_a_window_moves_on_under_one_plan(planned, device, dtype, window):
+    geometry = replace(geometry_of((2, 1, 80), dtype, device), window=window, softcap=2.0)
+    rows = Rows(geometry, [0, 15, 78, 198, 701])
+    attention, sequences = planned(rows, 5, decode.RotatingDecode), rows.sequences(device)
+    attention.plan(sequences)
+    for _ in range(3):
+        rows.check(attention)
+        rows.computed += 1
+        sequences.computed_tokens.add_(1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("heads", [(8, 2, 128), (21, 1, 24)])
 def test_several_groups_beside_unshared_rows(planned, device, dtype, heads):
     """With 21 heads a KV head, the larger group is more than one program can serve."""

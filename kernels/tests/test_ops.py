@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider_kernels.ops import HeadNorm, RmsNorm, reference
+from outrider_kernels.ops import HeadNorm, RmsNorm, Routing, reference
 
 fused = pytest.importorskip("outrider_kernels.ops.fused")
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
@@ -30,10 +30,19 @@ def test_rms_norm(randn, width):
     assert_rounded_from(fused.rms_norm(x, norm), reference.rms_norm(x.float(), norm))
 
 
+def test_add_normed(randn, fast_paths):
+    residual, x, norm = randn(5, 577), randn(5, 577), RmsNorm(randn(577), 1e-2)
+    exact = reference.add_normed(residual.float().clone(), x.float(), norm)
+    cuda.CudaOps(fast_paths).add_normed(residual, x, norm)
+    assert_product_close(residual, exact, x.dtype)
+
+
 @pytest.mark.parametrize("width", [131, 2500])
-def test_silu_and_mul(randn, width):
-    gate_up = randn(3, 2 * width) * 4
-    assert_rounded_from(fused.silu_and_mul(gate_up), reference.silu_and_mul(gate_up.float()))
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
+def test_gate(randn, width, activation):
+    gates, values = (randn(3, 2 * width) * 4).chunk(2, 1)
+    exact = reference.gate(gates.float(), values.float(), activation)
+    assert_rounded_from(fused.gate(gates, values, activation), exact)
 
 
 @pytest.mark.parametrize(("query_heads", "kv_heads", "head_dim"), [(9, 3, 24), (28, 4, 128)])
@@ -134,3 +143,29 @@ def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fa
     assert_product_close(whole[0], reference.logits(x.float(), norm, weight.float()), dtype)
     for rows in (1, 2, 64, 65, 129, 300, 700, 1500):
         assert all(torch.equal(a, b[-rows:]) for a, b in zip(products(rows), whole, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "routing"),
+    [
+        (1, 5, Routing(3, False)),
+        (7, 12, Routing(2, True)),
+        (90, 3, Routing(2, False)),
+        on_gpu(1500, 128, Routing(8, True)),
+    ],
+)
+def test_experts(randn, dtype, fast_paths, tokens, experts, routing):
+    ops, norm = cuda.CudaOps(fast_paths), RmsNorm(randn(72), 1e-2)
+    up, down = before_nan(randn(experts, 2 * 40, 72) / 12), before_nan(randn(experts, 72, 40) / 6)
+    x, scores = randn(tokens, 72), randn(tokens, experts).float()
+    scores += torch.rand_like(scores) / 1000  # no ties
+    exact = x.float().clone()
+    reference.add_experts(exact, exact, norm, scores, routing, up.float(), down.float())
+    alone = x[:1].clone()
+    ops.add_experts(alone, alone, norm, scores[:1], routing, up, down)
+    if tokens > 1:  # as in a graph's padding
+        x[-1] = exact[-1] = scores[-1] = torch.nan
+    ops.add_experts(x, x, norm, scores, routing, up, down)
+    assert_product_close(x[: max(tokens - 1, 1)], exact[: max(tokens - 1, 1)], dtype)
+    if x.is_cuda and dtype != torch.float32:
+        assert torch.equal(alone, x[:1])

@@ -23,11 +23,15 @@ __all__ = [
     "choose_backend",
 ]
 
+_FLASHINFER_HEAD_DIMS = (64, 128, 256)
+
 
 def choose_backend(
     geometry: Geometry, forced: str | None = None, fast_paths: FastPaths = frozenset()
 ) -> tuple[Backend, str]:
     """The back end to use, and the reason. Raises `UnavailableError` if none will do."""
+    if forced in (None, "flashinfer") and (lack := _left_to_our_kernels(geometry)):
+        return _create("flashdecoding", geometry, fast_paths), lack
     if forced is not None:
         return _create(forced, geometry, fast_paths), "asked for"
     if geometry.device.type != "cuda":
@@ -36,6 +40,16 @@ def choose_backend(
         return _create("flashinfer", geometry, fast_paths), "the default on CUDA"
     except UnavailableError as error:
         return _create("flashdecoding", geometry, fast_paths), str(error)
+
+
+def _left_to_our_kernels(geometry: Geometry) -> str | None:
+    if geometry.device.type != "cuda":
+        return None
+    if geometry.head_dim not in _FLASHINFER_HEAD_DIMS:
+        return f"flashinfer has no head size {geometry.head_dim}"
+    if geometry.window or geometry.softcap:
+        return "flashinfer would compile for minutes more, for a window or a soft cap"
+    return None
 
 
 def _create(name: str, geometry: Geometry, fast_paths: FastPaths) -> Backend:

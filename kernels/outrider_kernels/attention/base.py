@@ -27,6 +27,9 @@ class Geometry:
     dtype: torch.dtype
     device: torch.device
     invariant: bool = False  # a query's result must not depend, by a bit, on the other queries
+    # A query sees only this many keys, its own included. Pages before them all are never read.
+    window: int | None = None
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
 
 
 class SharedPrefix(NamedTuple):

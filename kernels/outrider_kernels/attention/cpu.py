@@ -12,6 +12,7 @@ from outrider_kernels.ops.cpu import describe_cache
 
 _TASK_ROWS = 48  # query heads that share one read of the keys
 _TASKS_PER_THREAD = 4  # with fewer, threads also share out each sequence's keys
+_NO_WINDOW = 2**31 - 1
 
 
 class CpuBackend:
@@ -56,7 +57,8 @@ class _CpuAttention:
             *(queries, tokens, queries.stride(0), heads // geometry.kv_heads, out),
             *(sequences.page_table, sequences.page_table.stride(0), sequences.computed_tokens),
             *(sequences.rows, sequences.query_starts, len(sequences.kv_counts)),
-            *(float(geometry.scale), self._task_tokens, shared),
+            *(float(geometry.scale), geometry.window or _NO_WINDOW, float(geometry.softcap or 0)),
+            *(self._task_tokens, shared),
         )
         self._library.call("attend", *arguments)
         if shared is not None:

@@ -19,7 +19,6 @@ from outrider_kernels.attention.page_lists import pack_pages
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.transfer import stage
 
-_HEAD_DIMS = (64, 128, 256)
 _WORKSPACE_BYTES = 512 << 20  # for the parts of split sequences, in float32
 # fa3 neither packs heads into its tiles nor splits keys, so short chunks leave it part idle.
 _FA3_LEAST_MEAN_QUERIES = 256
@@ -33,8 +32,6 @@ class FlashInferBackend:
     def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
         if geometry.invariant:
             raise UnavailableError("flashinfer is not deterministic across batches")
-        if geometry.head_dim not in _HEAD_DIMS:
-            raise UnavailableError(f"flashinfer has no head size {geometry.head_dim}")
         if geometry.dtype == torch.float32:
             raise UnavailableError("flashinfer has no float32")
         self._geometry = geometry

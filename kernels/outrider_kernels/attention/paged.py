@@ -28,8 +28,8 @@ class PagedBackend:
 class _Sequence(NamedTuple):
     queries: slice
     pages: Tensor
-    kv_count: int
-    visible: Tensor | None  # [queries, kv_count]; None for a lone query, which sees all
+    keys: slice  # among the slots of those pages
+    visible: Tensor | None  # [queries, keys]; None for a lone query, which sees all
 
 
 class _PagedAttention:
@@ -39,37 +39,50 @@ class _PagedAttention:
 
     def plan(self, sequences: Sequences) -> None:
         self._sequences = []
-        start = 0
+        start, page_tokens = 0, self._geometry.page_tokens
         for row, query_count, kv_count in zip(
             sequences.rows.tolist(),
             sequences.query_counts.tolist(),
             sequences.kv_counts.tolist(),
             strict=True,
         ):
-            pages = sequences.page_table[row, : -(-kv_count // self._geometry.page_tokens)]
+            computed, window = kv_count - query_count, self._geometry.window or kv_count
+            first = max(computed - window + 1, 0)
+            pages = sequences.page_table[row, first // page_tokens : -(-kv_count // page_tokens)]
             visible = None
             if query_count > 1:
-                visible = pages.new_ones((query_count, kv_count), dtype=torch.bool)
-                visible.tril_(kv_count - query_count)
+                visible = pages.new_ones((query_count, kv_count - first), dtype=torch.bool)
+                visible.tril_(computed - first).triu_(computed - first - window + 1)
+            keys = slice(first % page_tokens, first % page_tokens + kv_count - first)
             queries = slice(start, start + query_count)
-            self._sequences.append(_Sequence(queries, pages, kv_count, visible))
+            self._sequences.append(_Sequence(queries, pages, keys, visible))
             start += query_count
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        scale = self._geometry.scale
-        for span, pages, kv_count, visible in self._sequences:
-            keys, values = (  # [1, kv_heads, kv_count, head_dim]
-                half.index_select(0, pages).flatten(0, 1)[None, :kv_count].transpose(1, 2)
+        for span, pages, slots, visible in self._sequences:
+            keys, values = (  # [1, kv_heads, keys, head_dim]
+                half.index_select(0, pages).flatten(0, 1)[None, slots].transpose(1, 2)
                 for half in cache
             )
             if visible is None:
                 # As queries of their KV head, a group's heads share one read of the keys.
                 grouped = queries[span].unflatten(1, (keys.shape[1], -1))
-                attended = scaled_dot_product_attention(grouped, keys, values, scale=scale)
-                out[span] = attended.flatten(1, 2)
+                out[span] = self._attend(grouped, keys, values, None).flatten(1, 2)
             else:
                 by_head = queries[None, span].transpose(1, 2)
-                attended = scaled_dot_product_attention(
-                    by_head, keys, values, visible, scale=scale, enable_gqa=True
-                )
-                out[span] = attended[0].transpose(0, 1)
+                out[span] = self._attend(by_head, keys, values, visible)[0].transpose(0, 1)
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
+    ) -> Tensor:
+        scale, cap = self._geometry.scale, self._geometry.softcap
+        if cap is None:
+            return scaled_dot_product_attention(
+                queries, keys, values, visible, scale=scale, enable_gqa=visible is not None
+            )
+        group = queries.shape[1] // keys.shape[1]
+        keys, values = (half.float().repeat_interleave(group, 1) for half in (keys, values))
+        scores = cap * torch.tanh(queries.float() @ keys.mT * (scale / cap))
+        if visible is not None:
+            scores.masked_fill_(~visible, -torch.inf)
+        return scores.softmax(-1) @ values

@@ -1,5 +1,6 @@
 """A layer's work apart from attention: its matrix products, and what surrounds them."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
@@ -9,9 +10,9 @@ from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
-from outrider_kernels.ops.reference import HeadNorm, RmsNorm
+from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
 
-__all__ = ["HeadNorm", "Matrix", "Ops", "RmsNorm", "ops_for"]
+__all__ = ["HeadNorm", "Matrix", "Ops", "RmsNorm", "Routing", "ops_for"]
 
 Matrix = Any  # what `pack` gives, which only the same `Ops` can use
 
@@ -32,6 +33,27 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Matrix) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor: ...
+
+    def add_normed(self, residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor: ...
+
+    def gate(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor: ...
+
+    def pack_experts(
+        self, weights: Iterable[Tensor], count: int, *, gated: bool = False
+    ) -> Matrix: ...
+
+    def add_experts(
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RmsNorm,
+        scores: Tensor,
+        routing: Routing,
+        up: Matrix,
+        down: Matrix,
+    ) -> Tensor: ...
 
     def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor: ...
 

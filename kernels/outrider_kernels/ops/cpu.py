@@ -1,7 +1,8 @@
 """The ops on an x86 CPU: one compiled kernel each, on weights that are packed for them."""
 
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn import functional
 from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.cpu.memory import HugePages
 from outrider_kernels.ops import reference
-from outrider_kernels.ops.reference import HeadNorm, RmsNorm
+from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
 
 # As in kernels/cpu/tiles.h.
 _PANEL = 16
@@ -24,6 +25,11 @@ class Packed(NamedTuple):
     outputs: int  # after gating
     inputs: int
     gated: bool
+
+
+class PackedExperts(NamedTuple):
+    each: list[Packed]
+    addresses: Tensor
 
 
 class _Ending(IntEnum):
@@ -86,9 +92,58 @@ class CpuOps:
         """torch's rounds a value by its place in the tensor, but for the exact one in float32."""
         if not by_tanh:
             return reference.gelu(x.float(), by_tanh=False).to(x.dtype)
-        out = torch.empty_like(x)
-        self._call("gelu", type_code(x), x, *x.shape, out)
+        return self.gate(x, None, "gelu_tanh")
+
+    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
+        return self._norm(x, norm, torch.empty_like(x), adds=False)
+
+    def add_normed(self, residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor:
+        return self._norm(x, norm, residual, adds=True)
+
+    def gate(self, gates: Tensor, values: Tensor | None, activation: GateActivation) -> Tensor:
+        out = gates.new_empty(gates.shape)
+        self._call(
+            "gate",
+            type_code(gates[:1], None if values is None else values[:1]),
+            *(gates, gates.stride(0), values, 0 if values is None else values.stride(0)),
+            *(*gates.shape, get_args(GateActivation).index(activation), out),
+        )
         return out
+
+    def pack_experts(
+        self, weights: Iterable[Tensor], count: int, *, gated: bool = False
+    ) -> PackedExperts:
+        each = [self.pack(weight, gated=gated) for weight in weights]
+        return PackedExperts(each, torch.tensor([packed.blocks.data_ptr() for packed in each]))
+
+    def add_experts(
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RmsNorm,
+        scores: Tensor,
+        routing: Routing,
+        up: PackedExperts,
+        down: PackedExperts,
+    ) -> Tensor:
+        (tokens, width), experts = x.shape, len(up.each)
+        code, pairs = type_code(x, onto, norm.weight, up.each[0].blocks), tokens * routing.chosen
+        shares, places = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
+        runs, y = places.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
+        self._call(
+            "route",
+            *(scores, tokens, experts, *routing, x, width * x.itemsize, shares, places, runs, y),
+        )
+        for stack, (gains, eps) in ((up, norm), (down, (None, 0))):
+            _, outputs, inputs, gated = stack.each[0]
+            rows, y = y, y.new_empty(pairs, outputs)
+            self._call(
+                "expert_product",
+                *(code, rows, pairs, inputs, gains, float(eps), stack.addresses, None, y, outputs),
+                *(_Ending.GATED if gated else _Ending.PLAIN, 1.0, runs, len(runs)),
+            )
+        self._call("combine", code, y, shares, places, tokens, routing.chosen, width, onto)
+        return onto
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
@@ -116,6 +171,11 @@ class CpuOps:
             *(of_query, of_key, float(eps)),
         )
         return qkv[:, :query_heads]
+
+    def _norm(self, x: Tensor, norm: RmsNorm, out: Tensor, *, adds: bool) -> Tensor:
+        gains, eps = norm
+        self._call("norm", type_code(x, gains, out), x, *x.shape, gains, float(eps), out, adds)
+        return out
 
     def _multiply(
         self,

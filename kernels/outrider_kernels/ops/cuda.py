@@ -7,13 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops import few_rows, fused, many_rows, reference
-from outrider_kernels.ops.reference import HeadNorm, RmsNorm
+from outrider_kernels.ops import experts, few_rows, fused, many_rows, reference
+from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
 from outrider_kernels.ops.tilings import Tiling, invariant_tiling_for, tiling_for
 
 
 class CudaOps:
     pack = staticmethod(reference.pack)
+    pack_experts = staticmethod(reference.pack_experts)
     embed = staticmethod(reference.embed)
     gelu = staticmethod(reference.gelu)
     cache_shape = staticmethod(reference.cache_shape)
@@ -50,6 +51,31 @@ class CudaOps:
             return functional.linear(self._normed(x, norm), weight)
         return torch.mm(self._normed(x, norm), weight.T, out_dtype=torch.float32)
 
+    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
+        return fused.rms_norm(x, norm, dependent=self._dependent)
+
+    def add_normed(self, residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor:
+        return fused.rms_norm(x, norm, onto=residual, dependent=self._dependent)
+
+    def gate(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
+        return fused.gate(gates, values, activation, dependent=self._dependent)
+
+    def add_experts(
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RmsNorm,
+        scores: Tensor,
+        routing: Routing,
+        up: Tensor,
+        down: Tensor,
+    ) -> Tensor:
+        options = {
+            "roomy": FastPath.SMALL_BATCHES in self._fast_paths,
+            "dependent": self._dependent,
+        }
+        return experts.add_experts(onto, x, norm, scores, routing, up, down, **options)
+
     def rotate_and_cache(
         self,
         qkv: Tensor,
@@ -79,6 +105,4 @@ class CudaOps:
         return out
 
     def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
-        if norm is None:
-            return x
-        return fused.rms_norm(x, norm, dependent=self._dependent)
+        return x if norm is None else self.rms_norm(x, norm)

@@ -70,7 +70,7 @@ def _elementwise(
     DEPENDENT: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
-    lines = _weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
+    lines = weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
     rows = tl.minimum(tl.arange(0, BLOCK_ROWS), row_count - 1)[:, None, None]
     columns = tl.arange(0, BLOCK_INPUTS)[None, None, :]
     weights_ptr = weight_ptr + lines[None, :, None] * INPUTS + columns
@@ -123,7 +123,7 @@ def _on_tensor_cores(
         x_ptr += band.to(tl.int64) * BLOCK_ROWS * INPUTS
         out_ptr += band.to(tl.int64) * BLOCK_ROWS * OUTPUTS
         row_count -= band * BLOCK_ROWS
-    lines = _weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
+    lines = weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
     await_inputs(DEPENDENT)
 
     rows = tl.arange(0, BLOCK_ROWS)[:, None]
@@ -146,7 +146,7 @@ def place_among(bands: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def _weight_lines(
+def weight_lines(
     block: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
 ) -> tl.tensor:
     """The weight's rows for this program, each gate beside its value. The last one repeats."""

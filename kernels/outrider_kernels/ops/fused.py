@@ -1,20 +1,26 @@
 """The element-wise ops of `reference` in Triton, one kernel each. Inputs must be contiguous."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
-from outrider_kernels.ops.reference import HeadNorm, RmsNorm
+from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm
+
+_GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the sigmoid of 2u
 
 
-def rms_norm(x: Tensor, norm: RmsNorm, *, dependent: bool = False) -> Tensor:
+def rms_norm(
+    x: Tensor, norm: RmsNorm, *, onto: Tensor | None = None, dependent: bool = False
+) -> Tensor:
     tokens, width = x.shape
-    out = torch.empty_like(x)
+    out = torch.empty_like(x) if onto is None else onto
     block = triton.next_power_of_2(width)
-    warps = min(max(block // 512, 1), 16)
-    _rms_norm[(tokens,)](x, *norm, out, width, block, num_warps=warps, **launch_options(dependent))
+    options = {"num_warps": min(max(block // 512, 1), 16), **launch_options(dependent)}
+    _rms_norm[(tokens,)](x, *norm, out, onto is not None, width, block, **options)
     return out
 
 
@@ -24,6 +30,7 @@ def _rms_norm(
     weight_ptr: tl.tensor,
     eps: tl.tensor,
     out_ptr: tl.tensor,
+    ADDS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -33,24 +40,44 @@ def _rms_norm(
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     await_inputs(DEPENDENT)
-    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight, inside)
+    y = normed(tl.load(x_ptr + offsets, inside, 0.0), weight, eps, WIDTH)
+    if ADDS:
+        y += tl.load(out_ptr + offsets, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + offsets, y, inside)
+
+
+@triton.jit
+def normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
 
 
 def silu_and_mul(gate_up: Tensor, *, dependent: bool = False) -> Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    out = gate_up.new_empty(tokens, width)
-    block = 1024
-    _silu_and_mul[(tokens * triton.cdiv(width, block),)](
-        gate_up, out, width, block, **launch_options(dependent)
+    gates, values = gate_up.chunk(2, dim=1)
+    return gate(gates, values, "silu", dependent=dependent)
+
+
+def gate(
+    gates: Tensor, values: Tensor, activation: GateActivation, *, dependent: bool = False
+) -> Tensor:
+    """Their rows may lie apart."""
+    tokens, width = gates.shape
+    out = gates.new_empty(tokens, width)
+    block, strides = 1024, (gates.stride(0), values.stride(0))
+    _gate[(tokens * triton.cdiv(width, block),)](
+        gates, values, out, *strides, activation, width, block, **launch_options(dependent)
     )
     return out
 
 
 @triton.jit
-def _silu_and_mul(
-    gate_up_ptr: tl.tensor,
+def _gate(
+    gates_ptr: tl.tensor,
+    values_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -60,10 +87,15 @@ def _silu_and_mul(
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate_ptr = gate_up_ptr + token * 2 * WIDTH + columns
-    gate = tl.load(gate_ptr, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_ptr + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    x = tl.load(gates_ptr + token * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
+    values = tl.load(values_ptr + token * VALUE_STRIDE + columns, inside, 0.0).to(tl.float32)
+    if ACTIVATION == "gelu_tanh":
+        y = x * tl.sigmoid((x + 0.044715 * x * x * x) * _GELU_SCALE)
+    elif ACTIVATION == "silu":
+        y = x * tl.sigmoid(x)
+    else:
+        y = tl.sigmoid(x)
+    tl.store(out_ptr + token * WIDTH + columns, y * values, inside)
 
 
 def rotate_and_cache(

@@ -1,10 +1,13 @@
 """The ops in plain PyTorch: the definition, and what runs where we have no kernels."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+GateActivation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
 class RmsNorm(NamedTuple):
@@ -18,6 +21,13 @@ class HeadNorm(NamedTuple):
     query_weight: Tensor  # [head_dim]
     key_weight: Tensor  # [head_dim]
     eps: float
+
+
+class Routing(NamedTuple):
+    """A token goes to its `chosen` best experts, with its softmax over all, or over those."""
+
+    chosen: int
+    renormalizes: bool
 
 
 def pack(weight: Tensor, *, gated: bool = False) -> Tensor:
@@ -53,14 +63,59 @@ def rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
     return _rms_norm(x, *norm).to(x.dtype)
 
 
+def add_normed(residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor:
+    """In place."""
+    return residual.add_(rms_norm(x, norm))
+
+
+def gate(gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
+    """Both are [tokens, width], and their rows may lie apart."""
+    if activation == "gelu_tanh":
+        return gelu(gates, by_tanh=True) * values
+    return (functional.silu(gates) if activation == "silu" else gates.sigmoid()) * values
+
+
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]."""
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    gates, values = gate_up.chunk(2, dim=-1)
+    return gate(gates, values, "silu")
 
 
 def gelu(x: Tensor, *, by_tanh: bool) -> Tensor:
     return functional.gelu(x, approximate="tanh" if by_tanh else "none")
+
+
+def pack_experts(weights: Iterable[Tensor], count: int, *, gated: bool = False) -> Tensor:
+    """As `pack`, for `count` matrices that are read one at a time."""
+    for index, weight in enumerate(weights):
+        if index == 0:
+            stack = weight.new_empty(count, *weight.shape)
+        stack[index] = weight
+    return stack
+
+
+def add_experts(
+    onto: Tensor,
+    x: Tensor,
+    norm: RmsNorm,
+    scores: Tensor,
+    routing: Routing,
+    up: Tensor,
+    down: Tensor,
+) -> Tensor:
+    """Add each token's mixture of SwiGLU experts to `onto`, in place; that may be `x`.
+
+    scores: [tokens, experts], as `logits` gives them. A token of padding may have NaN.
+    """
+    shares, experts = scores.float().softmax(-1).topk(routing.chosen)
+    if routing.renormalizes:
+        shares /= shares.sum(-1, keepdim=True)
+    x, mixed = rms_norm(x, norm), onto.float()
+    for expert in experts.unique().tolist():
+        tokens, places = torch.where(experts == expert)
+        y = functional.linear(silu_and_mul(functional.linear(x[tokens], up[expert])), down[expert])
+        mixed.index_add_(0, tokens, y * shares[tokens, places, None])
+    return onto.copy_(mixed)
 
 
 def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:

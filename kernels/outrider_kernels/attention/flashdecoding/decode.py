@@ -46,7 +46,7 @@ class Decode:
     ) -> None:
         self._geometry = geometry
         self._queries = queries
-        self._shares = FastPath.SHARED_PREFIX in fast_paths and queries == 1
+        self._shares = FastPath.SHARED_PREFIX in fast_paths and queries == 1 and not geometry.window
         self._graph_rows = graph_rows
         options = launch_options(FastPath.DEPENDENT_LAUNCH in fast_paths)
         self._narrow = constants(geometry, narrow_tiling(geometry, queries)) | options
@@ -63,6 +63,8 @@ class Decode:
         if self._graph_rows is None and len(sequences.kv_counts) > self._rows:
             self._reserve(len(sequences.kv_counts))
         seen_by_all = sequences.kv_counts - (self._queries - 1)  # every piece must have such a key
+        if self._geometry.window:  # its pieces count from its start, which the device finds
+            seen_by_all = np.minimum(seen_by_all, self._geometry.window)
         pieces = cut(seen_by_all, sequences.shared if self._shares else (), self._budget)
         table = np.zeros(len(self._table.tensor), np.int32)
         table[0] = len(pieces.shared)

@@ -3,10 +3,16 @@
 import triton
 import triton.language as tl
 
-from outrider_kernels.attention.flashdecoding.planning import OPEN_END, PIECE_FIELDS
-from outrider_kernels.attention.flashdecoding.tiles import attend_to, empty_softmax
+from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, OPEN_END, PIECE_FIELDS
+from outrider_kernels.attention.flashdecoding.tiles import (
+    attend_to,
+    empty_softmax,
+    scores_of,
+    window_start,
+)
 from outrider_kernels.dependent_launch import await_inputs
 
+_KEY_STEP = tl.constexpr(KEY_STEP)
 _OPEN_END = tl.constexpr(OPEN_END)
 _PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
 
@@ -26,6 +32,8 @@ def attend_shared(
     pieces_ptr: tl.tensor,
     members_ptr: tl.tensor,
     SCALE_LOG2: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -55,8 +63,8 @@ def attend_shared(
         peak, total, attended = attend_to(
             queries, peak, total, attended,
             keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
-            page_table_ptr + row * table_stride, first, end, end - 1,
-            SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
+            page_table_ptr + row * table_stride, first, end, end - 1, end, end,
+            SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
         )  # fmt: skip
         parts = tl.load(crew_ptr + 2 * (lanes // GROUP) + 1, used, 0) + tl.load(piece_ptr + 4)
         part_at = parts * (KV_HEADS * GROUP) + heads
@@ -85,6 +93,8 @@ def attend_own(
     CACHED: tl.constexpr,
     QUERIES: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -113,16 +123,19 @@ def attend_own(
     keys_ptr += kv_head * HEAD_DIM
     values_ptr += kv_head * HEAD_DIM
     is_last = end == tl.full([1], _OPEN_END, tl.int32)
-    end = tl.minimum(end, position + QUERIES if CACHED else position)
+    skipped = window_start(position, WINDOW, _KEY_STEP) if WINDOW > 0 else 0
+    first += skipped
+    end = tl.minimum(end, (position + QUERIES if CACHED else position) - skipped) + skipped
     await_inputs(DEPENDENT)
 
     heads_ptr += token * token_stride
     lanes, dims = tl.arange(0, BLOCK_LANES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    heads, last_seen = kv_head * GROUP + lanes, end - 1
+    heads, last_seen, asking_from = kv_head * GROUP + lanes, end - 1, position
     at = heads * HEAD_DIM
     if QUERIES > 1:
         at = lanes // GROUP * token_stride + (kv_head * GROUP + lanes % GROUP) * HEAD_DIM
-        last_seen = tl.minimum(position + lanes // GROUP, last_seen)
+        asking_from = position + lanes // GROUP
+        last_seen = tl.minimum(asking_from, last_seen)
     queries = _load_heads(
         heads_ptr + at,
         lanes < LANES, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
@@ -139,13 +152,14 @@ def attend_own(
         slot_at = (page * PAGE_TOKENS + position % PAGE_TOKENS) * (KV_HEADS * HEAD_DIM) + dims
         tl.store(keys_ptr + slot_at, key, fresh)
         tl.store(values_ptr + slot_at, value, fresh)
-        score = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1) * SCALE_LOG2
-        peak = tl.where(is_last, score, peak)
+        product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
+        peak = tl.where(is_last, scores_of(product, SCALE_LOG2, CAP_LOG2), peak)
         total += is_last.to(tl.float32)
         attended += value.to(tl.float32)
     peak, total, attended = attend_to(
-        queries, peak, total, attended, keys_ptr, values_ptr, pages_ptr, first, end, last_seen,
-        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
+        queries, peak, total, attended, keys_ptr, values_ptr, pages_ptr, first, end,
+        last_seen, asking_from, position,
+        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
     )  # fmt: skip
 
     out_ptr += (token * KV_HEADS + kv_head) * GROUP * HEAD_DIM
@@ -212,6 +226,7 @@ def _store_part(
     HEAD_DIM: tl.constexpr,
 ) -> None:
     dims = tl.arange(0, attended.shape[1])[None, :]
+    total = tl.maximum(total, 1e-30)  # a piece may lie wholly before a lane's window
     tl.store(parts_ptr + at * HEAD_DIM + dims, attended / total[:, None], used & (dims < HEAD_DIM))
     tl.store(log_totals_ptr + at, (peak + tl.log2(total))[:, None], used)
 

@@ -10,6 +10,7 @@ from outrider_kernels.attention.flashdecoding.tiles import (
     constants,
     empty_softmax,
     wide_tiling,
+    window_start,
 )
 
 
@@ -57,6 +58,8 @@ def _prefill(
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     SCALE_LOG2: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -84,12 +87,15 @@ def _prefill(
     queries = tl.load(queries_ptr + at, inside, 0.0)
 
     end = computed + tl.minimum((first_lane + BLOCK_LANES - 1) // GROUP + 1, query_count)
+    first_asking = computed + first_lane // GROUP
+    first = window_start(first_asking, WINDOW, BLOCK_KEYS) if WINDOW > 0 else 0
     peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
     peak, total, attended = attend_to(
         queries, peak, total, attended,
         keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
-        page_table_ptr + row * table_stride, 0, end, computed + tokens,
-        SCALE_LOG2, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
+        page_table_ptr + row * table_stride, first, end,
+        computed + tokens, computed + tokens, first_asking,
+        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
     )  # fmt: skip
     at = ((query_start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
     tl.store(out_ptr + at, attended / total[:, None], inside)

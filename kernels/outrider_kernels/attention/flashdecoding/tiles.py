@@ -54,6 +54,8 @@ def constants(geometry: Geometry, tiling: Tiling) -> dict[str, Any]:
     """The arguments that every kernel takes."""
     return {
         "SCALE_LOG2": geometry.scale * math.log2(math.e),
+        "CAP_LOG2": (geometry.softcap or 0) * math.log2(math.e),
+        "WINDOW": geometry.window or 0,
         "KV_HEADS": geometry.kv_heads,
         "GROUP": geometry.query_heads // geometry.kv_heads,
         "HEAD_DIM": geometry.head_dim,
@@ -87,6 +89,20 @@ def empty_softmax(
 
 
 @triton.jit
+def scores_of(products: tl.tensor, SCALE_LOG2: tl.constexpr, CAP_LOG2: tl.constexpr) -> tl.tensor:
+    scores = products * SCALE_LOG2
+    if CAP_LOG2 > 0:
+        scores = tl.fma(tl.sigmoid(scores * (2 / CAP_LOG2)), 2 * CAP_LOG2, -CAP_LOG2)
+    return scores
+
+
+@triton.jit
+def window_start(position: tl.tensor, WINDOW: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """The first key that a query there sees, rounded down to a multiple of `STEP`."""
+    return tl.maximum(position - WINDOW + 1, 0) // STEP * STEP
+
+
+@triton.jit
 def attend_to(
     queries: tl.tensor,
     peak: tl.tensor,
@@ -98,7 +114,11 @@ def attend_to(
     first: tl.tensor,
     end: tl.tensor,
     last_seen: tl.tensor,
+    asking_from: tl.tensor,
+    first_asking: tl.tensor,
     SCALE_LOG2: tl.constexpr,
+    CAP_LOG2: tl.constexpr,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
@@ -107,20 +127,26 @@ def attend_to(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add the keys from `first` to before `end` to a softmax, for each lane up to `last_seen`.
 
-    `keys_ptr` and `values_ptr` point at the program's own KV head.
+    `keys_ptr` and `values_ptr` point at the program's own KV head. A window counts back from each
+    lane's position in `asking_from`, the lowest of which is `first_asking`.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
     for start in range(first, end, BLOCK_KEYS):
         positions = start + tl.arange(0, BLOCK_KEYS)
         written = positions < end
+        if WINDOW > 0:
+            written &= positions > first_asking - WINDOW
         pages = tl.load(pages_ptr + positions // PAGE_TOKENS, written, 0)
         slots = pages.to(tl.int64) * PAGE_TOKENS + positions % PAGE_TOKENS
         at = slots[:, None] * (KV_HEADS * HEAD_DIM) + dims
         keys = tl.load(keys_ptr + at, written[:, None] & (dims < HEAD_DIM), 0.0)
         values = tl.load(values_ptr + at, written[:, None] & (dims < HEAD_DIM), 0.0)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE_LOG2
+        products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        scores = scores_of(products, SCALE_LOG2, CAP_LOG2)
         scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
+        if WINDOW > 0:
+            scores = tl.where(positions[None, :] > asking_from - WINDOW, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)

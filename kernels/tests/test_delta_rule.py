@@ -1,0 +1,66 @@
+"""The gated delta rule's kernels against its reference, with NaN in every unwritten slot."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from instruction_sets import require
+from outrider_kernels.attention import Sequences
+from outrider_kernels.delta_rule import TAPS, Heads, Parameters, delta_rule_for
+from outrider_kernels.delta_rule.reference import PlainDeltaRule
+from outrider_kernels.fast_paths import INSTRUCTION_SETS
+
+CPU = torch.device("cpu")
+SLOTS = [[3, 3, 1], [5, 2, 4]]  # by row and page
+
+
+@pytest.fixture(params=["triton", *INSTRUCTION_SETS])
+def kernel(request, device, three_threads):
+    """What makes one for given heads, and its device."""
+    if request.param == "triton":
+        fused = pytest.importorskip("outrider_kernels.delta_rule.fused")
+        return lambda heads: fused.FusedDeltaRule(heads, 16, device, 3), device
+    fast_paths = frozenset({require(request.param)})
+    return partial(delta_rule_for, page_tokens=16, device=CPU, fast_paths=fast_paths), CPU
+
+
+def follow(rule, heads, dtype, device, steps):
+    """Takes two sequences to each pair of lengths in `steps`. Gives their outputs and the cache."""
+    torch.manual_seed(0)
+    channels, width = sum(heads.channels), heads.channels[2]
+    tensors = (
+        torch.randn(TAPS, channels) / 2,
+        torch.rand(heads.values) * 2,
+        torch.linspace(-9, 1, heads.values),
+        torch.randn(heads.value_dim),
+    )
+    parameters = Parameters(*(tensor.to(device) for tensor in tensors), 1e-3)
+    projected = torch.randn(2, 48, channels + width + 2 * heads.values).half().to(device, dtype)
+    cache = torch.full(heads.cache_shape(6), torch.nan, device=device)
+    outputs, computed = projected.new_zeros(2, 48, width), np.zeros(2, np.int64)
+    for ends in map(np.array, steps):
+        counts = ends - computed
+        tensors = (torch.tensor(SLOTS).int(), computed, [0, 1], [0, *counts.cumsum()])
+        rule.plan(Sequences(*(torch.as_tensor(t).to(device) for t in tensors), counts, ends))
+        is_new = (computed[:, None] <= np.arange(48)) & (np.arange(48) < ends[:, None])
+        is_new = torch.from_numpy(is_new).to(device)
+        out = projected.new_full((counts.sum(), width), torch.nan)
+        rule.run(projected[is_new], parameters, cache, out)
+        outputs[is_new], computed = out, ends
+    return outputs.cpu().float(), cache.cpu()
+
+
+@pytest.mark.parametrize("heads", [Heads(1, 2, 24, 20), Heads(2, 2, 128, 128)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_it_matches_the_reference_and_chunks_change_no_bit(kernel, heads, dtype):
+    create, device = kernel
+    exact, states = follow(PlainDeltaRule(heads, 16), heads, torch.float32, CPU, [(35, 18)])
+    whole, cache = follow(create(heads), heads, dtype, device, [(35, 18)])
+    torch.testing.assert_close(whole, exact, rtol=max(torch.finfo(dtype).eps, 1e-4), atol=1e-4)
+    torch.testing.assert_close(cache, states, rtol=1e-4, atol=1e-5, equal_nan=True)
+    assert cache[[0, 4]].isnan().all()
+
+    chunked, _ = follow(create(heads), heads, dtype, device, [(1, 2), (32, 16), (33, 17), (35, 18)])
+    assert torch.equal(chunked, whole)
