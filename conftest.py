@@ -8,7 +8,7 @@ from outrider_kernels.fast_paths import INSTRUCTION_SETS, OF_GPU, FastPath, choo
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
-pytest.register_assert_rewrite("fake_shard", "matching", "servers")
+pytest.register_assert_rewrite("every_way", "fake_shard", "histories", "matching", "servers")
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,7 @@ from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import Scheduler
+from outrider_router.scheduling.side_cache import side_cache_for
 
 FAST_DEVICE = pb.StepCosts(pass_seconds=0.001)  # so a step has three passes
 
@@ -71,9 +72,10 @@ class Driver:
         max_prefill_tokens=512,
         max_row_tokens=512,
         prefix_caching=True,
+        side=None,
         **options,
     ):
-        self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching)
+        self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching, side=side)
         self.scheduler = Scheduler(
             self.pool,
             max_rows=max_rows,
@@ -126,6 +128,18 @@ class Driver:
         self.finish_all()
         assert [len(output.token_ids) for output in outputs] == [new_tokens] * len(outputs)
         return outputs
+
+
+def needs_of(model, side_page_count):
+    """Options for a `Driver`, from a shard's `InfoResponse` or a model's `Traits`."""
+    full, *side = model.cache_groups
+    return {
+        "prefix_caching": full.kind == pb.CacheGroup.KIND_FULL,
+        "side": side_cache_for(side[0], side_page_count) if side else None,
+        "rope_switch": model.rope_switch
+        if model.rope_switch and model.rope_switch.tokens
+        else None,
+    }
 
 
 def random_prompts(lengths, seed=0, vocab_size=500):

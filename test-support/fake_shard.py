@@ -124,7 +124,7 @@ class FakeShard:
             self.rows[new.row] = _Row(
                 list(new.token_ids), new.prompt_tokens, new.cached_tokens, new.sampling.seed
             )
-        (added,) = step.new_pages
+        added = step.new_pages[0]
         for row, index, page in zip(added.rows, added.indices, added.pages, strict=True):
             assert page < self._page_count
             self.rows[row].pages[index] = page

@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,10 @@ class InfoResponse(_message.Message):
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    TIER_REASON_FIELD_NUMBER: _ClassVar[int]
+    ROPE_SWITCH_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -37,25 +41,41 @@ class InfoResponse(_message.Message):
     device_name: str
     checkpoint: str
     draft_tokens: int
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ...) -> None: ...
+    tier: str
+    tier_reason: str
+    rope_switch: RopeSwitch
+    is_encoder_decoder: bool
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ...) -> None: ...
+
+class RopeSwitch(_message.Message):
+    __slots__ = ("tokens", "by_prompt")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BY_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    by_prompt: bool
+    def __init__(self, tokens: _Optional[int] = ..., by_prompt: _Optional[bool] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
-    __slots__ = ("kind", "page_tokens")
+    __slots__ = ("kind", "page_tokens", "window_tokens")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[CacheGroup.Kind]
         KIND_FULL: _ClassVar[CacheGroup.Kind]
         KIND_WINDOW: _ClassVar[CacheGroup.Kind]
         KIND_STATE: _ClassVar[CacheGroup.Kind]
+        KIND_PRIVATE: _ClassVar[CacheGroup.Kind]
     KIND_UNSPECIFIED: CacheGroup.Kind
     KIND_FULL: CacheGroup.Kind
     KIND_WINDOW: CacheGroup.Kind
     KIND_STATE: CacheGroup.Kind
+    KIND_PRIVATE: CacheGroup.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     kind: CacheGroup.Kind
     page_tokens: int
-    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ...) -> None: ...
+    window_tokens: int
+    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ..., window_tokens: _Optional[int] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
     __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary")

@@ -120,6 +120,7 @@ class Generator:
             stops=query.stops,
             keep_stop=query.keep_stop,
             visible_ids=query.visible_ids,
+            starts_a_text=self._limits.is_encoder_decoder,
         )
 
 

@@ -6,6 +6,15 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import StartupError
 from outrider_router.options import Settings
 
+_FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
+_MANAGED = (
+    [_FULL],
+    [_PRIVATE],
+    [_FULL, pb.CacheGroup.KIND_WINDOW],
+    [_FULL, pb.CacheGroup.KIND_STATE],
+)
+_MOST_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -15,18 +24,26 @@ class Limits:
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
     vocab_size: int
+    is_encoder_decoder: bool = False
+
+
+def caches_prefixes(settings: Settings, info: pb.InfoResponse) -> bool:
+    return settings.prefix_caching and info.cache_groups[0].kind != _PRIVATE
 
 
 def warmup_request(
     settings: Settings, info: pb.InfoResponse, tokenizer_max_length: int
 ) -> pb.WarmupRequest:
+    if (kinds := [group.kind for group in info.cache_groups]) not in _MANAGED:
+        raise StartupError("the shard needs a kind of cache that this router cannot manage")
+    rows = settings.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
     total = settings.max_total_tokens or min(info.max_positions, tokenizer_max_length)
     if total > info.max_positions:
         raise StartupError(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
         )
     return pb.WarmupRequest(
-        max_rows=min(settings.max_batch_size or 2**31, settings.max_concurrent_requests),
+        max_rows=min(rows, settings.max_concurrent_requests),
         max_total_tokens=total,
         max_prefill_tokens=settings.max_batch_prefill_tokens,
         max_cache_tokens=settings.max_batch_total_tokens,
@@ -55,4 +72,5 @@ def final_limits(
         max_batch_prefill_tokens=got.max_prefill_tokens,
         max_batch_total_tokens=capacity,
         vocab_size=info.vocab_size,
+        is_encoder_decoder=info.is_encoder_decoder,
     )

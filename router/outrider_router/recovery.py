@@ -13,15 +13,25 @@ import click
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine import Engine
 from outrider_router.errors import StartupError
+from outrider_router.limits import caches_prefixes
 from outrider_router.options import Settings
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.scheduler import Scheduler
+from outrider_router.scheduling.side_cache import side_cache_for
 from outrider_router.shards import ShardLostError, Shards
 from outrider_router.telemetry import metrics
 
 _RETRY_SECONDS = 0.1
 _REFUSED_SECONDS = 2
-_SAME_MODEL = ("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens")
+_SAME_MODEL = (
+    "vocab_size",
+    "max_positions",
+    "dtype",
+    "cache_groups",
+    "checkpoint",
+    "draft_tokens",
+    "rope_switch",
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +43,13 @@ class Warm:
     got: pb.WarmupResponse
 
     def new_pool(self, settings: Settings) -> PagePool:
-        pages, page_tokens = self.got.page_counts[0], self.info.cache_groups[0].page_tokens
-        return PagePool(pages, page_tokens, prefix_caching=settings.prefix_caching)
+        (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
+        return PagePool(
+            pages,
+            full.page_tokens,
+            prefix_caching=caches_prefixes(settings, self.info),
+            side=side_cache_for(side[0], side_pages[0]) if side else None,
+        )
 
 
 async def warm_up(shards: Shards, ask: Callable[[pb.InfoResponse], pb.WarmupRequest]) -> Warm:
@@ -72,6 +87,7 @@ class Recovery:
             costs=first.got.costs if first.got.HasField("costs") else None,
             draft_costs=first.got.draft_costs,
             max_row_tokens=first.asked.max_total_tokens,
+            rope_switch=first.info.rope_switch if first.info.HasField("rope_switch") else None,
             epoch=first.info.epoch + 1,
         )
         self.engine = Engine(self._scheduler)

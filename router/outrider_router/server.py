@@ -14,7 +14,6 @@ from outrider_router.api.app import create_app
 from outrider_router.api.info import describe
 from outrider_router.api.served import Served
 from outrider_router.chat.template import ChatTemplate
-from outrider_router.errors import StartupError
 from outrider_router.generator import Generator
 from outrider_router.grammars.checker import GrammarChecker
 from outrider_router.lifetime import Running
@@ -45,8 +44,6 @@ async def start(
     template = ChatTemplate(tokenizer, model.folder, settings.tokenizer_config_path)
 
     def ask(info: pb.InfoResponse) -> pb.WarmupRequest:
-        if [group.kind for group in info.cache_groups] != [pb.CacheGroup.KIND_FULL]:
-            raise StartupError("the shard needs a kind of cache that this router cannot manage")
         asked = warmup_request(settings, info, tokenizer.max_length)
         if not settings.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
             asked.grammar_vocabulary.CopyFrom(found)
@@ -81,6 +78,9 @@ def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.Gramma
     eos_ids = sorted(i for i in tokenizer.eos_ids if i < info.vocab_size)
     if not eos_ids:
         log.warning("grammars are off: the model has no EOS token to end them with")
+        return None
+    if not tokenizer.vocabulary.has_every_byte:
+        log.warning("grammars are off: the tokenizer does not have a token for every byte")
         return None
     return pb.GrammarVocabulary(
         tokenizer_json=tokenizer.to_json(),

@@ -38,8 +38,6 @@ _REFUSED = {
     "quantize": "only plain weights load",
     "kv-cache-dtype": "the KV cache has the model's type",
     "lora-adapters": "there are no adapters",
-    "rope-scaling": "set the scaling in the model's config.json",
-    "rope-factor": "set the scaling in the model's config.json",
 }
 _SAGEMAKER_VARIABLES = {"quantize": ["HF_MODEL_QUANTIZE"]}
 

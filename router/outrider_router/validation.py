@@ -25,6 +25,8 @@ class Choice:
 
 def validate(query: Query, tokenizer: ModelTokenizer, limits: Limits) -> list[Choice]:
     """Each prompt's choices in turn. This may take long."""
+    if query.score_prompt and limits.is_encoder_decoder:
+        raise InvalidRequestError("an encoder-decoder model has no logprobs for its prompt")
     _check_ids("logit_bias", query.sampling.logit_bias, limits)
     _check_ids("stop_token_ids", query.stop_token_ids, limits)
     eos_ids = () if query.ignore_eos else tokenizer.eos_ids

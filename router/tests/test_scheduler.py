@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE, Driver
-from fake_shard import FAKE_VOCAB_SIZE, POISON, FakeShard, expected_output
+from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE
+from fake_shard import POISON, expected_output
+from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.pool import PagePool
-from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 from outrider_router.scheduling.waiting import MAX_OVERTAKEN
 
@@ -20,33 +19,6 @@ def every_common_page_is_a_shared_prefix():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("outrider_router.scheduling.sharing.LEAST_SHARED_TOKENS", 1)
         yield
-
-
-class Rig(Driver):
-    def __init__(self, page_count=32, page_tokens=2, **options):
-        self.shard = FakeShard(page_count, page_tokens)
-        super().__init__(self.shard.launch, page_count, page_tokens=page_tokens, **options)
-
-    def crash(self, page_count=None):
-        """A shard with no memory of the last takes its place."""
-        self.in_flight.clear()
-        self.scheduler.lose("crash")
-        shape = (page_count or self.pool.page_count, self.pool.page_tokens)
-        self.shard, self.pool = FakeShard(*shape), PagePool(*shape)
-        self.launch = self.shard.launch
-        self.scheduler.resume(self.pool, 1)
-
-    def assert_no_page_leaked(self):
-        """One request can take every page, once each: none is lost, pinned or freed twice."""
-        unseen = pack([FAKE_VOCAB_SIZE] * self.pool.page_count * self.pool.page_tokens)
-        assert self.pool.available_pages == self.pool.page_count
-        assert sorted(self.pool.lease(unseen).pages) == list(range(self.pool.page_count))
-
-
-def assert_right(request, count):
-    output = request.sink
-    assert output.token_ids == expected_output(output.prompt, count, request.sampling.seed)
-    assert not any(output.logprobs), "the shard read a slot that held something else"
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -100,53 +72,6 @@ def test_drafts_stay_within_the_rows_length_and_preempt_nobody():
     assert max(index for step in rig.steps for index in step.new_pages[0].indices) == 9
     assert any(step.decode.draft_tokens for step in rig.steps)
     assert rig.resumptions == 0
-
-
-def run_history(rig, draw, request_count, depth, failure_rate):
-    """Arrivals, cancellations, failures, crashes and late results, in a random order."""
-    requests, cancelled = [], set()
-    while len(requests) < request_count or draw.random() < 0.99:
-        action = draw.random()
-        for _ in range(draw.choice([1, 1, 4]) if action < 0.04 else 0):
-            earlier = list(draw.choice(requests).tokens) if requests else []
-            own = draw.choices(range(FAKE_VOCAB_SIZE), k=draw.randint(0, 10))
-            prompt = (earlier[: draw.randint(0, 30)] + own)[:30] or [0]
-            sampling = pb.Sampling(seed=draw.randrange(2))
-            stop_after = draw.choice([None, draw.randint(1, 12)])
-            requests.append(
-                rig.add(
-                    prompt,
-                    draw.randint(1, 18),
-                    sampling,
-                    stop_after,
-                    cache_scope=draw.choice([b"", b"", b"salt"]),
-                    score_prompt=draw.random() < 0.1,
-                )
-            )
-        if action > 0.98:
-            if open_requests := [request for request in requests if not request.finished]:
-                victim = draw.choice(open_requests)
-                rig.scheduler.finish(victim)
-                cancelled.add((victim, len(victim.sink.token_ids)))
-        elif draw.random() < failure_rate / 4:
-            rig.crash()
-        elif action < 0.55 and len(rig.in_flight) < depth:
-            rig.shard.fail_next = draw.random() < failure_rate
-            rig.plan()
-        elif rig.in_flight:
-            rig.settle()
-    rig.shard.fail_next = False
-    rig.finish_all(depth)
-
-    for request in requests:
-        wanted = request.max_total_tokens - request.prompt_tokens
-        count = dict(cancelled).get(request, min(wanted, request.sink.stop_after or wanted))
-        if request.sink.error:
-            assert request.failed_steps == MAX_FAILED_STEPS
-            count = len(request.sink.token_ids)
-        assert_right(request, count)
-    rig.assert_no_page_leaked()
-    return requests
 
 
 def test_a_late_result_goes_to_its_own_request_not_to_the_rows_new_owner():

@@ -4,7 +4,7 @@ from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router import __version__
-from outrider_router.limits import Limits
+from outrider_router.limits import Limits, caches_prefixes
 from outrider_router.options import Settings
 
 
@@ -32,6 +32,9 @@ class ServerInfo(BaseModel):
     device: str
     dtype: str
     attention: str
+    tier: str
+    tier_reason: str
+    is_encoder_decoder: bool
 
 
 def describe(
@@ -44,10 +47,12 @@ def describe(
         max_stop_sequences=settings.max_stop_sequences,
         validation_workers=settings.validation_workers,
         max_client_batch_size=settings.max_client_batch_size,
-        prefix_caching=settings.prefix_caching,
+        prefix_caching=caches_prefixes(settings, shard),
         num_shard=shard.world_size,
         device=shard.device,
         dtype=shard.dtype,
         attention=shard.attention,
+        tier=shard.tier,
+        tier_reason=shard.tier_reason,
         **vars(limits),
     )

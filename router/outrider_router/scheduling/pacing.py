@@ -56,7 +56,7 @@ class Pacer:
         self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
 
     def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
-        """For a step with no prompt. Drafts may take up to `room` slots a row.
+        """For a step with no prompt. It takes one slot a row, or more within `room`.
 
         No pass is planned that a length limit might leave nothing to do. Drafts may go beyond it.
         """
@@ -73,8 +73,7 @@ class Pacer:
         if passes > 1:
             left = min(request.unplanned_tokens for request in requests)
             passes = min(passes, -(-left // (1 + draft_tokens)))
-        if draft_tokens:
-            passes = min(passes, room // (1 + draft_tokens))
+        passes = min(passes, room // (1 + draft_tokens))
         return Stride(max(passes, 1), draft_tokens, draft)
 
     def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":

@@ -15,8 +15,8 @@ _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempt
 class Plan:
     """Adding work advances the request's progress as if that work had been done."""
 
-    def __init__(self) -> None:
-        self.step = pb.Step(new_pages=[pb.NewPages()])
+    def __init__(self, cache_groups: int = 1) -> None:
+        self.step = pb.Step(new_pages=[pb.NewPages()] * cache_groups)
         # Each request with the most tokens that this step samples for it.
         self._prefilled: list[tuple[Request, int]] = []
         self._decoded: list[tuple[Request, int]] = []
@@ -45,15 +45,15 @@ class Plan:
             score_prompt=request.owes_prompt_scores,
             traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
         )
-        self.add_pages(seat, 0)
 
-    def add_pages(self, seat: Seat, first: int) -> None:
-        added, pages = self.step.new_pages[0], seat.lease.pages
-        added.rows.extend([seat.row] * (len(pages) - first))
-        added.indices.extend(range(first, len(pages)))
-        added.pages.extend(pages[first:])
+    def add_pages(self, seat: Seat) -> None:
+        for added, (first, pages) in zip(self.step.new_pages, seat.lease.take_news(), strict=True):
+            added.rows.extend([seat.row] * len(pages))
+            added.indices.extend(range(first, first + len(pages)))
+            added.pages.extend(pages)
 
     def prefill(self, request: Request, seat: Seat, token_count: int) -> None:
+        self.add_pages(seat)
         self.step.prefill.rows.append(seat.row)
         self.step.prefill.token_counts.append(token_count)
         seat.scheduled_tokens += token_count

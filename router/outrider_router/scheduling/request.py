@@ -8,6 +8,8 @@ from outrider_router.scheduling.drafting import DraftRecord
 from outrider_router.scheduling.pool import Lease
 from outrider_router.scheduling.radix import TokenIds
 
+_NO_LIMIT = 2**32
+
 
 class Sink(Protocol):
     """Where a request's outcome goes. No method may raise, block or call the scheduler."""
@@ -36,6 +38,7 @@ class Seat:
     sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
     # Their KV is computed, or will be by a step already planned, if that keeps every draft.
     scheduled_tokens: int
+    most_tokens: int = _NO_LIMIT  # once so many are scheduled, the request needs a new seat
 
     @property
     def unscheduled_tokens(self) -> int:
@@ -75,3 +78,13 @@ class Request:
     def owes_prompt_scores(self) -> bool:
         """They need every prompt token's logits, so no cached page can stand in."""
         return self.score_prompt and len(self.tokens) == self.prompt_tokens
+
+    def terms(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:
+        """If it were admitted now: its scope in the cache, and its seat's `most_tokens`."""
+        if switch is None:
+            return self.cache_scope, _NO_LIMIT
+        if switch.by_prompt:
+            return self.cache_scope + b"%d" % max(self.prompt_tokens, switch.tokens), _NO_LIMIT
+        if len(self.tokens) > switch.tokens:
+            return self.cache_scope + b"long", _NO_LIMIT
+        return self.cache_scope, switch.tokens

@@ -39,12 +39,14 @@ class Scheduler:
         max_prefill_tokens: int,
         costs: pb.StepCosts | None = None,
         draft_costs: Sequence[pb.DraftCost] = (),
-        max_row_tokens: int = 0,
+        max_row_tokens: int = 2**32,
+        rope_switch: pb.RopeSwitch | None = None,
         epoch: int = 1,
     ) -> None:
         """Drafts stay within `max_row_tokens`, the length that the shards' rows were made for."""
         self._pacer = Pacer(costs, draft_costs)
         self._max_row_tokens = max_row_tokens
+        self._rope_switch = rope_switch
         self._pool = pool
         self._limits = BatchLimits(max_rows, max_prefill_tokens)
         self._epoch = epoch
@@ -54,7 +56,7 @@ class Scheduler:
         self._running: dict[Request, Seat] = {}  # in order of admission
         self._free_rows = list(reversed(range(max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
-        self._unfitting: Request | None = None  # not worth another try until pages come back
+        self._unfitting: tuple[Request, int] | None = None  # until the pool's `returns` rise
         self.in_flight: deque[Plan] = deque()
         self._preemptions = 0
         self._canary: Request | None = None
@@ -73,7 +75,9 @@ class Scheduler:
         )
 
     def add(self, request: Request) -> None:
-        cached_tokens = self._pool.cached_tokens(request.tokens, request.cache_scope)
+        cached_tokens = self._pool.cached_tokens(
+            request.tokens, request.terms(self._rope_switch)[0]
+        )
         self._waiting.add(request, cached_tokens / len(request.tokens))
 
     def finish(self, request: Request) -> None:
@@ -88,7 +92,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
-        plan = Plan()
+        plan = Plan(2 if self._pool.side else 1)
         if not self._try_suspect(plan):
             decoding = self._decode(plan)
             if plan.takes_prompts:
@@ -172,7 +176,8 @@ class Scheduler:
             return Stride()
         room = min(
             self._max_row_tokens - max([seat.scheduled_tokens for seat in seats.values()]),
-            self._pool.available_pages // len(seats) * self._pool.page_tokens,  # none is preempted
+            min([seat.most_tokens - seat.scheduled_tokens for seat in seats.values()]),
+            self._pool.growth // len(seats) * self._pool.page_tokens,  # none is preempted
         )
         return self._pacer.stride(seats, self._describe(seats)[0], room)
 
@@ -208,38 +213,40 @@ class Scheduler:
         newest = next(reversed(self._running), None)
         if newest is not None and newest.probation:
             seat = self._running[newest]
-            if seat.unscheduled_tokens > 0:
-                self._prefill(plan, newest, self._budget(Decoding()))
-            elif newest.awaited_tokens < newest.probation and newest.unplanned_tokens:
+            if seat.unscheduled_tokens > 0:  # with no side page for it, the others must go on
+                return self._prefill(plan, newest, self._budget(Decoding()))
+            if newest.awaited_tokens < newest.probation and newest.unplanned_tokens:
                 if not self._make_room(plan, newest, seat, 1):
                     return self._try_suspect(plan)
                 plan.decode({newest: seat}, [], Stride())
             return True
         first = self._next_in_line()
-        if not (first and first.probation and self._may_admit(first)):
+        if not (first and first.probation and self._may_admit(first)) or self._cut_prompts():
             return False
         # A crash does not tell which of the steps in flight caused it.
         return bool(self.in_flight) or self._admit(plan, first, self._budget(Decoding()))
 
     def _may_admit(self, request: Request) -> bool:
-        return request is not self._unfitting and len(self._running) < self._limits.rows
+        may_fit = (request, self._pool.returns) != self._unfitting
+        return may_fit and len(self._running) < self._limits.rows
 
     def _admit(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
         # With steps in flight, its row would come without its latest tokens.
         if request.steps_in_flight or not self._may_admit(request):
             return False
+        scope, most_tokens = request.terms(self._rope_switch)
         lease = self._pool.lease(
             request.tokens,
             spare_pages=len(self._running),  # or the next row to grow would preempt the newcomer
-            scope=request.cache_scope,
+            scope=scope,
             reuse=not request.owes_prompt_scores,
         )
         if lease is None:
-            self._unfitting = request
+            self._unfitting = (request, self._pool.returns)
             return False
         self._waiting.remove(request)
-        cached_tokens = lease.shared_pages * self._pool.page_tokens
-        seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens)
+        cached_tokens = lease.cached_pages * self._pool.page_tokens
+        seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens, most_tokens)
         self._running[request] = seat
         request.admissions += 1
         if request.admissions == 1:
@@ -248,32 +255,41 @@ class Scheduler:
         self._prefill(plan, request, budget)
         return True
 
-    def _prefill(self, plan: Plan, request: Request, budget: ChunkBudget) -> None:
+    def _prefill(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
+        """The chunk shrinks to what there are side pages for. False if that is nothing."""
         seat = self._running[request]
-        plan.prefill(request, seat, budget.take(seat.unscheduled_tokens, seat.scheduled_tokens))
-        # Shared already: a layer writes all of a step's KV before any row attends to it.
-        self._pool.share(seat.lease, request.tokens, seat.scheduled_tokens)
+        start = seat.scheduled_tokens
+        wanted_end = start + budget.take(seat.unscheduled_tokens, start)
+        end = self._pool.cover(seat.lease, start, wanted_end, spare_pages=len(self._running) - 1)
+        budget.is_spent |= end < wanted_end
+        if end > start:
+            plan.prefill(request, seat, end - start)
+            # Shared already: a layer writes all of a step's KV before any row attends to it.
+            self._pool.share(seat.lease, request.tokens, end)
+        return end > start
 
     def _make_room(self, plan: Plan, request: Request, seat: Seat, tokens: int) -> bool:
         """Find slots for the next tokens, preempting the newest requests: at worst, this one."""
         if request not in self._running:
             return False  # preempted just now
+        if seat.scheduled_tokens >= seat.most_tokens:
+            self._requeue(request)
+            return False
         pages = seat.lease.pages
         held = len(pages)
         while seat.scheduled_tokens + tokens > len(pages) * self._pool.page_tokens:
-            if not self._pool.grow(seat.lease):
+            if not self._pool.grow(seat.lease, settled_tokens=len(request.tokens) - 1):
                 self._preemptions += 1
-                if self._preempt_newest() is request:
+                self._requeue(newest := next(reversed(self._running)))
+                if newest is request:
                     return False
         if len(pages) > held:
-            plan.add_pages(seat, held)
+            plan.add_pages(seat)
         return True
 
-    def _preempt_newest(self) -> Request:
-        request = next(reversed(self._running))
+    def _requeue(self, request: Request) -> None:
         self._unseat(request)
         self._waiting.put_back(request)
-        return request
 
     def _unseat(self, request: Request) -> None:
         seat = self._running.pop(request)
@@ -282,12 +298,11 @@ class Scheduler:
         self._pool.release(seat.lease, request.tokens, computed_tokens)
         self._free_rows.append(seat.row)
         self._released_rows.append(seat.row)
-        self._unfitting = None
 
     def _start_over(self, failed: list[Plan], reason: str) -> None:
         """The tree may name pages that were never written, and later steps built on them."""
-        while self._running:
-            self._preempt_newest()
+        for request in reversed(list(self._running)):
+            self._requeue(request)
         self._pool.clear()
         self._released_rows.clear()
         self._epoch += 1

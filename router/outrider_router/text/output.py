@@ -40,10 +40,15 @@ class OutputText:
         keep_stop: bool,
         min_tokens: int = 0,
         visible_ids: Set[int] = frozenset(),
+        starts_a_text: bool = False,
     ) -> None:
-        """`visible_ids` are special tokens that enter the text, for a parser to find there."""
+        """`visible_ids` are special tokens that enter the text, for a parser to find there.
+
+        An output that `starts_a_text` does not go on from the prompt, so its first space goes.
+        """
         self._vocabulary = vocabulary
         self._count = 0
+        self._at_start = starts_a_text
         self._min_tokens = min_tokens
         self._max_tokens = max_tokens
         self._visible_ids = visible_ids
@@ -67,6 +72,8 @@ class OutputText:
 
         raw = self._vocabulary.bytes_of(token_id)
         text = self._utf8.decode(b"" if special else raw, finish is not None)
+        if self._at_start and text:
+            text, self._at_start = text.removeprefix(" "), False
         if self._scanner is not None and may_stop:
             text, stopped = self._scanner.feed(text, last=finish is not None)
             finish = Finish.STOP if stopped else finish

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from outrider_proto.process.folders import without_byte_order_marks
 from outrider_router.errors import StartupError
 from outrider_router.text.vocabulary import Vocabulary
 
@@ -15,9 +16,10 @@ class ModelTokenizer:
         from transformers import AutoTokenizer  # only after __main__ has hidden torch from it
 
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
-            )
+            with without_byte_order_marks(folder) as clean:
+                self.pretrained: Any = AutoTokenizer.from_pretrained(
+                    clean, trust_remote_code=trust_remote_code
+                )
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # a broken file raises almost any type
             needs_trust = not trust_remote_code and "trust_remote_code" in str(error)
@@ -74,7 +76,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _configured_eos_ids(folder: Path) -> list[int]:
     for name in ("generation_config.json", "config.json"):
-        if (ids := read_config(folder / name).get("eos_token_id")) is not None:
+        config = read_config(folder / name)
+        ids = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+        if ids is not None:
             ids = ids if isinstance(ids, list) else [ids]
             if not all(isinstance(token_id, int) and token_id >= 0 for token_id in ids):
                 raise StartupError(f"eos_token_id in {folder / name} must be token ids")

@@ -38,6 +38,7 @@ class Vocabulary:
         }
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._stages = set(_stages(decoder))
+        self.has_every_byte = bool(self._stages & {"ByteLevel", "ByteFallback"})
         # Decoders strip the space that starts a text, so a token is decoded after this one.
         self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))

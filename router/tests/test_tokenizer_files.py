@@ -1,0 +1,110 @@
+"""Tokenizers and chat templates, in each form that a model folder may hold them."""
+
+import codecs
+import json
+
+import pytest
+import sentencepiece
+
+import tiny_tokenizers
+from outrider_router.chat.template import ChatTemplate
+from outrider_router.errors import StartupError
+from outrider_router.text.tokenizer import ModelTokenizer
+from tiny_tokenizers import TEMPLATE
+
+TEXT = "A small boat, north of Åland ⛵"
+MESSAGES = [{"role": "user", "content": TEXT}]
+PROMPT = f"<s>[user] {TEXT}<|end|>[assistant]"
+
+
+def write(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def mark_every_file(folder):
+    for path in folder.rglob("*.*"):
+        if path.suffix != ".model":
+            path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+
+
+@pytest.fixture(params=[lambda folder: None, mark_every_file], ids=["plain", "marked"])
+def load(request):
+    def load(folder):
+        request.param(folder)
+        return ModelTokenizer(folder)
+
+    return load
+
+
+NAMED = [{"name": "rag", "template": "no"}, {"name": "default", "template": TEMPLATE}]
+
+
+@pytest.mark.parametrize(
+    ("in_config", "files"),
+    [
+        (TEMPLATE, {}),
+        (NAMED, {}),
+        (None, {"chat_template.jinja": TEMPLATE}),
+        ("outdated", {"chat_template.jinja": TEMPLATE}),
+        (None, {"chat_template.json": {"chat_template": TEMPLATE}}),
+        (None, {"processor_config.json": {"chat_template": TEMPLATE}}),
+    ],
+)
+def test_a_template_is_found_in_each_place(tmp_path, load, in_config, files):
+    tiny_tokenizers.save(tiny_tokenizers.byte_level(), tmp_path, chat_template=in_config)
+    for name, content in files.items():
+        write(tmp_path / name, content)
+    template = ChatTemplate(load(tmp_path), tmp_path, None)
+    assert template.render(MESSAGES, [], {}, add_generation_prompt=True) == PROMPT
+
+
+def test_a_template_for_tools_may_be_in_a_folder(tmp_path, load):
+    tiny_tokenizers.save(tiny_tokenizers.byte_level(), tmp_path, chat_template=None)
+    write(tmp_path / "chat_template.jinja", TEMPLATE)
+    write(tmp_path / "additional_chat_templates/tool_use.jinja", "{{ tools[0].name }}")
+    template = ChatTemplate(load(tmp_path), tmp_path, None)
+    assert template.render(MESSAGES, [{"name": "oar"}], {}) == "oar"
+    assert template.render(MESSAGES, [], {}, add_generation_prompt=True) == PROMPT
+
+
+def decoded(tokenizer, token_ids):
+    return b"".join(map(tokenizer.vocabulary.bytes_of, token_ids)).decode()
+
+
+def test_a_vocabulary_and_merges_are_enough(tmp_path, load):
+    original = tiny_tokenizers.byte_level()
+    original.model.save(str(tmp_path))
+    config = {"tokenizer_class": "GPT2Tokenizer", "model_max_length": 77, "eos_token": "</s>"}
+    write(tmp_path / "tokenizer_config.json", config)
+    tokenizer = load(tmp_path)
+    token_ids = tokenizer.encode(TEXT, add_special_tokens=False)
+    assert token_ids == original.encode(TEXT, add_special_tokens=False).ids
+    assert (decoded(tokenizer, token_ids), tokenizer.max_length) == (TEXT, 77)
+
+
+def test_a_sentencepiece_model_is_enough(tmp_path, load):
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["A small boat", "north of the black rocks, south of the bay"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=300,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    write(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
+    original = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    tokenizer = load(tmp_path)
+    token_ids = tokenizer.encode(TEXT, add_special_tokens=False)
+    assert token_ids == original.encode(TEXT)
+    assert decoded(tokenizer, token_ids) == f" {TEXT}"
+    assert tokenizer.vocabulary.has_every_byte
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "LlamaTokenizer", "TokenizersBackend"])
+def test_a_folder_with_no_vocabulary_is_refused(tmp_path, kind):
+    write(tmp_path / "tokenizer_config.json", {"tokenizer_class": kind})
+    with pytest.raises(StartupError, match=f"tokenizer.*{tmp_path}|{tmp_path} has no tokenizer"):
+        ModelTokenizer(tmp_path)
