@@ -25,11 +25,20 @@ pytestmark = pytest.mark.gpu
         (("--num-shard", 2, "--collectives", "gloo"), "shard 1: loading llama on cuda"),
         (("--speculate", 4), "speculation: up to 4"),
         (("--deterministic", "--speculate", 3), "not deterministic across batches"),
+        (("--model-tier", "transformers-paged"), "graphs: 35 to decode, 9 for prompts"),
     ],
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, tuple) else "",
 )
 def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoint, flags, logged):
-    folder = checkpoint("gpu-llama")
+    check(checkpoint("gpu-llama"), flags, logged)
+
+
+@pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-qwen3-moe", "tiny-qwen3.5"])
+def test_so_do_windows_experts_and_states(checkpoint, name):
+    check(checkpoint(name), ("--cuda-graphs", "1,8,32"), "graphs: 3 to decode, 9 for prompts")
+
+
+def check(folder, flags, logged):
     tokenizer = ModelTokenizer(folder)
     texts = ["Salt and black pepper, then north! " * 30 + "boat? " * i for i in range(20)]
 

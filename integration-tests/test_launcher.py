@@ -5,6 +5,8 @@ import signal
 import socket
 import uuid
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import psutil
 import pytest
@@ -48,10 +50,27 @@ def test_a_wrong_model_id_is_named(model):
     assert model in refusal(model, env={"HF_HUB_OFFLINE": "1"})
 
 
+def test_a_gated_model_is_refused_with_the_fix(tmp_path):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(403)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        line = refusal("some/model", env=env)
+        hub.shutdown()
+    assert line == "Error: some/model is gated: accept its terms on the Hub and set HF_TOKEN"
+
+
 def test_an_unsupported_architecture_is_named(checkpoint, tmp_path):
-    changes = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+    changes = {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
     folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model", **changes)
-    assert "unsupported architecture T5ForConditionalGeneration" in refusal(folder)
+    assert "unsupported architecture BertForMaskedLM" in refusal(folder)
 
 
 def test_a_missing_weight_is_named_once_though_two_shards_miss_it(checkpoint, tmp_path):

@@ -111,8 +111,6 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
         ([], {"HF_MODEL_QUANTIZE": "eetq"}, "--quantize is not supported"),
         (["--kv-cache-dtype", "fp8_e5m2"], {}, "--kv-cache-dtype is not supported"),
         ([], {"LORA_ADAPTERS": "a/b"}, "--lora-adapters is not supported"),
-        (["--rope-scaling", "linear"], {}, "--rope-scaling is not supported"),
-        (["--rope-factor", "2"], {}, "--rope-factor is not supported"),
         (["--max-input-length", "9", "--max-input-tokens", "9"], {}, "not both"),
         (["--sharded", "true"], {"SM_NUM_GPUS": "1"}, "--sharded true"),
         (["--sharded", "false", "--num-shard", "2"], {}, "--sharded false"),

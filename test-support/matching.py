@@ -1,22 +1,62 @@
 """What it means for an output to match transformers."""
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
 
 from driving import Output
 
 NEAR_TIE = 1e-4
 
 
+def model_class(config):
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 class Reference:
-    def __init__(self, folder, dtype=torch.float32, device="cpu"):
-        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    def __init__(self, folder, dtype=torch.float32, device="cpu", **options):
+        config = AutoConfig.from_pretrained(folder, **options)
+        if getattr(config, "attn_logit_softcapping", None):  # which its usual attention leaves out
+            options["attn_implementation"] = "eager"
+        self._model = model_class(config).from_pretrained(folder, dtype=dtype, **options).to(device)
+        self._rope = getattr(config, "rope_parameters", None) or {}
 
     @torch.no_grad()
     def logits(self, output):
         """At each of the output's positions, given the output's own tokens before it."""
-        ids = torch.tensor([output.prompt + output.token_ids[:-1]], device=self._model.device)
-        return self._model(ids, logits_to_keep=len(output.token_ids)).logits[0].float().cpu()
+        ids, count = output.prompt + output.token_ids[:-1], len(output.token_ids)
+        if self._model.config.is_encoder_decoder:
+            start = self._model.generation_config.decoder_start_token_id
+            decoded = self._tensor([start, *output.token_ids[:-1]])
+            return self._whole(output.prompt, decoder_input_ids=decoded)
+        if self._rope.get("rope_type") == "dynamic":
+            return self._token_by_token(output)
+        logits = self._whole(ids)
+        if self._rope.get("rope_type") == "longrope":  # a token goes by the length before it
+            short = self._whole(ids[: self._rope["original_max_position_embeddings"]])
+            logits[: len(short)] = short
+        return logits[-count:]
+
+    def _whole(self, ids, **inputs):
+        return self._model(self._tensor(ids), **inputs).logits[0].float().cpu()
+
+    def _token_by_token(self, output):
+        self._whole([0])  # which makes it forget the longest sequence that it has seen
+        found, cache = [], {}
+        for ids in [output.prompt, *([token_id] for token_id in output.token_ids[:-1])]:
+            result = self._model(self._tensor(ids), **cache)
+            cache = {name: value for name, value in result.items() if name != "logits"}
+            found.append(result.logits[0, -1])
+        return torch.stack(found).float().cpu()
+
+    def _tensor(self, ids):
+        return torch.tensor([ids], device=self._model.device)
 
     def prompt_logprobs(self, prompt):
         """[tokens - 1, vocabulary]: the distribution of each token after the first."""

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from driving import Driver
+from driving import Driver, needs_of
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
 from servers import Process
@@ -40,12 +40,15 @@ class ShardGroup:
             max_rows=16, max_total_tokens=512, max_cache_tokens=16 * page_count
         )
         calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in self.stubs]
-        assert all(call.result().page_counts == [page_count] for call in calls)
+        (counts,) = {tuple(call.result().page_counts) for call in calls}
+        assert counts[0] == page_count
+        return counts
 
     @contextmanager
     def driver(self, page_count=128, tamper=lambda step: step, **options):
         """Like a new router: new streams, a later epoch and an empty tree."""
-        self.warm_up(page_count)
+        counts = self.warm_up(page_count)
+        options |= needs_of(self.stubs[0].Info(pb.InfoRequest()), counts[-1])
         streams = [Stream(stub) for stub in self.stubs]
 
         def launch(step):

@@ -6,3 +6,7 @@ class StartupError(click.ClickException):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
+
+
+class UnsupportedError(StartupError):
+    """One tier cannot serve this model rightly. A later one may."""

@@ -1,32 +1,31 @@
 """A model's forward passes over the rows: in a graph, where one fits."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Attention
 from outrider_kernels.transfer import upload
 from outrider_shard.graphs.capture import Recorder
 from outrider_shard.graphs.decode import DecodeGraphs
 from outrider_shard.graphs.prompts import PromptGraphs
-from outrider_shard.layers.context import Batch
-from outrider_shard.models.loading import Model, pages_for
+from outrider_shard.layers.context import Batch, Mixers, of_group, pages_for
+from outrider_shard.models.model import Model
 from outrider_shard.rows import RowTable, Work
 from outrider_shard.sampling.draws import Draws
 
 
 class Sizes(NamedTuple):
-    page_count: int
+    page_counts: Sequence[int]  # by cache group
     max_rows: int
     max_total_tokens: int
     graph_rows: Collection[int] = ()
     graph_tokens: Collection[int] = ()
 
     def new_table(self, device: torch.device) -> RowTable:
-        return RowTable(self.max_rows, pages_for(self.max_total_tokens), self.page_count, device)
+        return RowTable(self.max_rows, pages_for(self.max_total_tokens), self.page_counts, device)
 
 
 class Forward:
@@ -38,8 +37,8 @@ class Forward:
         self.model = model
         self.table = table
         self.caches = [  # with a scratch page after the router's
-            torch.empty(shape, dtype=model.dtype, device=model.device)
-            for shape in model.cache_shapes(sizes.page_count + 1)
+            torch.empty(shape(of_group(sizes.page_counts, group) + 1), dtype=dtype, device=device)
+            for group, shape, dtype, device in model.decoder.caches
         ]
         self._draws = draws
         self._prefill = model.backend.prefill()
@@ -75,7 +74,7 @@ class Forward:
 
     def _without_graph(self, work: Work, wanted: Tensor | None) -> Tensor:
         table, device, decoding = self.table, self.model.device, len(work.decoding)
-        attentions: list[tuple[slice, Attention]] = []
+        attentions: list[tuple[slice, Mixers]] = []
         for span, attention, rows, counts, shared in (
             (slice(decoding), self._decode, work.decoding, np.ones(decoding, int), work.shared),
             (slice(decoding, None), self._prefill, work.prefilling, work.chunk_counts, ()),

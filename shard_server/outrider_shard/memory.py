@@ -1,4 +1,4 @@
-"""How much memory the KV pool may take."""
+"""How much memory the weights and the KV pool may take."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 import torch
+
+from outrider_shard.errors import StartupError
 
 _GIB = 1 << 30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -27,10 +29,29 @@ def gpu_spare_bytes(fraction: float, largest_step: Callable[[], None]) -> int:
 
 
 def host_spare_bytes(world_size: int) -> int:
-    """This rank's share of half the free memory, within the container's limit."""
+    """This rank's share of half the free memory."""
+    return _host_free_bytes(world_size) // 2 // world_size
+
+
+def check_weights_fit(count: int, dtype: torch.dtype, device: torch.device, shards: int) -> None:
+    """On a CPU, trying would end with the process killed and nothing said."""
+    needed, on_gpu = count * dtype.itemsize, device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] * shards if on_gpu else _host_free_bytes(shards)
+    # Other ranks on this host may have loaded their part already.
+    if needed > (free if on_gpu else free + needed * (shards - 1) // shards):
+        fixes = ["raise --num-shard" if on_gpu else "give it more memory"]
+        fixes += ["use --dtype bfloat16"] * (dtype == torch.float32)
+        raise StartupError(
+            f"the weights need at least {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB are "
+            f"free on {device.type}; {', '.join(fixes)}, or choose a smaller model"
+        )
+
+
+def _host_free_bytes(world_size: int) -> int:
+    """Within the container's limit."""
     free = int(psutil.virtual_memory().available)
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or "max"
             held = psutil.Process().memory_info().rss * world_size
             free = min(free, int(Path(path).read_text()) - held)
-    return free // 2 // world_size
+    return free

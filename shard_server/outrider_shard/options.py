@@ -1,6 +1,7 @@
 """The shard's settings. The launcher offers them too, so this imports no torch."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 
 import click
@@ -10,6 +11,12 @@ from outrider_kernels.fast_paths import FastPath
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
 MOST_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
 _DRAFT_MODEL_TOKENS = 4
+
+
+class Tier(StrEnum):
+    NATIVE = "native"
+    PAGED = "transformers-paged"
+    PLAIN = "transformers"
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,9 @@ class Settings:
     speculate: int | None = None
     draft_model: str | None = None
     deterministic: bool = False
+    model_tier: str | None = None
+    rope_scaling: str | None = None
+    rope_factor: float | None = None
 
     @property
     def draft_tokens(self) -> int:
@@ -72,6 +82,25 @@ _MODEL = [
         envvar="WEIGHTS_CACHE_OVERRIDE",
         type=click.Path(exists=True, file_okay=False, path_type=Path),
         help="Read the safetensors files from this folder instead.",
+    ),
+    click.Option(
+        ["--model-tier"],
+        envvar="MODEL_TIER",
+        type=click.Choice([tier.value for tier in Tier]),
+        help="Which code runs the model. [default: the first of these that can]",
+    ),
+    click.Option(
+        ["--rope-scaling"],
+        envvar="ROPE_SCALING",
+        type=click.Choice(["linear", "dynamic"]),
+        help="Stretch the model's context by --rope-factor. [default: linear, if that is given]",
+    ),
+    click.Option(
+        ["--rope-factor"],
+        envvar="ROPE_FACTOR",
+        type=click.FloatRange(1, 1024),
+        metavar="FACTOR",
+        help="How many times longer the context gets.",
     ),
 ]
 _DEVICE = [

@@ -47,18 +47,21 @@ class Work:
 class RowTable:
     """Pages, positions and last tokens live on the device, so no step waits for the one before.
 
-    One more row than asked for pads graphs. It stays at position 0 of `scratch_page`.
+    One more row than asked for pads graphs. It stays at position 0 of each cache
+    group's scratch page.
     """
 
     def __init__(
-        self, max_rows: int, max_row_pages: int, scratch_page: int, device: torch.device
+        self, max_rows: int, max_row_pages: int, scratch_pages: Sequence[int], device: torch.device
     ) -> None:
         self.padding_row = max_rows
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
-        self._page_table = torch.full(
-            (max_rows + 1, max_row_pages), scratch_page, dtype=torch.int32, device=device
-        )
+        self._lengths = self.computed_tokens.repeat(2, 1)  # as `Tokens` reads them
+        self._page_tables = [
+            torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
+            for page in scratch_pages
+        ]
         # It lacks the drafts accepted in the last pass that had any.
         self.computed_on_host = np.zeros(max_rows + 1, np.int64)
         self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
@@ -75,18 +78,25 @@ class RowTable:
             for new in step.new_rows:
                 self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
                 self.computed_on_host[new.row] = new.cached_tokens
-            rows = np.array([new.row for new in step.new_rows], np.int64)
-            last = np.array([new.token_ids[-1] for new in step.new_rows], np.int64)
-            rows_on_device, cached, last_on_device = self.upload(
-                rows, self.computed_on_host[rows], last
-            )
-            self.computed_tokens[rows_on_device] = cached
-            self.last_tokens[rows_on_device] = last_on_device
-        for added in step.new_pages:
+            described = [
+                (
+                    new.row,
+                    new.cached_tokens,
+                    new.token_ids[-1],
+                    new.prompt_tokens,
+                    len(new.token_ids),
+                )
+                for new in step.new_rows
+            ]
+            on_device = upload(np.array(described, np.int64).T.copy(), self._device)
+            rows = on_device[0]
+            self.computed_tokens[rows], self.last_tokens[rows] = on_device[1:3]
+            self._lengths[:, rows] = on_device[3:]
+        for table, added in zip(self._page_tables, step.new_pages, strict=False):
             if added.rows:
                 columns = (np.array(c, np.int64) for c in (added.rows, added.indices, added.pages))
-                rows_on_device, indices, pages = self.upload(*columns)
-                self._page_table[rows_on_device, indices] = pages.int()
+                rows, indices, pages = self.upload(*columns)
+                table[rows, indices] = pages.int()
 
     def take_work(self, step: pb.Step) -> Work:
         """Call it once a step: the chunks' tokens are handed over."""
@@ -137,7 +147,7 @@ class RowTable:
         return self.placed(ids, positions, rows)
 
     def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:
-        return Tokens(ids, positions, rows, self._page_table)
+        return Tokens(ids, positions, rows, self._page_tables, self._lengths)
 
     def last_sampled(self, rows: Tensor) -> Tokens:
         """The tokens to decode, with nothing from the host."""
@@ -150,16 +160,11 @@ class RowTable:
         rows_on_device: Tensor,
         query_starts: Tensor,
         shared: Sequence[SharedPrefix] = (),
-    ) -> Sequences:
-        return Sequences(
-            page_table=self._page_table,
-            computed_tokens=self.computed_tokens,
-            rows=rows_on_device,
-            query_starts=query_starts,
-            query_counts=counts,
-            kv_counts=self.computed_on_host[rows] + counts,
-            shared=shared,
-        )
+    ) -> list[Sequences]:
+        """For each cache group."""
+        on_device = (self.computed_tokens, rows_on_device, query_starts)
+        on_host = (counts, self.computed_on_host[rows] + counts, shared)
+        return [Sequences(table, *on_device, *on_host) for table in self._page_tables]
 
     def advance(self, rows: Ints, counts: Ints) -> None:
         self.computed_on_host[rows] += counts

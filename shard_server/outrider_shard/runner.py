@@ -7,7 +7,7 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import recorder_for
-from outrider_shard.models.loading import Model
+from outrider_shard.models.model import Model
 from outrider_shard.outcome import Outcome
 from outrider_shard.rows import Work
 from outrider_shard.sampling.grammar import Grammars
@@ -24,13 +24,15 @@ class Runner:
         model: Model,
         *,
         page_count: int,
+        side_page_count: int | None = None,
         max_rows: int,
         max_total_tokens: int,
         graph_rows: Collection[int] = (),
         graph_tokens: Collection[int] = (),
         grammars: Grammars | None = None,
     ) -> None:
-        sizes = Sizes(page_count, max_rows, max_total_tokens, graph_rows, graph_tokens)
+        counts = [page_count] if side_page_count is None else [page_count, side_page_count]
+        sizes = Sizes(counts, max_rows, max_total_tokens, graph_rows, graph_tokens)
         recorder = recorder_for(model.device, model.backend.fast_paths)
         self._model = model
         self._table = sizes.new_table(model.device)
@@ -45,10 +47,12 @@ class Runner:
         """Forget every row."""
         for part in (self.speculator, self._table, self._sampler, self._scorer):
             part.clear()
+        self._model.decoder.release(range(self._table.padding_row))
 
     def launch(self, step: pb.Step) -> Outcome:
         for part in (self.speculator, self._table, self._sampler, self._scorer):
             part.apply(step)
+        self._model.decoder.release(step.released_rows)
         work, draft_tokens = self._table.take_work(step), step.decode.draft_tokens
         outcome = Outcome(self._model.device, draft_tokens)
         for _ in range(1 + step.decode.repeats if len(work.rows) else 0):

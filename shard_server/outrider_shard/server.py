@@ -16,7 +16,8 @@ from outrider_proto.process.sockets import SERVER_OPTIONS
 from outrider_shard.device import claim_device
 from outrider_shard.errors import StartupError
 from outrider_shard.models.config_code import import_config_code
-from outrider_shard.models.loading import Model, load_model
+from outrider_shard.models.loading import load_model
+from outrider_shard.models.model import Model
 from outrider_shard.options import Settings
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks

@@ -17,8 +17,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
 from outrider_proto.process.settling import settle_memory
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import PAGE_TOKENS
-from outrider_shard.models.loading import Model
+from outrider_shard.models.model import Model
 from outrider_shard.options import Settings
 from outrider_shard.profiler import ProfileError, Profiler
 from outrider_shard.runner import Runner
@@ -70,9 +69,13 @@ class ShardService(ShardServicer):
             device=model.device.type,
             dtype=str(model.dtype).removeprefix("torch."),
             attention=model.backend.name,
-            vocab_size=model.spec.vocab_size,
-            max_positions=model.spec.max_positions,
-            cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)],
+            vocab_size=model.traits.vocab_size,
+            max_positions=model.traits.max_positions,
+            cache_groups=model.traits.cache_groups,
+            rope_switch=model.traits.rope_switch,
+            is_encoder_decoder=model.traits.is_encoder_decoder,
+            tier=model.tier,
+            tier_reason=model.tier_reason,
             epoch=self._highest_epoch_read,
             checkpoint=model.fingerprint,
             draft_tokens=model.draft_tokens,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.context import PAGE_TOKENS
-from outrider_shard.models.loading import Model, pages_for
+from outrider_shard.layers.context import PAGE_TOKENS, pages_for
+from outrider_shard.models.model import Model
 from outrider_shard.runner import Runner
 from outrider_shard.speculation.speculator import draft_counts, most_drafting_rows
 
@@ -128,10 +128,10 @@ def measure_draft_costs(
 
 def gives_the_same_bits(model: Model) -> bool:
     """For a prompt in one chunk, and for the same in two and then a decoded token."""
-    length = min(300, model.spec.max_positions)
+    length = min(300, model.traits.max_positions)
     runner = Runner(model, page_count=pages_for(length), max_rows=1, max_total_tokens=length)
     start = _rows_with_context(1, 0, length, pages_for(length))
-    start.new_rows[0].token_ids[:] = np.arange(length) % model.spec.vocab_size
+    start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
 
     def chunk(count: int) -> pb.Step:
         return pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[count]))

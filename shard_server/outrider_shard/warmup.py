@@ -1,7 +1,7 @@
 """Sizes the KV pool, and runs every kind of step once so that no request waits for a compile."""
 
 import logging
-import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,8 +14,9 @@ from outrider_shard.device import ranks_per_gpu
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.memory import gpu_spare_bytes, host_spare_bytes
-from outrider_shard.models.loading import Model, pages_for
+from outrider_shard.models.model import Model
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
+from outrider_shard.page_counts import modest_bytes, page_bytes, share_out
 from outrider_shard.phases import phase
 from outrider_shard.runner import Runner
 from outrider_shard.sampling.grammar import Grammars
@@ -32,7 +33,6 @@ from outrider_shard.trials import (
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
-_MODEST_HOST_POOL_BYTES = 2 << 30
 # Up to 4, rows cost nothing beside reading the weights. From 17, padding costs more than Python.
 _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
@@ -54,8 +54,9 @@ def _warm_up(
     model: Model, settings: Settings, asked: pb.WarmupRequest
 ) -> tuple[Runner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
+    gains_by_batching = on_gpu and not model.traits.has_own_cache
     prefill_tokens = asked.max_prefill_tokens or (
-        _GPU_PREFILL_TOKENS if on_gpu else _CPU_PREFILL_TOKENS
+        _GPU_PREFILL_TOKENS if gains_by_batching else _CPU_PREFILL_TOKENS
     )
     graph_rows = _graph_rows(model, settings, asked.max_rows)
     graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
@@ -68,11 +69,12 @@ def _warm_up(
             if on_gpu and settings.deterministic and not gives_the_same_bits(model):
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
-            page_count = _count_pages(model, settings, asked, prefill_tokens)
+            page_count, *side = counts = _count_pages(model, settings, asked, prefill_tokens)
         with phase("capturing graphs"):
             runner = Runner(
                 model,
                 page_count=page_count,
+                side_page_count=side[0] if side else None,
                 max_rows=asked.max_rows,
                 max_total_tokens=asked.max_total_tokens,
                 graph_rows=graph_rows,
@@ -95,12 +97,12 @@ def _warm_up(
     log.info(
         "KV pool: %d tokens (%.1f GiB); graphs: %d to decode, %d for prompts",
         page_count * PAGE_TOKENS,
-        page_count * _page_bytes(model) / 2**30,
+        sum(map(operator.mul, counts, page_bytes(model))) / 2**30,
         len(graph_rows),
         len(graph_tokens),
     )
     response = pb.WarmupResponse(
-        page_counts=[page_count],
+        page_counts=counts,
         max_prefill_tokens=prefill_tokens,
         costs=costs,
         draft_costs=draft_costs,
@@ -112,7 +114,7 @@ def _warm_up(
 def _compile_kernels(model: Model, settings: Settings) -> None:
     """Whatever the limits: no kernel depends on them."""
     chunks = _COMPILED_CHUNKS + _INVARIANT_CHUNKS * settings.deterministic
-    longest = min(chunks[-1], model.spec.max_positions)
+    longest = min(chunks[-1], model.traits.max_positions)
     runner = Runner(model, page_count=0, max_rows=2, max_total_tokens=longest)
     run_costly(runner, [1], 1)
     for tokens in chunks if model.device.type == "cuda" else ():
@@ -142,38 +144,28 @@ def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
     return {min(size, max_rows) for size in settings.cuda_graphs or usual if size}
 
 
-def _page_bytes(model: Model) -> int:
-    own = sum(map(math.prod, model.cache_shapes(1))) * model.dtype.itemsize
-    return own + (_page_bytes(model.draft) if model.draft else 0)
-
-
 def _count_pages(
     model: Model, settings: Settings, asked: pb.WarmupRequest, prefill_tokens: int
-) -> int:
-    page_bytes = _page_bytes(model)
+) -> list[int]:
+    sizes = page_bytes(model)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
         fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
         rows = max(_graph_rows(model, settings, asked.max_rows), default=0)
         checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
-        logits = max(rows, checked) * model.spec.vocab_size
+        logits = max(rows, checked) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
-        pages = (gpu_spare_bytes(fraction, largest_step) - graph_bytes) // page_bytes
+        budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes
     else:
-        pages = host_spare_bytes(model.ranks.size) // page_bytes
-        if not asked.max_cache_tokens:
-            modest = _MODEST_HOST_POOL_BYTES // page_bytes
-            pages = min(pages, max(modest, pages_for(asked.max_total_tokens)))
-    if asked.max_cache_tokens:
-        pages = min(pages, pages_for(asked.max_cache_tokens))
-    pages = model.ranks.smallest(pages)
-    if pages < 1:
+        budget = min(host_spare_bytes(model.ranks.size), modest_bytes(model.traits, sizes, asked))
+    counts = list(map(model.ranks.smallest, share_out(budget, model.traits, sizes, asked)))
+    if min(counts) < 1:
         raise StartupError(
             f"the model leaves no memory on {model.device} for the KV cache; "
             "check --cuda-memory-fraction, or lower --max-batch-prefill-tokens"
         )
-    return pages
+    return counts
 
 
 def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int) -> None:

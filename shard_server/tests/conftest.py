@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from driving import Driver
+from driving import Driver, needs_of
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.models.loading import load_model
@@ -17,23 +17,33 @@ def serve(device):
     """Runs a model in this process, under the real scheduler."""
 
     def serve(
-        folder, *, page_count=64, max_prefill_tokens=40, costs=None, draft_costs=(), **settings
+        folder,
+        *,
+        page_count=64,
+        side_page_count=40,
+        max_total_tokens=1024,
+        max_prefill_tokens=40,
+        costs=None,
+        draft_costs=(),
+        grammars=True,
+        **settings,
     ):
         model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
         vocabulary = pb.GrammarVocabulary(
             tokenizer_json=(folder / "tokenizer.json").read_text(),
             eos_token_ids=[EOS],
-            vocab_size=model.spec.vocab_size,
+            vocab_size=model.traits.vocab_size,
         )
         graphs = model.backend.supports_graphs
         runner = Runner(
             model,
             page_count=page_count,
+            side_page_count=side_page_count if len(model.traits.cache_groups) > 1 else None,
             max_rows=16,
-            max_total_tokens=1024,
+            max_total_tokens=max_total_tokens,
             graph_rows=(1, 3, 4) if graphs else (),
             graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
-            grammars=Grammars(vocabulary),
+            grammars=Grammars(vocabulary) if grammars else None,
         )
         for cache in runner.caches:
             cache.fill_(torch.nan)
@@ -43,12 +53,16 @@ def serve(device):
                 torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
             return runner.launch(step).wait
 
-        return Driver(
+        driver = Driver(
             launch,
             page_count,
             max_prefill_tokens=max_prefill_tokens,
+            max_row_tokens=max_total_tokens,
             costs=costs,
             draft_costs=draft_costs,
+            **needs_of(model.traits, side_page_count),
         )
+        driver.model = model
+        return driver
 
     return serve

@@ -7,10 +7,11 @@ from driving import FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import OF_GPU, FastPath, choose_fast_paths
 from outrider_shard.graphs.capture import CudaRecorder, Graph
-from outrider_shard.models import loading
+from outrider_shard.models import backends, loading
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
+from outrider_kernels.delta_rule.fused import FusedDeltaRule
 from outrider_kernels.ops import cuda
 from outrider_kernels.ops.tilings import Tiling
 
@@ -82,10 +83,14 @@ def on_any_device(monkeypatch, device, fast_paths):
     def backend(geometry, forced, fast_paths):
         return FlashDecodingBackend(geometry, fast_paths), ""
 
+    def delta_rule(heads, page_tokens, device, fast_paths, graph_sequences=None):
+        return FusedDeltaRule(heads, page_tokens, device, graph_sequences)
+
     monkeypatch.setattr(CudaRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
     monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
-    monkeypatch.setattr(loading, "choose_backend", backend)
+    monkeypatch.setattr(backends, "choose_backend", backend)
+    monkeypatch.setattr(backends, "delta_rule_for", delta_rule)
     # The interpreter's time goes by the number of programs.
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
 
@@ -94,6 +99,16 @@ def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_
     driver = serve(checkpoint("tiny-qwen3"), max_prefill_tokens=130, costs=FAST_DEVICE)
     outputs = run_groups(driver, 129, sizes=(2,), output_tokens=5)
     assert_greedy_match(Reference(checkpoint("tiny-qwen3")), outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-mixtral", "tiny-qwen3.5"])
+def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_device, name):
+    driver = serve(checkpoint(name), max_prefill_tokens=25)
+    outputs = driver.generate(random_prompts([3, 33]), 3)
+    outputs += driver.generate([outputs[1].prompt[:20]], 1)
+    assert outputs[-1].cached_tokens == 16
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
 @pytest.mark.parametrize(

@@ -6,23 +6,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from checkpoints import LLAMA3_ROPE, copy_with, save_random
+from checkpoints import copy_with, save_random
 from driving import random_prompts
 from matching import NEAR_TIE, Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.errors import StartupError
+from outrider_shard.options import Tier
+from tiny_configs import CONFIGS, LLAMA3_ROPE
 
 PROMPTS = random_prompts([1, 16, 45, 90])
-
-
-@pytest.mark.parametrize(
-    "name", ["tiny-llama", "tiny-qwen2", "tiny-qwen3", "tiny-gpt2", "tiny-granite"]
-)
-def test_each_family_matches_in_float32_with_nan_in_unwritten_slots(serve, checkpoint, name):
-    outputs = serve(checkpoint(name)).generate(PROMPTS, 24)
-    assert_greedy_match(Reference(checkpoint(name)), outputs)
+IN_EVERY_TIER = pytest.mark.parametrize("tier", list(Tier))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +46,7 @@ def test_a_wrong_rope_base_does_not_match(serve, checkpoint, tmp_path):
         assert_greedy_match(Reference(checkpoint("tiny-llama")), outputs)
 
 
+@IN_EVERY_TIER
 @pytest.mark.parametrize(
     "scaling",
     [
@@ -60,33 +56,64 @@ def test_a_wrong_rope_base_does_not_match(serve, checkpoint, tmp_path):
         {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"},
     ],
 )
-def test_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp_path, scaling):
+def test_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp_path, scaling, tier):
     source = checkpoint("tiny-llama")
     old = copy_with(
         source, tmp_path / "old", rope_parameters=None, rope_theta=70_000, rope_scaling=scaling
     )
     rope = {"rope_type": scaling.get("type"), **scaling, "rope_theta": 70_000.0}
     new = copy_with(source, tmp_path / "new", rope_parameters=rope)
-    assert_greedy_match(Reference(new), serve(old).generate(PROMPTS, 8))
+    assert_greedy_match(Reference(new), serve(old, model_tier=tier).generate(PROMPTS, 8))
 
 
-@pytest.mark.parametrize("factor", [1.0, -2.0])
-def test_a_tied_model_that_also_stores_its_head_matches(serve, checkpoint, tmp_path, factor):
+def test_gemmas_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp_path):
+    changes = {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2}
+    changes |= {"rope_theta": 5000.0, "rope_local_base_freq": 100.0}
+    changes |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    old = copy_with(checkpoint("tiny-gemma3"), tmp_path / "old", **changes)
+    assert_greedy_match(Reference(checkpoint("tiny-gemma3")), serve(old).generate(PROMPTS, 8))
+
+
+def test_phis_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp_path):
+    rope = CONFIGS["tiny-phi3"]["rope_parameters"]
+    scaling = {"type": "su"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    changes = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")}
+    changes |= {"rope_parameters": None, "rope_scaling": scaling}
+    old = copy_with(checkpoint("tiny-phi3"), tmp_path / "old", **changes)
+    assert_greedy_match(Reference(checkpoint("tiny-phi3")), serve(old).generate(PROMPTS, 16))
+
+
+@IN_EVERY_TIER
+@pytest.mark.parametrize("factor", [None, 1.0, -2.0])
+def test_a_tied_model_matches_with_and_without_a_stored_head(
+    serve, checkpoint, tmp_path, factor, tier
+):
     folder = copy_with(checkpoint("tiny-qwen3"), tmp_path / "model")
     weights = load_file(checkpoint("tiny-qwen3") / "model.safetensors")
-    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] * factor
+    if factor:
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"] * factor
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))
+    assert_greedy_match(Reference(folder), serve(folder, model_tier=tier).generate(PROMPTS, 8))
 
 
-def test_each_tensor_comes_from_the_file_that_the_index_names(serve, checkpoint, tmp_path):
+@IN_EVERY_TIER
+def test_a_head_that_is_really_missing_is_named(serve, checkpoint, tmp_path, tier):
+    folder = copy_with(checkpoint("tiny-qwen3"), tmp_path / "model", tie_word_embeddings=False)
+    with pytest.raises(StartupError, match=r"lm_head\.weight is missing"):
+        serve(folder, model_tier=tier)
+
+
+@IN_EVERY_TIER
+def test_each_tensor_comes_from_the_file_that_the_index_names(serve, checkpoint, tmp_path, tier):
     folder = save_random("tiny-llama", tmp_path, max_shard_size="400KB")
     files = {path: load_file(path) for path in folder.glob("*.safetensors")}
     zeros = {key: torch.zeros_like(t) for tensors in files.values() for key, t in tensors.items()}
     assert len(files) > 1
     for path, tensors in [*files.items(), (folder / "old.safetensors", {})]:
         save_file(zeros | {key: tensor.clone() for key, tensor in tensors.items()}, path)
-    assert_greedy_match(Reference(checkpoint("tiny-llama")), serve(folder).generate(PROMPTS, 8))
+    assert_greedy_match(
+        Reference(checkpoint("tiny-llama")), serve(folder, model_tier=tier).generate(PROMPTS, 8)
+    )
 
 
 def test_sampled_tokens_follow_the_references_logits_and_the_seeds_noise(serve, checkpoint):
@@ -125,7 +152,9 @@ def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, 
     [
         ("tiny-llama", {"model_type": "bert", "architectures": ["BertModel"]}, "BertModel"),
         ("tiny-llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
-        ("tiny-llama", {"hidden_act": "relu"}, "hidden_act"),
+        ("tiny-llama", {"is_causal": False}, "is_causal"),
+        ("tiny-llama", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
+        ("tiny-olmo2", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
         ("tiny-llama", {"hidden_size": "wide"}, "hidden_size"),
         ("tiny-llama", {"intermediate_size": 64}, r"gate_proj.weight has shape \[131, 96\]"),
         (
@@ -134,15 +163,12 @@ def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, 
             "model.layers.2.input_layernorm.weight is missing",
         ),
         ("tiny-llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("tiny-llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("tiny-llama", {"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ("tiny-qwen2", {"layer_types": ["sliding_attention"] * 2}, "sliding"),
-        ("tiny-qwen3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ("tiny-llama", {"num_key_value_heads": 0}, "0 for kv_heads"),
-        ("tiny-llama", {"architectures": 5}, "architecture 5"),
-        ("tiny-granite", {"num_local_experts": 4}, "num_local_experts"),
-        ("tiny-granite", {"layer_types": ["mamba", "attention"]}, "layers of type"),
-        ("tiny-gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ("tiny-llama", {"architectures": 5}, "5 for architectures"),
+        ("tiny-granite", {"num_local_experts": 4}, "block_sparse_moe.* is missing"),
+        ("tiny-mixtral", {"num_experts_per_tok": 5}, "more experts"),
     ],
 )
 def test_what_cannot_be_served_rightly_is_refused(
@@ -152,11 +178,12 @@ def test_what_cannot_be_served_rightly_is_refused(
         serve(copy_with(checkpoint(name), tmp_path / "model", **changes))
 
 
-def test_a_truncated_weight_file_is_named(serve, checkpoint, tmp_path):
+@IN_EVERY_TIER
+def test_a_truncated_weight_file_is_named(serve, checkpoint, tmp_path, tier):
     path = copy_with(checkpoint("tiny-llama"), tmp_path / "model") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors"):
-        serve(path.parent)
+    with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors.*download it again"):
+        serve(path.parent, model_tier=tier)
 
 
 def test_pickled_weights_load_only_when_asked_and_never_run_code(serve, checkpoint, tmp_path):

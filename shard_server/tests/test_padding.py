@@ -19,9 +19,9 @@ FIRST_STEP = pb.Step(
 
 
 def test_the_padding_row_points_at_the_scratch_page(device):
-    table = RowTable(max_rows=1, max_row_pages=4, scratch_page=9, device=device)
+    table = RowTable(max_rows=1, max_row_pages=4, scratch_pages=[9], device=device)
     table.apply(FIRST_STEP)
-    slots = table.last_sampled(torch.tensor([0, table.padding_row], device=device)).slots
+    slots = table.last_sampled(torch.tensor([0, table.padding_row], device=device)).slots(0)
     assert (slots // PAGE_TOKENS).tolist() == [2, 9]
 
 

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Attention, SharedPrefix
+from outrider_kernels.attention import SharedPrefix
 from outrider_kernels.transfer import Mirror
 from outrider_shard.graphs.capture import Graph, Recorder
-from outrider_shard.layers.context import Batch
-from outrider_shard.models.loading import Model
+from outrider_shard.layers.context import Batch, Mixers
+from outrider_shard.models.model import Model
 from outrider_shard.rows import Ints, RowTable, Work
 from outrider_shard.sampling.draws import Draws
 
 
 class _Captured(NamedTuple):
-    attention: Attention
+    attention: Mixers
     forward: Graph
     draw: Graph  # apart, so that rows with processors can go on from the hidden states
 
@@ -66,7 +66,7 @@ class DecodeGraphs:
         return captured
 
     def _prepare(
-        self, rows: Ints, shared: Sequence[SharedPrefix], size: int, attention: Attention
+        self, rows: Ints, shared: Sequence[SharedPrefix], size: int, attention: Mixers
     ) -> None:
         padded, advances = inputs = np.zeros((2, size), np.int64)
         padded[:] = self._table.padding_row

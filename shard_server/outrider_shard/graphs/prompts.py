@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Attention
 from outrider_kernels.transfer import Mirror
 from outrider_shard.graphs.capture import Graph, Recorder
-from outrider_shard.layers.context import Batch
-from outrider_shard.models.loading import Model
+from outrider_shard.layers.context import Batch, Mixers
+from outrider_shard.models.model import Model
 from outrider_shard.rows import RowTable, Work
 
 _MAX_CHUNKS = 16
@@ -31,8 +30,8 @@ _NO_WORK = Work(_NO_ROWS, (), _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, 
 
 
 class _Attentions(NamedTuple):
-    decode: Attention
-    prefill: Attention
+    decode: Mixers
+    prefill: Mixers
 
 
 class PromptGraphs:

@@ -2,12 +2,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outrider_kernels.attention import RotatingAttention
-from outrider_kernels.ops import HeadNorm
+from outrider_kernels.attention import Geometry, RotatingAttention
+from outrider_kernels.ops import HeadNorm, Ops
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import Batch, Loader
+from outrider_shard.layers.context import FULL, PAGE_TOKENS, SIDE, Batch, Cache, Loader, pages_for
 from outrider_shard.layers.linear import Split, load_contracting, load_expanding
-from outrider_shard.layers.norm import Normed
+from outrider_shard.layers.norm import Normed, read_gains
+from outrider_shard.layers.rotary import head_order
 from outrider_shard.ranks import Ranks, part_of
 
 
@@ -32,41 +33,85 @@ def share_heads(query_heads: int, kv_heads: int, ranks: Ranks) -> Heads:
     return Heads(range(first + query.start, first + query.stop), range(head, head + 1))
 
 
-class SelfAttention:
-    def __init__(self, loader: Loader) -> None:
+class PagedAttention:
+    """From queries, keys and values to attended values, through a layer's pages."""
+
+    def __init__(self, geometry: Geometry, ops: Ops) -> None:
+        def shape(pages: int) -> tuple[int, ...]:
+            return ops.cache_shape(pages, PAGE_TOKENS, geometry.kv_heads, geometry.head_dim)
+
+        self.geometry = geometry
+        group = SIDE if geometry.window else FULL
+        self.cache = Cache(group, shape, geometry.dtype, geometry.device)
+        self._ops = ops
+
+    def attend(
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        norm: HeadNorm | None,
+        batch: Batch,
+        cache: Tensor,
+    ) -> Tensor:
+        attended = qkv.new_empty(len(qkv), self.geometry.query_heads, self.geometry.head_dim)
+        match batch.mixers(self.cache.group):
+            case [(_, RotatingAttention() as attention)]:
+                attention.rotate_and_run(qkv, cos_sin, norm, cache, attended)
+            case attentions:
+                slots = batch.tokens.slots(self.cache.group)
+                queries = self._ops.rotate_and_cache(qkv, cache, slots, cos_sin, norm)
+                for span, planned in attentions:
+                    planned.run(queries[span], cache, attended[span])
+        return attended
+
+
+class SelfAttention(PagedAttention):
+    def __init__(self, loader: Loader, *, has_window: bool) -> None:
         spec, names, dim = loader.spec, loader.spec.names, loader.spec.head_dim
-        self.heads = share_heads(spec.query_heads, spec.kv_heads, loader.ranks)
-        query, kv = (
-            Split(count * dim, range(mine.start * dim, mine.stop * dim))
-            for count, mine in zip((spec.query_heads, spec.kv_heads), self.heads, strict=True)
+        heads = share_heads(spec.query_heads, spec.kv_heads, loader.ranks)
+        geometry = Geometry(
+            query_heads=len(heads.query),
+            kv_heads=len(heads.kv),
+            head_dim=dim,
+            page_tokens=PAGE_TOKENS,
+            max_row_pages=pages_for(spec.max_positions),
+            scale=spec.attention_scale or dim**-0.5,
+            dtype=loader.weights.dtype,
+            device=loader.weights.device,
+            window=spec.window if has_window else None,
+            softcap=spec.attention_softcap,
         )
-        self._qkv = load_expanding(loader, names.qkv, [query, kv, kv], bias=spec.qkv_bias)
+        super().__init__(geometry, loader.ops)
+
+        order, stored_dim = head_order(spec), dim * (1 + spec.attention_gate)
+        outputs = [
+            Split.of_heads(spec.query_heads, heads.query, stored_dim, order),
+            Split.of_heads(spec.kv_heads, heads.kv, dim, order),
+            Split.of_heads(spec.kv_heads, heads.kv, dim),
+        ]
+        self._qkv = load_expanding(loader, names.qkv, outputs, bias=spec.qkv_bias)
+        self._gates = None
+        if spec.attention_gate:
+            gates = Split.of_heads(spec.query_heads, heads.query, stored_dim, range(dim, 2 * dim))
+            self._gates = load_expanding(loader, names.qkv[:1], [gates], bias=spec.qkv_bias)
         self.output = load_contracting(
-            loader, names.attention_output, query, bias=spec.attention_output_bias
+            loader,
+            names.attention_output,
+            Split.of_heads(spec.query_heads, heads.query, dim),
+            bias=spec.attention_output_bias,
+            norm=names.attention_output_norm,
         )
         self._head_norm = None
         if names.head_norms is not None:
-            of_query, of_key = (loader.read(f"{name}.weight", (dim,)) for name in names.head_norms)
+            of_query, of_key = (read_gains(loader, name, dim)[order] for name in names.head_norms)
             self._head_norm = HeadNorm(of_query, of_key, spec.norm_eps)
-        self._head_dim = dim
-        self._ops = loader.ops
-
-    def cache_shape(self, pages: int, page_tokens: int) -> tuple[int, ...]:
-        """This layer keeps the keys and values of every token."""
-        return self._ops.cache_shape(pages, page_tokens, len(self.heads.kv), self._head_dim)
 
     def __call__(
         self, normed: Normed, cos_sin: Tensor | None, batch: Batch, cache: Tensor
     ) -> Tensor:
         """The attended values, for `output`."""
-        qkv = self._qkv(normed).view(len(normed.x), -1, self._head_dim)
-        attended = qkv.new_empty(len(qkv), len(self.heads.query), self._head_dim)
-        match batch.attentions:
-            case [(_, RotatingAttention() as attention)]:
-                attention.rotate_and_run(qkv, cos_sin, self._head_norm, cache, attended)
-            case attentions:
-                slots = batch.tokens.slots
-                queries = self._ops.rotate_and_cache(qkv, cache, slots, cos_sin, self._head_norm)
-                for span, planned in attentions:
-                    planned.run(queries[span], cache, attended[span])
-        return attended.flatten(1)
+        qkv = self._qkv(normed).view(len(normed.x), -1, self.geometry.head_dim)
+        attended = self.attend(qkv, cos_sin, self._head_norm, batch, cache).flatten(1)
+        if self._gates is None:
+            return attended
+        return self._ops.gate(self._gates(normed), attended, "sigmoid")

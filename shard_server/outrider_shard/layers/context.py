@@ -1,19 +1,33 @@
 """What layers are given: once to load, and then for each pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Attention
+from outrider_kernels.attention import Attention, Sequences
+from outrider_kernels.delta_rule import DeltaRule
 from outrider_kernels.ops import Ops
 from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.ranks import Ranks
 from outrider_shard.weights.readers import Weights
 
 PAGE_TOKENS = 16
+# The cache groups: layers that keep every token's KV, and those with a window or a state.
+FULL, SIDE = range(2)
+
+_Item = TypeVar("_Item")
+
+
+def pages_for(token_count: int) -> int:
+    return -(-token_count // PAGE_TOKENS)
+
+
+def of_group(items: Sequence[_Item], group: int) -> _Item:
+    """Without pages of its own, as in a draft model, the side group uses the full group's."""
+    return items[min(group, len(items) - 1)]
 
 
 @dataclass(frozen=True)
@@ -27,27 +41,62 @@ class Loader:
     def within(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         return self.weights.read(self.prefix + name, shape, *part)
 
 
+class Cache(NamedTuple):
+    """What one layer keeps."""
+
+    group: int
+    shape: Callable[[int], tuple[int, ...]]  # for so many pages
+    dtype: torch.dtype
+    device: torch.device
+
+
 @dataclass(frozen=True)
 class Tokens:
-    """The tokens of one pass. All but the page table are [tokens]."""
+    """The tokens of one pass."""
 
     ids: Tensor
     positions: Tensor
     rows: Tensor
-    page_table: Tensor
+    page_tables: Sequence[Tensor]
+    row_lengths: Tensor  # [2, all rows]
+    _slots: dict[int, Tensor] = field(default_factory=dict)
 
-    @cached_property
-    def slots(self) -> Tensor:
+    @property
+    def prompt_lengths(self) -> Tensor:
+        return self.row_lengths[0][self.rows]
+
+    @property
+    def sent_lengths(self) -> Tensor:
+        """Of the tokens that each one's row came with: more than the prompt, if it was resumed."""
+        return self.row_lengths[1][self.rows]
+
+    def slots(self, group: int) -> Tensor:
         """Where each one's KV goes."""
-        pages = self.page_table[self.rows, self.positions // PAGE_TOKENS]
-        return (self.positions % PAGE_TOKENS).add_(pages, alpha=PAGE_TOKENS)
+        if group not in self._slots:
+            pages = of_group(self.page_tables, group)[self.rows, self.positions // PAGE_TOKENS]
+            self._slots[group] = (self.positions % PAGE_TOKENS).add_(pages, alpha=PAGE_TOKENS)
+        return self._slots[group]
+
+
+class Mixers(dict[int, Attention | DeltaRule]):
+    """What mixes tokens, for each cache group that has layers."""
+
+    def plan(self, by_group: Sequence[Sequences]) -> None:
+        for group, mixer in self.items():
+            mixer.plan(of_group(by_group, group))
 
 
 class Batch(NamedTuple):
     tokens: Tokens
-    attentions: Sequence[tuple[slice, Attention]]  # each planned for its run of the tokens
+    runs: Sequence[tuple[slice, Mixers]]  # each planned for its run of the tokens
     wanted: Tensor | None = None  # the tokens whose hidden states are used; None is all
+
+    def mixers(self, group: int) -> list[tuple[slice, Any]]:
+        return [(span, mixers[group]) for span, mixers in self.runs]

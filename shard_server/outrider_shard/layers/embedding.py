@@ -46,12 +46,17 @@ class Head:
             ):
                 self._weight = loader.ops.pack(stored)
         self._vocab_size = spec.vocab_size
-        self._scale = spec.logit_scale
+        self._scale, self._cap = spec.logit_scale, spec.logit_softcap
         self._ranks = loader.ranks
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self._ops.logits(*self._norm(x), self._weight)
-        return self._ranks.gather_columns(_scaled(logits, self._scale), self._vocab_size)
+        return self._ranks.gather_columns(shaped(logits, self._scale, self._cap), self._vocab_size)
+
+
+def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    """In place."""
+    return _scaled(logits, scale) if cap is None else logits.mul_(scale / cap).tanh_().mul_(cap)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outrider_kernels.ops import Matrix, Ops
+from outrider_kernels.ops import Matrix, Ops, RmsNorm
 from outrider_shard.layers.context import Loader
-from outrider_shard.layers.norm import Normed
+from outrider_shard.layers.norm import Normed, load_rms_norm
 from outrider_shard.ranks import Ranks
 
 
@@ -19,6 +18,20 @@ class Split(NamedTuple):
 
     size: int
     part: range
+    order: list[int] | None = None  # in which the part is taken, perhaps not all of it
+
+    @classmethod
+    def of_heads(
+        cls, count: int, own: range, dim: int, order: Sequence[int] | None = None
+    ) -> "Split":
+        """`order` is for each head."""
+        whole = cls(count * dim, range(own.start * dim, own.stop * dim))
+        if order is None or list(order) == list(range(dim)):
+            return whole
+        return whole._replace(order=[head * dim + at for head in range(len(own)) for at in order])
+
+    def ordered(self, part: Tensor) -> Tensor:
+        return part if self.order is None else part[self.order]
 
 
 @dataclass(frozen=True)
@@ -43,12 +56,15 @@ class Contracting:
     ops: Ops
     ranks: Ranks
     scale: float
+    norm: RmsNorm | None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         """Changes `residual` in place."""
-        if self.ranks.size == 1:
+        if self.ranks.size == 1 and self.norm is None:
             return self.ops.project_onto(residual, x, self.weight, self.bias, self.scale)
         mine = self.ops.project(x, None, self.weight, self.bias, gated=False)
+        if self.norm is not None:
+            return self.ops.add_normed(residual, self.ranks.sum(mine), self.norm)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
         return residual.add_(self.ranks.sum(mine if self.scale == 1 else mine.mul_(self.scale)))
 
@@ -61,30 +77,35 @@ def load_expanding(
     bias: bool,
     gated: bool = False,
 ) -> Expanding:
-    """Several outputs, side by side."""
-    if len(names) == 1:  # stored side by side already
-        *starts, size = accumulate((output.size for output in outputs), initial=0)
-        stored = [
-            (names[0], Split(size, range(start + part.start, start + part.stop)))
-            for start, (_, part) in zip(starts, outputs, strict=True)
-        ]
-    else:
-        stored = list(zip(names, outputs, strict=True))
+    """Several outputs, side by side. Those with the same name are stored so already."""
+    named = list(zip([*names] * (len(outputs) // len(names)), outputs, strict=True))
+    stored = []
+    for place, (name, (_, part, order)) in enumerate(named):
+        sizes = [output.size * (other == name) for other, output in named]
+        start = sum(sizes[:place])
+        stored.append(
+            (name, Split(sum(sizes), range(start + part.start, start + part.stop), order))
+        )
     hidden = _whole(loader.spec.hidden_size)
-    weight = torch.cat([_read_matrix(loader, name, output, hidden) for name, output in stored])
-    packed = loader.ops.pack(weight, gated=gated)
+    matrices = [own.ordered(_read_matrix(loader, name, own, hidden)) for name, own in stored]
+    packed = loader.ops.pack(torch.cat(matrices), gated=gated)
     if not bias:
         return Expanding(packed, None, loader.ops, gated)
-    biases = [loader.read(f"{name}.bias", (size,), part) for name, (size, part) in stored]
+    biases = [
+        own.ordered(loader.read(f"{name}.bias", (own.size,), own.part)) for name, own in stored
+    ]
     return Expanding(packed, torch.cat(biases), loader.ops, gated)
 
 
-def load_contracting(loader: Loader, name: str, inputs: Split, *, bias: bool) -> Contracting:
+def load_contracting(
+    loader: Loader, name: str, inputs: Split, *, bias: bool, norm: str | None = None
+) -> Contracting:
     hidden = _whole(loader.spec.hidden_size)
     weight = loader.ops.pack(_read_matrix(loader, name, hidden, inputs))
     adds_bias = bias and loader.ranks.rank == 0
     offsets = loader.read(f"{name}.bias", (hidden.size,)) if adds_bias else None
-    return Contracting(weight, offsets, loader.ops, loader.ranks, loader.spec.branch_scale)
+    after = None if norm is None else load_rms_norm(loader, norm)
+    return Contracting(weight, offsets, loader.ops, loader.ranks, loader.spec.branch_scale, after)
 
 
 def _whole(size: int) -> Split:

@@ -1,5 +1,3 @@
-from functools import partial
-
 from torch import Tensor
 
 from outrider_shard.layers.context import Loader
@@ -9,18 +7,23 @@ from outrider_shard.layers.norm import Normed
 
 class MLP:
     def __init__(self, loader: Loader) -> None:
-        spec = loader.spec
-        self._gated = spec.activation == "swiglu"
-        self._gelu = partial(loader.ops.gelu, by_tanh=spec.activation == "gelu_tanh")
+        spec, names = loader.spec, loader.spec.names
+        self._activation = spec.activation
+        self._ops = loader.ops
         width = Split(spec.intermediate_size, loader.ranks.share(spec.intermediate_size))
-        operands = [width, width] if self._gated else [width]
+        operands = [width, width] if spec.activation.endswith("glu") else [width]
         self._up = load_expanding(
-            loader, spec.names.mlp_input, operands, bias=spec.mlp_bias, gated=self._gated
+            loader, names.mlp_input, operands, bias=spec.mlp_bias, gated=spec.activation == "swiglu"
         )
-        self._down = load_contracting(loader, spec.names.mlp_output, width, bias=spec.mlp_bias)
+        self._down = load_contracting(
+            loader, names.mlp_output, width, bias=spec.mlp_bias, norm=names.mlp_output_norm
+        )
 
     def __call__(self, x: Normed, residual: Tensor) -> Tensor:
-        wide = self._up(x)
-        if not self._gated:
-            wide = self._gelu(wide)
+        wide = self._up(x)  # which applies SwiGLU itself
+        if self._activation == "geglu":
+            gates, values = wide.chunk(2, 1)
+            wide = self._ops.gate(gates, values, "gelu_tanh")
+        elif self._activation != "swiglu":
+            wide = self._ops.gelu(wide, by_tanh=self._activation == "gelu_tanh")
         return self._down(wide, residual)

@@ -1,5 +1,6 @@
 """Norms of the residual stream."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,25 +17,19 @@ class Normed(NamedTuple):
     pending: RmsNorm | None
 
 
-class RMSNorm:
-    def __init__(self, loader: Loader) -> None:
-        weight = loader.read("weight", (loader.spec.hidden_size,))
-        self._norm = RmsNorm(weight, loader.spec.norm_eps)
-
-    def __call__(self, x: Tensor) -> Normed:
-        return Normed(x, self._norm)
+def read_gains(loader: Loader, name: str, width: int) -> Tensor:
+    stored = loader.read(f"{name}.weight", (width,))
+    return stored + 1 if loader.spec.norm == "rms_plus_one" else stored
 
 
-class LayerNorm:
-    def __init__(self, loader: Loader) -> None:
-        self._weight = loader.read("weight", (loader.spec.hidden_size,))
-        self._bias = loader.read("bias", (loader.spec.hidden_size,))
-        self._eps = loader.spec.norm_eps
-
-    def __call__(self, x: Tensor) -> Normed:
-        normed = functional.layer_norm(x, x.shape[1:], self._weight, self._bias, self._eps)
-        return Normed(normed, None)
+def load_rms_norm(loader: Loader, name: str) -> RmsNorm:
+    return RmsNorm(read_gains(loader, name, loader.spec.hidden_size), loader.spec.norm_eps)
 
 
-def load_norm(loader: Loader, name: str) -> RMSNorm | LayerNorm:
-    return (RMSNorm if loader.spec.norm == "rms" else LayerNorm)(loader.within(name))
+def load_norm(loader: Loader, name: str) -> Callable[[Tensor], Normed]:
+    norm = load_rms_norm(loader, name)
+    if loader.spec.norm != "layer":
+        return lambda x: Normed(x, norm)
+    gains, eps = norm
+    bias = loader.read(f"{name}.bias", (len(gains),))
+    return lambda x: Normed(functional.layer_norm(x, x.shape[1:], gains, bias, eps), None)

@@ -1,9 +1,11 @@
 """Keeps transformers' config classes from importing its modelling code."""
 
+import sys
 from importlib import import_module
 from unittest.mock import patch
 
 _GATEWAYS = ("transformers.models.auto.auto_factory", "transformers.utils.type_validators")
+_imported_without_torch: list[str] = []
 
 
 def import_config_code() -> None:
@@ -21,3 +23,12 @@ def import_config_code() -> None:
     ):
         for name in _GATEWAYS:
             import_module(name)
+            _imported_without_torch.append(name)
+
+
+def forget_config_code() -> None:
+    """Undoes `import_config_code`: the next import of transformers starts afresh."""
+    if _imported_without_torch:
+        _imported_without_torch.clear()
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]

@@ -1,27 +1,38 @@
 """The one decoder. A `DecoderSpec` says how it is put together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.context import Batch, Loader
 from outrider_shard.layers.embedding import Embedding, Head
+from outrider_shard.layers.experts import Experts
+from outrider_shard.layers.linear_attention import LinearAttention
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.norm import load_norm
+from outrider_shard.layers.rotary import Rotary
+from outrider_shard.models.model import Network, Traits
+from outrider_shard.models.spec import LayerSpec
 
 
 class Layer:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, spec: LayerSpec) -> None:
+        self.rope = spec.rope
         self._attention_norm = load_norm(loader, loader.spec.names.attention_norm)
-        self.attention = SelfAttention(loader)
+        self.attention = (
+            LinearAttention(loader)
+            if spec.kind == "linear"
+            else SelfAttention(loader, has_window=spec.kind == "window")
+        )
         self._mlp_norm = load_norm(loader, loader.spec.names.mlp_norm)
-        self._mlp = MLP(loader)
+        self._mlp = Experts(loader) if spec.has_experts else MLP(loader)
 
     def __call__(
         self, x: Tensor, cos_sin: Tensor | None, batch: Batch, cache: Tensor, kept: Tensor | None
     ) -> Tensor:
-        """Caches the KV of every token, and goes on with those that are `kept`; None is all."""
+        """Caches every token, and goes on with those that are `kept`; None is all."""
         attended = self.attention(self._attention_norm(x), cos_sin, batch, cache)
         if kept is not None:
             x, attended = x[kept], attended[kept]
@@ -29,20 +40,35 @@ class Layer:
         return self._mlp(self._mlp_norm(x), x)
 
 
-class Decoder:
-    def __init__(self, loader: Loader, rotary_table: Tensor | None) -> None:
+class Decoder(Network):
+    def __init__(
+        self, loader: Loader, rotaries: Mapping[str, Rotary], rope_switch: pb.RopeSwitch | None
+    ) -> None:
         spec = loader.spec
         self._embedding = Embedding(loader)
-        self._rotary_table = rotary_table
-        self.layers = [
-            Layer(loader.within(f"{spec.names.layers}.{i}")) for i in range(spec.layer_count)
+        self._rotaries = rotaries
+        self._layers = [
+            Layer(loader.within(f"{spec.names.layers}.{i}"), own)
+            for i, own in enumerate(spec.layers)
         ]
-        self.head = Head(loader, self._embedding)
+        self._head = Head(loader, self._embedding)
+        attentions = [layer.attention for layer in self._layers]
+        self.caches = [attention.cache for attention in attentions]
+        self.geometries = {attention.cache.group: attention.geometry for attention in attentions}
+        has_state = any(layer.kind == "linear" for layer in spec.layers)
+        self.traits = Traits(
+            spec.vocab_size, spec.max_positions, spec.window, has_state, rope_switch
+        )
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        """The wanted tokens' hidden states, for `head`. Writes all tokens' KV to `caches`."""
         x = self._embedding(batch.tokens)
-        cos_sin = None if self._rotary_table is None else self._rotary_table[batch.tokens.positions]
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, cos_sin, batch, cache, batch.wanted if layer is self.layers[-1] else None)
+        angles: dict[str | None, Tensor] = {
+            key: rotary(batch.tokens) for key, rotary in self._rotaries.items()
+        }
+        for layer, cache in zip(self._layers, caches, strict=True):
+            kept = batch.wanted if layer is self._layers[-1] else None
+            x = layer(x, angles.get(layer.rope), batch, cache, kept)
         return x
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden)

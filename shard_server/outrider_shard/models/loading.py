@@ -1,157 +1,112 @@
-"""From a model folder to a decoder on its device, with an attention back end."""
+"""From a model folder to a model on its device, in the first tier that can serve it."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig
 
-from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
 from outrider_kernels.cpu import choose_instructions
 from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
-from outrider_shard.device import choose_dtype
-from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import PAGE_TOKENS, Loader
-from outrider_shard.layers.rotary import rotary_table
-from outrider_shard.models.decoder import Decoder
-from outrider_shard.models.families import family_of
-from outrider_shard.models.spec import DecoderSpec
+from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.models.backends import Backends
+from outrider_shard.models.config_code import forget_config_code
+from outrider_shard.models.configs import read_raw_config
+from outrider_shard.models.model import Model, Network
+from outrider_shard.models.native import load_native
+from outrider_shard.models.source import Source
 from outrider_shard.models.vocabulary import check_same_vocabulary
-from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
+from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings, Tier
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
-from outrider_shard.weights.files import fingerprint, read_json
-from outrider_shard.weights.readers import Checkpoint, RandomWeights, Weights
+from outrider_shard.weights.files import fingerprint
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Model:
-    spec: DecoderSpec
-    decoder: Decoder
-    backend: Backend
-    ranks: Ranks
-    device: torch.device
-    dtype: torch.dtype
-    fingerprint: str = ""  # of the checkpoint
-    draft_tokens: int = 0  # the most in a pass
-    draft: "Model | None" = None  # without one, drafts come from n-grams
-
-    def cache_shapes(self, pages: int) -> list[tuple[int, ...]]:
-        return [layer.attention.cache_shape(pages, PAGE_TOKENS) for layer in self.decoder.layers]
-
-
-class _Source(NamedTuple):
-    weights_folder: Path
-    config: Any
-    spec: DecoderSpec
-
-
 def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
-    with phase("reading the config"):
-        config, spec = _read_config(folder)
-        source = _Source(settings.weights_cache_override or folder, config, spec)
-        draft = _draft_source(folder, spec, settings)
-    fast_paths = _fast_paths(settings, ranks, device)
-    stored = config.to_dict().get("dtype") or "float32"
-    dtype = choose_dtype(settings.dtype, stored, device, fast_paths)
-    if settings.dtype is None and stored == "float32" and dtype != torch.float32:
-        log.info("the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact", dtype)
     ranks = replace(ranks, sums_in_order=settings.deterministic)
-    model = _load(source, settings, ranks, device, dtype, fast_paths)
-    if draft is not None:
-        with _about_the_draft():
-            settings = replace(settings, deterministic=False)  # its guesses change no output
-            model = replace(model, draft=_load(draft, settings, ranks, device, dtype, fast_paths))
-    if settings.draft_tokens:
-        origin = "n-grams" if draft is None else "the draft model"
-        log.info("speculation: up to %d tokens a pass, from %s", settings.draft_tokens, origin)
-    return replace(model, draft_tokens=settings.draft_tokens)
-
-
-def pages_for(token_count: int) -> int:
-    return -(-token_count // PAGE_TOKENS)
-
-
-def _draft_source(target_folder: Path, target: DecoderSpec, settings: Settings) -> _Source | None:
-    if not (settings.draft_model and settings.draft_tokens):
-        return None
-    with _about_the_draft():
-        folder = Path(settings.draft_model)
-        config, spec = _read_config(folder)
-        check_same_vocabulary(folder, target_folder)
-        if spec.max_positions < target.max_positions:
-            if spec.names.position_embedding:
-                raise StartupError(
-                    f"it has fewer positions than the model's {target.max_positions}"
-                )
-            spec = replace(spec, max_positions=target.max_positions)  # it only guesses worse there
-    return _Source(folder, config, spec)
-
-
-@contextmanager
-def _about_the_draft() -> Iterator[None]:
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"--draft-model: {error.message}") from error
-
-
-def _load(
-    described: _Source,
-    settings: Settings,
-    ranks: Ranks,
-    device: torch.device,
-    dtype: torch.dtype,
-    fast_paths: FastPaths,
-) -> Model:
-    source, config, spec = described
-    log.info("loading %s on %s in %s", config.model_type, device, dtype)
-    weights: Weights
-    if settings.load_format == "dummy":
-        weights = RandomWeights(device, dtype)
-    else:
-        weights = Checkpoint(source, device, dtype, trusted=settings.trust_remote_code)
-    if f"{spec.names.layers}.{spec.layer_count}.{spec.names.mlp_norm}.weight" in weights:
-        log.warning("the checkpoint has more layers than the %d in config.json", spec.layer_count)
-    table = None if spec.names.position_embedding else rotary_table(config, spec, device)
+    fast_paths = _fast_paths(settings, ranks, device)
     ops = ops_for(device, fast_paths, invariant=settings.deterministic)
+    source = Source(folder, read_raw_config(folder), settings, ranks, device, fast_paths, ops)
     try:
-        with phase("loading the weights"):
-            decoder = Decoder(Loader(spec, weights, ranks, ops), table)
+        model = _in_first_tier(source)
+        log.info("tier: %s (%s)", model.tier, model.tier_reason)
+        if not settings.dtype and source.stored_dtype == "float32" and model.dtype != torch.float32:
+            log.info(
+                "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
+                model.dtype,
+            )
+        return _with_drafts(model, source) if settings.draft_tokens else model
     except torch.OutOfMemoryError:
         raise StartupError(f"the weights do not fit on {device}; raise --num-shard") from None
 
-    heads = decoder.layers[0].attention.heads
-    geometry = Geometry(
-        query_heads=len(heads.query),
-        kv_heads=len(heads.kv),
-        head_dim=spec.head_dim,
-        page_tokens=PAGE_TOKENS,
-        max_row_pages=pages_for(spec.max_positions),
-        scale=spec.attention_scale or spec.head_dim**-0.5,
-        dtype=dtype,
-        device=device,
-        invariant=settings.deterministic,
-    )
+
+def _in_first_tier(source: Source) -> Model:
+    forced, reason = source.settings.model_tier, "asked for"
+    if forced in (None, Tier.NATIVE):
+        try:
+            dtype = source.dtype(in_our_products=True)
+            reason = "a native family"
+            if source.raw_config.get("auto_map"):
+                reason += ", so the model's own code is not used"
+            return _assemble(load_native(source, dtype), source, dtype, Tier.NATIVE, reason)
+        except UnsupportedError as error:
+            if forced:
+                raise StartupError(f"--model-tier {forced}: {error.message}") from error
+            reason = error.message
+    forget_config_code()
+    from outrider_shard.fallback.loading import load_fallback
+
+    dtype = source.dtype(in_our_products=False)
+    network, tier, reason = load_fallback(source, dtype, reason)
+    return _assemble(network, source, dtype, tier, reason)
+
+
+def _with_drafts(model: Model, source: Source) -> Model:
+    settings, traits = source.settings, model.traits
+    if traits.has_state or traits.has_own_cache:
+        log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
+        return model
+    origin = "the draft model" if settings.draft_model else "n-grams"
+    log.info("speculation: up to %d tokens a pass, from %s", settings.draft_tokens, origin)
+    try:
+        draft = _load_draft(Path(own), model, source) if (own := settings.draft_model) else None
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error.message}") from error
+    return replace(model, draft_tokens=settings.draft_tokens, draft=draft)
+
+
+def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
+    """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
+    raw_config = read_raw_config(folder)
+    check_same_vocabulary(folder, theirs.folder)
+    unset = dict.fromkeys(("weights_cache_override", "rope_scaling", "rope_factor"))
+    settings = replace(theirs.settings, deterministic=False, **unset)  # type: ignore[arg-type]
+    ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
+    source = replace(theirs, folder=folder, raw_config=raw_config, settings=settings, ops=ops)
+    network = load_native(source, target.dtype, target.traits.max_positions)
+    if network.traits.has_state:
+        raise StartupError("its recurrent state cannot take a wrong draft back")
+    return _assemble(network, source, target.dtype, Tier.NATIVE, "")
+
+
+def _assemble(
+    network: Network, source: Source, dtype: torch.dtype, tier: Tier, reason: str
+) -> Model:
+    device = source.device
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
-    try:
-        with phase("preparing attention"):
-            backend, reason = choose_backend(geometry, settings.attention, fast_paths)
-    except UnavailableError as error:
-        raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
-    log.info("attention: %s (%s)", backend.name, reason)
+    with phase("preparing attention"):
+        parts = (network.geometries, source.settings, device, source.fast_paths)
+        backends = Backends(*parts, can_be_captured=network.traits.can_be_captured)
     if device.type == "cuda":
-        on = backend.fast_paths
+        on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
-    return Model(spec, decoder, backend, ranks, device, dtype, fingerprint(source))
+    checkpoint = fingerprint(source.weights_folder)
+    return Model(network, backends, source.ranks, device, dtype, tier, reason, checkpoint)
 
 
 def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:
@@ -182,15 +137,3 @@ def _cpu_fast_paths(settings: Settings) -> FastPaths:
 
 def _listed(paths: Iterable[FastPath]) -> str:
     return ", ".join(sorted(paths)) or "none"
-
-
-def _read_config(folder: Path) -> tuple[Any, DecoderSpec]:
-    family = family_of(read_json(folder / "config.json"))
-    try:
-        # transformers fills in the family's defaults, and translates older spellings.
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        return config, family(config)
-    except StartupError:
-        raise
-    except Exception as error:  # its validators raise many types
-        raise StartupError(f"config.json is not valid: {error}") from error

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import Mark, download, upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.models.loading import Model
+from outrider_shard.models.model import Model
 from outrider_shard.outcome import Outcome
 from outrider_shard.rows import Ints, RowTable
 from outrider_shard.sampling.base import Processor, Rows

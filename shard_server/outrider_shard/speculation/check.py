@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Attention
 from outrider_kernels.transfer import Mirror
 from outrider_shard.forward import Forward
-from outrider_shard.layers.context import Batch
+from outrider_shard.layers.context import Batch, Mixers
 from outrider_shard.outcome import NO_TOKEN
 from outrider_shard.rows import Ints
 from outrider_shard.sampling.draws import Draws
@@ -20,7 +19,7 @@ class Check:
     drafts: Tensor  # [size, count], after `forward`
 
     def __init__(
-        self, target: Forward, drafter: Drafter, attention: Attention, size: int, count: int
+        self, target: Forward, drafter: Drafter, attention: Mixers, size: int, count: int
     ) -> None:
         device, self._width = target.model.device, 1 + count
         self._target = target

@@ -8,7 +8,7 @@ from torch import Tensor
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import Recorder
-from outrider_shard.models.loading import Model
+from outrider_shard.models.model import Model
 from outrider_shard.rows import Work
 from outrider_shard.sampling.draws import Draws
 from outrider_shard.speculation.drafter import Drafter
@@ -23,7 +23,8 @@ class ModelDrafter(Drafter):
 
     def __init__(self, model: Model, target: Forward, sizes: Sizes, recorder: Recorder) -> None:
         self._target = target
-        self._highest_id = model.spec.vocab_size - 1
+        self._highest_id = model.traits.vocab_size - 1
+        sizes = sizes._replace(page_counts=sizes.page_counts[:1])
         self._table = sizes.new_table(model.device)
         self._draws = Draws(model, self._table)
         self._forward = Forward(model, sizes, self._table, self._draws, recorder)
@@ -47,7 +48,7 @@ class ModelDrafter(Drafter):
         self._forward(work)  # for the last draft's KV
 
     def drafts(self, rows: Tensor, count: int) -> Tensor:
-        return self._drafts[: len(rows), :count].clamp(max=self._target.model.spec.vocab_size - 1)
+        return self._drafts[: len(rows), :count].clamp(max=self._target.model.traits.vocab_size - 1)
 
     def _join_the_target(self) -> None:
         ours, theirs = self._table, self._target.table

@@ -19,7 +19,7 @@ from outrider_kernels.transfer import Mark, upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import Graph, Recorder
-from outrider_shard.models.loading import Model
+from outrider_shard.models.model import Model
 from outrider_shard.outcome import NO_TOKEN, Outcome
 from outrider_shard.rows import Ints, Work
 from outrider_shard.sampling.sampler import Sampler

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from huggingface_hub import errors, snapshot_download
 
 from outrider_shard.errors import StartupError
-from outrider_shard.models.families import family_of
-from outrider_shard.weights.files import PICKLE, SAFETENSORS, read_json, weight_files
+from outrider_shard.models.configs import read_raw_config
+from outrider_shard.weights.files import PICKLE, SAFETENSORS, weight_files
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 
 
 class ModelFiles(NamedTuple):
@@ -29,11 +29,11 @@ def fetch_model(
     """Code and pickles are fetched only if the model is `trusted`."""
     local = Path(model_id).expanduser()
     if model_id and local.is_dir():
-        family_of(read_json(local / "config.json"))
+        read_raw_config(local)
         return ModelFiles(local.resolve(), None)
 
     folder = _download(model_id, revision, _SMALL_FILES + ["*.py"] * trusted, cache)
-    family_of(read_json(folder / "config.json"))  # refuse before the long part
+    read_raw_config(folder)  # refuse before the long part
     if with_weights:
         _download(model_id, folder.name, weight_files(folder, SAFETENSORS), cache)
         if trusted and not SAFETENSORS.is_in(folder):
@@ -50,7 +50,8 @@ def _download(model_id: str, revision: str | None, patterns: list[str], cache: P
                 cache_dir=cache,
                 token=os.environ.get("HF_API_TOKEN") or None,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*"],
+                # Templates alone may be in a folder.
+                ignore_patterns=[f"*/{pattern}" for pattern in patterns if pattern != "*.jinja"],
             )
         )
     except errors.HFValidationError:

@@ -41,6 +41,8 @@ class _Pickled:
         tensor: Tensor = self._tensors[key]
         return tensor
 
+    get_tensor = get_slice
+
 
 class Checkpoint:
     def __init__(
@@ -83,10 +85,17 @@ class Checkpoint:
             target.copy_(pinned.copy_(source), non_blocking=True)
         return out
 
+    def as_stored(self) -> dict[str, Tensor]:
+        """Every tensor, mapped from its file."""
+        return {key: file.get_tensor(key) for key, file in self._files.items()}
+
     def _stored_name(self, name: str) -> str | None:
-        # A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix.
+        """A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix. A vision
+        model's has another, in the place where transformers 4 or 5 put it.
+        """
         bare = name.removeprefix("model.").removeprefix("transformer.")
-        return next((key for key in (name, bare) if key in self._files), None)
+        keys = (name, bare, f"language_model.{name}", f"model.language_model.{bare}")
+        return next((key for key in keys if key in self._files), None)
 
     def _open(self, name: str) -> Any:
         path = self._folder / name
@@ -97,7 +106,9 @@ class Checkpoint:
         except pickle.UnpicklingError:  # its message is advice to load it unsafely
             raise StartupError(f"{path} holds something other than tensors") from None
         except Exception as error:  # a broken pickle raises almost any type
-            raise StartupError(f"cannot read {path}: {error}") from error
+            raise StartupError(
+                f"cannot read {path}: {error}; if it was cut short, download it again"
+            ) from error
 
 
 class RandomWeights:

@@ -1,0 +1,1 @@
+"""The tiers in which transformers' own code runs the model."""

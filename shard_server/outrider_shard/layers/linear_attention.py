@@ -1,0 +1,50 @@
+"""Linear attention by the gated delta rule. It keeps a state in place of keys and values."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.delta_rule import TAPS, Heads, Parameters
+from outrider_shard.layers.attention import share_heads
+from outrider_shard.layers.context import SIDE, Batch, Cache, Loader
+from outrider_shard.layers.linear import Split, load_contracting, load_expanding
+from outrider_shard.layers.norm import Normed
+
+_INPUTS = (*["in_proj_qkv"] * 3, "in_proj_z", "in_proj_b", "in_proj_a")
+
+
+class LinearAttention:
+    def __init__(self, loader: Loader) -> None:
+        spec, loader = loader.spec.linear, loader.within(loader.spec.names.linear_attention)
+        assert spec is not None
+        own_values, own_keys = share_heads(spec.value_heads, spec.key_heads, loader.ranks)
+        self.geometry = Heads(len(own_keys), len(own_values), spec.key_dim, spec.value_dim)
+        self.cache = Cache(SIDE, self.geometry.cache_shape, torch.float32, loader.weights.device)
+
+        keys = Split.of_heads(spec.key_heads, own_keys, spec.key_dim)
+        values = Split.of_heads(spec.value_heads, own_values, spec.value_dim)
+        each = Split(spec.value_heads, own_values)
+        outputs = [keys, keys, values, values, each, each]
+        self._input = load_expanding(loader, _INPUTS, outputs, bias=False)
+        self.output = load_contracting(loader, "out_proj", values, bias=False)
+
+        *starts, channels = accumulate((split.size for split in outputs[:3]), initial=0)
+        stored = loader.read("conv1d.weight", (channels, 1, TAPS))[:, 0]
+        taps = [stored[at:][list(own.part)] for at, own in zip(starts, outputs, strict=False)]
+        self._parameters = Parameters(
+            taps=torch.cat(taps).T.float().contiguous(),
+            rates=loader.read("A_log", (each.size,), each.part).float().exp(),
+            biases=loader.read("dt_bias", (each.size,), each.part).float(),
+            gains=loader.read("norm.weight", (spec.value_dim,)).float(),
+            eps=loader.spec.norm_eps,
+        )
+
+    def __call__(
+        self, normed: Normed, cos_sin: Tensor | None, batch: Batch, cache: Tensor
+    ) -> Tensor:
+        projected = self._input(normed)
+        out = projected.new_empty(len(projected), self.geometry.channels[-1])
+        for span, rule in batch.mixers(SIDE):
+            rule.run(projected[span], self._parameters, cache, out[span])
+        return out

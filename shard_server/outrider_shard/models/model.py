@@ -1,0 +1,71 @@
+"""A loaded model of any tier, as the rest of the shard sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention import Geometry
+from outrider_kernels.delta_rule import Heads
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.layers.context import PAGE_TOKENS, Batch, Cache
+from outrider_shard.models.backends import Backends
+from outrider_shard.ranks import Ranks
+
+
+class Traits(NamedTuple):
+    vocab_size: int
+    max_positions: int
+    window: int | None = None
+    has_state: bool = False
+    rope_switch: pb.RopeSwitch | None = None
+    has_own_cache: bool = False  # so pages only count its tokens
+    is_encoder_decoder: bool = False
+    can_be_captured: bool = True
+
+    @property
+    def cache_groups(self) -> list[pb.CacheGroup]:
+        kinds = [pb.CacheGroup.KIND_PRIVATE if self.has_own_cache else pb.CacheGroup.KIND_FULL]
+        if self.window or self.has_state:
+            kinds.append(pb.CacheGroup.KIND_WINDOW if self.window else pb.CacheGroup.KIND_STATE)
+        groups = [pb.CacheGroup(kind=kind, page_tokens=PAGE_TOKENS) for kind in kinds]
+        groups[-1].window_tokens = self.window or 0
+        return groups
+
+
+class Network(ABC):
+    traits: Traits
+    caches: Sequence[Cache]
+    geometries: dict[int, Geometry | Heads]  # for each cache group that has layers
+
+    @abstractmethod
+    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        """The wanted tokens' hidden states, for `head`. Writes what all tokens add to `caches`."""
+
+    @abstractmethod
+    def head(self, hidden: Tensor) -> Tensor:
+        """The logits."""
+
+    def release(self, rows: Iterable[int]) -> None:  # noqa: B027
+        """For a network that keeps something by row."""
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Network
+    backend: Backends
+    ranks: Ranks
+    device: torch.device
+    dtype: torch.dtype
+    tier: str
+    tier_reason: str
+    fingerprint: str = ""  # of the checkpoint
+    draft_tokens: int = 0  # the most in a pass
+    draft: "Model | None" = None  # without one, drafts come from n-grams
+
+    @property
+    def traits(self) -> Traits:
+        return self.decoder.traits

@@ -1,0 +1,61 @@
+"""The first tier: a native family, on the one decoder."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.layers.context import Loader
+from outrider_shard.layers.rotary import load_rotary
+from outrider_shard.memory import check_weights_fit
+from outrider_shard.models.configs import blaming_the_config, read_config
+from outrider_shard.models.decoder import Decoder
+from outrider_shard.models.families import family_of
+from outrider_shard.models.rope_settings import rescale, switches
+from outrider_shard.models.source import Source
+from outrider_shard.models.spec import DecoderSpec
+from outrider_shard.phases import phase
+from outrider_shard.weights.readers import RandomWeights
+
+log = logging.getLogger(__name__)
+
+
+def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) -> Decoder:
+    """Raises `UnsupportedError` before it has read a weight."""
+    with phase("reading the config"), blaming_the_config():
+        config, spec = _describe(source, least_positions)
+        keys = {layer.rope for layer in spec.layers if layer.rope is not None}
+        rotaries = {key: load_rotary(config, key, spec, source.device) for key in sorted(keys)}
+        if len(found := switches(config)) > 1:
+            raise UnsupportedError("config.json has two RoPE scalings that follow the length")
+
+    log.info("loading %s on %s in %s", config.model_type, source.device, dtype)
+    weights = source.checkpoint(dtype) or RandomWeights(source.device, dtype)
+    if f"{spec.names.layers}.{len(spec.layers)}.{spec.names.mlp_norm}.weight" in weights:
+        log.warning("the checkpoint has more layers than the %d in config.json", len(spec.layers))
+    check_weights_fit(spec.least_weight_count, dtype, source.device, source.ranks.size)
+    with phase("loading the weights"):
+        loader = Loader(spec, weights, source.ranks, source.ops)
+        return Decoder(loader, rotaries, next(iter(found), None))
+
+
+def _describe(source: Source, least_positions: int) -> tuple[Any, DecoderSpec]:
+    family = family_of(source.raw_config)
+    outer = read_config(source.folder)
+    config = outer.get_text_config()
+    raw = source.raw_config.get("text_config") or source.raw_config
+    if raw.get("per_layer_config"):
+        raise UnsupportedError("config.json sets per_layer_config")
+    if not raw.get("is_causal", True):
+        raise StartupError("config.json sets is_causal to false, so the model cannot generate")
+    spec = replace(family(config), tied_head=outer.tie_word_embeddings)
+
+    positions = rescale(config, source.settings, spec.max_positions)
+    if positions < least_positions and spec.names.position_embedding:
+        raise StartupError(f"it has fewer positions than the model's {least_positions}")
+    spec = replace(spec, max_positions=max(positions, least_positions))
+    if spec.window and spec.window >= spec.max_positions:
+        spec = replace(spec, window=None)
+    return config, spec

@@ -1,0 +1,49 @@
+"""What a config's RoPE settings mean for the context's length and for cached keys."""
+
+from typing import Any
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.errors import StartupError
+from outrider_shard.options import Settings
+
+
+def settings_by_key(config: Any) -> dict[str, dict[str, Any]]:
+    """The keys are types of layers, or "" where all layers have the same settings."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" in settings:
+        return {"": settings}
+    return {key: own for key, own in settings.items() if isinstance(own, dict)}
+
+
+def rescale(config: Any, flags: Settings, positions: int) -> int:
+    """Puts the flags' scaling, if any, in place of the config's. Gives the context's length."""
+    by_key = settings_by_key(config)
+    if flags.rope_scaling or flags.rope_factor:
+        # Layers with a window gain nothing by it, and transformers leaves them alone too.
+        if not (own := by_key.get("") or by_key.get("full_attention")):
+            raise StartupError("--rope-scaling and --rope-factor need a model with RoPE")
+        if own["rope_type"] != "default":
+            raise StartupError(
+                f"config.json already scales RoPE by {own['rope_type']!r}; "
+                "leave out --rope-scaling and --rope-factor"
+            )
+        own |= {"rope_type": flags.rope_scaling or "linear", "factor": flags.rope_factor or 1.0}
+        return int(positions * own["factor"])
+    longest = [positions]
+    for own in by_key.values():
+        if own["rope_type"] == "dynamic":
+            longest.append(int(positions * own["factor"]))
+        elif own["rope_type"] == "yarn" and own.get("factor"):
+            longest.append(int(own["original_max_position_embeddings"] * own["factor"]))
+    return max(longest)
+
+
+def switches(config: Any) -> list[pb.RopeSwitch]:
+    """For each scaling whose angles depend on the sequence's length."""
+    found = []
+    for own in settings_by_key(config).values():
+        if own["rope_type"] == "dynamic":
+            found.append(pb.RopeSwitch(tokens=config.max_position_embeddings, by_prompt=True))
+        elif own["rope_type"] == "longrope":
+            found.append(pb.RopeSwitch(tokens=own["original_max_position_embeddings"]))
+    return found

@@ -1,0 +1,46 @@
+"""What a tier loads a model from, and onto."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.ops import Ops
+from outrider_shard.device import choose_dtype
+from outrider_shard.options import Settings
+from outrider_shard.ranks import Ranks
+from outrider_shard.weights.readers import Checkpoint
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    raw_config: dict[str, Any]
+    settings: Settings
+    ranks: Ranks
+    device: torch.device
+    fast_paths: FastPaths
+    ops: Ops
+
+    @property
+    def weights_folder(self) -> Path:
+        return self.settings.weights_cache_override or self.folder
+
+    @property
+    def stored_dtype(self) -> str:
+        configs = (self.raw_config, self.raw_config.get("text_config") or {})
+        found = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
+        return str(next(filter(None, found), "float32"))
+
+    def dtype(self, *, in_our_products: bool) -> torch.dtype:
+        fast_paths = self.fast_paths if in_our_products else frozenset()
+        return choose_dtype(self.settings.dtype, self.stored_dtype, self.device, fast_paths)
+
+    def checkpoint(self, dtype: torch.dtype) -> Checkpoint | None:
+        """None if the weights are to be random."""
+        if self.settings.load_format == "dummy":
+            return None
+        trusted = self.settings.trust_remote_code
+        return Checkpoint(self.weights_folder, self.device, dtype, trusted=trusted)

@@ -1,0 +1,120 @@
+"""The tiers in which transformers' code runs the model, and the choice among all three."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from checkpoints import copy_with
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
+from every_way import LIMITS, run_every_way
+from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_shard.errors import StartupError
+from tiny_configs import PAGED
+
+PROMPTS = random_prompts([1, 16, 45, 90])
+
+
+@pytest.mark.parametrize("name", PAGED)
+def test_other_architectures_match_on_paged_attention(serve, checkpoint, name):
+    driver = serve(checkpoint(name), costs=FAST_DEVICE, **LIMITS)
+    assert driver.model.tier == "transformers-paged", driver.model.tier_reason
+    assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
+
+
+@pytest.mark.parametrize("name", ["tiny-gemma2", "seeing-gemma3", "gpu-llama", "tiny-granite-moe"])
+def test_the_paged_tier_matches_in_bfloat16(serve, checkpoint, device, name):
+    driver = serve(checkpoint(name), dtype="bfloat16", model_tier="transformers-paged", **LIMITS)
+    if device.type == "cuda" and name == "gpu-llama":
+        assert driver.model.backend.supports_graphs
+    assert_half_precision_match(checkpoint(name), run_every_way(driver), torch.bfloat16, device)
+
+
+def test_the_paged_tier_speculates(serve, checkpoint):
+    outputs = serve(checkpoint("tiny-cohere2"), speculate=4, **ALWAYS_DRAFTS).generate(PROMPTS, 24)
+    assert all(output.drafted for output in outputs)
+    assert_greedy_match(Reference(checkpoint("tiny-cohere2")), outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("tiny-bloom", "does not use transformers' attention interface"),
+        ("tiny-mamba", "does not use transformers' attention interface"),
+        ("tiny-lfm2", "tokens also meet outside attention"),
+        ("tiny-gpt-oss", "its attention takes s_aux"),
+        ("tiny-llama4", "neither causal nor a sliding window"),
+    ],
+)
+def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reason):
+    driver = serve(checkpoint(name), page_count=10)
+    assert driver.model.tier == "transformers"
+    assert reason in driver.model.tier_reason
+    assert "cache cannot be used" not in caplog.text
+    outputs = driver.generate([*PROMPTS, PROMPTS[2]], 24)
+    assert driver.resumptions > 0
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize("name", ["tiny-olmo2", "tiny-bloom"])
+def test_a_chunked_prompt_is_scored(serve, checkpoint, name):
+    driver, prompt = serve(checkpoint(name)), PROMPTS[3]
+    driver.add(PROMPTS[0], 9)
+    output = driver.add(prompt, 1, score_prompt=True).sink
+    driver.finish_all()
+    expected = Reference(checkpoint(name)).prompt_logprobs(prompt)[range(89), prompt[1:]]
+    scores = [logprob for notes in output.notes for logprob in notes.prompt_logprobs]
+    assert scores == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_an_encoder_decoder_matches(serve, checkpoint, caplog):
+    name = "flan-t5"
+    texts = ["Translate to German: The boat is small.", "Summarize: " + "It rained all day. " * 9]
+    prompts = AutoTokenizer.from_pretrained(checkpoint(name))(texts)["input_ids"]
+    driver = serve(checkpoint(name), page_count=6, grammars=False)
+    outputs = driver.generate(prompts, 24)
+    assert driver.resumptions > 0
+    assert "cache cannot be used" not in caplog.text
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tiny-llama", {"hidden_act": "relu"}),
+        ("tiny-gemma3", {"final_logit_softcapping": 3.0}),
+        ("tiny-gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("tiny-mixtral", {"hidden_act": "gelu_new"}),
+    ],
+)
+def test_a_setting_that_a_family_lacks_sends_the_model_on(
+    serve, checkpoint, tmp_path, name, changes
+):
+    folder, (setting,) = copy_with(checkpoint(name), tmp_path / "model", **changes), changes
+    driver = serve(folder)
+    assert driver.model.tier != "native"
+    assert f"config.json sets {setting}" in driver.model.tier_reason
+    assert_greedy_match(Reference(folder), driver.generate(PROMPTS, 8))
+    with pytest.raises(StartupError, match=f"--model-tier native: .*{setting}"):
+        serve(folder, model_tier="native")
+
+
+def test_the_context_ends_where_transformers_would_change_its_angles(serve, checkpoint):
+    driver = serve(checkpoint("tiny-phi3"), model_tier="transformers-paged")
+    assert driver.model.traits.max_positions == 56
+    assert_greedy_match(Reference(checkpoint("tiny-phi3")), driver.generate(PROMPTS[:3], 11))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "settings", "cause"),
+    [
+        ("tiny-olmo2", {"num_hidden_layers": 3}, {}, r"the weight model\.layers\.2.* is missing"),
+        ("tiny-olmo2", {"intermediate_size": 64}, {}, r"has shape .*131.*implies .*64"),
+        ("tiny-olmo2", {"model_type": "novel"}, {}, "does not know the model_type 'novel'"),
+        ("tiny-olmo2", {}, {"deterministic": True}, "needs no --deterministic"),
+        ("tiny-olmo2", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
+        ("tiny-bloom", {}, {"model_tier": "transformers-paged"}, "attention interface"),
+    ],
+)
+def test_refusals(serve, checkpoint, tmp_path, name, changes, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        serve(copy_with(checkpoint(name), tmp_path / "model", **changes), **settings)

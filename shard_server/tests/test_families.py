@@ -1,0 +1,172 @@
+"""Every native family against transformers."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from checkpoints import copy_with, save_random
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
+from every_way import LIMITS, run_every_way
+from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_kernels.fast_paths import FastPath
+from outrider_shard.errors import StartupError
+from outrider_shard.models.families import FAMILIES
+from shard_group import shard_group
+from tiny_configs import CONFIGS, NATIVE, WITH_VISION
+
+PROMPTS = random_prompts([1, 16, 45, 90])
+
+
+def test_there_is_a_tiny_model_of_every_family():
+    assert {CONFIGS[name]["model_type"] for name in NATIVE} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", NATIVE)
+def test_each_family_matches_in_float32(serve, checkpoint, name, shards):
+    """On one shard, unwritten slots hold NaN."""
+    folder, flags = checkpoint(name), ("--model-tier", "native")
+    if shards == 1:
+        outputs = run_every_way(serve(folder, model_tier="native", costs=FAST_DEVICE, **LIMITS))
+    else:
+        with shard_group(folder, shards, *flags) as group, group.driver(**LIMITS) as driver:
+            outputs = run_every_way(driver)
+    assert_greedy_match(Reference(folder), outputs)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_each_family_matches_in_bfloat16(serve, checkpoint, device, name):
+    driver = serve(checkpoint(name), dtype="bfloat16", costs=FAST_DEVICE, **LIMITS)
+    assert driver.model.backend.supports_graphs or device.type == "cpu"
+    outputs = run_every_way(driver)
+    assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-phi3", "tiny-qwen3-moe", "tiny-qwen3.5"])
+def test_plain_pytorch_matches_too(serve, checkpoint, name):
+    driver = serve(
+        checkpoint(name), attention="paged", disable_fast_paths=tuple(FastPath), **LIMITS
+    )
+    assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
+
+
+@pytest.mark.parametrize("name", WITH_VISION)
+def test_the_text_model_of_a_vision_model_is_native(serve, checkpoint, name):
+    outputs = serve(checkpoint(name), model_tier="native").generate(PROMPTS, 8)
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tiny-mistral", {"sliding_window": 22}),
+        ("tiny-gemma2", {"attn_logit_softcapping": 50.0}),
+        ("tiny-smollm3", {"no_rope_layers": [1, 1]}),
+        ("tiny-phi3", {"original_max_position_embeddings": 57}),
+        ("tiny-qwen3-moe", {"norm_topk_prob": True}),
+    ],
+)
+def test_a_slightly_wrong_setting_does_not_match(serve, checkpoint, tmp_path, name, changes):
+    outputs = serve(copy_with(checkpoint(name), tmp_path / "wrong", **changes)).generate(
+        PROMPTS, 24
+    )
+    with pytest.raises(AssertionError):
+        assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize("name", ["tiny-mixtral", "seeing-gemma3"])
+def test_weights_may_have_the_names_that_transformers_5_uses_inside(
+    serve, checkpoint, tmp_path, name
+):
+    folders = (checkpoint(name), save_random(name, tmp_path, save_original_format=False))
+    usual, inside = (safe_open(folder / "model.safetensors", "pt").keys() for folder in folders)
+    assert set(usual) != set(inside)
+    assert_greedy_match(Reference(folders[0]), serve(folders[1]).generate(PROMPTS, 8))
+
+
+def test_a_row_far_longer_than_its_window_needs_few_window_pages(serve, checkpoint):
+    driver = serve(checkpoint("tiny-gemma2"), side_page_count=5)
+    outputs = driver.generate(random_prompts([300]), 100)
+    outputs += driver.generate([outputs[0].prompt + outputs[0].token_ids], 5)
+    assert (driver.resumptions, outputs[1].cached_tokens) == (0, 384)
+    assert_greedy_match(Reference(checkpoint("tiny-gemma2")), outputs)
+
+
+@pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-phi3", "tiny-ministral", "tiny-mixtral"])
+def test_drafts_change_no_token(serve, checkpoint, name):
+    folder = checkpoint(name)
+    driver = serve(folder, draft_model=str(folder), costs=FAST_DEVICE, **ALWAYS_DRAFTS)
+    outputs = driver.generate(PROMPTS, 50)
+    assert sum(output.accepted for output in outputs) > 100
+    assert_greedy_match(Reference(folder), outputs)
+
+
+def test_a_hybrid_does_not_speculate(serve, checkpoint, caplog):
+    assert serve(checkpoint("tiny-qwen3.5"), speculate=4).model.draft_tokens == 0
+    assert "there is no speculation" in caplog.text
+    with pytest.raises(StartupError, match="--draft-model: its recurrent state"):
+        serve(checkpoint("tiny-llama"), draft_model=str(checkpoint("tiny-qwen3.5")))
+
+
+@pytest.mark.parametrize(("prompt_tokens", "kept"), [(1990, 10), (1300, 700), (2000, -4)])
+def test_a_hybrids_second_turn_recomputes_little(serve, checkpoint, tmp_path, prompt_tokens, kept):
+    """A template may leave out the first turn's thinking, and the tokens that opened it."""
+    folder = copy_with(checkpoint("tiny-qwen3.5"), tmp_path / "model", max_position_embeddings=4096)
+    limits = {"page_count": 200, "max_prefill_tokens": 512, "max_total_tokens": 2100}
+    driver = serve(folder, costs=FAST_DEVICE, **limits)
+    (first,) = driver.generate(random_prompts([prompt_tokens]), max(kept, 20))
+    second_turn = (first.prompt + first.token_ids)[: prompt_tokens + kept] + PROMPTS[1]
+    (warm,), (cold,) = (one.generate([second_turn], 8) for one in (driver, serve(folder, **limits)))
+    print("recomputed:", prompt_tokens + kept - warm.cached_tokens)
+    assert prompt_tokens + kept - warm.cached_tokens <= 144
+    assert (warm.token_ids, cold.cached_tokens) == (cold.token_ids, 0)
+    assert_greedy_match(Reference(folder), [warm])
+
+
+@pytest.mark.parametrize("kind", [None, "linear", "dynamic"])
+def test_the_rope_flags_stretch_the_context(serve, checkpoint, tmp_path, kind):
+    short = copy_with(checkpoint("tiny-qwen3"), tmp_path / "short", max_position_embeddings=40)
+    rope = {"rope_type": kind or "linear", "factor": 3.0, "rope_theta": 10_000.0}
+    driver = serve(short, rope_scaling=kind, rope_factor=3.0)
+    assert driver.model.traits.max_positions == 120
+    scaled = copy_with(short, tmp_path / "scaled", rope_parameters=rope)
+    assert_greedy_match(Reference(scaled), driver.generate(PROMPTS, 30))
+
+
+@pytest.mark.parametrize(("name", "cause"), [("tiny-gpt2", "with RoPE"), ("tiny-llama", "already")])
+def test_the_rope_flags_need_plain_rope(serve, checkpoint, name, cause):
+    with pytest.raises(StartupError, match=cause):
+        serve(checkpoint(name), rope_factor=2.0)
+
+
+# Settings for training or for images, and those that `layers/rotary.py` and `native.py` read.
+ELSEWHERE = """
+    _attn_implementation attention_dropout attn_pdrop embd_pdrop resid_pdrop initializer_range
+    pad_token_id num_labels problem_type router_aux_loss_coef router_jitter_noise
+    output_router_logits rope_parameters original_max_position_embeddings reorder_and_upcast_attn
+"""
+
+
+@pytest.mark.parametrize("name", [name for name in NATIVE if name != "tiny-granite"])
+def test_a_family_reads_every_setting_that_transformers_does(checkpoint, name):
+    """Granite 4's code also has the Mamba layers and experts that the family refuses."""
+    config, read = AutoConfig.from_pretrained(checkpoint(name)), set()
+
+    class Watched:
+        def __getattr__(self, setting):
+            read.add(config.attribute_map.get(setting, setting))
+            return getattr(config, setting)
+
+    FAMILIES[config.model_type][1](Watched())
+    with torch.device("meta"):
+        kinds = {type(module) for module in AutoModelForCausalLM.from_config(config).modules()}
+    code = "".join(inspect.getsource(kind) for kind in kinds if ".models." in kind.__module__)
+    found = re.findall(r'\bconfig(?:\.|, ")(\w+)', code)
+    theirs = {config.attribute_map.get(one, one) for one in found if hasattr(config, one)}
+    has_no_window = set(getattr(config, "layer_types", ())) == {"full_attention"}
+    unused = {"sliding_window", "use_sliding_window"} if has_no_window else set()
+    assert theirs - read - set(ELSEWHERE.split()) - unused == set()

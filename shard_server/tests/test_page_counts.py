@@ -1,0 +1,35 @@
+"""How a budget is shared out among the cache groups."""
+
+from operator import mul
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.layers.context import pages_for
+from outrider_shard.models.model import Traits
+from outrider_shard.page_counts import modest_bytes, share_out
+
+BYTES = st.integers(1, 1 << 26)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    budget=st.integers(-1 << 30, 1 << 36),
+    sizes=st.tuples(st.just(0) | BYTES, BYTES),
+    window=st.none() | st.integers(1, 8192),
+    longest=st.integers(2, 1 << 17),
+    cap=st.none() | st.integers(1, 1 << 20),
+)
+def test_the_counts_fit_and_let_a_lone_row_run(budget, sizes, window, longest, cap):
+    traits = Traits(9, longest, window, has_state=window is None)
+    sizes = sizes if window else (sizes[0] or 1, sizes[1])
+    asked = pb.WarmupRequest(max_rows=8, max_total_tokens=longest, max_cache_tokens=cap)
+    full, side = counts = share_out(budget, traits, sizes, asked)
+    if min(counts) >= 1:
+        assert sum(map(mul, counts, sizes)) <= budget
+        assert full <= pages_for(cap or 2**32)
+        assert side >= (min(pages_for(window) + 3, full) if window else 3)
+    full, side = share_out(modest_bytes(traits, sizes, asked), traits, sizes, asked)
+    assert side >= 1
+    assert full >= pages_for(cap or longest)

@@ -1,0 +1,219 @@
+"""The configs of the tiny models, by name."""
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_SMALL = {
+    "num_hidden_layers": 2,
+    "hidden_size": 96,
+    "intermediate_size": 131,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 2048,
+}
+_FOR_GPU = _SMALL | {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024}
+_WINDOW = {"sliding_window": 21}
+_ALTERNATING = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_GEMMA = _SMALL | _ALTERNATING | {"query_pre_attn_scalar": 40}
+_GEMMA3 = _GEMMA | {
+    "model_type": "gemma3_text",
+    "head_dim": 256,
+    "query_pre_attn_scalar": 900,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    },
+}
+_QWEN3_5 = _SMALL | _LINEAR | {"model_type": "qwen3_5_text", "head_dim": 64}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16}
+_SEEING = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+# transformers' experts need widths that are multiples of 8.
+_EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4, "intermediate_size": 136}
+
+_NATIVE = {
+    "tiny-llama": _SMALL
+    | {
+        "model_type": "llama",
+        "rope_parameters": LLAMA3_ROPE,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    # With one KV head, two shards must each keep a copy of it.
+    "tiny-qwen2": _SMALL
+    | {"model_type": "qwen2", "num_attention_heads": 3, "num_key_value_heads": 1},
+    "tiny-qwen3": _SMALL | {"model_type": "qwen3", "head_dim": 24, "tie_word_embeddings": True},
+    "tiny-granite": _SMALL
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 75,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.7,
+        "mamba_n_heads": 4,
+    },
+    "tiny-gpt2": {"model_type": "gpt2", "n_layer": 2, "n_embd": 192, "n_head": 3},
+    "gpu-llama": _FOR_GPU
+    | {
+        "model_type": "llama",
+        "rope_parameters": LLAMA3_ROPE,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+    },
+    "gpu-qwen2": _FOR_GPU
+    | {
+        "model_type": "qwen2",
+        "hidden_size": 448,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+    },
+    # Layers as wide as an 8B model's, which take tiles of their own.
+    "gpu-wide": _SMALL
+    | {
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "gpu-qwen3": _FOR_GPU | {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": True},
+    "tiny-mistral": _SMALL | _WINDOW | {"model_type": "mistral", "head_dim": 80},
+    "tiny-ministral": _SMALL
+    | _ALTERNATING
+    | {
+        "model_type": "ministral",
+        "head_dim": 16,
+        "max_position_embeddings": 64,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 16.0, "rope_theta": 1000.0},
+    },
+    "tiny-phi3": _SMALL
+    | {
+        "model_type": "phi3",
+        "hidden_size": 192,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "sliding_window": 70,
+        "original_max_position_embeddings": 56,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1000.0,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1 + i / 40 for i in range(36)],
+            "long_factor": [1.0 + i for i in range(36)],
+        },
+    },
+    "tiny-granite3": _SMALL
+    | {
+        "model_type": "granite",
+        "mlp_bias": True,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.7,
+    },
+    "tiny-gemma2": _GEMMA
+    | {
+        "model_type": "gemma2",
+        "head_dim": 32,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 6.0,
+    },
+    "tiny-gemma3": _GEMMA3,
+    "tiny-smollm3": _SMALL
+    | {
+        "model_type": "smollm3",
+        "no_rope_layers": [1, 0],
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1000.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "tiny-mixtral": _SMALL | _EXPERTS | {"model_type": "mixtral"},
+    "tiny-qwen3-moe": _SMALL
+    | {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+    },
+    "tiny-qwen3.5": _QWEN3_5,
+}
+_WITH_VISION = {
+    "seeing-gemma3": {
+        "model_type": "gemma3",
+        "text_config": _GEMMA3,
+        "vision_config": _SEEING | {"patch_size": 14},
+        "mm_tokens_per_image": 4,
+    },
+    "seeing-mistral3": {
+        "model_type": "mistral3",
+        "text_config": _NATIVE["tiny-mistral"],
+        "vision_config": _SEEING | {"patch_size": 14, "model_type": "pixtral"},
+        "tie_word_embeddings": False,
+        "image_token_index": 0,
+    },
+    "seeing-qwen3.5": {
+        "model_type": "qwen3_5",
+        "text_config": _QWEN3_5,
+        "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
+    },
+}
+_PAGED = {
+    "tiny-olmo2": _SMALL | {"model_type": "olmo2"},
+    "tiny-gemma": _SMALL | {"model_type": "gemma", "head_dim": 32},
+    "tiny-cohere2": _SMALL | _ALTERNATING | {"model_type": "cohere2", "logit_scale": 0.4},
+    "tiny-starcoder2": _SMALL | _WINDOW | {"model_type": "starcoder2"},
+    "tiny-gpt-neox": _SMALL | {"model_type": "gpt_neox"},
+    "tiny-phi": _SMALL | {"model_type": "phi"},
+    "tiny-granite-moe": _SMALL | _EXPERTS | {"model_type": "granitemoe", "logits_scaling": 0.7},
+    "tiny-deepseek": _SMALL
+    | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 6,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 96,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    },
+}
+_PLAIN = {
+    "tiny-bloom": {"model_type": "bloom", "n_layer": 2, "hidden_size": 96, "n_head": 6},
+    "tiny-mamba": {"model_type": "mamba", "num_hidden_layers": 2, "hidden_size": 96},
+    # These use transformers' attention interface, and would be wrong on ours.
+    "tiny-lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    "tiny-gpt-oss": _SMALL | _WINDOW | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 16},
+    "tiny-llama4": _SMALL
+    | {
+        "model_type": "llama4_text",
+        "head_dim": 16,
+        "moe_layers": [],
+        "intermediate_size_mlp": 64,
+        "attention_chunk_size": 24,
+    },
+}
+CONFIGS = _NATIVE | _WITH_VISION | _PAGED | _PLAIN
+NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
+WITH_VISION, PAGED, PLAIN = list(_WITH_VISION), list(_PAGED), list(_PLAIN)
