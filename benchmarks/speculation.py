@@ -66,19 +66,16 @@ def _compare(urls: Sequence[str], name: str, temperature: float, rounds: int) ->
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Times that each text is sent.")
 def main(plain_url: str, speculating_url: str, names: tuple[str, ...], **options: Any) -> None:
     """Send the same texts to two servers in turn. No prompt is found in the cache."""
-    click.echo(
-        "| texts | plain, tok/s | speculating | ratio | drafts accepted | tokens from drafts |"
-    )
-    click.echo("|---|---|---|---|---|---|")
+    click.echo("| texts | plain, tok/s | speculating | ratio | drafts accepted |")
+    click.echo("|---|---|---|---|---|")
     for name in names or TEXTS:
         try:
             runs = _compare([plain_url.rstrip("/"), speculating_url.rstrip("/")], name, **options)
         except aiohttp.ClientError as error:
             raise click.ClickException(str(error)) from error
         plain, fast = (run.tokens / run.seconds for run in runs)
-        _, tokens, drafted, accepted = runs[1]
-        shares = f"{accepted / max(drafted, 1):.0%} | {accepted / tokens:.0%}"
-        click.echo(f"| {name} | {plain:.1f} | {fast:.1f} | {fast / plain:.2f} | {shares} |")
+        share = runs[1].accepted / max(runs[1].drafted, 1)
+        click.echo(f"| {name} | {plain:.1f} | {fast:.1f} | {fast / plain:.2f} | {share:.0%} |")
 
 
 if __name__ == "__main__":

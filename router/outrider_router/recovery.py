@@ -31,6 +31,7 @@ _SAME_MODEL = (
     "checkpoint",
     "draft_tokens",
     "rope_switch",
+    "deterministic",
 )
 
 log = logging.getLogger(__name__)

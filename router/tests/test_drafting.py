@@ -77,6 +77,18 @@ def test_costs_that_prove_wrong_are_corrected_while_the_host_drifts(true_factor,
     assert bool(usual(run(policy_of(COSTS), rows(16), 1, 1000, seconds=seconds))) == drafts
 
 
+def test_a_length_that_seemed_slow_at_warm_up_is_tried_and_corrected():
+    misjudged = [*COSTS[:2], pb.DraftCost(draft_tokens=4, rows=[1], seconds=[0.025])]
+    true = {0: 0.007, 1: 0.0074, 4: 0.0085}
+    counts = run(policy_of(misjudged), rows(1), 4, 2000, seconds=true.get)
+    assert (usual(counts[:100]), usual(counts)) == (1, 4)
+
+
+def test_nothing_is_drafted_beyond_the_length_limit():
+    driver = Driver(FakeShard(64, 16).launch, 64, **ALWAYS_DRAFTS)
+    assert [driver.generate([[0, 1]], count)[0].drafted for count in (2, 3)] == [0, 1]
+
+
 def test_what_makes_checking_dearer_makes_it_step_aside():
     terms = pb.StepCosts(decode_key_seconds=1e-6, shared_key_seconds=1e-8)
     assert run(policy_of(COSTS, terms), rows(4), 4, 1, keys=(100_000, 0)) != [0]
@@ -116,7 +128,7 @@ def test_an_output_may_end_inside_a_run_of_accepted_drafts(router):
     assert router.four_ways(max_tokens=3) == (("123", "length"), ("123", "length"))
     (_, native_reason), (_, reason) = router.four_ways()
     assert (native_reason, reason) == ("eos_token", "stop")
-    assert {step.decode.draft_tokens for step in router.shard.steps if step.decode.rows} == {4}
+    assert {step.decode.draft_tokens for step in router.shard.steps if step.decode.rows} >= {4}
 
 
 def test_metrics_and_the_span_report_acceptance(router, collector, monkeypatch):
@@ -125,7 +137,7 @@ def test_metrics_and_the_span_report_acceptance(router, collector, monkeypatch):
     monkeypatch.setattr(router.shard, "drafts", lambda row, count: [*right(row, count - 1), 0])
     before, trace_id = router.metrics(), "7" * 32
     headers = {"traceparent": f"00-{trace_id}-{'1' * 16}-01"}
-    router.post("/v1/completions", json={"prompt": "A", "max_tokens": 5}, headers=headers)
+    router.post("/v1/completions", json={"prompt": "A", "max_tokens": 6}, headers=headers)
     (span,) = (s for s in collector.trace(trace_id, "completions") if s.name == "completions")
     reported = [span.attributes[f"outrider.{name}_tokens"] for name in ("draft", "accepted_draft")]
     assert reported == [4, 3]

@@ -150,8 +150,8 @@ _DECODING = [
         type=click.IntRange(0, MOST_DRAFT_TOKENS),
         metavar="N",
         help="Guess up to N tokens a pass where that pays, from the request's own text or with "
-        f"--draft-model. The output is the same. [default: 0; {_DRAFT_MODEL_TOKENS} with a draft "
-        "model]",
+        "--draft-model. The output is the same, but for a GPU's rounding. "
+        f"[default: 0; {_DRAFT_MODEL_TOKENS} with a draft model]",
     ),
     click.Option(
         ["--draft-model"],

@@ -74,6 +74,7 @@ class ShardService(ShardServicer):
             cache_groups=model.traits.cache_groups,
             rope_switch=model.traits.rope_switch,
             is_encoder_decoder=model.traits.is_encoder_decoder,
+            deterministic=self._settings.deterministic,
             tier=model.tier,
             tier_reason=model.tier_reason,
             epoch=self._highest_epoch_read,

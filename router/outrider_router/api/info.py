@@ -32,6 +32,8 @@ class ServerInfo(BaseModel):
     device: str
     dtype: str
     attention: str
+    speculate: int
+    deterministic: bool
     tier: str
     tier_reason: str
     is_encoder_decoder: bool
@@ -52,6 +54,8 @@ def describe(
         device=shard.device,
         dtype=shard.dtype,
         attention=shard.attention,
+        speculate=shard.draft_tokens,
+        deterministic=shard.deterministic,
         tier=shard.tier,
         tier_reason=shard.tier_reason,
         **vars(limits),

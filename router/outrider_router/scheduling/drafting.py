@@ -40,6 +40,7 @@ class DraftPolicy:
         self.costs = costs
         self._common = DraftRecord(accepted=1, tried=2)
         self._probing_seconds = 0.0  # saved up
+        self._probes = 0
 
     def choose(
         self, records: Collection[DraftRecord], own_keys: int, shared_keys: int, most: int
@@ -62,12 +63,14 @@ class DraftPolicy:
         best, other = max(drafting, key=speed), plain
         if speed(best) < _LEAST_GAIN * speed(plain):
             best, other = plain, drafting[0]
+        elif self._probes % 2 and best is not drafting[-1]:
+            other = drafting[drafting.index(best) + 1]
         # The other keeps the rates and the costs true.
         self._probing_seconds += _PROBING_SHARE * best.pass_seconds
         lost_share = max(1 - speed(other) / speed(best), _LEAST_GAIN - 1)
         if self._probing_seconds < lost_share * other.pass_seconds:
             return best
-        self._probing_seconds = 0
+        self._probing_seconds, self._probes = 0, self._probes + 1
         return other
 
     def note(self, record: DraftRecord, drafted: int, accepted: Sequence[int]) -> None:

@@ -58,10 +58,12 @@ class Pacer:
     def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
         """For a step with no prompt. It takes one slot a row, or more within `room`.
 
-        No pass is planned that a length limit might leave nothing to do. Drafts may go beyond it.
+        No pass is planned that a length limit might leave nothing to do. Nor is a draft, unless
+        another row can use it.
         """
         records = [request.drafts for request in requests]
-        draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, room - 1)
+        most = min(room, max([request.unplanned_tokens for request in requests])) - 1
+        draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, most)
         draft_tokens = draft.draft_tokens if draft else 0
         if self._costs is None:
             return Stride(1, draft_tokens, draft)

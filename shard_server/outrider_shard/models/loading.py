@@ -34,6 +34,8 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     try:
         model = _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
+        if settings.deterministic:
+            log.info("deterministic: no result depends on what else runs")
         if not settings.dtype and source.stored_dtype == "float32" and model.dtype != torch.float32:
             log.info(
                 "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
