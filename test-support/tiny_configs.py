@@ -205,6 +205,7 @@ _PLAIN = {
     # These use transformers' attention interface, and would be wrong on ours.
     "tiny-lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
     "tiny-gpt-oss": _SMALL | _WINDOW | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 16},
+    "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
     "tiny-llama4": _SMALL
     | {
         "model_type": "llama4_text",

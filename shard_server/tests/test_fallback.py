@@ -42,6 +42,7 @@ def test_the_paged_tier_speculates(serve, checkpoint):
         ("tiny-mamba", "does not use transformers' attention interface"),
         ("tiny-lfm2", "tokens also meet outside attention"),
         ("tiny-gpt-oss", "its attention takes s_aux"),
+        ("tiny-roberta", "does not go by the positions"),
         ("tiny-llama4", "neither causal nor a sliding window"),
     ],
 )
@@ -112,6 +113,7 @@ def test_the_context_ends_where_transformers_would_change_its_angles(serve, chec
         ("tiny-olmo2", {"model_type": "novel"}, {}, "does not know the model_type 'novel'"),
         ("tiny-olmo2", {}, {"deterministic": True}, "needs no --deterministic"),
         ("tiny-olmo2", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
+        ("tiny-roberta", {"is_decoder": False}, {}, "see later ones"),
         ("tiny-bloom", {}, {"model_tier": "transformers-paged"}, "attention interface"),
     ],
 )

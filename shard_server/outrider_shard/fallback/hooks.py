@@ -46,14 +46,13 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
-def logits_of(model: Any, ids: Tensor, positions: Tensor) -> Tensor:
-    logits: Tensor = model(
-        input_ids=ids[None], position_ids=positions[None], use_cache=False
-    ).logits
+def logits_of(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
+    position_ids = None if positions is None else positions[None]
+    logits: Tensor = model(input_ids=ids[None], position_ids=position_ids, use_cache=False).logits
     return logits[0]
 
 
-def hidden_of(model: Any, ids: Tensor, positions: Tensor) -> Tensor:
+def hidden_of(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
     """What the model gives its head, which is not run."""
     reached: list[Tensor] = []
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outrider_shard.errors import StartupError
+from outrider_shard.fallback.probes import are_close
 from outrider_shard.layers.context import FULL, PAGE_TOKENS, Batch, Cache
 from outrider_shard.models.model import Network, Traits
 
@@ -38,6 +40,8 @@ class OwnCache(Network):
         self._arguments = inspect.signature(model.forward).parameters
         self._rows: dict[int, _Row] = {}
         self._uses_cache = False
+        if not self._is_causal():
+            raise StartupError("the model's tokens see later ones, so it cannot generate here")
         whole = self._trial()
         self._uses_cache = self._cache_agrees(whole)
         if not self._uses_cache:
@@ -125,5 +129,8 @@ class OwnCache(Network):
         except Exception:
             log.debug("the model failed with its cache", exc_info=True)
             return False
-        tolerance = max(8 * torch.finfo(self._model.dtype).eps, 1e-3)
-        return bool((stepwise - whole).norm() <= tolerance * whole.norm())
+        return are_close(stepwise, whole, self._model)
+
+    def _is_causal(self) -> bool:
+        one, other = (self._logits(_Row(4, [10, 11, last, last]), 4) for last in (12, 13))
+        return self._has_encoder or are_close(one[:2], other[:2], self._model)

@@ -37,6 +37,7 @@ class Paged(Network):
             geometries = probes.geometries_of(model, positions)
             config._attn_implementation = UNMASKED
             probes.check_tokens_keep_apart(model)
+            probes.check_positions_are_obeyed(model)
             self._ending = probes.ending_of(model)
         except Exception as error:
             config._attn_implementation = usual

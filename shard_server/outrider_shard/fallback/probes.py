@@ -17,6 +17,7 @@ from outrider_shard.layers.embedding import shaped
 
 _TOKENS = 8
 _WIDEST_HEAD = 256
+_PROBED_LAYERS = 4  # the first may have no RoPE, and in deep ones rounding adds up
 # Arguments of an attention function that we honour, or that the mask or the hook makes needless.
 _KNOWN_OPTIONS = {"scaling", "softcap", "sliding_window", "position_ids", "cache_position"}
 
@@ -78,20 +79,32 @@ def check_tokens_keep_apart(model: Any) -> None:
     if not (hidden[0].isnan().any() and hidden[1:].isfinite().all()):
         raise UnsupportedError("its tokens also meet outside attention")
 
-    def first_keys(order: Tensor) -> Tensor:
+
+def check_positions_are_obeyed(model: Any) -> None:
+    """Some models count for themselves, and some do not start at 0."""
+    ids, positions = _prompt(model)
+
+    def first_keys(ids: Tensor, positions: Tensor | None) -> Tensor:
         keys = []
 
         def note(query: Tensor, key: Tensor, *others: Any) -> Tensor:
-            keys.append(key[0, :, order.argsort()].float())
+            keys.append(key[0].transpose(0, 1).flatten(1))
             return own_value(query, key, *others)
 
         with attending(note):
-            hidden_of(model, ids[order], positions[order])
-        return keys[0]
+            hidden_of(model, ids, positions)
+        return torch.cat(keys[:_PROBED_LAYERS], 1)
 
-    forwards, backwards = first_keys(positions), first_keys(positions.flip(0))
-    if (forwards - backwards).norm() > 2 * torch.finfo(model.dtype).eps ** 0.8 * forwards.norm():
+    if not are_close(
+        first_keys(ids.flip(0), positions.flip(0)).flip(0), first_keys(ids, None), model
+    ):
         raise UnsupportedError("it does not go by the positions that it is given")
+
+
+def are_close(ours: Tensor, theirs: Tensor, model: Any) -> bool:
+    """But for rounding, in a whole model."""
+    tolerance = max(8 * torch.finfo(model.dtype).eps, 1e-3)
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
 
 def ending_of(model: Any) -> Ending:
