@@ -76,7 +76,7 @@ def test_gemmas_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp
 
 def test_phis_rope_settings_in_the_older_spelling_match(serve, checkpoint, tmp_path):
     rope = CONFIGS["tiny-phi3"]["rope_parameters"]
-    scaling = {"type": "su"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    scaling = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
     changes = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")}
     changes |= {"rope_parameters": None, "rope_scaling": scaling}
     old = copy_with(checkpoint("tiny-phi3"), tmp_path / "old", **changes)
