@@ -104,3 +104,11 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(checkpoint, tmp_path):
         assert client.get("/info").json()["tier"] == "transformers-paged"
         outputs = generate(client, checkpoint("tiny-llama"))
     assert_greedy_match(Reference(folder, trust_remote_code=True), outputs)
+
+
+@pytest.mark.slow
+def test_tgis_rope_variables_lengthen_what_a_request_may_have():
+    with launched(
+        HUB_IDS["smollm2"], env={"ROPE_SCALING": "dynamic", "ROPE_FACTOR": "2"}
+    ) as client:
+        assert client.get("/info").json()["max_total_tokens"] == 2 * 8192

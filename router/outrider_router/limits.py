@@ -37,7 +37,10 @@ def warmup_request(
     if (kinds := [group.kind for group in info.cache_groups]) not in _MANAGED:
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
     rows = settings.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
-    total = settings.max_total_tokens or min(info.max_positions, tokenizer_max_length)
+    usual = (
+        info.max_positions if info.is_stretched else min(info.max_positions, tokenizer_max_length)
+    )
+    total = settings.max_total_tokens or usual
     if total > info.max_positions:
         raise StartupError(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"

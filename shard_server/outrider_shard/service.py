@@ -75,6 +75,7 @@ class ShardService(ShardServicer):
             rope_switch=model.traits.rope_switch,
             is_encoder_decoder=model.traits.is_encoder_decoder,
             deterministic=self._settings.deterministic,
+            is_stretched=self._settings.rope_factor is not None,
             tier=model.tier,
             tier_reason=model.tier_reason,
             epoch=self._highest_epoch_read,

@@ -4,6 +4,7 @@ Its tokens will come from many requests, side by side. So they must meet nowhere
 and their places in the pass must not matter. Each probe raises `UnsupportedError` if not.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -126,7 +127,8 @@ def ending_of(model: Any) -> Ending:
 
 def never_waits_for_the_gpu(model: Any) -> bool:
     prompt = _prompt(model)
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         with attending(own_value):
             hidden_of(model, *prompt)
