@@ -13,9 +13,9 @@ from outrider_kernels.ops import ops_for
 from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.models.backends import Backends
 from outrider_shard.models.config_code import forget_config_code
-from outrider_shard.models.configs import read_raw_config
 from outrider_shard.models.model import Model, Network
 from outrider_shard.models.native import load_native
+from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import Source
 from outrider_shard.models.vocabulary import check_same_vocabulary
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings, Tier

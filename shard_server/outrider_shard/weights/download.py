@@ -7,7 +7,7 @@ from typing import NamedTuple
 from huggingface_hub import errors, snapshot_download
 
 from outrider_shard.errors import StartupError
-from outrider_shard.models.configs import read_raw_config
+from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.weights.files import PICKLE, SAFETENSORS, weight_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
