@@ -44,7 +44,7 @@ def generate(client, folder):
 @pytest.mark.parametrize(
     ("name", "changes", "tier", "reason"),
     [
-        ("tiny-qwen3.5", {}, "native", "a native family"),
+        pytest.param("tiny-qwen3.5", {}, "native", "a native family", marks=pytest.mark.slow),
         pytest.param("tiny-phi3", {}, "native", "a native family", marks=pytest.mark.slow),
         ("tiny-gemma2", {"hidden_activation": "relu"}, "transformers-paged", "hidden_activation"),
         pytest.param("tiny-mamba", {}, "transformers", "not a native", marks=pytest.mark.slow),

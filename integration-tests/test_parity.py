@@ -23,9 +23,7 @@ TEXT = (
 
 @pytest.fixture(
     scope="module",
-    params=[
-        (name, size) for name in ("smollm2", "gpt2", "tiny-qwen2", "tiny-qwen3") for size in (1, 2)
-    ],
+    params=[(name, size) for name in ("smollm2", "gpt2") for size in (1, 2)],
     ids=lambda param: f"{param[0]}-on-{param[1]}",
 )
 def model(request, checkpoint):

@@ -57,6 +57,7 @@ def test_a_stream_goes_on_after_the_shard_is_killed(server, speculating):
     assert speculating.metrics()['outrider_restarts_total{component="shards"}'] == 1
 
 
+@pytest.mark.slow
 def test_three_shards_with_a_draft_model_match_and_repeat_to_the_bit(checkpoint):
     require(FastPath.AVX2)
     folder, (prompt, *others) = checkpoint("tiny-granite"), random_prompts([40, 9, 21, 70])
