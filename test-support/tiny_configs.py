@@ -191,7 +191,12 @@ _PAGED = {
     | {
         "model_type": "deepseek_v3",
         "num_key_value_heads": 6,
-        "first_k_dense_replace": 2,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "moe_intermediate_size": 40,
         "q_lora_rank": 96,
         "kv_lora_rank": 96,
         "qk_rope_head_dim": 8,
@@ -207,10 +212,11 @@ _PLAIN = {
     "tiny-gpt-oss": _SMALL | _WINDOW | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 16},
     "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
     "tiny-llama4": _SMALL
+    | _EXPERTS
     | {
         "model_type": "llama4_text",
         "head_dim": 16,
-        "moe_layers": [],
+        "moe_layers": [1],
         "intermediate_size_mlp": 64,
         "attention_chunk_size": 24,
     },

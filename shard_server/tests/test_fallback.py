@@ -2,16 +2,18 @@
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from checkpoints import copy_with
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_proto import generate_pb2 as pb
 from outrider_shard.errors import StartupError
 from tiny_configs import PAGED
 
 PROMPTS = random_prompts([1, 16, 45, 90])
+COPYING = "Translate to German: Anna and Peter live in Washington and work in Boston."
 
 
 @pytest.mark.parametrize("name", PAGED)
@@ -56,6 +58,12 @@ def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reas
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
+def test_queries_scaled_by_a_count_of_the_models_own_match(serve, checkpoint, tmp_path):
+    changes = {"no_rope_layers": [1, 0], "attention_chunk_size": 2048, "floor_scale": 16}
+    folder = copy_with(checkpoint("tiny-llama4"), tmp_path / "model", **changes)
+    assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))
+
+
 @pytest.mark.parametrize("name", ["tiny-olmo2", "tiny-bloom"])
 def test_a_chunked_prompt_is_scored(serve, checkpoint, name):
     driver, prompt = serve(checkpoint(name)), PROMPTS[3]
@@ -76,6 +84,13 @@ def test_an_encoder_decoder_matches(serve, checkpoint, caplog):
     assert driver.resumptions > 0
     assert "cache cannot be used" not in caplog.text
     assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+    (prompt,) = AutoTokenizer.from_pretrained(checkpoint(name))([COPYING])["input_ids"]
+    theirs = AutoModelForSeq2SeqLM.from_pretrained(checkpoint(name)).generate(
+        torch.tensor([prompt]), max_new_tokens=8, repetition_penalty=2.0
+    )
+    (ours,) = driver.generate([prompt], 8, sampling=pb.Sampling(repetition_penalty=2.0))
+    assert ours.token_ids == theirs[0, 1:].tolist()
 
 
 @pytest.mark.parametrize(
@@ -114,6 +129,7 @@ def test_the_context_ends_where_transformers_would_change_its_angles(serve, chec
         ("tiny-olmo2", {}, {"deterministic": True}, "needs no --deterministic"),
         ("tiny-olmo2", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
         ("tiny-roberta", {"is_decoder": False}, {}, "see later ones"),
+        ("tiny-gemma", {"use_bidirectional_attention": True}, {}, "see later ones"),
         ("tiny-bloom", {}, {"model_tier": "transformers-paged"}, "attention interface"),
     ],
 )

@@ -65,6 +65,7 @@ def test_the_text_model_of_a_vision_model_is_native(serve, checkpoint, name):
     [
         ("tiny-mistral", {"sliding_window": 22}),
         ("tiny-gemma2", {"attn_logit_softcapping": 50.0}),
+        ("tiny-gemma3", {"sliding_window": 20}),
         ("tiny-smollm3", {"no_rope_layers": [1, 1]}),
         ("tiny-phi3", {"original_max_position_embeddings": 57}),
         ("tiny-qwen3-moe", {"norm_topk_prob": True}),

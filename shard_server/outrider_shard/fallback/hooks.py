@@ -29,6 +29,8 @@ class _HeadReachedError(Exception):
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    if options.get("is_causal") is None:  # as transformers' own attention reads it
+        options["is_causal"] = getattr(module, "is_causal", True)
     return _attend.get()(query, key, value, attention_mask, options), None
 
 

@@ -42,6 +42,8 @@ def geometries_of(model: Any, positions: int) -> list[Geometry]:
 
     def note(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
         dim = query.shape[3]
+        if not options.pop("is_causal"):
+            raise UnsupportedError("its attention is not causal")
         for name, given in options.items():
             if name not in _KNOWN_OPTIONS and (isinstance(given, Tensor) or given):
                 raise UnsupportedError(f"its attention takes {name}")
@@ -83,22 +85,23 @@ def check_tokens_keep_apart(model: Any) -> None:
 
 def check_positions_are_obeyed(model: Any) -> None:
     """Some models count for themselves, and some do not start at 0."""
-    ids, positions = _prompt(model)
 
-    def first_keys(ids: Tensor, positions: Tensor | None) -> Tensor:
-        keys = []
+    def queries_and_keys(ids: Tensor, positions: Tensor | None) -> Tensor:
+        layers = []
 
         def note(query: Tensor, key: Tensor, *others: Any) -> Tensor:
-            keys.append(key[0].transpose(0, 1).flatten(1))
+            layers.append(torch.cat([query[0], key[0]]).transpose(0, 1).flatten(1))
             return own_value(query, key, *others)
 
         with attending(note):
             hidden_of(model, ids, positions)
-        return torch.cat(keys[:_PROBED_LAYERS], 1)
+        return torch.cat(layers[:_PROBED_LAYERS], 1)
 
-    if not are_close(
-        first_keys(ids.flip(0), positions.flip(0)).flip(0), first_keys(ids, None), model
-    ):
+    ids, positions = _prompt(model)
+    backwards = queries_and_keys(ids.flip(0), positions.flip(0))
+    # Llama 4's own count shows only after thousands of tokens.
+    counts_slowly = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
+    if counts_slowly or not are_close(backwards.flip(0), queries_and_keys(ids, None), model):
         raise UnsupportedError("it does not go by the positions that it is given")
 
 

@@ -29,6 +29,10 @@ class Penalties(Processor[_Strengths]):
 
     reads_history = True
 
+    def __init__(self, *, counts_prompt: bool) -> None:
+        """An encoder's prompt is another text than the output, and no repeat of it."""
+        self._counts_prompt = counts_prompt
+
     def admit(self, new: pb.NewRow) -> _Strengths | None:
         asked = new.sampling
         strengths = (
@@ -44,7 +48,8 @@ class Penalties(Processor[_Strengths]):
         repetition, share, frequency, presence, prompt_tokens = settings.split(1, dim=1)
         tokens, real = rows.history()
         generated = real & (torch.arange(tokens.shape[1], device=rows.device) >= prompt_tokens)
-        in_all = torch.zeros_like(logits).scatter_add_(1, tokens, real.float())
+        counted = real if self._counts_prompt else generated
+        in_all = torch.zeros_like(logits).scatter_add_(1, tokens, counted.float())
         in_output = torch.zeros_like(logits).scatter_add_(1, tokens, generated.float())
 
         repeated = torch.where(logits < 0, logits * repetition, logits / repetition)

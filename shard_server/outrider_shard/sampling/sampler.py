@@ -35,8 +35,9 @@ class Sampler:
         self, model: Model, table: RowTable, max_tokens: int, grammars: Grammars | None
     ) -> None:
         device, fast_paths = model.device, model.backend.fast_paths
+        penalties = Penalties(counts_prompt=not model.traits.is_encoder_decoder)
         in_order: list[Processor[Any] | None] = [
-            *(Watermark(device), Penalties(), Dry(device), LogitBias(), MinTokens(), grammars),
+            *(Watermark(device), penalties, Dry(device), LogitBias(), MinTokens(), grammars),
             *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
         ]
         processors = list(filter(None, in_order))
