@@ -42,8 +42,12 @@ def share_out(
     full = min(int(budget / _bytes_by_full_page(traits, sizes, asked)), most)
     if traits.window is None:
         return [full]
+    # The longest row may claim up to half of the budget. More would starve the short ones.
+    least = _least_window_pages(traits.window)
+    claimable = min(budget // 2, budget - least * sizes[SIDE]) // max(sizes[FULL], 1)
+    full = max(full, min(pages_for(asked.max_total_tokens), claimable, most))
     side = min((budget - full * sizes[FULL]) // sizes[SIDE], full)
-    return [full if side >= _least_window_pages(traits.window) else side, side]
+    return [full if side >= least else side, side]
 
 
 def _least_window_pages(window: int) -> int:

@@ -33,3 +33,11 @@ def test_the_counts_fit_and_let_a_lone_row_run(budget, sizes, window, longest, c
     full, side = share_out(modest_bytes(traits, sizes, asked), traits, sizes, asked)
     assert side >= 1
     assert full >= pages_for(cap or longest)
+
+
+def test_the_longest_row_gets_its_pages_from_up_to_half_of_the_budget():
+    """Gemma 3 27B: 10 layers see all tokens, and 52 a window."""
+    traits, sizes = Traits(9, 1 << 17, 1024), (10 << 17, 52 << 17)
+    asked = pb.WarmupRequest(max_rows=8, max_total_tokens=1 << 17)
+    assert share_out(20 << 30, traits, sizes, asked)[0] == pages_for(1 << 17)
+    assert share_out(10 << 30, traits, sizes, asked)[0] == pages_for(1 << 16)
