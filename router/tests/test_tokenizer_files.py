@@ -108,3 +108,9 @@ def test_a_folder_with_no_vocabulary_is_refused(tmp_path, kind):
     write(tmp_path / "tokenizer_config.json", {"tokenizer_class": kind})
     with pytest.raises(StartupError, match=f"tokenizer.*{tmp_path}|{tmp_path} has no tokenizer"):
         ModelTokenizer(tmp_path)
+
+
+def test_a_tokenizer_that_is_only_python_code_is_refused(tmp_path):
+    write(tmp_path / "tokenizer_config.json", {"tokenizer_class": "ByT5Tokenizer"})
+    with pytest.raises(StartupError, match="ByT5Tokenizer, which exists only as Python code"):
+        ModelTokenizer(tmp_path)

@@ -10,6 +10,7 @@ import torch
 from outrider_shard.errors import StartupError
 
 _GIB = 1 << 30
+MORE_SHARDS = "raise --num-shard if the family is native"
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -39,7 +40,7 @@ def check_weights_fit(count: int, dtype: torch.dtype, device: torch.device, shar
     free = torch.cuda.mem_get_info(device)[0] * shards if on_gpu else _host_free_bytes(shards)
     # Other ranks on this host may have loaded their part already.
     if needed > (free if on_gpu else free + needed * (shards - 1) // shards):
-        fixes = ["raise --num-shard" if on_gpu else "give it more memory"]
+        fixes = [MORE_SHARDS if on_gpu else "give it more memory"]
         fixes += ["use --dtype bfloat16"] * (dtype == torch.float32)
         raise StartupError(
             f"the weights need at least {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB are "

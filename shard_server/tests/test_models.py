@@ -153,6 +153,7 @@ def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, 
         ("tiny-llama", {"model_type": "bert", "architectures": ["BertModel"]}, "BertModel"),
         ("tiny-llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ("tiny-llama", {"is_causal": False}, "is_causal"),
+        ("tiny-gemma2", {"final_logit_softcapping": 0.0}, "0.0 for logit_softcap"),
         ("tiny-llama", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
         ("tiny-olmo2", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
         ("tiny-llama", {"hidden_size": "wide"}, "hidden_size"),
@@ -184,6 +185,21 @@ def test_a_truncated_weight_file_is_named(serve, checkpoint, tmp_path, tier):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(StartupError, match=r"cannot read .*model\.safetensors.*download it again"):
         serve(path.parent, model_tier=tier)
+
+
+@IN_EVERY_TIER
+def test_weights_that_the_config_does_not_explain_are_named(
+    serve, checkpoint, tmp_path, caplog, tier
+):
+    folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model", mlp_bias=False)
+    serve(folder, model_tier=tier)
+    assert "6 stored weights are not used, such as model.layers.0.mlp.down_proj.bias" in caplog.text
+
+    weights = load_file(checkpoint("tiny-llama") / "model.safetensors")
+    name = "model.layers.1.mlp.up_proj.weight"
+    save_file(weights | {name: weights[name].to(torch.int8)}, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=f"{name} is stored as torch.int8"):
+        serve(folder, model_tier=tier)
 
 
 def test_pickled_weights_load_only_when_asked_and_never_run_code(serve, checkpoint, tmp_path):

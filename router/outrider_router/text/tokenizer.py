@@ -20,13 +20,18 @@ class ModelTokenizer:
                 self.pretrained: Any = AutoTokenizer.from_pretrained(
                     clean, trust_remote_code=trust_remote_code
                 )
-            self._backend = self.pretrained.backend_tokenizer
         except Exception as error:  # a broken file raises almost any type
             needs_trust = not trust_remote_code and "trust_remote_code" in str(error)
             cause = (
                 "it has code of its own, which needs --trust-remote-code" if needs_trust else error
             )
             raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from error
+        if not hasattr(self.pretrained, "backend_tokenizer"):
+            raise StartupError(
+                f"the tokenizer in {folder} is a {type(self.pretrained).__name__}, which exists "
+                "only as Python code; convert it to a tokenizer.json"
+            )
+        self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         # Given no files, transformers makes a tokenizer that has only special tokens.

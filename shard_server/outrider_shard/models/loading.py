@@ -11,6 +11,7 @@ from outrider_kernels.cpu import choose_instructions
 from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.memory import MORE_SHARDS
 from outrider_shard.models.backends import Backends
 from outrider_shard.models.config_code import forget_config_code
 from outrider_shard.models.model import Model, Network
@@ -43,7 +44,9 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
             )
         return _with_drafts(model, source) if settings.draft_tokens else model
     except torch.OutOfMemoryError:
-        raise StartupError(f"the weights do not fit on {device}; raise --num-shard") from None
+        raise StartupError(
+            f"the weights do not fit on {device}; {MORE_SHARDS}, or choose a smaller model"
+        ) from None
 
 
 def _in_first_tier(source: Source) -> Model:

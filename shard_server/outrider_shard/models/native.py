@@ -32,13 +32,17 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
             raise UnsupportedError("config.json has two RoPE scalings that follow the length")
 
     log.info("loading %s on %s in %s", config.model_type, source.device, dtype)
-    weights = source.checkpoint(dtype) or RandomWeights(source.device, dtype)
+    checkpoint = source.checkpoint(dtype)
+    weights = checkpoint or RandomWeights(source.device, dtype)
     if f"{spec.names.layers}.{len(spec.layers)}.{spec.names.mlp_norm}.weight" in weights:
         log.warning("the checkpoint has more layers than the %d in config.json", len(spec.layers))
     check_weights_fit(spec.least_weight_count, dtype, source.device, source.ranks.size)
     with phase("loading the weights"):
         loader = Loader(spec, weights, source.ranks, source.ops)
-        return Decoder(loader, rotaries, next(iter(found), None))
+        decoder = Decoder(loader, rotaries, next(iter(found), None))
+    if checkpoint and (unused := checkpoint.passed_over()):
+        log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
+    return decoder
 
 
 def _describe(source: Source, least_positions: int) -> tuple[Any, DecoderSpec]:

@@ -87,7 +87,7 @@ class DecoderSpec:
         for part in (self.experts, self.linear):
             sizes |= part._asdict() if part else {}
         for name, value in sizes.items():
-            if type(value) is int and value < 1:
+            if (type(value) is int and value < 1) or (name.endswith("softcap") and value == 0):
                 raise ValueError(f"it gives {value} for {name}")
         if self.query_heads % self.kv_heads:
             raise ValueError("its attention heads are no multiple of its key-value heads")

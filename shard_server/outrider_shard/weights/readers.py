@@ -60,6 +60,7 @@ class Checkpoint:
             for key in file.keys()  # noqa: SIM118
             if not index or index.get(key) == name
         }
+        self._read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) is not None
@@ -75,6 +76,8 @@ class Checkpoint:
                 f"the weight {key} has shape {found}, but config.json implies {list(shape)}"
             )
         tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in part) or slice(None)]
+        _check_not_quantized(key, tensor)
+        self._read.add(key)
         if self.device.type != "cuda":
             return tensor.to(self.device, self.dtype, copy=True).contiguous()
         # Many cores read the next piece into pinned memory while the last one crosses to the GPU.
@@ -87,7 +90,15 @@ class Checkpoint:
 
     def as_stored(self) -> dict[str, Tensor]:
         """Every tensor, mapped from its file."""
-        return {key: file.get_tensor(key) for key, file in self._files.items()}
+        tensors = {key: file.get_tensor(key) for key, file in self._files.items()}
+        for key, tensor in tensors.items():
+            _check_not_quantized(key, tensor)
+        return tensors
+
+    def passed_over(self) -> list[str]:
+        """Tensors that were not read, though another of their module was: a bias, or a scale."""
+        modules = {key.rpartition(".")[0] for key in self._read}
+        return [key for key in self._files.keys() - self._read if key.rpartition(".")[0] in modules]
 
     def _stored_name(self, name: str) -> str | None:
         """A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix. A vision
@@ -109,6 +120,11 @@ class Checkpoint:
             raise StartupError(
                 f"cannot read {path}: {error}; if it was cut short, download it again"
             ) from error
+
+
+def _check_not_quantized(key: str, tensor: Tensor) -> None:
+    if key.endswith(".weight") and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+        raise StartupError(f"the weight {key} is stored as {tensor.dtype}; only plain weights load")
 
 
 class RandomWeights:
