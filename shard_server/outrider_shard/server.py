@@ -31,7 +31,8 @@ _MAX_DRAIN_SECONDS = 3600
 def load(folder: Path, settings: Settings, rank: int, world_size: int, rendezvous: str) -> Model:
     """Call it in the launch thread."""
     torch.set_grad_enabled(False)
-    import_config_code()
+    with phase("importing transformers"):
+        import_config_code()
     with phase("claiming the device"):
         device = claim_device(rank, world_size, settings.collectives)
         ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
