@@ -23,7 +23,11 @@ TEXT = (
 
 @pytest.fixture(
     scope="module",
-    params=[(name, size) for name in ("smollm2", "gpt2") for size in (1, 2)],
+    params=[
+        pytest.param((name, size), marks=[pytest.mark.slow] * (size > 1))
+        for name in ("smollm2", "gpt2")
+        for size in (1, 2)
+    ],
     ids=lambda param: f"{param[0]}-on-{param[1]}",
 )
 def model(request, checkpoint):

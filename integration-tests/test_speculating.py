@@ -46,6 +46,7 @@ def test_an_answer_is_the_same(server, speculating, fields, reason):
     assert speculating.metrics()["outrider_accepted_draft_tokens_total"] > before
 
 
+@pytest.mark.slow
 def test_a_stream_goes_on_after_the_shard_is_killed(server, speculating):
     body = {"prompt": f"{TEXT} " * 3, "max_tokens": 200, "temperature": 0, "ignore_eos": True}
     events = speculating.events("/v1/completions", stream=True, **body)

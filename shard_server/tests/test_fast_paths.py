@@ -95,6 +95,7 @@ def on_any_device(monkeypatch, device, fast_paths):
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
 
 
+@pytest.mark.slow
 def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_device):
     driver = serve(checkpoint("tiny-qwen3"), max_prefill_tokens=130, costs=FAST_DEVICE)
     outputs = run_groups(driver, 129, sizes=(2,), output_tokens=5)
