@@ -180,21 +180,25 @@ struct Attend {
 
     const Int last_page = (asking.key_count() - 1) / PAGE_TOKENS;
     const Int first_page = std::max<Int>(asking.first_position - window + 1, 0) / PAGE_TOKENS;
-    auto find_keys = [&](Int span, const T** keys) {
-      for (Int i = 0; i < SPAN_PAGES; i++) {
-        Int page = asking.pages[std::clamp(span * SPAN_PAGES + i, first_page, last_page)];
-        if (tasks.refuses(page, cache.pages, "a page is outside the cache")) page = 0;
-        keys[i] = cache.keys<T>(page, asking.head);
-      }
+    auto page_of = [&](Int span, Int i) -> Int {
+      Int page = asking.pages[std::clamp(span * SPAN_PAGES + i, first_page, last_page)];
+      return tasks.refuses(page, cache.pages, "a page is outside the cache") ? 0 : page;
     };
     for (Int part = first_part; part < std::min(first_part + parts, spans); part++) {
       sums.clear(part, rows);
       const Int skipped = round_up(std::max<Int>(first_page / SPAN_PAGES - part, 0), PARTS);
       for (Int span = part + skipped; span < spans; span += PARTS) {
         const T *keys[SPAN_PAGES], *values[SPAN_PAGES], *next_keys[SPAN_PAGES];
-        find_keys(span, keys);
-        find_keys(span + PARTS < spans ? span + PARTS : part + 1, next_keys);
-        for (Int i = 0; i < SPAN_PAGES; i++) values[i] = keys[i] + cache.keys_to_values();
+        const Int next_span = span + PARTS < spans ? span + PARTS : part + 1;
+        for (Int i = 0; i < SPAN_PAGES; i++) {
+          if (cache.stored == Cache::AS_TYPE) {
+            keys[i] = cache.keys<T>(page_of(span, i), asking.head);
+            next_keys[i] = cache.keys<T>(page_of(next_span, i), asking.head);
+          } else {
+            next_keys[i] = keys[i] = widened<T>(page_of(span, i), asking.head, i);
+          }
+          values[i] = keys[i] + keys_to_values();
+        }
         if (span == spans - 1) {
           const T* last = values[last_page % SPAN_PAGES];
           Int written = asking.key_count() - last_page * PAGE_TOKENS;
@@ -205,6 +209,27 @@ struct Attend {
         add_span(strips, visible, keys, values, next_keys, sums, part);
       }
     }
+  }
+
+  // Among the pages that are multiplied: the cache's own, or those that `widened` gives.
+  Int keys_to_values() const {
+    return cache.stored == Cache::AS_TYPE ? cache.keys_to_values() : cache.width() * PAGE_TOKENS;
+  }
+
+  // A copy of a page of FP8 keys, with its values behind it, for this place in a span.
+  template <class T> const T* widened(Int page, Int head, Int place) const {
+    static thread_local Scratch scratch;
+    const Int count = cache.width() * PAGE_TOKENS;
+    T* to = scratch.hold<T>(SPAN_PAGES * 2 * count) + place * 2 * count;
+    auto copy = [&](const auto* from) {
+      for (Int i = 0; i < count; i += LANES) {
+        store(to + i, load(from + i));
+        store(to + count + i, load(from + cache.keys_to_values() + i));
+      }
+    };
+    if (cache.stored == Cache::E4M3) copy(cache.keys<e4m3>(page, head));
+    else copy(cache.keys<e5m2>(page, head));
+    return to;
   }
 
   // Such slots may hold NaN, which a weight of 0 would not cancel.
@@ -233,7 +258,7 @@ struct Attend {
       if (seen <= 0) continue;
       const Int pages = divide_up(seen, PAGE_TOKENS);
       for (Int i = 0; i < pages; i += 2) {
-        KeyPages<T> columns{{keys[i], keys[i + 1]}, cache.keys_to_values()};
+        KeyPages<T> columns{{keys[i], keys[i + 1]}, keys_to_values()};
         Sums to{scores + i * PAGE_TOKENS, SPAN, false};
         multiply<T>(strips.from(first_row), height, width / CHUNK, columns, to);
       }

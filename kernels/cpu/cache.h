@@ -9,10 +9,23 @@ static_assert(PAGE_TOKENS == PANEL && PAGE_TOKENS == CHUNK);
 // [2, pages, kv_heads, width * PAGE_TOKENS], where the width is `dim` padded with zeros to whole
 // panels. A head's page is laid out as `tiles.h` multiplies it: the keys as one panel whose columns
 // are the tokens, and the values as panels whose inputs are the tokens.
+// Values in FP8 lie in the same order as those of the model's `type` would.
 struct Cache {
+  enum Stored : Int { AS_TYPE, E4M3, E5M2 };
+
   Int type;
+  Stored stored;
   void* data;
   Int pages, kv_heads, dim;
+
+  // Calls `body` with a value of the model's type, and one of the stored type.
+  template <class Body> void with_types(Body body) const {
+    with_type(type, [&](auto value) {
+      if (stored == AS_TYPE) body(value, value);
+      if (stored == E4M3) body(value, e4m3{});
+      if (stored == E5M2) body(value, e5m2{});
+    });
+  }
 
   Int width() const { return round_up(dim, PANEL); }
   Int keys_to_values() const { return pages * kv_heads * width() * PAGE_TOKENS; }
@@ -29,6 +42,21 @@ struct Cache {
   }
 };
 
+// The bits of the nearest such number, or of the largest.
+template <int MANTISSA, int BIAS, int LARGEST> uint8_t to_fp8(float x) {
+  const float size = std::fmin(std::fabs(x), LARGEST);
+  const int exponent = std::max(int(read<uint32_t>(&size) >> 23) - 127, 1 - BIAS);
+  const uint32_t inverse_unit = (127 + MANTISSA - exponent) << 23;
+  const int units = _mm_cvtss_si32(_mm_set_ss(size * read<float>(&inverse_unit)));
+  return std::signbit(x) << 7 | (((exponent + BIAS - 1) << MANTISSA) + units);
+}
+
+template <class Stored, class T> Stored as_stored(T value) {
+  if constexpr (std::is_same_v<Stored, T>) return value;
+  else if constexpr (std::is_same_v<Stored, e4m3>) return {to_fp8<3, 7, 448>(load(&value, 1)[0])};
+  else return {to_fp8<2, 15, 57344>(load(&value, 1)[0])};
+}
+
 struct RotateAndCache {
   static constexpr Int TASK_TOKENS = 4;
 
@@ -43,7 +71,7 @@ struct RotateAndCache {
   Int count_tasks() const { return divide_up(tokens, TASK_TOKENS) * cache.kv_heads; }
 
   void work(Tasks& tasks) const {
-    with_type(cache.type, [&](auto value) {
+    cache.with_types([&](auto value, auto stored) {
       static thread_local Scratch scratch;
       float* normed = scratch.hold<float>(cache.width());
       const Int slot_count = cache.pages * PAGE_TOKENS;
@@ -51,12 +79,12 @@ struct RotateAndCache {
         Int runs = divide_up(tokens, TASK_TOKENS), start = task % runs * TASK_TOKENS;
         for (Int token = start; token < std::min(start + TASK_TOKENS, tokens); token++)
           if (!tasks.refuses(slots[token], slot_count, "a slot is outside the cache"))
-            handle<decltype(value)>(token, task / runs, normed);
+            handle<decltype(value), decltype(stored)>(token, task / runs, normed);
       }
     });
   }
 
-  template <class T> void handle(Int token, Int head, float* normed) const {
+  template <class T, class Stored> void handle(Int token, Int head, float* normed) const {
     const Int dim = cache.dim, width = cache.width(), group = query_heads / cache.kv_heads;
     T* heads = static_cast<T*>(qkv) + token * (query_heads + 2 * cache.kv_heads) * dim;
     const float* angles = cos_sin ? cos_sin + token * dim : nullptr;
@@ -65,12 +93,12 @@ struct RotateAndCache {
     T *key = heads + (query_heads + head) * dim, *value = key + cache.kv_heads * dim;
     rotate(key, static_cast<const T*>(key_norm), angles, normed);
 
-    T* keys = cache.keys<T>(slots[token] / PAGE_TOKENS, head);
-    T* values = keys + cache.keys_to_values();
+    Stored* keys = cache.keys<Stored>(slots[token] / PAGE_TOKENS, head);
+    Stored* values = keys + cache.keys_to_values();
     const Int place = slots[token] % PAGE_TOKENS;
     for (Int i = 0; i < width; i++) {
-      keys[Cache::key_at<T>(place, i)] = i < dim ? key[i] : T{};
-      values[Cache::value_at<T>(place, i)] = i < dim ? value[i] : T{};
+      keys[Cache::key_at<T>(place, i)] = i < dim ? as_stored<Stored>(key[i]) : Stored{};
+      values[Cache::value_at<T>(place, i)] = i < dim ? as_stored<Stored>(value[i]) : Stored{};
     }
   }
 

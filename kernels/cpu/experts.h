@@ -53,18 +53,13 @@ struct Route {
   }
 };
 
-// A `Product` of each run of rows with its own expert's weights.
-struct ExpertProduct {
+// A `Product`, or a kind of one, of each run of rows with its own expert's weights.
+template <class Kind> struct ExpertProduct {
   static constexpr Int SLICES = 8;  // tasks for each run
 
   Product all;  // whose `weights` are an address for each expert
   const Run* runs;
   Int run_count;
-
-  struct Slice {
-    Int task, end;
-    bool next(Int& taken) { return (taken = task++) < end; }
-  };
 
   Int count_tasks() const { return run_count * SLICES; }
 
@@ -74,14 +69,10 @@ struct ExpertProduct {
       for (Int task; tasks.next(task);) {
         const Run run = runs[task / SLICES];
         if (run.count == 0) continue;
-        Product own = all;
-        own.x = static_cast<const T*>(all.x) + run.first * all.inputs;
-        own.out = static_cast<T*>(all.out) + run.first * all.outputs;
-        own.weights = static_cast<const void* const*>(all.weights)[run.expert];
-        own.rows = run.count;
-        const Int count = own.count_tasks(), index = task % SLICES;
-        Slice slice{count * index / SLICES, count * (index + 1) / SLICES};
-        own.work_in<T>(slice);
+        const void* weights = static_cast<const void* const*>(all.weights)[run.expert];
+        const Kind own{all.for_rows<T>(run.first, run.count, weights)};
+        Slice slice(own.count_tasks(), task % SLICES, SLICES);
+        own.template work_in<T>(slice);
       }
     });
   }

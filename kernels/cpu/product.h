@@ -81,6 +81,15 @@ struct Product {
     with_type(type, [&](auto value) { work_in<decltype(value)>(tasks); });
   }
 
+  template <class T> Product for_rows(Int first, Int count, const void* their_weights) const {
+    Product own = *this;
+    own.x = static_cast<const T*>(x) + first * inputs;
+    own.out = static_cast<T*>(out) + first * outputs;
+    own.rows = count;
+    own.weights = their_weights;
+    return own;
+  }
+
   template <class T, class Source> void work_in(Source& tasks) const {
     using Unit = UnitFor<T>;
     static thread_local Scratch scratch;

@@ -40,6 +40,14 @@ struct Tasks {
   }
 };
 
+// One of some equal parts of a call's tasks, for a task of another call that does them.
+struct Slice {
+  Int task, end;
+
+  Slice(Int count, Int index, Int parts) : task(count * index / parts), end(count * (index + 1) / parts) {}
+  bool next(Int& taken) { return (taken = task++) < end; }
+};
+
 // A call is the address of a `Kernel`, and then its arguments: a struct of 8-byte fields.
 struct Kernel {
   Int argument_bytes;

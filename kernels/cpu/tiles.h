@@ -47,19 +47,25 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+// Each lane of `weights` holds what one input, or one pair, is multiplied by.
+INLINE void add_weighted(Floats& sum, Words weights, const float* input) {
+  add_product(sum, Floats(weights), splat(*input));
+}
+#ifdef __AVX512BF16__
+INLINE void add_weighted(Floats& sum, Words weights, const bf16* pair) {
+  sum = _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(_mm512_set1_epi32(read<int32_t>(pair))));
+}
+#endif
+
 template <int ROWS, int VECTORS, class T>
 INLINE void add_step(Floats (&sums)[ROWS][VECTORS], const Operand<T>* x, const T* const* panels) {
   auto column = [&](int v) { return panels[v * LANES / PANEL] + v * LANES % PANEL * DEPTH<T>; };
   if constexpr (NATIVE<T>) {
-#ifdef __AVX512BF16__
-    __m512bh pairs[VECTORS];
-    for (int v = 0; v < VECTORS; v++) pairs[v] = read<__m512bh>(column(v));
+    Words pairs[VECTORS];
+    for (int v = 0; v < VECTORS; v++) pairs[v] = read<Words>(column(v));
 #pragma GCC unroll 16
-    for (int r = 0; r < ROWS; r++) {
-      auto pair = __m512bh(_mm512_set1_epi32(read<int32_t>(x + r * CHUNK)));
-      for (int v = 0; v < VECTORS; v++) sums[r][v] = _mm512_dpbf16_ps(sums[r][v], pairs[v], pair);
-    }
-#endif
+    for (int r = 0; r < ROWS; r++)
+      for (int v = 0; v < VECTORS; v++) add_weighted(sums[r][v], pairs[v], x + r * CHUNK);
   } else {
 #pragma GCC unroll 2
     for (int d = 0; d < DEPTH<T>; d++) {

@@ -1,4 +1,4 @@
-// The widest vectors that the compiler's flags allow, and the three types that memory holds.
+// The widest vectors that the compiler's flags allow, and the types that memory holds.
 #pragma once
 #include <immintrin.h>
 
@@ -13,6 +13,8 @@ using Int = int64_t;
 constexpr int INTO_L2 = 2;  // for __builtin_prefetch
 struct bf16 { uint16_t bits; };
 struct f16 { uint16_t bits; };
+struct e4m3 { uint8_t bits; };
+struct e5m2 { uint8_t bits; };
 
 #ifdef __AVX512F__
 constexpr int LANES = 16;
@@ -79,6 +81,22 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const f16* from) { return INTRINSIC(cvtph_ps)(read<RawHalves>(from)); }
 INLINE Floats load(const bf16* from) {
   return Floats(Words(INTRINSIC(cvtepu16_epi32)(read<RawHalves>(from))) << 16);
+}
+
+#ifdef __AVX512F__
+INLINE __m128i read_bytes(const void* from) { return read<__m128i>(from); }
+INLINE Halves sign_extended(const void* from) { return Halves(_mm256_cvtepi8_epi16(read_bytes(from))); }
+#else
+INLINE __m128i read_bytes(const void* from) { return _mm_cvtsi64_si128(read<int64_t>(from)); }
+INLINE Halves sign_extended(const void* from) { return Halves(_mm_cvtepi8_epi16(read_bytes(from))); }
+#endif
+INLINE Floats load(const int8_t* from) {
+  return INTRINSIC(cvtepi32_ps)(INTRINSIC(cvtepi8_epi32)(read_bytes(from)));
+}
+// By way of float16, whose subnormal numbers are not slow. e4m3's NaN reads as 480.
+INLINE Floats load(const e5m2* from) { return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(from) << 8)); }
+INLINE Floats load(const e4m3* from) {
+  return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(from) << 7 & 0xBF80)) * 256;
 }
 
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }

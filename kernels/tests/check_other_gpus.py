@@ -11,6 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from outrider_kernels.adapters import Shape
+from outrider_kernels.adapters.fused import FusedSlots
 from outrider_kernels.attention import Geometry, RotatingAttention, Sequences
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.delta_rule import Heads, Parameters
@@ -19,6 +21,7 @@ from outrider_kernels.fast_paths import choose_fast_paths
 from outrider_kernels.ngrams import fused as ngrams
 from outrider_kernels.ops import HeadNorm, RmsNorm, Routing
 from outrider_kernels.ops.cuda import CudaOps
+from outrider_kernels.quantized import arrange
 from outrider_kernels.sampling import Draw, fused, search
 
 CARDS = {  # the compute capability, and the KiB of shared memory that a block may have
@@ -85,6 +88,48 @@ def test_ops_and_sampling(card):
     fused.sample(logits, Draw(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
     ngrams.continuation(index.int()[None], index, index, 4)
+
+
+@pytest.mark.parametrize(
+    ("codes", "group", "is_intricate"),
+    [
+        (torch.uint8, 128, False),
+        (torch.uint8, 64, True),
+        (torch.int8, 2048, False),
+        (torch.float8_e4m3fn, 128, False),
+    ],
+)
+def test_quantized_products(card, codes, group, is_intricate):
+    fast_paths, empty = card
+    ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
+
+    def matrix(outputs):
+        scales, groups = torch.ones(outputs, 2048 // group), torch.arange(2048) // group
+        extras = (scales, torch.ones(16), groups.flip(0)) if is_intricate else (None, None, groups)
+        return arrange(torch.empty(outputs, 2048, dtype=codes), scales, *extras)
+
+    up, down = matrix(4096), matrix(2048)
+    for rows in (1, 64, 500):
+        x = empty(rows, 2048)
+        ops.project_onto(x, ops.project(x, norm, up, None, gated=True), down, None, 1.0)
+        stacks = (ops.pack_experts([one] * 2, 2) for one in (up, down))
+        ops.add_experts(x, x, norm, empty(rows, 2).float(), Routing(1, True), *stacks)
+
+
+@pytest.mark.parametrize("fp8", [torch.float8_e5m2, torch.float8_e4m3fn])
+def test_adapters_and_an_fp8_cache(card, fp8):
+    fast_paths, empty = card
+    index, ones, cpu = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), torch.device("cpu")
+    slots = FusedSlots(Shape(8, 48, 6144, 4096), empty().dtype, cpu)
+    slots.add(empty(2, 6144), empty(2, 4096), None, index)
+    if tiles.capability(cpu) < ((8, 9) if fp8 == torch.float8_e4m3fn else (8, 0)):
+        return
+    geometry = Geometry(32, 8, 128, 16, 8, 0.1, empty().dtype, cpu, fp8_cache=fp8)
+    backend, cache = FlashDecodingBackend(geometry, fast_paths), empty(2, 1, 16, 8, 128).to(fp8)
+    queries = CudaOps(fast_paths).rotate_and_cache(empty(1, 48, 128), cache, index, None, None)
+    for attention in (backend.prefill(), backend.decode(1)):
+        attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones))
+        attention.run(queries, cache, queries.contiguous())
 
 
 def test_experts_and_the_delta_rule(card):

@@ -49,6 +49,8 @@ def _left_to_our_kernels(geometry: Geometry) -> str | None:
         return f"flashinfer has no head size {geometry.head_dim}"
     if geometry.window or geometry.softcap:
         return "flashinfer would compile for minutes more, for a window or a soft cap"
+    if geometry.fp8_cache:
+        return "flashinfer would compile for minutes more, for an FP8 cache"
     return None
 
 

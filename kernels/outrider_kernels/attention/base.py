@@ -30,6 +30,7 @@ class Geometry:
     # A query sees only this many keys, its own included. Pages before them all are never read.
     window: int | None = None
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    fp8_cache: torch.dtype | None = None  # without it, the cache is in `dtype`
 
 
 class SharedPrefix(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention.base import Attention, Geometry, Sequences
-from outrider_kernels.cpu import Library, type_code
+from outrider_kernels.cpu import Library
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops.cpu import describe_cache
 
@@ -44,16 +44,15 @@ class _CpuAttention:
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         geometry, sequences = self._geometry, self._sequences
         tokens, heads, head_dim = queries.shape
-        if queries.dtype != cache.dtype or queries.stride()[1:] != (head_dim, 1):
-            raise ValueError("a token's queries must be contiguous, and of the cache's type")
-        type_code(out, cache)
+        if queries.dtype != out.dtype or queries.stride()[1:] != (head_dim, 1):
+            raise ValueError("a token's queries must be contiguous, and of the output's type")
         shared = None
         tasks = -(-tokens // self._task_tokens) * geometry.kv_heads
         if tasks < _TASKS_PER_THREAD * torch.get_num_threads():
             size = tokens * heads * self._library.shared_floats(head_dim)
             shared = out.new_empty(size, dtype=torch.float32)
         arguments = (
-            *describe_cache(cache, head_dim),
+            *describe_cache(cache, out),
             *(queries, tokens, queries.stride(0), heads // geometry.kv_heads, out),
             *(sequences.page_table, sequences.page_table.stride(0), sequences.computed_tokens),
             *(sequences.rows, sequences.query_starts, len(sequences.kv_counts)),

@@ -61,7 +61,7 @@ class _PagedAttention:
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         for span, pages, slots, visible in self._sequences:
             keys, values = (  # [1, kv_heads, keys, head_dim]
-                half.index_select(0, pages).flatten(0, 1)[None, slots].transpose(1, 2)
+                half.index_select(0, pages).flatten(0, 1)[None, slots].transpose(1, 2).to(out.dtype)
                 for half in cache
             )
             if visible is None:

@@ -11,6 +11,7 @@ from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
 from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
+from outrider_kernels.quantized import Quantized
 
 __all__ = ["HeadNorm", "Matrix", "Ops", "RmsNorm", "Routing", "ops_for"]
 
@@ -20,7 +21,7 @@ Matrix = Any  # what `pack` gives, which only the same `Ops` can use
 class Ops(Protocol):
     """`reference` documents each op."""
 
-    def pack(self, weight: Tensor, *, gated: bool = False) -> Matrix: ...
+    def pack(self, weight: Tensor | Quantized, *, gated: bool = False) -> Matrix: ...
 
     def embed(self, ids: Tensor, weight: Matrix) -> Tensor: ...
 
@@ -41,7 +42,7 @@ class Ops(Protocol):
     def gate(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor: ...
 
     def pack_experts(
-        self, weights: Iterable[Tensor], count: int, *, gated: bool = False
+        self, weights: Iterable[Tensor | Quantized], count: int, *, gated: bool = False
     ) -> Matrix: ...
 
     def add_experts(

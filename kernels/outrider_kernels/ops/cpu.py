@@ -1,30 +1,19 @@
 """The ops on an x86 CPU: one compiled kernel each, on weights that are packed for them."""
 
 from collections.abc import Iterable
-from enum import IntEnum
 from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.cpu.memory import HugePages
+from outrider_kernels.cpu.packing import PANEL, Ending, Packed, pack_plain, pack_quantized, padded
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
+from outrider_kernels.quantized import Quantized
 
-# As in kernels/cpu/tiles.h.
-_PANEL = 16
-_BLOCK = 2 * _PANEL
-
-
-class Packed(NamedTuple):
-    """Blocks of 32 outputs, padded with zeros. If gated, a block has 16 gates and their 16 ups."""
-
-    blocks: Tensor  # [blocks, steps, 32, the inputs of a step]
-    outputs: int  # after gating
-    inputs: int
-    gated: bool
+_FP8_TYPES = {torch.float8_e4m3fn: 1, torch.float8_e5m2: 2}
 
 
 class PackedExperts(NamedTuple):
@@ -32,16 +21,13 @@ class PackedExperts(NamedTuple):
     addresses: Tensor
 
 
-class _Ending(IntEnum):
-    PLAIN, GATED, ONTO, FLOAT32 = range(4)
-
-
-def describe_cache(cache: Tensor, head_dim: int) -> tuple[Tensor | int, ...]:
-    """The fields of the kernels' `Cache`."""
-    _, pages, kv_heads, width, page_tokens = cache.shape
-    if (width, page_tokens) != (_padded(head_dim, _PANEL), _PANEL):
+def describe_cache(cache: Tensor, heads: Tensor) -> tuple[Tensor | int, ...]:
+    """The fields of the kernels' `Cache`, for a kernel that also reads or writes `heads`."""
+    (_, pages, kv_heads, width, page_tokens), head_dim = cache.shape, heads.shape[-1]
+    stored = _FP8_TYPES.get(cache.dtype, 0)
+    if (width, page_tokens) != (padded(head_dim, PANEL), PANEL):
         raise ValueError(f"the CPU kernels cannot use a cache of shape {list(cache.shape)}")
-    return type_code(cache), cache, pages, kv_heads, head_dim
+    return type_code(heads, None if stored else cache), stored, cache, pages, kv_heads, head_dim
 
 
 class CpuOps:
@@ -49,20 +35,10 @@ class CpuOps:
         self._call = library.call
         self._memory = HugePages()
 
-    def pack(self, weight: Tensor, *, gated: bool = False) -> Packed:
-        halves = weight.chunk(2) if gated else [weight]
-        outputs, inputs = halves[0].shape
-        depth = 2 if weight.dtype == torch.bfloat16 else 1
-        width, columns = _padded(inputs, _BLOCK), _BLOCK // len(halves)
-        shape = (-(-outputs // columns), width // depth, _BLOCK, depth)
-        blocks = self._memory.zeros(shape, weight.dtype)
-        word = torch.int32 if depth == 2 else weight.dtype  # whole steps are quicker to move
-        for half, target in zip(halves, blocks.chunk(len(halves), dim=2), strict=True):
-            if half.shape != (len(blocks) * columns, width):
-                half = functional.pad(half, (0, width - inputs, 0, -outputs % columns))
-            steps = half.contiguous().view(word).view(len(blocks), columns, -1, 1)
-            target.view(word).copy_(steps.transpose(1, 2))
-        return Packed(blocks, outputs, inputs, gated)
+    def pack(self, weight: Tensor | Quantized, *, gated: bool = False) -> Packed:
+        if isinstance(weight, Quantized):
+            return pack_quantized(weight, self._memory.zeros, gated=gated)
+        return pack_plain(weight, self._memory.zeros, gated=gated)
 
     def embed(self, ids: Tensor, weight: Packed) -> Tensor:
         blocks, ids = weight.blocks, ids.long().contiguous()
@@ -76,17 +52,17 @@ class CpuOps:
         self, x: Tensor, norm: RmsNorm | None, weight: Packed, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs)
-        return self._multiply(x, norm, weight, bias, out, _Ending.GATED if gated else _Ending.PLAIN)
+        return self._multiply(x, norm, weight, bias, out, Ending.GATED if gated else Ending.PLAIN)
 
     def project_onto(
         self, residual: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, scale: float
     ) -> Tensor:
         type_code(residual, x)
-        return self._multiply(x, None, weight, bias, residual, _Ending.ONTO, scale)
+        return self._multiply(x, None, weight, bias, residual, Ending.ONTO, scale)
 
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Packed) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs, dtype=torch.float32)
-        return self._multiply(x, norm, weight, None, out, _Ending.FLOAT32)
+        return self._multiply(x, norm, weight, None, out, Ending.FLOAT32)
 
     def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor:
         """torch's rounds a value by its place in the tensor, but for the exact one in float32."""
@@ -111,7 +87,7 @@ class CpuOps:
         return out
 
     def pack_experts(
-        self, weights: Iterable[Tensor], count: int, *, gated: bool = False
+        self, weights: Iterable[Tensor | Quantized], count: int, *, gated: bool = False
     ) -> PackedExperts:
         each = [self.pack(weight, gated=gated) for weight in weights]
         return PackedExperts(each, torch.tensor([packed.blocks.data_ptr() for packed in each]))
@@ -127,7 +103,8 @@ class CpuOps:
         down: PackedExperts,
     ) -> Tensor:
         (tokens, width), experts = x.shape, len(up.each)
-        code, pairs = type_code(x, onto, norm.weight, up.each[0].blocks), tokens * routing.chosen
+        code = type_code(x, onto, norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks)
+        pairs = tokens * routing.chosen
         shares, places = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
         runs, y = places.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
         self._call(
@@ -135,12 +112,12 @@ class CpuOps:
             *(scores, tokens, experts, *routing, x, width * x.itemsize, shares, places, runs, y),
         )
         for stack, (gains, eps) in ((up, norm), (down, (None, 0))):
-            _, outputs, inputs, gated = stack.each[0]
+            _, outputs, inputs, gated, _ = stack.each[0]
             rows, y = y, y.new_empty(pairs, outputs)
             self._call(
-                "expert_product",
+                f"expert_{stack.each[0].kernel}",
                 *(code, rows, pairs, inputs, gains, float(eps), stack.addresses, None, y, outputs),
-                *(_Ending.GATED if gated else _Ending.PLAIN, 1.0, runs, len(runs)),
+                *(Ending.GATED if gated else Ending.PLAIN, 1.0, runs, len(runs)),
             )
         self._call("combine", code, y, shares, places, tokens, routing.chosen, width, onto)
         return onto
@@ -149,7 +126,7 @@ class CpuOps:
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
     ) -> tuple[int, ...]:
         """kernels/cpu/cache.h has the order within the last two dimensions."""
-        return (2, pages, kv_heads, _padded(head_dim, _PANEL), page_tokens)
+        return (2, pages, kv_heads, padded(head_dim, PANEL), page_tokens)
 
     def rotate_and_cache(
         self,
@@ -159,13 +136,13 @@ class CpuOps:
         cos_sin: Tensor | None,
         norm: HeadNorm | None,
     ) -> Tensor:
-        tokens, heads, head_dim = qkv.shape
+        tokens, heads, _ = qkv.shape
         query_heads = heads - 2 * cache.shape[2]
         of_query, of_key, eps = norm or (None, None, 0)
-        type_code(qkv, cache, of_query, of_key)
+        type_code(qkv, of_query, of_key)
         self._call(
             "rotate_and_cache",
-            *describe_cache(cache, head_dim),
+            *describe_cache(cache, qkv),
             *(qkv, tokens, query_heads, slots.long().contiguous()),
             None if cos_sin is None else cos_sin.float().contiguous(),
             *(of_query, of_key, float(eps)),
@@ -184,21 +161,17 @@ class CpuOps:
         weight: Packed,
         bias: Tensor | None,
         out: Tensor,
-        ending: _Ending,
+        ending: Ending,
         scale: float = 1,
     ) -> Tensor:
         rows, inputs = x.shape
         fits = (inputs, *out.shape) == (weight.inputs, rows, weight.outputs)
-        if not fits or weight.gated != (ending is _Ending.GATED):
+        if not fits or weight.gated != (ending is Ending.GATED):
             raise ValueError("the weight was packed for another product")
         gains, eps = norm or (None, 0)
         self._call(
-            "product",
-            *(type_code(x, gains, weight.blocks, bias), x, rows, inputs, gains, float(eps)),
+            weight.kernel,
+            *(type_code(x, gains, weight.plain_blocks, bias), x, rows, inputs, gains, float(eps)),
             *(weight.blocks, bias, out, weight.outputs, ending, float(scale)),
         )
         return out
-
-
-def _padded(count: int, size: int) -> int:
-    return count + -count % size

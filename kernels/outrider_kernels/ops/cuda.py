@@ -1,15 +1,21 @@
 """The ops on a GPU: one kernel each for few rows, and otherwise cuBLAS between `fused` kernels."""
 
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops import experts, few_rows, fused, many_rows, reference
-from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
-from outrider_kernels.ops.tilings import Tiling, invariant_tiling_for, tiling_for
+from outrider_kernels.ops import dequantizing, experts, few_rows, fused, many_rows, reference
+from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing, Weight
+from outrider_kernels.ops.tilings import (
+    Tiling,
+    dequantizing_tiling_for,
+    invariant_tiling_for,
+    tiling_for,
+)
+from outrider_kernels.quantized import Quantized
 
 
 class CudaOps:
@@ -20,33 +26,36 @@ class CudaOps:
     cache_shape = staticmethod(reference.cache_shape)
 
     def __init__(self, fast_paths: FastPaths, *, invariant: bool = False) -> None:
-        self._tiling_for = invariant_tiling_for if invariant else tiling_for
+        self._plain_tiling_for = invariant_tiling_for if invariant else tiling_for
         self._fast_paths = fast_paths
         self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths
 
     def project(
-        self, x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
+        self, x: Tensor, norm: RmsNorm | None, weight: Weight, bias: Tensor | None, *, gated: bool
     ) -> Tensor:
-        if tiling := self._tiling_for(len(x), weight, self._fast_paths):
+        if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight) // (2 if gated else 1))
             return self._multiply(x, norm, weight, bias, out, tiling)
+        assert isinstance(weight, Tensor)
         y = functional.linear(self._normed(x, norm), weight, bias)
         return fused.silu_and_mul(y, dependent=self._dependent) if gated else y
 
     def project_onto(
-        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+        self, residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
     ) -> Tensor:
-        if tiling := self._tiling_for(len(x), weight, self._fast_paths):
+        if tiling := self._tiling_for(x, weight):
             return self._multiply(x, None, weight, bias, residual, tiling, scale)
+        assert isinstance(weight, Tensor)
         if bias is None:
             return residual.addmm_(x, weight.T, alpha=scale)
         return residual.add_(functional.linear(x, weight, bias), alpha=scale)
 
-    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Weight) -> Tensor:
         # Rounding them to 16 bits would make ties of tokens that are not tied.
-        if tiling := self._tiling_for(len(x), weight, self._fast_paths):
+        if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
             return self._multiply(x, norm, weight, None, out, tiling)
+        assert isinstance(weight, Tensor)
         if x.dtype == torch.float32:
             return functional.linear(self._normed(x, norm), weight)
         return torch.mm(self._normed(x, norm), weight.T, out_dtype=torch.float32)
@@ -67,8 +76,8 @@ class CudaOps:
         norm: RmsNorm,
         scores: Tensor,
         routing: Routing,
-        up: Tensor,
-        down: Tensor,
+        up: Weight,
+        down: Weight,
     ) -> Tensor:
         options = {
             "roomy": FastPath.SMALL_BATCHES in self._fast_paths,
@@ -86,22 +95,30 @@ class CudaOps:
     ) -> Tensor:
         return fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm, dependent=self._dependent)
 
+    def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
+        """None leaves a plain weight to cuBLAS."""
+        if isinstance(weight, Quantized):
+            return dequantizing_tiling_for(len(x), x.itemsize)
+        return self._plain_tiling_for(len(x), weight, self._fast_paths)
+
     def _multiply(
         self,
         x: Tensor,
         norm: RmsNorm | None,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None,
         out: Tensor,
         tiling: Tiling,
         added_times: float | None = None,
     ) -> Tensor:
-        multiply = many_rows.multiply if tiling.by_tma else few_rows.multiply
-        if tiling.elementwise:
-            multiply = partial(few_rows.multiply, norm=norm)
+        options: dict[str, Any] = {"added_times": added_times, "dependent": self._dependent}
+        if isinstance(weight, Quantized):
+            dequantizing.multiply(self._normed(x, norm), weight, bias, out, tiling, **options)
+        elif tiling.elementwise:
+            few_rows.multiply(x, weight, bias, out, tiling, norm=norm, **options)
         else:
-            x = self._normed(x, norm)
-        multiply(x, weight, bias, out, tiling, added_times=added_times, dependent=self._dependent)
+            multiply = many_rows.multiply if tiling.by_tma else few_rows.multiply
+            multiply(self._normed(x, norm), weight, bias, out, tiling, **options)
         return out
 
     def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:

@@ -10,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
+from outrider_kernels.ops.dequantizing import describe, sum_products
 from outrider_kernels.ops.few_rows import activated, weight_lines
 from outrider_kernels.ops.fused import normed
-from outrider_kernels.ops.reference import RmsNorm, Routing
+from outrider_kernels.ops.reference import RmsNorm, Routing, Weight
 from outrider_kernels.ops.tilings import Tiling
+from outrider_kernels.quantized import Quantized
 
 _BLOCK = 1024
 
@@ -24,8 +26,8 @@ def add_experts(
     norm: RmsNorm,
     scores: Tensor,
     routing: Routing,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     *,
     roomy: bool = False,
     dependent: bool = False,
@@ -41,13 +43,18 @@ def add_experts(
         **common,
     )
 
-    tiling = _tiling(pairs // experts, x.itemsize, roomy=roomy)
+    is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
+    tiling = _tiling(pairs // experts, x.itemsize, roomy=roomy and is_plain)
     order, counts, bands = None, None, pairs
     if tokens > 1:  # a lone token's pairs are a band each
         order, counts = torch.empty_like(choices), choices.new_empty(experts)
         bands = min(pairs // tiling.rows + experts, pairs)
         _sort[(experts,)](choices, pairs, order, counts, _BLOCK, **launch_options(dependent))
-    for weight, gated in ((up, True), (down, False)):
+    for stack, gated in ((up, True), (down, False)):
+        if isinstance(stack, Quantized):
+            weight, layout = stack.codes.view(torch.int8), describe(stack)
+        else:
+            weight, layout = stack, {}
         rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
         _multiply[(bands * triton.cdiv(weight.shape[1], tiling.outputs),)](
             *(rows, weight, y, choices, order, counts),
@@ -60,6 +67,7 @@ def add_experts(
             BLOCK_INPUTS=tiling.inputs,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            **layout,
             **common,
         )
     _combine[(tokens, triton.cdiv(width, _BLOCK))](
@@ -155,6 +163,13 @@ def _multiply(
     EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    scales_ptr: tl.tensor = None,
+    zeros_ptr: tl.tensor = None,
+    table_ptr: tl.tensor = None,
+    inputs_ptr: tl.tensor = None,
+    FORM: tl.constexpr = None,
+    WIDTH: tl.constexpr = None,
+    GROUP: tl.constexpr = None,
 ) -> None:
     LINES: tl.constexpr = (2 if GATED else 1) * OUTPUTS
     BLOCKS: tl.constexpr = (LINES + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
@@ -177,12 +192,18 @@ def _multiply(
 
     rows = (pairs // PAIRS_PER_ROW).to(tl.int64)[:, None]
     lines = expert.to(tl.int64) * LINES + weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
-    y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
-    for start in range(0, INPUTS, BLOCK_INPUTS):
-        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
-        x = tl.load(x_ptr + rows * INPUTS + columns, used[:, None] & (columns < INPUTS), 0.0)
-        weights = tl.load(weight_ptr + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
-        y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
+    if FORM is None:
+        y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+        for start in range(0, INPUTS, BLOCK_INPUTS):
+            columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+            x = tl.load(x_ptr + rows * INPUTS + columns, used[:, None] & (columns < INPUTS), 0.0)
+            weights = tl.load(weight_ptr + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
+            y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
+    else:
+        y = sum_products(
+            x_ptr + rows * INPUTS, used[:, None], lines, expert, weight_ptr,
+            scales_ptr, zeros_ptr, table_ptr, inputs_ptr, FORM, WIDTH, GROUP, INPUTS, BLOCK_INPUTS,
+        )  # fmt: skip
     if GATED:
         gates, values = tl.split(tl.reshape(y, [BLOCK_ROWS, BLOCK_OUTPUTS // 2, 2]))
         y = activated(gates, values)

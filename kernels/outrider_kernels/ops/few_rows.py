@@ -96,7 +96,7 @@ def _elementwise(
     y = tl.sum(products, 2)
     if norm_ptr is not None:
         y *= tl.rsqrt(tl.sum(squares, 2) / INPUTS + eps)
-    _finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+    finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -133,7 +133,7 @@ def _on_tensor_cores(
         x = tl.load(x_ptr + rows * INPUTS + columns, (rows < row_count) & (columns < INPUTS), 0.0)
         weights = tl.load(weight_ptr + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
         y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
-    _finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+    finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
 
 
 @triton.jit
@@ -159,7 +159,7 @@ def weight_lines(
 
 
 @triton.jit
-def _finish(
+def finish(
     y: tl.tensor,
     block: tl.tensor,
     lines: tl.tensor,

@@ -123,6 +123,7 @@ def rotate_and_cache(
         eps,
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
+        LARGEST=torch.finfo(cache.dtype).max if cache.itemsize == 1 else None,
         HALF=head_dim // 2,
         BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
@@ -143,6 +144,7 @@ def _rotate_and_cache(
     eps: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    LARGEST: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -180,6 +182,9 @@ def _rotate_and_cache(
 
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
+    if LARGEST is not None:
+        low, high = _within(low, LARGEST), _within(high, LARGEST)
+        raw_low, raw_high = _within(raw_low, LARGEST), _within(raw_high, LARGEST)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     key = keys_ptr + (slot * KV_HEADS + heads - QUERY_HEADS) * 2 * HALF + dims
     tl.store(key, low, inside & ~is_query & ~is_value)
@@ -187,3 +192,8 @@ def _rotate_and_cache(
     value = values_ptr + (slot * KV_HEADS + heads - QUERY_HEADS - KV_HEADS) * 2 * HALF + dims
     tl.store(value, raw_low, inside & is_value)
     tl.store(value + HALF, raw_high, inside & is_value)
+
+
+@triton.jit
+def _within(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(x.to(tl.float32), -LARGEST), LARGEST)

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outrider_kernels.quantized import Quantized
+
+Weight = Tensor | Quantized
 GateActivation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
@@ -30,7 +33,7 @@ class Routing(NamedTuple):
     renormalizes: bool
 
 
-def pack(weight: Tensor, *, gated: bool = False) -> Tensor:
+def pack(weight: Weight, *, gated: bool = False) -> Weight:
     """[outputs, inputs], in the form that the other ops take. `gated` is as `project` will be."""
     return weight
 
@@ -40,21 +43,21 @@ def embed(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 def project(
-    x: Tensor, norm: RmsNorm | None, weight: Tensor, bias: Tensor | None, *, gated: bool
+    x: Tensor, norm: RmsNorm | None, weight: Weight, bias: Tensor | None, *, gated: bool
 ) -> Tensor:
     """[tokens, inputs] by `weight`, [outputs, inputs]; if `gated`, through `silu_and_mul`."""
-    y = functional.linear(x if norm is None else rms_norm(x, norm), weight, bias)
+    y = _linear(x if norm is None else rms_norm(x, norm), weight, bias)
     return silu_and_mul(y) if gated else y
 
 
 def project_onto(
-    residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float
+    residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
 ) -> Tensor:
     """Add `scale` times the product to `residual`, in place."""
-    return residual.add_(functional.linear(x, weight, bias), alpha=scale)
+    return residual.add_(_linear(x, weight, bias), alpha=scale)
 
 
-def logits(x: Tensor, norm: RmsNorm | None, weight: Tensor) -> Tensor:
+def logits(x: Tensor, norm: RmsNorm | None, weight: Weight) -> Tensor:
     """A product that may come in float32, whatever the type of its inputs."""
     return project(x, norm, weight, None, gated=False)
 
@@ -85,13 +88,15 @@ def gelu(x: Tensor, *, by_tanh: bool) -> Tensor:
     return functional.gelu(x, approximate="tanh" if by_tanh else "none")
 
 
-def pack_experts(weights: Iterable[Tensor], count: int, *, gated: bool = False) -> Tensor:
-    """As `pack`, for `count` matrices that are read one at a time."""
+def pack_experts(weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:
+    """As `pack`, for `count` matrices of one layout that are read one at a time."""
     for index, weight in enumerate(weights):
+        tensors = weight.tensors if isinstance(weight, Quantized) else {"": weight}
         if index == 0:
-            stack = weight.new_empty(count, *weight.shape)
-        stack[index] = weight
-    return stack
+            stacks = {name: one.new_empty(count, *one.shape) for name, one in tensors.items()}
+        for name, one in tensors.items():
+            stacks[name][index] = one
+    return weight.with_tensors(stacks) if isinstance(weight, Quantized) else stacks[""]
 
 
 def add_experts(
@@ -100,8 +105,8 @@ def add_experts(
     norm: RmsNorm,
     scores: Tensor,
     routing: Routing,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
 ) -> Tensor:
     """Add each token's mixture of SwiGLU experts to `onto`, in place; that may be `x`.
 
@@ -113,7 +118,7 @@ def add_experts(
     x, mixed = rms_norm(x, norm), onto.float()
     for expert in experts.unique().tolist():
         tokens, places = torch.where(experts == expert)
-        y = functional.linear(silu_and_mul(functional.linear(x[tokens], up[expert])), down[expert])
+        y = _linear(silu_and_mul(_linear(x[tokens], up[expert])), down[expert])
         mixed.index_add_(0, tokens, y * shares[tokens, places, None])
     return onto.copy_(mixed)
 
@@ -129,7 +134,7 @@ def rotate_and_cache(
     """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
 
     qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten.
-    cache: of `cache_shape`.
+    cache: of `cache_shape`. If it is FP8, what is too large for it becomes its largest number.
     slots: [tokens], each page * page_tokens + offset.
     cos_sin: [tokens, head_dim] in float32, the cosines then the sines.
     """
@@ -145,10 +150,17 @@ def rotate_and_cache(
         low, high = qk.float().chunk(2, dim=-1)
         qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
     qk = qk.to(qkv.dtype)
-    by_slot = cache.flatten(1, 2)
-    by_slot[0, slots] = qk[:, query_heads:]
-    by_slot[1, slots] = values
+    for half, new in zip(cache.flatten(1, 2), (qk[:, query_heads:], values), strict=True):
+        if cache.itemsize == 1:
+            largest = torch.finfo(cache.dtype).max
+            new = new.clamp(-largest, largest).to(cache.dtype)
+        half[slots] = new
     return qk[:, :query_heads]
+
+
+def _linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    plain = weight.dequantized().to(x.dtype) if isinstance(weight, Quantized) else weight
+    return functional.linear(x, plain, bias)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

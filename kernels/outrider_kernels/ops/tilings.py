@@ -1,6 +1,6 @@
 """Which matrix products `few_rows` takes, and in what tiles.
 
-These were the fastest on an H100, timed within whole layers of an 8B and a 0.6B model.
+Those for plain weights were the fastest on an H100, within whole layers of an 8B and a 0.6B model.
 """
 
 from typing import NamedTuple
@@ -54,6 +54,13 @@ def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Ti
         return -(-programs // _WAVE_PROGRAMS) * _LARGE[tiling]
 
     return min(_LARGE, key=microseconds)
+
+
+def dequantizing_tiling_for(rows: int, itemsize: int) -> Tiling:
+    """These fit every card's shared memory, and have not been timed."""
+    if rows <= 16:
+        return Tiling(32, 256 // itemsize, 4, 3, rows=16)
+    return Tiling(64 if rows <= 128 else 128, 128 // itemsize, 4, 3)
 
 
 def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:

@@ -30,7 +30,7 @@ class FlashDecodingBackend:
         geometry = self._geometry
         if narrow_tiling(geometry, queries).lanes > wide_tiling(geometry).lanes:
             return Prefill(geometry, queries)
-        is_lone = queries == 1 and not geometry.invariant
+        is_lone = queries == 1 and not geometry.invariant and not geometry.fp8_cache
         if is_lone and graph_rows is not None and graph_rows <= MOST_ROTATING_ROWS:
             return RotatingDecode(geometry, self.fast_paths, graph_rows)
         return Decode(geometry, self.fast_paths, graph_rows, queries)

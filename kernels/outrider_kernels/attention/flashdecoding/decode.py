@@ -26,7 +26,9 @@ _LEAST_SAVED_BYTES = 48 << 20  # of one layer's KV; for less, the extra kernel a
 def budget_for(geometry: Geometry, rows: int) -> Budget:
     programs = multiprocessors(geometry.device)
     group = geometry.query_heads // geometry.kv_heads
-    key_bytes = 2 * geometry.kv_heads * geometry.head_dim * geometry.dtype.itemsize
+    key_bytes = (
+        2 * geometry.kv_heads * geometry.head_dim * (geometry.fp8_cache or geometry.dtype).itemsize
+    )
     own_pieces = max((2 if rows == 1 else 6) * programs // geometry.kv_heads, 1)
     return Budget(
         own_pieces=0 if geometry.invariant else own_pieces,  # whole, as a prefill takes them

@@ -139,8 +139,9 @@ def attend_to(
         pages = tl.load(pages_ptr + positions // PAGE_TOKENS, written, 0)
         slots = pages.to(tl.int64) * PAGE_TOKENS + positions % PAGE_TOKENS
         at = slots[:, None] * (KV_HEADS * HEAD_DIM) + dims
-        keys = tl.load(keys_ptr + at, written[:, None] & (dims < HEAD_DIM), 0.0)
-        values = tl.load(values_ptr + at, written[:, None] & (dims < HEAD_DIM), 0.0)
+        inside = written[:, None] & (dims < HEAD_DIM)
+        keys = tl.load(keys_ptr + at, inside, 0.0).to(queries.dtype)
+        values = tl.load(values_ptr + at, inside, 0.0).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores = scores_of(products, SCALE_LOG2, CAP_LOG2)

@@ -1,0 +1,236 @@
+// A `Product` on quantized weights. The codes' values are multiplied as they are, and each group's
+// sum is scaled afterwards. So but for a table's values in bfloat16, no weight is rounded.
+#pragma once
+#include "product.h"
+
+// For each block and each of its groups in turn: BLOCK scales, perhaps BLOCK offsets, the codes.
+// A weight is its scale times its code's value, plus its offset.
+struct Codes {
+  enum Kind : Int { INT4, TABLE4, INT8, FP8 };
+
+  Kind kind;
+  const char* data;
+  Int width, group, has_offsets;
+  const float* table;    // [16], for both kinds of 4 bits
+  const int32_t* order;  // [width]: each column's input, or negative for none. Or null
+
+  Int head_bytes() const { return (has_offsets ? 2 : 1) * BLOCK * sizeof(float); }
+  Int group_bytes() const { return head_bytes() + group * BLOCK / (kind <= TABLE4 ? 2 : 1); }
+};
+
+// A decoder takes RUN inputs of a block at a time. `step<X>` gives a vector of columns for one of
+// them, or for a pair if X is bf16.
+constexpr int RUN = 8, BLOCK_VECTORS = BLOCK / LANES;
+
+// [RUN, BLOCK] values.
+template <class Byte> struct Bytes {
+  static constexpr int RUN_BYTES = RUN * BLOCK;
+
+  template <class X> INLINE Words step(const char* run, int index, int v) const {
+    const Byte* at = reinterpret_cast<const Byte*>(run) + index * DEPTH<X> * BLOCK + v * LANES;
+    if constexpr (DEPTH<X> == 1) return Words(load(at));
+    else return Words(load(at)) >> 16 | Words(load(at + BLOCK));  // they fit bfloat16 exactly
+  }
+};
+
+// A word for each column, with its even inputs in the low half. Integers are in two's complement.
+template <bool BY_TABLE> struct Nibbles {
+  static constexpr int RUN_BYTES = RUN * BLOCK / 2;
+  Floats table[16 / LANES];
+  Words halves;  // the table in bfloat16, twice over, so that an index's fifth bit is ignored
+
+  explicit Nibbles(const float* values) {
+    bf16 rounded[32];
+    for (int i = 0; i < 32; i += LANES) store(rounded + i, load(values + i % 16));
+    for (int i = 0; i < 16; i += LANES) table[i / LANES] = load(values + i);
+    halves = read<Words>(rounded);
+  }
+
+  template <class X> INLINE Words step(const char* run, int index, int v) const {
+    const Words words = read<Words>(run + v * sizeof(Words));
+    const int bit = DEPTH<X> == 2 ? 4 * index : 16 * (index % 2) + 4 * (index / 2);
+#ifdef __AVX512F__
+    const auto codes = __m512i(words >> bit);
+    if constexpr (DEPTH<X> == 2) return Words(_mm512_permutexvar_epi16(codes, __m512i(halves)));
+    else return Words(_mm512_permutexvar_ps(codes, table[0]));
+#else
+    const Ints at_top = Ints(words << (28 - bit));
+    if constexpr (!BY_TABLE) return Words(__builtin_convertvector(at_top >> 28, Floats));
+    const auto codes = __m256i(words >> bit);
+    return Words(_mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], codes),
+                                  _mm256_permutevar8x32_ps(table[1], codes), Floats(at_top)));
+#endif
+  }
+};
+
+template <class Body> void with_decoder(const Codes& codes, Body body) {
+  if (codes.kind == Codes::INT4) body(Nibbles<LANES == 16>(codes.table));
+  if (codes.kind == Codes::TABLE4) body(Nibbles<true>(codes.table));
+  if (codes.kind == Codes::INT8) body(Bytes<int8_t>{});
+  if (codes.kind == Codes::FP8) body(Bytes<e4m3>{});
+}
+
+INLINE void fetch_later(const char* at, int bytes) {
+  for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + i + (4 << 10), 0, INTO_L2);
+}
+
+// A strip's rows, and for each the sum of its inputs in each group, which the offsets multiply.
+template <class X> struct Rows {
+  const X* inputs;
+  const float* group_sums;  // [rows, groups]
+  Int count, groups;
+};
+
+// The two ways of multiplying below round alike, so a row's result does not depend on its batch.
+template <class X>
+INLINE void add_group(float* totals, Floats sum, const char* head, const Codes& codes,
+                      const Rows<X>& rows, Int row, Int group, int v) {
+  const float* scales = reinterpret_cast<const float*>(head) + v * LANES;
+  float* to = totals + row * BLOCK + v * LANES;
+  Floats total = fma(sum, load(scales), load(to));
+  if (codes.has_offsets)
+    total = fma(splat(rows.group_sums[row * rows.groups + group]), load(scales + BLOCK), total);
+  store(to, total);
+}
+
+// For few rows, each code is decoded in a register.
+constexpr int FEW_ROWS = LANES == 16 ? 4 : 2;
+
+template <int ROWS, class X, class Decoder>
+__attribute__((noinline)) void multiply_codes(const Rows<X> rows, const char* at, const Codes codes,
+                                              const Decoder decoder, float* totals) {
+  if constexpr (ROWS < FEW_ROWS) {
+    if (rows.count > ROWS) return multiply_codes<ROWS + 1>(rows, at, codes, decoder, totals);
+  }
+  const X* x = rows.inputs;
+  for (Int group = 0; group < rows.groups; group++) {
+    const char* head = at;
+    fetch_later(head, codes.head_bytes());
+    at += codes.head_bytes();
+    Floats sums[ROWS][BLOCK_VECTORS] = {};
+    for (Int run = 0; run < codes.group / RUN; run++, at += Decoder::RUN_BYTES) {
+      fetch_later(at, Decoder::RUN_BYTES);
+#pragma GCC unroll 8
+      for (int step = 0; step < RUN / DEPTH<X>; step++) {
+#pragma GCC unroll 4
+        for (int v = 0; v < BLOCK_VECTORS; v++) {
+          const Words weights = decoder.template step<X>(at, step, v);
+#pragma GCC unroll 4
+          for (int r = 0; r < ROWS; r++)
+            add_weighted(sums[r][v], weights, x + r * CHUNK + step * DEPTH<X>);
+        }
+      }
+      x += run % 2 ? ROWS * CHUNK - RUN : RUN;
+    }
+#pragma GCC unroll 4
+    for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 4
+      for (int v = 0; v < BLOCK_VECTORS; v++)
+        add_group(totals, sums[r][v], head, codes, rows, r, group, v);
+  }
+}
+
+// For more, a block is decoded once, into the layout of plain weights.
+template <class X, class Decoder>
+void decode_block(const char* at, const Codes& codes, const Decoder& decoder, X* to) {
+  for (Int group = 0; group < codes.width / codes.group; group++) {
+    fetch_later(at, codes.head_bytes());
+    at += codes.head_bytes();
+    for (Int run = 0; run < codes.group / RUN; run++, at += Decoder::RUN_BYTES) {
+      fetch_later(at, Decoder::RUN_BYTES);
+#pragma GCC unroll 8
+      for (int step = 0; step < RUN / DEPTH<X>; step++)
+#pragma GCC unroll 4
+        for (int v = 0; v < BLOCK_VECTORS; v++, to += LANES * DEPTH<X>)
+          store(reinterpret_cast<float*>(to), Floats(decoder.template step<X>(at, step, v)));
+    }
+  }
+}
+
+template <class X> struct DecodedBlock {
+  static constexpr int STEP = BLOCK * DEPTH<X>;
+  const X* values;
+
+  const X* panel(Int chunk, int index) const {
+    return values + chunk * CHUNK * BLOCK + index * PANEL * DEPTH<X>;
+  }
+  INLINE void fetch_ahead(Int, int, int) const {}
+};
+
+template <class X>
+void multiply_decoded(const Rows<X>& rows, const char* head, const Codes& codes, const X* values,
+                      float* totals) {
+  alignas(64) float sums[TILE_ROWS * BLOCK];
+  for (Int group = 0; group < rows.groups; group++, head += codes.group_bytes()) {
+    const Int first = group * codes.group;
+    multiply<X>(rows.inputs + first * rows.count, rows.count, codes.group / CHUNK,
+                DecodedBlock<X>{values + first * BLOCK}, {sums, BLOCK, false});
+    for (Int r = 0; r < rows.count; r++)
+      for (int v = 0; v < BLOCK_VECTORS; v++)
+        add_group(totals, load(sums + r * BLOCK + v * LANES), head, codes, rows, r, group, v);
+  }
+}
+
+struct QuantizedProduct : Product {  // whose `weights` are `Codes`
+  void work(Tasks& tasks) const {
+    with_type(type, [&](auto value) { work_in<decltype(value)>(tasks); });
+  }
+
+  template <class T, class Source> void work_in(Source& tasks) const {
+    using X = Operand<T>;
+    static thread_local Scratch for_rows, for_sums, for_block;
+    const Codes codes = *static_cast<const Codes*>(weights);
+    const Int band = band_rows(), block_count = blocks(), groups = codes.width / codes.group;
+    X* prepared = for_rows.hold<X>(band * codes.width);
+    float* group_sums = for_sums.hold<float>(band * groups);
+    alignas(64) float totals[TILE_ROWS * BLOCK];
+    for (Int task, prepared_from = -1; tasks.next(task);) {
+      Int first_row = task / block_count * band, block = task % block_count;
+      Strips<X> strips(prepared, std::min(band, rows - first_row), codes.width, TILE_ROWS);
+      if (prepared_from != first_row) {
+        prepare_in_order<T>(strips, prepared_from = first_row, codes.order);
+        if (codes.has_offsets) sum_groups(strips, codes.group, group_sums);
+      }
+      const char* data = codes.data + block * groups * codes.group_bytes();
+      X* values = strips.rows > FEW_ROWS ? for_block.hold<X>(codes.width * BLOCK) : nullptr;
+      if (values) with_decoder(codes, [&](auto with) { decode_block(data, codes, with, values); });
+      for (Int row = 0; row < strips.rows; row += strips.height) {
+        const Rows<X> own{strips.from(row), group_sums + row * groups, strips.rows_from(row), groups};
+        std::fill_n(totals, own.count * BLOCK, 0.f);
+        if (values) multiply_decoded(own, data, codes, values, totals);
+        else with_decoder(codes, [&](auto with) { multiply_codes<1>(own, data, codes, with, totals); });
+        finish<T>(totals, first_row + row, own.count, block * block_outputs());
+      }
+    }
+  }
+
+  template <class T, class X>
+  void prepare_in_order(Strips<X> strips, Int first_row, const int32_t* order) const {
+    if (!order) return prepare<T>(strips, first_row);
+    static thread_local Scratch scratch;
+    const Int padded = round_up(inputs, CHUNK);
+    float* normed = scratch.hold<float>(padded);
+    for (Int row = 0; row < strips.rows; row++) {
+      prepare<T>(Strips<float>(normed, 1, padded, 1), first_row + row);
+      strips.fill(row, [=](Int i) {
+        Floats gathered;
+        for (int lane = 0; lane < LANES; lane++)
+          gathered[lane] = order[i + lane] < 0 ? 0 : normed[order[i + lane]];
+        return gathered;
+      });
+    }
+  }
+
+  template <class X> static void sum_groups(const Strips<X>& strips, Int group, float* to) {
+    for (Int row = 0; row < strips.rows; row++) {
+      const Int first_row = row - row % strips.height, stride = strips.rows_from(first_row) * CHUNK;
+      const X* chunk = strips.from(first_row) + (row - first_row) * CHUNK;
+      for (Int first = 0; first < strips.inputs; first += group) {
+        Floats sum = {};
+        for (Int i = 0; i < group; i += CHUNK, chunk += stride)
+          for (int lane = 0; lane < CHUNK; lane += LANES) sum += load(chunk + lane);
+        *to++ = sum_of(sum);
+      }
+    }
+  }
+};

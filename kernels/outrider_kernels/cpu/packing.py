@@ -1,0 +1,107 @@
+"""Matrices in the order in which the kernels read them."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_kernels.quantized import Quantized
+
+# As in kernels/cpu/tiles.h.
+PANEL = 16
+_BLOCK = 2 * PANEL
+
+Zeros = Callable[[tuple[int, ...], torch.dtype], Tensor]
+
+
+class Ending(IntEnum):
+    """What a product does with its sums."""
+
+    PLAIN, GATED, ONTO, FLOAT32 = range(4)
+
+
+class _Kind(IntEnum):
+    INT4, TABLE4, INT8, FP8 = range(4)
+
+
+class Packed(NamedTuple):
+    """Blocks of 32 outputs, padded with zeros. If gated, a block has 16 gates and their 16 ups."""
+
+    blocks: Tensor  # [blocks, steps, 32, the inputs of a step]; if quantized, the kernels' `Codes`
+    outputs: int  # after gating
+    inputs: int
+    gated: bool
+    pointed_to: tuple[Tensor | None, ...] = ()  # by the `Codes`
+
+    @property
+    def kernel(self) -> str:
+        return "quantized_product" if self.pointed_to else "product"
+
+    @property
+    def plain_blocks(self) -> Tensor | None:
+        return None if self.pointed_to else self.blocks
+
+
+def padded(count: int, size: int) -> int:
+    return count + -count % size
+
+
+def pack_plain(weight: Tensor, zeros: Zeros, *, gated: bool = False) -> Packed:
+    outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
+    depth, width = 2 if weight.dtype == torch.bfloat16 else 1, padded(inputs, _BLOCK)
+    blocks = zeros((_block_count(outputs, gated), width // depth, _BLOCK, depth), weight.dtype)
+    word = torch.int32 if depth == 2 else weight.dtype  # whole steps are quicker to move
+    rows = functional.pad(weight, (0, width - inputs)) if width > inputs else weight.contiguous()
+    _fill(blocks.view(word).transpose(1, 3), rows.view(word), gated)
+    return Packed(blocks, outputs, inputs, gated)
+
+
+def pack_quantized(weight: Quantized, zeros: Zeros, *, gated: bool = False) -> Packed:
+    """kernels/cpu/quantized.h has the layout."""
+    outputs, groups = weight.outputs // (1 + gated), weight.scales.shape[1]
+    head = [weight.scales]
+    if weight.zeros is not None:
+        head.append(-weight.zeros * weight.scales)
+    head_bytes, group_bytes = 4 * len(head), weight.group * weight.bits // 8
+    shape = (_block_count(outputs, gated), groups, (head_bytes + group_bytes) * _BLOCK)
+    data = zeros(shape, torch.uint8)
+
+    table = None
+    if weight.bits == 4:
+        kind = _Kind.INT4 if weight.table is None else _Kind.TABLE4
+        codes = _even_nibbles_first(weight.codes.view(torch.int32) ^ -0x77777778)  # flips each 8
+        table = (torch.arange(-8.0, 8.0) if weight.table is None else weight.table).roll(8)
+    else:
+        kind = _Kind.INT8 if weight.codes.dtype == torch.int8 else _Kind.FP8
+        codes = weight.codes.view(torch.uint8)
+    parts = data.split([head_bytes * _BLOCK, group_bytes * _BLOCK], 2)
+    for part, rows in zip(parts, (torch.stack(head, 2), codes), strict=True):
+        _fill(part.view(rows.dtype).unflatten(2, (-1, _BLOCK)).transpose(2, 3), rows, gated)
+
+    addresses = [0 if one is None else one.data_ptr() for one in (table, weight.order)]
+    fields = [kind, data.data_ptr(), weight.width, weight.group, len(head) - 1, *addresses]
+    return Packed(torch.tensor(fields), outputs, weight.inputs, gated, (data, table, weight.order))
+
+
+def _block_count(outputs: int, gated: bool) -> int:
+    return -(-outputs // (PANEL if gated else _BLOCK))
+
+
+def _fill(target: Tensor, rows: Tensor, gated: bool) -> None:
+    """`target` is [blocks, groups, 32, a group's steps]."""
+    for half, own in zip(rows.flatten(1).chunk(1 + gated), target.chunk(1 + gated, 2), strict=True):
+        blocks, groups, columns, steps = own.shape
+        if lacking := blocks * columns - len(half):
+            half = functional.pad(half, (0, 0, 0, lacking))
+        own.copy_(half.view(blocks, columns, groups, steps).transpose(1, 2))
+
+
+def _even_nibbles_first(words: Tensor) -> Tensor:
+    """In place, by two swaps."""
+    for shift, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):
+        moved = (words >> shift).bitwise_xor_(words).bitwise_and_(mask)
+        words.bitwise_xor_(moved).bitwise_xor_(moved.bitwise_left_shift_(shift))
+    return words

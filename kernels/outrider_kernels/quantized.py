@@ -1,0 +1,133 @@
+"""Quantized matrices: the few layouts that every stored format is brought into."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+GROUP_STEP = 16  # every group's size is a multiple of it
+NO_INPUT = -1
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight is its group's scale times its code's value less the group's zero.
+
+    An int8 or float8_e4m3fn code is its own value. A uint8 holds two codes, the low one first,
+    whose values are in `table`, or else run from -8 to 7. For experts, the tensors have a first
+    dimension more.
+    """
+
+    codes: Tensor  # [outputs, width], or half as wide for 4 bits
+    scales: Tensor  # [outputs, groups], float32; a group is a run of columns, all equally long
+    zeros: Tensor | None  # the same
+    table: Tensor | None  # [16], float32
+    order: Tensor | None  # [width], int32: each column's input. None: in turn, and then padding
+    inputs: int
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == torch.uint8 else 8
+
+    @property
+    def outputs(self) -> int:
+        return self.codes.shape[-2]
+
+    @property
+    def width(self) -> int:
+        return self.codes.shape[-1] * 8 // self.bits
+
+    @property
+    def group(self) -> int:
+        return self.width // self.scales.shape[-1]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, expert: int) -> "Quantized":
+        return self.with_tensors({name: tensor[expert] for name, tensor in self.tensors.items()})
+
+    def with_tensors(self, tensors: dict[str, Tensor]) -> "Quantized":
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def dequantized(self) -> Tensor:
+        """[outputs, inputs], in float32."""
+        codes = split_nibbles(self.codes) if self.bits == 4 else self.codes
+        if self.table is not None:
+            values = self.table[codes.int()]
+        else:
+            values = codes.float() - (8 if self.bits == 4 else 0)
+        values = values.unflatten(1, (-1, self.group))
+        if self.zeros is not None:
+            values = values - self.zeros[..., None]
+        columns: Tensor = (values * self.scales[..., None]).flatten(1)
+        if self.order is None:
+            return columns[:, : self.inputs]
+        return columns[:, self.order.argsort()[-self.inputs :]]
+
+
+def split_nibbles(packed: Tensor) -> Tensor:
+    """Each byte as two, the low half first."""
+    pairs = packed.to(torch.int16)
+    return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    pairs = codes.contiguous().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
+
+
+def arrange(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, table: Tensor | None, groups: Tensor
+) -> Quantized:
+    """From a byte for each code, and `groups`, which gives each input's column in `scales`.
+
+    Act-order scatters a group's inputs, and sharding cuts groups. So the columns are sorted by
+    group, and each group is split into equal runs, of which the last may be padded.
+    """
+    inputs, device = codes.shape[1], codes.device
+    sorted_groups, by_group = groups.cpu().sort(stable=True)
+    names, counts = sorted_groups.unique_consecutive(return_counts=True)
+    is_sorted = bool(groups.cpu().equal(sorted_groups))
+    scale_weight = (4 if zeros is None else 8) * (2 if codes.dtype == torch.uint8 else 1)
+    size, keeps_order = _run_size(counts.tolist(), scale_weight, is_sorted)
+
+    run_counts = -(-counts // size)
+    width, order = int(run_counts.sum()) * size, None
+    as_bytes = codes.view(torch.uint8)
+    if not keeps_order:
+        padding = run_counts * size - counts
+        shifts = (padding.cumsum(0) - padding).repeat_interleave(counts)
+        order = torch.full((width,), NO_INPUT, dtype=torch.int32)
+        order[torch.arange(inputs) + shifts] = by_group.int()
+        order = order.to(device)
+        as_bytes = as_bytes.index_select(1, order.clamp(min=0))
+    elif width > inputs:
+        as_bytes = functional.pad(as_bytes, (0, width - inputs))
+    of_runs = names.repeat_interleave(run_counts).to(device)
+    return Quantized(
+        join_nibbles(as_bytes)
+        if codes.dtype == torch.uint8
+        else as_bytes.contiguous().view(codes.dtype),
+        scales.index_select(1, of_runs),
+        None if zeros is None else zeros.index_select(1, of_runs),
+        table,
+        order,
+        inputs,
+    )
+
+
+def _run_size(counts: list[int], scale_weight: int, is_sorted: bool) -> tuple[int, bool]:
+    """And whether the inputs can stay in order, which counts for more than the memory."""
+
+    def cost(size: int) -> tuple[bool, int]:
+        moves = not is_sorted or any(count % size for count in counts[:-1])
+        return moves, sum(-(-count // size) for count in counts) * (size + scale_weight)
+
+    best = min(range(GROUP_STEP, max(counts) + GROUP_STEP, GROUP_STEP), key=cost)
+    return best, not cost(best)[0]
