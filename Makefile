@@ -13,6 +13,8 @@ install: .venv/installed
 	$(BIN)/pip install --editable '.[dev]'
 	# TGI's client, for the tests. It asks for an old huggingface-hub, but works with the new.
 	$(BIN)/pip install --no-deps text-generation==0.7.0
+	# GPTQ's and AWQ's packers, without what it needs for calibrating.
+	$(BIN)/pip install --no-deps auto-round==0.16.1
 	touch $@
 
 install-cuda: install

@@ -26,6 +26,7 @@ from outrider_proto.process.supervisor import Group, Supervisor
 from outrider_router import __version__, tgi_flags
 from outrider_router.listener import Listener
 from outrider_router.options import OPTIONS as ROUTER_OPTIONS
+from outrider_shard.adapters.sources import Named, fetch_adapter, naming
 from outrider_shard.options import OPTIONS as SHARD_OPTIONS
 from outrider_shard.weights.download import ModelFiles, fetch_model
 
@@ -211,15 +212,17 @@ def _serve(options: dict[str, Any], private: str) -> None:
     if listener:  # at once: it answers /live during the download
         supervisor.start(router, partial(_router, options, sockets, listener))
 
-    def fetched(files: ModelFiles, draft: str | None) -> None:
+    def fetched(adapters: tuple[Named, ...], files: ModelFiles, draft: str | None) -> None:
         supervisor.tell(router, json.dumps([str(files.folder), files.commit]))
         if only_run != "router":
-            theirs = options | {"draft_model": draft}
+            theirs = options | {"draft_model": draft, "lora_adapters": adapters}
             supervisor.start(shards, partial(_shards, theirs, sockets, files.folder, private))
 
     def fetch() -> None:
         try:
-            supervisor.post(fetched, _fetch(options), _fetch_draft(options))
+            supervisor.post(
+                fetched, _fetch_adapters(options), _fetch(options), _fetch_draft(options)
+            )
         except Exception as error:
             supervisor.post(supervisor.fail, error)
 
@@ -239,6 +242,7 @@ def _fetch(options: dict[str, Any]) -> ModelFiles:
         with_weights=not (has_no_need or options["weights_cache_override"]),
         cache=options["huggingface_hub_cache"],
         trusted=options["trust_remote_code"],
+        quantize=options["quantize"] if not has_no_need else None,
     )
 
 
@@ -251,11 +255,26 @@ def _fetch_draft(options: dict[str, Any]) -> str | None:
         log.warning("--draft-model has no effect with --speculate 0")
         return None
     model_id, _, revision = (asked, "", "") if os.path.isdir(asked) else asked.partition("@")
-    own = {"model_id": model_id, "revision": revision or None, "weights_cache_override": None}
+    own = {
+        "model_id": model_id,
+        "revision": revision or None,
+        "weights_cache_override": None,
+        "quantize": None,
+    }
     try:
         return str(_fetch(options | own).folder)
     except click.ClickException as error:
         raise click.ClickException(f"--draft-model: {error.message}") from error
+
+
+def _fetch_adapters(options: dict[str, Any]) -> tuple[Named, ...]:
+    """With their folders."""
+    fetched = []
+    for named in options["lora_adapters"] if options["only_run"] != "router" else ():
+        with naming(named):
+            folder = fetch_adapter(named.source, options["huggingface_hub_cache"])
+        fetched.append(Named(named.name, str(folder)))
+    return tuple(fetched)
 
 
 def _router(
@@ -275,6 +294,8 @@ def _shards(
     # The ranks share this host, so they need listen on nothing else.
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}
+    if cache := options["huggingface_hub_cache"]:  # for adapters that come later
+        env["HF_HUB_CACHE"] = str(cache)
     return [
         Launch(f"shard {i}", "outrider_shard", [str(folder), socket, f"--rank={i}", *flags], env)
         for i, socket in enumerate(sockets)

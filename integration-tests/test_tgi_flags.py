@@ -107,10 +107,11 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
 @pytest.mark.parametrize(
     ("flags", "env", "cause"),
     [
-        (["--quantize", "awq"], {}, "--quantize is not supported"),
-        ([], {"HF_MODEL_QUANTIZE": "eetq"}, "--quantize is not supported"),
-        (["--kv-cache-dtype", "fp8_e5m2"], {}, "--kv-cache-dtype is not supported"),
-        ([], {"LORA_ADAPTERS": "a/b"}, "--lora-adapters is not supported"),
+        (["--quantize", "exl2"], {}, "exl2 is not supported"),
+        ([], {"HF_MODEL_QUANTIZE": "gguf"}, "gguf is not supported"),
+        (["--kv-cache-dtype", "int4"], {}, "'int4' is not one of"),
+        ([], {"LORA_ADAPTERS": "a=x,a=y"}, "two adapters are named 'a'"),
+        (["--runtime-adapters", "true"], {}, "neither a folder nor the word hub"),
         (["--max-input-length", "9", "--max-input-tokens", "9"], {}, "not both"),
         (["--sharded", "true"], {"SM_NUM_GPUS": "1"}, "--sharded true"),
         (["--sharded", "false", "--num-shard", "2"], {}, "--sharded false"),

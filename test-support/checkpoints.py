@@ -5,6 +5,7 @@ import shutil
 from copy import deepcopy
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 import tiny_tokenizers
@@ -52,6 +53,15 @@ def save_random(name, folder, **save_options):
         )
     model.save_pretrained(folder, **save_options)
     tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
+    return folder
+
+
+def change_tensors(folder, change):
+    """`change` gets them all, by name."""
+    (path,) = folder.glob("*.safetensors")
+    change(tensors := load_file(path))
+    save_file(tensors, folder / "changed")
+    (folder / "changed").replace(path)
     return folder
 
 

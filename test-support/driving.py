@@ -135,6 +135,7 @@ def needs_of(model, side_page_count):
     full, *side = model.cache_groups
     return {
         "prefix_caching": full.kind == pb.CacheGroup.KIND_FULL,
+        "adapter_slots": getattr(model, "adapter_slots", 0),
         "side": side_cache_for(side[0], side_page_count) if side else None,
         "rope_switch": model.rope_switch
         if model.rope_switch and model.rope_switch.tokens

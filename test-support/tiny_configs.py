@@ -40,6 +40,8 @@ _GEMMA3 = _GEMMA | {
 _QWEN3_5 = _SMALL | _LINEAR | {"model_type": "qwen3_5_text", "head_dim": 64}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _SEEING = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+# GPTQ's and AWQ's packers need multiples of 32.
+_EVEN = _SMALL | {"hidden_size": 192, "intermediate_size": 320}
 # transformers' experts need widths that are multiples of 8.
 _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4, "intermediate_size": 136}
 
@@ -84,6 +86,8 @@ _NATIVE = {
         "num_attention_heads": 7,
         "num_key_value_heads": 1,
     },
+    "even-llama": _EVEN | {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "even-mixtral": _EXPERTS | _EVEN | {"model_type": "mixtral"},
     # Layers as wide as an 8B model's, which take tiles of their own.
     "gpu-wide": _SMALL
     | {

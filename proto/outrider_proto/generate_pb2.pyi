@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_stretched")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_stretched", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,11 @@ class InfoResponse(_message.Message):
     IS_ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     IS_STRETCHED_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    LOADS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -49,7 +54,30 @@ class InfoResponse(_message.Message):
     is_encoder_decoder: bool
     deterministic: bool
     is_stretched: bool
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_stretched: _Optional[bool] = ...) -> None: ...
+    quantization: str
+    kv_cache_dtype: str
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    adapter_slots: int
+    loads_adapters: bool
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_stretched: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ...) -> None: ...
+
+class Adapters(_message.Message):
+    __slots__ = ("adapters",)
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "source", "digest", "error")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    source: str
+    digest: str
+    error: str
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., digest: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RopeSwitch(_message.Message):
     __slots__ = ("tokens", "by_prompt")
@@ -186,7 +214,7 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +222,7 @@ class NewRow(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SCORE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
@@ -201,7 +230,8 @@ class NewRow(_message.Message):
     sampling: Sampling
     score_prompt: bool
     traceparent: str
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    adapter: str
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "share_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "min_tokens", "end_token_ids", "grammar", "min_p", "typical_p", "top_logprobs")

@@ -49,6 +49,11 @@ class ShardStub:
                 request_serializer=outrider__proto_dot_generate__pb2.PrepareGrammarRequest.SerializeToString,
                 response_deserializer=outrider__proto_dot_generate__pb2.PrepareGrammarResponse.FromString,
                 _registered_method=True)
+        self.SetAdapters = channel.unary_unary(
+                '/outrider.v1.Shard/SetAdapters',
+                request_serializer=outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
+                response_deserializer=outrider__proto_dot_generate__pb2.Adapters.FromString,
+                _registered_method=True)
         self.Profile = channel.unary_unary(
                 '/outrider.v1.Shard/Profile',
                 request_serializer=outrider__proto_dot_generate__pb2.ProfileRequest.SerializeToString,
@@ -86,6 +91,14 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetAdapters(self, request, context):
+        """Holds these adapters from now on, and no others. It reads those that it lacks beside the steps,
+        and answers for each in turn. No step that is yet to run may name one that is left out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Profile(self, request, context):
         """Records the steps of the next seconds with torch's profiler, and writes the trace to a file.
         """
@@ -117,6 +130,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.PrepareGrammar,
                     request_deserializer=outrider__proto_dot_generate__pb2.PrepareGrammarRequest.FromString,
                     response_serializer=outrider__proto_dot_generate__pb2.PrepareGrammarResponse.SerializeToString,
+            ),
+            'SetAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAdapters,
+                    request_deserializer=outrider__proto_dot_generate__pb2.Adapters.FromString,
+                    response_serializer=outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
             ),
             'Profile': grpc.unary_unary_rpc_method_handler(
                     servicer.Profile,
@@ -210,6 +228,33 @@ class Shard:
             '/outrider.v1.Shard/PrepareGrammar',
             outrider__proto_dot_generate__pb2.PrepareGrammarRequest.SerializeToString,
             outrider__proto_dot_generate__pb2.PrepareGrammarResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Shard/SetAdapters',
+            outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
+            outrider__proto_dot_generate__pb2.Adapters.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,6 +34,11 @@ class Engine:
     def load(self) -> Load:
         return self._scheduler.load
 
+    def is_sending(self, adapter: str) -> bool:
+        """Whether a step in flight brings a row with the adapter of this digest."""
+        steps = (plan.step for plan in self._scheduler.in_flight)
+        return any(row.adapter == adapter for step in steps for row in step.new_rows)
+
     def submit(self, request: Request) -> None:
         self._scheduler.add(request)
         asyncio.get_running_loop().call_soon(self._top_up)  # with those that came at the same time

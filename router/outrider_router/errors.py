@@ -44,5 +44,13 @@ class ClientGoneError(RequestError):
     pass
 
 
+class NotFoundError(RequestError):
+    pass
+
+
+class ForbiddenError(RequestError):
+    pass
+
+
 class UnauthorizedError(RequestError):
     pass

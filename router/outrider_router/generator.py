@@ -8,8 +8,14 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import TypeVar
 
+from outrider_router.adapters import Adapters
 from outrider_router.engine import Engine
-from outrider_router.errors import InvalidRequestError, OverloadedError, UnavailableError
+from outrider_router.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
 from outrider_router.generation import Answer, Generation, Mailbox
 from outrider_router.grammars.checker import GrammarChecker
 from outrider_router.limits import Limits
@@ -31,10 +37,12 @@ class Generator:
         engine: Engine,
         tokenizer: ModelTokenizer,
         grammars: GrammarChecker,
+        adapters: Adapters,
         limits: Limits,
         thread_count: int,
     ) -> None:
         self.closed_because: str | None = None
+        self.adapters = adapters
         self._engine = engine
         self._tokenizer = tokenizer
         self._grammars = grammars
@@ -59,10 +67,21 @@ class Generator:
             ]
             answer = Answer(generations, mailbox, received_at)
             requests = [_request(query, generation) for generation in generations]
-            with exchange.scheduling(query, answer) as traceparent:
+
+            def abort(error: RequestError) -> None:
+                mailbox.abort(error)
+                for request in requests:
+                    self._engine.cancel(request)
+
+            adapter = self.adapters.name_for(query.model, query.adapter_id)
+            with (
+                self.adapters.using(adapter, abort) as digest,
+                exchange.scheduling(query, answer, adapter) as traceparent,
+            ):
                 requests[0].traceparent = traceparent
                 self._mailboxes.add(mailbox)
                 for request in requests:
+                    request.adapter = digest
                     self._engine.submit(request)
                 try:
                     yield answer

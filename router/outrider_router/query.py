@@ -34,6 +34,8 @@ class Query:
     dry_breakers: Sequence[str] = ()
     cache_salt: str | None = None
     priority: int = 0
+    adapter_id: str | None = None
+    model: str | None = None  # without an `adapter_id`, this may name an adapter
 
     @property
     def characters(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.adapters import Adapters
 from outrider_router.engine import Engine
 from outrider_router.errors import StartupError
 from outrider_router.limits import caches_prefixes
@@ -32,6 +33,9 @@ _SAME_MODEL = (
     "draft_tokens",
     "rope_switch",
     "deterministic",
+    "quantization",
+    "kv_cache_dtype",
+    "adapter_slots",
 )
 
 log = logging.getLogger(__name__)
@@ -77,7 +81,7 @@ async def within_recovery_timeout(settings: Settings) -> AsyncIterator[None]:
 class Recovery:
     """Runs the engine on each life of the shards in turn."""
 
-    def __init__(self, shards: Shards, first: Warm, settings: Settings) -> None:
+    def __init__(self, shards: Shards, first: Warm, settings: Settings, model_id: str) -> None:
         self._shards = shards
         self._first = first
         self._settings = settings
@@ -89,9 +93,11 @@ class Recovery:
             draft_costs=first.got.draft_costs,
             max_row_tokens=first.asked.max_total_tokens,
             rope_switch=first.info.rope_switch if first.info.HasField("rope_switch") else None,
+            adapter_slots=first.info.adapter_slots,
             epoch=first.info.epoch + 1,
         )
         self.engine = Engine(self._scheduler)
+        self.adapters = Adapters(model_id, first.info, shards.set_adapters, self.engine.is_sending)
 
     async def run(self, stopping: asyncio.Future[Any]) -> None:
         """Returns if the shards are gone once the server is `stopping`, since none will come."""
@@ -121,7 +127,11 @@ class Recovery:
     async def _warm_up_again(self) -> Warm:
         while True:
             try:
-                return await warm_up(self._shards, self._ask_the_same)
+                warm = await warm_up(self._shards, self._ask_the_same)
+                await self.adapters.restore()
+                return warm
+            except ShardLostError:
+                await asyncio.sleep(_RETRY_SECONDS)
             except StartupError as error:  # a dead process's memory may not have been freed yet
                 log.warning("the shards cannot warm up: %s", error.message)
                 await asyncio.sleep(_REFUSED_SECONDS)

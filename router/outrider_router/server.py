@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -20,7 +20,7 @@ from outrider_router.lifetime import Running
 from outrider_router.limits import final_limits, warmup_request
 from outrider_router.options import Settings
 from outrider_router.recovery import Recovery, warm_up, within_recovery_timeout
-from outrider_router.shards import Shards
+from outrider_router.shards import ShardLostError, Shards
 from outrider_router.telemetry import metrics
 from outrider_router.text.tokenizer import ModelTokenizer
 
@@ -62,11 +62,15 @@ async def start(
     )
     metrics.fit_buckets(limits)
 
-    recovery = Recovery(shards, warm, settings)
+    recovery = Recovery(shards, warm, settings, model.name)
+    with suppress(ShardLostError):  # the stream will tell
+        await recovery.adapters.restore()  # the last router may have died amid a change
     engine = recovery.engine
     vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
     grammars = GrammarChecker(vocabulary, shards.prepare_grammar)
-    generator = Generator(engine, tokenizer, grammars, limits, settings.validation_workers)
+    generator = Generator(
+        engine, tokenizer, grammars, recovery.adapters, limits, settings.validation_workers
+    )
     compute_type = _compute_type(info)
     served = Served(model.name, compute_type, generator, tokenizer, template, settings, limits)
     about = describe(model.name, model.commit, settings, limits, info)

@@ -53,6 +53,19 @@ class Shards:
         calls = (stub.PrepareGrammar(request) for stub in self._stubs)
         await asyncio.gather(*calls, return_exceptions=True)
 
+    async def set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
+        """Rank 0 goes first, and so fixes what a new source means. Raises `ShardLostError`."""
+        found = list(wanted)
+        for stubs in filter(None, (self._stubs[:1], self._stubs[1:])):
+            places = [place for place, one in enumerate(found) if not one.HasField("error")]
+            request = pb.Adapters(adapters=[found[place] for place in places])
+            answers: list[pb.Adapters] = await _call_all([s.SetAdapters(request) for s in stubs])
+            for answer in answers:
+                for place, adapter in zip(places, answer.adapters, strict=True):
+                    if not found[place].HasField("error"):
+                        found[place] = adapter
+        return found
+
     async def profile(self, seconds: float) -> list[str]:
         """The path of each shard's trace."""
         calls = [stub.Profile(pb.ProfileRequest(seconds=seconds)) for stub in self._stubs]

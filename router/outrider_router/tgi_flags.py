@@ -1,7 +1,6 @@
 """TGI's launcher flags and variables that no component here declares as its own.
 
-One that has no bearing on results is accepted with a note. One that would change them stops
-start-up, since to ignore it would serve another model than the one asked for.
+They have no bearing on results, and are accepted with a note.
 """
 
 import os
@@ -34,18 +33,12 @@ _VARIABLES_WITHOUT_EFFECT = {
     "TGI_WIGGLE_ROOM": "memory is measured; --cuda-memory-fraction leaves more of it free",
     "MAX_IMAGE_FETCH_SIZE": "there are no vision models",
 }
-_REFUSED = {
-    "quantize": "only plain weights load",
-    "kv-cache-dtype": "the KV cache has the model's type",
-    "lora-adapters": "there are no adapters",
-}
-_SAGEMAKER_VARIABLES = {"quantize": ["HF_MODEL_QUANTIZE"]}
 
 
 def _option(flag: str, meaning: str, *, switch: bool = False, **details: Any) -> click.Option:
-    variables = [*_SAGEMAKER_VARIABLES.get(flag, ()), flag.upper().replace("-", "_")]
+    variable = flag.upper().replace("-", "_")
     kind = {"is_flag": True} if switch else {}
-    return click.Option([f"--{flag}"], envvar=variables, help=meaning, **kind, **details)
+    return click.Option([f"--{flag}"], envvar=variable, help=meaning, **kind, **details)
 
 
 OPTIONS = {
@@ -61,9 +54,6 @@ OPTIONS = {
         _option(flag, f"{why[0].upper()}{why[1:]}.", switch=switch)
         for flag, (switch, why) in _WITHOUT_EFFECT.items()
     ],
-    "TGI's flags that stop start-up": [
-        _option(flag, f"{why[0].upper()}{why[1:]}.") for flag, why in _REFUSED.items()
-    ],
     "Other": [click.Option(["-e", "--env"], is_flag=True, help="Log the versions in use.")],
 }
 
@@ -75,9 +65,6 @@ def translate(values: dict[str, Any]) -> list[str]:
         value = values[flag.replace("-", "_")]
         return value is not None and value is not False
 
-    for flag, why in _REFUSED.items():
-        if given(flag):
-            raise StartupError(f"--{flag} is not supported: {why}")
     if given("max-input-length"):
         if given("max-input-tokens"):
             raise StartupError("give --max-input-tokens or --max-input-length, not both")

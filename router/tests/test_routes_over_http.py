@@ -300,3 +300,10 @@ def test_the_key_the_origins_and_the_caps_are_the_operators(start_router):
                 router.post("/generate", json=body | {"parameters": TWO | more}).status_code
                 == status
             )
+
+
+def test_adapters_are_fixed_without_the_flag(router):
+    for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        refused = router.post(path, json={"lora_name": "a", "lora_path": "b"})
+        assert refused.status_code == 403
+        assert "--runtime-adapters" in refused.json()["error"]["message"]

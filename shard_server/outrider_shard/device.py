@@ -6,6 +6,8 @@ from outrider_kernels.fast_paths import OF_CPU, FastPath, FastPaths
 from outrider_shard.errors import StartupError
 from outrider_shard.threads import thread_count
 
+_FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the least that Triton needs
+
 
 def claim_device(rank: int, world_size: int, collectives: str | None = None) -> torch.device:
     """Choose this rank's device and make it the calling thread's."""
@@ -23,6 +25,17 @@ def claim_device(rank: int, world_size: int, collectives: str | None = None) -> 
 
 def ranks_per_gpu(world_size: int) -> int:
     return -(-world_size // torch.cuda.device_count())
+
+
+def choose_cache_dtype(asked: str | None, device: torch.device) -> torch.dtype | None:
+    """None for the model's own."""
+    if asked and device.type == "cuda":
+        capability = torch.cuda.get_device_capability(device)
+        usable = [name for name, least in _FP8_CAPABILITIES.items() if capability >= least]
+        if asked not in usable:
+            fix = f"give {usable[0]}" if usable else "leave it out"
+            raise StartupError(f"--kv-cache-dtype: this GPU has no {asked}; {fix}")
+    return getattr(torch, asked.replace("fp8", "float8")) if asked else None
 
 
 def choose_dtype(

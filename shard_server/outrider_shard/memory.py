@@ -34,14 +34,17 @@ def host_spare_bytes(world_size: int) -> int:
     return _host_free_bytes(world_size) // 2 // world_size
 
 
-def check_weights_fit(count: int, dtype: torch.dtype, device: torch.device, shards: int) -> None:
+def check_weights_fit(
+    count: int, dtype: torch.dtype, device: torch.device, shards: int, *, bits: int | None = None
+) -> None:
     """On a CPU, trying would end with the process killed and nothing said."""
-    needed, on_gpu = count * dtype.itemsize, device.type == "cuda"
+    needed, on_gpu = count * (bits or 8 * dtype.itemsize) // 8, device.type == "cuda"
     free = torch.cuda.mem_get_info(device)[0] * shards if on_gpu else _host_free_bytes(shards)
     # Other ranks on this host may have loaded their part already.
     if needed > (free if on_gpu else free + needed * (shards - 1) // shards):
         fixes = [MORE_SHARDS if on_gpu else "give it more memory"]
-        fixes += ["use --dtype bfloat16"] * (dtype == torch.float32)
+        fixes += ["use --dtype bfloat16"] * (dtype == torch.float32 and not bits)
+        fixes += ["--quantize a native family"] * (not bits)
         raise StartupError(
             f"the weights need at least {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB are "
             f"free on {device.type}; {', '.join(fixes)}, or choose a smaller model"

@@ -7,6 +7,8 @@ from pathlib import Path
 import click
 
 from outrider_kernels.fast_paths import FastPath
+from outrider_shard.adapters.sources import Named, parse_adapters, parse_places
+from outrider_shard.quantization.scheme import ROUNDINGS, STORED_ONLY
 
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
 MOST_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
@@ -38,6 +40,16 @@ class Settings:
     model_tier: str | None = None
     rope_scaling: str | None = None
     rope_factor: float | None = None
+    quantize: str | None = None
+    kv_cache_dtype: str | None = None
+    lora_adapters: tuple[Named, ...] = ()
+    runtime_adapters: tuple[str, ...] = ()
+    lora_slots: int = 8
+    max_lora_rank: int = 32
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_adapters or self.runtime_adapters)
 
     @property
     def draft_tokens(self) -> int:
@@ -52,6 +64,12 @@ def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
     if not all(item.isdecimal() for item in items):
         raise ValueError(f"{text!r} is not a list of batch sizes, such as 1,2,4")
     return tuple(map(int, items))
+
+
+def _parse_quantize(text: str) -> str:
+    if text not in (known := (*ROUNDINGS, *STORED_ONLY)):
+        raise ValueError(f"{text} is not supported; these are: {', '.join(known)}")
+    return text
 
 
 def _parse_fast_paths(text: str | tuple[FastPath, ...]) -> tuple[FastPath, ...]:
@@ -69,6 +87,19 @@ _MODEL = [
         envvar="DTYPE",
         type=click.Choice(["float32", "float16", "bfloat16"]),
         help="Type of weights and KV. [default: chosen from the device and the checkpoint]",
+    ),
+    click.Option(
+        ["--quantize"],
+        envvar=["HF_MODEL_QUANTIZE", "QUANTIZE"],
+        type=_parse_quantize,
+        metavar=f"[{'|'.join(ROUNDINGS)}]",
+        help="Quantize a plain checkpoint as it loads. A quantized one needs no flag.",
+    ),
+    click.Option(
+        ["--kv-cache-dtype"],
+        envvar="KV_CACHE_DTYPE",
+        type=click.Choice(["fp8_e4m3fn", "fp8_e5m2"]),
+        help="Keep keys and values in a byte each. [default: as --dtype]",
     ),
     click.Option(
         ["--load-format"],
@@ -101,6 +132,40 @@ _MODEL = [
         type=click.FloatRange(1, 1024),
         metavar="FACTOR",
         help="How many times longer the context gets.",
+    ),
+]
+_ADAPTERS = [
+    click.Option(
+        ["--lora-adapters"],
+        envvar="LORA_ADAPTERS",
+        type=parse_adapters,
+        default="",
+        metavar="NAME[=FOLDER_OR_ID][@REVISION],...",
+        help="PEFT LoRA adapters, which a request chooses among by adapter_id or model.",
+    ),
+    click.Option(
+        ["--runtime-adapters"],
+        envvar="RUNTIME_ADAPTERS",
+        type=parse_places,
+        default="",
+        metavar="FOLDER|hub,...",
+        help="Let clients load and unload adapters, from within these folders or from the Hub.",
+    ),
+    click.Option(
+        ["--max-lora-rank"],
+        envvar="MAX_LORA_RANK",
+        type=click.IntRange(1, 1024),
+        default=Settings.max_lora_rank,
+        metavar="N",
+        help="The highest rank of an adapter that is loaded at run time.",
+    ),
+    click.Option(
+        ["--lora-slots"],
+        envvar="LORA_SLOTS",
+        type=click.IntRange(1, 1024),
+        default=Settings.lora_slots,
+        metavar="N",
+        help="How many adapters can run at once. The others wait in host memory.",
     ),
 ]
 _DEVICE = [
@@ -186,6 +251,7 @@ _OTHER = [
 # By their topic in --help.
 OPTIONS = {
     "Model": _MODEL,
+    "Adapters": _ADAPTERS,
     "Device": _DEVICE,
     "Decoding": _DECODING,
     "Recovery": _RECOVERY,

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from outrider_kernels.adapters import NO_SLOT
 from outrider_kernels.attention import Sequences, SharedPrefix
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
@@ -57,6 +58,7 @@ class RowTable:
         self.padding_row = max_rows
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
+        self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
         self._lengths = self.computed_tokens.repeat(2, 1)  # as `Tokens` reads them
         self._page_tables = [
             torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
@@ -147,7 +149,7 @@ class RowTable:
         return self.placed(ids, positions, rows)
 
     def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:
-        return Tokens(ids, positions, rows, self._page_tables, self._lengths)
+        return Tokens(ids, positions, rows, self._page_tables, self._lengths, self.adapter_slots)
 
     def last_sampled(self, rows: Tensor) -> Tokens:
         """The tokens to decode, with nothing from the host."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.adapters.placement import Placement
 from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import recorder_for
 from outrider_shard.models.model import Model
@@ -42,15 +43,17 @@ class Runner:
         self._forward = Forward(model, sizes, self._table, self._sampler.draws, recorder)
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
+        placement = Placement(model.decoder.adapters, self._table.adapter_slots)
+        self._parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
 
     def reset(self) -> None:
         """Forget every row."""
-        for part in (self.speculator, self._table, self._sampler, self._scorer):
+        for part in self._parts:
             part.clear()
         self._model.decoder.release(range(self._table.padding_row))
 
     def launch(self, step: pb.Step) -> Outcome:
-        for part in (self.speculator, self._table, self._sampler, self._scorer):
+        for part in self._parts:
             part.apply(step)
         self._model.decoder.release(step.released_rows)
         work, draft_tokens = self._table.take_work(step), step.decode.draft_tokens

@@ -62,7 +62,7 @@ class ShardService(ShardServicer):
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         model = self._model
-        on_gpu = model.device.type == "cuda"
+        on_gpu, adapters = model.device.type == "cuda", model.decoder.adapters
         return pb.InfoResponse(
             rank=model.ranks.rank,
             world_size=model.ranks.size,
@@ -82,7 +82,17 @@ class ShardService(ShardServicer):
             checkpoint=model.fingerprint,
             draft_tokens=model.draft_tokens,
             device_name=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
+            quantization=model.quantization,
+            kv_cache_dtype=self._settings.kv_cache_dtype,
+            adapters=adapters.listed if adapters else (),
+            adapter_slots=adapters.sites.slot_count if adapters else 0,
+            loads_adapters=bool(self._settings.runtime_adapters),
         )
+
+    def SetAdapters(self, request: pb.Adapters, context: grpc.ServicerContext) -> pb.Adapters:
+        if (store := self._model.decoder.adapters) is None:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the shard has no room for adapters")
+        return pb.Adapters(adapters=store.set(request.adapters))
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
         # A new router may ask while the last one's call runs. Every rank must warm up just once.

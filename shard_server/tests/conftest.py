@@ -53,6 +53,7 @@ def serve(device):
                 torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
             return runner.launch(step).wait
 
+        slot_count = model.decoder.adapters.sites.slot_count if model.decoder.adapters else 0
         driver = Driver(
             launch,
             page_count,
@@ -60,7 +61,7 @@ def serve(device):
             max_row_tokens=max_total_tokens,
             costs=costs,
             draft_costs=draft_costs,
-            **needs_of(model.traits, side_page_count),
+            **needs_of(model.traits, side_page_count) | {"adapter_slots": slot_count},
         )
         driver.model = model
         return driver

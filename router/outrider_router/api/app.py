@@ -4,13 +4,14 @@ import secrets
 from importlib import resources
 
 from fastapi import APIRouter, FastAPI, Response
-from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider_router import __version__
 from outrider_router.api.failures import failure_response, handle_failures
 from outrider_router.api.gate import HEALTH_PATHS, unhealthy
 from outrider_router.api.info import ServerInfo
+from outrider_router.api.models import listing_routes
 from outrider_router.api.profiling import Profile, profiling_routes
 from outrider_router.api.reading import BodyReader
 from outrider_router.api.routes import model_routes
@@ -38,6 +39,7 @@ def create_app(served: Served, about: ServerInfo, engine: Engine, profile: Profi
     app.include_router(model_routes(served))
     app.include_router(profiling_routes(profile))
     app.include_router(_probes(served, engine))
+    app.include_router(listing_routes(served.model_id, served.generator.adapters))
     app.include_router(_open_routes(about))
     if served.settings.api_key:
         app.add_middleware(_RequireKey, key=served.settings.api_key)
@@ -95,17 +97,6 @@ def _open_routes(about: ServerInfo) -> APIRouter:
     @routes.get("/info")
     async def info() -> ServerInfo:
         return about
-
-    model = {"id": about.model_id, "object": "model", "created": 0, "owned_by": about.model_id}
-
-    @routes.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [model]})
-
-    @routes.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        """Any name means the served model."""
-        return JSONResponse(model)
 
     @routes.get("/playground", include_in_schema=False)
     async def playground() -> Response:

@@ -33,6 +33,8 @@ async def chat_job(body: ChatBody, served: Served) -> Job:
             seed=query.seed,
             cache_salt=query.cache_salt,
             priority=query.priority,
+            adapter_id=query.adapter_id,
+            model=query.model,
         )
         answer = await served.generator.complete(question)
         prepared = await prepare_turn(

@@ -24,6 +24,8 @@ _KINDS: dict[type[Exception], _Kind] = {
     errors.ToolError: _Kind(422, "tool_error", 400, "invalid_request_error"),
     errors.BatchSizeError: _Kind(422, "batch size exceeded", 400, "invalid_request_error"),
     errors.UnauthorizedError: _Kind(401, "unauthorized", 401, "authentication_error"),
+    errors.ForbiddenError: _Kind(403, "forbidden", 403, "permission_error"),
+    errors.NotFoundError: _Kind(422, "validation", 404, "not_found_error"),
     errors.OverloadedError: _Kind(429, "overloaded", 429, "rate_limit_error"),
     errors.GenerationError: _Kind(424, "generation", 500, "server_error"),
     errors.UnavailableError: _Kind(503, "incomplete_generation", 503, "server_error"),

@@ -31,6 +31,9 @@ class ServerInfo(BaseModel):
     num_shard: int
     device: str
     dtype: str
+    quantization: str | None
+    kv_cache_dtype: str
+    lora_slots: int
     attention: str
     speculate: int
     deterministic: bool
@@ -53,6 +56,9 @@ def describe(
         num_shard=shard.world_size,
         device=shard.device,
         dtype=shard.dtype,
+        quantization=shard.quantization or None,
+        kv_cache_dtype=shard.kv_cache_dtype or shard.dtype,
+        lora_slots=shard.adapter_slots,
         attention=shard.attention,
         speculate=shard.draft_tokens,
         deterministic=shard.deterministic,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field
 
@@ -35,8 +35,6 @@ class Parameters(SamplingFields):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = Field(default=0, ge=0)
-
-    unsupported: ClassVar = {"adapter_id": ()}
 
     def to_query(self, inputs: str, served: Served, *, stream: bool) -> Query:
         at_most("best_of", self.best_of, served.settings.max_best_of)

@@ -79,6 +79,7 @@ class OpenAIBody(SamplingFields):
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            model=self.model,
         )
 
 
@@ -94,7 +95,8 @@ class Envelope:
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": model_id if body.model in (None, "", "tgi") else body.model,
+            "model": body.adapter_id
+            or (model_id if body.model in (None, "", "tgi") else body.model),
             "system_fingerprint": f"{__version__}-native",
         }
 

@@ -53,8 +53,13 @@ async def predict(body: VertexBody, served: Served) -> list[str]:
 async def _predict(instance: GenerateBody | ChatBody, served: Served) -> str:
     if isinstance(instance, ChatBody):
         query = (await chat_job(instance, served)).query
-    else:  # TGI always samples here, and keeps only these two
+    else:  # TGI always samples here, and keeps only the first two
         asked = instance.parameters
-        kept = Parameters(do_sample=True, max_new_tokens=asked.max_new_tokens, seed=asked.seed)
+        kept = Parameters(
+            do_sample=True,
+            max_new_tokens=asked.max_new_tokens,
+            seed=asked.seed,
+            adapter_id=asked.adapter_id,
+        )
         query = kept.to_query(instance.inputs, served, stream=False)
     return (await served.generator.complete(query)).generations[0].text

@@ -41,6 +41,7 @@ class SamplingFields(Body):
     dry_penalty_last_n: int = Field(default=-1, ge=-1, le=2**24, description="-1 is all.")
     dry_sequence_breakers: list[_Phrase] = Field(default=["\n", ":", '"', "*"], max_length=32)
     stop: Annotated[list[_Phrase], Field(max_length=1024), BeforeValidator(_listed)] = []  # noqa: RUF012
+    adapter_id: str | None = Field(default=None, max_length=1024)
 
     def _query(self, prompts: list[Prompt], temperature: float, settings: Settings) -> Query:
         """With these fields filled in. The dialect adds its own, and its frequency penalty."""
@@ -67,6 +68,7 @@ class SamplingFields(Body):
         return Query(
             prompts,
             sampling,
+            adapter_id=self.adapter_id,
             seed=self.seed,
             stops=self.stop,
             dry_breakers=self.dry_sequence_breakers,

@@ -42,6 +42,7 @@ class Plan:
             prompt_tokens=request.prompt_tokens,
             cached_tokens=seat.scheduled_tokens,
             sampling=request.sampling,
+            adapter=request.adapter,
             score_prompt=request.owes_prompt_scores,
             traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
         )

@@ -53,6 +53,7 @@ class Request:
     sampling: pb.Sampling
     sink: Sink
     cache_scope: bytes = b""  # it shares cached pages only with requests of the same scope
+    adapter: str = ""  # its digest
     priority: int = 0  # lower is sooner
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
@@ -81,10 +82,11 @@ class Request:
 
     def terms(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:
         """If it were admitted now: its scope in the cache, and its seat's `most_tokens`."""
+        scope = self.adapter.encode() + self.cache_scope
         if switch is None:
-            return self.cache_scope, _NO_LIMIT
+            return scope, _NO_LIMIT
         if switch.by_prompt:
-            return self.cache_scope + b"%d" % max(self.prompt_tokens, switch.tokens), _NO_LIMIT
+            return scope + b"%d" % max(self.prompt_tokens, switch.tokens), _NO_LIMIT
         if len(self.tokens) > switch.tokens:
-            return self.cache_scope + b"long", _NO_LIMIT
-        return self.cache_scope, switch.tokens
+            return scope + b"long", _NO_LIMIT
+        return scope, switch.tokens

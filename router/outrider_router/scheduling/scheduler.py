@@ -6,6 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.adapter_slots import AdapterSlots
 from outrider_router.scheduling.caution import BatchLimits, new_canary
 from outrider_router.scheduling.pacing import ChunkBudget, Decoding, Pacer, Stride
 from outrider_router.scheduling.plan import Plan
@@ -41,6 +42,7 @@ class Scheduler:
         draft_costs: Sequence[pb.DraftCost] = (),
         max_row_tokens: int = 2**32,
         rope_switch: pb.RopeSwitch | None = None,
+        adapter_slots: int = 0,
         epoch: int = 1,
     ) -> None:
         """Drafts stay within `max_row_tokens`, the length that the shards' rows were made for."""
@@ -53,6 +55,7 @@ class Scheduler:
         self._step_ids = count()
         self._find_groups = GroupFinder(pool.page_tokens)
         self._waiting = WaitingLine()
+        self._adapter_slots = AdapterSlots(adapter_slots)
         self._running: dict[Request, Seat] = {}  # in order of admission
         self._free_rows = list(reversed(range(max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
@@ -171,7 +174,7 @@ class Scheduler:
 
     def _stride(self, seats: dict[Request, Seat]) -> Stride:
         """More than one token only while no prompt could be worked on."""
-        first = self._waiting.first
+        first = self._adapter_slots.next_in(self._waiting)
         if not seats or (first is not None and self._may_admit(first)) or self._cut_prompts():
             return Stride()
         room = min(
@@ -204,7 +207,9 @@ class Scheduler:
     def _next_in_line(self) -> Request | None:
         """Restarted shards may have found less memory than the limits were set for."""
         capacity = self._pool.page_count * self._pool.page_tokens
-        while (first := self._waiting.first) and len(first.tokens) > capacity:
+        while (first := self._adapter_slots.next_in(self._waiting)) and len(
+            first.tokens
+        ) > capacity:
             self._fail(first, f"the request has outgrown the KV cache of {capacity} tokens")
         return first
 
@@ -248,6 +253,7 @@ class Scheduler:
         cached_tokens = lease.cached_pages * self._pool.page_tokens
         seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens, most_tokens)
         self._running[request] = seat
+        self._adapter_slots.take(request)
         request.admissions += 1
         if request.admissions == 1:
             request.sink.begin(cached_tokens)
@@ -293,6 +299,7 @@ class Scheduler:
 
     def _unseat(self, request: Request) -> None:
         seat = self._running.pop(request)
+        self._adapter_slots.give_back(request)
         # A token that is sampled has no KV until a later step; one in flight has no known id.
         computed_tokens = min(seat.scheduled_tokens, len(request.tokens))
         self._pool.release(seat.lease, request.tokens, computed_tokens)

@@ -1,6 +1,7 @@
 """The order of admission."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 from itertools import count
 
 from outrider_router.scheduling.request import Request
@@ -23,6 +24,9 @@ class WaitingLine:
 
     def __len__(self) -> int:
         return len(self._line)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._line)
 
     @property
     def first(self) -> Request | None:

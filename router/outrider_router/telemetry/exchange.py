@@ -48,6 +48,7 @@ class Exchange:
     _failure: str | None = None
     _cause: str | None = None
     _last: tuple[Query, Answer] | None = None  # a forced tool call takes two, and Vertex many
+    _adapter: str | None = None
     _first_token_at: float = math.inf
     _prompt_tokens: int = 0
     _cached_tokens: int = 0
@@ -70,9 +71,9 @@ class Exchange:
             self._last = None  # a connection's timers keep copies of the context
 
     @contextmanager
-    def scheduling(self, query: Query, answer: Answer) -> Iterator[str]:
+    def scheduling(self, query: Query, answer: Answer, adapter: str | None = None) -> Iterator[str]:
         """Around an answer's time in the engine. It gives the parent for the shard's spans."""
-        self._last = (query, answer)
+        self._last, self._adapter = (query, answer), adapter
         with self.trace.span("schedule") as span:
             try:
                 yield self.trace.traceparent(span)
@@ -161,7 +162,7 @@ class Exchange:
         if self._last is not None:
             query, answer = self._last
             found |= attributes.of_query(query, answer)
-            found["gen_ai.response.model"] = self.trace.settings.model_name
+            found["gen_ai.response.model"] = self._adapter or self.trace.settings.model_name
             found["gen_ai.usage.input_tokens"] = self._prompt_tokens
             found["gen_ai.usage.cache_read.input_tokens"] = self._cached_tokens
             found["gen_ai.usage.output_tokens"] = self._output_tokens

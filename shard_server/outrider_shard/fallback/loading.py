@@ -35,6 +35,9 @@ def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Netw
     for flag, is_given in (
         ("--num-shard 1", source.ranks.size > 1),
         ("no --deterministic", settings.deterministic),
+        ("plain weights", bool(source.quantization)),
+        ("no adapters", settings.has_adapters),
+        ("no --kv-cache-dtype", bool(settings.kv_cache_dtype)),
     ):
         if is_given:
             raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")

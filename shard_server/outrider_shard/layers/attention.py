@@ -5,10 +5,12 @@ from torch import Tensor
 from outrider_kernels.attention import Geometry, RotatingAttention
 from outrider_kernels.ops import HeadNorm, Ops
 from outrider_shard.errors import StartupError
+from outrider_shard.layers.cache_scales import load_cache_scales
 from outrider_shard.layers.context import FULL, PAGE_TOKENS, SIDE, Batch, Cache, Loader, pages_for
-from outrider_shard.layers.linear import Split, load_contracting, load_expanding
+from outrider_shard.layers.linear import load_contracting, load_expanding
 from outrider_shard.layers.norm import Normed, read_gains
 from outrider_shard.layers.rotary import head_order
+from outrider_shard.layers.splits import Split
 from outrider_shard.ranks import Ranks, part_of
 
 
@@ -42,7 +44,7 @@ class PagedAttention:
 
         self.geometry = geometry
         group = SIDE if geometry.window else FULL
-        self.cache = Cache(group, shape, geometry.dtype, geometry.device)
+        self.cache = Cache(group, shape, geometry.fp8_cache or geometry.dtype, geometry.device)
         self._ops = ops
 
     def attend(
@@ -80,6 +82,7 @@ class SelfAttention(PagedAttention):
             device=loader.weights.device,
             window=spec.window if has_window else None,
             softcap=spec.attention_softcap,
+            fp8_cache=loader.fp8_cache,
         )
         super().__init__(geometry, loader.ops)
 
@@ -105,13 +108,25 @@ class SelfAttention(PagedAttention):
         if names.head_norms is not None:
             of_query, of_key = (read_gains(loader, name, dim)[order] for name in names.head_norms)
             self._head_norm = HeadNorm(of_query, of_key, spec.norm_eps)
+        self._scales = None
+        if loader.fp8_cache:
+            self._scales = load_cache_scales(loader, heads.kv, len(heads.query), self._head_norm)
 
     def __call__(
-        self, normed: Normed, cos_sin: Tensor | None, batch: Batch, cache: Tensor
+        self,
+        normed: Normed,
+        cos_sin: Tensor | None,
+        slots: Tensor | None,
+        batch: Batch,
+        cache: Tensor,
     ) -> Tensor:
         """The attended values, for `output`."""
-        qkv = self._qkv(normed).view(len(normed.x), -1, self.geometry.head_dim)
-        attended = self.attend(qkv, cos_sin, self._head_norm, batch, cache).flatten(1)
+        qkv = self._qkv(normed, slots).view(len(normed.x), -1, self.geometry.head_dim)
+        if self._scales is None:
+            attended = self.attend(qkv, cos_sin, self._head_norm, batch, cache)
+        else:
+            before, after, norm = self._scales
+            attended = self.attend(qkv.mul_(before), cos_sin, norm, batch, cache).mul_(after)
         if self._gates is None:
-            return attended
-        return self._ops.gate(self._gates(normed), attended, "sigmoid")
+            return attended.flatten(1)
+        return self._ops.gate(self._gates(normed, slots), attended.flatten(1), "sigmoid")

@@ -7,10 +7,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from outrider_kernels.adapters import Slots
 from outrider_kernels.attention import Attention, Sequences
 from outrider_kernels.delta_rule import DeltaRule
 from outrider_kernels.ops import Ops
+from outrider_shard.adapters.sites import Sites
+from outrider_shard.layers.splits import Piece
 from outrider_shard.models.spec import DecoderSpec
+from outrider_shard.quantization.coded import Readable, cut
+from outrider_shard.quantization.matrices import Matrices
 from outrider_shard.ranks import Ranks
 from outrider_shard.weights.readers import Weights
 
@@ -33,10 +38,16 @@ def of_group(items: Sequence[_Item], group: int) -> _Item:
 @dataclass(frozen=True)
 class Loader:
     spec: DecoderSpec
-    weights: Weights
+    matrices: Matrices
     ranks: Ranks
     ops: Ops
+    sites: Sites | None = None
+    fp8_cache: torch.dtype | None = None
     prefix: str = ""
+
+    @property
+    def weights(self) -> Weights:
+        return self.matrices.weights
 
     def within(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -46,6 +57,19 @@ class Loader:
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         return self.weights.read(self.prefix + name, shape, *part)
+
+    def read_matrix(self, piece: Piece, *, may_round: bool = True) -> Readable:
+        name, outputs, inputs = piece
+        options = {"transposed": self.spec.names.transposed, "may_round": may_round}
+        part = self.matrices.read(
+            self.prefix + name, piece.shape, outputs.part, inputs.part, **options
+        )
+        return cut(part, outputs.within_part)
+
+    def adapters(self, pieces: Sequence[Piece]) -> Slots | None:
+        """For the product of these pieces, if any adapter may add to it."""
+        named = [piece._replace(name=self.prefix + piece.name) for piece in pieces]
+        return self.sites.open(named) if self.sites else None
 
 
 class Cache(NamedTuple):
@@ -66,6 +90,7 @@ class Tokens:
     rows: Tensor
     page_tables: Sequence[Tensor]
     row_lengths: Tensor  # [2, all rows]
+    row_adapters: Tensor  # [all rows]: slots
     _slots: dict[int, Tensor] = field(default_factory=dict)
 
     @property
@@ -76,6 +101,10 @@ class Tokens:
     def sent_lengths(self) -> Tensor:
         """Of the tokens that each one's row came with: more than the prompt, if it was resumed."""
         return self.row_lengths[1][self.rows]
+
+    @property
+    def adapter_slots(self) -> Tensor:
+        return self.row_adapters[self.rows]
 
     def slots(self, group: int) -> Tensor:
         """Where each one's KV goes."""

@@ -4,12 +4,15 @@ from torch import Tensor
 
 from outrider_shard.layers.context import Loader, Tokens
 from outrider_shard.layers.norm import load_norm
+from outrider_shard.quantization.coded import alone
+
+_WEIGHTS = ("weight", "qweight", "weight_packed")
 
 
 class Embedding:
     def __init__(self, loader: Loader) -> None:
         spec = loader.spec
-        self.weight = loader.ops.pack(_read_vocabulary(loader, spec.names.embedding))
+        self.weight = loader.ops.pack(_read_embedding(loader))
         self._ops = loader.ops
         self._ids = loader.ranks.share(spec.vocab_size)
         self._ranks = loader.ranks
@@ -39,11 +42,16 @@ class Head:
         self._ops = loader.ops
         self._weight = embedding.weight
         # As in transformers, a stored head that differs wins over the config's tying.
-        if not spec.tied_head or f"{spec.names.head}.weight" in loader.weights:
-            stored = _read_vocabulary(loader, spec.names.head)
-            if not (
-                spec.tied_head and stored.equal(_read_vocabulary(loader, spec.names.embedding))
-            ):
+        if not spec.tied_head or any(loader.has(f"{spec.names.head}.{part}") for part in _WEIGHTS):
+            shape = (spec.vocab_size, spec.hidden_size)
+            part = (loader.ranks.share(spec.vocab_size), range(spec.hidden_size))
+            stored = alone(loader.matrices.read(spec.names.head, shape, *part, may_round=False))
+            is_copy = (
+                spec.tied_head
+                and isinstance(stored, Tensor)
+                and stored.equal(_read_embedding(loader))
+            )
+            if not is_copy:
                 self._weight = loader.ops.pack(stored)
         self._vocab_size = spec.vocab_size
         self._scale, self._cap = spec.logit_scale, spec.logit_softcap
@@ -64,6 +72,6 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x.mul_(scale)
 
 
-def _read_vocabulary(loader: Loader, name: str) -> Tensor:
+def _read_embedding(loader: Loader) -> Tensor:
     shape = (loader.spec.vocab_size, loader.spec.hidden_size)
-    return loader.read(f"{name}.weight", shape, loader.ranks.share(shape[0]))
+    return loader.read(f"{loader.spec.names.embedding}.weight", shape, loader.ranks.share(shape[0]))

@@ -1,48 +1,74 @@
 """A mixture of experts. Each rank has a slice of every expert, so all have the same work."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from outrider_kernels.ops import Routing
+from outrider_kernels.quantized import Quantized
+from outrider_shard.errors import StartupError
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed
+from outrider_shard.layers.splits import Piece, Split
+from outrider_shard.quantization.coded import Readable, alone, cut, join
+from outrider_shard.quantization.rounding import rounded
 
 
 class Experts:
     def __init__(self, loader: Loader) -> None:
-        spec, names, hidden = loader.spec.experts, loader.spec.names, loader.spec.hidden_size
+        spec, names = loader.spec.experts, loader.spec.names
         assert spec is not None
         # transformers 5 can also save all the experts in two tensors, under its own names.
         is_stacked = loader.has("mlp.experts.gate_up_proj")
         loader = loader.within("mlp" if is_stacked else names.experts)
-        total, width, own = spec.total, spec.width, loader.ranks.share(spec.width)
+        total, hidden = spec.total, Split.whole(loader.spec.hidden_size)
+        own = Split(spec.width, loader.ranks.share(spec.width))
 
-        def up(expert: int) -> Tensor:
-            if is_stacked:
-                shape, one = (total, 2 * width, hidden), range(expert, expert + 1)
-                both = loader.read("experts.gate_up_proj", shape, one).view(2, width, hidden)
-                return both[:, own.start : own.stop].flatten(0, 1)
-            parts = (f"experts.{expert}.{part}.weight" for part in names.expert_parts[:2])
-            return torch.cat([loader.read(part, (width, hidden), own) for part in parts])
+        def stacked(name: str, expert: int, *shape: int) -> Readable:
+            matrix = loader.read(f"experts.{name}", (total, *shape), range(expert, expert + 1))[0]
+            return rounded(matrix, how) if (how := loader.matrices.rounding) else matrix
 
-        def down(expert: int) -> Tensor:
+        def up(expert: int) -> list[Readable]:
             if is_stacked:
-                shape, one = (total, hidden, width), range(expert, expert + 1)
-                return loader.read("experts.down_proj", shape, one, range(hidden), own)[0]
-            name = f"experts.{expert}.{names.expert_parts[2]}.weight"
-            return loader.read(name, (hidden, width), range(hidden), own)
+                both = stacked("gate_up_proj", expert, 2 * own.size, hidden.size)
+                starts = (own.part.start, own.size + own.part.start)
+                return [cut(both, slice(start, start + own.taken)) for start in starts]
+            parts = (f"experts.{expert}.{part}" for part in names.expert_parts[:2])
+            return [loader.read_matrix(Piece(part, own, hidden)) for part in parts]
+
+        def down(expert: int) -> list[Readable]:
+            if is_stacked:
+                whole = stacked("down_proj", expert, hidden.size, own.size)
+                return [cut(whole, slice(None), slice(own.part.start, own.part.stop))]
+            name = f"experts.{expert}.{names.expert_parts[2]}"
+            return [loader.read_matrix(Piece(name, hidden, own))]
 
         ops = self._ops = loader.ops
         self._ranks = loader.ranks
         self._routing = Routing(spec.chosen, spec.renormalizes)
-        self._router = ops.pack(loader.read("gate.weight", (total, hidden)))
-        self._up = ops.pack_experts(map(up, range(total)), total, gated=True)
-        self._down = ops.pack_experts(map(down, range(total)), total)
+        router = loader.read_matrix(Piece("gate", Split.whole(total), hidden), may_round=False)
+        self._router = ops.pack(alone(router))
+        self._up = ops.pack_experts(_alike(map(up, range(total)), loader), total, gated=True)
+        self._down = ops.pack_experts(_alike(map(down, range(total)), loader), total)
 
-    def __call__(self, normed: Normed, residual: Tensor) -> Tensor:
+    def __call__(self, normed: Normed, residual: Tensor, slots: Tensor | None) -> Tensor:
         x, norm = normed
         assert norm is not None
         scores = self._ops.logits(x, norm, self._router)
         onto = residual if self._ranks.size == 1 else torch.zeros_like(residual)
         self._ops.add_experts(onto, x, norm, scores, self._routing, self._up, self._down)
         return onto if onto is residual else residual.add_(self._ranks.sum(onto))
+
+
+def _alike(experts: Iterator[list[Readable]], loader: Loader) -> Iterator[Tensor | Quantized]:
+    """One kernel takes them all."""
+    layouts = set()
+    for parts in experts:
+        matrix = join(parts)
+        tensors = matrix.tensors if isinstance(matrix, Quantized) else {}
+        layouts.add(tuple((name, one.dtype, one.shape) for name, one in tensors.items()))
+        if matrix is None or len(layouts) > 1:
+            hint = "; with act-order, they need --num-shard 1" if loader.ranks.size > 1 else ""
+            raise StartupError(f"{loader.prefix}experts are not all quantized alike{hint}")
+        yield matrix

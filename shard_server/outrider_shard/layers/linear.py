@@ -1,37 +1,18 @@
-"""Matrix products. This is where weights are fused, and split among ranks."""
+"""Matrix products. This is where weights are fused, split among ranks, quantized and adapted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from outrider_kernels.adapters import Slots
 from outrider_kernels.ops import Matrix, Ops, RmsNorm
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed, load_rms_norm
+from outrider_shard.layers.splits import Piece, Split
+from outrider_shard.quantization.coded import alone, join
 from outrider_shard.ranks import Ranks
-
-
-class Split(NamedTuple):
-    """A dimension, and this rank's part of it."""
-
-    size: int
-    part: range
-    order: list[int] | None = None  # in which the part is taken, perhaps not all of it
-
-    @classmethod
-    def of_heads(
-        cls, count: int, own: range, dim: int, order: Sequence[int] | None = None
-    ) -> "Split":
-        """`order` is for each head."""
-        whole = cls(count * dim, range(own.start * dim, own.stop * dim))
-        if order is None or list(order) == list(range(dim)):
-            return whole
-        return whole._replace(order=[head * dim + at for head in range(len(own)) for at in order])
-
-    def ordered(self, part: Tensor) -> Tensor:
-        return part if self.order is None else part[self.order]
 
 
 @dataclass(frozen=True)
@@ -43,8 +24,28 @@ class Expanding:
     ops: Ops
     gated: bool = False
 
-    def __call__(self, x: Normed) -> Tensor:
+    def __call__(self, x: Normed, slots: Tensor | None = None) -> Tensor:
         return self.ops.project(*x, self.weight, self.bias, gated=self.gated)
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """The same in several steps: for pieces that are quantized differently, or for adapters."""
+
+    products: Sequence[Expanding]
+    adapters: Slots | None
+    ops: Ops
+    gated: bool
+
+    def __call__(self, x: Normed, slots: Tensor | None) -> Tensor:
+        parts = [product(x) for product in self.products]
+        y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        if self.adapters and slots is not None:
+            self.adapters.add(y, *x, slots)
+        if not self.gated:
+            return y
+        gates, values = y.chunk(2, 1)
+        return self.ops.gate(gates, values, "silu")
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,28 @@ class Contracting:
 
     weight: Matrix
     bias: Tensor | None
+    adapters: Slots | None
     ops: Ops
     ranks: Ranks
     scale: float
     norm: RmsNorm | None
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor, slots: Tensor | None) -> Tensor:
         """Changes `residual` in place."""
         if self.ranks.size == 1 and self.norm is None:
-            return self.ops.project_onto(residual, x, self.weight, self.bias, self.scale)
+            self.ops.project_onto(residual, x, self.weight, self.bias, self.scale)
+            return self._adapted(residual, x, slots, self.scale)
         mine = self.ops.project(x, None, self.weight, self.bias, gated=False)
+        mine = self._adapted(mine, x, slots, 1.0)
         if self.norm is not None:
             return self.ops.add_normed(residual, self.ranks.sum(mine), self.norm)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
         return residual.add_(self.ranks.sum(mine if self.scale == 1 else mine.mul_(self.scale)))
+
+    def _adapted(self, y: Tensor, x: Tensor, slots: Tensor | None, scale: float) -> Tensor:
+        if self.adapters and slots is not None:
+            self.adapters.add(y, x, None, slots, scale)
+        return y
 
 
 def load_expanding(
@@ -76,44 +85,45 @@ def load_expanding(
     *,
     bias: bool,
     gated: bool = False,
-) -> Expanding:
+) -> Expanding | Unfused:
     """Several outputs, side by side. Those with the same name are stored so already."""
     named = list(zip([*names] * (len(outputs) // len(names)), outputs, strict=True))
-    stored = []
+    pieces, ops = [], loader.ops
     for place, (name, (_, part, order)) in enumerate(named):
         sizes = [output.size * (other == name) for other, output in named]
         start = sum(sizes[:place])
-        stored.append(
-            (name, Split(sum(sizes), range(start + part.start, start + part.stop), order))
-        )
-    hidden = _whole(loader.spec.hidden_size)
-    matrices = [own.ordered(_read_matrix(loader, name, own, hidden)) for name, own in stored]
-    packed = loader.ops.pack(torch.cat(matrices), gated=gated)
-    if not bias:
-        return Expanding(packed, None, loader.ops, gated)
-    biases = [
-        own.ordered(loader.read(f"{name}.bias", (own.size,), own.part)) for name, own in stored
-    ]
-    return Expanding(packed, torch.cat(biases), loader.ops, gated)
+        rows = Split(sum(sizes), range(start + part.start, start + part.stop), order)
+        pieces.append(Piece(name, rows, Split.whole(loader.spec.hidden_size)))
+
+    def biases(own: Sequence[Piece]) -> Tensor | None:
+        return torch.cat([_read_bias(loader, piece) for piece in own]) if bias else None
+
+    matrices, adapters = [loader.read_matrix(piece) for piece in pieces], loader.adapters(pieces)
+    if (joined := join(matrices)) is None:
+        pairs = zip(matrices, pieces, strict=True)
+        products = [Expanding(ops.pack(alone(one)), biases([piece]), ops) for one, piece in pairs]
+    elif adapters is None:
+        return Expanding(ops.pack(joined, gated=gated), biases(pieces), ops, gated)
+    else:
+        products = [Expanding(ops.pack(joined), biases(pieces), ops)]
+    return Unfused(products, adapters, ops, gated)
 
 
 def load_contracting(
     loader: Loader, name: str, inputs: Split, *, bias: bool, norm: str | None = None
 ) -> Contracting:
-    hidden = _whole(loader.spec.hidden_size)
-    weight = loader.ops.pack(_read_matrix(loader, name, hidden, inputs))
-    adds_bias = bias and loader.ranks.rank == 0
-    offsets = loader.read(f"{name}.bias", (hidden.size,)) if adds_bias else None
-    after = None if norm is None else load_rms_norm(loader, norm)
-    return Contracting(weight, offsets, loader.ops, loader.ranks, loader.spec.branch_scale, after)
+    piece = Piece(name, Split.whole(loader.spec.hidden_size), inputs)
+    return Contracting(
+        loader.ops.pack(alone(loader.read_matrix(piece))),
+        _read_bias(loader, piece) if bias and loader.ranks.rank == 0 else None,
+        loader.adapters([piece]),
+        loader.ops,
+        loader.ranks,
+        loader.spec.branch_scale,
+        None if norm is None else load_rms_norm(loader, norm),
+    )
 
 
-def _whole(size: int) -> Split:
-    return Split(size, range(size))
-
-
-def _read_matrix(loader: Loader, name: str, outputs: Split, inputs: Split) -> Tensor:
-    transposed = loader.spec.names.transposed
-    rows, columns = (inputs, outputs) if transposed else (outputs, inputs)
-    matrix = loader.read(f"{name}.weight", (rows.size, columns.size), rows.part, columns.part)
-    return matrix.T.contiguous() if transposed else matrix
+def _read_bias(loader: Loader, piece: Piece) -> Tensor:
+    rows = piece.outputs
+    return loader.read(f"{piece.name}.bias", (rows.size,), rows.part)[rows.within_part]

@@ -8,8 +8,9 @@ from torch import Tensor
 from outrider_kernels.delta_rule import TAPS, Heads, Parameters
 from outrider_shard.layers.attention import share_heads
 from outrider_shard.layers.context import SIDE, Batch, Cache, Loader
-from outrider_shard.layers.linear import Split, load_contracting, load_expanding
+from outrider_shard.layers.linear import load_contracting, load_expanding
 from outrider_shard.layers.norm import Normed
+from outrider_shard.layers.splits import Split
 
 _INPUTS = (*["in_proj_qkv"] * 3, "in_proj_z", "in_proj_b", "in_proj_a")
 
@@ -41,9 +42,14 @@ class LinearAttention:
         )
 
     def __call__(
-        self, normed: Normed, cos_sin: Tensor | None, batch: Batch, cache: Tensor
+        self,
+        normed: Normed,
+        cos_sin: Tensor | None,
+        slots: Tensor | None,
+        batch: Batch,
+        cache: Tensor,
     ) -> Tensor:
-        projected = self._input(normed)
+        projected = self._input(normed, slots)
         out = projected.new_empty(len(projected), self.geometry.channels[-1])
         for span, rule in batch.mixers(SIDE):
             rule.run(projected[span], self._parameters, cache, out[span])

@@ -1,8 +1,9 @@
 from torch import Tensor
 
 from outrider_shard.layers.context import Loader
-from outrider_shard.layers.linear import Split, load_contracting, load_expanding
+from outrider_shard.layers.linear import load_contracting, load_expanding
 from outrider_shard.layers.norm import Normed
+from outrider_shard.layers.splits import Split
 
 
 class MLP:
@@ -19,11 +20,11 @@ class MLP:
             loader, names.mlp_output, width, bias=spec.mlp_bias, norm=names.mlp_output_norm
         )
 
-    def __call__(self, x: Normed, residual: Tensor) -> Tensor:
-        wide = self._up(x)  # which applies SwiGLU itself
+    def __call__(self, x: Normed, residual: Tensor, slots: Tensor | None) -> Tensor:
+        wide = self._up(x, slots)  # which applies SwiGLU itself
         if self._activation == "geglu":
             gates, values = wide.chunk(2, 1)
             wide = self._ops.gate(gates, values, "gelu_tanh")
         elif self._activation != "swiglu":
             wide = self._ops.gelu(wide, by_tanh=self._activation == "gelu_tanh")
-        return self._down(wide, residual)
+        return self._down(wide, residual, slots)

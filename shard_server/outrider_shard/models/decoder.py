@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.adapters.store import AdapterStore
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.context import Batch, Loader
 from outrider_shard.layers.embedding import Embedding, Head
@@ -30,23 +31,37 @@ class Layer:
         self._mlp = Experts(loader) if spec.has_experts else MLP(loader)
 
     def __call__(
-        self, x: Tensor, cos_sin: Tensor | None, batch: Batch, cache: Tensor, kept: Tensor | None
+        self,
+        x: Tensor,
+        cos_sin: Tensor | None,
+        slots: Tensor | None,
+        batch: Batch,
+        cache: Tensor,
+        kept: Tensor | None,
     ) -> Tensor:
-        """Caches every token, and goes on with those that are `kept`; None is all."""
-        attended = self.attention(self._attention_norm(x), cos_sin, batch, cache)
+        """Caches every token, and goes on with those that are `kept`; None is all.
+
+        `slots` has each token's adapter, if the model has any.
+        """
+        attended = self.attention(self._attention_norm(x), cos_sin, slots, batch, cache)
         if kept is not None:
-            x, attended = x[kept], attended[kept]
-        x = self.attention.output(attended, x)
-        return self._mlp(self._mlp_norm(x), x)
+            x, attended, slots = x[kept], attended[kept], None if slots is None else slots[kept]
+        x = self.attention.output(attended, x, slots)
+        return self._mlp(self._mlp_norm(x), x, slots)
 
 
 class Decoder(Network):
     def __init__(
-        self, loader: Loader, rotaries: Mapping[str, Rotary], rope_switch: pb.RopeSwitch | None
+        self,
+        loader: Loader,
+        rotaries: Mapping[str, Rotary],
+        rope_switch: pb.RopeSwitch | None,
+        adapters: AdapterStore | None = None,
     ) -> None:
         spec = loader.spec
         self._embedding = Embedding(loader)
         self._rotaries = rotaries
+        self.adapters = adapters
         self._layers = [
             Layer(loader.within(f"{spec.names.layers}.{i}"), own)
             for i, own in enumerate(spec.layers)
@@ -65,9 +80,10 @@ class Decoder(Network):
         angles: dict[str | None, Tensor] = {
             key: rotary(batch.tokens) for key, rotary in self._rotaries.items()
         }
+        slots = batch.tokens.adapter_slots if self.adapters else None
         for layer, cache in zip(self._layers, caches, strict=True):
             kept = batch.wanted if layer is self._layers[-1] else None
-            x = layer(x, angles.get(layer.rope), batch, cache, kept)
+            x = layer(x, angles.get(layer.rope), slots, batch, cache, kept)
         return x
 
     def head(self, hidden: Tensor) -> Tensor:

@@ -24,6 +24,11 @@ from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
 from outrider_shard.weights.files import fingerprint
 
+_NOT_FOR_DRAFTS = (
+    *("weights_cache_override", "rope_scaling", "rope_factor", "deterministic", "quantize"),
+    *("lora_adapters", "runtime_adapters"),
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +40,8 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     try:
         model = _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
+        if model.quantization:
+            log.info("quantization: %s", model.quantization)
         if settings.deterministic:
             log.info("deterministic: no result depends on what else runs")
         if not settings.dtype and source.stored_dtype == "float32" and model.dtype != torch.float32:
@@ -88,8 +95,8 @@ def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
     """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
     raw_config = read_raw_config(folder)
     check_same_vocabulary(folder, theirs.folder)
-    unset = dict.fromkeys(("weights_cache_override", "rope_scaling", "rope_factor"))
-    settings = replace(theirs.settings, deterministic=False, **unset)  # type: ignore[arg-type]
+    usual = {name: getattr(Settings, name) for name in _NOT_FOR_DRAFTS}
+    settings = replace(theirs.settings, **usual)
     ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
     source = replace(theirs, folder=folder, raw_config=raw_config, settings=settings, ops=ops)
     network = load_native(source, target.dtype, target.traits.max_positions)
@@ -110,8 +117,8 @@ def _assemble(
     if device.type == "cuda":
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
-    checkpoint = fingerprint(source.weights_folder)
-    return Model(network, backends, source.ranks, device, dtype, tier, reason, checkpoint)
+    origin = (fingerprint(source.weights_folder), source.quantization)
+    return Model(network, backends, source.ranks, device, dtype, tier, reason, *origin)
 
 
 def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:

@@ -11,6 +11,7 @@ from torch import Tensor
 from outrider_kernels.attention import Geometry
 from outrider_kernels.delta_rule import Heads
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.adapters.store import AdapterStore
 from outrider_shard.layers.context import PAGE_TOKENS, Batch, Cache
 from outrider_shard.models.backends import Backends
 from outrider_shard.ranks import Ranks
@@ -40,6 +41,7 @@ class Network(ABC):
     traits: Traits
     caches: Sequence[Cache]
     geometries: dict[int, Geometry | Heads]  # for each cache group that has layers
+    adapters: AdapterStore | None = None
 
     @abstractmethod
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
@@ -63,6 +65,7 @@ class Model:
     tier: str
     tier_reason: str
     fingerprint: str = ""  # of the checkpoint
+    quantization: str = ""
     draft_tokens: int = 0  # the most in a pass
     draft: "Model | None" = None  # without one, drafts come from n-grams
 

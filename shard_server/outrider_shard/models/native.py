@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from outrider_shard.adapters.loading import loading_adapters
 from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.rotary import load_rotary
@@ -17,6 +18,9 @@ from outrider_shard.models.rope_settings import rescale, switches
 from outrider_shard.models.source import Source
 from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.phases import phase
+from outrider_shard.quantization.formats import is_spare
+from outrider_shard.quantization.matrices import Matrices
+from outrider_shard.quantization.scheme import bits_of
 from outrider_shard.weights.readers import RandomWeights
 
 log = logging.getLogger(__name__)
@@ -36,11 +40,18 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
     weights = checkpoint or RandomWeights(source.device, dtype)
     if f"{spec.names.layers}.{len(spec.layers)}.{spec.names.mlp_norm}.weight" in weights:
         log.warning("the checkpoint has more layers than the %d in config.json", len(spec.layers))
-    check_weights_fit(spec.least_weight_count, dtype, source.device, source.ranks.size)
-    with phase("loading the weights"):
-        loader = Loader(spec, weights, source.ranks, source.ops)
-        decoder = Decoder(loader, rotaries, next(iter(found), None))
-    if checkpoint and (unused := checkpoint.passed_over()):
+    scheme, rounding = source.scheme, source.rounding
+    bits = bits_of(like) if (like := scheme.flags[0] if scheme else rounding) else None
+    check_weights_fit(spec.least_weight_count, dtype, source.device, source.ranks.size, bits=bits)
+    with phase("loading the weights"), loading_adapters(source, dtype) as adapters:
+        matrices, sites = Matrices(weights, scheme, rounding), adapters.sites if adapters else None
+        loader = Loader(spec, matrices, source.ranks, source.ops, sites, source.fp8_cache)
+        decoder = Decoder(loader, rotaries, next(iter(found), None), adapters)
+    if checkpoint and (
+        unused := [
+            key for key in checkpoint.passed_over() if not (scheme and is_spare(checkpoint, key))
+        ]
+    ):
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
     return decoder
 

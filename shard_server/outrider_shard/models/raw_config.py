@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider_shard.errors import StartupError
+from outrider_shard.quantization.scheme import read_scheme
 from outrider_shard.weights.files import read_json
 
 _GENERATES = re.compile("CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|MultimodalLM")
@@ -20,6 +21,5 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
     names = [*(raw.get("architectures") or ()), *(raw.get("auto_map") or ())]
     if raw.get("architectures") and not _GENERATES.search(str(names)):
         raise StartupError(f"unsupported architecture {names[0]}: it does not generate text")
-    if raw.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config; only plain weights load")
+    read_scheme(folder, raw)
     return raw

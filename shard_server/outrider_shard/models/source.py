@@ -8,8 +8,9 @@ import torch
 
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import Ops
-from outrider_shard.device import choose_dtype
+from outrider_shard.device import choose_cache_dtype, choose_dtype
 from outrider_shard.options import Settings
+from outrider_shard.quantization.scheme import Scheme, read_scheme, rounding_for
 from outrider_shard.ranks import Ranks
 from outrider_shard.weights.readers import Checkpoint
 
@@ -33,6 +34,24 @@ class Source:
         configs = (self.raw_config, self.raw_config.get("text_config") or {})
         found = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
         return str(next(filter(None, found), "float32"))
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return read_scheme(self.folder, self.raw_config)
+
+    @property
+    def rounding(self) -> str | None:
+        is_random = self.settings.load_format == "dummy"
+        return rounding_for(self.settings.quantize, self.scheme, is_random=is_random)
+
+    @property
+    def quantization(self) -> str:
+        """Its name, or "" for none."""
+        return self.scheme.name if self.scheme else self.rounding or ""
+
+    @property
+    def fp8_cache(self) -> torch.dtype | None:
+        return choose_cache_dtype(self.settings.kv_cache_dtype, self.device)
 
     def dtype(self, *, in_our_products: bool) -> torch.dtype:
         fast_paths = self.fast_paths if in_our_products else frozenset()

@@ -8,6 +8,7 @@ from huggingface_hub import errors, snapshot_download
 
 from outrider_shard.errors import StartupError
 from outrider_shard.models.raw_config import read_raw_config
+from outrider_shard.quantization.scheme import read_scheme, rounding_for
 from outrider_shard.weights.files import PICKLE, SAFETENSORS, weight_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
@@ -25,6 +26,7 @@ def fetch_model(
     with_weights: bool,
     cache: Path | None = None,
     trusted: bool = False,
+    quantize: str | None = None,
 ) -> ModelFiles:
     """Code and pickles are fetched only if the model is `trusted`."""
     local = Path(model_id).expanduser()
@@ -32,16 +34,17 @@ def fetch_model(
         read_raw_config(local)
         return ModelFiles(local.resolve(), None)
 
-    folder = _download(model_id, revision, _SMALL_FILES + ["*.py"] * trusted, cache)
-    read_raw_config(folder)  # refuse before the long part
+    folder = download(model_id, revision, _SMALL_FILES + ["*.py"] * trusted, cache)
+    # Refuse before the long part.
+    rounding_for(quantize, read_scheme(folder, read_raw_config(folder)), is_random=False)
     if with_weights:
-        _download(model_id, folder.name, weight_files(folder, SAFETENSORS), cache)
+        download(model_id, folder.name, weight_files(folder, SAFETENSORS), cache)
         if trusted and not SAFETENSORS.is_in(folder):
-            _download(model_id, folder.name, weight_files(folder, PICKLE), cache)
+            download(model_id, folder.name, weight_files(folder, PICKLE), cache)
     return ModelFiles(folder.absolute(), folder.name)
 
 
-def _download(model_id: str, revision: str | None, patterns: list[str], cache: Path | None) -> Path:
+def download(model_id: str, revision: str | None, patterns: list[str], cache: Path | None) -> Path:
     try:
         return Path(
             snapshot_download(

@@ -25,6 +25,9 @@ class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         """The tensor of this `shape`, cut to `part` along its leading dimensions."""
 
+    def read_as_stored(self, name: str) -> Tensor:
+        """Whole, in its own type. It may be mapped from the file, and must not be changed."""
+
 
 class _Pickled:
     """Reads as `safe_open` does."""
@@ -66,9 +69,7 @@ class Checkpoint:
         return self._stored_name(name) is not None
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        key = self._stored_name(name)
-        if key is None:
-            raise StartupError(f"the weight {name} is missing from {self._folder}")
+        key = self._key(name)
         stored = self._files[key].get_slice(key)
         found = list(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
         if tuple(found) != shape:
@@ -88,6 +89,14 @@ class Checkpoint:
             target.copy_(pinned.copy_(source), non_blocking=True)
         return out
 
+    def read_as_stored(self, name: str) -> Tensor:
+        self._read.add(key := self._key(name))
+        tensor: Tensor = self._files[key].get_tensor(key)
+        return tensor.to(self.device)
+
+    def is_in_bytes(self, name: str) -> bool:
+        return name in self and self._files[key := self._key(name)].get_slice(key)[:1].itemsize == 1
+
     def as_stored(self) -> dict[str, Tensor]:
         """Every tensor, mapped from its file."""
         tensors = {key: file.get_tensor(key) for key, file in self._files.items()}
@@ -99,6 +108,11 @@ class Checkpoint:
         """Tensors that were not read, though another of their module was: a bias, or a scale."""
         modules = {key.rpartition(".")[0] for key in self._read}
         return [key for key in self._files.keys() - self._read if key.rpartition(".")[0] in modules]
+
+    def _key(self, name: str) -> str:
+        if (key := self._stored_name(name)) is None:
+            raise StartupError(f"the weight {name} is missing from {self._folder}")
+        return key
 
     def _stored_name(self, name: str) -> str | None:
         """A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix. A vision
@@ -123,8 +137,12 @@ class Checkpoint:
 
 
 def _check_not_quantized(key: str, tensor: Tensor) -> None:
-    if key.endswith(".weight") and (tensor.itemsize == 1 or not tensor.is_floating_point()):
-        raise StartupError(f"the weight {key} is stored as {tensor.dtype}; only plain weights load")
+    is_weight = key.endswith((".weight", "_proj"))
+    if is_weight and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+        raise StartupError(
+            f"the weight {key} is stored as {tensor.dtype}; only a linear layer's own matrix may "
+            "be quantized, and config.json must then have a quantization_config"
+        )
 
 
 class RandomWeights:
@@ -143,3 +161,6 @@ class RandomWeights:
         is_norm = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(cut, device=self.device, dtype=self.dtype)
         return tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)
+
+    def read_as_stored(self, name: str) -> Tensor:
+        raise KeyError(name)

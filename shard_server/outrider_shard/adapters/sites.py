@@ -1,0 +1,105 @@
+"""The model's products that adapters add to, and an adapter cut to fit them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.adapters import Shape, Slots, slots_for
+from outrider_kernels.fast_paths import FastPaths
+from outrider_shard.adapters.files import AdapterFiles, LowRank, bare_name
+from outrider_shard.errors import StartupError
+from outrider_shard.layers.splits import Piece
+
+Fitted = list[Any | None]  # in host memory: for each site, what its slots take
+
+
+class _Site(NamedTuple):
+    pieces: Sequence[Piece]  # whose outputs lie side by side
+    slots: Slots
+
+
+class Sites:
+    """A product gets slots only if one of the `first` adapters needs them, or a later one may."""
+
+    def __init__(
+        self,
+        slot_count: int,
+        first: Sequence[AdapterFiles],
+        later_rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        fast_paths: FastPaths,
+    ) -> None:
+        self.slot_count = slot_count
+        self._ranks: dict[str, int] = {}
+        for adapter in first:
+            for name, module in adapter.modules.items():
+                self._ranks[name] = max(len(module.down), self._ranks.get(name, later_rank))
+        self._later_rank = later_rank
+        self._dtype = dtype
+        self._device = device
+        self._fast_paths = fast_paths
+        self._sites: list[_Site] = []
+        self._shapes: dict[str, tuple[int, int]] = {}
+
+    def open(self, pieces: Sequence[Piece]) -> Slots | None:
+        """For each product, as the model loads."""
+        pieces = [piece._replace(name=bare_name(piece.name)) for piece in pieces]
+        shapes = {piece.name: piece.shape for piece in pieces}
+        self._shapes |= shapes
+        if not (rank := sum(map(self._highest_rank, shapes))):
+            return None
+        outputs = sum(piece.outputs.taken for piece in pieces)
+        shape = Shape(self.slot_count, rank, outputs, pieces[0].inputs.taken)
+        slots = slots_for(shape, self._dtype, self._device, self._fast_paths)
+        self._sites.append(_Site(pieces, slots))
+        return slots
+
+    def fit(self, adapter: AdapterFiles) -> Fitted:
+        """Any thread may call it. Whether it refuses does not depend on the rank."""
+        for name, module in adapter.modules.items():
+            self._check(name, module)
+        fused = [_fused(site.pieces, adapter.modules) for site in self._sites]
+        pairs = zip(self._sites, fused, strict=True)
+        return [own and site.slots.prepare(*own) for site, own in pairs]
+
+    def fill(self, slot: int, adapter: Fitted) -> None:
+        for site, prepared in zip(self._sites, adapter, strict=True):
+            site.slots.fill(slot, prepared)
+
+    def _highest_rank(self, name: str) -> int:
+        return self._ranks.get(name, self._later_rank)
+
+    def _check(self, name: str, module: LowRank) -> None:
+        down, up, scale = module
+        if name not in self._shapes:
+            raise StartupError(
+                f"it adapts {name}, and only this model's attention and dense MLP matrices can be"
+            )
+        if (found := (len(up), down.shape[1])) != self._shapes[name]:
+            raise StartupError(
+                f"it is for another model: its {name} has shape {list(found)}, "
+                f"and the base's has {list(self._shapes[name])}"
+            )
+        if len(down) > (highest := self._highest_rank(name)):
+            raise StartupError(f"its {name} has rank {len(down)}, and --max-lora-rank is {highest}")
+        if not all(part.to(self._dtype).isfinite().all() for part in (down, up.float() * scale)):
+            raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
+
+
+def _fused(pieces: Sequence[Piece], modules: dict[str, LowRank]) -> tuple[Tensor, Tensor] | None:
+    """One pair of matrices for all the pieces, with the modules' ranks side by side."""
+    downs, ups = [], []
+    for name in dict.fromkeys(piece.name for piece in pieces if piece.name in modules):
+        down, up, scale = modules[name]
+        downs.append(down[:, pieces[0].inputs.within_whole].float())
+        rows = [
+            up[piece.outputs.within_whole].float() * scale
+            if piece.name == name
+            else torch.zeros(piece.outputs.taken, len(down))
+            for piece in pieces
+        ]
+        ups.append(torch.cat(rows))
+    return (torch.cat(downs), torch.cat(ups, 1)) if downs else None

@@ -1,0 +1,90 @@
+"""Where an adapter's files are. The launcher fetches them too, so this imports no torch."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from outrider_shard.errors import StartupError
+from outrider_shard.weights.download import download
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+HUB = "hub"
+
+
+class Named(NamedTuple):
+    name: str
+    source: str  # a folder, or a Hub id with perhaps "@revision"
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.source}"
+
+
+@contextmanager
+def naming(adapter: Named) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"the adapter {adapter.name!r}: {error.message}") from error
+
+
+def parse_adapters(text: str | tuple[Named, ...]) -> tuple[Named, ...]:
+    """TGI's syntax: each item is NAME[=FOLDER_OR_ID][@REVISION]."""
+    if isinstance(text, tuple):
+        return text
+    found: dict[str, Named] = {}
+    for item in filter(None, (item.strip() for item in text.split(","))):
+        name, is_named, source = item.partition("=")
+        name, source = (name, source) if is_named else (_split_revision(item)[0], item)
+        if not (name and source):
+            raise ValueError(f"{item!r} is not NAME[=FOLDER_OR_ID][@REVISION]")
+        if name in found:
+            raise ValueError(f"two adapters are named {name!r}")
+        found[name] = Named(name, source)
+    return tuple(found.values())
+
+
+def parse_places(text: str | tuple[str, ...]) -> tuple[str, ...]:
+    if isinstance(text, tuple):
+        return text
+    places = [item.strip() for item in text.split(",") if item.strip()]
+    for place in places:
+        if place != HUB and not os.path.isdir(place):
+            raise ValueError(f"{place!r} is neither a folder nor the word {HUB}")
+    return tuple(place if place == HUB else os.path.realpath(place) for place in places)
+
+
+def fetch_adapter(source: str, cache: Path | None = None) -> Path:
+    """For the operator, who may name any folder."""
+    place, revision = _split_revision(source)
+    if os.path.isdir(local := os.path.expanduser(place)):
+        return Path(local).resolve()
+    return download(place, revision, [CONFIG_FILE, WEIGHTS_FILE], cache).absolute()
+
+
+def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
+    """For a client, who learns nothing of other folders. Also gives a source that cannot move."""
+    folders = [Path(place) for place in places if place != HUB]
+    for root in folders if "\0" not in source else ():
+        folder = Path(os.path.realpath(root / source))
+        if folder.is_relative_to(root) and os.path.isdir(folder):
+            return folder, str(folder)
+    if HUB not in places or not re.fullmatch(
+        r"\w[\w.-]*/\w[\w.-]*(@\w[\w-]*([./]\w[\w-]*)*)?", source
+    ):
+        allowed = ["a folder within those of --runtime-adapters"] * bool(folders)
+        raise StartupError(
+            f"{source!r} is not {' or '.join(allowed + ['a Hub id'] * (HUB in places))}"
+        )
+    hub_id, _, revision = source.partition("@")
+    folder = download(hub_id, revision or None, [CONFIG_FILE, WEIGHTS_FILE], None)
+    return folder, f"{hub_id}@{folder.name}"
+
+
+def _split_revision(source: str) -> tuple[str, str | None]:
+    if "@" not in source or os.path.isdir(os.path.expanduser(source)):
+        return source, None
+    place, _, revision = source.rpartition("@")
+    return place, revision or None

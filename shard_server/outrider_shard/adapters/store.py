@@ -1,0 +1,54 @@
+"""The adapters in host memory. The router says which there should be."""
+
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.adapters.files import AdapterFiles, read_adapter
+from outrider_shard.adapters.sites import Fitted, Sites
+from outrider_shard.adapters.sources import Named, fetch_from, naming
+from outrider_shard.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+class AdapterStore:
+    def __init__(self, sites: Sites, places: Sequence[str]) -> None:
+        self.sites = sites
+        self.listed: list[pb.Adapter] = []
+        self.fitted: dict[str, Fitted] = {}  # by digest; it is replaced, and never changed in use
+        self._places = places
+        self._changing = threading.Lock()
+
+    def add_first(self, named: Named, files: AdapterFiles) -> None:
+        with naming(named):
+            self.fitted[files.digest] = self.sites.fit(files)
+        self.listed.append(pb.Adapter(name=named.name, source=named.source, digest=files.digest))
+
+    def set(self, wanted: Iterable[pb.Adapter]) -> list[pb.Adapter]:
+        """As `SetAdapters`."""
+        with self._changing:
+            fitted: dict[str, Fitted] = {}
+            found = [self._obtain(adapter, fitted) for adapter in wanted]
+            self.fitted, self.listed = fitted, [one for one in found if not one.HasField("error")]
+            return found
+
+    def _obtain(self, asked: pb.Adapter, fitted: dict[str, Fitted]) -> pb.Adapter:
+        source, digest = asked.source, asked.digest
+        try:
+            if digest in self.fitted:
+                fitted[digest] = self.fitted[digest]
+            elif digest not in fitted:
+                folder, source = fetch_from(self._places, source)
+                files = read_adapter(folder)
+                if digest not in ("", files.digest):
+                    raise StartupError("its files have changed")
+                digest = files.digest
+                fitted[digest] = self.fitted.get(digest) or self.sites.fit(files)
+        except StartupError as error:
+            return pb.Adapter(name=asked.name, error=error.message)
+        except Exception as error:  # such as a lack of memory
+            log.exception("an adapter failed to load")
+            return pb.Adapter(name=asked.name, error=f"{type(error).__name__}: {error}")
+        return pb.Adapter(name=asked.name, source=source, digest=digest)

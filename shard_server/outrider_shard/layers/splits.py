@@ -1,0 +1,52 @@
+"""Which part of a stored matrix a rank has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Split(NamedTuple):
+    """A dimension, and this rank's part of it."""
+
+    size: int
+    part: range
+    order: list[int] | None = None  # in which the part is taken, perhaps not all of it
+
+    @classmethod
+    def whole(cls, size: int) -> "Split":
+        return cls(size, range(size))
+
+    @classmethod
+    def of_heads(
+        cls, count: int, own: range, dim: int, order: Sequence[int] | None = None
+    ) -> "Split":
+        """`order` is for each head."""
+        whole = cls(count * dim, range(own.start * dim, own.stop * dim))
+        if order is None or list(order) == list(range(dim)):
+            return whole
+        return whole._replace(order=[head * dim + at for head in range(len(own)) for at in order])
+
+    @property
+    def taken(self) -> int:
+        return len(self.order or self.part)
+
+    @property
+    def within_part(self) -> slice | list[int]:
+        return self.order or slice(None)
+
+    @property
+    def within_whole(self) -> slice | list[int]:
+        if self.order is None:
+            return slice(self.part.start, self.part.stop)
+        return [self.part[at] for at in self.order]
+
+
+class Piece(NamedTuple):
+    """Of the stored matrix with this name."""
+
+    name: str
+    outputs: Split
+    inputs: Split
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs.size, self.inputs.size

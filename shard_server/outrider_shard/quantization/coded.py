@@ -1,0 +1,69 @@
+"""A quantized matrix on its way in, when it is still easy to cut and to join."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.quantized import Quantized, arrange
+
+
+class Coded(NamedTuple):
+    """As `Quantized`, but with a byte for each code, and with groups of any inputs."""
+
+    codes: Tensor  # [outputs, inputs]
+    scales: Tensor  # [outputs, groups], float32
+    groups: Tensor  # [inputs], on the host: each one's column in `scales`
+    zeros: Tensor | None = None
+    table: Tensor | None = None
+
+
+Readable = Tensor | Coded
+
+
+def runs_of(size: int, count: int) -> Tensor:
+    """The `groups` of `count` inputs, `size` at a time."""
+    return torch.arange(count) // size
+
+
+def cut(matrix: Readable, rows: slice | list[int], columns: slice = slice(None)) -> Readable:
+    if isinstance(matrix, Tensor):
+        return matrix[rows, columns]
+    codes, scales, groups, zeros, table = matrix
+    zeros = None if zeros is None else zeros[rows]
+    return Coded(codes[rows, columns], scales[rows], groups[columns], zeros, table)
+
+
+def join(matrices: Sequence[Readable]) -> Tensor | Quantized | None:
+    """One on top of the other, for `Ops.pack`. None if they cannot share a layout."""
+    plain = [one for one in matrices if isinstance(one, Tensor)]
+    coded = [one for one in matrices if isinstance(one, Coded)]
+    if not coded:
+        return _stacked(plain).contiguous()
+    if plain or not all(_is_like(one, coded[0]) for one in coded):
+        return None
+    zeros = None
+    if any(one.zeros is not None and one.zeros.any() for one in coded):
+        zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in coded])
+    codes, scales = _stacked([one.codes for one in coded]), _stacked([one.scales for one in coded])
+    return arrange(codes, scales, zeros, coded[0].table, coded[0].groups)
+
+
+def alone(matrix: Readable) -> Tensor | Quantized:
+    joined = join([matrix])
+    assert joined is not None
+    return joined
+
+
+def _is_like(one: Coded, other: Coded) -> bool:
+    tables = [None if own.table is None else own.table.tolist() for own in (one, other)]
+    return (
+        (one.codes.dtype, one.scales.shape[1]) == (other.codes.dtype, other.scales.shape[1])
+        and one.groups.equal(other.groups)
+        and tables[0] == tables[1]
+    )
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,0 +1,215 @@
+"""How each library stores a quantized matrix."""
+
+import json
+import math
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.quantized import split_nibbles
+from outrider_shard.errors import StartupError
+from outrider_shard.quantization.coded import Coded, runs_of
+from outrider_shard.quantization.scheme import Scheme
+from outrider_shard.weights.readers import Checkpoint
+
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
+_SPARE_PARTS = (
+    "input_scale",
+    "input_zero_point",
+    "output_scale",
+    "k_scale",
+    "v_scale",
+    "weight_shape",
+)
+
+
+class _Stored:
+    """One matrix's tensors."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: Scheme
+    ) -> None:
+        self.outputs, self.inputs = shape
+        self.scheme = scheme
+        self._checkpoint = checkpoint
+        self._name = name
+
+    def __contains__(self, part: str) -> bool:
+        return f"{self._name}.{part}" in self._checkpoint
+
+    def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        tensor = self._checkpoint.read_as_stored(f"{self._name}.{part}")
+        if shapes and tensor.shape not in shapes:
+            found, implied = list(tensor.shape), list(shapes[0])
+            raise self.error(f"its {part} has shape {found}, but config.json implies {implied}")
+        if dtype and tensor.dtype != dtype:
+            raise self.error(f"its {part} is stored as {tensor.dtype}, not as {dtype}")
+        return tensor
+
+    def error(self, cause: str) -> StartupError:
+        return StartupError(f"the {self.scheme.name} weight {self._name} cannot be read: {cause}")
+
+    def owners(self, size: int, scale_count: int) -> Tensor:
+        """The scale of each of `size` rows, or columns."""
+        for span in (size, 1, *self.scheme.spans):
+            if span > 0 and math.ceil(size / span) == scale_count:
+                return runs_of(span, size)
+        raise self.error(f"{scale_count} scales for {size} weights do not fit its group size")
+
+    def groups(self, part: str, count: int) -> Tensor:
+        """Under act-order, `part` lists them."""
+        if part not in self or (listed := self.read(part, (self.inputs,)).cpu().long()).max() < 0:
+            return self.owners(self.inputs, count)
+        if listed.min() < 0 or listed.max() >= count:
+            raise self.error(f"its {part} names groups that have no scale")
+        return listed
+
+
+def read_coded(
+    checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: Scheme
+) -> Coded | None:
+    """The whole of a matrix of [outputs, inputs]. None if it was left unquantized."""
+    stored = _Stored(checkpoint, name, shape, scheme)
+    if "qweight" in stored and scheme.name in ("gptq", "awq"):
+        coded = _gptq(stored) if scheme.name == "gptq" else _awq(stored)
+    elif "weight_packed" in stored:
+        coded = _in_words(stored)
+    elif "weight.absmax" in stored:
+        coded = _bitsandbytes_4bit(stored)
+    elif "SCB" in stored:
+        coded = _bitsandbytes_8bit(stored)
+    elif checkpoint.is_in_bytes(f"{name}.weight"):
+        coded = _in_bytes(stored)
+    else:
+        return None
+    if not coded.scales.isfinite().all():
+        raise stored.error("it has a scale that is not finite")
+    return coded
+
+
+def is_spare(checkpoint: Checkpoint, key: str) -> bool:
+    """Whether a quantized checkpoint is right to have a tensor that we did not read."""
+    if key.endswith(".bias"):  # GPTQ's packers add one
+        return not checkpoint.read_as_stored(key).any()
+    return key.endswith(_SPARE_PARTS)
+
+
+def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` unsigned numbers of each row."""
+    as_bytes = words.flatten().view(torch.uint8).view(len(words), -1)
+    return (split_nibbles(as_bytes) if bits == 4 else as_bytes)[:, :count]
+
+
+def _from_unsigned(
+    codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, groups: Tensor
+) -> Coded:
+    centred = codes if bits == 4 else (codes ^ 0x80).view(torch.int8)
+    zeros = None if zeros is None else zeros.float() - 2 ** (bits - 1)
+    return Coded(centred, scales.float(), groups, zeros)
+
+
+def _words_for(count: int, bits: int) -> int:
+    return math.ceil(count * bits / 32)
+
+
+def _gptq(stored: _Stored) -> Coded:
+    outputs, inputs = stored.outputs, stored.inputs
+    shapes = [(_words_for(inputs, bits), outputs) for bits in (4, 8)]
+    words = stored.read("qweight", *shapes, dtype=torch.int32)
+    bits, count = 4 if words.shape == shapes[0] else 8, len(stored.read("scales"))
+    scales = stored.read("scales", (count, outputs))
+    zeros = stored.read("qzeros", (count, _words_for(outputs, bits)), dtype=torch.int32)
+    if stored.scheme.stores_zeros_less_one:  # a zero of 0 has borrowed from its neighbour
+        zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
+    codes, zeros = _unpacked(words.T, bits, inputs), _unpacked(zeros, bits, outputs)
+    return _from_unsigned(codes, bits, scales.T, zeros.T, stored.groups("g_idx", count))
+
+
+def _awq(stored: _Stored) -> Coded:
+    def transposed(part: str, rows: int) -> Tensor:
+        words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).T.contiguous()
+        places = [(words >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES]
+        return torch.stack(places, 1).flatten(0, 1)[:outputs]
+
+    outputs, count = stored.outputs, len(stored.read("scales"))
+    codes, zeros = transposed("qweight", stored.inputs), transposed("qzeros", count)
+    scales = stored.read("scales", (count, outputs))
+    return _from_unsigned(codes, 4, scales.T, zeros, stored.owners(stored.inputs, count))
+
+
+def _in_words(stored: _Stored) -> Coded:
+    """compressed-tensors' pack-quantized."""
+    outputs, inputs = stored.outputs, stored.inputs
+    shapes = [(outputs, _words_for(inputs, bits)) for bits in (4, 8)]
+    words = stored.read("weight_packed", *shapes, dtype=torch.int32)
+    bits, scales = 4 if words.shape == shapes[0] else 8, _by_row(stored, "weight_scale")
+    zeros, count = None, scales.shape[1]
+    if "weight_zero_point" in stored:
+        if stored.read("weight_zero_point").dtype == torch.int32:
+            packed = stored.read("weight_zero_point", (_words_for(outputs, bits), count))
+            zeros = _unpacked(packed.T, bits, outputs).T
+        else:
+            zeros = _by_row(stored, "weight_zero_point") + 2 ** (bits - 1)
+    groups = stored.groups("weight_g_idx", count)
+    return _from_unsigned(_unpacked(words, bits, inputs), bits, scales, zeros, groups)
+
+
+def _in_bytes(stored: _Stored) -> Coded:
+    """INT8 and FP8, as all libraries but bitsandbytes store them."""
+    codes = stored.read("weight", (stored.outputs, stored.inputs))
+    if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
+        raise stored.error(f"it is stored as {codes.dtype}")
+    # Despite its name, the weights are multiplied by it too.
+    scales = _by_row(stored, "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale")
+    zeros = _by_row(stored, "weight_zero_point") if "weight_zero_point" in stored else None
+    return Coded(codes, scales, stored.groups("weight_g_idx", scales.shape[1]), zeros)
+
+
+def _by_row(stored: _Stored, part: str) -> Tensor:
+    """[outputs, groups], from one value for the tensor, or for each row, group or block."""
+    values = stored.read(part)
+    if not (values.is_floating_point() or part.endswith("zero_point")):
+        raise stored.error(f"its {part} is stored as {values.dtype}")
+    values = values.float().reshape(len(values) if values.ndim else 1, -1)
+    return values[stored.owners(stored.outputs, len(values))]
+
+
+def _bitsandbytes_8bit(stored: _Stored) -> Coded:
+    if "weight_format" in stored and stored.read("weight_format").any():
+        raise stored.error("it is in a tiled order of old GPUs; save it again with a newer library")
+    codes = stored.read("weight", (stored.outputs, stored.inputs), dtype=torch.int8)
+    scales = stored.read("SCB", (stored.outputs,)).float()[:, None] / 127
+    return Coded(codes, scales, runs_of(stored.inputs, stored.inputs))
+
+
+def _bitsandbytes_4bit(stored: _Stored) -> Coded:
+    shape, prefix = [stored.outputs, stored.inputs], "weight.quant_state.bitsandbytes__"
+    note = stored.read(f"{prefix}nf4" if f"{prefix}nf4" in stored else f"{prefix}fp4")
+    try:
+        state = json.loads(bytes(note.tolist()))
+        count, size = math.prod(shape), state["blocksize"]
+        if state["shape"] != shape:
+            raise stored.error(f"it has shape {state['shape']}, but config.json implies {shape}")
+        peaks = stored.read("weight.absmax", (math.ceil(count / size),))
+        if "weight.nested_absmax" in stored:  # they are quantized in their turn
+            outer = runs_of(state["nested_blocksize"], len(peaks))
+            peaks = stored.read("weight.nested_quant_map", (256,)).float()[peaks.int()]
+            peaks *= stored.read("weight.nested_absmax", (int(outer[-1]) + 1,))[outer]
+            peaks += state["nested_offset"]
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise stored.error(f"its quant_state is not valid: {error!r}") from error
+    pairs = stored.read("weight").flatten().view(torch.uint8)
+    if len(pairs) != math.ceil(count / 2):
+        raise stored.error(f"it has {len(pairs)} bytes for {count} weights")
+    codes = split_nibbles(pairs << 4 | pairs >> 4)[:count].view(shape)
+    return in_flat_blocks(
+        codes, peaks.float(), size, stored.read("weight.quant_map", (16,)).float()
+    )
+
+
+def in_flat_blocks(codes: Tensor, scales: Tensor, size: int, table: Tensor) -> Coded:
+    """bitsandbytes' blocks run on from one row into the next."""
+    outputs, inputs = codes.shape
+    group = math.gcd(size, inputs)
+    by_row = scales.repeat_interleave(size // group)[: codes.numel() // group].view(outputs, -1)
+    return Coded(codes, by_row, runs_of(group, inputs), table=table)

@@ -1,0 +1,52 @@
+"""Reads a model's matrices, each as plain or as quantized as it is to be served."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from outrider_shard.quantization.coded import Readable, cut
+from outrider_shard.quantization.formats import read_coded
+from outrider_shard.quantization.rounding import rounded
+from outrider_shard.quantization.scheme import Scheme
+from outrider_shard.weights.readers import Checkpoint, Weights
+
+
+@dataclass(frozen=True)
+class Matrices:
+    weights: Weights
+    scheme: Scheme | None = None
+    rounding: str | None = None
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range,
+        columns: range,
+        *,
+        transposed: bool = False,
+        may_round: bool = True,
+    ) -> Readable:
+        """Part of [outputs, inputs]. A plain one may be stored `transposed`.
+
+        What is quantized is read whole, so that the number of shards changes no weight.
+        """
+        part = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+        weights, scheme = self.weights, self.scheme
+        if (
+            scheme
+            and isinstance(weights, Checkpoint)
+            and (coded := read_coded(weights, name, shape, scheme))
+        ):
+            return cut(coded, *part)
+        if self.rounding and may_round:
+            whole = self._plain(name, shape, range(shape[0]), range(shape[1]), transposed)
+            return cut(rounded(whole, self.rounding), *part)
+        return self._plain(name, shape, rows, columns, transposed)
+
+    def _plain(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range, transposed: bool
+    ) -> Tensor:
+        if transposed:
+            return self.weights.read(f"{name}.weight", shape[::-1], columns, rows).T
+        return self.weights.read(f"{name}.weight", shape, rows, columns)

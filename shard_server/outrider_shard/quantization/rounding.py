@@ -1,0 +1,55 @@
+"""Quantizes a plain matrix as it loads: each weight goes to the nearest value there is."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_shard.quantization.coded import Coded, runs_of
+from outrider_shard.quantization.formats import in_flat_blocks
+
+# Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
+_NF4 = (
+    *(-1.0, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.18477343, -0.0910500363),
+    *(0.0, 0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004),
+    *(0.722956836, 1.0),
+)
+_FP4_SIZES = (0, 0.0625, 2, 3, 4, 6, 8, 12)
+_TABLES = {
+    "bitsandbytes-nf4": _NF4,
+    "bitsandbytes-fp4": sorted(sign * size / 12 for size in _FP4_SIZES for sign in (-1, 1)),
+}
+_BLOCK = 64
+_GROUP = 128
+
+
+def rounded(weight: Tensor, how: str) -> Coded:
+    """`how` is a value of --quantize. One that names a stored format is only for random weights."""
+    if how in _TABLES:
+        return _by_table(weight, torch.tensor(_TABLES[how], device=weight.device))
+    outputs, inputs = weight.shape
+    if how == "fp8":
+        values, scales = _scaled(weight, inputs, 448)
+        return Coded(values.to(torch.float8_e4m3fn), scales, runs_of(inputs, inputs))
+    if how in ("eetq", "bitsandbytes"):
+        values, scales = _scaled(weight, inputs, 127)
+        return Coded(values.round_().to(torch.int8), scales, runs_of(inputs, inputs))
+    values, scales = _scaled(weight, _GROUP, 7)
+    codes = values.round_().add_(8).to(torch.uint8).view(outputs, -1)
+    return Coded(codes, scales, runs_of(_GROUP, inputs))
+
+
+def _by_table(weight: Tensor, table: Tensor) -> Coded:
+    values, scales = _scaled(weight.reshape(1, -1), _BLOCK, 1)
+    codes = torch.zeros_like(values, dtype=torch.uint8)
+    for border in ((table[1:] + table[:-1]) / 2).tolist():  # several times quicker than bucketize
+        codes += (values > border).view(torch.uint8)
+    return in_flat_blocks(codes.view(weight.shape), scales[0], _BLOCK, table)
+
+
+def _scaled(weight: Tensor, group: int, largest: float) -> tuple[Tensor, Tensor]:
+    """Values whose greatest size in each group is `largest`, and the scales that undo that."""
+    inputs = weight.shape[1]
+    values = functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+    scales = torch.maximum(values.amax(2), -values.amin(2)) / largest
+    values /= scales.clamp(min=1e-30)[..., None]
+    return values.flatten(1)[:, :inputs].contiguous(), scales

@@ -1,0 +1,162 @@
+"""What a model's settings say of its quantization. The launcher reads them, so no torch here."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outrider_shard.errors import StartupError
+from outrider_shard.weights.files import read_json
+
+# The values of --quantize. Some round a plain checkpoint, and some only name a stored format.
+ROUNDINGS = ("fp8", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
+STORED_ONLY = ("awq", "compressed-tensors", "gptq", "marlin")
+
+_Config = dict[str, Any]
+
+
+class Scheme(NamedTuple):
+    """Which of its matrices are quantized, and in how many bits, their tensors tell."""
+
+    name: str
+    flags: tuple[str, ...]  # the values of --quantize that agree with it; the first is most like it
+    spans: tuple[int, ...] = ()  # so many rows or columns may share a scale
+    stores_zeros_less_one: bool = False
+
+
+def read_scheme(folder: Path, raw_config: _Config) -> Scheme | None:
+    """None for a plain checkpoint. Refuses what we cannot read rightly."""
+    try:
+        if (config := _find_config(folder, raw_config)) is None:
+            return None
+        method = str(config.get("quant_method") or _unstated_method(config)).lower()
+        if method not in _METHODS:
+            raise StartupError(
+                f"the quantization format {method!r} is not supported; these are: "
+                + ", ".join(_METHODS)
+            )
+        return _METHODS[method](config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"the quantization settings are not valid: {error!r}") from error
+
+
+def rounding_for(flag: str | None, scheme: Scheme | None, *, is_random: bool) -> str | None:
+    """How to quantize the matrices as they load, if at all."""
+    if flag and scheme and flag not in scheme.flags:
+        raise StartupError(
+            f"--quantize {flag} does not fit a checkpoint that is quantized with {scheme.name}; "
+            "leave the flag out"
+        )
+    if is_random:
+        return scheme.flags[0] if scheme else flag
+    if scheme is None and flag in STORED_ONLY:
+        raise StartupError(
+            f"--quantize {flag} needs a checkpoint in that format, and this one is plain; "
+            f"for it, choose among {', '.join(ROUNDINGS)}"
+        )
+    return None if scheme else flag
+
+
+def bits_of(flag: str) -> int:
+    return 8 if flag in ("fp8", "eetq", "bitsandbytes") else 4
+
+
+def _find_config(folder: Path, raw: _Config) -> _Config | None:
+    for holder in (raw, raw.get("text_config") or {}):
+        if config := holder.get("quantization_config") or holder.get("compression_config"):
+            return {**config}
+    for name, method in _OLDER_FILES.items():
+        if (folder / name).exists():
+            return {"quant_method": method} | read_json(folder / name)
+    return None
+
+
+def _unstated_method(config: _Config) -> str | None:
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "modelopt" if "quantization" in config else None
+
+
+def _require(method: str, config: _Config, setting: str, *supported: object) -> None:
+    value = config.get(setting)
+    if (value.lower() if isinstance(value, str) else value) not in supported:
+        raise StartupError(f"{method} with {setting} {value!r} is not supported")
+
+
+def _gptq(config: _Config) -> Scheme:
+    variants = [config, *(config | own for own in (config.get("dynamic") or {}).values())]
+    for own in variants:
+        _require("GPTQ", own, "bits", 4, 8)
+        for setting in ("checkpoint_format", "format"):
+            _require("GPTQ", own, setting, None, "gptq", "gptq_v2")
+        _require("GPTQ", own, "pack_dtype", None, "int32")
+        _require("GPTQ", own, "is_marlin_format", None, False)
+        _require("GPTQ", own, "adapter", None)
+    is_v2 = "gptq_v2" in str([config.get("checkpoint_format"), config.get("format")]).lower()
+    spans = tuple(int(own.get("group_size") or 0) for own in variants)
+    flags = ("gptq", "marlin") if config["bits"] == 4 else ("eetq", "gptq", "marlin")
+    return Scheme("gptq", flags, spans, stores_zeros_less_one=not is_v2)
+
+
+def _awq(config: _Config) -> Scheme:
+    config = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")} | config
+    _require("AWQ", config, "bits", 4)
+    for setting in ("version", "format", "checkpoint_format"):
+        _require("AWQ", config, setting, None, "gemm")
+    _require("AWQ", config, "backend", None, "auto", "autoawq", "auto_trainable")
+    return Scheme("awq", ("awq", "marlin"), (int(config["group_size"]),))
+
+
+def _compressed_tensors(config: _Config) -> Scheme:
+    name, spans, like = "compressed-tensors", list[int](), "eetq"
+    dense = ("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+    _require(name, config, "format", None, "mixed-precision", *dense)
+    _require(f"{name}' sparsity", config.get("sparsity_config") or {}, "format", None, "dense")
+    for setting in ("transform_config", "moe_sparsity_config"):
+        if config.get(setting):
+            raise StartupError(f"{name} with a {setting} is not supported")
+    for group in (config.get("config_groups") or {}).values():
+        _require(name, group, "format", None, *dense)
+        if weights := group.get("weights"):
+            _require(name, weights, "type", "int", "float")
+            _require(name, weights, "num_bits", *([4, 8] if weights["type"] == "int" else [8]))
+            _require(name, weights, "strategy", None, "tensor", "channel", "group", "block")
+            spans += [weights.get("group_size") or 0, *(weights.get("block_structure") or ())]
+            like = (
+                "fp8" if weights["type"] == "float" else {4: "gptq", 8: "eetq"}[weights["num_bits"]]
+            )
+    return Scheme(name, (like, name, "marlin"), tuple(map(int, spans)))
+
+
+def _fp8(config: _Config) -> Scheme:
+    _require("FP8", config, "fmt", None, "e4m3")
+    return Scheme("fp8", ("fp8",), tuple(map(int, config.get("weight_block_size") or ())))
+
+
+def _modelopt(config: _Config) -> Scheme:
+    config = config.get("quantization") or config
+    _require("ModelOpt", config, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
+    return Scheme("modelopt", ("fp8",), (128,))
+
+
+def _bitsandbytes(config: _Config) -> Scheme:
+    if not (config.get("load_in_4bit") or config.get("_load_in_4bit")):
+        return Scheme("bitsandbytes", ("bitsandbytes",))
+    _require("bitsandbytes", config, "bnb_4bit_quant_type", None, "nf4", "fp4")
+    flag = f"bitsandbytes-{config.get('bnb_4bit_quant_type') or 'fp4'}"
+    return Scheme("bitsandbytes", (flag, "bitsandbytes"))
+
+
+_METHODS: dict[str, Callable[[_Config], Scheme]] = {
+    "awq": _awq,
+    "bitsandbytes": _bitsandbytes,
+    "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fp8,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+}
+_OLDER_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
