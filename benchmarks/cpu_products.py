@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig
 
-from outrider_kernels.cpu import choose_instructions
+from outrider_kernels.cpu.choice import latest_instructions
 from outrider_kernels.cpu.memory import HugePages
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
 from outrider_kernels.ops import ops_for
@@ -43,7 +43,7 @@ def _shapes(model_id: str) -> list[tuple[int, int]]:
 
 def _contenders(weights: list[Tensor]) -> Iterator[tuple[str, list[Product]]]:
     for place, name in enumerate(INSTRUCTION_SETS):
-        if choose_instructions(INSTRUCTION_SETS[place + 1 :])[0] == name:
+        if latest_instructions(INSTRUCTION_SETS[place + 1 :])[0] == name:
             ops = ops_for(torch.device("cpu"), frozenset({name}))
             project = partial(ops.project, norm=None, bias=None, gated=False)
             yield f"ours, {name}", [partial(project, weight=ops.pack(w)) for w in weights]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from outrider_kernels.cpu import Library, choose_instructions
+from outrider_kernels.cpu import Library
+from outrider_kernels.cpu.choice import latest_instructions
 from outrider_kernels.fast_paths import INSTRUCTION_SETS, FastPath
 
 _HERE = Path(__file__).parent
@@ -18,7 +19,7 @@ def above(instructions):
 
 def require(instructions):
     """Skips the test if the host lacks them. If it has them, they must have been built."""
-    best, reason = choose_instructions(above(instructions))
+    best, reason = latest_instructions(above(instructions))
     if best != instructions and reason.startswith(("this CPU has no", "the operating system")):
         pytest.skip(reason)
     assert best == instructions, reason

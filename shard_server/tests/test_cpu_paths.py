@@ -11,6 +11,7 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.cpu import choice
 from outrider_kernels.fast_paths import FastPath
 from outrider_shard.graphs.capture import CpuRecorder, Graph
+from outrider_shard.models import loading
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the shard would take the GPU")
 
@@ -28,13 +29,26 @@ def run_mix(driver):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_each_instruction_set_matches(serve, checkpoint, instructions, three_threads, dtype):
+def test_each_instruction_set_matches(
+    serve, checkpoint, monkeypatch, instructions, three_threads, dtype
+):
+    monkeypatch.setattr(loading, "choose_instructions", choice.latest_instructions)
     folder = checkpoint("gpu-qwen3")
     outputs = run_mix(serve(folder, dtype=dtype, disable_fast_paths=above(instructions)))
     if dtype == "float32":
         assert_greedy_match(Reference(folder), outputs)
     else:
         assert_half_precision_match(folder, outputs, getattr(torch, dtype), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "fastest"), [("Intel Xeon", "avx512"), ("AMD EPYC", "avx512-bf16")]
+)
+def test_without_amx_intel_widens_bfloat16(monkeypatch, name, fastest):
+    require(FastPath.AVX512_BF16)
+    features = {**torch.cpu.get_capabilities(), "cpu_name": name}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert choice.choose_instructions([FastPath.AMX])[0] == fastest
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -19,7 +19,15 @@ _FEATURES = {
 
 
 def choose_instructions(disabled: Collection[FastPath] = ()) -> tuple[FastPath | None, str]:
-    """The best instruction set to use, if any, and why no better one."""
+    """The fastest instruction set to use, if any, and why no later one."""
+    best, reason = latest_instructions(disabled)
+    if best == FastPath.AVX512_BF16 and "Intel" in torch.cpu.get_capabilities().get("cpu_name", ""):
+        return FastPath.AVX512, f"{best} is slower on Intel's CPUs, and {reason}"
+    return best, reason
+
+
+def latest_instructions(disabled: Collection[FastPath] = ()) -> tuple[FastPath | None, str]:
+    """The last that can be used, if any, and why no later one."""
     present = torch.cpu.get_capabilities()
     best = None
     for path, features in _FEATURES.items():
