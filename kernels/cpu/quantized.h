@@ -171,13 +171,19 @@ void multiply_decoded(const Rows<X>& rows, const char* head, const Codes& codes,
   }
 }
 
+#ifdef __AMX_BF16__  // so it is one of Intel's, whose vectors multiply float32 faster than bfloat16
+template <class T> using QuantizedOperand = float;
+#else
+template <class T> using QuantizedOperand = Operand<T>;
+#endif
+
 struct QuantizedProduct : Product {  // whose `weights` are `Codes`
   void work(Tasks& tasks) const {
     with_type(type, [&](auto value) { work_in<decltype(value)>(tasks); });
   }
 
   template <class T, class Source> void work_in(Source& tasks) const {
-    using X = Operand<T>;
+    using X = QuantizedOperand<T>;
     static thread_local Scratch for_rows, for_sums, for_block;
     const Codes codes = *static_cast<const Codes*>(weights);
     const Int band = band_rows(), block_count = blocks(), groups = codes.width / codes.group;
@@ -195,11 +201,13 @@ struct QuantizedProduct : Product {  // whose `weights` are `Codes`
       X* values = strips.rows > FEW_ROWS ? for_block.hold<X>(codes.width * BLOCK) : nullptr;
       if (values) with_decoder(codes, [&](auto with) { decode_block(data, codes, with, values); });
       for (Int row = 0; row < strips.rows; row += strips.height) {
-        const Rows<X> own{strips.from(row), group_sums + row * groups, strips.rows_from(row), groups};
-        std::fill_n(totals, own.count * BLOCK, 0.f);
+        const Int height = strips.rows_from(row);
+        const Rows<X> own{strips.from(row), group_sums + row * groups, height, groups};
+        auto in_registers = [&](auto with) { multiply_codes<1>(own, data, codes, with, totals); };
+        std::fill_n(totals, height * BLOCK, 0.f);
         if (values) multiply_decoded(own, data, codes, values, totals);
-        else with_decoder(codes, [&](auto with) { multiply_codes<1>(own, data, codes, with, totals); });
-        finish<T>(totals, first_row + row, own.count, block * block_outputs());
+        else with_decoder(codes, in_registers);
+        finish<T>(totals, first_row + row, height, block * block_outputs());
       }
     }
   }

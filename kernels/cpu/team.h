@@ -44,7 +44,8 @@ struct Tasks {
 struct Slice {
   Int task, end;
 
-  Slice(Int count, Int index, Int parts) : task(count * index / parts), end(count * (index + 1) / parts) {}
+  Slice(Int count, Int index, Int parts)
+      : task(count * index / parts), end(count * (index + 1) / parts) {}
   bool next(Int& taken) { return (taken = task++) < end; }
 };
 

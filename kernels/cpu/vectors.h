@@ -85,18 +85,20 @@ INLINE Floats load(const bf16* from) {
 
 #ifdef __AVX512F__
 INLINE __m128i read_bytes(const void* from) { return read<__m128i>(from); }
-INLINE Halves sign_extended(const void* from) { return Halves(_mm256_cvtepi8_epi16(read_bytes(from))); }
+INLINE Halves sign_extended(__m128i bytes) { return Halves(_mm256_cvtepi8_epi16(bytes)); }
 #else
 INLINE __m128i read_bytes(const void* from) { return _mm_cvtsi64_si128(read<int64_t>(from)); }
-INLINE Halves sign_extended(const void* from) { return Halves(_mm_cvtepi8_epi16(read_bytes(from))); }
+INLINE Halves sign_extended(__m128i bytes) { return Halves(_mm_cvtepi8_epi16(bytes)); }
 #endif
 INLINE Floats load(const int8_t* from) {
   return INTRINSIC(cvtepi32_ps)(INTRINSIC(cvtepi8_epi32)(read_bytes(from)));
 }
 // By way of float16, whose subnormal numbers are not slow. e4m3's NaN reads as 480.
-INLINE Floats load(const e5m2* from) { return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(from) << 8)); }
+INLINE Floats load(const e5m2* from) {
+  return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(read_bytes(from)) << 8));
+}
 INLINE Floats load(const e4m3* from) {
-  return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(from) << 7 & 0xBF80)) * 256;
+  return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(read_bytes(from)) << 7 & 0xBF80)) * 256;
 }
 
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }

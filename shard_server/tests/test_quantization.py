@@ -132,7 +132,7 @@ def test_gptqs_second_version_stores_its_zeros_as_they_are(serve, packed, tmp_pa
     ],
 )
 def test_rounding_at_load_is_as_close_as_the_librarys(flag, form):
-    weight = torch.randn(96, 160, generator=torch.Generator().manual_seed(0)).half().float()
+    weight = torch.randn(1701, 160, generator=torch.Generator().manual_seed(0)).half().float()
     weight[3] = 0
     ours, theirs = alone(rounded(weight, flag)).dequantized(), PACKERS[form]()[1](weight.clone())[1]
     assert torch.isclose(ours, theirs, atol=1e-6).float().mean() > 0.99

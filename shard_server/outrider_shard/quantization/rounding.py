@@ -20,10 +20,23 @@ _TABLES = {
 }
 _BLOCK = 64
 _GROUP = 128
+_SLAB_WEIGHTS = 1 << 18  # which stay in a CPU's cache. Its rows hold whole blocks
 
 
 def rounded(weight: Tensor, how: str) -> Coded:
     """`how` is a value of --quantize. One that names a stored format is only for random weights."""
+    rows = (
+        len(weight) if weight.is_cuda else -(-_SLAB_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
+    )
+    slabs = [_rounded_slab(slab, how) for slab in weight.split(rows)]
+    codes, scales = (
+        torch.cat([one.codes for one in slabs]),
+        torch.cat([one.scales for one in slabs]),
+    )
+    return slabs[0]._replace(codes=codes, scales=scales)
+
+
+def _rounded_slab(weight: Tensor, how: str) -> Coded:
     if how in _TABLES:
         return _by_table(weight, torch.tensor(_TABLES[how], device=weight.device))
     outputs, inputs = weight.shape
@@ -40,10 +53,11 @@ def rounded(weight: Tensor, how: str) -> Coded:
 
 def _by_table(weight: Tensor, table: Tensor) -> Coded:
     values, scales = _scaled(weight.reshape(1, -1), _BLOCK, 1)
-    codes = torch.zeros_like(values, dtype=torch.uint8)
-    for border in ((table[1:] + table[:-1]) / 2).tolist():  # several times quicker than bucketize
-        codes += (values > border).view(torch.uint8)
-    return in_flat_blocks(codes.view(weight.shape), scales[0], _BLOCK, table)
+    # In floats, this is five times as quick as `bucketize`.
+    codes, is_above = torch.zeros_like(values), torch.empty_like(values)
+    for border in ((table[1:] + table[:-1]) / 2).tolist():
+        codes += torch.gt(values, border, out=is_above)
+    return in_flat_blocks(codes.to(torch.uint8).view(weight.shape), scales[0], _BLOCK, table)
 
 
 def _scaled(weight: Tensor, group: int, largest: float) -> tuple[Tensor, Tensor]:
