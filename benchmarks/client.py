@@ -5,9 +5,10 @@ import gc
 import json
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import wraps
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -40,6 +41,7 @@ class Target:
     url: str
     fields: dict[str, Any]  # added to every request
     token_ids: range
+    models: Iterator[str] | None = None  # each request takes the next
 
     def random_prompt(self, length: int) -> list[int]:
         """Unseeded, so that no run finds its prompts in the server's cache."""
@@ -54,14 +56,15 @@ class Target:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        return msgspec.json.encode(fields | more | self.fields)
+        named = {"model": next(self.models)} if self.models else {}
+        return msgspec.json.encode(fields | named | more | self.fields)
 
 
 def with_target(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a click command the options that make its `target`."""
 
     @click.option("--url", default="http://127.0.0.1:3000", help="The server, with or without /v1.")
-    @click.option("--model", help="The `model` field, for servers that need one.")
+    @click.option("--model", help="The `model` field. Requests take turns at a list: a,b,c.")
     @click.option("--max-token-id", type=click.IntRange(200), default=30_000, help="In prompts.")
     @click.option(
         "--extra-body", type=json.loads, default="{}", metavar="JSON", help="More fields."
@@ -72,9 +75,10 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         if not isinstance(extra_body, dict):
             raise click.UsageError("--extra-body must be a JSON object")
-        fields = ({"model": model} if model else {}) | extra_body
+        models = cycle(model.split(",")) if model else None
         # The lowest ids are special tokens in many vocabularies.
-        target = Target(url.rstrip("/").removesuffix("/v1"), fields, range(100, max_token_id + 1))
+        token_ids = range(100, max_token_id + 1)
+        target = Target(url.rstrip("/").removesuffix("/v1"), extra_body, token_ids, models)
         gc.freeze()  # collecting what the imports made would look like a pause of the server
         try:
             command(target=target, **others)
