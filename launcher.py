@@ -291,6 +291,7 @@ def _shards(
 ) -> list[Launch]:
     flags, env = _handed_on(SHARD_OPTIONS, options)
     flags += [f"--world-size={len(sockets)}", f"--rendezvous=file://{private}/ranks-{restarts}"]
+    flags += ["--is-restart"] * bool(restarts)
     # The ranks share this host, so they need listen on nothing else.
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}

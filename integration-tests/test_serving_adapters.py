@@ -147,3 +147,31 @@ def test_adapters_outlive_a_shard_and_a_router_unless_their_files_have_gone(serv
     wait_until(lambda: server.process.log.count("Serving") == 2)
     assert listed(server) == ["org/first", "c"]
     check(server, root / "attention", "c")
+
+
+@pytest.mark.slow
+def test_the_rest_recover_though_a_first_adapter_has_gone_and_one_has_changed(root, tmp_path):
+    folders = {name: shutil.copytree(root / "private", tmp_path / name) for name in ("a", "b")}
+    flag = f"a={folders['a']},b={folders['b']},c={root}/open/patterns"
+    with launched(root / "base", "--dtype", "float32", "--lora-adapters", flag) as server:
+        shutil.rmtree(folders["a"])
+        shutil.copytree(root / "open/attention", folders["b"], dirs_exist_ok=True)
+        server.process.components("shard")[0].kill()
+        check(server, root / "patterns", "c")
+        assert listed(server) == ["c"]
+
+
+@pytest.mark.slow
+def test_adapters_come_from_the_hubs_cache_at_the_start_and_later(root, tmp_path):
+    repository = tmp_path / "models--org--lora"
+    (repository / "refs").mkdir(parents=True)
+    for revision, commit, kind in (("main", "a" * 40, "attention"), ("v2", "b" * 40, "patterns")):
+        shutil.copytree(root / "open" / kind, repository / "snapshots" / commit)
+        (repository / "refs" / revision).write_text(commit)
+    flags = ("--lora-adapters", "org/lora@v2", "--runtime-adapters", "hub")
+    flags += ("--dtype", "float32", "--huggingface-hub-cache", tmp_path)
+    with launched(root / "base", *flags, env={"HF_HUB_OFFLINE": "1"}) as server:
+        assert load(server, "later", "org/lora").status_code == 200
+        assert load(server, "missing", "org/other").status_code == 400
+        check(server, root / "patterns", "org/lora")
+        check(server, root / "attention", "later")

@@ -96,10 +96,11 @@ def test_products(layout, ops, randn):
             assert_product_close(residual, exact)
 
 
-def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn):
+def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):
     x, norm = randn(300, 523), RmsNorm(randn(523), 1e-2)
     if not (isinstance(ops, CpuOps) or x.is_cuda):
         pytest.skip("the interpreter sums as numpy does")
+    ops = type(ops)(fast_paths, invariant=True) if x.is_cuda else ops
     packed = ops.pack(random_matrix(layout, 70, 523, x.device)[0])
     whole = ops.logits(x, norm, packed)
     for rows in (1, 2, 3, 4, 5, 17, 130):

@@ -32,6 +32,7 @@ from outrider_shard.watchdog import Watchdog
 @click.option(
     "--rendezvous", default="env://", help="Where the ranks meet: a file:// or tcp:// URL."
 )
+@click.option("--is-restart", is_flag=True, help="Leave out an adapter that can no longer be read.")
 def main(
     folder: Path, socket: str, rank: int, world_size: int, rendezvous: str, **options: Any
 ) -> None:

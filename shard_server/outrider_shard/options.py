@@ -46,6 +46,7 @@ class Settings:
     runtime_adapters: tuple[str, ...] = ()
     lora_slots: int = 8
     max_lora_rank: int = 32
+    is_restart: bool = False
 
     @property
     def has_adapters(self) -> bool:

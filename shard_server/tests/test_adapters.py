@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import torch
 
 from checkpoints import change_tensors
@@ -143,6 +144,8 @@ def renamed(old, new):
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"next_years_option": 2}, "next_years_option"),
         ({"r": 4}, "does not have the rank 4"),
+        ({"rank_pattern": {r"(.|.|.)*\d{9}": 4}}, "rank_pattern takes too long"),
+        ({"rank_pattern": {"(": 4}}, "no valid rank"),
         ({"r": 0}, "no valid rank"),
         ({"lora_alpha": "big"}, "no valid rank and alpha"),
         (renamed("layers.1", "layers.2"), "it adapts layers.2.self_attn.q_proj"),
@@ -163,6 +166,13 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(serve, llama, tmp_path,
         change_tensors(folder, change)
     with pytest.raises(StartupError, match=f"the adapter 'pirate': .*{cause}"):
         serve(llama.base, lora_adapters=(Named("pirate", str(folder)),))
+
+
+def test_a_later_adapter_is_refused_before_its_weights_are_read(serve, llama, monkeypatch):
+    driver = serve(llama.base, runtime_adapters=(str(llama.root),), max_lora_rank=4)
+    monkeypatch.delattr(safetensors.torch, "load")
+    (answer,) = driver.model.decoder.adapters.set([pb.Adapter(source="all")])
+    assert "rank 8, and --max-lora-rank is 4" in answer.error
 
 
 def test_other_tiers_refuse_adapters(serve, llama, checkpoint):

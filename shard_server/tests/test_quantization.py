@@ -219,6 +219,20 @@ def test_a_broken_tensor_is_named(serve, packed, form, part, change, cause):
         serve(folder)
 
 
+def test_a_tensor_that_would_change_the_product_is_not_ignored(serve, packed):
+    extra = {f"{DOWN}.pre_quant_scale": torch.ones(320)}
+    folder = change_tensors(packed("fp8-modelopt")[0], lambda all: all.update(extra))
+    with pytest.raises(StartupError, match=f"{DOWN}.pre_quant_scale is not supported"):
+        serve(folder)
+
+
+@pytest.mark.parametrize("file", ["quantize_config.json", "quant_config.json"])
+def test_settings_left_beside_plain_weights_mean_nothing(serve, checkpoint, tmp_path, file):
+    folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model")
+    (folder / file).write_text('{"bits": 3}')
+    assert serve(folder).model.quantization == ""
+
+
 def test_what_cannot_be_quantized_so_says_why(serve, packed, checkpoint, tmp_path):
     folder, _ = packed("fp8-channel")
     for model, options, cause in [

@@ -26,7 +26,7 @@ class CudaOps:
     cache_shape = staticmethod(reference.cache_shape)
 
     def __init__(self, fast_paths: FastPaths, *, invariant: bool = False) -> None:
-        self._plain_tiling_for = invariant_tiling_for if invariant else tiling_for
+        self._invariant = invariant
         self._fast_paths = fast_paths
         self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths
 
@@ -98,8 +98,9 @@ class CudaOps:
     def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
         """None leaves a plain weight to cuBLAS."""
         if isinstance(weight, Quantized):
-            return dequantizing_tiling_for(len(x), x.itemsize)
-        return self._plain_tiling_for(len(x), weight, self._fast_paths)
+            return dequantizing_tiling_for(len(x), x.itemsize, invariant=self._invariant)
+        choose = invariant_tiling_for if self._invariant else tiling_for
+        return choose(len(x), weight, self._fast_paths)
 
     def _multiply(
         self,

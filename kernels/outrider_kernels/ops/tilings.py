@@ -56,9 +56,9 @@ def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Ti
     return min(_LARGE, key=microseconds)
 
 
-def dequantizing_tiling_for(rows: int, itemsize: int) -> Tiling:
+def dequantizing_tiling_for(rows: int, itemsize: int, *, invariant: bool) -> Tiling:
     """These fit every card's shared memory, and have not been timed."""
-    if rows <= 16:
+    if rows <= 16 and not invariant:
         return Tiling(32, 256 // itemsize, 4, 3, rows=16)
     return Tiling(64 if rows <= 128 else 128, 128 // itemsize, 4, 3)
 

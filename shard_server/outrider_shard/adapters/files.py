@@ -3,11 +3,16 @@
 import hashlib
 import math
 import re
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import regex
 import safetensors.torch
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from outrider_shard.adapters.sources import CONFIG_FILE, WEIGHTS_FILE
@@ -28,6 +33,10 @@ _ONLY = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_PATTERN_SECONDS = 3
+
+_Value = TypeVar("_Value")
+ShapeCheck = Callable[[str, int, tuple[int, int]], None]  # a name, its rank, and the base's shape
 
 
 class LowRank(NamedTuple):
@@ -46,56 +55,90 @@ def bare_name(module: str) -> str:
     return re.sub(r"^((model|transformer|language_model)\.)+", "", module)
 
 
-def read_adapter(folder: Path) -> AdapterFiles:
-    config = read_json(folder / CONFIG_FILE)
-    for setting, value in ({"peft_type": "LORA"} | config).items():
+def read_adapter(folder: Path, check: ShapeCheck | None = None) -> AdapterFiles:
+    """`check` may refuse each module by its shapes, before any weight takes memory."""
+    config, path = read_json(folder / CONFIG_FILE), folder / WEIGHTS_FILE
+    for setting, value in config.items():
         if value and setting not in _KNOWN_SETTINGS.split() and value not in _ONLY.get(setting, ()):
             raise StartupError(f"{CONFIG_FILE} sets {setting} to {value!r}, which is not supported")
+    if not path.is_file():
+        raise StartupError(f"{folder} has no {WEIGHTS_FILE}")
+    with _blaming(path), safe_open(path, "pt") as header:
+        shapes = {key: header.get_slice(key).get_shape() for key in header.keys()}  # noqa: SIM118
+    scales = _scales(config, _pairs_of(shapes), check)
+    with _blaming(path):  # not mapped, since someone may be rewriting it
+        tensors = safetensors.torch.load(path.read_bytes())
+    if {key: list(tensor.shape) for key, tensor in tensors.items()} != shapes:
+        raise StartupError(f"{path} changed while it was read")
+
     modules, digest = {}, hashlib.sha256()
-    for module, (down, up) in sorted(_read_pairs(folder / WEIGHTS_FILE).items()):
-        rank, scale = _rank_and_scale(config, module)
-        if (down.ndim, up.ndim) != (2, 2) or (len(down), up.shape[1]) != (rank, rank):
-            raise StartupError(f"{module} does not have the rank {rank} that {CONFIG_FILE} gives")
-        if bare_name(module) in modules:
-            raise StartupError(f"{module} is in {WEIGHTS_FILE} twice")
-        modules[bare_name(module)] = LowRank(down, up, scale)
-        digest.update(f"{bare_name(module)} {scale} {down.dtype} {up.dtype} {rank}".encode())
+    for module, (down, up) in _pairs_of(tensors).items():
+        modules[bare_name(module)] = LowRank(down, up, scales[module])
+        digest.update(f"{bare_name(module)} {scales[module]} {len(down)}".encode())
         for tensor in (down, up):
+            if tensor.itemsize == 1 or not tensor.is_floating_point():
+                raise StartupError(f"its {module} is stored as {tensor.dtype}")
+            digest.update(str(tensor.dtype).encode())
             digest.update(tensor.view(torch.uint8).numpy().data)
+    if len(modules) < len(scales):
+        raise StartupError(f"{WEIGHTS_FILE} has a module under two names")
     return AdapterFiles(modules, digest.hexdigest())
 
 
-def _read_pairs(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
-    if not path.is_file():
-        raise StartupError(f"{path.parent} has no {path.name}")
-    try:  # not mapped, since someone may be rewriting it
-        tensors = safetensors.torch.load(path.read_bytes())
-    except Exception as error:
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
-    halves: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in sorted(tensors.items()):
+
+
+def _pairs_of(by_key: dict[str, _Value]) -> dict[str, tuple[_Value, _Value]]:
+    """Each module's down and up."""
+    halves: dict[str, dict[str, _Value]] = {}
+    for key in sorted(by_key):
         if not (match := _KEY.fullmatch(key)):
-            raise StartupError(
-                f"it has the tensor {key}; only lora_A and lora_B weights are supported"
-            )
-        if tensor.itemsize == 1 or not tensor.is_floating_point():
-            raise StartupError(f"its tensor {key} is stored as {tensor.dtype}")
-        halves.setdefault(match[1], {})[match[2]] = tensor
+            raise StartupError(f"it has the tensor {key}; only lora_A and lora_B are supported")
+        halves.setdefault(match[1], {})[match[2]] = by_key[key]
     if lone := [module for module, own in halves.items() if len(own) < 2]:
         raise StartupError(f"{lone[0]} has only one of lora_A and lora_B")
     if not halves:
-        raise StartupError(f"{path} has no tensors")
+        raise StartupError(f"{WEIGHTS_FILE} has no tensors")
     return {module: (own["A"], own["B"]) for module, own in halves.items()}
 
 
-def _rank_and_scale(config: dict[str, Any], module: str) -> tuple[int, float]:
-    def value_of(setting: str, patterns: str) -> Any:
-        own = config.get(patterns) or {}
-        found = (value for key, value in own.items() if re.match(rf"(.*\.)?({key})$", module))
-        return next(found, config.get(setting, 8))
-
+def _scales(
+    config: dict[str, Any], shapes: dict[str, tuple[list[int], list[int]]], check: ShapeCheck | None
+) -> dict[str, float]:
     try:
-        rank, alpha = value_of("r", "rank_pattern"), value_of("lora_alpha", "alpha_pattern")
-        return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    except (ArithmeticError, AttributeError, TypeError, ValueError, re.error) as error:
+        ranks = _by_module(config, "r", "rank_pattern", shapes)
+        alphas = _by_module(config, "lora_alpha", "alpha_pattern", shapes)
+        divisor = math.sqrt if config.get("use_rslora") else float
+        scales = {module: alphas[module] / divisor(ranks[module]) for module in shapes}
+    except (ArithmeticError, AttributeError, TypeError, ValueError, regex.error) as error:
         raise StartupError(f"{CONFIG_FILE} has no valid rank and alpha: {error}") from error
+    for module, (down, up) in shapes.items():
+        if (len(down), len(up), *down[:1], *up[1:]) != (2, 2, rank := ranks[module], rank):
+            raise StartupError(f"{module} does not have the rank {rank} that {CONFIG_FILE} gives")
+        if check:
+            check(bare_name(module), down[0], (up[0], down[1]))
+    return scales
+
+
+def _by_module(
+    config: dict[str, Any], setting: str, exceptions: str, modules: Collection[str]
+) -> dict[str, Any]:
+    """A pattern could take for ever, and `re` would hold up the steps meanwhile."""
+    found: dict[str, Any] = {}
+    deadline = time.monotonic() + _PATTERN_SECONDS
+    for key, value in (config.get(exceptions) or {}).items():
+        pattern = regex.compile(rf"(.*\.)?({key})$")
+        for module in (module for module in modules if module not in found):
+            try:
+                left = max(deadline - time.monotonic(), 0)
+                found |= (
+                    {module: value} if pattern.match(module, concurrent=True, timeout=left) else {}
+                )
+            except TimeoutError:
+                raise StartupError(f"its {exceptions} takes too long to match") from None
+    return dict.fromkeys(modules, config.get(setting, 8)) | found

@@ -8,9 +8,11 @@ import torch
 
 from outrider_shard.adapters.files import read_adapter
 from outrider_shard.adapters.sites import Sites
-from outrider_shard.adapters.sources import fetch_adapter, naming
+from outrider_shard.adapters.sources import Named, fetch_adapter, naming
 from outrider_shard.adapters.store import AdapterStore
+from outrider_shard.errors import StartupError
 from outrider_shard.models.source import Source
+from outrider_shard.options import Settings
 
 log = logging.getLogger(__name__)
 
@@ -23,16 +25,29 @@ def loading_adapters(source: Source, dtype: torch.dtype) -> Iterator[AdapterStor
         yield None
         return
     for named in settings.lora_adapters:
-        with naming(named):
+        with _trying(named, settings):
             first[named] = read_adapter(fetch_adapter(named.source))
     slot_count, later_rank = settings.lora_slots, settings.max_lora_rank
     if not settings.runtime_adapters:
-        slot_count, later_rank = min(slot_count, len(first)), 0
+        slot_count, later_rank = min(slot_count, len(settings.lora_adapters)), 0
     sites = Sites(
         slot_count, [*first.values()], later_rank, dtype, source.device, source.fast_paths
     )
-    store = AdapterStore(sites, settings.runtime_adapters)
+    store = AdapterStore(sites, settings.runtime_adapters, settings.lora_adapters)
     yield store
-    for named in settings.lora_adapters:
-        store.add_first(named, first.pop(named))
+    for named in list(first):
+        with _trying(named, settings):
+            store.add_first(named, first.pop(named))
     log.info("adapters: %d, of which %d can run at once", len(store.listed), slot_count)
+
+
+@contextmanager
+def _trying(named: Named, settings: Settings) -> Iterator[None]:
+    """After a crash, one adapter's loss must not keep the others and the base from serving."""
+    try:
+        with naming(named):
+            yield
+    except StartupError as error:
+        if not settings.is_restart:
+            raise
+        log.warning("%s", error.message)

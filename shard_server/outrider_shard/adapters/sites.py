@@ -57,10 +57,27 @@ class Sites:
         self._sites.append(_Site(pieces, slots))
         return slots
 
+    def check(self, name: str, rank: int, shape: tuple[int, int]) -> None:
+        if name not in self._shapes:
+            raise StartupError(
+                f"it adapts {name}, and only this model's attention and dense MLP matrices can be"
+            )
+        if shape != self._shapes[name]:
+            raise StartupError(
+                f"it is for another model: its {name} has shape {list(shape)}, "
+                f"and the base's has {list(self._shapes[name])}"
+            )
+        if rank > (highest := self._highest_rank(name)):
+            raise StartupError(f"its {name} has rank {rank}, and --max-lora-rank is {highest}")
+
     def fit(self, adapter: AdapterFiles) -> Fitted:
         """Any thread may call it. Whether it refuses does not depend on the rank."""
-        for name, module in adapter.modules.items():
-            self._check(name, module)
+        for name, (down, up, scale) in adapter.modules.items():
+            self.check(name, len(down), (len(up), down.shape[1]))
+            if not all(
+                part.to(self._dtype).isfinite().all() for part in (down, up.float() * scale)
+            ):
+                raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
         fused = [_fused(site.pieces, adapter.modules) for site in self._sites]
         pairs = zip(self._sites, fused, strict=True)
         return [own and site.slots.prepare(*own) for site, own in pairs]
@@ -71,22 +88,6 @@ class Sites:
 
     def _highest_rank(self, name: str) -> int:
         return self._ranks.get(name, self._later_rank)
-
-    def _check(self, name: str, module: LowRank) -> None:
-        down, up, scale = module
-        if name not in self._shapes:
-            raise StartupError(
-                f"it adapts {name}, and only this model's attention and dense MLP matrices can be"
-            )
-        if (found := (len(up), down.shape[1])) != self._shapes[name]:
-            raise StartupError(
-                f"it is for another model: its {name} has shape {list(found)}, "
-                f"and the base's has {list(self._shapes[name])}"
-            )
-        if len(down) > (highest := self._highest_rank(name)):
-            raise StartupError(f"its {name} has rank {len(down)}, and --max-lora-rank is {highest}")
-        if not all(part.to(self._dtype).isfinite().all() for part in (down, up.float() * scale)):
-            raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
 
 
 def _fused(pieces: Sequence[Piece], modules: dict[str, LowRank]) -> tuple[Tensor, Tensor] | None:

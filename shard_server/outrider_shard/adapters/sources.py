@@ -12,6 +12,7 @@ from outrider_shard.weights.download import download
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 HUB = "hub"
+_HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w-]*([./]\w[\w-]*)*)?")
 
 
 class Named(NamedTuple):
@@ -71,13 +72,10 @@ def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
         folder = Path(os.path.realpath(root / source))
         if folder.is_relative_to(root) and os.path.isdir(folder):
             return folder, str(folder)
-    if HUB not in places or not re.fullmatch(
-        r"\w[\w.-]*/\w[\w.-]*(@\w[\w-]*([./]\w[\w-]*)*)?", source
-    ):
-        allowed = ["a folder within those of --runtime-adapters"] * bool(folders)
-        raise StartupError(
-            f"{source!r} is not {' or '.join(allowed + ['a Hub id'] * (HUB in places))}"
-        )
+    if HUB not in places or not _HUB_SOURCE.fullmatch(source):
+        allowed = ["a folder within those of --runtime-adapters"] * (bool(folders) or not places)
+        allowed += ["a Hub id"] * (HUB in places)
+        raise StartupError(f"{source!r} is not {' or '.join(allowed)}")
     hub_id, _, revision = source.partition("@")
     folder = download(hub_id, revision or None, [CONFIG_FILE, WEIGHTS_FILE], None)
     return folder, f"{hub_id}@{folder.name}"

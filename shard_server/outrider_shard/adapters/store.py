@@ -7,23 +7,23 @@ from collections.abc import Iterable, Sequence
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.adapters.files import AdapterFiles, read_adapter
 from outrider_shard.adapters.sites import Fitted, Sites
-from outrider_shard.adapters.sources import Named, fetch_from, naming
+from outrider_shard.adapters.sources import Named, fetch_adapter, fetch_from
 from outrider_shard.errors import StartupError
 
 log = logging.getLogger(__name__)
 
 
 class AdapterStore:
-    def __init__(self, sites: Sites, places: Sequence[str]) -> None:
+    def __init__(self, sites: Sites, places: Sequence[str], first: Sequence[Named]) -> None:
         self.sites = sites
         self.listed: list[pb.Adapter] = []
         self.fitted: dict[str, Fitted] = {}  # by digest; it is replaced, and never changed in use
         self._places = places
+        self._first_sources = {named.source for named in first}
         self._changing = threading.Lock()
 
     def add_first(self, named: Named, files: AdapterFiles) -> None:
-        with naming(named):
-            self.fitted[files.digest] = self.sites.fit(files)
+        self.fitted[files.digest] = self.sites.fit(files)
         self.listed.append(pb.Adapter(name=named.name, source=named.source, digest=files.digest))
 
     def set(self, wanted: Iterable[pb.Adapter]) -> list[pb.Adapter]:
@@ -40,8 +40,11 @@ class AdapterStore:
             if digest in self.fitted:
                 fitted[digest] = self.fitted[digest]
             elif digest not in fitted:
-                folder, source = fetch_from(self._places, source)
-                files = read_adapter(folder)
+                if digest and source in self._first_sources:
+                    folder = fetch_adapter(source)
+                else:
+                    folder, source = fetch_from(self._places, source)
+                files = read_adapter(folder, self.sites.check)
                 if digest not in ("", files.digest):
                     raise StartupError("its files have changed")
                 digest = files.digest

@@ -18,7 +18,7 @@ from outrider_shard.models.rope_settings import rescale, switches
 from outrider_shard.models.source import Source
 from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.phases import phase
-from outrider_shard.quantization.formats import is_spare
+from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.matrices import Matrices
 from outrider_shard.quantization.scheme import bits_of
 from outrider_shard.weights.readers import RandomWeights
@@ -47,11 +47,7 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
         matrices, sites = Matrices(weights, scheme, rounding), adapters.sites if adapters else None
         loader = Loader(spec, matrices, source.ranks, source.ops, sites, source.fp8_cache)
         decoder = Decoder(loader, rotaries, next(iter(found), None), adapters)
-    if checkpoint and (
-        unused := [
-            key for key in checkpoint.passed_over() if not (scheme and is_spare(checkpoint, key))
-        ]
-    ):
+    if checkpoint and (unused := unused_tensors(checkpoint, scheme)) and source.ranks.rank == 0:
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
     return decoder
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import torch
 from torch import Tensor
@@ -13,14 +14,8 @@ from outrider_shard.quantization.scheme import Scheme
 from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
-_SPARE_PARTS = (
-    "input_scale",
-    "input_zero_point",
-    "output_scale",
-    "k_scale",
-    "v_scale",
-    "weight_shape",
-)
+# Of activations and the cache, or of a matrix that is stored plain after all.
+_SPARE_PART = re.compile(r"(input|output|weight|[kvq]|kv|prob)_(scale|zero_point|shape|g_idx)")
 
 
 class _Stored:
@@ -87,11 +82,16 @@ def read_coded(
     return coded
 
 
-def is_spare(checkpoint: Checkpoint, key: str) -> bool:
-    """Whether a quantized checkpoint is right to have a tensor that we did not read."""
-    if key.endswith(".bias"):  # GPTQ's packers add one
-        return not checkpoint.read_as_stored(key).any()
-    return key.endswith(_SPARE_PARTS)
+def unused_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> list[str]:
+    """Those worth a warning. One that may be part of a quantized matrix stops start-up."""
+    unused = checkpoint.passed_over()
+    if scheme is None:
+        return unused
+    biases = [key for key in unused if key.endswith(".bias")]
+    for key in sorted(set(unused).difference(biases)):
+        if not _SPARE_PART.fullmatch(key.rpartition(".")[2]):
+            raise StartupError(f"{scheme.name} with a tensor such as {key} is not supported")
+    return [key for key in biases if checkpoint.read_as_stored(key).any()]  # GPTQ's may be zeros
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outrider_shard.errors import StartupError
-from outrider_shard.weights.files import read_json
+from outrider_shard.weights.files import may_have_tensor, read_json
 
 # The values of --quantize. Some round a plain checkpoint, and some only name a stored format.
 ROUNDINGS = ("fp8", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
@@ -64,8 +64,8 @@ def _find_config(folder: Path, raw: _Config) -> _Config | None:
     for holder in (raw, raw.get("text_config") or {}):
         if config := holder.get("quantization_config") or holder.get("compression_config"):
             return {**config}
-    for name, method in _OLDER_FILES.items():
-        if (folder / name).exists():
+    for name, (method, part) in _OLDER_FILES.items():
+        if (folder / name).exists() and may_have_tensor(folder, part):
             return {"quant_method": method} | read_json(folder / name)
     return None
 
@@ -155,8 +155,9 @@ _METHODS: dict[str, Callable[[_Config], Scheme]] = {
     "gptq": _gptq,
     "modelopt": _modelopt,
 }
+# Each with a tensor of its format, since such a file is often left beside plain weights.
 _OLDER_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
+    "hf_quant_config.json": ("modelopt", "weight_scale"),
+    "quantize_config.json": ("gptq", "qweight"),
+    "quant_config.json": ("awq", "qweight"),
 }

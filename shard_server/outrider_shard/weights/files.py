@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
+
 from outrider_shard.errors import StartupError
 
 _PARTS = 32
@@ -61,6 +63,15 @@ def read_index(folder: Path, form: Format = SAFETENSORS) -> dict[str, str] | Non
 def weight_files(folder: Path, form: Format) -> list[str]:
     index = read_index(folder, form)
     return sorted(set(index.values())) if index else [form.single_file]
+
+
+def may_have_tensor(folder: Path, ending: str) -> bool:
+    """True also while the weights are not there to look at."""
+    try:
+        names = read_index(folder) or safe_open(folder / SAFETENSORS.single_file, "numpy").keys()
+    except (OSError, SafetensorError):
+        return not PICKLE.is_in(folder)
+    return any(name.endswith(ending) for name in names)
 
 
 def fingerprint(folder: Path) -> str:
