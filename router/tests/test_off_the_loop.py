@@ -26,7 +26,7 @@ def test_the_loop_turns_while_a_prompt_is_tokenized():
 
     async def main():
         tokenizer = SimpleNamespace(encode=encode, eos_ids=(), longest_token_chars=10)
-        generator = Generator(None, tokenizer, None, Limits(4, 50, 51, 8, 64, 10), 1)
+        generator = Generator(None, tokenizer, None, None, Limits(4, 50, 51, 8, 64, 10), 1)
         task = asyncio.create_task(generator.complete(Query(["pebble"], pb.Sampling())))
         await asyncio.to_thread(entered.wait)
         loop_turned.set()
