@@ -132,13 +132,12 @@ def test_unloading_and_failing_to_load_harm_no_running_request(server, root):
 @pytest.mark.slow
 def test_adapters_outlive_a_shard_and_a_router_unless_their_files_have_gone(server, root):
     shutil.copytree(root / "open/patterns", root / "open/doomed")
-    assert [load(server, *pair).status_code for pair in [("c", "attention"), ("d", "doomed")]] == [
-        200
-    ] * 2
-    expected = answer(server, "c", 1900)[0]
-    kept, doomed = begin(server, "c", 1900), begin(server, "d", 1900)
-    server.process.components("shard")[-1].kill()
+    assert load(server, "c", "attention").status_code == 200
+    assert load(server, "d", "doomed").status_code == 200
     shutil.rmtree(root / "open/doomed")
+    expected, shard = answer(server, "c", 1900)[0], server.process.components("shard")[-1]
+    kept, doomed = begin(server, "c", 1900), begin(server, "d", 1900)
+    shard.kill()
     assert rest(*kept) == pytest.approx(expected, abs=1e-4)
     assert "the adapter was lost" in json.dumps([*doomed[1]][-1])
 

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig
 
 from matching import model_class
+from packers import import_bitsandbytes
 
 # Settings for peft: different ranks, scales and modules.
 KINDS = {
@@ -21,6 +22,7 @@ KINDS = {
 
 
 def save_adapter(base, folder, seed=0, merged=None, **settings):
+    import_bitsandbytes()  # before peft does
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)

@@ -7,10 +7,12 @@ import json
 import re
 import shutil
 import sys
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -130,9 +132,18 @@ def _awq():
     return {"quant_method": "awq", **settings}, pack
 
 
+def import_bitsandbytes():
+    """On some CPUs its import would fetch code from the Hub."""
+    with (
+        patch("kernels.get_kernel", side_effect=OSError) if find_spec("kernels") else nullcontext()
+    ):
+        return import_module("bitsandbytes")
+
+
 def _bitsandbytes_4bit(kind, nested):
-    from bitsandbytes import functional
     from transformers import BitsAndBytesConfig
+
+    functional = import_bitsandbytes().functional
 
     def pack(weight):
         codes, state = functional.quantize_4bit(weight, quant_type=kind, compress_statistics=nested)
@@ -144,14 +155,15 @@ def _bitsandbytes_4bit(kind, nested):
 
 
 def _bitsandbytes_8bit():
-    from bitsandbytes import functional, nn
     from transformers import BitsAndBytesConfig
 
+    library = import_bitsandbytes()
+
     def pack(weight):
-        layer = nn.Linear8bitLt(*weight.shape[::-1], bias=False, has_fp16_weights=False)
+        layer = library.nn.Linear8bitLt(*weight.shape[::-1], bias=False, has_fp16_weights=False)
         layer.load_state_dict({"weight": weight})
         stored = layer.to("cpu").state_dict()
-        return stored, functional.int8_vectorwise_dequant(stored["weight"], stored["SCB"])
+        return stored, library.functional.int8_vectorwise_dequant(stored["weight"], stored["SCB"])
 
     return BitsAndBytesConfig(load_in_8bit=True).to_dict(), pack
 

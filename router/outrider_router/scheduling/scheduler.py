@@ -207,9 +207,9 @@ class Scheduler:
     def _next_in_line(self) -> Request | None:
         """Restarted shards may have found less memory than the limits were set for."""
         capacity = self._pool.page_count * self._pool.page_tokens
-        while (first := self._adapter_slots.next_in(self._waiting)) and len(
-            first.tokens
-        ) > capacity:
+        while first := self._adapter_slots.next_in(self._waiting):
+            if len(first.tokens) <= capacity:
+                break
             self._fail(first, f"the request has outgrown the KV cache of {capacity} tokens")
         return first
 

@@ -41,7 +41,7 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
     if f"{spec.names.layers}.{len(spec.layers)}.{spec.names.mlp_norm}.weight" in weights:
         log.warning("the checkpoint has more layers than the %d in config.json", len(spec.layers))
     scheme, rounding = source.scheme, source.rounding
-    bits = bits_of(like) if (like := scheme.flags[0] if scheme else rounding) else None
+    bits = bits_of(like) if (like := scheme.like if scheme else rounding) else None
     check_weights_fit(spec.least_weight_count, dtype, source.device, source.ranks.size, bits=bits)
     with phase("loading the weights"), loading_adapters(source, dtype) as adapters:
         matrices, sites = Matrices(weights, scheme, rounding), adapters.sites if adapters else None

@@ -11,6 +11,8 @@ from outrider_shard.weights.files import may_have_tensor, read_json
 ROUNDINGS = ("fp8", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
 STORED_ONLY = ("awq", "compressed-tensors", "gptq", "marlin")
 
+_LIKE_INTEGERS = {4: "gptq", 8: "eetq"}  # by bits
+
 _Config = dict[str, Any]
 
 
@@ -18,7 +20,8 @@ class Scheme(NamedTuple):
     """Which of its matrices are quantized, and in how many bits, their tensors tell."""
 
     name: str
-    flags: tuple[str, ...]  # the values of --quantize that agree with it; the first is most like it
+    flags: tuple[str, ...]  # the values of --quantize that agree with it
+    like: str  # the rounding that gives much the same layout, for random weights and for its size
     spans: tuple[int, ...] = ()  # so many rows or columns may share a scale
     stores_zeros_less_one: bool = False
 
@@ -47,7 +50,7 @@ def rounding_for(flag: str | None, scheme: Scheme | None, *, is_random: bool) ->
             "leave the flag out"
         )
     if is_random:
-        return scheme.flags[0] if scheme else flag
+        return scheme.like if scheme else flag
     if scheme is None and flag in STORED_ONLY:
         raise StartupError(
             f"--quantize {flag} needs a checkpoint in that format, and this one is plain; "
@@ -93,8 +96,8 @@ def _gptq(config: _Config) -> Scheme:
         _require("GPTQ", own, "adapter", None)
     is_v2 = "gptq_v2" in str([config.get("checkpoint_format"), config.get("format")]).lower()
     spans = tuple(int(own.get("group_size") or 0) for own in variants)
-    flags = ("gptq", "marlin") if config["bits"] == 4 else ("eetq", "gptq", "marlin")
-    return Scheme("gptq", flags, spans, stores_zeros_less_one=not is_v2)
+    like = _LIKE_INTEGERS[config["bits"]]
+    return Scheme("gptq", ("gptq", "marlin"), like, spans, stores_zeros_less_one=not is_v2)
 
 
 def _awq(config: _Config) -> Scheme:
@@ -103,7 +106,7 @@ def _awq(config: _Config) -> Scheme:
     for setting in ("version", "format", "checkpoint_format"):
         _require("AWQ", config, setting, None, "gemm")
     _require("AWQ", config, "backend", None, "auto", "autoawq", "auto_trainable")
-    return Scheme("awq", ("awq", "marlin"), (int(config["group_size"]),))
+    return Scheme("awq", ("awq", "marlin"), "awq", (int(config["group_size"]),))
 
 
 def _compressed_tensors(config: _Config) -> Scheme:
@@ -121,29 +124,27 @@ def _compressed_tensors(config: _Config) -> Scheme:
             _require(name, weights, "num_bits", *([4, 8] if weights["type"] == "int" else [8]))
             _require(name, weights, "strategy", None, "tensor", "channel", "group", "block")
             spans += [weights.get("group_size") or 0, *(weights.get("block_structure") or ())]
-            like = (
-                "fp8" if weights["type"] == "float" else {4: "gptq", 8: "eetq"}[weights["num_bits"]]
-            )
-    return Scheme(name, (like, name, "marlin"), tuple(map(int, spans)))
+            like = "fp8" if weights["type"] == "float" else _LIKE_INTEGERS[weights["num_bits"]]
+    return Scheme(name, (name, "fp8" if like == "fp8" else "marlin"), like, tuple(map(int, spans)))
 
 
 def _fp8(config: _Config) -> Scheme:
     _require("FP8", config, "fmt", None, "e4m3")
-    return Scheme("fp8", ("fp8",), tuple(map(int, config.get("weight_block_size") or ())))
+    return Scheme("fp8", ("fp8",), "fp8", tuple(map(int, config.get("weight_block_size") or ())))
 
 
 def _modelopt(config: _Config) -> Scheme:
     config = config.get("quantization") or config
     _require("ModelOpt", config, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
-    return Scheme("modelopt", ("fp8",), (128,))
+    return Scheme("modelopt", ("fp8",), "fp8", (128,))
 
 
 def _bitsandbytes(config: _Config) -> Scheme:
     if not (config.get("load_in_4bit") or config.get("_load_in_4bit")):
-        return Scheme("bitsandbytes", ("bitsandbytes",))
+        return Scheme("bitsandbytes", ("bitsandbytes",), "bitsandbytes")
     _require("bitsandbytes", config, "bnb_4bit_quant_type", None, "nf4", "fp4")
     flag = f"bitsandbytes-{config.get('bnb_4bit_quant_type') or 'fp4'}"
-    return Scheme("bitsandbytes", (flag, "bitsandbytes"))
+    return Scheme("bitsandbytes", (flag, "bitsandbytes"), flag)
 
 
 _METHODS: dict[str, Callable[[_Config], Scheme]] = {
