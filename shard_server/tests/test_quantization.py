@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from checkpoints import change_tensors, copy_with, save_random
-from driving import FAST_DEVICE, random_prompts
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
@@ -53,6 +53,14 @@ def test_plain_pytorch_matches_too(serve, packed, form):
     folder, plain = packed(form)
     driver = serve(folder, attention="paged", disable_fast_paths=tuple(FastPath))
     assert_greedy_match(Reference(plain), driver.generate(PROMPTS, 8))
+
+
+def test_a_quantized_model_drafts_and_checks_drafts(serve, packed):
+    folder, plain = packed("gptq-act-order")
+    driver = serve(folder, draft_model=str(folder), costs=FAST_DEVICE, **ALWAYS_DRAFTS)
+    outputs = driver.generate(PROMPTS, 30)
+    assert sum(output.accepted for output in outputs) > 40
+    assert_greedy_match(Reference(plain), outputs)
 
 
 def test_the_weights_before_quantizing_do_not_match(serve, packed, checkpoint):
