@@ -13,7 +13,7 @@ COSTS = pb.StepCosts(
     prefill_token_seconds=2e-5,
     prefill_key_seconds=1e-9,
 )
-SMALL_MODEL = pb.StepCosts(pass_seconds=0.001, decode_key_seconds=5e-8)
+SMALL_MODEL = pb.StepCosts(pass_seconds=0.0016, decode_key_seconds=5e-8)
 
 
 def planner(costs, max_rows=64):
@@ -78,6 +78,7 @@ def test_on_a_slow_device_a_prompt_still_gets_on(token_seconds, chunk):
     ("costs", "repeats"),
     [
         (SMALL_MODEL, 2),
+        (pb.StepCosts(pass_seconds=0.0032), 1),
         (COSTS, 0),
         (None, 0),
         (pb.StepCosts(pass_seconds=0.008, shares_cores=True), 2),

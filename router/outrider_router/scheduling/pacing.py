@@ -15,8 +15,8 @@ _PROMPT_SHARE = 2
 _TILE_TOKENS = 128
 _WAVE_TOKENS = 1024
 
-# A step should last as long as the router takes over it: for the call, and to write to each client.
-_CALL_SECONDS = 0.003
+# A step should last as long as a slow host takes over it: to call, and to write to each client.
+_CALL_SECONDS = 0.005
 _ROW_SECONDS = 0.00004
 # On a CPU that work is not hidden behind the passes but taken from them, so it must be rare.
 _SHARED_CORES_SECONDS = 0.024
