@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from checkpoints import rounded_copy
 from driving import Output
+from lora import KINDS, save_adapter
 from matching import assert_half_precision_match
 from outrider_router.text.tokenizer import ModelTokenizer
 from servers import launched
@@ -38,12 +40,32 @@ def test_so_do_windows_experts_and_states(checkpoint, name):
     check(checkpoint(name), ("--cuda-graphs", "1,8,32"), "graphs: 3 to decode, 9 for prompts")
 
 
-def check(folder, flags, logged):
+@pytest.mark.parametrize(
+    "flags",
+    [("fp8",), ("fp8", "--deterministic"), ("eetq",), ("bitsandbytes-nf4", "--speculate", 3)],
+    ids=str,
+)
+def test_so_do_quantized_weights(checkpoint, tmp_path, flags):
+    folder, rounds = checkpoint("gpu-llama"), torch.float8_e4m3fn if "fp8" in flags else None
+    plain = rounded_copy(folder, tmp_path / "plain", flags[0])
+    check(folder, ("--quantize", *flags), "quantization: ", plain, rounds)
+
+
+def test_so_does_an_adapter(checkpoint, tmp_path):
+    folder, merged = checkpoint("gpu-llama"), tmp_path / "merged"
+    flags = (
+        "--lora-adapters",
+        f"a={save_adapter(folder, tmp_path / 'a', 0, merged, **KINDS['all'])}",
+    )
+    check(folder, flags, "adapters: 1", merged, adapter_id="a")
+
+
+def check(folder, flags, logged, plain=None, rounds_inputs_to=None, adapter_id=None):
     tokenizer = ModelTokenizer(folder)
     texts = ["Salt and black pepper, then north! " * 30 + "boat? " * i for i in range(20)]
 
     def generate(text):
-        parameters = {"max_new_tokens": 80, "details": True}
+        parameters = {"max_new_tokens": 80, "details": True, "adapter_id": adapter_id}
         tokens = client.ok("/generate", inputs=text, parameters=parameters)["details"]["tokens"]
         prompt = tokenizer.encode(text, add_special_tokens=True)
         return Output(prompt, [t["id"] for t in tokens], [t["logprob"] for t in tokens])
@@ -54,7 +76,9 @@ def check(folder, flags, logged):
         dtype = getattr(torch, client.get("/info").json()["dtype"])
         assert dtype == (torch.float16 if "float16" in flags else torch.bfloat16)
         outputs = [generate(texts[0])]
-        usage = client.ok("/v1/completions", prompt=texts[1], max_tokens=1)["usage"]
+        usage = client.ok("/v1/completions", prompt=texts[1], max_tokens=1, adapter_id=adapter_id)[
+            "usage"
+        ]
         assert usage["prompt_tokens_details"]["cached_tokens"] > 128
         outputs += ThreadPoolExecutor(len(texts)).map(generate, texts)
         sampled = {"n": 70, "top_p": 0.9, "logprobs": 2, "echo": True, "max_tokens": 5}
@@ -62,4 +86,4 @@ def check(folder, flags, logged):
         for words in (2, 4, 9, 40):
             client.ok("/v1/completions", prompt="a" * words * 2, **sampled | {"n": 1})
         assert "WARNING" not in client.process.log
-    assert_half_precision_match(folder, outputs, dtype, "cuda")
+    assert_half_precision_match(plain or folder, outputs, dtype, "cuda", rounds_inputs_to)

@@ -10,6 +10,8 @@ from transformers import AutoConfig
 
 import tiny_tokenizers
 from matching import model_class
+from outrider_shard.quantization.coded import alone
+from outrider_shard.quantization.rounding import rounded
 from outrider_shard.weights.download import fetch_model
 from tiny_configs import CONFIGS
 
@@ -72,3 +74,15 @@ def copy_with(source, folder, **changes):
     kept = {key: value for key, value in config.items() if changes.get(key, key) is not None}
     (folder / "config.json").write_text(json.dumps(kept))
     return folder
+
+
+def rounded_copy(source, folder, flag, transposed=False):
+    """With the weights that `--quantize flag` serves."""
+    turn = torch.t if transposed else torch.clone
+
+    def round_all(tensors):
+        for key, weight in tensors.items():
+            if weight.ndim == 2 and ("layers." in key or ".h." in key) and ".gate." not in key:
+                weight.copy_(turn(alone(rounded(turn(weight), flag)).dequantized()))
+
+    return change_tensors(shutil.copytree(source, folder), round_all)

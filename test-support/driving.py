@@ -11,7 +11,7 @@ from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import Scheduler
 from outrider_router.scheduling.side_cache import side_cache_for
 
-FAST_DEVICE = pb.StepCosts(pass_seconds=0.001)  # so a step has three passes
+FAST_DEVICE = pb.StepCosts(pass_seconds=0.0016)  # so a step has three passes
 
 
 def draft_costs(seconds_by_count):

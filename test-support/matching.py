@@ -55,6 +55,21 @@ class Reference:
             found.append(result.logits[0, -1])
         return torch.stack(found).float().cpu()
 
+    def round_inputs(self, codes):
+        """Of each matrix in the layers, with a scale for each token."""
+        largest = torch.finfo(codes).max if codes.is_floating_point else 127
+
+        def rounded(_, inputs):
+            scales = inputs[0].float().abs().amax(-1, keepdim=True) / largest
+            x = inputs[0] / scales
+            return ((x if codes.is_floating_point else x.round()).to(codes).float() * scales).to(
+                inputs[0]
+            )
+
+        for name, module in self._model.named_modules():
+            if isinstance(module, torch.nn.Linear) and "layers." in name:
+                module.register_forward_pre_hook(rounded)
+
     def _tensor(self, ids):
         return torch.tensor([ids], device=self._model.device)
 
@@ -76,9 +91,11 @@ def assert_greedy_match(reference, outputs):
         assert (torch.tensor(output.logprobs) - expected).abs().max() < 1e-3
 
 
-def assert_half_precision_match(folder, outputs, dtype, device):
+def assert_half_precision_match(folder, outputs, dtype, device, rounds_inputs_to=None):
     """Logprobs stray from float32's at most twice as far as transformers' own in `dtype` do."""
     exact, rounded = Reference(folder, device=device), Reference(folder, dtype, device)
+    if rounds_inputs_to:
+        rounded.round_inputs(rounds_inputs_to)
     expected = torch.cat([exact.logprobs(output) for output in outputs])
     theirs = (torch.cat([rounded.logprobs(output) for output in outputs]) - expected).abs()
     ours = (torch.tensor([p for output in outputs for p in output.logprobs]) - expected).abs()

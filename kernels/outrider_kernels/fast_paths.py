@@ -7,6 +7,7 @@ from enum import StrEnum
 class FastPath(StrEnum):
     FEW_ROWS = "few-rows"
     SMALL_BATCHES = "small-batches"
+    ROUNDED_INPUTS = "rounded-inputs"
     DEPENDENT_LAUNCH = "dependent-launch"
     TRITON_DECODE = "triton-decode"
     SHARED_PREFIX = "shared-prefix"
@@ -37,6 +38,7 @@ def choose_fast_paths(
     usable = {
         FastPath.FEW_ROWS: major >= 8,
         FastPath.SMALL_BATCHES: major == 9,  # its tiles need that much shared memory, and wgmma
+        FastPath.ROUNDED_INPUTS: major == 9,  # the same, and TMA
         # Between shards, a collective ends the chain of kernels twice a layer.
         FastPath.DEPENDENT_LAUNCH: major >= 9 and shards == 1,
         FastPath.TRITON_DECODE: triton_decode,

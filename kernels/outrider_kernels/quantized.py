@@ -21,10 +21,11 @@ class Quantized:
 
     codes: Tensor  # [outputs, width], or half as wide for 4 bits
     scales: Tensor  # [outputs, groups], float32; a group is a run of columns, all equally long
-    zeros: Tensor | None  # the same
+    zeros: Tensor | None  # the same; whole numbers within the codes' range
     table: Tensor | None  # [16], float32
     order: Tensor | None  # [width], int32: each column's input. None: in turn, and then padding
     inputs: int
+    rounds_inputs: bool = False  # a product may round its inputs to the type of the codes
 
     @property
     def bits(self) -> int:

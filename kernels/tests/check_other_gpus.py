@@ -3,6 +3,7 @@
 `make test-other-gpus` runs it, without the conftest that turns on Triton's interpreter.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -106,10 +107,12 @@ def test_quantized_products(card, codes, group, is_intricate):
     def matrix(outputs):
         scales, groups = torch.ones(outputs, 2048 // group), torch.arange(2048) // group
         extras = (scales, torch.ones(16), groups.flip(0)) if is_intricate else (None, None, groups)
-        return arrange(torch.empty(outputs, 2048, dtype=codes), scales, *extras)
+        return replace(
+            arrange(torch.empty(outputs, 2048, dtype=codes), scales, *extras), rounds_inputs=True
+        )
 
     up, down = matrix(4096), matrix(2048)
-    for rows in (1, 64, 500):
+    for rows in (1, 2, 64, 200, 1100):
         x = empty(rows, 2048)
         ops.project_onto(x, ops.project(x, norm, up, None, gated=True), down, None, 1.0)
         stacks = (ops.pack_experts([one] * 2, 2) for one in (up, down))
@@ -120,8 +123,8 @@ def test_quantized_products(card, codes, group, is_intricate):
 def test_adapters_and_an_fp8_cache(card, fp8):
     fast_paths, empty = card
     index, ones, cpu = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), torch.device("cpu")
-    slots = FusedSlots(Shape(8, 48, 6144, 4096), empty().dtype, cpu)
-    slots.add(empty(2, 6144), empty(2, 4096), None, index)
+    slots = FusedSlots(Shape(8, 192, 6144, 4096), empty().dtype, cpu)
+    slots.add(empty(2, 6144), empty(2, 4096), None, slots.group(index))
     if tiles.capability(cpu) < ((8, 9) if fp8 == torch.float8_e4m3fn else (8, 0)):
         return
     geometry = Geometry(32, 8, 128, 16, 8, 0.1, empty().dtype, cpu, fp8_cache=fp8)

@@ -6,16 +6,16 @@ from torch.testing import assert_close
 
 from instruction_sets import require
 from outrider_kernels.adapters import NO_SLOT, Shape, slots_for
-from outrider_kernels.fast_paths import INSTRUCTION_SETS
+from outrider_kernels.fast_paths import INSTRUCTION_SETS, FastPath
 from outrider_kernels.ops import RmsNorm, reference
 
-SHAPE = Shape(slots=5, rank=37, outputs=75, inputs=1031)
-RANKS = [37, 1, 16, None, 5]
+SHAPE = Shape(slots=5, rank=70, outputs=75, inputs=1031)
+RANKS = [70, 1, 16, None, 5]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", [*INSTRUCTION_SETS, "pytorch", "triton"])
-def test_each_token_gets_its_own_adapter(kind, dtype, device, three_threads):
+def test_each_token_gets_its_own_adapter(kind, dtype, device, fast_paths, three_threads):
     torch.manual_seed(0)
     if kind != "triton":
         device = torch.device("cpu")
@@ -24,10 +24,10 @@ def test_each_token_gets_its_own_adapter(kind, dtype, device, three_threads):
         pytest.skip("the interpreter has no bfloat16")
     else:
         slots = pytest.importorskip("outrider_kernels.adapters.fused").FusedSlots(
-            SHAPE, dtype, device
+            SHAPE, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths
         )
 
-    spoilt = slots.prepare(torch.full((37, 1031), torch.nan), torch.full((75, 37), torch.nan))
+    spoilt = slots.prepare(torch.full((70, 1031), torch.nan), torch.full((75, 70), torch.nan))
     deltas = torch.zeros(SHAPE.slots + 1, 75, 1031)
     for slot, rank in enumerate(RANKS):
         slots.fill(slot, spoilt)
@@ -46,8 +46,9 @@ def test_each_token_gets_its_own_adapter(kind, dtype, device, three_threads):
     x[:29][chosen[:29] == NO_SLOT] = torch.nan  # as a graph's padding may be
 
     def added(start):
+        grouped = slots.group(chosen[start:].to(device))
         out, own_norm = onto.to(device, copy=True), norm._replace(weight=norm.weight.to(device))
-        slots.add(out[start:130], x[start:].to(device), own_norm, chosen[start:].to(device), 0.6)
+        slots.add(out[start:130], x[start:].to(device), own_norm, grouped, 0.6)
         return out.cpu()
 
     tolerance, whole = max(4 * torch.finfo(dtype).eps, 2e-5), added(0)

@@ -40,7 +40,7 @@ def random_matrix(layout, outputs, inputs, device="cpu"):
         values = codes.float()
     scales = torch.rand(outputs, int(groups.max()) + 1) + 0.5
     scales /= 2 * values.norm(dim=1, keepdim=True) + 1e-3
-    zeros = torch.randint_like(scales, -8, 8) / 2 if has_zeros else None
+    zeros = torch.randint_like(scales, -8, 8) if has_zeros else None
     plain = (values - (zeros[:, groups] if has_zeros else 0)) * scales[:, groups]
     parts = [None if one is None else one.to(device) for one in (codes, scales, zeros, table)]
     return arrange(*parts, groups), plain.to(device)
@@ -82,11 +82,12 @@ def test_arranging_changes_no_weight(layout, inputs):
 
 def test_products(layout, ops, randn):
     is_quick = isinstance(ops, CpuOps) or randn(1).is_cuda
-    for outputs, inputs in [(37, 75), (9, 2309 if is_quick else 256)]:
+    rows_tried = [*range(1, 8), 13, 17, 40, 101, 200, 403, 1100] if is_quick else [1, 19]
+    for outputs, inputs in [(37, 75), (9, 2309 if is_quick else 1100)]:
         matrix, plain = random_matrix(layout, 2 * outputs, inputs, randn(1).device)
         gated, whole = ops.pack(matrix, gated=True), ops.pack(matrix)
         norm, bias = RmsNorm(randn(inputs), 1e-2), randn(2 * outputs) / 2
-        for rows in [*range(1, 8), 13, 17, 101, 403] if is_quick else [1, 70]:
+        for rows in rows_tried:
             x, residual = randn(rows, inputs), randn(rows + 1, 2 * outputs)
             exact = reference.project(x.float(), norm, plain, bias.float(), gated=True)
             assert_product_close(ops.project(x, norm, gated, bias, gated=True), exact)
@@ -94,6 +95,15 @@ def test_products(layout, ops, randn):
             reference.project_onto(exact[:rows], x.float(), plain, None, 0.6)
             ops.project_onto(residual[:rows], x, whole, None, 0.6)
             assert_product_close(residual, exact)
+
+
+def test_a_weight_written_out_for_cublas_gives_the_same_product(layout, device):
+    coded = pytest.importorskip("outrider_kernels.ops.coded")
+    matrix, plain = random_matrix(layout, 5, 4200, device)
+    x, norm = torch.randn(3, 4200, device=device), RmsNorm(torch.randn(4200, device=device), 1e-2)
+    for own in (None, norm):
+        inputs, weight = coded.expanded(x, own, matrix, dependent=False)
+        assert_product_close(inputs @ weight.T, reference.project(x, own, plain, None, gated=False))
 
 
 def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):

@@ -38,6 +38,7 @@ _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
+_QUANTIZED_CHUNKS = (18, 34, *range(194, 1090, 64))
 _INVARIANT_CHUNKS = (*range(194, 1024, 64), *range(1026, 4200, 256), 8194)
 
 log = logging.getLogger(__name__)
@@ -113,11 +114,12 @@ def _warm_up(
 
 def _compile_kernels(model: Model, settings: Settings) -> None:
     """Whatever the limits: no kernel depends on them."""
-    chunks = _COMPILED_CHUNKS + _INVARIANT_CHUNKS * settings.deterministic
-    longest = min(chunks[-1], model.traits.max_positions)
+    chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * settings.deterministic}
+    chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
+    longest = min(max(chunks), model.traits.max_positions)
     runner = Runner(model, page_count=0, max_rows=2, max_total_tokens=longest)
     run_costly(runner, [1], 1)
-    for tokens in chunks if model.device.type == "cuda" else ():
+    for tokens in sorted(chunks) if model.device.type == "cuda" else ():
         run_costly(runner, [min(tokens, longest)], 0)
 
 

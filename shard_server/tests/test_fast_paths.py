@@ -117,8 +117,8 @@ def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_de
     [
         ((9, 0), 1, (), set()),
         ((9, 0), 2, (), {"dependent-launch"}),
-        ((10, 0), 1, (), {"fa3", "small-batches"}),
-        ((8, 6), 1, (), {"fa3", "small-batches", "dependent-launch"}),
+        ((10, 0), 1, (), {"fa3", "small-batches", "rounded-inputs"}),
+        ((8, 6), 1, (), {"fa3", "small-batches", "rounded-inputs", "dependent-launch"}),
         ((7, 5), 1, (), OF_GPU),
         ((9, 0), 1, ("triton-decode",), {"triton-decode", "shared-prefix", "prompt-graphs"}),
     ],

@@ -2,12 +2,11 @@
 
 import json
 import logging
-import shutil
 
 import pytest
 import torch
 
-from checkpoints import change_tensors, copy_with, save_random
+from checkpoints import change_tensors, copy_with, rounded_copy, save_random
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
@@ -15,7 +14,7 @@ from outrider_kernels.fast_paths import FastPath
 from outrider_shard.errors import StartupError
 from outrider_shard.quantization.coded import alone
 from outrider_shard.quantization.rounding import rounded
-from outrider_shard.quantization.scheme import ROUNDINGS
+from outrider_shard.quantization.scheme import ROUNDINGS, read_scheme
 from packers import PACKERS, quantize
 from shard_group import shard_group
 from tiny_configs import NATIVE
@@ -39,13 +38,32 @@ def packed(checkpoint, tmp_path):
 def test_each_format_matches(serve, packed, device, caplog, form):
     folder, plain = packed(form)
     assert_greedy_match(Reference(plain), run_every_way(serve(folder, costs=FAST_DEVICE, **LIMITS)))
-    outputs = serve(folder, dtype="bfloat16").generate(PROMPTS, 40)
-    assert_half_precision_match(plain, outputs, torch.bfloat16, device)
+    driver = serve(folder, dtype="bfloat16", disable_fast_paths=(FastPath.ROUNDED_INPUTS,))
+    assert_half_precision_match(plain, driver.generate(PROMPTS, 40), torch.bfloat16, device)
     assert not [
         record
         for record in caplog.records
         if record.levelno >= logging.WARNING and "outrider" in record.name
     ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "codes"),
+    [("fp8-channel", torch.float8_e4m3fn), ("w8a8-static", torch.int8), ("w8a16", None)],
+)
+def test_inputs_are_rounded_where_the_checkpoint_says_so(
+    serve, packed, device, fast_paths, form, codes
+):
+    if FastPath.ROUNDED_INPUTS not in fast_paths:
+        pytest.skip("this GPU rounds no inputs")
+    folder, plain = packed(form)
+    outputs, exact = (
+        serve(folder, dtype="bfloat16", disable_fast_paths=off).generate(PROMPTS, 40)
+        for off in ((), (FastPath.ROUNDED_INPUTS,))
+    )
+    assert (outputs[2].logprobs != exact[2].logprobs) == (codes is not None)
+    assert_half_precision_match(plain, outputs, torch.bfloat16, device, rounds_inputs_to=codes)
 
 
 @pytest.mark.parametrize("form", ["gptq-act-order", "fp8-block", "bnb-nf4"])
@@ -152,13 +170,7 @@ def test_rounding_at_load_is_as_close_as_the_librarys(flag, form):
     [*((flag, "tiny-llama") for flag in ROUNDINGS), ("eetq", "tiny-gpt2"), ("fp8", "tiny-mixtral")],
 )
 def test_the_flag_serves_the_rounded_weights(serve, checkpoint, tmp_path, flag, name):
-    def round_all(tensors):
-        for key, weight in tensors.items():
-            if weight.ndim == 2 and ("layers." in key or ".h." in key) and ".gate." not in key:
-                turn = torch.t if name == "tiny-gpt2" else torch.clone
-                weight.copy_(turn(alone(rounded(turn(weight), flag)).dequantized()))
-
-    change_tensors(plain := shutil.copytree(checkpoint(name), tmp_path / "plain"), round_all)
+    plain = rounded_copy(checkpoint(name), tmp_path / "plain", flag, transposed=name == "tiny-gpt2")
     outputs = serve(checkpoint(name), quantize=flag).generate(PROMPTS, 8)
     assert_greedy_match(Reference(plain), outputs)
     if name == "tiny-mixtral":
@@ -176,6 +188,33 @@ def test_random_weights_can_be_quantized(serve, checkpoint, flag):
 def ct(**weights):
     group = {"weights": {"type": "int", "num_bits": 4, "strategy": "group"} | weights}
     return {"quant_method": "compressed-tensors", "config_groups": {"all": group}}
+
+
+def w8(kind, **inputs):
+    config = ct(type=kind, num_bits=8, strategy="channel")
+    config["config_groups"]["all"]["input_activations"] = {"type": kind, "num_bits": 8} | inputs
+    return config
+
+
+@pytest.mark.parametrize(
+    ("config", "rounds"),
+    [
+        (w8("int", strategy="token"), True),
+        (w8("float", strategy="group"), True),
+        (w8("int", strategy="group"), False),
+        (w8("int", symmetric=False), False),
+        (w8("float", type="int"), False),
+        (ct(num_bits=8), False),
+        (ct(), False),
+        ({"quant_method": "fp8"}, True),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, True),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, False),
+        ({"quant_method": "gptq", "bits": 8}, False),
+        ({"load_in_8bit": True}, False),
+    ],
+)
+def test_only_a_checkpoint_made_for_it_lets_inputs_be_rounded(tmp_path, config, rounds):
+    assert read_scheme(tmp_path, {"quantization_config": config}).rounds_inputs == rounds
 
 
 @pytest.mark.parametrize(

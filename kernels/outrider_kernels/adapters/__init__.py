@@ -8,7 +8,7 @@ from torch import Tensor
 from outrider_kernels.adapters.cpu import CpuSlots
 from outrider_kernels.adapters.reference import NO_SLOT, Shape, StackedSlots
 from outrider_kernels.cpu import library_for
-from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.ops import RmsNorm
 
 __all__ = ["NO_SLOT", "Shape", "Slots", "slots_for"]
@@ -23,10 +23,16 @@ class Slots(Protocol):
     def fill(self, slot: int, prepared: Any | None) -> None:
         """In the order of the device's work, and without waiting for it. None empties the slot."""
 
+    def group(self, slots: Tensor) -> Tensor:
+        """From each token's slot, or `NO_SLOT`, to what `add` takes for any matrix of the model.
+
+        It must come before the pass's first kernel, since `add` may read it early.
+        """
+
     def add(
         self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
     ) -> None:
-        """`slots` has each token's, or `NO_SLOT`. This can be captured in a graph."""
+        """`slots` is from `group`. Both can be captured in a graph."""
 
 
 def slots_for(
@@ -35,7 +41,7 @@ def slots_for(
     if device.type == "cuda":
         from outrider_kernels.adapters.fused import FusedSlots
 
-        return FusedSlots(shape, dtype, device)
+        return FusedSlots(shape, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths)
     library = library_for(fast_paths)
     return (
         StackedSlots(shape, dtype, device) if library is None else CpuSlots(shape, dtype, library)

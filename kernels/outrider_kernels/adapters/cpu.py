@@ -34,6 +34,9 @@ class CpuSlots:
             (*(part.blocks.data_ptr() for part in prepared), prepared[0].outputs) if prepared else 0
         )
 
+    def group(self, slots: Tensor) -> Tensor:
+        return slots
+
     def add(
         self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
     ) -> None:

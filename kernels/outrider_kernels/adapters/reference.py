@@ -37,6 +37,9 @@ class StackedSlots:
         for stack, part in zip((self._downs, self._ups), prepared or (), strict=False):
             stack[slot, : len(part)].copy_(part, non_blocking=True)
 
+    def group(self, slots: Tensor) -> Tensor:
+        return slots
+
     def add(
         self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
     ) -> None:

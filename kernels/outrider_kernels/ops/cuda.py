@@ -7,14 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops import dequantizing, experts, few_rows, fused, many_rows, reference
+from outrider_kernels.ops import coded, experts, few_rows, fused, many_rows, reference
 from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing, Weight
-from outrider_kernels.ops.tilings import (
-    Tiling,
-    dequantizing_tiling_for,
-    invariant_tiling_for,
-    tiling_for,
-)
+from outrider_kernels.ops.tilings import Tiling, invariant_tiling_for, tiling_for
 from outrider_kernels.quantized import Quantized
 
 
@@ -36,8 +31,7 @@ class CudaOps:
         if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight) // (2 if gated else 1))
             return self._multiply(x, norm, weight, bias, out, tiling)
-        assert isinstance(weight, Tensor)
-        y = functional.linear(self._normed(x, norm), weight, bias)
+        y = functional.linear(*self._for_cublas(x, norm, weight), bias)
         return fused.silu_and_mul(y, dependent=self._dependent) if gated else y
 
     def project_onto(
@@ -45,20 +39,20 @@ class CudaOps:
     ) -> Tensor:
         if tiling := self._tiling_for(x, weight):
             return self._multiply(x, None, weight, bias, residual, tiling, scale)
-        assert isinstance(weight, Tensor)
+        x, plain = self._for_cublas(x, None, weight)
         if bias is None:
-            return residual.addmm_(x, weight.T, alpha=scale)
-        return residual.add_(functional.linear(x, weight, bias), alpha=scale)
+            return residual.addmm_(x, plain.T, alpha=scale)
+        return residual.add_(functional.linear(x, plain, bias), alpha=scale)
 
     def logits(self, x: Tensor, norm: RmsNorm | None, weight: Weight) -> Tensor:
         # Rounding them to 16 bits would make ties of tokens that are not tied.
         if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
             return self._multiply(x, norm, weight, None, out, tiling)
-        assert isinstance(weight, Tensor)
+        x, plain = self._for_cublas(x, norm, weight)
         if x.dtype == torch.float32:
-            return functional.linear(self._normed(x, norm), weight)
-        return torch.mm(self._normed(x, norm), weight.T, out_dtype=torch.float32)
+            return functional.linear(x, plain)
+        return torch.mm(x, plain.T, out_dtype=torch.float32)
 
     def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
         return fused.rms_norm(x, norm, dependent=self._dependent)
@@ -96,9 +90,10 @@ class CudaOps:
         return fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm, dependent=self._dependent)
 
     def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
-        """None leaves a plain weight to cuBLAS."""
+        """None leaves it to cuBLAS."""
         if isinstance(weight, Quantized):
-            return dequantizing_tiling_for(len(x), x.itemsize, invariant=self._invariant)
+            paths, invariant = self._fast_paths, self._invariant
+            return coded.tiling_for(len(x), x.itemsize, weight, paths, invariant=invariant)
         choose = invariant_tiling_for if self._invariant else tiling_for
         return choose(len(x), weight, self._fast_paths)
 
@@ -114,13 +109,18 @@ class CudaOps:
     ) -> Tensor:
         options: dict[str, Any] = {"added_times": added_times, "dependent": self._dependent}
         if isinstance(weight, Quantized):
-            dequantizing.multiply(self._normed(x, norm), weight, bias, out, tiling, **options)
+            coded.multiply(x, weight, bias, out, tiling, norm=norm, **options)
         elif tiling.elementwise:
             few_rows.multiply(x, weight, bias, out, tiling, norm=norm, **options)
         else:
             multiply = many_rows.multiply if tiling.by_tma else few_rows.multiply
             multiply(self._normed(x, norm), weight, bias, out, tiling, **options)
         return out
+
+    def _for_cublas(self, x: Tensor, norm: RmsNorm | None, weight: Weight) -> tuple[Tensor, Tensor]:
+        if isinstance(weight, Quantized):
+            return coded.expanded(x, norm, weight, dependent=self._dependent)
+        return self._normed(x, norm), weight
 
     def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
         return x if norm is None else self.rms_norm(x, norm)

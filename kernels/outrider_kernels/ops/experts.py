@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
-from outrider_kernels.ops.dequantizing import describe, sum_products
+from outrider_kernels.ops.coded.decoding import describe
+from outrider_kernels.ops.coded.gathered import sum_products
 from outrider_kernels.ops.few_rows import activated, weight_lines
 from outrider_kernels.ops.fused import normed
 from outrider_kernels.ops.reference import RmsNorm, Routing, Weight
@@ -44,7 +45,7 @@ def add_experts(
     )
 
     is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
-    tiling = _tiling(pairs // experts, x.itemsize, roomy=roomy and is_plain)
+    tiling = _tiling(pairs // experts, x.itemsize, roomy=roomy, is_plain=is_plain)
     order, counts, bands = None, None, pairs
     if tokens > 1:  # a lone token's pairs are a band each
         order, counts = torch.empty_like(choices), choices.new_empty(experts)
@@ -53,6 +54,7 @@ def add_experts(
     for stack, gated in ((up, True), (down, False)):
         if isinstance(stack, Quantized):
             weight, layout = stack.codes.view(torch.int8), describe(stack)
+            layout["inputs_ptr"] = stack.order
         else:
             weight, layout = stack, {}
         rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
@@ -76,8 +78,10 @@ def add_experts(
     return onto
 
 
-def _tiling(pairs_each: int, itemsize: int, *, roomy: bool) -> Tiling:
-    if not roomy or itemsize > 2:
+def _tiling(pairs_each: int, itemsize: int, *, roomy: bool, is_plain: bool) -> Tiling:
+    if roomy and itemsize == 2 and not is_plain and pairs_each < 16:
+        return Tiling(64, 128, 4, 4, rows=16)
+    if not (roomy and is_plain) or itemsize > 2:
         return Tiling(64, 128 // itemsize, 4, 3, rows=16 if pairs_each < 8 else 64)
     if pairs_each < 8:
         return Tiling(64, 128, 4, 4, rows=16)

@@ -1,8 +1,9 @@
 """Which matrix products `few_rows` takes, and in what tiles.
 
-Those for plain weights were the fastest on an H100, within whole layers of an 8B and a 0.6B model.
+They were the fastest on an H100, within whole layers of an 8B and a 0.6B model.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 
 _SMALL_WEIGHT = 8 << 20  # its time goes to latency, so the arithmetic of four rows is free
 
-_WAVE_PROGRAMS = 132  # one on each multiprocessor
+WAVE_PROGRAMS = 132  # one on each multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -21,7 +22,11 @@ class Tiling(NamedTuple):
     stages: int = 1
     elementwise: bool = False  # or else on the tensor cores
     rows: int = 64  # on the tensor cores; with fewer, Triton would use slower instructions
-    by_tma: bool = False  # in `many_rows`
+    by_tma: bool = False  # in `many_rows`, or for quantized weights in `eight_bits`
+    parts: int = 1  # programs that share a tile's inputs
+
+    def programs(self, rows: int, outputs: int) -> int:
+        return -(-rows // self.rows) * -(-outputs // self.outputs) * self.parts
 
 
 # Each with the time that a wave of them takes, in µs for 4,096 inputs.
@@ -46,21 +51,14 @@ def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Ti
     """Always on the tensor cores, so that a row's sums do not depend on the number of rows."""
     if FastPath.SMALL_BATCHES not in fast_paths or weight.itemsize > 2 or weight.shape[1] % 8:
         return Tiling(64, 128 // weight.itemsize, 4, 3)  # fits every card's shared memory
-    if tiling := _on_tensor_cores(rows, len(weight)):
-        return tiling
-
-    def microseconds(tiling: Tiling) -> int:
-        programs = -(-rows // tiling.rows) * -(-len(weight) // tiling.outputs)
-        return -(-programs // _WAVE_PROGRAMS) * _LARGE[tiling]
-
-    return min(_LARGE, key=microseconds)
+    return _on_tensor_cores(rows, len(weight)) or quickest(_LARGE, rows, len(weight))
 
 
-def dequantizing_tiling_for(rows: int, itemsize: int, *, invariant: bool) -> Tiling:
-    """These fit every card's shared memory, and have not been timed."""
-    if rows <= 16 and not invariant:
-        return Tiling(32, 256 // itemsize, 4, 3, rows=16)
-    return Tiling(64 if rows <= 128 else 128, 128 // itemsize, 4, 3)
+def quickest(wave_times: Mapping[Tiling, float], rows: int, outputs: int) -> Tiling:
+    def time(tiling: Tiling) -> float:
+        return -(-tiling.programs(rows, outputs) // WAVE_PROGRAMS) * wave_times[tiling]
+
+    return min(wave_times, key=time)
 
 
 def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:

@@ -86,6 +86,10 @@ class Sites:
         for site, prepared in zip(self._sites, adapter, strict=True):
             site.slots.fill(slot, prepared)
 
+    def group(self, slots: Tensor) -> Tensor:
+        """As `Slots.group`."""
+        return self._sites[0].slots.group(slots) if self._sites else slots
+
     def _highest_rank(self, name: str) -> int:
         return self._ranks.get(name, self._later_rank)
 

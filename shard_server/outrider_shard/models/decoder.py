@@ -1,6 +1,7 @@
 """The one decoder. A `DecoderSpec` says how it is put together."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,11 @@ from outrider_shard.layers.norm import load_norm
 from outrider_shard.layers.rotary import Rotary
 from outrider_shard.models.model import Network, Traits
 from outrider_shard.models.spec import LayerSpec
+
+
+class _Kept(NamedTuple):
+    tokens: Tensor
+    slots: Tensor | None
 
 
 class Layer:
@@ -37,15 +43,15 @@ class Layer:
         slots: Tensor | None,
         batch: Batch,
         cache: Tensor,
-        kept: Tensor | None,
+        kept: _Kept | None,
     ) -> Tensor:
         """Caches every token, and goes on with those that are `kept`; None is all.
 
-        `slots` has each token's adapter, if the model has any.
+        `slots` says which tokens have which adapter, if the model has any.
         """
         attended = self.attention(self._attention_norm(x), cos_sin, slots, batch, cache)
         if kept is not None:
-            x, attended, slots = x[kept], attended[kept], None if slots is None else slots[kept]
+            x, attended, slots = x[kept.tokens], attended[kept.tokens], kept.slots
         x = self.attention.output(attended, x, slots)
         return self._mlp(self._mlp_norm(x), x, slots)
 
@@ -76,15 +82,21 @@ class Decoder(Network):
         )
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        slots, wanted = self._slots(batch, slice(None)), batch.wanted
+        at_last = None if wanted is None else _Kept(wanted, self._slots(batch, wanted))
         x = self._embedding(batch.tokens)
         angles: dict[str | None, Tensor] = {
             key: rotary(batch.tokens) for key, rotary in self._rotaries.items()
         }
-        slots = batch.tokens.adapter_slots if self.adapters else None
         for layer, cache in zip(self._layers, caches, strict=True):
-            kept = batch.wanted if layer is self._layers[-1] else None
+            kept = at_last if layer is self._layers[-1] else None
             x = layer(x, angles.get(layer.rope), slots, batch, cache, kept)
         return x
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
+
+    def _slots(self, batch: Batch, tokens: Tensor | slice) -> Tensor | None:
+        if self.adapters is None:
+            return None
+        return self.adapters.sites.group(batch.tokens.adapter_slots[tokens])

@@ -1,6 +1,7 @@
 """A quantized matrix on its way in, when it is still easy to cut and to join."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Coded(NamedTuple):
     groups: Tensor  # [inputs], on the host: each one's column in `scales`
     zeros: Tensor | None = None
     table: Tensor | None = None
+    rounds_inputs: bool = False
 
 
 Readable = Tensor | Coded
@@ -30,9 +32,12 @@ def runs_of(size: int, count: int) -> Tensor:
 def cut(matrix: Readable, rows: slice | list[int], columns: slice = slice(None)) -> Readable:
     if isinstance(matrix, Tensor):
         return matrix[rows, columns]
-    codes, scales, groups, zeros, table = matrix
-    zeros = None if zeros is None else zeros[rows]
-    return Coded(codes[rows, columns], scales[rows], groups[columns], zeros, table)
+    return matrix._replace(
+        codes=matrix.codes[rows, columns],
+        scales=matrix.scales[rows],
+        groups=matrix.groups[columns],
+        zeros=None if matrix.zeros is None else matrix.zeros[rows],
+    )
 
 
 def join(matrices: Sequence[Readable]) -> Tensor | Quantized | None:
@@ -47,7 +52,8 @@ def join(matrices: Sequence[Readable]) -> Tensor | Quantized | None:
     if any(one.zeros is not None and one.zeros.any() for one in coded):
         zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in coded])
     codes, scales = _stacked([one.codes for one in coded]), _stacked([one.scales for one in coded])
-    return arrange(codes, scales, zeros, coded[0].table, coded[0].groups)
+    arranged = arrange(codes, scales, zeros, coded[0].table, coded[0].groups)
+    return replace(arranged, rounds_inputs=all(one.rounds_inputs for one in coded))
 
 
 def alone(matrix: Readable) -> Tensor | Quantized:

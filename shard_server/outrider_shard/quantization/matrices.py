@@ -29,20 +29,22 @@ class Matrices:
     ) -> Readable:
         """Part of [outputs, inputs]. A plain one may be stored `transposed`.
 
+        Unless it `may_round`, neither its weights nor its inputs lose bits here.
+
         What is quantized is read whole, so that the number of shards changes no weight.
         """
         part = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
         weights, scheme = self.weights, self.scheme
-        if (
-            scheme
-            and isinstance(weights, Checkpoint)
-            and (coded := read_coded(weights, name, shape, scheme))
-        ):
-            return cut(coded, *part)
-        if self.rounding and may_round:
+        coded = None
+        if scheme and isinstance(weights, Checkpoint):
+            coded = read_coded(weights, name, shape, scheme)
+        if coded is None and self.rounding and may_round:
             whole = self._plain(name, shape, range(shape[0]), range(shape[1]), transposed)
-            return cut(rounded(whole, self.rounding), *part)
-        return self._plain(name, shape, rows, columns, transposed)
+            coded = rounded(whole, self.rounding)
+        if coded is None:
+            return self._plain(name, shape, rows, columns, transposed)
+        rounds_inputs = scheme.rounds_inputs if scheme else self.rounding == "fp8"
+        return cut(coded._replace(rounds_inputs=rounds_inputs and may_round), *part)
 
     def _plain(
         self, name: str, shape: tuple[int, int], rows: range, columns: range, transposed: bool

@@ -37,6 +37,8 @@ def narrow_tiling(geometry: Geometry, tokens: int = 1) -> Tiling:
     lanes = _group_lanes(geometry, tokens)
     is_like_wide = geometry.invariant or tokens > 1
     keys = wide_tiling(geometry).keys if is_like_wide else max(64 // _shrink(geometry), 16)
+    if geometry.fp8_cache and lanes == 16:  # smaller programs, so that as many bytes are under way
+        return Tiling(lanes, keys, 2, 3)
     return Tiling(lanes, keys, 8 if tokens > 1 and lanes > 64 else 4, 3)
 
 
@@ -131,6 +133,8 @@ def attend_to(
     lane's position in `asking_from`, the lowest of which is `first_asking`.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
+    if keys_ptr.dtype.element_ty.is_fp8() and queries.dtype.is_bf16():
+        queries = queries.to(tl.float16)  # a GPU turns FP8 into that far more quickly
     for start in range(first, end, BLOCK_KEYS):
         positions = start + tl.arange(0, BLOCK_KEYS)
         written = positions < end
