@@ -28,6 +28,11 @@ class Quantized:
     rounds_inputs: bool = False  # a product may round its inputs to the type of the codes
 
     @property
+    def is_int4(self) -> bool:
+        """Such codes are the quickest to decode."""
+        return self.bits == 4 and self.table is None
+
+    @property
     def bits(self) -> int:
         return 4 if self.codes.dtype == torch.uint8 else 8
 

@@ -25,9 +25,9 @@ def seeded(fast_paths):
     torch.manual_seed(0)
 
 
-def on_the_grid(rows, codes, device):
+def on_the_grid(rows, codes, device, width=WIDTH):
     """Whole numbers that rounding leaves as they are, each row with the largest once."""
-    numbers = (torch.randn(rows, WIDTH) * 20).round().to(codes).float()
+    numbers = (torch.randn(rows, width) * 20).round().to(codes).float()
     numbers[:, 7] = LARGEST[codes]
     return numbers.to(device)
 
@@ -54,6 +54,19 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(codes, group, devic
         reference.project_onto(exact[:rows], x, weight, None, 0.6)
         ops.project_onto(residual[:rows], x.half(), weight, None, 0.6)
         assert (residual - exact).norm(dim=1).max() < 4e-3 * exact.norm(dim=1).max()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [4096, 14336, 28672])
+def test_long_sums_lose_less_than_rounding_the_inputs_does(codes, width, device, fast_paths):
+    """Hopper adds FP8 products with fewer bits than float32 has. Rounding to FP8 costs 2.6%."""
+    x, stored = (on_the_grid(rows, codes, device, width) for rows in (200, 512))
+    scales, groups = torch.ones(512, 1, device=device), torch.zeros(width, dtype=torch.int64)
+    weight = replace(arrange(stored.to(codes), scales, None, None, groups), rounds_inputs=True)
+    exact = x.double() @ stored.double().T
+    error = (cuda.CudaOps(fast_paths).logits(x.half(), None, weight) - exact).norm() / exact.norm()
+    print(f"relative error at {width} in {codes}: {error:.5f}")
+    assert error < 0.01
 
 
 def test_each_row_is_rounded_to_the_nearest_on_its_own_scale(codes, device):

@@ -135,7 +135,7 @@ def _compressed_tensors(config: _Config) -> Scheme:
 
 
 def _can_round(inputs: _Config | None, kind: str) -> bool:
-    """Whether a scale for each token, with no zero, is as fine as what the checkpoint asks for."""
+    """Whether a scale for each token, with no zero, will do. Floats gain little by finer ones."""
     if not inputs or (inputs.get("type"), inputs.get("num_bits")) != (kind, 8):
         return False
     is_coarse = inputs.get("strategy") in (None, "tensor", "token")

@@ -30,7 +30,6 @@ def multiply(
 ) -> None:
     """As `few_rows.multiply`, for an `x` from `in_planes`."""
     tiles = tiling.programs(len(x), weight.outputs) // tiling.parts
-    is_int4 = weight.bits == 4 and weight.table is None
     _multiply[(tiles, tiling.parts)](
         *(x, weight.codes.view(torch.int16), bias, out, added_times, len(x)),
         **shared_sums(tiles, tiling.parts, tiling.outputs * tiling.rows, x.device),
@@ -40,7 +39,7 @@ def multiply(
         BLOCK_ROWS=tiling.rows,
         BLOCK_OUTPUTS=tiling.outputs,
         BLOCK_INPUTS=tiling.inputs,
-        IN_PAIRS=bool(HAS_ASSEMBLY) and is_int4 and x.itemsize == 2,
+        IN_PAIRS=bool(HAS_ASSEMBLY) and weight.is_int4 and x.itemsize == 2,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **launch_options(dependent),

@@ -31,8 +31,7 @@ def tiling_for(
         return _elementwise(weight)
     if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and _takes_eight_bits(weight):
         return _in_eight_bits(rows, weight)
-    is_int4 = weight.bits == 4 and weight.table is None  # which is the quickest to decode
-    if rows > (512 if is_int4 else 256) and not invariant:
+    if rows > (512 if weight.is_int4 else 256) and not invariant:
         return None
     if FastPath.SMALL_BATCHES not in fast_paths or itemsize > 2:
         tiling = Tiling(64, 64, 4, 3, rows=16 if rows <= 16 else 64)  # fits every card
@@ -41,7 +40,7 @@ def tiling_for(
         # The order of a sum depends on a tile's inputs.
         tiling = Tiling(64, 128 if invariant else 256, 4, 4 if rows <= 16 else 3, rows=tile_rows)
     else:
-        tiling = Tiling(128, 128, 4 if is_int4 and weight.zeros is None else 8, 3, rows=128)
+        tiling = Tiling(128, 128, 4 if weight.is_int4 and weight.zeros is None else 8, 3, rows=128)
     return tiling if invariant else tiling._replace(parts=_parts(rows, weight, tiling))
 
 
