@@ -1,4 +1,4 @@
-"""Times streamed requests to an OpenAI-compatible /v1/completions."""
+"""Times streamed requests to an OpenAI-compatible server."""
 
 import asyncio
 import gc
@@ -25,6 +25,7 @@ class _Choice(msgspec.Struct):
 
 class _Usage(msgspec.Struct):
     completion_tokens: int
+    prompt_tokens: int = 0
 
 
 class _Event(msgspec.Struct):
@@ -48,8 +49,10 @@ class Target:
         return random.choices(self.token_ids, k=length)
 
     def body(self, prompt: list[int] | str, output_tokens: int, **more: Any) -> bytes:
+        return self.encode(output_tokens, prompt=prompt, **more)
+
+    def encode(self, output_tokens: int, **more: Any) -> bytes:
         fields = {
-            "prompt": prompt,
             "max_tokens": output_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -100,6 +103,7 @@ class Timing:
     arrivals: list[float]  # of each event with a choice
     characters: int = 0
     output_tokens: int | None = None
+    prompt_tokens: int = 0
 
     @property
     def first_token_seconds(self) -> float:
@@ -107,11 +111,15 @@ class Timing:
 
 
 async def stream(
-    session: aiohttp.ClientSession, url: str, body: bytes, begun: asyncio.Event | None = None
+    session: aiohttp.ClientSession,
+    url: str,
+    body: bytes,
+    begun: asyncio.Event | None = None,
+    route: str = "completions",
 ) -> Timing:
     timing = Timing(time.perf_counter(), [])
     headers = {"Content-Type": "application/json"}
-    async with session.post(f"{url}/v1/completions", data=body, headers=headers) as response:
+    async with session.post(f"{url}/v1/{route}", data=body, headers=headers) as response:
         if response.status != 200:
             raise click.ClickException(f"HTTP {response.status}: {await response.text()}")
         unfinished = b""
@@ -134,6 +142,7 @@ def _record(timing: Timing, event: _Event, now: float) -> None:
         timing.characters += len(event.choices[0].text)
     if event.usage:
         timing.output_tokens = event.usage.completion_tokens
+        timing.prompt_tokens = event.usage.prompt_tokens
 
 
 def check_complete(timings: list[Timing], output_tokens: list[int]) -> None:

@@ -1,13 +1,27 @@
 """Writes a model folder with no weights, for `launcher --load-format dummy`."""
 
 import json
-import shutil
 from pathlib import Path
+from typing import Any
 
 import click
 from huggingface_hub import hf_hub_download
 
 _SHAPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("shapes/*.json"))}
+_INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
+_W8A8 = {
+    "weights": _INT8 | {"strategy": "channel"},
+    "input_activations": _INT8 | {"strategy": "token", "dynamic": True},
+}
+_IMAGE_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
 @click.command(context_settings={"show_default": True})
@@ -18,7 +32,8 @@ _SHAPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("shapes
     default="HuggingFaceTB/SmolLM2-135M-Instruct",
     help="A Hub id, or the path of a byte-level BPE's tokenizer.json.",
 )
-def main(shape: str, folder: Path, tokenizer: str) -> None:
+@click.option("--w8a8", is_flag=True, help="As a checkpoint with INT8 weights and inputs.")
+def main(shape: str, folder: Path, tokenizer: str, w8a8: bool) -> None:
     """Write SHAPE's config to FOLDER, with a real tokenizer padded so that every id has text."""
     source = (
         tokenizer if Path(tokenizer).is_file() else hf_hub_download(tokenizer, "tokenizer.json")
@@ -26,13 +41,31 @@ def main(shape: str, folder: Path, tokenizer: str) -> None:
     content = json.loads(Path(source).read_bytes())
     vocabulary = content["model"]["vocab"]
     vocabulary |= {token["content"]: token["id"] for token in content["added_tokens"]}
-    vocab_size = json.loads(_SHAPES[shape].read_bytes())["vocab_size"]
-    vocabulary |= {f"\u0120w{index}": index for index in range(len(vocabulary), vocab_size)}
+    config = json.loads(_SHAPES[shape].read_bytes())
+    vocabulary |= {
+        f"\u0120w{index}": index for index in range(len(vocabulary), config["vocab_size"])
+    }
 
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(_SHAPES[shape], folder / "config.json")
+    if "vision_config" in config:
+        _take_images(config, content, folder)
+    if w8a8:
+        groups = {"config_groups": {"group_0": _W8A8}}
+        config["quantization_config"] = {"quant_method": "compressed-tensors"} | groups
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "tokenizer.json").write_text(json.dumps(content))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+
+
+def _take_images(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:
+    """With Qwen2.5-VL's published limits on an image's size."""
+    vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
+    for setting, text in _IMAGE_TOKENS.items():
+        vocabulary[text] = vocabulary.pop(f"\u0120w{config[setting]}")
+        added.append(added[0] | {"id": config[setting], "content": text})
+    limits = {"min_pixels": 3136, "max_pixels": 12_845_056}
+    (folder / "preprocessor_config.json").write_text(json.dumps(limits))
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
 
 
 if __name__ == "__main__":

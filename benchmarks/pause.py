@@ -2,6 +2,8 @@
 
 import asyncio
 import statistics
+from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,8 +23,10 @@ class Pause(NamedTuple):
     gap_max_ms: float
 
 
-async def measure(target: Target, prompt_tokens: int, streams: int, stream_tokens: int) -> Pause:
-    alone, beside = (target.body(target.random_prompt(prompt_tokens), 1) for _ in range(2))
+async def beside_streams(
+    target: Target, send: Callable[[], Awaitable[list[Timing]]], streams: int, stream_tokens: int
+) -> tuple[float, list[float]]:
+    """The seconds until all that are sent have a token, and the streams' gaps meanwhile."""
     bodies = [
         target.body(target.random_prompt(_STREAM_PROMPT_TOKENS), stream_tokens)
         for _ in range(streams)
@@ -35,19 +39,30 @@ async def measure(target: Target, prompt_tokens: int, streams: int, stream_token
             finally:
                 begun.set()  # also if it fails
 
-        first = await stream(session, target.url, alone)
         begun = [asyncio.Event() for _ in bodies]
         running = asyncio.gather(*map(run, bodies, begun))
         for event in begun:
             await event.wait()
-        long = await stream(session, target.url, beside)
+        sent = await send()
         timings = await running
 
-    start, end = long.sent_at, long.arrivals[0]
+    start, end = min(t.sent_at for t in sent), max(t.arrivals[0] for t in sent)
     if not all(end <= t.arrivals[-1] for t in timings):
         raise click.ClickException("not every stream ran throughout; raise --stream-tokens")
     gaps = [b - a for t in timings for a, b in pairwise(t.arrivals) if b > start and a < end]
-    seconds = (first.first_token_seconds, end - start, float(np.percentile(gaps, 99)), max(gaps))
+    return end - start, gaps
+
+
+async def measure(target: Target, prompt_tokens: int, streams: int, stream_tokens: int) -> Pause:
+    alone, beside = (target.body(target.random_prompt(prompt_tokens), 1) for _ in range(2))
+
+    async def send(body: bytes) -> list[Timing]:
+        async with open_session() as session:
+            return [await stream(session, target.url, body)]
+
+    (first,) = await send(alone)
+    waited, gaps = await beside_streams(target, partial(send, beside), streams, stream_tokens)
+    seconds = (first.first_token_seconds, waited, float(np.percentile(gaps, 99)), max(gaps))
     return Pause(*(1000 * value for value in seconds))
 
 

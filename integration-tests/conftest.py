@@ -14,6 +14,12 @@ def server():
 
 
 @pytest.fixture(scope="session")
+def vision_server(checkpoint):
+    with launched(checkpoint("qwen2.5-vl"), "--dtype", "float32") as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
 def client(server):
     import openai  # the GPU tests in this folder do without it
 

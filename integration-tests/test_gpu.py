@@ -10,6 +10,8 @@ from driving import Output
 from lora import KINDS, save_adapter
 from matching import assert_half_precision_match
 from outrider_router.text.tokenizer import ModelTokenizer
+from pictures import markdown, picture
+from seeing import Processor
 from servers import launched
 
 pytestmark = pytest.mark.gpu
@@ -58,6 +60,23 @@ def test_so_does_an_adapter(checkpoint, tmp_path):
         f"a={save_adapter(folder, tmp_path / 'a', 0, merged, **KINDS['all'])}",
     )
     check(folder, flags, "adapters: 1", merged, adapter_id="a")
+
+
+def test_so_do_images(checkpoint):
+    folder, outputs = checkpoint("gpu-qwen2.5-vl"), []
+    wide, tall = picture(90, 57), picture(41, 100, 1)
+    with launched(folder, "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8") as client:
+        assert "graphs: 2 to decode, 9 for prompts" in client.process.log
+        for parts in ([wide, "North?"], [wide, "South?"], ["A", tall, wide, "?"], ["A boat"]):
+            parameters = {"max_new_tokens": 20, "details": True}
+            found = client.ok("/generate", inputs=markdown(*parts), parameters=parameters)
+            ids, logprobs = (
+                [t[key] for t in found["details"]["tokens"]] for key in ("id", "logprob")
+            )
+            prompt, inputs = Processor(folder).of_parts(parts)
+            outputs.append(Output(prompt, ids, logprobs, inputs=inputs))
+        assert "WARNING" not in client.process.log
+    assert_half_precision_match(folder, outputs, torch.bfloat16, "cuda")
 
 
 def check(folder, flags, logged, plain=None, rounds_inputs_to=None, adapter_id=None):

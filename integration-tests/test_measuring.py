@@ -49,6 +49,22 @@ def test_a_pause_is_measured_only_on_streams_that_outlast_the_prompt(dummy):
     assert "gaps meanwhile: p99" in script("pause.py", *flags, "--stream-tokens", 1000).stdout
 
 
+@pytest.mark.slow
+def test_images_are_measured_on_a_vision_shape_in_w8a8(tmp_path):
+    assert script("make_shape.py", "qwen2.5-vl-7b", tmp_path, "--w8a8").returncode == 0
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128}
+    config |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    config["vision_config"] |= {"depth": 1, "hidden_size": 64, "out_hidden_size": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with launched(tmp_path, "--load-format", "dummy", "--max-total-tokens", 4096) as client:
+        assert "quantization: compressed-tensors" in client.process.log
+        flags = ("--side", 112, "--images", 2, "--streams", 1, "--stream-tokens", 1000, "--runs", 1)
+        measured = script("images.py", "--url", client.base_url, *flags)
+        assert "gaps beside 1: p99" in measured.stdout, measured.stderr
+        assert client.metrics()["outrider_sent_images_total"] == 5
+
+
 def test_a_trace_holds_the_steps_that_ran_meanwhile_and_one_is_taken_at_a_time(dummy):
     with ThreadPoolExecutor() as threads:
         calls = [threads.submit(dummy.post, "/profile", json={"seconds": 1}) for _ in range(2)]

@@ -8,13 +8,16 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from pictures import file_of, picture
+
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @pytest.fixture
-def page(server):
+def page(request):
+    server = request.getfixturevalue(getattr(request, "param", "server"))
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         page = browser.new_page(viewport={"width": 1100, "height": 680})
@@ -36,6 +39,7 @@ def say(page, text):
 
 def test_a_chat_shows_each_answers_speed_and_cached_tokens(page):
     expect(page.locator("#model")).to_contain_text("SmolLM2-135M-Instruct")
+    expect(page.get_by_role("button", name="Image")).to_be_hidden()
     expect(say(page, "What is the capital of France?")).to_contain_text("is Paris.")
     answer = say(page, "And of Italy?")
     expect(answer).to_contain_text("Rome")
@@ -47,6 +51,27 @@ def test_a_chat_shows_each_answers_speed_and_cached_tokens(page):
     expect(say(page, "Go on.").locator(".error")).to_contain_text("limit of 8192")
     page.get_by_text("New chat").click()
     expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.parametrize("page", ["vision_server"], indirect=True)
+def test_a_picture_is_attached_and_is_cached_for_the_next_question(page):
+    def attach(**files):
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files(
+            [{"name": name, "mimeType": "image/png", "buffer": own} for name, own in files.items()]
+        )
+
+    page.get_by_label("Most new tokens").fill("8")
+    attach(broken=b"no picture")
+    expect(say(page, "What is this?").locator(".error")).to_contain_text("image 1: it is broken")
+    attach(boat=file_of(picture(80, 64, 11)), unwanted=file_of(picture(9, 9)))
+    page.get_by_alt_text("unwanted").click()
+    expect(say(page, "What is this?").locator(".stats")).to_contain_text(" 0 of 1")
+    expect(page.locator(".user").last.locator("img")).to_have_js_property("naturalWidth", 80)
+    expect(say(page, "And its colour?").locator(".stats")).to_contain_text(
+        re.compile(r" (96|1\d\d) of 1\d\d prompt tokens cached")
+    )
 
 
 def test_markup_from_the_model_and_the_user_stays_text(page):

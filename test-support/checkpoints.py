@@ -14,9 +14,11 @@ from outrider_shard.quantization.coded import alone
 from outrider_shard.quantization.rounding import rounded
 from outrider_shard.weights.download import fetch_model
 from tiny_configs import CONFIGS
+from vision_models import IMAGE, VISION_MODELS, save_processor
 
 HUB_IDS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "flan-t5": "google/flan-t5-small",
     "gpt2": "openai-community/gpt2",
     "granite": "ibm-granite/granite-4.0-350m",
@@ -34,7 +36,7 @@ def folder_of(name, root):
 
 def save_random(name, folder, **save_options):
     """transformers' own initial weights are so small that a wrong page would hardly show."""
-    settings = deepcopy(CONFIGS[name])
+    settings = deepcopy(VISION_MODELS[name].config if name in VISION_MODELS else CONFIGS[name])
     ids = {"bos_token_id": tiny_tokenizers.BOS, "eos_token_id": tiny_tokenizers.EOS}
     settings.get("text_config", settings).update(ids, pad_token_id=0, vocab_size=VOCAB_SIZE)
     config = AutoConfig.for_model(**settings)
@@ -53,8 +55,13 @@ def save_random(name, folder, **save_options):
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
         )
+    if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
+        model.get_output_embeddings().weight.data[IMAGE] = 0
     model.save_pretrained(folder, **save_options)
-    tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
+    if name in VISION_MODELS:
+        save_processor(name, folder)
+    else:
+        tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
     return folder
 
 

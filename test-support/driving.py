@@ -39,6 +39,11 @@ class Output:
     notes: list[pb.RowNotes] = field(default_factory=list)
     drafted: int = 0
     accepted: int = 0
+    inputs: dict = field(default_factory=dict)  # for transformers, if the prompt has images
+
+    @property
+    def text(self):
+        return self.prompt + self.token_ids
 
     def begin(self, cached_tokens):
         self.cached_tokens = cached_tokens
@@ -58,6 +63,8 @@ class Output:
     def fail(self, reason):
         self.error = reason
 
+    refuse = fail
+
 
 class Driver:
     """`launch(step)` returns a function that waits for the step's result."""
@@ -73,6 +80,7 @@ class Driver:
         max_row_tokens=512,
         prefix_caching=True,
         side=None,
+        put_image=None,
         **options,
     ):
         self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching, side=side)
@@ -86,6 +94,8 @@ class Driver:
         self.steps = []
         self.in_flight = deque()
         self.launch = launch
+        self.put_image = put_image
+        self.sent_images = 0
 
     @property
     def resumptions(self):
@@ -102,10 +112,22 @@ class Driver:
         return request
 
     def plan(self):
-        if plan := self.scheduler.plan():
+        plan = self.scheduler.plan()
+        if self.put_image and self.send_images() and not plan:
+            return self.plan()
+        if plan:
             self.steps.append(plan.step)
             self.in_flight.append((plan, self.launch(plan.step)))
         return plan and plan.step
+
+    def send_images(self):
+        unsent = self.scheduler.images.take_unsent()
+        for entry, prepare in unsent:
+            image = prepare()
+            image.name, image.epoch = entry.name, self.scheduler.epoch
+            self.scheduler.images.note_sent(entry, self.put_image(image))
+        self.sent_images += len(unsent)
+        return unsent
 
     def settle(self):
         plan, wait = self.in_flight.popleft()

@@ -157,13 +157,15 @@ class ScriptedShard(FakeShard, ShardServicer):
     PAGE_COUNT = 256
     VOCAB_SIZE = 509
 
-    def __init__(self, socket, costs=None, draft_costs=()):
+    def __init__(self, socket, costs=None, draft_costs=(), vision=None):
         super().__init__(self.PAGE_COUNT, 16)
         self.script = [0]
         self.logprob = -0.5
         self.costs = costs
         self.draft_costs = draft_costs
+        self.vision = vision
         self.steps = []
+        self.images = []
         self.after_step = lambda step, result: None
         self.before_step = lambda step: None
         self.gate = threading.Event()  # steps run only while it is set
@@ -206,6 +208,7 @@ class ScriptedShard(FakeShard, ShardServicer):
             vocab_size=self.VOCAB_SIZE,
             max_positions=self.PAGE_COUNT * 16,
             cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=16)],
+            vision=self.vision,
         )
 
     def Warmup(self, request, context):
@@ -215,6 +218,10 @@ class ScriptedShard(FakeShard, ShardServicer):
             costs=self.costs,
             draft_costs=self.draft_costs,
         )
+
+    def PutImage(self, request, context):
+        self.images.append(request)
+        return pb.PutImageResponse(work=1)
 
     def PrepareGrammar(self, request, context):
         return pb.PrepareGrammarResponse()

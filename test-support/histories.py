@@ -45,7 +45,7 @@ def run_history(rig, draw, request_count, depth, failure_rate):
     while len(requests) < request_count or draw.random() < 0.99:
         action = draw.random()
         for _ in range(draw.choice([1, 1, 4]) if action < 0.04 else 0):
-            earlier = list(draw.choice(requests).tokens) if requests else []
+            earlier = draw.choice(requests).sink.text if requests else []
             own = draw.choices(range(FAKE_VOCAB_SIZE), k=draw.randint(0, 10))
             prompt = (earlier[: draw.randint(0, 30)] + own)[:30] or [0]
             sampling = pb.Sampling(seed=draw.randrange(2))

@@ -37,11 +37,20 @@ class Reference:
             return self._whole(output.prompt, decoder_input_ids=decoded)
         if self._rope.get("rope_type") == "dynamic":
             return self._token_by_token(output)
-        logits = self._whole(ids)
+        logits = self._whole(ids, **self._image_inputs(output.inputs, len(ids)))
         if self._rope.get("rope_type") == "longrope":  # a token goes by the length before it
             short = self._whole(ids[: self._rope["original_max_position_embeddings"]])
             logits[: len(short)] = short
         return logits[-count:]
+
+    def _image_inputs(self, inputs, length):
+        def fitted(name, tensor):
+            if name.endswith("token_type_ids"):
+                tensor = torch.nn.functional.pad(tensor, (0, length - tensor.shape[1]))
+            dtype = self._model.dtype if tensor.is_floating_point() else None
+            return tensor.to(self._model.device, dtype)
+
+        return {name: fitted(name, tensor) for name, tensor in inputs.items()}
 
     def _whole(self, ids, **inputs):
         return self._model(self._tensor(ids), **inputs).logits[0].float().cpu()

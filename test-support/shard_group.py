@@ -37,7 +37,10 @@ class ShardGroup:
 
     def warm_up(self, page_count):
         request = pb.WarmupRequest(
-            max_rows=16, max_total_tokens=512, max_cache_tokens=16 * page_count
+            max_rows=16,
+            max_total_tokens=1024,
+            max_cache_tokens=16 * page_count,
+            image_cache_tokens=1024,
         )
         calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in self.stubs]
         (counts,) = {tuple(call.result().page_counts) for call in calls}
@@ -57,6 +60,10 @@ class ShardGroup:
                 stream.send(step)
             return lambda: [next(stream.results) for stream in streams][0]  # noqa: RUF015
 
+        def put_image(image):
+            return min(stub.PutImage(image).work for stub in self.stubs)
+
+        options |= {"put_image": put_image, "image_cache_tokens": 1024}
         try:
             yield Driver(launch, page_count, epoch=self.next_epoch(), **options)
         finally:

@@ -13,6 +13,13 @@ TEMPLATE = (
     "[{{ message.role }}] {{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+IMAGE_TOKENS = ["<image>", "<boi>", "<eoi>"]
+# As SmolVLM's and LLaVA's, it writes nothing for content that is a string.
+PARTS_TEMPLATE = TEMPLATE.replace(
+    "{{ message.content }}",
+    "{% for part in message.content %}"
+    "{{ 'IMAGE' if part.type == 'image' and message.role == 'user' else part.text }}{% endfor %}",
+)
 _WITH_TOOLS = (
     "{% for tool in tools or [] %}[tool] {{ tool | tojson }}{% endfor %}"
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}CALLS{% endfor %}"
@@ -49,6 +56,12 @@ def with_markers():
     tokenizer = byte_level()
     tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<think>"])
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "</think>"])
+    return tokenizer
+
+
+def with_image_tokens():
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens([*IMAGE_TOKENS, "<fake_token_around_image>", "<global-img>"])
     return tokenizer
 
 

@@ -1,4 +1,4 @@
-// Causal attention, for decode and prefill alike, on the pages where they lie.
+// Attention, for decode and prefill alike, on the pages where they lie.
 //
 // A sequence's keys are cut into spans, which are dealt in turn to PARTS parts. Each part has a
 // running softmax of its own, and the parts are merged in order. When there are few queries,
@@ -98,8 +98,12 @@ struct Queries {
   Int head, first_token, count;
   Int first_position;
   const int32_t* pages;
+  const int64_t* last_seen;  // as in `Attend`
 
-  Int key_count() const { return first_position + count; }
+  Int keys_of(Int query) const {
+    return 1 + (last_seen ? last_seen[first_token + query] : first_position + query);
+  }
+  Int key_count() const { return keys_of(count - 1); }
 };
 
 struct Attend {
@@ -111,6 +115,7 @@ struct Attend {
   Int table_width;
   const int64_t *computed_tokens, *table_rows, *query_starts;
   Int sequences;
+  const int64_t* last_seen;  // each token's last key; null if that is its own
   double scale;
   Int window;
   double softcap;  // or 0
@@ -143,9 +148,10 @@ struct Attend {
     for (Int i = std::upper_bound(ends, ends + sequences, token) - ends; i < sequences; i++) {
       Int row = table_rows[i], position = computed_tokens[row] + token - query_starts[i];
       Int count = std::min(end, ends[i]) - token;
-      if (count > 0 && !tasks.refuses((position + count - 1) / PAGE_TOKENS, table_width,
+      Queries own{task / runs(), token, count, position, page_table + row * table_width, last_seen};
+      if (count > 0 && !tasks.refuses((own.key_count() - 1) / PAGE_TOKENS, table_width,
                                       "a sequence is longer than its page table"))
-        visit(Queries{task / runs(), token, count, position, page_table + row * table_width});
+        visit(own);
       if ((token += count) == end) break;
     }
   }
@@ -160,7 +166,7 @@ struct Attend {
       Int token = asking.first_token + row / group;
       Int head = (token * cache.kv_heads + asking.head) * group + row % group;
       T* to = static_cast<T*>(out) + head * cache.dim;
-      softmaxes.merge(row, asking.first_position + row / group + 1, to, cache.dim);
+      softmaxes.merge(row, asking.keys_of(row / group), to, cache.dim);
     }
   }
 
@@ -205,8 +211,7 @@ struct Attend {
           const T* copy = without_unwritten(last, written, for_page.hold<T>(width * PAGE_TOKENS));
           std::replace(values, values + SPAN_PAGES, last, copy);
         }
-        Int visible = asking.first_position + 1 - span * SPAN;
-        add_span(strips, visible, keys, values, next_keys, sums, part);
+        add_span(strips, asking, span * SPAN, keys, values, next_keys, sums, part);
       }
     }
   }
@@ -245,16 +250,17 @@ struct Attend {
     return copy;
   }
 
-  // The first token sees `visible` keys from the span's start on, and each later token one more.
   template <class T>
-  void add_span(const Strips<Operand<T>>& strips, Int visible, const T** keys, const T** values,
-                const T** next_keys, Softmaxes sums, Int part) const {
+  void add_span(const Strips<Operand<T>>& strips, const Queries& asking, Int first_key,
+                const T** keys, const T** values, const T** next_keys, Softmaxes sums,
+                Int part) const {
     const Int width = cache.width();
     alignas(64) float scores[TILE_ROWS * SPAN];
     alignas(64) Operand<T> rounded[TILE_ROWS * SPAN];
     for (Int first_row = 0; first_row < strips.rows; first_row += strips.height) {
       const Int height = strips.rows_from(first_row);
-      const Int seen = std::min<Int>(visible + (first_row + height - 1) / group, SPAN);
+      const Int last_query = (first_row + height - 1) / group;
+      const Int seen = std::min<Int>(asking.keys_of(last_query) - first_key, SPAN);
       if (seen <= 0) continue;
       const Int pages = divide_up(seen, PAGE_TOKENS);
       for (Int i = 0; i < pages; i += 2) {
@@ -265,8 +271,9 @@ struct Attend {
       Strips<Operand<T>> weights(rounded, height, pages * PAGE_TOKENS, TILE_ROWS);
       for (Int i = 0, row = first_row; i < height; i++, row++) {
         float* its = scores + i * SPAN;
-        const Int end = visible + row / group;
-        sums.weigh(part, row, its, weights.inputs, end - window, end, scale, softcap);
+        const Int hidden = asking.first_position + row / group + 1 - window - first_key;
+        const Int visible = asking.keys_of(row / group) - first_key;
+        sums.weigh(part, row, its, weights.inputs, hidden, visible, scale, softcap);
         weights.fill(i, [=](Int key) { return load(its + key); });
       }
       for (Int i = 0; i < width; i += BLOCK) {

@@ -70,8 +70,11 @@ def test_attention(card, heads, settings):
     rotation = (empty(1, dim).float(), HeadNorm(empty(dim), empty(dim), 1e-6))
     queries = CudaOps(fast_paths).rotate_and_cache(qkv, cache, index, *rotation)
     with_drafts = [backend.decode(1, queries) for queries in (5, 16)]
+    sequences = Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones)
+    (with_image := backend.prefill()).plan(replace(sequences, last_seen=index))
+    with_image.run(queries, cache, queries.contiguous())
     for attention in (backend.prefill(), backend.decode(), backend.decode(1), *with_drafts):
-        attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones))
+        attention.plan(sequences)
         if isinstance(attention, RotatingAttention):
             attention.rotate_and_run(qkv, *rotation, cache, queries.contiguous())
         else:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from outrider_kernels.attention import Geometry, Sequences, UnavailableError, choose_backend
+from pictures import last_seen
 
 PAGE_TOKENS = 16
 BACKENDS = [
@@ -32,8 +33,10 @@ def geometry_of(heads, dtype, device):
     return Geometry(*heads, PAGE_TOKENS, max_row_pages=64, scale=0.15, dtype=dtype, device=device)
 
 
-def check(attention, geometry, lengths):
-    """`lengths` has each sequence's computed tokens and its queries."""
+def check(attention, geometry, lengths, images=()):
+    """`lengths` has each sequence's computed tokens and its queries. `images` are as for
+    `last_seen`, and the same in every sequence.
+    """
     torch.manual_seed(0)
     heads, kv_heads, dim = geometry.query_heads, geometry.kv_heads, geometry.head_dim
     rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
@@ -43,7 +46,7 @@ def check(attention, geometry, lengths):
     counts = np.array([count for _, count in lengths])
     qkv = torch.randn(counts.sum(), heads + 2, dim).to(geometry.dtype)
 
-    expected = []
+    expected, seen = [], []
     for row, (past, count), queries in zip(rows, lengths, qkv.split(counts.tolist()), strict=True):
         computed[row] = past
         positions = torch.arange(past + count)
@@ -56,12 +59,14 @@ def check(attention, geometry, lengths):
         if geometry.softcap:
             scores = geometry.softcap * torch.tanh(scores / geometry.softcap)
         ages = positions[past:, None] - positions
-        scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
+        seen.append(last_seen(past, count, images))
+        scores.masked_fill_((positions > seen[-1][:, None]) | (ages >= window), -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
 
     starts = torch.tensor([0, *counts.cumsum()])
     tensors = (t.to(geometry.device) for t in (page_table.int(), computed, rows, starts))
-    attention.plan(Sequences(*tensors, counts, np.array([sum(pair) for pair in lengths])))
+    ahead = torch.cat(seen).to(geometry.device) if images else None
+    attention.plan(Sequences(*tensors, counts, np.sum(lengths, 1), last_seen=ahead))
     queries = qkv.to(geometry.device)[:, :heads]  # not contiguous, as in the model
     out = queries.new_full(queries.shape, torch.nan)
     attention.run(queries, cache.to(geometry.device, geometry.dtype), out)
@@ -110,6 +115,14 @@ def test_windows_and_soft_caps(name, dtype, heads, window, softcap, device, fast
     check(backend.prefill(), geometry, [(0, 70), (16, 1), (233, 37)])
     check(backend.decode(), geometry, [(0, 1), (45, 1), (60, 1), (300, 1)])
     check(backend.decode(queries=5), geometry, [(0, 5), (42, 5), (254, 5)])
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize(("name", "dtype"), BACKENDS)
+def test_an_images_tokens_see_each_other(name, dtype, window, device, fast_paths):
+    geometry = replace(geometry_of(HEADS[0], dtype, device), window=window)
+    prefill = create(name, geometry, fast_paths).prefill()
+    check(prefill, geometry, [(0, 170), (3, 2), (9, 141)], images=[(9, 12), (12, 150)])
 
 
 @pytest.mark.parametrize("queries", [1, 5])

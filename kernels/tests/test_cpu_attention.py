@@ -6,6 +6,7 @@ import torch
 
 from outrider_kernels.attention import Geometry, Sequences, choose_backend, cpu
 from outrider_kernels.ops import ops_for
+from pictures import last_seen
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
@@ -37,13 +38,15 @@ class Case:
             ops.rotate_and_cache(qkv, self.cache, slots, None, None)
             self.parts.append(qkv.split([query_heads, kv_heads, kv_heads], dim=1))
 
-    def run(self, attention, chunks):
+    def run(self, attention, chunks, images=()):
         """`chunks` has each sequence's computed tokens and its queries."""
         pasts, counts = np.array(chunks).T
         computed = torch.zeros(len(self.table), dtype=torch.int64)
         computed[self.rows] = torch.from_numpy(pasts)
         starts = torch.tensor([0, *counts.cumsum()])
-        attention.plan(Sequences(self.table, computed, self.rows, starts, counts, pasts + counts))
+        seen = torch.cat([last_seen(*chunk, images) for chunk in chunks]) if images else None
+        on_host = (counts, pasts + counts)
+        attention.plan(Sequences(self.table, computed, self.rows, starts, *on_host, last_seen=seen))
         asking = [q[at : at + n] for (q, _, _), (at, n) in zip(self.parts, chunks, strict=True)]
         queries = torch.cat(asking).repeat(1, 2, 1).chunk(2, 1)[0]  # strided, as in the model
         out = queries.new_full(queries.shape, torch.nan)
@@ -54,9 +57,9 @@ class Case:
         attention.run(queries, cache, out)
         return out
 
-    def check(self, attention, chunks):
+    def check(self, attention, chunks, images=()):
         expected = []
-        for (queries, *kv), (past, _) in zip(self.parts, chunks, strict=True):
+        for (queries, *kv), (past, count) in zip(self.parts, chunks, strict=True):
             keys, values = (
                 t.double().repeat_interleave(queries.shape[1] // t.shape[1], 1) for t in kv
             )
@@ -65,11 +68,12 @@ class Case:
                 scores = cap * torch.tanh(scores / cap)
             ages = torch.arange(past, len(keys))[:, None] - torch.arange(len(keys))
             window = self.geometry.window or len(keys)
-            scores.masked_fill_((ages < 0) | (ages >= window), -torch.inf)
+            unseen = torch.arange(len(keys)) > last_seen(past, count, images)[:, None]
+            scores.masked_fill_(unseen | (ages >= window), -torch.inf)
             expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
         # Values are about 1, and both the softmax weights and the result are rounded.
         tolerance = max(2 * torch.finfo(self.cache.dtype).eps, 1e-5)
-        actual = self.run(attention, chunks).double()
+        actual = self.run(attention, chunks, images).double()
         torch.testing.assert_close(actual, torch.cat(expected), rtol=tolerance, atol=tolerance)
 
 
@@ -108,6 +112,12 @@ def test_windows_and_soft_caps(instructions, dtype, heads, window, softcap, spli
     case = Case(instructions, heads, dtype, lengths, window=window, softcap=softcap)
     case.check(case.backend.prefill(), [(0, 45), (16, 30), (60, 1), (100, 201), (1063, 37)])
     case.check(case.backend.decode(), [(length - 1, 1) for length in lengths])
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_an_images_tokens_see_each_other(instructions, dtype, window, split):
+    case = Case(instructions, (9, 3, 64), dtype, [320, 5, 300], window=window)
+    case.check(case.backend.prefill(), [(0, 320), (3, 2), (9, 291)], [(9, 12), (12, 300)])
 
 
 @pytest.mark.parametrize("window", [None, 77])

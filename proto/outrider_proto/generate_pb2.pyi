@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_stretched", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_stretched", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,8 @@ class InfoResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     LOADS_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    VISION_FIELD_NUMBER: _ClassVar[int]
+    NO_VISION_REASON_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -59,7 +61,51 @@ class InfoResponse(_message.Message):
     adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
     adapter_slots: int
     loads_adapters: bool
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_stretched: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ...) -> None: ...
+    vision: Vision
+    no_vision_reason: str
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_stretched: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., no_vision_reason: _Optional[str] = ...) -> None: ...
+
+class Vision(_message.Message):
+    __slots__ = ("family", "image_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    FRAME_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TILE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    ATTENDS_BOTH_WAYS_FIELD_NUMBER: _ClassVar[int]
+    family: str
+    image_token_id: int
+    frame_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    tile_pixels: int
+    tile_tokens: int
+    token_pixels: int
+    attends_both_ways: bool
+    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("name", "epoch", "pixels", "shape", "scales", "offsets", "order")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    pixels: bytes
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    scales: _containers.RepeatedScalarFieldContainer[float]
+    offsets: _containers.RepeatedScalarFieldContainer[float]
+    order: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., pixels: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., order: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PutImageResponse(_message.Message):
+    __slots__ = ("work",)
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    work: int
+    def __init__(self, work: _Optional[int] = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("adapters",)
@@ -110,18 +156,22 @@ class CacheGroup(_message.Message):
     def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ..., window_tokens: _Optional[int] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary")
+    __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary", "image_cache_tokens", "max_image_tokens")
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_rows: int
     max_total_tokens: int
     max_prefill_tokens: int
     max_cache_tokens: int
     grammar_vocabulary: GrammarVocabulary
-    def __init__(self, max_rows: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_prefill_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., grammar_vocabulary: _Optional[_Union[GrammarVocabulary, _Mapping]] = ...) -> None: ...
+    image_cache_tokens: int
+    max_image_tokens: int
+    def __init__(self, max_rows: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_prefill_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., grammar_vocabulary: _Optional[_Union[GrammarVocabulary, _Mapping]] = ..., image_cache_tokens: _Optional[int] = ..., max_image_tokens: _Optional[int] = ...) -> None: ...
 
 class GrammarVocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "eos_token_ids", "vocab_size")
@@ -196,9 +246,11 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "released_rows", "new_rows", "new_pages", "prefill", "decode")
+    __slots__ = ("epoch", "id", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -206,15 +258,25 @@ class Step(_message.Message):
     DECODE_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
+    dropped_images: _containers.RepeatedScalarFieldContainer[str]
+    encodes: _containers.RepeatedCompositeFieldContainer[Encode]
     released_rows: _containers.RepeatedScalarFieldContainer[int]
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_pages: _containers.RepeatedCompositeFieldContainer[NewPages]
     prefill: Prefill
     decode: Decode
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+
+class Encode(_message.Message):
+    __slots__ = ("name", "work")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    work: int
+    def __init__(self, name: _Optional[str] = ..., work: _Optional[int] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -223,6 +285,7 @@ class NewRow(_message.Message):
     SCORE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
@@ -231,7 +294,20 @@ class NewRow(_message.Message):
     score_prompt: bool
     traceparent: str
     adapter: str
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("name", "start", "end", "columns")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    start: int
+    end: int
+    columns: int
+    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "share_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "min_tokens", "end_token_ids", "grammar", "min_p", "typical_p", "top_logprobs")

@@ -54,6 +54,11 @@ class ShardStub:
                 request_serializer=outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
                 response_deserializer=outrider__proto_dot_generate__pb2.Adapters.FromString,
                 _registered_method=True)
+        self.PutImage = channel.unary_unary(
+                '/outrider.v1.Shard/PutImage',
+                request_serializer=outrider__proto_dot_generate__pb2.Image.SerializeToString,
+                response_deserializer=outrider__proto_dot_generate__pb2.PutImageResponse.FromString,
+                _registered_method=True)
         self.Profile = channel.unary_unary(
                 '/outrider.v1.Shard/Profile',
                 request_serializer=outrider__proto_dot_generate__pb2.ProfileRequest.SerializeToString,
@@ -99,6 +104,13 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutImage(self, request, context):
+        """Holds an image's pixels until steps have encoded it, or drop it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Profile(self, request, context):
         """Records the steps of the next seconds with torch's profiler, and writes the trace to a file.
         """
@@ -135,6 +147,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.SetAdapters,
                     request_deserializer=outrider__proto_dot_generate__pb2.Adapters.FromString,
                     response_serializer=outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
+            ),
+            'PutImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutImage,
+                    request_deserializer=outrider__proto_dot_generate__pb2.Image.FromString,
+                    response_serializer=outrider__proto_dot_generate__pb2.PutImageResponse.SerializeToString,
             ),
             'Profile': grpc.unary_unary_rpc_method_handler(
                     servicer.Profile,
@@ -255,6 +272,33 @@ class Shard:
             '/outrider.v1.Shard/SetAdapters',
             outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
             outrider__proto_dot_generate__pb2.Adapters.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/outrider.v1.Shard/PutImage',
+            outrider__proto_dot_generate__pb2.Image.SerializeToString,
+            outrider__proto_dot_generate__pb2.PutImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

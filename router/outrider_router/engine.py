@@ -6,6 +6,7 @@ import math
 import time
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.images.sending import ImageSender
 from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import Load, Scheduler
 from outrider_router.shards import StepStream
@@ -20,8 +21,9 @@ log = logging.getLogger(__name__)
 class Engine:
     """Requests may come at any time. They advance while `run` does."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, images: ImageSender | None = None) -> None:
         self._scheduler = scheduler
+        self._images = images
         self._stream: StepStream | None = None
         self._step_seconds = _ROUND_TRIP_SECONDS
         self._last_result_at = -math.inf
@@ -45,6 +47,8 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         self._scheduler.finish(request)
+        if request.images:  # it may leave room for others', with no step in flight
+            asyncio.get_running_loop().call_soon(self._top_up)
 
     async def run(self, stream: StepStream) -> None:
         """Raises `ShardLostError` at its end."""
@@ -54,6 +58,8 @@ class Engine:
             await stream.run(self._settle)
         finally:
             self._stream = None
+            if self._images:
+                self._images.cancel()
             for plan in self._scheduler.in_flight:
                 metrics.count_failed_step(plan.step)
 
@@ -66,6 +72,8 @@ class Engine:
                 break
             self._stream.send(plan.step)
             metrics.count_planned_step(plan.step, time.perf_counter() - begun_at)
+        if self._images and self._stream is not None:
+            self._images.send_wanted(then=self._top_up)
 
     def _settle(self, result: pb.StepResult) -> None:
         now = time.perf_counter()

@@ -16,6 +16,10 @@ class InvalidRequestError(RequestError):
     pass
 
 
+class ImageError(InvalidRequestError):
+    pass
+
+
 class ToolError(InvalidRequestError):
     pass
 

@@ -95,7 +95,7 @@ class Generation:
 
     def accept(self, token_id: int, logprob: float) -> bool:
         if self._dead_end is not None and self._dead_end[0] == len(self.tokens):
-            self._mailbox.abort(InvalidRequestError(self._dead_end[1]))
+            self.refuse(self._dead_end[1])
         if not math.isfinite(logprob):
             self.fail("the model's logits are not finite; a wider --dtype may help")
         if self._mailbox.error is not None:
@@ -115,6 +115,9 @@ class Generation:
 
     def fail(self, reason: str) -> None:
         self._mailbox.abort(GenerationError(reason))
+
+    def refuse(self, reason: str) -> None:
+        self._mailbox.abort(InvalidRequestError(reason))
 
 
 class Times(NamedTuple):

@@ -2,11 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from outrider_router.adapters import Adapters
 from outrider_router.engine import Engine
@@ -18,8 +24,9 @@ from outrider_router.errors import (
 )
 from outrider_router.generation import Answer, Generation, Mailbox
 from outrider_router.grammars.checker import GrammarChecker
+from outrider_router.images.illustrated import Illustrated
 from outrider_router.limits import Limits
-from outrider_router.query import Query
+from outrider_router.query import Prompt, Query
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
 from outrider_router.telemetry.exchange import current_exchange
@@ -27,6 +34,9 @@ from outrider_router.telemetry.spans import Trace
 from outrider_router.text.output import OutputText
 from outrider_router.text.tokenizer import ModelTokenizer
 from outrider_router.validation import Choice, validate
+
+if TYPE_CHECKING:
+    from outrider_router.images.vision import Vision
 
 _Result = TypeVar("_Result")
 
@@ -40,6 +50,7 @@ class Generator:
         adapters: Adapters,
         limits: Limits,
         thread_count: int,
+        vision: "Vision | None" = None,
     ) -> None:
         self.closed_because: str | None = None
         self.adapters = adapters
@@ -47,6 +58,7 @@ class Generator:
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._limits = limits
+        self._vision = vision
         self._threads = ThreadPoolExecutor(thread_count, "validate")
         self._open_requests = 0
         self._mailboxes: set[Mailbox] = set()
@@ -56,8 +68,9 @@ class Generator:
         """Leaving the block, in whatever way, stops the work and frees the pages."""
         received_at = time.perf_counter()
         exchange = current_exchange()
-        with self.counted(len(query.prompts) * query.choices):
-            choices = await self._validate(query, exchange.trace)
+        async with AsyncExitStack() as held:
+            held.enter_context(self.counted(len(query.prompts) * query.choices))
+            choices = await self._validate(query, exchange.trace, held)
             if self.closed_because is not None:
                 raise UnavailableError(self.closed_because)
             mailbox = Mailbox()
@@ -110,6 +123,14 @@ class Generator:
         finally:
             self._open_requests -= count
 
+    def illustrated(
+        self, prompts: Sequence[Prompt]
+    ) -> AbstractAsyncContextManager[Sequence[Prompt | Illustrated]]:
+        """With their images written out as tokens."""
+        if self._vision is None:
+            return nullcontext(prompts)
+        return self._vision.illustrate(prompts, self.in_thread)
+
     async def in_thread(self, work: Callable[[], _Result]) -> _Result:
         """For work that grows with a request's size, and so must stay off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
@@ -120,10 +141,11 @@ class Generator:
         for mailbox in self._mailboxes:
             mailbox.abort(UnavailableError(reason))
 
-    async def _validate(self, query: Query, trace: Trace) -> list[Choice]:
+    async def _validate(self, query: Query, trace: Trace, held: AsyncExitStack) -> list[Choice]:
         with trace.span("validate") as parent:
+            prompts = await held.enter_async_context(self.illustrated(query.prompts))
             with trace.span("tokenize", parent):
-                work = partial(validate, query, self._tokenizer, self._limits)
+                work = partial(validate, query, self._tokenizer, self._limits, prompts)
                 choices = await self.in_thread(work)
             if query.sampling.grammar:
                 with trace.span("compile_grammar", parent):
@@ -153,4 +175,5 @@ def _request(query: Query, generation: Generation) -> Request:
         cache_scope=choice.cache_scope,
         priority=query.priority,
         score_prompt=query.score_prompt,
+        images=choice.images,
     )

@@ -43,6 +43,12 @@ class Settings:
     stream_keep_alive: int = 15
     recovery_timeout: int = 600
     trace_content: bool = False
+    max_images: int = 32
+    max_image_pixels: int = 1 << 26
+    image_cache_tokens: int = 1 << 16
+    max_image_fetch_size: int = 32 << 20
+    image_fetch_timeout: int = 10
+    allow_image_network: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
 
 
 def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
@@ -78,8 +84,19 @@ def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
     return os.environ.get("OUTRIDER_DEFAULT_HOSTNAME") or Settings.hostname
 
 
-def _origins(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(origin for value in values for origin in value.split(",") if origin)
+def _listed(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(one for value in values for one in value.split(",") if one)
+
+
+def _networks(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]:
+    try:
+        return tuple(
+            ipaddress.ip_network(one, False) for one in _listed(context, parameter, values)
+        )
+    except ValueError as error:
+        raise click.BadParameter(f"{error}; give one such as 10.0.0.0/8") from None
 
 
 def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
@@ -116,7 +133,7 @@ OPTIONS = {  # by their topic in --help
             "--cors-allow-origin",
             "An origin that browsers may call from; repeatable. [default: any]",
             multiple=True,
-            callback=_origins,
+            callback=_listed,
         ),
         _option(
             "--graceful-termination-timeout",
@@ -146,6 +163,20 @@ OPTIONS = {  # by their topic in --help
         _count("--max-best-of", "Highest best_of."),
         _count("--max-client-batch-size", "Most prompts in one request."),
         _count("--payload-limit", "Largest body, in bytes."),
+    ],
+    "Images": [
+        _count("--max-images", "Most images in one request.", least=0),
+        _count("--max-image-pixels", "Largest image, before it is resized."),
+        _count("--image-cache-tokens", "Room for encoded images. A prompt's must all fit in it."),
+        _count("--max-image-fetch-size", "Largest download, in bytes; 0 for none.", 0, 2**63 - 1),
+        _seconds("--image-fetch-timeout", "How long a download may take."),
+        _option(
+            "--allow-image-network",
+            "A network to fetch images from, though it is not public; repeatable.",
+            multiple=True,
+            callback=_networks,
+            metavar="CIDR",
+        ),
     ],
     "Batching": [
         _count("--max-concurrent-requests", "Queued and running; more get 429.", most=65535),

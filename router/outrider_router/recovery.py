@@ -14,6 +14,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.adapters import Adapters
 from outrider_router.engine import Engine
 from outrider_router.errors import StartupError
+from outrider_router.images.sending import ImageSender
 from outrider_router.limits import caches_prefixes
 from outrider_router.options import Settings
 from outrider_router.scheduling.pool import PagePool
@@ -36,6 +37,7 @@ _SAME_MODEL = (
     "quantization",
     "kv_cache_dtype",
     "adapter_slots",
+    "vision",
 )
 
 log = logging.getLogger(__name__)
@@ -94,9 +96,11 @@ class Recovery:
             max_row_tokens=first.asked.max_total_tokens,
             rope_switch=first.info.rope_switch if first.info.HasField("rope_switch") else None,
             adapter_slots=first.info.adapter_slots,
+            image_cache_tokens=first.asked.image_cache_tokens,
             epoch=first.info.epoch + 1,
         )
-        self.engine = Engine(self._scheduler)
+        images = ImageSender(self._scheduler, shards.put_image, settings.validation_workers)
+        self.engine = Engine(self._scheduler, images)
         self.adapters = Adapters(model_id, first.info, shards.set_adapters, self.engine.is_sending)
 
     async def run(self, stopping: asyncio.Future[Any]) -> None:

@@ -6,13 +6,14 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app import create_app
 from outrider_router.api.info import describe
 from outrider_router.api.served import Served
+from outrider_router.chat.content import ImageMarks
 from outrider_router.chat.template import ChatTemplate
 from outrider_router.generator import Generator
 from outrider_router.grammars.checker import GrammarChecker
@@ -23,6 +24,9 @@ from outrider_router.recovery import Recovery, warm_up, within_recovery_timeout
 from outrider_router.shards import ShardLostError, Shards
 from outrider_router.telemetry import metrics
 from outrider_router.text.tokenizer import ModelTokenizer
+
+if TYPE_CHECKING:
+    from outrider_router.images.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +47,14 @@ async def start(
     )
     template = ChatTemplate(tokenizer, model.folder, settings.tokenizer_config_path)
 
+    vision: Vision | None = None
+
     def ask(info: pb.InfoResponse) -> pb.WarmupRequest:
+        nonlocal vision
         asked = warmup_request(settings, info, tokenizer.max_length)
+        if vision := _load_vision(info, model.folder, tokenizer, settings):
+            asked.image_cache_tokens = settings.image_cache_tokens
+            asked.max_image_tokens = min(vision.layout.most_tokens, settings.image_cache_tokens)
         if not settings.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
             asked.grammar_vocabulary.CopyFrom(found)
         return asked
@@ -61,6 +71,8 @@ async def start(
         limits.max_batch_total_tokens,
     )
     metrics.fit_buckets(limits)
+    marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
+    template.take_images(marks, info.no_vision_reason)
 
     recovery = Recovery(shards, warm, settings, model.name)
     with suppress(ShardLostError):  # the stream will tell
@@ -69,13 +81,23 @@ async def start(
     vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
     grammars = GrammarChecker(vocabulary, shards.prepare_grammar)
     generator = Generator(
-        engine, tokenizer, grammars, recovery.adapters, limits, settings.validation_workers
+        engine, tokenizer, grammars, recovery.adapters, limits, settings.validation_workers, vision
     )
     compute_type = _compute_type(info)
     served = Served(model.name, compute_type, generator, tokenizer, template, settings, limits)
     about = describe(model.name, model.commit, settings, limits, info)
     app = create_app(served, about, engine, shards.profile)
     return Running(app, served, recovery.run, grammars.close)
+
+
+def _load_vision(
+    info: pb.InfoResponse, folder: Path, tokenizer: ModelTokenizer, settings: Settings
+) -> "Vision | None":
+    if not info.HasField("vision"):
+        return None
+    from outrider_router.images.vision import Vision  # a text model is spared its libraries
+
+    return Vision(info.vision, folder, tokenizer, settings)
 
 
 def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.GrammarVocabulary | None:

@@ -66,6 +66,13 @@ class Shards:
                         found[place] = adapter
         return found
 
+    async def put_image(self, image: pb.Image) -> int:
+        """Gives the work that it takes to encode. Raises `ShardLostError`."""
+        answers: list[pb.PutImageResponse] = await _call_all(
+            [stub.PutImage(image) for stub in self._stubs]
+        )
+        return answers[0].work
+
     async def profile(self, seconds: float) -> list[str]:
         """The path of each shard's trace."""
         calls = [stub.Profile(pb.ProfileRequest(seconds=seconds)) for stub in self._stubs]
@@ -93,7 +100,7 @@ class StepStream:
     async def run(self, on_result: Callable[[pb.StepResult], None]) -> None:
         """Raises `ShardLostError` when any rank's stream ends."""
         ranks = range(len(self._stubs))
-        await _all(self._stream(rank, on_result) for rank in ranks)
+        await all_of(self._stream(rank, on_result) for rank in ranks)
 
     async def _stream(self, rank: int, on_result: Callable[[pb.StepResult], None]) -> None:
         async def steps() -> AsyncIterator[pb.Step]:
@@ -113,7 +120,7 @@ class StepStream:
         raise ShardLostError(f"shard {rank} closed its stream")
 
 
-async def _all(calls: Iterable[Awaitable[_Response]]) -> list[_Response]:
+async def all_of(calls: Iterable[Awaitable[_Response]]) -> list[_Response]:
     """None of them outlives the first failure."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
@@ -125,7 +132,7 @@ async def _all(calls: Iterable[Awaitable[_Response]]) -> list[_Response]:
 
 async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:
     try:
-        return await _all(calls)
+        return await all_of(calls)
     except grpc.aio.AioRpcError as error:
         is_lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
         message = error.details() or error.code().name

@@ -31,7 +31,6 @@ _VARIABLES_WITHOUT_EFFECT = {
     "USE_FLASH_ATTENTION": "ATTENTION and --disable-fast-paths choose the kernels",
     "REQUEST_LOGPROBS": "prefill logprobs are always available",
     "TGI_WIGGLE_ROOM": "memory is measured; --cuda-memory-fraction leaves more of it free",
-    "MAX_IMAGE_FETCH_SIZE": "there are no vision models",
 }
 
 

@@ -2,13 +2,15 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
+from outrider_router.images.illustrated import Illustrated
 from outrider_router.limits import Limits
 from outrider_router.query import Prompt, Query, Templated
+from outrider_router.scheduling.request import ImageSpan
 from outrider_router.text.tokenizer import ModelTokenizer
 
 
@@ -21,10 +23,16 @@ class Choice:
     sampling: pb.Sampling
     end_ids: Set[int]
     cache_scope: bytes
+    images: Sequence[ImageSpan] = ()
 
 
-def validate(query: Query, tokenizer: ModelTokenizer, limits: Limits) -> list[Choice]:
-    """Each prompt's choices in turn. This may take long."""
+def validate(
+    query: Query,
+    tokenizer: ModelTokenizer,
+    limits: Limits,
+    prompts: Sequence[Prompt | Illustrated] = (),
+) -> list[Choice]:
+    """Each prompt's choices in turn. `prompts` stand in for the query's. This may take long."""
     if query.score_prompt and limits.is_encoder_decoder:
         raise InvalidRequestError("an encoder-decoder model has no logprobs for its prompt")
     _check_ids("logit_bias", query.sampling.logit_bias, limits)
@@ -41,11 +49,14 @@ def validate(query: Query, tokenizer: ModelTokenizer, limits: Limits) -> list[Ch
     scope = b"" if query.cache_salt is None else hashlib.sha256(query.cache_salt.encode()).digest()
 
     choices = []
-    for prompt in query.prompts:
-        token_ids = _encode(prompt, query.truncate, tokenizer, limits)
+    for prompt in prompts or query.prompts:
+        plain = prompt.prompt if isinstance(prompt, Illustrated) else prompt
+        token_ids = _encode(plain, query.truncate, tokenizer, limits)
+        images = prompt.spans(token_ids) if isinstance(prompt, Illustrated) else ()
         new_tokens = _new_tokens(query, len(token_ids), limits)
         choices += [
-            Choice(token_ids, new_tokens, s, end_ids, scope) for s in _seeded(sampling, query)
+            Choice(token_ids, new_tokens, s, end_ids, scope, images)
+            for s in _seeded(sampling, query)
         ]
     return choices
 

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import tiny_tokenizers
 from fake_shard import ScriptedShard
 from servers import Client, Process
+from vision_models import QWEN_INFO, save_processor
 
 
 class Router(Client):
@@ -53,14 +55,16 @@ class Router(Client):
 
 
 @contextmanager
-def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, **costs):
+def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, **shard_options):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         tokenizer = getattr(tiny_tokenizers, kind)()
         tiny_tokenizers.save(tokenizer, folder, chat_template=template)
+        if "vision" in shard_options:
+            save_processor("qwen2-vl", folder)
         eos_ids = [tiny_tokenizers.END, tokenizer.token_to_id("Z")]  # not the tokenizer's own
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_ids}))
-        shard = ScriptedShard(folder / "socket", **costs)
+        shard = ScriptedShard(folder / "socket", **shard_options)
         stack.callback(shard.stop)
         arguments = (folder, "--socket", folder / "socket", "--port", 0, "--model-name", "fake")
         process = stack.enter_context(Process("outrider_router", *arguments, *flags, env=env))
@@ -98,6 +102,11 @@ def tool_router():
         "with_markers", template=tiny_tokenizers.TOOL_TEMPLATES["hermes"]
     ) as router:
         yield router
+
+
+@pytest.fixture(scope="session")
+def start_vision_router():
+    return partial(running_router, "with_image_tokens", vision=QWEN_INFO)
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,17 @@
 import signal
 
 from collector import Collector
+from pictures import file_of, markdown, picture, user
 from servers import open_request, wait_until
 
 CENSUS = """
-import gc, signal
+import gc, signal, sys
 KINDS = ("Answer", "Generation", "Mailbox", "Query", "Request", "Seat", "Plan", "EventStream")
+KINDS += ("Image", "ImageSpan", "Illustrated", "PngImageFile")
 def census(*_):
     ours = [o for o in gc.get_objects() if "outrider" in str(type(o).__module__)]
+    pictures = [o for o in gc.get_objects() if isinstance(o, sys.modules["PIL.Image"].Image)]
+    ours += [one for one in pictures if one.mode == "RGB"]  # Pillow keeps a palette of its own
     alive = [type(o).__name__ for o in ours if "_Nobody" not in repr(getattr(o, "sink", ""))]
     print("alive:", sorted(name for name in alive if name in KINDS), flush=True)
 signal.signal(signal.SIGUSR1, census)
@@ -17,7 +21,7 @@ gc.disable()
 """
 
 
-def test_nothing_of_a_request_outlives_it(start_router, tmp_path):
+def test_nothing_of_a_request_outlives_it(start_vision_router, tmp_path):
     def alive():
         count = router.process.log.count("alive:")
         router.process.popen.send_signal(signal.SIGUSR1)
@@ -27,7 +31,7 @@ def test_nothing_of_a_request_outlives_it(start_router, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(CENSUS)
     with Collector() as collector:
         env = {"PYTHONPATH": str(tmp_path), "OTLP_ENDPOINT": collector.grpc_url}
-        with start_router("byte_level", "--max-concurrent-requests", 2, env=env) as router:
+        with start_vision_router("--max-concurrent-requests", 2, env=env) as router:
             router.force(" north")
             chat = {"messages": [{"role": "user", "content": "A"}], "max_tokens": 2}
             bodies = [
@@ -37,12 +41,15 @@ def test_nothing_of_a_request_outlives_it(start_router, tmp_path):
                 ("/v1/chat/completions", chat),
                 ("/v1/chat/completions", chat | {"stream": True}),
                 ("/vertex", {"instances": [chat, {"inputs": ""}]}),
+                ("/v1/chat/completions", chat | {"messages": [user(picture(40, 30), "A")]}),
+                ("/v1/chat/completions", chat | {"messages": [user(picture(9, 9), b"broken")]}),
+                ("/generate", {"inputs": markdown(file_of(picture(99, 99))[:-200])}),
             ]
 
             def send_all():
                 return {router.post(path, json=body).status_code for path, body in bodies}
 
-            assert send_all() == {200, 422}
+            assert send_all() == {200, 400, 422}
             router.shard.hold_at(len(router.shard.steps) + 9)
             with (
                 open_request(router, "/generate", inputs="A"),

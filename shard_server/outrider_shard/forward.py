@@ -1,7 +1,7 @@
 """A model's forward passes over the rows: in a graph, where one fits."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from outrider_shard.graphs.decode import DecodeGraphs
 from outrider_shard.graphs.prompts import PromptGraphs
 from outrider_shard.layers.context import Batch, Mixers, of_group, pages_for
 from outrider_shard.models.model import Model
-from outrider_shard.rows import RowTable, Work
+from outrider_shard.rows import Ints, RowTable, Work
 from outrider_shard.sampling.draws import Draws
 
 
@@ -24,8 +24,9 @@ class Sizes(NamedTuple):
     graph_rows: Collection[int] = ()
     graph_tokens: Collection[int] = ()
 
-    def new_table(self, device: torch.device) -> RowTable:
-        return RowTable(self.max_rows, pages_for(self.max_total_tokens), self.page_counts, device)
+    def new_table(self, device: torch.device, image_features: Tensor | None = None) -> RowTable:
+        row_pages = pages_for(self.max_total_tokens)
+        return RowTable(self.max_rows, row_pages, self.page_counts, device, image_features)
 
 
 class Forward:
@@ -75,15 +76,18 @@ class Forward:
     def _without_graph(self, work: Work, wanted: Tensor | None) -> Tensor:
         table, device, decoding = self.table, self.model.device, len(work.decoding)
         attentions: list[tuple[slice, Mixers]] = []
-        for span, attention, rows, counts, shared in (
-            (slice(decoding), self._decode, work.decoding, np.ones(decoding, int), work.shared),
-            (slice(decoding, None), self._prefill, work.prefilling, work.chunk_counts, ()),
-        ):
-            if len(rows):
-                starts = upload(np.concatenate([[0], counts.cumsum()]), device)
-                attention.plan(table.sequences(rows, counts, upload(rows, device), starts, shared))
-                attentions.append((span, attention))
+        if decoding:
+            self._plan(self._decode, work.decoding, np.ones(decoding, int), shared=work.shared)
+            attentions.append((slice(decoding), self._decode))
+        if len(work.prefilling):
+            self._plan(self._prefill, work.prefilling, work.chunk_counts, last_seen=work.last_seen)
+            attentions.append((slice(decoding, None), self._prefill))
         tokens = table.tokens(upload(table.describe_tokens(work, work.token_count), device))
         hidden = self.model.decoder(Batch(tokens, attentions, wanted), self.caches)
         table.advance(work.rows, work.counts)
         return hidden
+
+    def _plan(self, attention: Mixers, rows: Ints, counts: Ints, **more: Any) -> None:
+        starts = np.concatenate([[0], counts.cumsum()])
+        on_device = upload(rows, self.model.device), upload(starts, self.model.device)
+        attention.plan(self.table.sequences(rows, counts, *on_device, **more))

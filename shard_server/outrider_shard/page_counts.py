@@ -26,7 +26,7 @@ def modest_bytes(traits: Traits, sizes: Sequence[int], asked: pb.WarmupRequest) 
     pages = pages_for(asked.max_cache_tokens or asked.max_total_tokens)
     if traits.has_state:
         return max(_MODEST_BYTES, 2 * pages * sizes[FULL], 2 * _LEAST_STATES * sizes[SIDE])
-    pages += 2 * (_least_window_pages(traits.window) if traits.window else 0)
+    pages += 2 * (_least_window_pages(traits.window, asked) if traits.window else 0)
     return max(_MODEST_BYTES, math.ceil(pages * _bytes_by_full_page(traits, sizes, asked)))
 
 
@@ -43,16 +43,18 @@ def share_out(
     if traits.window is None:
         return [full]
     # The longest row may claim up to half of the budget. More would starve the short ones.
-    least = _least_window_pages(traits.window)
+    least = _least_window_pages(traits.window, asked)
     claimable = min(budget // 2, budget - least * sizes[SIDE]) // max(sizes[FULL], 1)
     full = max(full, min(pages_for(asked.max_total_tokens), claimable, most))
     side = min((budget - full * sizes[FULL]) // sizes[SIDE], full)
     return [full if side >= least else side, side]
 
 
-def _least_window_pages(window: int) -> int:
-    """A row also holds the page that it writes, and those of steps that have not settled."""
-    return pages_for(window) + 3
+def _least_window_pages(window: int, asked: pb.WarmupRequest) -> int:
+    """A row also holds the page that it writes, and those of steps that have not settled. An image
+    may have to be written whole.
+    """
+    return pages_for(window + asked.max_image_tokens) + 3
 
 
 def _bytes_by_full_page(traits: Traits, sizes: Sequence[int], asked: pb.WarmupRequest) -> float:

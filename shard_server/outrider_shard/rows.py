@@ -1,7 +1,8 @@
 """What the shard knows of each running request, by row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -12,12 +13,19 @@ from outrider_kernels.adapters import NO_SLOT
 from outrider_kernels.attention import Sequences, SharedPrefix
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.context import PAGE_TOKENS, Tokens
+from outrider_shard.layers.context import NO_FEATURE, PAGE_TOKENS, ImageTokens, Tokens
 
 Ints = npt.NDArray[np.int64]
 
 
 LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
+
+
+class ImageWork(NamedTuple):
+    """For the tokens of a pass's chunks."""
+
+    columns: Ints  # [4, tokens]: the slots and the RoPE offsets of `ImageTokens`
+    last_seen: Ints | None  # as in `Sequences`
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,11 @@ class Work:
     rows: Ints
     counts: Ints
     samples: npt.NDArray[np.bool_]
+    images: ImageWork | None = None
+
+    @property
+    def last_seen(self) -> Ints | None:
+        return self.images.last_seen if self.images else None
 
     @property
     def token_count(self) -> int:
@@ -53,12 +66,21 @@ class RowTable:
     """
 
     def __init__(
-        self, max_rows: int, max_row_pages: int, scratch_pages: Sequence[int], device: torch.device
+        self,
+        max_rows: int,
+        max_row_pages: int,
+        scratch_pages: Sequence[int],
+        device: torch.device,
+        image_features: Tensor | None = None,
     ) -> None:
         self.padding_row = max_rows
+        self._image_features = image_features
+        self._padding = (0, 0, max_rows, *[NO_FEATURE, 0, 0, 0] * (image_features is not None))
+        self.token_columns = len(self._padding)
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
         self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
+        self.rope_shifts = torch.zeros_like(self.computed_tokens)
         self._lengths = self.computed_tokens.repeat(2, 1)  # as `Tokens` reads them
         self._page_tables = [
             torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
@@ -127,29 +149,35 @@ class RowTable:
         return Work(decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples)
 
     def describe_tokens(self, work: Work, size: int) -> Ints:
-        """[3, size]: the ids, positions and rows for `tokens`, and then padding."""
+        """[token_columns, size], for `tokens`: ids, positions, rows, and what images add."""
         decoding, counts = work.decoding, work.chunk_counts
         shifts = self.computed_on_host[work.prefilling] - (counts.cumsum() - counts)
-        described = np.empty((3, size), np.int64)
-        described.T[:] = (0, 0, self.padding_row)
+        described = np.empty((self.token_columns, size), np.int64)
+        described.T[:] = self._padding
         described[0, : len(decoding)] = LAST_SAMPLED
         described[2, : len(decoding)] = decoding
-        described[:, len(decoding) : work.token_count] = (
+        described[:3, len(decoding) : work.token_count] = (
             work.chunk_ids,
             np.arange(counts.sum()) + shifts.repeat(counts),
             work.prefilling.repeat(counts),
         )
+        if work.images:
+            described[3:, len(decoding) : work.token_count] = work.images.columns
         return described
 
     def tokens(self, described: Tensor) -> Tokens:
-        ids, positions, rows = described
+        ids, positions, rows = described[:3]
         decodes = ids == LAST_SAMPLED
         ids = torch.where(decodes, self.last_tokens[rows], ids)
         positions = torch.where(decodes, self.computed_tokens[rows], positions)
-        return self.placed(ids, positions, rows)
+        if (features := self._image_features) is None:
+            return self.placed(ids, positions, rows)
+        images = ImageTokens(features, described[3], described[4:])
+        return replace(self.placed(ids, positions, rows), images=images)
 
     def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:
-        return Tokens(ids, positions, rows, self._page_tables, self._lengths, self.adapter_slots)
+        by_row = (self._page_tables, self._lengths, self.adapter_slots, self.rope_shifts)
+        return Tokens(ids, positions, rows, *by_row)
 
     def last_sampled(self, rows: Tensor) -> Tokens:
         """The tokens to decode, with nothing from the host."""
@@ -162,11 +190,13 @@ class RowTable:
         rows_on_device: Tensor,
         query_starts: Tensor,
         shared: Sequence[SharedPrefix] = (),
+        last_seen: Ints | None = None,
     ) -> list[Sequences]:
         """For each cache group."""
         on_device = (self.computed_tokens, rows_on_device, query_starts)
         on_host = (counts, self.computed_on_host[rows] + counts, shared)
-        return [Sequences(table, *on_device, *on_host) for table in self._page_tables]
+        seen = None if last_seen is None else upload(last_seen, self._device)
+        return [Sequences(table, *on_device, *on_host, seen) for table in self._page_tables]
 
     def advance(self, rows: Ints, counts: Ints) -> None:
         self.computed_on_host[rows] += counts

@@ -15,10 +15,12 @@ from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.sampling.prompt_scores import PromptScorer
 from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.speculator import Speculator
+from outrider_shard.vision.rows import ImageRows
+from outrider_shard.vision.store import ImageStore
 
 
 class Runner:
-    """Owns the KV pool and the rows. Only one thread may call it."""
+    """Owns the KV pool, the images and the rows. Only one thread may call it."""
 
     def __init__(
         self,
@@ -31,12 +33,20 @@ class Runner:
         graph_rows: Collection[int] = (),
         graph_tokens: Collection[int] = (),
         grammars: Grammars | None = None,
+        image_cache_tokens: int = 0,
     ) -> None:
         counts = [page_count] if side_page_count is None else [page_count, side_page_count]
         sizes = Sizes(counts, max_rows, max_total_tokens, graph_rows, graph_tokens)
         recorder = recorder_for(model.device, model.backend.fast_paths)
         self._model = model
-        self._table = sizes.new_table(model.device)
+        self.images = self._image_rows = None
+        if model.vision is None:
+            self._table = sizes.new_table(model.device)
+        else:
+            tower, info = model.vision
+            self.images = ImageStore(tower, image_cache_tokens, model.dtype, model.device)
+            self._table = sizes.new_table(model.device, self.images.features)
+            self._image_rows = ImageRows(info, self.images, self._table)
         self.grammars = grammars
         self._sampler = Sampler(model, self._table, max_total_tokens, grammars)
         self._scorer = PromptScorer(model.decoder.head, model.device)
@@ -44,10 +54,11 @@ class Runner:
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
         placement = Placement(model.decoder.adapters, self._table.adapter_slots)
-        self._parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
+        parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
+        self._parts = (*parts, self._image_rows) if self._image_rows else parts
 
     def reset(self) -> None:
-        """Forget every row."""
+        """Forget every row and encoded image."""
         for part in self._parts:
             part.clear()
         self._model.decoder.release(range(self._table.padding_row))
@@ -57,6 +68,8 @@ class Runner:
             part.apply(step)
         self._model.decoder.release(step.released_rows)
         work, draft_tokens = self._table.take_work(step), step.decode.draft_tokens
+        if self._image_rows:
+            work = self._image_rows.add_to(work)
         outcome = Outcome(self._model.device, draft_tokens)
         for _ in range(1 + step.decode.repeats if len(work.rows) else 0):
             if draft_tokens:

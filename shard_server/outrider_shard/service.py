@@ -87,7 +87,17 @@ class ShardService(ShardServicer):
             adapters=adapters.listed if adapters else (),
             adapter_slots=adapters.sites.slot_count if adapters else 0,
             loads_adapters=bool(self._settings.runtime_adapters),
+            vision=model.vision.info if model.vision else None,
+            no_vision_reason=model.no_vision_reason,
         )
+
+    def PutImage(self, request: pb.Image, context: grpc.ServicerContext) -> pb.PutImageResponse:
+        if self._runner is None or self._runner.images is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "not warmed up for images")
+        try:
+            return pb.PutImageResponse(work=self._runner.images.put(request))
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     def SetAdapters(self, request: pb.Adapters, context: grpc.ServicerContext) -> pb.Adapters:
         if (store := self._model.decoder.adapters) is None:

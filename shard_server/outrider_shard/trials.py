@@ -1,5 +1,6 @@
 """Steps that no request asked for: to compile kernels, and to measure memory and time."""
 
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from outrider_shard.layers.context import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import Model
 from outrider_shard.runner import Runner
 from outrider_shard.speculation.speculator import draft_counts, most_drafting_rows
+from outrider_shard.vision.loading import Vision
 
 _COSTLY_SAMPLING = pb.Sampling(
     temperature=1,
@@ -58,6 +60,27 @@ def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
         ],
         prefill=pb.Prefill(rows=range(len(chunks)), token_counts=chunks),
         decode=pb.Decode(rows=range(len(chunks), len(lengths))),
+    )
+    runner.launch(step).wait()
+    runner.reset()
+
+
+def run_largest_image(runner: Runner, vision: Vision, asked: pb.WarmupRequest) -> None:
+    """Encodes it, and computes a prompt of its first two tokens."""
+    assert runner.images is not None
+    info, tokens = vision.info, min(asked.max_image_tokens, asked.max_total_tokens)
+    if info.tile_pixels:
+        shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
+    else:
+        side = (math.isqrt(tokens - 1) + 1) * info.token_pixels
+        shape = (1, 3, side, side)
+    pixels, ones = bytes(math.prod(shape)), [1] * 3
+    image = pb.Image(pixels=pixels, shape=shape, scales=ones, offsets=ones, order=[0, 0])
+    row = pb.NewRow(token_ids=[info.image_token_id] * 2, images=[pb.ImageSpan(end=2)])
+    step = pb.Step(
+        encodes=[pb.Encode(work=runner.images.put(image))],
+        new_rows=[row],
+        prefill=pb.Prefill(rows=[0], token_counts=[2]),
     )
     runner.launch(step).wait()
     runner.reset()

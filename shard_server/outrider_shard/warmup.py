@@ -28,6 +28,7 @@ from outrider_shard.trials import (
     measure_costs,
     measure_draft_costs,
     run_costly,
+    run_largest_image,
 )
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
@@ -81,6 +82,7 @@ def _warm_up(
                 graph_rows=graph_rows,
                 graph_tokens=graph_tokens,
                 grammars=grammars,
+                image_cache_tokens=asked.image_cache_tokens,
             )
         with phase("timing steps"):
             extent = GPU_EXTENT if on_gpu else CPU_EXTENT
@@ -174,5 +176,13 @@ def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int
     longest = asked.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
-    runner = Runner(model, page_count=0, max_rows=asked.max_rows, max_total_tokens=longest)
+    runner = Runner(
+        model,
+        page_count=0,
+        max_rows=asked.max_rows,
+        max_total_tokens=longest,
+        image_cache_tokens=asked.image_cache_tokens,
+    )
     run_costly(runner, chunks, asked.max_rows - len(chunks))
+    if model.vision and asked.max_image_tokens:
+        run_largest_image(runner, model.vision, asked)

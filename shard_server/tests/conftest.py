@@ -26,6 +26,7 @@ def serve(device):
         costs=None,
         draft_costs=(),
         grammars=True,
+        image_cache_tokens=512,
         **settings,
     ):
         model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
@@ -44,9 +45,12 @@ def serve(device):
             graph_rows=(1, 3, 4) if graphs else (),
             graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
             grammars=Grammars(vocabulary) if grammars else None,
+            image_cache_tokens=image_cache_tokens,
         )
         for cache in runner.caches:
             cache.fill_(torch.nan)
+        if runner.images:
+            runner.images.features.fill_(torch.nan)
 
         def launch(step):
             if device.type == "cuda":
@@ -61,6 +65,8 @@ def serve(device):
             max_row_tokens=max_total_tokens,
             costs=costs,
             draft_costs=draft_costs,
+            put_image=runner.images and runner.images.put,
+            image_cache_tokens=image_cache_tokens,
             **needs_of(model.traits, side_page_count) | {"adapter_slots": slot_count},
         )
         driver.model = model

@@ -52,10 +52,14 @@ class Sequences:
     query_counts: Ints
     kv_counts: Ints  # computed tokens plus queries
     shared: Sequence[SharedPrefix] = ()  # a hint; no sequence is in two
+    # For a prefill: the position of the last key that each query sees, [queries]. It never falls
+    # within a sequence, and stays among its queries. None is each one's own. A window still counts
+    # back from the query.
+    last_seen: Tensor | None = None
 
 
 class Attention(Protocol):
-    """Causal attention over paged KV: planned once a step, run once a layer."""
+    """Attention over paged KV: planned once a step, run once a layer."""
 
     def plan(self, sequences: Sequences) -> None: ...
 

@@ -56,6 +56,7 @@ class _CpuAttention:
             *(queries, tokens, queries.stride(0), heads // geometry.kv_heads, out),
             *(sequences.page_table, sequences.page_table.stride(0), sequences.computed_tokens),
             *(sequences.rows, sequences.query_starts, len(sequences.kv_counts)),
+            sequences.last_seen,
             *(float(geometry.scale), geometry.window or _NO_WINDOW, float(geometry.softcap or 0)),
             *(self._task_tokens, shared),
         )

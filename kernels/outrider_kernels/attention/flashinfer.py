@@ -53,9 +53,9 @@ class FlashInferBackend:
             return self._ours.prefill(graph_tokens)
         create = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, self._workspace)
         fa2 = _Prefill(self._geometry, create(backend="fa2"))
-        if FastPath.FA3 not in self.fast_paths:
-            return fa2
-        return _ByLength(fa2, _Prefill(self._geometry, create(backend="fa3")))
+        has_fa3 = FastPath.FA3 in self.fast_paths
+        for_long = _Prefill(self._geometry, create(backend="fa3")) if has_fa3 else fa2
+        return _ChosenByStep(fa2, for_long, self._ours.prefill())
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
         if FastPath.TRITON_DECODE in self.fast_paths or queries > 1:
@@ -94,14 +94,17 @@ class FlashInferBackend:
             raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
 
 
-class _ByLength:
-    def __init__(self, for_short: Attention, for_long: Attention) -> None:
+class _ChosenByStep:
+    def __init__(self, for_short: Attention, for_long: Attention, not_causal: Attention) -> None:
         self._for_short = self._planned = for_short
         self._for_long = for_long
+        self._not_causal = not_causal
 
     def plan(self, sequences: Sequences) -> None:
         is_long = sequences.query_counts.mean() >= _FA3_LEAST_MEAN_QUERIES
         self._planned = self._for_long if is_long else self._for_short
+        if sequences.last_seen is not None:
+            self._planned = self._not_causal
         self._planned.plan(sequences)
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:

@@ -49,12 +49,13 @@ class _PagedAttention:
             computed, window = kv_count - query_count, self._geometry.window or kv_count
             first = max(computed - window + 1, 0)
             pages = sequences.page_table[row, first // page_tokens : -(-kv_count // page_tokens)]
-            visible = None
+            queries, visible = slice(start, start + query_count), None
             if query_count > 1:
-                visible = pages.new_ones((query_count, kv_count - first), dtype=torch.bool)
-                visible.tril_(computed - first).triu_(computed - first - window + 1)
+                at = torch.arange(first, kv_count, device=pages.device)
+                own = at[-query_count:]
+                last = own if sequences.last_seen is None else sequences.last_seen[queries]
+                visible = (at <= last[:, None]) & (at > own[:, None] - window)
             keys = slice(first % page_tokens, first % page_tokens + kv_count - first)
-            queries = slice(start, start + query_count)
             self._sequences.append(_Sequence(queries, pages, keys, visible))
             start += query_count
 

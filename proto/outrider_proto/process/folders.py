@@ -1,4 +1,4 @@
-"""Model folders, for libraries that are stricter than editors."""
+"""Model folders, as editors and the versions of transformers leave them."""
 
 import tempfile
 from codecs import BOM_UTF8
@@ -26,6 +26,14 @@ def without_byte_order_marks(folder: Path) -> Iterator[Path]:
             else:
                 twin.symlink_to(path.absolute())
         yield Path(stand_in)
+
+
+def image_processor_file(folder: Path) -> Path | None:
+    """transformers 5 nests those settings in the processor's, and reads them there first."""
+    with suppress(OSError):
+        if b'"image_processor"' in (nested := folder / "processor_config.json").read_bytes():
+            return nested
+    return own if (own := folder / "preprocessor_config.json").exists() else None
 
 
 def _is_marked(path: Path) -> bool:

@@ -9,17 +9,25 @@ from outrider_router.api.bodies import Body, at_most
 from outrider_router.api.openai import OpenAIBody
 from outrider_router.chat.turn import PreparedTurn, Turn
 from outrider_router.errors import InvalidRequestError, ToolError
+from outrider_router.images.links import link
 from outrider_router.options import Settings
 from outrider_router.query import Query, Templated
 
 
 def _joined_parts(value: Any) -> Any:
-    if not isinstance(value, list):
-        return value
-    texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else None for p in value]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "".join(map(str, texts))
+    return "".join(map(_part, value)) if isinstance(value, list) else value
+
+
+def _part(part: Any) -> str:
+    match part:
+        case {"image_url": {"url": str(url)} | str(url)}:
+            return link(url)
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return text
+    raise ValueError(
+        'only parts like {"type": "text", "text": "..."} and '
+        '{"type": "image_url", "image_url": {"url": "..."}} are supported'
+    )
 
 
 class ToolChoice(NamedTuple):
@@ -59,7 +67,7 @@ class ToolCall(Body):
 class Message(Body):
     role: str = Field(min_length=1, examples=["user"])
     content: Annotated[
-        str | None, BeforeValidator(_joined_parts, str | list[dict[str, str]] | None)
+        str | None, BeforeValidator(_joined_parts, str | list[dict[str, Any]] | None)
     ] = None
     name: str | None = None
     reasoning_content: str | None = None

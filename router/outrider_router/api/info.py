@@ -40,6 +40,7 @@ class ServerInfo(BaseModel):
     tier: str
     tier_reason: str
     is_encoder_decoder: bool
+    max_images: int
 
 
 def describe(
@@ -62,6 +63,7 @@ def describe(
         attention=shard.attention,
         speculate=shard.draft_tokens,
         deterministic=shard.deterministic,
+        max_images=settings.max_images if shard.HasField("vision") else 0,
         tier=shard.tier,
         tier_reason=shard.tier_reason,
         **vars(limits),

@@ -24,7 +24,8 @@ from outrider_router.api.platforms import Invocation, VertexBody, predict
 from outrider_router.api.reading import JsonRoute
 from outrider_router.api.reply import Reply, attended, json_response
 from outrider_router.api.served import Served
-from outrider_router.api.tokenizing import list_tokens
+from outrider_router.api.tokenizing import list_tokens, with_image_tokens
+from outrider_router.query import Templated
 
 
 def model_routes(served: Served) -> APIRouter:
@@ -53,19 +54,21 @@ def model_routes(served: Served) -> APIRouter:
     @routes.post("/tokenize", tags=["TGI"], responses=answers(list[TokenSpan]))
     async def tokenize(body: GenerateBody) -> Response:
         with generator.counted():
+            text = await with_image_tokens(body.inputs, generator)
             return await generator.in_thread(
-                lambda: json_response(list_tokens(body.inputs, tokenizer, add_special_tokens=True))
+                lambda: json_response(list_tokens(text, tokenizer, add_special_tokens=True))
             )
 
     @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
-        text = (await prepare_turn(body.to_turn, served)).text
+        prompt = Templated((await prepare_turn(body.to_turn, served)).text)
 
         def answer() -> Response:
             tokens = list_tokens(text, tokenizer, add_special_tokens=False)
             return json_response({"tokenize_response": tokens, "templated_text": text})
 
         with generator.counted():
+            text = await with_image_tokens(prompt, generator)
             return await generator.in_thread(answer)
 
     @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))

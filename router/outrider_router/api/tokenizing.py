@@ -4,9 +4,18 @@ from itertools import accumulate
 from typing import Any
 
 from outrider_router.errors import InvalidRequestError
+from outrider_router.generator import Generator
+from outrider_router.images.illustrated import Illustrated
+from outrider_router.query import Templated
 from outrider_router.text.tokenizer import ModelTokenizer
 
 MAX_CHARACTERS = 2_000_000
+
+
+async def with_image_tokens(prompt: str | Templated, generator: Generator) -> str:
+    async with generator.illustrated([prompt]) as (found,):
+        written = found.prompt if isinstance(found, Illustrated) else prompt
+    return written.text if isinstance(written, Templated) else written
 
 
 def list_tokens(

@@ -1,14 +1,16 @@
 """A model's chat template, and what it tells of the model's habits."""
 
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from outrider_router.chat.content import ContentForm, ImageMarks, Message
 from outrider_router.chat.tool_formats import detect_format
 from outrider_router.errors import StartupError, TemplateError
 from outrider_router.text.tokenizer import ModelTokenizer, read_config
 
-Message = dict[str, Any]
+__all__ = ["ChatTemplate", "Message"]
 
 
 class ChatTemplate:
@@ -22,6 +24,11 @@ class ChatTemplate:
         self.added_tokens: dict[str, int] = self._pretrained.get_added_vocab()
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        self.take_images(None)
+
+    def take_images(self, marks: ImageMarks | None, no_vision_reason: str = "") -> None:
+        probe = partial(self._apply, tools=[], variables={})
+        self.content = ContentForm(probe, marks, no_vision_reason)
 
     def render(
         self,
@@ -31,6 +38,17 @@ class ChatTemplate:
         **options: bool,
     ) -> str:
         """This may take long, and may be called from any thread."""
+        return self.content.render(
+            messages, lambda ready: self._apply(ready, tools, variables, **options)
+        )
+
+    def _apply(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        **options: bool,
+    ) -> str:
         source = self._source(with_tools=bool(tools))
         if source is None:
             raise TemplateError("this model has no chat template; use a completion route")

@@ -83,11 +83,8 @@ class PreparedTurn:
 
     def _render(self, template: ChatTemplate) -> str:
         turn = self._turn
-        messages, tools, note = (
-            adapt_messages(turn.messages, template),
-            turn.tools,
-            turn.tool_prompt,
-        )
+        messages = adapt_messages(template.content.with_markdown_images(turn.messages), template)
+        tools, note = turn.tools, turn.tool_prompt
         if tools and template.tool_format is None:
             listing = json.dumps([*tools, *[_NO_TOOL] * self.must_choose], ensure_ascii=False)
             tools, note = [], f"{listing}\n{note or _TOOL_PROMPT}"

@@ -68,6 +68,8 @@ class _Nobody:
     def fail(self, reason: str) -> None:
         log.error("the shards fail even on a prompt of one token: %s", reason)
 
+    refuse = fail
+
 
 def new_canary() -> Request:
     """A request that sound shards cannot fail on."""

@@ -105,6 +105,12 @@ class ChunkBudget:
         self._tokens_left -= count
         return count
 
+    def take_encoding(self, work: int) -> int:
+        """As `take`, for an image's work, which fills no tile of the decoder's products."""
+        count = self.take(work, 0)
+        self._tokens -= count
+        return count
+
     def _room_in_time(self, costs: pb.StepCosts, context: int) -> int:
         decode_seconds = self._decoding.seconds(costs)
         seconds = max(_PAUSE_SECONDS - decode_seconds, _PROMPT_SHARE * decode_seconds)

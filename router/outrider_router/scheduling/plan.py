@@ -1,12 +1,12 @@
 """One step: the message for the shards, and whose rows it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.drafting import DraftPolicy
 from outrider_router.scheduling.pacing import Stride
-from outrider_router.scheduling.request import Request, Seat
+from outrider_router.scheduling.request import ImageSpan, Request, Seat
 from outrider_router.scheduling.sharing import Group
 
 _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempted
@@ -20,6 +20,7 @@ class Plan:
         # Each request with the most tokens that this step samples for it.
         self._prefilled: list[tuple[Request, int]] = []
         self._decoded: list[tuple[Request, int]] = []
+        self.encodes_for: list[Request] = []  # they have no rows yet
         self._stride = Stride()
         self._seats: dict[Request, Seat] = {}  # that decode
 
@@ -29,16 +30,30 @@ class Plan:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._prefilled or self._decoded)
+        """A new row may have no chunk yet, if its first image lacks side pages."""
+        return bool(self._prefilled or self._decoded or self.encodes_for or self.step.new_rows)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*(request for request, _ in self), *self.encodes_for]
 
     @property
     def takes_prompts(self) -> bool:
         return self._stride.most_tokens == 1
 
-    def add_row(self, request: Request, seat: Seat) -> None:
+    def encode(self, name: str, work: int, request: Request) -> None:
+        self.step.encodes.add(name=name, work=work)
+        self.encodes_for.append(request)
+
+    def add_row(self, request: Request, seat: Seat, image_names: Mapping[ImageSpan, str]) -> None:
+        images = [
+            pb.ImageSpan(name=image_names.get(s), start=s.start, end=s.end, columns=s.image.columns)
+            for s in request.images
+        ]
         self.step.new_rows.add(
             row=seat.row,
-            token_ids=request.tokens,
+            token_ids=request.token_ids,
+            images=images,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=seat.scheduled_tokens,
             sampling=request.sampling,

@@ -1,5 +1,6 @@
 """The KV pages: which are free, which a request holds, and which wait in the prefix tree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from outrider_router.scheduling.radix import Node, RadixTree, TokenIds
@@ -12,13 +13,11 @@ class Lease:
     shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private
     node: Node
     scope: bytes
+    # At admission. Shared pages beyond these are computed again: for their side pages, or with the
+    # rest of their image.
+    cached_pages: int
     side: Holding | None = None
     _told: tuple[int, int] = (0, 0)
-
-    @property
-    def cached_pages(self) -> int:
-        """At admission. Shared pages beyond these are computed again, for their side pages."""
-        return self.shared_pages if self.side is None else self.side.resumed_at
 
     def take_news(self) -> list[tuple[int, list[int]]]:
         """For each cache group, the pages added since the last call, and the first one's index."""
@@ -73,16 +72,24 @@ class PagePool:
         return self._tree.count_pages(scope, tokens) * self.page_tokens
 
     def lease(
-        self, tokens: TokenIds, spare_pages: int = 0, *, scope: bytes = b"", reuse: bool = True
+        self,
+        tokens: TokenIds,
+        spare_pages: int = 0,
+        *,
+        scope: bytes = b"",
+        reuse: bool = True,
+        may_start_at: Callable[[int], bool] = lambda position: True,
     ) -> Lease | None:
         """Pages for all of `tokens`, or None if they would leave under `spare_pages`."""
         # The last token is always computed: sampling needs its logits.
         node, shared = self._tree.pin(scope, tokens[: -1 if reuse else 0])
         fresh_count = -(-len(tokens) // self.page_tokens) - len(shared)
         if fresh_count + spare_pages <= self.available_pages:
-            side = self.side.open(shared, len(tokens), spare_pages) if self.side else None
+            usable = self.side.usable(shared) if self.side else range(len(shared) + 1)
+            at = next(end for end in reversed(usable) if may_start_at(end * self.page_tokens))
+            side = self.side.open(shared, at, len(tokens), spare_pages) if self.side else None
             if side or not self.side:
-                return Lease(shared + self._take(fresh_count), len(shared), node, scope, side)
+                return Lease(shared + self._take(fresh_count), len(shared), node, scope, at, side)
         self._tree.unpin(node)
         return None
 

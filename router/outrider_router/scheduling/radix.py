@@ -9,7 +9,8 @@ TokenIds: TypeAlias = "array[int]"
 
 
 def pack(token_ids: "list[int] | TokenIds") -> TokenIds:
-    return array("I", token_ids)
+    """In 64 bits, which have room for enough of an image's hash in a single token."""
+    return array("Q", token_ids)
 
 
 @dataclass(slots=True, eq=False)

@@ -1,14 +1,16 @@
 """A request, as the scheduler sees it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.drafting import DraftRecord
 from outrider_router.scheduling.pool import Lease
-from outrider_router.scheduling.radix import TokenIds
+from outrider_router.scheduling.radix import TokenIds, pack
 
 _NO_LIMIT = 2**32
+_NO_TOKEN_ID = 2**63
 
 
 class Sink(Protocol):
@@ -27,6 +29,32 @@ class Sink(Protocol):
         """Take the next token, and say whether more are wanted."""
 
     def fail(self, reason: str) -> None: ...
+
+    def refuse(self, reason: str) -> None:
+        """As `fail`, for a fault of the request's own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    number: int  # in the client's request
+    digest: bytes  # of its file
+    token_count: int
+    prepare: Callable[[], pb.Image]  # this decodes it, which takes long
+    columns: int = 0  # as in `pb.ImageSpan`
+    is_indivisible: bool = False
+
+
+class ImageSpan(NamedTuple):
+    """From its first image token to behind its last."""
+
+    image: Image
+    start: int
+    end: int
+
+    def keys(self) -> TokenIds:
+        """What stands for its tokens in the tree: its hash, over and over."""
+        words = pack([word | _NO_TOKEN_ID for word in memoryview(self.image.digest).cast("Q")])
+        return (words * (self.end - self.start))[: self.end - self.start]
 
 
 @dataclass(slots=True)
@@ -48,7 +76,7 @@ class Seat:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    tokens: TokenIds  # the prompt, then the outputs that have settled
+    tokens: TokenIds  # the prompt, then the outputs that have settled; images become their `keys`
     max_total_tokens: int
     sampling: pb.Sampling
     sink: Sink
@@ -57,6 +85,7 @@ class Request:
     priority: int = 0  # lower is sooner
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
+    images: Sequence[ImageSpan] = ()
     prompt_tokens: int = field(init=False)
     drafts: DraftRecord = field(init=False)
     awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
@@ -65,10 +94,34 @@ class Request:
     failed_steps: int = 0  # that it had to itself, since it last passed its probation
     admissions: int = 0
     finished: bool = False
+    _prompt_ids: TokenIds = field(init=False)  # as far as images go
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
         self.drafts = DraftRecord.of(self.sampling)
+        self._prompt_ids = self.tokens[: self.images[-1].end if self.images else 0]
+        for span in self.images:
+            self.tokens[span.start : span.end] = span.keys()
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return self._prompt_ids + self.tokens[len(self._prompt_ids) :]
+
+    @property
+    def is_resumed(self) -> bool:
+        """It has had its turn in the line once."""
+        return bool(self.admissions or self.probation)
+
+    def image_key(self, span: ImageSpan) -> bytes:
+        """Scopes do not share encoded images either: a quick answer would tell of a hit."""
+        return self.cache_scope + span.image.digest
+
+    def uncut(self, position: int) -> tuple[int, int]:
+        """The nearest places where a chunk may end: at or before `position`, and at or after."""
+        for image, start, end in self.images:
+            if image.is_indivisible and start < position < end:
+                return start, end
+        return position, position
 
     @property
     def unplanned_tokens(self) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.adapter_slots import AdapterSlots
 from outrider_router.scheduling.caution import BatchLimits, new_canary
+from outrider_router.scheduling.images import Entry, ImageCache
 from outrider_router.scheduling.pacing import ChunkBudget, Decoding, Pacer, Stride
 from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.pool import PagePool
@@ -43,6 +44,7 @@ class Scheduler:
         max_row_tokens: int = 2**32,
         rope_switch: pb.RopeSwitch | None = None,
         adapter_slots: int = 0,
+        image_cache_tokens: int = 0,
         epoch: int = 1,
     ) -> None:
         """Drafts stay within `max_row_tokens`, the length that the shards' rows were made for."""
@@ -51,11 +53,13 @@ class Scheduler:
         self._rope_switch = rope_switch
         self._pool = pool
         self._limits = BatchLimits(max_rows, max_prefill_tokens)
-        self._epoch = epoch
+        self.epoch = epoch
         self._step_ids = count()
         self._find_groups = GroupFinder(pool.page_tokens)
         self._waiting = WaitingLine()
         self._adapter_slots = AdapterSlots(adapter_slots)
+        self.images = ImageCache(image_cache_tokens)
+        self._images_go_first = False
         self._running: dict[Request, Seat] = {}  # in order of admission
         self._free_rows = list(reversed(range(max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
@@ -68,7 +72,7 @@ class Scheduler:
     def load(self) -> Load:
         pool = self._pool
         return Load(
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + len(self.images),
             running=len(self._running),
             running_max_tokens=sum(request.max_total_tokens for request in self._running),
             free_pages=pool.free_pages,
@@ -78,10 +82,15 @@ class Scheduler:
         )
 
     def add(self, request: Request) -> None:
-        cached_tokens = self._pool.cached_tokens(
-            request.tokens, request.terms(self._rope_switch)[0]
-        )
-        self._waiting.add(request, cached_tokens / len(request.tokens))
+        cached_tokens = self._cached_tokens(request)
+        start = 0 if request.owes_prompt_scores else request.uncut(cached_tokens)[0]
+        if self.images.hold(request, start):
+            self._waiting.add(request, cached_tokens / len(request.tokens))
+
+    def refuse_image(self, entry: Entry, reason: str) -> None:
+        for request, span in self.images.abandon(entry):
+            self.finish(request)
+            request.sink.refuse(f"image {span.image.number}: {reason}")
 
     def finish(self, request: Request) -> None:
         """End a request wherever it stands. Its tokens still in flight are dropped."""
@@ -90,19 +99,23 @@ class Scheduler:
         request.finished = True
         if request in self._running:
             self._unseat(request)
-        else:
+        elif request not in self.images:
             self._waiting.remove(request)
+        self.images.release(request)
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         plan = Plan(2 if self._pool.side else 1)
-        if not self._try_suspect(plan):
+        plan.step.dropped_images.extend(self.images.take_dropped())
+        if not (self._try_suspect(plan) or self._try_suspect_image(plan, self._images_go_first)):
             decoding = self._decode(plan)
             if plan.takes_prompts:
-                self._fill_with_prompts(plan, self._budget(decoding))
-        if not plan.has_work:
+                self._fill(plan, self._budget(decoding))
+            self._try_suspect_image(plan, has_turn=not plan.has_work)
+        if not (plan.has_work or plan.step.dropped_images):
             return None
-        plan.step.epoch, plan.step.id = self._epoch, next(self._step_ids)
+        self._images_go_first = not (self._images_go_first and plan.encodes_for)
+        plan.step.epoch, plan.step.id = self.epoch, next(self._step_ids)
         plan.step.released_rows.extend(self._released_rows)
         self._released_rows.clear()
         self.in_flight.append(plan)
@@ -110,7 +123,7 @@ class Scheduler:
 
     def settle(self, plan: Plan, result: pb.StepResult) -> None:
         self.in_flight.popleft().land()
-        if plan.step.epoch != self._epoch:
+        if plan.step.epoch != self.epoch:
             return
         if result.HasField("error"):
             self._start_over([plan], result.error)
@@ -118,7 +131,7 @@ class Scheduler:
         outputs = zip(result.token_ids, result.logprobs, strict=True)
         # By the plan's requests, not by rows: a row may have a new owner by now.
         requests = [request for request, _ in plan]
-        if not requests[0].probation:
+        if requests and not requests[0].probation:
             self._limits.note_success()
         plan.settle_drafts(result, self._pacer.drafting)
         for place, notes in result.notes.items():
@@ -133,11 +146,14 @@ class Scheduler:
         plans, self.in_flight = self.in_flight, deque()
         for plan in plans:
             plan.land()
-        self._start_over([plan for plan in plans if plan.step.epoch == self._epoch], reason)
+        self._start_over([plan for plan in plans if plan.step.epoch == self.epoch], reason)
 
     def resume(self, pool: PagePool, epoch: int) -> None:
-        self._pool, self._epoch, self._unfitting = pool, max(epoch, self._epoch), None
+        self._pool, self.epoch, self._unfitting = pool, max(epoch, self.epoch), None
         self._send_canary()
+
+    def _cached_tokens(self, request: Request) -> int:
+        return self._pool.cached_tokens(request.tokens, request.terms(self._rope_switch)[0])
 
     def _send_canary(self) -> None:
         """It runs first and alone: if the shards fail on everything, no client is blamed."""
@@ -175,7 +191,8 @@ class Scheduler:
     def _stride(self, seats: dict[Request, Seat]) -> Stride:
         """More than one token only while no prompt could be worked on."""
         first = self._adapter_slots.next_in(self._waiting)
-        if not seats or (first is not None and self._may_admit(first)) or self._cut_prompts():
+        has_prompts = (first is not None and self._may_admit(first)) or self._cut_prompts()
+        if not seats or has_prompts or any(self.images.to_encode()):
             return Stride()
         room = min(
             self._max_row_tokens - max([seat.scheduled_tokens for seat in seats.values()]),
@@ -196,6 +213,24 @@ class Scheduler:
     def _cut_prompts(self) -> list[Request]:
         return [request for request, seat in self._running.items() if seat.unscheduled_tokens > 0]
 
+    def _fill(self, plan: Plan, budget: ChunkBudget) -> None:
+        """Images and prompts take turns at going first, so that neither holds the other up."""
+        turns = (self._fill_with_prompts, self._fill_with_images)
+        for fill in reversed(turns) if self._images_go_first else turns:
+            if not budget.is_spent:
+                fill(plan, budget)
+
+    def _fill_with_images(self, plan: Plan, budget: ChunkBudget) -> None:
+        for entry in self.images.to_encode():
+            if budget.is_spent or entry.suspect:
+                break
+            self._encode(plan, entry, next(iter(entry.holders)), budget)
+
+    def _encode(self, plan: Plan, entry: Entry, request: Request, budget: ChunkBudget) -> None:
+        work = budget.take_encoding(entry.work_left or 0)
+        plan.encode(entry.name, work, request)
+        self.images.note_encoded(entry, work)
+
     def _fill_with_prompts(self, plan: Plan, budget: ChunkBudget) -> None:
         """Admission stops at a prompt that is cut short, so there is at most one to go on with."""
         for request in self._cut_prompts():
@@ -206,6 +241,11 @@ class Scheduler:
 
     def _next_in_line(self) -> Request | None:
         """Restarted shards may have found less memory than the limits were set for."""
+        for request in self.images.take_ready():
+            if request.is_resumed:
+                self._waiting.put_back(request)
+            else:
+                self._waiting.add(request, self._cached_tokens(request) / len(request.tokens))
         capacity = self._pool.page_count * self._pool.page_tokens
         while first := self._adapter_slots.next_in(self._waiting):
             if len(first.tokens) <= capacity:
@@ -225,17 +265,34 @@ class Scheduler:
                     return self._try_suspect(plan)
                 plan.decode({newest: seat}, [], Stride())
             return True
-        first = self._next_in_line()
-        if not (first and first.probation and self._may_admit(first)) or self._cut_prompts():
+        while (first := self._next_in_line()) and first.probation and self._may_admit(first):
+            if self._cut_prompts():
+                break
+            if self.in_flight:  # a crash does not tell which of the steps in flight caused it
+                return True
+            if not self._admit(plan, first, self._budget(Decoding())):
+                break
+            if first in self._running:
+                return True
+        return False
+
+    def _try_suspect_image(self, plan: Plan, has_turn: bool) -> bool:
+        """Its steps are alone too. They may be many, so others come between them."""
+        if any(request.probation for one in self.in_flight for request in one.encodes_for):
+            return True
+        entry = next(self.images.to_encode(), None)
+        if not has_turn or entry is None or entry.suspect is None:
             return False
-        # A crash does not tell which of the steps in flight caused it.
-        return bool(self.in_flight) or self._admit(plan, first, self._budget(Decoding()))
+        if not self.in_flight:
+            self._encode(plan, entry, entry.suspect, self._budget(Decoding(len(self._running))))
+        return True
 
     def _may_admit(self, request: Request) -> bool:
         may_fit = (request, self._pool.returns) != self._unfitting
         return may_fit and len(self._running) < self._limits.rows
 
     def _admit(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
+        """True if it has left the line: for a seat, or to wait for its images."""
         # With steps in flight, its row would come without its latest tokens.
         if request.steps_in_flight or not self._may_admit(request):
             return False
@@ -245,19 +302,23 @@ class Scheduler:
             spare_pages=len(self._running),  # or the next row to grow would preempt the newcomer
             scope=scope,
             reuse=not request.owes_prompt_scores,
+            may_start_at=lambda position: request.uncut(position)[0] == position,
         )
         if lease is None:
             self._unfitting = (request, self._pool.returns)
             return False
         self._waiting.remove(request)
         cached_tokens = lease.cached_pages * self._pool.page_tokens
+        if not self.images.hold(request, cached_tokens):
+            self._pool.release(lease, request.tokens, 0)
+            return True
         seat = Seat(self._free_rows.pop(), lease, len(request.tokens), cached_tokens, most_tokens)
         self._running[request] = seat
         self._adapter_slots.take(request)
         request.admissions += 1
         if request.admissions == 1:
             request.sink.begin(cached_tokens)
-        plan.add_row(request, seat)
+        plan.add_row(request, seat, self.images.names(request))
         self._prefill(plan, request, budget)
         return True
 
@@ -265,13 +326,16 @@ class Scheduler:
         """The chunk shrinks to what there are side pages for. False if that is nothing."""
         seat = self._running[request]
         start = seat.scheduled_tokens
-        wanted_end = start + budget.take(seat.unscheduled_tokens, start)
+        before, after = request.uncut(start + budget.take(seat.unscheduled_tokens, start))
+        wanted_end = before if before > start else after  # even if that is over the budget
         end = self._pool.cover(seat.lease, start, wanted_end, spare_pages=len(self._running) - 1)
-        budget.is_spent |= end < wanted_end
+        end = request.uncut(end)[0]
+        budget.is_spent |= end < seat.sent_tokens
         if end > start:
             plan.prefill(request, seat, end - start)
             # Shared already: a layer writes all of a step's KV before any row attends to it.
             self._pool.share(seat.lease, request.tokens, end)
+            self.images.release(request, before=end)
         return end > start
 
     def _make_room(self, plan: Plan, request: Request, seat: Seat, tokens: int) -> bool:
@@ -300,6 +364,7 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         seat = self._running.pop(request)
         self._adapter_slots.give_back(request)
+        self.images.release(request)
         # A token that is sampled has no KV until a later step; one in flight has no known id.
         computed_tokens = min(seat.scheduled_tokens, len(request.tokens))
         self._pool.release(seat.lease, request.tokens, computed_tokens)
@@ -311,9 +376,10 @@ class Scheduler:
         for request in reversed(list(self._running)):
             self._requeue(request)
         self._pool.clear()
+        self.images.clear()
         self._released_rows.clear()
-        self._epoch += 1
-        requests = {request for plan in failed for request, _ in plan}
+        self.epoch += 1
+        requests = {request for plan in failed for request in plan.requests}
         for request in requests:
             request.probation = _PROBATION_TOKENS
             request.failed_steps += len(requests) == 1

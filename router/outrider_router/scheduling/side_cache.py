@@ -44,15 +44,19 @@ class SideCache(ABC):
     def clear(self) -> None:
         self.pages = SidePages(self.page_count)
 
-    def open(self, matched: list[int], sent_tokens: int, spare: int) -> Holding | None:
-        """From the last usable point among the `matched` full pages. None if there is no room."""
-        saved, at, run = self.pages.saved, 0, 0
+    def usable(self, matched: list[int]) -> list[int]:
+        """The points among the `matched` full pages that a request can go on from."""
+        saved, points, run = self.pages.saved, [0], 0
         for end, full_page in enumerate(matched, 1):
             run = run + 1 if full_page in saved else 0
             if run >= min(self._reach, end):
-                at = end
+                points.append(end)
+        return points
+
+    def open(self, matched: list[int], at: int, sent_tokens: int, spare: int) -> Holding | None:
+        """From a `usable` point. None if there is no room."""
         first = max(at - self._reach, 0)
-        pages = [saved[full_page] for full_page in matched[first:at]]
+        pages = [self.pages.saved[full_page] for full_page in matched[first:at]]
         if not self._has_room(1 + self.pages.count_idle(pages), spare):
             return None
         return Holding(first, list(map(self.pages.hold, pages)), at, len(matched), sent_tokens)

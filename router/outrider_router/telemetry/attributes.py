@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from outrider_router.generation import Answer, Generation
+from outrider_router.images.links import without_images
 from outrider_router.query import Prompt, Query, Templated
 from outrider_router.text.output import Finish
 
@@ -63,4 +64,4 @@ def _message(role: str, text: str) -> dict[str, Any]:
 
 
 def _text(prompt: Prompt) -> str:
-    return prompt.text if isinstance(prompt, Templated) else str(prompt)
+    return without_images(prompt.text if isinstance(prompt, Templated) else str(prompt))

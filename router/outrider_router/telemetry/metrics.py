@@ -92,6 +92,8 @@ CACHED_TOKENS = _counter("outrider_cached_tokens", "Prompt tokens found in the p
 OUTPUT_TOKENS = _counter("outrider_generated_tokens", "Of requests that have ended")
 _DRAFTS = _counter("outrider_draft_tokens", "Tokens that speculation has guessed")
 _ACCEPTED_DRAFTS = _counter("outrider_accepted_draft_tokens", "Those that were right")
+IMAGES = _counter("outrider_images", "Images in requests")
+SENT_IMAGES = _counter("outrider_sent_images", "Images decoded and sent to the shards")
 RESTARTS = _counter("outrider_restarts", "Restarts survived", component=["router", "shards"])
 RESPONSES = _counter("outrider_http_responses", "Answers to POST requests", status=[])
 _PREEMPTIONS = _counter("outrider_preemptions", "Requests put back for lack of KV pages")
@@ -153,4 +155,4 @@ def exposition(load: Load, *, is_ready: bool) -> bytes:
 
 
 def _method(step: pb.Step) -> str:
-    return "prefill" if step.prefill.rows else "decode"
+    return "prefill" if step.prefill.rows or step.encodes else "decode"

@@ -64,6 +64,12 @@ class ModelTokenizer:
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return [(i, a, b) for i, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)]
 
+    def whole_token(self, token_id: int) -> str:
+        """The text of an added token. Raises `ValueError` for any other id."""
+        if (token := self._backend.get_added_tokens_decoder().get(token_id)) is None:
+            raise ValueError(f"the tokenizer has no added token {token_id}")
+        return str(token.content)
+
     def to_json(self) -> str:
         content: str = self._backend.to_str()
         return content

@@ -52,7 +52,7 @@ class AdapterFiles(NamedTuple):
 
 def bare_name(module: str) -> str:
     """Without the prefixes that depend on the class in which the model was wrapped."""
-    return re.sub(r"^((model|transformer|language_model)\.)+", "", module)
+    return re.sub(r"^((model|transformer|language_model|text_model)\.)+", "", module)
 
 
 def read_adapter(folder: Path, check: ShapeCheck | None = None) -> AdapterFiles:
@@ -113,6 +113,8 @@ def _scales(
     try:
         ranks = _by_module(config, "r", "rank_pattern", shapes)
         alphas = _by_module(config, "lora_alpha", "alpha_pattern", shapes)
+        if not all(type(n) in (int, float) for n in (*ranks.values(), *alphas.values())):
+            raise ValueError("r and lora_alpha must be numbers")
         divisor = math.sqrt if config.get("use_rslora") else float
         scales = {module: alphas[module] / divisor(ranks[module]) for module in shapes}
     except (ArithmeticError, AttributeError, TypeError, ValueError, regex.error) as error:

@@ -48,7 +48,7 @@ class PromptGraphs:
         self._caches = caches
         self._sizes = sorted(sizes)
         self._max_tokens = max(self._sizes, default=0)
-        self._tokens = Mirror(3 * self._max_tokens, torch.int64, model.device)
+        self._tokens = Mirror(table.token_columns * self._max_tokens, torch.int64, model.device)
         self._chunks = Mirror(2 * (_MAX_CHUNKS + 1), torch.int64, model.device)
         self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
@@ -58,6 +58,7 @@ class PromptGraphs:
         return bool(
             work.token_count <= self._max_tokens
             and 0 < len(work.prefilling) <= _MAX_CHUNKS
+            and work.last_seen is None
             and len(work.decoding) <= _MAX_DECODING
             and np.maximum(work.chunk_counts, _TILE_QUERIES) @ key_counts <= _MAX_SCORES
         )
@@ -88,7 +89,7 @@ class PromptGraphs:
         )
 
     def _described(self, size: int) -> Tensor:
-        return self._tokens.tensor[: 3 * size].view(3, size)
+        return self._tokens.tensor[: self._table.token_columns * size].view(-1, size)
 
     def _capture(self, size: int, recorder: Recorder) -> tuple[_Attentions, Graph]:
         backend = self._model.backend

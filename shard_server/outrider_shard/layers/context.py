@@ -22,6 +22,7 @@ from outrider_shard.weights.readers import Weights
 PAGE_TOKENS = 16
 # The cache groups: layers that keep every token's KV, and those with a window or a state.
 FULL, SIDE = range(2)
+NO_FEATURE = -1
 
 _Item = TypeVar("_Item")
 
@@ -81,6 +82,14 @@ class Cache(NamedTuple):
     device: torch.device
 
 
+class ImageTokens(NamedTuple):
+    """What a vision model's pass has beside its tokens' ids, if it has any prompt."""
+
+    features: Tensor  # [all slots, hidden]
+    slots: Tensor  # [tokens]; `NO_FEATURE` for text
+    rope_offsets: Tensor  # [3, tokens]: for time, height and width, on top of the row's shift
+
+
 @dataclass(frozen=True)
 class Tokens:
     """The tokens of one pass."""
@@ -91,6 +100,8 @@ class Tokens:
     page_tables: Sequence[Tensor]
     row_lengths: Tensor  # [2, all rows]
     row_adapters: Tensor  # [all rows]: slots
+    row_shifts: Tensor  # [all rows]: from a position to RoPE's, after the row's last image
+    images: ImageTokens | None = None
     _slots: dict[int, Tensor] = field(default_factory=dict)
 
     @property

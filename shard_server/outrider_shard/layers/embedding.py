@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from outrider_shard.layers.context import Loader, Tokens
+from outrider_shard.layers.context import NO_FEATURE, Loader, Tokens
 from outrider_shard.layers.norm import load_norm
 from outrider_shard.quantization.coded import alone
 
@@ -30,6 +30,9 @@ class Embedding:
             mine = local.clamp(0, len(self._ids) - 1)
             x = self._ranks.sum(self._ops.embed(mine, self.weight) * (mine == local)[:, None])
         x = _scaled(x, self._scale)
+        if tokens.images is not None:
+            features, slots, _ = tokens.images
+            x = x.where(slots[:, None] == NO_FEATURE, features[slots])
         return x if self._by_position is None else x + self._by_position[tokens.positions]
 
 

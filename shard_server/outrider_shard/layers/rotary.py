@@ -1,6 +1,7 @@
 """The angles of rotary position embedding."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,9 +28,32 @@ def head_order(spec: DecoderSpec) -> list[int]:
 
 
 def load_rotary(config: Any, key: str, spec: DecoderSpec, device: torch.device) -> Rotary:
+    rotary = _by_position(config, key, spec, device)
+    return rotary if spec.rope_sections is None else _multimodal(rotary, spec.rope_sections, device)
+
+
+def _multimodal(rotary: Rotary, sections: tuple[int, ...], device: torch.device) -> Rotary:
+    """Each section of the frequencies follows time, height or width. In text the three agree."""
+    axes = [index % 3 for index, size in enumerate(sections) for _ in range(size)]
+    chosen = torch.tensor(2 * axes, device=device)
+
+    def cos_sin(tokens: Tokens) -> Tensor:
+        positions = tokens.positions + tokens.row_shifts[tokens.rows]
+        if tokens.images is None:
+            return rotary(replace(tokens, positions=positions))
+        positions = (positions + tokens.images.rope_offsets).flatten()
+        every: Tensor = rotary(replace(tokens, positions=positions)).unflatten(0, (3, -1))
+        return every.gather(0, chosen.expand(1, len(tokens.ids), -1))[0]
+
+    return cos_sin
+
+
+def _by_position(config: Any, key: str, spec: DecoderSpec, device: torch.device) -> Rotary:
     settings = settings_by_key(config)[key]
     if (kind := settings["rope_type"]) not in _TYPES:
         raise UnsupportedError(f"config.json sets the RoPE type {kind!r}")
+    if spec.rope_sections and kind in ("dynamic", "longrope"):
+        raise UnsupportedError(f"multimodal RoPE cannot be scaled by {kind!r}")
     if settings.get("partial_rotary_factor", 1.0) != spec.rotary_share:
         raise UnsupportedError("config.json sets partial_rotary_factor")
     dim, unrotated = spec.rotary_dim, (0, (spec.head_dim - spec.rotary_dim) // 2)

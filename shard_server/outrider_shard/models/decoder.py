@@ -64,7 +64,7 @@ class Decoder(Network):
         rope_switch: pb.RopeSwitch | None,
         adapters: AdapterStore | None = None,
     ) -> None:
-        spec = loader.spec
+        self.spec = spec = loader.spec
         self._embedding = Embedding(loader)
         self._rotaries = rotaries
         self.adapters = adapters

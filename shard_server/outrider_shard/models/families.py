@@ -24,8 +24,15 @@ _FULL: dict[str, LayerKind] = {"attention": "full", "full_attention": "full"}
 def family_of(raw_config: dict[str, Any]) -> Family:
     """By the content of config.json. The function takes the config of the text model."""
     model_type, architectures = str(raw_config.get("model_type")), raw_config.get("architectures")
-    if model_type in _WRAPPERS and architectures in (None, [_WRAPPERS[model_type]]):
-        return family_of({"model_type": f"{model_type}_text"} | raw_config.get("text_config", {}))
+    if model_type in _WRAPPERS:
+        name, *inner_types = _WRAPPERS[model_type]
+        inner = {"model_type": inner_types[0]} | (raw_config.get("text_config") or {})
+        if inner["model_type"] == model_type:  # as some versions of transformers wrote it
+            inner["model_type"] = inner_types[0]
+        if architectures in (None, [name]) and inner["model_type"] in inner_types:
+            return _INNER_ONLY.get(inner["model_type"]) or family_of(
+                inner | {"architectures": None}
+            )
     expected, family = FAMILIES.get(model_type, (model_type, None))
     if family is None or expected not in (architectures or [expected]):
         raise UnsupportedError(f"{(architectures or [model_type])[0]} is not a native family")
@@ -40,7 +47,7 @@ def _llama_like(config: Any, activation_setting: str = "hidden_act") -> DecoderS
         "gelu_new": "geglu",
         "gelu_pytorch_tanh": "geglu",
     }
-    _require(config, activation_setting, *activations)
+    require(config, activation_setting, *activations)
     heads = config.num_attention_heads
     return DecoderSpec(
         vocab_size=config.vocab_size,
@@ -52,7 +59,6 @@ def _llama_like(config: Any, activation_setting: str = "hidden_act") -> DecoderS
         kv_heads=config.num_key_value_heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         norm_eps=config.rms_norm_eps,
-        tied_head=config.tie_word_embeddings,
         activation=activations[getattr(config, activation_setting)],
     )
 
@@ -82,7 +88,7 @@ def _with_some_windows(spec: DecoderSpec, config: Any) -> DecoderSpec:
 def _with_experts(
     spec: DecoderSpec, config: Any, experts: ExpertsSpec, is_sparse: Callable[[int], bool]
 ) -> DecoderSpec:
-    _require(config, "hidden_act", "silu", "swish")
+    require(config, "hidden_act", "silu", "swish")
     layers = (layer._replace(has_experts=is_sparse(i)) for i, layer in enumerate(spec.layers))
     return replace(spec, layers=tuple(layers), experts=experts)
 
@@ -122,6 +128,11 @@ def _qwen2(config: Any) -> DecoderSpec:
     return replace(_ministral(config), qkv_bias=True)
 
 
+def _qwen2_vl(config: Any) -> DecoderSpec:
+    sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
+    return replace(_qwen2(config), rope_sections=tuple(sections))
+
+
 def _qwen3(config: Any) -> DecoderSpec:
     return replace(_with_biases(_ministral(config), config), names=Names(head_norms=_HEAD_NORMS))
 
@@ -136,8 +147,8 @@ def _qwen3_moe(config: Any) -> DecoderSpec:
 
 
 def _qwen3_5(config: Any) -> DecoderSpec:
-    _require(config, "hidden_act", "silu", "swish")
-    _require(config, "linear_conv_kernel_dim", 4)
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "linear_conv_kernel_dim", 4)
     if "full_attention" not in config.layer_types:
         raise UnsupportedError("config.json has no layer of type full_attention")
     return replace(
@@ -157,14 +168,14 @@ def _qwen3_5(config: Any) -> DecoderSpec:
 
 def _smollm3(config: Any) -> DecoderSpec:
     if "sliding_attention" in config.layer_types:
-        _require(config, "use_sliding_window", True)
+        require(config, "use_sliding_window", True)
     spec = _with_some_windows(_llama(config), config)
     pairs = zip(spec.layers, config.no_rope_layers, strict=False)  # despite its name, 0 means none
     return replace(spec, layers=tuple(one._replace(rope="" if on else None) for one, on in pairs))
 
 
 def _gemma2(config: Any) -> DecoderSpec:
-    _require(config, "use_bidirectional_attention", None, False)
+    require(config, "use_bidirectional_attention", None, False)
     spec = _with_biases(_llama_like(config, "hidden_activation"), config)
     return replace(
         _with_some_windows(spec, config),
@@ -183,8 +194,8 @@ def _gemma2(config: Any) -> DecoderSpec:
 
 def _gemma3(config: Any) -> DecoderSpec:
     """transformers' classes for it disagree on whether the soft caps apply. No model has them."""
-    _require(config, "attn_logit_softcapping", None)
-    _require(config, "final_logit_softcapping", None)
+    require(config, "attn_logit_softcapping", None)
+    require(config, "final_logit_softcapping", None)
     spec = _gemma2(config)
     pairs = zip(spec.layers, config.layer_types, strict=True)
     layers = tuple(layer._replace(rope=name) for layer, name in pairs)
@@ -207,8 +218,8 @@ def _granite(config: Any) -> DecoderSpec:
 
 def _granite4(config: Any) -> DecoderSpec:
     """Only the models of this family that have neither Mamba layers nor experts."""
-    _require(config, "num_local_experts", 0)
-    _require(config, "position_embedding_type", "rope")
+    require(config, "num_local_experts", 0)
+    require(config, "position_embedding_type", "rope")
     spec = _with_kinds(_with_biases(_llama_like(config), config), config)
     return replace(
         _with_multipliers(spec, config),
@@ -223,10 +234,10 @@ def _gpt2(config: Any) -> DecoderSpec:
         "gelu_new": "gelu_tanh",
         "gelu_pytorch_tanh": "gelu_tanh",
     }
-    _require(config, "activation_function", *activations)
-    _require(config, "scale_attn_weights", True)
-    _require(config, "scale_attn_by_inverse_layer_idx", False)
-    _require(config, "add_cross_attention", False)
+    require(config, "activation_function", *activations)
+    require(config, "scale_attn_weights", True)
+    require(config, "scale_attn_by_inverse_layer_idx", False)
+    require(config, "add_cross_attention", False)
     return DecoderSpec(
         vocab_size=config.vocab_size,
         max_positions=config.n_positions,
@@ -237,7 +248,6 @@ def _gpt2(config: Any) -> DecoderSpec:
         kv_heads=config.n_head,
         head_dim=config.n_embd // config.n_head,
         norm_eps=config.layer_norm_epsilon,
-        tied_head=config.tie_word_embeddings,
         norm="layer",
         activation=activations[config.activation_function],
         qkv_bias=True,
@@ -259,7 +269,7 @@ def _gpt2(config: Any) -> DecoderSpec:
     )
 
 
-def _require(config: Any, setting: str, *supported: object) -> None:
+def require(config: Any, setting: str, *supported: object) -> None:
     if (value := getattr(config, setting)) not in supported:
         raise UnsupportedError(f"config.json sets {setting} to {value!r}")
 
@@ -282,9 +292,18 @@ FAMILIES: dict[str, tuple[str, Family]] = {
     "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
     "smollm3": ("SmolLM3ForCausalLM", _smollm3),
 }
-# Vision models, whose text model is served.
+_INNER_ONLY: dict[str, Family] = {"qwen2_5_vl_text": _qwen2_vl, "qwen2_vl_text": _qwen2_vl}
+# Not those that scale embeddings or logits: the models around them differ in whether they do.
+_PLAIN = ("llama", "ministral", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "smollm3")
+# Vision models: each one's class, and the text models that it may have, the default first.
 _WRAPPERS = {
-    "gemma3": "Gemma3ForConditionalGeneration",
-    "mistral3": "Mistral3ForConditionalGeneration",
-    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "idefics3": ("Idefics3ForConditionalGeneration", *_PLAIN),
+    "llava": ("LlavaForConditionalGeneration", *_PLAIN),
+    "llava_next": ("LlavaNextForConditionalGeneration", *_PLAIN),
+    "mistral3": ("Mistral3ForConditionalGeneration", "mistral", *_PLAIN),
+    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
+    "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "smolvlm": ("SmolVLMForConditionalGeneration", *_PLAIN),
 }

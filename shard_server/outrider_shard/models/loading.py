@@ -14,6 +14,7 @@ from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.memory import MORE_SHARDS
 from outrider_shard.models.backends import Backends
 from outrider_shard.models.config_code import forget_config_code
+from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.model import Model, Network
 from outrider_shard.models.native import load_native
 from outrider_shard.models.raw_config import read_raw_config
@@ -22,6 +23,7 @@ from outrider_shard.models.vocabulary import check_same_vocabulary
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings, Tier
 from outrider_shard.phases import phase
 from outrider_shard.ranks import Ranks
+from outrider_shard.vision.loading import load_vision
 from outrider_shard.weights.files import fingerprint
 
 _NOT_FOR_DRAFTS = (
@@ -40,6 +42,8 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
     try:
         model = _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
+        if "vision_config" in source.raw_config:
+            model = _with_vision(model, source)
         if model.quantization:
             log.info("quantization: %s", model.quantization)
         if settings.deterministic:
@@ -75,6 +79,17 @@ def _in_first_tier(source: Source) -> Model:
     dtype = source.dtype(in_our_products=False)
     network, tier, reason = load_fallback(source, dtype, reason)
     return _assemble(network, source, dtype, tier, reason)
+
+
+def _with_vision(model: Model, source: Source) -> Model:
+    try:
+        if not isinstance(model.decoder, Decoder):
+            raise UnsupportedError(f"the tier {model.tier} has no vision tower")
+        with phase("loading the vision tower"):
+            return replace(model, vision=load_vision(source, model.dtype, model.decoder.spec))
+    except UnsupportedError as error:
+        log.warning("the model is served without images: %s", error.message)
+        return replace(model, no_vision_reason=error.message)
 
 
 def _with_drafts(model: Model, source: Source) -> Model:

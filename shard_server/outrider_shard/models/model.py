@@ -15,6 +15,7 @@ from outrider_shard.adapters.store import AdapterStore
 from outrider_shard.layers.context import PAGE_TOKENS, Batch, Cache
 from outrider_shard.models.backends import Backends
 from outrider_shard.ranks import Ranks
+from outrider_shard.vision.loading import Vision
 
 
 class Traits(NamedTuple):
@@ -68,6 +69,8 @@ class Model:
     quantization: str = ""
     draft_tokens: int = 0  # the most in a pass
     draft: "Model | None" = None  # without one, drafts come from n-grams
+    vision: Vision | None = None
+    no_vision_reason: str = ""  # if the checkpoint has a tower
 
     @property
     def traits(self) -> Traits:

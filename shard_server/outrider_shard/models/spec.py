@@ -63,13 +63,14 @@ class DecoderSpec:
     kv_heads: int
     head_dim: int
     norm_eps: float
-    tied_head: bool
+    tied_head: bool = False
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     activation: Activation = "swiglu"
     qkv_bias: bool = False
     attention_output_bias: bool = False
     mlp_bias: bool = False
     rotary_share: float = 1.0  # of a head, from its start
+    rope_sections: tuple[int, ...] | None = None  # of the frequencies, for multimodal RoPE
     window: int | None = None
     attention_scale: float | None = None  # None is head_dim ** -0.5
     attention_softcap: float | None = None
@@ -97,6 +98,8 @@ class DecoderSpec:
             raise ValueError("it sends a token to more experts than there are")
         if not 0 < self.rotary_dim <= self.head_dim or self.rotary_dim % 2 or self.head_dim % 2:
             raise ValueError(f"it rotates {self.rotary_dim} of a head's {self.head_dim} dimensions")
+        if self.rope_sections and 2 * sum(self.rope_sections) != self.head_dim:
+            raise ValueError("its mrope_section does not add up to half of a head")
 
     @property
     def rotary_dim(self) -> int:
@@ -105,6 +108,11 @@ class DecoderSpec:
     @property
     def least_weight_count(self) -> int:
         """The large matrices alone."""
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+        return self.layer_weight_count + embeddings
+
+    @property
+    def layer_weight_count(self) -> int:
         mlp = self.intermediate_size * (3 if self.activation.endswith("glu") else 2)
         experts = 3 * self.experts.total * self.experts.width if self.experts else 0
         attention = 2 * (self.query_heads + self.kv_heads) * self.head_dim
@@ -112,4 +120,4 @@ class DecoderSpec:
             attention * (layer.kind != "linear") + (experts if layer.has_experts else mlp)
             for layer in self.layers
         )
-        return (rows + self.vocab_size * (1 if self.tied_head else 2)) * self.hidden_size
+        return rows * self.hidden_size

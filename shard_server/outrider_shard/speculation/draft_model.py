@@ -39,7 +39,8 @@ class ModelDrafter(Drafter):
 
     def follow(self, work: Work) -> None:
         self._join_the_target()
-        self._forward(replace(work, chunk_ids=work.chunk_ids.clip(max=self._highest_id)))
+        chunk_ids = work.chunk_ids.clip(max=self._highest_id)
+        self._forward(replace(work, chunk_ids=chunk_ids, images=None))  # it guesses without them
 
     def prepare(self, work: Work, count: int) -> None:
         self._join_the_target()

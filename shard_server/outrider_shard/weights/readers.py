@@ -119,7 +119,8 @@ class Checkpoint:
         model's has another, in the place where transformers 4 or 5 put it.
         """
         bare = name.removeprefix("model.").removeprefix("transformer.")
-        keys = (name, bare, f"language_model.{name}", f"model.language_model.{bare}")
+        inner = (f"model.language_model.{bare}", f"model.text_model.{bare}")
+        keys = (name, bare, f"language_model.{name}", *inner)
         return next((key for key in keys if key in self._files), None)
 
     def _open(self, name: str) -> Any:

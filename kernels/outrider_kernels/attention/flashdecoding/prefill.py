@@ -1,4 +1,4 @@
-"""Causal attention for chunks of prompts. A program takes a block of one sequence's tokens."""
+"""Attention for chunks of prompts. A program takes a block of one sequence's tokens."""
 
 import triton
 import triton.language as tl
@@ -39,13 +39,14 @@ class Prefill:
             sequences.computed_tokens,
             sequences.rows,
             sequences.query_starts,
+            sequences.last_seen,
             queries.stride(0),
             sequences.page_table.stride(0),
             **self._constants,
         )
 
 
-@triton.jit(do_not_specialize=["rows_ptr", "query_starts_ptr", "table_stride"])
+@triton.jit(do_not_specialize=["rows_ptr", "query_starts_ptr", "seen_ptr", "table_stride"])
 def _prefill(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
@@ -55,6 +56,7 @@ def _prefill(
     computed_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
+    seen_ptr: tl.tensor | None,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     SCALE_LOG2: tl.constexpr,
@@ -87,6 +89,10 @@ def _prefill(
     queries = tl.load(queries_ptr + at, inside, 0.0)
 
     end = computed + tl.minimum((first_lane + BLOCK_LANES - 1) // GROUP + 1, query_count)
+    last_seen = computed + tokens
+    if seen_ptr is not None:
+        last_seen = tl.load(seen_ptr + query_start + tokens, tokens < query_count, 0).to(tl.int32)
+        end = tl.max(last_seen) + 1
     first_asking = computed + first_lane // GROUP
     first = window_start(first_asking, WINDOW, BLOCK_KEYS) if WINDOW > 0 else 0
     peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
@@ -94,7 +100,7 @@ def _prefill(
         queries, peak, total, attended,
         keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
         page_table_ptr + row * table_stride, first, end,
-        computed + tokens, computed + tokens, first_asking,
+        last_seen, computed + tokens, first_asking,
         SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
     )  # fmt: skip
     at = ((query_start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM + dims

@@ -1,0 +1,93 @@
+"""Measures a vision model over streamed /v1/chat/completions. See docs/benchmarks.md."""
+
+import asyncio
+import base64
+import secrets
+import statistics
+import time
+from io import BytesIO
+
+import click
+import numpy as np
+import uvloop
+from PIL import Image
+
+from client import Target, Timing, open_session, stream, with_target
+from pause import beside_streams
+
+
+def _photo(side: int) -> str:
+    """A JPEG of about a photo's size. Unseeded, so that no run finds it in the server's cache."""
+    draw = np.random.default_rng()
+    colours = Image.fromarray(draw.integers(24, 232, (12, 12, 3), np.uint8)).resize((side, side))
+    grain = draw.integers(0, 24, (side, side, 1), np.uint8)
+    Image.fromarray(np.asarray(colours) // 8 * 7 + grain).save(
+        file := BytesIO(), "JPEG", quality=85
+    )
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _question(target: Target, photo: str, lead: str = "") -> bytes:
+    parts = [
+        {"type": "text", "text": lead},
+        {"type": "image_url", "image_url": {"url": photo}},
+        {
+            "type": "text",
+            "text": f"{secrets.randbelow(10**6)}: what is at the top of this picture?",
+        },
+    ]
+    return target.encode(1, messages=[{"role": "user", "content": parts}])
+
+
+async def _ask(target: Target, *bodies: bytes) -> list[Timing]:
+    async with open_session() as session:
+        asking = (stream(session, target.url, one, route="chat/completions") for one in bodies)
+        return await asyncio.gather(*asking)
+
+
+async def _measure(
+    target: Target, side: int, images: int, streams: int, stream_tokens: int, runs: int
+) -> None:
+    ((warm_up,), ms) = await _ask(target, _question(target, _photo(side))), []
+    click.echo(f"a question about {side} x {side} pixels has {warm_up.prompt_tokens:,} tokens")
+    for _ in range(runs):
+        photo = _photo(side)
+        bodies = [_question(target, photo, lead) for lead in ("", "", "Look.")]
+        ms.append([1000 * (await _ask(target, one))[0].first_token_seconds for one in bodies])
+    cold, cached, encoded = map(statistics.median, zip(*ms, strict=True))
+    click.echo(f"first token, cold: {cold:,.1f} ms")
+    click.echo(f"a second question: {cached:,.1f} ms ({cold / cached:.1f}x sooner)")
+    click.echo(f"the same picture after other text: {encoded:,.1f} ms")
+
+    photos = [_photo(side) for _ in range(images)]
+    for name in ("cold", "cached") if images else ():
+        bodies = [_question(target, photo) for photo in photos]
+        start = time.perf_counter()
+        await _ask(target, *bodies)
+        click.echo(
+            f"{images} at once, {name}: {images / (time.perf_counter() - start):,.2f} a second"
+        )
+
+    if streams:
+        bodies = [_question(target, _photo(side)) for _ in range(max(images // 8, 1))]
+        _, gaps = await beside_streams(
+            target, lambda: _ask(target, *bodies), streams, stream_tokens
+        )
+        p99, longest = 1000 * np.percentile(gaps, [99, 100])
+        click.echo(f"streams' gaps beside {len(bodies)}: p99 {p99:,.1f} ms, longest {longest:,.1f}")
+
+
+@click.command(context_settings={"show_default": True})
+@with_target
+@click.option("--side", type=click.IntRange(1), default=1000, help="In pixels.")
+@click.option("--images", type=click.IntRange(0), default=64, help="To send at once.")
+@click.option("--streams", type=click.IntRange(0), default=16, help="To run beside some.")
+@click.option("--stream-tokens", type=click.IntRange(2), default=256)
+@click.option("--runs", type=click.IntRange(1), default=5, help="A first token is their median.")
+def main(target: Target, **options: int) -> None:
+    """Ask about fresh pictures, and about the same ones again, for one token each."""
+    uvloop.run(_measure(target, **options))
+
+
+if __name__ == "__main__":
+    main()

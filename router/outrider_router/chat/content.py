@@ -1,0 +1,86 @@
+"""Gives a template the messages' content in the form that it reads: a string, or parts."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from outrider_router.errors import InvalidRequestError, TemplateError
+from outrider_router.images import links
+
+Message = dict[str, Any]
+Render = Callable[[list[Message]], str]
+
+_PROBE = "outrider probe"
+_ESCAPE = secrets.token_hex(16)
+
+
+class ImageMarks(NamedTuple):
+    """As in `Layout`."""
+
+    placeholder: str
+    framed: str
+
+
+class ContentForm:
+    def __init__(self, probe: Render, marks: ImageMarks | None, no_vision_reason: str) -> None:
+        self._probe = probe
+        self._marks = marks
+        self._refusal = ": ".join(filter(None, ["this model takes no images", no_vision_reason]))
+
+    def with_markdown_images(self, messages: list[Message]) -> list[Message]:
+        """Only a user's: what a tool or the model has written must not make the server fetch."""
+        return [
+            m | {"content": links.from_markdown(m["content"], needs_scheme=True)}
+            if self._marks and m["role"] == "user"
+            else m
+            for m in messages
+        ]
+
+    def render(self, messages: list[Message], render: Render) -> str:
+        """The links to images come back at the places where the template has put them."""
+        contents = [links.split(message["content"]) for message in messages]
+        urls = [url for _, own in contents for url in own]
+        if not urls:
+            return render([m | {"content": self._of_text(m["content"])} for m in messages])
+        if self._marks is None:
+            raise InvalidRequestError(self._refusal)
+        placeholder = self._marks.placeholder
+        escaped = [[piece.replace(placeholder, _ESCAPE) for piece in own] for own, _ in contents]
+        pairs = zip(messages, escaped, strict=True)
+        text = render([m | {"content": self._of_pieces(own, self._marks)} for m, own in pairs])
+        pieces = [piece.replace(_ESCAPE, placeholder) for piece in text.split(placeholder)]
+        if len(pieces) != 1 + len(urls):
+            raise TemplateError(
+                f"the messages have {len(urls)} images, and the chat template wrote "
+                f"{placeholder} {len(pieces) - 1} times; it may allow them only in a user's"
+            )
+        return links.join(pieces, list(map(links.link, urls)))
+
+    def _of_text(self, text: str) -> Any:
+        return [_text_part(text)] if self._reads_only_parts else text
+
+    def _of_pieces(self, pieces: list[str], marks: ImageMarks) -> Any:
+        if len(pieces) == 1 or not self._writes_images:
+            return self._of_text(marks.framed.join(pieces))
+        parts = [part for piece in pieces for part in ({"type": "image"}, _text_part(piece))]
+        return [part for part in parts[1:] if part.get("text") != ""]
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        return _PROBE not in self._try(_PROBE) and _PROBE in self._try([_text_part(_PROBE)])
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        written = self._try([{"type": "image"}, _text_part(_PROBE)])
+        return self._marks is not None and written.count(self._marks.placeholder) == 1
+
+    def _try(self, content: Any) -> str:
+        with suppress(TemplateError):
+            return self._probe([{"role": "user", "content": content}])
+        return ""
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

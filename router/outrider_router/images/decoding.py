@@ -1,0 +1,124 @@
+"""From a file, as people have them, to upright RGB pixels."""
+
+import binascii
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from outrider_router.errors import ImageError
+
+# Pillow knows many more, some by running other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
+_MOST_ASPECT_RATIO = 200  # resizing by the shorter side would take memory without limit
+_TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
+_UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def limit_pixels(most: int) -> None:
+    """For the whole process: Pillow allocates some frames as it opens a file."""
+    Image.MAX_IMAGE_PIXELS = most
+    warnings.filterwarnings("ignore", module="PIL")  # they would put clients' files in the log
+
+
+def from_data_url(url: str) -> bytes:
+    """Its MIME type is ignored, as the content tells."""
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise ImageError("its data URL has no comma")
+    content = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+    if not header.lower().rstrip().endswith("base64"):
+        return content
+    content = content.translate(_TO_STANDARD_BASE64, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(content + b"=" * (-len(content) % 4), strict_mode=True)
+    except binascii.Error:
+        raise ImageError("its base64 is not valid") from None
+
+
+def read_size(file: bytes) -> tuple[int, int]:
+    """The height and the width once it is upright, from the header."""
+    with _opened(file) as (image, orientation):
+        width, height = image.size
+    if max(width, height) > _MOST_ASPECT_RATIO * min(width, height):
+        raise ImageError(
+            f"it is {width} by {height} pixels, and one side may be at most "
+            f"{_MOST_ASPECT_RATIO} times the other"
+        )
+    return (width, height) if orientation >= 5 else (height, width)
+
+
+def decode(file: bytes) -> Image.Image:
+    """Its first frame, on white. This may take long."""
+    with _opened(file) as (image, orientation):
+        image.load()
+        flat = _in_eight_bits(image)
+        if flat.has_transparency_data:
+            flat = Image.alpha_composite(
+                Image.new("RGBA", flat.size, "white"), flat.convert("RGBA")
+            )
+        flat = flat if flat.mode == "RGB" else flat.convert("RGB")
+        return flat.transpose(_UPRIGHTING[orientation]) if orientation in _UPRIGHTING else flat
+
+
+def check_pixels(count: int) -> None:
+    if Image.MAX_IMAGE_PIXELS and count > Image.MAX_IMAGE_PIXELS:
+        raise _too_many_pixels()
+
+
+@contextmanager
+def _opened(file: bytes) -> Iterator[tuple[Image.Image, int]]:
+    try:
+        image = Image.open(BytesIO(file), formats=_FORMATS)
+        check_pixels(image.width * image.height)
+        yield image, _orientation(image, file)
+    except ImageError:
+        raise
+    except Image.DecompressionBombError:
+        raise _too_many_pixels() from None
+    except UnidentifiedImageError:
+        raise ImageError(f"it is broken, or none of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # a broken file raises almost any type
+        raise ImageError(f"it cannot be decoded: {error}") from None
+
+
+def _orientation(image: Image.Image, file: bytes) -> int:
+    # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF at its end.
+    if image.format == "TIFF":
+        return 1
+    is_in_header = image.format == "PNG" and b"eXIf" not in file
+    with suppress(SyntaxError, ValueError):  # viewers show a photo whose EXIF is broken
+        exif = Image.Image.getexif(image) if is_in_header else image.getexif()
+        if (orientation := exif.get(ExifTags.Base.Orientation)) in _UPRIGHTING:
+            return int(orientation)
+    return 1
+
+
+def _in_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips wider greys, which leaves them white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    if image.mode == "F":
+        greys = np.nan_to_num(values * 255 if values.max() <= 1 else values).round()
+    else:
+        greys = values >> 8
+    if "transparency" in image.info:
+        greys = np.where(values == image.info["transparency"], 255, greys)
+    return Image.fromarray(greys.clip(0, 255).astype(np.uint8))
+
+
+def _too_many_pixels() -> ImageError:
+    return ImageError(f"it has over {Image.MAX_IMAGE_PIXELS} pixels (--max-image-pixels)")

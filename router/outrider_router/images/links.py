@@ -1,0 +1,39 @@
+"""Where a text has its images.
+
+An image is its URL between two marks that no client knows, so a message's content stays a string.
+"""
+
+import re
+import secrets
+
+_MARK = secrets.token_hex(16)
+# A URL may hold one level of brackets. No character is read twice by attempts that fail.
+_URL = r"(?:[^()]++|\([^()]*+\))*+"
+_ANY_MARKDOWN = re.compile(rf"!\[\]\(({_URL})\)")
+_MARKDOWN_WITH_SCHEME = re.compile(rf"!\[\]\(((?i:https?://|data:){_URL})\)")
+
+
+def link(url: str) -> str:
+    return f"{_MARK}{url}{_MARK}"
+
+
+def split(text: str) -> tuple[list[str], list[str]]:
+    """The pieces of text, and the URLs between them."""
+    parts = text.split(_MARK)
+    return parts[::2], parts[1::2]
+
+
+def join(pieces: list[str], between: list[str]) -> str:
+    return "".join(piece + one for piece, one in zip(pieces, [*between, ""], strict=True))
+
+
+def from_markdown(text: str, *, needs_scheme: bool = False) -> str:
+    """TGI's `![](URL)`."""
+    pattern = _MARKDOWN_WITH_SCHEME if needs_scheme else _ANY_MARKDOWN
+    pieces, urls = split(text)
+    linked = [pattern.sub(lambda found: link(found[1]), piece) for piece in pieces]
+    return join(linked, list(map(link, urls)))
+
+
+def without_images(text: str) -> str:
+    return "[image]".join(split(from_markdown(text, needs_scheme=True))[0])

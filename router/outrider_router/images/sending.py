@@ -1,0 +1,72 @@
+"""Decodes the images that the scheduler asks for, and puts them on the shards."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import ImageError
+from outrider_router.scheduling.images import Entry
+from outrider_router.scheduling.scheduler import Scheduler
+from outrider_router.shards import ShardLostError
+from outrider_router.telemetry import metrics
+
+_RETRY_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class ImageSender:
+    """It has threads of its own, so that no text waits for a photo."""
+
+    def __init__(
+        self, scheduler: Scheduler, put: Callable[[pb.Image], Awaitable[int]], thread_count: int
+    ) -> None:
+        self._scheduler = scheduler
+        self._put = put
+        self._threads = ThreadPoolExecutor(thread_count, "images")
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def send_wanted(self, then: Callable[[], None]) -> None:
+        """`then` is called after each one's end."""
+        for entry, prepare in self._scheduler.images.take_unsent():
+            task = asyncio.create_task(self._send(entry, prepare, self._scheduler.epoch, then))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def cancel(self) -> None:
+        """The shards are lost, and the scheduler will ask again."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def _send(
+        self, entry: Entry, prepare: Callable[[], pb.Image], epoch: int, then: Callable[[], None]
+    ) -> None:
+        try:
+            image = await asyncio.get_running_loop().run_in_executor(self._threads, _try, prepare)
+            if isinstance(image, str):
+                self._scheduler.refuse_image(entry, image)
+            else:
+                image.name, image.epoch = entry.name, epoch
+                self._scheduler.images.note_sent(entry, await self._put_until_lost(image))
+                metrics.SENT_IMAGES.inc()
+        except Exception as error:
+            log.exception("an image could not be sent")
+            self._scheduler.refuse_image(entry, f"it cannot be prepared: {error}")
+        then()
+
+    async def _put_until_lost(self, image: pb.Image) -> int:
+        while True:
+            try:
+                return await self._put(image)
+            except ShardLostError:  # if they really are, the stream will tell
+                await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _try(prepare: Callable[[], pb.Image]) -> pb.Image | str:
+    """The error as text: its traceback would hold the pixels in a cycle."""
+    try:
+        return prepare()
+    except ImageError as error:
+        return str(error)

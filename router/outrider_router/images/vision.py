@@ -1,0 +1,149 @@
+"""Takes the images that a request's prompts link to."""
+
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from outrider_proto import generate_pb2 as pb
+from outrider_proto.process.folders import image_processor_file
+from outrider_router.errors import ImageError, InvalidRequestError, StartupError
+from outrider_router.images import decoding, links
+from outrider_router.images.fetching import Fetcher
+from outrider_router.images.illustrated import Illustrated
+from outrider_router.images.layouts import LAYOUTS, Layout
+from outrider_router.options import Settings
+from outrider_router.query import Prompt, Templated
+from outrider_router.scheduling.request import Image
+from outrider_router.shards import all_of
+from outrider_router.telemetry import metrics
+from outrider_router.text.tokenizer import ModelTokenizer, read_config
+
+_InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
+_Parts = tuple[list[str], list[str]]
+_SCHEME_CHARS = 32
+
+
+class Vision:
+    def __init__(
+        self, info: pb.Vision, folder: Path, tokenizer: ModelTokenizer, settings: Settings
+    ) -> None:
+        decoding.limit_pixels(settings.max_image_pixels)
+        self.layout = _load_layout(info, folder, tokenizer)
+        self._info = info
+        self._settings = settings
+        self._fetcher = Fetcher(settings)
+
+    @asynccontextmanager
+    async def illustrate(
+        self, prompts: Sequence[Prompt], in_thread: _InThread
+    ) -> AsyncIterator[list[Prompt | Illustrated]]:
+        """It reads no more of a file than its header. Fetched files are held within the block."""
+        parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
+        urls = [url for _, own in parts for url in own]
+        if len(urls) > self._settings.max_images:
+            raise InvalidRequestError(
+                f"the request has {len(urls)} images, and the limit is "
+                f"{self._settings.max_images} (--max-images)"
+            )
+        fetched: dict[str, bytes] = {}
+
+        async def fetch(url: str) -> None:
+            with _naming(urls.index(url) + 1):
+                fetched[url] = await self._fetcher.fetch(url)
+            held.callback(self._fetcher.release, fetched[url])
+
+        def illustrate_all() -> list[Prompt | Illustrated]:
+            images = (self._read(number, url, fetched) for number, url in enumerate(urls, 1))
+            return [
+                self._illustrated(prompt, pieces, [next(images) for _ in own]) if own else prompt
+                for prompt, (pieces, own) in zip(prompts, parts, strict=True)
+            ]
+
+        with ExitStack() as held:
+            await all_of(fetch(url) for url in dict.fromkeys(filter(_is_remote, urls)))
+            metrics.IMAGES.inc(len(urls))
+            yield await in_thread(illustrate_all) if urls else list(prompts)
+
+    def _read(self, number: int, url: str, fetched: dict[str, bytes]) -> tuple[Image, str]:
+        with _naming(number):
+            if url not in fetched and not url[:_SCHEME_CHARS].lower().lstrip().startswith("data:"):
+                raise ImageError("its URL must begin with http://, https:// or data:")
+            file = fetched[url] if url in fetched else decoding.from_data_url(url)
+            text, token_count, columns = self.layout.write(*decoding.read_size(file))
+        image = Image(
+            number,
+            hashlib.sha256(file).digest(),
+            token_count,
+            partial(self._prepare, file, token_count),
+            columns,
+            self._info.attends_both_ways,
+        )
+        return image, text
+
+    def _illustrated(
+        self, prompt: Prompt, pieces: list[str], read: list[tuple[Image, str]]
+    ) -> Illustrated:
+        layout, images = self.layout, [image for image, _ in read]
+        most = self._settings.image_cache_tokens
+        if (count := sum(image.token_count for image in images)) > most:
+            raise InvalidRequestError(
+                f"the prompt's images take {count} tokens, and the limit is {most} "
+                "(--image-cache-tokens)"
+            )
+        around = layout.placeholder if isinstance(prompt, Templated) else layout.framed
+        text = links.join(pieces, [around.replace(layout.placeholder, own) for _, own in read])
+        typed = [piece.count(layout.image_token) for piece in pieces[1:]]
+        written = Templated(text) if isinstance(prompt, Templated) else text
+        return Illustrated(written, images, typed, self._info.image_token_id)
+
+    def _prepare(self, file: bytes, token_count: int) -> pb.Image:
+        layout, info, decoded = self.layout, self._info, decoding.decode(file)
+        pixels, order = layout.pixels(decoded), layout.order(decoded.height, decoded.width)
+        per_tile = info.tile_tokens or pixels[0, 0].size // info.token_pixels**2
+        if (len(order) or len(pixels) * per_tile) != token_count:
+            raise ImageError("its size is not the one that its header gives")
+        return pb.Image(
+            pixels=pixels.tobytes(),
+            shape=pixels.shape,
+            scales=layout.scales,
+            offsets=layout.offsets,
+            order=order,
+        )
+
+
+def _load_layout(info: pb.Vision, folder: Path, tokenizer: ModelTokenizer) -> Layout:
+    if (path := image_processor_file(folder)) is None:
+        raise StartupError(f"{folder} has no preprocessor_config.json, which the shard's has")
+    settings = read_config(path)
+    try:
+        layout = LAYOUTS[info.family](info, settings.get("image_processor", settings), tokenizer)
+        layout.write(48, 64)
+        layout.pixels(PIL.Image.new("RGB", (64, 48)))
+    except Exception as error:  # transformers raises many types
+        raise StartupError(f"cannot prepare images as {path} says: {error}") from error
+    return layout
+
+
+def _split(prompt: Prompt) -> _Parts:
+    if isinstance(prompt, list):
+        return [], []
+    return links.split(
+        prompt.text if isinstance(prompt, Templated) else links.from_markdown(prompt)
+    )
+
+
+def _is_remote(url: str) -> bool:
+    return url[:_SCHEME_CHARS].lower().lstrip().startswith(("http://", "https://"))
+
+
+@contextmanager
+def _naming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        raise ImageError(f"image {number}: {error}") from None

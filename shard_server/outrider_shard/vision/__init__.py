@@ -1,0 +1,1 @@
+"""Images: from pixels to features, and from there into the decoder's tokens."""

@@ -1,0 +1,122 @@
+"""Tiny vision models, with their image processors and tokenizers."""
+
+import json
+from typing import NamedTuple
+
+import tiny_tokenizers
+from outrider_proto import generate_pb2 as pb
+from tiny_configs import CONFIGS
+
+IMAGE, START, END = map(
+    tiny_tokenizers.with_image_tokens().token_to_id, tiny_tokenizers.IMAGE_TOKENS
+)
+
+
+class VisionModel(NamedTuple):
+    config: dict
+    image_processor: str
+    settings: dict
+    placeholder: str = "<image>"  # as its chat template writes it
+
+
+def _tower(side, **more):
+    sizes = {"hidden_size": 48, "intermediate_size": 70, "num_attention_heads": 3}
+    return sizes | {"num_hidden_layers": 3, "image_size": side, "patch_size": 4} | more
+
+
+def _idefics3(model_type, name, side, scale_factor):
+    config = {
+        "model_type": model_type,
+        "text_config": CONFIGS["tiny-llama"],
+        "vision_config": _tower(side),
+        "scale_factor": scale_factor,
+        "image_token_id": IMAGE,
+        "pad_token_id": 0,
+    }
+    sizes = {"size": {"longest_edge": 2 * side}, "max_image_size": {"longest_edge": side}}
+    return VisionModel(config, name, sizes)
+
+
+def _llava(model_type, name, text, tower, settings, **more):
+    config = {"text_config": CONFIGS[text], "vision_config": tower, "image_token_index": IMAGE}
+    return VisionModel(config | {"model_type": model_type} | more, name, settings)
+
+
+def _qwen(model_type, text, sections, **tower):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
+    config = {
+        "model_type": model_type,
+        "text_config": CONFIGS[text]
+        | {"model_type": f"{model_type}_text", "rope_parameters": rope},
+        "vision_config": {"depth": 3, "num_heads": 3, "patch_size": 4} | tower,
+        "image_token_id": IMAGE,
+        "vision_start_token_id": START,
+        "vision_end_token_id": END,
+    }
+    settings = {"patch_size": 4, "min_pixels": 256, "max_pixels": 80 * 64}
+    return VisionModel(config, "Qwen2VL", settings, "<boi><image><eoi>")
+
+
+def _cropped(side):
+    return {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+
+
+_PINPOINTS = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32], [16, 48]]}
+_WINDOWED = {"window_size": 24, "fullatt_block_indexes": [1], "hidden_size": 96}
+
+VISION_MODELS = {
+    "idefics3": _idefics3("idefics3", "Idefics3", 32, 2),
+    "smolvlm": _idefics3("smolvlm", "SmolVLM", 26, 2),  # two pixels are left over
+    "qwen2-vl": _qwen("qwen2_vl", "tiny-qwen2", [4, 6, 6], embed_dim=48, hidden_size=96),
+    "qwen2.5-vl": _qwen(
+        "qwen2_5_vl", "tiny-qwen2", [4, 6, 6], intermediate_size=70, out_hidden_size=96, **_WINDOWED
+    ),
+    "llava": _llava("llava", "CLIP", "tiny-llama", _tower(24), _cropped(24)),
+    "llava-siglip": _llava(
+        *("llava", "Siglip", "tiny-qwen2", _tower(24, model_type="siglip_vision_model")),
+        {"size": {"height": 24, "width": 24}},
+        vision_feature_layer=[-1, 1],
+        vision_feature_select_strategy="full",
+    ),
+    "llava-next": _llava(
+        *("llava_next", "LlavaNext", "tiny-mistral", _tower(16)),
+        _cropped(16) | _PINPOINTS,
+        **_PINPOINTS,
+    ),
+    "gemma3": VisionModel(
+        {
+            "model_type": "gemma3",
+            "text_config": CONFIGS["tiny-gemma3"],
+            "vision_config": _tower(48),
+            "mm_tokens_per_image": 36,  # more than its window
+            "image_token_index": IMAGE,
+            "boi_token_index": START,
+            "eoi_token_index": END,
+        },
+        "Gemma3",
+        {"size": {"height": 48, "width": 48}},
+        "<boi>",
+    ),
+}
+QWEN_INFO = pb.Vision(
+    family="qwen2_vl", image_token_id=IMAGE, frame_token_ids=[START, END], token_pixels=8
+)
+TINY_VISION = list(VISION_MODELS)
+# With heads that flashinfer takes, and widths that every packer does.
+VISION_MODELS["gpu-qwen2.5-vl"] = _qwen(
+    *("qwen2_5_vl", "gpu-llama", [16, 24, 24]),
+    **_WINDOWED | {"hidden_size": 192, "intermediate_size": 128, "out_hidden_size": 512},
+)
+VISION_MODELS["gpu-qwen2.5-vl"].config["text_config"] |= {"num_attention_heads": 4}
+
+
+def save_processor(name, folder):
+    _, kind, settings, placeholder = VISION_MODELS[name]
+    settings = settings | {"image_processor_type": f"{kind}ImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    tiny_tokenizers.save(
+        tiny_tokenizers.with_image_tokens(),
+        folder,
+        chat_template=tiny_tokenizers.PARTS_TEMPLATE.replace("IMAGE", placeholder),
+        extra_special_tokens={"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"},
+    )
