@@ -40,7 +40,8 @@ def test_a_disconnect_stops_running_and_queued_work_and_frees_its_pages(router, 
     with open_request(router, path, **body):
         wait_until(lambda: not shard.gate.is_set())
         with open_request(router, path, **body):  # it stays queued, since no step can be sent
-            wait_until(lambda: is_full(router))
+            wait_until(lambda: router.metrics()["tgi_queue_size"])
+            assert is_full(router)
         wait_until(lambda: not is_full(router))
     with open_request(router, "/v1/completions", prompt=[9] * 4095, max_tokens=1) as whole_pool:
         shard.gate.set()

@@ -107,11 +107,7 @@ class Scheduler:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         plan = Plan(2 if self._pool.side else 1)
         plan.step.dropped_images.extend(self.images.take_dropped())
-        if not (self._try_suspect(plan) or self._try_suspect_image(plan, self._images_go_first)):
-            decoding = self._decode(plan)
-            if plan.takes_prompts:
-                self._fill(plan, self._budget(decoding))
-            self._try_suspect_image(plan, has_turn=not plan.has_work)
+        self._add_work(plan)
         if not (plan.has_work or plan.step.dropped_images):
             return None
         self._images_go_first = not (self._images_go_first and plan.encodes_for)
@@ -173,6 +169,16 @@ class Scheduler:
         wants_more = request.sink.accept(token_id, logprob)
         if not wants_more or len(request.tokens) == request.max_total_tokens:
             self.finish(request)
+
+    def _add_work(self, plan: Plan) -> None:
+        first = self._next_in_line()
+        if not (self._try_suspect(plan) or self._try_suspect_image(plan, self._images_go_first)):
+            decoding = self._decode(plan)
+            if plan.takes_prompts:
+                self._fill(plan, self._budget(decoding))
+            self._try_suspect_image(plan, has_turn=not plan.has_work)
+        if not plan.has_work and self._next_in_line() is not first:  # it waits for its images now
+            self._add_work(plan)
 
     def _decode(self, plan: Plan) -> Decoding:
         seats = {
