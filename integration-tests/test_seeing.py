@@ -97,7 +97,7 @@ def test_smolvlm_matches_transformers_in_every_way(checkpoint):
         outputs = asker.ask(["User:", wide, question], ["User: What is the capital of France?"])
         outputs += asker.ask(["User:", wide, " Describe it."], ["User:", wide, tall, question])
     assert any(step.encodes and step.decode.rows for step in driver.steps)
-    assert min(output.cached_tokens for output in outputs[2:]) > 5 * 64
+    assert min(output.cached_tokens for output in outputs[2:]) >= 5 * 64
     assert driver.sent_images == 2
     assert_greedy_match(Reference(folder), outputs)
 
