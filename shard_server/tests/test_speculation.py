@@ -87,7 +87,7 @@ def acceptance(outputs):
 )
 def test_the_outputs_are_the_same(serve, checkpoint, drafter, samplings, drafts):
     folder = checkpoint("tiny-qwen3")
-    driver = serve(folder, page_count=12, costs=FAST_DEVICE, **drafts, **drafter("tiny-qwen3"))
+    driver = serve(folder, page_count=10, costs=FAST_DEVICE, **drafts, **drafter("tiny-qwen3"))
     outputs = run(driver, samplings)
     assert_same(outputs, run(serve(folder), samplings))
     assert 30 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs) - 30
