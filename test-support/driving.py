@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
@@ -80,10 +81,13 @@ class Driver:
         max_row_tokens=512,
         prefix_caching=True,
         side=None,
+        host_page_counts=(),
         put_image=None,
         **options,
     ):
-        self.pool = PagePool(page_count, page_tokens, prefix_caching=prefix_caching, side=side)
+        host = HostCache(host_page_counts, page_tokens) if host_page_counts else None
+        caches = {"prefix_caching": prefix_caching, "side": side, "host": host}
+        self.pool = PagePool(page_count, page_tokens, **caches)
         self.scheduler = Scheduler(
             self.pool,
             max_rows=max_rows,
@@ -102,6 +106,11 @@ class Driver:
         """How many rows came with output of their own, as after a preemption."""
         rows = [row for step in self.steps for row in step.new_rows]
         return sum(len(row.token_ids) > row.prompt_tokens for row in rows)
+
+    @property
+    def loaded_pages(self):
+        transfers = (transfer for step in self.steps for transfer in step.transfers)
+        return sum(len(transfer.pages) for transfer in transfers if not transfer.to_host)
 
     def add(self, prompt, new_tokens, sampling=None, stop_after=None, **options):
         sink = Output(list(prompt), stop_after=stop_after)

@@ -11,6 +11,7 @@ from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to
 from outrider_proto.process.sockets import SERVER_OPTIONS
 
 FAKE_VOCAB_SIZE = 3  # so that prompts and outputs often coincide
+LOAD_STEPS = 2  # that pages from host memory take to arrive
 POISON = 999  # a prompt that starts with it fails every step that it is in
 
 
@@ -49,6 +50,8 @@ class FakeShard:
         self._page_tokens = page_tokens
         self._layers = ({}, {})
         self._epoch = None
+        self._host = {}
+        self._loads = []  # how many pages each step of the epoch has asked for
 
     def launch(self, step):
         result = self.run(step)
@@ -87,6 +90,7 @@ class FakeShard:
             token_ids=[token_id for own in sampled for token_id, _ in own],
             logprobs=[logprob for own in sampled for _, logprob in own],
             accepted_drafts=[count for counts in accepted for count in counts],
+            loaded_pages=sum(self._loads[:-LOAD_STEPS]),
         )
 
     def drafts(self, row, count):
@@ -115,7 +119,11 @@ class FakeShard:
 
     def _apply(self, step):
         if step.epoch != self._epoch:
-            self._epoch, self.rows = step.epoch, {}
+            self._epoch, self.rows, self._loads = step.epoch, {}, []
+        self._loads.append(sum(len(t.pages) for t in step.transfers if not t.to_host))
+        for transfer in step.transfers:
+            for page, host_page in zip(transfer.pages, transfer.host_pages, strict=True):
+                self._transfer(transfer.group, page, host_page, transfer.to_host)
         for row in step.released_rows:
             del self.rows[row]
         for new in step.new_rows:
@@ -128,6 +136,17 @@ class FakeShard:
         for row, index, page in zip(added.rows, added.indices, added.pages, strict=True):
             assert page < self._page_count
             self.rows[row].pages[index] = page
+
+    def _transfer(self, group, page, host_page, to_host):
+        slots = self._slots_of(group, page)
+        if to_host:
+            self._host[group, host_page] = [store.get(slot, -1) for store, slot in slots]
+        else:
+            for (store, slot), content in zip(slots, self._host[group, host_page], strict=True):
+                store[slot] = content
+
+    def _slots_of(self, group, page):
+        return [(layer, (page, at)) for layer in self._layers for at in range(self._page_tokens)]
 
     def _check_shared_prefixes(self, decode):
         places = [place for prefix in decode.shared_prefixes for place in prefix.places]

@@ -19,7 +19,8 @@ class Rig(Driver):
         self.in_flight.clear()
         self.scheduler.lose("crash")
         shape = (page_count or self.pool.page_count, self.pool.page_tokens)
-        self.shard, self.pool = self._new_shard(*shape), PagePool(*shape, side=self.pool.side)
+        self.shard = self._new_shard(*shape)
+        self.pool = PagePool(*shape, side=self.pool.side, host=self.pool.host)
         self.launch = self.shard.launch
         self.scheduler.resume(self.pool, 1)
 

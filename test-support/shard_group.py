@@ -44,6 +44,7 @@ class ShardGroup:
         )
         calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in self.stubs]
         (counts,) = {tuple(call.result().page_counts) for call in calls}
+        (self.host_page_counts,) = {tuple(call.result().host_page_counts) for call in calls}
         assert counts[0] == page_count
         return counts
 
@@ -64,6 +65,7 @@ class ShardGroup:
             return min(stub.PutImage(image).work for stub in self.stubs)
 
         options |= {"put_image": put_image, "image_cache_tokens": 1024}
+        options["host_page_counts"] = self.host_page_counts
         try:
             yield Driver(launch, page_count, epoch=self.next_epoch(), **options)
         finally:

@@ -23,6 +23,10 @@ class SideShard(FakeShard):
         super()._write(work)
         self._write_side([(r, range(r.computed, r.computed + count)) for r, count in work])
 
+    def _slots_of(self, group, page):
+        side = [(self._side, (page, at)) for at in range(self._page_tokens)] + [(self._side, page)]
+        return side if group else super()._slots_of(group, page)
+
     def _expect(self, row, slot, content):
         row.is_spoilt |= self._side.get(slot) != content
 
@@ -69,6 +73,9 @@ class RopeShard(SideShard):
     def __init__(self, switch, *shape):
         super().__init__(*shape)
         self._switch = switch
+
+    def _slots_of(self, group, page):
+        return super()._slots_of(0, page) + super()._slots_of(1, page)
 
     def _angles(self, row, at, length):
         if self._switch.by_prompt:

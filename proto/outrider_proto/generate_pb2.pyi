@@ -194,16 +194,18 @@ class PrepareGrammarResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WarmupResponse(_message.Message):
-    __slots__ = ("page_counts", "max_prefill_tokens", "costs", "draft_costs")
+    __slots__ = ("page_counts", "max_prefill_tokens", "costs", "draft_costs", "host_page_counts")
     PAGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_COSTS_FIELD_NUMBER: _ClassVar[int]
+    HOST_PAGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     page_counts: _containers.RepeatedScalarFieldContainer[int]
     max_prefill_tokens: int
     costs: StepCosts
     draft_costs: _containers.RepeatedCompositeFieldContainer[DraftCost]
-    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., draft_costs: _Optional[_Iterable[_Union[DraftCost, _Mapping]]] = ...) -> None: ...
+    host_page_counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., draft_costs: _Optional[_Iterable[_Union[DraftCost, _Mapping]]] = ..., host_page_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DraftCost(_message.Message):
     __slots__ = ("draft_tokens", "rows", "seconds", "feature_seconds")
@@ -246,9 +248,10 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
+    __slots__ = ("epoch", "id", "transfers", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     ENCODES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +261,7 @@ class Step(_message.Message):
     DECODE_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
+    transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     dropped_images: _containers.RepeatedScalarFieldContainer[str]
     encodes: _containers.RepeatedCompositeFieldContainer[Encode]
     released_rows: _containers.RepeatedScalarFieldContainer[int]
@@ -265,7 +269,19 @@ class Step(_message.Message):
     new_pages: _containers.RepeatedCompositeFieldContainer[NewPages]
     prefill: Prefill
     decode: Decode
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("group", "to_host", "pages", "host_pages")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    TO_HOST_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    to_host: bool
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    host_pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[int] = ..., to_host: _Optional[bool] = ..., pages: _Optional[_Iterable[int]] = ..., host_pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Encode(_message.Message):
     __slots__ = ("name", "work")
@@ -417,7 +433,7 @@ class SharedPrefix(_message.Message):
     def __init__(self, places: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds", "accepted_drafts")
+    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds", "accepted_drafts", "loaded_pages")
     class NotesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +450,7 @@ class StepResult(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_PAGES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
     token_counts: _containers.RepeatedScalarFieldContainer[int]
@@ -443,7 +460,8 @@ class StepResult(_message.Message):
     notes: _containers.MessageMap[int, RowNotes]
     seconds: float
     accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ...) -> None: ...
+    loaded_pages: int
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., loaded_pages: _Optional[int] = ...) -> None: ...
 
 class RowNotes(_message.Message):
     __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error")

@@ -17,6 +17,7 @@ from outrider_router.errors import StartupError
 from outrider_router.images.sending import ImageSender
 from outrider_router.limits import caches_prefixes
 from outrider_router.options import Settings
+from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.scheduler import Scheduler
 from outrider_router.scheduling.side_cache import side_cache_for
@@ -51,11 +52,13 @@ class Warm:
 
     def new_pool(self, settings: Settings) -> PagePool:
         (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
+        on_host = list(self.got.host_page_counts)
         return PagePool(
             pages,
             full.page_tokens,
             prefix_caching=caches_prefixes(settings, self.info),
             side=side_cache_for(side[0], side_pages[0]) if side else None,
+            host=HostCache(on_host, full.page_tokens) if on_host else None,
         )
 
 

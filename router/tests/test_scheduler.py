@@ -33,6 +33,7 @@ def every_common_page_is_a_shared_prefix():
     costs=st.sampled_from([None, FAST_DEVICE, pb.StepCosts(pass_seconds=1e-4)]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY]),
+    host_page_counts=st.sampled_from([(), (), [0], [3], [20], [200]]),
 )
 def test_any_history_gives_right_outputs_and_leaks_nothing(
     seed, page_tokens, pool_tokens, depth, failure_rate, drafts, **options

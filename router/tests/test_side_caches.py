@@ -22,8 +22,9 @@ def states_are_saved_often():
         yield
 
 
-def rig_for(kind, size, room, page_tokens, pool_tokens=96, **options):
+def rig_for(kind, size, room, page_tokens, pool_tokens=96, host_pages=0, **options):
     """`size` is the window or the switch. `room` is how many side pages there are to spare."""
+    options["host_page_counts"] = [host_pages] * 2 * bool(host_pages)
     if kind == "window":
         side = WindowCache(-(-size // page_tokens) + 3 + room, page_tokens, size)
         options |= {"side": side, "new_shard": partial(WindowShard, size)}
@@ -54,6 +55,7 @@ KINDS = pytest.mark.parametrize("kind", ["window", "state", "longrope", "dynamic
     costs=st.sampled_from([None, FAST_DEVICE]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS]),
+    host_pages=st.sampled_from([0, 0, 3, 20, 200]),
 )
 def test_any_history_gives_right_outputs_and_leaks_nothing(
     kind, seed, depth, failure_rate, drafts, **options
@@ -66,6 +68,16 @@ def test_prefixes_are_found_again(kind):
     rig = rig_for(kind, size=9, room=40, page_tokens=2, pool_tokens=320)
     requests = run_history(rig, random.Random(0), 200, depth=3, failure_rate=0)
     assert sum(request.sink.cached_tokens or 0 for request in requests) > 100
+
+
+@KINDS
+def test_a_prefix_comes_back_from_host_memory(kind):
+    rig = rig_for(kind, size=9, room=4, page_tokens=2, pool_tokens=40, host_pages=100)
+    for start, cached in zip([0, 1, 2, 0, 1], [0, 0, 0, 28, 28], strict=True):
+        request = rig.add([start] * 30, 3)
+        rig.finish_all()
+        assert_right(request, 3)
+        assert request.sink.cached_tokens == cached
 
 
 def test_a_prefix_whose_window_was_evicted_is_computed_again_and_then_found():

@@ -11,8 +11,9 @@ from outrider_kernels.transfer import upload
 from outrider_shard.graphs.capture import Recorder
 from outrider_shard.graphs.decode import DecodeGraphs
 from outrider_shard.graphs.prompts import PromptGraphs
-from outrider_shard.layers.context import Batch, Mixers, of_group, pages_for
+from outrider_shard.layers.context import Batch, Mixers, pages_for
 from outrider_shard.models.model import Model
+from outrider_shard.pool import Pool
 from outrider_shard.rows import Ints, RowTable, Work
 from outrider_shard.sampling.draws import Draws
 
@@ -37,10 +38,8 @@ class Forward:
     ) -> None:
         self.model = model
         self.table = table
-        self.caches = [  # with a scratch page after the router's
-            torch.empty(shape(of_group(sizes.page_counts, group) + 1), dtype=dtype, device=device)
-            for group, shape, dtype, device in model.decoder.caches
-        ]
+        self.pool = Pool(model.decoder.caches, sizes.page_counts)
+        self.caches = self.pool.layers
         self._draws = draws
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()

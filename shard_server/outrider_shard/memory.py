@@ -34,6 +34,15 @@ def host_spare_bytes(world_size: int) -> int:
     return _host_free_bytes(world_size) // 2 // world_size
 
 
+def check_host_cache_fits(gib: float, local_ranks: int) -> None:
+    """Before any rank on this host has taken its part."""
+    if gib * local_ranks > (free := _host_free_bytes(local_ranks) / _GIB):
+        raise StartupError(
+            f"--host-cache-gib {gib:g} for each of {local_ranks} shard(s) on this host is more "
+            f"than the {free:.1f} GiB that are free"
+        )
+
+
 def check_weights_fit(
     count: int, dtype: torch.dtype, device: torch.device, shards: int, *, bits: int | None = None
 ) -> None:

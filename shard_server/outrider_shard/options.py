@@ -46,6 +46,7 @@ class Settings:
     runtime_adapters: tuple[str, ...] = ()
     lora_slots: int = 8
     max_lora_rank: int = 32
+    host_cache_gib: float = 0
     is_restart: bool = False
 
     @property
@@ -192,6 +193,14 @@ _DEVICE = [
         type=click.FloatRange(0, 1, min_open=True),
         default=Settings.cuda_memory_fraction,
         help="Share of each GPU's memory that the server may use.",
+    ),
+    click.Option(
+        ["--host-cache-gib"],
+        envvar="HOST_CACHE_GIB",
+        type=click.FloatRange(0, 2**20),
+        default=Settings.host_cache_gib,
+        metavar="GIB",
+        help="Host memory for each shard, to keep prefixes that its device has no room for.",
     ),
     click.Option(
         ["--disable-fast-paths"],

@@ -50,6 +50,12 @@ def share_out(
     return [full if side >= least else side, side]
 
 
+def host_counts(budget: int, counts: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """In the proportion of the device's `counts`."""
+    on_device = sum(count * size for count, size in zip(counts, sizes, strict=True))
+    return [budget * count // on_device for count in counts]
+
+
 def _least_window_pages(window: int, asked: pb.WarmupRequest) -> int:
     """A row also holds the page that it writes, and those of steps that have not settled. An image
     may have to be written whole.

@@ -1,6 +1,6 @@
 """Turns a step into work on the device, without waiting for it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from outrider_kernels.transfer import upload
@@ -8,6 +8,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.adapters.placement import Placement
 from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import recorder_for
+from outrider_shard.host_pool import HostPool
 from outrider_shard.models.model import Model
 from outrider_shard.outcome import Outcome
 from outrider_shard.rows import Work
@@ -34,6 +35,7 @@ class Runner:
         graph_tokens: Collection[int] = (),
         grammars: Grammars | None = None,
         image_cache_tokens: int = 0,
+        host_page_counts: Sequence[int] = (),
     ) -> None:
         counts = [page_count] if side_page_count is None else [page_count, side_page_count]
         sizes = Sizes(counts, max_rows, max_total_tokens, graph_rows, graph_tokens)
@@ -54,8 +56,13 @@ class Runner:
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
         placement = Placement(model.decoder.adapters, self._table.adapter_slots)
+        self._host = None
+        if host_page_counts:
+            full, *side = self._forward.pool.blocks
+            blocks = [[*full, *self.speculator.blocks], *side]
+            self._host = HostPool(blocks, host_page_counts, model.device)
         parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
-        self._parts = (*parts, self._image_rows) if self._image_rows else parts
+        self._parts = [*parts, *filter(None, (self._image_rows, self._host))]
 
     def reset(self) -> None:
         """Forget every row and encoded image."""
@@ -76,6 +83,8 @@ class Runner:
                 self.speculator.run(work, draft_tokens, outcome)
             else:
                 self._run(step.prefill, work, outcome)
+        if self._host:
+            self._host.report(outcome)
         return outcome.seal(work.samples)
 
     def _run(self, prefill: pb.Prefill, work: Work, outcome: Outcome) -> None:

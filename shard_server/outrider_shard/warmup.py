@@ -16,7 +16,7 @@ from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.models.model import Model
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
-from outrider_shard.page_counts import modest_bytes, page_bytes, share_out
+from outrider_shard.page_counts import host_counts, modest_bytes, page_bytes, share_out
 from outrider_shard.phases import phase
 from outrider_shard.runner import Runner
 from outrider_shard.sampling.grammar import Grammars
@@ -72,6 +72,7 @@ def _warm_up(
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
             page_count, *side = counts = _count_pages(model, settings, asked, prefill_tokens)
+            on_host = _count_host_pages(model, settings, counts)
         with phase("capturing graphs"):
             runner = Runner(
                 model,
@@ -83,6 +84,7 @@ def _warm_up(
                 graph_tokens=graph_tokens,
                 grammars=grammars,
                 image_cache_tokens=asked.image_cache_tokens,
+                host_page_counts=on_host,
             )
         with phase("timing steps"):
             extent = GPU_EXTENT if on_gpu else CPU_EXTENT
@@ -109,6 +111,7 @@ def _warm_up(
         max_prefill_tokens=prefill_tokens,
         costs=costs,
         draft_costs=draft_costs,
+        host_page_counts=on_host,
     )
     log.debug("warmed up: %s", " ".join(str(response).split()))
     return runner, response
@@ -170,6 +173,18 @@ def _count_pages(
             "check --cuda-memory-fraction, or lower --max-batch-prefill-tokens"
         )
     return counts
+
+
+def _count_host_pages(model: Model, settings: Settings, counts: list[int]) -> list[int]:
+    if not settings.host_cache_gib:
+        return []
+    if model.traits.has_own_cache:
+        log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
+        return []
+    budget = int(settings.host_cache_gib * 2**30)
+    on_host = list(map(model.ranks.smallest, host_counts(budget, counts, page_bytes(model))))
+    log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
+    return on_host
 
 
 def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int) -> None:

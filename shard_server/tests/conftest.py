@@ -27,6 +27,7 @@ def serve(device):
         draft_costs=(),
         grammars=True,
         image_cache_tokens=512,
+        host_page_counts=(),
         **settings,
     ):
         model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
@@ -46,6 +47,7 @@ def serve(device):
             graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
             grammars=Grammars(vocabulary) if grammars else None,
             image_cache_tokens=image_cache_tokens,
+            host_page_counts=host_page_counts,
         )
         for cache in runner.caches:
             cache.fill_(torch.nan)
@@ -67,6 +69,7 @@ def serve(device):
             draft_costs=draft_costs,
             put_image=runner.images and runner.images.put,
             image_cache_tokens=image_cache_tokens,
+            host_page_counts=host_page_counts,
             **needs_of(model.traits, side_page_count) | {"adapter_slots": slot_count},
         )
         driver.model = model

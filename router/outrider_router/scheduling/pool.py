@@ -2,9 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.host_cache import FULL, SIDE, HostCache
 from outrider_router.scheduling.radix import Node, RadixTree, TokenIds
 from outrider_router.scheduling.side_cache import Holding, SideCache
+
+# So many of the next pages to be evicted are saved ahead, so that no pass waits for the copy.
+_MOST_SAVED_AHEAD = 4096
 
 
 @dataclass(slots=True, eq=False)
@@ -40,10 +46,12 @@ class PagePool:
         *,
         prefix_caching: bool = True,
         side: SideCache | None = None,
+        host: HostCache | None = None,
     ) -> None:
         self.page_count = page_count
         self.page_tokens = page_tokens
         self.side = side
+        self.host = host
         self.returns = 0  # rises when pages come back
         self._prefix_caching = prefix_caching
         self.clear()
@@ -52,8 +60,11 @@ class PagePool:
         """Forget the tree and every lease."""
         self._free = list(reversed(range(self.page_count)))
         self._tree = RadixTree(self.page_tokens)
+        self._taken_pages = 0  # since pages were last saved ahead
         if self.side:
-            self.side.clear()
+            self.side.clear(self._save_side_pages)
+        if self.host:
+            self.host.clear()
 
     @property
     def free_pages(self) -> int:
@@ -69,7 +80,25 @@ class PagePool:
         return min(self.available_pages, self.side.growth) if self.side else self.available_pages
 
     def cached_tokens(self, tokens: TokenIds, scope: bytes = b"") -> int:
-        return self._tree.count_pages(scope, tokens) * self.page_tokens
+        """On the device or in host memory."""
+        found = self._tree.find(scope, tokens)
+        on_host = self.host.following(found, scope, tokens) if self.host else ()
+        return (len(found) + len(on_host)) * self.page_tokens
+
+    @property
+    def is_loading(self) -> bool:
+        return self.host is not None and self.host.loaded_pages < self.host.asked_pages
+
+    def take_transfers(self) -> list[pb.Transfer]:
+        """For the step that is being planned."""
+        if self.host is None:
+            return []
+        ahead = min(self.page_count // 4, self.host.page_counts[FULL] // 4, _MOST_SAVED_AHEAD)
+        if self._taken_pages > ahead // 8 and not self.is_loading:
+            self._taken_pages = 0
+            doomed = islice(self._tree.evictable(), max(ahead - len(self._free), 0))
+            self.host.save(FULL, ((page, page) for page in doomed))
+        return self.host.take_transfers()
 
     def lease(
         self,
@@ -82,14 +111,16 @@ class PagePool:
     ) -> Lease | None:
         """Pages for all of `tokens`, or None if they would leave under `spare_pages`."""
         # The last token is always computed: sampling needs its logits.
-        node, shared = self._tree.pin(scope, tokens[: -1 if reuse else 0])
-        fresh_count = -(-len(tokens) // self.page_tokens) - len(shared)
-        if fresh_count + spare_pages <= self.available_pages:
+        node, shared = self._tree.pin(scope, reusable := tokens[: -1 if reuse else 0])
+        page_count = -(-len(tokens) // self.page_tokens)
+        if page_count - len(shared) + spare_pages <= self.available_pages:
+            node, shared = self._recall(node, shared, scope, reusable)
             usable = self.side.usable(shared) if self.side else range(len(shared) + 1)
             at = next(end for end in reversed(usable) if may_start_at(end * self.page_tokens))
             side = self.side.open(shared, at, len(tokens), spare_pages) if self.side else None
             if side or not self.side:
-                return Lease(shared + self._take(fresh_count), len(shared), node, scope, at, side)
+                pages = shared + self._take(page_count - len(shared))
+                return Lease(pages, len(shared), node, scope, at, side)
         self._tree.unpin(node)
         return None
 
@@ -131,6 +162,7 @@ class PagePool:
             for ours, theirs in zip(spare, in_tree[lease.shared_pages :], strict=True):
                 self.side.pages.move(ours, theirs)
         lease.node, lease.shared_pages = node, len(in_tree)
+        lease.pages[: len(in_tree)] = in_tree
         self._add_to_tree(lease, tokens, whole)
         self._tree.unpin(lease.node)
         self._set_free(spare + lease.pages[lease.shared_pages :])
@@ -142,13 +174,48 @@ class PagePool:
             run = tokens[start * self.page_tokens : end * self.page_tokens]
             if node := self._tree.extend(lease.node, lease.scope, run, lease.pages[start:end]):
                 lease.node, lease.shared_pages = node, end
+                if self.host:
+                    self.host.name(lease.pages[start:end], lease.pages[:start], lease.scope, tokens)
+
+    def _recall(
+        self, node: Node, shared: list[int], scope: bytes, tokens: TokenIds
+    ) -> tuple[Node, list[int]]:
+        """Lengthens a pinned prefix by what host memory has of `tokens`."""
+        if (host := self.host) is None:
+            return node, shared
+        keys = host.following(shared, scope, tokens)
+        if self.side:
+            del keys[max(self.side.furthest(shared, keys, host) - len(shared), 0) :]
+        if keys:
+            pages = host.load(FULL, keys, self._take)
+            host.keys.update(zip(pages, keys, strict=True))
+            run = tokens[len(shared) * self.page_tokens :][: len(pages) * self.page_tokens]
+            shared = shared + pages
+            longer = self._tree.extend(node, scope, run, pages)
+            assert longer is not None
+            node = longer
+        if self.side:
+            self.side.recall(shared, host)
+        return node, shared
 
     def _take(self, count: int) -> list[int]:
+        self._taken_pages += count
         if count > len(self._free):
-            self._set_free(self._tree.evict(count - len(self._free)))
+            evicted = self._tree.evict(count - len(self._free))
+            if self.host:
+                self.host.save(FULL, zip(evicted, evicted, strict=True))
+                self._save_side_pages(evicted)
+            self._set_free(evicted)
         return [self._free.pop() for _ in range(count)]
+
+    def _save_side_pages(self, full_pages: list[int]) -> None:
+        if self.host and self.side:
+            saved = self.side.pages.saved
+            self.host.save(SIDE, ((page, saved[page]) for page in full_pages if page in saved))
 
     def _set_free(self, pages: list[int]) -> None:
         self._free += pages
         if self.side:
             self.side.pages.forget(pages)
+        if self.host:
+            self.host.forget(pages)

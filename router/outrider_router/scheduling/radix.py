@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -36,9 +37,12 @@ class RadixTree:
         # Least recently used first. A node is unpinned before its parent, so the first is a leaf.
         self._unpinned: OrderedDict[Node, None] = OrderedDict()
 
-    def count_pages(self, scope: bytes, tokens: TokenIds) -> int:
-        """How many leading pages of `tokens` the tree holds."""
-        return sum(count for _, count in self._walk(scope, tokens))
+    def find(self, scope: bytes, tokens: TokenIds) -> list[int]:
+        """The leading pages of `tokens` that the tree holds."""
+        pages = []
+        for node, count in self._walk(scope, tokens):
+            pages += node.pages[:count]
+        return pages
 
     def pin(self, scope: bytes, tokens: TokenIds) -> tuple[Node, list[int]]:
         """Pin the longest prefix of `tokens` in the tree. Returns its last node and its pages."""
@@ -88,10 +92,14 @@ class RadixTree:
             if kept == 0:
                 assert leaf.parent is not None
                 del leaf.parent.children[self._key(leaf.scope, leaf.tokens)], self._unpinned[leaf]
-            evicted += leaf.pages[kept:]
+            evicted += reversed(leaf.pages[kept:])
             del leaf.pages[kept:], leaf.tokens[kept * self._page_tokens :]
         self.evictable_pages -= page_count
         return evicted
+
+    def evictable(self) -> Iterator[int]:
+        """The pages, in the order in which `evict` would take them."""
+        return (page for node in self._unpinned for page in reversed(node.pages))
 
     def _key(self, scope: bytes, tokens: TokenIds, start: int = 0) -> bytes:
         return scope + tokens[start : start + self._page_tokens].tobytes()

@@ -27,6 +27,7 @@ class Load(NamedTuple):
     free_pages: int = 0
     cached_pages: int = 0  # that no request holds
     held_pages: int = 0
+    host_pages: int = 0
     preemptions: int = 0  # ever
 
 
@@ -78,6 +79,7 @@ class Scheduler:
             free_pages=pool.free_pages,
             cached_pages=pool.available_pages - pool.free_pages,
             held_pages=pool.page_count - pool.available_pages,
+            host_pages=pool.host.used_pages if pool.host else 0,
             preemptions=self._preemptions,
         )
 
@@ -112,6 +114,7 @@ class Scheduler:
             return None
         self._images_go_first = not (self._images_go_first and plan.encodes_for)
         plan.step.epoch, plan.step.id = self.epoch, next(self._step_ids)
+        plan.step.transfers.extend(self._pool.take_transfers())
         plan.step.released_rows.extend(self._released_rows)
         self._released_rows.clear()
         self.in_flight.append(plan)
@@ -124,6 +127,8 @@ class Scheduler:
         if result.HasField("error"):
             self._start_over([plan], result.error)
             return
+        if self._pool.host:
+            self._pool.host.loaded_pages = result.loaded_pages
         outputs = zip(result.token_ids, result.logprobs, strict=True)
         # By the plan's requests, not by rows: a row may have a new owner by now.
         requests = [request for request, _ in plan]
@@ -330,6 +335,9 @@ class Scheduler:
 
     def _prefill(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
         """The chunk shrinks to what there are side pages for. False if that is nothing."""
+        if plan.step.decode.rows and self._pool.is_loading:  # they would wait for the copy too
+            budget.is_spent = True
+            return False
         seat = self._running[request]
         start = seat.scheduled_tokens
         before, after = request.uncut(start + budget.take(seat.unscheduled_tokens, start))

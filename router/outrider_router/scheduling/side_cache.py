@@ -5,9 +5,11 @@ side pages just before are still saved. Positions here are in pages.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.host_cache import SIDE, HostCache
 from outrider_router.scheduling.side_pages import SidePages
 
 _TOKENS_BETWEEN_STATES = 128  # of an output
@@ -41,17 +43,32 @@ class SideCache(ABC):
         self._page_tokens = page_tokens
         self.clear()
 
-    def clear(self) -> None:
-        self.pages = SidePages(self.page_count)
+    def clear(self, before_eviction: Callable[[list[int]], None] = lambda _: None) -> None:
+        self.pages = SidePages(self.page_count, before_eviction)
 
     def usable(self, matched: list[int]) -> list[int]:
         """The points among the `matched` full pages that a request can go on from."""
-        saved, points, run = self.pages.saved, [0], 0
-        for end, full_page in enumerate(matched, 1):
-            run = run + 1 if full_page in saved else 0
-            if run >= min(self._reach, end):
-                points.append(end)
-        return points
+        return self._points(full_page in self.pages.saved for full_page in matched)
+
+    def furthest(self, matched: list[int], keys: list[bytes], host: HostCache) -> int:
+        """The last point that `recall` could make usable, if the host's `keys` follow `matched`."""
+        either = [page in self.pages.saved or host.has(SIDE, host.keys[page]) for page in matched]
+        return self._points([*either, *(host.has(SIDE, key) for key in keys)])[-1]
+
+    def recall(self, matched: list[int], host: HostCache) -> None:
+        """Loads what the furthest point lacks, if there is room."""
+        pages, end = self.pages, self.furthest(matched, [], host)
+        needed = matched[max(end - self._reach, 0) : end]
+        held = [pages.hold(pages.saved[page]) for page in needed if page in pages.saved]
+        missing = [page for page in needed if page not in pages.saved]
+        if len(missing) < pages.available:
+            keys = [host.keys[page] for page in missing]
+            loaded = host.load(SIDE, keys, lambda count: [pages.take() for _ in range(count)])
+            for page, full_page in zip(loaded, missing, strict=True):
+                pages.save(page, full_page)
+            held += loaded
+        for page in held:
+            pages.let_go(page)
 
     def open(self, matched: list[int], at: int, sent_tokens: int, spare: int) -> Holding | None:
         """From a `usable` point. None if there is no room."""
@@ -59,7 +76,9 @@ class SideCache(ABC):
         pages = [self.pages.saved[full_page] for full_page in matched[first:at]]
         if not self._has_room(1 + self.pages.count_idle(pages), spare):
             return None
-        return Holding(first, list(map(self.pages.hold, pages)), at, len(matched), sent_tokens)
+        own = Holding(first, list(map(self.pages.hold, pages)), at, len(matched), sent_tokens)
+        self.extend(own, 0)  # its first chunk may come in a later step
+        return own
 
     def advance(self, own: Holding, full_pages: list[int], settled: int) -> None:
         """Earlier steps compute the tokens of `settled` pages, and all are known to be kept."""
@@ -74,6 +93,14 @@ class SideCache(ABC):
         self._offer(own, full_pages, settled)
         for page in own.pages:
             self.pages.let_go(page)
+
+    def _points(self, are_saved: Iterable[bool]) -> list[int]:
+        points, run = [0], 0
+        for end, is_saved in enumerate(are_saved, 1):
+            run = run + 1 if is_saved else 0
+            if run >= min(self._reach, end):
+                points.append(end)
+        return points
 
     def _offer(self, own: Holding, full_pages: list[int], end: int) -> None:
         for index in range(own.offered, end):
@@ -141,6 +168,10 @@ class StateCache(SideCache):
     def _has_room(self, pages: int, spare: int) -> bool:
         return pages <= self.pages.available
 
+    def _offer(self, own: Holding, full_pages: list[int], end: int) -> None:
+        """Whether an entry's state stays behind is known only once the next entry is there."""
+        super()._offer(own, full_pages, min(end, own.end - 1))
+
     def _is_worth_saving(self, own: Holding) -> bool:
         """Where it left an earlier prompt; and near its prompt's and its output's ends, for a next
         turn. Templates often change a turn's last few tokens.
@@ -150,8 +181,8 @@ class StateCache(SideCache):
         return own.end == own.matched or (beyond >= 0 and beyond % _TOKENS_BETWEEN_STATES == 0)
 
     def _save(self, own: Holding, index: int, full_page: int) -> None:
-        page, *following = own.pages[index - own.first : index - own.first + 2]
-        if following in ([], [page]):
+        page, following = own.pages[index - own.first : index - own.first + 2]
+        if following == page:
             return
         self.pages.save(page, full_page)
         if (index + 1) * self._page_tokens > own.sent_tokens:

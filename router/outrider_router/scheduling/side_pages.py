@@ -1,7 +1,7 @@
 """The pages of the second cache group: who holds them, and which are kept for later requests."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class SidePages:
@@ -10,7 +10,9 @@ class SidePages:
     One that nobody holds stays saved until it is the oldest, or its full page is freed.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, before_eviction: Callable[[list[int]], None]) -> None:
+        """`before_eviction` is given the full pages."""
+        self._before_eviction = before_eviction
         self.saved: dict[int, int] = {}  # by full page
         self._saved_under: dict[int, int] = {}
         self._free = list(reversed(range(count)))
@@ -23,7 +25,8 @@ class SidePages:
 
     def take(self) -> int:
         if not self._free:
-            self.forget([self._saved_under[next(iter(self._idle))]])
+            self._before_eviction(oldest := [self._saved_under[next(iter(self._idle))]])
+            self.forget(oldest)
         return self.hold(self._free.pop())
 
     def hold(self, page: int) -> int:

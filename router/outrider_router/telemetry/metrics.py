@@ -98,6 +98,8 @@ RESTARTS = _counter("outrider_restarts", "Restarts survived", component=["router
 RESPONSES = _counter("outrider_http_responses", "Answers to POST requests", status=[])
 _PREEMPTIONS = _counter("outrider_preemptions", "Requests put back for lack of KV pages")
 _PAGES = _gauge("outrider_kv_pages", "Held by requests, cached for later ones, or free", "state")
+_HOST_PAGES = _gauge("outrider_host_kv_pages", "Pages that are cached in host memory")
+_LOADED = _counter("outrider_loaded_kv_pages", "Pages that were brought back from there")
 _READY = _gauge("outrider_ready", "1 while /health answers 200")
 
 
@@ -113,6 +115,8 @@ def fit_buckets(limits: Limits) -> None:
 def count_planned_step(step: pb.Step, seconds: float) -> None:
     method = _method(step)
     _STEPS.labels(method).inc()
+    for transfer in step.transfers:
+        _LOADED.inc(0 if transfer.to_host or transfer.group else len(transfer.pages))
     if step.released_rows:
         _FILTER_TIME[method].observe(seconds)
     if step.new_rows:
@@ -147,6 +151,7 @@ def exposition(load: Load, *, is_ready: bool) -> bytes:
     _PAGES.labels("held").set(load.held_pages)
     _PAGES.labels("cached").set(load.cached_pages)
     _PAGES.labels("free").set(load.free_pages)
+    _HOST_PAGES.set(load.host_pages)
     _PREEMPTIONS.reset()
     _PREEMPTIONS.inc(load.preemptions)
     _READY.set(is_ready)

@@ -28,6 +28,7 @@ class ModelDrafter(Drafter):
         self._table = sizes.new_table(model.device)
         self._draws = Draws(model, self._table)
         self._forward = Forward(model, sizes, self._table, self._draws, recorder)
+        (self.blocks,) = self._forward.pool.blocks
         self._drafts = self._table.last_tokens.new_zeros(sizes.max_rows, target.model.draft_tokens)
 
     def clear(self) -> None:

@@ -1,5 +1,7 @@
 """The interface of what guesses tokens."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
@@ -11,6 +13,8 @@ class Drafter:
 
     This one keeps nothing and cannot guess. It stands in where there is no speculation.
     """
+
+    blocks: Sequence[Tensor] = ()  # as in `Pool`, if it keeps anything in the full group's pages
 
     def clear(self) -> None:
         """Forget every row."""

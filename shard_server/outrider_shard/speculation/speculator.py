@@ -66,6 +66,7 @@ class Speculator:
             self._drafter = ModelDrafter(model.draft, target, sizes, recorder)
         elif model.draft_tokens:
             self._drafter = NgramDrafter(model, target.table, sampler.history)
+        self.blocks = self._drafter.blocks
         self._unread: deque[_Unread] = deque()
         # Only this attention does without exact lengths on the host.
         backends = (model.backend, (model.draft or model).backend)

@@ -1,0 +1,31 @@
+"""The memory of a model's caches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outrider_shard.layers.context import Cache, of_group
+
+
+class Pool:
+    """Like layers lie in one block, so that a page of all of them is copied by one kernel."""
+
+    def __init__(self, caches: Sequence[Cache], page_counts: Sequence[int]) -> None:
+        alike = defaultdict(list)
+        for layer, (group, shape, dtype, device) in enumerate(caches):
+            own = of_group(range(len(page_counts)), group)
+            count = page_counts[own] + 1  # a scratch page comes after the router's
+            axis = next(i for i, size in enumerate(shape(1)) if size != shape(2)[i])
+            alike[own, shape(count), axis, dtype, device].append(layer)
+        by_layer: dict[int, Tensor] = {}
+        # For each cache group, in bytes: [parts of a page, pages, a part's size].
+        self.blocks: list[list[Tensor]] = [[] for _ in page_counts]
+        for (group, sizes, axis, dtype, device), layers in alike.items():
+            block = torch.empty(len(layers), *sizes, dtype=dtype, device=device)
+            by_layer.update(zip(layers, block, strict=True))
+            parts = len(layers) * math.prod(sizes[:axis])
+            self.blocks[group].append(block.view(torch.uint8).view(parts, sizes[axis], -1))
+        self.layers = [by_layer[layer] for layer in range(len(caches))]
