@@ -23,9 +23,14 @@ class _Choice(msgspec.Struct):
     text: str = ""
 
 
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int = 0
+
+
 class _Usage(msgspec.Struct):
     completion_tokens: int
     prompt_tokens: int = 0
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Event(msgspec.Struct):
@@ -101,9 +106,10 @@ def open_session() -> aiohttp.ClientSession:
 class Timing:
     sent_at: float
     arrivals: list[float]  # of each event with a choice
-    characters: int = 0
+    text: str = ""
     output_tokens: int | None = None
     prompt_tokens: int = 0
+    cached_tokens: int = 0
 
     @property
     def first_token_seconds(self) -> float:
@@ -139,10 +145,11 @@ def _record(timing: Timing, event: _Event, now: float) -> None:
         raise click.ClickException(f"the stream failed: {event.error}")
     if event.choices:
         timing.arrivals.append(now)
-        timing.characters += len(event.choices[0].text)
+        timing.text += event.choices[0].text
     if event.usage:
         timing.output_tokens = event.usage.completion_tokens
         timing.prompt_tokens = event.usage.prompt_tokens
+        timing.cached_tokens = (event.usage.prompt_tokens_details or _PromptDetails()).cached_tokens
 
 
 def check_complete(timings: list[Timing], output_tokens: list[int]) -> None:
@@ -152,7 +159,7 @@ def check_complete(timings: list[Timing], output_tokens: list[int]) -> None:
             raise click.ClickException(
                 f"asked for {expected} tokens, and the usage says {timing.output_tokens}"
             )
-    characters = sum(timing.characters for timing in timings)
+    characters = sum(len(timing.text) for timing in timings)
     if characters < _CHARACTERS_PER_TOKEN_AT_LEAST * sum(output_tokens):
         raise click.ClickException(
             f"only {characters} characters came for {sum(output_tokens)} tokens; "

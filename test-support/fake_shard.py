@@ -124,6 +124,9 @@ class FakeShard:
         for transfer in step.transfers:
             for page, host_page in zip(transfer.pages, transfer.host_pages, strict=True):
                 self._transfer(transfer.group, page, host_page, transfer.to_host)
+        for copy in step.page_copies:
+            self._transfer(copy.group, copy.source, "on the way", to_host=True)
+            self._transfer(copy.group, copy.target, "on the way", to_host=False)
         for row in step.released_rows:
             del self.rows[row]
         for new in step.new_rows:

@@ -15,6 +15,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             if kind == "picture":
                 self._answer(200, FILE, {"Content-Length": len(FILE)})
+            elif kind == "path":
+                self._answer(200, self.path.encode(), {"Link": "x" * 20_000})
             elif kind == "hops":
                 self._answer(302, b"", {"Location": f"/hops/{rest[1:]}" if rest else "/picture"})
             elif kind == "to":

@@ -49,6 +49,12 @@ def _with_a_hole(image):
     return holed, clean
 
 
+def _with_exif_last():
+    file = file_of(_as_a_camera_stores_it(6), exif=_exif(6))
+    start, end = file.index(b"eXIf") - 4, file.index(b"IDAT") - 4
+    return file[:start] + file[end:-12] + file[start:end] + file[-12:]
+
+
 def _without_a_colour():
     is_clear = np.asarray(_PALETTE)[..., None] == 5
     return Image.fromarray(np.where(is_clear, np.uint8(255), np.asarray(_PALETTE.convert("RGB"))))
@@ -81,6 +87,9 @@ def photos():
             UPRIGHT, "MPO", exif=_exif(8), save_all=True, append_images=[_GREY]
         ),
         "broken EXIF": _lossless(UPRIGHT, UPRIGHT, exif=b"Exif\0\0 not a table"),
+        "EXIF that is cut short": _lossless(UPRIGHT, UPRIGHT, exif=b"Exif\0\0MM\0*\0"),
+        "EXIF behind the pixels": (data_url(_with_exif_last()), UPRIGHT),
+        "32-bit TIFF": _lossless(_GREY.convert("I"), _GREY, "TIFF"),
         "CMYK JPEG": _lossy(UPRIGHT.convert("CMYK"), "JPEG"),
         "CMYK TIFF": _lossless(UPRIGHT.convert("CMYK"), UPRIGHT, "TIFF"),
         "greyscale": _lossless(_GREY, _GREY),

@@ -105,4 +105,4 @@ class Asker:
         prompt = asyncio.run(illustrate())
         assert isinstance(prompt, Illustrated) or all(isinstance(part, str) for part in parts)
         limits = Limits(1, 4000, 4096, 512, 4096, 1 << 20)
-        return validate(Query([], pb.Sampling()), self._tokenizer, limits, [prompt])[0]
+        return validate(Query([], pb.Sampling()), [prompt], self._tokenizer, limits)[0]

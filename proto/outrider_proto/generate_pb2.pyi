@@ -248,10 +248,11 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "transfers", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
+    __slots__ = ("epoch", "id", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_COPIES_FIELD_NUMBER: _ClassVar[int]
     DROPPED_IMAGES_FIELD_NUMBER: _ClassVar[int]
     ENCODES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -262,6 +263,7 @@ class Step(_message.Message):
     epoch: int
     id: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
+    page_copies: _containers.RepeatedCompositeFieldContainer[PageCopy]
     dropped_images: _containers.RepeatedScalarFieldContainer[str]
     encodes: _containers.RepeatedCompositeFieldContainer[Encode]
     released_rows: _containers.RepeatedScalarFieldContainer[int]
@@ -269,7 +271,7 @@ class Step(_message.Message):
     new_pages: _containers.RepeatedCompositeFieldContainer[NewPages]
     prefill: Prefill
     decode: Decode
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("group", "to_host", "pages", "host_pages")
@@ -282,6 +284,16 @@ class Transfer(_message.Message):
     pages: _containers.RepeatedScalarFieldContainer[int]
     host_pages: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, group: _Optional[int] = ..., to_host: _Optional[bool] = ..., pages: _Optional[_Iterable[int]] = ..., host_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PageCopy(_message.Message):
+    __slots__ = ("group", "source", "target")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    source: int
+    target: int
+    def __init__(self, group: _Optional[int] = ..., source: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
 class Encode(_message.Message):
     __slots__ = ("name", "work")

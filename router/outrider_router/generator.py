@@ -145,7 +145,7 @@ class Generator:
         with trace.span("validate") as parent:
             prompts = await held.enter_async_context(self.illustrated(query.prompts))
             with trace.span("tokenize", parent):
-                work = partial(validate, query, self._tokenizer, self._limits, prompts)
+                work = partial(validate, query, prompts, self._tokenizer, self._limits)
                 choices = await self.in_thread(work)
             if query.sampling.grammar:
                 with trace.span("compile_grammar", parent):

@@ -8,7 +8,7 @@ from outrider_proto import generate_pb2 as pb
 
 @dataclass(frozen=True)
 class Templated:
-    """A chat template's output, which has written its own BOS. It may hold `links` to images."""
+    """A chat template's output, which mostly has its BOS already. It may hold `links` to images."""
 
     text: str
 

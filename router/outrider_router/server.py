@@ -72,7 +72,9 @@ async def start(
     )
     metrics.fit_buckets(limits)
     marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
-    template.take_images(marks, info.no_vision_reason)
+    template.take_images(
+        marks, info.no_vision_reason if settings.max_images else "--max-images is 0"
+    )
 
     recovery = Recovery(shards, warm, settings, model.name)
     with suppress(ShardLostError):  # the stream will tell
@@ -93,7 +95,7 @@ async def start(
 def _load_vision(
     info: pb.InfoResponse, folder: Path, tokenizer: ModelTokenizer, settings: Settings
 ) -> "Vision | None":
-    if not info.HasField("vision"):
+    if not (info.HasField("vision") and settings.max_images):
         return None
     from outrider_router.images.vision import Vision  # a text model is spared its libraries
 

@@ -1,7 +1,7 @@
 """The router's connection to its shards."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import grpc
@@ -10,6 +10,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
 from outrider_proto.process.sockets import CHANNEL_OPTIONS
 from outrider_router.errors import InvalidRequestError, StartupError, UnavailableError
+from outrider_router.tasks import all_of
 
 _Response = TypeVar("_Response")
 
@@ -118,16 +119,6 @@ class StepStream:
             call.cancel()
             self._outboxes[rank].put_nowait(None)
         raise ShardLostError(f"shard {rank} closed its stream")
-
-
-async def all_of(calls: Iterable[Awaitable[_Response]]) -> list[_Response]:
-    """None of them outlives the first failure."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:

@@ -27,12 +27,9 @@ class Choice:
 
 
 def validate(
-    query: Query,
-    tokenizer: ModelTokenizer,
-    limits: Limits,
-    prompts: Sequence[Prompt | Illustrated] = (),
+    query: Query, prompts: Sequence[Prompt | Illustrated], tokenizer: ModelTokenizer, limits: Limits
 ) -> list[Choice]:
-    """Each prompt's choices in turn. `prompts` stand in for the query's. This may take long."""
+    """Each prompt's choices in turn. `prompts` are the query's. This may take long."""
     if query.score_prompt and limits.is_encoder_decoder:
         raise InvalidRequestError("an encoder-decoder model has no logprobs for its prompt")
     _check_ids("logit_bias", query.sampling.logit_bias, limits)
@@ -49,7 +46,7 @@ def validate(
     scope = b"" if query.cache_salt is None else hashlib.sha256(query.cache_salt.encode()).digest()
 
     choices = []
-    for prompt in prompts or query.prompts:
+    for prompt in prompts:
         plain = prompt.prompt if isinstance(prompt, Illustrated) else prompt
         token_ids = _encode(plain, query.truncate, tokenizer, limits)
         images = prompt.spans(token_ids) if isinstance(prompt, Illustrated) else ()
@@ -89,7 +86,8 @@ def _encode(
             raise InvalidRequestError(
                 f"the prompt has {len(text)} characters, too many for the limit of {longest} tokens"
             )
-        token_ids = tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+        adds_bos = isinstance(prompt, str) or tokenizer.lacks_bos(text)
+        token_ids = tokenizer.encode(text, add_special_tokens=adds_bos)
     if not token_ids:
         raise InvalidRequestError("the prompt has no tokens")
     if len(token_ids) > longest:

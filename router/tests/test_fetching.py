@@ -53,7 +53,8 @@ def new_fetcher(*answers, **settings):
 
 
 def fetch(url, *answers, **settings):
-    return asyncio.run(new_fetcher(*answers, **settings).fetch(url))
+    with new_fetcher(*answers, **settings).for_request() as download:
+        return asyncio.run(download(url))
 
 
 @pytest.mark.parametrize(
@@ -95,10 +96,10 @@ def test_the_address_that_is_connected_to_decides(outer, inner):
     for target in (inner.url, f"http://other.test:{inner.server_port}"):
         with pytest.raises(ImageError, match=REFUSAL):
             fetch(f"{named}/to/{target}/picture", [ALLOWED], [INNER])
-    fetcher = new_fetcher([ALLOWED], [INNER])  # a name that changes its address
-    assert asyncio.run(fetcher.fetch(f"{named}/picture")) == FILE
-    with pytest.raises(ImageError, match=REFUSAL):
-        asyncio.run(fetcher.fetch(f"{named}/picture"))
+    with new_fetcher([ALLOWED], [INNER]).for_request() as download:  # its address changes
+        assert asyncio.run(download(f"{named}/picture")) == FILE
+        with pytest.raises(ImageError, match=REFUSAL):
+            asyncio.run(download(f"{named}/picture"))
 
 
 def test_a_proxy_of_the_environment_is_not_used(outer, inner, monkeypatch):
@@ -138,15 +139,23 @@ def test_other_failures_are_named(outer):
         fetch(f"{outer.url}/picture", max_image_fetch_size=0)
 
 
-def test_all_the_files_that_are_held_have_a_limit(outer, monkeypatch):
-    monkeypatch.setattr(fetching, "_LEAST_HELD_BYTES", 2 * len(FILE))
-    fetcher = new_fetcher(max_image_fetch_size=len(FILE))
+def test_a_signed_url_arrives_as_it_was_written(outer):
+    path = "/path/a%2Fb%3Ac%2C%7E.png?X=a%2Fb%3Ac"
+    assert fetch(outer.url + path) == fetch(f"{outer.url}/to/{outer.url}{path}") == path.encode()
+    assert fetch(f"{outer.url}/path/a b/é") == b"/path/a%20b/%C3%A9"
 
-    async def main():
-        first, _ = [await fetcher.fetch(f"{outer.url}/picture") for _ in range(2)]
-        with pytest.raises(OverloadedError):
-            await fetcher.fetch(f"{outer.url}/picture")
-        fetcher.release(first)
-        return await fetcher.fetch(f"{outer.url}/picture")
 
-    assert asyncio.run(main()) == FILE
+def test_the_files_that_are_held_have_a_limit_for_each_request_and_for_all(outer, monkeypatch):
+    monkeypatch.setattr(fetching, "_LEAST_REQUEST_BYTES", len(FILE))
+    monkeypatch.setattr(fetching, "_LARGEST_REQUESTS", 2)
+    fetcher, url = new_fetcher(max_image_fetch_size=len(FILE)), f"{outer.url}/picture"
+    with fetcher.for_request() as first:
+        asyncio.run(first(url))
+        with fetcher.for_request() as second, fetcher.for_request() as third:
+            asyncio.run(second(url))
+            with pytest.raises(OverloadedError):
+                asyncio.run(third(url))
+        with fetcher.for_request() as fourth:
+            assert asyncio.run(fourth(url)) == FILE
+        with pytest.raises(ImageError, match="downloads are over"):
+            asyncio.run(first(url))

@@ -9,6 +9,7 @@ from PIL import Image
 
 from image_server import FILE, image_server
 from pictures import data_url, file_of, image_part, markdown, picture, user
+from tiny_tokenizers import TEMPLATE
 from vision_models import END, IMAGE, START
 
 SMALL = picture(32, 16)  # 8 tokens
@@ -101,6 +102,23 @@ def test_a_typed_placeholder_is_no_image(router):
     ]
 
 
+def test_nor_is_one_in_a_tools_description(router):
+    tools = [{"type": "function", "function": {"name": "draw", "description": "An <image> tag"}}]
+    router.force('{"function": {"_name": "draw"}}')
+    response = chat(router, user(SMALL), tools=tools, tool_choice="required")
+    router.force(" north")
+    assert "An <image> tag" in prompt_of(router, response)
+
+
+def test_a_chat_has_one_bos_whether_its_template_writes_it_or_not(router, start_vision_router):
+    with start_vision_router(template=TEMPLATE.replace("{{ bos_token }}", "")) as without:
+        for own in (router, without):
+            messages = [user(SMALL, "A")]
+            assert prompt_of(own, chat(own, *messages)).startswith("<s>[user]")
+            tokens = own.ok("/chat_tokenize", messages=messages)["tokenize_response"]
+            assert [token["id"] for token in tokens] == own.shard.last_row.token_ids
+
+
 def test_the_tokenizing_routes_count_them(router):
     tokens = router.ok("/tokenize", inputs=markdown("A", SMALL))
     assert [token["id"] for token in tokens].count(IMAGE) == 8
@@ -153,7 +171,10 @@ def test_a_url_is_fetched_once_and_known_by_its_content(router):
         ([claiming(900, 900)], "cannot be decoded"),
         ([claiming(2000, 2)], "at most 200 times the other"),
         ([SMALL] * 4, "4 images, and the limit is 3 (--max-images)"),
-        ([picture(80, 64)] * 3, "240 tokens, and the limit is 160 (--image-cache-tokens)"),
+        (
+            [picture(80, 64, seed) for seed in range(3)],
+            "240 tokens, and the limit is 160 (--image-cache-tokens)",
+        ),
         (["data:image/png;base64,*?*"], "base64 is not valid"),
         (["data:image/png;base64"], "no comma"),
         (["file:///picture.png"], "must begin with http://, https:// or data:"),

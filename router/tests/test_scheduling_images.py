@@ -163,6 +163,7 @@ class ImageRig(Rig):
     costs=st.sampled_from([None, FAST_DEVICE]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS]),
+    host_page_counts=st.sampled_from([(), (), [9, 9], [99, 99]]),
 )
 def test_any_history_gives_right_outputs_and_leaks_nothing(
     seed, page_tokens, pool_tokens, depth, failure_rate, drafts, **options
@@ -191,6 +192,32 @@ def test_an_image_is_sent_only_if_neither_cache_has_it():
     assert rig.sent_images == 2
     rig.answer([2, 2, *shown(1), 1])
     assert rig.sent_images == 3
+
+
+@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize("lead", range(4))
+def test_a_second_question_needs_no_image_wherever_in_a_page_that_ends(lead, window):
+    rig = ImageRig(64, 4, capacity=7, is_indivisible=True, window=window)
+    rig.answer([*[0] * lead, *shown(1), 0, 0, 0])
+    rig.answer([*shown(0), 2])  # which takes its room
+    assert rig.answer([*[0] * lead, *shown(1), 1, 1]).cached_tokens == lead + 7
+    assert rig.sent_images == 2
+
+
+def test_a_small_image_passes_a_large_one():
+    rig = ImageRig(64, 2, max_prefill_tokens=4)
+    large, small = rig.add([*shown(1), 0], 1), rig.add([*shown(2), 0], 1)
+    rig.scheduler.plan()
+    for (entry, prepare), work in zip(rig.scheduler.images.take_unsent(), (400, 8), strict=True):
+        (image := prepare()).name = entry.name
+        rig.shard.put(image, rig.scheduler.epoch)
+        rig.shard.work_left[entry.name] = work
+        rig.scheduler.images.note_sent(entry, work)
+    while not small.finished:
+        rig.top_up(1), rig.settle()
+    assert len(rig.steps) < 12
+    rig.finish_all()
+    assert_right(large, 1)
 
 
 def test_scopes_share_no_image():

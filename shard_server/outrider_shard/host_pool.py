@@ -93,9 +93,11 @@ class HostPool:
                 self._start(transfer)
             if not transfer.to_host:
                 self._arriving.append((self._loads.count, len(transfer.pages)))
-        for group, added in zip(self._groups, step.new_pages, strict=False):
-            if added.pages and group.blocks:
-                lasts = group.last_on_device[:, np.array(added.pages)].max(1).tolist()
+        for index, (group, added) in enumerate(zip(self._groups, step.new_pages, strict=False)):
+            copies = (copy for copy in step.page_copies if copy.group == index)
+            used = [*added.pages, *(page for copy in copies for page in (copy.source, copy.target))]
+            if used and group.blocks:
+                lasts = group.last_on_device[:, used].max(1).tolist()
                 for lane, last in zip(self._lanes, lasts, strict=True):
                     lane.wait_for(last)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.context import Cache, of_group
 
 
@@ -29,3 +30,9 @@ class Pool:
             parts = len(layers) * math.prod(sizes[:axis])
             self.blocks[group].append(block.view(torch.uint8).view(parts, sizes[axis], -1))
         self.layers = [by_layer[layer] for layer in range(len(caches))]
+
+
+def copy_pages(blocks: Sequence[Sequence[Tensor]], copies: Sequence[pb.PageCopy]) -> None:
+    for copy in copies:
+        for block in blocks[copy.group]:
+            block[:, copy.target] = block[:, copy.source]

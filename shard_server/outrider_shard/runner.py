@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from typing import Protocol
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
@@ -11,6 +12,7 @@ from outrider_shard.graphs.capture import recorder_for
 from outrider_shard.host_pool import HostPool
 from outrider_shard.models.model import Model
 from outrider_shard.outcome import Outcome
+from outrider_shard.pool import copy_pages
 from outrider_shard.rows import Work
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.sampling.prompt_scores import PromptScorer
@@ -18,6 +20,12 @@ from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.speculator import Speculator
 from outrider_shard.vision.rows import ImageRows
 from outrider_shard.vision.store import ImageStore
+
+
+class _Part(Protocol):
+    def apply(self, step: pb.Step) -> None: ...
+
+    def clear(self) -> None: ...
 
 
 class Runner:
@@ -56,13 +64,13 @@ class Runner:
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
         placement = Placement(model.decoder.adapters, self._table.adapter_slots)
+        full, *side = self._forward.pool.blocks
+        self._blocks = [[*full, *self.speculator.blocks], *side]
         self._host = None
         if host_page_counts:
-            full, *side = self._forward.pool.blocks
-            blocks = [[*full, *self.speculator.blocks], *side]
-            self._host = HostPool(blocks, host_page_counts, model.device)
+            self._host = HostPool(self._blocks, host_page_counts, model.device)
         parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
-        self._parts = [*parts, *filter(None, (self._image_rows, self._host))]
+        self._parts: list[_Part] = [*parts, *(one for one in (self._image_rows, self._host) if one)]
 
     def reset(self) -> None:
         """Forget every row and encoded image."""
@@ -73,6 +81,7 @@ class Runner:
     def launch(self, step: pb.Step) -> Outcome:
         for part in self._parts:
             part.apply(step)
+        copy_pages(self._blocks, step.page_copies)
         self._model.decoder.release(step.released_rows)
         work, draft_tokens = self._table.take_work(step), step.decode.draft_tokens
         if self._image_rows:

@@ -134,6 +134,19 @@ def test_a_purple_picture_after_a_yellow_one_equals_its_cold_run(see, checkpoint
         assert second.logprobs != pytest.approx(first.logprobs, abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen2.5-vl"])
+def test_a_second_question_computes_none_of_the_image(see, checkpoint, name):
+    """Wherever in a page it ends."""
+    asker, outputs = see(checkpoint(name)), []
+    for lead in ("1" * length for length in range(16)):
+        asker.ask([lead, WIDE, QUESTION], new_tokens=2)
+        request = asker.add([lead, WIDE, "No!"], 3)
+        asker.driver.finish_all()
+        assert request.sink.cached_tokens >= request.images[0].end
+        outputs.append(request.sink)
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
 @pytest.mark.parametrize("name", ["idefics3", "smolvlm", "qwen2-vl", "llava-next"])
 def test_every_size_has_the_tokens_that_transformers_gives_it(see, checkpoint, name):
     asker, sides = see(checkpoint(name)), (1, 7, 16, 31, 32, 33, 49, 64, 65, 131, 199)

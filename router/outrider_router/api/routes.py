@@ -1,6 +1,7 @@
 """The routes that run the model or its tokenizer."""
 
 import os
+from functools import partial
 from typing import Annotated
 
 import fastapi
@@ -63,13 +64,13 @@ def model_routes(served: Served) -> APIRouter:
     async def chat_tokenize(body: ChatBody) -> Response:
         prompt = Templated((await prepare_turn(body.to_turn, served)).text)
 
-        def answer() -> Response:
-            tokens = list_tokens(text, tokenizer, add_special_tokens=False)
+        def answer(text: str) -> Response:
+            tokens = list_tokens(text, tokenizer, add_special_tokens=tokenizer.lacks_bos(text))
             return json_response({"tokenize_response": tokens, "templated_text": text})
 
         with generator.counted():
             text = await with_image_tokens(prompt, generator)
-            return await generator.in_thread(answer)
+            return await generator.in_thread(partial(answer, text))
 
     @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))
     async def completions(body: CompletionBody) -> Response:

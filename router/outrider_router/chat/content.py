@@ -38,23 +38,28 @@ class ContentForm:
             for m in messages
         ]
 
-    def render(self, messages: list[Message], render: Render) -> str:
-        """The links to images come back at the places where the template has put them."""
-        contents = [links.split(message["content"]) for message in messages]
-        urls = [url for _, own in contents for url in own]
+    def render(self, messages: list[Message], render: Callable[..., str], *more: Any) -> str:
+        """The links to images come back at the places where the template has put them.
+
+        `render` gets `more` too, which is whatever else the template may write.
+        """
+        urls = [url for message in messages for url in links.split(message["content"])[1]]
         if not urls:
-            return render([m | {"content": self._of_text(m["content"])} for m in messages])
+            return render([m | {"content": self._of_text(m["content"])} for m in messages], *more)
         if self._marks is None:
             raise InvalidRequestError(self._refusal)
         placeholder = self._marks.placeholder
-        escaped = [[piece.replace(placeholder, _ESCAPE) for piece in own] for own, _ in contents]
-        pairs = zip(messages, escaped, strict=True)
-        text = render([m | {"content": self._of_pieces(own, self._marks)} for m, own in pairs])
+        ready = [
+            message | {"content": self._of_pieces(links.split(message["content"])[0], self._marks)}
+            for message in _escaped(messages, placeholder)
+        ]
+        text = render(ready, *_escaped(more, placeholder))
         pieces = [piece.replace(_ESCAPE, placeholder) for piece in text.split(placeholder)]
         if len(pieces) != 1 + len(urls):
             raise TemplateError(
                 f"the messages have {len(urls)} images, and the chat template wrote "
-                f"{placeholder} {len(pieces) - 1} times; it may allow them only in a user's"
+                f"{placeholder} {len(pieces) - 1} times; it may allow them only in a user's, and "
+                "a message that is continued cannot end in one"
             )
         return links.join(pieces, list(map(links.link, urls)))
 
@@ -80,6 +85,17 @@ class ContentForm:
         with suppress(TemplateError):
             return self._probe([{"role": "user", "content": content}])
         return ""
+
+
+def _escaped(value: Any, placeholder: str) -> Any:
+    match value:
+        case str():
+            return value.replace(placeholder, _ESCAPE)
+        case list() | tuple():
+            return [_escaped(item, placeholder) for item in value]
+        case dict():
+            return dict(_escaped(list(value.items()), placeholder))
+    return value
 
 
 def _text_part(text: str) -> dict[str, str]:

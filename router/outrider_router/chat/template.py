@@ -39,7 +39,7 @@ class ChatTemplate:
     ) -> str:
         """This may take long, and may be called from any thread."""
         return self.content.render(
-            messages, lambda ready: self._apply(ready, tools, variables, **options)
+            messages, lambda *ready: self._apply(*ready, **options), tools, variables
         )
 
     def _apply(

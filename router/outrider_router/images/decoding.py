@@ -1,6 +1,7 @@
 """From a file, as people have them, to upright RGB pixels."""
 
 import binascii
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from io import BytesIO
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from outrider_router.errors import ImageError
 
@@ -30,6 +31,7 @@ _UPRIGHTING = {
 def limit_pixels(most: int) -> None:
     """For the whole process: Pillow allocates some frames as it opens a file."""
     Image.MAX_IMAGE_PIXELS = most
+    PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # editors leave megabytes of XMP
     warnings.filterwarnings("ignore", module="PIL")  # they would put clients' files in the log
 
 
@@ -95,15 +97,27 @@ def _opened(file: bytes) -> Iterator[tuple[Image.Image, int]]:
 
 
 def _orientation(image: Image.Image, file: bytes) -> int:
-    # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF at its end.
-    if image.format == "TIFF":
+    if image.format == "TIFF":  # Pillow turns that itself
         return 1
-    is_in_header = image.format == "PNG" and b"eXIf" not in file
-    with suppress(SyntaxError, ValueError):  # viewers show a photo whose EXIF is broken
-        exif = Image.Image.getexif(image) if is_in_header else image.getexif()
+    # Viewers show a photo whose EXIF is broken.
+    with suppress(SyntaxError, ValueError, struct.error):
+        if image.format == "PNG" and (found := _exif_of_png(file)):
+            image.info["exif"] = found
+        exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
         if (orientation := exif.get(ExifTags.Base.Orientation)) in _UPRIGHTING:
             return int(orientation)
     return 1
+
+
+def _exif_of_png(file: bytes) -> bytes | None:
+    """Pillow would decode all the pixels to look behind them."""
+    start = 8 if b"eXIf" in file else len(file)
+    while start < len(file):
+        length, kind = struct.unpack_from(">I4s", file, start)
+        if kind == b"eXIf":
+            return file[start + 8 : start + 8 + length]
+        start += 12 + length
+    return None
 
 
 def _in_eight_bits(image: Image.Image) -> Image.Image:
@@ -112,9 +126,10 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
         return image
     values = np.asarray(image)
     if image.mode == "F":
-        greys = np.nan_to_num(values * 255 if values.max() <= 1 else values).round()
-    else:
-        greys = values >> 8
+        values = np.nan_to_num(values, posinf=1)
+        greys = (values * 255 if values.max() <= 1 else values).round()
+    else:  # 32 bits have no usual range
+        greys = values if image.mode == "I" and values.max() <= 255 else values >> 8
     if "transparency" in image.info:
         greys = np.where(values == image.info["transparency"], 255, greys)
     return Image.fromarray(greys.clip(0, 255).astype(np.uint8))

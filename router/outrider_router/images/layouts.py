@@ -157,7 +157,7 @@ class _Idefics3(Layout):
         return Written(text, (rows * columns + 1) * tile.token_count)
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
-        """None, if one tile is enough."""
+        """Its rows and columns: none, if one tile is enough."""
         if not self._processor.do_image_splitting:
             return 0, 0
         blank, side = np.broadcast_to(0, (3, height, width)), self._info.tile_pixels

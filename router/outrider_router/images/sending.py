@@ -53,7 +53,8 @@ class ImageSender:
                 metrics.SENT_IMAGES.inc()
         except Exception as error:
             log.exception("an image could not be sent")
-            self._scheduler.refuse_image(entry, f"it cannot be prepared: {error}")
+            reason = f"the server failed to prepare it ({type(error).__name__})"
+            self._scheduler.refuse_image(entry, reason, is_our_fault=True)
         then()
 
     async def _put_until_lost(self, image: pb.Image) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from outrider_router.images.layouts import LAYOUTS, Layout
 from outrider_router.options import Settings
 from outrider_router.query import Prompt, Templated
 from outrider_router.scheduling.request import Image
-from outrider_router.shards import all_of
+from outrider_router.tasks import all_of
 from outrider_router.telemetry import metrics
 from outrider_router.text.tokenizer import ModelTokenizer, read_config
 
@@ -54,8 +54,7 @@ class Vision:
 
         async def fetch(url: str) -> None:
             with _naming(urls.index(url) + 1):
-                fetched[url] = await self._fetcher.fetch(url)
-            held.callback(self._fetcher.release, fetched[url])
+                fetched[url] = await download(url)
 
         def illustrate_all() -> list[Prompt | Illustrated]:
             images = (self._read(number, url, fetched) for number, url in enumerate(urls, 1))
@@ -64,7 +63,7 @@ class Vision:
                 for prompt, (pieces, own) in zip(prompts, parts, strict=True)
             ]
 
-        with ExitStack() as held:
+        with self._fetcher.for_request() as download:
             await all_of(fetch(url) for url in dict.fromkeys(filter(_is_remote, urls)))
             metrics.IMAGES.inc(len(urls))
             yield await in_thread(illustrate_all) if urls else list(prompts)
@@ -90,7 +89,7 @@ class Vision:
     ) -> Illustrated:
         layout, images = self.layout, [image for image, _ in read]
         most = self._settings.image_cache_tokens
-        if (count := sum(image.token_count for image in images)) > most:
+        if (count := sum({image.digest: image.token_count for image in images}.values())) > most:
             raise InvalidRequestError(
                 f"the prompt's images take {count} tokens, and the limit is {most} "
                 "(--image-cache-tokens)"

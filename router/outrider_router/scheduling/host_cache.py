@@ -55,15 +55,17 @@ class HostCache:
         """Each comes with the full page that it goes with. The first will be dropped first."""
         kept, free, copies = self._kept[group], self._free[group], {}
         for full_page, page in pages:
-            if (key := self.keys.get(full_page)) in kept:
+            if (key := self.keys.get(full_page)) is None:  # it is not in the tree yet
+                continue
+            if key in kept:
                 kept.move_to_end(key)
-            elif key is not None and (free or kept):
+            elif free or kept:
                 kept[key] = free.pop() if free else kept.popitem(last=False)[1]
                 copies[kept[key]] = page
         self._copy(group, copies, to_host=True)
 
     def load(self, group: int, keys: list[bytes], take: Callable[[int], list[int]]) -> list[int]:
-        """Into pages from `take`, which may save others. The copies here are now the first to go."""
+        """Into pages from `take`, which may save others. Their copies here will go first."""
         kept = self._kept[group]
         host_pages = [kept.pop(key) for key in keys]
         pages = take(len(keys))

@@ -7,7 +7,7 @@ the line only once all the images that it has to compute are encoded.
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.request import ImageSpan, Request
@@ -33,6 +33,7 @@ class ImageCache:
     def __init__(self, capacity_tokens: int) -> None:
         self._capacity_tokens = capacity_tokens
         self._serials = count()
+        self._goes_by_work = True
         self._waiting: dict[Request, list[ImageSpan]] = {}  # with those that each one needs
         self._without_room = WaitingLine()
         self._held: dict[Request, list[tuple[ImageSpan, Entry]]] = {}
@@ -133,6 +134,12 @@ class ImageCache:
 
     def to_encode(self) -> Iterator[Entry]:
         return (entry for entry in list(self._unencoded) if entry.work_left)
+
+    def in_turn(self) -> list[Entry]:
+        """Those before any suspect: by age and by their work in turn, so small ones pass large."""
+        entries = list(takewhile(lambda entry: not entry.suspect, self.to_encode()))
+        self._goes_by_work = not self._goes_by_work
+        return sorted(entries, key=lambda entry: self._goes_by_work * (entry.work_left or 0))
 
     def note_encoded(self, entry: Entry, work: int) -> None:
         """By the step being planned."""

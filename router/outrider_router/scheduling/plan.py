@@ -50,6 +50,7 @@ class Plan:
             pb.ImageSpan(name=image_names.get(s), start=s.start, end=s.end, columns=s.image.columns)
             for s in request.images
         ]
+        self.step.page_copies.extend(seat.lease.copies)
         self.step.new_rows.add(
             row=seat.row,
             token_ids=request.token_ids,

@@ -1,39 +1,18 @@
 """The KV pages: which are free, which a request holds, and which wait in the prefix tree."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.host_cache import FULL, SIDE, HostCache
+from outrider_router.scheduling.lease import Lease
+from outrider_router.scheduling.partial_hits import PartialHits
 from outrider_router.scheduling.radix import Node, RadixTree, TokenIds
-from outrider_router.scheduling.side_cache import Holding, SideCache
+from outrider_router.scheduling.side_cache import SideCache
 
 # So many of the next pages to be evicted are saved ahead, so that no pass waits for the copy.
 _MOST_SAVED_AHEAD = 4096
-
-
-@dataclass(slots=True, eq=False)
-class Lease:
-    pages: list[int]
-    shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private
-    node: Node
-    scope: bytes
-    # At admission. Shared pages beyond these are computed again: for their side pages, or with the
-    # rest of their image.
-    cached_pages: int
-    side: Holding | None = None
-    _told: tuple[int, int] = (0, 0)
-
-    def take_news(self) -> list[tuple[int, list[int]]]:
-        """For each cache group, the pages added since the last call, and the first one's index."""
-        side, (told, told_side) = self.side, self._told
-        self._told = len(self.pages), side.end if side else 0
-        news = [(told, self.pages[told:])]
-        if side:
-            start = max(told_side, side.first)
-            news.append((start, side.pages[start - side.first :]))
-        return news
 
 
 class PagePool:
@@ -60,6 +39,7 @@ class PagePool:
         """Forget the tree and every lease."""
         self._free = list(reversed(range(self.page_count)))
         self._tree = RadixTree(self.page_tokens)
+        self._partial = PartialHits(self._tree, self.side, self.page_tokens)
         self._taken_pages = 0  # since pages were last saved ahead
         if self.side:
             self.side.clear(self._save_side_pages)
@@ -79,11 +59,16 @@ class PagePool:
         """How many calls to `grow` are sure to succeed."""
         return min(self.available_pages, self.side.growth) if self.side else self.available_pages
 
-    def cached_tokens(self, tokens: TokenIds, scope: bytes = b"") -> int:
-        """On the device or in host memory."""
+    def cached_tokens(self, tokens: TokenIds, scope: bytes = b"", ends: Sequence[int] = ()) -> int:
+        """On the device or in host memory. `ends` are as in `lease`."""
         found = self._tree.find(scope, tokens)
         on_host = self.host.following(found, scope, tokens) if self.host else ()
+        if twin := self._partial.find(len(found) + len(on_host), scope, tokens[:-1], ends):
+            return twin.common_tokens
         return (len(found) + len(on_host)) * self.page_tokens
+
+    def begin_step(self) -> None:
+        self.returns += self._partial.begin_step()
 
     @property
     def is_loading(self) -> bool:
@@ -108,19 +93,28 @@ class PagePool:
         scope: bytes = b"",
         reuse: bool = True,
         may_start_at: Callable[[int], bool] = lambda position: True,
+        ends: Sequence[int] = (),
     ) -> Lease | None:
-        """Pages for all of `tokens`, or None if they would leave under `spare_pages`."""
+        """Pages for all of `tokens`, or None if they would leave under `spare_pages`.
+
+        A hit is whole pages, but it may go on to one of the `ends`: that is worth copying a page.
+        """
         # The last token is always computed: sampling needs its logits.
         node, shared = self._tree.pin(scope, reusable := tokens[: -1 if reuse else 0])
         page_count = -(-len(tokens) // self.page_tokens)
         if page_count - len(shared) + spare_pages <= self.available_pages:
             node, shared = self._recall(node, shared, scope, reusable)
             usable = self.side.usable(shared) if self.side else range(len(shared) + 1)
-            at = next(end for end in reversed(usable) if may_start_at(end * self.page_tokens))
-            side = self.side.open(shared, at, len(tokens), spare_pages) if self.side else None
-            if side or not self.side:
-                pages = shared + self._take(page_count - len(shared))
-                return Lease(pages, len(shared), node, scope, at, side)
+            open_at = partial(self._open, node, shared, scope, len(tokens), spare_pages)
+            # The source of a copy is one more page to hold.
+            has_room = page_count - len(shared) + spare_pages < self.available_pages
+            if has_room and usable[-1] == len(shared):
+                twin = self._partial.find(len(shared), scope, reusable, ends)
+                if twin and (lease := self._partial.open(twin, open_at)):
+                    return lease
+            points = (end * self.page_tokens for end in reversed(usable))
+            if lease := open_at(next(filter(may_start_at, points))):
+                return lease
         self._tree.unpin(node)
         return None
 
@@ -145,6 +139,7 @@ class PagePool:
 
     def share(self, lease: Lease, tokens: TokenIds, computed_tokens: int) -> None:
         """Let others use the whole pages among the first `computed_tokens`."""
+        self._partial.note_writer(lease)
         self._add_to_tree(lease, tokens, computed_tokens // self.page_tokens)
         if self.side and lease.side:
             self.side.share(lease.side, lease.pages, computed_tokens // self.page_tokens)
@@ -176,6 +171,17 @@ class PagePool:
                 lease.node, lease.shared_pages = node, end
                 if self.host:
                     self.host.name(lease.pages[start:end], lease.pages[:start], lease.scope, tokens)
+
+    def _open(
+        self, node: Node, shared: list[int], scope: bytes, length: int, spare: int, start: int
+    ) -> Lease | None:
+        side = None
+        if self.side and not (
+            side := self.side.open(shared, start // self.page_tokens, length, spare)
+        ):
+            return None
+        pages = shared + self._take(-(-length // self.page_tokens) - len(shared))
+        return Lease(pages, len(shared), node, scope, start, side)
 
     def _recall(
         self, node: Node, shared: list[int], scope: bytes, tokens: TokenIds

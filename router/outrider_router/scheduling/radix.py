@@ -4,9 +4,11 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TypeAlias
 
 TokenIds: TypeAlias = "array[int]"
+_MOST_TRIED = 16  # of a node's children, which may be thousands
 
 
 def pack(token_ids: "list[int] | TokenIds") -> TokenIds:
@@ -43,6 +45,19 @@ class RadixTree:
         for node, count in self._walk(scope, tokens):
             pages += node.pages[:count]
         return pages
+
+    def complete(self, scope: bytes, tokens: TokenIds) -> "TokenIds | None":
+        """`tokens` end within a page. Gives them with the rest of such a page in the tree."""
+        path, start = self._walk(scope, tokens), len(tokens) - len(tokens) % self._page_tokens
+        if sum(count for _, count in path) * self._page_tokens < start:
+            return None
+        last, count = path[-1] if path else (self._root, 0)
+        runs = [last.tokens[count * self._page_tokens :][: self._page_tokens]]
+        if not runs[0]:
+            children = islice(last.children.values(), _MOST_TRIED)
+            runs = [child.tokens[: self._page_tokens] for child in children if child.scope == scope]
+        found = (run for run in runs if run[: len(tokens) - start] == tokens[start:])
+        return next((tokens[:start] + run for run in found), None)
 
     def pin(self, scope: bytes, tokens: TokenIds) -> tuple[Node, list[int]]:
         """Pin the longest prefix of `tokens` in the tree. Returns its last node and its pages."""

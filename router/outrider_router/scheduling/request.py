@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.drafting import DraftRecord
-from outrider_router.scheduling.pool import Lease
+from outrider_router.scheduling.lease import Lease
 from outrider_router.scheduling.radix import TokenIds, pack
 
 _NO_LIMIT = 2**32
@@ -111,6 +111,10 @@ class Request:
     def is_resumed(self) -> bool:
         """It has had its turn in the line once."""
         return bool(self.admissions or self.probation)
+
+    @property
+    def image_ends(self) -> list[int]:
+        return [span.end for span in self.images]
 
     def image_key(self, span: ImageSpan) -> bytes:
         """Scopes do not share encoded images either: a quick answer would tell of a hit."""

@@ -89,10 +89,11 @@ class Scheduler:
         if self.images.hold(request, start):
             self._waiting.add(request, cached_tokens / len(request.tokens))
 
-    def refuse_image(self, entry: Entry, reason: str) -> None:
+    def refuse_image(self, entry: Entry, reason: str, *, is_our_fault: bool = False) -> None:
         for request, span in self.images.abandon(entry):
             self.finish(request)
-            request.sink.refuse(f"image {span.image.number}: {reason}")
+            end = request.sink.fail if is_our_fault else request.sink.refuse
+            end(f"image {span.image.number}: {reason}")
 
     def finish(self, request: Request) -> None:
         """End a request wherever it stands. Its tokens still in flight are dropped."""
@@ -107,6 +108,7 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
+        self._pool.begin_step()
         plan = Plan(2 if self._pool.side else 1)
         plan.step.dropped_images.extend(self.images.take_dropped())
         self._add_work(plan)
@@ -154,7 +156,8 @@ class Scheduler:
         self._send_canary()
 
     def _cached_tokens(self, request: Request) -> int:
-        return self._pool.cached_tokens(request.tokens, request.terms(self._rope_switch)[0])
+        scope, _ = request.terms(self._rope_switch)
+        return self._pool.cached_tokens(request.tokens, scope, request.image_ends)
 
     def _send_canary(self) -> None:
         """It runs first and alone: if the shards fail on everything, no client is blamed."""
@@ -232,8 +235,8 @@ class Scheduler:
                 fill(plan, budget)
 
     def _fill_with_images(self, plan: Plan, budget: ChunkBudget) -> None:
-        for entry in self.images.to_encode():
-            if budget.is_spent or entry.suspect:
+        for entry in self.images.in_turn():
+            if budget.is_spent:
                 break
             self._encode(plan, entry, next(iter(entry.holders)), budget)
 
@@ -314,12 +317,13 @@ class Scheduler:
             scope=scope,
             reuse=not request.owes_prompt_scores,
             may_start_at=lambda position: request.uncut(position)[0] == position,
+            ends=request.image_ends,
         )
         if lease is None:
             self._unfitting = (request, self._pool.returns)
             return False
         self._waiting.remove(request)
-        cached_tokens = lease.cached_pages * self._pool.page_tokens
+        cached_tokens = lease.cached_tokens
         if not self.images.hold(request, cached_tokens):
             self._pool.release(lease, request.tokens, 0)
             return True

@@ -4,7 +4,7 @@ from bisect import insort
 from collections import defaultdict
 from typing import NamedTuple
 
-from outrider_router.scheduling.pool import Lease
+from outrider_router.scheduling.lease import Lease
 from outrider_router.scheduling.radix import Node
 
 LEAST_SHARED_TOKENS = 128

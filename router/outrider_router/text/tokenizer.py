@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from outrider_proto.process.folders import without_byte_order_marks
+from outrider_proto.process.folders import image_processor_file, without_byte_order_marks
 from outrider_router.errors import StartupError
 from outrider_router.text.vocabulary import Vocabulary
 
@@ -37,6 +37,7 @@ class ModelTokenizer:
         # Given no files, transformers makes a tokenizer that has only special tokens.
         if not self.encode("a", add_special_tokens=False):
             raise StartupError(f"{folder} has no tokenizer.json, nor other tokenizer files")
+        self._has_processor = image_processor_file(folder) is not None
         self.vocabulary = Vocabulary(self._backend)
         self.max_length = int(self.pretrained.model_max_length)
         self.longest_token_chars = max(map(len, self._backend.get_vocab()))
@@ -49,6 +50,11 @@ class ModelTokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids
+
+    def lacks_bos(self, templated: str) -> bool:
+        """A vision model's template may leave its BOS to transformers' processor."""
+        bos = self.pretrained.bos_token
+        return self._has_processor and not (bos and templated.startswith(bos))
 
     def encode_end(self, text: str, count: int) -> list[int]:
         """The last tokens of a plain prompt, after the BOS if it gets one: `count` in all."""
