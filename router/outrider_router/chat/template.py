@@ -38,9 +38,11 @@ class ChatTemplate:
         **options: bool,
     ) -> str:
         """This may take long, and may be called from any thread."""
-        return self.content.render(
-            messages, lambda *ready: self._apply(*ready, **options), tools, variables
-        )
+
+        def apply(ready: list[Message], tools: Any, variables: Any) -> str:
+            return self._apply(ready, tools, variables, **options)
+
+        return self.content.render(messages, apply, tools, variables)
 
     def _apply(
         self,
