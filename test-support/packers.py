@@ -134,9 +134,8 @@ def _awq():
 
 def import_bitsandbytes():
     """On some CPUs its import would fetch code from the Hub."""
-    with (
-        patch("kernels.get_kernel", side_effect=OSError) if find_spec("kernels") else nullcontext()
-    ):
+    no_fetching = patch("kernels.get_kernel", side_effect=OSError, create=True)
+    with no_fetching if find_spec("kernels") else nullcontext():
         return import_module("bitsandbytes")
 
 
