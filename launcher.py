@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ import click
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from outrider_proto.process.child import Child, Launch
+from outrider_proto.process.credentials import Credentials
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command
@@ -26,9 +29,9 @@ from outrider_proto.process.supervisor import Group, Supervisor
 from outrider_router import __version__, tgi_flags
 from outrider_router.listener import Listener
 from outrider_router.options import OPTIONS as ROUTER_OPTIONS
-from outrider_shard.adapters.sources import Named, fetch_adapter, naming
+from outrider_shard.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.options import OPTIONS as SHARD_OPTIONS
-from outrider_shard.weights.download import ModelFiles, fetch_model
+from outrider_shard.weights.download import ModelFiles
 
 Topics = dict[str, list[click.Option]]
 
@@ -46,8 +49,12 @@ def count_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
 
 
-def _shard_count(asked: int | None, sharded: bool | None) -> int:
-    count = asked or (1 if sharded is False else count_gpus()) or 1
+def _shard_count(options: dict[str, Any]) -> int:
+    """For each stage of each replica."""
+    asked, sharded = options["num_shard"], options["sharded"]
+    stages = options["num_replicas"] * options["pipeline_parallel_size"]
+    takes_all = sharded is not False and not options["ray_address"]
+    count = asked or (count_gpus() // stages if takes_all else 1) or 1
     if sharded is not None and sharded != (count > 1):
         raise click.ClickException(
             f"--sharded {str(sharded).lower()} does not fit {count} shard(s)"
@@ -69,6 +76,85 @@ def _handed_on(topics: Topics, values: dict[str, Any]) -> tuple[list[str], dict[
             text = ",".join(map(str, value)) if isinstance(value, tuple) else value
             flags.append(f"{option.opts[-1]}={text}")
     return flags, env
+
+
+class Layout:
+    """The commands of the router and of each replica, and how they find each other."""
+
+    def __init__(self, options: dict[str, Any], private: str) -> None:
+        only_run, prefix = options["only_run"], options["shard_uds_path"]
+        elsewhere, self._ray = options["shard_addresses"], options["ray_address"]
+        if sum(map(bool, (elsewhere, self._ray, prefix))) > 1:
+            raise click.ClickException(
+                "give one of --shard-addresses, --ray-address and --shard-uds-path"
+            )
+        if only_run and not (prefix or (elsewhere and only_run == "router")):
+            raise click.ClickException(
+                "--only-run needs --shard-uds-path, in a folder that both share"
+            )
+        if self._ray and find_spec("ray") is None:
+            raise click.ClickException("--ray-address needs Ray: pip install 'outrider[ray]'")
+        if self._ray and not options["shard_token"]:
+            options = options | {"shard_token": secrets.token_hex(32)}
+        self._options, self._private = options, private
+        self._prefix = prefix or f"{private}/shard"
+        self._count: int = options["num_replicas"]
+        self._size = 0 if elsewhere else _shard_count(options) * options["pipeline_parallel_size"]
+        self.own_replicas = range(0 if elsewhere or only_run == "router" else self._count)
+        self.has_shards_here = bool(self.own_replicas) and not self._ray
+
+    def label(self, replica: int) -> str:
+        return f"replica {replica}: " * (self._count > 1)
+
+    def router(self, listener: Listener, restarts: int) -> list[Launch]:
+        flags, env = _handed_on(ROUTER_OPTIONS, self._options)
+        if self._ray:
+            flags += map(self._address_file, self.own_replicas)
+        else:
+            flags += map(self._socket, range(self._count * self._size))
+        fd = listener.socket.fileno()
+        flags += [f"--model-name={self._options['model_id']}", f"--listen-fd={fd}"]
+        flags += [f"--restarts={restarts}", f"--hang-timeout={self._options['hang_timeout']}"]
+        return [Launch("the router", "outrider_router", ["-", *flags], env, [fd])]
+
+    def shards(
+        self, replica: int, files: ModelFiles, fetched: dict[str, Any], restarts: int
+    ) -> list[Launch]:
+        flags, env = _handed_on(SHARD_OPTIONS, self._options | fetched)
+        flags += ["--is-restart"] * bool(restarts)
+        if self._ray:
+            return [self._on_ray(replica, files, flags, env)]
+        flags += [f"--world-size={self._size}", f"--local-world-size={self._count * self._size}"]
+        flags.append(f"--rendezvous=file://{self._private}/ranks-{replica}-{restarts}")
+        # The ranks share this host, so they need listen on nothing else.
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}
+        if cache := self._options["huggingface_hub_cache"]:  # for adapters that come later
+            env["HF_HUB_CACHE"] = str(cache)
+        launches = []
+        for rank in range(self._size):
+            name, local = f"{self.label(replica)}shard {rank}", replica * self._size + rank
+            own = [self._socket(local), f"--rank={rank}", f"--local-rank={local}", f"--name={name}"]
+            launches.append(Launch(name, "outrider_shard", [str(files.folder), *own, *flags], env))
+        return launches
+
+    def _on_ray(
+        self, replica: int, files: ModelFiles, flags: list[str], env: dict[str, str]
+    ) -> Launch:
+        """Each host fetches the model itself, at the commit that the router has."""
+        model = [self._options["model_id"], f"--revision={files.commit}"]
+        own = [f"--ray-address={self._ray}", self._address_file(replica)]
+        own += [f"--{key}={n}" for key, n in (("ranks", self._size), ("replicas", self._count))]
+        own += [f"--label={self.label(replica)}", f"--hang-timeout={self._options['hang_timeout']}"]
+        own.append(f"--connect-timeout={self._options['connect_timeout']}")
+        arguments = [*own, "--", *(model if files.commit else [str(files.folder)]), *flags]
+        return Launch(f"{self.label(replica)}Ray's driver", "outrider_shard.on_ray", arguments, env)
+
+    def _socket(self, number: int) -> str:
+        return f"--socket={self._prefix}-{number}"
+
+    def _address_file(self, replica: int) -> str:
+        return f"--address-file={self._private}/addresses-{replica}"
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
@@ -103,7 +189,7 @@ _OWN_OPTIONS = {
             envvar=["SM_NUM_GPUS", "NUM_SHARD"],
             type=click.IntRange(1),
             metavar="N",
-            help="Processes that split the model. [default: one for each visible GPU, or 1]",
+            help="Processes that split each layer. [default: enough to use every GPU, or 1]",
         ),
         click.Option(
             ["--sharded"], envvar="SHARDED", type=bool, help="Insist on several shards, or on one."
@@ -119,6 +205,14 @@ _OWN_OPTIONS = {
             envvar="ONLY_RUN",
             type=click.Choice(["router", "shards"]),
             help="Leave the other to a launcher with the same --shard-uds-path and --num-shard.",
+        ),
+    ],
+    "Several hosts": [
+        click.Option(
+            ["--ray-address"],
+            envvar="OUTRIDER_RAY_ADDRESS",  # Ray sets RAY_ADDRESS on all of its hosts
+            metavar="auto|HOST:PORT",
+            help="Start the shards on this Ray cluster, of which this host is a node.",
         ),
     ],
     "Recovery": [
@@ -190,39 +284,33 @@ def run() -> None:
 
 
 def _serve(options: dict[str, Any], private: str) -> None:
-    only_run = options["only_run"]
-    if only_run and not options["shard_uds_path"]:
-        raise click.ClickException("--only-run needs --shard-uds-path, in a folder that both share")
-    prefix = options["shard_uds_path"] or f"{private}/shard"
-    world_size = _shard_count(options["num_shard"], options["sharded"])
-    sockets = [f"--socket={prefix}-{rank}" for rank in range(world_size)]
+    Credentials.take(dict(options))  # for its errors
+    layout = Layout(options, private)
     # It is ours, so that while a router restarts, connections wait and are not refused.
     address = (options["hostname"], options["port"], options["unix_socket"])
-    listener = None if only_run == "shards" else Listener.open(*address)
+    listener = None if options["only_run"] == "shards" else Listener.open(*address)
 
-    router, shards = Group("the router"), Group("the shards")
+    router = Group("the router")
+    replicas = [Group(f"{layout.label(number)}the shards") for number in layout.own_replicas]
     supervisor = Supervisor(
         router,
-        shards,
+        replicas,
         partial(Child, hang_seconds=options["hang_timeout"], logs_json=options["json_output"]),
         max_restarts=options["max_restarts"],
         drain_seconds=options["graceful_termination_timeout"],
         on_stopping=listener.close if listener else lambda: None,
     )
     if listener:  # at once: it answers /live during the download
-        supervisor.start(router, partial(_router, options, sockets, listener))
+        supervisor.start(router, partial(layout.router, listener))
 
-    def fetched(adapters: tuple[Named, ...], files: ModelFiles, draft: str | None) -> None:
+    def fetched(files: ModelFiles, for_shards: dict[str, Any]) -> None:
         supervisor.tell(router, json.dumps([str(files.folder), files.commit]))
-        if only_run != "router":
-            theirs = options | {"draft_model": draft, "lora_adapters": adapters}
-            supervisor.start(shards, partial(_shards, theirs, sockets, files.folder, private))
+        for number, group in enumerate(replicas):
+            supervisor.start(group, partial(layout.shards, number, files, for_shards))
 
     def fetch() -> None:
         try:
-            supervisor.post(
-                fetched, _fetch_adapters(options), _fetch(options), _fetch_draft(options)
-            )
+            supervisor.post(fetched, *_fetch(options, for_shards=layout.has_shards_here))
         except Exception as error:
             supervisor.post(supervisor.fail, error)
 
@@ -231,76 +319,15 @@ def _serve(options: dict[str, Any], private: str) -> None:
     supervisor.run()
 
 
-def _fetch(options: dict[str, Any]) -> ModelFiles:
+def _fetch(options: dict[str, Any], *, for_shards: bool) -> tuple[ModelFiles, dict[str, Any]]:
+    """Also gives the options whose Hub ids have become folders."""
     if options["json_output"]:
         disable_progress_bars()
         log.info("fetching %s", options["model_id"])
-    has_no_need = options["load_format"] == "dummy" or options["only_run"] == "router"
-    return fetch_model(
-        options["model_id"],
-        options["revision"],
-        with_weights=not (has_no_need or options["weights_cache_override"]),
-        cache=options["huggingface_hub_cache"],
-        trusted=options["trust_remote_code"],
-        quantize=options["quantize"] if not has_no_need else None,
-    )
-
-
-def _fetch_draft(options: dict[str, Any]) -> str | None:
-    """Its folder."""
-    asked = options["draft_model"]
-    if not asked or options["only_run"] == "router":
-        return None
-    if options["speculate"] == 0:
-        log.warning("--draft-model has no effect with --speculate 0")
-        return None
-    model_id, _, revision = (asked, "", "") if os.path.isdir(asked) else asked.partition("@")
-    own = {
-        "model_id": model_id,
-        "revision": revision or None,
-        "weights_cache_override": None,
-        "quantize": None,
-    }
-    try:
-        return str(_fetch(options | own).folder)
-    except click.ClickException as error:
-        raise click.ClickException(f"--draft-model: {error.message}") from error
-
-
-def _fetch_adapters(options: dict[str, Any]) -> tuple[Named, ...]:
-    """With their folders."""
-    fetched = []
-    for named in options["lora_adapters"] if options["only_run"] != "router" else ():
-        with naming(named):
-            folder = fetch_adapter(named.source, options["huggingface_hub_cache"])
-        fetched.append(Named(named.name, str(folder)))
-    return tuple(fetched)
-
-
-def _router(
-    options: dict[str, Any], sockets: list[str], listener: Listener, restarts: int
-) -> list[Launch]:
-    flags, env = _handed_on(ROUTER_OPTIONS, options)
-    fd = listener.socket.fileno()
-    own = [f"--model-name={options['model_id']}", f"--listen-fd={fd}", f"--restarts={restarts}"]
-    return [Launch("the router", "outrider_router", ["-", *sockets, *own, *flags], env, [fd])]
-
-
-def _shards(
-    options: dict[str, Any], sockets: list[str], folder: Path, private: str, restarts: int
-) -> list[Launch]:
-    flags, env = _handed_on(SHARD_OPTIONS, options)
-    flags += [f"--world-size={len(sockets)}", f"--rendezvous=file://{private}/ranks-{restarts}"]
-    flags += ["--is-restart"] * bool(restarts)
-    # The ranks share this host, so they need listen on nothing else.
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}
-    if cache := options["huggingface_hub_cache"]:  # for adapters that come later
-        env["HF_HUB_CACHE"] = str(cache)
-    return [
-        Launch(f"shard {i}", "outrider_shard", [str(folder), socket, f"--rank={i}", *flags], env)
-        for i, socket in enumerate(sockets)
-    ]
+    if not for_shards:
+        return fetch_base(options, for_shards=False), {}
+    adapters, files = fetch_adapters(options), fetch_base(options)
+    return files, {"lora_adapters": adapters, "draft_model": fetch_draft(options)}
 
 
 if __name__ == "__main__":

@@ -99,6 +99,7 @@ class Driver:
         self.in_flight = deque()
         self.launch = launch
         self.put_image = put_image
+        self.prepare_image = None
         self.sent_images = 0
 
     @property
@@ -131,8 +132,8 @@ class Driver:
 
     def send_images(self):
         unsent = self.scheduler.images.take_unsent()
-        for entry, prepare in unsent:
-            image = prepare()
+        for entry, wanted in unsent:
+            image = self.prepare_image(wanted)
             image.name, image.epoch = entry.name, self.scheduler.epoch
             self.scheduler.images.note_sent(entry, self.put_image(image))
         self.sent_images += len(unsent)
@@ -166,6 +167,7 @@ def needs_of(model, side_page_count):
     full, *side = model.cache_groups
     return {
         "prefix_caching": full.kind == pb.CacheGroup.KIND_FULL,
+        "stage_count": getattr(model, "stage_count", 1),
         "adapter_slots": getattr(model, "adapter_slots", 0),
         "side": side_cache_for(side[0], side_page_count) if side else None,
         "rope_switch": model.rope_switch

@@ -62,6 +62,11 @@ class FakeShard:
         draft_tokens = step.decode.draft_tokens
         assert not ((step.decode.repeats or draft_tokens) and step.prefill.rows)
         self._check_shared_prefixes(step.decode)
+        if step.decode.last_tokens:
+            rows = [self.rows[row] for row in step.decode.rows]
+            assert step.decode.last_tokens == [row.tokens[-1] for row in rows]
+            assert step.decode.positions == [row.computed for row in rows]
+            assert not step.decode.repeats
         chunks = list(zip(step.prefill.rows, step.prefill.token_counts, strict=True))
         work = [(self.rows[r], count) for r, count in chunks + [(r, 1) for r in step.decode.rows]]
         assert len({id(row) for row, _ in work}) == len(work)

@@ -79,6 +79,7 @@ class Asker:
         self._tokenizer = ModelTokenizer(folder)
         self._vision = Vision(info, folder, self._tokenizer, Settings())
         self._processor = Processor(folder)
+        driver.prepare_image = self._vision.prepare
 
     def add(self, parts, new_tokens, **options):
         """Having checked its tokens against transformers'."""

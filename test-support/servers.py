@@ -25,6 +25,11 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Process:
     def __init__(self, module, *arguments, env=None):
         """`module` may also be a program's path."""

@@ -52,17 +52,18 @@ class ShardGroup:
     def driver(self, page_count=128, tamper=lambda step: step, **options):
         """Like a new router: new streams, a later epoch and an empty tree."""
         counts = self.warm_up(page_count)
-        options |= needs_of(self.stubs[0].Info(pb.InfoRequest()), counts[-1])
+        options |= needs_of(info := self.stubs[0].Info(pb.InfoRequest()), counts[-1])
+        stage_size = len(self.stubs) // info.stage_count
         streams = [Stream(stub) for stub in self.stubs]
 
         def launch(step):
             step = tamper(step)
             for stream in streams:
                 stream.send(step)
-            return lambda: [next(stream.results) for stream in streams][0]  # noqa: RUF015
+            return lambda: [next(stream.results) for stream in streams][-stage_size]
 
         def put_image(image):
-            return min(stub.PutImage(image).work for stub in self.stubs)
+            return min(stub.PutImage(image).work for stub in self.stubs[:stage_size])
 
         options |= {"put_image": put_image, "image_cache_tokens": 1024}
         options["host_page_counts"] = self.host_page_counts

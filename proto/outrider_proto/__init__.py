@@ -1,1 +1,3 @@
 """What the components share: the stubs that `make proto` generates, and `process`."""
+
+PROTOCOL_VERSION = 1  # as in `InfoResponse`

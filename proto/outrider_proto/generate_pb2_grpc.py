@@ -105,7 +105,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PutImage(self, request, context):
-        """Holds an image's pixels until steps have encoded it, or drop it.
+        """Holds an image's pixels until steps have encoded it, or drop it. For the first stage's ranks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import logging
 import os
 import resource
+import socket as sockets
 import sys
+from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,18 +17,26 @@ from typing import Any
 import click
 import uvloop
 
+from outrider_proto.process.credentials import Credentials
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command, CommonSettings
-from outrider_router.lifetime import Running, serve
+from outrider_router.fleet import Fleet
+from outrider_router.lifetime import Running, announce, serve
 from outrider_router.listener import Listener
+from outrider_router.locating import find_shards
+from outrider_router.open_requests import OpenRequests
 from outrider_router.options import OPTIONS, Settings
-from outrider_router.server import Model, start
+from outrider_router.server import Builder, Facts, Model
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.outbox import Outbox
 from outrider_router.telemetry.spans import SpanSettings
+from outrider_router.workers.crew import Crew
+from outrider_router.workers.remote import RemoteFleet
 
 _FOLDER = click.Path(exists=True, file_okay=False)
+
+log = logging.getLogger("outrider_router")
 
 
 @click.command(
@@ -33,51 +45,94 @@ _FOLDER = click.Path(exists=True, file_okay=False)
     context_settings={"show_default": True},
 )
 @click.argument("folder", type=lambda text: text if text == "-" else _FOLDER(text))
-@click.option("--socket", multiple=True, required=True, help="Each shard's, in order of rank.")
+@click.option("--socket", multiple=True, help="Each shard's, replica by replica.")
 @click.option("--model-name", help="The name that replies give. [default: FOLDER]")
 @click.option("--model-sha", help="The commit that /info gives.")
+@click.option("--address-file", multiple=True, type=Path, hidden=True)
 @click.option("--listen-fd", type=int, hidden=True)
 @click.option("--restarts", default=0, hidden=True)
+@click.option("--hang-timeout", default=20, hidden=True)
+@click.option("--worker", type=(int, int, int), hidden=True)
 def main(
     folder: str,
     socket: tuple[str, ...],
     model_name: str | None,
     model_sha: str | None,
+    address_file: tuple[Path, ...],
     listen_fd: int | None,
     restarts: int,
+    hang_timeout: int,
+    worker: tuple[int, int, int] | None,
     **options: Any,
 ) -> None:
     """Serve HTTP for running shards, with the tokenizer in FOLDER."""
-    common = CommonSettings.take(options)
-    settings = Settings(**options)
-    start_logging("router", as_json=common.json_output)
+    credentials, common = Credentials.take(options), CommonSettings.take(options)
+    settings, name = Settings(**options), model_name or folder
+    all_shards = find_shards(socket, address_file, settings, credentials)
+    start_logging(f"router {worker[0]}" if worker else "router", as_json=common.json_output)
     _fit_the_process()
-    metrics.RESTARTS.labels("router").inc(restarts)
-    name, outbox = model_name or folder, Outbox(common)
-    spans = SpanSettings(outbox.sampler, outbox.send, name, settings.trace_content)
-
-    async def load() -> Running:
-        path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
-        model = Model(Path(path), name, sha, common.trust_remote_code)
-        return await start(model, socket, settings, is_restart=restarts > 0)
-
-    async def starting() -> Running:
-        loading = asyncio.create_task(load())
-        await asyncio.gather(loading, outbox.open())
-        return loading.result()
-
-    async def run() -> None:
-        try:
-            await serve(listener, starting, settings, spans, logs_json=common.json_output)
-        finally:
-            await outbox.close()
-
     if listen_fd is None:
         listener = Listener.open(settings.hostname, settings.port, settings.unix_socket)
     else:
         listener = Listener.inherit(listen_fd, settings.unix_socket)
+    on_ready = partial(announce, listener, name, settings, as_log=common.json_output)
+
+    async def find_model() -> Model:
+        path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
+        return Model(Path(path), name, sha, common.trust_remote_code)
+
+    async def connect(model: Model) -> tuple[Fleet, Facts]:
+        builder = await asyncio.to_thread(Builder, model, settings)
+        return await builder.fleet(all_shards, is_restart=restarts > 0)
+
+    async def start_alone() -> Running:
+        builder = await asyncio.to_thread(Builder, await find_model(), settings)
+        fleet, facts = await builder.fleet(all_shards, is_restart=restarts > 0)
+        front = builder.front(fleet, facts, OpenRequests(settings.request_cap))
+        return Running(front, fleet.run, on_ready)
+
+    async def run() -> None:
+        if worker:
+            return await _serve_http(listener, partial(_start_worker, settings, *worker), *parts)
+        metrics.RESTARTS.labels("router").inc(restarts)
+        log.info("listening on %s", listener.url)
+        if not (count := settings.worker_count):
+            return await _serve_http(listener, start_alone, *parts)
+        crew = Crew(count, listener, hang_seconds=hang_timeout, logs_json=common.json_output)
+        return await crew.serve(find_model(), connect, on_ready)
+
+    parts = (name, settings, common)
     with closing(listener):
         uvloop.run(run())
+
+
+async def _serve_http(
+    listener: Listener,
+    start: Callable[[], Coroutine[Any, Any, Running]],
+    model_id: str,
+    settings: Settings,
+    common: CommonSettings,
+) -> None:
+    outbox = Outbox(common)
+    spans = SpanSettings(outbox.sampler, outbox.send, model_id, settings.trace_content)
+
+    async def starting() -> Running:
+        loading = asyncio.create_task(start())
+        await asyncio.gather(loading, outbox.open())
+        return loading.result()
+
+    try:
+        await serve(listener, starting, settings, spans)
+    finally:
+        await outbox.close()
+
+
+async def _start_worker(settings: Settings, index: int, link_fd: int, counts_fd: int) -> Running:
+    fleet = RemoteFleet(sockets.socket(fileno=link_fd))
+    builder = await asyncio.to_thread(Builder, await fleet.model, settings)
+    open_requests = OpenRequests(settings.request_cap, counts_fd, index)
+    front = builder.front(fleet, await fleet.facts, open_requests)
+    return Running(front, fleet.until_lost, fleet.tell_of_readiness)
 
 
 async def _from_the_launcher() -> tuple[str, str | None]:

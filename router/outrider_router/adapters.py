@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -24,7 +25,32 @@ _Set = Callable[[Sequence[pb.Adapter]], Awaitable[Sequence[pb.Adapter]]]
 log = logging.getLogger(__name__)
 
 
-class Adapters:
+class AdapterNames(ABC):
+    def __init__(self, model_id: str, info: pb.InfoResponse) -> None:
+        self._base_names = (model_id, "tgi", "dummy", "")
+        self._has_slots = info.adapter_slots > 0
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    async def load(self, name: str, source: str, may_replace: bool) -> None: ...
+
+    @abstractmethod
+    async def unload(self, name: str) -> None: ...
+
+    def name_for(self, model: str | None, adapter_id: str | None = None) -> str | None:
+        """None is the base model. On a server without adapters, so is any `model`."""
+        if not adapter_id and (model is None or model in self._base_names or not self._has_slots):
+            return None
+        if (name := adapter_id or model) not in self.names:
+            field = "adapter_id" if adapter_id else "model"
+            raise NotFoundError(f"{field}: there is no {name!r} here; GET /v1/models lists them")
+        return name
+
+
+class Adapters(AdapterNames):
     """A request keeps the weights that it began with, whatever happens to their name."""
 
     def __init__(
@@ -34,8 +60,8 @@ class Adapters:
         set_on_shards: _Set,
         is_in_flight: Callable[[str], bool],
     ) -> None:
-        self._base_names = (model_id, "tgi", "dummy", "")
-        self._has_slots, self._can_load = info.adapter_slots > 0, info.loads_adapters
+        super().__init__(model_id, info)
+        self._can_load = info.loads_adapters
         self._set_on_shards = set_on_shards
         self._is_in_flight = is_in_flight
         self._named = {adapter.name: adapter for adapter in info.adapters if adapter.name}
@@ -50,25 +76,16 @@ class Adapters:
     def names(self) -> list[str]:
         return list(self._named)
 
-    def name_for(self, model: str | None, adapter_id: str | None = None) -> str | None:
-        """None is the base model. On a server without adapters, so is any `model`."""
-        if not adapter_id and (model is None or model in self._base_names or not self._has_slots):
-            return None
-        if (name := adapter_id or model) not in self._named:
-            field = "adapter_id" if adapter_id else "model"
-            raise NotFoundError(f"{field}: there is no {name!r} here; GET /v1/models lists them")
-        return name
-
     @contextmanager
     def using(self, name: str | None, abort: _Abort) -> Iterator[str]:
         """Gives the digest, which is "" for the base. `abort` must end the requests at once."""
-        self._users[abort] = self._named[name].digest if name else ""
+        self._users[abort] = self._named[name].digest if name and self.name_for(name) else ""
         try:
             yield self._users[abort]
         finally:
             del self._users[abort]
 
-    async def load(self, name: str, source: str, *, may_replace: bool) -> None:
+    async def load(self, name: str, source: str, may_replace: bool) -> None:
         self._check_allowed()
         async with self._changing:
             if name in self._base_names:
@@ -96,13 +113,13 @@ class Adapters:
         async with self._changing:
             await self._tell()
 
-    async def restore(self) -> None:
+    async def restore(self, set_on_them: _Set) -> None:
         """For shards that may have restarted, before any step. Raises `ShardLostError`."""
         if not self._has_slots:
             return
         async with self._changing:
             asked = self._held()
-            answers = zip(asked, await self._set_on_shards(asked), strict=True)
+            answers = zip(asked, await set_on_them(asked), strict=True)
             results = [
                 (own.digest, got.error if got.HasField("error") else None) for own, got in answers
             ]

@@ -8,7 +8,7 @@ import time
 from outrider_proto import generate_pb2 as pb
 from outrider_router.images.sending import ImageSender
 from outrider_router.scheduling.request import Request
-from outrider_router.scheduling.scheduler import Load, Scheduler
+from outrider_router.scheduling.scheduler import Scheduler
 from outrider_router.shards import StepStream
 from outrider_router.telemetry import metrics
 
@@ -27,14 +27,6 @@ class Engine:
         self._stream: StepStream | None = None
         self._step_seconds = _ROUND_TRIP_SECONDS
         self._last_result_at = -math.inf
-
-    @property
-    def is_connected(self) -> bool:
-        return self._stream is not None
-
-    @property
-    def load(self) -> Load:
-        return self._scheduler.load
 
     def is_sending(self, adapter: str) -> bool:
         """Whether a step in flight brings a row with the adapter of this digest."""
@@ -66,6 +58,7 @@ class Engine:
     def _top_up(self) -> None:
         # Enough to hide the round trip behind the device's work. More would delay new arrivals.
         depth = min(1 + math.ceil(_ROUND_TRIP_SECONDS / self._step_seconds), _MAX_DEPTH)
+        depth += self._scheduler.stage_count - 1
         while self._stream is not None and len(self._scheduler.in_flight) < depth:
             begun_at = time.perf_counter()
             if (plan := self._scheduler.plan()) is None:

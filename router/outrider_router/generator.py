@@ -1,34 +1,28 @@
-"""Takes a query through validation to the engine, and sees that it ends."""
+"""Takes a query through validation to the back end, and sees that it ends."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    contextmanager,
     nullcontext,
 )
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from outrider_router.adapters import Adapters
-from outrider_router.engine import Engine
+from outrider_router.backend import Backend, Order
 from outrider_router.errors import (
-    InvalidRequestError,
-    OverloadedError,
-    RequestError,
     UnavailableError,
 )
 from outrider_router.generation import Answer, Generation, Mailbox
 from outrider_router.grammars.checker import GrammarChecker
 from outrider_router.images.illustrated import Illustrated
 from outrider_router.limits import Limits
+from outrider_router.open_requests import OpenRequests
 from outrider_router.query import Prompt, Query
-from outrider_router.scheduling.radix import pack
-from outrider_router.scheduling.request import Request
 from outrider_router.telemetry.exchange import current_exchange
 from outrider_router.telemetry.spans import Trace
 from outrider_router.text.output import OutputText
@@ -44,23 +38,22 @@ _Result = TypeVar("_Result")
 class Generator:
     def __init__(
         self,
-        engine: Engine,
+        backend: Backend,
         tokenizer: ModelTokenizer,
         grammars: GrammarChecker,
-        adapters: Adapters,
+        open_requests: OpenRequests,
         limits: Limits,
         thread_count: int,
         vision: "Vision | None" = None,
     ) -> None:
         self.closed_because: str | None = None
-        self.adapters = adapters
-        self._engine = engine
+        self.counted = open_requests.counted
+        self._backend = backend
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._limits = limits
         self._vision = vision
         self._threads = ThreadPoolExecutor(thread_count, "validate")
-        self._open_requests = 0
         self._mailboxes: set[Mailbox] = set()
 
     @asynccontextmanager
@@ -79,49 +72,19 @@ class Generator:
                 for index, choice in enumerate(choices)
             ]
             answer = Answer(generations, mailbox, received_at)
-            requests = [_request(query, generation) for generation in generations]
-
-            def abort(error: RequestError) -> None:
-                mailbox.abort(error)
-                for request in requests:
-                    self._engine.cancel(request)
-
-            adapter = self.adapters.name_for(query.model, query.adapter_id)
-            with (
-                self.adapters.using(adapter, abort) as digest,
-                exchange.scheduling(query, answer, adapter) as traceparent,
-            ):
-                requests[0].traceparent = traceparent
-                self._mailboxes.add(mailbox)
-                for request in requests:
-                    request.adapter = digest
-                    self._engine.submit(request)
-                try:
-                    yield answer
-                finally:
-                    for request in requests:
-                        self._engine.cancel(request)
-                    self._mailboxes.remove(mailbox)
+            adapter = self._backend.adapters.name_for(query.model, query.adapter_id)
+            traceparent = held.enter_context(exchange.scheduling(query, answer, adapter))
+            order = Order(choices, adapter, query.priority, query.score_prompt, traceparent)
+            held.enter_context(self._backend.running(order, generations, mailbox.abort))
+            self._mailboxes.add(mailbox)
+            held.callback(self._mailboxes.remove, mailbox)
+            yield answer
 
     async def complete(self, query: Query) -> Answer:
         async with self.generate(query) as answer:
             while not answer.finished:
                 await answer.mailbox.take()
         return answer
-
-    @contextmanager
-    def counted(self, count: int = 1) -> Iterator[None]:
-        """Count as this many requests against the server's limit."""
-        limit = self._limits.max_concurrent_requests
-        if count > limit:
-            raise InvalidRequestError(f"the request asks for {count} outputs; the limit is {limit}")
-        if self._open_requests + count > limit:
-            raise OverloadedError(f"the server is at its limit of {limit} requests")
-        self._open_requests += count
-        try:
-            yield
-        finally:
-            self._open_requests -= count
 
     def illustrated(
         self, prompts: Sequence[Prompt]
@@ -163,17 +126,3 @@ class Generator:
             visible_ids=query.visible_ids,
             starts_a_text=self._limits.is_encoder_decoder,
         )
-
-
-def _request(query: Query, generation: Generation) -> Request:
-    choice = generation.choice
-    return Request(
-        pack(choice.prompt_ids),
-        len(choice.prompt_ids) + choice.max_new_tokens,
-        choice.sampling,
-        generation,
-        cache_scope=choice.cache_scope,
-        priority=query.priority,
-        score_prompt=query.score_prompt,
-        images=choice.images,
-    )

@@ -5,23 +5,23 @@ import json
 import logging
 import shlex
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import click
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
 
 from outrider_proto.process.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_proto.process.settling import settle_memory
 from outrider_router.api.connections import guarded_protocol
 from outrider_router.api.gate import Gate
 from outrider_router.api.observing import Observing
-from outrider_router.api.served import Served
 from outrider_router.listener import Listener
 from outrider_router.options import Settings
+from outrider_router.server import Front
+from outrider_router.tasks import first_of
 from outrider_router.telemetry.spans import SpanSettings
 
 _SECONDS_TO_SEND_ERRORS = 2
@@ -33,10 +33,9 @@ log = logging.getLogger(__name__)
 class Running(NamedTuple):
     """A router whose model has loaded."""
 
-    app: ASGIApp
-    served: Served
+    front: Front
     step: Callable[[asyncio.Future[Any]], Coroutine[Any, Any, None]]  # while it has shards
-    close: Callable[[], Awaitable[None]]
+    on_ready: Callable[[], None]
 
 
 class _HttpServer(uvicorn.Server):
@@ -60,42 +59,36 @@ async def serve(
     start: Callable[[], Coroutine[Any, Any, Running]],
     settings: Settings,
     spans: SpanSettings,
-    *,
-    logs_json: bool,
 ) -> None:
     """Until a signal has come and requests have drained, or until the shards are lost for good."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     gate, heartbeat = Gate(), Heartbeat()
     http = _http_server(gate, settings, spans)
-    log.info("listening on %s", listener.url)
     serving = asyncio.create_task(http.serve([listener.socket]))
-    stopping = asyncio.create_task(signalled.wait())
+    stopping = until_signalled()
     starting = asyncio.create_task(start())
-    beating = asyncio.create_task(_beat(heartbeat, gate))
+    beating = asyncio.create_task(beat(heartbeat, lambda: gate.is_open))
     try:
-        await _first(starting, stopping)
+        await first_of(starting, stopping)
         if stopping.done():
             return
         running = starting.result()
         settle_memory()
         stepping = asyncio.create_task(running.step(stopping))
         await asyncio.sleep(0)  # it is ready once that has begun
-        gate.open(running.app)
+        gate.open(running.front.app)
         heartbeat.send(Beat.PROGRESS)
-        _announce(listener, running.served, logs_json)
+        running.on_ready()
         try:
-            await _first(stepping, stopping)
+            await first_of(stepping, stopping)
             if not stepping.done():
-                _drain(http, running.served)
-                await _first(stepping, serving)
+                _drain(http, running.front, settings)
+                await first_of(stepping, serving)
             if stepping.done():
-                running.served.generator.close("the server has lost its model")
+                running.front.generator.close("the server has lost its model")
                 stepping.result()
         finally:
             stepping.cancel()
-            await running.close()
+            await running.front.close()
     except click.ClickException:
         heartbeat.send(Beat.GIVING_UP)
         raise
@@ -128,26 +121,29 @@ def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpSe
     return _HttpServer(config)
 
 
-def _drain(http: _HttpServer, served: Served) -> None:
-    seconds = served.settings.graceful_termination_timeout
+def _drain(http: _HttpServer, front: Front, settings: Settings) -> None:
+    seconds = settings.graceful_termination_timeout
     log.info("stopping: open requests have %d s to finish", seconds)
     http.stopping.set()
-    asyncio.get_running_loop().call_later(seconds, served.generator.close, _SHUTTING_DOWN)
+    asyncio.get_running_loop().call_later(seconds, front.generator.close, _SHUTTING_DOWN)
 
 
-async def _first(*tasks: asyncio.Future[Any]) -> None:
-    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+def until_signalled() -> asyncio.Future[Any]:
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    return asyncio.create_task(signalled.wait())
 
 
-async def _beat(heartbeat: Heartbeat, gate: Gate) -> None:
+async def beat(heartbeat: Heartbeat, is_ready: Callable[[], bool]) -> None:
     """From the event loop, so that the launcher learns if that hangs."""
     while True:
-        heartbeat.send(Beat.PROGRESS if gate.is_open else Beat.BUSY)
+        heartbeat.send(Beat.PROGRESS if is_ready() else Beat.BUSY)
         await asyncio.sleep(BEAT_SECONDS)
 
 
-def _announce(listener: Listener, served: Served, as_log: bool) -> None:
-    headline, url = f"Serving {served.model_id} at {listener.url}", listener.url
+def announce(listener: Listener, model_id: str, settings: Settings, *, as_log: bool) -> None:
+    headline, url = f"Serving {model_id} at {listener.url}", listener.url
     if as_log:  # at any LOG_LEVEL, as the text is
         log.handle(log.makeRecord(log.name, logging.INFO, "", 0, headline, (), None))
         return
@@ -156,7 +152,7 @@ def _announce(listener: Listener, served: Served, as_log: bool) -> None:
         url = f"--unix-socket {shlex.quote(str(listener.path))} http://localhost"
         invitation = "Try:"
     body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
-    key = ' -H "Authorization: Bearer $API_KEY"' if served.settings.api_key else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
     click.echo(
         f"\n{headline}\n{invitation}\n\n"
         f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n"

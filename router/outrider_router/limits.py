@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import StartupError
-from outrider_router.options import Settings
+from outrider_router.options import USUAL_REQUESTS, Settings
 
 _FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
 _MANAGED = (
@@ -45,8 +45,10 @@ def warmup_request(
         raise StartupError(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
         )
+    # More rows cost memory. But with few, a replica should be able to stand in for all.
+    share = max(-(-settings.request_cap // settings.num_replicas), USUAL_REQUESTS)
     return pb.WarmupRequest(
-        max_rows=min(rows, settings.max_concurrent_requests),
+        max_rows=min(rows, share, settings.request_cap),
         max_total_tokens=total,
         max_prefill_tokens=settings.max_batch_prefill_tokens,
         max_cache_tokens=settings.max_batch_total_tokens,
@@ -69,7 +71,7 @@ def final_limits(
             f"the limit of {total} tokens in total"
         )
     return Limits(
-        max_concurrent_requests=settings.max_concurrent_requests,
+        max_concurrent_requests=settings.request_cap,
         max_input_tokens=settings.max_input_tokens or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=got.max_prefill_tokens,

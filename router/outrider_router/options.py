@@ -11,6 +11,9 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from outrider_proto.process.sockets import Address
+
+USUAL_REQUESTS = 1024  # for each replica
 _MAX_COUNT = 2**31 - 1
 
 
@@ -29,7 +32,7 @@ class Settings:
     max_best_of: int = 8
     max_client_batch_size: int = 128
     payload_limit: int = 16 << 20
-    max_concurrent_requests: int = 1024
+    max_concurrent_requests: int | None = None
     max_batch_size: int | None = None
     max_batch_prefill_tokens: int | None = None
     max_batch_total_tokens: int | None = None
@@ -49,6 +52,20 @@ class Settings:
     max_image_fetch_size: int = 32 << 20
     image_fetch_timeout: int = 10
     allow_image_network: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
+    num_replicas: int = 1
+    http_workers: int | None = None
+    shard_addresses: tuple[Address, ...] = ()
+    connect_timeout: int = 600
+
+    @property
+    def request_cap(self) -> int:
+        return self.max_concurrent_requests or USUAL_REQUESTS * self.num_replicas
+
+    @property
+    def worker_count(self) -> int:
+        """A single worker would only add a hop."""
+        usual = min(self.num_replicas, (os.cpu_count() or 1) // 2)
+        return usual * (usual > 1) if self.http_workers is None else self.http_workers
 
 
 def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
@@ -99,6 +116,18 @@ def _networks(
         raise click.BadParameter(f"{error}; give one such as 10.0.0.0/8") from None
 
 
+def _addresses(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[Address, ...]:
+    try:
+        addresses = tuple(map(Address.parse, _listed(context, parameter, values)))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if len(set(addresses)) < len(addresses):
+        raise click.BadParameter("one is there twice")
+    return addresses
+
+
 def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
     if not math.isfinite(value):
         raise click.BadParameter("it is not a number")
@@ -142,8 +171,26 @@ OPTIONS = {  # by their topic in --help
             type=click.IntRange(0),
             metavar="SECONDS",
         ),
+        _count(
+            "--http-workers",
+            "Processes for HTTP and text; 0 leaves that to the one that schedules. "
+            "[default: with several replicas, one for each, within half of the cores]",
+            least=0,
+            most=256,
+        ),
         _seconds("--client-timeout", "A client that sends or reads nothing this long is cut off."),
         _seconds("--stream-keep-alive", "A stream that is silent this long gets a comment."),
+    ],
+    "Device": [_count("--num-replicas", "Copies of the model, behind one address.", most=1024)],
+    "Several hosts": [
+        _option(
+            "--shard-addresses",
+            "Shards that run elsewhere: all of one replica, and then of the next.",
+            multiple=True,
+            callback=_addresses,
+            metavar="HOST:PORT,...",
+        ),
+        _seconds("--connect-timeout", "How long to wait for those at the start, as they load."),
     ],
     "Recovery": [
         _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
@@ -179,7 +226,11 @@ OPTIONS = {  # by their topic in --help
         ),
     ],
     "Batching": [
-        _count("--max-concurrent-requests", "Queued and running; more get 429.", most=65535),
+        _count(
+            "--max-concurrent-requests",
+            f"Queued and running; more get 429. [default: {USUAL_REQUESTS} for each replica]",
+            most=65535,
+        ),
         _count("--max-batch-size", "Most requests running at once. [default: all that fit]"),
         _count(
             "--max-batch-prefill-tokens",

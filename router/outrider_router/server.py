@@ -1,29 +1,33 @@
-"""Puts a router together, for the shards that it finds."""
+"""Puts a router together: the replicas that it finds, and the routes in front of them."""
 
-import asyncio
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
+
+from starlette.types import ASGIApp
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app import create_app
 from outrider_router.api.info import describe
 from outrider_router.api.served import Served
+from outrider_router.backend import Backend
 from outrider_router.chat.content import ImageMarks
 from outrider_router.chat.template import ChatTemplate
+from outrider_router.fleet import Fleet
 from outrider_router.generator import Generator
 from outrider_router.grammars.checker import GrammarChecker
-from outrider_router.lifetime import Running
-from outrider_router.limits import final_limits, warmup_request
+from outrider_router.images.sending import Decoder
+from outrider_router.limits import Limits, final_limits, warmup_request
+from outrider_router.open_requests import OpenRequests
 from outrider_router.options import Settings
-from outrider_router.recovery import Recovery, warm_up, within_recovery_timeout
-from outrider_router.shards import ShardLostError, Shards
+from outrider_router.replica import Replica
+from outrider_router.shards import Shards
 from outrider_router.telemetry import metrics
 from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.warming import warm_up_all
 
 if TYPE_CHECKING:
     from outrider_router.images.vision import Vision
@@ -38,68 +42,87 @@ class Model(NamedTuple):
     is_trusted: bool
 
 
-async def start(
-    model: Model, sockets: Sequence[str], settings: Settings, *, is_restart: bool
-) -> Running:
-    """The event loop goes on meanwhile, to answer probes."""
-    tokenizer = await asyncio.to_thread(
-        ModelTokenizer, model.folder, trust_remote_code=model.is_trusted
-    )
-    template = ChatTemplate(tokenizer, model.folder, settings.tokenizer_config_path)
+class Facts(NamedTuple):
+    """What is known once the shards are warm."""
 
-    vision: Vision | None = None
+    info: pb.InfoResponse
+    asked: pb.WarmupRequest
+    limits: Limits
 
-    def ask(info: pb.InfoResponse) -> pb.WarmupRequest:
-        nonlocal vision
+
+class Front(NamedTuple):
+    app: ASGIApp
+    generator: Generator
+    close: Callable[[], Awaitable[None]]
+
+
+class Builder:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        """This takes seconds. A bad file stops it, before the long wait for the shards."""
+        self._model = model
+        self._settings = settings
+        self._tokenizer = ModelTokenizer(model.folder, trust_remote_code=model.is_trusted)
+        self._template(None)
+
+    async def fleet(self, all_shards: Sequence[Shards], *, is_restart: bool) -> tuple[Fleet, Facts]:
+        settings = self._settings
+        warms = await warm_up_all(all_shards, self._ask, settings, is_restart=is_restart)
+        least = min(filter(None, warms), key=lambda warm: warm.got.page_counts[0])
+        limits = final_limits(settings, least.info, least.asked, least.got)
+        log.info(
+            "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
+            limits.max_total_tokens,
+            limits.max_input_tokens,
+            limits.max_batch_total_tokens,
+        )
+        metrics.fit_buckets(limits)
+        vision = self._vision(least.info)
+        decoder = Decoder(vision.prepare, settings.validation_workers) if vision else None
+        replicas = [
+            Replica(shards, warm or least, settings, decoder, is_up=warm is not None)
+            for shards, warm in zip(all_shards, warms, strict=True)
+        ]
+        fleet = Fleet(replicas, least.info, self._model.name, settings)
+        await fleet.restore_adapters()
+        return fleet, Facts(least.info, least.asked, limits)
+
+    def front(self, backend: Backend, facts: Facts, open_requests: OpenRequests) -> Front:
+        (info, asked, limits), settings, model = facts, self._settings, self._model
+        metrics.fit_buckets(limits)
+        tokenizer, vision = self._tokenizer, self._vision(info)
+        reason = info.no_vision_reason if settings.max_images else "--max-images is 0"
+        template = self._template(vision, reason)
+        vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
+        grammars = GrammarChecker(vocabulary, backend.prepare_grammar)
+        generator = Generator(
+            backend, tokenizer, grammars, open_requests, limits, settings.validation_workers, vision
+        )
+        compute_type = _compute_type(info, settings)
+        served = Served(model.name, compute_type, generator, tokenizer, template, settings, limits)
+        about = describe(model.name, model.commit, settings, limits, info)
+        return Front(create_app(served, about, backend), generator, grammars.close)
+
+    def _ask(self, info: pb.InfoResponse) -> pb.WarmupRequest:
+        settings, tokenizer = self._settings, self._tokenizer
         asked = warmup_request(settings, info, tokenizer.max_length)
-        if vision := _load_vision(info, model.folder, tokenizer, settings):
+        if vision := self._vision(info):
             asked.image_cache_tokens = settings.image_cache_tokens
             asked.max_image_tokens = min(vision.layout.most_tokens, settings.image_cache_tokens)
         if not settings.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
             asked.grammar_vocabulary.CopyFrom(found)
         return asked
 
-    shards = Shards(sockets)
-    async with within_recovery_timeout(settings) if is_restart else nullcontext():
-        warm = await warm_up(shards, ask)
-    info, asked = warm.info, warm.asked
-    limits = final_limits(settings, info, asked, warm.got)
-    log.info(
-        "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
-        limits.max_total_tokens,
-        limits.max_input_tokens,
-        limits.max_batch_total_tokens,
-    )
-    metrics.fit_buckets(limits)
-    marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
-    template.take_images(
-        marks, info.no_vision_reason if settings.max_images else "--max-images is 0"
-    )
+    def _template(self, vision: "Vision | None", no_vision_reason: str = "") -> ChatTemplate:
+        marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
+        folder, override = self._model.folder, self._settings.tokenizer_config_path
+        return ChatTemplate(self._tokenizer, folder, override, marks, no_vision_reason)
 
-    recovery = Recovery(shards, warm, settings, model.name)
-    with suppress(ShardLostError):  # the stream will tell
-        await recovery.adapters.restore()  # the last router may have died amid a change
-    engine = recovery.engine
-    vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
-    grammars = GrammarChecker(vocabulary, shards.prepare_grammar)
-    generator = Generator(
-        engine, tokenizer, grammars, recovery.adapters, limits, settings.validation_workers, vision
-    )
-    compute_type = _compute_type(info)
-    served = Served(model.name, compute_type, generator, tokenizer, template, settings, limits)
-    about = describe(model.name, model.commit, settings, limits, info)
-    app = create_app(served, about, engine, shards.profile)
-    return Running(app, served, recovery.run, grammars.close)
+    def _vision(self, info: pb.InfoResponse) -> "Vision | None":
+        if not (info.HasField("vision") and self._settings.max_images):
+            return None
+        from outrider_router.images.vision import Vision  # a text model is spared its libraries
 
-
-def _load_vision(
-    info: pb.InfoResponse, folder: Path, tokenizer: ModelTokenizer, settings: Settings
-) -> "Vision | None":
-    if not (info.HasField("vision") and settings.max_images):
-        return None
-    from outrider_router.images.vision import Vision  # a text model is spared its libraries
-
-    return Vision(info.vision, folder, tokenizer, settings)
+        return Vision(info.vision, self._model.folder, self._tokenizer, self._settings)
 
 
 def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.GrammarVocabulary | None:
@@ -117,6 +140,7 @@ def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.Gramma
     )
 
 
-def _compute_type(info: pb.InfoResponse) -> str:
+def _compute_type(info: pb.InfoResponse, settings: Settings) -> str:
     device = info.device_name.lower().replace(" ", "-")
-    return quote(os.environ.get("COMPUTE_TYPE") or f"{info.world_size}-{device}", safe="+ /:")
+    count = info.world_size * settings.num_replicas
+    return quote(os.environ.get("COMPUTE_TYPE") or f"{count}-{device}", safe="+ /:")

@@ -1,14 +1,17 @@
-"""The router's connection to its shards."""
+"""The router's connection to one replica's shards."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import grpc
 
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
+from outrider_proto.process.credentials import Credentials
 from outrider_proto.process.sockets import CHANNEL_OPTIONS
+from outrider_router.agreement import check_ranks
 from outrider_router.errors import InvalidRequestError, StartupError, UnavailableError
 from outrider_router.tasks import all_of
 
@@ -20,38 +23,56 @@ class ShardLostError(Exception):
 
 
 class Shards:
-    """Every rank gets every step. Rank 0's results stand for all."""
+    """Every rank gets every step. The results of the last stage's first rank stand for all."""
 
-    def __init__(self, sockets: Sequence[str]) -> None:
-        self._stubs = [
-            ShardStub(grpc.aio.insecure_channel(f"unix:{socket}", CHANNEL_OPTIONS))
-            for socket in sockets
-        ]
+    def __init__(
+        self, locate: Callable[[], Sequence[str]], credentials: Credentials, label: str = ""
+    ) -> None:
+        """`locate` gives their gRPC targets, which may change when they restart.
 
-    async def info(self) -> pb.InfoResponse:
-        """Waits for as long as the shards take to load. Raises `ShardLostError` if one dies."""
-        infos: list[pb.InfoResponse] = await _call_all(
-            [stub.Info(pb.InfoRequest(), wait_for_ready=True) for stub in self._stubs]
-        )
-        for rank, info in enumerate(infos):
-            if (info.rank, info.world_size) != (rank, len(infos)):
-                raise StartupError(
-                    f"shard socket {rank} of {len(infos)} leads to "
-                    f"rank {info.rank} of {info.world_size}"
-                )
-        infos[0].epoch = max(info.epoch for info in infos)
-        return infos[0]
+        `label` comes before "rank" in messages.
+        """
+        self.label = label
+        self._locate = locate
+        self._credentials = credentials
+        self._known: dict[str, ShardStub] = {}
+        self._stubs: list[ShardStub] = []  # by rank
+        self._stage_size = 1
+
+    async def connect(self) -> pb.InfoResponse:
+        """Raises `ShardLostError` while any of them is not there."""
+        if not (targets := self._locate()):
+            raise ShardLostError(f"{self.label}rank 0 has no address yet")
+        self._known = {target: self._known.get(target) or self._open(target) for target in targets}
+        stubs = [self._known[target] for target in targets]
+        names = [f"{self.label}rank {rank} at {target}" for rank, target in enumerate(targets)]
+        answers = await asyncio.gather(*map(_ask_for_info, stubs, names), return_exceptions=True)
+        errors = [answer for answer in answers if isinstance(answer, BaseException)]
+        if errors:
+            refusals = (error for error in errors if not isinstance(error, ShardLostError))
+            raise next(refusals, ShardLostError("; ".join(map(str, errors))))
+        infos = [answer for answer in answers if isinstance(answer, pb.InfoResponse)]
+        check_ranks(infos, targets, self.label)
+        # An elastic torchrun gives its hosts their ranks in any order.
+        self._stubs = [stub for _, stub in sorted(zip(infos, stubs, strict=True), key=_rank)]
+        info = infos[0]
+        info.stage_count, info.epoch = info.stage_count or 1, max(one.epoch for one in infos)
+        self._stage_size = len(infos) // info.stage_count
+        return info
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         responses: list[pb.WarmupResponse] = await _call_all(
-            [stub.Warmup(request, wait_for_ready=True) for stub in self._stubs]
+            [stub.Warmup(request) for stub in self._stubs]
         )
-        return responses[0]
+        first, *later_stages = responses[:: self._stage_size]
+        for stage in later_stages:
+            _add_costs(first, stage)
+        return first
 
     async def prepare_grammar(self, grammar: str) -> None:
         request = pb.PrepareGrammarRequest(grammar=grammar)
         # It only saves a step some time. If a shard is lost, its stream will tell.
-        calls = (stub.PrepareGrammar(request) for stub in self._stubs)
+        calls = (stub.PrepareGrammar(request) for stub in self._stubs[-self._stage_size :])
         await asyncio.gather(*calls, return_exceptions=True)
 
     async def set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
@@ -70,7 +91,7 @@ class Shards:
     async def put_image(self, image: pb.Image) -> int:
         """Gives the work that it takes to encode. Raises `ShardLostError`."""
         answers: list[pb.PutImageResponse] = await _call_all(
-            [stub.PutImage(image) for stub in self._stubs]
+            [stub.PutImage(image) for stub in self._stubs[: self._stage_size]]
         )
         return answers[0].work
 
@@ -84,14 +105,27 @@ class Shards:
             raise (InvalidRequestError if refused else UnavailableError)(error.details()) from error
 
     def open_stream(self) -> "StepStream":
-        return StepStream(self._stubs)
+        return StepStream(self._stubs, answering_rank=len(self._stubs) - self._stage_size)
+
+    def _open(self, target: str) -> ShardStub:
+        if target.startswith("unix:"):
+            return ShardStub(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))
+        if tls := self._credentials.tls:
+            mutual = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+            stub = ShardStub(grpc.aio.secure_channel(f"dns:///{target}", mutual, CHANNEL_OPTIONS))
+        else:
+            stub = ShardStub(grpc.aio.insecure_channel(f"dns:///{target}", CHANNEL_OPTIONS))
+        for name, call in vars(stub).items():  # gRPC's own call credentials need TLS
+            setattr(stub, name, partial(call, metadata=self._credentials.metadata))
+        return stub
 
 
 class StepStream:
     """The steps for one life of the shards."""
 
-    def __init__(self, stubs: Sequence[ShardStub]) -> None:
+    def __init__(self, stubs: Sequence[ShardStub], answering_rank: int) -> None:
         self._stubs = stubs
+        self._answering_rank = answering_rank
         self._outboxes = [asyncio.Queue[pb.Step | None]() for _ in stubs]
 
     def send(self, step: pb.Step) -> None:
@@ -111,7 +145,7 @@ class StepStream:
         call = self._stubs[rank].Run(steps())
         try:
             async for result in call:
-                if rank == 0:
+                if rank == self._answering_rank:
                     on_result(result)
         except grpc.aio.AioRpcError as error:
             raise ShardLostError(f"lost shard {rank}: {error.details()}") from error
@@ -128,3 +162,28 @@ async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:
         is_lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
         message = error.details() or error.code().name
         raise (ShardLostError if is_lost else StartupError)(message) from error
+
+
+async def _ask_for_info(stub: ShardStub, name: str) -> pb.InfoResponse:
+    try:
+        info: pb.InfoResponse
+        (info,) = await _call_all([stub.Info(pb.InfoRequest())])
+    except ShardLostError as error:
+        raise ShardLostError(f"{name} cannot be reached ({error})") from error
+    except StartupError as error:
+        raise StartupError(f"{name} refuses the router: {error.message}") from error
+    return info
+
+
+def _rank(pair: tuple[pb.InfoResponse, ShardStub]) -> int:
+    return pair[0].rank
+
+
+def _add_costs(total: pb.WarmupResponse, stage: pb.WarmupResponse) -> None:
+    """A token takes as long as all the stages together."""
+    for field, seconds in stage.costs.ListFields():
+        if field.name.endswith("seconds"):
+            setattr(total.costs, field.name, getattr(total.costs, field.name) + seconds)
+    for own, theirs in zip(total.draft_costs, stage.draft_costs, strict=True):
+        own.seconds[:] = map(sum, zip(own.seconds, theirs.seconds, strict=True))
+        own.feature_seconds += theirs.feature_seconds

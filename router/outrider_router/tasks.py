@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
@@ -15,3 +15,7 @@ async def all_of(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def first_of(*tasks: asyncio.Future[Any], seconds: float | None = None) -> None:
+    await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

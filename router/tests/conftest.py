@@ -15,16 +15,17 @@ from vision_models import QWEN_INFO, save_processor
 
 
 class Router(Client):
-    def __init__(self, process, shard, tokenizer, folder):
+    def __init__(self, process, shards, tokenizer, folder):
         super().__init__(process)
-        self.shard = shard
+        self.shard, self.shards = shards[0], shards
         self.tokenizer = tokenizer
         self.folder = folder
 
     def force(self, text):
         """Make every output the tokens that follow a word with `text`, and return them."""
         lead = self.tokenizer.encode("boat").ids
-        self.shard.script = self.tokenizer.encode(f"boat{text}").ids[len(lead) :]
+        for shard in self.shards:
+            shard.script = self.tokenizer.encode(f"boat{text}").ids[len(lead) :]
         return self.shard.script
 
     def four_ways(self, prompt="Salt and", **fields):
@@ -55,7 +56,9 @@ class Router(Client):
 
 
 @contextmanager
-def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, **shard_options):
+def running_router(
+    kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, replicas=1, **shard_options
+):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         tokenizer = getattr(tiny_tokenizers, kind)()
@@ -64,11 +67,14 @@ def running_router(kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, **
             save_processor("qwen2-vl", folder)
         eos_ids = [tiny_tokenizers.END, tokenizer.token_to_id("Z")]  # not the tokenizer's own
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_ids}))
-        shard = ScriptedShard(folder / "socket", **shard_options)
-        stack.callback(shard.stop)
-        arguments = (folder, "--socket", folder / "socket", "--port", 0, "--model-name", "fake")
+        sockets = [folder / f"socket{number or ''}" for number in range(replicas)]
+        shards = [ScriptedShard(socket, **shard_options) for socket in sockets]
+        for shard in shards:
+            stack.callback(shard.stop)
+        arguments = (folder, "--port", 0, "--model-name", "fake", "--num-replicas", replicas)
+        arguments += tuple(f"--socket={socket}" for socket in sockets)
         process = stack.enter_context(Process("outrider_router", *arguments, *flags, env=env))
-        yield stack.enter_context(Router(process, shard, tokenizer, folder))
+        yield stack.enter_context(Router(process, shards, tokenizer, folder))
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from outrider_router.generator import Generator
 from outrider_router.grammars import checker
 from outrider_router.grammars.writing import grammar_of, regex_part
 from outrider_router.limits import Limits
+from outrider_router.open_requests import OpenRequests
 from outrider_router.query import Query
 
 
@@ -26,7 +27,9 @@ def test_the_loop_turns_while_a_prompt_is_tokenized():
 
     async def main():
         tokenizer = SimpleNamespace(encode=encode, eos_ids=(), longest_token_chars=10)
-        generator = Generator(None, tokenizer, None, None, Limits(4, 50, 51, 8, 64, 10), 1)
+        generator = Generator(
+            None, tokenizer, None, OpenRequests(4), Limits(4, 50, 51, 8, 64, 10), 1
+        )
         task = asyncio.create_task(generator.complete(Query(["pebble"], pb.Sampling())))
         await asyncio.to_thread(entered.wait)
         loop_turned.set()

@@ -29,6 +29,7 @@ def every_common_page_is_a_shared_prefix():
     max_rows=st.integers(1, 8),
     max_prefill_tokens=st.integers(1, 24),
     depth=st.integers(1, 5),
+    stage_count=st.sampled_from([1, 1, 2, 3]),
     prefix_caching=st.sampled_from([True, True, True, False]),
     costs=st.sampled_from([None, FAST_DEVICE, pb.StepCosts(pass_seconds=1e-4)]),
     failure_rate=st.sampled_from([0, 0, 0.02]),

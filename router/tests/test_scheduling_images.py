@@ -102,8 +102,7 @@ class ImageRig(Rig):
             size, room = size_of(picture), self._capacity - sum(b - a for _, a, b in spans)
             if picture >= FIRST_PICTURE and size <= min(len(prompt) - at, room):
                 digest = hashlib.sha256(b"%d" % picture).digest()
-                prepare = partial(pb.Image, shape=[picture])
-                image = Image(len(spans) + 1, digest, size, prepare, picture, self._is_indivisible)
+                image = Image(len(spans) + 1, digest, size, b"", picture, self._is_indivisible)
                 spans.append(ImageSpan(image, at, at + size))
                 meant += [picture] * size
             else:
@@ -119,8 +118,8 @@ class ImageRig(Rig):
         self._on_the_way += [(*one, self.scheduler.epoch) for one in unsent]
         if not self._on_the_way or self._draw.random() < 0.5:
             return bool(self._on_the_way)
-        entry, prepare, epoch = self._on_the_way.pop(self._draw.randrange(len(self._on_the_way)))
-        (image := prepare()).name = entry.name
+        entry, wanted, epoch = self._on_the_way.pop(self._draw.randrange(len(self._on_the_way)))
+        image = pb.Image(name=entry.name, shape=[wanted.columns])
         if image.shape[0] in self.broken:
             self.scheduler.refuse_image(entry, "broken")
         else:
@@ -159,6 +158,7 @@ class ImageRig(Rig):
     max_rows=st.integers(1, 8),
     max_prefill_tokens=st.integers(1, 24),
     depth=st.integers(1, 5),
+    stage_count=st.sampled_from([1, 1, 2, 3]),
     prefix_caching=st.sampled_from([True, True, True, False]),
     costs=st.sampled_from([None, FAST_DEVICE]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
@@ -208,9 +208,8 @@ def test_a_small_image_passes_a_large_one():
     rig = ImageRig(64, 2, max_prefill_tokens=4)
     large, small = rig.add([*shown(1), 0], 1), rig.add([*shown(2), 0], 1)
     rig.scheduler.plan()
-    for (entry, prepare), work in zip(rig.scheduler.images.take_unsent(), (400, 8), strict=True):
-        (image := prepare()).name = entry.name
-        rig.shard.put(image, rig.scheduler.epoch)
+    for (entry, wanted), work in zip(rig.scheduler.images.take_unsent(), (400, 8), strict=True):
+        rig.shard.put(pb.Image(name=entry.name, shape=[wanted.columns]), rig.scheduler.epoch)
         rig.shard.work_left[entry.name] = work
         rig.scheduler.images.note_sent(entry, work)
     while not small.finished:

@@ -51,6 +51,7 @@ KINDS = pytest.mark.parametrize("kind", ["window", "state", "longrope", "dynamic
     max_rows=st.integers(1, 8),
     max_prefill_tokens=st.integers(1, 24),
     depth=st.integers(1, 5),
+    stage_count=st.sampled_from([1, 1, 2, 3]),
     prefix_caching=st.sampled_from([True, True, True, False]),
     costs=st.sampled_from([None, FAST_DEVICE]),
     failure_rate=st.sampled_from([0, 0, 0.02]),

@@ -4,20 +4,25 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import click
 
+from outrider_proto.process.credentials import Credentials
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command, CommonSettings
-from outrider_proto.process.sockets import is_in_use
+from outrider_proto.process.sockets import Address
 from outrider_proto.process.tracing import tracing
+from outrider_shard.fetching import fetch_base, fetch_draft
+from outrider_shard.listening import check_endpoint, new_server
 from outrider_shard.options import OPTIONS, Settings
 from outrider_shard.phases import phase
+from outrider_shard.place import Place
 from outrider_shard.threads import limit_spinning
 from outrider_shard.watchdog import Watchdog
+
+_COUNT = click.IntRange(1)
 
 
 @click.command(
@@ -25,25 +30,57 @@ from outrider_shard.watchdog import Watchdog
     params=list(chain(*OPTIONS.values(), *COMMON_OPTIONS.values())),
     context_settings={"show_default": True},
 )
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--socket", required=True, help="Unix socket to listen on.")
-@click.option("--rank", type=click.IntRange(0), default=0)
-@click.option("--world-size", type=click.IntRange(1), default=1, help="Number of shards.")
+@click.argument("model_id", metavar="MODEL")
+@click.option("--revision", help="Of a model on the Hub.")
+@click.option("--socket", help="Unix socket to listen on.")
+@click.option(
+    "--listen",
+    type=Address.parse,
+    metavar="HOST:PORT",
+    help="Listen on TCP instead. The local rank is added to the port.",
+)
+@click.option("--rank", envvar="RANK", type=click.IntRange(0), default=0)
+@click.option(
+    "--world-size", envvar="WORLD_SIZE", type=_COUNT, default=1, help="Shards, in all stages."
+)
+@click.option(
+    "--local-rank",
+    envvar="LOCAL_RANK",
+    type=click.IntRange(0),
+    help="Its place among this host's shards, and so its GPU. [default: --rank]",
+)
+@click.option(
+    "--local-world-size",
+    envvar="LOCAL_WORLD_SIZE",
+    type=_COUNT,
+    help="Shards on this host. [default: --world-size]",
+)
 @click.option(
     "--rendezvous", default="env://", help="Where the ranks meet: a file:// or tcp:// URL."
 )
 @click.option("--is-restart", is_flag=True, help="Leave out an adapter that can no longer be read.")
+@click.option("--name", hidden=True)
 def main(
-    folder: Path, socket: str, rank: int, world_size: int, rendezvous: str, **options: Any
+    model_id: str,
+    revision: str | None,
+    socket: str | None,
+    listen: Address | None,
+    name: str | None,
+    **options: Any,
 ) -> None:
-    """Serve one shard of the model in FOLDER to a router."""
+    """Serve one shard of MODEL, a folder or a Hub id, to a router. torchrun can start it."""
+    if (socket is None) == (listen is None):
+        raise click.UsageError("give one of --socket and --listen")
+    place, credentials = _take_place(options), Credentials.take(options)
+    endpoint = Address(listen.host, listen.port + place.local_rank) if listen else str(socket)
+    wanted = options | {"model_id": model_id, "revision": revision}
     common = CommonSettings.take(options)
-    settings = Settings(**options, trust_remote_code=common.trust_remote_code)
-    start_logging(f"shard {rank}", as_json=common.json_output)
-    if is_in_use(socket):  # gRPC would take it over, and lose it when the other shard ends
-        raise click.ClickException(f"another shard is listening on {socket}")
+    start_logging(name or f"shard {place.rank}", as_json=common.json_output)
+    check_endpoint(endpoint, credentials)
     watchdog = Watchdog()
     limit_spinning()
+    folder, options["draft_model"] = fetch_base(wanted).folder, fetch_draft(wanted)
+    settings = Settings(**options, trust_remote_code=common.trust_remote_code)
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.
@@ -52,11 +89,26 @@ def main(
         launch_thread.submit(import_module, "torch").result()
         from outrider_shard.server import load, serve
 
-    about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": rank}
+    about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": place.rank}
     with tracing(common, about) as tracer:
-        model = launch_thread.submit(load, folder, settings, rank, world_size, rendezvous).result()
-        serve(model, settings, launch_thread, socket, watchdog, tracer)
+        loading = launch_thread.submit(load, folder, settings, place, may_span_hosts=bool(listen))
+        model = loading.result()
+        serve(model, settings, launch_thread, new_server(endpoint, credentials), watchdog, tracer)
     os._exit(0)  # the launch thread may be waiting for another rank
+
+
+def _take_place(options: dict[str, Any]) -> Place:
+    """Removes it from the `options`."""
+    rank, world_size = options.pop("rank"), options.pop("world_size")
+    local_rank, local_size = options.pop("local_rank"), options.pop("local_world_size")
+    return Place(
+        rank,
+        world_size,
+        options.pop("pipeline_parallel_size"),
+        rank if local_rank is None else local_rank,
+        local_size or world_size,
+        options.pop("rendezvous"),
+    )
 
 
 if __name__ == "__main__":

@@ -4,27 +4,31 @@ import torch
 
 from outrider_kernels.fast_paths import OF_CPU, FastPath, FastPaths
 from outrider_shard.errors import StartupError
+from outrider_shard.place import Place
 from outrider_shard.threads import thread_count
 
 _FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the least that Triton needs
 
 
-def claim_device(rank: int, world_size: int, collectives: str | None = None) -> torch.device:
+def claim_device(place: Place, collectives: str | None = None) -> torch.device:
     """Choose this rank's device and make it the calling thread's."""
     if not torch.cuda.is_available():
         if collectives == "nccl":
             raise StartupError("--collectives nccl needs GPUs, and torch sees none")
-        torch.set_num_threads(thread_count(world_size))
+        torch.set_num_threads(thread_count(place.local_size))
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    if world_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
-        raise StartupError(f"{world_size} shards need {world_size} GPUs, and torch sees {gpus}")
-    torch.cuda.set_device(rank % gpus)
-    return torch.device("cuda", rank % gpus)
+    if place.local_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
+        raise StartupError(
+            f"this host's rank {gpus} has no GPU: {place.local_size} shards need as many, "
+            f"and torch sees {gpus}"
+        )
+    torch.cuda.set_device(place.local_rank % gpus)
+    return torch.device("cuda", place.local_rank % gpus)
 
 
-def ranks_per_gpu(world_size: int) -> int:
-    return -(-world_size // torch.cuda.device_count())
+def ranks_per_gpu(local_size: int) -> int:
+    return -(-local_size // torch.cuda.device_count())
 
 
 def choose_cache_dtype(asked: str | None, device: torch.device) -> torch.dtype | None:

@@ -41,6 +41,9 @@ class Forward:
         self.pool = Pool(model.decoder.caches, sizes.page_counts)
         self.caches = self.pool.layers
         self._draws = draws
+        if model.decoder.inlet:
+            checked = max(sizes.graph_rows, default=0) * (1 + model.draft_tokens)
+            model.decoder.inlet.reserve(max([checked, *sizes.graph_tokens]))
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()
         parts = (model, table, self.caches, recorder)
@@ -55,15 +58,19 @@ class Forward:
         if self._decode_graphs.fit(work):
             return self._decode_graphs.forward(work)
         last_tokens = upload(work.last_tokens, self.model.device)
-        if self._prompt_graphs.fit(work):
-            every = self._prompt_graphs.forward(work)
-        elif with_chunks:
-            every = self._without_graph(work, None)
-        else:
+        if not (with_chunks or self._prompt_graphs.fit(work)):
             return self._without_graph(work, last_tokens)
+        every = self.of_every_token(work)
         if with_chunks:
             with_chunks(every[len(work.decoding) :])
         return every[last_tokens]
+
+    def of_every_token(self, work: Work) -> Tensor:
+        """Advances the rows. The hidden states are valid until the next pass."""
+        for graphs in (self._decode_graphs, self._prompt_graphs):
+            if graphs.fit(work):
+                return graphs.forward(work)[: work.token_count]
+        return self._without_graph(work, None)
 
     def and_draw(self, work: Work) -> Tensor:
         """For rows that all decode: what `Draws` gives, valid until the next pass."""

@@ -35,8 +35,9 @@ def host_spare_bytes(world_size: int) -> int:
 
 
 def check_host_cache_fits(gib: float, local_ranks: int) -> None:
-    """Before any rank on this host has taken its part."""
-    if gib * local_ranks > (free := _host_free_bytes(local_ranks) / _GIB):
+    """Other ranks on this host may have taken their part already."""
+    free = _host_free_bytes(local_ranks) / _GIB
+    if gib and (gib > free or gib * local_ranks > psutil.virtual_memory().total / _GIB):
         raise StartupError(
             f"--host-cache-gib {gib:g} for each of {local_ranks} shard(s) on this host is more "
             f"than the {free:.1f} GiB that are free"

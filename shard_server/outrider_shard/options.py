@@ -172,6 +172,14 @@ _ADAPTERS = [
 ]
 _DEVICE = [
     click.Option(
+        ["--pipeline-parallel-size"],
+        envvar="PIPELINE_PARALLEL_SIZE",
+        type=click.IntRange(1),
+        default=1,
+        metavar="N",
+        help="Stages, each of which has some of the layers, and shards of its own.",
+    ),
+    click.Option(
         ["--attention"],
         envvar="ATTENTION",
         type=click.Choice(["flashinfer", "flashdecoding", "paged", "flashdecoding-ipex"]),

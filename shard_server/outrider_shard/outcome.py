@@ -1,7 +1,7 @@
 """What a step yields, collected while the device may still be running it."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -14,12 +14,20 @@ from outrider_proto import generate_pb2 as pb
 NO_TOKEN = -1
 
 
+class Handover(NamedTuple):
+    """From one pipeline stage to the next."""
+
+    hidden: Tensor | None = None  # of all of a pass's tokens
+    drafts: Tensor | None = None
+
+
 class Outcome:
     """The launch thread fills and seals it; then any thread may wait for it, once."""
 
     def __init__(self, device: torch.device, draft_tokens: int = 0) -> None:
         self._draft_tokens = draft_tokens
         self.result = pb.StepResult()
+        self.handover = Handover()
         self._device = device
         self._fillers: list[Callable[[], None]] = []
         self._drawn: list[Tensor] = []

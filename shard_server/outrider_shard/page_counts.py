@@ -35,6 +35,7 @@ def share_out(
 ) -> list[int]:
     """Page counts with which any row that fits the full group can run. Under 1 if none do."""
     most = pages_for(asked.max_cache_tokens or 2**32)
+    sizes = [max(size, 1) for size in sizes]  # a model, or a stage, may have no layer of a group
     if traits.has_state:
         states = min(budget // 2 // sizes[SIDE], 2 * asked.max_rows + _SAVED_STATES)
         full = min((budget - states * sizes[SIDE]) // sizes[FULL], most)
@@ -44,7 +45,7 @@ def share_out(
         return [full]
     # The longest row may claim up to half of the budget. More would starve the short ones.
     least = _least_window_pages(traits.window, asked)
-    claimable = min(budget // 2, budget - least * sizes[SIDE]) // max(sizes[FULL], 1)
+    claimable = min(budget // 2, budget - least * sizes[SIDE]) // sizes[FULL]
     full = max(full, min(pages_for(asked.max_total_tokens), claimable, most))
     side = min((budget - full * sizes[FULL]) // sizes[SIDE], full)
     return [full if side >= least else side, side]

@@ -122,6 +122,16 @@ class RowTable:
                 rows, indices, pages = self.upload(*columns)
                 table[rows, indices] = pages.int()
 
+    def catch_up(self, decode: pb.Decode) -> None:
+        """For a stage that does not sample."""
+        if decode.last_tokens:
+            columns = [
+                np.array(c, np.int64) for c in (decode.rows, decode.last_tokens, decode.positions)
+            ]
+            self.computed_on_host[columns[0]] = columns[2]
+            rows, tokens, positions = self.upload(*columns)
+            self.last_tokens[rows], self.computed_tokens[rows] = tokens, positions
+
     def take_work(self, step: pb.Step) -> Work:
         """Call it once a step: the chunks' tokens are handed over."""
         prefilling, chunk_counts, decoding = (

@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Protocol
 
+import torch
+
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.adapters.placement import Placement
@@ -11,7 +13,7 @@ from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import recorder_for
 from outrider_shard.host_pool import HostPool
 from outrider_shard.models.model import Model
-from outrider_shard.outcome import Outcome
+from outrider_shard.outcome import Handover, Outcome
 from outrider_shard.pool import copy_pages
 from outrider_shard.rows import Work
 from outrider_shard.sampling.grammar import Grammars
@@ -54,8 +56,10 @@ class Runner:
             self._table = sizes.new_table(model.device)
         else:
             tower, info = model.vision
-            self.images = ImageStore(tower, image_cache_tokens, model.dtype, model.device)
-            self._table = sizes.new_table(model.device, self.images.features)
+            if tower is not None:
+                self.images = ImageStore(tower, image_cache_tokens, model.dtype, model.device)
+            features = self.images.features if self.images else torch.empty(0)
+            self._table = sizes.new_table(model.device, features)
             self._image_rows = ImageRows(info, self.images, self._table)
         self.grammars = grammars
         self._sampler = Sampler(model, self._table, max_total_tokens, grammars)
@@ -78,23 +82,41 @@ class Runner:
             part.clear()
         self._model.decoder.release(range(self._table.padding_row))
 
-    def launch(self, step: pb.Step) -> Outcome:
+    def launch(self, step: pb.Step, received: Handover | None = None) -> Outcome:
         for part in self._parts:
             part.apply(step)
         copy_pages(self._blocks, step.page_copies)
         self._model.decoder.release(step.released_rows)
+        if received:
+            self._take_over(step, received)
         work, draft_tokens = self._table.take_work(step), step.decode.draft_tokens
         if self._image_rows:
             work = self._image_rows.add_to(work)
         outcome = Outcome(self._model.device, draft_tokens)
         for _ in range(1 + step.decode.repeats if len(work.rows) else 0):
-            if draft_tokens:
+            if not self._model.ranks.samples:
+                outcome.handover = self._hand_on(work, draft_tokens)
+            elif draft_tokens:
                 self.speculator.run(work, draft_tokens, outcome)
             else:
                 self._run(step.prefill, work, outcome)
         if self._host:
             self._host.report(outcome)
         return outcome.seal(work.samples)
+
+    def _take_over(self, step: pb.Step, received: Handover) -> None:
+        if not self._model.ranks.samples:
+            self._table.catch_up(step.decode)
+        if received.hidden is not None and self._model.decoder.inlet:
+            self._model.decoder.inlet.put(received.hidden)
+        if received.drafts is not None:
+            self.speculator.receive(received.drafts)
+
+    def _hand_on(self, work: Work, draft_tokens: int) -> Handover:
+        if draft_tokens:
+            return self.speculator.hand_on(work, draft_tokens)
+        self.speculator.follow(work)
+        return Handover(self._forward.of_every_token(work))
 
     def _run(self, prefill: pb.Prefill, work: Work, outcome: Outcome) -> None:
         self._sampler.before_forward()

@@ -3,7 +3,8 @@
 import os
 import signal
 import sys
-from concurrent.futures import Executor, ThreadPoolExecutor
+import threading
+from concurrent.futures import Executor
 from pathlib import Path
 
 import grpc
@@ -12,30 +13,33 @@ from grpc_health.v1 import health, health_pb2_grpc
 from opentelemetry.trace import NoOpTracer, Tracer
 
 from outrider_proto.generate_pb2_grpc import add_ShardServicer_to_server
-from outrider_proto.process.sockets import SERVER_OPTIONS
 from outrider_shard.device import claim_device
-from outrider_shard.errors import StartupError
+from outrider_shard.joining import end_with_the_others, join
 from outrider_shard.models.config_code import import_config_code
 from outrider_shard.models.loading import load_model
 from outrider_shard.models.model import Model
 from outrider_shard.options import Settings
 from outrider_shard.phases import phase
-from outrider_shard.ranks import Ranks
+from outrider_shard.place import Place
 from outrider_shard.service import ShardService
 from outrider_shard.spans import RowSpans
 from outrider_shard.watchdog import Watchdog
 
 _MAX_DRAIN_SECONDS = 3600
 
+_stopping = threading.Event()
 
-def load(folder: Path, settings: Settings, rank: int, world_size: int, rendezvous: str) -> Model:
+
+def load(folder: Path, settings: Settings, place: Place, *, may_span_hosts: bool) -> Model:
     """Call it in the launch thread."""
     torch.set_grad_enabled(False)
     with phase("importing transformers"):
         import_config_code()
     with phase("claiming the device"):
-        device = claim_device(rank, world_size, settings.collectives)
-        ranks = Ranks.join(rank, world_size, rendezvous, device, settings.collectives)
+        device = claim_device(place, settings.collectives)
+        ranks = join(place, device, settings)
+    if may_span_hosts and place.world_size > 1:
+        end_with_the_others(_stopping)
     return load_model(folder, settings, ranks, device)
 
 
@@ -43,22 +47,21 @@ def serve(
     model: Model,
     settings: Settings,
     launch_thread: Executor,
-    socket: str,
+    server: grpc.Server,
     watchdog: Watchdog,
     tracer: Tracer,
 ) -> None:
     """Until a signal has come and the router has gone."""
-    # The ranks work in lockstep, and only the first waits for its device.
-    spans = RowSpans(tracer if model.ranks.rank == 0 else NoOpTracer())
+    # Only that one waits for its device.
+    spans = RowSpans(tracer if model.ranks.answers else NoOpTracer())
     service = ShardService(model, settings, launch_thread, watchdog, spans)
-    server = grpc.server(ThreadPoolExecutor(8), options=SERVER_OPTIONS)
     add_ShardServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    _listen_in_private(server, socket)
     # A result should not wait the default 5 ms for the launch thread to yield.
     sys.setswitchinterval(0.0005)
     server.start()
     _wait_for_a_signal()
+    _stopping.set()
     # An open stream is left to finish: a signal to every process must still let requests drain.
     server.stop(_MAX_DRAIN_SECONDS).wait()
     spans.close()
@@ -72,14 +75,3 @@ def _wait_for_a_signal() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     os.read(reader, 1)
-
-
-def _listen_in_private(server: grpc.Server, socket: str) -> None:
-    """Whoever can connect can read any request's KV."""
-    umask = os.umask(0o177)
-    try:
-        server.add_insecure_port(f"unix:{socket}")
-    except RuntimeError:
-        raise StartupError(f"cannot listen on the socket {socket}") from None
-    finally:
-        os.umask(umask)

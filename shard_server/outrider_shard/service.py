@@ -13,12 +13,14 @@ from typing import NoReturn
 import grpc
 import torch
 
+from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
 from outrider_proto.process.settling import settle_memory
 from outrider_shard.errors import StartupError
 from outrider_shard.models.model import Model
 from outrider_shard.options import Settings
+from outrider_shard.pipeline import Pipeline
 from outrider_shard.profiler import ProfileError, Profiler
 from outrider_shard.runner import Runner
 from outrider_shard.spans import RowSpans
@@ -27,6 +29,7 @@ from outrider_shard.watchdog import StepTimer, Watchdog
 
 log = logging.getLogger(__name__)
 
+_OVERTAKEN = "a later epoch has begun"
 _AFTER_EVERY_EPOCH = 2**63 - 1
 # One request causes at most four: then the router tries a prompt of its own.
 _MAX_FAILURES_IN_A_ROW = 5
@@ -52,7 +55,8 @@ class ShardService(ShardServicer):
         self._model = model
         self._settings = settings
         self._launch_thread = launch_thread
-        self._profiler = Profiler(settings.profile_dir, model.ranks.rank, launch_thread)
+        self._profiler = Profiler(settings.profile_dir, model.ranks.world_rank, launch_thread)
+        self._pipeline = Pipeline(model)
         self._runner: Runner | None = None
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
         self._highest_epoch_read = 0  # the launch thread may be waiting with a step of it
@@ -64,8 +68,10 @@ class ShardService(ShardServicer):
         model = self._model
         on_gpu, adapters = model.device.type == "cuda", model.decoder.adapters
         return pb.InfoResponse(
-            rank=model.ranks.rank,
-            world_size=model.ranks.size,
+            rank=model.ranks.world_rank,
+            world_size=model.ranks.world_size,
+            stage_count=model.ranks.stage_count,
+            protocol_version=PROTOCOL_VERSION,
             device=model.device.type,
             dtype=str(model.dtype).removeprefix("torch."),
             attention=model.backend.name,
@@ -167,7 +173,9 @@ class ShardService(ShardServicer):
             yield result
 
     def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
-        self._model.ranks.agree(_AFTER_EVERY_EPOCH, 0)  # frees a rank left with a lone step
+        # These free a rank that is left with a lone step.
+        self._model.ranks.agree(_AFTER_EVERY_EPOCH, 0)
+        self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
         self._runner, response = warm_up(self._model, self._settings, request)
         settle_memory()
@@ -175,20 +183,24 @@ class ShardService(ShardServicer):
 
     def _launch(self, step: pb.Step) -> _Wait:
         """Raises only if the process cannot go on."""
-        if not self._model.ranks.agree(step.epoch, step.id) or step.epoch < self._epoch:
-            return _refusal("a later epoch has begun")
+        ranks, stamp = self._model.ranks, (step.epoch, step.id)
+        if not ranks.agree(*stamp) or step.epoch < self._epoch:
+            return _refusal(_OVERTAKEN)
         if self._runner is None:
             return _refusal("the shard is not warmed up")
+        if (received := self._pipeline.receive(stamp)) is None:
+            return _refusal(_OVERTAKEN)
         if step.epoch > self._epoch:
             self._epoch, self._epoch_error = step.epoch, None
             self._runner.reset()
         if self._epoch_error is None:
             try:
-                wait = self._runner.launch(step).wait
+                outcome = self._runner.launch(step, received)
+                self._pipeline.send(stamp, outcome.handover)
                 self._failures_in_a_row = 0
-                return wait if self._model.ranks.rank == 0 else pb.StepResult
+                return outcome.wait if ranks.answers else pb.StepResult
             except Exception as error:
-                if self._model.ranks.size > 1:
+                if ranks.world_size > 1:
                     raise  # the others may be in a collective, which only our exit ends
                 self._failures_in_a_row += 1
                 if self._failures_in_a_row == _MAX_FAILURES_IN_A_ROW:

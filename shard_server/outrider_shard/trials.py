@@ -67,7 +67,6 @@ def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
 
 def run_largest_image(runner: Runner, vision: Vision, asked: pb.WarmupRequest) -> None:
     """Encodes it, and computes a prompt of its first two tokens."""
-    assert runner.images is not None
     info, tokens = vision.info, min(asked.max_image_tokens, asked.max_total_tokens)
     if info.tile_pixels:
         shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
@@ -78,7 +77,7 @@ def run_largest_image(runner: Runner, vision: Vision, asked: pb.WarmupRequest) -
     image = pb.Image(pixels=pixels, shape=shape, scales=ones, offsets=ones, order=[0, 0])
     row = pb.NewRow(token_ids=[info.image_token_id] * 2, images=[pb.ImageSpan(end=2)])
     step = pb.Step(
-        encodes=[pb.Encode(work=runner.images.put(image))],
+        encodes=[pb.Encode(work=runner.images.put(image))] if runner.images else [],
         new_rows=[row],
         prefill=pb.Prefill(rows=[0], token_counts=[2]),
     )

@@ -63,7 +63,7 @@ def _warm_up(
     graph_rows = _graph_rows(model, settings, asked.max_rows)
     graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
     with phase("preparing grammars"):
-        grammars = _grammars(asked)
+        grammars = _grammars(asked) if model.ranks.samples else None
     try:
         with phase("compiling kernels"):
             _compile_kernels(model, settings)
@@ -157,7 +157,7 @@ def _count_pages(
     sizes = page_bytes(model)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
-        fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.size)
+        fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
         rows = max(_graph_rows(model, settings, asked.max_rows), default=0)
         checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
@@ -165,7 +165,8 @@ def _count_pages(
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes
     else:
-        budget = min(host_spare_bytes(model.ranks.size), modest_bytes(model.traits, sizes, asked))
+        modest = modest_bytes(model.traits, sizes, asked)
+        budget = min(host_spare_bytes(model.ranks.local_size), modest)
     counts = list(map(model.ranks.smallest, share_out(budget, model.traits, sizes, asked)))
     if min(counts) < 1:
         raise StartupError(

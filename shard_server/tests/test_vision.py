@@ -153,7 +153,7 @@ def test_every_size_has_the_tokens_that_transformers_gives_it(see, checkpoint, n
     for width in sides:
         for height in sides:
             (span,) = asker.add([picture(width, height), "?"], 1).images
-            span.image.prepare()  # which checks the tiles against the tokens
+            asker.driver.prepare_image(span.image)  # which checks the tiles against the tokens
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen2-vl", "gemma3"])

@@ -40,7 +40,9 @@ class Child:
         *,
         hang_seconds: float,
         logs_json: bool,
+        write_log: Callable[[bytes], object] | None = None,
     ) -> None:
+        self._write_log = write_log or partial(click.echo, nl=False, err=True)
         self.name = launch.name
         self.pulse = heartbeat.Pulse()
         self._error: str | None = None
@@ -84,7 +86,7 @@ class Child:
                     self._error = text.removeprefix("Error: ")
                 elif not as_json or text.startswith('{"timestamp"'):
                     with suppress(OSError):
-                        click.echo(line, nl=False, err=True)
+                        self._write_log(line)
                 elif text:  # from a library that writes for itself
                     log.warning("%s", text, extra={"fields": {"process": self.name}})
 

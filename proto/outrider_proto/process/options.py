@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import click
 
+from outrider_proto.process import credentials
+
 _LEVELS = {"trace": "DEBUG", "warn": "WARNING", "off": "CRITICAL"} | {
     name.lower(): name for name in ("DEBUG", "INFO", "WARNING", "ERROR")
 }
@@ -44,6 +46,7 @@ OPTIONS = {  # by their topic in --help
             help="Load pickled weights, and run the model's own tokenizer code.",
         ),
     ],
+    "Several hosts": credentials.OPTIONS,
     "Observing": [
         click.Option(
             ["--json-output"], envvar="JSON_OUTPUT", is_flag=True, help="Log a JSON object a line."

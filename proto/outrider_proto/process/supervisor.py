@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,7 +39,7 @@ class Supervisor:
     def __init__(
         self,
         router: Group,
-        shards: Group,
+        replicas: Sequence[Group],
         spawn: Callable[[Launch, Callable[[Child], None]], Child],
         *,
         max_restarts: int,
@@ -47,7 +47,7 @@ class Supervisor:
         on_stopping: Callable[[], None],
     ) -> None:
         self._router = router
-        self._shards = shards
+        self._replicas = list(replicas)
         self._spawn = spawn
         self._max_restarts = max_restarts
         self._drain_seconds = drain_seconds
@@ -97,7 +97,7 @@ class Supervisor:
 
     @property
     def _children(self) -> list[Child]:
-        return self._router.children + self._shards.children
+        return [child for group in (self._router, *self._replicas) for child in group.children]
 
     def _signalled(self) -> None:
         is_second = self._deadline is not None
@@ -125,6 +125,12 @@ class Supervisor:
             self.fail(click.ClickException(child.cause_of_death))
         return None
 
+    def _give_up(self, group: Group, cause: str) -> None:
+        if group is self._router or len(self._replicas) == 1:
+            return self.fail(click.ClickException(cause))
+        log.error("%s; the other replicas go on without it", cause)
+        return self._replicas.remove(group)
+
     def _restart(self, group: Group, launches: Launches, cause: str) -> None:
         children, group.children = group.children, []
         for child in children:
@@ -136,7 +142,7 @@ class Supervisor:
             group.fruitless_restarts = 0
         if (count := group.fruitless_restarts) >= self._max_restarts:
             after = f", after {count} restarts without progress" if count else ""
-            return self.fail(click.ClickException(f"{cause}{after}"))
+            return self._give_up(group, f"{cause}{after}")
         log.warning("%s; restarting %s", cause, group.name)
         group.restarts += 1
         group.fruitless_restarts += 1

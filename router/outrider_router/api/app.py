@@ -12,11 +12,11 @@ from outrider_router.api.failures import failure_response, handle_failures
 from outrider_router.api.gate import HEALTH_PATHS, unhealthy
 from outrider_router.api.info import ServerInfo
 from outrider_router.api.models import listing_routes
-from outrider_router.api.profiling import Profile, profiling_routes
+from outrider_router.api.profiling import profiling_routes
 from outrider_router.api.reading import BodyReader
 from outrider_router.api.routes import model_routes
 from outrider_router.api.served import Served
-from outrider_router.engine import Engine
+from outrider_router.backend import Backend
 from outrider_router.errors import UnauthorizedError
 from outrider_router.telemetry import metrics
 
@@ -26,7 +26,7 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def create_app(served: Served, about: ServerInfo, engine: Engine, profile: Profile) -> FastAPI:
+def create_app(served: Served, about: ServerInfo, backend: Backend) -> FastAPI:
     app = FastAPI(
         title="Outrider",
         version=__version__,
@@ -37,9 +37,9 @@ def create_app(served: Served, about: ServerInfo, engine: Engine, profile: Profi
     app.state.bodies = BodyReader(served.settings.payload_limit, served.settings.client_timeout)
     handle_failures(app)
     app.include_router(model_routes(served))
-    app.include_router(profiling_routes(profile))
-    app.include_router(_probes(served, engine))
-    app.include_router(listing_routes(served.model_id, served.generator.adapters))
+    app.include_router(profiling_routes(backend.profile))
+    app.include_router(_probes(served, backend))
+    app.include_router(listing_routes(served.model_id, backend.adapters))
     app.include_router(_open_routes(about))
     if served.settings.api_key:
         app.add_middleware(_RequireKey, key=served.settings.api_key)
@@ -63,11 +63,11 @@ class _RequireKey:
         await answer(scope, receive, send)
 
 
-def _probes(served: Served, engine: Engine) -> APIRouter:
+def _probes(served: Served, backend: Backend) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     def is_ready() -> bool:
-        return engine.is_connected and served.generator.closed_because is None
+        return backend.is_ready and served.generator.closed_because is None
 
     async def health() -> Response:
         """200 while requests can be served, however busy. 503 while the model loads."""
@@ -84,7 +84,7 @@ def _probes(served: Served, engine: Engine) -> APIRouter:
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        text = metrics.exposition(engine.load, is_ready=is_ready())
+        text = await backend.exposition(is_ready())
         return PlainTextResponse(text, media_type=metrics.MEDIA_TYPE)
 
     return routes

@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outrider_router.api.failures import failure_response
 from outrider_router.errors import UnavailableError
-from outrider_router.scheduling.scheduler import Load
 from outrider_router.telemetry import metrics
 
 HEALTH_PATHS = ("/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/")
@@ -49,9 +48,7 @@ class Gate:
         if is_probe and path in HEALTH_PATHS:
             return unhealthy()
         if is_probe and path == "/metrics":
-            return Response(
-                metrics.exposition(Load(), is_ready=False), 200, None, metrics.MEDIA_TYPE
-            )
+            return Response(metrics.exposition((), is_ready=False), 200, None, metrics.MEDIA_TYPE)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._decided.wait(), _PATIENCE_SECONDS)
         return self._app or failure_response(path, UnavailableError(self._reason))

@@ -29,6 +29,8 @@ class ServerInfo(BaseModel):
     vocab_size: int
     prefix_caching: bool
     num_shard: int
+    pipeline_parallel_size: int
+    num_replicas: int
     device: str
     dtype: str
     quantization: str | None
@@ -54,7 +56,9 @@ def describe(
         validation_workers=settings.validation_workers,
         max_client_batch_size=settings.max_client_batch_size,
         prefix_caching=caches_prefixes(settings, shard),
-        num_shard=shard.world_size,
+        num_shard=shard.world_size // shard.stage_count,
+        pipeline_parallel_size=shard.stage_count,
+        num_replicas=settings.num_replicas,
         device=shard.device,
         dtype=shard.dtype,
         quantization=shard.quantization or None,

@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from outrider_router.adapters import Adapters
+from outrider_router.adapters import AdapterNames
 from outrider_router.api.answer_schemas import answers
 from outrider_router.api.bodies import Body
 from outrider_router.api.reading import JsonRoute
@@ -35,7 +35,7 @@ class LoadBody(UnloadBody):
     load_inplace: bool = Field(default=False, description="Replace an adapter of that name.")
 
 
-def listing_routes(model_id: str, adapters: Adapters) -> APIRouter:
+def listing_routes(model_id: str, adapters: AdapterNames) -> APIRouter:
     """The changes are asked for as in vLLM."""
     listing, changing = APIRouter(tags=["Server"]), APIRouter(route_class=JsonRoute)
 

@@ -14,7 +14,14 @@ __all__ = ["ChatTemplate", "Message"]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: ModelTokenizer, folder: Path, override: Path | None) -> None:
+    def __init__(
+        self,
+        tokenizer: ModelTokenizer,
+        folder: Path,
+        override: Path | None,
+        marks: ImageMarks | None = None,
+        no_vision_reason: str = "",
+    ) -> None:
         """`override` is a tokenizer config whose template replaces the model's."""
         self._pretrained = tokenizer.pretrained
         self._sources = _find_sources(self._pretrained.chat_template, folder, override)
@@ -24,9 +31,6 @@ class ChatTemplate:
         self.added_tokens: dict[str, int] = self._pretrained.get_added_vocab()
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
-        self.take_images(None)
-
-    def take_images(self, marks: ImageMarks | None, no_vision_reason: str = "") -> None:
         probe = partial(self._apply, tools=[], variables={})
         self.content = ContentForm(probe, marks, no_vision_reason)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import ImageError
 from outrider_router.scheduling.images import Entry
+from outrider_router.scheduling.request import Image
 from outrider_router.scheduling.scheduler import Scheduler
 from outrider_router.shards import ShardLostError
 from outrider_router.telemetry import metrics
@@ -17,21 +18,37 @@ _RETRY_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-class ImageSender:
+class Decoder:
     """It has threads of its own, so that no text waits for a photo."""
 
+    def __init__(self, prepare: Callable[[Image], pb.Image], thread_count: int) -> None:
+        self._prepare = prepare
+        self._threads = ThreadPoolExecutor(thread_count, "images")
+
+    async def __call__(self, image: Image) -> pb.Image | str:
+        """An error comes as text: its traceback would hold the pixels in a cycle."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._try, image)
+
+    def _try(self, image: Image) -> pb.Image | str:
+        try:
+            return self._prepare(image)
+        except ImageError as error:
+            return str(error)
+
+
+class ImageSender:
     def __init__(
-        self, scheduler: Scheduler, put: Callable[[pb.Image], Awaitable[int]], thread_count: int
+        self, scheduler: Scheduler, decoder: Decoder, put: Callable[[pb.Image], Awaitable[int]]
     ) -> None:
         self._scheduler = scheduler
         self._put = put
-        self._threads = ThreadPoolExecutor(thread_count, "images")
+        self._decoder = decoder
         self._tasks: set[asyncio.Task[None]] = set()
 
     def send_wanted(self, then: Callable[[], None]) -> None:
         """`then` is called after each one's end."""
-        for entry, prepare in self._scheduler.images.take_unsent():
-            task = asyncio.create_task(self._send(entry, prepare, self._scheduler.epoch, then))
+        for entry, image in self._scheduler.images.take_unsent():
+            task = asyncio.create_task(self._send(entry, image, self._scheduler.epoch, then))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -41,10 +58,10 @@ class ImageSender:
             task.cancel()
 
     async def _send(
-        self, entry: Entry, prepare: Callable[[], pb.Image], epoch: int, then: Callable[[], None]
+        self, entry: Entry, wanted: Image, epoch: int, then: Callable[[], None]
     ) -> None:
         try:
-            image = await asyncio.get_running_loop().run_in_executor(self._threads, _try, prepare)
+            image = await self._decoder(wanted)
             if isinstance(image, str):
                 self._scheduler.refuse_image(entry, image)
             else:
@@ -63,11 +80,3 @@ class ImageSender:
                 return await self._put(image)
             except ShardLostError:  # if they really are, the stream will tell
                 await asyncio.sleep(_RETRY_SECONDS)
-
-
-def _try(prepare: Callable[[], pb.Image]) -> pb.Image | str:
-    """The error as text: its traceback would hold the pixels in a cycle."""
-    try:
-        return prepare()
-    except ImageError as error:
-        return str(error)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +77,7 @@ class Vision:
             number,
             hashlib.sha256(file).digest(),
             token_count,
-            partial(self._prepare, file, token_count),
+            file,
             columns,
             self._info.attends_both_ways,
         )
@@ -100,11 +99,12 @@ class Vision:
         written = Templated(text) if isinstance(prompt, Templated) else text
         return Illustrated(written, images, typed, self._info.image_token_id)
 
-    def _prepare(self, file: bytes, token_count: int) -> pb.Image:
-        layout, info, decoded = self.layout, self._info, decoding.decode(file)
+    def prepare(self, image: Image) -> pb.Image:
+        """This decodes it, which takes long."""
+        layout, info, decoded = self.layout, self._info, decoding.decode(image.file)
         pixels, order = layout.pixels(decoded), layout.order(decoded.height, decoded.width)
         per_tile = info.tile_tokens or pixels[0, 0].size // info.token_pixels**2
-        if (len(order) or len(pixels) * per_tile) != token_count:
+        if (len(order) or len(pixels) * per_tile) != image.token_count:
             raise ImageError("its size is not the one that its header gives")
         return pb.Image(
             pixels=pixels.tobytes(),

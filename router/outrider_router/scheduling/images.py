@@ -5,12 +5,11 @@ the line only once all the images that it has to compute are encoded.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 
-from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.request import ImageSpan, Request
+from outrider_router.scheduling.request import Image, ImageSpan, Request
 from outrider_router.scheduling.waiting import WaitingLine
 
 MOST_UNENCODED = 16  # their pixels take far more memory than their files
@@ -34,6 +33,8 @@ class ImageCache:
         self._capacity_tokens = capacity_tokens
         self._serials = count()
         self._goes_by_work = True
+        # A request that waits is first without room, then holds its images, and then is ready.
+        # It goes on holding them, in line and in its seat, until their tokens are scheduled.
         self._waiting: dict[Request, list[ImageSpan]] = {}  # with those that each one needs
         self._without_room = WaitingLine()
         self._held: dict[Request, list[tuple[ImageSpan, Entry]]] = {}
@@ -42,6 +43,9 @@ class ImageCache:
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._waiting)
 
     def __contains__(self, request: Request) -> bool:
         return request in self._waiting
@@ -55,7 +59,7 @@ class ImageCache:
         self._entries: dict[bytes, Entry] = {}
         self._idle: OrderedDict[Entry, None] = OrderedDict()  # the longest unused first
         self._unencoded: dict[Entry, None] = {}
-        self._unsent: list[tuple[Entry, Callable[[], pb.Image]]] = []
+        self._unsent: list[tuple[Entry, Image]] = []
         self._dropped: list[str] = []
         self._tokens = self._idle_tokens = 0
 
@@ -81,15 +85,18 @@ class ImageCache:
     def names(self, request: Request) -> dict[ImageSpan, str]:
         return {span: entry.name for span, entry in self._held.get(request, ())}
 
-    def release(self, request: Request, before: int | None = None) -> None:
-        """Those that end by `before`. Without it all, and the request waits no more."""
-        if before is None and request in self._waiting:
+    def release(self, request: Request) -> None:
+        """All its images, and it waits no more."""
+        if request in self._waiting:
             del self._waiting[request]
             self._ready.pop(request, None)
             if request not in self._held:
                 self._without_room.remove(request)
+        self.release_before(request, len(request.tokens))
+
+    def release_before(self, request: Request, position: int) -> None:
         held = self._held.pop(request, ())
-        if kept := [(span, entry) for span, entry in held if before and span.end > before]:
+        if kept := [(span, entry) for span, entry in held if span.end > position]:
             self._held[request] = kept
         for entry in dict.fromkeys(entry for _, entry in held):
             if all(entry is not other for _, other in kept):
@@ -109,7 +116,7 @@ class ImageCache:
             del self._waiting[request]
         return ready
 
-    def take_unsent(self) -> list[tuple[Entry, Callable[[], pb.Image]]]:
+    def take_unsent(self) -> list[tuple[Entry, Image]]:
         """Answer each with `note_sent` or `abandon`."""
         unsent, self._unsent = self._unsent, []
         return unsent
@@ -170,7 +177,7 @@ class ImageCache:
                 entry = self._entries[key] = Entry(key, name, span.image.token_count)
                 self._tokens += entry.token_count
                 self._unencoded[entry] = None
-                self._unsent.append((entry, span.image.prepare))
+                self._unsent.append((entry, span.image))
             elif entry in self._idle:
                 del self._idle[entry]
                 self._idle_tokens -= entry.token_count

@@ -51,7 +51,14 @@ class Stride(NamedTuple):
 class Pacer:
     """Without `costs`, chunks have a fixed size and a step is one pass."""
 
-    def __init__(self, costs: pb.StepCosts | None, draft_costs: Sequence[pb.DraftCost]) -> None:
+    def __init__(
+        self,
+        costs: pb.StepCosts | None,
+        draft_costs: Sequence[pb.DraftCost],
+        *,
+        may_repeat: bool = True,
+    ) -> None:
+        self._may_repeat = may_repeat
         self._costs = costs
         self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
 
@@ -65,7 +72,7 @@ class Pacer:
         most = min(room, max([request.unplanned_tokens for request in requests])) - 1
         draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, most)
         draft_tokens = draft.draft_tokens if draft else 0
-        if self._costs is None:
+        if self._costs is None or not self._may_repeat:
             return Stride(1, draft_tokens, draft)
         pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
         seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS

@@ -15,7 +15,8 @@ _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempt
 class Plan:
     """Adding work advances the request's progress as if that work had been done."""
 
-    def __init__(self, cache_groups: int = 1) -> None:
+    def __init__(self, cache_groups: int = 1, *, tells_tokens: bool = False) -> None:
+        self._tells_tokens = tells_tokens
         self.step = pb.Step(new_pages=[pb.NewPages()] * cache_groups)
         # Each request with the most tokens that this step samples for it.
         self._prefilled: list[tuple[Request, int]] = []
@@ -81,6 +82,9 @@ class Plan:
         decode, tokens = self.step.decode, stride.most_tokens
         decode.rows.extend([seat.row for seat in seats.values()])
         decode.repeats, decode.draft_tokens = stride.passes - 1, stride.draft_tokens
+        if self._tells_tokens:
+            decode.last_tokens.extend([request.tokens[-1] for request in seats])
+            decode.positions.extend([len(request.tokens) - 1 for request in seats])
         for places, page_count in groups:
             decode.shared_prefixes.add(places=places, page_count=page_count)
         self._stride, self._seats = stride, seats

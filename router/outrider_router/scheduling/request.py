@@ -1,6 +1,6 @@
 """A request, as the scheduler sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -37,9 +37,9 @@ class Sink(Protocol):
 @dataclass(frozen=True, eq=False)
 class Image:
     number: int  # in the client's request
-    digest: bytes  # of its file
+    digest: bytes  # of the file
     token_count: int
-    prepare: Callable[[], pb.Image]  # this decodes it, which takes long
+    file: bytes
     columns: int = 0  # as in `pb.ImageSpan`
     is_indivisible: bool = False
 
@@ -90,8 +90,11 @@ class Request:
     drafts: DraftRecord = field(init=False)
     awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
     steps_in_flight: int = 0
-    probation: int = 0  # after a step of its has failed, the tokens that it must give alone
-    failed_steps: int = 0  # that it had to itself, since it last passed its probation
+    # After a step of its has failed, a request is in doubt until it has given some more tokens.
+    doubted_tokens: int = 0
+    is_excused: bool = False  # from giving them alone
+    failures: int = 0  # since it was last out of doubt
+    failed_steps: int = 0  # those of them that it had to itself
     admissions: int = 0
     finished: bool = False
     _prompt_ids: TokenIds = field(init=False)  # as far as images go
@@ -108,9 +111,21 @@ class Request:
         return self._prompt_ids + self.tokens[len(self._prompt_ids) :]
 
     @property
+    def probation(self) -> int:
+        """The tokens that it must yet give alone."""
+        return 0 if self.is_excused else self.doubted_tokens
+
+    def add_token(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        if self.doubted_tokens:
+            self.doubted_tokens -= 1
+            if not self.doubted_tokens:
+                self.failures = self.failed_steps = 0
+
+    @property
     def is_resumed(self) -> bool:
         """It has had its turn in the line once."""
-        return bool(self.admissions or self.probation)
+        return bool(self.admissions or self.doubted_tokens)
 
     @property
     def image_ends(self) -> list[int]:

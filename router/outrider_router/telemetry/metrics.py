@@ -1,16 +1,20 @@
 """Every metric of the process. Those of TGI keep its names and its buckets."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, Summary
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector, Summary
+from prometheus_client.registry import Collector
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.limits import Limits
 from outrider_router.scheduling.scheduler import Load
 from outrider_router.telemetry.histogram import Histogram, HistogramFamily
 
+Families = list[Metric]
+
+_NOT_SUMMED = ("process_start_time_seconds", "process_max_fds")
 MEDIA_TYPE = "text/plain; version=0.0.4"
 _SECONDS = [0.0001 * 1.5**k for k in range(1, 36)]
 _METHODS = ("prefill", "decode")
@@ -100,6 +104,9 @@ _PREEMPTIONS = _counter("outrider_preemptions", "Requests put back for lack of K
 _PAGES = _gauge("outrider_kv_pages", "Held by requests, cached for later ones, or free", "state")
 _HOST_PAGES = _gauge("outrider_host_kv_pages", "Pages that are cached in host memory")
 _LOADED = _counter("outrider_loaded_kv_pages", "Pages that were brought back from there")
+MOVED = _counter("outrider_moved_requests", "Requests that left a lost replica for another")
+_REPLICA_READY = _gauge("outrider_replica_ready", "1 while its shards serve", "replica")
+_REPLICA_REQUESTS = _gauge("outrider_replica_requests", "That wait or run", "replica")
 _READY = _gauge("outrider_ready", "1 while /health answers 200")
 
 
@@ -143,8 +150,21 @@ def count_failed_step(step: pb.Step) -> None:
     _FAILED.labels(_method(step)).inc()
 
 
-def exposition(load: Load, *, is_ready: bool) -> bytes:
-    """Gauges are read now, so none can be left behind by a request that ends oddly."""
+def collect() -> Families:
+    return list(_REGISTRY.collect())
+
+
+def exposition(
+    replicas: Sequence[tuple[bool, Load]], others: Sequence[Families] = (), *, is_ready: bool
+) -> bytes:
+    """Each replica comes with whether it is up. `others` are those of other processes, to add.
+
+    Gauges are read now, so none can be left behind by a request that ends oddly.
+    """
+    for number, (is_up, own) in enumerate(replicas):
+        _REPLICA_READY.labels(number).set(is_up)
+        _REPLICA_REQUESTS.labels(number).set(own.waiting + own.running)
+    load = Load(*map(sum, zip(*(own for _, own in replicas), strict=True)))
     _QUEUED.set(load.waiting)
     _RUNNING.set(load.running)
     _RUNNING_TOKENS.set(load.running_max_tokens)
@@ -155,8 +175,23 @@ def exposition(load: Load, *, is_ready: bool) -> bytes:
     _PREEMPTIONS.reset()
     _PREEMPTIONS.inc(load.preemptions)
     _READY.set(is_ready)
-    # The library adds a suffix to counters, and TGI's have none.
-    return re.sub(rb"\b(tgi_\w+)_total\b", rb"\1", prometheus_client.generate_latest(_REGISTRY))
+    text = prometheus_client.generate_latest(_Sum([collect(), *others]))
+    return re.sub(rb"\b(tgi_\w+)_total\b", rb"\1", text)  # TGI's counters have no such suffix
+
+
+class _Sum(Collector):
+    def __init__(self, processes: Sequence[Families]) -> None:
+        self._processes = processes
+
+    def collect(self) -> Iterator[Metric]:
+        for first, *others in zip(*self._processes, strict=True):
+            samples = {(sample.name, *sample.labels.values()): sample for sample in first.samples}
+            for theirs in () if first.name in _NOT_SUMMED else others:
+                for sample in theirs.samples:
+                    ours = samples.get(key := (sample.name, *sample.labels.values()))
+                    samples[key] = sample._replace(value=sample.value + (ours.value if ours else 0))
+            first.samples = list(samples.values())
+            yield first
 
 
 def _method(step: pb.Step) -> str:

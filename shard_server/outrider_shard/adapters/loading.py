@@ -6,19 +6,22 @@ from contextlib import contextmanager
 
 import torch
 
-from outrider_shard.adapters.files import read_adapter
+from outrider_shard.adapters.files import bare_name, read_adapter
 from outrider_shard.adapters.sites import Sites
 from outrider_shard.adapters.sources import Named, fetch_adapter, naming
 from outrider_shard.adapters.store import AdapterStore
 from outrider_shard.errors import StartupError
 from outrider_shard.models.source import Source
+from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.options import Settings
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def loading_adapters(source: Source, dtype: torch.dtype) -> Iterator[AdapterStore | None]:
+def loading_adapters(
+    source: Source, spec: DecoderSpec, dtype: torch.dtype
+) -> Iterator[AdapterStore | None]:
     """Around the building of the model. Their ranks size its slots, and then they are cut to it."""
     settings, first = source.settings, {}
     if not settings.has_adapters:
@@ -30,8 +33,16 @@ def loading_adapters(source: Source, dtype: torch.dtype) -> Iterator[AdapterStor
     slot_count, later_rank = settings.lora_slots, settings.max_lora_rank
     if not settings.runtime_adapters:
         slot_count, later_rank = min(slot_count, len(settings.lora_adapters)), 0
+    others = set(range(len(spec.layers))).difference(source.ranks.layers(len(spec.layers)))
+    elsewhere = tuple(bare_name(f"{spec.names.layers}.{layer}.") for layer in others)
     sites = Sites(
-        slot_count, [*first.values()], later_rank, dtype, source.device, source.fast_paths
+        slot_count,
+        [*first.values()],
+        later_rank,
+        dtype,
+        source.device,
+        source.fast_paths,
+        elsewhere,
     )
     store = AdapterStore(sites, settings.runtime_adapters, settings.lora_adapters)
     yield store

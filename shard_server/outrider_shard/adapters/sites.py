@@ -31,7 +31,10 @@ class Sites:
         dtype: torch.dtype,
         device: torch.device,
         fast_paths: FastPaths,
+        elsewhere: tuple[str, ...] = (),
     ) -> None:
+        """Modules whose names begin as in `elsewhere` are left to another pipeline stage."""
+        self._elsewhere = elsewhere
         self.slot_count = slot_count
         self._ranks: dict[str, int] = {}
         for adapter in first:
@@ -58,6 +61,8 @@ class Sites:
         return slots
 
     def check(self, name: str, rank: int, shape: tuple[int, int]) -> None:
+        if name.startswith(self._elsewhere):
+            return
         if name not in self._shapes:
             raise StartupError(
                 f"it adapts {name}, and only this model's attention and dense MLP matrices can be"
@@ -71,7 +76,7 @@ class Sites:
             raise StartupError(f"its {name} has rank {rank}, and --max-lora-rank is {highest}")
 
     def fit(self, adapter: AdapterFiles) -> Fitted:
-        """Any thread may call it. Whether it refuses does not depend on the rank."""
+        """Any thread may call it. Whether it refuses does not depend on the rank in a stage."""
         for name, (down, up, scale) in adapter.modules.items():
             self.check(name, len(down), (len(up), down.shape[1]))
             if not all(

@@ -34,6 +34,7 @@ def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Netw
     settings = source.settings
     for flag, is_given in (
         ("--num-shard 1", source.ranks.size > 1),
+        ("--pipeline-parallel-size 1", source.ranks.stage_count > 1),
         ("no --deterministic", settings.deterministic),
         ("plain weights", bool(source.quantization)),
         ("no adapters", settings.has_adapters),

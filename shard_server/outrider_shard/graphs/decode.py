@@ -20,7 +20,7 @@ from outrider_shard.sampling.draws import Draws
 class _Captured(NamedTuple):
     attention: Mixers
     forward: Graph
-    draw: Graph  # apart, so that rows with processors can go on from the hidden states
+    draw: Graph | None  # apart, so that rows with processors can go on from the hidden states
 
 
 class DecodeGraphs:
@@ -54,6 +54,7 @@ class DecodeGraphs:
     def forward_and_draw(self, work: Work) -> Tensor:
         """What `Draws` gives, valid until the next graph runs."""
         draw = self._replay(work).draw
+        assert draw is not None, "only the last stage draws"
         draw.replay()
         return draw.output[: len(work.rows)]
 
@@ -88,5 +89,7 @@ class DecodeGraphs:
             return hidden
 
         first = recorder.capture(forward)
+        if not self._model.ranks.samples:
+            return _Captured(attention, first, None)
         second = recorder.capture(lambda: self._draws(decoder.head(first.output), rows))
         return _Captured(attention, first, second)

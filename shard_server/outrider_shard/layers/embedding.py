@@ -39,23 +39,24 @@ class Embedding:
 class Head:
     """The final norm, and the logits."""
 
-    def __init__(self, loader: Loader, embedding: Embedding) -> None:
+    def __init__(self, loader: Loader, embedding: Embedding | None) -> None:
+        """`embedding` is None if another stage has it."""
         spec = loader.spec
         self._norm = load_norm(loader, spec.names.final_norm)
         self._ops = loader.ops
-        self._weight = embedding.weight
+        stored = None
         # As in transformers, a stored head that differs wins over the config's tying.
         if not spec.tied_head or any(loader.has(f"{spec.names.head}.{part}") for part in _WEIGHTS):
             shape = (spec.vocab_size, spec.hidden_size)
             part = (loader.ranks.share(spec.vocab_size), range(spec.hidden_size))
             stored = alone(loader.matrices.read(spec.names.head, shape, *part, may_round=False))
-            is_copy = (
-                spec.tied_head
-                and isinstance(stored, Tensor)
-                and stored.equal(_read_embedding(loader))
-            )
-            if not is_copy:
-                self._weight = loader.ops.pack(stored)
+        is_tied = stored is None or (
+            spec.tied_head and isinstance(stored, Tensor) and stored.equal(_read_embedding(loader))
+        )
+        if is_tied and embedding:
+            self._weight = embedding.weight
+        else:
+            self._weight = loader.ops.pack(_read_embedding(loader) if stored is None else stored)
         self._vocab_size = spec.vocab_size
         self._scale, self._cap = spec.logit_scale, spec.logit_softcap
         self._ranks = loader.ranks

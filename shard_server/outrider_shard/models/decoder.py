@@ -11,6 +11,7 @@ from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.context import Batch, Loader
 from outrider_shard.layers.embedding import Embedding, Head
 from outrider_shard.layers.experts import Experts
+from outrider_shard.layers.inlet import Inlet
 from outrider_shard.layers.linear_attention import LinearAttention
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.norm import load_norm
@@ -57,6 +58,8 @@ class Layer:
 
 
 class Decoder(Network):
+    """One pipeline stage of it."""
+
     def __init__(
         self,
         loader: Loader,
@@ -65,14 +68,17 @@ class Decoder(Network):
         adapters: AdapterStore | None = None,
     ) -> None:
         self.spec = spec = loader.spec
-        self._embedding = Embedding(loader)
+        ranks, weights = loader.ranks, loader.weights
+        embedding = None if ranks.stage else Embedding(loader)
+        self._input = embedding or Inlet(spec.hidden_size, weights.dtype, weights.device)
+        self.inlet = self._input if isinstance(self._input, Inlet) else None
         self._rotaries = rotaries
         self.adapters = adapters
         self._layers = [
-            Layer(loader.within(f"{spec.names.layers}.{i}"), own)
-            for i, own in enumerate(spec.layers)
+            Layer(loader.within(f"{spec.names.layers}.{i}"), spec.layers[i])
+            for i in ranks.layers(len(spec.layers))
         ]
-        self._head = Head(loader, self._embedding)
+        self._head = Head(loader, embedding) if ranks.samples else None
         attentions = [layer.attention for layer in self._layers]
         self.caches = [attention.cache for attention in attentions]
         self.geometries = {attention.cache.group: attention.geometry for attention in attentions}
@@ -84,7 +90,7 @@ class Decoder(Network):
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         slots, wanted = self._slots(batch, slice(None)), batch.wanted
         at_last = None if wanted is None else _Kept(wanted, self._slots(batch, wanted))
-        x = self._embedding(batch.tokens)
+        x = self._input(batch.tokens)
         angles: dict[str | None, Tensor] = {
             key: rotary(batch.tokens) for key, rotary in self._rotaries.items()
         }
@@ -94,6 +100,7 @@ class Decoder(Network):
         return x
 
     def head(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None, "only the last stage has one"
         return self._head(hidden)
 
     def _slots(self, batch: Batch, tokens: Tensor | slice) -> Tensor | None:

@@ -11,7 +11,7 @@ from outrider_kernels.cpu import choose_instructions
 from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_shard.errors import StartupError, UnsupportedError
-from outrider_shard.memory import MORE_SHARDS
+from outrider_shard.memory import MORE_SHARDS, check_host_cache_fits
 from outrider_shard.models.backends import Backends
 from outrider_shard.models.config_code import forget_config_code
 from outrider_shard.models.decoder import Decoder
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
     ranks = replace(ranks, sums_in_order=settings.deterministic)
     fast_paths = _fast_paths(settings, ranks, device)
+    check_host_cache_fits(settings.host_cache_gib, ranks.local_size)
     ops = ops_for(device, fast_paths, invariant=settings.deterministic)
     source = Source(folder, read_raw_config(folder), settings, ranks, device, fast_paths, ops)
     try:
@@ -99,8 +100,9 @@ def _with_drafts(model: Model, source: Source) -> Model:
         return model
     origin = "the draft model" if settings.draft_model else "n-grams"
     log.info("speculation: up to %d tokens a pass, from %s", settings.draft_tokens, origin)
+    own = None if source.ranks.stage else settings.draft_model  # the first stage hands drafts on
     try:
-        draft = _load_draft(Path(own), model, source) if (own := settings.draft_model) else None
+        draft = _load_draft(Path(own), model, source) if own else None
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
     return replace(model, draft_tokens=settings.draft_tokens, draft=draft)
@@ -114,6 +116,7 @@ def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
     settings = replace(theirs.settings, **usual)
     ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
     source = replace(theirs, folder=folder, raw_config=raw_config, settings=settings, ops=ops)
+    source = replace(source, ranks=replace(theirs.ranks, stage_count=1))
     network = load_native(source, target.dtype, target.traits.max_positions)
     if network.traits.has_state:
         raise StartupError("its recurrent state cannot take a wrong draft back")
@@ -132,7 +135,9 @@ def _assemble(
     if device.type == "cuda":
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
-    origin = (fingerprint(source.weights_folder), source.quantization)
+    settings = source.settings
+    described = (source.raw_config, settings.rope_scaling, settings.rope_factor)
+    origin = (fingerprint(source.weights_folder, described), source.quantization)
     return Model(network, backends, source.ranks, device, dtype, tier, reason, *origin)
 
 

@@ -13,6 +13,7 @@ from outrider_kernels.delta_rule import Heads
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.adapters.store import AdapterStore
 from outrider_shard.layers.context import PAGE_TOKENS, Batch, Cache
+from outrider_shard.layers.inlet import Inlet
 from outrider_shard.models.backends import Backends
 from outrider_shard.ranks import Ranks
 from outrider_shard.vision.loading import Vision
@@ -43,6 +44,7 @@ class Network(ABC):
     caches: Sequence[Cache]
     geometries: dict[int, Geometry | Heads]  # for each cache group that has layers
     adapters: AdapterStore | None = None
+    inlet: Inlet | None = None
 
     @abstractmethod
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:

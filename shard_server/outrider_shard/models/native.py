@@ -42,8 +42,12 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
         log.warning("the checkpoint has more layers than the %d in config.json", len(spec.layers))
     scheme, rounding = source.scheme, source.rounding
     bits = bits_of(like) if (like := scheme.like if scheme else rounding) else None
-    check_weights_fit(spec.least_weight_count, dtype, source.device, source.ranks.size, bits=bits)
-    with phase("loading the weights"), loading_adapters(source, dtype) as adapters:
+    check_weights_fit(
+        spec.least_weight_count, dtype, source.device, source.ranks.world_size, bits=bits
+    )
+    if (stages := source.ranks.stage_count) > len(spec.layers):
+        raise StartupError(f"{len(spec.layers)} layers cannot be split into {stages} stages")
+    with phase("loading the weights"), loading_adapters(source, spec, dtype) as adapters:
         matrices, sites = Matrices(weights, scheme, rounding), adapters.sites if adapters else None
         loader = Loader(spec, matrices, source.ranks, source.ops, sites, source.fp8_cache)
         decoder = Decoder(loader, rotaries, next(iter(found), None), adapters)

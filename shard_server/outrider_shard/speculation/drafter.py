@@ -25,6 +25,9 @@ class Drafter:
     def follow(self, work: Work) -> None:
         """The model is about to do this pass, with no drafts."""
 
+    def receive(self, drafts: Tensor) -> None:
+        """Take the next pass's drafts from the stage before."""
+
     def prepare(self, work: Work, count: int) -> None:
         """Queue whatever `drafts` needs for these rows."""
 

@@ -20,13 +20,14 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.forward import Forward, Sizes
 from outrider_shard.graphs.capture import Graph, Recorder
 from outrider_shard.models.model import Model
-from outrider_shard.outcome import NO_TOKEN, Outcome
+from outrider_shard.outcome import NO_TOKEN, Handover, Outcome
 from outrider_shard.rows import Ints, Work
 from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.check import Check
 from outrider_shard.speculation.draft_model import ModelDrafter
 from outrider_shard.speculation.drafter import Drafter
 from outrider_shard.speculation.ngrams import NgramDrafter
+from outrider_shard.speculation.relayed import RelayedDrafter
 
 # With more rows a pass is bound by arithmetic, and a draft costs about as much as a token.
 _MOST_GPU_ROWS = 64
@@ -62,11 +63,13 @@ class Speculator:
         self._target = target
         self._sampler = sampler
         self._drafter = Drafter()
-        if model.draft is not None:
+        if model.ranks.stage:
+            self._drafter = RelayedDrafter(model, sizes.max_rows)
+        elif model.draft is not None:
             self._drafter = ModelDrafter(model.draft, target, sizes, recorder)
         elif model.draft_tokens:
             self._drafter = NgramDrafter(model, target.table, sampler.history)
-        self.blocks = self._drafter.blocks
+        self.blocks, self.receive = self._drafter.blocks, self._drafter.receive
         self._unread: deque[_Unread] = deque()
         # Only this attention does without exact lengths on the host.
         backends = (model.backend, (model.draft or model).backend)
@@ -95,16 +98,7 @@ class Speculator:
 
     def run(self, work: Work, count: int, outcome: Outcome) -> None:
         """One pass, which gives each row from 1 to `count` + 1 tokens."""
-        if count not in draft_counts(self._target.model):
-            raise ValueError(f"the shard does not offer {count} drafts")
-        rows = work.rows
-        self._catch_up()
-        size = next((size for size in self._sizes if size >= len(rows)), None)
-        check, forward, accept = (
-            self._captured[size, count] if size else self._uncaptured(len(rows), count)
-        )
-        self._drafter.prepare(work, count)
-        check.plan(rows)
+        rows, (check, forward, accept) = work.rows, self._prepare(work, count)
         hidden = forward()
         if not self._sampler.only_draws(rows):
             self._accept_in_turn(rows, hidden, check.drafts, outcome)
@@ -113,6 +107,21 @@ class Speculator:
         self._target.table.computed_on_host[rows] += 1
         mark = Mark(self._target.model.device)
         self._unread.append(_Unread(rows, np.ones(len(rows), bool), drawn, mark))
+
+    def hand_on(self, work: Work, count: int) -> Handover:
+        """The same, in a stage before the last. The rows stay where they are."""
+        rows, (check, forward, _) = len(work.rows), self._prepare(work, count)
+        return Handover(forward()[: rows * (1 + count)], check.drafts[:rows])
+
+    def _prepare(self, work: Work, count: int) -> _Pass:
+        if count not in draft_counts(self._target.model):
+            raise ValueError(f"the shard does not offer {count} drafts")
+        self._catch_up()
+        size = next((size for size in self._sizes if size >= len(work.rows)), None)
+        ready = self._captured[size, count] if size else self._uncaptured(len(work.rows), count)
+        self._drafter.prepare(work, count)
+        ready.check.plan(work.rows)
+        return ready
 
     def _catch_up(self) -> None:
         """Adds accepted drafts to the host's lengths, if it can without waiting for the last pass.
@@ -150,6 +159,8 @@ class Speculator:
         check = Check(self._target, self._drafter, attention, size, count)
         check.plan(np.empty(0, np.int64))
         first = recorder.capture(check.forward)
+        if not self._target.model.ranks.samples:
+            return _Pass(check, partial(_replay, first), lambda hidden: hidden)
         second = recorder.capture(partial(check.accept, first.output, self._sampler.draws))
         return _Pass(check, partial(_replay, first), lambda _: _replay(second))
 

@@ -20,7 +20,7 @@ from outrider_shard.weights.readers import RandomWeights
 
 
 class Vision(NamedTuple):
-    tower: Tower
+    tower: Tower | None  # only the first stage has it
     info: pb.Vision
 
 
@@ -44,16 +44,16 @@ def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vis
     matrices = Matrices(checkpoint or RandomWeights(source.device, dtype), source.scheme)
     # A GPU's fast paths are for few rows, and would compile a kernel for a small image.
     ops = ops_for(source.device) if source.device.type == "cuda" else source.ops
-    tower = Tower(TowerLoader(spec, matrices, ops), prefixes[0], decoder)
+    loader = TowerLoader(spec, matrices, ops)
+    tower = None if source.ranks.stage else Tower(loader, prefixes[0], decoder)
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)
-    tile = spec.tile_pixels or 0
     info = pb.Vision(
         family=family,
         image_token_id=config.image_token_id,
         frame_token_ids=spec.frame_token_ids,
-        tile_pixels=tile,
-        tile_tokens=tower.tile_tokens(tile, tile),
+        tile_pixels=spec.tile_pixels,
+        tile_tokens=spec.tile_tokens,
         token_pixels=spec.token_pixels,
         attends_both_ways=spec.attends_both_ways,
     )

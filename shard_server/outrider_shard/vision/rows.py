@@ -14,18 +14,21 @@ _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
 
 
 class ImageRows:
-    def __init__(self, info: pb.Vision, store: ImageStore, table: RowTable) -> None:
+    def __init__(self, info: pb.Vision, store: ImageStore | None, table: RowTable) -> None:
+        """Only the first stage has a `store`."""
         self._info = info
         self._store = store
         self._table = table
         self._described: dict[int, Ints] = {}  # for the rows with images
 
     def clear(self) -> None:
-        self._store.clear()
+        if self._store:
+            self._store.clear()
         self._described.clear()
 
     def apply(self, step: pb.Step) -> None:
-        self._store.apply(step)
+        if self._store:
+            self._store.apply(step)
         for row in step.released_rows:
             self._described.pop(row, None)
         if step.new_rows:
@@ -59,7 +62,7 @@ class ImageRows:
         for span in new.images:
             is_image = token_ids[span.start : span.end] == self._info.image_token_id
             places = span.start + is_image.nonzero()[0]
-            if span.end > new.cached_tokens:
+            if self._store and span.end > new.cached_tokens:
                 described[_SLOT, places] = self._store.slots[span.name]
             if self._info.attends_both_ways:
                 described[_AHEAD, places] = places[-1] - places

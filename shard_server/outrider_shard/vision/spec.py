@@ -74,5 +74,9 @@ class TowerSpec:
         return max(self.outputs_after)
 
     @property
+    def tile_tokens(self) -> int:
+        return ((self.tile_pixels or 0) // self.token_pixels) ** 2 + self.keeps_class_token
+
+    @property
     def token_pixels(self) -> int:
         return self.patch_pixels * self.token_patches

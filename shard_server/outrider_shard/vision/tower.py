@@ -37,10 +37,6 @@ class Tower:
         ]
         self._norm = loader.load_norm(spec.names.last_norm) if spec.names.last_norm else None
 
-    def tile_tokens(self, height: int, width: int) -> int:
-        side = self.spec.token_pixels
-        return (height // side) * (width // side) + self.spec.keeps_class_token
-
     def stage_work(self, shape: Sequence[int]) -> list[int]:
         """For pixels of this shape: how many of a prompt's tokens take as many multiplications."""
         spec, tiles, patches = self.spec, shape[0], self._tile_patches(shape)

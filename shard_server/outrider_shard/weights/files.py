@@ -74,9 +74,9 @@ def may_have_tensor(folder: Path, ending: str) -> bool:
     return any(name.endswith(ending) for name in names)
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, config: object) -> str:
     """Tells checkpoints apart by small parts of their files: reading all would take minutes."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         with suppress(OSError), path.open("rb") as file:
             for part in range(_PARTS):

@@ -1,0 +1,38 @@
+"""What ranks and replicas must have in common, and keep over a restart."""
+
+from collections.abc import Sequence
+
+from outrider_proto import PROTOCOL_VERSION
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import StartupError
+
+_SAME_MODEL = (
+    *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens"),
+    *("rope_switch", "deterministic", "quantization", "kv_cache_dtype", "adapter_slots", "vision"),
+)
+
+
+def difference(ours: pb.InfoResponse, theirs: pb.InfoResponse) -> str | None:
+    """The name of the first thing in which they differ."""
+    if (ours.stage_count or 1) != (theirs.stage_count or 1):
+        return "number of stages"
+    return next((n for n in _SAME_MODEL if getattr(ours, n) != getattr(theirs, n)), None)
+
+
+def check_ranks(infos: Sequence[pb.InfoResponse], targets: Sequence[str], label: str) -> None:
+    seen: set[int] = set()
+    for info, target in zip(infos, targets, strict=True):
+        name = f"{label}rank {info.rank} at {target}"
+        if (version := info.protocol_version or 1) != PROTOCOL_VERSION:
+            raise StartupError(
+                f"{name} has protocol version {version}, and the router {PROTOCOL_VERSION}"
+            )
+        if info.world_size != len(infos):
+            raise StartupError(
+                f"{name} is one of {info.world_size}, and the router has {len(infos)} for a replica"
+            )
+        if info.rank in seen:
+            raise StartupError(f"{name} is the second of that rank")
+        if what := difference(infos[0], info):
+            raise StartupError(f"{name} has another {what} than rank {infos[0].rank}")
+        seen.add(info.rank)

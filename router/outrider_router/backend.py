@@ -1,0 +1,44 @@
+"""What the HTTP and text work needs of the replicas, in their process or in another."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from outrider_router.adapters import AdapterNames
+from outrider_router.errors import RequestError
+from outrider_router.scheduling.request import Sink
+from outrider_router.validation import Choice
+
+Abort = Callable[[RequestError], None]
+
+
+class Order(NamedTuple):
+    """A query that is ready to run."""
+
+    choices: Sequence[Choice]
+    adapter: str | None
+    priority: int
+    score_prompt: bool
+    traceparent: str
+
+
+class Backend(Protocol):
+    @property
+    def adapters(self) -> AdapterNames: ...
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether any replica is."""
+
+    def running(
+        self, order: Order, sinks: Sequence[Sink], abort: Abort
+    ) -> AbstractContextManager[object]:
+        """Each choice goes to its sink. Leaving the block stops the work, and frees the pages."""
+
+    async def prepare_grammar(self, grammar: str) -> None: ...
+
+    async def profile(self, seconds: float) -> list[str]:
+        """The path of each shard's trace."""
+
+    async def exposition(self, is_ready: bool) -> bytes:
+        """The metrics."""

@@ -1,0 +1,151 @@
+"""The requests that run, with their rows and their pages."""
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.adapter_slots import AdapterSlots
+from outrider_router.scheduling.images import ImageCache
+from outrider_router.scheduling.line import Line
+from outrider_router.scheduling.pacing import Decoding
+from outrider_router.scheduling.plan import Plan
+from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.request import Request, Seat
+from outrider_router.scheduling.sharing import Group, GroupFinder
+
+Seats = dict[Request, Seat]
+
+
+class Batch:
+    """Requests come to it from its `line`, and go back there when pages run out."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        images: ImageCache,
+        *,
+        max_rows: int,
+        adapter_slots: int,
+        stage_count: int,
+        rope_switch: pb.RopeSwitch | None,
+    ) -> None:
+        self.pool = pool
+        self.seats: Seats = {}  # in order of admission
+        self.preemptions = 0
+        self._images = images
+        self._stage_count = stage_count
+        self._rope_switch = rope_switch
+        self._slots = AdapterSlots(adapter_slots)
+        self.line = Line(images, self._slots, self.cached_tokens)
+        self._find_groups = GroupFinder(pool.page_tokens)
+        self._free_rows = list(reversed(range(max_rows)))
+        self._released_rows: list[int] = []  # that the shards have not been told of
+        self._unfitting: tuple[Request, PagePool, int] | None = None  # until `returns` rise
+
+    @property
+    def newest(self) -> Request | None:
+        return next(reversed(self.seats), None)
+
+    def cached_tokens(self, request: Request) -> int:
+        scope, _ = request.terms(self._rope_switch)
+        return self.pool.cached_tokens(request.tokens, scope, request.image_ends)
+
+    def cut_prompts(self) -> list[Request]:
+        return [request for request, seat in self.seats.items() if seat.unscheduled_tokens > 0]
+
+    def decoders(self) -> Seats:
+        return {
+            request: seat
+            for request, seat in self.seats.items()
+            if seat.unscheduled_tokens <= 0 and request.unplanned_tokens > 0
+        }
+
+    def for_one_step(self, decoders: Seats) -> Seats:
+        """In a pipeline a row waits for its last token. Each stage then gets a share of them."""
+        if self._stage_count == 1:
+            return decoders
+        settled = [(r, seat) for r, seat in decoders.items() if not r.steps_in_flight]
+        return dict(settled[: -(-len(decoders) // self._stage_count)])
+
+    def describe(self, seats: Seats) -> tuple[Decoding, list[Group]]:
+        groups = self._find_groups([seat.lease for seat in seats.values()])
+        keys = sum([seat.scheduled_tokens for seat in seats.values()])
+        shared = sum(len(places) * pages for places, pages in groups) * self.pool.page_tokens
+        return Decoding(len(seats), keys - shared, shared), groups
+
+    def may_fit(self, request: Request) -> bool:
+        return (request, self.pool, self.pool.returns) != self._unfitting
+
+    def admit(self, plan: Plan, request: Request) -> None:
+        """The first in line gets a seat, goes aside for an image, or stays for lack of pages."""
+        scope, most_tokens = request.terms(self._rope_switch)
+        lease = self.pool.lease(
+            request.tokens,
+            spare_pages=len(self.seats),  # or the next row to grow would preempt the newcomer
+            scope=scope,
+            reuse=not request.owes_prompt_scores,
+            may_start_at=lambda position: request.uncut(position)[0] == position,
+            ends=request.image_ends,
+        )
+        if lease is None:
+            self._unfitting = (request, self.pool, self.pool.returns)
+        elif not self.line.leave_for_seat(request, lease.cached_tokens):
+            self.pool.release(lease, request.tokens, 0)
+        else:
+            row, sent_tokens = self._free_rows.pop(), len(request.tokens)
+            self.seats[request] = Seat(row, lease, sent_tokens, lease.cached_tokens, most_tokens)
+            self._slots.take(request)
+            request.admissions += 1
+            if request.admissions == 1:
+                request.sink.begin(lease.cached_tokens)
+            plan.add_row(request, self.seats[request], self._images.names(request))
+
+    def make_room(self, plan: Plan, request: Request, seat: Seat, tokens: int) -> bool:
+        """Find slots for the next tokens, preempting the newest requests: at worst, this one."""
+        if request not in self.seats:
+            return False  # preempted just now
+        if seat.scheduled_tokens >= seat.most_tokens:
+            self._requeue(request)
+            return False
+        pages = seat.lease.pages
+        held = len(pages)
+        while seat.scheduled_tokens + tokens > len(pages) * self.pool.page_tokens:
+            if not self.pool.grow(seat.lease, settled_tokens=len(request.tokens) - 1):
+                self.preemptions += 1
+                self._requeue(newest := next(reversed(self.seats)))
+                if newest is request:
+                    return False
+        if len(pages) > held:
+            plan.add_pages(seat)
+        return True
+
+    def remove(self, request: Request) -> None:
+        """From its seat, or from the line."""
+        if request in self.seats:
+            self._unseat(request)
+        else:
+            self.line.remove(request)
+
+    def take_released_rows(self) -> list[int]:
+        rows, self._released_rows = self._released_rows, []
+        return rows
+
+    def clear(self) -> None:
+        """The shards have forgotten everything."""
+        for request in reversed(list(self.seats)):
+            self._requeue(request)
+        self.pool.clear()
+        self._images.clear()
+        self._released_rows.clear()
+        self._unfitting = None
+
+    def _requeue(self, request: Request) -> None:
+        self._unseat(request)
+        self.line.put_back(request)
+
+    def _unseat(self, request: Request) -> None:
+        seat = self.seats.pop(request)
+        self._slots.give_back(request)
+        self._images.release(request)
+        # A token that is sampled has no KV until a later step; one in flight has no known id.
+        computed_tokens = min(seat.scheduled_tokens, len(request.tokens))
+        self.pool.release(seat.lease, request.tokens, computed_tokens)
+        self._free_rows.append(seat.row)
+        self._released_rows.append(seat.row)

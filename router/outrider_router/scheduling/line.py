@@ -1,0 +1,62 @@
+"""The requests that have no seat."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from outrider_router.scheduling.adapter_slots import AdapterSlots
+from outrider_router.scheduling.images import ImageCache
+from outrider_router.scheduling.request import Request
+from outrider_router.scheduling.waiting import WaitingLine
+
+
+class Line:
+    """One whose images are not yet encoded waits aside, and joins when they are."""
+
+    def __init__(
+        self, images: ImageCache, slots: AdapterSlots, cached_tokens: Callable[[Request], int]
+    ) -> None:
+        self._waiting = WaitingLine()
+        self._images = images
+        self._slots = slots
+        self._cached_tokens = cached_tokens
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._images)
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain(self._waiting, self._images)
+
+    @property
+    def first(self) -> Request | None:
+        """The next to be admitted."""
+        return self._slots.next_in(self._waiting)
+
+    def add(self, request: Request) -> None:
+        cached_tokens = self._cached_tokens(request)
+        start = 0 if request.owes_prompt_scores else request.uncut(cached_tokens)[0]
+        if self._images.hold(request, start):
+            self._join(request, cached_tokens)
+
+    def put_back(self, request: Request) -> None:
+        self._waiting.put_back(request)
+
+    def let_in(self) -> None:
+        """Those whose images are ready."""
+        for request in self._images.take_ready():
+            self._join(request, self._cached_tokens(request))
+
+    def leave_for_seat(self, request: Request, cached_tokens: int) -> bool:
+        """If it needs an image that is gone, it goes aside instead."""
+        self._waiting.remove(request)
+        return self._images.hold(request, cached_tokens)
+
+    def remove(self, request: Request) -> None:
+        if request not in self._images:
+            self._waiting.remove(request)
+        self._images.release(request)
+
+    def _join(self, request: Request, cached_tokens: int) -> None:
+        if request.is_resumed:
+            self._waiting.put_back(request)
+        else:
+            self._waiting.add(request, cached_tokens / len(request.tokens))

@@ -1,0 +1,106 @@
+"""Gets shards ready for steps: at the start, and again whenever they have been lost."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import click
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.agreement import difference
+from outrider_router.errors import StartupError
+from outrider_router.limits import caches_prefixes
+from outrider_router.options import Settings
+from outrider_router.scheduling.host_cache import HostCache
+from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.side_cache import side_cache_for
+from outrider_router.shards import ShardLostError, Shards
+from outrider_router.tasks import all_of, first_of
+
+Ask = Callable[[pb.InfoResponse], pb.WarmupRequest]
+
+_RETRY_SECONDS = 0.1
+_SECONDS_BETWEEN_NOTES = 30
+_SECONDS_FOR_THE_OTHERS = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Warm:
+    info: pb.InfoResponse
+    asked: pb.WarmupRequest
+    got: pb.WarmupResponse
+
+    def new_pool(self, settings: Settings) -> PagePool:
+        (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
+        on_host = list(self.got.host_page_counts)
+        return PagePool(
+            pages,
+            full.page_tokens,
+            prefix_caching=caches_prefixes(settings, self.info),
+            side=side_cache_for(side[0], side_pages[0]) if side else None,
+            host=HostCache(on_host, full.page_tokens) if on_host else None,
+        )
+
+
+async def warm_up(shards: Shards, ask: Ask, patience_seconds: float = math.inf) -> Warm:
+    """It waits for shards that are not there, or that die meanwhile."""
+    absent_since = noted_at = time.monotonic()
+    while True:
+        try:
+            info = await shards.connect()
+            absent_since = math.inf
+            asked = ask(info)
+            return Warm(info, asked, await shards.warm_up(asked))
+        except ShardLostError as error:
+            absent_since = min(absent_since, now := time.monotonic())
+            if now - absent_since > patience_seconds:
+                waited = f"after {patience_seconds} s (--connect-timeout)"
+                raise StartupError(f"{waited}, {error}") from error
+            if patience_seconds < math.inf and now - noted_at > _SECONDS_BETWEEN_NOTES:
+                log.info("waiting: %s", error)
+                noted_at = now
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def warm_up_all(
+    replicas: Sequence[Shards], ask: Ask, settings: Settings, *, is_restart: bool
+) -> list[Warm | None]:
+    """A restarted router goes on without the replicas that are down, for which it gives None."""
+    first: list[tuple[Shards, pb.InfoResponse, pb.WarmupRequest]] = []
+
+    async def warm(shards: Shards, patience_seconds: float) -> Warm:
+        def ask_the_same(info: pb.InfoResponse) -> pb.WarmupRequest:
+            if not first or first[0][0] is shards:
+                first[:] = [(shards, info, ask(info))]
+            model, theirs, asked = first[0]
+            if what := difference(theirs, info):
+                raise StartupError(
+                    f"{shards.label}rank 0 has another {what} than {model.label}rank 0"
+                )
+            return asked
+
+        return await warm_up(shards, ask_the_same, patience_seconds)
+
+    if not is_restart:  # on a Unix socket, to give up on them is a launcher's part
+        patience = settings.connect_timeout if settings.shard_addresses else math.inf
+        return list(await all_of(warm(shards, patience) for shards in replicas))
+    tasks = [asyncio.create_task(warm(shards, math.inf)) for shards in replicas]
+    try:
+        await first_of(*tasks, seconds=settings.recovery_timeout)
+        if not any(task.done() for task in tasks):
+            raise not_back(settings)
+        await asyncio.wait(tasks, timeout=_SECONDS_FOR_THE_OTHERS)
+        return [task.result() if task.done() else None for task in tasks]
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def not_back(settings: Settings) -> click.ClickException:
+    limit = settings.recovery_timeout
+    return click.ClickException(f"the shards were not back within {limit} s (--recovery-timeout)")

@@ -1,0 +1,1 @@
+"""HTTP and text work in several processes, around the one that schedules."""

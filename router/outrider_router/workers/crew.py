@@ -1,0 +1,144 @@
+"""The life of a scheduling process that has workers. They all end together."""
+
+import asyncio
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import click
+
+from outrider_proto.process.child import Child, Launch
+from outrider_proto.process.heartbeat import Beat, Heartbeat
+from outrider_proto.process.settling import settle_memory
+from outrider_router.fleet import Fleet
+from outrider_router.lifetime import beat, until_signalled
+from outrider_router.listener import Listener
+from outrider_router.server import Facts, Model
+from outrider_router.tasks import all_of, first_of
+from outrider_router.workers.desk import Desk
+
+_SECONDS_TO_SEND_ERRORS = 3
+
+
+class Crew:
+    """Each worker is this very command, and accepts connections on the same socket."""
+
+    def __init__(
+        self, count: int, listener: Listener, *, hang_seconds: float, logs_json: bool
+    ) -> None:
+        self._listener = listener
+        self._heartbeat = Heartbeat()  # before the workers inherit its variable
+        self._loop = asyncio.get_running_loop()
+        self._children: list[Child] = []
+        self._ends: list[asyncio.Future[Child]] = []
+        self._desks: list[Desk] = []
+        with tempfile.TemporaryFile() as counts:  # as in `OpenRequests`
+            counts.truncate(8 * count)
+            for index in range(count):
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    fds = [listener.socket.fileno(), theirs.fileno(), counts.fileno()]
+                    self._spawn(index, fds, hang_seconds, logs_json)
+                self._desks.append(Desk(ours, self._exposition))
+
+    async def serve(
+        self,
+        find_model: Awaitable[Model],
+        connect: Callable[[Model], Awaitable[tuple[Fleet, Facts]]],
+        on_ready: Callable[[], None],
+    ) -> None:
+        """As `lifetime.serve`."""
+        links = asyncio.gather(*(desk.link.run() for desk in self._desks))
+        beating = asyncio.create_task(beat(self._heartbeat, self._is_ready))
+        stopping = until_signalled()
+        working = asyncio.create_task(self._work(find_model, connect, on_ready, stopping))
+        try:
+            await first_of(working, stopping, links, *self._ends)
+            if not (stopping.done() or working.done()):
+                await self._fail(links)
+            self._listener.close()
+            if not working.done():
+                await self._drain(working)
+            if working.done():
+                await self._lose()
+                working.result()
+        finally:
+            for task in (working, beating, links):
+                task.cancel()
+            for child in self._children:
+                child.kill()
+
+    async def _work(
+        self,
+        find_model: Awaitable[Model],
+        connect: Callable[[Model], Awaitable[tuple[Fleet, Facts]]],
+        on_ready: Callable[[], None],
+        stopping: asyncio.Future[Any],
+    ) -> None:
+        try:
+            self._tell("take_model", model := await find_model)
+            fleet, facts = await connect(model)
+            for desk in self._desks:
+                desk.fleet = fleet
+            self._tell("take_facts", facts)
+            fleet.on_change = lambda: self._tell("take_state", fleet.is_ready, fleet.adapters.names)
+            fleet.on_change()
+            settle_memory()
+            await all_of([fleet.run(stopping), self._when_ready(on_ready)])
+        except click.ClickException:
+            self._heartbeat.send(Beat.GIVING_UP)
+            raise
+
+    async def _when_ready(self, on_ready: Callable[[], None]) -> None:
+        for desk in self._desks:
+            await desk.ready.wait()
+        self._heartbeat.send(Beat.PROGRESS)
+        on_ready()
+
+    def _is_ready(self) -> bool:
+        return all(desk.ready.is_set() for desk in self._desks)
+
+    async def _fail(self, links: asyncio.Future[Any]) -> None:
+        if links.done():
+            links.result()
+        await first_of(*self._ends)
+        dead = next(end.result() for end in self._ends if end.done())
+        raise click.ClickException(dead.cause_of_death)
+
+    async def _drain(self, working: asyncio.Future[None]) -> None:
+        for child in self._children:
+            child.process.terminate()
+        await first_of(working, asyncio.gather(*self._ends))
+
+    async def _lose(self) -> None:
+        if self._is_ready():
+            self._tell("lose")
+        else:
+            for child in self._children:
+                child.process.terminate()
+        await asyncio.wait(self._ends, timeout=_SECONDS_TO_SEND_ERRORS)
+
+    def _tell(self, method: str, *arguments: object) -> None:
+        for desk in self._desks:
+            desk.link.send(method, *arguments)
+
+    async def _exposition(self, is_ready: bool) -> bytes:
+        calls = (desk.link.call("collect") for desk in self._desks if desk.ready.is_set())
+        answers = await asyncio.gather(*calls, return_exceptions=True)  # one may have drained
+        others = [answer for answer in answers if isinstance(answer, list)]
+        return await self._desks[0].fleet.exposition(is_ready, others)
+
+    def _spawn(self, index: int, fds: list[int], hang_seconds: float, logs_json: bool) -> None:
+        own = [f"--listen-fd={fds[0]}", "--worker", *map(str, (index, *fds[1:]))]
+        arguments, env = [*sys.argv[1:], *own], dict(os.environ)
+        launch = Launch(f"HTTP worker {index}", "outrider_router", arguments, env, fds)
+        self._ends.append(end := self._loop.create_future())
+
+        def on_end(child: Child) -> None:
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(end.set_result, child)
+
+        self._children.append(Child(launch, on_end, hang_seconds=hang_seconds, logs_json=logs_json))

@@ -1,0 +1,50 @@
+"""All the files that a command's options name. The launcher calls this, so it imports no torch."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from outrider_shard.adapters.sources import Named, fetch_adapter, naming
+from outrider_shard.errors import StartupError
+from outrider_shard.weights.download import ModelFiles, fetch_model
+
+log = logging.getLogger(__name__)
+
+
+def fetch_base(options: Mapping[str, Any], *, for_shards: bool = True) -> ModelFiles:
+    needs_weights = for_shards and options["load_format"] != "dummy"
+    return fetch_model(
+        options["model_id"],
+        options["revision"],
+        with_weights=needs_weights and not options["weights_cache_override"],
+        cache=options.get("huggingface_hub_cache"),
+        trusted=options["trust_remote_code"],
+        quantize=options["quantize"] if needs_weights else None,
+    )
+
+
+def fetch_draft(options: Mapping[str, Any]) -> str | None:
+    """Its folder."""
+    if not (asked := options["draft_model"]):
+        return None
+    if options["speculate"] == 0:
+        log.warning("--draft-model has no effect with --speculate 0")
+        return None
+    model_id, _, revision = (asked, "", "") if os.path.isdir(asked) else asked.partition("@")
+    own = {"model_id": model_id, "revision": revision or None}
+    try:
+        unused = dict.fromkeys(["weights_cache_override", "quantize"])
+        return str(fetch_base({**options, **own, **unused}).folder)
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error.message}") from error
+
+
+def fetch_adapters(options: Mapping[str, Any]) -> tuple[Named, ...]:
+    """With their folders."""
+    fetched = []
+    for named in options["lora_adapters"]:
+        with naming(named):
+            folder = fetch_adapter(named.source, options["huggingface_hub_cache"])
+        fetched.append(Named(named.name, str(folder)))
+    return tuple(fetched)

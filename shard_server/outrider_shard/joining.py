@@ -1,0 +1,95 @@
+"""How the ranks meet, and how they learn that one has gone."""
+
+import json
+import logging
+import os
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outrider_proto import PROTOCOL_VERSION
+from outrider_shard.errors import StartupError
+from outrider_shard.options import Settings
+from outrider_shard.place import Place
+from outrider_shard.ranks import Ranks
+
+# A rank may have to wait on the host until the next router's first request.
+_FOR_EVER = timedelta(days=365)
+_LONGEST_SILENCE = timedelta(minutes=5)  # a library may hold a loading rank's GIL for long
+_TERMS_BYTES = 4096
+# They decide which collectives a rank calls. The router compares the models.
+_SHARED_SETTINGS = (
+    *("cuda_graphs", "disable_fast_paths", "deterministic", "draft_tokens", "host_cache_gib"),
+    *("attention", "load_format"),
+)
+
+log = logging.getLogger(__name__)
+
+
+def join(place: Place, device: torch.device, settings: Settings) -> Ranks:
+    if place.world_size == 1:
+        return Ranks(local_size=place.local_size)
+    backend = settings.collectives or ("nccl" if device.type == "cuda" else "gloo")
+    try:
+        dist.init_process_group(
+            backend, place.rendezvous, rank=place.rank, world_size=place.world_size
+        )
+        world = dist.new_group(backend="gloo", timeout=_FOR_EVER)
+    except (ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise StartupError(f"rank {place.rank} cannot meet the others: {cause}") from error
+    _compare(_terms(place, device, settings), world)
+
+    size = place.world_size // place.stage_count
+    stage, rank = divmod(place.rank, size)
+    group, control = None, world if place.stage_count == 1 else None
+    if size > 1 and place.stage_count > 1:
+        group, _ = dist.new_subgroups(size)
+        control, _ = dist.new_subgroups(size, timeout=_FOR_EVER, backend="gloo")
+    return Ranks(rank, size, stage, place.stage_count, place.local_size, group, control, world)
+
+
+def end_with_the_others(stopping: threading.Event) -> None:
+    """Ranks on several hosts have no common supervisor, and must all restart to meet again."""
+    group = dist.new_group(backend="gloo", timeout=_LONGEST_SILENCE)
+
+    def watch() -> None:
+        try:
+            while not stopping.wait(1):
+                dist.all_reduce(torch.zeros(1), group=group)
+        except RuntimeError as error:
+            if not stopping.is_set():
+                log.error("another rank has gone: %s", str(error).partition("\n")[0])
+                os._exit(1)
+
+    threading.Thread(target=watch, name="ranks", daemon=True).start()
+
+
+def _terms(place: Place, device: torch.device, settings: Settings) -> dict[str, Any]:
+    return {
+        "protocol version": PROTOCOL_VERSION,
+        "kind of device": device.type,
+        "--pipeline-parallel-size": place.stage_count,
+        "--draft-model": bool(settings.draft_model),
+    } | {
+        f"--{name.replace('draft_tokens', 'speculate').replace('_', '-')}": getattr(settings, name)
+        for name in _SHARED_SETTINGS
+    }
+
+
+def _compare(terms: dict[str, Any], world: dist.ProcessGroup) -> None:
+    """As JSON: `all_gather_object` would unpickle what comes from the network."""
+    text = json.dumps(terms).encode().ljust(_TERMS_BYTES)
+    mine = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    everyone = [torch.empty_like(mine) for _ in range(world.size())]
+    dist.all_gather(everyone, mine, world)
+    first, *others = (json.loads(theirs.numpy().tobytes()) for theirs in everyone)
+    for rank, theirs in enumerate(others, 1):
+        for name, value in first.items():
+            if theirs.get(name) != value:
+                raise StartupError(
+                    f"rank {rank} has {theirs.get(name)} for {name}, and rank 0 has {value}"
+                )

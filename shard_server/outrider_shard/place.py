@@ -1,0 +1,25 @@
+"""Where one shard stands among the others."""
+
+from dataclasses import dataclass
+
+from outrider_shard.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    world_size: int = 1
+    stage_count: int = 1
+    # Among all the shards on this host, those of other replicas included.
+    local_rank: int = 0
+    local_size: int = 1
+    rendezvous: str = "env://"
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.world_size or self.local_rank >= self.local_size:
+            raise StartupError(f"rank {self.rank} lies beyond its world's size, or its host's")
+        if self.world_size % self.stage_count:
+            raise StartupError(
+                f"{self.world_size} ranks cannot form {self.stage_count} stages of equal size "
+                "(--pipeline-parallel-size)"
+            )

@@ -1,0 +1,19 @@
+"""A later pipeline stage's drafts, which are those that the first has guessed."""
+
+import torch
+from torch import Tensor
+
+from outrider_shard.models.model import Model
+from outrider_shard.speculation.drafter import Drafter
+
+
+class RelayedDrafter(Drafter):
+    def __init__(self, model: Model, max_rows: int) -> None:
+        shape = (max_rows, model.draft_tokens)
+        self._drafts = torch.zeros(shape, dtype=torch.int64, device=model.device)
+
+    def receive(self, drafts: Tensor) -> None:
+        self._drafts[: len(drafts), : drafts.shape[1]] = drafts
+
+    def drafts(self, rows: Tensor, count: int) -> Tensor:
+        return self._drafts[: len(rows), :count].clone()
