@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from outrider_proto.process.child import Child, Launch
@@ -266,6 +267,8 @@ def main(**options: Any) -> None:
     try:
         for note in tgi_flags.translate(options):
             log.warning("%s", note)
+        for flag in _shards_flags() if options["shard_addresses"] else ():
+            log.warning("%s has no effect with --shard-addresses: give it to the shards", flag)
         with _private_folder() as private:
             _serve(options, private)
     except click.ClickException as error:
@@ -273,6 +276,13 @@ def main(**options: Any) -> None:
             raise
         log.critical("%s", error.message)
         sys.exit(error.exit_code)
+
+
+def _shards_flags() -> list[str]:
+    """Those on the command line."""
+    source = click.get_current_context().get_parameter_source
+    options = chain(*SHARD_OPTIONS.values())
+    return [one.opts[-1] for one in options if source(str(one.name)) is ParameterSource.COMMANDLINE]
 
 
 def run() -> None:

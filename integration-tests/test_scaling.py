@@ -1,6 +1,7 @@
 """Replicas, stages and hosts, as a user starts them."""
 
 import json
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -94,6 +95,7 @@ def on_ray(stack, model, *flags):
     command = (sys.executable, "-m", "ray_cluster", folder, sys.executable, "-P", "-m", "launcher")
     own = ("--ray-address", ray_cluster.ADDRESS, "--unix-socket", f"{folder}/http")
     env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT / "test-support")}
+    env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     unshare, *options = ray_cluster.WITHOUT_NETWORK
     arguments = (*options, *command, "--model-id", model, *own, *flags)
     stack.callback((process := Process(Path(unshare), *arguments, env=env)).__exit__)
@@ -152,7 +154,7 @@ def test_a_router_restarts_while_a_replica_is_down(checkpoint):
 
 
 def test_the_features_together(checkpoint, tmp_path):
-    """Replicas of stages behind workers, with drafts, host memory, adapters, images and a grammar."""
+    """Replicas of stages behind workers, with drafts, host memory, adapters, images, a grammar."""
     folder, merged = checkpoint("qwen2.5-vl"), tmp_path / "merged"
     modules = {"target_modules": r".*language_model.*\.(q_proj|down_proj)"}
     save_adapter(folder, tmp_path / "a", 0, merged, **KINDS["attention"] | modules)

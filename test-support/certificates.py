@@ -4,7 +4,7 @@ import subprocess
 
 
 def signed(folder, name, authority=None):
-    """The paths of a certificate for 127.0.0.1 and of its key. It is its own authority by default."""
+    """The paths of a certificate for 127.0.0.1 and of its key; or of an authority's."""
     cert, key = folder / f"{name}.pem", folder / f"{name}.key"
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     command += ["-nodes", "-days", "2", "-subj", f"/CN={name}", "-out", cert, "-keyout", key]

@@ -27,6 +27,17 @@ drainSeconds: 90
 strategy:
   type: RollingUpdate
 
+# Shards in pods of their own, behind one router pod. They take the GPUs, the resources and the
+# placement of this file, and `env` too. existingSecret must hold SHARD_TOKEN.
+shards:
+  # Copies of the model. With 0, the shards run in the router's pod.
+  replicas: 0
+  # Pods for each copy. Each is one pipeline stage, unless `args` give another number of them.
+  hosts: 1
+  # More of outrider-shard's flags, such as --quantize=fp8.
+  args: []
+  routerResources: {}
+
 service:
   type: ClusterIP
   port: 80

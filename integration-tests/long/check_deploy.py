@@ -5,9 +5,11 @@ import subprocess
 
 import pytest
 import yaml
+from torch.distributed import run as torchrun
 
 import launcher
 from outrider_router import __version__
+from outrider_shard.__main__ import main as shard_main
 from servers import ROOT
 
 EVERY_VALUE = [
@@ -32,9 +34,9 @@ def assert_valid(path):
         containers += spec.get("initContainers", []) + spec.get("containers", [])
     ours = [container for container in containers if container["image"].startswith("outrider")]
     assert ours
-    for container in ours:
-        assert container["image"].endswith(f":{__version__}")
-        launcher.main.make_context("launcher", list(container["args"]))
+    assert all(container["image"].endswith(f":{__version__}") for container in ours)
+    launchers = [container for container in ours if "command" not in container]
+    return [launcher.main.make_context("launcher", list(one["args"])).params for one in launchers]
 
 
 @pytest.mark.parametrize("values", [[], ["gpus=0"], EVERY_VALUE])
@@ -44,6 +46,33 @@ def test_the_chart(tmp_path, values):
     (path := tmp_path / "all.yaml").write_text(run("helm", "template", "x", "deploy/chart", *flags))
     assert_valid(path)
     assert ("nvidia.com/gpu" in path.read_text()) == (values != ["gpus=0"])
+
+
+def test_the_charts_shard_pods_listen_where_its_router_calls(tmp_path):
+    """Each pod's command runs, up to torchrun."""
+    values = ("modelId=a/b", *EVERY_VALUE, "shards.replicas=2", "shards.hosts=3")
+    flags = [f"--set={value}" for value in (*values, "shards.args={--quantize=fp8}")]
+    run("helm", "lint", "--strict", "deploy/chart", *flags)
+    (path := tmp_path / "all.yaml").write_text(run("helm", "template", "x", "deploy/chart", *flags))
+    (router,) = assert_valid(path)
+    (pods,) = (one for one in yaml.safe_load_all(path.read_text()) if one["kind"] == "StatefulSet")
+    (container,), name = pods["spec"]["template"]["spec"]["containers"], pods["metadata"]["name"]
+    (tmp_path / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (tmp_path / "torchrun").chmod(0o755)
+
+    found = []
+    for pod in range(pods["spec"]["replicas"]):
+        env = (f"PATH={tmp_path}:{os.environ['PATH']}", f"HOSTNAME={name}-{pod}")
+        printed = run("env", *env, *container["command"], *container["args"])
+        given = torchrun.parse_args(printed.splitlines())
+        assert (given.nnodes, given.node_rank) == ("3", pod % 3)
+        assert given.master_addr == f"{name}-{pod // 3 * 3}.{name}"
+        shard = shard_main.make_context("shard", given.training_script_args).params
+        assert (shard["pipeline_parallel_size"], shard["quantize"]) == (3, "fp8")
+        ports = (shard["listen"].port + rank for rank in range(int(given.nproc_per_node)))
+        found += [(f"{name}-{pod}.{name}", port) for port in ports]
+    assert (list(router["shard_addresses"]), router["num_replicas"]) == (found, 2)
+    assert len(found) == 12
 
 
 @pytest.mark.parametrize("name", ["pod-sidecar.yaml", "pod-split.yaml"])

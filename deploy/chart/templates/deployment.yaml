@@ -1,3 +1,7 @@
+{{- $isApart := int (.Values.shards | default dict).replicas }}
+{{- if and $isApart (gt (int .Values.replicas) 1) }}
+{{- fail "only one router may use the shards: raise shards.replicas, and leave replicas at 1" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -5,7 +9,7 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   progressDeadlineSeconds: 3600 # a download is long
-  strategy: {{ toJson .Values.strategy }}
+  strategy: {{ ternary (dict "type" "Recreate") .Values.strategy (gt $isApart 0) | toJson }}
   selector:
     matchLabels:
       {{- include "outrider.selector" . | nindent 6 }}
@@ -15,39 +19,29 @@ spec:
         {{- include "outrider.selector" . | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      # The pause before the stop, the drain, and the exit.
-      terminationGracePeriodSeconds: {{ add 5 .Values.drainSeconds 10 }}
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      securityContext: {{ toJson .Values.podSecurityContext }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
-      affinity: {{ toJson .Values.affinity }}
-      {{- with .Values.runtimeClassName }}
-      runtimeClassName: {{ . | quote }}
+      {{- include "outrider.pod" . | nindent 6 }}
+      {{- if not $isApart }}
+      {{- include "outrider.placement" . | nindent 6 }}
       {{- end }}
       containers:
         - name: outrider
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "outrider.container" . | nindent 10 }}
           args:
-            - {{ required "set modelId to a Hub id or a folder" .Values.modelId | printf "--model-id=%s" | quote }}
+            - {{ include "outrider.modelId" . | printf "--model-id=%s" | quote }}
             - --port=3000
             - --json-output
             - --graceful-termination-timeout={{ int .Values.drainSeconds }}
             {{- with .Values.otlpEndpoint }}
             - {{ printf "--otlp-endpoint=%s" . | quote }}
             {{- end }}
+            {{- if $isApart }}
+            - --num-replicas={{ $isApart }}
+            - --shard-addresses={{ include "outrider.shardAddresses" . }}
+            - --connect-timeout=3600
+            {{- end }}
             {{- range .Values.args }}
             - {{ . | quote }}
             {{- end }}
-          env: {{ toJson .Values.env }}
-          {{- with .Values.existingSecret }}
-          envFrom:
-            - secretRef:
-                name: {{ . | quote }}
-          {{- end }}
           ports:
             - name: http
               containerPort: 3000
@@ -64,25 +58,8 @@ spec:
             preStop: # until the Service has stopped sending new connections here
               exec:
                 command: [sleep, "5"]
-          securityContext: {{ toJson .Values.securityContext }}
-          {{- $resources := deepCopy .Values.resources }}
-          {{- if int .Values.gpus }}
-          {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" .Values.gpus)) }}
-          {{- end }}
-          resources: {{ toJson $resources }}
-          volumeMounts:
-            - { name: data, mountPath: /data }
-            - { name: tmp, mountPath: /tmp }
-            - { name: shm, mountPath: /dev/shm }
-      volumes:
-        - name: data
-          {{- if .Values.existingClaim }}
-          persistentVolumeClaim:
-            claimName: {{ .Values.existingClaim | quote }}
+          {{- if $isApart }}
+          resources: {{ toJson .Values.shards.routerResources }}
           {{- else }}
-          emptyDir: {}
+          resources: {{ include "outrider.resources" . }}
           {{- end }}
-        - name: tmp
-          emptyDir: {}
-        - name: shm # for NCCL
-          emptyDir: { medium: Memory, sizeLimit: 1Gi }
