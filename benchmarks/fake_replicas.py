@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -69,8 +69,9 @@ class FakeShard(ShardServicer):
         queued: SimpleQueue[tuple[pb.Step, float]] = SimpleQueue()
 
         def read() -> None:
-            for step in steps:
-                queued.put((step, time.monotonic()))
+            with suppress(grpc.RpcError):  # the router has gone
+                for step in steps:
+                    queued.put((step, time.monotonic()))
 
         threading.Thread(target=read, daemon=True).start()
         left: dict[int, int] = {}

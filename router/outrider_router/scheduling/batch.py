@@ -48,13 +48,13 @@ class Batch:
         return self.pool.cached_tokens(request.tokens, scope, request.image_ends)
 
     def cut_prompts(self) -> list[Request]:
-        return [request for request, seat in self.seats.items() if seat.unscheduled_tokens > 0]
+        return [r for r, seat in self.seats.items() if seat.scheduled_tokens < seat.sent_tokens]
 
     def decoders(self) -> Seats:
         return {
             request: seat
             for request, seat in self.seats.items()
-            if seat.unscheduled_tokens <= 0 and request.unplanned_tokens > 0
+            if seat.scheduled_tokens >= seat.sent_tokens and request.unplanned_tokens > 0
         }
 
     def for_one_step(self, decoders: Seats) -> Seats:
@@ -97,24 +97,18 @@ class Batch:
                 request.sink.begin(lease.cached_tokens)
             plan.add_row(request, self.seats[request], self._images.names(request))
 
-    def make_room(self, plan: Plan, request: Request, seat: Seat, tokens: int) -> bool:
-        """Find slots for the next tokens, preempting the newest requests: at worst, this one."""
-        if request not in self.seats:
-            return False  # preempted just now
-        if seat.scheduled_tokens >= seat.most_tokens:
-            self._requeue(request)
-            return False
-        pages = seat.lease.pages
-        held = len(pages)
-        while seat.scheduled_tokens + tokens > len(pages) * self.pool.page_tokens:
-            if not self.pool.grow(seat.lease, settled_tokens=len(request.tokens) - 1):
-                self.preemptions += 1
-                self._requeue(newest := next(reversed(self.seats)))
-                if newest is request:
-                    return False
-        if len(pages) > held:
-            plan.add_pages(seat)
-        return True
+    def make_room(self, plan: Plan, seats: Seats, tokens: int) -> Seats:
+        """Finds slots for their next tokens, and gives those that were not preempted for that."""
+        seated, page_tokens = len(self.seats), self.pool.page_tokens
+        for request, seat in seats.items():
+            is_full = seat.scheduled_tokens + tokens > len(seat.lease.pages) * page_tokens
+            if seat.scheduled_tokens >= seat.most_tokens and request in self.seats:
+                self._requeue(request)
+            elif is_full and request in self.seats:
+                self._grow(plan, request, seat.scheduled_tokens + tokens)
+        if len(self.seats) == seated:
+            return seats
+        return {request: seat for request, seat in seats.items() if request in self.seats}
 
     def remove(self, request: Request) -> None:
         """From its seat, or from the line."""
@@ -135,6 +129,17 @@ class Batch:
         self._images.clear()
         self._released_rows.clear()
         self._unfitting = None
+
+    def _grow(self, plan: Plan, request: Request, tokens: int) -> None:
+        """It preempts the newest requests: at worst, this one."""
+        seat = self.seats[request]
+        while tokens > len(seat.lease.pages) * self.pool.page_tokens:
+            if not self.pool.grow(seat.lease, settled_tokens=len(request.tokens) - 1):
+                self.preemptions += 1
+                self._requeue(newest := next(reversed(self.seats)))
+                if newest is request:
+                    return
+        plan.add_pages(seat)
 
     def _requeue(self, request: Request) -> None:
         self._unseat(request)

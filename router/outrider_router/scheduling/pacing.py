@@ -58,9 +58,13 @@ class Pacer:
         *,
         may_repeat: bool = True,
     ) -> None:
-        self._may_repeat = may_repeat
+        self._may_repeat, self._may_draft = may_repeat, bool(draft_costs)
         self._costs = costs
         self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
+
+    def has_choice(self, decoding: Decoding) -> bool:
+        """If not, `stride` would give one plain pass."""
+        return self._may_draft or self._passes(decoding) > 1
 
     def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
         """For a step with no prompt. It takes one slot a row, or more within `room`.
@@ -72,13 +76,7 @@ class Pacer:
         most = min(room, max([request.unplanned_tokens for request in requests])) - 1
         draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, most)
         draft_tokens = draft.draft_tokens if draft else 0
-        if self._costs is None or not self._may_repeat:
-            return Stride(1, draft_tokens, draft)
-        pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
-        seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
-        if self._costs.shares_cores:
-            seconds = _SHARED_CORES_SECONDS
-        passes = min(round(seconds / pass_seconds), _MAX_PASSES)
+        passes = self._passes(decoding, draft)
         if passes > 1:
             left = min(request.unplanned_tokens for request in requests)
             passes = min(passes, -(-left // (1 + draft_tokens)))
@@ -87,6 +85,15 @@ class Pacer:
 
     def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":
         return ChunkBudget(max_tokens, self._costs, decoding)
+
+    def _passes(self, decoding: Decoding, draft: Forecast | None = None) -> int:
+        if self._costs is None or not self._may_repeat:
+            return 1
+        pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
+        seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
+        if self._costs.shares_cores:
+            seconds = _SHARED_CORES_SECONDS
+        return min(round(seconds / pass_seconds), _MAX_PASSES)
 
 
 class ChunkBudget:

@@ -59,8 +59,7 @@ class Planner:
         batch, decoders = self._batch, self._batch.decoders()
         seats = batch.for_one_step(decoders)
         stride = self._stride(seats)
-        tokens = stride.most_tokens
-        seats = {r: seat for r, seat in seats.items() if batch.make_room(plan, r, seat, tokens)}
+        seats = batch.make_room(plan, seats, stride.most_tokens)
         decoding, groups = batch.describe(seats)
         if seats:
             plan.decode(seats, groups, stride)
@@ -78,12 +77,15 @@ class Planner:
         has_prompts = (first is not None and self._has_room_for(first)) or batch.cut_prompts()
         if not seats or has_prompts or any(self._images.to_encode()):
             return Stride()
+        decoding, _ = batch.describe(seats)
+        if not self._pacer.has_choice(decoding):
+            return Stride()
         room = min(
             self._max_row_tokens - max([seat.scheduled_tokens for seat in seats.values()]),
             min([seat.most_tokens - seat.scheduled_tokens for seat in seats.values()]),
             batch.pool.growth // len(seats) * batch.pool.page_tokens,  # none is preempted
         )
-        return self._pacer.stride(seats, batch.describe(seats)[0], room)
+        return self._pacer.stride(seats, decoding, room)
 
     def _budget(self, decoding: Decoding) -> ChunkBudget:
         return self._pacer.budget(self._limits.prefill_tokens, decoding)
@@ -148,7 +150,7 @@ class Planner:
                 return self._prefill(plan, newest, self._budget(Decoding()))
             owes_tokens = newest.awaited_tokens < newest.probation and newest.unplanned_tokens
             if owes_tokens and batch.for_one_step({newest: seat}):
-                if not batch.make_room(plan, newest, seat, 1):
+                if not batch.make_room(plan, {newest: seat}, 1):
                     return self._try_suspect(plan, in_flight)
                 plan.decode({newest: seat}, [], Stride())
             return True

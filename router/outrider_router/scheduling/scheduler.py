@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count, repeat
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
@@ -132,7 +132,6 @@ class Scheduler:
             return
         if host := self._batch.pool.host:
             host.loaded_pages = result.loaded_pages
-        outputs = zip(result.token_ids, result.logprobs, strict=True)
         # By the plan's requests, not by rows: a row may have a new owner by now.
         requests = [request for request, _ in plan]
         if requests and not requests[0].probation:
@@ -141,9 +140,15 @@ class Scheduler:
         for place, notes in result.notes.items():
             if not requests[place].finished:
                 requests[place].sink.annotate(notes)
-        for request, token_count in zip(requests, result.token_counts, strict=True):
-            for _ in range(token_count):
-                self._deliver(request, *next(outputs))
+        owners = chain.from_iterable(map(repeat, requests, list(result.token_counts)))
+        for request, token_id, logprob in zip(
+            owners, result.token_ids, result.logprobs, strict=True
+        ):
+            if not request.finished:
+                request.add_token(token_id)
+                wants_more = request.sink.accept(token_id, logprob)
+                if not wants_more or len(request.tokens) == request.max_total_tokens:
+                    self.finish(request)
 
     def lose(self, reason: str) -> None:
         """The shards are gone, and with them the steps in flight. Plan nothing until `resume`."""
@@ -169,14 +174,6 @@ class Scheduler:
     def resume(self, pool: PagePool, epoch: int) -> None:
         self._batch.pool, self.epoch = pool, max(epoch, self.epoch)
         self._send_canary()
-
-    def _deliver(self, request: Request, token_id: int, logprob: float) -> None:
-        if request.finished:
-            return
-        request.add_token(token_id)
-        wants_more = request.sink.accept(token_id, logprob)
-        if not wants_more or len(request.tokens) == request.max_total_tokens:
-            self.finish(request)
 
     def _fail_outgrown(self) -> bool:
         """Restarted shards may have found less memory than the limits were set for."""
