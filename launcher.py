@@ -94,7 +94,7 @@ class Layout:
                 "--only-run needs --shard-uds-path, in a folder that both share"
             )
         if self._ray and find_spec("ray") is None:
-            raise click.ClickException("--ray-address needs Ray: pip install 'outrider[ray]'")
+            raise click.ClickException("--ray-address needs Ray: pip install ray")
         if self._ray and not options["shard_token"]:
             options = options | {"shard_token": secrets.token_hex(32)}
         self._options, self._private = options, private
@@ -116,6 +116,7 @@ class Layout:
         fd = listener.socket.fileno()
         flags += [f"--model-name={self._options['model_id']}", f"--listen-fd={fd}"]
         flags += [f"--restarts={restarts}", f"--hang-timeout={self._options['hang_timeout']}"]
+        flags.append(f"--memory-file={self._private}/model")
         return [Launch("the router", "outrider_router", ["-", *flags], env, [fd])]
 
     def shards(
@@ -281,7 +282,9 @@ def main(**options: Any) -> None:
 def _shards_flags() -> list[str]:
     """Those on the command line."""
     source = click.get_current_context().get_parameter_source
-    options = chain(*SHARD_OPTIONS.values())
+    options = chain(
+        *SHARD_OPTIONS.values(), (o for o in _TOPICS["Device"] if o.name == "num_shard")
+    )
     return [one.opts[-1] for one in options if source(str(one.name)) is ParameterSource.COMMANDLINE]
 
 

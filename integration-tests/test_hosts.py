@@ -1,5 +1,7 @@
 """Shards on TCP: who may call them, and what stops start-up."""
 
+from contextlib import ExitStack
+
 import grpc
 import pytest
 import torch
@@ -14,7 +16,7 @@ from outrider_router.errors import StartupError as RouterError
 from outrider_shard.device import claim_device
 from outrider_shard.errors import StartupError
 from outrider_shard.place import Place
-from servers import Process, free_port, launched
+from servers import Client, Process, free_port, launched, wait_until
 
 TOKEN = {"SHARD_TOKEN": "north and south and east"}
 
@@ -129,6 +131,25 @@ def test_and_one_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(StartupError, match="rank 2 has no GPU: 4 shards need as many"):
         claim_device(Place(world_size=4, local_size=4))
+
+
+@pytest.mark.slow
+def test_replicas_on_tcp_stop_when_told_and_one_with_another_model_stays_out(checkpoint):
+    folder, addresses = checkpoint("tiny-llama"), [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    flags = ("--num-replicas", 2, "--shard-addresses", ",".join(addresses))
+    with ExitStack() as stack:
+        first, _ = (stack.enter_context(shard_at(one, folder)) for one in addresses)
+        process = stack.enter_context(launched(folder, *flags, env=TOKEN)).process
+        first.popen.terminate()
+        assert first.popen.wait(30) == 0
+        stack.enter_context(shard_at(addresses[0], folder, "--dtype", "float32"))
+        wait_until(lambda: "another dtype, and get no requests" in process.log)
+        process.components("router")[0].kill()
+        wait_until(lambda: process.log.count("Serving") == 2)
+        client = stack.enter_context(Client(process))
+        assert client.get("/info").json()["dtype"] != "float32"
+        ready = [client.metrics()[f'outrider_replica_ready{{replica="{n}"}}'] for n in range(2)]
+        assert ready == [0, 1]
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ from driving import Driver
 from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.probation import MAX_FAILED_STEPS
 from outrider_router.scheduling.radix import pack
-from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 
 
 class Rig(Driver):
@@ -80,7 +80,7 @@ def run_history(rig, draw, request_count, depth, failure_rate):
         wanted = request.max_total_tokens - request.prompt_tokens
         count = dict(cancelled).get(request, min(wanted, request.sink.stop_after or wanted))
         if request.sink.error:
-            assert request.failed_steps == MAX_FAILED_STEPS
+            assert request.suspicion.lone_failures == MAX_FAILED_STEPS
             count = len(request.sink.token_ids)
         assert_right(request, count)
     rig.assert_no_page_leaked()

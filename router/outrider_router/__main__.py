@@ -28,6 +28,7 @@ from outrider_router.locating import find_shards
 from outrider_router.open_requests import OpenRequests
 from outrider_router.options import OPTIONS, Settings
 from outrider_router.server import Builder, Facts, Model
+from outrider_router.shards import Shards
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.outbox import Outbox
 from outrider_router.telemetry.spans import SpanSettings
@@ -49,6 +50,7 @@ log = logging.getLogger("outrider_router")
 @click.option("--model-name", help="The name that replies give. [default: FOLDER]")
 @click.option("--model-sha", help="The commit that /info gives.")
 @click.option("--address-file", multiple=True, type=Path, hidden=True)
+@click.option("--memory-file", type=Path, hidden=True)
 @click.option("--listen-fd", type=int, hidden=True)
 @click.option("--restarts", default=0, hidden=True)
 @click.option("--hang-timeout", default=20, hidden=True)
@@ -59,6 +61,7 @@ def main(
     model_name: str | None,
     model_sha: str | None,
     address_file: tuple[Path, ...],
+    memory_file: Path | None,
     listen_fd: int | None,
     restarts: int,
     hang_timeout: int,
@@ -76,42 +79,45 @@ def main(
     else:
         listener = Listener.inherit(listen_fd, settings.unix_socket)
     on_ready = partial(announce, listener, name, settings, as_log=common.json_output)
+    serve_http = partial(_serve_http, listener, name, settings, common)
 
     async def find_model() -> Model:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
         return Model(Path(path), name, sha, common.trust_remote_code)
 
-    async def connect(model: Model) -> tuple[Fleet, Facts]:
-        builder = await asyncio.to_thread(Builder, model, settings)
-        return await builder.fleet(all_shards, is_restart=restarts > 0)
-
     async def start_alone() -> Running:
         builder = await asyncio.to_thread(Builder, await find_model(), settings)
-        fleet, facts = await builder.fleet(all_shards, is_restart=restarts > 0)
+        fleet, facts = await builder.fleet(all_shards, memory_file)
         front = builder.front(fleet, facts, OpenRequests(settings.request_cap))
         return Running(front, fleet.run, on_ready)
 
-    async def run() -> None:
+    async def lead_workers() -> None:
+        count, logs_json = settings.worker_count, common.json_output
+        crew = Crew(count, listener, hang_seconds=hang_timeout, logs_json=logs_json)
+        connect = partial(_connect, all_shards, memory_file, settings)
+        await crew.serve(find_model(), connect, on_ready)
+
+    with closing(listener):
         if worker:
-            return await _serve_http(listener, partial(_start_worker, settings, *worker), *parts)
+            return uvloop.run(serve_http(partial(_start_worker, settings, *worker)))
         metrics.RESTARTS.labels("router").inc(restarts)
         log.info("listening on %s", listener.url)
-        if not (count := settings.worker_count):
-            return await _serve_http(listener, start_alone, *parts)
-        crew = Crew(count, listener, hang_seconds=hang_timeout, logs_json=common.json_output)
-        return await crew.serve(find_model(), connect, on_ready)
+        return uvloop.run(lead_workers() if settings.worker_count else serve_http(start_alone))
 
-    parts = (name, settings, common)
-    with closing(listener):
-        uvloop.run(run())
+
+async def _connect(
+    all_shards: list[Shards], memory: Path | None, settings: Settings, model: Model
+) -> tuple[Fleet, Facts]:
+    builder = await asyncio.to_thread(Builder, model, settings)
+    return await builder.fleet(all_shards, memory)
 
 
 async def _serve_http(
     listener: Listener,
-    start: Callable[[], Coroutine[Any, Any, Running]],
     model_id: str,
     settings: Settings,
     common: CommonSettings,
+    start: Callable[[], Coroutine[Any, Any, Running]],
 ) -> None:
     outbox = Outbox(common)
     spans = SpanSettings(outbox.sampler, outbox.send, model_id, settings.trace_content)

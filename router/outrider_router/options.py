@@ -11,6 +11,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from outrider_proto.process.cores import usable_cores
 from outrider_proto.process.sockets import Address
 
 USUAL_REQUESTS = 1024  # for each replica
@@ -64,7 +65,7 @@ class Settings:
     @property
     def worker_count(self) -> int:
         """A single worker would only add a hop."""
-        usual = min(self.num_replicas, (os.cpu_count() or 1) // 2)
+        usual = min(self.num_replicas, usable_cores() // 2)
         return usual * (usual > 1) if self.http_workers is None else self.http_workers
 
 

@@ -54,6 +54,8 @@ class Replica:
             stage_count=info.stage_count,
             epoch=info.epoch + 1,
         )
+        if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
+            self.scheduler.resume(like.new_pool(settings), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
         self.engine = Engine(self.scheduler, images)
 

@@ -1,5 +1,6 @@
 """Puts a router together: the replicas that it finds, and the routes in front of them."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -27,7 +28,7 @@ from outrider_router.replica import Replica
 from outrider_router.shards import Shards
 from outrider_router.telemetry import metrics
 from outrider_router.text.tokenizer import ModelTokenizer
-from outrider_router.warming import warm_up_all
+from outrider_router.warming import Warm, warm_up_again, warm_up_first
 
 if TYPE_CHECKING:
     from outrider_router.images.vision import Vision
@@ -64,9 +65,16 @@ class Builder:
         self._tokenizer = ModelTokenizer(model.folder, trust_remote_code=model.is_trusted)
         self._template(None)
 
-    async def fleet(self, all_shards: Sequence[Shards], *, is_restart: bool) -> tuple[Fleet, Facts]:
+    async def fleet(self, all_shards: Sequence[Shards], memory: Path | None) -> tuple[Fleet, Facts]:
+        """`memory` is a file in which a router tells its successors which model they serve."""
         settings = self._settings
-        warms = await warm_up_all(all_shards, self._ask, settings, is_restart=is_restart)
+        warms: Sequence[Warm | None]
+        if memory and (remembered := await asyncio.to_thread(_recall, memory)):
+            warms = await warm_up_again(all_shards, self._ask, settings, remembered)
+        else:
+            warms = await warm_up_first(all_shards, self._ask, settings)
+            if memory:
+                await asyncio.to_thread(memory.write_bytes, warms[0].info.SerializeToString())
         least = min(filter(None, warms), key=lambda warm: warm.got.page_counts[0])
         limits = final_limits(settings, least.info, least.asked, least.got)
         log.info(
@@ -123,6 +131,11 @@ class Builder:
         from outrider_router.images.vision import Vision  # a text model is spared its libraries
 
         return Vision(info.vision, self._model.folder, self._tokenizer, self._settings)
+
+
+def _recall(memory: Path) -> pb.InfoResponse | None:
+    content = memory.read_bytes() if memory.exists() else b""
+    return pb.InfoResponse.FromString(content) if content else None
 
 
 def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.GrammarVocabulary | None:

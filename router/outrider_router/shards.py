@@ -16,6 +16,7 @@ from outrider_router.errors import InvalidRequestError, StartupError, Unavailabl
 from outrider_router.tasks import all_of
 
 _Response = TypeVar("_Response")
+_GRAMMAR_SECONDS = 5  # a frozen replica should not hold up the others' requests for long
 
 
 class ShardLostError(Exception):
@@ -70,9 +71,12 @@ class Shards:
         return first
 
     async def prepare_grammar(self, grammar: str) -> None:
-        request = pb.PrepareGrammarRequest(grammar=grammar)
+        request, last_stage = (
+            pb.PrepareGrammarRequest(grammar=grammar),
+            self._stubs[-self._stage_size :],
+        )
         # It only saves a step some time. If a shard is lost, its stream will tell.
-        calls = (stub.PrepareGrammar(request) for stub in self._stubs[-self._stage_size :])
+        calls = (stub.PrepareGrammar(request, timeout=_GRAMMAR_SECONDS) for stub in last_stage)
         await asyncio.gather(*calls, return_exceptions=True)
 
     async def set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import click
@@ -18,7 +19,7 @@ from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.side_cache import side_cache_for
 from outrider_router.shards import ShardLostError, Shards
-from outrider_router.tasks import all_of, first_of
+from outrider_router.tasks import all_of
 
 Ask = Callable[[pb.InfoResponse], pb.WarmupRequest]
 
@@ -67,35 +68,38 @@ async def warm_up(shards: Shards, ask: Ask, patience_seconds: float = math.inf) 
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def warm_up_all(
-    replicas: Sequence[Shards], ask: Ask, settings: Settings, *, is_restart: bool
+async def warm_up_first(replicas: Sequence[Shards], ask: Ask, settings: Settings) -> list[Warm]:
+    # On a Unix socket, to give up on them is a launcher's part.
+    patience = settings.connect_timeout if settings.shard_addresses else math.inf
+    warms = await all_of(warm_up(shards, ask, patience) for shards in replicas)
+    for shards, warm in zip(replicas, warms, strict=True):
+        if what := difference(warms[0].info, warm.info):
+            raise StartupError(f"{shards.label}rank 0 has another {what} than replica 0's")
+    return warms
+
+
+async def warm_up_again(
+    replicas: Sequence[Shards], ask: Ask, settings: Settings, model: pb.InfoResponse
 ) -> list[Warm | None]:
-    """A restarted router goes on without the replicas that are down, for which it gives None."""
-    first: list[tuple[Shards, pb.InfoResponse, pb.WarmupRequest]] = []
+    """For a restarted router. None stands for a replica that is down, or has another `model`."""
 
-    async def warm(shards: Shards, patience_seconds: float) -> Warm:
-        def ask_the_same(info: pb.InfoResponse) -> pb.WarmupRequest:
-            if not first or first[0][0] is shards:
-                first[:] = [(shards, info, ask(info))]
-            model, theirs, asked = first[0]
-            if what := difference(theirs, info):
-                raise StartupError(
-                    f"{shards.label}rank 0 has another {what} than {model.label}rank 0"
-                )
-            return asked
+    def ask_the_same(info: pb.InfoResponse) -> pb.WarmupRequest:
+        if what := difference(model, info):
+            raise StartupError(f"the shards have come back with another {what}")
+        return ask(info)
 
-        return await warm_up(shards, ask_the_same, patience_seconds)
-
-    if not is_restart:  # on a Unix socket, to give up on them is a launcher's part
-        patience = settings.connect_timeout if settings.shard_addresses else math.inf
-        return list(await all_of(warm(shards, patience) for shards in replicas))
-    tasks = [asyncio.create_task(warm(shards, math.inf)) for shards in replicas]
+    tasks = [asyncio.create_task(warm_up(shards, ask_the_same)) for shards in replicas]
     try:
-        await first_of(*tasks, seconds=settings.recovery_timeout)
-        if not any(task.done() for task in tasks):
-            raise not_back(settings)
+        for next_done in asyncio.as_completed(tasks, timeout=settings.recovery_timeout):
+            with suppress(StartupError):
+                await next_done
+                break
+        else:
+            tasks[0].result()
         await asyncio.wait(tasks, timeout=_SECONDS_FOR_THE_OTHERS)
-        return [task.result() if task.done() else None for task in tasks]
+        return [task.result() if task.done() and not task.exception() else None for task in tasks]
+    except TimeoutError:
+        raise not_back(settings) from None
     finally:
         for task in tasks:
             task.cancel()

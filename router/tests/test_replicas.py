@@ -7,9 +7,9 @@ from fake_shard import POISON, FakeShard
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.balancer import Balancer
+from outrider_router.scheduling.probation import MAX_FAILED_STEPS
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
-from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 
 
 class Forgetful(FakeShard):
@@ -102,7 +102,7 @@ def test_a_deadly_request_takes_down_two_replicas_at_most_and_fails_alone():
     assert third.scheduler.request_count == 0
     second.crash()
     second.finish_all()
-    assert (deadly.sink.error, deadly.failed_steps) == ("boom", MAX_FAILED_STEPS)
+    assert (deadly.sink.error, deadly.suspicion.lone_failures) == ("boom", MAX_FAILED_STEPS)
     assert_right(innocent, 5)
 
 

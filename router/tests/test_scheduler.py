@@ -10,7 +10,7 @@ from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE
 from fake_shard import POISON, expected_output
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
+from outrider_router.scheduling.probation import MAX_FAILED_STEPS
 from outrider_router.scheduling.waiting import MAX_OVERTAKEN
 
 
@@ -144,7 +144,7 @@ def test_a_request_that_fails_every_step_fails_alone():
     culprit = rig.add([POISON, 0, 1, 2, 0], 4)
     others.append(rig.add([2, 2], 5))
     rig.finish_all()
-    assert (culprit.sink.error, culprit.failed_steps) == ("boom", MAX_FAILED_STEPS)
+    assert (culprit.sink.error, culprit.suspicion.lone_failures) == ("boom", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, request.max_total_tokens - 2)
     rig.assert_no_page_leaked()

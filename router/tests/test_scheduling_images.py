@@ -13,8 +13,8 @@ from fake_shard import FakeShard
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.images import MOST_UNENCODED
+from outrider_router.scheduling.probation import MAX_FAILED_STEPS
 from outrider_router.scheduling.request import Image, ImageSpan
-from outrider_router.scheduling.scheduler import MAX_FAILED_STEPS
 from outrider_router.scheduling.side_cache import WindowCache
 from side_shards import WindowShard
 
@@ -275,7 +275,7 @@ def test_an_image_that_keeps_crashing_the_shard_fails_alone(depth):
             rig.crash()
         else:
             rig.settle()
-    assert (culprit.sink.error, culprit.failed_steps) == ("crash", MAX_FAILED_STEPS)
+    assert (culprit.sink.error, culprit.suspicion.lone_failures) == ("crash", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, 30)
     rig.assert_no_page_leaked()

@@ -93,7 +93,8 @@ def main(
     with tracing(common, about) as tracer:
         loading = launch_thread.submit(load, folder, settings, place, may_span_hosts=bool(listen))
         model = loading.result()
-        serve(model, settings, launch_thread, new_server(endpoint, credentials), watchdog, tracer)
+        server = new_server(endpoint, credentials)
+        serve(model, settings, launch_thread, server, watchdog, tracer, is_on_tcp=bool(listen))
     os._exit(0)  # the launch thread may be waiting for another rank
 
 

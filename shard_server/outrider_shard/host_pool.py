@@ -17,7 +17,7 @@ from outrider_shard.outcome import Outcome
 from outrider_shard.rows import Ints
 
 # A copy goes through a buffer on the device, in which its pages lie as they do on the host.
-_PIECE_BYTES = 64 << 20
+PIECE_BYTES = 64 << 20
 
 
 class _Lane:
@@ -76,7 +76,7 @@ class HostPool:
     ) -> None:
         self._device = device
         self._groups = [_Group(*pair, device) for pair in zip(blocks, page_counts, strict=True)]
-        piece_bytes = max(_PIECE_BYTES, *(group.page_bytes for group in self._groups))
+        piece_bytes = max(PIECE_BYTES, *(group.page_bytes for group in self._groups))
         self._loads, self._saves = self._lanes = [_Lane(device, piece_bytes) for _ in range(2)]
         self._arriving: deque[tuple[int, int]] = deque()  # each load's last copy, and its pages
         self._loaded_pages = 0

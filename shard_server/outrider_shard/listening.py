@@ -18,6 +18,10 @@ _THREADS = 8
 def check_endpoint(endpoint: str | Address, credentials: Credentials) -> None:
     """Before the model loads. A string is a Unix socket's path."""
     if isinstance(endpoint, str):
+        if not os.access(folder := os.path.dirname(endpoint) or ".", os.W_OK):
+            raise StartupError(
+                f"cannot listen on the socket {endpoint}: {folder} is missing, or not writable"
+            )
         if is_in_use(endpoint):  # gRPC would take it over, and lose it when the other shard ends
             raise StartupError(f"another shard is listening on {endpoint}")
     elif not (endpoint.is_loopback or credentials.token or credentials.tls):

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import random
 import signal
 import socket
 import sys
 import threading
 import time
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ from outrider_proto.process.sockets import Address
 from outrider_shard.errors import StartupError
 from outrider_shard.options import OPTIONS
 
+# Above those of Ray's workers, and below those that Linux gives to connections.
+_PORTS = range(20_000, 32_000)
 # Beside those of the options. A node keeps its own paths and interfaces.
 _PASSED_ON = ("HF_TOKEN", "HF_API_TOKEN", "HF_HUB_OFFLINE", "HF_ENDPOINT", "LOG_LEVEL", "OTEL_")
 
@@ -49,11 +53,8 @@ class _Keeper:
 
     def find_spot(self) -> _Spot:
         host = ray.util.get_node_ip_address()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.socket(family) as first, socket.socket(family) as second:
-            for probe in (first, second):
-                probe.bind((host, 0))
-            ports = [probe.getsockname()[1] for probe in (first, second)]
+        tried = random.sample(_PORTS, len(_PORTS))
+        ports = list(islice((port for port in tried if _is_free(host, port)), 2))
         return _Spot(host, list(map(str, ray.get_gpu_ids())), ports)
 
     def start(self, launch: Launch, hang_seconds: int) -> None:
@@ -139,6 +140,13 @@ def _place(ranks: int, replicas: int, label: str, seconds: int, heartbeat: Heart
     needs = {"num_cpus": 1, "num_gpus": int(kind == "GPU")}
     strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(ranks))
     return [keeper.options(**needs, scheduling_strategy=one).remote() for one in strategies]
+
+
+def _is_free(host: str, port: int) -> bool:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with suppress(OSError), socket.create_server((host, port), family=family):
+        return True
+    return False
 
 
 def _launch(rank: int, spots: list[_Spot], label: str, arguments: tuple[str, ...]) -> Launch:

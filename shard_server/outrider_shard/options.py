@@ -68,6 +68,12 @@ def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, items))
 
 
+def _parse_gib(text: str) -> float:
+    if not 0 <= float(text) < 2**20:
+        raise ValueError(f"{text} is not a size in GiB")
+    return float(text)
+
+
 def _parse_quantize(text: str) -> str:
     if text not in (known := (*ROUNDINGS, *STORED_ONLY)):
         raise ValueError(f"{text} is not supported; these are: {', '.join(known)}")
@@ -205,7 +211,7 @@ _DEVICE = [
     click.Option(
         ["--host-cache-gib"],
         envvar="HOST_CACHE_GIB",
-        type=click.FloatRange(0, 2**20),
+        type=_parse_gib,
         default=Settings.host_cache_gib,
         metavar="GIB",
         help="Host memory for each shard, to keep prefixes that its device has no room for.",

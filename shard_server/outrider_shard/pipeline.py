@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.model import Model
 from outrider_shard.outcome import Handover
+from outrider_shard.ranks import Ranks
 
 Stamp = tuple[int, int]  # a step's epoch and id
 
@@ -23,11 +25,23 @@ class _Header(NamedTuple):
     draft_tokens: int
 
 
+def handover_bytes(model: Model, tokens: int) -> int:
+    """The most that sends hold on the device, if each step has so many tokens."""
+    if not isinstance(model.decoder, Decoder) or model.ranks.stage_count == 1:
+        return 0
+    return _most_steps(model.ranks) * tokens * model.decoder.spec.hidden_size * model.dtype.itemsize
+
+
+def _most_steps(ranks: Ranks) -> int:
+    return ranks.stage_count + 1
+
+
 class Pipeline:
     """Nothing flows back: the router tells the earlier stages what the last has sampled.
 
     Each step's tensors follow a header on the host. So if a stream breaks after a step has reached
-    only some stages, the others learn of it there, and never wait on their device.
+    only some stages, a later one learns of it there, and does not wait on its device. What an
+    earlier one has sent in vain is taken and dropped with the next step.
     """
 
     def __init__(self, model: Model) -> None:
@@ -71,8 +85,9 @@ class Pipeline:
         work = dist.isend(tensor, self._after, group)
         assert work is not None
         self._sends.append(work)
-        # Each holds its tensor. One that is older than the steps in flight has long ended.
-        if len(self._sends) > _SENDS_A_STEP * (self._ranks.stage_count + 1):
+        # Each holds its tensor. gloo tells of no end, but one from before the steps in flight has.
+        self._sends = deque(send for send in self._sends if not send.is_completed())
+        if len(self._sends) > _SENDS_A_STEP * _most_steps(self._ranks):
             self._sends.popleft().wait()
 
     def _receive_next(self) -> tuple[Stamp, Handover]:

@@ -1,5 +1,6 @@
 """Traces of a running shard, by torch's profiler."""
 
+import os
 import threading
 import time
 import warnings
@@ -42,7 +43,9 @@ class Profiler:
             self._recording.release()
 
     def _new_path(self, folder: Path) -> Path:
-        path = folder.absolute() / f"shard-{self._rank}-{time.time_ns() // 10**6}.json"
+        path = (
+            folder.absolute() / f"shard-{self._rank}-{time.time_ns() // 10**6}-{os.getpid()}.json"
+        )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             TemporaryFile(dir=folder).close()

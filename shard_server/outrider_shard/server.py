@@ -1,9 +1,12 @@
 """The life of a shard process."""
 
+import logging
 import os
+import select
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -25,8 +28,11 @@ from outrider_shard.service import ShardService
 from outrider_shard.spans import RowSpans
 from outrider_shard.watchdog import Watchdog
 
-_MAX_DRAIN_SECONDS = 3600
+_TCP_DRAIN_SECONDS = 90
+_IDLE_SECONDS = 1
+_LOOK_SECONDS = 0.02
 
+log = logging.getLogger(__name__)
 _stopping = threading.Event()
 
 
@@ -50,8 +56,10 @@ def serve(
     server: grpc.Server,
     watchdog: Watchdog,
     tracer: Tracer,
+    *,
+    is_on_tcp: bool,
 ) -> None:
-    """Until a signal has come and the router has gone."""
+    """Until a signal has come, and the router has had time to let its requests drain."""
     # Only that one waits for its device.
     spans = RowSpans(tracer if model.ranks.answers else NoOpTracer())
     service = ShardService(model, settings, launch_thread, watchdog, spans)
@@ -60,18 +68,30 @@ def serve(
     # A result should not wait the default 5 ms for the launch thread to yield.
     sys.setswitchinterval(0.0005)
     server.start()
-    _wait_for_a_signal()
+    os.read(signals := _catch_signals(), 1)
     _stopping.set()
-    # An open stream is left to finish: a signal to every process must still let requests drain.
-    server.stop(_MAX_DRAIN_SECONDS).wait()
+    if is_on_tcp:
+        _wait_until_idle(service, signals)
+    while not is_on_tcp and service.idle_seconds is not None:
+        time.sleep(_LOOK_SECONDS)
+    server.stop(None)
     spans.close()
 
 
-def _wait_for_a_signal() -> None:
-    """gRPC's own wait wakes ten times a second."""
+def _wait_until_idle(service: ShardService, signals: int) -> None:
+    """A router on another host may never leave. It moves or resumes what is cut off here."""
+    log.info("stopping once idle, within %d s, or on a second signal", _TCP_DRAIN_SECONDS)
+    deadline = time.monotonic() + _TCP_DRAIN_SECONDS
+    while (idle := service.idle_seconds) is not None and idle < _IDLE_SECONDS:
+        if select.select([signals], [], [], _LOOK_SECONDS)[0] or time.monotonic() > deadline:
+            return
+
+
+def _catch_signals() -> int:
+    """A pipe that gets a byte for each. gRPC's own wait wakes ten times a second."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    os.read(reader, 1)
+    return reader

@@ -33,6 +33,7 @@ _OVERTAKEN = "a later epoch has begun"
 _AFTER_EVERY_EPOCH = 2**63 - 1
 # One request causes at most four: then the router tries a prompt of its own.
 _MAX_FAILURES_IN_A_ROW = 5
+_SECONDS_TO_ANSWER = 0.5
 _GPU_STEP_TIMEOUT = 120
 _CPU_STEP_TIMEOUT = 1200
 _Wait = Callable[[], pb.StepResult]
@@ -63,6 +64,16 @@ class ShardService(ShardServicer):
         self._epoch = 0
         self._failures_in_a_row = 0
         self._epoch_error: str | None = None
+        self._timers: set[StepTimer] = set()  # one for each open stream
+        self._answered_at = 0.0
+
+    @property
+    def idle_seconds(self) -> float | None:
+        """None if no router is connected."""
+        if not (timers := list(self._timers)):
+            return None
+        is_busy = any(timer.begun_at is not None for timer in timers)
+        return 0 if is_busy else time.perf_counter() - self._answered_at
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         model = self._model
@@ -117,8 +128,8 @@ class ShardService(ShardServicer):
                 try:
                     with self._watchdog.busy():
                         response = self._launch_thread.submit(self._warm, request).result()
-                except StartupError as error:
-                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.message)
+                except Exception as error:
+                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._give_up(error))
                 self._last_warmup = (request, response)
                 self._watchdog.note_ready()
             return self._last_warmup[1]
@@ -149,11 +160,13 @@ class ShardService(ShardServicer):
 
         def read() -> None:
             # Once the router is gone, a step that the other ranks never got may wait for the next.
+            self._timers.add(timer)
             with self._watchdog.watching(timer), suppress(grpc.RpcError):
                 for step in steps:
                     self._highest_epoch_read = max(self._highest_epoch_read, step.epoch)
                     launch = self._launch_thread.submit(self._launch, step)
                     launched.put((step, time.perf_counter(), launch))
+            self._timers.remove(timer)
             launched.put(None)
 
         threading.Thread(target=read, name="read-steps", daemon=True).start()
@@ -166,11 +179,22 @@ class ShardService(ShardServicer):
             except Exception:
                 _crash(step)
             timer.begun_at, ended_at = None, time.perf_counter()
+            self._answered_at = ended_at
             result.epoch, result.id, result.seconds = step.epoch, step.id, ended_at - begun_at
             if not result.HasField("error"):
                 self._watchdog.note_progress()
             self._spans.add(step, result, begun_at, ended_at)
             yield result
+
+    def _give_up(self, error: Exception) -> str:
+        """On a warm-up. Other ranks may be waiting in theirs, which only our exit ends."""
+        if not isinstance(error, StartupError):
+            log.exception("the warm-up failed")
+            error = StartupError(f"the warm-up failed: {type(error).__name__}: {error}")
+        if self._model.ranks.world_size > 1:
+            error.show()
+            threading.Timer(_SECONDS_TO_ANSWER, os._exit, [1]).start()
+        return error.message
 
     def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         # These free a rank that is left with a lone step.

@@ -12,12 +12,14 @@ from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.device import ranks_per_gpu
 from outrider_shard.errors import StartupError
+from outrider_shard.host_pool import PIECE_BYTES
 from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.models.model import Model
 from outrider_shard.options import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.page_counts import host_counts, modest_bytes, page_bytes, share_out
 from outrider_shard.phases import phase
+from outrider_shard.pipeline import handover_bytes
 from outrider_shard.runner import Runner
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.speculation.speculator import most_drafting_rows
@@ -163,7 +165,9 @@ def _count_pages(
         checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
         logits = max(rows, checked) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
-        budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes
+        buffer_bytes = handover_bytes(model, prefill_tokens + asked.max_rows)
+        buffer_bytes += 2 * PIECE_BYTES * bool(settings.host_cache_gib)
+        budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
         modest = modest_bytes(model.traits, sizes, asked)
         budget = min(host_spare_bytes(model.ranks.local_size), modest)

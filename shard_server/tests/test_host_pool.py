@@ -15,7 +15,7 @@ PROMPTS = random_prompts([100, 101, 102, 103])
 
 @pytest.fixture(autouse=True)
 def a_transfer_has_several_pieces(monkeypatch):
-    monkeypatch.setattr(host_pool, "_PIECE_BYTES", 40_000)
+    monkeypatch.setattr(host_pool, "PIECE_BYTES", 40_000)
 
 
 def twice(driver):

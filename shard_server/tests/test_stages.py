@@ -1,5 +1,6 @@
 """Pipeline stages in real processes, against transformers."""
 
+import grpc
 import pytest
 import torch
 
@@ -86,3 +87,14 @@ def test_images(checkpoint, name):
         outputs = asker.ask(["A", wide, "Which boat goes north?"], ["A boat"], [tall, wide, "?"])
         outputs += asker.ask(["A", wide, "No!"])
     assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.slow
+def test_a_stage_whose_warm_up_fails_exits_so_that_no_other_waits_for_it(checkpoint):
+    with stages(checkpoint("tiny-llama"), 2) as group:
+        sound, broken = (pb.WarmupRequest(max_rows=1, max_total_tokens=n) for n in (64, 0))
+        other = group.stubs[1].Warmup.future(sound, wait_for_ready=True, timeout=120)
+        with pytest.raises(grpc.RpcError, match="FAILED_PRECONDITION"):
+            group.stubs[0].Warmup(broken, wait_for_ready=True, timeout=120)
+        assert group.processes[0].popen.wait(30) == 1
+        other.cancel()

@@ -3,6 +3,7 @@ import pytest
 from instruction_sets import require
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
+from outrider_proto.process import cores
 from outrider_shard import threads
 from shard_group import shard_group
 
@@ -11,8 +12,8 @@ from shard_group import shard_group
 def host(monkeypatch, tmp_path):
     """Writes the files of a host whose affinity mask allows eight CPUs."""
     for name in ("_OWN_CGROUPS", "_CGROUPS", "_CPUS"):
-        monkeypatch.setattr(threads, name, tmp_path / name.strip("_").lower())
-    monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: set(range(8)))
+        monkeypatch.setattr(cores, name, tmp_path / name.strip("_").lower())
+    monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(range(8)))
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
 

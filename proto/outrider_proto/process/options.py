@@ -43,7 +43,7 @@ OPTIONS = {  # by their topic in --help
             ["--trust-remote-code"],
             envvar=["HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"],
             is_flag=True,
-            help="Load pickled weights, and run the model's own tokenizer code.",
+            help="Load pickled weights, and run the model's own code.",
         ),
     ],
     "Several hosts": credentials.OPTIONS,

@@ -73,8 +73,8 @@ class Batch:
     def may_fit(self, request: Request) -> bool:
         return (request, self.pool, self.pool.returns) != self._unfitting
 
-    def admit(self, plan: Plan, request: Request) -> None:
-        """The first in line gets a seat, goes aside for an image, or stays for lack of pages."""
+    def admit(self, plan: Plan, request: Request) -> bool:
+        """For the first in line. False if it lacks pages, or goes aside for an image."""
         scope, most_tokens = request.terms(self._rope_switch)
         lease = self.pool.lease(
             request.tokens,
@@ -96,6 +96,7 @@ class Batch:
             if request.admissions == 1:
                 request.sink.begin(lease.cached_tokens)
             plan.add_row(request, self.seats[request], self._images.names(request))
+        return request in self.seats
 
     def make_room(self, plan: Plan, seats: Seats, tokens: int) -> Seats:
         """Finds slots for their next tokens, and gives those that were not preempted for that."""
@@ -110,12 +111,12 @@ class Batch:
             return seats
         return {request: seat for request, seat in seats.items() if request in self.seats}
 
-    def remove(self, request: Request) -> None:
-        """From its seat, or from the line."""
+    def finish(self, request: Request) -> None:
         if request in self.seats:
             self._unseat(request)
-        else:
+        elif not request.finished:
             self.line.remove(request)
+        request.finished = True
 
     def take_released_rows(self) -> list[int]:
         rows, self._released_rows = self._released_rows, []

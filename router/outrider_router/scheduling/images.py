@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def suspect(self) -> Request | None:
-        return next((request for request in self.holders if request.probation), None)
+        return next((request for request in self.holders if request.must_run_alone), None)
 
 
 class ImageCache:

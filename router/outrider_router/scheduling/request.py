@@ -74,6 +74,16 @@ class Seat:
         return self.sent_tokens - self.scheduled_tokens
 
 
+@dataclass(slots=True)
+class Suspicion:
+    """A request that was in a failed step is under it, until it has given some more tokens."""
+
+    owed_tokens: int = 2  # one from a prefill and one from a decode, since either may be what fails
+    failures: int = 0
+    lone_failures: int = 0  # those of them in which it had the step to itself
+    is_excused: bool = False  # from running alone
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     tokens: TokenIds  # the prompt, then the outputs that have settled; images become their `keys`
@@ -90,11 +100,7 @@ class Request:
     drafts: DraftRecord = field(init=False)
     awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
     steps_in_flight: int = 0
-    # After a step of its has failed, a request is in doubt until it has given some more tokens.
-    doubted_tokens: int = 0
-    is_excused: bool = False  # from giving them alone
-    failures: int = 0  # since it was last out of doubt
-    failed_steps: int = 0  # those of them that it had to itself
+    suspicion: Suspicion | None = None
     admissions: int = 0
     finished: bool = False
     _prompt_ids: TokenIds = field(init=False)  # as far as images go
@@ -111,21 +117,20 @@ class Request:
         return self._prompt_ids + self.tokens[len(self._prompt_ids) :]
 
     @property
-    def probation(self) -> int:
-        """The tokens that it must yet give alone."""
-        return 0 if self.is_excused else self.doubted_tokens
+    def must_run_alone(self) -> bool:
+        return self.suspicion is not None and not self.suspicion.is_excused
 
     def add_token(self, token_id: int) -> None:
         self.tokens.append(token_id)
-        if self.doubted_tokens:
-            self.doubted_tokens -= 1
-            if not self.doubted_tokens:
-                self.failures = self.failed_steps = 0
+        if self.suspicion:
+            self.suspicion.owed_tokens -= 1
+            if not self.suspicion.owed_tokens:
+                self.suspicion = None
 
     @property
     def is_resumed(self) -> bool:
         """It has had its turn in the line once."""
-        return bool(self.admissions or self.doubted_tokens)
+        return bool(self.admissions or self.suspicion)
 
     @property
     def image_ends(self) -> list[int]:

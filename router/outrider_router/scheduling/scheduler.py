@@ -7,16 +7,14 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.batch import Batch
-from outrider_router.scheduling.caution import BatchLimits, new_canary
+from outrider_router.scheduling.batch_limits import BatchLimits
 from outrider_router.scheduling.images import Entry, ImageCache
 from outrider_router.scheduling.pacing import Pacer
 from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.planner import Planner
 from outrider_router.scheduling.pool import PagePool
+from outrider_router.scheduling.probation import Probation
 from outrider_router.scheduling.request import Request
-
-MAX_FAILED_STEPS = 3
-_DOUBTED_TOKENS = 2  # one from a prefill and one from a decode, since either may be what fails
 
 
 class Load(NamedTuple):
@@ -63,8 +61,8 @@ class Scheduler:
         self._pacer = Pacer(costs, draft_costs, may_repeat=stage_count == 1)
         self._limits = BatchLimits(max_rows, max_prefill_tokens)
         self._planner = Planner(self._batch, self.images, self._pacer, self._limits, max_row_tokens)
+        self._probation = Probation(self._batch, self.images, self._planner, self._limits)
         self._step_ids = count()
-        self._canary: Request | None = None
 
     @property
     def request_count(self) -> int:
@@ -96,9 +94,7 @@ class Scheduler:
 
     def finish(self, request: Request) -> None:
         """End a request wherever it stands. Its tokens still in flight are dropped."""
-        if not request.finished:
-            request.finished = True
-            self._batch.remove(request)
+        self._batch.finish(request)
 
     def refuse_image(self, entry: Entry, reason: str, *, is_our_fault: bool = False) -> None:
         for request, span in self.images.abandon(entry):
@@ -112,11 +108,10 @@ class Scheduler:
         pool.begin_step()
         plan = Plan(2 if pool.side else 1, tells_tokens=self.stage_count > 1)
         plan.step.dropped_images.extend(self.images.take_dropped())
-        self._planner.fill(plan, self.in_flight)
-        while self._fail_outgrown() and not plan.has_work:
-            self._planner.fill(plan, self.in_flight)
+        self._fill(plan)
         if not (plan.has_work or plan.step.dropped_images):
             return None
+        self._planner.take_turns(plan)
         plan.step.epoch, plan.step.id = self.epoch, next(self._step_ids)
         plan.step.transfers.extend(pool.take_transfers())
         plan.step.released_rows.extend(self._batch.take_released_rows())
@@ -134,7 +129,7 @@ class Scheduler:
             host.loaded_pages = result.loaded_pages
         # By the plan's requests, not by rows: a row may have a new owner by now.
         requests = [request for request, _ in plan]
-        if requests and not requests[0].probation:
+        if requests and not requests[0].must_run_alone:
             self._limits.note_success()
         plan.settle_drafts(result, self._pacer.drafting)
         for place, notes in result.notes.items():
@@ -158,58 +153,44 @@ class Scheduler:
         self._start_over([plan for plan in plans if plan.step.epoch == self.epoch], reason)
 
     def give_up(self, *, suspects_too: bool = False) -> list[Request]:
-        """After `lose`: the requests for other schedulers to `add`, in this order.
-
-        One failure is excused, since probation would hold up a sound replica's streams. A request
-        that was in a second stays, or it might crash every replica in turn.
-        """
+        """After `lose`: the requests for other schedulers to `add`, in this order."""
         line = self._batch.line
-        leaving = [r for r in line if r is not self._canary and (suspects_too or r.failures < 2)]
+        leaving = [r for r in line if self._probation.let_go(r, in_any_case=suspects_too)]
         for request in leaving:
             line.remove(request)
-            request.is_excused = request.failures < 2
         resumed = [request for request in reversed(leaving) if request.is_resumed]
         return resumed + [request for request in leaving if not request.is_resumed]
 
     def resume(self, pool: PagePool, epoch: int) -> None:
         self._batch.pool, self.epoch = pool, max(epoch, self.epoch)
-        self._send_canary()
+        self._probation.send_canary()
+
+    def _fill(self, plan: Plan) -> None:
+        """The first in line may leave it with no work planned, and then the next is tried."""
+        line = self._batch.line
+        line.let_in()
+        while True:
+            first = line.first
+            self._probation.fill(plan, self.in_flight)
+            line.let_in()
+            has_moved = self._fail_outgrown() or line.first is not first
+            if plan.has_work or not has_moved:
+                return
 
     def _fail_outgrown(self) -> bool:
         """Restarted shards may have found less memory than the limits were set for."""
         first, capacity = self._batch.line.first, self.capacity_tokens
         if first is None or len(first.tokens) <= capacity:
             return False
-        for request in [r for r in self._batch.line if len(r.tokens) > capacity]:
-            self._fail(request, f"the request has outgrown the KV cache of {capacity} tokens")
+        self._fail(first, f"the request has outgrown the KV cache of {capacity} tokens")
         return True
 
     def _start_over(self, failed: list[Plan], reason: str) -> None:
         """The tree may name pages that were never written, and later steps built on them."""
         self._batch.clear()
         self.epoch += 1
-        requests = {request for plan in failed for request in plan.requests}
-        for request in requests:
-            request.doubted_tokens, request.is_excused = _DOUBTED_TOKENS, False
-            request.failures += 1
-            request.failed_steps += len(requests) == 1
-            if request.finished:
-                continue
-            if request.failed_steps >= MAX_FAILED_STEPS:
-                self._fail(request, reason)
-                self._limits.reset()  # it was not the batch
-            elif request.failed_steps == MAX_FAILED_STEPS - 1 and request is not self._canary:
-                self._send_canary()
-        if len(requests) > 1:
-            self._limits.note_failure([plan.step for plan in failed])
-
-    def _send_canary(self) -> None:
-        """It runs first and alone: if the shards fail on everything, no client is blamed."""
-        if self._canary is not None:
-            self.finish(self._canary)
-        self._canary = new_canary()
-        self._canary.doubted_tokens = _DOUBTED_TOKENS
-        self._batch.line.put_back(self._canary)
+        for request in self._probation.blame(failed):
+            self._fail(request, reason)
 
     def _fail(self, request: Request, reason: str) -> None:
         self.finish(request)

@@ -46,8 +46,9 @@ class Layer:
         cache: Tensor,
         kept: _Kept | None,
     ) -> Tensor:
-        """Caches every token, and goes on with those that are `kept`; None is all.
+        """Caches every token of x, [tokens, hidden], and goes on with those `kept`; None is all.
 
+        Attention's output and the MLP each add to the residual stream that they are given.
         `slots` says which tokens have which adapter, if the model has any.
         """
         attended = self.attention(self._attention_norm(x), cos_sin, slots, batch, cache)

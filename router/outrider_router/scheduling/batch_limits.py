@@ -1,11 +1,9 @@
-"""What keeps failures from repeating, beside the probation of their requests."""
+"""How large a batch may be, given how the last ones have fared."""
 
 import logging
 from collections.abc import Sequence
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.radix import pack
-from outrider_router.scheduling.request import Request
 
 _SOON_STEPS = 128
 _FIRST_PATIENCE_STEPS = 1024
@@ -50,27 +48,3 @@ class BatchLimits:
                 self.prefill_tokens,
             )
         self._steps = 0
-
-
-class _Nobody:
-    def begin(self, cached_tokens: int) -> None:
-        pass
-
-    def annotate(self, notes: pb.RowNotes) -> None:
-        pass
-
-    def note_drafts(self, drafted: int, accepted: int) -> None:
-        pass
-
-    def accept(self, token_id: int, logprob: float) -> bool:
-        return True
-
-    def fail(self, reason: str) -> None:
-        log.error("the shards fail even on a prompt of one token: %s", reason)
-
-    refuse = fail
-
-
-def new_canary() -> Request:
-    """A request that sound shards cannot fail on."""
-    return Request(pack([0]), 3, pb.Sampling(), _Nobody())
