@@ -56,6 +56,7 @@ def codes_for(channel, metadata=()):
     return codes
 
 
+@pytest.mark.slow
 def test_a_client_without_the_token_cannot_reach_a_shard(checkpoint):
     folder, address = checkpoint("tiny-llama"), f"127.0.0.1:{free_port()}"
     with shard_at(address, folder), grpc.insecure_channel(address) as channel:
@@ -69,6 +70,7 @@ def test_a_client_without_the_token_cannot_reach_a_shard(checkpoint):
         )
 
 
+@pytest.mark.slow
 def test_nor_can_one_without_a_certificate_of_its_authority(checkpoint, tmp_path):
     folder, address = checkpoint("tiny-llama"), f"127.0.0.1:{free_port()}"
     authority, strangers = signed(tmp_path, "authority"), signed(tmp_path, "strangers")

@@ -73,6 +73,7 @@ def test_an_unsupported_architecture_is_named(checkpoint, tmp_path):
     assert "unsupported architecture BertForMaskedLM" in refusal(folder)
 
 
+@pytest.mark.slow
 def test_a_missing_weight_is_named_once_though_two_shards_miss_it(checkpoint, tmp_path):
     folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model")
     weights = load_file(checkpoint("tiny-llama") / "model.safetensors")
@@ -107,6 +108,7 @@ def test_limits_that_contradict_each_other_are_named(checkpoint):
     assert "--max-total-tokens 512 exceeds the 256" in refusal(checkpoint("tiny-llama"), *flags)
 
 
+@pytest.mark.slow
 def test_two_shards_serve_and_sigterm_drains_an_open_stream(checkpoint):
     folder = checkpoint("tiny-llama")
     with launched(
@@ -144,6 +146,7 @@ def test_sigterm_drains_only_within_its_limit(checkpoint):
         assert all(map(is_gone, children))
 
 
+@pytest.mark.slow
 def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
     with launched(checkpoint("tiny-llama")) as client:
         children, port = client.process.children(), client.base_url.port
@@ -162,6 +165,7 @@ def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
         assert all(map(is_gone, children))
 
 
+@pytest.mark.slow
 def test_a_shard_that_dies_during_the_drain_is_reported(checkpoint, tmp_path):
     (odd := tmp_path / "a b").mkdir()  # and two ranks meet although TMPDIR is no good in a URL
     with launched(checkpoint("tiny-llama"), "--num-shard", 2, env={"TMPDIR": str(odd)}) as client:

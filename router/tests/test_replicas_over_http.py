@@ -96,6 +96,7 @@ def test_streams_leave_a_lost_replica_which_later_serves_again(router):
     wait_until(lambda: router.get("/health").status_code == 503)
 
 
+@pytest.mark.slow
 def test_a_router_ends_with_its_worker_and_its_workers_with_it(start_router):
     with start_router("byte_level", "--http-workers", 2) as router:
         workers = router.process.components("router")
@@ -105,6 +106,7 @@ def test_a_router_ends_with_its_worker_and_its_workers_with_it(start_router):
         assert not psutil.wait_procs(workers, 30)[1]
 
 
+@pytest.mark.slow
 def test_workers_drain(start_router):
     with start_router("byte_level", "--http-workers", 2) as router:
         router.force(" north")

@@ -28,6 +28,7 @@ def test_every_layer_is_in_one_stage(layers, sizes):
     assert list(map(len, parts)) == sizes
 
 
+@pytest.mark.slow
 def test_two_stages_match_and_survive_a_step_that_reaches_only_one(checkpoint):
     folder, lone = checkpoint("tiny-qwen3"), pb.Step(prefill={"rows": [0], "token_counts": [2]})
     lone.new_rows.add(token_ids=[5, 6], prompt_tokens=2)
