@@ -135,7 +135,7 @@ if "outrider_shard" in sys.orig_argv:
     def is_first(mark):
         return not os.path.exists(__file__ + mark) and not open(__file__ + mark, "w").close()
     def sabotaged(launch):
-        def launch_or_not(self, step):
+        def launch_or_not(self, step, *received):
             lengths = {len(row.token_ids) for row in step.new_rows if set(row.token_ids) == {77}}
             if 14 in lengths and is_first('.spoilt'):
                 self.is_spoilt = True
@@ -145,7 +145,7 @@ if "outrider_shard" in sys.orig_argv:
                 time.sleep(3600)
             if 13 in lengths:
                 os.abort()
-            return launch(self, step)
+            return launch(self, step, *received)
         return launch_or_not
     sys.meta_path.insert(0, Hook())
 """
