@@ -163,12 +163,8 @@ class Fleet:
         """In turn, so that the first fixes what a new source means. The others catch up later."""
         found, has_reached = list(wanted), False
         for replica in self._up:
-            places = [place for place, one in enumerate(found) if not one.HasField("error")]
             with suppress(ShardLostError):
-                answers = await replica.shards.set_adapters([found[place] for place in places])
-                for place, answer in zip(places, answers, strict=True):
-                    found[place] = answer
-                has_reached = True
+                found, has_reached = await replica.shards.set_adapters(found), True
         if not has_reached:
             raise ShardLostError("no replica is up")
         return found

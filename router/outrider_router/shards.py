@@ -80,7 +80,10 @@ class Shards:
         await asyncio.gather(*calls, return_exceptions=True)
 
     async def set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
-        """Rank 0 goes first, and so fixes what a new source means. Raises `ShardLostError`."""
+        """Rank 0 goes first, and so fixes what a new source means. Raises `ShardLostError`.
+
+        Those that have an error already are passed over.
+        """
         found = list(wanted)
         for stubs in filter(None, (self._stubs[:1], self._stubs[1:])):
             places = [place for place, one in enumerate(found) if not one.HasField("error")]
