@@ -27,6 +27,14 @@ pytestmark = pytest.mark.gpu
         (("--max-batch-size", 1, "--cuda-graphs", 0), "off: prompt-graphs"),
         (("--dtype", "float16"), "in torch.float16"),
         (("--num-shard", 2, "--collectives", "gloo"), "shard 1: loading llama on cuda"),
+        (
+            ("--pipeline-parallel-size", 2, "--collectives", "gloo"),
+            "shard 1: loading llama on cuda",
+        ),
+        (
+            ("--num-replicas", 2, "--collectives", "gloo"),
+            "replica 1: shard 0: loading llama on cuda",
+        ),
         (("--speculate", 4), "speculation: up to 4"),
         (("--deterministic", "--speculate", 3), "not deterministic across batches"),
         (("--model-tier", "transformers-paged"), "graphs: 35 to decode, 9 for prompts"),
