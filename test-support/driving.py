@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
@@ -83,18 +84,14 @@ class Driver:
         side=None,
         host_page_counts=(),
         put_image=None,
+        epoch=1,
         **options,
     ):
         host = HostCache(host_page_counts, page_tokens) if host_page_counts else None
         caches = {"prefix_caching": prefix_caching, "side": side, "host": host}
         self.pool = PagePool(page_count, page_tokens, **caches)
-        self.scheduler = Scheduler(
-            self.pool,
-            max_rows=max_rows,
-            max_prefill_tokens=max_prefill_tokens,
-            max_row_tokens=max_row_tokens,
-            **options,
-        )
+        capacity = Capacity(max_rows, max_prefill_tokens, max_row_tokens, **options)
+        self.scheduler = Scheduler(self.pool, capacity, epoch)
         self.steps = []
         self.in_flight = deque()
         self.launch = launch

@@ -40,20 +40,8 @@ class Replica:
         self.is_up = is_up
         self._like = like
         self._settings = settings
-        info, asked, got = like.info, like.asked, like.got
-        self.scheduler = Scheduler(
-            like.new_pool(settings),
-            max_rows=asked.max_rows,
-            max_prefill_tokens=got.max_prefill_tokens,
-            costs=got.costs if got.HasField("costs") else None,
-            draft_costs=got.draft_costs,
-            max_row_tokens=asked.max_total_tokens,
-            rope_switch=info.rope_switch if info.HasField("rope_switch") else None,
-            adapter_slots=info.adapter_slots,
-            image_cache_tokens=asked.image_cache_tokens,
-            stage_count=info.stage_count,
-            epoch=info.epoch + 1,
-        )
+        info = like.info
+        self.scheduler = Scheduler(like.new_pool(settings), like.capacity, info.epoch + 1)
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
             self.scheduler.resume(like.new_pool(settings), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None

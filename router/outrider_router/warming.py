@@ -15,6 +15,7 @@ from outrider_router.agreement import difference
 from outrider_router.errors import StartupError
 from outrider_router.limits import caches_prefixes
 from outrider_router.options import Settings
+from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.side_cache import side_cache_for
@@ -35,6 +36,21 @@ class Warm:
     info: pb.InfoResponse
     asked: pb.WarmupRequest
     got: pb.WarmupResponse
+
+    @property
+    def capacity(self) -> Capacity:
+        info, asked, got = self.info, self.asked, self.got
+        return Capacity(
+            max_rows=asked.max_rows,
+            max_prefill_tokens=got.max_prefill_tokens,
+            max_row_tokens=asked.max_total_tokens,
+            adapter_slots=info.adapter_slots,
+            image_cache_tokens=asked.image_cache_tokens,
+            stage_count=info.stage_count,
+            rope_switch=info.rope_switch if info.HasField("rope_switch") else None,
+            costs=got.costs if got.HasField("costs") else None,
+            draft_costs=got.draft_costs,
+        )
 
     def new_pool(self, settings: Settings) -> PagePool:
         (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups

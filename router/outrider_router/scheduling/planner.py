@@ -11,20 +11,11 @@ from outrider_router.scheduling.request import Request
 class Planner:
     """Rows decode first. Prompts and images share the time that is left."""
 
-    def __init__(
-        self,
-        batch: Batch,
-        images: ImageCache,
-        pacer: Pacer,
-        limits: BatchLimits,
-        max_row_tokens: int,
-    ) -> None:
-        """Drafts stay within `max_row_tokens`, the length that the shards' rows were made for."""
+    def __init__(self, batch: Batch, images: ImageCache, pacer: Pacer, limits: BatchLimits) -> None:
         self._batch = batch
         self._images = images
         self._pacer = pacer
         self._limits = limits
-        self._max_row_tokens = max_row_tokens
         self.images_go_first = False
 
     def fill(self, plan: Plan) -> None:
@@ -56,8 +47,9 @@ class Planner:
         decoding, _ = batch.describe(seats)
         if not self._pacer.has_choice(decoding):
             return Stride()
+        longest = max([seat.scheduled_tokens for seat in seats.values()])
         room = min(
-            self._max_row_tokens - max([seat.scheduled_tokens for seat in seats.values()]),
+            batch.capacity.max_row_tokens - longest,
             min([seat.most_tokens - seat.scheduled_tokens for seat in seats.values()]),
             batch.pool.growth // len(seats) * batch.pool.page_tokens,  # none is preempted
         )

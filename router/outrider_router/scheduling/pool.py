@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.host_cache import FULL, SIDE, HostCache
@@ -13,6 +14,16 @@ from outrider_router.scheduling.side_cache import SideCache
 
 # So many of the next pages to be evicted are saved ahead, so that no pass waits for the copy.
 _MOST_SAVED_AHEAD = 4096
+
+
+class _Match(NamedTuple):
+    """A lease in the making: the tree's `pages` that it begins with, pinned at `node`."""
+
+    node: Node
+    pages: list[int]
+    scope: bytes
+    token_count: int  # all that it is for
+    spare_pages: int  # that it must leave
 
 
 class PagePool:
@@ -101,22 +112,18 @@ class PagePool:
         """
         # The last token is always computed: sampling needs its logits.
         node, shared = self._tree.pin(scope, reusable := tokens[: -1 if reuse else 0])
-        page_count = -(-len(tokens) // self.page_tokens)
-        if page_count - len(shared) + spare_pages <= self.available_pages:
-            node, shared = self._recall(node, shared, scope, reusable)
-            usable = self.side.usable(shared) if self.side else range(len(shared) + 1)
-            open_at = partial(self._open, node, shared, scope, len(tokens), spare_pages)
-            # The source of a copy is one more page to hold.
-            has_room = page_count - len(shared) + spare_pages < self.available_pages
-            if has_room and usable[-1] == len(shared):
-                twin = self._partial.find(len(shared), scope, reusable, ends)
-                if twin and (lease := self._partial.open(twin, open_at)):
-                    return lease
+        match = _Match(node, shared, scope, len(tokens), spare_pages)
+        lease = None
+        if self._surplus_pages(match) >= 0:
+            match = self._recall(match, reusable)
+            usable = self.side.usable(match.pages) if self.side else range(len(match.pages) + 1)
+            if usable[-1] == len(match.pages):
+                lease = self._open_within_a_page(match, reusable, ends)
             points = (end * self.page_tokens for end in reversed(usable))
-            if lease := open_at(next(filter(may_start_at, points))):
-                return lease
-        self._tree.unpin(node)
-        return None
+            lease = lease or self._open(match, next(filter(may_start_at, points)))
+        if lease is None:
+            self._tree.unpin(match.node)
+        return lease
 
     def cover(self, lease: Lease, start: int, end: int, spare_pages: int = 0) -> int:
         """Side pages for the tokens from `start` to `end`. Gives the end that they reach."""
@@ -172,37 +179,48 @@ class PagePool:
                 if self.host:
                     self.host.name(lease.pages[start:end], lease.pages[:start], lease.scope, tokens)
 
-    def _open(
-        self, node: Node, shared: list[int], scope: bytes, length: int, spare: int, start: int
-    ) -> Lease | None:
-        side = None
-        if self.side and not (
-            side := self.side.open(shared, start // self.page_tokens, length, spare)
-        ):
-            return None
-        pages = shared + self._take(-(-length // self.page_tokens) - len(shared))
-        return Lease(pages, len(shared), node, scope, start, side)
+    def _own_pages(self, match: _Match) -> int:
+        return -(-match.token_count // self.page_tokens) - len(match.pages)
 
-    def _recall(
-        self, node: Node, shared: list[int], scope: bytes, tokens: TokenIds
-    ) -> tuple[Node, list[int]]:
-        """Lengthens a pinned prefix by what host memory has of `tokens`."""
-        if (host := self.host) is None:
-            return node, shared
-        keys = host.following(shared, scope, tokens)
+    def _surplus_pages(self, match: _Match) -> int:
+        return self.available_pages - self._own_pages(match) - match.spare_pages
+
+    def _open_within_a_page(
+        self, match: _Match, tokens: TokenIds, ends: Sequence[int]
+    ) -> Lease | None:
+        twin = self._partial.find(len(match.pages), match.scope, tokens, ends)
+        # The source of the copy is one more page to hold.
+        if twin is None or self._surplus_pages(match) < 1:
+            return None
+        return self._partial.open(twin, partial(self._open, match))
+
+    def _open(self, match: _Match, start: int) -> Lease | None:
+        """None if the side cache has no room."""
+        side, first_page = None, start // self.page_tokens
         if self.side:
-            del keys[max(self.side.furthest(shared, keys, host) - len(shared), 0) :]
+            side = self.side.open(match.pages, first_page, match.token_count, match.spare_pages)
+            if side is None:
+                return None
+        pages = match.pages + self._take(self._own_pages(match))
+        return Lease(pages, len(match.pages), match.node, match.scope, start, side)
+
+    def _recall(self, match: _Match, tokens: TokenIds) -> _Match:
+        """Lengthens it by what host memory has of `tokens`."""
+        if (host := self.host) is None:
+            return match
+        keys, known = host.following(match.pages, match.scope, tokens), len(match.pages)
+        if self.side:
+            del keys[max(self.side.furthest(match.pages, keys, host) - known, 0) :]
         if keys:
             pages = host.load(FULL, keys, self._take)
             host.keys.update(zip(pages, keys, strict=True))
-            run = tokens[len(shared) * self.page_tokens :][: len(pages) * self.page_tokens]
-            shared = shared + pages
-            longer = self._tree.extend(node, scope, run, pages)
+            run = tokens[known * self.page_tokens :][: len(pages) * self.page_tokens]
+            longer = self._tree.extend(match.node, match.scope, run, pages)
             assert longer is not None
-            node = longer
+            match = match._replace(node=longer, pages=match.pages + pages)
         if self.side:
-            self.side.recall(shared, host)
-        return node, shared
+            self.side.recall(match.pages, host)
+        return match
 
     def _take(self, count: int) -> list[int]:
         self._taken_pages += count

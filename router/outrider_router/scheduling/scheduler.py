@@ -1,13 +1,13 @@
 """Continuous batching that runs ahead: a step is planned before earlier ones have settled."""
 
 from collections import deque
-from collections.abc import Sequence
 from itertools import chain, count, repeat
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.batch import Batch
 from outrider_router.scheduling.batch_limits import BatchLimits
+from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.images import Entry, ImageCache
 from outrider_router.scheduling.pacing import Pacer
 from outrider_router.scheduling.plan import Plan
@@ -31,36 +31,15 @@ class Load(NamedTuple):
 class Scheduler:
     """Send every plan to the shards and settle every one, both in the order planned."""
 
-    def __init__(
-        self,
-        pool: PagePool,
-        *,
-        max_rows: int,
-        max_prefill_tokens: int,
-        costs: pb.StepCosts | None = None,
-        draft_costs: Sequence[pb.DraftCost] = (),
-        max_row_tokens: int = 2**32,
-        rope_switch: pb.RopeSwitch | None = None,
-        adapter_slots: int = 0,
-        image_cache_tokens: int = 0,
-        stage_count: int = 1,
-        epoch: int = 1,
-    ) -> None:
+    def __init__(self, pool: PagePool, capacity: Capacity, epoch: int = 1) -> None:
         self.epoch = epoch
-        self.stage_count = stage_count
+        self.stage_count = capacity.stage_count
         self.in_flight: deque[Plan] = deque()
-        self.images = ImageCache(image_cache_tokens)
-        self._batch = Batch(
-            pool,
-            self.images,
-            max_rows=max_rows,
-            adapter_slots=adapter_slots,
-            stage_count=stage_count,
-            rope_switch=rope_switch,
-        )
-        self._pacer = Pacer(costs, draft_costs, may_repeat=stage_count == 1)
-        self._limits = BatchLimits(max_rows, max_prefill_tokens)
-        self._planner = Planner(self._batch, self.images, self._pacer, self._limits, max_row_tokens)
+        self.images = ImageCache(capacity.image_cache_tokens)
+        self._batch = Batch(pool, self.images, capacity)
+        self._pacer = Pacer(capacity.costs, capacity.draft_costs, may_repeat=self.stage_count == 1)
+        self._limits = BatchLimits(capacity.max_rows, capacity.max_prefill_tokens)
+        self._planner = Planner(self._batch, self.images, self._pacer, self._limits)
         self._probation = Probation(self._batch, self.images, self._planner, self._limits)
         self._step_ids = count()
 
