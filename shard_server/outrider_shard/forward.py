@@ -19,11 +19,15 @@ from outrider_shard.sampling.draws import Draws
 
 
 class Sizes(NamedTuple):
+    """What a runner's buffers are made for."""
+
     page_counts: Sequence[int]  # by cache group
     max_rows: int
     max_total_tokens: int
     graph_rows: Collection[int] = ()
     graph_tokens: Collection[int] = ()
+    image_cache_tokens: int = 0
+    host_page_counts: Sequence[int] = ()
 
     def new_table(self, device: torch.device, image_features: Tensor | None = None) -> RowTable:
         row_pages = pages_for(self.max_total_tokens)

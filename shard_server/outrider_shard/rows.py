@@ -19,6 +19,8 @@ Ints = npt.NDArray[np.int64]
 
 
 LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
+# The columns that describe a pass's tokens. Only a vision model has the last two entries.
+_ID, _POSITION, _ROW, _IMAGE_SLOT, _ROPE_OFFSETS = range(5)
 
 
 class ImageWork(NamedTuple):
@@ -99,36 +101,33 @@ class RowTable:
         for row in step.released_rows:
             self._uncomputed.pop(row, None)
         if step.new_rows:
-            for new in step.new_rows:
-                self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
-                self.computed_on_host[new.row] = new.cached_tokens
-            described = [
-                (
-                    new.row,
-                    new.cached_tokens,
-                    new.token_ids[-1],
-                    new.prompt_tokens,
-                    len(new.token_ids),
-                )
-                for new in step.new_rows
-            ]
-            on_device = upload(np.array(described, np.int64).T.copy(), self._device)
-            rows = on_device[0]
-            self.computed_tokens[rows], self.last_tokens[rows] = on_device[1:3]
-            self._lengths[:, rows] = on_device[3:]
+            self._add(step.new_rows)
         for table, added in zip(self._page_tables, step.new_pages, strict=False):
             if added.rows:
                 columns = (np.array(c, np.int64) for c in (added.rows, added.indices, added.pages))
                 rows, indices, pages = self.upload(*columns)
                 table[rows, indices] = pages.int()
 
+    def _add(self, new_rows: Sequence[pb.NewRow]) -> None:
+        for new in new_rows:
+            self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
+            self.computed_on_host[new.row] = new.cached_tokens
+        described = [
+            (new.row, new.cached_tokens, new.token_ids[-1], new.prompt_tokens, len(new.token_ids))
+            for new in new_rows
+        ]
+        on_device = upload(np.array(described, np.int64).T.copy(), self._device)
+        (rows, cached, last), lengths = on_device.split([3, 2])
+        self.computed_tokens[rows], self.last_tokens[rows] = cached, last
+        self._lengths[:, rows] = lengths
+
     def catch_up(self, decode: pb.Decode) -> None:
         """For a stage that does not sample."""
         if decode.last_tokens:
-            columns = [
+            self.computed_on_host[list(decode.rows)] = list(decode.positions)
+            columns = (
                 np.array(c, np.int64) for c in (decode.rows, decode.last_tokens, decode.positions)
-            ]
-            self.computed_on_host[columns[0]] = columns[2]
+            )
             rows, tokens, positions = self.upload(*columns)
             self.last_tokens[rows], self.computed_tokens[rows] = tokens, positions
 
@@ -159,30 +158,27 @@ class RowTable:
         return Work(decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples)
 
     def describe_tokens(self, work: Work, size: int) -> Ints:
-        """[token_columns, size], for `tokens`: ids, positions, rows, and what images add."""
+        """[token_columns, size], for `tokens`."""
         decoding, counts = work.decoding, work.chunk_counts
         shifts = self.computed_on_host[work.prefilling] - (counts.cumsum() - counts)
         described = np.empty((self.token_columns, size), np.int64)
         described.T[:] = self._padding
-        described[0, : len(decoding)] = LAST_SAMPLED
-        described[2, : len(decoding)] = decoding
-        described[:3, len(decoding) : work.token_count] = (
-            work.chunk_ids,
-            np.arange(counts.sum()) + shifts.repeat(counts),
-            work.prefilling.repeat(counts),
-        )
+        decoded, chunks = np.split(described[:, : work.token_count], [len(decoding)], axis=1)
+        decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding
+        chunks[_ID], chunks[_ROW] = work.chunk_ids, work.prefilling.repeat(counts)
+        chunks[_POSITION] = np.arange(counts.sum()) + shifts.repeat(counts)
         if work.images:
-            described[3:, len(decoding) : work.token_count] = work.images.columns
+            chunks[_IMAGE_SLOT:] = work.images.columns
         return described
 
     def tokens(self, described: Tensor) -> Tokens:
-        ids, positions, rows = described[:3]
+        ids, positions, rows = described[:_IMAGE_SLOT]
         decodes = ids == LAST_SAMPLED
         ids = torch.where(decodes, self.last_tokens[rows], ids)
         positions = torch.where(decodes, self.computed_tokens[rows], positions)
         if (features := self._image_features) is None:
             return self.placed(ids, positions, rows)
-        images = ImageTokens(features, described[3], described[4:])
+        images = ImageTokens(features, described[_IMAGE_SLOT], described[_ROPE_OFFSETS:])
         return replace(self.placed(ids, positions, rows), images=images)
 
     def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:

@@ -1,6 +1,5 @@
 """Turns a step into work on the device, without waiting for it."""
 
-from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -33,22 +32,7 @@ class _Part(Protocol):
 class Runner:
     """Owns the KV pool, the images and the rows. Only one thread may call it."""
 
-    def __init__(
-        self,
-        model: Model,
-        *,
-        page_count: int,
-        side_page_count: int | None = None,
-        max_rows: int,
-        max_total_tokens: int,
-        graph_rows: Collection[int] = (),
-        graph_tokens: Collection[int] = (),
-        grammars: Grammars | None = None,
-        image_cache_tokens: int = 0,
-        host_page_counts: Sequence[int] = (),
-    ) -> None:
-        counts = [page_count] if side_page_count is None else [page_count, side_page_count]
-        sizes = Sizes(counts, max_rows, max_total_tokens, graph_rows, graph_tokens)
+    def __init__(self, model: Model, sizes: Sizes, grammars: Grammars | None = None) -> None:
         recorder = recorder_for(model.device, model.backend.fast_paths)
         self._model = model
         self.images = self._image_rows = None
@@ -57,12 +41,12 @@ class Runner:
         else:
             tower, info = model.vision
             if tower is not None:
-                self.images = ImageStore(tower, image_cache_tokens, model.dtype, model.device)
+                self.images = ImageStore(tower, sizes.image_cache_tokens, model.dtype, model.device)
             features = self.images.features if self.images else torch.empty(0)
             self._table = sizes.new_table(model.device, features)
             self._image_rows = ImageRows(info, self.images, self._table)
         self.grammars = grammars
-        self._sampler = Sampler(model, self._table, max_total_tokens, grammars)
+        self._sampler = Sampler(model, self._table, sizes.max_total_tokens, grammars)
         self._scorer = PromptScorer(model.decoder.head, model.device)
         self._forward = Forward(model, sizes, self._table, self._sampler.draws, recorder)
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
@@ -71,8 +55,8 @@ class Runner:
         full, *side = self._forward.pool.blocks
         self._blocks = [[*full, *self.speculator.blocks], *side]
         self._host = None
-        if host_page_counts:
-            self._host = HostPool(self._blocks, host_page_counts, model.device)
+        if sizes.host_page_counts:
+            self._host = HostPool(self._blocks, sizes.host_page_counts, model.device)
         parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
         self._parts: list[_Part] = [*parts, *(one for one in (self._image_rows, self._host) if one)]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward import Sizes
 from outrider_shard.layers.context import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import Model
 from outrider_shard.runner import Runner
@@ -151,7 +152,7 @@ def measure_draft_costs(
 def gives_the_same_bits(model: Model) -> bool:
     """For a prompt in one chunk, and for the same in two and then a decoded token."""
     length = min(300, model.traits.max_positions)
-    runner = Runner(model, page_count=pages_for(length), max_rows=1, max_total_tokens=length)
+    runner = Runner(model, Sizes([pages_for(length)], max_rows=1, max_total_tokens=length))
     start = _rows_with_context(1, 0, length, pages_for(length))
     start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
 

@@ -12,6 +12,7 @@ from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.device import ranks_per_gpu
 from outrider_shard.errors import StartupError
+from outrider_shard.forward import Sizes
 from outrider_shard.host_pool import PIECE_BYTES
 from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.memory import gpu_spare_bytes, host_spare_bytes
@@ -73,21 +74,13 @@ def _warm_up(
             if on_gpu and settings.deterministic and not gives_the_same_bits(model):
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
-            page_count, *side = counts = _count_pages(model, settings, asked, prefill_tokens)
+            page_count, *_ = counts = _count_pages(model, settings, asked, prefill_tokens)
             on_host = _count_host_pages(model, settings, counts)
         with phase("capturing graphs"):
-            runner = Runner(
-                model,
-                page_count=page_count,
-                side_page_count=side[0] if side else None,
-                max_rows=asked.max_rows,
-                max_total_tokens=asked.max_total_tokens,
-                graph_rows=graph_rows,
-                graph_tokens=graph_tokens,
-                grammars=grammars,
-                image_cache_tokens=asked.image_cache_tokens,
-                host_page_counts=on_host,
+            sizes = _sizes(asked, counts)._replace(
+                graph_rows=graph_rows, graph_tokens=graph_tokens, host_page_counts=on_host
             )
+            runner = Runner(model, sizes, grammars)
         with phase("timing steps"):
             extent = GPU_EXTENT if on_gpu else CPU_EXTENT
             draft_costs = measure_draft_costs(runner, model, asked, page_count, extent.passes)
@@ -119,12 +112,17 @@ def _warm_up(
     return runner, response
 
 
+def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> Sizes:
+    rows, tokens = asked.max_rows, asked.max_total_tokens
+    return Sizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
+
+
 def _compile_kernels(model: Model, settings: Settings) -> None:
     """Whatever the limits: no kernel depends on them."""
     chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * settings.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
-    runner = Runner(model, page_count=0, max_rows=2, max_total_tokens=longest)
+    runner = Runner(model, Sizes([0], max_rows=2, max_total_tokens=longest))
     run_costly(runner, [1], 1)
     for tokens in sorted(chunks) if model.device.type == "cuda" else ():
         run_costly(runner, [min(tokens, longest)], 0)
@@ -196,13 +194,7 @@ def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int
     longest = asked.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
-    runner = Runner(
-        model,
-        page_count=0,
-        max_rows=asked.max_rows,
-        max_total_tokens=longest,
-        image_cache_tokens=asked.image_cache_tokens,
-    )
+    runner = Runner(model, _sizes(asked, [0]))
     run_costly(runner, chunks, asked.max_rows - len(chunks))
     if model.vision and asked.max_image_tokens:
         run_largest_image(runner, model.vision, asked)

@@ -4,6 +4,7 @@ import torch
 from driving import Driver, needs_of
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward import Sizes
 from outrider_shard.models.loading import load_model
 from outrider_shard.options import Settings
 from outrider_shard.ranks import Ranks
@@ -37,18 +38,16 @@ def serve(device):
             vocab_size=model.traits.vocab_size,
         )
         graphs = model.backend.supports_graphs
-        runner = Runner(
-            model,
-            page_count=page_count,
-            side_page_count=side_page_count if len(model.traits.cache_groups) > 1 else None,
+        sizes = Sizes(
+            [page_count, side_page_count][: len(model.traits.cache_groups)],
             max_rows=16,
             max_total_tokens=max_total_tokens,
             graph_rows=(1, 3, 4) if graphs else (),
             graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
-            grammars=Grammars(vocabulary) if grammars else None,
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,
         )
+        runner = Runner(model, sizes, Grammars(vocabulary) if grammars else None)
         for cache in runner.caches:
             cache.fill_(torch.nan)
         if runner.images:

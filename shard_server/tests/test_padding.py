@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward import Sizes
 from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.models.loading import load_model
 from outrider_shard.options import Settings
@@ -31,7 +32,7 @@ def test_a_padded_graph_writes_only_its_rows_slots_and_the_scratch_page(
     checkpoint, device, attention
 ):
     model = load_model(checkpoint("gpu-llama"), Settings(attention=attention), Ranks(), device)
-    runner = Runner(model, page_count=4, max_rows=8, max_total_tokens=64, graph_rows=[8])
+    runner = Runner(model, Sizes([4], max_rows=8, max_total_tokens=64, graph_rows=[8]))
     for cache in runner.caches:
         cache.fill_(torch.nan)
     runner.launch(FIRST_STEP)
