@@ -32,6 +32,7 @@ class Crew:
         self._listener = listener
         self._heartbeat = Heartbeat()  # before the workers inherit its variable
         self._loop = asyncio.get_running_loop()
+        self._fleet: asyncio.Future[Fleet] = self._loop.create_future()
         self._children: list[Child] = []
         self._ends: list[asyncio.Future[Child]] = []
         self._desks: list[Desk] = []
@@ -42,7 +43,7 @@ class Crew:
                 with theirs:
                     fds = [listener.socket.fileno(), theirs.fileno(), counts.fileno()]
                     self._spawn(index, fds, hang_seconds, logs_json)
-                self._desks.append(Desk(ours, self._exposition))
+                self._desks.append(Desk(ours, self._fleet, self._exposition))
 
     async def serve(
         self,
@@ -79,13 +80,15 @@ class Crew:
         stopping: asyncio.Future[Any],
     ) -> None:
         try:
-            self._tell("take_model", model := await find_model)
-            fleet, facts = await connect(model)
+            model = await find_model
             for desk in self._desks:
-                desk.fleet = fleet
-            self._tell("take_facts", facts)
-            fleet.on_change = lambda: self._tell("take_state", fleet.is_ready, fleet.adapters.names)
-            fleet.on_change()
+                desk.worker.take_model(model)
+            fleet, facts = await connect(model)
+            self._fleet.set_result(fleet)
+            for desk in self._desks:
+                desk.worker.take_facts(facts)
+            fleet.on_change = self._tell_of_state
+            self._tell_of_state()
             settle_memory()
             await all_of([fleet.run(stopping), self._when_ready(on_ready)])
         except click.ClickException:
@@ -115,21 +118,23 @@ class Crew:
 
     async def _lose(self) -> None:
         if self._is_ready():
-            self._tell("lose")
+            for desk in self._desks:
+                desk.worker.lose()
         else:
             for child in self._children:
                 child.process.terminate()
         await asyncio.wait(self._ends, timeout=_SECONDS_TO_SEND_ERRORS)
 
-    def _tell(self, method: str, *arguments: object) -> None:
+    def _tell_of_state(self) -> None:
+        fleet = self._fleet.result()
         for desk in self._desks:
-            desk.link.send(method, *arguments)
+            desk.worker.take_state(fleet.is_ready, fleet.adapters.names)
 
     async def _exposition(self, is_ready: bool) -> bytes:
-        calls = (desk.link.call("collect") for desk in self._desks if desk.ready.is_set())
+        calls = (desk.worker.collect() for desk in self._desks if desk.ready.is_set())
         answers = await asyncio.gather(*calls, return_exceptions=True)  # one may have drained
         others = [answer for answer in answers if isinstance(answer, list)]
-        return await self._desks[0].fleet.exposition(is_ready, others)
+        return await self._fleet.result().exposition(is_ready, others)
 
     def _spawn(self, index: int, fds: list[int], hang_seconds: float, logs_json: bool) -> None:
         own = [f"--listen-fd={fds[0]}", "--worker", *map(str, (index, *fds[1:]))]

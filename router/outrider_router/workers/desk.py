@@ -11,58 +11,66 @@ from outrider_router.backend import Order
 from outrider_router.errors import RequestError
 from outrider_router.fleet import Fleet
 from outrider_router.scheduling.request import Request
+from outrider_router.workers.calls import Leader, Worker
 from outrider_router.workers.link import Link
 
 
 class _RemoteSink:
-    def __init__(self, link: Link, number: int, end_ids: Set[int]) -> None:
-        self._send = link.send
+    def __init__(self, worker: Worker, number: int, end_ids: Set[int]) -> None:
+        self._worker = worker
         self._number = number
         self._end_ids = end_ids
 
     def accept(self, token_id: int, logprob: float) -> bool:
         """Only the worker sees a stop string, and then it cancels."""
-        self._send("accept", self._number, token_id, logprob)
+        self._worker.accept(self._number, token_id, logprob)
         return token_id not in self._end_ids
 
     def begin(self, cached_tokens: int) -> None:
-        self._send("tell_sink", self._number, "begin", cached_tokens)
+        self._worker.begin(self._number, cached_tokens)
 
     def annotate(self, notes: pb.RowNotes) -> None:
-        self._send("tell_sink", self._number, "annotate", notes)
+        self._worker.annotate(self._number, notes)
 
     def note_drafts(self, drafted: int, accepted: int) -> None:
-        self._send("tell_sink", self._number, "note_drafts", drafted, accepted)
+        self._worker.note_drafts(self._number, drafted, accepted)
 
     def fail(self, reason: str) -> None:
-        self._send("tell_sink", self._number, "fail", reason)
+        self._worker.fail(self._number, reason)
 
     def refuse(self, reason: str) -> None:
-        self._send("tell_sink", self._number, "refuse", reason)
+        self._worker.refuse(self._number, reason)
 
 
-class Desk:
-    """The worker calls its methods, and only after it has been given the fleet's facts."""
-
-    fleet: Fleet
-
-    def __init__(self, end: socket.socket, exposition: Callable[[bool], Awaitable[bytes]]) -> None:
+class Desk(Leader):
+    def __init__(
+        self,
+        end: socket.socket,
+        fleet: asyncio.Future[Fleet],
+        exposition: Callable[[bool], Awaitable[bytes]],
+    ) -> None:
         self.link = Link(end, self)
+        self.worker: Worker = self.link.stand_in(Worker)
         self.ready = asyncio.Event()
-        self.exposition = exposition
+        self._coming_fleet = fleet
+        self._exposition = exposition
         self._orders: dict[int, ExitStack] = {}
         self._requests: dict[int, Request] = {}
+
+    @property
+    def _fleet(self) -> Fleet:
+        return self._coming_fleet.result()
 
     def note_ready(self) -> None:
         self.ready.set()
 
     def start(self, first: int, order: Order) -> None:
         numbered = list(enumerate(order.choices, first))
-        sinks = [_RemoteSink(self.link, number, choice.end_ids) for number, choice in numbered]
-        abort = partial(self.link.send, "abort", first)
+        sinks = [_RemoteSink(self.worker, number, choice.end_ids) for number, choice in numbered]
+        abort = partial(self.worker.abort, first)
         held = self._orders[first] = ExitStack()
         try:
-            requests = held.enter_context(self.fleet.running(order, sinks, abort))
+            requests = held.enter_context(self._fleet.running(order, sinks, abort))
         except RequestError as error:  # its adapter has just been unloaded
             return abort(error)
         for number, request in enumerate(requests, first):
@@ -71,21 +79,24 @@ class Desk:
         return None
 
     def cancel(self, number: int) -> None:
-        self.fleet.cancel(self._requests[number])
+        self._fleet.cancel(self._requests[number])
 
     def end(self, first: int) -> None:
         self._orders.pop(first).close()
 
     async def prepare_grammar(self, grammar: str) -> None:
-        await self.fleet.prepare_grammar(grammar)
+        await self._fleet.prepare_grammar(grammar)
 
     async def profile(self, seconds: float) -> list[str]:
-        return await self.fleet.profile(seconds)
+        return await self._fleet.profile(seconds)
+
+    async def exposition(self, is_ready: bool) -> bytes:
+        return await self._exposition(is_ready)
 
     async def load_adapter(self, name: str, source: str, may_replace: bool) -> None:
-        await self.fleet.adapters.load(name, source, may_replace)
-        self.fleet.on_change()
+        await self._fleet.adapters.load(name, source, may_replace)
+        self._fleet.on_change()
 
     async def unload_adapter(self, name: str) -> None:
-        await self.fleet.adapters.unload(name)
-        self.fleet.on_change()
+        await self._fleet.adapters.unload(name)
+        self._fleet.on_change()

@@ -1,10 +1,13 @@
 """Calls between two of the router's processes, over a pair of sockets that only they hold."""
 
 import asyncio
+import inspect
 import logging
 import pickle
 import socket
+from functools import partial
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 from outrider_router.errors import RequestError, UnavailableError
@@ -31,21 +34,14 @@ class Link:
         self._answering: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
-    def send(self, method: str, *arguments: object) -> None:
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
-        self._unsent.append((method, arguments))
-
-    async def call(self, method: str, *arguments: object) -> Any:
-        """A coroutine, whose `RequestError` is raised here."""
-        if self._is_closed:
-            raise _gone()
-        answer = self._answers[number := next(self._numbers)] = self._loop.create_future()
-        self.send("?", number, method, arguments)
-        try:
-            return await answer
-        finally:
-            del self._answers[number]
+    def stand_in(self, protocol: type) -> Any:
+        """For the other side's handler. Only coroutines answer. Arguments are positional."""
+        methods = {
+            name: partial(self._call if inspect.iscoroutinefunction(own) else self._send, name)
+            for name, own in inspect.getmembers(protocol, inspect.isfunction)
+            if not name.startswith("_")
+        }
+        return SimpleNamespace(**methods)
 
     async def run(self) -> None:
         """Until the other side has gone."""
@@ -62,6 +58,22 @@ class Link:
             self._writer.close()
             for number in self._answers:
                 self._settle(number, None, _gone())
+
+    def _send(self, method: str, *arguments: object) -> None:
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append((method, arguments))
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        """Its `RequestError` is raised here."""
+        if self._is_closed:
+            raise _gone()
+        answer = self._answers[number := next(self._numbers)] = self._loop.create_future()
+        self._send("?", number, method, arguments)
+        try:
+            return await answer
+        finally:
+            del self._answers[number]
 
     def _flush(self) -> None:
         if self._writer is not None:
@@ -82,12 +94,12 @@ class Link:
 
     async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
-            self.send("!", number, await getattr(self._handler, method)(*arguments), None)
+            self._send("!", number, await getattr(self._handler, method)(*arguments), None)
         except RequestError as error:
-            self.send("!", number, None, error)
+            self._send("!", number, None, error)
         except Exception as error:
             log.exception("%s failed", method)
-            self.send("!", number, None, UnavailableError(type(error).__name__))
+            self._send("!", number, None, UnavailableError(type(error).__name__))
 
     def _settle(self, number: int, result: object, error: RequestError | None) -> None:
         if (answer := self._answers.get(number)) is not None and not answer.done():
