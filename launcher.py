@@ -10,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -37,6 +38,11 @@ from outrider_shard.weights.download import ModelFiles
 Topics = dict[str, list[click.Option]]
 
 log = logging.getLogger("launcher")
+
+
+class Fetched(NamedTuple):
+    files: ModelFiles
+    options: dict[str, Any]  # those whose Hub ids have become folders
 
 
 def count_gpus() -> int:
@@ -79,84 +85,101 @@ def _handed_on(topics: Topics, values: dict[str, Any]) -> tuple[list[str], dict[
     return flags, env
 
 
-class Layout:
-    """The commands of the router and of each replica, and how they find each other."""
+class Replicas(ABC):
+    """Those that a launcher starts, or that its twin does with --only-run."""
 
     def __init__(self, options: dict[str, Any], private: str) -> None:
-        only_run, prefix = options["only_run"], options["shard_uds_path"]
-        elsewhere, self._ray = options["shard_addresses"], options["ray_address"]
-        if sum(map(bool, (elsewhere, self._ray, prefix))) > 1:
-            raise click.ClickException(
-                "give one of --shard-addresses, --ray-address and --shard-uds-path"
-            )
-        if only_run and not (prefix or (elsewhere and only_run == "router")):
-            raise click.ClickException(
-                "--only-run needs --shard-uds-path, in a folder that both share"
-            )
-        if self._ray and find_spec("ray") is None:
-            raise click.ClickException("--ray-address needs Ray: pip install ray")
-        if self._ray and not options["shard_token"]:
-            options = options | {"shard_token": secrets.token_hex(32)}
+        self.count: int = options["num_replicas"]
+        self._size = _shard_count(options) * options["pipeline_parallel_size"]
         self._options, self._private = options, private
-        self._prefix = prefix or f"{private}/shard"
-        self._count: int = options["num_replicas"]
-        self._size = 0 if elsewhere else _shard_count(options) * options["pipeline_parallel_size"]
-        self.own_replicas = range(0 if elsewhere or only_run == "router" else self._count)
-        self.has_shards_here = bool(self.own_replicas) and not self._ray
 
     def label(self, replica: int) -> str:
-        return f"replica {replica}: " * (self._count > 1)
+        return f"replica {replica}: " * (self.count > 1)
 
-    def router(self, listener: Listener, restarts: int) -> list[Launch]:
-        flags, env = _handed_on(ROUTER_OPTIONS, self._options)
-        if self._ray:
-            flags += map(self._address_file, self.own_replicas)
-        else:
-            flags += map(self._socket, range(self._count * self._size))
-        fd = listener.socket.fileno()
-        flags += [f"--model-name={self._options['model_id']}", f"--listen-fd={fd}"]
-        flags += [f"--restarts={restarts}", f"--hang-timeout={self._options['hang_timeout']}"]
-        flags.append(f"--memory-file={self._private}/model")
-        return [Launch("the router", "outrider_router", ["-", *flags], env, [fd])]
+    @abstractmethod
+    def router_flags(self) -> list[str]:
+        """By which it finds them."""
 
-    def shards(
-        self, replica: int, files: ModelFiles, fetched: dict[str, Any], restarts: int
-    ) -> list[Launch]:
-        flags, env = _handed_on(SHARD_OPTIONS, self._options | fetched)
-        flags += ["--is-restart"] * bool(restarts)
-        if self._ray:
-            return [self._on_ray(replica, files, flags, env)]
-        flags += [f"--world-size={self._size}", f"--local-world-size={self._count * self._size}"]
+    @abstractmethod
+    def launches(self, replica: int, fetched: Fetched, restarts: int) -> list[Launch]: ...
+
+    def _shard_settings(self, fetched: Fetched, restarts: int) -> tuple[list[str], dict[str, str]]:
+        flags, env = _handed_on(SHARD_OPTIONS, self._options | fetched.options)
+        return flags + ["--is-restart"] * bool(restarts), env
+
+
+class OnThisHost(Replicas):
+    def router_flags(self) -> list[str]:
+        return list(map(self._socket, range(self.count * self._size)))
+
+    def launches(self, replica: int, fetched: Fetched, restarts: int) -> list[Launch]:
+        flags, env = self._shard_settings(fetched, restarts)
+        flags += [f"--world-size={self._size}", f"--local-world-size={self.count * self._size}"]
         flags.append(f"--rendezvous=file://{self._private}/ranks-{replica}-{restarts}")
         # The ranks share this host, so they need listen on nothing else.
         loopback = "lo" if sys.platform == "linux" else "lo0"
         env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}
         if cache := self._options["huggingface_hub_cache"]:  # for adapters that come later
             env["HF_HUB_CACHE"] = str(cache)
-        launches = []
+        launches, folder = [], str(fetched.files.folder)
         for rank in range(self._size):
             name, local = f"{self.label(replica)}shard {rank}", replica * self._size + rank
             own = [self._socket(local), f"--rank={rank}", f"--local-rank={local}", f"--name={name}"]
-            launches.append(Launch(name, "outrider_shard", [str(files.folder), *own, *flags], env))
+            launches.append(Launch(name, "outrider_shard", [folder, *own, *flags], env))
         return launches
 
-    def _on_ray(
-        self, replica: int, files: ModelFiles, flags: list[str], env: dict[str, str]
-    ) -> Launch:
-        """Each host fetches the model itself, at the commit that the router has."""
-        model = [self._options["model_id"], f"--revision={files.commit}"]
-        own = [f"--ray-address={self._ray}", self._address_file(replica)]
-        own += [f"--{key}={n}" for key, n in (("ranks", self._size), ("replicas", self._count))]
-        own += [f"--label={self.label(replica)}", f"--hang-timeout={self._options['hang_timeout']}"]
-        own.append(f"--connect-timeout={self._options['connect_timeout']}")
-        arguments = [*own, "--", *(model if files.commit else [str(files.folder)]), *flags]
-        return Launch(f"{self.label(replica)}Ray's driver", "outrider_shard.on_ray", arguments, env)
-
     def _socket(self, number: int) -> str:
-        return f"--socket={self._prefix}-{number}"
+        prefix = self._options["shard_uds_path"] or f"{self._private}/shard"
+        return f"--socket={prefix}-{number}"
+
+
+class OnRay(Replicas):
+    def router_flags(self) -> list[str]:
+        return list(map(self._address_file, range(self.count)))
+
+    def launches(self, replica: int, fetched: Fetched, restarts: int) -> list[Launch]:
+        """Each host fetches the model itself, at the commit that the router has."""
+        (flags, env), files = self._shard_settings(fetched, restarts), fetched.files
+        options, label = self._options, self.label(replica)
+        on_the_hub = [options["model_id"], f"--revision={files.commit}"]
+        own = [
+            f"--ray-address={options['ray_address']}",
+            self._address_file(replica),
+            f"--ranks={self._size}",
+            f"--replicas={self.count}",
+            f"--label={label}",
+            f"--hang-timeout={options['hang_timeout']}",
+            f"--connect-timeout={options['connect_timeout']}",
+        ]
+        arguments = [*own, "--", *(on_the_hub if files.commit else [str(files.folder)]), *flags]
+        return [Launch(f"{label}Ray's driver", "outrider_shard.on_ray", arguments, env)]
 
     def _address_file(self, replica: int) -> str:
         return f"--address-file={self._private}/addresses-{replica}"
+
+
+def _replicas(options: dict[str, Any], private: str) -> Replicas | None:
+    """None for those at --shard-addresses, which others start."""
+    only_run, prefix = options["only_run"], options["shard_uds_path"]
+    elsewhere, ray = options["shard_addresses"], options["ray_address"]
+    if sum(map(bool, (elsewhere, ray, prefix))) > 1:
+        raise click.ClickException(
+            "give one of --shard-addresses, --ray-address and --shard-uds-path"
+        )
+    if only_run and not (prefix or (elsewhere and only_run == "router")):
+        raise click.ClickException("--only-run needs --shard-uds-path, in a folder that both share")
+    if ray and find_spec("ray") is None:
+        raise click.ClickException("--ray-address needs Ray: pip install ray")
+    return None if elsewhere else (OnRay if ray else OnThisHost)(options, private)
+
+
+def _router_launches(
+    options: dict[str, Any], own_flags: list[str], listener: Listener, restarts: int
+) -> list[Launch]:
+    (flags, env), fd = _handed_on(ROUTER_OPTIONS, options), listener.socket.fileno()
+    flags += [f"--model-name={options['model_id']}", f"--listen-fd={fd}", *own_flags]
+    flags += [f"--restarts={restarts}", f"--hang-timeout={options['hang_timeout']}"]
+    return [Launch("the router", "outrider_router", ["-", *flags], env, [fd])]
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
@@ -280,7 +303,7 @@ def main(**options: Any) -> None:
 
 
 def _shards_flags() -> list[str]:
-    """Those on the command line."""
+    """Those on the command line. Variables may be meant for shards that share the environment."""
     source = click.get_current_context().get_parameter_source
     options = chain(
         *SHARD_OPTIONS.values(), (o for o in _TOPICS["Device"] if o.name == "num_shard")
@@ -298,32 +321,37 @@ def run() -> None:
 
 def _serve(options: dict[str, Any], private: str) -> None:
     Credentials.take(dict(options))  # for its errors
-    layout = Layout(options, private)
+    if options["ray_address"] and not options["shard_token"]:
+        options = options | {"shard_token": secrets.token_hex(32)}
+    replicas = _replicas(options, private)
+    own = None if options["only_run"] == "router" else replicas
     # It is ours, so that while a router restarts, connections wait and are not refused.
     address = (options["hostname"], options["port"], options["unix_socket"])
     listener = None if options["only_run"] == "shards" else Listener.open(*address)
 
     router = Group("the router")
-    replicas = [Group(f"{layout.label(number)}the shards") for number in layout.own_replicas]
+    groups = [Group(f"{own.label(n)}the shards") for n in range(own.count)] if own else []
     supervisor = Supervisor(
         router,
-        replicas,
+        groups,
         partial(Child, hang_seconds=options["hang_timeout"], logs_json=options["json_output"]),
         max_restarts=options["max_restarts"],
         drain_seconds=options["graceful_termination_timeout"],
         on_stopping=listener.close if listener else lambda: None,
     )
     if listener:  # at once: it answers /live during the download
-        supervisor.start(router, partial(layout.router, listener))
+        flags = [f"--memory-file={private}/model", *(replicas.router_flags() if replicas else ())]
+        supervisor.start(router, partial(_router_launches, options, flags, listener))
 
-    def fetched(files: ModelFiles, for_shards: dict[str, Any]) -> None:
-        supervisor.tell(router, json.dumps([str(files.folder), files.commit]))
-        for number, group in enumerate(replicas):
-            supervisor.start(group, partial(layout.shards, number, files, for_shards))
+    def go_on(fetched: Fetched) -> None:
+        supervisor.tell(router, json.dumps([str(fetched.files.folder), fetched.files.commit]))
+        if own:
+            for number, group in enumerate(groups):
+                supervisor.start(group, partial(own.launches, number, fetched))
 
     def fetch() -> None:
         try:
-            supervisor.post(fetched, *_fetch(options, for_shards=layout.has_shards_here))
+            supervisor.post(go_on, _fetch(options, for_shards=isinstance(own, OnThisHost)))
         except Exception as error:
             supervisor.post(supervisor.fail, error)
 
@@ -332,15 +360,14 @@ def _serve(options: dict[str, Any], private: str) -> None:
     supervisor.run()
 
 
-def _fetch(options: dict[str, Any], *, for_shards: bool) -> tuple[ModelFiles, dict[str, Any]]:
-    """Also gives the options whose Hub ids have become folders."""
+def _fetch(options: dict[str, Any], *, for_shards: bool) -> Fetched:
     if options["json_output"]:
         disable_progress_bars()
         log.info("fetching %s", options["model_id"])
     if not for_shards:
-        return fetch_base(options, for_shards=False), {}
+        return Fetched(fetch_base(options, for_shards=False), {})
     adapters, files = fetch_adapters(options), fetch_base(options)
-    return files, {"lora_adapters": adapters, "draft_model": fetch_draft(options)}
+    return Fetched(files, {"lora_adapters": adapters, "draft_model": fetch_draft(options)})
 
 
 if __name__ == "__main__":
