@@ -1,16 +1,26 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+BUILT_FROM := pyproject.toml setup.py $(wildcard kernels/cpu/*)
+
+define install_editable
+	$(PYTHON) -m venv .venv
+	rm -f kernels/outrider_kernels/cpu/*.so  # a build that fails must leave no old one
+	$(BIN)/pip install $(1)
+	touch .venv/runnable
+endef
 
 .PHONY: install install-cuda run test test-gpu test-other-gpus test-lm-eval
 .PHONY: test-slow test-kills test-soak test-deploy test-installs lint proto
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml setup.py $(wildcard kernels/cpu/*)
-	$(PYTHON) -m venv .venv
-	rm -f kernels/outrider_kernels/cpu/*.so  # a build that fails must leave no old one
-	$(BIN)/pip install --editable '.[dev]'
+# Serving needs none of the tests' libraries.
+.venv/runnable: $(BUILT_FROM)
+	$(call install_editable,torch==2.13.0 --editable .)
+
+.venv/installed: $(BUILT_FROM)
+	$(call install_editable,--editable '.[dev]')
 	# TGI's client, for the tests. It asks for an old huggingface-hub, but works with the new.
 	$(BIN)/pip install --no-deps text-generation==0.7.0
 	# GPTQ's and AWQ's packers, without what it needs for calibrating.
@@ -20,7 +30,7 @@ install: .venv/installed
 install-cuda: install
 	$(BIN)/pip install --editable '.[dev,cuda]'
 
-run: install
+run: .venv/runnable
 	$(BIN)/launcher --model-id $(MODEL) $(ARGS)
 
 test: install
