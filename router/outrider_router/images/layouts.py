@@ -176,8 +176,9 @@ class _Qwen2VL(Layout):
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         processor = _code("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
-        if processor.patch_size * processor.merge_size != self._info.token_pixels:
-            raise ValueError("patch_size and merge_size are not the tower's")
+        side, towers = processor.patch_size * processor.merge_size, self._info.token_pixels
+        if side != towers:
+            raise ValueError(f"patch_size times merge_size is {side}, and the tower's is {towers}")
         return processor
 
     @property

@@ -6,21 +6,18 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
-import PIL.Image
-
 from outrider_proto import generate_pb2 as pb
-from outrider_proto.process.folders import image_processor_file
-from outrider_router.errors import ImageError, InvalidRequestError, StartupError
+from outrider_router.errors import ImageError, InvalidRequestError
 from outrider_router.images import decoding, links
 from outrider_router.images.fetching import Fetcher
 from outrider_router.images.illustrated import Illustrated
-from outrider_router.images.layouts import LAYOUTS, Layout
+from outrider_router.images.loading import load_layout
 from outrider_router.options import Settings
 from outrider_router.query import Prompt, Templated
 from outrider_router.scheduling.request import Image
 from outrider_router.tasks import all_of
 from outrider_router.telemetry import metrics
-from outrider_router.text.tokenizer import ModelTokenizer, read_config
+from outrider_router.text.tokenizer import ModelTokenizer
 
 _InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 _Parts = tuple[list[str], list[str]]
@@ -32,7 +29,7 @@ class Vision:
         self, info: pb.Vision, folder: Path, tokenizer: ModelTokenizer, settings: Settings
     ) -> None:
         decoding.limit_pixels(settings.max_image_pixels)
-        self.layout = _load_layout(info, folder, tokenizer)
+        self.layout = load_layout(info, folder, tokenizer)
         self._info = info
         self._settings = settings
         self._fetcher = Fetcher(settings)
@@ -113,19 +110,6 @@ class Vision:
             offsets=layout.offsets,
             order=order,
         )
-
-
-def _load_layout(info: pb.Vision, folder: Path, tokenizer: ModelTokenizer) -> Layout:
-    if (path := image_processor_file(folder)) is None:
-        raise StartupError(f"{folder} has no preprocessor_config.json, which the shard's has")
-    settings = read_config(path)
-    try:
-        layout = LAYOUTS[info.family](info, settings.get("image_processor", settings), tokenizer)
-        layout.write(48, 64)
-        layout.pixels(PIL.Image.new("RGB", (64, 48)))
-    except Exception as error:  # transformers raises many types
-        raise StartupError(f"cannot prepare images as {path} says: {error}") from error
-    return layout
 
 
 def _split(prompt: Prompt) -> _Parts:
