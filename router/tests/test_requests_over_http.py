@@ -166,7 +166,7 @@ def test_a_bad_native_request_gets_422_and_its_cause(router, path, body, cause):
         (
             "chat/completions",
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "only parts like",
+            "part 0: only parts like",
         ),
     ],
 )

@@ -17,6 +17,7 @@ import click
 from outrider_proto.process import heartbeat
 
 _PR_SET_PDEATHSIG = 1
+_DEFAULT_ENV = {"GRPC_VERBOSITY": "ERROR"}  # or a clean stop is logged like a failure
 _SECONDS_FOR_LAST_WORDS = 1
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Child:
             [sys.executable, "-P", "-m", launch.module, *launch.arguments],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=launch.env | {heartbeat.VARIABLE: str(self.pulse.child_fd)},
+            env=_DEFAULT_ENV | launch.env | {heartbeat.VARIABLE: str(self.pulse.child_fd)},
             pass_fds=[self.pulse.child_fd, *launch.fds],
             start_new_session=True,  # Ctrl-C is for the launcher, which stops them in order
             preexec_fn=_die_with_parent(),

@@ -15,16 +15,19 @@ from outrider_router.query import Query, Templated
 
 
 def _joined_parts(value: Any) -> Any:
-    return "".join(map(_part, value)) if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    return "".join(_part(index, part) for index, part in enumerate(value))
 
 
-def _part(part: Any) -> str:
+def _part(index: int, part: Any) -> str:
     match part:
         case {"image_url": {"url": str(url)} | str(url)}:
             return link(url)
         case {"text": str(text)} | {"refusal": str(text)}:
             return text
     raise ValueError(
+        f"part {index}: "
         'only parts like {"type": "text", "text": "..."} and '
         '{"type": "image_url", "image_url": {"url": "..."}} are supported'
     )
