@@ -5,13 +5,13 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.radix import pack
 from outrider_router.scheduling.request import Request
 from outrider_router.scheduling.scheduler import Scheduler
 from outrider_router.scheduling.side_cache import side_cache_for
+from outrider_router.scheduling.traits import ShardTraits
 
 FAST_DEVICE = pb.StepCosts(pass_seconds=0.0016)  # so a step has three passes
 
@@ -90,8 +90,8 @@ class Driver:
         host = HostCache(host_page_counts, page_tokens) if host_page_counts else None
         caches = {"prefix_caching": prefix_caching, "side": side, "host": host}
         self.pool = PagePool(page_count, page_tokens, **caches)
-        capacity = Capacity(max_rows, max_prefill_tokens, max_row_tokens, **options)
-        self.scheduler = Scheduler(self.pool, capacity, epoch)
+        traits = ShardTraits(max_rows, max_prefill_tokens, max_row_tokens, **options)
+        self.scheduler = Scheduler(self.pool, traits, epoch)
         self.steps = []
         self.in_flight = deque()
         self.launch = launch

@@ -41,7 +41,7 @@ class Replica:
         self._like = like
         self._settings = settings
         info = like.info
-        self.scheduler = Scheduler(like.new_pool(settings), like.capacity, info.epoch + 1)
+        self.scheduler = Scheduler(like.new_pool(settings), like.traits, info.epoch + 1)
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
             self.scheduler.resume(like.new_pool(settings), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None

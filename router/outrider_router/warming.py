@@ -15,10 +15,10 @@ from outrider_router.agreement import difference
 from outrider_router.errors import StartupError
 from outrider_router.limits import caches_prefixes
 from outrider_router.options import Settings
-from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.host_cache import HostCache
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.side_cache import side_cache_for
+from outrider_router.scheduling.traits import ShardTraits
 from outrider_router.shards import ShardLostError, Shards
 from outrider_router.tasks import all_of
 
@@ -38,9 +38,9 @@ class Warm:
     got: pb.WarmupResponse
 
     @property
-    def capacity(self) -> Capacity:
+    def traits(self) -> ShardTraits:
         info, asked, got = self.info, self.asked, self.got
-        return Capacity(
+        return ShardTraits(
             max_rows=asked.max_rows,
             max_prefill_tokens=got.max_prefill_tokens,
             max_row_tokens=asked.max_total_tokens,

@@ -19,8 +19,10 @@ Ints = npt.NDArray[np.int64]
 
 
 LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
-# The columns that describe a pass's tokens. Only a vision model has the last two entries.
-_ID, _POSITION, _ROW, _IMAGE_SLOT, _ROPE_OFFSETS = range(5)
+# The columns that describe a pass's tokens. Only a vision model has those of images.
+_ID, _POSITION, _ROW = range(3)
+_OF_TEXT, _OF_IMAGES = slice(3), slice(3, None)
+_NO_IMAGE = (NO_FEATURE, 0, 0, 0)  # as in `ImageWork.columns`
 
 
 class ImageWork(NamedTuple):
@@ -77,7 +79,7 @@ class RowTable:
     ) -> None:
         self.padding_row = max_rows
         self._image_features = image_features
-        self._padding = (0, 0, max_rows, *[NO_FEATURE, 0, 0, 0] * (image_features is not None))
+        self._padding = (0, 0, max_rows, *_NO_IMAGE * (image_features is not None))
         self.token_columns = len(self._padding)
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
@@ -168,17 +170,18 @@ class RowTable:
         chunks[_ID], chunks[_ROW] = work.chunk_ids, work.prefilling.repeat(counts)
         chunks[_POSITION] = np.arange(counts.sum()) + shifts.repeat(counts)
         if work.images:
-            chunks[_IMAGE_SLOT:] = work.images.columns
+            chunks[_OF_IMAGES] = work.images.columns
         return described
 
     def tokens(self, described: Tensor) -> Tokens:
-        ids, positions, rows = described[:_IMAGE_SLOT]
+        ids, positions, rows = described[_OF_TEXT]
         decodes = ids == LAST_SAMPLED
         ids = torch.where(decodes, self.last_tokens[rows], ids)
         positions = torch.where(decodes, self.computed_tokens[rows], positions)
         if (features := self._image_features) is None:
             return self.placed(ids, positions, rows)
-        images = ImageTokens(features, described[_IMAGE_SLOT], described[_ROPE_OFFSETS:])
+        of_images = described[_OF_IMAGES]
+        images = ImageTokens(features, of_images[0], of_images[1:])
         return replace(self.placed(ids, positions, rows), images=images)
 
     def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:

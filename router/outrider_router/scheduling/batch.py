@@ -1,7 +1,6 @@
 """The requests that run, with their rows and their pages."""
 
 from outrider_router.scheduling.adapter_slots import AdapterSlots
-from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.images import ImageCache
 from outrider_router.scheduling.line import Line
 from outrider_router.scheduling.pacing import Decoding
@@ -9,6 +8,7 @@ from outrider_router.scheduling.plan import Plan
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.request import Request, Seat
 from outrider_router.scheduling.sharing import Group, GroupFinder
+from outrider_router.scheduling.traits import ShardTraits
 
 Seats = dict[Request, Seat]
 
@@ -16,16 +16,16 @@ Seats = dict[Request, Seat]
 class Batch:
     """Requests come to it from its `line`, and go back there when pages run out."""
 
-    def __init__(self, pool: PagePool, images: ImageCache, capacity: Capacity) -> None:
+    def __init__(self, pool: PagePool, images: ImageCache, traits: ShardTraits) -> None:
         self.pool = pool
-        self.capacity = capacity
+        self.traits = traits
         self.seats: Seats = {}  # in order of admission
         self.preemptions = 0
         self._images = images
-        self._slots = AdapterSlots(capacity.adapter_slots)
+        self._slots = AdapterSlots(traits.adapter_slots)
         self.line = Line(images, self._slots, self.cached_tokens)
         self._find_groups = GroupFinder(pool.page_tokens)
-        self._free_rows = list(reversed(range(capacity.max_rows)))
+        self._free_rows = list(reversed(range(traits.max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
         self._unfitting: tuple[Request, PagePool, int] | None = None  # until `returns` rise
 
@@ -34,7 +34,7 @@ class Batch:
         return next(reversed(self.seats), None)
 
     def cached_tokens(self, request: Request) -> int:
-        scope, _ = request.terms(self.capacity.rope_switch)
+        scope, _ = request.terms(self.traits.rope_switch)
         return self.pool.cached_tokens(request.tokens, scope, request.image_ends)
 
     def cut_prompts(self) -> list[Request]:
@@ -49,10 +49,10 @@ class Batch:
 
     def for_one_step(self, decoders: Seats) -> Seats:
         """In a pipeline a row waits for its last token. Each stage then gets a share of them."""
-        if self.capacity.stage_count == 1:
+        if self.traits.stage_count == 1:
             return decoders
         settled = [(r, seat) for r, seat in decoders.items() if not r.steps_in_flight]
-        return dict(settled[: -(-len(decoders) // self.capacity.stage_count)])
+        return dict(settled[: -(-len(decoders) // self.traits.stage_count)])
 
     def describe(self, seats: Seats) -> tuple[Decoding, list[Group]]:
         groups = self._find_groups([seat.lease for seat in seats.values()])
@@ -65,7 +65,7 @@ class Batch:
 
     def admit(self, plan: Plan, request: Request) -> bool:
         """For the first in line. False if it lacks pages, or goes aside for an image."""
-        scope, most_tokens = request.terms(self.capacity.rope_switch)
+        scope, most_tokens = request.terms(self.traits.rope_switch)
         lease = self.pool.lease(
             request.tokens,
             spare_pages=len(self.seats),  # or the next row to grow would preempt the newcomer

@@ -49,7 +49,7 @@ class Planner:
             return Stride()
         longest = max([seat.scheduled_tokens for seat in seats.values()])
         room = min(
-            batch.capacity.max_row_tokens - longest,
+            batch.traits.max_row_tokens - longest,
             min([seat.most_tokens - seat.scheduled_tokens for seat in seats.values()]),
             batch.pool.growth // len(seats) * batch.pool.page_tokens,  # none is preempted
         )

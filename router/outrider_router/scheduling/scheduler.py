@@ -7,7 +7,6 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.batch import Batch
 from outrider_router.scheduling.batch_limits import BatchLimits
-from outrider_router.scheduling.capacity import Capacity
 from outrider_router.scheduling.images import Entry, ImageCache
 from outrider_router.scheduling.pacing import Pacer
 from outrider_router.scheduling.plan import Plan
@@ -15,6 +14,7 @@ from outrider_router.scheduling.planner import Planner
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.probation import Probation
 from outrider_router.scheduling.request import Request
+from outrider_router.scheduling.traits import ShardTraits
 
 
 class Load(NamedTuple):
@@ -31,14 +31,14 @@ class Load(NamedTuple):
 class Scheduler:
     """Send every plan to the shards and settle every one, both in the order planned."""
 
-    def __init__(self, pool: PagePool, capacity: Capacity, epoch: int = 1) -> None:
+    def __init__(self, pool: PagePool, traits: ShardTraits, epoch: int = 1) -> None:
         self.epoch = epoch
-        self.stage_count = capacity.stage_count
+        self.stage_count = traits.stage_count
         self.in_flight: deque[Plan] = deque()
-        self.images = ImageCache(capacity.image_cache_tokens)
-        self._batch = Batch(pool, self.images, capacity)
-        self._pacer = Pacer(capacity.costs, capacity.draft_costs, may_repeat=self.stage_count == 1)
-        self._limits = BatchLimits(capacity.max_rows, capacity.max_prefill_tokens)
+        self.images = ImageCache(traits.image_cache_tokens)
+        self._batch = Batch(pool, self.images, traits)
+        self._pacer = Pacer(traits.costs, traits.draft_costs, may_repeat=self.stage_count == 1)
+        self._limits = BatchLimits(traits.max_rows, traits.max_prefill_tokens)
         self._planner = Planner(self._batch, self.images, self._pacer, self._limits)
         self._probation = Probation(self._batch, self.images, self._planner, self._limits)
         self._step_ids = count()

@@ -35,7 +35,7 @@ class Link:
         self._is_closed = False
 
     def stand_in(self, protocol: type) -> Any:
-        """For the other side's handler. Only coroutines answer. Arguments are positional."""
+        """For the other side's handler. Only its coroutines answer."""
         methods = {
             name: partial(self._call if inspect.iscoroutinefunction(own) else self._send, name)
             for name, own in inspect.getmembers(protocol, inspect.isfunction)

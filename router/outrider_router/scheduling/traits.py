@@ -1,4 +1,4 @@
-"""What a replica's shards were made for, beside their pages."""
+"""What a scheduler must know of its shards, beside their pages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 
 
-class Capacity(NamedTuple):
+class ShardTraits(NamedTuple):
     max_rows: int
     max_prefill_tokens: int
     max_row_tokens: int  # drafts too stay within these
