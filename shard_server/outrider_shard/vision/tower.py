@@ -18,6 +18,7 @@ from outrider_shard.vision.projector import Projector
 # Tiles go through the layers together up to this many patches. A CPU gains nothing by it.
 GPU_BATCH_PATCHES = 16384
 _GPU_LAUNCH_PRODUCTS = 5e10  # what a GPU could have done while the host launches a layer
+_MOST_LAUNCH_TOKENS = 512  # a tiny decoder waits for the host itself, so its products say nothing
 
 
 class Tower:
@@ -43,7 +44,8 @@ class Tower:
         weights = spec.width * (4 * spec.width + (1 + len(spec.names.mlp_input)) * spec.mlp_width)
         window = ((spec.window_tokens or 0) * spec.token_patches) ** 2
         keys = [window if self._has_window(i) else patches for i in range(spec.layer_count)]
-        least = _GPU_LAUNCH_PRODUCTS if self._weights.device.type == "cuda" else 1
+        launch = min(_GPU_LAUNCH_PRODUCTS, _MOST_LAUNCH_TOKENS * self._token_products)
+        least = launch if self._weights.device.type == "cuda" else 1
         batch = self._batch_tiles(shape)
         products = [
             min(batch, tiles - first) * patches * (weights + 2 * spec.width * count)
