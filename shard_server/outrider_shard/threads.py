@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from outrider_proto.process.cores import usable_cores
 
-# Long enough for the Python between two kernels. OpenMP's default would spin for milliseconds
-# after every step, which is just when the router needs a core.
-_SPINS = 5000
+# Long enough for the Python between two passes, since waking a thread is slow on a virtual host.
+# OpenMP's default would spin for many milliseconds after a step, when the router needs a core.
+_SPINS = 40_000
 
 
 def limit_spinning() -> None:
