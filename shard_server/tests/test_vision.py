@@ -26,7 +26,10 @@ LIMITS = {"page_count": 48, "side_page_count": 48, "max_prefill_tokens": 24}
 
 
 @pytest.fixture
-def see(serve):
+def see(serve, monkeypatch):
+    # Or a GPU would encode so tiny a tower too slowly for the rows to crowd each other.
+    monkeypatch.setattr("outrider_shard.vision.tower._GPU_LAUNCH_PRODUCTS", 1)
+
     def see(folder, **options):
         driver = serve(folder, **LIMITS | options)
         return Asker(driver, folder, driver.model.vision.info)
