@@ -16,6 +16,7 @@ from vision_models import QWEN_INFO, save_processor
         ("max_pixels", "1280"),
         ("max_pixels", 0),
         ("do_normalize", "false"),
+        ("do_resize", False),
         ("image_std", [0.5, 0, 0.5]),
         ("image_mean", [0.5, float("nan"), 0.5]),
         ("patch_size", 5),

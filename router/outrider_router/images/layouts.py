@@ -136,8 +136,7 @@ class _Idefics3(Layout):
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         name = "SmolVLM" if self._info.family == "smolvlm" else "Idefics3"
-        if not settings.get("do_resize", True):
-            raise ValueError("do_resize must be true")
+        _require_resizing(settings)
         self._code = _code(name.lower())
         processor = getattr(self._code, f"{name}ImageProcessorPil")
         return processor.from_dict(settings | {"do_pad": False})
@@ -175,6 +174,7 @@ class _Qwen2VL(Layout):
     """One tile of the picture's own shape."""
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
+        _require_resizing(settings)
         processor = _code("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
         side, towers = processor.patch_size * processor.merge_size, self._info.token_pixels
         if side != towers:
@@ -203,6 +203,12 @@ class _Qwen2VL(Layout):
         limits = (self._processor.size[edge] for edge in ("shortest_edge", "longest_edge"))
         found = _code("qwen2_vl").smart_resize(height, width, self._info.token_pixels, *limits)
         return found[0], found[1]
+
+
+def _require_resizing(settings: dict[str, Any]) -> None:
+    """For a layout that counts tokens by the size after resizing."""
+    if not settings.get("do_resize", True):
+        raise ValueError("do_resize must be true")
 
 
 def _code(model_type: str) -> Any:
