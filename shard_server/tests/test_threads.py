@@ -72,4 +72,4 @@ def test_a_shard_that_openmp_pins_has_all_its_threads_and_they_spin_briefly(
         asked = pb.WarmupRequest(max_rows=2, max_total_tokens=64)
         assert group.stubs[0].Warmup(asked, wait_for_ready=True, timeout=300).costs.shares_cores
         assert f"threads: {threads.thread_count(1)}\n" in group.processes[0].log
-        assert "GOMP_SPINCOUNT = '5000'" in group.processes[0].log
+        assert "GOMP_SPINCOUNT = '40000'" in group.processes[0].log
