@@ -62,7 +62,7 @@ def fetch_adapter(source: str, cache: Path | None = None) -> Path:
     place, revision = _split_revision(source)
     if os.path.isdir(local := os.path.expanduser(place)):
         return Path(local).resolve()
-    return download(place, revision, [CONFIG_FILE, WEIGHTS_FILE], cache).absolute()
+    return download(place, revision, CONFIG_FILE, [WEIGHTS_FILE], cache).absolute()
 
 
 def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
@@ -77,7 +77,7 @@ def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
         allowed += ["a Hub id"] * (HUB in places)
         raise StartupError(f"{source!r} is not {' or '.join(allowed)}")
     hub_id, _, revision = source.partition("@")
-    folder = download(hub_id, revision or None, [CONFIG_FILE, WEIGHTS_FILE], None)
+    folder = download(hub_id, revision or None, CONFIG_FILE, [WEIGHTS_FILE], None)
     return folder, f"{hub_id}@{folder.name}"
 
 
