@@ -34,38 +34,77 @@ template <class Byte> struct Bytes {
 };
 
 // A word for each column, with its even inputs in the low half. Integers are in two's complement.
-template <bool BY_TABLE> struct Nibbles {
+template <class X> constexpr int nibble_bit(int index) {
+  return DEPTH<X> == 2 ? 4 * index : 16 * (index % 2) + 4 * (index / 2);
+}
+
+#ifdef __AVX512F__
+struct TableNibbles {
   static constexpr int RUN_BYTES = RUN * BLOCK / 2;
-  Floats table[16 / LANES];
+  Floats table;
   Words halves;  // the table in bfloat16, twice over, so that an index's fifth bit is ignored
 
-  explicit Nibbles(const float* values) {
+  explicit TableNibbles(const float* values) : table(load(values)) {
     bf16 rounded[32];
-    for (int i = 0; i < 32; i += LANES) store(rounded + i, load(values + i % 16));
-    for (int i = 0; i < 16; i += LANES) table[i / LANES] = load(values + i);
+    for (int i = 0; i < 32; i += LANES) store(rounded + i, table);
     halves = read<Words>(rounded);
   }
 
   template <class X> INLINE Words step(const char* run, int index, int v) const {
-    const Words words = read<Words>(run + v * sizeof(Words));
-    const int bit = DEPTH<X> == 2 ? 4 * index : 16 * (index % 2) + 4 * (index / 2);
-#ifdef __AVX512F__
-    const auto codes = __m512i(words >> bit);
+    const auto codes = __m512i(read<Words>(run + v * sizeof(Words)) >> nibble_bit<X>(index));
     if constexpr (DEPTH<X> == 2) return Words(_mm512_permutexvar_epi16(codes, __m512i(halves)));
-    else return Words(_mm512_permutexvar_ps(codes, table[0]));
-#else
-    const Ints at_top = Ints(words << (28 - bit));
-    if constexpr (!BY_TABLE) return Words(__builtin_convertvector(at_top >> 28, Floats));
-    const auto codes = __m256i(words >> bit);
-    return Words(_mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], codes),
-                                  _mm256_permutevar8x32_ps(table[1], codes), Floats(at_top)));
-#endif
+    else return Words(_mm512_permutexvar_ps(codes, table));
   }
 };
 
+using IntNibbles = TableNibbles;
+#else
+struct IntNibbles {
+  static constexpr int RUN_BYTES = RUN * BLOCK / 2;
+
+  explicit IntNibbles(const float*) {}
+
+  template <class X> INLINE Words step(const char* run, int index, int v) const {
+    const auto at_top = Ints(read<Words>(run + v * sizeof(Words)) << (28 - nibble_bit<X>(index)));
+    return Words(__builtin_convertvector(at_top >> 28, Floats));
+  }
+};
+
+// Permuting floats is slow on Zen 3, so each byte of the values is looked up by itself.
+// Four steps have those look-ups in common, and the compiler makes them once.
+struct TableNibbles {
+  static constexpr int RUN_BYTES = RUN * BLOCK / 2;
+  __m256i planes[4];  // one byte of every value, twice over
+
+  explicit TableNibbles(const float* values) {
+    char bytes[4][32];
+    for (int i = 0; i < 4 * 32; i++)
+      bytes[i / 32][i % 32] = reinterpret_cast<const char*>(values + i % 16)[i / 32];
+    for (int i = 0; i < 4; i++) planes[i] = __m256i(read<Words>(bytes[i]));
+  }
+
+  template <class X> INLINE Words step(const char* run, int index, int v) const {
+    const Words words = read<Words>(run + v * sizeof(Words));
+    const int bit = nibble_bit<X>(index);
+    const __m256i transpose = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    const auto by_input = Words(_mm256_shuffle_epi8(__m256i(words), transpose));
+    const auto codes = __m256i(by_input >> bit % 8 & 0x0f0f0f0f);
+    const __m256i low = halves(codes, 0, bit / 16), high = halves(codes, 2, bit / 16);
+    return Words(bit / 8 % 2 ? _mm256_unpackhi_epi16(low, high) : _mm256_unpacklo_epi16(low, high));
+  }
+
+  INLINE __m256i halves(__m256i codes, int plane, bool later) const {
+    const __m256i low = _mm256_shuffle_epi8(planes[plane], codes);
+    const __m256i high = _mm256_shuffle_epi8(planes[plane + 1], codes);
+    return later ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
+  }
+};
+#endif
+
 template <class Body> void with_decoder(const Codes& codes, Body body) {
-  if (codes.kind == Codes::INT4) body(Nibbles<LANES == 16>(codes.table));
-  if (codes.kind == Codes::TABLE4) body(Nibbles<true>(codes.table));
+  if (codes.kind == Codes::INT4) body(IntNibbles(codes.table));
+  if (codes.kind == Codes::TABLE4) body(TableNibbles(codes.table));
   if (codes.kind == Codes::INT8) body(Bytes<int8_t>{});
   if (codes.kind == Codes::FP8) body(Bytes<e4m3>{});
 }
