@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outrider_shard.errors import StartupError
-from outrider_shard.weights.download import download
+from outrider_shard.weights.hub import Repository
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 HUB = "hub"
@@ -62,7 +62,7 @@ def fetch_adapter(source: str, cache: Path | None = None) -> Path:
     place, revision = _split_revision(source)
     if os.path.isdir(local := os.path.expanduser(place)):
         return Path(local).resolve()
-    return download(place, revision, CONFIG_FILE, [WEIGHTS_FILE], cache).absolute()
+    return _download(Repository(place, revision, cache))
 
 
 def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
@@ -77,8 +77,14 @@ def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
         allowed += ["a Hub id"] * (HUB in places)
         raise StartupError(f"{source!r} is not {' or '.join(allowed)}")
     hub_id, _, revision = source.partition("@")
-    folder = download(hub_id, revision or None, CONFIG_FILE, [WEIGHTS_FILE], None)
+    folder = _download(Repository(hub_id, revision, None))
     return folder, f"{hub_id}@{folder.name}"
+
+
+def _download(repository: Repository) -> Path:
+    folder = repository.begin(CONFIG_FILE, [WEIGHTS_FILE])
+    repository.finish(folder)
+    return folder.absolute()
 
 
 def _split_revision(source: str) -> tuple[str, str | None]:
