@@ -165,7 +165,16 @@ def test_no_child_outlives_a_killed_launcher_and_a_restart_works(checkpoint):
         assert all(map(is_gone, children))
 
 
+@pytest.fixture
+def default_sighup():
+    """Under nohup the launcher would inherit an ignored SIGHUP, and keep it so."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("default_sighup")
 def test_a_shard_that_dies_during_the_drain_is_reported(checkpoint, tmp_path):
     (odd := tmp_path / "a b").mkdir()  # and two ranks meet although TMPDIR is no good in a URL
     with launched(checkpoint("tiny-llama"), "--num-shard", 2, env={"TMPDIR": str(odd)}) as client:
