@@ -17,6 +17,11 @@ COMMIT, UNLISTED, NEWER = "a" * 40, "b" * 40, "c" * 40
 WANTED = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
 ADAPTER = {"adapter_config.json": b"{}\n", "adapter_model.safetensors": b"lora"}
 FILES = WANTED | {"pytorch_model.bin": b"pickle", "onnx/config.json": b"{ }"}
+SPLIT = {
+    "config.json": b"{}",
+    "model.safetensors.index.json": b'{"weight_map": {"a": "part.safetensors"}}',
+    "part.safetensors": b"weights",
+}
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -89,6 +94,22 @@ def test_the_last_commit_that_was_fetched_is_found_offline(hub, fetch, monkeypat
     assert online.commit == NEWER
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch("org/model", None) == online
+
+
+@pytest.mark.parametrize("files", [FILES, SPLIT], ids=["one file", "an index"])
+@pytest.mark.parametrize(("had_weights", "kept"), [(True, COMMIT), (False, NEWER)])
+def test_a_start_without_weights_replaces_only_a_commit_without_them(
+    hub, tmp_path, monkeypatch, files, had_weights, kept
+):
+    def commit(with_weights):
+        return fetch_model("org/model", None, with_weights=with_weights, cache=tmp_path).commit
+
+    hub.files = files
+    commit(had_weights)
+    hub.commit = NEWER
+    assert commit(False) == NEWER
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert commit(had_weights) == kept
 
 
 def test_an_adapter_that_was_fetched_is_found_offline(hub, tmp_path, monkeypatch):

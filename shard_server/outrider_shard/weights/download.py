@@ -39,5 +39,14 @@ def fetch_model(
         repository.add(folder, weight_files(folder, SAFETENSORS))
         if trusted and not SAFETENSORS.is_in(folder):
             repository.add(folder, weight_files(folder, PICKLE))
-    repository.finish(folder)
+    # The cache keeps to a commit that can serve offline.
+    if with_weights or not _has_weights(repository.last_finished(["config.json"])):
+        repository.finish(folder)
     return ModelFiles(folder.absolute(), folder.name)
+
+
+def _has_weights(folder: Path | None) -> bool:
+    return folder is not None and any(
+        all((folder / name).exists() for name in weight_files(folder, form))
+        for form in (SAFETENSORS, PICKLE)
+    )
