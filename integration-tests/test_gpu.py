@@ -70,8 +70,9 @@ def test_so_does_an_adapter(checkpoint, tmp_path):
     check(folder, flags, "adapters: 1", merged, adapter_id="a")
 
 
-def test_so_do_images(checkpoint):
-    folder, outputs = checkpoint("gpu-qwen2.5-vl"), []
+@pytest.mark.parametrize("name", ["gpu-qwen2.5-vl", "gemma3"])
+def test_so_do_images(checkpoint, name):
+    folder, outputs = checkpoint(name), []
     wide, tall = picture(90, 57), picture(41, 100, 1)
     with launched(folder, "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8") as client:
         assert "graphs: 2 to decode, 9 for prompts" in client.process.log
