@@ -31,11 +31,12 @@ def main(image: Path, reports: tuple[Path, ...]) -> None:
                 axes.annotate(name, point, xytext=(6, -9), textcoords="offset points", fontsize=8)
     by_pace.set(xlabel="time per token, ms (median request)", ylabel="output tokens a second")
     by_start.set(xlabel="time to the first token, ms (median)", xscale="log")
-    by_pace.set_xlim(left=0)
     by_pace.legend(title="labels: requests at once")
     for axes in (by_pace, by_start):
         axes.grid(alpha=0.3)
+        axes.margins(x=0.1)  # for the last label
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    by_pace.set_xlim(left=0)
     by_pace.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     figure.savefig(image, dpi=100)
 
