@@ -17,11 +17,7 @@ COMMIT, UNLISTED, NEWER = "a" * 40, "b" * 40, "c" * 40
 WANTED = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
 ADAPTER = {"adapter_config.json": b"{}\n", "adapter_model.safetensors": b"lora"}
 FILES = WANTED | {"pytorch_model.bin": b"pickle", "onnx/config.json": b"{ }"}
-SPLIT = {
-    "config.json": b"{}",
-    "model.safetensors.index.json": b'{"weight_map": {"a": "part.safetensors"}}',
-    "part.safetensors": b"weights",
-}
+INDEX = "model.safetensors.index.json"
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -96,22 +92,6 @@ def test_the_last_commit_that_was_fetched_is_found_offline(hub, fetch, monkeypat
     assert fetch("org/model", None) == online
 
 
-@pytest.mark.parametrize("files", [FILES, SPLIT], ids=["one file", "an index"])
-@pytest.mark.parametrize(("had_weights", "kept"), [(True, COMMIT), (False, NEWER)])
-def test_a_start_without_weights_replaces_only_a_commit_without_them(
-    hub, tmp_path, monkeypatch, files, had_weights, kept
-):
-    def commit(with_weights):
-        return fetch_model("org/model", None, with_weights=with_weights, cache=tmp_path).commit
-
-    hub.files = files
-    commit(had_weights)
-    hub.commit = NEWER
-    assert commit(False) == NEWER
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert commit(had_weights) == kept
-
-
 def test_an_adapter_that_was_fetched_is_found_offline(hub, tmp_path, monkeypatch):
     hub.files = FILES | ADAPTER
     folder = fetch_adapter("org/model", tmp_path)
@@ -149,6 +129,35 @@ def test_a_broken_update_leaves_the_old_commit_to_serve_offline(hub, fetch, monk
         fetch("org/model", None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch("org/model", None) == old
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{}, {"pytorch_model.bin": b"pickle"}, {INDEX: b'{"weight_map": {"a": "gone.safetensors"}}'}],
+    ids=["none", "untrusted", "a part is missing"],
+)
+def test_so_does_an_update_without_usable_weights(hub, fetch, monkeypatch, files):
+    old = fetch("org/model", None)
+    hub.commit, hub.files = NEWER, {"config.json": b"{}"} | files
+    assert fetch("org/model", None).commit == NEWER
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch("org/model", None) == old
+
+
+def test_a_start_with_weights_from_elsewhere_gets_the_same_config_offline(
+    hub, fetch, tmp_path, monkeypatch
+):
+    fetch("org/model", None)
+    hub.commit = NEWER
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert fetch_model("org/model", None, with_weights=False, cache=tmp_path).commit == NEWER
+
+
+def test_an_index_that_names_no_file_is_refused(hub, fetch):
+    hub.files = FILES | {INDEX: b'{"weight_map": {"a": 1}}'}
+    with pytest.raises(StartupError, match=f"{INDEX} has a value that is not a file's name"):
+        fetch("org/model", None)
 
 
 @pytest.mark.parametrize(

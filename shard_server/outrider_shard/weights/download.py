@@ -39,14 +39,13 @@ def fetch_model(
         repository.add(folder, weight_files(folder, SAFETENSORS))
         if trusted and not SAFETENSORS.is_in(folder):
             repository.add(folder, weight_files(folder, PICKLE))
-    # The cache keeps to a commit that can serve offline.
-    if with_weights or not _has_weights(repository.last_finished(["config.json"])):
+    if not with_weights or _has_weights(folder):  # otherwise the shard says what is missing
         repository.finish(folder)
     return ModelFiles(folder.absolute(), folder.name)
 
 
-def _has_weights(folder: Path | None) -> bool:
-    return folder is not None and any(
+def _has_weights(folder: Path) -> bool:
+    return any(
         all((folder / name).exists() for name in weight_files(folder, form))
         for form in (SAFETENSORS, PICKLE)
     )

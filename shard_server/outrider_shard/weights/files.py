@@ -57,6 +57,8 @@ def read_index(folder: Path, form: Format = SAFETENSORS) -> dict[str, str] | Non
     index = read_json(path).get("weight_map")
     if not isinstance(index, dict):
         raise StartupError(f"{path} has no weight_map")
+    if not all(isinstance(file, str) for file in index.values()):
+        raise StartupError(f"the weight_map of {path} has a value that is not a file's name")
     return index
 
 

@@ -31,17 +31,12 @@ class Repository:
             try:
                 return self._snapshot(self._commit_of(config_file), patterns)
             except errors.LocalEntryNotFoundError as error:
-                if not (folder := self.last_finished(patterns)):
-                    raise
-                if not isinstance(error.__cause__, errors.OfflineModeIsEnabled):
-                    log.warning("using the cache's %s: %s", self._name, _cause(error))
-                return folder
-
-    def last_finished(self, patterns: list[str]) -> Path | None:
-        """The folder that the revision has in the cache."""
-        with self._explained(), suppress(errors.LocalEntryNotFoundError):
-            return self._snapshot(self._revision, patterns, offline=True)
-        return None
+                with suppress(errors.LocalEntryNotFoundError):
+                    folder = self._snapshot(self._revision, patterns, offline=True)
+                    if not isinstance(error.__cause__, errors.OfflineModeIsEnabled):
+                        log.warning("using the cache's %s: %s", self._name, _cause(error))
+                    return folder
+                raise
 
     def add(self, folder: Path, patterns: list[str]) -> None:
         with self._explained():
