@@ -1,9 +1,7 @@
 """Takes a query through validation to the back end, and sees that it ends."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -11,7 +9,7 @@ from contextlib import (
     nullcontext,
 )
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from outrider_router.backend import Backend, Order
 from outrider_router.errors import (
@@ -26,13 +24,12 @@ from outrider_router.query import Prompt, Query
 from outrider_router.telemetry.exchange import current_exchange
 from outrider_router.telemetry.spans import Trace
 from outrider_router.text.output import OutputText
+from outrider_router.text.threads import TextThreads
 from outrider_router.text.tokenizer import ModelTokenizer
 from outrider_router.validation import Choice, validate
 
 if TYPE_CHECKING:
     from outrider_router.images.vision import Vision
-
-_Result = TypeVar("_Result")
 
 
 class Generator:
@@ -48,12 +45,12 @@ class Generator:
     ) -> None:
         self.closed_because: str | None = None
         self.counted = open_requests.counted
+        self.in_thread = TextThreads(thread_count).run
         self._backend = backend
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._limits = limits
         self._vision = vision
-        self._threads = ThreadPoolExecutor(thread_count, "validate")
         self._mailboxes: set[Mailbox] = set()
 
     @asynccontextmanager
@@ -94,10 +91,6 @@ class Generator:
             return nullcontext(prompts)
         return self._vision.illustrate(prompts, self.in_thread)
 
-    async def in_thread(self, work: Callable[[], _Result]) -> _Result:
-        """For work that grows with a request's size, and so must stay off the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
-
     def close(self, reason: str) -> None:
         """Fail every open request, and those to come."""
         self.closed_because = reason
@@ -109,7 +102,7 @@ class Generator:
             prompts = await held.enter_async_context(self.illustrated(query.prompts))
             with trace.span("tokenize", parent):
                 work = partial(validate, query, prompts, self._tokenizer, self._limits)
-                choices = await self.in_thread(work)
+                choices = await self.in_thread(work, query.characters)
             if query.sampling.grammar:
                 with trace.span("compile_grammar", parent):
                     await self._grammars.check(query.sampling.grammar)

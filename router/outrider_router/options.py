@@ -158,10 +158,10 @@ OPTIONS = {  # by their topic in --help
             "Listen on this socket instead of a port.",
             type=click.Path(dir_okay=False, readable=False, path_type=Path),
         ),
-        _option("--api-key", "Every POST must bring it as a bearer token.", hide_input=True),
+        _option("--api-key", "Requests must bring it as a bearer token.", hide_input=True),
         _option(
             "--cors-allow-origin",
-            "An origin that browsers may call from; repeatable. [default: any]",
+            "An origin that browsers may call from; repeatable. [default: loopback's]",
             multiple=True,
             callback=_listed,
         ),

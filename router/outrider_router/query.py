@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from typing import Literal
 
 from outrider_proto import generate_pb2 as pb
 
@@ -22,7 +23,9 @@ class Query:
     sampling: pb.Sampling  # without the seed, and without the token ids that we have to look up
     choices: int = 1  # for each prompt
     seed: int | None = None
-    truncate: int | None = None  # keep only this many of a plain prompt's tokens
+    add_special_tokens: bool | None = None  # by default, to a text that no template has written
+    truncate: int | None = None  # keep only this many of each prompt's tokens
+    truncation_side: Literal["left", "right"] = "left"  # the end that loses tokens
     score_prompt: bool = False
     max_new_tokens: int | None = None  # it also ends where the context does
     required_new_tokens: int = 1  # it is refused unless this many fit after the prompt

@@ -9,7 +9,8 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
 from outrider_router.images.illustrated import Illustrated
 from outrider_router.limits import Limits
-from outrider_router.query import Prompt, Query, Templated
+from outrider_router.prompt_tokens import encode_prompt
+from outrider_router.query import Prompt, Query
 from outrider_router.scheduling.request import ImageSpan
 from outrider_router.text.tokenizer import ModelTokenizer
 
@@ -48,7 +49,8 @@ def validate(
     choices = []
     for prompt in prompts:
         plain = prompt.prompt if isinstance(prompt, Illustrated) else prompt
-        token_ids = _encode(plain, query.truncate, tokenizer, limits)
+        token_ids = encode_prompt(plain, query, tokenizer, limits)
+        _check_ids("the prompt", token_ids, limits)
         images = prompt.spans(token_ids) if isinstance(prompt, Illustrated) else ()
         new_tokens = _new_tokens(query, len(token_ids), limits)
         choices += [
@@ -68,34 +70,6 @@ def _seeded(sampling: pb.Sampling, query: Query) -> Iterator[pb.Sampling]:
         elif own.temperature and query.seed is not None:
             own.seed, own.choice_index = query.seed % 2**64, index
         yield own
-
-
-def _encode(
-    prompt: Prompt, truncate: int | None, tokenizer: ModelTokenizer, limits: Limits
-) -> list[int]:
-    longest = limits.max_input_tokens
-    if not prompt:
-        raise InvalidRequestError("the prompt is empty")
-    if isinstance(prompt, list):
-        token_ids = prompt
-    elif isinstance(prompt, str) and truncate:
-        token_ids = tokenizer.encode_end(prompt, truncate)
-    else:
-        text = prompt.text if isinstance(prompt, Templated) else prompt
-        if len(text) > longest * tokenizer.longest_token_chars:  # spare the tokenizer
-            raise InvalidRequestError(
-                f"the prompt has {len(text)} characters, too many for the limit of {longest} tokens"
-            )
-        adds_bos = isinstance(prompt, str) or tokenizer.lacks_bos(text)
-        token_ids = tokenizer.encode(text, add_special_tokens=adds_bos)
-    if not token_ids:
-        raise InvalidRequestError("the prompt has no tokens")
-    if len(token_ids) > longest:
-        raise InvalidRequestError(
-            f"the prompt has {len(token_ids)} tokens, and the limit is {longest}"
-        )
-    _check_ids("the prompt", token_ids, limits)
-    return token_ids
 
 
 def _new_tokens(query: Query, prompt_tokens: int, limits: Limits) -> int:

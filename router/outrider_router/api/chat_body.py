@@ -91,6 +91,7 @@ class Function(Body):
         default={"type": "object", "properties": {}},
         validation_alias=AliasChoices("parameters", "arguments"),
     )
+    strict: bool = Field(default=False, exclude=True)
 
 
 class Tool(Body):
@@ -141,6 +142,7 @@ class ChatBody(OpenAIBody):
             messages,
             tools=[tool.model_dump() for tool in tools],
             required_tools=[tool.function.name for tool in tools] if required else None,
+            strict_tools={tool.function.name for tool in tools if tool.function.strict},
             parallel_calls=self.parallel_tool_calls and not self.tool_choice.single,
             tool_prompt=self.tool_prompt,
             answer_format=self.response_format.part if self.response_format else None,

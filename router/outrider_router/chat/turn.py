@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +36,7 @@ class Turn:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
     required_tools: list[str] | None = None  # one of these must be called
+    strict_tools: Set[str] = frozenset()  # their arguments must fit their schemas
     parallel_calls: bool = True
     tool_prompt: str | None = None
     answer_format: Part | None = None
