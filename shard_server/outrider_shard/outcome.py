@@ -1,6 +1,7 @@
 """What a step yields, collected while the device may still be running it."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -49,9 +50,17 @@ class Outcome:
 
     def refuse(self, place: int, reason: str) -> None:
         """Void a row's tokens from the next on. Those before must have been added one by one."""
-        notes = self.result.notes[place]
-        if not notes.HasField("error"):
-            notes.error, notes.tokens_before_error = reason, len(self._drawn)
+        self._refuse_after(len(self._drawn), place, reason)
+
+    def refuse_where(self, is_refused: Tensor, places: list[int], reason: str) -> None:
+        """The same for each of `places` whose flag the device sets."""
+        token_count = len(self._drawn)
+
+        def fill(flags: list[bool]) -> None:
+            for place in compress(places, flags):
+                self._refuse_after(token_count, place, reason)
+
+        self.when_done(fill, is_refused)
 
     def seal(self, samples: npt.NDArray[np.bool_]) -> Self:
         self._samples = samples
@@ -61,14 +70,19 @@ class Outcome:
     def wait(self) -> pb.StepResult:
         assert self._end is not None
         self._end.wait()
+        while self._fillers:  # emptied, since they refer to this object
+            self._fillers.pop(0)()
         counts = np.zeros(len(self._samples), np.int64)
         if self._drawn:
             counts[self._samples] = self._report_tokens()
             self._drawn.clear()
         self.result.token_counts.extend(counts.tolist())
-        while self._fillers:  # emptied, since they refer to this object
-            self._fillers.pop(0)()
         return self.result
+
+    def _refuse_after(self, token_count: int, place: int, reason: str) -> None:
+        notes = self.result.notes[place]
+        if not notes.HasField("error") or token_count < notes.tokens_before_error:
+            notes.error, notes.tokens_before_error = reason, token_count
 
     def _report_tokens(self) -> npt.NDArray[np.int64]:
         """Returns how many each row that samples has."""

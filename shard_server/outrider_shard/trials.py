@@ -23,6 +23,7 @@ _COSTLY_SAMPLING = pb.Sampling(
     presence_penalty=1,
     dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
     top_logprobs=1,
+    raw_logprobs=True,
 )
 _TOP_P = pb.Sampling(temperature=1, top_p=0.9)
 _DRAFTING_ROWS = (1, 4, 16, 32, 64)

@@ -30,6 +30,8 @@ FEATURES = [
     {"temperature": 1.0, "grammar": grammar_of(regex_part("(1234[56];){30}"))},
     {"temperature": 0.5, "top_p": 0.8, "watermark": pb.Watermark(gamma=0.5, delta=2)},
     {"logit_bias": LOOP | {EOS: 20.0}, "min_tokens": 23, "end_token_ids": [EOS]},
+    {"logit_bias": LOOP, "banned_sequences": [pb.TokenIds(ids=[7, 7, 7, 7])]}
+    | {"allowed_token_ids": list(LOOP), "raw_logprobs": True, "top_logprobs": 2},
 ]
 
 

@@ -40,6 +40,8 @@ class Rows:
     device: torch.device
     all_history: Tensor
     all_last_tokens: Callable[[], Ints]
+    # Has the drawn tokens' logprobs taken from this [rows, vocabulary], not from the last logits.
+    score_tokens_by: Callable[[Tensor], None]
 
     def history(self) -> tuple[Tensor, Tensor]:
         """Each row's tokens as [rows, longest], padded with 0, and which of them are real."""

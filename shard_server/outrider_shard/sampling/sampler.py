@@ -1,6 +1,7 @@
 """Passes each row's logits through the processors that it uses, and draws its token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from outrider_shard.sampling.draws import Draws
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.sampling.narrowing import MinP, TopK, TopP, TypicalP
 from outrider_shard.sampling.penalties import Dry, Penalties
-from outrider_shard.sampling.rankings import TopLogprobs
+from outrider_shard.sampling.rankings import RawLogprobs, TopLogprobs
+from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
 
 _ROWS_AT_ONCE = 128  # bounds the memory of counts and scores
 
@@ -37,7 +39,8 @@ class Sampler:
         device, fast_paths = model.device, model.backend.fast_paths
         penalties = Penalties(counts_prompt=not model.traits.is_encoder_decoder)
         in_order: list[Processor[Any] | None] = [
-            *(Watermark(device), penalties, Dry(device), LogitBias(), MinTokens(), grammars),
+            *(RawLogprobs(), Watermark(device), penalties, Dry(device), LogitBias(), MinTokens()),
+            *(grammars, AllowedTokens(device), BadWords()),
             *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
         ]
         processors = list(filter(None, in_order))
@@ -75,23 +78,34 @@ class Sampler:
 
     def __call__(self, logits: Tensor, rows: Ints, places: Ints, outcome: Outcome) -> Tensor:
         """As `draws`, after the rows' processors."""
+        scorings: list[tuple[slice | Tensor, Tensor]] = []
         for processor, in_use, states in self._features:
-            (users,) = in_use[rows].nonzero()
-            for start in range(0, len(users), _ROWS_AT_ONCE):
-                part = users[start : start + _ROWS_AT_ONCE]
+            for part, at in self._parts(in_use[rows]):
                 theirs = states[rows[part]].tolist()
-                described = self._describe(rows[part], places[part], outcome)
+                score_by = partial(_note_scoring, scorings, at)
+                described = self._describe(rows[part], places[part], outcome, score_by)
                 logits = logits.float()
                 if len(part) == len(rows):
                     logits = processor(logits, theirs, described)
                 else:
-                    at = upload(part, self._device)
                     logits[at] = processor(logits[at], theirs, described)
         on_device = upload(rows, self._device)
         drawn = self.draws(logits, on_device)
+        for at, logprobs in scorings:
+            token_ids, own = drawn[at].split(1, dim=1)
+            # A draw that had nothing to choose from must still show as NaN.
+            drawn[at, 1:] = torch.where(own.isnan(), own, logprobs.gather(1, token_ids.long()))
         if any(f.processor.reads_history and f.in_use.any() for f in self._features):
             self.history[on_device, self._table.computed_tokens[on_device]] = drawn[:, 0].int()
         return drawn
+
+    def _parts(self, in_use: npt.NDArray[np.bool_]) -> Iterator[tuple[Ints, slice | Tensor]]:
+        """A feature's users among the logits, some at a time, for the host and for the device."""
+        (users,) = in_use.nonzero()
+        for start in range(0, len(users), _ROWS_AT_ONCE):
+            span = slice(start, start + _ROWS_AT_ONCE)
+            part = users[span]
+            yield part, span if len(users) == len(in_use) else upload(part, self._device)
 
     def _admit(self, new: pb.NewRow) -> None:
         needs_history = False
@@ -112,9 +126,18 @@ class Sampler:
 
         return wait
 
-    def _describe(self, rows: Ints, places: Ints, outcome: Outcome) -> Rows:
+    def _describe(
+        self, rows: Ints, places: Ints, outcome: Outcome, score_by: Callable[[Tensor], None]
+    ) -> Rows:
         lengths = self._table.computed_on_host[rows]
-        return Rows(rows, places, lengths, outcome, self._device, self.history, self._last_tokens)
+        tokens = (self.history, self._last_tokens)
+        return Rows(rows, places, lengths, outcome, self._device, *tokens, score_by)
+
+
+def _note_scoring(
+    scorings: list[tuple[slice | Tensor, Tensor]], at: slice | Tensor, logprobs: Tensor
+) -> None:
+    scorings.append((at, logprobs))
 
 
 def _not_asked_for() -> Ints:
