@@ -7,8 +7,9 @@ import os
 import resource
 import socket as sockets
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import closing, suppress
+import tempfile
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -21,6 +22,8 @@ from outrider_proto.process.credentials import Credentials
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command, CommonSettings
+from outrider_proto.process.status import VARIABLE as STATUS_VARIABLE
+from outrider_proto.process.status import StartupStatus, Status
 from outrider_router.fleet import Fleet
 from outrider_router.lifetime import Running, announce, serve
 from outrider_router.listener import Listener
@@ -79,7 +82,10 @@ def main(
     else:
         listener = Listener.inherit(listen_fd, settings.unix_socket)
     on_ready = partial(announce, listener, name, settings, as_log=common.json_output)
-    serve_http = partial(_serve_http, listener, name, settings, common)
+    status = click.get_current_context().with_resource(_startup_status(settings))
+    for shards in all_shards:
+        shards.on_warm_up = partial(status.set, Status("warming_up"))
+    serve_http = partial(_serve_http, listener, name, settings, common, status)
 
     async def find_model() -> Model:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
@@ -105,6 +111,19 @@ def main(
         return uvloop.run(lead_workers() if settings.worker_count else serve_http(start_alone))
 
 
+@contextmanager
+def _startup_status(settings: Settings) -> Iterator[StartupStatus]:
+    """A launcher names the file in which it is shared. HTTP workers inherit the variable."""
+    if named := os.environ.get(STATUS_VARIABLE):
+        yield StartupStatus(Path(named))
+    elif settings.worker_count:
+        with tempfile.TemporaryDirectory(prefix="outrider-") as private:
+            os.environ[STATUS_VARIABLE] = str(file := Path(private, "status"))
+            yield StartupStatus(file)
+    else:
+        yield StartupStatus()
+
+
 async def _connect(
     all_shards: list[Shards], memory: Path | None, settings: Settings, model: Model
 ) -> tuple[Fleet, Facts]:
@@ -117,6 +136,7 @@ async def _serve_http(
     model_id: str,
     settings: Settings,
     common: CommonSettings,
+    status: StartupStatus,
     start: Callable[[], Coroutine[Any, Any, Running]],
 ) -> None:
     outbox = Outbox(common)

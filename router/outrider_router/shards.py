@@ -34,6 +34,7 @@ class Shards:
         `label` comes before "rank" in messages.
         """
         self.label = label
+        self.on_warm_up: Callable[[], None] = lambda: None  # as it begins
         self._locate = locate
         self._credentials = credentials
         self._known: dict[str, ShardStub] = {}
@@ -62,6 +63,7 @@ class Shards:
         return info
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        self.on_warm_up()
         responses: list[pb.WarmupResponse] = await _call_all(
             [stub.Warmup(request) for stub in self._stubs]
         )

@@ -7,6 +7,7 @@ from contextlib import suppress
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from outrider_proto.process.status import StartupStatus, Status
 from outrider_router.api.failures import failure_response
 from outrider_router.errors import UnavailableError
 from outrider_router.telemetry import metrics
@@ -15,12 +16,17 @@ HEALTH_PATHS = ("/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "
 _PATIENCE_SECONDS = 5  # enough for a router's restart, which clients then do not notice
 
 
-def unhealthy() -> Response:
-    return JSONResponse({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+def unhealthy(status: Status | None = None) -> Response:
+    status = status or Status("restarting")
+    waits_for = {"status": status.phase, "message": status.message, **status.progress}
+    return JSONResponse({"error": "unhealthy", "error_type": "healthcheck", **waits_for}, 503)
 
 
 class Gate:
-    def __init__(self) -> None:
+    """The ASGI application from the start. It hands requests on once it is open."""
+
+    def __init__(self, status: StartupStatus | None = None) -> None:
+        self._status = status or StartupStatus()
         self._app: ASGIApp | None = None
         self._reason = "the model is still loading"
         self._decided = asyncio.Event()
@@ -46,7 +52,7 @@ class Gate:
         if is_probe and path == "/live":
             return Response()
         if is_probe and path in HEALTH_PATHS:
-            return unhealthy()
+            return unhealthy(Status("draining") if self._decided.is_set() else self._status.get())
         if is_probe and path == "/metrics":
             return Response(metrics.exposition((), is_ready=False), 200, None, metrics.MEDIA_TYPE)
         with suppress(TimeoutError):
