@@ -22,7 +22,7 @@ _TOKENS_AT_ONCE = 256  # bounds the logits' memory
 class _Prompt:
     token_ids: Ints
     top_count: int
-    position: int = 1  # the first token has no logprob
+    position: int  # of the next token to score, which the token before it predicts
 
 
 class PromptScorer:
@@ -40,7 +40,8 @@ class PromptScorer:
         for new in step.new_rows:
             if new.score_prompt:
                 token_ids = np.array(new.token_ids, np.int64)
-                self._prompts[new.row] = _Prompt(token_ids, new.sampling.top_logprobs)
+                top_count = new.sampling.top_logprobs
+                self._prompts[new.row] = _Prompt(token_ids, top_count, new.cached_tokens + 1)
 
     def scores_any(self, prefill: pb.Prefill) -> bool:
         return not self._prompts.keys().isdisjoint(prefill.rows)
