@@ -20,13 +20,13 @@ from outrider_router.query import Query
 def test_the_loop_turns_while_a_prompt_is_tokenized():
     entered, loop_turned = threading.Event(), threading.Event()
 
-    def encode(text, add_special_tokens):
+    def encode(text, limit):
         entered.set()
         assert loop_turned.wait(30)
         return [1] * 100
 
     async def main():
-        tokenizer = SimpleNamespace(encode=encode, eos_ids=(), longest_token_chars=10)
+        tokenizer = SimpleNamespace(ids_within=encode, eos_ids=(), leading_ids=[], trailing_ids=[])
         generator = Generator(
             None, tokenizer, None, OpenRequests(4), Limits(4, 50, 51, 8, 64, 10), 1
         )

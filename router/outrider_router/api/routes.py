@@ -1,7 +1,6 @@
 """The routes that run the model or its tokenizer."""
 
 import os
-from functools import partial
 from typing import Annotated
 
 import fastapi
@@ -25,13 +24,13 @@ from outrider_router.api.platforms import Invocation, VertexBody, predict
 from outrider_router.api.reading import JsonRoute
 from outrider_router.api.reply import Reply, attended, json_response
 from outrider_router.api.served import Served
-from outrider_router.api.tokenizing import list_tokens, with_image_tokens
+from outrider_router.api.tokenizing import TokenLists
 from outrider_router.query import Templated
 
 
 def model_routes(served: Served) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
-    generator, tokenizer = served.generator, served.tokenizer
+    token_lists = TokenLists(served)
 
     @routes.post("/", tags=["TGI"], responses=answers(list[Generated], streams=True))
     async def generate_or_stream(body: RootBody) -> Response:
@@ -54,23 +53,12 @@ def model_routes(served: Served) -> APIRouter:
 
     @routes.post("/tokenize", tags=["TGI"], responses=answers(list[TokenSpan]))
     async def tokenize(body: GenerateBody) -> Response:
-        with generator.counted():
-            text = await with_image_tokens(body.inputs, generator)
-            return await generator.in_thread(
-                lambda: json_response(list_tokens(text, tokenizer, add_special_tokens=True))
-            )
+        return token_lists.reply(body.inputs)
 
     @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
         prompt = Templated((await prepare_turn(body.to_turn, served)).text)
-
-        def answer(text: str) -> Response:
-            tokens = list_tokens(text, tokenizer, add_special_tokens=tokenizer.lacks_bos(text))
-            return json_response({"tokenize_response": tokens, "templated_text": text})
-
-        with generator.counted():
-            text = await with_image_tokens(prompt, generator)
-            return await generator.in_thread(partial(answer, text))
+        return token_lists.reply(prompt)
 
     @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))
     async def completions(body: CompletionBody) -> Response:

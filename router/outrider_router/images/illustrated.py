@@ -14,18 +14,20 @@ from outrider_router.scheduling.request import Image, ImageSpan
 class Illustrated:
     prompt: str | Templated
     images: Sequence[Image]
-    typed_after: Sequence[int]  # image tokens that stand as text, between each image and the next
+    typed: Sequence[int]  # image tokens that stand as text: before, between and after the images
     image_token_id: int
 
-    def spans(self, token_ids: list[int]) -> list[ImageSpan]:
-        """Found from the end, since the prompt's beginning may have been truncated."""
-        places = np.flatnonzero(np.array(token_ids) == self.image_token_id)
-        spans, end = [], len(places)
-        for image, typed in zip(reversed(self.images), reversed(self.typed_after), strict=True):
-            if (end := end - typed) <= 0:
+    def spans(self, token_ids: list[int], truncation_side: str = "left") -> list[ImageSpan]:
+        """Of the images that truncation has left. They are counted from the end that it spares."""
+        step = -1 if truncation_side == "left" else 1
+        places = np.flatnonzero(np.array(token_ids) == self.image_token_id)[::step]
+        spans, passed = [], 0
+        for image, typed in zip(self.images[::step], self.typed[::step], strict=False):
+            own = places[passed + typed : passed + typed + image.token_count]
+            if not len(own):
                 break
-            if (start := end - image.token_count) < 0:
+            if len(own) < image.token_count:
                 raise InvalidRequestError(f"truncate would cut through image {image.number}")
-            spans.append(ImageSpan(image, int(places[start]), int(places[end - 1]) + 1))
-            end = start
-        return spans[::-1]
+            spans.append(ImageSpan(image, int(own.min()), int(own.max()) + 1))
+            passed += typed + image.token_count
+        return spans[::step]

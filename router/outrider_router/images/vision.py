@@ -92,7 +92,7 @@ class Vision:
             )
         around = layout.placeholder if isinstance(prompt, Templated) else layout.framed
         text = links.join(pieces, [around.replace(layout.placeholder, own) for _, own in read])
-        typed = [piece.count(layout.image_token) for piece in pieces[1:]]
+        typed = [piece.count(layout.image_token) for piece in pieces]
         written = Templated(text) if isinstance(prompt, Templated) else text
         return Illustrated(written, images, typed, self._info.image_token_id)
 

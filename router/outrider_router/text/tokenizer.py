@@ -1,12 +1,19 @@
 """A model's tokenizer and EOS ids."""
 
 import json
+import sys
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from outrider_proto.process.folders import image_processor_file, without_byte_order_marks
 from outrider_router.errors import StartupError
+from outrider_router.text.chunking import ID, Chunker, Tokens, TooManyTokensError
 from outrider_router.text.vocabulary import Vocabulary
+
+_LEAST_MARGIN_CHARS = 256
+_LEAST_WINDOW_CHARS = 8192
 
 
 class ModelTokenizer:
@@ -35,40 +42,66 @@ class ModelTokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         # Given no files, transformers makes a tokenizer that has only special tokens.
-        if not self.encode("a", add_special_tokens=False):
+        if not self._encode_at_once("a"):
             raise StartupError(f"{folder} has no tokenizer.json, nor other tokenizer files")
         self._has_processor = image_processor_file(folder) is not None
         self.vocabulary = Vocabulary(self._backend)
         self.max_length = int(self.pretrained.model_max_length)
-        self.longest_token_chars = max(map(len, self._backend.get_vocab()))
+        margin_chars = max(_LEAST_MARGIN_CHARS, 2 * max(map(len, self._backend.get_vocab())))
+        self.window_chars = max(_LEAST_WINDOW_CHARS, 16 * margin_chars)
+        self._chunker = Chunker(self._backend, margin_chars, self.window_chars)
+        probe = self._backend.encode("a")
+        own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        self.leading_ids, self.trailing_ids = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         self.eos_ids = frozenset(
             {*_configured_eos_ids(folder), self.pretrained.eos_token_id} - {None}
         )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
+        token_ids = self.first_ids(text, sys.maxsize)
+        return (
+            [*self.leading_ids, *token_ids, *self.trailing_ids] if add_special_tokens else token_ids
+        )
+
+    def first_ids(self, text: str, count: int) -> list[int]:
+        """Up to `count` ids, without special tokens. The rest of a long text is not read."""
+        if len(text) <= self.window_chars:
+            return self._encode_at_once(text)[:count]
+        token_ids: list[int] = []
+        for chunk in self._chunker.chunks(text):
+            token_ids += chunk[: count - len(token_ids), ID].tolist()
+            if len(token_ids) == count:
+                break
         return token_ids
+
+    def ids_within(self, text: str, limit: int) -> list[int]:
+        """All ids, without special tokens. Raises `TooManyTokensError` if it stops past `limit`."""
+        if len(text) <= self.window_chars:
+            return self._encode_at_once(text)
+        token_ids: list[int] = []
+        for chunk in self._chunker.chunks(text, limit):
+            if len(token_ids) > limit:
+                raise TooManyTokensError
+            token_ids += chunk[:, ID].tolist()
+        return token_ids
+
+    def last_ids(self, text: str, count: int) -> list[int]:
+        """Up to `count` ids, without special tokens."""
+        if len(text) <= self.window_chars:
+            return list(deque(self._encode_at_once(text), count))
+        token_ids: deque[int] = deque(maxlen=count)
+        for chunk in self._chunker.chunks_near_end(text, count):
+            token_ids += chunk[:, ID].tolist()
+        return list(token_ids)
+
+    def chunks(self, text: str) -> Iterator[Tokens]:
+        """The tokens with their offsets in characters, without special tokens."""
+        return self._chunker.chunks(text)
 
     def lacks_bos(self, templated: str) -> bool:
         """A vision model's template may leave its BOS to transformers' processor."""
         bos = self.pretrained.bos_token
         return self._has_processor and not (bos and templated.startswith(bos))
-
-    def encode_end(self, text: str, count: int) -> list[int]:
-        """The last tokens of a plain prompt, after the BOS if it gets one: `count` in all."""
-        # No token is longer, so what is cut off here cannot be among those kept.
-        text = text[-2 * count * self.longest_token_chars :]
-        (encoding,) = self._backend.encode_batch_fast([text])
-        token_ids: list[int] = encoding.ids
-        added = min([*encoding.special_tokens_mask, 0].index(0), count - 1)
-        return token_ids[:added] + token_ids[added:][added - count :]
-
-    def spans(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, int, int]]:
-        """Each token's id, with the characters of `text` that it starts and stops at."""
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return [(i, a, b) for i, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)]
 
     def whole_token(self, token_id: int) -> str:
         """The text of an added token. Raises `ValueError` for any other id."""
@@ -79,6 +112,12 @@ class ModelTokenizer:
     def to_json(self) -> str:
         content: str = self._backend.to_str()
         return content
+
+    def _encode_at_once(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        token_ids: list[int] = encoding.ids
+        return token_ids
 
 
 def read_config(path: Path) -> dict[str, Any]:
