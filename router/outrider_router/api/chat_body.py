@@ -155,6 +155,7 @@ class ChatBody(OpenAIBody):
         at_most("top_logprobs", self.top_logprobs, settings.max_top_n_tokens)
         query = self._openai_query([Templated(prepared.text)], self.max_tokens, settings)
         query.sampling.top_logprobs = self.top_logprobs if self.logprobs else 0
+        query.sampling.raw_logprobs = self.logprobs
         query.sampling.grammar = prepared.grammar
         stops = () if prepared.is_forced else query.stops  # they would break the call
         return replace(query, stops=stops, visible_ids=prepared.visible_ids)

@@ -68,6 +68,7 @@ class CompletionBody(OpenAIBody):
             score_prompt=self.echo and self.logprobs is not None,
         )
         query.sampling.top_logprobs = self.logprobs or 0
+        query.sampling.raw_logprobs = self.logprobs is not None or candidates > self.n
         if self.response_format and self.response_format.part:
             query.sampling.grammar = grammar_of(self.response_format.part)
         return Job(query, _Format(self, query, served), self.stream)
