@@ -15,7 +15,10 @@ from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 # Of activations and the cache, or of a matrix that is stored plain after all.
-_SPARE_PART = re.compile(r"(input|output|weight|[kvq]|kv|prob)_(scale|zero_point|shape|g_idx)")
+_SPARE_PART = re.compile(
+    r"(input|output|activation|act|weight|[kvq]|kv|prob)_(scale|zero_point|shape|g_idx)"
+    r"|input_scale_ub|[kv]_bias"
+)
 
 
 class _Stored:

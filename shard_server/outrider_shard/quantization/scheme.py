@@ -77,7 +77,8 @@ def _find_config(folder: Path, raw: _Config) -> _Config | None:
 def _unstated_method(config: _Config) -> str | None:
     if config.get("load_in_4bit") or config.get("load_in_8bit"):
         return "bitsandbytes"
-    return "modelopt" if "quantization" in config else None
+    is_modelopt = (config.get("producer") or {}).get("name") == "modelopt"
+    return "modelopt" if is_modelopt or config.keys() & {"quantization", "quant_algo"} else None
 
 
 def _require(method: str, config: _Config, setting: str, *supported: object) -> None:
@@ -148,8 +149,10 @@ def _fp8(config: _Config) -> Scheme:
     return Scheme("fp8", ("fp8",), "fp8", spans, rounds_inputs=True)
 
 
-def _modelopt(config: _Config) -> Scheme:
+def _modelopt(config: _Config) -> Scheme | None:
     config = config.get("quantization") or config
+    if not (config.get("quant_algo") or config.get("config_groups")):
+        return None  # only the KV cache was calibrated
     _require("ModelOpt", config, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
     is_weight_only = config["quant_algo"].lower().endswith("_wo")
     return Scheme("modelopt", ("fp8",), "fp8", (128,), rounds_inputs=not is_weight_only)
@@ -163,7 +166,7 @@ def _bitsandbytes(config: _Config) -> Scheme:
     return Scheme("bitsandbytes", (flag, "bitsandbytes"), flag)
 
 
-_METHODS: dict[str, Callable[[_Config], Scheme]] = {
+_METHODS: dict[str, Callable[[_Config], Scheme | None]] = {
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
