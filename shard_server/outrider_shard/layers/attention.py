@@ -4,7 +4,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import Geometry, RotatingAttention
 from outrider_kernels.ops import HeadNorm, Ops
-from outrider_shard.errors import StartupError
+from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_scales import load_cache_scales
 from outrider_shard.layers.context import FULL, PAGE_TOKENS, SIDE, Batch, Cache, Loader, pages_for
 from outrider_shard.layers.linear import load_contracting, load_expanding
@@ -23,7 +23,8 @@ def share_heads(query_heads: int, kv_heads: int, ranks: Ranks) -> Heads:
     """A rank's heads. Query heads stay with their KV head, so the shares may be uneven."""
     group = query_heads // kv_heads
     if ranks.size > query_heads:
-        raise StartupError(f"{query_heads} attention heads cannot be split {ranks.size} ways")
+        reason = f"{query_heads} attention heads cannot be split {ranks.size} ways"
+        raise TooManyShardsError(reason, query_heads)
     if ranks.size <= kv_heads:
         kv = ranks.share(kv_heads)
         return Heads(range(kv.start * group, kv.stop * group), kv)

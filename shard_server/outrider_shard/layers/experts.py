@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outrider_kernels.ops import Routing
 from outrider_kernels.quantized import Quantized
-from outrider_shard.errors import StartupError
+from outrider_shard.errors import StartupError, TooManyShardsError
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Piece, Split
@@ -69,6 +69,8 @@ def _alike(experts: Iterator[list[Readable]], loader: Loader) -> Iterator[Tensor
         tensors = matrix.tensors if isinstance(matrix, Quantized) else {}
         layouts.add(tuple((name, one.dtype, one.shape) for name, one in tensors.items()))
         if matrix is None or len(layouts) > 1:
-            hint = "; with act-order, they need --num-shard 1" if loader.ranks.size > 1 else ""
-            raise StartupError(f"{loader.prefix}experts are not all quantized alike{hint}")
+            reason = f"{loader.prefix}experts are not all quantized alike"
+            if loader.ranks.size > 1:
+                raise TooManyShardsError(f"{reason}, as with act-order on several shards", 1)
+            raise StartupError(reason)
         yield matrix
