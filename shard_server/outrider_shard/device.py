@@ -43,21 +43,32 @@ def choose_cache_dtype(asked: str | None, device: torch.device) -> torch.dtype |
 
 
 def choose_dtype(
-    asked: str | None, stored: str | None, device: torch.device, fast_paths: FastPaths = frozenset()
+    asked: str | None,
+    stored: str | None,
+    device: torch.device,
+    fast_paths: FastPaths = frozenset(),
+    *,
+    overflows_float16: bool = False,
 ) -> torch.dtype:
     """`stored` is the type that the checkpoint's config names."""
     on_gpu = device.type == "cuda"
     lacks_bfloat16 = on_gpu and torch.cuda.get_device_capability(device) < (8, 0)
+    without_bfloat16 = "float32" if overflows_float16 else "float16"
     if asked == "bfloat16" and lacks_bfloat16:
-        raise StartupError("this GPU has no bfloat16; leave --dtype out, or give float16")
-    if asked is not None:
-        dtype: torch.dtype = getattr(torch, asked)
+        raise StartupError(
+            f"this GPU has no bfloat16; leave --dtype out, or give {without_bfloat16}"
+        )
+    if asked or lacks_bfloat16:
+        dtype: torch.dtype = getattr(torch, asked or without_bfloat16)
         return dtype
+    keeps_float16 = stored == "float16" and not overflows_float16
     if on_gpu:
-        return torch.float16 if lacks_bfloat16 or stored == "float16" else torch.bfloat16
+        return torch.float16 if keeps_float16 else torch.bfloat16
+    if stored == "float32":  # in bfloat16, GPT-2's logprobs move by over a nat
+        return torch.float32
     if fast_paths & OF_CPU:
         widens_both = fast_paths.isdisjoint({FastPath.AVX512_BF16, FastPath.AMX})  # at one speed
-        return torch.float16 if widens_both and stored == "float16" else torch.bfloat16
+        return torch.float16 if widens_both and keeps_float16 else torch.bfloat16
     # In PyTorch, emulated bfloat16 is several times slower than float32.
     features = torch.cpu.get_capabilities()
     has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -26,12 +26,13 @@ def test_pytorch_on_a_cpu_uses_bfloat16_only_natively_or_when_asked(
 @pytest.mark.parametrize(
     ("instructions", "stored", "expected"),
     [
-        (FastPath.AVX2, "float32", torch.bfloat16),
+        (FastPath.AVX2, "float32", torch.float32),
+        (FastPath.AVX2, "bfloat16", torch.bfloat16),
         (FastPath.AVX2, "float16", torch.float16),
         (FastPath.AVX512_BF16, "float16", torch.bfloat16),
     ],
 )
-def test_the_cpu_kernels_get_their_fastest_type(instructions, stored, expected):
+def test_the_cpu_kernels_keep_float32_and_else_get_their_fastest_type(instructions, stored, expected):
     assert choose_dtype(None, stored, torch.device("cpu"), frozenset({instructions})) == expected
 
 

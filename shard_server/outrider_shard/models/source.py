@@ -9,6 +9,7 @@ import torch
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import Ops
 from outrider_shard.device import choose_cache_dtype, choose_dtype
+from outrider_shard.models.float16 import check_float16, overflowing_part
 from outrider_shard.options import Settings
 from outrider_shard.quantization.scheme import Scheme, read_scheme, rounding_for
 from outrider_shard.ranks import Ranks
@@ -55,7 +56,18 @@ class Source:
 
     def dtype(self, *, in_our_products: bool) -> torch.dtype:
         fast_paths = self.fast_paths if in_our_products else frozenset()
-        return choose_dtype(self.settings.dtype, self.stored_dtype, self.device, fast_paths)
+        check_float16(self.settings.dtype, self.raw_config)
+        return self._choose_dtype(self.settings.dtype, self.stored_dtype, fast_paths)
+
+    def draft_dtype(self, target_dtype: torch.dtype) -> torch.dtype:
+        """For a draft model: the type of the model that it drafts for, unless it overflows that."""
+        if target_dtype == torch.float16 and overflowing_part(self.raw_config):
+            return self._choose_dtype(None, "float16", self.fast_paths)
+        return target_dtype
+
+    def _choose_dtype(self, asked: str | None, stored: str, fast_paths: FastPaths) -> torch.dtype:
+        overflows = overflowing_part(self.raw_config) is not None
+        return choose_dtype(asked, stored, self.device, fast_paths, overflows_float16=overflows)
 
     def checkpoint(self, dtype: torch.dtype) -> Checkpoint | None:
         """None if the weights are to be random."""
