@@ -32,7 +32,7 @@ def test_pytorch_on_a_cpu_uses_bfloat16_only_natively_or_when_asked(
         (FastPath.AVX512_BF16, "float16", torch.bfloat16),
     ],
 )
-def test_the_cpu_kernels_keep_float32_and_else_get_their_fastest_type(instructions, stored, expected):
+def test_the_cpu_kernels_keep_float32_or_get_their_fastest_type(instructions, stored, expected):
     assert choose_dtype(None, stored, torch.device("cpu"), frozenset({instructions})) == expected
 
 
