@@ -34,11 +34,13 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends curl python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --mode=1777 /data
-# Code for 8.0 also runs on 8.6 and 8.9.
+# Code for 8.0 also runs on 8.6 and 8.9. The server reads the list too: on a GPU that is not in it,
+# attention runs on our Triton kernels.
 ARG FLASHINFER_CUDA_ARCH_LIST="8.0 9.0a"
 RUN --mount=target=/src,readwrite /src/deploy/install.sh cuda /opt/outrider
 ENV PATH=/opt/outrider/bin:$PATH HOME=/tmp USER=outrider \
     HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0 \
+    FLASHINFER_CUDA_ARCH_LIST=$FLASHINFER_CUDA_ARCH_LIST \
     FLASHINFER_WORKSPACE_BASE=/data TRITON_CACHE_DIR=/data/triton
 WORKDIR /data
 EXPOSE 80

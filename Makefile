@@ -10,7 +10,7 @@ define install_editable
 	touch .venv/runnable
 endef
 
-.PHONY: install install-cuda run test test-gpu test-other-gpus test-lm-eval
+.PHONY: install install-cuda run test test-gpu test-other-gpus test-flashinfer test-lm-eval
 .PHONY: test-slow test-kills test-soak test-deploy test-installs lint proto
 
 install: .venv/installed
@@ -44,6 +44,15 @@ test-gpu: install-cuda
 
 test-other-gpus: install
 	$(BIN)/pytest --noconftest kernels/tests/check_other_gpus.py
+
+# Both ends of the allowed range, and what pip takes on an index that lacks 0.7.8's dependencies.
+FLASHINFERS := $(addprefix .venv/flashinfer-,0.6.18.post1 0.7.6.post1 0.7.8)
+
+.venv/flashinfer-%: | install
+	$(BIN)/pip install --no-deps --target $@ flashinfer-python==$* apache-tvm-ffi==0.1.16
+
+test-flashinfer: $(FLASHINFERS)
+	for one in $^; do PYTHONPATH=$$one $(BIN)/pytest kernels/tests/check_flashinfer.py || exit; done
 
 test-kills test-soak test-installs: test-%: install
 	$(BIN)/pytest -s integration-tests/long/check_$*.py $(ARGS)

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from itertools import product
+from typing import Any
 
 import click
 import torch
@@ -19,28 +20,34 @@ import torch
 def main(dtypes: list[str], sizes: list[int], backends: list[str]) -> None:
     with tempfile.TemporaryDirectory() as workspace:
         os.environ["FLASHINFER_WORKSPACE_BASE"] = workspace  # which the import reads
-        from flashinfer.jit.attention.modules import gen_batch_prefill_module
-
         for name, size, backend in product(dtypes, sizes, backends):
-            dtype = getattr(torch, name)
-            # Decoding on tensor cores uses the prefill's module too.
-            module = gen_batch_prefill_module(
-                backend,
-                dtype_q=dtype,
-                dtype_kv=dtype,
-                dtype_o=dtype,
-                dtype_idx=torch.int32,
-                head_dim_qk=size,
-                head_dim_vo=size,
-                pos_encoding_mode=0,
-                use_sliding_window=False,
-                use_logits_soft_cap=False,
-                use_fp16_qk_reduction=False,
-            )
-            module.build()
-            module.aot_path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(module.jit_library_path, module.aot_path)
-            click.echo(f"built {module.aot_path}")
+            if module := _missing_module(backend, getattr(torch, name), size):
+                module.build()
+                module.aot_path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(module.jit_library_path, module.aot_path)
+                click.echo(f"built {module.aot_path}")
+
+
+def _missing_module(backend: str, dtype: torch.dtype, head_size: int) -> Any:
+    """The `JitSpec` that `plan()` would compile, or None if it is prebuilt already.
+
+    Releases differ in which module they load, so this asks the function that `plan()` calls, for
+    prefill and for decode on tensor cores. Forbidden to compile, it reports what it lacks.
+    """
+    from flashinfer.jit.core import MissingJITCacheError
+    from flashinfer.prefill import get_batch_prefill_module
+
+    types = (dtype, dtype, dtype, torch.int32)  # of queries, cache, output and indices
+    # No position encoding, window, soft cap or float16 reduction.
+    features = (0, False, False, False)
+    os.environ["FLASHINFER_DISABLE_JIT"] = "1"
+    try:
+        get_batch_prefill_module(backend, *types, head_size, head_size, *features)
+    except MissingJITCacheError as error:
+        return error.spec
+    finally:
+        del os.environ["FLASHINFER_DISABLE_JIT"]
+    return None
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import flashinfer
 import numpy as np
 import numpy.typing as npt
 import torch
+from flashinfer.compilation_context import CompilationContext
 from torch import Tensor
 
 from outrider_kernels.attention.base import Attention, Geometry, Sequences, UnavailableError
@@ -34,6 +35,7 @@ class FlashInferBackend:
             raise UnavailableError("flashinfer is not deterministic across batches")
         if geometry.dtype == torch.float32:
             raise UnavailableError("flashinfer has no float32")
+        _check_built_for(geometry.device)
         self._geometry = geometry
         self._ours = FlashDecodingBackend(geometry, fast_paths)
         self.fast_paths = fast_paths
@@ -94,6 +96,18 @@ class FlashInferBackend:
             raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
 
 
+def _check_built_for(device: torch.device) -> None:
+    """Modules for other GPUs load and plan without an error, and fail only when they run."""
+    major, minor = torch.cuda.get_device_capability(device)
+    for built_major, built_minor in CompilationContext().TARGET_CUDA_ARCHS:
+        least = int(built_minor.rstrip("af"))  # code for "9.0a" runs on 9.0 alone
+        if built_major == major and (minor == least if "a" in built_minor else minor >= least):
+            return
+    raise UnavailableError(
+        f"FLASHINFER_CUDA_ARCH_LIST lacks this GPU's compute capability, {major}.{minor}"
+    )
+
+
 class _ChosenByStep:
     def __init__(self, for_short: Attention, for_long: Attention, not_causal: Attention) -> None:
         self._for_short = self._planned = for_short
@@ -125,8 +139,8 @@ class _Planned(ABC):
         pages = sequences.page_table.new_empty(int(page_starts[-1]))
         starts_on_device = page_starts.to(geometry.device, non_blocking=True)
         pack_pages(sequences.page_table, sequences.rows, starts_on_device, pages)
-        # A wrapper writes every plan to the same pinned buffer. The last one is copied out as
-        # its step begins, so this wait still leaves the device a whole step of work.
+        # A wrapper may write every plan to the same pinned buffer. The last one is copied out
+        # as its step begins, so this wait still leaves the device a whole step of work.
         self._plan_copied.synchronize()
         self._plan(
             sequences,
