@@ -1,12 +1,53 @@
 """Model folders, as editors and the versions of transformers leave them."""
 
+import json
 import tempfile
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class ModelFileError(ValueError):
+    """Its message is one line, with the file, what is wrong with it, and the fix."""
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelFileError(
+            f"cannot read {path}: {error.strerror}; make it readable, or download it again"
+        ) from None
+    if content.startswith(_LFS_POINTER):
+        raise ModelFileError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
+    if not content:
+        raise ModelFileError(f"{path} is empty; download it again")
+    return content
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, with or without a byte order mark."""
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := read_bytes(path).decode("utf-8-sig")):
+            return text
+    raise ModelFileError(f"{path} is not UTF-8 text; save it as UTF-8, or download it again")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ModelFileError(
+            f"{path} is not valid JSON ({error}); correct it, or download it again"
+        ) from None
+    if not isinstance(content, dict):
+        raise ModelFileError(f"{path} is not a JSON object; correct it, or download it again")
+    return content
 
 
 @contextmanager

@@ -44,6 +44,23 @@ def json_response(content: object, headers: dict[str, str] | None = None) -> Res
     return Response(_encode(content), headers=headers, media_type="application/json")
 
 
+def _listed_tokens(answer: Answer) -> int:
+    """How many an answer may list, the alternatives included."""
+    count = 0
+    for generation in answer.generations:
+        top = generation.tokens[0].top if generation.tokens else None
+        width = 1 + (len(top.token_ids) if top else 0)
+        count += width * (len(generation.tokens) + len(generation.prompt_logprobs))
+    return count
+
+
+def _with_choices_encoded(content: object) -> object:
+    """The encoder holds the GIL for the whole of a call, so each choice gets a call of its own."""
+    if isinstance(content, dict) and len(content.get("choices", ())) > 1:
+        return content | {"choices": [msgspec.Raw(_encode(one)) for one in content["choices"]]}
+    return content
+
+
 async def attended(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Result:
     """Cancel `work` if the client leaves. The request's body must have been read."""
 
@@ -85,7 +102,11 @@ class Reply(Response):
         generator, (query, form, _) = self._served.generator, self._job
         answer = await generator.complete(query)
         headers = opening_headers(self._served, query) | timing_headers(query, answer)
-        return await generator.in_thread(lambda: json_response(form.whole(answer), headers))
+        return await generator.in_thread(
+            lambda: json_response(_with_choices_encoded(form.whole(answer)), headers),
+            _listed_tokens(answer),
+            may_refuse=False,
+        )
 
     async def _stream(self, path: str, send: Send) -> None:
         query, form, _ = self._job

@@ -1,58 +1,35 @@
 """A model's tokenizer and EOS ids."""
 
-import json
 import sys
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from outrider_proto.process.folders import image_processor_file, without_byte_order_marks
+from outrider_proto.process.folders import image_processor_file
 from outrider_router.errors import StartupError
 from outrider_router.text.chunking import ID, Chunker, Tokens, TooManyTokensError
+from outrider_router.text.tokenizer_files import load_tokenizer, read_config
 from outrider_router.text.vocabulary import Vocabulary
+
+__all__ = ["ModelTokenizer", "read_config"]
 
 _LEAST_MARGIN_CHARS = 256
 _LEAST_WINDOW_CHARS = 8192
 
 
 class ModelTokenizer:
-    """Its methods may take long, and may be called from any thread."""
+    """Encodes text for one model. Its methods may take long, and may run in any thread."""
 
     def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer  # only after __main__ has hidden torch from it
-
-        try:
-            with without_byte_order_marks(folder) as clean:
-                self.pretrained: Any = AutoTokenizer.from_pretrained(
-                    clean, trust_remote_code=trust_remote_code
-                )
-        except Exception as error:  # a broken file raises almost any type
-            needs_trust = not trust_remote_code and "trust_remote_code" in str(error)
-            cause = (
-                "it has code of its own, which needs --trust-remote-code" if needs_trust else error
-            )
-            raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from error
-        if not hasattr(self.pretrained, "backend_tokenizer"):
-            raise StartupError(
-                f"the tokenizer in {folder} is a {type(self.pretrained).__name__}, which exists "
-                "only as Python code; convert it to a tokenizer.json"
-            )
-        self._backend = self.pretrained.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        # Given no files, transformers makes a tokenizer that has only special tokens.
-        if not self._encode_at_once("a"):
-            raise StartupError(f"{folder} has no tokenizer.json, nor other tokenizer files")
+        loaded = load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        self.pretrained, self._backend = loaded.pretrained, loaded.backend
+        self.leading_ids, self.trailing_ids = loaded.leading_ids, loaded.trailing_ids
         self._has_processor = image_processor_file(folder) is not None
         self.vocabulary = Vocabulary(self._backend)
         self.max_length = int(self.pretrained.model_max_length)
         margin_chars = max(_LEAST_MARGIN_CHARS, 2 * max(map(len, self._backend.get_vocab())))
         self.window_chars = max(_LEAST_WINDOW_CHARS, 16 * margin_chars)
         self._chunker = Chunker(self._backend, margin_chars, self.window_chars)
-        probe = self._backend.encode("a")
-        own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        self.leading_ids, self.trailing_ids = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
         self.eos_ids = frozenset(
             {*_configured_eos_ids(folder), self.pretrained.eos_token_id} - {None}
         )
@@ -118,16 +95,6 @@ class ModelTokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         token_ids: list[int] = encoding.ids
         return token_ids
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
 
 
 def _configured_eos_ids(folder: Path) -> list[int]:
