@@ -16,7 +16,7 @@ from outrider_router.chat.calls import CallParser
 from outrider_router.chat.template import ChatTemplate
 from outrider_router.chat.thinking import ThinkingSplitter
 from outrider_router.chat.turn import PreparedTurn, Turn
-from outrider_router.grammars import writing
+from outrider_router.grammars.schemas.keywords import FORMATS
 from outrider_router.grammars.writing import choice_part, json_part, regex_part
 from outrider_router.text.output import OutputText
 from outrider_router.text.tokenizer import ModelTokenizer
@@ -278,7 +278,7 @@ LABELS = [f"label {number}" for number in range(5000)]
                 {
                     "anyOf": [
                         {"type": "string", "format": name, "maxLength": 40}
-                        for name in writing._FORMATS
+                        for name in sorted(FORMATS)
                     ]
                 }
             ),

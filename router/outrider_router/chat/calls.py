@@ -68,6 +68,11 @@ class CallParser:
         """There are calls, and none is cut off in its arguments."""
         return self.call_count > 0 and self._state != self._arguments
 
+    @property
+    def undecided(self) -> str:
+        """Before the first call: the end of the text, which may yet turn out to start one."""
+        return (self._opening if self._state == self._call else "") + self._text
+
     def feed(self, piece: str, *, last: bool) -> list[str | CallPiece]:
         self._text += piece
         self._last = last

@@ -1,24 +1,22 @@
 """One turn of a chat: its prompt, the grammar that it must follow, and how to read its answer."""
 
 import json
-import re
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outrider_router.chat import thinking
+from outrider_router.chat.answer_grammar import AnswerGrammar
 from outrider_router.chat.calls import CallParser
 from outrider_router.chat.history import adapt_messages
+from outrider_router.chat.strict_calls import CallSplitter, ValidatingCallParser
 from outrider_router.chat.template import ChatTemplate, Message
-from outrider_router.chat.tool_formats import BARE_JSON, ToolFormat
-from outrider_router.grammars.writing import (
-    Part,
-    choice_part,
-    grammar_of,
-    json_part,
-    lark_part,
-    quoted,
-)
+from outrider_router.chat.tool_formats import BARE_JSON
+from outrider_router.errors import InvalidRequestError
+from outrider_router.grammars.checker import GrammarChecker
+from outrider_router.grammars.schemas.keywords import Budget
+from outrider_router.grammars.tool_arguments import ANY_ARGUMENTS, arguments_part, outline_part
+from outrider_router.grammars.writing import Part, choice_part, grammar_of
 
 NO_TOOL = "no_tool"
 _NO_TOOL = {
@@ -60,6 +58,14 @@ class PreparedTurn:
         if self.must_choose and self._opens_thinking:  # it thinks once, when it answers
             self.text, self._opens_thinking = f"{self.text}\n{thinking.CLOSE}\n\n", False
         self.is_forced = bool(turn.required_tools)
+        self._is_free = not (self.must_choose or self.is_forced) and turn.answer_format is None
+        self._budget = Budget()
+        self._strict = {
+            name: arguments_part(function, self._budget, strict=True)
+            for name, function in self._functions.items()
+            if name in turn.strict_tools
+        }
+        self._fallback_grammar = ""
         self.grammar = self._choice_grammar() if self.must_choose else self._answer_grammar()
         markers = (thinking.OPEN, thinking.CLOSE, *(self._form.markers if turn.tools else ()))
         self.visible_ids = {self._tokens[m] for m in markers if m in self._tokens}
@@ -74,7 +80,31 @@ class PreparedTurn:
     def call_parser(self) -> CallParser | None:
         if not self._functions:
             return None
-        return CallParser(self._form, self._functions, parallel=self._turn.parallel_calls)
+        parallel = self._turn.parallel_calls
+        # An answer in the caller's format could also read as a call.
+        unconstrained = not self.grammar or not (self._is_free or self.is_forced)
+        if self._strict and unconstrained:
+            return ValidatingCallParser(
+                self._form, self._functions, self._strict, parallel=parallel
+            )
+        return CallParser(self._form, self._functions, parallel=parallel)
+
+    def call_splitter(self) -> CallSplitter | None:
+        """One for each choice, if stop strings have to spare its calls."""
+        if not self._strict:
+            return None
+        parser = CallParser(self._form, self._functions, parallel=True)
+        return CallSplitter(self.splitter(), parser)
+
+    async def loosen_grammar(self, checker: GrammarChecker) -> None:
+        """Gives up the parts of `grammar` that cannot be compiled and can be done without."""
+        if self._is_free and not checker.enabled:
+            self.grammar = ""  # strict calls are validated instead
+        elif self._fallback_grammar:
+            try:
+                await checker.check(self.grammar)
+            except InvalidRequestError:
+                self.grammar = self._fallback_grammar
 
     def after_choice(self, answer: str) -> Turn:
         """The turn to take, given the answer to one that `must_choose`."""
@@ -106,63 +136,27 @@ class PreparedTurn:
         return grammar_of(choice_part([f'{{"name": "{name}"' for name in names]))
 
     def _answer_grammar(self) -> str:
-        """Empty if the answer is free."""
+        """Empty if nothing in the answer is constrained."""
         turn = self._turn
-        if not turn.required_tools and turn.answer_format is None:
-            return ""
-        names = turn.required_tools or list(self._functions)
-        parts = {f"tool{i}": _arguments_part(self._functions[name]) for i, name in enumerate(names)}
-        options = [self._calls_rule(self._form, names)] if names else []
-        if turn.answer_format is not None and not turn.required_tools:
-            parts["answer"] = turn.answer_format
-            options.append("@answer")
-        return self._after_thinking(" | ".join(options), parts)
-
-    def _calls_rule(self, form: ToolFormat, names: list[str]) -> str:
-        heads = (self._literal(form.head.replace("NAME", name)) for name in names)
-        either = " | ".join(f"{head} @tool{i}" for i, head in enumerate(heads))
-        calls = call = f"({either}) {self._literal(form.tail)}"
-        if form.separator is not None and self._turn.parallel_calls:
-            calls += f" ({self._literal(form.separator)} {call})*"
-        return f"{self._literal(form.start)} {calls} {self._literal(form.end)}"
-
-    def _after_thinking(self, rule: str, parts: dict[str, Part]) -> str:
-        """Thinking stays free where the prompt has opened it, or the caller has asked for it."""
-        if thinking.CLOSE in self._tokens:
-            thought = f"thought: /(?s:.*)/ {self._literal(thinking.CLOSE)}"
-        else:
-            thought = f"thought[lazy]: /(?s:.*)/ {quoted(thinking.CLOSE)}"
-        lead = ""
-        if self._opens_thinking:
-            lead = r"thought /\n{0,2}/"
-        elif self._turn.variables.get("enable_thinking") is True:
-            lead = rf"({self._literal(thinking.OPEN)} thought /\n{{0,2}}/)?"
-        source = f"start: {lead} ({rule})\n{thought}" if lead else f"start: {rule}"
-        return grammar_of(lark_part(source), parts)
-
-    def _literal(self, text: str) -> str:
-        """In Lark, with each marker as the token that the model knows it by."""
-        pieces = re.split(
-            f"({'|'.join(map(re.escape, (*self._form.markers, thinking.OPEN, thinking.CLOSE)))})",
-            text,
+        writer = AnswerGrammar(
+            self._form,
+            self._tokens,
+            parallel_calls=turn.parallel_calls,
+            opens_thinking=self._opens_thinking,
+            asks_for_thinking=turn.variables.get("enable_thinking") is True,
         )
-        return " ".join(
-            f"<[{self._tokens[piece]}]>" if index % 2 and piece in self._tokens else quoted(piece)
-            for index, piece in enumerate(pieces)
-            if piece
-        )
-
-
-def _arguments_part(function: dict[str, Any]) -> Part:
-    schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
-    # JSON Schema allows other keys unless told not to, but a function that lists its own has
-    # no use for them.
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in properties for key in required)
-        and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "minProperties"}
-    ):
-        schema.setdefault("additionalProperties", False)
-    return json_part(schema)
+        if self._is_free:
+            if not self._strict:
+                return ""
+            return writer.text_or_calls(
+                dict.fromkeys(self._functions, ANY_ARGUMENTS) | self._strict
+            )
+        answer = None if self.is_forced else turn.answer_format
+        parts, outlines = {}, {}
+        for name in turn.required_tools or self._functions:
+            function, strict = self._functions[name], self._strict.get(name)
+            parts[name] = strict or arguments_part(function, self._budget, strict=False)
+            outlines[name] = strict or outline_part(function)
+        if outlines != parts:
+            self._fallback_grammar = writer.calls_or_format(outlines, answer)
+        return writer.calls_or_format(parts, answer)

@@ -7,39 +7,34 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from outrider_router.grammars.schemas.keywords import Budget
+from outrider_router.grammars.schemas.rewriting import rewrite_schema
+
 Part = dict[str, Any]
 
 # Bounded, or a model that favours whitespace would never finish its JSON.
 _WHITESPACE = r"( |\n{1,2}[ \t]{0,20})"
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\[]{1,64}>|\[/?[A-Z_]{3,64}\\*\]")
-_FORMATS = {"date", "date-time", "duration", "time"} | {
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uri",
-    "uuid",
-}
 
 
-def json_part(schema: Mapping[str, Any]) -> Part:
+def json_part(
+    schema: Mapping[str, Any],
+    *,
+    strict: bool = True,
+    whitespace_pattern: str | None = None,
+    budget: Budget | None = None,
+) -> Part:
+    """What cannot be enforced raises `UnenforceableError` if `strict`, and is left out if not.
+
+    An empty `whitespace_pattern` allows no whitespace. One request's schemas share a `budget`.
+    """
     # Strictly, properties say nothing of a value that is no object. TGI's users mean an object.
     implied = {"type": "object"} if "properties" in schema else {}
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
-    return {"json_schema": implied | _without_unknown_formats(dict(schema)) | options}
-
-
-def _without_unknown_formats(value: Any) -> Any:
-    """A format is only an annotation, but llguidance refuses those that it cannot enforce."""
-    if isinstance(value, list):
-        return [_without_unknown_formats(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: item if key in ("const", "enum") else _without_unknown_formats(item)
-        for key, item in value.items()
-        if not (key == "format" and isinstance(item, str) and item not in _FORMATS)
-    }
+    rewritten = rewrite_schema(implied | dict(schema), strict=strict, budget=budget)
+    options: dict[str, Any] = {"whitespace_pattern": whitespace_pattern or _WHITESPACE}
+    if whitespace_pattern == "":
+        options = {"whitespace_flexible": False}
+    return {"json_schema": rewritten | {"x-guidance": options}}
 
 
 def regex_part(regex: str) -> Part:

@@ -1,0 +1,1 @@
+"""Rewrites JSON Schemas into the subset that llguidance enforces."""
