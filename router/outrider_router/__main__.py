@@ -148,7 +148,7 @@ async def _serve_http(
         return loading.result()
 
     try:
-        await serve(listener, starting, settings, spans)
+        await serve(listener, starting, settings, spans, status)
     finally:
         await outbox.close()
 

@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 
 import click
 import uvicorn
-from starlette.middleware.cors import CORSMiddleware
 
 from outrider_proto.process.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_proto.process.settling import settle_memory
+from outrider_proto.process.status import StartupStatus
+from outrider_router.api.authentication import ApiKeyMiddleware
 from outrider_router.api.connections import guarded_protocol
 from outrider_router.api.gate import Gate
 from outrider_router.api.observing import Observing
+from outrider_router.api.origins import OriginMiddleware, OriginPolicy
 from outrider_router.listener import Listener
 from outrider_router.options import Settings
 from outrider_router.server import Front
 from outrider_router.tasks import first_of
+from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
 
 _SECONDS_TO_SEND_ERRORS = 2
@@ -59,9 +62,11 @@ async def serve(
     start: Callable[[], Coroutine[Any, Any, Running]],
     settings: Settings,
     spans: SpanSettings,
+    status: StartupStatus,
 ) -> None:
     """Until a signal has come and requests have drained, or until the shards are lost for good."""
-    gate, heartbeat = Gate(), Heartbeat()
+    source_literals()  # now, as the shards load, so that no refusal waits for it
+    gate, heartbeat = Gate(status), Heartbeat()
     http = _http_server(gate, settings, spans)
     serving = asyncio.create_task(http.serve([listener.socket]))
     stopping = until_signalled()
@@ -101,15 +106,10 @@ async def serve(
 
 
 def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpServer:
-    with_cors = CORSMiddleware(
-        gate,
-        allow_origins=settings.cors_allow_origin or ["*"],
-        allow_methods=["GET", "POST"],
-        allow_headers=["*"],
-        expose_headers=["x-request-id", "retry-after"],
-    )
+    app = ApiKeyMiddleware(gate, settings.api_key) if settings.api_key else gate
+    origins = OriginPolicy(settings.cors_allow_origin, settings.hostname)
     config = uvicorn.Config(
-        Observing(with_cors, spans),
+        Observing(OriginMiddleware(app, origins), spans),
         http=guarded_protocol(settings.client_timeout),
         ws="none",
         lifespan="off",

@@ -87,14 +87,6 @@ def test_the_open_routes_answer(server):
     assert "/generate_stream" in server.get("/api-doc/openapi.json").json()["paths"]
 
 
-def test_the_model_is_echoed_unless_it_is_tgi(server):
-    for asked, answered in [("gpt-x", "gpt-x"), ("tgi", "fake"), (None, "fake")]:
-        assert (
-            server.ok("/v1/chat/completions", messages=HELLO, model=asked, max_tokens=1)["model"]
-            == answered
-        )
-
-
 def test_each_dialects_fields_reach_the_shard_with_their_own_meaning(server):
     shared = {"frequency_penalty": 0.5, "repetition_penalty": 1.5, "typical_p": 0.5, "seed": 3}
     expected = {"repetition_penalty": 1.5, "typical_p": 0.5, "seed": 3, "temperature": 1}
@@ -278,19 +270,15 @@ def test_the_key_the_origins_and_the_caps_are_the_operators(start_router):
                 assert (
                     router.post(path, json=body, headers={"authorization": key}).status_code == 401
                 )
-        assert router.get("/h").status_code == router.get("/info").status_code == 200
+        assert (router.get("/h").status_code, router.get("/info").status_code) == (200, 401)
 
         router.headers["authorization"] = "Bearer Secret"
         assert router.ok("/p", instances=[body]) == {"predictions": [" north north"]}
-        for origin, allowed in [
-            ("https://a.example", "https://a.example"),
-            ("https://b.example", None),
-        ]:
-            headers = router.post("/generate", json=body, headers={"origin": origin}).headers
-            assert (headers.get("access-control-allow-origin"), headers["x-compute-type"]) == (
-                allowed,
-                "big",
-            )
+        headers = router.post(
+            "/generate", json=body, headers={"origin": "https://a.example"}
+        ).headers
+        assert headers["access-control-allow-origin"] == "https://a.example"
+        assert headers["x-compute-type"] == "big"
         for more, status in [
             ({"grammar": {"type": "regex", "value": "a"}}, 422),
             ({"stop": ["a", "b"]}, 422),

@@ -1,14 +1,15 @@
-"""The application: the model's routes behind their key, and the open ones that describe it."""
+"""The application: the model's routes, the probes, and the pages that describe the server."""
 
-import secrets
 from importlib import resources
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
+from outrider_proto.process.status import Status
 from outrider_router import __version__
-from outrider_router.api.failures import failure_response, handle_failures
+from outrider_router.api.authentication import OPENAPI_PATH
+from outrider_router.api.failures import handle_failures
 from outrider_router.api.gate import HEALTH_PATHS, unhealthy
 from outrider_router.api.info import ServerInfo
 from outrider_router.api.models import listing_routes
@@ -17,7 +18,6 @@ from outrider_router.api.reading import BodyReader
 from outrider_router.api.routes import model_routes
 from outrider_router.api.served import Served
 from outrider_router.backend import Backend
-from outrider_router.errors import UnauthorizedError
 from outrider_router.telemetry import metrics
 
 _PLAYGROUND_POLICY = (
@@ -26,11 +26,22 @@ _PLAYGROUND_POLICY = (
 )
 
 
+class _AppWithKey(FastAPI):
+    """Its OpenAPI file names the bearer token, so that /docs has an Authorize button."""
+
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"api_key": []}]}
+
+
 def create_app(served: Served, about: ServerInfo, backend: Backend) -> FastAPI:
-    app = FastAPI(
+    """The key and the origin are checked in front of it, in `lifetime.py`."""
+    app = (_AppWithKey if served.settings.api_key else FastAPI)(
         title="Outrider",
         version=__version__,
-        openapi_url="/api-doc/openapi.json",
+        openapi_url=OPENAPI_PATH,
+        swagger_ui_oauth2_redirect_url=None,
         redoc_url=None,
         redirect_slashes=False,
     )
@@ -40,27 +51,8 @@ def create_app(served: Served, about: ServerInfo, backend: Backend) -> FastAPI:
     app.include_router(profiling_routes(backend.profile))
     app.include_router(_probes(served, backend))
     app.include_router(listing_routes(served.model_id, backend.adapters))
-    app.include_router(_open_routes(about))
-    if served.settings.api_key:
-        app.add_middleware(_RequireKey, key=served.settings.api_key)
+    app.include_router(_about_routes(about))
     return app
-
-
-class _RequireKey:
-    """On every POST, before its body is read."""
-
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        self._key = key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
-        if scope.get("method") == "POST":
-            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-            if not (secrets.compare_digest(key, self._key) and scheme.lower() == b"bearer"):
-                error = UnauthorizedError("send the server's key as Authorization: Bearer <key>")
-                answer = failure_response(scope["path"], error)
-        await answer(scope, receive, send)
 
 
 def _probes(served: Served, backend: Backend) -> APIRouter:
@@ -71,7 +63,9 @@ def _probes(served: Served, backend: Backend) -> APIRouter:
 
     async def health() -> Response:
         """200 while requests can be served, however busy. 503 while the model loads."""
-        return Response() if is_ready() else unhealthy()
+        if is_ready():
+            return Response()
+        return unhealthy(Status("draining" if served.generator.closed_because else "restarting"))
 
     async def live() -> Response:
         """200 from the start, and while shards restart."""
@@ -90,7 +84,7 @@ def _probes(served: Served, backend: Backend) -> APIRouter:
     return routes
 
 
-def _open_routes(about: ServerInfo) -> APIRouter:
+def _about_routes(about: ServerInfo) -> APIRouter:
     routes = APIRouter(tags=["Server"])
     page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
 

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from outrider_router import errors
 from outrider_router.telemetry.exchange import current_exchange
+from outrider_router.telemetry.redaction import redact, redact_path
 
 
 class _Kind(NamedTuple):
@@ -46,10 +47,8 @@ def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
         kind = kind._replace(native_status=error.status_code, openai_status=error.status_code)
         message = error.detail
     elif isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        steps = (str(step) for step in first["loc"])
-        field = ".".join(step for step in steps if not step.startswith("<")) or None  # union tags
-        message = f"{field or 'body'}: {first['msg'].removeprefix('Value error, ')}"
+        field, problem = _first_problem(error)
+        message = f"{field or 'body'}: {problem}"
 
     if not path.startswith("/v1/"):
         return kind.native_status, {"error": message, "error_type": kind.native_type}
@@ -58,14 +57,34 @@ def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     return kind.openai_status, {"error": detail, "error_type": kind.native_type}
 
 
+def _first_problem(error: RequestValidationError) -> tuple[str | None, str]:
+    """The field's path, and what is wrong with it."""
+    first = error.errors()[0]
+    steps = (str(step) for step in first["loc"])
+    field = ".".join(step for step in steps if not step.startswith("<")) or None  # union tags
+    return field, first["msg"].removeprefix("Value error, ")
+
+
+def _cause(error: Exception) -> str:
+    """For the log and the span. What the client is told may quote its request; this does not."""
+    if isinstance(error, errors.GenerationError):  # the engine's fault, in the engine's words
+        return str(error)
+    if isinstance(error, RequestValidationError):
+        field, problem = _first_problem(error)
+        code = error.errors()[0]["type"]  # pydantic's, such as "missing" or "int_type"
+        path = redact_path(field) if field else "body"
+        return f"{path}: {redact(problem) if code == 'value_error' else code}"
+    return redact(error.detail if isinstance(error, HTTPException) else str(error))
+
+
 def failure_event(path: str, error: Exception) -> dict[str, Any]:
     """The end of a stream that has begun."""
-    current_exchange().note_failure(error)
+    current_exchange().note_failure(error, _cause(error))
     return describe_failure(path, error)[1]
 
 
 def failure_response(path: str, error: Exception) -> JSONResponse:
-    current_exchange().note_failure(error)
+    current_exchange().note_failure(error, _cause(error))
     status, body = describe_failure(path, error)
     return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
 
@@ -74,5 +93,16 @@ def handle_failures(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         return failure_response(request.scope["path"], error)
 
+    async def respond_to_wrong_path(request: Request, error: Exception) -> JSONResponse:
+        return await respond(request, HTTPException(404, "there is no such route; see /docs"))
+
+    async def respond_to_wrong_method(request: Request, error: Exception) -> JSONResponse:
+        assert isinstance(error, HTTPException)
+        allowed = (error.headers or {}).get("Allow")
+        message = f"this route does not take the method {request.method}; use {allowed}"
+        return await respond(request, HTTPException(405, message, error.headers))
+
+    app.add_exception_handler(404, respond_to_wrong_path)
+    app.add_exception_handler(405, respond_to_wrong_method)
     for kind in (errors.RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, respond)

@@ -6,6 +6,7 @@ import re
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from outrider_router.api.connections import Delivery
 from outrider_router.telemetry.exchange import Exchange, Handler
 from outrider_router.telemetry.spans import SpanSettings, Trace
 
@@ -54,3 +55,8 @@ class Observing:
 
         with exchange.current():
             await self._app(scope, receive, send_and_note)
+            delivery: Delivery = scope["state"]["delivery"]
+            if delivery.is_pending:
+                await delivery.wait()
+            if delivery.failure is not None:
+                exchange.note_dropped(delivery.failure)

@@ -22,9 +22,13 @@ _FAILURES: dict[type[Exception], str] = {  # any other is "validation"
     errors.UnavailableError: "incomplete",
     errors.ClientGoneError: "dropped",
     errors.UnauthorizedError: "unauthorized",
+    errors.ForbiddenError: "forbidden",
 }
 _OUR_FAULTS = ("generation", "incomplete")
+_NOT_LET_IN = ("unauthorized", "forbidden")
 _LOGGED_PATH_CHARS = 100
+_MODEL_PATH = "/v1/models/"  # and a name
+CLIENT_LEFT = "the client has left"
 
 log = logging.getLogger(__name__)
 _current = ContextVar["Exchange"]("exchange")
@@ -63,7 +67,7 @@ class Exchange:
         try:
             yield
         except Exception as error:
-            self.note_failure(errors.GenerationError(type(error).__name__))
+            self.note_failure(errors.GenerationError(), type(error).__name__)
             raise
         finally:
             _current.reset(token)
@@ -82,10 +86,13 @@ class Exchange:
                 if span is not None:
                     self.trace.add_phases(span, answer)
 
-    def note_failure(self, error: Exception) -> None:
-        self._failure = _FAILURES.get(type(error), "validation")
-        # What a client is told of its own mistake may quote its prompt.
-        self._cause = str(error) if self._failure in _OUR_FAULTS else None
+    def note_failure(self, error: Exception, cause: str) -> None:
+        """`cause` goes to the log and the span, so it must hold none of the user's text."""
+        self._failure, self._cause = _FAILURES.get(type(error), "validation"), cause
+
+    def note_dropped(self, cause: str) -> None:
+        """The connection ended before the whole answer was sent."""
+        self._failure, self._cause = "dropped", cause
 
     def _count_tokens(self, query: Query, answer: Answer) -> None:
         generations = answer.generations
@@ -106,18 +113,22 @@ class Exchange:
 
     def _report(self) -> None:
         if not self.is_answered and self._failure is None:
-            self._failure = "dropped"
+            self.note_dropped(CLIENT_LEFT)
+        if self._failure == "dropped":
+            self.status = None  # no answer has arrived that it would be true of
         if self.method == "POST":
             self._count()
+        if self.method == "POST" or self._failure is not None:
             self._log()
         if (root := self.trace.root) is not None:
-            root.attributes, root.error = self._attributes(), self._cause
+            root.attributes = self._attributes()
+            root.error = self._cause if self._failure in _OUR_FAULTS else None
             self.trace.end()
 
     def _count(self) -> None:
-        if self.status is not None and self._failure != "dropped":
+        if self.status is not None:
             metrics.RESPONSES.labels(self.status).inc()
-        if not (self.handler and self.handler.operation) or self._failure == "unauthorized":
+        if not (self.handler and self.handler.operation) or self._failure in _NOT_LET_IN:
             return
         metrics.REQUESTS.inc()
         if self._first_token_at < math.inf:
@@ -131,10 +142,12 @@ class Exchange:
                 histogram.observe(seconds)
 
     def _log(self) -> None:
+        path = f"{_MODEL_PATH}*" if self.path.startswith(_MODEL_PATH) else self.path
         fields = {
             "request_id": self.request_id,
             "trace_id": self.trace.id,
-            "path": self.path[:_LOGGED_PATH_CHARS],
+            "method": None if self.method == "POST" else self.method,
+            "path": path[:_LOGGED_PATH_CHARS],
             "status": self.status,
             "failure": self._failure,
             "cause": self._cause,
@@ -153,6 +166,7 @@ class Exchange:
             "http.route": self.path,
             "http.response.status_code": self.status,
             "error.type": self._failure,
+            "outrider.cause": self._cause,
             "outrider.request_id": self.request_id,
         }
         if self.handler and self.handler.operation:
@@ -176,6 +190,12 @@ class Exchange:
         if self._first_token_at < math.inf:
             found["gen_ai.response.time_to_first_chunk"] = self._first_token_at - self._arrived_at
         return _known(found)
+
+
+def log_connection_failure(status: int | None, cause: str) -> None:
+    """For a refusal or a drop outside any request's handler. `cause` holds no user's text."""
+    fields = {"status": status, "failure": "validation" if status else "dropped", "cause": cause}
+    log.info("request", extra={"fields": _known(fields)})
 
 
 def current_exchange() -> Exchange:
