@@ -25,7 +25,8 @@ _COSTLY_SAMPLING = pb.Sampling(
     top_logprobs=1,
     raw_logprobs=True,
 )
-_TOP_P = pb.Sampling(temperature=1, top_p=0.9)
+_TOP_P = pb.NewRow(sampling=pb.Sampling(temperature=1, top_p=0.9))
+_SCORED = pb.NewRow(sampling=pb.Sampling(top_logprobs=1), score_prompt=True)
 _DRAFTING_ROWS = (1, 4, 16, 32, 64)
 
 
@@ -104,9 +105,9 @@ def measure_costs(
             step.decode.shared_prefixes.add(places=range(rows), page_count=shared_pages)
         return min(seconds(step, rows, context, 1) for _ in range(2)) / passes
 
-    def prefill(context: int) -> float:
+    def prefill(context: int, like: pb.NewRow | None = None) -> float:
         step = pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[chunk]))
-        return min(seconds(step, 1, context, chunk) for _ in range(2))
+        return min(seconds(step, 1, context, chunk, like) for _ in range(2))
 
     longest = asked.max_total_tokens
     passes, rows = min(most.passes, longest // 2), min(most.rows, asked.max_rows)
@@ -123,15 +124,16 @@ def measure_costs(
         shared_key_seconds=key_seconds[-1],
         prefill_token_seconds=bare_prefill / chunk,
         prefill_key_seconds=max(prefill(context) - bare_prefill, 0) / (chunk * context),
+        score_token_seconds=max(prefill(0, _SCORED) - bare_prefill, 0) / chunk,
     )
 
 
 def measure_draft_costs(
     runner: Runner, model: Model, asked: pb.WarmupRequest, page_count: int, passes: int
 ) -> list[pb.DraftCost]:
-    def decode(rows: int, count: int, sampling: pb.Sampling | None = None) -> float:
+    def decode(rows: int, count: int, like: pb.NewRow | None = None) -> float:
         step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1, draft_tokens=count))
-        return time_step(runner, page_count, step, rows, 0, 1, sampling) / passes
+        return time_step(runner, page_count, step, rows, 0, 1, like) / passes
 
     counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens)]
     if len(counts) == 1:
@@ -176,10 +178,13 @@ def time_step(
     rows: int,
     context: int,
     fresh: int,
-    sampling: pb.Sampling | None = None,
+    like: pb.NewRow | None = None,
 ) -> float:
-    """On new rows that have `context` tokens computed, and `fresh` ones to come."""
-    runner.launch(_rows_with_context(rows, context, fresh, page_count, sampling)).wait()
+    """On new rows that have `context` tokens computed, and `fresh` ones to come.
+
+    They sample and score `like` that row.
+    """
+    runner.launch(_rows_with_context(rows, context, fresh, page_count, like)).wait()
     start = time.perf_counter()
     runner.launch(step).wait()
     elapsed = time.perf_counter() - start
@@ -188,7 +193,7 @@ def time_step(
 
 
 def _rows_with_context(
-    rows: int, context: int, fresh: int, page_count: int, sampling: pb.Sampling | None = None
+    rows: int, context: int, fresh: int, page_count: int, like: pb.NewRow | None = None
 ) -> pb.Step:
     """Their pages hold whatever is there, but they are real: one page would stay in L2."""
     length = context + fresh
@@ -201,7 +206,8 @@ def _rows_with_context(
                 token_ids=[0] * length,
                 prompt_tokens=length,
                 cached_tokens=context,
-                sampling=sampling,
+                sampling=like and like.sampling,
+                score_prompt=like and like.score_prompt,
             )
             for row in range(rows)
         ],
