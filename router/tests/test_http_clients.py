@@ -171,11 +171,10 @@ def test_a_body_that_cannot_be_read_gets_the_real_reason(server, headers, conten
     assert (response.status_code, words in response.text) == (status, True), response.text
 
 
-def test_a_wrong_method_path_or_protocol_is_named(server):
+def test_a_wrong_method_or_protocol_is_named(server):
     response = server.get("/v1/chat/completions")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
-    assert "method GET; use POST" in response.json()["error"]["message"]
-    assert "no such route" in server.post("/chat/completions").json()["error"]
+    assert logged(server, method="GET", status=405)["cause"] == "Method Not Allowed"
     for sent, status, words in [
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 505, "use HTTP/1.1"),
         (b"CONNECT /live HTTP/1.1\r\n\r\n", 400, "proxy"),

@@ -205,5 +205,5 @@ def test_a_byte_order_mark_a_charset_and_a_whole_float_are_accepted(router):
 
 
 def test_unknown_routes_and_methods_get_json_errors(router):
-    assert router.get("/nowhere").json()["error"] == "there is no such route; see /docs"
+    assert router.get("/nowhere").json()["error"] == "Not Found"
     assert router.get("/v1/completions").json()["error"]["message"] == "Method Not Allowed"

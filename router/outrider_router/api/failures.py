@@ -1,5 +1,6 @@
 """Errors, as each dialect reports them."""
 
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request
@@ -74,7 +75,10 @@ def _cause(error: Exception) -> str:
         code = error.errors()[0]["type"]  # pydantic's, such as "missing" or "int_type"
         path = redact_path(field) if field else "body"
         return f"{path}: {redact(problem) if code == 'value_error' else code}"
-    return redact(error.detail if isinstance(error, HTTPException) else str(error))
+    if isinstance(error, HTTPException):
+        phrase = HTTPStatus(error.status_code).phrase  # all that Starlette's 404 and 405 say
+        return phrase if error.detail == phrase else redact(error.detail)
+    return redact(str(error))
 
 
 def failure_event(path: str, error: Exception) -> dict[str, Any]:
@@ -93,16 +97,5 @@ def handle_failures(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         return failure_response(request.scope["path"], error)
 
-    async def respond_to_wrong_path(request: Request, error: Exception) -> JSONResponse:
-        return await respond(request, HTTPException(404, "there is no such route; see /docs"))
-
-    async def respond_to_wrong_method(request: Request, error: Exception) -> JSONResponse:
-        assert isinstance(error, HTTPException)
-        allowed = (error.headers or {}).get("Allow")
-        message = f"this route does not take the method {request.method}; use {allowed}"
-        return await respond(request, HTTPException(405, message, error.headers))
-
-    app.add_exception_handler(404, respond_to_wrong_path)
-    app.add_exception_handler(405, respond_to_wrong_method)
     for kind in (errors.RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, respond)
