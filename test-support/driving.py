@@ -47,6 +47,16 @@ class Output:
     def text(self):
         return self.prompt + self.token_ids
 
+    @property
+    def scores(self):
+        """For each prompt token but the first: its logprob, and the top tokens."""
+        scores = []
+        for notes in (notes for notes in self.notes if notes.prompt_position):
+            assert notes.prompt_position <= len(scores) + 1
+            tops = [list(top.token_ids) for top in notes.prompt_top]
+            scores[notes.prompt_position - 1 :] = zip(notes.prompt_logprobs, tops, strict=True)
+        return scores
+
     def begin(self, cached_tokens):
         self.cached_tokens = cached_tokens
 
@@ -117,6 +127,16 @@ class Driver:
         )
         self.scheduler.add(request)
         return request
+
+    def add_choices(self, prompts, count, new_tokens, **options):
+        """One client request, with `count` choices for each prompt."""
+        requests, group = [], object()
+        for prompt in prompts:
+            requests.append(first := self.add(prompt, new_tokens, group=group, **options))
+            for seed in range(1, count):
+                requests.append(first.twin(pb.Sampling(seed=seed), Output(list(prompt))))
+                self.scheduler.add(requests[-1])
+        return requests
 
     def plan(self):
         plan = self.scheduler.plan()

@@ -22,6 +22,7 @@ class _Row:
     computed: int
     seed: int
     pages: dict[int, int] = field(default_factory=dict)
+    top_count: int | None = None  # if its prompt is scored
 
 
 def expected_output(prompt, count, seed=0):
@@ -30,6 +31,17 @@ def expected_output(prompt, count, seed=0):
     for _ in range(count):
         tokens.append(_next_token([tuple(tokens[: i + 1]) for i in range(len(tokens))], seed))
     return tokens[len(prompt) :]
+
+
+def expected_scores(prompt, top_count):
+    """What `FakeShard` gives for each token but the first: its logprob, and the top tokens."""
+    slots = [tuple(prompt[: i + 1]) for i in range(len(prompt))]
+    return [_score(slots[:at], prompt[at], top_count) for at in range(1, len(prompt))]
+
+
+def _score(slots, token_id, top_count):
+    top = [hash((rank, *slots)) % 500 for rank in range(top_count)]
+    return -(hash((token_id, *slots)) % 4096) / 16, top
 
 
 def _next_token(slots, seed):
@@ -46,6 +58,7 @@ class FakeShard:
     def __init__(self, page_count, page_tokens):
         self.fail_next = False
         self.rows = {}
+        self.scored_tokens = 0
         self._page_count = page_count
         self._page_tokens = page_tokens
         self._layers = ({}, {})
@@ -73,6 +86,7 @@ class FakeShard:
         poisoned = any(row.tokens[0] == POISON for row, _ in work)
         failing, self.fail_next = self.fail_next or poisoned, False
         sampled, accepted = [[] for _ in work], [[] for _ in work]
+        notes = {}
         for _ in range(1 + step.decode.repeats):
             if draft_tokens:
                 for (row, _), own, counts in zip(work, sampled, accepted, strict=True):
@@ -80,6 +94,9 @@ class FakeShard:
                 continue
             if not failing:
                 self._write(work)
+                for place, (row, count) in enumerate(work[: len(chunks)]):
+                    if row.top_count is not None:
+                        notes[place] = self._score_chunk(row, count)
             for (row, count), own in zip(work, sampled, strict=True):
                 row.computed += count
                 assert row.computed <= len(row.tokens)
@@ -95,8 +112,21 @@ class FakeShard:
             token_ids=[token_id for own in sampled for token_id, _ in own],
             logprobs=[logprob for own in sampled for _, logprob in own],
             accepted_drafts=[count for counts in accepted for count in counts],
+            notes=notes,
             loaded_pages=sum(self._loads[:-LOAD_STEPS]),
         )
+
+    def _score_chunk(self, row, count):
+        notes = pb.RowNotes(prompt_position=row.computed + 1)
+        for at in range(row.computed + 1, min(row.computed + count + 1, len(row.tokens))):
+            logprob, top = self.score(row, at)
+            notes.prompt_logprobs.append(logprob)
+            notes.prompt_top.add(token_ids=top, logprobs=[-1 - rank for rank in range(len(top))])
+        self.scored_tokens += len(notes.prompt_logprobs)
+        return notes
+
+    def score(self, row, at):
+        return _score(self._read(1, row, at), row.tokens[at], row.top_count)
 
     def drafts(self, row, count):
         """Right for a while, and then wrong."""
@@ -140,6 +170,8 @@ class FakeShard:
             self.rows[new.row] = _Row(
                 list(new.token_ids), new.prompt_tokens, new.cached_tokens, new.sampling.seed
             )
+            if new.score_prompt:
+                self.rows[new.row].top_count = new.sampling.top_logprobs
         added = step.new_pages[0]
         for row, index, page in zip(added.rows, added.indices, added.pages, strict=True):
             assert page < self._page_count
@@ -220,6 +252,9 @@ class ScriptedShard(FakeShard, ShardServicer):
 
     def sample(self, row):
         return self.script[(row.computed - row.prompt_tokens) % len(self.script)], self.logprob
+
+    def score(self, row, at):
+        return _score([tuple(row.tokens[:at])], row.tokens[at], row.top_count)
 
     def drafts(self, row, count):
         start = len(row.tokens) - row.prompt_tokens

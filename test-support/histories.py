@@ -1,7 +1,7 @@
 """The scheduler on a fake shard, and random histories for it."""
 
 from driving import Driver
-from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output
+from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output, expected_scores
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.pool import PagePool
 from outrider_router.scheduling.probation import MAX_FAILED_STEPS
@@ -38,6 +38,8 @@ def assert_right(request, count):
     output = request.sink
     assert output.token_ids == expected_output(output.prompt, count, request.sampling.seed)
     assert not any(output.logprobs), "the shard read a slot that held something else"
+    if request.score_prompt and count:
+        assert output.scores == expected_scores(output.prompt, request.sampling.top_logprobs)
 
 
 def run_history(rig, draw, request_count, depth, failure_rate):
@@ -49,7 +51,7 @@ def run_history(rig, draw, request_count, depth, failure_rate):
             earlier = draw.choice(requests).sink.text if requests else []
             own = draw.choices(range(FAKE_VOCAB_SIZE), k=draw.randint(0, 10))
             prompt = (earlier[: draw.randint(0, 30)] + own)[:30] or [0]
-            sampling = pb.Sampling(seed=draw.randrange(2))
+            sampling = pb.Sampling(seed=draw.randrange(2), top_logprobs=draw.randrange(3))
             stop_after = draw.choice([None, draw.randint(1, 12)])
             requests.append(
                 rig.add(
@@ -58,7 +60,8 @@ def run_history(rig, draw, request_count, depth, failure_rate):
                     sampling,
                     stop_after,
                     cache_scope=draw.choice([b"", b"", b"salt"]),
-                    score_prompt=draw.random() < 0.1,
+                    score_prompt=draw.random() < 0.3,
+                    group=draw.choice([object(), object(), 1, 1, 2]),
                 )
             )
         if action > 0.98:

@@ -1,6 +1,6 @@
 """What the HTTP and text work needs of the replicas, in their process or in another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -15,10 +15,12 @@ Abort = Callable[[RequestError], None]
 class Order(NamedTuple):
     """A query that is ready to run."""
 
-    choices: Sequence[Choice]
+    choices: Sequence[Choice]  # each prompt's in turn
+    choices_per_prompt: int
+    group: Hashable  # the same for all the orders of one HTTP request
     adapter: str | None
     priority: int
-    score_prompt: bool
+    score_prompt: bool  # only a prompt's first choice is given the scores
     traceparent: str
 
 

@@ -60,6 +60,8 @@ class Engine:
         depth = min(1 + math.ceil(_ROUND_TRIP_SECONDS / self._step_seconds), _MAX_DEPTH)
         depth += self._scheduler.stage_count - 1
         while self._stream is not None and len(self._scheduler.in_flight) < depth:
+            if self._scheduler.in_flight and self._scheduler.in_flight[-1].is_long:
+                break
             begun_at = time.perf_counter()
             if (plan := self._scheduler.plan()) is None:
                 break

@@ -51,7 +51,7 @@ class Fleet:
 
     @contextmanager
     def running(self, order: Order, sinks: Sequence[Sink], abort: Abort) -> Iterator[list[Request]]:
-        requests = [_request(order, index, sink) for index, sink in enumerate(sinks)]
+        requests = list(_requests(order, sinks))
 
         def end_at_once(error: RequestError) -> None:
             abort(error)
@@ -170,16 +170,21 @@ class Fleet:
         return found
 
 
-def _request(order: Order, index: int, sink: Sink) -> Request:
-    choice = order.choices[index]
-    return Request(
-        pack(choice.prompt_ids),
-        len(choice.prompt_ids) + choice.max_new_tokens,
-        choice.sampling,
-        sink,
-        cache_scope=choice.cache_scope,
-        priority=order.priority,
-        score_prompt=order.score_prompt,
-        traceparent="" if index else order.traceparent,
-        images=choice.images,
-    )
+def _requests(order: Order, sinks: Sequence[Sink]) -> Iterator[Request]:
+    for index, (choice, sink) in enumerate(zip(order.choices, sinks, strict=True)):
+        if index % order.choices_per_prompt == 0:
+            first = Request(
+                pack(choice.prompt_ids),
+                len(choice.prompt_ids) + choice.max_new_tokens,
+                choice.sampling,
+                sink,
+                cache_scope=choice.cache_scope,
+                priority=order.priority,
+                group=order.group,
+                score_prompt=order.score_prompt,
+                traceparent="" if index else order.traceparent,
+                images=choice.images,
+            )
+            yield first
+        else:
+            yield first.twin(choice.sampling, sink)

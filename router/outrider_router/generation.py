@@ -45,10 +45,42 @@ class Mailbox:
         return taken
 
 
+class PromptScores:
+    """A prompt's logprobs, from its second token on. Its first choice gets them for all.
+
+    They are whole by that choice's first token, and the others' tokens are held back until then.
+    """
+
+    def __init__(self, first_index: int, mailbox: Mailbox) -> None:
+        self.logprobs: list[float] = []
+        self.top: list[pb.Ranking] = []
+        self._first_index = first_index
+        self._mailbox = mailbox
+        self._held: list[tuple[int, Token]] | None = []
+
+    def put(self, index: int, token: Token) -> None:
+        """As `Mailbox.put`."""
+        if self._held is None:
+            self._mailbox.put(index, token)
+        elif index != self._first_index:
+            self._held.append((index, token))
+        else:
+            held, self._held = self._held, None
+            for one in [(index, token), *held]:
+                self._mailbox.put(*one)
+
+
 class Generation:
     """One choice's output: the scheduler's `Sink`."""
 
-    def __init__(self, index: int, choice: Choice, output: OutputText, mailbox: Mailbox) -> None:
+    def __init__(
+        self,
+        index: int,
+        choice: Choice,
+        output: OutputText,
+        mailbox: Mailbox,
+        scores: PromptScores | None = None,
+    ) -> None:
         self.index = index
         self.choice = choice
         self.tokens: list[Token] = []
@@ -58,9 +90,10 @@ class Generation:
         self.first_token_at = math.inf
         self.last_token_at = math.inf
         self.finished = False
-        # If asked for, these are whole by the first token. They start at the prompt's second.
-        self.prompt_logprobs: list[float] = []
-        self.prompt_top: list[pb.Ranking] = []
+        # As in `PromptScores`: a prompt's choices have the same two lists.
+        self.prompt_logprobs = scores.logprobs if scores else []
+        self.prompt_top = scores.top if scores else []
+        self._put = (scores or mailbox).put
         self._coming_top: deque[pb.Ranking] = deque()
         self._dead_end: tuple[int, str] | None = None
         self._output = output
@@ -110,7 +143,7 @@ class Generation:
             self.first_token_at = now
         self.last_token_at, self.finished = now, token.finish is not None
         self.tokens.append(token)
-        self._mailbox.put(self.index, token)
+        self._put(self.index, token)
         return token.finish is None
 
     def fail(self, reason: str) -> None:

@@ -1,7 +1,8 @@
 """Takes a query through validation to the back end, and sees that it ends."""
 
+import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -12,10 +13,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from outrider_router.backend import Backend, Order
-from outrider_router.errors import (
-    UnavailableError,
-)
-from outrider_router.generation import Answer, Generation, Mailbox
+from outrider_router.errors import InvalidRequestError, UnavailableError
+from outrider_router.generation import Answer, Generation, Mailbox, PromptScores
 from outrider_router.grammars.checker import GrammarChecker
 from outrider_router.images.illustrated import Illustrated
 from outrider_router.limits import Limits
@@ -30,6 +29,10 @@ from outrider_router.validation import Choice, validate
 
 if TYPE_CHECKING:
     from outrider_router.images.vision import Vision
+
+# What is repeated for each choice takes the router's memory.
+MAX_PROMPT_LOGPROBS = 1 << 23
+MAX_SAMPLING_BYTES = 64 << 20
 
 
 class Generator:
@@ -60,18 +63,26 @@ class Generator:
         exchange = current_exchange()
         async with AsyncExitStack() as held:
             held.enter_context(self.counted(len(query.prompts) * query.choices))
+            _check_sampling_size(query)
             choices = await self._validate(query, exchange.trace, held)
+            _check_score_count(query, choices)
             if self.closed_because is not None:
                 raise UnavailableError(self.closed_because)
             mailbox = Mailbox()
-            generations = [
-                Generation(index, choice, self._output(query, choice), mailbox)
-                for index, choice in enumerate(choices)
-            ]
+            generations = list(self._generations(query, choices, mailbox))
             answer = Answer(generations, mailbox, received_at)
             adapter = self._backend.adapters.name_for(query.model, query.adapter_id)
             traceparent = held.enter_context(exchange.scheduling(query, answer, adapter))
-            order = Order(choices, adapter, query.priority, query.score_prompt, traceparent)
+            group = (os.getpid(), id(exchange))
+            order = Order(
+                choices,
+                query.choices,
+                group,
+                adapter,
+                query.priority,
+                query.score_prompt,
+                traceparent,
+            )
             held.enter_context(self._backend.running(order, generations, mailbox.abort))
             self._mailboxes.add(mailbox)
             held.callback(self._mailboxes.remove, mailbox)
@@ -108,6 +119,14 @@ class Generator:
                     await self._grammars.check(query.sampling.grammar)
         return choices
 
+    def _generations(
+        self, query: Query, choices: list[Choice], mailbox: Mailbox
+    ) -> Iterator[Generation]:
+        for first in range(0, len(choices), query.choices):
+            scores = PromptScores(first, mailbox) if query.score_prompt else None
+            for index, choice in enumerate(choices[first : first + query.choices], first):
+                yield Generation(index, choice, self._output(query, choice), mailbox, scores)
+
     def _output(self, query: Query, choice: Choice) -> OutputText:
         return OutputText(
             self._tokenizer.vocabulary,
@@ -118,4 +137,24 @@ class Generator:
             keep_stop=query.keep_stop,
             visible_ids=query.visible_ids,
             starts_a_text=self._limits.is_encoder_decoder,
+        )
+
+
+def _check_sampling_size(query: Query) -> None:
+    outputs = len(query.prompts) * query.choices
+    if outputs > 1 and outputs * (size := query.sampling.ByteSize()) > MAX_SAMPLING_BYTES:
+        raise InvalidRequestError(
+            f"each of the {outputs} outputs has {size} bytes of grammar, logit_bias and other "
+            f"sampling fields; the limit is {MAX_SAMPLING_BYTES} in all"
+        )
+
+
+def _check_score_count(query: Query, choices: list[Choice]) -> None:
+    if not query.score_prompt:
+        return
+    count = sum(len(choice.prompt_ids) for choice in choices) * (1 + query.sampling.top_logprobs)
+    if count > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"the request asks for {count} prompt logprobs over all its choices, top tokens "
+            f"included; the limit is {MAX_PROMPT_LOGPROBS}"
         )

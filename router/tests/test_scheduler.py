@@ -13,6 +13,9 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.probation import MAX_FAILED_STEPS
 from outrider_router.scheduling.waiting import MAX_OVERTAKEN
 
+# A step has time for three rows.
+SLOW_CPU = pb.StepCosts(pass_seconds=0.01, score_token_seconds=0.025, shares_cores=True)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def every_common_page_is_a_shared_prefix():
@@ -31,7 +34,7 @@ def every_common_page_is_a_shared_prefix():
     depth=st.integers(1, 5),
     stage_count=st.sampled_from([1, 1, 2, 3]),
     prefix_caching=st.sampled_from([True, True, True, False]),
-    costs=st.sampled_from([None, FAST_DEVICE, pb.StepCosts(pass_seconds=1e-4)]),
+    costs=st.sampled_from([None, FAST_DEVICE, pb.StepCosts(pass_seconds=1e-4), SLOW_CPU]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY]),
     host_page_counts=st.sampled_from([(), (), [0], [3], [20], [200]]),
@@ -254,7 +257,7 @@ def test_pages_are_shared_only_within_a_scope():
     rig.assert_no_page_leaked()
 
 
-def test_a_prompt_to_be_scored_is_computed_whole():
+def test_a_prompt_to_be_scored_is_computed_whole_if_its_cached_pages_have_no_scores():
     rig = Rig()
     rig.generate([[0, 1, 2, 0, 1]], 1)
     request = rig.add([0, 1, 2, 0, 1], 3, score_prompt=True)

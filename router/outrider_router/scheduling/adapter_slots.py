@@ -3,8 +3,8 @@
 from collections import Counter
 from itertools import islice
 
+from outrider_router.scheduling.fair_queue import FairQueue
 from outrider_router.scheduling.request import Request
-from outrider_router.scheduling.waiting import WaitingLine
 
 MAX_PASSING = 64
 _LOOKAHEAD = 128  # requests in line, so that a step's cost does not grow with the queue
@@ -22,14 +22,18 @@ class AdapterSlots:
         self._blocked: Request | None = None
         self._passed = 0
 
-    def next_in(self, line: WaitingLine) -> Request | None:
+    def next_in(self, line: FairQueue) -> Request | None:
         first = line.first
         if first is None or self._has_room(first):
             self._blocked = None
             return first
         if first is not self._blocked:
             self._blocked, self._passed = first, 0
-        return next(filter(self._may_pass, islice(line, _LOOKAHEAD)), None)
+        return next(filter(self._may_pass, islice(line.heads(), _LOOKAHEAD)), None)
+
+    def allows(self, request: Request) -> bool:
+        """Whether it may be admitted out of its turn."""
+        return self._has_room(request) if self._blocked is None else self._may_pass(request)
 
     def take(self, request: Request) -> None:
         if request.adapter:

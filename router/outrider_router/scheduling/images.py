@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 
+from outrider_router.scheduling.fair_queue import FairQueue
 from outrider_router.scheduling.request import Image, ImageSpan, Request
-from outrider_router.scheduling.waiting import WaitingLine
 
 MOST_UNENCODED = 16  # their pixels take far more memory than their files
 
@@ -36,7 +36,7 @@ class ImageCache:
         # A request that waits is first without room, then holds its images, and then is ready.
         # It goes on holding them, in line and in its seat, until their tokens are scheduled.
         self._waiting: dict[Request, list[ImageSpan]] = {}  # with those that each one needs
-        self._without_room = WaitingLine()
+        self._without_room = FairQueue()
         self._held: dict[Request, list[tuple[ImageSpan, Entry]]] = {}
         self._ready: dict[Request, None] = {}
         self.clear()
@@ -79,7 +79,7 @@ class ImageCache:
         if request.is_resumed:
             self._without_room.put_back(request)
         else:
-            self._without_room.add(request, 0)
+            self._without_room.add(request)
         return False
 
     def names(self, request: Request) -> dict[ImageSpan, str]:

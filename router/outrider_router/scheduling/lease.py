@@ -13,8 +13,8 @@ class Lease:
     shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private
     node: Node
     scope: bytes
-    # At admission. Shared pages beyond them are computed again: for their side pages, or with the
-    # rest of their image.
+    # At admission. Shared pages beyond them are computed again: for their side pages, for their
+    # scores, or with the rest of their image.
     cached_tokens: int
     side: Holding | None = None
     copies: list[pb.PageCopy] = field(default_factory=list)  # for the step that admits it

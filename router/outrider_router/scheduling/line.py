@@ -1,21 +1,27 @@
 """The requests that have no seat."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from outrider_router.scheduling.adapter_slots import AdapterSlots
+from outrider_router.scheduling.fair_queue import FairQueue
 from outrider_router.scheduling.images import ImageCache
 from outrider_router.scheduling.request import Request
-from outrider_router.scheduling.waiting import WaitingLine
+
+_LOOKAHEAD = 32  # so that a step's cost does not grow with the queue
 
 
 class Line:
     """One whose images are not yet encoded waits aside, and joins when they are."""
 
     def __init__(
-        self, images: ImageCache, slots: AdapterSlots, cached_tokens: Callable[[Request], int]
+        self,
+        waiting: FairQueue,
+        images: ImageCache,
+        slots: AdapterSlots,
+        cached_tokens: Callable[[Request], int],
     ) -> None:
-        self._waiting = WaitingLine()
+        self._waiting = waiting
         self._images = images
         self._slots = slots
         self._cached_tokens = cached_tokens
@@ -31,10 +37,17 @@ class Line:
         """The next to be admitted."""
         return self._slots.next_in(self._waiting)
 
+    def shorter_than(self, tokens: int) -> Iterator[Request]:
+        """New requests near the front that have fewer to compute, and could be admitted."""
+        waiting = self._waiting
+        for request in islice(waiting.heads(), _LOOKAHEAD):
+            is_short = waiting.uncached_tokens(request) < tokens
+            if is_short and not request.is_resumed and self._slots.allows(request):
+                yield request
+
     def add(self, request: Request) -> None:
         cached_tokens = self._cached_tokens(request)
-        start = 0 if request.owes_prompt_scores else request.uncut(cached_tokens)[0]
-        if self._images.hold(request, start):
+        if self._images.hold(request, request.uncut(cached_tokens)[0]):
             self._join(request, cached_tokens)
 
     def put_back(self, request: Request) -> None:
@@ -59,4 +72,4 @@ class Line:
         if request.is_resumed:
             self._waiting.put_back(request)
         else:
-            self._waiting.add(request, cached_tokens / len(request.tokens))
+            self._waiting.add(request, cached_tokens)

@@ -1,6 +1,9 @@
 """How much work goes into a step, by its predicted time."""
 
-from collections.abc import Collection, Sequence
+import math
+from bisect import bisect
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
@@ -14,6 +17,13 @@ _PROMPT_SHARE = 2
 # Matrix products work in tiles of the smaller size, and fill a GPU evenly at the larger.
 _TILE_TOKENS = 128
 _WAVE_TOKENS = 1024
+
+# One request's many choices, or its scoring, may make a step last `_PAUSE_SECONDS`. On a slow
+# device it gets the time of so many tokens, or of so many bare passes: less would waste it.
+_SLICE_TOKENS, _SLICE_PASSES = 96, 3
+_LEAST_PROMPT_SHARE = 1 / 3  # of that time, beside rows that take all of it
+_LEAST_SLICE_TOKENS = 32
+_LONG_SHARE = 0.6  # of that time: on a CPU, a newcomer should not find two longer steps in flight
 
 # A step should last as long as a slow host takes over it: to call, and to write to each client.
 _CALL_SECONDS = 0.005
@@ -34,6 +44,13 @@ class Decoding(NamedTuple):
         own = self.own_keys * costs.decode_key_seconds
         products = max(costs.pass_seconds, self.rows * costs.prefill_token_seconds)
         return products + own + self.shared_keys * costs.shared_key_seconds
+
+    def row_seconds(self, costs: pb.StepCosts) -> float:
+        """What grows with the rows, once they are many. The head runs on each, as in scoring."""
+        keys = (
+            self.own_keys * costs.decode_key_seconds + self.shared_keys * costs.shared_key_seconds
+        )
+        return self.rows * (costs.prefill_token_seconds + costs.score_token_seconds) + keys
 
 
 class Stride(NamedTuple):
@@ -83,6 +100,13 @@ class Pacer:
         passes = min(passes, room // (1 + draft_tokens))
         return Stride(max(passes, 1), draft_tokens, draft)
 
+    def most_rows(self, decoding: Decoding, *, is_one_request: bool) -> int | None:
+        """How many of them a step has time for, if not all. Alone on a GPU, a request has all."""
+        if (costs := self._costs) is None or (is_one_request and not costs.shares_cores):
+            return None
+        seconds, allowed = decoding.row_seconds(costs), _slice_seconds(costs)
+        return int(decoding.rows * allowed / seconds) if seconds > allowed else None
+
     def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":
         return ChunkBudget(max_tokens, self._costs, decoding)
 
@@ -97,7 +121,10 @@ class Pacer:
 
 
 class ChunkBudget:
-    """The prompt tokens that one step may take. Time counts only beside rows that decode."""
+    """The prompt tokens that one step may take.
+
+    Time counts beside rows that decode, for scoring, and on a CPU for one of several choices.
+    """
 
     def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: Decoding) -> None:
         self.is_spent = False
@@ -107,14 +134,32 @@ class ChunkBudget:
         self._tokens = decoding.rows
         self._prefill_seconds = 0.0
 
-    def take(self, wanted: int, context: int) -> int:
+    @property
+    def is_long(self) -> bool:
+        """Whether the step is on a CPU, and so long that planning ahead would gain nothing."""
+        if (costs := self._costs) is None or not costs.shares_cores:
+            return False
+        seconds = self._decoding.row_seconds(costs) + self._prefill_seconds
+        return seconds > _LONG_SHARE * _slice_seconds(costs)
+
+    def take(
+        self, wanted: int, context: int, *, is_scored: bool = False, has_siblings: bool = False
+    ) -> int:
         """How many of the `wanted` tokens, which follow `context` others, to compute: 1 or more."""
-        room = self._tokens_left
-        if self._costs is not None and self._decoding.rows:
-            room = min(room, self._room_in_time(self._costs, context))
-            self._prefill_seconds += _chunk_seconds(self._costs, min(wanted, room), context)
+        room, seconds_left = self._tokens_left, math.inf
+        if (costs := self._costs) is not None:
+            chunk_seconds = partial(_chunk_seconds, costs, context=context, is_scored=is_scored)
+            if self._decoding.rows:
+                room = min(room, self._room_in_time(costs, chunk_seconds))
+            if is_scored or (has_siblings and costs.shares_cores):
+                seconds_left = self._left_of_slice(costs)
+                fitting = bisect(range(1, room + 1), seconds_left, key=chunk_seconds)
+                room = min(room, max(fitting, _LEAST_SLICE_TOKENS))
+            seconds = chunk_seconds(min(wanted, room))
+            self._prefill_seconds += seconds
+            seconds_left -= seconds
         count = min(wanted, room)
-        self.is_spent = count == room
+        self.is_spent = count == room or seconds_left <= 0
         self._tokens += count
         self._tokens_left -= count
         return count
@@ -125,20 +170,29 @@ class ChunkBudget:
         self._tokens -= count
         return count
 
-    def _room_in_time(self, costs: pb.StepCosts, context: int) -> int:
+    def _left_of_slice(self, costs: pb.StepCosts) -> float:
+        whole = _slice_seconds(costs)
+        seconds = max(whole - self._decoding.row_seconds(costs), _LEAST_PROMPT_SHARE * whole)
+        return seconds - self._prefill_seconds
+
+    def _room_in_time(self, costs: pb.StepCosts, chunk_seconds: Callable[[int], float]) -> int:
         decode_seconds = self._decoding.seconds(costs)
         seconds = max(_PAUSE_SECONDS - decode_seconds, _PROMPT_SHARE * decode_seconds)
         room = _TILE_TOKENS - self._tokens % _TILE_TOKENS
         while room < self._tokens_left:
             more = room + (_TILE_TOKENS if self._tokens + room < _WAVE_TOKENS else _WAVE_TOKENS)
             more -= (self._tokens + more) % (more - room)
-            if self._prefill_seconds + _chunk_seconds(costs, more, context) > seconds:
+            if self._prefill_seconds + chunk_seconds(more) > seconds:
                 break
             room = more
         return room
 
 
-def _chunk_seconds(costs: pb.StepCosts, tokens: int, context: int) -> float:
-    return tokens * (
-        costs.prefill_token_seconds + (context + tokens / 2) * costs.prefill_key_seconds
-    )
+def _slice_seconds(costs: pb.StepCosts) -> float:
+    tokens, passes = _SLICE_TOKENS * costs.prefill_token_seconds, _SLICE_PASSES * costs.pass_seconds
+    return max(_PAUSE_SECONDS, tokens, passes)
+
+
+def _chunk_seconds(costs: pb.StepCosts, tokens: int, context: int, is_scored: bool) -> float:
+    token_seconds = costs.prefill_token_seconds + is_scored * costs.score_token_seconds
+    return tokens * (token_seconds + (context + tokens / 2) * costs.prefill_key_seconds)

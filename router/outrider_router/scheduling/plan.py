@@ -7,6 +7,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.drafting import DraftPolicy
 from outrider_router.scheduling.pacing import Stride
 from outrider_router.scheduling.request import ImageSpan, Request, Seat
+from outrider_router.scheduling.score_cache import Scoring
 from outrider_router.scheduling.sharing import Group
 
 _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempted
@@ -22,8 +23,10 @@ class Plan:
         self._prefilled: list[tuple[Request, int]] = []
         self._decoded: list[tuple[Request, int]] = []
         self.encodes_for: list[Request] = []  # they have no rows yet
+        self.is_long = False  # then the next step is planned only once this one has settled
         self._stride = Stride()
         self._seats: dict[Request, Seat] = {}  # that decode
+        self._scorings: dict[int, Scoring] = {}  # by place in the result
 
     def __iter__(self) -> Iterator[tuple[Request, int]]:
         """In the order of the result's rows."""
@@ -75,6 +78,8 @@ class Plan:
         self.step.prefill.rows.append(seat.row)
         self.step.prefill.token_counts.append(token_count)
         seat.scheduled_tokens += token_count
+        if seat.scoring:
+            self._scorings[len(self._prefilled)] = seat.scoring
         self._prefilled.append(_awaiting(request, int(seat.unscheduled_tokens == 0)))
 
     def decode(self, seats: dict[Request, Seat], groups: list[Group], stride: Stride) -> None:
@@ -91,6 +96,14 @@ class Plan:
         for request, seat in seats.items():
             seat.scheduled_tokens += tokens
             self._decoded.append(_awaiting(request, tokens))
+
+    def settle_scores(self, result: pb.StepResult) -> None:
+        """Caches the fresh prompt scores, and gives a request the cached ones that precede them."""
+        for place, scoring in self._scorings.items():
+            scoring.keep(result.notes[place])
+            request, _ = self._prefilled[place]
+            if not request.finished and (cached := scoring.take_cached()) is not None:
+                request.sink.annotate(cached)
 
     def settle_drafts(self, result: pb.StepResult, policy: DraftPolicy) -> None:
         """Takes back the progress that was planned for the drafts that were not accepted."""

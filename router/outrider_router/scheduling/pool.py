@@ -10,6 +10,7 @@ from outrider_router.scheduling.host_cache import FULL, SIDE, HostCache
 from outrider_router.scheduling.lease import Lease
 from outrider_router.scheduling.partial_hits import PartialHits
 from outrider_router.scheduling.radix import Node, RadixTree, TokenIds
+from outrider_router.scheduling.score_cache import ScoreCache
 from outrider_router.scheduling.side_cache import SideCache
 
 # So many of the next pages to be evicted are saved ahead, so that no pass waits for the copy.
@@ -24,6 +25,7 @@ class _Match(NamedTuple):
     scope: bytes
     token_count: int  # all that it is for
     spare_pages: int  # that it must leave
+    rescored_pages: int = 0  # the last so many of `pages` are computed again, for their scores
 
 
 class PagePool:
@@ -51,6 +53,7 @@ class PagePool:
         self._free = list(reversed(range(self.page_count)))
         self._tree = RadixTree(self.page_tokens)
         self._partial = PartialHits(self._tree, self.side, self.page_tokens)
+        self.scores = ScoreCache(self.page_tokens)
         self._taken_pages = 0  # since pages were last saved ahead
         if self.side:
             self.side.clear(self._save_side_pages)
@@ -78,6 +81,10 @@ class PagePool:
             return twin.common_tokens
         return (len(found) + len(on_host)) * self.page_tokens
 
+    def scored_tokens(self, tokens: TokenIds, scope: bytes, top_count: int) -> int:
+        """As `cached_tokens`, for a prompt that is to be scored with so many top tokens."""
+        return self.scores.reusable_tokens(self._tree.find(scope, tokens[:-1]), top_count)
+
     def begin_step(self) -> None:
         self.returns += self._partial.begin_step()
 
@@ -102,22 +109,28 @@ class PagePool:
         spare_pages: int = 0,
         *,
         scope: bytes = b"",
-        reuse: bool = True,
+        top_count: int | None = None,
         may_start_at: Callable[[int], bool] = lambda position: True,
         ends: Sequence[int] = (),
     ) -> Lease | None:
         """Pages for all of `tokens`, or None if they would leave under `spare_pages`.
 
         A hit is whole pages, but it may go on to one of the `ends`: that is worth copying a page.
+        With a `top_count` the tokens are to be scored, and the hit ends where their scores do.
         """
         # The last token is always computed: sampling needs its logits.
-        node, shared = self._tree.pin(scope, reusable := tokens[: -1 if reuse else 0])
+        node, shared = self._tree.pin(scope, reusable := tokens[:-1])
         match = _Match(node, shared, scope, len(tokens), spare_pages)
         lease = None
         if self._surplus_pages(match) >= 0:
-            match = self._recall(match, reusable)
-            usable = self.side.usable(match.pages) if self.side else range(len(match.pages) + 1)
-            if usable[-1] == len(match.pages):
+            if top_count is None:
+                match = self._recall(match, reusable)
+            else:
+                scored_pages = self.scores.reusable_tokens(shared, top_count) // self.page_tokens
+                match = match._replace(rescored_pages=len(shared) - scored_pages)
+            hit = match.pages[: len(match.pages) - match.rescored_pages]
+            usable = self.side.usable(hit) if self.side else range(len(hit) + 1)
+            if top_count is None and usable[-1] == len(hit):
                 lease = self._open_within_a_page(match, reusable, ends)
             points = (end * self.page_tokens for end in reversed(usable))
             lease = lease or self._open(match, next(filter(may_start_at, points)))
@@ -198,7 +211,8 @@ class PagePool:
         """None if the side cache has no room."""
         side, first_page = None, start // self.page_tokens
         if self.side:
-            side = self.side.open(match.pages, first_page, match.token_count, match.spare_pages)
+            hit = match.pages[: len(match.pages) - match.rescored_pages]
+            side = self.side.open(hit, first_page, match.token_count, match.spare_pages)
             if side is None:
                 return None
         pages = match.pages + self._take(self._own_pages(match))
@@ -239,6 +253,7 @@ class PagePool:
 
     def _set_free(self, pages: list[int]) -> None:
         self._free += pages
+        self.scores.forget(pages)
         if self.side:
             self.side.pages.forget(pages)
         if self.host:

@@ -1,6 +1,7 @@
 """A request, as the scheduler sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -8,6 +9,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduling.drafting import DraftRecord
 from outrider_router.scheduling.lease import Lease
 from outrider_router.scheduling.radix import TokenIds, pack
+from outrider_router.scheduling.score_cache import Scoring
 
 _NO_LIMIT = 2**32
 _NO_TOKEN_ID = 2**63
@@ -42,6 +44,7 @@ class Image:
     file: bytes
     columns: int = 0  # as in `pb.ImageSpan`
     is_indivisible: bool = False
+    longest_side: int | None = None  # in pixels; a larger picture is shrunk to it first
 
 
 class ImageSpan(NamedTuple):
@@ -67,6 +70,7 @@ class Seat:
     # Their KV is computed, or will be by a step already planned, if that keeps every draft.
     scheduled_tokens: int
     most_tokens: int = _NO_LIMIT  # once so many are scheduled, the request needs a new seat
+    scoring: Scoring | None = None  # until its prompt is scheduled
 
     @property
     def unscheduled_tokens(self) -> int:
@@ -93,6 +97,8 @@ class Request:
     cache_scope: bytes = b""  # it shares cached pages only with requests of the same scope
     adapter: str = ""  # its digest
     priority: int = 0  # lower is sooner
+    group: Hashable = field(default_factory=object)  # the choices of one client request have one
+    is_twin: bool = False  # it has the prompt of the choice before it
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
     images: Sequence[ImageSpan] = ()
@@ -111,6 +117,16 @@ class Request:
         self._prompt_ids = self.tokens[: self.images[-1].end if self.images else 0]
         for span in self.images:
             self.tokens[span.start : span.end] = span.keys()
+
+    def twin(self, sampling: pb.Sampling, sink: Sink) -> "Request":
+        """Another choice for a prompt that has not run yet. It does not score that prompt again.
+
+        The two have one array of `tokens`, so each must copy it before it runs.
+        """
+        other = copy(self)
+        other.sampling, other.sink, other.drafts = sampling, sink, DraftRecord.of(sampling)
+        other.is_twin, other.score_prompt, other.traceparent = True, False, ""
+        return other
 
     @property
     def token_ids(self) -> TokenIds:
@@ -154,7 +170,7 @@ class Request:
 
     @property
     def owes_prompt_scores(self) -> bool:
-        """They need every prompt token's logits, so no cached page can stand in."""
+        """They are whole by its first token."""
         return self.score_prompt and len(self.tokens) == self.prompt_tokens
 
     def terms(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:

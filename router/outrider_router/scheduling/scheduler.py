@@ -111,6 +111,7 @@ class Scheduler:
         if requests and not requests[0].must_run_alone:
             self._limits.note_success()
         plan.settle_drafts(result, self._pacer.drafting)
+        plan.settle_scores(result)
         for place, notes in result.notes.items():
             if not requests[place].finished:
                 requests[place].sink.annotate(notes)

@@ -21,6 +21,7 @@ class WaitingLine:
         self._line: list[Request] = []
         self._places: dict[Request, tuple[float, int]] = {}
         self._arrivals = count()
+        self._serials = count()
 
     def __len__(self) -> int:
         return len(self._line)
@@ -33,13 +34,24 @@ class WaitingLine:
         return self._line[0] if self._line else None
 
     def add(self, request: Request, cached_share: float) -> None:
-        arrival = next(self._arrivals)
         shift = request.priority * ARRIVALS_PER_PRIORITY - cached_share * MAX_OVERTAKEN
-        self._insert(request, (arrival + shift, arrival))
+        self.insert(request, next(self._arrivals) + shift)
+
+    def add_again(self, request: Request, rank: float) -> None:
+        """After a turn that it had at this `rank`: behind all but those of a later priority."""
+        last = next((r for r in reversed(self._line) if r.priority <= request.priority), None)
+        self.insert(request, max(rank, self.rank(last)) if last else rank)
+
+    def insert(self, request: Request, rank: float) -> None:
+        """Behind those whose rank is no higher."""
+        self._insert(request, (rank, next(self._serials)))
+
+    def rank(self, request: Request) -> float:
+        return self._places[request][0]
 
     def put_back(self, request: Request) -> None:
         """At the very front: a client is in the middle of this one's stream."""
-        self._insert(request, (float("-inf"), -next(self._arrivals)))
+        self._insert(request, (float("-inf"), -next(self._serials)))
 
     def remove(self, request: Request) -> None:
         del self._line[bisect_left(self._line, self._places[request], key=self._places.__getitem__)]

@@ -16,6 +16,7 @@ from outrider_proto.process.settling import settle_memory
 from outrider_router.fleet import Fleet
 from outrider_router.lifetime import beat, until_signalled
 from outrider_router.listener import Listener
+from outrider_router.open_requests import BYTES_PER_PROCESS
 from outrider_router.server import Facts, Model
 from outrider_router.tasks import all_of, first_of
 from outrider_router.workers.desk import Desk
@@ -37,7 +38,7 @@ class Crew:
         self._ends: list[asyncio.Future[Child]] = []
         self._desks: list[Desk] = []
         with tempfile.TemporaryFile() as counts:  # as in `OpenRequests`
-            counts.truncate(8 * count)
+            counts.truncate(BYTES_PER_PROCESS * count)
             for index in range(count):
                 ours, theirs = socket.socketpair()
                 with theirs:
