@@ -174,11 +174,12 @@ def test_prompt_logprobs_match_in_chunks_and_when_the_prompt_is_cached(serve, ch
     (prompt,) = random_prompts([400])
     whole = Reference(checkpoint("tiny-llama")).prompt_logprobs(prompt)
     expected = whole[range(399), prompt[1:]].tolist()
-    for _ in range(2):
+    for cached, positions in ((0, [1, 298, 0]), (368, [1, 369, 0])):
         driver.add([5] * 3, 2, priority=-1)  # so that the chunk does not start its step
         output = driver.add(prompt, 2, pb.Sampling(top_logprobs=3), score_prompt=True).sink
         driver.finish_all()
-        assert [notes.prompt_position for notes in output.notes] == [1, 298, 0]
+        assert [notes.prompt_position for notes in output.notes] == positions
+        assert output.cached_tokens == cached
         assert [p for n in output.notes for p in n.prompt_logprobs] == pytest.approx(
             expected, abs=1e-3
         )
