@@ -2,6 +2,7 @@
 #
 # As in TGI's image, the launcher serves port 80 and keeps models in /data. Any user can run them:
 # libraries ask for HOME and USER, which a user who is not in /etc/passwd lacks.
+# torchrun's shutdown timeout, 30 s by default, must outlast a shard's drain of 90 s.
 
 FROM python:3.12-slim-bookworm AS slim
 RUN apt-get update \
@@ -9,7 +10,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && install --directory --mode=1777 /data
 ENV PATH=/opt/outrider/bin:$PATH HOME=/tmp USER=outrider \
-    HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0
+    HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0 TORCH_ELASTIC_SHUTDOWN_TIMEOUT=100
 WORKDIR /data
 EXPOSE 80
 ENTRYPOINT ["launcher"]
@@ -39,7 +40,7 @@ RUN apt-get update \
 ARG FLASHINFER_CUDA_ARCH_LIST="8.0 9.0a"
 RUN --mount=target=/src,readwrite /src/deploy/install.sh cuda /opt/outrider
 ENV PATH=/opt/outrider/bin:$PATH HOME=/tmp USER=outrider \
-    HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0 \
+    HF_HOME=/data PORT=80 OUTRIDER_DEFAULT_HOSTNAME=0.0.0.0 TORCH_ELASTIC_SHUTDOWN_TIMEOUT=100 \
     FLASHINFER_CUDA_ARCH_LIST=$FLASHINFER_CUDA_ARCH_LIST \
     FLASHINFER_WORKSPACE_BASE=/data TRITON_CACHE_DIR=/data/triton
 WORKDIR /data

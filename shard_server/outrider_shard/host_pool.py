@@ -165,10 +165,11 @@ def _pinned(rows: int, row_bytes: int, device: torch.device) -> Tensor:
         if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
             raise StartupError("--host-cache-gib: this much host memory cannot be pinned")
         # The storage is held until then.
-        weakref.finalize(memory, _unpin, memory.untyped_storage()).atexit = False
+        weakref.finalize(memory, _unpin, memory.untyped_storage(), device).atexit = False
     return memory
 
 
-def _unpin(storage: torch.UntypedStorage) -> None:
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+def _unpin(storage: torch.UntypedStorage, device: torch.device) -> None:
+    with torch.cuda.device(device):  # the garbage collector may run in any thread
+        torch.cuda.synchronize()
+        torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())

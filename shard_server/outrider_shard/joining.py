@@ -1,9 +1,6 @@
-"""How the ranks meet, and how they learn that one has gone."""
+"""How the ranks meet, and form their process groups."""
 
 import json
-import logging
-import os
-import threading
 from datetime import timedelta
 from typing import Any
 
@@ -16,9 +13,11 @@ from outrider_shard.options import Settings
 from outrider_shard.place import Place
 from outrider_shard.ranks import Ranks
 
-# A rank may have to wait on the host until the next router's first request.
+# A rank may have to wait on the host, or with a pipeline's send pending, until the next router's
+# first request. --step-timeout is what finds a hung step.
 _FOR_EVER = timedelta(days=365)
-_LONGEST_SILENCE = timedelta(minutes=5)  # a library may hold a loading rank's GIL for long
+# As gloo's default. NCCL's 10 minutes are too few where one host still downloads the model.
+_USUAL_TIMEOUT = timedelta(minutes=30)
 _TERMS_BYTES = 4096
 # They decide which collectives a rank calls. The router compares the models.
 _SHARED_SETTINGS = (
@@ -26,16 +25,16 @@ _SHARED_SETTINGS = (
     *("attention", "load_format"),
 )
 
-log = logging.getLogger(__name__)
-
 
 def join(place: Place, device: torch.device, settings: Settings) -> Ranks:
     if place.world_size == 1:
         return Ranks(local_size=place.local_size)
     backend = settings.collectives or ("nccl" if device.type == "cuda" else "gloo")
     try:
+        # With a `device_id`, NCCL would queue a stage's receives behind its pending sends. Without,
+        # each pair of ranks gets a communicator and a stream, on the device of the first tensor.
         dist.init_process_group(
-            backend, place.rendezvous, rank=place.rank, world_size=place.world_size
+            backend, place.rendezvous, _USUAL_TIMEOUT, place.world_size, place.rank
         )
         world = dist.new_group(backend="gloo", timeout=_FOR_EVER)
     except (ValueError, RuntimeError) as error:
@@ -47,25 +46,11 @@ def join(place: Place, device: torch.device, settings: Settings) -> Ranks:
     stage, rank = divmod(place.rank, size)
     group, control = None, world if place.stage_count == 1 else None
     if size > 1 and place.stage_count > 1:
-        group, _ = dist.new_subgroups(size)
+        group, _ = dist.new_subgroups(size, timeout=_USUAL_TIMEOUT)
         control, _ = dist.new_subgroups(size, timeout=_FOR_EVER, backend="gloo")
-    return Ranks(rank, size, stage, place.stage_count, place.local_size, group, control, world)
-
-
-def end_with_the_others(stopping: threading.Event) -> None:
-    """Ranks on several hosts have no common supervisor, and must all restart to meet again."""
-    group = dist.new_group(backend="gloo", timeout=_LONGEST_SILENCE)
-
-    def watch() -> None:
-        try:
-            while not stopping.wait(1):
-                dist.all_reduce(torch.zeros(1), group=group)
-        except RuntimeError as error:
-            if not stopping.is_set():
-                log.error("another rank has gone: %s", str(error).partition("\n")[0])
-                os._exit(1)
-
-    threading.Thread(target=watch, name="ranks", daemon=True).start()
+    between_stages = dist.new_group(timeout=_FOR_EVER) if place.stage_count > 1 else None
+    groups = (group, control, world, between_stages)
+    return Ranks(rank, size, stage, place.stage_count, place.local_size, *groups)
 
 
 def _terms(place: Place, device: torch.device, settings: Settings) -> dict[str, Any]:

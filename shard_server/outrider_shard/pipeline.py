@@ -72,9 +72,10 @@ class Pipeline:
         drafts_shape = (0, 0) if drafts is None else drafts.shape
         header = _Header(*stamp, 0 if hidden is None else len(hidden), *drafts_shape)
         self._start(torch.tensor(header), self._ranks.world)
+        group = self._ranks.between_stages
         for tensor in handover:
             if tensor is not None:  # a graph's output is overwritten by the next pass
-                self._start(tensor.to(self._carrier, copy=True).contiguous(), None)
+                self._start(tensor.to(self._carrier, copy=True).contiguous(), group)
 
     def flush(self, stamp: Stamp) -> None:
         """Every rank calls it, with a stamp after all. It also has NCCL set its connections up."""
@@ -102,5 +103,6 @@ class Pipeline:
     def _receive(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
         if not all(shape):
             return None
-        dist.recv(tensor := torch.empty(shape, dtype=dtype, device=self._carrier), self._before)
+        tensor = torch.empty(shape, dtype=dtype, device=self._carrier)
+        dist.recv(tensor, self._before, self._ranks.between_stages)
         return tensor.to(self._model.device)

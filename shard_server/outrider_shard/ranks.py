@@ -25,6 +25,7 @@ class Ranks:
     # These are on the host, so they never wait for the device: the stage's, and all ranks'.
     control: dist.ProcessGroup | None = None
     world: dist.ProcessGroup | None = None
+    between_stages: dist.ProcessGroup | None = None  # all ranks, for a pipeline's tensors
     sums_in_order: bool = False  # a ring's order for a value depends on its place in the tensor
 
     @property
