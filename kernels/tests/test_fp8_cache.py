@@ -74,3 +74,35 @@ def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
         expected = attended(exact, count, qkv[:, :6], plain)
         actual = attended(attention, count, queries, cache)
         assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("kind", [*INSTRUCTION_SETS, "pytorch", "triton"])
+@pytest.mark.parametrize("size", [2.0**20, 2.0**-30])
+def test_bfloat16_queries_may_lie_outside_float16s_range(fp8, kind, size, device, fast_paths):
+    torch.manual_seed(0)
+    device = device if kind == "triton" else CPU
+    geometry = Geometry(4, 2, 32, 16, 2, 0.2 / size, torch.bfloat16, device, fp8_cache=fp8)
+    if kind == "triton":
+        flashdecoding = pytest.importorskip("outrider_kernels.attention.flashdecoding")
+        ops, backend = reference, flashdecoding.FlashDecodingBackend(geometry, fast_paths)
+    else:
+        paths = frozenset({require(kind)} if kind != "pytorch" else ())
+        ops, backend = ops_for(CPU, paths), choose_backend(geometry, None, paths)[0]
+    qkv = rounded(torch.randn(32, 8, 32), fp8)
+    qkv[qkv.abs() < 0.02] = 0
+    queries, keys, values = qkv.transpose(0, 1).split([4, 2, 2])
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries, keys, values, is_causal=True, scale=0.2, enable_gqa=True
+    ).transpose(0, 1)
+
+    queries *= size
+    cache = torch.empty(ops.cache_shape(2, 16, 2, 32), dtype=fp8, device=device)
+    slots = torch.arange(32, device=device)
+    queries = ops.rotate_and_cache(qkv.to(device, torch.bfloat16), cache, slots, None, None)
+    for attention, count in ((backend.prefill(), 32), (backend.decode(1), 1)):
+        numbers = (torch.tensor([[0, 1]]).int(), [32 - count], [0], [0, count])
+        on_device = (torch.as_tensor(one).to(device) for one in numbers)
+        attention.plan(Sequences(*on_device, np.array([count]), np.array([32])))
+        attention.run(queries[-count:], cache, out := queries.new_empty(count, 4, 32))
+        tolerance = 2 * torch.finfo(torch.bfloat16).eps
+        assert_close(out.cpu().float(), expected[-count:], rtol=tolerance, atol=tolerance)

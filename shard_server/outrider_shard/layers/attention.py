@@ -1,17 +1,27 @@
+import logging
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from outrider_kernels.attention import Geometry, RotatingAttention
 from outrider_kernels.ops import HeadNorm, Ops
 from outrider_shard.errors import TooManyShardsError
-from outrider_shard.layers.cache_scales import load_cache_scales
+from outrider_shard.layers.cache_ranges import measure_ranges
+from outrider_shard.layers.cache_scales import (
+    MOST_SCORE_ERROR,
+    CacheScales,
+    load_cache_scales,
+    score_error,
+)
 from outrider_shard.layers.context import FULL, PAGE_TOKENS, SIDE, Batch, Cache, Loader, pages_for
 from outrider_shard.layers.linear import load_contracting, load_expanding
-from outrider_shard.layers.norm import Normed, read_gains
+from outrider_shard.layers.norm import Normed, load_norm, read_gains
 from outrider_shard.layers.rotary import head_order
 from outrider_shard.layers.splits import Split
 from outrider_shard.ranks import Ranks, part_of
+
+log = logging.getLogger(__name__)
 
 
 class Heads(NamedTuple):
@@ -109,9 +119,23 @@ class SelfAttention(PagedAttention):
         if names.head_norms is not None:
             of_query, of_key = (read_gains(loader, name, dim)[order] for name in names.head_norms)
             self._head_norm = HeadNorm(of_query, of_key, spec.norm_eps)
-        self._scales = None
+        self._scales: CacheScales | None = None
         if loader.fp8_cache:
-            self._scales = load_cache_scales(loader, heads.kv, len(heads.query), self._head_norm)
+            self._fit_cache(loader, heads.kv, loader.fp8_cache)
+
+    def _fit_cache(self, loader: Loader, kv_heads: range, fp8: torch.dtype) -> None:
+        """Scales the keys and values for FP8, or keeps them in the model's type if it must."""
+        geometry, norm = self.geometry, load_norm(loader, loader.spec.names.attention_norm)
+        ranges = measure_ranges(
+            lambda x: self._qkv(norm(x), None), loader.spec.hidden_size, geometry, self._head_norm
+        )
+        self._scales = load_cache_scales(loader, kv_heads, ranges, self._head_norm)
+        if not (error := score_error(ranges, geometry.scale, fp8)) <= MOST_SCORE_ERROR:
+            log.info(
+                "%s keeps its KV cache in %s: FP8 would move its attention scores by about %.2g",
+                *(loader.prefix.rstrip("."), geometry.dtype, error),
+            )
+            self._scales, self.cache = None, self.cache._replace(dtype=geometry.dtype)
 
     def __call__(
         self,
@@ -123,11 +147,11 @@ class SelfAttention(PagedAttention):
     ) -> Tensor:
         """The attended values, for `output`."""
         qkv = self._qkv(normed, slots).view(len(normed.x), -1, self.geometry.head_dim)
-        if self._scales is None:
+        if (scales := self._scales) is None:
             attended = self.attend(qkv, cos_sin, self._head_norm, batch, cache)
         else:
-            before, after, norm = self._scales
-            attended = self.attend(qkv.mul_(before), cos_sin, norm, batch, cache).mul_(after)
+            scaled = self.attend(scales.apply(qkv), cos_sin, scales.head_norm, batch, cache)
+            attended = scales.undo(scaled)
         if self._gates is None:
             return attended.flatten(1)
         return self._ops.gate(self._gates(normed, slots), attended.flatten(1), "sigmoid")

@@ -1,4 +1,4 @@
-"""A checkpoint's scales for an FP8 cache, which keep large keys and values within its range."""
+"""The scales that fit a layer's keys and values into an FP8 cache, and whether they fit at all."""
 
 from typing import NamedTuple
 
@@ -7,46 +7,107 @@ from torch import Tensor
 
 from outrider_kernels.ops import HeadNorm
 from outrider_shard.errors import StartupError
+from outrider_shard.layers.cache_ranges import AttentionRanges, ChannelRanges
 from outrider_shard.layers.context import Loader
 
 # As compressed-tensors, ModelOpt and their older versions name them.
 _NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
+_LEAST_SPREAD = 0.5  # once scaled; e4m3 begins to lose bits at a 32nd of it
+_ROUNDING_IN_EPS = 0.21  # the root mean square of a float's relative rounding error
+MOST_SCORE_ERROR = 0.25  # in nats
 
 
 class CacheScales(NamedTuple):
     """Keys and values are divided by their scales, and queries and results multiplied by them.
 
+    A large mean is taken off the values, and added to the results, whose weights sum to 1.
     So no attention kernel needs to know.
     """
 
-    before: Tensor  # [query heads + 2 * KV heads, 1], for the projections
-    after: Tensor  # [query heads, 1], for the attended values
+    before: Tensor  # [query heads + 2 * KV heads, head_dim], for the projections
+    after: Tensor  # [query heads, head_dim], for the attended values
+    shifts: tuple[Tensor, Tensor] | None  # of the same shapes, added after each of the two
     head_norm: HeadNorm | None  # in place of the layer's own, which would undo `before`
+
+    def apply(self, qkv: Tensor) -> Tensor:
+        """In place."""
+        if self.shifts is None:
+            return qkv.mul_(self.before)
+        return torch.addcmul(self.shifts[0], qkv, self.before, out=qkv)
+
+    def undo(self, attended: Tensor) -> Tensor:
+        """In place."""
+        if self.shifts is None:
+            return attended.mul_(self.after)
+        return torch.addcmul(self.shifts[1], attended, self.after, out=attended)
+
+
+def score_error(ranges: AttentionRanges, attention_scale: float, fp8: torch.dtype) -> float:
+    """How far rounding the keys typically moves a score of the worst head, whatever the scales.
+
+    A large bias makes it large: the few bits then go to the bias, and not to what tells one
+    key from another. RoPE turns the bias, so it cannot be taken off as that of the values is.
+    """
+    keys = ranges.keys.power
+    products = ranges.queries.power.unflatten(0, (len(keys), -1)) * keys[:, None]
+    largest = products.sum(-1).max().sqrt().item()
+    return largest * attention_scale * _ROUNDING_IN_EPS * torch.finfo(fp8).eps
 
 
 def load_cache_scales(
-    loader: Loader, kv_heads: range, query_heads: int, norm: HeadNorm | None
+    loader: Loader, kv_heads: range, ranges: AttentionRanges, norm: HeadNorm | None
 ) -> CacheScales | None:
-    keys, values = (_read(loader, letter)[kv_heads.start : kv_heads.stop] for letter in "kv")
-    if norm is not None:
-        keys = keys.max().expand_as(keys)  # all heads share their gains
-    if (keys == 1).all() and (values == 1).all():
+    """The checkpoint's, or else some that fit the `ranges`. None if the layer needs none."""
+    assert loader.fp8_cache is not None
+    largest = torch.finfo(loader.fp8_cache).max
+    keys, values = (_read(loader, letter, kv_heads) for letter in "kv")
+    means = torch.zeros_like(ranges.values.mean)
+    if keys is None:
+        keys = _fitting(ranges.keys, largest)
+    if values is None:
+        mean, spread, _ = ranges.values
+        means = mean * (mean.abs() > 2 * spread)
+        values = _fitting(ranges.values._replace(mean=mean - means), largest)
+    if (keys == 1).all() and (values == 1).all() and not means.any():
         return None
-    group = query_heads // len(kv_heads)
     if norm is not None:
-        norm = HeadNorm(norm.query_weight * keys[0], norm.key_weight / keys[0], norm.eps)
+        shared = keys.amax(0)  # all heads share their gains
+        gains = (norm.query_weight * shared, norm.key_weight / shared)
+        norm = HeadNorm(*(one.to(norm.key_weight.dtype) for one in gains), norm.eps)
         keys = torch.ones_like(keys)
-    before = torch.cat([keys.repeat_interleave(group), 1 / keys, 1 / values])
-    return CacheScales(before[:, None], values.repeat_interleave(group)[:, None], norm)
+
+    def by_query_head(by_kv_head: Tensor) -> Tensor:
+        return by_kv_head.repeat_interleave(len(ranges.queries.mean) // len(kv_heads), 0)
+
+    before = torch.cat([by_query_head(keys), 1 / keys, 1 / values])
+    shifts = None
+    if means.any():
+        unshifted = torch.zeros_like(before[: -len(means)])
+        shifts = torch.cat([unshifted, -means / values]), by_query_head(means)
+    return CacheScales(before, by_query_head(values), shifts, norm)
 
 
-def _read(loader: Loader, letter: str) -> Tensor:
-    """For each KV head, in float32."""
+def _fitting(own: ChannelRanges, largest: float) -> Tensor:
+    """For each channel, the power of two nearest to 1 that neither clips it nor flushes it to zero.
+
+    Powers of two round nothing, so another device or split that finds others caches the same bits
+    of all but the smallest numbers.
+    """
+    # An adapter may put to use a channel that the base leaves nearly empty.
+    spread = torch.maximum(own.spread, own.spread.median(1, keepdim=True).values / 8)
+    keeps_bits = (spread / _LEAST_SPREAD).log2().floor().nan_to_num(neginf=0).clamp(max=0)
+    never_clips = ((own.mean.abs() + own.reach) / largest).log2().ceil()
+    return torch.maximum(keeps_bits, never_clips).exp2()
+
+
+def _read(loader: Loader, letter: str, kv_heads: range) -> Tensor | None:
+    """[KV heads, head_dim], in float32. Scales of 1 are what a tool writes that measured none."""
     count, weights = loader.spec.kv_heads, loader.weights
     for name in (f"{loader.prefix}self_attn.{own.format(letter)}" for own in _NAMES):
         if name in weights:
             scales = weights.read_as_stored(name).float().flatten()
             if len(scales) not in (1, count) or not (scales.isfinite() & (scales > 0)).all():
                 raise StartupError(f"{name} is not a positive scale, or one for each KV head")
-            return scales.expand(count)
-    return torch.ones(count, device=weights.device)
+            by_channel = scales[:, None].expand(count, loader.spec.head_dim)
+            return None if (scales == 1).all() else by_channel[kv_heads.start : kv_heads.stop]
+    return None

@@ -91,8 +91,8 @@ def empty_softmax(
 
 
 @triton.jit
-def scores_of(products: tl.tensor, SCALE_LOG2: tl.constexpr, CAP_LOG2: tl.constexpr) -> tl.tensor:
-    scores = products * SCALE_LOG2
+def scores_of(products: tl.tensor, scale_log2: tl.tensor, CAP_LOG2: tl.constexpr) -> tl.tensor:
+    scores = products * scale_log2
     if CAP_LOG2 > 0:
         scores = tl.fma(tl.sigmoid(scores * (2 / CAP_LOG2)), 2 * CAP_LOG2, -CAP_LOG2)
     return scores
@@ -102,6 +102,19 @@ def scores_of(products: tl.tensor, SCALE_LOG2: tl.constexpr, CAP_LOG2: tl.conste
 def window_start(position: tl.tensor, WINDOW: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """The first key that a query there sees, rounded down to a multiple of `STEP`."""
     return tl.maximum(position - WINDOW + 1, 0) // STEP * STEP
+
+
+@triton.jit
+def _scaled_to_float16(queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane, divided by the power of two that brings it to the top of float16's range.
+
+    Also those powers, as [lanes, 1].
+    """
+    wide = queries.to(tl.float32)
+    peaks = tl.maximum(tl.max(tl.abs(wide), 1), 1e-30)[:, None]
+    exponents = (peaks.to(tl.int32, bitcast=True) >> 23) - 14  # with float32's bias of 127
+    inverses = ((254 - exponents) << 23).to(tl.float32, bitcast=True)
+    return (wide * inverses).to(tl.float16), (exponents << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -133,8 +146,10 @@ def attend_to(
     lane's position in `asking_from`, the lowest of which is `first_asking`.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
+    scales = SCALE_LOG2
     if keys_ptr.dtype.element_ty.is_fp8() and queries.dtype.is_bf16():
-        queries = queries.to(tl.float16)  # a GPU turns FP8 into that far more quickly
+        queries, scales = _scaled_to_float16(queries)  # a GPU turns FP8 into that far more quickly
+        scales *= SCALE_LOG2
     for start in range(first, end, BLOCK_KEYS):
         positions = start + tl.arange(0, BLOCK_KEYS)
         written = positions < end
@@ -148,7 +163,7 @@ def attend_to(
         values = tl.load(values_ptr + at, inside, 0.0).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores = scores_of(products, SCALE_LOG2, CAP_LOG2)
+        scores = scores_of(products, scales, CAP_LOG2)
         scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
         if WINDOW > 0:
             scores = tl.where(positions[None, :] > asking_from - WINDOW, scores, float("-inf"))
