@@ -159,10 +159,10 @@ def renamed(old, new):
 )
 def test_an_adapter_that_does_not_fit_is_refused_by_name(serve, llama, tmp_path, change, cause):
     folder = shutil.copytree(llama.root / "attention", tmp_path / "spoilt")
-    if isinstance(change, dict):
-        path = folder / "adapter_config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    else:
+    settings = change if isinstance(change, dict) else {"target_modules": ".*"}
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    if callable(change):
         change_tensors(folder, change)
     with pytest.raises(StartupError, match=f"the adapter 'pirate': .*{cause}"):
         serve(llama.base, lora_adapters=(Named("pirate", str(folder)),))

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from outrider_shard.adapters.files import bare_name, read_adapter
+from outrider_shard.adapters.base_model import check_family
+from outrider_shard.adapters.files import bare_name, read_adapter, read_config
 from outrider_shard.adapters.sites import Sites
 from outrider_shard.adapters.sources import Named, fetch_adapter, naming
 from outrider_shard.adapters.store import AdapterStore
@@ -29,7 +30,9 @@ def loading_adapters(
         return
     for named in settings.lora_adapters:
         with _trying(named, settings):
-            first[named] = read_adapter(fetch_adapter(named.source))
+            config = read_config(folder := fetch_adapter(named.source))
+            check_family(config, source.raw_config, reads_base=True)
+            first[named] = read_adapter(folder, config)
     slot_count, later_rank = settings.lora_slots, settings.max_lora_rank
     if not settings.runtime_adapters:
         slot_count, later_rank = min(slot_count, len(settings.lora_adapters)), 0
@@ -44,7 +47,9 @@ def loading_adapters(
         source.fast_paths,
         elsewhere,
     )
-    store = AdapterStore(sites, settings.runtime_adapters, settings.lora_adapters)
+    store = AdapterStore(
+        sites, source.raw_config, settings.runtime_adapters, settings.lora_adapters
+    )
     yield store
     for named in list(first):
         with _trying(named, settings):

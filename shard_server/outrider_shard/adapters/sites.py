@@ -1,5 +1,6 @@
 """The model's products that adapters add to, and an adapter cut to fit them."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from outrider_shard.errors import StartupError
 from outrider_shard.layers.splits import Piece
 
 Fitted = list[Any | None]  # in host memory: for each site, what its slots take
+_LAYERS = ("layers.", "h.")  # how the bare names of a text model's matrices begin
+
+log = logging.getLogger(__name__)
 
 
 class _Site(NamedTuple):
@@ -60,13 +64,12 @@ class Sites:
         self._sites.append(_Site(pieces, slots))
         return slots
 
-    def check(self, name: str, rank: int, shape: tuple[int, int]) -> None:
+    def check(self, name: str, rank: int, shape: tuple[int, int]) -> bool:
+        """False if the model has no such matrix that can be adapted."""
         if name.startswith(self._elsewhere):
-            return
+            return True
         if name not in self._shapes:
-            raise StartupError(
-                f"it adapts {name}, and only this model's attention and dense MLP matrices can be"
-            )
+            return False
         if shape != self._shapes[name]:
             raise StartupError(
                 f"it is for another model: its {name} has shape {list(shape)}, "
@@ -74,15 +77,26 @@ class Sites:
             )
         if rank > (highest := self._highest_rank(name)):
             raise StartupError(f"its {name} has rank {rank}, and --max-lora-rank is {highest}")
+        return True
 
     def fit(self, adapter: AdapterFiles) -> Fitted:
         """Any thread may call it. Whether it refuses does not depend on the rank in a stage."""
-        for name, (down, up, scale) in adapter.modules.items():
-            self.check(name, len(down), (len(up), down.shape[1]))
+        for name, module in adapter.modules.items():
+            down, up, scale = module
+            # PEFT also saves a vision tower's matrices of the targets' names, trained or not.
+            if name not in self._shapes and module.is_zero:
+                continue
+            is_matrix = down.ndim == up.ndim == 2
+            if not (is_matrix and self.check(name, len(down), (len(up), down.shape[1]))):
+                raise StartupError(
+                    f"it adapts {name}, and only this model's attention and dense MLP "
+                    "matrices can be"
+                )
             if not all(
                 part.to(self._dtype).isfinite().all() for part in (down, up.float() * scale)
             ):
                 raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
+        self._check_complete(adapter)
         fused = [_fused(site.pieces, adapter.modules) for site in self._sites]
         pairs = zip(self._sites, fused, strict=True)
         return [own and site.slots.prepare(*own) for site, own in pairs]
@@ -94,6 +108,28 @@ class Sites:
     def group(self, slots: Tensor) -> Tensor:
         """As `Slots.group`."""
         return self._sites[0].slots.group(slots) if self._sites else slots
+
+    def _check_complete(self, adapter: AdapterFiles) -> None:
+        """Of the matrices that its config targets."""
+        in_layers = (own for name, own in adapter.prefixes.items() if name.startswith(_LAYERS))
+        prefix, config = next(in_layers, "model."), adapter.config
+        full_names = {name: prefix + name for name in (*self._shapes, "embed_tokens")}
+        missing = [
+            full_name
+            for name, full_name in (full_names | {"lm_head": "lm_head"}).items()
+            if name not in adapter.modules and config.targets(full_name)
+        ]
+        if missing and config.starts_random:
+            raise StartupError(
+                f"it has no tensors for its target {missing[0]}, to which PEFT would give random "
+                "weights, since init_lora_weights is false"
+            )
+        if missing:
+            log.warning(
+                "an adapter has no tensors for %d of its targets, such as %s; as in PEFT, those "
+                "stay as in the base",
+                *(len(missing), missing[0]),
+            )
 
     def _highest_rank(self, name: str) -> int:
         return self._ranks.get(name, self._later_rank)

@@ -3,9 +3,11 @@
 import logging
 import threading
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.adapters.files import AdapterFiles, read_adapter
+from outrider_shard.adapters.base_model import check_family
+from outrider_shard.adapters.files import AdapterFiles, read_adapter, read_config
 from outrider_shard.adapters.sites import Fitted, Sites
 from outrider_shard.adapters.sources import Named, fetch_adapter, fetch_from
 from outrider_shard.errors import StartupError
@@ -14,8 +16,17 @@ log = logging.getLogger(__name__)
 
 
 class AdapterStore:
-    def __init__(self, sites: Sites, places: Sequence[str], first: Sequence[Named]) -> None:
+    """Reads adapters and cuts them to the model, and keeps those that are in use."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        model_config: dict[str, Any],
+        places: Sequence[str],
+        first: Sequence[Named],
+    ) -> None:
         self.sites = sites
+        self._model_config = model_config
         self.listed: list[pb.Adapter] = []
         self.fitted: dict[str, Fitted] = {}  # by digest; it is replaced, and never changed in use
         self._places = places
@@ -40,11 +51,14 @@ class AdapterStore:
             if digest in self.fitted:
                 fitted[digest] = self.fitted[digest]
             elif digest not in fitted:
-                if digest and source in self._first_sources:
+                if is_operators := bool(digest) and source in self._first_sources:
                     folder = fetch_adapter(source)
                 else:
                     folder, source = fetch_from(self._places, source)
-                files = read_adapter(folder, self.sites.check)
+                config = read_config(folder)
+                # A client must learn nothing of the folder that its adapter names as the base.
+                check_family(config, self._model_config, reads_base=is_operators)
+                files = read_adapter(folder, config, self.sites.check)
                 if digest not in ("", files.digest):
                     raise StartupError("its files have changed")
                 digest = files.digest
