@@ -5,13 +5,14 @@ import logging
 import os
 import re
 import secrets
+import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import chain
@@ -27,12 +28,16 @@ from outrider_proto.process.credentials import Credentials
 from outrider_proto.process.logs import start_logging
 from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
 from outrider_proto.process.options import Command
+from outrider_proto.process.status import VARIABLE as STATUS_VARIABLE
+from outrider_proto.process.status import StartupStatus, Status
 from outrider_proto.process.supervisor import Group, Supervisor
 from outrider_router import __version__, tgi_flags
 from outrider_router.listener import Listener
 from outrider_router.options import OPTIONS as ROUTER_OPTIONS
+from outrider_shard.errors import TooManyShardsError
 from outrider_shard.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.options import OPTIONS as SHARD_OPTIONS
+from outrider_shard.preflight import why_not_native
 from outrider_shard.weights.download import ModelFiles
 
 Topics = dict[str, list[click.Option]]
@@ -96,9 +101,38 @@ class Replicas(ABC):
     def label(self, replica: int) -> str:
         return f"replica {replica}: " * (self.count > 1)
 
-    @abstractmethod
     def router_flags(self) -> list[str]:
         """By which it finds them."""
+        return [f"--address-file={self._address_file(replica)}" for replica in range(self.count)]
+
+    def fit_to(self, folder: Path) -> None:
+        """Call it once the model's config is there."""
+        if reason := why_not_native(folder, self._options["model_tier"]):
+            self._use_at_most(reason, 1)
+
+    def replan(self, cause: str) -> bool:
+        """Whether fewer shards will start where these have failed, for what only they can see."""
+        refusal = TooManyShardsError.parse(cause)
+        if refusal is None or self._options["only_run"]:  # the other launcher would not know
+            return False
+        return self._use_at_most(*refusal)
+
+    def _use_at_most(self, reason: str, shards: int) -> bool:
+        """Unless a flag insists on more. Gives whether anything has changed."""
+        options = self._options
+        size = shards * options["pipeline_parallel_size"]
+        if options["num_shard"] or (options["sharded"] and shards == 1) or size >= self._size:
+            return False
+        used = (size * self.count, count_gpus())
+        log.warning("using %d of the %d GPUs: %s; --num-replicas can use the others", *used, reason)
+        self._resize(size)
+        return True
+
+    def _resize(self, size: int) -> None:
+        self._size = size
+
+    def _address_file(self, replica: int) -> Path:
+        return Path(self._private, f"addresses-{replica}")
 
     @abstractmethod
     def launches(self, replica: int, fetched: Fetched, restarts: int) -> list[Launch]: ...
@@ -109,13 +143,16 @@ class Replicas(ABC):
 
 
 class OnThisHost(Replicas):
-    def router_flags(self) -> list[str]:
-        return list(map(self._socket, range(self.count * self._size)))
+    """Shards that listen on Unix sockets."""
+
+    def __init__(self, options: dict[str, Any], private: str) -> None:
+        super().__init__(options, private)
+        self._resize(self._size)
 
     def launches(self, replica: int, fetched: Fetched, restarts: int) -> list[Launch]:
         flags, env = self._shard_settings(fetched, restarts)
         flags += [f"--world-size={self._size}", f"--local-world-size={self.count * self._size}"]
-        flags.append(f"--rendezvous=file://{self._private}/ranks-{replica}-{restarts}")
+        flags.append(f"--rendezvous=file://{self._private}/ranks-{replica}-{self._size}-{restarts}")
         # The ranks share this host, so they need listen on nothing else.
         loopback = "lo" if sys.platform == "linux" else "lo0"
         env = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": "lo", **env}
@@ -124,18 +161,27 @@ class OnThisHost(Replicas):
         launches, folder = [], str(fetched.files.folder)
         for rank in range(self._size):
             name, local = f"{self.label(replica)}shard {rank}", replica * self._size + rank
-            own = [self._socket(local), f"--rank={rank}", f"--local-rank={local}", f"--name={name}"]
+            own = [f"--socket={self._socket(local)}", f"--rank={rank}", f"--local-rank={local}"]
+            own.append(f"--name={name}")
             launches.append(Launch(name, "outrider_shard", [folder, *own, *flags], env))
         return launches
 
+    def _resize(self, size: int) -> None:
+        """The router reads the address files whenever it connects."""
+        super()._resize(size)
+        for replica in range(self.count):
+            numbers = range(replica * self._size, (replica + 1) * self._size)
+            draft = Path(self._private, "addresses")  # the router may be reading
+            draft.write_text(shlex.join(f"unix:{self._socket(number)}" for number in numbers))
+            draft.replace(self._address_file(replica))
+
     def _socket(self, number: int) -> str:
         prefix = self._options["shard_uds_path"] or f"{self._private}/shard"
-        return f"--socket={prefix}-{number}"
+        return f"{prefix}-{number}"
 
 
 class OnRay(Replicas):
-    def router_flags(self) -> list[str]:
-        return list(map(self._address_file, range(self.count)))
+    """Shards that a driver process starts on a Ray cluster."""
 
     def launches(self, replica: int, fetched: Fetched, restarts: int) -> list[Launch]:
         """Each host fetches the model itself, at the commit that the router has."""
@@ -144,7 +190,7 @@ class OnRay(Replicas):
         on_the_hub = [options["model_id"], f"--revision={files.commit}"]
         own = [
             f"--ray-address={options['ray_address']}",
-            self._address_file(replica),
+            f"--address-file={self._address_file(replica)}",
             f"--ranks={self._size}",
             f"--replicas={self.count}",
             f"--label={label}",
@@ -153,9 +199,6 @@ class OnRay(Replicas):
         ]
         arguments = [*own, "--", *(on_the_hub if files.commit else [str(files.folder)]), *flags]
         return [Launch(f"{label}Ray's driver", "outrider_shard.on_ray", arguments, env)]
-
-    def _address_file(self, replica: int) -> str:
-        return f"--address-file={self._private}/addresses-{replica}"
 
 
 def _replicas(options: dict[str, Any], private: str) -> Replicas | None:
@@ -174,11 +217,12 @@ def _replicas(options: dict[str, Any], private: str) -> Replicas | None:
 
 
 def _router_launches(
-    options: dict[str, Any], own_flags: list[str], listener: Listener, restarts: int
+    options: dict[str, Any], own_flags: list[str], listener: Listener, status: Path, restarts: int
 ) -> list[Launch]:
     (flags, env), fd = _handed_on(ROUTER_OPTIONS, options), listener.socket.fileno()
     flags += [f"--model-name={options['model_id']}", f"--listen-fd={fd}", *own_flags]
     flags += [f"--restarts={restarts}", f"--hang-timeout={options['hang_timeout']}"]
+    env[STATUS_VARIABLE] = str(status)
     return [Launch("the router", "outrider_router", ["-", *flags], env, [fd])]
 
 
@@ -214,7 +258,7 @@ _OWN_OPTIONS = {
             envvar=["SM_NUM_GPUS", "NUM_SHARD"],
             type=click.IntRange(1),
             metavar="N",
-            help="Processes that split each layer. [default: enough to use every GPU, or 1]",
+            help="Processes that split each layer. [default: all the GPUs that it can use, or 1]",
         ),
         click.Option(
             ["--sharded"], envvar="SHARDED", type=bool, help="Insist on several shards, or on one."
@@ -338,20 +382,33 @@ def _serve(options: dict[str, Any], private: str) -> None:
         max_restarts=options["max_restarts"],
         drain_seconds=options["graceful_termination_timeout"],
         on_stopping=listener.close if listener else lambda: None,
+        replan=own.replan if own else lambda _: False,
     )
+    status = StartupStatus(status_file := Path(private, "status"))
+    if not os.path.isdir(os.path.expanduser(options["model_id"])):
+        status.set(Status("downloading"))
     if listener:  # at once: it answers /live during the download
         flags = [f"--memory-file={private}/model", *(replicas.router_flags() if replicas else ())]
-        supervisor.start(router, partial(_router_launches, options, flags, listener))
+        supervisor.start(router, partial(_router_launches, options, flags, listener, status_file))
+
+    def tell_router(files: ModelFiles) -> None:
+        """It needs no weights, and a bad tokenizer should not wait for their download."""
+        if router.input_line is None:
+            supervisor.tell(router, json.dumps([str(files.folder), files.commit]))
 
     def go_on(fetched: Fetched) -> None:
-        supervisor.tell(router, json.dumps([str(fetched.files.folder), fetched.files.commit]))
+        status.set(Status("loading"))
+        if replicas:
+            replicas.fit_to(fetched.files.folder)
+        tell_router(fetched.files)
         if own:
             for number, group in enumerate(groups):
                 supervisor.start(group, partial(own.launches, number, fetched))
 
     def fetch() -> None:
+        on_config, for_shards = partial(supervisor.post, tell_router), isinstance(own, OnThisHost)
         try:
-            supervisor.post(go_on, _fetch(options, for_shards=isinstance(own, OnThisHost)))
+            supervisor.post(go_on, _fetch(options, on_config, status, for_shards=for_shards))
         except Exception as error:
             supervisor.post(supervisor.fail, error)
 
@@ -360,14 +417,24 @@ def _serve(options: dict[str, Any], private: str) -> None:
     supervisor.run()
 
 
-def _fetch(options: dict[str, Any], *, for_shards: bool) -> Fetched:
+def _fetch(
+    options: dict[str, Any],
+    on_config: Callable[[ModelFiles], None],
+    status: StartupStatus,
+    *,
+    for_shards: bool,
+) -> Fetched:
     if options["json_output"]:
         disable_progress_bars()
         log.info("fetching %s", options["model_id"])
     if not for_shards:
         return Fetched(fetch_base(options, for_shards=False), {})
-    adapters, files = fetch_adapters(options), fetch_base(options)
-    return Fetched(files, {"lora_adapters": adapters, "draft_model": fetch_draft(options)})
+    # The small ones first: what is wrong with them should not wait for the model's weights.
+    others = {
+        "lora_adapters": fetch_adapters(options),
+        "draft_model": fetch_draft(options, status.set),
+    }
+    return Fetched(fetch_base(options, before_download=on_config, on_status=status.set), others)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Where each replica's shards are."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -31,4 +32,4 @@ def find_shards(
 
 
 def _read(file: Path) -> list[str]:
-    return file.read_text().split() if file.exists() else []
+    return shlex.split(file.read_text()) if file.exists() else []

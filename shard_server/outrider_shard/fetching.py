@@ -2,17 +2,31 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from outrider_shard.adapters.sources import Named, fetch_adapter, naming
 from outrider_shard.errors import StartupError
+from outrider_shard.preflight import check_servable, why_not_native
 from outrider_shard.weights.download import ModelFiles, fetch_model
+from outrider_shard.weights.progress import OnStatus
 
 log = logging.getLogger(__name__)
 
 
-def fetch_base(options: Mapping[str, Any], *, for_shards: bool = True) -> ModelFiles:
+def fetch_base(
+    options: Mapping[str, Any],
+    *,
+    for_shards: bool = True,
+    before_download: Callable[[ModelFiles], None] = lambda _: None,
+    on_status: OnStatus = lambda _: None,
+) -> ModelFiles:
+    """`before_download` is as for `fetch_model`."""
+
+    def check(files: ModelFiles) -> None:
+        before_download(files)
+        check_servable(files.folder, options)
+
     needs_weights = for_shards and options["load_format"] != "dummy"
     return fetch_model(
         options["model_id"],
@@ -21,10 +35,12 @@ def fetch_base(options: Mapping[str, Any], *, for_shards: bool = True) -> ModelF
         cache=options.get("huggingface_hub_cache"),
         trusted=options["trust_remote_code"],
         quantize=options["quantize"] if needs_weights else None,
+        before_download=check,
+        on_status=on_status,
     )
 
 
-def fetch_draft(options: Mapping[str, Any]) -> str | None:
+def fetch_draft(options: Mapping[str, Any], on_status: OnStatus = lambda _: None) -> str | None:
     """Its folder."""
     if not (asked := options["draft_model"]):
         return None
@@ -34,10 +50,16 @@ def fetch_draft(options: Mapping[str, Any]) -> str | None:
     model_id, _, revision = (asked, "", "") if os.path.isdir(asked) else asked.partition("@")
     own = {"model_id": model_id, "revision": revision or None}
     try:
-        unused = dict.fromkeys(["weights_cache_override", "quantize"])
-        return str(fetch_base({**options, **own, **unused}).folder)
+        unused = dict.fromkeys(["weights_cache_override", "quantize", "model_tier", "dtype"])
+        options = {**options, **own, **unused}
+        return str(fetch_base(options, before_download=_check_draft, on_status=on_status).folder)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
+
+
+def _check_draft(files: ModelFiles) -> None:
+    if reason := why_not_native(files.folder, None):
+        raise StartupError(reason)
 
 
 def fetch_adapters(options: Mapping[str, Any]) -> tuple[Named, ...]:

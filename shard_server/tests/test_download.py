@@ -1,75 +1,28 @@
 """Fetching a model from a Hub of our own, on loopback."""
 
-import hashlib
 import json
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
-from urllib.parse import urlsplit
+import shutil
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
 
+from mock_hub import COMMIT, mock_hub
 from outrider_shard.adapters.sources import fetch_adapter
 from outrider_shard.errors import StartupError
 from outrider_shard.weights.download import fetch_model
 
-COMMIT, UNLISTED, NEWER = "a" * 40, "b" * 40, "c" * 40
+NEWER = "c" * 40
 WANTED = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}
 ADAPTER = {"adapter_config.json": b"{}\n", "adapter_model.safetensors": b"lora"}
 FILES = WANTED | {"pytorch_model.bin": b"pickle", "onnx/config.json": b"{ }"}
 INDEX = "model.safetensors.index.json"
 
 
-class Mirror(BaseHTTPRequestHandler):
-    """Its API names another commit than its files do."""
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        commit, files = self.server.commit, self.server.files
-        is_refused = self.server.refused and self.server.refused in self.path
-        listing = [
-            {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
-            for name, content in files.items()
-        ]
-        routes = {
-            "/api/models/org/model/revision/main": {"id": "org/model", "sha": UNLISTED},
-            f"/api/models/org/model/revision/{commit}": {"id": "org/model", "sha": commit},
-            f"/api/models/org/model/tree/{commit}": listing,
-        }
-        routes = {path: json.dumps(answer).encode() for path, answer in routes.items()}
-        for revision in ("main", commit):
-            routes |= {f"/org/model/resolve/{revision}/{name}": files[name] for name in files}
-        body = b"" if is_refused else routes.get(urlsplit(self.path).path, b"")
-        self.send_response(403 if is_refused else 200 if body else 404)
-        if not (body or is_refused):
-            self.send_header(
-                "X-Error-Code", f"{'Revision' if 'v9' in self.path else 'Entry'}NotFound"
-            )
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", digest(body))
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return body
-
-
-def digest(content):
-    return hashlib.sha1(content).hexdigest()
-
-
 @pytest.fixture
 def hub(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as hub:
-        hub.commit, hub.files, hub.refused = COMMIT, FILES, None
-        Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://127.0.0.1:{hub.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with mock_hub(FILES, monkeypatch) as hub:
         yield hub
-        hub.shutdown()
 
 
 @pytest.fixture
@@ -139,7 +92,8 @@ def test_a_broken_update_leaves_the_old_commit_to_serve_offline(hub, fetch, monk
 def test_so_does_an_update_without_usable_weights(hub, fetch, monkeypatch, files):
     old = fetch("org/model", None)
     hub.commit, hub.files = NEWER, {"config.json": b"{}"} | files
-    assert fetch("org/model", None).commit == NEWER
+    with pytest.raises(StartupError, match=r"org/model has .*no \w+\.safetensors"):
+        fetch("org/model", None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert fetch("org/model", None) == old
 
@@ -155,7 +109,7 @@ def test_a_start_with_weights_from_elsewhere_gets_the_same_config_offline(
 
 
 def test_an_index_that_names_no_file_is_refused(hub, fetch):
-    hub.files = FILES | {INDEX: b'{"weight_map": {"a": 1}}'}
+    hub.files = {"config.json": b"{}", INDEX: b'{"weight_map": {"a": 1}}'}
     with pytest.raises(StartupError, match=f"{INDEX} has a value that is not a file's name"):
         fetch("org/model", None)
 
@@ -171,4 +125,139 @@ def test_an_index_that_names_no_file_is_refused(hub, fetch):
 def test_what_the_hub_lacks_is_named(fetch, named, message):
     with pytest.raises(StartupError) as raised:
         fetch(*named)
-    assert raised.value.message == message
+    assert raised.value.message.partition(";")[0] == message
+
+
+SHARDED = {
+    INDEX: b'{"weight_map": {"a": "one.safetensors", "b": "parts/[2].safetensors"}}',
+    "one.safetensors": b"first",
+    "parts/[2].safetensors": b"second",
+}
+SMALL = {
+    "generation_config.json": b'{"eos_token_id": 3}',
+    "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
+    "tokenizer_config.json": b"{  }",
+    "tokenizer.json": b"[]",
+}
+WHOLE = {"config.json": b"{}"} | SMALL | SHARDED
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, {"model.safetensors"}),
+        ({"transformers_weights": "consolidated.safetensors"}, {"consolidated.safetensors"}),
+        ({"transformers_weights": INDEX}, SHARDED.keys() - {INDEX}),
+    ],
+)
+def test_only_the_weights_that_transformers_takes_come(hub, tmp_path, config, expected):
+    own = {"config.json": json.dumps(config).encode(), "consolidated.safetensors": b"all"}
+    hub.files = FILES | SHARDED | own
+    fetch_model("org/model", None, with_weights=True, cache=tmp_path, trusted=True)
+    assert weights_sent(hub) == expected
+
+
+def weights_sent(hub):
+    return {unquote(name) for name, _ in hub.downloads if name.endswith((".safetensors", ".bin"))}
+
+
+def without_listing(folder, tmp_path):
+    """The cache as other tools leave it. It moves, since the library remembers listings by path."""
+    cache = shutil.copytree(folder.parents[2], tmp_path / "other", symlinks=True)
+    shutil.rmtree(cache / folder.parents[1].name / "trees")
+    return cache / folder.relative_to(folder.parents[2])
+
+
+def fetch_again(folder, revision=None):
+    return fetch_model("org/model", revision, with_weights=True, cache=folder.parents[2]).folder
+
+
+@pytest.fixture
+def snapshot(hub, tmp_path):
+    hub.files = WHOLE | {"trainer_state.json": b"{ } "}
+    return fetch_model("org/model", None, with_weights=True, cache=tmp_path / "cache").folder
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+@pytest.mark.parametrize("listing", ["cached", "on the Hub", "refused"])
+def test_a_partial_snapshot_is_completed(hub, snapshot, tmp_path, listing, revision):
+    folder = snapshot if listing == "cached" else without_listing(snapshot, tmp_path)
+    hub.refused = "/tree/" if listing == "refused" else None
+    lost = [name for name in WHOLE if listing != "refused" or "additional" not in name]
+    for name in lost:
+        (folder / name).unlink()
+    assert fetch_again(folder, revision) == folder
+    assert {name: (folder / name).read_bytes() for name in WHOLE} == WHOLE
+
+
+@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("is_offline", [True, False], ids=["offline", "the Hub fails"])
+def test_a_file_that_cannot_be_fetched_is_named(hub, snapshot, monkeypatch, name, is_offline):
+    (snapshot / name).unlink()
+    hub.refused = "org/model"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+    with pytest.raises(StartupError) as raised:
+        fetch_again(snapshot)
+    assert f"the cache's org/model lacks {name};" in raised.value.message
+
+
+def test_files_that_nothing_reads_may_be_lacking_offline(snapshot, monkeypatch, caplog):
+    (snapshot / "trainer_state.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_again(snapshot) == snapshot
+    assert "lacks" not in caplog.text
+
+
+def test_offline_without_a_listing_the_caches_other_records_tell(
+    snapshot, tmp_path, monkeypatch, caplog
+):
+    folder, name = without_listing(snapshot, tmp_path), "generation_config.json"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_again(folder) == folder
+    assert "lacks" not in caplog.text
+
+    (folder / name).resolve().unlink()  # its link shows that the model has it
+    with pytest.raises(StartupError, match=f"lacks {name}"):
+        fetch_again(folder)
+
+    (folder / name).unlink()
+    (folder / "chat_template.jinja").unlink()
+    assert fetch_again(folder) == folder
+    assert f"lacks {name}, chat_template.jinja, and only the Hub can say" in caplog.text
+
+    (absent := folder.parents[1] / ".no_exist" / COMMIT).mkdir(parents=True)
+    (absent / name).touch()
+    assert fetch_again(folder) == folder
+    assert "lacks chat_template.jinja, and" in caplog.messages[-1]
+
+
+def test_a_dropped_connection_resumes_and_progress_counts_each_byte_once(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 100)
+    hub.files = WHOLE | {"one.safetensors": (content := bytes(range(250)) * 4)}
+    hub.cuts["one.safetensors"], seen = 300, []
+    hub.go_on.set()
+    files = fetch_model("org/model", None, with_weights=True, cache=tmp_path, on_status=seen.append)
+    assert (files.folder / "one.safetensors").read_bytes() == content
+    assert [start for name, start in hub.downloads if name == "one.safetensors"] == [0, 300]
+    counts = [status.downloaded_bytes for status in seen]
+    assert counts == sorted(set(counts))
+    assert (seen[0], seen[-1]) == (("downloading", 0, 1006), ("downloading", 1006, 1006))
+
+
+def test_a_second_start_keeps_the_files_that_were_finished(hub, tmp_path):
+    hub.files, hub.refused, seen = WHOLE, "parts/", []
+    with pytest.raises(StartupError):
+        fetch_model("org/model", None, with_weights=True, cache=tmp_path)
+    hub.refused, hub.downloads = None, []
+    fetch_model("org/model", None, with_weights=True, cache=tmp_path, on_status=seen.append)
+    assert weights_sent(hub) == {"parts/[2].safetensors"}
+    assert seen[0] == ("downloading", 5, 11)
+
+
+def test_an_adapter_in_the_models_place_is_called_that(hub, fetch):
+    hub.files = ADAPTER
+    with pytest.raises(StartupError, match=r"it is an adapter.*--lora-adapters"):
+        fetch("org/model", None)

@@ -45,7 +45,13 @@ class Supervisor:
         max_restarts: int,
         drain_seconds: int,
         on_stopping: Callable[[], None],
+        replan: Callable[[str], bool] = lambda _: False,
     ) -> None:
+        """`replan` gets the cause of a replica's failed first start. If it has changed what the
+        replicas launch, it returns True, and they all start afresh.
+        """
+        self._replan = replan
+        self._launches: dict[Group, Launches] = {}
         self._router = router
         self._replicas = list(replicas)
         self._spawn = spawn
@@ -77,6 +83,7 @@ class Supervisor:
             raise self._failure
 
     def start(self, group: Group, launches: Launches) -> None:
+        self._launches[group] = launches
         if self._deadline is None:
             on_end = partial(self.post, self._ended, group, launches)
             for launch in launches(group.restarts):
@@ -131,11 +138,20 @@ class Supervisor:
         log.error("%s; the other replicas go on without it", cause)
         return self._replicas.remove(group)
 
+    def _start_replicas_afresh(self) -> None:
+        for group in self._replicas:
+            while group.children:
+                group.children.pop().kill()
+        for group in self._replicas:
+            self.start(group, self._launches[group])
+
     def _restart(self, group: Group, launches: Launches, cause: str) -> None:
         children, group.children = group.children, []
         for child in children:
             child.kill()  # the other ranks may be waiting for this one in a collective
         never_ready = not group.restarts and not all(child.pulse.was_ready for child in children)
+        if never_ready and group is not self._router and self._replan(cause):
+            return self._start_replicas_afresh()
         if never_ready or any(child.pulse.gave_up for child in children):
             return self.fail(click.ClickException(cause))  # the same would happen again
         if any(child.pulse.made_progress for child in children):

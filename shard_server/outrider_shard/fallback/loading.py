@@ -4,18 +4,19 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
 from outrider_shard.fallback.own_cache import OwnCache
 from outrider_shard.fallback.paged import Paged
 from outrider_shard.memory import check_weights_fit
 from outrider_shard.models.configs import read_config
 from outrider_shard.models.model import Network
+from outrider_shard.models.raw_config import unsupported
 from outrider_shard.models.rope_settings import rescale, settings_by_key, switches
 from outrider_shard.models.source import Source
 from outrider_shard.options import Tier
@@ -29,23 +30,44 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 log = logging.getLogger(__name__)
 
 
-def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
-    """`reason` says why the model is not native. The one returned may say more."""
+class FallbackConfig(NamedTuple):
+    """All that follows from the config of a model that transformers' code runs."""
+
+    config: Any
+    model_class: Any
+    positions: int
+    weight_count: int
+
+
+def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> FallbackConfig:
+    """It needs no weights. `reason` says why the model is not native."""
     settings = source.settings
+    with _blaming_transformers(reason):
+        config, kind = _config_and_class(source)
+        positions = _positions(config.get_text_config(decoder=True), source)
+        with torch.device("meta"):
+            count = kind._from_config(deepcopy(config)).num_parameters()
     for flag, is_given in (
-        ("--num-shard 1", source.ranks.size > 1),
         ("--pipeline-parallel-size 1", source.ranks.stage_count > 1),
         ("no --deterministic", settings.deterministic),
-        ("plain weights", bool(source.quantization)),
+        ("plain weights", is_quantized),
         ("no adapters", settings.has_adapters),
         ("no --kv-cache-dtype", bool(settings.kv_cache_dtype)),
     ):
         if is_given:
             raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")
+    if source.ranks.size > 1:
+        raise TooManyShardsError(f"{reason}, and transformers' code runs on one shard", 1)
+    return FallbackConfig(config, kind, positions, count)
+
+
+def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
+    """`reason` says why the model is not native. The one returned may say more."""
+    settings, is_quantized = source.settings, bool(source.quantization)
+    config, kind, positions, count = describe_fallback(source, reason, is_quantized=is_quantized)
+    check_weights_fit(count, dtype, source.device, 1)
     transformers.logging.disable_progress_bar()
     with phase("loading the weights"), _blaming_transformers(reason):
-        config, kind = _config_and_class(source)
-        positions = _positions(config.get_text_config(decoder=True), source)
         log.info("loading %s on %s in %s", config.model_type, source.device, dtype)
         model = _build(kind, config, source, dtype)
     if settings.model_tier != Tier.PLAIN:
@@ -87,9 +109,23 @@ def _config_and_class(source: Source) -> tuple[Any, Any]:
             f"know the model_type {raw.get('model_type')!r}; a newer version may"
         )
     config = read_config(source.folder)
+    return config, _text_generating_class(config, kind, name or config.model_type)
+
+
+def _text_generating_class(config: Any, named: Any, name: str) -> Any:
+    """`named` is the class that config.json names, if transformers has it."""
     if config.is_encoder_decoder:
-        return config, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
-    return config, kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    else:
+        kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if (taken := getattr(kind or named, "main_input_name", "input_ids")) != "input_ids":
+        raise unsupported(name, f"its input is not text but {taken}")
+    if kind is None or not kind.can_generate():
+        raise unsupported(name, "it does not generate text from text")
+    has_encoder_form = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if has_encoder_form and not (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
+        raise unsupported(name, "it is an encoder, whose tokens see later ones")
+    return kind
 
 
 def _positions(config: Any, source: Source) -> int:
@@ -113,9 +149,6 @@ def _positions(config: Any, source: Source) -> int:
 
 
 def _build(kind: Any, config: Any, source: Source, dtype: torch.dtype) -> Any:
-    with torch.device("meta"):
-        count = kind._from_config(deepcopy(config)).num_parameters()
-    check_weights_fit(count, dtype, source.device, 1)
     if (checkpoint := source.checkpoint(dtype)) is None:
         torch.manual_seed(0)
         with source.device:

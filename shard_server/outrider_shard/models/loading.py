@@ -117,10 +117,11 @@ def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
     ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
     source = replace(theirs, folder=folder, raw_config=raw_config, settings=settings, ops=ops)
     source = replace(source, ranks=replace(theirs.ranks, stage_count=1))
-    network = load_native(source, target.dtype, target.traits.max_positions)
+    dtype = source.draft_dtype(target.dtype)
+    network = load_native(source, dtype, target.traits.max_positions)
     if network.traits.has_state:
         raise StartupError("its recurrent state cannot take a wrong draft back")
-    return _assemble(network, source, target.dtype, Tier.NATIVE, "")
+    return _assemble(network, source, dtype, Tier.NATIVE, "")
 
 
 def _assemble(
@@ -136,8 +137,8 @@ def _assemble(
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
     settings = source.settings
-    described = (source.raw_config, settings.rope_scaling, settings.rope_factor)
-    origin = (fingerprint(source.weights_folder, described), source.quantization)
+    rope = (settings.rope_scaling, settings.rope_factor)
+    origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
     return Model(network, backends, source.ranks, device, dtype, tier, reason, *origin)
 
 

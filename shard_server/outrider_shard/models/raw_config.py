@@ -1,6 +1,7 @@
 """A model's config.json as it is written. The launcher reads it too, so this imports no torch."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,33 @@ _GENERATES = re.compile("CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|Mult
 
 def read_raw_config(folder: Path) -> dict[str, Any]:
     """Refuses what no tier can serve, which it can do before the weights are downloaded."""
+    if not (folder / "config.json").exists():
+        raise no_config(folder, lambda name: (folder / name).exists())
     raw = read_json(folder / "config.json")
-    kinds = {"architectures": list, "text_config": dict, "auto_map": dict}
+    kinds = {"architectures": list, "text_config": dict, "auto_map": dict, "model_type": str}
     for key, kind in kinds.items():
         if not isinstance(raw.get(key) or kind(), kind):
             raise StartupError(f"config.json is not valid: it has {raw[key]!r} for {key}")
     names = [*(raw.get("architectures") or ()), *(raw.get("auto_map") or ())]
     if raw.get("architectures") and not _GENERATES.search(str(names)):
-        raise StartupError(f"unsupported architecture {names[0]}: it does not generate text")
+        raise unsupported(names[0], "it does not generate text")
+    if not (raw.get("text_config") or raw).get("is_causal", True):
+        raise StartupError("config.json sets is_causal to false, so the model cannot generate")
     read_scheme(folder, raw)
     return raw
+
+
+def unsupported(architecture: object, reason: str) -> StartupError:
+    return StartupError(
+        f"unsupported architecture {architecture}: {reason}; "
+        "give a model that generates text from text"
+    )
+
+
+def no_config(model: object, has: Callable[[str], bool]) -> StartupError:
+    """`has` says whether the folder or repository has a file."""
+    if has("adapter_config.json"):
+        fix = "it is an adapter: give its base model as the model, and this in --lora-adapters"
+    else:
+        fix = "give a model that transformers has saved: GGUF and consolidated.* files are not read"
+    return StartupError(f"{model} has no config.json; {fix}")

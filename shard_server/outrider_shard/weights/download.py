@@ -1,17 +1,24 @@
 """From a Hub id or a folder to a folder. The launcher calls this, so it imports no torch."""
 
+import logging
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider_shard.models.raw_config import read_raw_config
+from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import read_scheme, rounding_for
-from outrider_shard.weights.files import PICKLE, SAFETENSORS, weight_files
-from outrider_shard.weights.hub import Repository
+from outrider_shard.weights.files import check_not_lfs_pointer, choose_weights, weight_files
+from outrider_shard.weights.hub import MissingConfigError, Repository
+from outrider_shard.weights.progress import OnStatus
+from outrider_shard.weights.small_files import PATTERNS, files_in, files_in_use, worth_a_warning
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+log = logging.getLogger(__name__)
 
 
 class ModelFiles(NamedTuple):
+    """Where a model is on this host."""
+
     folder: Path
     commit: str | None  # None for a local folder
 
@@ -24,28 +31,53 @@ def fetch_model(
     cache: Path | None = None,
     trusted: bool = False,
     quantize: str | None = None,
+    before_download: Callable[[ModelFiles], None] = lambda _: None,
+    on_status: OnStatus = lambda _: None,
 ) -> ModelFiles:
-    """Code and pickles are fetched only if the model is `trusted`."""
-    local = Path(model_id).expanduser()
+    """Code and pickles are fetched only if the model is `trusted`.
+
+    `before_download` is called if weights are lacking, once all else is there. It may refuse.
+    """
+    local = Path(os.path.expanduser(model_id))
     if model_id and local.is_dir():
         read_raw_config(local)
+        for name in files_in_use(files_in(local)):
+            check_not_lfs_pointer(local / name)
         return ModelFiles(local.resolve(), None)
 
     repository = Repository(model_id, revision, cache)
-    folder = repository.begin("config.json", _SMALL_FILES + ["*.py"] * trusted)
-    # Refuse before the long part.
-    rounding_for(quantize, read_scheme(folder, read_raw_config(folder)), is_random=False)
+    folder = _fetch_small_files(repository, model_id, trusted)
+    files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
+    rounding_for(quantize, read_scheme(folder, config), is_random=False)  # for its refusals
     if with_weights:
-        repository.add(folder, weight_files(folder, SAFETENSORS))
-        if trusted and not SAFETENSORS.is_in(folder):
-            repository.add(folder, weight_files(folder, PICKLE))
-    if not with_weights or _has_weights(folder):  # otherwise the shard says what is missing
-        repository.finish(folder)
-    return ModelFiles(folder.absolute(), folder.name)
+        holder = model_id if repository.listing(folder) else f"the cache's {model_id}"
+        chosen = choose_weights(
+            holder, config, lambda name: bool(repository.has(folder, name)), trusted=trusted
+        )
+        if chosen.endswith(".json"):
+            repository.add(folder, [chosen])
+        names = weight_files(folder, chosen).names
+        if not all((folder / name).exists() for name in names):
+            before_download(files)
+            repository.add(folder, names, on_status)
+    repository.finish(folder)
+    return files
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(
-        all((folder / name).exists() for name in weight_files(folder, form))
-        for form in (SAFETENSORS, PICKLE)
-    )
+def _fetch_small_files(repository: Repository, model_id: str, trusted: bool) -> Path:
+    """Another tool, or an interrupted start, may have left a snapshot that lacks some."""
+    try:
+        folder = repository.begin("config.json", PATTERNS + ["*.py"] * trusted)
+    except MissingConfigError as error:
+        raise no_config(model_id, error.has) from None
+    known = {*repository.listing(folder), *files_in(folder)}
+    has = {name: repository.has(folder, name) for name in files_in_use(known)}
+    repository.add(folder, [name for name in has if has[name]])
+    if doubted := worth_a_warning(folder, [name for name in has if has[name] is None]):
+        log.warning(
+            "the cache's %s lacks %s, and only the Hub can say whether the model has them; "
+            "start once with the Hub in reach to complete it",
+            model_id,
+            ", ".join(doubted),
+        )
+    return folder

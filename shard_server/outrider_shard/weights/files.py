@@ -1,7 +1,8 @@
-"""Which files of a model folder hold its weights."""
+"""Which files of a model folder hold its weights, and why a file cannot be read."""
 
 import hashlib
 import json
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,78 +11,170 @@ from safetensors import SafetensorError, safe_open
 
 from outrider_shard.errors import StartupError
 
+# In the order in which transformers looks for them.
+_USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_NAMED_SUFFIXES = (".safetensors", ".safetensors.index.json")
+_LFS_POINTER = b"version https://git-lfs"
 _PARTS = 32
 
 
-class Format(NamedTuple):
-    single_file: str
+class WeightFiles(NamedTuple):
+    """A checkpoint's files, by their names within its folder."""
 
-    @property
-    def index_file(self) -> str:
-        return f"{self.single_file}.index.json"
-
-    def is_in(self, folder: Path) -> bool:
-        return (folder / self.single_file).exists() or (folder / self.index_file).exists()
+    names: list[str]
+    index: dict[str, str]  # each tensor's file; empty for a single file
+    are_pickled: bool
 
 
-SAFETENSORS = Format("model.safetensors")
-PICKLE = Format("pytorch_model.bin")
+def choose_weights(
+    model: object, config: Mapping[str, Any], has: Callable[[str], bool], *, trusted: bool
+) -> str:
+    """The file or the index that transformers would start from. Errors name the `model`."""
+    if (named := config.get("transformers_weights")) is not None:
+        if not (_stays_inside(named) and named.endswith(_NAMED_SUFFIXES)):
+            raise StartupError(
+                f"config.json has {named!r} for transformers_weights; it must name a safetensors "
+                "file or index within the model's folder"
+            )
+        if not has(named):
+            raise StartupError(f"{model} has no {named}, which its config.json names")
+        return str(named)
+    if (found := next(filter(has, _USUAL_NAMES), None)) is None:
+        raise StartupError(
+            f"{model} has no {_USUAL_NAMES[0]} and no {_USUAL_NAMES[1]}; give a model that "
+            "transformers has saved: GGUF, ONNX and consolidated.* files are not read"
+        )
+    if _is_pickled(found) and not trusted:
+        raise StartupError(
+            f"{model} has {found} and no {_USUAL_NAMES[0]}; "
+            "pickled weights need --trust-remote-code"
+        )
+    return found
 
 
-def format_of(folder: Path, *, trusted: bool) -> Format:
-    if SAFETENSORS.is_in(folder):
-        return SAFETENSORS
-    if trusted and PICKLE.is_in(folder):
-        return PICKLE
-    also = f" or {PICKLE.single_file}" if trusted else "; pickled weights need --trust-remote-code"
-    raise StartupError(f"{folder} has no {SAFETENSORS.single_file}{also}")
+def weight_files(folder: Path, chosen: str) -> WeightFiles:
+    """Those of `choose_weights`' answer. Only an index has to be there yet."""
+    if not chosen.endswith(".index.json"):
+        return WeightFiles([chosen], {}, _is_pickled(chosen))
+    index = read_json(path := folder / chosen).get("weight_map")
+    if not (isinstance(index, dict) and index):
+        raise StartupError(f"{path} has no weight_map; download it again")
+    if not all(map(_stays_inside, index.values())):
+        raise StartupError(
+            f"the weight_map of {path} has a value that is not a file's name within its folder"
+        )
+    return WeightFiles(sorted(set(index.values())), index, _is_pickled(chosen))
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise StartupError(f"{path.parent} has no {path.name}") from None
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return content
+def find_weights(
+    folder: Path, config: Mapping[str, Any] | None = None, *, trusted: bool
+) -> WeightFiles:
+    """`config` is the folder's own, unless it is given."""
+    if config is None:
+        config = read_json(path) if (path := folder / "config.json").exists() else {}
 
+    def has(name: str) -> bool:  # a broken link is an error, and no reason to take other weights
+        return (folder / name).is_file() or (folder / name).is_symlink()
 
-def read_index(folder: Path, form: Format = SAFETENSORS) -> dict[str, str] | None:
-    """The file of each tensor, or None if the checkpoint is a single file."""
-    path = folder / form.index_file
-    if not path.exists():
-        return None
-    index = read_json(path).get("weight_map")
-    if not isinstance(index, dict):
-        raise StartupError(f"{path} has no weight_map")
-    if not all(isinstance(file, str) for file in index.values()):
-        raise StartupError(f"the weight_map of {path} has a value that is not a file's name")
-    return index
-
-
-def weight_files(folder: Path, form: Format) -> list[str]:
-    index = read_index(folder, form)
-    return sorted(set(index.values())) if index else [form.single_file]
+    return weight_files(folder, choose_weights(folder, config, has, trusted=trusted))
 
 
 def may_have_tensor(folder: Path, ending: str) -> bool:
     """True also while the weights are not there to look at."""
     try:
-        names = read_index(folder) or safe_open(folder / SAFETENSORS.single_file, "numpy").keys()
-    except (OSError, SafetensorError):
-        return not PICKLE.is_in(folder)
+        files = find_weights(folder, trusted=True)
+        if files.are_pickled:
+            return False
+        names = files.index or safe_open(folder / files.names[0], "numpy").keys()
+    except (OSError, SafetensorError, StartupError):
+        return True
     return any(name.endswith(ending) for name in names)
 
 
-def fingerprint(folder: Path, config: object) -> str:
+def fingerprint(folder: Path, config: Mapping[str, Any], settings: object) -> str:
     """Tells checkpoints apart by small parts of their files: reading all would take minutes."""
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with suppress(OSError), path.open("rb") as file:
-            for part in range(_PARTS):
-                file.seek(path.stat().st_size * part // _PARTS)
-                digest.update(file.read(1024))
+    digest = hashlib.sha256(json.dumps([config, settings], sort_keys=True).encode())
+    with suppress(OSError, StartupError):  # random weights have no files
+        for name in find_weights(folder, config, trusted=True).names:
+            with (path := folder / name).open("rb") as file:
+                for part in range(_PARTS):
+                    file.seek(path.stat().st_size * part // _PARTS)
+                    digest.update(file.read(1024))
     return digest.hexdigest()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes().decode("utf-8-sig"))
+    except FileNotFoundError:
+        raise StartupError(f"{path.parent} has no {path.name}") from None
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        check_not_lfs_pointer(path)
+        if isinstance(error, UnicodeError) or b"\0" in path.read_bytes()[:4]:
+            raise StartupError(f"cannot read {path}: it is not UTF-8; save it as that") from error
+        raise StartupError(
+            f"cannot read {path}: it is not valid JSON ({error}); mend it, or download it again"
+        ) from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object; mend it, or download it again")
+    return content
+
+
+def check_not_lfs_pointer(path: Path) -> None:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise StartupError(
+                f"{path} is a Git LFS pointer, not the file itself; install git-lfs and run "
+                "`git lfs pull` in that folder, or give the Hub id"
+            )
+
+
+def unreadable_weights(path: Path, error: Exception) -> StartupError:
+    """Why a library could not open this file of tensors."""
+    try:
+        check_not_lfs_pointer(path)
+        size, needed = path.stat().st_size, _stated_size(path)
+    except StartupError as pointer:
+        return pointer
+    except OSError as cause:
+        return StartupError(f"cannot read {path}: {cause.strerror}")
+    if size < needed:
+        return StartupError(
+            f"cannot read {path}: it is truncated, with {size:,} of at least {needed:,} bytes; "
+            "delete it and download it again"
+        )
+    return StartupError(
+        f"cannot read {path}: it is damaged or truncated ({error}); delete it and download it again"
+    )
+
+
+def _stated_size(path: Path) -> int:
+    """What the header of a safetensors file promises, as far as it is there. 0 for other files."""
+    with path.open("rb") as file:
+        start = file.read(9)
+        if len(start) < 9 or start[8:] != b"{":
+            return 9 * (len(start) < 9)
+        length = int.from_bytes(start[:8], "little")
+        with suppress(ValueError, LookupError, TypeError):
+            header = json.loads(b"{" + file.read(min(length, 100 << 20) - 1))
+            header.pop("__metadata__", None)
+            return 8 + length + int(max(one["data_offsets"][1] for one in header.values()))
+        return 8 + length
+
+
+def _is_pickled(name: str) -> bool:
+    return name in _USUAL_NAMES[2:]
+
+
+def _stays_inside(name: object) -> bool:
+    """By its spelling: the files of a Hub snapshot are links to another folder."""
+    if not (isinstance(name, str) and name) or "\0" in name:
+        return False
+    return not Path(name).is_absolute() and ".." not in Path(name).parts

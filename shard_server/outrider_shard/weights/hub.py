@@ -4,17 +4,40 @@ import logging
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub import (
+    _CACHED_NO_EXIST,  # public, for all its name
+    HfFileMetadata,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
 from outrider_shard.errors import StartupError
+from outrider_shard.weights.progress import DownloadProgress, OnStatus
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_FILES_AT_ONCE = 8
 
 log = logging.getLogger(__name__)
+
+
+class MissingConfigError(StartupError):
+    """The repository is something else than what was asked for. `has` helps to say what."""
+
+    def __init__(self, message: str, has: Callable[[str], bool]) -> None:
+        super().__init__(message)
+        self.has = has
 
 
 class Repository:
@@ -23,24 +46,66 @@ class Repository:
     def __init__(self, name: str, revision: str | None, cache: Path | None) -> None:
         self._name, self._revision, self._cache = name, revision or "main", cache
         self._token = os.environ.get("HF_API_TOKEN") or None
+        self._failure: BaseException | None = None  # after which the Hub is not asked again
 
     def begin(self, config_file: str, patterns: list[str]) -> Path:
-        """Fetches the first files. If the Hub fails, gives the commit that was last finished."""
-        patterns = [config_file, *patterns]
+        """Fetches the first files. If the Hub fails, gives the commit that was last finished.
+
+        That one may lack files: `has` and `add` tell.
+        """
         with self._explained():
             try:
-                return self._snapshot(self._commit_of(config_file), patterns)
+                folder = self._snapshot(self._commit_of(config_file), [config_file, *patterns])
             except errors.LocalEntryNotFoundError as error:
-                with suppress(errors.LocalEntryNotFoundError):
-                    folder = self._snapshot(self._revision, patterns, offline=True)
-                    if not isinstance(error.__cause__, errors.OfflineModeIsEnabled):
-                        log.warning("using the cache's %s: %s", self._name, _cause(error))
-                    return folder
-                raise
+                folder = self._cached(error)
+        self.add(folder, [config_file])
+        return folder
 
-    def add(self, folder: Path, patterns: list[str]) -> None:
-        with self._explained():
-            self._snapshot(folder.name, patterns)
+    def listing(self, folder: Path) -> dict[str, int]:
+        """The size of each file of this commit. Empty if the cache has never had the list."""
+        try:
+            files = get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache)
+        except errors.CachedRepoTreeNotFoundError:
+            return {}
+        return {file.path: file.size for file in files}
+
+    def has(self, folder: Path, name: str) -> bool | None:
+        """Whether the commit has this file, cached or not. None if nothing can tell."""
+        if os.path.lexists(folder / name):
+            return True
+        if listing := self.listing(folder):
+            return name in listing
+        if try_to_load_from_cache(self._name, name, self._cache, folder.name) is _CACHED_NO_EXIST:
+            return False
+        if self._failure is None:
+            try:
+                self._metadata(name, folder.name)
+            except errors.RemoteEntryNotFoundError:
+                return False
+            except Exception as error:
+                self._failure = error
+            else:
+                return True
+        return None
+
+    def add(self, folder: Path, names: list[str], on_status: OnStatus | None = None) -> None:
+        """Fetches those that the snapshot lacks. With `on_status` it also logs its progress."""
+        if not (lacking := [name for name in names if not (folder / name).exists()]):
+            return
+        sizes = self.listing(folder)
+        for name in lacking:
+            with self._fetching(name):
+                if sizes and name not in sizes:
+                    raise StartupError(f"{self._name} has no {name} at {self._revision!r}")
+                if self._failure is not None:
+                    raise self._failure
+        bars = None
+        if on_status:
+            done = sum((folder / name).stat().st_size for name in names if name not in lacking)
+            total = done + sum(sizes.get(name) or self._size(folder, name) for name in lacking)
+            bars = DownloadProgress(self._name, done, total, on_status).bar_class()
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            list(threads.map(partial(self._download, folder, bars), lacking))
 
     def finish(self, folder: Path) -> None:
         """Only now does the cache's revision move, so a broken update leaves the old one whole."""
@@ -59,15 +124,48 @@ class Repository:
         """As for transformers: a mirror's API may name another, whose files it does not list."""
         if _COMMIT.fullmatch(self._revision):
             return self._revision
-        url = hf_hub_url(self._name, config_file, revision=self._revision)
         try:
-            return get_hf_file_metadata(url, token=self._token).commit_hash or self._revision
+            return self._metadata(config_file, self._revision).commit_hash or self._revision
         except errors.RemoteEntryNotFoundError:
-            raise StartupError(f"{self._name} has no {config_file}") from None
+            raise MissingConfigError(f"{self._name} has no {config_file}", self._offers) from None
         except errors.RevisionNotFoundError:
             raise
         except Exception as error:  # as the library says that only the cache can help
             raise errors.LocalEntryNotFoundError(str(error)) from error
+
+    def _metadata(self, name: str, revision: str) -> HfFileMetadata:
+        url = hf_hub_url(self._name, name, revision=revision)
+        return get_hf_file_metadata(url, token=self._token)
+
+    def _offers(self, name: str) -> bool:
+        with suppress(Exception):
+            return bool(self._metadata(name, self._revision))
+        return False
+
+    def _size(self, folder: Path, name: str) -> int:
+        with self._fetching(name):
+            return self._metadata(name, folder.name).size or 0
+
+    def _cached(self, error: errors.LocalEntryNotFoundError) -> Path:
+        try:
+            folder = self._snapshot(self._revision, [], offline=True)
+        except errors.LocalEntryNotFoundError:
+            raise error from error.__cause__
+        self._failure = _cause(error)
+        if not isinstance(self._failure, errors.OfflineModeIsEnabled):
+            log.warning("using the cache's %s: %s", self._name, self._failure)
+        return folder
+
+    def _download(self, folder: Path, bars: Any, name: str) -> None:
+        with self._fetching(name):
+            hf_hub_download(
+                self._name,
+                name,
+                revision=folder.name,
+                cache_dir=self._cache,
+                token=self._token,
+                tqdm_class=bars,
+            )
 
     def _snapshot(self, revision: str, patterns: list[str], *, offline: bool = False) -> Path:
         """When the listing fails, this returns any folder that the commit has, however empty."""
@@ -84,15 +182,23 @@ class Repository:
         return Path(folder)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, failed: str | None = None) -> Iterator[None]:
         try:
             yield
         except StartupError:
             raise
         except Exception as error:  # the HTTP client's own errors come through, and vary by version
-            raise StartupError(self._explain(_cause(error))) from error
+            raise StartupError(self._explain(_cause(error), failed)) from error
 
-    def _explain(self, error: BaseException) -> str:
+    @contextmanager
+    def _fetching(self, file: str) -> Iterator[None]:
+        with self._explained(
+            f"the cache's {self._name} lacks {file}; start again when it can be downloaded. "
+            "The attempt failed"
+        ):
+            yield
+
+    def _explain(self, error: BaseException, failed: str | None) -> str:
         name, revision = self._name, self._revision
         match error:
             case errors.HFValidationError():
@@ -104,9 +210,8 @@ class Repository:
             case errors.RepositoryNotFoundError():
                 hint = "if it is private, set HF_TOKEN"
                 return f"{name!r} is neither a folder nor a model on the Hub ({hint})"
-        return (
-            f"{name!r} is not a folder, and downloading its revision {revision!r} failed: {error}"
-        )
+        usual = f"{name!r} is not a folder, and downloading its revision {revision!r} failed"
+        return f"{failed or usual}: {error}"
 
 
 def _cause(error: Exception) -> BaseException:

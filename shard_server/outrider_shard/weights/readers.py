@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from outrider_shard.errors import StartupError
-from outrider_shard.weights.files import PICKLE, format_of, read_index, weight_files
+from outrider_shard.weights.files import check_not_lfs_pointer, find_weights, unreadable_weights
 
 _PIECE_BYTES = 32 << 20
 
@@ -48,21 +49,26 @@ class _Pickled:
 
 
 class Checkpoint:
+    """The tensors of the files that transformers would read."""
+
     def __init__(
-        self, folder: Path, device: torch.device, dtype: torch.dtype, *, trusted: bool = False
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        trusted: bool = False,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
         self.device = device
         self.dtype = dtype
         self._folder = folder
-        self._format = format_of(folder, trusted=trusted)
-        index = read_index(folder, self._format) or {}
-        opened = {name: self._open(name) for name in weight_files(folder, self._format)}
-        self._files = {
-            key: file
-            for name, file in opened.items()
-            for key in file.keys()  # noqa: SIM118
-            if not index or index.get(key) == name
-        }
+        names, index, are_pickled = find_weights(folder, config, trusted=trusted)
+        opened = {name: self._open(name, are_pickled) for name in names}
+        stored = [(key, name) for name, file in opened.items() for key in file.keys()]  # noqa: SIM118
+        # An index may leave a tensor out or misplace it. It decides only among several copies.
+        self._files = {key: opened[name] for key, name in stored}
+        self._files |= {key: opened[name] for key, name in stored if index.get(key) == name}
         self._read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -123,18 +129,17 @@ class Checkpoint:
         keys = (name, bare, f"language_model.{name}", *inner)
         return next((key for key in keys if key in self._files), None)
 
-    def _open(self, name: str) -> Any:
+    def _open(self, name: str, is_pickled: bool) -> Any:
         path = self._folder / name
         if not path.exists():
-            raise StartupError(f"{self._folder} has no {name}")
+            raise StartupError(f"{self._folder} has no {name}; download it again")
         try:
-            return _Pickled(path) if self._format is PICKLE else safe_open(path, "pt")
+            return _Pickled(path) if is_pickled else safe_open(path, "pt")
         except pickle.UnpicklingError:  # its message is advice to load it unsafely
+            check_not_lfs_pointer(path)
             raise StartupError(f"{path} holds something other than tensors") from None
         except Exception as error:  # a broken pickle raises almost any type
-            raise StartupError(
-                f"cannot read {path}: {error}; if it was cut short, download it again"
-            ) from error
+            raise unreadable_weights(path, error) from error
 
 
 def _check_not_quantized(key: str, tensor: Tensor) -> None:

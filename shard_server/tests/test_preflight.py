@@ -1,0 +1,82 @@
+"""What the config alone refuses, before any weight is downloaded."""
+
+import json
+
+import pytest
+
+from mock_hub import mock_hub
+from outrider_shard.errors import StartupError
+from outrider_shard.fetching import fetch_base, fetch_draft
+from outrider_shard.models.check import check_model
+from outrider_shard.options import Settings
+
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
+WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
+OWN_CODE = {"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "shards", "cause"),
+    [
+        (WHISPER, {}, 2, "WhisperForConditionalGeneration: its input is not text"),
+        ({"model_type": "whisper"}, {}, 1, "whisper: it does not generate text from text"),
+        ({"model_type": "bert"}, {}, 1, "bert: it is an encoder"),
+        ({"model_type": "vit"}, {}, 1, "vit: it does not generate text from text"),
+        ({"model_type": "novel"}, {}, 1, "does not know the model_type 'novel'"),
+        (OWN_CODE, {}, 1, "needs --trust-remote-code"),
+        ({"model_type": "olmo2"} | FP8, {}, 1, "needs plain weights"),
+        ({"model_type": "llama", "hidden_act": "relu"} | FP8, {}, 1, "needs plain weights"),
+        ({"model_type": "olmo2"}, {"quantize": "fp8"}, 1, "needs plain weights"),
+        ({"model_type": "olmo2"}, {"model_tier": "native"}, 1, "not a native family"),
+        ({"model_type": "olmo2"}, {}, 2, "one shard; give --num-shard 1$"),
+        ({"model_type": "gpt2"}, {}, 16, "split 16 ways; give --num-shard 12$"),
+    ],
+)
+def test_refusals(tmp_path, config, settings, shards, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=cause):
+        check_model(tmp_path, Settings(**settings), shards, 1)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with mock_hub({"model.safetensors": b"weights"}, monkeypatch) as hub:
+        own = {"model_id": "org/model", "revision": None, "huggingface_hub_cache": tmp_path}
+        hub.options = vars(Settings()) | own
+        yield hub
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        pytest.param(WHISPER, "its input is not text", marks=pytest.mark.slow),
+        pytest.param(
+            {"model_type": "llama", "hidden_size": "wide"} | FP8,
+            "config.json is not valid",
+            marks=pytest.mark.slow,
+        ),
+        ({"architectures": ["BertForMaskedLM"]}, "does not generate text"),
+        ({"model_type": "llama", "is_causal": False}, "is_causal"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "'hqq' is not"),
+    ],
+)
+def test_no_weights_come_for_a_model_that_is_refused(hub, config, cause):
+    hub.files["config.json"] = json.dumps(config).encode()
+    with pytest.raises(StartupError, match=cause):
+        fetch_base(hub.options)
+    assert ("model.safetensors", 0) not in hub.downloads
+
+
+def test_nor_for_a_draft_model_that_is_not_native(hub):
+    hub.files["config.json"] = b'{"model_type": "olmo2"}'
+    with pytest.raises(StartupError, match="--draft-model: olmo2 is not a native family"):
+        fetch_draft(hub.options | {"draft_model": "org/model"})
+    assert ("model.safetensors", 0) not in hub.downloads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [{"model_type": "olmo2"}, {"model_type": "llama"} | FP8])
+def test_they_come_for_one_that_passes(hub, config, caplog):
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert (fetch_base(hub.options).folder / "model.safetensors").exists()
+    assert "could not be checked" not in caplog.text
