@@ -45,6 +45,7 @@ def start_logging(process: str, *, as_json: bool) -> None:
     text = f"%(asctime)s %(levelname)s {process}: %(message)s"
     handler.setFormatter(_Json(process) if as_json else _Text(text))
     logging.basicConfig(handlers=[handler])
+    logging.getLogger("huggingface_hub").handlers.clear()  # its own repeats each line as plain text
     logging.captureWarnings(True)
     for name in _OURS:
         logging.getLogger(name).setLevel(log_level())
