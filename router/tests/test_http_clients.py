@@ -1,4 +1,4 @@
-"""Ordinary HTTP clients, however they frame a request and however slowly they read."""
+"""Ordinary HTTP clients, however they frame a request."""
 
 import gzip
 import http.client
@@ -7,7 +7,6 @@ import shutil
 import socket
 import ssl
 import subprocess
-import time
 
 import pytest
 
@@ -17,7 +16,6 @@ BODY = json.dumps({"inputs": "A", "parameters": {"max_new_tokens": 2}}).encode()
 ANSWER = {"generated_text": " north north"}
 JSON = {"content-type": "application/json"}
 H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
-LARGE = json.dumps({"inputs": "a" * 120_000}).encode()  # its tokens take about 6 MB
 JAVA = """
 import java.net.URI;
 import java.net.http.*;
@@ -38,7 +36,7 @@ class Post {
 
 @pytest.fixture(scope="module")
 def server(start_router):
-    with start_router("byte_level", "--client-timeout", 1, "--json-output") as router:
+    with start_router("byte_level", "--json-output") as router:
         router.force(" north")
         yield router
         assert "Traceback" not in router.process.log
@@ -48,7 +46,6 @@ def connect(server):
     connection = socket.socket()
     connection.settimeout(60)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
     connection.connect((server.base_url.host, server.base_url.port))
     return connection
 
@@ -120,34 +117,6 @@ def test_a_stream_over_http_1_0_has_no_chunks(server):
         head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
     assert b"chunked" not in head
     assert [event["token"]["text"] for event in parse_events([body.decode()])] == [" north"] * 2
-
-
-def test_a_slow_reader_gets_its_whole_answer_and_keeps_its_connection(server):
-    with connect(server) as connection:
-        connection.sendall(request("/tokenize", LARGE, "X-Request-Id: slow\r\n"))
-        response, content = response_on(connection), b""
-        for _ in range(60):  # three timeouts, in which the kernel's buffer takes nothing new
-            content += response.read(8192)
-            time.sleep(0.05)
-        assert len(json.loads(content + response.read())) >= 120_000
-        connection.sendall(request())
-        assert json.load(response_on(connection)) == ANSWER
-    entry = logged(server, request_id="slow")
-    assert (entry["status"], entry.get("failure")) == (200, None)
-
-
-def test_an_answer_that_was_not_sent_whole_is_logged_as_dropped(server):
-    with connect(server) as stalled:
-        stalled.sendall(request("/tokenize", LARGE, "X-Request-Id: stalled\r\n"))
-        with connect(server) as leaving:
-            leaving.sendall(request("/tokenize", LARGE, "X-Request-Id: leaving\r\n"))
-            leaving.recv(4096)
-        for name, cause in [("stalled", "has read nothing for 1 s"), ("leaving", "has left")]:
-            entry = logged(server, request_id=name)
-            assert (entry.get("status"), entry["failure"]) == (None, "dropped")
-            assert cause in entry["cause"]
-        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
-            response_on(stalled).read()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def collector():
 @pytest.fixture(scope="module")
 def server(start_router, collector):
     flags = ("--otlp-endpoint", collector.grpc_url, "--json-output", "--api-key", "key")
+    flags += ("--max-concurrent-requests", 1)
     with start_router("byte_level", *flags, template=TEMPLATE, env=PROMPT_EXPORT) as router:
         yield router
 
@@ -82,6 +83,22 @@ def test_a_refusal_has_its_cause_in_the_log_and_the_span(
     assert (root.attributes["outrider.cause"], root.is_error) == (entry["cause"], False)
     assert SECRET not in server.process.log
     assert SECRET.encode() not in collector.raw
+
+
+def test_an_overload_and_a_failure_in_a_stream_have_their_causes(server):
+    server.force(" north")
+    server.shard.hold_at(5)
+    body = {"inputs": SECRET, "parameters": {"max_new_tokens": 500}}
+    with server.stream("POST", "/generate_stream", json=body, headers=KEY) as stream:
+        wait_until(lambda: not server.shard.gate.is_set())
+        refused = log_line(server, server.post("/generate", json=body, headers=KEY))
+        server.shard.before_step = lambda step: setattr(server.shard, "fail_next", True)
+        server.shard.gate.set()
+        stream.read()
+    server.shard.before_step = lambda step: None
+    assert (refused["status"], "limit of *" in refused["cause"]) == (429, True)
+    failed = log_line(server, stream)
+    assert (failed["status"], failed["failure"], failed["cause"]) == (200, "generation", "boom")
 
 
 def test_a_refused_get_is_logged_without_the_name_in_its_path(server):
