@@ -40,6 +40,10 @@ class GenerationError(RequestError):
     pass
 
 
+class EngineError(GenerationError):
+    """A failure of the scheduler or a shard. They see no text, so its message is logged whole."""
+
+
 class UnavailableError(RequestError):
     pass
 

@@ -30,6 +30,7 @@ _KINDS: dict[type[Exception], _Kind] = {
     errors.NotFoundError: _Kind(422, "validation", 404, "not_found_error"),
     errors.OverloadedError: _Kind(429, "overloaded", 429, "rate_limit_error"),
     errors.GenerationError: _Kind(424, "generation", 500, "server_error"),
+    errors.EngineError: _Kind(424, "generation", 500, "server_error"),
     errors.UnavailableError: _Kind(503, "incomplete_generation", 503, "server_error"),
 }
 _HEADERS = {

@@ -19,7 +19,7 @@ from outrider_router.text.threads import body_bytes
 
 _SMALL_BYTES = 128 << 10  # such a body is validated on the event loop, and never refused as surplus
 _LARGE_BYTES = 1 << 20  # larger ones are parsed one at a time, as each takes many times its size
-_LARGEST_BODIES_AT_ONCE = 16
+_LARGEST_BODIES_AT_ONCE = 8
 _SLOWEST_BYTES_PER_SECOND = 64 << 10
 # Programs that use Apache's HttpClient often give their charset as the Content-Encoding.
 _PLAIN_ENCODINGS = ("", "identity", "chunked", "utf-8", "utf8")

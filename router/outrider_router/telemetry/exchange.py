@@ -19,6 +19,7 @@ _FAILURES: dict[type[Exception], str] = {  # any other is "validation"
     errors.TemplateError: "template",
     errors.OverloadedError: "overloaded",
     errors.GenerationError: "generation",
+    errors.EngineError: "generation",
     errors.UnavailableError: "incomplete",
     errors.ClientGoneError: "dropped",
     errors.UnauthorizedError: "unauthorized",
