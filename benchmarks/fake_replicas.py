@@ -19,6 +19,7 @@ import click
 import grpc
 import psutil
 
+from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 from outrider_proto.process.sockets import SERVER_OPTIONS
@@ -54,7 +55,11 @@ class FakeShard(ShardServicer):
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         group = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=16)
         return pb.InfoResponse(
-            world_size=1, vocab_size=VOCAB_SIZE, max_positions=_MAX_TOKENS, cache_groups=[group]
+            protocol_version=PROTOCOL_VERSION,
+            world_size=1,
+            vocab_size=VOCAB_SIZE,
+            max_positions=_MAX_TOKENS,
+            cache_groups=[group],
         )
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:

@@ -1,38 +1,19 @@
 """Times a server's start, and its recovery from kills. See docs/benchmarks.md."""
 
 import asyncio
-import socket
-import subprocess
-import sys
 import time
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-import aiohttp
 import click
 import psutil
 import uvloop
 
 from client import Target, check_complete, open_session, stream
+from launching import components, first_answer, launched
 
 _STREAMS = 16
 _STREAM_TOKENS = 512
-
-
-async def _first_answer(launcher: psutil.Popen, target: Target) -> None:
-    body = target.body(target.random_prompt(128), 1)
-    while launcher.poll() is None:
-        with suppress(aiohttp.ClientError, click.ClickException):
-            async with open_session() as session:
-                await stream(session, target.url, body)
-                return
-        await asyncio.sleep(0.02)
-    raise click.ClickException("the launcher has exited")
-
-
-def _components(launcher: psutil.Popen, name: str) -> list[psutil.Process]:
-    return [child for child in launcher.children() if f"outrider_{name}" in child.cmdline()]
 
 
 async def _pause_of_streams(launcher: psutil.Popen, target: Target) -> float:
@@ -45,18 +26,18 @@ async def _pause_of_streams(launcher: psutil.Popen, target: Target) -> float:
         )
         all_begun: asyncio.Future[Any] = asyncio.gather(*(event.wait() for event in begun))
         await asyncio.wait([streams, all_begun], return_when=asyncio.FIRST_COMPLETED)
-        _components(launcher, "shard")[0].kill()
+        components(launcher, "shard")[0].kill()
         timings = await streams
     check_complete(timings, [_STREAM_TOKENS] * _STREAMS)
     return max(b - a for timing in timings for a, b in pairwise(timing.arrivals))
 
 
 async def _router_outage(launcher: psutil.Popen, target: Target) -> float:
-    shards, (router,) = _components(launcher, "shard"), _components(launcher, "router")
+    shards, (router,) = components(launcher, "shard"), components(launcher, "router")
     killed_at = time.perf_counter()
     router.kill()
-    await _first_answer(launcher, target)
-    if _components(launcher, "shard") != shards:
+    await first_answer(launcher, target)
+    if components(launcher, "shard") != shards:
         raise click.ClickException("the shards have been restarted too")
     return time.perf_counter() - killed_at
 
@@ -69,19 +50,12 @@ def main(runs: int, kills: bool, flags: tuple[str, ...]) -> None:
     """Start a launcher with these flags, then kill a shard and the router. Times are in seconds."""
     click.echo("| first answer | streams' pause | router's outage |\n|---|---|---|")
     for _ in range(runs):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        target = Target(f"http://127.0.0.1:{port}", {}, range(100, 30_001))
-        command = [sys.executable, "-P", "-m", "launcher", *flags, f"--port={port}"]
         started_at = time.perf_counter()
-        with psutil.Popen(command, stdout=subprocess.DEVNULL) as launcher:
-            try:
-                uvloop.run(_first_answer(launcher, target))
-                times = [time.perf_counter() - started_at]
-                for measure in (_pause_of_streams, _router_outage) if kills else ():
-                    times.append(uvloop.run(measure(launcher, target)))
-            finally:
-                launcher.terminate()
+        with launched(flags) as (launcher, target):
+            uvloop.run(first_answer(launcher, target))
+            times = [time.perf_counter() - started_at]
+            for measure in (_pause_of_streams, _router_outage) if kills else ():
+                times.append(uvloop.run(measure(launcher, target)))
         click.echo(f"| {' | '.join(f'{seconds:.1f}' for seconds in times)} |")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 from outrider_proto.process.sockets import SERVER_OPTIONS
@@ -266,6 +267,7 @@ class ScriptedShard(FakeShard, ShardServicer):
 
     def Info(self, request, context):
         return pb.InfoResponse(
+            protocol_version=PROTOCOL_VERSION,
             world_size=1,
             vocab_size=self.VOCAB_SIZE,
             max_positions=self.PAGE_COUNT * 16,

@@ -1,3 +1,3 @@
 """What the components share: the stubs that `make proto` generates, and `process`."""
 
-PROTOCOL_VERSION = 1  # as in `InfoResponse`
+PROTOCOL_VERSION = 2  # as in `InfoResponse`

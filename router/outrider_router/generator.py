@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # What is repeated for each choice takes the router's memory.
 MAX_PROMPT_LOGPROBS = 1 << 23
-MAX_SAMPLING_BYTES = 64 << 20
+MAX_SAMPLING_BYTES = 16 << 20
 
 
 class Generator:

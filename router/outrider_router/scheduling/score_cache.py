@@ -45,16 +45,18 @@ class ScoreCache:
         return max(count - 1, 0) * self.page_tokens
 
     def get(self, pages: list[int]) -> list[PageScores]:
-        for page in reversed(pages):  # so that a prefix outlasts what follows it
-            self._kept.move_to_end(page)
         return [self._kept[page] for page in pages]
 
-    def put(self, page: int, scores: PageScores) -> None:
-        if self._has(page, scores.top_count):
-            return
-        self.forget([page])
-        self._kept[page] = scores
-        self.used_bytes += self._size(scores)
+    def put(self, pages: list[int], last: list[PageScores]) -> None:
+        """A prompt's leading `pages` are in use, and these are the scores of the `last` of them."""
+        for page, scores in zip(pages[len(pages) - len(last) :], last, strict=True):
+            if not self._has(page, scores.top_count):
+                self.forget([page])
+                self._kept[page] = scores
+                self.used_bytes += self._size(scores)
+        for page in reversed(pages):  # so that a prefix outlasts what follows it
+            if page in self._kept:
+                self._kept.move_to_end(page)
         while self.used_bytes > self._capacity_bytes:
             self.forget([next(iter(self._kept))])
 
@@ -87,8 +89,8 @@ class Scoring:
 
     def share(self, pages: list[int], page_count: int) -> None:
         """The first `page_count` are in the tree, and steps that are planned compute them."""
-        for index in reversed(range(self._shared, page_count)):
-            self._cache.put(pages[index], self._own[index])
+        fresh = [self._own[index] for index in range(self._shared, page_count)]
+        self._cache.put(pages[:page_count], fresh)
         self._shared = max(self._shared, page_count)
 
     def take_cached(self) -> pb.RowNotes | None:
