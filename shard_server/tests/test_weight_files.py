@@ -115,14 +115,20 @@ def test_a_truncated_file_is_called_that(folder_with, name, kept):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("{}".encode("utf-16"), "not UTF-8; save it"),
-        ("{}".encode("utf-16-le"), "not UTF-8; save it"),
-        (b"", "not valid JSON.*download it again"),
+        ("{}".encode("utf-16"), "not UTF-8 text; save it"),
+        ("{}".encode("utf-16-le"), "not UTF-8 text; save it"),
+        (b"", "is empty; download it again"),
         (b'{"a": 1,}', "not valid JSON.*line 1"),
-        (b"[]", "does not hold a JSON object"),
+        (b"[]", "is not a JSON object"),
     ],
 )
 def test_a_broken_json_file_is_named_with_its_fix(folder_with, name, content, cause):
     (path := folder_with(INDEX) / name).write_bytes(content)
     with pytest.raises(StartupError, match=f"{name}.*{cause}"):
         opened(path.parent)
+
+
+def test_an_adapter_beside_the_weights_is_mentioned(folder_with, caplog):
+    (path := folder_with(SINGLE) / "adapter_config.json").write_text("{}")
+    fetch_model(str(path.parent), None, with_weights=True)
+    assert "has a LoRA adapter, which is not applied" in caplog.text

@@ -16,8 +16,7 @@ HEALTH_PATHS = ("/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "
 _PATIENCE_SECONDS = 5  # enough for a router's restart, which clients then do not notice
 
 
-def unhealthy(status: Status | None = None) -> Response:
-    status = status or Status("restarting")
+def unhealthy(status: Status) -> Response:
     waits_for = {"status": status.phase, "message": status.message, **status.progress}
     return JSONResponse({"error": "unhealthy", "error_type": "healthcheck", **waits_for}, 503)
 
@@ -25,8 +24,8 @@ def unhealthy(status: Status | None = None) -> Response:
 class Gate:
     """The ASGI application from the start. It hands requests on once it is open."""
 
-    def __init__(self, status: StartupStatus | None = None) -> None:
-        self._status = status or StartupStatus()
+    def __init__(self, status: StartupStatus) -> None:
+        self._status = status
         self._app: ASGIApp | None = None
         self._reason = "the model is still loading"
         self._decided = asyncio.Event()

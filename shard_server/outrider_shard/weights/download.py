@@ -43,10 +43,12 @@ def fetch_model(
         read_raw_config(local)
         for name in files_in_use(files_in(local)):
             check_not_lfs_pointer(local / name)
+        _note_an_adapter(local, model_id)
         return ModelFiles(local.resolve(), None)
 
     repository = Repository(model_id, revision, cache)
     folder = _fetch_small_files(repository, model_id, trusted)
+    _note_an_adapter(folder, model_id)
     files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
     rounding_for(quantize, read_scheme(folder, config), is_random=False)  # for its refusals
     if with_weights:
@@ -62,6 +64,16 @@ def fetch_model(
             repository.add(folder, names, on_status)
     repository.finish(folder)
     return files
+
+
+def _note_an_adapter(folder: Path, model_id: str) -> None:
+    """Mostly it has been merged into the weights, and to apply it again would be wrong."""
+    if (folder / "adapter_config.json").exists():
+        log.warning(
+            "%s also has a LoRA adapter, which is not applied; "
+            "unless it is merged into the weights, give it in --lora-adapters",
+            model_id,
+        )
 
 
 def _fetch_small_files(repository: Repository, model_id: str, trusted: bool) -> Path:

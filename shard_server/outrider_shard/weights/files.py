@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from outrider_proto.process import folders
 from outrider_shard.errors import StartupError
 
 # In the order in which transformers looks for them.
@@ -109,22 +111,12 @@ def fingerprint(folder: Path, config: Mapping[str, Any], settings: object) -> st
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if not os.path.lexists(path):
+        raise StartupError(f"{path.parent} has no {path.name}")
     try:
-        content = json.loads(path.read_bytes().decode("utf-8-sig"))
-    except FileNotFoundError:
-        raise StartupError(f"{path.parent} has no {path.name}") from None
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        check_not_lfs_pointer(path)
-        if isinstance(error, UnicodeError) or b"\0" in path.read_bytes()[:4]:
-            raise StartupError(f"cannot read {path}: it is not UTF-8; save it as that") from error
-        raise StartupError(
-            f"cannot read {path}: it is not valid JSON ({error}); mend it, or download it again"
-        ) from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object; mend it, or download it again")
-    return content
+        return folders.read_json(path)
+    except folders.ModelFileError as error:
+        raise StartupError(str(error)) from error
 
 
 def check_not_lfs_pointer(path: Path) -> None:
