@@ -185,3 +185,10 @@ def test_a_client_cannot_have_any_amount_of_spare_weights_read(edited, monkeypat
     folder = edited(target_modules=["q_proj"])
     with pytest.raises(StartupError, match="too many weights that cannot be applied"):
         files.read_adapter(folder, files.read_config(folder), lambda *_: True)
+
+
+def test_a_git_lfs_pointer_is_named(edited):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9000\n"
+    ((folder := edited()) / "adapter_model.safetensors").write_text(pointer)
+    with pytest.raises(StartupError, match=r"adapter_model\.safetensors.*Git LFS"):
+        files.read_adapter(folder, files.read_config(folder))

@@ -14,6 +14,7 @@ from driving import random_prompts
 from matching import Reference
 from outrider_kernels.attention import Geometry
 from outrider_kernels.fast_paths import FastPath
+from outrider_shard.layers import cache_scales
 from outrider_shard.layers.cache_ranges import measure_ranges
 from shard_group import shard_group
 
@@ -24,9 +25,11 @@ E4M3 = {"kv_cache_dtype": "fp8_e4m3fn"}
 def trade(grown, shrunk, factor, tensors, rows=slice(None)):
     """Leaves the model's answers as they are."""
     for key, tensor in tensors.items():
+        if key.endswith("o_proj.bias"):
+            continue
         if f"self_attn.{grown}" in key:
             tensor[rows] *= factor
-        elif f"self_attn.{shrunk}" in key and not key.endswith("o_proj.bias"):
+        elif f"self_attn.{shrunk}" in key:
             tensor[rows] /= factor
 
 
@@ -99,6 +102,19 @@ def test_nothing_is_clipped_or_flushed_to_zero(serve, checkpoint, tmp_path, case
     driver, usual = serve(folder, **options), serve(checkpoint(name), **options)
     assert cache_bytes(driver) == [1, 1]
     assert mean_error(folder, driver) < 2 * mean_error(checkpoint(name), usual)
+
+
+@pytest.mark.parametrize("name", ["tiny-gpt2", "tiny-phi3", "tiny-gemma3", "tiny-qwen3.5"])
+def test_scales_fit_each_kind_of_layer(serve, checkpoint, monkeypatch, name):
+    """Powers of two change nothing but the smallest numbers, so any that fit give one result."""
+
+    def first_logprobs():
+        outputs = serve(checkpoint(name), **E4M3).generate(PROMPTS, 1)
+        return torch.tensor([output.logprobs for output in outputs])
+
+    usual = first_logprobs()
+    monkeypatch.setattr(cache_scales, "_LEAST_SPREAD", 8.0)
+    assert 0 < (first_logprobs() - usual).abs().max() < 0.1
 
 
 @pytest.mark.parametrize("size", [100, 600])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from checkpoints import change_tensors, copy_with
-from driving import random_prompts
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_shard.errors import StartupError
@@ -66,3 +66,12 @@ def test_a_gemma_with_large_activations_and_a_float16_config_matches(
     outputs = serve(folder, dtype=None).generate(random_prompts([30, 45]), 20)
     assert not Reference(folder, torch.float16).logprobs(outputs[0]).isfinite().all()
     assert_half_precision_match(folder, outputs, torch.bfloat16, device)
+
+
+def test_a_gemma_drafts_in_a_wider_type_for_a_model_in_float16(serve, checkpoint, device):
+    target, draft = checkpoint("tiny-llama"), str(checkpoint("tiny-gemma2"))
+    driver = serve(target, dtype="float16", draft_model=draft, costs=FAST_DEVICE, **ALWAYS_DRAFTS)
+    assert driver.model.dtype == torch.float16 != driver.model.draft.dtype
+    outputs = driver.generate(random_prompts([30, 45]), 20)
+    assert all(output.drafted for output in outputs)
+    assert_half_precision_match(target, outputs, torch.float16, device)

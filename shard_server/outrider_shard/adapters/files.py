@@ -17,7 +17,7 @@ from torch import Tensor
 from outrider_shard.adapters.config import AdapterConfig
 from outrider_shard.adapters.sources import CONFIG_FILE, WEIGHTS_FILE
 from outrider_shard.errors import StartupError
-from outrider_shard.weights.files import read_json
+from outrider_shard.weights.files import read_json, unreadable_weights
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _MOST_SPARE_WEIGHTS = 1 << 28  # that are read, though the model has no use for them
@@ -97,7 +97,7 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
+        raise unreadable_weights(path, error) from error
 
 
 def _pairs_of(by_key: dict[str, _Value]) -> dict[str, tuple[_Value, _Value]]:

@@ -50,8 +50,8 @@ def score_error(ranges: AttentionRanges, attention_scale: float, fp8: torch.dtyp
     """
     keys = ranges.keys.power
     products = ranges.queries.power.unflatten(0, (len(keys), -1)) * keys[:, None]
-    largest = products.sum(-1).max().sqrt().item()
-    return largest * attention_scale * _ROUNDING_IN_EPS * torch.finfo(fp8).eps
+    largest = products.sum(-1).max().sqrt()
+    return float(largest * attention_scale * _ROUNDING_IN_EPS * torch.finfo(fp8).eps)
 
 
 def load_cache_scales(
@@ -72,8 +72,8 @@ def load_cache_scales(
         return None
     if norm is not None:
         shared = keys.amax(0)  # all heads share their gains
-        gains = (norm.query_weight * shared, norm.key_weight / shared)
-        norm = HeadNorm(*(one.to(norm.key_weight.dtype) for one in gains), norm.eps)
+        of_query, of_key, eps = norm
+        norm = HeadNorm((of_query * shared).to(of_query), (of_key / shared).to(of_key), eps)
         keys = torch.ones_like(keys)
 
     def by_query_head(by_kv_head: Tensor) -> Tensor:

@@ -74,4 +74,6 @@ class Source:
         if self.settings.load_format == "dummy":
             return None
         trusted = self.settings.trust_remote_code
-        return Checkpoint(self.weights_folder, self.device, dtype, trusted=trusted)
+        return Checkpoint(
+            self.weights_folder, self.device, dtype, trusted=trusted, config=self.raw_config
+        )
