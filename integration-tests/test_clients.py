@@ -198,14 +198,14 @@ def test_echo_scores_the_prompt_alone_or_with_the_output(client, tokenizer):
     "narrow", [{"top_k": 1}, {"response_format": {"type": "regex", "value": "yes"}}]
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_impossible_tokens_stay_out_of_the_json(server, narrow, stream):
+def test_top_logprobs_list_tokens_that_could_not_be_chosen(server, narrow, stream):
     body = {"messages": QUESTION, "max_tokens": 2, "logprobs": True, "top_logprobs": 5}
     response = server.post("/v1/chat/completions", json=body | narrow | {"stream": stream})
     frames = [f.removeprefix("data: ") for f in response.text.split("\n\n") if "{" in f]
     entries = [e for f in frames for e in strictly(f)["choices"][0]["logprobs"]["content"]]
     assert entries
     for entry in entries:
-        assert 1 <= len(entry["top_logprobs"]) < 5
+        assert len(entry["top_logprobs"]) == 5
         assert all(-100 < top["logprob"] <= 0 for top in entry["top_logprobs"])
 
 

@@ -135,6 +135,8 @@ class Generator:
             eos_ids=choice.end_ids,
             stops=query.stops,
             keep_stop=query.keep_stop,
+            call_splitter=query.new_call_splitter(),
+            repetition=query.repetition,
             visible_ids=query.visible_ids,
             starts_a_text=self._limits.is_encoder_decoder,
         )

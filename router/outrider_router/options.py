@@ -21,6 +21,8 @@ _MAX_COUNT = 2**31 - 1
 @dataclass(frozen=True)
 class Settings:
     tokenizer_config_path: Path | None = None
+    trust_request_chat_template: bool = False
+    generation_config: str = "auto"
     hostname: str = "127.0.0.1"
     port: int = 3000
     api_key: str | None = None
@@ -142,6 +144,11 @@ OPTIONS = {  # by their topic in --help
             "A tokenizer config whose chat template replaces the model's.",
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
         ),
+        _option(
+            "--trust-request-chat-template",
+            "Run a chat_template that a request brings. It is a program, with no limit on time.",
+            is_flag=True,
+        ),
     ],
     "Server": [
         _option("--hostname", "Address to listen on; 0.0.0.0 for all.", callback=_hostname),
@@ -161,7 +168,7 @@ OPTIONS = {  # by their topic in --help
         _option("--api-key", "Requests must bring it as a bearer token.", hide_input=True),
         _option(
             "--cors-allow-origin",
-            "An origin that browsers may call from; repeatable. [default: loopback's]",
+            "An origin whose pages may use the server, besides loopback; repeatable. * allows any.",
             multiple=True,
             callback=_listed,
         ),
@@ -232,7 +239,7 @@ OPTIONS = {  # by their topic in --help
             f"Queued and running; more get 429. [default: {USUAL_REQUESTS} for each replica]",
             most=65535,
         ),
-        _count("--max-batch-size", "Most requests running at once. [default: all that fit]"),
+        _count("--max-batch-size", "Most choices running at once. [default: all that fit]"),
         _count(
             "--max-batch-prefill-tokens",
             "Prompt tokens in one step. [default: 8192 on a GPU, 512 on a CPU]",
@@ -247,6 +254,12 @@ OPTIONS = {  # by their topic in --help
         _count("--validation-workers", "Threads for templates and tokenizing.", most=256),
     ],
     "Sampling": [
+        _option(
+            "--generation-config",
+            "Where /v1 takes unset sampling fields from: auto is the model's "
+            "generation_config.json; none (or vllm) is OpenAI's defaults.",
+            type=click.Choice(["auto", "none", "vllm"]),
+        ),
         _option(
             "--disable-grammar-support", "Refuse grammars and forced tool calls.", is_flag=True
         ),

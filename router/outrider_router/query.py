@@ -1,10 +1,12 @@
 """A request in its one internal form, whichever dialect it came in."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.text.repetition import RepetitionLimit
+from outrider_router.text.stops import CallSplitter
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,12 @@ class Query:
     required_new_tokens: int = 1  # it is refused unless this many fit after the prompt
     stops: Sequence[str] = ()
     keep_stop: bool = False
+    new_call_splitter: Callable[[], CallSplitter | None] = lambda: None  # one for each choice
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    visible_ids: Set[int] = frozenset()  # special tokens that stay in the text
+    repetition: RepetitionLimit | None = None
+    visible_ids: Set[int] = frozenset()  # special tokens, and stop tokens, that stay in the text
+    bad_words: Sequence[str] = ()
     dry_breakers: Sequence[str] = ()
     cache_salt: str | None = None
     priority: int = 0

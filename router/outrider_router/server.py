@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app import create_app
 from outrider_router.api.info import describe
+from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.api.served import Served
 from outrider_router.backend import Backend
 from outrider_router.chat.content import ImageMarks
@@ -64,6 +65,8 @@ class Builder:
         self._settings = settings
         self._tokenizer = ModelTokenizer(model.folder, trust_remote_code=model.is_trusted)
         self._template(None)
+        reads_defaults = settings.generation_config == "auto"
+        self._defaults = ModelDefaults.read(model.folder) if reads_defaults else ModelDefaults()
 
     async def fleet(self, all_shards: Sequence[Shards], memory: Path | None) -> tuple[Fleet, Facts]:
         """`memory` is a file in which a router tells its successors which model they serve."""
@@ -83,6 +86,7 @@ class Builder:
             limits.max_input_tokens,
             limits.max_batch_total_tokens,
         )
+        self._defaults.report()
         metrics.fit_buckets(limits)
         vision = self._vision(least.info)
         decoder = Decoder(vision.prepare, settings.validation_workers) if vision else None
@@ -105,8 +109,18 @@ class Builder:
         generator = Generator(
             backend, tokenizer, grammars, open_requests, limits, settings.validation_workers, vision
         )
-        compute_type = _compute_type(info, settings)
-        served = Served(model.name, compute_type, generator, tokenizer, template, settings, limits)
+        served = Served(
+            model_id=model.name,
+            compute_type=_compute_type(info, settings),
+            generator=generator,
+            grammars=grammars,
+            tokenizer=tokenizer,
+            template=template,
+            settings=settings,
+            limits=limits,
+            adapters=backend.adapters,
+            defaults=self._defaults,
+        )
         about = describe(model.name, model.commit, settings, limits, info)
         return Front(create_app(served, about, backend), generator, grammars.close)
 

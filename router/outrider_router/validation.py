@@ -14,6 +14,8 @@ from outrider_router.query import Prompt, Query
 from outrider_router.scheduling.request import ImageSpan
 from outrider_router.text.tokenizer import ModelTokenizer
 
+_MAX_BAD_WORD_TOKENS = 4096
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -35,12 +37,15 @@ def validate(
         raise InvalidRequestError("an encoder-decoder model has no logprobs for its prompt")
     _check_ids("logit_bias", query.sampling.logit_bias, limits)
     _check_ids("stop_token_ids", query.stop_token_ids, limits)
+    _check_ids("logprob_token_ids", query.sampling.logprob_token_ids, limits)
+    _check_ids("allowed_token_ids", query.sampling.allowed_token_ids, limits)
     eos_ids = () if query.ignore_eos else tokenizer.eos_ids
     end_ids = {i for i in (*eos_ids, *query.stop_token_ids) if i < limits.vocab_size}
     sampling = pb.Sampling()
     sampling.CopyFrom(query.sampling)
     if sampling.min_tokens:
         sampling.end_token_ids.extend(end_ids)
+    sampling.banned_sequences.extend(_banned_sequences(query.bad_words, tokenizer, limits))
     if sampling.HasField("dry"):
         breakers = tokenizer.vocabulary.ids_containing(tuple(query.dry_breakers))
         sampling.dry.breaker_ids.extend(i for i in breakers if i < limits.vocab_size)
@@ -51,13 +56,35 @@ def validate(
         plain = prompt.prompt if isinstance(prompt, Illustrated) else prompt
         token_ids = encode_prompt(plain, query, tokenizer, limits)
         _check_ids("the prompt", token_ids, limits)
-        images = prompt.spans(token_ids) if isinstance(prompt, Illustrated) else ()
+        images = (
+            prompt.spans(token_ids, query.truncation_side)
+            if isinstance(prompt, Illustrated)
+            else ()
+        )
         new_tokens = _new_tokens(query, len(token_ids), limits)
         choices += [
             Choice(token_ids, new_tokens, s, end_ids, scope, images)
             for s in _seeded(sampling, query)
         ]
     return choices
+
+
+def _banned_sequences(
+    bad_words: Sequence[str], tokenizer: ModelTokenizer, limits: Limits
+) -> list[pb.TokenIds]:
+    """Each word's tokens, as it starts a text and as it follows a space."""
+    sequences: set[tuple[int, ...]] = set()
+    token_count = 0
+    for index, word in enumerate(bad_words):
+        bare = word.lstrip() or word
+        own = {tuple(tokenizer.encode(t, add_special_tokens=False)) for t in (bare, f" {bare}")}
+        if not (own := own - {()}):
+            raise InvalidRequestError(f"bad_words.{index} has no tokens")
+        if (token_count := token_count + sum(map(len, own))) > _MAX_BAD_WORD_TOKENS:
+            raise InvalidRequestError(f"bad_words has over {_MAX_BAD_WORD_TOKENS} tokens in all")
+        sequences |= own
+    # The model cannot write a token that only the tokenizer has.
+    return [pb.TokenIds(ids=ids) for ids in sorted(sequences) if max(ids) < limits.vocab_size]
 
 
 def _seeded(sampling: pb.Sampling, query: Query) -> Iterator[pb.Sampling]:

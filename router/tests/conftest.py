@@ -57,7 +57,13 @@ class Router(Client):
 
 @contextmanager
 def running_router(
-    kind, *flags, template=tiny_tokenizers.TEMPLATE, env=None, replicas=1, **shard_options
+    kind,
+    *flags,
+    template=tiny_tokenizers.TEMPLATE,
+    env=None,
+    replicas=1,
+    generation_config=(),
+    **shard_options,
 ):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -66,7 +72,8 @@ def running_router(
         if "vision" in shard_options:
             save_processor("qwen2-vl", folder)
         eos_ids = [tiny_tokenizers.END, tokenizer.token_to_id("Z")]  # not the tokenizer's own
-        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos_ids}))
+        generation_config = dict(generation_config, eos_token_id=eos_ids)
+        (folder / "generation_config.json").write_text(json.dumps(generation_config))
         sockets = [folder / f"socket{number or ''}" for number in range(replicas)]
         shards = [ScriptedShard(socket, **shard_options) for socket in sockets]
         for shard in shards:

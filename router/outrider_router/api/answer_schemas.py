@@ -74,10 +74,22 @@ class _Envelope(BaseModel):
 class _Choice(BaseModel):
     index: int
     logprobs: dict[str, list[Any]] | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call", "repetition"]
+    token_ids: list[int] | None = None
 
 
-class CompletionChoice(_Choice):
+class RankedToken(BaseModel):
+    logprob: float
+    rank: int | None = Field(description="Null if it is not among the likeliest that are listed.")
+    decoded_token: str
+
+
+class _PromptReport(BaseModel):
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, RankedToken] | None] | None = None
+
+
+class CompletionChoice(_Choice, _PromptReport):
     text: str
 
 
@@ -97,15 +109,17 @@ class AssistantMessage(BaseModel):
     content: str | None
     reasoning_content: str | None = None
     tool_calls: list[MadeCall] | None = None
+    function_call: dict[Literal["name", "arguments"], str] | None = None
 
 
 class ChatChoice(_Choice):
     message: AssistantMessage
 
 
-class ChatCompletion(_Envelope):
+class ChatCompletion(_Envelope, _PromptReport):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_text: str | None = None
 
 
 class Failure(BaseModel):

@@ -1,10 +1,12 @@
 """The rules that hold for all request bodies."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from outrider_router.api.field_tables import Refusal
 from outrider_router.errors import InvalidRequestError
 
 _MAX_NESTING = 100
@@ -38,6 +40,14 @@ def at_most(field: str, value: int | None, limit: int) -> None:
         raise InvalidRequestError(f"{field}: {value} is over this server's limit of {limit}")
 
 
+def field_error(field: str, message: str) -> ValidationError:
+    """For a validator of a whole body to raise, so that the error's `param` is the field."""
+    cause = {"error": ValueError(message)}
+    return ValidationError.from_exception_data(
+        "body", [{"type": "value_error", "loc": (field,), "input": None, "ctx": cause}]
+    )
+
+
 def _whole(value: Any) -> Any:
     """JSON has one kind of number, so 5.0 is an integer."""
     return (
@@ -50,9 +60,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    # Keys of the dialect that would change the answer and that we lack, each with the values
-    # that change nothing. To ignore any other value would be to answer another question.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Keys of the dialect that would change the answer, and that we lack.
+    unsupported: ClassVar[Mapping[str, Refusal]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +71,7 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
         given = {key: _whole(value) for key, value in fields.items() if value is not None}
-        for key, harmless in cls.unsupported.items():
-            if key in given and given[key] not in harmless:
-                raise ValueError(f"{key} is not supported")
+        for key, value in given.items():
+            if (refusal := cls.unsupported.get(key)) and value not in refusal.neutral:
+                raise field_error(key, f"is not supported; {refusal.reason}")
         return given

@@ -1,173 +1,137 @@
 """The request of OpenAI's /v1/chat/completions."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
+from pydantic import AliasChoices, Field
 
-from outrider_router.api.bodies import Body, at_most
+from outrider_router.api.bodies import at_most
+from outrider_router.api.field_tables import REFUSED_IN_CHAT
+from outrider_router.api.messages import Message, for_template
 from outrider_router.api.openai import OpenAIBody
+from outrider_router.api.served import Served
+from outrider_router.api.tools import ToolFields
+from outrider_router.chat.template import THINKING_SWITCHES, ChatTemplate
 from outrider_router.chat.turn import PreparedTurn, Turn
-from outrider_router.errors import InvalidRequestError, ToolError
-from outrider_router.images.links import link
-from outrider_router.options import Settings
+from outrider_router.errors import InvalidRequestError
+from outrider_router.images import links
 from outrider_router.query import Query, Templated
 
 
-def _joined_parts(value: Any) -> Any:
-    if not isinstance(value, list):
-        return value
-    return "".join(_part(index, part) for index, part in enumerate(value))
+class ChatBody(OpenAIBody, ToolFields):
+    """It becomes a `Turn` for the chat template, and with the prompt from that a `Query`."""
 
-
-def _part(index: int, part: Any) -> str:
-    match part:
-        case {"image_url": {"url": str(url)} | str(url)}:
-            return link(url)
-        case {"text": str(text)} | {"refusal": str(text)}:
-            return text
-    raise ValueError(
-        f"part {index}: "
-        'only parts like {"type": "text", "text": "..."} and '
-        '{"type": "image_url", "image_url": {"url": "..."}} are supported'
-    )
-
-
-class ToolChoice(NamedTuple):
-    mode: str  # auto, none or required
-    names: list[str] | None = None  # the tools that it is limited to
-    single: bool = False
-
-
-def _tool_choice(value: Any) -> ToolChoice:
-    match value:
-        case "auto" | "none" | "required":
-            return ToolChoice(value)
-        case str(name) | {"function": {"name": str(name)}}:
-            return ToolChoice("required", [name], single=True)
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
-            return ToolChoice(mode, [_function_name(tool) for tool in tools])
-    raise ValueError("must be auto, none or required, name a function, or give allowed_tools")
-
-
-def _function_name(tool: Any) -> str:
-    match tool:
-        case {"function": {"name": str(name)}}:
-            return name
-    raise ValueError("each of allowed_tools must name a function")
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-
-class ToolCall(Body):
-    id: str = ""
-    function: CalledFunction
-
-
-class Message(Body):
-    role: str = Field(min_length=1, examples=["user"])
-    content: Annotated[
-        str | None, BeforeValidator(_joined_parts, str | list[dict[str, Any]] | None)
-    ] = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field(default=[], max_length=256)
-    tool_call_id: str | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates test for keys, so only those that say something are there."""
-        fields = {key: value for key, value in self.model_dump().items() if value}
-        return fields | {"content": self.content or ""}
-
-
-class Function(Body):
-    name: str = Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")
-    # Never absent, because some templates print them unconditionally.
-    description: str = ""
-    parameters: dict[str, Any] = Field(
-        default={"type": "object", "properties": {}},
-        validation_alias=AliasChoices("parameters", "arguments"),
-    )
-    strict: bool = Field(default=False, exclude=True)
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class ChatBody(OpenAIBody):
     messages: list[Message] = Field(min_length=1, max_length=8192)
     max_tokens: int | None = Field(
         default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
     )
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0)
-    tools: list[Tool] = Field(default=[], max_length=512)
-    tool_choice: Annotated[
-        Any, PlainValidator(_tool_choice, json_schema_input_type=str | dict[str, Any])
-    ] = Field(default_factory=lambda: ToolChoice("auto"))
-    parallel_tool_calls: bool = True
-    tool_prompt: str | None = None
+
+    # For the chat template.
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: str | None = Field(default=None, pattern="^[a-z_]{1,32}$", examples=["low"])
+    verbosity: Literal["low", "medium", "high"] | None = None
+    documents: list[dict[str, Any]] = []  # noqa: RUF012
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    chat_template: str | None = Field(default=None, min_length=1, max_length=1 << 18)
 
-    unsupported: ClassVar = OpenAIBody.unsupported | {
-        "functions": ([],),
-        "audio": (),
-        "modalities": (["text"],),
-        "echo": (False,),
-    }
+    # What the reply has.
+    logprobs: bool | None = None
+    top_logprobs: int = Field(default=0, ge=0)
+    echo: bool = False
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
 
-    def to_turn(self) -> Turn:
-        for index, message in enumerate(self.messages):
-            if message.content is None and message.role != "assistant":
-                raise InvalidRequestError(f"messages.{index}.content: Field required")
-        last, continues = self.messages[-1], self.continue_final_message
-        messages = [message.for_template() for message in self.messages]
-        if continues is None:  # as in TGI
-            unfinished = last.role == "assistant" and last.content and not last.tool_calls
-            continues = bool(unfinished) and self.add_generation_prompt is None
-            if continues:
-                messages[-1]["content"] = messages[-1]["content"].rstrip()
-        if continues and self.add_generation_prompt:
-            raise InvalidRequestError("continue_final_message excludes add_generation_prompt")
-        tools = self._offered_tools()
-        required = self.tool_choice.mode == "required"
+    unsupported: ClassVar = REFUSED_IN_CHAT
+
+    @property
+    def top_count(self) -> int | None:
+        implied = self.logprobs is None and bool(self.top_logprobs or self.logprob_token_ids)
+        return self.top_logprobs if self.logprobs or implied else None
+
+    def template(self, served: Served) -> ChatTemplate:
+        if self.chat_template is None:
+            return served.template
+        if not served.settings.trust_request_chat_template:
+            raise InvalidRequestError(
+                "chat_template: a request's own is run only on a server that has "
+                "--trust-request-chat-template"
+            )
+        return served.template.with_source(self.chat_template)
+
+    def prepare(self, served: Served) -> PreparedTurn:
+        """This may take long."""
+        template = self.template(served)
+        turn = self._to_turn(template)
+        prepared = PreparedTurn(turn, template)
+        # Not reasoning_effort: SDKs send it to any model, and one that cannot think needs none.
+        asked = {"documents": self.documents, "verbosity": self.verbosity in ("low", "high")}
+        for name in filter(asked.get, asked):
+            others = {key: value for key, value in turn.variables.items() if key != name}
+            if PreparedTurn(replace(turn, variables=others), template).text == prepared.text:
+                raise InvalidRequestError(
+                    f"{name}: this model's chat template does not read it; put it in a message"
+                )
+        return prepared
+
+    def _to_turn(self, template: ChatTemplate) -> Turn:
+        messages, continues = self._open_messages()
+        tools = self.offered_tools()
         return Turn(
             messages,
             tools=[tool.model_dump() for tool in tools],
-            required_tools=[tool.function.name for tool in tools] if required else None,
+            required_tools=[tool.function.name for tool in tools] if self.requires_call else None,
             strict_tools={tool.function.name for tool in tools if tool.function.strict},
-            parallel_calls=self.parallel_tool_calls and not self.tool_choice.single,
+            parallel_calls=self.allows_parallel_calls,
             tool_prompt=self.tool_prompt,
-            answer_format=self.response_format.part if self.response_format else None,
+            answer_format=self.answer_format(),
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
             continue_final_message=continues,
-            variables=self.chat_template_kwargs,
+            variables=self._variables(template),
         )
 
-    def to_query(self, prepared: PreparedTurn, settings: Settings) -> Query:
-        at_most("top_logprobs", self.top_logprobs, settings.max_top_n_tokens)
-        query = self._openai_query([Templated(prepared.text)], self.max_tokens, settings)
-        query.sampling.top_logprobs = self.top_logprobs if self.logprobs else 0
-        query.sampling.raw_logprobs = self.logprobs
+    def to_query(self, prepared: PreparedTurn, served: Served) -> Query:
+        at_most("top_logprobs", self.top_logprobs, served.settings.max_top_n_tokens)
+        query = self._openai_query([Templated(prepared.text)], self.max_tokens, served)
         query.sampling.grammar = prepared.grammar
-        stops = () if prepared.is_forced else query.stops  # they would break the call
-        return replace(query, stops=stops, visible_ids=prepared.visible_ids)
+        usual = served.defaults.max_new_tokens
+        return replace(
+            query,
+            max_new_tokens=self.max_tokens or (usual and max(usual, self.min_tokens)),
+            stops=() if prepared.is_forced else query.stops,  # they would break the call
+            new_call_splitter=prepared.call_splitter,
+            visible_ids={*query.visible_ids, *prepared.visible_ids},
+        )
 
-    def _offered_tools(self) -> list[Tool]:
-        mode, allowed, _ = self.tool_choice
-        by_name = {tool.function.name: tool for tool in self.tools}
-        if len(by_name) < len(self.tools):
-            raise ToolError("tools: two functions have the same name")
-        names = list(by_name) if allowed is None else list(dict.fromkeys(allowed))
-        if unknown := [name for name in names if name not in by_name]:
-            raise ToolError(f"tool_choice: tools has no function {unknown[0]}")
-        if mode == "required" and not names:
-            raise ToolError("tool_choice: a call is required, and there are no tools")
-        return [] if mode == "none" else [by_name[name] for name in names]
+    def echoed_text(self) -> str:
+        """What `echo` puts before the answer: a last message that is the assistant's."""
+        if not (self.echo and self.messages[-1].role == "assistant"):
+            return ""
+        return "".join(links.split(self._open_messages()[0][-1]["content"])[0])
+
+    def _open_messages(self) -> tuple[list[dict[str, Any]], bool]:
+        """The messages, and whether the model continues the last one."""
+        messages, continues = for_template(self.messages), self.continue_final_message
+        if continues is None:  # as in TGI
+            last = messages[-1]
+            unfinished = last["role"] == "assistant" and last["content"]
+            is_open = "tool_calls" not in last and self.add_generation_prompt is None
+            if continues := bool(unfinished) and is_open:
+                last["content"] = last["content"].rstrip()
+        if continues and self.add_generation_prompt:
+            raise InvalidRequestError("continue_final_message excludes add_generation_prompt")
+        return messages, continues
+
+    def _variables(self, template: ChatTemplate) -> dict[str, Any]:
+        variables = dict(self.chat_template_kwargs)
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.reasoning_effort
+            if variables.keys().isdisjoint(THINKING_SWITCHES):
+                # To a model that has no switch, a grammar must not offer thinking.
+                switches = filter(template.mentions, THINKING_SWITCHES)
+                variables |= dict.fromkeys(switches, self.reasoning_effort != "none")
+        if self.verbosity is not None:
+            variables["verbosity"] = self.verbosity
+        if self.documents:
+            variables["documents"] = self.documents
+        return variables

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import Field
 
-from outrider_router.api.bodies import Body, at_most
-from outrider_router.api.output_format import OutputFormat
+from outrider_router.api.bodies import at_most
+from outrider_router.api.cache_salt import SaltedBody
+from outrider_router.api.output_format import OutputFormat, part_of
 from outrider_router.api.reply import Job
 from outrider_router.api.sampling_fields import SamplingFields
 from outrider_router.api.served import Served
@@ -54,8 +56,10 @@ class Parameters(SamplingFields):
             raise InvalidRequestError("decoder_input_details cannot be streamed")
         query.sampling.share_penalty = self.frequency_penalty
         query.sampling.top_logprobs = self.top_n_tokens
-        if self.grammar and self.grammar.part:
-            query.sampling.grammar = grammar_of(self.grammar.part)
+        if (form := self.grammar) and (
+            part := part_of("parameters.grammar", form.type, form.given)
+        ):
+            query.sampling.grammar = grammar_of(part)
         return replace(
             query,
             choices=self.best_of,
@@ -67,16 +71,18 @@ class Parameters(SamplingFields):
         )
 
 
-class GenerateBody(Body):
+class GenerateBody(SaltedBody):
     inputs: str = Field(examples=["The capital of France is"])
     parameters: Parameters = Parameters(do_sample=True)
 
-    def to_job(self, served: Served, *, stream: bool, as_root: bool = False) -> Job:
+    async def to_job(self, served: Served, *, stream: bool, as_root: bool = False) -> Job:
         """The route `/` puts its answer in a list, and by default the prompt before the text."""
         full_text = self.parameters.return_full_text
         lead = self.inputs if full_text or (as_root and full_text is None) else ""
         form = _Format(self.parameters, lead, served.tokenizer.vocabulary, in_list=as_root)
-        return Job(self.parameters.to_query(self.inputs, served, stream=stream), form, stream)
+        work = partial(self.parameters.to_query, self.inputs, served, stream=stream)
+        query = await served.run(work, is_slow=self.parameters.grammar is not None)
+        return Job(replace(query, cache_salt=self.cache_salt), form, stream)
 
 
 class RootBody(GenerateBody):
@@ -92,6 +98,7 @@ class _Format:
         self._vocabulary = vocabulary
         self._in_list = in_list
         self._sent = 0
+        self._prefill: list[dict[str, Any]] = []  # the same for each of best_of
 
     def whole(self, answer: Answer) -> object:
         best, *others = sorted(answer.generations, key=lambda g: -g.mean_logprob)
@@ -104,6 +111,9 @@ class _Format:
                     for other in others
                 ]
         return [result] if self._in_list else result
+
+    def prepare(self, generation: Generation) -> None:
+        """A stream has no logprobs of its prompt."""
 
     def events(self, generation: Generation, token: Token) -> Iterator[object]:
         self._sent += 1
@@ -127,12 +137,12 @@ class _Format:
 
     def _details(self, generation: Generation) -> dict[str, Any]:
         details = _summary(generation)
-        details |= {"prefill": [], "tokens": [_token(token) for token in generation.tokens]}
-        if self._asked.decoder_input_details:
+        if self._asked.decoder_input_details and not self._prefill:
             scored = zip(
                 generation.choice.prompt_ids, [None, *generation.prompt_logprobs], strict=True
             )
-            details["prefill"] = [self._alone(token_id, logprob) for token_id, logprob in scored]
+            self._prefill = [self._alone(token_id, logprob) for token_id, logprob in scored]
+        details |= {"prefill": self._prefill, "tokens": list(map(_token, generation.tokens))}
         if self._asked.top_n_tokens:
             details["top_tokens"] = [self._top(token) for token in generation.tokens]
         return details

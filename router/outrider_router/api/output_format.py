@@ -1,10 +1,11 @@
 """TGI's `grammar` and OpenAI's `response_format`. Each accepts the other's forms."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, TypeAdapter, ValidationError
 
 from outrider_router.api.bodies import Body, parse_json
+from outrider_router.errors import InvalidRequestError
 from outrider_router.grammars.writing import Part, choice_part, json_part, lark_part, regex_part
 
 _OBJECT: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, Any])
@@ -14,27 +15,34 @@ _CHOICES: TypeAdapter[list[str]] = TypeAdapter(
 
 
 class OutputFormat(Body):
+    """Its value is checked by `part_of`."""
+
     type: Literal["text", "json", "json_object", "json_schema", "regex", "choice", "lark"]
     value: Any = None
     json_schema: Any = Field(default=None, description="OpenAI's name for `value`.")
-    _part: Part | None = PrivateAttr(default=None)
+    schema_: Any = Field(default=None, alias="schema", description="llama.cpp's name for it.")
 
     @property
-    def part(self) -> Part | None:
-        return self._part
-
-    @model_validator(mode="after")
-    def _write_part(self) -> Self:
-        value = self.json_schema if self.value is None else self.value
-        try:
-            self._part = _part_of(self.type, value)
-        except ValidationError as error:
-            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise ValueError(f"the value for {self.type}: {cause}") from None
-        return self
+    def given(self) -> Any:
+        """The value, under any of its names."""
+        names = (self.value, self.json_schema, self.schema_)
+        return next((value for value in names if value is not None), None)
 
 
-def _part_of(kind: str, value: Any) -> Part | None:
+def part_of(
+    field: str, kind: str, value: Any, whitespace_pattern: str | None = None
+) -> Part | None:
+    """This may take long. An error names `field`. The pattern is for JSON alone."""
+    try:
+        return _part_of(kind, value, whitespace_pattern)
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InvalidRequestError(f"{field}: the value for {kind}: {cause}") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"{field}: {error}") from None
+
+
+def _part_of(kind: str, value: Any, whitespace_pattern: str | None) -> Part | None:
     if kind == "text":
         return None
     if kind == "choice":
@@ -52,4 +60,5 @@ def _part_of(kind: str, value: Any) -> Part | None:
             value = parse_json(value)
         except ValueError as error:
             raise ValueError(f"the schema {error}") from None
-    return json_part({"type": "object"} if value is None else _OBJECT.validate_python(value))
+    schema = {"type": "object"} if value is None else _OBJECT.validate_python(value)
+    return json_part(schema, whitespace_pattern=whitespace_pattern)

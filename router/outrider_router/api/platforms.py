@@ -1,11 +1,13 @@
 """The bodies that SageMaker and Vertex AI send: each may be in either dialect."""
 
 import asyncio
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from outrider_router.api.bodies import Body, at_most
+from outrider_router.api.cache_salt import SaltedBody, only_salt
 from outrider_router.api.chat import chat_job
 from outrider_router.api.chat_body import ChatBody
 from outrider_router.api.completions import CompletionBody
@@ -36,8 +38,16 @@ _Instance = Annotated[
 ]
 
 
-class VertexBody(Body):
+class VertexBody(SaltedBody):
+    """Its `cache_salt` holds for every instance."""
+
     instances: list[_Instance] = Field(min_length=1, max_length=1024)
+
+    @model_validator(mode="after")
+    def _share_salt(self) -> Self:
+        for instance in self.instances:
+            instance.cache_salt = only_salt([self.cache_salt, instance.cache_salt])
+        return self
 
 
 async def predict(body: VertexBody, served: Served) -> list[str]:
@@ -62,4 +72,5 @@ async def _predict(instance: GenerateBody | ChatBody, served: Served) -> str:
             adapter_id=asked.adapter_id,
         )
         query = kept.to_query(instance.inputs, served, stream=False)
+        query = replace(query, cache_salt=instance.cache_salt)
     return (await served.generator.complete(query)).generations[0].text

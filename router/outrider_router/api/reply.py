@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -27,6 +28,9 @@ class Format(Protocol):
 
     def whole(self, answer: Answer) -> object:
         """Called off the event loop."""
+
+    def prepare(self, generation: Generation) -> None:
+        """Called off the event loop, before a choice's first events, if its prompt is scored."""
 
     def events(self, generation: Generation, token: Token) -> Iterable[object]:
         """Called for each token in turn."""
@@ -109,17 +113,22 @@ class Reply(Response):
         )
 
     async def _stream(self, path: str, send: Send) -> None:
-        query, form, _ = self._job
-        async with self._served.generator.generate(query) as answer:
+        generator, (query, form, _) = self._served.generator, self._job
+        async with generator.generate(query) as answer:
             tokens = await answer.mailbox.take()
             stream = EventStream(send, self._served.settings.stream_keep_alive)
             unfinished = len(answer.generations)
+            unprepared = set(range(unfinished)) if query.score_prompt else set()
             try:
                 await stream.open(opening_headers(self._served, query))
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
                     events: list[object] = []
                     for index, token in tokens:
+                        if index in unprepared:
+                            unprepared.remove(index)
+                            work = partial(form.prepare, answer.generations[index])
+                            await generator.in_thread(work, may_refuse=False)
                         events += form.events(answer.generations[index], token)
                         unfinished -= token.finish is not None
                     if not unfinished:

@@ -16,9 +16,9 @@ from outrider_router.api.answer_schemas import (
     TokenSpan,
     answers,
 )
-from outrider_router.api.chat import chat_job, prepare_turn
+from outrider_router.api.chat import chat_job, prepare_chat
 from outrider_router.api.chat_body import ChatBody
-from outrider_router.api.completions import CompletionBody
+from outrider_router.api.completions import CompletionBody, completion_job
 from outrider_router.api.native import GenerateBody, RootBody
 from outrider_router.api.platforms import Invocation, VertexBody, predict
 from outrider_router.api.reading import JsonRoute
@@ -35,11 +35,11 @@ def model_routes(served: Served) -> APIRouter:
     @routes.post("/", tags=["TGI"], responses=answers(list[Generated], streams=True))
     async def generate_or_stream(body: RootBody) -> Response:
         """A stream, or a list of one answer. `return_full_text` defaults to true here."""
-        return Reply(served, body.to_job(served, stream=body.stream, as_root=True))
+        return Reply(served, await body.to_job(served, stream=body.stream, as_root=True))
 
     @routes.post("/generate", tags=["TGI"], responses=answers(Generated))
     async def generate(body: GenerateBody) -> Response:
-        return Reply(served, body.to_job(served, stream=False))
+        return Reply(served, await body.to_job(served, stream=False))
 
     @routes.post(
         "/generate_stream",
@@ -49,7 +49,7 @@ def model_routes(served: Served) -> APIRouter:
     )
     async def generate_stream(body: GenerateBody) -> Response:
         """A server-sent event for each token."""
-        return Reply(served, body.to_job(served, stream=True))
+        return Reply(served, await body.to_job(served, stream=True))
 
     @routes.post("/tokenize", tags=["TGI"], responses=answers(list[TokenSpan]))
     async def tokenize(body: GenerateBody) -> Response:
@@ -57,12 +57,12 @@ def model_routes(served: Served) -> APIRouter:
 
     @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
-        prompt = Templated((await prepare_turn(body.to_turn, served)).text)
-        return token_lists.reply(prompt)
+        prompt = Templated((await prepare_chat(body, served)).text)
+        return token_lists.reply(prompt, body.add_special_tokens)
 
     @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))
     async def completions(body: CompletionBody) -> Response:
-        return Reply(served, body.to_job(served))
+        return Reply(served, await completion_job(body, served))
 
     @routes.post(
         "/v1/chat/completions", tags=["OpenAI"], responses=answers(ChatCompletion, streams=True)

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.api.bodies import Body, at_most
+from outrider_router.api.bodies import at_most
+from outrider_router.api.cache_salt import SaltedBody
 from outrider_router.options import Settings
 from outrider_router.query import Prompt, Query
 
@@ -16,7 +17,7 @@ _UNIFORM_ABOVE = 1e9
 _REPETITION_BOUNDS = (1e-6, 1e6)
 _MAX_COUNT = 2**32 - 1
 
-_Phrase = Annotated[str, Field(min_length=1, max_length=256)]
+Phrase = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 def _listed(value: Any) -> Any:
@@ -25,7 +26,7 @@ def _listed(value: Any) -> Any:
     return [item for item in value if item != ""] if isinstance(value, list) else value
 
 
-class SamplingFields(Body):
+class SamplingFields(SaltedBody):
     temperature: float = Field(default=1.0, ge=0)
     top_k: int | None = None
     top_p: float | None = None
@@ -39,8 +40,8 @@ class SamplingFields(Body):
     dry_base: float = Field(default=1.75, ge=1, le=8)
     dry_allowed_length: int = Field(default=2, ge=1, le=32)
     dry_penalty_last_n: int = Field(default=-1, ge=-1, le=2**24, description="-1 is all.")
-    dry_sequence_breakers: list[_Phrase] = Field(default=["\n", ":", '"', "*"], max_length=32)
-    stop: Annotated[list[_Phrase], Field(max_length=1024), BeforeValidator(_listed)] = []  # noqa: RUF012
+    dry_sequence_breakers: list[Phrase] = Field(default=["\n", ":", '"', "*"], max_length=32)
+    stop: Annotated[list[Phrase], Field(max_length=1024), BeforeValidator(_listed)] = []  # noqa: RUF012
     adapter_id: str | None = Field(default=None, max_length=1024)
 
     def _query(self, prompts: list[Prompt], temperature: float, settings: Settings) -> Query:

@@ -1,16 +1,21 @@
 """A model's chat template, and what it tells of the model's habits."""
 
 import inspect
+from copy import copy
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from outrider_router.chat import thinking
 from outrider_router.chat.content import ContentForm, ImageMarks, Message
+from outrider_router.chat.template_files import find_sources
 from outrider_router.chat.tool_formats import detect_format
-from outrider_router.errors import StartupError, TemplateError
-from outrider_router.text.tokenizer import ModelTokenizer, read_config
+from outrider_router.errors import TemplateError
+from outrider_router.text.tokenizer import ModelTokenizer
 
-__all__ = ["ChatTemplate", "Message"]
+__all__ = ["THINKING_SWITCHES", "ChatTemplate", "Message"]
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 
 
 class ChatTemplate:
@@ -24,15 +29,28 @@ class ChatTemplate:
     ) -> None:
         """`override` is a tokenizer config whose template replaces the model's."""
         self._pretrained = tokenizer.pretrained
-        self._sources = _find_sources(self._pretrained.chat_template, folder, override)
-        self.tool_format = detect_format(self._source(with_tools=True) or "")
-        self.writes_calls = "tool_calls" in (self._source(with_tools=True) or "")
-        self.knows_developer = "developer" in (self._source(with_tools=False) or "")
+        self._marks, self._no_vision_reason = marks, no_vision_reason
         self.added_tokens: dict[str, int] = self._pretrained.get_added_vocab()
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        self._use(find_sources(self._pretrained, folder, override))
+
+    def with_source(self, source: str) -> Self:
+        """Another template, for the same model."""
+        other = copy(self)
+        other._use({"default": source})
+        return other
+
+    def mentions(self, variable: str) -> bool:
+        return any(variable in source for source in self._sources.values())
+
+    def _use(self, sources: dict[str, str]) -> None:
+        self._sources = sources
+        self.tool_format = detect_format(self._source(with_tools=True) or "")
+        self.writes_calls = "tool_calls" in (self._source(with_tools=True) or "")
+        self.knows_developer = "developer" in (self._source(with_tools=False) or "")
         probe = partial(self._apply, tools=[], variables={})
-        self.content = ContentForm(probe, marks, no_vision_reason)
+        self.content = ContentForm(probe, self._marks, self._no_vision_reason)
 
     def render(
         self,
@@ -46,7 +64,10 @@ class ChatTemplate:
         def apply(ready: list[Message], tools: Any, variables: Any) -> str:
             return self._apply(ready, tools, variables, **options)
 
-        return self.content.render(messages, apply, tools, variables)
+        text = self.content.render(messages, apply, tools, variables)
+        if _declines_thinking(variables) and text.rstrip().endswith(thinking.OPEN):
+            text += f"\n{thinking.CLOSE}\n\n"  # this template has no switch, and always opens it
+        return text
 
     def _apply(
         self,
@@ -77,19 +98,6 @@ class ChatTemplate:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
 
 
-def _find_sources(own: Any, folder: Path, override: Path | None) -> dict[str, str]:
-    def template_in(path: Path) -> Any:
-        return read_config(path).get("chat_template")
-
-    if override is not None:
-        if not (found := template_in(override)):
-            raise StartupError(f"{override} has no chat_template")
-    else:
-        found = (
-            template_in(folder / "chat_template.json")
-            or own
-            or template_in(folder / "processor_config.json")
-        )
-    if isinstance(found, list):
-        return {entry["name"]: entry["template"] for entry in found}
-    return {"default": found} if isinstance(found, str) else dict(found or {})
+def _declines_thinking(variables: dict[str, Any]) -> bool:
+    is_switched_on = any(map(variables.get, THINKING_SWITCHES))
+    return variables.get("reasoning_effort") == "none" and not is_switched_on

@@ -62,6 +62,12 @@ def read_size(file: bytes) -> tuple[int, int]:
     return (width, height) if orientation >= 5 else (height, width)
 
 
+def shrunk(height: int, width: int, longest_side: int | None) -> tuple[int, int]:
+    """The size within `longest_side`, in the same proportions. It never grows."""
+    scale = min(longest_side / max(height, width), 1) if longest_side else 1
+    return max(round(height * scale), 1), max(round(width * scale), 1)
+
+
 def decode(file: bytes) -> Image.Image:
     """Its first frame, on white. This may take long."""
     with _opened(file) as (image, orientation):

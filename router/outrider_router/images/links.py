@@ -7,6 +7,7 @@ import re
 import secrets
 
 _MARK = secrets.token_hex(16)
+_LOW_DETAIL = secrets.token_hex(16)  # before a URL
 # A URL may hold one level of brackets. No character is read twice by attempts that fail.
 _URL = r"(?:[^()]++|\([^()]*+\))*+"
 _ANY_MARKDOWN = re.compile(rf"!\[\]\(({_URL})\)")
@@ -15,6 +16,16 @@ _MARKDOWN_WITH_SCHEME = re.compile(rf"!\[\]\(((?i:https?://|data:){_URL})\)")
 
 def link(url: str) -> str:
     return f"{_MARK}{url}{_MARK}"
+
+
+def in_low_detail(url: str) -> str:
+    """For `link`."""
+    return _LOW_DETAIL + url
+
+
+def read_detail(linked: str) -> tuple[str, bool]:
+    """The URL alone, and whether it is wanted in low detail."""
+    return linked.removeprefix(_LOW_DETAIL), linked.startswith(_LOW_DETAIL)
 
 
 def split(text: str) -> tuple[list[str], list[str]]:

@@ -22,6 +22,7 @@ from outrider_router.text.tokenizer import ModelTokenizer
 _InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
 _Parts = tuple[list[str], list[str]]
 _SCHEME_CHARS = 32
+_LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 
 class Vision:
@@ -40,7 +41,8 @@ class Vision:
     ) -> AsyncIterator[list[Prompt | Illustrated]]:
         """It reads no more of a file than its header. Fetched files are held within the block."""
         parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
-        urls = [url for _, own in parts for url in own]
+        wanted = [links.read_detail(linked) for _, own in parts for linked in own]
+        urls = [url for url, _ in wanted]
         if len(urls) > self._settings.max_images:
             raise InvalidRequestError(
                 f"the request has {len(urls)} images, and the limit is "
@@ -53,7 +55,7 @@ class Vision:
                 fetched[url] = await download(url)
 
         def illustrate_all() -> list[Prompt | Illustrated]:
-            images = (self._read(number, url, fetched) for number, url in enumerate(urls, 1))
+            images = (self._read(number, *one, fetched) for number, one in enumerate(wanted, 1))
             return [
                 self._illustrated(prompt, pieces, [next(images) for _ in own]) if own else prompt
                 for prompt, (pieces, own) in zip(prompts, parts, strict=True)
@@ -64,19 +66,27 @@ class Vision:
             metrics.IMAGES.inc(len(urls))
             yield await in_thread(illustrate_all) if urls else list(prompts)
 
-    def _read(self, number: int, url: str, fetched: dict[str, bytes]) -> tuple[Image, str]:
+    def _read(
+        self, number: int, url: str, in_low_detail: bool, fetched: dict[str, bytes]
+    ) -> tuple[Image, str]:
+        longest_side = _LOW_DETAIL_SIDE if in_low_detail else None
         with _naming(number):
             if url not in fetched and not url[:_SCHEME_CHARS].lower().lstrip().startswith("data:"):
                 raise ImageError("its URL must begin with http://, https:// or data:")
             file = fetched[url] if url in fetched else decoding.from_data_url(url)
-            text, token_count, columns = self.layout.write(*decoding.read_size(file))
+            size = decoding.shrunk(*decoding.read_size(file), longest_side)
+            text, token_count, columns = self.layout.write(*size)
+        digest = hashlib.sha256(file).digest()
+        if in_low_detail:  # to the caches it is another picture
+            digest = hashlib.sha256(b"low" + digest).digest()
         image = Image(
             number,
-            hashlib.sha256(file).digest(),
+            digest,
             token_count,
             file,
             columns,
             self._info.attends_both_ways,
+            longest_side,
         )
         return image, text
 
@@ -99,6 +109,9 @@ class Vision:
     def prepare(self, image: Image) -> pb.Image:
         """This decodes it, which takes long."""
         layout, info, decoded = self.layout, self._info, decoding.decode(image.file)
+        if image.longest_side:
+            height, width = decoding.shrunk(decoded.height, decoded.width, image.longest_side)
+            decoded = decoded.resize((width, height))
         pixels, order = layout.pixels(decoded), layout.order(decoded.height, decoded.width)
         per_tile = info.tile_tokens or pixels[0, 0].size // info.token_pixels**2
         if (len(order) or len(pixels) * per_tile) != image.token_count:

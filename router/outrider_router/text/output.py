@@ -7,7 +7,8 @@ from enum import Enum, auto
 import msgspec
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.text.stops import StopScanner
+from outrider_router.text.repetition import RepetitionDetector, RepetitionLimit
+from outrider_router.text.stops import CallSplitter, StopScanner
 from outrider_router.text.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -17,6 +18,7 @@ class Finish(Enum):
     EOS = auto()
     STOP = auto()
     LENGTH = auto()
+    REPETITION = auto()
 
 
 class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them would pause streams
@@ -41,9 +43,12 @@ class OutputText:
         min_tokens: int = 0,
         visible_ids: Set[int] = frozenset(),
         starts_a_text: bool = False,
+        call_splitter: CallSplitter | None = None,
+        repetition: RepetitionLimit | None = None,
     ) -> None:
         """`visible_ids` are special tokens that enter the text, for a parser to find there.
 
+        A token that ends the output enters it only if it is among them, and with `keep_stop`.
         An output that `starts_a_text` does not go on from the prompt, so its first space goes.
         """
         self._vocabulary = vocabulary
@@ -54,7 +59,10 @@ class OutputText:
         self._visible_ids = visible_ids
         self._eos_ids = eos_ids
         self._stops = stops
+        self._keep_stop = keep_stop
+        self._repeats = RepetitionDetector(repetition) if repetition else None
         self._scanner = StopScanner(stops, keep_stop=keep_stop) if stops else None
+        self._call_splitter = call_splitter if stops else None
         self._utf8 = _Utf8Decoder("replace")
 
     def add(self, token_id: int, logprob: float) -> Token:
@@ -66,15 +74,25 @@ class OutputText:
             finish = Finish.EOS
         elif may_stop and literal in self._stops:
             finish = Finish.STOP
-        special = finish is not None or (literal is not None and token_id not in self._visible_ids)
-        if finish is None and self._count == self._max_tokens:
-            finish = Finish.LENGTH
+        if finish is None:
+            special = literal is not None and token_id not in self._visible_ids
+            if self._count == self._max_tokens:
+                finish = Finish.LENGTH
+            elif self._repeats is not None and self._repeats.add(token_id) and may_stop:
+                finish = Finish.REPETITION
+        else:
+            special = not (self._keep_stop and token_id in self._visible_ids)
 
         raw = self._vocabulary.bytes_of(token_id)
         text = self._utf8.decode(b"" if special else raw, finish is not None)
         if self._at_start and text:
             text, self._at_start = text.removeprefix(" "), False
+        call, stopped = "", False
+        if self._call_splitter is not None:
+            text, call = self._call_splitter(text, finish is not None)
         if self._scanner is not None and may_stop:
-            text, stopped = self._scanner.feed(text, last=finish is not None)
+            text, stopped = self._scanner.feed(text, last=finish is not None or bool(call))
             finish = Finish.STOP if stopped else finish
+        if call and not stopped:
+            text, self._stops, self._scanner, self._call_splitter = text + call, (), None, None
         return Token(token_id, logprob, raw, special, text, finish)

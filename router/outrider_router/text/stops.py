@@ -1,6 +1,10 @@
 """Finding stop strings in a text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+# Takes a piece of the output, and whether it is the last. Gives the new text that stop strings
+# apply to and then, once a tool call has begun, the text from which on they no longer do.
+CallSplitter = Callable[[str, bool], tuple[str, str]]
 
 
 class StopScanner:

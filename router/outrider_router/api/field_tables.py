@@ -1,0 +1,81 @@
+"""The fields of OpenAI's and vLLM's requests that no body class reads.
+
+Each is either refused by name, or has no effect on the answer. A test holds these tables and the
+body classes against the types of OpenAI's SDK.
+"""
+
+from typing import NamedTuple
+
+
+class Refusal(NamedTuple):
+    """Why a field is refused, unless it has one of the `neutral` values, which ask for nothing."""
+
+    reason: str
+    neutral: tuple[object, ...] = ()
+
+
+_NO_AUDIO = "answers are text only"
+_NO_TRANSFER = Refusal("caches are not transferred between servers", ({},))
+_NO_MEDIA_SETTINGS = Refusal("images are prepared as the model's own files say", ({},))
+_FUNCTIONS_ONLY = Refusal("only tools of type function are")
+_NO_TOOL_SEARCH = Refusal("there is no tool search to load it later", (False,))
+_NO_TAGS = Refusal("use tools with strict, or a Lark grammar")
+
+REFUSED = {
+    "ec_transfer_params": _NO_TRANSFER,
+    "kv_transfer_params": _NO_TRANSFER,
+    "return_weight_versions": Refusal("the weights have no versions", (False,)),
+    "structural_tag": _NO_TAGS,
+    "thinking_token_budget": Refusal("limit the whole output with max_tokens", (-1,)),
+    "use_beam_search": Refusal("there is no beam search", (False,)),
+    "vllm_xargs": Refusal("there are no extensions to read it", ({},)),
+}
+REFUSED_IN_COMPLETIONS = REFUSED | {
+    "prompt_embeds": Refusal("send text or token ids", ([],)),
+    "suffix": Refusal("write the model's fill-in-the-middle tokens in the prompt", ("",)),
+}
+REFUSED_IN_CHAT = REFUSED | {
+    "audio": Refusal(_NO_AUDIO),
+    "media_io_kwargs": _NO_MEDIA_SETTINGS,
+    "mm_processor_kwargs": _NO_MEDIA_SETTINGS,
+    "modalities": Refusal(_NO_AUDIO, (["text"], [])),
+    "moderation": Refusal("there is no moderation model"),
+    "web_search_options": Refusal("there is no web search"),
+}
+REFUSED_IN_MESSAGES = {
+    "audio": Refusal(_NO_AUDIO),
+    "task": Refusal("task markers do not reach the chat template"),
+    "tools": Refusal("give them in the request's own tools", ([],)),
+}
+REFUSED_IN_PARTS = dict.fromkeys(
+    (
+        *("audio_embeds", "audio_url", "file", "image_embeds", "input_audio"),
+        *("video_embeds", "video_url"),
+    ),
+    Refusal("content may have text and image_url parts"),
+)
+REFUSED_IN_TOOLS = {"custom": _FUNCTIONS_ONLY, "defer_loading": _NO_TOOL_SEARCH}
+REFUSED_IN_FUNCTIONS = {"defer_loading": _NO_TOOL_SEARCH}
+REFUSED_IN_CALLS = {"custom": _FUNCTIONS_ONLY}
+REFUSED_IN_STRUCTURED_OUTPUTS = {
+    "disable_additional_properties": Refusal("set additionalProperties in the schema", (False,)),
+    "structural_tag": _NO_TAGS,
+}
+
+NO_EFFECT = frozenset(
+    (
+        # Bookkeeping.
+        *("metadata", "safety_identifier", "session_id", "store", "user"),
+        # Hints about speed, billing and the size of chunks.
+        *("prediction", "service_tier", "stream_interval", "guided_decoding_backend"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        "length_penalty",  # for beam search alone
+        "routed_experts_prompt_start",  # for a report that is not made
+        "spaces_between_special_tokens",  # a special token has only its own text
+        *("mm_payload", "return_mm_kwargs", "return_token_offsets"),  # for vLLM's render routes
+    )
+)
+NO_EFFECT_IN_PARTS = frozenset(("prompt_cache_breakpoint", "uuid"))
+NO_EFFECT_IN_STREAM_OPTIONS = frozenset(("include_obfuscation",))
+# The schema is always enforced, and is never put in the prompt.
+NO_EFFECT_IN_JSON_SCHEMA = frozenset(("description", "name", "strict"))
