@@ -10,7 +10,7 @@ from outrider_router.grammars.json_validation import find_mismatch
 from outrider_router.grammars.writing import Part
 
 
-class CallSplitter:
+class FirstCallFinder:
     """Tells the text before the first call, where stop strings count, from the rest."""
 
     def __init__(self, thinking: ThinkingSplitter, parser: CallParser) -> None:
@@ -24,7 +24,8 @@ class CallSplitter:
         self._parser.feed(self._thinking.feed(piece, last=last)[1], last=last)
         if self._parser.call_count:
             return "", text
-        before = len(text) if last else len(text) - len(self._parser.undecided.lstrip())
+        undecided = (self._parser.undecided + self._thinking.undecided).lstrip()
+        before = len(text) if last else len(text) - len(undecided)
         self._held = text[before:]
         return text[:before], ""
 

@@ -25,6 +25,11 @@ class ThinkingSplitter:
         self._trimming = opened
         self._held = ""
 
+    @property
+    def undecided(self) -> str:
+        """The end of the text, which may yet turn out to be a marker."""
+        return self._held
+
     def feed(self, piece: str, *, last: bool) -> tuple[str, str]:
         """The new thinking, and the new answer."""
         text, self._held, thought = self._held + piece, "", ""

@@ -9,7 +9,7 @@ from outrider_router.chat import thinking
 from outrider_router.chat.answer_grammar import AnswerGrammar
 from outrider_router.chat.calls import CallParser
 from outrider_router.chat.history import adapt_messages
-from outrider_router.chat.strict_calls import CallSplitter, ValidatingCallParser
+from outrider_router.chat.strict_calls import FirstCallFinder, ValidatingCallParser
 from outrider_router.chat.template import ChatTemplate, Message
 from outrider_router.chat.tool_formats import BARE_JSON
 from outrider_router.errors import InvalidRequestError
@@ -89,12 +89,12 @@ class PreparedTurn:
             )
         return CallParser(self._form, self._functions, parallel=parallel)
 
-    def call_splitter(self) -> CallSplitter | None:
+    def call_splitter(self) -> FirstCallFinder | None:
         """One for each choice, if stop strings have to spare its calls."""
         if not self._strict:
             return None
         parser = CallParser(self._form, self._functions, parallel=True)
-        return CallSplitter(self.splitter(), parser)
+        return FirstCallFinder(self.splitter(), parser)
 
     async def loosen_grammar(self, checker: GrammarChecker) -> None:
         """Gives up the parts of `grammar` that cannot be compiled and can be done without."""

@@ -38,10 +38,12 @@ _KEYWORDS = {*_SCHEMAS, *_LISTS, *_MAPS, *_COUNTS, *_NUMBERS} | {
     *("type", "enum", "const", "required", "dependentRequired", "dependencies"),
     *("pattern", "format", "uniqueItems", "$ref", "$dynamicRef", "$recursiveRef"),
 }
+_TIMES = {"time", "date-time", "duration"}
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError)  # as `referencing` raises them
 _MAX_REFERENCED_CHARS = 2 << 20  # targets that hold one another are each copied
 _NO_LIMIT = 2**31 - 1  # a count that generators write for "any"
 _LARGEST_FLOAT32 = 3.4e38  # and a bound
+_LARGEST_INTEGER = 2**63 - 1024  # llguidance takes no bound beyond this one
 # zod-to-json-schema writes `undefined` as "not this".
 _ZOD_ANY = {"$ref": "#/definitions/OpenAiAnyType"}
 
@@ -97,6 +99,8 @@ class _Normalizer:
             except ValueError as error:
                 if self._strict:
                     raise KeywordError(keyword, error) from None
+        if "allOf" in node:
+            node["allOf"] = _joined(node["allOf"])
         if tag is not None and tag in node.get("properties", ()):
             node["required"] = list(dict.fromkeys([*node.get("required", ()), tag]))
         if given.get("nullable") is True:
@@ -177,6 +181,28 @@ def _respelled(given: Node) -> Node:
     return node
 
 
+def _joined(members: list[Schema]) -> list[Schema]:
+    """zod 4 writes an intersection as closed objects that nothing fits. It means all the keys."""
+    closed = [m for m in members if isinstance(m, dict) and m.get("additionalProperties") is False]
+    if len(closed) < len(members) or any("patternProperties" in member for member in closed):
+        return members
+    required = {key for member in closed for key in member.get("required", ())}
+    if all(required <= member.get("properties", {}).keys() for member in closed):
+        return members
+    keys = {key: True for member in closed for key in member.get("properties", ())}
+    opened: list[Schema] = [member | {"additionalProperties": True} for member in closed]
+    return [*opened, {"properties": keys, "additionalProperties": False}]
+
+
+def _bound(key: str, value: float) -> Node:
+    outward = -1 if key.endswith("inimum") else 1
+    if value * outward >= _LARGEST_FLOAT32:
+        return {}
+    if value * outward > _LARGEST_INTEGER:
+        return {key: _LARGEST_INTEGER * outward}
+    return {key: value}
+
+
 def _plain_keyword(key: str, value: Any, given: Node) -> Node:
     """One that holds no schema. Empty if it restricts nothing."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
@@ -194,7 +220,10 @@ def _plain_keyword(key: str, value: Any, given: Node) -> Node:
         if all(isinstance(name, str) for name in value):
             return {key: list(dict.fromkeys(value))} if value else {}
     elif key == "format":
-        return {key: value} if isinstance(value, str) and value in FORMATS else {}
+        known = isinstance(value, str) and value in FORMATS
+        # zod gives these names to patterns that differ from them, such as a time with no zone.
+        spelled_out = known and value in _TIMES and str(given.get("pattern")).endswith("$")
+        return {key: value} if known and not spelled_out else {}
     elif key == "pattern" and isinstance(value, str):
         return {key: value}
     elif key == "uniqueItems" and isinstance(value, bool):
@@ -203,6 +232,5 @@ def _plain_keyword(key: str, value: Any, given: Node) -> Node:
         unbounded = value >= _NO_LIMIT if key.startswith("max") else value == 0
         return {} if unbounded and key != "minContains" else {key: int(value)}
     elif key in _NUMBERS and is_number and (key != "multipleOf" or value > 0):
-        outward = -value if key.endswith("inimum") else value
-        return {} if key != "multipleOf" and outward >= _LARGEST_FLOAT32 else {key: value}
+        return {key: value} if key == "multipleOf" else _bound(key, value)
     raise UnenforceableError("its value is not valid in JSON Schema")

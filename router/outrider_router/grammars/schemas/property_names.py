@@ -20,6 +20,7 @@ _FORMAT_PATTERNS = {
     "uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
     "ipv4": rf"^{_BYTE}(?:\.{_BYTE}){{3}}$",
 }
+_NUMBERS = {"number": r"^-?\d+(?:\.\d+)?$", "integer": r"^-?\d+$"}  # as zod reads such keys
 _UNDERSTOOD = {"$ref", "allOf", "type", "enum", "pattern", "format", "minLength", "maxLength"}
 
 
@@ -60,7 +61,8 @@ def _patterns(names: Schema, logic: Logic, budget: Budget, depth: int = 0) -> li
         if "enum" in node:
             patterns.append(one_of_strings(_listed({"enum": node["enum"]}, logic) or []))
         elif "string" not in node.get("type", ["string"]):
-            patterns.append(r"^-?\d+$" if "integer" in node["type"] else one_of_strings([]))
+            numbers = [pattern for kind, pattern in _NUMBERS.items() if kind in node["type"]]
+            patterns.append(numbers[0] if numbers else one_of_strings([]))
         if "pattern" in node:  # which spells out any format beside it
             patterns.append(node["pattern"])
         elif "format" in node:

@@ -32,7 +32,7 @@ _APPLIES_TO = {
     **dict.fromkeys(("propertyNames", "patternProperties", "unevaluatedProperties"), "object"),
     "pattern": "string",
 }
-_MAX_ALTERNATIVES = 512  # the parser follows all of them at once
+_MAX_ALTERNATIVES = 128  # the time to compile grows faster than their number
 
 
 def rewrite_schema(schema: Node, *, strict: bool, budget: Budget | None = None) -> Node:
@@ -114,7 +114,7 @@ class _Rewriter:
             "if": self._conditional,
         }
         types = node.get("type", TYPES)
-        work = []
+        work: list[tuple[str, Callable[[], Schema]]] = []
         for key, rule in rules.items():
             if key in _APPLIES_TO and _APPLIES_TO[key] not in types:
                 node.pop(key, None)
@@ -277,7 +277,7 @@ class _Rewriter:
             isinstance(member, dict) and "enum" in member for member in members
         ) and are_distinct([value for member in members for value in member["enum"]]):
             return exclusions
-        shared = {key: node[key] for key in ("type", "required", "properties") if key in node}
+        shared: Node = {key: node[key] for key in ("type", "required", "properties") if key in node}
         sides = [self._logic.conjuncts(member) for member in members]
         for pair in combinations(range(len(members)), 2):
             if self._logic.disjoint([shared, *sides[pair[0]]], sides[pair[1]]):
@@ -293,7 +293,10 @@ class _Rewriter:
                 if foreign and any(each.get("type") == ["object"] for each in nodes):
                     exclusions[own].append(self.rewrite(without_key(foreign[0])))
                 else:
-                    exclusions[own].append(self.rewrite(self._logic.negation(members[other])))
+                    excluded = members[other]
+                    if _is_integer(excluded) and any(map(_is_integer, nodes)):
+                        excluded = excluded | {"type": ["number"]}  # which has an opposite
+                    exclusions[own].append(self.rewrite(self._logic.negation(excluded)))
         if any(prod(map(_alternatives, each)) > _MAX_ALTERNATIVES for each in exclusions):
             raise TooComplexError
         return exclusions
@@ -312,6 +315,10 @@ class _Rewriter:
 
 def _is_condition(node: Node) -> bool:
     return bool(node.keys() & _CONDITIONS)
+
+
+def _is_integer(schema: Schema) -> bool:
+    return isinstance(schema, dict) and schema.get("type") == ["integer"]
 
 
 def _only_keys(names: list[str], others: Schema) -> Node:
