@@ -171,9 +171,10 @@ def test_no_call_gets_much_more_than_a_window(kind):
         assert max(tokenizer.lengths) < 2 * WINDOW, unit
 
 
-def test_the_end_of_a_text_is_found_without_reading_the_rest():
+@pytest.mark.parametrize("unit", ["the boat ", "字", "🐙"])
+def test_the_end_of_a_text_is_found_without_reading_the_rest(unit):
     tokenizer = Measured(KINDS["llama 3"]())
-    list(Chunker(tokenizer, MARGIN, WINDOW).chunks_near_end("the boat " * 100_000, 20))
+    list(Chunker(tokenizer, MARGIN, WINDOW).chunks_near_end(unit * 100_000, 20))
     assert sum(tokenizer.lengths) < 10 * WINDOW
 
 
@@ -182,5 +183,7 @@ def test_a_word_that_cannot_be_cut_is_read_only_up_to_a_limit(monkeypatch):
     chunker = Chunker(t5(), MARGIN, WINDOW)
     with pytest.raises(TooManyTokensError):
         list(chunker.chunks("a" * 4000, most_tokens=10))
-    with pytest.raises(InvalidRequestError, match="a word or a gap of over 3000 characters"):
+    with pytest.raises(InvalidRequestError, match="a word or a gap of over"):
         list(chunker.chunks("a" * 4000))
+    with pytest.raises(InvalidRequestError, match="a word or a gap of over"):
+        chunker.chunks_near_end("a" * 40_000, 10)

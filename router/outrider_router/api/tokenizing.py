@@ -23,7 +23,7 @@ from outrider_router.text.tokenizer import ModelTokenizer
 MAX_CHARACTERS = 2_000_000
 
 _TOKENS_PER_WRITE = 4096
-_MOST_HELD_BYTES = 128 << 20
+_MOST_HELD_BYTES = 96 << 20
 _WINDOW_BYTES = 2 << 20  # about what an unfinished answer holds besides its text
 _WRITE_TIMEOUT_SECONDS = 60
 

@@ -30,7 +30,7 @@ _MOST_SHIFTS = 130
 # How pre-tokenizers split the beginning of such a run depends on how it ends.
 _RUN = regex.compile(r"\s++|[\p{Lu}\p{Lt}]++|\p{N}++")
 _DIGIT_GROUPS = 12  # a multiple of each size of group that digits are split into
-_BETWEEN_WORDS = regex.compile(r"(?r)\p{L}[\s\p{P}]\p{L}")
+_UNBROKEN = f"the text has a word or a gap of over {MAX_WINDOW_CHARS} characters"
 
 
 @dataclass(frozen=True)
@@ -56,32 +56,58 @@ class Chunker:
         self.window_chars = window_chars
         self._is_bpe = isinstance(backend.model, models.BPE)
         self._is_unigram = isinstance(backend.model, models.Unigram)
+        marks = ("continuing_subword_prefix", "end_of_word_suffix")
+        self._has_plain_names = self._is_unigram or (
+            self._is_bpe and not any(getattr(backend.model, mark) for mark in marks)
+        )
 
     def chunks(self, text: str, most_tokens: int | None = None) -> Iterator[Tokens]:
-        """Raises `TooManyTokensError` in place of doubling a window far past `most_tokens`."""
+        """Raises `TooManyTokensError` rather than read on when it is past `most_tokens`."""
         return _Pass(self, text).chunks(0, most_tokens)
 
     def chunks_near_end(self, text: str, count: int) -> Iterator[Tokens]:
         """They reach back over the last `count` tokens at least, if the text has that many."""
         length = self.window_chars + 4 * count
-        while (latest := len(text) - length) > self.window_chars:
-            length *= 2
-            # What comes before a lone space or comma has no bearing on the tokens after it.
-            if found := _BETWEEN_WORDS.search(text, latest - self.window_chars // 2, latest):
-                chunks = _Pass(self, text).chunks(found.start() - self.margin_chars, None)
-                kept = [chunk[chunk[:, START] >= found.end()] for chunk in chunks]
+        reach = 2 * length + MAX_WINDOW_CHARS
+        while (start := len(text) - length) > self.window_chars:
+            if (settled := self._settled_at(text, start)) is not None:
+                chunks = _Pass(self, text).chunks(start, None)
+                kept = [chunk[chunk[:, START] >= settled] for chunk in chunks]
                 if sum(map(len, kept)) >= count:
                     return iter(kept)
+                reach = 2 * length + MAX_WINDOW_CHARS
+            elif length > reach:
+                raise InvalidRequestError(_UNBROKEN)
+            length *= 2
         return self.chunks(text)
 
     def may_cut(self, before: Tokens, after: Tokens) -> bool:
         """Whether two windows that agree on these neighbours may hand over between them."""
         if after[BEGINS_WORD] or self._is_bpe:
             return True
-        if not self._is_unigram or before[START] == after[START]:
+        return self._is_unigram and self._never_join(before, after)
+
+    def _settled_at(self, text: str, start: int) -> int | None:
+        """A place soon after `start` from which no token depends on the text before `start`."""
+        margin = self.margin_chars
+        window = _Pass(self, text).encode("", start, start + 4 * margin)
+        inner = window.tokens[window.index_at(start + margin) : window.index_at(start + 3 * margin)]
+        for before, after in pairwise(inner):
+            place = int(after[START])
+            if before[START] == place or _RUN.match(text[place - 1]):
+                continue
+            if after[BEGINS_WORD] and text[place - 1] != text[place]:
+                return place
+            if self._has_plain_names and self._never_join(before, after):
+                return place
+        return None
+
+    def _never_join(self, before: Tokens, after: Tokens) -> bool:
+        """Whether no token of the vocabulary could span the place between these two."""
+        if before[START] == after[START]:
             return False
         left, right = (self.backend.id_to_token(token[ID]) or " " for token in (before, after))
-        return (left[-1], right[0]) not in self._pairs_in_tokens
+        return (left[-1], right[0]) not in self._pairs_in_tokens or right.startswith("<0x")
 
     @cached_property
     def _pairs_in_tokens(self) -> set[tuple[str, str]]:
@@ -104,22 +130,23 @@ class _Pass:
         self._run_start = self._run_stop = self._last_newline = 0
 
     def chunks(self, start: int, most_tokens: int | None) -> Iterator[Tokens]:
-        window, done = self._encode("", start, start + self._chunker.window_chars), 0
+        window, done = self.encode("", start, start + self._chunker.window_chars), 0
+        passed = 0  # the tokens yielded, which reach up to index `done` of the window
         while window.stop < len(self._text):
+            # What follows may change the window's tokens, but not halve them.
+            fewest = passed + max(0, (len(window.tokens) - done) // 2 - self._margin)
+            if most_tokens is not None and fewest > most_tokens:
+                raise TooManyTokensError
             if handover := self._hand_over(window, done):
                 cut, following, resumed = handover
                 yield window.tokens[done:cut]
-                window, done = following, resumed
+                window, done, passed = following, resumed, passed + cut - done
                 continue
             length = window.stop - window.start
-            if most_tokens is not None and len(window.tokens) > 2 * (most_tokens + self._margin):
-                raise TooManyTokensError
             if length >= MAX_WINDOW_CHARS:
-                raise InvalidRequestError(
-                    f"the text has a word or a gap of over {MAX_WINDOW_CHARS} characters"
-                )
+                raise InvalidRequestError(_UNBROKEN)
             stop = window.start + min(2 * length, MAX_WINDOW_CHARS)
-            window = self._encode(window.head, window.start, stop)
+            window = self.encode(window.head, window.start, stop)
         yield window.tokens[done:]
 
     def _hand_over(self, window: _Window, done: int) -> tuple[int, _Window, int] | None:
@@ -136,9 +163,9 @@ class _Pass:
             return np.array_equal(shared, tokens[first:last])
 
         for attempt, (head, start) in enumerate(self._beginnings(window, low - self._margin)):
-            if attempt and not agrees(self._encode(head, start, window.stop)):  # a cheap trial
+            if attempt and not agrees(self.encode(head, start, window.stop)):  # a cheap trial
                 continue
-            following = self._encode(head, start, start + self._chunker.window_chars)
+            following = self.encode(head, start, start + self._chunker.window_chars)
             if agrees(following):
                 return cut, following, following.index_at(low) + cut - first
             if attempt:
@@ -159,7 +186,7 @@ class _Pass:
         # In a text that repeats itself, only some starts fall into step with the tokens so far.
         return ((head, start + shift) for shift in range(min(self._margin // 2, _MOST_SHIFTS)))
 
-    def _encode(self, head: str, start: int, stop: int) -> _Window:
+    def encode(self, head: str, start: int, stop: int) -> _Window:
         stop = min(stop, len(self._text))
         piece = head + self._text[start:stop] + self._end_of_run(stop)
         # Unlike `encode`, the batch call releases the GIL.
@@ -168,7 +195,7 @@ class _Pass:
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
         tokens[:, ID] = encoding.ids
         tokens[:, START : STOP + 1] = offsets.reshape(-1, 2) + start - len(head)
-        tokens[:, BEGINS_WORD] = np.diff(encoding.word_ids, prepend=-1) != 0
+        tokens[:, BEGINS_WORD] = np.diff(np.array(encoding.word_ids), prepend=-1) != 0
         return _Window(head, start, stop, tokens)
 
     def _end_of_run(self, stop: int) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrider_proto.process.folders import image_processor_file
 from outrider_router.errors import StartupError
-from outrider_router.text.chunking import ID, Chunker, Tokens, TooManyTokensError
+from outrider_router.text.chunking import ID, Chunker, Tokens
 from outrider_router.text.tokenizer_files import load_tokenizer, read_config
 from outrider_router.text.vocabulary import Vocabulary
 
@@ -15,6 +15,7 @@ __all__ = ["ModelTokenizer", "read_config"]
 
 _LEAST_MARGIN_CHARS = 256
 _LEAST_WINDOW_CHARS = 8192
+_AT_ONCE_CHARS = 65536  # chunks need offsets, which make tokenizing slower
 
 
 class ModelTokenizer:
@@ -42,7 +43,7 @@ class ModelTokenizer:
 
     def first_ids(self, text: str, count: int) -> list[int]:
         """Up to `count` ids, without special tokens. The rest of a long text is not read."""
-        if len(text) <= self.window_chars:
+        if len(text) <= _AT_ONCE_CHARS:
             return self._encode_at_once(text)[:count]
         token_ids: list[int] = []
         for chunk in self._chunker.chunks(text):
@@ -53,18 +54,14 @@ class ModelTokenizer:
 
     def ids_within(self, text: str, limit: int) -> list[int]:
         """All ids, without special tokens. Raises `TooManyTokensError` if it stops past `limit`."""
-        if len(text) <= self.window_chars:
+        if len(text) <= _AT_ONCE_CHARS:
             return self._encode_at_once(text)
-        token_ids: list[int] = []
-        for chunk in self._chunker.chunks(text, limit):
-            if len(token_ids) > limit:
-                raise TooManyTokensError
-            token_ids += chunk[:, ID].tolist()
-        return token_ids
+        chunks = self._chunker.chunks(text, limit)
+        return [token_id for chunk in chunks for token_id in chunk[:, ID].tolist()]
 
     def last_ids(self, text: str, count: int) -> list[int]:
         """Up to `count` ids, without special tokens."""
-        if len(text) <= self.window_chars:
+        if len(text) <= _AT_ONCE_CHARS:
             return list(deque(self._encode_at_once(text), count))
         token_ids: deque[int] = deque(maxlen=count)
         for chunk in self._chunker.chunks_near_end(text, count):

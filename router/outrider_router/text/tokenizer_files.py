@@ -80,12 +80,13 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> LoadedTokenizer:
     with _as_startup_error():
         _check_files(folder, has_json=has_json)
         in_file = _added_in(folder / "tokenizer.json") if has_json else []
-    has_code = "AutoTokenizer" in (code := settings.get("auto_map") or ()) or isinstance(code, list)
+    code = settings.get("auto_map")
+    has_code = bool(code.get("AutoTokenizer") if isinstance(code, dict) else code)
     with without_byte_order_marks(folder) as clean, _loading(folder, trust_remote_code):
         # Only after __main__ has hidden torch from it.
         from transformers import AutoTokenizer, TokenizersBackend
 
-        options = {"fix_mistral_regex": False, "local_files_only": not has_code}
+        options: dict[str, Any] = {"fix_mistral_regex": False, "local_files_only": not has_code}
         pretrained: Any = None
         if has_code or not has_json:
             pretrained = AutoTokenizer.from_pretrained(
