@@ -93,7 +93,7 @@ async def _beside(
     finally:
         running.cancel()
         watching.cancel()
-        await asyncio.wait([running, watching])
+        await asyncio.gather(running, watching, return_exceptions=True)
     return Result(waits, peak_bytes)
 
 

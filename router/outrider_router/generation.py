@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import GenerationError, InvalidRequestError, RequestError
+from outrider_router.errors import EngineError, InvalidRequestError, RequestError
 from outrider_router.telemetry.metrics import TOKEN_GAP
 from outrider_router.text.output import OutputText, Token
 from outrider_router.validation import Choice
@@ -147,7 +147,7 @@ class Generation:
         return token.finish is None
 
     def fail(self, reason: str) -> None:
-        self._mailbox.abort(GenerationError(reason))
+        self._mailbox.abort(EngineError(reason))
 
     def refuse(self, reason: str) -> None:
         self._mailbox.abort(InvalidRequestError(reason))

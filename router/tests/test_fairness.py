@@ -208,6 +208,7 @@ def test_a_short_prompt_waits_neither_for_a_long_one_nor_for_those_behind_it(sco
     driver.plan()
     newcomer = driver.add([5] * 4, 1)
     assert newcomer in planned(driver)
+    assert sum(driver.steps[-1].prefill.token_counts) <= 96
     assert driver.scheduler.load.waiting == 2
 
 

@@ -23,7 +23,9 @@ _WAVE_TOKENS = 1024
 _SLICE_TOKENS, _SLICE_PASSES = 96, 3
 _LEAST_PROMPT_SHARE = 1 / 3  # of that time, beside rows that take all of it
 _LEAST_SLICE_TOKENS = 32
-_LONG_SHARE = 0.6  # of that time: on a CPU, a newcomer should not find two longer steps in flight
+# On a CPU a newcomer should not find two long steps in flight. Such a request's step is long at this
+# share of that time. Any other is long only if a round trip after it costs under 1%.
+_LONG_SHARE, _LONG_SECONDS = 0.6, 0.25
 
 # A step should last as long as a slow host takes over it: to call, and to write to each client.
 _CALL_SECONDS = 0.005
@@ -123,7 +125,7 @@ class Pacer:
 class ChunkBudget:
     """The prompt tokens that one step may take.
 
-    Time counts beside rows that decode, for scoring, and on a CPU for one of several choices.
+    Time counts beside rows that decode, for scoring, and on a CPU for a prompt that `gives_way`.
     """
 
     def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: Decoding) -> None:
@@ -133,17 +135,18 @@ class ChunkBudget:
         self._decoding = decoding
         self._tokens = decoding.rows
         self._prefill_seconds = 0.0
+        self._is_sliced = False
 
-    @property
-    def is_long(self) -> bool:
-        """Whether the step is on a CPU, and so long that planning ahead would gain nothing."""
+    def is_long(self, *, has_siblings: bool) -> bool:
+        """Whether the step is on a CPU, and too long to send another behind it."""
         if (costs := self._costs) is None or not costs.shares_cores:
             return False
         seconds = self._decoding.row_seconds(costs) + self._prefill_seconds
-        return seconds > _LONG_SHARE * _slice_seconds(costs)
+        is_sliced = self._is_sliced or has_siblings
+        return seconds > (_LONG_SHARE * _slice_seconds(costs) if is_sliced else _LONG_SECONDS)
 
     def take(
-        self, wanted: int, context: int, *, is_scored: bool = False, has_siblings: bool = False
+        self, wanted: int, context: int, *, is_scored: bool = False, gives_way: bool = False
     ) -> int:
         """How many of the `wanted` tokens, which follow `context` others, to compute: 1 or more."""
         room, seconds_left = self._tokens_left, math.inf
@@ -151,8 +154,8 @@ class ChunkBudget:
             chunk_seconds = partial(_chunk_seconds, costs, context=context, is_scored=is_scored)
             if self._decoding.rows:
                 room = min(room, self._room_in_time(costs, chunk_seconds))
-            if is_scored or (has_siblings and costs.shares_cores):
-                seconds_left = self._left_of_slice(costs)
+            if is_scored or (gives_way and costs.shares_cores):
+                seconds_left, self._is_sliced = self._left_of_slice(costs), True
                 fitting = bisect(range(1, room + 1), seconds_left, key=chunk_seconds)
                 room = min(room, max(fitting, _LEAST_SLICE_TOKENS))
             seconds = chunk_seconds(min(wanted, room))

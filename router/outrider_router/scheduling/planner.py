@@ -39,7 +39,8 @@ class Planner:
             for add in reversed(turns) if self.images_go_first else turns:
                 if not budget.is_spent:
                     add(plan, budget)
-            plan.is_long = budget.is_long and batch.traits.stage_count == 1
+            if batch.traits.stage_count == 1:
+                plan.is_long = budget.is_long(has_siblings=batch.queue.has_wide_groups)
 
     def take_turns(self, plan: Plan) -> None:
         """After each step: images and prompts go first in turn, so neither holds the other up."""
@@ -106,7 +107,7 @@ class Planner:
                     break
         for request in cut:
             if not budget.is_spent:
-                self.prefill(plan, request, budget)
+                self.prefill(plan, request, budget, is_overtaken=bool(plan.step.new_rows))
         own_tokens = oldest.scheduled_tokens - start
         is_behind = 2 * own_tokens < sum(plan.step.prefill.token_counts)
         self._oldest_goes_first = is_behind and oldest.unscheduled_tokens > 0
@@ -134,7 +135,9 @@ class Planner:
             self.prefill(plan, request, budget)
         return is_seated
 
-    def prefill(self, plan: Plan, request: Request, budget: ChunkBudget) -> bool:
+    def prefill(
+        self, plan: Plan, request: Request, budget: ChunkBudget, *, is_overtaken: bool = False
+    ) -> bool:
         """The chunk shrinks to what there are side pages for. False if that is nothing."""
         pool, seats = self._batch.pool, self._batch.seats
         if plan.step.decode.rows and pool.is_loading:  # they would wait for the copy too
@@ -145,7 +148,7 @@ class Planner:
             seat.unscheduled_tokens,
             start,
             is_scored=seat.scoring is not None,
-            has_siblings=self._batch.queue.has_siblings(request),
+            gives_way=is_overtaken or self._batch.queue.has_siblings(request),
         )
         before, after = request.uncut(start + count)
         wanted_end = before if before > start else after  # even if that is over the budget
