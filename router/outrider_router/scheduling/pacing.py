@@ -23,7 +23,7 @@ _WAVE_TOKENS = 1024
 _SLICE_TOKENS, _SLICE_PASSES = 96, 3
 _LEAST_PROMPT_SHARE = 1 / 3  # of that time, beside rows that take all of it
 _LEAST_SLICE_TOKENS = 32
-# On a CPU a newcomer should not find two long steps in flight. Such a request's step is long at this
+# On a CPU a newcomer should not find two long steps in flight. Such work is long at this
 # share of that time. Any other is long only if a round trip after it costs under 1%.
 _LONG_SHARE, _LONG_SECONDS = 0.6, 0.25
 
