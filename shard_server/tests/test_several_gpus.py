@@ -1,7 +1,6 @@
 """What would go wrong only on several GPUs, shown by real shards on a CPU over gloo."""
 
 import re
-import time
 from contextlib import ExitStack
 
 import grpc
@@ -35,21 +34,16 @@ for name in ("__init__", "Info", "Warmup", "PutImage", "SetAdapters", "Profile",
 Mark.wait = noting(Mark.wait)
 """
 
-SHORT_TIMEOUTS = """
-import datetime, os, time, pathlib, torch.distributed as dist
-from outrider_shard import joining
+# NCCL's watchdog ends a process whose send is pending for its group's timeout. gloo has none.
+NOTING_TIMEOUTS = """
+import torch, torch.distributed as dist
 
-joining._USUAL_TIMEOUT = dist.distributed_c10d.default_pg_timeout = datetime.timedelta(seconds=4)
-meet = dist.init_process_group
+def isend(tensor, target, group=None, start=dist.isend):
+    timeout = (group or dist.group.WORLD)._get_backend(torch.device("cpu")).options._timeout
+    print(f"{tensor.dtype} may wait {timeout.days} days", flush=True)
+    return start(tensor, target, group)
 
-def meet_when_both_are_there(*arguments, **options):
-    here = pathlib.Path(__file__).parent
-    (here / f"{os.getpid()}.ready").touch()
-    while len(list(here.glob("*.ready"))) < 2:
-        time.sleep(0.01)
-    meet(*arguments, **options)
-
-dist.init_process_group = meet_when_both_are_there
+dist.isend = isend
 """
 
 SLOW_LAST_STAGE = """
@@ -98,21 +92,20 @@ def test_every_thread_that_serves_has_the_shards_device(checkpoint, run_first):
 
 
 @pytest.mark.slow
-def test_pending_sends_outlast_the_timeout_of_collectives(checkpoint, run_first):
+def test_a_send_may_be_pending_for_as_long_as_the_router_is_away(checkpoint, run_first):
     folder = checkpoint("tiny-llama")
-    run_first(SHORT_TIMEOUTS)
+    run_first(NOTING_TIMEOUTS)
     with shard_group(folder, 2, "--pipeline-parallel-size", 2) as group:
         group.warm_up(128)
-        # gloo times a send only once it is waited for, which takes several steps.
         stream, first = Stream(group.stubs[0]), group.next_epoch()
-        for epoch in range(first, first + 12):
+        for epoch in range(first, first + 12):  # more than a stage keeps in flight
             stream.send(opening_step(epoch))
         wait_until(lambda: group.next_epoch() == first + 12)
         stream.close()
-        time.sleep(6)
-        assert group.processes[0].popen.poll() is None
         with group.driver() as driver:
             outputs = driver.generate(random_prompts([20, 40]), 6)
+        sends = set(re.findall(r"torch.(\w+) may wait (\d+) days", group.processes[0].log))
+    assert sends == {("int64", "365"), ("float32", "365")}  # headers, and hidden states
     assert_greedy_match(Reference(folder), outputs)
 
 
