@@ -1,6 +1,5 @@
 """The answers of /tokenize and /chat_tokenize, which are written a chunk at a time."""
 
-import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +24,6 @@ MAX_CHARACTERS = 2_000_000
 _TOKENS_PER_WRITE = 4096
 _MOST_HELD_BYTES = 96 << 20
 _WINDOW_BYTES = 2 << 20  # about what an unfinished answer holds besides its text
-_WRITE_TIMEOUT_SECONDS = 60
 
 
 class _Span(msgspec.Struct, gc=False):
@@ -71,11 +69,7 @@ class TokenLists:
     async def _stream(self, pieces: Iterator[bytes], characters: int, send: Send) -> None:
         in_thread = self._generator.in_thread
         while piece := await in_thread(lambda: next(pieces, b""), characters, may_refuse=False):
-            try:
-                async with asyncio.timeout(_WRITE_TIMEOUT_SECONDS):
-                    await send({"type": "http.response.body", "body": piece, "more_body": True})
-            except TimeoutError:
-                raise ClientGoneError("the client has stopped reading") from None
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
 
     @contextmanager
     def _holding(self, size_bytes: int) -> Iterator[None]:
