@@ -78,6 +78,7 @@ def test_a_request_chooses_by_adapter_id_or_by_model(server, root):
     def chat(model):
         messages = [{"role": "user", "content": "Hello"}]
         reply = client.chat.completions.create(model=model, messages=messages, max_tokens=8, seed=1)
+        assert reply.model == (model if model == "org/first" else str(root / "base"))
         return reply.choices[0].message.content
 
     assert chat("tgi") == chat("dummy") == chat(str(root / "base")) != chat("org/first")

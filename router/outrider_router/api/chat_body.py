@@ -120,7 +120,7 @@ class ChatBody(OpenAIBody, ToolFields):
                 last["content"] = last["content"].rstrip()
         if continues and self.add_generation_prompt:
             raise InvalidRequestError("continue_final_message excludes add_generation_prompt")
-        return messages, continues
+        return messages, bool(continues)
 
     def _variables(self, template: ChatTemplate) -> dict[str, Any]:
         variables = dict(self.chat_template_kwargs)
