@@ -9,7 +9,7 @@ from typing import Any
 import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 
-_MAX_SECONDS = 0.25  # a schema is the client's, and can take exponential time
+_MAX_SECONDS = 0.1  # of CPU time: a schema is the client's, and can take exponential time
 _Errors = Iterator[ValidationError]
 
 
@@ -26,10 +26,10 @@ def find_mismatch(text: str, schema: dict[str, Any]) -> str:
 
 def _validator(schema: dict[str, Any]) -> Any:
     """jsonschema's, with a deadline, and with multiples in decimal as the grammars have them."""
-    deadline = time.monotonic() + _MAX_SECONDS
+    deadline = time.thread_time() + _MAX_SECONDS
 
     def seconds_left() -> float:
-        if (left := deadline - time.monotonic()) <= 0:
+        if (left := deadline - time.thread_time()) <= 0:
             raise TimeoutError
         return left
 
