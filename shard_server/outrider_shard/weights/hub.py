@@ -56,7 +56,9 @@ class Repository:
         with self._explained():
             try:
                 folder = self._snapshot(self._commit_of(config_file), [config_file, *patterns])
-            except errors.LocalEntryNotFoundError as error:
+            except errors.RevisionNotFoundError:
+                raise
+            except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
                 folder = self._cached(error)
         self.add(folder, [config_file])
         return folder
@@ -146,7 +148,7 @@ class Repository:
         with self._fetching(name):
             return self._metadata(name, folder.name).size or 0
 
-    def _cached(self, error: errors.LocalEntryNotFoundError) -> Path:
+    def _cached(self, error: Exception) -> Path:
         try:
             folder = self._snapshot(self._revision, [], offline=True)
         except errors.LocalEntryNotFoundError:
