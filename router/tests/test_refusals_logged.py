@@ -10,6 +10,8 @@ import pytest
 import outrider_router
 from collector import PROMPT_EXPORT, Collector
 from outrider_router import errors
+from outrider_router.api.failures import failure_event
+from outrider_router.telemetry.exchange import Exchange
 from outrider_router.telemetry.redaction import redact
 from servers import wait_until
 
@@ -99,6 +101,14 @@ def test_an_overload_and_a_failure_in_a_stream_have_their_causes(server):
     assert (refused["status"], "limit of *" in refused["cause"]) == (429, True)
     failed = log_line(server, stream)
     assert (failed["status"], failed["failure"], failed["cause"]) == (200, "generation", "boom")
+
+
+@pytest.mark.parametrize("kind", [errors.GenerationError, errors.UnavailableError])
+def test_a_fault_of_ours_that_quotes_the_request_is_redacted_too(kind, caplog):
+    with Exchange(method="POST").current():
+        event = failure_event("/generate_stream", kind(f"there is no adapter {SECRET}"))
+    assert SECRET in event["error"]
+    assert caplog.records[-1].fields["cause"] == "there is no adapter *"
 
 
 def test_a_refused_get_is_logged_without_the_name_in_its_path(server):

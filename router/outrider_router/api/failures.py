@@ -69,7 +69,7 @@ def _first_problem(error: RequestValidationError) -> tuple[str | None, str]:
 
 def _cause(error: Exception) -> str:
     """For the log and the span. What the client is told may quote its request; this does not."""
-    if isinstance(error, errors.GenerationError):  # the engine's fault, in the engine's words
+    if isinstance(error, errors.EngineError):
         return str(error)
     if isinstance(error, RequestValidationError):
         field, problem = _first_problem(error)
