@@ -146,12 +146,12 @@ def test_replicas_on_tcp_stop_when_told_and_one_with_another_model_stays_out(che
         process = stack.enter_context(launched(folder, *flags, env=TOKEN)).process
         first.popen.terminate()
         assert first.popen.wait(30) == 0
-        stack.enter_context(shard_at(addresses[0], folder, "--dtype", "float32"))
+        stack.enter_context(shard_at(addresses[0], folder, "--dtype", "bfloat16"))
         wait_until(lambda: "another dtype, and get no requests" in process.log)
         process.components("router")[0].kill()
         wait_until(lambda: process.log.count("Serving") == 2)
         client = stack.enter_context(Client(process))
-        assert client.get("/info").json()["dtype"] != "float32"
+        assert client.get("/info").json()["dtype"] == "float32"
         ready = [client.metrics()[f'outrider_replica_ready{{replica="{n}"}}'] for n in range(2)]
         assert ready == [0, 1]
 
