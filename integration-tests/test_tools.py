@@ -102,3 +102,18 @@ def test_a_call_is_made_when_forced_and_only_then(chat):
     named = {"type": "function", "function": {"name": "set_lamp"}}
     ((name, arguments),) = calls_of(chat("What is the weather in Oslo?", tool_choice=named))
     assert (name, list(map(type, arguments.values()))) == ("set_lamp", [bool])
+
+
+def test_a_strict_tool_fits_its_schema_under_auto(chat):
+    # Left to itself, the model writes the city's name.
+    weather = tool("get_weather", "Get the weather in a city.", city={"pattern": "^[A-Z]{3}$"})
+    weather["function"]["parameters"]["properties"]["city"]["type"] = "string"
+    weather["function"]["strict"] = True
+    tools = [weather, TOOLS[1]]
+    answer = chat("What is the weather in Paris and in Oslo?", tools=tools, stop=["city"])
+    cities = [arguments["city"] for _, arguments in calls_of(answer)]
+    assert [len(city) for city in cities if city.isupper()] == [3, 3]
+    assert answer.choices[0].finish_reason == "tool_calls"
+    words = chat("Say hello.", tools=tools).choices[0]
+    assert (words.message.tool_calls, words.finish_reason) == (None, "stop")
+    assert "hello" in words.message.content.lower()
