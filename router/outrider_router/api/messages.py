@@ -22,6 +22,10 @@ def _url_as_object(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
 
+def _text_as_part(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
 class ImageUrl(Body):
     """Any `detail` but low leaves the size to the model's own processor."""
 
@@ -37,7 +41,9 @@ class ContentPart(Body):
 
     type: str | None = None
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
-    thinking: str | None = None
+    thinking: str | None = Field(
+        default=None, validation_alias=AliasChoices("thinking", "reasoning")
+    )
     image_url: Annotated[ImageUrl | None, BeforeValidator(_url_as_object, ImageUrl | str)] = None
 
     unsupported: ClassVar = field_tables.REFUSED_IN_PARTS
@@ -57,9 +63,10 @@ def _known_parts(parts: list[ContentPart]) -> list[ContentPart]:
     return parts
 
 
+_Part = Annotated[ContentPart, BeforeValidator(_text_as_part, ContentPart | str)]
 _Content = Annotated[
     Annotated[str, Tag("<text>")]
-    | Annotated[list[ContentPart], AfterValidator(_known_parts), Tag("<parts>")],
+    | Annotated[list[_Part], AfterValidator(_known_parts), Tag("<parts>")],
     Discriminator(lambda content: "<parts>" if isinstance(content, list) else "<text>"),
 ]
 
@@ -121,7 +128,7 @@ def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """A `function_call` and the `function` message after it get an id, as templates need one."""
     written, call_count = [], 0
     for index, message in enumerate(messages):
-        if message.content is None and message.role not in ("assistant", "function"):
+        if message.content is None and message.role not in ("assistant", "tool", "function"):
             raise InvalidRequestError(f"messages.{index}.content: Field required")
         call_count += message.function_call is not None
         written.append(message.for_template(f"call{call_count:05}"))

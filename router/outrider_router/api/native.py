@@ -56,9 +56,7 @@ class Parameters(SamplingFields):
             raise InvalidRequestError("decoder_input_details cannot be streamed")
         query.sampling.share_penalty = self.frequency_penalty
         query.sampling.top_logprobs = self.top_n_tokens
-        if (form := self.grammar) and (
-            part := part_of("parameters.grammar", form.type, form.given)
-        ):
+        if (form := self.grammar) and (part := part_of("parameters.grammar", *form.constraint)):
             query.sampling.grammar = grammar_of(part)
         return replace(
             query,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from outrider_router.api.bodies import Body, parse_json
+from outrider_router.api.field_tables import NO_EFFECT_IN_JSON_SCHEMA
 from outrider_router.errors import InvalidRequestError
 from outrider_router.grammars.writing import Part, choice_part, json_part, lark_part, regex_part
 
@@ -23,10 +24,16 @@ class OutputFormat(Body):
     schema_: Any = Field(default=None, alias="schema", description="llama.cpp's name for it.")
 
     @property
-    def given(self) -> Any:
-        """The value, under any of its names."""
+    def constraint(self) -> tuple[str, Any]:
+        """The kind and the value. The key that holds a schema tells whether it is wrapped."""
         names = (self.value, self.json_schema, self.schema_)
-        return next((value for value in names if value is not None), None)
+        value = next((value for value in names if value is not None), None)
+        if self.type.startswith("json") and self.value is None:
+            if isinstance(value, dict) and "schema" in value:
+                return "json_schema", value
+            if self.json_schema is None and self.schema_ is not None:
+                return "json", value
+        return self.type, value
 
 
 def part_of(
@@ -52,9 +59,7 @@ def _part_of(kind: str, value: Any, whitespace_pattern: str | None) -> Part | No
             raise ValueError(f"the value for {kind} must be a string")
         return regex_part(value) if kind == "regex" else lark_part(value)
     if kind == "json_schema":
-        if not isinstance(value, dict) or not value.keys() & {"name", "schema"}:
-            raise ValueError('json_schema must be like {"name": ..., "schema": ...}')
-        value = value.get("schema")
+        value = _unwrapped(value)
     if isinstance(value, str):
         try:
             value = parse_json(value)
@@ -62,3 +67,13 @@ def _part_of(kind: str, value: Any, whitespace_pattern: str | None) -> Part | No
             raise ValueError(f"the schema {error}") from None
     schema = {"type": "object"} if value is None else _OBJECT.validate_python(value)
     return json_part(schema, whitespace_pattern=whitespace_pattern)
+
+
+def _unwrapped(wrapper: Any) -> Any:
+    """The schema in OpenAI's `json_schema`. It may be left out, but not be under another key."""
+    match wrapper:
+        case {"schema": schema} if schema is not None:
+            return schema
+        case {"name": _} if wrapper.keys() <= {"schema", *NO_EFFECT_IN_JSON_SCHEMA}:
+            return None
+    raise ValueError('json_schema must be like {"name": ..., "schema": ...}')

@@ -30,6 +30,18 @@ class StructuredOutputs(Body):
 
     unsupported: ClassVar = REFUSED_IN_STRUCTURED_OUTPUTS
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_unknown_constraint(cls, fields: Any) -> Any:
+        """To ignore a misspelled one would leave the answer free."""
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for key, value in fields.items() if isinstance(fields, dict) else ():
+            if value and key not in known and key not in cls.unsupported:
+                raise field_error(
+                    key, "is unknown; use json, json_object, regex, choice or grammar"
+                )
+        return fields
+
 
 class ConstraintFields(Body):
     """At most one of these may constrain the answer."""
@@ -79,7 +91,7 @@ class ConstraintFields(Body):
             }
         found = {name: pair for name, pair in found.items() if pair[1] is not None}
         if (form := self.response_format) and form.type != "text":
-            found["response_format"] = (form.type, form.given)
+            found["response_format"] = form.constraint
         return found
 
     @model_validator(mode="after")
