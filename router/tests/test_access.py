@@ -56,7 +56,8 @@ def test_a_page_on_another_site_is_refused_even_under_its_own_name(router, origi
             router.options("/generate", headers=headers | PREFLIGHT),
         ):
             assert response.status_code == 403
-            assert f"--cors-allow-origin {origin}" in response.text
+            remedy = "from localhost" if origin == "null" else "list it in --cors-allow-origin"
+            assert origin in response.text and remedy in response.text
             assert "access-control-allow-origin" not in response.headers
     assert len(router.shard.steps) == steps
 

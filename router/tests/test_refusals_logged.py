@@ -32,7 +32,7 @@ def collector():
 
 @pytest.fixture(scope="module")
 def server(start_router, collector):
-    flags = ("--otlp-endpoint", collector.grpc_url, "--json-output", "--api-key", "key")
+    flags = ("--otlp-endpoint", collector.grpc_url, "--json-output", "--api-key", "key\n")
     flags += ("--max-concurrent-requests", 1)
     with start_router("byte_level", *flags, template=TEMPLATE, env=PROMPT_EXPORT) as router:
         yield router
@@ -54,7 +54,7 @@ def log_line(server, response):
             "/v1/chat/completions",
             CHAT | {"tools": [TOOL], "tool_choice": NO_TOOL},
             {},
-            "tool_choice: tools has no function *",
+            "tool_choice: * has no function *",
         ),
         ("/v1/chat/completions", {}, {}, "messages: missing"),
         ("/v1/completions", {"prompt": "A", "logit_bias": {SECRET: "x"}}, {}, "logit_bias.*"),
@@ -69,7 +69,8 @@ def log_line(server, response):
         ("/generate", {}, {"content-encoding": SECRET}, "send it uncompressed"),
         ("/generate", {}, {"authorization": f"Bearer {SECRET}"}, "the API key is wrong"),
         ("/generate", {}, {"authorization": SECRET}, "the API key is missing"),
-        ("/generate", {}, {"origin": f"https://{SECRET}.example"}, "--cors-allow-origin *"),
+        ("/generate", {}, {"origin": f"https://{SECRET}.example"}, "page's origin (*) may not"),
+        ("/generate", {}, {"origin": "null"}, "serve the page from localhost"),
     ],
 )
 def test_a_refusal_has_its_cause_in_the_log_and_the_span(
@@ -81,6 +82,7 @@ def test_a_refusal_has_its_cause_in_the_log_and_the_span(
     entry = log_line(server, response)
     assert entry["status"] == response.status_code >= 400
     assert cause in entry["cause"]
+    assert "--cors-allow-origin *" not in entry["cause"]
     *_, root = collector.trace(trace_id, path.removeprefix("/v1")[1:].replace("/", "_"))
     assert (root.attributes["outrider.cause"], root.is_error) == (entry["cause"], False)
     assert SECRET not in server.process.log
@@ -111,6 +113,10 @@ def test_a_fault_of_ours_that_quotes_the_request_is_redacted_too(kind, caplog):
     assert caplog.records[-1].fields["cause"] == "there is no adapter *"
 
 
+def test_white_space_around_the_key_is_no_part_of_it(server):
+    assert server.get("/info", headers={"authorization": "Bearer  key"}).status_code == 200
+
+
 def test_a_refused_get_is_logged_without_the_name_in_its_path(server):
     entry = log_line(server, server.get(f"/v1/models/{SECRET}?key={SECRET}"))
     assert (entry["method"], entry["path"], entry["status"]) == ("GET", "/v1/models/*", 401)
@@ -124,8 +130,12 @@ def test_a_refused_get_is_logged_without_the_name_in_its_path(server):
         (f"there is no adapter {'my notes ' * 10**6}", "there is no adapter *"),
         ("there is no adapter 4111111111111111", "there is no adapter *"),
         ("words that the source has, in an order that it has not", "*"),
+        ("there is no adapter user", "there is no adapter *"),
+        ("there is no adapter user: stop: yes: no", "there is no adapter *"),
+        ("there is no adapter name.max.user", "there is no adapter *"),
+        ("tool_choice: tools has no function stop", "tool_choice: * has no function *"),
     ],
-    ids=["nested", "long", "digits", "unknown"],
+    ids=["nested", "long", "digits", "unknown", "word", "words", "dotted", "field"],
 )
 def test_only_the_sources_own_text_is_kept(message, redacted):
     assert redact(message) == redacted

@@ -24,7 +24,7 @@ class ApiKeyMiddleware:
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        self._key = key.encode()
+        self._key = key.strip().encode()  # a secret made from a file often ends in a newline
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
@@ -35,6 +35,6 @@ class ApiKeyMiddleware:
 
     def _find_problem(self, scope: Scope) -> str | None:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer":
+        if scheme.lower() != b"bearer" or not (key := key.strip()):
             return "the API key is missing"
         return None if secrets.compare_digest(key, self._key) else "the API key is wrong"

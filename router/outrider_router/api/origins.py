@@ -69,12 +69,21 @@ class OriginMiddleware:
             await self._app(scope, receive, send)
             return
         if not any(self._policy.allows(page, _text(headers, b"host")) for page in pages):
-            error = ForbiddenError(
-                f"pages of the origin {pages[0]} may not use this server; "
-                f"to let them, start it with --cors-allow-origin {pages[0]}"
-            )
-            answer = failure_response(scope["path"], error)
+            answer = failure_response(scope["path"], _refusal(pages[0]))
         await answer(scope, receive, send)
+
+
+def _refusal(origin: str) -> ForbiddenError:
+    """The log has `*` for the origin, which after the flag would read as advice to allow all."""
+    if origin == "null":  # any site can take that one, so listing it is no remedy
+        return ForbiddenError(
+            "local files and sandboxed frames (the origin null) may not use this server; "
+            "serve the page from localhost"
+        )
+    return ForbiddenError(
+        f"the page's origin ({origin}) may not use this server; "
+        "to let it, list it in --cors-allow-origin"
+    )
 
 
 def _is_from_browser(headers: Mapping[bytes, bytes]) -> bool:

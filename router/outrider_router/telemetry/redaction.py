@@ -4,9 +4,10 @@ A message may quote a prompt, a schema, a URL or a name, and no filter could rec
 nothing of a message is copied. It is looked up among the string literals of the router's source,
 and the literal is given in its place, with `*` for each value of an f-string:
 
-    tool_choice: tools has no function get_salary  ->  tool_choice: tools has no function *
+    tool_choice: tools has no function get_salary  ->  tool_choice: * has no function *
 
-A value that is itself such a message, or a name in the source such as a field's, is given too.
+A value that is itself such a message is given too, and so is the field that a message begins with.
+Any other value is hidden even if the source has that word, as it has "yes", "no" and "user".
 A new error needs no registering, and one that is not found comes out as `*`.
 """
 
@@ -38,7 +39,7 @@ def redact(message: str) -> str:
     """`message`, as far as the router's source spells it out."""
     if len(message) > 2 * _END_CHARS:
         message = message[:_END_CHARS] + message[-_END_CHARS:]
-    return _redact(message, _MAX_DEPTH)
+    return _redact(message, _MAX_DEPTH, is_first=True)
 
 
 def redact_path(path: str) -> str:
@@ -47,16 +48,20 @@ def redact_path(path: str) -> str:
     return ".".join(step if step in names else HIDDEN for step in steps)
 
 
-def _redact(text: str, depth: int) -> str:
+def _redact(text: str, depth: int, *, is_first: bool) -> str:
+    """`is_first` if `text` begins the whole message, where a field is named."""
     literals = source_literals()
-    if not text or text in literals.sentences or text in literals.names:
+    if not text or text in literals.sentences:
         return text
     if _PATH.fullmatch(text):
-        return redact_path(text) if text.partition(".")[0] in literals.names else HIDDEN
+        is_field = is_first and text.partition(".")[0] in literals.names
+        return redact_path(text) if is_field else HIDDEN
     for template in literals.templates if depth else ():
         if text.startswith(template[0]) and (values := _values(template, text)):
-            shown = [_redact(value, depth - 1) for value in values]
-            return "".join(map(str.__add__, template, [*shown, ""]))
+            shown = template[0]
+            for value, piece in zip(values, template[1:], strict=True):
+                shown += _redact(value, depth - 1, is_first=is_first and not shown) + piece
+            return shown if is_first or _WORD.search(shown) else HIDDEN
     return HIDDEN
 
 
