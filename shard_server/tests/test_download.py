@@ -202,6 +202,31 @@ def test_a_file_that_cannot_be_fetched_is_named(hub, snapshot, monkeypatch, name
     assert f"the cache's org/model lacks {name};" in raised.value.message
 
 
+def test_a_pinned_commit_without_a_listing_is_found_offline(snapshot, tmp_path, monkeypatch):
+    folder = without_listing(snapshot, tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch_again(folder, COMMIT) == folder
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_partial_snapshot_that_is_given_as_a_folder_is_refused(snapshot, name):
+    (snapshot / "trainer_state.json").unlink()
+    assert fetch_model(str(snapshot), None, with_weights=True).folder == snapshot
+    (snapshot / name).unlink()
+    with pytest.raises(StartupError, match=f"lacks {name}, .*give the Hub id org/model"):
+        fetch_model(str(snapshot), None, with_weights=True)
+
+
+@pytest.mark.parametrize("name", ["config.json", *SMALL])
+def test_so_is_a_folder_with_a_broken_link(tmp_path, name):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / name).unlink(missing_ok=True)
+    (tmp_path / name).symlink_to("../../blobs/gone")
+    with pytest.raises(StartupError, match=f"{name}.*download it again"):
+        fetch_model(str(tmp_path), None, with_weights=True)
+
+
 def test_files_that_nothing_reads_may_be_lacking_offline(snapshot, monkeypatch, caplog):
     (snapshot / "trainer_state.json").unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -1,5 +1,6 @@
 """A model's config.json as it is written. The launcher reads it too, so this imports no torch."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ _GENERATES = re.compile("CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|Mult
 
 def read_raw_config(folder: Path) -> dict[str, Any]:
     """Refuses what no tier can serve, which it can do before the weights are downloaded."""
-    if not (folder / "config.json").exists():
+    if not os.path.lexists(folder / "config.json"):
         raise no_config(folder, lambda name: (folder / name).exists())
     raw = read_json(folder / "config.json")
     kinds = {"architectures": list, "text_config": dict, "auto_map": dict, "model_type": str}

@@ -2,16 +2,20 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from outrider_shard.errors import StartupError
 from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import read_scheme, rounding_for
 from outrider_shard.weights.files import check_not_lfs_pointer, choose_weights, weight_files
 from outrider_shard.weights.hub import MissingConfigError, Repository
 from outrider_shard.weights.progress import OnStatus
 from outrider_shard.weights.small_files import PATTERNS, files_in, files_in_use, worth_a_warning
+
+_SNAPSHOT = re.compile(r".*/models--(?P<repository>[\w.-]+)/snapshots/[0-9a-f]{40}")
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +45,13 @@ def fetch_model(
     local = Path(os.path.expanduser(model_id))
     if model_id and local.is_dir():
         read_raw_config(local)
-        for name in files_in_use(files_in(local)):
-            check_not_lfs_pointer(local / name)
+        for path in (local / name for name in files_in_use(files_in(local))):
+            check_not_lfs_pointer(path)
+            if path.is_symlink() and not path.exists():  # libraries take it for an absent file
+                raise StartupError(
+                    f"{path} is a broken link to {path.readlink()}; download it again"
+                )
+        _check_snapshot_is_complete(local.resolve())
         _note_an_adapter(local, model_id)
         return ModelFiles(local.resolve(), None)
 
@@ -64,6 +73,24 @@ def fetch_model(
             repository.add(folder, names, on_status)
     repository.finish(folder)
     return files
+
+
+def in_hub_cache(folder: Path) -> bool:
+    return _SNAPSHOT.fullmatch(folder.as_posix()) is not None
+
+
+def _check_snapshot_is_complete(folder: Path) -> None:
+    """For a folder in a Hub cache, that cache may know of files that were never downloaded."""
+    if not (found := _SNAPSHOT.fullmatch(folder.as_posix())):
+        return
+    hub_id = found["repository"].replace("--", "/")
+    listing = Repository(hub_id, folder.name, folder.parents[2]).listing(folder)
+    for name in files_in_use(listing):
+        if name in listing and not (folder / name).exists():
+            raise StartupError(
+                f"{folder} lacks {name}, which its revision has; give the Hub id {hub_id}, "
+                "which completes it"
+            )
 
 
 def _note_an_adapter(folder: Path, model_id: str) -> None:

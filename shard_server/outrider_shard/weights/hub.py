@@ -55,7 +55,7 @@ class Repository:
         """
         with self._explained():
             try:
-                folder = self._snapshot(self._commit_of(config_file), [config_file, *patterns])
+                folder = self._first_files(self._commit_of(config_file), [config_file, *patterns])
             except errors.RevisionNotFoundError:
                 raise
             except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
@@ -67,7 +67,7 @@ class Repository:
         """The size of each file of this commit. Empty if the cache has never had the list."""
         try:
             files = get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache)
-        except errors.CachedRepoTreeNotFoundError:
+        except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
             return {}
         return {file.path: file.size for file in files}
 
@@ -135,6 +135,18 @@ class Repository:
         except Exception as error:  # as the library says that only the cache can help
             raise errors.LocalEntryNotFoundError(str(error)) from error
 
+    def _first_files(self, commit: str, patterns: list[str]) -> Path:
+        """If the commit's files cannot be listed, gives any folder that it has, however empty."""
+        try:
+            return self._snapshot(commit, patterns)
+        except errors.RevisionNotFoundError:
+            raise
+        except Exception:  # huggingface-hub 2 does this itself
+            with suppress(errors.LocalEntryNotFoundError):
+                if not self.listing(folder := self._snapshot(commit, [], offline=True)):
+                    return folder
+            raise
+
     def _metadata(self, name: str, revision: str) -> HfFileMetadata:
         url = hf_hub_url(self._name, name, revision=revision)
         return get_hf_file_metadata(url, token=self._token)
@@ -170,7 +182,6 @@ class Repository:
             )
 
     def _snapshot(self, revision: str, patterns: list[str], *, offline: bool = False) -> Path:
-        """When the listing fails, this returns any folder that the commit has, however empty."""
         folder = snapshot_download(
             self._name,
             revision=revision,
