@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-from outrider_shard.adapters.sources import Named, fetch_adapter, naming
+from outrider_shard.adapters.sources import CONFIG_FILE, Named, fetch_adapter, naming
 from outrider_shard.errors import StartupError
 from outrider_shard.preflight import check_servable, why_not_native
-from outrider_shard.weights.download import ModelFiles, fetch_model
+from outrider_shard.weights.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.weights.progress import OnStatus
 
 log = logging.getLogger(__name__)
@@ -69,4 +70,19 @@ def fetch_adapters(options: Mapping[str, Any]) -> tuple[Named, ...]:
         with naming(named):
             folder = fetch_adapter(named.source, options["huggingface_hub_cache"])
         fetched.append(Named(named.name, str(folder)))
+    _check_adapter_beside_weights(options["model_id"], fetched)
     return tuple(fetched)
+
+
+def _check_adapter_beside_weights(model_id: str, adapters: list[Named]) -> None:
+    """transformers applies it to a local folder's weights. Nothing says if they already hold it."""
+    folder = Path(os.path.expanduser(model_id)).resolve()
+    has_both = (folder / "config.json").exists() and (folder / CONFIG_FILE).exists()
+    if not (has_both and any(folder.glob("adapter_model.*"))) or in_hub_cache(folder):
+        return
+    if all(named.source != str(folder) for named in adapters):
+        raise StartupError(
+            f"{model_id} has both a model and a LoRA adapter; to serve the adapter, add "
+            f"--lora-adapters NAME={model_id}, or if the weights already hold it, "
+            f"move {CONFIG_FILE} out of the folder"
+        )

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from mock_hub import mock_hub
+from outrider_shard.adapters.sources import Named
 from outrider_shard.errors import StartupError
-from outrider_shard.fetching import fetch_base, fetch_draft
+from outrider_shard.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.models.check import check_model
 from outrider_shard.options import Settings
 
@@ -80,3 +81,21 @@ def test_they_come_for_one_that_passes(hub, config, caplog):
     hub.files["config.json"] = json.dumps(config).encode()
     assert (fetch_base(hub.options).folder / "model.safetensors").exists()
     assert "could not be checked" not in caplog.text
+
+
+def test_an_adapter_beside_local_weights_must_be_asked_for_or_moved(hub, tmp_path):
+    hub.files |= {"config.json": b'{"model_type": "llama"}', "adapter_config.json": b"{}"}
+    (local := tmp_path / "local").mkdir()
+    snapshot = fetch_base(hub.options).folder
+    for folder in (local, snapshot):
+        (folder / "adapter_model.safetensors").touch()
+    for name, content in hub.files.items():
+        (local / name).write_bytes(content)
+    assert fetch_adapters(hub.options | {"model_id": str(snapshot)}) == ()
+
+    options, own = hub.options | {"model_id": str(local)}, (Named("own", str(local.resolve())),)
+    with pytest.raises(StartupError, match="both a model and a LoRA adapter"):
+        fetch_adapters(options)
+    assert fetch_adapters(options | {"lora_adapters": own}) == own
+    (local / "adapter_config.json").unlink()
+    assert fetch_adapters(options) == ()
