@@ -136,6 +136,11 @@ def test_or_it_is_refused_with_the_cause(serve, checkpoint, edited, changes, cau
         ("someone/Qwen2-7B-llamafied", "llama", True),
         ("/srv/LLaMA-Factory/base", "qwen2", True),
         ("unsloth/phi-4", "llama", True),
+        ("/models/qwen32b", "qwen2", True),
+        ("/models/qwen3b-instruct", "qwen2", True),
+        ("/models/qwen3b-instruct", "llama", False),
+        ("someone/house-gpt-2b", "llama", True),
+        ("openai-community/gpt2-large", "llama", False),
         (None, "llama", True),
     ],
 )
@@ -149,7 +154,8 @@ def test_a_name_may_tell_the_family(base, model_type, fits):
 
 
 def test_so_may_the_bases_class_or_its_folder(tmp_path):
-    by_class = AdapterConfig({"auto_mapping": {"base_model_class": "MistralForCausalLM"}})
+    mapping = {"base_model_class": "MistralForCausalLM"}
+    by_class = AdapterConfig({"auto_mapping": mapping, "base_model_name_or_path": "llama-style"})
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     by_folder = AdapterConfig({"base_model_name_or_path": str(tmp_path)})
     wrapped = {"model_type": "llava", "text_config": {"model_type": "mistral"}}

@@ -15,14 +15,14 @@ from outrider_shard.weights.files import read_json
 _FAMILY_WORDS = {
     r"(?<!o)llama(?!.?factory)": ("llama",),
     r"m(is|ix|inis)tral": ("mistral", "mixtral"),
-    r"qwen(?![23])": ("qwen",),
-    r"qwen2": ("qwen2",),
-    r"qwen3": ("qwen3",),
+    r"qwen(?![23](?!\d?b))": ("qwen",),  # qwen32b gives a size, and no version
+    r"qwen2(?!\d?b)": ("qwen2",),
+    r"qwen3(?!\d?b)": ("qwen3",),
     r"gemma(?!-?[23](?![\db]))": ("gemma",),
     r"gemma-?2(?![\db])": ("gemma2",),
     r"gemma-?3(?![\db])": ("gemma3",),
     r"granite": ("granite", "llama"),  # its first code models are Llamas
-    r"gpt-?2(?!\d)": ("gpt2",),
+    r"gpt-?2(?![\db]|\.\d)": ("gpt2",),
 }
 
 
@@ -37,9 +37,13 @@ def check_family(config: AdapterConfig, model_config: dict[str, Any], *, reads_b
     else:
         # Not the owner or the folders above. A commit in the Hub's cache has its name higher up.
         name = re.sub(r"/snapshots/\w+$", "", base.rstrip("/")).rpartition("/")[2]
-        fits = _may_be(name.rpartition("--")[2], ours)
-        if fits and isinstance(mapping := config.raw.get("auto_mapping"), dict):
-            fits = _may_be(base := str(mapping.get("base_model_class")), ours)
+        name = name.rpartition("--")[2]
+        if isinstance(mapping := config.raw.get("auto_mapping"), dict):
+            base_class = str(mapping.get("base_model_class"))
+            if _families_in(base_class):  # PEFT wrote it, whereas people choose the name
+                base = name = base_class
+        families = _families_in(name)
+        fits = not families or any(own.startswith(families) for own in ours)
     if not fits:
         raise StartupError(
             f"it was trained on {base}, which is of another family than this model "
@@ -54,6 +58,7 @@ def _model_types(config: dict[str, Any]) -> set[str]:
     return {name.removesuffix("_text").replace("ministral", "mistral") for name in types}
 
 
-def _may_be(name: str, model_types: set[str]) -> bool:
-    named = [own for word, own in _FAMILY_WORDS.items() if re.search(word, name.lower())]
-    return not named or any(ours.startswith(own) for ours in model_types for own in named)
+def _families_in(name: str) -> tuple[str, ...]:
+    """How the model_type of a model or class of this name may begin. Empty if it does not tell."""
+    named = (own for word, own in _FAMILY_WORDS.items() if re.search(word, name.lower()))
+    return tuple(start for own in named for start in own)
