@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import secrets
 from pathlib import Path
 
@@ -156,3 +157,9 @@ def test_every_error_that_the_source_spells_out_keeps_its_words_and_loses_its_va
         redacted = redact("".join(pieces))
         assert SECRET not in redacted
         assert all(piece in redacted for piece in pieces if piece != SECRET), pieces
+
+
+def test_a_shards_refusal_keeps_its_words_too():
+    source = Path(__file__).parents[2] / "shard_server/outrider_shard/sampling/grammar.py"
+    (words,) = re.findall(r'reason = f"(.*)\{cause\}"', source.read_text())
+    assert redact(words + SECRET) == words + "*"

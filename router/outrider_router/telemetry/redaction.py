@@ -27,6 +27,10 @@ _PATH = re.compile(r"\w+(\.\w+)*")
 _WORD = re.compile(r"[A-Za-z]{2}")
 
 _Template = tuple[str, ...]  # the text before, between and after an f-string's values
+_OTHER_TEMPLATES: set[_Template] = {
+    ("", ": ", ""),  # a field, and what is wrong with it
+    ("the grammar cannot be followed any further: ", ""),  # a shard writes this one
+}
 
 
 class _Literals(NamedTuple):
@@ -84,7 +88,7 @@ def _values(template: _Template, text: str) -> list[str] | None:
 def source_literals() -> _Literals:
     """The first call parses the router's source, which is too slow for a request to wait on."""
     names: set[str] = set()
-    found: set[_Template] = {("", ": ", "")}  # a field, and what is wrong with it
+    found = set(_OTHER_TEMPLATES)
     for path in Path(__file__).parents[1].rglob("*.py"):
         for node in _nodes(ast.parse(path.read_bytes())):
             match node:
