@@ -22,12 +22,14 @@ def grammar(router, **fields):
         {"type": "json_object", "json_schema": SCHEMA},
         {"type": "json_object", "schema": SCHEMA},
         {"type": "json_object", "schema": WRAPPED},
+        {"type": "json", "value": WRAPPED},
     ],
 )
 def test_a_schema_is_enforced_with_or_without_its_wrapper(tool_router, form):
     expected = grammar(tool_router, guided_json=SCHEMA)
     assert "depth" in expected
     assert grammar(tool_router, response_format=form) == expected
+    assert grammar(tool_router, guided_json=WRAPPED) == expected
 
 
 @pytest.mark.parametrize("misplaced", [SCHEMA, {"schema_": SCHEMA}, {"parameters": SCHEMA}])

@@ -132,6 +132,9 @@ def test_effort_verbosity_and_documents_reach_the_template(router):
     assert prompt(router, reasoning_effort="low") == "low,True,,,"
     switched_off = {"chat_template_kwargs": {"enable_thinking": False}}
     assert prompt(router, reasoning_effort="low", **switched_off) == "low,False,,,"
+    for kwargs in ({"thinking": False}, {"enable_thinking": None}):
+        got = prompt(router, reasoning_effort="none", chat_template_kwargs=kwargs)
+        assert got == "none,False,,,"
     assert prompt(router, verbosity="low", documents=[{"text": "Cod"}]) == ",,low,Cod,"
 
 

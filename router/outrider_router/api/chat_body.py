@@ -123,13 +123,15 @@ class ChatBody(OpenAIBody, ToolFields):
         return messages, bool(continues)
 
     def _variables(self, template: ChatTemplate) -> dict[str, Any]:
-        variables = dict(self.chat_template_kwargs)
+        variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
         if self.reasoning_effort is not None:
             variables["reasoning_effort"] = self.reasoning_effort
-            if variables.keys().isdisjoint(THINKING_SWITCHES):
-                # To a model that has no switch, a grammar must not offer thinking.
-                switches = filter(template.mentions, THINKING_SWITCHES)
-                variables |= dict.fromkeys(switches, self.reasoning_effort != "none")
+            # A switch that the request sets wins, even if this template reads the other one.
+            given = (variables[name] for name in THINKING_SWITCHES if name in variables)
+            thinks = next(given, self.reasoning_effort != "none")
+            # To a model that has no switch, a grammar must not offer thinking.
+            for name in filter(template.mentions, THINKING_SWITCHES):
+                variables.setdefault(name, thinks)
         if self.verbosity is not None:
             variables["verbosity"] = self.verbosity
         if self.documents:

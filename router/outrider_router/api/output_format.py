@@ -9,6 +9,7 @@ from outrider_router.api.field_tables import NO_EFFECT_IN_JSON_SCHEMA
 from outrider_router.errors import InvalidRequestError
 from outrider_router.grammars.writing import Part, choice_part, json_part, lark_part, regex_part
 
+_WRAPPER_KEYS = NO_EFFECT_IN_JSON_SCHEMA | {"schema"}
 _OBJECT: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, Any])
 _CHOICES: TypeAdapter[list[str]] = TypeAdapter(
     Annotated[list[str], Field(min_length=1, max_length=10_000)]
@@ -25,15 +26,11 @@ class OutputFormat(Body):
 
     @property
     def constraint(self) -> tuple[str, Any]:
-        """The kind and the value. The key that holds a schema tells whether it is wrapped."""
+        """The kind, and the value under any of its names. `schema` needs no wrapper."""
         names = (self.value, self.json_schema, self.schema_)
         value = next((value for value in names if value is not None), None)
-        if self.type.startswith("json") and self.value is None:
-            if isinstance(value, dict) and "schema" in value:
-                return "json_schema", value
-            if self.json_schema is None and self.schema_ is not None:
-                return "json", value
-        return self.type, value
+        is_bare = self.type == "json_schema" and value is not None and value is self.schema_
+        return "json" if is_bare else self.type, value
 
 
 def part_of(
@@ -58,7 +55,9 @@ def _part_of(kind: str, value: Any, whitespace_pattern: str | None) -> Part | No
         if not isinstance(value, str):
             raise ValueError(f"the value for {kind} must be a string")
         return regex_part(value) if kind == "regex" else lark_part(value)
-    if kind == "json_schema":
+    # No draft has the keyword `schema`, so read as a schema the wrapper would allow anything.
+    is_wrapped = isinstance(value, dict) and "schema" in value and value.keys() <= _WRAPPER_KEYS
+    if kind == "json_schema" or is_wrapped:
         value = _unwrapped(value)
     if isinstance(value, str):
         try:
@@ -74,6 +73,6 @@ def _unwrapped(wrapper: Any) -> Any:
     match wrapper:
         case {"schema": schema} if schema is not None:
             return schema
-        case {"name": _} if wrapper.keys() <= {"schema", *NO_EFFECT_IN_JSON_SCHEMA}:
+        case {"name": _} if wrapper.keys() <= _WRAPPER_KEYS:
             return None
     raise ValueError('json_schema must be like {"name": ..., "schema": ...}')
