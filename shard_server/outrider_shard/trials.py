@@ -206,8 +206,8 @@ def _rows_with_context(
                 token_ids=[0] * length,
                 prompt_tokens=length,
                 cached_tokens=context,
-                sampling=like and like.sampling,
-                score_prompt=like and like.score_prompt,
+                sampling=like.sampling if like else None,
+                score_prompt=like is not None and like.score_prompt,
             )
             for row in range(rows)
         ],
