@@ -70,6 +70,7 @@ def test_every_field_of_peft_is_known(peft):
     "changes",
     [
         {"target_modules": ["q_proj"]},
+        {"merge_weights": True, "enable_lora": None},
         {"target_modules": ["self_attn.v_proj", "proj", "k_proj", "query_key_value"]},
         {"target_modules": r".*\.1\..*(q|down)_proj"},
         {"target_modules": r".*v_proj|q_proj"},

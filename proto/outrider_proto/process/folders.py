@@ -16,6 +16,15 @@ class ModelFileError(ValueError):
     """Its message is one line, with the file, what is wrong with it, and the fix."""
 
 
+def check_not_lfs_pointer(path: Path) -> None:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelFileError(
+                f"{path} is a Git LFS pointer, not the file itself; install git-lfs and run "
+                "`git lfs pull` in that folder, or give the Hub id"
+            )
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         content = path.read_bytes()
@@ -23,8 +32,7 @@ def read_bytes(path: Path) -> bytes:
         raise ModelFileError(
             f"cannot read {path}: {error.strerror}; make it readable, or download it again"
         ) from None
-    if content.startswith(_LFS_POINTER):
-        raise ModelFileError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
+    check_not_lfs_pointer(path)
     if not content:
         raise ModelFileError(f"{path} is empty; download it again")
     return content

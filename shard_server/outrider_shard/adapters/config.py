@@ -23,6 +23,7 @@ WITHOUT_EFFECT = frozenset(
         *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "velora_config"),
         *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
         *("megatron_core", "qalora_group_size"),
+        "merge_weights",  # early versions of PEFT saved it
     }
 )
 # Any other value is refused, and so is a setting that we do not know, if it is on.

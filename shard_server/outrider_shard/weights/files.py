@@ -21,7 +21,6 @@ _USUAL_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _NAMED_SUFFIXES = (".safetensors", ".safetensors.index.json")
-_LFS_POINTER = b"version https://git-lfs"
 _PARTS = 32
 
 
@@ -29,7 +28,7 @@ class WeightFiles(NamedTuple):
     """A checkpoint's files, by their names within its folder."""
 
     names: list[str]
-    index: dict[str, str]  # each tensor's file; empty for a single file
+    weight_map: dict[str, str]  # each tensor's file; empty for a single file
     are_pickled: bool
 
 
@@ -92,7 +91,7 @@ def may_have_tensor(folder: Path, ending: str) -> bool:
         files = find_weights(folder, trusted=True)
         if files.are_pickled:
             return False
-        names = files.index or safe_open(folder / files.names[0], "numpy").keys()
+        names = files.weight_map or safe_open(folder / files.names[0], "numpy").keys()
     except (OSError, SafetensorError, StartupError):
         return True
     return any(name.endswith(ending) for name in names)
@@ -120,12 +119,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_not_lfs_pointer(path: Path) -> None:
-    with suppress(OSError), path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise StartupError(
-                f"{path} is a Git LFS pointer, not the file itself; install git-lfs and run "
-                "`git lfs pull` in that folder, or give the Hub id"
-            )
+    try:
+        folders.check_not_lfs_pointer(path)
+    except folders.ModelFileError as error:
+        raise StartupError(str(error)) from error
 
 
 def unreadable_weights(path: Path, error: Exception) -> StartupError:
