@@ -155,8 +155,7 @@ def test_a_name_may_tell_the_family(base, model_type, fits):
 
 
 def test_so_may_the_bases_class_or_its_folder(tmp_path):
-    mapping = {"base_model_class": "MistralForCausalLM"}
-    by_class = AdapterConfig({"auto_mapping": mapping, "base_model_name_or_path": "llama-style"})
+    by_class = AdapterConfig({"auto_mapping": {"base_model_class": "MistralForCausalLM"}})
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
     by_folder = AdapterConfig({"base_model_name_or_path": str(tmp_path)})
     wrapped = {"model_type": "llava", "text_config": {"model_type": "mistral"}}

@@ -37,13 +37,9 @@ def check_family(config: AdapterConfig, model_config: dict[str, Any], *, reads_b
     else:
         # Not the owner or the folders above. A commit in the Hub's cache has its name higher up.
         name = re.sub(r"/snapshots/\w+$", "", base.rstrip("/")).rpartition("/")[2]
-        name = name.rpartition("--")[2]
-        if isinstance(mapping := config.raw.get("auto_mapping"), dict):
-            base_class = str(mapping.get("base_model_class"))
-            if _families_in(base_class):  # PEFT wrote it, whereas people choose the name
-                base = name = base_class
-        families = _families_in(name)
-        fits = not families or any(own.startswith(families) for own in ours)
+        fits = _may_be(name.rpartition("--")[2], ours)
+        if fits and isinstance(mapping := config.raw.get("auto_mapping"), dict):
+            fits = _may_be(base := str(mapping.get("base_model_class")), ours)
     if not fits:
         raise StartupError(
             f"it was trained on {base}, which is of another family than this model "
@@ -58,7 +54,6 @@ def _model_types(config: dict[str, Any]) -> set[str]:
     return {name.removesuffix("_text").replace("ministral", "mistral") for name in types}
 
 
-def _families_in(name: str) -> tuple[str, ...]:
-    """How the model_type of a model or class of this name may begin. Empty if it does not tell."""
-    named = (own for word, own in _FAMILY_WORDS.items() if re.search(word, name.lower()))
-    return tuple(start for own in named for start in own)
+def _may_be(name: str, model_types: set[str]) -> bool:
+    named = [own for word, own in _FAMILY_WORDS.items() if re.search(word, name.lower())]
+    return not named or any(ours.startswith(own) for ours in model_types for own in named)
