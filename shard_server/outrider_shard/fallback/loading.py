@@ -115,7 +115,7 @@ def _config_and_class(source: Source) -> tuple[Any, Any]:
 def _text_generating_class(config: Any, named: Any, name: str) -> Any:
     """`named` is the class that config.json names, if transformers has it."""
     if config.is_encoder_decoder:
-        kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+        kind: Any = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
     else:
         kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if (taken := getattr(kind or named, "main_input_name", "input_ids")) != "input_ids":
