@@ -23,21 +23,22 @@ import click
 from click.core import ParameterSource
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from outrider_proto.process.child import Child, Launch
-from outrider_proto.process.credentials import Credentials
-from outrider_proto.process.logs import start_logging
-from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
-from outrider_proto.process.options import Command
-from outrider_proto.process.status import VARIABLE as STATUS_VARIABLE
-from outrider_proto.process.status import StartupStatus, Status
-from outrider_proto.process.supervisor import Group, Supervisor
-from outrider_router import __version__, tgi_flags
-from outrider_router.listener import Listener
-from outrider_router.options import OPTIONS as ROUTER_OPTIONS
+from outrider_router import __version__
+from outrider_router.cli import tgi_flags
+from outrider_router.cli.flags import OPTIONS as ROUTER_OPTIONS
+from outrider_router.server.listener import Listener
+from outrider_runtime.child import Child, Launch
+from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
+from outrider_runtime.cli.common_flags import Command
+from outrider_runtime.credentials import Credentials
+from outrider_runtime.logs import start_logging
+from outrider_runtime.status import VARIABLE as STATUS_VARIABLE
+from outrider_runtime.status import StartupStatus, Status
+from outrider_runtime.supervisor import Group, Supervisor
+from outrider_shard.cli.flags import OPTIONS as SHARD_OPTIONS
 from outrider_shard.errors import TooManyShardsError
-from outrider_shard.fetching import fetch_adapters, fetch_base, fetch_draft
-from outrider_shard.options import OPTIONS as SHARD_OPTIONS
-from outrider_shard.preflight import why_not_native
+from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
+from outrider_shard.loader.preflight import why_not_native
 from outrider_shard.weights.download import ModelFiles
 
 Topics = dict[str, list[click.Option]]
@@ -198,7 +199,7 @@ class OnRay(Replicas):
             f"--connect-timeout={options['connect_timeout']}",
         ]
         arguments = [*own, "--", *(on_the_hub if files.commit else [str(files.folder)]), *flags]
-        return [Launch(f"{label}Ray's driver", "outrider_shard.on_ray", arguments, env)]
+        return [Launch(f"{label}Ray's driver", "outrider_shard.server.ray_driver", arguments, env)]
 
 
 def _replicas(options: dict[str, Any], private: str) -> Replicas | None:

@@ -20,8 +20,8 @@ setup(
     ext_modules=[
         Extension(
             f"outrider_kernels.cpu._{name}",
-            ["kernels/cpu/kernels.cpp"],
-            depends=sorted(map(str, Path("kernels/cpu").glob("*.h"))),
+            ["kernels/csrc/kernels.cpp"],
+            depends=sorted(map(str, Path("kernels/csrc").glob("*.h"))),
             extra_compile_args=[*_FLAGS, *instructions],
             extra_link_args=["-fopenmp"],
             optional=True,  # without a compiler, or on another architecture, PyTorch serves

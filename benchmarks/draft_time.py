@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.options import Settings
-from outrider_shard.place import Place
-from outrider_shard.server import load
-from outrider_shard.trials import time_step
-from outrider_shard.warmup import warm_up
+from outrider_shard.cli.flags import Settings
+from outrider_shard.distributed.rank_info import Place
+from outrider_shard.runner.dummy_steps import time_step
+from outrider_shard.runner.warmup import warm_up
+from outrider_shard.server.main import load
 
 _DRAFTS = 4
 _PASSES = 16

@@ -22,7 +22,7 @@ import psutil
 from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
-from outrider_proto.process.sockets import SERVER_OPTIONS
+from outrider_runtime.sockets import SERVER_OPTIONS
 
 VOCAB_SIZE = 30_001
 _MAX_TOKENS = 1 << 15

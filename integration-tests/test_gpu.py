@@ -9,7 +9,7 @@ from checkpoints import rounded_copy
 from driving import Output
 from lora import KINDS, save_adapter
 from matching import assert_half_precision_match
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.tokenizer import ModelTokenizer
 from pictures import markdown, picture
 from seeing import Processor
 from servers import launched

@@ -12,11 +12,11 @@ from checkpoints import copy_with
 from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
-from outrider_router.agreement import check_ranks
 from outrider_router.errors import StartupError as RouterError
-from outrider_shard.device import claim_device
+from outrider_router.shard_client.compatibility import check_ranks
+from outrider_shard.device.selection import claim_device
+from outrider_shard.distributed.rank_info import Place
 from outrider_shard.errors import StartupError
-from outrider_shard.place import Place
 from servers import Client, Process, free_port, launched, wait_until
 
 TOKEN = {"SHARD_TOKEN": "north and south and east"}

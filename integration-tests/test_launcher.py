@@ -16,7 +16,7 @@ from checkpoints import HUB_IDS, copy_with
 from crashing import is_gone
 from driving import Output
 from matching import Reference, assert_greedy_match
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.tokenizer import ModelTokenizer
 from servers import Process, launched, wait_until
 
 LONG_STREAM = {

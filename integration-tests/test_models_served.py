@@ -10,7 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from checkpoints import HUB_IDS, copy_with
 from driving import Output
 from matching import Reference, assert_greedy_match
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.tokenizer import ModelTokenizer
 from servers import Process, launched
 
 TEXTS = ["Salt and black pepper, then north! " * 3 + "boat? " * i for i in range(4)]

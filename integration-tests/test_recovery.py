@@ -128,9 +128,9 @@ if "outrider_shard" in sys.orig_argv:
     import importlib.abc
     class Hook(importlib.abc.MetaPathFinder):
         def find_spec(self, name, *_):
-            if name == "outrider_shard.service":
+            if name == "outrider_shard.server.service":
                 sys.meta_path.remove(self)
-                from outrider_shard.runner import Runner
+                from outrider_shard.runner.model_runner import Runner
                 Runner.launch = sabotaged(Runner.launch)
     def is_first(mark):
         return not os.path.exists(__file__ + mark) and not open(__file__ + mark, "w").close()

@@ -17,7 +17,7 @@ from crashing import Streams
 from driving import Output
 from lora import KINDS, save_adapter
 from matching import Reference, assert_greedy_match
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.tokenizer import ModelTokenizer
 from pictures import markdown, picture
 from seeing import Processor
 from servers import ROOT, Client, Process, free_port, launched, wait_until
@@ -94,7 +94,7 @@ def on_ray(stack, model, *flags):
     folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
     command = (sys.executable, "-m", "ray_cluster", folder, sys.executable, "-P", "-m", "launcher")
     own = ("--ray-address", ray_cluster.ADDRESS, "--unix-socket", f"{folder}/http")
-    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT / "test-support")}
+    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT / "integration-tests/support")}
     env["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     unshare, *options = ray_cluster.WITHOUT_NETWORK
     arguments = (*options, *command, "--model-id", model, *own, *flags)

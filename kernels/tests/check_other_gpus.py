@@ -12,13 +12,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from outrider_kernels.adapters import Shape
-from outrider_kernels.adapters.fused import FusedSlots
 from outrider_kernels.attention import Geometry, RotatingAttention, Sequences
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
-from outrider_kernels.delta_rule import Heads, Parameters
-from outrider_kernels.delta_rule.fused import FusedDeltaRule
 from outrider_kernels.fast_paths import choose_fast_paths
+from outrider_kernels.linear_attention import Heads, Parameters
+from outrider_kernels.linear_attention.fused import FusedDeltaRule
+from outrider_kernels.lora import Shape
+from outrider_kernels.lora.fused import FusedSlots
 from outrider_kernels.ngrams import fused as ngrams
 from outrider_kernels.ops import HeadNorm, RmsNorm, Routing
 from outrider_kernels.ops.cuda import CudaOps

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from instruction_sets import require
-from outrider_kernels.adapters import NO_SLOT, Shape, slots_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS, FastPath
+from outrider_kernels.lora import NO_SLOT, Shape, slots_for
 from outrider_kernels.ops import RmsNorm, reference
 
 SHAPE = Shape(slots=5, rank=70, outputs=75, inputs=1031)
@@ -23,7 +23,7 @@ def test_each_token_gets_its_own_adapter(kind, dtype, device, fast_paths, three_
     elif dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("the interpreter has no bfloat16")
     else:
-        slots = pytest.importorskip("outrider_kernels.adapters.fused").FusedSlots(
+        slots = pytest.importorskip("outrider_kernels.lora.fused").FusedSlots(
             SHAPE, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths
         )
 

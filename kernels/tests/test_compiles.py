@@ -7,7 +7,7 @@ from outrider_kernels.ops import RmsNorm
 @pytest.mark.gpu
 def test_only_a_kernels_first_use_is_told(device):
     from outrider_kernels.compiles import on_first_use
-    from outrider_kernels.ops import fused
+    from outrider_kernels.norm_rope import fused
 
     told, x = [], torch.ones(1, 1237, device=device)
     on_first_use(told.append)

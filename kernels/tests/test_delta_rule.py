@@ -8,9 +8,9 @@ import torch
 
 from instruction_sets import require
 from outrider_kernels.attention import Sequences
-from outrider_kernels.delta_rule import TAPS, Heads, Parameters, delta_rule_for
-from outrider_kernels.delta_rule.reference import PlainDeltaRule
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
+from outrider_kernels.linear_attention import TAPS, Heads, Parameters, delta_rule_for
+from outrider_kernels.linear_attention.reference import PlainDeltaRule
 
 CPU = torch.device("cpu")
 SLOTS = [[3, 3, 1], [5, 2, 4]]  # by row and page
@@ -20,7 +20,7 @@ SLOTS = [[3, 3, 1], [5, 2, 4]]  # by row and page
 def kernel(request, device, three_threads):
     """What makes one for given heads, and its device."""
     if request.param == "triton":
-        fused = pytest.importorskip("outrider_kernels.delta_rule.fused")
+        fused = pytest.importorskip("outrider_kernels.linear_attention.fused")
         return lambda heads: fused.FusedDeltaRule(heads, 16, device, 3), device
     fast_paths = frozenset({require(request.param)})
     return partial(delta_rule_for, page_tokens=16, device=CPU, fast_paths=fast_paths), CPU

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from outrider_kernels.ops import HeadNorm, RmsNorm, Routing, reference
 
-fused = pytest.importorskip("outrider_kernels.ops.fused")
+fused = pytest.importorskip("outrider_kernels.norm_rope.fused")
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
 
 pytestmark = pytest.mark.parametrize(

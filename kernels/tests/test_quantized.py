@@ -98,7 +98,7 @@ def test_products(layout, ops, randn):
 
 
 def test_a_weight_written_out_for_cublas_gives_the_same_product(layout, device):
-    coded = pytest.importorskip("outrider_kernels.ops.coded")
+    coded = pytest.importorskip("outrider_kernels.gemm.quantized")
     matrix, plain = random_matrix(layout, 5, 4200, device)
     x, norm = torch.randn(3, 4200, device=device), RmsNorm(torch.randn(4200, device=device), 1e-2)
     for own in (None, norm):

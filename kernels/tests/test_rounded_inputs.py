@@ -11,7 +11,7 @@ from outrider_kernels.ops import RmsNorm, reference
 from outrider_kernels.quantized import arrange
 
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
-inputs = pytest.importorskip("outrider_kernels.ops.coded.inputs")
+inputs = pytest.importorskip("outrider_kernels.gemm.quantized.inputs")
 
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 WIDTH = 600

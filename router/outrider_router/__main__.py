@@ -18,25 +18,25 @@ from typing import Any
 import click
 import uvloop
 
-from outrider_proto.process.credentials import Credentials
-from outrider_proto.process.logs import start_logging
-from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
-from outrider_proto.process.options import Command, CommonSettings
-from outrider_proto.process.status import VARIABLE as STATUS_VARIABLE
-from outrider_proto.process.status import StartupStatus, Status
-from outrider_router.fleet import Fleet
-from outrider_router.lifetime import Running, announce, serve
-from outrider_router.listener import Listener
-from outrider_router.locating import find_shards
-from outrider_router.open_requests import OpenRequests
-from outrider_router.options import OPTIONS, Settings
-from outrider_router.server import Builder, Facts, Model
-from outrider_router.shards import Shards
+from outrider_router.cli.flags import OPTIONS, Settings
+from outrider_router.engine.ipc.remote_client import RemoteFleet
+from outrider_router.engine.replica_pool import Fleet
+from outrider_router.engine.request_limiter import OpenRequests
+from outrider_router.server.api_worker_manager import Crew
+from outrider_router.server.builder import Builder, Facts, Model
+from outrider_router.server.http_server import Running, announce, serve
+from outrider_router.server.listener import Listener
+from outrider_router.shard_client.client import Shards
+from outrider_router.shard_client.discovery import find_shards
 from outrider_router.telemetry import metrics
-from outrider_router.telemetry.outbox import Outbox
+from outrider_router.telemetry.span_exporter import Outbox
 from outrider_router.telemetry.spans import SpanSettings
-from outrider_router.workers.crew import Crew
-from outrider_router.workers.remote import RemoteFleet
+from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
+from outrider_runtime.cli.common_flags import Command, CommonSettings
+from outrider_runtime.credentials import Credentials
+from outrider_runtime.logs import start_logging
+from outrider_runtime.status import VARIABLE as STATUS_VARIABLE
+from outrider_runtime.status import StartupStatus, Status
 
 _FOLDER = click.Path(exists=True, file_okay=False)
 

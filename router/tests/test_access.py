@@ -8,7 +8,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from outrider_router.api.app import create_app
-from outrider_router.api.origins import OriginPolicy
+from outrider_router.api.middleware.cors import OriginPolicy
 from servers import Process, free_port, wait_until
 
 BODY = {"inputs": "A", "parameters": {"max_new_tokens": 1}}

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
-from outrider_router.chat import tool_formats as formats
-from outrider_router.chat.calls import CallParser
-from outrider_router.chat.template import ChatTemplate
-from outrider_router.chat.thinking import ThinkingSplitter
-from outrider_router.chat.turn import PreparedTurn, Turn
-from outrider_router.grammars.schemas.keywords import FORMATS
-from outrider_router.grammars.writing import choice_part, json_part, regex_part
-from outrider_router.text.output import OutputText
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.inputs.chat.turn import PreparedTurn, Turn
+from outrider_router.inputs.grammars.schemas.keywords import FORMATS
+from outrider_router.inputs.grammars.writing import choice_part, json_part, regex_part
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.outputs import tool_formats as formats
+from outrider_router.outputs.detokenizer import OutputText
+from outrider_router.outputs.reasoning_parser import ThinkingSplitter
+from outrider_router.outputs.tool_parser import CallParser
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 ARGS = '{"say": "a } \\" {", "deep": {"x": [1]}}'

@@ -16,8 +16,8 @@ from tokenizers import (
 )
 
 from outrider_router.errors import InvalidRequestError
-from outrider_router.text import chunking
-from outrider_router.text.chunking import ID, Chunker, TooManyTokensError
+from outrider_router.inputs import chunked_tokenizer as chunking
+from outrider_router.inputs.chunked_tokenizer import ID, Chunker, TooManyTokensError
 
 MARGIN, WINDOW = 32, 256
 LLAMA_3 = (

@@ -9,8 +9,8 @@ from collector import PROMPT_EXPORT, Collector
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, Driver
 from fake_shard import FakeShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.draft_costs import DraftCosts
-from outrider_router.scheduling.drafting import DraftPolicy, DraftRecord
+from outrider_router.scheduler.speculation_costs import DraftCosts
+from outrider_router.scheduler.speculation_policy import DraftPolicy, DraftRecord
 
 # About those of a small model on a CPU: a few tokens are free, and then each has its price.
 COSTS = [

@@ -9,14 +9,20 @@ from openai.types.chat import completion_create_params as chat_create_params
 from pydantic import AliasChoices
 from typing_extensions import is_typeddict
 
-from outrider_router.api import field_tables as tables
-from outrider_router.api.chat_body import ChatBody
-from outrider_router.api.completions import CompletionBody
-from outrider_router.api.messages import CalledFunction, ContentPart, ImageUrl, Message, ToolCall
-from outrider_router.api.openai import StreamOptions
+from outrider_router.api.openai import field_tables as tables
+from outrider_router.api.openai.chat_body import ChatBody
+from outrider_router.api.openai.completions import CompletionBody
+from outrider_router.api.openai.messages import (
+    CalledFunction,
+    ContentPart,
+    ImageUrl,
+    Message,
+    ToolCall,
+)
+from outrider_router.api.openai.request import StreamOptions
+from outrider_router.api.openai.structured_outputs import StructuredOutputs
+from outrider_router.api.openai.tools import Function, Tool
 from outrider_router.api.output_format import OutputFormat
-from outrider_router.api.structured_outputs import StructuredOutputs
-from outrider_router.api.tools import Function, Tool
 from servers import parse_events
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

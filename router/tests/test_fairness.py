@@ -8,8 +8,8 @@ import pytest
 from driving import Driver, random_prompts
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.side_cache import WindowCache
-from outrider_router.scheduling.waiting import ARRIVALS_PER_PRIORITY
+from outrider_router.kv_cache.side_cache import WindowCache
+from outrider_router.scheduler.admission_order import ARRIVALS_PER_PRIORITY
 from side_shards import WindowShard
 
 # About those of a 135M model on two cores, and of an 8B model on an H100.

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from outrider_router.engine.request_limiter import OpenRequests
+from outrider_router.engine.request_output import Mailbox, PromptScores
 from outrider_router.errors import InvalidRequestError, OverloadedError
-from outrider_router.generation import Mailbox, PromptScores
-from outrider_router.open_requests import OpenRequests
-from outrider_router.telemetry.exchange import Exchange
+from outrider_router.telemetry.request_context import Exchange
 from servers import open_request, wait_until
 
 ECHO = {"echo": True, "logprobs": 2, "max_tokens": 2}

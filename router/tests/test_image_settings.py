@@ -4,8 +4,8 @@ import pytest
 
 import tiny_tokenizers
 from outrider_router.errors import StartupError
-from outrider_router.images.loading import load_layout
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.media.loading import load_layout
+from outrider_router.inputs.tokenizer import ModelTokenizer
 from vision_models import QWEN_INFO, save_processor
 
 

@@ -8,13 +8,13 @@ import pytest
 
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
+from outrider_router.engine.async_engine import Generator
+from outrider_router.engine.request_limiter import OpenRequests
 from outrider_router.errors import InvalidRequestError
-from outrider_router.generator import Generator
-from outrider_router.grammars import checker
-from outrider_router.grammars.writing import grammar_of, regex_part
-from outrider_router.limits import Limits
-from outrider_router.open_requests import OpenRequests
-from outrider_router.query import Query
+from outrider_router.inputs.generate_request import Query
+from outrider_router.inputs.grammars import checker
+from outrider_router.inputs.grammars.writing import grammar_of, regex_part
+from outrider_router.shard_client.limits import Limits
 
 
 def test_the_loop_turns_while_a_prompt_is_tokenized():

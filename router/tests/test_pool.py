@@ -1,5 +1,5 @@
-from outrider_router.scheduling.pool import PagePool
-from outrider_router.scheduling.radix import pack
+from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.radix_tree import pack
 
 
 def cache(pool, tokens):

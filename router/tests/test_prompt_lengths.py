@@ -10,13 +10,13 @@ from tokenizers import normalizers, processors
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError, OverloadedError
-from outrider_router.images.illustrated import Illustrated
-from outrider_router.limits import Limits
-from outrider_router.prompt_tokens import encode_prompt
-from outrider_router.query import Query, Templated
-from outrider_router.scheduling.request import Image
-from outrider_router.text.threads import TextThreads, body_bytes
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.generate_request import Query, Templated
+from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.prompt_tokens import encode_prompt
+from outrider_router.inputs.thread_pool import TextThreads, body_bytes
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.scheduler.request import Image
+from outrider_router.shard_client.limits import Limits
 from tiny_tokenizers import BOS, EOS
 
 LIMIT = 50

@@ -8,8 +8,8 @@ from driving import random_prompts
 from fake_shard import FakeShard
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.score_cache import ScoreCache
-from outrider_router.scheduling.side_cache import StateCache, WindowCache
+from outrider_router.kv_cache.score_cache import ScoreCache
+from outrider_router.kv_cache.side_cache import StateCache, WindowCache
 from side_shards import StateShard, WindowShard
 
 PAGE = 4

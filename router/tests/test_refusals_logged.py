@@ -11,9 +11,9 @@ import pytest
 import outrider_router
 from collector import PROMPT_EXPORT, Collector
 from outrider_router import errors
-from outrider_router.api.failures import failure_event
-from outrider_router.telemetry.exchange import Exchange
+from outrider_router.api.error_responses import failure_event
 from outrider_router.telemetry.redaction import redact
+from outrider_router.telemetry.request_context import Exchange
 from servers import wait_until
 
 SECRET = "zq4111"

@@ -6,10 +6,10 @@ from itertools import cycle, pairwise
 from fake_shard import POISON, FakeShard
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.balancer import Balancer
-from outrider_router.scheduling.probation import MAX_FAILED_STEPS
-from outrider_router.scheduling.radix import pack
-from outrider_router.scheduling.request import Request
+from outrider_router.engine.load_balancer import Balancer
+from outrider_router.kv_cache.radix_tree import pack
+from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
+from outrider_router.scheduler.request import Request
 
 
 class Forgetful(FakeShard):

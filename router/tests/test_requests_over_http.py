@@ -5,7 +5,7 @@ import json
 import pytest
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.options import Settings
+from outrider_router.cli.flags import Settings
 
 JSON = {"content-type": "application/json"}
 HELLO = [{"role": "user", "content": "Hello"}]

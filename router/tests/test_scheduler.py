@@ -10,8 +10,8 @@ from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE
 from fake_shard import POISON, expected_output
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.probation import MAX_FAILED_STEPS
-from outrider_router.scheduling.waiting import MAX_OVERTAKEN
+from outrider_router.scheduler.admission_order import MAX_OVERTAKEN
+from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 
 # A step has time for three rows.
 SLOW_CPU = pb.StepCosts(pass_seconds=0.01, score_token_seconds=0.025, shares_cores=True)
@@ -20,7 +20,7 @@ SLOW_CPU = pb.StepCosts(pass_seconds=0.01, score_token_seconds=0.025, shares_cor
 @pytest.fixture(scope="module", autouse=True)
 def every_common_page_is_a_shared_prefix():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("outrider_router.scheduling.sharing.LEAST_SHARED_TOKENS", 1)
+        patch.setattr("outrider_router.kv_cache.shared_prefixes.LEAST_SHARED_TOKENS", 1)
         yield
 
 

@@ -12,10 +12,10 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE
 from fake_shard import FakeShard
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling.images import MOST_UNENCODED
-from outrider_router.scheduling.probation import MAX_FAILED_STEPS
-from outrider_router.scheduling.request import Image, ImageSpan
-from outrider_router.scheduling.side_cache import WindowCache
+from outrider_router.kv_cache.side_cache import WindowCache
+from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
+from outrider_router.scheduler.encoder_cache import MOST_UNENCODED
+from outrider_router.scheduler.request import Image, ImageSpan
 from side_shards import WindowShard
 
 IMAGE = 50

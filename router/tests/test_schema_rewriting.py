@@ -14,9 +14,9 @@ import pytest
 from jsonschema import Draft202012Validator, validators
 from pydantic import BaseModel, Field, TypeAdapter, constr
 
-from outrider_router.grammars.schemas.keywords import Budget, UnenforceableError
-from outrider_router.grammars.schemas.patterns import PatternRewriter
-from outrider_router.grammars.writing import json_part
+from outrider_router.inputs.grammars.schemas.keywords import Budget, UnenforceableError
+from outrider_router.inputs.grammars.schemas.patterns import PatternRewriter
+from outrider_router.inputs.grammars.writing import json_part
 from schema_walks import Walker
 
 # As the libraries wrote them, less their descriptions.

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from driving import ALWAYS_DRAFTS, FAST_DEVICE
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduling import side_cache
-from outrider_router.scheduling.side_cache import StateCache, WindowCache
+from outrider_router.kv_cache import side_cache
+from outrider_router.kv_cache.side_cache import StateCache, WindowCache
 from side_shards import RopeShard, StateShard, WindowShard
 
 

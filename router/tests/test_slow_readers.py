@@ -10,8 +10,8 @@ import pytest
 import uvicorn
 from starlette.responses import Response, StreamingResponse
 
-from outrider_router.api.connections import guarded_protocol
-from outrider_router.api.observing import Observing
+from outrider_router.api.middleware.http_protocol import guarded_protocol
+from outrider_router.api.middleware.request_context import Observing
 from outrider_router.telemetry.spans import SpanSettings
 from servers import wait_until
 

@@ -9,10 +9,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
-from outrider_router.chat.template import ChatTemplate
-from outrider_router.chat.turn import PreparedTurn, Turn
-from outrider_router.text.output import OutputText
-from outrider_router.text.tokenizer import ModelTokenizer
+from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.inputs.chat.turn import PreparedTurn, Turn
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.outputs.detokenizer import OutputText
 from tiny_tokenizers import EOS
 
 HELLO = [{"role": "user", "content": "Hello"}]

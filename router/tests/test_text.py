@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny_tokenizers
-from outrider_router.text.output import OutputText
-from outrider_router.text.stops import StopScanner
-from outrider_router.text.tokenizer import ModelTokenizer
-from outrider_router.text.vocabulary import Vocabulary
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.outputs.detokenizer import OutputText
+from outrider_router.outputs.stop_strings import StopScanner
+from outrider_router.outputs.vocabulary import Vocabulary
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 

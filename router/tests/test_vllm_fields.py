@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.text.repetition import RepetitionDetector, RepetitionLimit
+from outrider_router.outputs.repetition import RepetitionDetector, RepetitionLimit
 from tiny_tokenizers import BOS, EOS
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -4,7 +4,7 @@ import random
 
 from driving import Driver
 from fake_shard import FakeShard
-from outrider_router.scheduling.adapter_slots import MAX_PASSING
+from outrider_router.scheduler.lora_slots import MAX_PASSING
 
 
 def driver_with(slots, page_count=64):

@@ -8,19 +8,19 @@ from typing import Any
 
 import click
 
-from outrider_proto.process.credentials import Credentials
-from outrider_proto.process.logs import start_logging
-from outrider_proto.process.options import OPTIONS as COMMON_OPTIONS
-from outrider_proto.process.options import Command, CommonSettings
-from outrider_proto.process.sockets import Address
-from outrider_proto.process.tracing import tracing
-from outrider_shard.fetching import fetch_base, fetch_draft
-from outrider_shard.listening import check_endpoint, new_server
-from outrider_shard.options import OPTIONS, Settings
-from outrider_shard.phases import phase
-from outrider_shard.place import Place
-from outrider_shard.threads import limit_spinning
-from outrider_shard.watchdog import Watchdog
+from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
+from outrider_runtime.cli.common_flags import Command, CommonSettings
+from outrider_runtime.credentials import Credentials
+from outrider_runtime.logs import start_logging
+from outrider_runtime.phases import phase
+from outrider_runtime.sockets import Address
+from outrider_runtime.tracing import tracing
+from outrider_shard.cli.flags import OPTIONS, Settings
+from outrider_shard.device.cpu_threads import limit_spinning
+from outrider_shard.distributed.rank_info import Place
+from outrider_shard.loader.fetching import fetch_base, fetch_draft
+from outrider_shard.server.grpc_server import check_endpoint, new_server
+from outrider_shard.server.watchdog import Watchdog
 
 _COUNT = click.IntRange(1)
 
@@ -87,7 +87,7 @@ def main(
     launch_thread = ThreadPoolExecutor(1, "launch")
     with phase("importing"):  # not before now: --help should not wait for torch
         launch_thread.submit(import_module, "torch").result()
-        from outrider_shard.server import load, serve
+        from outrider_shard.server.main import load, serve
 
     about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": place.rank}
     with tracing(common, about) as tracer:

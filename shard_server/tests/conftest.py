@@ -4,11 +4,11 @@ import torch
 from driving import Driver, needs_of
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.forward import Sizes
-from outrider_shard.models.loading import load_model
-from outrider_shard.options import Settings
-from outrider_shard.ranks import Ranks
-from outrider_shard.runner import Runner
+from outrider_shard.cli.flags import Settings
+from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.loader.model_loader import load_model
+from outrider_shard.runner.model_runner import Runner
 from outrider_shard.sampling.grammar import Grammars
 from tiny_tokenizers import EOS
 

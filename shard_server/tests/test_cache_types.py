@@ -11,7 +11,7 @@ from driving import FAST_DEVICE
 from every_way import LIMITS, run_every_way
 from matching import Reference
 from outrider_shard.errors import StartupError
-from outrider_shard.page_counts import page_bytes
+from outrider_shard.kv_cache.sizing import page_bytes
 
 
 def assert_rounds_alike(folder, outputs, fp8, scales=(1, 1)):

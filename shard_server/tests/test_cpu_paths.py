@@ -10,8 +10,8 @@ from instruction_sets import above, require
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.cpu import choice
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.graphs.capture import CpuRecorder, Graph
-from outrider_shard.models import loading
+from outrider_shard.forward.graph_capture import CpuRecorder, Graph
+from outrider_shard.loader import model_loader as loading
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the shard would take the GPU")
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard import memory
-from outrider_shard.device import choose_dtype
+from outrider_shard.device import memory
+from outrider_shard.device.selection import choose_dtype
 from outrider_shard.errors import StartupError
 
 

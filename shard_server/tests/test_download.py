@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 from mock_hub import COMMIT, mock_hub
-from outrider_shard.adapters.sources import fetch_adapter
 from outrider_shard.errors import StartupError
+from outrider_shard.lora.sources import fetch_adapter
 from outrider_shard.weights.download import fetch_model
 
 NEWER = "c" * 40

@@ -6,14 +6,15 @@ import torch
 from driving import FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import OF_GPU, FastPath, choose_fast_paths
-from outrider_shard.graphs.capture import CudaRecorder, Graph
-from outrider_shard.models import backends, loading
+from outrider_shard.forward.graph_capture import CudaRecorder, Graph
+from outrider_shard.layers import attention_backends as backends
+from outrider_shard.loader import model_loader as loading
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
-from outrider_kernels.delta_rule.fused import FusedDeltaRule
+from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.linear_attention.fused import FusedDeltaRule
 from outrider_kernels.ops import cuda
-from outrider_kernels.ops.tilings import Tiling
 
 LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
 

@@ -7,10 +7,10 @@ from checkpoints import change_tensors, copy_with
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
+from outrider_shard.cli.flags import Settings
+from outrider_shard.distributed.parallel_state import Ranks
 from outrider_shard.errors import StartupError
 from outrider_shard.models.source import Source
-from outrider_shard.options import Settings
-from outrider_shard.ranks import Ranks
 
 CONFIGS = [
     *({"model_type": name} for name in ("gemma2", "gemma3", "gemma3_text", "glm4", "t5", "mt5")),

@@ -6,8 +6,8 @@ import torch
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
-from outrider_shard import host_pool
-from outrider_shard.outcome import Outcome
+from outrider_shard.batch.output import Outcome
+from outrider_shard.kv_cache import offload as host_pool
 from shard_group import shard_group
 
 PROMPTS = random_prompts([100, 101, 102, 103])

@@ -7,7 +7,7 @@ import transformers as hf
 from driving import FAST_DEVICE
 from matching import NEAR_TIE, Reference
 from outrider_proto import generate_pb2 as pb
-from outrider_router.grammars.writing import grammar_of, regex_part
+from outrider_router.inputs.grammars.writing import grammar_of, regex_part
 
 PROMPT = [7, 8, 9, 20, 7, 8, 9, 21, 30, 7, 8, 9, 20, 7, 8]
 LOOP = {7: 9.0, 8: 9.0, 9: 9.0, 20: 8.0}

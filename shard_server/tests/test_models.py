@@ -12,8 +12,8 @@ from matching import NEAR_TIE, Reference, assert_greedy_match, assert_half_preci
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.cli.flags import Tier
 from outrider_shard.errors import StartupError
-from outrider_shard.options import Tier
 from tiny_configs import CONFIGS, LLAMA3_ROPE
 
 PROMPTS = random_prompts([1, 16, 45, 90])

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.forward import Sizes
+from outrider_shard.batch.row_table import RowTable
+from outrider_shard.cli.flags import Settings
+from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.forward.forward_pass import Sizes
 from outrider_shard.layers.context import PAGE_TOKENS
-from outrider_shard.models.loading import load_model
-from outrider_shard.options import Settings
-from outrider_shard.ranks import Ranks
-from outrider_shard.rows import RowTable
-from outrider_shard.runner import Runner
+from outrider_shard.loader.model_loader import load_model
+from outrider_shard.runner.model_runner import Runner
 
 FIRST_STEP = pb.Step(
     new_rows=[pb.NewRow(row=0, token_ids=[5, 6, 7], prompt_tokens=3)],

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from mock_hub import mock_hub
-from outrider_shard.adapters.sources import Named
+from outrider_shard.cli.flags import Settings
 from outrider_shard.errors import StartupError
-from outrider_shard.fetching import fetch_adapters, fetch_base, fetch_draft
-from outrider_shard.models.check import check_model
-from outrider_shard.options import Settings
+from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
+from outrider_shard.loader.preflight_process import check_model
+from outrider_shard.lora.sources import Named
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}

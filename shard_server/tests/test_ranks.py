@@ -1,8 +1,8 @@
 import pytest
 
+from outrider_shard.distributed.parallel_state import Ranks
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.attention import share_heads
-from outrider_shard.ranks import Ranks
 
 
 @pytest.mark.parametrize(("query_heads", "kv_heads"), [(9, 3), (32, 8), (28, 4), (12, 12), (7, 1)])

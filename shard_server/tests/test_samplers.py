@@ -21,7 +21,7 @@ from matching import NEAR_TIE, Reference
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
-from outrider_router.grammars.writing import (
+from outrider_router.inputs.grammars.writing import (
     choice_part,
     grammar_of,
     json_part,

@@ -10,7 +10,7 @@ from torch.distributed.launcher import LaunchConfig
 from driving import random_prompts
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.server import _TCP_DRAIN_SECONDS
+from outrider_shard.server.main import _TCP_DRAIN_SECONDS
 from servers import ROOT, Process, free_port, wait_until
 from shard_group import ShardGroup, Stream, shard_group
 
@@ -18,7 +18,7 @@ from shard_group import ShardGroup, Stream, shard_group
 NOTING_DEVICES = """
 import threading, torch
 from outrider_kernels.transfer import Mark
-from outrider_shard.service import ShardService
+from outrider_shard.server.service import ShardService
 
 own = threading.local()
 torch.cpu.set_device = lambda device: setattr(own, "device", device)
@@ -49,7 +49,7 @@ dist.isend = isend
 SLOW_LAST_STAGE = """
 import os, pathlib, time
 if os.environ.get("RANK") == "1":
-    from outrider_shard.pipeline import Pipeline
+    from outrider_shard.runner.pipeline_parallel import Pipeline
 
     def send(self, stamp, handover):
         time.sleep(3 * (pathlib.Path(__file__).parent / "slow").exists())

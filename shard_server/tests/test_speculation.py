@@ -15,7 +15,7 @@ from instruction_sets import require
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_router.grammars.writing import grammar_of, regex_part
+from outrider_router.inputs.grammars.writing import grammar_of, regex_part
 from outrider_shard.errors import StartupError
 from outrider_shard.speculation.speculator import Speculator
 from tiny_tokenizers import EOS

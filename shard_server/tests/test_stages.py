@@ -8,7 +8,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.ranks import Ranks
+from outrider_shard.distributed.parallel_state import Ranks
 from pictures import picture
 from seeing import Asker
 from servers import wait_until

@@ -3,8 +3,8 @@ import pytest
 from instruction_sets import require
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_proto.process import cores
-from outrider_shard import threads
+from outrider_runtime import cores
+from outrider_shard.device import cpu_threads as threads
 from shard_group import shard_group
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard import trials
+from outrider_shard.runner import dummy_steps as trials
 
 
 class TimedRunner:

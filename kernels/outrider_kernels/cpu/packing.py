@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from outrider_kernels.quantized import Quantized
 
-# As in kernels/cpu/tiles.h.
+# As in kernels/csrc/tiles.h.
 PANEL = 16
 _BLOCK = 2 * PANEL
 
@@ -60,7 +60,7 @@ def pack_plain(weight: Tensor, zeros: Zeros, *, gated: bool = False) -> Packed:
 
 
 def pack_quantized(weight: Quantized, zeros: Zeros, *, gated: bool = False) -> Packed:
-    """kernels/cpu/quantized.h has the layout."""
+    """kernels/csrc/quantized.h has the layout."""
     outputs, groups = weight.outputs // (1 + gated), weight.scales.shape[1]
     head = [weight.scales]
     if weight.zeros is not None:

@@ -125,7 +125,7 @@ class CpuOps:
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
     ) -> tuple[int, ...]:
-        """kernels/cpu/cache.h has the order within the last two dimensions."""
+        """kernels/csrc/cache.h has the order within the last two dimensions."""
         return (2, pages, kv_heads, padded(head_dim, PANEL), page_tokens)
 
     def rotate_and_cache(

@@ -7,9 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops import coded, experts, few_rows, fused, many_rows, reference
+from outrider_kernels.gemm import quantized as coded
+from outrider_kernels.gemm import skinny as few_rows
+from outrider_kernels.gemm import tma as many_rows
+from outrider_kernels.gemm.tilings import Tiling, invariant_tiling_for, tiling_for
+from outrider_kernels.moe import fused as experts
+from outrider_kernels.norm_rope import fused
+from outrider_kernels.ops import reference
 from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing, Weight
-from outrider_kernels.ops.tilings import Tiling, invariant_tiling_for, tiling_for
 from outrider_kernels.quantized import Quantized
 
 

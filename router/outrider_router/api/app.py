@@ -6,19 +6,19 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
-from outrider_proto.process.status import Status
 from outrider_router import __version__
-from outrider_router.api.authentication import OPENAPI_PATH
-from outrider_router.api.failures import handle_failures
-from outrider_router.api.gate import HEALTH_PATHS, unhealthy
-from outrider_router.api.info import ServerInfo
-from outrider_router.api.models import listing_routes
-from outrider_router.api.profiling import profiling_routes
-from outrider_router.api.reading import BodyReader
+from outrider_router.api.admin.info import ServerInfo
+from outrider_router.api.admin.models import listing_routes
+from outrider_router.api.admin.profiling import profiling_routes
+from outrider_router.api.app_state import Served
+from outrider_router.api.body_reader import BodyReader
+from outrider_router.api.error_responses import handle_failures
+from outrider_router.api.middleware.authentication import OPENAPI_PATH
+from outrider_router.api.middleware.readiness import HEALTH_PATHS, unhealthy
 from outrider_router.api.routes import model_routes
-from outrider_router.api.served import Served
-from outrider_router.backend import Backend
+from outrider_router.engine.client import Backend
 from outrider_router.telemetry import metrics
+from outrider_runtime.status import Status
 
 _PLAYGROUND_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; "

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from outrider_router.api.field_tables import Refusal
+from outrider_router.api.openai.field_tables import Refusal
 from outrider_router.errors import InvalidRequestError
 
 _MAX_NESTING = 100

@@ -5,9 +5,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from outrider_router.api.bodies import Body, parse_json
-from outrider_router.api.field_tables import NO_EFFECT_IN_JSON_SCHEMA
+from outrider_router.api.openai.field_tables import NO_EFFECT_IN_JSON_SCHEMA
 from outrider_router.errors import InvalidRequestError
-from outrider_router.grammars.writing import Part, choice_part, json_part, lark_part, regex_part
+from outrider_router.inputs.grammars.writing import (
+    Part,
+    choice_part,
+    json_part,
+    lark_part,
+    regex_part,
+)
 
 _WRAPPER_KEYS = NO_EFFECT_IN_JSON_SCHEMA | {"schema"}
 _OBJECT: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, Any])

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from outrider_router.api.app_state import Served
 from outrider_router.api.bodies import Body, at_most
 from outrider_router.api.cache_salt import SaltedBody, only_salt
-from outrider_router.api.chat import chat_job
-from outrider_router.api.chat_body import ChatBody
-from outrider_router.api.completions import CompletionBody
-from outrider_router.api.native import GenerateBody, Parameters, RootBody
-from outrider_router.api.served import Served
+from outrider_router.api.openai.chat import chat_job
+from outrider_router.api.openai.chat_body import ChatBody
+from outrider_router.api.openai.completions import CompletionBody
+from outrider_router.api.tgi.generate import GenerateBody, Parameters, RootBody
 
 
 def _by_key(*keys: str) -> Discriminator:

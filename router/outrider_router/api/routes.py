@@ -7,7 +7,13 @@ import fastapi
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from outrider_router.api.answer_schemas import (
+from outrider_router.api.app_state import Served
+from outrider_router.api.body_reader import JsonRoute
+from outrider_router.api.openai.chat import chat_job, prepare_chat
+from outrider_router.api.openai.chat_body import ChatBody
+from outrider_router.api.openai.completions import CompletionBody, completion_job
+from outrider_router.api.platforms import Invocation, VertexBody, predict
+from outrider_router.api.response_schemas import (
     ChatCompletion,
     ChatTokens,
     Completion,
@@ -16,16 +22,10 @@ from outrider_router.api.answer_schemas import (
     TokenSpan,
     answers,
 )
-from outrider_router.api.chat import chat_job, prepare_chat
-from outrider_router.api.chat_body import ChatBody
-from outrider_router.api.completions import CompletionBody, completion_job
-from outrider_router.api.native import GenerateBody, RootBody
-from outrider_router.api.platforms import Invocation, VertexBody, predict
-from outrider_router.api.reading import JsonRoute
-from outrider_router.api.reply import Reply, attended, json_response
-from outrider_router.api.served import Served
-from outrider_router.api.tokenizing import TokenLists
-from outrider_router.query import Templated
+from outrider_router.api.responses import Reply, attended, json_response
+from outrider_router.api.tgi.generate import GenerateBody, RootBody
+from outrider_router.api.tgi.tokenize import TokenLists
+from outrider_router.inputs.generate_request import Templated
 
 
 def model_routes(served: Served) -> APIRouter:

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
-from outrider_router.options import Settings
-from outrider_router.query import Prompt, Query
+from outrider_router.cli.flags import Settings
+from outrider_router.inputs.generate_request import Prompt, Query
 
 # Logits are divided by these in float32. Beyond the bounds they would overflow, and the choice
 # already is what it would be in the limit.

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from outrider_router.generation import Answer, Generation
-from outrider_router.images.links import without_images
-from outrider_router.query import Prompt, Query, Templated
-from outrider_router.text.output import Finish
+from outrider_router.engine.request_output import Answer, Generation
+from outrider_router.inputs.generate_request import Prompt, Query, Templated
+from outrider_router.inputs.media.links import without_images
+from outrider_router.outputs.detokenizer import Finish
 
 
 def of_query(query: Query, answer: Answer) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, Process
 from prometheus_client.registry import Collector
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.limits import Limits
-from outrider_router.scheduling.scheduler import Load
+from outrider_router.scheduler.scheduler import Load
+from outrider_router.shard_client.limits import Limits
 from outrider_router.telemetry.histogram import Histogram, HistogramFamily
 
 Families = list[Metric]

@@ -12,9 +12,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from outrider_proto.process.tracing import wall_ns
-from outrider_router.generation import Answer
+from outrider_router.engine.request_output import Answer
 from outrider_router.telemetry.records import Span, SpanTree
+from outrider_runtime.tracing import wall_ns
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.sampling import Sampler

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import Geometry, RotatingAttention
 from outrider_kernels.ops import HeadNorm, Ops
+from outrider_shard.distributed.parallel_state import Ranks, part_of
 from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_ranges import measure_ranges
 from outrider_shard.layers.cache_scales import (
@@ -19,7 +20,6 @@ from outrider_shard.layers.linear import load_contracting, load_expanding
 from outrider_shard.layers.norm import Normed, load_norm, read_gains
 from outrider_shard.layers.rotary import head_order
 from outrider_shard.layers.splits import Split
-from outrider_shard.ranks import Ranks, part_of
 
 log = logging.getLogger(__name__)
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from outrider_kernels.adapters import Slots
 from outrider_kernels.attention import Attention, Sequences
-from outrider_kernels.delta_rule import DeltaRule
+from outrider_kernels.linear_attention import DeltaRule
+from outrider_kernels.lora import Slots
 from outrider_kernels.ops import Ops
-from outrider_shard.adapters.sites import Sites
+from outrider_shard.distributed.parallel_state import Ranks
 from outrider_shard.layers.splits import Piece
+from outrider_shard.lora.sites import Sites
 from outrider_shard.models.spec import DecoderSpec
-from outrider_shard.quantization.coded import Readable, cut
 from outrider_shard.quantization.matrices import Matrices
-from outrider_shard.ranks import Ranks
+from outrider_shard.quantization.unpacked import Readable, cut
 from outrider_shard.weights.readers import Weights
 
 PAGE_TOKENS = 16

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from outrider_shard.layers.context import NO_FEATURE, Loader, Tokens
 from outrider_shard.layers.norm import load_norm
-from outrider_shard.quantization.coded import alone
+from outrider_shard.quantization.unpacked import alone
 
 _WEIGHTS = ("weight", "qweight", "weight_packed")
 

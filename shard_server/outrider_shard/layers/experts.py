@@ -11,8 +11,8 @@ from outrider_shard.errors import StartupError, TooManyShardsError
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Piece, Split
-from outrider_shard.quantization.coded import Readable, alone, cut, join
 from outrider_shard.quantization.rounding import rounded
+from outrider_shard.quantization.unpacked import Readable, alone, cut, join
 
 
 class Experts:

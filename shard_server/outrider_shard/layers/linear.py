@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outrider_kernels.adapters import Slots
+from outrider_kernels.lora import Slots
 from outrider_kernels.ops import Matrix, Ops, RmsNorm
+from outrider_shard.distributed.parallel_state import Ranks
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed, load_rms_norm
 from outrider_shard.layers.splits import Piece, Split
-from outrider_shard.quantization.coded import alone, join
-from outrider_shard.ranks import Ranks
+from outrider_shard.quantization.unpacked import alone, join
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from outrider_kernels.delta_rule import TAPS, Heads, Parameters
+from outrider_kernels.linear_attention import TAPS, Heads, Parameters
 from outrider_shard.layers.attention import share_heads
 from outrider_shard.layers.context import SIDE, Batch, Cache, Loader
 from outrider_shard.layers.linear import load_contracting, load_expanding

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from outrider_proto.process.folders import without_byte_order_marks
+from outrider_runtime.folders import without_byte_order_marks
 from outrider_shard.errors import StartupError
 
 

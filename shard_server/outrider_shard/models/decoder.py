@@ -6,16 +6,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.adapters.store import AdapterStore
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.context import Batch, Loader
 from outrider_shard.layers.embedding import Embedding, Head
 from outrider_shard.layers.experts import Experts
-from outrider_shard.layers.inlet import Inlet
 from outrider_shard.layers.linear_attention import LinearAttention
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.norm import load_norm
 from outrider_shard.layers.rotary import Rotary
+from outrider_shard.layers.stage_input import Inlet
+from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.model import Network, Traits
 from outrider_shard.models.spec import LayerSpec
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import Geometry
-from outrider_kernels.delta_rule import Heads
+from outrider_kernels.linear_attention import Heads
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.adapters.store import AdapterStore
+from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.layers.attention_backends import Backends
 from outrider_shard.layers.context import PAGE_TOKENS, Batch, Cache
-from outrider_shard.layers.inlet import Inlet
-from outrider_shard.models.backends import Backends
-from outrider_shard.ranks import Ranks
-from outrider_shard.vision.loading import Vision
+from outrider_shard.layers.stage_input import Inlet
+from outrider_shard.lora.store import AdapterStore
+from outrider_shard.models.vision.loading import Vision
 
 
 class Traits(NamedTuple):

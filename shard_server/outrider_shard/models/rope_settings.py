@@ -3,8 +3,8 @@
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.cli.flags import Settings
 from outrider_shard.errors import StartupError
-from outrider_shard.options import Settings
 
 
 def settings_by_key(config: Any) -> dict[str, dict[str, Any]]:

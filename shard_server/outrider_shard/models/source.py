@@ -8,11 +8,11 @@ import torch
 
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import Ops
-from outrider_shard.device import choose_cache_dtype, choose_dtype
+from outrider_shard.cli.flags import Settings
+from outrider_shard.device.selection import choose_cache_dtype, choose_dtype
+from outrider_shard.distributed.parallel_state import Ranks
 from outrider_shard.models.float16 import check_float16, overflowing_part
-from outrider_shard.options import Settings
 from outrider_shard.quantization.scheme import Scheme, read_scheme, rounding_for
-from outrider_shard.ranks import Ranks
 from outrider_shard.weights.readers import Checkpoint
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from outrider_kernels.quantized import split_nibbles
 from outrider_shard.errors import StartupError
-from outrider_shard.quantization.coded import Coded, runs_of
 from outrider_shard.quantization.scheme import Scheme
+from outrider_shard.quantization.unpacked import Coded, runs_of
 from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word

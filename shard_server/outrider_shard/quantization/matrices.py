@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outrider_shard.quantization.coded import Readable, cut
 from outrider_shard.quantization.formats import read_coded
 from outrider_shard.quantization.rounding import rounded
 from outrider_shard.quantization.scheme import Scheme
+from outrider_shard.quantization.unpacked import Readable, cut
 from outrider_shard.weights.readers import Checkpoint, Weights
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_shard.quantization.coded import Coded, runs_of
 from outrider_shard.quantization.formats import in_flat_blocks
+from outrider_shard.quantization.unpacked import Coded, runs_of
 
 # Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
 _NF4 = (

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.outcome import Outcome
-from outrider_shard.rows import Ints
+from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.row_table import Ints
 
 State = TypeVar("State")
 

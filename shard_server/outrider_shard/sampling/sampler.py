@@ -11,16 +11,16 @@ from torch import Tensor
 
 from outrider_kernels.transfer import Mark, download, upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.row_table import Ints, RowTable
 from outrider_shard.models.model import Model
-from outrider_shard.outcome import Outcome
-from outrider_shard.rows import Ints, RowTable
 from outrider_shard.sampling.base import Processor, Rows
 from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
-from outrider_shard.sampling.draws import Draws
+from outrider_shard.sampling.filters import MinP, TopK, TopP, TypicalP
 from outrider_shard.sampling.grammar import Grammars
-from outrider_shard.sampling.narrowing import MinP, TopK, TopP, TypicalP
+from outrider_shard.sampling.gumbel import Draws
+from outrider_shard.sampling.logprobs import RawLogprobs, TopLogprobs
 from outrider_shard.sampling.penalties import Dry, Penalties
-from outrider_shard.sampling.rankings import RawLogprobs, TopLogprobs
 from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
 
 _ROWS_AT_ONCE = 128  # bounds the memory of counts and scores

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.forward import Forward, Sizes
-from outrider_shard.graphs.capture import Recorder
+from outrider_shard.batch.row_table import Work
+from outrider_shard.forward.forward_pass import Forward, Sizes
+from outrider_shard.forward.graph_capture import Recorder
 from outrider_shard.models.model import Model
-from outrider_shard.rows import Work
-from outrider_shard.sampling.draws import Draws
+from outrider_shard.sampling.gumbel import Draws
 from outrider_shard.speculation.drafter import Drafter
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.rows import Work
+from outrider_shard.batch.row_table import Work
 
 
 class Drafter:

@@ -7,8 +7,8 @@ from torch import Tensor
 from outrider_kernels.ngrams import continuation_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.row_table import RowTable, Work
 from outrider_shard.models.model import Model
-from outrider_shard.rows import RowTable, Work
 from outrider_shard.speculation.drafter import Drafter
 
 

@@ -17,17 +17,17 @@ from torch import Tensor
 from outrider_kernels.fast_paths import FastPath
 from outrider_kernels.transfer import Mark, upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.forward import Forward, Sizes
-from outrider_shard.graphs.capture import Graph, Recorder
+from outrider_shard.batch.output import NO_TOKEN, Handover, Outcome
+from outrider_shard.batch.row_table import Ints, Work
+from outrider_shard.forward.forward_pass import Forward, Sizes
+from outrider_shard.forward.graph_capture import Graph, Recorder
 from outrider_shard.models.model import Model
-from outrider_shard.outcome import NO_TOKEN, Handover, Outcome
-from outrider_shard.rows import Ints, Work
 from outrider_shard.sampling.sampler import Sampler
-from outrider_shard.speculation.check import Check
 from outrider_shard.speculation.draft_model import ModelDrafter
 from outrider_shard.speculation.drafter import Drafter
 from outrider_shard.speculation.ngrams import NgramDrafter
 from outrider_shard.speculation.relayed import RelayedDrafter
+from outrider_shard.speculation.verifier import Check
 
 # With more rows a pass is bound by arithmetic, and a draft costs about as much as a token.
 _MOST_GPU_ROWS = 64

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from outrider_proto.process import folders
+from outrider_runtime import folders
 from outrider_shard.errors import StartupError
 
 # In the order in which transformers looks for them.

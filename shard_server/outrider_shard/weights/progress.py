@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub.utils.tqdm import tqdm
 
-from outrider_proto.process.status import Status
+from outrider_runtime.status import Status
 
 OnStatus = Callable[[Status], None]
 

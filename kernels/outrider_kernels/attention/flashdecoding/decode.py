@@ -6,7 +6,7 @@ import triton
 from torch import Tensor
 
 from outrider_kernels.attention.base import Geometry, RotatingAttention, Sequences
-from outrider_kernels.attention.flashdecoding.pieces import attend_own, attend_shared
+from outrider_kernels.attention.flashdecoding.decode_kernels import attend_own, attend_shared
 from outrider_kernels.attention.flashdecoding.planning import PIECE_FIELDS, Budget, cut
 from outrider_kernels.attention.flashdecoding.tiles import (
     constants,

@@ -1,0 +1,95 @@
+"""Real models from the Hub, and tiny seeded ones saved by transformers."""
+
+import json
+import shutil
+from copy import deepcopy
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+import tiny_tokenizers
+from matching import model_class
+from outrider_shard.quantization.rounding import rounded
+from outrider_shard.quantization.unpacked import alone
+from outrider_shard.weights.download import fetch_model
+from tiny_configs import CONFIGS
+from vision_models import IMAGE, VISION_MODELS, save_processor
+
+HUB_IDS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "flan-t5": "google/flan-t5-small",
+    "gpt2": "openai-community/gpt2",
+    "granite": "ibm-granite/granite-4.0-350m",
+}
+VOCAB_SIZE = 509  # prime, so that no number of shards divides it
+
+
+def folder_of(name, root):
+    if name in HUB_IDS:
+        return fetch_model(HUB_IDS[name], None, with_weights=True).folder
+    if not (root / name).exists():
+        save_random(name, root / name)
+    return root / name
+
+
+def save_random(name, folder, **save_options):
+    """transformers' own initial weights are so small that a wrong page would hardly show."""
+    settings = deepcopy(VISION_MODELS[name].config if name in VISION_MODELS else CONFIGS[name])
+    ids = {"bos_token_id": tiny_tokenizers.BOS, "eos_token_id": tiny_tokenizers.EOS}
+    settings.get("text_config", settings).update(ids, pad_token_id=0, vocab_size=VOCAB_SIZE)
+    config = AutoConfig.for_model(**settings)
+    model = model_class(config).from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in model.named_parameters():
+        if "conv1d.weight" in key:
+            mean, spread = 0.0, 0.5
+        elif key.endswith("A_log"):  # so that some heads remember a whole prompt
+            mean, spread = -3.0, 1.5
+        elif weight.ndim > 1:
+            mean, spread = 0.0, 1.3 * config.get_text_config().hidden_size ** -0.5
+        else:
+            mean, spread = float(key.endswith("weight")), 0.2
+        # Rounded, so that runs in float32 and in bfloat16 have the same weights.
+        weight.data = (
+            torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
+        )
+    if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
+        model.get_output_embeddings().weight.data[IMAGE] = 0
+    model.save_pretrained(folder, **save_options)
+    if name in VISION_MODELS:
+        save_processor(name, folder)
+    else:
+        tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
+    return folder
+
+
+def change_tensors(folder, change):
+    """`change` gets them all, by name."""
+    (path,) = folder.glob("*.safetensors")
+    change(tensors := load_file(path))
+    save_file(tensors, folder / "changed")
+    (folder / "changed").replace(path)
+    return folder
+
+
+def copy_with(source, folder, **changes):
+    """A copy whose config has these changes. None removes a key."""
+    shutil.copytree(source, folder)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if changes.get(key, key) is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+def rounded_copy(source, folder, flag, transposed=False):
+    """With the weights that `--quantize flag` serves."""
+    turn = torch.t if transposed else torch.clone
+
+    def round_all(tensors):
+        for key, weight in tensors.items():
+            if weight.ndim == 2 and ("layers." in key or ".h." in key) and ".gate." not in key:
+                weight.copy_(turn(alone(rounded(turn(weight), flag)).dequantized()))
+
+    return change_tensors(shutil.copytree(source, folder), round_all)

@@ -1,0 +1,198 @@
+"""Runs the real scheduler against any shard, with no HTTP and no clock."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, field
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.offload import HostCache
+from outrider_router.kv_cache.radix_tree import pack
+from outrider_router.kv_cache.side_cache import side_cache_for
+from outrider_router.scheduler.request import Request
+from outrider_router.scheduler.scheduler import Scheduler
+from outrider_router.scheduler.traits import ShardTraits
+
+FAST_DEVICE = pb.StepCosts(pass_seconds=0.0016)  # so a step has three passes
+
+
+def draft_costs(seconds_by_count):
+    return [
+        pb.DraftCost(draft_tokens=count, rows=[16], seconds=[seconds])
+        for count, seconds in seconds_by_count.items()
+    ]
+
+
+# Options for a `Driver`. With the first, it changes among the counts as its drafts fare.
+DRAFTS_THAT_MUST_PAY = {"draft_costs": draft_costs({0: 1e-3, 1: 1.05e-3, 2: 1.2e-3, 4: 1.6e-3})}
+ALWAYS_DRAFTS = {"draft_costs": draft_costs({0: 2e-3, 1: 1e-3, 2: 1e-3, 4: 1e-3})}
+
+
+@dataclass
+class Output:
+    """A sink that keeps what it is given."""
+
+    prompt: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    stop_after: int | None = None  # an ending that the scheduler cannot foresee
+    cached_tokens: int | None = None
+    error: str | None = None
+    notes: list[pb.RowNotes] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+    inputs: dict = field(default_factory=dict)  # for transformers, if the prompt has images
+
+    @property
+    def text(self):
+        return self.prompt + self.token_ids
+
+    @property
+    def scores(self):
+        """For each prompt token but the first: its logprob, and the top tokens."""
+        scores = []
+        for notes in (notes for notes in self.notes if notes.prompt_position):
+            assert notes.prompt_position <= len(scores) + 1
+            tops = [list(top.token_ids) for top in notes.prompt_top]
+            scores[notes.prompt_position - 1 :] = zip(notes.prompt_logprobs, tops, strict=True)
+        return scores
+
+    def begin(self, cached_tokens):
+        self.cached_tokens = cached_tokens
+
+    def annotate(self, notes):
+        self.notes.append(notes)
+
+    def note_drafts(self, drafted, accepted):
+        self.drafted += drafted
+        self.accepted += accepted
+
+    def accept(self, token_id, logprob):
+        self.token_ids.append(token_id)
+        self.logprobs.append(logprob)
+        return len(self.token_ids) != self.stop_after
+
+    def fail(self, reason):
+        self.error = reason
+
+    refuse = fail
+
+
+class Driver:
+    """`launch(step)` returns a function that waits for the step's result."""
+
+    def __init__(
+        self,
+        launch,
+        page_count,
+        *,
+        page_tokens=16,
+        max_rows=16,
+        max_prefill_tokens=512,
+        max_row_tokens=512,
+        prefix_caching=True,
+        side=None,
+        host_page_counts=(),
+        put_image=None,
+        epoch=1,
+        **options,
+    ):
+        host = HostCache(host_page_counts, page_tokens) if host_page_counts else None
+        caches = {"prefix_caching": prefix_caching, "side": side, "host": host}
+        self.pool = PagePool(page_count, page_tokens, **caches)
+        traits = ShardTraits(max_rows, max_prefill_tokens, max_row_tokens, **options)
+        self.scheduler = Scheduler(self.pool, traits, epoch)
+        self.steps = []
+        self.in_flight = deque()
+        self.launch = launch
+        self.put_image = put_image
+        self.prepare_image = None
+        self.sent_images = 0
+
+    @property
+    def resumptions(self):
+        """How many rows came with output of their own, as after a preemption."""
+        rows = [row for step in self.steps for row in step.new_rows]
+        return sum(len(row.token_ids) > row.prompt_tokens for row in rows)
+
+    @property
+    def loaded_pages(self):
+        transfers = (transfer for step in self.steps for transfer in step.transfers)
+        return sum(len(transfer.pages) for transfer in transfers if not transfer.to_host)
+
+    def add(self, prompt, new_tokens, sampling=None, stop_after=None, **options):
+        sink = Output(list(prompt), stop_after=stop_after)
+        request = Request(
+            pack(prompt), len(prompt) + new_tokens, sampling or pb.Sampling(), sink, **options
+        )
+        self.scheduler.add(request)
+        return request
+
+    def add_choices(self, prompts, count, new_tokens, **options):
+        """One client request, with `count` choices for each prompt."""
+        requests, group = [], object()
+        for prompt in prompts:
+            requests.append(first := self.add(prompt, new_tokens, group=group, **options))
+            for seed in range(1, count):
+                requests.append(first.twin(pb.Sampling(seed=seed), Output(list(prompt))))
+                self.scheduler.add(requests[-1])
+        return requests
+
+    def plan(self):
+        plan = self.scheduler.plan()
+        if self.put_image and self.send_images() and not plan:
+            return self.plan()
+        if plan:
+            self.steps.append(plan.step)
+            self.in_flight.append((plan, self.launch(plan.step)))
+        return plan and plan.step
+
+    def send_images(self):
+        unsent = self.scheduler.images.take_unsent()
+        for entry, wanted in unsent:
+            image = self.prepare_image(wanted)
+            image.name, image.epoch = entry.name, self.scheduler.epoch
+            self.scheduler.images.note_sent(entry, self.put_image(image))
+        self.sent_images += len(unsent)
+        return unsent
+
+    def settle(self):
+        plan, wait = self.in_flight.popleft()
+        self.scheduler.settle(plan, wait())
+
+    def top_up(self, depth):
+        while len(self.in_flight) < depth and self.plan():
+            pass
+        return len(self.in_flight)
+
+    def finish_all(self, depth=3):
+        for _ in range(100_000):
+            if not self.top_up(depth):
+                return
+            self.settle()
+        raise AssertionError("the scheduler makes no progress")
+
+    def generate(self, prompts, new_tokens, sampling=None):
+        outputs = [self.add(prompt, new_tokens, sampling).sink for prompt in prompts]
+        self.finish_all()
+        assert [len(output.token_ids) for output in outputs] == [new_tokens] * len(outputs)
+        return outputs
+
+
+def needs_of(model, side_page_count):
+    """Options for a `Driver`, from a shard's `InfoResponse` or a model's `Traits`."""
+    full, *side = model.cache_groups
+    return {
+        "prefix_caching": full.kind == pb.CacheGroup.KIND_FULL,
+        "stage_count": getattr(model, "stage_count", 1),
+        "adapter_slots": getattr(model, "adapter_slots", 0),
+        "side": side_cache_for(side[0], side_page_count) if side else None,
+        "rope_switch": model.rope_switch
+        if model.rope_switch and model.rope_switch.tokens
+        else None,
+    }
+
+
+def random_prompts(lengths, seed=0, vocab_size=500):
+    draw = random.Random(seed)
+    return [draw.choices(range(4, vocab_size), k=length) for length in lengths]

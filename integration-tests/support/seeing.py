@@ -1,0 +1,109 @@
+"""Prompts with images: through the router's code for a `Driver`, and through transformers'."""
+
+import asyncio
+from importlib import import_module
+from unittest.mock import patch
+
+import transformers
+from transformers import AutoConfig, AutoTokenizer, ImageProcessingMixin, ProcessorMixin
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.cli.flags import Settings
+from outrider_router.inputs.generate_request import Query
+from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.media.processor import Vision
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.inputs.validation import validate
+from outrider_router.shard_client.limits import Limits
+from pictures import markdown
+
+_PROCESSORS = {
+    "gemma3": "Gemma3Processor",
+    "idefics3": "Idefics3Processor",
+    "smolvlm": "Idefics3Processor",  # its own writes the same, and needs a library for videos
+    "llava": "LlavaProcessor",
+    "llava_next": "LlavaNextProcessor",
+    "qwen2_vl": "Qwen2VLProcessor",
+    "qwen2_5_vl": "Qwen2_5_VLProcessor",
+}
+
+
+class Processor:
+    """transformers' own, put together without torchvision."""
+
+    def __init__(self, folder):
+        config, tokenizer = (
+            AutoConfig.from_pretrained(folder),
+            AutoTokenizer.from_pretrained(folder),
+        )
+        kind = ImageProcessingMixin.get_image_processor_dict(folder)[0]["image_processor_type"]
+        name = kind.removesuffix("ImageProcessor").lower()
+        name = {"qwen2vl": "qwen2_vl", "llavanext": "llava_next"}.get(name, name)
+        code = import_module(f"transformers.models.{name}.image_processing_pil_{name}")
+        images = getattr(code, f"{kind}Pil").from_pretrained(folder)
+        tower, family, options = config.vision_config, config.model_type, {}
+        self.placeholder = "<boi>" if family == "gemma3" else "<image>"
+        if family == "gemma3":
+            options = {"image_seq_length": config.mm_tokens_per_image}
+        elif family in ("idefics3", "smolvlm"):
+            side = tower.image_size // tower.patch_size // config.scale_factor
+            options = {"image_seq_len": side**2}
+        elif family.startswith("llava"):
+            options = {
+                "patch_size": tower.patch_size,
+                "vision_feature_select_strategy": config.vision_feature_select_strategy,
+                "num_additional_image_tokens": int(name != "siglip"),
+            }
+        else:
+            self.placeholder = "<boi><image><eoi>"
+            options = {"video_processor": None}
+        with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
+            self._own = getattr(transformers, _PROCESSORS[family])(images, tokenizer, **options)
+
+    def __call__(self, text, images, **options):
+        """The prompt's ids, and the model's other inputs."""
+        inputs = dict(self._own(text=[text], images=images or None, return_tensors="pt", **options))
+        del inputs["attention_mask"]
+        return inputs.pop("input_ids")[0].tolist(), inputs
+
+    def of_parts(self, parts):
+        text = "".join(part if isinstance(part, str) else self.placeholder for part in parts)
+        return self(text, [part for part in parts if not isinstance(part, str)])
+
+
+class Asker:
+    """Adds prompts of texts and pictures to a `Driver`."""
+
+    def __init__(self, driver, folder, info):
+        self.driver = driver
+        self._tokenizer = ModelTokenizer(folder)
+        self._vision = Vision(info, folder, self._tokenizer, Settings())
+        self._processor = Processor(folder)
+        driver.prepare_image = self._vision.prepare
+
+    def add(self, parts, new_tokens, **options):
+        """Having checked its tokens against transformers'."""
+        choice = self.choice(parts)
+        request = self.driver.add(choice.prompt_ids, new_tokens, images=choice.images, **options)
+        prompt_ids, request.sink.inputs = self._processor.of_parts(parts)
+        assert choice.prompt_ids == prompt_ids
+        return request
+
+    def ask(self, *prompts, new_tokens=6):
+        outputs = [self.add(parts, new_tokens).sink for parts in prompts]
+        self.driver.finish_all()
+        assert [len(output.token_ids) for output in outputs] == [new_tokens] * len(outputs)
+        return outputs
+
+    def choice(self, parts):
+        async def here(work):
+            return work()
+
+        async def illustrate():
+            async with self._vision.illustrate([markdown(*parts)], here) as (prompt,):
+                return prompt
+
+        prompt = asyncio.run(illustrate())
+        assert isinstance(prompt, Illustrated) or all(isinstance(part, str) for part in parts)
+        limits = Limits(1, 4000, 4096, 512, 4096, 1 << 20)
+        return validate(Query([], pb.Sampling()), [prompt], self._tokenizer, limits)[0]

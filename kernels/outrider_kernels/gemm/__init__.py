@@ -1,0 +1,1 @@
+"""Matrix multiplication in Triton, for plain and quantized weights."""

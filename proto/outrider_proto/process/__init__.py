@@ -1,1 +1,0 @@
-"""What every Outrider process does alike: logs, traces, and signs of life to its launcher."""

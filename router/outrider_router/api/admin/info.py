@@ -1,0 +1,74 @@
+"""What /info says: TGI's fields, then ours."""
+
+from pydantic import BaseModel
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router import __version__
+from outrider_router.cli.flags import Settings
+from outrider_router.shard_client.limits import Limits, caches_prefixes
+
+
+class ServerInfo(BaseModel):
+    model_id: str
+    model_sha: str | None
+    model_pipeline_tag: str | None = None
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_input_tokens: int
+    max_total_tokens: int
+    validation_workers: int
+    max_client_batch_size: int
+    router: str = "outrider-router"
+    version: str = __version__
+    sha: str | None = None
+    docker_label: str | None = None
+
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    vocab_size: int
+    prefix_caching: bool
+    num_shard: int
+    pipeline_parallel_size: int
+    num_replicas: int
+    device: str
+    dtype: str
+    quantization: str | None
+    kv_cache_dtype: str
+    lora_slots: int
+    attention: str
+    speculate: int
+    deterministic: bool
+    tier: str
+    tier_reason: str
+    is_encoder_decoder: bool
+    max_images: int
+
+
+def describe(
+    model_id: str, model_sha: str | None, settings: Settings, limits: Limits, shard: pb.InfoResponse
+) -> ServerInfo:
+    return ServerInfo(
+        model_id=model_id,
+        model_sha=model_sha,
+        max_best_of=settings.max_best_of,
+        max_stop_sequences=settings.max_stop_sequences,
+        validation_workers=settings.validation_workers,
+        max_client_batch_size=settings.max_client_batch_size,
+        prefix_caching=caches_prefixes(settings, shard),
+        num_shard=shard.world_size // shard.stage_count,
+        pipeline_parallel_size=shard.stage_count,
+        num_replicas=settings.num_replicas,
+        device=shard.device,
+        dtype=shard.dtype,
+        quantization=shard.quantization or None,
+        kv_cache_dtype=shard.kv_cache_dtype or shard.dtype,
+        lora_slots=shard.adapter_slots,
+        attention=shard.attention,
+        speculate=shard.draft_tokens,
+        deterministic=shard.deterministic,
+        max_images=settings.max_images if shard.HasField("vision") else 0,
+        tier=shard.tier,
+        tier_reason=shard.tier_reason,
+        **vars(limits),
+    )

@@ -1,0 +1,36 @@
+"""The route that records a profiler trace."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from outrider_router.api.bodies import Body
+from outrider_router.api.body_reader import JsonRoute
+from outrider_router.api.response_schemas import answers
+from outrider_router.errors import UnavailableError
+
+Profile = Callable[[float], Awaitable[list[str]]]
+
+
+class ProfileBody(Body):
+    seconds: float = Field(default=1, gt=0, le=5)  # streams pause for about as long again
+
+
+class Traces(BaseModel):
+    traces: list[str] = Field(description="A file on the server's host for each shard.")
+
+
+def profiling_routes(record: Profile) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute, tags=["Server"])
+
+    @routes.post("/profile", responses=answers(Traces))
+    async def profile(body: ProfileBody) -> Traces:
+        """Record the next seconds with torch's profiler. Needs `--profile-dir`."""
+        try:
+            return Traces(traces=await record(body.seconds))
+        except asyncio.CancelledError:  # by the end of the drain
+            raise UnavailableError("the server is shutting down") from None
+
+    return routes

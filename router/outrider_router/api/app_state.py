@@ -1,0 +1,37 @@
+"""What the routes work with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from outrider_router.api.model_defaults import ModelDefaults
+from outrider_router.cli.flags import Settings
+from outrider_router.engine.async_engine import Generator
+from outrider_router.engine.lora_registry import AdapterNames
+from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.inputs.grammars.checker import GrammarChecker
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.shard_client.limits import Limits
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Served:
+    model_id: str
+    compute_type: str
+    generator: Generator
+    grammars: GrammarChecker
+    tokenizer: ModelTokenizer
+    template: ChatTemplate
+    settings: Settings
+    limits: Limits
+    adapters: AdapterNames
+    defaults: ModelDefaults
+
+    async def run(self, work: Callable[[], _Result], *, is_slow: bool) -> _Result:
+        """Slow work, such as writing a grammar, leaves the event loop, and counts as a request."""
+        if not is_slow:
+            return work()
+        with self.generator.counted():
+            return await self.generator.in_thread(work)

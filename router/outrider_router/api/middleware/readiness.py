@@ -1,0 +1,59 @@
+"""Answers in the application's place until the model has loaded."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from outrider_router.api.error_responses import failure_response
+from outrider_router.errors import UnavailableError
+from outrider_router.telemetry import metrics
+from outrider_runtime.status import StartupStatus, Status
+
+HEALTH_PATHS = ("/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/")
+_PATIENCE_SECONDS = 5  # enough for a router's restart, which clients then do not notice
+
+
+def unhealthy(status: Status) -> Response:
+    waits_for = {"status": status.phase, "message": status.message, **status.progress}
+    return JSONResponse({"error": "unhealthy", "error_type": "healthcheck", **waits_for}, 503)
+
+
+class Gate:
+    """The ASGI application from the start. It hands requests on once it is open."""
+
+    def __init__(self, status: StartupStatus) -> None:
+        self._status = status
+        self._app: ASGIApp | None = None
+        self._reason = "the model is still loading"
+        self._decided = asyncio.Event()
+
+    @property
+    def is_open(self) -> bool:
+        return self._app is not None
+
+    def open(self, app: ASGIApp) -> None:
+        self._app = app
+        self._decided.set()
+
+    def close(self, reason: str) -> None:
+        """No application will come. One that has come stays."""
+        self._reason = reason
+        self._decided.set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._app or await self._stand_in(scope))(scope, receive, send)
+
+    async def _stand_in(self, scope: Scope) -> ASGIApp:
+        path, is_probe = scope["path"], scope["method"] in ("GET", "HEAD")
+        if is_probe and path == "/live":
+            return Response()
+        if is_probe and path in HEALTH_PATHS:
+            return unhealthy(Status("draining") if self._decided.is_set() else self._status.get())
+        if is_probe and path == "/metrics":
+            return Response(metrics.exposition((), is_ready=False), 200, None, metrics.MEDIA_TYPE)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._decided.wait(), _PATIENCE_SECONDS)
+        return self._app or failure_response(path, UnavailableError(self._reason))

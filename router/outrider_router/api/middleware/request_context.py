@@ -1,0 +1,62 @@
+"""Gives each HTTP request its id and its `Exchange`."""
+
+import os
+import random
+import re
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from outrider_router.api.middleware.http_protocol import Delivery
+from outrider_router.telemetry.request_context import Exchange, Handler
+from outrider_router.telemetry.spans import SpanSettings, Trace
+
+_VERTEX = Handler("vertex_compatibility", "text_completion")
+_HANDLERS = {  # under TGI's names
+    ("POST", "/"): Handler("compat_generate", "text_completion"),
+    ("POST", "/generate"): Handler("generate", "text_completion"),
+    ("POST", "/generate_stream"): Handler("generate_stream", "text_completion"),
+    ("POST", "/v1/completions"): Handler("completions", "text_completion"),
+    ("POST", "/v1/chat/completions"): Handler("chat_completions", "chat"),
+    ("POST", "/invocations"): Handler("sagemaker_compatibility", "text_completion"),
+    ("POST", "/vertex"): _VERTEX,
+    ("POST", os.environ.get("AIP_PREDICT_ROUTE") or "/vertex"): _VERTEX,
+    ("POST", "/tokenize"): Handler("tokenize"),
+    ("POST", "/chat_tokenize"): Handler("get_chat_tokenize"),
+    ("GET", "/health"): Handler("health"),
+}
+_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+
+
+class Observing:
+    """It leaves `receive` alone, so the application still learns when a client has left."""
+
+    def __init__(self, app: ASGIApp, spans: SpanSettings) -> None:
+        self._app = app
+        self._spans = spans
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, method, path = dict(scope["headers"]), scope["method"], scope["path"]
+        request_id = headers.get(b"x-request-id", b"")
+        if not _USABLE_ID.fullmatch(request_id):
+            request_id = b"%032x" % random.getrandbits(128)
+        handler, trace = _HANDLERS.get((method, path)), Trace(self._spans)
+        # Probes would bury the other traces.
+        if handler and (method == "POST" or b"traceparent" in headers):
+            trace.begin(handler.span_name, headers)
+        exchange = Exchange(request_id.decode(), method, path, handler, trace)
+
+        async def send_and_note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            elif not message.get("more_body"):
+                exchange.is_answered = True
+            await send(message)
+
+        with exchange.current():
+            await self._app(scope, receive, send_and_note)
+            delivery: Delivery = scope["state"]["delivery"]
+            if delivery.is_pending:
+                await delivery.wait()
+            if delivery.failure is not None:
+                exchange.note_dropped(delivery.failure)

@@ -1,0 +1,139 @@
+"""The request of OpenAI's /v1/chat/completions."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from outrider_router.api.app_state import Served
+from outrider_router.api.bodies import at_most
+from outrider_router.api.openai.field_tables import REFUSED_IN_CHAT
+from outrider_router.api.openai.messages import Message, for_template
+from outrider_router.api.openai.request import OpenAIBody
+from outrider_router.api.openai.tools import ToolFields
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.template import THINKING_SWITCHES, ChatTemplate
+from outrider_router.inputs.chat.turn import PreparedTurn, Turn
+from outrider_router.inputs.generate_request import Query, Templated
+from outrider_router.inputs.media import links
+
+
+class ChatBody(OpenAIBody, ToolFields):
+    """It becomes a `Turn` for the chat template, and with the prompt from that a `Query`."""
+
+    messages: list[Message] = Field(min_length=1, max_length=8192)
+    max_tokens: int | None = Field(
+        default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
+    )
+
+    # For the chat template.
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = Field(default=None, pattern="^[a-z_]{1,32}$", examples=["low"])
+    verbosity: Literal["low", "medium", "high"] | None = None
+    documents: list[dict[str, Any]] = []  # noqa: RUF012
+    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
+    chat_template: str | None = Field(default=None, min_length=1, max_length=1 << 18)
+
+    # What the reply has.
+    logprobs: bool | None = None
+    top_logprobs: int = Field(default=0, ge=0)
+    echo: bool = False
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
+
+    unsupported: ClassVar = REFUSED_IN_CHAT
+
+    @property
+    def top_count(self) -> int | None:
+        implied = self.logprobs is None and bool(self.top_logprobs or self.logprob_token_ids)
+        return self.top_logprobs if self.logprobs or implied else None
+
+    def template(self, served: Served) -> ChatTemplate:
+        if self.chat_template is None:
+            return served.template
+        if not served.settings.trust_request_chat_template:
+            raise InvalidRequestError(
+                "chat_template: a request's own is run only on a server that has "
+                "--trust-request-chat-template"
+            )
+        return served.template.with_source(self.chat_template)
+
+    def prepare(self, served: Served) -> PreparedTurn:
+        """This may take long."""
+        template = self.template(served)
+        turn = self._to_turn(template)
+        prepared = PreparedTurn(turn, template)
+        # Not reasoning_effort: SDKs send it to any model, and one that cannot think needs none.
+        asked = {"documents": self.documents, "verbosity": self.verbosity in ("low", "high")}
+        for name in filter(asked.get, asked):
+            others = {key: value for key, value in turn.variables.items() if key != name}
+            if PreparedTurn(replace(turn, variables=others), template).text == prepared.text:
+                raise InvalidRequestError(
+                    f"{name}: this model's chat template does not read it; put it in a message"
+                )
+        return prepared
+
+    def _to_turn(self, template: ChatTemplate) -> Turn:
+        messages, continues = self._open_messages()
+        tools = self.offered_tools()
+        return Turn(
+            messages,
+            tools=[tool.model_dump() for tool in tools],
+            required_tools=[tool.function.name for tool in tools] if self.requires_call else None,
+            strict_tools={tool.function.name for tool in tools if tool.function.strict},
+            parallel_calls=self.allows_parallel_calls,
+            tool_prompt=self.tool_prompt,
+            answer_format=self.answer_format(),
+            add_generation_prompt=not continues and self.add_generation_prompt is not False,
+            continue_final_message=continues,
+            variables=self._variables(template),
+        )
+
+    def to_query(self, prepared: PreparedTurn, served: Served) -> Query:
+        at_most("top_logprobs", self.top_logprobs, served.settings.max_top_n_tokens)
+        query = self._openai_query([Templated(prepared.text)], self.max_tokens, served)
+        query.sampling.grammar = prepared.grammar
+        usual = served.defaults.max_new_tokens
+        return replace(
+            query,
+            max_new_tokens=self.max_tokens or (usual and max(usual, self.min_tokens)),
+            stops=() if prepared.is_forced else query.stops,  # they would break the call
+            new_call_splitter=prepared.call_splitter,
+            visible_ids={*query.visible_ids, *prepared.visible_ids},
+        )
+
+    def echoed_text(self) -> str:
+        """What `echo` puts before the answer: a last message that is the assistant's."""
+        if not (self.echo and self.messages[-1].role == "assistant"):
+            return ""
+        return "".join(links.split(self._open_messages()[0][-1]["content"])[0])
+
+    def _open_messages(self) -> tuple[list[dict[str, Any]], bool]:
+        """The messages, and whether the model continues the last one."""
+        messages, continues = for_template(self.messages), self.continue_final_message
+        if continues is None:  # as in TGI
+            last = messages[-1]
+            unfinished = last["role"] == "assistant" and last["content"]
+            is_open = "tool_calls" not in last and self.add_generation_prompt is None
+            if continues := bool(unfinished) and is_open:
+                last["content"] = last["content"].rstrip()
+        if continues and self.add_generation_prompt:
+            raise InvalidRequestError("continue_final_message excludes add_generation_prompt")
+        return messages, bool(continues)
+
+    def _variables(self, template: ChatTemplate) -> dict[str, Any]:
+        variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.reasoning_effort
+            # A switch that the request sets wins, even if this template reads the other one.
+            given = (variables[name] for name in THINKING_SWITCHES if name in variables)
+            thinks = next(given, self.reasoning_effort != "none")
+            # To a model that has no switch, a grammar must not offer thinking.
+            for name in filter(template.mentions, THINKING_SWITCHES):
+                variables.setdefault(name, thinks)
+        if self.verbosity is not None:
+            variables["verbosity"] = self.verbosity
+        if self.documents:
+            variables["documents"] = self.documents
+        return variables

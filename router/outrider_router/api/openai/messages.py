@@ -1,0 +1,135 @@
+"""The messages of a chat request, and their content parts."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+)
+
+from outrider_router.api.bodies import Body
+from outrider_router.api.openai import field_tables
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.media.links import in_low_detail, link
+
+
+def _url_as_object(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
+def _text_as_part(value: Any) -> Any:
+    return {"text": value} if isinstance(value, str) else value
+
+
+class ImageUrl(Body):
+    """Any `detail` but low leaves the size to the model's own processor."""
+
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+    def written(self) -> str:
+        return link(in_low_detail(self.url) if self.detail == "low" else self.url)
+
+
+class ContentPart(Body):
+    """It is known by the key that it has, since clients name the types differently."""
+
+    type: str | None = None
+    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+    thinking: str | None = Field(
+        default=None, validation_alias=AliasChoices("thinking", "reasoning")
+    )
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_url_as_object, ImageUrl | str)] = None
+
+    unsupported: ClassVar = field_tables.REFUSED_IN_PARTS
+
+    def written(self) -> str:
+        return (self.text or "") + (self.image_url.written() if self.image_url else "")
+
+
+def _known_parts(parts: list[ContentPart]) -> list[ContentPart]:
+    for index, part in enumerate(parts):
+        if part.text is None and part.thinking is None and part.image_url is None:
+            raise ValueError(
+                f"part {index}: "
+                'only parts like {"type": "text", "text": "..."} and '
+                '{"type": "image_url", "image_url": {"url": "..."}} are supported'
+            )
+    return parts
+
+
+_Part = Annotated[ContentPart, BeforeValidator(_text_as_part, ContentPart | str)]
+_Content = Annotated[
+    Annotated[str, Tag("<text>")]
+    | Annotated[list[_Part], AfterValidator(_known_parts), Tag("<parts>")],
+    Discriminator(lambda content: "<parts>" if isinstance(content, list) else "<text>"),
+]
+
+
+class CalledFunction(Body):
+    """A call in the history."""
+
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Body):
+    """A call in the history, with the id that its result has."""
+
+    id: str = ""
+    type: str = Field(default="function", exclude=True)
+    function: CalledFunction
+
+    unsupported: ClassVar = field_tables.REFUSED_IN_CALLS
+
+
+class Message(Body):
+    """One message, of any role."""
+
+    role: str = Field(min_length=1, examples=["user"])
+    content: _Content | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field(default=[], max_length=256)
+    tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
+
+    unsupported: ClassVar = field_tables.REFUSED_IN_MESSAGES
+
+    def for_template(self, unnamed_call_id: str) -> dict[str, Any]:
+        """Templates test for keys, so only those that say something are there."""
+        parts = self.content if isinstance(self.content, list) else []
+        text = self.content if isinstance(self.content, str) else ""
+        text += "".join(part.written() for part in parts) + (self.refusal or "")
+        thought = "".join(part.thinking or "" for part in parts)
+        thought = self.reasoning or self.reasoning_content or thought
+        calls = [call.model_dump() for call in self.tool_calls]
+        if self.function_call and not calls:  # some clients repeat a call in both forms
+            calls = [{"id": unnamed_call_id, "function": self.function_call.model_dump()}]
+        answered = self.tool_call_id or (unnamed_call_id if self.role == "function" else None)
+        fields = {
+            "name": self.name,
+            "reasoning": thought,  # templates read one name or the other
+            "reasoning_content": thought,
+            "tool_calls": calls,
+            "tool_call_id": answered,
+        }
+        return {"role": self.role, "content": text} | {k: v for k, v in fields.items() if v}
+
+
+def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """A `function_call` and the `function` message after it get an id, as templates need one."""
+    written, call_count = [], 0
+    for index, message in enumerate(messages):
+        if message.content is None and message.role not in ("assistant", "tool", "function"):
+            raise InvalidRequestError(f"messages.{index}.content: Field required")
+        call_count += message.function_call is not None
+        written.append(message.for_template(f"call{call_count:05}"))
+    return written

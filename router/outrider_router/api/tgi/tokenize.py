@@ -1,0 +1,125 @@
+"""The answers of /tokenize and /chat_tokenize, which are written a chunk at a time."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+
+import msgspec
+import numpy as np
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from outrider_router.api.app_state import Served
+from outrider_router.api.responses import attended
+from outrider_router.errors import ClientGoneError, InvalidRequestError, OverloadedError
+from outrider_router.inputs.chunked_tokenizer import ID, START, STOP
+from outrider_router.inputs.generate_request import Templated
+from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.prompt_tokens import special_ids
+from outrider_router.inputs.tokenizer import ModelTokenizer
+
+MAX_CHARACTERS = 2_000_000
+
+_TOKENS_PER_WRITE = 4096
+_MOST_HELD_BYTES = 96 << 20
+_WINDOW_BYTES = 2 << 20  # about what an unfinished answer holds besides its text
+
+
+class _Span(msgspec.Struct, gc=False):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TokenLists:
+    """Answers requests to tokenize, within a limit on the memory that unfinished answers hold."""
+
+    def __init__(self, served: Served) -> None:
+        self._generator, self._tokenizer = served.generator, served.tokenizer
+        self._held_bytes = 0
+
+    def reply(self, prompt: str | Templated, add_special_tokens: bool | None = None) -> Response:
+        return _Reply(self, prompt, add_special_tokens)
+
+    async def send(self, prompt: str | Templated, add_special: bool | None, send: Send) -> None:
+        generator = self._generator
+        with generator.counted():
+            async with generator.illustrated([prompt]) as (found,):
+                prompt = found.prompt if isinstance(found, Illustrated) else prompt
+            text = prompt.text if isinstance(prompt, Templated) else prompt
+            if len(text) > MAX_CHARACTERS:
+                raise InvalidRequestError(
+                    f"the text to tokenize is over {MAX_CHARACTERS} characters"
+                )
+            pieces = _json_pieces(prompt, text, self._tokenizer, add_special)
+            headers = [(b"content-type", b"application/json")]
+            if len(text) <= self._tokenizer.window_chars:
+                body = await generator.in_thread(lambda: b"".join(pieces), len(text))
+                headers.append((b"content-length", b"%d" % len(body)))
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+            else:
+                with self._holding(sys.getsizeof(text) + _WINDOW_BYTES):
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                    await self._stream(pieces, len(text), send)
+                body = b""
+        await send({"type": "http.response.body", "body": body})
+
+    async def _stream(self, pieces: Iterator[bytes], characters: int, send: Send) -> None:
+        in_thread = self._generator.in_thread
+        while piece := await in_thread(lambda: next(pieces, b""), characters, may_refuse=False):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+
+    @contextmanager
+    def _holding(self, size_bytes: int) -> Iterator[None]:
+        if self._held_bytes + size_bytes > _MOST_HELD_BYTES:
+            raise OverloadedError("too many long texts are being tokenized at once")
+        self._held_bytes += size_bytes
+        try:
+            yield
+        finally:
+            self._held_bytes -= size_bytes
+
+
+class _Reply(Response):
+    def __init__(self, lists: TokenLists, prompt: str | Templated, add_special: bool | None):
+        super().__init__()
+        self._lists, self._prompt, self._add_special = lists, prompt, add_special
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientGoneError):
+            await attended(receive, self._lists.send(self._prompt, self._add_special, send))
+
+
+def _json_pieces(
+    prompt: str | Templated, text: str, tokenizer: ModelTokenizer, add_special: bool | None
+) -> Iterator[bytes]:
+    """A list of tokens, with the templated text if it is a chat's. No piece is empty."""
+    leading, trailing = (
+        [_Span(token_id, "", 0, 0) for token_id in token_ids]
+        for token_ids in special_ids(prompt, tokenizer, add_special)
+    )
+    is_chat, separator = isinstance(prompt, Templated), b""
+    yield b'{"tokenize_response":[' if is_chat else b"["
+    for spans in filter(None, chain([leading], _spans(text, tokenizer), [trailing])):
+        yield separator + msgspec.json.encode(spans)[1:-1]
+        separator = b","
+    yield b'],"templated_text":%b}' % msgspec.json.encode(text) if is_chat else b"]"
+
+
+def _spans(text: str, tokenizer: ModelTokenizer) -> Iterator[list[_Span]]:
+    """Their offsets count UTF-8 bytes."""
+    position = position_bytes = 0  # one place, in characters and in bytes
+    for chunk in tokenizer.chunks(text):
+        for first in range(0, len(chunk), _TOKENS_PER_WRITE):
+            tokens = chunk[first : first + _TOKENS_PER_WRITE]
+            offsets = tokens[:, START : STOP + 1]
+            low = int(offsets.min())
+            position_bytes += len(text[position:low].encode()) - len(text[low:position].encode())
+            position = low
+            # A character starts at each byte that is no continuation byte.
+            raw = np.frombuffer(text[low : offsets.max()].encode() + b" ", np.uint8)
+            in_bytes = np.flatnonzero(raw & 0xC0 != 0x80)[offsets - low] + position_bytes
+            texts = map(text.__getitem__, map(slice, *offsets.T.tolist()))
+            yield list(map(_Span, tokens[:, ID].tolist(), texts, *in_bytes.T.tolist()))

@@ -1,0 +1,279 @@
+"""The router's settings. The launcher offers them too."""
+
+import ipaddress
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from outrider_runtime.cores import usable_cores
+from outrider_runtime.sockets import Address
+
+USUAL_REQUESTS = 1024  # for each replica
+_MAX_COUNT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    tokenizer_config_path: Path | None = None
+    trust_request_chat_template: bool = False
+    generation_config: str = "auto"
+    hostname: str = "127.0.0.1"
+    port: int = 3000
+    api_key: str | None = None
+    cors_allow_origin: tuple[str, ...] = ()
+    graceful_termination_timeout: int = 90
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_stop_sequences: int = 16
+    max_top_n_tokens: int = 20
+    max_best_of: int = 8
+    max_client_batch_size: int = 128
+    payload_limit: int = 16 << 20
+    max_concurrent_requests: int | None = None
+    max_batch_size: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    max_batch_total_tokens: int | None = None
+    prefix_caching: bool = True
+    validation_workers: int = 4
+    disable_grammar_support: bool = False
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
+    unix_socket: Path | None = None
+    client_timeout: int = 60
+    stream_keep_alive: int = 15
+    recovery_timeout: int = 600
+    trace_content: bool = False
+    max_images: int = 32
+    max_image_pixels: int = 1 << 26
+    image_cache_tokens: int = 1 << 16
+    max_image_fetch_size: int = 32 << 20
+    image_fetch_timeout: int = 10
+    allow_image_network: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
+    num_replicas: int = 1
+    http_workers: int | None = None
+    shard_addresses: tuple[Address, ...] = ()
+    connect_timeout: int = 600
+
+    @property
+    def request_cap(self) -> int:
+        return self.max_concurrent_requests or USUAL_REQUESTS * self.num_replicas
+
+    @property
+    def worker_count(self) -> int:
+        """A single worker would only add a hop."""
+        usual = min(self.num_replicas, usable_cores() // 2)
+        return usual * (usual > 1) if self.http_workers is None else self.http_workers
+
+
+def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
+    """Its default is that of `Settings`, and its variable is its name in capitals."""
+    name = flag.removeprefix("--").replace("-", "_")
+    details = {"envvar": name.upper(), "default": getattr(Settings, name)} | details
+    return click.Option([*aliases, flag], help=meaning, **details)
+
+
+def _count(flag: str, meaning: str, least: int = 1, most: int = _MAX_COUNT) -> click.Option:
+    def within(text: str) -> int:
+        return int(click.IntRange(least, most)(text))
+
+    return _option(flag, meaning, type=within, metavar="N")
+
+
+def _seconds(flag: str, meaning: str) -> click.Option:
+    return _option(flag, meaning, type=click.IntRange(1, _MAX_COUNT), metavar="SECONDS")
+
+
+def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
+    """Shells and containers set HOSTNAME to the machine's name, which is no wish to bind it."""
+    if not value:
+        raise click.BadParameter("it is empty; for every interface, give 0.0.0.0")
+    source = context.get_parameter_source("hostname")
+    if source is ParameterSource.ENVIRONMENT:
+        with suppress(ValueError):
+            ipaddress.ip_address(value)
+            return value
+    elif source is not ParameterSource.DEFAULT:
+        return value
+    # An image cannot set HOSTNAME, since the container's runtime does.
+    return os.environ.get("OUTRIDER_DEFAULT_HOSTNAME") or Settings.hostname
+
+
+def _listed(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(one for value in values for one in value.split(",") if one)
+
+
+def _networks(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]:
+    try:
+        return tuple(
+            ipaddress.ip_network(one, False) for one in _listed(context, parameter, values)
+        )
+    except ValueError as error:
+        raise click.BadParameter(f"{error}; give one such as 10.0.0.0/8") from None
+
+
+def _addresses(
+    context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
+) -> tuple[Address, ...]:
+    try:
+        addresses = tuple(map(Address.parse, _listed(context, parameter, values)))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if len(set(addresses)) < len(addresses):
+        raise click.BadParameter("one is there twice")
+    return addresses
+
+
+def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter("it is not a number")
+    return value
+
+
+OPTIONS = {  # by their topic in --help
+    "Model": [
+        _option(
+            "--tokenizer-config-path",
+            "A tokenizer config whose chat template replaces the model's.",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        ),
+        _option(
+            "--trust-request-chat-template",
+            "Run a chat_template that a request brings. It is a program, with no limit on time.",
+            is_flag=True,
+        ),
+    ],
+    "Server": [
+        _option("--hostname", "Address to listen on; 0.0.0.0 for all.", callback=_hostname),
+        _option(
+            "--port",
+            "0 picks a free one.",
+            "-p",
+            envvar=["AIP_HTTP_PORT", "PORT"],
+            type=click.IntRange(0, 65535),
+            metavar="PORT",
+        ),
+        _option(
+            "--unix-socket",
+            "Listen on this socket instead of a port.",
+            type=click.Path(dir_okay=False, readable=False, path_type=Path),
+        ),
+        _option("--api-key", "Requests must bring it as a bearer token.", hide_input=True),
+        _option(
+            "--cors-allow-origin",
+            "An origin whose pages may use the server, besides loopback; repeatable. * allows any.",
+            multiple=True,
+            callback=_listed,
+        ),
+        _option(
+            "--graceful-termination-timeout",
+            "How long open requests may go on after SIGTERM.",
+            "-g",
+            type=click.IntRange(0),
+            metavar="SECONDS",
+        ),
+        _count(
+            "--http-workers",
+            "Processes for HTTP and text; 0 leaves that to the one that schedules. "
+            "[default: with several replicas, one for each, within half of the cores]",
+            least=0,
+            most=256,
+        ),
+        _seconds("--client-timeout", "A client that sends or reads nothing this long is cut off."),
+        _seconds("--stream-keep-alive", "A stream that is silent this long gets a comment."),
+    ],
+    "Device": [_count("--num-replicas", "Copies of the model, behind one address.", most=1024)],
+    "Several hosts": [
+        _option(
+            "--shard-addresses",
+            "Shards that run elsewhere: all of one replica, and then of the next.",
+            multiple=True,
+            callback=_addresses,
+            metavar="HOST:PORT,...",
+        ),
+        _seconds("--connect-timeout", "How long to wait for those at the start, as they load."),
+    ],
+    "Recovery": [
+        _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
+    ],
+    "Observing": [
+        _option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
+    ],
+    "Limits on a request": [
+        _count("--max-input-tokens", "Longest prompt. [default: one less than the total]"),
+        _count(
+            "--max-total-tokens",
+            "Longest prompt plus output. [default: the context, or what the KV cache holds]",
+            least=2,
+        ),
+        _count("--max-stop-sequences", "Most stop strings.", least=0, most=1024),
+        _count("--max-top-n-tokens", "Most likely tokens given at a position.", least=0, most=256),
+        _count("--max-best-of", "Highest best_of."),
+        _count("--max-client-batch-size", "Most prompts in one request."),
+        _count("--payload-limit", "Largest body, in bytes."),
+    ],
+    "Images": [
+        _count("--max-images", "Most images in one request.", least=0),
+        _count("--max-image-pixels", "Largest image, before it is resized."),
+        _count("--image-cache-tokens", "Room for encoded images. A prompt's must all fit in it."),
+        _count("--max-image-fetch-size", "Largest download, in bytes; 0 for none.", 0, 2**63 - 1),
+        _seconds("--image-fetch-timeout", "How long a download may take."),
+        _option(
+            "--allow-image-network",
+            "A network to fetch images from, though it is not public; repeatable.",
+            multiple=True,
+            callback=_networks,
+            metavar="CIDR",
+        ),
+    ],
+    "Batching": [
+        _count(
+            "--max-concurrent-requests",
+            f"Queued and running; more get 429. [default: {USUAL_REQUESTS} for each replica]",
+            most=65535,
+        ),
+        _count("--max-batch-size", "Most choices running at once. [default: all that fit]"),
+        _count(
+            "--max-batch-prefill-tokens",
+            "Prompt tokens in one step. [default: 8192 on a GPU, 512 on a CPU]",
+        ),
+        _count("--max-batch-total-tokens", "Cap on the KV cache. [default: from the free memory]"),
+        _option(
+            "--prefix-caching",
+            "Reuse the KV of prompts' common beginnings.",
+            type=lambda text: str(text).lower() in ("1", "true", "yes", "on"),
+            metavar="true|false",
+        ),
+        _count("--validation-workers", "Threads for templates and tokenizing.", most=256),
+    ],
+    "Sampling": [
+        _option(
+            "--generation-config",
+            "Where /v1 takes unset sampling fields from: auto is the model's "
+            "generation_config.json; none (or vllm) is OpenAI's defaults.",
+            type=click.Choice(["auto", "none", "vllm"]),
+        ),
+        _option(
+            "--disable-grammar-support", "Refuse grammars and forced tool calls.", is_flag=True
+        ),
+        _option(
+            "--watermark-gamma",
+            "Share of the vocabulary that a watermark favours.",
+            type=click.FloatRange(0, 1),
+            callback=_finite,
+        ),
+        _option(
+            "--watermark-delta",
+            "What it adds to their logits.",
+            type=click.FloatRange(-100, 100),
+            callback=_finite,
+        ),
+    ],
+}

@@ -1,0 +1,1 @@
+"""`AsyncEngine`: from a request to its output, over replicas and their step loops. No HTTP."""

@@ -1,0 +1,46 @@
+"""What the HTTP and text work needs of the replicas, in their process or in another."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from outrider_router.engine.lora_registry import AdapterNames
+from outrider_router.errors import RequestError
+from outrider_router.inputs.validation import Choice
+from outrider_router.scheduler.request import Sink
+
+Abort = Callable[[RequestError], None]
+
+
+class Order(NamedTuple):
+    """A query that is ready to run."""
+
+    choices: Sequence[Choice]  # each prompt's in turn
+    choices_per_prompt: int
+    group: Hashable  # the same for all the orders of one HTTP request
+    adapter: str | None
+    priority: int
+    score_prompt: bool  # only a prompt's first choice is given the scores
+    traceparent: str
+
+
+class Backend(Protocol):
+    @property
+    def adapters(self) -> AdapterNames: ...
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether any replica is."""
+
+    def running(
+        self, order: Order, sinks: Sequence[Sink], abort: Abort
+    ) -> AbstractContextManager[object]:
+        """Each choice goes to its sink. Leaving the block stops the work, and frees the pages."""
+
+    async def prepare_grammar(self, grammar: str) -> None: ...
+
+    async def profile(self, seconds: float) -> list[str]:
+        """The path of each shard's trace."""
+
+    async def exposition(self, is_ready: bool) -> bytes:
+        """The metrics."""

@@ -1,0 +1,82 @@
+"""Decodes the images that the scheduler asks for, and puts them on the shards."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import ImageError
+from outrider_router.scheduler.encoder_cache import Entry
+from outrider_router.scheduler.request import Image
+from outrider_router.scheduler.scheduler import Scheduler
+from outrider_router.shard_client.client import ShardLostError
+from outrider_router.telemetry import metrics
+
+_RETRY_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Decoder:
+    """It has threads of its own, so that no text waits for a photo."""
+
+    def __init__(self, prepare: Callable[[Image], pb.Image], thread_count: int) -> None:
+        self._prepare = prepare
+        self._threads = ThreadPoolExecutor(thread_count, "images")
+
+    async def __call__(self, image: Image) -> pb.Image | str:
+        """An error comes as text: its traceback would hold the pixels in a cycle."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._try, image)
+
+    def _try(self, image: Image) -> pb.Image | str:
+        try:
+            return self._prepare(image)
+        except ImageError as error:
+            return str(error)
+
+
+class ImageSender:
+    def __init__(
+        self, scheduler: Scheduler, decoder: Decoder, put: Callable[[pb.Image], Awaitable[int]]
+    ) -> None:
+        self._scheduler = scheduler
+        self._put = put
+        self._decoder = decoder
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def send_wanted(self, then: Callable[[], None]) -> None:
+        """`then` is called after each one's end."""
+        for entry, image in self._scheduler.images.take_unsent():
+            task = asyncio.create_task(self._send(entry, image, self._scheduler.epoch, then))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def cancel(self) -> None:
+        """The shards are lost, and the scheduler will ask again."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def _send(
+        self, entry: Entry, wanted: Image, epoch: int, then: Callable[[], None]
+    ) -> None:
+        try:
+            image = await self._decoder(wanted)
+            if isinstance(image, str):
+                self._scheduler.refuse_image(entry, image)
+            else:
+                image.name, image.epoch = entry.name, epoch
+                self._scheduler.images.note_sent(entry, await self._put_until_lost(image))
+                metrics.SENT_IMAGES.inc()
+        except Exception as error:
+            log.exception("an image could not be sent")
+            reason = f"the server failed to prepare it ({type(error).__name__})"
+            self._scheduler.refuse_image(entry, reason, is_our_fault=True)
+        then()
+
+    async def _put_until_lost(self, image: pb.Image) -> int:
+        while True:
+            try:
+                return await self._put(image)
+            except ShardLostError:  # if they really are, the stream will tell
+                await asyncio.sleep(_RETRY_SECONDS)

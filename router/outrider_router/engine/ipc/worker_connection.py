@@ -1,0 +1,102 @@
+"""The scheduling process's side of one worker's link."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Set
+from contextlib import ExitStack
+from functools import partial
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.engine.client import Order
+from outrider_router.engine.ipc.channel import Link
+from outrider_router.engine.ipc.messages import Leader, Worker
+from outrider_router.engine.replica_pool import Fleet
+from outrider_router.errors import RequestError
+from outrider_router.scheduler.request import Request
+
+
+class _RemoteSink:
+    def __init__(self, worker: Worker, number: int, end_ids: Set[int]) -> None:
+        self._worker = worker
+        self._number = number
+        self._end_ids = end_ids
+
+    def accept(self, token_id: int, logprob: float) -> bool:
+        """Only the worker sees a stop string, and then it cancels."""
+        self._worker.accept(self._number, token_id, logprob)
+        return token_id not in self._end_ids
+
+    def begin(self, cached_tokens: int) -> None:
+        self._worker.begin(self._number, cached_tokens)
+
+    def annotate(self, notes: pb.RowNotes) -> None:
+        self._worker.annotate(self._number, notes)
+
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        self._worker.note_drafts(self._number, drafted, accepted)
+
+    def fail(self, reason: str) -> None:
+        self._worker.fail(self._number, reason)
+
+    def refuse(self, reason: str) -> None:
+        self._worker.refuse(self._number, reason)
+
+
+class Desk(Leader):
+    def __init__(
+        self,
+        end: socket.socket,
+        fleet: asyncio.Future[Fleet],
+        exposition: Callable[[bool], Awaitable[bytes]],
+    ) -> None:
+        self.link = Link(end, self)
+        self.worker: Worker = self.link.stand_in(Worker)
+        self.ready = asyncio.Event()
+        self._coming_fleet = fleet
+        self._exposition = exposition
+        self._orders: dict[int, ExitStack] = {}
+        self._requests: dict[int, Request] = {}
+
+    @property
+    def _fleet(self) -> Fleet:
+        return self._coming_fleet.result()
+
+    def note_ready(self) -> None:
+        self.ready.set()
+
+    def start(self, first: int, order: Order) -> None:
+        numbered = list(enumerate(order.choices, first))
+        sinks = [_RemoteSink(self.worker, number, choice.end_ids) for number, choice in numbered]
+        abort = partial(self.worker.abort, first)
+        held = self._orders[first] = ExitStack()
+        try:
+            requests = held.enter_context(self._fleet.running(order, sinks, abort))
+        except RequestError as error:  # its adapter has just been unloaded
+            return abort(error)
+        for number, request in enumerate(requests, first):
+            self._requests[number] = request
+            held.callback(self._requests.pop, number)
+        return None
+
+    def cancel(self, number: int) -> None:
+        self._fleet.cancel(self._requests[number])
+
+    def end(self, first: int) -> None:
+        self._orders.pop(first).close()
+
+    async def prepare_grammar(self, grammar: str) -> None:
+        await self._fleet.prepare_grammar(grammar)
+
+    async def profile(self, seconds: float) -> list[str]:
+        return await self._fleet.profile(seconds)
+
+    async def exposition(self, is_ready: bool) -> bytes:
+        return await self._exposition(is_ready)
+
+    async def load_adapter(self, name: str, source: str, may_replace: bool) -> None:
+        await self._fleet.adapters.load(name, source, may_replace)
+        self._fleet.on_change()
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._fleet.adapters.unload(name)
+        self._fleet.on_change()

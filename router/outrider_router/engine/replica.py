@@ -1,0 +1,79 @@
+"""One copy of the model: its shards, and the scheduler that outlives them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+import click
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.cli.flags import Settings
+from outrider_router.engine.image_sender import Decoder, ImageSender
+from outrider_router.engine.step_loop import Engine
+from outrider_router.errors import StartupError
+from outrider_router.scheduler.scheduler import Scheduler
+from outrider_router.shard_client.client import ShardLostError, Shards
+from outrider_router.shard_client.compatibility import difference
+from outrider_router.shard_client.warmup import Warm, warm_up
+
+_REFUSED_SECONDS = 2
+
+log = logging.getLogger(__name__)
+
+
+class OtherModelError(click.ClickException):
+    pass
+
+
+class Replica:
+    def __init__(
+        self,
+        shards: Shards,
+        like: Warm,
+        settings: Settings,
+        decoder: Decoder | None,
+        *,
+        is_up: bool,
+    ) -> None:
+        """If it is not up, `like` is another replica's."""
+        self.shards = shards
+        self.is_up = is_up
+        self._like = like
+        self._settings = settings
+        info = like.info
+        self.scheduler = Scheduler(like.new_pool(settings), like.traits, info.epoch + 1)
+        if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
+            self.scheduler.resume(like.new_pool(settings), info.epoch + 1)
+        images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
+        self.engine = Engine(self.scheduler, images)
+
+    async def run(self) -> None:
+        """Until its shards are lost."""
+        try:
+            await self.engine.run(self.shards.open_stream())
+        except ShardLostError as error:
+            log.warning("%s%s", self.shards.label, error)
+        self.is_up = False
+        self.scheduler.lose("this request makes the model's process crash")
+
+    async def come_back(self, restore: Callable[[Shards], Awaitable[None]]) -> None:
+        """Raises `OtherModelError`. `restore` gives the shards what else they should hold."""
+        while True:
+            try:
+                warm = await warm_up(self.shards, self._ask_the_same)
+                await restore(self.shards)
+                break
+            except ShardLostError:
+                pass
+            except StartupError as error:  # a dead process's memory may not have been freed yet
+                log.warning("%sthe shards cannot warm up: %s", self.shards.label, error.message)
+                await asyncio.sleep(_REFUSED_SECONDS)
+        self.scheduler.resume(warm.new_pool(self._settings), warm.info.epoch + 1)
+        self.is_up = True
+
+    def _ask_the_same(self, info: pb.InfoResponse) -> pb.WarmupRequest:
+        if what := difference(self._like.info, info):
+            raise OtherModelError(
+                f"{self.shards.label}the shards have come back with another {what}"
+            )
+        return self._like.asked

@@ -1,0 +1,190 @@
+"""All the replicas: where a request runs, and where it goes on when that one is lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.cli.flags import Settings
+from outrider_router.engine.client import Abort, Order
+from outrider_router.engine.load_balancer import Balancer
+from outrider_router.engine.lora_registry import Adapters
+from outrider_router.engine.replica import OtherModelError, Replica
+from outrider_router.errors import RequestError, UnavailableError
+from outrider_router.kv_cache.radix_tree import pack
+from outrider_router.scheduler.request import Request, Sink
+from outrider_router.shard_client.client import ShardLostError, Shards
+from outrider_router.shard_client.warmup import not_back
+from outrider_router.telemetry import metrics
+from outrider_runtime.tasks import all_of, first_of
+
+_LOOK_SECONDS = 0.25
+_SHUNNED_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    """A `Backend`. Requests may come at any time, and advance while `run` does."""
+
+    def __init__(
+        self, replicas: Sequence[Replica], info: pb.InfoResponse, model_id: str, settings: Settings
+    ) -> None:
+        self.on_change: Callable[[], None] = lambda: None  # of `is_ready`, or of the adapters
+        self.adapters = Adapters(model_id, info, self._set_adapters, self._is_sending)
+        self._replicas = replicas
+        self._settings = settings
+        self._balancer = Balancer()
+        self._homes: dict[Request, Replica] = {}
+        self._last_lost_at = time.monotonic()
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._up)
+
+    @property
+    def _up(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.is_up]
+
+    @contextmanager
+    def running(self, order: Order, sinks: Sequence[Sink], abort: Abort) -> Iterator[list[Request]]:
+        requests = list(_requests(order, sinks))
+
+        def end_at_once(error: RequestError) -> None:
+            abort(error)
+            for request in requests:
+                self.cancel(request)
+
+        with self.adapters.using(order.adapter, end_at_once) as digest:
+            try:
+                for before, request in zip([None, *requests], requests, strict=False):
+                    request.adapter = digest
+                    is_twin = before is not None and before.tokens == request.tokens
+                    self._submit(request, self._homes[before] if before and is_twin else None)
+                yield requests
+            finally:
+                for request in requests:
+                    self.cancel(request)
+
+    def cancel(self, request: Request) -> None:
+        if home := self._homes.pop(request, None):
+            home.engine.cancel(request)
+
+    async def prepare_grammar(self, grammar: str) -> None:
+        await all_of(replica.shards.prepare_grammar(grammar) for replica in self._up)
+
+    async def profile(self, seconds: float) -> list[str]:
+        if not self._up:
+            raise UnavailableError("the model is restarting")
+        paths = await all_of(replica.shards.profile(seconds) for replica in self._up)
+        return [path for own in paths for path in own]
+
+    async def exposition(self, is_ready: bool, others: Sequence[metrics.Families] = ()) -> bytes:
+        states = [(replica.is_up, replica.scheduler.load) for replica in self._replicas]
+        return metrics.exposition(states, others, is_ready=is_ready)
+
+    async def restore_adapters(self) -> None:
+        """The last router may have died amid a change."""
+        for replica in self._up:
+            with suppress(ShardLostError):  # its stream will tell
+                await self._restore(replica.shards)
+
+    async def run(self, stopping: asyncio.Future[Any]) -> None:
+        """Returns if all shards are gone once the server is `stopping`, since none will come."""
+        await all_of(self._keep(replica, stopping) for replica in self._replicas)
+
+    async def _keep(self, replica: Replica, stopping: asyncio.Future[Any]) -> None:
+        while not stopping.done() or replica.is_up:
+            if replica.is_up:
+                await replica.run()
+                self._last_lost_at = time.monotonic()
+            else:
+                await self._wait_for(replica, stopping)
+            self._move_the_stranded()
+            self.on_change()
+        self._move_from(replica, suspects_too=True)
+
+    async def _wait_for(self, replica: Replica, stopping: asyncio.Future[Any]) -> None:
+        """While others serve, for any length of time."""
+        lost_at, limit = time.monotonic(), self._settings.recovery_timeout
+        coming = asyncio.create_task(self._bring_back(replica))
+        try:
+            while not (coming.done() or stopping.done()):
+                await first_of(coming, stopping, seconds=_LOOK_SECONDS)
+                if not self._up and time.monotonic() - self._last_lost_at > limit:
+                    raise not_back(self._settings)
+                if not replica.is_up and time.monotonic() - lost_at > limit:
+                    self._move_from(replica, suspects_too=True)
+            if coming.done():
+                coming.result()
+                metrics.RESTARTS.labels("shards").inc()
+                seconds = time.monotonic() - lost_at
+                log.info("%sthe shards are back after %.1f s", replica.shards.label, seconds)
+        finally:
+            coming.cancel()
+
+    async def _bring_back(self, replica: Replica) -> None:
+        while True:
+            try:
+                return await replica.come_back(self._restore)
+            except OtherModelError as error:
+                if not self._up:
+                    raise
+                log.error("%s, and get no requests", error.message)
+                await asyncio.sleep(_SHUNNED_SECONDS)
+
+    def _move_the_stranded(self) -> None:
+        for replica in self._replicas:
+            if not replica.is_up:
+                self._move_from(replica, suspects_too=False)
+
+    def _move_from(self, replica: Replica, *, suspects_too: bool) -> None:
+        for request in replica.scheduler.give_up(suspects_too=suspects_too) if self._up else ():
+            metrics.MOVED.inc()
+            self._submit(request)
+
+    def _submit(self, request: Request, home: Replica | None = None) -> None:
+        if home is None:
+            offered = {replica.scheduler: replica for replica in self._up or self._replicas}
+            home = offered[self._balancer.choose(request, list(offered))]
+        self._homes[request] = home
+        home.engine.submit(request)
+
+    def _is_sending(self, adapter: str) -> bool:
+        return any(replica.engine.is_sending(adapter) for replica in self._replicas)
+
+    async def _restore(self, shards: Shards) -> None:
+        await self.adapters.restore(shards.set_adapters)
+
+    async def _set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
+        """In turn, so that the first fixes what a new source means. The others catch up later."""
+        found, has_reached = list(wanted), False
+        for replica in self._up:
+            with suppress(ShardLostError):
+                found, has_reached = await replica.shards.set_adapters(found), True
+        if not has_reached:
+            raise ShardLostError("no replica is up")
+        return found
+
+
+def _requests(order: Order, sinks: Sequence[Sink]) -> Iterator[Request]:
+    for index, (choice, sink) in enumerate(zip(order.choices, sinks, strict=True)):
+        if index % order.choices_per_prompt == 0:
+            first = Request(
+                pack(choice.prompt_ids),
+                len(choice.prompt_ids) + choice.max_new_tokens,
+                choice.sampling,
+                sink,
+                cache_scope=choice.cache_scope,
+                priority=order.priority,
+                group=order.group,
+                score_prompt=order.score_prompt,
+                traceparent="" if index else order.traceparent,
+                images=choice.images,
+            )
+            yield first
+        else:
+            yield first.twin(choice.sampling, sink)

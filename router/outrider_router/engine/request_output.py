@@ -1,0 +1,194 @@
+"""A query's output, on its way from the scheduler to a client."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import EngineError, InvalidRequestError, RequestError
+from outrider_router.inputs.validation import Choice
+from outrider_router.outputs.detokenizer import OutputText, Token
+from outrider_router.telemetry.metrics import TOKEN_GAP
+
+
+class Mailbox:
+    """Tokens wait here, each with its choice's index, so a slow reader never delays a step."""
+
+    def __init__(self) -> None:
+        self.error: RequestError | None = None
+        self._waiting: list[tuple[int, Token]] = []
+        self._news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def put(self, index: int, token: Token) -> None:
+        if not self._waiting:
+            # A turn later, so that the next step leaves before hundreds of clients are written to.
+            self._loop.call_soon(self._news.set)
+        self._waiting.append((index, token))
+
+    def abort(self, error: RequestError) -> None:
+        self.error = self.error or error
+        self._news.set()
+
+    async def take(self) -> list[tuple[int, Token]]:
+        """Wait for tokens, and return all that there are. An error comes after them."""
+        while not self._waiting:
+            if self.error is not None:
+                raise copy(self.error)  # whose traceback would otherwise hold this in a cycle
+            self._news.clear()
+            await self._news.wait()
+        taken, self._waiting = self._waiting, []
+        return taken
+
+
+class PromptScores:
+    """A prompt's logprobs, from its second token on. Its first choice gets them for all.
+
+    They are whole by that choice's first token, and the others' tokens are held back until then.
+    """
+
+    def __init__(self, first_index: int, mailbox: Mailbox) -> None:
+        self.logprobs: list[float] = []
+        self.top: list[pb.Ranking] = []
+        self._first_index = first_index
+        self._mailbox = mailbox
+        self._held: list[tuple[int, Token]] | None = []
+
+    def put(self, index: int, token: Token) -> None:
+        """As `Mailbox.put`."""
+        if self._held is None:
+            self._mailbox.put(index, token)
+        elif index != self._first_index:
+            self._held.append((index, token))
+        else:
+            held, self._held = self._held, None
+            for one in [(index, token), *held]:
+                self._mailbox.put(*one)
+
+
+class Generation:
+    """One choice's output: the scheduler's `Sink`."""
+
+    def __init__(
+        self,
+        index: int,
+        choice: Choice,
+        output: OutputText,
+        mailbox: Mailbox,
+        scores: PromptScores | None = None,
+    ) -> None:
+        self.index = index
+        self.choice = choice
+        self.tokens: list[Token] = []
+        self.cached_tokens = 0
+        self.draft_tokens = self.accepted_draft_tokens = 0
+        self.begun_at = math.inf
+        self.first_token_at = math.inf
+        self.last_token_at = math.inf
+        self.finished = False
+        # As in `PromptScores`: a prompt's choices have the same two lists.
+        self.prompt_logprobs = scores.logprobs if scores else []
+        self.prompt_top = scores.top if scores else []
+        self._put = (scores or mailbox).put
+        self._coming_top: deque[pb.Ranking] = deque()
+        self._dead_end: tuple[int, str] | None = None
+        self._output = output
+        self._mailbox = mailbox
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob for token in self.tokens) / len(self.tokens)
+
+    def begin(self, cached_tokens: int) -> None:
+        self.cached_tokens = cached_tokens
+        self.begun_at = time.perf_counter()
+
+    def annotate(self, notes: pb.RowNotes) -> None:
+        if notes.HasField("error"):  # it counts only if the output gets that far
+            self._dead_end = (len(self.tokens) + notes.tokens_before_error, notes.error)
+        if notes.prompt_position:  # after a preemption it starts again
+            self.prompt_logprobs[notes.prompt_position - 1 :] = notes.prompt_logprobs
+            self.prompt_top[notes.prompt_position - 1 :] = notes.prompt_top
+        # Copies, since a part of a message keeps all of it alive.
+        self._coming_top += (
+            pb.Ranking(token_ids=r.token_ids, logprobs=r.logprobs) for r in notes.top
+        )
+
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        self.draft_tokens += drafted
+        self.accepted_draft_tokens += accepted
+
+    def accept(self, token_id: int, logprob: float) -> bool:
+        if self._dead_end is not None and self._dead_end[0] == len(self.tokens):
+            self.refuse(self._dead_end[1])
+        if not math.isfinite(logprob):
+            self.fail("the model's logits are not finite; a wider --dtype may help")
+        if self._mailbox.error is not None:
+            return False
+        token = self._output.add(token_id, logprob)
+        if self._coming_top:
+            token.top = self._coming_top.popleft()
+        now = time.perf_counter()
+        if self.tokens:
+            TOKEN_GAP.observe(now - self.last_token_at)
+        else:
+            self.first_token_at = now
+        self.last_token_at, self.finished = now, token.finish is not None
+        self.tokens.append(token)
+        self._put(self.index, token)
+        return token.finish is None
+
+    def fail(self, reason: str) -> None:
+        self._mailbox.abort(EngineError(reason))
+
+    def refuse(self, reason: str) -> None:
+        self._mailbox.abort(InvalidRequestError(reason))
+
+
+class Times(NamedTuple):
+    """In seconds, under TGI's names."""
+
+    total_time: float
+    validation_time: float
+    queue_time: float
+    inference_time: float
+    time_per_token: float
+
+
+@dataclass
+class Answer:
+    """All of a query's generations: each prompt's choices in turn."""
+
+    generations: list[Generation]
+    mailbox: Mailbox
+    received_at: float
+    queued_at: float = field(default_factory=time.perf_counter)
+
+    @property
+    def finished(self) -> bool:
+        """Then the mailbox's last tokens have been put in."""
+        return all(generation.finished for generation in self.generations)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(generation.tokens) for generation in self.generations)
+
+    def times(self) -> Times:
+        """Of a finished answer."""
+        begun_at = min(generation.begun_at for generation in self.generations)
+        inference = max(generation.last_token_at for generation in self.generations) - begun_at
+        return Times(
+            total_time=time.perf_counter() - self.received_at,
+            validation_time=self.queued_at - self.received_at,
+            queue_time=begun_at - self.queued_at,
+            inference_time=inference,
+            time_per_token=inference / max(len(g.tokens) for g in self.generations),
+        )

@@ -1,0 +1,88 @@
+"""Keeps the shards supplied with steps."""
+
+import asyncio
+import logging
+import math
+import time
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.engine.image_sender import ImageSender
+from outrider_router.scheduler.request import Request
+from outrider_router.scheduler.scheduler import Scheduler
+from outrider_router.shard_client.client import StepStream
+from outrider_router.telemetry import metrics
+
+_ROUND_TRIP_SECONDS = 0.002
+_MAX_DEPTH = 4
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """Requests may come at any time. They advance while `run` does."""
+
+    def __init__(self, scheduler: Scheduler, images: ImageSender | None = None) -> None:
+        self._scheduler = scheduler
+        self._images = images
+        self._stream: StepStream | None = None
+        self._step_seconds = _ROUND_TRIP_SECONDS
+        self._last_result_at = -math.inf
+
+    def is_sending(self, adapter: str) -> bool:
+        """Whether a step in flight brings a row with the adapter of this digest."""
+        steps = (plan.step for plan in self._scheduler.in_flight)
+        return any(row.adapter == adapter for step in steps for row in step.new_rows)
+
+    def submit(self, request: Request) -> None:
+        self._scheduler.add(request)
+        asyncio.get_running_loop().call_soon(self._top_up)  # with those that came at the same time
+
+    def cancel(self, request: Request) -> None:
+        self._scheduler.finish(request)
+        if request.images:  # it may leave room for others', with no step in flight
+            asyncio.get_running_loop().call_soon(self._top_up)
+
+    async def run(self, stream: StepStream) -> None:
+        """Raises `ShardLostError` at its end."""
+        self._stream = stream
+        try:
+            self._top_up()
+            await stream.run(self._settle)
+        finally:
+            self._stream = None
+            if self._images:
+                self._images.cancel()
+            for plan in self._scheduler.in_flight:
+                metrics.count_failed_step(plan.step)
+
+    def _top_up(self) -> None:
+        # Enough to hide the round trip behind the device's work. More would delay new arrivals.
+        depth = min(1 + math.ceil(_ROUND_TRIP_SECONDS / self._step_seconds), _MAX_DEPTH)
+        depth += self._scheduler.stage_count - 1
+        while self._stream is not None and len(self._scheduler.in_flight) < depth:
+            if self._scheduler.in_flight and self._scheduler.in_flight[-1].is_long:
+                break
+            begun_at = time.perf_counter()
+            if (plan := self._scheduler.plan()) is None:
+                break
+            self._stream.send(plan.step)
+            metrics.count_planned_step(plan.step, time.perf_counter() - begun_at)
+        if self._images and self._stream is not None:
+            self._images.send_wanted(then=self._top_up)
+
+    def _settle(self, result: pb.StepResult) -> None:
+        now = time.perf_counter()
+        gap = min(now - self._last_result_at, 2 * _ROUND_TRIP_SECONDS)
+        self._step_seconds += (gap - self._step_seconds) / 8
+        self._last_result_at = now
+
+        plan = self._scheduler.in_flight[0]
+        if (result.epoch, result.id) != (plan.step.epoch, plan.step.id):
+            raise RuntimeError(f"got the result of step {result.id}, not of {plan.step.id}")
+        self._scheduler.settle(plan, result)
+        if result.HasField("error"):
+            log.warning("step %d failed: %s", result.id, result.error)
+            metrics.count_failed_step(plan.step)
+        else:
+            metrics.count_settled_step(plan.step, result, time.perf_counter() - now)
+        self._top_up()

@@ -1,0 +1,1 @@
+"""From a request to token ids: chat templates, the tokenizer, validation, grammars and media."""

@@ -1,0 +1,123 @@
+"""The grammar of a chat's answer: thinking, then tool calls, a format or free text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from outrider_router.inputs.grammars.writing import Part, grammar_of, lark_part, quoted
+from outrider_router.outputs import reasoning_parser as thinking
+from outrider_router.outputs.tool_formats import ToolFormat
+
+_ANY = "/(?s:.*)/"
+_SPACE = r"/[ \t\r\n]{0,20}/"
+_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
+# Without an opener, the model is not steered into one spelling of a call, so its usual ones pass.
+_BARE_HEAD = (
+    r'_ "{" _ (/"type"/ _ ":" _ /"function"/ _ "," _)? /"name"/ _ ":" _ NAME _ "," _ '
+    r'/"(parameters|arguments)"/ _ ":" _'
+)
+
+
+@dataclass(frozen=True)
+class AnswerGrammar:
+    """Writes grammars for one prompt. `arguments` has a part for each tool that may be called."""
+
+    form: ToolFormat
+    added_tokens: Mapping[str, int]
+    parallel_calls: bool
+    opens_thinking: bool  # the prompt has begun the thinking
+    asks_for_thinking: bool
+
+    def calls_or_format(self, arguments: Mapping[str, Part], answer: Part | None) -> str:
+        """Thinking stays free where the prompt has opened it, or the caller has asked for it."""
+        parts = _numbered(arguments)
+        options = [self._calls(list(arguments))] if arguments else []
+        if answer is not None:
+            parts["answer"] = answer
+            options.append("@answer")
+        rule = " | ".join(options)
+        if self.opens_thinking:
+            lead = r"thought /\n{0,2}/"
+        elif self.asks_for_thinking:
+            lead = rf"({self._literal(thinking.OPEN)} thought /\n{{0,2}}/)?"
+        else:
+            return grammar_of(lark_part(f"start: {rule}"), parts)
+        rules = [f"start: {lead} ({rule})", *self._up_to("thought", thinking.CLOSE)]
+        return grammar_of(lark_part("\n".join(rules)), parts)
+
+    def text_or_calls(self, arguments: Mapping[str, Part]) -> str:
+        """Any thinking and any text, but whatever `CallParser` would read as a call is one."""
+        names = list(arguments)
+        rules = self._bare_calls(names) if self.form.opener is None else self._opened_calls(names)
+        rules += self._up_to("thought", thinking.CLOSE)
+        rules.append(rf"TEXT: {_ANY} & ~(/\s*/ {quoted(thinking.OPEN)} {_ANY})")
+        if self.opens_thinking:
+            rules.append("start: thought answer")
+        else:
+            rules.append("start: (opening thought)? answer")
+            opening = "opening: spelled_opening"
+            if thinking.OPEN in self.added_tokens:
+                opening += f" | {_SPACE} {self._literal(thinking.OPEN)}"
+            rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(thinking.OPEN)}"]
+        return grammar_of(lark_part("\n".join(rules)), _numbered(arguments))
+
+    def _opened_calls(self, names: list[str]) -> list[str]:
+        opener = self.form.opener
+        assert opener is not None
+        return [
+            f"answer: TEXT | preamble {self._calls(names, without=opener)}",
+            *self._up_to("preamble", opener, text="TEXT"),
+        ]
+
+    def _bare_calls(self, names: list[str]) -> list[str]:
+        """Prose is any text but JSON that names a tool, which has to be a call."""
+        quoted_names = [quoted(f'"{name}"') for name in names]
+        tag = f"<[{self.added_tokens[_PYTHON_TAG]}]>? " if _PYTHON_TAG in self.added_tokens else ""
+        calls = " | ".join(f"HEAD{i} @tool{i}" for i in range(len(names)))
+        head = _BARE_HEAD.replace("_", _SPACE)
+        return [
+            f'answer: {tag}(PROSE | ({calls}) {_SPACE} "}}")',
+            *(f"HEAD{i}: {head.replace('NAME', name)}" for i, name in enumerate(quoted_names)),
+            rf'PROSE: TEXT & ~(/\s*\[?\s*\{{/ {_ANY} /"name"\s*:\s*/ NAMES {_ANY})',
+            f"NAMES: {' | '.join(quoted_names)}",
+        ]
+
+    def _calls(self, names: list[str], without: str = "") -> str:
+        """`without` is a start of the calls that another rule has matched."""
+        form = self.form
+
+        def call(before: str) -> str:
+            heads = (
+                self._literal(form.head.replace("NAME", n).removeprefix(before)) for n in names
+            )
+            either = " | ".join(f"{head} @tool{i}" for i, head in enumerate(heads))
+            return f"({either}) {self._literal(form.tail)}"
+
+        calls = call(without)
+        if form.separator is not None and self.parallel_calls:
+            calls += f" ({self._literal(form.separator)} {call('')})*"
+        return (
+            f"{self._literal(form.start.removeprefix(without))} {calls} {self._literal(form.end)}"
+        )
+
+    def _up_to(self, rule: str, marker: str, text: str = _ANY) -> list[str]:
+        """Text up to the first `marker`, whether that is its token or is spelled out."""
+        as_token = f" | {text} {self._literal(marker)}" if marker in self.added_tokens else ""
+        return [
+            f"{rule}: spelled_{rule}{as_token}",
+            f"spelled_{rule}[lazy]: {text} {quoted(marker)}",
+        ]
+
+    def _literal(self, text: str) -> str:
+        """In Lark, with each marker as the token that the model knows it by."""
+        markers = (*self.form.markers, thinking.OPEN, thinking.CLOSE)
+        tokens = self.added_tokens
+        return " ".join(
+            f"<[{tokens[piece]}]>" if index % 2 and piece in tokens else quoted(piece)
+            for index, piece in enumerate(re.split(f"({'|'.join(map(re.escape, markers))})", text))
+            if piece
+        )
+
+
+def _numbered(arguments: Mapping[str, Part]) -> dict[str, Part]:
+    return {f"tool{i}": part for i, part in enumerate(arguments.values())}

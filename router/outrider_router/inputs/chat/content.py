@@ -1,0 +1,102 @@
+"""Gives a template the messages' content in the form that it reads: a string, or parts."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from outrider_router.errors import InvalidRequestError, TemplateError
+from outrider_router.inputs.media import links
+
+Message = dict[str, Any]
+Render = Callable[[list[Message]], str]
+
+_PROBE = "outrider probe"
+_ESCAPE = secrets.token_hex(16)
+
+
+class ImageMarks(NamedTuple):
+    """As in `Layout`."""
+
+    placeholder: str
+    framed: str
+
+
+class ContentForm:
+    def __init__(self, probe: Render, marks: ImageMarks | None, no_vision_reason: str) -> None:
+        self._probe = probe
+        self._marks = marks
+        self._refusal = ": ".join(filter(None, ["this model takes no images", no_vision_reason]))
+
+    def with_markdown_images(self, messages: list[Message]) -> list[Message]:
+        """Only a user's: what a tool or the model has written must not make the server fetch."""
+        return [
+            m | {"content": links.from_markdown(m["content"], needs_scheme=True)}
+            if self._marks and m["role"] == "user"
+            else m
+            for m in messages
+        ]
+
+    def render(self, messages: list[Message], render: Callable[..., str], *more: Any) -> str:
+        """The links to images come back at the places where the template has put them.
+
+        `render` gets `more` too, which is whatever else the template may write.
+        """
+        urls = [url for message in messages for url in links.split(message["content"])[1]]
+        if not urls:
+            return render([m | {"content": self._of_text(m["content"])} for m in messages], *more)
+        if self._marks is None:
+            raise InvalidRequestError(self._refusal)
+        placeholder = self._marks.placeholder
+        ready = [
+            message | {"content": self._of_pieces(links.split(message["content"])[0], self._marks)}
+            for message in _escaped(messages, placeholder)
+        ]
+        text = render(ready, *_escaped(more, placeholder))
+        pieces = [piece.replace(_ESCAPE, placeholder) for piece in text.split(placeholder)]
+        if len(pieces) != 1 + len(urls):
+            raise TemplateError(
+                f"the messages have {len(urls)} images, and the chat template wrote "
+                f"{placeholder} {len(pieces) - 1} times; it may allow them only in a user's, and "
+                "a message that is continued cannot end in one"
+            )
+        return links.join(pieces, list(map(links.link, urls)))
+
+    def _of_text(self, text: str) -> Any:
+        return [_text_part(text)] if self._reads_only_parts else text
+
+    def _of_pieces(self, pieces: list[str], marks: ImageMarks) -> Any:
+        if len(pieces) == 1 or not self._writes_images:
+            return self._of_text(marks.framed.join(pieces))
+        parts = [part for piece in pieces for part in ({"type": "image"}, _text_part(piece))]
+        return [part for part in parts[1:] if part.get("text") != ""]
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        return _PROBE not in self._try(_PROBE) and _PROBE in self._try([_text_part(_PROBE)])
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        written = self._try([{"type": "image"}, _text_part(_PROBE)])
+        return self._marks is not None and written.count(self._marks.placeholder) == 1
+
+    def _try(self, content: Any) -> str:
+        with suppress(TemplateError):
+            return self._probe([{"role": "user", "content": content}])
+        return ""
+
+
+def _escaped(value: Any, placeholder: str) -> Any:
+    match value:
+        case str():
+            return value.replace(placeholder, _ESCAPE)
+        case list() | tuple():
+            return [_escaped(item, placeholder) for item in value]
+        case dict():
+            return dict(_escaped(list(value.items()), placeholder))
+    return value
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

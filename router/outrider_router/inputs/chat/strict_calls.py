@@ -1,0 +1,70 @@
+"""What keeps the calls of `strict` tools right, beside the grammar."""
+
+from collections.abc import Collection, Mapping
+
+from outrider_router.errors import GenerationError
+from outrider_router.inputs.grammars.json_validation import find_mismatch
+from outrider_router.inputs.grammars.writing import Part
+from outrider_router.outputs.reasoning_parser import ThinkingSplitter
+from outrider_router.outputs.tool_formats import ToolFormat
+from outrider_router.outputs.tool_parser import CallParser, CallPiece
+
+
+class FirstCallFinder:
+    """Tells the text before the first call, where stop strings count, from the rest."""
+
+    def __init__(self, thinking: ThinkingSplitter, parser: CallParser) -> None:
+        self._thinking = thinking
+        self._parser = parser
+        self._held = ""
+
+    def __call__(self, piece: str, last: bool) -> tuple[str, str]:
+        """New text that is surely before any call and, once a call has begun, that call so far."""
+        text = self._held + piece
+        self._parser.feed(self._thinking.feed(piece, last=last)[1], last=last)
+        if self._parser.call_count:
+            return "", text
+        undecided = (self._parser.undecided + self._thinking.undecided).lstrip()
+        before = len(text) if last else len(text) - len(undecided)
+        self._held = text[before:]
+        return text[:before], ""
+
+
+class ValidatingCallParser(CallParser):
+    """For calls that no grammar has held to their schemas. Such a call is given out only whole."""
+
+    def __init__(
+        self,
+        form: ToolFormat,
+        names: Collection[str],
+        strict: Mapping[str, Part],
+        *,
+        parallel: bool,
+    ) -> None:
+        super().__init__(form, names, parallel=parallel)
+        self._strict = strict
+        self._held: list[CallPiece] = []
+
+    def feed(self, piece: str, *, last: bool) -> list[str | CallPiece]:
+        """Raises `GenerationError` for a call that does not fit. One cut off is left out."""
+        out: list[str | CallPiece] = []
+        for item in super().feed(piece, last=last):
+            if self._held and (isinstance(item, str) or item.name is not None):
+                out.append(self._validated())
+            if isinstance(item, CallPiece) and (self._held or item.name in self._strict):
+                self._held.append(item)
+            else:
+                out.append(item)
+        if self._held and self.calls_are_whole:
+            out.append(self._validated())
+        return out
+
+    def _validated(self) -> CallPiece:
+        pieces, self._held = self._held, []
+        name, arguments = pieces[0].name or "", "".join(piece.arguments for piece in pieces)
+        if mismatch := find_mismatch(arguments, self._strict[name]["json_schema"]):
+            raise GenerationError(
+                f"the model's call of {name} does not fit its strict schema ({mismatch}), "
+                "and no grammar could prevent that"
+            )
+        return CallPiece(pieces[0].index, name, arguments)

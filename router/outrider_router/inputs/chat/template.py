@@ -1,0 +1,103 @@
+"""A model's chat template, and what it tells of the model's habits."""
+
+import inspect
+from copy import copy
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from outrider_router.errors import TemplateError
+from outrider_router.inputs.chat.content import ContentForm, ImageMarks, Message
+from outrider_router.inputs.chat.template_files import find_sources
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.outputs import reasoning_parser as thinking
+from outrider_router.outputs.tool_formats import detect_format
+
+__all__ = ["THINKING_SWITCHES", "ChatTemplate", "Message"]
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        tokenizer: ModelTokenizer,
+        folder: Path,
+        override: Path | None,
+        marks: ImageMarks | None = None,
+        no_vision_reason: str = "",
+    ) -> None:
+        """`override` is a tokenizer config whose template replaces the model's."""
+        self._pretrained = tokenizer.pretrained
+        self._marks, self._no_vision_reason = marks, no_vision_reason
+        self.added_tokens: dict[str, int] = self._pretrained.get_added_vocab()
+        arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        self._use(find_sources(self._pretrained, folder, override))
+
+    def with_source(self, source: str) -> Self:
+        """Another template, for the same model."""
+        other = copy(self)
+        other._use({"default": source})
+        return other
+
+    def mentions(self, variable: str) -> bool:
+        return any(variable in source for source in self._sources.values())
+
+    def _use(self, sources: dict[str, str]) -> None:
+        self._sources = sources
+        self.tool_format = detect_format(self._source(with_tools=True) or "")
+        self.writes_calls = "tool_calls" in (self._source(with_tools=True) or "")
+        self.knows_developer = "developer" in (self._source(with_tools=False) or "")
+        probe = partial(self._apply, tools=[], variables={})
+        self.content = ContentForm(probe, self._marks, self._no_vision_reason)
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        **options: bool,
+    ) -> str:
+        """This may take long, and may be called from any thread."""
+
+        def apply(ready: list[Message], tools: Any, variables: Any) -> str:
+            return self._apply(ready, tools, variables, **options)
+
+        text = self.content.render(messages, apply, tools, variables)
+        if _declines_thinking(variables) and text.rstrip().endswith(thinking.OPEN):
+            text += f"\n{thinking.CLOSE}\n\n"  # this template has no switch, and always opens it
+        return text
+
+    def _apply(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        **options: bool,
+    ) -> str:
+        source = self._source(with_tools=bool(tools))
+        if source is None:
+            raise TemplateError("this model has no chat template; use a completion route")
+        if reserved := self._reserved & variables.keys():
+            raise TemplateError(f"chat_template_kwargs may not set {min(reserved)}")
+        try:
+            text: str = self._pretrained.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=source,
+                tokenize=False,
+                **options,
+                **variables,
+            )
+        except Exception as error:  # a template is a program, and the messages are its input
+            raise TemplateError(f"the chat template refused the messages: {error}") from error
+        return text
+
+    def _source(self, *, with_tools: bool) -> str | None:
+        return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
+
+
+def _declines_thinking(variables: dict[str, Any]) -> bool:
+    is_switched_on = any(map(variables.get, THINKING_SWITCHES))
+    return variables.get("reasoning_effort") == "none" and not is_switched_on

@@ -1,0 +1,51 @@
+"""A request in its one internal form, whichever dialect it came in."""
+
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from typing import Literal
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.outputs.repetition import RepetitionLimit
+from outrider_router.outputs.stop_strings import CallSplitter
+
+
+@dataclass(frozen=True)
+class Templated:
+    """A chat template's output, which mostly has its BOS already. It may hold `links` to images."""
+
+    text: str
+
+
+Prompt = str | list[int] | Templated
+
+
+@dataclass(frozen=True)
+class Query:
+    prompts: Sequence[Prompt]
+    sampling: pb.Sampling  # without the seed, and without the token ids that we have to look up
+    choices: int = 1  # for each prompt
+    seed: int | None = None
+    add_special_tokens: bool | None = None  # by default, to a text that no template has written
+    truncate: int | None = None  # keep only this many of each prompt's tokens
+    truncation_side: Literal["left", "right"] = "left"  # the end that loses tokens
+    score_prompt: bool = False
+    max_new_tokens: int | None = None  # it also ends where the context does
+    required_new_tokens: int = 1  # it is refused unless this many fit after the prompt
+    stops: Sequence[str] = ()
+    keep_stop: bool = False
+    new_call_splitter: Callable[[], CallSplitter | None] = lambda: None  # one for each choice
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    repetition: RepetitionLimit | None = None
+    visible_ids: Set[int] = frozenset()  # special tokens, and stop tokens, that stay in the text
+    bad_words: Sequence[str] = ()
+    dry_breakers: Sequence[str] = ()
+    cache_salt: str | None = None
+    priority: int = 0
+    adapter_id: str | None = None
+    model: str | None = None  # without an `adapter_id`, this may name an adapter
+
+    @property
+    def characters(self) -> int:
+        texts = (p.text if isinstance(p, Templated) else p for p in self.prompts)
+        return sum(len(text) for text in texts if isinstance(text, str))

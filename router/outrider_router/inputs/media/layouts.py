@@ -1,0 +1,228 @@
+"""How each family cuts an image into tiles, and writes it as tokens.
+
+transformers' processors do the resizing. The tokens follow from the size alone, so that an image
+which is cached need not be decoded.
+"""
+
+from importlib import import_module
+from math import ceil
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from PIL import Image
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.inputs.media.decoding import check_pixels
+from outrider_router.inputs.tokenizer import ModelTokenizer
+
+Pixels = npt.NDArray[np.uint8]  # [tiles, 3, height, width]
+
+_LINE_END = -1
+
+
+class Written(NamedTuple):
+    text: str
+    token_count: int  # of image tokens
+    columns: int = 0  # as in `ImageSpan`
+
+
+class Layout:
+    """One tile, as in LLaVA. Raises `ValueError` for settings that do not fit the model."""
+
+    def __init__(self, info: pb.Vision, settings: dict[str, Any], tokenizer: ModelTokenizer):
+        self._info = info
+        self._processor = self._load_processor(settings)
+        self.image_token, *self._frame = (
+            tokenizer.whole_token(i) for i in (info.image_token_id, *info.frame_token_ids)
+        )
+        own, ones = self._processor, np.ones(3)
+        mean, spread = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
+        self.scales = ones * (own.rescale_factor if own.do_rescale else 1) / spread
+        self.offsets = -ones * mean / spread
+
+    @property
+    def placeholder(self) -> str:
+        """What a chat template writes for an image."""
+        return self.image_token
+
+    @property
+    def framed(self) -> str:
+        """The placeholder, with what a chat template would write around it."""
+        return self.placeholder
+
+    @property
+    def most_tokens(self) -> int:
+        return self._info.tile_tokens
+
+    def write(self, height: int, width: int) -> Written:
+        """What takes the placeholder's place."""
+        if self._processor.do_pad:  # to a square
+            check_pixels(max(height, width) ** 2)
+        return self._run_of(self._info.tile_tokens)
+
+    def pixels(self, image: Image.Image) -> Pixels:
+        values = self._processor([image], do_rescale=False, do_normalize=False)["pixel_values"][0]
+        tiles, side = np.asarray(values, np.uint8), self._info.tile_pixels
+        if tiles.shape[-2:] != (side, side):
+            raise ValueError(f"its tiles are {tiles.shape[-2:]}, and the tower takes {side}")
+        return tiles.reshape(-1, 3, side, side)
+
+    def order(self, height: int, width: int) -> list[int]:
+        """As in `pb.Image`."""
+        return []
+
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        names = {"CLIP": "clip", "Siglip": "siglip", "Llava": "llava"}
+        kind = settings.get("image_processor_type") or settings.get("feature_extractor_type")
+        name = str(kind or "CLIP").split("ImageProcessor")[0].removesuffix("FeatureExtractor")
+        if name not in names:
+            raise ValueError(f"{kind} is not supported")
+        return getattr(_code(names[name]), f"{name}ImageProcessorPil").from_dict(settings)
+
+    def _run_of(self, count: int, columns: int = 0) -> Written:
+        return Written(self.image_token * count, count, columns)
+
+
+class _LlavaNext(Layout):
+    """The whole picture, then a grid of tiles read line by line, without its padding."""
+
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        return _code("llava_next").LlavaNextImageProcessorPil.from_dict(settings)
+
+    @property
+    def most_tokens(self) -> int:
+        return max(len(self.order(*size)) for size in self._processor.image_grid_pinpoints)
+
+    def write(self, height: int, width: int) -> Written:
+        return self._run_of(len(self.order(height, width)))
+
+    def order(self, height: int, width: int) -> list[int]:
+        info, sizes = self._info, self._processor.image_grid_pinpoints
+        best = _code("llava_next").select_best_resolution((height, width), sizes)
+        rows, columns = (pixels // info.tile_pixels for pixels in best)
+        side = info.tile_pixels // info.token_pixels
+        whole, tiles = np.split(np.arange((1 + rows * columns) * side**2), [side**2])
+        grid = tiles.reshape(rows, columns, side, side).swapaxes(1, 2).reshape(rows * side, -1)
+        if width / height > columns / rows:
+            margin = (len(grid) - int(round(height * (columns * side / width), 7))) // 2
+            grid = grid[margin : len(grid) - margin]
+        else:
+            margin = (columns * side - int(round(width * (len(grid) / height), 7))) // 2
+            grid = grid[:, margin : columns * side - margin]
+        lines = np.pad(grid, ((0, 0), (0, 1)), constant_values=_LINE_END)
+        return [*whole.tolist(), *lines.ravel().tolist()]
+
+
+class _Gemma3(Layout):
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        if settings.get("do_pan_and_scan"):
+            raise ValueError("do_pan_and_scan is not supported")
+        return _code("gemma3").Gemma3ImageProcessorPil.from_dict(settings)
+
+    @property
+    def placeholder(self) -> str:
+        return self._frame[0]
+
+    def write(self, height: int, width: int) -> Written:
+        count = self._info.tile_tokens
+        return Written("\n\n" + (self.image_token * count).join(self._frame) + "\n\n", count)
+
+
+class _Idefics3(Layout):
+    """A grid of tiles, each after its name, and then the whole picture."""
+
+    _FENCE = "<fake_token_around_image>"
+
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        name = "SmolVLM" if self._info.family == "smolvlm" else "Idefics3"
+        _require_resizing(settings)
+        self._code = _code(name.lower())
+        processor = getattr(self._code, f"{name}ImageProcessorPil")
+        return processor.from_dict(settings | {"do_pad": False})
+
+    @property
+    def most_tokens(self) -> int:
+        return self.write(1, 1).token_count
+
+    def write(self, height: int, width: int) -> Written:
+        (rows, columns), tile = self._grid(height, width), self._run_of(self._info.tile_tokens)
+        lines = [
+            "".join(f"{self._FENCE}<row_{r + 1}_col_{c + 1}>{tile.text}" for c in range(columns))
+            for r in range(rows)
+        ]
+        grid = "\n".join(lines) + "\n\n" if lines else ""
+        text = f"{grid}{self._FENCE}<global-img>{tile.text}{self._FENCE}"
+        return Written(text, (rows * columns + 1) * tile.token_count)
+
+    def _grid(self, height: int, width: int) -> tuple[int, int]:
+        """Its rows and columns: none, if one tile is enough."""
+        if not self._processor.do_image_splitting:
+            return 0, 0
+        blank, side = np.broadcast_to(0, (3, height, width)), self._info.tile_pixels
+        longest = self._processor.size["longest_edge"]
+        height, width = self._code.get_resize_output_image_size(blank, longest)
+        ratio, tiles = width / height, ceil(max(height, width) / side)
+        if tiles == 1:
+            return 0, 0
+        if width >= height:
+            return ceil(int(tiles * side / ratio) / side), tiles
+        return tiles, ceil(int(tiles * side * ratio) / side)
+
+
+class _Qwen2VL(Layout):
+    """One tile of the picture's own shape."""
+
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        _require_resizing(settings)
+        processor = _code("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
+        side, towers = processor.patch_size * processor.merge_size, self._info.token_pixels
+        if side != towers:
+            raise ValueError(f"patch_size times merge_size is {side}, and the tower's is {towers}")
+        return processor
+
+    @property
+    def framed(self) -> str:
+        return self.placeholder.join(self._frame)
+
+    @property
+    def most_tokens(self) -> int:
+        return int(self._processor.size["longest_edge"] // self._info.token_pixels**2)
+
+    def write(self, height: int, width: int) -> Written:
+        rows, columns = (n // self._info.token_pixels for n in self._resized(height, width))
+        return self._run_of(rows * columns, columns)
+
+    def pixels(self, image: Image.Image) -> Pixels:
+        """The processor would go on to cut it into patches of floats, eight times as large."""
+        height, width = self._resized(image.height, image.width)
+        resized = image.resize((width, height), self._processor.resample)
+        return np.stack([np.asarray(band) for band in resized.split()])[None]
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        limits = (self._processor.size[edge] for edge in ("shortest_edge", "longest_edge"))
+        found = _code("qwen2_vl").smart_resize(height, width, self._info.token_pixels, *limits)
+        return found[0], found[1]
+
+
+def _require_resizing(settings: dict[str, Any]) -> None:
+    """For a layout that counts tokens by the size after resizing."""
+    if not settings.get("do_resize", True):
+        raise ValueError("do_resize must be true")
+
+
+def _code(model_type: str) -> Any:
+    """Not through `AutoImageProcessor`, which may want torchvision."""
+    return import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
+
+
+# By model_type.
+LAYOUTS: dict[str, type[Layout]] = {
+    "gemma3": _Gemma3,
+    "idefics3": _Idefics3,
+    "llava": Layout,
+    "llava_next": _LlavaNext,
+    "qwen2_5_vl": _Qwen2VL,
+    "qwen2_vl": _Qwen2VL,
+    "smolvlm": _Idefics3,
+}

@@ -1,0 +1,50 @@
+"""Reads a model's image settings, and tries them before any request does."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from PIL import Image
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import StartupError
+from outrider_router.inputs.media.layouts import LAYOUTS, Layout
+from outrider_router.inputs.tokenizer import ModelTokenizer, read_config
+from outrider_runtime.folders import image_processor_file
+
+_TRIAL_HEIGHT, _TRIAL_WIDTH = 47, 67  # primes, so that every family must resize it
+
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0, lt=2**53)]
+_Finite = Annotated[float, msgspec.Meta(gt=-(2**53), lt=2**53)]
+
+
+class _Known(msgspec.Struct):
+    """transformers would misread a bad value of these, or fail without naming the key."""
+
+    do_normalize: bool | None = None
+    do_rescale: bool | None = None
+    do_resize: bool | None = None
+    image_mean: _Finite | list[_Finite] | None = None
+    image_std: _Positive | list[_Positive] | None = None
+    rescale_factor: _Positive | None = None
+    resample: int | None = None
+    min_pixels: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    max_pixels: _Positive | None = None
+    patch_size: _Count | None = None
+    merge_size: _Count | None = None
+
+
+def load_layout(info: pb.Vision, folder: Path, tokenizer: ModelTokenizer) -> Layout:
+    if (path := image_processor_file(folder)) is None:
+        raise StartupError(f"{folder} has no preprocessor_config.json, which the shard's has")
+    whole = read_config(path)
+    settings = whole.get("image_processor", whole)
+    try:
+        msgspec.convert(settings, _Known)
+        layout = LAYOUTS[info.family](info, settings, tokenizer)
+        layout.write(_TRIAL_HEIGHT, _TRIAL_WIDTH)
+        layout.pixels(Image.new("RGB", (_TRIAL_WIDTH, _TRIAL_HEIGHT)))
+    except Exception as error:  # transformers raises many types
+        raise StartupError(f"cannot prepare images as {path} says: {error}") from error
+    return layout

@@ -1,0 +1,33 @@
+"""A prompt whose images are written out as tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.generate_request import Templated
+from outrider_router.scheduler.request import Image, ImageSpan
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    prompt: str | Templated
+    images: Sequence[Image]
+    typed: Sequence[int]  # image tokens that stand as text: before, between and after the images
+    image_token_id: int
+
+    def spans(self, token_ids: list[int], truncation_side: str = "left") -> list[ImageSpan]:
+        """Of the images that truncation has left. They are counted from the end that it spares."""
+        step = -1 if truncation_side == "left" else 1
+        places = np.flatnonzero(np.array(token_ids) == self.image_token_id)[::step]
+        spans, passed = [], 0
+        for image, typed in zip(self.images[::step], self.typed[::step], strict=False):
+            own = places[passed + typed : passed + typed + image.token_count]
+            if not len(own):
+                break
+            if len(own) < image.token_count:
+                raise InvalidRequestError(f"truncate would cut through image {image.number}")
+            spans.append(ImageSpan(image, int(own.min()), int(own.max()) + 1))
+            passed += typed + image.token_count
+        return spans[::step]

@@ -1,0 +1,56 @@
+"""Turns a prompt into token ids, within the limit on its length."""
+
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
+from outrider_router.inputs.generate_request import Prompt, Query, Templated
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.shard_client.limits import Limits
+
+
+def encode_prompt(
+    prompt: Prompt, query: Query, tokenizer: ModelTokenizer, limits: Limits
+) -> list[int]:
+    longest = limits.max_input_tokens
+    kept = min(query.truncate, longest) if query.truncate else None
+    if not prompt:
+        raise InvalidRequestError("the prompt is empty")
+    if not isinstance(prompt, list):
+        token_ids = _encode_text(prompt, query, tokenizer, kept, longest)
+    elif kept:
+        token_ids = prompt[-kept:] if query.truncation_side == "left" else prompt[:kept]
+    else:
+        token_ids = prompt
+    if not token_ids:
+        raise InvalidRequestError("the prompt has no tokens")
+    if len(token_ids) > longest:
+        raise InvalidRequestError(
+            f"the prompt has {len(token_ids)} tokens, and the limit is {longest}"
+        )
+    return token_ids
+
+
+def special_ids(
+    prompt: str | Templated, tokenizer: ModelTokenizer, add_special_tokens: bool | None
+) -> tuple[list[int], list[int]]:
+    """What goes before and after the text's own tokens. A template mostly writes its own."""
+    if add_special_tokens is None:
+        add_special_tokens = isinstance(prompt, str) or tokenizer.lacks_bos(prompt.text)
+    return (tokenizer.leading_ids, tokenizer.trailing_ids) if add_special_tokens else ([], [])
+
+
+def _encode_text(
+    prompt: str | Templated, query: Query, tokenizer: ModelTokenizer, kept: int | None, longest: int
+) -> list[int]:
+    text = prompt.text if isinstance(prompt, Templated) else prompt
+    leading, trailing = special_ids(prompt, tokenizer, query.add_special_tokens)
+    if kept:  # the special tokens stay, as far as they leave room for one of the text's
+        leading = leading[: kept - 1]
+        trailing = trailing[: kept - 1 - len(leading)]
+        take = tokenizer.last_ids if query.truncation_side == "left" else tokenizer.first_ids
+        return [*leading, *take(text, kept - len(leading) - len(trailing)), *trailing]
+    try:
+        return [*leading, *tokenizer.ids_within(text, longest), *trailing]
+    except TooManyTokensError:
+        raise InvalidRequestError(
+            f"the prompt has {len(text)} characters, too many for the limit of {longest} tokens"
+        ) from None

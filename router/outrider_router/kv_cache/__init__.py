@@ -1,0 +1,1 @@
+"""The KV cache manager: which pages hold which tokens, prefix caching and offload. No I/O."""

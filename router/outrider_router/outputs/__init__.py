@@ -1,0 +1,1 @@
+"""From token ids to text: the detokenizer, stop strings, and the tool and reasoning parsers."""

@@ -1,0 +1,98 @@
+"""From sampled ids to a request's text, and to its end."""
+
+import codecs
+from collections.abc import Sequence, Set
+from enum import Enum, auto
+
+import msgspec
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.outputs.repetition import RepetitionDetector, RepetitionLimit
+from outrider_router.outputs.stop_strings import CallSplitter, StopScanner
+from outrider_router.outputs.vocabulary import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Finish(Enum):
+    EOS = auto()
+    STOP = auto()
+    LENGTH = auto()
+    REPETITION = auto()
+
+
+class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them would pause streams
+    id: int
+    logprob: float
+    raw: bytes  # its own, which need not be whole characters
+    special: bool  # it has no place in the text
+    text: str  # what the output grows by with this token
+    finish: Finish | None
+    top: pb.Ranking | None = None
+
+
+class OutputText:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        max_tokens: int,
+        eos_ids: Set[int],
+        stops: Sequence[str],
+        keep_stop: bool,
+        min_tokens: int = 0,
+        visible_ids: Set[int] = frozenset(),
+        starts_a_text: bool = False,
+        call_splitter: CallSplitter | None = None,
+        repetition: RepetitionLimit | None = None,
+    ) -> None:
+        """`visible_ids` are special tokens that enter the text, for a parser to find there.
+
+        A token that ends the output enters it only if it is among them, and with `keep_stop`.
+        An output that `starts_a_text` does not go on from the prompt, so its first space goes.
+        """
+        self._vocabulary = vocabulary
+        self._count = 0
+        self._at_start = starts_a_text
+        self._min_tokens = min_tokens
+        self._max_tokens = max_tokens
+        self._visible_ids = visible_ids
+        self._eos_ids = eos_ids
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._repeats = RepetitionDetector(repetition) if repetition else None
+        self._scanner = StopScanner(stops, keep_stop=keep_stop) if stops else None
+        self._call_splitter = call_splitter if stops else None
+        self._utf8 = _Utf8Decoder("replace")
+
+    def add(self, token_id: int, logprob: float) -> Token:
+        self._count += 1
+        may_stop = self._count > self._min_tokens
+        literal = self._vocabulary.special.get(token_id)
+        finish = None
+        if token_id in self._eos_ids:
+            finish = Finish.EOS
+        elif may_stop and literal in self._stops:
+            finish = Finish.STOP
+        if finish is None:
+            special = literal is not None and token_id not in self._visible_ids
+            if self._count == self._max_tokens:
+                finish = Finish.LENGTH
+            elif self._repeats is not None and self._repeats.add(token_id) and may_stop:
+                finish = Finish.REPETITION
+        else:
+            special = not (self._keep_stop and token_id in self._visible_ids)
+
+        raw = self._vocabulary.bytes_of(token_id)
+        text = self._utf8.decode(b"" if special else raw, finish is not None)
+        if self._at_start and text:
+            text, self._at_start = text.removeprefix(" "), False
+        call, stopped = "", False
+        if self._call_splitter is not None:
+            text, call = self._call_splitter(text, finish is not None)
+        if self._scanner is not None and may_stop:
+            text, stopped = self._scanner.feed(text, last=finish is not None or bool(call))
+            finish = Finish.STOP if stopped else finish
+        if call and not stopped:
+            text, self._stops, self._scanner, self._call_splitter = text + call, (), None, None
+        return Token(token_id, logprob, raw, special, text, finish)

@@ -1,0 +1,129 @@
+"""One step: the message for the shards, and whose rows it holds."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.kv_cache.score_cache import Scoring
+from outrider_router.kv_cache.shared_prefixes import Group
+from outrider_router.scheduler.request import ImageSpan, Request, Seat
+from outrider_router.scheduler.speculation_policy import DraftPolicy
+from outrider_router.scheduler.step_budget import Stride
+
+_TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempted
+
+
+class Plan:
+    """Adding work advances the request's progress as if that work had been done."""
+
+    def __init__(self, cache_groups: int = 1, *, tells_tokens: bool = False) -> None:
+        self._tells_tokens = tells_tokens
+        self.step = pb.Step(new_pages=[pb.NewPages()] * cache_groups)
+        # Each request with the most tokens that this step samples for it.
+        self._prefilled: list[tuple[Request, int]] = []
+        self._decoded: list[tuple[Request, int]] = []
+        self.encodes_for: list[Request] = []  # they have no rows yet
+        self.is_long = False  # then the next step is planned only once this one has settled
+        self._stride = Stride()
+        self._seats: dict[Request, Seat] = {}  # that decode
+        self._scorings: dict[int, Scoring] = {}  # by place in the result
+
+    def __iter__(self) -> Iterator[tuple[Request, int]]:
+        """In the order of the result's rows."""
+        return chain(self._prefilled, self._decoded)
+
+    @property
+    def has_work(self) -> bool:
+        """A new row may have no chunk yet, if its first image lacks side pages."""
+        return bool(self._prefilled or self._decoded or self.encodes_for or self.step.new_rows)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*(request for request, _ in self), *self.encodes_for]
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self._stride.most_tokens == 1
+
+    def encode(self, name: str, work: int, request: Request) -> None:
+        self.step.encodes.add(name=name, work=work)
+        self.encodes_for.append(request)
+
+    def add_row(self, request: Request, seat: Seat, image_names: Mapping[ImageSpan, str]) -> None:
+        images = [
+            pb.ImageSpan(name=image_names.get(s), start=s.start, end=s.end, columns=s.image.columns)
+            for s in request.images
+        ]
+        self.step.page_copies.extend(seat.lease.copies)
+        self.step.new_rows.add(
+            row=seat.row,
+            token_ids=request.token_ids,
+            images=images,
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=seat.scheduled_tokens,
+            sampling=request.sampling,
+            adapter=request.adapter,
+            score_prompt=request.owes_prompt_scores,
+            traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
+        )
+
+    def add_pages(self, seat: Seat) -> None:
+        for added, (first, pages) in zip(self.step.new_pages, seat.lease.take_news(), strict=True):
+            added.rows.extend([seat.row] * len(pages))
+            added.indices.extend(range(first, first + len(pages)))
+            added.pages.extend(pages)
+
+    def prefill(self, request: Request, seat: Seat, token_count: int) -> None:
+        self.add_pages(seat)
+        self.step.prefill.rows.append(seat.row)
+        self.step.prefill.token_counts.append(token_count)
+        seat.scheduled_tokens += token_count
+        if seat.scoring:
+            self._scorings[len(self._prefilled)] = seat.scoring
+        self._prefilled.append(_awaiting(request, int(seat.unscheduled_tokens == 0)))
+
+    def decode(self, seats: dict[Request, Seat], groups: list[Group], stride: Stride) -> None:
+        """With a stride of more than one token, there can be no prefill."""
+        decode, tokens = self.step.decode, stride.most_tokens
+        decode.rows.extend([seat.row for seat in seats.values()])
+        decode.repeats, decode.draft_tokens = stride.passes - 1, stride.draft_tokens
+        if self._tells_tokens:
+            decode.last_tokens.extend([request.tokens[-1] for request in seats])
+            decode.positions.extend([len(request.tokens) - 1 for request in seats])
+        for places, page_count in groups:
+            decode.shared_prefixes.add(places=places, page_count=page_count)
+        self._stride, self._seats = stride, seats
+        for request, seat in seats.items():
+            seat.scheduled_tokens += tokens
+            self._decoded.append(_awaiting(request, tokens))
+
+    def settle_scores(self, result: pb.StepResult) -> None:
+        """Caches the fresh prompt scores, and gives a request the cached ones that precede them."""
+        for place, scoring in self._scorings.items():
+            scoring.keep(result.notes[place])
+            request, _ = self._prefilled[place]
+            if not request.finished and (cached := scoring.take_cached()) is not None:
+                request.sink.annotate(cached)
+
+    def settle_drafts(self, result: pb.StepResult, policy: DraftPolicy) -> None:
+        """Takes back the progress that was planned for the drafts that were not accepted."""
+        (passes, draft_tokens, forecast), accepted = self._stride, result.accepted_drafts
+        policy.costs.note(forecast, result.seconds / passes)
+        for place, (request, seat) in enumerate(self._seats.items() if draft_tokens else ()):
+            own = accepted[place * passes : (place + 1) * passes]
+            seat.scheduled_tokens -= passes * draft_tokens - sum(own)
+            if not request.finished:
+                policy.note(request.drafts, draft_tokens, own)
+                request.sink.note_drafts(passes * draft_tokens, sum(own))
+
+    def land(self) -> None:
+        """The step is in flight no more, with a result or without."""
+        for request, samples in self:
+            request.steps_in_flight -= 1
+            request.awaited_tokens -= samples
+
+
+def _awaiting(request: Request, samples: int) -> tuple[Request, int]:
+    request.awaited_tokens += samples
+    request.steps_in_flight += 1
+    return request, samples

@@ -1,0 +1,185 @@
+"""A request, as the scheduler sees it."""
+
+from collections.abc import Hashable, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.kv_cache.allocation import Lease
+from outrider_router.kv_cache.radix_tree import TokenIds, pack
+from outrider_router.kv_cache.score_cache import Scoring
+from outrider_router.scheduler.speculation_policy import DraftRecord
+
+_NO_LIMIT = 2**32
+_NO_TOKEN_ID = 2**63
+
+
+class Sink(Protocol):
+    """Where a request's outcome goes. No method may raise, block or call the scheduler."""
+
+    def begin(self, cached_tokens: int) -> None:
+        """The request is admitted for the first time."""
+
+    def annotate(self, notes: pb.RowNotes) -> None:
+        """Take what a step has to say beside its tokens, before those tokens."""
+
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        """Take a step's numbers of draft tokens, before its tokens."""
+
+    def accept(self, token_id: int, logprob: float) -> bool:
+        """Take the next token, and say whether more are wanted."""
+
+    def fail(self, reason: str) -> None: ...
+
+    def refuse(self, reason: str) -> None:
+        """As `fail`, for a fault of the request's own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    number: int  # in the client's request
+    digest: bytes  # of the file
+    token_count: int
+    file: bytes
+    columns: int = 0  # as in `pb.ImageSpan`
+    is_indivisible: bool = False
+    longest_side: int | None = None  # in pixels; a larger picture is shrunk to it first
+
+
+class ImageSpan(NamedTuple):
+    """From its first image token to behind its last."""
+
+    image: Image
+    start: int
+    end: int
+
+    def keys(self) -> TokenIds:
+        """What stands for its tokens in the tree: its hash, over and over."""
+        words = pack([word | _NO_TOKEN_ID for word in memoryview(self.image.digest).cast("Q")])
+        return (words * (self.end - self.start))[: self.end - self.start]
+
+
+@dataclass(slots=True)
+class Seat:
+    """What a request holds while it runs."""
+
+    row: int
+    lease: Lease
+    sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
+    # Their KV is computed, or will be by a step already planned, if that keeps every draft.
+    scheduled_tokens: int
+    most_tokens: int = _NO_LIMIT  # once so many are scheduled, the request needs a new seat
+    scoring: Scoring | None = None  # until its prompt is scheduled
+
+    @property
+    def unscheduled_tokens(self) -> int:
+        """Of those sent. Once the row decodes, it is negative."""
+        return self.sent_tokens - self.scheduled_tokens
+
+
+@dataclass(slots=True)
+class Suspicion:
+    """A request that was in a failed step is under it, until it has given some more tokens."""
+
+    owed_tokens: int = 2  # one from a prefill and one from a decode, since either may be what fails
+    failures: int = 0
+    lone_failures: int = 0  # those of them in which it had the step to itself
+    is_excused: bool = False  # from running alone
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    tokens: TokenIds  # the prompt, then the outputs that have settled; images become their `keys`
+    max_total_tokens: int
+    sampling: pb.Sampling
+    sink: Sink
+    cache_scope: bytes = b""  # it shares cached pages only with requests of the same scope
+    adapter: str = ""  # its digest
+    priority: int = 0  # lower is sooner
+    group: Hashable = field(default_factory=object)  # the choices of one client request have one
+    is_twin: bool = False  # it has the prompt of the choice before it
+    score_prompt: bool = False
+    traceparent: str = ""  # for the shard's spans
+    images: Sequence[ImageSpan] = ()
+    prompt_tokens: int = field(init=False)
+    drafts: DraftRecord = field(init=False)
+    awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
+    steps_in_flight: int = 0
+    suspicion: Suspicion | None = None
+    admissions: int = 0
+    finished: bool = False
+    _prompt_ids: TokenIds = field(init=False)  # as far as images go
+
+    def __post_init__(self) -> None:
+        self.prompt_tokens = len(self.tokens)
+        self.drafts = DraftRecord.of(self.sampling)
+        self._prompt_ids = self.tokens[: self.images[-1].end if self.images else 0]
+        for span in self.images:
+            self.tokens[span.start : span.end] = span.keys()
+
+    def twin(self, sampling: pb.Sampling, sink: Sink) -> "Request":
+        """Another choice for a prompt that has not run yet. It does not score that prompt again.
+
+        The two have one array of `tokens`, so each must copy it before it runs.
+        """
+        other = copy(self)
+        other.sampling, other.sink, other.drafts = sampling, sink, DraftRecord.of(sampling)
+        other.is_twin, other.score_prompt, other.traceparent = True, False, ""
+        return other
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return self._prompt_ids + self.tokens[len(self._prompt_ids) :]
+
+    @property
+    def must_run_alone(self) -> bool:
+        return self.suspicion is not None and not self.suspicion.is_excused
+
+    def add_token(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        if self.suspicion:
+            self.suspicion.owed_tokens -= 1
+            if not self.suspicion.owed_tokens:
+                self.suspicion = None
+
+    @property
+    def is_resumed(self) -> bool:
+        """It has had its turn in the line once."""
+        return bool(self.admissions or self.suspicion)
+
+    @property
+    def image_ends(self) -> list[int]:
+        return [span.end for span in self.images]
+
+    def image_key(self, span: ImageSpan) -> bytes:
+        """Scopes do not share encoded images either: a quick answer would tell of a hit."""
+        return self.cache_scope + span.image.digest
+
+    def uncut(self, position: int) -> tuple[int, int]:
+        """The nearest places where a chunk may end: at or before `position`, and at or after."""
+        for image, start, end in self.images:
+            if image.is_indivisible and start < position < end:
+                return start, end
+        return position, position
+
+    @property
+    def unplanned_tokens(self) -> int:
+        """The length limit is foreseen. Every other ending is seen late."""
+        return self.max_total_tokens - len(self.tokens) - self.awaited_tokens
+
+    @property
+    def owes_prompt_scores(self) -> bool:
+        """They are whole by its first token."""
+        return self.score_prompt and len(self.tokens) == self.prompt_tokens
+
+    def terms(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:
+        """If it were admitted now: its scope in the cache, and its seat's `most_tokens`."""
+        scope = self.adapter.encode() + self.cache_scope
+        if switch is None:
+            return scope, _NO_LIMIT
+        if switch.by_prompt:
+            return scope + b"%d" % max(self.prompt_tokens, switch.tokens), _NO_LIMIT
+        if len(self.tokens) > switch.tokens:
+            return scope + b"long", _NO_LIMIT
+        return scope, switch.tokens

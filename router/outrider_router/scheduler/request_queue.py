@@ -1,0 +1,75 @@
+"""The requests that have no seat."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+
+from outrider_router.scheduler.encoder_cache import ImageCache
+from outrider_router.scheduler.fair_queue import FairQueue
+from outrider_router.scheduler.lora_slots import AdapterSlots
+from outrider_router.scheduler.request import Request
+
+_LOOKAHEAD = 32  # so that a step's cost does not grow with the queue
+
+
+class Line:
+    """One whose images are not yet encoded waits aside, and joins when they are."""
+
+    def __init__(
+        self,
+        waiting: FairQueue,
+        images: ImageCache,
+        slots: AdapterSlots,
+        cached_tokens: Callable[[Request], int],
+    ) -> None:
+        self._waiting = waiting
+        self._images = images
+        self._slots = slots
+        self._cached_tokens = cached_tokens
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._images)
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain(self._waiting, self._images)
+
+    @property
+    def first(self) -> Request | None:
+        """The next to be admitted."""
+        return self._slots.next_in(self._waiting)
+
+    def shorter_than(self, tokens: int) -> Iterator[Request]:
+        """New requests near the front that have fewer to compute, and could be admitted."""
+        waiting = self._waiting
+        for request in islice(waiting.heads(), _LOOKAHEAD):
+            is_short = waiting.uncached_tokens(request) < tokens
+            if is_short and not request.is_resumed and self._slots.allows(request):
+                yield request
+
+    def add(self, request: Request) -> None:
+        cached_tokens = self._cached_tokens(request)
+        if self._images.hold(request, request.uncut(cached_tokens)[0]):
+            self._join(request, cached_tokens)
+
+    def put_back(self, request: Request) -> None:
+        self._waiting.put_back(request)
+
+    def let_in(self) -> None:
+        """Those whose images are ready."""
+        for request in self._images.take_ready():
+            self._join(request, self._cached_tokens(request))
+
+    def leave_for_seat(self, request: Request, cached_tokens: int) -> bool:
+        """If it needs an image that is gone, it goes aside instead."""
+        self._waiting.remove(request)
+        return self._images.hold(request, cached_tokens)
+
+    def remove(self, request: Request) -> None:
+        if request not in self._images:
+            self._waiting.remove(request)
+        self._images.release(request)
+
+    def _join(self, request: Request, cached_tokens: int) -> None:
+        if request.is_resumed:
+            self._waiting.put_back(request)
+        else:
+            self._waiting.add(request, cached_tokens)

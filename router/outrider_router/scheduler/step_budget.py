@@ -1,0 +1,201 @@
+"""How much work goes into a step, by its predicted time."""
+
+import math
+from bisect import bisect
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduler.request import Request
+from outrider_router.scheduler.speculation_costs import DraftCosts, Forecast
+from outrider_router.scheduler.speculation_policy import DraftPolicy
+
+_PAUSE_SECONDS = 0.075  # that a prompt may put between two tokens of a running stream
+# On a slow device a prompt still gets this many times the time that the streams take.
+_PROMPT_SHARE = 2
+# Matrix products work in tiles of the smaller size, and fill a GPU evenly at the larger.
+_TILE_TOKENS = 128
+_WAVE_TOKENS = 1024
+
+# One request's many choices, or its scoring, may make a step last `_PAUSE_SECONDS`. On a slow
+# device it gets the time of so many tokens, or of so many bare passes: less would waste it.
+_SLICE_TOKENS, _SLICE_PASSES = 96, 3
+_LEAST_PROMPT_SHARE = 1 / 3  # of that time, beside rows that take all of it
+_LEAST_SLICE_TOKENS = 32
+# On a CPU a newcomer should not find two long steps in flight. Such work is long at this
+# share of that time. Any other is long only if a round trip after it costs under 1%.
+_LONG_SHARE, _LONG_SECONDS = 0.6, 0.25
+
+# A step should last as long as a slow host takes over it: to call, and to write to each client.
+_CALL_SECONDS = 0.005
+_ROW_SECONDS = 0.00004
+# On a CPU that work is not hidden behind the passes but taken from them, so it must be rare.
+_SHARED_CORES_SECONDS = 0.024
+_MAX_PASSES = 8
+
+
+class Decoding(NamedTuple):
+    """The rows that decode in a step, and the keys that they attend to in all."""
+
+    rows: int = 0
+    own_keys: int = 0
+    shared_keys: int = 0
+
+    def seconds(self, costs: pb.StepCosts) -> float:
+        own = self.own_keys * costs.decode_key_seconds
+        products = max(costs.pass_seconds, self.rows * costs.prefill_token_seconds)
+        return products + own + self.shared_keys * costs.shared_key_seconds
+
+    def row_seconds(self, costs: pb.StepCosts) -> float:
+        """What grows with the rows, once they are many. The head runs on each, as in scoring."""
+        keys = (
+            self.own_keys * costs.decode_key_seconds + self.shared_keys * costs.shared_key_seconds
+        )
+        return self.rows * (costs.prefill_token_seconds + costs.score_token_seconds) + keys
+
+
+class Stride(NamedTuple):
+    """How far a step takes each row that decodes."""
+
+    passes: int = 1
+    draft_tokens: int = 0
+    forecast: Forecast | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        return self.passes * (1 + self.draft_tokens)
+
+
+class Pacer:
+    """Without `costs`, chunks have a fixed size and a step is one pass."""
+
+    def __init__(
+        self,
+        costs: pb.StepCosts | None,
+        draft_costs: Sequence[pb.DraftCost],
+        *,
+        may_repeat: bool = True,
+    ) -> None:
+        self._may_repeat, self._may_draft = may_repeat, bool(draft_costs)
+        self._costs = costs
+        self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
+
+    def has_choice(self, decoding: Decoding) -> bool:
+        """If not, `stride` would give one plain pass."""
+        return self._may_draft or self._passes(decoding) > 1
+
+    def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
+        """For a step with no prompt. It takes one slot a row, or more within `room`.
+
+        No pass is planned that a length limit might leave nothing to do. Nor is a draft, unless
+        another row can use it.
+        """
+        records = [request.drafts for request in requests]
+        most = min(room, max([request.unplanned_tokens for request in requests])) - 1
+        draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, most)
+        draft_tokens = draft.draft_tokens if draft else 0
+        passes = self._passes(decoding, draft)
+        if passes > 1:
+            left = min(request.unplanned_tokens for request in requests)
+            passes = min(passes, -(-left // (1 + draft_tokens)))
+        passes = min(passes, room // (1 + draft_tokens))
+        return Stride(max(passes, 1), draft_tokens, draft)
+
+    def most_rows(self, decoding: Decoding, *, is_one_request: bool) -> int | None:
+        """How many of them a step has time for, if not all. Alone on a GPU, a request has all."""
+        if (costs := self._costs) is None or (is_one_request and not costs.shares_cores):
+            return None
+        seconds, allowed = decoding.row_seconds(costs), _slice_seconds(costs)
+        return int(decoding.rows * allowed / seconds) if seconds > allowed else None
+
+    def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":
+        return ChunkBudget(max_tokens, self._costs, decoding)
+
+    def _passes(self, decoding: Decoding, draft: Forecast | None = None) -> int:
+        if self._costs is None or not self._may_repeat:
+            return 1
+        pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
+        seconds = _CALL_SECONDS + decoding.rows * _ROW_SECONDS
+        if self._costs.shares_cores:
+            seconds = _SHARED_CORES_SECONDS
+        return min(round(seconds / pass_seconds), _MAX_PASSES)
+
+
+class ChunkBudget:
+    """The prompt tokens that one step may take.
+
+    Time counts beside rows that decode, for scoring, and on a CPU for a prompt that `gives_way`.
+    """
+
+    def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: Decoding) -> None:
+        self.is_spent = False
+        self._tokens_left = max_tokens
+        self._costs = costs
+        self._decoding = decoding
+        self._tokens = decoding.rows
+        self._prefill_seconds = 0.0
+        self._is_sliced = False
+
+    def is_long(self, *, has_siblings: bool) -> bool:
+        """Whether the step is on a CPU, and too long to send another behind it."""
+        if (costs := self._costs) is None or not costs.shares_cores:
+            return False
+        seconds = self._decoding.row_seconds(costs) + self._prefill_seconds
+        is_sliced = self._is_sliced or has_siblings
+        return seconds > (_LONG_SHARE * _slice_seconds(costs) if is_sliced else _LONG_SECONDS)
+
+    def take(
+        self, wanted: int, context: int, *, is_scored: bool = False, gives_way: bool = False
+    ) -> int:
+        """How many of the `wanted` tokens, which follow `context` others, to compute: 1 or more."""
+        room, seconds_left = self._tokens_left, math.inf
+        if (costs := self._costs) is not None:
+            chunk_seconds = partial(_chunk_seconds, costs, context=context, is_scored=is_scored)
+            if self._decoding.rows:
+                room = min(room, self._room_in_time(costs, chunk_seconds))
+            if is_scored or (gives_way and costs.shares_cores):
+                seconds_left, self._is_sliced = self._left_of_slice(costs), True
+                fitting = bisect(range(1, room + 1), seconds_left, key=chunk_seconds)
+                room = min(room, max(fitting, _LEAST_SLICE_TOKENS))
+            seconds = chunk_seconds(min(wanted, room))
+            self._prefill_seconds += seconds
+            seconds_left -= seconds
+        count = min(wanted, room)
+        self.is_spent = count == room or seconds_left <= 0
+        self._tokens += count
+        self._tokens_left -= count
+        return count
+
+    def take_encoding(self, work: int) -> int:
+        """As `take`, for an image's work, which fills no tile of the decoder's products."""
+        count = self.take(work, 0)
+        self._tokens -= count
+        return count
+
+    def _left_of_slice(self, costs: pb.StepCosts) -> float:
+        whole = _slice_seconds(costs)
+        seconds = max(whole - self._decoding.row_seconds(costs), _LEAST_PROMPT_SHARE * whole)
+        return seconds - self._prefill_seconds
+
+    def _room_in_time(self, costs: pb.StepCosts, chunk_seconds: Callable[[int], float]) -> int:
+        decode_seconds = self._decoding.seconds(costs)
+        seconds = max(_PAUSE_SECONDS - decode_seconds, _PROMPT_SHARE * decode_seconds)
+        room = _TILE_TOKENS - self._tokens % _TILE_TOKENS
+        while room < self._tokens_left:
+            more = room + (_TILE_TOKENS if self._tokens + room < _WAVE_TOKENS else _WAVE_TOKENS)
+            more -= (self._tokens + more) % (more - room)
+            if self._prefill_seconds + chunk_seconds(more) > seconds:
+                break
+            room = more
+        return room
+
+
+def _slice_seconds(costs: pb.StepCosts) -> float:
+    tokens, passes = _SLICE_TOKENS * costs.prefill_token_seconds, _SLICE_PASSES * costs.pass_seconds
+    return max(_PAUSE_SECONDS, tokens, passes)
+
+
+def _chunk_seconds(costs: pb.StepCosts, tokens: int, context: int, is_scored: bool) -> float:
+    token_seconds = costs.prefill_token_seconds + is_scored * costs.score_token_seconds
+    return tokens * (token_seconds + (context + tokens / 2) * costs.prefill_key_seconds)

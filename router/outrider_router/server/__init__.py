@@ -1,0 +1,1 @@
+"""Puts a router together, and runs its HTTP server and API workers."""

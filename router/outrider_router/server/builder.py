@@ -1,0 +1,175 @@
+"""Puts a router together: the replicas that it finds, and the routes in front of them."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
+
+from starlette.types import ASGIApp
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.api.admin.info import describe
+from outrider_router.api.app import create_app
+from outrider_router.api.app_state import Served
+from outrider_router.api.model_defaults import ModelDefaults
+from outrider_router.cli.flags import Settings
+from outrider_router.engine.async_engine import Generator
+from outrider_router.engine.client import Backend
+from outrider_router.engine.image_sender import Decoder
+from outrider_router.engine.replica import Replica
+from outrider_router.engine.replica_pool import Fleet
+from outrider_router.engine.request_limiter import OpenRequests
+from outrider_router.inputs.chat.content import ImageMarks
+from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.inputs.grammars.checker import GrammarChecker
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.shard_client.client import Shards
+from outrider_router.shard_client.limits import Limits, final_limits, warmup_request
+from outrider_router.shard_client.warmup import Warm, warm_up_again, warm_up_first
+from outrider_router.telemetry import metrics
+
+if TYPE_CHECKING:
+    from outrider_router.inputs.media.processor import Vision
+
+log = logging.getLogger(__name__)
+
+
+class Model(NamedTuple):
+    folder: Path
+    name: str
+    commit: str | None
+    is_trusted: bool
+
+
+class Facts(NamedTuple):
+    """What is known once the shards are warm."""
+
+    info: pb.InfoResponse
+    asked: pb.WarmupRequest
+    limits: Limits
+
+
+class Front(NamedTuple):
+    app: ASGIApp
+    generator: Generator
+    close: Callable[[], Awaitable[None]]
+
+
+class Builder:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        """This takes seconds. A bad file stops it, before the long wait for the shards."""
+        self._model = model
+        self._settings = settings
+        self._tokenizer = ModelTokenizer(model.folder, trust_remote_code=model.is_trusted)
+        self._template(None)
+        reads_defaults = settings.generation_config == "auto"
+        self._defaults = ModelDefaults.read(model.folder) if reads_defaults else ModelDefaults()
+
+    async def fleet(self, all_shards: Sequence[Shards], memory: Path | None) -> tuple[Fleet, Facts]:
+        """`memory` is a file in which a router tells its successors which model they serve."""
+        settings = self._settings
+        warms: Sequence[Warm | None]
+        if memory and (remembered := await asyncio.to_thread(_recall, memory)):
+            warms = await warm_up_again(all_shards, self._ask, settings, remembered)
+        else:
+            warms = await warm_up_first(all_shards, self._ask, settings)
+            if memory:
+                await asyncio.to_thread(memory.write_bytes, warms[0].info.SerializeToString())
+        least = min(filter(None, warms), key=lambda warm: warm.got.page_counts[0])
+        limits = final_limits(settings, least.info, least.asked, least.got)
+        log.info(
+            "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
+            limits.max_total_tokens,
+            limits.max_input_tokens,
+            limits.max_batch_total_tokens,
+        )
+        self._defaults.report()
+        metrics.fit_buckets(limits)
+        vision = self._vision(least.info)
+        decoder = Decoder(vision.prepare, settings.validation_workers) if vision else None
+        replicas = [
+            Replica(shards, warm or least, settings, decoder, is_up=warm is not None)
+            for shards, warm in zip(all_shards, warms, strict=True)
+        ]
+        fleet = Fleet(replicas, least.info, self._model.name, settings)
+        await fleet.restore_adapters()
+        return fleet, Facts(least.info, least.asked, limits)
+
+    def front(self, backend: Backend, facts: Facts, open_requests: OpenRequests) -> Front:
+        (info, asked, limits), settings, model = facts, self._settings, self._model
+        metrics.fit_buckets(limits)
+        tokenizer, vision = self._tokenizer, self._vision(info)
+        reason = info.no_vision_reason if settings.max_images else "--max-images is 0"
+        template = self._template(vision, reason)
+        vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
+        grammars = GrammarChecker(vocabulary, backend.prepare_grammar)
+        generator = Generator(
+            backend, tokenizer, grammars, open_requests, limits, settings.validation_workers, vision
+        )
+        served = Served(
+            model_id=model.name,
+            compute_type=_compute_type(info, settings),
+            generator=generator,
+            grammars=grammars,
+            tokenizer=tokenizer,
+            template=template,
+            settings=settings,
+            limits=limits,
+            adapters=backend.adapters,
+            defaults=self._defaults,
+        )
+        about = describe(model.name, model.commit, settings, limits, info)
+        return Front(create_app(served, about, backend), generator, grammars.close)
+
+    def _ask(self, info: pb.InfoResponse) -> pb.WarmupRequest:
+        settings, tokenizer = self._settings, self._tokenizer
+        asked = warmup_request(settings, info, tokenizer.max_length)
+        if vision := self._vision(info):
+            asked.image_cache_tokens = settings.image_cache_tokens
+            asked.max_image_tokens = min(vision.layout.most_tokens, settings.image_cache_tokens)
+        if not settings.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
+            asked.grammar_vocabulary.CopyFrom(found)
+        return asked
+
+    def _template(self, vision: "Vision | None", no_vision_reason: str = "") -> ChatTemplate:
+        marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
+        folder, override = self._model.folder, self._settings.tokenizer_config_path
+        return ChatTemplate(self._tokenizer, folder, override, marks, no_vision_reason)
+
+    def _vision(self, info: pb.InfoResponse) -> "Vision | None":
+        if not (info.HasField("vision") and self._settings.max_images):
+            return None
+        from outrider_router.inputs.media.processor import (
+            Vision,  # a text model is spared its libraries
+        )
+
+        return Vision(info.vision, self._model.folder, self._tokenizer, self._settings)
+
+
+def _recall(memory: Path) -> pb.InfoResponse | None:
+    content = memory.read_bytes() if memory.exists() else b""
+    return pb.InfoResponse.FromString(content) if content else None
+
+
+def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.GrammarVocabulary | None:
+    eos_ids = sorted(i for i in tokenizer.eos_ids if i < info.vocab_size)
+    if not eos_ids:
+        log.warning("grammars are off: the model has no EOS token to end them with")
+        return None
+    if not tokenizer.vocabulary.has_every_byte:
+        log.warning("grammars are off: the tokenizer does not have a token for every byte")
+        return None
+    return pb.GrammarVocabulary(
+        tokenizer_json=tokenizer.to_json(),
+        eos_token_ids=eos_ids,
+        vocab_size=max(info.vocab_size, len(tokenizer.pretrained)),
+    )
+
+
+def _compute_type(info: pb.InfoResponse, settings: Settings) -> str:
+    device = info.device_name.lower().replace(" ", "-")
+    count = info.world_size * settings.num_replicas
+    return quote(os.environ.get("COMPUTE_TYPE") or f"{count}-{device}", safe="+ /:")

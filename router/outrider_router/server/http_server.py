@@ -1,0 +1,159 @@
+"""Serving HTTP: from before the model has loaded to the end of the drain."""
+
+import asyncio
+import json
+import logging
+import shlex
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import click
+import uvicorn
+
+from outrider_router.api.middleware.authentication import ApiKeyMiddleware
+from outrider_router.api.middleware.cors import OriginMiddleware, OriginPolicy
+from outrider_router.api.middleware.http_protocol import guarded_protocol
+from outrider_router.api.middleware.readiness import Gate
+from outrider_router.api.middleware.request_context import Observing
+from outrider_router.cli.flags import Settings
+from outrider_router.server.builder import Front
+from outrider_router.server.listener import Listener
+from outrider_router.telemetry.redaction import source_literals
+from outrider_router.telemetry.spans import SpanSettings
+from outrider_runtime.gc_freeze import settle_memory
+from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
+from outrider_runtime.status import StartupStatus
+from outrider_runtime.tasks import first_of
+
+_SECONDS_TO_SEND_ERRORS = 2
+_SHUTTING_DOWN = "the server is shutting down"
+
+log = logging.getLogger(__name__)
+
+
+class Running(NamedTuple):
+    """A router whose model has loaded."""
+
+    front: Front
+    step: Callable[[asyncio.Future[Any]], Coroutine[Any, Any, None]]  # while it has shards
+    on_ready: Callable[[], None]
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, to see whether it should stop."""
+        while not self.stopping.is_set():
+            await self.on_tick(0)  # renews the Date header
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1)
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # uvicorn's handler would cut streams off with no last event
+
+
+async def serve(
+    listener: Listener,
+    start: Callable[[], Coroutine[Any, Any, Running]],
+    settings: Settings,
+    spans: SpanSettings,
+    status: StartupStatus,
+) -> None:
+    """Until a signal has come and requests have drained, or until the shards are lost for good."""
+    source_literals()  # now, as the shards load, so that no refusal waits for it
+    gate, heartbeat = Gate(status), Heartbeat()
+    http = _http_server(gate, settings, spans)
+    serving = asyncio.create_task(http.serve([listener.socket]))
+    stopping = until_signalled()
+    starting = asyncio.create_task(start())
+    beating = asyncio.create_task(beat(heartbeat, lambda: gate.is_open))
+    try:
+        await first_of(starting, stopping)
+        if stopping.done():
+            return
+        running = starting.result()
+        settle_memory()
+        stepping = asyncio.create_task(running.step(stopping))
+        await asyncio.sleep(0)  # it is ready once that has begun
+        gate.open(running.front.app)
+        heartbeat.send(Beat.PROGRESS)
+        running.on_ready()
+        try:
+            await first_of(stepping, stopping)
+            if not stepping.done():
+                _drain(http, running.front, settings)
+                await first_of(stepping, serving)
+            if stepping.done():
+                running.front.generator.close("the server has lost its model")
+                stepping.result()
+        finally:
+            stepping.cancel()
+            await running.front.close()
+    except click.ClickException:
+        heartbeat.send(Beat.GIVING_UP)
+        raise
+    finally:
+        starting.cancel()
+        gate.close(_SHUTTING_DOWN)
+        http.stopping.set()
+        await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
+        beating.cancel()
+
+
+def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpServer:
+    app = ApiKeyMiddleware(gate, settings.api_key) if settings.api_key else gate
+    origins = OriginPolicy(settings.cors_allow_origin, settings.hostname)
+    config = uvicorn.Config(
+        Observing(OriginMiddleware(app, origins), spans),
+        http=guarded_protocol(settings.client_timeout),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
+        timeout_graceful_shutdown=settings.graceful_termination_timeout + _SECONDS_TO_SEND_ERRORS,
+    )
+    return _HttpServer(config)
+
+
+def _drain(http: _HttpServer, front: Front, settings: Settings) -> None:
+    seconds = settings.graceful_termination_timeout
+    log.info("stopping: open requests have %d s to finish", seconds)
+    http.stopping.set()
+    asyncio.get_running_loop().call_later(seconds, front.generator.close, _SHUTTING_DOWN)
+
+
+def until_signalled() -> asyncio.Future[Any]:
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    return asyncio.create_task(signalled.wait())
+
+
+async def beat(heartbeat: Heartbeat, is_ready: Callable[[], bool]) -> None:
+    """From the event loop, so that the launcher learns if that hangs."""
+    while True:
+        heartbeat.send(Beat.PROGRESS if is_ready() else Beat.BUSY)
+        await asyncio.sleep(BEAT_SECONDS)
+
+
+def announce(listener: Listener, model_id: str, settings: Settings, *, as_log: bool) -> None:
+    headline, url = f"Serving {model_id} at {listener.url}", listener.url
+    if as_log:  # at any LOG_LEVEL, as the text is
+        log.handle(log.makeRecord(log.name, logging.INFO, "", 0, headline, (), None))
+        return
+    invitation = f"Chat with it at {url}/playground, or try:"
+    if listener.path is not None:
+        url = f"--unix-socket {shlex.quote(str(listener.path))} http://localhost"
+        invitation = "Try:"
+    body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    click.echo(
+        f"\n{headline}\n{invitation}\n\n"
+        f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n"
+    )

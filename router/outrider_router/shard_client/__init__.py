@@ -1,0 +1,1 @@
+"""Finding shards, warming them up, and calling them over gRPC."""

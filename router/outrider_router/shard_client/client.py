@@ -1,0 +1,198 @@
+"""The router's connection to one replica's shards."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import grpc
+
+from outrider_proto import generate_pb2 as pb
+from outrider_proto.generate_pb2_grpc import ShardStub
+from outrider_router.errors import InvalidRequestError, StartupError, UnavailableError
+from outrider_router.shard_client.compatibility import check_ranks
+from outrider_runtime.credentials import Credentials
+from outrider_runtime.sockets import CHANNEL_OPTIONS
+from outrider_runtime.tasks import all_of
+
+_Response = TypeVar("_Response")
+_GRAMMAR_SECONDS = 5  # a frozen replica should not hold up the others' requests for long
+
+
+class ShardLostError(Exception):
+    pass
+
+
+class Shards:
+    """Every rank gets every step. The results of the last stage's first rank stand for all."""
+
+    def __init__(
+        self, locate: Callable[[], Sequence[str]], credentials: Credentials, label: str = ""
+    ) -> None:
+        """`locate` gives their gRPC targets, which may change when they restart.
+
+        `label` comes before "rank" in messages.
+        """
+        self.label = label
+        self.on_warm_up: Callable[[], None] = lambda: None  # as it begins
+        self._locate = locate
+        self._credentials = credentials
+        self._known: dict[str, ShardStub] = {}
+        self._stubs: list[ShardStub] = []  # by rank
+        self._stage_size = 1
+
+    async def connect(self) -> pb.InfoResponse:
+        """Raises `ShardLostError` while any of them is not there."""
+        if not (targets := self._locate()):
+            raise ShardLostError(f"{self.label}rank 0 has no address yet")
+        self._known = {target: self._known.get(target) or self._open(target) for target in targets}
+        stubs = [self._known[target] for target in targets]
+        names = [f"{self.label}rank {rank} at {target}" for rank, target in enumerate(targets)]
+        answers = await asyncio.gather(*map(_ask_for_info, stubs, names), return_exceptions=True)
+        errors = [answer for answer in answers if isinstance(answer, BaseException)]
+        if errors:
+            refusals = (error for error in errors if not isinstance(error, ShardLostError))
+            raise next(refusals, ShardLostError("; ".join(map(str, errors))))
+        infos = [answer for answer in answers if isinstance(answer, pb.InfoResponse)]
+        check_ranks(infos, targets, self.label)
+        # An elastic torchrun gives its hosts their ranks in any order.
+        self._stubs = [stub for _, stub in sorted(zip(infos, stubs, strict=True), key=_rank)]
+        info = infos[0]
+        info.stage_count, info.epoch = info.stage_count or 1, max(one.epoch for one in infos)
+        self._stage_size = len(infos) // info.stage_count
+        return info
+
+    async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        self.on_warm_up()
+        responses: list[pb.WarmupResponse] = await _call_all(
+            [stub.Warmup(request) for stub in self._stubs]
+        )
+        first, *later_stages = responses[:: self._stage_size]
+        for stage in later_stages:
+            _add_costs(first, stage)
+        return first
+
+    async def prepare_grammar(self, grammar: str) -> None:
+        request, last_stage = (
+            pb.PrepareGrammarRequest(grammar=grammar),
+            self._stubs[-self._stage_size :],
+        )
+        # It only saves a step some time. If a shard is lost, its stream will tell.
+        calls = (stub.PrepareGrammar(request, timeout=_GRAMMAR_SECONDS) for stub in last_stage)
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    async def set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
+        """Rank 0 goes first, and so fixes what a new source means. Raises `ShardLostError`.
+
+        Those that have an error already are passed over.
+        """
+        found = list(wanted)
+        for stubs in filter(None, (self._stubs[:1], self._stubs[1:])):
+            places = [place for place, one in enumerate(found) if not one.HasField("error")]
+            request = pb.Adapters(adapters=[found[place] for place in places])
+            answers: list[pb.Adapters] = await _call_all([s.SetAdapters(request) for s in stubs])
+            for answer in answers:
+                for place, adapter in zip(places, answer.adapters, strict=True):
+                    if not found[place].HasField("error"):
+                        found[place] = adapter
+        return found
+
+    async def put_image(self, image: pb.Image) -> int:
+        """Gives the work that it takes to encode. Raises `ShardLostError`."""
+        answers: list[pb.PutImageResponse] = await _call_all(
+            [stub.PutImage(image) for stub in self._stubs[: self._stage_size]]
+        )
+        return answers[0].work
+
+    async def profile(self, seconds: float) -> list[str]:
+        """The path of each shard's trace."""
+        calls = [stub.Profile(pb.ProfileRequest(seconds=seconds)) for stub in self._stubs]
+        try:
+            return [response.path for response in await asyncio.gather(*calls)]
+        except grpc.aio.AioRpcError as error:
+            refused = error.code() == grpc.StatusCode.FAILED_PRECONDITION
+            raise (InvalidRequestError if refused else UnavailableError)(error.details()) from error
+
+    def open_stream(self) -> "StepStream":
+        return StepStream(self._stubs, answering_rank=len(self._stubs) - self._stage_size)
+
+    def _open(self, target: str) -> ShardStub:
+        if target.startswith("unix:"):
+            return ShardStub(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))
+        if tls := self._credentials.tls:
+            mutual = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+            stub = ShardStub(grpc.aio.secure_channel(f"dns:///{target}", mutual, CHANNEL_OPTIONS))
+        else:
+            stub = ShardStub(grpc.aio.insecure_channel(f"dns:///{target}", CHANNEL_OPTIONS))
+        for name, call in vars(stub).items():  # gRPC's own call credentials need TLS
+            setattr(stub, name, partial(call, metadata=self._credentials.metadata))
+        return stub
+
+
+class StepStream:
+    """The steps for one life of the shards."""
+
+    def __init__(self, stubs: Sequence[ShardStub], answering_rank: int) -> None:
+        self._stubs = stubs
+        self._answering_rank = answering_rank
+        self._outboxes = [asyncio.Queue[pb.Step | None]() for _ in stubs]
+
+    def send(self, step: pb.Step) -> None:
+        for outbox in self._outboxes:
+            outbox.put_nowait(step)
+
+    async def run(self, on_result: Callable[[pb.StepResult], None]) -> None:
+        """Raises `ShardLostError` when any rank's stream ends."""
+        ranks = range(len(self._stubs))
+        await all_of(self._stream(rank, on_result) for rank in ranks)
+
+    async def _stream(self, rank: int, on_result: Callable[[pb.StepResult], None]) -> None:
+        async def steps() -> AsyncIterator[pb.Step]:
+            while (step := await self._outboxes[rank].get()) is not None:
+                yield step
+
+        call = self._stubs[rank].Run(steps())
+        try:
+            async for result in call:
+                if rank == self._answering_rank:
+                    on_result(result)
+        except grpc.aio.AioRpcError as error:
+            raise ShardLostError(f"lost shard {rank}: {error.details()}") from error
+        finally:
+            call.cancel()
+            self._outboxes[rank].put_nowait(None)
+        raise ShardLostError(f"shard {rank} closed its stream")
+
+
+async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:
+    try:
+        return await all_of(calls)
+    except grpc.aio.AioRpcError as error:
+        is_lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        message = error.details() or error.code().name
+        raise (ShardLostError if is_lost else StartupError)(message) from error
+
+
+async def _ask_for_info(stub: ShardStub, name: str) -> pb.InfoResponse:
+    try:
+        info: pb.InfoResponse
+        (info,) = await _call_all([stub.Info(pb.InfoRequest())])
+    except ShardLostError as error:
+        raise ShardLostError(f"{name} cannot be reached ({error})") from error
+    except StartupError as error:
+        raise StartupError(f"{name} refuses the router: {error.message}") from error
+    return info
+
+
+def _rank(pair: tuple[pb.InfoResponse, ShardStub]) -> int:
+    return pair[0].rank
+
+
+def _add_costs(total: pb.WarmupResponse, stage: pb.WarmupResponse) -> None:
+    """A token takes as long as all the stages together."""
+    for field, seconds in stage.costs.ListFields():
+        if field.name.endswith("seconds"):
+            setattr(total.costs, field.name, getattr(total.costs, field.name) + seconds)
+    for own, theirs in zip(total.draft_costs, stage.draft_costs, strict=True):
+        own.seconds[:] = map(sum, zip(own.seconds, theirs.seconds, strict=True))
+        own.feature_seconds += theirs.feature_seconds

@@ -1,0 +1,35 @@
+"""Where each replica's shards are."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import click
+
+from outrider_router.cli.flags import Settings
+from outrider_router.shard_client.client import Shards
+from outrider_runtime.credentials import Credentials
+
+
+def find_shards(
+    sockets: Sequence[str], files: Sequence[Path], settings: Settings, credentials: Credentials
+) -> list[Shards]:
+    """`files` are one for each replica, where whoever starts its shards lists their addresses."""
+    if sum(map(bool, (sockets, files, settings.shard_addresses))) != 1:
+        raise click.UsageError("give one of --socket and --shard-addresses")
+    targets = [f"unix:{socket}" for socket in sockets] or list(map(str, settings.shard_addresses))
+    size, rest = divmod(len(targets), count := settings.num_replicas)
+    if rest:
+        raise click.UsageError(f"{len(targets)} shards cannot form {count} replicas of equal size")
+    locators: list[Callable[[], list[str]]] = [partial(_read, file) for file in files] or [
+        targets[first : first + size].copy for first in range(0, len(targets), size)
+    ]
+    return [
+        Shards(locate, credentials, f"replica {number}: " * (count > 1))
+        for number, locate in enumerate(locators)
+    ]
+
+
+def _read(file: Path) -> list[str]:
+    return shlex.split(file.read_text()) if file.exists() else []

@@ -1,0 +1,81 @@
+"""The token limits: from the flags where given, otherwise from the model and the memory."""
+
+from dataclasses import dataclass
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.cli.flags import USUAL_REQUESTS, Settings
+from outrider_router.errors import StartupError
+
+_FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
+_MANAGED = (
+    [_FULL],
+    [_PRIVATE],
+    [_FULL, pb.CacheGroup.KIND_WINDOW],
+    [_FULL, pb.CacheGroup.KIND_STATE],
+)
+_MOST_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_concurrent_requests: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    vocab_size: int
+    is_encoder_decoder: bool = False
+
+
+def caches_prefixes(settings: Settings, info: pb.InfoResponse) -> bool:
+    return settings.prefix_caching and info.cache_groups[0].kind != _PRIVATE
+
+
+def warmup_request(
+    settings: Settings, info: pb.InfoResponse, tokenizer_max_length: int
+) -> pb.WarmupRequest:
+    if (kinds := [group.kind for group in info.cache_groups]) not in _MANAGED:
+        raise StartupError("the shard needs a kind of cache that this router cannot manage")
+    rows = settings.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
+    usual = (
+        info.max_positions if info.is_stretched else min(info.max_positions, tokenizer_max_length)
+    )
+    total = settings.max_total_tokens or usual
+    if total > info.max_positions:
+        raise StartupError(
+            f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
+        )
+    # More rows cost memory. But with few, a replica should be able to stand in for all.
+    share = max(-(-settings.request_cap // settings.num_replicas), USUAL_REQUESTS)
+    return pb.WarmupRequest(
+        max_rows=min(rows, share, settings.request_cap),
+        max_total_tokens=total,
+        max_prefill_tokens=settings.max_batch_prefill_tokens,
+        max_cache_tokens=settings.max_batch_total_tokens,
+    )
+
+
+def final_limits(
+    settings: Settings, info: pb.InfoResponse, asked: pb.WarmupRequest, got: pb.WarmupResponse
+) -> Limits:
+    capacity = got.page_counts[0] * info.cache_groups[0].page_tokens
+    if settings.max_total_tokens and settings.max_total_tokens > capacity:
+        raise StartupError(
+            f"--max-total-tokens {settings.max_total_tokens} exceeds the {capacity} tokens "
+            "that the KV cache holds"
+        )
+    total = min(asked.max_total_tokens, capacity)
+    if settings.max_input_tokens and settings.max_input_tokens >= total:
+        raise StartupError(
+            f"--max-input-tokens {settings.max_input_tokens} must be below "
+            f"the limit of {total} tokens in total"
+        )
+    return Limits(
+        max_concurrent_requests=settings.request_cap,
+        max_input_tokens=settings.max_input_tokens or total - 1,
+        max_total_tokens=total,
+        max_batch_prefill_tokens=got.max_prefill_tokens,
+        max_batch_total_tokens=capacity,
+        vocab_size=info.vocab_size,
+        is_encoder_decoder=info.is_encoder_decoder,
+    )

@@ -1,0 +1,126 @@
+"""Gets shards ready for steps: at the start, and again whenever they have been lost."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import click
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.cli.flags import Settings
+from outrider_router.errors import StartupError
+from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.offload import HostCache
+from outrider_router.kv_cache.side_cache import side_cache_for
+from outrider_router.scheduler.traits import ShardTraits
+from outrider_router.shard_client.client import ShardLostError, Shards
+from outrider_router.shard_client.compatibility import difference
+from outrider_router.shard_client.limits import caches_prefixes
+from outrider_runtime.tasks import all_of
+
+Ask = Callable[[pb.InfoResponse], pb.WarmupRequest]
+
+_RETRY_SECONDS = 0.1
+_SECONDS_BETWEEN_NOTES = 30
+_SECONDS_FOR_THE_OTHERS = 2
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Warm:
+    info: pb.InfoResponse
+    asked: pb.WarmupRequest
+    got: pb.WarmupResponse
+
+    @property
+    def traits(self) -> ShardTraits:
+        info, asked, got = self.info, self.asked, self.got
+        return ShardTraits(
+            max_rows=asked.max_rows,
+            max_prefill_tokens=got.max_prefill_tokens,
+            max_row_tokens=asked.max_total_tokens,
+            adapter_slots=info.adapter_slots,
+            image_cache_tokens=asked.image_cache_tokens,
+            stage_count=info.stage_count,
+            rope_switch=info.rope_switch if info.HasField("rope_switch") else None,
+            costs=got.costs if got.HasField("costs") else None,
+            draft_costs=got.draft_costs,
+        )
+
+    def new_pool(self, settings: Settings) -> PagePool:
+        (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
+        on_host = list(self.got.host_page_counts)
+        return PagePool(
+            pages,
+            full.page_tokens,
+            prefix_caching=caches_prefixes(settings, self.info),
+            side=side_cache_for(side[0], side_pages[0]) if side else None,
+            host=HostCache(on_host, full.page_tokens) if on_host else None,
+        )
+
+
+async def warm_up(shards: Shards, ask: Ask, patience_seconds: float = math.inf) -> Warm:
+    """It waits for shards that are not there, or that die meanwhile."""
+    absent_since = noted_at = time.monotonic()
+    while True:
+        try:
+            info = await shards.connect()
+            absent_since = math.inf
+            asked = ask(info)
+            return Warm(info, asked, await shards.warm_up(asked))
+        except ShardLostError as error:
+            absent_since = min(absent_since, now := time.monotonic())
+            if now - absent_since > patience_seconds:
+                waited = f"after {patience_seconds} s (--connect-timeout)"
+                raise StartupError(f"{waited}, {error}") from error
+            if patience_seconds < math.inf and now - noted_at > _SECONDS_BETWEEN_NOTES:
+                log.info("waiting: %s", error)
+                noted_at = now
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def warm_up_first(replicas: Sequence[Shards], ask: Ask, settings: Settings) -> list[Warm]:
+    # On a Unix socket, to give up on them is a launcher's part.
+    patience = settings.connect_timeout if settings.shard_addresses else math.inf
+    warms = await all_of(warm_up(shards, ask, patience) for shards in replicas)
+    for shards, warm in zip(replicas, warms, strict=True):
+        if what := difference(warms[0].info, warm.info):
+            raise StartupError(f"{shards.label}rank 0 has another {what} than replica 0's")
+    return warms
+
+
+async def warm_up_again(
+    replicas: Sequence[Shards], ask: Ask, settings: Settings, model: pb.InfoResponse
+) -> list[Warm | None]:
+    """For a restarted router. None stands for a replica that is down, or has another `model`."""
+
+    def ask_the_same(info: pb.InfoResponse) -> pb.WarmupRequest:
+        if what := difference(model, info):
+            raise StartupError(f"the shards have come back with another {what}")
+        return ask(info)
+
+    tasks = [asyncio.create_task(warm_up(shards, ask_the_same)) for shards in replicas]
+    try:
+        for next_done in asyncio.as_completed(tasks, timeout=settings.recovery_timeout):
+            with suppress(StartupError):
+                await next_done
+                break
+        else:
+            tasks[0].result()
+        await asyncio.wait(tasks, timeout=_SECONDS_FOR_THE_OTHERS)
+        return [task.result() if task.done() and not task.exception() else None for task in tasks]
+    except TimeoutError:
+        raise not_back(settings) from None
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def not_back(settings: Settings) -> click.ClickException:
+    limit = settings.recovery_timeout
+    return click.ClickException(f"the shards were not back within {limit} s (--recovery-timeout)")

@@ -1,0 +1,91 @@
+"""The router's end of its exporter."""
+
+import asyncio
+import logging
+import sys
+from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from outrider_router.errors import StartupError
+from outrider_router.telemetry.records import SpanTree
+from outrider_runtime.cli.common_flags import CommonSettings
+from outrider_runtime.tracing import otlp_protocol
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace.sampling import Sampler
+
+_MAX_UNSENT_BYTES = 16 << 20
+_SECONDS_TO_FLUSH = 3
+_SECONDS_BEFORE_RESTART = 1
+
+log = logging.getLogger(__name__)
+
+
+class Outbox:
+    """It drops spans rather than make a request wait. Without tracing, it does nothing."""
+
+    def __init__(self, settings: CommonSettings) -> None:
+        self.sampler = _sampler() if otlp_protocol(settings) else None
+        self._settings = settings
+        self._process: Process | None = None
+        self._keeping: asyncio.Task[None] | None = None
+        self._is_dropping = False
+
+    async def open(self) -> None:
+        if self.sampler is not None:
+            process = await self._start()
+            assert process.stdout is not None
+            if (answer := await process.stdout.readline()) != b"\n":
+                raise StartupError(answer.decode() or "the exporter of spans has not started")
+            self._keeping = asyncio.create_task(self._keep(process))
+
+    def send(self, tree: SpanTree) -> None:
+        stdin = self._process.stdin if self._process else None
+        if stdin is None or stdin.is_closing():
+            return
+        was_dropping = self._is_dropping
+        self._is_dropping = stdin.transport.get_write_buffer_size() > (
+            0 if was_dropping else _MAX_UNSENT_BYTES
+        )
+        if not self._is_dropping:
+            stdin.write(msgspec.json.encode(tree) + b"\n")
+        elif not was_dropping:
+            log.warning("dropping spans until their exporter has caught up; sample fewer")
+
+    async def close(self) -> None:
+        if self._keeping is not None:
+            self._keeping.cancel()
+        if (process := self._process) is not None and process.stdin is not None:
+            process.stdin.close()
+            try:
+                await asyncio.wait_for(process.wait(), _SECONDS_TO_FLUSH)
+            except TimeoutError:
+                with suppress(ProcessLookupError):
+                    process.kill()
+
+    async def _start(self) -> Process:
+        command = (sys.executable, "-P", "-m", "outrider_router.telemetry.exporter_process")
+        self._process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
+        assert self._process.stdin is not None
+        self._process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
+        return self._process
+
+    async def _keep(self, process: Process) -> None:
+        while True:
+            log.warning("the exporter of spans ended with %d; restarting it", await process.wait())
+            await asyncio.sleep(_SECONDS_BEFORE_RESTART)
+            process = await self._start()
+
+
+def _sampler() -> "Sampler":
+    """The one that OTEL_TRACES_SAMPLER names."""
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+
+    try:
+        return TracerProvider(resource=Resource.get_empty(), shutdown_on_exit=False).sampler
+    except ValueError as error:
+        raise StartupError(f"an OTEL_* variable is not valid: {error}") from error

@@ -1,0 +1,1 @@
+"""What all of Outrider's processes share: config, logging, tracing, TLS and supervision."""

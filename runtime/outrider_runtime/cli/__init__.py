@@ -1,0 +1,1 @@
+"""Flags and environment variables that every command takes."""

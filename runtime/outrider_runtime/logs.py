@@ -1,0 +1,51 @@
+"""The log, as text or as JSON. A record's `fields` are data, and follow its message."""
+
+import json
+import logging
+import re
+from datetime import UTC, datetime
+
+from outrider_runtime.cli.common_flags import log_level
+
+_OURS = ("launcher", "outrider_proto", "outrider_router", "outrider_shard")
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        pairs = (f"{key}={_word(value)}" for key, value in getattr(record, "fields", {}).items())
+        return " ".join([super().formatMessage(record), *pairs])
+
+
+def _word(value: object) -> str:
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w./:-]+", value, re.ASCII)
+    return str(value) if is_plain else json.dumps(value)
+
+
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(),
+            "level": record.levelname,
+            "process": self._process,
+            "target": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def start_logging(process: str, *, as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    text = f"%(asctime)s %(levelname)s {process}: %(message)s"
+    handler.setFormatter(_Json(process) if as_json else _Text(text))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("huggingface_hub").handlers.clear()  # its own repeats each line as plain text
+    logging.captureWarnings(True)
+    for name in _OURS:
+        logging.getLogger(name).setLevel(log_level())

@@ -1,0 +1,1 @@
+"""The state of the running batch, and a step's output."""

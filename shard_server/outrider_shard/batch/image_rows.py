@@ -1,0 +1,82 @@
+"""What the rows' images mean for their tokens: features, RoPE's positions, and what they see."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.image_store import ImageStore
+from outrider_shard.batch.row_table import ImageWork, Ints, RowTable, Work
+from outrider_shard.layers.context import NO_FEATURE
+
+# The rows of a description: those of `ImageWork.columns`, then how far ahead a token sees.
+_SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
+
+
+class ImageRows:
+    def __init__(self, info: pb.Vision, store: ImageStore | None, table: RowTable) -> None:
+        """Only the first stage has a `store`."""
+        self._info = info
+        self._store = store
+        self._table = table
+        self._described: dict[int, Ints] = {}  # for the rows with images
+
+    def clear(self) -> None:
+        if self._store:
+            self._store.clear()
+        self._described.clear()
+
+    def apply(self, step: pb.Step) -> None:
+        if self._store:
+            self._store.apply(step)
+        for row in step.released_rows:
+            self._described.pop(row, None)
+        if step.new_rows:
+            rows = np.array([new.row for new in step.new_rows])
+            shifts = np.array([self._describe(new) if new.images else 0 for new in step.new_rows])
+            on_device, values = self._table.upload(rows, shifts)
+            self._table.rope_shifts[on_device] = values
+
+    def add_to(self, work: Work) -> Work:
+        if self._described.keys().isdisjoint(work.prefilling.tolist()):
+            return work
+        starts = self._table.computed_on_host[work.prefilling]
+        chunks = zip(work.prefilling.tolist(), starts, work.chunk_counts, strict=True)
+        parts, positions = [], []
+        for row, start, count in chunks:
+            own = self._described.get(row)
+            parts.append(_of_text(count) if own is None else own[:, start : start + count])
+            positions.append(np.arange(start, start + count))
+            if parts[-1][_AHEAD, -1]:
+                raise ValueError(f"row {row}'s chunk ends inside an image")
+        described = np.concatenate(parts, 1)
+        ahead = described[_AHEAD]
+        last_seen = np.concatenate(positions) + ahead if ahead.any() else None
+        return replace(work, images=ImageWork(described[:_AHEAD], last_seen))
+
+    def _describe(self, new: pb.NewRow) -> int:
+        """Returns the row's RoPE shift: a grid takes up as many positions as its longer side."""
+        token_ids, shift = np.array(new.token_ids), 0
+        described = self._described[new.row] = _of_text(len(token_ids))
+        offsets = described[_TIME:_AHEAD]
+        for span in new.images:
+            is_image = token_ids[span.start : span.end] == self._info.image_token_id
+            places = span.start + is_image.nonzero()[0]
+            if self._store and span.end > new.cached_tokens:
+                described[_SLOT, places] = self._store.slots[span.name]
+            if self._info.attends_both_ways:
+                described[_AHEAD, places] = places[-1] - places
+            if span.columns:
+                indices = np.arange(len(places))
+                grid = np.stack([0 * indices, *np.divmod(indices, span.columns)])
+                offsets[:, places] = shift + grid - indices
+                shift += int(grid.max()) + 1 - len(places)
+                offsets[:, span.end :] = shift
+        offsets -= shift
+        return shift
+
+
+def _of_text(count: int) -> Ints:
+    described = np.zeros((_AHEAD + 1, count), np.int64)
+    described[_SLOT] = NO_FEATURE
+    return described

@@ -1,0 +1,88 @@
+"""The images that a shard holds, by name. The router decides which, and keeps within the room."""
+
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.transfer import upload
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.row_table import Ints
+from outrider_shard.models.vision.tower import Tower
+
+
+@dataclass
+class _Encoding:
+    epoch: int
+    stages: Generator[None, None, Tensor]
+    stage_work: deque[int]  # of those to come
+    credit: int = 0  # below 0 if the last stage was more than the step had asked for
+
+    def advance(self, work: int) -> Tensor | None:
+        """Gives the features, once they are there."""
+        self.credit += work
+        try:
+            while self.credit > 0 and self.stage_work:
+                self.credit -= self.stage_work.popleft()
+                next(self.stages)
+            if self.credit >= 0 and not self.stage_work:
+                next(self.stages)
+        except StopIteration as end:
+            features: Tensor = end.value
+            return features
+        return None
+
+
+class ImageStore:
+    """Features lie in one tensor, a slot for each token, so that a graph can read them."""
+
+    def __init__(self, tower: Tower, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.features = torch.empty(max(tokens, 1), tower.output_width, dtype=dtype, device=device)
+        self.slots: dict[str, Ints] = {}
+        self._tower = tower
+        self._encodings: dict[str, _Encoding] = {}
+        self._epoch = 0
+        self.clear()
+
+    def put(self, image: pb.Image) -> int:
+        """Gives the work that it takes to encode. Any thread may call this."""
+        if len(image.shape) != 4 or not 0 < prod(image.shape) == len(image.pixels):
+            raise ValueError(f"its pixels do not have the shape {image.shape}")
+        work = self._tower.stage_work(image.shape)
+        if image.epoch >= self._epoch:
+            stages = self._tower.encode(image)
+            self._encodings[image.name] = _Encoding(image.epoch, stages, deque(work))
+        return sum(work)
+
+    def clear(self) -> None:
+        """The next epoch's images may have come already, and stay."""
+        self.slots.clear()
+        self._free = np.arange(len(self.features))
+
+    def apply(self, step: pb.Step) -> None:
+        if step.epoch != self._epoch:
+            self._epoch = step.epoch
+            for name, encoding in self._encodings.copy().items():
+                if encoding.epoch < step.epoch:
+                    del self._encodings[name]
+        for name in step.dropped_images:
+            self._encodings.pop(name, None)
+            if name in self.slots:
+                self._free = np.concatenate([self.slots.pop(name), self._free])
+        for encode in step.encodes:
+            if (features := self._encodings[encode.name].advance(encode.work)) is not None:
+                del self._encodings[encode.name]
+                self._keep(encode.name, features)
+
+    def _keep(self, name: str, features: Tensor) -> None:
+        if len(features) > len(self._free):
+            raise ValueError(f"there is no room for an image of {len(features)} tokens")
+        self.slots[name], self._free = (
+            self._free[: len(features)].copy(),
+            self._free[len(features) :],
+        )
+        self.features[upload(self.slots[name], features.device)] = features

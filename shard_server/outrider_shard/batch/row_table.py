@@ -1,0 +1,216 @@
+"""What the shard knows of each running request, by row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention import Sequences, SharedPrefix
+from outrider_kernels.lora import NO_SLOT
+from outrider_kernels.transfer import upload
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.layers.context import NO_FEATURE, PAGE_TOKENS, ImageTokens, Tokens
+
+Ints = npt.NDArray[np.int64]
+
+
+LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
+# The columns that describe a pass's tokens. Only a vision model has those of images.
+_ID, _POSITION, _ROW = range(3)
+_OF_TEXT, _OF_IMAGES = slice(3), slice(3, None)
+_NO_IMAGE = (NO_FEATURE, 0, 0, 0)  # as in `ImageWork.columns`
+
+
+class ImageWork(NamedTuple):
+    """For the tokens of a pass's chunks."""
+
+    columns: Ints  # [4, tokens]: the slots and the RoPE offsets of `ImageTokens`
+    last_seen: Ints | None  # as in `Sequences`
+
+
+@dataclass(frozen=True)
+class Work:
+    """One forward pass. Its tokens are the decoding rows' first, then the prompts' chunks."""
+
+    decoding: Ints
+    shared: Sequence[SharedPrefix]
+    prefilling: Ints
+    chunk_counts: Ints
+    chunk_ids: Ints
+    # These are in the order of the step's result: the prefilling rows, then the decoding ones.
+    rows: Ints
+    counts: Ints
+    samples: npt.NDArray[np.bool_]
+    images: ImageWork | None = None
+
+    @property
+    def last_seen(self) -> Ints | None:
+        return self.images.last_seen if self.images else None
+
+    @property
+    def token_count(self) -> int:
+        return len(self.decoding) + len(self.chunk_ids)
+
+    @property
+    def last_tokens(self) -> Ints:
+        """For each of `rows`, the index of its last token."""
+        decoding = len(self.decoding)
+        return np.concatenate([decoding + self.chunk_counts.cumsum() - 1, np.arange(decoding)])
+
+
+class RowTable:
+    """Pages, positions and last tokens live on the device, so no step waits for the one before.
+
+    One more row than asked for pads graphs. It stays at position 0 of each cache
+    group's scratch page.
+    """
+
+    def __init__(
+        self,
+        max_rows: int,
+        max_row_pages: int,
+        scratch_pages: Sequence[int],
+        device: torch.device,
+        image_features: Tensor | None = None,
+    ) -> None:
+        self.padding_row = max_rows
+        self._image_features = image_features
+        self._padding = (0, 0, max_rows, *_NO_IMAGE * (image_features is not None))
+        self.token_columns = len(self._padding)
+        self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
+        self.last_tokens = torch.zeros_like(self.computed_tokens)
+        self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
+        self.rope_shifts = torch.zeros_like(self.computed_tokens)
+        self._lengths = self.computed_tokens.repeat(2, 1)  # as `Tokens` reads them
+        self._page_tables = [
+            torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
+            for page in scratch_pages
+        ]
+        # It lacks the drafts accepted in the last pass that had any.
+        self.computed_on_host = np.zeros(max_rows + 1, np.int64)
+        self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
+        self._device = device
+
+    def clear(self) -> None:
+        self._uncomputed.clear()
+
+    def apply(self, step: pb.Step) -> None:
+        """Make the step's changes to the rows."""
+        for row in step.released_rows:
+            self._uncomputed.pop(row, None)
+        if step.new_rows:
+            self._add(step.new_rows)
+        for table, added in zip(self._page_tables, step.new_pages, strict=False):
+            if added.rows:
+                columns = (np.array(c, np.int64) for c in (added.rows, added.indices, added.pages))
+                rows, indices, pages = self.upload(*columns)
+                table[rows, indices] = pages.int()
+
+    def _add(self, new_rows: Sequence[pb.NewRow]) -> None:
+        for new in new_rows:
+            self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
+            self.computed_on_host[new.row] = new.cached_tokens
+        described = [
+            (new.row, new.cached_tokens, new.token_ids[-1], new.prompt_tokens, len(new.token_ids))
+            for new in new_rows
+        ]
+        on_device = upload(np.array(described, np.int64).T.copy(), self._device)
+        (rows, cached, last), lengths = on_device.split([3, 2])
+        self.computed_tokens[rows], self.last_tokens[rows] = cached, last
+        self._lengths[:, rows] = lengths
+
+    def catch_up(self, decode: pb.Decode) -> None:
+        """For a stage that does not sample."""
+        if decode.last_tokens:
+            self.computed_on_host[list(decode.rows)] = list(decode.positions)
+            columns = (
+                np.array(c, np.int64) for c in (decode.rows, decode.last_tokens, decode.positions)
+            )
+            rows, tokens, positions = self.upload(*columns)
+            self.last_tokens[rows], self.computed_tokens[rows] = tokens, positions
+
+    def take_work(self, step: pb.Step) -> Work:
+        """Call it once a step: the chunks' tokens are handed over."""
+        prefilling, chunk_counts, decoding = (
+            np.array(column, np.int64)
+            for column in (step.prefill.rows, step.prefill.token_counts, step.decode.rows)
+        )
+        if len(prefilling) and (step.decode.repeats or step.decode.draft_tokens):
+            raise ValueError("a step with a prefill cannot repeat or draft")
+        rows = np.concatenate([prefilling, decoding])
+        counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
+        samples = np.ones(len(rows), bool)
+        chunks = [np.empty(0, np.int64)]
+        for place, row in enumerate(prefilling.tolist()):
+            count, left = chunk_counts[place], self._uncomputed[row]
+            if not 0 < count <= len(left):
+                raise ValueError(f"row {row} does not have {count} tokens left to prefill")
+            chunks.append(left[:count])
+            self._uncomputed[row] = left[count:]
+            samples[place] = count == len(left)
+        shared = [
+            SharedPrefix(np.array(prefix.places, np.int64), prefix.page_count * PAGE_TOKENS)
+            for prefix in step.decode.shared_prefixes
+        ]
+        chunk_ids = np.concatenate(chunks)
+        return Work(decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples)
+
+    def describe_tokens(self, work: Work, size: int) -> Ints:
+        """[token_columns, size], for `tokens`."""
+        decoding, counts = work.decoding, work.chunk_counts
+        shifts = self.computed_on_host[work.prefilling] - (counts.cumsum() - counts)
+        described = np.empty((self.token_columns, size), np.int64)
+        described.T[:] = self._padding
+        decoded, chunks = np.split(described[:, : work.token_count], [len(decoding)], axis=1)
+        decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding
+        chunks[_ID], chunks[_ROW] = work.chunk_ids, work.prefilling.repeat(counts)
+        chunks[_POSITION] = np.arange(counts.sum()) + shifts.repeat(counts)
+        if work.images:
+            chunks[_OF_IMAGES] = work.images.columns
+        return described
+
+    def tokens(self, described: Tensor) -> Tokens:
+        ids, positions, rows = described[_OF_TEXT]
+        decodes = ids == LAST_SAMPLED
+        ids = torch.where(decodes, self.last_tokens[rows], ids)
+        positions = torch.where(decodes, self.computed_tokens[rows], positions)
+        if (features := self._image_features) is None:
+            return self.placed(ids, positions, rows)
+        of_images = described[_OF_IMAGES]
+        images = ImageTokens(features, of_images[0], of_images[1:])
+        return replace(self.placed(ids, positions, rows), images=images)
+
+    def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:
+        by_row = (self._page_tables, self._lengths, self.adapter_slots, self.rope_shifts)
+        return Tokens(ids, positions, rows, *by_row)
+
+    def last_sampled(self, rows: Tensor) -> Tokens:
+        """The tokens to decode, with nothing from the host."""
+        return self.placed(self.last_tokens[rows], self.computed_tokens[rows], rows)
+
+    def sequences(
+        self,
+        rows: Ints,
+        counts: Ints,
+        rows_on_device: Tensor,
+        query_starts: Tensor,
+        shared: Sequence[SharedPrefix] = (),
+        last_seen: Ints | None = None,
+    ) -> list[Sequences]:
+        """For each cache group."""
+        on_device = (self.computed_tokens, rows_on_device, query_starts)
+        on_host = (counts, self.computed_on_host[rows] + counts, shared)
+        seen = None if last_seen is None else upload(last_seen, self._device)
+        return [Sequences(table, *on_device, *on_host, seen) for table in self._page_tables]
+
+    def advance(self, rows: Ints, counts: Ints) -> None:
+        self.computed_on_host[rows] += counts
+        self.computed_tokens.index_add_(0, *self.upload(rows, counts))
+
+    def upload(self, *columns: Ints) -> tuple[Tensor, ...]:
+        """Send arrays of one length in one copy."""
+        return upload(np.stack(columns), self._device).unbind()

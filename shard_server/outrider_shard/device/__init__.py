@@ -1,0 +1,1 @@
+"""Choosing a device and a dtype, and measuring its memory and threads."""

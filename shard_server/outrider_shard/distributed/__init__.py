@@ -1,0 +1,1 @@
+"""Tensor and pipeline parallelism: ranks, process groups and collectives."""

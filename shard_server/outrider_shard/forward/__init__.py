@@ -1,0 +1,1 @@
+"""Forward passes, in CUDA graphs where one fits."""

@@ -1,0 +1,95 @@
+"""Decode steps as graphs, for a few batch sizes. They advance their rows on the device."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention import SharedPrefix
+from outrider_kernels.transfer import Mirror
+from outrider_shard.batch.row_table import Ints, RowTable, Work
+from outrider_shard.forward.graph_capture import Graph, Recorder
+from outrider_shard.layers.context import Batch, Mixers
+from outrider_shard.models.model import Model
+from outrider_shard.sampling.gumbel import Draws
+
+
+class _Captured(NamedTuple):
+    attention: Mixers
+    forward: Graph
+    draw: Graph | None  # apart, so that rows with processors can go on from the hidden states
+
+
+class DecodeGraphs:
+    def __init__(
+        self,
+        model: Model,
+        table: RowTable,
+        caches: Sequence[Tensor],
+        recorder: Recorder,
+        draws: Draws,
+        sizes: Iterable[int],
+    ) -> None:
+        self._model = model
+        self._table = table
+        self._caches = caches
+        self._draws = draws
+        self._sizes = sorted(sizes)
+        self._max_rows = max(self._sizes, default=0)
+        # The rows, then how far each advances: padding stays where it is.
+        self._inputs = Mirror(2 * self._max_rows, torch.int64, model.device)
+        self._query_starts = torch.arange(self._max_rows + 1, device=model.device)
+        self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
+
+    def fit(self, work: Work) -> bool:
+        return len(work.prefilling) == 0 and len(work.decoding) <= self._max_rows
+
+    def forward(self, work: Work) -> Tensor:
+        """The rows' hidden states, valid until the next graph runs."""
+        return self._replay(work).forward.output[: len(work.rows)]
+
+    def forward_and_draw(self, work: Work) -> Tensor:
+        """What `Draws` gives, valid until the next graph runs."""
+        draw = self._replay(work).draw
+        assert draw is not None, "only the last stage draws"
+        draw.replay()
+        return draw.output[: len(work.rows)]
+
+    def _replay(self, work: Work) -> _Captured:
+        size = self._sizes[bisect_left(self._sizes, len(work.rows))]
+        captured = self._captured[size]
+        self._prepare(work.rows, work.shared, size, captured.attention)
+        captured.forward.replay()
+        self._table.computed_on_host[work.rows] += 1
+        return captured
+
+    def _prepare(
+        self, rows: Ints, shared: Sequence[SharedPrefix], size: int, attention: Mixers
+    ) -> None:
+        padded, advances = inputs = np.zeros((2, size), np.int64)
+        padded[:] = self._table.padding_row
+        padded[: len(rows)], advances[: len(rows)] = rows, 1
+        self._inputs.write(inputs)
+        on_device = (self._inputs.tensor[:size], self._query_starts[: size + 1])
+        attention.plan(self._table.sequences(padded, np.ones_like(padded), *on_device, shared))
+
+    def _capture(self, size: int, recorder: Recorder) -> _Captured:
+        decoder, table = self._model.decoder, self._table
+        attention = self._model.backend.decode(graph_rows=size)
+        self._prepare(np.empty(0, np.int64), (), size, attention)
+        rows, advances = self._inputs.tensor[: 2 * size].view(2, size)
+
+        def forward() -> Tensor:
+            batch = Batch(table.last_sampled(rows), [(slice(size), attention)])
+            hidden = decoder(batch, self._caches)
+            table.computed_tokens.index_add_(0, rows, advances)
+            return hidden
+
+        first = recorder.capture(forward)
+        if not self._model.ranks.samples:
+            return _Captured(attention, first, None)
+        second = recorder.capture(lambda: self._draws(decoder.head(first.output), rows))
+        return _Captured(attention, first, second)

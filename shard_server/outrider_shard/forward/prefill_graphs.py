@@ -1,0 +1,104 @@
+"""Steps with short prompts as graphs: launching their kernels would take longer than running them.
+
+A graph has a fixed number of tokens. The device reads which of them decode, which belong to which
+prompt, and which are padding.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.transfer import Mirror
+from outrider_shard.batch.row_table import RowTable, Work
+from outrider_shard.forward.graph_capture import Graph, Recorder
+from outrider_shard.layers.context import Batch, Mixers
+from outrider_shard.models.model import Model
+
+_MAX_CHUNKS = 16
+_MAX_DECODING = 256
+# The graphs' prefill kernel does not split a chunk's keys, and takes as long for a few queries as
+# for a tile of them. Beyond this many queries times keys, a step is better off without a graph.
+_MAX_SCORES = 1 << 21
+_TILE_QUERIES = 128
+
+_NO_ROWS = np.empty(0, np.int64)
+_NO_WORK = Work(_NO_ROWS, (), _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS > 0)
+
+
+class _Attentions(NamedTuple):
+    decode: Mixers
+    prefill: Mixers
+
+
+class PromptGraphs:
+    def __init__(
+        self,
+        model: Model,
+        table: RowTable,
+        caches: Sequence[Tensor],
+        recorder: Recorder,
+        sizes: Iterable[int],
+    ) -> None:
+        self._model = model
+        self._table = table
+        self._caches = caches
+        self._sizes = sorted(sizes)
+        self._max_tokens = max(self._sizes, default=0)
+        self._tokens = Mirror(table.token_columns * self._max_tokens, torch.int64, model.device)
+        self._chunks = Mirror(2 * (_MAX_CHUNKS + 1), torch.int64, model.device)
+        self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
+        self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
+
+    def fit(self, work: Work) -> bool:
+        key_counts = self._table.computed_on_host[work.prefilling] + work.chunk_counts
+        return bool(
+            work.token_count <= self._max_tokens
+            and 0 < len(work.prefilling) <= _MAX_CHUNKS
+            and work.last_seen is None
+            and len(work.decoding) <= _MAX_DECODING
+            and np.maximum(work.chunk_counts, _TILE_QUERIES) @ key_counts <= _MAX_SCORES
+        )
+
+    def forward(self, work: Work) -> Tensor:
+        """Advances the rows. Every token's hidden state is valid until the next graph runs."""
+        size = self._sizes[bisect_left(self._sizes, work.token_count)]
+        attentions, graph = self._captured[size]
+        self._prepare(work, size, attentions)
+        graph.replay()
+        self._table.advance(work.rows, work.counts)
+        return graph.output
+
+    def _prepare(self, work: Work, size: int, attentions: _Attentions) -> None:
+        table, decoding = self._table, work.decoding
+        self._tokens.write(table.describe_tokens(work, size))
+        on_device = (self._described(size)[2], self._decode_starts)
+        ones = np.ones_like(decoding)
+        attentions.decode.plan(table.sequences(decoding, ones, *on_device, work.shared))
+
+        rows, counts = np.zeros((2, _MAX_CHUNKS + 1), np.int64)
+        rows[: len(work.prefilling)] = work.prefilling
+        counts[: len(work.prefilling)] = work.chunk_counts
+        self._chunks.write(np.stack([rows, len(decoding) + counts.cumsum() - counts]))
+        rows_on_device, starts = self._chunks.tensor.view(2, -1)
+        attentions.prefill.plan(
+            table.sequences(rows[:-1], counts[:-1], rows_on_device[:-1], starts)
+        )
+
+    def _described(self, size: int) -> Tensor:
+        return self._tokens.tensor[: self._table.token_columns * size].view(-1, size)
+
+    def _capture(self, size: int, recorder: Recorder) -> tuple[_Attentions, Graph]:
+        backend = self._model.backend
+        attentions = _Attentions(backend.decode(min(size, _MAX_DECODING)), backend.prefill(size))
+        self._prepare(_NO_WORK, size, attentions)
+
+        def forward() -> Tensor:
+            tokens = self._table.tokens(self._described(size))
+            batch = Batch(tokens, [(slice(size), attention) for attention in attentions])
+            return self._model.decoder(batch, self._caches)
+
+        return attentions, recorder.capture(forward)

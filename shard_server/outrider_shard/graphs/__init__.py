@@ -1,1 +1,0 @@
-"""Graphs: a whole forward pass for the price of one launch."""

@@ -1,0 +1,68 @@
+"""A back end for each cache group, behind one interface."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
+from outrider_kernels.fast_paths import FastPath, FastPaths
+from outrider_kernels.linear_attention import Heads, delta_rule_for
+from outrider_shard.cli.flags import Settings
+from outrider_shard.errors import StartupError
+from outrider_shard.layers.context import PAGE_TOKENS, Mixers
+
+log = logging.getLogger(__name__)
+
+
+class Backends:
+    """Its members are those of a `Backend`."""
+
+    def __init__(
+        self,
+        geometries: Mapping[int, Geometry | Heads],
+        settings: Settings,
+        device: torch.device,
+        fast_paths: FastPaths,
+        *,
+        can_be_captured: bool,
+    ) -> None:
+        self._attention = {
+            group: _choose(own, settings, fast_paths)
+            for group, own in sorted(geometries.items())
+            if isinstance(own, Geometry)
+        }
+        self._delta_rules = {
+            group: partial(delta_rule_for, own, PAGE_TOKENS, device, fast_paths)
+            for group, own in geometries.items()
+            if isinstance(own, Heads)
+        }
+        backends = list(self._attention.values())
+        self.name = backends[0].name if backends else "transformers"
+        self.supports_graphs = can_be_captured and all(one.supports_graphs for one in backends)
+        self.fast_paths = fast_paths.intersection(*(one.fast_paths for one in backends))
+        if not can_be_captured:
+            self.fast_paths -= {FastPath.PROMPT_GRAPHS}
+
+    def prefill(self, graph_tokens: int | None = None) -> Mixers:
+        mixers = Mixers({group: create() for group, create in self._delta_rules.items()})
+        mixers |= {group: one.prefill(graph_tokens) for group, one in self._attention.items()}
+        return mixers
+
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Mixers:
+        mixers = Mixers({group: create(graph_rows) for group, create in self._delta_rules.items()})
+        mixers |= {group: one.decode(graph_rows, queries) for group, one in self._attention.items()}
+        return mixers
+
+
+def _choose(geometry: Geometry, settings: Settings, fast_paths: FastPaths) -> Backend:
+    geometry = replace(geometry, invariant=settings.deterministic)
+    try:
+        backend, reason = choose_backend(geometry, settings.attention, fast_paths)
+    except UnavailableError as error:
+        raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
+    where = f" in windows of {geometry.window}" if geometry.window else ""
+    log.info("attention%s: %s (%s)", where, backend.name, reason)
+    return backend

@@ -1,0 +1,172 @@
+"""From a model folder to a model on its device, in the first tier that can serve it."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from outrider_kernels.cpu import choose_instructions
+from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
+from outrider_kernels.ops import ops_for
+from outrider_runtime.phases import phase
+from outrider_shard.cli.flags import DEFAULT_GRAPH_ROWS, Settings, Tier
+from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
+from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.layers.attention_backends import Backends
+from outrider_shard.loader.native import load_native
+from outrider_shard.loader.vocabulary import check_same_vocabulary
+from outrider_shard.models.config_code import forget_config_code
+from outrider_shard.models.decoder import Decoder
+from outrider_shard.models.model import Model, Network
+from outrider_shard.models.raw_config import read_raw_config
+from outrider_shard.models.source import Source
+from outrider_shard.models.vision.loading import load_vision
+from outrider_shard.weights.files import fingerprint
+
+_NOT_FOR_DRAFTS = (
+    *("weights_cache_override", "rope_scaling", "rope_factor", "deterministic", "quantize"),
+    *("lora_adapters", "runtime_adapters"),
+)
+
+log = logging.getLogger(__name__)
+
+
+def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
+    ranks = replace(ranks, sums_in_order=settings.deterministic)
+    fast_paths = _fast_paths(settings, ranks, device)
+    check_host_cache_fits(settings.host_cache_gib, ranks.local_size)
+    ops = ops_for(device, fast_paths, invariant=settings.deterministic)
+    source = Source(folder, read_raw_config(folder), settings, ranks, device, fast_paths, ops)
+    try:
+        model = _in_first_tier(source)
+        log.info("tier: %s (%s)", model.tier, model.tier_reason)
+        if "vision_config" in source.raw_config:
+            model = _with_vision(model, source)
+        if model.quantization:
+            log.info("quantization: %s", model.quantization)
+        if settings.deterministic:
+            log.info("deterministic: no result depends on what else runs")
+        if not settings.dtype and source.stored_dtype == "float32" and model.dtype != torch.float32:
+            log.info(
+                "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
+                model.dtype,
+            )
+        return _with_drafts(model, source) if settings.draft_tokens else model
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"the weights do not fit on {device}; {MORE_SHARDS}, or choose a smaller model"
+        ) from None
+
+
+def _in_first_tier(source: Source) -> Model:
+    forced, reason = source.settings.model_tier, "asked for"
+    if forced in (None, Tier.NATIVE):
+        try:
+            dtype = source.dtype(in_our_products=True)
+            reason = "a native family"
+            if source.raw_config.get("auto_map"):
+                reason += ", so the model's own code is not used"
+            return _assemble(load_native(source, dtype), source, dtype, Tier.NATIVE, reason)
+        except UnsupportedError as error:
+            if forced:
+                raise StartupError(f"--model-tier {forced}: {error.message}") from error
+            reason = error.message
+    forget_config_code()
+    from outrider_shard.models.transformers.loading import load_fallback
+
+    dtype = source.dtype(in_our_products=False)
+    network, tier, reason = load_fallback(source, dtype, reason)
+    return _assemble(network, source, dtype, tier, reason)
+
+
+def _with_vision(model: Model, source: Source) -> Model:
+    try:
+        if not isinstance(model.decoder, Decoder):
+            raise UnsupportedError(f"the tier {model.tier} has no vision tower")
+        with phase("loading the vision tower"):
+            return replace(model, vision=load_vision(source, model.dtype, model.decoder.spec))
+    except UnsupportedError as error:
+        log.warning("the model is served without images: %s", error.message)
+        return replace(model, no_vision_reason=error.message)
+
+
+def _with_drafts(model: Model, source: Source) -> Model:
+    settings, traits = source.settings, model.traits
+    if traits.has_state or traits.has_own_cache:
+        log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
+        return model
+    origin = "the draft model" if settings.draft_model else "n-grams"
+    log.info("speculation: up to %d tokens a pass, from %s", settings.draft_tokens, origin)
+    own = None if source.ranks.stage else settings.draft_model  # the first stage hands drafts on
+    try:
+        draft = _load_draft(Path(own), model, source) if own else None
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error.message}") from error
+    return replace(model, draft_tokens=settings.draft_tokens, draft=draft)
+
+
+def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
+    """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
+    raw_config = read_raw_config(folder)
+    check_same_vocabulary(folder, theirs.folder)
+    usual = {name: getattr(Settings, name) for name in _NOT_FOR_DRAFTS}
+    settings = replace(theirs.settings, **usual)
+    ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
+    source = replace(theirs, folder=folder, raw_config=raw_config, settings=settings, ops=ops)
+    source = replace(source, ranks=replace(theirs.ranks, stage_count=1))
+    dtype = source.draft_dtype(target.dtype)
+    network = load_native(source, dtype, target.traits.max_positions)
+    if network.traits.has_state:
+        raise StartupError("its recurrent state cannot take a wrong draft back")
+    return _assemble(network, source, dtype, Tier.NATIVE, "")
+
+
+def _assemble(
+    network: Network, source: Source, dtype: torch.dtype, tier: Tier, reason: str
+) -> Model:
+    device = source.device
+    if device.type == "cuda":
+        log.info("preparing attention; a first start compiles kernels, which takes minutes")
+    with phase("preparing attention"):
+        parts = (network.geometries, source.settings, device, source.fast_paths)
+        backends = Backends(*parts, can_be_captured=network.traits.can_be_captured)
+    if device.type == "cuda":
+        on = backends.fast_paths
+        log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
+    settings = source.settings
+    rope = (settings.rope_scaling, settings.rope_factor)
+    origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
+    return Model(network, backends, source.ranks, device, dtype, tier, reason, *origin)
+
+
+def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:
+    if device.type != "cuda":
+        return _cpu_fast_paths(settings)
+    capability = torch.cuda.get_device_capability(device)
+    disabled = set(settings.disable_fast_paths)
+    if not (ranks.supports_graphs and any(settings.cuda_graphs or DEFAULT_GRAPH_ROWS)):
+        disabled.add(FastPath.PROMPT_GRAPHS)
+    return choose_fast_paths(capability, ranks.size, disabled)
+
+
+def _cpu_fast_paths(settings: Settings) -> FastPaths:
+    best, reason = choose_instructions(settings.disable_fast_paths)
+    threads = torch.get_num_threads()
+    if best is None and settings.deterministic:
+        raise StartupError(f"--deterministic needs the CPU kernels, but {reason}")
+    if best is None:
+        log.warning(
+            "CPU kernels: none (%s), so the slower PyTorch path serves; threads: %d",
+            reason,
+            threads,
+        )
+        return frozenset()
+    log.info("CPU kernels: %s (%s); threads: %d", best, reason, threads)
+    return frozenset({best})
+
+
+def _listed(paths: Iterable[FastPath]) -> str:
+    return ", ".join(sorted(paths)) or "none"

@@ -1,0 +1,69 @@
+"""The adapters that a model starts with, and the room that it makes for later ones."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from outrider_shard.cli.flags import Settings
+from outrider_shard.errors import StartupError
+from outrider_shard.lora.base_model import check_family
+from outrider_shard.lora.files import bare_name, read_adapter, read_config
+from outrider_shard.lora.sites import Sites
+from outrider_shard.lora.sources import Named, fetch_adapter, naming
+from outrider_shard.lora.store import AdapterStore
+from outrider_shard.models.source import Source
+from outrider_shard.models.spec import DecoderSpec
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def loading_adapters(
+    source: Source, spec: DecoderSpec, dtype: torch.dtype
+) -> Iterator[AdapterStore | None]:
+    """Around the building of the model. Their ranks size its slots, and then they are cut to it."""
+    settings, first = source.settings, {}
+    if not settings.has_adapters:
+        yield None
+        return
+    for named in settings.lora_adapters:
+        with _trying(named, settings):
+            config = read_config(folder := fetch_adapter(named.source))
+            check_family(config, source.raw_config, reads_base=True)
+            first[named] = read_adapter(folder, config)
+    slot_count, later_rank = settings.lora_slots, settings.max_lora_rank
+    if not settings.runtime_adapters:
+        slot_count, later_rank = min(slot_count, len(settings.lora_adapters)), 0
+    others = set(range(len(spec.layers))).difference(source.ranks.layers(len(spec.layers)))
+    elsewhere = tuple(bare_name(f"{spec.names.layers}.{layer}.") for layer in others)
+    sites = Sites(
+        slot_count,
+        [*first.values()],
+        later_rank,
+        dtype,
+        source.device,
+        source.fast_paths,
+        elsewhere,
+    )
+    store = AdapterStore(
+        sites, source.raw_config, settings.runtime_adapters, settings.lora_adapters
+    )
+    yield store
+    for named in list(first):
+        with _trying(named, settings):
+            store.add_first(named, first.pop(named))
+    log.info("adapters: %d, of which %d can run at once", len(store.listed), slot_count)
+
+
+@contextmanager
+def _trying(named: Named, settings: Settings) -> Iterator[None]:
+    """After a crash, one adapter's loss must not keep the others and the base from serving."""
+    try:
+        with naming(named):
+            yield
+    except StartupError as error:
+        if not settings.is_restart:
+            raise
+        log.warning("%s", error.message)

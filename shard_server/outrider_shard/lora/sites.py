@@ -1,0 +1,151 @@
+"""The model's products that adapters add to, and an adapter cut to fit them."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.lora import Shape, Slots, slots_for
+from outrider_shard.errors import StartupError
+from outrider_shard.layers.splits import Piece
+from outrider_shard.lora.files import AdapterFiles, LowRank, bare_name
+
+Fitted = list[Any | None]  # in host memory: for each site, what its slots take
+_LAYERS = ("layers.", "h.")  # how the bare names of a text model's matrices begin
+
+log = logging.getLogger(__name__)
+
+
+class _Site(NamedTuple):
+    pieces: Sequence[Piece]  # whose outputs lie side by side
+    slots: Slots
+
+
+class Sites:
+    """A product gets slots only if one of the `first` adapters needs them, or a later one may."""
+
+    def __init__(
+        self,
+        slot_count: int,
+        first: Sequence[AdapterFiles],
+        later_rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        fast_paths: FastPaths,
+        elsewhere: tuple[str, ...] = (),
+    ) -> None:
+        """Modules whose names begin as in `elsewhere` are left to another pipeline stage."""
+        self._elsewhere = elsewhere
+        self.slot_count = slot_count
+        self._ranks: dict[str, int] = {}
+        for adapter in first:
+            for name, module in adapter.modules.items():
+                self._ranks[name] = max(len(module.down), self._ranks.get(name, later_rank))
+        self._later_rank = later_rank
+        self._dtype = dtype
+        self._device = device
+        self._fast_paths = fast_paths
+        self._sites: list[_Site] = []
+        self._shapes: dict[str, tuple[int, int]] = {}
+
+    def open(self, pieces: Sequence[Piece]) -> Slots | None:
+        """For each product, as the model loads."""
+        pieces = [piece._replace(name=bare_name(piece.name)) for piece in pieces]
+        shapes = {piece.name: piece.shape for piece in pieces}
+        self._shapes |= shapes
+        if not (rank := sum(map(self._highest_rank, shapes))):
+            return None
+        outputs = sum(piece.outputs.taken for piece in pieces)
+        shape = Shape(self.slot_count, rank, outputs, pieces[0].inputs.taken)
+        slots = slots_for(shape, self._dtype, self._device, self._fast_paths)
+        self._sites.append(_Site(pieces, slots))
+        return slots
+
+    def check(self, name: str, rank: int, shape: tuple[int, int]) -> bool:
+        """False if the model has no such matrix that can be adapted."""
+        if name.startswith(self._elsewhere):
+            return True
+        if name not in self._shapes:
+            return False
+        if shape != self._shapes[name]:
+            raise StartupError(
+                f"it is for another model: its {name} has shape {list(shape)}, "
+                f"and the base's has {list(self._shapes[name])}"
+            )
+        if rank > (highest := self._highest_rank(name)):
+            raise StartupError(f"its {name} has rank {rank}, and --max-lora-rank is {highest}")
+        return True
+
+    def fit(self, adapter: AdapterFiles) -> Fitted:
+        """Any thread may call it. Whether it refuses does not depend on the rank in a stage."""
+        for name, module in adapter.modules.items():
+            down, up, scale = module
+            # PEFT also saves a vision tower's matrices of the targets' names, trained or not.
+            if name not in self._shapes and module.is_zero:
+                continue
+            is_matrix = down.ndim == up.ndim == 2
+            if not (is_matrix and self.check(name, len(down), (len(up), down.shape[1]))):
+                raise StartupError(
+                    f"it adapts {name}, and only this model's attention and dense MLP "
+                    "matrices can be"
+                )
+            if not all(
+                part.to(self._dtype).isfinite().all() for part in (down, up.float() * scale)
+            ):
+                raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
+        self._check_complete(adapter)
+        fused = [_fused(site.pieces, adapter.modules) for site in self._sites]
+        pairs = zip(self._sites, fused, strict=True)
+        return [own and site.slots.prepare(*own) for site, own in pairs]
+
+    def fill(self, slot: int, adapter: Fitted) -> None:
+        for site, prepared in zip(self._sites, adapter, strict=True):
+            site.slots.fill(slot, prepared)
+
+    def group(self, slots: Tensor) -> Tensor:
+        """As `Slots.group`."""
+        return self._sites[0].slots.group(slots) if self._sites else slots
+
+    def _check_complete(self, adapter: AdapterFiles) -> None:
+        """Of the matrices that its config targets."""
+        in_layers = (own for name, own in adapter.prefixes.items() if name.startswith(_LAYERS))
+        prefix, config = next(in_layers, "model."), adapter.config
+        full_names = {name: prefix + name for name in (*self._shapes, "embed_tokens")}
+        missing = [
+            full_name
+            for name, full_name in (full_names | {"lm_head": "lm_head"}).items()
+            if name not in adapter.modules and config.targets(full_name)
+        ]
+        if missing and config.starts_random:
+            raise StartupError(
+                f"it has no tensors for its target {missing[0]}, to which PEFT would give random "
+                "weights, since init_lora_weights is false"
+            )
+        if missing:
+            log.warning(
+                "an adapter has no tensors for %d of its targets, such as %s; as in PEFT, those "
+                "stay as in the base",
+                *(len(missing), missing[0]),
+            )
+
+    def _highest_rank(self, name: str) -> int:
+        return self._ranks.get(name, self._later_rank)
+
+
+def _fused(pieces: Sequence[Piece], modules: dict[str, LowRank]) -> tuple[Tensor, Tensor] | None:
+    """One pair of matrices for all the pieces, with the modules' ranks side by side."""
+    downs, ups = [], []
+    for name in dict.fromkeys(piece.name for piece in pieces if piece.name in modules):
+        down, up, scale = modules[name]
+        downs.append(down[:, pieces[0].inputs.within_whole].float())
+        rows = [
+            up[piece.outputs.within_whole].float() * scale
+            if piece.name == name
+            else torch.zeros(piece.outputs.taken, len(down))
+            for piece in pieces
+        ]
+        ups.append(torch.cat(rows))
+    return (torch.cat(downs), torch.cat(ups, 1)) if downs else None

@@ -1,0 +1,71 @@
+"""The adapters in host memory. The router says which there should be."""
+
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.errors import StartupError
+from outrider_shard.lora.base_model import check_family
+from outrider_shard.lora.files import AdapterFiles, read_adapter, read_config
+from outrider_shard.lora.sites import Fitted, Sites
+from outrider_shard.lora.sources import Named, fetch_adapter, fetch_from
+
+log = logging.getLogger(__name__)
+
+
+class AdapterStore:
+    """Reads adapters and cuts them to the model, and keeps those that are in use."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        model_config: dict[str, Any],
+        places: Sequence[str],
+        first: Sequence[Named],
+    ) -> None:
+        self.sites = sites
+        self._model_config = model_config
+        self.listed: list[pb.Adapter] = []
+        self.fitted: dict[str, Fitted] = {}  # by digest; it is replaced, and never changed in use
+        self._places = places
+        self._first_sources = {named.source for named in first}
+        self._changing = threading.Lock()
+
+    def add_first(self, named: Named, files: AdapterFiles) -> None:
+        self.fitted[files.digest] = self.sites.fit(files)
+        self.listed.append(pb.Adapter(name=named.name, source=named.source, digest=files.digest))
+
+    def set(self, wanted: Iterable[pb.Adapter]) -> list[pb.Adapter]:
+        """As `SetAdapters`."""
+        with self._changing:
+            fitted: dict[str, Fitted] = {}
+            found = [self._obtain(adapter, fitted) for adapter in wanted]
+            self.fitted, self.listed = fitted, [one for one in found if not one.HasField("error")]
+            return found
+
+    def _obtain(self, asked: pb.Adapter, fitted: dict[str, Fitted]) -> pb.Adapter:
+        source, digest = asked.source, asked.digest
+        try:
+            if digest in self.fitted:
+                fitted[digest] = self.fitted[digest]
+            elif digest not in fitted:
+                if is_operators := bool(digest) and source in self._first_sources:
+                    folder = fetch_adapter(source)
+                else:
+                    folder, source = fetch_from(self._places, source)
+                config = read_config(folder)
+                # A client must learn nothing of the folder that its adapter names as the base.
+                check_family(config, self._model_config, reads_base=is_operators)
+                files = read_adapter(folder, config, self.sites.check)
+                if digest not in ("", files.digest):
+                    raise StartupError("its files have changed")
+                digest = files.digest
+                fitted[digest] = self.fitted.get(digest) or self.sites.fit(files)
+        except StartupError as error:
+            return pb.Adapter(name=asked.name, error=error.message)
+        except Exception as error:  # such as a lack of memory
+            log.exception("an adapter failed to load")
+            return pb.Adapter(name=asked.name, error=f"{type(error).__name__}: {error}")
+        return pb.Adapter(name=asked.name, source=source, digest=digest)

@@ -1,0 +1,182 @@
+"""Builds a transformers model, and finds the tier that it can run in."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from outrider_runtime.phases import phase
+from outrider_shard.cli.flags import Tier
+from outrider_shard.device.memory import check_weights_fit
+from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
+from outrider_shard.models.configs import read_config
+from outrider_shard.models.model import Network
+from outrider_shard.models.raw_config import unsupported
+from outrider_shard.models.rope_settings import rescale, settings_by_key, switches
+from outrider_shard.models.source import Source
+from outrider_shard.models.transformers.own_cache import OwnCache
+from outrider_shard.models.transformers.paged import Paged
+from outrider_shard.weights.files import read_json
+
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+_UNSTATED_POSITIONS = 4096
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+
+log = logging.getLogger(__name__)
+
+
+class FallbackConfig(NamedTuple):
+    """All that follows from the config of a model that transformers' code runs."""
+
+    config: Any
+    model_class: Any
+    positions: int
+    weight_count: int
+
+
+def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> FallbackConfig:
+    """It needs no weights. `reason` says why the model is not native."""
+    settings = source.settings
+    with _blaming_transformers(reason):
+        config, kind = _config_and_class(source)
+        positions = _positions(config.get_text_config(decoder=True), source)
+        with torch.device("meta"):
+            count = kind._from_config(deepcopy(config)).num_parameters()
+    for flag, is_given in (
+        ("--pipeline-parallel-size 1", source.ranks.stage_count > 1),
+        ("no --deterministic", settings.deterministic),
+        ("plain weights", is_quantized),
+        ("no adapters", settings.has_adapters),
+        ("no --kv-cache-dtype", bool(settings.kv_cache_dtype)),
+    ):
+        if is_given:
+            raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")
+    if source.ranks.size > 1:
+        raise TooManyShardsError(f"{reason}, and transformers' code runs on one shard", 1)
+    return FallbackConfig(config, kind, positions, count)
+
+
+def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
+    """`reason` says why the model is not native. The one returned may say more."""
+    settings, is_quantized = source.settings, bool(source.quantization)
+    config, kind, positions, count = describe_fallback(source, reason, is_quantized=is_quantized)
+    check_weights_fit(count, dtype, source.device, 1)
+    transformers.logging.disable_progress_bar()
+    with phase("loading the weights"), _blaming_transformers(reason):
+        log.info("loading %s on %s in %s", config.model_type, source.device, dtype)
+        model = _build(kind, config, source, dtype)
+    if settings.model_tier != Tier.PLAIN:
+        try:
+            return Paged(model, positions, source.ops), Tier.PAGED, reason
+        except UnsupportedError as error:
+            if settings.model_tier:
+                raise StartupError(f"--model-tier {Tier.PAGED}: {error.message}") from error
+            reason += f"; {error.message}"
+    with _blaming_transformers(reason):
+        return OwnCache(model, positions, _first_decoder_ids(source)), Tier.PLAIN, reason
+
+
+@contextmanager
+def _blaming_transformers(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise StartupError(f"transformers cannot run the model ({reason}): {cause}") from error
+
+
+def _config_and_class(source: Source) -> tuple[Any, Any]:
+    """The model's own code runs only if transformers lacks its architecture."""
+    raw = source.raw_config
+    name, own_code = (raw.get("architectures") or [None])[0], raw.get("auto_map") or {}
+    is_known = raw.get("model_type") in transformers.CONFIG_MAPPING
+    kind = getattr(transformers, str(name), None) if is_known else None
+    if kind is None and (own := next(filter(None, map(own_code.get, _AUTO_CLASSES)), None)):
+        if not source.settings.trust_remote_code:
+            raise StartupError(f"{name} has code of its own, which needs --trust-remote-code")
+        config = read_config(source.folder, with_own_code=True)
+        return config, get_class_from_dynamic_module(own, source.folder)
+    if not is_known:
+        raise StartupError(
+            f"unsupported architecture {name}: transformers {transformers.__version__} does not "
+            f"know the model_type {raw.get('model_type')!r}; a newer version may"
+        )
+    config = read_config(source.folder)
+    return config, _text_generating_class(config, kind, name or config.model_type)
+
+
+def _text_generating_class(config: Any, named: Any, name: str) -> Any:
+    """`named` is the class that config.json names, if transformers has it."""
+    if config.is_encoder_decoder:
+        kind: Any = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    else:
+        kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if (taken := getattr(kind or named, "main_input_name", "input_ids")) != "input_ids":
+        raise unsupported(name, f"its input is not text but {taken}")
+    if kind is None or not kind.can_generate():
+        raise unsupported(name, "it does not generate text from text")
+    has_encoder_form = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if has_encoder_form and not (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
+        raise unsupported(name, "it is an encoder, whose tokens see later ones")
+    return kind
+
+
+def _positions(config: Any, source: Source) -> int:
+    """transformers keeps one set of angles for all rows, so none may grow past a switch."""
+    if source.settings.rope_scaling == "dynamic":
+        raise StartupError("--rope-scaling dynamic needs a native family")
+    known = {"default", *transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS}
+    for own in settings_by_key(config).values():
+        if own["rope_type"] not in known and not source.raw_config.get("auto_map"):
+            raise StartupError(
+                f"config.json sets the RoPE type {own['rope_type']!r}, which is unknown"
+            )
+    stated = (getattr(config, name, None) or 0 for name in _LENGTH_SETTINGS)
+    positions = rescale(
+        config, source.settings, next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
+    )
+    usable = min([positions, *(switch.tokens for switch in switches(config))])
+    if usable < positions:
+        log.warning("the context is cut to %d tokens, beyond which RoPE's angles change", usable)
+    return usable
+
+
+def _build(kind: Any, config: Any, source: Source, dtype: torch.dtype) -> Any:
+    if (checkpoint := source.checkpoint(dtype)) is None:
+        torch.manual_seed(0)
+        with source.device:
+            return kind._from_config(config, dtype=dtype).eval()
+    transformers.logging.set_verbosity_error()  # it would print a table of what is checked below
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=checkpoint.as_stored(),
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    if missing := report["missing_keys"]:
+        raise StartupError(f"the weight {min(missing)} is missing from {source.weights_folder}")
+    for name, found, implied in report["mismatched_keys"]:
+        raise StartupError(
+            f"the weight {name} has shape {list(found)}, but config.json implies {list(implied)}"
+        )
+    if unused := report["unexpected_keys"]:
+        log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
+    return model.to(source.device).eval()
+
+
+def _first_decoder_ids(source: Source) -> list[int]:
+    """For an encoder-decoder."""
+    path = source.folder / "generation_config.json"
+    given = source.raw_config | (read_json(path) if path.exists() else {})
+    starts = (given.get(f"{name}_token_id") for name in ("decoder_start", "bos", "pad"))
+    start = next((token_id for token_id in starts if token_id is not None), None)
+    return [i for i in (start, given.get("forced_bos_token_id")) if i is not None]

@@ -1,0 +1,136 @@
+"""The last tier: a transformers model as it is, one row at a time, each with its own cache."""
+
+import inspect
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outrider_shard.errors import StartupError
+from outrider_shard.layers.context import FULL, PAGE_TOKENS, Batch, Cache
+from outrider_shard.models.model import Network, Traits
+from outrider_shard.models.transformers.probes import are_close
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Row:
+    prompt_length: int
+    ids: list[int] = field(default_factory=list)
+    carried: dict[str, Any] = field(default_factory=dict)  # from one call to the next
+
+
+class OwnCache(Network):
+    """Its hidden states are the logits.
+
+    A prompt runs whole, with its last chunk: not every cache can go on by several tokens.
+    """
+
+    def __init__(self, model: Any, positions: int, first_decoder_ids: list[int]) -> None:
+        self._model = model
+        self._first_decoder_ids = first_decoder_ids
+        self._has_encoder = model.config.is_encoder_decoder
+        self._arguments = inspect.signature(model.forward).parameters
+        self._rows: dict[int, _Row] = {}
+        self._uses_cache = False
+        if not self._is_causal():
+            raise StartupError("the model's tokens see later ones, so it cannot generate here")
+        whole = self._trial()
+        self._uses_cache = self._cache_agrees(whole)
+        if not self._uses_cache:
+            log.warning("the model's cache cannot be used, so each token computes all before it")
+
+        # The memory that a token takes, if the model keeps keys and values as wide as itself.
+        config = model.config.get_text_config(decoder=True)
+        width = 2 * config.num_hidden_layers * config.hidden_size * PAGE_TOKENS
+        self.caches = [Cache(FULL, lambda pages: (pages, width), model.dtype, torch.device("meta"))]
+        self.geometries = {}
+        self.traits = Traits(
+            len(whole),
+            positions,
+            has_own_cache=True,
+            is_encoder_decoder=self._has_encoder,
+            can_be_captured=False,
+        )
+
+    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        tokens, every = batch.tokens, batch.wanted is None
+        columns = (tokens.rows, tokens.ids, tokens.positions, tokens.prompt_lengths)
+        described = torch.stack([*columns, tokens.sent_lengths], 1).tolist()
+        logits = []
+        ends: list[int] = []
+        for number, run in groupby(described, lambda token: token[0]):
+            _, ids, (start, *_), (prompt_length, *_), (sent_length, *_) = zip(*run, strict=True)
+            if start == 0:
+                self._rows[number] = _Row(prompt_length)
+            row = self._rows[number]
+            row.ids += ids
+            count = len(ids) if every else 1
+            ends.append(len(ids) + (ends[-1] if ends else -1))
+            if len(row.ids) >= sent_length:
+                own = self._logits(row, count)
+            elif every and not self._has_encoder:  # a chunk whose tokens are scored
+                own = self._logits(_Row(prompt_length, row.ids), count)
+            else:
+                own = tokens.ids.new_zeros(1, self.traits.vocab_size, dtype=torch.float32)
+            logits.append(own.expand(count, -1) if len(own) == 1 else own)
+        if batch.wanted is None:
+            return torch.cat(logits)
+        return torch.cat([logits[ends.index(last)] for last in batch.wanted.tolist()])
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def release(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self._rows.pop(row, None)
+
+    def _logits(self, row: _Row, count: int) -> Tensor:
+        """After each of the row's last `count` tokens. With an encoder, only after the last."""
+        model, ids, ids_name = self._model, row.ids, "input_ids"
+        if self._has_encoder:
+            if "encoder_outputs" not in row.carried:
+                prompt = torch.tensor([ids[: row.prompt_length]], device=model.device)
+                row.carried["encoder_outputs"] = model.get_encoder()(input_ids=prompt)
+            ids, count = self._first_decoder_ids + ids[row.prompt_length :], 1
+            ids_name = "decoder_input_ids"
+        goes_on = any(name in row.carried for name in _CACHE_NAMES)
+        inputs: dict[str, Any] = {
+            ids_name: torch.tensor([ids[-1:] if goes_on else ids], device=model.device)
+        }
+        if "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = count
+        output = model(**inputs, **row.carried, use_cache=self._uses_cache, return_dict=True)
+        if self._uses_cache:
+            names = [name for name in _CACHE_NAMES if output.get(name) is not None]
+            row.carried |= {name: output[name] for name in names[:1]}
+        logits: Tensor = output.logits[0, -count:].float().clone()
+        return logits
+
+    def _trial(self) -> Tensor:
+        row = _Row(5, list(range(10, 15)))
+        for token_id in range(15, 18):
+            self._logits(row, 1)
+            row.ids.append(token_id)
+        return self._logits(row, 1)[0]
+
+    def _cache_agrees(self, whole: Tensor) -> bool:
+        """Some models need more to go on than their cache, such as the position."""
+        self._uses_cache = True
+        try:
+            stepwise = self._trial()
+        except Exception:
+            log.debug("the model failed with its cache", exc_info=True)
+            return False
+        return are_close(stepwise, whole, self._model)
+
+    def _is_causal(self) -> bool:
+        one, other = (self._logits(_Row(4, [10, 11, last, last]), 4) for last in (12, 13))
+        return self._has_encoder or are_close(one[:2], other[:2], self._model)

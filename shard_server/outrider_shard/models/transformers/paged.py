@@ -1,0 +1,80 @@
+"""The second tier: a transformers model, on our paged attention."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_kernels.ops import Ops
+from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers.attention import PagedAttention
+from outrider_shard.layers.context import Batch
+from outrider_shard.layers.embedding import shaped
+from outrider_shard.models.model import Network, Traits
+from outrider_shard.models.transformers import probes
+from outrider_shard.models.transformers.hooks import MASKED, UNMASKED, attending, hidden_of
+from outrider_shard.models.transformers.norms import fuse_norms
+
+log = logging.getLogger(__name__)
+
+
+class Paged(Network):
+    """The model takes a pass's tokens for one sequence, in which only their positions jump."""
+
+    def __init__(self, model: Any, positions: int, ops: Ops) -> None:
+        """Raises `UnsupportedError`, and then leaves the model as it was."""
+        if model.config.is_encoder_decoder:
+            raise UnsupportedError("it is an encoder-decoder")
+        if not model._supports_attention_backend:
+            raise UnsupportedError("it does not use transformers' attention interface")
+        config = model.config.get_text_config()
+        usual = config._attn_implementation
+        try:
+            config._attn_implementation = MASKED
+            geometries = probes.geometries_of(model, positions)
+            config._attn_implementation = UNMASKED
+            probes.check_tokens_keep_apart(model)
+            probes.check_positions_are_obeyed(model)
+            self._ending = probes.ending_of(model)
+        except Exception as error:
+            config._attn_implementation = usual
+            if isinstance(error, UnsupportedError):
+                raise
+            raise UnsupportedError(f"it fails on our attention with {error!r}") from error
+
+        fuse_norms(model, ops)
+        self._model = model
+        self._layers = [PagedAttention(geometry, ops) for geometry in geometries]
+        self.caches = [layer.cache for layer in self._layers]
+        self.geometries = {layer.cache.group: layer.geometry for layer in self._layers}
+        # On a CPU, torch's ops would be replayed one by one, which gains nothing.
+        on_gpu = model.device.type == "cuda"
+        can_be_captured = on_gpu and probes.never_waits_for_the_gpu(model)
+        if on_gpu and not can_be_captured:
+            log.warning("there are no CUDA graphs: the model's code waits for the GPU")
+        window = next(filter(None, (geometry.window for geometry in geometries)), None)
+        vocab_size = self._ending.vocab_size
+        self.traits = Traits(vocab_size, positions, window, can_be_captured=can_be_captured)
+
+    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        layers = zip(self._layers, caches, strict=True)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+            layer, cache = next(layers)
+            lacking = key.shape[3] - value.shape[3]
+            parts = (query, key, functional.pad(value, (0, lacking)) if lacking else value)
+            qkv = torch.cat([part[0].transpose(0, 1).to(value.dtype) for part in parts], 1)
+            attended = layer.attend(qkv.contiguous(), None, None, batch, cache)
+            return attended[None, :, :, : value.shape[3]].contiguous()
+
+        with attending(attend):
+            hidden = hidden_of(self._model, batch.tokens.ids, batch.tokens.positions)
+        return hidden if batch.wanted is None else hidden[batch.wanted]
+
+    def head(self, hidden: Tensor) -> Tensor:
+        vocab_size, scale, cap = self._ending
+        logits = self._model.get_output_embeddings()(hidden)[:, :vocab_size]
+        return shaped(logits.float().contiguous(), scale, cap)

@@ -1,0 +1,160 @@
+"""Finds out, by running it, whether a transformers model is right on paged attention.
+
+Its tokens will come from many requests, side by side. So they must meet nowhere but in attention,
+and their places in the pass must not matter. Each probe raises `UnsupportedError` if not.
+"""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention import Geometry
+from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers.context import PAGE_TOKENS, pages_for
+from outrider_shard.layers.embedding import shaped
+from outrider_shard.models.transformers.hooks import Mask, attending, hidden_of, logits_of
+
+_TOKENS = 8
+_WIDEST_HEAD = 256
+_PROBED_LAYERS = 4  # the first may have no RoPE, and in deep ones rounding adds up
+# Arguments of an attention function that we honour, or that the mask or the hook makes needless.
+_KNOWN_OPTIONS = {"scaling", "softcap", "sliding_window", "position_ids", "cache_position"}
+
+
+class Ending(NamedTuple):
+    """What the model does to its head's output."""
+
+    vocab_size: int
+    scale: float
+    cap: float | None
+
+
+def own_value(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
+    """An attention in which each token sees only itself."""
+    return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
+
+
+def geometries_of(model: Any, positions: int) -> list[Geometry]:
+    """For each call to attention in a pass. The model must pass on its masks."""
+    found = []
+
+    def note(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
+        dim = query.shape[3]
+        if not options.pop("is_causal"):
+            raise UnsupportedError("its attention is not causal")
+        for name, given in options.items():
+            if name not in _KNOWN_OPTIONS and (isinstance(given, Tensor) or given):
+                raise UnsupportedError(f"its attention takes {name}")
+        if key.shape[2] != _TOKENS or not value.shape[3] <= dim <= _WIDEST_HEAD or dim % 2:
+            raise UnsupportedError(f"its attention has keys of shape {list(key.shape[1:])}")
+        sizes = (query.shape[1], key.shape[1], dim, PAGE_TOKENS, pages_for(positions))
+        found.append(
+            Geometry(
+                *sizes,
+                scale=options.get("scaling") or dim**-0.5,
+                dtype=value.dtype,
+                device=value.device,
+                window=_window(mask, positions),
+                softcap=options.get("softcap"),
+            )
+        )
+        return own_value(query, key, value, mask, options)
+
+    with attending(note):
+        hidden_of(model, *_prompt(model))
+    if not found:
+        raise UnsupportedError("it does not use transformers' attention interface")
+    if len(set(found)) > len({one.window is None for one in found}):
+        raise UnsupportedError("its layers differ in more than having a window")
+    return found
+
+
+def check_tokens_keep_apart(model: Any) -> None:
+    ids, positions = _prompt(model)
+
+    def spoil_first(embedding: Any, inputs: Any, output: Tensor) -> Tensor:
+        return output.index_fill(-2, positions[:1], torch.nan)
+
+    with attending(own_value), model.get_input_embeddings().register_forward_hook(spoil_first):
+        hidden = hidden_of(model, ids, positions)
+    if not (hidden[0].isnan().any() and hidden[1:].isfinite().all()):
+        raise UnsupportedError("its tokens also meet outside attention")
+
+
+def check_positions_are_obeyed(model: Any) -> None:
+    """Some models count for themselves, and some do not start at 0."""
+
+    def queries_and_keys(ids: Tensor, positions: Tensor | None) -> Tensor:
+        layers = []
+
+        def note(query: Tensor, key: Tensor, *others: Any) -> Tensor:
+            layers.append(torch.cat([query[0], key[0]]).transpose(0, 1).flatten(1))
+            return own_value(query, key, *others)
+
+        with attending(note):
+            hidden_of(model, ids, positions)
+        return torch.cat(layers[:_PROBED_LAYERS], 1)
+
+    ids, positions = _prompt(model)
+    backwards = queries_and_keys(ids.flip(0), positions.flip(0))
+    # Llama 4's own count shows only after thousands of tokens.
+    counts_slowly = getattr(model.config.get_text_config(), "attn_temperature_tuning", False)
+    if counts_slowly or not are_close(backwards.flip(0), queries_and_keys(ids, None), model):
+        raise UnsupportedError("it does not go by the positions that it is given")
+
+
+def are_close(ours: Tensor, theirs: Tensor, model: Any) -> bool:
+    """But for rounding, in a whole model."""
+    tolerance = max(8 * torch.finfo(model.dtype).eps, 1e-3)
+    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+
+
+def ending_of(model: Any) -> Ending:
+    """The head's output is replaced by known numbers, to see what becomes of them."""
+    known = torch.tensor([1e-4, 1e12, -40, -9, -1, 2, 13, 70], device=model.device)
+
+    def replaced(head: Any, inputs: Any, output: Tensor) -> Tensor:
+        return known[:, None].expand(output.shape).clone()
+
+    with attending(own_value), model.get_output_embeddings().register_forward_hook(replaced):
+        logits = logits_of(model, *_prompt(model)).float()
+    scale, highest = (logits[0, 0] / known[0]).item(), logits[1, 0].item()
+    scale = 1.0 if abs(scale - 1) < 1e-6 else scale
+    ending = Ending(logits.shape[1], scale, highest if highest < 1e6 else None)
+    if not torch.allclose(shaped(known.clone(), scale, ending.cap)[:, None], logits, rtol=1e-5):
+        raise UnsupportedError("it does more to its logits than scale and cap them")
+    return ending
+
+
+def never_waits_for_the_gpu(model: Any) -> bool:
+    prompt = _prompt(model)
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with attending(own_value):
+            hidden_of(model, *prompt)
+    except RuntimeError:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return True
+
+
+def _prompt(model: Any) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(_TOKENS, device=model.device)
+    return positions + 10, positions
+
+
+def _window(mask: Any, positions: int) -> int | None:
+    if not isinstance(mask, Mask):
+        raise UnsupportedError("it makes its own attention masks")
+    last, zero = positions - 1, torch.tensor(0)
+    queries = torch.tensor([0, 1, last // 3, last // 2, last - 1, last])[:, None]
+    keys = torch.arange(positions)
+    allowed, ages = mask.allows(zero, zero, queries, keys), queries - keys
+    window = int(allowed[-1].sum())
+    if not allowed.equal((ages >= 0) & (ages < window)):
+        raise UnsupportedError("its attention mask is neither causal nor a sliding window")
+    return window if window < positions else None

@@ -1,0 +1,61 @@
+"""A tower's products and norms. Every rank has all of them, and none is quantized in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_kernels.ops import Ops, RmsNorm
+from outrider_shard.layers.linear import Expanding
+from outrider_shard.layers.norm import Normed
+from outrider_shard.models.vision.spec import Activation, TowerSpec
+from outrider_shard.quantization.matrices import Matrices
+from outrider_shard.quantization.unpacked import alone
+
+
+@dataclass(frozen=True)
+class TowerLoader:
+    spec: TowerSpec
+    matrices: Matrices
+    ops: Ops
+    prefix: str = ""
+
+    def within(self, name: str) -> "TowerLoader":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        return self.matrices.weights.read(self.prefix + name, shape)
+
+    def read_matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
+        whole = (range(outputs), range(inputs))
+        stored = alone(self.matrices.read(self.prefix + name, (outputs, inputs), *whole))
+        plain = stored if isinstance(stored, Tensor) else stored.dequantized()
+        return plain.to(self.matrices.weights.dtype)
+
+    def product(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> Expanding:
+        return Expanding(self.ops.pack(weight.contiguous(), gated=gated), bias, self.ops, gated)
+
+    def load_product(self, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Expanding:
+        weight = self.read_matrix(name, outputs, inputs)
+        return self.product(weight, self.read(f"{name}.bias", outputs) if bias else None)
+
+    def load_norm(self, name: str) -> Callable[[Tensor], Tensor]:
+        width, eps, ops = self.spec.width, self.spec.norm_eps, self.ops
+        gains = self.read(f"{name}.weight", width)
+        if self.spec.norm == "rms":
+            return lambda x: ops.rms_norm(x, RmsNorm(gains, eps))
+        bias = self.read(f"{name}.bias", width)
+        return lambda x: functional.layer_norm(x, (width,), gains, bias, eps)
+
+
+def multiply(product: Expanding, x: Tensor) -> Tensor:
+    return product(Normed(x, None))
+
+
+def activate(x: Tensor, activation: Activation, ops: Ops) -> Tensor:
+    if activation == "swiglu":
+        return x  # a gated product has applied it
+    if activation == "quick_gelu":
+        return ops.gate(x * 1.702, x, "sigmoid")
+    return ops.gelu(x, by_tanh=activation == "gelu_tanh")

@@ -1,0 +1,1 @@
+"""The model runner, which executes steps, and its warm-up."""

@@ -1,0 +1,215 @@
+"""Steps that no request asked for: to compile kernels, and to measure memory and time."""
+
+import math
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.layers.context import PAGE_TOKENS, pages_for
+from outrider_shard.models.model import Model
+from outrider_shard.models.vision.loading import Vision
+from outrider_shard.runner.model_runner import Runner
+from outrider_shard.speculation.speculator import draft_counts, most_drafting_rows
+
+_COSTLY_SAMPLING = pb.Sampling(
+    temperature=1,
+    top_p=0.5,
+    typical_p=0.5,
+    presence_penalty=1,
+    dry=pb.Dry(multiplier=1, base=2, allowed_length=1),
+    top_logprobs=1,
+    raw_logprobs=True,
+)
+_TOP_P = pb.NewRow(sampling=pb.Sampling(temperature=1, top_p=0.9))
+_SCORED = pb.NewRow(sampling=pb.Sampling(top_logprobs=1), score_prompt=True)
+_DRAFTING_ROWS = (1, 4, 16, 32, 64)
+
+
+class Extent(NamedTuple):
+    """How large the timed steps are at most."""
+
+    rows: int = 32
+    chunk: int = 2048
+    row_context: int = 2048
+    context: int = 32768
+    passes: int = 4
+    with_shared_prefix: bool = True
+
+
+GPU_EXTENT = Extent()
+CPU_EXTENT = Extent(
+    rows=2, chunk=24, row_context=2048, context=2048, passes=1, with_shared_prefix=False
+)
+
+
+def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
+    """Its rows are given no pages, so they all use the scratch page."""
+    lengths = [*chunks, *[1] * decoding]
+    step = pb.Step(
+        new_rows=[
+            pb.NewRow(
+                row=row,
+                token_ids=[0] * length,
+                prompt_tokens=length,
+                sampling=_COSTLY_SAMPLING,
+                score_prompt=row < len(chunks),
+            )
+            for row, length in enumerate(lengths)
+        ],
+        prefill=pb.Prefill(rows=range(len(chunks)), token_counts=chunks),
+        decode=pb.Decode(rows=range(len(chunks), len(lengths))),
+    )
+    runner.launch(step).wait()
+    runner.reset()
+
+
+def run_largest_image(runner: Runner, vision: Vision, asked: pb.WarmupRequest) -> None:
+    """Encodes it, and computes a prompt of its first two tokens."""
+    info, tokens = vision.info, min(asked.max_image_tokens, asked.max_total_tokens)
+    if info.tile_pixels:
+        shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
+    else:
+        side = (math.isqrt(tokens - 1) + 1) * info.token_pixels
+        shape = (1, 3, side, side)
+    pixels, ones = bytes(math.prod(shape)), [1] * 3
+    image = pb.Image(pixels=pixels, shape=shape, scales=ones, offsets=ones, order=[0, 0])
+    row = pb.NewRow(token_ids=[info.image_token_id] * 2, images=[pb.ImageSpan(end=2)])
+    step = pb.Step(
+        encodes=[pb.Encode(work=runner.images.put(image))] if runner.images else [],
+        new_rows=[row],
+        prefill=pb.Prefill(rows=[0], token_counts=[2]),
+    )
+    runner.launch(step).wait()
+    runner.reset()
+
+
+def measure_costs(
+    runner: Runner,
+    asked: pb.WarmupRequest,
+    page_count: int,
+    prefill_tokens: int,
+    most: Extent = GPU_EXTENT,
+) -> pb.StepCosts:
+    """From a decode and a prefill, each with no context and with a long one."""
+
+    seconds = partial(time_step, runner, page_count)
+
+    def decode(rows: int, context: int, shared_pages: int = 0) -> float:
+        step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1))
+        if shared_pages:  # untrue of these rows' pages, which does not change the time
+            step.decode.shared_prefixes.add(places=range(rows), page_count=shared_pages)
+        return min(seconds(step, rows, context, 1) for _ in range(2)) / passes
+
+    def prefill(context: int, like: pb.NewRow | None = None) -> float:
+        step = pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[chunk]))
+        return min(seconds(step, 1, context, chunk, like) for _ in range(2))
+
+    longest = asked.max_total_tokens
+    passes, rows = min(most.passes, longest // 2), min(most.rows, asked.max_rows)
+    chunk = min(most.chunk, prefill_tokens, longest // 2)
+    row_context, context = min(most.row_context, longest // 2), min(most.context, longest - chunk)
+    bare_rows, bare_prefill = decode(rows, 0), prefill(0)
+    key_seconds = [
+        max(decode(rows, row_context, pages) - bare_rows, 0) / (rows * row_context)
+        for pages in ((0, row_context // PAGE_TOKENS) if most.with_shared_prefix else (0,))
+    ]
+    return pb.StepCosts(
+        pass_seconds=decode(1, 0),
+        decode_key_seconds=key_seconds[0],
+        shared_key_seconds=key_seconds[-1],
+        prefill_token_seconds=bare_prefill / chunk,
+        prefill_key_seconds=max(prefill(context) - bare_prefill, 0) / (chunk * context),
+        score_token_seconds=max(prefill(0, _SCORED) - bare_prefill, 0) / chunk,
+    )
+
+
+def measure_draft_costs(
+    runner: Runner, model: Model, asked: pb.WarmupRequest, page_count: int, passes: int
+) -> list[pb.DraftCost]:
+    def decode(rows: int, count: int, like: pb.NewRow | None = None) -> float:
+        step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1, draft_tokens=count))
+        return time_step(runner, page_count, step, rows, 0, 1, like) / passes
+
+    counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens)]
+    if len(counts) == 1:
+        return []
+    sizes = sorted({min(n, most_drafting_rows(model), asked.max_rows) for n in _DRAFTING_ROWS})
+    # Those that are compared take turns, and more work never counts as less time.
+    seconds = np.min([[[decode(n, count) for count in counts] for n in sizes] for _ in range(3)], 0)
+    seconds = np.maximum.accumulate(np.maximum.accumulate(seconds, 0), 1)
+    costs = [
+        pb.DraftCost(draft_tokens=count, rows=sizes, seconds=own)
+        for count, own in zip(counts, seconds.T, strict=True)
+    ]
+    for cost in costs if model.device.type == "cuda" else ():  # there, features stall the device
+        with_top_p = min(decode(1, cost.draft_tokens, _TOP_P) for _ in range(2))
+        cost.feature_seconds = max(with_top_p - cost.seconds[0], 0)
+    return costs
+
+
+def gives_the_same_bits(model: Model) -> bool:
+    """For a prompt in one chunk, and for the same in two and then a decoded token."""
+    length = min(300, model.traits.max_positions)
+    runner = Runner(model, Sizes([pages_for(length)], max_rows=1, max_total_tokens=length))
+    start = _rows_with_context(1, 0, length, pages_for(length))
+    start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
+
+    def chunk(count: int) -> pb.Step:
+        return pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[count]))
+
+    first = length // 3
+    in_parts = [chunk(first), chunk(length - first - 1), pb.Step(decode=pb.Decode(rows=[0]))]
+    whole, parted = (
+        [runner.launch(step).wait() for step in (start, *steps)][-1]
+        for steps in ([chunk(length)], in_parts)
+    )
+    return whole.SerializeToString() == parted.SerializeToString()
+
+
+def time_step(
+    runner: Runner,
+    page_count: int,
+    step: pb.Step,
+    rows: int,
+    context: int,
+    fresh: int,
+    like: pb.NewRow | None = None,
+) -> float:
+    """On new rows that have `context` tokens computed, and `fresh` ones to come.
+
+    They sample and score `like` that row.
+    """
+    runner.launch(_rows_with_context(rows, context, fresh, page_count, like)).wait()
+    start = time.perf_counter()
+    runner.launch(step).wait()
+    elapsed = time.perf_counter() - start
+    runner.reset()
+    return elapsed
+
+
+def _rows_with_context(
+    rows: int, context: int, fresh: int, page_count: int, like: pb.NewRow | None = None
+) -> pb.Step:
+    """Their pages hold whatever is there, but they are real: one page would stay in L2."""
+    length = context + fresh
+    owners, indices = np.indices((rows, pages_for(length))).reshape(2, -1).tolist()
+    pages = (np.arange(len(owners)) % page_count).tolist()
+    return pb.Step(
+        new_rows=[
+            pb.NewRow(
+                row=row,
+                token_ids=[0] * length,
+                prompt_tokens=length,
+                cached_tokens=context,
+                sampling=like.sampling if like else None,
+                score_prompt=like is not None and like.score_prompt,
+            )
+            for row in range(rows)
+        ],
+        new_pages=[pb.NewPages(rows=owners, indices=indices, pages=pages)],
+    )

@@ -1,0 +1,200 @@
+"""Sizes the KV pool, and runs every kind of step once so that no request waits for a compile."""
+
+import logging
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from outrider_kernels.fast_paths import FastPath
+from outrider_proto import generate_pb2 as pb
+from outrider_runtime.phases import phase
+from outrider_shard.cli.flags import DEFAULT_GRAPH_ROWS, Settings
+from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
+from outrider_shard.device.selection import ranks_per_gpu
+from outrider_shard.errors import StartupError
+from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.kv_cache.offload import PIECE_BYTES
+from outrider_shard.kv_cache.sizing import host_counts, modest_bytes, page_bytes, share_out
+from outrider_shard.layers.context import PAGE_TOKENS
+from outrider_shard.models.model import Model
+from outrider_shard.runner.dummy_steps import (
+    CPU_EXTENT,
+    GPU_EXTENT,
+    gives_the_same_bits,
+    measure_costs,
+    measure_draft_costs,
+    run_costly,
+    run_largest_image,
+)
+from outrider_shard.runner.model_runner import Runner
+from outrider_shard.runner.pipeline_parallel import handover_bytes
+from outrider_shard.sampling.grammar import Grammars
+from outrider_shard.speculation.speculator import most_drafting_rows
+
+# Enough to keep the device efficient; more only makes new arrivals wait.
+_GPU_PREFILL_TOKENS = 8192
+_CPU_PREFILL_TOKENS = 512
+# Up to 4, rows cost nothing beside reading the weights. From 17, padding costs more than Python.
+_CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
+_GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
+# Between them, these chunks and their scoring, which has a row less, use every tiling.
+_COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
+_QUANTIZED_CHUNKS = (18, 34, *range(194, 1090, 64))
+_INVARIANT_CHUNKS = (*range(194, 1024, 64), *range(1026, 4200, 256), 8194)
+
+log = logging.getLogger(__name__)
+
+
+def warm_up(
+    model: Model, settings: Settings, asked: pb.WarmupRequest
+) -> tuple[Runner, pb.WarmupResponse]:
+    with _no_compiles_afterwards(model):
+        return _warm_up(model, settings, asked)
+
+
+def _warm_up(
+    model: Model, settings: Settings, asked: pb.WarmupRequest
+) -> tuple[Runner, pb.WarmupResponse]:
+    on_gpu = model.device.type == "cuda"
+    gains_by_batching = on_gpu and not model.traits.has_own_cache
+    prefill_tokens = asked.max_prefill_tokens or (
+        _GPU_PREFILL_TOKENS if gains_by_batching else _CPU_PREFILL_TOKENS
+    )
+    graph_rows = _graph_rows(model, settings, asked.max_rows)
+    graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
+    with phase("preparing grammars"):
+        grammars = _grammars(asked) if model.ranks.samples else None
+    try:
+        with phase("compiling kernels"):
+            _compile_kernels(model, settings)
+            # It rests on the card's matrix instructions of all shapes rounding alike.
+            if on_gpu and settings.deterministic and not gives_the_same_bits(model):
+                raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
+        with phase("sizing the KV pool"):
+            page_count, *_ = counts = _count_pages(model, settings, asked, prefill_tokens)
+            on_host = _count_host_pages(model, settings, counts)
+        with phase("capturing graphs"):
+            sizes = _sizes(asked, counts)._replace(
+                graph_rows=graph_rows, graph_tokens=graph_tokens, host_page_counts=on_host
+            )
+            runner = Runner(model, sizes, grammars)
+        with phase("timing steps"):
+            extent = GPU_EXTENT if on_gpu else CPU_EXTENT
+            draft_costs = measure_draft_costs(runner, model, asked, page_count, extent.passes)
+            # Plain PyTorch attention would take too long over a long context, and too much memory.
+            costs = None
+            if model.backend.supports_graphs:
+                costs = measure_costs(runner, asked, page_count, prefill_tokens, extent)
+                costs.shares_cores = not on_gpu
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
+            "--max-concurrent-requests"
+        ) from None
+    log.info(
+        "KV pool: %d tokens (%.1f GiB); graphs: %d to decode, %d for prompts",
+        page_count * PAGE_TOKENS,
+        sum(map(operator.mul, counts, page_bytes(model))) / 2**30,
+        len(graph_rows),
+        len(graph_tokens),
+    )
+    response = pb.WarmupResponse(
+        page_counts=counts,
+        max_prefill_tokens=prefill_tokens,
+        costs=costs,
+        draft_costs=draft_costs,
+        host_page_counts=on_host,
+    )
+    log.debug("warmed up: %s", " ".join(str(response).split()))
+    return runner, response
+
+
+def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> Sizes:
+    rows, tokens = asked.max_rows, asked.max_total_tokens
+    return Sizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
+
+
+def _compile_kernels(model: Model, settings: Settings) -> None:
+    """Whatever the limits: no kernel depends on them."""
+    chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * settings.deterministic}
+    chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
+    longest = min(max(chunks), model.traits.max_positions)
+    runner = Runner(model, Sizes([0], max_rows=2, max_total_tokens=longest))
+    run_costly(runner, [1], 1)
+    for tokens in sorted(chunks) if model.device.type == "cuda" else ():
+        run_costly(runner, [min(tokens, longest)], 0)
+
+
+@contextmanager
+def _no_compiles_afterwards(model: Model) -> Iterator[None]:
+    if model.device.type != "cuda":
+        yield
+        return
+    from outrider_kernels.compiles import on_first_use
+
+    on_first_use(None)
+    yield
+    on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
+
+
+def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
+    return Grammars(asked.grammar_vocabulary) if asked.HasField("grammar_vocabulary") else None
+
+
+def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
+    if not (model.backend.supports_graphs and model.ranks.supports_graphs):
+        return set()
+    usual = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
+    return {min(size, max_rows) for size in settings.cuda_graphs or usual if size}
+
+
+def _count_pages(
+    model: Model, settings: Settings, asked: pb.WarmupRequest, prefill_tokens: int
+) -> list[int]:
+    sizes = page_bytes(model)
+    if model.device.type == "cuda":
+        largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
+        fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
+        # The largest graph keeps its float32 logits, and with several ranks their parts.
+        rows = max(_graph_rows(model, settings, asked.max_rows), default=0)
+        checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
+        logits = max(rows, checked) * model.traits.vocab_size
+        graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
+        buffer_bytes = handover_bytes(model, prefill_tokens + asked.max_rows)
+        buffer_bytes += 2 * PIECE_BYTES * bool(settings.host_cache_gib)
+        budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
+    else:
+        modest = modest_bytes(model.traits, sizes, asked)
+        budget = min(host_spare_bytes(model.ranks.local_size), modest)
+    counts = list(map(model.ranks.smallest, share_out(budget, model.traits, sizes, asked)))
+    if min(counts) < 1:
+        raise StartupError(
+            f"the model leaves no memory on {model.device} for the KV cache; "
+            "check --cuda-memory-fraction, or lower --max-batch-prefill-tokens"
+        )
+    return counts
+
+
+def _count_host_pages(model: Model, settings: Settings, counts: list[int]) -> list[int]:
+    if not settings.host_cache_gib:
+        return []
+    if model.traits.has_own_cache:
+        log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
+        return []
+    budget = int(settings.host_cache_gib * 2**30)
+    on_host = list(map(model.ranks.smallest, host_counts(budget, counts, page_bytes(model))))
+    log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
+    return on_host
+
+
+def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int) -> None:
+    longest = asked.max_total_tokens
+    chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
+    chunks = chunks[: asked.max_rows]
+    runner = Runner(model, _sizes(asked, [0]))
+    run_costly(runner, chunks, asked.max_rows - len(chunks))
+    if model.vision and asked.max_image_tokens:
+        run_largest_image(runner, model.vision, asked)

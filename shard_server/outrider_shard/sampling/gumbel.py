@@ -1,0 +1,48 @@
+"""Draws tokens by each row's temperature and noise, with nothing from the host."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider_kernels.sampling import Draw, noise_key, sample_for
+from outrider_kernels.transfer import upload
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.row_table import RowTable
+from outrider_shard.models.model import Model
+
+
+class Draws:
+    def __init__(self, model: Model, table: RowTable) -> None:
+        self._table = table
+        self._ranks = model.ranks
+        self._device = model.device
+        self._sample = sample_for(model.device, model.backend.fast_paths)
+        self._keys = torch.zeros_like(table.last_tokens)
+        self._temperatures = torch.zeros_like(self._keys, dtype=torch.float32)
+
+    def apply(self, step: pb.Step) -> None:
+        if not step.new_rows:
+            return
+        asked = [new.sampling for new in step.new_rows]
+        rows, keys = self._table.upload(
+            np.array([new.row for new in step.new_rows], np.int64),
+            np.array([noise_key(one.seed, one.choice_index) for one in asked], np.int64),
+        )
+        self._keys[rows] = keys
+        temperatures = np.array([one.temperature for one in asked], np.float32)
+        self._temperatures[rows] = upload(temperatures, self._device)
+
+    def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
+        """Sample each row's next token, and make it its last.
+
+        Returns [rows, 2] in float32, which holds any id exactly: the token and its logprob.
+        """
+        token_ids, logprobs = self.at(logits, rows, self._table.computed_tokens[rows])
+        self._table.last_tokens[rows] = token_ids
+        return torch.stack([token_ids.float(), logprobs], 1)
+
+    def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens that these rows would sample at these positions, and their logprobs."""
+        draw = Draw(self._temperatures[rows], self._keys[rows], positions)
+        token_ids, logprobs = self._sample(logits, draw)
+        return self._ranks.broadcast(token_ids), logprobs

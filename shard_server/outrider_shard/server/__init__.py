@@ -1,0 +1,1 @@
+"""The shard process: its gRPC service, watchdog, spans and profiler."""
