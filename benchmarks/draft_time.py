@@ -7,7 +7,7 @@ import click
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.cli.flags import Settings
-from outrider_shard.distributed.rank_info import Place
+from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.runner.dummy_steps import time_step
 from outrider_shard.runner.warmup import warm_up
 from outrider_shard.server.main import load
@@ -24,7 +24,7 @@ def main(folder: Path, deterministic: bool) -> None:
     """The model in FOLDER gets random weights. Times are in ms, each the median of five."""
     settings = Settings(load_format="dummy", speculate=_DRAFTS, deterministic=deterministic)
     asked = pb.WarmupRequest(max_rows=16, max_total_tokens=8192, max_cache_tokens=1 << 15)
-    runner, got = warm_up(load(folder, settings, Place(), may_span_hosts=False), settings, asked)
+    runner, got = warm_up(load(folder, settings, RankInfo(), may_span_hosts=False), settings, asked)
 
     def milliseconds(rows: int, context: int, drafts: int) -> float:
         decode = pb.Decode(rows=range(rows), repeats=_PASSES - 1, draft_tokens=drafts)

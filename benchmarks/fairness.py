@@ -146,8 +146,8 @@ def main(seconds: float, only: str, flags: tuple[str, ...]) -> None:
     """
     with launched(flags) as (launcher, target):
         uvloop.run(first_answer(launcher, target))
-        (leader,) = components(launcher, "router")
-        router = [leader, *leader.children(recursive=True)]
+        (engine_core,) = components(launcher, "router")
+        router = [engine_core, *engine_core.children(recursive=True)]
         # Growth is counted from here for all loads, since a process keeps memory that it has freed.
         idle_bytes = _resident_bytes(router)
         measures = {f"{_STREAMS} streams": beside_streams} | {

@@ -15,7 +15,7 @@ from outrider_proto.generate_pb2_grpc import ShardStub
 from outrider_router.errors import StartupError as RouterError
 from outrider_router.shard_client.compatibility import check_ranks
 from outrider_shard.device.selection import claim_device
-from outrider_shard.distributed.rank_info import Place
+from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.errors import StartupError
 from servers import Client, Process, free_port, launched, wait_until
 
@@ -134,7 +134,7 @@ def test_and_one_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(StartupError, match="rank 2 has no GPU: 4 shards need as many"):
-        claim_device(Place(world_size=4, local_size=4))
+        claim_device(RankInfo(world_size=4, local_size=4))
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.offload import HostCache
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.kv_cache.side_cache import side_cache_for
@@ -99,7 +99,7 @@ class Driver:
     ):
         host = HostCache(host_page_counts, page_tokens) if host_page_counts else None
         caches = {"prefix_caching": prefix_caching, "side": side, "host": host}
-        self.pool = PagePool(page_count, page_tokens, **caches)
+        self.pool = KVCacheManager(page_count, page_tokens, **caches)
         traits = ShardTraits(max_rows, max_prefill_tokens, max_row_tokens, **options)
         self.scheduler = Scheduler(self.pool, traits, epoch)
         self.steps = []

@@ -3,7 +3,7 @@
 from driving import Driver
 from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output, expected_scores
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 
@@ -20,7 +20,7 @@ class Rig(Driver):
         self.scheduler.lose("crash")
         shape = (page_count or self.pool.page_count, self.pool.page_tokens)
         self.shard = self._new_shard(*shape)
-        self.pool = PagePool(*shape, side=self.pool.side, host=self.pool.host)
+        self.pool = KVCacheManager(*shape, side=self.pool.side, host=self.pool.host)
         self.launch = self.shard.launch
         self.scheduler.resume(self.pool, 1)
 
@@ -30,7 +30,7 @@ class Rig(Driver):
         assert self.pool.available_pages == self.pool.page_count
         if side := self.pool.side:
             assert side.pages.available == side.page_count
-        assert sorted(self.pool.lease(unseen).pages) == list(range(self.pool.page_count))
+        assert sorted(self.pool.allocation(unseen).pages) == list(range(self.pool.page_count))
         assert not (side and side.pages.saved)
 
 
@@ -65,8 +65,8 @@ def run_history(rig, draw, request_count, depth, failure_rate):
                 )
             )
         if action > 0.98:
-            if open_requests := [request for request in requests if not request.finished]:
-                victim = draw.choice(open_requests)
+            if request_limiter := [request for request in requests if not request.finished]:
+                victim = draw.choice(request_limiter)
                 rig.scheduler.finish(victim)
                 cancelled.add((victim, len(victim.sink.token_ids)))
         elif draw.random() < failure_rate / 4:
@@ -83,7 +83,7 @@ def run_history(rig, draw, request_count, depth, failure_rate):
         wanted = request.max_total_tokens - request.prompt_tokens
         count = dict(cancelled).get(request, min(wanted, request.sink.stop_after or wanted))
         if request.sink.error:
-            assert request.suspicion.lone_failures == MAX_FAILED_STEPS
+            assert request.crash_record.lone_failures == MAX_FAILED_STEPS
             count = len(request.sink.token_ids)
         assert_right(request, count)
     rig.assert_no_page_leaked()

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoTokenizer, ImageProcessingMixin, Proces
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.cli.flags import Settings
-from outrider_router.inputs.generate_request import Query
-from outrider_router.inputs.media.multimodal_prompt import Illustrated
-from outrider_router.inputs.media.processor import Vision
+from outrider_router.inputs.generate_request import GenerateRequest
+from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
+from outrider_router.inputs.media.processor import MultimodalProcessor
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.validation import validate
 from outrider_router.shard_client.limits import Limits
@@ -77,7 +77,7 @@ class Asker:
     def __init__(self, driver, folder, info):
         self.driver = driver
         self._tokenizer = ModelTokenizer(folder)
-        self._vision = Vision(info, folder, self._tokenizer, Settings())
+        self._vision = MultimodalProcessor(info, folder, self._tokenizer, Settings())
         self._processor = Processor(folder)
         driver.prepare_image = self._vision.prepare
 
@@ -99,11 +99,11 @@ class Asker:
         async def here(work):
             return work()
 
-        async def illustrate():
-            async with self._vision.illustrate([markdown(*parts)], here) as (prompt,):
+        async def expand_images():
+            async with self._vision.expand_images([markdown(*parts)], here) as (prompt,):
                 return prompt
 
-        prompt = asyncio.run(illustrate())
-        assert isinstance(prompt, Illustrated) or all(isinstance(part, str) for part in parts)
+        prompt = asyncio.run(expand_images())
+        assert isinstance(prompt, MultimodalPrompt) or all(isinstance(part, str) for part in parts)
         limits = Limits(1, 4000, 4096, 512, 4096, 1 << 20)
-        return validate(Query([], pb.Sampling()), [prompt], self._tokenizer, limits)[0]
+        return validate(GenerateRequest([], pb.Sampling()), [prompt], self._tokenizer, limits)[0]

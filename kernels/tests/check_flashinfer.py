@@ -24,7 +24,7 @@ import flashinfer  # noqa: E402
 import tvm_ffi  # noqa: E402
 
 from outrider_kernels import attention  # noqa: E402
-from outrider_kernels.attention import Geometry, Sequences, UnavailableError  # noqa: E402
+from outrider_kernels.attention import AttentionSpec, Sequences, UnavailableError  # noqa: E402
 from outrider_kernels.attention import flashinfer as ours  # noqa: E402
 from outrider_kernels.fast_paths import FastPath  # noqa: E402
 
@@ -62,8 +62,8 @@ def host(monkeypatch, tmp_path):
 
 
 def backend_for(dtype, head_dim):
-    geometry = Geometry(4, 2, head_dim, 16, 32, 0.25, dtype, torch.device("cpu"))
-    return ours.FlashInferBackend(geometry, frozenset({FastPath.FA3}))
+    attention_spec = AttentionSpec(4, 2, head_dim, 16, 32, 0.25, dtype, torch.device("cpu"))
+    return ours.FlashInferBackend(attention_spec, frozenset({FastPath.FA3}))
 
 
 def run_each_kind_of_step(dtype, head_dim):

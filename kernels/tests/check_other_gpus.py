@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from outrider_kernels.attention import Geometry, RotatingAttention, Sequences
+from outrider_kernels.attention import AttentionSpec, RotatingAttention, Sequences
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import choose_fast_paths
 from outrider_kernels.linear_attention import Heads, Parameters
@@ -63,8 +63,10 @@ def card(request, monkeypatch):
 def test_attention(card, heads, settings):
     fast_paths, empty = card
     query_heads, kv_heads, dim = heads
-    geometry = Geometry(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), **settings)
-    backend = FlashDecodingBackend(geometry, fast_paths)
+    attention_spec = AttentionSpec(
+        *heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), **settings
+    )
+    backend = FlashDecodingBackend(attention_spec, fast_paths)
     index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
     qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
     rotation = (empty(1, dim).float(), HeadNorm(empty(dim), empty(dim), 1e-6))
@@ -130,8 +132,11 @@ def test_adapters_and_an_fp8_cache(card, fp8):
     slots.add(empty(2, 6144), empty(2, 4096), None, slots.group(index))
     if tiles.capability(cpu) < ((8, 9) if fp8 == torch.float8_e4m3fn else (8, 0)):
         return
-    geometry = Geometry(32, 8, 128, 16, 8, 0.1, empty().dtype, cpu, fp8_cache=fp8)
-    backend, cache = FlashDecodingBackend(geometry, fast_paths), empty(2, 1, 16, 8, 128).to(fp8)
+    attention_spec = AttentionSpec(32, 8, 128, 16, 8, 0.1, empty().dtype, cpu, fp8_cache=fp8)
+    backend, cache = (
+        FlashDecodingBackend(attention_spec, fast_paths),
+        empty(2, 1, 16, 8, 128).to(fp8),
+    )
     queries = CudaOps(fast_paths).rotate_and_cache(empty(1, 48, 128), cache, index, None, None)
     for attention in (backend.prefill(), backend.decode(1)):
         attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones))

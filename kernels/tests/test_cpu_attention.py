@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from outrider_kernels.attention import Geometry, Sequences, choose_backend, cpu
+from outrider_kernels.attention import AttentionSpec, Sequences, choose_backend, cpu
 from outrider_kernels.ops import ops_for
 from pictures import last_seen
 
@@ -23,8 +23,8 @@ class Case:
         query_heads, kv_heads, dim = heads
         fast_paths = frozenset({instructions})
         ops = ops_for(CPU, fast_paths)
-        self.geometry = Geometry(*heads, 16, ROW_PAGES, 0.15, dtype, CPU, **settings)
-        self.backend, _ = choose_backend(self.geometry, None, fast_paths)
+        self.attention_spec = AttentionSpec(*heads, 16, ROW_PAGES, 0.15, dtype, CPU, **settings)
+        self.backend, _ = choose_backend(self.attention_spec, None, fast_paths)
         assert isinstance(self.backend, cpu.CpuBackend)
         self.rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
         self.table = torch.randperm((len(lengths) + 2) * ROW_PAGES).view(-1, ROW_PAGES).int()
@@ -52,7 +52,7 @@ class Case:
         out = queries.new_full(queries.shape, torch.nan)
         cache = self.cache.clone()
         for row, past in zip(self.rows, pasts, strict=True):
-            left = max(past - (self.geometry.window or past + 1) + 1, 0)
+            left = max(past - (self.attention_spec.window or past + 1) + 1, 0)
             cache[:, self.table[row, : left // 16]] = torch.nan
         attention.run(queries, cache, out)
         return out
@@ -64,10 +64,10 @@ class Case:
                 t.double().repeat_interleave(queries.shape[1] // t.shape[1], 1) for t in kv
             )
             scores = torch.einsum("qhd,khd->hqk", queries[past:].double(), keys) * 0.15
-            if cap := self.geometry.softcap:
+            if cap := self.attention_spec.softcap:
                 scores = cap * torch.tanh(scores / cap)
             ages = torch.arange(past, len(keys))[:, None] - torch.arange(len(keys))
-            window = self.geometry.window or len(keys)
+            window = self.attention_spec.window or len(keys)
             unseen = torch.arange(len(keys)) > last_seen(past, count, images)[:, None]
             scores.masked_fill_(unseen | (ages >= window), -torch.inf)
             expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))

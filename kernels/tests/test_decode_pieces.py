@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider_kernels.attention import Geometry, RotatingAttention, Sequences, SharedPrefix
+from outrider_kernels.attention import AttentionSpec, RotatingAttention, Sequences, SharedPrefix
 from outrider_kernels.attention.paged import PagedBackend
 from outrider_kernels.ops import HeadNorm, reference
 
@@ -24,21 +24,27 @@ DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytes
 class Rows:
     """Scattered pages, with NaN in every slot that is not yet written."""
 
-    def __init__(self, geometry, computed, groups=()):
+    def __init__(self, attention_spec, computed, groups=()):
         torch.manual_seed(0)
-        self.geometry, self.groups = geometry, groups
+        self.attention_spec, self.groups = attention_spec, groups
         self.computed = np.array(computed)
         self.rows = torch.randperm(len(computed))
         self.table = torch.randperm(len(computed) * ROW_PAGES).view(-1, ROW_PAGES).int()
         for members, token_count in groups:
             rows, pages = self.rows[members], token_count // PAGE_TOKENS
             self.table[rows, :pages] = self.table[rows[0], :pages].clone()
-        shape = (2, self.table.numel(), PAGE_TOKENS, geometry.kv_heads, geometry.head_dim)
+        shape = (
+            2,
+            self.table.numel(),
+            PAGE_TOKENS,
+            attention_spec.kv_heads,
+            attention_spec.head_dim,
+        )
         cache = torch.full(shape, torch.nan)
         for row, count in zip(self.rows, computed, strict=True):
             slots = self.slots(row, torch.arange(count))
             cache.flatten(1, 2)[:, slots] = torch.randn(2, count, *shape[3:])
-        self.cache = cache.to(geometry.device, geometry.dtype)
+        self.cache = cache.to(attention_spec.device, attention_spec.dtype)
 
     def slots(self, rows, positions):
         return self.table[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
@@ -50,10 +56,10 @@ class Rows:
         return Sequences(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
 
     def check(self, attention, *, rotary=True, normed=True):
-        geometry, device = self.geometry, self.geometry.device
-        count, dim = len(self.rows), geometry.head_dim
-        heads = geometry.query_heads + 2 * geometry.kv_heads
-        qkv = torch.randn(count, heads, dim).to(device, geometry.dtype)
+        attention_spec, device = self.attention_spec, self.attention_spec.device
+        count, dim = len(self.rows), attention_spec.head_dim
+        heads = attention_spec.query_heads + 2 * attention_spec.kv_heads
+        qkv = torch.randn(count, heads, dim).to(device, attention_spec.dtype)
         angles = torch.rand(count, dim // 2, device=device) * 6
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary else None
         weights = (torch.randn(2, dim) / 4 + 1).to(qkv)
@@ -62,7 +68,7 @@ class Rows:
 
         cache = self.cache.clone()
         queries = reference.rotate_and_cache(qkv.clone(), cache, slots, cos_sin, norm)
-        exact = PagedBackend(geometry).decode()
+        exact = PagedBackend(attention_spec).decode()
         exact.plan(self.sequences("cpu"))
         expected = torch.empty(queries.shape, dtype=torch.float64)
         exact.run(queries.cpu().double(), cache.cpu().double(), expected)
@@ -73,7 +79,7 @@ class Rows:
         else:
             self.cache.copy_(cache)
             attention.run(queries, self.cache, out)
-        tolerance = max(2 * torch.finfo(geometry.dtype).eps, 1e-5)
+        tolerance = max(2 * torch.finfo(attention_spec.dtype).eps, 1e-5)
         close = {"rtol": tolerance, "atol": tolerance}
         torch.testing.assert_close(out.cpu().double(), expected, **close)
         torch.testing.assert_close(self.cache, cache, equal_nan=True, **close)
@@ -84,15 +90,15 @@ def planned(fast_paths, monkeypatch):
     monkeypatch.setattr(decode, "_LEAST_SAVED_BYTES", 0)
 
     def planned(rows, graph_rows=None, kind=decode.Decode):
-        attention = kind(rows.geometry, fast_paths, graph_rows)
-        attention.plan(rows.sequences(rows.geometry.device))
+        attention = kind(rows.attention_spec, fast_paths, graph_rows)
+        attention.plan(rows.sequences(rows.attention_spec.device))
         return attention
 
     return planned
 
 
-def geometry_of(heads, dtype, device):
-    return Geometry(*heads, PAGE_TOKENS, ROW_PAGES, scale=0.15, dtype=dtype, device=device)
+def attention_spec_of(heads, dtype, device):
+    return AttentionSpec(*heads, PAGE_TOKENS, ROW_PAGES, scale=0.15, dtype=dtype, device=device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -101,15 +107,17 @@ def geometry_of(heads, dtype, device):
     [((8, 2, 128), True, True), ((7, 1, 24), True, False), ((2, 2, 64), False, False)],
 )
 def test_rope_and_the_cache_write_inside_the_kernel(planned, device, dtype, heads, rotary, normed):
-    rows = Rows(geometry_of(heads, dtype, device), [0, 15, 16, 64, 701])
+    rows = Rows(attention_spec_of(heads, dtype, device), [0, 15, 16, 64, 701])
     rows.check(planned(rows, 5, decode.RotatingDecode), rotary=rotary, normed=normed)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", [1, 17, 200])
 def test_a_window_moves_on_under_one_plan(planned, device, dtype, window):
-    geometry = replace(geometry_of((2, 1, 80), dtype, device), window=window, softcap=2.0)
-    rows = Rows(geometry, [0, 15, 78, 198, 701])
+    attention_spec = replace(
+        attention_spec_of((2, 1, 80), dtype, device), window=window, softcap=2.0
+    )
+    rows = Rows(attention_spec, [0, 15, 78, 198, 701])
     attention, sequences = planned(rows, 5, decode.RotatingDecode), rows.sequences(device)
     attention.plan(sequences)
     for _ in range(3):
@@ -127,13 +135,13 @@ def test_several_groups_beside_unshared_rows(planned, device, dtype, heads):
         SharedPrefix(np.array([4, 9]), 48),
     ]
     computed = [592, 77, 593, 700, 48, 607, 608, 0, 660, 200, 600]
-    rows = Rows(geometry_of(heads, dtype, device), computed, groups)
+    rows = Rows(attention_spec_of(heads, dtype, device), computed, groups)
     rows.check(planned(rows, graph_rows=16))
 
 
 def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
     group = SharedPrefix(np.arange(3), 64)
-    rows = Rows(geometry_of((2, 1, 16), torch.float32, device), [70, 80, 90], [group])
+    rows = Rows(attention_spec_of((2, 1, 16), torch.float32, device), [70, 80, 90], [group])
     attention = planned(rows)
     sequences = rows.sequences(device)
     wrong_pages = sequences.page_table.clone()
@@ -143,7 +151,7 @@ def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
 
 
 def test_a_plan_holds_while_its_rows_grow(planned, device):
-    rows = Rows(geometry_of((2, 1, 16), torch.float32, device), [126, 14])
+    rows = Rows(attention_spec_of((2, 1, 16), torch.float32, device), [126, 14])
     attention, sequences = planned(rows, 2, decode.RotatingDecode), rows.sequences(device)
     attention.plan(sequences)
     for _ in range(4):
@@ -189,6 +197,6 @@ def test_every_key_is_in_one_part_of_its_sequence_and_the_pieces_fit(budget, pre
 
 @pytest.mark.parametrize(("members", "tokens", "shared"), [(64, 8192, True), (3, 256, False)])
 def test_a_prefix_is_shared_only_where_that_pays(device, members, tokens, shared):
-    budget = decode.budget_for(geometry_of((32, 8, 128), torch.bfloat16, device), members)
+    budget = decode.budget_for(attention_spec_of((32, 8, 128), torch.bfloat16, device), members)
     pieces = cut(np.full(members, tokens + 64), [SharedPrefix(np.arange(members), tokens)], budget)
     assert (len(pieces.shared) > 0) == shared

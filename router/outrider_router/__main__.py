@@ -19,17 +19,17 @@ import click
 import uvloop
 
 from outrider_router.cli.flags import OPTIONS, Settings
-from outrider_router.engine.ipc.remote_client import RemoteFleet
-from outrider_router.engine.replica_pool import Fleet
-from outrider_router.engine.request_limiter import OpenRequests
-from outrider_router.server.api_worker_manager import Crew
-from outrider_router.server.builder import Builder, Facts, Model
+from outrider_router.engine.ipc.remote_client import RemoteEngineClient
+from outrider_router.engine.replica_pool import ReplicaPool
+from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.server.api_worker_manager import ApiWorkerManager
+from outrider_router.server.builder import Builder, EngineInfo, ModelLocation
 from outrider_router.server.http_server import Running, announce, serve
 from outrider_router.server.listener import Listener
-from outrider_router.shard_client.client import Shards
+from outrider_router.shard_client.client import ShardClient
 from outrider_router.shard_client.discovery import find_shards
 from outrider_router.telemetry import metrics
-from outrider_router.telemetry.span_exporter import Outbox
+from outrider_router.telemetry.span_exporter import SpanExporter
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, CommonSettings
@@ -87,21 +87,21 @@ def main(
         shards.on_warm_up = partial(status.set, Status("warming_up"))
     serve_http = partial(_serve_http, listener, name, settings, common, status)
 
-    async def find_model() -> Model:
+    async def find_model() -> ModelLocation:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
-        return Model(Path(path), name, sha, common.trust_remote_code)
+        return ModelLocation(Path(path), name, sha, common.trust_remote_code)
 
     async def start_alone() -> Running:
         builder = await asyncio.to_thread(Builder, await find_model(), settings)
-        fleet, facts = await builder.fleet(all_shards, memory_file)
-        front = builder.front(fleet, facts, OpenRequests(settings.request_cap))
-        return Running(front, fleet.run, on_ready)
+        replica_pool, engine_info = await builder.replica_pool(all_shards, memory_file)
+        frontend = builder.frontend(replica_pool, engine_info, RequestLimiter(settings.request_cap))
+        return Running(frontend, replica_pool.run, on_ready)
 
     async def lead_workers() -> None:
         count, logs_json = settings.worker_count, common.json_output
-        crew = Crew(count, listener, hang_seconds=hang_timeout, logs_json=logs_json)
+        workers = ApiWorkerManager(count, listener, hang_seconds=hang_timeout, logs_json=logs_json)
         connect = partial(_connect, all_shards, memory_file, settings)
-        await crew.serve(find_model(), connect, on_ready)
+        await workers.serve(find_model(), connect, on_ready)
 
     with closing(listener):
         if worker:
@@ -125,10 +125,10 @@ def _startup_status(settings: Settings) -> Iterator[StartupStatus]:
 
 
 async def _connect(
-    all_shards: list[Shards], memory: Path | None, settings: Settings, model: Model
-) -> tuple[Fleet, Facts]:
+    all_shards: list[ShardClient], memory: Path | None, settings: Settings, model: ModelLocation
+) -> tuple[ReplicaPool, EngineInfo]:
     builder = await asyncio.to_thread(Builder, model, settings)
-    return await builder.fleet(all_shards, memory)
+    return await builder.replica_pool(all_shards, memory)
 
 
 async def _serve_http(
@@ -139,26 +139,28 @@ async def _serve_http(
     status: StartupStatus,
     start: Callable[[], Coroutine[Any, Any, Running]],
 ) -> None:
-    outbox = Outbox(common)
-    spans = SpanSettings(outbox.sampler, outbox.send, model_id, settings.trace_content)
+    span_exporter = SpanExporter(common)
+    spans = SpanSettings(
+        span_exporter.sampler, span_exporter.send, model_id, settings.trace_content
+    )
 
     async def starting() -> Running:
         loading = asyncio.create_task(start())
-        await asyncio.gather(loading, outbox.open())
+        await asyncio.gather(loading, span_exporter.open())
         return loading.result()
 
     try:
         await serve(listener, starting, settings, spans, status)
     finally:
-        await outbox.close()
+        await span_exporter.close()
 
 
 async def _start_worker(settings: Settings, index: int, link_fd: int, counts_fd: int) -> Running:
-    fleet = RemoteFleet(sockets.socket(fileno=link_fd))
-    builder = await asyncio.to_thread(Builder, await fleet.model, settings)
-    open_requests = OpenRequests(settings.request_cap, counts_fd, index)
-    front = builder.front(fleet, await fleet.facts, open_requests)
-    return Running(front, fleet.until_lost, fleet.tell_of_readiness)
+    replica_pool = RemoteEngineClient(sockets.socket(fileno=link_fd))
+    builder = await asyncio.to_thread(Builder, await replica_pool.model, settings)
+    request_limiter = RequestLimiter(settings.request_cap, counts_fd, index)
+    frontend = builder.frontend(replica_pool, await replica_pool.engine_info, request_limiter)
+    return Running(frontend, replica_pool.until_lost, replica_pool.tell_of_readiness)
 
 
 async def _from_the_launcher() -> tuple[str, str | None]:

@@ -17,9 +17,9 @@ from outrider_router.inputs.grammars.schemas.keywords import FORMATS
 from outrider_router.inputs.grammars.writing import choice_part, json_part, regex_part
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs import tool_formats as formats
-from outrider_router.outputs.detokenizer import OutputText
-from outrider_router.outputs.reasoning_parser import ThinkingSplitter
-from outrider_router.outputs.tool_parser import CallParser
+from outrider_router.outputs.detokenizer import Detokenizer
+from outrider_router.outputs.reasoning_parser import ReasoningParser
+from outrider_router.outputs.tool_parser import ToolParser
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 ARGS = '{"say": "a } \\" {", "deep": {"x": [1]}}'
@@ -95,12 +95,12 @@ def read_calls(parser, pieces):
 @seeded
 @given(draw=st.randoms(use_true_random=True))
 def test_calls_are_found_however_the_text_is_cut(form, text, content, calls, draw):
-    parser = CallParser(form, {"f", "g"}, parallel=True)
+    parser = ToolParser(form, {"f", "g"}, parallel=True)
     assert read_calls(parser, cut(text, draw)) == (content, calls)
 
 
 def test_only_the_first_call_counts_unless_parallel_ones_are_allowed():
-    parser = CallParser(formats.MISTRAL, {"f", "g"}, parallel=False)
+    parser = ToolParser(formats.MISTRAL, {"f", "g"}, parallel=False)
     assert read_calls(parser, [(f"[TOOL_CALLS][{F}, {G}]", True)]) == ("", BOTH[:1])
 
 
@@ -118,7 +118,7 @@ def test_only_the_first_call_counts_unless_parallel_ones_are_allowed():
 @seeded
 @given(draw=st.randoms(use_true_random=True))
 def test_thinking_is_parted_however_the_text_is_cut(opened, text, expected, draw):
-    splitter = ThinkingSplitter(opened=opened)
+    splitter = ReasoningParser(opened=opened)
     parts = [splitter.feed(piece, last=last) for piece, last in cut(text, draw)]
     assert tuple(map("".join, zip(*parts, strict=True))) == expected
 
@@ -148,7 +148,7 @@ def any_output(prepared, tokenizer, seed, lead=""):
     matcher = LLMatcher(
         LLTokenizer(tokenizer.to_json(), None, tiny_tokenizers.EOS), prepared.grammar
     )
-    output = OutputText(
+    output = Detokenizer(
         tokenizer.vocabulary,
         max_tokens=3000,
         eos_ids={tiny_tokenizers.EOS},
@@ -180,7 +180,7 @@ def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind
         prepared = PreparedTurn(turn, template)
         text = any_output(prepared, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
         thought, text = prepared.splitter().feed(text, last=True)
-        content, calls = read_calls(prepared.call_parser(), [(text, True)])
+        content, calls = read_calls(prepared.tool_parser(), [(text, True)])
         assert (thought, content) == ("A {lamp}?" if thinks else "", "")
         counts.add(len(calls))
         for name, arguments in calls:
@@ -229,7 +229,7 @@ def test_thinking_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
     turn = Turn(HELLO, answer_format=regex_part("yes"), variables={"enable_thinking": True})
     text = any_output(PreparedTurn(turn, template), tokenizer, 0, "<think>Hm.</think>")
-    assert ThinkingSplitter(opened=False).feed(text, last=True) == ("Hm.", "yes")
+    assert ReasoningParser(opened=False).feed(text, last=True) == ("Hm.", "yes")
 
 
 def test_choosing_a_tool_never_waits_for_thinking(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from driving import Driver, random_prompts
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.side_cache import WindowCache
+from outrider_router.kv_cache.side_cache import SlidingWindowManager
 from outrider_router.scheduler.admission_order import ARRIVALS_PER_PRIORITY
 from side_shards import WindowShard
 
@@ -231,7 +231,7 @@ def test_a_prompt_does_not_overtake_one_that_is_computing_its_prefix():
 
 
 def test_two_cut_prompts_never_wait_for_each_others_window_pages():
-    side = WindowCache(6, 2, 6)
+    side = SlidingWindowManager(6, 2, 6)
     rig = Rig(64, 2, lambda *shape: WindowShard(6, *shape), side=side, max_prefill_tokens=4)
     requests = [rig.add([0] * 60, 2)]
     run(rig, 1)

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from outrider_router.engine.request_limiter import OpenRequests
-from outrider_router.engine.request_output import Mailbox, PromptScores
+from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.engine.request_output import OutputQueue, PromptScores
 from outrider_router.errors import InvalidRequestError, OverloadedError
-from outrider_router.telemetry.request_context import Exchange
+from outrider_router.telemetry.request_context import RequestContext
 from servers import open_request, wait_until
 
 ECHO = {"echo": True, "logprobs": 2, "max_tokens": 2}
@@ -94,21 +94,21 @@ def test_what_would_be_repeated_too_often_is_refused(router, body, cause):
 
 def test_a_choice_that_runs_ahead_of_the_scores_is_held_back():
     async def taken():
-        scores = PromptScores(4, mailbox := Mailbox())
+        scores = PromptScores(4, output_queue := OutputQueue())
         for index, token in [(5, "early"), (6, "early"), (4, "scored"), (5, "late")]:
             scores.put(index, token)
-        return await mailbox.take()
+        return await output_queue.take()
 
     assert asyncio.run(taken()) == [(4, "scored"), (5, "early"), (6, "early"), (5, "late")]
 
 
 def test_outputs_are_bounded_in_all_and_past_that_only_wide_requests_are_refused():
-    cap = OpenRequests(1024)
+    cap = RequestLimiter(1024)
     with ExitStack() as held:
         for _ in range(8):
             held.enter_context(cap.counted(1024))
         with pytest.raises(OverloadedError, match="over 8 outputs"):
             held.enter_context(cap.counted(1024))
         held.enter_context(cap.counted(8))
-    with Exchange().current(), cap.counted(1024), pytest.raises(InvalidRequestError):
+    with RequestContext().current(), cap.counted(1024), pytest.raises(InvalidRequestError):
         ExitStack().enter_context(cap.counted())

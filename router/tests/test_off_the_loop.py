@@ -8,10 +8,10 @@ import pytest
 
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.async_engine import Generator
-from outrider_router.engine.request_limiter import OpenRequests
+from outrider_router.engine.async_engine import AsyncEngine
+from outrider_router.engine.request_limiter import RequestLimiter
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.generate_request import Query
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.grammars import checker
 from outrider_router.inputs.grammars.writing import grammar_of, regex_part
 from outrider_router.shard_client.limits import Limits
@@ -27,10 +27,10 @@ def test_the_loop_turns_while_a_prompt_is_tokenized():
 
     async def main():
         tokenizer = SimpleNamespace(ids_within=encode, eos_ids=(), leading_ids=[], trailing_ids=[])
-        generator = Generator(
-            None, tokenizer, None, OpenRequests(4), Limits(4, 50, 51, 8, 64, 10), 1
+        generator = AsyncEngine(
+            None, tokenizer, None, RequestLimiter(4), Limits(4, 50, 51, 8, 64, 10), 1
         )
-        task = asyncio.create_task(generator.complete(Query(["pebble"], pb.Sampling())))
+        task = asyncio.create_task(generator.complete(GenerateRequest(["pebble"], pb.Sampling())))
         await asyncio.to_thread(entered.wait)
         loop_turned.set()
         await task

@@ -1,24 +1,24 @@
-from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.radix_tree import pack
 
 
 def cache(pool, tokens):
-    pool.release(pool.lease(pack(tokens)), pack(tokens), len(tokens))
+    pool.release(pool.allocation(pack(tokens)), pack(tokens), len(tokens))
 
 
 def test_leased_pages_are_never_evicted():
-    pool = PagePool(page_count=2, page_tokens=2)
+    pool = KVCacheManager(page_count=2, page_tokens=2)
     tokens = pack([1, 2, 3, 4])
-    held = pool.lease(tokens)
+    held = pool.allocation(tokens)
     pool.share(held, tokens, 4)
-    assert pool.lease(pack([7, 8])) is None
+    assert pool.allocation(pack([7, 8])) is None
 
     pool.release(held, tokens, 4)
-    assert pool.lease(pack([7, 8])) is not None
+    assert pool.allocation(pack([7, 8])) is not None
 
 
 def test_only_whole_pages_of_a_common_beginning_are_shared():
-    pool = PagePool(page_count=16, page_tokens=2)
+    pool = KVCacheManager(page_count=16, page_tokens=2)
     cache(pool, list(range(15)))
     for common in range(16):
         assert pool.cached_tokens(pack([*range(common), 99, 99])) == min(common // 2 * 2, 14)
@@ -26,7 +26,7 @@ def test_only_whole_pages_of_a_common_beginning_are_shared():
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_run():
-    pool = PagePool(page_count=6, page_tokens=1)
+    pool = KVCacheManager(page_count=6, page_tokens=1)
     cache(pool, [1, 2, 3])
     cache(pool, [4, 5])
     cache(pool, [1, 2, 3])
@@ -35,7 +35,7 @@ def test_eviction_takes_the_end_of_the_least_recently_used_run():
 
 
 def test_a_common_beginning_outlives_its_branches():
-    pool = PagePool(page_count=4, page_tokens=1)
+    pool = KVCacheManager(page_count=4, page_tokens=1)
     cache(pool, [1, 2, 3])
     cache(pool, [1, 2, 4])
     cache(pool, [8, 9])
@@ -43,8 +43,8 @@ def test_a_common_beginning_outlives_its_branches():
 
 
 def test_a_refused_lease_holds_nothing():
-    pool = PagePool(page_count=4, page_tokens=1)
+    pool = KVCacheManager(page_count=4, page_tokens=1)
     cache(pool, [1, 2, 3])
-    assert pool.lease(pack([1, 2, 5, 6]), spare_pages=1) is None
+    assert pool.allocation(pack([1, 2, 5, 6]), spare_pages=1) is None
     assert pool.available_pages == 4
     assert pool.cached_tokens(pack([1, 2, 3])) == 3

@@ -10,8 +10,8 @@ from tokenizers import normalizers, processors
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError, OverloadedError
-from outrider_router.inputs.generate_request import Query, Templated
-from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.generate_request import GenerateRequest, Templated
+from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.prompt_tokens import encode_prompt
 from outrider_router.inputs.thread_pool import TextThreads, body_bytes
 from outrider_router.inputs.tokenizer import ModelTokenizer
@@ -30,7 +30,9 @@ def loaded(original, folder):
 
 
 def encode(prompt, tokenizer, **fields):
-    return encode_prompt(prompt, Query([prompt], pb.Sampling(), **fields), tokenizer, LIMITS)
+    return encode_prompt(
+        prompt, GenerateRequest([prompt], pb.Sampling(), **fields), tokenizer, LIMITS
+    )
 
 
 @pytest.mark.parametrize("repeats", [3, 2600])
@@ -60,7 +62,7 @@ def test_each_kind_of_prompt_is_truncated_as_tokenizers_truncates(tmp_path, side
 )
 def test_truncation_may_drop_an_image_but_not_cut_one(side, kept, expected):
     images = [Image(number, b"", 2, b"", 0, False) for number in (1, 2)]
-    prompt, token_ids = Illustrated("", images, [1, 0, 1], 9), [9, 9, 9, 5, 5, 9, 9, 9]
+    prompt, token_ids = MultimodalPrompt("", images, [1, 0, 1], 9), [9, 9, 9, 5, 5, 9, 9, 9]
     (span,) = prompt.spans(token_ids[kept], side)
     assert (span.image.number, span.start, span.end) == expected
     with pytest.raises(InvalidRequestError, match=f"cut through image {expected[0]}"):

@@ -9,15 +9,18 @@ from fake_shard import FakeShard
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.score_cache import ScoreCache
-from outrider_router.kv_cache.side_cache import StateCache, WindowCache
+from outrider_router.kv_cache.side_cache import SlidingWindowManager, StateManager
 from side_shards import StateShard, WindowShard
 
 PAGE = 4
 PREAMBLE, *ENDINGS = random_prompts([10 * PAGE, *[6] * 5])
 CACHES = {
     "full": lambda: {"new_shard": FakeShard},
-    "window": lambda: {"new_shard": partial(WindowShard, 7), "side": WindowCache(64, PAGE, 7)},
-    "state": lambda: {"new_shard": StateShard, "side": StateCache(16, PAGE)},
+    "window": lambda: {
+        "new_shard": partial(WindowShard, 7),
+        "side": SlidingWindowManager(64, PAGE, 7),
+    },
+    "state": lambda: {"new_shard": StateShard, "side": StateManager(16, PAGE)},
 }
 
 

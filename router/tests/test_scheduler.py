@@ -147,7 +147,7 @@ def test_a_request_that_fails_every_step_fails_alone():
     culprit = rig.add([POISON, 0, 1, 2, 0], 4)
     others.append(rig.add([2, 2], 5))
     rig.finish_all()
-    assert (culprit.sink.error, culprit.suspicion.lone_failures) == ("boom", MAX_FAILED_STEPS)
+    assert (culprit.sink.error, culprit.crash_record.lone_failures) == ("boom", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, request.max_total_tokens - 2)
     rig.assert_no_page_leaked()

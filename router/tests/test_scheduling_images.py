@@ -12,7 +12,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE
 from fake_shard import FakeShard
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.side_cache import WindowCache
+from outrider_router.kv_cache.side_cache import SlidingWindowManager
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 from outrider_router.scheduler.encoder_cache import MOST_UNENCODED
 from outrider_router.scheduler.request import Image, ImageSpan
@@ -85,7 +85,7 @@ class ImageRig(Rig):
         new_shard = partial(SeeingShard, capacity, is_indivisible)
         if window:
             new_shard = partial(SeeingWindowShard, capacity, is_indivisible, window)
-            more["side"] = WindowCache(-(-(window + 7) // shape[1]) + 4, shape[1], window)
+            more["side"] = SlidingWindowManager(-(-(window + 7) // shape[1]) + 4, shape[1], window)
         super().__init__(*shape, new_shard, image_cache_tokens=capacity, put_image=True, **more)
         self.broken = set()
         self._capacity, self._is_indivisible = capacity, is_indivisible
@@ -275,7 +275,7 @@ def test_an_image_that_keeps_crashing_the_shard_fails_alone(depth):
             rig.crash()
         else:
             rig.settle()
-    assert (culprit.sink.error, culprit.suspicion.lone_failures) == ("crash", MAX_FAILED_STEPS)
+    assert (culprit.sink.error, culprit.crash_record.lone_failures) == ("crash", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, 30)
     rig.assert_no_page_leaked()

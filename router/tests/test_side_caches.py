@@ -11,7 +11,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache import side_cache
-from outrider_router.kv_cache.side_cache import StateCache, WindowCache
+from outrider_router.kv_cache.side_cache import SlidingWindowManager, StateManager
 from side_shards import RopeShard, StateShard, WindowShard
 
 
@@ -26,11 +26,11 @@ def rig_for(kind, size, room, page_tokens, pool_tokens=96, host_pages=0, **optio
     """`size` is the window or the switch. `room` is how many side pages there are to spare."""
     options["host_page_counts"] = [host_pages] * 2 * bool(host_pages)
     if kind == "window":
-        side = WindowCache(-(-size // page_tokens) + 3 + room, page_tokens, size)
+        side = SlidingWindowManager(-(-size // page_tokens) + 3 + room, page_tokens, size)
         options |= {"side": side, "new_shard": partial(WindowShard, size)}
     elif kind == "state":
         options.pop("draft_costs", None)
-        options |= {"side": StateCache(3 + room, page_tokens), "new_shard": StateShard}
+        options |= {"side": StateManager(3 + room, page_tokens), "new_shard": StateShard}
     else:
         switch = pb.RopeSwitch(tokens=size, by_prompt=kind == "dynamic")
         options |= {"rope_switch": switch, "new_shard": partial(RopeShard, switch)}

@@ -12,7 +12,7 @@ import tiny_tokenizers
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.chat.turn import PreparedTurn, Turn
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.outputs.detokenizer import OutputText
+from outrider_router.outputs.detokenizer import Detokenizer
 from tiny_tokenizers import EOS
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -74,7 +74,7 @@ class Family:
 
     def read(self, prepared, ids, stops=(), **options):
         """The content and the calls that a client would get."""
-        output = OutputText(
+        output = Detokenizer(
             self.tokenizer.vocabulary,
             max_tokens=3000,
             eos_ids={EOS},
@@ -91,7 +91,7 @@ class Family:
                 break
         content, calls = "", []
         answer = prepared.splitter().feed(text, last=True)[1]
-        for item in prepared.call_parser().feed(answer, last=True):
+        for item in prepared.tool_parser().feed(answer, last=True):
             if isinstance(item, str):
                 content += item
             elif item.name:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tiny_tokenizers
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.outputs.detokenizer import OutputText
+from outrider_router.outputs.detokenizer import Detokenizer
 from outrider_router.outputs.stop_strings import StopScanner
 from outrider_router.outputs.vocabulary import Vocabulary
 
@@ -21,7 +21,7 @@ def tokenizer(request):
 
 
 def pieces(vocabulary, token_ids):
-    output = OutputText(
+    output = Detokenizer(
         vocabulary, max_tokens=len(token_ids), eos_ids=set(), stops=(), keep_stop=False
     )
     return [output.add(token_id, 0.0).text for token_id in token_ids]

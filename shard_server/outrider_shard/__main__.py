@@ -17,7 +17,7 @@ from outrider_runtime.sockets import Address
 from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS, Settings
 from outrider_shard.device.cpu_threads import limit_spinning
-from outrider_shard.distributed.rank_info import Place
+from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.fetching import fetch_base, fetch_draft
 from outrider_shard.server.grpc_server import check_endpoint, new_server
 from outrider_shard.server.watchdog import Watchdog
@@ -98,11 +98,11 @@ def main(
     os._exit(0)  # the launch thread may be waiting for another rank
 
 
-def _take_place(options: dict[str, Any]) -> Place:
+def _take_place(options: dict[str, Any]) -> RankInfo:
     """Removes it from the `options`."""
     rank, world_size = options.pop("rank"), options.pop("world_size")
     local_rank, local_size = options.pop("local_rank"), options.pop("local_world_size")
-    return Place(
+    return RankInfo(
         rank,
         world_size,
         options.pop("pipeline_parallel_size"),

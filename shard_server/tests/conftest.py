@@ -5,10 +5,10 @@ from driving import Driver, needs_of
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.cli.flags import Settings
-from outrider_shard.distributed.parallel_state import Ranks
-from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.loader.model_loader import load_model
-from outrider_shard.runner.model_runner import Runner
+from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.sampling.grammar import Grammars
 from tiny_tokenizers import EOS
 
@@ -31,14 +31,16 @@ def serve(device):
         host_page_counts=(),
         **settings,
     ):
-        model = load_model(folder, Settings(**{"dtype": "float32"} | settings), Ranks(), device)
+        model = load_model(
+            folder, Settings(**{"dtype": "float32"} | settings), ParallelState(), device
+        )
         vocabulary = pb.GrammarVocabulary(
             tokenizer_json=(folder / "tokenizer.json").read_text(),
             eos_token_ids=[EOS],
             vocab_size=model.traits.vocab_size,
         )
         graphs = model.backend.supports_graphs
-        sizes = Sizes(
+        sizes = BufferSizes(
             [page_count, side_page_count][: len(model.traits.cache_groups)],
             max_rows=16,
             max_total_tokens=max_total_tokens,
@@ -47,7 +49,7 @@ def serve(device):
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,
         )
-        runner = Runner(model, sizes, Grammars(vocabulary) if grammars else None)
+        runner = ModelRunner(model, sizes, Grammars(vocabulary) if grammars else None)
         for cache in runner.caches:
             cache.fill_(torch.nan)
         if runner.images:

@@ -15,7 +15,7 @@ from outrider_shard.errors import StartupError
 from outrider_shard.lora import files
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.config import HONOURED, ONLY, WITHOUT_EFFECT, AdapterConfig
-from outrider_shard.lora.sources import Named
+from outrider_shard.lora.sources import LoRASource
 from packers import import_bitsandbytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of such adapters
@@ -47,7 +47,7 @@ def edited(checkpoint, tmp_path_factory):
 def assert_as_in_peft(serve, peft, base, folder):
     """Both from the start, and when it is loaded at run time."""
     driver = serve(
-        base, lora_adapters=(Named("it", str(folder)),), runtime_adapters=(str(folder.parent),)
+        base, lora_adapters=(LoRASource("it", str(folder)),), runtime_adapters=(str(folder.parent),)
     )
     store = driver.model.decoder.adapters
     digest = store.listed[0].digest
@@ -118,7 +118,7 @@ def test_the_result_is_pefts(serve, peft, checkpoint, edited, changes):
 def test_or_it_is_refused_with_the_cause(serve, checkpoint, edited, changes, cause):
     base, folder = checkpoint("even-llama"), edited(**changes)
     with pytest.raises(StartupError, match=f"the adapter 'it': .*{cause}"):
-        serve(base, lora_adapters=(Named("it", str(folder)),))
+        serve(base, lora_adapters=(LoRASource("it", str(folder)),))
     store = serve(base, runtime_adapters=(str(folder),)).model.decoder.adapters
     assert cause.split(".*")[-1] in store.set([pb.Adapter(source=".")])[0].error
 
@@ -182,7 +182,7 @@ def untrain_tower(tensors):
 def test_a_towers_matrices_may_be_there_untrained(serve, peft, checkpoint, tmp_path, name, targets):
     folder = save_adapter(checkpoint(name), tmp_path / "adapter", target_modules=targets)
     with pytest.raises(StartupError, match=r"it adapts (vis|multi_modal)"):
-        serve(checkpoint(name), lora_adapters=(Named("it", str(folder)),))
+        serve(checkpoint(name), lora_adapters=(LoRASource("it", str(folder)),))
     assert_as_in_peft(serve, peft, checkpoint(name), change_tensors(folder, untrain_tower))
 
 

@@ -16,7 +16,7 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.errors import StartupError
-from outrider_shard.lora.sources import Named, fetch_from, parse_adapters
+from outrider_shard.lora.sources import LoRASource, fetch_from, parse_adapters
 from packers import quantize
 from shard_group import shard_group
 from tiny_configs import NATIVE, WITH_VISION
@@ -31,7 +31,7 @@ def adapt(base, root, kinds):
     return SimpleNamespace(
         base=base,
         root=root,
-        named=tuple(Named(kind, str(folder)) for kind, folder in folders.items()),
+        named=tuple(LoRASource(kind, str(folder)) for kind, folder in folders.items()),
         merged={"": base} | {kind: root / f"merged-{kind}" for kind in kinds},
     )
 
@@ -165,7 +165,7 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(serve, llama, tmp_path,
     if callable(change):
         change_tensors(folder, change)
     with pytest.raises(StartupError, match=f"the adapter 'pirate': .*{cause}"):
-        serve(llama.base, lora_adapters=(Named("pirate", str(folder)),))
+        serve(llama.base, lora_adapters=(LoRASource("pirate", str(folder)),))
 
 
 def test_a_later_adapter_is_refused_before_its_weights_are_read(serve, llama, monkeypatch):

@@ -12,7 +12,7 @@ import torch
 from checkpoints import change_tensors
 from driving import random_prompts
 from matching import Reference
-from outrider_kernels.attention import Geometry
+from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.fast_paths import FastPath
 from outrider_shard.layers import cache_scales
 from outrider_shard.layers.cache_ranges import measure_ranges
@@ -152,8 +152,8 @@ def test_no_input_passes_the_measured_limit():
     def project(x):
         return torch.rms_norm(x, (512,)) @ weight.T + 50
 
-    geometry = Geometry(1, 1, 16, 16, 1, 1.0, torch.float32, torch.device("cpu"))
-    _, keys, values = measure_ranges(project, 512, geometry, None)
+    attention_spec = AttentionSpec(1, 1, 16, 16, 1, 1.0, torch.float32, torch.device("cpu"))
+    _, keys, values = measure_ranges(project, 512, attention_spec, None)
     _, worst_keys, worst_values = project(weight).diagonal().view(3, 16)  # each along its own row
     assert (worst_values <= values.mean + values.reach).all()
     assert (torch.hypot(*worst_keys.chunk(2)).repeat(2) <= keys.reach).all()

@@ -81,8 +81,8 @@ def on_any_device(monkeypatch, device, fast_paths):
         output = function()
         return Graph(lambda: output.copy_(function()), output)
 
-    def backend(geometry, forced, fast_paths):
-        return FlashDecodingBackend(geometry, fast_paths), ""
+    def backend(attention_spec, forced, fast_paths):
+        return FlashDecodingBackend(attention_spec, fast_paths), ""
 
     def delta_rule(heads, page_tokens, device, fast_paths, graph_sequences=None):
         return FusedDeltaRule(heads, page_tokens, device, graph_sequences)

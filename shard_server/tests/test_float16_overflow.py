@@ -8,7 +8,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_shard.cli.flags import Settings
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import StartupError
 from outrider_shard.models.source import Source
 
@@ -29,7 +29,7 @@ HARDWARE = [
 def source_of(config, capability=None, kernels=None, **settings):
     device = torch.device("cuda" if capability else "cpu")
     fast_paths = frozenset({kernels} - {None})
-    return Source(None, config, Settings(**settings), Ranks(), device, fast_paths, None)
+    return Source(None, config, Settings(**settings), ParallelState(), device, fast_paths, None)
 
 
 @pytest.mark.parametrize(("capability", "kernels", "expected"), HARDWARE)

@@ -6,7 +6,7 @@ import torch
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.output import ModelRunnerOutput
 from outrider_shard.kv_cache import offload as host_pool
 from shard_group import shard_group
 
@@ -78,7 +78,7 @@ def test_a_copy_waits_for_those_before_it_and_a_pass_for_its_own_pages(device, m
             block[:] = torch.arange(4, device=device)[:, None]
             swaps = [move(0, 0, True), move(1, 0, False), move(2, 0, True), move(3, 0, False)]
             pool.apply(pb.Step(transfers=swaps, new_pages=[pb.NewPages(pages=[1, 3])]))
-            pool.report(outcome := Outcome(device))
+            pool.report(outcome := ModelRunnerOutput(device))
             assert outcome.result.loaded_pages == 0
             assert block[2, :, 63].tolist() == [0, 0, 2, 2]
             pool.clear()

@@ -6,11 +6,11 @@ import torch
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.row_table import RowTable
 from outrider_shard.cli.flags import Settings
-from outrider_shard.distributed.parallel_state import Ranks
-from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.context import PAGE_TOKENS
 from outrider_shard.loader.model_loader import load_model
-from outrider_shard.runner.model_runner import Runner
+from outrider_shard.runner.model_runner import ModelRunner
 
 FIRST_STEP = pb.Step(
     new_rows=[pb.NewRow(row=0, token_ids=[5, 6, 7], prompt_tokens=3)],
@@ -31,8 +31,10 @@ def test_the_padding_row_points_at_the_scratch_page(device):
 def test_a_padded_graph_writes_only_its_rows_slots_and_the_scratch_page(
     checkpoint, device, attention
 ):
-    model = load_model(checkpoint("gpu-llama"), Settings(attention=attention), Ranks(), device)
-    runner = Runner(model, Sizes([4], max_rows=8, max_total_tokens=64, graph_rows=[8]))
+    model = load_model(
+        checkpoint("gpu-llama"), Settings(attention=attention), ParallelState(), device
+    )
+    runner = ModelRunner(model, BufferSizes([4], max_rows=8, max_total_tokens=64, graph_rows=[8]))
     for cache in runner.caches:
         cache.fill_(torch.nan)
     runner.launch(FIRST_STEP)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.kv_cache.sizing import modest_bytes, share_out
 from outrider_shard.layers.context import pages_for
-from outrider_shard.models.model import Traits
+from outrider_shard.models.model import ModelTraits
 
 BYTES = st.integers(1, 1 << 26)
 
@@ -22,7 +22,7 @@ BYTES = st.integers(1, 1 << 26)
     cap=st.none() | st.integers(1, 1 << 20),
 )
 def test_the_counts_fit_and_let_a_lone_row_run(budget, sizes, window, longest, cap):
-    traits = Traits(9, longest, window, has_state=window is None)
+    traits = ModelTraits(9, longest, window, has_state=window is None)
     sizes = sizes if window else (sizes[0] or 1, sizes[1])
     asked = pb.WarmupRequest(max_rows=8, max_total_tokens=longest, max_cache_tokens=cap)
     full, side = counts = share_out(budget, traits, sizes, asked)
@@ -37,7 +37,7 @@ def test_the_counts_fit_and_let_a_lone_row_run(budget, sizes, window, longest, c
 
 def test_the_longest_row_gets_its_pages_from_up_to_half_of_the_budget():
     """Gemma 3 27B: 10 layers see all tokens, and 52 a window."""
-    traits, sizes = Traits(9, 1 << 17, 1024), (10 << 17, 52 << 17)
+    traits, sizes = ModelTraits(9, 1 << 17, 1024), (10 << 17, 52 << 17)
     asked = pb.WarmupRequest(max_rows=8, max_total_tokens=1 << 17)
     assert share_out(20 << 30, traits, sizes, asked)[0] == pages_for(1 << 17)
     assert share_out(10 << 30, traits, sizes, asked)[0] == pages_for(1 << 16)

@@ -9,7 +9,7 @@ from outrider_shard.cli.flags import Settings
 from outrider_shard.errors import StartupError
 from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.loader.preflight_process import check_model
-from outrider_shard.lora.sources import Named
+from outrider_shard.lora.sources import LoRASource
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
@@ -93,7 +93,10 @@ def test_an_adapter_beside_local_weights_must_be_asked_for_or_moved(hub, tmp_pat
         (local / name).write_bytes(content)
     assert fetch_adapters(hub.options | {"model_id": str(snapshot)}) == ()
 
-    options, own = hub.options | {"model_id": str(local)}, (Named("own", str(local.resolve())),)
+    options, own = (
+        hub.options | {"model_id": str(local)},
+        (LoRASource("own", str(local.resolve())),),
+    )
     with pytest.raises(StartupError, match="both a model and a LoRA adapter"):
         fetch_adapters(options)
     assert fetch_adapters(options | {"lora_adapters": own}) == own

@@ -8,7 +8,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from pictures import picture
 from seeing import Asker
 from servers import wait_until
@@ -23,7 +23,9 @@ def stages(folder, count, *flags, shards=1):
 
 @pytest.mark.parametrize(("layers", "sizes"), [(30, [15, 15]), (7, [3, 2, 2]), (3, [1, 1, 1])])
 def test_every_layer_is_in_one_stage(layers, sizes):
-    parts = [Ranks(stage=i, stage_count=len(sizes)).layers(layers) for i in range(len(sizes))]
+    parts = [
+        ParallelState(stage=i, stage_count=len(sizes)).layers(layers) for i in range(len(sizes))
+    ]
     assert [layer for part in parts for layer in part] == list(range(layers))
     assert list(map(len, parts)) == sizes
 

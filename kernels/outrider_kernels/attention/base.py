@@ -17,7 +17,7 @@ Ints = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Geometry:
+class AttentionSpec:
     query_heads: int
     kv_heads: int
     head_dim: int

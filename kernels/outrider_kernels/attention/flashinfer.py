@@ -14,7 +14,7 @@ import torch
 from flashinfer.compilation_context import CompilationContext
 from torch import Tensor
 
-from outrider_kernels.attention.base import Attention, Geometry, Sequences, UnavailableError
+from outrider_kernels.attention.base import Attention, AttentionSpec, Sequences, UnavailableError
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 from outrider_kernels.attention.page_lists import pack_pages
 from outrider_kernels.fast_paths import FastPath, FastPaths
@@ -30,17 +30,17 @@ class FlashInferBackend:
     name: ClassVar[str] = "flashinfer"
     supports_graphs: ClassVar[bool] = True
 
-    def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
-        if geometry.invariant:
+    def __init__(self, attention_spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
+        if attention_spec.invariant:
             raise UnavailableError("flashinfer is not deterministic across batches")
-        if geometry.dtype == torch.float32:
+        if attention_spec.dtype == torch.float32:
             raise UnavailableError("flashinfer has no float32")
-        _check_built_for(geometry.device)
-        self._geometry = geometry
-        self._ours = FlashDecodingBackend(geometry, fast_paths)
+        _check_built_for(attention_spec.device)
+        self._attention_spec = attention_spec
+        self._ours = FlashDecodingBackend(attention_spec, fast_paths)
         self.fast_paths = fast_paths
-        self._bytes = partial(torch.zeros, dtype=torch.uint8, device=geometry.device)
-        self._ints = partial(torch.zeros, dtype=torch.int32, device=geometry.device)
+        self._bytes = partial(torch.zeros, dtype=torch.uint8, device=attention_spec.device)
+        self._ints = partial(torch.zeros, dtype=torch.int32, device=attention_spec.device)
         self._workspace = self._bytes(_WORKSPACE_BYTES)
         self._graph_pages = self._ints(0)
         # The first plan compiles a kernel. Find out now if it cannot, while there is a fallback.
@@ -54,9 +54,9 @@ class FlashInferBackend:
         if graph_tokens is not None:
             return self._ours.prefill(graph_tokens)
         create = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, self._workspace)
-        fa2 = _Prefill(self._geometry, create(backend="fa2"))
+        fa2 = _Prefill(self._attention_spec, create(backend="fa2"))
         has_fa3 = FastPath.FA3 in self.fast_paths
-        for_long = _Prefill(self._geometry, create(backend="fa3")) if has_fa3 else fa2
+        for_long = _Prefill(self._attention_spec, create(backend="fa3")) if has_fa3 else fa2
         return _ChosenByStep(fa2, for_long, self._ours.prefill())
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
@@ -70,9 +70,9 @@ class FlashInferBackend:
             backend="fa2",
         )
         if graph_rows is None:
-            return _Decode(self._geometry, create())
+            return _Decode(self._attention_spec, create())
         # Graphs run one at a time, so they share the list of pages.
-        if len(self._graph_pages) < (most_pages := graph_rows * self._geometry.max_row_pages):
+        if len(self._graph_pages) < (most_pages := graph_rows * self._attention_spec.max_row_pages):
             self._graph_pages = self._ints(most_pages)
         wrapper = create(
             use_cuda_graph=True,
@@ -81,7 +81,7 @@ class FlashInferBackend:
             paged_kv_last_page_len_buffer=self._ints(graph_rows),
         )
         wrapper.reset_workspace_buffer(self._workspace, self._bytes(_GRAPH_PLAN_BYTES))
-        return _Decode(self._geometry, wrapper)
+        return _Decode(self._attention_spec, wrapper)
 
     def _build_kernel(self, query_count: int) -> None:
         zero, table, count = (
@@ -126,18 +126,18 @@ class _ChosenByStep:
 
 
 class _Planned(ABC):
-    def __init__(self, geometry: Geometry, wrapper: Any) -> None:
-        self._geometry = geometry
+    def __init__(self, attention_spec: AttentionSpec, wrapper: Any) -> None:
+        self._attention_spec = attention_spec
         self._wrapper = wrapper
         self._plan_copied = torch.cuda.Event()
 
     def plan(self, sequences: Sequences) -> None:
-        geometry = self._geometry
-        full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, geometry.page_tokens)
+        attention_spec = self._attention_spec
+        full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, attention_spec.page_tokens)
         page_starts = self._starts(full_pages + 1)
-        last_page_tokens = stage((last_offsets + 1).astype(np.int32), geometry.device)
+        last_page_tokens = stage((last_offsets + 1).astype(np.int32), attention_spec.device)
         pages = sequences.page_table.new_empty(int(page_starts[-1]))
-        starts_on_device = page_starts.to(geometry.device, non_blocking=True)
+        starts_on_device = page_starts.to(attention_spec.device, non_blocking=True)
         pack_pages(sequences.page_table, sequences.rows, starts_on_device, pages)
         # A wrapper may write every plan to the same pinned buffer. The last one is copied out
         # as its step begins, so this wait still leaves the device a whole step of work.
@@ -147,12 +147,12 @@ class _Planned(ABC):
             page_starts,
             pages,
             last_page_tokens,
-            geometry.query_heads,
-            geometry.kv_heads,
-            geometry.head_dim,
-            geometry.page_tokens,
-            sm_scale=geometry.scale,
-            q_data_type=geometry.dtype,
+            attention_spec.query_heads,
+            attention_spec.kv_heads,
+            attention_spec.head_dim,
+            attention_spec.page_tokens,
+            sm_scale=attention_spec.scale,
+            q_data_type=attention_spec.dtype,
         )
         self._plan_copied.record()
 
@@ -168,7 +168,7 @@ class _Planned(ABC):
         # On the host: flashinfer would wait for the device to copy them back.
         starts = np.zeros(len(counts) + 1, np.int32)
         np.cumsum(counts, out=starts[1:])
-        return stage(starts, self._geometry.device)
+        return stage(starts, self._attention_spec.device)
 
 
 class _Prefill(_Planned):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from outrider_kernels.attention.base import Attention, Geometry, Sequences
+from outrider_kernels.attention.base import Attention, AttentionSpec, Sequences
 from outrider_kernels.fast_paths import OF_ATTENTION, FastPaths
 
 
@@ -14,15 +14,15 @@ class PagedBackend:
     name: ClassVar[str] = "paged"
     supports_graphs: ClassVar[bool] = False
 
-    def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
-        self._geometry = geometry
+    def __init__(self, attention_spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
+        self._attention_spec = attention_spec
         self.fast_paths = fast_paths - OF_ATTENTION
 
     def prefill(self, graph_tokens: int | None = None) -> Attention:
-        return _PagedAttention(self._geometry)
+        return _PagedAttention(self._attention_spec)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
-        return _PagedAttention(self._geometry)
+        return _PagedAttention(self._attention_spec)
 
 
 class _Sequence(NamedTuple):
@@ -33,20 +33,20 @@ class _Sequence(NamedTuple):
 
 
 class _PagedAttention:
-    def __init__(self, geometry: Geometry) -> None:
-        self._geometry = geometry
+    def __init__(self, attention_spec: AttentionSpec) -> None:
+        self._attention_spec = attention_spec
         self._sequences: list[_Sequence] = []
 
     def plan(self, sequences: Sequences) -> None:
         self._sequences = []
-        start, page_tokens = 0, self._geometry.page_tokens
+        start, page_tokens = 0, self._attention_spec.page_tokens
         for row, query_count, kv_count in zip(
             sequences.rows.tolist(),
             sequences.query_counts.tolist(),
             sequences.kv_counts.tolist(),
             strict=True,
         ):
-            computed, window = kv_count - query_count, self._geometry.window or kv_count
+            computed, window = kv_count - query_count, self._attention_spec.window or kv_count
             first = max(computed - window + 1, 0)
             pages = sequences.page_table[row, first // page_tokens : -(-kv_count // page_tokens)]
             queries, visible = slice(start, start + query_count), None
@@ -76,7 +76,7 @@ class _PagedAttention:
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
     ) -> Tensor:
-        scale, cap = self._geometry.scale, self._geometry.softcap
+        scale, cap = self._attention_spec.scale, self._attention_spec.softcap
         if cap is None:
             return scaled_dot_product_attention(
                 queries, keys, values, visible, scale=scale, enable_gqa=visible is not None

@@ -1,1 +1,1 @@
-"""The HTTP dialects: thin translations to and from `Query` and `Generation`."""
+"""The HTTP dialects: thin translations to and from `GenerateRequest` and `CompletionOutput`."""

@@ -10,13 +10,13 @@ from outrider_router import __version__
 from outrider_router.api.admin.info import ServerInfo
 from outrider_router.api.admin.models import listing_routes
 from outrider_router.api.admin.profiling import profiling_routes
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.body_reader import BodyReader
 from outrider_router.api.error_responses import handle_failures
 from outrider_router.api.middleware.authentication import OPENAPI_PATH
 from outrider_router.api.middleware.readiness import HEALTH_PATHS, unhealthy
 from outrider_router.api.routes import model_routes
-from outrider_router.engine.client import Backend
+from outrider_router.engine.client import EngineClient
 from outrider_router.telemetry import metrics
 from outrider_runtime.status import Status
 
@@ -35,9 +35,9 @@ class _AppWithKey(FastAPI):
         return schema | {"security": [{"api_key": []}]}
 
 
-def create_app(served: Served, about: ServerInfo, backend: Backend) -> FastAPI:
+def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> FastAPI:
     """The key and the origin are checked in front of it, in `lifetime.py`."""
-    app = (_AppWithKey if served.settings.api_key else FastAPI)(
+    app = (_AppWithKey if app_state.settings.api_key else FastAPI)(
         title="Outrider",
         version=__version__,
         openapi_url=OPENAPI_PATH,
@@ -45,27 +45,29 @@ def create_app(served: Served, about: ServerInfo, backend: Backend) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.bodies = BodyReader(served.settings.payload_limit, served.settings.client_timeout)
+    app.state.bodies = BodyReader(
+        app_state.settings.payload_limit, app_state.settings.client_timeout
+    )
     handle_failures(app)
-    app.include_router(model_routes(served))
-    app.include_router(profiling_routes(backend.profile))
-    app.include_router(_probes(served, backend))
-    app.include_router(listing_routes(served.model_id, backend.adapters))
+    app.include_router(model_routes(app_state))
+    app.include_router(profiling_routes(client.profile))
+    app.include_router(_probes(app_state, client))
+    app.include_router(listing_routes(app_state.model_id, client.adapters))
     app.include_router(_about_routes(about))
     return app
 
 
-def _probes(served: Served, backend: Backend) -> APIRouter:
+def _probes(app_state: AppState, client: EngineClient) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     def is_ready() -> bool:
-        return backend.is_ready and served.generator.closed_because is None
+        return client.is_ready and app_state.engine.closed_because is None
 
     async def health() -> Response:
         """200 while requests can be served, however busy. 503 while the model loads."""
         if is_ready():
             return Response()
-        return unhealthy(Status("draining" if served.generator.closed_because else "restarting"))
+        return unhealthy(Status("draining" if app_state.engine.closed_because else "restarting"))
 
     async def live() -> Response:
         """200 from the start, and while shards restart."""
@@ -78,7 +80,7 @@ def _probes(served: Served, backend: Backend) -> APIRouter:
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        text = await backend.exposition(is_ready())
+        text = await client.exposition(is_ready())
         return PlainTextResponse(text, media_type=metrics.MEDIA_TYPE)
 
     return routes

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.cli.flags import Settings
-from outrider_router.engine.async_engine import Generator
+from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.grammars.checker import GrammarChecker
@@ -17,10 +17,10 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Served:
+class AppState:
     model_id: str
     compute_type: str
-    generator: Generator
+    engine: AsyncEngine
     grammars: GrammarChecker
     tokenizer: ModelTokenizer
     template: ChatTemplate
@@ -33,5 +33,5 @@ class Served:
         """Slow work, such as writing a grammar, leaves the event loop, and counts as a request."""
         if not is_slow:
             return work()
-        with self.generator.counted():
-            return await self.generator.in_thread(work)
+        with self.engine.counted():
+            return await self.engine.in_thread(work)

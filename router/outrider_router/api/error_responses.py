@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 
 from outrider_router import errors
 from outrider_router.telemetry.redaction import redact, redact_path
-from outrider_router.telemetry.request_context import current_exchange
+from outrider_router.telemetry.request_context import current_request_context
 
 
 class _Kind(NamedTuple):
@@ -84,12 +84,12 @@ def _cause(error: Exception) -> str:
 
 def failure_event(path: str, error: Exception) -> dict[str, Any]:
     """The end of a stream that has begun."""
-    current_exchange().note_failure(error, _cause(error))
+    current_request_context().note_failure(error, _cause(error))
     return describe_failure(path, error)[1]
 
 
 def failure_response(path: str, error: Exception) -> JSONResponse:
-    current_exchange().note_failure(error, _cause(error))
+    current_request_context().note_failure(error, _cause(error))
     status, body = describe_failure(path, error)
     return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
 

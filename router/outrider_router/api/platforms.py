@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import Body, at_most
 from outrider_router.api.cache_salt import SaltedBody, only_salt
 from outrider_router.api.openai.chat import chat_job
@@ -50,9 +50,9 @@ class VertexBody(SaltedBody):
         return self
 
 
-async def predict(body: VertexBody, served: Served) -> list[str]:
-    at_most("instances", len(body.instances), served.settings.max_client_batch_size)
-    tasks = [asyncio.create_task(_predict(instance, served)) for instance in body.instances]
+async def predict(body: VertexBody, app_state: AppState) -> list[str]:
+    at_most("instances", len(body.instances), app_state.settings.max_client_batch_size)
+    tasks = [asyncio.create_task(_predict(instance, app_state)) for instance in body.instances]
     try:
         return await asyncio.gather(*tasks)
     finally:
@@ -60,9 +60,9 @@ async def predict(body: VertexBody, served: Served) -> list[str]:
             task.cancel()
 
 
-async def _predict(instance: GenerateBody | ChatBody, served: Served) -> str:
+async def _predict(instance: GenerateBody | ChatBody, app_state: AppState) -> str:
     if isinstance(instance, ChatBody):
-        query = (await chat_job(instance, served)).query
+        query = (await chat_job(instance, app_state)).query
     else:  # TGI always samples here, and keeps only the first two
         asked = instance.parameters
         kept = Parameters(
@@ -71,6 +71,6 @@ async def _predict(instance: GenerateBody | ChatBody, served: Served) -> str:
             seed=asked.seed,
             adapter_id=asked.adapter_id,
         )
-        query = kept.to_query(instance.inputs, served, stream=False)
+        query = kept.to_query(instance.inputs, app_state, stream=False)
         query = replace(query, cache_salt=instance.cache_salt)
-    return (await served.generator.complete(query)).generations[0].text
+    return (await app_state.engine.complete(query)).generations[0].text

@@ -10,13 +10,13 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.error_responses import failure_event
 from outrider_router.api.sse import EventStream
 from outrider_router.api.timing_headers import opening_headers, timing_headers
-from outrider_router.engine.request_output import Answer, Generation
+from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import ClientGoneError, RequestError
-from outrider_router.inputs.generate_request import Query
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import Token
 
 _Result = TypeVar("_Result")
@@ -26,20 +26,20 @@ _encode = msgspec.json.Encoder().encode
 class Format(Protocol):
     """One request's answer in a dialect."""
 
-    def whole(self, answer: Answer) -> object:
+    def whole(self, answer: RequestOutput) -> object:
         """Called off the event loop."""
 
-    def prepare(self, generation: Generation) -> None:
+    def prepare(self, generation: CompletionOutput) -> None:
         """Called off the event loop, before a choice's first events, if its prompt is scored."""
 
-    def events(self, generation: Generation, token: Token) -> Iterable[object]:
+    def events(self, generation: CompletionOutput, token: Token) -> Iterable[object]:
         """Called for each token in turn."""
 
-    def last_events(self, answer: Answer) -> Iterable[object]: ...
+    def last_events(self, answer: RequestOutput) -> Iterable[object]: ...
 
 
 class Job(NamedTuple):
-    query: Query
+    query: GenerateRequest
     form: Format
     stream: bool
 
@@ -48,7 +48,7 @@ def json_response(content: object, headers: dict[str, str] | None = None) -> Res
     return Response(_encode(content), headers=headers, media_type="application/json")
 
 
-def _listed_tokens(answer: Answer) -> int:
+def _listed_tokens(answer: RequestOutput) -> int:
     """How many an answer may list, the alternatives included."""
     count = 0
     for generation in answer.generations:
@@ -89,9 +89,9 @@ async def attended(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Res
 class Reply(Response):
     """The status waits for the first token, so that any error before it gets its own."""
 
-    def __init__(self, served: Served, job: Job) -> None:
+    def __init__(self, app_state: AppState, job: Job) -> None:
         super().__init__()
-        self._served = served
+        self._app_state = app_state
         self._job = job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -103,24 +103,24 @@ class Reply(Response):
                 await response(scope, receive, send)
 
     async def _whole(self) -> Response:
-        generator, (query, form, _) = self._served.generator, self._job
-        answer = await generator.complete(query)
-        headers = opening_headers(self._served, query) | timing_headers(query, answer)
-        return await generator.in_thread(
+        engine, (query, form, _) = self._app_state.engine, self._job
+        answer = await engine.complete(query)
+        headers = opening_headers(self._app_state, query) | timing_headers(query, answer)
+        return await engine.in_thread(
             lambda: json_response(_with_choices_encoded(form.whole(answer)), headers),
             _listed_tokens(answer),
             may_refuse=False,
         )
 
     async def _stream(self, path: str, send: Send) -> None:
-        generator, (query, form, _) = self._served.generator, self._job
-        async with generator.generate(query) as answer:
-            tokens = await answer.mailbox.take()
-            stream = EventStream(send, self._served.settings.stream_keep_alive)
+        engine, (query, form, _) = self._app_state.engine, self._job
+        async with engine.generate(query) as answer:
+            tokens = await answer.output_queue.take()
+            stream = EventStream(send, self._app_state.settings.stream_keep_alive)
             unfinished = len(answer.generations)
             unprepared = set(range(unfinished)) if query.score_prompt else set()
             try:
-                await stream.open(opening_headers(self._served, query))
+                await stream.open(opening_headers(self._app_state, query))
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
                     events: list[object] = []
@@ -128,14 +128,14 @@ class Reply(Response):
                         if index in unprepared:
                             unprepared.remove(index)
                             work = partial(form.prepare, answer.generations[index])
-                            await generator.in_thread(work, may_refuse=False)
+                            await engine.in_thread(work, may_refuse=False)
                         events += form.events(answer.generations[index], token)
                         unfinished -= token.finish is not None
                     if not unfinished:
                         break
                     if events:
                         await stream.write(events)
-                    tokens = await answer.mailbox.take()
+                    tokens = await answer.output_queue.take()
                 events += form.last_events(answer)
             except RequestError as error:
                 events = [failure_event(path, error)]

@@ -7,7 +7,7 @@ import fastapi
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.body_reader import JsonRoute
 from outrider_router.api.openai.chat import chat_job, prepare_chat
 from outrider_router.api.openai.chat_body import ChatBody
@@ -28,18 +28,18 @@ from outrider_router.api.tgi.tokenize import TokenLists
 from outrider_router.inputs.generate_request import Templated
 
 
-def model_routes(served: Served) -> APIRouter:
+def model_routes(app_state: AppState) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
-    token_lists = TokenLists(served)
+    token_lists = TokenLists(app_state)
 
     @routes.post("/", tags=["TGI"], responses=answers(list[Generated], streams=True))
     async def generate_or_stream(body: RootBody) -> Response:
         """A stream, or a list of one answer. `return_full_text` defaults to true here."""
-        return Reply(served, await body.to_job(served, stream=body.stream, as_root=True))
+        return Reply(app_state, await body.to_job(app_state, stream=body.stream, as_root=True))
 
     @routes.post("/generate", tags=["TGI"], responses=answers(Generated))
     async def generate(body: GenerateBody) -> Response:
-        return Reply(served, await body.to_job(served, stream=False))
+        return Reply(app_state, await body.to_job(app_state, stream=False))
 
     @routes.post(
         "/generate_stream",
@@ -49,7 +49,7 @@ def model_routes(served: Served) -> APIRouter:
     )
     async def generate_stream(body: GenerateBody) -> Response:
         """A server-sent event for each token."""
-        return Reply(served, await body.to_job(served, stream=True))
+        return Reply(app_state, await body.to_job(app_state, stream=True))
 
     @routes.post("/tokenize", tags=["TGI"], responses=answers(list[TokenSpan]))
     async def tokenize(body: GenerateBody) -> Response:
@@ -57,18 +57,18 @@ def model_routes(served: Served) -> APIRouter:
 
     @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
-        prompt = Templated((await prepare_chat(body, served)).text)
+        prompt = Templated((await prepare_chat(body, app_state)).text)
         return token_lists.reply(prompt, body.add_special_tokens)
 
     @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))
     async def completions(body: CompletionBody) -> Response:
-        return Reply(served, await completion_job(body, served))
+        return Reply(app_state, await completion_job(body, app_state))
 
     @routes.post(
         "/v1/chat/completions", tags=["OpenAI"], responses=answers(ChatCompletion, streams=True)
     )
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return Reply(served, await attended(request.receive, chat_job(body, served)))
+        return Reply(app_state, await attended(request.receive, chat_job(body, app_state)))
 
     @routes.post(
         "/invocations",
@@ -83,7 +83,7 @@ def model_routes(served: Served) -> APIRouter:
 
     @routes.post("/vertex", tags=["Platforms"], responses=answers(Predictions))
     async def vertex(body: VertexBody, request: Request) -> Response:
-        predictions = await attended(request.receive, predict(body, served))
+        predictions = await attended(request.receive, predict(body, app_state))
         return json_response({"predictions": predictions})
 
     if alias := os.environ.get("AIP_PREDICT_ROUTE"):

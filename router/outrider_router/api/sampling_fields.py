@@ -8,7 +8,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
 from outrider_router.cli.flags import Settings
-from outrider_router.inputs.generate_request import Prompt, Query
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 
 # Logits are divided by these in float32. Beyond the bounds they would overflow, and the choice
 # already is what it would be in the limit.
@@ -44,7 +44,9 @@ class SamplingFields(SaltedBody):
     stop: Annotated[list[Phrase], Field(max_length=1024), BeforeValidator(_listed)] = []  # noqa: RUF012
     adapter_id: str | None = Field(default=None, max_length=1024)
 
-    def _query(self, prompts: list[Prompt], temperature: float, settings: Settings) -> Query:
+    def _query(
+        self, prompts: list[Prompt], temperature: float, settings: Settings
+    ) -> GenerateRequest:
         """With these fields filled in. The dialect adds its own, and its frequency penalty."""
         at_most("stop", len(self.stop), settings.max_stop_sequences)
         sampling = pb.Sampling()
@@ -66,7 +68,7 @@ class SamplingFields(SaltedBody):
             sampling.dry.multiplier, sampling.dry.base = self.dry_multiplier, self.dry_base
             sampling.dry.allowed_length = self.dry_allowed_length
             sampling.dry.window = max(self.dry_penalty_last_n, 0)
-        return Query(
+        return GenerateRequest(
             prompts,
             sampling,
             adapter_id=self.adapter_id,

@@ -1,16 +1,16 @@
 """TGI's response headers."""
 
-from outrider_router.api.app_state import Served
-from outrider_router.engine.request_output import Answer
-from outrider_router.inputs.generate_request import Query
+from outrider_router.api.app_state import AppState
+from outrider_router.engine.request_output import RequestOutput
+from outrider_router.inputs.generate_request import GenerateRequest
 
 
-def opening_headers(served: Served, query: Query) -> dict[str, str]:
+def opening_headers(app_state: AppState, query: GenerateRequest) -> dict[str, str]:
     """Those that a stream has too."""
-    return {"x-compute-type": served.compute_type, "x-compute-characters": str(query.characters)}
+    return {"x-compute-type": app_state.compute_type, "x-compute-characters": str(query.characters)}
 
 
-def timing_headers(query: Query, answer: Answer) -> dict[str, str]:
+def timing_headers(query: GenerateRequest, answer: RequestOutput) -> dict[str, str]:
     firsts, times = answer.generations[:: query.choices], answer.times()
     values = {
         "x-prompt-tokens": sum(len(generation.choice.prompt_ids) for generation in firsts),

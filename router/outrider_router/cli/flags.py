@@ -203,7 +203,7 @@ OPTIONS = {  # by their topic in --help
     "Recovery": [
         _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
     ],
-    "Observing": [
+    "RequestContextMiddleware": [
         _option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
     ],
     "Limits on a request": [

@@ -12,7 +12,7 @@ from outrider_router.scheduler.request import Sink
 Abort = Callable[[RequestError], None]
 
 
-class Order(NamedTuple):
+class EngineRequest(NamedTuple):
     """A query that is ready to run."""
 
     choices: Sequence[Choice]  # each prompt's in turn
@@ -24,7 +24,7 @@ class Order(NamedTuple):
     traceparent: str
 
 
-class Backend(Protocol):
+class EngineClient(Protocol):
     @property
     def adapters(self) -> AdapterNames: ...
 
@@ -33,7 +33,7 @@ class Backend(Protocol):
         """Whether any replica is."""
 
     def running(
-        self, order: Order, sinks: Sequence[Sink], abort: Abort
+        self, order: EngineRequest, sinks: Sequence[Sink], abort: Abort
     ) -> AbstractContextManager[object]:
         """Each choice goes to its sink. Leaving the block stops the work, and frees the pages."""
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import ImageError
-from outrider_router.scheduler.encoder_cache import Entry
+from outrider_router.scheduler.encoder_cache import EncoderCacheEntry
 from outrider_router.scheduler.request import Image
 from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import ShardLostError
@@ -58,7 +58,7 @@ class ImageSender:
             task.cancel()
 
     async def _send(
-        self, entry: Entry, wanted: Image, epoch: int, then: Callable[[], None]
+        self, entry: EncoderCacheEntry, wanted: Image, epoch: int, then: Callable[[], None]
     ) -> None:
         try:
             image = await self._decoder(wanted)

@@ -50,7 +50,7 @@ class AdapterNames(ABC):
         return name
 
 
-class Adapters(AdapterNames):
+class LoRARegistry(AdapterNames):
     """A request keeps the weights that it began with, whatever happens to their name."""
 
     def __init__(

@@ -9,12 +9,12 @@ import click
 from outrider_proto import generate_pb2 as pb
 from outrider_router.cli.flags import Settings
 from outrider_router.engine.image_sender import Decoder, ImageSender
-from outrider_router.engine.step_loop import Engine
+from outrider_router.engine.step_loop import StepLoop
 from outrider_router.errors import StartupError
 from outrider_router.scheduler.scheduler import Scheduler
-from outrider_router.shard_client.client import ShardLostError, Shards
+from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
-from outrider_router.shard_client.warmup import Warm, warm_up
+from outrider_router.shard_client.warmup import WarmupResult, warm_up
 
 _REFUSED_SECONDS = 2
 
@@ -28,8 +28,8 @@ class OtherModelError(click.ClickException):
 class Replica:
     def __init__(
         self,
-        shards: Shards,
-        like: Warm,
+        shards: ShardClient,
+        like: WarmupResult,
         settings: Settings,
         decoder: Decoder | None,
         *,
@@ -45,18 +45,18 @@ class Replica:
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
             self.scheduler.resume(like.new_pool(settings), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
-        self.engine = Engine(self.scheduler, images)
+        self.step_loop = StepLoop(self.scheduler, images)
 
     async def run(self) -> None:
         """Until its shards are lost."""
         try:
-            await self.engine.run(self.shards.open_stream())
+            await self.step_loop.run(self.shards.open_stream())
         except ShardLostError as error:
             log.warning("%s%s", self.shards.label, error)
         self.is_up = False
         self.scheduler.lose("this request makes the model's process crash")
 
-    async def come_back(self, restore: Callable[[Shards], Awaitable[None]]) -> None:
+    async def come_back(self, restore: Callable[[ShardClient], Awaitable[None]]) -> None:
         """Raises `OtherModelError`. `restore` gives the shards what else they should hold."""
         while True:
             try:

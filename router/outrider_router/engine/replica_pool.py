@@ -9,14 +9,14 @@ from typing import Any
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.cli.flags import Settings
-from outrider_router.engine.client import Abort, Order
+from outrider_router.engine.client import Abort, EngineRequest
 from outrider_router.engine.load_balancer import Balancer
-from outrider_router.engine.lora_registry import Adapters
+from outrider_router.engine.lora_registry import LoRARegistry
 from outrider_router.engine.replica import OtherModelError, Replica
 from outrider_router.errors import RequestError, UnavailableError
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.request import Request, Sink
-from outrider_router.shard_client.client import ShardLostError, Shards
+from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.warmup import not_back
 from outrider_router.telemetry import metrics
 from outrider_runtime.tasks import all_of, first_of
@@ -27,14 +27,14 @@ _SHUNNED_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-class Fleet:
+class ReplicaPool:
     """A `Backend`. Requests may come at any time, and advance while `run` does."""
 
     def __init__(
         self, replicas: Sequence[Replica], info: pb.InfoResponse, model_id: str, settings: Settings
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None  # of `is_ready`, or of the adapters
-        self.adapters = Adapters(model_id, info, self._set_adapters, self._is_sending)
+        self.adapters = LoRARegistry(model_id, info, self._set_adapters, self._is_sending)
         self._replicas = replicas
         self._settings = settings
         self._balancer = Balancer()
@@ -50,7 +50,9 @@ class Fleet:
         return [replica for replica in self._replicas if replica.is_up]
 
     @contextmanager
-    def running(self, order: Order, sinks: Sequence[Sink], abort: Abort) -> Iterator[list[Request]]:
+    def running(
+        self, order: EngineRequest, sinks: Sequence[Sink], abort: Abort
+    ) -> Iterator[list[Request]]:
         requests = list(_requests(order, sinks))
 
         def end_at_once(error: RequestError) -> None:
@@ -71,7 +73,7 @@ class Fleet:
 
     def cancel(self, request: Request) -> None:
         if home := self._homes.pop(request, None):
-            home.engine.cancel(request)
+            home.step_loop.cancel(request)
 
     async def prepare_grammar(self, grammar: str) -> None:
         await all_of(replica.shards.prepare_grammar(grammar) for replica in self._up)
@@ -151,12 +153,12 @@ class Fleet:
             offered = {replica.scheduler: replica for replica in self._up or self._replicas}
             home = offered[self._balancer.choose(request, list(offered))]
         self._homes[request] = home
-        home.engine.submit(request)
+        home.step_loop.submit(request)
 
     def _is_sending(self, adapter: str) -> bool:
-        return any(replica.engine.is_sending(adapter) for replica in self._replicas)
+        return any(replica.step_loop.is_sending(adapter) for replica in self._replicas)
 
-    async def _restore(self, shards: Shards) -> None:
+    async def _restore(self, shards: ShardClient) -> None:
         await self.adapters.restore(shards.set_adapters)
 
     async def _set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
@@ -170,7 +172,7 @@ class Fleet:
         return found
 
 
-def _requests(order: Order, sinks: Sequence[Sink]) -> Iterator[Request]:
+def _requests(order: EngineRequest, sinks: Sequence[Sink]) -> Iterator[Request]:
     for index, (choice, sink) in enumerate(zip(order.choices, sinks, strict=True)):
         if index % order.choices_per_prompt == 0:
             first = Request(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from outrider_router.cli.flags import USUAL_REQUESTS
 from outrider_router.errors import InvalidRequestError, OverloadedError
-from outrider_router.telemetry.request_context import current_exchange
+from outrider_router.telemetry.request_context import current_request_context
 
 BYTES_PER_PROCESS = 16
 # Any request that is let in may have so many outputs. Those beyond them have a common limit, which
@@ -16,7 +16,7 @@ _OWN_OUTPUTS = 8
 _WIDEST_REQUESTS = 8
 
 
-class OpenRequests:
+class RequestLimiter:
     """An HTTP request counts once, however many prompts, choices or instances it has.
 
     Each process has counts of its own in a file that all have mapped, so none needs a lock.
@@ -34,10 +34,10 @@ class OpenRequests:
     @contextmanager
     def counted(self, outputs: int = 1) -> Iterator[None]:
         """For a part of the current HTTP request's work."""
-        exchange, most = current_exchange(), self._max_outputs
-        if (total := self._outputs[id(exchange)] + outputs) > most:
+        request_context, most = current_request_context(), self._max_outputs
+        if (total := self._outputs[id(request_context)] + outputs) > most:
             raise InvalidRequestError(f"the request asks for {total} outputs; the limit is {most}")
-        self._add(id(exchange), outputs)
+        self._add(id(request_context), outputs)
         try:
             if total == outputs and sum(self._requests) > self._limit:
                 raise OverloadedError(f"the server is at its limit of {self._limit} requests")
@@ -47,7 +47,7 @@ class OpenRequests:
                 )
             yield
         finally:
-            self._add(id(exchange), -outputs)
+            self._add(id(request_context), -outputs)
 
     def _add(self, key: int, outputs: int) -> None:
         before = self._outputs.pop(key, 0)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import EngineError, InvalidRequestError, RequestError
 from outrider_router.inputs.validation import Choice
-from outrider_router.outputs.detokenizer import OutputText, Token
+from outrider_router.outputs.detokenizer import Detokenizer, Token
 from outrider_router.telemetry.metrics import TOKEN_GAP
 
 
-class Mailbox:
+class OutputQueue:
     """Tokens wait here, each with its choice's index, so a slow reader never delays a step."""
 
     def __init__(self) -> None:
@@ -51,34 +51,34 @@ class PromptScores:
     They are whole by that choice's first token, and the others' tokens are held back until then.
     """
 
-    def __init__(self, first_index: int, mailbox: Mailbox) -> None:
+    def __init__(self, first_index: int, output_queue: OutputQueue) -> None:
         self.logprobs: list[float] = []
         self.top: list[pb.Ranking] = []
         self._first_index = first_index
-        self._mailbox = mailbox
+        self._output_queue = output_queue
         self._held: list[tuple[int, Token]] | None = []
 
     def put(self, index: int, token: Token) -> None:
-        """As `Mailbox.put`."""
+        """As `OutputQueue.put`."""
         if self._held is None:
-            self._mailbox.put(index, token)
+            self._output_queue.put(index, token)
         elif index != self._first_index:
             self._held.append((index, token))
         else:
             held, self._held = self._held, None
             for one in [(index, token), *held]:
-                self._mailbox.put(*one)
+                self._output_queue.put(*one)
 
 
-class Generation:
+class CompletionOutput:
     """One choice's output: the scheduler's `Sink`."""
 
     def __init__(
         self,
         index: int,
         choice: Choice,
-        output: OutputText,
-        mailbox: Mailbox,
+        output: Detokenizer,
+        output_queue: OutputQueue,
         scores: PromptScores | None = None,
     ) -> None:
         self.index = index
@@ -93,11 +93,11 @@ class Generation:
         # As in `PromptScores`: a prompt's choices have the same two lists.
         self.prompt_logprobs = scores.logprobs if scores else []
         self.prompt_top = scores.top if scores else []
-        self._put = (scores or mailbox).put
+        self._put = (scores or output_queue).put
         self._coming_top: deque[pb.Ranking] = deque()
         self._dead_end: tuple[int, str] | None = None
         self._output = output
-        self._mailbox = mailbox
+        self._output_queue = output_queue
 
     @property
     def text(self) -> str:
@@ -131,7 +131,7 @@ class Generation:
             self.refuse(self._dead_end[1])
         if not math.isfinite(logprob):
             self.fail("the model's logits are not finite; a wider --dtype may help")
-        if self._mailbox.error is not None:
+        if self._output_queue.error is not None:
             return False
         token = self._output.add(token_id, logprob)
         if self._coming_top:
@@ -147,10 +147,10 @@ class Generation:
         return token.finish is None
 
     def fail(self, reason: str) -> None:
-        self._mailbox.abort(EngineError(reason))
+        self._output_queue.abort(EngineError(reason))
 
     def refuse(self, reason: str) -> None:
-        self._mailbox.abort(InvalidRequestError(reason))
+        self._output_queue.abort(InvalidRequestError(reason))
 
 
 class Times(NamedTuple):
@@ -164,11 +164,11 @@ class Times(NamedTuple):
 
 
 @dataclass
-class Answer:
+class RequestOutput:
     """All of a query's generations: each prompt's choices in turn."""
 
-    generations: list[Generation]
-    mailbox: Mailbox
+    generations: list[CompletionOutput]
+    output_queue: OutputQueue
     received_at: float
     queued_at: float = field(default_factory=time.perf_counter)
 

@@ -18,7 +18,7 @@ _MAX_DEPTH = 4
 log = logging.getLogger(__name__)
 
 
-class Engine:
+class StepLoop:
     """Requests may come at any time. They advance while `run` does."""
 
     def __init__(self, scheduler: Scheduler, images: ImageSender | None = None) -> None:

@@ -137,8 +137,8 @@ class _Pass:
             fewest = passed + max(0, (len(window.tokens) - done) // 2 - self._margin)
             if most_tokens is not None and fewest > most_tokens:
                 raise TooManyTokensError
-            if handover := self._hand_over(window, done):
-                cut, following, resumed = handover
+            if intermediate := self._hand_over(window, done):
+                cut, following, resumed = intermediate
                 yield window.tokens[done:cut]
                 window, done, passed = following, resumed, passed + cut - done
                 continue

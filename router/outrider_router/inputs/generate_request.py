@@ -20,7 +20,7 @@ Prompt = str | list[int] | Templated
 
 
 @dataclass(frozen=True)
-class Query:
+class GenerateRequest:
     prompts: Sequence[Prompt]
     sampling: pb.Sampling  # without the seed, and without the token ids that we have to look up
     choices: int = 1  # for each prompt

@@ -2,13 +2,13 @@
 
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
-from outrider_router.inputs.generate_request import Prompt, Query, Templated
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt, Templated
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.shard_client.limits import Limits
 
 
 def encode_prompt(
-    prompt: Prompt, query: Query, tokenizer: ModelTokenizer, limits: Limits
+    prompt: Prompt, query: GenerateRequest, tokenizer: ModelTokenizer, limits: Limits
 ) -> list[int]:
     longest = limits.max_input_tokens
     kept = min(query.truncate, longest) if query.truncate else None
@@ -39,7 +39,11 @@ def special_ids(
 
 
 def _encode_text(
-    prompt: str | Templated, query: Query, tokenizer: ModelTokenizer, kept: int | None, longest: int
+    prompt: str | Templated,
+    query: GenerateRequest,
+    tokenizer: ModelTokenizer,
+    kept: int | None,
+    longest: int,
 ) -> list[int]:
     text = prompt.text if isinstance(prompt, Templated) else prompt
     leading, trailing = special_ids(prompt, tokenizer, query.add_special_tokens)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.generate_request import Prompt, Query
-from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt
+from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.prompt_tokens import encode_prompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.scheduler.request import ImageSpan
@@ -30,7 +30,10 @@ class Choice:
 
 
 def validate(
-    query: Query, prompts: Sequence[Prompt | Illustrated], tokenizer: ModelTokenizer, limits: Limits
+    query: GenerateRequest,
+    prompts: Sequence[Prompt | MultimodalPrompt],
+    tokenizer: ModelTokenizer,
+    limits: Limits,
 ) -> list[Choice]:
     """Each prompt's choices in turn. `prompts` are the query's. This may take long."""
     if query.score_prompt and limits.is_encoder_decoder:
@@ -53,12 +56,12 @@ def validate(
 
     choices = []
     for prompt in prompts:
-        plain = prompt.prompt if isinstance(prompt, Illustrated) else prompt
+        plain = prompt.prompt if isinstance(prompt, MultimodalPrompt) else prompt
         token_ids = encode_prompt(plain, query, tokenizer, limits)
         _check_ids("the prompt", token_ids, limits)
         images = (
             prompt.spans(token_ids, query.truncation_side)
-            if isinstance(prompt, Illustrated)
+            if isinstance(prompt, MultimodalPrompt)
             else ()
         )
         new_tokens = _new_tokens(query, len(token_ids), limits)
@@ -87,7 +90,7 @@ def _banned_sequences(
     return [pb.TokenIds(ids=ids) for ids in sorted(sequences) if max(ids) < limits.vocab_size]
 
 
-def _seeded(sampling: pb.Sampling, query: Query) -> Iterator[pb.Sampling]:
+def _seeded(sampling: pb.Sampling, query: GenerateRequest) -> Iterator[pb.Sampling]:
     """The seed is fixed here, so that a request that is resumed draws the same noise."""
     for index in range(query.choices):
         own = pb.Sampling()
@@ -99,7 +102,7 @@ def _seeded(sampling: pb.Sampling, query: Query) -> Iterator[pb.Sampling]:
         yield own
 
 
-def _new_tokens(query: Query, prompt_tokens: int, limits: Limits) -> int:
+def _new_tokens(query: GenerateRequest, prompt_tokens: int, limits: Limits) -> int:
     room = limits.max_total_tokens - prompt_tokens
     if query.required_new_tokens > room:
         raise InvalidRequestError(

@@ -8,7 +8,7 @@ from outrider_router.kv_cache.side_cache import Holding
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
+class PageAllocation:
     pages: list[int]
     shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private
     node: Node

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.allocation import Lease
+from outrider_router.kv_cache.allocation import PageAllocation
 from outrider_router.kv_cache.offload import FULL, SIDE, HostCache
 from outrider_router.kv_cache.partial_hits import PartialHits
 from outrider_router.kv_cache.radix_tree import Node, RadixTree, TokenIds
@@ -28,7 +28,7 @@ class _Match(NamedTuple):
     rescored_pages: int = 0  # the last so many of `pages` are computed again, for their scores
 
 
-class PagePool:
+class KVCacheManager:
     """Steps run in order, so a page may be handed on while earlier steps still use it."""
 
     def __init__(
@@ -74,7 +74,7 @@ class PagePool:
         return min(self.available_pages, self.side.growth) if self.side else self.available_pages
 
     def cached_tokens(self, tokens: TokenIds, scope: bytes = b"", ends: Sequence[int] = ()) -> int:
-        """On the device or in host memory. `ends` are as in `lease`."""
+        """On the device or in host memory. `ends` are as in `allocation`."""
         found = self._tree.find(scope, tokens)
         on_host = self.host.following(found, scope, tokens) if self.host else ()
         if twin := self._partial.find(len(found) + len(on_host), scope, tokens[:-1], ends):
@@ -103,7 +103,7 @@ class PagePool:
             self.host.save(FULL, ((page, page) for page in doomed))
         return self.host.take_transfers()
 
-    def lease(
+    def allocation(
         self,
         tokens: TokenIds,
         spare_pages: int = 0,
@@ -112,7 +112,7 @@ class PagePool:
         top_count: int | None = None,
         may_start_at: Callable[[int], bool] = lambda position: True,
         ends: Sequence[int] = (),
-    ) -> Lease | None:
+    ) -> PageAllocation | None:
         """Pages for all of `tokens`, or None if they would leave under `spare_pages`.
 
         A hit is whole pages, but it may go on to one of the `ends`: that is worth copying a page.
@@ -121,7 +121,7 @@ class PagePool:
         # The last token is always computed: sampling needs its logits.
         node, shared = self._tree.pin(scope, reusable := tokens[:-1])
         match = _Match(node, shared, scope, len(tokens), spare_pages)
-        lease = None
+        allocation = None
         if self._surplus_pages(match) >= 0:
             if top_count is None:
                 match = self._recall(match, reusable)
@@ -131,66 +131,75 @@ class PagePool:
             hit = match.pages[: len(match.pages) - match.rescored_pages]
             usable = self.side.usable(hit) if self.side else range(len(hit) + 1)
             if top_count is None and usable[-1] == len(hit):
-                lease = self._open_within_a_page(match, reusable, ends)
+                allocation = self._open_within_a_page(match, reusable, ends)
             points = (end * self.page_tokens for end in reversed(usable))
-            lease = lease or self._open(match, next(filter(may_start_at, points)))
-        if lease is None:
+            allocation = allocation or self._open(match, next(filter(may_start_at, points)))
+        if allocation is None:
             self._tree.unpin(match.node)
-        return lease
+        return allocation
 
-    def cover(self, lease: Lease, start: int, end: int, spare_pages: int = 0) -> int:
+    def cover(self, allocation: PageAllocation, start: int, end: int, spare_pages: int = 0) -> int:
         """Side pages for the tokens from `start` to `end`. Gives the end that they reach."""
-        if not (self.side and lease.side):
+        if not (self.side and allocation.side):
             return end
         before = self.side.pages.available
-        self.side.advance(lease.side, lease.pages, start // self.page_tokens)
-        while lease.side.end * self.page_tokens < end and self.side.extend(lease.side, spare_pages):
+        self.side.advance(allocation.side, allocation.pages, start // self.page_tokens)
+        while allocation.side.end * self.page_tokens < end and self.side.extend(
+            allocation.side, spare_pages
+        ):
             pass
         self.returns += self.side.pages.available > before
-        return min(end, lease.side.end * self.page_tokens)
+        return min(end, allocation.side.end * self.page_tokens)
 
-    def grow(self, lease: Lease, settled_tokens: int = 0) -> bool:
+    def grow(self, allocation: PageAllocation, settled_tokens: int = 0) -> bool:
         """Add a page, unless there is none."""
-        end = (len(lease.pages) + 1) * self.page_tokens
-        if self.available_pages == 0 or self.cover(lease, settled_tokens, end) < end:
+        end = (len(allocation.pages) + 1) * self.page_tokens
+        if self.available_pages == 0 or self.cover(allocation, settled_tokens, end) < end:
             return False
-        lease.pages += self._take(1)
+        allocation.pages += self._take(1)
         return True
 
-    def share(self, lease: Lease, tokens: TokenIds, computed_tokens: int) -> None:
+    def share(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
         """Let others use the whole pages among the first `computed_tokens`."""
-        self._partial.note_writer(lease)
-        self._add_to_tree(lease, tokens, computed_tokens // self.page_tokens)
-        if self.side and lease.side:
-            self.side.share(lease.side, lease.pages, computed_tokens // self.page_tokens)
+        self._partial.note_writer(allocation)
+        self._add_to_tree(allocation, tokens, computed_tokens // self.page_tokens)
+        if self.side and allocation.side:
+            self.side.share(allocation.side, allocation.pages, computed_tokens // self.page_tokens)
 
-    def release(self, lease: Lease, tokens: TokenIds, computed_tokens: int) -> None:
+    def release(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
         """Leave the computed pages in the tree, and free the rest."""
         computed = computed_tokens // self.page_tokens
-        whole = max(computed, lease.shared_pages)
+        whole = max(computed, allocation.shared_pages)
         # Another request may have put the same tokens there first. Ours are then spare copies.
-        node, in_tree = self._tree.pin(lease.scope, tokens[: whole * self.page_tokens])
-        self._tree.unpin(lease.node)
-        spare = lease.pages[lease.shared_pages : len(in_tree)]
-        if self.side and lease.side:
-            self.side.close(lease.side, lease.pages, computed)
-            for ours, theirs in zip(spare, in_tree[lease.shared_pages :], strict=True):
+        node, in_tree = self._tree.pin(allocation.scope, tokens[: whole * self.page_tokens])
+        self._tree.unpin(allocation.node)
+        spare = allocation.pages[allocation.shared_pages : len(in_tree)]
+        if self.side and allocation.side:
+            self.side.close(allocation.side, allocation.pages, computed)
+            for ours, theirs in zip(spare, in_tree[allocation.shared_pages :], strict=True):
                 self.side.pages.move(ours, theirs)
-        lease.node, lease.shared_pages = node, len(in_tree)
-        lease.pages[: len(in_tree)] = in_tree
-        self._add_to_tree(lease, tokens, whole)
-        self._tree.unpin(lease.node)
-        self._set_free(spare + lease.pages[lease.shared_pages :])
+        allocation.node, allocation.shared_pages = node, len(in_tree)
+        allocation.pages[: len(in_tree)] = in_tree
+        self._add_to_tree(allocation, tokens, whole)
+        self._tree.unpin(allocation.node)
+        self._set_free(spare + allocation.pages[allocation.shared_pages :])
         self.returns += 1
 
-    def _add_to_tree(self, lease: Lease, tokens: TokenIds, end: int) -> None:
-        start = lease.shared_pages
+    def _add_to_tree(self, allocation: PageAllocation, tokens: TokenIds, end: int) -> None:
+        start = allocation.shared_pages
         if self._prefix_caching and start < end:
             run = tokens[start * self.page_tokens : end * self.page_tokens]
-            if node := self._tree.extend(lease.node, lease.scope, run, lease.pages[start:end]):
-                lease.node, lease.shared_pages = node, end
+            if node := self._tree.extend(
+                allocation.node, allocation.scope, run, allocation.pages[start:end]
+            ):
+                allocation.node, allocation.shared_pages = node, end
                 if self.host:
-                    self.host.name(lease.pages[start:end], lease.pages[:start], lease.scope, tokens)
+                    self.host.name(
+                        allocation.pages[start:end],
+                        allocation.pages[:start],
+                        allocation.scope,
+                        tokens,
+                    )
 
     def _own_pages(self, match: _Match) -> int:
         return -(-match.token_count // self.page_tokens) - len(match.pages)
@@ -200,14 +209,14 @@ class PagePool:
 
     def _open_within_a_page(
         self, match: _Match, tokens: TokenIds, ends: Sequence[int]
-    ) -> Lease | None:
+    ) -> PageAllocation | None:
         twin = self._partial.find(len(match.pages), match.scope, tokens, ends)
         # The source of the copy is one more page to hold.
         if twin is None or self._surplus_pages(match) < 1:
             return None
         return self._partial.open(twin, partial(self._open, match))
 
-    def _open(self, match: _Match, start: int) -> Lease | None:
+    def _open(self, match: _Match, start: int) -> PageAllocation | None:
         """None if the side cache has no room."""
         side, first_page = None, start // self.page_tokens
         if self.side:
@@ -216,7 +225,7 @@ class PagePool:
             if side is None:
                 return None
         pages = match.pages + self._take(self._own_pages(match))
-        return Lease(pages, len(match.pages), match.node, match.scope, start, side)
+        return PageAllocation(pages, len(match.pages), match.node, match.scope, start, side)
 
     def _recall(self, match: _Match, tokens: TokenIds) -> _Match:
         """Lengthens it by what host memory has of `tokens`."""

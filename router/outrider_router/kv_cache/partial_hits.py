@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.allocation import Lease
+from outrider_router.kv_cache.allocation import PageAllocation
 from outrider_router.kv_cache.radix_tree import Node, RadixTree, TokenIds
-from outrider_router.kv_cache.side_cache import SideCache, StateCache
+from outrider_router.kv_cache.side_cache import SideCache, StateManager
 
 
 class Twin(NamedTuple):
@@ -26,7 +26,7 @@ class PartialHits:
         self._side = side
         self._page_tokens = page_tokens
         # Of the step that is being planned. It copies before it writes.
-        self._writers: list[Lease] = []
+        self._writers: list[PageAllocation] = []
         self._sources: list[tuple[Node, list[int]]] = []
 
     def begin_step(self) -> bool:
@@ -36,35 +36,40 @@ class PartialHits:
             self._let_go(node, pages)
         return bool(sources)
 
-    def note_writer(self, lease: Lease) -> None:
-        self._writers.append(lease)
+    def note_writer(self, allocation: PageAllocation) -> None:
+        self._writers.append(allocation)
 
     def find(self, pages: int, scope: bytes, tokens: TokenIds, ends: Sequence[int]) -> Twin | None:
         """For the last of the `ends` that lies in the page after so many `pages`."""
-        for end in () if isinstance(self._side, StateCache) else reversed(ends):
+        for end in () if isinstance(self._side, StateManager) else reversed(ends):
             is_near = 0 < end - pages * self._page_tokens < self._page_tokens and end <= len(tokens)
             if is_near and (theirs := self._tree.complete(scope, tokens[:end])):
                 return Twin(scope, theirs, end)
         return None
 
-    def open(self, twin: Twin, open_at: Callable[[int], Lease | None]) -> Lease | None:
+    def open(
+        self, twin: Twin, open_at: Callable[[int], PageAllocation | None]
+    ) -> PageAllocation | None:
         """A lease whose first own pages are copies. Their sources are held for this step."""
         sources = self._tree.find(twin.scope, twin.tokens)[-1:]
-        if any(sources[0] in lease.pages for lease in self._writers):
+        if any(sources[0] in allocation.pages for allocation in self._writers):
             return None
         if self._side:
             if (side_page := self._side.pages.saved.get(sources[0])) is None:
                 return None
             sources.append(self._side.pages.hold(side_page))
         node, _ = self._tree.pin(twin.scope, twin.tokens)
-        if (lease := open_at(twin.common_tokens)) is None:
+        if (allocation := open_at(twin.common_tokens)) is None:
             self._let_go(node, sources)
             return None
         self._sources.append((node, sources))
-        targets = [lease.pages[lease.shared_pages], *(lease.side.pages[-1:] if lease.side else ())]
+        targets = [
+            allocation.pages[allocation.shared_pages],
+            *(allocation.side.pages[-1:] if allocation.side else ()),
+        ]
         for group, (source, target) in enumerate(zip(sources, targets, strict=True)):
-            lease.copies.append(pb.PageCopy(group=group, source=source, target=target))
-        return lease
+            allocation.copies.append(pb.PageCopy(group=group, source=source, target=target))
+        return allocation
 
     def _let_go(self, node: Node, pages: list[int]) -> None:
         self._tree.unpin(node)

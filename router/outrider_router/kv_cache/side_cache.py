@@ -127,7 +127,7 @@ class SideCache(ABC):
     def _save(self, own: Holding, index: int, full_page: int) -> None: ...
 
 
-class WindowCache(SideCache):
+class SlidingWindowManager(SideCache):
     def __init__(self, page_count: int, page_tokens: int, window_tokens: int) -> None:
         super().__init__(page_count, page_tokens)
         self._reach = -(-(window_tokens - 1) // page_tokens)
@@ -151,7 +151,7 @@ class WindowCache(SideCache):
         self.pages.save(own.pages[index - own.first], full_page)
 
 
-class StateCache(SideCache):
+class StateManager(SideCache):
     """A request's entries repeat one page. Where it changes to another, a state stays behind."""
 
     _reach = 1
@@ -192,5 +192,5 @@ class StateCache(SideCache):
 
 def side_cache_for(group: pb.CacheGroup, page_count: int) -> SideCache:
     if group.kind == pb.CacheGroup.KIND_WINDOW:
-        return WindowCache(page_count, group.page_tokens, group.window_tokens)
-    return StateCache(page_count, group.page_tokens)
+        return SlidingWindowManager(page_count, group.page_tokens, group.window_tokens)
+    return StateManager(page_count, group.page_tokens)

@@ -31,7 +31,7 @@ class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them
     top: pb.Ranking | None = None
 
 
-class OutputText:
+class Detokenizer:
     def __init__(
         self,
         vocabulary: Vocabulary,

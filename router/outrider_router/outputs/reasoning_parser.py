@@ -18,7 +18,7 @@ def take_until(text: str, marker: str, *, last: bool) -> tuple[str, str, bool]:
     return before, text[len(before) :], bool(found)
 
 
-class ThinkingSplitter:
+class ReasoningParser:
     def __init__(self, *, opened: bool) -> None:
         """`opened`: the prompt has already begun the thinking."""
         self._thinking: bool | None = True if opened else None  # None until the start shows it

@@ -19,7 +19,7 @@ _LONGEST_HEAD = 256
 
 
 @dataclass(frozen=True)
-class CallPiece:
+class ToolCallDelta:
     index: int
     name: str | None  # only in a call's first piece
     arguments: str
@@ -46,7 +46,7 @@ class _Braces:
         return None
 
 
-class CallParser:
+class ToolParser:
     """Each state consumes what it can of `_text`, and returns the next, or None to wait."""
 
     def __init__(self, form: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
@@ -56,7 +56,7 @@ class CallParser:
         self._parallel = parallel
         self._text = ""
         self._last = False
-        self._out: list[str | CallPiece] = []
+        self._out: list[str | ToolCallDelta] = []
         self._opening = ""  # consumed, and given back as text if no call follows
         self._braces = _Braces()
         self._scanned = 0
@@ -73,7 +73,7 @@ class CallParser:
         """Before the first call: the end of the text, which may yet turn out to start one."""
         return (self._opening if self._state == self._call else "") + self._text
 
-    def feed(self, piece: str, *, last: bool) -> list[str | CallPiece]:
+    def feed(self, piece: str, *, last: bool) -> list[str | ToolCallDelta]:
         self._text += piece
         self._last = last
         while following := self._state():
@@ -173,7 +173,7 @@ class CallParser:
 
     def _emit(self, name: str | None, arguments: str) -> None:
         if not self._dropping:
-            self._out.append(CallPiece(self.call_count - 1, name, arguments))
+            self._out.append(ToolCallDelta(self.call_count - 1, name, arguments))
 
     def _give_up(self) -> "_State":
         self._out.append(self._opening)

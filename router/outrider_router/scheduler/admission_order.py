@@ -10,7 +10,7 @@ MAX_OVERTAKEN = 32
 ARRIVALS_PER_PRIORITY = 4096
 
 
-class WaitingLine:
+class AdmissionOrder:
     """By arrival, but the more of a prompt is cached, the more requests it overtakes.
 
     It overtakes at most `MAX_OVERTAKEN`, and so only that many ever overtake it: none starves.

@@ -16,7 +16,7 @@ MOST_UNENCODED = 16  # their pixels take far more memory than their files
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class EncoderCacheEntry:
     key: bytes
     name: str
     token_count: int
@@ -28,7 +28,7 @@ class Entry:
         return next((request for request in self.holders if request.must_run_alone), None)
 
 
-class ImageCache:
+class EncoderCache:
     def __init__(self, capacity_tokens: int) -> None:
         self._capacity_tokens = capacity_tokens
         self._serials = count()
@@ -37,7 +37,7 @@ class ImageCache:
         # It goes on holding them, in line and in its seat, until their tokens are scheduled.
         self._waiting: dict[Request, list[ImageSpan]] = {}  # with those that each one needs
         self._without_room = FairQueue()
-        self._held: dict[Request, list[tuple[ImageSpan, Entry]]] = {}
+        self._held: dict[Request, list[tuple[ImageSpan, EncoderCacheEntry]]] = {}
         self._ready: dict[Request, None] = {}
         self.clear()
 
@@ -56,10 +56,10 @@ class ImageCache:
             self._without_room.put_back(request)
         self._held.clear()
         self._ready.clear()
-        self._entries: dict[bytes, Entry] = {}
-        self._idle: OrderedDict[Entry, None] = OrderedDict()  # the longest unused first
-        self._unencoded: dict[Entry, None] = {}
-        self._unsent: list[tuple[Entry, Image]] = []
+        self._entries: dict[bytes, EncoderCacheEntry] = {}
+        self._idle: OrderedDict[EncoderCacheEntry, None] = OrderedDict()  # the longest unused first
+        self._unencoded: dict[EncoderCacheEntry, None] = {}
+        self._unsent: list[tuple[EncoderCacheEntry, Image]] = []
         self._dropped: list[str] = []
         self._tokens = self._idle_tokens = 0
 
@@ -116,17 +116,17 @@ class ImageCache:
             del self._waiting[request]
         return ready
 
-    def take_unsent(self) -> list[tuple[Entry, Image]]:
+    def take_unsent(self) -> list[tuple[EncoderCacheEntry, Image]]:
         """Answer each with `note_sent` or `abandon`."""
         unsent, self._unsent = self._unsent, []
         return unsent
 
-    def note_sent(self, entry: Entry, work: int) -> None:
+    def note_sent(self, entry: EncoderCacheEntry, work: int) -> None:
         if entry in self._unencoded:
             entry.work_left = work
             self._settle(entry)
 
-    def abandon(self, entry: Entry) -> list[tuple[Request, ImageSpan]]:
+    def abandon(self, entry: EncoderCacheEntry) -> list[tuple[Request, ImageSpan]]:
         """Returns its holders, which must be released."""
         if entry not in self._unencoded:
             return []
@@ -139,16 +139,16 @@ class ImageCache:
         dropped, self._dropped = self._dropped, []
         return dropped
 
-    def to_encode(self) -> Iterator[Entry]:
+    def to_encode(self) -> Iterator[EncoderCacheEntry]:
         return (entry for entry in list(self._unencoded) if entry.work_left)
 
-    def in_turn(self) -> list[Entry]:
+    def in_turn(self) -> list[EncoderCacheEntry]:
         """Those before any suspect: by age and by their work in turn, so small ones pass large."""
         entries = list(takewhile(lambda entry: not entry.suspect, self.to_encode()))
         self._goes_by_work = not self._goes_by_work
         return sorted(entries, key=lambda entry: self._goes_by_work * (entry.work_left or 0))
 
-    def note_encoded(self, entry: Entry, work: int) -> None:
+    def note_encoded(self, entry: EncoderCacheEntry, work: int) -> None:
         """By the step being planned."""
         assert entry.work_left is not None
         entry.work_left -= work
@@ -174,7 +174,7 @@ class ImageCache:
         for span in spans:
             if (entry := self._entries.get(key := request.image_key(span))) is None:
                 name = f"{span.image.digest.hex()}-{next(self._serials)}"
-                entry = self._entries[key] = Entry(key, name, span.image.token_count)
+                entry = self._entries[key] = EncoderCacheEntry(key, name, span.image.token_count)
                 self._tokens += entry.token_count
                 self._unencoded[entry] = None
                 self._unsent.append((entry, span.image))
@@ -192,7 +192,7 @@ class ImageCache:
         if all(entry.work_left == 0 for _, entry in self._held[request]):
             self._ready[request] = None
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, entry: EncoderCacheEntry) -> None:
         """One that is on its way stays until it has arrived, or a step could drop it too soon."""
         if entry.holders or entry.work_left is None:
             return
@@ -203,7 +203,7 @@ class ImageCache:
             self._idle[entry] = None
             self._idle_tokens += entry.token_count
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: EncoderCacheEntry) -> None:
         del self._entries[entry.key]
         self._tokens -= entry.token_count
         self._dropped.append(entry.name)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from outrider_router.scheduler.admission_order import WaitingLine
+from outrider_router.scheduler.admission_order import AdmissionOrder
 from outrider_router.scheduler.request import Request
 
 # A group may always have this share of the running choices, up to so many. Choices that run
@@ -21,7 +21,7 @@ _ROWS_PER_PRIORITY = 1 << 16  # more than a batch has
 class _Group:
     waiting: OrderedDict[Request, int] = field(default_factory=OrderedDict)  # with cached tokens
     running: dict[Request, None] = field(default_factory=dict)  # in order of admission
-    listed: tuple[WaitingLine, Request] | None = None  # its next choice, and where that waits
+    listed: tuple[AdmissionOrder, Request] | None = None  # its next choice, and where that waits
     rank: float | None = None  # in the queue, when it arrived
     decoded_rows: int = 0  # in steps that had no room for all
 
@@ -35,8 +35,8 @@ class FairQueue:
 
     def __init__(self) -> None:
         self._groups: dict[Hashable, _Group] = {}
-        self._idle = WaitingLine()  # the next choices of groups with none running
-        self._active = WaitingLine()  # and of the others
+        self._idle = AdmissionOrder()  # the next choices of groups with none running
+        self._active = AdmissionOrder()  # and of the others
         self._wide: dict[_Group, None] = {}  # with several running
         self._waiting_count = self._running_count = 0
         self._turn: _Group | None = None  # its twins follow the choice that began its turn

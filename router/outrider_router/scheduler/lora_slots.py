@@ -22,14 +22,14 @@ class AdapterSlots:
         self._blocked: Request | None = None
         self._passed = 0
 
-    def next_in(self, line: FairQueue) -> Request | None:
-        first = line.first
+    def next_in(self, request_queue: FairQueue) -> Request | None:
+        first = request_queue.first
         if first is None or self._has_room(first):
             self._blocked = None
             return first
         if first is not self._blocked:
             self._blocked, self._passed = first, 0
-        return next(filter(self._may_pass, islice(line.heads(), _LOOKAHEAD)), None)
+        return next(filter(self._may_pass, islice(request_queue.heads(), _LOOKAHEAD)), None)
 
     def allows(self, request: Request) -> bool:
         """Whether it may be admitted out of its turn."""

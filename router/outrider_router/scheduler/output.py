@@ -5,15 +5,15 @@ from itertools import chain
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.score_cache import Scoring
-from outrider_router.kv_cache.shared_prefixes import Group
-from outrider_router.scheduler.request import ImageSpan, Request, Seat
+from outrider_router.kv_cache.shared_prefixes import SharedPrefixGroup
+from outrider_router.scheduler.request import ImageSpan, Request, RunningRequest
 from outrider_router.scheduler.speculation_policy import DraftPolicy
-from outrider_router.scheduler.step_budget import Stride
+from outrider_router.scheduler.step_budget import DecodeSteps
 
 _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempted
 
 
-class Plan:
+class SchedulerOutput:
     """Adding work advances the request's progress as if that work had been done."""
 
     def __init__(self, cache_groups: int = 1, *, tells_tokens: bool = False) -> None:
@@ -24,8 +24,8 @@ class Plan:
         self._decoded: list[tuple[Request, int]] = []
         self.encodes_for: list[Request] = []  # they have no rows yet
         self.is_long = False  # then the next step is planned only once this one has settled
-        self._stride = Stride()
-        self._seats: dict[Request, Seat] = {}  # that decode
+        self._decode_steps = DecodeSteps()
+        self._running: dict[Request, RunningRequest] = {}  # that decode
         self._scorings: dict[int, Scoring] = {}  # by place in the result
 
     def __iter__(self) -> Iterator[tuple[Request, int]]:
@@ -43,58 +43,67 @@ class Plan:
 
     @property
     def takes_prompts(self) -> bool:
-        return self._stride.most_tokens == 1
+        return self._decode_steps.most_tokens == 1
 
     def encode(self, name: str, work: int, request: Request) -> None:
         self.step.encodes.add(name=name, work=work)
         self.encodes_for.append(request)
 
-    def add_row(self, request: Request, seat: Seat, image_names: Mapping[ImageSpan, str]) -> None:
+    def add_row(
+        self, request: Request, state: RunningRequest, image_names: Mapping[ImageSpan, str]
+    ) -> None:
         images = [
             pb.ImageSpan(name=image_names.get(s), start=s.start, end=s.end, columns=s.image.columns)
             for s in request.images
         ]
-        self.step.page_copies.extend(seat.lease.copies)
+        self.step.page_copies.extend(state.allocation.copies)
         self.step.new_rows.add(
-            row=seat.row,
+            row=state.row,
             token_ids=request.token_ids,
             images=images,
             prompt_tokens=request.prompt_tokens,
-            cached_tokens=seat.scheduled_tokens,
+            cached_tokens=state.scheduled_tokens,
             sampling=request.sampling,
             adapter=request.adapter,
             score_prompt=request.owes_prompt_scores,
             traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
         )
 
-    def add_pages(self, seat: Seat) -> None:
-        for added, (first, pages) in zip(self.step.new_pages, seat.lease.take_news(), strict=True):
-            added.rows.extend([seat.row] * len(pages))
+    def add_pages(self, state: RunningRequest) -> None:
+        for added, (first, pages) in zip(
+            self.step.new_pages, state.allocation.take_news(), strict=True
+        ):
+            added.rows.extend([state.row] * len(pages))
             added.indices.extend(range(first, first + len(pages)))
             added.pages.extend(pages)
 
-    def prefill(self, request: Request, seat: Seat, token_count: int) -> None:
-        self.add_pages(seat)
-        self.step.prefill.rows.append(seat.row)
+    def prefill(self, request: Request, state: RunningRequest, token_count: int) -> None:
+        self.add_pages(state)
+        self.step.prefill.rows.append(state.row)
         self.step.prefill.token_counts.append(token_count)
-        seat.scheduled_tokens += token_count
-        if seat.scoring:
-            self._scorings[len(self._prefilled)] = seat.scoring
-        self._prefilled.append(_awaiting(request, int(seat.unscheduled_tokens == 0)))
+        state.scheduled_tokens += token_count
+        if state.scoring:
+            self._scorings[len(self._prefilled)] = state.scoring
+        self._prefilled.append(_awaiting(request, int(state.unscheduled_tokens == 0)))
 
-    def decode(self, seats: dict[Request, Seat], groups: list[Group], stride: Stride) -> None:
+    def decode(
+        self,
+        running: dict[Request, RunningRequest],
+        groups: list[SharedPrefixGroup],
+        decode_steps: DecodeSteps,
+    ) -> None:
         """With a stride of more than one token, there can be no prefill."""
-        decode, tokens = self.step.decode, stride.most_tokens
-        decode.rows.extend([seat.row for seat in seats.values()])
-        decode.repeats, decode.draft_tokens = stride.passes - 1, stride.draft_tokens
+        decode, tokens = self.step.decode, decode_steps.most_tokens
+        decode.rows.extend([state.row for state in running.values()])
+        decode.repeats, decode.draft_tokens = decode_steps.passes - 1, decode_steps.draft_tokens
         if self._tells_tokens:
-            decode.last_tokens.extend([request.tokens[-1] for request in seats])
-            decode.positions.extend([len(request.tokens) - 1 for request in seats])
+            decode.last_tokens.extend([request.tokens[-1] for request in running])
+            decode.positions.extend([len(request.tokens) - 1 for request in running])
         for places, page_count in groups:
             decode.shared_prefixes.add(places=places, page_count=page_count)
-        self._stride, self._seats = stride, seats
-        for request, seat in seats.items():
-            seat.scheduled_tokens += tokens
+        self._decode_steps, self._running = decode_steps, running
+        for request, state in running.items():
+            state.scheduled_tokens += tokens
             self._decoded.append(_awaiting(request, tokens))
 
     def settle_scores(self, result: pb.StepResult) -> None:
@@ -107,11 +116,11 @@ class Plan:
 
     def settle_drafts(self, result: pb.StepResult, policy: DraftPolicy) -> None:
         """Takes back the progress that was planned for the drafts that were not accepted."""
-        (passes, draft_tokens, forecast), accepted = self._stride, result.accepted_drafts
+        (passes, draft_tokens, forecast), accepted = self._decode_steps, result.accepted_drafts
         policy.costs.note(forecast, result.seconds / passes)
-        for place, (request, seat) in enumerate(self._seats.items() if draft_tokens else ()):
+        for place, (request, state) in enumerate(self._running.items() if draft_tokens else ()):
             own = accepted[place * passes : (place + 1) * passes]
-            seat.scheduled_tokens -= passes * draft_tokens - sum(own)
+            state.scheduled_tokens -= passes * draft_tokens - sum(own)
             if not request.finished:
                 policy.note(request.drafts, draft_tokens, own)
                 request.sink.note_drafts(passes * draft_tokens, sum(own))

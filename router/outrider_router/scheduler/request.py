@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.allocation import Lease
+from outrider_router.kv_cache.allocation import PageAllocation
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.scheduler.speculation_policy import DraftRecord
@@ -61,11 +61,11 @@ class ImageSpan(NamedTuple):
 
 
 @dataclass(slots=True)
-class Seat:
+class RunningRequest:
     """What a request holds while it runs."""
 
     row: int
-    lease: Lease
+    allocation: PageAllocation
     sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
     # Their KV is computed, or will be by a step already planned, if that keeps every draft.
     scheduled_tokens: int
@@ -79,7 +79,7 @@ class Seat:
 
 
 @dataclass(slots=True)
-class Suspicion:
+class CrashRecord:
     """A request that was in a failed step is under it, until it has given some more tokens."""
 
     owed_tokens: int = 2  # one from a prefill and one from a decode, since either may be what fails
@@ -106,7 +106,7 @@ class Request:
     drafts: DraftRecord = field(init=False)
     awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
     steps_in_flight: int = 0
-    suspicion: Suspicion | None = None
+    crash_record: CrashRecord | None = None
     admissions: int = 0
     finished: bool = False
     _prompt_ids: TokenIds = field(init=False)  # as far as images go
@@ -134,19 +134,19 @@ class Request:
 
     @property
     def must_run_alone(self) -> bool:
-        return self.suspicion is not None and not self.suspicion.is_excused
+        return self.crash_record is not None and not self.crash_record.is_excused
 
     def add_token(self, token_id: int) -> None:
         self.tokens.append(token_id)
-        if self.suspicion:
-            self.suspicion.owed_tokens -= 1
-            if not self.suspicion.owed_tokens:
-                self.suspicion = None
+        if self.crash_record:
+            self.crash_record.owed_tokens -= 1
+            if not self.crash_record.owed_tokens:
+                self.crash_record = None
 
     @property
     def is_resumed(self) -> bool:
         """It has had its turn in the line once."""
-        return bool(self.admissions or self.suspicion)
+        return bool(self.admissions or self.crash_record)
 
     @property
     def image_ends(self) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from outrider_router.scheduler.encoder_cache import ImageCache
+from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.fair_queue import FairQueue
 from outrider_router.scheduler.lora_slots import AdapterSlots
 from outrider_router.scheduler.request import Request
@@ -11,13 +11,13 @@ from outrider_router.scheduler.request import Request
 _LOOKAHEAD = 32  # so that a step's cost does not grow with the queue
 
 
-class Line:
+class RequestQueue:
     """One whose images are not yet encoded waits aside, and joins when they are."""
 
     def __init__(
         self,
         waiting: FairQueue,
-        images: ImageCache,
+        images: EncoderCache,
         slots: AdapterSlots,
         cached_tokens: Callable[[Request], int],
     ) -> None:
@@ -58,7 +58,7 @@ class Line:
         for request in self._images.take_ready():
             self._join(request, self._cached_tokens(request))
 
-    def leave_for_seat(self, request: Request, cached_tokens: int) -> bool:
+    def leave_to_run(self, request: Request, cached_tokens: int) -> bool:
         """If it needs an image that is gone, it goes aside instead."""
         self._waiting.remove(request)
         return self._images.hold(request, cached_tokens)

@@ -5,15 +5,15 @@ from itertools import chain, count, repeat
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.scheduler.batch_limits import BatchLimits
-from outrider_router.scheduler.crash_isolation import Probation
-from outrider_router.scheduler.encoder_cache import Entry, ImageCache
-from outrider_router.scheduler.output import Plan
+from outrider_router.scheduler.crash_isolation import CrashIsolator
+from outrider_router.scheduler.encoder_cache import EncoderCache, EncoderCacheEntry
+from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.planner import Planner
 from outrider_router.scheduler.request import Request
-from outrider_router.scheduler.running_batch import Batch
-from outrider_router.scheduler.step_budget import Pacer
+from outrider_router.scheduler.running_batch import RunningBatch
+from outrider_router.scheduler.step_budget import StepBudget
 from outrider_router.scheduler.traits import ShardTraits
 
 
@@ -31,21 +31,23 @@ class Load(NamedTuple):
 class Scheduler:
     """Send every plan to the shards and settle every one, both in the order planned."""
 
-    def __init__(self, pool: PagePool, traits: ShardTraits, epoch: int = 1) -> None:
+    def __init__(self, pool: KVCacheManager, traits: ShardTraits, epoch: int = 1) -> None:
         self.epoch = epoch
         self.stage_count = traits.stage_count
-        self.in_flight: deque[Plan] = deque()
-        self.images = ImageCache(traits.image_cache_tokens)
-        self._batch = Batch(pool, self.images, traits)
-        self._pacer = Pacer(traits.costs, traits.draft_costs, may_repeat=self.stage_count == 1)
+        self.in_flight: deque[SchedulerOutput] = deque()
+        self.images = EncoderCache(traits.image_cache_tokens)
+        self._batch = RunningBatch(pool, self.images, traits)
+        self._step_budget = StepBudget(
+            traits.costs, traits.draft_costs, may_repeat=self.stage_count == 1
+        )
         self._limits = BatchLimits(traits.max_rows, traits.max_prefill_tokens)
-        self._planner = Planner(self._batch, self.images, self._pacer, self._limits)
-        self._probation = Probation(self._batch, self.images, self._planner, self._limits)
+        self._planner = Planner(self._batch, self.images, self._step_budget, self._limits)
+        self._crash_isolator = CrashIsolator(self._batch, self.images, self._planner, self._limits)
         self._step_ids = count()
 
     @property
     def request_count(self) -> int:
-        return len(self._batch.line) + len(self._batch.seats)
+        return len(self._batch.request_queue) + len(self._batch.running)
 
     @property
     def capacity_tokens(self) -> int:
@@ -55,9 +57,9 @@ class Scheduler:
     def load(self) -> Load:
         batch, pool = self._batch, self._batch.pool
         return Load(
-            waiting=len(batch.line),
-            running=len(batch.seats),
-            running_max_tokens=sum(request.max_total_tokens for request in batch.seats),
+            waiting=len(batch.request_queue),
+            running=len(batch.running),
+            running_max_tokens=sum(request.max_total_tokens for request in batch.running),
             free_pages=pool.free_pages,
             cached_pages=pool.available_pages - pool.free_pages,
             held_pages=pool.page_count - pool.available_pages,
@@ -69,23 +71,25 @@ class Scheduler:
         return self._batch.cached_tokens(request)
 
     def add(self, request: Request) -> None:
-        self._batch.line.add(request)
+        self._batch.request_queue.add(request)
 
     def finish(self, request: Request) -> None:
         """End a request wherever it stands. Its tokens still in flight are dropped."""
         self._batch.finish(request)
 
-    def refuse_image(self, entry: Entry, reason: str, *, is_our_fault: bool = False) -> None:
+    def refuse_image(
+        self, entry: EncoderCacheEntry, reason: str, *, is_our_fault: bool = False
+    ) -> None:
         for request, span in self.images.abandon(entry):
             self.finish(request)
             end = request.sink.fail if is_our_fault else request.sink.refuse
             end(f"image {span.image.number}: {reason}")
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> SchedulerOutput | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         pool = self._batch.pool
         pool.begin_step()
-        plan = Plan(2 if pool.side else 1, tells_tokens=self.stage_count > 1)
+        plan = SchedulerOutput(2 if pool.side else 1, tells_tokens=self.stage_count > 1)
         plan.step.dropped_images.extend(self.images.take_dropped())
         self._fill(plan)
         if not (plan.has_work or plan.step.dropped_images):
@@ -97,7 +101,7 @@ class Scheduler:
         self.in_flight.append(plan)
         return plan
 
-    def settle(self, plan: Plan, result: pb.StepResult) -> None:
+    def settle(self, plan: SchedulerOutput, result: pb.StepResult) -> None:
         self.in_flight.popleft().land()
         if plan.step.epoch != self.epoch:
             return
@@ -110,7 +114,7 @@ class Scheduler:
         requests = [request for request, _ in plan]
         if requests and not requests[0].must_run_alone:
             self._limits.note_success()
-        plan.settle_drafts(result, self._pacer.drafting)
+        plan.settle_drafts(result, self._step_budget.drafting)
         plan.settle_scores(result)
         for place, notes in result.notes.items():
             if not requests[place].finished:
@@ -134,42 +138,44 @@ class Scheduler:
 
     def give_up(self, *, suspects_too: bool = False) -> list[Request]:
         """After `lose`: the requests for other schedulers to `add`, in this order."""
-        line = self._batch.line
-        leaving = [r for r in line if self._probation.let_go(r, in_any_case=suspects_too)]
+        request_queue = self._batch.request_queue
+        leaving = [
+            r for r in request_queue if self._crash_isolator.let_go(r, in_any_case=suspects_too)
+        ]
         for request in leaving:
-            line.remove(request)
+            request_queue.remove(request)
         resumed = [request for request in reversed(leaving) if request.is_resumed]
         return resumed + [request for request in leaving if not request.is_resumed]
 
-    def resume(self, pool: PagePool, epoch: int) -> None:
+    def resume(self, pool: KVCacheManager, epoch: int) -> None:
         self._batch.pool, self.epoch = pool, max(epoch, self.epoch)
-        self._probation.send_canary()
+        self._crash_isolator.send_canary()
 
-    def _fill(self, plan: Plan) -> None:
+    def _fill(self, plan: SchedulerOutput) -> None:
         """The first in line may leave it with no work planned, and then the next is tried."""
-        line = self._batch.line
-        line.let_in()
+        request_queue = self._batch.request_queue
+        request_queue.let_in()
         while True:
-            first = line.first
-            self._probation.fill(plan, self.in_flight)
-            line.let_in()
-            has_moved = self._fail_outgrown() or line.first is not first
+            first = request_queue.first
+            self._crash_isolator.fill(plan, self.in_flight)
+            request_queue.let_in()
+            has_moved = self._fail_outgrown() or request_queue.first is not first
             if plan.has_work or not has_moved:
                 return
 
     def _fail_outgrown(self) -> bool:
         """Restarted shards may have found less memory than the limits were set for."""
-        first, capacity = self._batch.line.first, self.capacity_tokens
+        first, capacity = self._batch.request_queue.first, self.capacity_tokens
         if first is None or len(first.tokens) <= capacity:
             return False
         self._fail(first, f"the request has outgrown the KV cache of {capacity} tokens")
         return True
 
-    def _start_over(self, failed: list[Plan], reason: str) -> None:
+    def _start_over(self, failed: list[SchedulerOutput], reason: str) -> None:
         """The tree may name pages that were never written, and later steps built on them."""
         self._batch.clear()
         self.epoch += 1
-        for request in self._probation.blame(failed):
+        for request in self._crash_isolator.blame(failed):
             self._fail(request, reason)
 
     def _fail(self, request: Request, reason: str) -> None:

@@ -13,7 +13,7 @@ _LEARNING_RATE = 0.15
 _LARGEST_ERROR = 0.3  # as a logarithm; more is rather a hiccup of the host
 
 
-class Batch(NamedTuple):
+class DraftBatch(NamedTuple):
     rows: int
     own_keys: int = 0
     shared_keys: int = 0
@@ -34,7 +34,7 @@ class DraftCosts:
         self._corrections: dict[tuple[int, int], float] = defaultdict(float)  # logarithms
         self._last: tuple[Forecast, float] | None = None
 
-    def forecasts(self, batch: Batch, most_drafts: int) -> list[Forecast]:
+    def forecasts(self, batch: DraftBatch, most_drafts: int) -> list[Forecast]:
         """For each number of drafts on offer, rising from 0."""
         return [
             self._forecast(cost, batch)
@@ -59,7 +59,7 @@ class DraftCosts:
     def _error(self, forecast: Forecast, seconds: float) -> float:
         return math.log(seconds / forecast.uncorrected_seconds) - self._corrections[forecast.kind]
 
-    def _forecast(self, cost: pb.DraftCost, batch: Batch) -> Forecast:
+    def _forecast(self, cost: pb.DraftCost, batch: DraftBatch) -> Forecast:
         terms, drafts = self._terms, cost.draft_tokens
         own = terms.decode_key_seconds + drafts * terms.prefill_key_seconds
         shared = own if drafts else terms.shared_key_seconds  # checking shares no prefix

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduler.speculation_costs import Batch, DraftCosts, Forecast
+from outrider_router.scheduler.speculation_costs import DraftBatch, DraftCosts, Forecast
 
 _ROW_MEMORY = 0.85  # the share of a request's record that outlasts a pass
 _COMMON_MEMORY = 0.97  # the same for the record of all requests
@@ -48,7 +48,7 @@ class DraftPolicy:
         """For a pass over these rows, with at most `most` drafts. None if there is no choice."""
         has_features = any(record.has_features for record in records)
         offered = self.costs.forecasts(
-            Batch(len(records), own_keys, shared_keys, has_features), most
+            DraftBatch(len(records), own_keys, shared_keys, has_features), most
         )
         if len(offered) < 2:
             return None

@@ -35,7 +35,7 @@ _SHARED_CORES_SECONDS = 0.024
 _MAX_PASSES = 8
 
 
-class Decoding(NamedTuple):
+class DecodeLoad(NamedTuple):
     """The rows that decode in a step, and the keys that they attend to in all."""
 
     rows: int = 0
@@ -55,7 +55,7 @@ class Decoding(NamedTuple):
         return self.rows * (costs.prefill_token_seconds + costs.score_token_seconds) + keys
 
 
-class Stride(NamedTuple):
+class DecodeSteps(NamedTuple):
     """How far a step takes each row that decodes."""
 
     passes: int = 1
@@ -67,7 +67,7 @@ class Stride(NamedTuple):
         return self.passes * (1 + self.draft_tokens)
 
 
-class Pacer:
+class StepBudget:
     """Without `costs`, chunks have a fixed size and a step is one pass."""
 
     def __init__(
@@ -81,11 +81,13 @@ class Pacer:
         self._costs = costs
         self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
 
-    def has_choice(self, decoding: Decoding) -> bool:
-        """If not, `stride` would give one plain pass."""
+    def has_choice(self, decoding: DecodeLoad) -> bool:
+        """If not, `decode_steps` would give one plain pass."""
         return self._may_draft or self._passes(decoding) > 1
 
-    def stride(self, requests: Collection[Request], decoding: Decoding, room: int) -> Stride:
+    def decode_steps(
+        self, requests: Collection[Request], decoding: DecodeLoad, room: int
+    ) -> DecodeSteps:
         """For a step with no prompt. It takes one slot a row, or more within `room`.
 
         No pass is planned that a length limit might leave nothing to do. Nor is a draft, unless
@@ -100,19 +102,19 @@ class Pacer:
             left = min(request.unplanned_tokens for request in requests)
             passes = min(passes, -(-left // (1 + draft_tokens)))
         passes = min(passes, room // (1 + draft_tokens))
-        return Stride(max(passes, 1), draft_tokens, draft)
+        return DecodeSteps(max(passes, 1), draft_tokens, draft)
 
-    def most_rows(self, decoding: Decoding, *, is_one_request: bool) -> int | None:
+    def most_rows(self, decoding: DecodeLoad, *, is_one_request: bool) -> int | None:
         """How many of them a step has time for, if not all. Alone on a GPU, a request has all."""
         if (costs := self._costs) is None or (is_one_request and not costs.shares_cores):
             return None
         seconds, allowed = decoding.row_seconds(costs), _slice_seconds(costs)
         return int(decoding.rows * allowed / seconds) if seconds > allowed else None
 
-    def budget(self, max_tokens: int, decoding: Decoding) -> "ChunkBudget":
+    def budget(self, max_tokens: int, decoding: DecodeLoad) -> "ChunkBudget":
         return ChunkBudget(max_tokens, self._costs, decoding)
 
-    def _passes(self, decoding: Decoding, draft: Forecast | None = None) -> int:
+    def _passes(self, decoding: DecodeLoad, draft: Forecast | None = None) -> int:
         if self._costs is None or not self._may_repeat:
             return 1
         pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
@@ -128,7 +130,7 @@ class ChunkBudget:
     Time counts beside rows that decode, for scoring, and on a CPU for a prompt that `gives_way`.
     """
 
-    def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: Decoding) -> None:
+    def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: DecodeLoad) -> None:
         self.is_spent = False
         self._tokens_left = max_tokens
         self._costs = costs

@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from outrider_router.engine.ipc.worker_connection import Desk
-from outrider_router.engine.replica_pool import Fleet
+from outrider_router.engine.ipc.worker_connection import WorkerConnection
+from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import BYTES_PER_PROCESS
-from outrider_router.server.builder import Facts, Model
+from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.server.http_server import beat, until_signalled
 from outrider_router.server.listener import Listener
 from outrider_runtime.child import Child, Launch
@@ -24,7 +24,7 @@ from outrider_runtime.tasks import all_of, first_of
 _SECONDS_TO_SEND_ERRORS = 3
 
 
-class Crew:
+class ApiWorkerManager:
     """Each worker is this very command, and accepts connections on the same socket."""
 
     def __init__(
@@ -33,27 +33,29 @@ class Crew:
         self._listener = listener
         self._heartbeat = Heartbeat()  # before the workers inherit its variable
         self._loop = asyncio.get_running_loop()
-        self._fleet: asyncio.Future[Fleet] = self._loop.create_future()
+        self._replica_pool: asyncio.Future[ReplicaPool] = self._loop.create_future()
         self._children: list[Child] = []
         self._ends: list[asyncio.Future[Child]] = []
-        self._desks: list[Desk] = []
-        with tempfile.TemporaryFile() as counts:  # as in `OpenRequests`
+        self._connections: list[WorkerConnection] = []
+        with tempfile.TemporaryFile() as counts:  # as in `RequestLimiter`
             counts.truncate(BYTES_PER_PROCESS * count)
             for index in range(count):
                 ours, theirs = socket.socketpair()
                 with theirs:
                     fds = [listener.socket.fileno(), theirs.fileno(), counts.fileno()]
                     self._spawn(index, fds, hang_seconds, logs_json)
-                self._desks.append(Desk(ours, self._fleet, self._exposition))
+                self._connections.append(
+                    WorkerConnection(ours, self._replica_pool, self._exposition)
+                )
 
     async def serve(
         self,
-        find_model: Awaitable[Model],
-        connect: Callable[[Model], Awaitable[tuple[Fleet, Facts]]],
+        find_model: Awaitable[ModelLocation],
+        connect: Callable[[ModelLocation], Awaitable[tuple[ReplicaPool, EngineInfo]]],
         on_ready: Callable[[], None],
     ) -> None:
         """As `lifetime.serve`."""
-        links = asyncio.gather(*(desk.link.run() for desk in self._desks))
+        links = asyncio.gather(*(connection.link.run() for connection in self._connections))
         beating = asyncio.create_task(beat(self._heartbeat, self._is_ready))
         stopping = until_signalled()
         working = asyncio.create_task(self._work(find_model, connect, on_ready, stopping))
@@ -75,35 +77,35 @@ class Crew:
 
     async def _work(
         self,
-        find_model: Awaitable[Model],
-        connect: Callable[[Model], Awaitable[tuple[Fleet, Facts]]],
+        find_model: Awaitable[ModelLocation],
+        connect: Callable[[ModelLocation], Awaitable[tuple[ReplicaPool, EngineInfo]]],
         on_ready: Callable[[], None],
         stopping: asyncio.Future[Any],
     ) -> None:
         try:
             model = await find_model
-            for desk in self._desks:
-                desk.worker.take_model(model)
-            fleet, facts = await connect(model)
-            self._fleet.set_result(fleet)
-            for desk in self._desks:
-                desk.worker.take_facts(facts)
-            fleet.on_change = self._tell_of_state
+            for connection in self._connections:
+                connection.worker.take_model(model)
+            replica_pool, engine_info = await connect(model)
+            self._replica_pool.set_result(replica_pool)
+            for connection in self._connections:
+                connection.worker.take_engine_info(engine_info)
+            replica_pool.on_change = self._tell_of_state
             self._tell_of_state()
             settle_memory()
-            await all_of([fleet.run(stopping), self._when_ready(on_ready)])
+            await all_of([replica_pool.run(stopping), self._when_ready(on_ready)])
         except click.ClickException:
             self._heartbeat.send(Beat.GIVING_UP)
             raise
 
     async def _when_ready(self, on_ready: Callable[[], None]) -> None:
-        for desk in self._desks:
-            await desk.ready.wait()
+        for connection in self._connections:
+            await connection.ready.wait()
         self._heartbeat.send(Beat.PROGRESS)
         on_ready()
 
     def _is_ready(self) -> bool:
-        return all(desk.ready.is_set() for desk in self._desks)
+        return all(connection.ready.is_set() for connection in self._connections)
 
     async def _fail(self, links: asyncio.Future[Any]) -> None:
         if links.done():
@@ -119,23 +121,27 @@ class Crew:
 
     async def _lose(self) -> None:
         if self._is_ready():
-            for desk in self._desks:
-                desk.worker.lose()
+            for connection in self._connections:
+                connection.worker.lose()
         else:
             for child in self._children:
                 child.process.terminate()
         await asyncio.wait(self._ends, timeout=_SECONDS_TO_SEND_ERRORS)
 
     def _tell_of_state(self) -> None:
-        fleet = self._fleet.result()
-        for desk in self._desks:
-            desk.worker.take_state(fleet.is_ready, fleet.adapters.names)
+        replica_pool = self._replica_pool.result()
+        for connection in self._connections:
+            connection.worker.take_state(replica_pool.is_ready, replica_pool.adapters.names)
 
     async def _exposition(self, is_ready: bool) -> bytes:
-        calls = (desk.worker.collect() for desk in self._desks if desk.ready.is_set())
+        calls = (
+            connection.worker.collect()
+            for connection in self._connections
+            if connection.ready.is_set()
+        )
         answers = await asyncio.gather(*calls, return_exceptions=True)  # one may have drained
         others = [answer for answer in answers if isinstance(answer, list)]
-        return await self._fleet.result().exposition(is_ready, others)
+        return await self._replica_pool.result().exposition(is_ready, others)
 
     def _spawn(self, index: int, fds: list[int], hang_seconds: float, logs_json: bool) -> None:
         own = [f"--listen-fd={fds[0]}", "--worker", *map(str, (index, *fds[1:]))]

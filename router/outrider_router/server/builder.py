@@ -13,38 +13,38 @@ from starlette.types import ASGIApp
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.admin.info import describe
 from outrider_router.api.app import create_app
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.cli.flags import Settings
-from outrider_router.engine.async_engine import Generator
-from outrider_router.engine.client import Backend
+from outrider_router.engine.async_engine import AsyncEngine
+from outrider_router.engine.client import EngineClient
 from outrider_router.engine.image_sender import Decoder
 from outrider_router.engine.replica import Replica
-from outrider_router.engine.replica_pool import Fleet
-from outrider_router.engine.request_limiter import OpenRequests
+from outrider_router.engine.replica_pool import ReplicaPool
+from outrider_router.engine.request_limiter import RequestLimiter
 from outrider_router.inputs.chat.content import ImageMarks
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.grammars.checker import GrammarChecker
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.shard_client.client import Shards
+from outrider_router.shard_client.client import ShardClient
 from outrider_router.shard_client.limits import Limits, final_limits, warmup_request
-from outrider_router.shard_client.warmup import Warm, warm_up_again, warm_up_first
+from outrider_router.shard_client.warmup import WarmupResult, warm_up_again, warm_up_first
 from outrider_router.telemetry import metrics
 
 if TYPE_CHECKING:
-    from outrider_router.inputs.media.processor import Vision
+    from outrider_router.inputs.media.processor import MultimodalProcessor
 
 log = logging.getLogger(__name__)
 
 
-class Model(NamedTuple):
+class ModelLocation(NamedTuple):
     folder: Path
     name: str
     commit: str | None
     is_trusted: bool
 
 
-class Facts(NamedTuple):
+class EngineInfo(NamedTuple):
     """What is known once the shards are warm."""
 
     info: pb.InfoResponse
@@ -52,14 +52,14 @@ class Facts(NamedTuple):
     limits: Limits
 
 
-class Front(NamedTuple):
+class Frontend(NamedTuple):
     app: ASGIApp
-    generator: Generator
+    engine: AsyncEngine
     close: Callable[[], Awaitable[None]]
 
 
 class Builder:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: ModelLocation, settings: Settings) -> None:
         """This takes seconds. A bad file stops it, before the long wait for the shards."""
         self._model = model
         self._settings = settings
@@ -68,10 +68,12 @@ class Builder:
         reads_defaults = settings.generation_config == "auto"
         self._defaults = ModelDefaults.read(model.folder) if reads_defaults else ModelDefaults()
 
-    async def fleet(self, all_shards: Sequence[Shards], memory: Path | None) -> tuple[Fleet, Facts]:
+    async def replica_pool(
+        self, all_shards: Sequence[ShardClient], memory: Path | None
+    ) -> tuple[ReplicaPool, EngineInfo]:
         """`memory` is a file in which a router tells its successors which model they serve."""
         settings = self._settings
-        warms: Sequence[Warm | None]
+        warms: Sequence[WarmupResult | None]
         if memory and (remembered := await asyncio.to_thread(_recall, memory)):
             warms = await warm_up_again(all_shards, self._ask, settings, remembered)
         else:
@@ -94,35 +96,43 @@ class Builder:
             Replica(shards, warm or least, settings, decoder, is_up=warm is not None)
             for shards, warm in zip(all_shards, warms, strict=True)
         ]
-        fleet = Fleet(replicas, least.info, self._model.name, settings)
-        await fleet.restore_adapters()
-        return fleet, Facts(least.info, least.asked, limits)
+        replica_pool = ReplicaPool(replicas, least.info, self._model.name, settings)
+        await replica_pool.restore_adapters()
+        return replica_pool, EngineInfo(least.info, least.asked, limits)
 
-    def front(self, backend: Backend, facts: Facts, open_requests: OpenRequests) -> Front:
-        (info, asked, limits), settings, model = facts, self._settings, self._model
+    def frontend(
+        self, client: EngineClient, engine_info: EngineInfo, request_limiter: RequestLimiter
+    ) -> Frontend:
+        (info, asked, limits), settings, model = engine_info, self._settings, self._model
         metrics.fit_buckets(limits)
         tokenizer, vision = self._tokenizer, self._vision(info)
         reason = info.no_vision_reason if settings.max_images else "--max-images is 0"
         template = self._template(vision, reason)
         vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
-        grammars = GrammarChecker(vocabulary, backend.prepare_grammar)
-        generator = Generator(
-            backend, tokenizer, grammars, open_requests, limits, settings.validation_workers, vision
+        grammars = GrammarChecker(vocabulary, client.prepare_grammar)
+        engine = AsyncEngine(
+            client,
+            tokenizer,
+            grammars,
+            request_limiter,
+            limits,
+            settings.validation_workers,
+            vision,
         )
-        served = Served(
+        app_state = AppState(
             model_id=model.name,
             compute_type=_compute_type(info, settings),
-            generator=generator,
+            engine=engine,
             grammars=grammars,
             tokenizer=tokenizer,
             template=template,
             settings=settings,
             limits=limits,
-            adapters=backend.adapters,
+            adapters=client.adapters,
             defaults=self._defaults,
         )
         about = describe(model.name, model.commit, settings, limits, info)
-        return Front(create_app(served, about, backend), generator, grammars.close)
+        return Frontend(create_app(app_state, about, client), engine, grammars.close)
 
     def _ask(self, info: pb.InfoResponse) -> pb.WarmupRequest:
         settings, tokenizer = self._settings, self._tokenizer
@@ -134,19 +144,21 @@ class Builder:
             asked.grammar_vocabulary.CopyFrom(found)
         return asked
 
-    def _template(self, vision: "Vision | None", no_vision_reason: str = "") -> ChatTemplate:
+    def _template(
+        self, vision: "MultimodalProcessor | None", no_vision_reason: str = ""
+    ) -> ChatTemplate:
         marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
         folder, override = self._model.folder, self._settings.tokenizer_config_path
         return ChatTemplate(self._tokenizer, folder, override, marks, no_vision_reason)
 
-    def _vision(self, info: pb.InfoResponse) -> "Vision | None":
+    def _vision(self, info: pb.InfoResponse) -> "MultimodalProcessor | None":
         if not (info.HasField("vision") and self._settings.max_images):
             return None
         from outrider_router.inputs.media.processor import (
-            Vision,  # a text model is spared its libraries
+            MultimodalProcessor,  # a text model is spared its libraries
         )
 
-        return Vision(info.vision, self._model.folder, self._tokenizer, self._settings)
+        return MultimodalProcessor(info.vision, self._model.folder, self._tokenizer, self._settings)
 
 
 def _recall(memory: Path) -> pb.InfoResponse | None:

@@ -15,10 +15,10 @@ import uvicorn
 from outrider_router.api.middleware.authentication import ApiKeyMiddleware
 from outrider_router.api.middleware.cors import OriginMiddleware, OriginPolicy
 from outrider_router.api.middleware.http_protocol import guarded_protocol
-from outrider_router.api.middleware.readiness import Gate
-from outrider_router.api.middleware.request_context import Observing
+from outrider_router.api.middleware.readiness import ReadinessMiddleware
+from outrider_router.api.middleware.request_context import RequestContextMiddleware
 from outrider_router.cli.flags import Settings
-from outrider_router.server.builder import Front
+from outrider_router.server.builder import Frontend
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 class Running(NamedTuple):
     """A router whose model has loaded."""
 
-    front: Front
+    frontend: Frontend
     step: Callable[[asyncio.Future[Any]], Coroutine[Any, Any, None]]  # while it has shards
     on_ready: Callable[[], None]
 
@@ -66,12 +66,12 @@ async def serve(
 ) -> None:
     """Until a signal has come and requests have drained, or until the shards are lost for good."""
     source_literals()  # now, as the shards load, so that no refusal waits for it
-    gate, heartbeat = Gate(status), Heartbeat()
-    http = _http_server(gate, settings, spans)
+    readiness, heartbeat = ReadinessMiddleware(status), Heartbeat()
+    http = _http_server(readiness, settings, spans)
     serving = asyncio.create_task(http.serve([listener.socket]))
     stopping = until_signalled()
     starting = asyncio.create_task(start())
-    beating = asyncio.create_task(beat(heartbeat, lambda: gate.is_open))
+    beating = asyncio.create_task(beat(heartbeat, lambda: readiness.is_open))
     try:
         await first_of(starting, stopping)
         if stopping.done():
@@ -80,36 +80,38 @@ async def serve(
         settle_memory()
         stepping = asyncio.create_task(running.step(stopping))
         await asyncio.sleep(0)  # it is ready once that has begun
-        gate.open(running.front.app)
+        readiness.open(running.frontend.app)
         heartbeat.send(Beat.PROGRESS)
         running.on_ready()
         try:
             await first_of(stepping, stopping)
             if not stepping.done():
-                _drain(http, running.front, settings)
+                _drain(http, running.frontend, settings)
                 await first_of(stepping, serving)
             if stepping.done():
-                running.front.generator.close("the server has lost its model")
+                running.frontend.engine.close("the server has lost its model")
                 stepping.result()
         finally:
             stepping.cancel()
-            await running.front.close()
+            await running.frontend.close()
     except click.ClickException:
         heartbeat.send(Beat.GIVING_UP)
         raise
     finally:
         starting.cancel()
-        gate.close(_SHUTTING_DOWN)
+        readiness.close(_SHUTTING_DOWN)
         http.stopping.set()
         await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
         beating.cancel()
 
 
-def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpServer:
-    app = ApiKeyMiddleware(gate, settings.api_key) if settings.api_key else gate
+def _http_server(
+    readiness: ReadinessMiddleware, settings: Settings, spans: SpanSettings
+) -> _HttpServer:
+    app = ApiKeyMiddleware(readiness, settings.api_key) if settings.api_key else readiness
     origins = OriginPolicy(settings.cors_allow_origin, settings.hostname)
     config = uvicorn.Config(
-        Observing(OriginMiddleware(app, origins), spans),
+        RequestContextMiddleware(OriginMiddleware(app, origins), spans),
         http=guarded_protocol(settings.client_timeout),
         ws="none",
         lifespan="off",
@@ -121,11 +123,11 @@ def _http_server(gate: Gate, settings: Settings, spans: SpanSettings) -> _HttpSe
     return _HttpServer(config)
 
 
-def _drain(http: _HttpServer, front: Front, settings: Settings) -> None:
+def _drain(http: _HttpServer, frontend: Frontend, settings: Settings) -> None:
     seconds = settings.graceful_termination_timeout
     log.info("stopping: open requests have %d s to finish", seconds)
     http.stopping.set()
-    asyncio.get_running_loop().call_later(seconds, front.generator.close, _SHUTTING_DOWN)
+    asyncio.get_running_loop().call_later(seconds, frontend.engine.close, _SHUTTING_DOWN)
 
 
 def until_signalled() -> asyncio.Future[Any]:

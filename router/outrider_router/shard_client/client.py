@@ -23,7 +23,7 @@ class ShardLostError(Exception):
     pass
 
 
-class Shards:
+class ShardClient:
     """Every rank gets every step. The results of the last stage's first rank stand for all."""
 
     def __init__(
@@ -138,8 +138,8 @@ class StepStream:
         self._outboxes = [asyncio.Queue[pb.Step | None]() for _ in stubs]
 
     def send(self, step: pb.Step) -> None:
-        for outbox in self._outboxes:
-            outbox.put_nowait(step)
+        for span_exporter in self._outboxes:
+            span_exporter.put_nowait(step)
 
     async def run(self, on_result: Callable[[pb.StepResult], None]) -> None:
         """Raises `ShardLostError` when any rank's stream ends."""

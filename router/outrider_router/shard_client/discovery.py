@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 
 from outrider_router.cli.flags import Settings
-from outrider_router.shard_client.client import Shards
+from outrider_router.shard_client.client import ShardClient
 from outrider_runtime.credentials import Credentials
 
 
 def find_shards(
     sockets: Sequence[str], files: Sequence[Path], settings: Settings, credentials: Credentials
-) -> list[Shards]:
+) -> list[ShardClient]:
     """`files` are one for each replica, where whoever starts its shards lists their addresses."""
     if sum(map(bool, (sockets, files, settings.shard_addresses))) != 1:
         raise click.UsageError("give one of --socket and --shard-addresses")
@@ -26,7 +26,7 @@ def find_shards(
         targets[first : first + size].copy for first in range(0, len(targets), size)
     ]
     return [
-        Shards(locate, credentials, f"replica {number}: " * (count > 1))
+        ShardClient(locate, credentials, f"replica {number}: " * (count > 1))
         for number, locate in enumerate(locators)
     ]
 

@@ -13,11 +13,11 @@ import click
 from outrider_proto import generate_pb2 as pb
 from outrider_router.cli.flags import Settings
 from outrider_router.errors import StartupError
-from outrider_router.kv_cache.manager import PagePool
+from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.offload import HostCache
 from outrider_router.kv_cache.side_cache import side_cache_for
 from outrider_router.scheduler.traits import ShardTraits
-from outrider_router.shard_client.client import ShardLostError, Shards
+from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
 from outrider_router.shard_client.limits import caches_prefixes
 from outrider_runtime.tasks import all_of
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Warm:
+class WarmupResult:
     info: pb.InfoResponse
     asked: pb.WarmupRequest
     got: pb.WarmupResponse
@@ -52,10 +52,10 @@ class Warm:
             draft_costs=got.draft_costs,
         )
 
-    def new_pool(self, settings: Settings) -> PagePool:
+    def new_pool(self, settings: Settings) -> KVCacheManager:
         (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
         on_host = list(self.got.host_page_counts)
-        return PagePool(
+        return KVCacheManager(
             pages,
             full.page_tokens,
             prefix_caching=caches_prefixes(settings, self.info),
@@ -64,7 +64,9 @@ class Warm:
         )
 
 
-async def warm_up(shards: Shards, ask: Ask, patience_seconds: float = math.inf) -> Warm:
+async def warm_up(
+    shards: ShardClient, ask: Ask, patience_seconds: float = math.inf
+) -> WarmupResult:
     """It waits for shards that are not there, or that die meanwhile."""
     absent_since = noted_at = time.monotonic()
     while True:
@@ -72,7 +74,7 @@ async def warm_up(shards: Shards, ask: Ask, patience_seconds: float = math.inf) 
             info = await shards.connect()
             absent_since = math.inf
             asked = ask(info)
-            return Warm(info, asked, await shards.warm_up(asked))
+            return WarmupResult(info, asked, await shards.warm_up(asked))
         except ShardLostError as error:
             absent_since = min(absent_since, now := time.monotonic())
             if now - absent_since > patience_seconds:
@@ -84,7 +86,9 @@ async def warm_up(shards: Shards, ask: Ask, patience_seconds: float = math.inf) 
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def warm_up_first(replicas: Sequence[Shards], ask: Ask, settings: Settings) -> list[Warm]:
+async def warm_up_first(
+    replicas: Sequence[ShardClient], ask: Ask, settings: Settings
+) -> list[WarmupResult]:
     # On a Unix socket, to give up on them is a launcher's part.
     patience = settings.connect_timeout if settings.shard_addresses else math.inf
     warms = await all_of(warm_up(shards, ask, patience) for shards in replicas)
@@ -95,8 +99,8 @@ async def warm_up_first(replicas: Sequence[Shards], ask: Ask, settings: Settings
 
 
 async def warm_up_again(
-    replicas: Sequence[Shards], ask: Ask, settings: Settings, model: pb.InfoResponse
-) -> list[Warm | None]:
+    replicas: Sequence[ShardClient], ask: Ask, settings: Settings, model: pb.InfoResponse
+) -> list[WarmupResult | None]:
     """For a restarted router. None stands for a replica that is down, or has another `model`."""
 
     def ask_the_same(info: pb.InfoResponse) -> pb.WarmupRequest:

@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from outrider_router.engine.request_output import Answer, Generation
-from outrider_router.inputs.generate_request import Prompt, Query, Templated
+from outrider_router.engine.request_output import CompletionOutput, RequestOutput
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt, Templated
 from outrider_router.inputs.media.links import without_images
 from outrider_router.outputs.detokenizer import Finish
 
 
-def of_query(query: Query, answer: Answer) -> dict[str, Any]:
+def of_query(query: GenerateRequest, answer: RequestOutput) -> dict[str, Any]:
     """Numbers only."""
     sampling, seed = query.sampling, answer.generations[0].choice.sampling.seed
     parameters = {
@@ -31,7 +31,7 @@ def of_query(query: Query, answer: Answer) -> dict[str, Any]:
     }
 
 
-def of_outcome(answer: Answer) -> dict[str, Any]:
+def of_outcome(answer: RequestOutput) -> dict[str, Any]:
     """Of a finished answer."""
     return {
         **{name: f"{time * 1000:.3f}ms" for name, time in answer.times()._asdict().items()},
@@ -39,7 +39,7 @@ def of_outcome(answer: Answer) -> dict[str, Any]:
     }
 
 
-def of_content(query: Query, answer: Answer) -> dict[str, Any]:
+def of_content(query: GenerateRequest, answer: RequestOutput) -> dict[str, Any]:
     """A chat's prompt is given as its template wrote it."""
     prompts = [_message("user", _text(prompt)) for prompt in query.prompts]
     outputs = [
@@ -53,7 +53,7 @@ def of_content(query: Query, answer: Answer) -> dict[str, Any]:
     }
 
 
-def _reason(generation: Generation) -> str:
+def _reason(generation: CompletionOutput) -> str:
     if not generation.finished:
         return "error"
     return "length" if generation.tokens[-1].finish is Finish.LENGTH else "stop"

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from outrider_router import errors
-from outrider_router.engine.request_output import Answer
-from outrider_router.inputs.generate_request import Query
+from outrider_router.engine.request_output import RequestOutput
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.telemetry import attributes, metrics
 from outrider_router.telemetry.spans import Trace
 
@@ -32,7 +32,7 @@ _MODEL_PATH = "/v1/models/"  # and a name
 CLIENT_LEFT = "the client has left"
 
 log = logging.getLogger(__name__)
-_current = ContextVar["Exchange"]("exchange")
+_current = ContextVar["RequestContext"]("exchange")
 
 
 class Handler(NamedTuple):
@@ -41,7 +41,7 @@ class Handler(NamedTuple):
 
 
 @dataclass
-class Exchange:
+class RequestContext:
     request_id: str = ""
     method: str = ""
     path: str = ""
@@ -52,7 +52,9 @@ class Exchange:
     _arrived_at: float = field(default_factory=time.perf_counter)
     _failure: str | None = None
     _cause: str | None = None
-    _last: tuple[Query, Answer] | None = None  # a forced tool call takes two, and Vertex many
+    _last: tuple[GenerateRequest, RequestOutput] | None = (
+        None  # a forced tool call takes two, and Vertex many
+    )
     _adapter: str | None = None
     _first_token_at: float = math.inf
     _prompt_tokens: int = 0
@@ -76,7 +78,9 @@ class Exchange:
             self._last = None  # a connection's timers keep copies of the context
 
     @contextmanager
-    def scheduling(self, query: Query, answer: Answer, adapter: str | None = None) -> Iterator[str]:
+    def scheduling(
+        self, query: GenerateRequest, answer: RequestOutput, adapter: str | None = None
+    ) -> Iterator[str]:
         """Around an answer's time in the engine. It gives the parent for the shard's spans."""
         self._last, self._adapter = (query, answer), adapter
         with self.trace.span("schedule") as span:
@@ -95,7 +99,7 @@ class Exchange:
         """The connection ended before the whole answer was sent."""
         self._failure, self._cause = "dropped", cause
 
-    def _count_tokens(self, query: Query, answer: Answer) -> None:
+    def _count_tokens(self, query: GenerateRequest, answer: RequestOutput) -> None:
         generations = answer.generations
         for generation in generations[:: query.choices]:
             length = len(generation.choice.prompt_ids)
@@ -199,9 +203,9 @@ def log_connection_failure(status: int | None, cause: str) -> None:
     log.info("request", extra={"fields": _known(fields)})
 
 
-def current_exchange() -> Exchange:
+def current_request_context() -> RequestContext:
     """Outside a request, one that is never reported."""
-    return _current.get(None) or Exchange()
+    return _current.get(None) or RequestContext()
 
 
 def _known(fields: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _SECONDS_BEFORE_RESTART = 1
 log = logging.getLogger(__name__)
 
 
-class Outbox:
+class SpanExporter:
     """It drops spans rather than make a request wait. Without tracing, it does nothing."""
 
     def __init__(self, settings: CommonSettings) -> None:

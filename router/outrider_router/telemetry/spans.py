@@ -12,7 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from outrider_router.engine.request_output import Answer
+from outrider_router.engine.request_output import RequestOutput
 from outrider_router.telemetry.records import Span, SpanTree
 from outrider_runtime.tracing import wall_ns
 
@@ -72,7 +72,7 @@ class Trace:
             if span is not None:
                 span.end_ns = time.time_ns()
 
-    def add_phases(self, parent: Span, answer: Answer) -> None:
+    def add_phases(self, parent: Span, answer: RequestOutput) -> None:
         """Those that the answer's first choice has reached."""
         first = answer.generations[0]
         ended_at = first.last_token_at if first.finished else time.perf_counter()

@@ -47,7 +47,7 @@ OPTIONS = {  # by their topic in --help
         ),
     ],
     "Several hosts": credentials.OPTIONS,
-    "Observing": [
+    "RequestContextMiddleware": [
         click.Option(
             ["--json-output"], envvar="JSON_OUTPUT", is_flag=True, help="Log a JSON object a line."
         ),

@@ -6,7 +6,7 @@ import numpy as np
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.image_store import ImageStore
-from outrider_shard.batch.row_table import ImageWork, Ints, RowTable, Work
+from outrider_shard.batch.row_table import ForwardBatch, ImageWork, Ints, RowTable
 from outrider_shard.layers.context import NO_FEATURE
 
 # The rows of a description: those of `ImageWork.columns`, then how far ahead a token sees.
@@ -37,7 +37,7 @@ class ImageRows:
             on_device, values = self._table.upload(rows, shifts)
             self._table.rope_shifts[on_device] = values
 
-    def add_to(self, work: Work) -> Work:
+    def add_to(self, work: ForwardBatch) -> ForwardBatch:
         if self._described.keys().isdisjoint(work.prefilling.tolist()):
             return work
         starts = self._table.computed_on_host[work.prefilling]

@@ -15,20 +15,20 @@ from outrider_proto import generate_pb2 as pb
 NO_TOKEN = -1
 
 
-class Handover(NamedTuple):
+class IntermediateTensors(NamedTuple):
     """From one pipeline stage to the next."""
 
     hidden: Tensor | None = None  # of all of a pass's tokens
     drafts: Tensor | None = None
 
 
-class Outcome:
+class ModelRunnerOutput:
     """The launch thread fills and seals it; then any thread may wait for it, once."""
 
     def __init__(self, device: torch.device, draft_tokens: int = 0) -> None:
         self._draft_tokens = draft_tokens
         self.result = pb.StepResult()
-        self.handover = Handover()
+        self.intermediate = IntermediateTensors()
         self._device = device
         self._fillers: list[Callable[[], None]] = []
         self._drawn: list[Tensor] = []
@@ -40,7 +40,7 @@ class Outcome:
         self._fillers.append(lambda: fill(*(copy.tolist() for copy in copies)))
 
     def add_tokens(self, drawn: Tensor) -> Tensor:
-        """More tokens for each row that samples: one as `Draws` gives them, or [rows, n, 2].
+        """Tokens for each row that samples: one as `GumbelSampler` gives them, or [rows, n, 2].
 
         A pass adds one more than it has drafts, of which the last may be `NO_TOKEN`. The result is
         a copy on the host, which is valid after a later `Mark`.

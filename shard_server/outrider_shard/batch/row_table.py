@@ -33,7 +33,7 @@ class ImageWork(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class ForwardBatch:
     """One forward pass. Its tokens are the decoding rows' first, then the prompts' chunks."""
 
     decoding: Ints
@@ -133,7 +133,7 @@ class RowTable:
             rows, tokens, positions = self.upload(*columns)
             self.last_tokens[rows], self.computed_tokens[rows] = tokens, positions
 
-    def take_work(self, step: pb.Step) -> Work:
+    def take_work(self, step: pb.Step) -> ForwardBatch:
         """Call it once a step: the chunks' tokens are handed over."""
         prefilling, chunk_counts, decoding = (
             np.array(column, np.int64)
@@ -157,9 +157,11 @@ class RowTable:
             for prefix in step.decode.shared_prefixes
         ]
         chunk_ids = np.concatenate(chunks)
-        return Work(decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples)
+        return ForwardBatch(
+            decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples
+        )
 
-    def describe_tokens(self, work: Work, size: int) -> Ints:
+    def describe_tokens(self, work: ForwardBatch, size: int) -> Ints:
         """[token_columns, size], for `tokens`."""
         decoding, counts = work.decoding, work.chunk_counts
         shifts = self.computed_on_host[work.prefilling] - (counts.cumsum() - counts)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.lora.sources import Named, parse_adapters, parse_places
+from outrider_shard.lora.sources import LoRASource, parse_adapters, parse_places
 from outrider_shard.quantization.scheme import ROUNDINGS, STORED_ONLY
 
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
@@ -42,7 +42,7 @@ class Settings:
     rope_factor: float | None = None
     quantize: str | None = None
     kv_cache_dtype: str | None = None
-    lora_adapters: tuple[Named, ...] = ()
+    lora_adapters: tuple[LoRASource, ...] = ()
     runtime_adapters: tuple[str, ...] = ()
     lora_slots: int = 8
     max_lora_rank: int = 32

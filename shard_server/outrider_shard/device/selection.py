@@ -4,13 +4,13 @@ import torch
 
 from outrider_kernels.fast_paths import OF_CPU, FastPath, FastPaths
 from outrider_shard.device.cpu_threads import thread_count
-from outrider_shard.distributed.rank_info import Place
+from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.errors import StartupError
 
 _FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the least that Triton needs
 
 
-def claim_device(place: Place, collectives: str | None = None) -> torch.device:
+def claim_device(place: RankInfo, collectives: str | None = None) -> torch.device:
     """Choose this rank's device and make it the calling thread's."""
     if not torch.cuda.is_available():
         if collectives == "nccl":

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 
 @dataclass(frozen=True)
-class Ranks:
+class ParallelState:
     """One rank's view. With a single rank, no method communicates.
 
     Each stage has some of the layers, and each of its `size` ranks a part of those.
@@ -20,7 +20,7 @@ class Ranks:
     size: int = 1
     stage: int = 0
     stage_count: int = 1
-    local_size: int = 1  # as in `Place`
+    local_size: int = 1  # as in `RankInfo`
     group: dist.ProcessGroup | None = None
     # These are on the host, so they never wait for the device: the stage's, and all ranks'.
     control: dist.ProcessGroup | None = None

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from outrider_proto import PROTOCOL_VERSION
 from outrider_shard.cli.flags import Settings
-from outrider_shard.distributed.parallel_state import Ranks
-from outrider_shard.distributed.rank_info import Place
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.errors import StartupError
 
 # A rank may have to wait on the host, or with a pipeline's send pending, until the next router's
@@ -26,9 +26,9 @@ _SHARED_SETTINGS = (
 )
 
 
-def join(place: Place, device: torch.device, settings: Settings) -> Ranks:
+def join(place: RankInfo, device: torch.device, settings: Settings) -> ParallelState:
     if place.world_size == 1:
-        return Ranks(local_size=place.local_size)
+        return ParallelState(local_size=place.local_size)
     backend = settings.collectives or ("nccl" if device.type == "cuda" else "gloo")
     try:
         # With a `device_id`, NCCL would queue a stage's receives behind its pending sends. Without,
@@ -50,10 +50,10 @@ def join(place: Place, device: torch.device, settings: Settings) -> Ranks:
         control, _ = dist.new_subgroups(size, timeout=_FOR_EVER, backend="gloo")
     between_stages = dist.new_group(timeout=_FOR_EVER) if place.stage_count > 1 else None
     groups = (group, control, world, between_stages)
-    return Ranks(rank, size, stage, place.stage_count, place.local_size, *groups)
+    return ParallelState(rank, size, stage, place.stage_count, place.local_size, *groups)
 
 
-def _terms(place: Place, device: torch.device, settings: Settings) -> dict[str, Any]:
+def _terms(place: RankInfo, device: torch.device, settings: Settings) -> dict[str, Any]:
     return {
         "protocol version": PROTOCOL_VERSION,
         "kind of device": device.type,

@@ -6,7 +6,7 @@ from outrider_shard.errors import StartupError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     stage_count: int = 1

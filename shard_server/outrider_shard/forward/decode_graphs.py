@@ -10,15 +10,15 @@ from torch import Tensor
 
 from outrider_kernels.attention import SharedPrefix
 from outrider_kernels.transfer import Mirror
-from outrider_shard.batch.row_table import Ints, RowTable, Work
+from outrider_shard.batch.row_table import ForwardBatch, Ints, RowTable
 from outrider_shard.forward.graph_capture import Graph, Recorder
-from outrider_shard.layers.context import Batch, Mixers
-from outrider_shard.models.model import Model
-from outrider_shard.sampling.gumbel import Draws
+from outrider_shard.layers.context import AttentionMetadata, ModelInput
+from outrider_shard.models.model import LoadedModel
+from outrider_shard.sampling.gumbel import GumbelSampler
 
 
 class _Captured(NamedTuple):
-    attention: Mixers
+    attention: AttentionMetadata
     forward: Graph
     draw: Graph | None  # apart, so that rows with processors can go on from the hidden states
 
@@ -26,17 +26,17 @@ class _Captured(NamedTuple):
 class DecodeGraphs:
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         table: RowTable,
         caches: Sequence[Tensor],
         recorder: Recorder,
-        draws: Draws,
+        gumbel: GumbelSampler,
         sizes: Iterable[int],
     ) -> None:
         self._model = model
         self._table = table
         self._caches = caches
-        self._draws = draws
+        self._gumbel = gumbel
         self._sizes = sorted(sizes)
         self._max_rows = max(self._sizes, default=0)
         # The rows, then how far each advances: padding stays where it is.
@@ -44,21 +44,21 @@ class DecodeGraphs:
         self._query_starts = torch.arange(self._max_rows + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
-    def fit(self, work: Work) -> bool:
+    def fit(self, work: ForwardBatch) -> bool:
         return len(work.prefilling) == 0 and len(work.decoding) <= self._max_rows
 
-    def forward(self, work: Work) -> Tensor:
+    def forward(self, work: ForwardBatch) -> Tensor:
         """The rows' hidden states, valid until the next graph runs."""
         return self._replay(work).forward.output[: len(work.rows)]
 
-    def forward_and_draw(self, work: Work) -> Tensor:
-        """What `Draws` gives, valid until the next graph runs."""
+    def forward_and_draw(self, work: ForwardBatch) -> Tensor:
+        """What `GumbelSampler` gives, valid until the next graph runs."""
         draw = self._replay(work).draw
         assert draw is not None, "only the last stage draws"
         draw.replay()
         return draw.output[: len(work.rows)]
 
-    def _replay(self, work: Work) -> _Captured:
+    def _replay(self, work: ForwardBatch) -> _Captured:
         size = self._sizes[bisect_left(self._sizes, len(work.rows))]
         captured = self._captured[size]
         self._prepare(work.rows, work.shared, size, captured.attention)
@@ -67,7 +67,7 @@ class DecodeGraphs:
         return captured
 
     def _prepare(
-        self, rows: Ints, shared: Sequence[SharedPrefix], size: int, attention: Mixers
+        self, rows: Ints, shared: Sequence[SharedPrefix], size: int, attention: AttentionMetadata
     ) -> None:
         padded, advances = inputs = np.zeros((2, size), np.int64)
         padded[:] = self._table.padding_row
@@ -83,7 +83,7 @@ class DecodeGraphs:
         rows, advances = self._inputs.tensor[: 2 * size].view(2, size)
 
         def forward() -> Tensor:
-            batch = Batch(table.last_sampled(rows), [(slice(size), attention)])
+            batch = ModelInput(table.last_sampled(rows), [(slice(size), attention)])
             hidden = decoder(batch, self._caches)
             table.computed_tokens.index_add_(0, rows, advances)
             return hidden
@@ -91,5 +91,5 @@ class DecodeGraphs:
         first = recorder.capture(forward)
         if not self._model.ranks.samples:
             return _Captured(attention, first, None)
-        second = recorder.capture(lambda: self._draws(decoder.head(first.output), rows))
+        second = recorder.capture(lambda: self._gumbel(decoder.head(first.output), rows))
         return _Captured(attention, first, second)

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.transfer import upload
-from outrider_shard.batch.row_table import Ints, RowTable, Work
+from outrider_shard.batch.row_table import ForwardBatch, Ints, RowTable
 from outrider_shard.forward.decode_graphs import DecodeGraphs
 from outrider_shard.forward.graph_capture import Recorder
-from outrider_shard.forward.prefill_graphs import PromptGraphs
-from outrider_shard.kv_cache.pool import Pool
-from outrider_shard.layers.context import Batch, Mixers, pages_for
-from outrider_shard.models.model import Model
-from outrider_shard.sampling.gumbel import Draws
+from outrider_shard.forward.prefill_graphs import PrefillGraphs
+from outrider_shard.kv_cache.pool import KVCachePool
+from outrider_shard.layers.context import AttentionMetadata, ModelInput, pages_for
+from outrider_shard.models.model import LoadedModel
+from outrider_shard.sampling.gumbel import GumbelSampler
 
 
-class Sizes(NamedTuple):
+class BufferSizes(NamedTuple):
     """What a runner's buffers are made for."""
 
     page_counts: Sequence[int]  # by cache group
@@ -34,27 +34,34 @@ class Sizes(NamedTuple):
         return RowTable(self.max_rows, row_pages, self.page_counts, device, image_features)
 
 
-class Forward:
+class ForwardPass:
     """Owns the model's KV."""
 
     def __init__(
-        self, model: Model, sizes: Sizes, table: RowTable, draws: Draws, recorder: Recorder
+        self,
+        model: LoadedModel,
+        sizes: BufferSizes,
+        table: RowTable,
+        gumbel: GumbelSampler,
+        recorder: Recorder,
     ) -> None:
         self.model = model
         self.table = table
-        self.pool = Pool(model.decoder.caches, sizes.page_counts)
+        self.pool = KVCachePool(model.decoder.caches, sizes.page_counts)
         self.caches = self.pool.layers
-        self._draws = draws
-        if model.decoder.inlet:
+        self._gumbel = gumbel
+        if model.decoder.stage_input:
             checked = max(sizes.graph_rows, default=0) * (1 + model.draft_tokens)
-            model.decoder.inlet.reserve(max([checked, *sizes.graph_tokens]))
+            model.decoder.stage_input.reserve(max([checked, *sizes.graph_tokens]))
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()
         parts = (model, table, self.caches, recorder)
-        self._prompt_graphs = PromptGraphs(*parts, sizes.graph_tokens)
-        self._decode_graphs = DecodeGraphs(*parts, draws, sizes.graph_rows)
+        self._prefill_graphs = PrefillGraphs(*parts, sizes.graph_tokens)
+        self._decode_graphs = DecodeGraphs(*parts, gumbel, sizes.graph_rows)
 
-    def __call__(self, work: Work, with_chunks: Callable[[Tensor], None] | None = None) -> Tensor:
+    def __call__(
+        self, work: ForwardBatch, with_chunks: Callable[[Tensor], None] | None = None
+    ) -> Tensor:
         """Advances the rows, and returns the hidden state of each one's last token.
 
         `with_chunks` is called with those of all the chunks' tokens.
@@ -62,30 +69,30 @@ class Forward:
         if self._decode_graphs.fit(work):
             return self._decode_graphs.forward(work)
         last_tokens = upload(work.last_tokens, self.model.device)
-        if not (with_chunks or self._prompt_graphs.fit(work)):
+        if not (with_chunks or self._prefill_graphs.fit(work)):
             return self._without_graph(work, last_tokens)
         every = self.of_every_token(work)
         if with_chunks:
             with_chunks(every[len(work.decoding) :])
         return every[last_tokens]
 
-    def of_every_token(self, work: Work) -> Tensor:
+    def of_every_token(self, work: ForwardBatch) -> Tensor:
         """Advances the rows. The hidden states are valid until the next pass."""
-        for graphs in (self._decode_graphs, self._prompt_graphs):
+        for graphs in (self._decode_graphs, self._prefill_graphs):
             if graphs.fit(work):
                 return graphs.forward(work)[: work.token_count]
         return self._without_graph(work, None)
 
-    def and_draw(self, work: Work) -> Tensor:
-        """For rows that all decode: what `Draws` gives, valid until the next pass."""
+    def and_draw(self, work: ForwardBatch) -> Tensor:
+        """For rows that all decode: what `GumbelSampler` gives, valid until the next pass."""
         if self._decode_graphs.fit(work):
             return self._decode_graphs.forward_and_draw(work)
         logits = self.model.decoder.head(self(work))
-        return self._draws(logits, upload(work.rows, self.model.device))
+        return self._gumbel(logits, upload(work.rows, self.model.device))
 
-    def _without_graph(self, work: Work, wanted: Tensor | None) -> Tensor:
+    def _without_graph(self, work: ForwardBatch, wanted: Tensor | None) -> Tensor:
         table, device, decoding = self.table, self.model.device, len(work.decoding)
-        attentions: list[tuple[slice, Mixers]] = []
+        attentions: list[tuple[slice, AttentionMetadata]] = []
         if decoding:
             self._plan(self._decode, work.decoding, np.ones(decoding, int), shared=work.shared)
             attentions.append((slice(decoding), self._decode))
@@ -93,11 +100,11 @@ class Forward:
             self._plan(self._prefill, work.prefilling, work.chunk_counts, last_seen=work.last_seen)
             attentions.append((slice(decoding, None), self._prefill))
         tokens = table.tokens(upload(table.describe_tokens(work, work.token_count), device))
-        hidden = self.model.decoder(Batch(tokens, attentions, wanted), self.caches)
+        hidden = self.model.decoder(ModelInput(tokens, attentions, wanted), self.caches)
         table.advance(work.rows, work.counts)
         return hidden
 
-    def _plan(self, attention: Mixers, rows: Ints, counts: Ints, **more: Any) -> None:
+    def _plan(self, attention: AttentionMetadata, rows: Ints, counts: Ints, **more: Any) -> None:
         starts = np.concatenate([[0], counts.cumsum()])
         on_device = upload(rows, self.model.device), upload(starts, self.model.device)
         attention.plan(self.table.sequences(rows, counts, *on_device, **more))

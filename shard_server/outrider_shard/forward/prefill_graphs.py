@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.transfer import Mirror
-from outrider_shard.batch.row_table import RowTable, Work
+from outrider_shard.batch.row_table import ForwardBatch, RowTable
 from outrider_shard.forward.graph_capture import Graph, Recorder
-from outrider_shard.layers.context import Batch, Mixers
-from outrider_shard.models.model import Model
+from outrider_shard.layers.context import AttentionMetadata, ModelInput
+from outrider_shard.models.model import LoadedModel
 
 _MAX_CHUNKS = 16
 _MAX_DECODING = 256
@@ -26,18 +26,20 @@ _MAX_SCORES = 1 << 21
 _TILE_QUERIES = 128
 
 _NO_ROWS = np.empty(0, np.int64)
-_NO_WORK = Work(_NO_ROWS, (), _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS > 0)
+_NO_WORK = ForwardBatch(
+    _NO_ROWS, (), _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS > 0
+)
 
 
 class _Attentions(NamedTuple):
-    decode: Mixers
-    prefill: Mixers
+    decode: AttentionMetadata
+    prefill: AttentionMetadata
 
 
-class PromptGraphs:
+class PrefillGraphs:
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         table: RowTable,
         caches: Sequence[Tensor],
         recorder: Recorder,
@@ -53,7 +55,7 @@ class PromptGraphs:
         self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
-    def fit(self, work: Work) -> bool:
+    def fit(self, work: ForwardBatch) -> bool:
         key_counts = self._table.computed_on_host[work.prefilling] + work.chunk_counts
         return bool(
             work.token_count <= self._max_tokens
@@ -63,7 +65,7 @@ class PromptGraphs:
             and np.maximum(work.chunk_counts, _TILE_QUERIES) @ key_counts <= _MAX_SCORES
         )
 
-    def forward(self, work: Work) -> Tensor:
+    def forward(self, work: ForwardBatch) -> Tensor:
         """Advances the rows. Every token's hidden state is valid until the next graph runs."""
         size = self._sizes[bisect_left(self._sizes, work.token_count)]
         attentions, graph = self._captured[size]
@@ -72,7 +74,7 @@ class PromptGraphs:
         self._table.advance(work.rows, work.counts)
         return graph.output
 
-    def _prepare(self, work: Work, size: int, attentions: _Attentions) -> None:
+    def _prepare(self, work: ForwardBatch, size: int, attentions: _Attentions) -> None:
         table, decoding = self._table, work.decoding
         self._tokens.write(table.describe_tokens(work, size))
         on_device = (self._described(size)[2], self._decode_starts)
@@ -98,7 +100,7 @@ class PromptGraphs:
 
         def forward() -> Tensor:
             tokens = self._table.tokens(self._described(size))
-            batch = Batch(tokens, [(slice(size), attention) for attention in attentions])
+            batch = ModelInput(tokens, [(slice(size), attention) for attention in attentions])
             return self._model.decoder(batch, self._caches)
 
         return attentions, recorder.capture(forward)

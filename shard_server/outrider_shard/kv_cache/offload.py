@@ -12,7 +12,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.output import ModelRunnerOutput
 from outrider_shard.batch.row_table import Ints
 from outrider_shard.errors import StartupError
 
@@ -101,18 +101,18 @@ class HostPool:
                 for lane, last in zip(self._lanes, lasts, strict=True):
                     lane.wait_for(last)
 
-    def report(self, outcome: Outcome) -> None:
+    def report(self, output: ModelRunnerOutput) -> None:
         """The pages that will have arrived when its step ends."""
         while self._arriving and self._loads.end_of(self._arriving[0][0]) is None:
             self._loaded_pages += self._arriving.popleft()[1]
-        outcome.result.loaded_pages = self._loaded_pages
+        output.result.loaded_pages = self._loaded_pages
         ends = [(self._loads.end_of(number), pages) for number, pages in self._arriving]
 
         def add_the_latest() -> None:
-            outcome.result.loaded_pages += sum(n for end, n in ends if end is None or end.query())
+            output.result.loaded_pages += sum(n for end, n in ends if end is None or end.query())
 
         if ends:
-            outcome.when_done(add_the_latest)
+            output.when_done(add_the_latest)
 
     def _start(self, transfer: pb.Transfer) -> None:
         group, own = self._groups[transfer.group], int(transfer.to_host)

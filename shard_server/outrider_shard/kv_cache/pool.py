@@ -11,7 +11,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.context import Cache, of_group
 
 
-class Pool:
+class KVCachePool:
     """Like layers lie in one block, so that a page of all of them is copied by one kernel."""
 
     def __init__(self, caches: Sequence[Cache], page_counts: Sequence[int]) -> None:

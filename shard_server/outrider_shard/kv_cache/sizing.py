@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.context import FULL, SIDE, pages_for
-from outrider_shard.models.model import Model, Traits
+from outrider_shard.models.model import LoadedModel, ModelTraits
 
 _MODEST_BYTES = 2 << 30
 _LEAST_STATES = 3  # a row's own, the one that it resumes from, and one to leave behind
 _SAVED_STATES = 256  # beside two for each row
 
 
-def page_bytes(model: Model) -> list[int]:
+def page_bytes(model: LoadedModel) -> list[int]:
     """For each group. All of a draft model's layers use the full group's pages."""
     sizes = [0] * len(model.traits.cache_groups)
     for cache in model.decoder.caches:
@@ -21,7 +21,7 @@ def page_bytes(model: Model) -> list[int]:
     return sizes
 
 
-def modest_bytes(traits: Traits, sizes: Sequence[int], asked: pb.WarmupRequest) -> int:
+def modest_bytes(traits: ModelTraits, sizes: Sequence[int], asked: pb.WarmupRequest) -> int:
     """For a host: it has other uses for its memory, but the longest row should fit."""
     pages = pages_for(asked.max_cache_tokens or asked.max_total_tokens)
     if traits.has_state:
@@ -31,7 +31,7 @@ def modest_bytes(traits: Traits, sizes: Sequence[int], asked: pb.WarmupRequest) 
 
 
 def share_out(
-    budget: int, traits: Traits, sizes: Sequence[int], asked: pb.WarmupRequest
+    budget: int, traits: ModelTraits, sizes: Sequence[int], asked: pb.WarmupRequest
 ) -> list[int]:
     """Page counts with which any row that fits the full group can run. Under 1 if none do."""
     most = pages_for(asked.max_cache_tokens or 2**32)
@@ -64,7 +64,9 @@ def _least_window_pages(window: int, asked: pb.WarmupRequest) -> int:
     return pages_for(window + asked.max_image_tokens) + 3
 
 
-def _bytes_by_full_page(traits: Traits, sizes: Sequence[int], asked: pb.WarmupRequest) -> float:
+def _bytes_by_full_page(
+    traits: ModelTraits, sizes: Sequence[int], asked: pb.WarmupRequest
+) -> float:
     """Rows that are shorter than the window need as many side pages as full ones."""
     if traits.window is None:
         return sizes[FULL]

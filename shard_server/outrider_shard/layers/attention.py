@@ -4,9 +4,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Geometry, RotatingAttention
+from outrider_kernels.attention import AttentionSpec, RotatingAttention
 from outrider_kernels.ops import HeadNorm, Ops
-from outrider_shard.distributed.parallel_state import Ranks, part_of
+from outrider_shard.distributed.parallel_state import ParallelState, part_of
 from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_ranges import measure_ranges
 from outrider_shard.layers.cache_scales import (
@@ -15,8 +15,16 @@ from outrider_shard.layers.cache_scales import (
     load_cache_scales,
     score_error,
 )
-from outrider_shard.layers.context import FULL, PAGE_TOKENS, SIDE, Batch, Cache, Loader, pages_for
-from outrider_shard.layers.linear import load_contracting, load_expanding
+from outrider_shard.layers.context import (
+    FULL,
+    PAGE_TOKENS,
+    SIDE,
+    Cache,
+    Loader,
+    ModelInput,
+    pages_for,
+)
+from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
 from outrider_shard.layers.norm import Normed, load_norm, read_gains
 from outrider_shard.layers.rotary import head_order
 from outrider_shard.layers.splits import Split
@@ -29,7 +37,7 @@ class Heads(NamedTuple):
     kv: range
 
 
-def share_heads(query_heads: int, kv_heads: int, ranks: Ranks) -> Heads:
+def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> Heads:
     """A rank's heads. Query heads stay with their KV head, so the shares may be uneven."""
     group = query_heads // kv_heads
     if ranks.size > query_heads:
@@ -49,13 +57,17 @@ def share_heads(query_heads: int, kv_heads: int, ranks: Ranks) -> Heads:
 class PagedAttention:
     """From queries, keys and values to attended values, through a layer's pages."""
 
-    def __init__(self, geometry: Geometry, ops: Ops) -> None:
+    def __init__(self, attention_spec: AttentionSpec, ops: Ops) -> None:
         def shape(pages: int) -> tuple[int, ...]:
-            return ops.cache_shape(pages, PAGE_TOKENS, geometry.kv_heads, geometry.head_dim)
+            return ops.cache_shape(
+                pages, PAGE_TOKENS, attention_spec.kv_heads, attention_spec.head_dim
+            )
 
-        self.geometry = geometry
-        group = SIDE if geometry.window else FULL
-        self.cache = Cache(group, shape, geometry.fp8_cache or geometry.dtype, geometry.device)
+        self.attention_spec = attention_spec
+        group = SIDE if attention_spec.window else FULL
+        self.cache = Cache(
+            group, shape, attention_spec.fp8_cache or attention_spec.dtype, attention_spec.device
+        )
         self._ops = ops
 
     def attend(
@@ -63,10 +75,12 @@ class PagedAttention:
         qkv: Tensor,
         cos_sin: Tensor | None,
         norm: HeadNorm | None,
-        batch: Batch,
+        batch: ModelInput,
         cache: Tensor,
     ) -> Tensor:
-        attended = qkv.new_empty(len(qkv), self.geometry.query_heads, self.geometry.head_dim)
+        attended = qkv.new_empty(
+            len(qkv), self.attention_spec.query_heads, self.attention_spec.head_dim
+        )
         match batch.mixers(self.cache.group):
             case [(_, RotatingAttention() as attention)]:
                 attention.rotate_and_run(qkv, cos_sin, norm, cache, attended)
@@ -82,7 +96,7 @@ class SelfAttention(PagedAttention):
     def __init__(self, loader: Loader, *, has_window: bool) -> None:
         spec, names, dim = loader.spec, loader.spec.names, loader.spec.head_dim
         heads = share_heads(spec.query_heads, spec.kv_heads, loader.ranks)
-        geometry = Geometry(
+        attention_spec = AttentionSpec(
             query_heads=len(heads.query),
             kv_heads=len(heads.kv),
             head_dim=dim,
@@ -95,7 +109,7 @@ class SelfAttention(PagedAttention):
             softcap=spec.attention_softcap,
             fp8_cache=loader.fp8_cache,
         )
-        super().__init__(geometry, loader.ops)
+        super().__init__(attention_spec, loader.ops)
 
         order, stored_dim = head_order(spec), dim * (1 + spec.attention_gate)
         outputs = [
@@ -103,12 +117,12 @@ class SelfAttention(PagedAttention):
             Split.of_heads(spec.kv_heads, heads.kv, dim, order),
             Split.of_heads(spec.kv_heads, heads.kv, dim),
         ]
-        self._qkv = load_expanding(loader, names.qkv, outputs, bias=spec.qkv_bias)
+        self._qkv = load_column_parallel(loader, names.qkv, outputs, bias=spec.qkv_bias)
         self._gates = None
         if spec.attention_gate:
             gates = Split.of_heads(spec.query_heads, heads.query, stored_dim, range(dim, 2 * dim))
-            self._gates = load_expanding(loader, names.qkv[:1], [gates], bias=spec.qkv_bias)
-        self.output = load_contracting(
+            self._gates = load_column_parallel(loader, names.qkv[:1], [gates], bias=spec.qkv_bias)
+        self.output = load_row_parallel(
             loader,
             names.attention_output,
             Split.of_heads(spec.query_heads, heads.query, dim),
@@ -125,28 +139,34 @@ class SelfAttention(PagedAttention):
 
     def _fit_cache(self, loader: Loader, kv_heads: range, fp8: torch.dtype) -> None:
         """Scales the keys and values for FP8, or keeps them in the model's type if it must."""
-        geometry, norm = self.geometry, load_norm(loader, loader.spec.names.attention_norm)
+        attention_spec, norm = (
+            self.attention_spec,
+            load_norm(loader, loader.spec.names.attention_norm),
+        )
         ranges = measure_ranges(
-            lambda x: self._qkv(norm(x), None), loader.spec.hidden_size, geometry, self._head_norm
+            lambda x: self._qkv(norm(x), None),
+            loader.spec.hidden_size,
+            attention_spec,
+            self._head_norm,
         )
         self._scales = load_cache_scales(loader, kv_heads, ranges, self._head_norm)
-        if not (error := score_error(ranges, geometry.scale, fp8)) <= MOST_SCORE_ERROR:
+        if not (error := score_error(ranges, attention_spec.scale, fp8)) <= MOST_SCORE_ERROR:
             log.info(
                 "%s keeps its KV cache in %s: FP8 would move its attention scores by about %.2g",
-                *(loader.prefix.rstrip("."), geometry.dtype, error),
+                *(loader.prefix.rstrip("."), attention_spec.dtype, error),
             )
-            self._scales, self.cache = None, self.cache._replace(dtype=geometry.dtype)
+            self._scales, self.cache = None, self.cache._replace(dtype=attention_spec.dtype)
 
     def __call__(
         self,
         normed: Normed,
         cos_sin: Tensor | None,
         slots: Tensor | None,
-        batch: Batch,
+        batch: ModelInput,
         cache: Tensor,
     ) -> Tensor:
         """The attended values, for `output`."""
-        qkv = self._qkv(normed, slots).view(len(normed.x), -1, self.geometry.head_dim)
+        qkv = self._qkv(normed, slots).view(len(normed.x), -1, self.attention_spec.head_dim)
         if (scales := self._scales) is None:
             attended = self.attend(qkv, cos_sin, self._head_norm, batch, cache)
         else:

@@ -7,22 +7,22 @@ from functools import partial
 
 import torch
 
-from outrider_kernels.attention import Backend, Geometry, UnavailableError, choose_backend
+from outrider_kernels.attention import AttentionSpec, Backend, UnavailableError, choose_backend
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention import Heads, delta_rule_for
 from outrider_shard.cli.flags import Settings
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import PAGE_TOKENS, Mixers
+from outrider_shard.layers.context import PAGE_TOKENS, AttentionMetadata
 
 log = logging.getLogger(__name__)
 
 
-class Backends:
+class AttentionBackends:
     """Its members are those of a `Backend`."""
 
     def __init__(
         self,
-        geometries: Mapping[int, Geometry | Heads],
+        attention_specs: Mapping[int, AttentionSpec | Heads],
         settings: Settings,
         device: torch.device,
         fast_paths: FastPaths,
@@ -31,12 +31,12 @@ class Backends:
     ) -> None:
         self._attention = {
             group: _choose(own, settings, fast_paths)
-            for group, own in sorted(geometries.items())
-            if isinstance(own, Geometry)
+            for group, own in sorted(attention_specs.items())
+            if isinstance(own, AttentionSpec)
         }
         self._delta_rules = {
             group: partial(delta_rule_for, own, PAGE_TOKENS, device, fast_paths)
-            for group, own in geometries.items()
+            for group, own in attention_specs.items()
             if isinstance(own, Heads)
         }
         backends = list(self._attention.values())
@@ -46,23 +46,25 @@ class Backends:
         if not can_be_captured:
             self.fast_paths -= {FastPath.PROMPT_GRAPHS}
 
-    def prefill(self, graph_tokens: int | None = None) -> Mixers:
-        mixers = Mixers({group: create() for group, create in self._delta_rules.items()})
+    def prefill(self, graph_tokens: int | None = None) -> AttentionMetadata:
+        mixers = AttentionMetadata({group: create() for group, create in self._delta_rules.items()})
         mixers |= {group: one.prefill(graph_tokens) for group, one in self._attention.items()}
         return mixers
 
-    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Mixers:
-        mixers = Mixers({group: create(graph_rows) for group, create in self._delta_rules.items()})
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionMetadata:
+        mixers = AttentionMetadata(
+            {group: create(graph_rows) for group, create in self._delta_rules.items()}
+        )
         mixers |= {group: one.decode(graph_rows, queries) for group, one in self._attention.items()}
         return mixers
 
 
-def _choose(geometry: Geometry, settings: Settings, fast_paths: FastPaths) -> Backend:
-    geometry = replace(geometry, invariant=settings.deterministic)
+def _choose(attention_spec: AttentionSpec, settings: Settings, fast_paths: FastPaths) -> Backend:
+    attention_spec = replace(attention_spec, invariant=settings.deterministic)
     try:
-        backend, reason = choose_backend(geometry, settings.attention, fast_paths)
+        backend, reason = choose_backend(attention_spec, settings.attention, fast_paths)
     except UnavailableError as error:
         raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
-    where = f" in windows of {geometry.window}" if geometry.window else ""
+    where = f" in windows of {attention_spec.window}" if attention_spec.window else ""
     log.info("attention%s: %s (%s)", where, backend.name, reason)
     return backend

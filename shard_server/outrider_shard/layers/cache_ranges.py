@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Geometry
+from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.ops import HeadNorm
 
 _DIRECTIONS = 128  # they give a spread to about 6%
@@ -39,14 +39,17 @@ class AttentionRanges(NamedTuple):
 
 
 def measure_ranges(
-    project: Callable[[Tensor], Tensor], hidden_size: int, geometry: Geometry, norm: HeadNorm | None
+    project: Callable[[Tensor], Tensor],
+    hidden_size: int,
+    attention_spec: AttentionSpec,
+    norm: HeadNorm | None,
 ) -> AttentionRanges:
     """`project` takes hidden states through the layer's norm to its queries, keys and values."""
     seeded = torch.Generator().manual_seed(0)
     directions = torch.randn(_DIRECTIONS, hidden_size, generator=seeded)
-    hidden = torch.cat([directions, -directions]).to(geometry.device, geometry.dtype)
-    projected = project(hidden).float().view(len(hidden), -1, geometry.head_dim)
-    heads = [geometry.query_heads, geometry.kv_heads, geometry.kv_heads]
+    hidden = torch.cat([directions, -directions]).to(attention_spec.device, attention_spec.dtype)
+    projected = project(hidden).float().view(len(hidden), -1, attention_spec.head_dim)
+    heads = [attention_spec.query_heads, attention_spec.kv_heads, attention_spec.kv_heads]
     # With each direction's opposite among them, the mean is the bias.
     spreads, means = (one.split(heads) for one in torch.std_mean(projected, 0, correction=0))
     queries, keys, values = (

@@ -11,7 +11,7 @@ from outrider_kernels.attention import Attention, Sequences
 from outrider_kernels.linear_attention import DeltaRule
 from outrider_kernels.lora import Slots
 from outrider_kernels.ops import Ops
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.splits import Piece
 from outrider_shard.lora.sites import Sites
 from outrider_shard.models.spec import DecoderSpec
@@ -40,7 +40,7 @@ def of_group(items: Sequence[_Item], group: int) -> _Item:
 class Loader:
     spec: DecoderSpec
     matrices: Matrices
-    ranks: Ranks
+    ranks: ParallelState
     ops: Ops
     sites: Sites | None = None
     fp8_cache: torch.dtype | None = None
@@ -125,7 +125,7 @@ class Tokens:
         return self._slots[group]
 
 
-class Mixers(dict[int, Attention | DeltaRule]):
+class AttentionMetadata(dict[int, Attention | DeltaRule]):
     """What mixes tokens, for each cache group that has layers."""
 
     def plan(self, by_group: Sequence[Sequences]) -> None:
@@ -133,9 +133,9 @@ class Mixers(dict[int, Attention | DeltaRule]):
             mixer.plan(of_group(by_group, group))
 
 
-class Batch(NamedTuple):
+class ModelInput(NamedTuple):
     tokens: Tokens
-    runs: Sequence[tuple[slice, Mixers]]  # each planned for its run of the tokens
+    runs: Sequence[tuple[slice, AttentionMetadata]]  # each planned for its run of the tokens
     wanted: Tensor | None = None  # the tokens whose hidden states are used; None is all
 
     def mixers(self, group: int) -> list[tuple[slice, Any]]:

@@ -9,7 +9,7 @@ from outrider_shard.quantization.unpacked import alone
 _WEIGHTS = ("weight", "qweight", "weight_packed")
 
 
-class Embedding:
+class VocabParallelEmbedding:
     def __init__(self, loader: Loader) -> None:
         spec = loader.spec
         self.weight = loader.ops.pack(_read_embedding(loader))
@@ -36,10 +36,10 @@ class Embedding:
         return x if self._by_position is None else x + self._by_position[tokens.positions]
 
 
-class Head:
+class LMHead:
     """The final norm, and the logits."""
 
-    def __init__(self, loader: Loader, embedding: Embedding | None) -> None:
+    def __init__(self, loader: Loader, embedding: VocabParallelEmbedding | None) -> None:
         """`embedding` is None if another stage has it."""
         spec = loader.spec
         self._norm = load_norm(loader, spec.names.final_norm)

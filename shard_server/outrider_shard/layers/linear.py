@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.lora import Slots
 from outrider_kernels.ops import Matrix, Ops, RmsNorm
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.context import Loader
 from outrider_shard.layers.norm import Normed, load_rms_norm
 from outrider_shard.layers.splits import Piece, Split
@@ -16,7 +16,7 @@ from outrider_shard.quantization.unpacked import alone, join
 
 
 @dataclass(frozen=True)
-class Expanding:
+class ColumnParallelLinear:
     """From the hidden state to this rank's part of a wider one."""
 
     weight: Matrix
@@ -29,10 +29,10 @@ class Expanding:
 
 
 @dataclass(frozen=True)
-class Unfused:
+class UnfusedColumnParallelLinear:
     """The same in several steps: for pieces that are quantized differently, or for adapters."""
 
-    products: Sequence[Expanding]
+    products: Sequence[ColumnParallelLinear]
     adapters: Slots | None
     ops: Ops
     gated: bool
@@ -49,14 +49,14 @@ class Unfused:
 
 
 @dataclass(frozen=True)
-class Contracting:
+class RowParallelLinear:
     """From this rank's part of the inputs back onto the residual stream, summed over the ranks."""
 
     weight: Matrix
     bias: Tensor | None
     adapters: Slots | None
     ops: Ops
-    ranks: Ranks
+    ranks: ParallelState
     scale: float
     norm: RmsNorm | None
 
@@ -78,14 +78,14 @@ class Contracting:
         return y
 
 
-def load_expanding(
+def load_column_parallel(
     loader: Loader,
     names: Sequence[str],
     outputs: Sequence[Split],
     *,
     bias: bool,
     gated: bool = False,
-) -> Expanding | Unfused:
+) -> ColumnParallelLinear | UnfusedColumnParallelLinear:
     """Several outputs, side by side. Those with the same name are stored so already."""
     named = list(zip([*names] * (len(outputs) // len(names)), outputs, strict=True))
     pieces, ops = [], loader.ops
@@ -101,19 +101,21 @@ def load_expanding(
     matrices, adapters = [loader.read_matrix(piece) for piece in pieces], loader.adapters(pieces)
     if (joined := join(matrices)) is None:
         pairs = zip(matrices, pieces, strict=True)
-        products = [Expanding(ops.pack(alone(one)), biases([piece]), ops) for one, piece in pairs]
+        products = [
+            ColumnParallelLinear(ops.pack(alone(one)), biases([piece]), ops) for one, piece in pairs
+        ]
     elif adapters is None:
-        return Expanding(ops.pack(joined, gated=gated), biases(pieces), ops, gated)
+        return ColumnParallelLinear(ops.pack(joined, gated=gated), biases(pieces), ops, gated)
     else:
-        products = [Expanding(ops.pack(joined), biases(pieces), ops)]
-    return Unfused(products, adapters, ops, gated)
+        products = [ColumnParallelLinear(ops.pack(joined), biases(pieces), ops)]
+    return UnfusedColumnParallelLinear(products, adapters, ops, gated)
 
 
-def load_contracting(
+def load_row_parallel(
     loader: Loader, name: str, inputs: Split, *, bias: bool, norm: str | None = None
-) -> Contracting:
+) -> RowParallelLinear:
     piece = Piece(name, Split.whole(loader.spec.hidden_size), inputs)
-    return Contracting(
+    return RowParallelLinear(
         loader.ops.pack(alone(loader.read_matrix(piece))),
         _read_bias(loader, piece) if bias and loader.ranks.rank == 0 else None,
         loader.adapters([piece]),

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from outrider_kernels.linear_attention import TAPS, Heads, Parameters
 from outrider_shard.layers.attention import share_heads
-from outrider_shard.layers.context import SIDE, Batch, Cache, Loader
-from outrider_shard.layers.linear import load_contracting, load_expanding
+from outrider_shard.layers.context import SIDE, Cache, Loader, ModelInput
+from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Split
 
@@ -20,15 +20,17 @@ class LinearAttention:
         spec, loader = loader.spec.linear, loader.within(loader.spec.names.linear_attention)
         assert spec is not None
         own_values, own_keys = share_heads(spec.value_heads, spec.key_heads, loader.ranks)
-        self.geometry = Heads(len(own_keys), len(own_values), spec.key_dim, spec.value_dim)
-        self.cache = Cache(SIDE, self.geometry.cache_shape, torch.float32, loader.weights.device)
+        self.attention_spec = Heads(len(own_keys), len(own_values), spec.key_dim, spec.value_dim)
+        self.cache = Cache(
+            SIDE, self.attention_spec.cache_shape, torch.float32, loader.weights.device
+        )
 
         keys = Split.of_heads(spec.key_heads, own_keys, spec.key_dim)
         values = Split.of_heads(spec.value_heads, own_values, spec.value_dim)
         each = Split(spec.value_heads, own_values)
         outputs = [keys, keys, values, values, each, each]
-        self._input = load_expanding(loader, _INPUTS, outputs, bias=False)
-        self.output = load_contracting(loader, "out_proj", values, bias=False)
+        self._input = load_column_parallel(loader, _INPUTS, outputs, bias=False)
+        self.output = load_row_parallel(loader, "out_proj", values, bias=False)
 
         *starts, channels = accumulate((split.size for split in outputs[:3]), initial=0)
         stored = loader.read("conv1d.weight", (channels, 1, TAPS))[:, 0]
@@ -46,11 +48,11 @@ class LinearAttention:
         normed: Normed,
         cos_sin: Tensor | None,
         slots: Tensor | None,
-        batch: Batch,
+        batch: ModelInput,
         cache: Tensor,
     ) -> Tensor:
         projected = self._input(normed, slots)
-        out = projected.new_empty(len(projected), self.geometry.channels[-1])
+        out = projected.new_empty(len(projected), self.attention_spec.channels[-1])
         for span, rule in batch.mixers(SIDE):
             rule.run(projected[span], self._parameters, cache, out[span])
         return out

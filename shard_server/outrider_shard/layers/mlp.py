@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from outrider_shard.layers.context import Loader
-from outrider_shard.layers.linear import load_contracting, load_expanding
+from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Split
 
@@ -13,10 +13,10 @@ class MLP:
         self._ops = loader.ops
         width = Split(spec.intermediate_size, loader.ranks.share(spec.intermediate_size))
         operands = [width, width] if spec.activation.endswith("glu") else [width]
-        self._up = load_expanding(
+        self._up = load_column_parallel(
             loader, names.mlp_input, operands, bias=spec.mlp_bias, gated=spec.activation == "swiglu"
         )
-        self._down = load_contracting(
+        self._down = load_row_parallel(
             loader, names.mlp_output, width, bias=spec.mlp_bias, norm=names.mlp_output_norm
         )
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from outrider_shard.layers.context import Tokens
 
 
-class Inlet:
+class StageInput:
     """Padding, and the steps of a warm-up, get whatever was there before."""
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from outrider_shard.errors import StartupError
 from outrider_shard.loader.preflight import check_servable, why_not_native
-from outrider_shard.lora.sources import CONFIG_FILE, Named, fetch_adapter, naming
+from outrider_shard.lora.sources import CONFIG_FILE, LoRASource, fetch_adapter, naming
 from outrider_shard.weights.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.weights.progress import OnStatus
 
@@ -63,18 +63,18 @@ def _check_draft(files: ModelFiles) -> None:
         raise StartupError(reason)
 
 
-def fetch_adapters(options: Mapping[str, Any]) -> tuple[Named, ...]:
+def fetch_adapters(options: Mapping[str, Any]) -> tuple[LoRASource, ...]:
     """With their folders."""
     fetched = []
     for named in options["lora_adapters"]:
         with naming(named):
             folder = fetch_adapter(named.source, options["huggingface_hub_cache"])
-        fetched.append(Named(named.name, str(folder)))
+        fetched.append(LoRASource(named.name, str(folder)))
     _check_adapter_beside_weights(options["model_id"], fetched)
     return tuple(fetched)
 
 
-def _check_adapter_beside_weights(model_id: str, adapters: list[Named]) -> None:
+def _check_adapter_beside_weights(model_id: str, adapters: list[LoRASource]) -> None:
     """transformers applies it to a local folder's weights. Nothing says if they already hold it."""
     folder = Path(os.path.expanduser(model_id)).resolve()
     has_both = (folder / "config.json").exists() and (folder / CONFIG_FILE).exists()

@@ -13,14 +13,14 @@ from outrider_kernels.ops import ops_for
 from outrider_runtime.phases import phase
 from outrider_shard.cli.flags import DEFAULT_GRAPH_ROWS, Settings, Tier
 from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import StartupError, UnsupportedError
-from outrider_shard.layers.attention_backends import Backends
+from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.vocabulary import check_same_vocabulary
 from outrider_shard.models.config_code import forget_config_code
 from outrider_shard.models.decoder import Decoder
-from outrider_shard.models.model import Model, Network
+from outrider_shard.models.model import LoadedModel, Network
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import Source
 from outrider_shard.models.vision.loading import load_vision
@@ -34,7 +34,9 @@ _NOT_FOR_DRAFTS = (
 log = logging.getLogger(__name__)
 
 
-def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.device) -> Model:
+def load_model(
+    folder: Path, settings: Settings, ranks: ParallelState, device: torch.device
+) -> LoadedModel:
     ranks = replace(ranks, sums_in_order=settings.deterministic)
     fast_paths = _fast_paths(settings, ranks, device)
     check_host_cache_fits(settings.host_cache_gib, ranks.local_size)
@@ -61,7 +63,7 @@ def load_model(folder: Path, settings: Settings, ranks: Ranks, device: torch.dev
         ) from None
 
 
-def _in_first_tier(source: Source) -> Model:
+def _in_first_tier(source: Source) -> LoadedModel:
     forced, reason = source.settings.model_tier, "asked for"
     if forced in (None, Tier.NATIVE):
         try:
@@ -82,7 +84,7 @@ def _in_first_tier(source: Source) -> Model:
     return _assemble(network, source, dtype, tier, reason)
 
 
-def _with_vision(model: Model, source: Source) -> Model:
+def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
     try:
         if not isinstance(model.decoder, Decoder):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
@@ -93,7 +95,7 @@ def _with_vision(model: Model, source: Source) -> Model:
         return replace(model, no_vision_reason=error.message)
 
 
-def _with_drafts(model: Model, source: Source) -> Model:
+def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
     settings, traits = source.settings, model.traits
     if traits.has_state or traits.has_own_cache:
         log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
@@ -108,7 +110,7 @@ def _with_drafts(model: Model, source: Source) -> Model:
     return replace(model, draft_tokens=settings.draft_tokens, draft=draft)
 
 
-def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
+def _load_draft(folder: Path, target: LoadedModel, theirs: Source) -> LoadedModel:
     """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
     raw_config = read_raw_config(folder)
     check_same_vocabulary(folder, theirs.folder)
@@ -126,23 +128,23 @@ def _load_draft(folder: Path, target: Model, theirs: Source) -> Model:
 
 def _assemble(
     network: Network, source: Source, dtype: torch.dtype, tier: Tier, reason: str
-) -> Model:
+) -> LoadedModel:
     device = source.device
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
     with phase("preparing attention"):
-        parts = (network.geometries, source.settings, device, source.fast_paths)
-        backends = Backends(*parts, can_be_captured=network.traits.can_be_captured)
+        parts = (network.attention_specs, source.settings, device, source.fast_paths)
+        backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
     if device.type == "cuda":
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
     settings = source.settings
     rope = (settings.rope_scaling, settings.rope_factor)
     origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
-    return Model(network, backends, source.ranks, device, dtype, tier, reason, *origin)
+    return LoadedModel(network, backends, source.ranks, device, dtype, tier, reason, *origin)
 
 
-def _fast_paths(settings: Settings, ranks: Ranks, device: torch.device) -> FastPaths:
+def _fast_paths(settings: Settings, ranks: ParallelState, device: torch.device) -> FastPaths:
     if device.type != "cuda":
         return _cpu_fast_paths(settings)
     capability = torch.cuda.get_device_capability(device)

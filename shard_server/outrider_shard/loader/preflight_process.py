@@ -8,7 +8,7 @@ import torch
 
 from outrider_kernels.ops import ops_for
 from outrider_shard.cli.flags import Settings, Tier
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.loader.native import describe_native
 from outrider_shard.models.raw_config import read_raw_config
@@ -17,7 +17,7 @@ from outrider_shard.models.source import Source
 
 def check_model(folder: Path, settings: Settings, shards: int, stages: int) -> None:
     """Raises what `load_model` would before it reads a weight."""
-    cpu, ranks = torch.device("cpu"), Ranks(size=shards, stage_count=stages)
+    cpu, ranks = torch.device("cpu"), ParallelState(size=shards, stage_count=stages)
     ops = ops_for(cpu, frozenset(), invariant=False)
     source = Source(folder, read_raw_config(folder), settings, ranks, cpu, frozenset(), ops)
     reason = "asked for"

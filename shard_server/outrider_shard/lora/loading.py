@@ -11,7 +11,7 @@ from outrider_shard.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import bare_name, read_adapter, read_config
 from outrider_shard.lora.sites import Sites
-from outrider_shard.lora.sources import Named, fetch_adapter, naming
+from outrider_shard.lora.sources import LoRASource, fetch_adapter, naming
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.source import Source
 from outrider_shard.models.spec import DecoderSpec
@@ -58,7 +58,7 @@ def loading_adapters(
 
 
 @contextmanager
-def _trying(named: Named, settings: Settings) -> Iterator[None]:
+def _trying(named: LoRASource, settings: Settings) -> Iterator[None]:
     """After a crash, one adapter's loss must not keep the others and the base from serving."""
     try:
         with naming(named):

@@ -15,7 +15,7 @@ HUB = "hub"
 _HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w-]*([./]\w[\w-]*)*)?")
 
 
-class Named(NamedTuple):
+class LoRASource(NamedTuple):
     name: str
     source: str  # a folder, or a Hub id with perhaps "@revision"
 
@@ -24,18 +24,18 @@ class Named(NamedTuple):
 
 
 @contextmanager
-def naming(adapter: Named) -> Iterator[None]:
+def naming(adapter: LoRASource) -> Iterator[None]:
     try:
         yield
     except StartupError as error:
         raise StartupError(f"the adapter {adapter.name!r}: {error.message}") from error
 
 
-def parse_adapters(text: str | tuple[Named, ...]) -> tuple[Named, ...]:
+def parse_adapters(text: str | tuple[LoRASource, ...]) -> tuple[LoRASource, ...]:
     """TGI's syntax: each item is NAME[=FOLDER_OR_ID][@REVISION]."""
     if isinstance(text, tuple):
         return text
-    found: dict[str, Named] = {}
+    found: dict[str, LoRASource] = {}
     for item in filter(None, (item.strip() for item in text.split(","))):
         name, is_named, source = item.partition("=")
         name, source = (name, source) if is_named else (_split_revision(item)[0], item)
@@ -43,7 +43,7 @@ def parse_adapters(text: str | tuple[Named, ...]) -> tuple[Named, ...]:
             raise ValueError(f"{item!r} is not NAME[=FOLDER_OR_ID][@REVISION]")
         if name in found:
             raise ValueError(f"two adapters are named {name!r}")
-        found[name] = Named(name, source)
+        found[name] = LoRASource(name, source)
     return tuple(found.values())
 
 

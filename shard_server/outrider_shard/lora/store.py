@@ -10,7 +10,7 @@ from outrider_shard.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import AdapterFiles, read_adapter, read_config
 from outrider_shard.lora.sites import Fitted, Sites
-from outrider_shard.lora.sources import Named, fetch_adapter, fetch_from
+from outrider_shard.lora.sources import LoRASource, fetch_adapter, fetch_from
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class AdapterStore:
         sites: Sites,
         model_config: dict[str, Any],
         places: Sequence[str],
-        first: Sequence[Named],
+        first: Sequence[LoRASource],
     ) -> None:
         self.sites = sites
         self._model_config = model_config
@@ -33,7 +33,7 @@ class AdapterStore:
         self._first_sources = {named.source for named in first}
         self._changing = threading.Lock()
 
-    def add_first(self, named: Named, files: AdapterFiles) -> None:
+    def add_first(self, named: LoRASource, files: AdapterFiles) -> None:
         self.fitted[files.digest] = self.sites.fit(files)
         self.listed.append(pb.Adapter(name=named.name, source=named.source, digest=files.digest))
 

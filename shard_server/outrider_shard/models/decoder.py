@@ -7,16 +7,16 @@ from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.attention import SelfAttention
-from outrider_shard.layers.context import Batch, Loader
-from outrider_shard.layers.embedding import Embedding, Head
+from outrider_shard.layers.context import Loader, ModelInput
+from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
 from outrider_shard.layers.experts import Experts
 from outrider_shard.layers.linear_attention import LinearAttention
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.norm import load_norm
 from outrider_shard.layers.rotary import Rotary
-from outrider_shard.layers.stage_input import Inlet
+from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
-from outrider_shard.models.model import Network, Traits
+from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.spec import LayerSpec
 
 
@@ -42,7 +42,7 @@ class Layer:
         x: Tensor,
         cos_sin: Tensor | None,
         slots: Tensor | None,
-        batch: Batch,
+        batch: ModelInput,
         cache: Tensor,
         kept: _Kept | None,
     ) -> Tensor:
@@ -70,25 +70,27 @@ class Decoder(Network):
     ) -> None:
         self.spec = spec = loader.spec
         ranks, weights = loader.ranks, loader.weights
-        embedding = None if ranks.stage else Embedding(loader)
-        self._input = embedding or Inlet(spec.hidden_size, weights.dtype, weights.device)
-        self.inlet = self._input if isinstance(self._input, Inlet) else None
+        embedding = None if ranks.stage else VocabParallelEmbedding(loader)
+        self._input = embedding or StageInput(spec.hidden_size, weights.dtype, weights.device)
+        self.stage_input = self._input if isinstance(self._input, StageInput) else None
         self._rotaries = rotaries
         self.adapters = adapters
         self._layers = [
             Layer(loader.within(f"{spec.names.layers}.{i}"), spec.layers[i])
             for i in ranks.layers(len(spec.layers))
         ]
-        self._head = Head(loader, embedding) if ranks.samples else None
+        self._head = LMHead(loader, embedding) if ranks.samples else None
         attentions = [layer.attention for layer in self._layers]
         self.caches = [attention.cache for attention in attentions]
-        self.geometries = {attention.cache.group: attention.geometry for attention in attentions}
+        self.attention_specs = {
+            attention.cache.group: attention.attention_spec for attention in attentions
+        }
         has_state = any(layer.kind == "linear" for layer in spec.layers)
-        self.traits = Traits(
+        self.traits = ModelTraits(
             spec.vocab_size, spec.max_positions, spec.window, has_state, rope_switch
         )
 
-    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         slots, wanted = self._slots(batch, slice(None)), batch.wanted
         at_last = None if wanted is None else _Kept(wanted, self._slots(batch, wanted))
         x = self._input(batch.tokens)
@@ -104,7 +106,7 @@ class Decoder(Network):
         assert self._head is not None, "only the last stage has one"
         return self._head(hidden)
 
-    def _slots(self, batch: Batch, tokens: Tensor | slice) -> Tensor | None:
+    def _slots(self, batch: ModelInput, tokens: Tensor | slice) -> Tensor | None:
         if self.adapters is None:
             return None
         return self.adapters.sites.group(batch.tokens.adapter_slots[tokens])

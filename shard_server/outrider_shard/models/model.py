@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Geometry
+from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.linear_attention import Heads
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.distributed.parallel_state import Ranks
-from outrider_shard.layers.attention_backends import Backends
-from outrider_shard.layers.context import PAGE_TOKENS, Batch, Cache
-from outrider_shard.layers.stage_input import Inlet
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.layers.attention_backends import AttentionBackends
+from outrider_shard.layers.context import PAGE_TOKENS, Cache, ModelInput
+from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.vision.loading import Vision
 
 
-class Traits(NamedTuple):
+class ModelTraits(NamedTuple):
     vocab_size: int
     max_positions: int
     window: int | None = None
@@ -40,14 +40,14 @@ class Traits(NamedTuple):
 
 
 class Network(ABC):
-    traits: Traits
+    traits: ModelTraits
     caches: Sequence[Cache]
-    geometries: dict[int, Geometry | Heads]  # for each cache group that has layers
+    attention_specs: dict[int, AttentionSpec | Heads]  # for each cache group that has layers
     adapters: AdapterStore | None = None
-    inlet: Inlet | None = None
+    stage_input: StageInput | None = None
 
     @abstractmethod
-    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         """The wanted tokens' hidden states, for `head`. Writes what all tokens add to `caches`."""
 
     @abstractmethod
@@ -59,10 +59,10 @@ class Network(ABC):
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
     decoder: Network
-    backend: Backends
-    ranks: Ranks
+    backend: AttentionBackends
+    ranks: ParallelState
     device: torch.device
     dtype: torch.dtype
     tier: str
@@ -70,10 +70,10 @@ class Model:
     fingerprint: str = ""  # of the checkpoint
     quantization: str = ""
     draft_tokens: int = 0  # the most in a pass
-    draft: "Model | None" = None  # without one, drafts come from n-grams
+    draft: "LoadedModel | None" = None  # without one, drafts come from n-grams
     vision: Vision | None = None
     no_vision_reason: str = ""  # if the checkpoint has a tower
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> ModelTraits:
         return self.decoder.traits

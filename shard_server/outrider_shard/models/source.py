@@ -10,7 +10,7 @@ from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import Ops
 from outrider_shard.cli.flags import Settings
 from outrider_shard.device.selection import choose_cache_dtype, choose_dtype
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.models.float16 import check_float16, overflowing_part
 from outrider_shard.quantization.scheme import Scheme, read_scheme, rounding_for
 from outrider_shard.weights.readers import Checkpoint
@@ -21,7 +21,7 @@ class Source:
     folder: Path
     raw_config: dict[str, Any]
     settings: Settings
-    ranks: Ranks
+    ranks: ParallelState
     device: torch.device
     fast_paths: FastPaths
     ops: Ops

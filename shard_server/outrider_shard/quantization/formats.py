@@ -10,7 +10,7 @@ from torch import Tensor
 from outrider_kernels.quantized import split_nibbles
 from outrider_shard.errors import StartupError
 from outrider_shard.quantization.scheme import Scheme
-from outrider_shard.quantization.unpacked import Coded, runs_of
+from outrider_shard.quantization.unpacked import UnpackedMatrix, runs_of
 from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
@@ -65,7 +65,7 @@ class _Stored:
 
 def read_coded(
     checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: Scheme
-) -> Coded | None:
+) -> UnpackedMatrix | None:
     """The whole of a matrix of [outputs, inputs]. None if it was left unquantized."""
     stored = _Stored(checkpoint, name, shape, scheme)
     if "qweight" in stored and scheme.name in ("gptq", "awq"):
@@ -105,17 +105,17 @@ def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
 
 def _from_unsigned(
     codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, groups: Tensor
-) -> Coded:
+) -> UnpackedMatrix:
     centred = codes if bits == 4 else (codes ^ 0x80).view(torch.int8)
     zeros = None if zeros is None else zeros.float() - 2 ** (bits - 1)
-    return Coded(centred, scales.float(), groups, zeros)
+    return UnpackedMatrix(centred, scales.float(), groups, zeros)
 
 
 def _words_for(count: int, bits: int) -> int:
     return math.ceil(count * bits / 32)
 
 
-def _gptq(stored: _Stored) -> Coded:
+def _gptq(stored: _Stored) -> UnpackedMatrix:
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(_words_for(inputs, bits), outputs) for bits in (4, 8)]
     words = stored.read("qweight", *shapes, dtype=torch.int32)
@@ -128,7 +128,7 @@ def _gptq(stored: _Stored) -> Coded:
     return _from_unsigned(codes, bits, scales.T, zeros.T, stored.groups("g_idx", count))
 
 
-def _awq(stored: _Stored) -> Coded:
+def _awq(stored: _Stored) -> UnpackedMatrix:
     def transposed(part: str, rows: int) -> Tensor:
         words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).T.contiguous()
         places = [(words >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES]
@@ -140,7 +140,7 @@ def _awq(stored: _Stored) -> Coded:
     return _from_unsigned(codes, 4, scales.T, zeros, stored.owners(stored.inputs, count))
 
 
-def _in_words(stored: _Stored) -> Coded:
+def _in_words(stored: _Stored) -> UnpackedMatrix:
     """compressed-tensors' pack-quantized."""
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(outputs, _words_for(inputs, bits)) for bits in (4, 8)]
@@ -157,7 +157,7 @@ def _in_words(stored: _Stored) -> Coded:
     return _from_unsigned(_unpacked(words, bits, inputs), bits, scales, zeros, groups)
 
 
-def _in_bytes(stored: _Stored) -> Coded:
+def _in_bytes(stored: _Stored) -> UnpackedMatrix:
     """INT8 and FP8, as all libraries but bitsandbytes store them."""
     codes = stored.read("weight", (stored.outputs, stored.inputs))
     if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
@@ -165,7 +165,7 @@ def _in_bytes(stored: _Stored) -> Coded:
     # Despite its name, the weights are multiplied by it too.
     scales = _by_row(stored, "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale")
     zeros = _by_row(stored, "weight_zero_point") if "weight_zero_point" in stored else None
-    return Coded(codes, scales, stored.groups("weight_g_idx", scales.shape[1]), zeros)
+    return UnpackedMatrix(codes, scales, stored.groups("weight_g_idx", scales.shape[1]), zeros)
 
 
 def _by_row(stored: _Stored, part: str) -> Tensor:
@@ -177,15 +177,15 @@ def _by_row(stored: _Stored, part: str) -> Tensor:
     return values[stored.owners(stored.outputs, len(values))]
 
 
-def _bitsandbytes_8bit(stored: _Stored) -> Coded:
+def _bitsandbytes_8bit(stored: _Stored) -> UnpackedMatrix:
     if "weight_format" in stored and stored.read("weight_format").any():
         raise stored.error("it is in a tiled order of old GPUs; save it again with a newer library")
     codes = stored.read("weight", (stored.outputs, stored.inputs), dtype=torch.int8)
     scales = stored.read("SCB", (stored.outputs,)).float()[:, None] / 127
-    return Coded(codes, scales, runs_of(stored.inputs, stored.inputs))
+    return UnpackedMatrix(codes, scales, runs_of(stored.inputs, stored.inputs))
 
 
-def _bitsandbytes_4bit(stored: _Stored) -> Coded:
+def _bitsandbytes_4bit(stored: _Stored) -> UnpackedMatrix:
     shape, prefix = [stored.outputs, stored.inputs], "weight.quant_state.bitsandbytes__"
     note = stored.read(f"{prefix}nf4" if f"{prefix}nf4" in stored else f"{prefix}fp4")
     try:
@@ -210,9 +210,9 @@ def _bitsandbytes_4bit(stored: _Stored) -> Coded:
     )
 
 
-def in_flat_blocks(codes: Tensor, scales: Tensor, size: int, table: Tensor) -> Coded:
+def in_flat_blocks(codes: Tensor, scales: Tensor, size: int, table: Tensor) -> UnpackedMatrix:
     """bitsandbytes' blocks run on from one row into the next."""
     outputs, inputs = codes.shape
     group = math.gcd(size, inputs)
     by_row = scales.repeat_interleave(size // group)[: codes.numel() // group].view(outputs, -1)
-    return Coded(codes, by_row, runs_of(group, inputs), table=table)
+    return UnpackedMatrix(codes, by_row, runs_of(group, inputs), table=table)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_shard.quantization.formats import in_flat_blocks
-from outrider_shard.quantization.unpacked import Coded, runs_of
+from outrider_shard.quantization.unpacked import UnpackedMatrix, runs_of
 
 # Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
 _NF4 = (
@@ -23,7 +23,7 @@ _GROUP = 128
 _SLAB_WEIGHTS = 1 << 18  # which stay in a CPU's cache. Its rows hold whole blocks
 
 
-def rounded(weight: Tensor, how: str) -> Coded:
+def rounded(weight: Tensor, how: str) -> UnpackedMatrix:
     """`how` is a value of --quantize. One that names a stored format is only for random weights."""
     rows = (
         len(weight) if weight.is_cuda else -(-_SLAB_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
@@ -36,22 +36,22 @@ def rounded(weight: Tensor, how: str) -> Coded:
     return slabs[0]._replace(codes=codes, scales=scales)
 
 
-def _rounded_slab(weight: Tensor, how: str) -> Coded:
+def _rounded_slab(weight: Tensor, how: str) -> UnpackedMatrix:
     if how in _TABLES:
         return _by_table(weight, torch.tensor(_TABLES[how], device=weight.device))
     outputs, inputs = weight.shape
     if how == "fp8":
         values, scales = _scaled(weight, inputs, 448)
-        return Coded(values.to(torch.float8_e4m3fn), scales, runs_of(inputs, inputs))
+        return UnpackedMatrix(values.to(torch.float8_e4m3fn), scales, runs_of(inputs, inputs))
     if how in ("eetq", "bitsandbytes"):
         values, scales = _scaled(weight, inputs, 127)
-        return Coded(values.round_().to(torch.int8), scales, runs_of(inputs, inputs))
+        return UnpackedMatrix(values.round_().to(torch.int8), scales, runs_of(inputs, inputs))
     values, scales = _scaled(weight, _GROUP, 7)
     codes = values.round_().add_(8).to(torch.uint8).view(outputs, -1)
-    return Coded(codes, scales, runs_of(_GROUP, inputs))
+    return UnpackedMatrix(codes, scales, runs_of(_GROUP, inputs))
 
 
-def _by_table(weight: Tensor, table: Tensor) -> Coded:
+def _by_table(weight: Tensor, table: Tensor) -> UnpackedMatrix:
     values, scales = _scaled(weight.reshape(1, -1), _BLOCK, 1)
     # In floats, this is five times as quick as `bucketize`.
     codes, is_above = torch.zeros_like(values), torch.empty_like(values)

@@ -10,7 +10,7 @@ from torch import Tensor
 from outrider_kernels.quantized import Quantized, arrange
 
 
-class Coded(NamedTuple):
+class UnpackedMatrix(NamedTuple):
     """As `Quantized`, but with a byte for each code, and with groups of any inputs."""
 
     codes: Tensor  # [outputs, inputs]
@@ -21,7 +21,7 @@ class Coded(NamedTuple):
     rounds_inputs: bool = False
 
 
-Readable = Tensor | Coded
+Readable = Tensor | UnpackedMatrix
 
 
 def runs_of(size: int, count: int) -> Tensor:
@@ -43,7 +43,7 @@ def cut(matrix: Readable, rows: slice | list[int], columns: slice = slice(None))
 def join(matrices: Sequence[Readable]) -> Tensor | Quantized | None:
     """One on top of the other, for `Ops.pack`. None if they cannot share a layout."""
     plain = [one for one in matrices if isinstance(one, Tensor)]
-    coded = [one for one in matrices if isinstance(one, Coded)]
+    coded = [one for one in matrices if isinstance(one, UnpackedMatrix)]
     if not coded:
         return _stacked(plain).contiguous()
     if plain or not all(_is_like(one, coded[0]) for one in coded):
@@ -62,7 +62,7 @@ def alone(matrix: Readable) -> Tensor | Quantized:
     return joined
 
 
-def _is_like(one: Coded, other: Coded) -> bool:
+def _is_like(one: UnpackedMatrix, other: UnpackedMatrix) -> bool:
     tables = [None if own.table is None else own.table.tolist() for own in (one, other)]
     return (
         (one.codes.dtype, one.scales.shape[1]) == (other.codes.dtype, other.scales.shape[1])

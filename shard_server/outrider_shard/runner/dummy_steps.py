@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.context import PAGE_TOKENS, pages_for
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.vision.loading import Vision
-from outrider_shard.runner.model_runner import Runner
+from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.speculation.speculator import draft_counts, most_drafting_rows
 
 _COSTLY_SAMPLING = pb.Sampling(
@@ -47,7 +47,7 @@ CPU_EXTENT = Extent(
 )
 
 
-def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
+def run_costly(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None:
     """Its rows are given no pages, so they all use the scratch page."""
     lengths = [*chunks, *[1] * decoding]
     step = pb.Step(
@@ -68,7 +68,7 @@ def run_costly(runner: Runner, chunks: Sequence[int], decoding: int) -> None:
     runner.reset()
 
 
-def run_largest_image(runner: Runner, vision: Vision, asked: pb.WarmupRequest) -> None:
+def run_largest_image(runner: ModelRunner, vision: Vision, asked: pb.WarmupRequest) -> None:
     """Encodes it, and computes a prompt of its first two tokens."""
     info, tokens = vision.info, min(asked.max_image_tokens, asked.max_total_tokens)
     if info.tile_pixels:
@@ -89,7 +89,7 @@ def run_largest_image(runner: Runner, vision: Vision, asked: pb.WarmupRequest) -
 
 
 def measure_costs(
-    runner: Runner,
+    runner: ModelRunner,
     asked: pb.WarmupRequest,
     page_count: int,
     prefill_tokens: int,
@@ -129,7 +129,7 @@ def measure_costs(
 
 
 def measure_draft_costs(
-    runner: Runner, model: Model, asked: pb.WarmupRequest, page_count: int, passes: int
+    runner: ModelRunner, model: LoadedModel, asked: pb.WarmupRequest, page_count: int, passes: int
 ) -> list[pb.DraftCost]:
     def decode(rows: int, count: int, like: pb.NewRow | None = None) -> float:
         step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1, draft_tokens=count))
@@ -152,10 +152,12 @@ def measure_draft_costs(
     return costs
 
 
-def gives_the_same_bits(model: Model) -> bool:
+def gives_the_same_bits(model: LoadedModel) -> bool:
     """For a prompt in one chunk, and for the same in two and then a decoded token."""
     length = min(300, model.traits.max_positions)
-    runner = Runner(model, Sizes([pages_for(length)], max_rows=1, max_total_tokens=length))
+    runner = ModelRunner(
+        model, BufferSizes([pages_for(length)], max_rows=1, max_total_tokens=length)
+    )
     start = _rows_with_context(1, 0, length, pages_for(length))
     start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
 
@@ -172,7 +174,7 @@ def gives_the_same_bits(model: Model) -> bool:
 
 
 def time_step(
-    runner: Runner,
+    runner: ModelRunner,
     page_count: int,
     step: pb.Step,
     rows: int,

@@ -9,14 +9,14 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.image_rows import ImageRows
 from outrider_shard.batch.image_store import ImageStore
-from outrider_shard.batch.output import Handover, Outcome
-from outrider_shard.batch.row_table import Work
-from outrider_shard.forward.forward_pass import Forward, Sizes
+from outrider_shard.batch.output import IntermediateTensors, ModelRunnerOutput
+from outrider_shard.batch.row_table import ForwardBatch
+from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import recorder_for
 from outrider_shard.kv_cache.offload import HostPool
 from outrider_shard.kv_cache.pool import copy_pages
 from outrider_shard.lora.placement import Placement
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.sampling.prompt_logprobs import PromptScorer
 from outrider_shard.sampling.sampler import Sampler
@@ -29,10 +29,12 @@ class _Part(Protocol):
     def clear(self) -> None: ...
 
 
-class Runner:
+class ModelRunner:
     """Owns the KV pool, the images and the rows. Only one thread may call it."""
 
-    def __init__(self, model: Model, sizes: Sizes, grammars: Grammars | None = None) -> None:
+    def __init__(
+        self, model: LoadedModel, sizes: BufferSizes, grammars: Grammars | None = None
+    ) -> None:
         recorder = recorder_for(model.device, model.backend.fast_paths)
         self._model = model
         self.images = self._image_rows = None
@@ -48,7 +50,7 @@ class Runner:
         self.grammars = grammars
         self._sampler = Sampler(model, self._table, sizes.max_total_tokens, grammars)
         self._scorer = PromptScorer(model.decoder.head, model.device)
-        self._forward = Forward(model, sizes, self._table, self._sampler.draws, recorder)
+        self._forward = ForwardPass(model, sizes, self._table, self._sampler.gumbel, recorder)
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
         placement = Placement(model.decoder.adapters, self._table.adapter_slots)
@@ -66,7 +68,9 @@ class Runner:
             part.clear()
         self._model.decoder.release(range(self._table.padding_row))
 
-    def launch(self, step: pb.Step, received: Handover | None = None) -> Outcome:
+    def launch(
+        self, step: pb.Step, received: IntermediateTensors | None = None
+    ) -> ModelRunnerOutput:
         for part in self._parts:
             part.apply(step)
         copy_pages(self._blocks, step.page_copies)
@@ -76,39 +80,39 @@ class Runner:
         work, draft_tokens = self._table.take_work(step), step.decode.draft_tokens
         if self._image_rows:
             work = self._image_rows.add_to(work)
-        outcome = Outcome(self._model.device, draft_tokens)
+        output = ModelRunnerOutput(self._model.device, draft_tokens)
         for _ in range(1 + step.decode.repeats if len(work.rows) else 0):
             if not self._model.ranks.samples:
-                outcome.handover = self._hand_on(work, draft_tokens)
+                output.intermediate = self._hand_on(work, draft_tokens)
             elif draft_tokens:
-                self.speculator.run(work, draft_tokens, outcome)
+                self.speculator.run(work, draft_tokens, output)
             else:
-                self._run(step.prefill, work, outcome)
+                self._run(step.prefill, work, output)
         if self._host:
-            self._host.report(outcome)
-        return outcome.seal(work.samples)
+            self._host.report(output)
+        return output.seal(work.samples)
 
-    def _take_over(self, step: pb.Step, received: Handover) -> None:
+    def _take_over(self, step: pb.Step, received: IntermediateTensors) -> None:
         if not self._model.ranks.samples:
             self._table.catch_up(step.decode)
-        if received.hidden is not None and self._model.decoder.inlet:
-            self._model.decoder.inlet.put(received.hidden)
+        if received.hidden is not None and self._model.decoder.stage_input:
+            self._model.decoder.stage_input.put(received.hidden)
         if received.drafts is not None:
             self.speculator.receive(received.drafts)
 
-    def _hand_on(self, work: Work, draft_tokens: int) -> Handover:
+    def _hand_on(self, work: ForwardBatch, draft_tokens: int) -> IntermediateTensors:
         if draft_tokens:
             return self.speculator.hand_on(work, draft_tokens)
         self.speculator.follow(work)
-        return Handover(self._forward.of_every_token(work))
+        return IntermediateTensors(self._forward.of_every_token(work))
 
-    def _run(self, prefill: pb.Prefill, work: Work, outcome: Outcome) -> None:
+    def _run(self, prefill: pb.Prefill, work: ForwardBatch, output: ModelRunnerOutput) -> None:
         self._sampler.before_forward()
         self.speculator.follow(work)
         if len(work.prefilling) == 0 and self._sampler.only_draws(work.rows):
-            outcome.add_tokens(self._forward.and_draw(work))
+            output.add_tokens(self._forward.and_draw(work))
             return
-        score = partial(self._scorer.score, prefill, outcome=outcome)
+        score = partial(self._scorer.score, prefill, output=output)
         hidden = self._forward(work, score if self._scorer.scores_any(prefill) else None)
         (places,) = work.samples.nonzero()
         if len(places) == 0:
@@ -116,4 +120,4 @@ class Runner:
         if len(places) < len(hidden):
             hidden = hidden[upload(places, self._model.device)]
         logits = self._model.decoder.head(hidden)
-        outcome.add_tokens(self._sampler(logits, work.rows[places], places, outcome))
+        output.add_tokens(self._sampler(logits, work.rows[places], places, output))

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from outrider_shard.batch.output import Handover
-from outrider_shard.distributed.parallel_state import Ranks
+from outrider_shard.batch.output import IntermediateTensors
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.models.decoder import Decoder
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 
 Stamp = tuple[int, int]  # a step's epoch and id
 
@@ -25,14 +25,14 @@ class _Header(NamedTuple):
     draft_tokens: int
 
 
-def handover_bytes(model: Model, tokens: int) -> int:
+def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
     """The most that sends hold on the device, if each step has so many tokens."""
     if not isinstance(model.decoder, Decoder) or model.ranks.stage_count == 1:
         return 0
     return _most_steps(model.ranks) * tokens * model.decoder.spec.hidden_size * model.dtype.itemsize
 
 
-def _most_steps(ranks: Ranks) -> int:
+def _most_steps(ranks: ParallelState) -> int:
     return ranks.stage_count + 1
 
 
@@ -44,43 +44,43 @@ class Pipeline:
     earlier one has sent in vain is taken and dropped with the next step.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._ranks = ranks = model.ranks
         self._before, self._after = ranks.world_rank - ranks.size, ranks.world_rank + ranks.size
         on_host = ranks.stage_count == 1 or dist.get_backend() == "gloo"
         self._carrier = torch.device("cpu") if on_host else model.device
-        self._early: tuple[Stamp, Handover] | None = None
+        self._early: tuple[Stamp, IntermediateTensors] | None = None
         self._sends: deque[dist.Work] = deque()
 
-    def receive(self, stamp: Stamp) -> Handover | None:
+    def receive(self, stamp: Stamp) -> IntermediateTensors | None:
         """None if the stage before has gone on to a later step, so this one may not run."""
         if self._ranks.stage == 0:
-            return Handover()
+            return IntermediateTensors()
         while self._early is None or self._early[0] < stamp:
             self._early = self._receive_next()
         if self._early[0] > stamp:
             return None
-        (_, handover), self._early = self._early, None
-        return handover
+        (_, intermediate), self._early = self._early, None
+        return intermediate
 
-    def send(self, stamp: Stamp, handover: Handover) -> None:
+    def send(self, stamp: Stamp, intermediate: IntermediateTensors) -> None:
         """For every step that has run, even with no tokens."""
         if self._ranks.samples:
             return
-        hidden, drafts = handover
+        hidden, drafts = intermediate
         drafts_shape = (0, 0) if drafts is None else drafts.shape
         header = _Header(*stamp, 0 if hidden is None else len(hidden), *drafts_shape)
         self._start(torch.tensor(header), self._ranks.world)
         group = self._ranks.between_stages
-        for tensor in handover:
+        for tensor in intermediate:
             if tensor is not None:  # a graph's output is overwritten by the next pass
                 self._start(tensor.to(self._carrier, copy=True).contiguous(), group)
 
     def flush(self, stamp: Stamp) -> None:
         """Every rank calls it, with a stamp after all. It also has NCCL set its connections up."""
         self.receive(stamp)
-        self.send(stamp, Handover(drafts=torch.zeros(1, 1, dtype=torch.int64)))
+        self.send(stamp, IntermediateTensors(drafts=torch.zeros(1, 1, dtype=torch.int64)))
 
     def _start(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
         work = dist.isend(tensor, self._after, group)
@@ -91,14 +91,14 @@ class Pipeline:
         if len(self._sends) > _SENDS_A_STEP * _most_steps(self._ranks):
             self._sends.popleft().wait()
 
-    def _receive_next(self) -> tuple[Stamp, Handover]:
+    def _receive_next(self) -> tuple[Stamp, IntermediateTensors]:
         numbers = torch.empty(len(_Header._fields), dtype=torch.int64)
         dist.recv(numbers, self._before, self._ranks.world)
-        header, inlet = _Header(*numbers.tolist()), self._model.decoder.inlet
-        assert inlet is not None
-        hidden = self._receive((header.tokens, inlet.width), self._model.dtype)
+        header, stage_input = _Header(*numbers.tolist()), self._model.decoder.stage_input
+        assert stage_input is not None
+        hidden = self._receive((header.tokens, stage_input.width), self._model.dtype)
         drafts = self._receive((header.draft_rows, header.draft_tokens), torch.int64)
-        return (header.epoch, header.step_id), Handover(hidden, drafts)
+        return (header.epoch, header.step_id), IntermediateTensors(hidden, drafts)
 
     def _receive(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
         if not all(shape):

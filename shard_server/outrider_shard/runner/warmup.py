@@ -15,11 +15,11 @@ from outrider_shard.cli.flags import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.errors import StartupError
-from outrider_shard.forward.forward_pass import Sizes
+from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import PIECE_BYTES
 from outrider_shard.kv_cache.sizing import host_counts, modest_bytes, page_bytes, share_out
 from outrider_shard.layers.context import PAGE_TOKENS
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.dummy_steps import (
     CPU_EXTENT,
     GPU_EXTENT,
@@ -29,8 +29,8 @@ from outrider_shard.runner.dummy_steps import (
     run_costly,
     run_largest_image,
 )
-from outrider_shard.runner.model_runner import Runner
-from outrider_shard.runner.pipeline_parallel import handover_bytes
+from outrider_shard.runner.model_runner import ModelRunner
+from outrider_shard.runner.pipeline_parallel import intermediate_bytes
 from outrider_shard.sampling.grammar import Grammars
 from outrider_shard.speculation.speculator import most_drafting_rows
 
@@ -49,15 +49,15 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(
-    model: Model, settings: Settings, asked: pb.WarmupRequest
-) -> tuple[Runner, pb.WarmupResponse]:
+    model: LoadedModel, settings: Settings, asked: pb.WarmupRequest
+) -> tuple[ModelRunner, pb.WarmupResponse]:
     with _no_compiles_afterwards(model):
         return _warm_up(model, settings, asked)
 
 
 def _warm_up(
-    model: Model, settings: Settings, asked: pb.WarmupRequest
-) -> tuple[Runner, pb.WarmupResponse]:
+    model: LoadedModel, settings: Settings, asked: pb.WarmupRequest
+) -> tuple[ModelRunner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
     gains_by_batching = on_gpu and not model.traits.has_own_cache
     prefill_tokens = asked.max_prefill_tokens or (
@@ -80,7 +80,7 @@ def _warm_up(
             sizes = _sizes(asked, counts)._replace(
                 graph_rows=graph_rows, graph_tokens=graph_tokens, host_page_counts=on_host
             )
-            runner = Runner(model, sizes, grammars)
+            runner = ModelRunner(model, sizes, grammars)
         with phase("timing steps"):
             extent = GPU_EXTENT if on_gpu else CPU_EXTENT
             draft_costs = measure_draft_costs(runner, model, asked, page_count, extent.passes)
@@ -112,24 +112,24 @@ def _warm_up(
     return runner, response
 
 
-def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> Sizes:
+def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> BufferSizes:
     rows, tokens = asked.max_rows, asked.max_total_tokens
-    return Sizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
+    return BufferSizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
 
 
-def _compile_kernels(model: Model, settings: Settings) -> None:
+def _compile_kernels(model: LoadedModel, settings: Settings) -> None:
     """Whatever the limits: no kernel depends on them."""
     chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * settings.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
-    runner = Runner(model, Sizes([0], max_rows=2, max_total_tokens=longest))
+    runner = ModelRunner(model, BufferSizes([0], max_rows=2, max_total_tokens=longest))
     run_costly(runner, [1], 1)
     for tokens in sorted(chunks) if model.device.type == "cuda" else ():
         run_costly(runner, [min(tokens, longest)], 0)
 
 
 @contextmanager
-def _no_compiles_afterwards(model: Model) -> Iterator[None]:
+def _no_compiles_afterwards(model: LoadedModel) -> Iterator[None]:
     if model.device.type != "cuda":
         yield
         return
@@ -144,7 +144,7 @@ def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
     return Grammars(asked.grammar_vocabulary) if asked.HasField("grammar_vocabulary") else None
 
 
-def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
+def _graph_rows(model: LoadedModel, settings: Settings, max_rows: int) -> set[int]:
     if not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
     usual = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
@@ -152,7 +152,7 @@ def _graph_rows(model: Model, settings: Settings, max_rows: int) -> set[int]:
 
 
 def _count_pages(
-    model: Model, settings: Settings, asked: pb.WarmupRequest, prefill_tokens: int
+    model: LoadedModel, settings: Settings, asked: pb.WarmupRequest, prefill_tokens: int
 ) -> list[int]:
     sizes = page_bytes(model)
     if model.device.type == "cuda":
@@ -163,7 +163,7 @@ def _count_pages(
         checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
         logits = max(rows, checked) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
-        buffer_bytes = handover_bytes(model, prefill_tokens + asked.max_rows)
+        buffer_bytes = intermediate_bytes(model, prefill_tokens + asked.max_rows)
         buffer_bytes += 2 * PIECE_BYTES * bool(settings.host_cache_gib)
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
@@ -178,7 +178,7 @@ def _count_pages(
     return counts
 
 
-def _count_host_pages(model: Model, settings: Settings, counts: list[int]) -> list[int]:
+def _count_host_pages(model: LoadedModel, settings: Settings, counts: list[int]) -> list[int]:
     if not settings.host_cache_gib:
         return []
     if model.traits.has_own_cache:
@@ -190,11 +190,11 @@ def _count_host_pages(model: Model, settings: Settings, counts: list[int]) -> li
     return on_host
 
 
-def _run_largest_step(model: Model, asked: pb.WarmupRequest, prefill_tokens: int) -> None:
+def _run_largest_step(model: LoadedModel, asked: pb.WarmupRequest, prefill_tokens: int) -> None:
     longest = asked.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
-    runner = Runner(model, _sizes(asked, [0]))
+    runner = ModelRunner(model, _sizes(asked, [0]))
     run_costly(runner, chunks, asked.max_rows - len(chunks))
     if model.vision and asked.max_image_tokens:
         run_largest_image(runner, model.vision, asked)

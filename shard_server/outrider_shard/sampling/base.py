@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.output import ModelRunnerOutput
 from outrider_shard.batch.row_table import Ints
 
 State = TypeVar("State")
@@ -30,13 +30,13 @@ def log_softmax(scores: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rows:
+class SampledRows:
     """The rows whose logits a processor is given."""
 
     rows: Ints
     places: Ints  # in the step
     lengths: Ints  # of their tokens so far, prompt included
-    outcome: Outcome
+    output: ModelRunnerOutput
     device: torch.device
     all_history: Tensor
     all_last_tokens: Callable[[], Ints]
@@ -60,7 +60,7 @@ class Rows:
         return upload(np.fromiter(values, dtype), self.device)[:, None]
 
 
-class Processor(ABC, Generic[State]):
+class LogitsProcessor(ABC, Generic[State]):
     """It sees only the rows that use it, so the others pay nothing."""
 
     reads_history: ClassVar[bool] = False
@@ -71,5 +71,5 @@ class Processor(ABC, Generic[State]):
         """What to keep for the row, or None if it does not use this feature."""
 
     @abstractmethod
-    def __call__(self, logits: Tensor, states: Sequence[State], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[State], rows: SampledRows) -> Tensor:
         """The new logits, [rows, vocabulary] in float32. The old ones may be overwritten."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import LAST_RESORT, Processor, Rows
+from outrider_shard.sampling.base import LAST_RESORT, LogitsProcessor, SampledRows
 
 _WATERMARK_KEY = 15485863
 
@@ -20,8 +20,8 @@ class _BiasRow(NamedTuple):
     until_length: float
 
 
-class _Bias(Processor[_BiasRow]):
-    def __call__(self, logits: Tensor, states: Sequence[_BiasRow], rows: Rows) -> Tensor:
+class _Bias(LogitsProcessor[_BiasRow]):
+    def __call__(self, logits: Tensor, states: Sequence[_BiasRow], rows: SampledRows) -> Tensor:
         at, biases = [], []
         for index, (state, length) in enumerate(zip(states, rows.lengths, strict=True)):
             if length < state.until_length:
@@ -49,7 +49,7 @@ class MinTokens(_Bias):
         )
 
 
-class Watermark(Processor[tuple[float, float]]):
+class Watermark(LogitsProcessor[tuple[float, float]]):
     """Favours a share of the vocabulary, drawn from the last token.
 
     Detectors repeat torch's permutation for that seed, so each row takes a call of its own.
@@ -64,7 +64,9 @@ class Watermark(Processor[tuple[float, float]]):
         asked = new.sampling.watermark
         return (asked.gamma, asked.delta) if new.sampling.HasField("watermark") else None
 
-    def __call__(self, logits: Tensor, states: Sequence[tuple[float, float]], rows: Rows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[tuple[float, float]], rows: SampledRows
+    ) -> Tensor:
         for row, (gamma, delta), last in zip(logits, states, rows.last_tokens(), strict=True):
             self._generator.manual_seed(_WATERMARK_KEY * last)
             order = torch.randperm(len(row), generator=self._generator, device=rows.device)

@@ -12,7 +12,7 @@ from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import cutoff
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import Processor, Rows, log_softmax
+from outrider_shard.sampling.base import LogitsProcessor, SampledRows, log_softmax
 
 
 class _Limit(NamedTuple):
@@ -25,17 +25,17 @@ def _limit(new: pb.NewRow, value: float, *, in_use: bool) -> _Limit | None:
     return _Limit(temperature, value) if in_use and temperature > 0 else None
 
 
-def _columns(limits: Sequence[_Limit], rows: Rows) -> tuple[Tensor, Tensor]:
+def _columns(limits: Sequence[_Limit], rows: SampledRows) -> tuple[Tensor, Tensor]:
     """The temperatures and the values, each [rows, 1]."""
     both = upload(np.array(limits, np.float32), rows.device)
     return both[:, :1], both[:, 1:].contiguous()
 
 
-class TopK(Processor[_Limit]):
+class TopK(LogitsProcessor[_Limit]):
     def admit(self, new: pb.NewRow) -> _Limit | None:
         return _limit(new, new.sampling.top_k, in_use=new.sampling.top_k > 0)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
         counts = np.minimum([int(state.value) for state in states], logits.shape[1])
         best = logits.topk(int(counts.max())).values
         lowest = best.gather(1, rows.column(counts - 1, np.int64))
@@ -43,31 +43,31 @@ class TopK(Processor[_Limit]):
 
 
 @dataclass
-class TopP(Processor[_Limit]):
+class TopP(LogitsProcessor[_Limit]):
     fast_paths: FastPaths = frozenset()
 
     def admit(self, new: pb.NewRow) -> _Limit | None:
         asked = new.sampling
         return _limit(new, asked.top_p, in_use=asked.HasField("top_p") and asked.top_p < 1)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
         temperatures, masses = _columns(states, rows)
         lowest = cutoff(logits, log_softmax(logits / temperatures).exp(), masses, self.fast_paths)
         return logits.masked_fill_(logits < lowest, -torch.inf)
 
 
-class MinP(Processor[_Limit]):
+class MinP(LogitsProcessor[_Limit]):
     def admit(self, new: pb.NewRow) -> _Limit | None:
         return _limit(new, new.sampling.min_p, in_use=new.sampling.min_p > 0)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
         temperatures, shares = _columns(states, rows)
         gaps = temperatures * shares.log()
         return logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + gaps, -torch.inf)
 
 
 @dataclass
-class TypicalP(Processor[_Limit]):
+class TypicalP(LogitsProcessor[_Limit]):
     """Keeps the tokens whose surprise is nearest to the expected one."""
 
     fast_paths: FastPaths = frozenset()
@@ -77,7 +77,7 @@ class TypicalP(Processor[_Limit]):
         in_use = asked.HasField("typical_p") and asked.typical_p < 1
         return _limit(new, asked.typical_p, in_use=in_use)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
         temperatures, masses = _columns(states, rows)
         logprobs = log_softmax(logits / temperatures)
         probabilities = logprobs.exp()

@@ -12,7 +12,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import Processor, Rows
+from outrider_shard.sampling.base import LogitsProcessor, SampledRows
 
 _KEPT_GRAMMARS = 64
 _QUICK_COMPILE_SECONDS = 0.02
@@ -31,7 +31,7 @@ class _Constrained(NamedTuple):
     prompt_tokens: int
 
 
-class Grammars(Processor[_Constrained]):
+class Grammars(LogitsProcessor[_Constrained]):
     """Masks are computed on the host's cores while the device runs the forward pass."""
 
     reads_last_tokens = True
@@ -52,7 +52,7 @@ class Grammars(Processor[_Constrained]):
         matcher = self._starters.submit(self._start, new.sampling.grammar, earlier_output)
         return _Constrained(matcher, new.prompt_tokens)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Constrained], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Constrained], rows: SampledRows) -> Tensor:
         matchers = [(state.matcher.result(), index) for index, state in enumerate(states)]
         lengths, last_tokens = rows.lengths.tolist(), rows.last_tokens()
         for matcher, index in matchers:
@@ -66,7 +66,7 @@ class Grammars(Processor[_Constrained]):
                 masks[index] = -1
                 cause = matcher.get_error().partition("\n")[0]
                 reason = f"the grammar cannot be followed any further: {cause}"
-                rows.outcome.refuse(int(rows.places[index]), reason)
+                rows.output.refuse(int(rows.places[index]), reason)
 
         packed = masks.to(rows.device, non_blocking=logits.is_cuda).view(torch.uint8)
         bits = torch.arange(8, dtype=torch.uint8, device=rows.device)

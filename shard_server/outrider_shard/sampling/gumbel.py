@@ -8,11 +8,11 @@ from outrider_kernels.sampling import Draw, noise_key, sample_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.row_table import RowTable
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 
 
-class Draws:
-    def __init__(self, model: Model, table: RowTable) -> None:
+class GumbelSampler:
+    def __init__(self, model: LoadedModel, table: RowTable) -> None:
         self._table = table
         self._ranks = model.ranks
         self._device = model.device

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import Processor, Rows
+from outrider_shard.sampling.base import LogitsProcessor, SampledRows
 
 LONGEST_REPEAT = 32  # longer ones count as this long
 _LARGEST_DRY_PENALTY = 1e20
@@ -24,7 +24,7 @@ class _Strengths(NamedTuple):
     prompt_tokens: int
 
 
-class Penalties(Processor[_Strengths]):
+class Penalties(LogitsProcessor[_Strengths]):
     """Repetition, frequency and presence, from counts made on the device."""
 
     reads_history = True
@@ -43,7 +43,7 @@ class Penalties(Processor[_Strengths]):
         )
         return None if strengths == (1, 0, 0, 0) else _Strengths(*strengths, new.prompt_tokens)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Strengths], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Strengths], rows: SampledRows) -> Tensor:
         settings = upload(np.array(states, np.float32), rows.device)
         repetition, share, frequency, presence, prompt_tokens = settings.split(1, dim=1)
         tokens, real = rows.history()
@@ -64,7 +64,7 @@ class _DryRow(NamedTuple):
     breaker_ids: Tensor
 
 
-class Dry(Processor[_DryRow]):
+class Dry(LogitsProcessor[_DryRow]):
     """generate.proto gives the rule."""
 
     reads_history = True
@@ -79,7 +79,7 @@ class Dry(Processor[_DryRow]):
         settings = (dry.multiplier, dry.base, dry.allowed_length, dry.window or 2**31)
         return _DryRow(settings, upload(np.array(dry.breaker_ids, np.int64), self._device))
 
-    def __call__(self, logits: Tensor, states: Sequence[_DryRow], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_DryRow], rows: SampledRows) -> Tensor:
         settings = upload(np.array([state.settings for state in states], np.float32), rows.device)
         multiplier, base, allowed, window = settings.split(1, dim=1)
         owners = np.arange(len(states)).repeat([len(state.breaker_ids) for state in states])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.output import ModelRunnerOutput
 from outrider_shard.batch.row_table import Ints
 from outrider_shard.sampling.base import log_softmax
 from outrider_shard.sampling.logprobs import ranking
@@ -46,12 +46,12 @@ class PromptScorer:
     def scores_any(self, prefill: pb.Prefill) -> bool:
         return not self._prompts.keys().isdisjoint(prefill.rows)
 
-    def score(self, prefill: pb.Prefill, hidden: Tensor, outcome: Outcome) -> None:
+    def score(self, prefill: pb.Prefill, hidden: Tensor, output: ModelRunnerOutput) -> None:
         """`hidden` starts with the chunks' tokens. Each one's state predicts the next."""
         start = 0
         for place, (row, count) in enumerate(zip(prefill.rows, prefill.token_counts, strict=True)):
             if prompt := self._prompts.get(row):
-                notes = outcome.result.notes[place]
+                notes = output.result.notes[place]
                 notes.prompt_position = prompt.position
                 targets = prompt.token_ids[prompt.position :][:count]
                 prompt.position += count
@@ -61,7 +61,7 @@ class PromptScorer:
                     logprobs = log_softmax(self._head(states).float())
                     best = logprobs.topk(prompt.top_count)
                     chosen = logprobs.gather(1, part[:, None])[:, 0]
-                    outcome.when_done(partial(_fill, notes), chosen, best.indices, best.values)
+                    output.when_done(partial(_fill, notes), chosen, best.indices, best.values)
             start += count
 
 

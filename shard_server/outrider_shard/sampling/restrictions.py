@@ -9,10 +9,10 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import Processor, Rows
+from outrider_shard.sampling.base import LogitsProcessor, SampledRows
 
 
-class AllowedTokens(Processor[Tensor]):
+class AllowedTokens(LogitsProcessor[Tensor]):
     """Leaves only the tokens that a row lists."""
 
     def __init__(self, device: torch.device) -> None:
@@ -22,7 +22,7 @@ class AllowedTokens(Processor[Tensor]):
         allowed = new.sampling.allowed_token_ids
         return upload(np.array(allowed, np.int64), self._device) if allowed else None
 
-    def __call__(self, logits: Tensor, states: Sequence[Tensor], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[Tensor], rows: SampledRows) -> Tensor:
         is_forbidden = torch.ones_like(logits, dtype=torch.bool)
         for row, allowed in zip(is_forbidden, states, strict=True):
             row.index_fill_(0, allowed, False)
@@ -49,7 +49,7 @@ class _Bans:
         return [token for tail in tails for token in self._endings.get(tail, ())]
 
 
-class BadWords(Processor[_Bans]):
+class BadWords(LogitsProcessor[_Bans]):
     """The output never completes a banned sequence. The prompt is no part of a match."""
 
     reads_last_tokens = True
@@ -57,7 +57,7 @@ class BadWords(Processor[_Bans]):
     def admit(self, new: pb.NewRow) -> _Bans | None:
         return _Bans(new) if new.sampling.banned_sequences else None
 
-    def __call__(self, logits: Tensor, states: Sequence[_Bans], rows: Rows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Bans], rows: SampledRows) -> Tensor:
         banned = []
         for index, (bans, last) in enumerate(zip(states, rows.last_tokens(), strict=True)):
             if rows.lengths[index] > bans.prompt_tokens:
@@ -67,7 +67,7 @@ class BadWords(Processor[_Bans]):
         return _refusing_dead_ends(logits, rows, "bad_words")
 
 
-def _refusing_dead_ends(logits: Tensor, rows: Rows, field: str) -> Tensor:
+def _refusing_dead_ends(logits: Tensor, rows: SampledRows, field: str) -> Tensor:
     reason = f"{field} leaves no token that the request's other constraints allow"
-    rows.outcome.refuse_where(logits.amax(-1).isneginf(), rows.places.tolist(), reason)
+    rows.output.refuse_where(logits.amax(-1).isneginf(), rows.places.tolist(), reason)
     return logits

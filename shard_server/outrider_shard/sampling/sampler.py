@@ -11,14 +11,14 @@ from torch import Tensor
 
 from outrider_kernels.transfer import Mark, download, upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.output import Outcome
+from outrider_shard.batch.output import ModelRunnerOutput
 from outrider_shard.batch.row_table import Ints, RowTable
-from outrider_shard.models.model import Model
-from outrider_shard.sampling.base import Processor, Rows
+from outrider_shard.models.model import LoadedModel
+from outrider_shard.sampling.base import LogitsProcessor, SampledRows
 from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
 from outrider_shard.sampling.filters import MinP, TopK, TopP, TypicalP
 from outrider_shard.sampling.grammar import Grammars
-from outrider_shard.sampling.gumbel import Draws
+from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.sampling.logprobs import RawLogprobs, TopLogprobs
 from outrider_shard.sampling.penalties import Dry, Penalties
 from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
@@ -27,18 +27,18 @@ _ROWS_AT_ONCE = 128  # bounds the memory of counts and scores
 
 
 class _Feature(NamedTuple):
-    processor: Processor[Any]
+    processor: LogitsProcessor[Any]
     in_use: npt.NDArray[np.bool_]  # by row
     states: npt.NDArray[np.object_]
 
 
 class Sampler:
     def __init__(
-        self, model: Model, table: RowTable, max_tokens: int, grammars: Grammars | None
+        self, model: LoadedModel, table: RowTable, max_tokens: int, grammars: Grammars | None
     ) -> None:
         device, fast_paths = model.device, model.backend.fast_paths
         penalties = Penalties(counts_prompt=not model.traits.is_encoder_decoder)
-        in_order: list[Processor[Any] | None] = [
+        in_order: list[LogitsProcessor[Any] | None] = [
             *(RawLogprobs(), Watermark(device), penalties, Dry(device), LogitBias(), MinTokens()),
             *(grammars, AllowedTokens(device), BadWords()),
             *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
@@ -51,7 +51,7 @@ class Sampler:
         self._reads_last_tokens = np.array([p.reads_last_tokens for p in processors])
         self._table = table
         self._device = device
-        self.draws = Draws(model, table)
+        self.gumbel = GumbelSampler(model, table)
         # We keep it up only for rows whose processors read it. Beyond a row's end it may hold junk.
         width = max(max_tokens, model.draft_tokens) + 1
         self.history = torch.empty((max_rows, width), dtype=torch.int32, device=device)
@@ -65,7 +65,7 @@ class Sampler:
             self._in_use[:, released], self._states[:, released] = False, None
         for new in step.new_rows:
             self._admit(new)
-        self.draws.apply(step)
+        self.gumbel.apply(step)
 
     def before_forward(self) -> None:
         """Call it before each call of the sampler: if it can be, before that forward pass."""
@@ -73,24 +73,26 @@ class Sampler:
         self._last_tokens = self._fetch_last_tokens() if needed else _not_asked_for
 
     def only_draws(self, rows: Ints) -> bool:
-        """Whether `draws` is all that these rows need."""
+        """Whether `gumbel` is all that these rows need."""
         return not self._in_use[:, rows].any()
 
-    def __call__(self, logits: Tensor, rows: Ints, places: Ints, outcome: Outcome) -> Tensor:
-        """As `draws`, after the rows' processors."""
+    def __call__(
+        self, logits: Tensor, rows: Ints, places: Ints, output: ModelRunnerOutput
+    ) -> Tensor:
+        """As `gumbel`, after the rows' processors."""
         scorings: list[tuple[slice | Tensor, Tensor]] = []
         for processor, in_use, states in self._features:
             for part, at in self._parts(in_use[rows]):
                 theirs = states[rows[part]].tolist()
                 score_by = partial(_note_scoring, scorings, at)
-                described = self._describe(rows[part], places[part], outcome, score_by)
+                described = self._describe(rows[part], places[part], output, score_by)
                 logits = logits.float()
                 if len(part) == len(rows):
                     logits = processor(logits, theirs, described)
                 else:
                     logits[at] = processor(logits[at], theirs, described)
         on_device = upload(rows, self._device)
-        drawn = self.draws(logits, on_device)
+        drawn = self.gumbel(logits, on_device)
         for at, logprobs in scorings:
             token_ids, own = drawn[at].split(1, dim=1)
             # A draw that had nothing to choose from must still show as NaN.
@@ -127,11 +129,15 @@ class Sampler:
         return wait
 
     def _describe(
-        self, rows: Ints, places: Ints, outcome: Outcome, score_by: Callable[[Tensor], None]
-    ) -> Rows:
+        self,
+        rows: Ints,
+        places: Ints,
+        output: ModelRunnerOutput,
+        score_by: Callable[[Tensor], None],
+    ) -> SampledRows:
         lengths = self._table.computed_on_host[rows]
         tokens = (self.history, self._last_tokens)
-        return Rows(rows, places, lengths, outcome, self._device, *tokens, score_by)
+        return SampledRows(rows, places, lengths, output, self._device, *tokens, score_by)
 
 
 def _note_scoring(

@@ -22,10 +22,10 @@ from outrider_shard.device.selection import claim_device
 from outrider_shard.device.thread_devices import set_device_in_threads
 from outrider_shard.distributed.peers import Peers
 from outrider_shard.distributed.process_groups import join
-from outrider_shard.distributed.rank_info import Place
+from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.config_code import import_config_code
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.server.service import ShardService
 from outrider_shard.server.spans import RowSpans
 from outrider_shard.server.watchdog import Watchdog
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 _peers = Peers()
 
 
-def load(folder: Path, settings: Settings, place: Place, *, may_span_hosts: bool) -> Model:
+def load(folder: Path, settings: Settings, place: RankInfo, *, may_span_hosts: bool) -> LoadedModel:
     """Call it in the launch thread."""
     torch.set_grad_enabled(False)
     with phase("importing transformers"):
@@ -53,7 +53,7 @@ def load(folder: Path, settings: Settings, place: Place, *, may_span_hosts: bool
 
 
 def serve(
-    model: Model,
+    model: LoadedModel,
     settings: Settings,
     launch_thread: Executor,
     server: grpc.Server,

@@ -19,8 +19,8 @@ from outrider_proto.generate_pb2_grpc import ShardServicer
 from outrider_runtime.gc_freeze import settle_memory
 from outrider_shard.cli.flags import Settings
 from outrider_shard.errors import StartupError
-from outrider_shard.models.model import Model
-from outrider_shard.runner.model_runner import Runner
+from outrider_shard.models.model import LoadedModel
+from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
 from outrider_shard.runner.warmup import warm_up
 from outrider_shard.server.profiler import ProfileError, Profiler
@@ -44,7 +44,7 @@ class ShardService(ShardServicer):
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         settings: Settings,
         launch_thread: Executor,
         watchdog: Watchdog,
@@ -58,7 +58,7 @@ class ShardService(ShardServicer):
         self._launch_thread = launch_thread
         self._profiler = Profiler(settings.profile_dir, model.ranks.world_rank, launch_thread)
         self._pipeline = Pipeline(model)
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
         self._highest_epoch_read = 0  # the launch thread may be waiting with a step of it
         self._epoch = 0
@@ -219,10 +219,10 @@ class ShardService(ShardServicer):
             self._runner.reset()
         if self._epoch_error is None:
             try:
-                outcome = self._runner.launch(step, received)
-                self._pipeline.send(stamp, outcome.handover)
+                output = self._runner.launch(step, received)
+                self._pipeline.send(stamp, output.intermediate)
                 self._failures_in_a_row = 0
-                return outcome.wait if ranks.answers else pb.StepResult
+                return output.wait if ranks.answers else pb.StepResult
             except Exception as error:
                 if ranks.world_size > 1:
                     raise  # the others may be in a collective, which only our exit ends

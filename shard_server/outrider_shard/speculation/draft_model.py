@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import Work
-from outrider_shard.forward.forward_pass import Forward, Sizes
+from outrider_shard.batch.row_table import ForwardBatch
+from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import Recorder
-from outrider_shard.models.model import Model
-from outrider_shard.sampling.gumbel import Draws
+from outrider_shard.models.model import LoadedModel
+from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.speculation.drafter import Drafter
 
 
@@ -21,13 +21,15 @@ class ModelDrafter(Drafter):
     The two vocabularies may be padded to different sizes, so ids are clamped on their way across.
     """
 
-    def __init__(self, model: Model, target: Forward, sizes: Sizes, recorder: Recorder) -> None:
+    def __init__(
+        self, model: LoadedModel, target: ForwardPass, sizes: BufferSizes, recorder: Recorder
+    ) -> None:
         self._target = target
         self._highest_id = model.traits.vocab_size - 1
         sizes = sizes._replace(page_counts=sizes.page_counts[:1])
         self._table = sizes.new_table(model.device)
-        self._draws = Draws(model, self._table)
-        self._forward = Forward(model, sizes, self._table, self._draws, recorder)
+        self._gumbel = GumbelSampler(model, self._table)
+        self._forward = ForwardPass(model, sizes, self._table, self._gumbel, recorder)
         (self.blocks,) = self._forward.pool.blocks
         self._drafts = self._table.last_tokens.new_zeros(sizes.max_rows, target.model.draft_tokens)
 
@@ -36,14 +38,14 @@ class ModelDrafter(Drafter):
 
     def apply(self, step: pb.Step) -> None:
         self._table.apply(step)
-        self._draws.apply(step)
+        self._gumbel.apply(step)
 
-    def follow(self, work: Work) -> None:
+    def follow(self, work: ForwardBatch) -> None:
         self._join_the_target()
         chunk_ids = work.chunk_ids.clip(max=self._highest_id)
         self._forward(replace(work, chunk_ids=chunk_ids, images=None))  # it guesses without them
 
-    def prepare(self, work: Work, count: int) -> None:
+    def prepare(self, work: ForwardBatch, count: int) -> None:
         self._join_the_target()
         for place in range(count):
             self._drafts[: len(work.rows), place] = self._forward.and_draw(work)[:, 0]

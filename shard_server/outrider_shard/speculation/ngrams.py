@@ -7,15 +7,15 @@ from torch import Tensor
 from outrider_kernels.ngrams import continuation_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import RowTable, Work
-from outrider_shard.models.model import Model
+from outrider_shard.batch.row_table import ForwardBatch, RowTable
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.speculation.drafter import Drafter
 
 
 class NgramDrafter(Drafter):
     """It keeps `history` up for every row. The sampler does so for some, with the same tokens."""
 
-    def __init__(self, model: Model, table: RowTable, history: Tensor) -> None:
+    def __init__(self, model: LoadedModel, table: RowTable, history: Tensor) -> None:
         self._table = table
         self._history = history
         self._continuation = continuation_for(model.device, model.backend.fast_paths)
@@ -26,7 +26,7 @@ class NgramDrafter(Drafter):
             token_ids = upload(np.array(new.token_ids, np.int32), self._history.device)
             self._history[new.row, : len(token_ids)] = token_ids
 
-    def follow(self, work: Work) -> None:
+    def follow(self, work: ForwardBatch) -> None:
         if len(work.decoding):
             self._write_last_tokens(upload(work.decoding, self._history.device))
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from outrider_shard.models.model import Model
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.speculation.drafter import Drafter
 
 
 class RelayedDrafter(Drafter):
-    def __init__(self, model: Model, max_rows: int) -> None:
+    def __init__(self, model: LoadedModel, max_rows: int) -> None:
         shape = (max_rows, model.draft_tokens)
         self._drafts = torch.zeros(shape, dtype=torch.int64, device=model.device)
 

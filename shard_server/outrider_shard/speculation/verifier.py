@@ -7,19 +7,24 @@ from torch import Tensor
 from outrider_kernels.transfer import Mirror
 from outrider_shard.batch.output import NO_TOKEN
 from outrider_shard.batch.row_table import Ints
-from outrider_shard.forward.forward_pass import Forward
-from outrider_shard.layers.context import Batch, Mixers
-from outrider_shard.sampling.gumbel import Draws
+from outrider_shard.forward.forward_pass import ForwardPass
+from outrider_shard.layers.context import AttentionMetadata, ModelInput
+from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.speculation.drafter import Drafter
 
 
-class Check:
+class Verifier:
     """A row's tokens are its last one, and then its drafts."""
 
     drafts: Tensor  # [size, count], after `forward`
 
     def __init__(
-        self, target: Forward, drafter: Drafter, attention: Mixers, size: int, count: int
+        self,
+        target: ForwardPass,
+        drafter: Drafter,
+        attention: AttentionMetadata,
+        size: int,
+        count: int,
     ) -> None:
         device, self._width = target.model.device, 1 + count
         self._target = target
@@ -51,18 +56,18 @@ class Check:
         ids = torch.cat([last.ids[:, None], self.drafts], 1).flatten()
         self._positions = (last.positions[:, None] + self._offsets).flatten()
         tokens = target.table.placed(ids, self._positions, self._token_rows)
-        batch = Batch(tokens, [(slice(len(ids)), self._attention)])
+        batch = ModelInput(tokens, [(slice(len(ids)), self._attention)])
         return target.model.decoder(batch, target.caches)
 
-    def accept(self, hidden: Tensor, draws: Draws) -> Tensor:
+    def accept(self, hidden: Tensor, gumbel: GumbelSampler) -> Tensor:
         """Samples after every token, and advances each row as far as its drafts were right.
 
-        Returns [size, 1 + count, 2], as `Outcome.add_tokens` takes it.
+        Returns [size, 1 + count, 2], as `ModelRunnerOutput.add_tokens` takes it.
         """
         table, logits = self._target.table, self._target.model.decoder.head(hidden)
         token_ids, logprobs = (
             drawn.view(self._size, -1)
-            for drawn in draws.at(logits, self._token_rows, self._positions + 1)
+            for drawn in gumbel.at(logits, self._token_rows, self._positions + 1)
         )
         accepted = (token_ids[:, :-1] == self.drafts).cumprod(1).sum(1, keepdim=True)
         table.last_tokens[self._rows] = token_ids.gather(1, accepted)[:, 0]

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from outrider_kernels.attention.base import Attention, Geometry
+from outrider_kernels.attention.base import Attention, AttentionSpec
 from outrider_kernels.attention.flashdecoding.decode import (
     MOST_ROTATING_ROWS,
     Decode,
@@ -17,20 +17,20 @@ class FlashDecodingBackend:
     name: ClassVar[str] = "flashdecoding"
     supports_graphs: ClassVar[bool] = True
 
-    def __init__(self, geometry: Geometry, fast_paths: FastPaths = frozenset()) -> None:
-        self._geometry = geometry
+    def __init__(self, attention_spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
+        self._attention_spec = attention_spec
         self.fast_paths = (fast_paths - {FastPath.FA3}) | {FastPath.TRITON_DECODE}
-        if geometry.invariant:
+        if attention_spec.invariant:
             self.fast_paths -= {FastPath.SHARED_PREFIX}
 
     def prefill(self, graph_tokens: int | None = None) -> Attention:
-        return Prefill(self._geometry, graph_tokens)
+        return Prefill(self._attention_spec, graph_tokens)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
-        geometry = self._geometry
-        if narrow_tiling(geometry, queries).lanes > wide_tiling(geometry).lanes:
-            return Prefill(geometry, queries)
-        is_lone = queries == 1 and not geometry.invariant and not geometry.fp8_cache
+        attention_spec = self._attention_spec
+        if narrow_tiling(attention_spec, queries).lanes > wide_tiling(attention_spec).lanes:
+            return Prefill(attention_spec, queries)
+        is_lone = queries == 1 and not attention_spec.invariant and not attention_spec.fp8_cache
         if is_lone and graph_rows is not None and graph_rows <= MOST_ROTATING_ROWS:
-            return RotatingDecode(geometry, self.fast_paths, graph_rows)
-        return Decode(geometry, self.fast_paths, graph_rows, queries)
+            return RotatingDecode(attention_spec, self.fast_paths, graph_rows)
+        return Decode(attention_spec, self.fast_paths, graph_rows, queries)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.attention.base import Geometry, Sequences
+from outrider_kernels.attention.base import AttentionSpec, Sequences
 from outrider_kernels.attention.flashdecoding.tiles import (
     attend_to,
     constants,
@@ -15,10 +15,10 @@ from outrider_kernels.attention.flashdecoding.tiles import (
 
 
 class Prefill:
-    def __init__(self, geometry: Geometry, graph_tokens: int | None) -> None:
-        self._geometry = geometry
+    def __init__(self, attention_spec: AttentionSpec, graph_tokens: int | None) -> None:
+        self._attention_spec = attention_spec
         self._graph_tokens = graph_tokens
-        self._constants = constants(geometry, wide_tiling(geometry))
+        self._constants = constants(attention_spec, wide_tiling(attention_spec))
 
     def plan(self, sequences: Sequences) -> None:
         self._sequences = sequences
@@ -26,7 +26,7 @@ class Prefill:
         blocks = triton.cdiv(
             most_queries * self._constants["GROUP"], self._constants["BLOCK_LANES"]
         )
-        self._grid = (blocks * self._geometry.kv_heads, len(sequences.rows))
+        self._grid = (blocks * self._attention_spec.kv_heads, len(sequences.rows))
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         sequences = self._sequences

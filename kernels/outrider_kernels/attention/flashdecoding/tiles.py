@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from outrider_kernels.attention.base import Geometry
+from outrider_kernels.attention.base import AttentionSpec
 
 _UNITS = tl.constexpr(2.0**25)  # in a weight of 1; those of 64 keys just fit in 32 bits
 
@@ -23,21 +23,27 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def wide_tiling(geometry: Geometry) -> Tiling:
+def wide_tiling(attention_spec: AttentionSpec) -> Tiling:
     """For many tokens that see the same keys."""
-    major, shrink = capability(geometry.device)[0], _shrink(geometry)
+    major, shrink = capability(attention_spec.device)[0], _shrink(attention_spec)
     if major < 8:
         shrink *= 2  # a T4 has 64 KiB of shared memory
     stages = 5 if major in (9, 10) else 3  # five keep two tiles on their way, and take 130 KiB
-    return Tiling(max(128 // shrink, _group_lanes(geometry)), max(64 // shrink, 16), 8, stages)
+    return Tiling(
+        max(128 // shrink, _group_lanes(attention_spec)), max(64 // shrink, 16), 8, stages
+    )
 
 
-def narrow_tiling(geometry: Geometry, tokens: int = 1) -> Tiling:
+def narrow_tiling(attention_spec: AttentionSpec, tokens: int = 1) -> Tiling:
     """For one token, or a few of one sequence."""
-    lanes = _group_lanes(geometry, tokens)
-    is_like_wide = geometry.invariant or tokens > 1
-    keys = wide_tiling(geometry).keys if is_like_wide else max(64 // _shrink(geometry), 16)
-    if geometry.fp8_cache and lanes == 16:  # smaller programs, so that as many bytes are under way
+    lanes = _group_lanes(attention_spec, tokens)
+    is_like_wide = attention_spec.invariant or tokens > 1
+    keys = (
+        wide_tiling(attention_spec).keys if is_like_wide else max(64 // _shrink(attention_spec), 16)
+    )
+    if (
+        attention_spec.fp8_cache and lanes == 16
+    ):  # smaller programs, so that as many bytes are under way
         return Tiling(lanes, keys, 2, 3)
     return Tiling(lanes, keys, 8 if tokens > 1 and lanes > 64 else 4, 3)
 
@@ -52,32 +58,37 @@ def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def constants(geometry: Geometry, tiling: Tiling) -> dict[str, Any]:
+def constants(attention_spec: AttentionSpec, tiling: Tiling) -> dict[str, Any]:
     """The arguments that every kernel takes."""
     return {
-        "SCALE_LOG2": geometry.scale * math.log2(math.e),
-        "CAP_LOG2": (geometry.softcap or 0) * math.log2(math.e),
-        "WINDOW": geometry.window or 0,
-        "KV_HEADS": geometry.kv_heads,
-        "GROUP": geometry.query_heads // geometry.kv_heads,
-        "HEAD_DIM": geometry.head_dim,
-        "PAGE_TOKENS": geometry.page_tokens,
-        "INVARIANT": geometry.invariant,
+        "SCALE_LOG2": attention_spec.scale * math.log2(math.e),
+        "CAP_LOG2": (attention_spec.softcap or 0) * math.log2(math.e),
+        "WINDOW": attention_spec.window or 0,
+        "KV_HEADS": attention_spec.kv_heads,
+        "GROUP": attention_spec.query_heads // attention_spec.kv_heads,
+        "HEAD_DIM": attention_spec.head_dim,
+        "PAGE_TOKENS": attention_spec.page_tokens,
+        "INVARIANT": attention_spec.invariant,
         "BLOCK_LANES": tiling.lanes,
         "BLOCK_KEYS": tiling.keys,
-        "BLOCK_DIM": max(triton.next_power_of_2(geometry.head_dim), 16),
+        "BLOCK_DIM": max(triton.next_power_of_2(attention_spec.head_dim), 16),
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
     }
 
 
-def _group_lanes(geometry: Geometry, tokens: int = 1) -> int:
-    return int(max(triton.next_power_of_2(tokens * geometry.query_heads // geometry.kv_heads), 16))
+def _group_lanes(attention_spec: AttentionSpec, tokens: int = 1) -> int:
+    return int(
+        max(
+            triton.next_power_of_2(tokens * attention_spec.query_heads // attention_spec.kv_heads),
+            16,
+        )
+    )
 
 
-def _shrink(geometry: Geometry) -> int:
+def _shrink(attention_spec: AttentionSpec) -> int:
     """Wide heads take smaller tiles, to fit in shared memory."""
-    head_bytes = geometry.head_dim * geometry.dtype.itemsize
+    head_bytes = attention_spec.head_dim * attention_spec.dtype.itemsize
     return int(triton.next_power_of_2(triton.cdiv(head_bytes, 256)))
 
 

@@ -21,7 +21,7 @@ def unhealthy(status: Status) -> Response:
     return JSONResponse({"error": "unhealthy", "error_type": "healthcheck", **waits_for}, 503)
 
 
-class Gate:
+class ReadinessMiddleware:
     """The ASGI application from the start. It hands requests on once it is open."""
 
     def __init__(self, status: StartupStatus) -> None:

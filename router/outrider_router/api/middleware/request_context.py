@@ -1,4 +1,4 @@
-"""Gives each HTTP request its id and its `Exchange`."""
+"""Gives each HTTP request its id and its `RequestContext`."""
 
 import os
 import random
@@ -7,7 +7,7 @@ import re
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outrider_router.api.middleware.http_protocol import Delivery
-from outrider_router.telemetry.request_context import Exchange, Handler
+from outrider_router.telemetry.request_context import Handler, RequestContext
 from outrider_router.telemetry.spans import SpanSettings, Trace
 
 _VERTEX = Handler("vertex_compatibility", "text_completion")
@@ -27,7 +27,7 @@ _HANDLERS = {  # under TGI's names
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 
 
-class Observing:
+class RequestContextMiddleware:
     """It leaves `receive` alone, so the application still learns when a client has left."""
 
     def __init__(self, app: ASGIApp, spans: SpanSettings) -> None:
@@ -43,20 +43,20 @@ class Observing:
         # Probes would bury the other traces.
         if handler and (method == "POST" or b"traceparent" in headers):
             trace.begin(handler.span_name, headers)
-        exchange = Exchange(request_id.decode(), method, path, handler, trace)
+        request_context = RequestContext(request_id.decode(), method, path, handler, trace)
 
         async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
-                exchange.status = message["status"]
+                request_context.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
             elif not message.get("more_body"):
-                exchange.is_answered = True
+                request_context.is_answered = True
             await send(message)
 
-        with exchange.current():
+        with request_context.current():
             await self._app(scope, receive, send_and_note)
             delivery: Delivery = scope["state"]["delivery"]
             if delivery.is_pending:
                 await delivery.wait()
             if delivery.failure is not None:
-                exchange.note_dropped(delivery.failure)
+                request_context.note_dropped(delivery.failure)

@@ -5,53 +5,55 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.envelope import FINISH_REASONS, Envelope
 from outrider_router.api.openai.logprobs import TokenReports
 from outrider_router.api.responses import Job
-from outrider_router.engine.request_output import Answer, Generation
+from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.turn import PreparedTurn
-from outrider_router.inputs.generate_request import Query
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.media import links
 from outrider_router.outputs.detokenizer import Finish, Token
-from outrider_router.outputs.tool_parser import CallPiece
-from outrider_router.telemetry.request_context import current_exchange
+from outrider_router.outputs.tool_parser import ToolCallDelta
+from outrider_router.telemetry.request_context import current_request_context
 
 
-async def prepare_chat(body: ChatBody, served: Served) -> PreparedTurn:
-    return await _templating(partial(body.prepare, served), served)
+async def prepare_chat(body: ChatBody, app_state: AppState) -> PreparedTurn:
+    return await _templating(partial(body.prepare, app_state), app_state)
 
 
-async def chat_job(body: ChatBody, served: Served) -> Job:
-    body = served.defaults.fill(body)
-    prepared = await prepare_chat(body, served)
-    query = await _query(body, prepared, served)
+async def chat_job(body: ChatBody, app_state: AppState) -> Job:
+    body = app_state.defaults.fill(body)
+    prepared = await prepare_chat(body, app_state)
+    query = await _query(body, prepared, app_state)
     if prepared.must_choose:
-        answer = await served.generator.complete(_asking_for_a_tool_name(query))
+        answer = await app_state.engine.complete(_asking_for_a_tool_name(query))
         turn = prepared.after_choice(answer.generations[0].text)
-        prepared = await _templating(partial(PreparedTurn, turn, body.template(served)), served)
-        query = await _query(body, prepared, served)
-    return Job(query, _Format(body, query, prepared, served), body.stream)
+        prepared = await _templating(
+            partial(PreparedTurn, turn, body.template(app_state)), app_state
+        )
+        query = await _query(body, prepared, app_state)
+    return Job(query, _Format(body, query, prepared, app_state), body.stream)
 
 
-async def _query(body: ChatBody, prepared: PreparedTurn, served: Served) -> Query:
+async def _query(body: ChatBody, prepared: PreparedTurn, app_state: AppState) -> GenerateRequest:
     if prepared.grammar:
-        with served.generator.counted():
-            await prepared.loosen_grammar(served.grammars)
-    return body.to_query(prepared, served)
+        with app_state.engine.counted():
+            await prepared.loosen_grammar(app_state.grammars)
+    return body.to_query(prepared, app_state)
 
 
-async def _templating(work: Callable[[], PreparedTurn], served: Served) -> PreparedTurn:
-    with served.generator.counted(), current_exchange().trace.span("apply_chat_template"):
-        return await served.generator.in_thread(work)
+async def _templating(work: Callable[[], PreparedTurn], app_state: AppState) -> PreparedTurn:
+    with app_state.engine.counted(), current_request_context().trace.span("apply_chat_template"):
+        return await app_state.engine.in_thread(work)
 
 
-def _asking_for_a_tool_name(query: Query) -> Query:
+def _asking_for_a_tool_name(query: GenerateRequest) -> GenerateRequest:
     """The grammar ends this after one name. What limits or reports the answer is left out."""
     for name in ("min_tokens", "allowed_token_ids", "top_logprobs", "logprob_token_ids"):
         query.sampling.ClearField(name)
-    return Query(
+    return GenerateRequest(
         query.prompts,
         query.sampling,
         seed=query.seed,
@@ -73,7 +75,7 @@ class _Reading:
         self._with_reasoning = body.include_reasoning
         self._calls_key = "function_call" if body.functions else "tool_calls"
         self._splitter = prepared.splitter()
-        self._parser = prepared.call_parser()
+        self._parser = prepared.tool_parser()
         self._id_length = prepared.id_length
         self._begun = False
 
@@ -87,7 +89,7 @@ class _Reading:
         if thought and self._with_reasoning:
             delta["reasoning_content"] = thought
         for piece in self._parser.feed(text, last=last) if self._parser else [text]:
-            if isinstance(piece, CallPiece):
+            if isinstance(piece, ToolCallDelta):
                 self._add_call(delta.setdefault("tool_calls", []), piece)
             elif piece:
                 delta["content"] = delta.get("content", "") + piece
@@ -103,7 +105,7 @@ class _Reading:
             else reason
         )
 
-    def _add_call(self, calls: list[dict[str, Any]], piece: CallPiece) -> None:
+    def _add_call(self, calls: list[dict[str, Any]], piece: ToolCallDelta) -> None:
         if piece.name is not None:
             digits = secrets.token_hex(12)
             call_id = digits[: self._id_length] if self._id_length else f"call_{digits}"
@@ -118,20 +120,20 @@ class _Reading:
 
 class _Format:
     def __init__(
-        self, body: ChatBody, query: Query, prepared: PreparedTurn, served: Served
+        self, body: ChatBody, query: GenerateRequest, prepared: PreparedTurn, app_state: AppState
     ) -> None:
         self._with_logprobs = body.top_count is not None
-        self._bytes_of = served.tokenizer.vocabulary.bytes_of
-        self._reports = TokenReports(body, served.tokenizer.vocabulary, query.choices)
+        self._bytes_of = app_state.tokenizer.vocabulary.bytes_of
+        self._reports = TokenReports(body, app_state.tokenizer.vocabulary, query.choices)
         echoed = body.echoed_text()
         self._readings = [_Reading(body, prepared, echoed) for _ in range(body.n)]
         self._sent = [0] * body.n  # each choice's tokens
         self._prompt = prepared.text if body.return_prompt_text else None
         self._has_begun = False
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._envelope = Envelope(body, query, served, id_prefix="chatcmpl", kind=kind)
+        self._envelope = Envelope(body, query, app_state, id_prefix="chatcmpl", kind=kind)
 
-    def whole(self, answer: Answer) -> object:
+    def whole(self, answer: RequestOutput) -> object:
         choices = []
         for generation in answer.generations:
             message = self._readings[generation.index].delta(generation.text, last=True)
@@ -142,10 +144,10 @@ class _Format:
             choices.append(self._choice(generation, generation.tokens) | {"message": message})
         return self._envelope.whole(choices, answer) | self._of_prompt(answer.generations[0])
 
-    def prepare(self, generation: Generation) -> None:
+    def prepare(self, generation: CompletionOutput) -> None:
         self._reports.of_prompt(generation)
 
-    def events(self, generation: Generation, token: Token) -> Iterator[object]:
+    def events(self, generation: CompletionOutput, token: Token) -> Iterator[object]:
         index = generation.index
         delta = self._readings[index].delta(token.text, last=token.finish is not None)
         self._sent[index] += 1
@@ -157,17 +159,17 @@ class _Format:
                 self._has_begun = True
             yield chunk
 
-    def last_events(self, answer: Answer) -> Iterator[object]:
+    def last_events(self, answer: RequestOutput) -> Iterator[object]:
         return self._envelope.last_events(answer)
 
-    def _of_prompt(self, generation: Generation) -> dict[str, Any]:
+    def _of_prompt(self, generation: CompletionOutput) -> dict[str, Any]:
         report = self._reports.of_prompt(generation)
         if self._prompt is not None:
             pieces, urls = links.split(self._prompt)
             report["prompt_text"] = links.join(pieces, ["[image]"] * len(urls))
         return report
 
-    def _choice(self, generation: Generation, tokens: Sequence[Token]) -> dict[str, Any]:
+    def _choice(self, generation: CompletionOutput, tokens: Sequence[Token]) -> dict[str, Any]:
         logprobs = None
         if self._with_logprobs:
             logprobs = {"content": [self._logprobs(token) for token in tokens if not token.special]}

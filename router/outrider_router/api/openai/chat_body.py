@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.openai.field_tables import REFUSED_IN_CHAT
 from outrider_router.api.openai.messages import Message, for_template
@@ -14,12 +14,12 @@ from outrider_router.api.openai.tools import ToolFields
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.template import THINKING_SWITCHES, ChatTemplate
 from outrider_router.inputs.chat.turn import PreparedTurn, Turn
-from outrider_router.inputs.generate_request import Query, Templated
+from outrider_router.inputs.generate_request import GenerateRequest, Templated
 from outrider_router.inputs.media import links
 
 
 class ChatBody(OpenAIBody, ToolFields):
-    """It becomes a `Turn` for the chat template, and with the prompt from that a `Query`."""
+    """It becomes a `Turn` for the chat template, and with its prompt a `GenerateRequest`."""
 
     messages: list[Message] = Field(min_length=1, max_length=8192)
     max_tokens: int | None = Field(
@@ -49,19 +49,19 @@ class ChatBody(OpenAIBody, ToolFields):
         implied = self.logprobs is None and bool(self.top_logprobs or self.logprob_token_ids)
         return self.top_logprobs if self.logprobs or implied else None
 
-    def template(self, served: Served) -> ChatTemplate:
+    def template(self, app_state: AppState) -> ChatTemplate:
         if self.chat_template is None:
-            return served.template
-        if not served.settings.trust_request_chat_template:
+            return app_state.template
+        if not app_state.settings.trust_request_chat_template:
             raise InvalidRequestError(
                 "chat_template: a request's own is run only on a server that has "
                 "--trust-request-chat-template"
             )
-        return served.template.with_source(self.chat_template)
+        return app_state.template.with_source(self.chat_template)
 
-    def prepare(self, served: Served) -> PreparedTurn:
+    def prepare(self, app_state: AppState) -> PreparedTurn:
         """This may take long."""
-        template = self.template(served)
+        template = self.template(app_state)
         turn = self._to_turn(template)
         prepared = PreparedTurn(turn, template)
         # Not reasoning_effort: SDKs send it to any model, and one that cannot think needs none.
@@ -90,11 +90,11 @@ class ChatBody(OpenAIBody, ToolFields):
             variables=self._variables(template),
         )
 
-    def to_query(self, prepared: PreparedTurn, served: Served) -> Query:
-        at_most("top_logprobs", self.top_logprobs, served.settings.max_top_n_tokens)
-        query = self._openai_query([Templated(prepared.text)], self.max_tokens, served)
+    def to_query(self, prepared: PreparedTurn, app_state: AppState) -> GenerateRequest:
+        at_most("top_logprobs", self.top_logprobs, app_state.settings.max_top_n_tokens)
+        query = self._openai_query([Templated(prepared.text)], self.max_tokens, app_state)
         query.sampling.grammar = prepared.grammar
-        usual = served.defaults.max_new_tokens
+        usual = app_state.defaults.max_new_tokens
         return replace(
             query,
             max_new_tokens=self.max_tokens or (usual and max(usual, self.min_tokens)),

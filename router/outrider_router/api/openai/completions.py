@@ -7,16 +7,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, PlainValidator
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.openai.envelope import FINISH_REASONS, Envelope
 from outrider_router.api.openai.field_tables import REFUSED_IN_COMPLETIONS
 from outrider_router.api.openai.logprobs import TokenReports, likeliest
 from outrider_router.api.openai.request import MAX_CHOICES, OpenAIBody
 from outrider_router.api.responses import Job
-from outrider_router.engine.request_output import Answer, Generation
+from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import BatchSizeError, InvalidRequestError
-from outrider_router.inputs.generate_request import Prompt, Query
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.grammars.writing import grammar_of
 from outrider_router.outputs.detokenizer import Token
 
@@ -56,8 +56,8 @@ class CompletionBody(OpenAIBody):
     def top_count(self) -> int | None:
         return 0 if self.logprobs is None and self.logprob_token_ids else self.logprobs
 
-    def to_job(self, served: Served) -> Job:
-        settings = served.settings
+    def to_job(self, app_state: AppState) -> Job:
+        settings = app_state.settings
         at_most("logprobs", self.logprobs, settings.max_top_n_tokens)
         if len(self.prompt) > settings.max_client_batch_size:
             raise BatchSizeError(
@@ -73,7 +73,7 @@ class CompletionBody(OpenAIBody):
         limit = None if self.max_tokens is None else max(self.max_tokens, 1)
         usual = max(_DEFAULT_TOKENS, self.min_tokens)
         query = replace(
-            self._openai_query(self.prompt, limit or usual, served),
+            self._openai_query(self.prompt, limit or usual, app_state),
             required_new_tokens=limit or 1,
             choices=candidates,
             score_prompt=self.prompt_logprobs is not None
@@ -82,12 +82,12 @@ class CompletionBody(OpenAIBody):
         query.sampling.raw_logprobs |= candidates > self.n  # they are ranked by these
         if part := self.answer_format():
             query.sampling.grammar = grammar_of(part)
-        return Job(query, _Format(self, query, served), self.stream)
+        return Job(query, _Format(self, query, app_state), self.stream)
 
 
-async def completion_job(body: CompletionBody, served: Served) -> Job:
-    body = served.defaults.fill(body)
-    return await served.run(lambda: body.to_job(served), is_slow=body.is_constrained)
+async def completion_job(body: CompletionBody, app_state: AppState) -> Job:
+    body = app_state.defaults.fill(body)
+    return await app_state.run(lambda: body.to_job(app_state), is_slow=body.is_constrained)
 
 
 class _Decoded:
@@ -104,20 +104,20 @@ class _Decoded:
 
 
 class _Format:
-    def __init__(self, body: CompletionBody, query: Query, served: Served) -> None:
+    def __init__(self, body: CompletionBody, query: GenerateRequest, app_state: AppState) -> None:
         self._body = body
         self._query = query
-        self._bytes_of = served.tokenizer.vocabulary.bytes_of
-        self._special = served.tokenizer.vocabulary.special
+        self._bytes_of = app_state.tokenizer.vocabulary.bytes_of
+        self._special = app_state.tokenizer.vocabulary.special
         self._keeps_output = body.max_tokens != 0
-        self._envelope = Envelope(body, query, served, id_prefix="cmpl", kind="text_completion")
-        self._reports = TokenReports(body, served.tokenizer.vocabulary, query.choices)
+        self._envelope = Envelope(body, query, app_state, id_prefix="cmpl", kind="text_completion")
+        self._reports = TokenReports(body, app_state.tokenizer.vocabulary, query.choices)
         self._with_logprobs = body.top_count is not None
         self._echoes: dict[int, tuple[str, _Logprobs | None]] = {}  # by the prompt's index
         self._begun: dict[int, _Decoded] = {}
         self._sent = [0] * (len(query.prompts) * query.choices)  # each choice's tokens
 
-    def whole(self, answer: Answer) -> object:
+    def whole(self, answer: RequestOutput) -> object:
         kept = []
         for start in range(0, len(answer.generations), self._query.choices):
             rivals = answer.generations[start : start + self._query.choices]
@@ -127,22 +127,22 @@ class _Format:
         choices = [self._choice(index, g, g.tokens) for index, g in enumerate(kept)]
         return self._envelope.whole(choices, answer, counts_output=self._keeps_output)
 
-    def prepare(self, generation: Generation) -> None:
+    def prepare(self, generation: CompletionOutput) -> None:
         self._reports.of_prompt(generation)
         if self._body.echo:
             self._echo(generation)
 
-    def events(self, generation: Generation, token: Token) -> Iterator[object]:
+    def events(self, generation: CompletionOutput, token: Token) -> Iterator[object]:
         choice = self._choice(generation.index, generation, [token])
         self._sent[generation.index] += self._keeps_output
         if choice["text"] or token.finish or self._reports.are_asked:
             yield self._envelope.chunk(choice, generation, self._sent[generation.index])
 
-    def last_events(self, answer: Answer) -> Iterator[object]:
+    def last_events(self, answer: RequestOutput) -> Iterator[object]:
         return self._envelope.last_events(answer, counts_output=self._keeps_output)
 
     def _choice(
-        self, index: int, generation: Generation, tokens: Sequence[Token]
+        self, index: int, generation: CompletionOutput, tokens: Sequence[Token]
     ) -> dict[str, Any]:
         text, logprobs, of_prompt = "", self._empty_logprobs(), {}
         if generation.index not in self._begun:
@@ -168,14 +168,14 @@ class _Format:
             return None
         return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
-    def _echo(self, generation: Generation) -> tuple[str, _Logprobs | None]:
+    def _echo(self, generation: CompletionOutput) -> tuple[str, _Logprobs | None]:
         """A prompt's choices share it."""
         if (index := generation.index // self._query.choices) not in self._echoes:
             logprobs = self._empty_logprobs()
             self._echoes[index] = self._write_echo(generation, logprobs), logprobs
         return self._echoes[index]
 
-    def _write_echo(self, generation: Generation, logprobs: _Logprobs | None) -> str:
+    def _write_echo(self, generation: CompletionOutput, logprobs: _Logprobs | None) -> str:
         prompt = self._query.prompts[generation.index // self._query.choices]
         so_far, decoded = _Decoded(), ""
         for position, token_id in enumerate(generation.choice.prompt_ids):

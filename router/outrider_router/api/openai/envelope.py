@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from outrider_router import __version__
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.openai.request import OpenAIBody
-from outrider_router.engine.request_output import Answer, Generation
-from outrider_router.inputs.generate_request import Query
+from outrider_router.engine.request_output import CompletionOutput, RequestOutput
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import Finish
 
 FINISH_REASONS = {
@@ -27,7 +27,13 @@ class Envelope:
     """One reply's id, model and usage."""
 
     def __init__(
-        self, body: OpenAIBody, query: Query, served: Served, *, id_prefix: str, kind: str
+        self,
+        body: OpenAIBody,
+        query: GenerateRequest,
+        app_state: AppState,
+        *,
+        id_prefix: str,
+        kind: str,
     ) -> None:
         self._choices_per_prompt = query.choices
         self._usage_at_end = body.stream_options.include_usage
@@ -36,29 +42,32 @@ class Envelope:
             "id": f"{id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": served.adapters.name_for(query.model, query.adapter_id) or served.model_id,
+            "model": app_state.adapters.name_for(query.model, query.adapter_id)
+            or app_state.model_id,
             "system_fingerprint": f"{__version__}-native",
         }
 
-    def chunk(self, choice: dict[str, Any], generation: Generation, sent: int) -> dict[str, Any]:
+    def chunk(
+        self, choice: dict[str, Any], generation: CompletionOutput, sent: int
+    ) -> dict[str, Any]:
         """`sent` counts that choice's tokens, up to this chunk's."""
         usage = _usage([generation], sent) if self._usage_in_each else None
         return {**self._head, "choices": [choice], "usage": usage}
 
     def whole(
-        self, choices: list[dict[str, Any]], answer: Answer, *, counts_output: bool = True
+        self, choices: list[dict[str, Any]], answer: RequestOutput, *, counts_output: bool = True
     ) -> dict[str, Any]:
         firsts = answer.generations[:: self._choices_per_prompt]
         usage = _usage(firsts, answer.generated_tokens if counts_output else 0)
         return {**self._head, "choices": choices, "usage": usage}
 
-    def last_events(self, answer: Answer, *, counts_output: bool = True) -> Iterator[object]:
+    def last_events(self, answer: RequestOutput, *, counts_output: bool = True) -> Iterator[object]:
         if self._usage_at_end:
             yield self.whole([], answer, counts_output=counts_output)
         yield msgspec.Raw(b"[DONE]")
 
 
-def _usage(one_for_each_prompt: list[Generation], output_tokens: int) -> dict[str, Any]:
+def _usage(one_for_each_prompt: list[CompletionOutput], output_tokens: int) -> dict[str, Any]:
     prompt_tokens = sum(len(generation.choice.prompt_ids) for generation in one_for_each_prompt)
     cached_tokens = sum(generation.cached_tokens for generation in one_for_each_prompt)
     return {

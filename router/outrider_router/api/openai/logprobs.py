@@ -8,7 +8,7 @@ import msgspec
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.openai.request import OpenAIBody
-from outrider_router.engine.request_output import Generation
+from outrider_router.engine.request_output import CompletionOutput
 from outrider_router.outputs.detokenizer import Token
 from outrider_router.outputs.vocabulary import Vocabulary
 
@@ -45,7 +45,7 @@ class TokenReports:
         """vLLM's additions to a choice."""
         return {"token_ids": [token.id for token in tokens]} if self._body.return_token_ids else {}
 
-    def of_prompt(self, generation: Generation) -> dict[str, Any]:
+    def of_prompt(self, generation: CompletionOutput) -> dict[str, Any]:
         """vLLM's additions about its prompt. This may take long, the first time for each prompt."""
         report: dict[str, Any] = {}
         if self._body.return_token_ids:
@@ -57,7 +57,7 @@ class TokenReports:
             report["prompt_logprobs"] = self._scored[index]
         return report
 
-    def _scored_positions(self, generation: Generation) -> Iterator[msgspec.Raw]:
+    def _scored_positions(self, generation: CompletionOutput) -> Iterator[msgspec.Raw]:
         """Each is encoded at once, since as objects a long prompt's take ten times the memory."""
         later_ids = generation.choice.prompt_ids[1:]
         scores = zip(later_ids, generation.prompt_logprobs, generation.prompt_top, strict=True)

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import Body, at_most
 from outrider_router.api.openai.structured_outputs import ConstraintFields
 from outrider_router.api.sampling_fields import Phrase, SamplingFields
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.generate_request import Prompt, Query
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.outputs.repetition import RepetitionLimit
 from outrider_router.shard_client.limits import Limits
 
@@ -106,9 +106,11 @@ class OpenAIBody(SamplingFields, ConstraintFields):
         """How many of the likeliest tokens the reply has at each position. None: no logprobs."""
         raise NotImplementedError
 
-    def _openai_query(self, prompts: list[Prompt], max_tokens: int | None, served: Served) -> Query:
-        at_most("prompt_logprobs", self.prompt_logprobs, served.settings.max_top_n_tokens)
-        query = self._query(prompts, self.temperature, served.settings)
+    def _openai_query(
+        self, prompts: list[Prompt], max_tokens: int | None, app_state: AppState
+    ) -> GenerateRequest:
+        at_most("prompt_logprobs", self.prompt_logprobs, app_state.settings.max_top_n_tokens)
+        query = self._query(prompts, self.temperature, app_state.settings)
         sampling = query.sampling
         sampling.frequency_penalty = self.frequency_penalty
         sampling.presence_penalty = self.presence_penalty
@@ -123,7 +125,7 @@ class OpenAIBody(SamplingFields, ConstraintFields):
             query,
             choices=self.n,
             add_special_tokens=self.add_special_tokens,
-            truncate=self._kept_prompt_tokens(max_tokens, served.limits),
+            truncate=self._kept_prompt_tokens(max_tokens, app_state.limits),
             truncation_side=self.truncation_side,
             score_prompt=self.prompt_logprobs is not None,
             max_new_tokens=max_tokens,
@@ -132,7 +134,7 @@ class OpenAIBody(SamplingFields, ConstraintFields):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             repetition=self.repetition_detection.to_limit() if self.repetition_detection else None,
-            visible_ids=self._visible_ids(served.tokenizer.vocabulary.special.keys()),
+            visible_ids=self._visible_ids(app_state.tokenizer.vocabulary.special.keys()),
             bad_words=self.bad_words,
             cache_salt=self.cache_salt,
             priority=self.priority,

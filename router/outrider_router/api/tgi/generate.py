@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import Field
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
 from outrider_router.api.output_format import OutputFormat, part_of
 from outrider_router.api.responses import Job
 from outrider_router.api.sampling_fields import SamplingFields
-from outrider_router.engine.request_output import Answer, Generation
+from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.generate_request import Query
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.grammars.writing import grammar_of
 from outrider_router.outputs.detokenizer import Finish, Token
 from outrider_router.outputs.vocabulary import Vocabulary
@@ -38,10 +38,10 @@ class Parameters(SamplingFields):
     decoder_input_details: bool = False
     top_n_tokens: int = Field(default=0, ge=0)
 
-    def to_query(self, inputs: str, served: Served, *, stream: bool) -> Query:
-        at_most("best_of", self.best_of, served.settings.max_best_of)
-        at_most("top_n_tokens", self.top_n_tokens, served.settings.max_top_n_tokens)
-        at_most("truncate", self.truncate, served.limits.max_input_tokens)
+    def to_query(self, inputs: str, app_state: AppState, *, stream: bool) -> GenerateRequest:
+        at_most("best_of", self.best_of, app_state.settings.max_best_of)
+        at_most("top_n_tokens", self.top_n_tokens, app_state.settings.max_top_n_tokens)
+        at_most("truncate", self.truncate, app_state.limits.max_input_tokens)
         narrows = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
         competes = self.best_of > 1 and self.model_fields_set & {
             "temperature",
@@ -49,7 +49,7 @@ class Parameters(SamplingFields):
             "typical_p",
         }
         samples = self.do_sample or self.temperature != 1 or narrows or competes
-        query = self._query([inputs], self.temperature if samples else 0, served.settings)
+        query = self._query([inputs], self.temperature if samples else 0, app_state.settings)
         if self.best_of > 1 and (stream or self.seed is not None or not query.sampling.temperature):
             raise InvalidRequestError("best_of over 1 needs sampling, no seed and no streaming")
         if stream and self.decoder_input_details:
@@ -73,13 +73,13 @@ class GenerateBody(SaltedBody):
     inputs: str = Field(examples=["The capital of France is"])
     parameters: Parameters = Parameters(do_sample=True)
 
-    async def to_job(self, served: Served, *, stream: bool, as_root: bool = False) -> Job:
+    async def to_job(self, app_state: AppState, *, stream: bool, as_root: bool = False) -> Job:
         """The route `/` puts its answer in a list, and by default the prompt before the text."""
         full_text = self.parameters.return_full_text
         lead = self.inputs if full_text or (as_root and full_text is None) else ""
-        form = _Format(self.parameters, lead, served.tokenizer.vocabulary, in_list=as_root)
-        work = partial(self.parameters.to_query, self.inputs, served, stream=stream)
-        query = await served.run(work, is_slow=self.parameters.grammar is not None)
+        form = _Format(self.parameters, lead, app_state.tokenizer.vocabulary, in_list=as_root)
+        work = partial(self.parameters.to_query, self.inputs, app_state, stream=stream)
+        query = await app_state.run(work, is_slow=self.parameters.grammar is not None)
         return Job(replace(query, cache_salt=self.cache_salt), form, stream)
 
 
@@ -98,7 +98,7 @@ class _Format:
         self._sent = 0
         self._prefill: list[dict[str, Any]] = []  # the same for each of best_of
 
-    def whole(self, answer: Answer) -> object:
+    def whole(self, answer: RequestOutput) -> object:
         best, *others = sorted(answer.generations, key=lambda g: -g.mean_logprob)
         result: dict[str, Any] = {"generated_text": self._lead + best.text}
         if self._asked.details or self._asked.decoder_input_details:
@@ -110,10 +110,10 @@ class _Format:
                 ]
         return [result] if self._in_list else result
 
-    def prepare(self, generation: Generation) -> None:
+    def prepare(self, generation: CompletionOutput) -> None:
         """A stream has no logprobs of its prompt."""
 
-    def events(self, generation: Generation, token: Token) -> Iterator[object]:
+    def events(self, generation: CompletionOutput, token: Token) -> Iterator[object]:
         self._sent += 1
         event = {
             "index": self._sent,
@@ -130,10 +130,10 @@ class _Format:
                 event["details"] = _summary(generation) | {"input_length": input_length}
         yield event
 
-    def last_events(self, answer: Answer) -> tuple[()]:
+    def last_events(self, answer: RequestOutput) -> tuple[()]:
         return ()
 
-    def _details(self, generation: Generation) -> dict[str, Any]:
+    def _details(self, generation: CompletionOutput) -> dict[str, Any]:
         details = _summary(generation)
         if self._asked.decoder_input_details and not self._prefill:
             scored = zip(
@@ -155,7 +155,7 @@ class _Format:
         return {"id": token_id, "text": text, "logprob": logprob}
 
 
-def _summary(generation: Generation) -> dict[str, Any]:
+def _summary(generation: CompletionOutput) -> dict[str, Any]:
     if len(generation.tokens) == generation.choice.max_new_tokens:  # TGI tests the length first
         reason = "length"
     else:

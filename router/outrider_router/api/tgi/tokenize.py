@@ -10,12 +10,12 @@ import numpy as np
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from outrider_router.api.app_state import Served
+from outrider_router.api.app_state import AppState
 from outrider_router.api.responses import attended
 from outrider_router.errors import ClientGoneError, InvalidRequestError, OverloadedError
 from outrider_router.inputs.chunked_tokenizer import ID, START, STOP
 from outrider_router.inputs.generate_request import Templated
-from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.prompt_tokens import special_ids
 from outrider_router.inputs.tokenizer import ModelTokenizer
 
@@ -36,18 +36,18 @@ class _Span(msgspec.Struct, gc=False):
 class TokenLists:
     """Answers requests to tokenize, within a limit on the memory that unfinished answers hold."""
 
-    def __init__(self, served: Served) -> None:
-        self._generator, self._tokenizer = served.generator, served.tokenizer
+    def __init__(self, app_state: AppState) -> None:
+        self._generator, self._tokenizer = app_state.engine, app_state.tokenizer
         self._held_bytes = 0
 
     def reply(self, prompt: str | Templated, add_special_tokens: bool | None = None) -> Response:
         return _Reply(self, prompt, add_special_tokens)
 
     async def send(self, prompt: str | Templated, add_special: bool | None, send: Send) -> None:
-        generator = self._generator
-        with generator.counted():
-            async with generator.illustrated([prompt]) as (found,):
-                prompt = found.prompt if isinstance(found, Illustrated) else prompt
+        engine = self._generator
+        with engine.counted():
+            async with engine.multimodal_prompts([prompt]) as (found,):
+                prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
             text = prompt.text if isinstance(prompt, Templated) else prompt
             if len(text) > MAX_CHARACTERS:
                 raise InvalidRequestError(
@@ -56,7 +56,7 @@ class TokenLists:
             pieces = _json_pieces(prompt, text, self._tokenizer, add_special)
             headers = [(b"content-type", b"application/json")]
             if len(text) <= self._tokenizer.window_chars:
-                body = await generator.in_thread(lambda: b"".join(pieces), len(text))
+                body = await engine.in_thread(lambda: b"".join(pieces), len(text))
                 headers.append((b"content-length", b"%d" % len(body)))
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             else:

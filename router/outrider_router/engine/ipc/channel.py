@@ -17,7 +17,7 @@ _Message = tuple[str, tuple[Any, ...]]
 log = logging.getLogger(__name__)
 
 
-class Link:
+class Channel:
     """It calls the methods of the other side's handler, in order.
 
     All that is sent in one turn of the event loop leaves in one write, as a step's tokens do.

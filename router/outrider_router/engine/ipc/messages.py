@@ -6,18 +6,18 @@ Each choice has a number on the link, and an order has its first choice's.
 from typing import Protocol
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.client import Order
+from outrider_router.engine.client import EngineRequest
 from outrider_router.errors import RequestError
-from outrider_router.server.builder import Facts, Model
+from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.telemetry.metrics import Families
 
 
-class Leader(Protocol):
+class EngineCore(Protocol):
     """The scheduling process. A worker calls it only after it has taken the facts."""
 
     def note_ready(self) -> None: ...
 
-    def start(self, first: int, order: Order, /) -> None: ...
+    def start(self, first: int, order: EngineRequest, /) -> None: ...
 
     def cancel(self, number: int, /) -> None: ...
 
@@ -35,9 +35,9 @@ class Leader(Protocol):
 
 
 class Worker(Protocol):
-    def take_model(self, model: Model, /) -> None: ...
+    def take_model(self, model: ModelLocation, /) -> None: ...
 
-    def take_facts(self, facts: Facts, /) -> None: ...
+    def take_engine_info(self, engine_info: EngineInfo, /) -> None: ...
 
     def take_state(self, is_ready: bool, adapter_names: list[str], /) -> None: ...
 

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from functools import partial
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.client import Order
-from outrider_router.engine.ipc.channel import Link
-from outrider_router.engine.ipc.messages import Leader, Worker
-from outrider_router.engine.replica_pool import Fleet
+from outrider_router.engine.client import EngineRequest
+from outrider_router.engine.ipc.channel import Channel
+from outrider_router.engine.ipc.messages import EngineCore, Worker
+from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.errors import RequestError
 from outrider_router.scheduler.request import Request
 
@@ -42,35 +42,35 @@ class _RemoteSink:
         self._worker.refuse(self._number, reason)
 
 
-class Desk(Leader):
+class WorkerConnection(EngineCore):
     def __init__(
         self,
         end: socket.socket,
-        fleet: asyncio.Future[Fleet],
+        replica_pool: asyncio.Future[ReplicaPool],
         exposition: Callable[[bool], Awaitable[bytes]],
     ) -> None:
-        self.link = Link(end, self)
+        self.link = Channel(end, self)
         self.worker: Worker = self.link.stand_in(Worker)
         self.ready = asyncio.Event()
-        self._coming_fleet = fleet
+        self._coming_replica_pool = replica_pool
         self._exposition = exposition
         self._orders: dict[int, ExitStack] = {}
         self._requests: dict[int, Request] = {}
 
     @property
-    def _fleet(self) -> Fleet:
-        return self._coming_fleet.result()
+    def _replica_pool(self) -> ReplicaPool:
+        return self._coming_replica_pool.result()
 
     def note_ready(self) -> None:
         self.ready.set()
 
-    def start(self, first: int, order: Order) -> None:
+    def start(self, first: int, order: EngineRequest) -> None:
         numbered = list(enumerate(order.choices, first))
         sinks = [_RemoteSink(self.worker, number, choice.end_ids) for number, choice in numbered]
         abort = partial(self.worker.abort, first)
         held = self._orders[first] = ExitStack()
         try:
-            requests = held.enter_context(self._fleet.running(order, sinks, abort))
+            requests = held.enter_context(self._replica_pool.running(order, sinks, abort))
         except RequestError as error:  # its adapter has just been unloaded
             return abort(error)
         for number, request in enumerate(requests, first):
@@ -79,24 +79,24 @@ class Desk(Leader):
         return None
 
     def cancel(self, number: int) -> None:
-        self._fleet.cancel(self._requests[number])
+        self._replica_pool.cancel(self._requests[number])
 
     def end(self, first: int) -> None:
         self._orders.pop(first).close()
 
     async def prepare_grammar(self, grammar: str) -> None:
-        await self._fleet.prepare_grammar(grammar)
+        await self._replica_pool.prepare_grammar(grammar)
 
     async def profile(self, seconds: float) -> list[str]:
-        return await self._fleet.profile(seconds)
+        return await self._replica_pool.profile(seconds)
 
     async def exposition(self, is_ready: bool) -> bytes:
         return await self._exposition(is_ready)
 
     async def load_adapter(self, name: str, source: str, may_replace: bool) -> None:
-        await self._fleet.adapters.load(name, source, may_replace)
-        self._fleet.on_change()
+        await self._replica_pool.adapters.load(name, source, may_replace)
+        self._replica_pool.on_change()
 
     async def unload_adapter(self, name: str) -> None:
-        await self._fleet.adapters.unload(name)
-        self._fleet.on_change()
+        await self._replica_pool.adapters.unload(name)
+        self._replica_pool.on_change()

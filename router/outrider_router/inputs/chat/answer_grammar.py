@@ -46,7 +46,7 @@ class AnswerGrammar:
         return grammar_of(lark_part("\n".join(rules)), parts)
 
     def text_or_calls(self, arguments: Mapping[str, Part]) -> str:
-        """Any thinking and any text, but whatever `CallParser` would read as a call is one."""
+        """Any thinking and any text, but whatever `ToolParser` would read as a call is one."""
         names = list(arguments)
         rules = self._bare_calls(names) if self.form.opener is None else self._opened_calls(names)
         rules += self._up_to("thought", thinking.CLOSE)

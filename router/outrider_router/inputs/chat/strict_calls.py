@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 from outrider_router.errors import GenerationError
 from outrider_router.inputs.grammars.json_validation import find_mismatch
 from outrider_router.inputs.grammars.writing import Part
-from outrider_router.outputs.reasoning_parser import ThinkingSplitter
+from outrider_router.outputs.reasoning_parser import ReasoningParser
 from outrider_router.outputs.tool_formats import ToolFormat
-from outrider_router.outputs.tool_parser import CallParser, CallPiece
+from outrider_router.outputs.tool_parser import ToolCallDelta, ToolParser
 
 
 class FirstCallFinder:
     """Tells the text before the first call, where stop strings count, from the rest."""
 
-    def __init__(self, thinking: ThinkingSplitter, parser: CallParser) -> None:
+    def __init__(self, thinking: ReasoningParser, parser: ToolParser) -> None:
         self._thinking = thinking
         self._parser = parser
         self._held = ""
@@ -30,7 +30,7 @@ class FirstCallFinder:
         return text[:before], ""
 
 
-class ValidatingCallParser(CallParser):
+class ValidatingToolParser(ToolParser):
     """For calls that no grammar has held to their schemas. Such a call is given out only whole."""
 
     def __init__(
@@ -43,15 +43,15 @@ class ValidatingCallParser(CallParser):
     ) -> None:
         super().__init__(form, names, parallel=parallel)
         self._strict = strict
-        self._held: list[CallPiece] = []
+        self._held: list[ToolCallDelta] = []
 
-    def feed(self, piece: str, *, last: bool) -> list[str | CallPiece]:
+    def feed(self, piece: str, *, last: bool) -> list[str | ToolCallDelta]:
         """Raises `GenerationError` for a call that does not fit. One cut off is left out."""
-        out: list[str | CallPiece] = []
+        out: list[str | ToolCallDelta] = []
         for item in super().feed(piece, last=last):
             if self._held and (isinstance(item, str) or item.name is not None):
                 out.append(self._validated())
-            if isinstance(item, CallPiece) and (self._held or item.name in self._strict):
+            if isinstance(item, ToolCallDelta) and (self._held or item.name in self._strict):
                 self._held.append(item)
             else:
                 out.append(item)
@@ -59,7 +59,7 @@ class ValidatingCallParser(CallParser):
             out.append(self._validated())
         return out
 
-    def _validated(self) -> CallPiece:
+    def _validated(self) -> ToolCallDelta:
         pieces, self._held = self._held, []
         name, arguments = pieces[0].name or "", "".join(piece.arguments for piece in pieces)
         if mismatch := find_mismatch(arguments, self._strict[name]["json_schema"]):
@@ -67,4 +67,4 @@ class ValidatingCallParser(CallParser):
                 f"the model's call of {name} does not fit its strict schema ({mismatch}), "
                 "and no grammar could prevent that"
             )
-        return CallPiece(pieces[0].index, name, arguments)
+        return ToolCallDelta(pieces[0].index, name, arguments)

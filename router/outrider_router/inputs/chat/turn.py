@@ -8,7 +8,7 @@ from typing import Any
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.answer_grammar import AnswerGrammar
 from outrider_router.inputs.chat.history import adapt_messages
-from outrider_router.inputs.chat.strict_calls import FirstCallFinder, ValidatingCallParser
+from outrider_router.inputs.chat.strict_calls import FirstCallFinder, ValidatingToolParser
 from outrider_router.inputs.chat.template import ChatTemplate, Message
 from outrider_router.inputs.grammars.checker import GrammarChecker
 from outrider_router.inputs.grammars.schemas.keywords import Budget
@@ -20,7 +20,7 @@ from outrider_router.inputs.grammars.tool_arguments import (
 from outrider_router.inputs.grammars.writing import Part, choice_part, grammar_of
 from outrider_router.outputs import reasoning_parser as thinking
 from outrider_router.outputs.tool_formats import BARE_JSON
-from outrider_router.outputs.tool_parser import CallParser
+from outrider_router.outputs.tool_parser import ToolParser
 
 NO_TOOL = "no_tool"
 _NO_TOOL = {
@@ -78,26 +78,26 @@ class PreparedTurn:
     def id_length(self) -> int | None:
         return 9 if self._form.nine_character_ids else None
 
-    def splitter(self) -> thinking.ThinkingSplitter:
-        return thinking.ThinkingSplitter(opened=self._opens_thinking)
+    def splitter(self) -> thinking.ReasoningParser:
+        return thinking.ReasoningParser(opened=self._opens_thinking)
 
-    def call_parser(self) -> CallParser | None:
+    def tool_parser(self) -> ToolParser | None:
         if not self._functions:
             return None
         parallel = self._turn.parallel_calls
         # An answer in the caller's format could also read as a call.
         unconstrained = not self.grammar or not (self._is_free or self.is_forced)
         if self._strict and unconstrained:
-            return ValidatingCallParser(
+            return ValidatingToolParser(
                 self._form, self._functions, self._strict, parallel=parallel
             )
-        return CallParser(self._form, self._functions, parallel=parallel)
+        return ToolParser(self._form, self._functions, parallel=parallel)
 
     def call_splitter(self) -> FirstCallFinder | None:
         """One for each choice, if stop strings have to spare its calls."""
         if not self._strict:
             return None
-        parser = CallParser(self._form, self._functions, parallel=True)
+        parser = ToolParser(self._form, self._functions, parallel=True)
         return FirstCallFinder(self.splitter(), parser)
 
     async def loosen_grammar(self, checker: GrammarChecker) -> None:

@@ -11,7 +11,7 @@ from outrider_router.scheduler.request import Image, ImageSpan
 
 
 @dataclass(frozen=True)
-class Illustrated:
+class MultimodalPrompt:
     prompt: str | Templated
     images: Sequence[Image]
     typed: Sequence[int]  # image tokens that stand as text: before, between and after the images

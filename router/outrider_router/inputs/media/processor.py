@@ -13,7 +13,7 @@ from outrider_router.inputs.generate_request import Prompt, Templated
 from outrider_router.inputs.media import decoding, links
 from outrider_router.inputs.media.fetching import Fetcher
 from outrider_router.inputs.media.loading import load_layout
-from outrider_router.inputs.media.multimodal_prompt import Illustrated
+from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.scheduler.request import Image
 from outrider_router.telemetry import metrics
@@ -25,7 +25,7 @@ _SCHEME_CHARS = 32
 _LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 
-class Vision:
+class MultimodalProcessor:
     def __init__(
         self, info: pb.Vision, folder: Path, tokenizer: ModelTokenizer, settings: Settings
     ) -> None:
@@ -36,9 +36,9 @@ class Vision:
         self._fetcher = Fetcher(settings)
 
     @asynccontextmanager
-    async def illustrate(
+    async def expand_images(
         self, prompts: Sequence[Prompt], in_thread: _InThread
-    ) -> AsyncIterator[list[Prompt | Illustrated]]:
+    ) -> AsyncIterator[list[Prompt | MultimodalPrompt]]:
         """It reads no more of a file than its header. Fetched files are held within the block."""
         parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
         wanted = [links.read_detail(linked) for _, own in parts for linked in own]
@@ -54,17 +54,19 @@ class Vision:
             with _naming(urls.index(url) + 1):
                 fetched[url] = await download(url)
 
-        def illustrate_all() -> list[Prompt | Illustrated]:
+        def expand_all() -> list[Prompt | MultimodalPrompt]:
             images = (self._read(number, *one, fetched) for number, one in enumerate(wanted, 1))
             return [
-                self._illustrated(prompt, pieces, [next(images) for _ in own]) if own else prompt
+                self._multimodal_prompt(prompt, pieces, [next(images) for _ in own])
+                if own
+                else prompt
                 for prompt, (pieces, own) in zip(prompts, parts, strict=True)
             ]
 
         with self._fetcher.for_request() as download:
             await all_of(fetch(url) for url in dict.fromkeys(filter(_is_remote, urls)))
             metrics.IMAGES.inc(len(urls))
-            yield await in_thread(illustrate_all) if urls else list(prompts)
+            yield await in_thread(expand_all) if urls else list(prompts)
 
     def _read(
         self, number: int, url: str, in_low_detail: bool, fetched: dict[str, bytes]
@@ -90,9 +92,9 @@ class Vision:
         )
         return image, text
 
-    def _illustrated(
+    def _multimodal_prompt(
         self, prompt: Prompt, pieces: list[str], read: list[tuple[Image, str]]
-    ) -> Illustrated:
+    ) -> MultimodalPrompt:
         layout, images = self.layout, [image for image, _ in read]
         most = self._settings.image_cache_tokens
         if (count := sum({image.digest: image.token_count for image in images}.values())) > most:
@@ -104,7 +106,7 @@ class Vision:
         text = links.join(pieces, [around.replace(layout.placeholder, own) for _, own in read])
         typed = [piece.count(layout.image_token) for piece in pieces]
         written = Templated(text) if isinstance(prompt, Templated) else text
-        return Illustrated(written, images, typed, self._info.image_token_id)
+        return MultimodalPrompt(written, images, typed, self._info.image_token_id)
 
     def prepare(self, image: Image) -> pb.Image:
         """This decodes it, which takes long."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import FULL, PAGE_TOKENS, Batch, Cache
-from outrider_shard.models.model import Network, Traits
+from outrider_shard.layers.context import FULL, PAGE_TOKENS, Cache, ModelInput
+from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers.probes import are_close
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -51,8 +51,8 @@ class OwnCache(Network):
         config = model.config.get_text_config(decoder=True)
         width = 2 * config.num_hidden_layers * config.hidden_size * PAGE_TOKENS
         self.caches = [Cache(FULL, lambda pages: (pages, width), model.dtype, torch.device("meta"))]
-        self.geometries = {}
-        self.traits = Traits(
+        self.attention_specs = {}
+        self.traits = ModelTraits(
             len(whole),
             positions,
             has_own_cache=True,
@@ -60,7 +60,7 @@ class OwnCache(Network):
             can_be_captured=False,
         )
 
-    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         tokens, every = batch.tokens, batch.wanted is None
         columns = (tokens.rows, tokens.ids, tokens.positions, tokens.prompt_lengths)
         described = torch.stack([*columns, tokens.sent_lengths], 1).tolist()

@@ -11,9 +11,9 @@ from torch.nn import functional
 from outrider_kernels.ops import Ops
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import PagedAttention
-from outrider_shard.layers.context import Batch
+from outrider_shard.layers.context import ModelInput
 from outrider_shard.layers.embedding import shaped
-from outrider_shard.models.model import Network, Traits
+from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers import probes
 from outrider_shard.models.transformers.hooks import MASKED, UNMASKED, attending, hidden_of
 from outrider_shard.models.transformers.norms import fuse_norms
@@ -34,7 +34,7 @@ class Paged(Network):
         usual = config._attn_implementation
         try:
             config._attn_implementation = MASKED
-            geometries = probes.geometries_of(model, positions)
+            attention_specs = probes.attention_specs_of(model, positions)
             config._attn_implementation = UNMASKED
             probes.check_tokens_keep_apart(model)
             probes.check_positions_are_obeyed(model)
@@ -47,19 +47,21 @@ class Paged(Network):
 
         fuse_norms(model, ops)
         self._model = model
-        self._layers = [PagedAttention(geometry, ops) for geometry in geometries]
+        self._layers = [PagedAttention(attention_spec, ops) for attention_spec in attention_specs]
         self.caches = [layer.cache for layer in self._layers]
-        self.geometries = {layer.cache.group: layer.geometry for layer in self._layers}
+        self.attention_specs = {layer.cache.group: layer.attention_spec for layer in self._layers}
         # On a CPU, torch's ops would be replayed one by one, which gains nothing.
         on_gpu = model.device.type == "cuda"
         can_be_captured = on_gpu and probes.never_waits_for_the_gpu(model)
         if on_gpu and not can_be_captured:
             log.warning("there are no CUDA graphs: the model's code waits for the GPU")
-        window = next(filter(None, (geometry.window for geometry in geometries)), None)
+        window = next(
+            filter(None, (attention_spec.window for attention_spec in attention_specs)), None
+        )
         vocab_size = self._ending.vocab_size
-        self.traits = Traits(vocab_size, positions, window, can_be_captured=can_be_captured)
+        self.traits = ModelTraits(vocab_size, positions, window, can_be_captured=can_be_captured)
 
-    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         layers = zip(self._layers, caches, strict=True)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Geometry
+from outrider_kernels.attention import AttentionSpec
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.context import PAGE_TOKENS, pages_for
 from outrider_shard.layers.embedding import shaped
@@ -36,7 +36,7 @@ def own_value(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any
     return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
 
 
-def geometries_of(model: Any, positions: int) -> list[Geometry]:
+def attention_specs_of(model: Any, positions: int) -> list[AttentionSpec]:
     """For each call to attention in a pass. The model must pass on its masks."""
     found = []
 
@@ -51,7 +51,7 @@ def geometries_of(model: Any, positions: int) -> list[Geometry]:
             raise UnsupportedError(f"its attention has keys of shape {list(key.shape[1:])}")
         sizes = (query.shape[1], key.shape[1], dim, PAGE_TOKENS, pages_for(positions))
         found.append(
-            Geometry(
+            AttentionSpec(
                 *sizes,
                 scale=options.get("scaling") or dim**-0.5,
                 dtype=value.dtype,

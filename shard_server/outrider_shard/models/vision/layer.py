@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from outrider_shard.layers.linear import Expanding
+from outrider_shard.layers.linear import ColumnParallelLinear
 from outrider_shard.models.vision.parts import TowerLoader, activate, multiply
 from outrider_shard.models.vision.patches import Arrangement, Run
 
@@ -42,7 +42,7 @@ class TowerLayer:
         wide = multiply(self._up, self._mlp_norm(x))
         self._add(x, self._down, activate(wide, self._spec.activation, self._ops))
 
-    def _add(self, x: Tensor, product: Expanding, inputs: Tensor) -> None:
+    def _add(self, x: Tensor, product: ColumnParallelLinear, inputs: Tensor) -> None:
         self._ops.project_onto(x, inputs, product.weight, product.bias, 1.0)
 
 
@@ -57,7 +57,7 @@ def _attend(qkv: Tensor, runs: Sequence[Run]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
 
-def _load_qkv(loader: TowerLoader) -> Expanding:
+def _load_qkv(loader: TowerLoader) -> ColumnParallelLinear:
     spec, names = loader.spec, loader.spec.names.qkv
     outputs = 3 * spec.width // len(names)
     weight = torch.cat([loader.read_matrix(name, outputs, spec.width) for name in names])
@@ -69,7 +69,7 @@ def _load_qkv(loader: TowerLoader) -> Expanding:
     return loader.product(weight, bias)
 
 
-def _load_mlp(loader: TowerLoader) -> tuple[Expanding, Expanding]:
+def _load_mlp(loader: TowerLoader) -> tuple[ColumnParallelLinear, ColumnParallelLinear]:
     spec, names = loader.spec, loader.spec.names
     padding = (0, -spec.mlp_width % _ALIGNMENT)
     ups = [loader.read_matrix(name, spec.mlp_width, spec.width) for name in names.mlp_input]

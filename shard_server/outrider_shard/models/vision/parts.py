@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.ops import Ops, RmsNorm
-from outrider_shard.layers.linear import Expanding
+from outrider_shard.layers.linear import ColumnParallelLinear
 from outrider_shard.layers.norm import Normed
 from outrider_shard.models.vision.spec import Activation, TowerSpec
 from outrider_shard.quantization.matrices import Matrices
@@ -33,10 +33,16 @@ class TowerLoader:
         plain = stored if isinstance(stored, Tensor) else stored.dequantized()
         return plain.to(self.matrices.weights.dtype)
 
-    def product(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> Expanding:
-        return Expanding(self.ops.pack(weight.contiguous(), gated=gated), bias, self.ops, gated)
+    def product(
+        self, weight: Tensor, bias: Tensor | None, *, gated: bool = False
+    ) -> ColumnParallelLinear:
+        return ColumnParallelLinear(
+            self.ops.pack(weight.contiguous(), gated=gated), bias, self.ops, gated
+        )
 
-    def load_product(self, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Expanding:
+    def load_product(
+        self, name: str, outputs: int, inputs: int, *, bias: bool = True
+    ) -> ColumnParallelLinear:
         weight = self.read_matrix(name, outputs, inputs)
         return self.product(weight, self.read(f"{name}.bias", outputs) if bias else None)
 
@@ -49,7 +55,7 @@ class TowerLoader:
         return lambda x: functional.layer_norm(x, (width,), gains, bias, eps)
 
 
-def multiply(product: Expanding, x: Tensor) -> Tensor:
+def multiply(product: ColumnParallelLinear, x: Tensor) -> Tensor:
     return product(Normed(x, None))
 
 
