@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.runner.dummy_steps import time_step
 from outrider_shard.runner.warmup import warm_up
@@ -22,7 +22,9 @@ _CASES = ((1, 256), (1, 8000), (16, 1000))  # rows, and each one's context
 @click.option("--deterministic", is_flag=True)
 def main(folder: Path, deterministic: bool) -> None:
     """The model in FOLDER gets random weights. Times are in ms, each the median of five."""
-    settings = Settings(load_format="dummy", speculate=_DRAFTS, deterministic=deterministic)
+    settings = OutriderConfig.of(
+        load_format="dummy", speculate=_DRAFTS, deterministic=deterministic
+    )
     asked = pb.WarmupRequest(max_rows=16, max_total_tokens=8192, max_cache_tokens=1 << 15)
     runner, got = warm_up(load(folder, settings, RankInfo(), may_span_hosts=False), settings, asked)
 

@@ -8,13 +8,13 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, ImageProcessingMixin, ProcessorMixin
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import Settings
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.media.processor import MultimodalProcessor
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.validation import validate
 from outrider_router.shard_client.limits import Limits
+from outrider_runtime.config import OutriderConfig
 from pictures import markdown
 
 _PROCESSORS = {
@@ -77,7 +77,7 @@ class Asker:
     def __init__(self, driver, folder, info):
         self.driver = driver
         self._tokenizer = ModelTokenizer(folder)
-        self._vision = MultimodalProcessor(info, folder, self._tokenizer, Settings())
+        self._vision = MultimodalProcessor(info, folder, self._tokenizer, OutriderConfig())
         self._processor = Processor(folder)
         driver.prepare_image = self._vision.prepare
 

@@ -18,7 +18,7 @@ from typing import Any
 import click
 import uvloop
 
-from outrider_router.cli.flags import OPTIONS, Settings
+from outrider_router.cli.flags import OPTIONS
 from outrider_router.engine.ipc.remote_client import RemoteEngineClient
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import RequestLimiter
@@ -33,6 +33,7 @@ from outrider_router.telemetry.span_exporter import SpanExporter
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, CommonSettings
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import VARIABLE as STATUS_VARIABLE
@@ -73,50 +74,52 @@ def main(
 ) -> None:
     """Serve HTTP for running shards, with the tokenizer in FOLDER."""
     credentials, common = Credentials.take(options), CommonSettings.take(options)
-    settings, name = Settings(**options), model_name or folder
-    all_shards = find_shards(socket, address_file, settings, credentials)
+    config, name = OutriderConfig.of(**options), model_name or folder
+    all_shards = find_shards(socket, address_file, config, credentials)
     start_logging(f"router {worker[0]}" if worker else "router", as_json=common.json_output)
     _fit_the_process()
     if listen_fd is None:
-        listener = Listener.open(settings.hostname, settings.port, settings.unix_socket)
+        listener = Listener.open(
+            config.server.hostname, config.server.port, config.server.unix_socket
+        )
     else:
-        listener = Listener.inherit(listen_fd, settings.unix_socket)
-    on_ready = partial(announce, listener, name, settings, as_log=common.json_output)
-    status = click.get_current_context().with_resource(_startup_status(settings))
+        listener = Listener.inherit(listen_fd, config.server.unix_socket)
+    on_ready = partial(announce, listener, name, config, as_log=common.json_output)
+    status = click.get_current_context().with_resource(_startup_status(config))
     for shards in all_shards:
         shards.on_warm_up = partial(status.set, Status("warming_up"))
-    serve_http = partial(_serve_http, listener, name, settings, common, status)
+    serve_http = partial(_serve_http, listener, name, config, common, status)
 
     async def find_model() -> ModelLocation:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
         return ModelLocation(Path(path), name, sha, common.trust_remote_code)
 
     async def start_alone() -> Running:
-        builder = await asyncio.to_thread(Builder, await find_model(), settings)
+        builder = await asyncio.to_thread(Builder, await find_model(), config)
         replica_pool, engine_info = await builder.replica_pool(all_shards, memory_file)
-        frontend = builder.frontend(replica_pool, engine_info, RequestLimiter(settings.request_cap))
+        frontend = builder.frontend(replica_pool, engine_info, RequestLimiter(config.request_cap))
         return Running(frontend, replica_pool.run, on_ready)
 
     async def lead_workers() -> None:
-        count, logs_json = settings.worker_count, common.json_output
+        count, logs_json = config.worker_count, common.json_output
         workers = ApiWorkerManager(count, listener, hang_seconds=hang_timeout, logs_json=logs_json)
-        connect = partial(_connect, all_shards, memory_file, settings)
+        connect = partial(_connect, all_shards, memory_file, config)
         await workers.serve(find_model(), connect, on_ready)
 
     with closing(listener):
         if worker:
-            return uvloop.run(serve_http(partial(_start_worker, settings, *worker)))
+            return uvloop.run(serve_http(partial(_start_worker, config, *worker)))
         metrics.RESTARTS.labels("router").inc(restarts)
         log.info("listening on %s", listener.url)
-        return uvloop.run(lead_workers() if settings.worker_count else serve_http(start_alone))
+        return uvloop.run(lead_workers() if config.worker_count else serve_http(start_alone))
 
 
 @contextmanager
-def _startup_status(settings: Settings) -> Iterator[StartupStatus]:
+def _startup_status(config: OutriderConfig) -> Iterator[StartupStatus]:
     """A launcher names the file in which it is shared. HTTP workers inherit the variable."""
     if named := os.environ.get(STATUS_VARIABLE):
         yield StartupStatus(Path(named))
-    elif settings.worker_count:
+    elif config.worker_count:
         with tempfile.TemporaryDirectory(prefix="outrider-") as private:
             os.environ[STATUS_VARIABLE] = str(file := Path(private, "status"))
             yield StartupStatus(file)
@@ -125,23 +128,23 @@ def _startup_status(settings: Settings) -> Iterator[StartupStatus]:
 
 
 async def _connect(
-    all_shards: list[ShardClient], memory: Path | None, settings: Settings, model: ModelLocation
+    all_shards: list[ShardClient], memory: Path | None, config: OutriderConfig, model: ModelLocation
 ) -> tuple[ReplicaPool, EngineInfo]:
-    builder = await asyncio.to_thread(Builder, model, settings)
+    builder = await asyncio.to_thread(Builder, model, config)
     return await builder.replica_pool(all_shards, memory)
 
 
 async def _serve_http(
     listener: Listener,
     model_id: str,
-    settings: Settings,
+    config: OutriderConfig,
     common: CommonSettings,
     status: StartupStatus,
     start: Callable[[], Coroutine[Any, Any, Running]],
 ) -> None:
     span_exporter = SpanExporter(common)
     spans = SpanSettings(
-        span_exporter.sampler, span_exporter.send, model_id, settings.trace_content
+        span_exporter.sampler, span_exporter.send, model_id, config.observability.trace_content
     )
 
     async def starting() -> Running:
@@ -150,15 +153,17 @@ async def _serve_http(
         return loading.result()
 
     try:
-        await serve(listener, starting, settings, spans, status)
+        await serve(listener, starting, config, spans, status)
     finally:
         await span_exporter.close()
 
 
-async def _start_worker(settings: Settings, index: int, link_fd: int, counts_fd: int) -> Running:
+async def _start_worker(
+    config: OutriderConfig, index: int, link_fd: int, counts_fd: int
+) -> Running:
     replica_pool = RemoteEngineClient(sockets.socket(fileno=link_fd))
-    builder = await asyncio.to_thread(Builder, await replica_pool.model, settings)
-    request_limiter = RequestLimiter(settings.request_cap, counts_fd, index)
+    builder = await asyncio.to_thread(Builder, await replica_pool.model, config)
+    request_limiter = RequestLimiter(config.request_cap, counts_fd, index)
     frontend = builder.frontend(replica_pool, await replica_pool.engine_info, request_limiter)
     return Running(frontend, replica_pool.until_lost, replica_pool.tell_of_readiness)
 

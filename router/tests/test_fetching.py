@@ -8,10 +8,10 @@ import pytest
 from aiohttp.abc import AbstractResolver
 
 from image_server import FILE, image_server
-from outrider_router.cli.flags import Settings
 from outrider_router.errors import ImageError, OverloadedError
 from outrider_router.inputs.media import fetching
 from outrider_router.inputs.media.fetching import MAX_REDIRECTS, Fetcher, may_connect
+from outrider_runtime.config import OutriderConfig
 
 ALLOWED, INNER = "127.0.0.1", "127.0.0.2"
 REFUSAL = "loopback, private or link-local"
@@ -49,7 +49,7 @@ def inner(outer):
 
 def new_fetcher(*answers, **settings):
     settings = {"allow_image_network": (ip_network(ALLOWED),)} | settings
-    return Fetcher(Settings(**settings), Resolver(*answers or [[ALLOWED]]))
+    return Fetcher(OutriderConfig.of(**settings), Resolver(*answers or [[ALLOWED]]))
 
 
 def fetch(url, *answers, **settings):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import Settings
+from outrider_runtime.config import ServerConfig
 
 JSON = {"content-type": "application/json"}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -187,7 +187,7 @@ def test_a_bad_openai_request_gets_400_and_its_cause(router, stream, route, body
         (b'{"inputs": "\xff"}', JSON, 400),
         (b'{"inputs": "A", "parameters": {"temperature": NaN}}', JSON, 400),
         pytest.param(b"[" * 100_000, JSON, 400, id="deep"),
-        pytest.param(b" " * (Settings.payload_limit + 1), JSON, 413, id="large"),
+        pytest.param(b" " * (ServerConfig.payload_limit + 1), JSON, 413, id="large"),
         (b'{"inputs": "A"}', {"content-type": "application/x-www-form-urlencoded"}, 415),
     ],
 )

@@ -10,12 +10,13 @@ import click
 
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, CommonSettings
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.logs import start_logging
 from outrider_runtime.phases import phase
 from outrider_runtime.sockets import Address
 from outrider_runtime.tracing import tracing
-from outrider_shard.cli.flags import OPTIONS, Settings
+from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.fetching import fetch_base, fetch_draft
@@ -80,7 +81,7 @@ def main(
     watchdog = Watchdog()
     limit_spinning()
     folder, options["draft_model"] = fetch_base(wanted).folder, fetch_draft(wanted)
-    settings = Settings(**options, trust_remote_code=common.trust_remote_code)
+    config = OutriderConfig.of(**options, trust_remote_code=common.trust_remote_code)
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.
@@ -91,10 +92,10 @@ def main(
 
     about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": place.rank}
     with tracing(common, about) as tracer:
-        loading = launch_thread.submit(load, folder, settings, place, may_span_hosts=bool(listen))
+        loading = launch_thread.submit(load, folder, config, place, may_span_hosts=bool(listen))
         model = loading.result()
         server = new_server(endpoint, credentials)
-        serve(model, settings, launch_thread, server, watchdog, tracer, is_on_tcp=bool(listen))
+        serve(model, config, launch_thread, server, watchdog, tracer, is_on_tcp=bool(listen))
     os._exit(0)  # the launch thread may be waiting for another rank
 
 

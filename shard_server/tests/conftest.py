@@ -4,7 +4,7 @@ import torch
 from driving import Driver, needs_of
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.loader.model_loader import load_model
@@ -32,7 +32,7 @@ def serve(device):
         **settings,
     ):
         model = load_model(
-            folder, Settings(**{"dtype": "float32"} | settings), ParallelState(), device
+            folder, OutriderConfig.of(**{"dtype": "float32"} | settings), ParallelState(), device
         )
         vocabulary = pb.GrammarVocabulary(
             tokenizer_json=(folder / "tokenizer.json").read_text(),

@@ -7,7 +7,7 @@ from checkpoints import change_tensors, copy_with
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import StartupError
 from outrider_shard.models.source import Source
@@ -29,7 +29,9 @@ HARDWARE = [
 def source_of(config, capability=None, kernels=None, **settings):
     device = torch.device("cuda" if capability else "cpu")
     fast_paths = frozenset({kernels} - {None})
-    return Source(None, config, Settings(**settings), ParallelState(), device, fast_paths, None)
+    return Source(
+        None, config, OutriderConfig.of(**settings), ParallelState(), device, fast_paths, None
+    )
 
 
 @pytest.mark.parametrize(("capability", "kernels", "expected"), HARDWARE)

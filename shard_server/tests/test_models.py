@@ -12,7 +12,7 @@ from matching import NEAR_TIE, Reference, assert_greedy_match, assert_half_preci
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.cli.flags import Tier
+from outrider_runtime.config import Tier
 from outrider_shard.errors import StartupError
 from tiny_configs import CONFIGS, LLAMA3_ROPE
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.batch.row_table import RowTable
-from outrider_shard.cli.flags import Settings
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.context import PAGE_TOKENS
@@ -32,7 +32,7 @@ def test_a_padded_graph_writes_only_its_rows_slots_and_the_scratch_page(
     checkpoint, device, attention
 ):
     model = load_model(
-        checkpoint("gpu-llama"), Settings(attention=attention), ParallelState(), device
+        checkpoint("gpu-llama"), OutriderConfig.of(attention=attention), ParallelState(), device
     )
     runner = ModelRunner(model, BufferSizes([4], max_rows=8, max_total_tokens=64, graph_rows=[8]))
     for cache in runner.caches:

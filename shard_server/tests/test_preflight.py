@@ -5,11 +5,10 @@ import json
 import pytest
 
 from mock_hub import mock_hub
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import LoRASource, OutriderConfig
 from outrider_shard.errors import StartupError
 from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.loader.preflight_process import check_model
-from outrider_shard.lora.sources import LoRASource
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
 WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
@@ -36,14 +35,14 @@ OWN_CODE = {"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "own.Mod
 def test_refusals(tmp_path, config, settings, shards, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=cause):
-        check_model(tmp_path, Settings(**settings), shards, 1)
+        check_model(tmp_path, OutriderConfig.of(**settings), shards, 1)
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with mock_hub({"model.safetensors": b"weights"}, monkeypatch) as hub:
         own = {"model_id": "org/model", "revision": None, "huggingface_hub_cache": tmp_path}
-        hub.options = vars(Settings()) | own
+        hub.options = OutriderConfig().by_flag() | own
         yield hub
 
 

@@ -37,7 +37,7 @@ class _AppWithKey(FastAPI):
 
 def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> FastAPI:
     """The key and the origin are checked in front of it, in `lifetime.py`."""
-    app = (_AppWithKey if app_state.settings.api_key else FastAPI)(
+    app = (_AppWithKey if app_state.config.server.api_key else FastAPI)(
         title="Outrider",
         version=__version__,
         openapi_url=OPENAPI_PATH,
@@ -46,7 +46,7 @@ def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> 
         redirect_slashes=False,
     )
     app.state.bodies = BodyReader(
-        app_state.settings.payload_limit, app_state.settings.client_timeout
+        app_state.config.server.payload_limit, app_state.config.server.client_timeout
     )
     handle_failures(app)
     app.include_router(model_routes(app_state))

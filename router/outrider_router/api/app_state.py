@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from outrider_router.api.model_defaults import ModelDefaults
-from outrider_router.cli.flags import Settings
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.grammars.checker import GrammarChecker
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.shard_client.limits import Limits
+from outrider_runtime.config import OutriderConfig
 
 _Result = TypeVar("_Result")
 
@@ -24,7 +24,7 @@ class AppState:
     grammars: GrammarChecker
     tokenizer: ModelTokenizer
     template: ChatTemplate
-    settings: Settings
+    config: OutriderConfig
     limits: Limits
     adapters: AdapterNames
     defaults: ModelDefaults

@@ -51,7 +51,7 @@ class VertexBody(SaltedBody):
 
 
 async def predict(body: VertexBody, app_state: AppState) -> list[str]:
-    at_most("instances", len(body.instances), app_state.settings.max_client_batch_size)
+    at_most("instances", len(body.instances), app_state.config.request.max_client_batch_size)
     tasks = [asyncio.create_task(_predict(instance, app_state)) for instance in body.instances]
     try:
         return await asyncio.gather(*tasks)

@@ -116,7 +116,7 @@ class Reply(Response):
         engine, (query, form, _) = self._app_state.engine, self._job
         async with engine.generate(query) as answer:
             tokens = await answer.output_queue.take()
-            stream = EventStream(send, self._app_state.settings.stream_keep_alive)
+            stream = EventStream(send, self._app_state.config.server.stream_keep_alive)
             unfinished = len(answer.generations)
             unprepared = set(range(unfinished)) if query.score_prompt else set()
             try:

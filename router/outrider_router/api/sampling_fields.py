@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
-from outrider_router.cli.flags import Settings
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
+from outrider_runtime.config import OutriderConfig
 
 # Logits are divided by these in float32. Beyond the bounds they would overflow, and the choice
 # already is what it would be in the limit.
@@ -45,10 +45,10 @@ class SamplingFields(SaltedBody):
     adapter_id: str | None = Field(default=None, max_length=1024)
 
     def _query(
-        self, prompts: list[Prompt], temperature: float, settings: Settings
+        self, prompts: list[Prompt], temperature: float, config: OutriderConfig
     ) -> GenerateRequest:
         """With these fields filled in. The dialect adds its own, and its frequency penalty."""
-        at_most("stop", len(self.stop), settings.max_stop_sequences)
+        at_most("stop", len(self.stop), config.request.max_stop_sequences)
         sampling = pb.Sampling()
         if temperature >= _GREEDY_BELOW:
             sampling = pb.Sampling(
@@ -62,8 +62,8 @@ class SamplingFields(SaltedBody):
             low, high = _REPETITION_BOUNDS
             sampling.repetition_penalty = min(max(self.repetition_penalty, low), high)
         if self.watermark:
-            sampling.watermark.gamma = settings.watermark_gamma
-            sampling.watermark.delta = settings.watermark_delta
+            sampling.watermark.gamma = config.request.watermark_gamma
+            sampling.watermark.delta = config.request.watermark_delta
         if self.dry_multiplier and self.dry_penalty_last_n:
             sampling.dry.multiplier, sampling.dry.base = self.dry_multiplier, self.dry_base
             sampling.dry.allowed_length = self.dry_allowed_length

@@ -1,80 +1,25 @@
-"""The router's settings. The launcher offers them too."""
+"""The router's flags. The launcher offers them too."""
 
 import ipaddress
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from outrider_runtime.cores import usable_cores
+from outrider_runtime.config import USUAL_REQUESTS, OutriderConfig, ServerConfig
 from outrider_runtime.sockets import Address
 
-USUAL_REQUESTS = 1024  # for each replica
 _MAX_COUNT = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Settings:
-    tokenizer_config_path: Path | None = None
-    trust_request_chat_template: bool = False
-    generation_config: str = "auto"
-    hostname: str = "127.0.0.1"
-    port: int = 3000
-    api_key: str | None = None
-    cors_allow_origin: tuple[str, ...] = ()
-    graceful_termination_timeout: int = 90
-    max_input_tokens: int | None = None
-    max_total_tokens: int | None = None
-    max_stop_sequences: int = 16
-    max_top_n_tokens: int = 20
-    max_best_of: int = 8
-    max_client_batch_size: int = 128
-    payload_limit: int = 16 << 20
-    max_concurrent_requests: int | None = None
-    max_batch_size: int | None = None
-    max_batch_prefill_tokens: int | None = None
-    max_batch_total_tokens: int | None = None
-    prefix_caching: bool = True
-    validation_workers: int = 4
-    disable_grammar_support: bool = False
-    watermark_gamma: float = 0.5
-    watermark_delta: float = 2.0
-    unix_socket: Path | None = None
-    client_timeout: int = 60
-    stream_keep_alive: int = 15
-    recovery_timeout: int = 600
-    trace_content: bool = False
-    max_images: int = 32
-    max_image_pixels: int = 1 << 26
-    image_cache_tokens: int = 1 << 16
-    max_image_fetch_size: int = 32 << 20
-    image_fetch_timeout: int = 10
-    allow_image_network: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...] = ()
-    num_replicas: int = 1
-    http_workers: int | None = None
-    shard_addresses: tuple[Address, ...] = ()
-    connect_timeout: int = 600
-
-    @property
-    def request_cap(self) -> int:
-        return self.max_concurrent_requests or USUAL_REQUESTS * self.num_replicas
-
-    @property
-    def worker_count(self) -> int:
-        """A single worker would only add a hop."""
-        usual = min(self.num_replicas, usable_cores() // 2)
-        return usual * (usual > 1) if self.http_workers is None else self.http_workers
-
-
 def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
-    """Its default is that of `Settings`, and its variable is its name in capitals."""
+    """Its default is that of `OutriderConfig`, and its variable is its name in capitals."""
     name = flag.removeprefix("--").replace("-", "_")
-    details = {"envvar": name.upper(), "default": getattr(Settings, name)} | details
+    details = {"envvar": name.upper(), "default": OutriderConfig().by_flag()[name]} | details
     return click.Option([*aliases, flag], help=meaning, **details)
 
 
@@ -101,7 +46,7 @@ def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
     elif source is not ParameterSource.DEFAULT:
         return value
     # An image cannot set HOSTNAME, since the container's runtime does.
-    return os.environ.get("OUTRIDER_DEFAULT_HOSTNAME") or Settings.hostname
+    return os.environ.get("OUTRIDER_DEFAULT_HOSTNAME") or ServerConfig.hostname
 
 
 def _listed(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 import click
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import Settings
 from outrider_router.engine.image_sender import Decoder, ImageSender
 from outrider_router.engine.step_loop import StepLoop
 from outrider_router.errors import StartupError
@@ -15,6 +14,7 @@ from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
 from outrider_router.shard_client.warmup import WarmupResult, warm_up
+from outrider_runtime.config import OutriderConfig
 
 _REFUSED_SECONDS = 2
 
@@ -30,7 +30,7 @@ class Replica:
         self,
         shards: ShardClient,
         like: WarmupResult,
-        settings: Settings,
+        config: OutriderConfig,
         decoder: Decoder | None,
         *,
         is_up: bool,
@@ -39,11 +39,11 @@ class Replica:
         self.shards = shards
         self.is_up = is_up
         self._like = like
-        self._settings = settings
+        self._config = config
         info = like.info
-        self.scheduler = Scheduler(like.new_pool(settings), like.traits, info.epoch + 1)
+        self.scheduler = Scheduler(like.new_pool(config), like.traits, info.epoch + 1)
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
-            self.scheduler.resume(like.new_pool(settings), info.epoch + 1)
+            self.scheduler.resume(like.new_pool(config), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
         self.step_loop = StepLoop(self.scheduler, images)
 
@@ -68,7 +68,7 @@ class Replica:
             except StartupError as error:  # a dead process's memory may not have been freed yet
                 log.warning("%sthe shards cannot warm up: %s", self.shards.label, error.message)
                 await asyncio.sleep(_REFUSED_SECONDS)
-        self.scheduler.resume(warm.new_pool(self._settings), warm.info.epoch + 1)
+        self.scheduler.resume(warm.new_pool(self._config), warm.info.epoch + 1)
         self.is_up = True
 
     def _ask_the_same(self, info: pb.InfoResponse) -> pb.WarmupRequest:

@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import Settings
 from outrider_router.engine.client import Abort, EngineRequest
 from outrider_router.engine.load_balancer import Balancer
 from outrider_router.engine.lora_registry import LoRARegistry
@@ -19,6 +18,7 @@ from outrider_router.scheduler.request import Request, Sink
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.warmup import not_back
 from outrider_router.telemetry import metrics
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.tasks import all_of, first_of
 
 _LOOK_SECONDS = 0.25
@@ -31,12 +31,16 @@ class ReplicaPool:
     """A `Backend`. Requests may come at any time, and advance while `run` does."""
 
     def __init__(
-        self, replicas: Sequence[Replica], info: pb.InfoResponse, model_id: str, settings: Settings
+        self,
+        replicas: Sequence[Replica],
+        info: pb.InfoResponse,
+        model_id: str,
+        config: OutriderConfig,
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None  # of `is_ready`, or of the adapters
         self.adapters = LoRARegistry(model_id, info, self._set_adapters, self._is_sending)
         self._replicas = replicas
-        self._settings = settings
+        self._config = config
         self._balancer = Balancer()
         self._homes: dict[Request, Replica] = {}
         self._last_lost_at = time.monotonic()
@@ -111,13 +115,13 @@ class ReplicaPool:
 
     async def _wait_for(self, replica: Replica, stopping: asyncio.Future[Any]) -> None:
         """While others serve, for any length of time."""
-        lost_at, limit = time.monotonic(), self._settings.recovery_timeout
+        lost_at, limit = time.monotonic(), self._config.parallel.recovery_timeout
         coming = asyncio.create_task(self._bring_back(replica))
         try:
             while not (coming.done() or stopping.done()):
                 await first_of(coming, stopping, seconds=_LOOK_SECONDS)
                 if not self._up and time.monotonic() - self._last_lost_at > limit:
-                    raise not_back(self._settings)
+                    raise not_back(self._config)
                 if not replica.is_up and time.monotonic() - lost_at > limit:
                     self._move_from(replica, suspects_too=True)
             if coming.done():

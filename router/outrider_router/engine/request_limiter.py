@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from outrider_router.cli.flags import USUAL_REQUESTS
 from outrider_router.errors import InvalidRequestError, OverloadedError
 from outrider_router.telemetry.request_context import current_request_context
+from outrider_runtime.config import USUAL_REQUESTS
 
 BYTES_PER_PROCESS = 16
 # Any request that is let in may have so many outputs. Those beyond them have a common limit, which

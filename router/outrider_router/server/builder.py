@@ -15,7 +15,6 @@ from outrider_router.api.admin.info import describe
 from outrider_router.api.app import create_app
 from outrider_router.api.app_state import AppState
 from outrider_router.api.model_defaults import ModelDefaults
-from outrider_router.cli.flags import Settings
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.client import EngineClient
 from outrider_router.engine.image_sender import Decoder
@@ -30,6 +29,7 @@ from outrider_router.shard_client.client import ShardClient
 from outrider_router.shard_client.limits import Limits, final_limits, warmup_request
 from outrider_router.shard_client.warmup import WarmupResult, warm_up_again, warm_up_first
 from outrider_router.telemetry import metrics
+from outrider_runtime.config import OutriderConfig
 
 if TYPE_CHECKING:
     from outrider_router.inputs.media.processor import MultimodalProcessor
@@ -59,29 +59,29 @@ class Frontend(NamedTuple):
 
 
 class Builder:
-    def __init__(self, model: ModelLocation, settings: Settings) -> None:
+    def __init__(self, model: ModelLocation, config: OutriderConfig) -> None:
         """This takes seconds. A bad file stops it, before the long wait for the shards."""
         self._model = model
-        self._settings = settings
+        self._config = config
         self._tokenizer = ModelTokenizer(model.folder, trust_remote_code=model.is_trusted)
         self._template(None)
-        reads_defaults = settings.generation_config == "auto"
+        reads_defaults = config.model.generation_config == "auto"
         self._defaults = ModelDefaults.read(model.folder) if reads_defaults else ModelDefaults()
 
     async def replica_pool(
         self, all_shards: Sequence[ShardClient], memory: Path | None
     ) -> tuple[ReplicaPool, EngineInfo]:
         """`memory` is a file in which a router tells its successors which model they serve."""
-        settings = self._settings
+        config = self._config
         warms: Sequence[WarmupResult | None]
         if memory and (remembered := await asyncio.to_thread(_recall, memory)):
-            warms = await warm_up_again(all_shards, self._ask, settings, remembered)
+            warms = await warm_up_again(all_shards, self._ask, config, remembered)
         else:
-            warms = await warm_up_first(all_shards, self._ask, settings)
+            warms = await warm_up_first(all_shards, self._ask, config)
             if memory:
                 await asyncio.to_thread(memory.write_bytes, warms[0].info.SerializeToString())
         least = min(filter(None, warms), key=lambda warm: warm.got.page_counts[0])
-        limits = final_limits(settings, least.info, least.asked, least.got)
+        limits = final_limits(config, least.info, least.asked, least.got)
         log.info(
             "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
             limits.max_total_tokens,
@@ -91,22 +91,22 @@ class Builder:
         self._defaults.report()
         metrics.fit_buckets(limits)
         vision = self._vision(least.info)
-        decoder = Decoder(vision.prepare, settings.validation_workers) if vision else None
+        decoder = Decoder(vision.prepare, config.request.validation_workers) if vision else None
         replicas = [
-            Replica(shards, warm or least, settings, decoder, is_up=warm is not None)
+            Replica(shards, warm or least, config, decoder, is_up=warm is not None)
             for shards, warm in zip(all_shards, warms, strict=True)
         ]
-        replica_pool = ReplicaPool(replicas, least.info, self._model.name, settings)
+        replica_pool = ReplicaPool(replicas, least.info, self._model.name, config)
         await replica_pool.restore_adapters()
         return replica_pool, EngineInfo(least.info, least.asked, limits)
 
     def frontend(
         self, client: EngineClient, engine_info: EngineInfo, request_limiter: RequestLimiter
     ) -> Frontend:
-        (info, asked, limits), settings, model = engine_info, self._settings, self._model
+        (info, asked, limits), config, model = engine_info, self._config, self._model
         metrics.fit_buckets(limits)
         tokenizer, vision = self._tokenizer, self._vision(info)
-        reason = info.no_vision_reason if settings.max_images else "--max-images is 0"
+        reason = info.no_vision_reason if config.multimodal.max_images else "--max-images is 0"
         template = self._template(vision, reason)
         vocabulary = asked.grammar_vocabulary if asked.HasField("grammar_vocabulary") else None
         grammars = GrammarChecker(vocabulary, client.prepare_grammar)
@@ -116,31 +116,33 @@ class Builder:
             grammars,
             request_limiter,
             limits,
-            settings.validation_workers,
+            config.request.validation_workers,
             vision,
         )
         app_state = AppState(
             model_id=model.name,
-            compute_type=_compute_type(info, settings),
+            compute_type=_compute_type(info, config),
             engine=engine,
             grammars=grammars,
             tokenizer=tokenizer,
             template=template,
-            settings=settings,
+            config=config,
             limits=limits,
             adapters=client.adapters,
             defaults=self._defaults,
         )
-        about = describe(model.name, model.commit, settings, limits, info)
+        about = describe(model.name, model.commit, config, limits, info)
         return Frontend(create_app(app_state, about, client), engine, grammars.close)
 
     def _ask(self, info: pb.InfoResponse) -> pb.WarmupRequest:
-        settings, tokenizer = self._settings, self._tokenizer
-        asked = warmup_request(settings, info, tokenizer.max_length)
+        config, tokenizer = self._config, self._tokenizer
+        asked = warmup_request(config, info, tokenizer.max_length)
         if vision := self._vision(info):
-            asked.image_cache_tokens = settings.image_cache_tokens
-            asked.max_image_tokens = min(vision.layout.most_tokens, settings.image_cache_tokens)
-        if not settings.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
+            asked.image_cache_tokens = config.multimodal.image_cache_tokens
+            asked.max_image_tokens = min(
+                vision.layout.most_tokens, config.multimodal.image_cache_tokens
+            )
+        if not config.request.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
             asked.grammar_vocabulary.CopyFrom(found)
         return asked
 
@@ -148,17 +150,17 @@ class Builder:
         self, vision: "MultimodalProcessor | None", no_vision_reason: str = ""
     ) -> ChatTemplate:
         marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
-        folder, override = self._model.folder, self._settings.tokenizer_config_path
+        folder, override = self._model.folder, self._config.model.tokenizer_config_path
         return ChatTemplate(self._tokenizer, folder, override, marks, no_vision_reason)
 
     def _vision(self, info: pb.InfoResponse) -> "MultimodalProcessor | None":
-        if not (info.HasField("vision") and self._settings.max_images):
+        if not (info.HasField("vision") and self._config.multimodal.max_images):
             return None
         from outrider_router.inputs.media.processor import (
             MultimodalProcessor,  # a text model is spared its libraries
         )
 
-        return MultimodalProcessor(info.vision, self._model.folder, self._tokenizer, self._settings)
+        return MultimodalProcessor(info.vision, self._model.folder, self._tokenizer, self._config)
 
 
 def _recall(memory: Path) -> pb.InfoResponse | None:
@@ -181,7 +183,7 @@ def _for_grammars(tokenizer: ModelTokenizer, info: pb.InfoResponse) -> pb.Gramma
     )
 
 
-def _compute_type(info: pb.InfoResponse, settings: Settings) -> str:
+def _compute_type(info: pb.InfoResponse, config: OutriderConfig) -> str:
     device = info.device_name.lower().replace(" ", "-")
-    count = info.world_size * settings.num_replicas
+    count = info.world_size * config.parallel.num_replicas
     return quote(os.environ.get("COMPUTE_TYPE") or f"{count}-{device}", safe="+ /:")

@@ -17,11 +17,11 @@ from outrider_router.api.middleware.cors import OriginMiddleware, OriginPolicy
 from outrider_router.api.middleware.http_protocol import guarded_protocol
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.api.middleware.request_context import RequestContextMiddleware
-from outrider_router.cli.flags import Settings
 from outrider_router.server.builder import Frontend
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.gc_freeze import settle_memory
 from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.status import StartupStatus
@@ -42,8 +42,8 @@ class Running(NamedTuple):
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
+    def __init__(self, http_config: uvicorn.Config) -> None:
+        super().__init__(http_config)
         self.stopping = asyncio.Event()
 
     async def main_loop(self) -> None:
@@ -60,14 +60,14 @@ class _HttpServer(uvicorn.Server):
 async def serve(
     listener: Listener,
     start: Callable[[], Coroutine[Any, Any, Running]],
-    settings: Settings,
+    config: OutriderConfig,
     spans: SpanSettings,
     status: StartupStatus,
 ) -> None:
     """Until a signal has come and requests have drained, or until the shards are lost for good."""
     source_literals()  # now, as the shards load, so that no refusal waits for it
     readiness, heartbeat = ReadinessMiddleware(status), Heartbeat()
-    http = _http_server(readiness, settings, spans)
+    http = _http_server(readiness, config, spans)
     serving = asyncio.create_task(http.serve([listener.socket]))
     stopping = until_signalled()
     starting = asyncio.create_task(start())
@@ -86,7 +86,7 @@ async def serve(
         try:
             await first_of(stepping, stopping)
             if not stepping.done():
-                _drain(http, running.frontend, settings)
+                _drain(http, running.frontend, config)
                 await first_of(stepping, serving)
             if stepping.done():
                 running.frontend.engine.close("the server has lost its model")
@@ -106,25 +106,26 @@ async def serve(
 
 
 def _http_server(
-    readiness: ReadinessMiddleware, settings: Settings, spans: SpanSettings
+    readiness: ReadinessMiddleware, config: OutriderConfig, spans: SpanSettings
 ) -> _HttpServer:
-    app = ApiKeyMiddleware(readiness, settings.api_key) if settings.api_key else readiness
-    origins = OriginPolicy(settings.cors_allow_origin, settings.hostname)
-    config = uvicorn.Config(
+    app = ApiKeyMiddleware(readiness, config.server.api_key) if config.server.api_key else readiness
+    origins = OriginPolicy(config.server.cors_allow_origin, config.server.hostname)
+    http_config = uvicorn.Config(
         RequestContextMiddleware(OriginMiddleware(app, origins), spans),
-        http=guarded_protocol(settings.client_timeout),
+        http=guarded_protocol(config.server.client_timeout),
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
-        timeout_graceful_shutdown=settings.graceful_termination_timeout + _SECONDS_TO_SEND_ERRORS,
+        timeout_graceful_shutdown=config.server.graceful_termination_timeout
+        + _SECONDS_TO_SEND_ERRORS,
     )
-    return _HttpServer(config)
+    return _HttpServer(http_config)
 
 
-def _drain(http: _HttpServer, frontend: Frontend, settings: Settings) -> None:
-    seconds = settings.graceful_termination_timeout
+def _drain(http: _HttpServer, frontend: Frontend, config: OutriderConfig) -> None:
+    seconds = config.server.graceful_termination_timeout
     log.info("stopping: open requests have %d s to finish", seconds)
     http.stopping.set()
     asyncio.get_running_loop().call_later(seconds, frontend.engine.close, _SHUTTING_DOWN)
@@ -144,7 +145,7 @@ async def beat(heartbeat: Heartbeat, is_ready: Callable[[], bool]) -> None:
         await asyncio.sleep(BEAT_SECONDS)
 
 
-def announce(listener: Listener, model_id: str, settings: Settings, *, as_log: bool) -> None:
+def announce(listener: Listener, model_id: str, config: OutriderConfig, *, as_log: bool) -> None:
     headline, url = f"Serving {model_id} at {listener.url}", listener.url
     if as_log:  # at any LOG_LEVEL, as the text is
         log.handle(log.makeRecord(log.name, logging.INFO, "", 0, headline, (), None))
@@ -154,7 +155,7 @@ def announce(listener: Listener, model_id: str, settings: Settings, *, as_log: b
         url = f"--unix-socket {shlex.quote(str(listener.path))} http://localhost"
         invitation = "Try:"
     body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if config.server.api_key else ""
     click.echo(
         f"\n{headline}\n{invitation}\n\n"
         f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n"

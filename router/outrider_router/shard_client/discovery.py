@@ -7,19 +7,21 @@ from pathlib import Path
 
 import click
 
-from outrider_router.cli.flags import Settings
 from outrider_router.shard_client.client import ShardClient
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.credentials import Credentials
 
 
 def find_shards(
-    sockets: Sequence[str], files: Sequence[Path], settings: Settings, credentials: Credentials
+    sockets: Sequence[str], files: Sequence[Path], config: OutriderConfig, credentials: Credentials
 ) -> list[ShardClient]:
     """`files` are one for each replica, where whoever starts its shards lists their addresses."""
-    if sum(map(bool, (sockets, files, settings.shard_addresses))) != 1:
+    if sum(map(bool, (sockets, files, config.parallel.shard_addresses))) != 1:
         raise click.UsageError("give one of --socket and --shard-addresses")
-    targets = [f"unix:{socket}" for socket in sockets] or list(map(str, settings.shard_addresses))
-    size, rest = divmod(len(targets), count := settings.num_replicas)
+    targets = [f"unix:{socket}" for socket in sockets] or list(
+        map(str, config.parallel.shard_addresses)
+    )
+    size, rest = divmod(len(targets), count := config.parallel.num_replicas)
     if rest:
         raise click.UsageError(f"{len(targets)} shards cannot form {count} replicas of equal size")
     locators: list[Callable[[], list[str]]] = [partial(_read, file) for file in files] or [

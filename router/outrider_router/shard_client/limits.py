@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import USUAL_REQUESTS, Settings
 from outrider_router.errors import StartupError
+from outrider_runtime.config import USUAL_REQUESTS, OutriderConfig
 
 _FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
 _MANAGED = (
@@ -27,52 +27,52 @@ class Limits:
     is_encoder_decoder: bool = False
 
 
-def caches_prefixes(settings: Settings, info: pb.InfoResponse) -> bool:
-    return settings.prefix_caching and info.cache_groups[0].kind != _PRIVATE
+def caches_prefixes(config: OutriderConfig, info: pb.InfoResponse) -> bool:
+    return config.cache.prefix_caching and info.cache_groups[0].kind != _PRIVATE
 
 
 def warmup_request(
-    settings: Settings, info: pb.InfoResponse, tokenizer_max_length: int
+    config: OutriderConfig, info: pb.InfoResponse, tokenizer_max_length: int
 ) -> pb.WarmupRequest:
     if (kinds := [group.kind for group in info.cache_groups]) not in _MANAGED:
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
-    rows = settings.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
+    rows = config.scheduler.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
     usual = (
         info.max_positions if info.is_stretched else min(info.max_positions, tokenizer_max_length)
     )
-    total = settings.max_total_tokens or usual
+    total = config.scheduler.max_total_tokens or usual
     if total > info.max_positions:
         raise StartupError(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
         )
     # More rows cost memory. But with few, a replica should be able to stand in for all.
-    share = max(-(-settings.request_cap // settings.num_replicas), USUAL_REQUESTS)
+    share = max(-(-config.request_cap // config.parallel.num_replicas), USUAL_REQUESTS)
     return pb.WarmupRequest(
-        max_rows=min(rows, share, settings.request_cap),
+        max_rows=min(rows, share, config.request_cap),
         max_total_tokens=total,
-        max_prefill_tokens=settings.max_batch_prefill_tokens,
-        max_cache_tokens=settings.max_batch_total_tokens,
+        max_prefill_tokens=config.scheduler.max_batch_prefill_tokens,
+        max_cache_tokens=config.cache.max_batch_total_tokens,
     )
 
 
 def final_limits(
-    settings: Settings, info: pb.InfoResponse, asked: pb.WarmupRequest, got: pb.WarmupResponse
+    config: OutriderConfig, info: pb.InfoResponse, asked: pb.WarmupRequest, got: pb.WarmupResponse
 ) -> Limits:
     capacity = got.page_counts[0] * info.cache_groups[0].page_tokens
-    if settings.max_total_tokens and settings.max_total_tokens > capacity:
+    if config.scheduler.max_total_tokens and config.scheduler.max_total_tokens > capacity:
         raise StartupError(
-            f"--max-total-tokens {settings.max_total_tokens} exceeds the {capacity} tokens "
+            f"--max-total-tokens {config.scheduler.max_total_tokens} exceeds the {capacity} tokens "
             "that the KV cache holds"
         )
     total = min(asked.max_total_tokens, capacity)
-    if settings.max_input_tokens and settings.max_input_tokens >= total:
+    if config.scheduler.max_input_tokens and config.scheduler.max_input_tokens >= total:
         raise StartupError(
-            f"--max-input-tokens {settings.max_input_tokens} must be below "
+            f"--max-input-tokens {config.scheduler.max_input_tokens} must be below "
             f"the limit of {total} tokens in total"
         )
     return Limits(
-        max_concurrent_requests=settings.request_cap,
-        max_input_tokens=settings.max_input_tokens or total - 1,
+        max_concurrent_requests=config.request_cap,
+        max_input_tokens=config.scheduler.max_input_tokens or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=got.max_prefill_tokens,
         max_batch_total_tokens=capacity,

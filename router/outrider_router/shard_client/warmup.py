@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import click
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import Settings
 from outrider_router.errors import StartupError
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.offload import HostCache
@@ -20,6 +19,7 @@ from outrider_router.scheduler.traits import ShardTraits
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
 from outrider_router.shard_client.limits import caches_prefixes
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.tasks import all_of
 
 Ask = Callable[[pb.InfoResponse], pb.WarmupRequest]
@@ -52,13 +52,13 @@ class WarmupResult:
             draft_costs=got.draft_costs,
         )
 
-    def new_pool(self, settings: Settings) -> KVCacheManager:
+    def new_pool(self, config: OutriderConfig) -> KVCacheManager:
         (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
         on_host = list(self.got.host_page_counts)
         return KVCacheManager(
             pages,
             full.page_tokens,
-            prefix_caching=caches_prefixes(settings, self.info),
+            prefix_caching=caches_prefixes(config, self.info),
             side=side_cache_for(side[0], side_pages[0]) if side else None,
             host=HostCache(on_host, full.page_tokens) if on_host else None,
         )
@@ -87,10 +87,10 @@ async def warm_up(
 
 
 async def warm_up_first(
-    replicas: Sequence[ShardClient], ask: Ask, settings: Settings
+    replicas: Sequence[ShardClient], ask: Ask, config: OutriderConfig
 ) -> list[WarmupResult]:
     # On a Unix socket, to give up on them is a launcher's part.
-    patience = settings.connect_timeout if settings.shard_addresses else math.inf
+    patience = config.parallel.connect_timeout if config.parallel.shard_addresses else math.inf
     warms = await all_of(warm_up(shards, ask, patience) for shards in replicas)
     for shards, warm in zip(replicas, warms, strict=True):
         if what := difference(warms[0].info, warm.info):
@@ -99,7 +99,7 @@ async def warm_up_first(
 
 
 async def warm_up_again(
-    replicas: Sequence[ShardClient], ask: Ask, settings: Settings, model: pb.InfoResponse
+    replicas: Sequence[ShardClient], ask: Ask, config: OutriderConfig, model: pb.InfoResponse
 ) -> list[WarmupResult | None]:
     """For a restarted router. None stands for a replica that is down, or has another `model`."""
 
@@ -110,7 +110,7 @@ async def warm_up_again(
 
     tasks = [asyncio.create_task(warm_up(shards, ask_the_same)) for shards in replicas]
     try:
-        for next_done in asyncio.as_completed(tasks, timeout=settings.recovery_timeout):
+        for next_done in asyncio.as_completed(tasks, timeout=config.parallel.recovery_timeout):
             with suppress(StartupError):
                 await next_done
                 break
@@ -119,12 +119,12 @@ async def warm_up_again(
         await asyncio.wait(tasks, timeout=_SECONDS_FOR_THE_OTHERS)
         return [task.result() if task.done() and not task.exception() else None for task in tasks]
     except TimeoutError:
-        raise not_back(settings) from None
+        raise not_back(config) from None
     finally:
         for task in tasks:
             task.cancel()
 
 
-def not_back(settings: Settings) -> click.ClickException:
-    limit = settings.recovery_timeout
+def not_back(config: OutriderConfig) -> click.ClickException:
+    limit = config.parallel.recovery_timeout
     return click.ClickException(f"the shards were not back within {limit} s (--recovery-timeout)")

@@ -1,62 +1,15 @@
-"""The shard's settings. The launcher offers them too, so this imports no torch."""
+"""The shard's flags. The launcher offers them too, so this imports no torch."""
 
-from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 
 import click
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.lora.sources import LoRASource, parse_adapters, parse_places
+from outrider_runtime.config import DRAFT_MODEL_TOKENS, CacheConfig, LoRAConfig, ModelConfig, Tier
+from outrider_shard.lora.sources import parse_adapters, parse_places
 from outrider_shard.quantization.scheme import ROUNDINGS, STORED_ONLY
 
-DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
 MOST_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
-_DRAFT_MODEL_TOKENS = 4
-
-
-class Tier(StrEnum):
-    NATIVE = "native"
-    PAGED = "transformers-paged"
-    PLAIN = "transformers"
-
-
-@dataclass(frozen=True)
-class Settings:
-    dtype: str | None = None
-    load_format: str = "safetensors"
-    weights_cache_override: Path | None = None
-    attention: str | None = None
-    cuda_graphs: tuple[int, ...] | None = None
-    cuda_memory_fraction: float = 1.0
-    disable_fast_paths: tuple[FastPath, ...] = ()
-    collectives: str | None = None
-    profile_dir: Path | None = None
-    step_timeout: int | None = None
-    trust_remote_code: bool = False
-    speculate: int | None = None
-    draft_model: str | None = None
-    deterministic: bool = False
-    model_tier: str | None = None
-    rope_scaling: str | None = None
-    rope_factor: float | None = None
-    quantize: str | None = None
-    kv_cache_dtype: str | None = None
-    lora_adapters: tuple[LoRASource, ...] = ()
-    runtime_adapters: tuple[str, ...] = ()
-    lora_slots: int = 8
-    max_lora_rank: int = 32
-    host_cache_gib: float = 0
-    is_restart: bool = False
-
-    @property
-    def has_adapters(self) -> bool:
-        return bool(self.lora_adapters or self.runtime_adapters)
-
-    @property
-    def draft_tokens(self) -> int:
-        usual = _DRAFT_MODEL_TOKENS if self.draft_model else 0
-        return usual if self.speculate is None else self.speculate
 
 
 def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -113,7 +66,7 @@ _MODEL = [
         ["--load-format"],
         envvar="LOAD_FORMAT",
         type=click.Choice(["safetensors", "dummy"]),
-        default=Settings.load_format,
+        default=ModelConfig.load_format,
         help="'dummy' makes random weights on the device, for benchmarks.",
     ),
     click.Option(
@@ -163,7 +116,7 @@ _ADAPTERS = [
         ["--max-lora-rank"],
         envvar="MAX_LORA_RANK",
         type=click.IntRange(1, 1024),
-        default=Settings.max_lora_rank,
+        default=LoRAConfig.max_lora_rank,
         metavar="N",
         help="The highest rank of an adapter that is loaded at run time.",
     ),
@@ -171,7 +124,7 @@ _ADAPTERS = [
         ["--lora-slots"],
         envvar="LORA_SLOTS",
         type=click.IntRange(1, 1024),
-        default=Settings.lora_slots,
+        default=LoRAConfig.lora_slots,
         metavar="N",
         help="How many adapters can run at once. The others wait in host memory.",
     ),
@@ -205,14 +158,14 @@ _DEVICE = [
         ["--cuda-memory-fraction"],
         envvar="CUDA_MEMORY_FRACTION",
         type=click.FloatRange(0, 1, min_open=True),
-        default=Settings.cuda_memory_fraction,
+        default=CacheConfig.cuda_memory_fraction,
         help="Share of each GPU's memory that the server may use.",
     ),
     click.Option(
         ["--host-cache-gib"],
         envvar="HOST_CACHE_GIB",
         type=_parse_gib,
-        default=Settings.host_cache_gib,
+        default=CacheConfig.host_cache_gib,
         metavar="GIB",
         help="Host memory for each shard, to keep prefixes that its device has no room for.",
     ),
@@ -240,7 +193,7 @@ _DECODING = [
         metavar="N",
         help="Guess up to N tokens a pass where that pays, from the request's own text or with "
         "--draft-model. The output is the same, but for a GPU's rounding. "
-        f"[default: 0; {_DRAFT_MODEL_TOKENS} with a draft model]",
+        f"[default: 0; {DRAFT_MODEL_TOKENS} with a draft model]",
     ),
     click.Option(
         ["--draft-model"],

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from outrider_proto import PROTOCOL_VERSION
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.errors import StartupError
@@ -26,10 +26,10 @@ _SHARED_SETTINGS = (
 )
 
 
-def join(place: RankInfo, device: torch.device, settings: Settings) -> ParallelState:
+def join(place: RankInfo, device: torch.device, config: OutriderConfig) -> ParallelState:
     if place.world_size == 1:
         return ParallelState(local_size=place.local_size)
-    backend = settings.collectives or ("nccl" if device.type == "cuda" else "gloo")
+    backend = config.parallel.collectives or ("nccl" if device.type == "cuda" else "gloo")
     try:
         # With a `device_id`, NCCL would queue a stage's receives behind its pending sends. Without,
         # each pair of ranks gets a communicator and a stream, on the device of the first tensor.
@@ -40,7 +40,7 @@ def join(place: RankInfo, device: torch.device, settings: Settings) -> ParallelS
     except (ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise StartupError(f"rank {place.rank} cannot meet the others: {cause}") from error
-    _compare(_terms(place, device, settings), world)
+    _compare(_terms(place, device, config), world)
 
     size = place.world_size // place.stage_count
     stage, rank = divmod(place.rank, size)
@@ -53,14 +53,15 @@ def join(place: RankInfo, device: torch.device, settings: Settings) -> ParallelS
     return ParallelState(rank, size, stage, place.stage_count, place.local_size, *groups)
 
 
-def _terms(place: RankInfo, device: torch.device, settings: Settings) -> dict[str, Any]:
+def _terms(place: RankInfo, device: torch.device, config: OutriderConfig) -> dict[str, Any]:
+    values = config.by_flag() | {"draft_tokens": config.speculative.draft_tokens}
     return {
         "protocol version": PROTOCOL_VERSION,
         "kind of device": device.type,
         "--pipeline-parallel-size": place.stage_count,
-        "--draft-model": bool(settings.draft_model),
+        "--draft-model": bool(config.speculative.draft_model),
     } | {
-        f"--{name.replace('draft_tokens', 'speculate').replace('_', '-')}": getattr(settings, name)
+        f"--{name.replace('draft_tokens', 'speculate').replace('_', '-')}": values[name]
         for name in _SHARED_SETTINGS
     }
 

@@ -10,7 +10,7 @@ import torch
 from outrider_kernels.attention import AttentionSpec, Backend, UnavailableError, choose_backend
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention import Heads, delta_rule_for
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.context import PAGE_TOKENS, AttentionMetadata
 
@@ -23,14 +23,14 @@ class AttentionBackends:
     def __init__(
         self,
         attention_specs: Mapping[int, AttentionSpec | Heads],
-        settings: Settings,
+        config: OutriderConfig,
         device: torch.device,
         fast_paths: FastPaths,
         *,
         can_be_captured: bool,
     ) -> None:
         self._attention = {
-            group: _choose(own, settings, fast_paths)
+            group: _choose(own, config, fast_paths)
             for group, own in sorted(attention_specs.items())
             if isinstance(own, AttentionSpec)
         }
@@ -59,12 +59,14 @@ class AttentionBackends:
         return mixers
 
 
-def _choose(attention_spec: AttentionSpec, settings: Settings, fast_paths: FastPaths) -> Backend:
-    attention_spec = replace(attention_spec, invariant=settings.deterministic)
+def _choose(
+    attention_spec: AttentionSpec, config: OutriderConfig, fast_paths: FastPaths
+) -> Backend:
+    attention_spec = replace(attention_spec, invariant=config.kernel.deterministic)
     try:
-        backend, reason = choose_backend(attention_spec, settings.attention, fast_paths)
+        backend, reason = choose_backend(attention_spec, config.kernel.attention, fast_paths)
     except UnavailableError as error:
-        raise StartupError(f"cannot use ATTENTION={settings.attention}: {error}") from error
+        raise StartupError(f"cannot use ATTENTION={config.kernel.attention}: {error}") from error
     where = f" in windows of {attention_spec.window}" if attention_spec.window else ""
     log.info("attention%s: %s (%s)", where, backend.name, reason)
     return backend

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from outrider_runtime.config import LoRASource
 from outrider_shard.errors import StartupError
 from outrider_shard.loader.preflight import check_servable, why_not_native
-from outrider_shard.lora.sources import CONFIG_FILE, LoRASource, fetch_adapter, naming
+from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming
 from outrider_shard.weights.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.weights.progress import OnStatus
 

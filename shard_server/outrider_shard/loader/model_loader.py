@@ -10,8 +10,8 @@ import torch
 from outrider_kernels.cpu import choose_instructions
 from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
+from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig, Tier
 from outrider_runtime.phases import phase
-from outrider_shard.cli.flags import DEFAULT_GRAPH_ROWS, Settings, Tier
 from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import StartupError, UnsupportedError
@@ -35,13 +35,13 @@ log = logging.getLogger(__name__)
 
 
 def load_model(
-    folder: Path, settings: Settings, ranks: ParallelState, device: torch.device
+    folder: Path, config: OutriderConfig, ranks: ParallelState, device: torch.device
 ) -> LoadedModel:
-    ranks = replace(ranks, sums_in_order=settings.deterministic)
-    fast_paths = _fast_paths(settings, ranks, device)
-    check_host_cache_fits(settings.host_cache_gib, ranks.local_size)
-    ops = ops_for(device, fast_paths, invariant=settings.deterministic)
-    source = Source(folder, read_raw_config(folder), settings, ranks, device, fast_paths, ops)
+    ranks = replace(ranks, sums_in_order=config.kernel.deterministic)
+    fast_paths = _fast_paths(config, ranks, device)
+    check_host_cache_fits(config.cache.host_cache_gib, ranks.local_size)
+    ops = ops_for(device, fast_paths, invariant=config.kernel.deterministic)
+    source = Source(folder, read_raw_config(folder), config, ranks, device, fast_paths, ops)
     try:
         model = _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
@@ -49,14 +49,18 @@ def load_model(
             model = _with_vision(model, source)
         if model.quantization:
             log.info("quantization: %s", model.quantization)
-        if settings.deterministic:
+        if config.kernel.deterministic:
             log.info("deterministic: no result depends on what else runs")
-        if not settings.dtype and source.stored_dtype == "float32" and model.dtype != torch.float32:
+        if (
+            not config.model.dtype
+            and source.stored_dtype == "float32"
+            and model.dtype != torch.float32
+        ):
             log.info(
                 "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
                 model.dtype,
             )
-        return _with_drafts(model, source) if settings.draft_tokens else model
+        return _with_drafts(model, source) if config.speculative.draft_tokens else model
     except torch.OutOfMemoryError:
         raise StartupError(
             f"the weights do not fit on {device}; {MORE_SHARDS}, or choose a smaller model"
@@ -64,7 +68,7 @@ def load_model(
 
 
 def _in_first_tier(source: Source) -> LoadedModel:
-    forced, reason = source.settings.model_tier, "asked for"
+    forced, reason = source.config.model.model_tier, "asked for"
     if forced in (None, Tier.NATIVE):
         try:
             dtype = source.dtype(in_our_products=True)
@@ -96,28 +100,32 @@ def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
 
 
 def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
-    settings, traits = source.settings, model.traits
+    config, traits = source.config, model.traits
     if traits.has_state or traits.has_own_cache:
         log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
         return model
-    origin = "the draft model" if settings.draft_model else "n-grams"
-    log.info("speculation: up to %d tokens a pass, from %s", settings.draft_tokens, origin)
-    own = None if source.ranks.stage else settings.draft_model  # the first stage hands drafts on
+    origin = "the draft model" if config.speculative.draft_model else "n-grams"
+    log.info(
+        "speculation: up to %d tokens a pass, from %s", config.speculative.draft_tokens, origin
+    )
+    own = (
+        None if source.ranks.stage else config.speculative.draft_model
+    )  # the first stage hands drafts on
     try:
         draft = _load_draft(Path(own), model, source) if own else None
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
-    return replace(model, draft_tokens=settings.draft_tokens, draft=draft)
+    return replace(model, draft_tokens=config.speculative.draft_tokens, draft=draft)
 
 
 def _load_draft(folder: Path, target: LoadedModel, theirs: Source) -> LoadedModel:
     """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
     raw_config = read_raw_config(folder)
     check_same_vocabulary(folder, theirs.folder)
-    usual = {name: getattr(Settings, name) for name in _NOT_FOR_DRAFTS}
-    settings = replace(theirs.settings, **usual)
+    usual = OutriderConfig().by_flag()
+    config = theirs.config.replacing(**{name: usual[name] for name in _NOT_FOR_DRAFTS})
     ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
-    source = replace(theirs, folder=folder, raw_config=raw_config, settings=settings, ops=ops)
+    source = replace(theirs, folder=folder, raw_config=raw_config, config=config, ops=ops)
     source = replace(source, ranks=replace(theirs.ranks, stage_count=1))
     dtype = source.draft_dtype(target.dtype)
     network = load_native(source, dtype, target.traits.max_positions)
@@ -133,31 +141,31 @@ def _assemble(
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
     with phase("preparing attention"):
-        parts = (network.attention_specs, source.settings, device, source.fast_paths)
+        parts = (network.attention_specs, source.config, device, source.fast_paths)
         backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
     if device.type == "cuda":
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
-    settings = source.settings
-    rope = (settings.rope_scaling, settings.rope_factor)
+    config = source.config
+    rope = (config.model.rope_scaling, config.model.rope_factor)
     origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
     return LoadedModel(network, backends, source.ranks, device, dtype, tier, reason, *origin)
 
 
-def _fast_paths(settings: Settings, ranks: ParallelState, device: torch.device) -> FastPaths:
+def _fast_paths(config: OutriderConfig, ranks: ParallelState, device: torch.device) -> FastPaths:
     if device.type != "cuda":
-        return _cpu_fast_paths(settings)
+        return _cpu_fast_paths(config)
     capability = torch.cuda.get_device_capability(device)
-    disabled = set(settings.disable_fast_paths)
-    if not (ranks.supports_graphs and any(settings.cuda_graphs or DEFAULT_GRAPH_ROWS)):
+    disabled = set(map(FastPath, config.kernel.disable_fast_paths))
+    if not (ranks.supports_graphs and any(config.kernel.cuda_graphs or DEFAULT_GRAPH_ROWS)):
         disabled.add(FastPath.PROMPT_GRAPHS)
     return choose_fast_paths(capability, ranks.size, disabled)
 
 
-def _cpu_fast_paths(settings: Settings) -> FastPaths:
-    best, reason = choose_instructions(settings.disable_fast_paths)
+def _cpu_fast_paths(config: OutriderConfig) -> FastPaths:
+    best, reason = choose_instructions(set(map(FastPath, config.kernel.disable_fast_paths)))
     threads = torch.get_num_threads()
-    if best is None and settings.deterministic:
+    if best is None and config.kernel.deterministic:
         raise StartupError(f"--deterministic needs the CPU kernels, but {reason}")
     if best is None:
         log.warning(

@@ -39,10 +39,10 @@ class NativeConfig(NamedTuple):
 def describe_native(source: Source, least_positions: int = 0) -> NativeConfig:
     """It needs no weights. Raises `UnsupportedError` if another tier may do."""
     with phase("reading the config"), blaming_the_config():
-        config, spec = _describe(source, least_positions)
+        hf_config, spec = _describe(source, least_positions)
         keys = {layer.rope for layer in spec.layers if layer.rope is not None}
-        rotaries = {key: load_rotary(config, key, spec, source.device) for key in sorted(keys)}
-        if len(found := switches(config)) > 1:
+        rotaries = {key: load_rotary(hf_config, key, spec, source.device) for key in sorted(keys)}
+        if len(found := switches(hf_config)) > 1:
             raise UnsupportedError("config.json has two RoPE scalings that follow the length")
     if (stages := source.ranks.stage_count) > len(spec.layers):
         raise StartupError(
@@ -52,7 +52,7 @@ def describe_native(source: Source, least_positions: int = 0) -> NativeConfig:
     heads = min(spec.query_heads, spec.linear.value_heads if spec.linear else spec.query_heads)
     if (shards := source.ranks.size) > heads:
         raise TooManyShardsError(f"{heads} attention heads cannot be split {shards} ways", heads)
-    return NativeConfig(config.model_type, spec, rotaries, next(iter(found), None))
+    return NativeConfig(hf_config.model_type, spec, rotaries, next(iter(found), None))
 
 
 def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) -> Decoder:
@@ -80,16 +80,16 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
 def _describe(source: Source, least_positions: int) -> tuple[Any, DecoderSpec]:
     family = family_of(source.raw_config)
     outer = read_config(source.folder)
-    config = outer.get_text_config()
+    hf_config = outer.get_text_config()
     raw = source.raw_config.get("text_config") or source.raw_config
     if raw.get("per_layer_config"):
         raise UnsupportedError("config.json sets per_layer_config")
-    spec = replace(family(config), tied_head=outer.tie_word_embeddings)
+    spec = replace(family(hf_config), tied_head=outer.tie_word_embeddings)
 
-    positions = rescale(config, source.settings, spec.max_positions)
+    positions = rescale(hf_config, source.config, spec.max_positions)
     if positions < least_positions and spec.names.position_embedding:
         raise StartupError(f"it has fewer positions than the model's {least_positions}")
     spec = replace(spec, max_positions=max(positions, least_positions))
     if spec.window and spec.window >= spec.max_positions:
         spec = replace(spec, window=None)
-    return config, spec
+    return hf_config, spec

@@ -8,11 +8,10 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from outrider_shard.cli.flags import Settings, Tier
+from outrider_runtime.config import OutriderConfig, Tier
 from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.models.families import family_of
 from outrider_shard.models.float16 import check_float16
@@ -35,16 +34,18 @@ def why_not_native(folder: Path, model_tier: str | None) -> str | None:
 
 def check_servable(folder: Path, options: Mapping[str, Any]) -> None:
     """It takes seconds, but for a native family that any tier could serve."""
-    settings = Settings(**{f.name: options[f.name] for f in fields(Settings) if f.name in options})
+    config = OutriderConfig.of(
+        **{name: options[name] for name in options.keys() & OutriderConfig().by_flag().keys()}
+    )
     shards = options.get("num_shard") or (2 if options.get("sharded") else 1)  # at the least
     stages = options.get("pipeline_parallel_size") or 1
-    check_float16(settings.dtype, config := read_raw_config(folder))
-    is_quantized = read_scheme(folder, config) is not None
-    if not (is_quantized or why_not_native(folder, settings.model_tier)):
+    check_float16(config.model.dtype, hf_config := read_raw_config(folder))
+    is_quantized = read_scheme(folder, hf_config) is not None
+    if not (is_quantized or why_not_native(folder, config.model.model_tier)):
         return
     checked = subprocess.run(
         [sys.executable, "-P", "-m", "outrider_shard.loader.preflight_process"],
-        input=pickle.dumps((folder, settings, shards, stages)),
+        input=pickle.dumps((folder, config, shards, stages)),
         capture_output=True,
     )
     lines = checked.stderr.decode(errors="replace").splitlines() or [""]

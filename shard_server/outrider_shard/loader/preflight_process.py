@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from outrider_kernels.ops import ops_for
-from outrider_shard.cli.flags import Settings, Tier
+from outrider_runtime.config import OutriderConfig, Tier
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.loader.native import describe_native
@@ -15,18 +15,18 @@ from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import Source
 
 
-def check_model(folder: Path, settings: Settings, shards: int, stages: int) -> None:
+def check_model(folder: Path, config: OutriderConfig, shards: int, stages: int) -> None:
     """Raises what `load_model` would before it reads a weight."""
     cpu, ranks = torch.device("cpu"), ParallelState(size=shards, stage_count=stages)
     ops = ops_for(cpu, frozenset(), invariant=False)
-    source = Source(folder, read_raw_config(folder), settings, ranks, cpu, frozenset(), ops)
+    source = Source(folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops)
     reason = "asked for"
-    if settings.model_tier in (None, Tier.NATIVE):
+    if config.model.model_tier in (None, Tier.NATIVE):
         try:
             describe_native(source)
             return
         except UnsupportedError as error:
-            if settings.model_tier:
+            if config.model.model_tier:
                 raise StartupError(f"--model-tier {Tier.NATIVE}: {error.message}") from error
             reason = error.message
     from outrider_shard.models.transformers.loading import describe_fallback  # it takes seconds
@@ -35,7 +35,7 @@ def check_model(folder: Path, settings: Settings, shards: int, stages: int) -> N
     holders = (source.raw_config, source.raw_config.get("text_config") or {})
     is_stated = any(h.get("quantization_config") or h.get("compression_config") for h in holders)
     has_index = any(folder.glob("*.index.json"))
-    is_quantized = bool(settings.quantize or (source.scheme and (is_stated or has_index)))
+    is_quantized = bool(config.model.quantize or (source.scheme and (is_stated or has_index)))
     describe_fallback(source, reason, is_quantized=is_quantized)
 
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import LoRASource, OutriderConfig
 from outrider_shard.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import bare_name, read_adapter, read_config
 from outrider_shard.lora.sites import Sites
-from outrider_shard.lora.sources import LoRASource, fetch_adapter, naming
+from outrider_shard.lora.sources import fetch_adapter, naming
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.source import Source
 from outrider_shard.models.spec import DecoderSpec
@@ -24,18 +24,18 @@ def loading_adapters(
     source: Source, spec: DecoderSpec, dtype: torch.dtype
 ) -> Iterator[AdapterStore | None]:
     """Around the building of the model. Their ranks size its slots, and then they are cut to it."""
-    settings, first = source.settings, {}
-    if not settings.has_adapters:
+    config, first = source.config, {}
+    if not config.lora.has_adapters:
         yield None
         return
-    for named in settings.lora_adapters:
-        with _trying(named, settings):
-            config = read_config(folder := fetch_adapter(named.source))
-            check_family(config, source.raw_config, reads_base=True)
-            first[named] = read_adapter(folder, config)
-    slot_count, later_rank = settings.lora_slots, settings.max_lora_rank
-    if not settings.runtime_adapters:
-        slot_count, later_rank = min(slot_count, len(settings.lora_adapters)), 0
+    for named in config.lora.lora_adapters:
+        with _trying(named, config):
+            hf_config = read_config(folder := fetch_adapter(named.source))
+            check_family(hf_config, source.raw_config, reads_base=True)
+            first[named] = read_adapter(folder, hf_config)
+    slot_count, later_rank = config.lora.lora_slots, config.lora.max_lora_rank
+    if not config.lora.runtime_adapters:
+        slot_count, later_rank = min(slot_count, len(config.lora.lora_adapters)), 0
     others = set(range(len(spec.layers))).difference(source.ranks.layers(len(spec.layers)))
     elsewhere = tuple(bare_name(f"{spec.names.layers}.{layer}.") for layer in others)
     sites = Sites(
@@ -48,22 +48,22 @@ def loading_adapters(
         elsewhere,
     )
     store = AdapterStore(
-        sites, source.raw_config, settings.runtime_adapters, settings.lora_adapters
+        sites, source.raw_config, config.lora.runtime_adapters, config.lora.lora_adapters
     )
     yield store
     for named in list(first):
-        with _trying(named, settings):
+        with _trying(named, config):
             store.add_first(named, first.pop(named))
     log.info("adapters: %d, of which %d can run at once", len(store.listed), slot_count)
 
 
 @contextmanager
-def _trying(named: LoRASource, settings: Settings) -> Iterator[None]:
+def _trying(named: LoRASource, config: OutriderConfig) -> Iterator[None]:
     """After a crash, one adapter's loss must not keep the others and the base from serving."""
     try:
         with naming(named):
             yield
     except StartupError as error:
-        if not settings.is_restart:
+        if not config.lora.is_restart:
             raise
         log.warning("%s", error.message)

@@ -5,22 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
+from outrider_runtime.config import LoRASource
 from outrider_shard.errors import StartupError
 from outrider_shard.weights.hub import Repository
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 HUB = "hub"
 _HUB_SOURCE = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w-]*([./]\w[\w-]*)*)?")
-
-
-class LoRASource(NamedTuple):
-    name: str
-    source: str  # a folder, or a Hub id with perhaps "@revision"
-
-    def __str__(self) -> str:
-        return f"{self.name}={self.source}"
 
 
 @contextmanager

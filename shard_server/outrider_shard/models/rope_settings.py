@@ -3,22 +3,22 @@
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.errors import StartupError
 
 
-def settings_by_key(config: Any) -> dict[str, dict[str, Any]]:
+def settings_by_key(hf_config: Any) -> dict[str, dict[str, Any]]:
     """The keys are types of layers, or "" where all layers have the same settings."""
-    settings = getattr(config, "rope_parameters", None) or {}
-    if "rope_type" in settings:
-        return {"": settings}
-    return {key: own for key, own in settings.items() if isinstance(own, dict)}
+    config = getattr(hf_config, "rope_parameters", None) or {}
+    if "rope_type" in config:
+        return {"": config}
+    return {key: own for key, own in config.items() if isinstance(own, dict)}
 
 
-def rescale(config: Any, flags: Settings, positions: int) -> int:
+def rescale(hf_config: Any, config: OutriderConfig, positions: int) -> int:
     """Puts the flags' scaling, if any, in place of the config's. Gives the context's length."""
-    by_key = settings_by_key(config)
-    if flags.rope_scaling or flags.rope_factor:
+    by_key = settings_by_key(hf_config)
+    if config.model.rope_scaling or config.model.rope_factor:
         # Layers with a window gain nothing by it, and transformers leaves them alone too.
         if not (own := by_key.get("") or by_key.get("full_attention")):
             raise StartupError("--rope-scaling and --rope-factor need a model with RoPE")
@@ -27,7 +27,10 @@ def rescale(config: Any, flags: Settings, positions: int) -> int:
                 f"config.json already scales RoPE by {own['rope_type']!r}; "
                 "leave out --rope-scaling and --rope-factor"
             )
-        own |= {"rope_type": flags.rope_scaling or "linear", "factor": flags.rope_factor or 1.0}
+        own |= {
+            "rope_type": config.model.rope_scaling or "linear",
+            "factor": config.model.rope_factor or 1.0,
+        }
         return int(positions * own["factor"])
     longest = [positions]
     for own in by_key.values():
@@ -38,12 +41,12 @@ def rescale(config: Any, flags: Settings, positions: int) -> int:
     return max(longest)
 
 
-def switches(config: Any) -> list[pb.RopeSwitch]:
+def switches(hf_config: Any) -> list[pb.RopeSwitch]:
     """For each scaling whose angles depend on the sequence's length."""
     found = []
-    for own in settings_by_key(config).values():
+    for own in settings_by_key(hf_config).values():
         if own["rope_type"] == "dynamic":
-            found.append(pb.RopeSwitch(tokens=config.max_position_embeddings, by_prompt=True))
+            found.append(pb.RopeSwitch(tokens=hf_config.max_position_embeddings, by_prompt=True))
         elif own["rope_type"] == "longrope":
             found.append(pb.RopeSwitch(tokens=own["original_max_position_embeddings"]))
     return found

@@ -8,7 +8,7 @@ import torch
 
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import Ops
-from outrider_shard.cli.flags import Settings
+from outrider_runtime.config import OutriderConfig
 from outrider_shard.device.selection import choose_cache_dtype, choose_dtype
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.models.float16 import check_float16, overflowing_part
@@ -20,7 +20,7 @@ from outrider_shard.weights.readers import Checkpoint
 class Source:
     folder: Path
     raw_config: dict[str, Any]
-    settings: Settings
+    config: OutriderConfig
     ranks: ParallelState
     device: torch.device
     fast_paths: FastPaths
@@ -28,7 +28,7 @@ class Source:
 
     @property
     def weights_folder(self) -> Path:
-        return self.settings.weights_cache_override or self.folder
+        return self.config.model.weights_cache_override or self.folder
 
     @property
     def stored_dtype(self) -> str:
@@ -42,8 +42,8 @@ class Source:
 
     @property
     def rounding(self) -> str | None:
-        is_random = self.settings.load_format == "dummy"
-        return rounding_for(self.settings.quantize, self.scheme, is_random=is_random)
+        is_random = self.config.model.load_format == "dummy"
+        return rounding_for(self.config.model.quantize, self.scheme, is_random=is_random)
 
     @property
     def quantization(self) -> str:
@@ -52,12 +52,12 @@ class Source:
 
     @property
     def fp8_cache(self) -> torch.dtype | None:
-        return choose_cache_dtype(self.settings.kv_cache_dtype, self.device)
+        return choose_cache_dtype(self.config.cache.kv_cache_dtype, self.device)
 
     def dtype(self, *, in_our_products: bool) -> torch.dtype:
         fast_paths = self.fast_paths if in_our_products else frozenset()
-        check_float16(self.settings.dtype, self.raw_config)
-        return self._choose_dtype(self.settings.dtype, self.stored_dtype, fast_paths)
+        check_float16(self.config.model.dtype, self.raw_config)
+        return self._choose_dtype(self.config.model.dtype, self.stored_dtype, fast_paths)
 
     def draft_dtype(self, target_dtype: torch.dtype) -> torch.dtype:
         """For a draft model: the type of the model that it drafts for, unless it overflows that."""
@@ -71,9 +71,9 @@ class Source:
 
     def checkpoint(self, dtype: torch.dtype) -> Checkpoint | None:
         """None if the weights are to be random."""
-        if self.settings.load_format == "dummy":
+        if self.config.model.load_format == "dummy":
             return None
-        trusted = self.settings.trust_remote_code
+        trusted = self.config.model.trust_remote_code
         return Checkpoint(
             self.weights_folder, self.device, dtype, trusted=trusted, config=self.raw_config
         )

@@ -10,8 +10,8 @@ import torch
 
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig
 from outrider_runtime.phases import phase
-from outrider_shard.cli.flags import DEFAULT_GRAPH_ROWS, Settings
 from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.errors import StartupError
@@ -49,33 +49,33 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(
-    model: LoadedModel, settings: Settings, asked: pb.WarmupRequest
+    model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     with _no_compiles_afterwards(model):
-        return _warm_up(model, settings, asked)
+        return _warm_up(model, config, asked)
 
 
 def _warm_up(
-    model: LoadedModel, settings: Settings, asked: pb.WarmupRequest
+    model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
     gains_by_batching = on_gpu and not model.traits.has_own_cache
     prefill_tokens = asked.max_prefill_tokens or (
         _GPU_PREFILL_TOKENS if gains_by_batching else _CPU_PREFILL_TOKENS
     )
-    graph_rows = _graph_rows(model, settings, asked.max_rows)
+    graph_rows = _graph_rows(model, config, asked.max_rows)
     graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
     with phase("preparing grammars"):
         grammars = _grammars(asked) if model.ranks.samples else None
     try:
         with phase("compiling kernels"):
-            _compile_kernels(model, settings)
+            _compile_kernels(model, config)
             # It rests on the card's matrix instructions of all shapes rounding alike.
-            if on_gpu and settings.deterministic and not gives_the_same_bits(model):
+            if on_gpu and config.kernel.deterministic and not gives_the_same_bits(model):
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
-            page_count, *_ = counts = _count_pages(model, settings, asked, prefill_tokens)
-            on_host = _count_host_pages(model, settings, counts)
+            page_count, *_ = counts = _count_pages(model, config, asked, prefill_tokens)
+            on_host = _count_host_pages(model, config, counts)
         with phase("capturing graphs"):
             sizes = _sizes(asked, counts)._replace(
                 graph_rows=graph_rows, graph_tokens=graph_tokens, host_page_counts=on_host
@@ -117,9 +117,9 @@ def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> BufferSizes:
     return BufferSizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
 
 
-def _compile_kernels(model: LoadedModel, settings: Settings) -> None:
+def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
     """Whatever the limits: no kernel depends on them."""
-    chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * settings.deterministic}
+    chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * config.kernel.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
     runner = ModelRunner(model, BufferSizes([0], max_rows=2, max_total_tokens=longest))
@@ -144,27 +144,27 @@ def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
     return Grammars(asked.grammar_vocabulary) if asked.HasField("grammar_vocabulary") else None
 
 
-def _graph_rows(model: LoadedModel, settings: Settings, max_rows: int) -> set[int]:
+def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
     if not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
     usual = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
-    return {min(size, max_rows) for size in settings.cuda_graphs or usual if size}
+    return {min(size, max_rows) for size in config.kernel.cuda_graphs or usual if size}
 
 
 def _count_pages(
-    model: LoadedModel, settings: Settings, asked: pb.WarmupRequest, prefill_tokens: int
+    model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest, prefill_tokens: int
 ) -> list[int]:
     sizes = page_bytes(model)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
-        fraction = settings.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
+        fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
-        rows = max(_graph_rows(model, settings, asked.max_rows), default=0)
+        rows = max(_graph_rows(model, config, asked.max_rows), default=0)
         checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
         logits = max(rows, checked) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
         buffer_bytes = intermediate_bytes(model, prefill_tokens + asked.max_rows)
-        buffer_bytes += 2 * PIECE_BYTES * bool(settings.host_cache_gib)
+        buffer_bytes += 2 * PIECE_BYTES * bool(config.cache.host_cache_gib)
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
         modest = modest_bytes(model.traits, sizes, asked)
@@ -178,13 +178,13 @@ def _count_pages(
     return counts
 
 
-def _count_host_pages(model: LoadedModel, settings: Settings, counts: list[int]) -> list[int]:
-    if not settings.host_cache_gib:
+def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[int]) -> list[int]:
+    if not config.cache.host_cache_gib:
         return []
     if model.traits.has_own_cache:
         log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
         return []
-    budget = int(settings.host_cache_gib * 2**30)
+    budget = int(config.cache.host_cache_gib * 2**30)
     on_host = list(map(model.ranks.smallest, host_counts(budget, counts, page_bytes(model))))
     log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
     return on_host

@@ -16,8 +16,8 @@ from grpc_health.v1 import health, health_pb2_grpc
 from opentelemetry.trace import NoOpTracer, Tracer
 
 from outrider_proto.generate_pb2_grpc import add_ShardServicer_to_server
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.phases import phase
-from outrider_shard.cli.flags import Settings
 from outrider_shard.device.selection import claim_device
 from outrider_shard.device.thread_devices import set_device_in_threads
 from outrider_shard.distributed.peers import Peers
@@ -38,23 +38,25 @@ log = logging.getLogger(__name__)
 _peers = Peers()
 
 
-def load(folder: Path, settings: Settings, place: RankInfo, *, may_span_hosts: bool) -> LoadedModel:
+def load(
+    folder: Path, config: OutriderConfig, place: RankInfo, *, may_span_hosts: bool
+) -> LoadedModel:
     """Call it in the launch thread."""
     torch.set_grad_enabled(False)
     with phase("importing transformers"):
         import_config_code()
     with phase("claiming the device"):
-        device = claim_device(place, settings.collectives)
+        device = claim_device(place, config.parallel.collectives)
         set_device_in_threads(device)
-        ranks = join(place, device, settings)
+        ranks = join(place, device, config)
     if may_span_hosts and place.world_size > 1:
         _peers.start()
-    return load_model(folder, settings, ranks, device)
+    return load_model(folder, config, ranks, device)
 
 
 def serve(
     model: LoadedModel,
-    settings: Settings,
+    config: OutriderConfig,
     launch_thread: Executor,
     server: grpc.Server,
     watchdog: Watchdog,
@@ -66,7 +68,7 @@ def serve(
     set_device_in_threads(model.device)  # this one is older than the launch thread
     # Only that one waits for its device.
     spans = RowSpans(tracer if model.ranks.answers else NoOpTracer())
-    service = ShardService(model, settings, launch_thread, watchdog, spans)
+    service = ShardService(model, config, launch_thread, watchdog, spans)
     _peers.is_busy = partial(_is_busy, service)
     add_ShardServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)

@@ -16,8 +16,8 @@ import torch
 from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.gc_freeze import settle_memory
-from outrider_shard.cli.flags import Settings
 from outrider_shard.errors import StartupError
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.model_runner import ModelRunner
@@ -45,7 +45,7 @@ class ShardService(ShardServicer):
     def __init__(
         self,
         model: LoadedModel,
-        settings: Settings,
+        config: OutriderConfig,
         launch_thread: Executor,
         watchdog: Watchdog,
         spans: RowSpans,
@@ -54,9 +54,11 @@ class ShardService(ShardServicer):
         self._spans = spans
         self._warming = threading.Lock()
         self._model = model
-        self._settings = settings
+        self._config = config
         self._launch_thread = launch_thread
-        self._profiler = Profiler(settings.profile_dir, model.ranks.world_rank, launch_thread)
+        self._profiler = Profiler(
+            config.observability.profile_dir, model.ranks.world_rank, launch_thread
+        )
         self._pipeline = Pipeline(model)
         self._runner: ModelRunner | None = None
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
@@ -91,8 +93,8 @@ class ShardService(ShardServicer):
             cache_groups=model.traits.cache_groups,
             rope_switch=model.traits.rope_switch,
             is_encoder_decoder=model.traits.is_encoder_decoder,
-            deterministic=self._settings.deterministic,
-            is_stretched=self._settings.rope_factor is not None,
+            deterministic=self._config.kernel.deterministic,
+            is_stretched=self._config.model.rope_factor is not None,
             tier=model.tier,
             tier_reason=model.tier_reason,
             epoch=self._highest_epoch_read,
@@ -100,10 +102,10 @@ class ShardService(ShardServicer):
             draft_tokens=model.draft_tokens,
             device_name=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
             quantization=model.quantization,
-            kv_cache_dtype=self._settings.kv_cache_dtype,
+            kv_cache_dtype=self._config.cache.kv_cache_dtype,
             adapters=adapters.listed if adapters else (),
             adapter_slots=adapters.sites.slot_count if adapters else 0,
-            loads_adapters=bool(self._settings.runtime_adapters),
+            loads_adapters=bool(self._config.lora.runtime_adapters),
             vision=model.vision.info if model.vision else None,
             no_vision_reason=model.no_vision_reason,
         )
@@ -156,7 +158,7 @@ class ShardService(ShardServicer):
     ) -> Iterator[pb.StepResult]:
         launched: SimpleQueue[tuple[pb.Step, float, Future[_Wait]] | None] = SimpleQueue()
         usual = _GPU_STEP_TIMEOUT if self._model.device.type == "cuda" else _CPU_STEP_TIMEOUT
-        timer = StepTimer(self._settings.step_timeout or usual)
+        timer = StepTimer(self._config.parallel.step_timeout or usual)
 
         def read() -> None:
             # Once the router is gone, a step that the other ranks never got may wait for the next.
@@ -201,7 +203,7 @@ class ShardService(ShardServicer):
         self._model.ranks.agree(_AFTER_EVERY_EPOCH, 0)
         self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
-        self._runner, response = warm_up(self._model, self._settings, request)
+        self._runner, response = warm_up(self._model, self._config, request)
         settle_memory()
         return response
 

@@ -4,8 +4,8 @@ from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router import __version__
-from outrider_router.cli.flags import Settings
 from outrider_router.shard_client.limits import Limits, caches_prefixes
+from outrider_runtime.config import OutriderConfig
 
 
 class ServerInfo(BaseModel):
@@ -46,19 +46,23 @@ class ServerInfo(BaseModel):
 
 
 def describe(
-    model_id: str, model_sha: str | None, settings: Settings, limits: Limits, shard: pb.InfoResponse
+    model_id: str,
+    model_sha: str | None,
+    config: OutriderConfig,
+    limits: Limits,
+    shard: pb.InfoResponse,
 ) -> ServerInfo:
     return ServerInfo(
         model_id=model_id,
         model_sha=model_sha,
-        max_best_of=settings.max_best_of,
-        max_stop_sequences=settings.max_stop_sequences,
-        validation_workers=settings.validation_workers,
-        max_client_batch_size=settings.max_client_batch_size,
-        prefix_caching=caches_prefixes(settings, shard),
+        max_best_of=config.request.max_best_of,
+        max_stop_sequences=config.request.max_stop_sequences,
+        validation_workers=config.request.validation_workers,
+        max_client_batch_size=config.request.max_client_batch_size,
+        prefix_caching=caches_prefixes(config, shard),
         num_shard=shard.world_size // shard.stage_count,
         pipeline_parallel_size=shard.stage_count,
-        num_replicas=settings.num_replicas,
+        num_replicas=config.parallel.num_replicas,
         device=shard.device,
         dtype=shard.dtype,
         quantization=shard.quantization or None,
@@ -67,7 +71,7 @@ def describe(
         attention=shard.attention,
         speculate=shard.draft_tokens,
         deterministic=shard.deterministic,
-        max_images=settings.max_images if shard.HasField("vision") else 0,
+        max_images=config.multimodal.max_images if shard.HasField("vision") else 0,
         tier=shard.tier,
         tier_reason=shard.tier_reason,
         **vars(limits),

@@ -52,7 +52,7 @@ class ChatBody(OpenAIBody, ToolFields):
     def template(self, app_state: AppState) -> ChatTemplate:
         if self.chat_template is None:
             return app_state.template
-        if not app_state.settings.trust_request_chat_template:
+        if not app_state.config.request.trust_request_chat_template:
             raise InvalidRequestError(
                 "chat_template: a request's own is run only on a server that has "
                 "--trust-request-chat-template"
@@ -91,7 +91,7 @@ class ChatBody(OpenAIBody, ToolFields):
         )
 
     def to_query(self, prepared: PreparedTurn, app_state: AppState) -> GenerateRequest:
-        at_most("top_logprobs", self.top_logprobs, app_state.settings.max_top_n_tokens)
+        at_most("top_logprobs", self.top_logprobs, app_state.config.request.max_top_n_tokens)
         query = self._openai_query([Templated(prepared.text)], self.max_tokens, app_state)
         query.sampling.grammar = prepared.grammar
         usual = app_state.defaults.max_new_tokens

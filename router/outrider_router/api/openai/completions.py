@@ -57,18 +57,18 @@ class CompletionBody(OpenAIBody):
         return 0 if self.logprobs is None and self.logprob_token_ids else self.logprobs
 
     def to_job(self, app_state: AppState) -> Job:
-        settings = app_state.settings
-        at_most("logprobs", self.logprobs, settings.max_top_n_tokens)
-        if len(self.prompt) > settings.max_client_batch_size:
+        config = app_state.config
+        at_most("logprobs", self.logprobs, config.request.max_top_n_tokens)
+        if len(self.prompt) > config.request.max_client_batch_size:
             raise BatchSizeError(
                 f"prompt: {len(self.prompt)} prompts are over this server's limit of "
-                f"{settings.max_client_batch_size}"
+                f"{config.request.max_client_batch_size}"
             )
         candidates = self.best_of or self.n
         if candidates < self.n or (candidates > self.n and self.stream):
             raise InvalidRequestError("best_of must be at least n, and equal to it in a stream")
         if candidates > self.n:
-            at_most("best_of", candidates, settings.max_best_of)
+            at_most("best_of", candidates, config.request.max_best_of)
         # For no output, one token is made and dropped: every step that ends a prompt samples.
         limit = None if self.max_tokens is None else max(self.max_tokens, 1)
         usual = max(_DEFAULT_TOKENS, self.min_tokens)

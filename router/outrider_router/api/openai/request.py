@@ -109,8 +109,8 @@ class OpenAIBody(SamplingFields, ConstraintFields):
     def _openai_query(
         self, prompts: list[Prompt], max_tokens: int | None, app_state: AppState
     ) -> GenerateRequest:
-        at_most("prompt_logprobs", self.prompt_logprobs, app_state.settings.max_top_n_tokens)
-        query = self._query(prompts, self.temperature, app_state.settings)
+        at_most("prompt_logprobs", self.prompt_logprobs, app_state.config.request.max_top_n_tokens)
+        query = self._query(prompts, self.temperature, app_state.config)
         sampling = query.sampling
         sampling.frequency_penalty = self.frequency_penalty
         sampling.presence_penalty = self.presence_penalty

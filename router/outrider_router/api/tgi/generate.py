@@ -39,8 +39,8 @@ class Parameters(SamplingFields):
     top_n_tokens: int = Field(default=0, ge=0)
 
     def to_query(self, inputs: str, app_state: AppState, *, stream: bool) -> GenerateRequest:
-        at_most("best_of", self.best_of, app_state.settings.max_best_of)
-        at_most("top_n_tokens", self.top_n_tokens, app_state.settings.max_top_n_tokens)
+        at_most("best_of", self.best_of, app_state.config.request.max_best_of)
+        at_most("top_n_tokens", self.top_n_tokens, app_state.config.request.max_top_n_tokens)
         at_most("truncate", self.truncate, app_state.limits.max_input_tokens)
         narrows = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
         competes = self.best_of > 1 and self.model_fields_set & {
@@ -49,7 +49,7 @@ class Parameters(SamplingFields):
             "typical_p",
         }
         samples = self.do_sample or self.temperature != 1 or narrows or competes
-        query = self._query([inputs], self.temperature if samples else 0, app_state.settings)
+        query = self._query([inputs], self.temperature if samples else 0, app_state.config)
         if self.best_of > 1 and (stream or self.seed is not None or not query.sampling.temperature):
             raise InvalidRequestError("best_of over 1 needs sampling, no seed and no streaming")
         if stream and self.decoder_input_details:

@@ -14,8 +14,8 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from outrider_router import __version__
-from outrider_router.cli.flags import Settings
 from outrider_router.errors import ImageError, OverloadedError
+from outrider_runtime.config import OutriderConfig
 
 MAX_REDIRECTS = 5
 _LEAST_REQUEST_BYTES = 128 << 20
@@ -40,10 +40,10 @@ def may_connect(host: str, allowed: Collection[IPv4Network | IPv6Network]) -> bo
 class Fetcher:
     """A small request can name large files, so all that are held have a limit together."""
 
-    def __init__(self, settings: Settings, resolver: AbstractResolver | None = None) -> None:
-        self._settings = settings
+    def __init__(self, config: OutriderConfig, resolver: AbstractResolver | None = None) -> None:
+        self._config = config
         self._resolver = resolver
-        self._request_bytes = max(_LEAST_REQUEST_BYTES, settings.max_image_fetch_size)
+        self._request_bytes = max(_LEAST_REQUEST_BYTES, config.multimodal.max_image_fetch_size)
         self._held: dict[object, int] = {}  # by request
 
     @contextmanager
@@ -56,15 +56,15 @@ class Fetcher:
             del self._held[request]
 
     async def _fetch(self, request: object, url: str) -> bytes:
-        settings = self._settings
-        if not settings.max_image_fetch_size:
+        config = self._config
+        if not config.multimodal.max_image_fetch_size:
             raise ImageError("this server fetches no images; send it as a data URL")
         refused: list[str] = []
 
         def open_socket(info: aiohttp.AddrInfoType) -> socket.socket:
             """The last word before every connection, whatever a name resolved to before."""
             family, kind, protocol, _, (host, *_) = info
-            if not may_connect(host, settings.allow_image_network):
+            if not may_connect(host, config.multimodal.allow_image_network):
                 refused.append(host)
                 raise OSError(errno.EACCES, "refused")
             return socket.socket(family, kind, protocol)
@@ -72,19 +72,19 @@ class Fetcher:
         connector = aiohttp.TCPConnector(resolver=self._resolver, socket_factory=open_socket)
         try:
             async with (
-                asyncio.timeout(settings.image_fetch_timeout),
+                asyncio.timeout(config.multimodal.image_fetch_timeout),
                 _session(connector) as session,
                 session.get(_as_written(url), max_redirects=MAX_REDIRECTS + 1) as response,
             ):
                 return await self._read(request, response)
         except TimeoutError:
-            seconds = settings.image_fetch_timeout
+            seconds = config.multimodal.image_fetch_timeout
             raise ImageError(f"it did not arrive in {seconds} s (--image-fetch-timeout)") from None
         except (aiohttp.ClientError, ValueError) as error:
             raise ImageError(f"it cannot be fetched: {_cause(error, bool(refused))}") from None
 
     async def _read(self, request: object, response: aiohttp.ClientResponse) -> bytes:
-        most, content = self._settings.max_image_fetch_size, bytearray()
+        most, content = self._config.multimodal.max_image_fetch_size, bytearray()
         if response.status != 200:
             raise ImageError(f"its server answered {response.status}")
         if response.headers.get("Content-Encoding", "").lower() in (

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.cli.flags import Settings
 from outrider_router.errors import ImageError, InvalidRequestError
 from outrider_router.inputs.generate_request import Prompt, Templated
 from outrider_router.inputs.media import decoding, links
@@ -17,6 +16,7 @@ from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.scheduler.request import Image
 from outrider_router.telemetry import metrics
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.tasks import all_of
 
 _InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -27,13 +27,13 @@ _LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 class MultimodalProcessor:
     def __init__(
-        self, info: pb.Vision, folder: Path, tokenizer: ModelTokenizer, settings: Settings
+        self, info: pb.Vision, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
     ) -> None:
-        decoding.limit_pixels(settings.max_image_pixels)
+        decoding.limit_pixels(config.multimodal.max_image_pixels)
         self.layout = load_layout(info, folder, tokenizer)
         self._info = info
-        self._settings = settings
-        self._fetcher = Fetcher(settings)
+        self._config = config
+        self._fetcher = Fetcher(config)
 
     @asynccontextmanager
     async def expand_images(
@@ -43,10 +43,10 @@ class MultimodalProcessor:
         parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
         wanted = [links.read_detail(linked) for _, own in parts for linked in own]
         urls = [url for url, _ in wanted]
-        if len(urls) > self._settings.max_images:
+        if len(urls) > self._config.multimodal.max_images:
             raise InvalidRequestError(
                 f"the request has {len(urls)} images, and the limit is "
-                f"{self._settings.max_images} (--max-images)"
+                f"{self._config.multimodal.max_images} (--max-images)"
             )
         fetched: dict[str, bytes] = {}
 
@@ -96,7 +96,7 @@ class MultimodalProcessor:
         self, prompt: Prompt, pieces: list[str], read: list[tuple[Image, str]]
     ) -> MultimodalPrompt:
         layout, images = self.layout, [image for image, _ in read]
-        most = self._settings.image_cache_tokens
+        most = self._config.multimodal.image_cache_tokens
         if (count := sum({image.digest: image.token_count for image in images}.values())) > most:
             raise InvalidRequestError(
                 f"the prompt's images take {count} tokens, and the limit is {most} "

@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from outrider_runtime.config import Tier
 from outrider_runtime.phases import phase
-from outrider_shard.cli.flags import Tier
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
 from outrider_shard.models.configs import read_config
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class FallbackConfig(NamedTuple):
     """All that follows from the config of a model that transformers' code runs."""
 
-    config: Any
+    hf_config: Any
     model_class: Any
     positions: int
     weight_count: int
@@ -41,40 +41,40 @@ class FallbackConfig(NamedTuple):
 
 def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> FallbackConfig:
     """It needs no weights. `reason` says why the model is not native."""
-    settings = source.settings
+    config = source.config
     with _blaming_transformers(reason):
-        config, kind = _config_and_class(source)
-        positions = _positions(config.get_text_config(decoder=True), source)
+        hf_config, kind = _config_and_class(source)
+        positions = _positions(hf_config.get_text_config(decoder=True), source)
         with torch.device("meta"):
-            count = kind._from_config(deepcopy(config)).num_parameters()
+            count = kind._from_config(deepcopy(hf_config)).num_parameters()
     for flag, is_given in (
         ("--pipeline-parallel-size 1", source.ranks.stage_count > 1),
-        ("no --deterministic", settings.deterministic),
+        ("no --deterministic", config.kernel.deterministic),
         ("plain weights", is_quantized),
-        ("no adapters", settings.has_adapters),
-        ("no --kv-cache-dtype", bool(settings.kv_cache_dtype)),
+        ("no adapters", config.lora.has_adapters),
+        ("no --kv-cache-dtype", bool(config.cache.kv_cache_dtype)),
     ):
         if is_given:
             raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")
     if source.ranks.size > 1:
         raise TooManyShardsError(f"{reason}, and transformers' code runs on one shard", 1)
-    return FallbackConfig(config, kind, positions, count)
+    return FallbackConfig(hf_config, kind, positions, count)
 
 
 def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
     """`reason` says why the model is not native. The one returned may say more."""
-    settings, is_quantized = source.settings, bool(source.quantization)
-    config, kind, positions, count = describe_fallback(source, reason, is_quantized=is_quantized)
+    config, is_quantized = source.config, bool(source.quantization)
+    hf_config, kind, positions, count = describe_fallback(source, reason, is_quantized=is_quantized)
     check_weights_fit(count, dtype, source.device, 1)
     transformers.logging.disable_progress_bar()
     with phase("loading the weights"), _blaming_transformers(reason):
-        log.info("loading %s on %s in %s", config.model_type, source.device, dtype)
-        model = _build(kind, config, source, dtype)
-    if settings.model_tier != Tier.PLAIN:
+        log.info("loading %s on %s in %s", hf_config.model_type, source.device, dtype)
+        model = _build(kind, hf_config, source, dtype)
+    if config.model.model_tier != Tier.PLAIN:
         try:
             return Paged(model, positions, source.ops), Tier.PAGED, reason
         except UnsupportedError as error:
-            if settings.model_tier:
+            if config.model.model_tier:
                 raise StartupError(f"--model-tier {Tier.PAGED}: {error.message}") from error
             reason += f"; {error.message}"
     with _blaming_transformers(reason):
@@ -99,64 +99,66 @@ def _config_and_class(source: Source) -> tuple[Any, Any]:
     is_known = raw.get("model_type") in transformers.CONFIG_MAPPING
     kind = getattr(transformers, str(name), None) if is_known else None
     if kind is None and (own := next(filter(None, map(own_code.get, _AUTO_CLASSES)), None)):
-        if not source.settings.trust_remote_code:
+        if not source.config.model.trust_remote_code:
             raise StartupError(f"{name} has code of its own, which needs --trust-remote-code")
-        config = read_config(source.folder, with_own_code=True)
-        return config, get_class_from_dynamic_module(own, source.folder)
+        hf_config = read_config(source.folder, with_own_code=True)
+        return hf_config, get_class_from_dynamic_module(own, source.folder)
     if not is_known:
         raise StartupError(
             f"unsupported architecture {name}: transformers {transformers.__version__} does not "
             f"know the model_type {raw.get('model_type')!r}; a newer version may"
         )
-    config = read_config(source.folder)
-    return config, _text_generating_class(config, kind, name or config.model_type)
+    hf_config = read_config(source.folder)
+    return hf_config, _text_generating_class(hf_config, kind, name or hf_config.model_type)
 
 
-def _text_generating_class(config: Any, named: Any, name: str) -> Any:
+def _text_generating_class(hf_config: Any, named: Any, name: str) -> Any:
     """`named` is the class that config.json names, if transformers has it."""
-    if config.is_encoder_decoder:
-        kind: Any = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    if hf_config.is_encoder_decoder:
+        kind: Any = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(hf_config), None)
     else:
-        kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
     if (taken := getattr(kind or named, "main_input_name", "input_ids")) != "input_ids":
         raise unsupported(name, f"its input is not text but {taken}")
     if kind is None or not kind.can_generate():
         raise unsupported(name, "it does not generate text from text")
-    has_encoder_form = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if has_encoder_form and not (config.is_encoder_decoder or getattr(config, "is_decoder", True)):
+    has_encoder_form = type(hf_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if has_encoder_form and not (
+        hf_config.is_encoder_decoder or getattr(hf_config, "is_decoder", True)
+    ):
         raise unsupported(name, "it is an encoder, whose tokens see later ones")
     return kind
 
 
-def _positions(config: Any, source: Source) -> int:
+def _positions(hf_config: Any, source: Source) -> int:
     """transformers keeps one set of angles for all rows, so none may grow past a switch."""
-    if source.settings.rope_scaling == "dynamic":
+    if source.config.model.rope_scaling == "dynamic":
         raise StartupError("--rope-scaling dynamic needs a native family")
     known = {"default", *transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS}
-    for own in settings_by_key(config).values():
+    for own in settings_by_key(hf_config).values():
         if own["rope_type"] not in known and not source.raw_config.get("auto_map"):
             raise StartupError(
                 f"config.json sets the RoPE type {own['rope_type']!r}, which is unknown"
             )
-    stated = (getattr(config, name, None) or 0 for name in _LENGTH_SETTINGS)
+    stated = (getattr(hf_config, name, None) or 0 for name in _LENGTH_SETTINGS)
     positions = rescale(
-        config, source.settings, next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
+        hf_config, source.config, next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
     )
-    usable = min([positions, *(switch.tokens for switch in switches(config))])
+    usable = min([positions, *(switch.tokens for switch in switches(hf_config))])
     if usable < positions:
         log.warning("the context is cut to %d tokens, beyond which RoPE's angles change", usable)
     return usable
 
 
-def _build(kind: Any, config: Any, source: Source, dtype: torch.dtype) -> Any:
+def _build(kind: Any, hf_config: Any, source: Source, dtype: torch.dtype) -> Any:
     if (checkpoint := source.checkpoint(dtype)) is None:
         torch.manual_seed(0)
         with source.device:
-            return kind._from_config(config, dtype=dtype).eval()
+            return kind._from_config(hf_config, dtype=dtype).eval()
     transformers.logging.set_verbosity_error()  # it would print a table of what is checked below
     model, report = kind.from_pretrained(
         None,
-        config=config,
+        hf_config=hf_config,
         state_dict=checkpoint.as_stored(),
         dtype=dtype,
         output_loading_info=True,

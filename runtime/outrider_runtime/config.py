@@ -1,0 +1,223 @@
+"""The typed configuration of a server. Every process has the same one.
+
+A field has the name of its flag: `scheduler.max_batch_size` is `--max-batch-size`.
+"""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from outrider_runtime.cores import usable_cores
+from outrider_runtime.sockets import Address
+
+USUAL_REQUESTS = 1024  # for each replica
+DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
+DRAFT_MODEL_TOKENS = 4
+
+
+class Tier(StrEnum):
+    """Which code runs a model: our own layers, or transformers' with or without our KV cache."""
+
+    NATIVE = "native"
+    PAGED = "transformers-paged"
+    PLAIN = "transformers"
+
+
+class LoRASource(NamedTuple):
+    """An adapter's name, and where its files are."""
+
+    name: str
+    source: str  # a folder, or a Hub id with perhaps "@revision"
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.source}"
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """How the model and its tokenizer are loaded."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    load_format: str = "safetensors"
+    weights_cache_override: Path | None = None
+    trust_remote_code: bool = False
+    model_tier: str | None = None
+    rope_scaling: str | None = None
+    rope_factor: float | None = None
+    tokenizer_config_path: Path | None = None
+    generation_config: str = "auto"
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """The KV cache: its type, its size, prefix caching and offload to host memory."""
+
+    kv_cache_dtype: str | None = None
+    cuda_memory_fraction: float = 1.0
+    max_batch_total_tokens: int | None = None
+    prefix_caching: bool = True
+    host_cache_gib: float = 0
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """Limits on the requests and tokens of continuous batching. None is chosen at warm-up."""
+
+    max_concurrent_requests: int | None = None
+    max_batch_size: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How the model is split and copied, and how long its processes wait for each other."""
+
+    num_replicas: int = 1
+    collectives: str | None = None
+    shard_addresses: tuple[Address, ...] = ()
+    connect_timeout: int = 600
+    recovery_timeout: int = 600
+    step_timeout: int | None = None
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """Which kernels and graphs a shard uses."""
+
+    attention: str | None = None
+    cuda_graphs: tuple[int, ...] | None = None
+    disable_fast_paths: tuple[str, ...] = ()
+    deterministic: bool = False
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """Speculative decoding."""
+
+    speculate: int | None = None
+    draft_model: str | None = None
+
+    @property
+    def draft_tokens(self) -> int:
+        usual = DRAFT_MODEL_TOKENS if self.draft_model else 0
+        return usual if self.speculate is None else self.speculate
+
+
+@dataclass(frozen=True)
+class LoRAConfig:
+    """LoRA adapters."""
+
+    lora_adapters: tuple[LoRASource, ...] = ()
+    runtime_adapters: tuple[str, ...] = ()
+    lora_slots: int = 8
+    max_lora_rank: int = 32
+    is_restart: bool = False  # then an adapter that can no longer be read is left out
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_adapters or self.runtime_adapters)
+
+
+@dataclass(frozen=True)
+class MultimodalConfig:
+    """Limits on images, and on fetching them."""
+
+    max_images: int = 32
+    max_image_pixels: int = 1 << 26
+    image_cache_tokens: int = 1 << 16
+    max_image_fetch_size: int = 32 << 20
+    image_fetch_timeout: int = 10
+    allow_image_network: tuple[IPv4Network | IPv6Network, ...] = ()
+
+
+@dataclass(frozen=True)
+class RequestConfig:
+    """What one request may ask for, and the threads that check it."""
+
+    max_stop_sequences: int = 16
+    max_top_n_tokens: int = 20
+    max_best_of: int = 8
+    max_client_batch_size: int = 128
+    trust_request_chat_template: bool = False
+    disable_grammar_support: bool = False
+    watermark_gamma: float = 0.5
+    watermark_delta: float = 2.0
+    validation_workers: int = 4
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """The HTTP server."""
+
+    hostname: str = "127.0.0.1"
+    port: int = 3000
+    unix_socket: Path | None = None
+    api_key: str | None = None
+    cors_allow_origin: tuple[str, ...] = ()
+    payload_limit: int = 16 << 20
+    client_timeout: int = 60
+    stream_keep_alive: int = 15
+    graceful_termination_timeout: int = 90
+    http_workers: int | None = None
+
+
+@dataclass(frozen=True)
+class ObservabilityConfig:
+    """Logs, traces and profiles."""
+
+    trace_content: bool = False
+    profile_dir: Path | None = None
+
+
+@dataclass(frozen=True)
+class OutriderConfig:
+    """All the sections."""
+
+    model: ModelConfig = ModelConfig()
+    cache: CacheConfig = CacheConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    kernel: KernelConfig = KernelConfig()
+    speculative: SpeculativeConfig = SpeculativeConfig()
+    lora: LoRAConfig = LoRAConfig()
+    multimodal: MultimodalConfig = MultimodalConfig()
+    request: RequestConfig = RequestConfig()
+    server: ServerConfig = ServerConfig()
+    observability: ObservabilityConfig = ObservabilityConfig()
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """The defaults, but for these fields of any section."""
+        return cls().replacing(**values)
+
+    def replacing(self, **values: Any) -> Self:
+        """A copy with these fields changed, each in its section."""
+        if unknown := values.keys() - self.by_flag().keys():
+            raise TypeError(f"no config has a field {min(unknown)}")
+        sections = {
+            name: replace(one, **{key: values[key] for key in vars(one).keys() & values.keys()})
+            for name, one in vars(self).items()
+        }
+        return replace(self, **sections)
+
+    def by_flag(self) -> dict[str, Any]:
+        """The fields of all sections."""
+        return {key: value for one in vars(self).values() for key, value in vars(one).items()}
+
+    @property
+    def request_cap(self) -> int:
+        return self.scheduler.max_concurrent_requests or USUAL_REQUESTS * self.parallel.num_replicas
+
+    @property
+    def worker_count(self) -> int:
+        """A single worker would only add a hop."""
+        usual, asked = (
+            min(self.parallel.num_replicas, usable_cores() // 2),
+            self.server.http_workers,
+        )
+        return usual * (usual > 1) if asked is None else asked
