@@ -86,7 +86,8 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
             env[name.upper().replace("-", "_")] = "true" if value is True else str(value)
 
     with Process("launcher", *flags, env=env) as process, Client(process) as client:
-        info = client.get("/info").json()
+        assert client.get("/info").status_code == 401
+        info = client.get("/info", headers={"authorization": "Bearer hunter2"}).json()
         for name in info.keys() & {name.replace("-", "_") for name in HONOURED}:
             assert info[name] == HONOURED[name.replace("_", "-")], name
         assert (info["max_input_tokens"], info["prefix_caching"]) == (100, False)

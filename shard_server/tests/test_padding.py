@@ -8,7 +8,7 @@ from outrider_runtime.config import OutriderConfig
 from outrider_shard.batch.row_table import RowTable
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.forward.forward_pass import BufferSizes
-from outrider_shard.layers.context import PAGE_TOKENS
+from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.runner.model_runner import ModelRunner
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.kv_cache.sizing import modest_bytes, share_out
-from outrider_shard.layers.context import pages_for
+from outrider_shard.layers.cache_spec import pages_for
 from outrider_shard.models.model import ModelTraits
 
 BYTES = st.integers(1, 1 << 26)

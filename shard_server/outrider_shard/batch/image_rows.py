@@ -7,7 +7,7 @@ import numpy as np
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.image_store import ImageStore
 from outrider_shard.batch.row_table import ForwardBatch, ImageWork, Ints, RowTable
-from outrider_shard.layers.context import NO_FEATURE
+from outrider_shard.layers.model_input import NO_FEATURE
 
 # The rows of a description: those of `ImageWork.columns`, then how far ahead a token sees.
 _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)

@@ -13,7 +13,8 @@ from outrider_kernels.attention import Sequences, SharedPrefix
 from outrider_kernels.lora import NO_SLOT
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.context import NO_FEATURE, PAGE_TOKENS, ImageTokens, Tokens
+from outrider_shard.layers.cache_spec import PAGE_TOKENS
+from outrider_shard.layers.model_input import NO_FEATURE, ImageTokens, Tokens
 
 Ints = npt.NDArray[np.int64]
 

@@ -12,7 +12,7 @@ from outrider_kernels.attention import SharedPrefix
 from outrider_kernels.transfer import Mirror
 from outrider_shard.batch.row_table import ForwardBatch, Ints, RowTable
 from outrider_shard.forward.graph_capture import Graph, Recorder
-from outrider_shard.layers.context import AttentionMetadata, ModelInput
+from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.gumbel import GumbelSampler
 

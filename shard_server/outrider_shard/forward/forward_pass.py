@@ -13,7 +13,8 @@ from outrider_shard.forward.decode_graphs import DecodeGraphs
 from outrider_shard.forward.graph_capture import Recorder
 from outrider_shard.forward.prefill_graphs import PrefillGraphs
 from outrider_shard.kv_cache.pool import KVCachePool
-from outrider_shard.layers.context import AttentionMetadata, ModelInput, pages_for
+from outrider_shard.layers.cache_spec import pages_for
+from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.gumbel import GumbelSampler
 

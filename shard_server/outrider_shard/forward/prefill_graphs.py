@@ -15,7 +15,7 @@ from torch import Tensor
 from outrider_kernels.transfer import Mirror
 from outrider_shard.batch.row_table import ForwardBatch, RowTable
 from outrider_shard.forward.graph_capture import Graph, Recorder
-from outrider_shard.layers.context import AttentionMetadata, ModelInput
+from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 
 _MAX_CHUNKS = 16

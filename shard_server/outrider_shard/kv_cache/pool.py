@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.context import Cache, of_group
+from outrider_shard.layers.cache_spec import Cache, of_group
 
 
 class KVCachePool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.context import FULL, SIDE, pages_for
+from outrider_shard.layers.cache_spec import FULL, SIDE, pages_for
 from outrider_shard.models.model import LoadedModel, ModelTraits
 
 _MODEST_BYTES = 2 << 30

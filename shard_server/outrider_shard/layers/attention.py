@@ -1,11 +1,13 @@
+"""Self-attention: its projections, and each rank's heads."""
+
 import logging
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import AttentionSpec, RotatingAttention
-from outrider_kernels.ops import HeadNorm, Ops
+from outrider_kernels.attention import AttentionSpec
+from outrider_kernels.ops import HeadNorm
 from outrider_shard.distributed.parallel_state import ParallelState, part_of
 from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_ranges import measure_ranges
@@ -15,17 +17,12 @@ from outrider_shard.layers.cache_scales import (
     load_cache_scales,
     score_error,
 )
-from outrider_shard.layers.context import (
-    FULL,
-    PAGE_TOKENS,
-    SIDE,
-    Cache,
-    Loader,
-    ModelInput,
-    pages_for,
-)
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
+from outrider_shard.layers.loading import Loader
+from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.norm import Normed, load_norm, read_gains
+from outrider_shard.layers.paged_attention import PagedAttention
 from outrider_shard.layers.rotary import head_order
 from outrider_shard.layers.splits import Split
 
@@ -52,44 +49,6 @@ def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> Heads:
     query = part_of(group, holders[head].index(ranks.rank), len(holders[head]))
     first = head * group
     return Heads(range(first + query.start, first + query.stop), range(head, head + 1))
-
-
-class PagedAttention:
-    """From queries, keys and values to attended values, through a layer's pages."""
-
-    def __init__(self, attention_spec: AttentionSpec, ops: Ops) -> None:
-        def shape(pages: int) -> tuple[int, ...]:
-            return ops.cache_shape(
-                pages, PAGE_TOKENS, attention_spec.kv_heads, attention_spec.head_dim
-            )
-
-        self.attention_spec = attention_spec
-        group = SIDE if attention_spec.window else FULL
-        self.cache = Cache(
-            group, shape, attention_spec.fp8_cache or attention_spec.dtype, attention_spec.device
-        )
-        self._ops = ops
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cos_sin: Tensor | None,
-        norm: HeadNorm | None,
-        batch: ModelInput,
-        cache: Tensor,
-    ) -> Tensor:
-        attended = qkv.new_empty(
-            len(qkv), self.attention_spec.query_heads, self.attention_spec.head_dim
-        )
-        match batch.mixers(self.cache.group):
-            case [(_, RotatingAttention() as attention)]:
-                attention.rotate_and_run(qkv, cos_sin, norm, cache, attended)
-            case attentions:
-                slots = batch.tokens.slots(self.cache.group)
-                queries = self._ops.rotate_and_cache(qkv, cache, slots, cos_sin, norm)
-                for span, planned in attentions:
-                    planned.run(queries[span], cache, attended[span])
-        return attended
 
 
 class SelfAttention(PagedAttention):

@@ -12,7 +12,8 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention import Heads, delta_rule_for
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import PAGE_TOKENS, AttentionMetadata
+from outrider_shard.layers.cache_spec import PAGE_TOKENS
+from outrider_shard.layers.model_input import AttentionMetadata
 
 log = logging.getLogger(__name__)
 

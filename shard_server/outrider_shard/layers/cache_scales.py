@@ -8,7 +8,7 @@ from torch import Tensor
 from outrider_kernels.ops import HeadNorm
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.cache_ranges import AttentionRanges, ChannelRanges
-from outrider_shard.layers.context import Loader
+from outrider_shard.layers.loading import Loader
 
 # As compressed-tensors, ModelOpt and their older versions name them.
 _NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from outrider_shard.layers.context import NO_FEATURE, Loader, Tokens
+from outrider_shard.layers.loading import Loader
+from outrider_shard.layers.model_input import NO_FEATURE, Tokens
 from outrider_shard.layers.norm import load_norm
 from outrider_shard.quantization.unpacked import alone
 

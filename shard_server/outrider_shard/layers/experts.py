@@ -8,7 +8,7 @@ from torch import Tensor
 from outrider_kernels.ops import Routing
 from outrider_kernels.quantized import Quantized
 from outrider_shard.errors import StartupError, TooManyShardsError
-from outrider_shard.layers.context import Loader
+from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Piece, Split
 from outrider_shard.quantization.rounding import rounded

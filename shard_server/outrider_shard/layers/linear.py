@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider_kernels.lora import Slots
 from outrider_kernels.ops import Matrix, Ops, RmsNorm
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.layers.context import Loader
+from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.norm import Normed, load_rms_norm
 from outrider_shard.layers.splits import Piece, Split
 from outrider_shard.quantization.unpacked import alone, join

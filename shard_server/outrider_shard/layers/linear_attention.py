@@ -7,8 +7,10 @@ from torch import Tensor
 
 from outrider_kernels.linear_attention import TAPS, Heads, Parameters
 from outrider_shard.layers.attention import share_heads
-from outrider_shard.layers.context import SIDE, Cache, Loader, ModelInput
+from outrider_shard.layers.cache_spec import SIDE, Cache
 from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
+from outrider_shard.layers.loading import Loader
+from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Split
 

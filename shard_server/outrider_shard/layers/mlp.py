@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from outrider_shard.layers.context import Loader
 from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
+from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Split
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.ops import RmsNorm
-from outrider_shard.layers.context import Loader
+from outrider_shard.layers.loading import Loader
 
 
 class Normed(NamedTuple):

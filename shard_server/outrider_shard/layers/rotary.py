@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.layers.context import Tokens
+from outrider_shard.layers.model_input import Tokens
 from outrider_shard.models.rope_settings import settings_by_key
 from outrider_shard.models.spec import DecoderSpec
 

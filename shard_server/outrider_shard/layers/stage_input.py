@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from outrider_shard.layers.context import Tokens
+from outrider_shard.layers.model_input import Tokens
 
 
 class StageInput:

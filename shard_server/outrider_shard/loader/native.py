@@ -10,7 +10,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
-from outrider_shard.layers.context import Loader
+from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.rotary import Rotary, load_rotary
 from outrider_shard.lora.loading import loading_adapters
 from outrider_shard.models.configs import blaming_the_config, read_config

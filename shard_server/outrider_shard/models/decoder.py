@@ -7,11 +7,12 @@ from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.attention import SelfAttention
-from outrider_shard.layers.context import Loader, ModelInput
 from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
 from outrider_shard.layers.experts import Experts
 from outrider_shard.layers.linear_attention import LinearAttention
+from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.mlp import MLP
+from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.norm import load_norm
 from outrider_shard.layers.rotary import Rotary
 from outrider_shard.layers.stage_input import StageInput

@@ -13,7 +13,8 @@ from outrider_kernels.linear_attention import Heads
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.attention_backends import AttentionBackends
-from outrider_shard.layers.context import PAGE_TOKENS, Cache, ModelInput
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, Cache
+from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.vision.loading import Vision

@@ -10,7 +10,7 @@ import numpy as np
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.forward.forward_pass import BufferSizes
-from outrider_shard.layers.context import PAGE_TOKENS, pages_for
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.vision.loading import Vision
 from outrider_shard.runner.model_runner import ModelRunner

@@ -18,7 +18,7 @@ from outrider_shard.errors import StartupError
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import PIECE_BYTES
 from outrider_shard.kv_cache.sizing import host_counts, modest_bytes, page_bytes, share_out
-from outrider_shard.layers.context import PAGE_TOKENS
+from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.dummy_steps import (
     CPU_EXTENT,

@@ -8,7 +8,7 @@ from outrider_kernels.transfer import Mirror
 from outrider_shard.batch.output import NO_TOKEN
 from outrider_shard.batch.row_table import Ints
 from outrider_shard.forward.forward_pass import ForwardPass
-from outrider_shard.layers.context import AttentionMetadata, ModelInput
+from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.speculation.drafter import Drafter
 

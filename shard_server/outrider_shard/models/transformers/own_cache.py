@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.context import FULL, PAGE_TOKENS, Cache, ModelInput
+from outrider_shard.layers.cache_spec import FULL, PAGE_TOKENS, Cache
+from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers.probes import are_close
 

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from outrider_kernels.ops import Ops
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.layers.attention import PagedAttention
-from outrider_shard.layers.context import ModelInput
 from outrider_shard.layers.embedding import shaped
+from outrider_shard.layers.model_input import ModelInput
+from outrider_shard.layers.paged_attention import PagedAttention
 from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers import probes
 from outrider_shard.models.transformers.hooks import MASKED, UNMASKED, attending, hidden_of

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.layers.context import PAGE_TOKENS, pages_for
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.layers.embedding import shaped
 from outrider_shard.models.transformers.hooks import Mask, attending, hidden_of, logits_of
 
