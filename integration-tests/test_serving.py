@@ -51,7 +51,7 @@ def test_only_the_shard_loads_torch(server):
     assert loaded == {
         "outrider_shard": True,
         "outrider_router": False,
-        "outrider_router.inputs.grammars.worker": False,
+        "outrider_router.inputs.structured_output.worker": False,
     }
     assert not has_torch(server.process.popen.pid)
 

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
-from outrider_router.inputs.grammars.writing import grammar_of
+from outrider_router.inputs.structured_output.grammar import serialize_grammar
 
 
 @cache
@@ -26,7 +26,7 @@ class Walker:
 
     def __init__(self, part):
         self._tokenizer, self._guided, self._weights = _tokenizers()
-        self._matcher = LLMatcher(self._guided, grammar_of(part), log_level=0)
+        self._matcher = LLMatcher(self._guided, serialize_grammar(part), log_level=0)
         assert not self._matcher.is_error(), self._matcher.get_error()
 
     def accepts(self, value):

@@ -13,8 +13,12 @@ from llguidance import LLMatcher, LLTokenizer
 import tiny_tokenizers
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.chat.turn import PreparedTurn, Turn
-from outrider_router.inputs.grammars.schemas.keywords import FORMATS
-from outrider_router.inputs.grammars.writing import choice_part, json_part, regex_part
+from outrider_router.inputs.structured_output.grammar import (
+    from_choices,
+    from_json_schema,
+    from_regex,
+)
+from outrider_router.inputs.structured_output.schemas.keywords import FORMATS
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs import tool_formats as formats
 from outrider_router.outputs.detokenizer import Detokenizer
@@ -193,7 +197,7 @@ def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind
 
 def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
-    prepared = PreparedTurn(Turn(HELLO, TOOLS, answer_format=regex_part("yes")), template)
+    prepared = PreparedTurn(Turn(HELLO, TOOLS, answer_format=from_regex("yes")), template)
     starts = {any_output(prepared, tokenizer, seed)[:11] for seed in range(12)}
     assert starts == {"yes", "<tool_call>"}
 
@@ -227,7 +231,7 @@ def test_calls_and_results_reach_the_prompt(tmp_path, family, written):
 
 def test_thinking_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
-    turn = Turn(HELLO, answer_format=regex_part("yes"), variables={"enable_thinking": True})
+    turn = Turn(HELLO, answer_format=from_regex("yes"), variables={"enable_thinking": True})
     text = any_output(PreparedTurn(turn, template), tokenizer, 0, "<think>Hm.</think>")
     assert ReasoningParser(opened=False).feed(text, last=True) == ("Hm.", "yes")
 
@@ -256,7 +260,7 @@ LABELS = [f"label {number}" for number in range(5000)]
     ("part", "fits"),
     [
         (
-            json_part(
+            from_json_schema(
                 {
                     "properties": {"a": {"const": 1}},
                     "required": ["a"],
@@ -266,15 +270,15 @@ LABELS = [f"label {number}" for number in range(5000)]
             lambda text: json.loads(text) == {"a": 1},
         ),
         (
-            json_part({"type": "string", "format": "path", "maxLength": 2}),
+            from_json_schema({"type": "string", "format": "path", "maxLength": 2}),
             lambda text: isinstance(json.loads(text), str),
         ),
         (
-            json_part({"const": {"format": "path"}}),
+            from_json_schema({"const": {"format": "path"}}),
             lambda text: json.loads(text) == {"format": "path"},
         ),
         (
-            json_part(
+            from_json_schema(
                 {
                     "anyOf": [
                         {"type": "string", "format": name, "maxLength": 40}
@@ -284,14 +288,14 @@ LABELS = [f"label {number}" for number in range(5000)]
             ),
             lambda text: isinstance(json.loads(text), str),
         ),
-        (choice_part(LABELS), LABELS.__contains__),
+        (from_choices(LABELS), LABELS.__contains__),
         (
-            json_part({"enum": ["<tool_call>[ARGS]"]}),
+            from_json_schema({"enum": ["<tool_call>[ARGS]"]}),
             lambda text: json.loads(text) == "<tool_call>[ARGS]",
         ),
-        (choice_part(["[ARGS]"]), "[ARGS]".__eq__),
-        (choice_part([""]), "".__eq__),
-        (regex_part("<tool_call>a</think><s>"), "<tool_call>a</think><s>".__eq__),
+        (from_choices(["[ARGS]"]), "[ARGS]".__eq__),
+        (from_choices([""]), "".__eq__),
+        (from_regex("<tool_call>a</think><s>"), "<tool_call>a</think><s>".__eq__),
     ],
 )
 def test_formats_as_people_write_them_are_enforced(tmp_path, part, fits):

@@ -182,7 +182,7 @@ def test_a_word_that_cannot_be_cut_is_read_only_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(chunking, "MAX_WINDOW_CHARS", 3000)
     chunker = Chunker(t5(), MARGIN, WINDOW)
     with pytest.raises(TooManyTokensError):
-        list(chunker.chunks("a" * 4000, most_tokens=10))
+        list(chunker.chunks("a" * 4000, max_tokens=10))
     with pytest.raises(InvalidRequestError, match="a word or a gap of over"):
         list(chunker.chunks("a" * 4000))
     with pytest.raises(InvalidRequestError, match="a word or a gap of over"):

@@ -8,11 +8,11 @@ import uvloop
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError, UnavailableError
-from outrider_router.inputs.grammars import checker
-from outrider_router.inputs.grammars.writing import grammar_of, regex_part
+from outrider_router.inputs.structured_output import checker
+from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
 
-GRAMMAR = grammar_of(regex_part("b"))
-REAL_WORKER = f"exec {sys.executable} -P -m outrider_router.inputs.grammars.worker"
+GRAMMAR = serialize_grammar(from_regex("b"))
+REAL_WORKER = f"exec {sys.executable} -P -m outrider_router.inputs.structured_output.worker"
 # Takes the vocabulary, says that it is ready, and waits for a grammar.
 UNTIL_A_COMPILE = """read -r size; head -c "$size" >/dev/null; echo '""'; read -r size;"""
 

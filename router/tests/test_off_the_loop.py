@@ -12,8 +12,8 @@ from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.request_limiter import RequestLimiter
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.inputs.grammars import checker
-from outrider_router.inputs.grammars.writing import grammar_of, regex_part
+from outrider_router.inputs.structured_output import checker
+from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
 from outrider_router.shard_client.limits import Limits
 
 
@@ -54,10 +54,10 @@ def test_a_grammar_past_the_time_limit_is_refused_and_the_next_is_served(monkeyp
         with monkeypatch.context() as patch:
             patch.setattr(checker, "MAX_COMPILE_SECONDS", 0)
             with pytest.raises(InvalidRequestError, match="over 0 s to compile"):
-                await grammars.check(grammar_of(regex_part("(a{1000}{1000}){1000}")))
+                await grammars.check(serialize_grammar(from_regex("(a{1000}{1000}){1000}")))
         for _ in range(2):
-            await grammars.check(grammar_of(regex_part("b")))
+            await grammars.check(serialize_grammar(from_regex("b")))
         await grammars.close()
 
     asyncio.run(main())
-    assert prepared == [grammar_of(regex_part("b"))]
+    assert prepared == [serialize_grammar(from_regex("b"))]

@@ -10,10 +10,10 @@ from tokenizers import normalizers, processors
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError, OverloadedError
-from outrider_router.inputs.generate_request import GenerateRequest, Templated
+from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.prompt_tokens import encode_prompt
-from outrider_router.inputs.thread_pool import TextThreads, body_bytes
+from outrider_router.inputs.thread_pool import TieredThreadPool, body_bytes
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.scheduler.request import Image
 from outrider_router.shard_client.limits import Limits
@@ -48,8 +48,8 @@ def test_each_kind_of_prompt_is_truncated_as_tokenizers_truncates(tmp_path, side
         for prompt, add, expected in [
             (text, None, framed),
             (text, False, bare),
-            (Templated(text), None, bare),
-            (Templated(text), True, framed),
+            (TemplatedPrompt(text), None, bare),
+            (TemplatedPrompt(text), True, framed),
             (own, True, bare),
         ]:
             fields = {"truncate": count, "truncation_side": side, "add_special_tokens": add}
@@ -129,5 +129,5 @@ def test_small_work_passes_large_work_and_a_surplus_is_refused():
         await asyncio.gather(*large)
         assert await threads.run(int, 2_000_000) == 0
 
-    threads, release = TextThreads(1), threading.Event()
+    threads, release = TieredThreadPool(1), threading.Event()
     asyncio.run(main())

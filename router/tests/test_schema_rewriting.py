@@ -14,9 +14,9 @@ import pytest
 from jsonschema import Draft202012Validator, validators
 from pydantic import BaseModel, Field, TypeAdapter, constr
 
-from outrider_router.inputs.grammars.schemas.keywords import Budget, UnenforceableError
-from outrider_router.inputs.grammars.schemas.patterns import PatternRewriter
-from outrider_router.inputs.grammars.writing import json_part
+from outrider_router.inputs.structured_output.grammar import from_json_schema
+from outrider_router.inputs.structured_output.schemas.keywords import Budget, UnenforceableError
+from outrider_router.inputs.structured_output.schemas.patterns import PatternRewriter
 from schema_walks import Walker
 
 # As the libraries wrote them, less their descriptions.
@@ -31,7 +31,7 @@ def closed(*required, **properties):
 
 def assert_enforced(schema, valid, invalid=()):
     validator = validators.validator_for(schema, Draft202012Validator)(schema)
-    walker = Walker(json_part(schema))
+    walker = Walker(from_json_schema(schema))
     for value in valid:
         assert validator.is_valid(value), value
         assert walker.accepts(value), value
@@ -47,7 +47,7 @@ def assert_enforced(schema, valid, invalid=()):
 @pytest.mark.parametrize("name", LIBRARY_SCHEMAS)
 def test_what_libraries_write_is_enforced(name):
     schema, valid = LIBRARY_SCHEMAS[name].values()
-    assert Walker(json_part(schema, strict=False)).accepts(valid)
+    assert Walker(from_json_schema(schema, strict=False)).accepts(valid)
     if not name.endswith(": set"):
         assert_enforced(schema, [valid])
 
@@ -290,7 +290,7 @@ def test_keywords_are_rewritten_or_dropped(schema, valid, invalid):
     ],
 )
 def test_dialects_mean_what_their_writers_mean(schema, valid, invalid):
-    walker = Walker(json_part(schema))
+    walker = Walker(from_json_schema(schema))
     assert walker.accepts(valid)
     assert not walker.accepts(invalid)
 
@@ -319,8 +319,8 @@ def test_dialects_mean_what_their_writers_mean(schema, valid, invalid):
 def test_the_rest_is_refused_by_name_or_is_only_a_hint(keyword, schema, valid):
     whole = closed("v", "n", v=schema, n=INTEGER)
     with pytest.raises(UnenforceableError, match=f"schema's {re.escape(keyword)} cannot"):
-        json_part(whole)
-    walker = Walker(json_part(whole, strict=False))
+        from_json_schema(whole)
+    walker = Walker(from_json_schema(whole, strict=False))
     assert walker.accepts({"v": valid, "n": 1})
     assert not walker.accepts({"v": valid, "n": "1"})
 
@@ -330,8 +330,8 @@ def test_many_conditions_cannot_make_a_grammar_explode():
     schema = closed(**dict.fromkeys(names, BOOLEAN))
     schema["allOf"] = [{"if": {"required": [n]}, "then": {"required": ["p0"]}} for n in names]
     with pytest.raises(UnenforceableError, match="if cannot be enforced: it is too complex"):
-        json_part(schema)
-    assert Walker(json_part(schema, strict=False)).accepts(dict.fromkeys(names, True))
+        from_json_schema(schema)
+    assert Walker(from_json_schema(schema, strict=False)).accepts(dict.fromkeys(names, True))
 
 
 def random_pattern(draw, depth=0):
@@ -388,7 +388,7 @@ def test_random_combinations_of_keywords_allow_nothing_that_does_not_fit():
         # The last member keeps the schema satisfiable.
         schema = {"anyOf": [random_schema(random.Random(seed)), {"const": "other"}]}
         try:
-            walker = Walker(json_part(schema))
+            walker = Walker(from_json_schema(schema))
         except UnenforceableError:
             continue
         enforced += 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tiny_tokenizers
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs.detokenizer import Detokenizer
-from outrider_router.outputs.stop_strings import StopScanner
+from outrider_router.outputs.stop_strings import StopStringChecker
 from outrider_router.outputs.vocabulary import Vocabulary
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -64,7 +64,7 @@ def test_the_text_ends_at_the_first_complete_stop_however_it_is_cut(parts, stops
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = (text[: end if keep_stop else end - max(lengths)], True)
 
-    scanner, shown = StopScanner(stops, keep_stop=keep_stop), ""
+    scanner, shown = StopStringChecker(stops, keep_stop=keep_stop), ""
     for index, part in enumerate(parts):
         piece, stopped = scanner.feed(part, last=index == len(parts) - 1)
         shown += piece
@@ -74,6 +74,6 @@ def test_the_text_ends_at_the_first_complete_stop_however_it_is_cut(parts, stops
 
 
 def test_only_what_may_start_a_stop_is_held_back():
-    scanner = StopScanner(["th ea"], keep_stop=False)
+    scanner = StopStringChecker(["th ea"], keep_stop=False)
     assert scanner.feed("north", last=False) == ("nor", False)
     assert scanner.feed(" side", last=False) == ("th side", False)

@@ -7,7 +7,7 @@ import transformers as hf
 from driving import FAST_DEVICE
 from matching import NEAR_TIE, Reference
 from outrider_proto import generate_pb2 as pb
-from outrider_router.inputs.grammars.writing import grammar_of, regex_part
+from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
 
 PROMPT = [7, 8, 9, 20, 7, 8, 9, 21, 30, 7, 8, 9, 20, 7, 8]
 LOOP = {7: 9.0, 8: 9.0, 9: 9.0, 20: 8.0}
@@ -16,7 +16,7 @@ SAMPLERS = [
     {"temperature": 0.2, "top_p": 0.5},
     {"temperature": 1.5, "top_k": 2, "min_p": 0.2, "typical_p": 0.6},
     {"repetition_penalty": 1.5, "presence_penalty": 1, "logit_bias": LOOP},
-    {"temperature": 0.7, "grammar": grammar_of(regex_part("[a-z]{200}"))},
+    {"temperature": 0.7, "grammar": serialize_grammar(from_regex("[a-z]{200}"))},
     {
         "temperature": 1,
         "allowed_token_ids": [11, 12],
@@ -110,7 +110,9 @@ def test_lists_that_leave_no_token_are_an_error_of_their_row_alone(serve, checkp
     driver = serve(checkpoint("tiny-llama"), costs=FAST_DEVICE)
     run = pb.TokenIds(ids=[9] * 7)
     six_at_most = pb.Sampling(allowed_token_ids=[9], banned_sequences=[run])
-    against_grammar = pb.Sampling(allowed_token_ids=[0], grammar=grammar_of(regex_part("a+")))
+    against_grammar = pb.Sampling(
+        allowed_token_ids=[0], grammar=serialize_grammar(from_regex("a+"))
+    )
     first, second = (driver.add(PROMPT, 9, one).sink for one in (six_at_most, against_grammar))
     neighbour = driver.add(PROMPT, 9).sink
     while not first.notes:

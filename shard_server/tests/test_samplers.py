@@ -21,12 +21,12 @@ from matching import NEAR_TIE, Reference
 from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
-from outrider_router.inputs.grammars.writing import (
-    choice_part,
-    grammar_of,
-    json_part,
-    lark_part,
-    regex_part,
+from outrider_router.inputs.structured_output.grammar import (
+    from_choices,
+    from_json_schema,
+    from_lark,
+    from_regex,
+    serialize_grammar,
 )
 from tiny_tokenizers import EOS
 
@@ -162,7 +162,7 @@ def test_extreme_settings_give_finite_logprobs_and_leave_a_neighbour_alone(serve
         {"temperature": 1e9, "repetition_penalty": 1e6, "top_k": 2**32 - 1, "min_p": 1},
         {"temperature": 1e-5, "min_p": 1e-38, "min_tokens": 40, "end_token_ids": range(VOCAB_SIZE)},
         {"temperature": 1e-5, "dry": pb.Dry(multiplier=100, base=8, allowed_length=1)}
-        | {"grammar": grammar_of(regex_part("a{99}"))},
+        | {"grammar": serialize_grammar(from_regex("a{99}"))},
     ]
     outputs = [driver.add(PROMPT, 40, pb.Sampling(**asked)).sink for asked in extremes]
     assert driver.generate([PROMPT], 40)[0].token_ids == alone.token_ids
@@ -207,21 +207,23 @@ def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption
     tokenizer = tiny_tokenizers.byte_level()
     newline = tokenizer.encode("\n").ids[-1]
     grammars = [
-        (json_part(SCHEMA), fits_schema, {}),
-        (json_part(SCHEMA), fits_schema, {"logit_bias": {newline: 100}}),
-        (regex_part(r"🦉 ñu [0-9]{30}/森"), re.compile(r"🦉 ñu [0-9]{30}/森").fullmatch, {}),
-        (choice_part(['say "x"', "a\\b\n"]), {'say "x"', "a\\b\n"}.__contains__, {}),
+        (from_json_schema(SCHEMA), fits_schema, {}),
+        (from_json_schema(SCHEMA), fits_schema, {"logit_bias": {newline: 100}}),
+        (from_regex(r"🦉 ñu [0-9]{30}/森"), re.compile(r"🦉 ñu [0-9]{30}/森").fullmatch, {}),
+        (from_choices(['say "x"', "a\\b\n"]), {'say "x"', "a\\b\n"}.__contains__, {}),
         (
-            lark_part('start: "(" ITEM{20} ")"\nITEM: /[ab],/'),
+            from_lark('start: "(" ITEM{20} ")"\nITEM: /[ab],/'),
             re.compile(r"\(([ab],){20}\)").fullmatch,
             {},
         ),
-        (regex_part("yes"), "yes".__eq__, {"min_tokens": 50, "end_token_ids": [EOS]}),
+        (from_regex("yes"), "yes".__eq__, {"min_tokens": 50, "end_token_ids": [EOS]}),
     ] * 2
     driver = serve(checkpoint("tiny-llama"), page_count=24, costs=FAST_DEVICE)
     outputs = [
         driver.add(
-            PROMPT, 120, pb.Sampling(temperature=1, seed=seed, grammar=grammar_of(part), **more)
+            PROMPT,
+            120,
+            pb.Sampling(temperature=1, seed=seed, grammar=serialize_grammar(part), **more),
         ).sink
         for seed, (part, _, more) in enumerate(grammars)
     ]
@@ -236,7 +238,7 @@ def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption
 
 def test_a_grammar_that_cannot_go_on_is_an_error_of_its_row_alone(serve, checkpoint):
     driver = serve(checkpoint("tiny-llama"))
-    dead_end = grammar_of(lark_part('start: "a" <[100000]>'))
+    dead_end = serialize_grammar(from_lark('start: "a" <[100000]>'))
     broken = driver.add(PROMPT, 4, pb.Sampling(grammar=dead_end)).sink
     (neighbour,) = driver.generate([PROMPT], 4)
     assert "grammar cannot be followed" in broken.notes[0].error
@@ -246,7 +248,7 @@ def test_a_grammar_that_cannot_go_on_is_an_error_of_its_row_alone(serve, checkpo
 def test_a_dead_end_among_repeats_comes_after_as_many_tokens(serve, checkpoint, monkeypatch):
     few_states = partial(LLParserLimits, max_lexer_states=60)
     monkeypatch.setattr("outrider_shard.sampling.grammar.LLParserLimits", few_states)
-    sampling = pb.Sampling(grammar=grammar_of(regex_part("[0-9]{200}")))
+    sampling = pb.Sampling(grammar=serialize_grammar(from_regex("[0-9]{200}")))
 
     def dead_end(costs):
         """The step's first token, and the place of the error after it."""

@@ -15,7 +15,7 @@ from instruction_sets import require
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_router.inputs.grammars.writing import grammar_of, regex_part
+from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
 from outrider_shard.errors import StartupError
 from outrider_shard.speculation.speculator import Speculator
 from tiny_tokenizers import EOS
@@ -27,7 +27,7 @@ FEATURES = [
     {"temperature": 0.7, "logit_bias": LOOP, "top_k": 3, "top_logprobs": 2},
     {"logit_bias": LOOP, "repetition_penalty": 1.1, "frequency_penalty": 0.02},
     {"logit_bias": LOOP, "dry": pb.Dry(multiplier=0.3, base=1.2, allowed_length=3)},
-    {"temperature": 1.0, "grammar": grammar_of(regex_part("(1234[56];){30}"))},
+    {"temperature": 1.0, "grammar": serialize_grammar(from_regex("(1234[56];){30}"))},
     {"temperature": 0.5, "top_p": 0.8, "watermark": pb.Watermark(gamma=0.5, delta=2)},
     {"logit_bias": LOOP | {EOS: 20.0}, "min_tokens": 23, "end_token_ids": [EOS]},
     {"logit_bias": LOOP, "banned_sequences": [pb.TokenIds(ids=[7, 7, 7, 7])]}
@@ -152,7 +152,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(serve, checkpoint):
 def test_ngrams_come_from_the_prompt_and_from_passes_of_every_kind(serve, checkpoint):
     driver = serve(checkpoint("tiny-llama"), speculate=4, max_prefill_tokens=7, **ALWAYS_DRAFTS)
     text = "0123456789" * 8
-    sampling = pb.Sampling(grammar=grammar_of(regex_part(text)))
+    sampling = pb.Sampling(grammar=serialize_grammar(from_regex(text)))
     output = driver.add(tiny_tokenizers.byte_level().encode(text[:10]).ids, 75, sampling).sink
     for seed in range(4):
         for _ in range(4):
@@ -198,7 +198,7 @@ def test_a_draft_model_that_cannot_serve_is_refused(serve, checkpoint, tmp_path)
 def test_a_dead_end_among_drafts_comes_after_as_many_tokens(serve, checkpoint, monkeypatch):
     few_states = partial(LLParserLimits, max_lexer_states=60)
     monkeypatch.setattr("outrider_shard.sampling.grammar.LLParserLimits", few_states)
-    sampling = pb.Sampling(grammar=grammar_of(regex_part("[01]{200}")))
+    sampling = pb.Sampling(grammar=serialize_grammar(from_regex("[01]{200}")))
 
     def dead_end(**options):
         driver = serve(checkpoint("tiny-llama"), **options)

@@ -8,7 +8,7 @@ from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.inputs.chat.template import ChatTemplate
-from outrider_router.inputs.grammars.checker import GrammarChecker
+from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.shard_client.limits import Limits
 from outrider_runtime.config import OutriderConfig

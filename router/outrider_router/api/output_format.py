@@ -7,12 +7,12 @@ from pydantic import Field, TypeAdapter, ValidationError
 from outrider_router.api.bodies import Body, parse_json
 from outrider_router.api.openai.field_tables import NO_EFFECT_IN_JSON_SCHEMA
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.grammars.writing import (
-    Part,
-    choice_part,
-    json_part,
-    lark_part,
-    regex_part,
+from outrider_router.inputs.structured_output.grammar import (
+    Subgrammar,
+    from_choices,
+    from_json_schema,
+    from_lark,
+    from_regex,
 )
 
 _WRAPPER_KEYS = NO_EFFECT_IN_JSON_SCHEMA | {"schema"}
@@ -23,7 +23,7 @@ _CHOICES: TypeAdapter[list[str]] = TypeAdapter(
 
 
 class OutputFormat(Body):
-    """Its value is checked by `part_of`."""
+    """Its value is checked by `parse_constraint`."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex", "choice", "lark"]
     value: Any = None
@@ -39,12 +39,12 @@ class OutputFormat(Body):
         return "json" if is_bare else self.type, value
 
 
-def part_of(
+def parse_constraint(
     field: str, kind: str, value: Any, whitespace_pattern: str | None = None
-) -> Part | None:
+) -> Subgrammar | None:
     """This may take long. An error names `field`. The pattern is for JSON alone."""
     try:
-        return _part_of(kind, value, whitespace_pattern)
+        return _parse_constraint(kind, value, whitespace_pattern)
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise InvalidRequestError(f"{field}: the value for {kind}: {cause}") from None
@@ -52,15 +52,15 @@ def part_of(
         raise InvalidRequestError(f"{field}: {error}") from None
 
 
-def _part_of(kind: str, value: Any, whitespace_pattern: str | None) -> Part | None:
+def _parse_constraint(kind: str, value: Any, whitespace_pattern: str | None) -> Subgrammar | None:
     if kind == "text":
         return None
     if kind == "choice":
-        return choice_part(_CHOICES.validate_python(value, strict=True))
+        return from_choices(_CHOICES.validate_python(value, strict=True))
     if kind in ("regex", "lark"):
         if not isinstance(value, str):
             raise ValueError(f"the value for {kind} must be a string")
-        return regex_part(value) if kind == "regex" else lark_part(value)
+        return from_regex(value) if kind == "regex" else from_lark(value)
     # No draft has the keyword `schema`, so read as a schema the wrapper would allow anything.
     is_wrapped = isinstance(value, dict) and "schema" in value and value.keys() <= _WRAPPER_KEYS
     if kind == "json_schema" or is_wrapped:
@@ -71,7 +71,7 @@ def _part_of(kind: str, value: Any, whitespace_pattern: str | None) -> Part | No
         except ValueError as error:
             raise ValueError(f"the schema {error}") from None
     schema = {"type": "object"} if value is None else _OBJECT.validate_python(value)
-    return json_part(schema, whitespace_pattern=whitespace_pattern)
+    return from_json_schema(schema, whitespace_pattern=whitespace_pattern)
 
 
 def _unwrapped(wrapper: Any) -> Any:

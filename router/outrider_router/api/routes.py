@@ -25,7 +25,7 @@ from outrider_router.api.response_schemas import (
 from outrider_router.api.responses import Reply, attended, json_response
 from outrider_router.api.tgi.generate import GenerateBody, RootBody
 from outrider_router.api.tgi.tokenize import TokenLists
-from outrider_router.inputs.generate_request import Templated
+from outrider_router.inputs.generate_request import TemplatedPrompt
 
 
 def model_routes(app_state: AppState) -> APIRouter:
@@ -57,7 +57,7 @@ def model_routes(app_state: AppState) -> APIRouter:
 
     @routes.post("/chat_tokenize", tags=["TGI"], responses=answers(ChatTokens))
     async def chat_tokenize(body: ChatBody) -> Response:
-        prompt = Templated((await prepare_chat(body, app_state)).text)
+        prompt = TemplatedPrompt((await prepare_chat(body, app_state)).text)
         return token_lists.reply(prompt, body.add_special_tokens)
 
     @routes.post("/v1/completions", tags=["OpenAI"], responses=answers(Completion, streams=True))

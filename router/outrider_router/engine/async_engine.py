@@ -22,9 +22,9 @@ from outrider_router.engine.request_output import (
 )
 from outrider_router.errors import InvalidRequestError, UnavailableError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
-from outrider_router.inputs.grammars.checker import GrammarChecker
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
-from outrider_router.inputs.thread_pool import TextThreads
+from outrider_router.inputs.structured_output.checker import GrammarChecker
+from outrider_router.inputs.thread_pool import TieredThreadPool
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.validation import Choice, validate
 from outrider_router.outputs.detokenizer import Detokenizer
@@ -53,7 +53,7 @@ class AsyncEngine:
     ) -> None:
         self.closed_because: str | None = None
         self.counted = request_limiter.counted
-        self.in_thread = TextThreads(thread_count).run
+        self.in_thread = TieredThreadPool(thread_count).run
         self._client = client
         self._tokenizer = tokenizer
         self._grammars = grammars

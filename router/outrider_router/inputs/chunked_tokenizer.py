@@ -61,9 +61,9 @@ class Chunker:
             self._is_bpe and not any(getattr(backend.model, mark) for mark in marks)
         )
 
-    def chunks(self, text: str, most_tokens: int | None = None) -> Iterator[Tokens]:
-        """Raises `TooManyTokensError` rather than read on when it is past `most_tokens`."""
-        return _Pass(self, text).chunks(0, most_tokens)
+    def chunks(self, text: str, max_tokens: int | None = None) -> Iterator[Tokens]:
+        """Raises `TooManyTokensError` rather than read on when it is past `max_tokens`."""
+        return _Pass(self, text).chunks(0, max_tokens)
 
     def chunks_near_end(self, text: str, count: int) -> Iterator[Tokens]:
         """They reach back over the last `count` tokens at least, if the text has that many."""
@@ -129,13 +129,13 @@ class _Pass:
         # The run that the last window ended in, so that a long one is not read again and again.
         self._run_start = self._run_stop = self._last_newline = 0
 
-    def chunks(self, start: int, most_tokens: int | None) -> Iterator[Tokens]:
+    def chunks(self, start: int, max_tokens: int | None) -> Iterator[Tokens]:
         window, done = self.encode("", start, start + self._chunker.window_chars), 0
         passed = 0  # the tokens yielded, which reach up to index `done` of the window
         while window.stop < len(self._text):
             # What follows may change the window's tokens, but not halve them.
             fewest = passed + max(0, (len(window.tokens) - done) // 2 - self._margin)
-            if most_tokens is not None and fewest > most_tokens:
+            if max_tokens is not None and fewest > max_tokens:
                 raise TooManyTokensError
             if intermediate := self._hand_over(window, done):
                 cut, following, resumed = intermediate

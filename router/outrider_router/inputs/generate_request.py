@@ -10,13 +10,13 @@ from outrider_router.outputs.stop_strings import CallSplitter
 
 
 @dataclass(frozen=True)
-class Templated:
-    """A chat template's output, which mostly has its BOS already. It may hold `links` to images."""
+class TemplatedPrompt:
+    """A chat template's output, which mostly has its BOS already. It may hold image markers."""
 
     text: str
 
 
-Prompt = str | list[int] | Templated
+Prompt = str | list[int] | TemplatedPrompt
 
 
 @dataclass(frozen=True)
@@ -47,5 +47,5 @@ class GenerateRequest:
 
     @property
     def characters(self) -> int:
-        texts = (p.text if isinstance(p, Templated) else p for p in self.prompts)
+        texts = (p.text if isinstance(p, TemplatedPrompt) else p for p in self.prompts)
         return sum(len(text) for text in texts if isinstance(text, str))

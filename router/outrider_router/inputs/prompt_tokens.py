@@ -2,7 +2,7 @@
 
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
-from outrider_router.inputs.generate_request import GenerateRequest, Prompt, Templated
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt, TemplatedPrompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.shard_client.limits import Limits
 
@@ -30,7 +30,7 @@ def encode_prompt(
 
 
 def special_ids(
-    prompt: str | Templated, tokenizer: ModelTokenizer, add_special_tokens: bool | None
+    prompt: str | TemplatedPrompt, tokenizer: ModelTokenizer, add_special_tokens: bool | None
 ) -> tuple[list[int], list[int]]:
     """What goes before and after the text's own tokens. A template mostly writes its own."""
     if add_special_tokens is None:
@@ -39,13 +39,13 @@ def special_ids(
 
 
 def _encode_text(
-    prompt: str | Templated,
+    prompt: str | TemplatedPrompt,
     query: GenerateRequest,
     tokenizer: ModelTokenizer,
     kept: int | None,
     longest: int,
 ) -> list[int]:
-    text = prompt.text if isinstance(prompt, Templated) else prompt
+    text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
     leading, trailing = special_ids(prompt, tokenizer, query.add_special_tokens)
     if kept:  # the special tokens stay, as far as they leave room for one of the text's
         leading = leading[: kept - 1]

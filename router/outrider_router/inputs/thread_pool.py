@@ -19,7 +19,7 @@ _LANE_LIMITS = (4 << 10, 32 << 10, 256 << 10)  # the last lane takes all that is
 _MOST_QUEUED_IN_LAST_LANE = 128 << 20
 
 
-class TextThreads:
+class TieredThreadPool:
     """Work queues in lanes by its size, so it never waits behind work that is far larger.
 
     The lane for the smallest has `count` threads. The others have one each, which bounds the

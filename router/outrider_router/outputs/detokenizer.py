@@ -8,13 +8,13 @@ import msgspec
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.outputs.repetition import RepetitionDetector, RepetitionLimit
-from outrider_router.outputs.stop_strings import CallSplitter, StopScanner
+from outrider_router.outputs.stop_strings import CallSplitter, StopStringChecker
 from outrider_router.outputs.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Finish(Enum):
+class FinishReason(Enum):
     EOS = auto()
     STOP = auto()
     LENGTH = auto()
@@ -27,7 +27,7 @@ class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them
     raw: bytes  # its own, which need not be whole characters
     special: bool  # it has no place in the text
     text: str  # what the output grows by with this token
-    finish: Finish | None
+    finish: FinishReason | None
     top: pb.Ranking | None = None
 
 
@@ -61,7 +61,7 @@ class Detokenizer:
         self._stops = stops
         self._keep_stop = keep_stop
         self._repeats = RepetitionDetector(repetition) if repetition else None
-        self._scanner = StopScanner(stops, keep_stop=keep_stop) if stops else None
+        self._scanner = StopStringChecker(stops, keep_stop=keep_stop) if stops else None
         self._call_splitter = call_splitter if stops else None
         self._utf8 = _Utf8Decoder("replace")
 
@@ -71,15 +71,15 @@ class Detokenizer:
         literal = self._vocabulary.special.get(token_id)
         finish = None
         if token_id in self._eos_ids:
-            finish = Finish.EOS
+            finish = FinishReason.EOS
         elif may_stop and literal in self._stops:
-            finish = Finish.STOP
+            finish = FinishReason.STOP
         if finish is None:
             special = literal is not None and token_id not in self._visible_ids
             if self._count == self._max_tokens:
-                finish = Finish.LENGTH
+                finish = FinishReason.LENGTH
             elif self._repeats is not None and self._repeats.add(token_id) and may_stop:
-                finish = Finish.REPETITION
+                finish = FinishReason.REPETITION
         else:
             special = not (self._keep_stop and token_id in self._visible_ids)
 
@@ -92,7 +92,7 @@ class Detokenizer:
             text, call = self._call_splitter(text, finish is not None)
         if self._scanner is not None and may_stop:
             text, stopped = self._scanner.feed(text, last=finish is not None or bool(call))
-            finish = Finish.STOP if stopped else finish
+            finish = FinishReason.STOP if stopped else finish
         if call and not stopped:
             text, self._stops, self._scanner, self._call_splitter = text + call, (), None, None
         return Token(token_id, logprob, raw, special, text, finish)

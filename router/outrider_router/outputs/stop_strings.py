@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 CallSplitter = Callable[[str, bool], tuple[str, str]]
 
 
-class StopScanner:
+class StopStringChecker:
     """The text ends where a stop string is first complete, however the text was cut."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:

@@ -21,9 +21,9 @@ from outrider_router.engine.image_sender import Decoder
 from outrider_router.engine.replica import Replica
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import RequestLimiter
-from outrider_router.inputs.chat.content import ImageMarks
+from outrider_router.inputs.chat.content import ImagePlaceholders
 from outrider_router.inputs.chat.template import ChatTemplate
-from outrider_router.inputs.grammars.checker import GrammarChecker
+from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.shard_client.client import ShardClient
 from outrider_router.shard_client.limits import Limits, final_limits, warmup_request
@@ -140,7 +140,7 @@ class Builder:
         if vision := self._vision(info):
             asked.image_cache_tokens = config.multimodal.image_cache_tokens
             asked.max_image_tokens = min(
-                vision.layout.most_tokens, config.multimodal.image_cache_tokens
+                vision.layout.max_tokens, config.multimodal.image_cache_tokens
             )
         if not config.request.disable_grammar_support and (found := _for_grammars(tokenizer, info)):
             asked.grammar_vocabulary.CopyFrom(found)
@@ -149,7 +149,9 @@ class Builder:
     def _template(
         self, vision: "MultimodalProcessor | None", no_vision_reason: str = ""
     ) -> ChatTemplate:
-        marks = ImageMarks(vision.layout.placeholder, vision.layout.framed) if vision else None
+        marks = (
+            ImagePlaceholders(vision.layout.placeholder, vision.layout.framed) if vision else None
+        )
         folder, override = self._model.folder, self._config.model.tokenizer_config_path
         return ChatTemplate(self._tokenizer, folder, override, marks, no_vision_reason)
 

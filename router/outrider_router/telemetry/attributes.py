@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
-from outrider_router.inputs.generate_request import GenerateRequest, Prompt, Templated
-from outrider_router.inputs.media.links import without_images
-from outrider_router.outputs.detokenizer import Finish
+from outrider_router.inputs.generate_request import GenerateRequest, Prompt, TemplatedPrompt
+from outrider_router.inputs.media.image_markers import without_images
+from outrider_router.outputs.detokenizer import FinishReason
 
 
 def of_query(query: GenerateRequest, answer: RequestOutput) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def of_content(query: GenerateRequest, answer: RequestOutput) -> dict[str, Any]:
 def _reason(generation: CompletionOutput) -> str:
     if not generation.finished:
         return "error"
-    return "length" if generation.tokens[-1].finish is Finish.LENGTH else "stop"
+    return "length" if generation.tokens[-1].finish is FinishReason.LENGTH else "stop"
 
 
 def _message(role: str, text: str) -> dict[str, Any]:
@@ -64,4 +64,4 @@ def _message(role: str, text: str) -> dict[str, Any]:
 
 
 def _text(prompt: Prompt) -> str:
-    return without_images(prompt.text if isinstance(prompt, Templated) else str(prompt))
+    return without_images(prompt.text if isinstance(prompt, TemplatedPrompt) else str(prompt))

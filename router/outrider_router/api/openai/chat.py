@@ -13,8 +13,8 @@ from outrider_router.api.responses import Job
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.turn import PreparedTurn
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.inputs.media import links
-from outrider_router.outputs.detokenizer import Finish, Token
+from outrider_router.inputs.media import image_markers
+from outrider_router.outputs.detokenizer import FinishReason, Token
 from outrider_router.outputs.tool_parser import ToolCallDelta
 from outrider_router.telemetry.request_context import current_request_context
 
@@ -97,7 +97,7 @@ class _Reading:
             delta["function_call"] = delta.pop("tool_calls")[0]["function"]
         return delta
 
-    def finish_reason(self, finish: Finish | None) -> str | None:
+    def finish_reason(self, finish: FinishReason | None) -> str | None:
         reason = FINISH_REASONS[finish]
         return (
             self._calls_key
@@ -165,8 +165,8 @@ class _Format:
     def _of_prompt(self, generation: CompletionOutput) -> dict[str, Any]:
         report = self._reports.of_prompt(generation)
         if self._prompt is not None:
-            pieces, urls = links.split(self._prompt)
-            report["prompt_text"] = links.join(pieces, ["[image]"] * len(urls))
+            pieces, urls = image_markers.split(self._prompt)
+            report["prompt_text"] = image_markers.join(pieces, ["[image]"] * len(urls))
         return report
 
     def _choice(self, generation: CompletionOutput, tokens: Sequence[Token]) -> dict[str, Any]:

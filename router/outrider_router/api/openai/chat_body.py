@@ -14,8 +14,8 @@ from outrider_router.api.openai.tools import ToolFields
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.template import THINKING_SWITCHES, ChatTemplate
 from outrider_router.inputs.chat.turn import PreparedTurn, Turn
-from outrider_router.inputs.generate_request import GenerateRequest, Templated
-from outrider_router.inputs.media import links
+from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.inputs.media import image_markers
 
 
 class ChatBody(OpenAIBody, ToolFields):
@@ -92,7 +92,7 @@ class ChatBody(OpenAIBody, ToolFields):
 
     def to_query(self, prepared: PreparedTurn, app_state: AppState) -> GenerateRequest:
         at_most("top_logprobs", self.top_logprobs, app_state.config.request.max_top_n_tokens)
-        query = self._openai_query([Templated(prepared.text)], self.max_tokens, app_state)
+        query = self._openai_query([TemplatedPrompt(prepared.text)], self.max_tokens, app_state)
         query.sampling.grammar = prepared.grammar
         usual = app_state.defaults.max_new_tokens
         return replace(
@@ -107,7 +107,7 @@ class ChatBody(OpenAIBody, ToolFields):
         """What `echo` puts before the answer: a last message that is the assistant's."""
         if not (self.echo and self.messages[-1].role == "assistant"):
             return ""
-        return "".join(links.split(self._open_messages()[0][-1]["content"])[0])
+        return "".join(image_markers.split(self._open_messages()[0][-1]["content"])[0])
 
     def _open_messages(self) -> tuple[list[dict[str, Any]], bool]:
         """The messages, and whether the model continues the last one."""

@@ -17,7 +17,7 @@ from outrider_router.api.responses import Job
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import BatchSizeError, InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
-from outrider_router.inputs.grammars.writing import grammar_of
+from outrider_router.inputs.structured_output.grammar import serialize_grammar
 from outrider_router.outputs.detokenizer import Token
 
 _DEFAULT_TOKENS = 16
@@ -81,7 +81,7 @@ class CompletionBody(OpenAIBody):
         )
         query.sampling.raw_logprobs |= candidates > self.n  # they are ranked by these
         if part := self.answer_format():
-            query.sampling.grammar = grammar_of(part)
+            query.sampling.grammar = serialize_grammar(part)
         return Job(query, _Format(self, query, app_state), self.stream)
 
 

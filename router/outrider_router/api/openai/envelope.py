@@ -12,14 +12,14 @@ from outrider_router.api.app_state import AppState
 from outrider_router.api.openai.request import OpenAIBody
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.outputs.detokenizer import Finish
+from outrider_router.outputs.detokenizer import FinishReason
 
 FINISH_REASONS = {
     None: None,
-    Finish.EOS: "stop",
-    Finish.STOP: "stop",
-    Finish.LENGTH: "length",
-    Finish.REPETITION: "repetition",
+    FinishReason.EOS: "stop",
+    FinishReason.STOP: "stop",
+    FinishReason.LENGTH: "length",
+    FinishReason.REPETITION: "repetition",
 }
 
 

@@ -15,7 +15,7 @@ from pydantic import (
 from outrider_router.api.bodies import Body
 from outrider_router.api.openai import field_tables
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.media.links import in_low_detail, link
+from outrider_router.inputs.media.image_markers import in_low_detail, mark_url
 
 
 def _url_as_object(value: Any) -> Any:
@@ -33,7 +33,7 @@ class ImageUrl(Body):
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
     def written(self) -> str:
-        return link(in_low_detail(self.url) if self.detail == "low" else self.url)
+        return mark_url(in_low_detail(self.url) if self.detail == "low" else self.url)
 
 
 class ContentPart(Body):

@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 
 from outrider_router.api.bodies import Body, field_error
 from outrider_router.api.openai.field_tables import REFUSED_IN_STRUCTURED_OUTPUTS
-from outrider_router.api.output_format import OutputFormat, part_of
+from outrider_router.api.output_format import OutputFormat, parse_constraint
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.grammars.writing import Part
+from outrider_router.inputs.structured_output.grammar import Subgrammar
 
 # The converter is Python, and its time grows with the product of the two.
 _MAX_GBNF_CHARACTERS = 16 << 10
@@ -58,7 +58,7 @@ class ConstraintFields(Body):
     def is_constrained(self) -> bool:
         return bool(self._constraints)
 
-    def answer_format(self) -> Part | None:
+    def answer_format(self) -> Subgrammar | None:
         """This may take long."""
         if not self._constraints:
             return None
@@ -69,7 +69,7 @@ class ConstraintFields(Body):
             whitespace = "" if options.disable_any_whitespace else whitespace
         if kind == "grammar":
             kind, value = "lark", _as_lark(name, value)
-        return part_of(name, kind, value, whitespace)
+        return parse_constraint(name, kind, value, whitespace)
 
     @cached_property
     def _constraints(self) -> dict[str, tuple[str, Any]]:

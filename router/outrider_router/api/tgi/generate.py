@@ -10,14 +10,14 @@ from pydantic import Field
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
-from outrider_router.api.output_format import OutputFormat, part_of
+from outrider_router.api.output_format import OutputFormat, parse_constraint
 from outrider_router.api.responses import Job
 from outrider_router.api.sampling_fields import SamplingFields
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.inputs.grammars.writing import grammar_of
-from outrider_router.outputs.detokenizer import Finish, Token
+from outrider_router.inputs.structured_output.grammar import serialize_grammar
+from outrider_router.outputs.detokenizer import FinishReason, Token
 from outrider_router.outputs.vocabulary import Vocabulary
 
 # TGI refuses a request only if this many new tokens do not fit, and cuts longer ones short.
@@ -56,8 +56,10 @@ class Parameters(SamplingFields):
             raise InvalidRequestError("decoder_input_details cannot be streamed")
         query.sampling.share_penalty = self.frequency_penalty
         query.sampling.top_logprobs = self.top_n_tokens
-        if (form := self.grammar) and (part := part_of("parameters.grammar", *form.constraint)):
-            query.sampling.grammar = grammar_of(part)
+        if (form := self.grammar) and (
+            part := parse_constraint("parameters.grammar", *form.constraint)
+        ):
+            query.sampling.grammar = serialize_grammar(part)
         return replace(
             query,
             choices=self.best_of,
@@ -159,7 +161,9 @@ def _summary(generation: CompletionOutput) -> dict[str, Any]:
     if len(generation.tokens) == generation.choice.max_new_tokens:  # TGI tests the length first
         reason = "length"
     else:
-        reason = "eos_token" if generation.tokens[-1].finish is Finish.EOS else "stop_sequence"
+        reason = (
+            "eos_token" if generation.tokens[-1].finish is FinishReason.EOS else "stop_sequence"
+        )
     sampling = generation.choice.sampling
     return {
         "finish_reason": reason,

@@ -14,7 +14,7 @@ from outrider_router.api.app_state import AppState
 from outrider_router.api.responses import attended
 from outrider_router.errors import ClientGoneError, InvalidRequestError, OverloadedError
 from outrider_router.inputs.chunked_tokenizer import ID, START, STOP
-from outrider_router.inputs.generate_request import Templated
+from outrider_router.inputs.generate_request import TemplatedPrompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.prompt_tokens import special_ids
 from outrider_router.inputs.tokenizer import ModelTokenizer
@@ -40,15 +40,19 @@ class TokenLists:
         self._generator, self._tokenizer = app_state.engine, app_state.tokenizer
         self._held_bytes = 0
 
-    def reply(self, prompt: str | Templated, add_special_tokens: bool | None = None) -> Response:
+    def reply(
+        self, prompt: str | TemplatedPrompt, add_special_tokens: bool | None = None
+    ) -> Response:
         return _Reply(self, prompt, add_special_tokens)
 
-    async def send(self, prompt: str | Templated, add_special: bool | None, send: Send) -> None:
+    async def send(
+        self, prompt: str | TemplatedPrompt, add_special: bool | None, send: Send
+    ) -> None:
         engine = self._generator
         with engine.counted():
             async with engine.multimodal_prompts([prompt]) as (found,):
                 prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
-            text = prompt.text if isinstance(prompt, Templated) else prompt
+            text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
             if len(text) > MAX_CHARACTERS:
                 raise InvalidRequestError(
                     f"the text to tokenize is over {MAX_CHARACTERS} characters"
@@ -83,7 +87,7 @@ class TokenLists:
 
 
 class _Reply(Response):
-    def __init__(self, lists: TokenLists, prompt: str | Templated, add_special: bool | None):
+    def __init__(self, lists: TokenLists, prompt: str | TemplatedPrompt, add_special: bool | None):
         super().__init__()
         self._lists, self._prompt, self._add_special = lists, prompt, add_special
 
@@ -93,14 +97,14 @@ class _Reply(Response):
 
 
 def _json_pieces(
-    prompt: str | Templated, text: str, tokenizer: ModelTokenizer, add_special: bool | None
+    prompt: str | TemplatedPrompt, text: str, tokenizer: ModelTokenizer, add_special: bool | None
 ) -> Iterator[bytes]:
     """A list of tokens, with the templated text if it is a chat's. No piece is empty."""
     leading, trailing = (
         [_Span(token_id, "", 0, 0) for token_id in token_ids]
         for token_ids in special_ids(prompt, tokenizer, add_special)
     )
-    is_chat, separator = isinstance(prompt, Templated), b""
+    is_chat, separator = isinstance(prompt, TemplatedPrompt), b""
     yield b'{"tokenize_response":[' if is_chat else b"["
     for spans in filter(None, chain([leading], _spans(text, tokenizer), [trailing])):
         yield separator + msgspec.json.encode(spans)[1:-1]

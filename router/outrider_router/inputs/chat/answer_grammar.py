@@ -4,7 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from outrider_router.inputs.grammars.writing import Part, grammar_of, lark_part, quoted
+from outrider_router.inputs.structured_output.grammar import (
+    Subgrammar,
+    from_lark,
+    quoted,
+    serialize_grammar,
+)
 from outrider_router.outputs import reasoning_parser as thinking
 from outrider_router.outputs.tool_formats import ToolFormat
 
@@ -28,7 +33,9 @@ class AnswerGrammar:
     opens_thinking: bool  # the prompt has begun the thinking
     asks_for_thinking: bool
 
-    def calls_or_format(self, arguments: Mapping[str, Part], answer: Part | None) -> str:
+    def calls_or_format(
+        self, arguments: Mapping[str, Subgrammar], answer: Subgrammar | None
+    ) -> str:
         """Thinking stays free where the prompt has opened it, or the caller has asked for it."""
         parts = _numbered(arguments)
         options = [self._calls(list(arguments))] if arguments else []
@@ -41,11 +48,11 @@ class AnswerGrammar:
         elif self.asks_for_thinking:
             lead = rf"({self._literal(thinking.OPEN)} thought /\n{{0,2}}/)?"
         else:
-            return grammar_of(lark_part(f"start: {rule}"), parts)
+            return serialize_grammar(from_lark(f"start: {rule}"), parts)
         rules = [f"start: {lead} ({rule})", *self._up_to("thought", thinking.CLOSE)]
-        return grammar_of(lark_part("\n".join(rules)), parts)
+        return serialize_grammar(from_lark("\n".join(rules)), parts)
 
-    def text_or_calls(self, arguments: Mapping[str, Part]) -> str:
+    def text_or_calls(self, arguments: Mapping[str, Subgrammar]) -> str:
         """Any thinking and any text, but whatever `ToolParser` would read as a call is one."""
         names = list(arguments)
         rules = self._bare_calls(names) if self.form.opener is None else self._opened_calls(names)
@@ -59,7 +66,7 @@ class AnswerGrammar:
             if thinking.OPEN in self.added_tokens:
                 opening += f" | {_SPACE} {self._literal(thinking.OPEN)}"
             rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(thinking.OPEN)}"]
-        return grammar_of(lark_part("\n".join(rules)), _numbered(arguments))
+        return serialize_grammar(from_lark("\n".join(rules)), _numbered(arguments))
 
     def _opened_calls(self, names: list[str]) -> list[str]:
         opener = self.form.opener
@@ -119,5 +126,5 @@ class AnswerGrammar:
         )
 
 
-def _numbered(arguments: Mapping[str, Part]) -> dict[str, Part]:
+def _numbered(arguments: Mapping[str, Subgrammar]) -> dict[str, Subgrammar]:
     return {f"tool{i}": part for i, part in enumerate(arguments.values())}

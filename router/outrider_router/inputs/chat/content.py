@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from outrider_router.errors import InvalidRequestError, TemplateError
-from outrider_router.inputs.media import links
+from outrider_router.inputs.media import image_markers
 
 Message = dict[str, Any]
 Render = Callable[[list[Message]], str]
@@ -16,7 +16,7 @@ _PROBE = "outrider probe"
 _ESCAPE = secrets.token_hex(16)
 
 
-class ImageMarks(NamedTuple):
+class ImagePlaceholders(NamedTuple):
     """As in `Layout`."""
 
     placeholder: str
@@ -24,7 +24,9 @@ class ImageMarks(NamedTuple):
 
 
 class ContentForm:
-    def __init__(self, probe: Render, marks: ImageMarks | None, no_vision_reason: str) -> None:
+    def __init__(
+        self, probe: Render, marks: ImagePlaceholders | None, no_vision_reason: str
+    ) -> None:
         self._probe = probe
         self._marks = marks
         self._refusal = ": ".join(filter(None, ["this model takes no images", no_vision_reason]))
@@ -32,7 +34,7 @@ class ContentForm:
     def with_markdown_images(self, messages: list[Message]) -> list[Message]:
         """Only a user's: what a tool or the model has written must not make the server fetch."""
         return [
-            m | {"content": links.from_markdown(m["content"], needs_scheme=True)}
+            m | {"content": image_markers.from_markdown(m["content"], needs_scheme=True)}
             if self._marks and m["role"] == "user"
             else m
             for m in messages
@@ -43,14 +45,15 @@ class ContentForm:
 
         `render` gets `more` too, which is whatever else the template may write.
         """
-        urls = [url for message in messages for url in links.split(message["content"])[1]]
+        urls = [url for message in messages for url in image_markers.split(message["content"])[1]]
         if not urls:
             return render([m | {"content": self._of_text(m["content"])} for m in messages], *more)
         if self._marks is None:
             raise InvalidRequestError(self._refusal)
         placeholder = self._marks.placeholder
         ready = [
-            message | {"content": self._of_pieces(links.split(message["content"])[0], self._marks)}
+            message
+            | {"content": self._of_pieces(image_markers.split(message["content"])[0], self._marks)}
             for message in _escaped(messages, placeholder)
         ]
         text = render(ready, *_escaped(more, placeholder))
@@ -61,12 +64,12 @@ class ContentForm:
                 f"{placeholder} {len(pieces) - 1} times; it may allow them only in a user's, and "
                 "a message that is continued cannot end in one"
             )
-        return links.join(pieces, list(map(links.link, urls)))
+        return image_markers.join(pieces, list(map(image_markers.mark_url, urls)))
 
     def _of_text(self, text: str) -> Any:
         return [_text_part(text)] if self._reads_only_parts else text
 
-    def _of_pieces(self, pieces: list[str], marks: ImageMarks) -> Any:
+    def _of_pieces(self, pieces: list[str], marks: ImagePlaceholders) -> Any:
         if len(pieces) == 1 or not self._writes_images:
             return self._of_text(marks.framed.join(pieces))
         parts = [part for piece in pieces for part in ({"type": "image"}, _text_part(piece))]

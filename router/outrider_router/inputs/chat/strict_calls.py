@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from outrider_router.errors import GenerationError
-from outrider_router.inputs.grammars.json_validation import find_mismatch
-from outrider_router.inputs.grammars.writing import Part
+from outrider_router.inputs.structured_output.grammar import Subgrammar
+from outrider_router.inputs.structured_output.json_validation import find_mismatch
 from outrider_router.outputs.reasoning_parser import ReasoningParser
 from outrider_router.outputs.tool_formats import ToolFormat
 from outrider_router.outputs.tool_parser import ToolCallDelta, ToolParser
@@ -37,7 +37,7 @@ class ValidatingToolParser(ToolParser):
         self,
         form: ToolFormat,
         names: Collection[str],
-        strict: Mapping[str, Part],
+        strict: Mapping[str, Subgrammar],
         *,
         parallel: bool,
     ) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from outrider_router.errors import TemplateError
-from outrider_router.inputs.chat.content import ContentForm, ImageMarks, Message
+from outrider_router.inputs.chat.content import ContentForm, ImagePlaceholders, Message
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs import reasoning_parser as thinking
@@ -24,7 +24,7 @@ class ChatTemplate:
         tokenizer: ModelTokenizer,
         folder: Path,
         override: Path | None,
-        marks: ImageMarks | None = None,
+        marks: ImagePlaceholders | None = None,
         no_vision_reason: str = "",
     ) -> None:
         """`override` is a tokenizer config whose template replaces the model's."""

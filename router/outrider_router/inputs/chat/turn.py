@@ -10,14 +10,18 @@ from outrider_router.inputs.chat.answer_grammar import AnswerGrammar
 from outrider_router.inputs.chat.history import adapt_messages
 from outrider_router.inputs.chat.strict_calls import FirstCallFinder, ValidatingToolParser
 from outrider_router.inputs.chat.template import ChatTemplate, Message
-from outrider_router.inputs.grammars.checker import GrammarChecker
-from outrider_router.inputs.grammars.schemas.keywords import Budget
-from outrider_router.inputs.grammars.tool_arguments import (
-    ANY_ARGUMENTS,
-    arguments_part,
-    outline_part,
+from outrider_router.inputs.structured_output.checker import GrammarChecker
+from outrider_router.inputs.structured_output.grammar import (
+    Subgrammar,
+    from_choices,
+    serialize_grammar,
 )
-from outrider_router.inputs.grammars.writing import Part, choice_part, grammar_of
+from outrider_router.inputs.structured_output.schemas.keywords import Budget
+from outrider_router.inputs.structured_output.tool_arguments import (
+    ANY_ARGUMENTS,
+    arguments_grammar,
+    outline_grammar,
+)
 from outrider_router.outputs import reasoning_parser as thinking
 from outrider_router.outputs.tool_formats import BARE_JSON
 from outrider_router.outputs.tool_parser import ToolParser
@@ -41,7 +45,7 @@ class Turn:
     strict_tools: Set[str] = frozenset()  # their arguments must fit their schemas
     parallel_calls: bool = True
     tool_prompt: str | None = None
-    answer_format: Part | None = None
+    answer_format: Subgrammar | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: dict[str, Any] = field(default_factory=dict)
@@ -65,7 +69,7 @@ class PreparedTurn:
         self._is_free = not (self.must_choose or self.is_forced) and turn.answer_format is None
         self._budget = Budget()
         self._strict = {
-            name: arguments_part(function, self._budget, strict=True)
+            name: arguments_grammar(function, self._budget, strict=True)
             for name, function in self._functions.items()
             if name in turn.strict_tools
         }
@@ -137,7 +141,7 @@ class PreparedTurn:
 
     def _choice_grammar(self) -> str:
         names = (*self._functions, NO_TOOL)
-        return grammar_of(choice_part([f'{{"name": "{name}"' for name in names]))
+        return serialize_grammar(from_choices([f'{{"name": "{name}"' for name in names]))
 
     def _answer_grammar(self) -> str:
         """Empty if nothing in the answer is constrained."""
@@ -159,8 +163,8 @@ class PreparedTurn:
         parts, outlines = {}, {}
         for name in turn.required_tools or self._functions:
             function, strict = self._functions[name], self._strict.get(name)
-            parts[name] = strict or arguments_part(function, self._budget, strict=False)
-            outlines[name] = strict or outline_part(function)
+            parts[name] = strict or arguments_grammar(function, self._budget, strict=False)
+            outlines[name] = strict or outline_grammar(function)
         if outlines != parts:
             self._fallback_grammar = writer.calls_or_format(outlines, answer)
         return writer.calls_or_format(parts, answer)

@@ -21,13 +21,13 @@ Pixels = npt.NDArray[np.uint8]  # [tiles, 3, height, width]
 _LINE_END = -1
 
 
-class Written(NamedTuple):
+class ImageTokens(NamedTuple):
     text: str
     token_count: int  # of image tokens
     columns: int = 0  # as in `ImageSpan`
 
 
-class Layout:
+class ImageLayout:
     """One tile, as in LLaVA. Raises `ValueError` for settings that do not fit the model."""
 
     def __init__(self, info: pb.Vision, settings: dict[str, Any], tokenizer: ModelTokenizer):
@@ -52,10 +52,10 @@ class Layout:
         return self.placeholder
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return self._info.tile_tokens
 
-    def write(self, height: int, width: int) -> Written:
+    def write(self, height: int, width: int) -> ImageTokens:
         """What takes the placeholder's place."""
         if self._processor.do_pad:  # to a square
             check_pixels(max(height, width) ** 2)
@@ -80,21 +80,21 @@ class Layout:
             raise ValueError(f"{kind} is not supported")
         return getattr(_code(names[name]), f"{name}ImageProcessorPil").from_dict(settings)
 
-    def _run_of(self, count: int, columns: int = 0) -> Written:
-        return Written(self.image_token * count, count, columns)
+    def _run_of(self, count: int, columns: int = 0) -> ImageTokens:
+        return ImageTokens(self.image_token * count, count, columns)
 
 
-class _LlavaNext(Layout):
+class _LlavaNext(ImageLayout):
     """The whole picture, then a grid of tiles read line by line, without its padding."""
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         return _code("llava_next").LlavaNextImageProcessorPil.from_dict(settings)
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return max(len(self.order(*size)) for size in self._processor.image_grid_pinpoints)
 
-    def write(self, height: int, width: int) -> Written:
+    def write(self, height: int, width: int) -> ImageTokens:
         return self._run_of(len(self.order(height, width)))
 
     def order(self, height: int, width: int) -> list[int]:
@@ -114,7 +114,7 @@ class _LlavaNext(Layout):
         return [*whole.tolist(), *lines.ravel().tolist()]
 
 
-class _Gemma3(Layout):
+class _Gemma3(ImageLayout):
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         if settings.get("do_pan_and_scan"):
             raise ValueError("do_pan_and_scan is not supported")
@@ -124,12 +124,12 @@ class _Gemma3(Layout):
     def placeholder(self) -> str:
         return self._frame[0]
 
-    def write(self, height: int, width: int) -> Written:
+    def write(self, height: int, width: int) -> ImageTokens:
         count = self._info.tile_tokens
-        return Written("\n\n" + (self.image_token * count).join(self._frame) + "\n\n", count)
+        return ImageTokens("\n\n" + (self.image_token * count).join(self._frame) + "\n\n", count)
 
 
-class _Idefics3(Layout):
+class _Idefics3(ImageLayout):
     """A grid of tiles, each after its name, and then the whole picture."""
 
     _FENCE = "<fake_token_around_image>"
@@ -142,10 +142,10 @@ class _Idefics3(Layout):
         return processor.from_dict(settings | {"do_pad": False})
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return self.write(1, 1).token_count
 
-    def write(self, height: int, width: int) -> Written:
+    def write(self, height: int, width: int) -> ImageTokens:
         (rows, columns), tile = self._grid(height, width), self._run_of(self._info.tile_tokens)
         lines = [
             "".join(f"{self._FENCE}<row_{r + 1}_col_{c + 1}>{tile.text}" for c in range(columns))
@@ -153,7 +153,7 @@ class _Idefics3(Layout):
         ]
         grid = "\n".join(lines) + "\n\n" if lines else ""
         text = f"{grid}{self._FENCE}<global-img>{tile.text}{self._FENCE}"
-        return Written(text, (rows * columns + 1) * tile.token_count)
+        return ImageTokens(text, (rows * columns + 1) * tile.token_count)
 
     def _grid(self, height: int, width: int) -> tuple[int, int]:
         """Its rows and columns: none, if one tile is enough."""
@@ -170,7 +170,7 @@ class _Idefics3(Layout):
         return tiles, ceil(int(tiles * side * ratio) / side)
 
 
-class _Qwen2VL(Layout):
+class _Qwen2VL(ImageLayout):
     """One tile of the picture's own shape."""
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
@@ -186,10 +186,10 @@ class _Qwen2VL(Layout):
         return self.placeholder.join(self._frame)
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return int(self._processor.size["longest_edge"] // self._info.token_pixels**2)
 
-    def write(self, height: int, width: int) -> Written:
+    def write(self, height: int, width: int) -> ImageTokens:
         rows, columns = (n // self._info.token_pixels for n in self._resized(height, width))
         return self._run_of(rows * columns, columns)
 
@@ -217,10 +217,10 @@ def _code(model_type: str) -> Any:
 
 
 # By model_type.
-LAYOUTS: dict[str, type[Layout]] = {
+LAYOUTS: dict[str, type[ImageLayout]] = {
     "gemma3": _Gemma3,
     "idefics3": _Idefics3,
-    "llava": Layout,
+    "llava": ImageLayout,
     "llava_next": _LlavaNext,
     "qwen2_5_vl": _Qwen2VL,
     "qwen2_vl": _Qwen2VL,

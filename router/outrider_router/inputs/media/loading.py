@@ -8,7 +8,7 @@ from PIL import Image
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import StartupError
-from outrider_router.inputs.media.layouts import LAYOUTS, Layout
+from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
 from outrider_router.inputs.tokenizer import ModelTokenizer, read_config
 from outrider_runtime.folders import image_processor_file
 
@@ -35,7 +35,7 @@ class _Known(msgspec.Struct):
     merge_size: _Count | None = None
 
 
-def load_layout(info: pb.Vision, folder: Path, tokenizer: ModelTokenizer) -> Layout:
+def load_layout(info: pb.Vision, folder: Path, tokenizer: ModelTokenizer) -> ImageLayout:
     if (path := image_processor_file(folder)) is None:
         raise StartupError(f"{folder} has no preprocessor_config.json, which the shard's has")
     whole = read_config(path)

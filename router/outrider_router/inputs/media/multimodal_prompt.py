@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.generate_request import Templated
+from outrider_router.inputs.generate_request import TemplatedPrompt
 from outrider_router.scheduler.request import Image, ImageSpan
 
 
 @dataclass(frozen=True)
 class MultimodalPrompt:
-    prompt: str | Templated
+    prompt: str | TemplatedPrompt
     images: Sequence[Image]
     typed: Sequence[int]  # image tokens that stand as text: before, between and after the images
     image_token_id: int

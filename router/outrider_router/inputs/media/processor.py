@@ -8,8 +8,8 @@ from typing import Any
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import ImageError, InvalidRequestError
-from outrider_router.inputs.generate_request import Prompt, Templated
-from outrider_router.inputs.media import decoding, links
+from outrider_router.inputs.generate_request import Prompt, TemplatedPrompt
+from outrider_router.inputs.media import decoding, image_markers
 from outrider_router.inputs.media.fetching import Fetcher
 from outrider_router.inputs.media.loading import load_layout
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
@@ -41,7 +41,7 @@ class MultimodalProcessor:
     ) -> AsyncIterator[list[Prompt | MultimodalPrompt]]:
         """It reads no more of a file than its header. Fetched files are held within the block."""
         parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
-        wanted = [links.read_detail(linked) for _, own in parts for linked in own]
+        wanted = [image_markers.read_detail(linked) for _, own in parts for linked in own]
         urls = [url for url, _ in wanted]
         if len(urls) > self._config.multimodal.max_images:
             raise InvalidRequestError(
@@ -102,10 +102,12 @@ class MultimodalProcessor:
                 f"the prompt's images take {count} tokens, and the limit is {most} "
                 "(--image-cache-tokens)"
             )
-        around = layout.placeholder if isinstance(prompt, Templated) else layout.framed
-        text = links.join(pieces, [around.replace(layout.placeholder, own) for _, own in read])
+        around = layout.placeholder if isinstance(prompt, TemplatedPrompt) else layout.framed
+        text = image_markers.join(
+            pieces, [around.replace(layout.placeholder, own) for _, own in read]
+        )
         typed = [piece.count(layout.image_token) for piece in pieces]
-        written = Templated(text) if isinstance(prompt, Templated) else text
+        written = TemplatedPrompt(text) if isinstance(prompt, TemplatedPrompt) else text
         return MultimodalPrompt(written, images, typed, self._info.image_token_id)
 
     def prepare(self, image: Image) -> pb.Image:
@@ -130,8 +132,8 @@ class MultimodalProcessor:
 def _split(prompt: Prompt) -> _Parts:
     if isinstance(prompt, list):
         return [], []
-    return links.split(
-        prompt.text if isinstance(prompt, Templated) else links.from_markdown(prompt)
+    return image_markers.split(
+        prompt.text if isinstance(prompt, TemplatedPrompt) else image_markers.from_markdown(prompt)
     )
 
 

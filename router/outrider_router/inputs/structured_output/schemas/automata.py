@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from outrider_router.inputs.grammars.schemas.keywords import (
+from outrider_router.inputs.structured_output.schemas.keywords import (
     Budget,
     TooComplexError,
     UnenforceableError,
 )
-from outrider_router.inputs.grammars.schemas.regex_syntax import (
+from outrider_router.inputs.structured_output.schemas.regex_syntax import (
     ALL,
     START,
     Anchor,

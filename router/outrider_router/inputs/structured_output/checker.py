@@ -22,7 +22,7 @@ _WORKERS = 2  # so that one slow grammar does not hold up the others
 _REMEMBERED = 64
 _ATTEMPTS = 3
 _MAX_START_SECONDS = 60
-_COMMAND = (sys.executable, "-P", "-m", "outrider_router.inputs.grammars.worker")
+_COMMAND = (sys.executable, "-P", "-m", "outrider_router.inputs.structured_output.worker")
 _CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL}
 
 

@@ -7,23 +7,23 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from outrider_router.inputs.grammars.schemas.keywords import Budget
-from outrider_router.inputs.grammars.schemas.rewriting import rewrite_schema
+from outrider_router.inputs.structured_output.schemas.keywords import Budget
+from outrider_router.inputs.structured_output.schemas.rewriting import rewrite_schema
 
-Part = dict[str, Any]
+Subgrammar = dict[str, Any]
 
 # Bounded, or a model that favours whitespace would never finish its JSON.
 _WHITESPACE = r"( |\n{1,2}[ \t]{0,20})"
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\[]{1,64}>|\[/?[A-Z_]{3,64}\\*\]")
 
 
-def json_part(
+def from_json_schema(
     schema: Mapping[str, Any],
     *,
     strict: bool = True,
     whitespace_pattern: str | None = None,
     budget: Budget | None = None,
-) -> Part:
+) -> Subgrammar:
     """What cannot be enforced raises `UnenforceableError` if `strict`, and is left out if not.
 
     An empty `whitespace_pattern` allows no whitespace. One request's schemas share a `budget`.
@@ -37,17 +37,17 @@ def json_part(
     return {"json_schema": rewritten | {"x-guidance": options}}
 
 
-def regex_part(regex: str) -> Part:
+def from_regex(regex: str) -> Subgrammar:
     (grammar,) = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"]
-    return lark_part(grammar["lark_grammar"])
+    return from_lark(grammar["lark_grammar"])
 
 
-def choice_part(choices: Sequence[str]) -> Part:
+def from_choices(choices: Sequence[str]) -> Subgrammar:
     # As one terminal: the parser allows a rule only 2,000 alternatives.
-    return lark_part("start: CHOICE\nCHOICE: " + " | ".join(map(quoted, choices)))
+    return from_lark("start: CHOICE\nCHOICE: " + " | ".join(map(quoted, choices)))
 
 
-def lark_part(source: str) -> Part:
+def from_lark(source: str) -> Subgrammar:
     return {"lark_grammar": source}
 
 
@@ -56,7 +56,7 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def grammar_of(main: Part, named: Mapping[str, Part] | None = None) -> str:
+def serialize_grammar(main: Subgrammar, named: Mapping[str, Subgrammar] | None = None) -> str:
     """A Lark `main` refers to the other parts as @name."""
     others = [{"name": name, **part} for name, part in (named or {}).items()]
     text = json.dumps({"grammars": [main, *others]}, ensure_ascii=False)
@@ -64,5 +64,5 @@ def grammar_of(main: Part, named: Mapping[str, Part] | None = None) -> str:
         return text
     # llguidance holds fixed text to the tokens that the tokenizer would give it. If one of those
     # is special, it then refuses it, so here the model is left to spell the text its own way.
-    outer = lark_part('%llguidance {"no_forcing": true}\nstart: @main')
+    outer = from_lark('%llguidance {"no_forcing": true}\nstart: @main')
     return json.dumps({"grammars": [outer, {"name": "main", **main}, *others]}, ensure_ascii=False)

@@ -14,12 +14,12 @@ _ANY_MARKDOWN = re.compile(rf"!\[\]\(({_URL})\)")
 _MARKDOWN_WITH_SCHEME = re.compile(rf"!\[\]\(((?i:https?://|data:){_URL})\)")
 
 
-def link(url: str) -> str:
+def mark_url(url: str) -> str:
     return f"{_MARK}{url}{_MARK}"
 
 
 def in_low_detail(url: str) -> str:
-    """For `link`."""
+    """For `mark_url`."""
     return _LOW_DETAIL + url
 
 
@@ -42,8 +42,8 @@ def from_markdown(text: str, *, needs_scheme: bool = False) -> str:
     """TGI's `![](URL)`."""
     pattern = _MARKDOWN_WITH_SCHEME if needs_scheme else _ANY_MARKDOWN
     pieces, urls = split(text)
-    linked = [pattern.sub(lambda found: link(found[1]), piece) for piece in pieces]
-    return join(linked, list(map(link, urls)))
+    linked = [pattern.sub(lambda found: mark_url(found[1]), piece) for piece in pieces]
+    return join(linked, list(map(mark_url, urls)))
 
 
 def without_images(text: str) -> str:

@@ -2,14 +2,14 @@
 
 import json
 
-from outrider_router.inputs.grammars.schemas.keywords import (
+from outrider_router.inputs.structured_output.schemas.keywords import (
     Budget,
     Node,
     Schema,
     UnenforceableError,
 )
-from outrider_router.inputs.grammars.schemas.logic import Logic
-from outrider_router.inputs.grammars.schemas.patterns import combined, one_of_strings
+from outrider_router.inputs.structured_output.schemas.logic import Logic
+from outrider_router.inputs.structured_output.schemas.patterns import combined, one_of_strings
 
 _MAX_LISTED = 64  # many optional properties make a grammar too ambiguous to follow
 _DATE = (

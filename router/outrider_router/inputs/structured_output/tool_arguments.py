@@ -3,10 +3,10 @@
 from typing import Any
 
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.grammars.schemas.keywords import Budget, UnenforceableError
-from outrider_router.inputs.grammars.writing import Part, json_part
+from outrider_router.inputs.structured_output.grammar import Subgrammar, from_json_schema
+from outrider_router.inputs.structured_output.schemas.keywords import Budget, UnenforceableError
 
-ANY_ARGUMENTS = json_part({"type": "object"})
+ANY_ARGUMENTS = from_json_schema({"type": "object"})
 _MAY_BRING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "if", "propertyNames"} | {
     "dependencies",
     "dependentRequired",
@@ -15,17 +15,17 @@ _MAY_BRING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "if", "pr
 }
 
 
-def arguments_part(function: dict[str, Any], budget: Budget, *, strict: bool) -> Part:
+def arguments_grammar(function: dict[str, Any], budget: Budget, *, strict: bool) -> Subgrammar:
     """Without `strict`, a keyword that cannot be enforced is left to the prompt."""
     try:
-        return json_part(_schema(function), strict=strict, budget=budget)
+        return from_json_schema(_schema(function), strict=strict, budget=budget)
     except UnenforceableError as error:
         raise InvalidRequestError(
             f"tools: {function['name']}: {error}. Without strict, it would be a hint to the model"
         ) from None
 
 
-def outline_part(function: dict[str, Any]) -> Part:
+def outline_grammar(function: dict[str, Any]) -> Subgrammar:
     """Only the arguments' names and types, for a schema that does not compile."""
     schema = _schema(function)
     if not isinstance(properties := schema.get("properties"), dict):
@@ -39,7 +39,7 @@ def outline_part(function: dict[str, Any]) -> Part:
         "additionalProperties": not _lists_its_keys(schema)
         or schema["additionalProperties"] is not False,
     }
-    return json_part(outline, strict=False)
+    return from_json_schema(outline, strict=False)
 
 
 def _schema(function: dict[str, Any]) -> dict[str, Any]:
