@@ -23,10 +23,10 @@ import click
 from click.core import ParameterSource
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from outrider_router import __version__
 from outrider_router.cli import tgi_flags
 from outrider_router.cli.flags import OPTIONS as ROUTER_OPTIONS
 from outrider_router.server.listener import Listener
+from outrider_runtime import __version__
 from outrider_runtime.child import Child, Launch
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command

@@ -29,7 +29,7 @@ def main(folder: Path, deterministic: bool) -> None:
     runner, got = warm_up(load(folder, settings, RankInfo(), may_span_hosts=False), settings, asked)
 
     def milliseconds(rows: int, context: int, drafts: int) -> float:
-        decode = pb.Decode(rows=range(rows), repeats=_PASSES - 1, draft_tokens=drafts)
+        decode = pb.Decode(rows=range(rows), extra_passes=_PASSES - 1, draft_tokens=drafts)
         case = (runner, got.page_counts[0], pb.Step(decode=decode), rows, context, 1)
         return statistics.median(time_step(*case) for _ in range(5)) / _PASSES * 1000
 

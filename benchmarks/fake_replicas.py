@@ -19,9 +19,9 @@ import click
 import grpc
 import psutil
 
-from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from outrider_runtime import __version__
 from outrider_runtime.sockets import SERVER_OPTIONS
 
 VOCAB_SIZE = 30_001
@@ -55,7 +55,8 @@ class FakeShard(ShardServicer):
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         group = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=16)
         return pb.InfoResponse(
-            protocol_version=PROTOCOL_VERSION,
+            version=__version__,
+            stage_count=1,
             world_size=1,
             vocab_size=VOCAB_SIZE,
             max_positions=_MAX_TOKENS,
@@ -86,7 +87,7 @@ class FakeShard(ShardServicer):
             if not self.running.is_set():
                 self.running.wait()
                 free_at = time.monotonic()
-            passes, rows, pace = 1 + step.decode.repeats, len(step.decode.rows), self._pace
+            passes, rows, pace = 1 + step.decode.extra_passes, len(step.decode.rows), self._pace
             free_at = max(free_at, arrived_at) + passes * (pace.of_pass + rows * pace.of_row)
             free_at += sum(step.prefill.token_counts) * pace.of_prompt_token
             left |= {new.row: len(new.token_ids) - new.cached_tokens for new in step.new_rows}

@@ -9,11 +9,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from certificates import signed, tls_flags
 from checkpoints import copy_with
-from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
 from outrider_router.errors import StartupError as RouterError
 from outrider_router.shard_client.compatibility import check_ranks
+from outrider_runtime import __version__
 from outrider_shard.device.selection import claim_device
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.errors import StartupError
@@ -115,8 +115,8 @@ def test_an_unreachable_shard_is_named(checkpoint):
     ("second", "cause"),
     [
         (
-            {"rank": 1, "protocol_version": 1},
-            f"rank 1 at b has protocol version 1, and the router {PROTOCOL_VERSION}",
+            {"rank": 1, "version": "0.0.1"},
+            f"rank 1 at b has version 0.0.1, and the router {__version__}",
         ),
         ({"rank": 1, "dtype": "float16"}, "rank 1 at b has another dtype than rank 0"),
         ({"rank": 1, "world_size": 4}, "rank 1 at b is one of 4, and the router has 2"),
@@ -124,7 +124,7 @@ def test_an_unreachable_shard_is_named(checkpoint):
     ],
 )
 def test_so_is_a_rank_that_does_not_fit(second, cause):
-    first = {"world_size": 2, "protocol_version": PROTOCOL_VERSION}
+    first = {"world_size": 2, "version": __version__}
     infos = [pb.InfoResponse(**first), pb.InfoResponse(**first | second)]
     with pytest.raises(RouterError, match=cause):
         check_ranks(infos, "ab", "")

@@ -8,7 +8,7 @@ import yaml
 from torch.distributed import run as torchrun
 
 import launcher
-from outrider_router import __version__
+from outrider_runtime import __version__
 from outrider_shard.__main__ import main as shard_main
 from servers import ROOT
 

@@ -125,7 +125,7 @@ class Driver:
         request = Request(
             pack(prompt), len(prompt) + new_tokens, sampling or pb.Sampling(), sink, **options
         )
-        self.scheduler.add(request)
+        self.scheduler.add_request(request)
         return request
 
     def add_choices(self, prompts, count, new_tokens, **options):
@@ -134,34 +134,34 @@ class Driver:
         for prompt in prompts:
             requests.append(first := self.add(prompt, new_tokens, group=group, **options))
             for seed in range(1, count):
-                requests.append(first.twin(pb.Sampling(seed=seed), Output(list(prompt))))
-                self.scheduler.add(requests[-1])
+                requests.append(first.fork(pb.Sampling(seed=seed), Output(list(prompt))))
+                self.scheduler.add_request(requests[-1])
         return requests
 
-    def plan(self):
-        plan = self.scheduler.plan()
+    def schedule(self):
+        plan = self.scheduler.schedule()
         if self.put_image and self.send_images() and not plan:
-            return self.plan()
+            return self.schedule()
         if plan:
             self.steps.append(plan.step)
             self.in_flight.append((plan, self.launch(plan.step)))
         return plan and plan.step
 
     def send_images(self):
-        unsent = self.scheduler.images.take_unsent()
+        unsent = self.scheduler.encoder_cache.take_unsent()
         for entry, wanted in unsent:
             image = self.prepare_image(wanted)
             image.name, image.epoch = entry.name, self.scheduler.epoch
-            self.scheduler.images.note_sent(entry, self.put_image(image))
+            self.scheduler.encoder_cache.note_sent(entry, self.put_image(image))
         self.sent_images += len(unsent)
         return unsent
 
-    def settle(self):
+    def update(self):
         plan, wait = self.in_flight.popleft()
-        self.scheduler.settle(plan, wait())
+        self.scheduler.update_from_output(plan, wait())
 
     def top_up(self, depth):
-        while len(self.in_flight) < depth and self.plan():
+        while len(self.in_flight) < depth and self.schedule():
             pass
         return len(self.in_flight)
 
@@ -169,7 +169,7 @@ class Driver:
         for _ in range(100_000):
             if not self.top_up(depth):
                 return
-            self.settle()
+            self.update()
         raise AssertionError("the scheduler makes no progress")
 
     def generate(self, prompts, new_tokens, sampling=None):

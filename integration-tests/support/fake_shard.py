@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from outrider_runtime import __version__
 from outrider_runtime.sockets import SERVER_OPTIONS
 
 FAKE_VOCAB_SIZE = 3  # so that prompts and outputs often coincide
@@ -74,13 +74,13 @@ class FakeShard:
     def run(self, step):
         self._apply(step)
         draft_tokens = step.decode.draft_tokens
-        assert not ((step.decode.repeats or draft_tokens) and step.prefill.rows)
+        assert not ((step.decode.extra_passes or draft_tokens) and step.prefill.rows)
         self._check_shared_prefixes(step.decode)
         if step.decode.last_tokens:
             rows = [self.rows[row] for row in step.decode.rows]
             assert step.decode.last_tokens == [row.tokens[-1] for row in rows]
             assert step.decode.positions == [row.computed for row in rows]
-            assert not step.decode.repeats
+            assert not step.decode.extra_passes
         chunks = list(zip(step.prefill.rows, step.prefill.token_counts, strict=True))
         work = [(self.rows[r], count) for r, count in chunks + [(r, 1) for r in step.decode.rows]]
         assert len({id(row) for row, _ in work}) == len(work)
@@ -88,7 +88,7 @@ class FakeShard:
         failing, self.fail_next = self.fail_next or poisoned, False
         sampled, accepted = [[] for _ in work], [[] for _ in work]
         notes = {}
-        for _ in range(1 + step.decode.repeats):
+        for _ in range(1 + step.decode.extra_passes):
             if draft_tokens:
                 for (row, _), own, counts in zip(work, sampled, accepted, strict=True):
                     counts.append(self._check_drafts(row, draft_tokens, own))
@@ -190,10 +190,10 @@ class FakeShard:
         return [(layer, (page, at)) for layer in self._layers for at in range(self._page_tokens)]
 
     def _check_shared_prefixes(self, decode):
-        places = [place for prefix in decode.shared_prefixes for place in prefix.places]
+        places = [place for prefix in decode.shared_prefixes for place in prefix.row_indices]
         assert len(set(places)) == len(places)
         for prefix in decode.shared_prefixes:
-            rows = [self.rows[decode.rows[place]] for place in prefix.places]
+            rows = [self.rows[decode.rows[place]] for place in prefix.row_indices]
             assert len({tuple(row.pages[i] for i in range(prefix.page_count)) for row in rows}) == 1
             assert min(row.computed for row in rows) >= prefix.page_count * self._page_tokens
 
@@ -267,7 +267,8 @@ class ScriptedShard(FakeShard, ShardServicer):
 
     def Info(self, request, context):
         return pb.InfoResponse(
-            protocol_version=PROTOCOL_VERSION,
+            version=__version__,
+            stage_count=1,
             world_size=1,
             vocab_size=self.VOCAB_SIZE,
             max_positions=self.PAGE_COUNT * 16,
@@ -285,7 +286,7 @@ class ScriptedShard(FakeShard, ShardServicer):
 
     def PutImage(self, request, context):
         self.images.append(request)
-        return pb.PutImageResponse(work=1)
+        return pb.PutImageResponse(cost=1)
 
     def PrepareGrammar(self, request, context):
         return pb.PrepareGrammarResponse()

@@ -17,7 +17,7 @@ class Rig(Driver):
     def crash(self, page_count=None):
         """A shard with no memory of the last takes its place."""
         self.in_flight.clear()
-        self.scheduler.lose("crash")
+        self.scheduler.on_shards_lost("crash")
         shape = (page_count or self.pool.page_count, self.pool.page_tokens)
         self.shard = self._new_shard(*shape)
         self.pool = KVCacheManager(*shape, side=self.pool.side, host=self.pool.host)
@@ -67,15 +67,15 @@ def run_history(rig, draw, request_count, depth, failure_rate):
         if action > 0.98:
             if request_limiter := [request for request in requests if not request.finished]:
                 victim = draw.choice(request_limiter)
-                rig.scheduler.finish(victim)
+                rig.scheduler.finish_request(victim)
                 cancelled.add((victim, len(victim.sink.token_ids)))
         elif draw.random() < failure_rate / 4:
             rig.crash()
         elif action < 0.55 and len(rig.in_flight) < depth:
             rig.shard.fail_next = draw.random() < failure_rate
-            rig.plan()
+            rig.schedule()
         elif rig.in_flight:
-            rig.settle()
+            rig.update()
     rig.shard.fail_next = False
     rig.finish_all(depth)
 

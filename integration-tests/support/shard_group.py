@@ -63,7 +63,7 @@ class ShardGroup:
             return lambda: [next(stream.results) for stream in streams][-stage_size]
 
         def put_image(image):
-            return min(stub.PutImage(image).work for stub in self.stubs[:stage_size])
+            return min(stub.PutImage(image).cost for stub in self.stubs[:stage_size])
 
         options |= {"put_image": put_image, "image_cache_tokens": 1024}
         options["host_page_counts"] = self.host_page_counts

@@ -98,7 +98,7 @@ VISION_MODELS = {
         "<boi>",
     ),
 }
-QWEN_INFO = pb.Vision(
+QWEN_INFO = pb.VisionInfo(
     family="qwen2_vl", image_token_id=IMAGE, frame_token_ids=[START, END], token_pixels=8
 )
 TINY_VISION = list(VISION_MODELS)

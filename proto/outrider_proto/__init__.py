@@ -1,3 +1,1 @@
-"""What the components share: the stubs that `make proto` generates, and `process`."""
-
-PROTOCOL_VERSION = 2  # as in `InfoResponse`
+"""The gRPC contract between router and shards: the stubs that `make proto` generates."""

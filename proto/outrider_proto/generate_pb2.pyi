@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_stretched", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason", "stage_count", "protocol_version")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_context_extended", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason", "stage_count", "version")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -30,7 +30,7 @@ class InfoResponse(_message.Message):
     ROPE_SWITCH_FIELD_NUMBER: _ClassVar[int]
     IS_ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
-    IS_STRETCHED_FIELD_NUMBER: _ClassVar[int]
+    IS_CONTEXT_EXTENDED_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
@@ -39,7 +39,7 @@ class InfoResponse(_message.Message):
     VISION_FIELD_NUMBER: _ClassVar[int]
     NO_VISION_REASON_FIELD_NUMBER: _ClassVar[int]
     STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
-    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -57,19 +57,19 @@ class InfoResponse(_message.Message):
     rope_switch: RopeSwitch
     is_encoder_decoder: bool
     deterministic: bool
-    is_stretched: bool
+    is_context_extended: bool
     quantization: str
     kv_cache_dtype: str
     adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
     adapter_slots: int
     loads_adapters: bool
-    vision: Vision
+    vision: VisionInfo
     no_vision_reason: str
     stage_count: int
-    protocol_version: int
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_stretched: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., protocol_version: _Optional[int] = ...) -> None: ...
+    version: str
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_context_extended: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
-class Vision(_message.Message):
+class VisionInfo(_message.Message):
     __slots__ = ("family", "image_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -106,10 +106,10 @@ class Image(_message.Message):
     def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., pixels: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PutImageResponse(_message.Message):
-    __slots__ = ("work",)
-    WORK_FIELD_NUMBER: _ClassVar[int]
-    work: int
-    def __init__(self, work: _Optional[int] = ...) -> None: ...
+    __slots__ = ("cost",)
+    COST_FIELD_NUMBER: _ClassVar[int]
+    cost: int
+    def __init__(self, cost: _Optional[int] = ...) -> None: ...
 
 class Adapters(_message.Message):
     __slots__ = ("adapters",)
@@ -302,12 +302,12 @@ class PageCopy(_message.Message):
     def __init__(self, group: _Optional[int] = ..., source: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
 class Encode(_message.Message):
-    __slots__ = ("name", "work")
+    __slots__ = ("name", "cost")
     NAME_FIELD_NUMBER: _ClassVar[int]
-    WORK_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
     name: str
-    work: int
-    def __init__(self, name: _Optional[str] = ..., work: _Optional[int] = ...) -> None: ...
+    cost: int
+    def __init__(self, name: _Optional[str] = ..., cost: _Optional[int] = ...) -> None: ...
 
 class NewRow(_message.Message):
     __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images")
@@ -344,7 +344,7 @@ class ImageSpan(_message.Message):
     def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "share_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "tgi_frequency_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -359,7 +359,7 @@ class Sampling(_message.Message):
     CHOICE_INDEX_FIELD_NUMBER: _ClassVar[int]
     WATERMARK_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
-    SHARE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    TGI_FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     DRY_FIELD_NUMBER: _ClassVar[int]
@@ -381,7 +381,7 @@ class Sampling(_message.Message):
     choice_index: int
     watermark: Watermark
     repetition_penalty: float
-    share_penalty: float
+    tgi_frequency_penalty: float
     frequency_penalty: float
     presence_penalty: float
     dry: Dry
@@ -396,7 +396,7 @@ class Sampling(_message.Message):
     top_logprobs: int
     logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
     raw_logprobs: bool
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., share_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., banned_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., tgi_frequency_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., banned_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -445,28 +445,28 @@ class Prefill(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Decode(_message.Message):
-    __slots__ = ("rows", "repeats", "shared_prefixes", "draft_tokens", "last_tokens", "positions")
+    __slots__ = ("rows", "extra_passes", "shared_prefixes", "draft_tokens", "last_tokens", "positions")
     ROWS_FIELD_NUMBER: _ClassVar[int]
-    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_PASSES_FIELD_NUMBER: _ClassVar[int]
     SHARED_PREFIXES_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LAST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedScalarFieldContainer[int]
-    repeats: int
+    extra_passes: int
     shared_prefixes: _containers.RepeatedCompositeFieldContainer[SharedPrefix]
     draft_tokens: int
     last_tokens: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[_Iterable[int]] = ..., repeats: _Optional[int] = ..., shared_prefixes: _Optional[_Iterable[_Union[SharedPrefix, _Mapping]]] = ..., draft_tokens: _Optional[int] = ..., last_tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., extra_passes: _Optional[int] = ..., shared_prefixes: _Optional[_Iterable[_Union[SharedPrefix, _Mapping]]] = ..., draft_tokens: _Optional[int] = ..., last_tokens: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SharedPrefix(_message.Message):
-    __slots__ = ("places", "page_count")
-    PLACES_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("row_indices", "page_count")
+    ROW_INDICES_FIELD_NUMBER: _ClassVar[int]
     PAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
-    places: _containers.RepeatedScalarFieldContainer[int]
+    row_indices: _containers.RepeatedScalarFieldContainer[int]
     page_count: int
-    def __init__(self, places: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
+    def __init__(self, row_indices: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds", "accepted_drafts", "loaded_pages")

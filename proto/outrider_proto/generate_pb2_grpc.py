@@ -90,15 +90,15 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PrepareGrammar(self, request, context):
-        """Compiles a grammar beside the steps, so that the row which brings it later delays no step.
+        """Compiles a grammar in the background, so that no step has to wait for that.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetAdapters(self, request, context):
-        """Holds these adapters from now on, and no others. It reads those that it lacks beside the steps,
-        and answers for each in turn. No step that is yet to run may name one that is left out.
+        """Replaces the set of LoRA adapters, and answers for each in order. New ones are loaded in the
+        background. No step that is yet to run may name one that is left out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -102,10 +102,10 @@ def test_what_makes_checking_dearer_makes_it_step_aside():
 def test_steps_with_drafts_are_planned_without_results_and_make_way_for_a_prompt():
     driver = Driver(FakeShard(64, 16).launch, 64, costs=FAST_DEVICE, **ALWAYS_DRAFTS)
     driver.add([0, 1], 200)
-    decodes = [driver.plan().decode for _ in range(4)][1:]
-    assert [(decode.repeats, decode.draft_tokens) for decode in decodes] == [(4, 4)] * 3
+    decodes = [driver.schedule().decode for _ in range(4)][1:]
+    assert [(decode.extra_passes, decode.draft_tokens) for decode in decodes] == [(4, 4)] * 3
     driver.add([2], 5)
-    step = driver.plan()
+    step = driver.schedule()
     assert (len(step.prefill.rows), len(step.decode.rows), step.decode.draft_tokens) == (1, 1, 0)
 
 

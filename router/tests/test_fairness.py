@@ -28,13 +28,13 @@ def planner(costs=None, max_rows=1024, **options):
 def planned(driver, steps=1):
     """The requests in the last of so many more steps."""
     for _ in range(steps):
-        driver.plan()
+        driver.schedule()
     return driver.in_flight[-1][0].requests
 
 
 def run(rig, steps):
     for _ in range(steps):
-        rig.plan(), rig.settle()
+        rig.schedule(), rig.update()
 
 
 def admissions(rig):
@@ -61,7 +61,7 @@ def test_a_later_priority_wears_off_once_for_all_of_a_requests_choices():
     rig = Rig(max_rows=1)
     rig.add_choices([[0]], 2, 1, priority=1)
     for _ in range(ARRIVALS_PER_PRIORITY):
-        rig.scheduler.finish(rig.add([2], 1))
+        rig.scheduler.finish_request(rig.add([2], 1))
     rig.add([1], 1), rig.add([1], 1)
     run(rig, 1)
     rig.add([2], 1)
@@ -89,7 +89,7 @@ def test_a_later_priority_takes_no_row_from_others():
     run(rig, 2)
     rig.add([2], 1, priority=1)
     rig.finish_all()
-    assert rig.scheduler.load.preemptions == 0
+    assert rig.scheduler.stats.preemptions == 0
 
 
 def test_two_wide_requests_end_up_with_equal_rows_and_then_preempt_no_more():
@@ -99,7 +99,7 @@ def test_two_wide_requests_end_up_with_equal_rows_and_then_preempt_no_more():
     rig.add_choices([[1]], 20, 40)
     run(rig, 20)
     assert sorted(Counter(request.group for request in planned(rig)).values()) == [4, 4]
-    assert rig.scheduler.load.preemptions == 4
+    assert rig.scheduler.stats.preemptions == 4
 
 
 def test_a_newcomer_gets_pages_from_a_request_that_holds_them_all():
@@ -134,7 +134,7 @@ def test_a_full_batch_of_small_groups_keeps_their_choices_together():
         driver.add_choices([prompt], 4, 100)
     sizes = Counter(Counter(request.group for request in planned(driver, 5)).values())
     assert sizes[4] >= (256 - 64) // 4 - 1  # while under 64 run, a group's share is less than 4
-    assert driver.scheduler.load.preemptions == 0
+    assert driver.scheduler.stats.preemptions == 0
 
 
 @pytest.mark.parametrize("wide_count", [1, 4])
@@ -151,7 +151,7 @@ def test_on_a_cpu_wide_requests_keep_steps_short_and_others_are_in_each(wide_cou
         assert number < 20 or newcomer in requests
         driver.in_flight.pop()[0].land()
     assert len(step.decode.rows) > 48
-    assert driver.scheduler.load.running < 128
+    assert driver.scheduler.stats.running < 128
 
 
 def test_a_step_with_time_for_too_few_is_shared_equally_and_choices_take_turns():
@@ -196,7 +196,7 @@ def test_ordinary_requests_are_all_in_every_step_however_long_it_takes():
 def test_a_scored_prompts_chunks_are_sized_by_what_scoring_costs(costs, low, high):
     driver = planner(costs, max_prefill_tokens=8192)
     driver.add_choices(random_prompts([8000]), 32, 1, score_prompt=True)
-    assert low <= sum(driver.plan().prefill.token_counts) <= high
+    assert low <= sum(driver.schedule().prefill.token_counts) <= high
     assert driver.in_flight[-1][0].is_long == costs.shares_cores
 
 
@@ -205,17 +205,17 @@ def test_a_short_prompt_waits_neither_for_a_long_one_nor_for_those_behind_it(sco
     driver = planner(CPU)
     for prompt in random_prompts([4000] * 3):
         driver.add(prompt, 1, score_prompt=score_prompt)
-    driver.plan()
+    driver.schedule()
     newcomer = driver.add([5] * 4, 1)
     assert newcomer in planned(driver)
     assert sum(driver.steps[-1].prefill.token_counts) <= 96
-    assert driver.scheduler.load.waiting == 2
+    assert driver.scheduler.stats.waiting == 2
 
 
 def test_short_prompts_cannot_starve_a_long_one():
     driver = planner(max_prefill_tokens=100)
     long = driver.add(*random_prompts([2000]), 1)
-    driver.plan()
+    driver.schedule()
     for prompt in random_prompts([50] * 200, seed=1):
         driver.add(prompt, 1)
     planned(driver, 2 * 19)
@@ -237,7 +237,7 @@ def test_two_cut_prompts_never_wait_for_each_others_window_pages():
     run(rig, 1)
     requests.append(rig.add([1] * 20, 2))
     rig.finish_all()
-    assert rig.scheduler.load.preemptions
+    assert rig.scheduler.stats.preemptions
     for request in requests:
         assert_right(request, 2)
 
@@ -255,10 +255,10 @@ def test_any_mix_of_wide_requests_gives_right_outputs_and_leaks_nothing(seed):
         choices = rig.add_choices(prompts, draw.randint(1, 4), 6, **asked)
         for _ in range(draw.randint(0, 20)):
             if rig.top_up(draw.randint(1, 3)):
-                rig.crash() if draw.random() < 0.01 else rig.settle()
+                rig.crash() if draw.random() < 0.01 else rig.update()
         if draw.random() < 0.2:
             for request in choices:
-                rig.scheduler.finish(request)
+                rig.scheduler.finish_request(request)
         else:
             kept += choices
     rig.finish_all()

@@ -28,7 +28,7 @@ def test_the_host_drops_the_ends_of_its_oldest_prefixes():
     for number in range(3):
         cached_for(rig, numbered(number))
     assert [cached_for(rig, numbered(number)) for number in (0, 3)] == [10, 0]
-    assert rig.scheduler.load.host_pages == 16
+    assert rig.scheduler.stats.host_pages == 16
 
 
 def test_running_streams_do_not_wait_for_a_load():
@@ -36,7 +36,7 @@ def test_running_streams_do_not_wait_for_a_load():
     for number in range(4):
         cached_for(rig, numbered(number))
     stream = rig.add([2, 2], 12)
-    rig.plan(), rig.settle()
+    rig.schedule(), rig.update()
     before, returning = len(rig.steps), rig.add(numbered(0), 2)
     rig.finish_all(depth=1)
     steps = rig.steps[before : before + LOAD_STEPS + 2]

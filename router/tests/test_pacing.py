@@ -25,14 +25,14 @@ def chunks_of(driver, prompt_tokens):
     driver.add(*random_prompts([prompt_tokens], seed=9), 1)
     chunks = []
     while sum(chunks) < prompt_tokens:
-        chunks += driver.plan().prefill.token_counts
+        chunks += driver.schedule().prefill.token_counts
     return chunks
 
 
 def with_streams(driver, count):
     for prompt in random_prompts([20] * count):
         driver.add(prompt, 1000)
-    driver.plan()
+    driver.schedule()
     return driver
 
 
@@ -51,7 +51,7 @@ def test_streams_on_a_long_shared_prefix_do_not_pass_for_a_slow_device():
     driver, (prefix,) = planner(COSTS, max_rows=129), random_prompts([16_000])
     for own in range(128):
         driver.add([*prefix, own], 1000)
-    while len(driver.plan().decode.rows) < 128:
+    while len(driver.schedule().decode.rows) < 128:
         pass
     assert chunks_of(driver, 5000)[0] == 2048 - 128
 
@@ -60,7 +60,7 @@ def test_short_prompts_share_one_steps_time():
     driver = with_streams(planner(COSTS), 1)
     for prompt in random_prompts([500] * 20, seed=1):
         driver.add(prompt, 1)
-    assert sum(driver.plan().prefill.token_counts) == 3071
+    assert sum(driver.schedule().prefill.token_counts) == 3071
 
 
 @pytest.mark.parametrize(("costs", "streams"), [(COSTS, 0), (None, 4)])
@@ -86,29 +86,29 @@ def test_on_a_slow_device_a_prompt_still_gets_on(token_seconds, chunk):
     ],
 )
 def test_only_short_passes_are_repeated(costs, repeats):
-    assert with_streams(planner(costs), 1).plan().decode.repeats == repeats
+    assert with_streams(planner(costs), 1).schedule().decode.extra_passes == repeats
 
 
 def test_on_a_cpu_more_rows_get_fewer_passes():
     costs = pb.StepCosts(pass_seconds=0.008, prefill_token_seconds=4e-4, shares_cores=True)
     drivers = [with_streams(planner(costs), streams) for streams in (16, 32, 64)]
-    assert [driver.plan().decode.repeats for driver in drivers] == [2, 1, 0]
+    assert [driver.schedule().decode.extra_passes for driver in drivers] == [2, 1, 0]
 
 
 def test_repeats_stop_at_a_length_limit():
     driver = planner(SMALL_MODEL)
     driver.add([5], 6)
-    while driver.plan():
+    while driver.schedule():
         pass
-    assert [step.decode.repeats for step in driver.steps] == [0, 2, 1]
+    assert [step.decode.extra_passes for step in driver.steps] == [0, 2, 1]
 
 
 @pytest.mark.parametrize(("max_rows", "admitted", "repeats"), [(2, 1, 0), (1, 0, 2)])
 def test_a_newcomer_ends_the_repeats_if_there_is_a_row_for_it(max_rows, admitted, repeats):
     driver = with_streams(planner(SMALL_MODEL, max_rows), 1)
     driver.add([5], 6)
-    step = driver.plan()
-    assert (len(step.new_rows), step.decode.repeats) == (admitted, repeats)
+    step = driver.schedule()
+    assert (len(step.new_rows), step.decode.extra_passes) == (admitted, repeats)
 
 
 A, B, C = random_prompts([1600, 160, 320], seed=3)
@@ -128,10 +128,10 @@ def test_rows_are_grouped_by_the_prefixes_that_save_most(starts, groups):
     driver = planner(COSTS)
     for own, start in enumerate(starts):
         driver.add(start + [own] * 40, 9)
-    driver.plan()
-    decode = driver.plan().decode
+    driver.schedule()
+    decode = driver.schedule().decode
     found = {
-        tuple(sorted(decode.rows[place] for place in prefix.places)): prefix.page_count
+        tuple(sorted(decode.rows[place] for place in prefix.row_indices)): prefix.page_count
         for prefix in decode.shared_prefixes
     }
     assert found == groups

@@ -14,7 +14,7 @@ def busy_share(rig, stages):
     """Of the last stage's time, on a clock of the test's own."""
     free_at, results_at, now = [0.0] * stages, deque(), 0.0
     while True:
-        while len(rig.in_flight) <= stages and rig.plan():
+        while len(rig.in_flight) <= stages and rig.schedule():
             at = now
             for stage in range(stages):
                 at = free_at[stage] = max(at, free_at[stage]) + 1
@@ -22,7 +22,7 @@ def busy_share(rig, stages):
         if not rig.in_flight:
             return len(rig.steps) / now
         now = results_at.popleft()
-        rig.settle()
+        rig.update()
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4])

@@ -69,10 +69,10 @@ def test_simultaneous_prompts_share_scores_that_are_still_in_flight(
 ):
     rig = Rig(128, PAGE, max_prefill_tokens=max_prefill_tokens)
     first, *others = [add(rig, PREAMBLE + ending) for ending in ENDINGS]
-    while rig.plan():
+    while rig.schedule():
         pass
     if first_leaves:
-        rig.scheduler.finish(first)
+        rig.scheduler.finish_request(first)
     rig.finish_all()
     for request in others:
         assert request.sink.cached_tokens == 9 * PAGE
@@ -121,8 +121,8 @@ def test_scores_of_a_failed_step_reach_nobody(fault):
     rig = Rig(128, PAGE)
     requests = [add(rig, PREAMBLE + ending) for ending in ENDINGS]
     rig.shard.fail_next = True
-    rig.plan()
-    rig.crash() if fault == "crash" else rig.settle()
+    rig.schedule()
+    rig.crash() if fault == "crash" else rig.update()
     rig.finish_all()
     for request in requests:
         assert_right(request, 1)

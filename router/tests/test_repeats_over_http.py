@@ -14,13 +14,13 @@ def router(start_router):
 def test_a_stop_within_a_step_drops_the_rest(router):
     router.force("1234567890")
     assert router.four_ways(stop=["4"]) == (("1234", "stop_sequence"), ("123", "stop"))
-    assert max(step.decode.repeats for step in router.shard.steps) == 7
+    assert max(step.decode.extra_passes for step in router.shard.steps) == 7
 
 
 @pytest.mark.parametrize(("stop", "status"), [("4", 200), ("5", 422)])
 def test_a_dead_end_counts_only_if_the_output_reaches_it(router, monkeypatch, stop, status):
     def dead_end_at_the_fifth_token(step, result):
-        if step.decode.repeats == 7:
+        if step.decode.extra_passes == 7:
             result.notes[0].error, result.notes[0].tokens_before_error = "no way on", 3
 
     router.force("1234567890")

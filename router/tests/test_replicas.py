@@ -72,18 +72,18 @@ def test_requests_with_little_in_common_are_spread_evenly():
 
 def move(source, target, **options):
     source.in_flight.clear()
-    source.scheduler.lose("crash")
-    for request in source.scheduler.give_up(**options):
-        target.scheduler.add(request)
+    source.scheduler.on_shards_lost("crash")
+    for request in source.scheduler.take_for_failover(**options):
+        target.scheduler.add_request(request)
 
 
 def test_a_lost_replicas_streams_go_on_together_and_before_the_queue():
     lost, sound = Rig(max_rows=3), Rig(64, max_rows=4)
     requests = [lost.add([number % 3] * 3, 9) for number in range(5)] + [sound.add([1, 2], 9)]
     for rig in (lost, sound):
-        rig.top_up(3), rig.settle(), rig.settle()
+        rig.top_up(3), rig.update(), rig.update()
     move(lost, sound)
-    step = sound.plan()
+    step = sound.schedule()
     assert [list(row.token_ids) for row in step.new_rows] == [r.sink.text for r in requests[:3]]
     assert step.decode.rows
     sound.finish_all()
@@ -95,9 +95,9 @@ def test_a_lost_replicas_streams_go_on_together_and_before_the_queue():
 def test_a_deadly_request_takes_down_two_replicas_at_most_and_fails_alone():
     first, second, third = Rig(), Rig(), Rig()
     deadly, innocent = first.add([POISON, 1], 5), first.add([0, 1], 5)
-    first.plan()
+    first.schedule()
     move(first, second)
-    second.plan()
+    second.schedule()
     move(second, third)
     assert third.scheduler.request_count == 0
     second.crash()
@@ -110,7 +110,7 @@ def test_a_stream_that_has_gone_on_since_may_move_again():
     rigs = [Rig() for _ in range(4)]
     request = rigs[0].add([0, 1], 20)
     for source, target in pairwise(rigs):
-        source.top_up(3), source.settle(), source.settle()
+        source.top_up(3), source.update(), source.update()
         move(source, target)
     rigs[-1].finish_all()
     assert_right(request, 20)

@@ -93,7 +93,7 @@ def test_each_dialects_fields_reach_the_shard_with_their_own_meaning(server):
     server.ok("/generate", inputs="A", parameters=TWO | shared | {"watermark": True})
     watermark = pb.Watermark(gamma=0.5, delta=2)
     assert server.shard.last_row.sampling == pb.Sampling(
-        **expected, share_penalty=0.5, watermark=watermark
+        **expected, tgi_frequency_penalty=0.5, watermark=watermark
     )
 
     extras = {"presence_penalty": -1, "min_p": 0.25, "min_tokens": 1}

@@ -55,7 +55,7 @@ def test_two_hundred_overlapping_prompts_in_a_tiny_pool(page_tokens, costs):
     assert any(request.sink.cached_tokens for request in requests)
     if page_tokens < 16:  # or the pool has too few pages for a common one
         assert any(step.decode.shared_prefixes for step in rig.steps)
-    assert any(step.decode.repeats for step in rig.steps) == (costs is not None)
+    assert any(step.decode.extra_passes for step in rig.steps) == (costs is not None)
 
 
 @pytest.mark.parametrize("page_tokens", [1, 2, 4])
@@ -82,10 +82,10 @@ def test_drafts_stay_within_the_rows_length_and_preempt_nobody():
 def test_a_late_result_goes_to_its_own_request_not_to_the_rows_new_owner():
     rig = Rig(max_rows=1)
     first = rig.add([0, 1, 2], 9)
-    rig.plan(), rig.plan()
-    rig.scheduler.finish(first)
+    rig.schedule(), rig.schedule()
+    rig.scheduler.finish_request(first)
     second = rig.add([2, 2], 6)
-    assert rig.plan().new_rows[0].row == rig.steps[0].new_rows[0].row
+    assert rig.schedule().new_rows[0].row == rig.steps[0].new_rows[0].row
     rig.finish_all()
     assert_right(first, 0)
     assert_right(second, 6)
@@ -94,10 +94,10 @@ def test_a_late_result_goes_to_its_own_request_not_to_the_rows_new_owner():
 def test_a_preempted_request_returns_only_after_its_steps_have_settled():
     rig = Rig(page_count=4)
     old, young = rig.add([0, 1], 6), rig.add([1, 2], 6)
-    while not rig.plan().released_rows:
+    while not rig.schedule().released_rows:
         pass
-    rig.scheduler.finish(old)  # there is room again, but `young` has tokens in flight
-    assert rig.plan() is None
+    rig.scheduler.finish_request(old)  # there is room again, but `young` has tokens in flight
+    assert rig.schedule() is None
     rig.finish_all()
     assert rig.resumptions == 1
     assert_right(young, 6)
@@ -129,7 +129,7 @@ def test_pages_of_surplus_tokens_are_not_shared():
 def test_a_failed_step_voids_all_in_flight_and_empties_the_tree():
     rig = Rig()
     running = rig.add([2, 1], 12)
-    rig.plan(), rig.settle()
+    rig.schedule(), rig.update()
     newcomer = rig.add([0, 1, 2, 0, 1, 2, 0], 8)
     rig.shard.fail_next = True  # the tree already names the pages that this step never writes
     rig.finish_all()
@@ -143,7 +143,7 @@ def test_a_request_that_fails_every_step_fails_alone():
     rig = Rig(max_prefill_tokens=3)
     others = [rig.add([token, 1], 12) for token in range(3)]
     for _ in range(4):
-        rig.plan(), rig.settle()
+        rig.schedule(), rig.update()
     culprit = rig.add([POISON, 0, 1, 2, 0], 4)
     others.append(rig.add([2, 2], 5))
     rig.finish_all()
@@ -158,7 +158,7 @@ def test_failures_with_progress_between_them_never_add_up():
     request = rig.add([0], 4 * MAX_FAILED_STEPS)
     while not request.finished:
         rig.shard.fail_next = len(rig.steps) % 3 == 0
-        rig.plan(), rig.settle()
+        rig.schedule(), rig.update()
     assert_right(request, 4 * MAX_FAILED_STEPS)
 
 
@@ -178,7 +178,7 @@ def test_a_request_that_keeps_crashing_the_shard_fails_alone(deadly, depth):
             rig.crash()
             crashes += 1
         else:
-            rig.settle()
+            rig.update()
     assert (culprit.sink.error, crashes) == ("crash", 1 + MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, request.max_total_tokens - 2)
@@ -194,7 +194,7 @@ def test_a_batch_that_fails_by_its_size_shrinks_until_it_runs_and_later_grows():
             rig.crash()
             crashes += 1
         else:
-            rig.settle()
+            rig.update()
     assert crashes <= 4
     for request in requests:
         assert_right(request, 40)
@@ -246,7 +246,7 @@ def test_a_preempted_request_returns_before_newer_ones_and_keeps_its_first_count
 def test_admission_leaves_a_page_for_each_running_request():
     rig = Rig(page_count=3)
     rig.add([0, 1], 2), rig.add([1, 2, 0], 1)
-    assert len(rig.plan().new_rows) == 1
+    assert len(rig.schedule().new_rows) == 1
 
 
 def test_pages_are_shared_only_within_a_scope():
@@ -261,7 +261,7 @@ def test_a_prompt_to_be_scored_is_computed_whole_if_its_cached_pages_have_no_sco
     rig = Rig()
     rig.generate([[0, 1, 2, 0, 1]], 1)
     request = rig.add([0, 1, 2, 0, 1], 3, score_prompt=True)
-    (row,) = rig.plan().new_rows
+    (row,) = rig.schedule().new_rows
     assert (row.cached_tokens, row.score_prompt) == (0, True)
     rig.finish_all()
     assert_right(request, 3)
@@ -279,7 +279,7 @@ def test_a_lower_priority_value_is_admitted_sooner():
 def test_steps_are_planned_without_results_and_never_past_the_length_limit():
     rig = Rig()
     request = rig.add([0, 1, 2], 5)
-    while rig.plan():
+    while rig.schedule():
         pass
     assert len(rig.steps) == 5
     rig.finish_all()
@@ -289,9 +289,9 @@ def test_steps_are_planned_without_results_and_never_past_the_length_limit():
 def test_a_long_prompt_is_chunked_and_running_rows_decode_beside_it():
     rig = Rig(max_prefill_tokens=4)
     rig.add([0], 20)
-    rig.plan()
+    rig.schedule()
     rig.add([1] * 10, 1)
-    steps = [rig.plan() for _ in range(3)]
+    steps = [rig.schedule() for _ in range(3)]
     assert [list(step.prefill.token_counts) for step in steps] == [[4], [4], [2]]
     assert all(step.decode.rows == [0] for step in steps)
 
@@ -307,7 +307,7 @@ def test_only_changes_travel():
 def test_simultaneous_requests_compute_a_common_prefix_once():
     rig = Rig()
     requests = [rig.add([0, 1, 2, 0, 1, 2, own], 3) for own in range(3)]
-    assert list(rig.plan().prefill.token_counts) == [7, 1, 1]
+    assert list(rig.schedule().prefill.token_counts) == [7, 1, 1]
     rig.finish_all()
     for request in requests:
         assert_right(request, 3)
@@ -339,7 +339,7 @@ def test_pages_are_not_reserved_for_output_that_may_never_come():
     rig = Rig(page_count=16)
     for token in range(3):
         rig.add([token], 31)
-    assert len(rig.plan().new_rows) == 3
+    assert len(rig.schedule().new_rows) == 3
 
 
 def test_a_cached_prompt_goes_first_but_cannot_starve_others():
@@ -356,5 +356,5 @@ def test_a_cached_prompt_goes_first_but_cannot_starve_others():
 
 def test_a_request_cancelled_in_the_queue_never_runs():
     rig = Rig()
-    rig.scheduler.finish(rig.add([0], 4))
-    assert rig.plan() is None
+    rig.scheduler.finish_request(rig.add([0], 4))
+    assert rig.schedule() is None

@@ -49,8 +49,8 @@ class Seeing:
             self.pictures.pop(name, None)
         for encode in step.encodes:
             assert encode.name in self.pictures
-            assert 0 < encode.work <= self.work_left[encode.name]
-            self.work_left[encode.name] -= encode.work
+            assert 0 < encode.cost <= self.work_left[encode.name]
+            self.work_left[encode.name] -= encode.cost
         held = [own for name, (own, _) in self.pictures.items() if not self.work_left[name]]
         assert sum(map(size_of, held)) <= self._capacity
         super()._apply(step)
@@ -113,7 +113,7 @@ class ImageRig(Rig):
         return request
 
     def send_images(self):
-        unsent = self.scheduler.images.take_unsent()
+        unsent = self.scheduler.encoder_cache.take_unsent()
         self.sent_images += len(unsent)
         self._on_the_way += [(*one, self.scheduler.epoch) for one in unsent]
         if not self._on_the_way or self._draw.random() < 0.5:
@@ -121,9 +121,9 @@ class ImageRig(Rig):
         entry, wanted, epoch = self._on_the_way.pop(self._draw.randrange(len(self._on_the_way)))
         image = pb.Image(name=entry.name, shape=[wanted.columns])
         if image.shape[0] in self.broken:
-            self.scheduler.refuse_image(entry, "broken")
+            self.scheduler.reject_image(entry, "broken")
         else:
-            self.scheduler.images.note_sent(entry, self.shard.put(image, epoch))
+            self.scheduler.encoder_cache.note_sent(entry, self.shard.put(image, epoch))
         return True
 
     def crash(self, page_count=None):
@@ -132,7 +132,7 @@ class ImageRig(Rig):
 
     def assert_no_page_leaked(self):
         """Nor room for images: one prompt can take all of it."""
-        assert self.scheduler.load.waiting == 0
+        assert self.scheduler.stats.waiting == 0
         self._adds_pictures, count = False, min(self._capacity, 40) // 2
         request = self.add([t for i in range(count) for t in shown(30 + 3 * i)], 1)
         self.finish_all()
@@ -207,13 +207,15 @@ def test_a_second_question_needs_no_image_wherever_in_a_page_that_ends(lead, win
 def test_a_small_image_passes_a_large_one():
     rig = ImageRig(64, 2, max_prefill_tokens=4)
     large, small = rig.add([*shown(1), 0], 1), rig.add([*shown(2), 0], 1)
-    rig.scheduler.plan()
-    for (entry, wanted), work in zip(rig.scheduler.images.take_unsent(), (400, 8), strict=True):
+    rig.scheduler.schedule()
+    for (entry, wanted), work in zip(
+        rig.scheduler.encoder_cache.take_unsent(), (400, 8), strict=True
+    ):
         rig.shard.put(pb.Image(name=entry.name, shape=[wanted.columns]), rig.scheduler.epoch)
         rig.shard.work_left[entry.name] = work
-        rig.scheduler.images.note_sent(entry, work)
+        rig.scheduler.encoder_cache.note_sent(entry, work)
     while not small.finished:
-        rig.top_up(1), rig.settle()
+        rig.top_up(1), rig.update()
     assert len(rig.steps) < 12
     rig.finish_all()
     assert_right(large, 1)
@@ -228,13 +230,13 @@ def test_scopes_share_no_image():
 
 def test_encoding_shares_a_steps_budget_with_prompts_while_streams_go_on():
     rig = ImageRig(128, 2, max_prefill_tokens=4)
-    rig.add([0], 60), rig.plan()
+    rig.add([0], 60), rig.schedule()
     seeing, long = rig.add([*shown(1), *shown(2), 0], 1), rig.add([1] * 40, 1)
     while not (seeing.finished and long.finished):
-        rig.top_up(1), rig.settle()
+        rig.top_up(1), rig.update()
     steps = rig.steps[1:]
     assert all(0 in step.decode.rows for step in steps)
-    assert {sum(s.prefill.token_counts) + sum(e.work for e in s.encodes) for s in steps} <= {3, 4}
+    assert {sum(s.prefill.token_counts) + sum(e.cost for e in s.encodes) for s in steps} <= {3, 4}
     kinds = "".join("e" if step.encodes else "p" for step in steps)
     assert "epepepep" in kinds
 
@@ -244,7 +246,7 @@ def test_only_a_few_images_wait_as_pixels():
     for number in range(3 * MOST_UNENCODED):
         rig.add([*shown(3 * number), 0], 1)
     while rig.top_up(1):
-        rig.settle()
+        rig.update()
         assert rig.sent_images - list(rig.shard.work_left.values()).count(0) <= MOST_UNENCODED
     assert rig.sent_images == 3 * MOST_UNENCODED
 
@@ -274,7 +276,7 @@ def test_an_image_that_keeps_crashing_the_shard_fails_alone(depth):
         ):
             rig.crash()
         else:
-            rig.settle()
+            rig.update()
     assert (culprit.sink.error, culprit.crash_record.lone_failures) == ("crash", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, 30)

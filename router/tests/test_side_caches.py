@@ -104,5 +104,5 @@ def test_a_waiting_request_starts_once_a_long_prompts_pages_have_left_the_window
     rig = rig_for("window", size=4, room=8, page_tokens=2, pool_tokens=160)
     long, short = rig.add([0] * 26, 30), rig.add([1] * 4, 2)
     while not short.finished:
-        rig.top_up(1), rig.settle()
+        rig.top_up(1), rig.update()
     assert not long.finished

@@ -27,9 +27,9 @@ def test_any_mix_ends_within_its_slots():
         prompt, adapter = [5] * draw.randint(1, 40), draw.choice(["", *"abcde"])
         requests.append(driver.add(prompt, draw.randint(1, 120), adapter=adapter))
         if draw.random() < 0.2:
-            driver.scheduler.finish(draw.choice(requests))
+            driver.scheduler.finish_request(draw.choice(requests))
         if driver.top_up(3):
-            driver.settle()
+            driver.update()
     driver.finish_all()
     assert driver.resumptions > 0
     assert all(request.finished and request.sink.error is None for request in requests)
@@ -41,8 +41,8 @@ def test_others_pass_a_request_that_waits_for_a_slot_but_not_for_ever():
     waiting, passed = driver.add([5], 1, adapter="rare"), 0
     while not waiting.admissions:
         base, busy = (driver.add([6], 4, adapter=adapter) for adapter in ("", "busy"))
-        driver.plan()
-        driver.settle()
+        driver.schedule()
+        driver.update()
         assert base.admissions
         passed += busy.admissions
         assert passed <= MAX_PASSING

@@ -36,7 +36,7 @@ def run_groups(driver, prefix_tokens, sizes, output_tokens):
     driver.finish_all()
     decodes = [step.decode for step in driver.steps]
     assert max(len(one.shared_prefixes) for one in decodes) == len(sizes)
-    assert any(one.repeats and one.shared_prefixes for one in decodes)
+    assert any(one.extra_passes and one.shared_prefixes for one in decodes)
     assert any(step.prefill.rows and step.decode.rows for step in driver.steps)
     assert any(len(one.rows) == 1 for one in decodes)
     return [request.sink for request in requests]

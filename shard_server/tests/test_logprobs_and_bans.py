@@ -117,7 +117,7 @@ def test_lists_that_leave_no_token_are_an_error_of_their_row_alone(serve, checkp
     neighbour = driver.add(PROMPT, 9).sink
     while not first.notes:
         earlier = len(first.token_ids)
-        driver.plan(), driver.settle()
+        driver.schedule(), driver.update()
     driver.finish_all()
     assert first.notes[0].error.startswith("bad_words leaves no token")
     assert earlier < earlier + first.notes[0].tokens_before_error == 6

@@ -92,7 +92,7 @@ def cases(device):
             {"frequency_penalty": 0.3, "presence_penalty": -0.7, "logit_bias": LOOP},
             [counted(frequency=0.3, presence=-0.7), loop],
         ),
-        ({"share_penalty": 2, "logit_bias": LOOP}, [counted(share=2), loop]),
+        ({"tgi_frequency_penalty": 2, "logit_bias": LOOP}, [counted(share=2), loop]),
         with_dry(multiplier=0.8, base=1.75, allowed_length=2),
         with_dry(multiplier=0.5, base=1.1, allowed_length=1, window=12, breaker_ids=[9]),
         with_dry(multiplier=0.01, base=1.05, allowed_length=3),
@@ -227,10 +227,10 @@ def test_outputs_follow_their_grammars_while_running_ahead_and_across_preemption
         ).sink
         for seed, (part, _, more) in enumerate(grammars)
     ]
-    assert all(driver.plan() for _ in range(6)), "planned with no result yet"
+    assert all(driver.schedule() for _ in range(6)), "planned with no result yet"
     driver.finish_all()
     assert driver.resumptions > 0
-    assert any(step.decode.repeats for step in driver.steps)
+    assert any(step.decode.extra_passes for step in driver.steps)
     for output, (_, fits, _) in zip(outputs, grammars, strict=True):
         text = tokenizer.decode(output.token_ids[: output.token_ids.index(EOS)])
         assert fits(text), text
@@ -256,7 +256,7 @@ def test_a_dead_end_among_repeats_comes_after_as_many_tokens(serve, checkpoint, 
         output = driver.add(PROMPT, 100, sampling).sink
         while not output.notes:
             first = len(output.token_ids)
-            driver.plan(), driver.settle()
+            driver.schedule(), driver.update()
         return first, output.notes[0].tokens_before_error
 
     (alone, zero), (first, later) = dead_end(None), dead_end(pb.StepCosts(pass_seconds=1e-4))

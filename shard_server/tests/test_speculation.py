@@ -62,7 +62,7 @@ def run(driver, samplings):
             sampling = pb.Sampling(seed=seed, **fields)
             outputs.append(driver.add(prompt, 61 - 30 * wave, sampling, 70 - 5 * seed).sink)
             for _ in range(3 * driver.top_up(2)):
-                driver.top_up(2) and driver.settle()
+                driver.top_up(2) and driver.update()
         driver.finish_all()
         prompts = [output.prompt + output.token_ids for output in reversed(outputs)]
     return outputs
@@ -156,7 +156,7 @@ def test_ngrams_come_from_the_prompt_and_from_passes_of_every_kind(serve, checkp
     output = driver.add(tiny_tokenizers.byte_level().encode(text[:10]).ids, 75, sampling).sink
     for seed in range(4):
         for _ in range(4):
-            driver.plan(), driver.settle()
+            driver.schedule(), driver.update()
         driver.add(*random_prompts([30], seed), 1)
     driver.finish_all()
     assert output.accepted == output.drafted > 30
@@ -205,7 +205,7 @@ def test_a_dead_end_among_drafts_comes_after_as_many_tokens(serve, checkpoint, m
         output = driver.add([7, 8], 100, sampling).sink
         while not output.notes:
             first = len(output.token_ids)
-            driver.plan(), driver.settle()
+            driver.schedule(), driver.update()
         return first + output.notes[0].tokens_before_error
 
     assert dead_end(speculate=4, costs=FAST_DEVICE, **ALWAYS_DRAFTS) == dead_end()

@@ -20,9 +20,11 @@ class TimedRunner:
         for row, count in zip(step.prefill.rows, step.prefill.token_counts, strict=True):
             self.now += count * (2e-5 + self._contexts[row] * 1e-9)
         if step.decode.rows:
-            shared = sum(len(p.places) * p.page_count * 16 for p in step.decode.shared_prefixes)
+            shared = sum(
+                len(p.row_indices) * p.page_count * 16 for p in step.decode.shared_prefixes
+            )
             own = sum(self._contexts[row] for row in step.decode.rows) - shared
-            self.now += (1 + step.decode.repeats) * (0.005 + own * 5e-8 + shared * 6e-9)
+            self.now += (1 + step.decode.extra_passes) * (0.005 + own * 5e-8 + shared * 6e-9)
         return SimpleNamespace(wait=lambda: None)
 
 

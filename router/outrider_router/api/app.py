@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
-from outrider_router import __version__
 from outrider_router.api.admin.info import ServerInfo
 from outrider_router.api.admin.models import listing_routes
 from outrider_router.api.admin.profiling import profiling_routes
@@ -18,6 +17,7 @@ from outrider_router.api.middleware.readiness import HEALTH_PATHS, unhealthy
 from outrider_router.api.routes import model_routes
 from outrider_router.engine.client import EngineClient
 from outrider_router.telemetry import metrics
+from outrider_runtime import __version__
 from outrider_runtime.status import Status
 
 _PLAYGROUND_POLICY = (

@@ -47,7 +47,7 @@ class ImageSender:
 
     def send_wanted(self, then: Callable[[], None]) -> None:
         """`then` is called after each one's end."""
-        for entry, image in self._scheduler.images.take_unsent():
+        for entry, image in self._scheduler.encoder_cache.take_unsent():
             task = asyncio.create_task(self._send(entry, image, self._scheduler.epoch, then))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -63,15 +63,15 @@ class ImageSender:
         try:
             image = await self._decoder(wanted)
             if isinstance(image, str):
-                self._scheduler.refuse_image(entry, image)
+                self._scheduler.reject_image(entry, image)
             else:
                 image.name, image.epoch = entry.name, epoch
-                self._scheduler.images.note_sent(entry, await self._put_until_lost(image))
+                self._scheduler.encoder_cache.note_sent(entry, await self._put_until_lost(image))
                 metrics.SENT_IMAGES.inc()
         except Exception as error:
             log.exception("an image could not be sent")
             reason = f"the server failed to prepare it ({type(error).__name__})"
-            self._scheduler.refuse_image(entry, reason, is_our_fault=True)
+            self._scheduler.reject_image(entry, reason, is_our_fault=True)
         then()
 
     async def _put_until_lost(self, image: pb.Image) -> int:

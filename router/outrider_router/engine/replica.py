@@ -41,9 +41,9 @@ class Replica:
         self._like = like
         self._config = config
         info = like.info
-        self.scheduler = Scheduler(like.new_pool(config), like.traits, info.epoch + 1)
+        self.scheduler = Scheduler(like.new_kv_cache_manager(config), like.traits, info.epoch + 1)
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
-            self.scheduler.resume(like.new_pool(config), info.epoch + 1)
+            self.scheduler.resume(like.new_kv_cache_manager(config), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
         self.step_loop = StepLoop(self.scheduler, images)
 
@@ -54,7 +54,7 @@ class Replica:
         except ShardLostError as error:
             log.warning("%s%s", self.shards.label, error)
         self.is_up = False
-        self.scheduler.lose("this request makes the model's process crash")
+        self.scheduler.on_shards_lost("this request makes the model's process crash")
 
     async def come_back(self, restore: Callable[[ShardClient], Awaitable[None]]) -> None:
         """Raises `OtherModelError`. `restore` gives the shards what else they should hold."""
@@ -68,7 +68,7 @@ class Replica:
             except StartupError as error:  # a dead process's memory may not have been freed yet
                 log.warning("%sthe shards cannot warm up: %s", self.shards.label, error.message)
                 await asyncio.sleep(_REFUSED_SECONDS)
-        self.scheduler.resume(warm.new_pool(self._config), warm.info.epoch + 1)
+        self.scheduler.resume(warm.new_kv_cache_manager(self._config), warm.info.epoch + 1)
         self.is_up = True
 
     def _ask_the_same(self, info: pb.InfoResponse) -> pb.WarmupRequest:
@@ -76,4 +76,4 @@ class Replica:
             raise OtherModelError(
                 f"{self.shards.label}the shards have come back with another {what}"
             )
-        return self._like.asked
+        return self._like.request

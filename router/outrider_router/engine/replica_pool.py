@@ -16,7 +16,7 @@ from outrider_router.errors import RequestError, UnavailableError
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.request import Request, Sink
 from outrider_router.shard_client.client import ShardClient, ShardLostError
-from outrider_router.shard_client.warmup import not_back
+from outrider_router.shard_client.warmup import recovery_timeout_error
 from outrider_router.telemetry import metrics
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.tasks import all_of, first_of
@@ -89,7 +89,7 @@ class ReplicaPool:
         return [path for own in paths for path in own]
 
     async def exposition(self, is_ready: bool, others: Sequence[metrics.Families] = ()) -> bytes:
-        states = [(replica.is_up, replica.scheduler.load) for replica in self._replicas]
+        states = [(replica.is_up, replica.scheduler.stats) for replica in self._replicas]
         return metrics.exposition(states, others, is_ready=is_ready)
 
     async def restore_adapters(self) -> None:
@@ -111,7 +111,7 @@ class ReplicaPool:
                 await self._wait_for(replica, stopping)
             self._move_the_stranded()
             self.on_change()
-        self._move_from(replica, suspects_too=True)
+        self._move_from(replica, include_isolated=True)
 
     async def _wait_for(self, replica: Replica, stopping: asyncio.Future[Any]) -> None:
         """While others serve, for any length of time."""
@@ -121,9 +121,9 @@ class ReplicaPool:
             while not (coming.done() or stopping.done()):
                 await first_of(coming, stopping, seconds=_LOOK_SECONDS)
                 if not self._up and time.monotonic() - self._last_lost_at > limit:
-                    raise not_back(self._config)
+                    raise recovery_timeout_error(self._config)
                 if not replica.is_up and time.monotonic() - lost_at > limit:
-                    self._move_from(replica, suspects_too=True)
+                    self._move_from(replica, include_isolated=True)
             if coming.done():
                 coming.result()
                 metrics.RESTARTS.labels("shards").inc()
@@ -145,10 +145,14 @@ class ReplicaPool:
     def _move_the_stranded(self) -> None:
         for replica in self._replicas:
             if not replica.is_up:
-                self._move_from(replica, suspects_too=False)
+                self._move_from(replica, include_isolated=False)
 
-    def _move_from(self, replica: Replica, *, suspects_too: bool) -> None:
-        for request in replica.scheduler.give_up(suspects_too=suspects_too) if self._up else ():
+    def _move_from(self, replica: Replica, *, include_isolated: bool) -> None:
+        for request in (
+            replica.scheduler.take_for_failover(include_isolated=include_isolated)
+            if self._up
+            else ()
+        ):
             metrics.MOVED.inc()
             self._submit(request)
 
@@ -193,4 +197,4 @@ def _requests(order: EngineRequest, sinks: Sequence[Sink]) -> Iterator[Request]:
             )
             yield first
         else:
-            yield first.twin(choice.sampling, sink)
+            yield first.fork(choice.sampling, sink)

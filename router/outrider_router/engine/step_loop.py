@@ -34,11 +34,11 @@ class StepLoop:
         return any(row.adapter == adapter for step in steps for row in step.new_rows)
 
     def submit(self, request: Request) -> None:
-        self._scheduler.add(request)
+        self._scheduler.add_request(request)
         asyncio.get_running_loop().call_soon(self._top_up)  # with those that came at the same time
 
     def cancel(self, request: Request) -> None:
-        self._scheduler.finish(request)
+        self._scheduler.finish_request(request)
         if request.images:  # it may leave room for others', with no step in flight
             asyncio.get_running_loop().call_soon(self._top_up)
 
@@ -63,7 +63,7 @@ class StepLoop:
             if self._scheduler.in_flight and self._scheduler.in_flight[-1].is_long:
                 break
             begun_at = time.perf_counter()
-            if (plan := self._scheduler.plan()) is None:
+            if (plan := self._scheduler.schedule()) is None:
                 break
             self._stream.send(plan.step)
             metrics.count_planned_step(plan.step, time.perf_counter() - begun_at)
@@ -79,7 +79,7 @@ class StepLoop:
         plan = self._scheduler.in_flight[0]
         if (result.epoch, result.id) != (plan.step.epoch, plan.step.id):
             raise RuntimeError(f"got the result of step {result.id}, not of {plan.step.id}")
-        self._scheduler.settle(plan, result)
+        self._scheduler.update_from_output(plan, result)
         if result.HasField("error"):
             log.warning("step %d failed: %s", result.id, result.error)
             metrics.count_failed_step(plan.step)

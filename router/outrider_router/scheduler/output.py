@@ -46,7 +46,7 @@ class SchedulerOutput:
         return self._decode_steps.most_tokens == 1
 
     def encode(self, name: str, work: int, request: Request) -> None:
-        self.step.encodes.add(name=name, work=work)
+        self.step.encodes.add(name=name, cost=work)
         self.encodes_for.append(request)
 
     def add_row(
@@ -95,12 +95,15 @@ class SchedulerOutput:
         """With a stride of more than one token, there can be no prefill."""
         decode, tokens = self.step.decode, decode_steps.most_tokens
         decode.rows.extend([state.row for state in running.values()])
-        decode.repeats, decode.draft_tokens = decode_steps.passes - 1, decode_steps.draft_tokens
+        decode.extra_passes, decode.draft_tokens = (
+            decode_steps.passes - 1,
+            decode_steps.draft_tokens,
+        )
         if self._tells_tokens:
             decode.last_tokens.extend([request.tokens[-1] for request in running])
             decode.positions.extend([len(request.tokens) - 1 for request in running])
         for places, page_count in groups:
-            decode.shared_prefixes.add(places=places, page_count=page_count)
+            decode.shared_prefixes.add(row_indices=places, page_count=page_count)
         self._decode_steps, self._running = decode_steps, running
         for request, state in running.items():
             state.scheduled_tokens += tokens

@@ -118,7 +118,7 @@ class Request:
         for span in self.images:
             self.tokens[span.start : span.end] = span.keys()
 
-    def twin(self, sampling: pb.Sampling, sink: Sink) -> "Request":
+    def fork(self, sampling: pb.Sampling, sink: Sink) -> "Request":
         """Another choice for a prompt that has not run yet. It does not score that prompt again.
 
         The two have one array of `tokens`, so each must copy it before it runs.

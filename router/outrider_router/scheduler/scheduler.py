@@ -17,7 +17,7 @@ from outrider_router.scheduler.step_budget import StepBudget
 from outrider_router.scheduler.traits import ShardTraits
 
 
-class Load(NamedTuple):
+class SchedulerStats(NamedTuple):
     waiting: int = 0
     running: int = 0
     running_max_tokens: int = 0
@@ -35,14 +35,16 @@ class Scheduler:
         self.epoch = epoch
         self.stage_count = traits.stage_count
         self.in_flight: deque[SchedulerOutput] = deque()
-        self.images = EncoderCache(traits.image_cache_tokens)
-        self._batch = RunningBatch(pool, self.images, traits)
+        self.encoder_cache = EncoderCache(traits.image_cache_tokens)
+        self._batch = RunningBatch(pool, self.encoder_cache, traits)
         self._step_budget = StepBudget(
             traits.costs, traits.draft_costs, may_repeat=self.stage_count == 1
         )
         self._limits = BatchLimits(traits.max_rows, traits.max_prefill_tokens)
-        self._planner = Planner(self._batch, self.images, self._step_budget, self._limits)
-        self._crash_isolator = CrashIsolator(self._batch, self.images, self._planner, self._limits)
+        self._planner = Planner(self._batch, self.encoder_cache, self._step_budget, self._limits)
+        self._crash_isolator = CrashIsolator(
+            self._batch, self.encoder_cache, self._planner, self._limits
+        )
         self._step_ids = count()
 
     @property
@@ -54,9 +56,9 @@ class Scheduler:
         return self._batch.pool.page_count * self._batch.pool.page_tokens
 
     @property
-    def load(self) -> Load:
+    def stats(self) -> SchedulerStats:
         batch, pool = self._batch, self._batch.pool
-        return Load(
+        return SchedulerStats(
             waiting=len(batch.request_queue),
             running=len(batch.running),
             running_max_tokens=sum(request.max_total_tokens for request in batch.running),
@@ -70,27 +72,27 @@ class Scheduler:
     def cached_tokens(self, request: Request) -> int:
         return self._batch.cached_tokens(request)
 
-    def add(self, request: Request) -> None:
+    def add_request(self, request: Request) -> None:
         self._batch.request_queue.add(request)
 
-    def finish(self, request: Request) -> None:
+    def finish_request(self, request: Request) -> None:
         """End a request wherever it stands. Its tokens still in flight are dropped."""
         self._batch.finish(request)
 
-    def refuse_image(
+    def reject_image(
         self, entry: EncoderCacheEntry, reason: str, *, is_our_fault: bool = False
     ) -> None:
-        for request, span in self.images.abandon(entry):
-            self.finish(request)
+        for request, span in self.encoder_cache.abandon(entry):
+            self.finish_request(request)
             end = request.sink.fail if is_our_fault else request.sink.refuse
             end(f"image {span.image.number}: {reason}")
 
-    def plan(self) -> SchedulerOutput | None:
+    def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         pool = self._batch.pool
         pool.begin_step()
         plan = SchedulerOutput(2 if pool.side else 1, tells_tokens=self.stage_count > 1)
-        plan.step.dropped_images.extend(self.images.take_dropped())
+        plan.step.dropped_images.extend(self.encoder_cache.take_dropped())
         self._fill(plan)
         if not (plan.has_work or plan.step.dropped_images):
             return None
@@ -101,7 +103,7 @@ class Scheduler:
         self.in_flight.append(plan)
         return plan
 
-    def settle(self, plan: SchedulerOutput, result: pb.StepResult) -> None:
+    def update_from_output(self, plan: SchedulerOutput, result: pb.StepResult) -> None:
         self.in_flight.popleft().land()
         if plan.step.epoch != self.epoch:
             return
@@ -127,20 +129,20 @@ class Scheduler:
                 request.add_token(token_id)
                 wants_more = request.sink.accept(token_id, logprob)
                 if not wants_more or len(request.tokens) == request.max_total_tokens:
-                    self.finish(request)
+                    self.finish_request(request)
 
-    def lose(self, reason: str) -> None:
+    def on_shards_lost(self, reason: str) -> None:
         """The shards are gone, and with them the steps in flight. Plan nothing until `resume`."""
         plans, self.in_flight = self.in_flight, deque()
         for plan in plans:
             plan.land()
         self._start_over([plan for plan in plans if plan.step.epoch == self.epoch], reason)
 
-    def give_up(self, *, suspects_too: bool = False) -> list[Request]:
+    def take_for_failover(self, *, include_isolated: bool = False) -> list[Request]:
         """After `lose`: the requests for other schedulers to `add`, in this order."""
         request_queue = self._batch.request_queue
         leaving = [
-            r for r in request_queue if self._crash_isolator.let_go(r, in_any_case=suspects_too)
+            r for r in request_queue if self._crash_isolator.let_go(r, in_any_case=include_isolated)
         ]
         for request in leaving:
             request_queue.remove(request)
@@ -179,5 +181,5 @@ class Scheduler:
             self._fail(request, reason)
 
     def _fail(self, request: Request, reason: str) -> None:
-        self.finish(request)
+        self.finish_request(request)
         request.sink.fail(reason)

@@ -80,8 +80,8 @@ class Builder:
             warms = await warm_up_first(all_shards, self._ask, config)
             if memory:
                 await asyncio.to_thread(memory.write_bytes, warms[0].info.SerializeToString())
-        least = min(filter(None, warms), key=lambda warm: warm.got.page_counts[0])
-        limits = final_limits(config, least.info, least.asked, least.got)
+        least = min(filter(None, warms), key=lambda warm: warm.response.page_counts[0])
+        limits = final_limits(config, least.info, least.request, least.response)
         log.info(
             "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
             limits.max_total_tokens,
@@ -98,7 +98,7 @@ class Builder:
         ]
         replica_pool = ReplicaPool(replicas, least.info, self._model.name, config)
         await replica_pool.restore_adapters()
-        return replica_pool, EngineInfo(least.info, least.asked, limits)
+        return replica_pool, EngineInfo(least.info, least.request, limits)
 
     def frontend(
         self, client: EngineClient, engine_info: EngineInfo, request_limiter: RequestLimiter

@@ -58,7 +58,7 @@ class ShardClient:
         # An elastic torchrun gives its hosts their ranks in any order.
         self._stubs = [stub for _, stub in sorted(zip(infos, stubs, strict=True), key=_rank)]
         info = infos[0]
-        info.stage_count, info.epoch = info.stage_count or 1, max(one.epoch for one in infos)
+        info.epoch = max(one.epoch for one in infos)
         self._stage_size = len(infos) // info.stage_count
         return info
 
@@ -102,7 +102,7 @@ class ShardClient:
         answers: list[pb.PutImageResponse] = await _call_all(
             [stub.PutImage(image) for stub in self._stubs[: self._stage_size]]
         )
-        return answers[0].work
+        return answers[0].cost
 
     async def profile(self, seconds: float) -> list[str]:
         """The path of each shard's trace."""

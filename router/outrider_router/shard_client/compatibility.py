@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import StartupError
+from outrider_runtime import __version__
 
 _SAME_MODEL = (
     *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens"),
@@ -14,7 +14,7 @@ _SAME_MODEL = (
 
 def difference(ours: pb.InfoResponse, theirs: pb.InfoResponse) -> str | None:
     """The name of the first thing in which they differ."""
-    if (ours.stage_count or 1) != (theirs.stage_count or 1):
+    if ours.stage_count != theirs.stage_count:
         return "number of stages"
     return next((n for n in _SAME_MODEL if getattr(ours, n) != getattr(theirs, n)), None)
 
@@ -23,10 +23,8 @@ def check_ranks(infos: Sequence[pb.InfoResponse], targets: Sequence[str], label:
     seen: set[int] = set()
     for info, target in zip(infos, targets, strict=True):
         name = f"{label}rank {info.rank} at {target}"
-        if (version := info.protocol_version or 1) != PROTOCOL_VERSION:
-            raise StartupError(
-                f"{name} has protocol version {version}, and the router {PROTOCOL_VERSION}"
-            )
+        if info.version != __version__:
+            raise StartupError(f"{name} has version {info.version}, and the router {__version__}")
         if info.world_size != len(infos):
             raise StartupError(
                 f"{name} is one of {info.world_size}, and the router has {len(infos)} for a replica"

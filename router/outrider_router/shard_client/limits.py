@@ -38,7 +38,9 @@ def warmup_request(
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
     rows = config.scheduler.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
     usual = (
-        info.max_positions if info.is_stretched else min(info.max_positions, tokenizer_max_length)
+        info.max_positions
+        if info.is_context_extended
+        else min(info.max_positions, tokenizer_max_length)
     )
     total = config.scheduler.max_total_tokens or usual
     if total > info.max_positions:

@@ -34,27 +34,27 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class WarmupResult:
     info: pb.InfoResponse
-    asked: pb.WarmupRequest
-    got: pb.WarmupResponse
+    request: pb.WarmupRequest
+    response: pb.WarmupResponse
 
     @property
     def traits(self) -> ShardTraits:
-        info, asked, got = self.info, self.asked, self.got
+        info, request, response = self.info, self.request, self.response
         return ShardTraits(
-            max_rows=asked.max_rows,
-            max_prefill_tokens=got.max_prefill_tokens,
-            max_row_tokens=asked.max_total_tokens,
+            max_rows=request.max_rows,
+            max_prefill_tokens=response.max_prefill_tokens,
+            max_row_tokens=request.max_total_tokens,
             adapter_slots=info.adapter_slots,
-            image_cache_tokens=asked.image_cache_tokens,
+            image_cache_tokens=request.image_cache_tokens,
             stage_count=info.stage_count,
             rope_switch=info.rope_switch if info.HasField("rope_switch") else None,
-            costs=got.costs if got.HasField("costs") else None,
-            draft_costs=got.draft_costs,
+            costs=response.costs if response.HasField("costs") else None,
+            draft_costs=response.draft_costs,
         )
 
-    def new_pool(self, config: OutriderConfig) -> KVCacheManager:
-        (pages, *side_pages), (full, *side) = self.got.page_counts, self.info.cache_groups
-        on_host = list(self.got.host_page_counts)
+    def new_kv_cache_manager(self, config: OutriderConfig) -> KVCacheManager:
+        (pages, *side_pages), (full, *side) = self.response.page_counts, self.info.cache_groups
+        on_host = list(self.response.host_page_counts)
         return KVCacheManager(
             pages,
             full.page_tokens,
@@ -73,8 +73,8 @@ async def warm_up(
         try:
             info = await shards.connect()
             absent_since = math.inf
-            asked = ask(info)
-            return WarmupResult(info, asked, await shards.warm_up(asked))
+            request = ask(info)
+            return WarmupResult(info, request, await shards.warm_up(request))
         except ShardLostError as error:
             absent_since = min(absent_since, now := time.monotonic())
             if now - absent_since > patience_seconds:
@@ -119,12 +119,12 @@ async def warm_up_again(
         await asyncio.wait(tasks, timeout=_SECONDS_FOR_THE_OTHERS)
         return [task.result() if task.done() and not task.exception() else None for task in tasks]
     except TimeoutError:
-        raise not_back(config) from None
+        raise recovery_timeout_error(config) from None
     finally:
         for task in tasks:
             task.cancel()
 
 
-def not_back(config: OutriderConfig) -> click.ClickException:
+def recovery_timeout_error(config: OutriderConfig) -> click.ClickException:
     limit = config.parallel.recovery_timeout
     return click.ClickException(f"the shards were not back within {limit} s (--recovery-timeout)")

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, Process
 from prometheus_client.registry import Collector
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.scheduler.scheduler import Load
+from outrider_router.scheduler.scheduler import SchedulerStats
 from outrider_router.shard_client.limits import Limits
 from outrider_router.telemetry.histogram import Histogram, HistogramFamily
 
@@ -155,7 +155,10 @@ def collect() -> Families:
 
 
 def exposition(
-    replicas: Sequence[tuple[bool, Load]], others: Sequence[Families] = (), *, is_ready: bool
+    replicas: Sequence[tuple[bool, SchedulerStats]],
+    others: Sequence[Families] = (),
+    *,
+    is_ready: bool,
 ) -> bytes:
     """Each replica comes with whether it is up. `others` are those of other processes, to add.
 
@@ -164,7 +167,7 @@ def exposition(
     for number, (is_up, own) in enumerate(replicas):
         _REPLICA_READY.labels(number).set(is_up)
         _REPLICA_REQUESTS.labels(number).set(own.waiting + own.running)
-    load = Load(*map(sum, zip(*(own for _, own in replicas), strict=True)))
+    load = SchedulerStats(*map(sum, zip(*(own for _, own in replicas), strict=True)))
     _QUEUED.set(load.waiting)
     _RUNNING.set(load.running)
     _RUNNING_TOKENS.set(load.running_max_tokens)

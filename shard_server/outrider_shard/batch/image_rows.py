@@ -14,7 +14,7 @@ _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
 
 
 class ImageRows:
-    def __init__(self, info: pb.Vision, store: ImageStore | None, table: RowTable) -> None:
+    def __init__(self, info: pb.VisionInfo, store: ImageStore | None, table: RowTable) -> None:
         """Only the first stage has a `store`."""
         self._info = info
         self._store = store

@@ -74,7 +74,7 @@ class ImageStore:
             if name in self.slots:
                 self._free = np.concatenate([self.slots.pop(name), self._free])
         for encode in step.encodes:
-            if (features := self._encodings[encode.name].advance(encode.work)) is not None:
+            if (features := self._encodings[encode.name].advance(encode.cost)) is not None:
                 del self._encodings[encode.name]
                 self._keep(encode.name, features)
 

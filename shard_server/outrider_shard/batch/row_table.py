@@ -140,7 +140,7 @@ class RowTable:
             np.array(column, np.int64)
             for column in (step.prefill.rows, step.prefill.token_counts, step.decode.rows)
         )
-        if len(prefilling) and (step.decode.repeats or step.decode.draft_tokens):
+        if len(prefilling) and (step.decode.extra_passes or step.decode.draft_tokens):
             raise ValueError("a step with a prefill cannot repeat or draft")
         rows = np.concatenate([prefilling, decoding])
         counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
@@ -154,7 +154,7 @@ class RowTable:
             self._uncomputed[row] = left[count:]
             samples[place] = count == len(left)
         shared = [
-            SharedPrefix(np.array(prefix.places, np.int64), prefix.page_count * PAGE_TOKENS)
+            SharedPrefix(np.array(prefix.row_indices, np.int64), prefix.page_count * PAGE_TOKENS)
             for prefix in step.decode.shared_prefixes
         ]
         chunk_ids = np.concatenate(chunks)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from outrider_proto import PROTOCOL_VERSION
+from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.distributed.rank_info import RankInfo
@@ -56,7 +56,7 @@ def join(place: RankInfo, device: torch.device, config: OutriderConfig) -> Paral
 def _terms(place: RankInfo, device: torch.device, config: OutriderConfig) -> dict[str, Any]:
     values = config.by_flag() | {"draft_tokens": config.speculative.draft_tokens}
     return {
-        "protocol version": PROTOCOL_VERSION,
+        "version": __version__,
         "kind of device": device.type,
         "--pipeline-parallel-size": place.stage_count,
         "--draft-model": bool(config.speculative.draft_model),

@@ -80,7 +80,7 @@ def run_largest_image(runner: ModelRunner, vision: Vision, asked: pb.WarmupReque
     image = pb.Image(pixels=pixels, shape=shape, scales=ones, offsets=ones, order=[0, 0])
     row = pb.NewRow(token_ids=[info.image_token_id] * 2, images=[pb.ImageSpan(end=2)])
     step = pb.Step(
-        encodes=[pb.Encode(work=runner.images.put(image))] if runner.images else [],
+        encodes=[pb.Encode(cost=runner.images.put(image))] if runner.images else [],
         new_rows=[row],
         prefill=pb.Prefill(rows=[0], token_counts=[2]),
     )
@@ -100,9 +100,9 @@ def measure_costs(
     seconds = partial(time_step, runner, page_count)
 
     def decode(rows: int, context: int, shared_pages: int = 0) -> float:
-        step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1))
+        step = pb.Step(decode=pb.Decode(rows=range(rows), extra_passes=passes - 1))
         if shared_pages:  # untrue of these rows' pages, which does not change the time
-            step.decode.shared_prefixes.add(places=range(rows), page_count=shared_pages)
+            step.decode.shared_prefixes.add(row_indices=range(rows), page_count=shared_pages)
         return min(seconds(step, rows, context, 1) for _ in range(2)) / passes
 
     def prefill(context: int, like: pb.NewRow | None = None) -> float:
@@ -132,7 +132,9 @@ def measure_draft_costs(
     runner: ModelRunner, model: LoadedModel, asked: pb.WarmupRequest, page_count: int, passes: int
 ) -> list[pb.DraftCost]:
     def decode(rows: int, count: int, like: pb.NewRow | None = None) -> float:
-        step = pb.Step(decode=pb.Decode(rows=range(rows), repeats=passes - 1, draft_tokens=count))
+        step = pb.Step(
+            decode=pb.Decode(rows=range(rows), extra_passes=passes - 1, draft_tokens=count)
+        )
         return time_step(runner, page_count, step, rows, 0, 1, like) / passes
 
     counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens)]

@@ -81,7 +81,7 @@ class ModelRunner:
         if self._image_rows:
             work = self._image_rows.add_to(work)
         output = ModelRunnerOutput(self._model.device, draft_tokens)
-        for _ in range(1 + step.decode.repeats if len(work.rows) else 0):
+        for _ in range(1 + step.decode.extra_passes if len(work.rows) else 0):
             if not self._model.ranks.samples:
                 output.intermediate = self._hand_on(work, draft_tokens)
             elif draft_tokens:

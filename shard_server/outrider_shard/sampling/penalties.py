@@ -37,7 +37,7 @@ class Penalties(LogitsProcessor[_Strengths]):
         asked = new.sampling
         strengths = (
             asked.repetition_penalty or 1,
-            asked.share_penalty,
+            asked.tgi_frequency_penalty,
             asked.frequency_penalty,
             asked.presence_penalty,
         )

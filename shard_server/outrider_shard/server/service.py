@@ -13,9 +13,9 @@ from typing import NoReturn
 import grpc
 import torch
 
-from outrider_proto import PROTOCOL_VERSION
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
+from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.gc_freeze import settle_memory
 from outrider_shard.errors import StartupError
@@ -84,7 +84,7 @@ class ShardService(ShardServicer):
             rank=model.ranks.world_rank,
             world_size=model.ranks.world_size,
             stage_count=model.ranks.stage_count,
-            protocol_version=PROTOCOL_VERSION,
+            version=__version__,
             device=model.device.type,
             dtype=str(model.dtype).removeprefix("torch."),
             attention=model.backend.name,
@@ -94,7 +94,7 @@ class ShardService(ShardServicer):
             rope_switch=model.traits.rope_switch,
             is_encoder_decoder=model.traits.is_encoder_decoder,
             deterministic=self._config.kernel.deterministic,
-            is_stretched=self._config.model.rope_factor is not None,
+            is_context_extended=self._config.model.rope_factor is not None,
             tier=model.tier,
             tier_reason=model.tier_reason,
             epoch=self._highest_epoch_read,
@@ -114,7 +114,7 @@ class ShardService(ShardServicer):
         if self._runner is None or self._runner.images is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, "not warmed up for images")
         try:
-            return pb.PutImageResponse(work=self._runner.images.put(request))
+            return pb.PutImageResponse(cost=self._runner.images.put(request))
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 

@@ -85,7 +85,7 @@ class RowSpans:
             if new.traceparent:
                 left = len(new.token_ids) - new.cached_tokens
                 self._begin(new.row, _Phase(new.traceparent, "prefill", ran.begun_at, left))
-        decoded = (1 + step.decode.repeats) * (1 + step.decode.draft_tokens)
+        decoded = (1 + step.decode.extra_passes) * (1 + step.decode.draft_tokens)
         self._count(list(step.decode.rows), decoded, ran.ended_at)
         for row, count in zip(step.prefill.rows, step.prefill.token_counts, strict=True):
             if phase := self._phases.get(row):

@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router import __version__
 from outrider_router.shard_client.limits import Limits, caches_prefixes
+from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from outrider_router import __version__
 from outrider_router.api.app_state import AppState
 from outrider_router.api.openai.request import OpenAIBody
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import FinishReason
+from outrider_runtime import __version__
 
 FINISH_REASONS = {
     None: None,

@@ -54,7 +54,7 @@ class Parameters(SamplingFields):
             raise InvalidRequestError("best_of over 1 needs sampling, no seed and no streaming")
         if stream and self.decoder_input_details:
             raise InvalidRequestError("decoder_input_details cannot be streamed")
-        query.sampling.share_penalty = self.frequency_penalty
+        query.sampling.tgi_frequency_penalty = self.frequency_penalty
         query.sampling.top_logprobs = self.top_n_tokens
         if (form := self.grammar) and (
             part := parse_constraint("parameters.grammar", *form.constraint)

@@ -13,8 +13,8 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
-from outrider_router import __version__
 from outrider_router.errors import ImageError, OverloadedError
+from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 
 MAX_REDIRECTS = 5

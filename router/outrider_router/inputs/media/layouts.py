@@ -30,7 +30,7 @@ class ImageTokens(NamedTuple):
 class ImageLayout:
     """One tile, as in LLaVA. Raises `ValueError` for settings that do not fit the model."""
 
-    def __init__(self, info: pb.Vision, settings: dict[str, Any], tokenizer: ModelTokenizer):
+    def __init__(self, info: pb.VisionInfo, settings: dict[str, Any], tokenizer: ModelTokenizer):
         self._info = info
         self._processor = self._load_processor(settings)
         self.image_token, *self._frame = (

@@ -35,7 +35,7 @@ class _Known(msgspec.Struct):
     merge_size: _Count | None = None
 
 
-def load_layout(info: pb.Vision, folder: Path, tokenizer: ModelTokenizer) -> ImageLayout:
+def load_layout(info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer) -> ImageLayout:
     if (path := image_processor_file(folder)) is None:
         raise StartupError(f"{folder} has no preprocessor_config.json, which the shard's has")
     whole = read_config(path)

@@ -27,7 +27,7 @@ _LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 class MultimodalProcessor:
     def __init__(
-        self, info: pb.Vision, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
+        self, info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
     ) -> None:
         decoding.limit_pixels(config.multimodal.max_image_pixels)
         self.layout = load_layout(info, folder, tokenizer)

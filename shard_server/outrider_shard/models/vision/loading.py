@@ -21,7 +21,7 @@ from outrider_shard.weights.readers import RandomWeights
 
 class Vision(NamedTuple):
     tower: Tower | None  # only the first stage has it
-    info: pb.Vision
+    info: pb.VisionInfo
 
 
 def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vision:
@@ -48,7 +48,7 @@ def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vis
     tower = None if source.ranks.stage else Tower(loader, prefixes[0], decoder)
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)
-    info = pb.Vision(
+    info = pb.VisionInfo(
         family=family,
         image_token_id=config.image_token_id,
         frame_token_ids=spec.frame_token_ids,
