@@ -3,7 +3,12 @@ import os
 import pytest
 import torch
 
-from outrider_kernels.fast_paths import INSTRUCTION_SETS, OF_GPU, FastPath, choose_fast_paths
+from outrider_kernels.fast_paths import (
+    GPU_FAST_PATHS,
+    INSTRUCTION_SETS,
+    FastPath,
+    choose_fast_paths,
+)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
@@ -26,7 +31,7 @@ def fast_paths(device):
     """All that the GPU has, or all that Triton's interpreter can run."""
     if device.type == "cuda":
         return choose_fast_paths(torch.cuda.get_device_capability(), shards=1)
-    return OF_GPU - {FastPath.DEPENDENT_LAUNCH, FastPath.FA3}
+    return GPU_FAST_PATHS - {FastPath.DEPENDENT_LAUNCH, FastPath.FA3}
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

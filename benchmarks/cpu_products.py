@@ -45,7 +45,7 @@ def _contenders(weights: list[Tensor]) -> Iterator[tuple[str, list[Product]]]:
     for place, name in enumerate(INSTRUCTION_SETS):
         if latest_instructions(INSTRUCTION_SETS[place + 1 :])[0] == name:
             ops = ops_for(torch.device("cpu"), frozenset({name}))
-            project = partial(ops.project, norm=None, bias=None, gated=False)
+            project = partial(ops.linear, norm=None, bias=None, gated=False)
             yield f"ours, {name}", [partial(project, weight=ops.pack(w)) for w in weights]
     yield "torch", [partial(functional.linear, weight=weight) for weight in weights]
     with suppress(RuntimeError):  # this CPU has no bfloat16 for it

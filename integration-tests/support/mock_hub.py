@@ -12,7 +12,7 @@ from huggingface_hub import constants
 COMMIT, UNLISTED = "a" * 40, "b" * 40
 
 
-class Mirror(BaseHTTPRequestHandler):
+class StaticBuffer(BaseHTTPRequestHandler):
     """Its API names another commit than its files do."""
 
     def do_GET(self):
@@ -73,7 +73,7 @@ def mock_hub(files, monkeypatch):
     """Paths that contain `refused` get 403. A file in `cuts` stops once after so many bytes, and
     its connection drops when `go_on` is set. `downloads` has each GET's file and first byte.
     """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as hub:
+    with ThreadingHTTPServer(("127.0.0.1", 0), StaticBuffer) as hub:
         hub.commit, hub.files, hub.refused = COMMIT, files, None
         hub.downloads, hub.cuts, hub.go_on = [], {}, Event()
         Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()

@@ -21,9 +21,9 @@ class FastPath(StrEnum):
 
 FastPaths = frozenset[FastPath]
 INSTRUCTION_SETS = (FastPath.AVX2, FastPath.AVX512, FastPath.AVX512_BF16, FastPath.AMX)  # rising
-OF_CPU = frozenset(INSTRUCTION_SETS)
-OF_GPU = frozenset(FastPath) - OF_CPU
-OF_ATTENTION = frozenset(
+CPU_FAST_PATHS = frozenset(INSTRUCTION_SETS)
+GPU_FAST_PATHS = frozenset(FastPath) - CPU_FAST_PATHS
+ATTENTION_FAST_PATHS = frozenset(
     {FastPath.TRITON_DECODE, FastPath.SHARED_PREFIX, FastPath.PROMPT_GRAPHS, FastPath.FA3}
 )
 
@@ -46,4 +46,4 @@ def choose_fast_paths(
         FastPath.PROMPT_GRAPHS: triton_decode,
         FastPath.FA3: major == 9,  # its instructions are Hopper's alone
     }
-    return frozenset(path for path in OF_GPU if usable[path] and path not in disabled)
+    return frozenset(path for path in GPU_FAST_PATHS if usable[path] and path not in disabled)

@@ -11,7 +11,7 @@ NO_INPUT = -1
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedWeight:
     """A weight is its group's scale times its code's value less the group's zero.
 
     An int8 or float8_e4m3fn code is its own value. A uint8 holds two codes, the low one first,
@@ -25,7 +25,7 @@ class Quantized:
     table: Tensor | None  # [16], float32
     order: Tensor | None  # [width], int32: each column's input. None: in turn, and then padding
     inputs: int
-    rounds_inputs: bool = False  # a product may round its inputs to the type of the codes
+    quantize_activations: bool = False  # a product may round its inputs to the type of the codes
 
     @property
     def is_int4(self) -> bool:
@@ -55,10 +55,10 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, expert: int) -> "Quantized":
+    def __getitem__(self, expert: int) -> "QuantizedWeight":
         return self.with_tensors({name: tensor[expert] for name, tensor in self.tensors.items()})
 
-    def with_tensors(self, tensors: dict[str, Tensor]) -> "Quantized":
+    def with_tensors(self, tensors: dict[str, Tensor]) -> "QuantizedWeight":
         return replace(self, **tensors)  # type: ignore[arg-type]
 
     def dequantized(self) -> Tensor:
@@ -88,9 +88,9 @@ def join_nibbles(codes: Tensor) -> Tensor:
     return (pairs | pairs >> 4).to(torch.uint8)
 
 
-def arrange(
+def repack_quantized(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, table: Tensor | None, groups: Tensor
-) -> Quantized:
+) -> QuantizedWeight:
     """From a byte for each code, and `groups`, which gives each input's column in `scales`.
 
     Act-order scatters a group's inputs, and sharding cuts groups. So the columns are sorted by
@@ -116,7 +116,7 @@ def arrange(
     elif width > inputs:
         as_bytes = functional.pad(as_bytes, (0, width - inputs))
     of_runs = names.repeat_interleave(run_counts).to(device)
-    return Quantized(
+    return QuantizedWeight(
         join_nibbles(as_bytes)
         if codes.dtype == torch.uint8
         else as_bytes.contiguous().view(codes.dtype),

@@ -21,11 +21,11 @@ def upload(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
-    """Queue a copy to the host. Read it only after a later `Mark` has been reached."""
+    """Queue a copy to the host. Read it only after a later `DeviceEvent` has been reached."""
     return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
 
 
-class Mirror:
+class StaticBuffer:
     """A tensor at a fixed address, as a CUDA graph needs, which the host rewrites."""
 
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -40,7 +40,7 @@ class Mirror:
             self._written = content
 
 
-class Mark:
+class DeviceEvent:
     """The point that the device's queue has got to now."""
 
     def __init__(self, device: torch.device) -> None:

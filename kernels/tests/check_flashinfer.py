@@ -24,7 +24,7 @@ import flashinfer  # noqa: E402
 import tvm_ffi  # noqa: E402
 
 from outrider_kernels import attention  # noqa: E402
-from outrider_kernels.attention import AttentionSpec, Sequences, UnavailableError  # noqa: E402
+from outrider_kernels.attention import AttentionSpec, SequenceBatch, UnavailableError  # noqa: E402
 from outrider_kernels.attention import flashinfer as ours  # noqa: E402
 from outrider_kernels.fast_paths import FastPath  # noqa: E402
 
@@ -79,7 +79,7 @@ def run_each_kind_of_step(dtype, head_dim):
         (backend.decode(1), 1),
     ):
         counts, queries = np.array([count]), torch.zeros(count, 4, head_dim, dtype=dtype)
-        step.plan(Sequences(table, zero, zero, torch.tensor([0, count]), counts, counts))
+        step.plan(SequenceBatch(table, zero, zero, torch.tensor([0, count]), counts, counts))
         step.run(queries, cache, torch.zeros_like(queries))
 
 

@@ -12,18 +12,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from outrider_kernels.attention import AttentionSpec, RotatingAttention, Sequences
+from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, SequenceBatch
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import choose_fast_paths
-from outrider_kernels.linear_attention import Heads, Parameters
+from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
-from outrider_kernels.lora import Shape
-from outrider_kernels.lora.fused import FusedSlots
+from outrider_kernels.lora import LoRAShape
+from outrider_kernels.lora.fused import TritonLoRASlots
 from outrider_kernels.ngrams import fused as ngrams
-from outrider_kernels.ops import HeadNorm, RmsNorm, Routing
+from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting
 from outrider_kernels.ops.cuda import CudaOps
-from outrider_kernels.quantized import arrange
-from outrider_kernels.sampling import Draw, fused, search
+from outrider_kernels.quantized import repack_quantized
+from outrider_kernels.sampling import SamplingInputs, fused, search
 
 CARDS = {  # the compute capability, and the KiB of shared memory that a block may have
     "T4": ((7, 5), 64),
@@ -69,29 +69,29 @@ def test_attention(card, heads, settings):
     backend = FlashDecodingBackend(attention_spec, fast_paths)
     index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
     qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
-    rotation = (empty(1, dim).float(), HeadNorm(empty(dim), empty(dim), 1e-6))
-    queries = CudaOps(fast_paths).rotate_and_cache(qkv, cache, index, *rotation)
+    rotation = (empty(1, dim).float(), QKNorm(empty(dim), empty(dim), 1e-6))
+    queries = CudaOps(fast_paths).rope_and_cache(qkv, cache, index, *rotation)
     with_drafts = [backend.decode(1, queries) for queries in (5, 16)]
-    sequences = Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones)
+    sequences = SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones)
     (with_image := backend.prefill()).plan(replace(sequences, last_seen=index))
     with_image.run(queries, cache, queries.contiguous())
     for attention in (backend.prefill(), backend.decode(), backend.decode(1), *with_drafts):
         attention.plan(sequences)
-        if isinstance(attention, RotatingAttention):
-            attention.rotate_and_run(qkv, *rotation, cache, queries.contiguous())
+        if isinstance(attention, FusedRopeAttention):
+            attention.rope_and_run(qkv, *rotation, cache, queries.contiguous())
         else:
             attention.run(queries, cache, queries.contiguous())
 
 
 def test_ops_and_sampling(card):
     fast_paths, empty = card
-    ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
+    ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)
     for rows in (1, 2, 4, 8):
-        wide = ops.project(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
-        ops.project_onto(empty(rows, 2048), wide, empty(2048, 2048), None, 1.0)
+        wide = ops.linear(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
+        ops.linear_add(empty(rows, 2048), wide, empty(2048, 2048), None, 1.0)
     CudaOps(fast_paths, invariant=True).logits(empty(300, 2048), norm, empty(4096, 2048))
     logits, index = empty(1, 128_256).float(), torch.zeros(1, dtype=torch.int64)
-    fused.sample(logits, Draw(index.float(), index, index))
+    fused.sample(logits, SamplingInputs(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
     ngrams.continuation(index.int()[None], index, index, 4)
 
@@ -107,28 +107,29 @@ def test_ops_and_sampling(card):
 )
 def test_quantized_products(card, codes, group, is_intricate):
     fast_paths, empty = card
-    ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
+    ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)
 
     def matrix(outputs):
         scales, groups = torch.ones(outputs, 2048 // group), torch.arange(2048) // group
         extras = (scales, torch.ones(16), groups.flip(0)) if is_intricate else (None, None, groups)
         return replace(
-            arrange(torch.empty(outputs, 2048, dtype=codes), scales, *extras), rounds_inputs=True
+            repack_quantized(torch.empty(outputs, 2048, dtype=codes), scales, *extras),
+            quantize_activations=True,
         )
 
     up, down = matrix(4096), matrix(2048)
     for rows in (1, 2, 64, 200, 1100):
         x = empty(rows, 2048)
-        ops.project_onto(x, ops.project(x, norm, up, None, gated=True), down, None, 1.0)
+        ops.linear_add(x, ops.linear(x, norm, up, None, gated=True), down, None, 1.0)
         stacks = (ops.pack_experts([one] * 2, 2) for one in (up, down))
-        ops.add_experts(x, x, norm, empty(rows, 2).float(), Routing(1, True), *stacks)
+        ops.fused_moe(x, x, norm, empty(rows, 2).float(), TopKRouting(1, True), *stacks)
 
 
 @pytest.mark.parametrize("fp8", [torch.float8_e5m2, torch.float8_e4m3fn])
 def test_adapters_and_an_fp8_cache(card, fp8):
     fast_paths, empty = card
     index, ones, cpu = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), torch.device("cpu")
-    slots = FusedSlots(Shape(8, 192, 6144, 4096), empty().dtype, cpu)
+    slots = TritonLoRASlots(LoRAShape(8, 192, 6144, 4096), empty().dtype, cpu)
     slots.add(empty(2, 6144), empty(2, 4096), None, slots.group(index))
     if tiles.capability(cpu) < ((8, 9) if fp8 == torch.float8_e4m3fn else (8, 0)):
         return
@@ -137,20 +138,20 @@ def test_adapters_and_an_fp8_cache(card, fp8):
         FlashDecodingBackend(attention_spec, fast_paths),
         empty(2, 1, 16, 8, 128).to(fp8),
     )
-    queries = CudaOps(fast_paths).rotate_and_cache(empty(1, 48, 128), cache, index, None, None)
+    queries = CudaOps(fast_paths).rope_and_cache(empty(1, 48, 128), cache, index, None, None)
     for attention in (backend.prefill(), backend.decode(1)):
-        attention.plan(Sequences(index.int()[None], index, index[:1], index, ones, 16 * ones))
+        attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
         attention.run(queries, cache, queries.contiguous())
 
 
 def test_experts_and_the_delta_rule(card):
     fast_paths, empty = card
-    ops, norm = CudaOps(fast_paths), RmsNorm(empty(2048), 1e-6)
+    ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)
     for rows in (1, 2, 50, 500):
         x, stacks = empty(rows, 2048), (empty(8, 1536, 2048), empty(8, 2048, 768))
-        ops.add_experts(x, x, norm, empty(rows, 8).float(), Routing(2, True), *stacks)
-    ops.add_normed(x, ops.gate(x, x, "gelu_tanh"), norm)
-    rule = FusedDeltaRule(Heads(16, 32, 128, 128), 16, torch.device("cpu"), None)
+        ops.fused_moe(x, x, norm, empty(rows, 8).float(), TopKRouting(2, True), *stacks)
+    ops.rms_norm_add(x, ops.act_and_mul(x, x, "gelu_tanh"), norm)
+    rule = FusedDeltaRule(DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
     index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
-    rule.plan(Sequences(index.int()[None], index, index[:1], index, ones, ones))
-    rule.run(x, Parameters(*[floats] * 4, 1e-6), floats, x)
+    rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+    rule.run(x, DeltaRuleWeights(*[floats] * 4, 1e-6), floats, x)

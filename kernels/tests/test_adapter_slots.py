@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 from instruction_sets import require
 from outrider_kernels.fast_paths import INSTRUCTION_SETS, FastPath
-from outrider_kernels.lora import NO_SLOT, Shape, slots_for
-from outrider_kernels.ops import RmsNorm, reference
+from outrider_kernels.lora import NO_SLOT, LoRAShape, lora_slots_for
+from outrider_kernels.ops import RMSNormWeights, reference
 
-SHAPE = Shape(slots=5, rank=70, outputs=75, inputs=1031)
+SHAPE = LoRAShape(slots=5, rank=70, outputs=75, inputs=1031)
 RANKS = [70, 1, 16, None, 5]
 
 
@@ -19,11 +19,13 @@ def test_each_token_gets_its_own_adapter(kind, dtype, device, fast_paths, three_
     torch.manual_seed(0)
     if kind != "triton":
         device = torch.device("cpu")
-        slots = slots_for(SHAPE, dtype, device, {require(kind)} if kind != "pytorch" else set())
+        slots = lora_slots_for(
+            SHAPE, dtype, device, {require(kind)} if kind != "pytorch" else set()
+        )
     elif dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("the interpreter has no bfloat16")
     else:
-        slots = pytest.importorskip("outrider_kernels.lora.fused").FusedSlots(
+        slots = pytest.importorskip("outrider_kernels.lora.fused").TritonLoRASlots(
             SHAPE, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths
         )
 
@@ -38,7 +40,7 @@ def test_each_token_gets_its_own_adapter(kind, dtype, device, fast_paths, three_
 
     chosen = torch.cat([torch.randint(NO_SLOT, 5, (29,)), torch.zeros(101, dtype=torch.int64)])
     x, onto = torch.randn(130, 1031).to(dtype), torch.randn(131, 75).to(dtype)
-    norm = RmsNorm(torch.randn(1031).to(dtype), 1e-2)
+    norm = RMSNormWeights(torch.randn(1031).to(dtype), 1e-2)
     exact = onto.float().clone()
     exact[:130] += 0.6 * torch.einsum(
         "ti,toi->to", reference.rms_norm(x.float(), norm), deltas[chosen]

@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from outrider_kernels.attention import AttentionSpec, Sequences, UnavailableError, choose_backend
+from outrider_kernels.attention import (
+    AttentionSpec,
+    SequenceBatch,
+    UnavailableError,
+    choose_backend,
+)
 from pictures import last_seen
 
 PAGE_TOKENS = 16
@@ -76,7 +81,7 @@ def check(attention, attention_spec, lengths, images=()):
     starts = torch.tensor([0, *counts.cumsum()])
     tensors = (t.to(attention_spec.device) for t in (page_table.int(), computed, rows, starts))
     ahead = torch.cat(seen).to(attention_spec.device) if images else None
-    attention.plan(Sequences(*tensors, counts, np.sum(lengths, 1), last_seen=ahead))
+    attention.plan(SequenceBatch(*tensors, counts, np.sum(lengths, 1), last_seen=ahead))
     queries = qkv.to(attention_spec.device)[:, :heads]  # not contiguous, as in the model
     out = queries.new_full(queries.shape, torch.nan)
     attention.run(queries, cache.to(attention_spec.device, attention_spec.dtype), out)

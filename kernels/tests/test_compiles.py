@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider_kernels.ops import RmsNorm
+from outrider_kernels.ops import RMSNormWeights
 
 
 @pytest.mark.gpu
@@ -12,6 +12,6 @@ def test_only_a_kernels_first_use_is_told(device):
     told, x = [], torch.ones(1, 1237, device=device)
     on_first_use(told.append)
     for _ in range(2):
-        fused.rms_norm(x, RmsNorm(x[0], 1e-6))
+        fused.rms_norm(x, RMSNormWeights(x[0], 1e-6))
     on_first_use(None)
     assert told == ["_rms_norm"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from outrider_kernels.attention import AttentionSpec, Sequences, choose_backend, cpu
+from outrider_kernels.attention import AttentionSpec, SequenceBatch, choose_backend, cpu
 from outrider_kernels.ops import ops_for
 from pictures import last_seen
 
@@ -35,7 +35,7 @@ class Case:
             qkv = torch.randn(length, query_heads + 2 * kv_heads, dim).to(dtype)
             positions = torch.arange(length)
             slots = self.table[row, positions // 16] * 16 + positions % 16
-            ops.rotate_and_cache(qkv, self.cache, slots, None, None)
+            ops.rope_and_cache(qkv, self.cache, slots, None, None)
             self.parts.append(qkv.split([query_heads, kv_heads, kv_heads], dim=1))
 
     def run(self, attention, chunks, images=()):
@@ -46,7 +46,9 @@ class Case:
         starts = torch.tensor([0, *counts.cumsum()])
         seen = torch.cat([last_seen(*chunk, images) for chunk in chunks]) if images else None
         on_host = (counts, pasts + counts)
-        attention.plan(Sequences(self.table, computed, self.rows, starts, *on_host, last_seen=seen))
+        attention.plan(
+            SequenceBatch(self.table, computed, self.rows, starts, *on_host, last_seen=seen)
+        )
         asking = [q[at : at + n] for (q, _, _), (at, n) in zip(self.parts, chunks, strict=True)]
         queries = torch.cat(asking).repeat(1, 2, 1).chunk(2, 1)[0]  # strided, as in the model
         out = queries.new_full(queries.shape, torch.nan)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from instruction_sets import build_emulated_amx, require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
-from outrider_kernels.ops import HeadNorm, RmsNorm, Routing, reference
+from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.cpu import CpuOps
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -53,12 +53,12 @@ def assert_product_close(actual, exact, dtype):
 @pytest.mark.parametrize("gated", [False, True])
 def test_project(ops, randn, dtype, outputs, inputs, gated):
     weight = randn(outputs * (1 + gated), inputs, spread=0.5 * inputs**-0.5)
-    bias, norm = randn(len(weight), spread=0.5), RmsNorm(randn(inputs), 1e-2)
+    bias, norm = randn(len(weight), spread=0.5), RMSNormWeights(randn(inputs), 1e-2)
     packed = ops.pack(weight, gated=gated)
     for rows in ROWS:
         x = randn(rows, inputs, spread=3)
-        exact = reference.project(x.float(), norm, weight.float(), bias.float(), gated=gated)
-        assert_product_close(ops.project(x, norm, packed, bias, gated=gated), exact, dtype)
+        exact = reference.linear(x.float(), norm, weight.float(), bias.float(), gated=gated)
+        assert_product_close(ops.linear(x, norm, packed, bias, gated=gated), exact, dtype)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
@@ -68,8 +68,8 @@ def test_project_onto_changes_only_its_rows(ops, randn, dtype, outputs, inputs):
     for rows in ROWS:
         x, residual = randn(rows, inputs), randn(rows + 2, outputs)
         exact = residual.float().clone()
-        reference.project_onto(exact[1:-1], x.float(), weight.float(), bias.float(), 0.6)
-        ops.project_onto(residual[1:-1], x, packed, bias, 0.6)
+        reference.linear_add(exact[1:-1], x.float(), weight.float(), bias.float(), 0.6)
+        ops.linear_add(residual[1:-1], x, packed, bias, 0.6)
         assert_product_close(residual, exact, dtype)
 
 
@@ -85,12 +85,12 @@ def test_the_activation_holds_at_its_extremes(ops, dtype):
     gates = torch.tensor([-6e4, -100, -88, -20, -1e-3, 0, 1e-3, 20, 88, 100, 6e4], dtype=dtype)
     weight = torch.cat([gates, torch.ones_like(gates)])[:, None]
     x = torch.ones(1, 1, dtype=dtype)
-    actual = ops.project(x, None, ops.pack(weight, gated=True), None, gated=True)
+    actual = ops.linear(x, None, ops.pack(weight, gated=True), None, gated=True)
     assert_close(actual[0], torch.nn.functional.silu(gates.float()).to(dtype))
 
 
 def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(ops, randn):
-    x, norm, packed = randn(403, 75), RmsNorm(randn(75), 1e-2), ops.pack(randn(37, 75))
+    x, norm, packed = randn(403, 75), RMSNormWeights(randn(75), 1e-2), ops.pack(randn(37, 75))
     x[1:3] = torch.tensor([[torch.nan], [torch.inf]])
     alone = ops.logits(x[:1], norm, packed)
     assert alone.isfinite().all()
@@ -100,45 +100,49 @@ def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(ops, randn):
 
 
 @pytest.mark.parametrize("by_tanh", [False, True])
-def test_gelu_is_right_and_the_same_in_every_place(ops, randn, dtype, by_tanh):
+def test_gelu_is_right_and_the_same_in_every_place(ops, randn, dtype, tanh_approx):
     x = randn(90, 77, spread=4)
-    actual = ops.gelu(x, by_tanh=by_tanh)
-    exact = reference.gelu(x.float(), by_tanh=by_tanh)
+    actual = ops.gelu(x, tanh_approx=tanh_approx)
+    exact = reference.gelu(x.float(), tanh_approx=tanh_approx)
     assert_close(actual.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
-    assert torch.equal(torch.cat([ops.gelu(row, by_tanh=by_tanh) for row in x.split(1)]), actual)
+    assert torch.equal(
+        torch.cat([ops.gelu(row, tanh_approx=tanh_approx) for row in x.split(1)]), actual
+    )
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
 def test_gate(ops, randn, dtype, activation):
     gates, values = randn(90, 2 * 77, spread=4).chunk(2, 1)
-    exact = reference.gate(gates.float(), values.float(), activation)
-    actual = ops.gate(gates, values, activation)
+    exact = reference.act_and_mul(gates.float(), values.float(), activation)
+    actual = ops.act_and_mul(gates, values, activation)
     assert_close(actual.float(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
 
 
 def test_norms_on_their_own(ops, randn, dtype):
-    residual, x, norm = randn(90, 77), randn(90, 77), RmsNorm(randn(77), 1e-2)
+    residual, x, norm = randn(90, 77), randn(90, 77), RMSNormWeights(randn(77), 1e-2)
     normed = reference.rms_norm(x.float(), norm)
     assert_product_close(ops.rms_norm(x, norm), normed, dtype)
     exact = residual.float() + normed
-    ops.add_normed(residual, x, norm)
+    ops.rms_norm_add(residual, x, norm)
     assert_product_close(residual, exact, dtype)
 
 
-@pytest.mark.parametrize("routing", [Routing(1, True), Routing(3, False), Routing(2, True)])
+@pytest.mark.parametrize(
+    "routing", [TopKRouting(1, True), TopKRouting(3, False), TopKRouting(2, True)]
+)
 def test_experts(ops, randn, dtype, routing):
     up, down, norm = randn(7, 74, 75, spread=0.08), randn(7, 75, 37, spread=0.16), randn(75)
     stacks = ops.pack_experts(up, 7, gated=True), ops.pack_experts(down, 7)
-    x, scores, norm = randn(403, 75), torch.randn(403, 7), RmsNorm(norm, 1e-2)
+    x, scores, norm = randn(403, 75), torch.randn(403, 7), RMSNormWeights(norm, 1e-2)
     exact = x.float().clone()
-    reference.add_experts(exact, exact, norm, scores, routing, up.float(), down.float())
-    whole = ops.add_experts(x.clone(), x, norm, scores, routing, *stacks)
+    reference.fused_moe(exact, exact, norm, scores, routing, up.float(), down.float())
+    whole = ops.fused_moe(x.clone(), x, norm, scores, routing, *stacks)
     assert_product_close(whole, exact, dtype)
     for rows in (1, 2, 17):
         own = x[: rows + 1].clone()
         own[rows], own_scores = torch.nan, scores[: rows + 1].clone()
         own_scores[rows] = torch.nan  # as in a recording's padding
-        ops.add_experts(own, own, norm, own_scores, routing, *stacks)
+        ops.fused_moe(own, own, norm, own_scores, routing, *stacks)
         assert torch.equal(own[:rows], whole[:rows])
 
 
@@ -156,12 +160,12 @@ def test_rotate_and_cache(ops, randn, dtype, query_heads, kv_heads, head_dim, ro
     slots = torch.tensor([47, 0, 16, 15, 33, 2, 3])
     qkv = randn(len(slots), query_heads + 2 * kv_heads, head_dim)
     cos_sin = randn(len(slots), head_dim).float() if rotary else None
-    norm = HeadNorm(randn(head_dim), randn(head_dim), 1e-2) if normed else None
+    norm = QKNorm(randn(head_dim), randn(head_dim), 1e-2) if normed else None
     exact_cache = torch.full(reference.cache_shape(3, 16, kv_heads, head_dim), torch.nan)
-    exact = reference.rotate_and_cache(qkv.float().clone(), exact_cache, slots, cos_sin, norm)
+    exact = reference.rope_and_cache(qkv.float().clone(), exact_cache, slots, cos_sin, norm)
 
     cache = torch.full(ops.cache_shape(3, 16, kv_heads, head_dim), torch.nan, dtype=dtype)
-    queries = ops.rotate_and_cache(qkv, cache, slots, cos_sin, norm)
+    queries = ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
     rounding = {"rtol": torch.finfo(dtype).eps, "atol": 1e-5, "equal_nan": True}
     assert_close(queries.float(), exact, **rounding)
     assert_close(by_token(cache)[..., :head_dim].float(), exact_cache, **rounding)
@@ -182,7 +186,7 @@ def test_an_index_outside_its_tensor_is_refused(ops, randn, dtype, index):
         ops.embed(torch.tensor([0, index]), ops.pack(randn(48, 5)))
     cache = torch.zeros(ops.cache_shape(3, 16, 1, 8), dtype=dtype)
     with pytest.raises(IndexError, match="outside the cache"):
-        ops.rotate_and_cache(randn(1, 3, 8), cache, torch.tensor([index]), None, None)
+        ops.rope_and_cache(randn(1, 3, 8), cache, torch.tensor([index]), None, None)
     assert not cache.any()
 
 
@@ -191,7 +195,7 @@ def test_tensors_that_do_not_fit_the_weight_are_refused(ops, randn):
     with pytest.raises(ValueError, match="packed for another product"):
         ops.logits(randn(2, 7), None, packed)
     with pytest.raises(ValueError, match="packed for another product"):
-        ops.project(randn(2, 6), None, packed, None, gated=True)
+        ops.linear(randn(2, 6), None, packed, None, gated=True)
     for x in (randn(2, 6).double(), randn(6, 2).T):
         with pytest.raises(ValueError, match="contiguous tensors"):
             ops.logits(x, None, packed)

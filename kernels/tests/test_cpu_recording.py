@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from outrider_kernels.cpu import choose_instructions, library_for
-from outrider_kernels.cpu.recording import Pool, record
+from outrider_kernels.cpu.recording import GraphMemoryPool, record
 from outrider_kernels.ops.cpu import CpuOps
 
 library = library_for(frozenset({choose_instructions()[0]}))
@@ -21,9 +21,9 @@ def layers(three_threads):
     def layers(x):
         x = x * 2
         for i, weight in enumerate(weights):
-            y = ops.project(x, None, weight, None, gated=False)
+            y = ops.linear(x, None, weight, None, gated=False)
             y = torch.nn.functional.layer_norm(y, (40,)) if i % 5 == 0 else y
-            x = ops.project_onto(x, y, weight, None, 0.1)
+            x = ops.linear_add(x, y, weight, None, 0.1)
         return x[1:]
 
     return layers
@@ -31,7 +31,7 @@ def layers(three_threads):
 
 def test_a_replay_follows_its_inputs(layers):
     x = torch.zeros(3, 40)
-    replay, output = record(library, Pool(), lambda: layers(x))
+    replay, output = record(library, GraphMemoryPool(), lambda: layers(x))
     for _ in range(3):
         x.normal_()
         replay()
@@ -40,7 +40,7 @@ def test_a_replay_follows_its_inputs(layers):
 
 def test_only_a_replay_changes_other_tensors():
     count = torch.zeros(1)
-    replay, output = record(library, Pool(), lambda: count.add_(1) * 10)
+    replay, output = record(library, GraphMemoryPool(), lambda: count.add_(1) * 10)
     assert count == 0
     replay()
     replay()
@@ -48,7 +48,7 @@ def test_only_a_replay_changes_other_tensors():
 
 
 def test_a_later_recording_may_read_an_earlier_ones_output(layers):
-    x, pool = torch.randn(4, 40), Pool()
+    x, pool = torch.randn(4, 40), GraphMemoryPool()
     first, middle = record(library, pool, lambda: layers(x))
     second, output = record(library, pool, lambda: layers(middle))
     first()
@@ -60,7 +60,9 @@ def test_a_later_recording_may_read_an_earlier_ones_output(layers):
 def test_a_recording_keeps_what_its_kernels_read():
     ops, inputs = CpuOps(library), [torch.ones(2, 40)]
     weight = ops.pack(torch.ones(3, 40))
-    replay, output = record(library, Pool(), lambda: ops.logits(inputs.pop(), None, weight))
+    replay, output = record(
+        library, GraphMemoryPool(), lambda: ops.logits(inputs.pop(), None, weight)
+    )
     gc.collect()
     _in_its_place = [torch.zeros(2, 40) for _ in range(50)]
     replay()
@@ -69,13 +71,13 @@ def test_a_recording_keeps_what_its_kernels_read():
 
 def test_a_tensor_may_change_its_shape_in_place():
     x = torch.ones(3)
-    replay, output = record(library, Pool(), lambda: (x + 1).unsqueeze_(1) * x)
+    replay, output = record(library, GraphMemoryPool(), lambda: (x + 1).unsqueeze_(1) * x)
     replay()
     assert output.tolist() == [[2] * 3] * 3
 
 
 def test_what_a_replay_left_in_the_pool_does_not_upset_a_later_recording():
-    pool, index, table = Pool(), torch.tensor([1]), torch.tensor([5, 6])
+    pool, index, table = GraphMemoryPool(), torch.tensor([1]), torch.tensor([5, 6])
     record(library, pool, lambda: (index + 99) * 1)[0]()
     replay, output = record(library, pool, lambda: table[index * 1])
     replay()
@@ -87,12 +89,12 @@ def test_a_function_that_reads_a_value_is_refused_and_later_calls_run(layers, re
     x = torch.ones(3, 40)
     expected = layers(x)
     with pytest.raises(RuntimeError, match="reads a tensor's value"):
-        record(library, Pool(), lambda: x * float(getattr(x.sum(), read)()))
+        record(library, GraphMemoryPool(), lambda: x * float(getattr(x.sum(), read)()))
     assert torch.equal(layers(x), expected)
 
 
 def test_the_pool_lends_memory_again_only_when_its_views_are_gone():
-    pool, like = Pool(), torch.empty(5, 7)
+    pool, like = GraphMemoryPool(), torch.empty(5, 7)
     view = pool.lend(like)[0]
     address = view.data_ptr()
     assert (other := pool.lend(like)).data_ptr() != address

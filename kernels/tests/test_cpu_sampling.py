@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider_kernels.sampling import Draw, cutoff, noise_key, reference, sample_for
+from outrider_kernels.sampling import SamplingInputs, cutoff, noise_key, reference, sample_for
 
 
 @pytest.fixture
@@ -12,7 +12,9 @@ def sample(instructions, three_threads):
 def draw_of(temperatures):
     keys = [noise_key(seed, 0) for seed in range(len(temperatures))]
     positions = torch.arange(len(temperatures)) * 977
-    return Draw(torch.tensor(temperatures, dtype=torch.float32), torch.tensor(keys), positions)
+    return SamplingInputs(
+        torch.tensor(temperatures, dtype=torch.float32), torch.tensor(keys), positions
+    )
 
 
 @pytest.mark.parametrize("vocab_size", [3, 509, 5003])

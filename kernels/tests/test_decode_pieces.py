@@ -8,9 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider_kernels.attention import AttentionSpec, RotatingAttention, Sequences, SharedPrefix
+from outrider_kernels.attention import (
+    AttentionSpec,
+    FusedRopeAttention,
+    SequenceBatch,
+    SharedPrefix,
+)
 from outrider_kernels.attention.paged import PagedBackend
-from outrider_kernels.ops import HeadNorm, reference
+from outrider_kernels.ops import QKNorm, reference
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import decode
@@ -53,7 +58,7 @@ class Rows:
         computed = torch.tensor(self.computed)[self.rows.argsort()]
         tensors = (self.table, computed, self.rows, torch.arange(len(self.rows) + 1))
         counts = (np.ones_like(self.computed), self.computed + 1)
-        return Sequences(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
+        return SequenceBatch(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
 
     def check(self, attention, *, rotary=True, normed=True):
         attention_spec, device = self.attention_spec, self.attention_spec.device
@@ -63,19 +68,19 @@ class Rows:
         angles = torch.rand(count, dim // 2, device=device) * 6
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary else None
         weights = (torch.randn(2, dim) / 4 + 1).to(qkv)
-        norm = HeadNorm(*weights, 1e-2) if normed else None
+        norm = QKNorm(*weights, 1e-2) if normed else None
         slots = self.slots(self.rows, torch.tensor(self.computed)).to(device)
 
         cache = self.cache.clone()
-        queries = reference.rotate_and_cache(qkv.clone(), cache, slots, cos_sin, norm)
+        queries = reference.rope_and_cache(qkv.clone(), cache, slots, cos_sin, norm)
         exact = PagedBackend(attention_spec).decode()
         exact.plan(self.sequences("cpu"))
         expected = torch.empty(queries.shape, dtype=torch.float64)
         exact.run(queries.cpu().double(), cache.cpu().double(), expected)
 
         out = queries.new_full(queries.shape, torch.nan)
-        if isinstance(attention, RotatingAttention):
-            attention.rotate_and_run(qkv, cos_sin, norm, self.cache, out)
+        if isinstance(attention, FusedRopeAttention):
+            attention.rope_and_run(qkv, cos_sin, norm, self.cache, out)
         else:
             self.cache.copy_(cache)
             attention.run(queries, self.cache, out)

@@ -7,10 +7,15 @@ import pytest
 import torch
 
 from instruction_sets import require
-from outrider_kernels.attention import Sequences
+from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
-from outrider_kernels.linear_attention import TAPS, Heads, Parameters, delta_rule_for
-from outrider_kernels.linear_attention.reference import PlainDeltaRule
+from outrider_kernels.linear_attention import (
+    CONV_KERNEL_SIZE,
+    DeltaRuleSpec,
+    DeltaRuleWeights,
+    delta_rule_for,
+)
+from outrider_kernels.linear_attention.reference import TorchDeltaRule
 
 CPU = torch.device("cpu")
 SLOTS = [[3, 3, 1], [5, 2, 4]]  # by row and page
@@ -31,19 +36,19 @@ def follow(rule, heads, dtype, device, steps):
     torch.manual_seed(0)
     channels, width = sum(heads.channels), heads.channels[2]
     tensors = (
-        torch.randn(TAPS, channels) / 2,
+        torch.randn(CONV_KERNEL_SIZE, channels) / 2,
         torch.rand(heads.values) * 2,
         torch.linspace(-9, 1, heads.values),
         torch.randn(heads.value_dim),
     )
-    parameters = Parameters(*(tensor.to(device) for tensor in tensors), 1e-3)
+    parameters = DeltaRuleWeights(*(tensor.to(device) for tensor in tensors), 1e-3)
     projected = torch.randn(2, 48, channels + width + 2 * heads.values).half().to(device, dtype)
     cache = torch.full(heads.cache_shape(6), torch.nan, device=device)
     outputs, computed = projected.new_zeros(2, 48, width), np.zeros(2, np.int64)
     for ends in map(np.array, steps):
         counts = ends - computed
         tensors = (torch.tensor(SLOTS).int(), computed, [0, 1], [0, *counts.cumsum()])
-        rule.plan(Sequences(*(torch.as_tensor(t).to(device) for t in tensors), counts, ends))
+        rule.plan(SequenceBatch(*(torch.as_tensor(t).to(device) for t in tensors), counts, ends))
         is_new = (computed[:, None] <= np.arange(48)) & (np.arange(48) < ends[:, None])
         is_new = torch.from_numpy(is_new).to(device)
         out = projected.new_full((counts.sum(), width), torch.nan)
@@ -52,11 +57,11 @@ def follow(rule, heads, dtype, device, steps):
     return outputs.cpu().float(), cache.cpu()
 
 
-@pytest.mark.parametrize("heads", [Heads(1, 2, 24, 20), Heads(2, 2, 128, 128)])
+@pytest.mark.parametrize("heads", [DeltaRuleSpec(1, 2, 24, 20), DeltaRuleSpec(2, 2, 128, 128)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_it_matches_the_reference_and_chunks_change_no_bit(kernel, heads, dtype):
     create, device = kernel
-    exact, states = follow(PlainDeltaRule(heads, 16), heads, torch.float32, CPU, [(35, 18)])
+    exact, states = follow(TorchDeltaRule(heads, 16), heads, torch.float32, CPU, [(35, 18)])
     whole, cache = follow(create(heads), heads, dtype, device, [(35, 18)])
     torch.testing.assert_close(whole, exact, rtol=max(torch.finfo(dtype).eps, 1e-4), atol=1e-4)
     torch.testing.assert_close(cache, states, rtol=1e-4, atol=1e-5, equal_nan=True)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from instruction_sets import require
-from outrider_kernels.attention import AttentionSpec, Sequences, choose_backend
+from outrider_kernels.attention import AttentionSpec, SequenceBatch, choose_backend
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
 from outrider_kernels.ops import ops_for, reference
 
@@ -31,7 +31,7 @@ def test_every_number_is_rounded_as_torch_does_and_none_overflows(fp8, kind, dev
     caches = []
     for values, dtype in ((qkv, fp8), (rounded(qkv, fp8), qkv.dtype)):
         caches.append(torch.empty(ops.cache_shape(256, 16, 1, 16), dtype=dtype, device=device))
-        ops.rotate_and_cache(values, caches[-1], torch.arange(4096, device=device), None, None)
+        ops.rope_and_cache(values, caches[-1], torch.arange(4096, device=device), None, None)
     assert caches[0].half().equal(caches[1])
 
 
@@ -58,13 +58,13 @@ def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
     slots = table[0, torch.arange(length) // 16] * 16 + torch.arange(length) % 16
     plain = torch.full(reference.cache_shape(20, 16, 2, 24), torch.nan)
     cache = torch.full(ops.cache_shape(20, 16, 2, 24), torch.nan).to(device, fp8)
-    reference.rotate_and_cache(qkv, plain, slots, None, None)
-    queries = ops.rotate_and_cache(qkv.to(device, dtype), cache, slots.to(device), None, None)
+    reference.rope_and_cache(qkv, plain, slots, None, None)
+    queries = ops.rope_and_cache(qkv.to(device, dtype), cache, slots.to(device), None, None)
 
     def attended(attention, count, queries, cache):
         numbers = ([length - count], [0], [0, count])
         on_device = (torch.as_tensor(one).to(cache.device) for one in (table, *numbers))
-        attention.plan(Sequences(*on_device, np.array([count]), np.array([length])))
+        attention.plan(SequenceBatch(*on_device, np.array([count]), np.array([length])))
         attention.run(queries[-count:], cache, out := queries.new_empty(count, 6, 24))
         return out.cpu().float()
 
@@ -100,11 +100,11 @@ def test_bfloat16_queries_may_lie_outside_float16s_range(fp8, kind, size, device
     queries *= size
     cache = torch.empty(ops.cache_shape(2, 16, 2, 32), dtype=fp8, device=device)
     slots = torch.arange(32, device=device)
-    queries = ops.rotate_and_cache(qkv.to(device, torch.bfloat16), cache, slots, None, None)
+    queries = ops.rope_and_cache(qkv.to(device, torch.bfloat16), cache, slots, None, None)
     for attention, count in ((backend.prefill(), 32), (backend.decode(1), 1)):
         numbers = (torch.tensor([[0, 1]]).int(), [32 - count], [0], [0, count])
         on_device = (torch.as_tensor(one).to(device) for one in numbers)
-        attention.plan(Sequences(*on_device, np.array([count]), np.array([32])))
+        attention.plan(SequenceBatch(*on_device, np.array([count]), np.array([32])))
         attention.run(queries[-count:], cache, out := queries.new_empty(count, 4, 32))
         tolerance = 2 * torch.finfo(torch.bfloat16).eps
         assert_close(out.cpu().float(), expected[-count:], rtol=tolerance, atol=tolerance)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider_kernels.ngrams import continuation_for, reference
+from outrider_kernels.ngrams import ngram_lookup_for, reference
 
 
 @pytest.mark.parametrize(
@@ -40,4 +40,4 @@ def test_the_triton_kernel(device):
 
 def test_the_cpu_kernel(instructions):
     cpu = torch.device("cpu")
-    assert_equals_the_reference(continuation_for(cpu, frozenset({instructions})), cpu)
+    assert_equals_the_reference(ngram_lookup_for(cpu, frozenset({instructions})), cpu)

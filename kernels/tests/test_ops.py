@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider_kernels.ops import HeadNorm, RmsNorm, Routing, reference
+from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting, reference
 
 fused = pytest.importorskip("outrider_kernels.norm_rope.fused")
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
@@ -26,14 +26,14 @@ def assert_rounded_from(actual, exact):
 
 @pytest.mark.parametrize("width", [96, 577, 4096])
 def test_rms_norm(randn, width):
-    x, norm = randn(5, width), RmsNorm(randn(width), 1e-2)
+    x, norm = randn(5, width), RMSNormWeights(randn(width), 1e-2)
     assert_rounded_from(fused.rms_norm(x, norm), reference.rms_norm(x.float(), norm))
 
 
 def test_add_normed(randn, fast_paths):
-    residual, x, norm = randn(5, 577), randn(5, 577), RmsNorm(randn(577), 1e-2)
-    exact = reference.add_normed(residual.float().clone(), x.float(), norm)
-    cuda.CudaOps(fast_paths).add_normed(residual, x, norm)
+    residual, x, norm = randn(5, 577), randn(5, 577), RMSNormWeights(randn(577), 1e-2)
+    exact = reference.rms_norm_add(residual.float().clone(), x.float(), norm)
+    cuda.CudaOps(fast_paths).rms_norm_add(residual, x, norm)
     assert_product_close(residual, exact, x.dtype)
 
 
@@ -41,8 +41,8 @@ def test_add_normed(randn, fast_paths):
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
 def test_gate(randn, width, activation):
     gates, values = (randn(3, 2 * width) * 4).chunk(2, 1)
-    exact = reference.gate(gates.float(), values.float(), activation)
-    assert_rounded_from(fused.gate(gates, values, activation), exact)
+    exact = reference.act_and_mul(gates.float(), values.float(), activation)
+    assert_rounded_from(fused.act_and_mul(gates, values, activation), exact)
 
 
 @pytest.mark.parametrize(("query_heads", "kv_heads", "head_dim"), [(9, 3, 24), (28, 4, 128)])
@@ -52,11 +52,11 @@ def test_rotate_and_cache(randn, device, query_heads, kv_heads, head_dim, rotary
     cache = randn(2, 3, 16, kv_heads, head_dim)
     slots = torch.tensor([47, 0, 16, 15], device=device)
     cos_sin = randn(4, head_dim).float() if rotary else None
-    norm = HeadNorm(randn(head_dim), randn(head_dim), 1e-2) if normed else None
+    norm = QKNorm(randn(head_dim), randn(head_dim), 1e-2) if normed else None
     exact_cache = cache.float().clone()
-    exact = reference.rotate_and_cache(qkv.float().clone(), exact_cache, slots, cos_sin, norm)
+    exact = reference.rope_and_cache(qkv.float().clone(), exact_cache, slots, cos_sin, norm)
 
-    assert_rounded_from(fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm), exact)
+    assert_rounded_from(fused.rope_and_cache(qkv, cache, slots, cos_sin, norm), exact)
     assert_rounded_from(cache, exact_cache)
 
 
@@ -87,9 +87,9 @@ def before_nan(tensor):
 def test_project(randn, dtype, fast_paths, rows, outputs, inputs, gated):
     x, weight = before_nan(randn(rows, inputs) * 3), randn(outputs * (1 + gated), inputs)
     weight, bias = before_nan(weight / (2 * inputs**0.5)), before_nan(randn(len(weight)) / 2)
-    norm = RmsNorm(before_nan(randn(inputs)), 1e-2)
-    exact = reference.project(x.float(), norm, weight.float(), bias.float(), gated=gated)
-    actual = cuda.CudaOps(fast_paths).project(x, norm, weight, bias, gated=gated)
+    norm = RMSNormWeights(before_nan(randn(inputs)), 1e-2)
+    exact = reference.linear(x.float(), norm, weight.float(), bias.float(), gated=gated)
+    actual = cuda.CudaOps(fast_paths).linear(x, norm, weight, bias, gated=gated)
     assert_product_close(actual, exact, dtype)
 
 
@@ -99,8 +99,8 @@ def test_project_onto(randn, dtype, fast_paths, rows, outputs, inputs):
     x, weight = before_nan(randn(rows, inputs)), before_nan(randn(outputs, inputs) / inputs**0.5)
     residual = randn(rows + 1, outputs)
     exact = residual.float().clone()
-    reference.project_onto(exact[:rows], x.float(), weight.float(), None, 0.6)
-    cuda.CudaOps(fast_paths).project_onto(residual[:rows], x, weight, None, 0.6)
+    reference.linear_add(exact[:rows], x.float(), weight.float(), None, 0.6)
+    cuda.CudaOps(fast_paths).linear_add(residual[:rows], x, weight, None, 0.6)
     assert_product_close(residual, exact, dtype)
 
 
@@ -116,12 +116,12 @@ def test_logits_are_not_rounded(randn, fast_paths, rows):
 def test_invariant_products(randn, dtype, fast_paths, rows, inputs):
     ops = cuda.CudaOps(fast_paths, invariant=True)
     x, weight = before_nan(randn(rows, inputs)), before_nan(randn(2 * 37, inputs) / 17)
-    exact = reference.project(x.float(), None, weight.float(), None, gated=True)
-    assert_product_close(ops.project(x, None, weight, None, gated=True), exact, dtype)
+    exact = reference.linear(x.float(), None, weight.float(), None, gated=True)
+    assert_product_close(ops.linear(x, None, weight, None, gated=True), exact, dtype)
     residual = randn(rows + 1, 74)
     exact = residual.float().clone()
-    reference.project_onto(exact[:rows], x.float(), weight.float(), None, 0.6)
-    ops.project_onto(residual[:rows], x, weight, None, 0.6)
+    reference.linear_add(exact[:rows], x.float(), weight.float(), None, 0.6)
+    ops.linear_add(residual[:rows], x, weight, None, 0.6)
     assert_product_close(residual, exact, dtype)
 
 
@@ -129,14 +129,18 @@ def test_invariant_products(randn, dtype, fast_paths, rows, inputs):
 @pytest.mark.parametrize("outputs", [1030, 4096, 6144, 28672])
 def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fast_paths, outputs):
     ops = cuda.CudaOps(fast_paths, invariant=True)
-    x, norm, weight = randn(4100, 1032), RmsNorm(randn(1032), 1e-2), randn(outputs, 1032) / 32
+    x, norm, weight = (
+        randn(4100, 1032),
+        RMSNormWeights(randn(1032), 1e-2),
+        randn(outputs, 1032) / 32,
+    )
     bias, residual = randn(outputs), randn(len(x), outputs)
 
     def products(rows):
         return [
             ops.logits(x[-rows:], norm, weight),
-            ops.project(x[-rows:], norm, weight, bias, gated=True),
-            ops.project_onto(residual[-rows:].clone(), x[-rows:], weight, bias, 0.6),
+            ops.linear(x[-rows:], norm, weight, bias, gated=True),
+            ops.linear_add(residual[-rows:].clone(), x[-rows:], weight, bias, 0.6),
         ]
 
     whole = products(len(x))
@@ -148,24 +152,24 @@ def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fa
 @pytest.mark.parametrize(
     ("tokens", "experts", "routing"),
     [
-        (1, 5, Routing(3, False)),
-        (7, 12, Routing(2, True)),
-        (90, 3, Routing(2, False)),
-        on_gpu(1500, 128, Routing(8, True)),
+        (1, 5, TopKRouting(3, False)),
+        (7, 12, TopKRouting(2, True)),
+        (90, 3, TopKRouting(2, False)),
+        on_gpu(1500, 128, TopKRouting(8, True)),
     ],
 )
 def test_experts(randn, dtype, fast_paths, tokens, experts, routing):
-    ops, norm = cuda.CudaOps(fast_paths), RmsNorm(randn(72), 1e-2)
+    ops, norm = cuda.CudaOps(fast_paths), RMSNormWeights(randn(72), 1e-2)
     up, down = before_nan(randn(experts, 2 * 40, 72) / 12), before_nan(randn(experts, 72, 40) / 6)
     x, scores = randn(tokens, 72), randn(tokens, experts).float()
     scores += torch.rand_like(scores) / 1000  # no ties
     exact = x.float().clone()
-    reference.add_experts(exact, exact, norm, scores, routing, up.float(), down.float())
+    reference.fused_moe(exact, exact, norm, scores, routing, up.float(), down.float())
     alone = x[:1].clone()
-    ops.add_experts(alone, alone, norm, scores[:1], routing, up, down)
+    ops.fused_moe(alone, alone, norm, scores[:1], routing, up, down)
     if tokens > 1:  # as in a graph's padding
         x[-1] = exact[-1] = scores[-1] = torch.nan
-    ops.add_experts(x, x, norm, scores, routing, up, down)
+    ops.fused_moe(x, x, norm, scores, routing, up, down)
     assert_product_close(x[: max(tokens - 1, 1)], exact[: max(tokens - 1, 1)], dtype)
     if x.is_cuda and dtype != torch.float32:
         assert torch.equal(alone, x[:1])

@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from instruction_sets import require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
-from outrider_kernels.ops import RmsNorm, Routing, reference
+from outrider_kernels.ops import RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.cpu import CpuOps
-from outrider_kernels.quantized import arrange
+from outrider_kernels.quantized import repack_quantized
 
 # The codes, the inputs of a group, and whether there are zeros and the groups are scattered.
 LAYOUTS = {
@@ -43,7 +43,7 @@ def random_matrix(layout, outputs, inputs, device="cpu"):
     zeros = torch.randint_like(scales, -8, 8) if has_zeros else None
     plain = (values - (zeros[:, groups] if has_zeros else 0)) * scales[:, groups]
     parts = [None if one is None else one.to(device) for one in (codes, scales, zeros, table)]
-    return arrange(*parts, groups), plain.to(device)
+    return repack_quantized(*parts, groups), plain.to(device)
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, "triton"])
@@ -86,28 +86,31 @@ def test_products(layout, ops, randn):
     for outputs, inputs in [(37, 75), (9, 2309 if is_quick else 1100)]:
         matrix, plain = random_matrix(layout, 2 * outputs, inputs, randn(1).device)
         gated, whole = ops.pack(matrix, gated=True), ops.pack(matrix)
-        norm, bias = RmsNorm(randn(inputs), 1e-2), randn(2 * outputs) / 2
+        norm, bias = RMSNormWeights(randn(inputs), 1e-2), randn(2 * outputs) / 2
         for rows in rows_tried:
             x, residual = randn(rows, inputs), randn(rows + 1, 2 * outputs)
-            exact = reference.project(x.float(), norm, plain, bias.float(), gated=True)
-            assert_product_close(ops.project(x, norm, gated, bias, gated=True), exact)
+            exact = reference.linear(x.float(), norm, plain, bias.float(), gated=True)
+            assert_product_close(ops.linear(x, norm, gated, bias, gated=True), exact)
             exact = residual.float().clone()
-            reference.project_onto(exact[:rows], x.float(), plain, None, 0.6)
-            ops.project_onto(residual[:rows], x, whole, None, 0.6)
+            reference.linear_add(exact[:rows], x.float(), plain, None, 0.6)
+            ops.linear_add(residual[:rows], x, whole, None, 0.6)
             assert_product_close(residual, exact)
 
 
 def test_a_weight_written_out_for_cublas_gives_the_same_product(layout, device):
     coded = pytest.importorskip("outrider_kernels.gemm.quantized")
     matrix, plain = random_matrix(layout, 5, 4200, device)
-    x, norm = torch.randn(3, 4200, device=device), RmsNorm(torch.randn(4200, device=device), 1e-2)
+    x, norm = (
+        torch.randn(3, 4200, device=device),
+        RMSNormWeights(torch.randn(4200, device=device), 1e-2),
+    )
     for own in (None, norm):
         inputs, weight = coded.expanded(x, own, matrix, dependent=False)
-        assert_product_close(inputs @ weight.T, reference.project(x, own, plain, None, gated=False))
+        assert_product_close(inputs @ weight.T, reference.linear(x, own, plain, None, gated=False))
 
 
 def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):
-    x, norm = randn(300, 523), RmsNorm(randn(523), 1e-2)
+    x, norm = randn(300, 523), RMSNormWeights(randn(523), 1e-2)
     if not (isinstance(ops, CpuOps) or x.is_cuda):
         pytest.skip("the interpreter sums as numpy does")
     ops = type(ops)(fast_paths, invariant=True) if x.is_cuda else ops
@@ -118,7 +121,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):
 
 
 def test_experts(layout, ops, randn):
-    x, norm, routing = randn(9, 72), RmsNorm(randn(72), 1e-2), Routing(2, True)
+    x, norm, routing = randn(9, 72), RMSNormWeights(randn(72), 1e-2), TopKRouting(2, True)
     scores = torch.randn(9, 3).to(x.device)
     stacks, plains = [], []
     for shape, gated in (((2 * 40, 72), True), ((72, 40), False)):
@@ -127,5 +130,5 @@ def test_experts(layout, ops, randn):
         plains.append(torch.stack(plain))
     for own in (x[:1].clone(), x):
         exact, own_scores = own.float().clone(), scores[: len(own)]
-        reference.add_experts(exact, exact, norm, own_scores, routing, *plains)
-        assert_product_close(ops.add_experts(own, own, norm, own_scores, routing, *stacks), exact)
+        reference.fused_moe(exact, exact, norm, own_scores, routing, *plains)
+        assert_product_close(ops.fused_moe(own, own, norm, own_scores, routing, *stacks), exact)

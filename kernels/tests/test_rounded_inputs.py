@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_kernels.ops import RmsNorm, reference
-from outrider_kernels.quantized import arrange
+from outrider_kernels.ops import RMSNormWeights, reference
+from outrider_kernels.quantized import repack_quantized
 
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
 inputs = pytest.importorskip("outrider_kernels.gemm.quantized.inputs")
@@ -35,8 +35,10 @@ def on_the_grid(rows, codes, device, width=WIDTH):
 def matrix(outputs, codes, device, group=WIDTH):
     groups = torch.arange(WIDTH) // group
     scales = (torch.rand(outputs, int(groups.max()) + 1, device=device) + 0.5) / 500
-    arranged = arrange(on_the_grid(outputs, codes, device).to(codes), scales, None, None, groups)
-    return replace(arranged, rounds_inputs=True)
+    arranged = repack_quantized(
+        on_the_grid(outputs, codes, device).to(codes), scales, None, None, groups
+    )
+    return replace(arranged, quantize_activations=True)
 
 
 @pytest.mark.parametrize("group", [WIDTH, 128])
@@ -46,13 +48,13 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(codes, group, devic
     for rows in (2, 70, 300, 1100) if device.type == "cuda" else (2, 70):
         x = on_the_grid(rows, codes, device) / 2 ** torch.randint(6, 9, (rows, 1), device=device)
         assert ops._tiling_for(x.half(), weight).by_tma
-        exact = reference.project(x, None, weight, bias.float(), gated=True)
-        actual = ops.project(x.half(), None, weight, bias, gated=True)
+        exact = reference.linear(x, None, weight, bias.float(), gated=True)
+        actual = ops.linear(x.half(), None, weight, bias, gated=True)
         assert (actual - exact).norm() < 4e-3 * exact.norm()
         residual = torch.randn(rows + 1, 150, device=device).half()
         exact = residual.float()
-        reference.project_onto(exact[:rows], x, weight, None, 0.6)
-        ops.project_onto(residual[:rows], x.half(), weight, None, 0.6)
+        reference.linear_add(exact[:rows], x, weight, None, 0.6)
+        ops.linear_add(residual[:rows], x.half(), weight, None, 0.6)
         assert (residual - exact).norm(dim=1).max() < 4e-3 * exact.norm(dim=1).max()
 
 
@@ -62,7 +64,9 @@ def test_long_sums_lose_less_than_rounding_the_inputs_does(codes, width, device,
     """Hopper adds FP8 products with fewer bits than float32 has. Rounding to FP8 costs 2.6%."""
     x, stored = (on_the_grid(rows, codes, device, width) for rows in (200, 512))
     scales, groups = torch.ones(512, 1, device=device), torch.zeros(width, dtype=torch.int64)
-    weight = replace(arrange(stored.to(codes), scales, None, None, groups), rounds_inputs=True)
+    weight = replace(
+        repack_quantized(stored.to(codes), scales, None, None, groups), quantize_activations=True
+    )
     exact = x.double() @ stored.double().T
     error = (cuda.CudaOps(fast_paths).logits(x.half(), None, weight) - exact).norm() / exact.norm()
     print(f"relative error at {width} in {codes}: {error:.5f}")
@@ -75,7 +79,7 @@ def test_each_row_is_rounded_to_the_nearest_on_its_own_scale(codes, device):
     sizes = torch.tensor([[1e-3], [1], [3e3], [0], [1]])
     x = (torch.randn(5, WIDTH) * sizes).to(device, torch.float16)
     x[4, 9] = torch.nan
-    weight, norm = matrix(1, codes, device), RmsNorm(torch.randn_like(x[0]), 1e-2)
+    weight, norm = matrix(1, codes, device), RMSNormWeights(torch.randn_like(x[0]), 1e-2)
     for own in (None, norm):
         actual, scales = inputs.rounded(x, own, weight, dependent=False)
         exact = x.float() if own is None else reference.rms_norm(x.float(), own)

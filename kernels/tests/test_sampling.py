@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider_kernels.sampling import Draw, noise_key, reference
+from outrider_kernels.sampling import SamplingInputs, noise_key, reference
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -13,7 +13,7 @@ both = pytest.mark.parametrize("sample", [reference.sample, fused.sample], ids=[
 
 def draw_of(temperatures, device):
     keys = [noise_key(seed, 0) for seed in range(len(temperatures))]
-    return Draw(
+    return SamplingInputs(
         torch.tensor(temperatures, dtype=torch.float32, device=device),
         torch.tensor(keys, device=device),
         torch.arange(len(temperatures), device=device) * 977,
@@ -74,7 +74,7 @@ def test_frequencies_fit_the_distribution(varying):
     logits = torch.linspace(0, 2.5, 16)
     keys = [noise_key(i * (varying == "seed"), i * (varying == "choice")) for i in range(draws)]
     positions = torch.arange(draws) * (varying == "position")
-    draw = Draw(torch.full((draws,), 0.7), torch.tensor(keys), positions)
+    draw = SamplingInputs(torch.full((draws,), 0.7), torch.tensor(keys), positions)
     counts = reference.sample(logits.expand(draws, -1), draw)[0].bincount(minlength=16)
     expected = (logits / 0.7).softmax(0) * draws
     assert ((counts - expected) ** 2 / expected).sum() < 37.7  # chi-squared, 15 df, p = 0.001

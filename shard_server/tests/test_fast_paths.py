@@ -5,7 +5,7 @@ import torch
 
 from driving import FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match, assert_half_precision_match
-from outrider_kernels.fast_paths import OF_GPU, FastPath, choose_fast_paths
+from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, choose_fast_paths
 from outrider_shard.forward.graph_capture import CudaRecorder, Graph
 from outrider_shard.layers import attention_backends as backends
 from outrider_shard.loader import model_loader as loading
@@ -47,9 +47,9 @@ def run_groups(driver, prefix_tokens, sizes, output_tokens):
     ("name", "dtype", "disabled"),
     [(f"gpu-{name}", "bfloat16", ()) for name in ("llama", "qwen2", "qwen3", "wide")]
     + [(f"tiny-{name}", "bfloat16", ()) for name in ("gpt2", "granite")]
-    + [("gpu-qwen3", "bfloat16", (path,)) for path in sorted(OF_GPU)]
-    + [("gpu-qwen3", "bfloat16", tuple(sorted(OF_GPU)))]
-    + [("gpu-qwen3", "float16", disabled) for disabled in ((), tuple(sorted(OF_GPU)))],
+    + [("gpu-qwen3", "bfloat16", (path,)) for path in sorted(GPU_FAST_PATHS)]
+    + [("gpu-qwen3", "bfloat16", tuple(sorted(GPU_FAST_PATHS)))]
+    + [("gpu-qwen3", "float16", disabled) for disabled in ((), tuple(sorted(GPU_FAST_PATHS)))],
     ids=lambda value: "+".join(value) if isinstance(value, tuple) else None,
 )
 def test_it_matches_on_a_gpu(serve, checkpoint, device, name, dtype, disabled):
@@ -120,9 +120,9 @@ def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_de
         ((9, 0), 2, (), {"dependent-launch"}),
         ((10, 0), 1, (), {"fa3", "small-batches", "rounded-inputs"}),
         ((8, 6), 1, (), {"fa3", "small-batches", "rounded-inputs", "dependent-launch"}),
-        ((7, 5), 1, (), OF_GPU),
+        ((7, 5), 1, (), GPU_FAST_PATHS),
         ((9, 0), 1, ("triton-decode",), {"triton-decode", "shared-prefix", "prompt-graphs"}),
     ],
 )
 def test_fast_paths_follow_the_card_and_the_shards(capability, shards, disabled, off):
-    assert OF_GPU - choose_fast_paths(capability, shards, disabled) == off
+    assert GPU_FAST_PATHS - choose_fast_paths(capability, shards, disabled) == off

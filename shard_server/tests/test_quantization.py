@@ -214,7 +214,7 @@ def w8(kind, **inputs):
     ],
 )
 def test_only_a_checkpoint_made_for_it_lets_inputs_be_rounded(tmp_path, config, rounds):
-    assert read_scheme(tmp_path, {"quantization_config": config}).rounds_inputs == rounds
+    assert read_scheme(tmp_path, {"quantization_config": config}).quantize_activations == rounds
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from shard_group import ShardGroup, Stream, shard_group
 # A CPU's `set_device` does nothing, but is called wherever CUDA's would be.
 NOTING_DEVICES = """
 import threading, torch
-from outrider_kernels.transfer import Mark
+from outrider_kernels.transfer import DeviceEvent
 from outrider_shard.server.service import ShardService
 
 own = threading.local()
@@ -31,7 +31,7 @@ def noting(function):
 
 for name in ("__init__", "Info", "Warmup", "PutImage", "SetAdapters", "Profile", "_launch"):
     setattr(ShardService, name, noting(getattr(ShardService, name)))
-Mark.wait = noting(Mark.wait)
+DeviceEvent.wait = noting(DeviceEvent.wait)
 """
 
 # NCCL's watchdog ends a process whose send is pending for its group's timeout. gloo has none.
@@ -86,7 +86,9 @@ def test_every_thread_that_serves_has_the_shards_device(checkpoint, run_first):
         for call, request in zip(calls, (pb.Image, pb.Adapters, pb.ProfileRequest), strict=True):
             with pytest.raises(grpc.RpcError):  # this shard has none of them
                 call(request())
-        noted = set(re.findall(r"((?:ShardService|Mark)\.\w+) on (\w+)\.", group.processes[0].log))
+        noted = set(
+            re.findall(r"((?:ShardService|DeviceEvent)\.\w+) on (\w+)\.", group.processes[0].log)
+        )
     assert {device for _, device in noted} == {"cpu"}
     assert len(noted) == 8
 

@@ -1,11 +1,11 @@
 """Attention over a paged KV cache, and the choice among its back ends."""
 
 from outrider_kernels.attention.base import (
-    Attention,
+    AttentionBackend,
+    AttentionImpl,
     AttentionSpec,
-    Backend,
-    RotatingAttention,
-    Sequences,
+    FusedRopeAttention,
+    SequenceBatch,
     SharedPrefix,
     UnavailableError,
 )
@@ -13,11 +13,11 @@ from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 
 __all__ = [
-    "Attention",
+    "AttentionBackend",
+    "AttentionImpl",
     "AttentionSpec",
-    "Backend",
-    "RotatingAttention",
-    "Sequences",
+    "FusedRopeAttention",
+    "SequenceBatch",
     "SharedPrefix",
     "UnavailableError",
     "choose_backend",
@@ -28,7 +28,7 @@ _FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 def choose_backend(
     attention_spec: AttentionSpec, forced: str | None = None, fast_paths: FastPaths = frozenset()
-) -> tuple[Backend, str]:
+) -> tuple[AttentionBackend, str]:
     """The back end to use, and the reason. Raises `UnavailableError` if none will do."""
     if forced in (None, "flashinfer") and (lack := _left_to_our_kernels(attention_spec)):
         return _create("flashdecoding", attention_spec, fast_paths), lack
@@ -54,7 +54,7 @@ def _left_to_our_kernels(attention_spec: AttentionSpec) -> str | None:
     return None
 
 
-def _create(name: str, attention_spec: AttentionSpec, fast_paths: FastPaths) -> Backend:
+def _create(name: str, attention_spec: AttentionSpec, fast_paths: FastPaths) -> AttentionBackend:
     if name == "paged" and (library := library_for(fast_paths)):
         from outrider_kernels.attention.cpu import CpuBackend
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPaths
-from outrider_kernels.ops.reference import HeadNorm
+from outrider_kernels.ops.reference import QKNorm
 
 Ints = npt.NDArray[np.int64]
 
@@ -41,7 +41,7 @@ class SharedPrefix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sequences:
+class SequenceBatch:
     """The sequences of one pass. Each one's queries follow the tokens that it has computed."""
 
     page_table: Tensor  # [all rows, pages], int32
@@ -58,10 +58,10 @@ class Sequences:
     last_seen: Tensor | None = None
 
 
-class Attention(Protocol):
+class AttentionImpl(Protocol):
     """Attention over paged KV: planned once a step, run once a layer."""
 
-    def plan(self, sequences: Sequences) -> None: ...
+    def plan(self, sequences: SequenceBatch) -> None: ...
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         """Attend to `cache`, which already holds the queries' own keys and values.
@@ -71,28 +71,28 @@ class Attention(Protocol):
         """
 
 
-class RotatingAttention(ABC):
-    """An `Attention` that can do the work of `rotate_and_cache` in the same kernel."""
+class FusedRopeAttention(ABC):
+    """An `AttentionImpl` that can do the work of `rope_and_cache` in the same kernel."""
 
     @abstractmethod
-    def rotate_and_run(
-        self, qkv: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None, cache: Tensor, out: Tensor
+    def rope_and_run(
+        self, qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, cache: Tensor, out: Tensor
     ) -> None: ...
 
 
-class Backend(Protocol):
+class AttentionBackend(Protocol):
     name: ClassVar[str]
     supports_graphs: ClassVar[bool]
     fast_paths: FastPaths  # those that it was given, with its own as they really are
 
-    def prefill(self, graph_tokens: int | None = None) -> Attention:
+    def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         """For any number of queries a sequence.
 
         With `graph_tokens`, the most queries in all, `run` can be captured as `decode`'s can.
         A sequence may then have no query.
         """
 
-    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         """For the same few `queries` in every sequence.
 
         With `graph_rows`, `run` can be captured in a graph and `plan` called between

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention.base import Attention, AttentionSpec, Sequences
+from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
 from outrider_kernels.cpu import Library
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops.cpu import describe_cache
@@ -26,11 +26,11 @@ class CpuBackend:
         self._library = library
         self.fast_paths = fast_paths
 
-    def prefill(self, graph_tokens: int | None = None) -> Attention:
+    def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         group = self._attention_spec.query_heads // self._attention_spec.kv_heads
         return _CpuAttention(self._attention_spec, self._library, max(_TASK_ROWS // group, 1))
 
-    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         return _CpuAttention(self._attention_spec, self._library, queries)
 
 
@@ -40,7 +40,7 @@ class _CpuAttention:
         self._library = library
         self._task_tokens = task_tokens
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:

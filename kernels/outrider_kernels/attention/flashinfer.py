@@ -14,7 +14,12 @@ import torch
 from flashinfer.compilation_context import CompilationContext
 from torch import Tensor
 
-from outrider_kernels.attention.base import Attention, AttentionSpec, Sequences, UnavailableError
+from outrider_kernels.attention.base import (
+    AttentionImpl,
+    AttentionSpec,
+    SequenceBatch,
+    UnavailableError,
+)
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 from outrider_kernels.attention.page_lists import pack_pages
 from outrider_kernels.fast_paths import FastPath, FastPaths
@@ -50,7 +55,7 @@ class FlashInferBackend:
         except UnavailableError:
             self.fast_paths -= {FastPath.FA3}
 
-    def prefill(self, graph_tokens: int | None = None) -> Attention:
+    def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         if graph_tokens is not None:
             return self._ours.prefill(graph_tokens)
         create = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, self._workspace)
@@ -59,7 +64,7 @@ class FlashInferBackend:
         for_long = _Prefill(self._attention_spec, create(backend="fa3")) if has_fa3 else fa2
         return _ChosenByStep(fa2, for_long, self._ours.prefill())
 
-    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         if FastPath.TRITON_DECODE in self.fast_paths or queries > 1:
             return self._ours.decode(graph_rows, queries)
         # Without tensor cores, flashinfer rejects groups of 5 and 7 query heads.
@@ -90,7 +95,7 @@ class FlashInferBackend:
             np.array([query_count]),
         )
         try:
-            self.prefill().plan(Sequences(table, zero, zero, zero, count, count))
+            self.prefill().plan(SequenceBatch(table, zero, zero, zero, count, count))
         except (RuntimeError, OSError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
@@ -109,12 +114,14 @@ def _check_built_for(device: torch.device) -> None:
 
 
 class _ChosenByStep:
-    def __init__(self, for_short: Attention, for_long: Attention, not_causal: Attention) -> None:
+    def __init__(
+        self, for_short: AttentionImpl, for_long: AttentionImpl, not_causal: AttentionImpl
+    ) -> None:
         self._for_short = self._planned = for_short
         self._for_long = for_long
         self._not_causal = not_causal
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         is_long = sequences.query_counts.mean() >= _FA3_LEAST_MEAN_QUERIES
         self._planned = self._for_long if is_long else self._for_short
         if sequences.last_seen is not None:
@@ -131,7 +138,7 @@ class _Planned(ABC):
         self._wrapper = wrapper
         self._plan_copied = torch.cuda.Event()
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         attention_spec = self._attention_spec
         full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, attention_spec.page_tokens)
         page_starts = self._starts(full_pages + 1)
@@ -161,7 +168,7 @@ class _Planned(ABC):
         self._wrapper.run(queries, (cache[0], cache[1]), out=out, enable_pdl=False)
 
     @abstractmethod
-    def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:
+    def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
         """Call the wrapper's `plan`, given the arguments that both kinds take."""
 
     def _starts(self, counts: npt.NDArray[np.int64]) -> Tensor:
@@ -172,10 +179,10 @@ class _Planned(ABC):
 
 
 class _Prefill(_Planned):
-    def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:
+    def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
         self._wrapper.plan(self._starts(sequences.query_counts), *args, causal=True, **kwargs)
 
 
 class _Decode(_Planned):
-    def _plan(self, sequences: Sequences, *args: Any, **kwargs: Any) -> None:
+    def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
         self._wrapper.plan(*args, **kwargs)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from outrider_kernels.attention.base import Attention, AttentionSpec, Sequences
-from outrider_kernels.fast_paths import OF_ATTENTION, FastPaths
+from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
+from outrider_kernels.fast_paths import ATTENTION_FAST_PATHS, FastPaths
 
 
 class PagedBackend:
@@ -16,12 +16,12 @@ class PagedBackend:
 
     def __init__(self, attention_spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
         self._attention_spec = attention_spec
-        self.fast_paths = fast_paths - OF_ATTENTION
+        self.fast_paths = fast_paths - ATTENTION_FAST_PATHS
 
-    def prefill(self, graph_tokens: int | None = None) -> Attention:
+    def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         return _PagedAttention(self._attention_spec)
 
-    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         return _PagedAttention(self._attention_spec)
 
 
@@ -37,7 +37,7 @@ class _PagedAttention:
         self._attention_spec = attention_spec
         self._sequences: list[_Sequence] = []
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = []
         start, page_tokens = 0, self._attention_spec.page_tokens
         for row, query_count, kv_count in zip(

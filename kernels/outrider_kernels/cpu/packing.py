@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.quantized import QuantizedWeight
 
 # As in kernels/csrc/tiles.h.
 PANEL = 16
@@ -59,7 +59,7 @@ def pack_plain(weight: Tensor, zeros: Zeros, *, gated: bool = False) -> Packed:
     return Packed(blocks, outputs, inputs, gated)
 
 
-def pack_quantized(weight: Quantized, zeros: Zeros, *, gated: bool = False) -> Packed:
+def pack_quantized(weight: QuantizedWeight, zeros: Zeros, *, gated: bool = False) -> Packed:
     """kernels/csrc/quantized.h has the layout."""
     outputs, groups = weight.outputs // (1 + gated), weight.scales.shape[1]
     head = [weight.scales]

@@ -23,7 +23,7 @@ _ALLOCATIONS = (_aten.empty, _aten.new_empty, _aten.empty_like)
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # these go by no op
 
 
-class Pool:
+class GraphMemoryPool:
     """Lends memory to recordings. Once a tensor is dropped, a later one may lie in its place."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Pool:
 
 
 def record(
-    library: Library, pool: Pool, function: Callable[[], Tensor]
+    library: Library, pool: GraphMemoryPool, function: Callable[[], Tensor]
 ) -> tuple[Callable[[], None], Tensor]:
     """A replay of `function`, and the tensor that it fills. Recording changes no other tensor."""
     recording = _Recording(library, pool)
@@ -80,7 +80,7 @@ class _NoReading(TorchFunctionMode):
 
 
 class _Recording(TorchDispatchMode):
-    def __init__(self, library: Library, pool: Pool) -> None:
+    def __init__(self, library: Library, pool: GraphMemoryPool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._library = library
         self._pool = pool

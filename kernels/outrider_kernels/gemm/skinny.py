@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.ops.reference import RmsNorm
+from outrider_kernels.ops.reference import RMSNormWeights
 
 
 def multiply(
@@ -21,7 +21,7 @@ def multiply(
     out: Tensor,
     tiling: Tiling,
     *,
-    norm: RmsNorm | None = None,
+    norm: RMSNormWeights | None = None,
     added_times: float | None = None,
     dependent: bool = False,
 ) -> None:

@@ -5,27 +5,32 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Sequences
+from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.linear_attention.cpu import CpuDeltaRule
-from outrider_kernels.linear_attention.reference import TAPS, Heads, Parameters, PlainDeltaRule
+from outrider_kernels.linear_attention.reference import (
+    CONV_KERNEL_SIZE,
+    DeltaRuleSpec,
+    DeltaRuleWeights,
+    TorchDeltaRule,
+)
 
-__all__ = ["TAPS", "DeltaRule", "Heads", "Parameters", "delta_rule_for"]
+__all__ = ["CONV_KERNEL_SIZE", "DeltaRule", "DeltaRuleSpec", "DeltaRuleWeights", "delta_rule_for"]
 
 
 class DeltaRule(Protocol):
     """Planned once a step and run once a layer, as attention is."""
 
-    def plan(self, sequences: Sequences) -> None: ...
+    def plan(self, sequences: SequenceBatch) -> None: ...
 
     def run(
-        self, projected: Tensor, parameters: Parameters, cache: Tensor, out: Tensor
+        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
     ) -> None: ...
 
 
 def delta_rule_for(
-    heads: Heads,
+    heads: DeltaRuleSpec,
     page_tokens: int,
     device: torch.device,
     fast_paths: FastPaths,
@@ -37,4 +42,4 @@ def delta_rule_for(
 
         return FusedDeltaRule(heads, page_tokens, device, graph_sequences)
     library = library_for(fast_paths)
-    return PlainDeltaRule(heads, page_tokens) if library is None else CpuDeltaRule(heads, library)
+    return TorchDeltaRule(heads, page_tokens) if library is None else CpuDeltaRule(heads, library)

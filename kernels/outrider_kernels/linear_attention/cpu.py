@@ -2,20 +2,22 @@
 
 from torch import Tensor
 
-from outrider_kernels.attention import Sequences
+from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.cpu import Library, type_code
-from outrider_kernels.linear_attention.reference import Heads, Parameters
+from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
 
 
 class CpuDeltaRule:
-    def __init__(self, heads: Heads, library: Library) -> None:
+    def __init__(self, heads: DeltaRuleSpec, library: Library) -> None:
         self._heads = heads
         self._library = library
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
-    def run(self, projected: Tensor, parameters: Parameters, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
+    ) -> None:
         given = self._sequences
         type_code(cache, *parameters[:-1])
         self._library.call(

@@ -8,25 +8,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.attention import Sequences
-from outrider_kernels.linear_attention.reference import Heads, Parameters
-from outrider_kernels.transfer import Mirror
+from outrider_kernels.attention import SequenceBatch
+from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
+from outrider_kernels.transfer import StaticBuffer
 
 
 class FusedDeltaRule:
     def __init__(
-        self, heads: Heads, page_tokens: int, device: torch.device, graph_sequences: int | None
+        self,
+        heads: DeltaRuleSpec,
+        page_tokens: int,
+        device: torch.device,
+        graph_sequences: int | None,
     ) -> None:
         self._heads = heads
         self._page_tokens = page_tokens
         self._graph_sequences = graph_sequences
-        self._count = Mirror(1, torch.int32, device)
+        self._count = StaticBuffer(1, torch.int32, device)
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
         self._count.write(np.array([len(sequences.kv_counts)], np.int32))
 
-    def run(self, projected: Tensor, parameters: Parameters, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
+    ) -> None:
         given, heads = self._sequences, self._heads
         blocks = [triton.next_power_of_2(dim) for dim in (heads.key_dim, heads.value_dim)]
         _follow[(heads.values, self._graph_sequences or len(given.kv_counts))](

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.attention import Sequences
+from outrider_kernels.attention import SequenceBatch
 
-TAPS = 4
+CONV_KERNEL_SIZE = 4
 
 
-class Heads(NamedTuple):
+class DeltaRuleSpec(NamedTuple):
     keys: int
     values: int
     key_dim: int
@@ -30,10 +30,10 @@ class Heads(NamedTuple):
     def cache_shape(self, slots: int) -> tuple[int, ...]:
         """In float32. A head has its matrix, and its own copy of the convolution's last inputs."""
         inputs = 2 * self.key_dim + self.value_dim
-        return slots, self.values, self.key_dim * self.value_dim + (TAPS - 1) * inputs
+        return slots, self.values, self.key_dim * self.value_dim + (CONV_KERNEL_SIZE - 1) * inputs
 
 
-class Parameters(NamedTuple):
+class DeltaRuleWeights(NamedTuple):
     """All in float32."""
 
     taps: Tensor  # [TAPS, channels]
@@ -43,15 +43,17 @@ class Parameters(NamedTuple):
     eps: float
 
 
-class PlainDeltaRule:
-    def __init__(self, heads: Heads, page_tokens: int) -> None:
+class TorchDeltaRule:
+    def __init__(self, heads: DeltaRuleSpec, page_tokens: int) -> None:
         self._heads = heads
         self._page_tokens = page_tokens
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
-    def run(self, projected: Tensor, parameters: Parameters, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
+    ) -> None:
         """projected: for each token, the channels, then the output's gates, and each value head's
         strength and step. out: [tokens, value heads * value_dim].
         """
@@ -64,12 +66,12 @@ class PlainDeltaRule:
                 out[token] = self._advance(projected[token].float(), parameters, state).flatten()
                 token += 1
 
-    def _advance(self, x: Tensor, parameters: Parameters, state: Tensor) -> Tensor:
+    def _advance(self, x: Tensor, parameters: DeltaRuleWeights, state: Tensor) -> Tensor:
         heads, (taps, rates, biases, gains, eps) = self._heads, parameters
         key_dim, value_dim, channels = heads.key_dim, heads.value_dim, heads.channels
         x, gates, strengths, steps = x.split([sum(channels), channels[2], *[heads.values] * 2])
         matrix = state[:, : key_dim * value_dim].unflatten(1, (key_dim, value_dim))
-        earlier = state[:, key_dim * value_dim :].unflatten(1, (TAPS - 1, -1))
+        earlier = state[:, key_dim * value_dim :].unflatten(1, (CONV_KERNEL_SIZE - 1, -1))
 
         inputs = torch.cat([earlier, self._by_head(x[None])], 1)
         earlier[:] = inputs[:, 1:]

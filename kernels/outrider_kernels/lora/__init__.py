@@ -7,14 +7,14 @@ from torch import Tensor
 
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.lora.cpu import CpuSlots
-from outrider_kernels.lora.reference import NO_SLOT, Shape, StackedSlots
-from outrider_kernels.ops import RmsNorm
+from outrider_kernels.lora.cpu import CpuLoRASlots
+from outrider_kernels.lora.reference import NO_SLOT, LoRAShape, TorchLoRASlots
+from outrider_kernels.ops import RMSNormWeights
 
-__all__ = ["NO_SLOT", "Shape", "Slots", "slots_for"]
+__all__ = ["NO_SLOT", "LoRAShape", "LoRASlots", "lora_slots_for"]
 
 
-class Slots(Protocol):
+class LoRASlots(Protocol):
     """For one matrix of the model. They start empty."""
 
     def prepare(self, down: Tensor, up: Tensor) -> Any:
@@ -30,19 +30,28 @@ class Slots(Protocol):
         """
 
     def add(
-        self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        slots: Tensor,
+        scale: float = 1.0,
     ) -> None:
         """`slots` is from `group`. Both can be captured in a graph."""
 
 
-def slots_for(
-    shape: Shape, dtype: torch.dtype, device: torch.device, fast_paths: FastPaths
-) -> Slots:
+def lora_slots_for(
+    shape: LoRAShape, dtype: torch.dtype, device: torch.device, fast_paths: FastPaths
+) -> LoRASlots:
     if device.type == "cuda":
-        from outrider_kernels.lora.fused import FusedSlots
+        from outrider_kernels.lora.fused import TritonLoRASlots
 
-        return FusedSlots(shape, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths)
+        return TritonLoRASlots(
+            shape, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths
+        )
     library = library_for(fast_paths)
     return (
-        StackedSlots(shape, dtype, device) if library is None else CpuSlots(shape, dtype, library)
+        TorchLoRASlots(shape, dtype, device)
+        if library is None
+        else CpuLoRASlots(shape, dtype, library)
     )

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.cpu.packing import Ending, Packed, pack_plain
-from outrider_kernels.lora.reference import Shape
-from outrider_kernels.ops import RmsNorm
+from outrider_kernels.lora.reference import LoRAShape
+from outrider_kernels.ops import RMSNormWeights
 
 
-class CpuSlots:
-    def __init__(self, shape: Shape, dtype: torch.dtype, library: Library) -> None:
+class CpuLoRASlots:
+    def __init__(self, shape: LoRAShape, dtype: torch.dtype, library: Library) -> None:
         self._shape = shape
         self._dtype = dtype
         self._call = library.call
@@ -38,7 +38,12 @@ class CpuSlots:
         return slots
 
     def add(
-        self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        slots: Tensor,
+        scale: float = 1.0,
     ) -> None:
         gains, eps = norm or (None, 0)
         code, between = type_code(x, onto, gains), x.new_empty(len(x), self._shape.rank)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.gemm.split_k import is_last_part, shared_sums, sum_parts
-from outrider_kernels.lora.reference import Shape, StackedSlots
+from outrider_kernels.lora.reference import LoRAShape, TorchLoRASlots
 from outrider_kernels.norm_rope import fused
-from outrider_kernels.ops import RmsNorm
+from outrider_kernels.ops import RMSNormWeights
 
 _ROWS = 32  # of a band
 _COLUMNS = 128
@@ -20,9 +20,9 @@ _MOST_RANKS = 64  # of a tile
 _PART_INPUTS, _MOST_PARTS = 512, 16  # unsplit, the first product would have too few programs
 
 
-class FusedSlots(StackedSlots):
+class TritonLoRASlots(TorchLoRASlots):
     def __init__(
-        self, shape: Shape, dtype: torch.dtype, device: torch.device, *, dependent: bool = False
+        self, shape: LoRAShape, dtype: torch.dtype, device: torch.device, *, dependent: bool = False
     ) -> None:
         super().__init__(shape, dtype, device)
         self._dependent = dependent
@@ -36,7 +36,12 @@ class FusedSlots(StackedSlots):
         return out
 
     def add(
-        self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        slots: Tensor,
+        scale: float = 1.0,
     ) -> None:
         (_, rank, inputs), outputs, bands = self._downs.shape, onto.shape[1], len(slots)
         ranks = min(max(triton.next_power_of_2(rank), 16), _MOST_RANKS)

@@ -5,22 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.ops.reference import RmsNorm, rms_norm
+from outrider_kernels.ops.reference import RMSNormWeights, rms_norm
 
 NO_SLOT = -1
 
 
-class Shape(NamedTuple):
+class LoRAShape(NamedTuple):
     slots: int
     rank: int  # the highest
     outputs: int
     inputs: int
 
 
-class StackedSlots:
+class TorchLoRASlots:
     """A slot's rows beyond its adapter's rank may hold anything."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shape: LoRAShape, dtype: torch.dtype, device: torch.device) -> None:
         self._downs = torch.empty(shape.slots, shape.rank, shape.inputs, dtype=dtype, device=device)
         self._ups = self._downs.new_empty(shape.slots, shape.rank, shape.outputs)
         self._ranks = torch.zeros(shape.slots, dtype=torch.int32, device=device)
@@ -41,7 +41,12 @@ class StackedSlots:
         return slots
 
     def add(
-        self, onto: Tensor, x: Tensor, norm: RmsNorm | None, slots: Tensor, scale: float = 1.0
+        self,
+        onto: Tensor,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        slots: Tensor,
+        scale: float = 1.0,
     ) -> None:
         for slot in set(slots.tolist()) - {NO_SLOT}:
             tokens, rank = slots == slot, int(self._ranks[slot])

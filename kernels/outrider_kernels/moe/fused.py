@@ -15,18 +15,18 @@ from outrider_kernels.gemm.quantized.gathered import sum_products
 from outrider_kernels.gemm.skinny import activated, weight_lines
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.norm_rope.fused import normed
-from outrider_kernels.ops.reference import RmsNorm, Routing, Weight
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import RMSNormWeights, TopKRouting, Weight
+from outrider_kernels.quantized import QuantizedWeight
 
 _BLOCK = 1024
 
 
-def add_experts(
+def fused_moe(
     onto: Tensor,
     x: Tensor,
-    norm: RmsNorm,
+    norm: RMSNormWeights,
     scores: Tensor,
-    routing: Routing,
+    routing: TopKRouting,
     up: Weight,
     down: Weight,
     *,
@@ -34,8 +34,8 @@ def add_experts(
     dependent: bool = False,
 ) -> Tensor:
     """`roomy` says that the card has Hopper's shared memory."""
-    (tokens, width), experts, chosen = x.shape, len(up), routing.chosen
-    pairs, block_experts = tokens * chosen, triton.next_power_of_2(experts)
+    (tokens, width), experts, top_k = x.shape, len(up), routing.top_k
+    pairs, block_experts = tokens * top_k, triton.next_power_of_2(experts)
     common = {"EXPERTS": experts, "BLOCK_EXPERTS": block_experts, **launch_options(dependent)}
     y, shares = torch.empty_like(x), x.new_empty(pairs, dtype=torch.float32)
     choices = x.new_empty(pairs, dtype=torch.int32)
@@ -52,7 +52,7 @@ def add_experts(
         bands = min(pairs // tiling.rows + experts, pairs)
         _sort[(experts,)](choices, pairs, order, counts, _BLOCK, **launch_options(dependent))
     for stack, gated in ((up, True), (down, False)):
-        if isinstance(stack, Quantized):
+        if isinstance(stack, QuantizedWeight):
             weight, layout = stack.codes.view(torch.int8), describe(stack)
             layout["inputs_ptr"] = stack.order
         else:
@@ -60,7 +60,7 @@ def add_experts(
         rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
         _multiply[(bands * triton.cdiv(weight.shape[1], tiling.outputs),)](
             *(rows, weight, y, choices, order, counts),
-            PAIRS_PER_ROW=chosen if gated else 1,
+            PAIRS_PER_ROW=top_k if gated else 1,
             OUTPUTS=y.shape[1],
             INPUTS=rows.shape[1],
             GATED=gated,
@@ -73,7 +73,7 @@ def add_experts(
             **common,
         )
     _combine[(tokens, triton.cdiv(width, _BLOCK))](
-        y, shares, onto, chosen, width, _BLOCK, **launch_options(dependent)
+        y, shares, onto, top_k, width, _BLOCK, **launch_options(dependent)
     )
     return onto
 

@@ -13,7 +13,7 @@ from outrider_kernels.ngrams import reference
 Continue = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
-def continuation_for(device: torch.device, fast_paths: FastPaths) -> Continue:
+def ngram_lookup_for(device: torch.device, fast_paths: FastPaths) -> Continue:
     """`reference` documents it."""
     if device.type == "cuda":
         from outrider_kernels.ngrams import fused

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
-from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm
+from outrider_kernels.ops.reference import GateActivation, QKNorm, RMSNormWeights
 
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the sigmoid of 2u
 
 
 def rms_norm(
-    x: Tensor, norm: RmsNorm, *, onto: Tensor | None = None, dependent: bool = False
+    x: Tensor, norm: RMSNormWeights, *, onto: Tensor | None = None, dependent: bool = False
 ) -> Tensor:
     tokens, width = x.shape
     out = torch.empty_like(x) if onto is None else onto
@@ -54,10 +54,10 @@ def normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr)
 
 def silu_and_mul(gate_up: Tensor, *, dependent: bool = False) -> Tensor:
     gates, values = gate_up.chunk(2, dim=1)
-    return gate(gates, values, "silu", dependent=dependent)
+    return act_and_mul(gates, values, "silu", dependent=dependent)
 
 
-def gate(
+def act_and_mul(
     gates: Tensor, values: Tensor, activation: GateActivation, *, dependent: bool = False
 ) -> Tensor:
     """Their rows may lie apart."""
@@ -98,12 +98,12 @@ def _gate(
     tl.store(out_ptr + token * WIDTH + columns, y * values, inside)
 
 
-def rotate_and_cache(
+def rope_and_cache(
     qkv: Tensor,
     cache: Tensor,
     slots: Tensor,
     cos_sin: Tensor | None,
-    norm: HeadNorm | None,
+    norm: QKNorm | None,
     *,
     dependent: bool = False,
 ) -> Tensor:

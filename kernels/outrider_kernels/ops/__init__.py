@@ -10,65 +10,71 @@ from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
-from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import GateActivation, QKNorm, RMSNormWeights, TopKRouting
+from outrider_kernels.quantized import QuantizedWeight
 
-__all__ = ["HeadNorm", "Matrix", "Ops", "RmsNorm", "Routing", "ops_for"]
+__all__ = ["Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "TopKRouting", "ops_for"]
 
-Matrix = Any  # what `pack` gives, which only the same `Ops` can use
+PackedWeight = Any  # what `pack` gives, which only the same `Ops` can use
 
 
 class Ops(Protocol):
     """`reference` documents each op."""
 
-    def pack(self, weight: Tensor | Quantized, *, gated: bool = False) -> Matrix: ...
+    def pack(self, weight: Tensor | QuantizedWeight, *, gated: bool = False) -> PackedWeight: ...
 
-    def embed(self, ids: Tensor, weight: Matrix) -> Tensor: ...
+    def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor: ...
 
-    def project(
-        self, x: Tensor, norm: RmsNorm | None, weight: Matrix, bias: Tensor | None, *, gated: bool
+    def linear(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        *,
+        gated: bool,
     ) -> Tensor: ...
 
-    def project_onto(
-        self, residual: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, scale: float
+    def linear_add(
+        self, residual: Tensor, x: Tensor, weight: PackedWeight, bias: Tensor | None, scale: float
     ) -> Tensor: ...
 
-    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Matrix) -> Tensor: ...
+    def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: PackedWeight) -> Tensor: ...
 
-    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor: ...
+    def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor: ...
 
-    def add_normed(self, residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor: ...
+    def rms_norm_add(self, residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor: ...
 
-    def gate(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor: ...
+    def act_and_mul(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor: ...
 
     def pack_experts(
-        self, weights: Iterable[Tensor | Quantized], count: int, *, gated: bool = False
-    ) -> Matrix: ...
+        self, weights: Iterable[Tensor | QuantizedWeight], count: int, *, gated: bool = False
+    ) -> PackedWeight: ...
 
-    def add_experts(
+    def fused_moe(
         self,
         onto: Tensor,
         x: Tensor,
-        norm: RmsNorm,
+        norm: RMSNormWeights,
         scores: Tensor,
-        routing: Routing,
-        up: Matrix,
-        down: Matrix,
+        routing: TopKRouting,
+        up: PackedWeight,
+        down: PackedWeight,
     ) -> Tensor: ...
 
-    def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor: ...
+    def gelu(self, x: Tensor, *, tanh_approx: bool) -> Tensor: ...
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
     ) -> tuple[int, ...]: ...
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
         cache: Tensor,
         slots: Tensor,
         cos_sin: Tensor | None,
-        norm: HeadNorm | None,
+        norm: QKNorm | None,
     ) -> Tensor: ...
 
 

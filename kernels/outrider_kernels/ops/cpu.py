@@ -10,8 +10,8 @@ from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.cpu.memory import HugePages
 from outrider_kernels.cpu.packing import PANEL, Ending, Packed, pack_plain, pack_quantized, padded
 from outrider_kernels.ops import reference
-from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import GateActivation, QKNorm, RMSNormWeights, TopKRouting
+from outrider_kernels.quantized import QuantizedWeight
 
 _FP8_TYPES = {torch.float8_e4m3fn: 1, torch.float8_e5m2: 2}
 
@@ -35,8 +35,8 @@ class CpuOps:
         self._call = library.call
         self._memory = HugePages()
 
-    def pack(self, weight: Tensor | Quantized, *, gated: bool = False) -> Packed:
-        if isinstance(weight, Quantized):
+    def pack(self, weight: Tensor | QuantizedWeight, *, gated: bool = False) -> Packed:
+        if isinstance(weight, QuantizedWeight):
             return pack_quantized(weight, self._memory.zeros, gated=gated)
         return pack_plain(weight, self._memory.zeros, gated=gated)
 
@@ -48,35 +48,43 @@ class CpuOps:
         )
         return out
 
-    def project(
-        self, x: Tensor, norm: RmsNorm | None, weight: Packed, bias: Tensor | None, *, gated: bool
+    def linear(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: Packed,
+        bias: Tensor | None,
+        *,
+        gated: bool,
     ) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs)
         return self._multiply(x, norm, weight, bias, out, Ending.GATED if gated else Ending.PLAIN)
 
-    def project_onto(
+    def linear_add(
         self, residual: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, scale: float
     ) -> Tensor:
         type_code(residual, x)
         return self._multiply(x, None, weight, bias, residual, Ending.ONTO, scale)
 
-    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Packed) -> Tensor:
+    def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: Packed) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs, dtype=torch.float32)
         return self._multiply(x, norm, weight, None, out, Ending.FLOAT32)
 
-    def gelu(self, x: Tensor, *, by_tanh: bool) -> Tensor:
+    def gelu(self, x: Tensor, *, tanh_approx: bool) -> Tensor:
         """torch's rounds a value by its place in the tensor, but for the exact one in float32."""
-        if not by_tanh:
-            return reference.gelu(x.float(), by_tanh=False).to(x.dtype)
-        return self.gate(x, None, "gelu_tanh")
+        if not tanh_approx:
+            return reference.gelu(x.float(), tanh_approx=False).to(x.dtype)
+        return self.act_and_mul(x, None, "gelu_tanh")
 
-    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return self._norm(x, norm, torch.empty_like(x), adds=False)
 
-    def add_normed(self, residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor:
+    def rms_norm_add(self, residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return self._norm(x, norm, residual, adds=True)
 
-    def gate(self, gates: Tensor, values: Tensor | None, activation: GateActivation) -> Tensor:
+    def act_and_mul(
+        self, gates: Tensor, values: Tensor | None, activation: GateActivation
+    ) -> Tensor:
         out = gates.new_empty(gates.shape)
         self._call(
             "gate",
@@ -87,24 +95,24 @@ class CpuOps:
         return out
 
     def pack_experts(
-        self, weights: Iterable[Tensor | Quantized], count: int, *, gated: bool = False
+        self, weights: Iterable[Tensor | QuantizedWeight], count: int, *, gated: bool = False
     ) -> PackedExperts:
         each = [self.pack(weight, gated=gated) for weight in weights]
         return PackedExperts(each, torch.tensor([packed.blocks.data_ptr() for packed in each]))
 
-    def add_experts(
+    def fused_moe(
         self,
         onto: Tensor,
         x: Tensor,
-        norm: RmsNorm,
+        norm: RMSNormWeights,
         scores: Tensor,
-        routing: Routing,
+        routing: TopKRouting,
         up: PackedExperts,
         down: PackedExperts,
     ) -> Tensor:
         (tokens, width), experts = x.shape, len(up.each)
         code = type_code(x, onto, norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks)
-        pairs = tokens * routing.chosen
+        pairs = tokens * routing.top_k
         shares, places = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
         runs, y = places.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
         self._call(
@@ -119,7 +127,7 @@ class CpuOps:
                 *(code, rows, pairs, inputs, gains, float(eps), stack.addresses, None, y, outputs),
                 *(Ending.GATED if gated else Ending.PLAIN, 1.0, runs, len(runs)),
             )
-        self._call("combine", code, y, shares, places, tokens, routing.chosen, width, onto)
+        self._call("combine", code, y, shares, places, tokens, routing.top_k, width, onto)
         return onto
 
     def cache_shape(
@@ -128,13 +136,13 @@ class CpuOps:
         """kernels/csrc/cache.h has the order within the last two dimensions."""
         return (2, pages, kv_heads, padded(head_dim, PANEL), page_tokens)
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
         cache: Tensor,
         slots: Tensor,
         cos_sin: Tensor | None,
-        norm: HeadNorm | None,
+        norm: QKNorm | None,
     ) -> Tensor:
         tokens, heads, _ = qkv.shape
         query_heads = heads - 2 * cache.shape[2]
@@ -149,7 +157,7 @@ class CpuOps:
         )
         return qkv[:, :query_heads]
 
-    def _norm(self, x: Tensor, norm: RmsNorm, out: Tensor, *, adds: bool) -> Tensor:
+    def _norm(self, x: Tensor, norm: RMSNormWeights, out: Tensor, *, adds: bool) -> Tensor:
         gains, eps = norm
         self._call("norm", type_code(x, gains, out), x, *x.shape, gains, float(eps), out, adds)
         return out
@@ -157,7 +165,7 @@ class CpuOps:
     def _multiply(
         self,
         x: Tensor,
-        norm: RmsNorm | None,
+        norm: RMSNormWeights | None,
         weight: Packed,
         bias: Tensor | None,
         out: Tensor,

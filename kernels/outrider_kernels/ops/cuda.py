@@ -14,8 +14,14 @@ from outrider_kernels.gemm.tilings import Tiling, invariant_tiling_for, tiling_f
 from outrider_kernels.moe import fused as experts
 from outrider_kernels.norm_rope import fused
 from outrider_kernels.ops import reference
-from outrider_kernels.ops.reference import GateActivation, HeadNorm, RmsNorm, Routing, Weight
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import (
+    GateActivation,
+    QKNorm,
+    RMSNormWeights,
+    TopKRouting,
+    Weight,
+)
+from outrider_kernels.quantized import QuantizedWeight
 
 
 class CudaOps:
@@ -30,8 +36,14 @@ class CudaOps:
         self._fast_paths = fast_paths
         self._dependent = FastPath.DEPENDENT_LAUNCH in fast_paths
 
-    def project(
-        self, x: Tensor, norm: RmsNorm | None, weight: Weight, bias: Tensor | None, *, gated: bool
+    def linear(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: Weight,
+        bias: Tensor | None,
+        *,
+        gated: bool,
     ) -> Tensor:
         if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight) // (2 if gated else 1))
@@ -39,7 +51,7 @@ class CudaOps:
         y = functional.linear(*self._for_cublas(x, norm, weight), bias)
         return fused.silu_and_mul(y, dependent=self._dependent) if gated else y
 
-    def project_onto(
+    def linear_add(
         self, residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
     ) -> Tensor:
         if tiling := self._tiling_for(x, weight):
@@ -49,7 +61,7 @@ class CudaOps:
             return residual.addmm_(x, plain.T, alpha=scale)
         return residual.add_(functional.linear(x, plain, bias), alpha=scale)
 
-    def logits(self, x: Tensor, norm: RmsNorm | None, weight: Weight) -> Tensor:
+    def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: Weight) -> Tensor:
         # Rounding them to 16 bits would make ties of tokens that are not tied.
         if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
@@ -59,22 +71,22 @@ class CudaOps:
             return functional.linear(x, plain)
         return torch.mm(x, plain.T, out_dtype=torch.float32)
 
-    def rms_norm(self, x: Tensor, norm: RmsNorm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return fused.rms_norm(x, norm, dependent=self._dependent)
 
-    def add_normed(self, residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor:
+    def rms_norm_add(self, residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return fused.rms_norm(x, norm, onto=residual, dependent=self._dependent)
 
-    def gate(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
-        return fused.gate(gates, values, activation, dependent=self._dependent)
+    def act_and_mul(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
+        return fused.act_and_mul(gates, values, activation, dependent=self._dependent)
 
-    def add_experts(
+    def fused_moe(
         self,
         onto: Tensor,
         x: Tensor,
-        norm: RmsNorm,
+        norm: RMSNormWeights,
         scores: Tensor,
-        routing: Routing,
+        routing: TopKRouting,
         up: Weight,
         down: Weight,
     ) -> Tensor:
@@ -82,21 +94,21 @@ class CudaOps:
             "roomy": FastPath.SMALL_BATCHES in self._fast_paths,
             "dependent": self._dependent,
         }
-        return experts.add_experts(onto, x, norm, scores, routing, up, down, **options)
+        return experts.fused_moe(onto, x, norm, scores, routing, up, down, **options)
 
-    def rotate_and_cache(
+    def rope_and_cache(
         self,
         qkv: Tensor,
         cache: Tensor,
         slots: Tensor,
         cos_sin: Tensor | None,
-        norm: HeadNorm | None,
+        norm: QKNorm | None,
     ) -> Tensor:
-        return fused.rotate_and_cache(qkv, cache, slots, cos_sin, norm, dependent=self._dependent)
+        return fused.rope_and_cache(qkv, cache, slots, cos_sin, norm, dependent=self._dependent)
 
     def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
         """None leaves it to cuBLAS."""
-        if isinstance(weight, Quantized):
+        if isinstance(weight, QuantizedWeight):
             paths, invariant = self._fast_paths, self._invariant
             return coded.tiling_for(len(x), x.itemsize, weight, paths, invariant=invariant)
         choose = invariant_tiling_for if self._invariant else tiling_for
@@ -105,7 +117,7 @@ class CudaOps:
     def _multiply(
         self,
         x: Tensor,
-        norm: RmsNorm | None,
+        norm: RMSNormWeights | None,
         weight: Weight,
         bias: Tensor | None,
         out: Tensor,
@@ -113,7 +125,7 @@ class CudaOps:
         added_times: float | None = None,
     ) -> Tensor:
         options: dict[str, Any] = {"added_times": added_times, "dependent": self._dependent}
-        if isinstance(weight, Quantized):
+        if isinstance(weight, QuantizedWeight):
             coded.multiply(x, weight, bias, out, tiling, norm=norm, **options)
         elif tiling.elementwise:
             few_rows.multiply(x, weight, bias, out, tiling, norm=norm, **options)
@@ -122,10 +134,12 @@ class CudaOps:
             multiply(self._normed(x, norm), weight, bias, out, tiling, **options)
         return out
 
-    def _for_cublas(self, x: Tensor, norm: RmsNorm | None, weight: Weight) -> tuple[Tensor, Tensor]:
-        if isinstance(weight, Quantized):
+    def _for_cublas(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(weight, QuantizedWeight):
             return coded.expanded(x, norm, weight, dependent=self._dependent)
         return self._normed(x, norm), weight
 
-    def _normed(self, x: Tensor, norm: RmsNorm | None) -> Tensor:
+    def _normed(self, x: Tensor, norm: RMSNormWeights | None) -> Tensor:
         return x if norm is None else self.rms_norm(x, norm)

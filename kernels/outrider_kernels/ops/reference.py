@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.quantized import QuantizedWeight
 
-Weight = Tensor | Quantized
+Weight = Tensor | QuantizedWeight
 GateActivation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 
-class RmsNorm(NamedTuple):
+class RMSNormWeights(NamedTuple):
     weight: Tensor  # [width]
     eps: float
 
 
-class HeadNorm(NamedTuple):
+class QKNorm(NamedTuple):
     """An RMS norm of each query head and each key head."""
 
     query_weight: Tensor  # [head_dim]
@@ -26,15 +26,15 @@ class HeadNorm(NamedTuple):
     eps: float
 
 
-class Routing(NamedTuple):
-    """A token goes to its `chosen` best experts, with its softmax over all, or over those."""
+class TopKRouting(NamedTuple):
+    """A token goes to its `top_k` best experts, with its softmax over all, or over those."""
 
-    chosen: int
-    renormalizes: bool
+    top_k: int
+    renormalize: bool
 
 
 def pack(weight: Weight, *, gated: bool = False) -> Weight:
-    """[outputs, inputs], in the form that the other ops take. `gated` is as `project` will be."""
+    """[outputs, inputs], in the form that the other ops take. `gated` is as `linear` will be."""
     return weight
 
 
@@ -42,69 +42,69 @@ def embed(ids: Tensor, weight: Tensor) -> Tensor:
     return functional.embedding(ids, weight)
 
 
-def project(
-    x: Tensor, norm: RmsNorm | None, weight: Weight, bias: Tensor | None, *, gated: bool
+def linear(
+    x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None, *, gated: bool
 ) -> Tensor:
     """[tokens, inputs] by `weight`, [outputs, inputs]; if `gated`, through `silu_and_mul`."""
     y = _linear(x if norm is None else rms_norm(x, norm), weight, bias)
     return silu_and_mul(y) if gated else y
 
 
-def project_onto(
+def linear_add(
     residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
 ) -> Tensor:
     """Add `scale` times the product to `residual`, in place."""
     return residual.add_(_linear(x, weight, bias), alpha=scale)
 
 
-def logits(x: Tensor, norm: RmsNorm | None, weight: Weight) -> Tensor:
+def logits(x: Tensor, norm: RMSNormWeights | None, weight: Weight) -> Tensor:
     """A product that may come in float32, whatever the type of its inputs."""
-    return project(x, norm, weight, None, gated=False)
+    return linear(x, norm, weight, None, gated=False)
 
 
-def rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
+def rms_norm(x: Tensor, norm: RMSNormWeights) -> Tensor:
     return _rms_norm(x, *norm).to(x.dtype)
 
 
-def add_normed(residual: Tensor, x: Tensor, norm: RmsNorm) -> Tensor:
+def rms_norm_add(residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
     """In place."""
     return residual.add_(rms_norm(x, norm))
 
 
-def gate(gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
+def act_and_mul(gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
     """Both are [tokens, width], and their rows may lie apart."""
     if activation == "gelu_tanh":
-        return gelu(gates, by_tanh=True) * values
+        return gelu(gates, tanh_approx=True) * values
     return (functional.silu(gates) if activation == "silu" else gates.sigmoid()) * values
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]."""
     gates, values = gate_up.chunk(2, dim=-1)
-    return gate(gates, values, "silu")
+    return act_and_mul(gates, values, "silu")
 
 
-def gelu(x: Tensor, *, by_tanh: bool) -> Tensor:
-    return functional.gelu(x, approximate="tanh" if by_tanh else "none")
+def gelu(x: Tensor, *, tanh_approx: bool) -> Tensor:
+    return functional.gelu(x, approximate="tanh" if tanh_approx else "none")
 
 
 def pack_experts(weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:
     """As `pack`, for `count` matrices of one layout that are read one at a time."""
     for index, weight in enumerate(weights):
-        tensors = weight.tensors if isinstance(weight, Quantized) else {"": weight}
+        tensors = weight.tensors if isinstance(weight, QuantizedWeight) else {"": weight}
         if index == 0:
             stacks = {name: one.new_empty(count, *one.shape) for name, one in tensors.items()}
         for name, one in tensors.items():
             stacks[name][index] = one
-    return weight.with_tensors(stacks) if isinstance(weight, Quantized) else stacks[""]
+    return weight.with_tensors(stacks) if isinstance(weight, QuantizedWeight) else stacks[""]
 
 
-def add_experts(
+def fused_moe(
     onto: Tensor,
     x: Tensor,
-    norm: RmsNorm,
+    norm: RMSNormWeights,
     scores: Tensor,
-    routing: Routing,
+    routing: TopKRouting,
     up: Weight,
     down: Weight,
 ) -> Tensor:
@@ -112,8 +112,8 @@ def add_experts(
 
     scores: [tokens, experts], as `logits` gives them. A token of padding may have NaN.
     """
-    shares, experts = scores.float().softmax(-1).topk(routing.chosen)
-    if routing.renormalizes:
+    shares, experts = scores.float().softmax(-1).topk(routing.top_k)
+    if routing.renormalize:
         shares /= shares.sum(-1, keepdim=True)
     x, mixed = rms_norm(x, norm), onto.float()
     for expert in experts.unique().tolist():
@@ -128,8 +128,8 @@ def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> t
     return (2, pages, page_tokens, kv_heads, head_dim)
 
 
-def rotate_and_cache(
-    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None
+def rope_and_cache(
+    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
 
@@ -159,7 +159,7 @@ def rotate_and_cache(
 
 
 def _linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    plain = weight.dequantized().to(x.dtype) if isinstance(weight, Quantized) else weight
+    plain = weight.dequantized().to(x.dtype) if isinstance(weight, QuantizedWeight) else weight
     return functional.linear(x, plain, bias)
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import cpu, reference
-from outrider_kernels.sampling.reference import Draw, noise_key
+from outrider_kernels.sampling.reference import SamplingInputs, noise_key
 
-__all__ = ["Draw", "Sample", "cutoff", "noise_key", "sample_for"]
+__all__ = ["Sample", "SamplingInputs", "cutoff", "noise_key", "sample_for"]
 
-Sample = Callable[[Tensor, Draw], tuple[Tensor, Tensor]]
+Sample = Callable[[Tensor, SamplingInputs], tuple[Tensor, Tensor]]
 
 
 def sample_for(device: torch.device, fast_paths: FastPaths = frozenset()) -> Sample:

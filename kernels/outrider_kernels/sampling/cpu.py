@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.cpu import Library
-from outrider_kernels.sampling.reference import Draw
+from outrider_kernels.sampling.reference import SamplingInputs
 
 
-def sample(library: Library, logits: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+def sample(library: Library, logits: Tensor, draw: SamplingInputs) -> tuple[Tensor, Tensor]:
     logits = logits.float().contiguous()
     tokens, logprobs = (
         logits.new_empty(len(logits), dtype=torch.int64),

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.sampling.reference import BELOW_ONE, Draw
+from outrider_kernels.sampling.reference import BELOW_ONE, SamplingInputs
 
 _BLOCK = 2048
 _BELOW_ONE = tl.constexpr(BELOW_ONE)
 
 
-def sample(logits: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, draw: SamplingInputs) -> tuple[Tensor, Tensor]:
     rows, vocab_size = logits.shape
     blocks = triton.cdiv(vocab_size, _BLOCK)
     winners = logits.new_empty((rows, blocks), dtype=torch.int32)

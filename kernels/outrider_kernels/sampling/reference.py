@@ -15,7 +15,7 @@ _LOW_32_BITS = 0xFFFFFFFF
 BELOW_ONE = 1 - 2.0**-24  # the largest float32 under 1
 
 
-class Draw(NamedTuple):
+class SamplingInputs(NamedTuple):
     """How to sample each row. All are [rows]."""
 
     temperatures: Tensor  # float32; 0 is greedy
@@ -29,7 +29,7 @@ def noise_key(seed: int, choice_index: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def sample(logits: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, draw: SamplingInputs) -> tuple[Tensor, Tensor]:
     """Each row's token, and its logprob in the distribution that it was drawn from.
 
     A row with NaN logits gets some valid token and a NaN logprob.

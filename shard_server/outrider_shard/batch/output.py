@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from outrider_kernels.transfer import Mark, download
+from outrider_kernels.transfer import DeviceEvent, download
 from outrider_proto import generate_pb2 as pb
 
 NO_TOKEN = -1
@@ -32,7 +32,7 @@ class ModelRunnerOutput:
         self._device = device
         self._fillers: list[Callable[[], None]] = []
         self._drawn: list[Tensor] = []
-        self._end: Mark | None = None
+        self._end: DeviceEvent | None = None
 
     def when_done(self, fill: Callable[..., None], *tensors: Tensor) -> None:
         """Have `fill` called with the tensors as lists, once the device has computed them."""
@@ -43,7 +43,7 @@ class ModelRunnerOutput:
         """Tokens for each row that samples: one as `GumbelSampler` gives them, or [rows, n, 2].
 
         A pass adds one more than it has drafts, of which the last may be `NO_TOKEN`. The result is
-        a copy on the host, which is valid after a later `Mark`.
+        a copy on the host, which is valid after a later `DeviceEvent`.
         """
         self._drawn.append(copy := download(drawn))
         return copy
@@ -64,7 +64,7 @@ class ModelRunnerOutput:
 
     def seal(self, samples: npt.NDArray[np.bool_]) -> Self:
         self._samples = samples
-        self._end = Mark(self._device)
+        self._end = DeviceEvent(self._device)
         return self
 
     def wait(self) -> pb.StepResult:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import Sequences, SharedPrefix
+from outrider_kernels.attention import SequenceBatch, SharedPrefix
 from outrider_kernels.lora import NO_SLOT
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
@@ -30,7 +30,7 @@ class ImageWork(NamedTuple):
     """For the tokens of a pass's chunks."""
 
     columns: Ints  # [4, tokens]: the slots and the RoPE offsets of `ImageTokens`
-    last_seen: Ints | None  # as in `Sequences`
+    last_seen: Ints | None  # as in `SequenceBatch`
 
 
 @dataclass(frozen=True)
@@ -203,12 +203,12 @@ class RowTable:
         query_starts: Tensor,
         shared: Sequence[SharedPrefix] = (),
         last_seen: Ints | None = None,
-    ) -> list[Sequences]:
+    ) -> list[SequenceBatch]:
         """For each cache group."""
         on_device = (self.computed_tokens, rows_on_device, query_starts)
         on_host = (counts, self.computed_on_host[rows] + counts, shared)
         seen = None if last_seen is None else upload(last_seen, self._device)
-        return [Sequences(table, *on_device, *on_host, seen) for table in self._page_tables]
+        return [SequenceBatch(table, *on_device, *on_host, seen) for table in self._page_tables]
 
     def advance(self, rows: Ints, counts: Ints) -> None:
         self.computed_on_host[rows] += counts

@@ -2,7 +2,7 @@
 
 import torch
 
-from outrider_kernels.fast_paths import OF_CPU, FastPath, FastPaths
+from outrider_kernels.fast_paths import CPU_FAST_PATHS, FastPath, FastPaths
 from outrider_shard.device.cpu_threads import thread_count
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.errors import StartupError
@@ -66,7 +66,7 @@ def choose_dtype(
         return torch.float16 if keeps_float16 else torch.bfloat16
     if stored == "float32":  # in bfloat16, GPT-2's logprobs move by over a nat
         return torch.float32
-    if fast_paths & OF_CPU:
+    if fast_paths & CPU_FAST_PATHS:
         widens_both = fast_paths.isdisjoint({FastPath.AVX512_BF16, FastPath.AMX})  # at one speed
         return torch.float16 if widens_both and keeps_float16 else torch.bfloat16
     # In PyTorch, emulated bfloat16 is several times slower than float32.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import SharedPrefix
-from outrider_kernels.transfer import Mirror
+from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.row_table import ForwardBatch, Ints, RowTable
 from outrider_shard.forward.graph_capture import Graph, Recorder
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
@@ -40,7 +40,7 @@ class DecodeGraphs:
         self._sizes = sorted(sizes)
         self._max_rows = max(self._sizes, default=0)
         # The rows, then how far each advances: padding stays where it is.
-        self._inputs = Mirror(2 * self._max_rows, torch.int64, model.device)
+        self._inputs = StaticBuffer(2 * self._max_rows, torch.int64, model.device)
         self._query_starts = torch.arange(self._max_rows + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.cpu import Library, library_for
-from outrider_kernels.cpu.recording import Pool, record
+from outrider_kernels.cpu.recording import GraphMemoryPool, record
 from outrider_kernels.fast_paths import FastPaths
 
 
@@ -31,7 +31,7 @@ def recorder_for(device: torch.device, fast_paths: FastPaths) -> Recorder:
 class CpuRecorder:
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._pool = Pool()
+        self._pool = GraphMemoryPool()
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         return Graph(*record(self._library, self._pool, function))

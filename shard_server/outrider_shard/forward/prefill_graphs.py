@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.transfer import Mirror
+from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.row_table import ForwardBatch, RowTable
 from outrider_shard.forward.graph_capture import Graph, Recorder
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
@@ -50,8 +50,10 @@ class PrefillGraphs:
         self._caches = caches
         self._sizes = sorted(sizes)
         self._max_tokens = max(self._sizes, default=0)
-        self._tokens = Mirror(table.token_columns * self._max_tokens, torch.int64, model.device)
-        self._chunks = Mirror(2 * (_MAX_CHUNKS + 1), torch.int64, model.device)
+        self._tokens = StaticBuffer(
+            table.token_columns * self._max_tokens, torch.int64, model.device
+        )
+        self._chunks = StaticBuffer(2 * (_MAX_CHUNKS + 1), torch.int64, model.device)
         self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec
-from outrider_kernels.ops import HeadNorm
+from outrider_kernels.ops import QKNorm
 from outrider_shard.distributed.parallel_state import ParallelState, part_of
 from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_ranges import measure_ranges
@@ -91,7 +91,7 @@ class SelfAttention(PagedAttention):
         self._head_norm = None
         if names.head_norms is not None:
             of_query, of_key = (read_gains(loader, name, dim)[order] for name in names.head_norms)
-            self._head_norm = HeadNorm(of_query, of_key, spec.norm_eps)
+            self._head_norm = QKNorm(of_query, of_key, spec.norm_eps)
         self._scales: CacheScales | None = None
         if loader.fp8_cache:
             self._fit_cache(loader, heads.kv, loader.fp8_cache)
@@ -133,4 +133,4 @@ class SelfAttention(PagedAttention):
             attended = scales.undo(scaled)
         if self._gates is None:
             return attended.flatten(1)
-        return self._ops.gate(self._gates(normed, slots), attended.flatten(1), "sigmoid")
+        return self._ops.act_and_mul(self._gates(normed, slots), attended.flatten(1), "sigmoid")

@@ -7,9 +7,14 @@ from functools import partial
 
 import torch
 
-from outrider_kernels.attention import AttentionSpec, Backend, UnavailableError, choose_backend
+from outrider_kernels.attention import (
+    AttentionBackend,
+    AttentionSpec,
+    UnavailableError,
+    choose_backend,
+)
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.linear_attention import Heads, delta_rule_for
+from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
@@ -19,11 +24,11 @@ log = logging.getLogger(__name__)
 
 
 class AttentionBackends:
-    """Its members are those of a `Backend`."""
+    """Its members are those of a `AttentionBackend`."""
 
     def __init__(
         self,
-        attention_specs: Mapping[int, AttentionSpec | Heads],
+        attention_specs: Mapping[int, AttentionSpec | DeltaRuleSpec],
         config: OutriderConfig,
         device: torch.device,
         fast_paths: FastPaths,
@@ -38,7 +43,7 @@ class AttentionBackends:
         self._delta_rules = {
             group: partial(delta_rule_for, own, PAGE_TOKENS, device, fast_paths)
             for group, own in attention_specs.items()
-            if isinstance(own, Heads)
+            if isinstance(own, DeltaRuleSpec)
         }
         backends = list(self._attention.values())
         self.name = backends[0].name if backends else "transformers"
@@ -62,7 +67,7 @@ class AttentionBackends:
 
 def _choose(
     attention_spec: AttentionSpec, config: OutriderConfig, fast_paths: FastPaths
-) -> Backend:
+) -> AttentionBackend:
     attention_spec = replace(attention_spec, invariant=config.kernel.deterministic)
     try:
         backend, reason = choose_backend(attention_spec, config.kernel.attention, fast_paths)

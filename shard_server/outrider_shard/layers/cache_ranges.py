@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec
-from outrider_kernels.ops import HeadNorm
+from outrider_kernels.ops import QKNorm
 
 _DIRECTIONS = 128  # they give a spread to about 6%
 _MARGIN = 1.5  # for that error, and for the RoPE scalings that lengthen a key
@@ -42,7 +42,7 @@ def measure_ranges(
     project: Callable[[Tensor], Tensor],
     hidden_size: int,
     attention_spec: AttentionSpec,
-    norm: HeadNorm | None,
+    norm: QKNorm | None,
 ) -> AttentionRanges:
     """`project` takes hidden states through the layer's norm to its queries, keys and values."""
     seeded = torch.Generator().manual_seed(0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.ops import HeadNorm
+from outrider_kernels.ops import QKNorm
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.cache_ranges import AttentionRanges, ChannelRanges
 from outrider_shard.layers.loading import Loader
@@ -27,7 +27,7 @@ class CacheScales(NamedTuple):
     before: Tensor  # [query heads + 2 * KV heads, head_dim], for the projections
     after: Tensor  # [query heads, head_dim], for the attended values
     shifts: tuple[Tensor, Tensor] | None  # of the same shapes, added after each of the two
-    head_norm: HeadNorm | None  # in place of the layer's own, which would undo `before`
+    head_norm: QKNorm | None  # in place of the layer's own, which would undo `before`
 
     def apply(self, qkv: Tensor) -> Tensor:
         """In place."""
@@ -55,7 +55,7 @@ def score_error(ranges: AttentionRanges, attention_scale: float, fp8: torch.dtyp
 
 
 def load_cache_scales(
-    loader: Loader, kv_heads: range, ranges: AttentionRanges, norm: HeadNorm | None
+    loader: Loader, kv_heads: range, ranges: AttentionRanges, norm: QKNorm | None
 ) -> CacheScales | None:
     """The checkpoint's, or else some that fit the `ranges`. None if the layer needs none."""
     assert loader.fp8_cache is not None
@@ -73,7 +73,7 @@ def load_cache_scales(
     if norm is not None:
         shared = keys.amax(0)  # all heads share their gains
         of_query, of_key, eps = norm
-        norm = HeadNorm((of_query * shared).to(of_query), (of_key / shared).to(of_key), eps)
+        norm = QKNorm((of_query * shared).to(of_query), (of_key / shared).to(of_key), eps)
         keys = torch.ones_like(keys)
 
     def by_query_head(by_kv_head: Tensor) -> Tensor:

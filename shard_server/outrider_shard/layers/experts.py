@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from outrider_kernels.ops import Routing
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops import TopKRouting
+from outrider_kernels.quantized import QuantizedWeight
 from outrider_shard.errors import StartupError, TooManyShardsError
 from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.norm import Normed
@@ -46,7 +46,7 @@ class Experts:
 
         ops = self._ops = loader.ops
         self._ranks = loader.ranks
-        self._routing = Routing(spec.chosen, spec.renormalizes)
+        self._routing = TopKRouting(spec.chosen, spec.renormalizes)
         router = loader.read_matrix(Piece("gate", Split.whole(total), hidden), may_round=False)
         self._router = ops.pack(alone(router))
         self._up = ops.pack_experts(_alike(map(up, range(total)), loader), total, gated=True)
@@ -57,16 +57,16 @@ class Experts:
         assert norm is not None
         scores = self._ops.logits(x, norm, self._router)
         onto = residual if self._ranks.size == 1 else torch.zeros_like(residual)
-        self._ops.add_experts(onto, x, norm, scores, self._routing, self._up, self._down)
+        self._ops.fused_moe(onto, x, norm, scores, self._routing, self._up, self._down)
         return onto if onto is residual else residual.add_(self._ranks.sum(onto))
 
 
-def _alike(experts: Iterator[list[Readable]], loader: Loader) -> Iterator[Tensor | Quantized]:
+def _alike(experts: Iterator[list[Readable]], loader: Loader) -> Iterator[Tensor | QuantizedWeight]:
     """One kernel takes them all."""
     layouts = set()
     for parts in experts:
         matrix = join(parts)
-        tensors = matrix.tensors if isinstance(matrix, Quantized) else {}
+        tensors = matrix.tensors if isinstance(matrix, QuantizedWeight) else {}
         layouts.add(tuple((name, one.dtype, one.shape) for name, one in tensors.items()))
         if matrix is None or len(layouts) > 1:
             reason = f"{loader.prefix}experts are not all quantized alike"

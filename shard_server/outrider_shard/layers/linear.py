@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outrider_kernels.lora import Slots
-from outrider_kernels.ops import Matrix, Ops, RmsNorm
+from outrider_kernels.lora import LoRASlots
+from outrider_kernels.ops import Ops, PackedWeight, RMSNormWeights
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.norm import Normed, load_rms_norm
@@ -19,13 +19,13 @@ from outrider_shard.quantization.unpacked import alone, join
 class ColumnParallelLinear:
     """From the hidden state to this rank's part of a wider one."""
 
-    weight: Matrix
+    weight: PackedWeight
     bias: Tensor | None
     ops: Ops
     gated: bool = False
 
     def __call__(self, x: Normed, slots: Tensor | None = None) -> Tensor:
-        return self.ops.project(*x, self.weight, self.bias, gated=self.gated)
+        return self.ops.linear(*x, self.weight, self.bias, gated=self.gated)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class UnfusedColumnParallelLinear:
     """The same in several steps: for pieces that are quantized differently, or for adapters."""
 
     products: Sequence[ColumnParallelLinear]
-    adapters: Slots | None
+    adapters: LoRASlots | None
     ops: Ops
     gated: bool
 
@@ -45,30 +45,30 @@ class UnfusedColumnParallelLinear:
         if not self.gated:
             return y
         gates, values = y.chunk(2, 1)
-        return self.ops.gate(gates, values, "silu")
+        return self.ops.act_and_mul(gates, values, "silu")
 
 
 @dataclass(frozen=True)
 class RowParallelLinear:
     """From this rank's part of the inputs back onto the residual stream, summed over the ranks."""
 
-    weight: Matrix
+    weight: PackedWeight
     bias: Tensor | None
-    adapters: Slots | None
+    adapters: LoRASlots | None
     ops: Ops
     ranks: ParallelState
     scale: float
-    norm: RmsNorm | None
+    norm: RMSNormWeights | None
 
     def __call__(self, x: Tensor, residual: Tensor, slots: Tensor | None) -> Tensor:
         """Changes `residual` in place."""
         if self.ranks.size == 1 and self.norm is None:
-            self.ops.project_onto(residual, x, self.weight, self.bias, self.scale)
+            self.ops.linear_add(residual, x, self.weight, self.bias, self.scale)
             return self._adapted(residual, x, slots, self.scale)
-        mine = self.ops.project(x, None, self.weight, self.bias, gated=False)
+        mine = self.ops.linear(x, None, self.weight, self.bias, gated=False)
         mine = self._adapted(mine, x, slots, 1.0)
         if self.norm is not None:
-            return self.ops.add_normed(residual, self.ranks.sum(mine), self.norm)
+            return self.ops.rms_norm_add(residual, self.ranks.sum(mine), self.norm)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
         return residual.add_(self.ranks.sum(mine if self.scale == 1 else mine.mul_(self.scale)))
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from outrider_kernels.linear_attention import TAPS, Heads, Parameters
+from outrider_kernels.linear_attention import CONV_KERNEL_SIZE, DeltaRuleSpec, DeltaRuleWeights
 from outrider_shard.layers.attention import share_heads
 from outrider_shard.layers.cache_spec import SIDE, Cache
 from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
@@ -22,7 +22,9 @@ class LinearAttention:
         spec, loader = loader.spec.linear, loader.within(loader.spec.names.linear_attention)
         assert spec is not None
         own_values, own_keys = share_heads(spec.value_heads, spec.key_heads, loader.ranks)
-        self.attention_spec = Heads(len(own_keys), len(own_values), spec.key_dim, spec.value_dim)
+        self.attention_spec = DeltaRuleSpec(
+            len(own_keys), len(own_values), spec.key_dim, spec.value_dim
+        )
         self.cache = Cache(
             SIDE, self.attention_spec.cache_shape, torch.float32, loader.weights.device
         )
@@ -35,9 +37,9 @@ class LinearAttention:
         self.output = load_row_parallel(loader, "out_proj", values, bias=False)
 
         *starts, channels = accumulate((split.size for split in outputs[:3]), initial=0)
-        stored = loader.read("conv1d.weight", (channels, 1, TAPS))[:, 0]
+        stored = loader.read("conv1d.weight", (channels, 1, CONV_KERNEL_SIZE))[:, 0]
         taps = [stored[at:][list(own.part)] for at, own in zip(starts, outputs, strict=False)]
-        self._parameters = Parameters(
+        self._parameters = DeltaRuleWeights(
             taps=torch.cat(taps).T.float().contiguous(),
             rates=loader.read("A_log", (each.size,), each.part).float().exp(),
             biases=loader.read("dt_bias", (each.size,), each.part).float(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from outrider_kernels.lora import Slots
+from outrider_kernels.lora import LoRASlots
 from outrider_kernels.ops import Ops
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.splits import Piece
@@ -48,7 +48,7 @@ class Loader:
         )
         return cut(part, outputs.within_part)
 
-    def adapters(self, pieces: Sequence[Piece]) -> Slots | None:
+    def adapters(self, pieces: Sequence[Piece]) -> LoRASlots | None:
         """For the product of these pieces, if any adapter may add to it."""
         named = [piece._replace(name=self.prefix + piece.name) for piece in pieces]
         return self.sites.open(named) if self.sites else None

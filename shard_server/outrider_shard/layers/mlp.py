@@ -24,7 +24,7 @@ class MLP:
         wide = self._up(x, slots)  # which applies SwiGLU itself
         if self._activation == "geglu":
             gates, values = wide.chunk(2, 1)
-            wide = self._ops.gate(gates, values, "gelu_tanh")
+            wide = self._ops.act_and_mul(gates, values, "gelu_tanh")
         elif self._activation != "swiglu":
-            wide = self._ops.gelu(wide, by_tanh=self._activation == "gelu_tanh")
+            wide = self._ops.gelu(wide, tanh_approx=self._activation == "gelu_tanh")
         return self._down(wide, residual, slots)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from outrider_kernels.attention import Attention, Sequences
+from outrider_kernels.attention import AttentionImpl, SequenceBatch
 from outrider_kernels.linear_attention import DeltaRule
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, of_group
 
@@ -56,10 +56,10 @@ class Tokens:
         return self._slots[group]
 
 
-class AttentionMetadata(dict[int, Attention | DeltaRule]):
+class AttentionMetadata(dict[int, AttentionImpl | DeltaRule]):
     """What mixes tokens, for each cache group that has layers."""
 
-    def plan(self, by_group: Sequence[Sequences]) -> None:
+    def plan(self, by_group: Sequence[SequenceBatch]) -> None:
         for group, mixer in self.items():
             mixer.plan(of_group(by_group, group))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.ops import RmsNorm
+from outrider_kernels.ops import RMSNormWeights
 from outrider_shard.layers.loading import Loader
 
 
@@ -14,7 +14,7 @@ class Normed(NamedTuple):
     """The input of a matrix product, which may fuse a norm that is still `pending`."""
 
     x: Tensor
-    pending: RmsNorm | None
+    pending: RMSNormWeights | None
 
 
 def read_gains(loader: Loader, name: str, width: int) -> Tensor:
@@ -22,8 +22,8 @@ def read_gains(loader: Loader, name: str, width: int) -> Tensor:
     return stored + 1 if loader.spec.norm == "rms_plus_one" else stored
 
 
-def load_rms_norm(loader: Loader, name: str) -> RmsNorm:
-    return RmsNorm(read_gains(loader, name, loader.spec.hidden_size), loader.spec.norm_eps)
+def load_rms_norm(loader: Loader, name: str) -> RMSNormWeights:
+    return RMSNormWeights(read_gains(loader, name, loader.spec.hidden_size), loader.spec.norm_eps)
 
 
 def load_norm(loader: Loader, name: str) -> Callable[[Tensor], Normed]:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from outrider_kernels.attention import AttentionSpec, RotatingAttention
-from outrider_kernels.ops import HeadNorm, Ops
+from outrider_kernels.attention import AttentionSpec, FusedRopeAttention
+from outrider_kernels.ops import Ops, QKNorm
 from outrider_shard.layers.cache_spec import FULL, PAGE_TOKENS, SIDE, Cache
 from outrider_shard.layers.model_input import ModelInput
 
@@ -28,7 +28,7 @@ class PagedAttention:
         self,
         qkv: Tensor,
         cos_sin: Tensor | None,
-        norm: HeadNorm | None,
+        norm: QKNorm | None,
         batch: ModelInput,
         cache: Tensor,
     ) -> Tensor:
@@ -36,11 +36,11 @@ class PagedAttention:
             len(qkv), self.attention_spec.query_heads, self.attention_spec.head_dim
         )
         match batch.mixers(self.cache.group):
-            case [(_, RotatingAttention() as attention)]:
-                attention.rotate_and_run(qkv, cos_sin, norm, cache, attended)
+            case [(_, FusedRopeAttention() as attention)]:
+                attention.rope_and_run(qkv, cos_sin, norm, cache, attended)
             case attentions:
                 slots = batch.tokens.slots(self.cache.group)
-                queries = self._ops.rotate_and_cache(qkv, cache, slots, cos_sin, norm)
+                queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
                 for span, planned in attentions:
                     planned.run(queries[span], cache, attended[span])
         return attended

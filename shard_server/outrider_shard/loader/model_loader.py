@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from outrider_kernels.cpu import choose_instructions
-from outrider_kernels.fast_paths import OF_GPU, FastPath, FastPaths, choose_fast_paths
+from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig, Tier
 from outrider_runtime.phases import phase
@@ -145,7 +145,7 @@ def _assemble(
         backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
     if device.type == "cuda":
         on = backends.fast_paths
-        log.info("fast paths: %s; off: %s", _listed(on), _listed(OF_GPU - on))
+        log.info("fast paths: %s; off: %s", _listed(on), _listed(GPU_FAST_PATHS - on))
     config = source.config
     rope = (config.model.rope_scaling, config.model.rope_factor)
     origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)

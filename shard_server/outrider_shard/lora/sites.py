@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPaths
-from outrider_kernels.lora import Shape, Slots, slots_for
+from outrider_kernels.lora import LoRAShape, LoRASlots, lora_slots_for
 from outrider_shard.errors import StartupError
 from outrider_shard.layers.splits import Piece
 from outrider_shard.lora.files import AdapterFiles, LowRank, bare_name
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class _Site(NamedTuple):
     pieces: Sequence[Piece]  # whose outputs lie side by side
-    slots: Slots
+    slots: LoRASlots
 
 
 class Sites:
@@ -51,7 +51,7 @@ class Sites:
         self._sites: list[_Site] = []
         self._shapes: dict[str, tuple[int, int]] = {}
 
-    def open(self, pieces: Sequence[Piece]) -> Slots | None:
+    def open(self, pieces: Sequence[Piece]) -> LoRASlots | None:
         """For each product, as the model loads."""
         pieces = [piece._replace(name=bare_name(piece.name)) for piece in pieces]
         shapes = {piece.name: piece.shape for piece in pieces}
@@ -59,8 +59,8 @@ class Sites:
         if not (rank := sum(map(self._highest_rank, shapes))):
             return None
         outputs = sum(piece.outputs.taken for piece in pieces)
-        shape = Shape(self.slot_count, rank, outputs, pieces[0].inputs.taken)
-        slots = slots_for(shape, self._dtype, self._device, self._fast_paths)
+        shape = LoRAShape(self.slot_count, rank, outputs, pieces[0].inputs.taken)
+        slots = lora_slots_for(shape, self._dtype, self._device, self._fast_paths)
         self._sites.append(_Site(pieces, slots))
         return slots
 
@@ -106,7 +106,7 @@ class Sites:
             site.slots.fill(slot, prepared)
 
     def group(self, slots: Tensor) -> Tensor:
-        """As `Slots.group`."""
+        """As `LoRASlots.group`."""
         return self._sites[0].slots.group(slots) if self._sites else slots
 
     def _check_complete(self, adapter: AdapterFiles) -> None:

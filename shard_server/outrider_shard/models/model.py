@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec
-from outrider_kernels.linear_attention import Heads
+from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.attention_backends import AttentionBackends
@@ -43,7 +43,7 @@ class ModelTraits(NamedTuple):
 class Network(ABC):
     traits: ModelTraits
     caches: Sequence[Cache]
-    attention_specs: dict[int, AttentionSpec | Heads]  # for each cache group that has layers
+    attention_specs: dict[int, AttentionSpec | DeltaRuleSpec]  # by cache group, if it has layers
     adapters: AdapterStore | None = None
     stage_input: StageInput | None = None
 

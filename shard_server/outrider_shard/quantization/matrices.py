@@ -43,8 +43,8 @@ class Matrices:
             coded = rounded(whole, self.rounding)
         if coded is None:
             return self._plain(name, shape, rows, columns, transposed)
-        rounds_inputs = scheme.rounds_inputs if scheme else self.rounding == "fp8"
-        return cut(coded._replace(rounds_inputs=rounds_inputs and may_round), *part)
+        quantize_activations = scheme.quantize_activations if scheme else self.rounding == "fp8"
+        return cut(coded._replace(quantize_activations=quantize_activations and may_round), *part)
 
     def _plain(
         self, name: str, shape: tuple[int, int], rows: range, columns: range, transposed: bool

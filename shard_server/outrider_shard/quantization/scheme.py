@@ -24,7 +24,7 @@ class Scheme(NamedTuple):
     like: str  # the rounding that gives much the same layout, for random weights and for its size
     spans: tuple[int, ...] = ()  # so many rows or columns may share a scale
     stores_zeros_less_one: bool = False
-    rounds_inputs: bool = False  # its 8-bit matrices are meant for inputs of the same type
+    quantize_activations: bool = False  # its 8-bit matrices are meant for inputs of the same type
 
 
 def read_scheme(folder: Path, raw_config: _Config) -> Scheme | None:
@@ -113,7 +113,7 @@ def _awq(config: _Config) -> Scheme:
 
 def _compressed_tensors(config: _Config) -> Scheme:
     name, spans, like = "compressed-tensors", list[int](), "eetq"
-    rounds_inputs: list[bool] = []
+    quantize_activations: list[bool] = []
     dense = ("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
     _require(name, config, "format", None, "mixed-precision", *dense)
     _require(f"{name}' sparsity", config.get("sparsity_config") or {}, "format", None, "dense")
@@ -129,10 +129,12 @@ def _compressed_tensors(config: _Config) -> Scheme:
             spans += [weights.get("group_size") or 0, *(weights.get("block_structure") or ())]
             like = "fp8" if weights["type"] == "float" else _LIKE_INTEGERS[weights["num_bits"]]
             if weights["num_bits"] == 8:
-                rounds_inputs.append(_can_round(group.get("input_activations"), weights["type"]))
+                quantize_activations.append(
+                    _can_round(group.get("input_activations"), weights["type"])
+                )
     flags = (name, "fp8" if like == "fp8" else "marlin")
-    all_round = bool(rounds_inputs) and all(rounds_inputs)
-    return Scheme(name, flags, like, tuple(map(int, spans)), rounds_inputs=all_round)
+    all_round = bool(quantize_activations) and all(quantize_activations)
+    return Scheme(name, flags, like, tuple(map(int, spans)), quantize_activations=all_round)
 
 
 def _can_round(inputs: _Config | None, kind: str) -> bool:
@@ -146,7 +148,7 @@ def _can_round(inputs: _Config | None, kind: str) -> bool:
 def _fp8(config: _Config) -> Scheme:
     _require("FP8", config, "fmt", None, "e4m3")
     spans = tuple(map(int, config.get("weight_block_size") or ()))
-    return Scheme("fp8", ("fp8",), "fp8", spans, rounds_inputs=True)
+    return Scheme("fp8", ("fp8",), "fp8", spans, quantize_activations=True)
 
 
 def _modelopt(config: _Config) -> Scheme | None:
@@ -155,7 +157,7 @@ def _modelopt(config: _Config) -> Scheme | None:
         return None  # only the KV cache was calibrated
     _require("ModelOpt", config, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
     is_weight_only = config["quant_algo"].lower().endswith("_wo")
-    return Scheme("modelopt", ("fp8",), "fp8", (128,), rounds_inputs=not is_weight_only)
+    return Scheme("modelopt", ("fp8",), "fp8", (128,), quantize_activations=not is_weight_only)
 
 
 def _bitsandbytes(config: _Config) -> Scheme:

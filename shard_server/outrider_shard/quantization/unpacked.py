@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.quantized import Quantized, arrange
+from outrider_kernels.quantized import QuantizedWeight, repack_quantized
 
 
 class UnpackedMatrix(NamedTuple):
-    """As `Quantized`, but with a byte for each code, and with groups of any inputs."""
+    """As `QuantizedWeight`, but with a byte for each code, and with groups of any inputs."""
 
     codes: Tensor  # [outputs, inputs]
     scales: Tensor  # [outputs, groups], float32
     groups: Tensor  # [inputs], on the host: each one's column in `scales`
     zeros: Tensor | None = None
     table: Tensor | None = None
-    rounds_inputs: bool = False
+    quantize_activations: bool = False
 
 
 Readable = Tensor | UnpackedMatrix
@@ -40,7 +40,7 @@ def cut(matrix: Readable, rows: slice | list[int], columns: slice = slice(None))
     )
 
 
-def join(matrices: Sequence[Readable]) -> Tensor | Quantized | None:
+def join(matrices: Sequence[Readable]) -> Tensor | QuantizedWeight | None:
     """One on top of the other, for `Ops.pack`. None if they cannot share a layout."""
     plain = [one for one in matrices if isinstance(one, Tensor)]
     coded = [one for one in matrices if isinstance(one, UnpackedMatrix)]
@@ -52,11 +52,11 @@ def join(matrices: Sequence[Readable]) -> Tensor | Quantized | None:
     if any(one.zeros is not None and one.zeros.any() for one in coded):
         zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in coded])
     codes, scales = _stacked([one.codes for one in coded]), _stacked([one.scales for one in coded])
-    arranged = arrange(codes, scales, zeros, coded[0].table, coded[0].groups)
-    return replace(arranged, rounds_inputs=all(one.rounds_inputs for one in coded))
+    arranged = repack_quantized(codes, scales, zeros, coded[0].table, coded[0].groups)
+    return replace(arranged, quantize_activations=all(one.quantize_activations for one in coded))
 
 
-def alone(matrix: Readable) -> Tensor | Quantized:
+def alone(matrix: Readable) -> Tensor | QuantizedWeight:
     joined = join([matrix])
     assert joined is not None
     return joined

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.sampling import Draw, noise_key, sample_for
+from outrider_kernels.sampling import SamplingInputs, noise_key, sample_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.row_table import RowTable
@@ -43,6 +43,6 @@ class GumbelSampler:
 
     def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that these rows would sample at these positions, and their logprobs."""
-        draw = Draw(self._temperatures[rows], self._keys[rows], positions)
+        draw = SamplingInputs(self._temperatures[rows], self._keys[rows], positions)
         token_ids, logprobs = self._sample(logits, draw)
         return self._ranks.broadcast(token_ids), logprobs

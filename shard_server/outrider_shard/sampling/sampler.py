@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from outrider_kernels.transfer import Mark, download, upload
+from outrider_kernels.transfer import DeviceEvent, download, upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.output import ModelRunnerOutput
 from outrider_shard.batch.row_table import Ints, RowTable
@@ -120,7 +120,7 @@ class Sampler:
             self.history[new.row, : len(token_ids)] = token_ids
 
     def _fetch_last_tokens(self) -> Callable[[], Ints]:
-        copy, copied = download(self._table.last_tokens), Mark(self._device)
+        copy, copied = download(self._table.last_tokens), DeviceEvent(self._device)
 
         def wait() -> Ints:
             copied.wait()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.ngrams import continuation_for
+from outrider_kernels.ngrams import ngram_lookup_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.row_table import ForwardBatch, RowTable
@@ -18,7 +18,7 @@ class NgramDrafter(Drafter):
     def __init__(self, model: LoadedModel, table: RowTable, history: Tensor) -> None:
         self._table = table
         self._history = history
-        self._continuation = continuation_for(model.device, model.backend.fast_paths)
+        self._continuation = ngram_lookup_for(model.device, model.backend.fast_paths)
         self._offsets = torch.arange(1, 1 + model.draft_tokens, device=model.device)
 
     def apply(self, step: pb.Step) -> None:

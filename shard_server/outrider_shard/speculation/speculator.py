@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_kernels.transfer import Mark, upload
+from outrider_kernels.transfer import DeviceEvent, upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.output import NO_TOKEN, IntermediateTensors, ModelRunnerOutput
 from outrider_shard.batch.row_table import ForwardBatch, Ints
@@ -54,7 +54,7 @@ class _Unread(NamedTuple):
     rows: Ints
     is_current: npt.NDArray[np.bool_]  # or else the row has a new owner
     drawn: Tensor
-    mark: Mark
+    mark: DeviceEvent
 
 
 class Speculator:
@@ -107,7 +107,7 @@ class Speculator:
             return
         drawn = output.add_tokens(accept(hidden)[: len(rows)])
         self._target.table.computed_on_host[rows] += 1
-        mark = Mark(self._target.model.device)
+        mark = DeviceEvent(self._target.model.device)
         self._unread.append(_Unread(rows, np.ones(len(rows), bool), drawn, mark))
 
     def hand_on(self, work: ForwardBatch, count: int) -> IntermediateTensors:

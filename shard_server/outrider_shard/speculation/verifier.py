@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider_kernels.transfer import Mirror
+from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.output import NO_TOKEN
 from outrider_shard.batch.row_table import Ints
 from outrider_shard.forward.forward_pass import ForwardPass
@@ -32,7 +32,7 @@ class Verifier:
         self._attention = attention
         self._size = size
         # The rows, whether each advances (padding does not), and each token's row.
-        self._inputs = Mirror(size * (2 + self._width), torch.int64, device)
+        self._inputs = StaticBuffer(size * (2 + self._width), torch.int64, device)
         self._rows, self._advances, self._token_rows = self._inputs.tensor.split(
             [size, size, size * self._width]
         )

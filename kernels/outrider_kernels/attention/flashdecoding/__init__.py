@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from outrider_kernels.attention.base import Attention, AttentionSpec
+from outrider_kernels.attention.base import AttentionImpl, AttentionSpec
 from outrider_kernels.attention.flashdecoding.decode import (
     MOST_ROTATING_ROWS,
     Decode,
@@ -23,10 +23,10 @@ class FlashDecodingBackend:
         if attention_spec.invariant:
             self.fast_paths -= {FastPath.SHARED_PREFIX}
 
-    def prefill(self, graph_tokens: int | None = None) -> Attention:
+    def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         return Prefill(self._attention_spec, graph_tokens)
 
-    def decode(self, graph_rows: int | None = None, queries: int = 1) -> Attention:
+    def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         attention_spec = self._attention_spec
         if narrow_tiling(attention_spec, queries).lanes > wide_tiling(attention_spec).lanes:
             return Prefill(attention_spec, queries)

@@ -5,7 +5,7 @@ import torch
 import triton
 from torch import Tensor
 
-from outrider_kernels.attention.base import AttentionSpec, RotatingAttention, Sequences
+from outrider_kernels.attention.base import AttentionSpec, FusedRopeAttention, SequenceBatch
 from outrider_kernels.attention.flashdecoding.decode_kernels import attend_own, attend_shared
 from outrider_kernels.attention.flashdecoding.planning import PIECE_FIELDS, Budget, cut
 from outrider_kernels.attention.flashdecoding.tiles import (
@@ -16,8 +16,8 @@ from outrider_kernels.attention.flashdecoding.tiles import (
 )
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops.reference import HeadNorm
-from outrider_kernels.transfer import Mirror
+from outrider_kernels.ops.reference import QKNorm
+from outrider_kernels.transfer import StaticBuffer
 
 MOST_ROTATING_ROWS = 2  # with more, the larger kernel costs more than the launch that it saves
 _LEAST_SAVED_BYTES = 48 << 20  # of one layer's KV; for less, the extra kernel and merge cost more
@@ -73,7 +73,7 @@ class Decode:
             self._narrow["num_stages"] = self._wide["num_stages"]
         self._reserve(graph_rows or 1)
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
         if self._graph_rows is None and len(sequences.kv_counts) > self._rows:
             self._reserve(len(sequences.kv_counts))
@@ -105,7 +105,7 @@ class Decode:
         # The number of shared pieces, then the three arrays of `Pieces`. All go in one copy.
         lines = [1, budget.most_own_pieces(rows), budget.most_shared_pieces(rows)]
         self._starts = (np.cumsum(lines) * PIECE_FIELDS).tolist()
-        self._table = Mirror(self._starts[-1] + 2 * rows, torch.int32, device)
+        self._table = StaticBuffer(self._starts[-1] + 2 * rows, torch.int32, device)
         self._own, self._shared, self._members = (self._table.tensor[at:] for at in self._starts)
         self._arrivals = torch.zeros(
             rows, attention_spec.kv_heads, dtype=torch.int32, device=device
@@ -133,7 +133,7 @@ class Decode:
         )
 
 
-class RotatingDecode(Decode, RotatingAttention):
+class RotatingDecode(Decode, FusedRopeAttention):
     """For up to `MOST_ROTATING_ROWS` sequences, whose time is all latency."""
 
     def __init__(
@@ -142,8 +142,8 @@ class RotatingDecode(Decode, RotatingAttention):
         super().__init__(attention_spec, fast_paths - {FastPath.SHARED_PREFIX}, graph_rows)
         self._narrow["num_warps"] *= 2
 
-    def rotate_and_run(
-        self, qkv: Tensor, cos_sin: Tensor | None, norm: HeadNorm | None, cache: Tensor, out: Tensor
+    def rope_and_run(
+        self, qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, cache: Tensor, out: Tensor
     ) -> None:
         rotation = (cos_sin, *(norm or (None, None, 0.0)))
         self._attend_own(*self._common_arguments(qkv, cache), out=out, rotation=rotation)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.attention.base import AttentionSpec, Sequences
+from outrider_kernels.attention.base import AttentionSpec, SequenceBatch
 from outrider_kernels.attention.flashdecoding.tiles import (
     attend_to,
     constants,
@@ -20,7 +20,7 @@ class Prefill:
         self._graph_tokens = graph_tokens
         self._constants = constants(attention_spec, wide_tiling(attention_spec))
 
-    def plan(self, sequences: Sequences) -> None:
+    def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
         most_queries = self._graph_tokens or int(sequences.query_counts.max())
         blocks = triton.cdiv(

@@ -1,4 +1,4 @@
-"""Matrix products on `Quantized` weights on a GPU. `tilings` says which kernel takes which."""
+"""GEMM on quantized weights on a GPU. `tilings` says which kernel takes which shape."""
 
 from typing import Any
 
@@ -7,20 +7,20 @@ from torch import Tensor
 from outrider_kernels.gemm.quantized import decoding, eight_bits, inputs, one_row, tiles
 from outrider_kernels.gemm.quantized.tilings import tiling_for
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.ops.reference import RmsNorm
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import RMSNormWeights
+from outrider_kernels.quantized import QuantizedWeight
 
 __all__ = ["expanded", "multiply", "tiling_for"]
 
 
 def multiply(
     x: Tensor,
-    weight: Quantized,
+    weight: QuantizedWeight,
     bias: Tensor | None,
     out: Tensor,
     tiling: Tiling,
     *,
-    norm: RmsNorm | None = None,
+    norm: RMSNormWeights | None = None,
     added_times: float | None = None,
     dependent: bool = False,
 ) -> None:
@@ -39,7 +39,7 @@ def multiply(
 
 
 def expanded(
-    x: Tensor, norm: RmsNorm | None, weight: Quantized, *, dependent: bool
+    x: Tensor, norm: RMSNormWeights | None, weight: QuantizedWeight, *, dependent: bool
 ) -> tuple[Tensor, Tensor]:
     """Plain inputs and a plain weight with the same product."""
     plain = decoding.expand(weight, x.dtype)

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.quantized import QuantizedWeight
 
 HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 _FORMS = {torch.uint8: "nibbles", torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
 
-def describe(weight: Quantized) -> dict[str, Any]:
+def describe(weight: QuantizedWeight) -> dict[str, Any]:
     """The arguments that every kernel takes, after the codes."""
     return {
         "scales_ptr": weight.scales,
@@ -25,7 +25,7 @@ def describe(weight: Quantized) -> dict[str, Any]:
     }
 
 
-def expand(weight: Quantized, dtype: torch.dtype) -> Tensor:
+def expand(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """[outputs, width]"""
     out, block = weight.codes.new_empty(weight.outputs, weight.width, dtype=dtype), 512
     _expand[(weight.outputs, triton.cdiv(weight.width, 8 * block))](

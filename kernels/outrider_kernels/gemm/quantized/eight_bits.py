@@ -8,13 +8,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.gemm.skinny import activated, place_among, store_product
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.quantized import QuantizedWeight
 
 
 def multiply(
     x: Tensor,
     x_scales: Tensor,
-    weight: Quantized,
+    weight: QuantizedWeight,
     bias: Tensor | None,
     out: Tensor,
     tiling: Tiling,

@@ -7,15 +7,15 @@ from torch import Tensor
 
 from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.norm_rope.fused import normed
-from outrider_kernels.ops.reference import RmsNorm
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import RMSNormWeights
+from outrider_kernels.quantized import QuantizedWeight
 
 _TILE_ROWS = 128
 _LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 
 def in_planes(
-    x: Tensor, norm: RmsNorm | None, weight: Quantized, planes: int, *, dependent: bool
+    x: Tensor, norm: RMSNormWeights | None, weight: QuantizedWeight, planes: int, *, dependent: bool
 ) -> Tensor:
     """[rows, width], by the weight's columns: first every `planes`th, then those after them."""
     out = x.new_empty(len(x), weight.width)
@@ -24,7 +24,7 @@ def in_planes(
 
 
 def rounded(
-    x: Tensor, norm: RmsNorm | None, weight: Quantized, *, dependent: bool
+    x: Tensor, norm: RMSNormWeights | None, weight: QuantizedWeight, *, dependent: bool
 ) -> tuple[Tensor, Tensor]:
     """[rows, width] in the type of the weight's codes, and a scale for each row.
 
@@ -38,8 +38,8 @@ def rounded(
 
 def _launch(
     x: Tensor,
-    norm: RmsNorm | None,
-    weight: Quantized,
+    norm: RMSNormWeights | None,
+    weight: QuantizedWeight,
     out: Tensor,
     scales: Tensor | None,
     planes: int,

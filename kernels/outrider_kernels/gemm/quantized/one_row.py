@@ -12,20 +12,20 @@ from outrider_kernels.dependent_launch import await_inputs, launch_options
 from outrider_kernels.gemm.quantized.decoding import describe, look_up
 from outrider_kernels.gemm.skinny import finish
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.ops.reference import RmsNorm
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.ops.reference import RMSNormWeights
+from outrider_kernels.quantized import QuantizedWeight
 
 _SMALL = tl.constexpr(2.0**-60)  # the sums' unit; inputs may be up to 2 ** 38
 
 
 def multiply(
     x: Tensor,
-    weight: Quantized,
+    weight: QuantizedWeight,
     bias: Tensor | None,
     out: Tensor,
     tiling: Tiling,
     *,
-    norm: RmsNorm | None = None,
+    norm: RMSNormWeights | None = None,
     added_times: float | None = None,
     dependent: bool = False,
 ) -> None:

@@ -15,12 +15,12 @@ from outrider_kernels.gemm.quantized.decoding import HAS_ASSEMBLY, describe, val
 from outrider_kernels.gemm.skinny import finish, place_among, weight_lines
 from outrider_kernels.gemm.split_k import is_last_part, shared_sums, sum_parts
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.quantized import QuantizedWeight
 
 
 def multiply(
     x: Tensor,
-    weight: Quantized,
+    weight: QuantizedWeight,
     bias: Tensor | None,
     out: Tensor,
     tiling: Tiling,

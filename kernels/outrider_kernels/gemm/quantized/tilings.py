@@ -5,7 +5,7 @@ Those for Hopper were the fastest on an H100, for the matrices of an 8B model.
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm.tilings import WAVE_PROGRAMS, Tiling, quickest
-from outrider_kernels.quantized import Quantized
+from outrider_kernels.quantized import QuantizedWeight
 
 _WIDE = 16384  # outputs
 # For the warm-up's sake, a tiling changes only after 1, 16, 32 and multiples of 64 rows up to this.
@@ -24,7 +24,7 @@ _EIGHT_BITS = {
 
 
 def tiling_for(
-    rows: int, itemsize: int, weight: Quantized, fast_paths: FastPaths, *, invariant: bool
+    rows: int, itemsize: int, weight: QuantizedWeight, fast_paths: FastPaths, *, invariant: bool
 ) -> Tiling | None:
     """None where it is quicker to write the weight out for cuBLAS."""
     if rows == 1 and FastPath.FEW_ROWS in fast_paths and not invariant:
@@ -44,19 +44,19 @@ def tiling_for(
     return tiling if invariant else tiling._replace(parts=_parts(rows, weight, tiling))
 
 
-def _elementwise(weight: Quantized) -> Tiling:
+def _elementwise(weight: QuantizedWeight) -> Tiling:
     """`stages` counts the steps whose codes are on their way."""
     per_warp, most_warps = 1024 // weight.bits, weight.bits
     warps = next((count for count in (1, 2, 4) if count * per_warp >= weight.width), most_warps)
     return Tiling(8, per_warp * warps, warps, 4, elementwise=True)
 
 
-def _takes_eight_bits(weight: Quantized) -> bool:
+def _takes_eight_bits(weight: QuantizedWeight) -> bool:
     fits = weight.group == weight.width or weight.group % 128 == 0
-    return weight.rounds_inputs and weight.bits == 8 and weight.zeros is None and fits
+    return weight.quantize_activations and weight.bits == 8 and weight.zeros is None and fits
 
 
-def _in_eight_bits(rows: int, weight: Quantized) -> Tiling:
+def _in_eight_bits(rows: int, weight: QuantizedWeight) -> Tiling:
     if weight.group == weight.width:
         return quickest(_EIGHT_BITS, rows if rows <= _MANY_ROWS else 8 * _MANY_ROWS, weight.outputs)
     # A step must have one scale a line, and needs registers for a sum of its own.
@@ -67,7 +67,7 @@ def _in_eight_bits(rows: int, weight: Quantized) -> Tiling:
     return Tiling(128, 128, 8, 5, rows=128, by_tma=True)
 
 
-def _parts(rows: int, weight: Quantized, tiling: Tiling) -> int:
+def _parts(rows: int, weight: QuantizedWeight, tiling: Tiling) -> int:
     """Decoding takes several programs on each multiprocessor to keep it busy."""
     room = WAVE_PROGRAMS * (3 if tiling.rows <= 32 else 2) // tiling.programs(rows, weight.outputs)
     return next((parts for parts in (4, 2) if parts <= min(room, weight.width // 512)), 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider_kernels.ops import Ops, RmsNorm
+from outrider_kernels.ops import Ops, RMSNormWeights
 
 
 def fuse_norms(model: Any, ops: Ops) -> None:
@@ -23,14 +23,14 @@ def fuse_norms(model: Any, ops: Ops) -> None:
         x = torch.linspace(-1, 3, len(weight)) * torch.tensor([[1], [eps**0.5]])
         x, tolerance = x.to(weight), 4 * torch.finfo(weight.dtype).eps
         for gains in (weight.data, weight.data + 1):
-            ours = partial(_norm, ops, RmsNorm(gains, eps), module.forward)
+            ours = partial(_norm, ops, RMSNormWeights(gains, eps), module.forward)
             with suppress(TypeError, RuntimeError):  # it takes other arguments
                 if torch.allclose(ours(x), module(x), rtol=tolerance, atol=1e-6):
                     module.forward = ours
                     break
 
 
-def _norm(ops: Ops, norm: RmsNorm, theirs: Any, x: Tensor, *more: Any, **named: Any) -> Any:
+def _norm(ops: Ops, norm: RMSNormWeights, theirs: Any, x: Tensor, *more: Any, **named: Any) -> Any:
     if more or named or x.dtype != norm.weight.dtype:
         return theirs(x, *more, **named)
     return ops.rms_norm(x.reshape(-1, x.shape[-1]).contiguous(), norm).view(x.shape)

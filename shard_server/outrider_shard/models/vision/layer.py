@@ -43,7 +43,7 @@ class TowerLayer:
         self._add(x, self._down, activate(wide, self._spec.activation, self._ops))
 
     def _add(self, x: Tensor, product: ColumnParallelLinear, inputs: Tensor) -> None:
-        self._ops.project_onto(x, inputs, product.weight, product.bias, 1.0)
+        self._ops.linear_add(x, inputs, product.weight, product.bias, 1.0)
 
 
 def _attend(qkv: Tensor, runs: Sequence[Run]) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.ops import Ops, RmsNorm
+from outrider_kernels.ops import Ops, RMSNormWeights
 from outrider_shard.layers.linear import ColumnParallelLinear
 from outrider_shard.layers.norm import Normed
 from outrider_shard.models.vision.spec import Activation, TowerSpec
@@ -50,7 +50,7 @@ class TowerLoader:
         width, eps, ops = self.spec.width, self.spec.norm_eps, self.ops
         gains = self.read(f"{name}.weight", width)
         if self.spec.norm == "rms":
-            return lambda x: ops.rms_norm(x, RmsNorm(gains, eps))
+            return lambda x: ops.rms_norm(x, RMSNormWeights(gains, eps))
         bias = self.read(f"{name}.bias", width)
         return lambda x: functional.layer_norm(x, (width,), gains, bias, eps)
 
@@ -63,5 +63,5 @@ def activate(x: Tensor, activation: Activation, ops: Ops) -> Tensor:
     if activation == "swiglu":
         return x  # a gated product has applied it
     if activation == "quick_gelu":
-        return ops.gate(x * 1.702, x, "sigmoid")
-    return ops.gelu(x, by_tanh=activation == "gelu_tanh")
+        return ops.act_and_mul(x * 1.702, x, "sigmoid")
+    return ops.gelu(x, tanh_approx=activation == "gelu_tanh")

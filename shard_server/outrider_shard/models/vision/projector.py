@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from outrider_kernels.ops import RmsNorm
+from outrider_kernels.ops import RMSNormWeights
 from outrider_shard.models.vision.parts import TowerLoader, activate, multiply
 
 
@@ -15,7 +15,7 @@ class Projector:
         self._pooling_norm = None
         if own.pooling_norm:  # Gemma's, with its gains less one and its matrix transposed
             gains = loader.read(f"{own.pooling_norm}.weight", spec.width) + 1
-            self._pooling_norm = RmsNorm(gains, spec.norm_eps)
+            self._pooling_norm = RMSNormWeights(gains, spec.norm_eps)
             weight = loader.read(own.products[0], spec.width, output_width).T
             self._products = [loader.product(weight, None)]
             return
