@@ -19,7 +19,7 @@ from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
 from outrider_shard.distributed.rank_info import RankInfo
-from outrider_shard.loader.fetching import fetch_base, fetch_draft
+from outrider_shard.loader.fetching import fetch_base, fetch_draft, prefetch_configs
 from outrider_shard.server.grpc_server import check_endpoint, new_server
 from outrider_shard.server.watchdog import Watchdog
 
@@ -82,6 +82,7 @@ def main(
     limit_spinning()
     folder, options["draft_model"] = fetch_base(wanted).folder, fetch_draft(wanted)
     config = OutriderConfig.of(**options, trust_remote_code=common.trust_remote_code)
+    prefetch_configs(folder, config)
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from outrider_runtime.config import LoRASource
+from outrider_runtime.config import LoRASource, OutriderConfig
 from outrider_shard.errors import StartupError
 from outrider_shard.loader.preflight import check_servable, why_not_native
 from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming
+from outrider_shard.models.configs import prefetch_config
 from outrider_shard.weights.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.weights.progress import OnStatus
 
@@ -57,6 +58,14 @@ def fetch_draft(options: Mapping[str, Any], on_status: OnStatus = lambda _: None
         return str(fetch_base(options, before_download=_check_draft, on_status=on_status).folder)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
+
+
+def prefetch_configs(folder: Path, config: OutriderConfig) -> None:
+    """Starts to read the native models' configs. Call it before torch is imported, to overlap."""
+    if not why_not_native(folder, config.model.model_tier):
+        prefetch_config(folder)
+    if config.speculative.draft_model:
+        prefetch_config(Path(config.speculative.draft_model))
 
 
 def _check_draft(files: ModelFiles) -> None:

@@ -18,7 +18,6 @@ from outrider_shard.errors import StartupError, UnsupportedError
 from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.vocabulary import check_same_vocabulary
-from outrider_shard.models.config_code import forget_config_code
 from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.model import LoadedModel, Network
 from outrider_shard.models.raw_config import read_raw_config
@@ -80,7 +79,6 @@ def _in_first_tier(source: Source) -> LoadedModel:
             if forced:
                 raise StartupError(f"--model-tier {forced}: {error.message}") from error
             reason = error.message
-    forget_config_code()
     from outrider_shard.models.transformers.loading import load_fallback
 
     dtype = source.dtype(in_our_products=False)

@@ -1,27 +1,92 @@
-"""A model's config, as transformers understands it."""
+"""A model's config as transformers reads it: with its defaults, and older spellings translated.
 
+Where torch can be imported, transformers' config classes import much of its modelling code,
+torchvision and torch's compiler, which takes up to seven seconds. A native model needs only the
+values, so a process without torch can read them while the shard imports torch.
+"""
+
+import json
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from outrider_runtime.folders import without_byte_order_marks
 from outrider_shard.errors import StartupError
 
+_IS_CONFIG = "__config__"  # tells a config from a plain dict in the JSON
 
-def read_config(folder: Path, *, with_own_code: bool = False) -> Any:
-    """transformers fills in the family's defaults, and translates older spellings."""
-    from transformers import AutoConfig  # here, since `forget_config_code` may have run
+_prefetched: dict[Path, Future[subprocess.CompletedProcess[bytes]]] = {}
+
+
+def prefetch_config(folder: Path) -> None:
+    """Starts the process whose answer `read_config` will take for this folder."""
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    thread = ThreadPoolExecutor(1, "config")
+    _prefetched[folder] = thread.submit(subprocess.run, command, stdout=subprocess.PIPE)
+    thread.shutdown(wait=False)
+
+
+def read_config(folder: Path) -> Any:
+    """A plain `PreTrainedConfig` with the attributes that the model's config class would have."""
+    # transformers may print too. If the process failed, reading the config here gives the reason.
+    if folder in _prefetched and (process := _prefetched[folder].result()).returncode == 0:
+        return json.loads(process.stdout.splitlines()[-1], object_hook=_from_values)
+    return json.loads(_config_json(folder), object_hook=_from_values)
+
+
+def read_transformers_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
+    """An instance of the model's config class, which transformers' modelling code needs."""
+    from transformers import AutoConfig
 
     with blaming_the_config(), without_byte_order_marks(folder) as clean:
-        return AutoConfig.from_pretrained(clean, trust_remote_code=with_own_code)
+        return AutoConfig.from_pretrained(clean, trust_remote_code=trust_remote_code)
 
 
 @contextmanager
 def blaming_the_config() -> Iterator[None]:
+    """Reports any other exception than a `StartupError` as a fault of config.json."""
     try:
         yield
     except StartupError:
         raise
     except Exception as error:  # transformers' validators raise many types
         raise StartupError(f"config.json is not valid: {error}") from error
+
+
+def _config_json(folder: Path) -> str:
+    return json.dumps(read_transformers_config(folder), default=_to_values)
+
+
+def _to_values(config: Any) -> Any:
+    """Its fields, and the aliases, properties and constants that its class adds to the base's."""
+    from transformers import PreTrainedConfig
+
+    if not isinstance(config, PreTrainedConfig):
+        return list(config) if isinstance(config, set) else str(config).removeprefix("torch.")
+    values = {**vars(config), "model_type": config.model_type, _IS_CONFIG: True}
+    for name in {*dir(config), *config.attribute_map} - {*dir(PreTrainedConfig), *values}:
+        with suppress(Exception):  # a property may not apply to this model
+            if not name.startswith("_") and not callable(value := getattr(config, name)):
+                values[name] = value
+    return values
+
+
+def _from_values(values: dict[str, Any]) -> Any:
+    from transformers import PreTrainedConfig
+
+    if not values.pop(_IS_CONFIG, False):
+        return values
+    vars(config := PreTrainedConfig()).update(values)
+    return config
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to bar an import
+    try:
+        print(_config_json(Path(sys.argv[1])))
+    except (StartupError, KeyboardInterrupt):
+        sys.exit(1)

@@ -24,7 +24,6 @@ from outrider_shard.distributed.peers import Peers
 from outrider_shard.distributed.process_groups import join
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.model_loader import load_model
-from outrider_shard.models.config_code import import_config_code
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.server.service import ShardService
 from outrider_shard.server.spans import RowSpans
@@ -43,8 +42,6 @@ def load(
 ) -> LoadedModel:
     """Call it in the launch thread."""
     torch.set_grad_enabled(False)
-    with phase("importing transformers"):
-        import_config_code()
     with phase("claiming the device"):
         device = claim_device(place, config.parallel.collectives)
         set_device_in_threads(device)

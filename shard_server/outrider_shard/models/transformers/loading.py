@@ -14,7 +14,7 @@ from outrider_runtime.config import Tier
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
-from outrider_shard.models.configs import read_config
+from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
 from outrider_shard.models.rope_settings import rescale, settings_by_key, switches
@@ -101,14 +101,14 @@ def _config_and_class(source: Source) -> tuple[Any, Any]:
     if kind is None and (own := next(filter(None, map(own_code.get, _AUTO_CLASSES)), None)):
         if not source.config.model.trust_remote_code:
             raise StartupError(f"{name} has code of its own, which needs --trust-remote-code")
-        hf_config = read_config(source.folder, with_own_code=True)
+        hf_config = read_transformers_config(source.folder, trust_remote_code=True)
         return hf_config, get_class_from_dynamic_module(own, source.folder)
     if not is_known:
         raise StartupError(
             f"unsupported architecture {name}: transformers {transformers.__version__} does not "
             f"know the model_type {raw.get('model_type')!r}; a newer version may"
         )
-    hf_config = read_config(source.folder)
+    hf_config = read_transformers_config(source.folder)
     return hf_config, _text_generating_class(hf_config, kind, name or hf_config.model_type)
 
 
@@ -158,7 +158,7 @@ def _build(kind: Any, hf_config: Any, source: Source, dtype: torch.dtype) -> Any
     transformers.logging.set_verbosity_error()  # it would print a table of what is checked below
     model, report = kind.from_pretrained(
         None,
-        hf_config=hf_config,
+        config=hf_config,
         state_dict=checkpoint.as_stored(),
         dtype=dtype,
         output_loading_info=True,

@@ -1,0 +1,49 @@
+"""A native model's config is read without transformers' modelling code, and loses nothing."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoConfig, PreTrainedConfig
+
+from outrider_shard.errors import StartupError
+from outrider_shard.models.configs import prefetch_config, read_config
+from tiny_configs import CONFIGS
+
+
+def assert_same_attributes(ours, expected):
+    for name in {*expected.to_dict(), *expected.attribute_map} - {"transformers_version", "dtype"}:
+        value = getattr(expected, name, None)
+        if isinstance(value, PreTrainedConfig):
+            assert_same_attributes(getattr(ours, name), value)
+        else:
+            assert json.dumps(getattr(ours, name, None)) == json.dumps(value), name
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_it_has_the_attributes_of_transformers_config(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    assert_same_attributes(read_config(tmp_path), AutoConfig.from_pretrained(tmp_path))
+
+
+def test_a_prefetched_config_imports_no_modelling_code(tmp_path):
+    config = {"model_type": "llava", "text_config": {"model_type": "llama", "hidden_size": 64}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    program = """
+import sys, pathlib
+from outrider_shard.models.configs import prefetch_config, read_config
+prefetch_config(folder := pathlib.Path(sys.argv[1]))
+import outrider_shard.loader.model_loader
+assert read_config(folder).get_text_config().head_dim == 2
+slow = {"transformers.activations", "transformers.generation.utils", "torch._dynamo"}
+assert not slow & sys.modules.keys(), slow & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+def test_a_prefetched_config_that_is_not_valid_is_refused_with_the_cause(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
+    prefetch_config(tmp_path)
+    with pytest.raises(StartupError, match=r"config\.json is not valid: .*hidden_size"):
+        read_config(tmp_path)
