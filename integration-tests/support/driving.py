@@ -57,25 +57,18 @@ class Output:
             scores[notes.prompt_position - 1 :] = zip(notes.prompt_logprobs, tops, strict=True)
         return scores
 
-    def begin(self, cached_tokens):
-        self.cached_tokens = cached_tokens
-
-    def annotate(self, notes):
-        self.notes.append(notes)
-
-    def note_drafts(self, drafted, accepted):
-        self.drafted += drafted
-        self.accepted += accepted
-
-    def accept(self, token_id, logprob):
-        self.token_ids.append(token_id)
-        self.logprobs.append(logprob)
-        return len(self.token_ids) != self.stop_after
-
-    def fail(self, reason):
-        self.error = reason
-
-    refuse = fail
+    def put(self, output):
+        if output.cached_tokens is not None:
+            self.cached_tokens = output.cached_tokens
+        if output.error is not None:
+            self.error = output.error
+        self.notes += output.notes
+        self.drafted += output.draft_tokens
+        self.accepted += output.accepted_draft_tokens
+        room = self.stop_after - len(self.token_ids) if self.stop_after else None
+        self.token_ids += output.token_ids[:room]
+        self.logprobs += output.logprobs[:room]
+        return room if len(self.token_ids) == self.stop_after else None
 
 
 class Driver:

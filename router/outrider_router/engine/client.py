@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.errors import RequestError
 from outrider_router.inputs.validation import Choice
-from outrider_router.scheduler.request import Sink
+from outrider_router.scheduler.core_output import OutputSink
 
 Abort = Callable[[RequestError], None]
 
@@ -33,7 +33,7 @@ class EngineClient(Protocol):
         """Whether any replica is."""
 
     def running(
-        self, order: EngineRequest, sinks: Sequence[Sink], abort: Abort
+        self, order: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
     ) -> AbstractContextManager[object]:
         """Each choice goes to its sink. Leaving the block stops the work, and frees the pages."""
 

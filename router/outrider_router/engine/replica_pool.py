@@ -14,7 +14,8 @@ from outrider_router.engine.lora_registry import LoRARegistry
 from outrider_router.engine.replica import OtherModelError, Replica
 from outrider_router.errors import RequestError, UnavailableError
 from outrider_router.kv_cache.radix_tree import pack
-from outrider_router.scheduler.request import Request, Sink
+from outrider_router.scheduler.core_output import OutputSink
+from outrider_router.scheduler.request import Request
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.warmup import recovery_timeout_error
 from outrider_router.telemetry import metrics
@@ -55,7 +56,7 @@ class ReplicaPool:
 
     @contextmanager
     def running(
-        self, order: EngineRequest, sinks: Sequence[Sink], abort: Abort
+        self, order: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
     ) -> Iterator[list[Request]]:
         requests = list(_requests(order, sinks))
 
@@ -180,7 +181,7 @@ class ReplicaPool:
         return found
 
 
-def _requests(order: EngineRequest, sinks: Sequence[Sink]) -> Iterator[Request]:
+def _requests(order: EngineRequest, sinks: Sequence[OutputSink]) -> Iterator[Request]:
     for index, (choice, sink) in enumerate(zip(order.choices, sinks, strict=True)):
         if index % order.choices_per_prompt == 0:
             first = Request(

@@ -12,7 +12,10 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import EngineError, InvalidRequestError, RequestError
 from outrider_router.inputs.validation import Choice
 from outrider_router.outputs.detokenizer import Detokenizer, Token
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.telemetry.metrics import TOKEN_GAP
+
+_NOT_FINITE = "the model's logits are not finite; a wider --dtype may help"
 
 
 class OutputQueue:
@@ -71,7 +74,7 @@ class PromptScores:
 
 
 class CompletionOutput:
-    """One choice's output: the scheduler's `Sink`."""
+    """One choice's output: the scheduler's `OutputSink`."""
 
     def __init__(
         self,
@@ -107,11 +110,43 @@ class CompletionOutput:
     def mean_logprob(self) -> float:
         return sum(token.logprob for token in self.tokens) / len(self.tokens)
 
-    def begin(self, cached_tokens: int) -> None:
-        self.cached_tokens = cached_tokens
-        self.begun_at = time.perf_counter()
+    def put(self, output: EngineCoreOutput) -> int | None:
+        """Detokenizes at once, so that a stop string ends the request in the step that wrote it."""
+        now, tokens = time.perf_counter(), self.tokens
+        for notes in output.notes:
+            self._add_notes(notes)
+        if output.draft_tokens:
+            self.draft_tokens += output.draft_tokens
+            self.accepted_draft_tokens += output.accepted_draft_tokens
+        for kept, token_id in enumerate(output.token_ids, 1):
+            logprob = output.logprobs[kept - 1]
+            if self._dead_end is not None and self._dead_end[0] == len(tokens):
+                self._output_queue.abort(InvalidRequestError(self._dead_end[1]))
+            if not math.isfinite(logprob):
+                self._output_queue.abort(EngineError(_NOT_FINITE))
+            if self._output_queue.error is not None:
+                return kept
+            token = self._output.add(token_id, logprob)
+            if self._coming_top:
+                token.top = self._coming_top.popleft()
+            if tokens:
+                TOKEN_GAP.observe(now - self.last_token_at)
+            else:
+                self.first_token_at = now
+            self.last_token_at = now
+            tokens.append(token)
+            self._put(self.index, token)
+            if token.finish is not None:
+                self.finished = True
+                return kept
+        if output.cached_tokens is not None:
+            self.cached_tokens, self.begun_at = output.cached_tokens, now
+        elif output.error is not None:
+            kind = InvalidRequestError if output.is_invalid_request else EngineError
+            self._output_queue.abort(kind(output.error))
+        return None
 
-    def annotate(self, notes: pb.RowNotes) -> None:
+    def _add_notes(self, notes: pb.RowNotes) -> None:
         if notes.HasField("error"):  # it counts only if the output gets that far
             self._dead_end = (len(self.tokens) + notes.tokens_before_error, notes.error)
         if notes.prompt_position:  # after a preemption it starts again
@@ -121,36 +156,6 @@ class CompletionOutput:
         self._coming_top += (
             pb.Ranking(token_ids=r.token_ids, logprobs=r.logprobs) for r in notes.top
         )
-
-    def note_drafts(self, drafted: int, accepted: int) -> None:
-        self.draft_tokens += drafted
-        self.accepted_draft_tokens += accepted
-
-    def accept(self, token_id: int, logprob: float) -> bool:
-        if self._dead_end is not None and self._dead_end[0] == len(self.tokens):
-            self.refuse(self._dead_end[1])
-        if not math.isfinite(logprob):
-            self.fail("the model's logits are not finite; a wider --dtype may help")
-        if self._output_queue.error is not None:
-            return False
-        token = self._output.add(token_id, logprob)
-        if self._coming_top:
-            token.top = self._coming_top.popleft()
-        now = time.perf_counter()
-        if self.tokens:
-            TOKEN_GAP.observe(now - self.last_token_at)
-        else:
-            self.first_token_at = now
-        self.last_token_at, self.finished = now, token.finish is not None
-        self.tokens.append(token)
-        self._put(self.index, token)
-        return token.finish is None
-
-    def fail(self, reason: str) -> None:
-        self._output_queue.abort(EngineError(reason))
-
-    def refuse(self, reason: str) -> None:
-        self._output_queue.abort(InvalidRequestError(reason))
 
 
 class Times(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.batch_limits import BatchLimits
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.planner import Planner
@@ -105,19 +106,6 @@ class CrashIsolator:
 
 
 class _Nobody:
-    def begin(self, cached_tokens: int) -> None:
-        pass
-
-    def annotate(self, notes: pb.RowNotes) -> None:
-        pass
-
-    def note_drafts(self, drafted: int, accepted: int) -> None:
-        pass
-
-    def accept(self, token_id: int, logprob: float) -> bool:
-        return True
-
-    def fail(self, reason: str) -> None:
-        log.error("the shards fail even on a prompt of one token: %s", reason)
-
-    refuse = fail
+    def put(self, output: EngineCoreOutput) -> None:
+        if output.error is not None:
+            log.error("the shards fail even on a prompt of one token: %s", output.error)

@@ -1,11 +1,12 @@
 """One step: the message for the shards, and whose rows it holds."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixGroup
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.request import ImageSpan, Request, RunningRequest
 from outrider_router.scheduler.speculation_policy import DraftPolicy
 from outrider_router.scheduler.step_budget import DecodeSteps
@@ -109,15 +110,30 @@ class SchedulerOutput:
             state.scheduled_tokens += tokens
             self._decoded.append(_awaiting(request, tokens))
 
-    def settle_scores(self, result: pb.StepResult) -> None:
+    def request_outputs(self, result: pb.StepResult, policy: DraftPolicy) -> list[EngineCoreOutput]:
+        """A record for each row of the result. Call it once: it also updates drafts and scores."""
+        token_ids, logprobs = result.token_ids[:], result.logprobs[:]
+        outputs = [
+            EngineCoreOutput(token_ids[start:end], logprobs[start:end])
+            for start, end in pairwise(accumulate(result.token_counts[:], initial=0))
+        ]
+        self._settle_drafts(result, policy, outputs)
+        self._settle_scores(result, outputs)
+        for place, notes in result.notes.items():
+            outputs[place].notes += (notes,)
+        return outputs
+
+    def _settle_scores(self, result: pb.StepResult, outputs: list[EngineCoreOutput]) -> None:
         """Caches the fresh prompt scores, and gives a request the cached ones that precede them."""
         for place, scoring in self._scorings.items():
             scoring.keep(result.notes[place])
             request, _ = self._prefilled[place]
             if not request.finished and (cached := scoring.take_cached()) is not None:
-                request.sink.annotate(cached)
+                outputs[place].notes = (cached,)
 
-    def settle_drafts(self, result: pb.StepResult, policy: DraftPolicy) -> None:
+    def _settle_drafts(
+        self, result: pb.StepResult, policy: DraftPolicy, outputs: list[EngineCoreOutput]
+    ) -> None:
         """Takes back the progress that was planned for the drafts that were not accepted."""
         (passes, draft_tokens, forecast), accepted = self._decode_steps, result.accepted_drafts
         policy.costs.note(forecast, result.seconds / passes)
@@ -126,7 +142,8 @@ class SchedulerOutput:
             state.scheduled_tokens -= passes * draft_tokens - sum(own)
             if not request.finished:
                 policy.note(request.drafts, draft_tokens, own)
-                request.sink.note_drafts(passes * draft_tokens, sum(own))
+                output = outputs[len(self._prefilled) + place]
+                output.draft_tokens, output.accepted_draft_tokens = passes * draft_tokens, sum(own)
 
     def land(self) -> None:
         """The step is in flight no more, with a result or without."""

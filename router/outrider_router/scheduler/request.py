@@ -3,37 +3,17 @@
 from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
 from outrider_router.kv_cache.score_cache import Scoring
+from outrider_router.scheduler.core_output import OutputSink
 from outrider_router.scheduler.speculation_policy import DraftRecord
 
 _NO_LIMIT = 2**32
 _NO_TOKEN_ID = 2**63
-
-
-class Sink(Protocol):
-    """Where a request's outcome goes. No method may raise, block or call the scheduler."""
-
-    def begin(self, cached_tokens: int) -> None:
-        """The request is admitted for the first time."""
-
-    def annotate(self, notes: pb.RowNotes) -> None:
-        """Take what a step has to say beside its tokens, before those tokens."""
-
-    def note_drafts(self, drafted: int, accepted: int) -> None:
-        """Take a step's numbers of draft tokens, before its tokens."""
-
-    def accept(self, token_id: int, logprob: float) -> bool:
-        """Take the next token, and say whether more are wanted."""
-
-    def fail(self, reason: str) -> None: ...
-
-    def refuse(self, reason: str) -> None:
-        """As `fail`, for a fault of the request's own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +73,7 @@ class Request:
     tokens: TokenIds  # the prompt, then the outputs that have settled; images become their `keys`
     max_total_tokens: int
     sampling: pb.Sampling
-    sink: Sink
+    sink: OutputSink
     cache_scope: bytes = b""  # it shares cached pages only with requests of the same scope
     adapter: str = ""  # its digest
     priority: int = 0  # lower is sooner
@@ -118,7 +98,7 @@ class Request:
         for span in self.images:
             self.tokens[span.start : span.end] = span.keys()
 
-    def fork(self, sampling: pb.Sampling, sink: Sink) -> "Request":
+    def fork(self, sampling: pb.Sampling, sink: OutputSink) -> "Request":
         """Another choice for a prompt that has not run yet. It does not score that prompt again.
 
         The two have one array of `tokens`, so each must copy it before it runs.
@@ -136,11 +116,11 @@ class Request:
     def must_run_alone(self) -> bool:
         return self.crash_record is not None and not self.crash_record.is_excused
 
-    def add_token(self, token_id: int) -> None:
-        self.tokens.append(token_id)
+    def add_tokens(self, token_ids: list[int]) -> None:
+        self.tokens.fromlist(token_ids)
         if self.crash_record:
-            self.crash_record.owed_tokens -= 1
-            if not self.crash_record.owed_tokens:
+            self.crash_record.owed_tokens -= len(token_ids)
+            if self.crash_record.owed_tokens <= 0:
                 self.crash_record = None
 
     @property

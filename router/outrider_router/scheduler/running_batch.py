@@ -3,6 +3,7 @@
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixFinder, SharedPrefixGroup
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.fair_queue import FairQueue
 from outrider_router.scheduler.lora_slots import AdapterSlots
@@ -110,7 +111,7 @@ class RunningBatch:
             request.admissions += 1
             if request.admissions == 1:
                 request.tokens = request.tokens[:]  # its twins have had the same array
-                request.sink.begin(allocation.cached_tokens)
+                request.sink.put(EngineCoreOutput(cached_tokens=allocation.cached_tokens))
             plan.add_row(request, state, self._images.names(request))
         return request in self.running
 

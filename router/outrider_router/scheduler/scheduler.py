@@ -1,12 +1,13 @@
 """Continuous batching that runs ahead: a step is planned before earlier ones have settled."""
 
 from collections import deque
-from itertools import chain, count, repeat
+from itertools import count
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.scheduler.batch_limits import BatchLimits
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.crash_isolation import CrashIsolator
 from outrider_router.scheduler.encoder_cache import EncoderCache, EncoderCacheEntry
 from outrider_router.scheduler.output import SchedulerOutput
@@ -84,8 +85,8 @@ class Scheduler:
     ) -> None:
         for request, span in self.encoder_cache.abandon(entry):
             self.finish_request(request)
-            end = request.sink.fail if is_our_fault else request.sink.refuse
-            end(f"image {span.image.number}: {reason}")
+            error = f"image {span.image.number}: {reason}"
+            request.sink.put(EngineCoreOutput(error=error, is_invalid_request=not is_our_fault))
 
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
@@ -116,20 +117,18 @@ class Scheduler:
         requests = [request for request, _ in plan]
         if requests and not requests[0].must_run_alone:
             self._limits.note_success()
-        plan.settle_drafts(result, self._step_budget.drafting)
-        plan.settle_scores(result)
-        for place, notes in result.notes.items():
-            if not requests[place].finished:
-                requests[place].sink.annotate(notes)
-        owners = chain.from_iterable(map(repeat, requests, list(result.token_counts)))
-        for request, token_id, logprob in zip(
-            owners, result.token_ids, result.logprobs, strict=True
-        ):
-            if not request.finished:
-                request.add_token(token_id)
-                wants_more = request.sink.accept(token_id, logprob)
-                if not wants_more or len(request.tokens) == request.max_total_tokens:
-                    self.finish_request(request)
+        outputs = plan.request_outputs(result, self._step_budget.drafting)
+        for request, output in zip(requests, outputs, strict=True):
+            token_ids = output.token_ids
+            if request.finished or not (token_ids or output.notes):
+                continue
+            room = request.max_total_tokens - len(request.tokens)
+            if is_last := len(token_ids) >= room:
+                del token_ids[room:], output.logprobs[room:]
+            kept = request.sink.put(output)
+            request.add_tokens(token_ids if kept is None else token_ids[:kept])
+            if is_last or kept is not None:
+                self.finish_request(request)
 
     def on_shards_lost(self, reason: str) -> None:
         """The shards are gone, and with them the steps in flight. Plan nothing until `resume`."""
@@ -182,4 +181,4 @@ class Scheduler:
 
     def _fail(self, request: Request, reason: str) -> None:
         self.finish_request(request)
-        request.sink.fail(reason)
+        request.sink.put(EngineCoreOutput(error=reason))

@@ -5,9 +5,9 @@ Each choice has a number on the link, and an order has its first choice's.
 
 from typing import Protocol
 
-from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.client import EngineRequest
 from outrider_router.errors import RequestError
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.telemetry.metrics import Families
 
@@ -48,16 +48,4 @@ class Worker(Protocol):
 
     def abort(self, first: int, error: RequestError, /) -> None: ...
 
-    # The rest are a `Sink`'s.
-
-    def begin(self, number: int, cached_tokens: int, /) -> None: ...
-
-    def annotate(self, number: int, notes: pb.RowNotes, /) -> None: ...
-
-    def note_drafts(self, number: int, drafted: int, accepted: int, /) -> None: ...
-
-    def accept(self, number: int, token_id: int, logprob: float, /) -> None: ...
-
-    def fail(self, number: int, reason: str, /) -> None: ...
-
-    def refuse(self, number: int, reason: str, /) -> None: ...
+    def put(self, number: int, output: EngineCoreOutput, /) -> None: ...

@@ -13,7 +13,7 @@ from outrider_router.engine.ipc.channel import Channel
 from outrider_router.engine.ipc.messages import EngineCore, Worker
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.errors import RequestError
-from outrider_router.scheduler.request import Sink
+from outrider_router.scheduler.core_output import EngineCoreOutput, OutputSink
 from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.telemetry import metrics
 from outrider_runtime.tasks import first_of
@@ -47,7 +47,7 @@ class RemoteEngineClient(Worker):
         self._lost: asyncio.Future[None] = loop.create_future()
         self._engine_core: EngineCore = link.stand_in(EngineCore)
         self._linked = asyncio.create_task(link.run())
-        self._sinks: dict[int, Sink] = {}
+        self._sinks: dict[int, OutputSink] = {}
         self._aborts: dict[int, Abort] = {}
         self._next_number = 0
 
@@ -58,7 +58,9 @@ class RemoteEngineClient(Worker):
         )
 
     @contextmanager
-    def running(self, order: EngineRequest, sinks: Sequence[Sink], abort: Abort) -> Iterator[None]:
+    def running(
+        self, order: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
+    ) -> Iterator[None]:
         first = self._next_number
         self._next_number += len(sinks)
         self._sinks.update(enumerate(sinks, first))
@@ -106,30 +108,10 @@ class RemoteEngineClient(Worker):
     async def collect(self) -> metrics.Families:
         return metrics.collect()
 
-    def accept(self, number: int, token_id: int, logprob: float) -> None:
-        if (sink := self._sinks.get(number)) and not sink.accept(token_id, logprob):
+    def put(self, number: int, output: EngineCoreOutput) -> None:
+        if (sink := self._sinks.get(number)) and sink.put(output) is not None:
             del self._sinks[number]
             self._engine_core.cancel(number)
-
-    def begin(self, number: int, cached_tokens: int) -> None:
-        if sink := self._sinks.get(number):
-            sink.begin(cached_tokens)
-
-    def annotate(self, number: int, notes: pb.RowNotes) -> None:
-        if sink := self._sinks.get(number):
-            sink.annotate(notes)
-
-    def note_drafts(self, number: int, drafted: int, accepted: int) -> None:
-        if sink := self._sinks.get(number):
-            sink.note_drafts(drafted, accepted)
-
-    def fail(self, number: int, reason: str) -> None:
-        if sink := self._sinks.get(number):
-            sink.fail(reason)
-
-    def refuse(self, number: int, reason: str) -> None:
-        if sink := self._sinks.get(number):
-            sink.refuse(reason)
 
     def abort(self, first: int, error: RequestError) -> None:
         if abort := self._aborts.get(first):

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Set
 from contextlib import ExitStack
 from functools import partial
 
-from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.client import EngineRequest
 from outrider_router.engine.ipc.channel import Channel
 from outrider_router.engine.ipc.messages import EngineCore, Worker
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.errors import RequestError
+from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.request import Request
 
 
@@ -21,25 +21,12 @@ class _RemoteSink:
         self._number = number
         self._end_ids = end_ids
 
-    def accept(self, token_id: int, logprob: float) -> bool:
+    def put(self, output: EngineCoreOutput) -> int | None:
         """Only the worker sees a stop string, and then it cancels."""
-        self._worker.accept(self._number, token_id, logprob)
-        return token_id not in self._end_ids
-
-    def begin(self, cached_tokens: int) -> None:
-        self._worker.begin(self._number, cached_tokens)
-
-    def annotate(self, notes: pb.RowNotes) -> None:
-        self._worker.annotate(self._number, notes)
-
-    def note_drafts(self, drafted: int, accepted: int) -> None:
-        self._worker.note_drafts(self._number, drafted, accepted)
-
-    def fail(self, reason: str) -> None:
-        self._worker.fail(self._number, reason)
-
-    def refuse(self, reason: str) -> None:
-        self._worker.refuse(self._number, reason)
+        self._worker.put(self._number, output)
+        if self._end_ids.isdisjoint(output.token_ids):
+            return None
+        return 1 + [token_id in self._end_ids for token_id in output.token_ids].index(True)
 
 
 class WorkerConnection(EngineCore):
