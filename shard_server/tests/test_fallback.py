@@ -2,14 +2,17 @@
 
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from checkpoints import copy_with
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_kernels.ops import ops_for
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.errors import StartupError
+from outrider_shard.models.transformers.hooks import forward_hidden
+from outrider_shard.models.transformers.norms import FusedRMSNorm, fuse_norms
 from tiny_configs import PAGED
 
 PROMPTS = random_prompts([1, 16, 45, 90])
@@ -136,3 +139,16 @@ def test_the_context_ends_where_transformers_would_change_its_angles(serve, chec
 def test_refusals(serve, checkpoint, tmp_path, name, changes, settings, cause):
     with pytest.raises(StartupError, match=cause):
         serve(copy_with(checkpoint(name), tmp_path / "model", **changes), **settings)
+
+
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-gemma2"])
+def test_the_paged_tier_fuses_norms_and_computes_no_logits_of_a_prompt(checkpoint, name):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint(name))
+    ids, head_shapes = torch.arange(10, 18), []
+    expected = model.model(ids[None]).last_hidden_state[0]
+    fuse_norms(model, ops_for(torch.device("cpu")))
+    model.lm_head.register_forward_hook(lambda _, __, output: head_shapes.append(output.shape))
+    torch.testing.assert_close(forward_hidden(model, ids, None), expected)
+    assert [shape.numel() for shape in head_shapes] == [0]
+    assert isinstance(model.model.norm, FusedRMSNorm)
+    assert model.model.norm.weight is model.model.norm.original.weight

@@ -1,1 +1,1 @@
-"""The tiers in which transformers' own code runs the model."""
+"""The transformers backend: runs a model that is not native with transformers' modelling code."""

@@ -1,29 +1,27 @@
-"""Runs a transformers model up to its head, with a function of ours as its attention."""
+"""Runs a transformers model with our attention function, through its `AttentionInterface`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-# With the first, the model makes no mask. With the second, it passes on a `Mask`.
+# Attention implementations. With the first, the model makes no mask; with the second, a `Mask`.
 UNMASKED, MASKED = "outrider", "outrider-probe"
 
 # Takes queries, keys and values as [1, heads, tokens, dim], the mask and the other arguments.
 # Gives [1, tokens, heads, dim].
-Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+AttentionFunction = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
 
-_attend: ContextVar[Attend] = ContextVar("attend")
+_attend: ContextVar[AttentionFunction] = ContextVar("attend")
 
 
 class Mask(NamedTuple):
+    """A model's attention mask, as a function instead of a tensor."""
+
     allows: Callable[[Any, Any, Tensor, Tensor], Tensor]  # by batch, head, query and key
-
-
-class _HeadReachedError(Exception):
-    pass
 
 
 def _attention(
@@ -40,7 +38,8 @@ AttentionMaskInterface.register(MASKED, lambda mask_function, **_: Mask(mask_fun
 
 
 @contextmanager
-def attending(attend: Attend) -> Iterator[None]:
+def use_attention(attend: AttentionFunction) -> Iterator[None]:
+    """Within this context, a model with one of our attention implementations calls `attend`."""
     token = _attend.set(attend)
     try:
         yield
@@ -48,20 +47,20 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
-def logits_of(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
+def forward_logits(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
     position_ids = None if positions is None else positions[None]
     logits: Tensor = model(input_ids=ids[None], position_ids=position_ids, use_cache=False).logits
     return logits[0]
 
 
-def hidden_of(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
-    """What the model gives its head, which is not run."""
-    reached: list[Tensor] = []
+def forward_hidden(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
+    """The input of the model's LM head. The head is given no tokens, so it computes nothing."""
+    captured: list[Tensor] = []
 
-    def stop(head: Any, inputs: tuple[Tensor, ...]) -> None:
-        reached.append(inputs[0])
-        raise _HeadReachedError
+    def capture(lm_head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        captured.append(inputs[0])
+        return inputs[0][..., :0, :]
 
-    with model.get_output_embeddings().register_forward_pre_hook(stop), suppress(_HeadReachedError):
-        logits_of(model, ids, positions)
-    return reached.pop().reshape(len(ids), -1)
+    with model.get_output_embeddings().register_forward_pre_hook(capture):
+        forward_logits(model, ids, positions)
+    return captured[0].reshape(len(ids), -1)

@@ -1,4 +1,4 @@
-"""Builds a transformers model, and finds the tier that it can run in."""
+"""Loads a model with transformers, and chooses between paged attention and its own cache."""
 
 import logging
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
 from outrider_shard.models.rope_settings import rescale, settings_by_key, switches
 from outrider_shard.models.source import Source
-from outrider_shard.models.transformers.own_cache import OwnCache
-from outrider_shard.models.transformers.paged import Paged
+from outrider_shard.models.transformers.paged import PagedTransformersModel
+from outrider_shard.models.transformers.unpaged import UnpagedTransformersModel
 from outrider_shard.weights.files import read_json
 
 _LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
@@ -30,8 +30,8 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 log = logging.getLogger(__name__)
 
 
-class FallbackConfig(NamedTuple):
-    """All that follows from the config of a model that transformers' code runs."""
+class TransformersConfig(NamedTuple):
+    """What the transformers backend derives from a model's config."""
 
     hf_config: Any
     model_class: Any
@@ -39,14 +39,14 @@ class FallbackConfig(NamedTuple):
     weight_count: int
 
 
-def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> FallbackConfig:
-    """It needs no weights. `reason` says why the model is not native."""
+def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> TransformersConfig:
+    """Checks the config and flags, without weights. `reason` says why the model is not native."""
     config = source.config
-    with _blaming_transformers(reason):
-        hf_config, kind = _config_and_class(source)
-        positions = _positions(hf_config.get_text_config(decoder=True), source)
+    with _transformers_errors(reason):
+        hf_config, model_class = _config_and_class(source)
+        positions = _max_positions(hf_config.get_text_config(decoder=True), source)
         with torch.device("meta"):
-            count = kind._from_config(deepcopy(hf_config)).num_parameters()
+            count = model_class._from_config(deepcopy(hf_config)).num_parameters()
     for flag, is_given in (
         ("--pipeline-parallel-size 1", source.ranks.stage_count > 1),
         ("no --deterministic", config.kernel.deterministic),
@@ -58,31 +58,37 @@ def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> Fal
             raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")
     if source.ranks.size > 1:
         raise TooManyShardsError(f"{reason}, and transformers' code runs on one shard", 1)
-    return FallbackConfig(hf_config, kind, positions, count)
+    return TransformersConfig(hf_config, model_class, positions, count)
 
 
 def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
     """`reason` says why the model is not native. The one returned may say more."""
     config, is_quantized = source.config, bool(source.quantization)
-    hf_config, kind, positions, count = describe_fallback(source, reason, is_quantized=is_quantized)
+    hf_config, model_class, positions, count = describe_fallback(
+        source, reason, is_quantized=is_quantized
+    )
     check_weights_fit(count, dtype, source.device, 1)
     transformers.logging.disable_progress_bar()
-    with phase("loading the weights"), _blaming_transformers(reason):
+    with phase("loading the weights"), _transformers_errors(reason):
         log.info("loading %s on %s in %s", hf_config.model_type, source.device, dtype)
-        model = _build(kind, hf_config, source, dtype)
+        model = _build(model_class, hf_config, source, dtype)
     if config.model.model_tier != Tier.PLAIN:
         try:
-            return Paged(model, positions, source.ops), Tier.PAGED, reason
+            return PagedTransformersModel(model, positions, source.ops), Tier.PAGED, reason
         except UnsupportedError as error:
             if config.model.model_tier:
                 raise StartupError(f"--model-tier {Tier.PAGED}: {error.message}") from error
             reason += f"; {error.message}"
-    with _blaming_transformers(reason):
-        return OwnCache(model, positions, _first_decoder_ids(source)), Tier.PLAIN, reason
+    with _transformers_errors(reason):
+        return (
+            UnpagedTransformersModel(model, positions, _first_decoder_ids(source)),
+            Tier.PLAIN,
+            reason,
+        )
 
 
 @contextmanager
-def _blaming_transformers(reason: str) -> Iterator[None]:
+def _transformers_errors(reason: str) -> Iterator[None]:
     try:
         yield
     except (StartupError, torch.OutOfMemoryError):
@@ -93,52 +99,56 @@ def _blaming_transformers(reason: str) -> Iterator[None]:
 
 
 def _config_and_class(source: Source) -> tuple[Any, Any]:
-    """The model's own code runs only if transformers lacks its architecture."""
+    """Custom code from the model's folder runs only if transformers lacks its architecture."""
     raw = source.raw_config
-    name, own_code = (raw.get("architectures") or [None])[0], raw.get("auto_map") or {}
+    name, auto_map = (raw.get("architectures") or [None])[0], raw.get("auto_map") or {}
     is_known = raw.get("model_type") in transformers.CONFIG_MAPPING
-    kind = getattr(transformers, str(name), None) if is_known else None
-    if kind is None and (own := next(filter(None, map(own_code.get, _AUTO_CLASSES)), None)):
+    model_class = getattr(transformers, str(name), None) if is_known else None
+    if model_class is None and (
+        custom := next(filter(None, map(auto_map.get, _AUTO_CLASSES)), None)
+    ):
         if not source.config.model.trust_remote_code:
             raise StartupError(f"{name} has code of its own, which needs --trust-remote-code")
         hf_config = read_transformers_config(source.folder, trust_remote_code=True)
-        return hf_config, get_class_from_dynamic_module(own, source.folder)
+        return hf_config, get_class_from_dynamic_module(custom, source.folder)
     if not is_known:
         raise StartupError(
             f"unsupported architecture {name}: transformers {transformers.__version__} does not "
             f"know the model_type {raw.get('model_type')!r}; a newer version may"
         )
     hf_config = read_transformers_config(source.folder)
-    return hf_config, _text_generating_class(hf_config, kind, name or hf_config.model_type)
+    return hf_config, _text_generating_class(hf_config, model_class, name or hf_config.model_type)
 
 
 def _text_generating_class(hf_config: Any, named: Any, name: str) -> Any:
     """`named` is the class that config.json names, if transformers has it."""
     if hf_config.is_encoder_decoder:
-        kind: Any = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(hf_config), None)
+        model_class: Any = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(
+            type(hf_config), None
+        )
     else:
-        kind = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
-    if (taken := getattr(kind or named, "main_input_name", "input_ids")) != "input_ids":
+        model_class = named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(hf_config), None)
+    if (taken := getattr(model_class or named, "main_input_name", "input_ids")) != "input_ids":
         raise unsupported(name, f"its input is not text but {taken}")
-    if kind is None or not kind.can_generate():
+    if model_class is None or not model_class.can_generate():
         raise unsupported(name, "it does not generate text from text")
     has_encoder_form = type(hf_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if has_encoder_form and not (
         hf_config.is_encoder_decoder or getattr(hf_config, "is_decoder", True)
     ):
         raise unsupported(name, "it is an encoder, whose tokens see later ones")
-    return kind
+    return model_class
 
 
-def _positions(hf_config: Any, source: Source) -> int:
-    """transformers keeps one set of angles for all rows, so none may grow past a switch."""
+def _max_positions(hf_config: Any, source: Source) -> int:
+    """The context length: transformers has one RoPE table for all rows, so it must not change."""
     if source.config.model.rope_scaling == "dynamic":
         raise StartupError("--rope-scaling dynamic needs a native family")
     known = {"default", *transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS}
-    for own in settings_by_key(hf_config).values():
-        if own["rope_type"] not in known and not source.raw_config.get("auto_map"):
+    for rope in settings_by_key(hf_config).values():
+        if rope["rope_type"] not in known and not source.raw_config.get("auto_map"):
             raise StartupError(
-                f"config.json sets the RoPE type {own['rope_type']!r}, which is unknown"
+                f"config.json sets the RoPE type {rope['rope_type']!r}, which is unknown"
             )
     stated = (getattr(hf_config, name, None) or 0 for name in _LENGTH_SETTINGS)
     positions = rescale(
@@ -150,13 +160,13 @@ def _positions(hf_config: Any, source: Source) -> int:
     return usable
 
 
-def _build(kind: Any, hf_config: Any, source: Source, dtype: torch.dtype) -> Any:
+def _build(model_class: Any, hf_config: Any, source: Source, dtype: torch.dtype) -> Any:
     if (checkpoint := source.checkpoint(dtype)) is None:
         torch.manual_seed(0)
         with source.device:
-            return kind._from_config(hf_config, dtype=dtype).eval()
+            return model_class._from_config(hf_config, dtype=dtype).eval()
     transformers.logging.set_verbosity_error()  # it would print a table of what is checked below
-    model, report = kind.from_pretrained(
+    model, report = model_class.from_pretrained(
         None,
         config=hf_config,
         state_dict=checkpoint.as_stored(),
@@ -176,7 +186,7 @@ def _build(kind: Any, hf_config: Any, source: Source, dtype: torch.dtype) -> Any
 
 
 def _first_decoder_ids(source: Source) -> list[int]:
-    """For an encoder-decoder."""
+    """The tokens that an encoder-decoder's output starts with."""
     path = source.folder / "generation_config.json"
     given = source.raw_config | (read_json(path) if path.exists() else {})
     starts = (given.get(f"{name}_token_id") for name in ("decoder_start", "bos", "pad"))

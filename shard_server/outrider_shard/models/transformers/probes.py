@@ -1,7 +1,7 @@
 """Finds out, by running it, whether a transformers model is right on paged attention.
 
-Its tokens will come from many requests, side by side. So they must meet nowhere but in attention,
-and their places in the pass must not matter. Each probe raises `UnsupportedError` if not.
+A batch holds the tokens of many requests as one sequence. So tokens must mix only in attention,
+and their index in the batch must not matter. Each probe raises `UnsupportedError` if not.
 """
 
 import warnings
@@ -14,33 +14,38 @@ from outrider_kernels.attention import AttentionSpec
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.layers.embedding import shaped
-from outrider_shard.models.transformers.hooks import Mask, attending, hidden_of, logits_of
+from outrider_shard.models.transformers.hooks import (
+    Mask,
+    forward_hidden,
+    forward_logits,
+    use_attention,
+)
 
 _TOKENS = 8
 _WIDEST_HEAD = 256
 _PROBED_LAYERS = 4  # the first may have no RoPE, and in deep ones rounding adds up
-# Arguments of an attention function that we honour, or that the mask or the hook makes needless.
+# Arguments of an attention function that we apply, or that the mask already covers.
 _KNOWN_OPTIONS = {"scaling", "softcap", "sliding_window", "position_ids", "cache_position"}
 
 
-class Ending(NamedTuple):
-    """What the model does to its head's output."""
+class LogitsTransform(NamedTuple):
+    """How the model trims, scales and soft-caps its LM head's output."""
 
     vocab_size: int
     scale: float
     cap: float | None
 
 
-def own_value(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
+def attend_to_self(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
     """An attention in which each token sees only itself."""
     return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
 
 
-def attention_specs_of(model: Any, positions: int) -> list[AttentionSpec]:
-    """For each call to attention in a pass. The model must pass on its masks."""
+def find_attention_specs(model: Any, positions: int) -> list[AttentionSpec]:
+    """One for each attention call of a forward pass. The implementation must be `MASKED`."""
     found = []
 
-    def note(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
+    def record(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
         dim = query.shape[3]
         if not options.pop("is_causal"):
             raise UnsupportedError("its attention is not causal")
@@ -60,10 +65,10 @@ def attention_specs_of(model: Any, positions: int) -> list[AttentionSpec]:
                 softcap=options.get("softcap"),
             )
         )
-        return own_value(query, key, value, mask, options)
+        return attend_to_self(query, key, value, mask, options)
 
-    with attending(note):
-        hidden_of(model, *_prompt(model))
+    with use_attention(record):
+        forward_hidden(model, *_prompt(model))
     if not found:
         raise UnsupportedError("it does not use transformers' attention interface")
     if len(set(found)) > len({one.window is None for one in found}):
@@ -71,30 +76,33 @@ def attention_specs_of(model: Any, positions: int) -> list[AttentionSpec]:
     return found
 
 
-def check_tokens_keep_apart(model: Any) -> None:
+def check_tokens_mix_only_in_attention(model: Any) -> None:
     ids, positions = _prompt(model)
 
-    def spoil_first(embedding: Any, inputs: Any, output: Tensor) -> Tensor:
+    def poison_first(embedding: Any, inputs: Any, output: Tensor) -> Tensor:
         return output.index_fill(-2, positions[:1], torch.nan)
 
-    with attending(own_value), model.get_input_embeddings().register_forward_hook(spoil_first):
-        hidden = hidden_of(model, ids, positions)
+    with (
+        use_attention(attend_to_self),
+        model.get_input_embeddings().register_forward_hook(poison_first),
+    ):
+        hidden = forward_hidden(model, ids, positions)
     if not (hidden[0].isnan().any() and hidden[1:].isfinite().all()):
         raise UnsupportedError("its tokens also meet outside attention")
 
 
-def check_positions_are_obeyed(model: Any) -> None:
-    """Some models count for themselves, and some do not start at 0."""
+def check_position_ids_are_used(model: Any) -> None:
+    """Some models ignore `position_ids` and count tokens, and some do not start at 0."""
 
     def queries_and_keys(ids: Tensor, positions: Tensor | None) -> Tensor:
         layers = []
 
-        def note(query: Tensor, key: Tensor, *others: Any) -> Tensor:
+        def record(query: Tensor, key: Tensor, *others: Any) -> Tensor:
             layers.append(torch.cat([query[0], key[0]]).transpose(0, 1).flatten(1))
-            return own_value(query, key, *others)
+            return attend_to_self(query, key, *others)
 
-        with attending(note):
-            hidden_of(model, ids, positions)
+        with use_attention(record):
+            forward_hidden(model, ids, positions)
         return torch.cat(layers[:_PROBED_LAYERS], 1)
 
     ids, positions = _prompt(model)
@@ -105,36 +113,39 @@ def check_positions_are_obeyed(model: Any) -> None:
         raise UnsupportedError("it does not go by the positions that it is given")
 
 
-def are_close(ours: Tensor, theirs: Tensor, model: Any) -> bool:
-    """But for rounding, in a whole model."""
+def are_close(actual: Tensor, expected: Tensor, model: Any) -> bool:
+    """Whether they differ by no more than a whole model's rounding error."""
     tolerance = max(8 * torch.finfo(model.dtype).eps, 1e-3)
-    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+    return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-def ending_of(model: Any) -> Ending:
-    """The head's output is replaced by known numbers, to see what becomes of them."""
+def find_logits_transform(model: Any) -> LogitsTransform:
+    """Replaces the LM head's output by known numbers, to see what the model does to them."""
     known = torch.tensor([1e-4, 1e12, -40, -9, -1, 2, 13, 70], device=model.device)
 
     def replaced(head: Any, inputs: Any, output: Tensor) -> Tensor:
         return known[:, None].expand(output.shape).clone()
 
-    with attending(own_value), model.get_output_embeddings().register_forward_hook(replaced):
-        logits = logits_of(model, *_prompt(model)).float()
+    with (
+        use_attention(attend_to_self),
+        model.get_output_embeddings().register_forward_hook(replaced),
+    ):
+        logits = forward_logits(model, *_prompt(model)).float()
     scale, highest = (logits[0, 0] / known[0]).item(), logits[1, 0].item()
     scale = 1.0 if abs(scale - 1) < 1e-6 else scale
-    ending = Ending(logits.shape[1], scale, highest if highest < 1e6 else None)
-    if not torch.allclose(shaped(known.clone(), scale, ending.cap)[:, None], logits, rtol=1e-5):
+    transform = LogitsTransform(logits.shape[1], scale, highest if highest < 1e6 else None)
+    if not torch.allclose(shaped(known.clone(), scale, transform.cap)[:, None], logits, rtol=1e-5):
         raise UnsupportedError("it does more to its logits than scale and cap them")
-    return ending
+    return transform
 
 
-def never_waits_for_the_gpu(model: Any) -> bool:
+def is_free_of_host_syncs(model: Any) -> bool:
     prompt = _prompt(model)
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
-        with attending(own_value):
-            hidden_of(model, *prompt)
+        with use_attention(attend_to_self):
+            forward_hidden(model, *prompt)
     except RuntimeError:
         return False
     finally:

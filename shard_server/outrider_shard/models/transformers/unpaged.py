@@ -1,4 +1,4 @@
-"""The last tier: a transformers model as it is, one row at a time, each with its own cache."""
+"""The `transformers` tier: an unchanged model, one row at a time, with transformers' caches."""
 
 import inspect
 import logging
@@ -22,16 +22,16 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Row:
+class _RowState:
     prompt_length: int
     ids: list[int] = field(default_factory=list)
-    carried: dict[str, Any] = field(default_factory=dict)  # from one call to the next
+    model_kwargs: dict[str, Any] = field(default_factory=dict)  # passed from one call to the next
 
 
-class OwnCache(Network):
-    """Its hidden states are the logits.
+class UnpagedTransformersModel(Network):
+    """Runs each row on a cache object of the model's. Its hidden states are already the logits.
 
-    A prompt runs whole, with its last chunk: not every cache can go on by several tokens.
+    A prompt runs whole when its last chunk arrives: not every cache can grow by several tokens.
     """
 
     def __init__(self, model: Any, positions: int, first_decoder_ids: list[int]) -> None:
@@ -39,11 +39,11 @@ class OwnCache(Network):
         self._first_decoder_ids = first_decoder_ids
         self._has_encoder = model.config.is_encoder_decoder
         self._arguments = inspect.signature(model.forward).parameters
-        self._rows: dict[int, _Row] = {}
+        self._rows: dict[int, _RowState] = {}
         self._uses_cache = False
         if not self._is_causal():
             raise StartupError("the model's tokens see later ones, so it cannot generate here")
-        whole = self._trial()
+        whole = self._probe_logits()
         self._uses_cache = self._cache_agrees(whole)
         if not self._uses_cache:
             log.warning("the model's cache cannot be used, so each token computes all before it")
@@ -70,18 +70,18 @@ class OwnCache(Network):
         for number, run in groupby(described, lambda token: token[0]):
             _, ids, (start, *_), (prompt_length, *_), (sent_length, *_) = zip(*run, strict=True)
             if start == 0:
-                self._rows[number] = _Row(prompt_length)
+                self._rows[number] = _RowState(prompt_length)
             row = self._rows[number]
             row.ids += ids
             count = len(ids) if every else 1
             ends.append(len(ids) + (ends[-1] if ends else -1))
             if len(row.ids) >= sent_length:
-                own = self._logits(row, count)
+                row_logits = self._logits(row, count)
             elif every and not self._has_encoder:  # a chunk whose tokens are scored
-                own = self._logits(_Row(prompt_length, row.ids), count)
+                row_logits = self._logits(_RowState(prompt_length, row.ids), count)
             else:
-                own = tokens.ids.new_zeros(1, self.traits.vocab_size, dtype=torch.float32)
-            logits.append(own.expand(count, -1) if len(own) == 1 else own)
+                row_logits = tokens.ids.new_zeros(1, self.traits.vocab_size, dtype=torch.float32)
+            logits.append(row_logits.expand(count, -1))
         if batch.wanted is None:
             return torch.cat(logits)
         return torch.cat([logits[ends.index(last)] for last in batch.wanted.tolist()])
@@ -93,45 +93,45 @@ class OwnCache(Network):
         for row in rows:
             self._rows.pop(row, None)
 
-    def _logits(self, row: _Row, count: int) -> Tensor:
-        """After each of the row's last `count` tokens. With an encoder, only after the last."""
+    def _logits(self, row: _RowState, count: int) -> Tensor:
+        """The logits of the row's last `count` tokens; with an encoder, of the last only."""
         model, ids, ids_name = self._model, row.ids, "input_ids"
         if self._has_encoder:
-            if "encoder_outputs" not in row.carried:
+            if "encoder_outputs" not in row.model_kwargs:
                 prompt = torch.tensor([ids[: row.prompt_length]], device=model.device)
-                row.carried["encoder_outputs"] = model.get_encoder()(input_ids=prompt)
+                row.model_kwargs["encoder_outputs"] = model.get_encoder()(input_ids=prompt)
             ids, count = self._first_decoder_ids + ids[row.prompt_length :], 1
             ids_name = "decoder_input_ids"
-        goes_on = any(name in row.carried for name in _CACHE_NAMES)
+        has_cache = any(name in row.model_kwargs for name in _CACHE_NAMES)
         inputs: dict[str, Any] = {
-            ids_name: torch.tensor([ids[-1:] if goes_on else ids], device=model.device)
+            ids_name: torch.tensor([ids[-1:] if has_cache else ids], device=model.device)
         }
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = count
-        output = model(**inputs, **row.carried, use_cache=self._uses_cache, return_dict=True)
+        output = model(**inputs, **row.model_kwargs, use_cache=self._uses_cache, return_dict=True)
         if self._uses_cache:
             names = [name for name in _CACHE_NAMES if output.get(name) is not None]
-            row.carried |= {name: output[name] for name in names[:1]}
+            row.model_kwargs |= {name: output[name] for name in names[:1]}
         logits: Tensor = output.logits[0, -count:].float().clone()
         return logits
 
-    def _trial(self) -> Tensor:
-        row = _Row(5, list(range(10, 15)))
+    def _probe_logits(self) -> Tensor:
+        row = _RowState(5, list(range(10, 15)))
         for token_id in range(15, 18):
             self._logits(row, 1)
             row.ids.append(token_id)
         return self._logits(row, 1)[0]
 
     def _cache_agrees(self, whole: Tensor) -> bool:
-        """Some models need more to go on than their cache, such as the position."""
+        """Some models cannot decode from their cache alone: they also need the position."""
         self._uses_cache = True
         try:
-            stepwise = self._trial()
+            stepwise = self._probe_logits()
         except Exception:
             log.debug("the model failed with its cache", exc_info=True)
             return False
         return are_close(stepwise, whole, self._model)
 
     def _is_causal(self) -> bool:
-        one, other = (self._logits(_Row(4, [10, 11, last, last]), 4) for last in (12, 13))
+        one, other = (self._logits(_RowState(4, [10, 11, last, last]), 4) for last in (12, 13))
         return self._has_encoder or are_close(one[:2], other[:2], self._model)
