@@ -48,7 +48,9 @@ class ForwardPass:
     ) -> None:
         self.model = model
         self.table = table
-        self.pool = KVCachePool(model.decoder.caches, sizes.page_counts)
+        self.pool = KVCachePool(
+            model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts
+        )
         self.caches = self.pool.layers
         self._gumbel = gumbel
         if model.decoder.stage_input:

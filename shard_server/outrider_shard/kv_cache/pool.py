@@ -2,25 +2,30 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.layers.cache_spec import Cache, of_group
+from outrider_shard.layers.cache_spec import CacheSpec, LayerCache
 
 
 class KVCachePool:
     """Like layers lie in one block, so that a page of all of them is copied by one kernel."""
 
-    def __init__(self, caches: Sequence[Cache], page_counts: Sequence[int]) -> None:
+    def __init__(
+        self,
+        caches: Sequence[LayerCache],
+        group_ids: Mapping[CacheSpec, int],
+        page_counts: Sequence[int],
+    ) -> None:
         alike = defaultdict(list)
-        for layer, (group, shape, dtype, device) in enumerate(caches):
-            own = of_group(range(len(page_counts)), group)
-            count = page_counts[own] + 1  # a scratch page comes after the router's
+        for layer, (spec, _, shape, dtype, device) in enumerate(caches):
+            group = group_ids[spec]
+            count = page_counts[group] + 1  # a scratch page comes after the router's
             axis = next(i for i, size in enumerate(shape(1)) if size != shape(2)[i])
-            alike[own, shape(count), axis, dtype, device].append(layer)
+            alike[group, shape(count), axis, dtype, device].append(layer)
         by_layer: dict[int, Tensor] = {}
         # For each cache group, in bytes: [parts of a page, pages, a part's size].
         self.blocks: list[list[Tensor]] = [[] for _ in page_counts]

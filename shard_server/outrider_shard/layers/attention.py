@@ -17,7 +17,7 @@ from outrider_shard.layers.cache_scales import (
     load_cache_scales,
     score_error,
 )
-from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, AttentionCacheSpec, pages_for
 from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
 from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.model_input import ModelInput
@@ -52,7 +52,7 @@ def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> Heads:
 
 
 class SelfAttention(PagedAttention):
-    def __init__(self, loader: Loader, *, has_window: bool) -> None:
+    def __init__(self, loader: Loader, cache_spec: AttentionCacheSpec) -> None:
         spec, names, dim = loader.spec, loader.spec.names, loader.spec.head_dim
         heads = share_heads(spec.query_heads, spec.kv_heads, loader.ranks)
         attention_spec = AttentionSpec(
@@ -61,14 +61,14 @@ class SelfAttention(PagedAttention):
             head_dim=dim,
             page_tokens=PAGE_TOKENS,
             max_row_pages=pages_for(spec.max_positions),
-            scale=spec.attention_scale or dim**-0.5,
+            scale=cache_spec.scale,
             dtype=loader.weights.dtype,
             device=loader.weights.device,
-            window=spec.window if has_window else None,
-            softcap=spec.attention_softcap,
+            window=cache_spec.window,
+            softcap=cache_spec.softcap,
             fp8_cache=loader.fp8_cache,
         )
-        super().__init__(attention_spec, loader.ops)
+        super().__init__(attention_spec, loader.ops, cache_spec)
 
         order, stored_dim = head_order(spec), dim * (1 + spec.attention_gate)
         outputs = [

@@ -1,7 +1,7 @@
 """A back end for each cache group, behind one interface."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -17,33 +17,36 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.cache_spec import PAGE_TOKENS
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec, LayerCache
 from outrider_shard.layers.model_input import AttentionMetadata
 
 log = logging.getLogger(__name__)
 
 
 class AttentionBackends:
-    """Its members are those of a `AttentionBackend`."""
+    """The back ends of this rank's layers. Its members are those of an `AttentionBackend`."""
 
     def __init__(
         self,
-        attention_specs: Mapping[int, AttentionSpec | DeltaRuleSpec],
+        caches: Iterable[LayerCache],
+        group_ids: Mapping[CacheSpec, int],
         config: OutriderConfig,
         device: torch.device,
         fast_paths: FastPaths,
         *,
         can_be_captured: bool,
     ) -> None:
+        self._group_ids = group_ids
+        local = {cache.spec: cache.kernel_spec for cache in caches}
         self._attention = {
-            group: _choose(own, config, fast_paths)
-            for group, own in sorted(attention_specs.items())
-            if isinstance(own, AttentionSpec)
+            spec: _choose(kernel_spec, config, fast_paths)
+            for spec in group_ids
+            if isinstance(kernel_spec := local.get(spec), AttentionSpec)
         }
         self._delta_rules = {
-            group: partial(delta_rule_for, own, PAGE_TOKENS, device, fast_paths)
-            for group, own in attention_specs.items()
-            if isinstance(own, DeltaRuleSpec)
+            spec: partial(delta_rule_for, heads, PAGE_TOKENS, device, fast_paths)
+            for spec, heads in local.items()
+            if isinstance(heads, DeltaRuleSpec)
         }
         backends = list(self._attention.values())
         self.name = backends[0].name if backends else "transformers"
@@ -53,16 +56,14 @@ class AttentionBackends:
             self.fast_paths -= {FastPath.PROMPT_GRAPHS}
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionMetadata:
-        mixers = AttentionMetadata({group: create() for group, create in self._delta_rules.items()})
-        mixers |= {group: one.prefill(graph_tokens) for group, one in self._attention.items()}
-        return mixers
+        rules = {spec: create() for spec, create in self._delta_rules.items()}
+        paged = {spec: one.prefill(graph_tokens) for spec, one in self._attention.items()}
+        return AttentionMetadata({**rules, **paged}, self._group_ids)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionMetadata:
-        mixers = AttentionMetadata(
-            {group: create(graph_rows) for group, create in self._delta_rules.items()}
-        )
-        mixers |= {group: one.decode(graph_rows, queries) for group, one in self._attention.items()}
-        return mixers
+        rules = {spec: create(graph_rows) for spec, create in self._delta_rules.items()}
+        paged = {spec: one.decode(graph_rows, queries) for spec, one in self._attention.items()}
+        return AttentionMetadata({**rules, **paged}, self._group_ids)
 
 
 def _choose(

@@ -1,30 +1,85 @@
-"""What a layer keeps in the KV cache, and how pages are counted."""
+"""What each layer keeps in the KV cache, and how layers form cache groups.
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+A `CacheSpec` describes the whole layer, before tensor parallelism splits its heads, and leaves out
+the dtype. So it is the same on every rank. Layers with equal specs form a cache group: they share
+a page table, a page count and an attention back end. Specs are tuples, which hash quickly.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 
-PAGE_TOKENS = 16
-# The cache groups: layers that keep every token's KV, and those with a window or a state.
-FULL, SIDE = range(2)
+from outrider_kernels.attention import AttentionSpec
+from outrider_kernels.linear_attention import DeltaRuleSpec
+from outrider_proto import generate_pb2 as pb
 
-_Item = TypeVar("_Item")
+PAGE_TOKENS = 16
+
+
+class AttentionCacheSpec(NamedTuple):
+    """Paged keys and values: of every token, or of a sliding window."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class StateCacheSpec(NamedTuple):
+    """The recurrent state of linear attention. A page holds one state."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+class PrivateCacheSpec(NamedTuple):
+    """A cache that the model keeps itself. Pages only account for its memory."""
+
+    values_per_token: int
+
+
+CacheSpec = AttentionCacheSpec | StateCacheSpec | PrivateCacheSpec
+
+
+class LayerCache(NamedTuple):
+    """This rank's part of one layer's cache."""
+
+    spec: CacheSpec
+    kernel_spec: (
+        AttentionSpec | DeltaRuleSpec | None
+    )  # what its back end is made for: this rank's heads
+    shape: Callable[[int], tuple[int, ...]]  # for so many pages
+    dtype: torch.dtype  # may differ within a group: FP8 does not suit every layer
+    device: torch.device
 
 
 def pages_for(token_count: int) -> int:
     return -(-token_count // PAGE_TOKENS)
 
 
-def of_group(items: Sequence[_Item], group: int) -> _Item:
-    """Without pages of its own, as in a draft model, the side group uses the full group's."""
-    return items[min(group, len(items) - 1)]
+def describe_group(spec: CacheSpec | None) -> pb.CacheGroup:
+    """The group as the router sees it. None stands for a first group that no layer uses."""
+    group = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)
+    if isinstance(spec, StateCacheSpec):
+        group.kind = pb.CacheGroup.KIND_STATE
+    elif isinstance(spec, PrivateCacheSpec):
+        group.kind = pb.CacheGroup.KIND_PRIVATE
+    elif spec and spec.window:
+        group.kind, group.window_tokens = pb.CacheGroup.KIND_WINDOW, spec.window
+    return group
 
 
-class Cache(NamedTuple):
-    """What one layer keeps."""
+def keeps_every_token(group: pb.CacheGroup) -> bool:
+    return group.kind in (pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE)
 
-    group: int
-    shape: Callable[[int], tuple[int, ...]]  # for so many pages
-    dtype: torch.dtype
-    device: torch.device
+
+def group_specs(layer_specs: Iterable[CacheSpec]) -> list[CacheSpec | None]:
+    """Each group's spec, in the layers' order, except that group 0 always keeps every token."""
+    specs = list(dict.fromkeys(layer_specs))
+    first = next((spec for spec in specs if keeps_every_token(describe_group(spec))), None)
+    return [first, *(spec for spec in specs if spec != first)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outrider_kernels.linear_attention import CONV_KERNEL_SIZE, DeltaRuleSpec, DeltaRuleWeights
 from outrider_shard.layers.attention import share_heads
-from outrider_shard.layers.cache_spec import SIDE, Cache
+from outrider_shard.layers.cache_spec import LayerCache, StateCacheSpec
 from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
 from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.model_input import ModelInput
@@ -18,15 +18,14 @@ _INPUTS = (*["in_proj_qkv"] * 3, "in_proj_z", "in_proj_b", "in_proj_a")
 
 
 class LinearAttention:
-    def __init__(self, loader: Loader) -> None:
-        spec, loader = loader.spec.linear, loader.within(loader.spec.names.linear_attention)
-        assert spec is not None
+    def __init__(self, loader: Loader, spec: StateCacheSpec) -> None:
+        self.cache_spec, loader = spec, loader.within(loader.spec.names.linear_attention)
         own_values, own_keys = share_heads(spec.value_heads, spec.key_heads, loader.ranks)
-        self.attention_spec = DeltaRuleSpec(
+        self.attention_spec = heads = DeltaRuleSpec(
             len(own_keys), len(own_values), spec.key_dim, spec.value_dim
         )
-        self.cache = Cache(
-            SIDE, self.attention_spec.cache_shape, torch.float32, loader.weights.device
+        self.cache = LayerCache(
+            spec, heads, heads.cache_shape, torch.float32, loader.weights.device
         )
 
         keys = Split.of_heads(spec.key_heads, own_keys, spec.key_dim)
@@ -57,6 +56,6 @@ class LinearAttention:
     ) -> Tensor:
         projected = self._input(normed, slots)
         out = projected.new_empty(len(projected), self.attention_spec.channels[-1])
-        for span, rule in batch.mixers(SIDE):
+        for span, rule in batch.kernels(self.cache_spec):
             rule.run(projected[span], self._parameters, cache, out[span])
         return out

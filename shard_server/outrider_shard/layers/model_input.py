@@ -1,6 +1,6 @@
 """What a model is given for one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import AttentionImpl, SequenceBatch
 from outrider_kernels.linear_attention import DeltaRule
-from outrider_shard.layers.cache_spec import PAGE_TOKENS, of_group
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
 
 NO_FEATURE = -1
 
@@ -51,23 +51,33 @@ class Tokens:
     def slots(self, group: int) -> Tensor:
         """Where each one's KV goes."""
         if group not in self._slots:
-            pages = of_group(self.page_tables, group)[self.rows, self.positions // PAGE_TOKENS]
+            pages = self.page_tables[group][self.rows, self.positions // PAGE_TOKENS]
             self._slots[group] = (self.positions % PAGE_TOKENS).add_(pages, alpha=PAGE_TOKENS)
         return self._slots[group]
 
 
-class AttentionMetadata(dict[int, AttentionImpl | DeltaRule]):
-    """What mixes tokens, for each cache group that has layers."""
+class AttentionMetadata(NamedTuple):
+    """For each cache spec on this rank: the kernel that runs its layers, and its cache group."""
+
+    kernels: Mapping[CacheSpec, AttentionImpl | DeltaRule]
+    group_ids: Mapping[CacheSpec, int]
 
     def plan(self, by_group: Sequence[SequenceBatch]) -> None:
-        for group, mixer in self.items():
-            mixer.plan(of_group(by_group, group))
+        for spec, kernel in self.kernels.items():
+            kernel.plan(by_group[self.group_ids[spec]])
 
 
 class ModelInput(NamedTuple):
+    """One forward pass. A layer finds what concerns it by its cache spec."""
+
     tokens: Tokens
     runs: Sequence[tuple[slice, AttentionMetadata]]  # each planned for its run of the tokens
     wanted: Tensor | None = None  # the tokens whose hidden states are used; None is all
 
-    def mixers(self, group: int) -> list[tuple[slice, Any]]:
-        return [(span, mixers[group]) for span, mixers in self.runs]
+    def kernels(self, spec: CacheSpec) -> list[tuple[slice, Any]]:
+        """The planned attention kernel for each run of the tokens."""
+        return [(span, metadata.kernels[spec]) for span, metadata in self.runs]
+
+    def slot_mapping(self, spec: CacheSpec) -> Tensor:
+        """Where in such a layer's cache each token's KV goes."""
+        return self.tokens.slots(self.runs[0][1].group_ids[spec])

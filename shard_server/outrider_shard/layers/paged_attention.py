@@ -4,23 +4,28 @@ from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec, FusedRopeAttention
 from outrider_kernels.ops import Ops, QKNorm
-from outrider_shard.layers.cache_spec import FULL, PAGE_TOKENS, SIDE, Cache
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, AttentionCacheSpec, LayerCache
 from outrider_shard.layers.model_input import ModelInput
 
 
 class PagedAttention:
     """From queries, keys and values to attended values, through a layer's pages."""
 
-    def __init__(self, attention_spec: AttentionSpec, ops: Ops) -> None:
-        def shape(pages: int) -> tuple[int, ...]:
-            return ops.cache_shape(
-                pages, PAGE_TOKENS, attention_spec.kv_heads, attention_spec.head_dim
-            )
-
-        self.attention_spec = attention_spec
-        group = SIDE if attention_spec.window else FULL
-        self.cache = Cache(
-            group, shape, attention_spec.fp8_cache or attention_spec.dtype, attention_spec.device
+    def __init__(
+        self, attention_spec: AttentionSpec, ops: Ops, cache_spec: AttentionCacheSpec | None = None
+    ) -> None:
+        """`attention_spec` has this rank's heads. If they are not all, `cache_spec` is needed."""
+        self.attention_spec = local = attention_spec
+        heads = (local.query_heads, local.kv_heads, local.head_dim)
+        self.cache_spec = cache_spec or AttentionCacheSpec(
+            *heads, local.scale, local.window, local.softcap
+        )
+        self.cache = LayerCache(
+            self.cache_spec,
+            local,
+            lambda pages: ops.cache_shape(pages, PAGE_TOKENS, local.kv_heads, local.head_dim),
+            local.fp8_cache or local.dtype,
+            local.device,
         )
         self._ops = ops
 
@@ -35,11 +40,11 @@ class PagedAttention:
         attended = qkv.new_empty(
             len(qkv), self.attention_spec.query_heads, self.attention_spec.head_dim
         )
-        match batch.mixers(self.cache.group):
+        match batch.kernels(self.cache_spec):
             case [(_, FusedRopeAttention() as attention)]:
                 attention.rope_and_run(qkv, cos_sin, norm, cache, attended)
             case attentions:
-                slots = batch.tokens.slots(self.cache.group)
+                slots = batch.slot_mapping(self.cache_spec)
                 queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
                 for span, planned in attentions:
                     planned.run(queries[span], cache, attended[span])

@@ -99,7 +99,7 @@ def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
 
 def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
     config, traits = source.config, model.traits
-    if traits.has_state or traits.has_own_cache:
+    if not traits.can_reject_drafts:
         log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
         return model
     origin = "the draft model" if config.speculative.draft_model else "n-grams"
@@ -127,7 +127,8 @@ def _load_draft(folder: Path, target: LoadedModel, theirs: Source) -> LoadedMode
     source = replace(source, ranks=replace(theirs.ranks, stage_count=1))
     dtype = source.draft_dtype(target.dtype)
     network = load_native(source, dtype, target.traits.max_positions)
-    if network.traits.has_state:
+    network.traits = network.traits._replace(is_draft=True)
+    if not network.traits.can_reject_drafts:
         raise StartupError("its recurrent state cannot take a wrong draft back")
     return _assemble(network, source, dtype, Tier.NATIVE, "")
 
@@ -139,7 +140,13 @@ def _assemble(
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
     with phase("preparing attention"):
-        parts = (network.attention_specs, source.config, device, source.fast_paths)
+        parts = (
+            network.caches,
+            network.traits.cache_group_ids,
+            source.config,
+            device,
+            source.fast_paths,
+        )
         backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
     if device.type == "cuda":
         on = backends.fast_paths

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.attention import SelfAttention
+from outrider_shard.layers.cache_spec import AttentionCacheSpec, StateCacheSpec
 from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
 from outrider_shard.layers.experts import Experts
 from outrider_shard.layers.linear_attention import LinearAttention
@@ -18,7 +19,7 @@ from outrider_shard.layers.rotary import Rotary
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.model import ModelTraits, Network
-from outrider_shard.models.spec import LayerSpec
+from outrider_shard.models.spec import DecoderSpec, LayerSpec
 
 
 class _Kept(NamedTuple):
@@ -26,14 +27,25 @@ class _Kept(NamedTuple):
     slots: Tensor | None
 
 
+def _cache_spec(spec: DecoderSpec, layer: LayerSpec) -> AttentionCacheSpec | StateCacheSpec:
+    if layer.kind == "linear":
+        assert spec.linear is not None
+        return StateCacheSpec(*spec.linear)
+    heads = (spec.query_heads, spec.kv_heads, spec.head_dim)
+    scale = spec.attention_scale or spec.head_dim**-0.5
+    window = spec.window if layer.kind == "window" else None
+    return AttentionCacheSpec(*heads, scale, window, spec.attention_softcap)
+
+
 class Layer:
     def __init__(self, loader: Loader, spec: LayerSpec) -> None:
         self.rope = spec.rope
         self._attention_norm = load_norm(loader, loader.spec.names.attention_norm)
+        cache_spec = _cache_spec(loader.spec, spec)
         self.attention = (
-            LinearAttention(loader)
-            if spec.kind == "linear"
-            else SelfAttention(loader, has_window=spec.kind == "window")
+            LinearAttention(loader, cache_spec)
+            if isinstance(cache_spec, StateCacheSpec)
+            else SelfAttention(loader, cache_spec)
         )
         self._mlp_norm = load_norm(loader, loader.spec.names.mlp_norm)
         self._mlp = Experts(loader) if spec.has_experts else MLP(loader)
@@ -81,15 +93,9 @@ class Decoder(Network):
             for i in ranks.layers(len(spec.layers))
         ]
         self._head = LMHead(loader, embedding) if ranks.samples else None
-        attentions = [layer.attention for layer in self._layers]
-        self.caches = [attention.cache for attention in attentions]
-        self.attention_specs = {
-            attention.cache.group: attention.attention_spec for attention in attentions
-        }
-        has_state = any(layer.kind == "linear" for layer in spec.layers)
-        self.traits = ModelTraits(
-            spec.vocab_size, spec.max_positions, spec.window, has_state, rope_switch
-        )
+        self.caches = [layer.attention.cache for layer in self._layers]
+        cache_specs = [_cache_spec(spec, layer) for layer in spec.layers]
+        self.traits = ModelTraits(spec.vocab_size, spec.max_positions, cache_specs, rope_switch)
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         slots, wanted = self._slots(batch, slice(None)), batch.wanted

@@ -8,12 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import AttentionSpec
-from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.attention_backends import AttentionBackends
-from outrider_shard.layers.cache_spec import PAGE_TOKENS, Cache
+from outrider_shard.layers.cache_spec import (
+    AttentionCacheSpec,
+    CacheSpec,
+    LayerCache,
+    PrivateCacheSpec,
+    describe_group,
+    group_specs,
+)
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
@@ -23,27 +28,35 @@ from outrider_shard.models.vision.loading import Vision
 class ModelTraits(NamedTuple):
     vocab_size: int
     max_positions: int
-    window: int | None = None
-    has_state: bool = False
+    cache_specs: Sequence[CacheSpec] = ()  # of the whole model's layers, on every pipeline stage
     rope_switch: pb.RopeSwitch | None = None
-    has_own_cache: bool = False  # so pages only count its tokens
     is_encoder_decoder: bool = False
     can_be_captured: bool = True
+    is_draft: bool = False  # so all its layers use the page table of the target's group 0
 
     @property
     def cache_groups(self) -> list[pb.CacheGroup]:
-        kinds = [pb.CacheGroup.KIND_PRIVATE if self.has_own_cache else pb.CacheGroup.KIND_FULL]
-        if self.window or self.has_state:
-            kinds.append(pb.CacheGroup.KIND_WINDOW if self.window else pb.CacheGroup.KIND_STATE)
-        groups = [pb.CacheGroup(kind=kind, page_tokens=PAGE_TOKENS) for kind in kinds]
-        groups[-1].window_tokens = self.window or 0
-        return groups
+        return [describe_group(spec) for spec in group_specs(self.cache_specs)]
+
+    @property
+    def cache_group_ids(self) -> dict[CacheSpec, int]:
+        """The group whose page table each spec's layers use."""
+        specs = enumerate(group_specs(self.cache_specs))
+        return {spec: 0 if self.is_draft else group for group, spec in specs if spec}
+
+    @property
+    def has_own_cache(self) -> bool:
+        return any(isinstance(spec, PrivateCacheSpec) for spec in self.cache_specs)
+
+    @property
+    def can_reject_drafts(self) -> bool:
+        """Only paged keys and values can be overwritten after a wrong draft."""
+        return all(isinstance(spec, AttentionCacheSpec) for spec in self.cache_specs)
 
 
 class Network(ABC):
     traits: ModelTraits
-    caches: Sequence[Cache]
-    attention_specs: dict[int, AttentionSpec | DeltaRuleSpec]  # by cache group, if it has layers
+    caches: Sequence[LayerCache]  # of this stage's layers
     adapters: AdapterStore | None = None
     stage_input: StageInput | None = None
 

@@ -157,10 +157,10 @@ def measure_draft_costs(
 def gives_the_same_bits(model: LoadedModel) -> bool:
     """For a prompt in one chunk, and for the same in two and then a decoded token."""
     length = min(300, model.traits.max_positions)
-    runner = ModelRunner(
-        model, BufferSizes([pages_for(length)], max_rows=1, max_total_tokens=length)
-    )
+    page_counts = [pages_for(length)] * len(model.traits.cache_groups)
+    runner = ModelRunner(model, BufferSizes(page_counts, max_rows=1, max_total_tokens=length))
     start = _rows_with_context(1, 0, length, pages_for(length))
+    start.new_pages.extend([start.new_pages[0]] * (len(page_counts) - 1))
     start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
 
     def chunk(count: int) -> pb.Step:

@@ -54,8 +54,8 @@ class ModelRunner:
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
         placement = Placement(model.decoder.adapters, self._table.adapter_slots)
-        full, *side = self._forward.pool.blocks
-        self._blocks = [[*full, *self.speculator.blocks], *side]
+        first, *others = self._forward.pool.blocks
+        self._blocks = [[*first, *self.speculator.blocks], *others]
         self._host = None
         if sizes.host_page_counts:
             self._host = HostPool(self._blocks, sizes.host_page_counts, model.device)

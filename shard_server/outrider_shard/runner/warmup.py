@@ -17,7 +17,7 @@ from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.errors import StartupError
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import PIECE_BYTES
-from outrider_shard.kv_cache.sizing import host_counts, modest_bytes, page_bytes, share_out
+from outrider_shard.kv_cache.sizing import CacheSizer, host_page_counts, page_bytes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.dummy_steps import (
@@ -117,12 +117,16 @@ def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> BufferSizes:
     return BufferSizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
 
 
+def _no_pages(model: LoadedModel) -> list[int]:
+    return [0] * len(model.traits.cache_groups)
+
+
 def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
     """Whatever the limits: no kernel depends on them."""
     chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * config.kernel.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
-    runner = ModelRunner(model, BufferSizes([0], max_rows=2, max_total_tokens=longest))
+    runner = ModelRunner(model, BufferSizes(_no_pages(model), max_rows=2, max_total_tokens=longest))
     run_costly(runner, [1], 1)
     for tokens in sorted(chunks) if model.device.type == "cuda" else ():
         run_costly(runner, [min(tokens, longest)], 0)
@@ -154,7 +158,7 @@ def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> se
 def _count_pages(
     model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest, prefill_tokens: int
 ) -> list[int]:
-    sizes = page_bytes(model)
+    sizer = CacheSizer(model.traits, page_bytes(model), asked)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
         fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
@@ -167,9 +171,8 @@ def _count_pages(
         buffer_bytes += 2 * PIECE_BYTES * bool(config.cache.host_cache_gib)
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
-        modest = modest_bytes(model.traits, sizes, asked)
-        budget = min(host_spare_bytes(model.ranks.local_size), modest)
-    counts = list(map(model.ranks.smallest, share_out(budget, model.traits, sizes, asked)))
+        budget = min(host_spare_bytes(model.ranks.local_size), sizer.cpu_budget())
+    counts = list(map(model.ranks.smallest, sizer.page_counts(budget)))
     if min(counts) < 1:
         raise StartupError(
             f"the model leaves no memory on {model.device} for the KV cache; "
@@ -185,7 +188,7 @@ def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[i
         log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
         return []
     budget = int(config.cache.host_cache_gib * 2**30)
-    on_host = list(map(model.ranks.smallest, host_counts(budget, counts, page_bytes(model))))
+    on_host = list(map(model.ranks.smallest, host_page_counts(budget, counts, page_bytes(model))))
     log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
     return on_host
 
@@ -194,7 +197,7 @@ def _run_largest_step(model: LoadedModel, asked: pb.WarmupRequest, prefill_token
     longest = asked.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: asked.max_rows]
-    runner = ModelRunner(model, _sizes(asked, [0]))
+    runner = ModelRunner(model, _sizes(asked, _no_pages(model)))
     run_costly(runner, chunks, asked.max_rows - len(chunks))
     if model.vision and asked.max_image_tokens:
         run_largest_image(runner, model.vision, asked)

@@ -51,17 +51,14 @@ class PagedTransformersModel(Network):
         self._model = model
         self._layers = [PagedAttention(attention_spec, ops) for attention_spec in attention_specs]
         self.caches = [layer.cache for layer in self._layers]
-        self.attention_specs = {layer.cache.group: layer.attention_spec for layer in self._layers}
         # On a CPU, torch's ops would be replayed one by one, which gains nothing.
         on_gpu = model.device.type == "cuda"
         can_be_captured = on_gpu and probes.is_free_of_host_syncs(model)
         if on_gpu and not can_be_captured:
             log.warning("there are no CUDA graphs: the model's code waits for the GPU")
-        window = next(
-            filter(None, (attention_spec.window for attention_spec in attention_specs)), None
-        )
+        specs = [layer.cache_spec for layer in self._layers]
         vocab_size = self._logits_transform.vocab_size
-        self.traits = ModelTraits(vocab_size, positions, window, can_be_captured=can_be_captured)
+        self.traits = ModelTraits(vocab_size, positions, specs, can_be_captured=can_be_captured)
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         layers = zip(self._layers, caches, strict=True)

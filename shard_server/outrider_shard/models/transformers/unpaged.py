@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outrider_shard.errors import StartupError
-from outrider_shard.layers.cache_spec import FULL, PAGE_TOKENS, Cache
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, LayerCache, PrivateCacheSpec
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers.probes import are_close
@@ -50,13 +50,13 @@ class UnpagedTransformersModel(Network):
 
         # The memory that a token takes, if the model keeps keys and values as wide as itself.
         config = model.config.get_text_config(decoder=True)
-        width = 2 * config.num_hidden_layers * config.hidden_size * PAGE_TOKENS
-        self.caches = [Cache(FULL, lambda pages: (pages, width), model.dtype, torch.device("meta"))]
-        self.attention_specs = {}
+        spec = PrivateCacheSpec(2 * config.num_hidden_layers * config.hidden_size)
+        width, meta = spec.values_per_token * PAGE_TOKENS, torch.device("meta")
+        self.caches = [LayerCache(spec, None, lambda pages: (pages, width), model.dtype, meta)]
         self.traits = ModelTraits(
             len(whole),
             positions,
-            has_own_cache=True,
+            [spec],
             is_encoder_decoder=self._has_encoder,
             can_be_captured=False,
         )
