@@ -37,9 +37,9 @@ from outrider_runtime.status import StartupStatus, Status
 from outrider_runtime.supervisor import Group, Supervisor
 from outrider_shard.cli.flags import OPTIONS as SHARD_OPTIONS
 from outrider_shard.errors import TooManyShardsError
+from outrider_shard.loader.download import ModelFiles
 from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.loader.preflight import why_not_native
-from outrider_shard.weights.download import ModelFiles
 
 Topics = dict[str, list[click.Option]]
 

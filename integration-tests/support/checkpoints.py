@@ -10,9 +10,9 @@ from transformers import AutoConfig
 
 import tiny_tokenizers
 from matching import model_class
+from outrider_shard.loader.download import fetch_model
 from outrider_shard.quantization.rounding import rounded
 from outrider_shard.quantization.unpacked import alone
-from outrider_shard.weights.download import fetch_model
 from tiny_configs import CONFIGS
 from vision_models import IMAGE, VISION_MODELS, save_processor
 

@@ -9,8 +9,8 @@ from huggingface_hub import constants
 
 from mock_hub import COMMIT, mock_hub
 from outrider_shard.errors import StartupError
+from outrider_shard.loader.download import fetch_model
 from outrider_shard.lora.sources import fetch_adapter
-from outrider_shard.weights.download import fetch_model
 
 NEWER = "c" * 40
 WANTED = {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors": b"weights"}

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from checkpoints import copy_with
 from outrider_shard.errors import StartupError
-from outrider_shard.weights.download import fetch_model
+from outrider_shard.loader.download import fetch_model
 from outrider_shard.weights.files import fingerprint, read_json
 from outrider_shard.weights.readers import Checkpoint
 

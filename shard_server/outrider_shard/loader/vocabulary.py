@@ -1,4 +1,4 @@
-"""Whether two models mean the same by a token id."""
+"""Checks that a draft model has the target model's vocabulary."""
 
 from pathlib import Path
 
@@ -6,9 +6,9 @@ from outrider_shard.errors import StartupError
 from outrider_shard.weights.files import read_json
 
 
-def check_same_vocabulary(ours: Path, theirs: Path) -> None:
+def check_same_vocabulary(draft: Path, target: Path) -> None:
     """Tokens that were added later do not count: related models often differ in a few."""
-    vocabularies = [_read(folder) for folder in (ours, theirs)]
+    vocabularies = [_read(folder) for folder in (draft, target)]
     if vocabularies[0] != vocabularies[1]:
         sizes = " and ".join(f"{len(vocabulary):,}" for vocabulary in vocabularies)
         differing = len(vocabularies[0].items() - vocabularies[1].items())

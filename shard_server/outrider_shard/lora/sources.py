@@ -74,8 +74,8 @@ def fetch_from(places: Sequence[str], source: str) -> tuple[Path, str]:
 
 
 def _download(repository: Repository) -> Path:
-    folder = repository.begin(CONFIG_FILE, [WEIGHTS_FILE])
-    repository.finish(folder)
+    folder = repository.open_snapshot(CONFIG_FILE, [WEIGHTS_FILE])
+    repository.update_ref(folder)
     return folder.absolute()
 
 

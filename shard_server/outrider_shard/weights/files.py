@@ -21,7 +21,7 @@ _USUAL_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _NAMED_SUFFIXES = (".safetensors", ".safetensors.index.json")
-_PARTS = 32
+_FINGERPRINT_SAMPLES = 32
 
 
 class WeightFiles(NamedTuple):
@@ -59,7 +59,7 @@ def choose_weights(
 
 
 def weight_files(folder: Path, chosen: str) -> WeightFiles:
-    """Those of `choose_weights`' answer. Only an index has to be there yet."""
+    """The files behind what `choose_weights` gave. Only an index has to be downloaded yet."""
     if not chosen.endswith(".index.json"):
         return WeightFiles([chosen], {}, _is_pickled(chosen))
     index = read_json(path := folder / chosen).get("weight_map")
@@ -103,8 +103,8 @@ def fingerprint(folder: Path, config: Mapping[str, Any], settings: object) -> st
     with suppress(OSError, StartupError):  # random weights have no files
         for name in find_weights(folder, config, trusted=True).names:
             with (path := folder / name).open("rb") as file:
-                for part in range(_PARTS):
-                    file.seek(path.stat().st_size * part // _PARTS)
+                for part in range(_FINGERPRINT_SAMPLES):
+                    file.seek(path.stat().st_size * part // _FINGERPRINT_SAMPLES)
                     digest.update(file.read(1024))
     return digest.hexdigest()
 

@@ -27,13 +27,13 @@ from outrider_shard.errors import StartupError
 from outrider_shard.weights.progress import DownloadProgress, OnStatus
 
 _COMMIT = re.compile("[0-9a-f]{40}")
-_FILES_AT_ONCE = 8
+_PARALLEL_DOWNLOADS = 8
 
 log = logging.getLogger(__name__)
 
 
 class MissingConfigError(StartupError):
-    """The repository is something else than what was asked for. `has` helps to say what."""
+    """The repository lacks the expected config file. `has` helps to say what it is instead."""
 
     def __init__(self, message: str, has: Callable[[str], bool]) -> None:
         super().__init__(message)
@@ -41,29 +41,29 @@ class MissingConfigError(StartupError):
 
 
 class Repository:
-    """Its folders are named for their commits. Every failure is a `StartupError`."""
+    """Downloads a revision's files. A `folder` is a snapshot; any failure is a `StartupError`."""
 
     def __init__(self, name: str, revision: str | None, cache: Path | None) -> None:
         self._name, self._revision, self._cache = name, revision or "main", cache
         self._token = os.environ.get("HF_API_TOKEN") or None
         self._failure: BaseException | None = None  # after which the Hub is not asked again
 
-    def begin(self, config_file: str, patterns: list[str]) -> Path:
-        """Fetches the first files. If the Hub fails, gives the commit that was last finished.
+    def open_snapshot(self, config_file: str, patterns: list[str]) -> Path:
+        """Downloads the small files. If the Hub fails, gives the last completed snapshot.
 
-        That one may lack files: `has` and `add` tell.
+        That one may lack files: see `has_file` and `download`.
         """
-        with self._explained():
+        with self._as_startup_error():
             try:
                 folder = self._first_files(self._commit_of(config_file), [config_file, *patterns])
             except errors.RevisionNotFoundError:
                 raise
             except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-                folder = self._cached(error)
-        self.add(folder, [config_file])
+                folder = self._cached_snapshot(error)
+        self.download(folder, [config_file])
         return folder
 
-    def listing(self, folder: Path) -> dict[str, int]:
+    def file_sizes(self, folder: Path) -> dict[str, int]:
         """The size of each file of this commit. Empty if the cache has never had the list."""
         try:
             files = get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache)
@@ -71,11 +71,11 @@ class Repository:
             return {}
         return {file.path: file.size for file in files}
 
-    def has(self, folder: Path, name: str) -> bool | None:
+    def has_file(self, folder: Path, name: str) -> bool | None:
         """Whether the commit has this file, cached or not. None if nothing can tell."""
         if os.path.lexists(folder / name):
             return True
-        if listing := self.listing(folder):
+        if listing := self.file_sizes(folder):
             return name in listing
         if try_to_load_from_cache(self._name, name, self._cache, folder.name) is _CACHED_NO_EXIST:
             return False
@@ -90,12 +90,12 @@ class Repository:
                 return True
         return None
 
-    def add(self, folder: Path, names: list[str], on_status: OnStatus | None = None) -> None:
-        """Fetches those that the snapshot lacks. With `on_status` it also logs its progress."""
-        if not (lacking := [name for name in names if not (folder / name).exists()]):
+    def download(self, folder: Path, names: list[str], on_status: OnStatus | None = None) -> None:
+        """Downloads the files that the snapshot lacks. With `on_status` it logs its progress."""
+        if not (missing := [name for name in names if not (folder / name).exists()]):
             return
-        sizes = self.listing(folder)
-        for name in lacking:
+        sizes = self.file_sizes(folder)
+        for name in missing:
             with self._fetching(name):
                 if sizes and name not in sizes:
                     raise StartupError(f"{self._name} has no {name} at {self._revision!r}")
@@ -103,14 +103,19 @@ class Repository:
                     raise self._failure
         bars = None
         if on_status:
-            done = sum((folder / name).stat().st_size for name in names if name not in lacking)
-            total = done + sum(sizes.get(name) or self._size(folder, name) for name in lacking)
+            done = sum((folder / name).stat().st_size for name in names if name not in missing)
+            total = done + sum(sizes.get(name) or self._size(folder, name) for name in missing)
             bars = DownloadProgress(self._name, done, total, on_status).bar_class()
-        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
-            list(threads.map(partial(self._download, folder, bars), lacking))
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
+            list(threads.map(partial(self._download_file, folder, bars), missing))
 
-    def finish(self, folder: Path) -> None:
-        """Only now does the cache's revision move, so a broken update leaves the old one whole."""
+    def update_ref(self, folder: Path) -> None:
+        """Points the cache's branch or tag at this snapshot. Call it once that is complete.
+
+        This is the one place that writes to the cache itself. huggingface_hub moves a ref before it
+        downloads, so an interrupted update would leave no model to start offline. Nor can it be
+        told the commit: asked again afterwards, it would follow a branch that has moved meanwhile.
+        """
         refs = folder.parents[1].resolve() / "refs"
         ref = (refs / self._revision).resolve()
         if self._revision == folder.name or not ref.is_relative_to(refs):
@@ -118,18 +123,20 @@ class Repository:
         with suppress(OSError):  # a read-only cache
             if not (ref.exists() and ref.read_text() == folder.name):
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                draft = ref.with_name(secrets.token_hex(8))  # other ranks read it meanwhile
-                draft.write_text(folder.name)
-                draft.replace(ref)
+                temporary = ref.with_name(secrets.token_hex(8))  # other ranks read it meanwhile
+                temporary.write_text(folder.name)
+                temporary.replace(ref)
 
     def _commit_of(self, config_file: str) -> str:
-        """As for transformers: a mirror's API may name another, whose files it does not list."""
+        """By a file's metadata, as in transformers: a mirror's API may name one that it lacks."""
         if _COMMIT.fullmatch(self._revision):
             return self._revision
         try:
             return self._metadata(config_file, self._revision).commit_hash or self._revision
         except errors.RemoteEntryNotFoundError:
-            raise MissingConfigError(f"{self._name} has no {config_file}", self._offers) from None
+            raise MissingConfigError(
+                f"{self._name} has no {config_file}", self._hub_has_file
+            ) from None
         except errors.RevisionNotFoundError:
             raise
         except Exception as error:  # as the library says that only the cache can help
@@ -143,7 +150,7 @@ class Repository:
             raise
         except Exception:  # huggingface-hub 2 does this itself
             with suppress(errors.LocalEntryNotFoundError):
-                if not self.listing(folder := self._snapshot(commit, [], offline=True)):
+                if not self.file_sizes(folder := self._snapshot(commit, [], offline=True)):
                     return folder
             raise
 
@@ -151,7 +158,7 @@ class Repository:
         url = hf_hub_url(self._name, name, revision=revision)
         return get_hf_file_metadata(url, token=self._token)
 
-    def _offers(self, name: str) -> bool:
+    def _hub_has_file(self, name: str) -> bool:
         with suppress(Exception):
             return bool(self._metadata(name, self._revision))
         return False
@@ -160,7 +167,7 @@ class Repository:
         with self._fetching(name):
             return self._metadata(name, folder.name).size or 0
 
-    def _cached(self, error: Exception) -> Path:
+    def _cached_snapshot(self, error: Exception) -> Path:
         try:
             folder = self._snapshot(self._revision, [], offline=True)
         except errors.LocalEntryNotFoundError:
@@ -170,7 +177,7 @@ class Repository:
             log.warning("using the cache's %s: %s", self._name, self._failure)
         return folder
 
-    def _download(self, folder: Path, bars: Any, name: str) -> None:
+    def _download_file(self, folder: Path, bars: Any, name: str) -> None:
         with self._fetching(name):
             hf_hub_download(
                 self._name,
@@ -195,7 +202,7 @@ class Repository:
         return Path(folder)
 
     @contextmanager
-    def _explained(self, failed: str | None = None) -> Iterator[None]:
+    def _as_startup_error(self, failed: str | None = None) -> Iterator[None]:
         try:
             yield
         except StartupError:
@@ -205,7 +212,7 @@ class Repository:
 
     @contextmanager
     def _fetching(self, file: str) -> Iterator[None]:
-        with self._explained(
+        with self._as_startup_error(
             f"the cache's {self._name} lacks {file}; start again when it can be downloaded. "
             "The attempt failed"
         ):

@@ -21,7 +21,7 @@ _VOCABULARIES = (  # tokenizer.json takes their place
 
 
 def files_in_use(known: Collection[str]) -> list[str]:
-    """Those that we read if the model has them. `known` are files that it does have."""
+    """The files that we read if the model has them. `known` are files that it does have."""
     names = [*_SETTINGS, *(n for n in known if fnmatch(n, "additional_chat_templates/*.jinja"))]
     if "tokenizer.json" not in known:
         names += _VOCABULARIES
@@ -30,7 +30,7 @@ def files_in_use(known: Collection[str]) -> list[str]:
 
 
 def files_in(folder: Path) -> list[str]:
-    """At least the small ones. Broken links count."""
+    """The names in a folder, and its additional chat templates. Broken links count."""
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     return [path.relative_to(folder).as_posix() for path in paths]
 

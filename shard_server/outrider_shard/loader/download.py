@@ -1,4 +1,4 @@
-"""From a Hub id or a folder to a folder. The launcher calls this, so it imports no torch."""
+"""Downloads a model, or checks its folder. The launcher calls this, so it imports no torch."""
 
 import logging
 import os
@@ -52,26 +52,26 @@ def fetch_model(
                     f"{path} is a broken link to {path.readlink()}; download it again"
                 )
         _check_snapshot_is_complete(local.resolve())
-        _note_an_adapter(local, model_id)
+        _warn_of_adapter(local, model_id)
         return ModelFiles(local.resolve(), None)
 
     repository = Repository(model_id, revision, cache)
     folder = _fetch_small_files(repository, model_id, trusted)
-    _note_an_adapter(folder, model_id)
+    _warn_of_adapter(folder, model_id)
     files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
     rounding_for(quantize, read_scheme(folder, config), is_random=False)  # for its refusals
     if with_weights:
-        holder = model_id if repository.listing(folder) else f"the cache's {model_id}"
+        holder = model_id if repository.file_sizes(folder) else f"the cache's {model_id}"
         chosen = choose_weights(
-            holder, config, lambda name: bool(repository.has(folder, name)), trusted=trusted
+            holder, config, lambda name: bool(repository.has_file(folder, name)), trusted=trusted
         )
         if chosen.endswith(".json"):
-            repository.add(folder, [chosen])
+            repository.download(folder, [chosen])
         names = weight_files(folder, chosen).names
         if not all((folder / name).exists() for name in names):
             before_download(files)
-            repository.add(folder, names, on_status)
-    repository.finish(folder)
+            repository.download(folder, names, on_status)
+    repository.update_ref(folder)
     return files
 
 
@@ -84,7 +84,7 @@ def _check_snapshot_is_complete(folder: Path) -> None:
     if not (found := _SNAPSHOT.fullmatch(folder.as_posix())):
         return
     hub_id = found["repository"].replace("--", "/")
-    listing = Repository(hub_id, folder.name, folder.parents[2]).listing(folder)
+    listing = Repository(hub_id, folder.name, folder.parents[2]).file_sizes(folder)
     for name in files_in_use(listing):
         if name in listing and not (folder / name).exists():
             raise StartupError(
@@ -93,7 +93,7 @@ def _check_snapshot_is_complete(folder: Path) -> None:
             )
 
 
-def _note_an_adapter(folder: Path, model_id: str) -> None:
+def _warn_of_adapter(folder: Path, model_id: str) -> None:
     """Mostly it has been merged into the weights, and to apply it again would be wrong."""
     if (folder / "adapter_config.json").exists():
         log.warning(
@@ -106,17 +106,17 @@ def _note_an_adapter(folder: Path, model_id: str) -> None:
 def _fetch_small_files(repository: Repository, model_id: str, trusted: bool) -> Path:
     """Another tool, or an interrupted start, may have left a snapshot that lacks some."""
     try:
-        folder = repository.begin("config.json", PATTERNS + ["*.py"] * trusted)
+        folder = repository.open_snapshot("config.json", PATTERNS + ["*.py"] * trusted)
     except MissingConfigError as error:
         raise no_config(model_id, error.has) from None
-    known = {*repository.listing(folder), *files_in(folder)}
-    has = {name: repository.has(folder, name) for name in files_in_use(known)}
-    repository.add(folder, [name for name in has if has[name]])
-    if doubted := worth_a_warning(folder, [name for name in has if has[name] is None]):
+    known = {*repository.file_sizes(folder), *files_in(folder)}
+    has = {name: repository.has_file(folder, name) for name in files_in_use(known)}
+    repository.download(folder, [name for name in has if has[name]])
+    if uncertain := worth_a_warning(folder, [name for name in has if has[name] is None]):
         log.warning(
             "the cache's %s lacks %s, and only the Hub can say whether the model has them; "
             "start once with the Hub in reach to complete it",
             model_id,
-            ", ".join(doubted),
+            ", ".join(uncertain),
         )
     return folder
