@@ -9,7 +9,7 @@ from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.runner.model_runner import ModelRunner
-from outrider_shard.sampling.grammar import Grammars
+from outrider_shard.sampling.grammar import GrammarProcessor
 from tiny_tokenizers import EOS
 
 
@@ -49,7 +49,7 @@ def serve(device):
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,
         )
-        runner = ModelRunner(model, sizes, Grammars(vocabulary) if grammars else None)
+        runner = ModelRunner(model, sizes, GrammarProcessor(vocabulary) if grammars else None)
         for cache in runner.caches:
             cache.fill_(torch.nan)
         if runner.images:

@@ -10,7 +10,7 @@ from instruction_sets import above, require
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.cpu import choice
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.forward.graph_capture import CpuRecorder, Graph
+from outrider_shard.forward.graph_capture import CpuGraphRecorder, Graph
 from outrider_shard.loader import model_loader as loading
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the shard would take the GPU")
@@ -74,7 +74,7 @@ def test_recording_changes_no_bit(serve, checkpoint, monkeypatch, three_threads,
 
     require(FastPath.AVX2)
     recorded = run_mix(serve(checkpoint(name), dtype="bfloat16"))
-    monkeypatch.setattr(CpuRecorder, "capture", capture)
+    monkeypatch.setattr(CpuGraphRecorder, "capture", capture)
     assert run_mix(serve(checkpoint(name), dtype="bfloat16")) == recorded
 
 

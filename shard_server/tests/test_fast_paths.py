@@ -6,7 +6,7 @@ import torch
 from driving import FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, choose_fast_paths
-from outrider_shard.forward.graph_capture import CudaRecorder, Graph
+from outrider_shard.forward.graph_capture import CudaGraphRecorder, Graph
 from outrider_shard.layers import attention_backends as backends
 from outrider_shard.loader import model_loader as loading
 
@@ -87,7 +87,7 @@ def on_any_device(monkeypatch, device, fast_paths):
     def delta_rule(heads, page_tokens, device, fast_paths, graph_sequences=None):
         return FusedDeltaRule(heads, page_tokens, device, graph_sequences)
 
-    monkeypatch.setattr(CudaRecorder, "capture", capture)
+    monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
     monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(backends, "choose_backend", backend)

@@ -15,7 +15,7 @@ PROMPTS = random_prompts([100, 101, 102, 103])
 
 @pytest.fixture(autouse=True)
 def a_transfer_has_several_pieces(monkeypatch):
-    monkeypatch.setattr(host_pool, "PIECE_BYTES", 40_000)
+    monkeypatch.setattr(host_pool, "STAGING_BYTES", 40_000)
 
 
 def twice(driver):
@@ -66,7 +66,7 @@ def test_loads_and_saves_among_running_requests_in_a_small_host_pool(serve, chec
 def test_a_copy_waits_for_those_before_it_and_a_pass_for_its_own_pages(device, monkeypatch):
     """Each direction in turn is made slow."""
     block = torch.zeros(3, 4, 64, dtype=torch.uint8, device=device)
-    pool = host_pool.HostPool([[block]], [2], device)
+    pool = host_pool.HostKVCache([[block]], [2], device)
 
     def move(page, host_page, to_host):
         return pb.Transfer(to_host=to_host, pages=[page], host_pages=[host_page])

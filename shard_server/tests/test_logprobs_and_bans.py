@@ -34,7 +34,7 @@ def rankings(output):
 def test_raw_logprobs_are_the_models_own_and_change_no_token(
     serve, checkpoint, monkeypatch, rows_at_once, beside_others
 ):
-    monkeypatch.setattr("outrider_shard.sampling.sampler._ROWS_AT_ONCE", rows_at_once)
+    monkeypatch.setattr("outrider_shard.sampling.sampler._ROWS_PER_CHUNK", rows_at_once)
     reference = Reference(checkpoint("tiny-llama"))
     driver = serve(checkpoint("tiny-llama"), page_count=14, costs=FAST_DEVICE)
     raw, usual = [], []

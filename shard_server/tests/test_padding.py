@@ -5,7 +5,7 @@ import torch
 
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import OutriderConfig
-from outrider_shard.batch.row_table import RowTable
+from outrider_shard.batch.input_batch import InputBatch
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
@@ -20,7 +20,7 @@ FIRST_STEP = pb.Step(
 
 
 def test_the_padding_row_points_at_the_scratch_page(device):
-    table = RowTable(max_rows=1, max_row_pages=4, scratch_pages=[9], device=device)
+    table = InputBatch(max_rows=1, max_row_pages=4, scratch_pages=[9], device=device)
     table.apply(FIRST_STEP)
     slots = table.last_sampled(torch.tensor([0, table.padding_row], device=device)).slots(0)
     assert (slots // PAGE_TOKENS).tolist() == [2, 9]

@@ -121,19 +121,19 @@ def test_the_hosts_lengths_may_lag_a_pass_while_rows_change_hands(
     serve, checkpoint, device, monkeypatch
 ):
     """As they do on a GPU. They must never be too high, and must catch up."""
-    catch_up, gaps = Speculator._catch_up, set()
+    catch_up, gaps = Speculator._sync_accepted_lengths, set()
 
     def lagging(self):
         self._lag = 1
         catch_up(self)
         table = self._target.table
-        gaps.update((table.computed_tokens.cpu().numpy() - table.computed_on_host).tolist())
+        gaps.update((table.computed_tokens.cpu().numpy() - table.computed_tokens_host).tolist())
 
     if device.type == "cpu":
         require(FastPath.AVX2)
     folder = checkpoint("tiny-llama")
     expected = run(serve(folder), PLAIN[:4] + FEATURES[:2])
-    monkeypatch.setattr(Speculator, "_catch_up", lagging)
+    monkeypatch.setattr(Speculator, "_sync_accepted_lengths", lagging)
     driver = serve(folder, page_count=13, draft_model=str(folder), **ALWAYS_DRAFTS)
     assert_same(run(driver, PLAIN[:4] + FEATURES[:2]), expected)
     assert (min(gaps), max(gaps)) == (0, 4)

@@ -6,15 +6,15 @@ import numpy as np
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.image_store import ImageStore
-from outrider_shard.batch.row_table import ForwardBatch, ImageWork, Ints, RowTable
+from outrider_shard.batch.input_batch import ForwardBatch, ImageBatch, InputBatch, Ints
 from outrider_shard.layers.model_input import NO_FEATURE
 
-# The rows of a description: those of `ImageWork.columns`, then how far ahead a token sees.
+# The rows of a description: those of `ImageBatch.columns`, then how far ahead a token sees.
 _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
 
 
 class ImageRows:
-    def __init__(self, info: pb.VisionInfo, store: ImageStore | None, table: RowTable) -> None:
+    def __init__(self, info: pb.VisionInfo, store: ImageStore | None, table: InputBatch) -> None:
         """Only the first stage has a `store`."""
         self._info = info
         self._store = store
@@ -37,11 +37,11 @@ class ImageRows:
             on_device, values = self._table.upload(rows, shifts)
             self._table.rope_shifts[on_device] = values
 
-    def add_to(self, work: ForwardBatch) -> ForwardBatch:
-        if self._described.keys().isdisjoint(work.prefilling.tolist()):
-            return work
-        starts = self._table.computed_on_host[work.prefilling]
-        chunks = zip(work.prefilling.tolist(), starts, work.chunk_counts, strict=True)
+    def add_to(self, batch: ForwardBatch) -> ForwardBatch:
+        if self._described.keys().isdisjoint(batch.prefilling.tolist()):
+            return batch
+        starts = self._table.computed_tokens_host[batch.prefilling]
+        chunks = zip(batch.prefilling.tolist(), starts, batch.chunk_counts, strict=True)
         parts, positions = [], []
         for row, start, count in chunks:
             own = self._described.get(row)
@@ -52,7 +52,7 @@ class ImageRows:
         described = np.concatenate(parts, 1)
         ahead = described[_AHEAD]
         last_seen = np.concatenate(positions) + ahead if ahead.any() else None
-        return replace(work, images=ImageWork(described[:_AHEAD], last_seen))
+        return replace(batch, images=ImageBatch(described[:_AHEAD], last_seen))
 
     def _describe(self, new: pb.NewRow) -> int:
         """Returns the row's RoPE shift: a grid takes up as many positions as its longer side."""
@@ -61,16 +61,16 @@ class ImageRows:
         offsets = described[_TIME:_AHEAD]
         for span in new.images:
             is_image = token_ids[span.start : span.end] == self._info.image_token_id
-            places = span.start + is_image.nonzero()[0]
+            image_tokens = span.start + is_image.nonzero()[0]
             if self._store and span.end > new.cached_tokens:
-                described[_SLOT, places] = self._store.slots[span.name]
+                described[_SLOT, image_tokens] = self._store.slots[span.name]
             if self._info.attends_both_ways:
-                described[_AHEAD, places] = places[-1] - places
+                described[_AHEAD, image_tokens] = image_tokens[-1] - image_tokens
             if span.columns:
-                indices = np.arange(len(places))
+                indices = np.arange(len(image_tokens))
                 grid = np.stack([0 * indices, *np.divmod(indices, span.columns)])
-                offsets[:, places] = shift + grid - indices
-                shift += int(grid.max()) + 1 - len(places)
+                offsets[:, image_tokens] = shift + grid - indices
+                shift += int(grid.max()) + 1 - len(image_tokens)
                 offsets[:, span.end :] = shift
         offsets -= shift
         return shift

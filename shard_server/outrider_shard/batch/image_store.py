@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import Ints
+from outrider_shard.batch.input_batch import Ints
 from outrider_shard.models.vision.tower import Tower
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from outrider_kernels.attention import SharedPrefix
 from outrider_kernels.transfer import StaticBuffer
-from outrider_shard.batch.row_table import ForwardBatch, Ints, RowTable
-from outrider_shard.forward.graph_capture import Graph, Recorder
+from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
+from outrider_shard.forward.graph_capture import Graph, GraphRecorder
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.gumbel import GumbelSampler
@@ -20,16 +20,16 @@ from outrider_shard.sampling.gumbel import GumbelSampler
 class _Captured(NamedTuple):
     attention: AttentionMetadata
     forward: Graph
-    draw: Graph | None  # apart, so that rows with processors can go on from the hidden states
+    sample: Graph | None  # apart, so that rows with processors can go on from the hidden states
 
 
 class DecodeGraphs:
     def __init__(
         self,
         model: LoadedModel,
-        table: RowTable,
+        table: InputBatch,
         caches: Sequence[Tensor],
-        recorder: Recorder,
+        recorder: GraphRecorder,
         gumbel: GumbelSampler,
         sizes: Iterable[int],
     ) -> None:
@@ -44,26 +44,26 @@ class DecodeGraphs:
         self._query_starts = torch.arange(self._max_rows + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
-    def fit(self, work: ForwardBatch) -> bool:
-        return len(work.prefilling) == 0 and len(work.decoding) <= self._max_rows
+    def can_run(self, batch: ForwardBatch) -> bool:
+        return len(batch.prefilling) == 0 and len(batch.decoding) <= self._max_rows
 
-    def forward(self, work: ForwardBatch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         """The rows' hidden states, valid until the next graph runs."""
-        return self._replay(work).forward.output[: len(work.rows)]
+        return self._replay(batch).forward.output[: len(batch.rows)]
 
-    def forward_and_draw(self, work: ForwardBatch) -> Tensor:
+    def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
         """What `GumbelSampler` gives, valid until the next graph runs."""
-        draw = self._replay(work).draw
-        assert draw is not None, "only the last stage draws"
-        draw.replay()
-        return draw.output[: len(work.rows)]
+        sample = self._replay(batch).sample
+        assert sample is not None, "only the last stage draws"
+        sample.replay()
+        return sample.output[: len(batch.rows)]
 
-    def _replay(self, work: ForwardBatch) -> _Captured:
-        size = self._sizes[bisect_left(self._sizes, len(work.rows))]
+    def _replay(self, batch: ForwardBatch) -> _Captured:
+        size = self._sizes[bisect_left(self._sizes, len(batch.rows))]
         captured = self._captured[size]
-        self._prepare(work.rows, work.shared, size, captured.attention)
+        self._prepare(batch.rows, batch.shared, size, captured.attention)
         captured.forward.replay()
-        self._table.computed_on_host[work.rows] += 1
+        self._table.computed_tokens_host[batch.rows] += 1
         return captured
 
     def _prepare(
@@ -76,15 +76,15 @@ class DecodeGraphs:
         on_device = (self._inputs.tensor[:size], self._query_starts[: size + 1])
         attention.plan(self._table.sequences(padded, np.ones_like(padded), *on_device, shared))
 
-    def _capture(self, size: int, recorder: Recorder) -> _Captured:
+    def _capture(self, size: int, recorder: GraphRecorder) -> _Captured:
         decoder, table = self._model.decoder, self._table
         attention = self._model.backend.decode(graph_rows=size)
         self._prepare(np.empty(0, np.int64), (), size, attention)
         rows, advances = self._inputs.tensor[: 2 * size].view(2, size)
 
         def forward() -> Tensor:
-            batch = ModelInput(table.last_sampled(rows), [(slice(size), attention)])
-            hidden = decoder(batch, self._caches)
+            model_input = ModelInput(table.last_sampled(rows), [(slice(size), attention)])
+            hidden = decoder(model_input, self._caches)
             table.computed_tokens.index_add_(0, rows, advances)
             return hidden
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.transfer import upload
-from outrider_shard.batch.row_table import ForwardBatch, Ints, RowTable
+from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.forward.decode_graphs import DecodeGraphs
-from outrider_shard.forward.graph_capture import Recorder
+from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.forward.prefill_graphs import PrefillGraphs
 from outrider_shard.kv_cache.pool import KVCachePool
 from outrider_shard.layers.cache_spec import pages_for
@@ -30,9 +30,9 @@ class BufferSizes(NamedTuple):
     image_cache_tokens: int = 0
     host_page_counts: Sequence[int] = ()
 
-    def new_table(self, device: torch.device, image_features: Tensor | None = None) -> RowTable:
+    def new_table(self, device: torch.device, image_features: Tensor | None = None) -> InputBatch:
         row_pages = pages_for(self.max_total_tokens)
-        return RowTable(self.max_rows, row_pages, self.page_counts, device, image_features)
+        return InputBatch(self.max_rows, row_pages, self.page_counts, device, image_features)
 
 
 class ForwardPass:
@@ -42,9 +42,9 @@ class ForwardPass:
         self,
         model: LoadedModel,
         sizes: BufferSizes,
-        table: RowTable,
+        table: InputBatch,
         gumbel: GumbelSampler,
-        recorder: Recorder,
+        recorder: GraphRecorder,
     ) -> None:
         self.model = model
         self.table = table
@@ -63,48 +63,50 @@ class ForwardPass:
         self._decode_graphs = DecodeGraphs(*parts, gumbel, sizes.graph_rows)
 
     def __call__(
-        self, work: ForwardBatch, with_chunks: Callable[[Tensor], None] | None = None
+        self, batch: ForwardBatch, on_prompt_states: Callable[[Tensor], None] | None = None
     ) -> Tensor:
         """Advances the rows, and returns the hidden state of each one's last token.
 
-        `with_chunks` is called with those of all the chunks' tokens.
+        `on_prompt_states` is called with those of all the chunks' tokens.
         """
-        if self._decode_graphs.fit(work):
-            return self._decode_graphs.forward(work)
-        last_tokens = upload(work.last_tokens, self.model.device)
-        if not (with_chunks or self._prefill_graphs.fit(work)):
-            return self._without_graph(work, last_tokens)
-        every = self.of_every_token(work)
-        if with_chunks:
-            with_chunks(every[len(work.decoding) :])
+        if self._decode_graphs.can_run(batch):
+            return self._decode_graphs.forward(batch)
+        last_tokens = upload(batch.last_tokens, self.model.device)
+        if not (on_prompt_states or self._prefill_graphs.can_run(batch)):
+            return self._without_graph(batch, last_tokens)
+        every = self.all_hidden_states(batch)
+        if on_prompt_states:
+            on_prompt_states(every[len(batch.decoding) :])
         return every[last_tokens]
 
-    def of_every_token(self, work: ForwardBatch) -> Tensor:
+    def all_hidden_states(self, batch: ForwardBatch) -> Tensor:
         """Advances the rows. The hidden states are valid until the next pass."""
         for graphs in (self._decode_graphs, self._prefill_graphs):
-            if graphs.fit(work):
-                return graphs.forward(work)[: work.token_count]
-        return self._without_graph(work, None)
+            if graphs.can_run(batch):
+                return graphs.forward(batch)[: batch.token_count]
+        return self._without_graph(batch, None)
 
-    def and_draw(self, work: ForwardBatch) -> Tensor:
+    def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
         """For rows that all decode: what `GumbelSampler` gives, valid until the next pass."""
-        if self._decode_graphs.fit(work):
-            return self._decode_graphs.forward_and_draw(work)
-        logits = self.model.decoder.head(self(work))
-        return self._gumbel(logits, upload(work.rows, self.model.device))
+        if self._decode_graphs.can_run(batch):
+            return self._decode_graphs.forward_and_sample(batch)
+        logits = self.model.decoder.head(self(batch))
+        return self._gumbel(logits, upload(batch.rows, self.model.device))
 
-    def _without_graph(self, work: ForwardBatch, wanted: Tensor | None) -> Tensor:
-        table, device, decoding = self.table, self.model.device, len(work.decoding)
+    def _without_graph(self, batch: ForwardBatch, output_indices: Tensor | None) -> Tensor:
+        table, device, decoding = self.table, self.model.device, len(batch.decoding)
         attentions: list[tuple[slice, AttentionMetadata]] = []
         if decoding:
-            self._plan(self._decode, work.decoding, np.ones(decoding, int), shared=work.shared)
+            self._plan(self._decode, batch.decoding, np.ones(decoding, int), shared=batch.shared)
             attentions.append((slice(decoding), self._decode))
-        if len(work.prefilling):
-            self._plan(self._prefill, work.prefilling, work.chunk_counts, last_seen=work.last_seen)
+        if len(batch.prefilling):
+            self._plan(
+                self._prefill, batch.prefilling, batch.chunk_counts, last_seen=batch.last_seen
+            )
             attentions.append((slice(decoding, None), self._prefill))
-        tokens = table.tokens(upload(table.describe_tokens(work, work.token_count), device))
-        hidden = self.model.decoder(ModelInput(tokens, attentions, wanted), self.caches)
-        table.advance(work.rows, work.counts)
+        tokens = table.tokens(upload(table.token_columns_of(batch, batch.token_count), device))
+        hidden = self.model.decoder(ModelInput(tokens, attentions, output_indices), self.caches)
+        table.advance(batch.rows, batch.counts)
         return hidden
 
     def _plan(self, attention: AttentionMetadata, rows: Ints, counts: Ints, **more: Any) -> None:

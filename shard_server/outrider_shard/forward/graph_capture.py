@@ -16,19 +16,19 @@ class Graph(NamedTuple):
     output: Tensor  # a graph that was captured earlier may overwrite it
 
 
-class Recorder(Protocol):
+class GraphRecorder(Protocol):
     """Its graphs share their memory, so capture the largest first."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
         """`function` may also be called for real, so it must be harmless."""
 
 
-def recorder_for(device: torch.device, fast_paths: FastPaths) -> Recorder:
+def graph_recorder_for(device: torch.device, fast_paths: FastPaths) -> GraphRecorder:
     library = library_for(fast_paths)
-    return CudaRecorder(device) if library is None else CpuRecorder(library)
+    return CudaGraphRecorder(device) if library is None else CpuGraphRecorder(library)
 
 
-class CpuRecorder:
+class CpuGraphRecorder:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._pool = GraphMemoryPool()
@@ -37,7 +37,7 @@ class CpuRecorder:
         return Graph(*record(self._library, self._pool, function))
 
 
-class CudaRecorder:
+class CudaGraphRecorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._shared: tuple[torch.cuda.Stream, torch.cuda._POOL_HANDLE] | None = None

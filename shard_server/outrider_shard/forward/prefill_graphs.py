@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.transfer import StaticBuffer
-from outrider_shard.batch.row_table import ForwardBatch, RowTable
-from outrider_shard.forward.graph_capture import Graph, Recorder
+from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
+from outrider_shard.forward.graph_capture import Graph, GraphRecorder
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 
@@ -26,7 +26,7 @@ _MAX_SCORES = 1 << 21
 _TILE_QUERIES = 128
 
 _NO_ROWS = np.empty(0, np.int64)
-_NO_WORK = ForwardBatch(
+_EMPTY_BATCH = ForwardBatch(
     _NO_ROWS, (), _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS, _NO_ROWS > 0
 )
 
@@ -40,9 +40,9 @@ class PrefillGraphs:
     def __init__(
         self,
         model: LoadedModel,
-        table: RowTable,
+        table: InputBatch,
         caches: Sequence[Tensor],
-        recorder: Recorder,
+        recorder: GraphRecorder,
         sizes: Iterable[int],
     ) -> None:
         self._model = model
@@ -57,35 +57,35 @@ class PrefillGraphs:
         self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
-    def fit(self, work: ForwardBatch) -> bool:
-        key_counts = self._table.computed_on_host[work.prefilling] + work.chunk_counts
+    def can_run(self, batch: ForwardBatch) -> bool:
+        key_counts = self._table.computed_tokens_host[batch.prefilling] + batch.chunk_counts
         return bool(
-            work.token_count <= self._max_tokens
-            and 0 < len(work.prefilling) <= _MAX_CHUNKS
-            and work.last_seen is None
-            and len(work.decoding) <= _MAX_DECODING
-            and np.maximum(work.chunk_counts, _TILE_QUERIES) @ key_counts <= _MAX_SCORES
+            batch.token_count <= self._max_tokens
+            and 0 < len(batch.prefilling) <= _MAX_CHUNKS
+            and batch.last_seen is None
+            and len(batch.decoding) <= _MAX_DECODING
+            and np.maximum(batch.chunk_counts, _TILE_QUERIES) @ key_counts <= _MAX_SCORES
         )
 
-    def forward(self, work: ForwardBatch) -> Tensor:
+    def forward(self, batch: ForwardBatch) -> Tensor:
         """Advances the rows. Every token's hidden state is valid until the next graph runs."""
-        size = self._sizes[bisect_left(self._sizes, work.token_count)]
+        size = self._sizes[bisect_left(self._sizes, batch.token_count)]
         attentions, graph = self._captured[size]
-        self._prepare(work, size, attentions)
+        self._prepare(batch, size, attentions)
         graph.replay()
-        self._table.advance(work.rows, work.counts)
+        self._table.advance(batch.rows, batch.counts)
         return graph.output
 
-    def _prepare(self, work: ForwardBatch, size: int, attentions: _Attentions) -> None:
-        table, decoding = self._table, work.decoding
-        self._tokens.write(table.describe_tokens(work, size))
+    def _prepare(self, batch: ForwardBatch, size: int, attentions: _Attentions) -> None:
+        table, decoding = self._table, batch.decoding
+        self._tokens.write(table.token_columns_of(batch, size))
         on_device = (self._described(size)[2], self._decode_starts)
         ones = np.ones_like(decoding)
-        attentions.decode.plan(table.sequences(decoding, ones, *on_device, work.shared))
+        attentions.decode.plan(table.sequences(decoding, ones, *on_device, batch.shared))
 
         rows, counts = np.zeros((2, _MAX_CHUNKS + 1), np.int64)
-        rows[: len(work.prefilling)] = work.prefilling
-        counts[: len(work.prefilling)] = work.chunk_counts
+        rows[: len(batch.prefilling)] = batch.prefilling
+        counts[: len(batch.prefilling)] = batch.chunk_counts
         self._chunks.write(np.stack([rows, len(decoding) + counts.cumsum() - counts]))
         rows_on_device, starts = self._chunks.tensor.view(2, -1)
         attentions.prefill.plan(
@@ -95,14 +95,14 @@ class PrefillGraphs:
     def _described(self, size: int) -> Tensor:
         return self._tokens.tensor[: self._table.token_columns * size].view(-1, size)
 
-    def _capture(self, size: int, recorder: Recorder) -> tuple[_Attentions, Graph]:
+    def _capture(self, size: int, recorder: GraphRecorder) -> tuple[_Attentions, Graph]:
         backend = self._model.backend
         attentions = _Attentions(backend.decode(min(size, _MAX_DECODING)), backend.prefill(size))
-        self._prepare(_NO_WORK, size, attentions)
+        self._prepare(_EMPTY_BATCH, size, attentions)
 
         def forward() -> Tensor:
             tokens = self._table.tokens(self._described(size))
-            batch = ModelInput(tokens, [(slice(size), attention) for attention in attentions])
-            return self._model.decoder(batch, self._caches)
+            segments = [(slice(size), attention) for attention in attentions]
+            return self._model.decoder(ModelInput(tokens, segments), self._caches)
 
         return attentions, recorder.capture(forward)

@@ -12,19 +12,19 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.input_batch import Ints
 from outrider_shard.batch.output import ModelRunnerOutput
-from outrider_shard.batch.row_table import Ints
 from outrider_shard.errors import StartupError
 
 # A copy goes through a buffer on the device, in which its pages lie as they do on the host.
-PIECE_BYTES = 64 << 20
+STAGING_BYTES = 64 << 20
 
 
-class _Lane:
+class _CopyStream:
     """The copies in one direction. They are numbered from 1, and end in that order."""
 
-    def __init__(self, device: torch.device, piece_bytes: int) -> None:
-        self.buffer = torch.empty(piece_bytes, dtype=torch.uint8, device=device)
+    def __init__(self, device: torch.device, staging_bytes: int) -> None:
+        self.buffer = torch.empty(staging_bytes, dtype=torch.uint8, device=device)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.count = 0
         self._running: deque[torch.cuda.Event] = deque()
@@ -68,7 +68,7 @@ class _Group:
             yield block, part.view(block.dtype).unflatten(1, block.shape[1:])
 
 
-class HostPool:
+class HostKVCache:
     """On a GPU each direction has a stream of its own, so both overlap the passes."""
 
     def __init__(
@@ -76,14 +76,16 @@ class HostPool:
     ) -> None:
         self._device = device
         self._groups = [_Group(*pair, device) for pair in zip(blocks, page_counts, strict=True)]
-        piece_bytes = max(PIECE_BYTES, *(group.page_bytes for group in self._groups))
-        self._loads, self._saves = self._lanes = [_Lane(device, piece_bytes) for _ in range(2)]
+        staging_bytes = max(STAGING_BYTES, *(group.page_bytes for group in self._groups))
+        self._loads, self._saves = self._copy_streams = [
+            _CopyStream(device, staging_bytes) for _ in range(2)
+        ]
         self._arriving: deque[tuple[int, int]] = deque()  # each load's last copy, and its pages
         self._loaded_pages = 0
 
     def clear(self) -> None:
-        for lane in self._lanes:
-            lane.wait_for(lane.count)
+        for copy_stream in self._copy_streams:
+            copy_stream.wait_for(copy_stream.count)
         self._arriving.clear()
         self._loaded_pages = 0
 
@@ -98,8 +100,8 @@ class HostPool:
             used = [*added.pages, *(page for copy in copies for page in (copy.source, copy.target))]
             if used and group.blocks:
                 lasts = group.last_on_device[:, used].max(1).tolist()
-                for lane, last in zip(self._lanes, lasts, strict=True):
-                    lane.wait_for(last)
+                for copy_stream, last in zip(self._copy_streams, lasts, strict=True):
+                    copy_stream.wait_for(last)
 
     def report(self, output: ModelRunnerOutput) -> None:
         """The pages that will have arrived when its step ends."""
@@ -116,24 +118,28 @@ class HostPool:
 
     def _start(self, transfer: pb.Transfer) -> None:
         group, own = self._groups[transfer.group], int(transfer.to_host)
-        lane, other = self._lanes[own], self._lanes[1 - own]
+        copy_stream, other = self._copy_streams[own], self._copy_streams[1 - own]
         order = np.argsort(host_pages := np.array(transfer.host_pages, np.int64))
         all_pages = np.stack([np.array(transfer.pages, np.int64), host_pages])[:, order]
-        if lane.stream is not None:
-            lane.stream.wait_stream(torch.cuda.current_stream())
-        size = len(lane.buffer) // group.page_bytes
+        if copy_stream.stream is not None:
+            copy_stream.stream.wait_stream(torch.cuda.current_stream())
+        size = len(copy_stream.buffer) // group.page_bytes
         for first in range(0, len(order), size):
             pages, host_pages = all_pages[:, first : first + size]
             touched = (
                 group.last_on_device[1 - own, pages],
                 group.last_on_host[1 - own, host_pages],
             )
-            buffer = lane.buffer[: len(pages) * group.page_bytes].view(len(pages), -1)
-            with lane.copy():
+            buffer = copy_stream.buffer[: len(pages) * group.page_bytes].view(len(pages), -1)
+            with copy_stream.copy():
                 other.wait_for(int(np.max(touched)))
                 copy = _save if transfer.to_host else _load
-                copy(group, buffer, upload(pages.copy(), self._device), _runs(host_pages))
-            group.last_on_device[own, pages] = group.last_on_host[own, host_pages] = lane.count
+                copy(
+                    group, buffer, upload(pages.copy(), self._device), _contiguous_runs(host_pages)
+                )
+            group.last_on_device[own, pages] = group.last_on_host[own, host_pages] = (
+                copy_stream.count
+            )
 
 
 def _save(group: _Group, buffer: Tensor, pages: Tensor, runs: list[tuple[slice, slice]]) -> None:
@@ -150,7 +156,7 @@ def _load(group: _Group, buffer: Tensor, pages: Tensor, runs: list[tuple[slice, 
         block.index_copy_(0, pages, part)
 
 
-def _runs(host_pages: Ints) -> list[tuple[slice, slice]]:
+def _contiguous_runs(host_pages: Ints) -> list[tuple[slice, slice]]:
     """Neighbours go in one copy: their places in the list, and on the host."""
     edges = [0, *(np.flatnonzero(np.diff(host_pages) != 1) + 1).tolist(), len(host_pages)]
     pages = host_pages.tolist()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from outrider_shard.layers.loading import Loader
-from outrider_shard.layers.model_input import NO_FEATURE, Tokens
+from outrider_shard.layers.model_input import NO_FEATURE, InputTokens
 from outrider_shard.layers.norm import load_norm
 from outrider_shard.quantization.unpacked import alone
 
@@ -23,7 +23,7 @@ class VocabParallelEmbedding:
             shape = (spec.max_positions, spec.hidden_size)
             self._by_position = loader.read(f"{name}.weight", shape)
 
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, tokens: InputTokens) -> Tensor:
         if self._ranks.size == 1:
             x = self._ops.embed(tokens.ids, self.weight)
         else:

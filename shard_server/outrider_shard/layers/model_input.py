@@ -13,7 +13,7 @@ from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
 NO_FEATURE = -1
 
 
-class ImageTokens(NamedTuple):
+class ImageInputs(NamedTuple):
     """What a vision model's pass has beside its tokens' ids, if it has any prompt."""
 
     features: Tensor  # [all slots, hidden]
@@ -22,7 +22,7 @@ class ImageTokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tokens:
+class InputTokens:
     """The tokens of one pass."""
 
     ids: Tensor
@@ -32,7 +32,7 @@ class Tokens:
     row_lengths: Tensor  # [2, all rows]
     row_adapters: Tensor  # [all rows]: slots
     row_shifts: Tensor  # [all rows]: from a position to RoPE's, after the row's last image
-    images: ImageTokens | None = None
+    images: ImageInputs | None = None
     _slots: dict[int, Tensor] = field(default_factory=dict)
 
     @property
@@ -70,14 +70,14 @@ class AttentionMetadata(NamedTuple):
 class ModelInput(NamedTuple):
     """One forward pass. A layer finds what concerns it by its cache spec."""
 
-    tokens: Tokens
-    runs: Sequence[tuple[slice, AttentionMetadata]]  # each planned for its run of the tokens
-    wanted: Tensor | None = None  # the tokens whose hidden states are used; None is all
+    tokens: InputTokens
+    segments: Sequence[tuple[slice, AttentionMetadata]]  # each planned for its run of the tokens
+    output_indices: Tensor | None = None  # the tokens whose hidden states are used; None is all
 
     def kernels(self, spec: CacheSpec) -> list[tuple[slice, Any]]:
         """The planned attention kernel for each run of the tokens."""
-        return [(span, metadata.kernels[spec]) for span, metadata in self.runs]
+        return [(span, metadata.kernels[spec]) for span, metadata in self.segments]
 
     def slot_mapping(self, spec: CacheSpec) -> Tensor:
         """Where in such a layer's cache each token's KV goes."""
-        return self.tokens.slots(self.runs[0][1].group_ids[spec])
+        return self.tokens.slots(self.segments[0][1].group_ids[spec])

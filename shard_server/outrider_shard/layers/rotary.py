@@ -10,11 +10,13 @@ from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.layers.model_input import Tokens
+from outrider_shard.layers.model_input import InputTokens
 from outrider_shard.models.rope_settings import settings_by_key
 from outrider_shard.models.spec import DecoderSpec
 
-Rotary = Callable[[Tokens], Tensor]  # [tokens, head_dim] in float32: the cosines, then the sines
+Rotary = Callable[
+    [InputTokens], Tensor
+]  # [tokens, head_dim] in float32: the cosines, then the sines
 
 _TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 _MOST_TABLE_VALUES = 1 << 24  # a table saves a few small kernels a pass
@@ -37,7 +39,7 @@ def _multimodal(rotary: Rotary, sections: tuple[int, ...], device: torch.device)
     axes = [index % 3 for index, size in enumerate(sections) for _ in range(size)]
     chosen = torch.tensor(2 * axes, device=device)
 
-    def cos_sin(tokens: Tokens) -> Tensor:
+    def cos_sin(tokens: InputTokens) -> Tensor:
         positions = tokens.positions + tokens.row_shifts[tokens.rows]
         if tokens.images is None:
             return rotary(replace(tokens, positions=positions))
@@ -72,7 +74,7 @@ def _by_position(config: Any, key: str, spec: DecoderSpec, device: torch.device)
         angles = functional.pad(positions[:, None].float() * frequencies, unrotated)
         return torch.cat([angles.cos(), angles.sin()], 1) * magnitudes
 
-    def dynamic(tokens: Tokens) -> Tensor:
+    def dynamic(tokens: InputTokens) -> Tensor:
         """A prompt's tokens go by its length, and each later one by its own position."""
         trained, factor = config.max_position_embeddings, settings["factor"]
         lengths = torch.maximum(tokens.prompt_lengths, tokens.positions + 1).clamp(min=trained)

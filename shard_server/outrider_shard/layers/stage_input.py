@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from outrider_shard.layers.model_input import Tokens
+from outrider_shard.layers.model_input import InputTokens
 
 
 class StageInput:
@@ -26,7 +26,7 @@ class StageInput:
         else:
             self._large = hidden
 
-    def __call__(self, tokens: Tokens) -> Tensor:
+    def __call__(self, tokens: InputTokens) -> Tensor:
         if (count := len(tokens.ids)) <= len(self._fixed):
             return self._fixed[:count].clone()
         large, self._large = self._large, None

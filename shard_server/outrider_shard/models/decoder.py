@@ -98,8 +98,12 @@ class Decoder(Network):
         self.traits = ModelTraits(spec.vocab_size, spec.max_positions, cache_specs, rope_switch)
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
-        slots, wanted = self._slots(batch, slice(None)), batch.wanted
-        at_last = None if wanted is None else _Kept(wanted, self._slots(batch, wanted))
+        slots, output_indices = self._slots(batch, slice(None)), batch.output_indices
+        at_last = (
+            None
+            if output_indices is None
+            else _Kept(output_indices, self._slots(batch, output_indices))
+        )
         x = self._input(batch.tokens)
         angles: dict[str | None, Tensor] = {
             key: rotary(batch.tokens) for key, rotary in self._rotaries.items()

@@ -14,9 +14,9 @@ from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.vision.loading import Vision
 from outrider_shard.runner.model_runner import ModelRunner
-from outrider_shard.speculation.speculator import draft_counts, most_drafting_rows
+from outrider_shard.speculation.speculator import draft_counts, max_speculative_rows
 
-_COSTLY_SAMPLING = pb.Sampling(
+_WORST_CASE_SAMPLING = pb.Sampling(
     temperature=1,
     top_p=0.5,
     typical_p=0.5,
@@ -30,7 +30,7 @@ _SCORED = pb.NewRow(sampling=pb.Sampling(top_logprobs=1), score_prompt=True)
 _DRAFTING_ROWS = (1, 4, 16, 32, 64)
 
 
-class Extent(NamedTuple):
+class ProfileLimits(NamedTuple):
     """How large the timed steps are at most."""
 
     rows: int = 32
@@ -41,13 +41,13 @@ class Extent(NamedTuple):
     with_shared_prefix: bool = True
 
 
-GPU_EXTENT = Extent()
-CPU_EXTENT = Extent(
+GPU_PROFILE_LIMITS = ProfileLimits()
+CPU_PROFILE_LIMITS = ProfileLimits(
     rows=2, chunk=24, row_context=2048, context=2048, passes=1, with_shared_prefix=False
 )
 
 
-def run_costly(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None:
+def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None:
     """Its rows are given no pages, so they all use the scratch page."""
     lengths = [*chunks, *[1] * decoding]
     step = pb.Step(
@@ -56,7 +56,7 @@ def run_costly(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> Non
                 row=row,
                 token_ids=[0] * length,
                 prompt_tokens=length,
-                sampling=_COSTLY_SAMPLING,
+                sampling=_WORST_CASE_SAMPLING,
                 score_prompt=row < len(chunks),
             )
             for row, length in enumerate(lengths)
@@ -68,9 +68,9 @@ def run_costly(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> Non
     runner.reset()
 
 
-def run_largest_image(runner: ModelRunner, vision: Vision, asked: pb.WarmupRequest) -> None:
+def run_largest_image(runner: ModelRunner, vision: Vision, limits: pb.WarmupRequest) -> None:
     """Encodes it, and computes a prompt of its first two tokens."""
-    info, tokens = vision.info, min(asked.max_image_tokens, asked.max_total_tokens)
+    info, tokens = vision.info, min(limits.max_image_tokens, limits.max_total_tokens)
     if info.tile_pixels:
         shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
     else:
@@ -90,10 +90,10 @@ def run_largest_image(runner: ModelRunner, vision: Vision, asked: pb.WarmupReque
 
 def measure_costs(
     runner: ModelRunner,
-    asked: pb.WarmupRequest,
+    limits: pb.WarmupRequest,
     page_count: int,
     prefill_tokens: int,
-    most: Extent = GPU_EXTENT,
+    profile_limits: ProfileLimits = GPU_PROFILE_LIMITS,
 ) -> pb.StepCosts:
     """From a decode and a prefill, each with no context and with a long one."""
 
@@ -109,14 +109,22 @@ def measure_costs(
         step = pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[chunk]))
         return min(seconds(step, 1, context, chunk, like) for _ in range(2))
 
-    longest = asked.max_total_tokens
-    passes, rows = min(most.passes, longest // 2), min(most.rows, asked.max_rows)
-    chunk = min(most.chunk, prefill_tokens, longest // 2)
-    row_context, context = min(most.row_context, longest // 2), min(most.context, longest - chunk)
+    longest = limits.max_total_tokens
+    passes, rows = (
+        min(profile_limits.passes, longest // 2),
+        min(profile_limits.rows, limits.max_rows),
+    )
+    chunk = min(profile_limits.chunk, prefill_tokens, longest // 2)
+    row_context, context = (
+        min(profile_limits.row_context, longest // 2),
+        min(profile_limits.context, longest - chunk),
+    )
     bare_rows, bare_prefill = decode(rows, 0), prefill(0)
     key_seconds = [
         max(decode(rows, row_context, pages) - bare_rows, 0) / (rows * row_context)
-        for pages in ((0, row_context // PAGE_TOKENS) if most.with_shared_prefix else (0,))
+        for pages in (
+            (0, row_context // PAGE_TOKENS) if profile_limits.with_shared_prefix else (0,)
+        )
     ]
     return pb.StepCosts(
         pass_seconds=decode(1, 0),
@@ -129,7 +137,7 @@ def measure_costs(
 
 
 def measure_draft_costs(
-    runner: ModelRunner, model: LoadedModel, asked: pb.WarmupRequest, page_count: int, passes: int
+    runner: ModelRunner, model: LoadedModel, limits: pb.WarmupRequest, page_count: int, passes: int
 ) -> list[pb.DraftCost]:
     def decode(rows: int, count: int, like: pb.NewRow | None = None) -> float:
         step = pb.Step(
@@ -137,10 +145,10 @@ def measure_draft_costs(
         )
         return time_step(runner, page_count, step, rows, 0, 1, like) / passes
 
-    counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < asked.max_total_tokens)]
+    counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < limits.max_total_tokens)]
     if len(counts) == 1:
         return []
-    sizes = sorted({min(n, most_drafting_rows(model), asked.max_rows) for n in _DRAFTING_ROWS})
+    sizes = sorted({min(n, max_speculative_rows(model), limits.max_rows) for n in _DRAFTING_ROWS})
     # Those that are compared take turns, and more work never counts as less time.
     seconds = np.min([[[decode(n, count) for count in counts] for n in sizes] for _ in range(3)], 0)
     seconds = np.maximum.accumulate(np.maximum.accumulate(seconds, 0), 1)
@@ -154,7 +162,7 @@ def measure_draft_costs(
     return costs
 
 
-def gives_the_same_bits(model: LoadedModel) -> bool:
+def is_chunking_invariant(model: LoadedModel) -> bool:
     """For a prompt in one chunk, and for the same in two and then a decoded token."""
     length = min(300, model.traits.max_positions)
     page_counts = [pages_for(length)] * len(model.traits.cache_groups)

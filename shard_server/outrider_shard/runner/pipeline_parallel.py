@@ -12,9 +12,9 @@ from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.models.decoder import Decoder
 from outrider_shard.models.model import LoadedModel
 
-Stamp = tuple[int, int]  # a step's epoch and id
+StepKey = tuple[int, int]  # a step's epoch and id
 
-_SENDS_A_STEP = 3
+_SENDS_PER_STEP = 3
 
 
 class _Header(NamedTuple):
@@ -29,10 +29,15 @@ def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
     """The most that sends hold on the device, if each step has so many tokens."""
     if not isinstance(model.decoder, Decoder) or model.ranks.stage_count == 1:
         return 0
-    return _most_steps(model.ranks) * tokens * model.decoder.spec.hidden_size * model.dtype.itemsize
+    return (
+        _max_steps_in_flight(model.ranks)
+        * tokens
+        * model.decoder.spec.hidden_size
+        * model.dtype.itemsize
+    )
 
 
-def _most_steps(ranks: ParallelState) -> int:
+def _max_steps_in_flight(ranks: ParallelState) -> int:
     return ranks.stage_count + 1
 
 
@@ -49,49 +54,49 @@ class Pipeline:
         self._ranks = ranks = model.ranks
         self._before, self._after = ranks.world_rank - ranks.size, ranks.world_rank + ranks.size
         on_host = ranks.stage_count == 1 or dist.get_backend() == "gloo"
-        self._carrier = torch.device("cpu") if on_host else model.device
-        self._early: tuple[Stamp, IntermediateTensors] | None = None
+        self._transfer_device = torch.device("cpu") if on_host else model.device
+        self._received_ahead: tuple[StepKey, IntermediateTensors] | None = None
         self._sends: deque[dist.Work] = deque()
 
-    def receive(self, stamp: Stamp) -> IntermediateTensors | None:
+    def receive(self, step_key: StepKey) -> IntermediateTensors | None:
         """None if the stage before has gone on to a later step, so this one may not run."""
         if self._ranks.stage == 0:
             return IntermediateTensors()
-        while self._early is None or self._early[0] < stamp:
-            self._early = self._receive_next()
-        if self._early[0] > stamp:
+        while self._received_ahead is None or self._received_ahead[0] < step_key:
+            self._received_ahead = self._receive_next()
+        if self._received_ahead[0] > step_key:
             return None
-        (_, intermediate), self._early = self._early, None
+        (_, intermediate), self._received_ahead = self._received_ahead, None
         return intermediate
 
-    def send(self, stamp: Stamp, intermediate: IntermediateTensors) -> None:
+    def send(self, step_key: StepKey, intermediate: IntermediateTensors) -> None:
         """For every step that has run, even with no tokens."""
         if self._ranks.samples:
             return
         hidden, drafts = intermediate
         drafts_shape = (0, 0) if drafts is None else drafts.shape
-        header = _Header(*stamp, 0 if hidden is None else len(hidden), *drafts_shape)
+        header = _Header(*step_key, 0 if hidden is None else len(hidden), *drafts_shape)
         self._start(torch.tensor(header), self._ranks.world)
         group = self._ranks.between_stages
         for tensor in intermediate:
             if tensor is not None:  # a graph's output is overwritten by the next pass
-                self._start(tensor.to(self._carrier, copy=True).contiguous(), group)
+                self._start(tensor.to(self._transfer_device, copy=True).contiguous(), group)
 
-    def flush(self, stamp: Stamp) -> None:
+    def flush(self, step_key: StepKey) -> None:
         """Every rank calls it, with a stamp after all. It also has NCCL set its connections up."""
-        self.receive(stamp)
-        self.send(stamp, IntermediateTensors(drafts=torch.zeros(1, 1, dtype=torch.int64)))
+        self.receive(step_key)
+        self.send(step_key, IntermediateTensors(drafts=torch.zeros(1, 1, dtype=torch.int64)))
 
     def _start(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
-        work = dist.isend(tensor, self._after, group)
-        assert work is not None
-        self._sends.append(work)
+        batch = dist.isend(tensor, self._after, group)
+        assert batch is not None
+        self._sends.append(batch)
         # Each holds its tensor. gloo tells of no end, but one from before the steps in flight has.
         self._sends = deque(send for send in self._sends if not send.is_completed())
-        if len(self._sends) > _SENDS_A_STEP * _most_steps(self._ranks):
+        if len(self._sends) > _SENDS_PER_STEP * _max_steps_in_flight(self._ranks):
             self._sends.popleft().wait()
 
-    def _receive_next(self) -> tuple[Stamp, IntermediateTensors]:
+    def _receive_next(self) -> tuple[StepKey, IntermediateTensors]:
         numbers = torch.empty(len(_Header._fields), dtype=torch.int64)
         dist.recv(numbers, self._before, self._ranks.world)
         header, stage_input = _Header(*numbers.tolist()), self._model.decoder.stage_input
@@ -103,6 +108,6 @@ class Pipeline:
     def _receive(self, shape: tuple[int, int], dtype: torch.dtype) -> Tensor | None:
         if not all(shape):
             return None
-        tensor = torch.empty(shape, dtype=dtype, device=self._carrier)
+        tensor = torch.empty(shape, dtype=dtype, device=self._transfer_device)
         dist.recv(tensor, self._before, self._ranks.between_stages)
         return tensor.to(self._model.device)

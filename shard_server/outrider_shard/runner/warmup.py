@@ -16,23 +16,23 @@ from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.errors import StartupError
 from outrider_shard.forward.forward_pass import BufferSizes
-from outrider_shard.kv_cache.offload import PIECE_BYTES
+from outrider_shard.kv_cache.offload import STAGING_BYTES
 from outrider_shard.kv_cache.sizing import CacheSizer, host_page_counts, page_bytes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.dummy_steps import (
-    CPU_EXTENT,
-    GPU_EXTENT,
-    gives_the_same_bits,
+    CPU_PROFILE_LIMITS,
+    GPU_PROFILE_LIMITS,
+    dummy_run,
+    is_chunking_invariant,
     measure_costs,
     measure_draft_costs,
-    run_costly,
     run_largest_image,
 )
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import intermediate_bytes
-from outrider_shard.sampling.grammar import Grammars
-from outrider_shard.speculation.speculator import most_drafting_rows
+from outrider_shard.sampling.grammar import GrammarProcessor
+from outrider_shard.speculation.speculator import max_speculative_rows
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
@@ -49,45 +49,47 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(
-    model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest
+    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     with _no_compiles_afterwards(model):
-        return _warm_up(model, config, asked)
+        return _warm_up(model, config, limits)
 
 
 def _warm_up(
-    model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest
+    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
     gains_by_batching = on_gpu and not model.traits.has_own_cache
-    prefill_tokens = asked.max_prefill_tokens or (
+    prefill_tokens = limits.max_prefill_tokens or (
         _GPU_PREFILL_TOKENS if gains_by_batching else _CPU_PREFILL_TOKENS
     )
-    graph_rows = _graph_rows(model, config, asked.max_rows)
+    graph_rows = _graph_rows(model, config, limits.max_rows)
     graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
     with phase("preparing grammars"):
-        grammars = _grammars(asked) if model.ranks.samples else None
+        grammars = _grammars(limits) if model.ranks.samples else None
     try:
         with phase("compiling kernels"):
             _compile_kernels(model, config)
             # It rests on the card's matrix instructions of all shapes rounding alike.
-            if on_gpu and config.kernel.deterministic and not gives_the_same_bits(model):
+            if on_gpu and config.kernel.deterministic and not is_chunking_invariant(model):
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
-            page_count, *_ = counts = _count_pages(model, config, asked, prefill_tokens)
+            page_count, *_ = counts = _count_pages(model, config, limits, prefill_tokens)
             on_host = _count_host_pages(model, config, counts)
         with phase("capturing graphs"):
-            sizes = _sizes(asked, counts)._replace(
+            sizes = _sizes(limits, counts)._replace(
                 graph_rows=graph_rows, graph_tokens=graph_tokens, host_page_counts=on_host
             )
             runner = ModelRunner(model, sizes, grammars)
         with phase("timing steps"):
-            extent = GPU_EXTENT if on_gpu else CPU_EXTENT
-            draft_costs = measure_draft_costs(runner, model, asked, page_count, extent.passes)
+            profile_limits = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
+            draft_costs = measure_draft_costs(
+                runner, model, limits, page_count, profile_limits.passes
+            )
             # Plain PyTorch attention would take too long over a long context, and too much memory.
             costs = None
             if model.backend.supports_graphs:
-                costs = measure_costs(runner, asked, page_count, prefill_tokens, extent)
+                costs = measure_costs(runner, limits, page_count, prefill_tokens, profile_limits)
                 costs.shares_cores = not on_gpu
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -112,9 +114,9 @@ def _warm_up(
     return runner, response
 
 
-def _sizes(asked: pb.WarmupRequest, page_counts: list[int]) -> BufferSizes:
-    rows, tokens = asked.max_rows, asked.max_total_tokens
-    return BufferSizes(page_counts, rows, tokens, image_cache_tokens=asked.image_cache_tokens)
+def _sizes(limits: pb.WarmupRequest, page_counts: list[int]) -> BufferSizes:
+    rows, tokens = limits.max_rows, limits.max_total_tokens
+    return BufferSizes(page_counts, rows, tokens, image_cache_tokens=limits.image_cache_tokens)
 
 
 def _no_pages(model: LoadedModel) -> list[int]:
@@ -127,9 +129,9 @@ def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
     runner = ModelRunner(model, BufferSizes(_no_pages(model), max_rows=2, max_total_tokens=longest))
-    run_costly(runner, [1], 1)
+    dummy_run(runner, [1], 1)
     for tokens in sorted(chunks) if model.device.type == "cuda" else ():
-        run_costly(runner, [min(tokens, longest)], 0)
+        dummy_run(runner, [min(tokens, longest)], 0)
 
 
 @contextmanager
@@ -144,8 +146,12 @@ def _no_compiles_afterwards(model: LoadedModel) -> Iterator[None]:
     on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
 
 
-def _grammars(asked: pb.WarmupRequest) -> Grammars | None:
-    return Grammars(asked.grammar_vocabulary) if asked.HasField("grammar_vocabulary") else None
+def _grammars(limits: pb.WarmupRequest) -> GrammarProcessor | None:
+    return (
+        GrammarProcessor(limits.grammar_vocabulary)
+        if limits.HasField("grammar_vocabulary")
+        else None
+    )
 
 
 def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
@@ -156,19 +162,19 @@ def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> se
 
 
 def _count_pages(
-    model: LoadedModel, config: OutriderConfig, asked: pb.WarmupRequest, prefill_tokens: int
+    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest, prefill_tokens: int
 ) -> list[int]:
-    sizer = CacheSizer(model.traits, page_bytes(model), asked)
+    sizer = CacheSizer(model.traits, page_bytes(model), limits)
     if model.device.type == "cuda":
-        largest_step = partial(_run_largest_step, model, asked, prefill_tokens)
+        largest_step = partial(_run_largest_step, model, limits, prefill_tokens)
         fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
-        rows = max(_graph_rows(model, config, asked.max_rows), default=0)
-        checked = min(rows, most_drafting_rows(model)) * (1 + model.draft_tokens)
+        rows = max(_graph_rows(model, config, limits.max_rows), default=0)
+        checked = min(rows, max_speculative_rows(model)) * (1 + model.draft_tokens)
         logits = max(rows, checked) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
-        buffer_bytes = intermediate_bytes(model, prefill_tokens + asked.max_rows)
-        buffer_bytes += 2 * PIECE_BYTES * bool(config.cache.host_cache_gib)
+        buffer_bytes = intermediate_bytes(model, prefill_tokens + limits.max_rows)
+        buffer_bytes += 2 * STAGING_BYTES * bool(config.cache.host_cache_gib)
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
         budget = min(host_spare_bytes(model.ranks.local_size), sizer.cpu_budget())
@@ -193,11 +199,11 @@ def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[i
     return on_host
 
 
-def _run_largest_step(model: LoadedModel, asked: pb.WarmupRequest, prefill_tokens: int) -> None:
-    longest = asked.max_total_tokens
+def _run_largest_step(model: LoadedModel, limits: pb.WarmupRequest, prefill_tokens: int) -> None:
+    longest = limits.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
-    chunks = chunks[: asked.max_rows]
-    runner = ModelRunner(model, _sizes(asked, _no_pages(model)))
-    run_costly(runner, chunks, asked.max_rows - len(chunks))
-    if model.vision and asked.max_image_tokens:
-        run_largest_image(runner, model.vision, asked)
+    chunks = chunks[: limits.max_rows]
+    runner = ModelRunner(model, _sizes(limits, _no_pages(model)))
+    dummy_run(runner, chunks, limits.max_rows - len(chunks))
+    if model.vision and limits.max_image_tokens:
+        run_largest_image(runner, model.vision, limits)

@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.input_batch import Ints
 from outrider_shard.batch.output import ModelRunnerOutput
-from outrider_shard.batch.row_table import Ints
 
 State = TypeVar("State")
 
 # Finite, so that a token which is all but forbidden is still chosen if it is the only one left.
-LAST_RESORT = -1e30
+FINITE_MIN_LOGIT = -1e30
 
 
 def log_softmax(scores: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class SampledRows:
     """The rows whose logits a processor is given."""
 
     rows: Ints
-    places: Ints  # in the step
+    step_indices: Ints  # in the step
     lengths: Ints  # of their tokens so far, prompt included
     output: ModelRunnerOutput
     device: torch.device
@@ -67,7 +67,7 @@ class LogitsProcessor(ABC, Generic[State]):
     reads_last_tokens: ClassVar[bool] = False
 
     @abstractmethod
-    def admit(self, new: pb.NewRow) -> State | None:
+    def new_state(self, new: pb.NewRow) -> State | None:
         """What to keep for the row, or None if it does not use this feature."""
 
     @abstractmethod

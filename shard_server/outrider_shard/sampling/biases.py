@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import LAST_RESORT, LogitsProcessor, SampledRows
+from outrider_shard.sampling.base import FINITE_MIN_LOGIT, LogitsProcessor, SampledRows
 
 _WATERMARK_KEY = 15485863
 
@@ -34,18 +34,18 @@ class _Bias(LogitsProcessor[_BiasRow]):
 
 
 class LogitBias(_Bias):
-    def admit(self, new: pb.NewRow) -> _BiasRow | None:
+    def new_state(self, new: pb.NewRow) -> _BiasRow | None:
         biases = dict(new.sampling.logit_bias)
         return _BiasRow(list(biases), list(biases.values()), np.inf) if biases else None
 
 
 class MinTokens(_Bias):
-    def admit(self, new: pb.NewRow) -> _BiasRow | None:
+    def new_state(self, new: pb.NewRow) -> _BiasRow | None:
         if not new.sampling.min_tokens:
             return None
         ends = list(new.sampling.end_token_ids)
         return _BiasRow(
-            ends, [LAST_RESORT] * len(ends), new.prompt_tokens + new.sampling.min_tokens
+            ends, [FINITE_MIN_LOGIT] * len(ends), new.prompt_tokens + new.sampling.min_tokens
         )
 
 
@@ -60,9 +60,9 @@ class Watermark(LogitsProcessor[tuple[float, float]]):
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
-    def admit(self, new: pb.NewRow) -> tuple[float, float] | None:
-        asked = new.sampling.watermark
-        return (asked.gamma, asked.delta) if new.sampling.HasField("watermark") else None
+    def new_state(self, new: pb.NewRow) -> tuple[float, float] | None:
+        params = new.sampling.watermark
+        return (params.gamma, params.delta) if new.sampling.HasField("watermark") else None
 
     def __call__(
         self, logits: Tensor, states: Sequence[tuple[float, float]], rows: SampledRows

@@ -15,27 +15,29 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.sampling.base import LogitsProcessor, SampledRows, log_softmax
 
 
-class _Limit(NamedTuple):
+class _FilterParams(NamedTuple):
     temperature: float
     value: float
 
 
-def _limit(new: pb.NewRow, value: float, *, in_use: bool) -> _Limit | None:
+def _limit(new: pb.NewRow, value: float, *, in_use: bool) -> _FilterParams | None:
     temperature = new.sampling.temperature
-    return _Limit(temperature, value) if in_use and temperature > 0 else None
+    return _FilterParams(temperature, value) if in_use and temperature > 0 else None
 
 
-def _columns(limits: Sequence[_Limit], rows: SampledRows) -> tuple[Tensor, Tensor]:
+def _columns(limits: Sequence[_FilterParams], rows: SampledRows) -> tuple[Tensor, Tensor]:
     """The temperatures and the values, each [rows, 1]."""
     both = upload(np.array(limits, np.float32), rows.device)
     return both[:, :1], both[:, 1:].contiguous()
 
 
-class TopK(LogitsProcessor[_Limit]):
-    def admit(self, new: pb.NewRow) -> _Limit | None:
+class TopK(LogitsProcessor[_FilterParams]):
+    def new_state(self, new: pb.NewRow) -> _FilterParams | None:
         return _limit(new, new.sampling.top_k, in_use=new.sampling.top_k > 0)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_FilterParams], rows: SampledRows
+    ) -> Tensor:
         counts = np.minimum([int(state.value) for state in states], logits.shape[1])
         best = logits.topk(int(counts.max())).values
         lowest = best.gather(1, rows.column(counts - 1, np.int64))
@@ -43,46 +45,52 @@ class TopK(LogitsProcessor[_Limit]):
 
 
 @dataclass
-class TopP(LogitsProcessor[_Limit]):
+class TopP(LogitsProcessor[_FilterParams]):
     fast_paths: FastPaths = frozenset()
 
-    def admit(self, new: pb.NewRow) -> _Limit | None:
-        asked = new.sampling
-        return _limit(new, asked.top_p, in_use=asked.HasField("top_p") and asked.top_p < 1)
+    def new_state(self, new: pb.NewRow) -> _FilterParams | None:
+        params = new.sampling
+        return _limit(new, params.top_p, in_use=params.HasField("top_p") and params.top_p < 1)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_FilterParams], rows: SampledRows
+    ) -> Tensor:
         temperatures, masses = _columns(states, rows)
         lowest = cutoff(logits, log_softmax(logits / temperatures).exp(), masses, self.fast_paths)
         return logits.masked_fill_(logits < lowest, -torch.inf)
 
 
-class MinP(LogitsProcessor[_Limit]):
-    def admit(self, new: pb.NewRow) -> _Limit | None:
+class MinP(LogitsProcessor[_FilterParams]):
+    def new_state(self, new: pb.NewRow) -> _FilterParams | None:
         return _limit(new, new.sampling.min_p, in_use=new.sampling.min_p > 0)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_FilterParams], rows: SampledRows
+    ) -> Tensor:
         temperatures, shares = _columns(states, rows)
         gaps = temperatures * shares.log()
         return logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + gaps, -torch.inf)
 
 
 @dataclass
-class TypicalP(LogitsProcessor[_Limit]):
+class TypicalP(LogitsProcessor[_FilterParams]):
     """Keeps the tokens whose surprise is nearest to the expected one."""
 
     fast_paths: FastPaths = frozenset()
 
-    def admit(self, new: pb.NewRow) -> _Limit | None:
-        asked = new.sampling
-        in_use = asked.HasField("typical_p") and asked.typical_p < 1
-        return _limit(new, asked.typical_p, in_use=in_use)
+    def new_state(self, new: pb.NewRow) -> _FilterParams | None:
+        params = new.sampling
+        in_use = params.HasField("typical_p") and params.typical_p < 1
+        return _limit(new, params.typical_p, in_use=in_use)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Limit], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_FilterParams], rows: SampledRows
+    ) -> Tensor:
         temperatures, masses = _columns(states, rows)
         logprobs = log_softmax(logits / temperatures)
         probabilities = logprobs.exp()
         # The order of this sum depends on the number of rows. In float64 that hardly ever shows.
         expected = (logprobs * probabilities).nansum(-1, keepdim=True, dtype=torch.float64)
-        merits = (logprobs - expected.float()).abs_().neg_()
-        lowest = cutoff(merits, probabilities, masses, self.fast_paths)
-        return logits.masked_fill_(merits < lowest, -torch.inf)
+        closeness = (logprobs - expected.float()).abs_().neg_()
+        lowest = cutoff(closeness, probabilities, masses, self.fast_paths)
+        return logits.masked_fill_(closeness < lowest, -torch.inf)

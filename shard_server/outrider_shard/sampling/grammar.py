@@ -14,7 +14,7 @@ from torch import Tensor
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.sampling.base import LogitsProcessor, SampledRows
 
-_KEPT_GRAMMARS = 64
+_CACHED_GRAMMARS = 64
 _QUICK_COMPILE_SECONDS = 0.02
 # Sets of tokens that a mask takes in whole, without a walk through them. Beside llguidance's own
 # there are shorter ones, for a string that is near its maxLength.
@@ -26,12 +26,12 @@ _SLICES = [
 ]
 
 
-class _Constrained(NamedTuple):
+class _GrammarState(NamedTuple):
     matcher: Future[LLMatcher]  # it has seen all of the output but the last token
     prompt_tokens: int
 
 
-class Grammars(LogitsProcessor[_Constrained]):
+class GrammarProcessor(LogitsProcessor[_GrammarState]):
     """Masks are computed on the host's cores while the device runs the forward pass."""
 
     reads_last_tokens = True
@@ -43,16 +43,18 @@ class Grammars(LogitsProcessor[_Constrained]):
         )
         self._executor = LLExecutor()
         self._starters = ThreadPoolExecutor(4, "grammar")
-        self.compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)  # for any thread to call
+        self.compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)  # for any thread to call
 
-    def admit(self, new: pb.NewRow) -> _Constrained | None:
+    def new_state(self, new: pb.NewRow) -> _GrammarState | None:
         if not new.sampling.grammar:
             return None
         earlier_output = new.token_ids[new.prompt_tokens : -1]
         matcher = self._starters.submit(self._start, new.sampling.grammar, earlier_output)
-        return _Constrained(matcher, new.prompt_tokens)
+        return _GrammarState(matcher, new.prompt_tokens)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Constrained], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_GrammarState], rows: SampledRows
+    ) -> Tensor:
         matchers = [(state.matcher.result(), index) for index, state in enumerate(states)]
         lengths, last_tokens = rows.lengths.tolist(), rows.last_tokens()
         for matcher, index in matchers:
@@ -66,7 +68,7 @@ class Grammars(LogitsProcessor[_Constrained]):
                 masks[index] = -1
                 cause = matcher.get_error().partition("\n")[0]
                 reason = f"the grammar cannot be followed any further: {cause}"
-                rows.output.refuse(int(rows.places[index]), reason)
+                rows.output.fail_row(int(rows.step_indices[index]), reason)
 
         packed = masks.to(rows.device, non_blocking=logits.is_cuda).view(torch.uint8)
         bits = torch.arange(8, dtype=torch.uint8, device=rows.device)

@@ -7,12 +7,12 @@ from torch import Tensor
 from outrider_kernels.sampling import SamplingInputs, noise_key, sample_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import RowTable
+from outrider_shard.batch.input_batch import InputBatch
 from outrider_shard.models.model import LoadedModel
 
 
 class GumbelSampler:
-    def __init__(self, model: LoadedModel, table: RowTable) -> None:
+    def __init__(self, model: LoadedModel, table: InputBatch) -> None:
         self._table = table
         self._ranks = model.ranks
         self._device = model.device
@@ -23,13 +23,13 @@ class GumbelSampler:
     def apply(self, step: pb.Step) -> None:
         if not step.new_rows:
             return
-        asked = [new.sampling for new in step.new_rows]
+        params = [new.sampling for new in step.new_rows]
         rows, keys = self._table.upload(
             np.array([new.row for new in step.new_rows], np.int64),
-            np.array([noise_key(one.seed, one.choice_index) for one in asked], np.int64),
+            np.array([noise_key(one.seed, one.choice_index) for one in params], np.int64),
         )
         self._keys[rows] = keys
-        temperatures = np.array([one.temperature for one in asked], np.float32)
+        temperatures = np.array([one.temperature for one in params], np.float32)
         self._temperatures[rows] = upload(temperatures, self._device)
 
     def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
@@ -43,6 +43,6 @@ class GumbelSampler:
 
     def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that these rows would sample at these positions, and their logprobs."""
-        draw = SamplingInputs(self._temperatures[rows], self._keys[rows], positions)
-        token_ids, logprobs = self._sample(logits, draw)
+        inputs = SamplingInputs(self._temperatures[rows], self._keys[rows], positions)
+        token_ids, logprobs = self._sample(logits, inputs)
         return self._ranks.broadcast(token_ids), logprobs

@@ -13,64 +13,72 @@ from outrider_shard.sampling.base import LogitsProcessor, SampledRows, log_softm
 _IMPOSSIBLE_BELOW = -1e15
 
 
-def ranking(token_ids: list[int], logprobs: list[float]) -> pb.Ranking:
+def top_logprobs_of(token_ids: list[int], logprobs: list[float]) -> pb.Ranking:
     """From tokens that are sorted already."""
     count = sum(logprob > _IMPOSSIBLE_BELOW for logprob in logprobs)
     return pb.Ranking(token_ids=token_ids[:count], logprobs=logprobs[:count])
 
 
-class _Wanted(NamedTuple):
+class _LogprobsRequest(NamedTuple):
     top_count: int
     token_ids: list[int]  # in place of the likeliest
     temperature: float
 
     @classmethod
-    def of(cls, asked: pb.Sampling) -> "_Wanted":
-        token_ids = list(dict.fromkeys(asked.logprob_token_ids))
-        return cls(0 if token_ids else asked.top_logprobs, token_ids, asked.temperature or 1)
+    def of(cls, params: pb.Sampling) -> "_LogprobsRequest":
+        token_ids = list(dict.fromkeys(params.logprob_token_ids))
+        return cls(0 if token_ids else params.top_logprobs, token_ids, params.temperature or 1)
 
 
-class RawLogprobs(LogitsProcessor[_Wanted]):
+class RawLogprobs(LogitsProcessor[_LogprobsRequest]):
     """Changes no logit. It comes first, to see the model's own distribution."""
 
-    def admit(self, new: pb.NewRow) -> _Wanted | None:
-        return _Wanted.of(new.sampling) if new.sampling.raw_logprobs else None
+    def new_state(self, new: pb.NewRow) -> _LogprobsRequest | None:
+        return _LogprobsRequest.of(new.sampling) if new.sampling.raw_logprobs else None
 
-    def __call__(self, logits: Tensor, states: Sequence[_Wanted], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows
+    ) -> Tensor:
         logprobs = log_softmax(logits)
         _report(logprobs, states, rows)
         rows.score_tokens_by(logprobs)
         return logits
 
 
-class TopLogprobs(LogitsProcessor[_Wanted]):
+class TopLogprobs(LogitsProcessor[_LogprobsRequest]):
     """Changes no logit. It comes last, to see the distribution that is sampled from."""
 
-    def admit(self, new: pb.NewRow) -> _Wanted | None:
-        asked = new.sampling
-        in_use = (asked.top_logprobs or asked.logprob_token_ids) and not asked.raw_logprobs
-        return _Wanted.of(asked) if in_use else None
+    def new_state(self, new: pb.NewRow) -> _LogprobsRequest | None:
+        params = new.sampling
+        in_use = (params.top_logprobs or params.logprob_token_ids) and not params.raw_logprobs
+        return _LogprobsRequest.of(params) if in_use else None
 
-    def __call__(self, logits: Tensor, states: Sequence[_Wanted], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows
+    ) -> Tensor:
         temperatures = rows.column(state.temperature for state in states)
         _report(log_softmax(logits / temperatures), states, rows)
         return logits
 
 
-def _report(logprobs: Tensor, states: Sequence[_Wanted], rows: SampledRows) -> None:
+def _report(logprobs: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows) -> None:
     """Adds a ranking to the notes of each row that wants one."""
-    notes, places = rows.output.result.notes, rows.places.tolist()
+    notes, step_indices = rows.output.result.notes, rows.step_indices.tolist()
 
     def fill_likeliest(token_ids: list[list[int]], values: list[list[float]]) -> None:
-        for place, (count, _, _), ids, own in zip(places, states, token_ids, values, strict=True):
+        for step_index, (count, _, _), ids, own in zip(
+            step_indices, states, token_ids, values, strict=True
+        ):
             if count:
-                notes[place].top.append(ranking(ids[:count], own[:count]))
+                notes[step_index].top.append(top_logprobs_of(ids[:count], own[:count]))
 
     def fill_named(values: list[list[float]]) -> None:
-        for place, (_, ids, _), own in zip(places, states, values, strict=True):
+        for step_index, (_, ids, _), own in zip(step_indices, states, values, strict=True):
             if ids:
                 order = sorted(range(len(ids)), key=own.__getitem__, reverse=True)
-                notes[place].top.append(ranking([ids[i] for i in order], [own[i] for i in order]))
+                notes[step_index].top.append(
+                    top_logprobs_of([ids[i] for i in order], [own[i] for i in order])
+                )
 
     if count := max(state.top_count for state in states):
         best = logprobs.topk(count)

@@ -16,7 +16,7 @@ LONGEST_REPEAT = 32  # longer ones count as this long
 _LARGEST_DRY_PENALTY = 1e20
 
 
-class _Strengths(NamedTuple):
+class _PenaltyParams(NamedTuple):
     repetition: float
     share: float
     frequency: float
@@ -24,7 +24,7 @@ class _Strengths(NamedTuple):
     prompt_tokens: int
 
 
-class Penalties(LogitsProcessor[_Strengths]):
+class Penalties(LogitsProcessor[_PenaltyParams]):
     """Repetition, frequency and presence, from counts made on the device."""
 
     reads_history = True
@@ -33,17 +33,19 @@ class Penalties(LogitsProcessor[_Strengths]):
         """An encoder's prompt is another text than the output, and no repeat of it."""
         self._counts_prompt = counts_prompt
 
-    def admit(self, new: pb.NewRow) -> _Strengths | None:
-        asked = new.sampling
+    def new_state(self, new: pb.NewRow) -> _PenaltyParams | None:
+        params = new.sampling
         strengths = (
-            asked.repetition_penalty or 1,
-            asked.tgi_frequency_penalty,
-            asked.frequency_penalty,
-            asked.presence_penalty,
+            params.repetition_penalty or 1,
+            params.tgi_frequency_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
         )
-        return None if strengths == (1, 0, 0, 0) else _Strengths(*strengths, new.prompt_tokens)
+        return None if strengths == (1, 0, 0, 0) else _PenaltyParams(*strengths, new.prompt_tokens)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Strengths], rows: SampledRows) -> Tensor:
+    def __call__(
+        self, logits: Tensor, states: Sequence[_PenaltyParams], rows: SampledRows
+    ) -> Tensor:
         settings = upload(np.array(states, np.float32), rows.device)
         repetition, share, frequency, presence, prompt_tokens = settings.split(1, dim=1)
         tokens, real = rows.history()
@@ -72,7 +74,7 @@ class Dry(LogitsProcessor[_DryRow]):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def admit(self, new: pb.NewRow) -> _DryRow | None:
+    def new_state(self, new: pb.NewRow) -> _DryRow | None:
         if not new.sampling.HasField("dry"):
             return None
         dry = new.sampling.dry

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.input_batch import Ints
 from outrider_shard.batch.output import ModelRunnerOutput
-from outrider_shard.batch.row_table import Ints
 from outrider_shard.sampling.base import log_softmax
-from outrider_shard.sampling.logprobs import ranking
+from outrider_shard.sampling.logprobs import top_logprobs_of
 
-_TOKENS_AT_ONCE = 256  # bounds the logits' memory
+_TOKENS_PER_CHUNK = 256  # bounds the logits' memory
 
 
 @dataclass
@@ -49,14 +49,16 @@ class PromptScorer:
     def score(self, prefill: pb.Prefill, hidden: Tensor, output: ModelRunnerOutput) -> None:
         """`hidden` starts with the chunks' tokens. Each one's state predicts the next."""
         start = 0
-        for place, (row, count) in enumerate(zip(prefill.rows, prefill.token_counts, strict=True)):
+        for step_index, (row, count) in enumerate(
+            zip(prefill.rows, prefill.token_counts, strict=True)
+        ):
             if prompt := self._prompts.get(row):
-                notes = output.result.notes[place]
+                notes = output.result.notes[step_index]
                 notes.prompt_position = prompt.position
                 targets = prompt.token_ids[prompt.position :][:count]
                 prompt.position += count
-                for first in range(0, len(targets), _TOKENS_AT_ONCE):
-                    part = upload(targets[first:][:_TOKENS_AT_ONCE], self._device)
+                for first in range(0, len(targets), _TOKENS_PER_CHUNK):
+                    part = upload(targets[first:][:_TOKENS_PER_CHUNK], self._device)
                     states = hidden[start + first :][: len(part)]
                     logprobs = log_softmax(self._head(states).float())
                     best = logprobs.topk(prompt.top_count)
@@ -69,4 +71,4 @@ def _fill(
     notes: pb.RowNotes, chosen: list[float], top_ids: list[list[int]], top: list[list[float]]
 ) -> None:
     notes.prompt_logprobs.extend(chosen)
-    notes.prompt_top.extend(map(ranking, top_ids, top))
+    notes.prompt_top.extend(map(top_logprobs_of, top_ids, top))

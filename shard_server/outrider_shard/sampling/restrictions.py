@@ -18,7 +18,7 @@ class AllowedTokens(LogitsProcessor[Tensor]):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def admit(self, new: pb.NewRow) -> Tensor | None:
+    def new_state(self, new: pb.NewRow) -> Tensor | None:
         allowed = new.sampling.allowed_token_ids
         return upload(np.array(allowed, np.int64), self._device) if allowed else None
 
@@ -27,7 +27,7 @@ class AllowedTokens(LogitsProcessor[Tensor]):
         for row, allowed in zip(is_forbidden, states, strict=True):
             row.index_fill_(0, allowed, False)
         logits.masked_fill_(is_forbidden, -torch.inf)
-        return _refusing_dead_ends(logits, rows, "allowed_token_ids")
+        return _fail_dead_ends(logits, rows, "allowed_token_ids")
 
 
 class _Bans:
@@ -54,7 +54,7 @@ class BadWords(LogitsProcessor[_Bans]):
 
     reads_last_tokens = True
 
-    def admit(self, new: pb.NewRow) -> _Bans | None:
+    def new_state(self, new: pb.NewRow) -> _Bans | None:
         return _Bans(new) if new.sampling.banned_sequences else None
 
     def __call__(self, logits: Tensor, states: Sequence[_Bans], rows: SampledRows) -> Tensor:
@@ -64,10 +64,10 @@ class BadWords(LogitsProcessor[_Bans]):
                 bans.output.append(last)
             banned.append(np.array(bans.next_tokens(), np.int64) + index * logits.shape[1])
         logits.view(-1).index_fill_(0, upload(np.concatenate(banned), rows.device), -torch.inf)
-        return _refusing_dead_ends(logits, rows, "bad_words")
+        return _fail_dead_ends(logits, rows, "bad_words")
 
 
-def _refusing_dead_ends(logits: Tensor, rows: SampledRows, field: str) -> Tensor:
+def _fail_dead_ends(logits: Tensor, rows: SampledRows, field: str) -> Tensor:
     reason = f"{field} leaves no token that the request's other constraints allow"
-    rows.output.refuse_where(logits.amax(-1).isneginf(), rows.places.tolist(), reason)
+    rows.output.fail_rows_where(logits.amax(-1).isneginf(), rows.step_indices.tolist(), reason)
     return logits

@@ -1,14 +1,14 @@
 """Drafts from a smaller model. It draws with the rows' own noise, so it tends to agree."""
 
-from dataclasses import replace
+from dataclasses import reoffset
 
 import torch
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import ForwardBatch
+from outrider_shard.batch.input_batch import ForwardBatch
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
-from outrider_shard.forward.graph_capture import Recorder
+from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.speculation.drafter import Drafter
@@ -22,11 +22,11 @@ class ModelDrafter(Drafter):
     """
 
     def __init__(
-        self, model: LoadedModel, target: ForwardPass, sizes: BufferSizes, recorder: Recorder
+        self, model: LoadedModel, target: ForwardPass, sizes: BufferSizes, recorder: GraphRecorder
     ) -> None:
         self._target = target
         self._highest_id = model.traits.vocab_size - 1
-        sizes = sizes._replace(page_counts=sizes.page_counts[:1])
+        sizes = sizes._reoffset(page_counts=sizes.page_counts[:1])
         self._table = sizes.new_table(model.device)
         self._gumbel = GumbelSampler(model, self._table)
         self._forward = ForwardPass(model, sizes, self._table, self._gumbel, recorder)
@@ -40,22 +40,22 @@ class ModelDrafter(Drafter):
         self._table.apply(step)
         self._gumbel.apply(step)
 
-    def follow(self, work: ForwardBatch) -> None:
-        self._join_the_target()
-        chunk_ids = work.chunk_ids.clip(max=self._highest_id)
-        self._forward(replace(work, chunk_ids=chunk_ids, images=None))  # it guesses without them
+    def before_plain_pass(self, batch: ForwardBatch) -> None:
+        self._sync_with_target()
+        chunk_ids = batch.chunk_ids.clip(max=self._highest_id)
+        self._forward(reoffset(batch, chunk_ids=chunk_ids, images=None))  # it guesses without them
 
-    def prepare(self, work: ForwardBatch, count: int) -> None:
-        self._join_the_target()
-        for place in range(count):
-            self._drafts[: len(work.rows), place] = self._forward.and_draw(work)[:, 0]
-        self._forward(work)  # for the last draft's KV
+    def prepare(self, batch: ForwardBatch, count: int) -> None:
+        self._sync_with_target()
+        for offset in range(count):
+            self._drafts[: len(batch.rows), offset] = self._forward.forward_and_sample(batch)[:, 0]
+        self._forward(batch)  # for the last draft's KV
 
     def drafts(self, rows: Tensor, count: int) -> Tensor:
         return self._drafts[: len(rows), :count].clamp(max=self._target.model.traits.vocab_size - 1)
 
-    def _join_the_target(self) -> None:
+    def _sync_with_target(self) -> None:
         ours, theirs = self._table, self._target.table
-        ours.computed_on_host[:] = theirs.computed_on_host
+        ours.computed_tokens_host[:] = theirs.computed_tokens_host
         ours.computed_tokens.copy_(theirs.computed_tokens)
         torch.clamp(theirs.last_tokens, max=self._highest_id, out=ours.last_tokens)

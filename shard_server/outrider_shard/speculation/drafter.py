@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import ForwardBatch
+from outrider_shard.batch.input_batch import ForwardBatch
 
 
 class Drafter:
@@ -22,13 +22,13 @@ class Drafter:
     def apply(self, step: pb.Step) -> None:
         """Take note of the step's changes to the rows."""
 
-    def follow(self, work: ForwardBatch) -> None:
+    def before_plain_pass(self, batch: ForwardBatch) -> None:
         """The model is about to do this pass, with no drafts."""
 
     def receive(self, drafts: Tensor) -> None:
         """Take the next pass's drafts from the stage before."""
 
-    def prepare(self, work: ForwardBatch, count: int) -> None:
+    def prepare(self, batch: ForwardBatch, count: int) -> None:
         """Queue whatever `drafts` needs for these rows."""
 
     def drafts(self, rows: Tensor, count: int) -> Tensor:

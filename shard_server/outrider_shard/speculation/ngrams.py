@@ -7,7 +7,7 @@ from torch import Tensor
 from outrider_kernels.ngrams import ngram_lookup_for
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.row_table import ForwardBatch, RowTable
+from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.speculation.drafter import Drafter
 
@@ -15,7 +15,7 @@ from outrider_shard.speculation.drafter import Drafter
 class NgramDrafter(Drafter):
     """It keeps `history` up for every row. The sampler does so for some, with the same tokens."""
 
-    def __init__(self, model: LoadedModel, table: RowTable, history: Tensor) -> None:
+    def __init__(self, model: LoadedModel, table: InputBatch, history: Tensor) -> None:
         self._table = table
         self._history = history
         self._continuation = ngram_lookup_for(model.device, model.backend.fast_paths)
@@ -26,9 +26,9 @@ class NgramDrafter(Drafter):
             token_ids = upload(np.array(new.token_ids, np.int32), self._history.device)
             self._history[new.row, : len(token_ids)] = token_ids
 
-    def follow(self, work: ForwardBatch) -> None:
-        if len(work.decoding):
-            self._write_last_tokens(upload(work.decoding, self._history.device))
+    def before_plain_pass(self, batch: ForwardBatch) -> None:
+        if len(batch.decoding):
+            self._write_last_tokens(upload(batch.decoding, self._history.device))
 
     def drafts(self, rows: Tensor, count: int) -> Tensor:
         positions = self._write_last_tokens(rows)

@@ -17,10 +17,10 @@ from torch import Tensor
 from outrider_kernels.fast_paths import FastPath
 from outrider_kernels.transfer import DeviceEvent, upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.input_batch import ForwardBatch, Ints
 from outrider_shard.batch.output import NO_TOKEN, IntermediateTensors, ModelRunnerOutput
-from outrider_shard.batch.row_table import ForwardBatch, Ints
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
-from outrider_shard.forward.graph_capture import Graph, Recorder
+from outrider_shard.forward.graph_capture import Graph, GraphRecorder
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.draft_model import ModelDrafter
@@ -30,8 +30,8 @@ from outrider_shard.speculation.relayed import RelayedDrafter
 from outrider_shard.speculation.verifier import Verifier
 
 # With more rows a pass is bound by arithmetic, and a draft costs about as much as a token.
-_MOST_GPU_ROWS = 64
-_MOST_CPU_ROWS = 16
+_MAX_GPU_ROWS = 64
+_MAX_CPU_ROWS = 16
 
 
 def draft_counts(model: LoadedModel) -> list[int]:
@@ -40,26 +40,26 @@ def draft_counts(model: LoadedModel) -> list[int]:
     return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
 
-def most_drafting_rows(model: LoadedModel) -> int:
-    return _MOST_GPU_ROWS if model.device.type == "cuda" else _MOST_CPU_ROWS
+def max_speculative_rows(model: LoadedModel) -> int:
+    return _MAX_GPU_ROWS if model.device.type == "cuda" else _MAX_CPU_ROWS
 
 
-class _Pass(NamedTuple):
+class _VerifyPass(NamedTuple):
     verifier: Verifier
     forward: Callable[[], Tensor]
     accept: Callable[[Tensor], Tensor]
 
 
-class _Unread(NamedTuple):
+class _PendingPass(NamedTuple):
     rows: Ints
     is_current: npt.NDArray[np.bool_]  # or else the row has a new owner
-    drawn: Tensor
-    mark: DeviceEvent
+    sampled: Tensor
+    event: DeviceEvent
 
 
 class Speculator:
     def __init__(
-        self, target: ForwardPass, sampler: Sampler, sizes: BufferSizes, recorder: Recorder
+        self, target: ForwardPass, sampler: Sampler, sizes: BufferSizes, recorder: GraphRecorder
     ) -> None:
         model = target.model
         self._target = target
@@ -72,12 +72,14 @@ class Speculator:
         elif model.draft_tokens:
             self._drafter = NgramDrafter(model, target.table, sampler.history)
         self.blocks, self.receive = self._drafter.blocks, self._drafter.receive
-        self._unread: deque[_Unread] = deque()
+        self._pending: deque[_PendingPass] = deque()
         # Only this attention does without exact lengths on the host.
         backends = (model.backend, (model.draft or model).backend)
         self._lag = int(all(FastPath.TRITON_DECODE in one.fast_paths for one in backends))
         self._attention = cache(partial(model.backend.decode, None))
-        self._sizes = sorted(size for size in sizes.graph_rows if size <= most_drafting_rows(model))
+        self._sizes = sorted(
+            size for size in sizes.graph_rows if size <= max_speculative_rows(model)
+        )
         self._captured = {
             (size, count): self._capture(size, count, recorder)
             for size in reversed(self._sizes)
@@ -85,90 +87,94 @@ class Speculator:
         }
 
     def clear(self) -> None:
-        self._unread.clear()
+        self._pending.clear()
         self._drafter.clear()
 
     def apply(self, step: pb.Step) -> None:
-        for unread in self._unread if step.new_rows else ():
-            unread.is_current[np.isin(unread.rows, [new.row for new in step.new_rows])] = False
+        for pending in self._pending if step.new_rows else ():
+            pending.is_current[np.isin(pending.rows, [new.row for new in step.new_rows])] = False
         self._drafter.apply(step)
 
-    def follow(self, work: ForwardBatch) -> None:
+    def before_plain_pass(self, batch: ForwardBatch) -> None:
         """Call it before a pass with no drafts."""
-        self._catch_up()
-        self._drafter.follow(work)
+        self._sync_accepted_lengths()
+        self._drafter.before_plain_pass(batch)
 
-    def run(self, work: ForwardBatch, count: int, output: ModelRunnerOutput) -> None:
+    def run(self, batch: ForwardBatch, count: int, output: ModelRunnerOutput) -> None:
         """One pass, which gives each row from 1 to `count` + 1 tokens."""
-        rows, (verifier, forward, accept) = work.rows, self._prepare(work, count)
+        rows, (verifier, forward, accept) = batch.rows, self._prepare(batch, count)
         hidden = forward()
-        if not self._sampler.only_draws(rows):
-            self._accept_in_turn(rows, hidden, verifier.drafts, output)
+        if not self._sampler.needs_no_processors(rows):
+            self._accept_sequentially(rows, hidden, verifier.drafts, output)
             return
-        drawn = output.add_tokens(accept(hidden)[: len(rows)])
-        self._target.table.computed_on_host[rows] += 1
-        mark = DeviceEvent(self._target.model.device)
-        self._unread.append(_Unread(rows, np.ones(len(rows), bool), drawn, mark))
+        sampled = output.add_tokens(accept(hidden)[: len(rows)])
+        self._target.table.computed_tokens_host[rows] += 1
+        event = DeviceEvent(self._target.model.device)
+        self._pending.append(_PendingPass(rows, np.ones(len(rows), bool), sampled, event))
 
-    def hand_on(self, work: ForwardBatch, count: int) -> IntermediateTensors:
+    def run_intermediate_stage(self, batch: ForwardBatch, count: int) -> IntermediateTensors:
         """The same, in a stage before the last. The rows stay where they are."""
-        rows, (verifier, forward, _) = len(work.rows), self._prepare(work, count)
+        rows, (verifier, forward, _) = len(batch.rows), self._prepare(batch, count)
         return IntermediateTensors(forward()[: rows * (1 + count)], verifier.drafts[:rows])
 
-    def _prepare(self, work: ForwardBatch, count: int) -> _Pass:
+    def _prepare(self, batch: ForwardBatch, count: int) -> _VerifyPass:
         if count not in draft_counts(self._target.model):
             raise ValueError(f"the shard does not offer {count} drafts")
-        self._catch_up()
-        size = next((size for size in self._sizes if size >= len(work.rows)), None)
-        ready = self._captured[size, count] if size else self._uncaptured(len(work.rows), count)
-        self._drafter.prepare(work, count)
-        ready.verifier.plan(work.rows)
+        self._sync_accepted_lengths()
+        size = next((size for size in self._sizes if size >= len(batch.rows)), None)
+        ready = self._captured[size, count] if size else self._uncaptured(len(batch.rows), count)
+        self._drafter.prepare(batch, count)
+        ready.verifier.plan(batch.rows)
         return ready
 
-    def _catch_up(self) -> None:
+    def _sync_accepted_lengths(self) -> None:
         """Adds accepted drafts to the host's lengths, if it can without waiting for the last pass.
 
         Processors need exact lengths, but their rows are accepted in turn and so never lag.
         """
-        while len(self._unread) > self._lag:
-            rows, is_current, drawn, mark = self._unread.popleft()
-            mark.wait()
-            accepted = (drawn.numpy()[:, 1:, 0] != NO_TOKEN).sum(1)
-            self._target.table.computed_on_host[rows] += accepted * is_current
+        while len(self._pending) > self._lag:
+            rows, is_current, sampled, event = self._pending.popleft()
+            event.wait()
+            accepted = (sampled.numpy()[:, 1:, 0] != NO_TOKEN).sum(1)
+            self._target.table.computed_tokens_host[rows] += accepted * is_current
 
-    def _accept_in_turn(
+    def _accept_sequentially(
         self, rows: Ints, hidden: Tensor, drafts: Tensor, output: ModelRunnerOutput
     ) -> None:
         """Processors go a token at a time, as without drafts, so they never see a wrong one."""
         model, width = self._target.model, 1 + drafts.shape[1]
         logits = model.decoder.head(hidden[: len(rows) * width])
-        guesses = torch.nn.functional.pad(drafts, (0, 1), value=NO_TOKEN).cpu().numpy()
-        places = np.arange(len(rows))
+        draft_ids = torch.nn.functional.pad(drafts, (0, 1), value=NO_TOKEN).cpu().numpy()
+        step_indices = np.arange(len(rows))
         for offset in range(width):
-            drawn = np.full((len(rows), 2), NO_TOKEN, np.float32)
-            if len(places):
-                self._target.table.advance(rows[places], np.ones_like(places))
+            sampled = np.full((len(rows), 2), NO_TOKEN, np.float32)
+            if len(step_indices):
+                self._target.table.advance(rows[step_indices], np.ones_like(step_indices))
                 self._sampler.before_forward()
-                theirs = logits[upload(places * width + offset, model.device)]
-                drawn[places] = self._sampler(theirs, rows[places], places, output).cpu().numpy()
-                places = places[drawn[places, 0] == guesses[places, offset]]
-            output.add_tokens(torch.from_numpy(drawn))
+                theirs = logits[upload(step_indices * width + offset, model.device)]
+                sampled[step_indices] = (
+                    self._sampler(theirs, rows[step_indices], step_indices, output).cpu().numpy()
+                )
+                step_indices = step_indices[
+                    sampled[step_indices, 0] == draft_ids[step_indices, offset]
+                ]
+            output.add_tokens(torch.from_numpy(sampled))
 
-    def _uncaptured(self, size: int, count: int) -> _Pass:
+    def _uncaptured(self, size: int, count: int) -> _VerifyPass:
         verifier = Verifier(self._target, self._drafter, self._attention(1 + count), size, count)
-        return _Pass(
+        return _VerifyPass(
             verifier, verifier.forward, partial(verifier.accept, gumbel=self._sampler.gumbel)
         )
 
-    def _capture(self, size: int, count: int, recorder: Recorder) -> _Pass:
+    def _capture(self, size: int, count: int, recorder: GraphRecorder) -> _VerifyPass:
         attention = self._target.model.backend.decode(size, 1 + count)
         verifier = Verifier(self._target, self._drafter, attention, size, count)
         verifier.plan(np.empty(0, np.int64))
         first = recorder.capture(verifier.forward)
         if not self._target.model.ranks.samples:
-            return _Pass(verifier, partial(_replay, first), lambda hidden: hidden)
+            return _VerifyPass(verifier, partial(_replay, first), lambda hidden: hidden)
         second = recorder.capture(partial(verifier.accept, first.output, self._sampler.gumbel))
-        return _Pass(verifier, partial(_replay, first), lambda _: _replay(second))
+        return _VerifyPass(verifier, partial(_replay, first), lambda _: _replay(second))
 
 
 def _replay(graph: Graph) -> Tensor:

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.transfer import StaticBuffer
+from outrider_shard.batch.input_batch import Ints
 from outrider_shard.batch.output import NO_TOKEN
-from outrider_shard.batch.row_table import Ints
 from outrider_shard.forward.forward_pass import ForwardPass
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.sampling.gumbel import GumbelSampler
@@ -55,7 +55,7 @@ class Verifier:
         self.drafts = self._drafter.drafts(self._rows, self._width - 1)
         ids = torch.cat([last.ids[:, None], self.drafts], 1).flatten()
         self._positions = (last.positions[:, None] + self._offsets).flatten()
-        tokens = target.table.placed(ids, self._positions, self._token_rows)
+        tokens = target.table.tokens_at(ids, self._positions, self._token_rows)
         batch = ModelInput(tokens, [(slice(len(ids)), self._attention)])
         return target.model.decoder(batch, target.caches)
 
@@ -66,8 +66,8 @@ class Verifier:
         """
         table, logits = self._target.table, self._target.model.decoder.head(hidden)
         token_ids, logprobs = (
-            drawn.view(self._size, -1)
-            for drawn in gumbel.at(logits, self._token_rows, self._positions + 1)
+            sampled.view(self._size, -1)
+            for sampled in gumbel.at(logits, self._token_rows, self._positions + 1)
         )
         accepted = (token_ids[:, :-1] == self.drafts).cumprod(1).sum(1, keepdim=True)
         table.last_tokens[self._rows] = token_ids.gather(1, accepted)[:, 0]

@@ -73,7 +73,7 @@ class PagedTransformersModel(Network):
 
         with use_attention(attend):
             hidden = forward_hidden(self._model, batch.tokens.ids, batch.tokens.positions)
-        return hidden if batch.wanted is None else hidden[batch.wanted]
+        return hidden if batch.output_indices is None else hidden[batch.output_indices]
 
     def head(self, hidden: Tensor) -> Tensor:
         vocab_size, scale, cap = self._logits_transform

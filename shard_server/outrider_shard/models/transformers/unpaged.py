@@ -62,7 +62,7 @@ class UnpagedTransformersModel(Network):
         )
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
-        tokens, every = batch.tokens, batch.wanted is None
+        tokens, every = batch.tokens, batch.output_indices is None
         columns = (tokens.rows, tokens.ids, tokens.positions, tokens.prompt_lengths)
         described = torch.stack([*columns, tokens.sent_lengths], 1).tolist()
         logits = []
@@ -82,9 +82,9 @@ class UnpagedTransformersModel(Network):
             else:
                 row_logits = tokens.ids.new_zeros(1, self.traits.vocab_size, dtype=torch.float32)
             logits.append(row_logits.expand(count, -1))
-        if batch.wanted is None:
+        if batch.output_indices is None:
             return torch.cat(logits)
-        return torch.cat([logits[ends.index(last)] for last in batch.wanted.tolist()])
+        return torch.cat([logits[ends.index(last)] for last in batch.output_indices.tolist()])
 
     def head(self, hidden: Tensor) -> Tensor:
         return hidden

@@ -14,7 +14,7 @@ from outrider_kernels.lora import NO_SLOT
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
-from outrider_shard.layers.model_input import NO_FEATURE, ImageTokens, Tokens
+from outrider_shard.layers.model_input import NO_FEATURE, ImageInputs, InputTokens
 
 Ints = npt.NDArray[np.int64]
 
@@ -23,13 +23,13 @@ LAST_SAMPLED = -1  # stands for a token whose id and position only the device kn
 # The columns that describe a pass's tokens. Only a vision model has those of images.
 _ID, _POSITION, _ROW = range(3)
 _OF_TEXT, _OF_IMAGES = slice(3), slice(3, None)
-_NO_IMAGE = (NO_FEATURE, 0, 0, 0)  # as in `ImageWork.columns`
+_NO_IMAGE = (NO_FEATURE, 0, 0, 0)  # as in `ImageBatch.columns`
 
 
-class ImageWork(NamedTuple):
+class ImageBatch(NamedTuple):
     """For the tokens of a pass's chunks."""
 
-    columns: Ints  # [4, tokens]: the slots and the RoPE offsets of `ImageTokens`
+    columns: Ints  # [4, tokens]: the slots and the RoPE offsets of `ImageInputs`
     last_seen: Ints | None  # as in `SequenceBatch`
 
 
@@ -46,7 +46,7 @@ class ForwardBatch:
     rows: Ints
     counts: Ints
     samples: npt.NDArray[np.bool_]
-    images: ImageWork | None = None
+    images: ImageBatch | None = None
 
     @property
     def last_seen(self) -> Ints | None:
@@ -63,7 +63,7 @@ class ForwardBatch:
         return np.concatenate([decoding + self.chunk_counts.cumsum() - 1, np.arange(decoding)])
 
 
-class RowTable:
+class InputBatch:
     """Pages, positions and last tokens live on the device, so no step waits for the one before.
 
     One more row than asked for pads graphs. It stays at position 0 of each cache
@@ -86,13 +86,13 @@ class RowTable:
         self.last_tokens = torch.zeros_like(self.computed_tokens)
         self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
         self.rope_shifts = torch.zeros_like(self.computed_tokens)
-        self._lengths = self.computed_tokens.repeat(2, 1)  # as `Tokens` reads them
+        self._lengths = self.computed_tokens.repeat(2, 1)  # as `InputTokens` reads them
         self._page_tables = [
             torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
             for page in scratch_pages
         ]
         # It lacks the drafts accepted in the last pass that had any.
-        self.computed_on_host = np.zeros(max_rows + 1, np.int64)
+        self.computed_tokens_host = np.zeros(max_rows + 1, np.int64)
         self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
         self._device = device
 
@@ -114,7 +114,7 @@ class RowTable:
     def _add(self, new_rows: Sequence[pb.NewRow]) -> None:
         for new in new_rows:
             self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
-            self.computed_on_host[new.row] = new.cached_tokens
+            self.computed_tokens_host[new.row] = new.cached_tokens
         described = [
             (new.row, new.cached_tokens, new.token_ids[-1], new.prompt_tokens, len(new.token_ids))
             for new in new_rows
@@ -124,17 +124,17 @@ class RowTable:
         self.computed_tokens[rows], self.last_tokens[rows] = cached, last
         self._lengths[:, rows] = lengths
 
-    def catch_up(self, decode: pb.Decode) -> None:
+    def sync_with_sampler(self, decode: pb.Decode) -> None:
         """For a stage that does not sample."""
         if decode.last_tokens:
-            self.computed_on_host[list(decode.rows)] = list(decode.positions)
+            self.computed_tokens_host[list(decode.rows)] = list(decode.positions)
             columns = (
                 np.array(c, np.int64) for c in (decode.rows, decode.last_tokens, decode.positions)
             )
             rows, tokens, positions = self.upload(*columns)
             self.last_tokens[rows], self.computed_tokens[rows] = tokens, positions
 
-    def take_work(self, step: pb.Step) -> ForwardBatch:
+    def prepare_batch(self, step: pb.Step) -> ForwardBatch:
         """Call it once a step: the chunks' tokens are handed over."""
         prefilling, chunk_counts, decoding = (
             np.array(column, np.int64)
@@ -146,13 +146,13 @@ class RowTable:
         counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
         samples = np.ones(len(rows), bool)
         chunks = [np.empty(0, np.int64)]
-        for place, row in enumerate(prefilling.tolist()):
-            count, left = chunk_counts[place], self._uncomputed[row]
+        for step_index, row in enumerate(prefilling.tolist()):
+            count, left = chunk_counts[step_index], self._uncomputed[row]
             if not 0 < count <= len(left):
                 raise ValueError(f"row {row} does not have {count} tokens left to prefill")
             chunks.append(left[:count])
             self._uncomputed[row] = left[count:]
-            samples[place] = count == len(left)
+            samples[step_index] = count == len(left)
         shared = [
             SharedPrefix(np.array(prefix.row_indices, np.int64), prefix.page_count * PAGE_TOKENS)
             for prefix in step.decode.shared_prefixes
@@ -162,38 +162,38 @@ class RowTable:
             decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples
         )
 
-    def describe_tokens(self, work: ForwardBatch, size: int) -> Ints:
+    def token_columns_of(self, batch: ForwardBatch, size: int) -> Ints:
         """[token_columns, size], for `tokens`."""
-        decoding, counts = work.decoding, work.chunk_counts
-        shifts = self.computed_on_host[work.prefilling] - (counts.cumsum() - counts)
+        decoding, counts = batch.decoding, batch.chunk_counts
+        shifts = self.computed_tokens_host[batch.prefilling] - (counts.cumsum() - counts)
         described = np.empty((self.token_columns, size), np.int64)
         described.T[:] = self._padding
-        decoded, chunks = np.split(described[:, : work.token_count], [len(decoding)], axis=1)
+        decoded, chunks = np.split(described[:, : batch.token_count], [len(decoding)], axis=1)
         decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding
-        chunks[_ID], chunks[_ROW] = work.chunk_ids, work.prefilling.repeat(counts)
+        chunks[_ID], chunks[_ROW] = batch.chunk_ids, batch.prefilling.repeat(counts)
         chunks[_POSITION] = np.arange(counts.sum()) + shifts.repeat(counts)
-        if work.images:
-            chunks[_OF_IMAGES] = work.images.columns
+        if batch.images:
+            chunks[_OF_IMAGES] = batch.images.columns
         return described
 
-    def tokens(self, described: Tensor) -> Tokens:
+    def tokens(self, described: Tensor) -> InputTokens:
         ids, positions, rows = described[_OF_TEXT]
         decodes = ids == LAST_SAMPLED
         ids = torch.where(decodes, self.last_tokens[rows], ids)
         positions = torch.where(decodes, self.computed_tokens[rows], positions)
         if (features := self._image_features) is None:
-            return self.placed(ids, positions, rows)
+            return self.tokens_at(ids, positions, rows)
         of_images = described[_OF_IMAGES]
-        images = ImageTokens(features, of_images[0], of_images[1:])
-        return replace(self.placed(ids, positions, rows), images=images)
+        images = ImageInputs(features, of_images[0], of_images[1:])
+        return replace(self.tokens_at(ids, positions, rows), images=images)
 
-    def placed(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Tokens:
+    def tokens_at(self, ids: Tensor, positions: Tensor, rows: Tensor) -> InputTokens:
         by_row = (self._page_tables, self._lengths, self.adapter_slots, self.rope_shifts)
-        return Tokens(ids, positions, rows, *by_row)
+        return InputTokens(ids, positions, rows, *by_row)
 
-    def last_sampled(self, rows: Tensor) -> Tokens:
+    def last_sampled(self, rows: Tensor) -> InputTokens:
         """The tokens to decode, with nothing from the host."""
-        return self.placed(self.last_tokens[rows], self.computed_tokens[rows], rows)
+        return self.tokens_at(self.last_tokens[rows], self.computed_tokens[rows], rows)
 
     def sequences(
         self,
@@ -206,12 +206,12 @@ class RowTable:
     ) -> list[SequenceBatch]:
         """For each cache group."""
         on_device = (self.computed_tokens, rows_on_device, query_starts)
-        on_host = (counts, self.computed_on_host[rows] + counts, shared)
+        on_host = (counts, self.computed_tokens_host[rows] + counts, shared)
         seen = None if last_seen is None else upload(last_seen, self._device)
         return [SequenceBatch(table, *on_device, *on_host, seen) for table in self._page_tables]
 
     def advance(self, rows: Ints, counts: Ints) -> None:
-        self.computed_on_host[rows] += counts
+        self.computed_tokens_host[rows] += counts
         self.computed_tokens.index_add_(0, *self.upload(rows, counts))
 
     def upload(self, *columns: Ints) -> tuple[Tensor, ...]:
