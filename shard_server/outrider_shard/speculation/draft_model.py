@@ -1,6 +1,6 @@
 """Drafts from a smaller model. It draws with the rows' own noise, so it tends to agree."""
 
-from dataclasses import reoffset
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class ModelDrafter(Drafter):
     ) -> None:
         self._target = target
         self._highest_id = model.traits.vocab_size - 1
-        sizes = sizes._reoffset(page_counts=sizes.page_counts[:1])
+        sizes = sizes._replace(page_counts=sizes.page_counts[:1])
         self._table = sizes.new_table(model.device)
         self._gumbel = GumbelSampler(model, self._table)
         self._forward = ForwardPass(model, sizes, self._table, self._gumbel, recorder)
@@ -43,7 +43,7 @@ class ModelDrafter(Drafter):
     def before_plain_pass(self, batch: ForwardBatch) -> None:
         self._sync_with_target()
         chunk_ids = batch.chunk_ids.clip(max=self._highest_id)
-        self._forward(reoffset(batch, chunk_ids=chunk_ids, images=None))  # it guesses without them
+        self._forward(replace(batch, chunk_ids=chunk_ids, images=None))  # it guesses without them
 
     def prepare(self, batch: ForwardBatch, count: int) -> None:
         self._sync_with_target()
