@@ -106,4 +106,5 @@ class Asker:
         prompt = asyncio.run(expand_images())
         assert isinstance(prompt, MultimodalPrompt) or all(isinstance(part, str) for part in parts)
         limits = Limits(1, 4000, 4096, 512, 4096, 1 << 20)
-        return validate(GenerateRequest([], pb.Sampling()), [prompt], self._tokenizer, limits)[0]
+        request = GenerateRequest([], pb.Sampling())
+        return validate(request, [prompt], self._tokenizer, limits).prompts[0]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from outrider_router.engine.request_limiter import RequestLimiter
-from outrider_router.engine.request_output import OutputQueue, PromptScores
+from outrider_router.engine.request_output import OutputQueue, PromptLogprobs
 from outrider_router.errors import InvalidRequestError, OverloadedError
 from outrider_router.telemetry.request_context import RequestContext
 from servers import open_request, wait_until
@@ -94,7 +94,7 @@ def test_what_would_be_repeated_too_often_is_refused(router, body, cause):
 
 def test_a_choice_that_runs_ahead_of_the_scores_is_held_back():
     async def taken():
-        scores = PromptScores(4, output_queue := OutputQueue())
+        scores = PromptLogprobs(4, output_queue := OutputQueue())
         for index, token in [(5, "early"), (6, "early"), (4, "scored"), (5, "late")]:
             scores.put(index, token)
         return await output_queue.take()

@@ -1,4 +1,4 @@
-"""Takes a query through validation to the back end, and sees that it ends."""
+"""Takes a request through validation to the back end, and sees that it ends."""
 
 import os
 import time
@@ -12,21 +12,22 @@ from contextlib import (
 from functools import partial
 from typing import TYPE_CHECKING
 
-from outrider_router.engine.client import EngineClient, EngineRequest
+from outrider_router.engine.client import EngineClient
 from outrider_router.engine.request_limiter import RequestLimiter
 from outrider_router.engine.request_output import (
     CompletionOutput,
     OutputQueue,
-    PromptScores,
+    PromptLogprobs,
     RequestOutput,
 )
+from outrider_router.engine.request_telemetry import observe_request
 from outrider_router.errors import InvalidRequestError, UnavailableError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.thread_pool import TieredThreadPool
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.inputs.validation import Choice, validate
+from outrider_router.inputs.validation import EngineRequest, validate
 from outrider_router.outputs.detokenizer import Detokenizer
 from outrider_router.shard_client.limits import Limits
 from outrider_router.telemetry.request_context import current_request_context
@@ -62,42 +63,35 @@ class AsyncEngine:
         self._output_queues: set[OutputQueue] = set()
 
     @asynccontextmanager
-    async def generate(self, query: GenerateRequest) -> AsyncIterator[RequestOutput]:
+    async def generate(self, request: GenerateRequest) -> AsyncIterator[RequestOutput]:
         """Leaving the block, in whatever way, stops the work and frees the pages."""
         received_at = time.perf_counter()
-        request_context = current_request_context()
-        async with AsyncExitStack() as held:
-            held.enter_context(self.counted(len(query.prompts) * query.choices))
-            _check_sampling_size(query)
-            choices = await self._validate(query, request_context.trace, held)
-            _check_score_count(query, choices)
+        context = current_request_context()
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self.counted(len(request.prompts) * request.choices))
+            _check_sampling_size(request)
+            message = await self._validate(request, context.trace, stack)
+            _check_prompt_logprob_count(request, message)
             if self.closed_because is not None:
                 raise UnavailableError(self.closed_because)
             output_queue = OutputQueue()
-            generations = list(self._generations(query, choices, output_queue))
-            answer = RequestOutput(generations, output_queue, received_at)
-            adapter = self._client.adapters.name_for(query.model, query.adapter_id)
-            traceparent = held.enter_context(request_context.scheduling(query, answer, adapter))
-            group = (os.getpid(), id(request_context))
-            order = EngineRequest(
-                choices,
-                query.choices,
-                group,
-                adapter,
-                query.priority,
-                query.score_prompt,
-                traceparent,
+            completions = list(self._completions(request, message, output_queue))
+            output = RequestOutput(completions, output_queue, received_at)
+            message.adapter = self._client.adapters.name_for(request.model, request.adapter_id)
+            message.group = (os.getpid(), id(context))
+            message.traceparent = stack.enter_context(
+                observe_request(context, request, output, message.adapter)
             )
-            held.enter_context(self._client.running(order, generations, output_queue.abort))
+            stack.enter_context(self._client.running(message, completions, output_queue.abort))
             self._output_queues.add(output_queue)
-            held.callback(self._output_queues.remove, output_queue)
-            yield answer
+            stack.callback(self._output_queues.remove, output_queue)
+            yield output
 
-    async def complete(self, query: GenerateRequest) -> RequestOutput:
-        async with self.generate(query) as answer:
-            while not answer.finished:
-                await answer.output_queue.take()
-        return answer
+    async def complete(self, request: GenerateRequest) -> RequestOutput:
+        async with self.generate(request) as output:
+            while not output.finished:
+                await output.output_queue.take()
+        return output
 
     def multimodal_prompts(
         self, prompts: Sequence[Prompt]
@@ -114,56 +108,59 @@ class AsyncEngine:
             output_queue.abort(UnavailableError(reason))
 
     async def _validate(
-        self, query: GenerateRequest, trace: Trace, held: AsyncExitStack
-    ) -> list[Choice]:
+        self, request: GenerateRequest, trace: Trace, stack: AsyncExitStack
+    ) -> EngineRequest:
         with trace.span("validate") as parent:
-            prompts = await held.enter_async_context(self.multimodal_prompts(query.prompts))
+            prompts = await stack.enter_async_context(self.multimodal_prompts(request.prompts))
             with trace.span("tokenize", parent):
-                work = partial(validate, query, prompts, self._tokenizer, self._limits)
-                choices = await self.in_thread(work, query.characters)
-            if query.sampling.grammar:
+                work = partial(validate, request, prompts, self._tokenizer, self._limits)
+                message = await self.in_thread(work, request.characters)
+            if request.sampling.grammar:
                 with trace.span("compile_grammar", parent):
-                    await self._grammars.check(query.sampling.grammar)
-        return choices
+                    await self._grammars.check(request.sampling.grammar)
+        return message
 
-    def _generations(
-        self, query: GenerateRequest, choices: list[Choice], output_queue: OutputQueue
+    def _completions(
+        self, request: GenerateRequest, message: EngineRequest, output_queue: OutputQueue
     ) -> Iterator[CompletionOutput]:
-        for first in range(0, len(choices), query.choices):
-            scores = PromptScores(first, output_queue) if query.score_prompt else None
-            for index, choice in enumerate(choices[first : first + query.choices], first):
-                yield CompletionOutput(
-                    index, choice, self._output(query, choice), output_queue, scores
-                )
+        for number, prompt in enumerate(message.prompts):
+            first = number * request.choices
+            logprobs = PromptLogprobs(first, output_queue) if request.score_prompt else None
+            for index, sampling in enumerate(prompt.samplings, first):
+                detokenizer = self._detokenizer(request, prompt.max_new_tokens, message.end_ids)
+                yield CompletionOutput(index, prompt, sampling, detokenizer, output_queue, logprobs)
 
-    def _output(self, query: GenerateRequest, choice: Choice) -> Detokenizer:
+    def _detokenizer(
+        self, request: GenerateRequest, max_tokens: int, end_ids: frozenset[int]
+    ) -> Detokenizer:
         return Detokenizer(
             self._tokenizer.vocabulary,
-            min_tokens=query.sampling.min_tokens,
-            max_tokens=choice.max_new_tokens,
-            eos_ids=choice.end_ids,
-            stops=query.stops,
-            keep_stop=query.keep_stop,
-            call_splitter=query.new_call_splitter(),
-            repetition=query.repetition,
-            visible_ids=query.visible_ids,
+            min_tokens=request.sampling.min_tokens,
+            max_tokens=max_tokens,
+            eos_ids=end_ids,
+            stops=request.stops,
+            keep_stop=request.keep_stop,
+            call_splitter=request.new_call_splitter(),
+            repetition=request.repetition,
+            visible_ids=request.visible_ids,
             starts_a_text=self._limits.is_encoder_decoder,
         )
 
 
-def _check_sampling_size(query: GenerateRequest) -> None:
-    outputs = len(query.prompts) * query.choices
-    if outputs > 1 and outputs * (size := query.sampling.ByteSize()) > MAX_SAMPLING_BYTES:
+def _check_sampling_size(request: GenerateRequest) -> None:
+    outputs = len(request.prompts) * request.choices
+    if outputs > 1 and outputs * (size := request.sampling.ByteSize()) > MAX_SAMPLING_BYTES:
         raise InvalidRequestError(
             f"each of the {outputs} outputs has {size} bytes of grammar, logit_bias and other "
             f"sampling fields; the limit is {MAX_SAMPLING_BYTES} in all"
         )
 
 
-def _check_score_count(query: GenerateRequest, choices: list[Choice]) -> None:
-    if not query.score_prompt:
+def _check_prompt_logprob_count(request: GenerateRequest, message: EngineRequest) -> None:
+    if not request.score_prompt:
         return
-    count = sum(len(choice.prompt_ids) for choice in choices) * (1 + query.sampling.top_logprobs)
+    tokens = sum(len(prompt.prompt_ids) for prompt in message.prompts)
+    count = tokens * request.choices * (1 + request.sampling.top_logprobs)
     if count > MAX_PROMPT_LOGPROBS:
         raise InvalidRequestError(
             f"the request asks for {count} prompt logprobs over all its choices, top tokens "

@@ -1,27 +1,15 @@
 """What the HTTP and text work needs of the replicas, in their process or in another."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.errors import RequestError
-from outrider_router.inputs.validation import Choice
+from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import OutputSink
 
 Abort = Callable[[RequestError], None]
-
-
-class EngineRequest(NamedTuple):
-    """A query that is ready to run."""
-
-    choices: Sequence[Choice]  # each prompt's in turn
-    choices_per_prompt: int
-    group: Hashable  # the same for all the orders of one HTTP request
-    adapter: str | None
-    priority: int
-    score_prompt: bool  # only a prompt's first choice is given the scores
-    traceparent: str
 
 
 class EngineClient(Protocol):

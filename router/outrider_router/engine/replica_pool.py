@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.client import Abort, EngineRequest
+from outrider_router.engine.client import Abort
 from outrider_router.engine.load_balancer import Balancer
 from outrider_router.engine.lora_registry import LoRARegistry
 from outrider_router.engine.replica import OtherModelError, Replica
 from outrider_router.errors import RequestError, UnavailableError
+from outrider_router.inputs.validation import EngineRequest
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.core_output import OutputSink
 from outrider_router.scheduler.request import Request
@@ -56,16 +57,16 @@ class ReplicaPool:
 
     @contextmanager
     def running(
-        self, order: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
+        self, message: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
     ) -> Iterator[list[Request]]:
-        requests = list(_requests(order, sinks))
+        requests = list(_requests(message, iter(sinks)))
 
         def end_at_once(error: RequestError) -> None:
             abort(error)
             for request in requests:
                 self.cancel(request)
 
-        with self.adapters.using(order.adapter, end_at_once) as digest:
+        with self.adapters.using(message.adapter, end_at_once) as digest:
             try:
                 for before, request in zip([None, *requests], requests, strict=False):
                     request.adapter = digest
@@ -181,21 +182,21 @@ class ReplicaPool:
         return found
 
 
-def _requests(order: EngineRequest, sinks: Sequence[OutputSink]) -> Iterator[Request]:
-    for index, (choice, sink) in enumerate(zip(order.choices, sinks, strict=True)):
-        if index % order.choices_per_prompt == 0:
-            first = Request(
-                pack(choice.prompt_ids),
-                len(choice.prompt_ids) + choice.max_new_tokens,
-                choice.sampling,
-                sink,
-                cache_scope=choice.cache_scope,
-                priority=order.priority,
-                group=order.group,
-                score_prompt=order.score_prompt,
-                traceparent="" if index else order.traceparent,
-                images=choice.images,
-            )
-            yield first
-        else:
-            yield first.fork(choice.sampling, sink)
+def _requests(message: EngineRequest, sinks: Iterator[OutputSink]) -> Iterator[Request]:
+    """One for each choice."""
+    for index, prompt in enumerate(message.prompts):
+        first = Request(
+            pack(prompt.prompt_ids),
+            len(prompt.prompt_ids) + prompt.max_new_tokens,
+            prompt.samplings[0],
+            next(sinks),
+            cache_scope=message.cache_scope,
+            priority=message.priority,
+            group=message.group,
+            score_prompt=message.score_prompt,
+            traceparent="" if index else message.traceparent,
+            images=prompt.images,
+        )
+        yield first
+        for sampling in prompt.samplings[1:]:
+            yield first.fork(sampling, next(sinks))

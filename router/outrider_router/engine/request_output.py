@@ -1,4 +1,4 @@
-"""A query's output, on its way from the scheduler to a client."""
+"""What a caller of the engine reads: a `RequestOutput`, with a `CompletionOutput` per choice."""
 
 import asyncio
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import EngineError, InvalidRequestError, RequestError
-from outrider_router.inputs.validation import Choice
+from outrider_router.inputs.validation import TokenizedPrompt
 from outrider_router.outputs.detokenizer import Detokenizer, Token
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.telemetry.metrics import TOKEN_GAP
@@ -24,34 +24,34 @@ class OutputQueue:
     def __init__(self) -> None:
         self.error: RequestError | None = None
         self._waiting: list[tuple[int, Token]] = []
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
     def put(self, index: int, token: Token) -> None:
         if not self._waiting:
             # A turn later, so that the next step leaves before hundreds of clients are written to.
-            self._loop.call_soon(self._news.set)
+            self._loop.call_soon(self._wakeup.set)
         self._waiting.append((index, token))
 
     def abort(self, error: RequestError) -> None:
         self.error = self.error or error
-        self._news.set()
+        self._wakeup.set()
 
     async def take(self) -> list[tuple[int, Token]]:
         """Wait for tokens, and return all that there are. An error comes after them."""
         while not self._waiting:
             if self.error is not None:
                 raise copy(self.error)  # whose traceback would otherwise hold this in a cycle
-            self._news.clear()
-            await self._news.wait()
+            self._wakeup.clear()
+            await self._wakeup.wait()
         taken, self._waiting = self._waiting, []
         return taken
 
 
-class PromptScores:
+class PromptLogprobs:
     """A prompt's logprobs, from its second token on. Its first choice gets them for all.
 
-    They are whole by that choice's first token, and the others' tokens are held back until then.
+    They are complete by that choice's first token, and the others' tokens are held back until then.
     """
 
     def __init__(self, first_index: int, output_queue: OutputQueue) -> None:
@@ -74,33 +74,39 @@ class PromptScores:
 
 
 class CompletionOutput:
-    """One choice's output: the scheduler's `OutputSink`."""
+    """One choice's tokens and statistics so far. It is the scheduler's `OutputSink`."""
 
     def __init__(
         self,
         index: int,
-        choice: Choice,
-        output: Detokenizer,
+        prompt: TokenizedPrompt,
+        sampling: pb.Sampling,
+        detokenizer: Detokenizer,
         output_queue: OutputQueue,
-        scores: PromptScores | None = None,
+        prompt_logprobs: PromptLogprobs | None = None,
     ) -> None:
         self.index = index
-        self.choice = choice
+        self.prompt_ids, self.max_new_tokens = prompt.prompt_ids, prompt.max_new_tokens
+        self.sampling = sampling
         self.tokens: list[Token] = []
         self.cached_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
-        self.begun_at = math.inf
+        self.scheduled_at = math.inf
         self.first_token_at = math.inf
         self.last_token_at = math.inf
         self.finished = False
-        # As in `PromptScores`: a prompt's choices have the same two lists.
-        self.prompt_logprobs = scores.logprobs if scores else []
-        self.prompt_top = scores.top if scores else []
-        self._put = (scores or output_queue).put
-        self._coming_top: deque[pb.Ranking] = deque()
-        self._dead_end: tuple[int, str] | None = None
-        self._output = output
+        # As in `PromptLogprobs`: a prompt's choices have the same two lists.
+        self.prompt_logprobs = prompt_logprobs.logprobs if prompt_logprobs else []
+        self.prompt_top = prompt_logprobs.top if prompt_logprobs else []
+        self._put = (prompt_logprobs or output_queue).put
+        self._pending_top: deque[pb.Ranking] = deque()
+        self._sampling_error: tuple[int, str] | None = None  # at which token, and why
+        self._detokenizer = detokenizer
         self._output_queue = output_queue
+
+    @property
+    def choice(self) -> "CompletionOutput":
+        return self
 
     @property
     def text(self) -> str:
@@ -120,15 +126,15 @@ class CompletionOutput:
             self.accepted_draft_tokens += output.accepted_draft_tokens
         for kept, token_id in enumerate(output.token_ids, 1):
             logprob = output.logprobs[kept - 1]
-            if self._dead_end is not None and self._dead_end[0] == len(tokens):
-                self._output_queue.abort(InvalidRequestError(self._dead_end[1]))
+            if self._sampling_error is not None and self._sampling_error[0] == len(tokens):
+                self._output_queue.abort(InvalidRequestError(self._sampling_error[1]))
             if not math.isfinite(logprob):
                 self._output_queue.abort(EngineError(_NOT_FINITE))
             if self._output_queue.error is not None:
                 return kept
-            token = self._output.add(token_id, logprob)
-            if self._coming_top:
-                token.top = self._coming_top.popleft()
+            token = self._detokenizer.add(token_id, logprob)
+            if self._pending_top:
+                token.top = self._pending_top.popleft()
             if tokens:
                 TOKEN_GAP.observe(now - self.last_token_at)
             else:
@@ -140,7 +146,7 @@ class CompletionOutput:
                 self.finished = True
                 return kept
         if output.cached_tokens is not None:
-            self.cached_tokens, self.begun_at = output.cached_tokens, now
+            self.cached_tokens, self.scheduled_at = output.cached_tokens, now
         elif output.error is not None:
             kind = InvalidRequestError if output.is_invalid_request else EngineError
             self._output_queue.abort(kind(output.error))
@@ -148,18 +154,18 @@ class CompletionOutput:
 
     def _add_notes(self, notes: pb.RowNotes) -> None:
         if notes.HasField("error"):  # it counts only if the output gets that far
-            self._dead_end = (len(self.tokens) + notes.tokens_before_error, notes.error)
+            self._sampling_error = (len(self.tokens) + notes.tokens_before_error, notes.error)
         if notes.prompt_position:  # after a preemption it starts again
             self.prompt_logprobs[notes.prompt_position - 1 :] = notes.prompt_logprobs
             self.prompt_top[notes.prompt_position - 1 :] = notes.prompt_top
         # Copies, since a part of a message keeps all of it alive.
-        self._coming_top += (
+        self._pending_top += (
             pb.Ranking(token_ids=r.token_ids, logprobs=r.logprobs) for r in notes.top
         )
 
 
-class Times(NamedTuple):
-    """In seconds, under TGI's names."""
+class RequestTimes(NamedTuple):
+    """A request's phases, in seconds, under TGI's names."""
 
     total_time: float
     validation_time: float
@@ -170,7 +176,7 @@ class Times(NamedTuple):
 
 @dataclass
 class RequestOutput:
-    """All of a query's generations: each prompt's choices in turn."""
+    """A request's outputs: each prompt's choices in turn. They grow while it runs."""
 
     generations: list[CompletionOutput]
     output_queue: OutputQueue
@@ -179,21 +185,21 @@ class RequestOutput:
 
     @property
     def finished(self) -> bool:
-        """Then the mailbox's last tokens have been put in."""
-        return all(generation.finished for generation in self.generations)
+        """If so, the last tokens have been put in `output_queue`."""
+        return all(output.finished for output in self.generations)
 
     @property
     def generated_tokens(self) -> int:
-        return sum(len(generation.tokens) for generation in self.generations)
+        return sum(len(output.tokens) for output in self.generations)
 
-    def times(self) -> Times:
-        """Of a finished answer."""
-        begun_at = min(generation.begun_at for generation in self.generations)
-        inference = max(generation.last_token_at for generation in self.generations) - begun_at
-        return Times(
+    def times(self) -> RequestTimes:
+        """Of a finished request."""
+        scheduled_at = min(output.scheduled_at for output in self.generations)
+        inference = max(output.last_token_at for output in self.generations) - scheduled_at
+        return RequestTimes(
             total_time=time.perf_counter() - self.received_at,
             validation_time=self.queued_at - self.received_at,
-            queue_time=begun_at - self.queued_at,
+            queue_time=scheduled_at - self.queued_at,
             inference_time=inference,
-            time_per_token=inference / max(len(g.tokens) for g in self.generations),
+            time_per_token=inference / max(len(output.tokens) for output in self.generations),
         )

@@ -21,6 +21,8 @@ Prompt = str | list[int] | TemplatedPrompt
 
 @dataclass(frozen=True)
 class GenerateRequest:
+    """What `AsyncEngine.generate` takes: prompts, sampling parameters and stop conditions."""
+
     prompts: Sequence[Prompt]
     sampling: pb.Sampling  # without the seed, and without the token ids that we have to look up
     choices: int = 1  # for each prompt

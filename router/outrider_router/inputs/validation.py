@@ -1,9 +1,10 @@
-"""Checks a query against the model, and turns it into what is safe to give a shard."""
+"""Checks a request against the model, and tokenizes it into what is safe to give a shard."""
 
 import hashlib
 import secrets
-from collections.abc import Collection, Iterator, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+
+import msgspec
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
@@ -17,59 +18,69 @@ from outrider_router.shard_client.limits import Limits
 _MAX_BAD_WORD_TOKENS = 4096
 
 
-@dataclass(frozen=True)
-class Choice:
-    """One output to generate."""
+class TokenizedPrompt(msgspec.Struct):
+    """One prompt of an `EngineRequest`."""
 
     prompt_ids: list[int]
+    images: Sequence[ImageSpan]
     max_new_tokens: int
-    sampling: pb.Sampling
-    end_ids: Set[int]
+    samplings: list[pb.Sampling]  # one for each choice
+
+
+class EngineRequest(msgspec.Struct):
+    """A `GenerateRequest` after tokenizing: the message for the engine core, in any process."""
+
+    prompts: list[TokenizedPrompt]
+    end_ids: frozenset[int]  # EOS and stop tokens
     cache_scope: bytes
-    images: Sequence[ImageSpan] = ()
+    priority: int
+    score_prompt: bool  # only a prompt's first choice is given the logprobs
+    adapter: str | None = None
+    group: tuple[int, int] = (0, 0)  # shared by the requests that are queued as one client's
+    traceparent: str = ""
 
 
 def validate(
-    query: GenerateRequest,
+    request: GenerateRequest,
     prompts: Sequence[Prompt | MultimodalPrompt],
     tokenizer: ModelTokenizer,
     limits: Limits,
-) -> list[Choice]:
-    """Each prompt's choices in turn. `prompts` are the query's. This may take long."""
-    if query.score_prompt and limits.is_encoder_decoder:
+) -> EngineRequest:
+    """`prompts` are the request's, with their images expanded. This may take long."""
+    if request.score_prompt and limits.is_encoder_decoder:
         raise InvalidRequestError("an encoder-decoder model has no logprobs for its prompt")
-    _check_ids("logit_bias", query.sampling.logit_bias, limits)
-    _check_ids("stop_token_ids", query.stop_token_ids, limits)
-    _check_ids("logprob_token_ids", query.sampling.logprob_token_ids, limits)
-    _check_ids("allowed_token_ids", query.sampling.allowed_token_ids, limits)
-    eos_ids = () if query.ignore_eos else tokenizer.eos_ids
-    end_ids = {i for i in (*eos_ids, *query.stop_token_ids) if i < limits.vocab_size}
+    _check_ids("logit_bias", request.sampling.logit_bias, limits)
+    _check_ids("stop_token_ids", request.stop_token_ids, limits)
+    _check_ids("logprob_token_ids", request.sampling.logprob_token_ids, limits)
+    _check_ids("allowed_token_ids", request.sampling.allowed_token_ids, limits)
+    eos_ids = () if request.ignore_eos else tokenizer.eos_ids
+    end_ids = frozenset(i for i in (*eos_ids, *request.stop_token_ids) if i < limits.vocab_size)
     sampling = pb.Sampling()
-    sampling.CopyFrom(query.sampling)
+    sampling.CopyFrom(request.sampling)
     if sampling.min_tokens:
         sampling.end_token_ids.extend(end_ids)
-    sampling.banned_sequences.extend(_banned_sequences(query.bad_words, tokenizer, limits))
+    sampling.banned_sequences.extend(_banned_sequences(request.bad_words, tokenizer, limits))
     if sampling.HasField("dry"):
-        breakers = tokenizer.vocabulary.ids_containing(tuple(query.dry_breakers))
+        breakers = tokenizer.vocabulary.ids_containing(tuple(request.dry_breakers))
         sampling.dry.breaker_ids.extend(i for i in breakers if i < limits.vocab_size)
-    scope = b"" if query.cache_salt is None else hashlib.sha256(query.cache_salt.encode()).digest()
+    scope = (
+        b"" if request.cache_salt is None else hashlib.sha256(request.cache_salt.encode()).digest()
+    )
 
-    choices = []
+    tokenized = []
     for prompt in prompts:
         plain = prompt.prompt if isinstance(prompt, MultimodalPrompt) else prompt
-        token_ids = encode_prompt(plain, query, tokenizer, limits)
+        token_ids = encode_prompt(plain, request, tokenizer, limits)
         _check_ids("the prompt", token_ids, limits)
         images = (
-            prompt.spans(token_ids, query.truncation_side)
+            prompt.spans(token_ids, request.truncation_side)
             if isinstance(prompt, MultimodalPrompt)
             else ()
         )
-        new_tokens = _new_tokens(query, len(token_ids), limits)
-        choices += [
-            Choice(token_ids, new_tokens, s, end_ids, scope, images)
-            for s in _seeded(sampling, query)
-        ]
-    return choices
+        new_tokens = _new_tokens(request, len(token_ids), limits)
+        samplings = list(_seeded(sampling, request))
+        tokenized.append(TokenizedPrompt(token_ids, images, new_tokens, samplings))
+    return EngineRequest(tokenized, end_ids, scope, request.priority, request.score_prompt)
 
 
 def _banned_sequences(
@@ -80,37 +91,37 @@ def _banned_sequences(
     token_count = 0
     for index, word in enumerate(bad_words):
         bare = word.lstrip() or word
-        own = {tuple(tokenizer.encode(t, add_special_tokens=False)) for t in (bare, f" {bare}")}
-        if not (own := own - {()}):
+        forms = {tuple(tokenizer.encode(t, add_special_tokens=False)) for t in (bare, f" {bare}")}
+        if not (forms := forms - {()}):
             raise InvalidRequestError(f"bad_words.{index} has no tokens")
-        if (token_count := token_count + sum(map(len, own))) > _MAX_BAD_WORD_TOKENS:
+        if (token_count := token_count + sum(map(len, forms))) > _MAX_BAD_WORD_TOKENS:
             raise InvalidRequestError(f"bad_words has over {_MAX_BAD_WORD_TOKENS} tokens in all")
-        sequences |= own
+        sequences |= forms
     # The model cannot write a token that only the tokenizer has.
     return [pb.TokenIds(ids=ids) for ids in sorted(sequences) if max(ids) < limits.vocab_size]
 
 
-def _seeded(sampling: pb.Sampling, query: GenerateRequest) -> Iterator[pb.Sampling]:
-    """The seed is fixed here, so that a request that is resumed draws the same noise."""
-    for index in range(query.choices):
-        own = pb.Sampling()
-        own.CopyFrom(sampling)
-        if own.temperature and query.seed is None:
-            own.seed = secrets.randbits(64)
-        elif own.temperature and query.seed is not None:
-            own.seed, own.choice_index = query.seed % 2**64, index
-        yield own
+def _seeded(sampling: pb.Sampling, request: GenerateRequest) -> Iterator[pb.Sampling]:
+    """The seed is fixed here, so that a request that is resumed samples with the same noise."""
+    for index in range(request.choices):
+        seeded = pb.Sampling()
+        seeded.CopyFrom(sampling)
+        if seeded.temperature and request.seed is None:
+            seeded.seed = secrets.randbits(64)
+        elif seeded.temperature and request.seed is not None:
+            seeded.seed, seeded.choice_index = request.seed % 2**64, index
+        yield seeded
 
 
-def _new_tokens(query: GenerateRequest, prompt_tokens: int, limits: Limits) -> int:
+def _new_tokens(request: GenerateRequest, prompt_tokens: int, limits: Limits) -> int:
     room = limits.max_total_tokens - prompt_tokens
-    if query.required_new_tokens > room:
+    if request.required_new_tokens > room:
         raise InvalidRequestError(
-            f"the prompt's {prompt_tokens} tokens and {query.max_new_tokens} new ones exceed "
+            f"the prompt's {prompt_tokens} tokens and {request.max_new_tokens} new ones exceed "
             f"the limit of {limits.max_total_tokens} tokens in total"
         )
-    new_tokens = min(query.max_new_tokens or room, room)
-    if query.sampling.min_tokens > new_tokens:
+    new_tokens = min(request.max_new_tokens or room, room)
+    if request.sampling.min_tokens > new_tokens:
         raise InvalidRequestError(f"min_tokens must be at most the output's limit of {new_tokens}")
     return new_tokens
 

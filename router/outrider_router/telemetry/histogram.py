@@ -29,6 +29,8 @@ class Histogram:
 
 
 class HistogramFamily(Collector):
+    """Shows `Histogram`s to prometheus_client, one for each set of label values."""
+
     def __init__(
         self, name: str, meaning: str, labels: list[str], members: dict[tuple[str, ...], Histogram]
     ) -> None:

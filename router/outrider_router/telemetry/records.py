@@ -6,6 +6,8 @@ import msgspec
 
 
 class Span(msgspec.Struct, array_like=True):
+    """One span, as plain data."""
+
     name: str
     id: int
     parent_id: int | None  # None for the root
@@ -16,6 +18,8 @@ class Span(msgspec.Struct, array_like=True):
 
 
 class SpanTree(msgspec.Struct, array_like=True):
+    """All the spans of one request."""
+
     trace_id: str
     caller: dict[str, str]  # its W3C headers
     spans: list[Span]  # each after its parent

@@ -1,4 +1,4 @@
-"""One HTTP request's spans, as plain records. `exporter.py` gives them to the SDK."""
+"""One HTTP request's spans, as plain records. `exporter_process.py` gives them to the SDK."""
 
 import logging
 import math
@@ -12,20 +12,21 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from outrider_router.engine.request_output import RequestOutput
 from outrider_router.telemetry.records import Span, SpanTree
 from outrider_runtime.tracing import wall_ns
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.sampling import Sampler
 
-_SPANS_OF_A_NAME = 3  # a request may hold hundreds of queries
+_SPANS_OF_A_NAME = 3  # a request may hold hundreds of instances
 _W3C = TraceContextTextMapPropagator()
 
 logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes bad headers
 
 
 class SpanSettings(NamedTuple):
+    """Which requests are traced, and where their spans go."""
+
     sampler: "Sampler | None" = None  # without one, tracing is off
     send: Callable[[SpanTree], None] = lambda tree: None
     model_name: str = ""
@@ -33,7 +34,7 @@ class SpanSettings(NamedTuple):
 
 
 class Trace:
-    """If the request is not sampled, it has no `root`, and its spans are None."""
+    """A request's spans. If it is not sampled, it has no `root`, and its spans are None."""
 
     def __init__(self, settings: SpanSettings | None = None) -> None:
         self.settings = settings or SpanSettings()
@@ -72,11 +73,9 @@ class Trace:
             if span is not None:
                 span.end_ns = time.time_ns()
 
-    def add_phases(self, parent: Span, answer: RequestOutput) -> None:
-        """Those that the answer's first choice has reached."""
-        first = answer.generations[0]
-        ended_at = first.last_token_at if first.finished else time.perf_counter()
-        marks = (answer.queued_at, first.begun_at, first.first_token_at, math.inf)
+    def add_phases(self, parent: Span, starts: tuple[float, float, float], ended_at: float) -> None:
+        """The times are `time.perf_counter`'s. A phase that was not reached starts at infinity."""
+        marks = (*starts, math.inf)
         for place, name in enumerate(("queued", "prefill", "decode")):
             start, end = marks[place], min(marks[place + 1], ended_at)
             if start < end and (span := self._add(name, parent, wall_ns(start))):

@@ -5,8 +5,8 @@ Each choice has a number on the link, and an order has its first choice's.
 
 from typing import Protocol
 
-from outrider_router.engine.client import EngineRequest
 from outrider_router.errors import RequestError
+from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.telemetry.metrics import Families

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.client import Abort, EngineRequest
+from outrider_router.engine.client import Abort
 from outrider_router.engine.ipc.channel import Channel
 from outrider_router.engine.ipc.messages import EngineCore, Worker
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.errors import RequestError
+from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import EngineCoreOutput, OutputSink
 from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.telemetry import metrics

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Set
 from contextlib import ExitStack
 from functools import partial
 
-from outrider_router.engine.client import EngineRequest
 from outrider_router.engine.ipc.channel import Channel
 from outrider_router.engine.ipc.messages import EngineCore, Worker
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.errors import RequestError
+from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.request import Request
 
@@ -52,8 +52,8 @@ class WorkerConnection(EngineCore):
         self.ready.set()
 
     def start(self, first: int, order: EngineRequest) -> None:
-        numbered = list(enumerate(order.choices, first))
-        sinks = [_RemoteSink(self.worker, number, choice.end_ids) for number, choice in numbered]
+        count = sum(len(prompt.samplings) for prompt in order.prompts)
+        sinks = [_RemoteSink(self.worker, first + index, order.end_ids) for index in range(count)]
         abort = partial(self.worker.abort, first)
         held = self._orders[first] = ExitStack()
         try:
