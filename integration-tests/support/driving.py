@@ -6,14 +6,21 @@ from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.manager import KVCacheManager
-from outrider_router.kv_cache.offload import HostCache
 from outrider_router.kv_cache.radix_tree import pack
-from outrider_router.kv_cache.side_cache import side_cache_for
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.scheduler.traits import ShardTraits
 
 FAST_DEVICE = pb.StepCosts(pass_seconds=0.0016)  # so a step has three passes
+FULL_GROUP = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL), None  # it has the first group's pages
+
+
+def window_group(window_tokens, page_count):
+    return pb.CacheGroup(kind=pb.CacheGroup.KIND_WINDOW, window_tokens=window_tokens), page_count
+
+
+def state_group(page_count):
+    return pb.CacheGroup(kind=pb.CacheGroup.KIND_STATE), page_count
 
 
 def draft_costs(seconds_by_count):
@@ -72,7 +79,10 @@ class Output:
 
 
 class Driver:
-    """`launch(step)` returns a function that waits for the step's result."""
+    """`launch(step)` returns a function that waits for the step's result.
+
+    `extra_groups` follow the first cache group, each as a `CacheGroup` and its page count.
+    """
 
     def __init__(
         self,
@@ -84,15 +94,14 @@ class Driver:
         max_prefill_tokens=512,
         max_row_tokens=512,
         prefix_caching=True,
-        side=None,
+        extra_groups=(),
         host_page_counts=(),
         put_image=None,
         epoch=1,
         **options,
     ):
-        host = HostCache(host_page_counts, page_tokens) if host_page_counts else None
-        caches = {"prefix_caching": prefix_caching, "side": side, "host": host}
-        self.pool = KVCacheManager(page_count, page_tokens, **caches)
+        self._cache_options = extra_groups, page_tokens, host_page_counts, prefix_caching
+        self.pool = self.new_kv_cache(page_count)
         traits = ShardTraits(max_rows, max_prefill_tokens, max_row_tokens, **options)
         self.scheduler = Scheduler(self.pool, traits, epoch)
         self.steps = []
@@ -101,6 +110,15 @@ class Driver:
         self.put_image = put_image
         self.prepare_image = None
         self.sent_images = 0
+
+    def new_kv_cache(self, page_count):
+        extra, page_tokens, host_page_counts, prefix_caching = self._cache_options
+        groups = [
+            pb.CacheGroup(kind=g.kind, page_tokens=page_tokens, window_tokens=g.window_tokens)
+            for g, _ in [FULL_GROUP, *extra]
+        ]
+        counts = [page_count, *(count or page_count for _, count in extra)]
+        return KVCacheManager(groups, counts, host_page_counts, prefix_caching=prefix_caching)
 
     @property
     def resumptions(self):
@@ -172,14 +190,20 @@ class Driver:
         return outputs
 
 
-def needs_of(model, side_page_count):
-    """Options for a `Driver`, from a shard's `InfoResponse` or a model's `Traits`."""
-    full, *side = model.cache_groups
+def needs_of(model, page_counts):
+    """Options for a `Driver`, from a shard's `InfoResponse` or a `ModelTraits`.
+
+    `page_counts` has a count for each cache group, or is one count for all but the full ones.
+    """
+    groups = model.cache_groups
+    full = groups[0]
+    counts = [page_counts] * len(groups) if isinstance(page_counts, int) else page_counts
+    extra = list(zip(groups, counts, strict=True))[1:]
     return {
         "prefix_caching": full.kind == pb.CacheGroup.KIND_FULL,
         "stage_count": getattr(model, "stage_count", 1),
         "adapter_slots": getattr(model, "adapter_slots", 0),
-        "side": side_cache_for(side[0], side_page_count) if side else None,
+        "extra_groups": [FULL_GROUP if g.kind == full.kind else (g, count) for g, count in extra],
         "rope_switch": model.rope_switch
         if model.rope_switch and model.rope_switch.tokens
         else None,

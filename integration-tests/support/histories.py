@@ -1,17 +1,19 @@
 """The scheduler on a fake shard, and random histories for it."""
 
+from functools import partial
+
 from driving import Driver
-from fake_shard import FAKE_VOCAB_SIZE, FakeShard, expected_output, expected_scores
+from fake_shard import FAKE_VOCAB_SIZE, expected_output, expected_scores
+from multi_group_shard import MultiGroupShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 
 
 class Rig(Driver):
-    def __init__(self, page_count=32, page_tokens=2, new_shard=FakeShard, **options):
-        self._new_shard = new_shard
-        self.shard = new_shard(page_count, page_tokens)
+    def __init__(self, page_count=32, page_tokens=2, new_shard=MultiGroupShard, **options):
+        self._new_shard = partial(new_shard, extra_groups=options.get("extra_groups", ()))
+        self.shard = self._new_shard(page_count, page_tokens)
         super().__init__(self.shard.launch, page_count, page_tokens=page_tokens, **options)
 
     def crash(self, page_count=None):
@@ -20,7 +22,7 @@ class Rig(Driver):
         self.scheduler.on_shards_lost("crash")
         shape = (page_count or self.pool.page_count, self.pool.page_tokens)
         self.shard = self._new_shard(*shape)
-        self.pool = KVCacheManager(*shape, side=self.pool.side, host=self.pool.host)
+        self.pool = self.new_kv_cache(shape[0])
         self.launch = self.shard.launch
         self.scheduler.resume(self.pool, 1)
 
@@ -28,10 +30,9 @@ class Rig(Driver):
         """One request can take every page, once each: none is lost, pinned or freed twice."""
         unseen = pack([FAKE_VOCAB_SIZE] * self.pool.page_count * self.pool.page_tokens)
         assert self.pool.available_pages == self.pool.page_count
-        if side := self.pool.side:
-            assert side.pages.available == side.page_count
-        assert sorted(self.pool.allocation(unseen).pages) == list(range(self.pool.page_count))
-        assert not (side and side.pages.saved)
+        assert all(pool.available == pool.page_count for pool in self.pool.pools)
+        assert sorted(self.pool.allocate(unseen).pages) == list(range(self.pool.page_count))
+        assert not any(pool.cached for pool in self.pool.pools)
 
 
 def assert_right(request, count):
@@ -65,8 +66,8 @@ def run_history(rig, draw, request_count, depth, failure_rate):
                 )
             )
         if action > 0.98:
-            if request_limiter := [request for request in requests if not request.finished]:
-                victim = draw.choice(request_limiter)
+            if unfinished := [request for request in requests if not request.finished]:
+                victim = draw.choice(unfinished)
                 rig.scheduler.finish_request(victim)
                 cancelled.add((victim, len(victim.sink.token_ids)))
         elif draw.random() < failure_rate / 4:

@@ -52,7 +52,7 @@ class ShardGroup:
     def driver(self, page_count=128, tamper=lambda step: step, **options):
         """Like a new router: new streams, a later epoch and an empty tree."""
         counts = self.warm_up(page_count)
-        options |= needs_of(info := self.stubs[0].Info(pb.InfoRequest()), counts[-1])
+        options |= needs_of(info := self.stubs[0].Info(pb.InfoRequest()), counts)
         stage_size = len(self.stubs) // info.stage_count
         streams = [Stream(stub) for stub in self.stubs]
 

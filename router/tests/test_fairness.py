@@ -5,12 +5,10 @@ from collections import Counter
 
 import pytest
 
-from driving import Driver, random_prompts
+from driving import Driver, random_prompts, window_group
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.side_cache import SlidingWindowManager
 from outrider_router.scheduler.admission_order import ARRIVALS_PER_PRIORITY
-from side_shards import WindowShard
 
 # About those of a 135M model on two cores, and of an 8B model on an H100.
 CPU = pb.StepCosts(
@@ -230,9 +228,8 @@ def test_a_prompt_does_not_overtake_one_that_is_computing_its_prefix():
     assert short.sink.cached_tokens == 320
 
 
-def test_two_cut_prompts_never_wait_for_each_others_window_pages():
-    side = SlidingWindowManager(6, 2, 6)
-    rig = Rig(64, 2, lambda *shape: WindowShard(6, *shape), side=side, max_prefill_tokens=4)
+def test_two_chunked_prefills_never_wait_for_each_others_window_pages():
+    rig = Rig(64, 2, extra_groups=[window_group(6, 6)], max_prefill_tokens=4)
     requests = [rig.add([0] * 60, 2)]
     run(rig, 1)
     requests.append(rig.add([1] * 20, 2))

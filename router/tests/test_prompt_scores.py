@@ -1,26 +1,19 @@
 """A prompt is scored once for all its choices, and reuses the scores of cached pages."""
 
-from functools import partial
-
 import pytest
 
-from driving import random_prompts
-from fake_shard import FakeShard
+from driving import FULL_GROUP, random_prompts, state_group, window_group
 from histories import Rig, assert_right
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.score_cache import ScoreCache
-from outrider_router.kv_cache.side_cache import SlidingWindowManager, StateManager
-from side_shards import StateShard, WindowShard
 
 PAGE = 4
 PREAMBLE, *ENDINGS = random_prompts([10 * PAGE, *[6] * 5])
 CACHES = {
-    "full": lambda: {"new_shard": FakeShard},
-    "window": lambda: {
-        "new_shard": partial(WindowShard, 7),
-        "side": SlidingWindowManager(64, PAGE, 7),
-    },
-    "state": lambda: {"new_shard": StateShard, "side": StateManager(16, PAGE)},
+    "full": [],
+    "window": [window_group(7, 64)],
+    "state": [state_group(16)],
+    "all": [window_group(7, 64), FULL_GROUP, state_group(16), window_group(13, 64)],
 }
 
 
@@ -47,10 +40,10 @@ def test_a_prompt_is_scored_once_however_many_choices_it_has(prefix_caching):
 
 @pytest.mark.parametrize("cache", CACHES)
 def test_prompts_with_one_preamble_reuse_all_but_its_last_page(cache):
-    rig = Rig(128, PAGE, **CACHES[cache]())
+    rig = Rig(128, PAGE, extra_groups=CACHES[cache])
     cached = [cached_when_scored(rig, PREAMBLE + ending) for ending in ENDINGS]
     # A state is saved where a prompt is found to part from an earlier one.
-    assert cached == [0, 0 if cache == "state" else 9 * PAGE, *[9 * PAGE] * 3]
+    assert cached == [0, 0 if cache in ("state", "all") else 9 * PAGE, *[9 * PAGE] * 3]
     rig.assert_no_page_leaked()
 
 
@@ -101,19 +94,19 @@ def test_scores_are_kept_apart_as_pages_are(apart):
 def test_scores_go_with_their_pages():
     rig = Rig(12, PAGE)
     cached_when_scored(rig, [*PREAMBLE, 1])
-    assert rig.pool.scores.used_bytes
+    assert rig.pool.full.scores.used_bytes
     (other,) = random_prompts([12 * PAGE - 1], seed=1)
     rig.generate([other], 1)
-    assert rig.pool.scores.used_bytes == 0
+    assert rig.pool.full.scores.used_bytes == 0
     assert cached_when_scored(rig, other) == 0
 
 
 def test_past_their_limit_the_scores_of_a_prompts_end_go_first():
     rig = Rig(128, PAGE)
-    rig.pool.scores = ScoreCache(PAGE, capacity_bytes=2000)
+    rig.pool.full.scores = ScoreCache(PAGE, capacity_bytes=2000)
     cached = [cached_when_scored(rig, PREAMBLE + ending) for ending in ENDINGS]
     assert all(0 < count < 9 * PAGE for count in cached[1:])
-    assert rig.pool.scores.used_bytes <= 2000
+    assert rig.pool.full.scores.used_bytes <= 2000
 
 
 @pytest.mark.parametrize("fault", ["error", "crash"])

@@ -3,8 +3,9 @@
 import random
 from itertools import cycle, pairwise
 
-from fake_shard import POISON, FakeShard
+from fake_shard import POISON
 from histories import Rig, assert_right
+from multi_group_shard import MultiGroupShard
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.load_balancer import Balancer
 from outrider_router.kv_cache.radix_tree import pack
@@ -12,7 +13,7 @@ from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 from outrider_router.scheduler.request import Request
 
 
-class Forgetful(FakeShard):
+class Forgetful(MultiGroupShard):
     """Quick, since it reads no pages."""
 
     def _write(self, work):

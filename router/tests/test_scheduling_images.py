@@ -8,15 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from driving import ALWAYS_DRAFTS, FAST_DEVICE
-from fake_shard import FakeShard
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, FULL_GROUP, window_group
 from histories import Rig, assert_right, run_history
+from multi_group_shard import MultiGroupShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.side_cache import SlidingWindowManager
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 from outrider_router.scheduler.encoder_cache import MOST_UNENCODED
 from outrider_router.scheduler.request import Image, ImageSpan
-from side_shards import WindowShard
 
 IMAGE = 50
 FIRST_PICTURE = 100  # in a prompt, a run of this or a higher number stands for that picture
@@ -31,11 +29,11 @@ def shown(number):
     return [FIRST_PICTURE + number] * size_of(FIRST_PICTURE + number)
 
 
-class Seeing:
+class SeeingShard(MultiGroupShard):
     """A span's `columns` tell it which picture is meant."""
 
-    def __init__(self, capacity, is_indivisible, *shape):
-        super().__init__(*shape)
+    def __init__(self, capacity, is_indivisible, *shape, **options):
+        super().__init__(*shape, **options)
         self.pictures, self.work_left = {}, {}
         self._capacity, self._is_indivisible = capacity, is_indivisible
 
@@ -70,22 +68,15 @@ class Seeing:
         super()._write(work)
 
 
-class SeeingShard(Seeing, FakeShard):
-    pass
-
-
-class SeeingWindowShard(Seeing, WindowShard):
-    pass
-
-
 class ImageRig(Rig):
     """Images take a while to reach the shard. With a seed, prompts get some of their own accord."""
 
-    def __init__(self, *shape, capacity=64, is_indivisible=False, window=None, seed=None, **more):
+    def __init__(self, *shape, capacity=64, is_indivisible=False, windows=(), seed=None, **more):
         new_shard = partial(SeeingShard, capacity, is_indivisible)
-        if window:
-            new_shard = partial(SeeingWindowShard, capacity, is_indivisible, window)
-            more["side"] = SlidingWindowManager(-(-(window + 7) // shape[1]) + 4, shape[1], window)
+        more["extra_groups"] = [  # a window of None is full attention
+            window_group(size, -(-(size + 7) // shape[1]) + 4) if size else FULL_GROUP
+            for size in windows
+        ]
         super().__init__(*shape, new_shard, image_cache_tokens=capacity, put_image=True, **more)
         self.broken = set()
         self._capacity, self._is_indivisible = capacity, is_indivisible
@@ -154,7 +145,7 @@ class ImageRig(Rig):
     pool_tokens=st.sampled_from([48, 160]),
     capacity=st.sampled_from([8, 16, 40]),
     is_indivisible=st.booleans(),
-    window=st.sampled_from([None, None, 3, 12]),
+    windows=st.sampled_from([(), (), [3], [12], [12, None, 3]]),
     max_rows=st.integers(1, 8),
     max_prefill_tokens=st.integers(1, 24),
     depth=st.integers(1, 5),
@@ -163,7 +154,7 @@ class ImageRig(Rig):
     costs=st.sampled_from([None, FAST_DEVICE]),
     failure_rate=st.sampled_from([0, 0, 0.02]),
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS]),
-    host_page_counts=st.sampled_from([(), (), [9, 9], [99, 99]]),
+    host_page_counts=st.sampled_from([(), (), [9] * 4, [99] * 4]),
 )
 def test_any_history_gives_right_outputs_and_leaks_nothing(
     seed, page_tokens, pool_tokens, depth, failure_rate, drafts, **options
@@ -194,10 +185,10 @@ def test_an_image_is_sent_only_if_neither_cache_has_it():
     assert rig.sent_images == 3
 
 
-@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize("windows", [(), [12], [12, None, 5]])
 @pytest.mark.parametrize("lead", range(4))
-def test_a_second_question_needs_no_image_wherever_in_a_page_that_ends(lead, window):
-    rig = ImageRig(64, 4, capacity=7, is_indivisible=True, window=window)
+def test_a_second_question_needs_no_image_wherever_in_a_page_that_ends(lead, windows):
+    rig = ImageRig(64, 4, capacity=7, is_indivisible=True, windows=windows)
     rig.answer([*[0] * lead, *shown(1), 0, 0, 0])
     rig.answer([*shown(0), 2])  # which takes its room
     assert rig.answer([*[0] * lead, *shown(1), 1, 1]).cached_tokens == lead + 7

@@ -1,31 +1,43 @@
-"""The pages that one request holds."""
+"""The pages that one request holds, in every cache group."""
 
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.radix_tree import Node
-from outrider_router.kv_cache.side_cache import Holding
+
+
+@dataclass(slots=True, eq=False)
+class PageTable:
+    """A request's page table (block table) in one cache group. Entries before `first` are freed."""
+
+    pages: list[int]
+    first: int = 0
+    cached_end: int = 0  # the entries before it have been offered to the prefix cache
+    sent_end: int = 0  # the shards know the entries before it
+    last_checkpoint: int | None = None  # the full page of the latest state cached from the output
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def take_unsent(self) -> tuple[int, list[int]]:
+        """The first index that the shards do not know yet, and the pages from there."""
+        start, self.sent_end = max(self.sent_end, self.first), self.first + len(self.pages)
+        return start, self.pages[start - self.first :]
 
 
 @dataclass(slots=True, eq=False)
 class PageAllocation:
-    pages: list[int]
-    shared_pages: int  # these lead, belong to the tree and end at `node`; the rest are private
+    """A request's pages. It starts as a pinned prefix match, and each group adds its table."""
+
+    pages: list[int]  # of full attention
+    shared_pages: int  # so many leading pages are in the radix tree, ending at `node`
     node: Node
     scope: bytes
-    # At admission. Shared pages beyond them are computed again: for their side pages, for their
-    # scores, or with the rest of their image.
-    cached_tokens: int
-    side: Holding | None = None
+    token_count: int  # at admission
+    matched_pages: int = 0  # the prefix hit as far as full attention goes
+    # The prefix hit that is used. Shared pages beyond it are recomputed: for another cache group,
+    # for their prompt logprobs, or with the rest of their image.
+    cached_tokens: int = 0
+    tables: dict[int, PageTable] = field(default_factory=dict)  # by cache group
     copies: list[pb.PageCopy] = field(default_factory=list)  # for the step that admits it
-    _told: tuple[int, int] = (0, 0)
-
-    def take_news(self) -> list[tuple[int, list[int]]]:
-        """For each cache group, the pages added since the last call, and the first one's index."""
-        side, (told, told_side) = self.side, self._told
-        self._told = len(self.pages), side.end if side else 0
-        news = [(told, self.pages[told:])]
-        if side:
-            start = max(told_side, side.first)
-            news.append((start, side.pages[start - side.first :]))
-        return news

@@ -1,109 +1,104 @@
-"""The KV pages: which are free, which a request holds, and which wait in the prefix tree."""
+"""The KV cache manager: the coordinator of the cache groups, each under a manager of its kind."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
-from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
-from outrider_router.kv_cache.offload import FULL, SIDE, HostCache
+from outrider_router.kv_cache.bounded_managers import (
+    BoundedManager,
+    SlidingWindowManager,
+    StateManager,
+)
+from outrider_router.kv_cache.full_attention import FullAttentionManager
+from outrider_router.kv_cache.group_manager import CacheGroupManager
+from outrider_router.kv_cache.offload import HostCache
+from outrider_router.kv_cache.page_pool import PagePool
 from outrider_router.kv_cache.partial_hits import PartialHits
-from outrider_router.kv_cache.radix_tree import Node, RadixTree, TokenIds
-from outrider_router.kv_cache.score_cache import ScoreCache
-from outrider_router.kv_cache.side_cache import SideCache
+from outrider_router.kv_cache.radix_tree import TokenIds
 
-# So many of the next pages to be evicted are saved ahead, so that no pass waits for the copy.
-_MOST_SAVED_AHEAD = 4096
-
-
-class _Match(NamedTuple):
-    """A lease in the making: the tree's `pages` that it begins with, pinned at `node`."""
-
-    node: Node
-    pages: list[int]
-    scope: bytes
-    token_count: int  # all that it is for
-    spare_pages: int  # that it must leave
-    rescored_pages: int = 0  # the last so many of `pages` are computed again, for their scores
+_FULL_KINDS = (pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE)
 
 
 class KVCacheManager:
-    """Steps run in order, so a page may be handed on while earlier steps still use it."""
+    """Allocates pages in all cache groups or in none. A prefix hit is one that all can resume.
+
+    Steps run in order, so a page may be reallocated while earlier steps still use it.
+    """
 
     def __init__(
         self,
-        page_count: int,
-        page_tokens: int,
+        groups: Sequence[pb.CacheGroup],
+        page_counts: Sequence[int],
+        host_page_counts: Sequence[int] = (),
         *,
         prefix_caching: bool = True,
-        side: SideCache | None = None,
-        host: HostCache | None = None,
     ) -> None:
-        self.page_count = page_count
-        self.page_tokens = page_tokens
-        self.side = side
-        self.host = host
-        self.returns = 0  # rises when pages come back
-        self._prefix_caching = prefix_caching
+        self.page_count, self.page_tokens = page_counts[0], groups[0].page_tokens
+        self.free_events = 0  # rises whenever pages become available
+        size = self.page_tokens
+        full_groups = [index for index, group in enumerate(groups) if group.kind in _FULL_KINDS]
+        self.host = HostCache(host_page_counts, size, full_groups) if host_page_counts else None
+        self._bounded: list[BoundedManager] = []
+        for index, (group, count) in enumerate(zip(groups, page_counts, strict=True)):
+            pool = PagePool(index, count, self.host)
+            if group.kind == pb.CacheGroup.KIND_WINDOW:
+                self._bounded.append(SlidingWindowManager(pool, size, group.window_tokens))
+            elif group.kind == pb.CacheGroup.KIND_STATE:
+                self._bounded.append(StateManager(pool, size))
+        self.group_count, self.pools = len(groups), [manager.pool for manager in self._bounded]
+        self.full = FullAttentionManager(
+            full_groups, self.page_count, size, self.pools, self.host, prefix_caching
+        )
+        self._managers: list[CacheGroupManager] = [self.full, *self._bounded]
+        # A state exists only at the end of a page.
+        self._has_partial_hits = all(group.kind != pb.CacheGroup.KIND_STATE for group in groups)
         self.clear()
 
     def clear(self) -> None:
-        """Forget the tree and every lease."""
-        self._free = list(reversed(range(self.page_count)))
-        self._tree = RadixTree(self.page_tokens)
-        self._partial = PartialHits(self._tree, self.side, self.page_tokens)
-        self.scores = ScoreCache(self.page_tokens)
-        self._taken_pages = 0  # since pages were last saved ahead
-        if self.side:
-            self.side.clear(self._save_side_pages)
+        """Forget the prefix cache and every allocation."""
+        for manager in self._managers:
+            manager.clear()
+        self._partial_hits = PartialHits(self.full, is_enabled=self._has_partial_hits)
         if self.host:
             self.host.clear()
 
     @property
-    def free_pages(self) -> int:
-        return len(self._free)
-
-    @property
     def available_pages(self) -> int:
-        return len(self._free) + self._tree.evictable_pages
+        """Of full attention: free or evictable."""
+        return self.full.appendable_pages
 
     @property
-    def growth(self) -> int:
-        """How many calls to `grow` are sure to succeed."""
-        return min(self.available_pages, self.side.growth) if self.side else self.available_pages
-
-    def cached_tokens(self, tokens: TokenIds, scope: bytes = b"", ends: Sequence[int] = ()) -> int:
-        """On the device or in host memory. `ends` are as in `allocation`."""
-        found = self._tree.find(scope, tokens)
-        on_host = self.host.following(found, scope, tokens) if self.host else ()
-        if twin := self._partial.find(len(found) + len(on_host), scope, tokens[:-1], ends):
-            return twin.common_tokens
-        return (len(found) + len(on_host)) * self.page_tokens
-
-    def scored_tokens(self, tokens: TokenIds, scope: bytes, top_count: int) -> int:
-        """As `cached_tokens`, for a prompt that is to be scored with so many top tokens."""
-        return self.scores.reusable_tokens(self._tree.find(scope, tokens[:-1]), top_count)
-
-    def begin_step(self) -> None:
-        self.returns += self._partial.begin_step()
+    def appendable_pages(self) -> int:
+        """How many calls to `append_page` are sure to succeed."""
+        return min([manager.appendable_pages for manager in self._managers])
 
     @property
     def is_loading(self) -> bool:
-        return self.host is not None and self.host.loaded_pages < self.host.asked_pages
+        return self.host is not None and self.host.is_loading
+
+    def cached_tokens(self, tokens: TokenIds, scope: bytes = b"", ends: Sequence[int] = ()) -> int:
+        """The most that `allocate` can reuse, from the device or from host memory."""
+        found = self.full.tree.find(scope, tokens)
+        pages = len(found) + len(self.host.match(found, scope, tokens) if self.host else ())
+        hit = self._partial_hits.find(pages, scope, tokens[:-1], ends)
+        return hit.common_tokens if hit else pages * self.page_tokens
+
+    def scored_tokens(self, tokens: TokenIds, scope: bytes, top_count: int) -> int:
+        """As `cached_tokens`, for a prompt that needs logprobs with so many top tokens."""
+        return self.full.scores.reusable_tokens(self.full.tree.find(scope, tokens[:-1]), top_count)
+
+    def begin_step(self) -> None:
+        self.free_events += self._partial_hits.begin_step()
 
     def take_transfers(self) -> list[pb.Transfer]:
-        """For the step that is being planned."""
+        """The offload copies for the step being scheduled."""
         if self.host is None:
             return []
-        ahead = min(self.page_count // 4, self.host.page_counts[FULL] // 4, _MOST_SAVED_AHEAD)
-        if self._taken_pages > ahead // 8 and not self.is_loading:
-            self._taken_pages = 0
-            doomed = islice(self._tree.evictable(), max(ahead - len(self._free), 0))
-            self.host.save(FULL, ((page, page) for page in doomed))
+        self.full.offload_ahead(self.host)
         return self.host.take_transfers()
 
-    def allocation(
+    def allocate(
         self,
         tokens: TokenIds,
         spare_pages: int = 0,
@@ -113,157 +108,88 @@ class KVCacheManager:
         may_start_at: Callable[[int], bool] = lambda position: True,
         ends: Sequence[int] = (),
     ) -> PageAllocation | None:
-        """Pages for all of `tokens`, or None if they would leave under `spare_pages`.
+        """Pages for `tokens`, reusing their cached prefix. None if under `spare_pages` would stay.
 
         A hit is whole pages, but it may go on to one of the `ends`: that is worth copying a page.
-        With a `top_count` the tokens are to be scored, and the hit ends where their scores do.
+        With a `top_count` the prompt needs logprobs, and the hit ends where the cached ones do.
         """
         # The last token is always computed: sampling needs its logits.
-        node, shared = self._tree.pin(scope, reusable := tokens[:-1])
-        match = _Match(node, shared, scope, len(tokens), spare_pages)
-        allocation = None
-        if self._surplus_pages(match) >= 0:
+        node, matched = self.full.tree.pin(scope, reusable := tokens[:-1])
+        allocation = PageAllocation(matched, len(matched), node, scope, len(tokens))
+        if self.full.can_allocate(allocation, spare_pages):
             if top_count is None:
-                match = self._recall(match, reusable)
+                self._load_from_host(allocation, reusable)
+                count = len(allocation.pages)
             else:
-                scored_pages = self.scores.reusable_tokens(shared, top_count) // self.page_tokens
-                match = match._replace(rescored_pages=len(shared) - scored_pages)
-            hit = match.pages[: len(match.pages) - match.rescored_pages]
-            usable = self.side.usable(hit) if self.side else range(len(hit) + 1)
-            if top_count is None and usable[-1] == len(hit):
-                allocation = self._open_within_a_page(match, reusable, ends)
-            points = (end * self.page_tokens for end in reversed(usable))
-            allocation = allocation or self._open(match, next(filter(may_start_at, points)))
-        if allocation is None:
-            self._tree.unpin(match.node)
-        return allocation
+                count = self.full.scores.reusable_tokens(matched, top_count) // self.page_tokens
+            allocation.matched_pages = count
+            hits = self._common_hits(allocation.pages[:count])
+            resume_at = partial(self._allocate_all, allocation, spare_pages)
+            is_whole = top_count is None and hits[-1] == count
+            if is_whole and self._partial_hits.allocate(allocation, reusable, ends, resume_at):
+                return allocation
+            starts = (end * self.page_tokens for end in reversed(hits))
+            if resume_at(next(filter(may_start_at, starts))):
+                return allocation
+        self.full.tree.unpin(allocation.node)
+        return None
 
-    def cover(self, allocation: PageAllocation, start: int, end: int, spare_pages: int = 0) -> int:
-        """Side pages for the tokens from `start` to `end`. Gives the end that they reach."""
-        if not (self.side and allocation.side):
-            return end
-        before = self.side.pages.available
-        self.side.advance(allocation.side, allocation.pages, start // self.page_tokens)
-        while allocation.side.end * self.page_tokens < end and self.side.extend(
-            allocation.side, spare_pages
-        ):
-            pass
-        self.returns += self.side.pages.available > before
-        return min(end, allocation.side.end * self.page_tokens)
+    def extend(self, allocation: PageAllocation, start: int, end: int, spare_pages: int = 0) -> int:
+        """Pages for the tokens from `start` to `end`. Returns the end that every group can reach.
 
-    def grow(self, allocation: PageAllocation, settled_tokens: int = 0) -> bool:
-        """Add a page, unless there is none."""
+        Earlier steps compute the tokens before `start`, and none of those is an unverified draft.
+        """
+        size, pools = self.page_tokens, self.pools
+        before = [pool.available for pool in pools]
+        end_page = -(-end // size)
+        for manager in self._managers:
+            manager.free_skipped(allocation, start // size)
+            end_page = min(end_page, manager.max_end(allocation, spare_pages))
+        for manager in self._managers:
+            manager.extend(allocation, end_page)
+        for pool, available in zip(pools, before, strict=True):
+            self.free_events += pool.available > available
+        return min(end, end_page * size)
+
+    def append_page(self, allocation: PageAllocation, computed_tokens: int = 0) -> bool:
+        """For decoding. False if a group has no page left."""
         end = (len(allocation.pages) + 1) * self.page_tokens
-        if self.available_pages == 0 or self.cover(allocation, settled_tokens, end) < end:
-            return False
-        allocation.pages += self._take(1)
-        return True
+        return self.extend(allocation, computed_tokens, end) == end
 
-    def share(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
-        """Let others use the whole pages among the first `computed_tokens`."""
-        self._partial.note_writer(allocation)
-        self._add_to_tree(allocation, tokens, computed_tokens // self.page_tokens)
-        if self.side and allocation.side:
-            self.side.share(allocation.side, allocation.pages, computed_tokens // self.page_tokens)
+    def cache(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
+        """Let other requests reuse the whole pages among the first `computed_tokens`."""
+        self._partial_hits.note_writer(allocation)
+        for manager in self._managers:
+            manager.cache(allocation, tokens, computed_tokens // self.page_tokens)
 
-    def release(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
-        """Leave the computed pages in the tree, and free the rest."""
-        computed = computed_tokens // self.page_tokens
-        whole = max(computed, allocation.shared_pages)
-        # Another request may have put the same tokens there first. Ours are then spare copies.
-        node, in_tree = self._tree.pin(allocation.scope, tokens[: whole * self.page_tokens])
-        self._tree.unpin(allocation.node)
-        spare = allocation.pages[allocation.shared_pages : len(in_tree)]
-        if self.side and allocation.side:
-            self.side.close(allocation.side, allocation.pages, computed)
-            for ours, theirs in zip(spare, in_tree[allocation.shared_pages :], strict=True):
-                self.side.pages.move(ours, theirs)
-        allocation.node, allocation.shared_pages = node, len(in_tree)
-        allocation.pages[: len(in_tree)] = in_tree
-        self._add_to_tree(allocation, tokens, whole)
-        self._tree.unpin(allocation.node)
-        self._set_free(spare + allocation.pages[allocation.shared_pages :])
-        self.returns += 1
+    def free(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
+        """Leave the computed pages in the prefix cache, and free the rest."""
+        for manager in reversed(self._managers):  # the others cache under the full pages
+            manager.free(allocation, tokens, computed_tokens // self.page_tokens)
+        self.free_events += 1
 
-    def _add_to_tree(self, allocation: PageAllocation, tokens: TokenIds, end: int) -> None:
-        start = allocation.shared_pages
-        if self._prefix_caching and start < end:
-            run = tokens[start * self.page_tokens : end * self.page_tokens]
-            if node := self._tree.extend(
-                allocation.node, allocation.scope, run, allocation.pages[start:end]
-            ):
-                allocation.node, allocation.shared_pages = node, end
-                if self.host:
-                    self.host.name(
-                        allocation.pages[start:end],
-                        allocation.pages[:start],
-                        allocation.scope,
-                        tokens,
-                    )
+    def _common_hits(self, pages: list[int], host_keys: list[bytes] | None = None) -> Sequence[int]:
+        ends: Sequence[int] = range(len(pages) + len(host_keys or ()) + 1)
+        for manager in self._managers:
+            ends = manager.filter_hits(ends, pages, host_keys)
+        return ends
 
-    def _own_pages(self, match: _Match) -> int:
-        return -(-match.token_count // self.page_tokens) - len(match.pages)
+    def _allocate_all(self, allocation: PageAllocation, spare_pages: int, start: int) -> bool:
+        allocation.cached_tokens = start
+        if fits := all(manager.can_allocate(allocation, spare_pages) for manager in self._managers):
+            for manager in self._managers:
+                manager.allocate(allocation)
+        return fits
 
-    def _surplus_pages(self, match: _Match) -> int:
-        return self.available_pages - self._own_pages(match) - match.spare_pages
-
-    def _open_within_a_page(
-        self, match: _Match, tokens: TokenIds, ends: Sequence[int]
-    ) -> PageAllocation | None:
-        twin = self._partial.find(len(match.pages), match.scope, tokens, ends)
-        # The source of the copy is one more page to hold.
-        if twin is None or self._surplus_pages(match) < 1:
-            return None
-        return self._partial.open(twin, partial(self._open, match))
-
-    def _open(self, match: _Match, start: int) -> PageAllocation | None:
-        """None if the side cache has no room."""
-        side, first_page = None, start // self.page_tokens
-        if self.side:
-            hit = match.pages[: len(match.pages) - match.rescored_pages]
-            side = self.side.open(hit, first_page, match.token_count, match.spare_pages)
-            if side is None:
-                return None
-        pages = match.pages + self._take(self._own_pages(match))
-        return PageAllocation(pages, len(match.pages), match.node, match.scope, start, side)
-
-    def _recall(self, match: _Match, tokens: TokenIds) -> _Match:
-        """Lengthens it by what host memory has of `tokens`."""
+    def _load_from_host(self, allocation: PageAllocation, tokens: TokenIds) -> None:
+        """Load what the longest hit of all groups lacks on the device."""
         if (host := self.host) is None:
-            return match
-        keys, known = host.following(match.pages, match.scope, tokens), len(match.pages)
-        if self.side:
-            del keys[max(self.side.furthest(match.pages, keys, host) - known, 0) :]
+            return
+        keys = host.match(allocation.pages, allocation.scope, tokens)
+        del keys[max(self._common_hits(allocation.pages, keys)[-1] - len(allocation.pages), 0) :]
         if keys:
-            pages = host.load(FULL, keys, self._take)
-            host.keys.update(zip(pages, keys, strict=True))
-            run = tokens[known * self.page_tokens :][: len(pages) * self.page_tokens]
-            longer = self._tree.extend(match.node, match.scope, run, pages)
-            assert longer is not None
-            match = match._replace(node=longer, pages=match.pages + pages)
-        if self.side:
-            self.side.recall(match.pages, host)
-        return match
-
-    def _take(self, count: int) -> list[int]:
-        self._taken_pages += count
-        if count > len(self._free):
-            evicted = self._tree.evict(count - len(self._free))
-            if self.host:
-                self.host.save(FULL, zip(evicted, evicted, strict=True))
-                self._save_side_pages(evicted)
-            self._set_free(evicted)
-        return [self._free.pop() for _ in range(count)]
-
-    def _save_side_pages(self, full_pages: list[int]) -> None:
-        if self.host and self.side:
-            saved = self.side.pages.saved
-            self.host.save(SIDE, ((page, saved[page]) for page in full_pages if page in saved))
-
-    def _set_free(self, pages: list[int]) -> None:
-        self._free += pages
-        self.scores.forget(pages)
-        if self.side:
-            self.side.pages.forget(pages)
-        if self.host:
-            self.host.forget(pages)
+            self.full.load(allocation, tokens, keys, host)
+        # Anew, since what that evicted may have displaced other groups' pages from host memory.
+        end = self._common_hits(allocation.pages, [])[-1]
+        for manager in self._bounded:
+            manager.pool.load(manager.needed_at(allocation.pages, end), host)

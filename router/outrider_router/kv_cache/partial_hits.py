@@ -1,6 +1,6 @@
-"""Prefix hits that end within a page, which is then copied.
+"""Prefix hits that end within a page, which is then copied (copy-on-write).
 
-They are for an image's end: without it, the whole image may have to be computed again.
+They are for an image's end: without one, the whole image may have to be computed again.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,70 +8,76 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
-from outrider_router.kv_cache.radix_tree import Node, RadixTree, TokenIds
-from outrider_router.kv_cache.side_cache import SideCache, StateManager
+from outrider_router.kv_cache.full_attention import FullAttentionManager
+from outrider_router.kv_cache.radix_tree import Node, TokenIds
 
 
-class Twin(NamedTuple):
-    """Whole pages in the tree, from the last of which a prompt parts."""
+class PartialHit(NamedTuple):
+    """The `tokens` of whole pages in the tree, within the last of which a prompt diverges."""
 
-    scope: bytes
     tokens: TokenIds
     common_tokens: int
 
 
 class PartialHits:
-    def __init__(self, tree: RadixTree, side: SideCache | None, page_tokens: int) -> None:
-        self._tree = tree
-        self._side = side
-        self._page_tokens = page_tokens
-        # Of the step that is being planned. It copies before it writes.
+    """Finds partial hits, and keeps the sources of their copies until the next step."""
+
+    def __init__(self, full: FullAttentionManager, *, is_enabled: bool) -> None:
+        self._full = full
+        self._is_enabled = is_enabled
+        # Of the step being scheduled. It copies before it writes.
         self._writers: list[PageAllocation] = []
-        self._sources: list[tuple[Node, list[int]]] = []
+        self._sources: list[tuple[Node, dict[int, int]]] = []  # with each cache group's page
 
     def begin_step(self) -> bool:
-        """Whether pages have come back."""
+        """Returns whether pages have become available."""
         sources, self._sources, self._writers = self._sources, [], []
         for node, pages in sources:
-            self._let_go(node, pages)
+            self._release(node, pages)
         return bool(sources)
 
     def note_writer(self, allocation: PageAllocation) -> None:
         self._writers.append(allocation)
 
-    def find(self, pages: int, scope: bytes, tokens: TokenIds, ends: Sequence[int]) -> Twin | None:
+    def find(
+        self, pages: int, scope: bytes, tokens: TokenIds, ends: Sequence[int]
+    ) -> PartialHit | None:
         """For the last of the `ends` that lies in the page after so many `pages`."""
-        for end in () if isinstance(self._side, StateManager) else reversed(ends):
-            is_near = 0 < end - pages * self._page_tokens < self._page_tokens and end <= len(tokens)
-            if is_near and (theirs := self._tree.complete(scope, tokens[:end])):
-                return Twin(scope, theirs, end)
+        size = self._full.page_tokens
+        for end in reversed(ends) if self._is_enabled else ():
+            is_near = 0 < end - pages * size < size and end <= len(tokens)
+            if is_near and (cached := self._full.tree.complete(scope, tokens[:end])):
+                return PartialHit(cached, end)
         return None
 
-    def open(
-        self, twin: Twin, open_at: Callable[[int], PageAllocation | None]
-    ) -> PageAllocation | None:
-        """A lease whose first own pages are copies. Their sources are held for this step."""
-        sources = self._tree.find(twin.scope, twin.tokens)[-1:]
-        if any(sources[0] in allocation.pages for allocation in self._writers):
-            return None
-        if self._side:
-            if (side_page := self._side.pages.saved.get(sources[0])) is None:
-                return None
-            sources.append(self._side.pages.hold(side_page))
-        node, _ = self._tree.pin(twin.scope, twin.tokens)
-        if (allocation := open_at(twin.common_tokens)) is None:
-            self._let_go(node, sources)
-            return None
+    def allocate(
+        self,
+        allocation: PageAllocation,
+        tokens: TokenIds,
+        ends: Sequence[int],
+        resume_at: Callable[[int], bool],
+    ) -> bool:
+        """Complete a prefix match so that each group's first new page is a copy, if possible."""
+        full, index = self._full, allocation.shared_pages
+        if (hit := self.find(index, allocation.scope, tokens, ends)) is None:
+            return False
+        source = full.tree.find(allocation.scope, hit.tokens)[-1]
+        is_being_written = any(source in writer.pages for writer in self._writers)
+        if is_being_written or any(source not in pool.cached for pool in full.pools):
+            return False
+        sources = dict.fromkeys(full.groups, source)
+        sources |= {pool.group: pool.ref(pool.cached[source]) for pool in full.pools}
+        node, _ = full.tree.pin(allocation.scope, hit.tokens)
+        if not resume_at(hit.common_tokens):
+            self._release(node, sources)
+            return False
         self._sources.append((node, sources))
-        targets = [
-            allocation.pages[allocation.shared_pages],
-            *(allocation.side.pages[-1:] if allocation.side else ()),
-        ]
-        for group, (source, target) in enumerate(zip(sources, targets, strict=True)):
-            allocation.copies.append(pb.PageCopy(group=group, source=source, target=target))
-        return allocation
+        for group, table in allocation.tables.items():
+            target = table.pages[index - table.first]
+            allocation.copies.append(pb.PageCopy(group=group, source=sources[group], target=target))
+        return True
 
-    def _let_go(self, node: Node, pages: list[int]) -> None:
-        self._tree.unpin(node)
-        if self._side:
-            self._side.pages.let_go(pages[1])
+    def _release(self, node: Node, pages: dict[int, int]) -> None:
+        self._full.tree.unpin(node)
+        for pool in self._full.pools:
+            pool.unref([pages[pool.group]])

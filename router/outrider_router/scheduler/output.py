@@ -71,9 +71,8 @@ class SchedulerOutput:
         )
 
     def add_pages(self, state: RunningRequest) -> None:
-        for added, (first, pages) in zip(
-            self.step.new_pages, state.allocation.take_news(), strict=True
-        ):
+        for group, table in state.allocation.tables.items():
+            added, (first, pages) = self.step.new_pages[group], table.take_unsent()
             added.rows.extend([state.row] * len(pages))
             added.indices.extend(range(first, first + len(pages)))
             added.pages.extend(pages)

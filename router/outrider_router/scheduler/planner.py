@@ -82,7 +82,9 @@ class Planner:
         room = min(
             batch.traits.max_row_tokens - longest,
             min([state.most_tokens - state.scheduled_tokens for state in running.values()]),
-            batch.pool.growth // len(running) * batch.pool.page_tokens,  # none is preempted
+            batch.pool.appendable_pages
+            // len(running)
+            * batch.pool.page_tokens,  # none is preempted
         )
         return self._step_budget.decode_steps(running, decoding, room)
 
@@ -171,7 +173,7 @@ class Planner:
         )
         before, after = request.uncut(start + count)
         wanted_end = before if before > start else after  # even if that is over the budget
-        end = pool.cover(state.allocation, start, wanted_end, spare_pages=len(running) - 1)
+        end = pool.extend(state.allocation, start, wanted_end, spare_pages=len(running) - 1)
         end = request.uncut(end)[0]
         budget.is_spent |= end < state.sent_tokens
         if end > start:

@@ -33,7 +33,9 @@ class RunningBatch:
         self._find_groups = SharedPrefixFinder(pool.page_tokens)
         self._free_rows = list(reversed(range(traits.max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
-        self._unfitting: tuple[Request, KVCacheManager, int] | None = None  # until `returns` rise
+        self._unfitting: tuple[Request, KVCacheManager, int] | None = (
+            None  # until `free_events` rise
+        )
 
     @property
     def newest(self) -> Request | None:
@@ -78,13 +80,13 @@ class RunningBatch:
         return DecodeLoad(len(running), keys - shared, shared), groups
 
     def may_fit(self, request: Request) -> bool:
-        return (request, self.pool, self.pool.returns) != self._unfitting
+        return (request, self.pool, self.pool.free_events) != self._unfitting
 
     def admit(self, plan: SchedulerOutput, request: Request) -> bool:
         """For one in line. False if it lacks pages, or goes aside for an image."""
         scope, most_tokens = request.terms(self.traits.rope_switch)
         top_count = request.sampling.top_logprobs if request.owes_prompt_scores else None
-        allocation = self.pool.allocation(
+        allocation = self.pool.allocate(
             request.tokens,
             spare_pages=len(self.running),  # or the next row to grow would preempt the newcomer
             scope=scope,
@@ -93,9 +95,9 @@ class RunningBatch:
             ends=request.image_ends,
         )
         if allocation is None:
-            self._unfitting = (request, self.pool, self.pool.returns)
+            self._unfitting = (request, self.pool, self.pool.free_events)
         elif not self.request_queue.leave_to_run(request, allocation.cached_tokens):
-            self.pool.release(allocation, request.tokens, 0)
+            self.pool.free(allocation, request.tokens, 0)
         else:
             row, sent_tokens = self._free_rows.pop(), len(request.tokens)
             state = RunningRequest(
@@ -103,7 +105,7 @@ class RunningBatch:
             )
             if top_count is not None:
                 state.scoring = Scoring(
-                    self.pool.scores, allocation.pages, allocation.cached_tokens, top_count
+                    self.pool.full.scores, allocation.pages, allocation.cached_tokens, top_count
                 )
             self.running[request] = state
             self._slots.take(request)
@@ -124,7 +126,7 @@ class RunningBatch:
         if not (self._unfitting and self._unfitting[0] is first and queue.victim(first)):
             return
         pages = -(-(len(first.tokens) - self.cached_tokens(first)) // pool.page_tokens)
-        is_stuck = pool.side is not None or not self.may_fit(first)  # whatever the count says
+        is_stuck = bool(pool.pools) or not self.may_fit(first)  # whatever the count says
         self._unfitting = None
         while is_stuck or pool.available_pages < pages + len(self.running):
             if (victim := queue.victim(first, by_tokens=True)) is None:
@@ -139,7 +141,7 @@ class RunningBatch:
     def share(self, request: Request, end: int) -> None:
         """The step being planned computes its prompt up to `end`."""
         state = self.running[request]
-        self.pool.share(allocation := state.allocation, request.tokens, end)
+        self.pool.cache(allocation := state.allocation, request.tokens, end)
         if state.scoring:
             state.scoring.share(
                 allocation.pages, min(end // self.pool.page_tokens, allocation.shared_pages)
@@ -191,7 +193,7 @@ class RunningBatch:
         """It preempts from groups over their share, and then the newest: at worst, this one."""
         state = self.running[request]
         while tokens > len(state.allocation.pages) * self.pool.page_tokens:
-            if not self.pool.grow(state.allocation, settled_tokens=len(request.tokens) - 1):
+            if not self.pool.append_page(state.allocation, computed_tokens=len(request.tokens) - 1):
                 victim = self.queue.victim(by_tokens=True) or next(reversed(self.running))
                 self.preempt(victim)
                 if victim is request:
@@ -208,6 +210,6 @@ class RunningBatch:
         self._images.release(request)
         # A token that is sampled has no KV until a later step; one in flight has no known id.
         computed_tokens = min(state.scheduled_tokens, len(request.tokens))
-        self.pool.release(state.allocation, request.tokens, computed_tokens)
+        self.pool.free(state.allocation, request.tokens, computed_tokens)
         self._free_rows.append(state.row)
         self._released_rows.append(state.row)

@@ -63,8 +63,8 @@ class Scheduler:
             waiting=len(batch.request_queue),
             running=len(batch.running),
             running_max_tokens=sum(request.max_total_tokens for request in batch.running),
-            free_pages=pool.free_pages,
-            cached_pages=pool.available_pages - pool.free_pages,
+            free_pages=len(pool.full.free_pages),
+            cached_pages=pool.available_pages - len(pool.full.free_pages),
             held_pages=pool.page_count - pool.available_pages,
             host_pages=pool.host.used_pages if pool.host else 0,
             preemptions=batch.preemptions,
@@ -92,7 +92,7 @@ class Scheduler:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         pool = self._batch.pool
         pool.begin_step()
-        plan = SchedulerOutput(2 if pool.side else 1, tells_tokens=self.stage_count > 1)
+        plan = SchedulerOutput(pool.group_count, tells_tokens=self.stage_count > 1)
         plan.step.dropped_images.extend(self.encoder_cache.take_dropped())
         self._fill(plan)
         if not (plan.has_work or plan.step.dropped_images):

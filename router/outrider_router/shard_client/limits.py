@@ -7,12 +7,6 @@ from outrider_router.errors import StartupError
 from outrider_runtime.config import USUAL_REQUESTS, OutriderConfig
 
 _FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
-_MANAGED = (
-    [_FULL],
-    [_PRIVATE],
-    [_FULL, pb.CacheGroup.KIND_WINDOW],
-    [_FULL, pb.CacheGroup.KIND_STATE],
-)
 _MOST_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known
 
 
@@ -28,15 +22,16 @@ class Limits:
 
 
 def caches_prefixes(config: OutriderConfig, info: pb.InfoResponse) -> bool:
-    return config.cache.prefix_caching and info.cache_groups[0].kind != _PRIVATE
+    return config.cache.prefix_caching and all(g.kind != _PRIVATE for g in info.cache_groups)
 
 
 def warmup_request(
     config: OutriderConfig, info: pb.InfoResponse, tokenizer_max_length: int
 ) -> pb.WarmupRequest:
-    if (kinds := [group.kind for group in info.cache_groups]) not in _MANAGED:
+    kinds, sizes = [g.kind for g in info.cache_groups], {g.page_tokens for g in info.cache_groups}
+    if len(sizes) != 1 or kinds[0] not in (_FULL, _PRIVATE) or not all(kinds):
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
-    rows = config.scheduler.max_batch_size or (_MOST_PRIVATE_ROWS if kinds == [_PRIVATE] else 2**31)
+    rows = config.scheduler.max_batch_size or (_MOST_PRIVATE_ROWS if _PRIVATE in kinds else 2**31)
     usual = (
         info.max_positions
         if info.is_context_extended

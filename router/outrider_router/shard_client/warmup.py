@@ -8,13 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import click
-
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import StartupError
 from outrider_router.kv_cache.manager import KVCacheManager
-from outrider_router.kv_cache.offload import HostCache
-from outrider_router.kv_cache.side_cache import side_cache_for
 from outrider_router.scheduler.traits import ShardTraits
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
@@ -53,14 +49,11 @@ class WarmupResult:
         )
 
     def new_kv_cache_manager(self, config: OutriderConfig) -> KVCacheManager:
-        (pages, *side_pages), (full, *side) = self.response.page_counts, self.info.cache_groups
-        on_host = list(self.response.host_page_counts)
         return KVCacheManager(
-            pages,
-            full.page_tokens,
+            self.info.cache_groups,
+            self.response.page_counts,
+            self.response.host_page_counts,
             prefix_caching=caches_prefixes(config, self.info),
-            side=side_cache_for(side[0], side_pages[0]) if side else None,
-            host=HostCache(on_host, full.page_tokens) if on_host else None,
         )
 
 
@@ -125,6 +118,6 @@ async def warm_up_again(
             task.cancel()
 
 
-def recovery_timeout_error(config: OutriderConfig) -> click.ClickException:
+def recovery_timeout_error(config: OutriderConfig) -> StartupError:
     limit = config.parallel.recovery_timeout
-    return click.ClickException(f"the shards were not back within {limit} s (--recovery-timeout)")
+    return StartupError(f"the shards were not back within {limit} s (--recovery-timeout)")
