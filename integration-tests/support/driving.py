@@ -45,7 +45,7 @@ class Output:
     stop_after: int | None = None  # an ending that the scheduler cannot foresee
     cached_tokens: int | None = None
     error: str | None = None
-    notes: list[pb.RowNotes] = field(default_factory=list)
+    extras: list[pb.RowExtras] = field(default_factory=list)
     drafted: int = 0
     accepted: int = 0
     inputs: dict = field(default_factory=dict)  # for transformers, if the prompt has images
@@ -58,10 +58,10 @@ class Output:
     def scores(self):
         """For each prompt token but the first: its logprob, and the top tokens."""
         scores = []
-        for notes in (notes for notes in self.notes if notes.prompt_position):
-            assert notes.prompt_position <= len(scores) + 1
-            tops = [list(top.token_ids) for top in notes.prompt_top]
-            scores[notes.prompt_position - 1 :] = zip(notes.prompt_logprobs, tops, strict=True)
+        for extras in (extras for extras in self.extras if extras.prompt_position):
+            assert extras.prompt_position <= len(scores) + 1
+            tops = [list(top.token_ids) for top in extras.prompt_top]
+            scores[extras.prompt_position - 1 :] = zip(extras.prompt_logprobs, tops, strict=True)
         return scores
 
     def put(self, output):
@@ -69,7 +69,7 @@ class Output:
             self.cached_tokens = output.cached_tokens
         if output.error is not None:
             self.error = output.error
-        self.notes += output.notes
+        self.extras += output.extras
         self.drafted += output.draft_tokens
         self.accepted += output.accepted_draft_tokens
         room = self.stop_after - len(self.token_ids) if self.stop_after else None

@@ -87,7 +87,7 @@ class FakeShard:
         poisoned = any(row.tokens[0] == POISON for row, _ in work)
         failing, self.fail_next = self.fail_next or poisoned, False
         sampled, accepted = [[] for _ in work], [[] for _ in work]
-        notes = {}
+        extras = {}
         for _ in range(1 + step.decode.extra_passes):
             if draft_tokens:
                 for (row, _), own, counts in zip(work, sampled, accepted, strict=True):
@@ -97,7 +97,7 @@ class FakeShard:
                 self._write(work)
                 for place, (row, count) in enumerate(work[: len(chunks)]):
                     if row.top_count is not None:
-                        notes[place] = self._score_chunk(row, count)
+                        extras[place] = self._score_chunk(row, count)
             for (row, count), own in zip(work, sampled, strict=True):
                 row.computed += count
                 assert row.computed <= len(row.tokens)
@@ -113,18 +113,18 @@ class FakeShard:
             token_ids=[token_id for own in sampled for token_id, _ in own],
             logprobs=[logprob for own in sampled for _, logprob in own],
             accepted_drafts=[count for counts in accepted for count in counts],
-            notes=notes,
+            extras=extras,
             loaded_pages=sum(self._loads[:-LOAD_STEPS]),
         )
 
     def _score_chunk(self, row, count):
-        notes = pb.RowNotes(prompt_position=row.computed + 1)
+        extras = pb.RowExtras(prompt_position=row.computed + 1)
         for at in range(row.computed + 1, min(row.computed + count + 1, len(row.tokens))):
             logprob, top = self.score(row, at)
-            notes.prompt_logprobs.append(logprob)
-            notes.prompt_top.add(token_ids=top, logprobs=[-1 - rank for rank in range(len(top))])
-        self.scored_tokens += len(notes.prompt_logprobs)
-        return notes
+            extras.prompt_logprobs.append(logprob)
+            extras.prompt_top.add(token_ids=top, logprobs=[-1 - rank for rank in range(len(top))])
+        self.scored_tokens += len(extras.prompt_logprobs)
+        return extras
 
     def score(self, row, at):
         return _score(self._read(1, row, at), row.tokens[at], row.top_count)

@@ -469,21 +469,21 @@ class SharedPrefix(_message.Message):
     def __init__(self, row_indices: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "notes", "seconds", "accepted_drafts", "loaded_pages")
-    class NotesEntry(_message.Message):
+    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "extras", "seconds", "accepted_drafts", "loaded_pages")
+    class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: RowNotes
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[RowNotes, _Mapping]] = ...) -> None: ...
+        value: RowExtras
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[RowExtras, _Mapping]] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    NOTES_FIELD_NUMBER: _ClassVar[int]
+    EXTRAS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     LOADED_PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -493,13 +493,13 @@ class StepResult(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     error: str
-    notes: _containers.MessageMap[int, RowNotes]
+    extras: _containers.MessageMap[int, RowExtras]
     seconds: float
     accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
     loaded_pages: int
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., notes: _Optional[_Mapping[int, RowNotes]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., loaded_pages: _Optional[int] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., extras: _Optional[_Mapping[int, RowExtras]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., loaded_pages: _Optional[int] = ...) -> None: ...
 
-class RowNotes(_message.Message):
+class RowExtras(_message.Message):
     __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error")
     TOP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -507,15 +507,15 @@ class RowNotes(_message.Message):
     PROMPT_TOP_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TOKENS_BEFORE_ERROR_FIELD_NUMBER: _ClassVar[int]
-    top: _containers.RepeatedCompositeFieldContainer[Ranking]
+    top: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
     prompt_position: int
     prompt_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    prompt_top: _containers.RepeatedCompositeFieldContainer[Ranking]
+    prompt_top: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
     error: str
     tokens_before_error: int
-    def __init__(self, top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[Ranking, _Mapping]]] = ..., error: _Optional[str] = ..., tokens_before_error: _Optional[int] = ...) -> None: ...
+    def __init__(self, top: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[str] = ..., tokens_before_error: _Optional[int] = ...) -> None: ...
 
-class Ranking(_message.Message):
+class TopLogprobs(_message.Message):
     __slots__ = ("token_ids", "logprobs")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]

@@ -21,7 +21,7 @@ def test_a_stop_within_a_step_drops_the_rest(router):
 def test_a_dead_end_counts_only_if_the_output_reaches_it(router, monkeypatch, stop, status):
     def dead_end_at_the_fifth_token(step, result):
         if step.decode.extra_passes == 7:
-            result.notes[0].error, result.notes[0].tokens_before_error = "no way on", 3
+            result.extras[0].error, result.extras[0].tokens_before_error = "no way on", 3
 
     router.force("1234567890")
     monkeypatch.setattr(router.shard, "after_step", dead_end_at_the_fifth_token)

@@ -28,15 +28,17 @@ def scoring(server):
     shard = server.shard
 
     def ranking(token_ids):
-        return pb.Ranking(token_ids=token_ids, logprobs=[-1.0 - i for i in range(len(token_ids))])
+        return pb.TopLogprobs(
+            token_ids=token_ids, logprobs=[-1.0 - i for i in range(len(token_ids))]
+        )
 
     def annotate(step, result):
         rows = [*step.prefill.rows, *step.decode.rows]
         asked.update({new.row: new for new in step.new_rows})
         for place, (row, count) in enumerate(zip(rows, result.token_counts, strict=True)):
-            sampling, notes = asked[row].sampling, result.notes[place]
+            sampling, extras = asked[row].sampling, result.extras[place]
             likeliest = range(10, 10 + sampling.top_logprobs)
-            notes.top.extend([ranking(sampling.logprob_token_ids or likeliest)] * count)
+            extras.top.extend([ranking(sampling.logprob_token_ids or likeliest)] * count)
 
     asked, usual, shard.after_step = {}, shard.after_step, annotate
     yield server

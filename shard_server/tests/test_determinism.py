@@ -33,7 +33,7 @@ def outcomes(serve, folder, **settings):
             driver.add(prompt, len(prompt) % 40 + 3, SAMPLINGS[len(prompt) % 3])
         outputs = [driver.add(PROMPT, 40, sampling, **options).sink for sampling in SAMPLINGS]
         driver.finish_all()
-        tops = [top for output in outputs for notes in output.notes for top in notes.top][:40]
+        tops = [top for output in outputs for extras in output.extras for top in extras.top][:40]
         return [(output.token_ids, output.logprobs) for output in outputs], tops
 
     def start(**options):

@@ -74,7 +74,7 @@ def test_a_chunked_prompt_is_scored(serve, checkpoint, name):
     output = driver.add(prompt, 1, score_prompt=True).sink
     driver.finish_all()
     expected = Reference(checkpoint(name)).prompt_logprobs(prompt)[range(89), prompt[1:]]
-    scores = [logprob for notes in output.notes for logprob in notes.prompt_logprobs]
+    scores = [logprob for extras in output.extras for logprob in extras.prompt_logprobs]
     assert scores == pytest.approx(expected.tolist(), abs=1e-3)
 
 

@@ -26,7 +26,7 @@ SAMPLERS = [
 
 
 def rankings(output):
-    return [top for notes in output.notes for top in notes.top]
+    return [top for extras in output.extras for top in extras.top]
 
 
 @pytest.mark.parametrize("rows_at_once", [128, 2])
@@ -115,11 +115,11 @@ def test_lists_that_leave_no_token_are_an_error_of_their_row_alone(serve, checkp
     )
     first, second = (driver.add(PROMPT, 9, one).sink for one in (six_at_most, against_grammar))
     neighbour = driver.add(PROMPT, 9).sink
-    while not first.notes:
+    while not first.extras:
         earlier = len(first.token_ids)
         driver.schedule(), driver.update()
     driver.finish_all()
-    assert first.notes[0].error.startswith("bad_words leaves no token")
-    assert earlier < earlier + first.notes[0].tokens_before_error == 6
-    assert second.notes[0].error.startswith("allowed_token_ids leaves no token")
-    assert not neighbour.notes
+    assert first.extras[0].error.startswith("bad_words leaves no token")
+    assert earlier < earlier + first.extras[0].tokens_before_error == 6
+    assert second.extras[0].error.startswith("allowed_token_ids leaves no token")
+    assert not neighbour.extras

@@ -121,7 +121,7 @@ def test_every_sampler_gives_the_references_distribution_and_token(
     assert driver.resumptions > 3
 
     for request, processors in runs:
-        output, tops = request.sink, [top for notes in request.sink.notes for top in notes.top]
+        output, tops = request.sink, [top for extras in request.sink.extras for top in extras.top]
         assert len(tops) == 48
         for index, scores in enumerate(reference.logits(output).to(device)[:, None]):
             ids = torch.tensor([PROMPT + output.token_ids[:index]], device=device)
@@ -178,12 +178,12 @@ def test_prompt_logprobs_match_in_chunks_and_when_the_prompt_is_cached(serve, ch
         driver.add([5] * 3, 2, priority=-1)  # so that the chunk does not start its step
         output = driver.add(prompt, 2, pb.Sampling(top_logprobs=3), score_prompt=True).sink
         driver.finish_all()
-        assert [notes.prompt_position for notes in output.notes] == positions
+        assert [extras.prompt_position for extras in output.extras] == positions
         assert output.cached_tokens == cached
-        assert [p for n in output.notes for p in n.prompt_logprobs] == pytest.approx(
+        assert [p for n in output.extras for p in n.prompt_logprobs] == pytest.approx(
             expected, abs=1e-3
         )
-        tops = [top.logprobs for notes in output.notes for top in notes.prompt_top]
+        tops = [top.logprobs for extras in output.extras for top in extras.prompt_top]
         torch.testing.assert_close(torch.tensor(tops), whole.topk(3).values, atol=1e-3, rtol=0)
 
 
@@ -241,8 +241,8 @@ def test_a_grammar_that_cannot_go_on_is_an_error_of_its_row_alone(serve, checkpo
     dead_end = serialize_grammar(from_lark('start: "a" <[100000]>'))
     broken = driver.add(PROMPT, 4, pb.Sampling(grammar=dead_end)).sink
     (neighbour,) = driver.generate([PROMPT], 4)
-    assert "grammar cannot be followed" in broken.notes[0].error
-    assert not neighbour.notes
+    assert "grammar cannot be followed" in broken.extras[0].error
+    assert not neighbour.extras
 
 
 def test_a_dead_end_among_repeats_comes_after_as_many_tokens(serve, checkpoint, monkeypatch):
@@ -254,10 +254,10 @@ def test_a_dead_end_among_repeats_comes_after_as_many_tokens(serve, checkpoint, 
         """The step's first token, and the place of the error after it."""
         driver = serve(checkpoint("tiny-llama"), costs=costs)
         output = driver.add(PROMPT, 100, sampling).sink
-        while not output.notes:
+        while not output.extras:
             first = len(output.token_ids)
             driver.schedule(), driver.update()
-        return first, output.notes[0].tokens_before_error
+        return first, output.extras[0].tokens_before_error
 
     (alone, zero), (first, later) = dead_end(None), dead_end(pb.StepCosts(pass_seconds=1e-4))
     assert zero == 0 < later

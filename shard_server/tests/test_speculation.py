@@ -73,7 +73,9 @@ def assert_same(outputs, expected):
     for output, plain in zip(outputs, expected, strict=True):
         assert output.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
         ours, theirs = (
-            [list(top.token_ids) for notes in one.notes for top in notes.top][: len(one.token_ids)]
+            [list(top.token_ids) for extras in one.extras for top in extras.top][
+                : len(one.token_ids)
+            ]
             for one in (output, plain)
         )
         assert ours == theirs
@@ -203,9 +205,9 @@ def test_a_dead_end_among_drafts_comes_after_as_many_tokens(serve, checkpoint, m
     def dead_end(**options):
         driver = serve(checkpoint("tiny-llama"), **options)
         output = driver.add([7, 8], 100, sampling).sink
-        while not output.notes:
+        while not output.extras:
             first = len(output.token_ids)
             driver.schedule(), driver.update()
-        return first + output.notes[0].tokens_before_error
+        return first + output.extras[0].tokens_before_error
 
     assert dead_end(speculate=4, costs=FAST_DEVICE, **ALWAYS_DRAFTS) == dead_end()

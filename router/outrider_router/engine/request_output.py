@@ -56,7 +56,7 @@ class PromptLogprobs:
 
     def __init__(self, first_index: int, output_queue: OutputQueue) -> None:
         self.logprobs: list[float] = []
-        self.top: list[pb.Ranking] = []
+        self.top: list[pb.TopLogprobs] = []
         self._first_index = first_index
         self._output_queue = output_queue
         self._held: list[tuple[int, Token]] | None = []
@@ -99,7 +99,7 @@ class CompletionOutput:
         self.prompt_logprobs = prompt_logprobs.logprobs if prompt_logprobs else []
         self.prompt_top = prompt_logprobs.top if prompt_logprobs else []
         self._put = (prompt_logprobs or output_queue).put
-        self._pending_top: deque[pb.Ranking] = deque()
+        self._pending_top: deque[pb.TopLogprobs] = deque()
         self._sampling_error: tuple[int, str] | None = None  # at which token, and why
         self._detokenizer = detokenizer
         self._output_queue = output_queue
@@ -119,8 +119,8 @@ class CompletionOutput:
     def put(self, output: EngineCoreOutput) -> int | None:
         """Detokenizes at once, so that a stop string ends the request in the step that wrote it."""
         now, tokens = time.perf_counter(), self.tokens
-        for notes in output.notes:
-            self._add_notes(notes)
+        for extras in output.extras:
+            self._add_extras(extras)
         if output.draft_tokens:
             self.draft_tokens += output.draft_tokens
             self.accepted_draft_tokens += output.accepted_draft_tokens
@@ -152,15 +152,15 @@ class CompletionOutput:
             self._output_queue.abort(kind(output.error))
         return None
 
-    def _add_notes(self, notes: pb.RowNotes) -> None:
-        if notes.HasField("error"):  # it counts only if the output gets that far
-            self._sampling_error = (len(self.tokens) + notes.tokens_before_error, notes.error)
-        if notes.prompt_position:  # after a preemption it starts again
-            self.prompt_logprobs[notes.prompt_position - 1 :] = notes.prompt_logprobs
-            self.prompt_top[notes.prompt_position - 1 :] = notes.prompt_top
+    def _add_extras(self, extras: pb.RowExtras) -> None:
+        if extras.HasField("error"):  # it counts only if the output gets that far
+            self._sampling_error = (len(self.tokens) + extras.tokens_before_error, extras.error)
+        if extras.prompt_position:  # after a preemption it starts again
+            self.prompt_logprobs[extras.prompt_position - 1 :] = extras.prompt_logprobs
+            self.prompt_top[extras.prompt_position - 1 :] = extras.prompt_top
         # Copies, since a part of a message keeps all of it alive.
         self._pending_top += (
-            pb.Ranking(token_ids=r.token_ids, logprobs=r.logprobs) for r in notes.top
+            pb.TopLogprobs(token_ids=r.token_ids, logprobs=r.logprobs) for r in extras.top
         )
 
 

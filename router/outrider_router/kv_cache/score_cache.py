@@ -17,7 +17,7 @@ class PageScores:
     """Those of a page's own tokens. Like its KV, they depend on nothing that follows the page."""
 
     top_count: int
-    packed: bytes = b""  # a serialized `RowNotes`; joining such bytes joins their lists
+    packed: bytes = b""  # a serialized `RowExtras`; joining such bytes joins their lists
 
 
 class ScoreCache:
@@ -93,25 +93,25 @@ class Scoring:
         self._cache.put(pages[:page_count], fresh)
         self._shared = max(self._shared, page_count)
 
-    def take_cached(self) -> pb.RowNotes | None:
+    def take_cached(self) -> pb.RowExtras | None:
         """Once, with the row's first result."""
         cached, self._cached = self._cached, []
         if not cached:
             return None
-        notes = pb.RowNotes.FromString(b"".join(scores.packed for scores in cached))
-        notes.prompt_position = 1
-        del notes.prompt_logprobs[self._start :], notes.prompt_top[self._start :]
+        extras = pb.RowExtras.FromString(b"".join(scores.packed for scores in cached))
+        extras.prompt_position = 1
+        del extras.prompt_logprobs[self._start :], extras.prompt_top[self._start :]
         if any(scores.top_count > self._top_count for scores in cached):
-            for top in notes.prompt_top:
+            for top in extras.prompt_top:
                 del top.token_ids[self._top_count :], top.logprobs[self._top_count :]
-        return notes
+        return extras
 
-    def keep(self, notes: pb.RowNotes) -> None:
+    def keep(self, extras: pb.RowExtras) -> None:
         """Each of the row's results, even if its request has ended."""
-        size, position = self._cache.page_tokens, notes.prompt_position
-        end = position + len(notes.prompt_logprobs)
+        size, position = self._cache.page_tokens, extras.prompt_position
+        end = position + len(extras.prompt_logprobs)
         for index in range(max(position // size, self._first_own), -(-end // size)):
             span = slice(max(index * size - position, 0), (index + 1) * size - position)
-            self._own[index].packed += pb.RowNotes(
-                prompt_logprobs=notes.prompt_logprobs[span], prompt_top=notes.prompt_top[span]
+            self._own[index].packed += pb.RowExtras(
+                prompt_logprobs=extras.prompt_logprobs[span], prompt_top=extras.prompt_top[span]
             ).SerializeToString()

@@ -28,7 +28,7 @@ class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them
     special: bool  # it has no place in the text
     text: str  # what the output grows by with this token
     finish: FinishReason | None
-    top: pb.Ranking | None = None
+    top: pb.TopLogprobs | None = None
 
 
 class Detokenizer:

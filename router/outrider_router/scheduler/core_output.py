@@ -13,7 +13,7 @@ class EngineCoreOutput(msgspec.Struct, array_like=True, omit_defaults=True, gc=F
     token_ids: list[int] = []
     logprobs: list[float] = []
     # Top logprobs, prompt logprobs and sampling errors. They apply before the tokens.
-    notes: tuple[pb.RowNotes, ...] = ()
+    extras: tuple[pb.RowExtras, ...] = ()
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     cached_tokens: int | None = None  # set at the first admission: the prefix cache hit

@@ -118,17 +118,17 @@ class SchedulerOutput:
         ]
         self._settle_drafts(result, policy, outputs)
         self._settle_scores(result, outputs)
-        for place, notes in result.notes.items():
-            outputs[place].notes += (notes,)
+        for place, extras in result.extras.items():
+            outputs[place].extras += (extras,)
         return outputs
 
     def _settle_scores(self, result: pb.StepResult, outputs: list[EngineCoreOutput]) -> None:
         """Caches the fresh prompt scores, and gives a request the cached ones that precede them."""
         for place, scoring in self._scorings.items():
-            scoring.keep(result.notes[place])
+            scoring.keep(result.extras[place])
             request, _ = self._prefilled[place]
             if not request.finished and (cached := scoring.take_cached()) is not None:
-                outputs[place].notes = (cached,)
+                outputs[place].extras = (cached,)
 
     def _settle_drafts(
         self, result: pb.StepResult, policy: DraftPolicy, outputs: list[EngineCoreOutput]

@@ -120,7 +120,7 @@ class Scheduler:
         outputs = plan.request_outputs(result, self._step_budget.drafting)
         for request, output in zip(requests, outputs, strict=True):
             token_ids = output.token_ids
-            if request.finished or not (token_ids or output.notes):
+            if request.finished or not (token_ids or output.extras):
                 continue
             room = request.max_total_tokens - len(request.tokens)
             if is_last := len(token_ids) >= room:

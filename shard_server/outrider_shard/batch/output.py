@@ -80,9 +80,9 @@ class ModelRunnerOutput:
         return self.result
 
     def _fail_after(self, token_count: int, step_index: int, reason: str) -> None:
-        notes = self.result.notes[step_index]
-        if not notes.HasField("error") or token_count < notes.tokens_before_error:
-            notes.error, notes.tokens_before_error = reason, token_count
+        extras = self.result.extras[step_index]
+        if not extras.HasField("error") or token_count < extras.tokens_before_error:
+            extras.error, extras.tokens_before_error = reason, token_count
 
     def _report_tokens(self) -> npt.NDArray[np.int64]:
         """Returns how many each row that samples has."""
@@ -96,7 +96,7 @@ class ModelRunnerOutput:
         if self._draft_tokens:
             by_pass = given.reshape(-1, 1 + self._draft_tokens)
             self.result.accepted_drafts.extend(by_pass[:, 1:].sum(1).tolist())
-            for step_index, notes in self.result.notes.items():
-                notes.tokens_before_error = given[step_index, : notes.tokens_before_error].sum()
+            for step_index, extras in self.result.extras.items():
+                extras.tokens_before_error = given[step_index, : extras.tokens_before_error].sum()
         counts: npt.NDArray[np.int64] = given.sum(1)
         return counts

@@ -13,10 +13,10 @@ from outrider_shard.sampling.base import LogitsProcessor, SampledRows, log_softm
 _IMPOSSIBLE_BELOW = -1e15
 
 
-def top_logprobs_of(token_ids: list[int], logprobs: list[float]) -> pb.Ranking:
+def top_logprobs_of(token_ids: list[int], logprobs: list[float]) -> pb.TopLogprobs:
     """From tokens that are sorted already."""
     count = sum(logprob > _IMPOSSIBLE_BELOW for logprob in logprobs)
-    return pb.Ranking(token_ids=token_ids[:count], logprobs=logprobs[:count])
+    return pb.TopLogprobs(token_ids=token_ids[:count], logprobs=logprobs[:count])
 
 
 class _LogprobsRequest(NamedTuple):
@@ -62,21 +62,21 @@ class TopLogprobs(LogitsProcessor[_LogprobsRequest]):
 
 
 def _report(logprobs: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows) -> None:
-    """Adds a ranking to the notes of each row that wants one."""
-    notes, step_indices = rows.output.result.notes, rows.step_indices.tolist()
+    """Adds a ranking to the extras of each row that wants one."""
+    extras, step_indices = rows.output.result.extras, rows.step_indices.tolist()
 
     def fill_likeliest(token_ids: list[list[int]], values: list[list[float]]) -> None:
         for step_index, (count, _, _), ids, own in zip(
             step_indices, states, token_ids, values, strict=True
         ):
             if count:
-                notes[step_index].top.append(top_logprobs_of(ids[:count], own[:count]))
+                extras[step_index].top.append(top_logprobs_of(ids[:count], own[:count]))
 
     def fill_named(values: list[list[float]]) -> None:
         for step_index, (_, ids, _), own in zip(step_indices, states, values, strict=True):
             if ids:
                 order = sorted(range(len(ids)), key=own.__getitem__, reverse=True)
-                notes[step_index].top.append(
+                extras[step_index].top.append(
                     top_logprobs_of([ids[i] for i in order], [own[i] for i in order])
                 )
 

@@ -53,8 +53,8 @@ class PromptScorer:
             zip(prefill.rows, prefill.token_counts, strict=True)
         ):
             if prompt := self._prompts.get(row):
-                notes = output.result.notes[step_index]
-                notes.prompt_position = prompt.position
+                extras = output.result.extras[step_index]
+                extras.prompt_position = prompt.position
                 targets = prompt.token_ids[prompt.position :][:count]
                 prompt.position += count
                 for first in range(0, len(targets), _TOKENS_PER_CHUNK):
@@ -63,12 +63,12 @@ class PromptScorer:
                     logprobs = log_softmax(self._head(states).float())
                     best = logprobs.topk(prompt.top_count)
                     chosen = logprobs.gather(1, part[:, None])[:, 0]
-                    output.when_done(partial(_fill, notes), chosen, best.indices, best.values)
+                    output.when_done(partial(_fill, extras), chosen, best.indices, best.values)
             start += count
 
 
 def _fill(
-    notes: pb.RowNotes, chosen: list[float], top_ids: list[list[int]], top: list[list[float]]
+    extras: pb.RowExtras, chosen: list[float], top_ids: list[list[int]], top: list[list[float]]
 ) -> None:
-    notes.prompt_logprobs.extend(chosen)
-    notes.prompt_top.extend(map(top_logprobs_of, top_ids, top))
+    extras.prompt_logprobs.extend(chosen)
+    extras.prompt_top.extend(map(top_logprobs_of, top_ids, top))

@@ -13,7 +13,7 @@ from outrider_router.outputs.detokenizer import Token
 from outrider_router.outputs.vocabulary import Vocabulary
 
 
-def likeliest(ranking: pb.Ranking | None, count: int | None) -> Iterable[tuple[int, float]]:
+def likeliest(ranking: pb.TopLogprobs | None, count: int | None) -> Iterable[tuple[int, float]]:
     """A shard ranks the prompt and the output equally deep, so one may have more than was asked."""
     return islice(zip(ranking.token_ids, ranking.logprobs, strict=True), count) if ranking else ()
 
