@@ -1,4 +1,4 @@
-"""What the rows' images mean for their tokens: features, RoPE's positions, and what they see."""
+"""Image inputs by token: feature slots, M-RoPE positions and bidirectional attention spans."""
 
 from dataclasses import replace
 
@@ -14,6 +14,8 @@ _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
 
 
 class ImageRows:
+    """Keeps those inputs for each row with images, and adds them to forward batches."""
+
     def __init__(self, info: pb.VisionInfo, store: ImageStore | None, table: InputBatch) -> None:
         """Only the first stage has a `store`."""
         self._info = info
@@ -44,8 +46,8 @@ class ImageRows:
         chunks = zip(batch.prefilling.tolist(), starts, batch.chunk_counts, strict=True)
         parts, positions = [], []
         for row, start, count in chunks:
-            own = self._described.get(row)
-            parts.append(_of_text(count) if own is None else own[:, start : start + count])
+            of_row = self._described.get(row)
+            parts.append(_of_text(count) if of_row is None else of_row[:, start : start + count])
             positions.append(np.arange(start, start + count))
             if parts[-1][_AHEAD, -1]:
                 raise ValueError(f"row {row}'s chunk ends inside an image")

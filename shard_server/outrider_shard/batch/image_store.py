@@ -1,4 +1,4 @@
-"""The images that a shard holds, by name. The router decides which, and keeps within the room."""
+"""The encoder cache's memory on the shard. The router decides which images it holds."""
 
 from collections import deque
 from collections.abc import Generator
@@ -19,17 +19,17 @@ from outrider_shard.models.vision.tower import Tower
 class _Encoding:
     epoch: int
     stages: Generator[None, None, Tensor]
-    stage_work: deque[int]  # of those to come
+    stage_costs: deque[int]  # of those to come
     credit: int = 0  # below 0 if the last stage was more than the step had asked for
 
-    def advance(self, work: int) -> Tensor | None:
+    def advance(self, cost: int) -> Tensor | None:
         """Gives the features, once they are there."""
-        self.credit += work
+        self.credit += cost
         try:
-            while self.credit > 0 and self.stage_work:
-                self.credit -= self.stage_work.popleft()
+            while self.credit > 0 and self.stage_costs:
+                self.credit -= self.stage_costs.popleft()
                 next(self.stages)
-            if self.credit >= 0 and not self.stage_work:
+            if self.credit >= 0 and not self.stage_costs:
                 next(self.stages)
         except StopIteration as end:
             features: Tensor = end.value
@@ -38,7 +38,10 @@ class _Encoding:
 
 
 class ImageStore:
-    """Features lie in one tensor, a slot for each token, so that a graph can read them."""
+    """Encodes images over several steps, and keeps their features by name.
+
+    Features lie in one tensor, a slot for each token, so that a graph can read them.
+    """
 
     def __init__(self, tower: Tower, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
         self.features = torch.empty(max(tokens, 1), tower.output_width, dtype=dtype, device=device)
@@ -49,14 +52,14 @@ class ImageStore:
         self.clear()
 
     def put(self, image: pb.Image) -> int:
-        """Gives the work that it takes to encode. Any thread may call this."""
+        """Queues the image, and returns the cost of encoding it. Any thread may call this."""
         if len(image.shape) != 4 or not 0 < prod(image.shape) == len(image.pixels):
             raise ValueError(f"its pixels do not have the shape {image.shape}")
-        work = self._tower.stage_work(image.shape)
+        costs = self._tower.stage_work(image.shape)
         if image.epoch >= self._epoch:
             stages = self._tower.encode(image)
-            self._encodings[image.name] = _Encoding(image.epoch, stages, deque(work))
-        return sum(work)
+            self._encodings[image.name] = _Encoding(image.epoch, stages, deque(costs))
+        return sum(costs)
 
     def clear(self) -> None:
         """The next epoch's images may have come already, and stay."""

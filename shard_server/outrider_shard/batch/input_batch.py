@@ -1,4 +1,4 @@
-"""What the shard knows of each running request, by row."""
+"""The persistent batch: each running request's state on the shard, by row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ _NO_IMAGE = (NO_FEATURE, 0, 0, 0)  # as in `ImageBatch.columns`
 
 
 class ImageBatch(NamedTuple):
-    """For the tokens of a pass's chunks."""
+    """The image inputs of a pass's prefilled tokens."""
 
     columns: Ints  # [4, tokens]: the slots and the RoPE offsets of `ImageInputs`
     last_seen: Ints | None  # as in `SequenceBatch`
@@ -64,10 +64,10 @@ class ForwardBatch:
 
 
 class InputBatch:
-    """Pages, positions and last tokens live on the device, so no step waits for the one before.
+    """Every row's page tables, position and last token.
 
-    One more row than asked for pads graphs. It stays at position 0 of each cache
-    group's scratch page.
+    They live on the device, so no step waits for the one before. One extra row pads graphs. It
+    stays at position 0 of each cache group's scratch page.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class InputBatch:
             torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
             for page in scratch_pages
         ]
-        # It lacks the drafts accepted in the last pass that had any.
+        # It may lag by the drafts that the last speculative pass accepted.
         self.computed_tokens_host = np.zeros(max_rows + 1, np.int64)
         self._uncomputed: dict[int, Ints] = {}  # of the tokens that a row came with
         self._device = device
@@ -115,17 +115,17 @@ class InputBatch:
         for new in new_rows:
             self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
             self.computed_tokens_host[new.row] = new.cached_tokens
-        described = [
+        fields = [
             (new.row, new.cached_tokens, new.token_ids[-1], new.prompt_tokens, len(new.token_ids))
             for new in new_rows
         ]
-        on_device = upload(np.array(described, np.int64).T.copy(), self._device)
+        on_device = upload(np.array(fields, np.int64).T.copy(), self._device)
         (rows, cached, last), lengths = on_device.split([3, 2])
         self.computed_tokens[rows], self.last_tokens[rows] = cached, last
         self._lengths[:, rows] = lengths
 
     def sync_with_sampler(self, decode: pb.Decode) -> None:
-        """For a stage that does not sample."""
+        """On a stage that does not sample: takes the last tokens and positions from the router."""
         if decode.last_tokens:
             self.computed_tokens_host[list(decode.rows)] = list(decode.positions)
             columns = (
@@ -135,7 +135,7 @@ class InputBatch:
             self.last_tokens[rows], self.computed_tokens[rows] = tokens, positions
 
     def prepare_batch(self, step: pb.Step) -> ForwardBatch:
-        """Call it once a step: the chunks' tokens are handed over."""
+        """The step's forward batch. Call it once a step: it consumes the prefilled tokens."""
         prefilling, chunk_counts, decoding = (
             np.array(column, np.int64)
             for column in (step.prefill.rows, step.prefill.token_counts, step.decode.rows)
@@ -163,27 +163,28 @@ class InputBatch:
         )
 
     def token_columns_of(self, batch: ForwardBatch, size: int) -> Ints:
-        """[token_columns, size], for `tokens`."""
+        """The batch's tokens on the host, padded to [token_columns, size], for `tokens`."""
         decoding, counts = batch.decoding, batch.chunk_counts
         shifts = self.computed_tokens_host[batch.prefilling] - (counts.cumsum() - counts)
-        described = np.empty((self.token_columns, size), np.int64)
-        described.T[:] = self._padding
-        decoded, chunks = np.split(described[:, : batch.token_count], [len(decoding)], axis=1)
+        fields = np.empty((self.token_columns, size), np.int64)
+        fields.T[:] = self._padding
+        decoded, chunks = np.split(fields[:, : batch.token_count], [len(decoding)], axis=1)
         decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding
         chunks[_ID], chunks[_ROW] = batch.chunk_ids, batch.prefilling.repeat(counts)
         chunks[_POSITION] = np.arange(counts.sum()) + shifts.repeat(counts)
         if batch.images:
             chunks[_OF_IMAGES] = batch.images.columns
-        return described
+        return fields
 
-    def tokens(self, described: Tensor) -> InputTokens:
-        ids, positions, rows = described[_OF_TEXT]
+    def tokens(self, fields: Tensor) -> InputTokens:
+        """The model's input, from `token_columns_of` on the device."""
+        ids, positions, rows = fields[_OF_TEXT]
         decodes = ids == LAST_SAMPLED
         ids = torch.where(decodes, self.last_tokens[rows], ids)
         positions = torch.where(decodes, self.computed_tokens[rows], positions)
         if (features := self._image_features) is None:
             return self.tokens_at(ids, positions, rows)
-        of_images = described[_OF_IMAGES]
+        of_images = fields[_OF_IMAGES]
         images = ImageInputs(features, of_images[0], of_images[1:])
         return replace(self.tokens_at(ids, positions, rows), images=images)
 
@@ -204,7 +205,7 @@ class InputBatch:
         shared: Sequence[SharedPrefix] = (),
         last_seen: Ints | None = None,
     ) -> list[SequenceBatch]:
-        """For each cache group."""
+        """What attention is planned from, for each cache group."""
         on_device = (self.computed_tokens, rows_on_device, query_starts)
         on_host = (counts, self.computed_tokens_host[rows] + counts, shared)
         seen = None if last_seen is None else upload(last_seen, self._device)

@@ -1,4 +1,4 @@
-"""What a step yields, collected while the device may still be running it."""
+"""A step's results, collected while the device may still be running it."""
 
 from collections.abc import Callable
 from itertools import compress
@@ -16,14 +16,14 @@ NO_TOKEN = -1
 
 
 class IntermediateTensors(NamedTuple):
-    """From one pipeline stage to the next."""
+    """What one pipeline stage sends to the next."""
 
     hidden: Tensor | None = None  # of all of a pass's tokens
     drafts: Tensor | None = None
 
 
 class ModelRunnerOutput:
-    """The launch thread fills and seals it; then any thread may wait for it, once."""
+    """A launched step's result. The launch thread fills it; then any thread may wait, once."""
 
     def __init__(self, device: torch.device, draft_tokens: int = 0) -> None:
         self._draft_tokens = draft_tokens
@@ -49,11 +49,11 @@ class ModelRunnerOutput:
         return copy
 
     def fail_row(self, step_index: int, reason: str) -> None:
-        """Void a row's tokens from the next on. Those before must have been added one by one."""
+        """Fails a row from its next token on. Earlier ones must have been added one by one."""
         self._fail_after(len(self._sampled), step_index, reason)
 
     def fail_rows_where(self, has_failed: Tensor, step_indices: list[int], reason: str) -> None:
-        """The same for each of `step_indices` whose flag the device sets."""
+        """As `fail_row`, for each of the rows whose flag the device sets."""
         token_count = len(self._sampled)
 
         def fill(flags: list[bool]) -> None:
@@ -85,7 +85,7 @@ class ModelRunnerOutput:
             extras.error, extras.tokens_before_error = reason, token_count
 
     def _report_tokens(self) -> npt.NDArray[np.int64]:
-        """Returns how many each row that samples has."""
+        """Adds the tokens to the result, and returns the count for each row that samples."""
         sampled = np.concatenate(
             [part.numpy().reshape(len(part), -1, 2) for part in self._sampled], 1
         )

@@ -1,4 +1,4 @@
-"""Decode steps as graphs, for a few batch sizes. They advance their rows on the device."""
+"""CUDA graphs of decode steps. They advance their rows on the device."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -20,10 +20,12 @@ from outrider_shard.sampling.gumbel import GumbelSampler
 class _Captured(NamedTuple):
     attention: AttentionMetadata
     forward: Graph
-    sample: Graph | None  # apart, so that rows with processors can go on from the hidden states
+    sample: Graph | None  # separate, since logits processors start from the hidden states
 
 
 class DecodeGraphs:
+    """A graph for each of a few batch sizes. A batch is padded to the next size."""
+
     def __init__(
         self,
         model: LoadedModel,
@@ -52,9 +54,9 @@ class DecodeGraphs:
         return self._replay(batch).forward.output[: len(batch.rows)]
 
     def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
-        """What `GumbelSampler` gives, valid until the next graph runs."""
+        """`GumbelSampler`'s output, valid until the next graph runs."""
         sample = self._replay(batch).sample
-        assert sample is not None, "only the last stage draws"
+        assert sample is not None, "only the last stage samples"
         sample.replay()
         return sample.output[: len(batch.rows)]
 

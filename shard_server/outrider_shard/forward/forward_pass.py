@@ -1,4 +1,4 @@
-"""A model's forward passes over the rows: in a graph, where one fits."""
+"""A model's forward passes: in a CUDA graph where one fits, and otherwise eagerly."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from outrider_shard.sampling.gumbel import GumbelSampler
 
 
 class BufferSizes(NamedTuple):
-    """What a runner's buffers are made for."""
+    """The limits that a model runner's buffers and graphs are made for."""
 
     page_counts: Sequence[int]  # by cache group
     max_rows: int
@@ -36,7 +36,7 @@ class BufferSizes(NamedTuple):
 
 
 class ForwardPass:
-    """Owns the model's KV."""
+    """Runs one model, the target or the draft, on a batch. It owns that model's KV cache."""
 
     def __init__(
         self,
@@ -54,8 +54,8 @@ class ForwardPass:
         self.caches = self.pool.layers
         self._gumbel = gumbel
         if model.decoder.stage_input:
-            checked = max(sizes.graph_rows, default=0) * (1 + model.draft_tokens)
-            model.decoder.stage_input.reserve(max([checked, *sizes.graph_tokens]))
+            verified_tokens = max(sizes.graph_rows, default=0) * (1 + model.draft_tokens)
+            model.decoder.stage_input.reserve(max([verified_tokens, *sizes.graph_tokens]))
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()
         parts = (model, table, self.caches, recorder)
@@ -67,45 +67,45 @@ class ForwardPass:
     ) -> Tensor:
         """Advances the rows, and returns the hidden state of each one's last token.
 
-        `on_prompt_states` is called with those of all the chunks' tokens.
+        `on_prompt_states` is called with the hidden states of all the prefilled tokens.
         """
         if self._decode_graphs.can_run(batch):
             return self._decode_graphs.forward(batch)
         last_tokens = upload(batch.last_tokens, self.model.device)
         if not (on_prompt_states or self._prefill_graphs.can_run(batch)):
-            return self._without_graph(batch, last_tokens)
-        every = self.all_hidden_states(batch)
+            return self._run_eagerly(batch, last_tokens)
+        hidden = self.all_hidden_states(batch)
         if on_prompt_states:
-            on_prompt_states(every[len(batch.decoding) :])
-        return every[last_tokens]
+            on_prompt_states(hidden[len(batch.decoding) :])
+        return hidden[last_tokens]
 
     def all_hidden_states(self, batch: ForwardBatch) -> Tensor:
-        """Advances the rows. The hidden states are valid until the next pass."""
+        """Advances the rows. Every token's hidden state is valid until the next pass."""
         for graphs in (self._decode_graphs, self._prefill_graphs):
             if graphs.can_run(batch):
                 return graphs.forward(batch)[: batch.token_count]
-        return self._without_graph(batch, None)
+        return self._run_eagerly(batch, None)
 
     def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
-        """For rows that all decode: what `GumbelSampler` gives, valid until the next pass."""
+        """For a decode-only batch: `GumbelSampler`'s output, valid until the next pass."""
         if self._decode_graphs.can_run(batch):
             return self._decode_graphs.forward_and_sample(batch)
         logits = self.model.decoder.head(self(batch))
         return self._gumbel(logits, upload(batch.rows, self.model.device))
 
-    def _without_graph(self, batch: ForwardBatch, output_indices: Tensor | None) -> Tensor:
+    def _run_eagerly(self, batch: ForwardBatch, output_indices: Tensor | None) -> Tensor:
         table, device, decoding = self.table, self.model.device, len(batch.decoding)
-        attentions: list[tuple[slice, AttentionMetadata]] = []
+        segments: list[tuple[slice, AttentionMetadata]] = []
         if decoding:
             self._plan(self._decode, batch.decoding, np.ones(decoding, int), shared=batch.shared)
-            attentions.append((slice(decoding), self._decode))
+            segments.append((slice(decoding), self._decode))
         if len(batch.prefilling):
             self._plan(
                 self._prefill, batch.prefilling, batch.chunk_counts, last_seen=batch.last_seen
             )
-            attentions.append((slice(decoding, None), self._prefill))
+            segments.append((slice(decoding, None), self._prefill))
         tokens = table.tokens(upload(table.token_columns_of(batch, batch.token_count), device))
-        hidden = self.model.decoder(ModelInput(tokens, attentions, output_indices), self.caches)
+        hidden = self.model.decoder(ModelInput(tokens, segments, output_indices), self.caches)
         table.advance(batch.rows, batch.counts)
         return hidden
 

@@ -12,15 +12,17 @@ from outrider_kernels.fast_paths import FastPaths
 
 
 class Graph(NamedTuple):
+    """A captured function, and the tensor that each replay writes."""
+
     replay: Callable[[], None]
     output: Tensor  # a graph that was captured earlier may overwrite it
 
 
 class GraphRecorder(Protocol):
-    """Its graphs share their memory, so capture the largest first."""
+    """Captures graphs. They share one memory pool, so capture the largest first."""
 
     def capture(self, function: Callable[[], Tensor]) -> Graph:
-        """`function` may also be called for real, so it must be harmless."""
+        """`function` may also be run eagerly, so its side effects must be harmless."""
 
 
 def graph_recorder_for(device: torch.device, fast_paths: FastPaths) -> GraphRecorder:
@@ -29,6 +31,8 @@ def graph_recorder_for(device: torch.device, fast_paths: FastPaths) -> GraphReco
 
 
 class CpuGraphRecorder:
+    """Records calls to the CPU kernels, to replay them without Python."""
+
     def __init__(self, library: Library) -> None:
         self._library = library
         self._pool = GraphMemoryPool()
@@ -38,6 +42,8 @@ class CpuGraphRecorder:
 
 
 class CudaGraphRecorder:
+    """Captures CUDA graphs on one side stream."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._shared: tuple[torch.cuda.Stream, torch.cuda._POOL_HANDLE] | None = None

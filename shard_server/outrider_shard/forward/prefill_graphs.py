@@ -37,6 +37,8 @@ class _Attentions(NamedTuple):
 
 
 class PrefillGraphs:
+    """A graph for each of a few token counts. A mixed batch is padded to the next count."""
+
     def __init__(
         self,
         model: LoadedModel,

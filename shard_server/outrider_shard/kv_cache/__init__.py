@@ -1,1 +1,1 @@
-"""The KV cache's memory: specs, sizing, the pool, and offload to the host."""
+"""The KV cache's memory: sizing, the pool, and offload to the host."""

@@ -1,4 +1,4 @@
-"""Pages in host memory, and their copies to and from the device."""
+"""KV cache offload: pages in host memory, and their copies to and from the device."""
 
 import weakref
 from collections import deque
@@ -38,26 +38,28 @@ class _CopyStream:
             self._running.append(self.stream.record_event())
 
     def end_of(self, number: int) -> torch.cuda.Event | None:
-        """None if it is known to be over."""
+        """The event that ends a copy. None if it is known to be over."""
         while self._running and self._running[0].query():
             self._running.popleft()
         from_last = self.count - number
         return self._running[-1 - from_last] if from_last < len(self._running) else None
 
     def wait_for(self, number: int) -> None:
-        """Makes the current stream wait."""
+        """Makes the current stream wait for a copy."""
         if end := self.end_of(number):
             end.wait()
 
 
 class _Group:
+    """One cache group's pages, on the device and on the host."""
+
     def __init__(self, blocks: Sequence[Tensor], host_pages: int, device: torch.device) -> None:
         # Wide elements make torch's indexing several times faster.
         wide = torch.int64 if all(block.shape[2] % 8 == 0 for block in blocks) else torch.uint8
         self.blocks = [block.view(wide).transpose(0, 1) for block in blocks]
         self.page_bytes = sum(block[0].nbytes for block in self.blocks)
         self.host = _pinned(host_pages, self.page_bytes, device)
-        # For each lane, the last copy that has each page.
+        # For each direction, the last copy that has each page.
         self.last_on_device = np.zeros((2, blocks[0].shape[1] if blocks else 0), np.int64)
         self.last_on_host = np.zeros((2, host_pages), np.int64)
 
@@ -69,7 +71,10 @@ class _Group:
 
 
 class HostKVCache:
-    """On a GPU each direction has a stream of its own, so both overlap the passes."""
+    """Runs the transfers that the router orders, for every cache group.
+
+    On a GPU each direction has its own stream, so both overlap the forward passes.
+    """
 
     def __init__(
         self, blocks: Sequence[Sequence[Tensor]], page_counts: Sequence[int], device: torch.device
@@ -80,13 +85,15 @@ class HostKVCache:
         self._loads, self._saves = self._copy_streams = [
             _CopyStream(device, staging_bytes) for _ in range(2)
         ]
-        self._arriving: deque[tuple[int, int]] = deque()  # each load's last copy, and its pages
+        self._pending_loads: deque[tuple[int, int]] = (
+            deque()
+        )  # each load's last copy, and its pages
         self._loaded_pages = 0
 
     def clear(self) -> None:
         for copy_stream in self._copy_streams:
             copy_stream.wait_for(copy_stream.count)
-        self._arriving.clear()
+        self._pending_loads.clear()
         self._loaded_pages = 0
 
     def apply(self, step: pb.Step) -> None:
@@ -94,7 +101,7 @@ class HostKVCache:
             if self._groups[transfer.group].blocks:
                 self._start(transfer)
             if not transfer.to_host:
-                self._arriving.append((self._loads.count, len(transfer.pages)))
+                self._pending_loads.append((self._loads.count, len(transfer.pages)))
         for index, (group, added) in enumerate(zip(self._groups, step.new_pages, strict=False)):
             copies = (copy for copy in step.page_copies if copy.group == index)
             used = [*added.pages, *(page for copy in copies for page in (copy.source, copy.target))]
@@ -104,11 +111,11 @@ class HostKVCache:
                     copy_stream.wait_for(last)
 
     def report(self, output: ModelRunnerOutput) -> None:
-        """The pages that will have arrived when its step ends."""
-        while self._arriving and self._loads.end_of(self._arriving[0][0]) is None:
-            self._loaded_pages += self._arriving.popleft()[1]
+        """Reports how many pages will have been loaded when the output's step ends."""
+        while self._pending_loads and self._loads.end_of(self._pending_loads[0][0]) is None:
+            self._loaded_pages += self._pending_loads.popleft()[1]
         output.result.loaded_pages = self._loaded_pages
-        ends = [(self._loads.end_of(number), pages) for number, pages in self._arriving]
+        ends = [(self._loads.end_of(number), pages) for number, pages in self._pending_loads]
 
         def add_the_latest() -> None:
             output.result.loaded_pages += sum(n for end, n in ends if end is None or end.query())
@@ -117,8 +124,8 @@ class HostKVCache:
             output.when_done(add_the_latest)
 
     def _start(self, transfer: pb.Transfer) -> None:
-        group, own = self._groups[transfer.group], int(transfer.to_host)
-        copy_stream, other = self._copy_streams[own], self._copy_streams[1 - own]
+        group, direction = self._groups[transfer.group], int(transfer.to_host)
+        copy_stream, other = self._copy_streams[direction], self._copy_streams[1 - direction]
         order = np.argsort(host_pages := np.array(transfer.host_pages, np.int64))
         all_pages = np.stack([np.array(transfer.pages, np.int64), host_pages])[:, order]
         if copy_stream.stream is not None:
@@ -127,8 +134,8 @@ class HostKVCache:
         for first in range(0, len(order), size):
             pages, host_pages = all_pages[:, first : first + size]
             touched = (
-                group.last_on_device[1 - own, pages],
-                group.last_on_host[1 - own, host_pages],
+                group.last_on_device[1 - direction, pages],
+                group.last_on_host[1 - direction, host_pages],
             )
             buffer = copy_stream.buffer[: len(pages) * group.page_bytes].view(len(pages), -1)
             with copy_stream.copy():
@@ -137,7 +144,7 @@ class HostKVCache:
                 copy(
                     group, buffer, upload(pages.copy(), self._device), _contiguous_runs(host_pages)
                 )
-            group.last_on_device[own, pages] = group.last_on_host[own, host_pages] = (
+            group.last_on_device[direction, pages] = group.last_on_host[direction, host_pages] = (
                 copy_stream.count
             )
 
@@ -157,7 +164,7 @@ def _load(group: _Group, buffer: Tensor, pages: Tensor, runs: list[tuple[slice, 
 
 
 def _contiguous_runs(host_pages: Ints) -> list[tuple[slice, slice]]:
-    """Neighbours go in one copy: their places in the list, and on the host."""
+    """Adjacent host pages go in one copy. Gives each run's slice of the list, and of the host."""
     edges = [0, *(np.flatnonzero(np.diff(host_pages) != 1) + 1).tolist(), len(host_pages)]
     pages = host_pages.tolist()
     return [(slice(a, b), slice(pages[a], pages[b - 1] + 1)) for a, b in pairwise(edges)]

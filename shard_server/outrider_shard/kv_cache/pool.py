@@ -1,4 +1,4 @@
-"""The memory of a model's caches."""
+"""The KV cache's tensors on the device."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,10 @@ from outrider_shard.layers.cache_spec import CacheSpec, LayerCache
 
 
 class KVCachePool:
-    """Like layers lie in one block, so that a page of all of them is copied by one kernel."""
+    """Allocates each layer's cache.
+
+    A group's layers of one dtype lie in one block, so that one kernel copies a page of them all.
+    """
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class KVCachePool:
 
 
 def copy_pages(blocks: Sequence[Sequence[Tensor]], copies: Sequence[pb.PageCopy]) -> None:
+    """Copies pages within their cache groups."""
     for copy in copies:
         for block in blocks[copy.group]:
             block[:, copy.target] = block[:, copy.source]

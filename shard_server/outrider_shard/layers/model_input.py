@@ -14,7 +14,7 @@ NO_FEATURE = -1
 
 
 class ImageInputs(NamedTuple):
-    """What a vision model's pass has beside its tokens' ids, if it has any prompt."""
+    """A vision model's inputs beside the token ids, in a pass that prefills."""
 
     features: Tensor  # [all slots, hidden]
     slots: Tensor  # [tokens]; `NO_FEATURE` for text
@@ -41,7 +41,7 @@ class InputTokens:
 
     @property
     def sent_lengths(self) -> Tensor:
-        """Of the tokens that each one's row came with: more than the prompt, if it was resumed."""
+        """For each token, the length that its row arrived with: over the prompt's if resumed."""
         return self.row_lengths[1][self.rows]
 
     @property
@@ -49,7 +49,7 @@ class InputTokens:
         return self.row_adapters[self.rows]
 
     def slots(self, group: int) -> Tensor:
-        """Where each one's KV goes."""
+        """Each token's KV slot in a cache group."""
         if group not in self._slots:
             pages = self.page_tables[group][self.rows, self.positions // PAGE_TOKENS]
             self._slots[group] = (self.positions % PAGE_TOKENS).add_(pages, alpha=PAGE_TOKENS)

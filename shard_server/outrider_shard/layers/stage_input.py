@@ -1,4 +1,4 @@
-"""What a later pipeline stage has in the place of an embedding."""
+"""The input of a later pipeline stage, in place of the embedding."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,10 @@ from outrider_shard.layers.model_input import InputTokens
 
 
 class StageInput:
-    """Padding, and the steps of a warm-up, get whatever was there before."""
+    """Holds the previous stage's hidden states, at a fixed address for graphs.
+
+    Padding and dummy runs read whatever was there before.
+    """
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
         self.width = width
@@ -15,12 +18,12 @@ class StageInput:
         self._large: Tensor | None = None
 
     def reserve(self, tokens: int) -> None:
-        """Before graphs of so many tokens are captured."""
+        """Call it before graphs of so many tokens are captured."""
         if tokens > len(self._fixed):
             self._fixed = self._fixed[:1].repeat(tokens, 1)
 
     def put(self, hidden: Tensor) -> None:
-        """For the next pass."""
+        """Sets the next pass's hidden states."""
         if len(hidden) <= len(self._fixed):
             self._fixed[: len(hidden)] = hidden
         else:

@@ -1,4 +1,4 @@
-"""Steps that no request asked for: to compile kernels, and to measure memory and time."""
+"""Dummy runs for the warm-up: they compile kernels, and profile memory and time."""
 
 import math
 import time
@@ -31,7 +31,7 @@ _DRAFTING_ROWS = (1, 4, 16, 32, 64)
 
 
 class ProfileLimits(NamedTuple):
-    """How large the timed steps are at most."""
+    """The largest sizes of the timed steps."""
 
     rows: int = 32
     chunk: int = 2048
@@ -48,7 +48,7 @@ CPU_PROFILE_LIMITS = ProfileLimits(
 
 
 def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None:
-    """Its rows are given no pages, so they all use the scratch page."""
+    """Runs a step with worst-case sampling. Its rows get no pages, so use the scratch page."""
     lengths = [*chunks, *[1] * decoding]
     step = pb.Step(
         new_rows=[
@@ -69,13 +69,13 @@ def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None
 
 
 def run_largest_image(runner: ModelRunner, vision: Vision, limits: pb.WarmupRequest) -> None:
-    """Encodes it, and computes a prompt of its first two tokens."""
+    """Encodes the largest allowed image, and prefills its first two tokens."""
     info, tokens = vision.info, min(limits.max_image_tokens, limits.max_total_tokens)
     if info.tile_pixels:
         shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
     else:
-        side = (math.isqrt(tokens - 1) + 1) * info.token_pixels
-        shape = (1, 3, side, side)
+        edge_pixels = (math.isqrt(tokens - 1) + 1) * info.token_pixels
+        shape = (1, 3, edge_pixels, edge_pixels)
     pixels, ones = bytes(math.prod(shape)), [1] * 3
     image = pb.Image(pixels=pixels, shape=shape, scales=ones, offsets=ones, order=[0, 0])
     row = pb.NewRow(token_ids=[info.image_token_id] * 2, images=[pb.ImageSpan(end=2)])
@@ -95,7 +95,7 @@ def measure_costs(
     prefill_tokens: int,
     profile_limits: ProfileLimits = GPU_PROFILE_LIMITS,
 ) -> pb.StepCosts:
-    """From a decode and a prefill, each with no context and with a long one."""
+    """Fits the step cost model to a decode and a prefill, each with no and a long context."""
 
     seconds = partial(time_step, runner, page_count)
 
@@ -105,9 +105,9 @@ def measure_costs(
             step.decode.shared_prefixes.add(row_indices=range(rows), page_count=shared_pages)
         return min(seconds(step, rows, context, 1) for _ in range(2)) / passes
 
-    def prefill(context: int, like: pb.NewRow | None = None) -> float:
+    def prefill(context: int, template: pb.NewRow | None = None) -> float:
         step = pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[chunk]))
-        return min(seconds(step, 1, context, chunk, like) for _ in range(2))
+        return min(seconds(step, 1, context, chunk, template) for _ in range(2))
 
     longest = limits.max_total_tokens
     passes, rows = (
@@ -119,9 +119,9 @@ def measure_costs(
         min(profile_limits.row_context, longest // 2),
         min(profile_limits.context, longest - chunk),
     )
-    bare_rows, bare_prefill = decode(rows, 0), prefill(0)
+    base_decode, base_prefill = decode(rows, 0), prefill(0)
     key_seconds = [
-        max(decode(rows, row_context, pages) - bare_rows, 0) / (rows * row_context)
+        max(decode(rows, row_context, pages) - base_decode, 0) / (rows * row_context)
         for pages in (
             (0, row_context // PAGE_TOKENS) if profile_limits.with_shared_prefix else (0,)
         )
@@ -130,31 +130,33 @@ def measure_costs(
         pass_seconds=decode(1, 0),
         decode_key_seconds=key_seconds[0],
         shared_key_seconds=key_seconds[-1],
-        prefill_token_seconds=bare_prefill / chunk,
-        prefill_key_seconds=max(prefill(context) - bare_prefill, 0) / (chunk * context),
-        score_token_seconds=max(prefill(0, _SCORED) - bare_prefill, 0) / chunk,
+        prefill_token_seconds=base_prefill / chunk,
+        prefill_key_seconds=max(prefill(context) - base_prefill, 0) / (chunk * context),
+        score_token_seconds=max(prefill(0, _SCORED) - base_prefill, 0) / chunk,
     )
 
 
 def measure_draft_costs(
     runner: ModelRunner, model: LoadedModel, limits: pb.WarmupRequest, page_count: int, passes: int
 ) -> list[pb.DraftCost]:
-    def decode(rows: int, count: int, like: pb.NewRow | None = None) -> float:
+    """Times speculative decoding for each number of draft tokens and some batch sizes."""
+
+    def decode(rows: int, count: int, template: pb.NewRow | None = None) -> float:
         step = pb.Step(
             decode=pb.Decode(rows=range(rows), extra_passes=passes - 1, draft_tokens=count)
         )
-        return time_step(runner, page_count, step, rows, 0, 1, like) / passes
+        return time_step(runner, page_count, step, rows, 0, 1, template) / passes
 
     counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < limits.max_total_tokens)]
     if len(counts) == 1:
         return []
     sizes = sorted({min(n, max_speculative_rows(model), limits.max_rows) for n in _DRAFTING_ROWS})
-    # Those that are compared take turns, and more work never counts as less time.
+    # Timings are interleaved, and made monotonic in rows and in draft tokens.
     seconds = np.min([[[decode(n, count) for count in counts] for n in sizes] for _ in range(3)], 0)
     seconds = np.maximum.accumulate(np.maximum.accumulate(seconds, 0), 1)
     costs = [
-        pb.DraftCost(draft_tokens=count, rows=sizes, seconds=own)
-        for count, own in zip(counts, seconds.T, strict=True)
+        pb.DraftCost(draft_tokens=count, rows=sizes, seconds=by_size)
+        for count, by_size in zip(counts, seconds.T, strict=True)
     ]
     for cost in costs if model.device.type == "cuda" else ():  # there, features stall the device
         with_top_p = min(decode(1, cost.draft_tokens, _TOP_P) for _ in range(2))
@@ -163,7 +165,7 @@ def measure_draft_costs(
 
 
 def is_chunking_invariant(model: LoadedModel) -> bool:
-    """For a prompt in one chunk, and for the same in two and then a decoded token."""
+    """Whether a prompt gives the same bits in one chunk as in two and a decoded token."""
     length = min(300, model.traits.max_positions)
     page_counts = [pages_for(length)] * len(model.traits.cache_groups)
     runner = ModelRunner(model, BufferSizes(page_counts, max_rows=1, max_total_tokens=length))
@@ -175,12 +177,12 @@ def is_chunking_invariant(model: LoadedModel) -> bool:
         return pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[count]))
 
     first = length // 3
-    in_parts = [chunk(first), chunk(length - first - 1), pb.Step(decode=pb.Decode(rows=[0]))]
-    whole, parted = (
+    in_chunks = [chunk(first), chunk(length - first - 1), pb.Step(decode=pb.Decode(rows=[0]))]
+    whole, chunked = (
         [runner.launch(step).wait() for step in (start, *steps)][-1]
-        for steps in ([chunk(length)], in_parts)
+        for steps in ([chunk(length)], in_chunks)
     )
-    return whole.SerializeToString() == parted.SerializeToString()
+    return whole.SerializeToString() == chunked.SerializeToString()
 
 
 def time_step(
@@ -189,14 +191,14 @@ def time_step(
     step: pb.Step,
     rows: int,
     context: int,
-    fresh: int,
-    like: pb.NewRow | None = None,
+    uncomputed: int,
+    template: pb.NewRow | None = None,
 ) -> float:
-    """On new rows that have `context` tokens computed, and `fresh` ones to come.
+    """Times the step on new rows with `context` computed tokens and `uncomputed` more.
 
-    They sample and score `like` that row.
+    The rows take their sampling and scoring settings from `template`.
     """
-    runner.launch(_rows_with_context(rows, context, fresh, page_count, like)).wait()
+    runner.launch(_rows_with_context(rows, context, uncomputed, page_count, template)).wait()
     start = time.perf_counter()
     runner.launch(step).wait()
     elapsed = time.perf_counter() - start
@@ -205,12 +207,12 @@ def time_step(
 
 
 def _rows_with_context(
-    rows: int, context: int, fresh: int, page_count: int, like: pb.NewRow | None = None
+    rows: int, context: int, uncomputed: int, page_count: int, template: pb.NewRow | None = None
 ) -> pb.Step:
-    """Their pages hold whatever is there, but they are real: one page would stay in L2."""
-    length = context + fresh
-    owners, indices = np.indices((rows, pages_for(length))).reshape(2, -1).tolist()
-    pages = (np.arange(len(owners)) % page_count).tolist()
+    """The pages hold junk, but are distinct: a single page would stay in the L2 cache."""
+    length = context + uncomputed
+    row_ids, indices = np.indices((rows, pages_for(length))).reshape(2, -1).tolist()
+    pages = (np.arange(len(row_ids)) % page_count).tolist()
     return pb.Step(
         new_rows=[
             pb.NewRow(
@@ -218,10 +220,10 @@ def _rows_with_context(
                 token_ids=[0] * length,
                 prompt_tokens=length,
                 cached_tokens=context,
-                sampling=like.sampling if like else None,
-                score_prompt=like is not None and like.score_prompt,
+                sampling=template.sampling if template else None,
+                score_prompt=template is not None and template.score_prompt,
             )
             for row in range(rows)
         ],
-        new_pages=[pb.NewPages(rows=owners, indices=indices, pages=pages)],
+        new_pages=[pb.NewPages(rows=row_ids, indices=indices, pages=pages)],
     )

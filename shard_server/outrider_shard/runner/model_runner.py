@@ -1,4 +1,4 @@
-"""Turns a step into work on the device, without waiting for it."""
+"""The model runner: executes the scheduler's steps on the device, without waiting for them."""
 
 from functools import partial
 from typing import Protocol
@@ -24,13 +24,18 @@ from outrider_shard.speculation.speculator import Speculator
 
 
 class _StepListener(Protocol):
+    """Keeps state by row, which each step updates."""
+
     def apply(self, step: pb.Step) -> None: ...
 
     def clear(self) -> None: ...
 
 
 class ModelRunner:
-    """Owns the KV pool, the images and the rows. Only one thread may call it."""
+    """Runs a step's forward passes and sampling. Only one thread may call it.
+
+    It owns the KV cache, the encoder cache and the input batch.
+    """
 
     def __init__(
         self, model: LoadedModel, sizes: BufferSizes, grammars: GrammarProcessor | None = None
@@ -74,6 +79,7 @@ class ModelRunner:
     def launch(
         self, step: pb.Step, received: IntermediateTensors | None = None
     ) -> ModelRunnerOutput:
+        """Queues the step on the device. `received` comes from the previous pipeline stage."""
         for listener in self._listeners:
             listener.apply(step)
         copy_pages(self._blocks, step.page_copies)

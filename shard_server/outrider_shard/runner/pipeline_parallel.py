@@ -1,4 +1,4 @@
-"""What passes from one stage's rank to the same rank of the next stage."""
+"""Pipeline parallelism: sends intermediate tensors to the same rank of the next stage."""
 
 from collections import deque
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class _Header(NamedTuple):
 
 
 def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
-    """The most that sends hold on the device, if each step has so many tokens."""
+    """The most device memory that pending sends hold, if each step has so many tokens."""
     if not isinstance(model.decoder, Decoder) or model.ranks.stage_count == 1:
         return 0
     return (
@@ -42,24 +42,27 @@ def _max_steps_in_flight(ranks: ParallelState) -> int:
 
 
 class Pipeline:
-    """Nothing flows back: the router tells the earlier stages what the last has sampled.
+    """A rank's links to its neighbouring stages.
 
-    Each step's tensors follow a header on the host. So if a stream breaks after a step has reached
-    only some stages, a later one learns of it there, and does not wait on its device. What an
-    earlier one has sent in vain is taken and dropped with the next step.
+    Nothing flows back: the router tells the earlier stages what the last has sampled.
+
+    Each step's tensors follow a header that is sent on the host. So if a stream breaks after a step
+    has reached only some stages, a later stage sees that in the header, and does not block its
+    device. Tensors of a step that it never ran are received and dropped with the next step.
     """
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._ranks = ranks = model.ranks
-        self._before, self._after = ranks.world_rank - ranks.size, ranks.world_rank + ranks.size
+        self._previous_rank = ranks.world_rank - ranks.size
+        self._next_rank = ranks.world_rank + ranks.size
         on_host = ranks.stage_count == 1 or dist.get_backend() == "gloo"
         self._transfer_device = torch.device("cpu") if on_host else model.device
         self._received_ahead: tuple[StepKey, IntermediateTensors] | None = None
         self._sends: deque[dist.Work] = deque()
 
     def receive(self, step_key: StepKey) -> IntermediateTensors | None:
-        """None if the stage before has gone on to a later step, so this one may not run."""
+        """The step's tensors. None if the previous stage skipped it, so that it must not run."""
         if self._ranks.stage == 0:
             return IntermediateTensors()
         while self._received_ahead is None or self._received_ahead[0] < step_key:
@@ -70,7 +73,7 @@ class Pipeline:
         return intermediate
 
     def send(self, step_key: StepKey, intermediate: IntermediateTensors) -> None:
-        """For every step that has run, even with no tokens."""
+        """Call it for every step that has run, even one with no tokens."""
         if self._ranks.samples:
             return
         hidden, drafts = intermediate
@@ -83,22 +86,23 @@ class Pipeline:
                 self._start(tensor.to(self._transfer_device, copy=True).contiguous(), group)
 
     def flush(self, step_key: StepKey) -> None:
-        """Every rank calls it, with a stamp after all. It also has NCCL set its connections up."""
+        """Drains the links, and has NCCL connect. Every rank calls it, with the highest key."""
         self.receive(step_key)
         self.send(step_key, IntermediateTensors(drafts=torch.zeros(1, 1, dtype=torch.int64)))
 
     def _start(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
-        batch = dist.isend(tensor, self._after, group)
-        assert batch is not None
-        self._sends.append(batch)
-        # Each holds its tensor. gloo tells of no end, but one from before the steps in flight has.
+        work = dist.isend(tensor, self._next_rank, group)
+        assert work is not None
+        self._sends.append(work)
+        # A send holds its tensor. gloo reports no completion, but sends older than the steps in
+        # flight are over, so waiting for those does not block.
         self._sends = deque(send for send in self._sends if not send.is_completed())
         if len(self._sends) > _SENDS_PER_STEP * _max_steps_in_flight(self._ranks):
             self._sends.popleft().wait()
 
     def _receive_next(self) -> tuple[StepKey, IntermediateTensors]:
         numbers = torch.empty(len(_Header._fields), dtype=torch.int64)
-        dist.recv(numbers, self._before, self._ranks.world)
+        dist.recv(numbers, self._previous_rank, self._ranks.world)
         header, stage_input = _Header(*numbers.tolist()), self._model.decoder.stage_input
         assert stage_input is not None
         hidden = self._receive((header.tokens, stage_input.width), self._model.dtype)
@@ -109,5 +113,5 @@ class Pipeline:
         if not all(shape):
             return None
         tensor = torch.empty(shape, dtype=dtype, device=self._transfer_device)
-        dist.recv(tensor, self._before, self._ranks.between_stages)
+        dist.recv(tensor, self._previous_rank, self._ranks.between_stages)
         return tensor.to(self._model.device)

@@ -1,4 +1,4 @@
-"""Sizes the KV pool, and runs every kind of step once so that no request waits for a compile."""
+"""Warm-up: sizes the KV cache, and runs every kind of step so that no request waits to compile."""
 
 import logging
 import operator
@@ -51,6 +51,7 @@ log = logging.getLogger(__name__)
 def warm_up(
     model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
+    """Builds the model runner for the router's limits, and reports its capacity and step costs."""
     with _no_compiles_afterwards(model):
         return _warm_up(model, config, limits)
 
@@ -124,7 +125,7 @@ def _no_pages(model: LoadedModel) -> list[int]:
 
 
 def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
-    """Whatever the limits: no kernel depends on them."""
+    """No kernel depends on the router's limits, so tiny buffers will do."""
     chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * config.kernel.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
@@ -157,8 +158,8 @@ def _grammars(limits: pb.WarmupRequest) -> GrammarProcessor | None:
 def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
     if not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
-    usual = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
-    return {min(size, max_rows) for size in config.kernel.cuda_graphs or usual if size}
+    default_sizes = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
+    return {min(size, max_rows) for size in config.kernel.cuda_graphs or default_sizes if size}
 
 
 def _count_pages(
@@ -170,8 +171,8 @@ def _count_pages(
         fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
         rows = max(_graph_rows(model, config, limits.max_rows), default=0)
-        checked = min(rows, max_speculative_rows(model)) * (1 + model.draft_tokens)
-        logits = max(rows, checked) * model.traits.vocab_size
+        verified_tokens = min(rows, max_speculative_rows(model)) * (1 + model.draft_tokens)
+        logits = max(rows, verified_tokens) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
         buffer_bytes = intermediate_bytes(model, prefill_tokens + limits.max_rows)
         buffer_bytes += 2 * STAGING_BYTES * bool(config.cache.host_cache_gib)

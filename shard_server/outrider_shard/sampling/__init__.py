@@ -1,1 +1,1 @@
-"""From logits to tokens. Each sampling feature is a `Processor`."""
+"""From logits to tokens. Each sampling feature is a `LogitsProcessor`."""

@@ -1,4 +1,4 @@
-"""The interface of a sampling feature."""
+"""The interface of a logits processor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -34,13 +34,13 @@ class SampledRows:
     """The rows whose logits a processor is given."""
 
     rows: Ints
-    step_indices: Ints  # in the step
+    step_indices: Ints  # the rows' indices in the step's result
     lengths: Ints  # of their tokens so far, prompt included
     output: ModelRunnerOutput
     device: torch.device
     all_history: Tensor
     all_last_tokens: Callable[[], Ints]
-    # Has the drawn tokens' logprobs taken from this [rows, vocabulary], not from the last logits.
+    # Has the sampled tokens' logprobs taken from this [rows, vocabulary], not from the last logits.
     score_tokens_by: Callable[[Tensor], None]
 
     def history(self) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,7 @@ class SampledRows:
 
 
 class LogitsProcessor(ABC, Generic[State]):
-    """It sees only the rows that use it, so the others pay nothing."""
+    """One sampling feature. It sees only the rows that use it, so the others pay nothing."""
 
     reads_history: ClassVar[bool] = False
     reads_last_tokens: ClassVar[bool] = False

@@ -1,4 +1,4 @@
-"""Processors that favour or hold back given tokens."""
+"""Logits processors that add a bias to given tokens."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,12 +34,16 @@ class _Bias(LogitsProcessor[_BiasRow]):
 
 
 class LogitBias(_Bias):
+    """Adds a request's `logit_bias`."""
+
     def new_state(self, new: pb.NewRow) -> _BiasRow | None:
         biases = dict(new.sampling.logit_bias)
         return _BiasRow(list(biases), list(biases.values()), np.inf) if biases else None
 
 
 class MinTokens(_Bias):
+    """Suppresses the end tokens until the output has `min_tokens`."""
+
     def new_state(self, new: pb.NewRow) -> _BiasRow | None:
         if not new.sampling.min_tokens:
             return None

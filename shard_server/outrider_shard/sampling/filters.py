@@ -1,4 +1,4 @@
-"""Processors that leave only the likelier tokens. Tokens tied with the last one kept stay too."""
+"""Top-k, top-p, min-p and typical-p filters. Tokens tied with the last one kept stay too."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ def _columns(limits: Sequence[_FilterParams], rows: SampledRows) -> tuple[Tensor
 
 
 class TopK(LogitsProcessor[_FilterParams]):
+    """Keeps the k likeliest tokens."""
+
     def new_state(self, new: pb.NewRow) -> _FilterParams | None:
         return _limit(new, new.sampling.top_k, in_use=new.sampling.top_k > 0)
 
@@ -46,6 +48,8 @@ class TopK(LogitsProcessor[_FilterParams]):
 
 @dataclass
 class TopP(LogitsProcessor[_FilterParams]):
+    """Keeps the likeliest tokens whose probabilities add up to p."""
+
     fast_paths: FastPaths = frozenset()
 
     def new_state(self, new: pb.NewRow) -> _FilterParams | None:
@@ -61,6 +65,8 @@ class TopP(LogitsProcessor[_FilterParams]):
 
 
 class MinP(LogitsProcessor[_FilterParams]):
+    """Keeps the tokens that are at least p times as likely as the best."""
+
     def new_state(self, new: pb.NewRow) -> _FilterParams | None:
         return _limit(new, new.sampling.min_p, in_use=new.sampling.min_p > 0)
 

@@ -1,4 +1,4 @@
-"""Leaves only the tokens that a row's grammar allows."""
+"""Structured output: masks the tokens that a row's grammar does not allow."""
 
 import time
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class _GrammarState(NamedTuple):
 
 
 class GrammarProcessor(LogitsProcessor[_GrammarState]):
-    """Masks are computed on the host's cores while the device runs the forward pass."""
+    """Applies llguidance's masks, which the host computes during the forward pass."""
 
     reads_last_tokens = True
 
@@ -86,7 +86,7 @@ class GrammarProcessor(LogitsProcessor[_GrammarState]):
         return matcher
 
     def _compile(self, grammar: str) -> tuple[LLMatcher, float]:
-        """With the time that it took."""
+        """The matcher, and the seconds that compiling it took."""
         start = time.thread_time()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)

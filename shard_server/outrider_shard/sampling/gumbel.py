@@ -1,4 +1,4 @@
-"""Draws tokens by each row's temperature and noise, with nothing from the host."""
+"""Gumbel-max sampling, entirely on the device."""
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from outrider_shard.models.model import LoadedModel
 
 
 class GumbelSampler:
+    """Samples by each row's temperature, with noise hashed from seed, position and token."""
+
     def __init__(self, model: LoadedModel, table: InputBatch) -> None:
         self._table = table
         self._ranks = model.ranks

@@ -66,18 +66,18 @@ def _report(logprobs: Tensor, states: Sequence[_LogprobsRequest], rows: SampledR
     extras, step_indices = rows.output.result.extras, rows.step_indices.tolist()
 
     def fill_likeliest(token_ids: list[list[int]], values: list[list[float]]) -> None:
-        for step_index, (count, _, _), ids, own in zip(
+        for step_index, (count, _, _), ids, row_values in zip(
             step_indices, states, token_ids, values, strict=True
         ):
             if count:
-                extras[step_index].top.append(top_logprobs_of(ids[:count], own[:count]))
+                extras[step_index].top.append(top_logprobs_of(ids[:count], row_values[:count]))
 
     def fill_named(values: list[list[float]]) -> None:
-        for step_index, (_, ids, _), own in zip(step_indices, states, values, strict=True):
+        for step_index, (_, ids, _), row_values in zip(step_indices, states, values, strict=True):
             if ids:
-                order = sorted(range(len(ids)), key=own.__getitem__, reverse=True)
+                order = sorted(range(len(ids)), key=row_values.__getitem__, reverse=True)
                 extras[step_index].top.append(
-                    top_logprobs_of([ids[i] for i in order], [own[i] for i in order])
+                    top_logprobs_of([ids[i] for i in order], [row_values[i] for i in order])
                 )
 
     if count := max(state.top_count for state in states):

@@ -1,4 +1,4 @@
-"""Processors that discourage what has already been said."""
+"""Logits processors that penalize repetition."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Penalties(LogitsProcessor[_PenaltyParams]):
     reads_history = True
 
     def __init__(self, *, counts_prompt: bool) -> None:
-        """An encoder's prompt is another text than the output, and no repeat of it."""
+        """An encoder-decoder's prompt is a separate text, so `counts_prompt` is false there."""
         self._counts_prompt = counts_prompt
 
     def new_state(self, new: pb.NewRow) -> _PenaltyParams | None:
@@ -67,7 +67,7 @@ class _DryRow(NamedTuple):
 
 
 class Dry(LogitsProcessor[_DryRow]):
-    """generate.proto gives the rule."""
+    """The DRY penalty on tokens that would extend a repeat. generate.proto has the rule."""
 
     reads_history = True
 

@@ -1,4 +1,4 @@
-"""The logprobs of a prompt's own tokens, as the model gives them."""
+"""Prompt logprobs, from the model's raw logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ class _Prompt:
 
 
 class PromptScorer:
+    """Computes the logprobs of prompt tokens, chunk by chunk, for the rows that ask."""
+
     def __init__(self, head: Callable[[Tensor], Tensor], device: torch.device) -> None:
         self._head = head
         self._device = device

@@ -1,4 +1,4 @@
-"""Passes each row's logits through the processors that it uses, and draws its token."""
+"""The sampler: from logits to tokens."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,6 +33,8 @@ class _ProcessorRows(NamedTuple):
 
 
 class Sampler:
+    """Passes each row's logits through the logits processors that it uses, then samples."""
+
     def __init__(
         self,
         model: LoadedModel,
@@ -56,7 +58,7 @@ class Sampler:
         self._table = table
         self._device = device
         self.gumbel = GumbelSampler(model, table)
-        # We keep it up only for rows whose processors read it. Beyond a row's end it may hold junk.
+        # Updated only for rows whose processors read it. Beyond a row's end it may hold junk.
         width = max(max_tokens, model.draft_tokens) + 1
         self.history = torch.empty((max_rows, width), dtype=torch.int32, device=device)
         self._last_tokens: Callable[[], Ints] = _not_fetched
@@ -87,20 +89,22 @@ class Sampler:
         scorings: list[tuple[slice | Tensor, Tensor]] = []
         for processor, in_use, states in self._processors:
             for part, at in self._parts(in_use[rows]):
-                theirs = states[rows[part]].tolist()
+                row_states = states[rows[part]].tolist()
                 score_by = partial(_record_scoring, scorings, at)
                 described = self._describe(rows[part], step_indices[part], output, score_by)
                 logits = logits.float()
                 if len(part) == len(rows):
-                    logits = processor(logits, theirs, described)
+                    logits = processor(logits, row_states, described)
                 else:
-                    logits[at] = processor(logits[at], theirs, described)
+                    logits[at] = processor(logits[at], row_states, described)
         on_device = upload(rows, self._device)
         sampled = self.gumbel(logits, on_device)
         for at, logprobs in scorings:
-            token_ids, own = sampled[at].split(1, dim=1)
-            # A draw that had nothing to choose from must still show as NaN.
-            sampled[at, 1:] = torch.where(own.isnan(), own, logprobs.gather(1, token_ids.long()))
+            token_ids, logprob = sampled[at].split(1, dim=1)
+            # A sample that had nothing to choose from must still show as NaN.
+            sampled[at, 1:] = torch.where(
+                logprob.isnan(), logprob, logprobs.gather(1, token_ids.long())
+            )
         if any(f.processor.reads_history and f.in_use.any() for f in self._processors):
             self.history[on_device, self._table.computed_tokens[on_device]] = sampled[:, 0].int()
         return sampled

@@ -1,1 +1,1 @@
-"""Guessing several tokens, and checking them in one pass."""
+"""Speculative decoding: proposing draft tokens, and verifying them in one pass."""

@@ -1,4 +1,4 @@
-"""Drafts from a smaller model. It draws with the rows' own noise, so it tends to agree."""
+"""Drafts from a smaller model. It samples with the target's noise, so the two tend to agree."""
 
 from dataclasses import replace
 
@@ -15,8 +15,10 @@ from outrider_shard.speculation.drafter import Drafter
 
 
 class ModelDrafter(Drafter):
-    """Its KV has the same page numbers as the target's. It computes every token that the target
-    does, so a page from the prefix cache holds both.
+    """Proposes tokens with a draft model.
+
+    All its layers use the page ids of the target's cache group 0. It computes every token that the
+    target does, so a page from the prefix cache holds the KV of both.
 
     The two vocabularies may be padded to different sizes, so ids are clamped on their way across.
     """
@@ -43,7 +45,7 @@ class ModelDrafter(Drafter):
     def before_plain_pass(self, batch: ForwardBatch) -> None:
         self._sync_with_target()
         chunk_ids = batch.chunk_ids.clip(max=self._highest_id)
-        self._forward(replace(batch, chunk_ids=chunk_ids, images=None))  # it guesses without them
+        self._forward(replace(batch, chunk_ids=chunk_ids, images=None))  # it drafts without images
 
     def prepare(self, batch: ForwardBatch, count: int) -> None:
         self._sync_with_target()
@@ -55,7 +57,7 @@ class ModelDrafter(Drafter):
         return self._drafts[: len(rows), :count].clamp(max=self._target.model.traits.vocab_size - 1)
 
     def _sync_with_target(self) -> None:
-        ours, theirs = self._table, self._target.table
-        ours.computed_tokens_host[:] = theirs.computed_tokens_host
-        ours.computed_tokens.copy_(theirs.computed_tokens)
-        torch.clamp(theirs.last_tokens, max=self._highest_id, out=ours.last_tokens)
+        draft, target = self._table, self._target.table
+        draft.computed_tokens_host[:] = target.computed_tokens_host
+        draft.computed_tokens.copy_(target.computed_tokens)
+        torch.clamp(target.last_tokens, max=self._highest_id, out=draft.last_tokens)

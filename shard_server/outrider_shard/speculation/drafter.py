@@ -1,4 +1,4 @@
-"""The interface of what guesses tokens."""
+"""The interface of a draft token proposer."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,12 @@ from outrider_shard.batch.input_batch import ForwardBatch
 
 
 class Drafter:
-    """A guess may be any token: it changes the speed, and never the output.
+    """Proposes draft tokens. They may be any: drafts change the speed, and never the output.
 
-    This one keeps nothing and cannot guess. It stands in where there is no speculation.
+    This base class keeps nothing and proposes nothing. It stands in where speculation is off.
     """
 
-    blocks: Sequence[Tensor] = ()  # as in `Pool`, if it keeps anything in the full group's pages
+    blocks: Sequence[Tensor] = ()  # as in `KVCachePool`, if it keeps anything in group 0's pages
 
     def clear(self) -> None:
         """Forget every row."""
@@ -23,7 +23,7 @@ class Drafter:
         """Take note of the step's changes to the rows."""
 
     def before_plain_pass(self, batch: ForwardBatch) -> None:
-        """The model is about to do this pass, with no drafts."""
+        """The target model is about to run this batch, with no drafts."""
 
     def receive(self, drafts: Tensor) -> None:
         """Take the next pass's drafts from the stage before."""
@@ -34,6 +34,6 @@ class Drafter:
     def drafts(self, rows: Tensor, count: int) -> Tensor:
         """[rows, count]: what follows each row's last token.
 
-        It is captured in the graph that checks them, whose rows may end in padding.
+        It is captured in the graph that verifies them, whose rows may end in padding.
         """
         raise NotImplementedError

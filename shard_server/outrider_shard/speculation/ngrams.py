@@ -1,4 +1,4 @@
-"""Drafts that go on as the row's own tokens did, when they last ended as they do now."""
+"""N-gram speculation (prompt lookup): drafts repeat what followed the row's last tokens before."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from outrider_shard.speculation.drafter import Drafter
 
 
 class NgramDrafter(Drafter):
-    """It keeps `history` up for every row. The sampler does so for some, with the same tokens."""
+    """Updates `history` for every row. The sampler does so for some, with the same tokens."""
 
     def __init__(self, model: LoadedModel, table: InputBatch, history: Tensor) -> None:
         self._table = table

@@ -1,4 +1,4 @@
-"""A later pipeline stage's drafts, which are those that the first has guessed."""
+"""Draft tokens on later pipeline stages."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from outrider_shard.speculation.drafter import Drafter
 
 
 class RelayedDrafter(Drafter):
+    """Gives the drafts that the first stage proposed and sent on."""
+
     def __init__(self, model: LoadedModel, max_rows: int) -> None:
         shape = (max_rows, model.draft_tokens)
         self._drafts = torch.zeros(shape, dtype=torch.int64, device=model.device)

@@ -1,4 +1,4 @@
-"""Passes with drafts.
+"""Speculative decoding.
 
 Sampling noise depends only on the seed, the position and the token. So the token that plain
 decoding would give is known at every draft, and a draft is accepted exactly if it is that token.
@@ -35,7 +35,7 @@ _MAX_CPU_ROWS = 16
 
 
 def draft_counts(model: LoadedModel) -> list[int]:
-    """Those that a pass may have. Each takes graphs of its own."""
+    """The numbers of draft tokens that a pass may have. Each needs its own graphs."""
     most = model.draft_tokens
     return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
@@ -58,6 +58,8 @@ class _PendingPass(NamedTuple):
 
 
 class Speculator:
+    """Runs speculative decoding: has a drafter propose tokens, and the target verify them."""
+
     def __init__(
         self, target: ForwardPass, sampler: Sampler, sizes: BufferSizes, recorder: GraphRecorder
     ) -> None:
@@ -113,7 +115,7 @@ class Speculator:
         self._pending.append(_PendingPass(rows, np.ones(len(rows), bool), sampled, event))
 
     def run_intermediate_stage(self, batch: ForwardBatch, count: int) -> IntermediateTensors:
-        """The same, in a stage before the last. The rows stay where they are."""
+        """As `run`, on a pipeline stage before the last. It does not advance the rows."""
         rows, (verifier, forward, _) = len(batch.rows), self._prepare(batch, count)
         return IntermediateTensors(forward()[: rows * (1 + count)], verifier.drafts[:rows])
 
@@ -130,7 +132,7 @@ class Speculator:
     def _sync_accepted_lengths(self) -> None:
         """Adds accepted drafts to the host's lengths, if it can without waiting for the last pass.
 
-        Processors need exact lengths, but their rows are accepted in turn and so never lag.
+        Processors need exact lengths, but their rows are accepted sequentially and so never lag.
         """
         while len(self._pending) > self._lag:
             rows, is_current, sampled, event = self._pending.popleft()
@@ -151,9 +153,11 @@ class Speculator:
             if len(step_indices):
                 self._target.table.advance(rows[step_indices], np.ones_like(step_indices))
                 self._sampler.before_forward()
-                theirs = logits[upload(step_indices * width + offset, model.device)]
+                row_logits = logits[upload(step_indices * width + offset, model.device)]
                 sampled[step_indices] = (
-                    self._sampler(theirs, rows[step_indices], step_indices, output).cpu().numpy()
+                    self._sampler(row_logits, rows[step_indices], step_indices, output)
+                    .cpu()
+                    .numpy()
                 )
                 step_indices = step_indices[
                     sampled[step_indices, 0] == draft_ids[step_indices, offset]

@@ -1,4 +1,4 @@
-"""The device's work on some rows with so many drafts each. Its two halves can be captured."""
+"""Verifies draft tokens with the target model."""
 
 import numpy as np
 import torch
@@ -14,7 +14,10 @@ from outrider_shard.speculation.drafter import Drafter
 
 
 class Verifier:
-    """A row's tokens are its last one, and then its drafts."""
+    """One verification pass, for `size` rows with `count` drafts each.
+
+    A row's tokens are its last one, and then its drafts. `forward` and `accept` can be captured.
+    """
 
     drafts: Tensor  # [size, count], after `forward`
 
@@ -49,7 +52,7 @@ class Verifier:
         self._attention.plan(table.sequences(padded, counts, self._rows, self._query_starts))
 
     def forward(self) -> Tensor:
-        """Every token's hidden state. The rows stay where they are."""
+        """Every token's hidden state. It does not advance the rows."""
         target = self._target
         last = target.table.last_sampled(self._rows)
         self.drafts = self._drafter.drafts(self._rows, self._width - 1)
