@@ -29,8 +29,10 @@ from outrider_router.server.listener import Listener
 from outrider_runtime import __version__
 from outrider_runtime.child import Child, Launch
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
-from outrider_runtime.cli.common_flags import Command
+from outrider_runtime.cli.common_flags import Command, log_level
+from outrider_runtime.config import ObservabilityConfig
 from outrider_runtime.credentials import Credentials
+from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import VARIABLE as STATUS_VARIABLE
 from outrider_runtime.status import StartupStatus, Status
@@ -69,9 +71,7 @@ def _shard_count(options: dict[str, Any]) -> int:
     takes_all = sharded is not False and not options["ray_address"]
     count = asked or (count_gpus() // stages if takes_all else 1) or 1
     if sharded is not None and sharded != (count > 1):
-        raise click.ClickException(
-            f"--sharded {str(sharded).lower()} does not fit {count} shard(s)"
-        )
+        raise StartupError(f"--sharded {str(sharded).lower()} does not fit {count} shard(s)")
     return count
 
 
@@ -207,13 +207,11 @@ def _replicas(options: dict[str, Any], private: str) -> Replicas | None:
     only_run, prefix = options["only_run"], options["shard_uds_path"]
     elsewhere, ray = options["shard_addresses"], options["ray_address"]
     if sum(map(bool, (elsewhere, ray, prefix))) > 1:
-        raise click.ClickException(
-            "give one of --shard-addresses, --ray-address and --shard-uds-path"
-        )
+        raise StartupError("give one of --shard-addresses, --ray-address and --shard-uds-path")
     if only_run and not (prefix or (elsewhere and only_run == "router")):
-        raise click.ClickException("--only-run needs --shard-uds-path, in a folder that both share")
+        raise StartupError("--only-run needs --shard-uds-path, in a folder that both share")
     if ray and find_spec("ray") is None:
-        raise click.ClickException("--ray-address needs Ray: pip install ray")
+        raise StartupError("--ray-address needs Ray: pip install ray")
     return None if elsewhere else (OnRay if ray else OnThisHost)(options, private)
 
 
@@ -332,7 +330,7 @@ def main(**options: Any) -> None:
 
     Each flag is also an environment variable: --max-total-tokens is MAX_TOTAL_TOKENS.
     """
-    start_logging("launcher", as_json=options["json_output"])
+    start_logging("launcher", ObservabilityConfig(log_level(), options["json_output"]))
     try:
         for note in tgi_flags.translate(options):
             log.warning("%s", note)
@@ -340,11 +338,11 @@ def main(**options: Any) -> None:
             log.warning("%s has no effect with --shard-addresses: give it to the shards", flag)
         with _private_folder() as private:
             _serve(options, private)
-    except click.ClickException as error:
+    except StartupError as error:
         if not options["json_output"]:
             raise
         log.critical("%s", error.message)
-        sys.exit(error.exit_code)
+        sys.exit(1)
 
 
 def _shards_flags() -> list[str]:

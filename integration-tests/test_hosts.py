@@ -11,12 +11,11 @@ from certificates import signed, tls_flags
 from checkpoints import copy_with
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
-from outrider_router.errors import StartupError as RouterError
 from outrider_router.shard_client.compatibility import check_ranks
 from outrider_runtime import __version__
+from outrider_runtime.errors import StartupError
 from outrider_shard.device.selection import claim_device
 from outrider_shard.distributed.rank_info import RankInfo
-from outrider_shard.errors import StartupError
 from servers import Client, Process, free_port, launched, wait_until
 
 TOKEN = {"SHARD_TOKEN": "north and south and east"}
@@ -126,7 +125,7 @@ def test_an_unreachable_shard_is_named(checkpoint):
 def test_so_is_a_rank_that_does_not_fit(second, cause):
     first = {"world_size": 2, "version": __version__}
     infos = [pb.InfoResponse(**first), pb.InfoResponse(**first | second)]
-    with pytest.raises(RouterError, match=cause):
+    with pytest.raises(StartupError, match=cause):
         check_ranks(infos, "ab", "")
 
 
@@ -134,7 +133,7 @@ def test_and_one_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(StartupError, match="rank 2 has no GPU: 4 shards need as many"):
-        claim_device(RankInfo(world_size=4, local_size=4))
+        claim_device(RankInfo(world_size=4, local_world_size=4))
 
 
 @pytest.mark.slow

@@ -32,9 +32,10 @@ from outrider_router.telemetry import metrics
 from outrider_router.telemetry.span_exporter import SpanExporter
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
-from outrider_runtime.cli.common_flags import Command, CommonSettings
+from outrider_runtime.cli.common_flags import Command, environment_settings
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.credentials import Credentials
+from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import VARIABLE as STATUS_VARIABLE
 from outrider_runtime.status import StartupStatus, Status
@@ -73,10 +74,11 @@ def main(
     **options: Any,
 ) -> None:
     """Serve HTTP for running shards, with the tokenizer in FOLDER."""
-    credentials, common = Credentials.take(options), CommonSettings.take(options)
-    config, name = OutriderConfig.of(**options), model_name or folder
+    credentials = Credentials.take(options)
+    name = model_name or folder
+    config = OutriderConfig.of(**options, **environment_settings(), model_id=name)
     all_shards = find_shards(socket, address_file, config, credentials)
-    start_logging(f"router {worker[0]}" if worker else "router", as_json=common.json_output)
+    start_logging(f"router {worker[0]}" if worker else "router", config.observability)
     _fit_the_process()
     if listen_fd is None:
         listener = Listener.open(
@@ -84,15 +86,15 @@ def main(
         )
     else:
         listener = Listener.inherit(listen_fd, config.server.unix_socket)
-    on_ready = partial(announce, listener, name, config, as_log=common.json_output)
+    on_ready = partial(announce, listener, name, config, as_log=config.observability.json_output)
     status = click.get_current_context().with_resource(_startup_status(config))
     for shards in all_shards:
         shards.on_warm_up = partial(status.set, Status("warming_up"))
-    serve_http = partial(_serve_http, listener, name, config, common, status)
+    serve_http = partial(_serve_http, listener, name, config, status)
 
     async def find_model() -> ModelLocation:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
-        return ModelLocation(Path(path), name, sha, common.trust_remote_code)
+        return ModelLocation(Path(path), name, sha, config.model.trust_remote_code)
 
     async def start_alone() -> Running:
         builder = await asyncio.to_thread(Builder, await find_model(), config)
@@ -101,7 +103,7 @@ def main(
         return Running(frontend, replica_pool.run, on_ready)
 
     async def lead_workers() -> None:
-        count, logs_json = config.worker_count, common.json_output
+        count, logs_json = config.worker_count, config.observability.json_output
         workers = ApiWorkerManager(count, listener, hang_seconds=hang_timeout, logs_json=logs_json)
         connect = partial(_connect, all_shards, memory_file, config)
         await workers.serve(find_model(), connect, on_ready)
@@ -138,11 +140,10 @@ async def _serve_http(
     listener: Listener,
     model_id: str,
     config: OutriderConfig,
-    common: CommonSettings,
     status: StartupStatus,
     start: Callable[[], Coroutine[Any, Any, Running]],
 ) -> None:
-    span_exporter = SpanExporter(common)
+    span_exporter = SpanExporter(config.observability)
     spans = SpanSettings(
         span_exporter.sampler, span_exporter.send, model_id, config.observability.trace_content
     )
@@ -174,7 +175,7 @@ async def _from_the_launcher() -> tuple[str, str | None]:
     protocol = asyncio.StreamReaderProtocol(reader)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
     if not (line := await reader.readline()):
-        raise click.ClickException("standard input has ended without the model's folder")
+        raise StartupError("standard input has ended without the model's folder")
     folder, commit = json.loads(line)
     return folder, commit
 

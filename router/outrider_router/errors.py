@@ -1,13 +1,3 @@
-import click
-
-
-class StartupError(click.ClickException):
-    """Something that the operator can mend. It ends the command with one line."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
-
-
 class RequestError(Exception):
     """Why one request gets no answer. Each dialect has its own status and body for it."""
 

@@ -12,10 +12,10 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, FULL_GROUP, state_group, window_
 from histories import Rig, assert_right, run_history
 from multi_group_shard import RopeShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import StartupError
 from outrider_router.kv_cache import bounded_managers
 from outrider_router.shard_client.limits import warmup_request
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import tiny_tokenizers
-from outrider_router.errors import StartupError
 from outrider_router.inputs.media.loading import load_layout
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_runtime.errors import StartupError
 from vision_models import QWEN_INFO, save_processor
 
 

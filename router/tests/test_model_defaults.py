@@ -6,7 +6,7 @@ import pytest
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.model_defaults import ModelDefaults
-from outrider_router.errors import StartupError
+from outrider_runtime.errors import StartupError
 from tiny_tokenizers import TEMPLATE
 
 CHAT = "/v1/chat/completions"

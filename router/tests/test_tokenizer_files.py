@@ -7,9 +7,9 @@ import pytest
 import sentencepiece
 
 import tiny_tokenizers
-from outrider_router.errors import StartupError
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_runtime.errors import StartupError
 from tiny_tokenizers import TEMPLATE
 
 TEXT = "A small boat, north of Åland ⛵"

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors
 
 import tiny_tokenizers
-from outrider_router.errors import StartupError
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_runtime.errors import StartupError
 from tiny_tokenizers import BOS, EOS, TEMPLATE
 
 TEXT = "A small boat,\n\n1. north <|end|> 2024 Åland ⛵"

@@ -1,16 +1,22 @@
 """The typed configuration of a server. Every process has the same one.
 
 A field has the name of its flag: `scheduler.max_batch_size` is `--max-batch-size`.
+Only the `cli` packages fill it from flags and the environment. Child processes get it as JSON.
 """
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
+
+import msgspec
 
 from outrider_runtime.cores import usable_cores
 from outrider_runtime.sockets import Address
+
+T = TypeVar("T")
 
 USUAL_REQUESTS = 1024  # for each replica
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
@@ -37,8 +43,12 @@ class LoRASource(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """How the model and its tokenizer are loaded."""
+    """Which model is served, and how it and its tokenizer are loaded."""
 
+    model_id: str = ""  # a Hub id or a folder
+    revision: str | None = None
+    huggingface_hub_cache: Path | None = None
+    hf_api_token: str | None = field(default=None, repr=False)  # TGI's name for HF_TOKEN
     dtype: str | None = None
     quantize: str | None = None
     load_format: str = "safetensors"
@@ -75,14 +85,21 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """How the model is split and copied, and how long its processes wait for each other."""
+    """Tensor, pipeline and data parallelism, and how the router and the shards reach each other."""
 
-    num_replicas: int = 1
+    tensor_parallel_size: int = 1  # --num-shard; without it, the least that the launcher may choose
+    pipeline_parallel_size: int = 1
+    num_replicas: int = 1  # the data parallel size
     collectives: str | None = None
     shard_addresses: tuple[Address, ...] = ()
+    shard_token: str | None = field(default=None, repr=False)
+    shard_tls_cert: Path | None = None
+    shard_tls_key: Path | None = None
+    shard_tls_ca: Path | None = None
     connect_timeout: int = 600
     recovery_timeout: int = 600
     step_timeout: int | None = None
+    hang_timeout: int = 20
 
 
 @dataclass(frozen=True)
@@ -132,7 +149,11 @@ class MultimodalConfig:
     image_cache_tokens: int = 1 << 16
     max_image_fetch_size: int = 32 << 20
     image_fetch_timeout: int = 10
-    allow_image_network: tuple[IPv4Network | IPv6Network, ...] = ()
+    allow_image_network: tuple[str, ...] = ()  # in CIDR notation
+
+    @property
+    def allowed_networks(self) -> tuple[IPv4Network | IPv6Network, ...]:
+        return tuple(map(ip_network, self.allow_image_network))
 
 
 @dataclass(frozen=True)
@@ -157,19 +178,27 @@ class ServerConfig:
     hostname: str = "127.0.0.1"
     port: int = 3000
     unix_socket: Path | None = None
-    api_key: str | None = None
+    api_key: str | None = field(default=None, repr=False)
     cors_allow_origin: tuple[str, ...] = ()
     payload_limit: int = 16 << 20
     client_timeout: int = 60
     stream_keep_alive: int = 15
     graceful_termination_timeout: int = 90
     http_workers: int | None = None
+    # These have a variable and no flag. Vertex AI sets the first two.
+    aip_health_route: str | None = None
+    aip_predict_route: str | None = None
+    compute_type: str | None = None  # for the x-compute-type header
 
 
 @dataclass(frozen=True)
 class ObservabilityConfig:
     """Logs, traces and profiles."""
 
+    log_level: str = "INFO"
+    json_output: bool = False
+    otlp_endpoint: str | None = None
+    otlp_service_name: str | None = None
     trace_content: bool = False
     profile_dir: Path | None = None
 
@@ -194,6 +223,14 @@ class OutriderConfig:
     def of(cls, **values: Any) -> Self:
         """The defaults, but for these fields of any section."""
         return cls().replacing(**values)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        return from_json(text, cls)
+
+    def to_json(self) -> str:
+        """It holds the secrets, so it is for a pipe, and never for a command line or a log."""
+        return to_json(self)
 
     def replacing(self, **values: Any) -> Self:
         """A copy with these fields changed, each in its section."""
@@ -221,3 +258,13 @@ class OutriderConfig:
             self.server.http_workers,
         )
         return usual * (usual > 1) if asked is None else asked
+
+
+def to_json(value: object) -> str:
+    """A config, or any dataclass that holds one."""
+    # msgspec's own encoder refuses a path that is not UTF-8.
+    return json.dumps(msgspec.to_builtins(value, enc_hook=str))
+
+
+def from_json(text: str | bytes, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(text), kind, dec_hook=lambda path_type, path: path_type(path))

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import click
 
+from outrider_runtime.errors import StartupError
+
 TOKEN_KEY = "authorization"
 _LEAST_TOKEN_CHARS = 16
 _FILES = {
@@ -53,12 +55,12 @@ class Credentials:
         if token and not (
             len(token) >= _LEAST_TOKEN_CHARS and token.isascii() and token.isprintable()
         ):
-            raise click.ClickException(
+            raise StartupError(
                 f"--shard-token must have {_LEAST_TOKEN_CHARS} or more visible ASCII characters"
             )
         paths = [options.pop(f"shard_tls_{name}") for name in _FILES]
         if any(paths) and not all(paths):
-            raise click.ClickException("give --shard-tls-cert, --shard-tls-key and --shard-tls-ca")
+            raise StartupError("give --shard-tls-cert, --shard-tls-key and --shard-tls-ca")
         return cls(token or None, _read_tls(*paths) if all(paths) else None)
 
     @property
@@ -73,7 +75,7 @@ def _read_tls(cert: Path, key: Path, ca: Path) -> Tls:
         context.load_verify_locations(ca)
         context.load_cert_chain(cert, key, password="")
     except OSError as error:
-        raise click.ClickException(
+        raise StartupError(
             "--shard-tls-cert, --shard-tls-key and --shard-tls-ca must be PEM files, and the key "
             f"the certificate's, with no password: {error}"
         ) from None

@@ -5,9 +5,9 @@ import logging
 import re
 from datetime import UTC, datetime
 
-from outrider_runtime.cli.common_flags import log_level
+from outrider_runtime.config import ObservabilityConfig
 
-_OURS = ("launcher", "outrider_proto", "outrider_router", "outrider_shard")
+_OURS = ("launcher", "outrider_runtime", "outrider_router", "outrider_shard")
 
 
 class _Text(logging.Formatter):
@@ -40,12 +40,12 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-def start_logging(process: str, *, as_json: bool) -> None:
+def start_logging(process: str, config: ObservabilityConfig) -> None:
     handler = logging.StreamHandler()
     text = f"%(asctime)s %(levelname)s {process}: %(message)s"
-    handler.setFormatter(_Json(process) if as_json else _Text(text))
+    handler.setFormatter(_Json(process) if config.json_output else _Text(text))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("huggingface_hub").handlers.clear()  # its own repeats each line as plain text
     logging.captureWarnings(True)
     for name in _OURS:
-        logging.getLogger(name).setLevel(log_level())
+        logging.getLogger(name).setLevel(config.log_level)

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-import click
-
 from outrider_runtime.child import Child, Launch
+from outrider_runtime.errors import StartupError
 
 Launches = Callable[[int], list[Launch]]  # a group's, given how often it has been restarted
 
@@ -129,12 +128,12 @@ class Supervisor:
             return self._restart(group, launches, child.cause_of_death)
         group.children.remove(child)
         if code not in (0, -signal.SIGTERM):
-            self.fail(click.ClickException(child.cause_of_death))
+            self.fail(StartupError(child.cause_of_death))
         return None
 
     def _give_up(self, group: Group, cause: str) -> None:
         if group is self._router or len(self._replicas) == 1:
-            return self.fail(click.ClickException(cause))
+            return self.fail(StartupError(cause))
         log.error("%s; the other replicas go on without it", cause)
         return self._replicas.remove(group)
 
@@ -153,7 +152,7 @@ class Supervisor:
         if never_ready and group is not self._router and self._replan(cause):
             return self._start_replicas_afresh()
         if never_ready or any(child.pulse.gave_up for child in children):
-            return self.fail(click.ClickException(cause))  # the same would happen again
+            return self.fail(StartupError(cause))  # the same would happen again
         if any(child.pulse.made_progress for child in children):
             group.fruitless_restarts = 0
         if (count := group.fruitless_restarts) >= self._max_restarts:

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import click
 from opentelemetry.trace import NoOpTracer, Tracer
 
-from outrider_runtime.cli.common_flags import CommonSettings
+from outrider_runtime.config import ObservabilityConfig
+from outrider_runtime.errors import StartupError
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -30,7 +30,7 @@ def wall_ns(perf_seconds: float) -> int:
     return time.time_ns() - int((time.perf_counter() - perf_seconds) * 1e9)
 
 
-def otlp_protocol(settings: CommonSettings) -> str | None:
+def otlp_protocol(settings: ObservabilityConfig) -> str | None:
     """None if tracing is off."""
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
@@ -38,10 +38,10 @@ def otlp_protocol(settings: CommonSettings) -> str | None:
     if disabled or exporter == "none" or not is_asked:
         return None
     if exporter not in ("", "otlp"):
-        raise click.ClickException(f"OTEL_TRACES_EXPORTER is {exporter!r}; give otlp or none")
+        raise StartupError(f"OTEL_TRACES_EXPORTER is {exporter!r}; give otlp or none")
     protocol = _otlp_variable("PROTOCOL") or "grpc"
     if protocol not in ("grpc", "http/protobuf"):
-        raise click.ClickException(
+        raise StartupError(
             f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}; give grpc or http/protobuf"
         )
     return protocol
@@ -49,7 +49,7 @@ def otlp_protocol(settings: CommonSettings) -> str | None:
 
 @contextmanager
 def tracing(
-    settings: CommonSettings, about: Mapping[str, str | int], ids: "IdGenerator | None" = None
+    settings: ObservabilityConfig, about: Mapping[str, str | int], ids: "IdGenerator | None" = None
 ) -> Iterator[Tracer]:
     """`about` joins the resource. Every span is sampled: the router has chosen the requests."""
     if (protocol := otlp_protocol(settings)) is None:
@@ -58,7 +58,7 @@ def tracing(
     try:
         provider = _provider(settings, protocol, about, ids)
     except Exception as error:  # the exporters have types of their own
-        raise click.ClickException(f"an OTEL_* variable is not valid: {error}") from error
+        raise StartupError(f"an OTEL_* variable is not valid: {error}") from error
     try:
         yield provider.get_tracer("outrider")
     finally:  # a collector that does not answer must not hold up the exit
@@ -68,7 +68,7 @@ def tracing(
 
 
 def _provider(
-    settings: CommonSettings,
+    settings: ObservabilityConfig,
     protocol: str,
     about: Mapping[str, str | int],
     ids: "IdGenerator | None",

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
-from outrider_runtime.cli.common_flags import Command, CommonSettings
+from outrider_runtime.cli.common_flags import Command, environment_settings
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.logs import start_logging
@@ -75,13 +75,13 @@ def main(
     place, credentials = _take_place(options), Credentials.take(options)
     endpoint = Address(listen.host, listen.port + place.local_rank) if listen else str(socket)
     wanted = options | {"model_id": model_id, "revision": revision}
-    common = CommonSettings.take(options)
-    start_logging(name or f"shard {place.rank}", as_json=common.json_output)
+    config = OutriderConfig.of(**wanted, **environment_settings())
+    start_logging(name or f"shard {place.rank}", config.observability)
     check_endpoint(endpoint, credentials)
     watchdog = Watchdog()
     limit_spinning()
-    folder, options["draft_model"] = fetch_base(wanted).folder, fetch_draft(wanted)
-    config = OutriderConfig.of(**options, trust_remote_code=common.trust_remote_code)
+    folder = fetch_base(wanted).folder
+    config = config.replacing(draft_model=fetch_draft(wanted))
     prefetch_configs(folder, config)
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
@@ -92,7 +92,7 @@ def main(
         from outrider_shard.server.main import load, serve
 
     about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": place.rank}
-    with tracing(common, about) as tracer:
+    with tracing(config.observability, about) as tracer:
         loading = launch_thread.submit(load, folder, config, place, may_span_hosts=bool(listen))
         model = loading.result()
         server = new_server(endpoint, credentials)
@@ -103,13 +103,13 @@ def main(
 def _take_place(options: dict[str, Any]) -> RankInfo:
     """Removes it from the `options`."""
     rank, world_size = options.pop("rank"), options.pop("world_size")
-    local_rank, local_size = options.pop("local_rank"), options.pop("local_world_size")
+    local_rank, local_world_size = options.pop("local_rank"), options.pop("local_world_size")
     return RankInfo(
         rank,
         world_size,
-        options.pop("pipeline_parallel_size"),
+        options["pipeline_parallel_size"],
         rank if local_rank is None else local_rank,
-        local_size or world_size,
+        local_world_size or world_size,
         options.pop("rendezvous"),
     )
 

@@ -2,14 +2,7 @@
 
 import re
 
-import click
-
-
-class StartupError(click.ClickException):
-    """Something that the operator can mend. It ends the command with one line."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.split()))
+from outrider_runtime.errors import StartupError
 
 
 class UnsupportedError(StartupError):

@@ -12,7 +12,7 @@ from lora import save_adapter
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import LoRASource
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora import files
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.config import HONOURED, ONLY, WITHOUT_EFFECT, AdapterConfig

@@ -16,7 +16,7 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import LoRASource
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora.sources import fetch_from, parse_adapters
 from packers import quantize
 from shard_group import shard_group

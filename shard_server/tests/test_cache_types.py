@@ -10,7 +10,7 @@ from checkpoints import change_tensors
 from driving import FAST_DEVICE
 from every_way import LIMITS, run_every_way
 from matching import Reference
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.kv_cache.sizing import page_bytes
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from transformers import AutoConfig, PreTrainedConfig
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.models.configs import prefetch_config, read_config
 from tiny_configs import CONFIGS
 

@@ -8,7 +8,7 @@ from instruction_sets import require
 from matching import assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 (PROMPT,) = random_prompts([333])
 SAMPLINGS = [

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from outrider_kernels.fast_paths import FastPath
+from outrider_runtime.errors import StartupError
 from outrider_shard.device import memory
 from outrider_shard.device.selection import choose_dtype
-from outrider_shard.errors import StartupError
 
 
 @pytest.mark.parametrize(

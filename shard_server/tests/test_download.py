@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from mock_hub import COMMIT, mock_hub
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.loader.download import fetch_model
 from outrider_shard.lora.sources import fetch_adapter
 

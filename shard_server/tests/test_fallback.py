@@ -10,7 +10,7 @@ from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.ops import ops_for
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.models.transformers.hooks import forward_hidden
 from outrider_shard.models.transformers.norms import FusedRMSNorm, fuse_norms
 from tiny_configs import PAGED

@@ -13,7 +13,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.models.families import FAMILIES
 from shard_group import shard_group
 from tiny_configs import CONFIGS, NATIVE, WITH_VISION

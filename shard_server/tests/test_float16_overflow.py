@@ -8,8 +8,8 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.errors import StartupError
 from outrider_shard.models.source import Source
 
 CONFIGS = [

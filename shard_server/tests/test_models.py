@@ -13,7 +13,7 @@ from outrider_kernels.sampling import noise_key
 from outrider_kernels.sampling.reference import gumbel_noise
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import Tier
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from tiny_configs import CONFIGS, LLAMA3_ROPE
 
 PROMPTS = random_prompts([1, 16, 45, 90])

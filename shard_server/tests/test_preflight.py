@@ -6,7 +6,7 @@ import pytest
 
 from mock_hub import mock_hub
 from outrider_runtime.config import LoRASource, OutriderConfig
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
 from outrider_shard.loader.preflight_process import check_model
 

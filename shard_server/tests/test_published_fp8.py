@@ -6,7 +6,7 @@ import torch
 from checkpoints import change_tensors, copy_with
 from driving import random_prompts
 from matching import Reference, assert_greedy_match
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.quantization.scheme import read_scheme
 from packers import quantize
 

@@ -1,7 +1,7 @@
 import pytest
 
+from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.errors import StartupError
 from outrider_shard.layers.attention import share_heads
 
 

@@ -16,7 +16,7 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.speculation.speculator import Speculator
 from tiny_tokenizers import EOS
 

@@ -24,7 +24,7 @@ def stages(folder, count, *flags, shards=1):
 @pytest.mark.parametrize(("layers", "sizes"), [(30, [15, 15]), (7, [3, 2, 2]), (3, [1, 1, 1])])
 def test_every_layer_is_in_one_stage(layers, sizes):
     parts = [
-        ParallelState(stage=i, stage_count=len(sizes)).layers(layers) for i in range(len(sizes))
+        ParallelState(pp_rank=i, pp_size=len(sizes)).pp_layers(layers) for i in range(len(sizes))
     ]
     assert [layer for part in parts for layer in part] == list(range(layers))
     assert list(map(len, parts)) == sizes

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from checkpoints import copy_with
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.loader.download import fetch_model
 from outrider_shard.weights.files import fingerprint, read_json
 from outrider_shard.weights.readers import Checkpoint

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from outrider_router.api.bodies import Body
-from outrider_router.errors import StartupError
 from outrider_router.inputs.tokenizer import read_config
+from outrider_runtime.errors import StartupError
 
 _FILE = "generation_config.json"
 # These change what transformers generates, unless they have this value. We have no such fields.

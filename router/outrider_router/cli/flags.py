@@ -55,10 +55,10 @@ def _listed(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> t
 
 def _networks(
     context: click.Context, parameter: click.Parameter, values: tuple[str, ...]
-) -> tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]:
+) -> tuple[str, ...]:
     try:
         return tuple(
-            ipaddress.ip_network(one, False) for one in _listed(context, parameter, values)
+            str(ipaddress.ip_network(one, False)) for one in _listed(context, parameter, values)
         )
     except ValueError as error:
         raise click.BadParameter(f"{error}; give one such as 10.0.0.0/8") from None
@@ -148,7 +148,7 @@ OPTIONS = {  # by their topic in --help
     "Recovery": [
         _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
     ],
-    "RequestContextMiddleware": [
+    "Telemetry": [
         _option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
     ],
     "Limits on a request": [

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from outrider_router.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 # Each flag with why it has no effect. True marks a switch.
 _WITHOUT_EFFECT = {

@@ -12,10 +12,10 @@ from outrider_router.errors import (
     InvalidRequestError,
     NotFoundError,
     RequestError,
-    StartupError,
     UnavailableError,
 )
 from outrider_router.shard_client.client import ShardLostError
+from outrider_runtime.errors import StartupError
 
 _SWEEP_SECONDS = 1
 

@@ -4,24 +4,22 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-import click
-
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.image_sender import Decoder, ImageSender
 from outrider_router.engine.step_loop import StepLoop
-from outrider_router.errors import StartupError
 from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
 from outrider_router.shard_client.warmup import WarmupResult, warm_up
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 
 _REFUSED_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
 
-class OtherModelError(click.ClickException):
+class OtherModelError(StartupError):
     pass
 
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from outrider_router.errors import StartupError
 from outrider_router.inputs.chunked_tokenizer import ID, Chunker, Tokens
 from outrider_router.inputs.tokenizer_files import load_tokenizer, read_config
 from outrider_router.outputs.vocabulary import Vocabulary
+from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
 
 __all__ = ["ModelTokenizer", "read_config"]

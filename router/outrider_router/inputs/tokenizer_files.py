@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
-from outrider_router.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import (
     ModelFileError,
     read_bytes,

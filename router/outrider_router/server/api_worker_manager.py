@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import click
-
 from outrider_router.engine.ipc.worker_connection import WorkerConnection
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import BYTES_PER_PROCESS
@@ -17,6 +15,7 @@ from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.server.http_server import beat, until_signalled
 from outrider_router.server.listener import Listener
 from outrider_runtime.child import Child, Launch
+from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import settle_memory
 from outrider_runtime.heartbeat import Beat, Heartbeat
 from outrider_runtime.tasks import all_of, first_of
@@ -94,7 +93,7 @@ class ApiWorkerManager:
             self._tell_of_state()
             settle_memory()
             await all_of([replica_pool.run(stopping), self._when_ready(on_ready)])
-        except click.ClickException:
+        except StartupError:
             self._heartbeat.send(Beat.GIVING_UP)
             raise
 
@@ -112,7 +111,7 @@ class ApiWorkerManager:
             links.result()
         await first_of(*self._ends)
         dead = next(end.result() for end in self._ends if end.done())
-        raise click.ClickException(dead.cause_of_death)
+        raise StartupError(dead.cause_of_death)
 
     async def _drain(self, working: asyncio.Future[None]) -> None:
         for child in self._children:

@@ -22,6 +22,7 @@ from outrider_router.server.listener import Listener
 from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import settle_memory
 from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.status import StartupStatus
@@ -94,7 +95,7 @@ async def serve(
         finally:
             stepping.cancel()
             await running.frontend.close()
-    except click.ClickException:
+    except StartupError:
         heartbeat.send(Beat.GIVING_UP)
         raise
     finally:

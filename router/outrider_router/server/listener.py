@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 from typing import Self
 
-from outrider_router.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import is_in_use
 
 

@@ -9,9 +9,10 @@ import grpc
 
 from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardStub
-from outrider_router.errors import InvalidRequestError, StartupError, UnavailableError
+from outrider_router.errors import InvalidRequestError, UnavailableError
 from outrider_router.shard_client.compatibility import check_ranks
 from outrider_runtime.credentials import Credentials
+from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import CHANNEL_OPTIONS
 from outrider_runtime.tasks import all_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import StartupError
 from outrider_runtime import __version__
+from outrider_runtime.errors import StartupError
 
 _SAME_MODEL = (
     *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens"),

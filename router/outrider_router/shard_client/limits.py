@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import StartupError
 from outrider_runtime.config import USUAL_REQUESTS, OutriderConfig
+from outrider_runtime.errors import StartupError
 
 _FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
 _MOST_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import StartupError
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.scheduler.traits import ShardTraits
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
 from outrider_router.shard_client.limits import caches_prefixes
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 from outrider_runtime.tasks import all_of
 
 Ask = Callable[[pb.InfoResponse], pb.WarmupRequest]

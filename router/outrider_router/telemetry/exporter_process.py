@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 
-import click
 import msgspec
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import IdGenerator
@@ -16,7 +15,8 @@ from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_contex
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from outrider_router.telemetry.records import SpanTree
-from outrider_runtime.cli.common_flags import CommonSettings
+from outrider_runtime.config import ObservabilityConfig, from_json
+from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
 from outrider_runtime.tracing import tracing
 
@@ -51,18 +51,18 @@ def _replay(tree: SpanTree, tracer: Tracer, ids: _GivenIds) -> None:
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # it ends with its input, after the drain
         signal.signal(number, signal.SIG_IGN)
-    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=CommonSettings)
-    start_logging("router", as_json=settings.json_output)
+    settings = from_json(sys.stdin.buffer.readline(), ObservabilityConfig)
+    start_logging("router", settings)
     about: dict[str, str | int] = {"outrider.component": "router", "process.pid": os.getppid()}
     ids, decode = _GivenIds(), msgspec.json.Decoder(SpanTree).decode
     try:
         with tracing(settings, about, ids) as tracer:
-            click.echo()
+            print(flush=True)
             for line in sys.stdin.buffer:
                 if line.endswith(b"\n"):  # a killed router leaves half a line
                     _replay(decode(line), tracer, ids)
-    except click.ClickException as error:
-        click.echo(error.message)
+    except StartupError as error:
+        print(error.message, flush=True)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from outrider_router.errors import StartupError
 from outrider_router.telemetry.records import SpanTree
-from outrider_runtime.cli.common_flags import CommonSettings
+from outrider_runtime.config import ObservabilityConfig, to_json
+from outrider_runtime.errors import StartupError
 from outrider_runtime.tracing import otlp_protocol
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class SpanExporter:
     """It drops spans rather than make a request wait. Without tracing, it does nothing."""
 
-    def __init__(self, settings: CommonSettings) -> None:
+    def __init__(self, settings: ObservabilityConfig) -> None:
         self.sampler = _sampler() if otlp_protocol(settings) else None
         self._settings = settings
         self._process: Process | None = None
@@ -70,7 +70,7 @@ class SpanExporter:
         command = (sys.executable, "-P", "-m", "outrider_router.telemetry.exporter_process")
         self._process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
         assert self._process.stdin is not None
-        self._process.stdin.write(msgspec.json.encode(self._settings) + b"\n")
+        self._process.stdin.write(f"{to_json(self._settings)}\n".encode())
         return self._process
 
     async def _keep(self, process: Process) -> None:

@@ -2,29 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 import click
 
 from outrider_runtime import credentials
+from outrider_runtime.errors import StartupError
 
 _LEVELS = {"trace": "DEBUG", "warn": "WARNING", "off": "CRITICAL"} | {
     name.lower(): name for name in ("DEBUG", "INFO", "WARNING", "ERROR")
 }
-
-
-@dataclass(frozen=True)
-class CommonSettings:
-    json_output: bool = False
-    otlp_endpoint: str | None = None
-    otlp_service_name: str | None = None
-    trust_remote_code: bool = False
-
-    @classmethod
-    def take(cls, options: dict[str, Any]) -> Self:
-        """Removes them from a command's `options`."""
-        return cls(**{field.name: options.pop(field.name) for field in fields(cls)})
 
 
 def _endpoint(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
@@ -47,7 +34,7 @@ OPTIONS = {  # by their topic in --help
         ),
     ],
     "Several hosts": credentials.OPTIONS,
-    "RequestContextMiddleware": [
+    "Telemetry": [
         click.Option(
             ["--json-output"], envvar="JSON_OUTPUT", is_flag=True, help="Log a JSON object a line."
         ),
@@ -75,7 +62,23 @@ def log_level() -> str:
     return next((_LEVELS[name] for name in names if name in _LEVELS), "INFO")
 
 
+def environment_settings() -> dict[str, str | None]:
+    """The fields of `OutriderConfig` that have a variable and no flag."""
+    names = ("AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE", "COMPUTE_TYPE", "HF_API_TOKEN")
+    return {name.lower(): os.environ.get(name) or None for name in names} | {
+        "log_level": log_level()
+    }
+
+
 class Command(click.Command):
+    """A command that ends with one line on a `StartupError`."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StartupError as error:
+            raise click.ClickException(error.message) from error
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # For a service called prometheus, Kubernetes sets PROMETHEUS_PORT=tcp://10.0.0.7:9090.
         for name, value in list(os.environ.items()):

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 _GIB = 1 << 30
 MORE_SHARDS = "raise --num-shard if the family is native"

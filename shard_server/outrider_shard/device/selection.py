@@ -3,9 +3,9 @@
 import torch
 
 from outrider_kernels.fast_paths import CPU_FAST_PATHS, FastPath, FastPaths
+from outrider_runtime.errors import StartupError
 from outrider_shard.device.cpu_threads import thread_count
 from outrider_shard.distributed.rank_info import RankInfo
-from outrider_shard.errors import StartupError
 
 _FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the least that Triton needs
 
@@ -15,20 +15,20 @@ def claim_device(place: RankInfo, collectives: str | None = None) -> torch.devic
     if not torch.cuda.is_available():
         if collectives == "nccl":
             raise StartupError("--collectives nccl needs GPUs, and torch sees none")
-        torch.set_num_threads(thread_count(place.local_size))
+        torch.set_num_threads(thread_count(place.local_world_size))
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    if place.local_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
+    if place.local_world_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
         raise StartupError(
-            f"this host's rank {gpus} has no GPU: {place.local_size} shards need as many, "
+            f"this host's rank {gpus} has no GPU: {place.local_world_size} shards need as many, "
             f"and torch sees {gpus}"
         )
     torch.cuda.set_device(place.local_rank % gpus)
     return torch.device("cuda", place.local_rank % gpus)
 
 
-def ranks_per_gpu(local_size: int) -> int:
-    return -(-local_size // torch.cuda.device_count())
+def ranks_per_gpu(local_world_size: int) -> int:
+    return -(-local_world_size // torch.cuda.device_count())
 
 
 def choose_cache_dtype(asked: str | None, device: torch.device) -> torch.dtype | None:

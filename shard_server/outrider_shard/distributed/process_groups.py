@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.distributed.rank_info import RankInfo
-from outrider_shard.errors import StartupError
 
 # A rank may have to wait on the host, or with a pipeline's send pending, until the next router's
 # first request. --step-timeout is what finds a hung step.
@@ -28,7 +28,7 @@ _SHARED_SETTINGS = (
 
 def join(place: RankInfo, device: torch.device, config: OutriderConfig) -> ParallelState:
     if place.world_size == 1:
-        return ParallelState(local_size=place.local_size)
+        return ParallelState(local_world_size=place.local_world_size)
     backend = config.parallel.collectives or ("nccl" if device.type == "cuda" else "gloo")
     try:
         # With a `device_id`, NCCL would queue a stage's receives behind its pending sends. Without,
@@ -42,15 +42,15 @@ def join(place: RankInfo, device: torch.device, config: OutriderConfig) -> Paral
         raise StartupError(f"rank {place.rank} cannot meet the others: {cause}") from error
     _compare(_terms(place, device, config), world)
 
-    size = place.world_size // place.stage_count
+    size = place.world_size // place.pp_size
     stage, rank = divmod(place.rank, size)
-    group, control = None, world if place.stage_count == 1 else None
-    if size > 1 and place.stage_count > 1:
+    group, control = None, world if place.pp_size == 1 else None
+    if size > 1 and place.pp_size > 1:
         group, _ = dist.new_subgroups(size, timeout=_USUAL_TIMEOUT)
         control, _ = dist.new_subgroups(size, timeout=_FOR_EVER, backend="gloo")
-    between_stages = dist.new_group(timeout=_FOR_EVER) if place.stage_count > 1 else None
+    between_stages = dist.new_group(timeout=_FOR_EVER) if place.pp_size > 1 else None
     groups = (group, control, world, between_stages)
-    return ParallelState(rank, size, stage, place.stage_count, place.local_size, *groups)
+    return ParallelState(rank, size, stage, place.pp_size, place.local_world_size, *groups)
 
 
 def _terms(place: RankInfo, device: torch.device, config: OutriderConfig) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _terms(place: RankInfo, device: torch.device, config: OutriderConfig) -> dic
     return {
         "version": __version__,
         "kind of device": device.type,
-        "--pipeline-parallel-size": place.stage_count,
+        "--pipeline-parallel-size": place.pp_size,
         "--draft-model": bool(config.speculative.draft_model),
     } | {
         f"--{name.replace('draft_tokens', 'speculate').replace('_', '-')}": values[name]

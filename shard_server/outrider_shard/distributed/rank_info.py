@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 
 @dataclass(frozen=True)
 class RankInfo:
     rank: int = 0
     world_size: int = 1
-    stage_count: int = 1
+    pp_size: int = 1
     # Among all the shards on this host, those of other replicas included.
     local_rank: int = 0
-    local_size: int = 1
+    local_world_size: int = 1
     rendezvous: str = "env://"
 
     def __post_init__(self) -> None:
-        if self.rank >= self.world_size or self.local_rank >= self.local_size:
+        if self.rank >= self.world_size or self.local_rank >= self.local_world_size:
             raise StartupError(f"rank {self.rank} lies beyond its world's size, or its host's")
-        if self.world_size % self.stage_count:
+        if self.world_size % self.pp_size:
             raise StartupError(
-                f"{self.world_size} ranks cannot form {self.stage_count} stages of equal size "
+                f"{self.world_size} ranks cannot form {self.pp_size} stages of equal size "
                 "(--pipeline-parallel-size)"
             )

@@ -91,7 +91,7 @@ class DecodeGraphs:
             return hidden
 
         first = recorder.capture(forward)
-        if not self._model.ranks.samples:
+        if not self._model.ranks.is_last_pp_rank:
             return _Captured(attention, first, None)
         second = recorder.capture(lambda: self._gumbel(decoder.head(first.output), rows))
         return _Captured(attention, first, second)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.errors import StartupError
 from outrider_shard.batch.input_batch import Ints
 from outrider_shard.batch.output import ModelRunnerOutput
-from outrider_shard.errors import StartupError
 
 # A copy goes through a buffer on the device, in which its pages lie as they do on the host.
 STAGING_BYTES = 64 << 20

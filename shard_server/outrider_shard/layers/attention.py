@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.ops import QKNorm
-from outrider_shard.distributed.parallel_state import ParallelState, part_of
+from outrider_shard.distributed.parallel_state import ParallelState, split_range
 from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_ranges import measure_ranges
 from outrider_shard.layers.cache_scales import (
@@ -37,16 +37,16 @@ class Heads(NamedTuple):
 def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> Heads:
     """A rank's heads. Query heads stay with their KV head, so the shares may be uneven."""
     group = query_heads // kv_heads
-    if ranks.size > query_heads:
-        reason = f"{query_heads} attention heads cannot be split {ranks.size} ways"
+    if ranks.tp_size > query_heads:
+        reason = f"{query_heads} attention heads cannot be split {ranks.tp_size} ways"
         raise TooManyShardsError(reason, query_heads)
-    if ranks.size <= kv_heads:
-        kv = ranks.share(kv_heads)
+    if ranks.tp_size <= kv_heads:
+        kv = ranks.tp_range(kv_heads)
         return Heads(range(kv.start * group, kv.stop * group), kv)
     # Several ranks each keep a copy of one KV head, and split its query heads.
-    holders = [part_of(ranks.size, head, kv_heads) for head in range(kv_heads)]
-    head = next(head for head in range(kv_heads) if ranks.rank in holders[head])
-    query = part_of(group, holders[head].index(ranks.rank), len(holders[head]))
+    holders = [split_range(ranks.tp_size, head, kv_heads) for head in range(kv_heads)]
+    head = next(head for head in range(kv_heads) if ranks.tp_rank in holders[head])
+    query = split_range(group, holders[head].index(ranks.tp_rank), len(holders[head]))
     first = head * group
     return Heads(range(first + query.start, first + query.stop), range(head, head + 1))
 

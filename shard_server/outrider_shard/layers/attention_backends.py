@@ -16,7 +16,7 @@ from outrider_kernels.attention import (
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
 from outrider_runtime.config import OutriderConfig
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec, LayerCache
 from outrider_shard.layers.model_input import AttentionMetadata
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.ops import QKNorm
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_ranges import AttentionRanges, ChannelRanges
 from outrider_shard.layers.loading import Loader
 

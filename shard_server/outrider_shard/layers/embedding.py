@@ -15,7 +15,7 @@ class VocabParallelEmbedding:
         spec = loader.spec
         self.weight = loader.ops.pack(_read_embedding(loader))
         self._ops = loader.ops
-        self._ids = loader.ranks.share(spec.vocab_size)
+        self._ids = loader.ranks.tp_range(spec.vocab_size)
         self._ranks = loader.ranks
         self._scale = spec.embedding_scale
         self._by_position = None
@@ -24,12 +24,14 @@ class VocabParallelEmbedding:
             self._by_position = loader.read(f"{name}.weight", shape)
 
     def __call__(self, tokens: InputTokens) -> Tensor:
-        if self._ranks.size == 1:
+        if self._ranks.tp_size == 1:
             x = self._ops.embed(tokens.ids, self.weight)
         else:
             local = tokens.ids - self._ids.start
             mine = local.clamp(0, len(self._ids) - 1)
-            x = self._ranks.sum(self._ops.embed(mine, self.weight) * (mine == local)[:, None])
+            x = self._ranks.all_reduce(
+                self._ops.embed(mine, self.weight) * (mine == local)[:, None]
+            )
         x = _scaled(x, self._scale)
         if tokens.images is not None:
             features, slots, _ = tokens.images
@@ -49,7 +51,7 @@ class LMHead:
         # As in transformers, a stored head that differs wins over the config's tying.
         if not spec.tied_head or any(loader.has(f"{spec.names.head}.{part}") for part in _WEIGHTS):
             shape = (spec.vocab_size, spec.hidden_size)
-            part = (loader.ranks.share(spec.vocab_size), range(spec.hidden_size))
+            part = (loader.ranks.tp_range(spec.vocab_size), range(spec.hidden_size))
             stored = alone(loader.matrices.read(spec.names.head, shape, *part, may_round=False))
         is_tied = stored is None or (
             spec.tied_head and isinstance(stored, Tensor) and stored.equal(_read_embedding(loader))
@@ -64,7 +66,9 @@ class LMHead:
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self._ops.logits(*self._norm(x), self._weight)
-        return self._ranks.gather_columns(shaped(logits, self._scale, self._cap), self._vocab_size)
+        return self._ranks.all_gather_columns(
+            shaped(logits, self._scale, self._cap), self._vocab_size
+        )
 
 
 def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -79,4 +83,6 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
 
 def _read_embedding(loader: Loader) -> Tensor:
     shape = (loader.spec.vocab_size, loader.spec.hidden_size)
-    return loader.read(f"{loader.spec.names.embedding}.weight", shape, loader.ranks.share(shape[0]))
+    return loader.read(
+        f"{loader.spec.names.embedding}.weight", shape, loader.ranks.tp_range(shape[0])
+    )

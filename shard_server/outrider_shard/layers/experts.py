@@ -7,7 +7,8 @@ from torch import Tensor
 
 from outrider_kernels.ops import TopKRouting
 from outrider_kernels.quantized import QuantizedWeight
-from outrider_shard.errors import StartupError, TooManyShardsError
+from outrider_runtime.errors import StartupError
+from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.splits import Piece, Split
@@ -23,7 +24,7 @@ class Experts:
         is_stacked = loader.has("mlp.experts.gate_up_proj")
         loader = loader.within("mlp" if is_stacked else names.experts)
         total, hidden = spec.total, Split.whole(loader.spec.hidden_size)
-        own = Split(spec.width, loader.ranks.share(spec.width))
+        own = Split(spec.width, loader.ranks.tp_range(spec.width))
 
         def stacked(name: str, expert: int, *shape: int) -> Readable:
             matrix = loader.read(f"experts.{name}", (total, *shape), range(expert, expert + 1))[0]
@@ -56,9 +57,9 @@ class Experts:
         x, norm = normed
         assert norm is not None
         scores = self._ops.logits(x, norm, self._router)
-        onto = residual if self._ranks.size == 1 else torch.zeros_like(residual)
+        onto = residual if self._ranks.tp_size == 1 else torch.zeros_like(residual)
         self._ops.fused_moe(onto, x, norm, scores, self._routing, self._up, self._down)
-        return onto if onto is residual else residual.add_(self._ranks.sum(onto))
+        return onto if onto is residual else residual.add_(self._ranks.all_reduce(onto))
 
 
 def _alike(experts: Iterator[list[Readable]], loader: Loader) -> Iterator[Tensor | QuantizedWeight]:
@@ -70,7 +71,7 @@ def _alike(experts: Iterator[list[Readable]], loader: Loader) -> Iterator[Tensor
         layouts.add(tuple((name, one.dtype, one.shape) for name, one in tensors.items()))
         if matrix is None or len(layouts) > 1:
             reason = f"{loader.prefix}experts are not all quantized alike"
-            if loader.ranks.size > 1:
+            if loader.ranks.tp_size > 1:
                 raise TooManyShardsError(f"{reason}, as with act-order on several shards", 1)
             raise StartupError(reason)
         yield matrix

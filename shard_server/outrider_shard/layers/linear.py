@@ -62,15 +62,17 @@ class RowParallelLinear:
 
     def __call__(self, x: Tensor, residual: Tensor, slots: Tensor | None) -> Tensor:
         """Changes `residual` in place."""
-        if self.ranks.size == 1 and self.norm is None:
+        if self.ranks.tp_size == 1 and self.norm is None:
             self.ops.linear_add(residual, x, self.weight, self.bias, self.scale)
             return self._adapted(residual, x, slots, self.scale)
         mine = self.ops.linear(x, None, self.weight, self.bias, gated=False)
         mine = self._adapted(mine, x, slots, 1.0)
         if self.norm is not None:
-            return self.ops.rms_norm_add(residual, self.ranks.sum(mine), self.norm)
+            return self.ops.rms_norm_add(residual, self.ranks.all_reduce(mine), self.norm)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
-        return residual.add_(self.ranks.sum(mine if self.scale == 1 else mine.mul_(self.scale)))
+        return residual.add_(
+            self.ranks.all_reduce(mine if self.scale == 1 else mine.mul_(self.scale))
+        )
 
     def _adapted(self, y: Tensor, x: Tensor, slots: Tensor | None, scale: float) -> Tensor:
         if self.adapters and slots is not None:
@@ -117,7 +119,7 @@ def load_row_parallel(
     piece = Piece(name, Split.whole(loader.spec.hidden_size), inputs)
     return RowParallelLinear(
         loader.ops.pack(alone(loader.read_matrix(piece))),
-        _read_bias(loader, piece) if bias and loader.ranks.rank == 0 else None,
+        _read_bias(loader, piece) if bias and loader.ranks.tp_rank == 0 else None,
         loader.adapters([piece]),
         loader.ops,
         loader.ranks,

@@ -11,7 +11,7 @@ class MLP:
         spec, names = loader.spec, loader.spec.names
         self._activation = spec.activation
         self._ops = loader.ops
-        width = Split(spec.intermediate_size, loader.ranks.share(spec.intermediate_size))
+        width = Split(spec.intermediate_size, loader.ranks.tp_range(spec.intermediate_size))
         operands = [width, width] if spec.activation.endswith("glu") else [width]
         self._up = load_column_parallel(
             loader, names.mlp_input, operands, bias=spec.mlp_bias, gated=spec.activation == "swiglu"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import read_scheme, rounding_for
 from outrider_shard.weights.files import check_not_lfs_pointer, choose_weights, weight_files

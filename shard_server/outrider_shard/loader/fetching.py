@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider_runtime.config import LoRASource, OutriderConfig
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.loader.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.loader.preflight import check_servable, why_not_native
 from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming

@@ -11,10 +11,11 @@ from outrider_kernels.cpu import choose_instructions
 from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig, Tier
+from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.vocabulary import check_same_vocabulary
@@ -36,9 +37,9 @@ log = logging.getLogger(__name__)
 def load_model(
     folder: Path, config: OutriderConfig, ranks: ParallelState, device: torch.device
 ) -> LoadedModel:
-    ranks = replace(ranks, sums_in_order=config.kernel.deterministic)
+    ranks = replace(ranks, all_reduce_in_rank_order=config.kernel.deterministic)
     fast_paths = _fast_paths(config, ranks, device)
-    check_host_cache_fits(config.cache.host_cache_gib, ranks.local_size)
+    check_host_cache_fits(config.cache.host_cache_gib, ranks.local_world_size)
     ops = ops_for(device, fast_paths, invariant=config.kernel.deterministic)
     source = Source(folder, read_raw_config(folder), config, ranks, device, fast_paths, ops)
     try:
@@ -107,7 +108,7 @@ def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
         "speculation: up to %d tokens a pass, from %s", config.speculative.draft_tokens, origin
     )
     own = (
-        None if source.ranks.stage else config.speculative.draft_model
+        None if source.ranks.pp_rank else config.speculative.draft_model
     )  # the first stage hands drafts on
     try:
         draft = _load_draft(Path(own), model, source) if own else None
@@ -124,7 +125,7 @@ def _load_draft(folder: Path, target: LoadedModel, theirs: Source) -> LoadedMode
     config = theirs.config.replacing(**{name: usual[name] for name in _NOT_FOR_DRAFTS})
     ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
     source = replace(theirs, folder=folder, raw_config=raw_config, config=config, ops=ops)
-    source = replace(source, ranks=replace(theirs.ranks, stage_count=1))
+    source = replace(source, ranks=replace(theirs.ranks, pp_size=1))
     dtype = source.draft_dtype(target.dtype)
     network = load_native(source, dtype, target.traits.max_positions)
     network.traits = network.traits._replace(is_draft=True)
@@ -164,7 +165,7 @@ def _fast_paths(config: OutriderConfig, ranks: ParallelState, device: torch.devi
     disabled = set(map(FastPath, config.kernel.disable_fast_paths))
     if not (ranks.supports_graphs and any(config.kernel.cuda_graphs or DEFAULT_GRAPH_ROWS)):
         disabled.add(FastPath.PROMPT_GRAPHS)
-    return choose_fast_paths(capability, ranks.size, disabled)
+    return choose_fast_paths(capability, ranks.tp_size, disabled)
 
 
 def _cpu_fast_paths(config: OutriderConfig) -> FastPaths:

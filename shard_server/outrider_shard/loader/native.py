@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
-from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
+from outrider_shard.errors import TooManyShardsError, UnsupportedError
 from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.rotary import Rotary, load_rotary
 from outrider_shard.lora.loading import loading_adapters
@@ -44,13 +45,13 @@ def describe_native(source: Source, least_positions: int = 0) -> NativeConfig:
         rotaries = {key: load_rotary(hf_config, key, spec, source.device) for key in sorted(keys)}
         if len(found := switches(hf_config)) > 1:
             raise UnsupportedError("config.json has two RoPE scalings that follow the length")
-    if (stages := source.ranks.stage_count) > len(spec.layers):
+    if (stages := source.ranks.pp_size) > len(spec.layers):
         raise StartupError(
             f"{len(spec.layers)} layers cannot be split into {stages} stages; "
             "lower --pipeline-parallel-size"
         )
     heads = min(spec.query_heads, spec.linear.value_heads if spec.linear else spec.query_heads)
-    if (shards := source.ranks.size) > heads:
+    if (shards := source.ranks.tp_size) > heads:
         raise TooManyShardsError(f"{heads} attention heads cannot be split {shards} ways", heads)
     return NativeConfig(hf_config.model_type, spec, rotaries, next(iter(found), None))
 
@@ -72,7 +73,7 @@ def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) ->
         matrices, sites = Matrices(weights, scheme, rounding), adapters.sites if adapters else None
         loader = Loader(spec, matrices, source.ranks, source.ops, sites, source.fp8_cache)
         decoder = Decoder(loader, rotaries, rope_switch, adapters)
-    if checkpoint and (unused := unused_tensors(checkpoint, scheme)) and source.ranks.rank == 0:
+    if checkpoint and (unused := unused_tensors(checkpoint, scheme)) and source.ranks.tp_rank == 0:
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
     return decoder
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from outrider_runtime.config import OutriderConfig, Tier
-from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_runtime.errors import StartupError
+from outrider_shard.errors import UnsupportedError
 from outrider_shard.models.families import family_of
 from outrider_shard.models.float16 import check_float16
 from outrider_shard.models.raw_config import read_raw_config

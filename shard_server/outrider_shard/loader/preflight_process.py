@@ -8,8 +8,9 @@ import torch
 
 from outrider_kernels.ops import ops_for
 from outrider_runtime.config import OutriderConfig, Tier
+from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.errors import StartupError, UnsupportedError
+from outrider_shard.errors import UnsupportedError
 from outrider_shard.loader.native import describe_native
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import Source
@@ -17,7 +18,7 @@ from outrider_shard.models.source import Source
 
 def check_model(folder: Path, config: OutriderConfig, shards: int, stages: int) -> None:
     """Raises what `load_model` would before it reads a weight."""
-    cpu, ranks = torch.device("cpu"), ParallelState(size=shards, stage_count=stages)
+    cpu, ranks = torch.device("cpu"), ParallelState(tp_size=shards, pp_size=stages)
     ops = ops_for(cpu, frozenset(), invariant=False)
     source = Source(folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops)
     reason = "asked for"

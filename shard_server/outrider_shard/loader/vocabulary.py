@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import read_json
 
 

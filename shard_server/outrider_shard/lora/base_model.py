@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora.config import AdapterConfig
 from outrider_shard.lora.sources import CONFIG_FILE
 from outrider_shard.weights.files import read_json

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora.sources import CONFIG_FILE
 
 HONOURED = frozenset(

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora.config import AdapterConfig
 from outrider_shard.lora.sources import CONFIG_FILE, WEIGHTS_FILE
 from outrider_shard.weights.files import read_json, unreadable_weights

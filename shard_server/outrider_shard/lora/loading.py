@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from outrider_runtime.config import LoRASource, OutriderConfig
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import bare_name, read_adapter, read_config
 from outrider_shard.lora.sites import Sites
@@ -36,7 +36,7 @@ def loading_adapters(
     slot_count, later_rank = config.lora.lora_slots, config.lora.max_lora_rank
     if not config.lora.runtime_adapters:
         slot_count, later_rank = min(slot_count, len(config.lora.lora_adapters)), 0
-    others = set(range(len(spec.layers))).difference(source.ranks.layers(len(spec.layers)))
+    others = set(range(len(spec.layers))).difference(source.ranks.pp_layers(len(spec.layers)))
     elsewhere = tuple(bare_name(f"{spec.names.layers}.{layer}.") for layer in others)
     sites = Sites(
         slot_count,

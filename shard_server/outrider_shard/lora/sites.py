@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.lora import LoRAShape, LoRASlots, lora_slots_for
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.layers.splits import Piece
 from outrider_shard.lora.files import AdapterFiles, LowRank, bare_name
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from outrider_runtime.config import LoRASource
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.weights.hub import Repository
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

@@ -7,7 +7,7 @@ from typing import Any
 
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import LoRASource
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import AdapterFiles, read_adapter, read_config
 from outrider_shard.lora.sites import Fitted, Sites

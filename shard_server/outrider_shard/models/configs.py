@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import without_byte_order_marks
-from outrider_shard.errors import StartupError
 
 _IS_CONFIG = "__config__"  # tells a config from a plain dict in the JSON
 

@@ -83,16 +83,16 @@ class Decoder(Network):
     ) -> None:
         self.spec = spec = loader.spec
         ranks, weights = loader.ranks, loader.weights
-        embedding = None if ranks.stage else VocabParallelEmbedding(loader)
+        embedding = None if ranks.pp_rank else VocabParallelEmbedding(loader)
         self._input = embedding or StageInput(spec.hidden_size, weights.dtype, weights.device)
         self.stage_input = self._input if isinstance(self._input, StageInput) else None
         self._rotaries = rotaries
         self.adapters = adapters
         self._layers = [
             Layer(loader.within(f"{spec.names.layers}.{i}"), spec.layers[i])
-            for i in ranks.layers(len(spec.layers))
+            for i in ranks.pp_layers(len(spec.layers))
         ]
-        self._head = LMHead(loader, embedding) if ranks.samples else None
+        self._head = LMHead(loader, embedding) if ranks.is_last_pp_rank else None
         self.caches = [layer.attention.cache for layer in self._layers]
         cache_specs = [_cache_spec(spec, layer) for layer in spec.layers]
         self.traits = ModelTraits(spec.vocab_size, spec.max_positions, cache_specs, rope_switch)

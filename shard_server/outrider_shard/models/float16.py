@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 # By model_type. Trained in bfloat16, they pass 65,504 on ordinary text, and then give NaN.
 # transformers clamps the T5 family's activations instead, which changes the answers.

@@ -4,7 +4,7 @@ from typing import Any
 
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import OutriderConfig
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 
 def settings_by_key(hf_config: Any) -> dict[str, dict[str, Any]]:

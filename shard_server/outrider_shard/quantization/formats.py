@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.quantized import split_nibbles
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.quantization.scheme import Scheme
 from outrider_shard.quantization.unpacked import UnpackedMatrix, runs_of
 from outrider_shard.weights.readers import Checkpoint

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import may_have_tensor, read_json
 
 # The values of --quantize. Some round a plain checkpoint, and some only name a stored format.

@@ -91,7 +91,7 @@ class ModelRunner:
             batch = self._image_rows.add_to(batch)
         output = ModelRunnerOutput(self._model.device, draft_tokens)
         for _ in range(1 + step.decode.extra_passes if len(batch.rows) else 0):
-            if not self._model.ranks.samples:
+            if not self._model.ranks.is_last_pp_rank:
                 output.intermediate = self._run_intermediate_stage(batch, draft_tokens)
             elif draft_tokens:
                 self.speculator.run(batch, draft_tokens, output)
@@ -102,7 +102,7 @@ class ModelRunner:
         return output.mark_launched(batch.samples)
 
     def _receive_from_previous_stage(self, step: pb.Step, received: IntermediateTensors) -> None:
-        if not self._model.ranks.samples:
+        if not self._model.ranks.is_last_pp_rank:
             self._table.sync_with_sampler(step.decode)
         if received.hidden is not None and self._model.decoder.stage_input:
             self._model.decoder.stage_input.put(received.hidden)

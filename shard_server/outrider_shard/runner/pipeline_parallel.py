@@ -27,7 +27,7 @@ class _Header(NamedTuple):
 
 def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
     """The most device memory that pending sends hold, if each step has so many tokens."""
-    if not isinstance(model.decoder, Decoder) or model.ranks.stage_count == 1:
+    if not isinstance(model.decoder, Decoder) or model.ranks.pp_size == 1:
         return 0
     return (
         _max_steps_in_flight(model.ranks)
@@ -38,7 +38,7 @@ def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
 
 
 def _max_steps_in_flight(ranks: ParallelState) -> int:
-    return ranks.stage_count + 1
+    return ranks.pp_size + 1
 
 
 class Pipeline:
@@ -54,16 +54,16 @@ class Pipeline:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._ranks = ranks = model.ranks
-        self._previous_rank = ranks.world_rank - ranks.size
-        self._next_rank = ranks.world_rank + ranks.size
-        on_host = ranks.stage_count == 1 or dist.get_backend() == "gloo"
+        self._previous_rank = ranks.world_rank - ranks.tp_size
+        self._next_rank = ranks.world_rank + ranks.tp_size
+        on_host = ranks.pp_size == 1 or dist.get_backend() == "gloo"
         self._transfer_device = torch.device("cpu") if on_host else model.device
         self._received_ahead: tuple[StepKey, IntermediateTensors] | None = None
         self._sends: deque[dist.Work] = deque()
 
     def receive(self, step_key: StepKey) -> IntermediateTensors | None:
         """The step's tensors. None if the previous stage skipped it, so that it must not run."""
-        if self._ranks.stage == 0:
+        if self._ranks.pp_rank == 0:
             return IntermediateTensors()
         while self._received_ahead is None or self._received_ahead[0] < step_key:
             self._received_ahead = self._receive_next()
@@ -74,13 +74,13 @@ class Pipeline:
 
     def send(self, step_key: StepKey, intermediate: IntermediateTensors) -> None:
         """Call it for every step that has run, even one with no tokens."""
-        if self._ranks.samples:
+        if self._ranks.is_last_pp_rank:
             return
         hidden, drafts = intermediate
         drafts_shape = (0, 0) if drafts is None else drafts.shape
         header = _Header(*step_key, 0 if hidden is None else len(hidden), *drafts_shape)
-        self._start(torch.tensor(header), self._ranks.world)
-        group = self._ranks.between_stages
+        self._start(torch.tensor(header), self._ranks.cpu_world_group)
+        group = self._ranks.pp_group
         for tensor in intermediate:
             if tensor is not None:  # a graph's output is overwritten by the next pass
                 self._start(tensor.to(self._transfer_device, copy=True).contiguous(), group)
@@ -102,7 +102,7 @@ class Pipeline:
 
     def _receive_next(self) -> tuple[StepKey, IntermediateTensors]:
         numbers = torch.empty(len(_Header._fields), dtype=torch.int64)
-        dist.recv(numbers, self._previous_rank, self._ranks.world)
+        dist.recv(numbers, self._previous_rank, self._ranks.cpu_world_group)
         header, stage_input = _Header(*numbers.tolist()), self._model.decoder.stage_input
         assert stage_input is not None
         hidden = self._receive((header.tokens, stage_input.width), self._model.dtype)
@@ -113,5 +113,5 @@ class Pipeline:
         if not all(shape):
             return None
         tensor = torch.empty(shape, dtype=dtype, device=self._transfer_device)
-        dist.recv(tensor, self._previous_rank, self._ranks.between_stages)
+        dist.recv(tensor, self._previous_rank, self._ranks.pp_group)
         return tensor.to(self._model.device)

@@ -11,10 +11,10 @@ import torch
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig
+from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
-from outrider_shard.errors import StartupError
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
 from outrider_shard.kv_cache.sizing import CacheSizer, host_page_counts, page_bytes
@@ -67,7 +67,7 @@ def _warm_up(
     graph_rows = _graph_rows(model, config, limits.max_rows)
     graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
     with phase("preparing grammars"):
-        grammars = _grammars(limits) if model.ranks.samples else None
+        grammars = _grammars(limits) if model.ranks.is_last_pp_rank else None
     try:
         with phase("compiling kernels"):
             _compile_kernels(model, config)
@@ -168,18 +168,18 @@ def _count_pages(
     sizer = CacheSizer(model.traits, page_bytes(model), limits)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, limits, prefill_tokens)
-        fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_size)
+        fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_world_size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
         rows = max(_graph_rows(model, config, limits.max_rows), default=0)
         verified_tokens = min(rows, max_speculative_rows(model)) * (1 + model.draft_tokens)
         logits = max(rows, verified_tokens) * model.traits.vocab_size
-        graph_bytes = 4 * logits * (1 if model.ranks.size == 1 else 3)
+        graph_bytes = 4 * logits * (1 if model.ranks.tp_size == 1 else 3)
         buffer_bytes = intermediate_bytes(model, prefill_tokens + limits.max_rows)
         buffer_bytes += 2 * STAGING_BYTES * bool(config.cache.host_cache_gib)
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
-        budget = min(host_spare_bytes(model.ranks.local_size), sizer.cpu_budget())
-    counts = list(map(model.ranks.smallest, sizer.page_counts(budget)))
+        budget = min(host_spare_bytes(model.ranks.local_world_size), sizer.cpu_budget())
+    counts = list(map(model.ranks.all_reduce_min, sizer.page_counts(budget)))
     if min(counts) < 1:
         raise StartupError(
             f"the model leaves no memory on {model.device} for the KV cache; "
@@ -195,7 +195,9 @@ def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[i
         log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
         return []
     budget = int(config.cache.host_cache_gib * 2**30)
-    on_host = list(map(model.ranks.smallest, host_page_counts(budget, counts, page_bytes(model))))
+    on_host = list(
+        map(model.ranks.all_reduce_min, host_page_counts(budget, counts, page_bytes(model)))
+    )
     log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
     return on_host
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import grpc
 
 from outrider_runtime.credentials import TOKEN_KEY, Credentials
+from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import SERVER_OPTIONS, Address, is_in_use
-from outrider_shard.errors import StartupError
 
 _THREADS = 8
 

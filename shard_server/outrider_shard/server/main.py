@@ -64,7 +64,7 @@ def serve(
     """Until a signal has come, and the router has had time to let its requests drain."""
     set_device_in_threads(model.device)  # this one is older than the launch thread
     # Only that one waits for its device.
-    spans = RowSpans(tracer if model.ranks.answers else NoOpTracer())
+    spans = RowSpans(tracer if model.ranks.is_output_rank else NoOpTracer())
     service = ShardService(model, config, launch_thread, watchdog, spans)
     _peers.is_busy = partial(_is_busy, service)
     add_ShardServicer_to_server(service, server)

@@ -20,10 +20,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from outrider_runtime.child import Child, Launch
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
+from outrider_runtime.cli.common_flags import Command
+from outrider_runtime.errors import StartupError
 from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.sockets import Address
 from outrider_shard.cli.flags import OPTIONS
-from outrider_shard.errors import StartupError
 
 # Above those of Ray's workers, and below those that Linux gives to connections.
 _PORTS = range(20_000, 32_000)
@@ -75,7 +76,7 @@ class _Keeper:
         return _Report(log, pulse.was_ready, pulse.made_progress, cause)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--ray-address", required=True)
 @click.option("--address-file", required=True, type=Path)
 @click.option("--ranks", required=True, type=int)

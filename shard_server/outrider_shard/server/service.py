@@ -17,8 +17,8 @@ from outrider_proto import generate_pb2 as pb
 from outrider_proto.generate_pb2_grpc import ShardServicer
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import settle_memory
-from outrider_shard.errors import StartupError
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
@@ -83,7 +83,7 @@ class ShardService(ShardServicer):
         return pb.InfoResponse(
             rank=model.ranks.world_rank,
             world_size=model.ranks.world_size,
-            stage_count=model.ranks.stage_count,
+            stage_count=model.ranks.pp_size,
             version=__version__,
             device=model.device.type,
             dtype=str(model.dtype).removeprefix("torch."),
@@ -200,7 +200,7 @@ class ShardService(ShardServicer):
 
     def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         # These free a rank that is left with a lone step.
-        self._model.ranks.agree(_AFTER_EVERY_EPOCH, 0)
+        self._model.ranks.agree_on_step(_AFTER_EVERY_EPOCH, 0)
         self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
         self._runner, response = warm_up(self._model, self._config, request)
@@ -210,7 +210,7 @@ class ShardService(ShardServicer):
     def _launch(self, step: pb.Step) -> _Wait:
         """Raises only if the process cannot go on."""
         ranks, stamp = self._model.ranks, (step.epoch, step.id)
-        if not ranks.agree(*stamp) or step.epoch < self._epoch:
+        if not ranks.agree_on_step(*stamp) or step.epoch < self._epoch:
             return _refusal(_OVERTAKEN)
         if self._runner is None:
             return _refusal("the shard is not warmed up")
@@ -224,7 +224,7 @@ class ShardService(ShardServicer):
                 output = self._runner.launch(step, received)
                 self._pipeline.send(stamp, output.intermediate)
                 self._failures_in_a_row = 0
-                return output.wait if ranks.answers else pb.StepResult
+                return output.wait if ranks.is_output_rank else pb.StepResult
             except Exception as error:
                 if ranks.world_size > 1:
                     raise  # the others may be in a collective, which only our exit ends

@@ -67,7 +67,7 @@ class Speculator:
         self._target = target
         self._sampler = sampler
         self._drafter = Drafter()
-        if model.ranks.stage:
+        if model.ranks.pp_rank:
             self._drafter = RelayedDrafter(model, sizes.max_rows)
         elif model.draft is not None:
             self._drafter = ModelDrafter(model.draft, target, sizes, recorder)
@@ -175,7 +175,7 @@ class Speculator:
         verifier = Verifier(self._target, self._drafter, attention, size, count)
         verifier.plan(np.empty(0, np.int64))
         first = recorder.capture(verifier.forward)
-        if not self._target.model.ranks.samples:
+        if not self._target.model.ranks.is_last_pp_rank:
             return _VerifyPass(verifier, partial(_replay, first), lambda hidden: hidden)
         second = recorder.capture(partial(verifier.accept, first.output, self._sampler.gumbel))
         return _VerifyPass(verifier, partial(_replay, first), lambda _: _replay(second))

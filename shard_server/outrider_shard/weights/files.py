@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from outrider_runtime import folders
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 
 # In the order in which transformers looks for them.
 _USUAL_NAMES = (

@@ -23,7 +23,7 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.weights.progress import DownloadProgress, OnStatus
 
 _COMMIT = re.compile("[0-9a-f]{40}")

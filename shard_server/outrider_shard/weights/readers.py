@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import check_not_lfs_pointer, find_weights, unreadable_weights
 
 _PIECE_BYTES = 32 << 20

@@ -6,8 +6,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from outrider_router.errors import StartupError
 from outrider_router.inputs.tokenizer_files import read_config
+from outrider_runtime.errors import StartupError
 
 _USED_NAMES = ("default", "tool_use")
 

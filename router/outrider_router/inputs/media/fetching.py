@@ -64,7 +64,7 @@ class Fetcher:
         def open_socket(info: aiohttp.AddrInfoType) -> socket.socket:
             """The last word before every connection, whatever a name resolved to before."""
             family, kind, protocol, _, (host, *_) = info
-            if not may_connect(host, config.multimodal.allow_image_network):
+            if not may_connect(host, config.multimodal.allowed_networks):
                 refused.append(host)
                 raise OSError(errno.EACCES, "refused")
             return socket.socket(family, kind, protocol)

@@ -7,9 +7,9 @@ import msgspec
 from PIL import Image
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import StartupError
 from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
 from outrider_router.inputs.tokenizer import ModelTokenizer, read_config
+from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
 
 _TRIAL_HEIGHT, _TRIAL_WIDTH = 47, 67  # primes, so that every family must resize it

@@ -11,9 +11,10 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from outrider_runtime.config import Tier
+from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
-from outrider_shard.errors import StartupError, TooManyShardsError, UnsupportedError
+from outrider_shard.errors import TooManyShardsError, UnsupportedError
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
@@ -48,7 +49,7 @@ def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> Tra
         with torch.device("meta"):
             count = model_class._from_config(deepcopy(hf_config)).num_parameters()
     for flag, is_given in (
-        ("--pipeline-parallel-size 1", source.ranks.stage_count > 1),
+        ("--pipeline-parallel-size 1", source.ranks.pp_size > 1),
         ("no --deterministic", config.kernel.deterministic),
         ("plain weights", is_quantized),
         ("no adapters", config.lora.has_adapters),
@@ -56,7 +57,7 @@ def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> Tra
     ):
         if is_given:
             raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")
-    if source.ranks.size > 1:
+    if source.ranks.tp_size > 1:
         raise TooManyShardsError(f"{reason}, and transformers' code runs on one shard", 1)
     return TransformersConfig(hf_config, model_class, positions, count)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider_shard.errors import StartupError
+from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, LayerCache, PrivateCacheSpec
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.models.model import ModelTraits, Network

@@ -45,7 +45,7 @@ def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vis
     # A GPU's fast paths are for few rows, and would compile a kernel for a small image.
     ops = ops_for(source.device) if source.device.type == "cuda" else source.ops
     loader = TowerLoader(spec, matrices, ops)
-    tower = None if source.ranks.stage else Tower(loader, prefixes[0], decoder)
+    tower = None if source.ranks.pp_rank else Tower(loader, prefixes[0], decoder)
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)
     info = pb.VisionInfo(
