@@ -9,6 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from outrider_router.api.app import create_app
 from outrider_router.api.middleware.cors import OriginPolicy
+from outrider_runtime.config import OutriderConfig
 from servers import Process, free_port, wait_until
 
 BODY = {"inputs": "A", "parameters": {"max_new_tokens": 1}}
@@ -140,7 +141,7 @@ def test_a_listed_page_needs_the_key_and_can_read_that_it_does(keyed):
 
 
 def test_of_all_routes_only_the_probes_and_static_pages_are_open(keyed):
-    app = create_app(MagicMock(), MagicMock(), MagicMock())
+    app = create_app(MagicMock(config=OutriderConfig()), MagicMock(), MagicMock())
     paths = {re.sub("{.*}", "x", route.path) for route in iter_route_contexts(app.routes)}
     assert paths > {"/info", "/v1/models/x", "/generate", "/playground"}
     for path in (*paths, "/a-later-route", "/health/", "/docs/x", "/%69nfo"):

@@ -1,4 +1,4 @@
-"""Thinking and tool calls in each family's format, without a server."""
+"""Reasoning and tool calls in each family's format, without a server."""
 
 import json
 import random
@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
+from outrider_proto import generate_pb2 as pb
+from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.chat.template import ChatTemplate
-from outrider_router.inputs.chat.turn import PreparedTurn, Turn
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output.grammar import (
     from_choices,
     from_json_schema,
@@ -138,6 +140,7 @@ SCHEMAS = {
     "wait": None,
 }
 TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
+BASE = GenerateRequest([], pb.Sampling())
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -147,10 +150,11 @@ def load(folder, template, kind="with_markers"):
     return tokenizer, ChatTemplate(tokenizer, folder, None)
 
 
-def any_output(prepared, tokenizer, seed, lead=""):
-    """A text that the turn's grammar allows, as the router would decode it."""
+def any_output(rendered, tokenizer, seed, lead=""):
+    """A text that the chat's grammar allows, as the router would decode it."""
     matcher = LLMatcher(
-        LLTokenizer(tokenizer.to_json(), None, tiny_tokenizers.EOS), prepared.grammar
+        LLTokenizer(tokenizer.to_json(), None, tiny_tokenizers.EOS),
+        rendered.request.sampling.grammar,
     )
     output = Detokenizer(
         tokenizer.vocabulary,
@@ -158,7 +162,7 @@ def any_output(prepared, tokenizer, seed, lead=""):
         eos_ids={tiny_tokenizers.EOS},
         stops=(),
         keep_stop=False,
-        visible_ids=prepared.visible_ids,
+        visible_ids=rendered.request.visible_ids,
     )
     draw, forced, text = random.Random(seed), tokenizer.encode(lead, add_special_tokens=False), ""
     while True:
@@ -173,19 +177,20 @@ def any_output(prepared, tokenizer, seed, lead=""):
 @pytest.mark.parametrize("kind", ["with_markers", "byte_level"])
 @pytest.mark.parametrize("family", [*tiny_tokenizers.TOOL_TEMPLATES, "none"])
 def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind):
-    """Whether or not the format's markers are single tokens, and after open thinking."""
+    """Whether or not the format's markers are single tokens, and after open reasoning."""
     source = tiny_tokenizers.TOOL_TEMPLATES.get(family, tiny_tokenizers.TEMPLATE)
     tokenizer, template = load(tmp_path, source, kind)
     assert (template.tool_format is None) == (family == "none")
     names, counts = set(), set()
     for seed in range(20):
         thinks = seed % 2 == 1 and family != "none"
-        turn = Turn(HELLO, TOOLS, required_tools=list(SCHEMAS), variables={"think": thinks})
-        prepared = PreparedTurn(turn, template)
-        text = any_output(prepared, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
-        thought, text = prepared.splitter().feed(text, last=True)
-        content, calls = read_calls(prepared.tool_parser(), [(text, True)])
-        assert (thought, content) == ("A {lamp}?" if thinks else "", "")
+        rendered = Chat(template, HELLO, TOOLS, list(SCHEMAS), variables={"think": thinks}).render(
+            BASE
+        )
+        text = any_output(rendered, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
+        reasoning, text = rendered.new_parser().reasoning.feed(text, last=True)
+        content, calls = read_calls(rendered.new_parser().tools, [(text, True)])
+        assert (reasoning, content) == ("A {lamp}?" if thinks else "", "")
         counts.add(len(calls))
         for name, arguments in calls:
             names.add(name)
@@ -197,8 +202,8 @@ def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind
 
 def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
-    prepared = PreparedTurn(Turn(HELLO, TOOLS, answer_format=from_regex("yes")), template)
-    starts = {any_output(prepared, tokenizer, seed)[:11] for seed in range(12)}
+    rendered = Chat(template, HELLO, TOOLS, output_format=from_regex("yes")).render(BASE)
+    starts = {any_output(rendered, tokenizer, seed)[:11] for seed in range(12)}
     assert starts == {"yes", "<tool_call>"}
 
 
@@ -224,23 +229,25 @@ def test_calls_and_results_reach_the_prompt(tmp_path, family, written):
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "12 kg", "tool_call_id": "call_1"},
     ]
-    text = PreparedTurn(Turn(history), template).text
+    text = Chat(template, history).render(BASE).prompt.text
     assert written in text
     assert ("call_1" in text) == (family == "hermes")  # Mistral's ids have nine characters
 
 
-def test_thinking_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
+def test_reasoning_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TOOL_TEMPLATES["hermes"])
-    turn = Turn(HELLO, answer_format=from_regex("yes"), variables={"enable_thinking": True})
-    text = any_output(PreparedTurn(turn, template), tokenizer, 0, "<think>Hm.</think>")
+    chat = Chat(
+        template, HELLO, output_format=from_regex("yes"), variables={"enable_thinking": True}
+    )
+    text = any_output(chat.render(BASE), tokenizer, 0, "<think>Hm.</think>")
     assert ReasoningParser(opened=False).feed(text, last=True) == ("Hm.", "yes")
 
 
-def test_choosing_a_tool_never_waits_for_thinking(tmp_path):
+def test_choosing_a_tool_never_waits_for_reasoning(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TEMPLATE + "<think>")
-    prepared = PreparedTurn(Turn(HELLO, TOOLS[:1]), template)
-    assert prepared.text.rstrip().endswith("</think>")
-    answers = {any_output(prepared, tokenizer, seed) for seed in range(12)}
+    rendered = Chat(template, HELLO, TOOLS[:1]).render(BASE)
+    assert rendered.prompt.text.rstrip().endswith("</think>")
+    answers = {any_output(rendered, tokenizer, seed) for seed in range(12)}
     assert answers == {'{"name": "set_lamp"', '{"name": "no_tool"'}
 
 
@@ -248,9 +255,7 @@ def test_a_tool_that_lists_no_properties_may_take_any(tmp_path):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TEMPLATE)
     tool = {"function": {"name": "f", "parameters": {"type": "object"}}}
     call = '{"name": "f", "parameters": {"a": 1}}'
-    assert (
-        any_output(PreparedTurn(Turn(HELLO, [tool], ["f"]), template), tokenizer, 0, call) == call
-    )
+    assert any_output(Chat(template, HELLO, [tool], ["f"]).render(BASE), tokenizer, 0, call) == call
 
 
 LABELS = [f"label {number}" for number in range(5000)]
@@ -300,6 +305,6 @@ LABELS = [f"label {number}" for number in range(5000)]
 )
 def test_formats_as_people_write_them_are_enforced(tmp_path, part, fits):
     tokenizer, template = load(tmp_path, tiny_tokenizers.TEMPLATE)
-    prepared = PreparedTurn(Turn(HELLO, answer_format=part), template)
+    rendered = Chat(template, HELLO, output_format=part).render(BASE)
     for seed in range(4):
-        assert fits(any_output(prepared, tokenizer, seed))
+        assert fits(any_output(rendered, tokenizer, seed))

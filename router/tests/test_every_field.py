@@ -9,7 +9,9 @@ from openai.types.chat import completion_create_params as chat_create_params
 from pydantic import AliasChoices
 from typing_extensions import is_typeddict
 
+from outrider_router.api.grammar_fields import NO_EFFECT_IN_JSON_SCHEMA, OutputFormat
 from outrider_router.api.openai import field_tables as tables
+from outrider_router.api.openai.base_body import StreamOptions
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.completions import CompletionBody
 from outrider_router.api.openai.messages import (
@@ -19,10 +21,8 @@ from outrider_router.api.openai.messages import (
     Message,
     ToolCall,
 )
-from outrider_router.api.openai.request import StreamOptions
 from outrider_router.api.openai.structured_outputs import StructuredOutputs
 from outrider_router.api.openai.tools import Function, Tool
-from outrider_router.api.output_format import OutputFormat
 from servers import parse_events
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -85,7 +85,7 @@ NESTED = {
     "stream_options": fields_of(StreamOptions, tables.NO_EFFECT_IN_STREAM_OPTIONS),
     "structured_outputs": fields_of(StructuredOutputs),
     # These are matched by hand.
-    "response_format.json_schema": ({"schema"}, tables.NO_EFFECT_IN_JSON_SCHEMA),
+    "response_format.json_schema": ({"schema"}, NO_EFFECT_IN_JSON_SCHEMA),
     "function_call": ({"name"}, ()),
     "tool_choice": ({"type", "function", "allowed_tools"}, {"custom"}),
     "tool_choice.function": ({"name"}, ()),

@@ -10,7 +10,7 @@ import pytest
 import uvicorn
 from starlette.responses import Response, StreamingResponse
 
-from outrider_router.api.middleware.http_protocol import guarded_protocol
+from outrider_router.api.library_overrides import guarded_protocol
 from outrider_router.api.middleware.request_context import RequestContextMiddleware
 from outrider_router.telemetry.spans import SpanSettings
 from servers import wait_until
@@ -28,7 +28,7 @@ async def answer(scope, receive, send):
 def address():
     """The router's HTTP layer, with a client timeout and a keep-alive time of one second."""
     config = uvicorn.Config(
-        RequestContextMiddleware(answer, SpanSettings()),
+        RequestContextMiddleware(answer, SpanSettings(), {}),
         http=guarded_protocol(1),
         timeout_keep_alive=1,
         ws="none",

@@ -9,12 +9,15 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
+from outrider_proto import generate_pb2 as pb
+from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.chat.template import ChatTemplate
-from outrider_router.inputs.chat.turn import PreparedTurn, Turn
+from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs.detokenizer import Detokenizer
 from tiny_tokenizers import EOS
 
+BASE = GenerateRequest([], pb.Sampling())
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {
     "type": "object",
@@ -37,7 +40,7 @@ GOOD, BAD, LAX = ("set_lamp", '{"on": true}'), ("set_lamp", '{"on": 1}'), ("lax"
 
 
 class Family:
-    """A template and a tokenizer, with the grammar of a turn under `auto`."""
+    """A template and a tokenizer, with the grammar of a chat under `auto`."""
 
     def __init__(self, folder, name, kind):
         source = tiny_tokenizers.TOOL_TEMPLATES[name]
@@ -48,8 +51,8 @@ class Family:
         self._matchers = {}
         self.plain = tiny_tokenizers.byte_level()
 
-    def prepare(self, **fields):
-        return PreparedTurn(Turn(HELLO, TOOLS, strict_tools={"set_lamp"}, **fields), self.template)
+    def render(self, **fields):
+        return Chat(self.template, HELLO, TOOLS, strict_tools={"set_lamp"}, **fields).render(BASE)
 
     def calls(self, *calls):
         start, one, separator, end = CALLS[self.name]
@@ -63,7 +66,7 @@ class Family:
 
     def allows(self, text, spelled=False, **fields):
         if str(fields) not in self._matchers:
-            grammar = self.prepare(**fields).grammar
+            grammar = self.render(**fields).request.sampling.grammar
             self._matchers[str(fields)] = LLMatcher(self.guided, grammar, log_level=0)
         matcher = self._matchers[str(fields)].deep_copy()
         assert not matcher.is_error(), matcher.get_error()
@@ -72,7 +75,7 @@ class Family:
             for token in [*self.ids(text, spelled), EOS]
         )
 
-    def read(self, prepared, ids, stops=(), **options):
+    def read(self, rendered, ids, stops=(), **options):
         """The content and the calls that a client would get."""
         output = Detokenizer(
             self.tokenizer.vocabulary,
@@ -80,8 +83,8 @@ class Family:
             eos_ids={EOS},
             stops=stops,
             keep_stop=False,
-            visible_ids=prepared.visible_ids,
-            call_splitter=prepared.call_splitter(),
+            visible_ids=rendered.request.visible_ids,
+            call_splitter=rendered.request.new_call_splitter(),
             **options,
         )
         text = ""
@@ -90,8 +93,8 @@ class Family:
             if token.finish:
                 break
         content, calls = "", []
-        answer = prepared.splitter().feed(text, last=True)[1]
-        for item in prepared.tool_parser().feed(answer, last=True):
+        answer = rendered.new_parser().reasoning.feed(text, last=True)[1]
+        for item in rendered.new_parser().tools.feed(answer, last=True):
             if isinstance(item, str):
                 content += item
             elif item.name:
@@ -127,7 +130,7 @@ def test_a_call_must_fit_if_its_tool_is_strict(family, before):
     assert family.allows(before + family.calls(BAD), spelled=True) == is_text
 
 
-def test_thinking_that_the_prompt_opens_is_free(family):
+def test_reasoning_that_the_prompt_opens_is_free(family):
     options = {"variables": {"think": True}}
     assert family.allows('Or {"name": "lax"}?</think>\n\n' + family.calls(GOOD), **options)
     assert family.allows("Hm.</think>No.", **options)
@@ -150,12 +153,12 @@ def test_llama_may_spell_a_call_its_other_ways(tmp_path):
 
 
 def test_any_way_on_from_the_start_of_a_call_fits(family):
-    prepared = family.prepare(parallel_calls=False)
+    rendered = family.render(parallel_calls=False)
     start = family.ids(family.calls(GOOD).partition("set_lamp")[0] + "set_lamp")
     start += family.ids('"') if family.name != "mistral with args" else []
     for seed in range(4):
         matcher, draw, ids = (
-            LLMatcher(family.guided, prepared.grammar),
+            LLMatcher(family.guided, rendered.request.sampling.grammar),
             random.Random(seed),
             [*start],
         )
@@ -164,25 +167,25 @@ def test_any_way_on_from_the_start_of_a_call_fits(family):
             (allowed,) = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()
             ids.append(int(draw.choice(allowed)))
             assert matcher.consume_token(ids[-1])
-        content, ((name, arguments),) = family.read(prepared, ids)
+        content, ((name, arguments),) = family.read(rendered, ids)
         assert (content, name) == ("", "set_lamp")
         jsonschema.validate(json.loads(arguments), SCHEMA)
 
 
 @pytest.mark.parametrize("stop", ["true", '"', "_", "\n"])
 def test_a_stop_string_ends_text_but_not_a_call(family, stop):
-    prepared = family.prepare()
+    rendered = family.render()
     call = [*family.ids(family.calls(GOOD)), EOS]
-    assert family.read(prepared, call, [stop]) == ("", [GOOD])
-    assert family.read(prepared, call, [stop], min_tokens=3) == ("", [GOOD])
-    assert family.read(prepared, family.ids(f"So{stop}x") + call, [stop]) == ("So", [])
+    assert family.read(rendered, call, [stop]) == ("", [GOOD])
+    assert family.read(rendered, call, [stop], min_tokens=3) == ("", [GOOD])
+    assert family.read(rendered, family.ids(f"So{stop}x") + call, [stop]) == ("So", [])
 
 
 def test_a_stop_string_counts_in_what_only_looked_like_a_call(family):
     ids = [*family.ids('{"name": "Ann"} <tool'), EOS]
-    assert family.read(family.prepare(), ids, ["Ann"]) == ('{"name": "', [])
-    assert family.read(family.prepare(), ids, ["too"]) == ('{"name": "Ann"} <', [])
+    assert family.read(family.render(), ids, ["Ann"]) == ('{"name": "', [])
+    assert family.read(family.render(), ids, ["too"]) == ('{"name": "Ann"} <', [])
 
 
 def test_without_a_strict_tool_there_is_no_grammar(family):
-    assert PreparedTurn(Turn(HELLO, TOOLS), family.template).grammar == ""
+    assert Chat(family.template, HELLO, TOOLS).render(BASE).request.sampling.grammar == ""

@@ -1,1 +1,5 @@
-"""The HTTP dialects: thin translations to and from `GenerateRequest` and `CompletionOutput`."""
+"""The HTTP API. Each dialect has a folder, and this one holds what they share.
+
+A dialect translates its bodies to a `GenerateRequest`, and formats the `RequestOutput`. To add one,
+give it a `routes.py` like `tgi/routes.py`, and list that in `DIALECTS` in `app.py`.
+"""

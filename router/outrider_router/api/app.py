@@ -1,43 +1,37 @@
-"""The application: the model's routes, the probes, and the pages that describe the server."""
+"""The application: each dialect's routes, and the middleware and HTTP server in front of them."""
 
-from importlib import resources
-from typing import Any
+import os
 
-from fastapi import APIRouter, FastAPI, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+import uvicorn
+from fastapi import FastAPI
 
+from outrider_router.api.admin import routes as admin
 from outrider_router.api.admin.info import ServerInfo
-from outrider_router.api.admin.models import listing_routes
-from outrider_router.api.admin.profiling import profiling_routes
 from outrider_router.api.app_state import AppState
 from outrider_router.api.body_reader import BodyReader
-from outrider_router.api.error_responses import handle_failures
-from outrider_router.api.middleware.authentication import OPENAPI_PATH
-from outrider_router.api.middleware.readiness import HEALTH_PATHS, unhealthy
-from outrider_router.api.routes import model_routes
+from outrider_router.api.error_responses import add_error_handlers
+from outrider_router.api.library_overrides import AppWithKey, HttpServer, guarded_protocol
+from outrider_router.api.middleware.authentication import OPENAPI_PATH, ApiKeyMiddleware
+from outrider_router.api.middleware.cors import OriginMiddleware
+from outrider_router.api.middleware.readiness import ReadinessMiddleware
+from outrider_router.api.middleware.request_context import RequestContextMiddleware
+from outrider_router.api.openai import routes as openai
+from outrider_router.api.platforms import routes as platforms
+from outrider_router.api.tgi import routes as tgi
 from outrider_router.engine.client import EngineClient
-from outrider_router.telemetry import metrics
+from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime import __version__
-from outrider_runtime.status import Status
+from outrider_runtime.config import ServerConfig
 
-_PLAYGROUND_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; "
-    "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
-)
-
-
-class _AppWithKey(FastAPI):
-    """Its OpenAPI file names the bearer token, so that /docs has an Authorize button."""
-
-    def openapi(self) -> dict[str, Any]:
-        schema = super().openapi()
-        schema["components"]["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
-        return schema | {"security": [{"api_key": []}]}
+# Each has `create_router(app_state)`, and `HANDLERS`, which names its routes' spans.
+DIALECTS = (tgi, openai, platforms)
+SECONDS_TO_SEND_ERRORS = 2  # after the drain
 
 
 def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> FastAPI:
-    """The key and the origin are checked in front of it, in `lifetime.py`."""
-    app = (_AppWithKey if app_state.config.server.api_key else FastAPI)(
+    """The API key and the origin are checked in front of it: see `create_http_server`."""
+    config = app_state.config.server
+    app = (AppWithKey if config.api_key else FastAPI)(
         title="Outrider",
         version=__version__,
         openapi_url=OPENAPI_PATH,
@@ -45,57 +39,32 @@ def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> 
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.bodies = BodyReader(
-        app_state.config.server.payload_limit, app_state.config.server.client_timeout
-    )
-    handle_failures(app)
-    app.include_router(model_routes(app_state))
-    app.include_router(profiling_routes(client.profile))
-    app.include_router(_probes(app_state, client))
-    app.include_router(listing_routes(app_state.model_id, client.adapters))
-    app.include_router(_about_routes(about))
+    app.state.bodies = BodyReader(config.payload_limit, config.client_timeout)
+    add_error_handlers(app)
+    for dialect in DIALECTS:
+        app.include_router(dialect.create_router(app_state))
+    app.include_router(admin.create_router(app_state, about, client))
     return app
 
 
-def _probes(app_state: AppState, client: EngineClient) -> APIRouter:
-    routes = APIRouter(tags=["Server"])
-
-    def is_ready() -> bool:
-        return client.is_ready and app_state.engine.closed_because is None
-
-    async def health() -> Response:
-        """200 while requests can be served, however busy. 503 while the model loads."""
-        if is_ready():
-            return Response()
-        return unhealthy(Status("draining" if app_state.engine.closed_because else "restarting"))
-
-    async def live() -> Response:
-        """200 from the start, and while shards restart."""
-        return Response()
-
-    for path, probe in (dict.fromkeys(HEALTH_PATHS, health) | {"/live": live}).items():
-        listed = path in ("/health", "/ping", "/live")
-        routes.get(path, response_class=Response, include_in_schema=listed)(probe)
-        routes.head(path, include_in_schema=False)(probe)
-
-    @routes.get("/metrics", response_class=PlainTextResponse)
-    async def prometheus() -> Response:
-        text = await client.exposition(is_ready())
-        return PlainTextResponse(text, media_type=metrics.MEDIA_TYPE)
-
-    return routes
-
-
-def _about_routes(about: ServerInfo) -> APIRouter:
-    routes = APIRouter(tags=["Server"])
-    page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
-
-    @routes.get("/info")
-    async def info() -> ServerInfo:
-        return about
-
-    @routes.get("/playground", include_in_schema=False)
-    async def playground() -> Response:
-        return HTMLResponse(page, headers={"content-security-policy": _PLAYGROUND_POLICY})
-
-    return routes
+def create_http_server(
+    readiness: ReadinessMiddleware, config: ServerConfig, spans: SpanSettings
+) -> HttpServer:
+    """It can serve while the model loads: `readiness` is given the application later."""
+    handlers = {key: value for one in (*DIALECTS, admin) for key, value in one.HANDLERS.items()}
+    if os.environ.get("AIP_PREDICT_ROUTE", ""):
+        handlers.setdefault(
+            ("POST", os.environ.get("AIP_PREDICT_ROUTE", "")), handlers["POST", "/vertex"]
+        )
+    app = ApiKeyMiddleware(readiness, config) if config.api_key else readiness
+    http_config = uvicorn.Config(
+        RequestContextMiddleware(OriginMiddleware(app, config), spans, handlers),
+        http=guarded_protocol(config.client_timeout),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
+        timeout_graceful_shutdown=config.graceful_termination_timeout + SECONDS_TO_SEND_ERRORS,
+    )
+    return HttpServer(http_config)

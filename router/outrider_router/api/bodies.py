@@ -1,12 +1,11 @@
 """The rules that hold for all request bodies."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from outrider_router.api.openai.field_tables import Refusal
 from outrider_router.errors import InvalidRequestError
 
 _MAX_NESTING = 100
@@ -55,13 +54,20 @@ def _whole(value: Any) -> Any:
     )
 
 
+class Unsupported(NamedTuple):
+    """Why a field is refused, unless it has one of the `neutral` values, which ask for nothing."""
+
+    reason: str
+    neutral: tuple[object, ...] = ()
+
+
 class Body(BaseModel):
     """Null means unset, and unknown keys are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     # Keys of the dialect that would change the answer, and that we lack.
-    unsupported: ClassVar[Mapping[str, Refusal]] = {}
+    unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -14,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 from outrider_router.api.bodies import parse_json
+from outrider_router.api.library_overrides import ValidatedRequest
 from outrider_router.errors import ClientGoneError, OverloadedError, UnavailableError
 from outrider_router.inputs.thread_pool import body_bytes
 
@@ -96,16 +97,6 @@ class BodyReader:
                     timeout.reschedule(min(paced, now()) + self._grace_seconds)
 
 
-class _ValidatedRequest(Request):
-    validated: Any = None
-
-    async def body(self) -> bytes:
-        return b"{}"  # FastAPI asks for the JSON only of a body that is not empty
-
-    async def json(self) -> Any:
-        return self.validated
-
-
 class JsonRoute(APIRoute):
     """Validates the endpoint's `body` before FastAPI would, so that a large one takes a thread."""
 
@@ -122,7 +113,7 @@ class JsonRoute(APIRoute):
                 raise HTTPException(400, _why_unreadable(content, error)) from None
 
         async def handle_json(plain: Request) -> Response:
-            request = _ValidatedRequest(plain.scope, plain.receive)
+            request = ValidatedRequest(plain.scope, plain.receive)
             request.validated = await plain.app.state.bodies.read(plain, validate)
             return await handle(request)
 

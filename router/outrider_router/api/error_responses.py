@@ -41,7 +41,7 @@ _HEADERS = {
 }
 
 
-def describe_failure(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
+def describe_error(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body, in the dialect of the route at `path`."""
     kind = _KINDS.get(type(error), _KINDS[errors.InvalidRequestError])
     message, field = str(error), None
@@ -82,21 +82,21 @@ def _cause(error: Exception) -> str:
     return redact(str(error))
 
 
-def failure_event(path: str, error: Exception) -> dict[str, Any]:
+def error_event(path: str, error: Exception) -> dict[str, Any]:
     """The end of a stream that has begun."""
     current_request_context().note_failure(error, _cause(error))
-    return describe_failure(path, error)[1]
+    return describe_error(path, error)[1]
 
 
-def failure_response(path: str, error: Exception) -> JSONResponse:
+def error_response(path: str, error: Exception) -> JSONResponse:
     current_request_context().note_failure(error, _cause(error))
-    status, body = describe_failure(path, error)
+    status, body = describe_error(path, error)
     return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
 
 
-def handle_failures(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
-        return failure_response(request.scope["path"], error)
+        return error_response(request.scope["path"], error)
 
     for kind in (errors.RequestError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, respond)

@@ -1,17 +1,17 @@
-"""Runs a query and sends its answer, for as long as the client is there."""
+"""Runs a `GenerateRequest` and sends its output, whole or as a stream, until the client leaves."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from outrider_router.api.app_state import AppState
-from outrider_router.api.error_responses import failure_event
+from outrider_router.api.error_responses import error_event
 from outrider_router.api.sse import EventStream
 from outrider_router.api.timing_headers import opening_headers, timing_headers
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
@@ -23,38 +23,33 @@ _Result = TypeVar("_Result")
 _encode = msgspec.json.Encoder().encode
 
 
-class Format(Protocol):
-    """One request's answer in a dialect."""
+class ResponseFormatter(Protocol):
+    """Writes one request's output in a dialect."""
 
-    def whole(self, answer: RequestOutput) -> object:
-        """Called off the event loop."""
+    def full_response(self, output: RequestOutput) -> object:
+        """The body of a response that is not streamed. Called off the event loop."""
 
-    def prepare(self, generation: CompletionOutput) -> None:
+    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
         """Called off the event loop, before a choice's first events, if its prompt is scored."""
 
-    def events(self, generation: CompletionOutput, token: Token) -> Iterable[object]:
+    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterable[object]:
         """Called for each token in turn."""
 
-    def last_events(self, answer: RequestOutput) -> Iterable[object]: ...
-
-
-class Job(NamedTuple):
-    query: GenerateRequest
-    form: Format
-    stream: bool
+    def final_events(self, output: RequestOutput) -> Iterable[object]:
+        """Those that end the stream."""
 
 
 def json_response(content: object, headers: dict[str, str] | None = None) -> Response:
     return Response(_encode(content), headers=headers, media_type="application/json")
 
 
-def _listed_tokens(answer: RequestOutput) -> int:
-    """How many an answer may list, the alternatives included."""
+def _listed_tokens(output: RequestOutput) -> int:
+    """How many tokens the response may list, the top logprobs included."""
     count = 0
-    for generation in answer.generations:
-        top = generation.tokens[0].top if generation.tokens else None
+    for completion in output.generations:
+        top = completion.tokens[0].top if completion.tokens else None
         width = 1 + (len(top.token_ids) if top else 0)
-        count += width * (len(generation.tokens) + len(generation.prompt_logprobs))
+        count += width * (len(completion.tokens) + len(completion.prompt_logprobs))
     return count
 
 
@@ -65,7 +60,7 @@ def _with_choices_encoded(content: object) -> object:
     return content
 
 
-async def attended(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Result:
+async def cancel_on_disconnect(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Result:
     """Cancel `work` if the client leaves. The request's body must have been read."""
 
     async def disconnect() -> None:
@@ -86,59 +81,68 @@ async def attended(receive: Receive, work: Coroutine[Any, Any, _Result]) -> _Res
         del working  # its error's traceback holds this frame
 
 
-class Reply(Response):
-    """The status waits for the first token, so that any error before it gets its own."""
+class GenerationResponse(Response):
+    """Generates as it is sent. The status waits for the first token, so an early error sets it."""
 
-    def __init__(self, app_state: AppState, job: Job) -> None:
+    def __init__(
+        self,
+        app_state: AppState,
+        request: GenerateRequest,
+        formatter: ResponseFormatter,
+        *,
+        stream: bool,
+    ) -> None:
         super().__init__()
-        self._app_state = app_state
-        self._job = job
+        self._app_state, self._request, self._formatter = app_state, request, formatter
+        self._is_stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientGoneError):
-            if self._job.stream:
-                await attended(receive, self._stream(scope["path"], send))
+            if self._is_stream:
+                await cancel_on_disconnect(receive, self._stream(scope["path"], send))
             else:
-                response = await attended(receive, self._whole())
+                response = await cancel_on_disconnect(receive, self._complete())
                 await response(scope, receive, send)
 
-    async def _whole(self) -> Response:
-        engine, (query, form, _) = self._app_state.engine, self._job
-        answer = await engine.complete(query)
-        headers = opening_headers(self._app_state, query) | timing_headers(query, answer)
+    async def _complete(self) -> Response:
+        engine, request, formatter = self._app_state.engine, self._request, self._formatter
+        output = await engine.complete(request)
+        headers = opening_headers(self._app_state, request) | timing_headers(request, output)
         return await engine.in_thread(
-            lambda: json_response(_with_choices_encoded(form.whole(answer)), headers),
-            _listed_tokens(answer),
+            lambda: json_response(_with_choices_encoded(formatter.full_response(output)), headers),
+            _listed_tokens(output),
             may_refuse=False,
         )
 
     async def _stream(self, path: str, send: Send) -> None:
-        engine, (query, form, _) = self._app_state.engine, self._job
-        async with engine.generate(query) as answer:
-            tokens = await answer.output_queue.take()
+        engine, request, formatter = self._app_state.engine, self._request, self._formatter
+        async with engine.generate(request) as output:
+            tokens = await output.output_queue.take()
             stream = EventStream(send, self._app_state.config.server.stream_keep_alive)
-            unfinished = len(answer.generations)
-            unprepared = set(range(unfinished)) if query.score_prompt else set()
+            unfinished = len(output.generations)
+            unprepared = set(range(unfinished)) if request.score_prompt else set()
             try:
-                await stream.open(opening_headers(self._app_state, query))
+                await stream.open(opening_headers(self._app_state, request))
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
                     events: list[object] = []
                     for index, token in tokens:
                         if index in unprepared:
                             unprepared.remove(index)
-                            work = partial(form.prepare, answer.generations[index])
+                            work = partial(
+                                formatter.prepare_prompt_report, output.generations[index]
+                            )
                             await engine.in_thread(work, may_refuse=False)
-                        events += form.events(answer.generations[index], token)
+                        events += formatter.stream_events(output.generations[index], token)
                         unfinished -= token.finish is not None
                     if not unfinished:
                         break
                     if events:
                         await stream.write(events)
-                    tokens = await answer.output_queue.take()
-                events += form.last_events(answer)
+                    tokens = await output.output_queue.take()
+                events += formatter.final_events(output)
             except RequestError as error:
-                events = [failure_event(path, error)]
+                events = [error_event(path, error)]
             finally:
                 stream.stop_keeping_alive()
         await stream.write(events, more=False)

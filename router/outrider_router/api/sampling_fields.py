@@ -44,7 +44,7 @@ class SamplingFields(SaltedBody):
     stop: Annotated[list[Phrase], Field(max_length=1024), BeforeValidator(_listed)] = []  # noqa: RUF012
     adapter_id: str | None = Field(default=None, max_length=1024)
 
-    def _query(
+    def _base_request(
         self, prompts: list[Prompt], temperature: float, config: OutriderConfig
     ) -> GenerateRequest:
         """With these fields filled in. The dialect adds its own, and its frequency penalty."""

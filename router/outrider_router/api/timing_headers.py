@@ -5,16 +5,19 @@ from outrider_router.engine.request_output import RequestOutput
 from outrider_router.inputs.generate_request import GenerateRequest
 
 
-def opening_headers(app_state: AppState, query: GenerateRequest) -> dict[str, str]:
+def opening_headers(app_state: AppState, request: GenerateRequest) -> dict[str, str]:
     """Those that a stream has too."""
-    return {"x-compute-type": app_state.compute_type, "x-compute-characters": str(query.characters)}
+    return {
+        "x-compute-type": app_state.compute_type,
+        "x-compute-characters": str(request.characters),
+    }
 
 
-def timing_headers(query: GenerateRequest, answer: RequestOutput) -> dict[str, str]:
-    firsts, times = answer.generations[:: query.choices], answer.times()
+def timing_headers(request: GenerateRequest, output: RequestOutput) -> dict[str, str]:
+    firsts, times = output.generations[:: request.choices], output.times()
     values = {
-        "x-prompt-tokens": sum(len(generation.choice.prompt_ids) for generation in firsts),
-        "x-generated-tokens": answer.generated_tokens,
+        "x-prompt-tokens": sum(len(completion.choice.prompt_ids) for completion in firsts),
+        "x-generated-tokens": output.generated_tokens,
         **{f"x-{name.replace('_', '-')}": time * 1000 for name, time in times._asdict().items()},
     }
     whole = {name: str(int(value)) for name, value in values.items()}

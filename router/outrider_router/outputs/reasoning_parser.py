@@ -2,7 +2,7 @@
 
 from outrider_router.outputs.stop_strings import open_match
 
-OPEN, CLOSE = "<think>", "</think>"
+THINK_START, THINK_END = "<think>", "</think>"
 
 
 def take_until(text: str, marker: str, *, last: bool) -> tuple[str, str, bool]:
@@ -35,18 +35,18 @@ class ReasoningParser:
         text, self._held, thought = self._held + piece, "", ""
         if self._thinking is None:
             start = text.lstrip()
-            if len(start) < len(OPEN) and OPEN.startswith(start) and not last:
+            if len(start) < len(THINK_START) and THINK_START.startswith(start) and not last:
                 self._held = text
                 return "", ""
-            self._thinking = self._trimming = start.startswith(OPEN)
-            text = start.removeprefix(OPEN) if self._thinking else text
+            self._thinking = self._trimming = start.startswith(THINK_START)
+            text = start.removeprefix(THINK_START) if self._thinking else text
         if self._thinking:
-            thought, text, closed = take_until(text, CLOSE, last=last)
+            thought, text, closed = take_until(text, THINK_END, last=last)
             thought = self._trimmed(thought)
             if not closed:
                 self._held = text
                 return thought, ""
-            text = text.partition(CLOSE)[2]
+            text = text.partition(THINK_END)[2]
             self._thinking, self._trimming = False, True
         return thought, self._trimmed(text)
 

@@ -6,17 +6,13 @@ import logging
 import shlex
 import signal
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import click
-import uvicorn
 
-from outrider_router.api.middleware.authentication import ApiKeyMiddleware
-from outrider_router.api.middleware.cors import OriginMiddleware, OriginPolicy
-from outrider_router.api.middleware.http_protocol import guarded_protocol
+from outrider_router.api.app import SECONDS_TO_SEND_ERRORS, create_http_server
+from outrider_router.api.library_overrides import HttpServer
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
-from outrider_router.api.middleware.request_context import RequestContextMiddleware
 from outrider_router.server.builder import Frontend
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry.redaction import source_literals
@@ -28,7 +24,6 @@ from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.status import StartupStatus
 from outrider_runtime.tasks import first_of
 
-_SECONDS_TO_SEND_ERRORS = 2
 _SHUTTING_DOWN = "the server is shutting down"
 
 log = logging.getLogger(__name__)
@@ -42,22 +37,6 @@ class Running(NamedTuple):
     on_ready: Callable[[], None]
 
 
-class _HttpServer(uvicorn.Server):
-    def __init__(self, http_config: uvicorn.Config) -> None:
-        super().__init__(http_config)
-        self.stopping = asyncio.Event()
-
-    async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, to see whether it should stop."""
-        while not self.stopping.is_set():
-            await self.on_tick(0)  # renews the Date header
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.stopping.wait(), 1)
-
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # uvicorn's handler would cut streams off with no last event
-
-
 async def serve(
     listener: Listener,
     start: Callable[[], Coroutine[Any, Any, Running]],
@@ -67,8 +46,8 @@ async def serve(
 ) -> None:
     """Until a signal has come and requests have drained, or until the shards are lost for good."""
     source_literals()  # now, as the shards load, so that no refusal waits for it
-    readiness, heartbeat = ReadinessMiddleware(status), Heartbeat()
-    http = _http_server(readiness, config, spans)
+    readiness, heartbeat = ReadinessMiddleware(status, config.server), Heartbeat()
+    http = create_http_server(readiness, config.server, spans)
     serving = asyncio.create_task(http.serve([listener.socket]))
     stopping = until_signalled()
     starting = asyncio.create_task(start())
@@ -102,30 +81,11 @@ async def serve(
         starting.cancel()
         readiness.close(_SHUTTING_DOWN)
         http.stopping.set()
-        await asyncio.wait([serving], timeout=_SECONDS_TO_SEND_ERRORS)
+        await asyncio.wait([serving], timeout=SECONDS_TO_SEND_ERRORS)
         beating.cancel()
 
 
-def _http_server(
-    readiness: ReadinessMiddleware, config: OutriderConfig, spans: SpanSettings
-) -> _HttpServer:
-    app = ApiKeyMiddleware(readiness, config.server.api_key) if config.server.api_key else readiness
-    origins = OriginPolicy(config.server.cors_allow_origin, config.server.hostname)
-    http_config = uvicorn.Config(
-        RequestContextMiddleware(OriginMiddleware(app, origins), spans),
-        http=guarded_protocol(config.server.client_timeout),
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
-        timeout_graceful_shutdown=config.server.graceful_termination_timeout
-        + _SECONDS_TO_SEND_ERRORS,
-    )
-    return _HttpServer(http_config)
-
-
-def _drain(http: _HttpServer, frontend: Frontend, config: OutriderConfig) -> None:
+def _drain(http: HttpServer, frontend: Frontend, config: OutriderConfig) -> None:
     seconds = config.server.graceful_termination_timeout
     log.info("stopping: open requests have %d s to finish", seconds)
     http.stopping.set()

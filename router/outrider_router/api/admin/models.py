@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from outrider_router.api.bodies import Body
 from outrider_router.api.body_reader import JsonRoute
-from outrider_router.api.response_schemas import answers
+from outrider_router.api.openapi import documented_responses
 from outrider_router.engine.lora_registry import AdapterNames
 
 
@@ -51,13 +51,13 @@ def listing_routes(model_id: str, adapters: AdapterNames) -> APIRouter:
         """On a server without adapters, any name means the served model."""
         return card(adapters.name_for(name))
 
-    @changing.post("/v1/load_lora_adapter", responses=answers(ModelCard))
+    @changing.post("/v1/load_lora_adapter", responses=documented_responses(ModelCard))
     async def load_adapter(body: LoadBody) -> ModelCard:
         """Needs `--runtime-adapters`."""
         await adapters.load(body.lora_name, body.lora_path, may_replace=body.load_inplace)
         return card(body.lora_name)
 
-    @changing.post("/v1/unload_lora_adapter", responses=answers(ModelCard))
+    @changing.post("/v1/unload_lora_adapter", responses=documented_responses(ModelCard))
     async def unload_adapter(body: UnloadBody) -> ModelCard:
         """Requests that already use it go on to their end."""
         await adapters.unload(body.lora_name)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from outrider_router.api.bodies import Body
 from outrider_router.api.body_reader import JsonRoute
-from outrider_router.api.response_schemas import answers
+from outrider_router.api.openapi import documented_responses
 from outrider_router.errors import UnavailableError
 
 Profile = Callable[[float], Awaitable[list[str]]]
@@ -25,7 +25,7 @@ class Traces(BaseModel):
 def profiling_routes(record: Profile) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute, tags=["Server"])
 
-    @routes.post("/profile", responses=answers(Traces))
+    @routes.post("/profile", responses=documented_responses(Traces))
     async def profile(body: ProfileBody) -> Traces:
         """Record the next seconds with torch's profiler. Needs `--profile-dir`."""
         try:

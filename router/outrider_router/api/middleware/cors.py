@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from outrider_router.api.error_responses import failure_response
+from outrider_router.api.error_responses import error_response
 from outrider_router.api.middleware.authentication import is_public
 from outrider_router.errors import ForbiddenError
+from outrider_runtime.config import ServerConfig
 
 # Electron, Tauri, Capacitor and VS Code. No web page can have such an origin.
 _DESKTOP_SCHEMES = ("app", "tauri", "capacitor", "vscode-file", "vscode-webview")
@@ -44,14 +45,14 @@ class OriginPolicy:
 
 
 class OriginMiddleware:
-    """Refuses other pages' requests with 403: CORS alone would only hide the answer from them."""
+    """Refuses other pages' requests with 403: CORS alone would only hide the response from them."""
 
-    def __init__(self, app: ASGIApp, policy: OriginPolicy) -> None:
-        self._app = app
-        self._policy = policy
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        self._app, self._config = app, config
+        self._policy = OriginPolicy(config.cors_allow_origin, config.hostname)
         self._with_cors = CORSMiddleware(
             app,
-            allow_origins=["*"] if policy.allows_all else [],
+            allow_origins=["*"] if self._policy.allows_all else [],
             allow_origin_regex=".*",  # it sees only those that the policy allows
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
@@ -61,16 +62,20 @@ class OriginMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         if b"origin" in headers:
-            answer: ASGIApp = self._with_cors
+            responder: ASGIApp = self._with_cors
             pages = [_text(headers, b"origin")]
-        elif scope["method"] != "POST" and not is_public(scope) and _is_from_browser(headers):
-            answer, pages = self._app, _possible_pages(headers)
+        elif (
+            scope["method"] != "POST"
+            and _is_from_browser(headers)
+            and not is_public(scope, self._config)
+        ):
+            responder, pages = self._app, _possible_pages(headers)
         else:
             await self._app(scope, receive, send)
             return
         if not any(self._policy.allows(page, _text(headers, b"host")) for page in pages):
-            answer = failure_response(scope["path"], _refusal(pages[0]))
-        await answer(scope, receive, send)
+            responder = error_response(scope["path"], _refusal(pages[0]))
+        await responder(scope, receive, send)
 
 
 def _refusal(origin: str) -> ForbiddenError:

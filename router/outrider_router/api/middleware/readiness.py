@@ -7,13 +7,17 @@ from contextlib import suppress
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from outrider_router.api.error_responses import failure_response
+from outrider_router.api.error_responses import error_response
 from outrider_router.errors import UnavailableError
 from outrider_router.telemetry import metrics
+from outrider_runtime.config import ServerConfig
 from outrider_runtime.status import StartupStatus, Status
 
-HEALTH_PATHS = ("/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/")
-_PATIENCE_SECONDS = 5  # enough for a router's restart, which clients then do not notice
+_MAX_WAIT_SECONDS = 5  # enough for a router's restart, which clients then do not notice
+
+
+def health_paths(config: ServerConfig) -> tuple[str, ...]:
+    return "/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/"
 
 
 def unhealthy(status: Status) -> Response:
@@ -24,7 +28,8 @@ def unhealthy(status: Status) -> Response:
 class ReadinessMiddleware:
     """The ASGI application from the start. It hands requests on once it is open."""
 
-    def __init__(self, status: StartupStatus) -> None:
+    def __init__(self, status: StartupStatus, config: ServerConfig) -> None:
+        self._health_paths = health_paths(config)
         self._status = status
         self._app: ASGIApp | None = None
         self._reason = "the model is still loading"
@@ -44,16 +49,16 @@ class ReadinessMiddleware:
         self._decided.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await (self._app or await self._stand_in(scope))(scope, receive, send)
+        await (self._app or await self._startup_response(scope))(scope, receive, send)
 
-    async def _stand_in(self, scope: Scope) -> ASGIApp:
+    async def _startup_response(self, scope: Scope) -> ASGIApp:
         path, is_probe = scope["path"], scope["method"] in ("GET", "HEAD")
         if is_probe and path == "/live":
             return Response()
-        if is_probe and path in HEALTH_PATHS:
+        if is_probe and path in self._health_paths:
             return unhealthy(Status("draining") if self._decided.is_set() else self._status.get())
         if is_probe and path == "/metrics":
             return Response(metrics.exposition((), is_ready=False), 200, None, metrics.MEDIA_TYPE)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._decided.wait(), _PATIENCE_SECONDS)
-        return self._app or failure_response(path, UnavailableError(self._reason))
+            await asyncio.wait_for(self._decided.wait(), _MAX_WAIT_SECONDS)
+        return self._app or error_response(path, UnavailableError(self._reason))

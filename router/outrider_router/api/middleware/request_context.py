@@ -1,36 +1,26 @@
 """Gives each HTTP request its id and its `RequestContext`."""
 
-import os
 import random
 import re
+from collections.abc import Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outrider_router.api.middleware.http_protocol import Delivery
+from outrider_router.api.library_overrides import Delivery
 from outrider_router.telemetry.request_context import Handler, RequestContext
 from outrider_router.telemetry.spans import SpanSettings, Trace
 
-_VERTEX = Handler("vertex_compatibility", "text_completion")
-_HANDLERS = {  # under TGI's names
-    ("POST", "/"): Handler("compat_generate", "text_completion"),
-    ("POST", "/generate"): Handler("generate", "text_completion"),
-    ("POST", "/generate_stream"): Handler("generate_stream", "text_completion"),
-    ("POST", "/v1/completions"): Handler("completions", "text_completion"),
-    ("POST", "/v1/chat/completions"): Handler("chat_completions", "chat"),
-    ("POST", "/invocations"): Handler("sagemaker_compatibility", "text_completion"),
-    ("POST", "/vertex"): _VERTEX,
-    ("POST", os.environ.get("AIP_PREDICT_ROUTE") or "/vertex"): _VERTEX,
-    ("POST", "/tokenize"): Handler("tokenize"),
-    ("POST", "/chat_tokenize"): Handler("get_chat_tokenize"),
-    ("GET", "/health"): Handler("health"),
-}
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 
 
 class RequestContextMiddleware:
     """It leaves `receive` alone, so the application still learns when a client has left."""
 
-    def __init__(self, app: ASGIApp, spans: SpanSettings) -> None:
+    def __init__(
+        self, app: ASGIApp, spans: SpanSettings, handlers: Mapping[tuple[str, str], Handler]
+    ) -> None:
+        """`handlers` are by method and path."""
+        self._handlers = handlers
         self._app = app
         self._spans = spans
 
@@ -39,7 +29,7 @@ class RequestContextMiddleware:
         request_id = headers.get(b"x-request-id", b"")
         if not _USABLE_ID.fullmatch(request_id):
             request_id = b"%032x" % random.getrandbits(128)
-        handler, trace = _HANDLERS.get((method, path)), Trace(self._spans)
+        handler, trace = self._handlers.get((method, path)), Trace(self._spans)
         # Probes would bury the other traces.
         if handler and (method == "POST" or b"traceparent" in headers):
             trace.begin(handler.span_name, headers)

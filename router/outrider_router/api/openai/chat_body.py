@@ -7,19 +7,19 @@ from pydantic import AliasChoices, Field
 
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
+from outrider_router.api.chat_rendering import render_chat
+from outrider_router.api.openai.base_body import OpenAIBody
 from outrider_router.api.openai.field_tables import REFUSED_IN_CHAT
 from outrider_router.api.openai.messages import Message, for_template
-from outrider_router.api.openai.request import OpenAIBody
 from outrider_router.api.openai.tools import ToolFields
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.chat.template import THINKING_SWITCHES, ChatTemplate
-from outrider_router.inputs.chat.turn import PreparedTurn, Turn
-from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.inputs.chat.renderer import Chat, RenderedChat
+from outrider_router.inputs.chat.template import REASONING_SWITCHES, ChatTemplate
 from outrider_router.inputs.media import image_markers
 
 
 class ChatBody(OpenAIBody, ToolFields):
-    """It becomes a `Turn` for the chat template, and with its prompt a `GenerateRequest`."""
+    """The body of /v1/chat/completions."""
 
     messages: list[Message] = Field(min_length=1, max_length=8192)
     max_tokens: int | None = Field(
@@ -49,7 +49,7 @@ class ChatBody(OpenAIBody, ToolFields):
         implied = self.logprobs is None and bool(self.top_logprobs or self.logprob_token_ids)
         return self.top_logprobs if self.logprobs or implied else None
 
-    def template(self, app_state: AppState) -> ChatTemplate:
+    def _template(self, app_state: AppState) -> ChatTemplate:
         if self.chat_template is None:
             return app_state.template
         if not app_state.config.request.trust_request_chat_template:
@@ -59,48 +59,33 @@ class ChatBody(OpenAIBody, ToolFields):
             )
         return app_state.template.with_source(self.chat_template)
 
-    def prepare(self, app_state: AppState) -> PreparedTurn:
-        """This may take long."""
-        template = self.template(app_state)
-        turn = self._to_turn(template)
-        prepared = PreparedTurn(turn, template)
-        # Not reasoning_effort: SDKs send it to any model, and one that cannot think needs none.
-        asked = {"documents": self.documents, "verbosity": self.verbosity in ("low", "high")}
-        for name in filter(asked.get, asked):
-            others = {key: value for key, value in turn.variables.items() if key != name}
-            if PreparedTurn(replace(turn, variables=others), template).text == prepared.text:
-                raise InvalidRequestError(
-                    f"{name}: this model's chat template does not read it; put it in a message"
-                )
-        return prepared
+    async def render(self, app_state: AppState) -> RenderedChat:
+        at_most("top_logprobs", self.top_logprobs, app_state.config.request.max_top_n_tokens)
+        default = app_state.defaults.max_new_tokens
+        limit = self.max_tokens or (default and max(default, self.min_tokens))
+        base = replace(self._openai_request([], self.max_tokens, app_state), max_new_tokens=limit)
+        return await render_chat(self.to_chat, base, app_state)
 
-    def _to_turn(self, template: ChatTemplate) -> Turn:
+    def to_chat(self, app_state: AppState) -> Chat:
+        """This may take long."""
+        template = self._template(app_state)
+        # Not reasoning_effort: SDKs send it to any model, and one that cannot reason needs none.
+        required = {"documents": self.documents, "verbosity": self.verbosity in ("low", "high")}
         messages, continues = self._open_messages()
         tools = self.offered_tools()
-        return Turn(
+        return Chat(
+            template,
             messages,
             tools=[tool.model_dump() for tool in tools],
             required_tools=[tool.function.name for tool in tools] if self.requires_call else None,
             strict_tools={tool.function.name for tool in tools if tool.function.strict},
             parallel_calls=self.allows_parallel_calls,
             tool_prompt=self.tool_prompt,
-            answer_format=self.answer_format(),
+            output_format=self.output_format(),
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
             continue_final_message=continues,
             variables=self._variables(template),
-        )
-
-    def to_query(self, prepared: PreparedTurn, app_state: AppState) -> GenerateRequest:
-        at_most("top_logprobs", self.top_logprobs, app_state.config.request.max_top_n_tokens)
-        query = self._openai_query([TemplatedPrompt(prepared.text)], self.max_tokens, app_state)
-        query.sampling.grammar = prepared.grammar
-        usual = app_state.defaults.max_new_tokens
-        return replace(
-            query,
-            max_new_tokens=self.max_tokens or (usual and max(usual, self.min_tokens)),
-            stops=() if prepared.is_forced else query.stops,  # they would break the call
-            new_call_splitter=prepared.call_splitter,
-            visible_ids={*query.visible_ids, *prepared.visible_ids},
+            required_variables=list(filter(required.get, required)),
         )
 
     def echoed_text(self) -> str:
@@ -127,10 +112,10 @@ class ChatBody(OpenAIBody, ToolFields):
         if self.reasoning_effort is not None:
             variables["reasoning_effort"] = self.reasoning_effort
             # A switch that the request sets wins, even if this template reads the other one.
-            given = (variables[name] for name in THINKING_SWITCHES if name in variables)
+            given = (variables[name] for name in REASONING_SWITCHES if name in variables)
             thinks = next(given, self.reasoning_effort != "none")
             # To a model that has no switch, a grammar must not offer thinking.
-            for name in filter(template.mentions, THINKING_SWITCHES):
+            for name in filter(template.mentions, REASONING_SWITCHES):
                 variables.setdefault(name, thinks)
         if self.verbosity is not None:
             variables["verbosity"] = self.verbosity

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
+from fastapi import Response
 from pydantic import AliasChoices, Field, PlainValidator
 
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
-from outrider_router.api.openai.envelope import FINISH_REASONS, Envelope
+from outrider_router.api.openai.base_body import MAX_CHOICES, OpenAIBody
 from outrider_router.api.openai.field_tables import REFUSED_IN_COMPLETIONS
-from outrider_router.api.openai.logprobs import TokenReports, likeliest
-from outrider_router.api.openai.request import MAX_CHOICES, OpenAIBody
-from outrider_router.api.responses import Job
+from outrider_router.api.openai.logprobs import LogprobsFormatter, top_tokens
+from outrider_router.api.openai.response_builder import FINISH_REASONS, ResponseBuilder
+from outrider_router.api.responses import GenerationResponse
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import BatchSizeError, InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
@@ -56,7 +57,7 @@ class CompletionBody(OpenAIBody):
     def top_count(self) -> int | None:
         return 0 if self.logprobs is None and self.logprob_token_ids else self.logprobs
 
-    def to_job(self, app_state: AppState) -> Job:
+    def to_request(self, app_state: AppState) -> GenerateRequest:
         config = app_state.config
         at_most("logprobs", self.logprobs, config.request.max_top_n_tokens)
         if len(self.prompt) > config.request.max_client_batch_size:
@@ -72,25 +73,27 @@ class CompletionBody(OpenAIBody):
         # For no output, one token is made and dropped: every step that ends a prompt samples.
         limit = None if self.max_tokens is None else max(self.max_tokens, 1)
         usual = max(_DEFAULT_TOKENS, self.min_tokens)
-        query = replace(
-            self._openai_query(self.prompt, limit or usual, app_state),
+        request = replace(
+            self._openai_request(self.prompt, limit or usual, app_state),
             required_new_tokens=limit or 1,
             choices=candidates,
             score_prompt=self.prompt_logprobs is not None
             or (self.echo and self.top_count is not None),
         )
-        query.sampling.raw_logprobs |= candidates > self.n  # they are ranked by these
-        if part := self.answer_format():
-            query.sampling.grammar = serialize_grammar(part)
-        return Job(query, _Format(self, query, app_state), self.stream)
+        request.sampling.raw_logprobs |= candidates > self.n  # they are ranked by these
+        if part := self.output_format():
+            request.sampling.grammar = serialize_grammar(part)
+        return request
 
 
-async def completion_job(body: CompletionBody, app_state: AppState) -> Job:
+async def create_completion(body: CompletionBody, app_state: AppState) -> Response:
     body = app_state.defaults.fill(body)
-    return await app_state.run(lambda: body.to_job(app_state), is_slow=body.is_constrained)
+    request = await app_state.run(lambda: body.to_request(app_state), is_slow=body.is_constrained)
+    formatter = _CompletionFormatter(body, request, app_state)
+    return GenerationResponse(app_state, request, formatter, stream=body.stream)
 
 
-class _Decoded:
+class _TextOffset:
     """Text from tokens' bytes. Unlike what is sent, it is never held back for a stop string."""
 
     def __init__(self, length: int = 0) -> None:
@@ -103,95 +106,102 @@ class _Decoded:
         return text
 
 
-class _Format:
-    def __init__(self, body: CompletionBody, query: GenerateRequest, app_state: AppState) -> None:
+class _CompletionFormatter:
+    def __init__(self, body: CompletionBody, request: GenerateRequest, app_state: AppState) -> None:
         self._body = body
-        self._query = query
+        self._base_request = request
         self._bytes_of = app_state.tokenizer.vocabulary.bytes_of
         self._special = app_state.tokenizer.vocabulary.special
         self._keeps_output = body.max_tokens != 0
-        self._envelope = Envelope(body, query, app_state, id_prefix="cmpl", kind="text_completion")
-        self._reports = TokenReports(body, app_state.tokenizer.vocabulary, query.choices)
+        self._builder = ResponseBuilder(
+            body, request, app_state, id_prefix="cmpl", kind="text_completion"
+        )
+        self._logprobs_formatter = LogprobsFormatter(
+            body, app_state.tokenizer.vocabulary, request.choices
+        )
         self._with_logprobs = body.top_count is not None
         self._echoes: dict[int, tuple[str, _Logprobs | None]] = {}  # by the prompt's index
-        self._begun: dict[int, _Decoded] = {}
-        self._sent = [0] * (len(query.prompts) * query.choices)  # each choice's tokens
+        self._begun: dict[int, _TextOffset] = {}
+        self._sent = [0] * (len(request.prompts) * request.choices)  # each choice's tokens
 
-    def whole(self, answer: RequestOutput) -> object:
+    def full_response(self, output: RequestOutput) -> object:
         kept = []
-        for start in range(0, len(answer.generations), self._query.choices):
-            rivals = answer.generations[start : start + self._query.choices]
-            if len(rivals) > self._body.n:
-                rivals.sort(key=lambda generation: -generation.mean_logprob)
-            kept += rivals[: self._body.n]
+        for start in range(0, len(output.generations), self._base_request.choices):
+            candidates = output.generations[start : start + self._base_request.choices]
+            if len(candidates) > self._body.n:
+                candidates.sort(key=lambda completion: -completion.mean_logprob)
+            kept += candidates[: self._body.n]
         choices = [self._choice(index, g, g.tokens) for index, g in enumerate(kept)]
-        return self._envelope.whole(choices, answer, counts_output=self._keeps_output)
+        return self._builder.full_response(choices, output, counts_output=self._keeps_output)
 
-    def prepare(self, generation: CompletionOutput) -> None:
-        self._reports.of_prompt(generation)
+    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
+        self._logprobs_formatter.prompt_fields(completion)
         if self._body.echo:
-            self._echo(generation)
+            self._echo(completion)
 
-    def events(self, generation: CompletionOutput, token: Token) -> Iterator[object]:
-        choice = self._choice(generation.index, generation, [token])
-        self._sent[generation.index] += self._keeps_output
-        if choice["text"] or token.finish or self._reports.are_asked:
-            yield self._envelope.chunk(choice, generation, self._sent[generation.index])
+    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
+        choice = self._choice(completion.index, completion, [token])
+        self._sent[completion.index] += self._keeps_output
+        if choice["text"] or token.finish or self._logprobs_formatter.is_requested:
+            yield self._builder.chunk(choice, completion, self._sent[completion.index])
 
-    def last_events(self, answer: RequestOutput) -> Iterator[object]:
-        return self._envelope.last_events(answer, counts_output=self._keeps_output)
+    def final_events(self, output: RequestOutput) -> Iterator[object]:
+        return self._builder.final_events(output, counts_output=self._keeps_output)
 
     def _choice(
-        self, index: int, generation: CompletionOutput, tokens: Sequence[Token]
+        self, index: int, completion: CompletionOutput, tokens: Sequence[Token]
     ) -> dict[str, Any]:
-        text, logprobs, of_prompt = "", self._empty_logprobs(), {}
-        if generation.index not in self._begun:
-            of_prompt = self._reports.of_prompt(generation)
+        text, logprobs, prompt_fields = "", self._empty_logprobs(), {}
+        if completion.index not in self._begun:
+            prompt_fields = self._logprobs_formatter.prompt_fields(completion)
             if self._body.echo:
-                text, shared = self._echo(generation)
+                text, shared = self._echo(completion)
                 logprobs = shared and {key: list(values) for key, values in shared.items()}
-            self._begun[generation.index] = _Decoded(len(text))
-        so_far = self._begun[generation.index]
+            self._begun[completion.index] = _TextOffset(len(text))
+        so_far = self._begun[completion.index]
         kept = tokens if self._keeps_output else ()
         for token in kept:
             if logprobs is not None:
-                top = self._reports.alternatives(token)
-                self._note(logprobs, token.id, token.logprob, top, so_far.length)
+                top = self._logprobs_formatter.alternatives(token)
+                self._append_logprobs(logprobs, token.id, token.logprob, top, so_far.length)
                 so_far.add(b"" if token.special else token.raw)
             text += token.text
         reason = FINISH_REASONS[tokens[-1].finish] if self._keeps_output else "length"
         choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-        return choice | of_prompt | self._reports.of_output(kept)
+        return choice | prompt_fields | self._logprobs_formatter.output_fields(kept)
 
     def _empty_logprobs(self) -> _Logprobs | None:
         if not self._with_logprobs:
             return None
         return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
-    def _echo(self, generation: CompletionOutput) -> tuple[str, _Logprobs | None]:
+    def _echo(self, completion: CompletionOutput) -> tuple[str, _Logprobs | None]:
         """A prompt's choices share it."""
-        if (index := generation.index // self._query.choices) not in self._echoes:
+        if (index := completion.index // self._base_request.choices) not in self._echoes:
             logprobs = self._empty_logprobs()
-            self._echoes[index] = self._write_echo(generation, logprobs), logprobs
+            self._echoes[index] = self._build_echo(completion, logprobs), logprobs
         return self._echoes[index]
 
-    def _write_echo(self, generation: CompletionOutput, logprobs: _Logprobs | None) -> str:
-        prompt = self._query.prompts[generation.index // self._query.choices]
-        so_far, decoded = _Decoded(), ""
-        for position, token_id in enumerate(generation.choice.prompt_ids):
+    def _build_echo(self, completion: CompletionOutput, logprobs: _Logprobs | None) -> str:
+        prompt = self._base_request.prompts[completion.index // self._base_request.choices]
+        so_far, decoded = _TextOffset(), ""
+        for position, token_id in enumerate(completion.choice.prompt_ids):
             if logprobs is not None:
-                logprob = generation.prompt_logprobs[position - 1] if position else None
-                ranking = generation.prompt_top[position - 1] if position else None
-                top = likeliest(ranking, self._body.top_count)
-                self._note(logprobs, token_id, logprob, top, so_far.length)
+                logprob = completion.prompt_logprobs[position - 1] if position else None
+                ranking = completion.prompt_top[position - 1] if position else None
+                top = top_tokens(ranking, self._body.top_count)
+                self._append_logprobs(logprobs, token_id, logprob, top, so_far.length)
             added_by_us = position == 0 and token_id in self._special and isinstance(prompt, str)
             if not added_by_us or str(prompt).startswith(self._special[token_id]):
                 decoded += so_far.add(self._bytes_of(token_id))
-        if isinstance(prompt, str) and len(generation.choice.prompt_ids) != self._query.truncate:
+        if (
+            isinstance(prompt, str)
+            and len(completion.choice.prompt_ids) != self._base_request.truncate
+        ):
             return prompt
         return decoded + so_far.add(b"", last=True)
 
-    def _note(
+    def _append_logprobs(
         self,
         logprobs: _Logprobs,
         token_id: int,
@@ -199,12 +209,12 @@ class _Format:
         top: Iterable[tuple[int, float]],
         offset: int,
     ) -> None:
-        name = self._reports.name(token_id)
+        name = self._logprobs_formatter.name(token_id)
         by_name: dict[str, float] | None = None
         if logprob is not None:
             by_name = {}
-            for other, its in top:
-                by_name.setdefault(self._reports.name(other), its)
+            for other, other_logprob in top:
+                by_name.setdefault(self._logprobs_formatter.name(other), other_logprob)
             by_name[name] = logprob  # as with OpenAI, the token itself is always among them
         logprobs["tokens"].append(name)
         logprobs["token_logprobs"].append(logprob)

@@ -4,61 +4,55 @@ Each is either refused by name, or has no effect on the answer. A test holds the
 body classes against the types of OpenAI's SDK.
 """
 
-from typing import NamedTuple
-
-
-class Refusal(NamedTuple):
-    """Why a field is refused, unless it has one of the `neutral` values, which ask for nothing."""
-
-    reason: str
-    neutral: tuple[object, ...] = ()
-
+from outrider_router.api.bodies import Unsupported
 
 _NO_AUDIO = "answers are text only"
-_NO_TRANSFER = Refusal("caches are not transferred between servers", ({},))
-_NO_MEDIA_SETTINGS = Refusal("images are prepared as the model's own files say", ({},))
-_FUNCTIONS_ONLY = Refusal("only tools of type function are")
-_NO_TOOL_SEARCH = Refusal("there is no tool search to load it later", (False,))
-_NO_TAGS = Refusal("use tools with strict, or a Lark grammar")
+_NO_TRANSFER = Unsupported("caches are not transferred between servers", ({},))
+_NO_MEDIA_SETTINGS = Unsupported("images are prepared as the model's own files say", ({},))
+_FUNCTIONS_ONLY = Unsupported("only tools of type function are")
+_NO_TOOL_SEARCH = Unsupported("there is no tool search to load it later", (False,))
+_NO_TAGS = Unsupported("use tools with strict, or a Lark grammar")
 
 REFUSED = {
     "ec_transfer_params": _NO_TRANSFER,
     "kv_transfer_params": _NO_TRANSFER,
-    "return_weight_versions": Refusal("the weights have no versions", (False,)),
+    "return_weight_versions": Unsupported("the weights have no versions", (False,)),
     "structural_tag": _NO_TAGS,
-    "thinking_token_budget": Refusal("limit the whole output with max_tokens", (-1,)),
-    "use_beam_search": Refusal("there is no beam search", (False,)),
-    "vllm_xargs": Refusal("there are no extensions to read it", ({},)),
+    "thinking_token_budget": Unsupported("limit the whole output with max_tokens", (-1,)),
+    "use_beam_search": Unsupported("there is no beam search", (False,)),
+    "vllm_xargs": Unsupported("there are no extensions to read it", ({},)),
 }
 REFUSED_IN_COMPLETIONS = REFUSED | {
-    "prompt_embeds": Refusal("send text or token ids", ([],)),
-    "suffix": Refusal("write the model's fill-in-the-middle tokens in the prompt", ("",)),
+    "prompt_embeds": Unsupported("send text or token ids", ([],)),
+    "suffix": Unsupported("write the model's fill-in-the-middle tokens in the prompt", ("",)),
 }
 REFUSED_IN_CHAT = REFUSED | {
-    "audio": Refusal(_NO_AUDIO),
+    "audio": Unsupported(_NO_AUDIO),
     "media_io_kwargs": _NO_MEDIA_SETTINGS,
     "mm_processor_kwargs": _NO_MEDIA_SETTINGS,
-    "modalities": Refusal(_NO_AUDIO, (["text"], [])),
-    "moderation": Refusal("there is no moderation model"),
-    "web_search_options": Refusal("there is no web search"),
+    "modalities": Unsupported(_NO_AUDIO, (["text"], [])),
+    "moderation": Unsupported("there is no moderation model"),
+    "web_search_options": Unsupported("there is no web search"),
 }
 REFUSED_IN_MESSAGES = {
-    "audio": Refusal(_NO_AUDIO),
-    "task": Refusal("task markers do not reach the chat template"),
-    "tools": Refusal("give them in the request's own tools", ([],)),
+    "audio": Unsupported(_NO_AUDIO),
+    "task": Unsupported("task markers do not reach the chat template"),
+    "tools": Unsupported("give them in the request's own tools", ([],)),
 }
 REFUSED_IN_PARTS = dict.fromkeys(
     (
         *("audio_embeds", "audio_url", "file", "image_embeds", "input_audio"),
         *("video_embeds", "video_url"),
     ),
-    Refusal("content may have text and image_url parts"),
+    Unsupported("content may have text and image_url parts"),
 )
 REFUSED_IN_TOOLS = {"custom": _FUNCTIONS_ONLY, "defer_loading": _NO_TOOL_SEARCH}
 REFUSED_IN_FUNCTIONS = {"defer_loading": _NO_TOOL_SEARCH}
 REFUSED_IN_CALLS = {"custom": _FUNCTIONS_ONLY}
 REFUSED_IN_STRUCTURED_OUTPUTS = {
-    "disable_additional_properties": Refusal("set additionalProperties in the schema", (False,)),
+    "disable_additional_properties": Unsupported(
+        "set additionalProperties in the schema", (False,)
+    ),
     "structural_tag": _NO_TAGS,
 }
 
@@ -77,5 +71,3 @@ NO_EFFECT = frozenset(
 )
 NO_EFFECT_IN_PARTS = frozenset(("prompt_cache_breakpoint", "uuid"))
 NO_EFFECT_IN_STREAM_OPTIONS = frozenset(("include_obfuscation",))
-# The schema is always enforced, and is never put in the prompt.
-NO_EFFECT_IN_JSON_SCHEMA = frozenset(("description", "name", "strict"))

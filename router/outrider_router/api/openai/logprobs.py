@@ -7,18 +7,18 @@ from typing import Any
 import msgspec
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.api.openai.request import OpenAIBody
+from outrider_router.api.openai.base_body import OpenAIBody
 from outrider_router.engine.request_output import CompletionOutput
 from outrider_router.outputs.detokenizer import Token
 from outrider_router.outputs.vocabulary import Vocabulary
 
 
-def likeliest(ranking: pb.TopLogprobs | None, count: int | None) -> Iterable[tuple[int, float]]:
+def top_tokens(ranking: pb.TopLogprobs | None, count: int | None) -> Iterable[tuple[int, float]]:
     """A shard ranks the prompt and the output equally deep, so one may have more than was asked."""
     return islice(zip(ranking.token_ids, ranking.logprobs, strict=True), count) if ranking else ()
 
 
-class TokenReports:
+class LogprobsFormatter:
     """For one request."""
 
     def __init__(self, body: OpenAIBody, vocabulary: Vocabulary, choices_per_prompt: int) -> None:
@@ -28,7 +28,7 @@ class TokenReports:
         self._alternative_count = len(body.logprob_token_ids) or body.top_count
         self._scored: dict[int, msgspec.Raw] = {}  # by the prompt's index
         # Then a stream has a chunk even for a token that adds no text.
-        self.are_asked = (
+        self.is_requested = (
             body.top_count is not None or body.return_token_ids or body.prompt_logprobs is not None
         )
 
@@ -39,33 +39,33 @@ class TokenReports:
 
     def alternatives(self, token: Token) -> Iterable[tuple[int, float]]:
         """The likeliest ids at its position, or those of `logprob_token_ids`, with logprobs."""
-        return likeliest(token.top, self._alternative_count)
+        return top_tokens(token.top, self._alternative_count)
 
-    def of_output(self, tokens: Sequence[Token]) -> dict[str, Any]:
+    def output_fields(self, tokens: Sequence[Token]) -> dict[str, Any]:
         """vLLM's additions to a choice."""
         return {"token_ids": [token.id for token in tokens]} if self._body.return_token_ids else {}
 
-    def of_prompt(self, generation: CompletionOutput) -> dict[str, Any]:
+    def prompt_fields(self, completion: CompletionOutput) -> dict[str, Any]:
         """vLLM's additions about its prompt. This may take long, the first time for each prompt."""
         report: dict[str, Any] = {}
         if self._body.return_token_ids:
-            report["prompt_token_ids"] = generation.choice.prompt_ids
+            report["prompt_token_ids"] = completion.choice.prompt_ids
         if self._body.prompt_logprobs is not None:
-            if (index := generation.index // self._choices_per_prompt) not in self._scored:
-                positions = [None, *self._scored_positions(generation)]
+            if (index := completion.index // self._choices_per_prompt) not in self._scored:
+                positions = [None, *self._scored_positions(completion)]
                 self._scored[index] = msgspec.Raw(msgspec.json.encode(positions))
             report["prompt_logprobs"] = self._scored[index]
         return report
 
-    def _scored_positions(self, generation: CompletionOutput) -> Iterator[msgspec.Raw]:
+    def _scored_positions(self, completion: CompletionOutput) -> Iterator[msgspec.Raw]:
         """Each is encoded at once, since as objects a long prompt's take ten times the memory."""
-        later_ids = generation.choice.prompt_ids[1:]
-        scores = zip(later_ids, generation.prompt_logprobs, generation.prompt_top, strict=True)
+        later_ids = completion.choice.prompt_ids[1:]
+        scores = zip(later_ids, completion.prompt_logprobs, completion.prompt_top, strict=True)
         for token_id, logprob, ranking in scores:
             position = {token_id: self._ranked(token_id, logprob, None)}
-            top = likeliest(ranking, self._body.prompt_logprobs)
-            for rank, (other, its) in enumerate(top, 1):
-                position[other] = self._ranked(other, its, rank)
+            top = top_tokens(ranking, self._body.prompt_logprobs)
+            for rank, (other, other_logprob) in enumerate(top, 1):
+                position[other] = self._ranked(other, other_logprob, rank)
             yield msgspec.Raw(msgspec.json.encode(position))
 
     def _ranked(self, token_id: int, logprob: float, rank: int | None) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class ImageUrl(Body):
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
-    def written(self) -> str:
+    def rendered(self) -> str:
         return mark_url(in_low_detail(self.url) if self.detail == "low" else self.url)
 
 
@@ -48,8 +48,8 @@ class ContentPart(Body):
 
     unsupported: ClassVar = field_tables.REFUSED_IN_PARTS
 
-    def written(self) -> str:
-        return (self.text or "") + (self.image_url.written() if self.image_url else "")
+    def rendered(self) -> str:
+        return (self.text or "") + (self.image_url.rendered() if self.image_url else "")
 
 
 def _known_parts(parts: list[ContentPart]) -> list[ContentPart]:
@@ -107,17 +107,17 @@ class Message(Body):
         """Templates test for keys, so only those that say something are there."""
         parts = self.content if isinstance(self.content, list) else []
         text = self.content if isinstance(self.content, str) else ""
-        text += "".join(part.written() for part in parts) + (self.refusal or "")
-        thought = "".join(part.thinking or "" for part in parts)
-        thought = self.reasoning or self.reasoning_content or thought
+        text += "".join(part.rendered() for part in parts) + (self.refusal or "")
+        reasoning = "".join(part.thinking or "" for part in parts)
+        reasoning = self.reasoning or self.reasoning_content or reasoning
         calls = [call.model_dump() for call in self.tool_calls]
         if self.function_call and not calls:  # some clients repeat a call in both forms
             calls = [{"id": unnamed_call_id, "function": self.function_call.model_dump()}]
         answered = self.tool_call_id or (unnamed_call_id if self.role == "function" else None)
         fields = {
             "name": self.name,
-            "reasoning": thought,  # templates read one name or the other
-            "reasoning_content": thought,
+            "reasoning": reasoning,  # templates read one name or the other
+            "reasoning_content": reasoning,
             "tool_calls": calls,
             "tool_call_id": answered,
         }
@@ -126,10 +126,10 @@ class Message(Body):
 
 def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """A `function_call` and the `function` message after it get an id, as templates need one."""
-    written, call_count = [], 0
+    rendered, call_count = [], 0
     for index, message in enumerate(messages):
         if message.content is None and message.role not in ("assistant", "tool", "function"):
             raise InvalidRequestError(f"messages.{index}.content: Field required")
         call_count += message.function_call is not None
-        written.append(message.for_template(f"call{call_count:05}"))
-    return written
+        rendered.append(message.for_template(f"call{call_count:05}"))
+    return rendered

@@ -7,8 +7,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from pydantic import Field, model_validator
 
 from outrider_router.api.bodies import Body, field_error
+from outrider_router.api.grammar_fields import OutputFormat, parse_constraint
 from outrider_router.api.openai.field_tables import REFUSED_IN_STRUCTURED_OUTPUTS
-from outrider_router.api.output_format import OutputFormat, parse_constraint
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.structured_output.grammar import Subgrammar
 
@@ -58,7 +58,7 @@ class ConstraintFields(Body):
     def is_constrained(self) -> bool:
         return bool(self._constraints)
 
-    def answer_format(self) -> Subgrammar | None:
+    def output_format(self) -> Subgrammar | None:
         """This may take long."""
         if not self._constraints:
             return None

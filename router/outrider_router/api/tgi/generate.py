@@ -1,17 +1,18 @@
-"""TGI's own dialect."""
+"""TGI's generate routes: the body as a `GenerateRequest`, and the output as TGI's JSON."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from fastapi import Response
 from pydantic import Field
 
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
-from outrider_router.api.output_format import OutputFormat, parse_constraint
-from outrider_router.api.responses import Job
+from outrider_router.api.grammar_fields import OutputFormat, parse_constraint
+from outrider_router.api.responses import GenerationResponse
 from outrider_router.api.sampling_fields import SamplingFields
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import InvalidRequestError
@@ -38,30 +39,32 @@ class Parameters(SamplingFields):
     decoder_input_details: bool = False
     top_n_tokens: int = Field(default=0, ge=0)
 
-    def to_query(self, inputs: str, app_state: AppState, *, stream: bool) -> GenerateRequest:
+    def to_request(self, inputs: str, app_state: AppState, *, stream: bool) -> GenerateRequest:
         at_most("best_of", self.best_of, app_state.config.request.max_best_of)
         at_most("top_n_tokens", self.top_n_tokens, app_state.config.request.max_top_n_tokens)
         at_most("truncate", self.truncate, app_state.limits.max_input_tokens)
-        narrows = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
-        competes = self.best_of > 1 and self.model_fields_set & {
+        filters = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
+        samples_best_of = self.best_of > 1 and self.model_fields_set & {
             "temperature",
             "top_p",
             "typical_p",
         }
-        samples = self.do_sample or self.temperature != 1 or narrows or competes
-        query = self._query([inputs], self.temperature if samples else 0, app_state.config)
-        if self.best_of > 1 and (stream or self.seed is not None or not query.sampling.temperature):
+        samples = self.do_sample or self.temperature != 1 or filters or samples_best_of
+        request = self._base_request([inputs], self.temperature if samples else 0, app_state.config)
+        if self.best_of > 1 and (
+            stream or self.seed is not None or not request.sampling.temperature
+        ):
             raise InvalidRequestError("best_of over 1 needs sampling, no seed and no streaming")
         if stream and self.decoder_input_details:
             raise InvalidRequestError("decoder_input_details cannot be streamed")
-        query.sampling.tgi_frequency_penalty = self.frequency_penalty
-        query.sampling.top_logprobs = self.top_n_tokens
+        request.sampling.tgi_frequency_penalty = self.frequency_penalty
+        request.sampling.top_logprobs = self.top_n_tokens
         if (form := self.grammar) and (
             part := parse_constraint("parameters.grammar", *form.constraint)
         ):
-            query.sampling.grammar = serialize_grammar(part)
+            request.sampling.grammar = serialize_grammar(part)
         return replace(
-            query,
+            request,
             choices=self.best_of,
             truncate=self.truncate,
             score_prompt=self.decoder_input_details,
@@ -75,47 +78,54 @@ class GenerateBody(SaltedBody):
     inputs: str = Field(examples=["The capital of France is"])
     parameters: Parameters = Parameters(do_sample=True)
 
-    async def to_job(self, app_state: AppState, *, stream: bool, as_root: bool = False) -> Job:
+    async def respond(
+        self, app_state: AppState, *, stream: bool, as_root: bool = False
+    ) -> Response:
         """The route `/` puts its answer in a list, and by default the prompt before the text."""
         full_text = self.parameters.return_full_text
-        lead = self.inputs if full_text or (as_root and full_text is None) else ""
-        form = _Format(self.parameters, lead, app_state.tokenizer.vocabulary, in_list=as_root)
-        work = partial(self.parameters.to_query, self.inputs, app_state, stream=stream)
-        query = await app_state.run(work, is_slow=self.parameters.grammar is not None)
-        return Job(replace(query, cache_salt=self.cache_salt), form, stream)
+        prefix = self.inputs if full_text or (as_root and full_text is None) else ""
+        formatter = _GenerateFormatter(
+            self.parameters, prefix, app_state.tokenizer.vocabulary, in_list=as_root
+        )
+        work = partial(self.parameters.to_request, self.inputs, app_state, stream=stream)
+        request = await app_state.run(work, is_slow=self.parameters.grammar is not None)
+        request = replace(request, cache_salt=self.cache_salt)
+        return GenerationResponse(app_state, request, formatter, stream=stream)
 
 
 class RootBody(GenerateBody):
+    """The body of `/`, which may also stream."""
+
     stream: bool = False
 
 
-class _Format:
+class _GenerateFormatter:
     def __init__(
-        self, asked: Parameters, lead: str, vocabulary: Vocabulary, *, in_list: bool
+        self, parameters: Parameters, prefix: str, vocabulary: Vocabulary, *, in_list: bool
     ) -> None:
-        self._asked = asked
-        self._lead = lead
+        self._parameters = parameters
+        self._prefix = prefix
         self._vocabulary = vocabulary
         self._in_list = in_list
         self._sent = 0
         self._prefill: list[dict[str, Any]] = []  # the same for each of best_of
 
-    def whole(self, answer: RequestOutput) -> object:
-        best, *others = sorted(answer.generations, key=lambda g: -g.mean_logprob)
-        result: dict[str, Any] = {"generated_text": self._lead + best.text}
-        if self._asked.details or self._asked.decoder_input_details:
+    def full_response(self, output: RequestOutput) -> object:
+        best, *others = sorted(output.generations, key=lambda g: -g.mean_logprob)
+        result: dict[str, Any] = {"generated_text": self._prefix + best.text}
+        if self._parameters.details or self._parameters.decoder_input_details:
             result["details"] = self._details(best)
             if others:
                 result["details"]["best_of_sequences"] = [
-                    {"generated_text": self._lead + other.text, **self._details(other)}
+                    {"generated_text": self._prefix + other.text, **self._details(other)}
                     for other in others
                 ]
         return [result] if self._in_list else result
 
-    def prepare(self, generation: CompletionOutput) -> None:
+    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
         """A stream has no logprobs of its prompt."""
 
-    def events(self, generation: CompletionOutput, token: Token) -> Iterator[object]:
+    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
         self._sent += 1
         event = {
             "index": self._sent,
@@ -126,48 +136,50 @@ class _Format:
         if token.top:
             event["top_tokens"] = self._top(token)
         if token.finish is not None:
-            event["generated_text"] = self._lead + generation.text
-            if self._asked.details:
-                input_length = len(generation.choice.prompt_ids)
-                event["details"] = _summary(generation) | {"input_length": input_length}
+            event["generated_text"] = self._prefix + completion.text
+            if self._parameters.details:
+                input_length = len(completion.choice.prompt_ids)
+                event["details"] = _summary(completion) | {"input_length": input_length}
         yield event
 
-    def last_events(self, answer: RequestOutput) -> tuple[()]:
+    def final_events(self, output: RequestOutput) -> tuple[()]:
         return ()
 
-    def _details(self, generation: CompletionOutput) -> dict[str, Any]:
-        details = _summary(generation)
-        if self._asked.decoder_input_details and not self._prefill:
+    def _details(self, completion: CompletionOutput) -> dict[str, Any]:
+        details = _summary(completion)
+        if self._parameters.decoder_input_details and not self._prefill:
             scored = zip(
-                generation.choice.prompt_ids, [None, *generation.prompt_logprobs], strict=True
+                completion.choice.prompt_ids, [None, *completion.prompt_logprobs], strict=True
             )
-            self._prefill = [self._alone(token_id, logprob) for token_id, logprob in scored]
-        details |= {"prefill": self._prefill, "tokens": list(map(_token, generation.tokens))}
-        if self._asked.top_n_tokens:
-            details["top_tokens"] = [self._top(token) for token in generation.tokens]
+            self._prefill = [self._decoded_token(token_id, logprob) for token_id, logprob in scored]
+        details |= {"prefill": self._prefill, "tokens": list(map(_token, completion.tokens))}
+        if self._parameters.top_n_tokens:
+            details["top_tokens"] = [self._top(token) for token in completion.tokens]
         return details
 
     def _top(self, token: Token) -> list[dict[str, Any]]:
         ranked = zip(token.top.token_ids, token.top.logprobs, strict=True) if token.top else ()
         special = self._vocabulary.special
-        return [self._alone(i, logprob) | {"special": i in special} for i, logprob in ranked]
+        return [
+            self._decoded_token(i, logprob) | {"special": i in special} for i, logprob in ranked
+        ]
 
-    def _alone(self, token_id: int, logprob: float | None) -> dict[str, Any]:
+    def _decoded_token(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         text = self._vocabulary.bytes_of(token_id).decode(errors="replace")
         return {"id": token_id, "text": text, "logprob": logprob}
 
 
-def _summary(generation: CompletionOutput) -> dict[str, Any]:
-    if len(generation.tokens) == generation.choice.max_new_tokens:  # TGI tests the length first
+def _summary(completion: CompletionOutput) -> dict[str, Any]:
+    if len(completion.tokens) == completion.choice.max_new_tokens:  # TGI tests the length first
         reason = "length"
     else:
         reason = (
-            "eos_token" if generation.tokens[-1].finish is FinishReason.EOS else "stop_sequence"
+            "eos_token" if completion.tokens[-1].finish is FinishReason.EOS else "stop_sequence"
         )
-    sampling = generation.choice.sampling
+    sampling = completion.choice.sampling
     return {
         "finish_reason": reason,
-        "generated_tokens": len(generation.tokens),
+        "generated_tokens": len(completion.tokens),
         "seed": sampling.seed if sampling.temperature else None,
     }
 

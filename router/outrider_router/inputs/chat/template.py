@@ -10,12 +10,12 @@ from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import ContentForm, ImagePlaceholders, Message
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.outputs import reasoning_parser as thinking
+from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 from outrider_router.outputs.tool_formats import detect_format
 
-__all__ = ["THINKING_SWITCHES", "ChatTemplate", "Message"]
+__all__ = ["REASONING_SWITCHES", "ChatTemplate", "Message"]
 
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
+REASONING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 
 
 class ChatTemplate:
@@ -65,8 +65,8 @@ class ChatTemplate:
             return self._apply(ready, tools, variables, **options)
 
         text = self.content.render(messages, apply, tools, variables)
-        if _declines_thinking(variables) and text.rstrip().endswith(thinking.OPEN):
-            text += f"\n{thinking.CLOSE}\n\n"  # this template has no switch, and always opens it
+        if _declines_reasoning(variables) and text.rstrip().endswith(THINK_START):
+            text += f"\n{THINK_END}\n\n"  # this template has no switch, and always opens it
         return text
 
     def _apply(
@@ -98,6 +98,6 @@ class ChatTemplate:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
 
 
-def _declines_thinking(variables: dict[str, Any]) -> bool:
-    is_switched_on = any(map(variables.get, THINKING_SWITCHES))
+def _declines_reasoning(variables: dict[str, Any]) -> bool:
+    is_switched_on = any(map(variables.get, REASONING_SWITCHES))
     return variables.get("reasoning_effort") == "none" and not is_switched_on

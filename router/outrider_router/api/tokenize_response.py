@@ -1,17 +1,19 @@
-"""The answers of /tokenize and /chat_tokenize, which are written a chunk at a time."""
+"""The responses of /tokenize and /chat_tokenize, which are written a chunk at a time."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
+from typing import ClassVar
 
 import msgspec
 import numpy as np
 from fastapi import Response
+from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
 from outrider_router.api.app_state import AppState
-from outrider_router.api.responses import attended
+from outrider_router.api.responses import cancel_on_disconnect
 from outrider_router.errors import ClientGoneError, InvalidRequestError, OverloadedError
 from outrider_router.inputs.chunked_tokenizer import ID, START, STOP
 from outrider_router.inputs.generate_request import TemplatedPrompt
@@ -22,8 +24,8 @@ from outrider_router.inputs.tokenizer import ModelTokenizer
 MAX_CHARACTERS = 2_000_000
 
 _TOKENS_PER_WRITE = 4096
-_MOST_HELD_BYTES = 96 << 20
-_WINDOW_BYTES = 2 << 20  # about what an unfinished answer holds besides its text
+_MAX_HELD_BYTES = 96 << 20
+_WINDOW_BYTES = 2 << 20  # about what an unfinished response holds besides its text
 
 
 class _Span(msgspec.Struct, gc=False):
@@ -33,22 +35,31 @@ class _Span(msgspec.Struct, gc=False):
     stop: int
 
 
-class TokenLists:
-    """Answers requests to tokenize, within a limit on the memory that unfinished answers hold."""
+class TokenSpan(BaseModel):
+    id: int
+    text: str
+    start: int = Field(description="In UTF-8 bytes, like `stop`.")
+    stop: int
 
-    def __init__(self, app_state: AppState) -> None:
-        self._generator, self._tokenizer = app_state.engine, app_state.tokenizer
-        self._held_bytes = 0
 
-    def reply(
-        self, prompt: str | TemplatedPrompt, add_special_tokens: bool | None = None
-    ) -> Response:
-        return _Reply(self, prompt, add_special_tokens)
+class TokenizeResponse(Response):
+    """Tokenizes as it is sent, within a limit on the memory that unfinished responses hold."""
 
-    async def send(
-        self, prompt: str | TemplatedPrompt, add_special: bool | None, send: Send
+    _held_bytes: ClassVar[int] = 0  # by all of this process's
+
+    def __init__(
+        self, app_state: AppState, prompt: str | TemplatedPrompt, add_special: bool | None
     ) -> None:
-        engine = self._generator
+        super().__init__()
+        self._engine, self._tokenizer = app_state.engine, app_state.tokenizer
+        self._prompt, self._add_special = prompt, add_special
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientGoneError):
+            await cancel_on_disconnect(receive, self._send(send))
+
+    async def _send(self, send: Send) -> None:
+        engine, prompt = self._engine, self._prompt
         with engine.counted():
             async with engine.multimodal_prompts([prompt]) as (found,):
                 prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
@@ -57,49 +68,39 @@ class TokenLists:
                 raise InvalidRequestError(
                     f"the text to tokenize is over {MAX_CHARACTERS} characters"
                 )
-            pieces = _json_pieces(prompt, text, self._tokenizer, add_special)
+            chunks = _json_chunks(prompt, text, self._tokenizer, self._add_special)
             headers = [(b"content-type", b"application/json")]
             if len(text) <= self._tokenizer.window_chars:
-                body = await engine.in_thread(lambda: b"".join(pieces), len(text))
+                body = await engine.in_thread(lambda: b"".join(chunks), len(text))
                 headers.append((b"content-length", b"%d" % len(body)))
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             else:
                 with self._holding(sys.getsizeof(text) + _WINDOW_BYTES):
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
-                    await self._stream(pieces, len(text), send)
+                    await self._stream(chunks, len(text), send)
                 body = b""
         await send({"type": "http.response.body", "body": body})
 
-    async def _stream(self, pieces: Iterator[bytes], characters: int, send: Send) -> None:
-        in_thread = self._generator.in_thread
-        while piece := await in_thread(lambda: next(pieces, b""), characters, may_refuse=False):
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
+    async def _stream(self, chunks: Iterator[bytes], characters: int, send: Send) -> None:
+        in_thread = self._engine.in_thread
+        while chunk := await in_thread(lambda: next(chunks, b""), characters, may_refuse=False):
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
 
     @contextmanager
     def _holding(self, size_bytes: int) -> Iterator[None]:
-        if self._held_bytes + size_bytes > _MOST_HELD_BYTES:
+        if TokenizeResponse._held_bytes + size_bytes > _MAX_HELD_BYTES:
             raise OverloadedError("too many long texts are being tokenized at once")
-        self._held_bytes += size_bytes
+        TokenizeResponse._held_bytes += size_bytes
         try:
             yield
         finally:
-            self._held_bytes -= size_bytes
+            TokenizeResponse._held_bytes -= size_bytes
 
 
-class _Reply(Response):
-    def __init__(self, lists: TokenLists, prompt: str | TemplatedPrompt, add_special: bool | None):
-        super().__init__()
-        self._lists, self._prompt, self._add_special = lists, prompt, add_special
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientGoneError):
-            await attended(receive, self._lists.send(self._prompt, self._add_special, send))
-
-
-def _json_pieces(
+def _json_chunks(
     prompt: str | TemplatedPrompt, text: str, tokenizer: ModelTokenizer, add_special: bool | None
 ) -> Iterator[bytes]:
-    """A list of tokens, with the templated text if it is a chat's. No piece is empty."""
+    """A list of tokens, with the templated text if it is a chat's. No chunk is empty."""
     leading, trailing = (
         [_Span(token_id, "", 0, 0) for token_id in token_ids]
         for token_ids in special_ids(prompt, tokenizer, add_special)

@@ -106,12 +106,12 @@ class OpenAIBody(SamplingFields, ConstraintFields):
         """How many of the likeliest tokens the reply has at each position. None: no logprobs."""
         raise NotImplementedError
 
-    def _openai_query(
+    def _openai_request(
         self, prompts: list[Prompt], max_tokens: int | None, app_state: AppState
     ) -> GenerateRequest:
         at_most("prompt_logprobs", self.prompt_logprobs, app_state.config.request.max_top_n_tokens)
-        query = self._query(prompts, self.temperature, app_state.config)
-        sampling = query.sampling
+        request = self._base_request(prompts, self.temperature, app_state.config)
+        sampling = request.sampling
         sampling.frequency_penalty = self.frequency_penalty
         sampling.presence_penalty = self.presence_penalty
         sampling.logit_bias.update({int(i): bias for i, bias in self.logit_bias.items()})
@@ -122,7 +122,7 @@ class OpenAIBody(SamplingFields, ConstraintFields):
             sampling.raw_logprobs = True
             sampling.logprob_token_ids.extend(dict.fromkeys(self.logprob_token_ids))
         return replace(
-            query,
+            request,
             choices=self.n,
             add_special_tokens=self.add_special_tokens,
             truncate=self._kept_prompt_tokens(max_tokens, app_state.limits),

@@ -10,7 +10,7 @@ from outrider_router.inputs.structured_output.grammar import (
     quoted,
     serialize_grammar,
 )
-from outrider_router.outputs import reasoning_parser as thinking
+from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 from outrider_router.outputs.tool_formats import ToolFormat
 
 _ANY = "/(?s:.*)/"
@@ -24,14 +24,14 @@ _BARE_HEAD = (
 
 
 @dataclass(frozen=True)
-class AnswerGrammar:
+class OutputGrammar:
     """Writes grammars for one prompt. `arguments` has a part for each tool that may be called."""
 
     form: ToolFormat
     added_tokens: Mapping[str, int]
     parallel_calls: bool
-    opens_thinking: bool  # the prompt has begun the thinking
-    asks_for_thinking: bool
+    starts_in_reasoning: bool  # the prompt has begun the thinking
+    reasoning_requested: bool
 
     def calls_or_format(
         self, arguments: Mapping[str, Subgrammar], answer: Subgrammar | None
@@ -43,29 +43,29 @@ class AnswerGrammar:
             parts["answer"] = answer
             options.append("@answer")
         rule = " | ".join(options)
-        if self.opens_thinking:
+        if self.starts_in_reasoning:
             lead = r"thought /\n{0,2}/"
-        elif self.asks_for_thinking:
-            lead = rf"({self._literal(thinking.OPEN)} thought /\n{{0,2}}/)?"
+        elif self.reasoning_requested:
+            lead = rf"({self._literal(THINK_START)} thought /\n{{0,2}}/)?"
         else:
             return serialize_grammar(from_lark(f"start: {rule}"), parts)
-        rules = [f"start: {lead} ({rule})", *self._up_to("thought", thinking.CLOSE)]
+        rules = [f"start: {lead} ({rule})", *self._up_to("thought", THINK_END)]
         return serialize_grammar(from_lark("\n".join(rules)), parts)
 
     def text_or_calls(self, arguments: Mapping[str, Subgrammar]) -> str:
         """Any thinking and any text, but whatever `ToolParser` would read as a call is one."""
         names = list(arguments)
         rules = self._bare_calls(names) if self.form.opener is None else self._opened_calls(names)
-        rules += self._up_to("thought", thinking.CLOSE)
-        rules.append(rf"TEXT: {_ANY} & ~(/\s*/ {quoted(thinking.OPEN)} {_ANY})")
-        if self.opens_thinking:
+        rules += self._up_to("thought", THINK_END)
+        rules.append(rf"TEXT: {_ANY} & ~(/\s*/ {quoted(THINK_START)} {_ANY})")
+        if self.starts_in_reasoning:
             rules.append("start: thought answer")
         else:
             rules.append("start: (opening thought)? answer")
             opening = "opening: spelled_opening"
-            if thinking.OPEN in self.added_tokens:
-                opening += f" | {_SPACE} {self._literal(thinking.OPEN)}"
-            rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(thinking.OPEN)}"]
+            if THINK_START in self.added_tokens:
+                opening += f" | {_SPACE} {self._literal(THINK_START)}"
+            rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(THINK_START)}"]
         return serialize_grammar(from_lark("\n".join(rules)), _numbered(arguments))
 
     def _opened_calls(self, names: list[str]) -> list[str]:
@@ -117,7 +117,7 @@ class AnswerGrammar:
 
     def _literal(self, text: str) -> str:
         """In Lark, with each marker as the token that the model knows it by."""
-        markers = (*self.form.markers, thinking.OPEN, thinking.CLOSE)
+        markers = (*self.form.markers, THINK_START, THINK_END)
         tokens = self.added_tokens
         return " ".join(
             f"<[{tokens[piece]}]>" if index % 2 and piece in tokens else quoted(piece)

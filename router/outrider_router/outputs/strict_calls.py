@@ -1,10 +1,10 @@
 """What keeps the calls of `strict` tools right, beside the grammar."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from outrider_router.errors import GenerationError
-from outrider_router.inputs.structured_output.grammar import Subgrammar
-from outrider_router.inputs.structured_output.json_validation import find_mismatch
+from outrider_router.outputs.json_validation import find_mismatch
 from outrider_router.outputs.reasoning_parser import ReasoningParser
 from outrider_router.outputs.tool_formats import ToolFormat
 from outrider_router.outputs.tool_parser import ToolCallDelta, ToolParser
@@ -37,12 +37,12 @@ class ValidatingToolParser(ToolParser):
         self,
         form: ToolFormat,
         names: Collection[str],
-        strict: Mapping[str, Subgrammar],
+        strict: Mapping[str, Mapping[str, Any]],
         *,
         parallel: bool,
     ) -> None:
         super().__init__(form, names, parallel=parallel)
-        self._strict = strict
+        self._strict = strict  # the schema of each strict tool
         self._held: list[ToolCallDelta] = []
 
     def feed(self, piece: str, *, last: bool) -> list[str | ToolCallDelta]:
@@ -62,7 +62,7 @@ class ValidatingToolParser(ToolParser):
     def _validated(self) -> ToolCallDelta:
         pieces, self._held = self._held, []
         name, arguments = pieces[0].name or "", "".join(piece.arguments for piece in pieces)
-        if mismatch := find_mismatch(arguments, self._strict[name]["json_schema"]):
+        if mismatch := find_mismatch(arguments, self._strict[name]):
             raise GenerationError(
                 f"the model's call of {name} does not fit its strict schema ({mismatch}), "
                 "and no grammar could prevent that"

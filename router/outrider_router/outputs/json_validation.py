@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -13,7 +13,7 @@ _MAX_SECONDS = 0.1  # of CPU time: a schema is the client's, and can take expone
 _Errors = Iterator[ValidationError]
 
 
-def find_mismatch(text: str, schema: dict[str, Any]) -> str:
+def find_mismatch(text: str, schema: Mapping[str, Any]) -> str:
     """What is wrong with `text`, without quoting it. Empty if it fits."""
     try:
         error = next(_validator(schema).iter_errors(json.loads(text)), None)
@@ -24,7 +24,7 @@ def find_mismatch(text: str, schema: dict[str, Any]) -> str:
     return "" if error is None else f"it breaks {error.validator or 'a false schema'}"
 
 
-def _validator(schema: dict[str, Any]) -> Any:
+def _validator(schema: Mapping[str, Any]) -> Any:
     """jsonschema's, with a deadline, and with multiples in decimal as the grammars have them."""
     deadline = time.thread_time() + _MAX_SECONDS
 

@@ -1,6 +1,7 @@
-"""What uvicorn's HTTP protocol lacks: limits on slow clients, ignoring Upgrade, and HTTP/1.0.
+"""The one module that relies on uvicorn's and FastAPI's internals, under capped versions.
 
-This is the one module that relies on uvicorn's internals.
+Most of it is what uvicorn's HTTP protocol lacks: limits on slow clients, ignoring Upgrade, and
+HTTP/1.0.
 """
 
 import asyncio
@@ -8,10 +9,13 @@ import fcntl
 import json
 import sys
 import termios
+from contextlib import AbstractContextManager, nullcontext, suppress
 from http import HTTPStatus
 from typing import Any
 
 import httptools
+import uvicorn
+from fastapi import FastAPI, Request
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
@@ -23,17 +27,56 @@ _TLS_HANDSHAKE = b"\x16\x03"
 _HTTP2_PREFACE = b"PRI * HTTP/2"
 
 
-class Delivery:
-    """Whether a connection's answers have been sent. Requests find it in `scope["state"]`.
+class AppWithKey(FastAPI):
+    """Its OpenAPI file names the bearer token, so that /docs has an Authorize button."""
 
-    uvicorn's `send` returns once an answer is in the transport's buffer, however large it is.
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"api_key": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"api_key": []}]}
+
+
+class ValidatedRequest(Request):
+    """Hands FastAPI a body that `JsonRoute` has already read and validated."""
+
+    validated: Any = None
+
+    async def body(self) -> bytes:
+        return b"{}"  # FastAPI asks for the JSON only of a body that is not empty
+
+    async def json(self) -> Any:
+        return self.validated
+
+
+class HttpServer(uvicorn.Server):
+    """It leaves signals to its caller, which sets `stopping` to begin the drain."""
+
+    def __init__(self, http_config: uvicorn.Config) -> None:
+        super().__init__(http_config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, to see whether it should stop."""
+        while not self.stopping.is_set():
+            await self.on_tick(0)  # renews the Date header
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stopping.wait(), 1)
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # uvicorn's handler would cut streams off with no last event
+
+
+class Delivery:
+    """Whether a connection's responses have been sent. Requests find it in `scope["state"]`.
+
+    uvicorn's `send` returns once a response is in the transport's buffer, however large it is.
     """
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
         self._transport = transport
         self._flow = flow
         self.is_awaited = False
-        self.failure: str | None = None  # why the connection ended with an answer unsent
+        self.failure: str | None = None  # why the connection ended with a response unsent
 
     @property
     def is_pending(self) -> bool:
@@ -52,7 +95,9 @@ class Delivery:
             self._transport.set_write_buffer_limits()
 
 
-class _Guarded(HttpToolsProtocol):
+class _GuardedProtocol(HttpToolsProtocol):
+    """One connection. It is closed if its client sends or reads too slowly."""
+
     timeout_seconds: float
     _head_bytes = 0  # since the parser last handed anything on
     _is_in_head = False
@@ -64,7 +109,7 @@ class _Guarded(HttpToolsProtocol):
         super().connection_made(transport)
         self._delivery = Delivery(transport, self.flow)
         self.app_state = {"delivery": self._delivery}
-        self._wind()
+        self._schedule_tick()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -112,7 +157,7 @@ class _Guarded(HttpToolsProtocol):
             super().on_message_complete()
 
     def timeout_keep_alive_handler(self) -> None:
-        """uvicorn's timer starts when an answer is written, which may be long before it is read."""
+        """uvicorn's timer starts when a response is written, maybe long before it is read."""
         if self._count_unsent() and self._ticks_without_reading < _TICKS:
             self.timeout_keep_alive_task = self.loop.call_later(
                 self.timeout_keep_alive, self.timeout_keep_alive_handler
@@ -133,7 +178,7 @@ class _Guarded(HttpToolsProtocol):
         return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *headers, b"\r\n"])
 
     @property
-    def _is_answering(self) -> bool:
+    def _is_responding(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
     def _count_unsent(self) -> int:
@@ -145,18 +190,18 @@ class _Guarded(HttpToolsProtocol):
         in_kernel = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
         return self.transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
 
-    def _wind(self) -> None:
+    def _schedule_tick(self) -> None:
         self._timer = self.loop.call_later(self.timeout_seconds / _TICKS, self._tick)
 
     def _tick(self) -> None:
         """One timer for each connection costs less than one for each read and write."""
-        self._wind()
+        self._schedule_tick()
         unsent, before = self._count_unsent(), self._unsent_bytes
         self._unsent_bytes = unsent
         self._ticks_without_reading = self._ticks_without_reading + 1 if 0 < unsent == before else 0
         is_buffering = self.transport.get_write_buffer_size() > 0
         is_kept_alive = self.timeout_keep_alive_task is not None
-        self._ticks_without_request += not (self._is_answering or is_kept_alive or is_buffering)
+        self._ticks_without_request += not (self._is_responding or is_kept_alive or is_buffering)
         if self._ticks_without_reading >= _TICKS and is_buffering:
             seconds = self.timeout_seconds
             self._report(None, f"the client has read nothing for {seconds} s (--client-timeout)")
@@ -170,7 +215,7 @@ class _Guarded(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         self._report(status, message)
-        if not (self._is_answering and self.cycle.response_started):
+        if not (self._is_responding and self.cycle.response_started):
             body = json.dumps({"error": message, "error_type": "validation"})
             self.transport.write(
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n"
@@ -181,7 +226,7 @@ class _Guarded(HttpToolsProtocol):
 
     def _report(self, status: int | None, cause: str) -> None:
         """In the open request's line of the log, or else in a line of its own."""
-        if self._is_answering or self._delivery.is_awaited:
+        if self._is_responding or self._delivery.is_awaited:
             self._delivery.failure = cause
         else:
             log_connection_failure(status, cause)
@@ -209,4 +254,4 @@ def _send_without_chunks(cycle: RequestResponseCycle) -> None:
 
 
 def guarded_protocol(timeout_seconds: float) -> type[asyncio.Protocol]:
-    return type("Guarded", (_Guarded,), {"timeout_seconds": timeout_seconds})
+    return type("GuardedProtocol", (_GuardedProtocol,), {"timeout_seconds": timeout_seconds})

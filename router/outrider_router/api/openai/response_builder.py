@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from outrider_router.api.app_state import AppState
-from outrider_router.api.openai.request import OpenAIBody
+from outrider_router.api.openai.base_body import OpenAIBody
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import FinishReason
@@ -23,53 +23,55 @@ FINISH_REASONS = {
 }
 
 
-class Envelope:
+class ResponseBuilder:
     """One reply's id, model and usage."""
 
     def __init__(
         self,
         body: OpenAIBody,
-        query: GenerateRequest,
+        request: GenerateRequest,
         app_state: AppState,
         *,
         id_prefix: str,
         kind: str,
     ) -> None:
-        self._choices_per_prompt = query.choices
+        self._choices_per_prompt = request.choices
         self._usage_at_end = body.stream_options.include_usage
         self._usage_in_each = body.stream_options.continuous_usage_stats
         self._head = {
             "id": f"{id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": app_state.adapters.name_for(query.model, query.adapter_id)
+            "model": app_state.adapters.name_for(request.model, request.adapter_id)
             or app_state.model_id,
             "system_fingerprint": f"{__version__}-native",
         }
 
     def chunk(
-        self, choice: dict[str, Any], generation: CompletionOutput, sent: int
+        self, choice: dict[str, Any], completion: CompletionOutput, sent: int
     ) -> dict[str, Any]:
         """`sent` counts that choice's tokens, up to this chunk's."""
-        usage = _usage([generation], sent) if self._usage_in_each else None
+        usage = _usage([completion], sent) if self._usage_in_each else None
         return {**self._head, "choices": [choice], "usage": usage}
 
-    def whole(
-        self, choices: list[dict[str, Any]], answer: RequestOutput, *, counts_output: bool = True
+    def full_response(
+        self, choices: list[dict[str, Any]], output: RequestOutput, *, counts_output: bool = True
     ) -> dict[str, Any]:
-        firsts = answer.generations[:: self._choices_per_prompt]
-        usage = _usage(firsts, answer.generated_tokens if counts_output else 0)
+        firsts = output.generations[:: self._choices_per_prompt]
+        usage = _usage(firsts, output.generated_tokens if counts_output else 0)
         return {**self._head, "choices": choices, "usage": usage}
 
-    def last_events(self, answer: RequestOutput, *, counts_output: bool = True) -> Iterator[object]:
+    def final_events(
+        self, output: RequestOutput, *, counts_output: bool = True
+    ) -> Iterator[object]:
         if self._usage_at_end:
-            yield self.whole([], answer, counts_output=counts_output)
+            yield self.full_response([], output, counts_output=counts_output)
         yield msgspec.Raw(b"[DONE]")
 
 
 def _usage(one_for_each_prompt: list[CompletionOutput], output_tokens: int) -> dict[str, Any]:
-    prompt_tokens = sum(len(generation.choice.prompt_ids) for generation in one_for_each_prompt)
-    cached_tokens = sum(generation.cached_tokens for generation in one_for_each_prompt)
+    prompt_tokens = sum(len(completion.choice.prompt_ids) for completion in one_for_each_prompt)
+    cached_tokens = sum(completion.cached_tokens for completion in one_for_each_prompt)
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,

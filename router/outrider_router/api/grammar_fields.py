@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from outrider_router.api.bodies import Body, parse_json
-from outrider_router.api.openai.field_tables import NO_EFFECT_IN_JSON_SCHEMA
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.structured_output.grammar import (
     Subgrammar,
@@ -15,6 +14,8 @@ from outrider_router.inputs.structured_output.grammar import (
     from_regex,
 )
 
+# The schema is always enforced, and is never put in the prompt.
+NO_EFFECT_IN_JSON_SCHEMA = frozenset(("description", "name", "strict"))
 _WRAPPER_KEYS = NO_EFFECT_IN_JSON_SCHEMA | {"schema"}
 _OBJECT: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, Any])
 _CHOICES: TypeAdapter[list[str]] = TypeAdapter(

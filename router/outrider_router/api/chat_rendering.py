@@ -1,0 +1,43 @@
+"""Renders a chat for any dialect: off the event loop, and with the engine's help where needed."""
+
+from collections.abc import Callable
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.api.app_state import AppState
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.renderer import Chat, RenderedChat
+from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.telemetry.request_context import current_request_context
+
+_ToChat = Callable[[AppState], Chat]  # a dialect's translation, which may take long
+
+
+async def render_chat(to_chat: _ToChat, base: GenerateRequest, app_state: AppState) -> RenderedChat:
+    """As `Chat.render`, with the tool chosen if one must be, and a grammar that may compile."""
+    chat, rendered = await _render(to_chat, base, app_state)
+    if chat.must_choose_tool:
+        name = (await app_state.engine.complete(rendered.request)).generations[0].text
+        _, rendered = await _render(lambda _: chat.with_chosen_tool(name), base, app_state)
+    if rendered.fallback_grammar:
+        with app_state.engine.counted():
+            try:
+                await app_state.grammars.check(rendered.request.sampling.grammar)
+            except InvalidRequestError:
+                rendered.request.sampling.grammar = rendered.fallback_grammar
+    return rendered
+
+
+async def render_prompt(to_chat: _ToChat, app_state: AppState) -> TemplatedPrompt:
+    """The prompt alone. Nothing is generated."""
+    return (await _render(to_chat, GenerateRequest([], pb.Sampling()), app_state))[1].prompt
+
+
+async def _render(
+    to_chat: _ToChat, base: GenerateRequest, app_state: AppState
+) -> tuple[Chat, RenderedChat]:
+    def render() -> tuple[Chat, RenderedChat]:
+        chat = to_chat(app_state)
+        return chat, chat.render(base, grammars_enabled=app_state.grammars.enabled)
+
+    with app_state.engine.counted(), current_request_context().trace.span("apply_chat_template"):
+        return await app_state.engine.in_thread(render)

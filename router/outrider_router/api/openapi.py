@@ -1,0 +1,22 @@
+"""What the OpenAPI file says of every route: its errors, and whether it streams."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+
+class Failure(BaseModel):
+    error: str | dict[Literal["message", "type", "param", "code"], str | None] = Field(
+        description="An object on /v1, and a string elsewhere."
+    )
+    error_type: str
+
+
+def documented_responses(
+    model: Any = None, *, streams: bool = False
+) -> dict[int | str, dict[str, Any]]:
+    """For a route's `responses`."""
+    success: dict[str, Any] = {} if model is None else {"model": model}
+    if streams:
+        success["content"] = {"text/event-stream": {}}
+    return {200: success, "4XX": {"model": Failure}, "5XX": {"model": Failure}}

@@ -1,0 +1,1 @@
+"""The routes of SageMaker and Vertex AI, which take TGI's bodies and OpenAI's."""

@@ -1,0 +1,192 @@
+"""A chat, and how it renders to a `GenerateRequest` and the parser of its output."""
+
+import json
+from collections.abc import Callable, Sequence, Set
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.history import adapt_messages
+from outrider_router.inputs.chat.output_grammar import OutputGrammar
+from outrider_router.inputs.chat.template import ChatTemplate, Message
+from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.inputs.structured_output.grammar import (
+    Subgrammar,
+    from_choices,
+    serialize_grammar,
+)
+from outrider_router.inputs.structured_output.schemas.keywords import Budget
+from outrider_router.inputs.structured_output.tool_arguments import (
+    ANY_ARGUMENTS,
+    arguments_grammar,
+    outline_grammar,
+)
+from outrider_router.outputs.chat_parser import ChatParser
+from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START, ReasoningParser
+from outrider_router.outputs.strict_calls import FirstCallFinder, ValidatingToolParser
+from outrider_router.outputs.tool_formats import BARE_JSON
+from outrider_router.outputs.tool_parser import ToolParser
+
+NO_TOOL = "no_tool"
+_NO_TOOL = {
+    "type": "function",
+    "function": {"name": NO_TOOL, "description": "Answer in words; no function is needed."},
+}
+_TOOL_PROMPT = (
+    "Choose the one of these functions that best answers the request, and reply only with "
+    'its call, as JSON: {"name": the function\'s name, "parameters": its arguments}.'
+)
+
+
+class RenderedChat(NamedTuple):
+    """What `Chat.render` returns."""
+
+    request: GenerateRequest
+    new_parser: Callable[[], ChatParser]  # one for each choice
+    prompt: TemplatedPrompt  # the request's
+    fallback_grammar: str  # a looser one to use if the request's does not compile, or empty
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages and tools for a chat template, whichever dialect they came in."""
+
+    template: ChatTemplate
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
+    required_tools: list[str] | None = None  # one of these must be called
+    strict_tools: Set[str] = frozenset()  # their arguments must fit their schemas
+    parallel_calls: bool = True
+    tool_prompt: str | None = None
+    output_format: Subgrammar | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    required_variables: Sequence[str] = ()  # it is refused if the template ignores one of these
+
+    @property
+    def must_choose_tool(self) -> bool:
+        """A model with no tool format cannot call freely, so it is first asked for a name alone."""
+        return bool(self.tools) and not (self.template.tool_format or self.required_tools)
+
+    def with_chosen_tool(self, output: str) -> Self:
+        """The chat to render next, given the output of one that `must_choose_tool`."""
+        name = output.removesuffix('"').rpartition('"')[2]
+        if name in self._functions():
+            return replace(self, required_tools=[name], required_variables=())
+        return replace(self, tools=[], required_variables=())
+
+    def render(self, base: GenerateRequest, *, grammars_enabled: bool = True) -> RenderedChat:
+        """`base` has the sampling parameters and the limits, and is not changed. May take long."""
+        text, functions, budget = self._apply_template(), self._functions(), Budget()
+        prompt, in_reasoning = TemplatedPrompt(text), text.rstrip().endswith(THINK_START)
+        tokens, tool_format = self.template.added_tokens, self.template.tool_format or BARE_JSON
+        strict = {
+            name: arguments_grammar(function, budget, strict=True)
+            for name, function in functions.items()
+            if name in self.strict_tools
+        }
+        asked = self.variables.get("enable_thinking") is True
+        builder = OutputGrammar(tool_format, tokens, self.parallel_calls, in_reasoning, asked)
+        grammar, fallback = self._grammars(builder, strict, budget, grammars_enabled)
+        self._check_variables_are_read(text)
+        # Output in the caller's format could also read as a call, which no grammar has checked.
+        is_enforced = grammar and (self.required_tools or self.output_format is None)
+        unenforced = {} if is_enforced else {n: one["json_schema"] for n, one in strict.items()}
+        parallel = self.parallel_calls  # so that the parsers do not keep the messages alive
+
+        def new_parser() -> ChatParser:
+            tools = ToolParser(tool_format, functions, parallel=parallel) if functions else None
+            if unenforced:
+                tools = ValidatingToolParser(tool_format, functions, unenforced, parallel=parallel)
+            id_length = 9 if tool_format.nine_character_ids else None
+            return ChatParser(ReasoningParser(opened=in_reasoning), tools, id_length)
+
+        def new_call_splitter() -> FirstCallFinder | None:
+            """Stop strings must not cut a strict tool's call."""
+            tools = ToolParser(tool_format, functions, parallel=True) if strict else None
+            return tools and FirstCallFinder(ReasoningParser(opened=in_reasoning), tools)
+
+        markers = (THINK_START, THINK_END, *(tool_format.markers if functions else ()))
+        request = replace(
+            base,
+            prompts=[prompt],
+            sampling=deepcopy(base.sampling),
+            stops=() if self.required_tools else base.stops,  # they would break the call
+            new_call_splitter=new_call_splitter,
+            visible_ids={*base.visible_ids, *(tokens[m] for m in markers if m in tokens)},
+        )
+        request.sampling.grammar = grammar
+        request = _for_a_tool_name(request) if self.must_choose_tool else request
+        return RenderedChat(request, new_parser, prompt, fallback)
+
+    def _functions(self) -> dict[str, dict[str, Any]]:
+        return {tool["function"]["name"]: tool["function"] for tool in self.tools}
+
+    def _apply_template(self) -> str:
+        template, tools, note = self.template, self.tools, self.tool_prompt
+        messages = adapt_messages(template.content.with_markdown_images(self.messages), template)
+        if tools and template.tool_format is None:
+            listing = json.dumps([*tools, *[_NO_TOOL] * self.must_choose_tool], ensure_ascii=False)
+            tools, note = [], f"{listing}\n{note or _TOOL_PROMPT}"
+        if self.tools and note:
+            others = [message for message in messages if message["role"] != "assistant"]
+            (others or messages)[-1]["content"] += f"\n---\n{note}"
+        text = template.render(
+            messages,
+            tools,
+            self.variables,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
+        if self.must_choose_tool and text.rstrip().endswith(THINK_START):
+            return f"{text}\n{THINK_END}\n\n"  # it reasons once, after the choice
+        return text
+
+    def _check_variables_are_read(self, text: str) -> None:
+        for name in self.required_variables:
+            others = {key: value for key, value in self.variables.items() if key != name}
+            if replace(self, variables=others)._apply_template() == text:
+                raise InvalidRequestError(
+                    f"{name}: this model's chat template does not read it; put it in a message"
+                )
+
+    def _grammars(
+        self, builder: OutputGrammar, strict: dict[str, Subgrammar], budget: Budget, enabled: bool
+    ) -> tuple[str, str]:
+        """The output's grammar and its fallback. Each is empty if there is none."""
+        functions = self._functions()
+        if self.must_choose_tool:
+            starts = [f'{{"name": "{name}"' for name in (*functions, NO_TOOL)]
+            return serialize_grammar(from_choices(starts)), ""
+        if not self.required_tools and self.output_format is None:
+            if not (strict and enabled):  # without grammars, strict calls are validated instead
+                return "", ""
+            return builder.text_or_calls(dict.fromkeys(functions, ANY_ARGUMENTS) | strict), ""
+        content = None if self.required_tools else self.output_format
+        exact, outlines = {}, {}
+        for name in self.required_tools or functions:
+            function, enforced = functions[name], strict.get(name)
+            exact[name] = enforced or arguments_grammar(function, budget, strict=False)
+            outlines[name] = enforced or outline_grammar(function)
+        fallback = builder.calls_or_format(outlines, content) if outlines != exact else ""
+        return builder.calls_or_format(exact, content), fallback
+
+
+def _for_a_tool_name(request: GenerateRequest) -> GenerateRequest:
+    """The grammar ends this after one name. What limits or reports the output is left out."""
+    for name in ("min_tokens", "allowed_token_ids", "top_logprobs", "logprob_token_ids"):
+        request.sampling.ClearField(name)
+    return GenerateRequest(
+        request.prompts,
+        request.sampling,
+        seed=request.seed,
+        add_special_tokens=request.add_special_tokens,
+        truncate=request.truncate,
+        truncation_side=request.truncation_side,
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+        adapter_id=request.adapter_id,
+        model=request.model,
+    )
