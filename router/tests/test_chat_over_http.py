@@ -91,7 +91,7 @@ def test_streamed_calls_have_openais_shape(tool_router):
     assert len(ids) == 2
 
 
-def test_thinking_and_calls_are_the_same_streamed_and_not(tool_router):
+def test_reasoning_and_calls_are_the_same_streamed_and_not(tool_router):
     tool_router.force(f"<think>\nDark here.\n</think>\n\n{CALL}").append(EOS)
     client = openai.OpenAI(base_url=str(tool_router.base_url.join("/v1")), api_key="-")
     tool = {"type": "function", "function": LAMP["function"] | {"strict": True}}

@@ -1,3 +1,5 @@
+"""A model's image processor settings, checked at start-up."""
+
 import json
 
 import pytest
@@ -26,7 +28,7 @@ def test_a_bad_value_stops_start_up_with_its_file_and_its_key(tmp_path, key, val
     tiny_tokenizers.save(tiny_tokenizers.with_image_tokens(), tmp_path)
     save_processor("qwen2-vl", tmp_path)
     tokenizer, path = ModelTokenizer(tmp_path), tmp_path / "preprocessor_config.json"
-    assert load_layout(QWEN_INFO, tmp_path, tokenizer).write(16, 16).token_count == 4
+    assert load_layout(QWEN_INFO, tmp_path, tokenizer).to_tokens(16, 16).token_count == 4
 
     path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
     with pytest.raises(StartupError, match=f"preprocessor_config.json says: .*{key}"):

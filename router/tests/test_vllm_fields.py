@@ -248,7 +248,7 @@ def test_the_older_form_of_tools_goes_round_through_openais_client(server):
     assert text.endswith('[call call00001] {"a": 1}[tool] 12 kg[assistant] No.')
 
 
-def test_effort_closes_thinking_that_is_always_opened_and_offers_none_to_other_models(server):
+def test_effort_closes_reasoning_that_is_always_opened_and_offers_none_to_other_models(server):
     def prompt(**fields):
         asked = {"chat_template_kwargs": {"think": True}, "return_prompt_text": True}
         return ask(server, CHAT, **asked, **fields)["prompt_text"]

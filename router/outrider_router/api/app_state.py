@@ -18,6 +18,8 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class AppState:
+    """The engine, and what the routes must know of the model and the config."""
+
     model_id: str
     compute_type: str
     engine: AsyncEngine

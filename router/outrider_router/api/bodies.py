@@ -47,7 +47,7 @@ def field_error(field: str, message: str) -> ValidationError:
     )
 
 
-def _whole(value: Any) -> Any:
+def _as_int(value: Any) -> Any:
     """JSON has one kind of number, so 5.0 is an integer."""
     return (
         int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
@@ -62,7 +62,7 @@ class Unsupported(NamedTuple):
 
 
 class Body(BaseModel):
-    """Null means unset, and unknown keys are ignored."""
+    """The base of every request body. Null means unset, and unknown keys are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -76,7 +76,7 @@ class Body(BaseModel):
             return fields
         if not isinstance(fields, dict):
             raise ValueError("must be a JSON object")
-        given = {key: _whole(value) for key, value in fields.items() if value is not None}
+        given = {key: _as_int(value) for key, value in fields.items() if value is not None}
         for key, value in given.items():
             if (refusal := cls.unsupported.get(key)) and value not in refusal.neutral:
                 raise field_error(key, f"is not supported; {refusal.reason}")

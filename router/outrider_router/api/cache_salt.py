@@ -21,7 +21,7 @@ def only_salt(salts: Iterable[Any]) -> Any:
 
 
 class SaltedBody(Body):
-    """A body that generates. A salt that was dropped would share its prompts without a word."""
+    """A body that generates. Its salt is never dropped, which would silently share its prompts."""
 
     cache_salt: str | None = Field(
         default=None,

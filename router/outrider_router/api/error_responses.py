@@ -13,25 +13,25 @@ from outrider_router.telemetry.redaction import redact, redact_path
 from outrider_router.telemetry.request_context import current_request_context
 
 
-class _Kind(NamedTuple):
-    native_status: int
-    native_type: str
+class _ErrorCodes(NamedTuple):
+    tgi_status: int
+    tgi_type: str
     openai_status: int
     openai_type: str
 
 
-_KINDS: dict[type[Exception], _Kind] = {
-    errors.InvalidRequestError: _Kind(422, "validation", 400, "invalid_request_error"),
-    errors.TemplateError: _Kind(422, "template_error", 400, "invalid_request_error"),
-    errors.ToolError: _Kind(422, "tool_error", 400, "invalid_request_error"),
-    errors.BatchSizeError: _Kind(422, "batch size exceeded", 400, "invalid_request_error"),
-    errors.UnauthorizedError: _Kind(401, "unauthorized", 401, "authentication_error"),
-    errors.ForbiddenError: _Kind(403, "forbidden", 403, "permission_error"),
-    errors.NotFoundError: _Kind(422, "validation", 404, "not_found_error"),
-    errors.OverloadedError: _Kind(429, "overloaded", 429, "rate_limit_error"),
-    errors.GenerationError: _Kind(424, "generation", 500, "server_error"),
-    errors.EngineError: _Kind(424, "generation", 500, "server_error"),
-    errors.UnavailableError: _Kind(503, "incomplete_generation", 503, "server_error"),
+_CODES: dict[type[Exception], _ErrorCodes] = {
+    errors.InvalidRequestError: _ErrorCodes(422, "validation", 400, "invalid_request_error"),
+    errors.TemplateError: _ErrorCodes(422, "template_error", 400, "invalid_request_error"),
+    errors.ToolError: _ErrorCodes(422, "tool_error", 400, "invalid_request_error"),
+    errors.BatchSizeError: _ErrorCodes(422, "batch size exceeded", 400, "invalid_request_error"),
+    errors.UnauthorizedError: _ErrorCodes(401, "unauthorized", 401, "authentication_error"),
+    errors.ForbiddenError: _ErrorCodes(403, "forbidden", 403, "permission_error"),
+    errors.NotFoundError: _ErrorCodes(422, "validation", 404, "not_found_error"),
+    errors.OverloadedError: _ErrorCodes(429, "overloaded", 429, "rate_limit_error"),
+    errors.GenerationError: _ErrorCodes(424, "generation", 500, "server_error"),
+    errors.EngineError: _ErrorCodes(424, "generation", 500, "server_error"),
+    errors.UnavailableError: _ErrorCodes(503, "incomplete_generation", 503, "server_error"),
 }
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -43,20 +43,20 @@ _HEADERS = {
 
 def describe_error(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body, in the dialect of the route at `path`."""
-    kind = _KINDS.get(type(error), _KINDS[errors.InvalidRequestError])
+    kind = _CODES.get(type(error), _CODES[errors.InvalidRequestError])
     message, field = str(error), None
     if isinstance(error, HTTPException):
-        kind = kind._replace(native_status=error.status_code, openai_status=error.status_code)
+        kind = kind._replace(tgi_status=error.status_code, openai_status=error.status_code)
         message = error.detail
     elif isinstance(error, RequestValidationError):
         field, problem = _first_problem(error)
         message = f"{field or 'body'}: {problem}"
 
     if not path.startswith("/v1/"):
-        return kind.native_status, {"error": message, "error_type": kind.native_type}
+        return kind.tgi_status, {"error": message, "error_type": kind.tgi_type}
     detail = {"message": message, "type": kind.openai_type, "param": field, "code": None}
     # TGI's own client picks its exception by `error_type`, on these routes too.
-    return kind.openai_status, {"error": detail, "error_type": kind.native_type}
+    return kind.openai_status, {"error": detail, "error_type": kind.tgi_type}
 
 
 def _first_problem(error: RequestValidationError) -> tuple[str | None, str]:

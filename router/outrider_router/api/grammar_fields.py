@@ -1,4 +1,4 @@
-"""TGI's `grammar` and OpenAI's `response_format`. Each accepts the other's forms."""
+"""Structured output as TGI's `grammar` and OpenAI's `response_format`, which share their forms."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,7 +24,7 @@ _CHOICES: TypeAdapter[list[str]] = TypeAdapter(
 
 
 class OutputFormat(Body):
-    """Its value is checked by `parse_constraint`."""
+    """A constraint on the output: a JSON Schema, a regex, a choice or a Lark grammar."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex", "choice", "lark"]
     value: Any = None

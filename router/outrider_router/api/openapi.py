@@ -6,6 +6,8 @@ from pydantic import BaseModel, Field
 
 
 class Failure(BaseModel):
+    """The body of an error."""
+
     error: str | dict[Literal["message", "type", "param", "code"], str | None] = Field(
         description="An object on /v1, and a string elsewhere."
     )

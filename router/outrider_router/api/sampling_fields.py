@@ -1,4 +1,4 @@
-"""The sampling fields that both dialects have."""
+"""The sampling fields that the dialects share, and their translation to `pb.Sampling`."""
 
 from typing import Annotated, Any
 
@@ -27,6 +27,8 @@ def _listed(value: Any) -> Any:
 
 
 class SamplingFields(SaltedBody):
+    """The sampling parameters that every dialect has."""
+
     temperature: float = Field(default=1.0, ge=0)
     top_k: int | None = None
     top_p: float | None = None

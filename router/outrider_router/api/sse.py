@@ -16,7 +16,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class EventStream:
-    """While no event comes, comments keep proxies and clients from timing out."""
+    """Writes server-sent events. While none comes, comments keep proxies from timing out."""
 
     def __init__(self, send: Send, keep_alive_seconds: float) -> None:
         self._send = send

@@ -36,6 +36,8 @@ class _Span(msgspec.Struct, gc=False):
 
 
 class TokenSpan(BaseModel):
+    """A token, and its place in the text."""
+
     id: int
     text: str
     start: int = Field(description="In UTF-8 bytes, like `stop`.")

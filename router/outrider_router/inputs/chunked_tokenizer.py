@@ -1,11 +1,11 @@
 """Tokenizes a long text in chunks, with the ids and offsets that one call would give.
 
 `tokenizers` needs some hundred bytes for each token, and cannot be stopped part-way. So a text is
-encoded in overlapping windows, and one window hands over to the next only where both give the
+encoded in overlapping windows, and two windows are stitched together only where both give the
 same tokens. If they never do, the window is doubled.
 
 Inside a word this is exact for BPE, where a sequence is the encoding of its text whenever each
-pair of neighbours is. Other models hand over only at a place that no token can span.
+pair of neighbours is. Other models are stitched only at a place that no token can span.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ ID, START, STOP, BEGINS_WORD = range(4)
 MAX_WINDOW_CHARS = 2_100_000
 
 _WORD_HEAD_CHARS = 4
-_MOST_SHIFTS = 130
+_MAX_SHIFTS = 130
 # How pre-tokenizers split the beginning of such a run depends on how it ends.
 _RUN = regex.compile(r"\s++|[\p{Lu}\p{Lt}]++|\p{N}++")
 _DIGIT_GROUPS = 12  # a multiple of each size of group that digits are split into
@@ -63,16 +63,16 @@ class Chunker:
 
     def chunks(self, text: str, max_tokens: int | None = None) -> Iterator[Tokens]:
         """Raises `TooManyTokensError` rather than read on when it is past `max_tokens`."""
-        return _Pass(self, text).chunks(0, max_tokens)
+        return _TextEncoder(self, text).chunks(0, max_tokens)
 
     def chunks_near_end(self, text: str, count: int) -> Iterator[Tokens]:
         """They reach back over the last `count` tokens at least, if the text has that many."""
         length = self.window_chars + 4 * count
         reach = 2 * length + MAX_WINDOW_CHARS
         while (start := len(text) - length) > self.window_chars:
-            if (settled := self._settled_at(text, start)) is not None:
-                chunks = _Pass(self, text).chunks(start, None)
-                kept = [chunk[chunk[:, START] >= settled] for chunk in chunks]
+            if (boundary := self._stable_boundary(text, start)) is not None:
+                chunks = _TextEncoder(self, text).chunks(start, None)
+                kept = [chunk[chunk[:, START] >= boundary] for chunk in chunks]
                 if sum(map(len, kept)) >= count:
                     return iter(kept)
                 reach = 2 * length + MAX_WINDOW_CHARS
@@ -82,15 +82,15 @@ class Chunker:
         return self.chunks(text)
 
     def may_cut(self, before: Tokens, after: Tokens) -> bool:
-        """Whether two windows that agree on these neighbours may hand over between them."""
+        """Whether two windows that agree on these neighbours may be stitched between them."""
         if after[BEGINS_WORD] or self._is_bpe:
             return True
         return self._is_unigram and self._never_join(before, after)
 
-    def _settled_at(self, text: str, start: int) -> int | None:
+    def _stable_boundary(self, text: str, start: int) -> int | None:
         """A place soon after `start` from which no token depends on the text before `start`."""
         margin = self.margin_chars
-        window = _Pass(self, text).encode("", start, start + 4 * margin)
+        window = _TextEncoder(self, text).encode("", start, start + 4 * margin)
         inner = window.tokens[window.index_at(start + margin) : window.index_at(start + 3 * margin)]
         for before, after in pairwise(inner):
             place = int(after[START])
@@ -118,7 +118,7 @@ class TooManyTokensError(Exception):
     """A text has more tokens than its reader wants."""
 
 
-class _Pass:
+class _TextEncoder:
     """One pass over one text."""
 
     def __init__(self, chunker: Chunker, text: str) -> None:
@@ -134,11 +134,11 @@ class _Pass:
         passed = 0  # the tokens yielded, which reach up to index `done` of the window
         while window.stop < len(self._text):
             # What follows may change the window's tokens, but not halve them.
-            fewest = passed + max(0, (len(window.tokens) - done) // 2 - self._margin)
-            if max_tokens is not None and fewest > max_tokens:
+            min_tokens = passed + max(0, (len(window.tokens) - done) // 2 - self._margin)
+            if max_tokens is not None and min_tokens > max_tokens:
                 raise TooManyTokensError
-            if intermediate := self._hand_over(window, done):
-                cut, following, resumed = intermediate
+            if stitch := self._stitch(window, done):
+                cut, following, resumed = stitch
                 yield window.tokens[done:cut]
                 window, done, passed = following, resumed, passed + cut - done
                 continue
@@ -149,7 +149,7 @@ class _Pass:
             window = self.encode(window.head, window.start, stop)
         yield window.tokens[done:]
 
-    def _hand_over(self, window: _Window, done: int) -> tuple[int, _Window, int] | None:
+    def _stitch(self, window: _Window, done: int) -> tuple[int, _Window, int] | None:
         """The next window, between the indices that one token has in `window` and in it."""
         low, high = window.stop - 2 * self._margin, window.stop - self._margin
         tokens, first, last = window.tokens, window.index_at(low), window.index_at(high)
@@ -162,7 +162,7 @@ class _Pass:
             shared = other.tokens[other.index_at(low) : other.index_at(high)]
             return np.array_equal(shared, tokens[first:last])
 
-        for attempt, (head, start) in enumerate(self._beginnings(window, low - self._margin)):
+        for attempt, (head, start) in enumerate(self._candidate_starts(window, low - self._margin)):
             if attempt and not agrees(self.encode(head, start, window.stop)):  # a cheap trial
                 continue
             following = self.encode(head, start, start + self._chunker.window_chars)
@@ -172,7 +172,7 @@ class _Pass:
                 break
         return None
 
-    def _beginnings(self, window: _Window, position: int) -> Iterator[tuple[str, int]]:
+    def _candidate_starts(self, window: _Window, position: int) -> Iterator[tuple[str, int]]:
         """Heads and starts for a window that begins near `position`, the likeliest first."""
         earlier = window.tokens[: window.index_at(position)]
         words = earlier[earlier[:, BEGINS_WORD] == 1, START]
@@ -184,13 +184,13 @@ class _Pass:
             head = self._text[self._word_start : self._word_start + _WORD_HEAD_CHARS]
             start = position
         # In a text that repeats itself, only some starts fall into step with the tokens so far.
-        return ((head, start + shift) for shift in range(min(self._margin // 2, _MOST_SHIFTS)))
+        return ((head, start + shift) for shift in range(min(self._margin // 2, _MAX_SHIFTS)))
 
     def encode(self, head: str, start: int, stop: int) -> _Window:
         stop = min(stop, len(self._text))
-        piece = head + self._text[start:stop] + self._end_of_run(stop)
+        window_text = head + self._text[start:stop] + self._end_of_run(stop)
         # Unlike `encode`, the batch call releases the GIL.
-        (encoding,) = self._chunker.backend.encode_batch([piece], add_special_tokens=False)
+        (encoding,) = self._chunker.backend.encode_batch([window_text], add_special_tokens=False)
         tokens = np.empty((len(encoding), 4), np.int64)
         offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(encoding))
         tokens[:, ID] = encoding.ids

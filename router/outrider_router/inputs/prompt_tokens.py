@@ -8,23 +8,23 @@ from outrider_router.shard_client.limits import Limits
 
 
 def encode_prompt(
-    prompt: Prompt, query: GenerateRequest, tokenizer: ModelTokenizer, limits: Limits
+    prompt: Prompt, request: GenerateRequest, tokenizer: ModelTokenizer, limits: Limits
 ) -> list[int]:
-    longest = limits.max_input_tokens
-    kept = min(query.truncate, longest) if query.truncate else None
+    max_tokens = limits.max_input_tokens
+    kept = min(request.truncate, max_tokens) if request.truncate else None
     if not prompt:
         raise InvalidRequestError("the prompt is empty")
     if not isinstance(prompt, list):
-        token_ids = _encode_text(prompt, query, tokenizer, kept, longest)
+        token_ids = _encode_text(prompt, request, tokenizer, kept, max_tokens)
     elif kept:
-        token_ids = prompt[-kept:] if query.truncation_side == "left" else prompt[:kept]
+        token_ids = prompt[-kept:] if request.truncation_side == "left" else prompt[:kept]
     else:
         token_ids = prompt
     if not token_ids:
         raise InvalidRequestError("the prompt has no tokens")
-    if len(token_ids) > longest:
+    if len(token_ids) > max_tokens:
         raise InvalidRequestError(
-            f"the prompt has {len(token_ids)} tokens, and the limit is {longest}"
+            f"the prompt has {len(token_ids)} tokens, and the limit is {max_tokens}"
         )
     return token_ids
 
@@ -40,21 +40,21 @@ def special_ids(
 
 def _encode_text(
     prompt: str | TemplatedPrompt,
-    query: GenerateRequest,
+    request: GenerateRequest,
     tokenizer: ModelTokenizer,
     kept: int | None,
-    longest: int,
+    max_tokens: int,
 ) -> list[int]:
     text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
-    leading, trailing = special_ids(prompt, tokenizer, query.add_special_tokens)
+    leading, trailing = special_ids(prompt, tokenizer, request.add_special_tokens)
     if kept:  # the special tokens stay, as far as they leave room for one of the text's
         leading = leading[: kept - 1]
         trailing = trailing[: kept - 1 - len(leading)]
-        take = tokenizer.last_ids if query.truncation_side == "left" else tokenizer.first_ids
+        take = tokenizer.last_ids if request.truncation_side == "left" else tokenizer.first_ids
         return [*leading, *take(text, kept - len(leading) - len(trailing)), *trailing]
     try:
-        return [*leading, *tokenizer.ids_within(text, longest), *trailing]
+        return [*leading, *tokenizer.ids_within(text, max_tokens), *trailing]
     except TooManyTokensError:
         raise InvalidRequestError(
-            f"the prompt has {len(text)} characters, too many for the limit of {longest} tokens"
+            f"the prompt has {len(text)} characters, too many for the limit of {max_tokens} tokens"
         ) from None

@@ -13,8 +13,8 @@ from outrider_runtime.folders import image_processor_file
 
 __all__ = ["ModelTokenizer", "read_config"]
 
-_LEAST_MARGIN_CHARS = 256
-_LEAST_WINDOW_CHARS = 8192
+_MIN_MARGIN_CHARS = 256
+_MIN_WINDOW_CHARS = 8192
 _AT_ONCE_CHARS = 65536  # chunks need offsets, which make tokenizing slower
 
 
@@ -28,8 +28,8 @@ class ModelTokenizer:
         self._has_processor = image_processor_file(folder) is not None
         self.vocabulary = Vocabulary(self._backend)
         self.max_length = int(self.pretrained.model_max_length)
-        margin_chars = max(_LEAST_MARGIN_CHARS, 2 * max(map(len, self._backend.get_vocab())))
-        self.window_chars = max(_LEAST_WINDOW_CHARS, 16 * margin_chars)
+        margin_chars = max(_MIN_MARGIN_CHARS, 2 * max(map(len, self._backend.get_vocab())))
+        self.window_chars = max(_MIN_WINDOW_CHARS, 16 * margin_chars)
         self._chunker = Chunker(self._backend, margin_chars, self.window_chars)
         self.eos_ids = frozenset(
             {*_configured_eos_ids(folder), self.pretrained.eos_token_id} - {None}

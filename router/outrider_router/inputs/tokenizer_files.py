@@ -92,8 +92,8 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> LoadedTokenizer:
             pretrained = AutoTokenizer.from_pretrained(
                 clean, trust_remote_code=trust_remote_code, **options
             )
-        is_own = has_code and not type(pretrained).__module__.startswith("transformers.")
-        if has_json and not (is_own and hasattr(pretrained, "backend_tokenizer")):
+        is_remote_code = has_code and not type(pretrained).__module__.startswith("transformers.")
+        if has_json and not (is_remote_code and hasattr(pretrained, "backend_tokenizer")):
             pretrained = TokenizersBackend.from_pretrained(clean, **options)
             _name_default_tokens(pretrained, _class_name(settings, config))
         if not hasattr(pretrained, "backend_tokenizer"):
@@ -103,7 +103,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> LoadedTokenizer:
             )
         backend = pretrained.backend_tokenizer
         leading, trailing = _ids_around_text(backend, folder)
-        if has_json and is_own:  # its class may have rebuilt the backend too
+        if has_json and is_remote_code:  # its class may have rebuilt the backend too
             added, backend = backend, Tokenizer.from_file(str(clean / "tokenizer.json"))
             backend.add_tokens([t for _, t in sorted(added.get_added_tokens_decoder().items())])
         pretrained.model_max_length = int(pretrained.model_max_length)
@@ -191,8 +191,8 @@ def _name_default_tokens(pretrained: Any, class_name: str) -> None:
     if unnamed := [name for name in names if name not in pretrained.init_kwargs]:
         from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
-        if own_class := tokenizer_class_from_name(class_name):
-            defaults = inspect.signature(own_class.__init__).parameters
+        if tokenizer_class := tokenizer_class_from_name(class_name):
+            defaults = inspect.signature(tokenizer_class.__init__).parameters
             for name in defaults.keys() & unnamed:
                 if str(defaults[name].default) in pretrained.get_added_vocab():
                     setattr(pretrained, name, defaults[name].default)
@@ -202,10 +202,10 @@ def _ids_around_text(backend: Tokenizer, folder: Path) -> tuple[list[int], list[
     backend.no_truncation()
     backend.no_padding()
     probe = backend.encode("a")
-    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    if not own:  # given no files, transformers makes a tokenizer that has only special tokens
+    in_text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    if not in_text:  # given no files, transformers makes a tokenizer that has only special tokens
         raise StartupError(f"{folder} has no tokenizer.json, nor other tokenizer files")
-    return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+    return probe.ids[: in_text[0]], probe.ids[in_text[-1] + 1 :]
 
 
 def _restore(backend: Tokenizer, in_file: list[_Added]) -> None:
@@ -233,8 +233,8 @@ def _needs_tekken_pattern(
         return False
     if not isinstance(stages[0], pre_tokenizers.Split):
         return False
-    if (asked := settings.get("fix_mistral_regex")) is not None:
-        return bool(asked)
+    if (configured := settings.get("fix_mistral_regex")) is not None:
+        return bool(configured)
     if str(config.get("model_type")) not in _MISTRAL_TYPES or backend.get_vocab_size() <= 100_000:
         return False
     if backend.token_to_id("[INST]") == 3:  # Tekken, whichever version saved the model

@@ -1,4 +1,4 @@
-"""From sampled ids to a request's text, and to its end."""
+"""The incremental detokenizer: from sampled ids to text, and to a finish reason."""
 
 import codecs
 from collections.abc import Sequence, Set
@@ -15,6 +15,8 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class FinishReason(Enum):
+    """Why an output has ended."""
+
     EOS = auto()
     STOP = auto()
     LENGTH = auto()
@@ -22,9 +24,11 @@ class FinishReason(Enum):
 
 
 class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them would pause streams
+    """One generated token, with the text that it adds."""
+
     id: int
     logprob: float
-    raw: bytes  # its own, which need not be whole characters
+    raw: bytes  # the token's bytes, which need not be whole characters
     special: bool  # it has no place in the text
     text: str  # what the output grows by with this token
     finish: FinishReason | None
@@ -32,6 +36,8 @@ class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them
 
 
 class Detokenizer:
+    """Turns one output's ids into text, a token at a time, and checks its stop conditions."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -61,7 +67,7 @@ class Detokenizer:
         self._stops = stops
         self._keep_stop = keep_stop
         self._repeats = RepetitionDetector(repetition) if repetition else None
-        self._scanner = StopStringChecker(stops, keep_stop=keep_stop) if stops else None
+        self._stop_checker = StopStringChecker(stops, keep_stop=keep_stop) if stops else None
         self._call_splitter = call_splitter if stops else None
         self._utf8 = _Utf8Decoder("replace")
 
@@ -90,9 +96,9 @@ class Detokenizer:
         call, stopped = "", False
         if self._call_splitter is not None:
             text, call = self._call_splitter(text, finish is not None)
-        if self._scanner is not None and may_stop:
-            text, stopped = self._scanner.feed(text, last=finish is not None or bool(call))
+        if self._stop_checker is not None and may_stop:
+            text, stopped = self._stop_checker.feed(text, last=finish is not None or bool(call))
             finish = FinishReason.STOP if stopped else finish
         if call and not stopped:
-            text, self._stops, self._scanner, self._call_splitter = text + call, (), None, None
+            text, self._stops, self._stop_checker, self._call_splitter = text + call, (), None, None
         return Token(token_id, logprob, raw, special, text, finish)

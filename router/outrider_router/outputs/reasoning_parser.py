@@ -1,6 +1,6 @@
-"""Parts a model's thinking from its answer, as the text arrives."""
+"""The reasoning parser: separates a model's `<think>` block from its content, as text streams."""
 
-from outrider_router.outputs.stop_strings import open_match
+from outrider_router.outputs.stop_strings import partial_match_start
 
 THINK_START, THINK_END = "<think>", "</think>"
 
@@ -14,41 +14,45 @@ def take_until(text: str, marker: str, *, last: bool) -> tuple[str, str, bool]:
     if found:
         before = before.rstrip()
     elif not last:
-        before = text[: open_match(text, marker)].rstrip()
+        before = text[: partial_match_start(text, marker)].rstrip()
     return before, text[len(before) :], bool(found)
 
 
 class ReasoningParser:
-    def __init__(self, *, opened: bool) -> None:
-        """`opened`: the prompt has already begun the thinking."""
-        self._thinking: bool | None = True if opened else None  # None until the start shows it
-        self._trimming = opened
-        self._held = ""
+    """Splits one output into `reasoning_content` and content."""
+
+    def __init__(self, *, starts_in_reasoning: bool) -> None:
+        """`starts_in_reasoning`: the prompt has already opened the block."""
+        self._in_reasoning: bool | None = (
+            True if starts_in_reasoning else None
+        )  # None until the start shows it
+        self._trimming = starts_in_reasoning
+        self._pending = ""
 
     @property
     def undecided(self) -> str:
         """The end of the text, which may yet turn out to be a marker."""
-        return self._held
+        return self._pending
 
-    def feed(self, piece: str, *, last: bool) -> tuple[str, str]:
-        """The new thinking, and the new answer."""
-        text, self._held, thought = self._held + piece, "", ""
-        if self._thinking is None:
+    def feed(self, delta: str, *, last: bool) -> tuple[str, str]:
+        """The new reasoning, and the new content."""
+        text, self._pending, reasoning = self._pending + delta, "", ""
+        if self._in_reasoning is None:
             start = text.lstrip()
             if len(start) < len(THINK_START) and THINK_START.startswith(start) and not last:
-                self._held = text
+                self._pending = text
                 return "", ""
-            self._thinking = self._trimming = start.startswith(THINK_START)
-            text = start.removeprefix(THINK_START) if self._thinking else text
-        if self._thinking:
-            thought, text, closed = take_until(text, THINK_END, last=last)
-            thought = self._trimmed(thought)
+            self._in_reasoning = self._trimming = start.startswith(THINK_START)
+            text = start.removeprefix(THINK_START) if self._in_reasoning else text
+        if self._in_reasoning:
+            reasoning, text, closed = take_until(text, THINK_END, last=last)
+            reasoning = self._trimmed(reasoning)
             if not closed:
-                self._held = text
-                return thought, ""
+                self._pending = text
+                return reasoning, ""
             text = text.partition(THINK_END)[2]
-            self._thinking, self._trimming = False, True
-        return thought, self._trimmed(text)
+            self._in_reasoning, self._trimming = False, True
+        return reasoning, self._trimmed(text)
 
     def _trimmed(self, text: str) -> str:
         if self._trimming:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 class RepetitionLimit(NamedTuple):
     """The output ends once a pattern of so many tokens has come so many times in a row."""
 
-    shortest: int
-    longest: int
-    times: int
+    min_size: int
+    max_size: int
+    min_count: int
 
 
 class RepetitionDetector:
@@ -17,9 +17,9 @@ class RepetitionDetector:
 
     def __init__(self, limit: RepetitionLimit) -> None:
         self._limit = limit
-        self._recent: deque[int] = deque(maxlen=limit.longest)  # the newest first
+        self._recent: deque[int] = deque(maxlen=limit.max_size)  # the newest first
         # For each size, how many tokens in a row have equalled the one that far before them.
-        self._runs = [0] * (limit.longest + 1)
+        self._runs = [0] * (limit.max_size + 1)
 
     def add(self, token_id: int) -> bool:
         """Whether the limit is reached with this token."""
@@ -27,8 +27,8 @@ class RepetitionDetector:
         for size, earlier in enumerate(self._recent, 1):
             if earlier != token_id:
                 runs[size] = 0
-            elif size >= limit.shortest:
+            elif size >= limit.min_size:
                 runs[size] += 1
-                reached |= runs[size] >= size * (limit.times - 1)
+                reached |= runs[size] >= size * (limit.min_count - 1)
         self._recent.appendleft(token_id)
         return reached

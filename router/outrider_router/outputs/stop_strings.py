@@ -1,34 +1,36 @@
-"""Finding stop strings in a text that arrives in pieces."""
+"""Finds stop strings in a streaming text."""
 
 from collections.abc import Callable, Sequence
 
-# Takes a piece of the output, and whether it is the last. Gives the new text that stop strings
+# Takes a delta of the output, and whether it is the last. Gives the new text that stop strings
 # apply to and then, once a tool call has begun, the text from which on they no longer do.
 CallSplitter = Callable[[str, bool], tuple[str, str]]
 
 
 class StopStringChecker:
-    """The text ends where a stop string is first complete, however the text was cut."""
+    """Ends a text where a stop string is first complete, however it was split into deltas."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
         self._stops = stops
         self._keep_stop = keep_stop
         self._tail = ""  # the longest end of the text so far that may start a stop string
 
-    def feed(self, piece: str, *, last: bool) -> tuple[str, bool]:
+    def feed(self, delta: str, *, last: bool) -> tuple[str, bool]:
         """The text that is now safe to show, and whether a stop string has ended it."""
-        text = self._tail + piece
+        text = self._tail + delta
         shown = len(self._tail) if self._keep_stop else 0
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
             return text[shown : end if self._keep_stop else start], True
-        tail_start = min((open_match(text, stop) for stop in self._stops), default=len(text))
+        tail_start = min(
+            (partial_match_start(text, stop) for stop in self._stops), default=len(text)
+        )
         self._tail = text[tail_start:]
         return text[shown : None if self._keep_stop or last else tail_start], False
 
 
-def open_match(text: str, stop: str) -> int:
+def partial_match_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` starts with begins."""
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):

@@ -1,4 +1,4 @@
-"""What keeps the calls of `strict` tools right, beside the grammar."""
+"""Keeps the calls of `strict` tools valid where the grammar alone cannot."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,60 +11,60 @@ from outrider_router.outputs.tool_parser import ToolCallDelta, ToolParser
 
 
 class FirstCallFinder:
-    """Tells the text before the first call, where stop strings count, from the rest."""
+    """Splits the output at its first tool call, since stop strings apply only before it."""
 
-    def __init__(self, thinking: ReasoningParser, parser: ToolParser) -> None:
-        self._thinking = thinking
+    def __init__(self, reasoning: ReasoningParser, parser: ToolParser) -> None:
+        self._reasoning = reasoning
         self._parser = parser
-        self._held = ""
+        self._pending = ""
 
-    def __call__(self, piece: str, last: bool) -> tuple[str, str]:
+    def __call__(self, delta: str, last: bool) -> tuple[str, str]:
         """New text that is surely before any call and, once a call has begun, that call so far."""
-        text = self._held + piece
-        self._parser.feed(self._thinking.feed(piece, last=last)[1], last=last)
+        text = self._pending + delta
+        self._parser.feed(self._reasoning.feed(delta, last=last)[1], last=last)
         if self._parser.call_count:
             return "", text
-        undecided = (self._parser.undecided + self._thinking.undecided).lstrip()
+        undecided = (self._parser.undecided + self._reasoning.undecided).lstrip()
         before = len(text) if last else len(text) - len(undecided)
-        self._held = text[before:]
+        self._pending = text[before:]
         return text[:before], ""
 
 
 class ValidatingToolParser(ToolParser):
-    """For calls that no grammar has held to their schemas. Such a call is given out only whole."""
+    """Validates strict calls that no grammar has constrained, and emits each only when whole."""
 
     def __init__(
         self,
-        form: ToolFormat,
+        tool_format: ToolFormat,
         names: Collection[str],
         strict: Mapping[str, Mapping[str, Any]],
         *,
         parallel: bool,
     ) -> None:
-        super().__init__(form, names, parallel=parallel)
+        super().__init__(tool_format, names, parallel=parallel)
         self._strict = strict  # the schema of each strict tool
-        self._held: list[ToolCallDelta] = []
+        self._pending: list[ToolCallDelta] = []
 
-    def feed(self, piece: str, *, last: bool) -> list[str | ToolCallDelta]:
+    def feed(self, delta: str, *, last: bool) -> list[str | ToolCallDelta]:
         """Raises `GenerationError` for a call that does not fit. One cut off is left out."""
         out: list[str | ToolCallDelta] = []
-        for item in super().feed(piece, last=last):
-            if self._held and (isinstance(item, str) or item.name is not None):
+        for item in super().feed(delta, last=last):
+            if self._pending and (isinstance(item, str) or item.name is not None):
                 out.append(self._validated())
-            if isinstance(item, ToolCallDelta) and (self._held or item.name in self._strict):
-                self._held.append(item)
+            if isinstance(item, ToolCallDelta) and (self._pending or item.name in self._strict):
+                self._pending.append(item)
             else:
                 out.append(item)
-        if self._held and self.calls_are_whole:
+        if self._pending and self.calls_are_whole:
             out.append(self._validated())
         return out
 
     def _validated(self) -> ToolCallDelta:
-        pieces, self._held = self._held, []
-        name, arguments = pieces[0].name or "", "".join(piece.arguments for piece in pieces)
+        deltas, self._pending = self._pending, []
+        name, arguments = deltas[0].name or "", "".join(delta.arguments for delta in deltas)
         if mismatch := find_mismatch(arguments, self._strict[name]):
             raise GenerationError(
                 f"the model's call of {name} does not fit its strict schema ({mismatch}), "
                 "and no grammar could prevent that"
             )
-        return ToolCallDelta(pieces[0].index, name, arguments)
+        return ToolCallDelta(deltas[0].index, name, arguments)

@@ -1,4 +1,4 @@
-"""How model families write tool calls."""
+"""How model families write tool calls. To teach the tool parser another, add it here."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,15 @@ class ToolFormat:
     separator: str | None  # None if a turn has only one call
     start: str = ""
     end: str = ""
-    opener: str | None = None  # announces calls; without one, a call must start the answer
-    closer: str | None = None
+    start_token: str | None = None  # announces calls; without one, a call must start the output
+    end_token: str | None = None
     other_markers: tuple[str, ...] = ()
     nine_character_ids: bool = False
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Those that a tokenizer may have as single tokens."""
-        return tuple(m for m in (self.opener, self.closer, *self.other_markers) if m)
+        return tuple(m for m in (self.start_token, self.end_token, *self.other_markers) if m)
 
     @property
     def name_in_json(self) -> bool:
@@ -33,18 +33,18 @@ HERMES = ToolFormat(  # also Qwen's and Granite 4's
     f"<tool_call>\n{_JSON_HEAD}",
     "}\n</tool_call>",
     separator="\n",
-    opener="<tool_call>",
-    closer="</tool_call>",
+    start_token="<tool_call>",
+    end_token="</tool_call>",
 )
-GRANITE_3 = ToolFormat(_JSON_HEAD, "}", ", ", "<|tool_call|>[", "]", opener="<|tool_call|>")
+GRANITE_3 = ToolFormat(_JSON_HEAD, "}", ", ", "<|tool_call|>[", "]", start_token="<|tool_call|>")
 MISTRAL = ToolFormat(
-    _JSON_HEAD, "}", ", ", "[TOOL_CALLS][", "]", opener="[TOOL_CALLS]", nine_character_ids=True
+    _JSON_HEAD, "}", ", ", "[TOOL_CALLS][", "]", start_token="[TOOL_CALLS]", nine_character_ids=True
 )
 MISTRAL_WITH_ARGS = ToolFormat(
     "[TOOL_CALLS]NAME[ARGS]",
     "",
     separator="",
-    opener="[TOOL_CALLS]",
+    start_token="[TOOL_CALLS]",
     other_markers=("[ARGS]", "[CALL_ID]"),
     nine_character_ids=True,
 )

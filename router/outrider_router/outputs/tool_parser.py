@@ -1,4 +1,4 @@
-"""Finds tool calls in an answer, as the text arrives. What is no call stays text."""
+"""The tool parser: finds tool calls in a streaming output. Anything else stays content."""
 
 import json
 import re
@@ -15,17 +15,19 @@ _JSON_HEAD = re.compile(
 _PLAIN_HEAD = re.compile(r"([^\s\[{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{)")
 _BEFORE_A_CALL = re.compile(r"\s*\[?\s*")
 _BETWEEN_CALLS = " \t\r\n,;]"
-_LONGEST_HEAD = 256
+_MAX_HEAD_CHARS = 256
 
 
 @dataclass(frozen=True)
 class ToolCallDelta:
+    """The next part of one tool call."""
+
     index: int
-    name: str | None  # only in a call's first piece
+    name: str | None  # only in a call's first delta
     arguments: str
 
 
-class _Braces:
+class _BraceScanner:
     """Follows JSON up to the brace that closes the outermost object."""
 
     def __init__(self, depth: int = 0) -> None:
@@ -47,21 +49,25 @@ class _Braces:
 
 
 class ToolParser:
-    """Each state consumes what it can of `_text`, and returns the next, or None to wait."""
+    """Splits one output into content and tool calls, for any `ToolFormat`.
 
-    def __init__(self, form: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
+    It is a state machine. Each state consumes what it can of `_text`, and returns the next state,
+    or None to wait for more.
+    """
+
+    def __init__(self, tool_format: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
         self.call_count = 0
-        self._form = form
+        self._format = tool_format
         self._names = names
         self._parallel = parallel
         self._text = ""
         self._last = False
         self._out: list[str | ToolCallDelta] = []
         self._opening = ""  # consumed, and given back as text if no call follows
-        self._braces = _Braces()
+        self._braces = _BraceScanner()
         self._scanned = 0
         self._dropping = False
-        self._state: _State = self._prose if form.opener else self._call
+        self._state: _State = self._content if tool_format.start_token else self._call
 
     @property
     def calls_are_whole(self) -> bool:
@@ -73,50 +79,55 @@ class ToolParser:
         """Before the first call: the end of the text, which may yet turn out to start one."""
         return (self._opening if self._state == self._call else "") + self._text
 
-    def feed(self, piece: str, *, last: bool) -> list[str | ToolCallDelta]:
-        self._text += piece
+    def feed(self, delta: str, *, last: bool) -> list[str | ToolCallDelta]:
+        self._text += delta
         self._last = last
         while following := self._state():
             self._state = following
         out, self._out = self._out, []
         return [item for item in out if item]
 
-    def _prose(self) -> "_State | None":
-        if self._form.opener is None:
+    def _content(self) -> "_State | None":
+        if self._format.start_token is None:
             self._out.append(self._take(len(self._text)))
             return None
-        prose, self._text, found = take_until(self._text, self._form.opener, last=self._last)
-        self._out.append(prose)
+        content, self._text, found = take_until(
+            self._text, self._format.start_token, last=self._last
+        )
+        self._out.append(content)
         if not found:
             return None
-        space, opener, self._text = self._text.partition(self._form.opener)
-        return self._expect_call(space + opener)
+        space, start_token, self._text = self._text.partition(self._format.start_token)
+        return self._expect_call(space + start_token)
 
     def _expect_call(self, opening: str) -> "_State":
-        self._opening, self._braces, self._scanned = opening, _Braces(), 0
+        self._opening, self._braces, self._scanned = opening, _BraceScanner(), 0
         return self._call
 
     def _call(self) -> "_State | None":
         start = _BEFORE_A_CALL.match(self._text).end()  # type: ignore[union-attr]
-        pattern = _JSON_HEAD if self._form.name_in_json else _PLAIN_HEAD
+        pattern = _JSON_HEAD if self._format.name_in_json else _PLAIN_HEAD
         if head := pattern.match(self._text, start):
             if not self._begin(head[1]):
                 return self._give_up()
             self._take(head.end())
-            self._braces = _Braces()
+            self._braces = _BraceScanner()
             return self._arguments
-        if self._form.name_in_json and self._text[start:].startswith("{"):
-            return self._odd_call(start)
-        undecided = len(self._text) - start < (1 if self._form.name_in_json else _LONGEST_HEAD)
+        if self._format.name_in_json and self._text[start:].startswith("{"):
+            return self._buffered_call(start)
+        undecided = len(self._text) - start < (1 if self._format.name_in_json else _MAX_HEAD_CHARS)
         return None if undecided and not self._last else self._give_up()
 
-    def _odd_call(self, start: int) -> "_State | None":
+    def _buffered_call(self, start: int) -> "_State | None":
         """Its keys may be in another order, so it is read only when it is whole."""
         unseen = max(start, self._scanned)
         end = self._braces.end_in(self._text[unseen:])
         self._scanned = len(self._text)
-        # With no opener this may be any JSON answer, which should not wait to be streamed.
-        if self._form.opener is None and unseen + (end or len(self._text) - unseen) > _LONGEST_HEAD:
+        # With no opener this may be any JSON output, which should not wait to be streamed.
+        if (
+            self._format.start_token is None
+            and unseen + (end or len(self._text) - unseen) > _MAX_HEAD_CHARS
+        ):
             return self._give_up()
         if end is None:
             return self._give_up() if self._last else None
@@ -140,28 +151,28 @@ class ToolParser:
             self._emit(None, arguments)
         if end is None:
             return None
-        return self._tail if self._form.name_in_json else self._between
+        return self._tail if self._format.name_in_json else self._between
 
     def _tail(self) -> "_State | None":
         """Up to the call's own closing brace, or to the closer if the model has left it out."""
-        end = _Braces(depth=1).end_in(self._text[:_LONGEST_HEAD])
-        closer_at = self._text.find(self._form.closer) if self._form.closer else -1
+        end = _BraceScanner(depth=1).end_in(self._text[:_MAX_HEAD_CHARS])
+        closer_at = self._text.find(self._format.end_token) if self._format.end_token else -1
         if closer_at >= 0 and (end is None or closer_at < end):
             end = closer_at
-        if end is None and len(self._text) < _LONGEST_HEAD and not self._last:
+        if end is None and len(self._text) < _MAX_HEAD_CHARS and not self._last:
             return None
         self._take(end or 0)
         return self._between
 
     def _between(self) -> "_State | None":
         self._text = self._text.lstrip(_BETWEEN_CALLS)
-        closer = self._form.closer or ""
-        if closer and self._text.startswith(closer):
-            self._take(len(closer))
+        end_token = self._format.end_token or ""
+        if end_token and self._text.startswith(end_token):
+            self._take(len(end_token))
             return self._between
-        if closer.startswith(self._text):
+        if end_token.startswith(self._text):
             return None
-        return self._expect_call("") if self._text.startswith("{") else self._prose
+        return self._expect_call("") if self._text.startswith("{") else self._content
 
     def _begin(self, name: str) -> bool:
         if not self._opening and name not in self._names:  # unannounced, it may be any JSON
@@ -177,7 +188,7 @@ class ToolParser:
 
     def _give_up(self) -> "_State":
         self._out.append(self._opening)
-        return self._prose
+        return self._content
 
     def _take(self, count: int) -> str:
         taken, self._text = self._text[:count], self._text[count:]

@@ -11,27 +11,18 @@ from tokenizers import Tokenizer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {
-        chr(0x100 + index): byte for index, byte in enumerate(others)
-    }
-
-
-_ALPHABET = _byte_level_alphabet()
-
-
 class Vocabulary:
-    """With each token's bytes, streaming needs no context but an unfinished character.
+    """Each token's bytes, so that the detokenizer keeps only an unfinished character.
 
     tokenizers' `DecodeStream` has to be primed with the prompt, which it can echo; it holds
     invalid bytes without limit, and it cannot be flushed.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode  # late, as in the loader
+
         self._tokenizer = tokenizer
+        self._byte_of = {char: byte for byte, char in bytes_to_unicode().items()}  # byte-level BPE
         added = tokenizer.get_added_tokens_decoder()
         self.special: dict[int, str] = {
             token_id: token.content for token_id, token in added.items() if token.special
@@ -40,16 +31,16 @@ class Vocabulary:
         self._stages = set(_stages(decoder))
         self.has_every_byte = bool(self._stages & {"ByteLevel", "ByteFallback"})
         # Decoders strip the space that starts a text, so a token is decoded after this one.
-        self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
-        self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))
-        self._known: dict[int, bytes] = {}
+        self._prefix_ids: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        self._prefix_length = len(tokenizer.decode(self._prefix_ids, skip_special_tokens=False))
+        self._cache: dict[int, bytes] = {}
         self.ids_containing = lru_cache(16)(self._ids_containing)
 
     def bytes_of(self, token_id: int) -> bytes:
         """Empty for an id that the model has and the tokenizer lacks."""
-        if (known := self._known.get(token_id)) is None:
-            known = self._known[token_id] = self._find(token_id)
-        return known
+        if (cached := self._cache.get(token_id)) is None:
+            cached = self._cache[token_id] = self._find(token_id)
+        return cached
 
     def _ids_containing(self, texts: tuple[str, ...]) -> list[int]:
         """Slow: it reads the whole vocabulary."""
@@ -62,13 +53,13 @@ class Vocabulary:
         token = self._tokenizer.id_to_token(token_id)
         if token is None:
             return b""
-        text: str = self._tokenizer.decode([*self._lead, token_id], skip_special_tokens=False)
+        text: str = self._tokenizer.decode([*self._prefix_ids, token_id], skip_special_tokens=False)
         if "\ufffd" in text:  # perhaps part of a character, which only the token's name can tell
-            if "ByteLevel" in self._stages and set(token) <= _ALPHABET.keys():
-                return bytes(_ALPHABET[character] for character in token)
+            if "ByteLevel" in self._stages and set(token) <= self._byte_of.keys():
+                return bytes(self._byte_of[character] for character in token)
             if "ByteFallback" in self._stages and (match := _BYTE_TOKEN.fullmatch(token)):
                 return bytes.fromhex(match[1])
-        return text[self._lead_length :].encode()
+        return text[self._prefix_length :].encode()
 
 
 def _stages(decoder: dict[str, Any]) -> Iterator[str | None]:

@@ -9,6 +9,8 @@ from outrider_runtime.config import OutriderConfig
 
 
 class ServerInfo(BaseModel):
+    """The model, the limits and the settings in use."""
+
     model_id: str
     model_sha: str | None
     model_pipeline_tag: str | None = None

@@ -12,6 +12,8 @@ from outrider_router.engine.lora_registry import AdapterNames
 
 
 class ModelCard(BaseModel):
+    """The served model, or one of its LoRA adapters."""
+
     id: str
     object: Literal["model"] = "model"
     created: int = 0
@@ -20,15 +22,21 @@ class ModelCard(BaseModel):
 
 
 class ModelList(BaseModel):
+    """The served model, then its LoRA adapters."""
+
     object: Literal["list"] = "list"
     data: list[ModelCard]
 
 
 class UnloadBody(Body):
+    """Names the LoRA adapter to unload."""
+
     lora_name: str = Field(min_length=1, max_length=1024)
 
 
 class LoadBody(UnloadBody):
+    """Names a LoRA adapter, and says where to load it from."""
+
     lora_path: str = Field(
         min_length=1, max_length=4096, description="A folder, or a Hub id with perhaps @revision."
     )
@@ -36,7 +44,7 @@ class LoadBody(UnloadBody):
 
 
 def listing_routes(model_id: str, adapters: AdapterNames) -> APIRouter:
-    """The changes are asked for as in vLLM."""
+    """The routes that load and unload are vLLM's."""
     listing, changing = APIRouter(tags=["Server"]), APIRouter(route_class=JsonRoute)
 
     def card(adapter: str | None) -> ModelCard:

@@ -15,10 +15,14 @@ Profile = Callable[[float], Awaitable[list[str]]]
 
 
 class ProfileBody(Body):
+    """How long to record."""
+
     seconds: float = Field(default=1, gt=0, le=5)  # streams pause for about as long again
 
 
 class Traces(BaseModel):
+    """The recorded traces."""
+
     traces: list[str] = Field(description="A file on the server's host for each shard.")
 
 

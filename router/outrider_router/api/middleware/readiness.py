@@ -26,7 +26,7 @@ def unhealthy(status: Status) -> Response:
 
 
 class ReadinessMiddleware:
-    """The ASGI application from the start. It hands requests on once it is open."""
+    """Answers probes while the model loads, and passes requests to the application after `open`."""
 
     def __init__(self, status: StartupStatus, config: ServerConfig) -> None:
         self._health_paths = health_paths(config)

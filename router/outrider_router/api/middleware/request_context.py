@@ -14,7 +14,7 @@ _USABLE_ID = re.compile(rb"[!-~]{1,128}")
 
 
 class RequestContextMiddleware:
-    """It leaves `receive` alone, so the application still learns when a client has left."""
+    """Opens the request's span and log record. It leaves `receive` to the application."""
 
     def __init__(
         self, app: ASGIApp, spans: SpanSettings, handlers: Mapping[tuple[str, str], Handler]

@@ -57,7 +57,7 @@ class RepetitionDetection(Body):
 
     def to_limit(self) -> RepetitionLimit | None:
         limit = RepetitionLimit(self.min_pattern_size, self.max_pattern_size, self.min_count)
-        return limit if limit.longest else None
+        return limit if limit.max_size else None
 
 
 class OpenAIBody(SamplingFields, ConstraintFields):
@@ -90,7 +90,7 @@ class OpenAIBody(SamplingFields, ConstraintFields):
     ignore_eos: bool = False
     repetition_detection: RepetitionDetection | None = None
 
-    # What the reply has.
+    # What the response has.
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(default=None, max_length=256)
@@ -103,7 +103,7 @@ class OpenAIBody(SamplingFields, ConstraintFields):
 
     @property
     def top_count(self) -> int | None:
-        """How many of the likeliest tokens the reply has at each position. None: no logprobs."""
+        """How many of the likeliest tokens the response has at each position. None: no logprobs."""
         raise NotImplementedError
 
     def _openai_request(

@@ -72,6 +72,8 @@ class _DeltaBuilder:
 
 
 class _ChatFormatter:
+    """The `ResponseFormatter` of /v1/chat/completions."""
+
     def __init__(self, body: ChatBody, rendered: RenderedChat, app_state: AppState) -> None:
         request = rendered.request
         self._with_logprobs = body.top_count is not None
@@ -121,8 +123,8 @@ class _ChatFormatter:
     def _prompt_fields(self, completion: CompletionOutput) -> dict[str, Any]:
         report = self._logprobs_formatter.prompt_fields(completion)
         if self._prompt is not None:
-            pieces, urls = image_markers.split(self._prompt)
-            report["prompt_text"] = image_markers.join(pieces, ["[image]"] * len(urls))
+            segments, urls = image_markers.split(self._prompt)
+            report["prompt_text"] = image_markers.join(segments, ["[image]"] * len(urls))
         return report
 
     def _choice(self, completion: CompletionOutput, tokens: Sequence[Token]) -> dict[str, Any]:

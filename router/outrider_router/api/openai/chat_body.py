@@ -35,7 +35,7 @@ class ChatBody(OpenAIBody, ToolFields):
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     chat_template: str | None = Field(default=None, min_length=1, max_length=1 << 18)
 
-    # What the reply has.
+    # What the response has.
     logprobs: bool | None = None
     top_logprobs: int = Field(default=0, ge=0)
     echo: bool = False
@@ -89,7 +89,7 @@ class ChatBody(OpenAIBody, ToolFields):
         )
 
     def echoed_text(self) -> str:
-        """What `echo` puts before the answer: a last message that is the assistant's."""
+        """What `echo` puts before the output: a last message that is the assistant's."""
         if not (self.echo and self.messages[-1].role == "assistant"):
             return ""
         return "".join(image_markers.split(self._open_messages()[0][-1]["content"])[0])
@@ -113,10 +113,10 @@ class ChatBody(OpenAIBody, ToolFields):
             variables["reasoning_effort"] = self.reasoning_effort
             # A switch that the request sets wins, even if this template reads the other one.
             given = (variables[name] for name in REASONING_SWITCHES if name in variables)
-            thinks = next(given, self.reasoning_effort != "none")
-            # To a model that has no switch, a grammar must not offer thinking.
+            reasons = next(given, self.reasoning_effort != "none")
+            # To a model that has no switch, a grammar must not offer reasoning.
             for name in filter(template.mentions, REASONING_SWITCHES):
-                variables.setdefault(name, thinks)
+                variables.setdefault(name, reasons)
         if self.verbosity is not None:
             variables["verbosity"] = self.verbosity
         if self.documents:

@@ -43,6 +43,8 @@ _Prompts = Annotated[
 
 
 class CompletionBody(OpenAIBody):
+    """The body of /v1/completions."""
+
     prompt: _Prompts = Field(examples=["The capital of France is"])
     max_tokens: int | None = Field(
         default=None, ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
@@ -72,9 +74,9 @@ class CompletionBody(OpenAIBody):
             at_most("best_of", candidates, config.request.max_best_of)
         # For no output, one token is made and dropped: every step that ends a prompt samples.
         limit = None if self.max_tokens is None else max(self.max_tokens, 1)
-        usual = max(_DEFAULT_TOKENS, self.min_tokens)
+        default_limit = max(_DEFAULT_TOKENS, self.min_tokens)
         request = replace(
-            self._openai_request(self.prompt, limit or usual, app_state),
+            self._openai_request(self.prompt, limit or default_limit, app_state),
             required_new_tokens=limit or 1,
             choices=candidates,
             score_prompt=self.prompt_logprobs is not None
@@ -107,6 +109,8 @@ class _TextOffset:
 
 
 class _CompletionFormatter:
+    """The `ResponseFormatter` of /v1/completions."""
+
     def __init__(self, body: CompletionBody, request: GenerateRequest, app_state: AppState) -> None:
         self._body = body
         self._base_request = request

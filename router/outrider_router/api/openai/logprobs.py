@@ -1,4 +1,4 @@
-"""What a reply on /v1 says of single tokens: their names, ids and logprobs."""
+"""Logprobs and token ids in the responses on /v1."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -19,7 +19,7 @@ def top_tokens(ranking: pb.TopLogprobs | None, count: int | None) -> Iterable[tu
 
 
 class LogprobsFormatter:
-    """For one request."""
+    """Formats one request's logprobs and token ids, for the prompt and the output."""
 
     def __init__(self, body: OpenAIBody, vocabulary: Vocabulary, choices_per_prompt: int) -> None:
         self._choices_per_prompt = choices_per_prompt

@@ -32,7 +32,7 @@ class ImageUrl(Body):
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
-    def rendered(self) -> str:
+    def to_text(self) -> str:
         return mark_url(in_low_detail(self.url) if self.detail == "low" else self.url)
 
 
@@ -48,8 +48,8 @@ class ContentPart(Body):
 
     unsupported: ClassVar = field_tables.REFUSED_IN_PARTS
 
-    def rendered(self) -> str:
-        return (self.text or "") + (self.image_url.rendered() if self.image_url else "")
+    def to_text(self) -> str:
+        return (self.text or "") + (self.image_url.to_text() if self.image_url else "")
 
 
 def _known_parts(parts: list[ContentPart]) -> list[ContentPart]:
@@ -107,7 +107,7 @@ class Message(Body):
         """Templates test for keys, so only those that say something are there."""
         parts = self.content if isinstance(self.content, list) else []
         text = self.content if isinstance(self.content, str) else ""
-        text += "".join(part.rendered() for part in parts) + (self.refusal or "")
+        text += "".join(part.to_text() for part in parts) + (self.refusal or "")
         reasoning = "".join(part.thinking or "" for part in parts)
         reasoning = self.reasoning or self.reasoning_content or reasoning
         calls = [call.model_dump() for call in self.tool_calls]

@@ -1,4 +1,4 @@
-"""What surrounds the choices on /v1, in an answer and in each chunk of a stream."""
+"""What surrounds the choices on /v1, in a response and in each chunk of a stream."""
 
 import time
 import uuid
@@ -24,7 +24,7 @@ FINISH_REASONS = {
 
 
 class ResponseBuilder:
-    """One reply's id, model and usage."""
+    """Puts one response's id, model and usage around its choices."""
 
     def __init__(
         self,

@@ -11,11 +11,15 @@ from outrider_router.api.tokenize_response import TokenSpan
 
 
 class ChatTokens(BaseModel):
+    """The response of /chat_tokenize."""
+
     tokenize_response: list[TokenSpan]
     templated_text: str
 
 
 class Usage(BaseModel):
+    """Token counts."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -38,6 +42,8 @@ class _Choice(BaseModel):
 
 
 class RankedToken(BaseModel):
+    """An entry of `prompt_logprobs`."""
+
     logprob: float
     rank: int | None = Field(description="Null if it is not among the likeliest that are listed.")
     decoded_token: str
@@ -49,21 +55,29 @@ class _PromptFields(BaseModel):
 
 
 class CompletionChoice(_Choice, _PromptFields):
+    """One output of a completion."""
+
     text: str
 
 
 class Completion(_Response):
+    """The response of /v1/completions."""
+
     object: Literal["text_completion"]
     choices: list[CompletionChoice]
 
 
 class MadeCall(BaseModel):
+    """A tool call that the model has made."""
+
     id: str
     type: Literal["function"]
     function: dict[Literal["name", "arguments"], str]
 
 
 class AssistantMessage(BaseModel):
+    """The model's message."""
+
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str | None = None
@@ -72,10 +86,14 @@ class AssistantMessage(BaseModel):
 
 
 class ChatChoice(_Choice):
+    """One output of a chat."""
+
     message: AssistantMessage
 
 
 class ChatCompletion(_Response, _PromptFields):
+    """The response of /v1/chat/completions."""
+
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     prompt_text: str | None = None

@@ -1,4 +1,4 @@
-"""The fields that constrain an answer on /v1: `response_format`, and vLLM's two spellings."""
+"""The structured output fields on /v1: `response_format`, and vLLM's two spellings."""
 
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -33,7 +33,7 @@ class StructuredOutputs(Body):
     @model_validator(mode="before")
     @classmethod
     def _no_unknown_constraint(cls, fields: Any) -> Any:
-        """To ignore a misspelled one would leave the answer free."""
+        """To ignore a misspelled one would leave the output unconstrained."""
         known = {field.alias or name for name, field in cls.model_fields.items()}
         for key, value in fields.items() if isinstance(fields, dict) else ():
             if value and key not in known and key not in cls.unsupported:
@@ -44,7 +44,7 @@ class StructuredOutputs(Body):
 
 
 class ConstraintFields(Body):
-    """At most one of these may constrain the answer."""
+    """At most one of these may constrain the output."""
 
     response_format: OutputFormat | None = None
     structured_outputs: StructuredOutputs | None = None

@@ -41,7 +41,7 @@ _Choice = Annotated[Any, PlainValidator(_tool_choice, json_schema_input_type=str
 
 
 class Function(Body):
-    """One that the model may call."""
+    """A function that the model may call."""
 
     name: str = Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")
     # Never absent, because some templates print them unconditionally.
@@ -65,7 +65,7 @@ class Tool(Body):
 
 
 class ToolFields(Body):
-    """With `functions` in place of `tools`, the reply has one `function_call`."""
+    """With `functions` in place of `tools`, the response has one `function_call`."""
 
     tools: list[Tool] = Field(default=[], max_length=512)
     tool_choice: _Choice = None

@@ -26,6 +26,8 @@ _MAX_REQUIRED_TOKENS = 1024
 
 
 class Parameters(SamplingFields):
+    """TGI's generation parameters."""
+
     do_sample: bool = False
     top_k: int | None = Field(default=None, gt=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
@@ -75,6 +77,8 @@ class Parameters(SamplingFields):
 
 
 class GenerateBody(SaltedBody):
+    """The body of /generate, /generate_stream and /tokenize."""
+
     inputs: str = Field(examples=["The capital of France is"])
     parameters: Parameters = Parameters(do_sample=True)
 
@@ -100,6 +104,8 @@ class RootBody(GenerateBody):
 
 
 class _GenerateFormatter:
+    """TGI's `ResponseFormatter`."""
+
     def __init__(
         self, parameters: Parameters, prefix: str, vocabulary: Vocabulary, *, in_list: bool
     ) -> None:

@@ -9,16 +9,22 @@ from pydantic import BaseModel
 
 
 class PromptToken(BaseModel):
+    """A token of the prompt."""
+
     id: int
     text: str
     logprob: float | None
 
 
 class Token(PromptToken):
+    """A generated token."""
+
     special: bool
 
 
 class SequenceDetails(BaseModel):
+    """How one sequence was generated."""
+
     finish_reason: Literal["length", "eos_token", "stop_sequence"]
     generated_tokens: int
     seed: int | None
@@ -28,13 +34,19 @@ class SequenceDetails(BaseModel):
 
 
 class OtherSequence(SequenceDetails):
+    """A sequence of `best_of` that was not the best."""
+
     generated_text: str
 
 
 class Details(SequenceDetails):
+    """The details of the best sequence, and the other sequences."""
+
     best_of_sequences: list[OtherSequence] | None = None
 
 
 class Generated(BaseModel):
+    """The response of /generate."""
+
     generated_text: str
     details: Details | None = None

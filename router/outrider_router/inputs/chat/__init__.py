@@ -1,1 +1,1 @@
-"""Chat in a model's own format: its template, its thinking and its tool calls."""
+"""Chat in a model's own format: the chat template, and grammars for reasoning and tool calls."""

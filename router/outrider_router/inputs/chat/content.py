@@ -17,43 +17,51 @@ _ESCAPE = secrets.token_hex(16)
 
 
 class ImagePlaceholders(NamedTuple):
-    """As in `Layout`."""
+    """What stands for an image in a prompt: see `ImageLayout`."""
 
     placeholder: str
     framed: str
 
 
-class ContentForm:
+class ContentFormat:
+    """Detects whether a chat template reads strings or content parts, and passes it those."""
+
     def __init__(
-        self, probe: Render, marks: ImagePlaceholders | None, no_vision_reason: str
+        self, probe: Render, placeholders: ImagePlaceholders | None, no_vision_reason: str
     ) -> None:
         self._probe = probe
-        self._marks = marks
+        self._placeholders = placeholders
         self._refusal = ": ".join(filter(None, ["this model takes no images", no_vision_reason]))
 
     def with_markdown_images(self, messages: list[Message]) -> list[Message]:
         """Only a user's: what a tool or the model has written must not make the server fetch."""
         return [
             m | {"content": image_markers.from_markdown(m["content"], needs_scheme=True)}
-            if self._marks and m["role"] == "user"
+            if self._placeholders and m["role"] == "user"
             else m
             for m in messages
         ]
 
     def render(self, messages: list[Message], render: Callable[..., str], *more: Any) -> str:
-        """The links to images come back at the places where the template has put them.
+        """The image markers come back at the places where the template has put them.
 
         `render` gets `more` too, which is whatever else the template may write.
         """
         urls = [url for message in messages for url in image_markers.split(message["content"])[1]]
         if not urls:
-            return render([m | {"content": self._of_text(m["content"])} for m in messages], *more)
-        if self._marks is None:
+            return render(
+                [m | {"content": self._text_content(m["content"])} for m in messages], *more
+            )
+        if self._placeholders is None:
             raise InvalidRequestError(self._refusal)
-        placeholder = self._marks.placeholder
+        placeholder = self._placeholders.placeholder
         ready = [
             message
-            | {"content": self._of_pieces(image_markers.split(message["content"])[0], self._marks)}
+            | {
+                "content": self._multimodal_content(
+                    image_markers.split(message["content"])[0], self._placeholders
+                )
+            }
             for message in _escaped(messages, placeholder)
         ]
         text = render(ready, *_escaped(more, placeholder))
@@ -66,25 +74,29 @@ class ContentForm:
             )
         return image_markers.join(pieces, list(map(image_markers.mark_url, urls)))
 
-    def _of_text(self, text: str) -> Any:
+    def _text_content(self, text: str) -> Any:
         return [_text_part(text)] if self._reads_only_parts else text
 
-    def _of_pieces(self, pieces: list[str], marks: ImagePlaceholders) -> Any:
-        if len(pieces) == 1 or not self._writes_images:
-            return self._of_text(marks.framed.join(pieces))
+    def _multimodal_content(self, pieces: list[str], placeholders: ImagePlaceholders) -> Any:
+        if len(pieces) == 1 or not self._renders_images:
+            return self._text_content(placeholders.framed.join(pieces))
         parts = [part for piece in pieces for part in ({"type": "image"}, _text_part(piece))]
         return [part for part in parts[1:] if part.get("text") != ""]
 
     @cached_property
     def _reads_only_parts(self) -> bool:
-        return _PROBE not in self._try(_PROBE) and _PROBE in self._try([_text_part(_PROBE)])
+        return _PROBE not in self._probe_with(_PROBE) and _PROBE in self._probe_with(
+            [_text_part(_PROBE)]
+        )
 
     @cached_property
-    def _writes_images(self) -> bool:
-        written = self._try([{"type": "image"}, _text_part(_PROBE)])
-        return self._marks is not None and written.count(self._marks.placeholder) == 1
+    def _renders_images(self) -> bool:
+        rendered = self._probe_with([{"type": "image"}, _text_part(_PROBE)])
+        return (
+            self._placeholders is not None and rendered.count(self._placeholders.placeholder) == 1
+        )
 
-    def _try(self, content: Any) -> str:
+    def _probe_with(self, content: Any) -> str:
         with suppress(TemplateError):
             return self._probe([{"role": "user", "content": content}])
         return ""

@@ -9,18 +9,18 @@ from outrider_router.outputs.tool_formats import BARE_JSON, ToolFormat
 
 
 def adapt_messages(messages: list[Message], template: ChatTemplate) -> list[Message]:
-    roles = {"function": "tool"} | ({} if template.knows_developer else {"developer": "system"})
+    roles = {"function": "tool"} | ({} if template.has_developer_role else {"developer": "system"})
     messages = [m | {"role": roles.get(m["role"], m["role"])} for m in messages]
     if template.tool_format is None:
         return _as_plain_text(messages)
-    if not template.writes_calls:  # as Granite 3's, which expects them in the content
+    if not template.renders_tool_calls:  # as Granite 3's, which expects them in the content
         return [_calls_in_content(message, template.tool_format) for message in messages]
     return [_structured(message, template.tool_format) for message in messages]
 
 
-def _structured(message: Message, form: ToolFormat) -> Message:
+def _structured(message: Message, tool_format: ToolFormat) -> Message:
     def call_id(given: str) -> str:
-        if form.nine_character_ids and not (len(given) == 9 and given.isalnum()):
+        if tool_format.nine_character_ids and not (len(given) == 9 and given.isalnum()):
             return hashlib.sha256(given.encode()).hexdigest()[:9]  # or the template raises
         return given
 
@@ -39,18 +39,18 @@ def _structured(message: Message, form: ToolFormat) -> Message:
     return message
 
 
-def _calls_in_content(message: Message, form: ToolFormat) -> Message:
+def _calls_in_content(message: Message, tool_format: ToolFormat) -> Message:
     message = dict(message)
     calls = [
-        form.head.replace("NAME", call["function"]["name"])
+        tool_format.head.replace("NAME", call["function"]["name"])
         + json.dumps(_arguments(call), ensure_ascii=False)
-        + form.tail
+        + tool_format.tail
         for call in message.pop("tool_calls", ())
     ]
     if calls:
-        separator = "\n" if form.separator is None else form.separator
-        written = form.start + separator.join(calls) + form.end
-        message["content"] = f"{message['content']}\n{written}".lstrip("\n")
+        separator = "\n" if tool_format.separator is None else tool_format.separator
+        rendered = tool_format.start + separator.join(calls) + tool_format.end
+        message["content"] = f"{message['content']}\n{rendered}".lstrip("\n")
     return message
 
 

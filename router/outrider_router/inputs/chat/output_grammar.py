@@ -1,4 +1,4 @@
-"""The grammar of a chat's answer: thinking, then tool calls, a format or free text."""
+"""The grammar of a chat's output: reasoning, then tool calls, structured output or free text."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from outrider_router.outputs.tool_formats import ToolFormat
 _ANY = "/(?s:.*)/"
 _SPACE = r"/[ \t\r\n]{0,20}/"
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
-# Without an opener, the model is not steered into one spelling of a call, so its usual ones pass.
+# With no start token the model is not steered into one spelling of a call, so its usual ones pass.
 _BARE_HEAD = (
     r'_ "{" _ (/"type"/ _ ":" _ /"function"/ _ "," _)? /"name"/ _ ":" _ NAME _ "," _ '
     r'/"(parameters|arguments)"/ _ ":" _'
@@ -25,22 +25,22 @@ _BARE_HEAD = (
 
 @dataclass(frozen=True)
 class OutputGrammar:
-    """Writes grammars for one prompt. `arguments` has a part for each tool that may be called."""
+    """Builds grammars for one prompt. `arguments` has a subgrammar for each callable tool."""
 
-    form: ToolFormat
+    tool_format: ToolFormat
     added_tokens: Mapping[str, int]
     parallel_calls: bool
-    starts_in_reasoning: bool  # the prompt has begun the thinking
+    starts_in_reasoning: bool  # the prompt has opened the reasoning block
     reasoning_requested: bool
 
     def calls_or_format(
-        self, arguments: Mapping[str, Subgrammar], answer: Subgrammar | None
+        self, arguments: Mapping[str, Subgrammar], content: Subgrammar | None
     ) -> str:
-        """Thinking stays free where the prompt has opened it, or the caller has asked for it."""
+        """Reasoning stays free where the prompt has opened it, or the caller has asked for it."""
         parts = _numbered(arguments)
         options = [self._calls(list(arguments))] if arguments else []
-        if answer is not None:
-            parts["answer"] = answer
+        if content is not None:
+            parts["answer"] = content
             options.append("@answer")
         rule = " | ".join(options)
         if self.starts_in_reasoning:
@@ -53,9 +53,13 @@ class OutputGrammar:
         return serialize_grammar(from_lark("\n".join(rules)), parts)
 
     def text_or_calls(self, arguments: Mapping[str, Subgrammar]) -> str:
-        """Any thinking and any text, but whatever `ToolParser` would read as a call is one."""
+        """Any reasoning and any text, but whatever `ToolParser` would read as a call is one."""
         names = list(arguments)
-        rules = self._bare_calls(names) if self.form.opener is None else self._opened_calls(names)
+        rules = (
+            self._bare_calls(names)
+            if self.tool_format.start_token is None
+            else self._marked_calls(names)
+        )
         rules += self._up_to("thought", THINK_END)
         rules.append(rf"TEXT: {_ANY} & ~(/\s*/ {quoted(THINK_START)} {_ANY})")
         if self.starts_in_reasoning:
@@ -68,12 +72,12 @@ class OutputGrammar:
             rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(THINK_START)}"]
         return serialize_grammar(from_lark("\n".join(rules)), _numbered(arguments))
 
-    def _opened_calls(self, names: list[str]) -> list[str]:
-        opener = self.form.opener
-        assert opener is not None
+    def _marked_calls(self, names: list[str]) -> list[str]:
+        start_token = self.tool_format.start_token
+        assert start_token is not None
         return [
-            f"answer: TEXT | preamble {self._calls(names, without=opener)}",
-            *self._up_to("preamble", opener, text="TEXT"),
+            f"answer: TEXT | preamble {self._calls(names, without=start_token)}",
+            *self._up_to("preamble", start_token, text="TEXT"),
         ]
 
     def _bare_calls(self, names: list[str]) -> list[str]:
@@ -91,21 +95,21 @@ class OutputGrammar:
 
     def _calls(self, names: list[str], without: str = "") -> str:
         """`without` is a start of the calls that another rule has matched."""
-        form = self.form
+        tool_format = self.tool_format
 
         def call(before: str) -> str:
             heads = (
-                self._literal(form.head.replace("NAME", n).removeprefix(before)) for n in names
+                self._literal(tool_format.head.replace("NAME", n).removeprefix(before))
+                for n in names
             )
             either = " | ".join(f"{head} @tool{i}" for i, head in enumerate(heads))
-            return f"({either}) {self._literal(form.tail)}"
+            return f"({either}) {self._literal(tool_format.tail)}"
 
         calls = call(without)
-        if form.separator is not None and self.parallel_calls:
-            calls += f" ({self._literal(form.separator)} {call('')})*"
-        return (
-            f"{self._literal(form.start.removeprefix(without))} {calls} {self._literal(form.end)}"
-        )
+        if tool_format.separator is not None and self.parallel_calls:
+            calls += f" ({self._literal(tool_format.separator)} {call('')})*"
+        start = tool_format.start.removeprefix(without)
+        return f"{self._literal(start)} {calls} {self._literal(tool_format.end)}"
 
     def _up_to(self, rule: str, marker: str, text: str = _ANY) -> list[str]:
         """Text up to the first `marker`, whether that is its token or is spelled out."""
@@ -117,7 +121,7 @@ class OutputGrammar:
 
     def _literal(self, text: str) -> str:
         """In Lark, with each marker as the token that the model knows it by."""
-        markers = (*self.form.markers, THINK_START, THINK_END)
+        markers = (*self.tool_format.markers, THINK_START, THINK_END)
         tokens = self.added_tokens
         return " ".join(
             f"<[{tokens[piece]}]>" if index % 2 and piece in tokens else quoted(piece)

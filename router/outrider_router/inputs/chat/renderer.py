@@ -87,8 +87,8 @@ class Chat:
             for name, function in functions.items()
             if name in self.strict_tools
         }
-        asked = self.variables.get("enable_thinking") is True
-        builder = OutputGrammar(tool_format, tokens, self.parallel_calls, in_reasoning, asked)
+        requested = self.variables.get("enable_thinking") is True
+        builder = OutputGrammar(tool_format, tokens, self.parallel_calls, in_reasoning, requested)
         grammar, fallback = self._grammars(builder, strict, budget, grammars_enabled)
         self._check_variables_are_read(text)
         # Output in the caller's format could also read as a call, which no grammar has checked.
@@ -101,12 +101,14 @@ class Chat:
             if unenforced:
                 tools = ValidatingToolParser(tool_format, functions, unenforced, parallel=parallel)
             id_length = 9 if tool_format.nine_character_ids else None
-            return ChatParser(ReasoningParser(opened=in_reasoning), tools, id_length)
+            return ChatParser(ReasoningParser(starts_in_reasoning=in_reasoning), tools, id_length)
 
         def new_call_splitter() -> FirstCallFinder | None:
             """Stop strings must not cut a strict tool's call."""
             tools = ToolParser(tool_format, functions, parallel=True) if strict else None
-            return tools and FirstCallFinder(ReasoningParser(opened=in_reasoning), tools)
+            return tools and FirstCallFinder(
+                ReasoningParser(starts_in_reasoning=in_reasoning), tools
+            )
 
         markers = (THINK_START, THINK_END, *(tool_format.markers if functions else ()))
         request = replace(

@@ -1,4 +1,4 @@
-"""A model's chat template, and what it tells of the model's habits."""
+"""A model's chat template, and what its source shows of how the model calls tools."""
 
 import inspect
 from copy import copy
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from outrider_router.errors import TemplateError
-from outrider_router.inputs.chat.content import ContentForm, ImagePlaceholders, Message
+from outrider_router.inputs.chat.content import ContentFormat, ImagePlaceholders, Message
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
@@ -19,17 +19,19 @@ REASONING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or th
 
 
 class ChatTemplate:
+    """Renders messages and tools to a prompt, with transformers' `apply_chat_template`."""
+
     def __init__(
         self,
         tokenizer: ModelTokenizer,
         folder: Path,
         override: Path | None,
-        marks: ImagePlaceholders | None = None,
+        placeholders: ImagePlaceholders | None = None,
         no_vision_reason: str = "",
     ) -> None:
         """`override` is a tokenizer config whose template replaces the model's."""
         self._pretrained = tokenizer.pretrained
-        self._marks, self._no_vision_reason = marks, no_vision_reason
+        self._placeholders, self._no_vision_reason = placeholders, no_vision_reason
         self.added_tokens: dict[str, int] = self._pretrained.get_added_vocab()
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
@@ -47,10 +49,10 @@ class ChatTemplate:
     def _use(self, sources: dict[str, str]) -> None:
         self._sources = sources
         self.tool_format = detect_format(self._source(with_tools=True) or "")
-        self.writes_calls = "tool_calls" in (self._source(with_tools=True) or "")
-        self.knows_developer = "developer" in (self._source(with_tools=False) or "")
+        self.renders_tool_calls = "tool_calls" in (self._source(with_tools=True) or "")
+        self.has_developer_role = "developer" in (self._source(with_tools=False) or "")
         probe = partial(self._apply, tools=[], variables={})
-        self.content = ContentForm(probe, self._marks, self._no_vision_reason)
+        self.content = ContentFormat(probe, self._placeholders, self._no_vision_reason)
 
     def render(
         self,

@@ -17,23 +17,23 @@ def find_sources(pretrained: Any, folder: Path, override: Path | None) -> dict[s
     path, found = _find(pretrained.chat_template, folder, override)
     sources = _by_name(found, path)
     for name in sources.keys() & _USED_NAMES:
-        own_file = folder / f"additional_chat_templates/{name}.jinja"
-        is_own = path.suffix == ".jinja" and own_file.exists()
-        _check_syntax(pretrained, sources[name], own_file if is_own else path)
+        named_file = folder / f"additional_chat_templates/{name}.jinja"
+        has_named_file = path.suffix == ".jinja" and named_file.exists()
+        _check_syntax(pretrained, sources[name], named_file if has_named_file else path)
     return sources
 
 
-def _find(own: Any, folder: Path, override: Path | None) -> tuple[Path, Any]:
+def _find(from_tokenizer: Any, folder: Path, override: Path | None) -> tuple[Path, Any]:
     if override is not None:
         if not (found := read_config(override).get("chat_template")):
             raise StartupError(f"{override} has no chat_template")
         return override, found
     if found := read_config(path := folder / "chat_template.json").get("chat_template"):
         return path, found
-    if own:
+    if from_tokenizer:
         path = folder / "chat_template.jinja"
         has_files = path.exists() or any(folder.glob("additional_chat_templates/*.jinja"))
-        return path if has_files else folder / "tokenizer_config.json", own
+        return path if has_files else folder / "tokenizer_config.json", from_tokenizer
     return (path := folder / "processor_config.json"), read_config(path).get("chat_template")
 
 

@@ -1,1 +1,1 @@
-"""Images: from a request's links to prompt tokens, and to pixels on the shards."""
+"""Multimodal input: from a request's image URLs to prompt tokens, and to pixels on the shards."""

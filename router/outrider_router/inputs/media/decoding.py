@@ -15,7 +15,7 @@ from outrider_router.errors import ImageError
 
 # Pillow knows many more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
-_MOST_ASPECT_RATIO = 200  # resizing by the shorter side would take memory without limit
+_MAX_ASPECT_RATIO = 200  # resizing by the shorter side would take memory without limit
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 _UPRIGHTING = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,9 +28,9 @@ _UPRIGHTING = {
 }
 
 
-def limit_pixels(most: int) -> None:
+def limit_pixels(limit: int) -> None:
     """For the whole process: Pillow allocates some frames as it opens a file."""
-    Image.MAX_IMAGE_PIXELS = most
+    Image.MAX_IMAGE_PIXELS = limit
     PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # editors leave megabytes of XMP
     warnings.filterwarnings("ignore", module="PIL")  # they would put clients' files in the log
 
@@ -54,10 +54,10 @@ def read_size(file: bytes) -> tuple[int, int]:
     """The height and the width once it is upright, from the header."""
     with _opened(file) as (image, orientation):
         width, height = image.size
-    if max(width, height) > _MOST_ASPECT_RATIO * min(width, height):
+    if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
         raise ImageError(
             f"it is {width} by {height} pixels, and one side may be at most "
-            f"{_MOST_ASPECT_RATIO} times the other"
+            f"{_MAX_ASPECT_RATIO} times the other"
         )
     return (width, height) if orientation >= 5 else (height, width)
 

@@ -18,7 +18,7 @@ from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 
 MAX_REDIRECTS = 5
-_LEAST_REQUEST_BYTES = 128 << 20
+_MIN_REQUEST_BYTES = 128 << 20
 _LARGEST_REQUESTS = 8  # that can be held at once
 _QUOTED = re.compile(r"[\w.~:/?@!$&'()*+,;=%-]+", re.ASCII)
 # The last 32 bits of these are the IPv4 address that packets end up at.
@@ -38,12 +38,12 @@ def may_connect(host: str, allowed: Collection[IPv4Network | IPv6Network]) -> bo
 
 
 class Fetcher:
-    """A small request can name large files, so all that are held have a limit together."""
+    """Downloads image URLs. A small request can name large files, so all share a memory limit."""
 
     def __init__(self, config: OutriderConfig, resolver: AbstractResolver | None = None) -> None:
         self._config = config
         self._resolver = resolver
-        self._request_bytes = max(_LEAST_REQUEST_BYTES, config.multimodal.max_image_fetch_size)
+        self._request_bytes = max(_MIN_REQUEST_BYTES, config.multimodal.max_image_fetch_size)
         self._held: dict[object, int] = {}  # by request
 
     @contextmanager
@@ -84,7 +84,7 @@ class Fetcher:
             raise ImageError(f"it cannot be fetched: {_cause(error, bool(refused))}") from None
 
     async def _read(self, request: object, response: aiohttp.ClientResponse) -> bytes:
-        most, content = self._config.multimodal.max_image_fetch_size, bytearray()
+        limit, content = self._config.multimodal.max_image_fetch_size, bytearray()
         if response.status != 200:
             raise ImageError(f"its server answered {response.status}")
         if response.headers.get("Content-Encoding", "").lower() in (
@@ -94,13 +94,13 @@ class Fetcher:
             "deflate",
         ):
             raise ImageError("its server has compressed it, though asked not to")
-        while max(response.content_length or 0, len(content)) <= most:
+        while max(response.content_length or 0, len(content)) <= limit:
             if not (chunk := await response.content.readany()):
                 return bytes(content)
             content += chunk
-            if len(content) <= most:
+            if len(content) <= limit:
                 self._hold(request, len(chunk))
-        raise ImageError(f"it is over {most} bytes (--max-image-fetch-size)")
+        raise ImageError(f"it is over {limit} bytes (--max-image-fetch-size)")
 
     def _hold(self, request: object, size: int) -> None:
         self._held[request] += size

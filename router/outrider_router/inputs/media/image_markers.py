@@ -1,6 +1,6 @@
-"""Where a text has its images.
+"""Marks where a text has its images.
 
-An image is its URL between two marks that no client knows, so a message's content stays a string.
+An image is its URL between two markers that no client knows, so a message's content stays a string.
 """
 
 import re
@@ -23,27 +23,27 @@ def in_low_detail(url: str) -> str:
     return _LOW_DETAIL + url
 
 
-def read_detail(linked: str) -> tuple[str, bool]:
+def read_detail(marked: str) -> tuple[str, bool]:
     """The URL alone, and whether it is wanted in low detail."""
-    return linked.removeprefix(_LOW_DETAIL), linked.startswith(_LOW_DETAIL)
+    return marked.removeprefix(_LOW_DETAIL), marked.startswith(_LOW_DETAIL)
 
 
 def split(text: str) -> tuple[list[str], list[str]]:
-    """The pieces of text, and the URLs between them."""
+    """The segments of text, and the URLs between them."""
     parts = text.split(_MARK)
     return parts[::2], parts[1::2]
 
 
-def join(pieces: list[str], between: list[str]) -> str:
-    return "".join(piece + one for piece, one in zip(pieces, [*between, ""], strict=True))
+def join(segments: list[str], between: list[str]) -> str:
+    return "".join(segment + one for segment, one in zip(segments, [*between, ""], strict=True))
 
 
 def from_markdown(text: str, *, needs_scheme: bool = False) -> str:
     """TGI's `![](URL)`."""
     pattern = _MARKDOWN_WITH_SCHEME if needs_scheme else _ANY_MARKDOWN
-    pieces, urls = split(text)
-    linked = [pattern.sub(lambda found: mark_url(found[1]), piece) for piece in pieces]
-    return join(linked, list(map(mark_url, urls)))
+    segments, urls = split(text)
+    marked = [pattern.sub(lambda found: mark_url(found[1]), segment) for segment in segments]
+    return join(marked, list(map(mark_url, urls)))
 
 
 def without_images(text: str) -> str:

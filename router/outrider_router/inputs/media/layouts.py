@@ -22,13 +22,18 @@ _LINE_END = -1
 
 
 class ImageTokens(NamedTuple):
+    """The text that replaces one image's placeholder."""
+
     text: str
     token_count: int  # of image tokens
     columns: int = 0  # as in `ImageSpan`
 
 
 class ImageLayout:
-    """One tile, as in LLaVA. Raises `ValueError` for settings that do not fit the model."""
+    """How a family tiles an image. This base has one tile, as LLaVA does.
+
+    Raises `ValueError` for settings that do not fit the model.
+    """
 
     def __init__(self, info: pb.VisionInfo, settings: dict[str, Any], tokenizer: ModelTokenizer):
         self._info = info
@@ -36,9 +41,11 @@ class ImageLayout:
         self.image_token, *self._frame = (
             tokenizer.whole_token(i) for i in (info.image_token_id, *info.frame_token_ids)
         )
-        own, ones = self._processor, np.ones(3)
-        mean, spread = (own.image_mean, own.image_std) if own.do_normalize else (0, 1)
-        self.scales = ones * (own.rescale_factor if own.do_rescale else 1) / spread
+        processor, ones = self._processor, np.ones(3)
+        mean, spread = (
+            (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        )
+        self.scales = ones * (processor.rescale_factor if processor.do_rescale else 1) / spread
         self.offsets = -ones * mean / spread
 
     @property
@@ -55,7 +62,7 @@ class ImageLayout:
     def max_tokens(self) -> int:
         return self._info.tile_tokens
 
-    def write(self, height: int, width: int) -> ImageTokens:
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
         """What takes the placeholder's place."""
         if self._processor.do_pad:  # to a square
             check_pixels(max(height, width) ** 2)
@@ -78,7 +85,9 @@ class ImageLayout:
         name = str(kind or "CLIP").split("ImageProcessor")[0].removesuffix("FeatureExtractor")
         if name not in names:
             raise ValueError(f"{kind} is not supported")
-        return getattr(_code(names[name]), f"{name}ImageProcessorPil").from_dict(settings)
+        return getattr(_processor_module(names[name]), f"{name}ImageProcessorPil").from_dict(
+            settings
+        )
 
     def _run_of(self, count: int, columns: int = 0) -> ImageTokens:
         return ImageTokens(self.image_token * count, count, columns)
@@ -88,18 +97,18 @@ class _LlavaNext(ImageLayout):
     """The whole picture, then a grid of tiles read line by line, without its padding."""
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
-        return _code("llava_next").LlavaNextImageProcessorPil.from_dict(settings)
+        return _processor_module("llava_next").LlavaNextImageProcessorPil.from_dict(settings)
 
     @property
     def max_tokens(self) -> int:
         return max(len(self.order(*size)) for size in self._processor.image_grid_pinpoints)
 
-    def write(self, height: int, width: int) -> ImageTokens:
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
         return self._run_of(len(self.order(height, width)))
 
     def order(self, height: int, width: int) -> list[int]:
         info, sizes = self._info, self._processor.image_grid_pinpoints
-        best = _code("llava_next").select_best_resolution((height, width), sizes)
+        best = _processor_module("llava_next").select_best_resolution((height, width), sizes)
         rows, columns = (pixels // info.tile_pixels for pixels in best)
         side = info.tile_pixels // info.token_pixels
         whole, tiles = np.split(np.arange((1 + rows * columns) * side**2), [side**2])
@@ -118,13 +127,13 @@ class _Gemma3(ImageLayout):
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         if settings.get("do_pan_and_scan"):
             raise ValueError("do_pan_and_scan is not supported")
-        return _code("gemma3").Gemma3ImageProcessorPil.from_dict(settings)
+        return _processor_module("gemma3").Gemma3ImageProcessorPil.from_dict(settings)
 
     @property
     def placeholder(self) -> str:
         return self._frame[0]
 
-    def write(self, height: int, width: int) -> ImageTokens:
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
         count = self._info.tile_tokens
         return ImageTokens("\n\n" + (self.image_token * count).join(self._frame) + "\n\n", count)
 
@@ -137,15 +146,15 @@ class _Idefics3(ImageLayout):
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         name = "SmolVLM" if self._info.family == "smolvlm" else "Idefics3"
         _require_resizing(settings)
-        self._code = _code(name.lower())
-        processor = getattr(self._code, f"{name}ImageProcessorPil")
+        self._processor_module = _processor_module(name.lower())
+        processor = getattr(self._processor_module, f"{name}ImageProcessorPil")
         return processor.from_dict(settings | {"do_pad": False})
 
     @property
     def max_tokens(self) -> int:
-        return self.write(1, 1).token_count
+        return self.to_tokens(1, 1).token_count
 
-    def write(self, height: int, width: int) -> ImageTokens:
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
         (rows, columns), tile = self._grid(height, width), self._run_of(self._info.tile_tokens)
         lines = [
             "".join(f"{self._FENCE}<row_{r + 1}_col_{c + 1}>{tile.text}" for c in range(columns))
@@ -161,7 +170,7 @@ class _Idefics3(ImageLayout):
             return 0, 0
         blank, side = np.broadcast_to(0, (3, height, width)), self._info.tile_pixels
         longest = self._processor.size["longest_edge"]
-        height, width = self._code.get_resize_output_image_size(blank, longest)
+        height, width = self._processor_module.get_resize_output_image_size(blank, longest)
         ratio, tiles = width / height, ceil(max(height, width) / side)
         if tiles == 1:
             return 0, 0
@@ -175,10 +184,12 @@ class _Qwen2VL(ImageLayout):
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         _require_resizing(settings)
-        processor = _code("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
-        side, towers = processor.patch_size * processor.merge_size, self._info.token_pixels
-        if side != towers:
-            raise ValueError(f"patch_size times merge_size is {side}, and the tower's is {towers}")
+        processor = _processor_module("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
+        side, tower_side = processor.patch_size * processor.merge_size, self._info.token_pixels
+        if side != tower_side:
+            raise ValueError(
+                f"patch_size times merge_size is {side}, and the tower's is {tower_side}"
+            )
         return processor
 
     @property
@@ -189,7 +200,7 @@ class _Qwen2VL(ImageLayout):
     def max_tokens(self) -> int:
         return int(self._processor.size["longest_edge"] // self._info.token_pixels**2)
 
-    def write(self, height: int, width: int) -> ImageTokens:
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
         rows, columns = (n // self._info.token_pixels for n in self._resized(height, width))
         return self._run_of(rows * columns, columns)
 
@@ -201,7 +212,9 @@ class _Qwen2VL(ImageLayout):
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         limits = (self._processor.size[edge] for edge in ("shortest_edge", "longest_edge"))
-        found = _code("qwen2_vl").smart_resize(height, width, self._info.token_pixels, *limits)
+        found = _processor_module("qwen2_vl").smart_resize(
+            height, width, self._info.token_pixels, *limits
+        )
         return found[0], found[1]
 
 
@@ -211,7 +224,7 @@ def _require_resizing(settings: dict[str, Any]) -> None:
         raise ValueError("do_resize must be true")
 
 
-def _code(model_type: str) -> Any:
+def _processor_module(model_type: str) -> Any:
     """Not through `AutoImageProcessor`, which may want torchvision."""
     return import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
 

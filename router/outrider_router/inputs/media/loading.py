@@ -19,7 +19,7 @@ _Positive = Annotated[float, msgspec.Meta(gt=0, lt=2**53)]
 _Finite = Annotated[float, msgspec.Meta(gt=-(2**53), lt=2**53)]
 
 
-class _Known(msgspec.Struct):
+class _ProcessorSettings(msgspec.Struct):
     """transformers would misread a bad value of these, or fail without naming the key."""
 
     do_normalize: bool | None = None
@@ -41,9 +41,9 @@ def load_layout(info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer) ->
     whole = read_config(path)
     settings = whole.get("image_processor", whole)
     try:
-        msgspec.convert(settings, _Known)
+        msgspec.convert(settings, _ProcessorSettings)
         layout = LAYOUTS[info.family](info, settings, tokenizer)
-        layout.write(_TRIAL_HEIGHT, _TRIAL_WIDTH)
+        layout.to_tokens(_TRIAL_HEIGHT, _TRIAL_WIDTH)
         layout.pixels(Image.new("RGB", (_TRIAL_WIDTH, _TRIAL_HEIGHT)))
     except Exception as error:  # transformers raises many types
         raise StartupError(f"cannot prepare images as {path} says: {error}") from error

@@ -12,9 +12,11 @@ from outrider_router.scheduler.request import Image, ImageSpan
 
 @dataclass(frozen=True)
 class MultimodalPrompt:
+    """The expanded prompt, with its images in order."""
+
     prompt: str | TemplatedPrompt
     images: Sequence[Image]
-    typed: Sequence[int]  # image tokens that stand as text: before, between and after the images
+    literal_counts: Sequence[int]  # image tokens in the text itself, around the images
     image_token_id: int
 
     def spans(self, token_ids: list[int], truncation_side: str = "left") -> list[ImageSpan]:
@@ -22,12 +24,16 @@ class MultimodalPrompt:
         step = -1 if truncation_side == "left" else 1
         places = np.flatnonzero(np.array(token_ids) == self.image_token_id)[::step]
         spans, passed = [], 0
-        for image, typed in zip(self.images[::step], self.typed[::step], strict=False):
-            own = places[passed + typed : passed + typed + image.token_count]
-            if not len(own):
+        for image, literal_counts in zip(
+            self.images[::step], self.literal_counts[::step], strict=False
+        ):
+            positions = places[
+                passed + literal_counts : passed + literal_counts + image.token_count
+            ]
+            if not len(positions):
                 break
-            if len(own) < image.token_count:
+            if len(positions) < image.token_count:
                 raise InvalidRequestError(f"truncate would cut through image {image.number}")
-            spans.append(ImageSpan(image, int(own.min()), int(own.max()) + 1))
-            passed += typed + image.token_count
+            spans.append(ImageSpan(image, int(positions.min()), int(positions.max()) + 1))
+            passed += literal_counts + image.token_count
         return spans[::step]

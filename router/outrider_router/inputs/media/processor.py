@@ -1,4 +1,4 @@
-"""Takes the images that a request's prompts link to."""
+"""The multimodal processor: fetches a request's images, and expands them to image tokens."""
 
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -26,6 +26,8 @@ _LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 
 class MultimodalProcessor:
+    """Prepares images for one model: their tokens first, and their pixels if a shard needs them."""
+
     def __init__(
         self, info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
     ) -> None:
@@ -41,7 +43,7 @@ class MultimodalProcessor:
     ) -> AsyncIterator[list[Prompt | MultimodalPrompt]]:
         """It reads no more of a file than its header. Fetched files are held within the block."""
         parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
-        wanted = [image_markers.read_detail(linked) for _, own in parts for linked in own]
+        wanted = [image_markers.read_detail(url) for _, found in parts for url in found]
         urls = [url for url, _ in wanted]
         if len(urls) > self._config.multimodal.max_images:
             raise InvalidRequestError(
@@ -51,16 +53,16 @@ class MultimodalProcessor:
         fetched: dict[str, bytes] = {}
 
         async def fetch(url: str) -> None:
-            with _naming(urls.index(url) + 1):
+            with _numbering_errors(urls.index(url) + 1):
                 fetched[url] = await download(url)
 
         def expand_all() -> list[Prompt | MultimodalPrompt]:
             images = (self._read(number, *one, fetched) for number, one in enumerate(wanted, 1))
             return [
-                self._multimodal_prompt(prompt, pieces, [next(images) for _ in own])
-                if own
+                self._multimodal_prompt(prompt, segments, [next(images) for _ in found])
+                if found
                 else prompt
-                for prompt, (pieces, own) in zip(prompts, parts, strict=True)
+                for prompt, (segments, found) in zip(prompts, parts, strict=True)
             ]
 
         with self._fetcher.for_request() as download:
@@ -72,12 +74,12 @@ class MultimodalProcessor:
         self, number: int, url: str, in_low_detail: bool, fetched: dict[str, bytes]
     ) -> tuple[Image, str]:
         longest_side = _LOW_DETAIL_SIDE if in_low_detail else None
-        with _naming(number):
+        with _numbering_errors(number):
             if url not in fetched and not url[:_SCHEME_CHARS].lower().lstrip().startswith("data:"):
                 raise ImageError("its URL must begin with http://, https:// or data:")
             file = fetched[url] if url in fetched else decoding.from_data_url(url)
             size = decoding.shrunk(*decoding.read_size(file), longest_side)
-            text, token_count, columns = self.layout.write(*size)
+            text, token_count, columns = self.layout.to_tokens(*size)
         digest = hashlib.sha256(file).digest()
         if in_low_detail:  # to the caches it is another picture
             digest = hashlib.sha256(b"low" + digest).digest()
@@ -93,22 +95,22 @@ class MultimodalProcessor:
         return image, text
 
     def _multimodal_prompt(
-        self, prompt: Prompt, pieces: list[str], read: list[tuple[Image, str]]
+        self, prompt: Prompt, segments: list[str], read: list[tuple[Image, str]]
     ) -> MultimodalPrompt:
         layout, images = self.layout, [image for image, _ in read]
-        most = self._config.multimodal.image_cache_tokens
-        if (count := sum({image.digest: image.token_count for image in images}.values())) > most:
+        limit = self._config.multimodal.image_cache_tokens
+        if (count := sum({image.digest: image.token_count for image in images}.values())) > limit:
             raise InvalidRequestError(
-                f"the prompt's images take {count} tokens, and the limit is {most} "
+                f"the prompt's images take {count} tokens, and the limit is {limit} "
                 "(--image-cache-tokens)"
             )
         around = layout.placeholder if isinstance(prompt, TemplatedPrompt) else layout.framed
         text = image_markers.join(
-            pieces, [around.replace(layout.placeholder, own) for _, own in read]
+            segments, [around.replace(layout.placeholder, one) for _, one in read]
         )
-        typed = [piece.count(layout.image_token) for piece in pieces]
-        written = TemplatedPrompt(text) if isinstance(prompt, TemplatedPrompt) else text
-        return MultimodalPrompt(written, images, typed, self._info.image_token_id)
+        literal_counts = [segment.count(layout.image_token) for segment in segments]
+        expanded = TemplatedPrompt(text) if isinstance(prompt, TemplatedPrompt) else text
+        return MultimodalPrompt(expanded, images, literal_counts, self._info.image_token_id)
 
     def prepare(self, image: Image) -> pb.Image:
         """This decodes it, which takes long."""
@@ -142,7 +144,7 @@ def _is_remote(url: str) -> bool:
 
 
 @contextmanager
-def _naming(number: int) -> Iterator[None]:
+def _numbering_errors(number: int) -> Iterator[None]:
     try:
         yield
     except ImageError as error:

@@ -1,1 +1,1 @@
-"""Grammars for structured output: writing them for llguidance, and checking them."""
+"""Structured output (guided decoding): builds grammars for llguidance, and test-compiles them."""

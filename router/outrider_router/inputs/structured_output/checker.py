@@ -19,7 +19,7 @@ from outrider_router.errors import InvalidRequestError, UnavailableError
 MAX_COMPILE_SECONDS = 3
 MAX_GRAMMAR_CHARS = 2 << 20
 _WORKERS = 2  # so that one slow grammar does not hold up the others
-_REMEMBERED = 64
+_CACHE_SIZE = 64
 _ATTEMPTS = 3
 _MAX_START_SECONDS = 60
 _COMMAND = (sys.executable, "-P", "-m", "outrider_router.inputs.structured_output.worker")
@@ -46,7 +46,7 @@ class _Worker:
             if self._process is None or self._process.returncode is not None:
                 await self._start()
             async with asyncio.timeout(MAX_COMPILE_SECONDS):
-                return await self._ask(grammar.encode())
+                return await self._exchange(grammar.encode())
         except BaseException:
             await self.stop()
             raise
@@ -64,11 +64,11 @@ class _Worker:
                 self._process = await asyncio.create_subprocess_exec(
                     *_COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
                 )
-                await self._ask(self._vocabulary.SerializeToString())
+                await self._exchange(self._vocabulary.SerializeToString())
         except (OSError, _WorkerLostError) as error:  # a TimeoutError is an OSError
             raise _WorkerLostError from error
 
-    async def _ask(self, message: bytes) -> str:
+    async def _exchange(self, message: bytes) -> str:
         process = self._process
         assert process and process.stdin and process.stdout
         if not process.stdin.is_closing():  # uvloop raises on a write to a closed pipe
@@ -101,13 +101,13 @@ class GrammarChecker:
         if grammar not in self._passed:
             worker = await self._idle.get()
             try:
-                if grammar not in self._passed:  # its twin may have passed meanwhile
+                if grammar not in self._passed:  # an equal one may have passed meanwhile
                     await self._compile(worker, grammar)
             finally:
                 self._idle.put_nowait(worker)
         self._passed[grammar] = None
         self._passed.move_to_end(grammar)
-        if len(self._passed) > _REMEMBERED:
+        if len(self._passed) > _CACHE_SIZE:
             self._passed.popitem(last=False)
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Grammars in llguidance's JSON form, built from parts."""
+"""Grammars in llguidance's JSON form, built from JSON Schemas, regexes, choices and Lark."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def quoted(text: str) -> str:
 
 
 def serialize_grammar(main: Subgrammar, named: Mapping[str, Subgrammar] | None = None) -> str:
-    """A Lark `main` refers to the other parts as @name."""
+    """A Lark `main` refers to the other subgrammars as @name."""
     others = [{"name": name, **part} for name, part in (named or {}).items()]
     text = json.dumps({"grammars": [main, *others]}, ensure_ascii=False)
     if not _LIKE_A_SPECIAL_TOKEN.search(text):

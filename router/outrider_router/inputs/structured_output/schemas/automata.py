@@ -21,8 +21,8 @@ from outrider_router.inputs.structured_output.schemas.regex_syntax import (
     Regex,
     Repeat,
     Sequence,
+    chars_to_rust_syntax,
     merged,
-    written_chars,
 )
 
 # A state is what the rest of the text must satisfy: any one of some sets of conditions. A condition
@@ -196,7 +196,9 @@ def _pattern_of(
         leading: dict[int, list[tuple[int, int]]] = {}
         for ranges, to in zip(classes, row, strict=True):
             leading.setdefault(to, []).extend(ranges)
-        edges[state] = {to: (written_chars(merged(ranges)), 0) for to, ranges in leading.items()}
+        edges[state] = {
+            to: (chars_to_rust_syntax(merged(ranges)), 0) for to, ranges in leading.items()
+        }
         if accepting[state]:
             edges[state][end] = ("", 0)
         for to in edges[state]:
@@ -222,4 +224,4 @@ def _pattern_of(
                     raise TooComplexError
                 edges[source][to] = (path, depth)
                 sources[to].add(source)
-    return f"^{edges[start][end][0]}$" if end in edges[start] else f"^{written_chars(())}$"
+    return f"^{edges[start][end][0]}$" if end in edges[start] else f"^{chars_to_rust_syntax(())}$"

@@ -15,7 +15,7 @@ from outrider_router.inputs.structured_output.schemas.regex_syntax import (
     Repeat,
     Sequence,
     parse,
-    written,
+    to_rust_syntax,
 )
 
 _ANYTHING = Repeat(Chars(ALL), 0, None)
@@ -35,7 +35,7 @@ def one_of_strings(strings: list[str]) -> str:
 
 
 class PatternRewriter:
-    """What it cannot read it leaves for llguidance to take or refuse."""
+    """Removes look-arounds. A pattern that it cannot parse is left to llguidance."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -61,7 +61,7 @@ class PatternRewriter:
 
     def _plain(self, regex: Regex) -> str:
         if _is_plain(regex, first=True, last=True):
-            return written(regex)
+            return to_rust_syntax(regex)
         if isinstance(regex, Sequence) and regex.items[:1] == [START]:
             return plain_pattern(regex, self._budget)
         return plain_pattern(Sequence([_ANYTHING, regex]), self._budget)

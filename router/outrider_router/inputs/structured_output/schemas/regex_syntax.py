@@ -175,7 +175,7 @@ class _Parser:
                 ranges += low
         chars = _chars(merged(ranges))
         if properties:
-            return Chars((), f"[{'^' * negated}{_written_ranges(chars.ranges)}{properties}]")
+            return Chars((), f"[{'^' * negated}{_format_ranges(chars.ranges)}{properties}]")
         return Chars(inverted(chars.ranges)) if negated else chars
 
     def _member(self) -> Ranges | str:
@@ -234,37 +234,37 @@ def _counts(quantifier: re.Match[str]) -> tuple[int, int | None]:
     return int(least), int(most) if most else None if comma else int(least)
 
 
-def written(regex: Regex) -> str:
+def to_rust_syntax(regex: Regex) -> str:
     """In syntax that means the same to Rust and to Python. It must have no look-around."""
     match regex:
         case Chars(ranges, source):
-            return source or written_chars(ranges)
+            return source or chars_to_rust_syntax(ranges)
         case Sequence(items):
-            return "".join(map(written, items))
+            return "".join(map(to_rust_syntax, items))
         case Choice(items):
-            return f"(?:{'|'.join(map(written, items))})"
+            return f"(?:{'|'.join(map(to_rust_syntax, items))})"
         case Repeat(item, least, most):
-            return f"(?:{written(item)}){{{least},{'' if most is None else most}}}"
+            return f"(?:{to_rust_syntax(item)}){{{least},{'' if most is None else most}}}"
         case Anchor(symbol):
             return symbol
     raise AssertionError(regex)
 
 
-def written_chars(ranges: Ranges) -> str:
+def chars_to_rust_syntax(ranges: Ranges) -> str:
     if _is_one(ranges):
-        return _written_character(ranges[0][0])
+        return _format_character(ranges[0][0])
     if not ranges or ranges == ALL:
         return r"[\s\S]" if ranges else r"[^\s\S]"
     if ranges[-1][1] == ALL[-1][1]:
-        return f"[^{_written_ranges(inverted(ranges))}]"
-    return f"[{_written_ranges(ranges)}]"
+        return f"[^{_format_ranges(inverted(ranges))}]"
+    return f"[{_format_ranges(ranges)}]"
 
 
-def _written_ranges(ranges: Ranges) -> str:
-    return "".join("-".join(map(_written_character, dict.fromkeys(ends))) for ends in ranges)
+def _format_ranges(ranges: Ranges) -> str:
+    return "".join("-".join(map(_format_character, dict.fromkeys(ends))) for ends in ranges)
 
 
-def _written_character(code: int) -> str:
+def _format_character(code: int) -> str:
     if code < 128 and chr(code).isalnum():
         return chr(code)
     return (

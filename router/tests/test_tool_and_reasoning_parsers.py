@@ -55,7 +55,7 @@ def read_calls(parser, pieces):
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "content", "calls"),
+    ("tool_format", "text", "content", "calls"),
     [
         (
             formats.HERMES,
@@ -100,8 +100,8 @@ def read_calls(parser, pieces):
 )
 @seeded
 @given(draw=st.randoms(use_true_random=True))
-def test_calls_are_found_however_the_text_is_cut(form, text, content, calls, draw):
-    parser = ToolParser(form, {"f", "g"}, parallel=True)
+def test_calls_are_found_however_the_text_is_cut(tool_format, text, content, calls, draw):
+    parser = ToolParser(tool_format, {"f", "g"}, parallel=True)
     assert read_calls(parser, cut(text, draw)) == (content, calls)
 
 
@@ -111,7 +111,7 @@ def test_only_the_first_call_counts_unless_parallel_ones_are_allowed():
 
 
 @pytest.mark.parametrize(
-    ("opened", "text", "expected"),
+    ("starts_in_reasoning", "text", "expected"),
     [
         (False, "\n<think>\nHm, a <b>.\n\nSo.\n</think>\n\nYes. ", ("Hm, a <b>.\n\nSo.", "Yes. ")),
         (True, "Hm.</think>Yes.", ("Hm.", "Yes.")),
@@ -123,9 +123,9 @@ def test_only_the_first_call_counts_unless_parallel_ones_are_allowed():
 )
 @seeded
 @given(draw=st.randoms(use_true_random=True))
-def test_thinking_is_parted_however_the_text_is_cut(opened, text, expected, draw):
-    splitter = ReasoningParser(opened=opened)
-    parts = [splitter.feed(piece, last=last) for piece, last in cut(text, draw)]
+def test_reasoning_is_split_off_however_the_text_is_cut(starts_in_reasoning, text, expected, draw):
+    parser = ReasoningParser(starts_in_reasoning=starts_in_reasoning)
+    parts = [parser.feed(piece, last=last) for piece, last in cut(text, draw)]
     assert tuple(map("".join, zip(*parts, strict=True))) == expected
 
 
@@ -240,7 +240,7 @@ def test_reasoning_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
         template, HELLO, output_format=from_regex("yes"), variables={"enable_thinking": True}
     )
     text = any_output(chat.render(BASE), tokenizer, 0, "<think>Hm.</think>")
-    assert ReasoningParser(opened=False).feed(text, last=True) == ("Hm.", "yes")
+    assert ReasoningParser(starts_in_reasoning=False).feed(text, last=True) == ("Hm.", "yes")
 
 
 def test_choosing_a_tool_never_waits_for_reasoning(tmp_path):
