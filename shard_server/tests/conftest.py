@@ -7,6 +7,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.forward.forward_pass import BufferSizes
+from outrider_shard.layers.cache_spec import keeps_every_token
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.sampling.grammar import GrammarProcessor
@@ -15,13 +16,16 @@ from tiny_tokenizers import EOS
 
 @pytest.fixture
 def serve(device):
-    """Runs a model in this process, under the real scheduler."""
+    """Runs a model in this process, under the real scheduler.
+
+    `extra_page_count` is for each sliding window or state group.
+    """
 
     def serve(
         folder,
         *,
         page_count=64,
-        side_page_count=40,
+        extra_page_count=40,
         max_total_tokens=1024,
         max_prefill_tokens=40,
         costs=None,
@@ -40,8 +44,9 @@ def serve(device):
             vocab_size=model.traits.vocab_size,
         )
         graphs = model.backend.supports_graphs
+        groups = model.traits.cache_groups
         sizes = BufferSizes(
-            [page_count, side_page_count][: len(model.traits.cache_groups)],
+            [page_count if keeps_every_token(group) else extra_page_count for group in groups],
             max_rows=16,
             max_total_tokens=max_total_tokens,
             graph_rows=(1, 3, 4) if graphs else (),
@@ -71,7 +76,7 @@ def serve(device):
             put_image=runner.images and runner.images.put,
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,
-            **needs_of(model.traits, side_page_count) | {"adapter_slots": slot_count},
+            **needs_of(model.traits, extra_page_count) | {"adapter_slots": slot_count},
         )
         driver.model = model
         return driver

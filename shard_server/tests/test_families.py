@@ -90,7 +90,7 @@ def test_weights_may_have_the_names_that_transformers_5_uses_inside(
 
 
 def test_a_row_far_longer_than_its_window_needs_few_window_pages(serve, checkpoint):
-    driver = serve(checkpoint("tiny-gemma2"), side_page_count=5)
+    driver = serve(checkpoint("tiny-gemma2"), extra_page_count=5)
     outputs = driver.generate(random_prompts([300]), 100)
     outputs += driver.generate([outputs[0].prompt + outputs[0].token_ids], 5)
     assert (driver.resumptions, outputs[1].cached_tokens) == (0, 384)

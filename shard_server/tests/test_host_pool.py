@@ -38,7 +38,7 @@ def twice(driver):
 def test_it_gives_the_same_bits(serve, checkpoint, name, settings):
     roomy = serve(checkpoint(name), **settings)
     on_host = [64] * len(roomy.model.traits.cache_groups)
-    small = {"page_count": 10, "side_page_count": 8, "host_page_counts": on_host}
+    small = {"page_count": 10, "extra_page_count": 8, "host_page_counts": on_host}
     cramped = serve(checkpoint(name), **small, **settings)
     assert twice(cramped) == (expected := twice(roomy))
     assert min([output.cached_tokens for output in expected]) >= 80

@@ -22,7 +22,7 @@ from vision_models import IMAGE, TINY_VISION, VISION_MODELS
 
 WIDE, TALL, SMALL = picture(90, 57), picture(41, 100, 1), picture(20, 20, 2)
 LEAD, QUESTION = "Salt and black pepper, then? ", " Which boat goes north, and why does it?"
-LIMITS = {"page_count": 48, "side_page_count": 48, "max_prefill_tokens": 24}
+LIMITS = {"page_count": 48, "extra_page_count": 48, "max_prefill_tokens": 24}
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_in_bfloat16(see, checkpoint, device, name):
         ("gemma3", {"attention": "paged", "disable_fast_paths": tuple(FastPath)}),
         ("qwen2.5-vl", {"attention": "paged", "disable_fast_paths": tuple(FastPath)}),
         ("qwen2-vl", {"speculate": 4} | ALWAYS_DRAFTS),
-        ("gemma3", {"side_page_count": 8}),  # the fewest that a warm-up gives it
+        ("gemma3", {"extra_page_count": 8}),  # the fewest that a warm-up gives it
         ("qwen2-vl", {"image_cache_tokens": 160}),
     ],
 )

@@ -62,7 +62,7 @@ class TopLogprobs(LogitsProcessor[_LogprobsRequest]):
 
 
 def _report(logprobs: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows) -> None:
-    """Adds a ranking to the extras of each row that wants one."""
+    """Adds top logprobs to the extras of each row that wants them."""
     extras, step_indices = rows.output.result.extras, rows.step_indices.tolist()
 
     def fill_likeliest(token_ids: list[list[int]], values: list[list[float]]) -> None:
