@@ -1,7 +1,5 @@
 """The application: each dialect's routes, and the middleware and HTTP server in front of them."""
 
-import os
-
 import uvicorn
 from fastapi import FastAPI
 
@@ -52,10 +50,8 @@ def create_http_server(
 ) -> HttpServer:
     """It can serve while the model loads: `readiness` is given the application later."""
     handlers = {key: value for one in (*DIALECTS, admin) for key, value in one.HANDLERS.items()}
-    if os.environ.get("AIP_PREDICT_ROUTE", ""):
-        handlers.setdefault(
-            ("POST", os.environ.get("AIP_PREDICT_ROUTE", "")), handlers["POST", "/vertex"]
-        )
+    if config.aip_predict_route:
+        handlers.setdefault(("POST", config.aip_predict_route), handlers["POST", "/vertex"])
     app = ApiKeyMiddleware(readiness, config) if config.api_key else readiness
     http_config = uvicorn.Config(
         RequestContextMiddleware(OriginMiddleware(app, config), spans, handlers),

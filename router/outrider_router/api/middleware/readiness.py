@@ -1,7 +1,6 @@
 """Answers in the application's place until the model has loaded."""
 
 import asyncio
-import os
 from contextlib import suppress
 
 from starlette.responses import JSONResponse, Response
@@ -17,7 +16,7 @@ _MAX_WAIT_SECONDS = 5  # enough for a router's restart, which clients then do no
 
 
 def health_paths(config: ServerConfig) -> tuple[str, ...]:
-    return "/health", "/ping", "/", os.environ.get("AIP_HEALTH_ROUTE") or "/"
+    return "/health", "/ping", "/", config.aip_health_route or "/"
 
 
 def unhealthy(status: Status) -> Response:

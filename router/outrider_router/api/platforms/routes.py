@@ -1,7 +1,6 @@
 """SageMaker's /invocations and Vertex AI's prediction route."""
 
 import asyncio
-import os
 from dataclasses import replace
 from typing import Annotated
 
@@ -46,7 +45,7 @@ def create_router(app_state: AppState) -> APIRouter:
         predictions = await cancel_on_disconnect(request.receive, _predict_all(body, app_state))
         return json_response({"predictions": predictions})
 
-    if alias := os.environ.get("AIP_PREDICT_ROUTE", ""):
+    if alias := app_state.config.server.aip_predict_route:
         routes.post(alias, include_in_schema=False)(vertex)
     return routes
 
