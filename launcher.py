@@ -30,7 +30,7 @@ from outrider_runtime import __version__
 from outrider_runtime.child import Child, Launch
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, log_level
-from outrider_runtime.config import ObservabilityConfig
+from outrider_runtime.config import ObservabilityConfig, ParallelConfig
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
@@ -363,7 +363,9 @@ def run() -> None:
 
 
 def _serve(options: dict[str, Any], private: str) -> None:
-    Credentials.take(dict(options))  # for its errors
+    Credentials.from_config(
+        ParallelConfig(**{k: v for k, v in options.items() if k.startswith("shard_t")})
+    )  # for its errors
     if options["ray_address"] and not options["shard_token"]:
         options = options | {"shard_token": secrets.token_hex(32)}
     replicas = _replicas(options, private)

@@ -34,7 +34,6 @@ from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, environment_settings
 from outrider_runtime.config import OutriderConfig
-from outrider_runtime.credentials import Credentials
 from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import VARIABLE as STATUS_VARIABLE
@@ -74,10 +73,9 @@ def main(
     **options: Any,
 ) -> None:
     """Serve HTTP for running shards, with the tokenizer in FOLDER."""
-    credentials = Credentials.take(options)
     name = model_name or folder
     config = OutriderConfig.of(**options, **environment_settings(), model_id=name)
-    all_shards = find_shards(socket, address_file, config, credentials)
+    all_shards = find_shards(config, socket, address_file)
     start_logging(f"router {worker[0]}" if worker else "router", config.observability)
     _fit_the_process()
     if listen_fd is None:

@@ -1,43 +1,21 @@
-"""What the router and a shard show each other over TCP. A Unix socket has its mode instead."""
+"""How the router and a shard authenticate over TCP. A Unix socket relies on its file mode."""
 
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import click
-
+from outrider_runtime.config import ParallelConfig
 from outrider_runtime.errors import StartupError
 
 TOKEN_KEY = "authorization"
-_LEAST_TOKEN_CHARS = 16
-_FILES = {
-    "cert": "This side's certificate, for mutual TLS between the router and the shards.",
-    "key": "Its private key.",
-    "ca": "The authority that has signed the other side's.",
-}
-
-OPTIONS = [
-    click.Option(
-        ["--shard-token"],
-        envvar="SHARD_TOKEN",
-        hide_input=True,
-        help="A secret that the router must show to shards on TCP.",
-    ),
-    *(
-        click.Option(
-            [f"--shard-tls-{name}"],
-            envvar=f"SHARD_TLS_{name.upper()}",
-            type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-            help=meaning,
-        )
-        for name, meaning in _FILES.items()
-    ),
-]
+_MIN_TOKEN_CHARS = 16
 
 
 @dataclass(frozen=True)
 class Tls:
+    """The PEM files of mutual TLS."""
+
     cert: bytes
     key: bytes = field(repr=False)
     ca: bytes
@@ -45,23 +23,26 @@ class Tls:
 
 @dataclass(frozen=True)
 class Credentials:
+    """A shared token, mutual TLS, both or neither."""
+
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
 
     @classmethod
-    def take(cls, options: dict[str, Any]) -> Self:
-        """Removes them from a command's `options`."""
-        token = (options.pop("shard_token") or "").strip()
+    def from_config(cls, config: ParallelConfig) -> Self:
+        token = (config.shard_token or "").strip()
         if token and not (
-            len(token) >= _LEAST_TOKEN_CHARS and token.isascii() and token.isprintable()
+            len(token) >= _MIN_TOKEN_CHARS and token.isascii() and token.isprintable()
         ):
             raise StartupError(
-                f"--shard-token must have {_LEAST_TOKEN_CHARS} or more visible ASCII characters"
+                f"--shard-token must have {_MIN_TOKEN_CHARS} or more visible ASCII characters"
             )
-        paths = [options.pop(f"shard_tls_{name}") for name in _FILES]
-        if any(paths) and not all(paths):
+        cert, key, ca = config.shard_tls_cert, config.shard_tls_key, config.shard_tls_ca
+        if cert and key and ca:
+            return cls(token or None, _read_tls(cert, key, ca))
+        if cert or key or ca:
             raise StartupError("give --shard-tls-cert, --shard-tls-key and --shard-tls-ca")
-        return cls(token or None, _read_tls(*paths) if all(paths) else None)
+        return cls(token or None)
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

@@ -72,10 +72,11 @@ def main(
     """Serve one shard of MODEL, a folder or a Hub id, to a router. torchrun can start it."""
     if (socket is None) == (listen is None):
         raise click.UsageError("give one of --socket and --listen")
-    place, credentials = _take_place(options), Credentials.take(options)
+    place = _take_place(options)
     endpoint = Address(listen.host, listen.port + place.local_rank) if listen else str(socket)
     wanted = options | {"model_id": model_id, "revision": revision}
     config = OutriderConfig.of(**wanted, **environment_settings())
+    credentials = Credentials.from_config(config.parallel)
     start_logging(name or f"shard {place.rank}", config.observability)
     check_endpoint(endpoint, credentials)
     watchdog = Watchdog()

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -17,15 +16,16 @@ from outrider_runtime.sockets import CHANNEL_OPTIONS
 from outrider_runtime.tasks import all_of
 
 _Response = TypeVar("_Response")
+_Metadata = tuple[tuple[str, str], ...]
 _GRAMMAR_SECONDS = 5  # a frozen replica should not hold up the others' requests for long
 
 
 class ShardLostError(Exception):
-    pass
+    """A shard cannot be reached, or its stream has ended."""
 
 
 class ShardClient:
-    """Every rank gets every step. The results of the last stage's first rank stand for all."""
+    """One replica's gRPC client. Every rank gets every step, and one rank returns the results."""
 
     def __init__(
         self, locate: Callable[[], Sequence[str]], credentials: Credentials, label: str = ""
@@ -38,29 +38,29 @@ class ShardClient:
         self.on_warm_up: Callable[[], None] = lambda: None  # as it begins
         self._locate = locate
         self._credentials = credentials
-        self._known: dict[str, ShardStub] = {}
+        self._channels: dict[str, grpc.aio.Channel] = {}
         self._stubs: list[ShardStub] = []  # by rank
-        self._stage_size = 1
+        self._tp_size = 1
 
     async def connect(self) -> pb.InfoResponse:
         """Raises `ShardLostError` while any of them is not there."""
         if not (targets := self._locate()):
             raise ShardLostError(f"{self.label}rank 0 has no address yet")
-        self._known = {target: self._known.get(target) or self._open(target) for target in targets}
-        stubs = [self._known[target] for target in targets]
+        self._channels = {one: self._channels.get(one) or self._open(one) for one in targets}
+        stubs = [ShardStub(self._channels[target]) for target in targets]
         names = [f"{self.label}rank {rank} at {target}" for rank, target in enumerate(targets)]
-        answers = await asyncio.gather(*map(_ask_for_info, stubs, names), return_exceptions=True)
-        errors = [answer for answer in answers if isinstance(answer, BaseException)]
+        responses = await asyncio.gather(*map(_get_info, stubs, names), return_exceptions=True)
+        errors = [response for response in responses if isinstance(response, BaseException)]
         if errors:
             refusals = (error for error in errors if not isinstance(error, ShardLostError))
             raise next(refusals, ShardLostError("; ".join(map(str, errors))))
-        infos = [answer for answer in answers if isinstance(answer, pb.InfoResponse)]
+        infos = [response for response in responses if isinstance(response, pb.InfoResponse)]
         check_ranks(infos, targets, self.label)
         # An elastic torchrun gives its hosts their ranks in any order.
         self._stubs = [stub for _, stub in sorted(zip(infos, stubs, strict=True), key=_rank)]
         info = infos[0]
         info.epoch = max(one.epoch for one in infos)
-        self._stage_size = len(infos) // info.stage_count
+        self._tp_size = len(infos) // info.stage_count
         return info
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
@@ -68,7 +68,7 @@ class ShardClient:
         responses: list[pb.WarmupResponse] = await _call_all(
             [stub.Warmup(request) for stub in self._stubs]
         )
-        first, *later_stages = responses[:: self._stage_size]
+        first, *later_stages = responses[:: self._tp_size]
         for stage in later_stages:
             _add_costs(first, stage)
         return first
@@ -76,34 +76,34 @@ class ShardClient:
     async def prepare_grammar(self, grammar: str) -> None:
         request, last_stage = (
             pb.PrepareGrammarRequest(grammar=grammar),
-            self._stubs[-self._stage_size :],
+            self._stubs[-self._tp_size :],
         )
         # It only saves a step some time. If a shard is lost, its stream will tell.
         calls = (stub.PrepareGrammar(request, timeout=_GRAMMAR_SECONDS) for stub in last_stage)
         await asyncio.gather(*calls, return_exceptions=True)
 
     async def set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
-        """Rank 0 goes first, and so fixes what a new source means. Raises `ShardLostError`.
+        """Rank 0 goes first, and pins the commit of a new adapter. Raises `ShardLostError`.
 
         Those that have an error already are passed over.
         """
         found = list(wanted)
         for stubs in filter(None, (self._stubs[:1], self._stubs[1:])):
-            places = [place for place, one in enumerate(found) if not one.HasField("error")]
-            request = pb.Adapters(adapters=[found[place] for place in places])
-            answers: list[pb.Adapters] = await _call_all([s.SetAdapters(request) for s in stubs])
-            for answer in answers:
-                for place, adapter in zip(places, answer.adapters, strict=True):
-                    if not found[place].HasField("error"):
-                        found[place] = adapter
+            indices = [index for index, one in enumerate(found) if not one.HasField("error")]
+            request = pb.Adapters(adapters=[found[index] for index in indices])
+            responses: list[pb.Adapters] = await _call_all([s.SetAdapters(request) for s in stubs])
+            for response in responses:
+                for index, adapter in zip(indices, response.adapters, strict=True):
+                    if not found[index].HasField("error"):
+                        found[index] = adapter
         return found
 
     async def put_image(self, image: pb.Image) -> int:
-        """Gives the work that it takes to encode. Raises `ShardLostError`."""
-        answers: list[pb.PutImageResponse] = await _call_all(
-            [stub.PutImage(image) for stub in self._stubs[: self._stage_size]]
+        """Returns the cost of encoding it. Raises `ShardLostError`."""
+        responses: list[pb.PutImageResponse] = await _call_all(
+            [stub.PutImage(image) for stub in self._stubs[: self._tp_size]]
         )
-        return answers[0].cost
+        return responses[0].cost
 
     async def profile(self, seconds: float) -> list[str]:
         """The path of each shard's trace."""
@@ -115,32 +115,45 @@ class ShardClient:
             raise (InvalidRequestError if refused else UnavailableError)(error.details()) from error
 
     def open_stream(self) -> "StepStream":
-        return StepStream(self._stubs, answering_rank=len(self._stubs) - self._stage_size)
+        output_rank = len(self._stubs) - self._tp_size
+        return StepStream(self._stubs, output_rank, self._credentials.metadata)
 
-    def _open(self, target: str) -> ShardStub:
+    async def close(self) -> None:
+        await asyncio.gather(*(channel.close() for channel in self._channels.values()))
+
+    def _open(self, target: str) -> grpc.aio.Channel:
         if target.startswith("unix:"):
-            return ShardStub(grpc.aio.insecure_channel(target, CHANNEL_OPTIONS))
-        if tls := self._credentials.tls:
-            mutual = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
-            stub = ShardStub(grpc.aio.secure_channel(f"dns:///{target}", mutual, CHANNEL_OPTIONS))
-        else:
-            stub = ShardStub(grpc.aio.insecure_channel(f"dns:///{target}", CHANNEL_OPTIONS))
-        for name, call in vars(stub).items():  # gRPC's own call credentials need TLS
-            setattr(stub, name, partial(call, metadata=self._credentials.metadata))
-        return stub
+            return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+        target, tls = f"dns:///{target}", self._credentials.tls
+        interceptors = [_SendToken(self._credentials.metadata)]
+        if tls is None:
+            return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS, None, interceptors)
+        mutual = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+        return grpc.aio.secure_channel(target, mutual, CHANNEL_OPTIONS, None, interceptors)
+
+
+class _SendToken(grpc.aio.UnaryUnaryClientInterceptor):
+    """Adds the token to each unary call. gRPC's call credentials would need TLS."""
+
+    def __init__(self, metadata: _Metadata) -> None:
+        self._metadata = grpc.aio.Metadata(*metadata)
+
+    async def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
+        return await continuation(details._replace(metadata=self._metadata), request)
 
 
 class StepStream:
-    """The steps for one life of the shards."""
+    """The stream of steps to every rank, until one of them is lost."""
 
-    def __init__(self, stubs: Sequence[ShardStub], answering_rank: int) -> None:
+    def __init__(self, stubs: Sequence[ShardStub], output_rank: int, metadata: _Metadata) -> None:
+        self._metadata = metadata  # given directly: an interceptor would wrap every result
         self._stubs = stubs
-        self._answering_rank = answering_rank
-        self._outboxes = [asyncio.Queue[pb.Step | None]() for _ in stubs]
+        self._output_rank = output_rank
+        self._queues = [asyncio.Queue[pb.Step | None]() for _ in stubs]
 
     def send(self, step: pb.Step) -> None:
-        for span_exporter in self._outboxes:
-            span_exporter.put_nowait(step)
+        for queue in self._queues:
+            queue.put_nowait(step)
 
     async def run(self, on_result: Callable[[pb.StepResult], None]) -> None:
         """Raises `ShardLostError` when any rank's stream ends."""
@@ -149,19 +162,19 @@ class StepStream:
 
     async def _stream(self, rank: int, on_result: Callable[[pb.StepResult], None]) -> None:
         async def steps() -> AsyncIterator[pb.Step]:
-            while (step := await self._outboxes[rank].get()) is not None:
+            while (step := await self._queues[rank].get()) is not None:
                 yield step
 
-        call = self._stubs[rank].Run(steps())
+        call = self._stubs[rank].Run(steps(), metadata=self._metadata)
         try:
             async for result in call:
-                if rank == self._answering_rank:
+                if rank == self._output_rank:
                     on_result(result)
         except grpc.aio.AioRpcError as error:
             raise ShardLostError(f"lost shard {rank}: {error.details()}") from error
         finally:
             call.cancel()
-            self._outboxes[rank].put_nowait(None)
+            self._queues[rank].put_nowait(None)
         raise ShardLostError(f"shard {rank} closed its stream")
 
 
@@ -174,7 +187,7 @@ async def _call_all(calls: Sequence[Awaitable[_Response]]) -> list[_Response]:
         raise (ShardLostError if is_lost else StartupError)(message) from error
 
 
-async def _ask_for_info(stub: ShardStub, name: str) -> pb.InfoResponse:
+async def _get_info(stub: ShardStub, name: str) -> pb.InfoResponse:
     try:
         info: pb.InfoResponse
         (info,) = await _call_all([stub.Info(pb.InfoRequest())])
@@ -194,6 +207,6 @@ def _add_costs(total: pb.WarmupResponse, stage: pb.WarmupResponse) -> None:
     for field, seconds in stage.costs.ListFields():
         if field.name.endswith("seconds"):
             setattr(total.costs, field.name, getattr(total.costs, field.name) + seconds)
-    for own, theirs in zip(total.draft_costs, stage.draft_costs, strict=True):
-        own.seconds[:] = map(sum, zip(own.seconds, theirs.seconds, strict=True))
-        own.feature_seconds += theirs.feature_seconds
+    for summed, added in zip(total.draft_costs, stage.draft_costs, strict=True):
+        summed.seconds[:] = map(sum, zip(summed.seconds, added.seconds, strict=True))
+        summed.feature_seconds += added.feature_seconds

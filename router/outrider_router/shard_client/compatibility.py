@@ -12,11 +12,11 @@ _SAME_MODEL = (
 )
 
 
-def difference(ours: pb.InfoResponse, theirs: pb.InfoResponse) -> str | None:
+def difference(first: pb.InfoResponse, second: pb.InfoResponse) -> str | None:
     """The name of the first thing in which they differ."""
-    if ours.stage_count != theirs.stage_count:
+    if first.stage_count != second.stage_count:
         return "number of stages"
-    return next((n for n in _SAME_MODEL if getattr(ours, n) != getattr(theirs, n)), None)
+    return next((n for n in _SAME_MODEL if getattr(first, n) != getattr(second, n)), None)
 
 
 def check_ranks(infos: Sequence[pb.InfoResponse], targets: Sequence[str], label: str) -> None:

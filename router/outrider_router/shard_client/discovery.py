@@ -5,25 +5,28 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import click
-
 from outrider_router.shard_client.client import ShardClient
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.credentials import Credentials
+from outrider_runtime.errors import StartupError
 
 
 def find_shards(
-    sockets: Sequence[str], files: Sequence[Path], config: OutriderConfig, credentials: Credentials
+    config: OutriderConfig, sockets: Sequence[str] = (), files: Sequence[Path] = ()
 ) -> list[ShardClient]:
-    """`files` are one for each replica, where whoever starts its shards lists their addresses."""
+    """A client for each replica, by `sockets`, `files` or the config's `shard_addresses`.
+
+    `files` has one for each replica, in which whoever starts its shards lists their addresses.
+    """
+    credentials = Credentials.from_config(config.parallel)
     if sum(map(bool, (sockets, files, config.parallel.shard_addresses))) != 1:
-        raise click.UsageError("give one of --socket and --shard-addresses")
+        raise StartupError("give one of --socket and --shard-addresses")
     targets = [f"unix:{socket}" for socket in sockets] or list(
         map(str, config.parallel.shard_addresses)
     )
     size, rest = divmod(len(targets), count := config.parallel.num_replicas)
     if rest:
-        raise click.UsageError(f"{len(targets)} shards cannot form {count} replicas of equal size")
+        raise StartupError(f"{len(targets)} shards cannot form {count} replicas of equal size")
     locators: list[Callable[[], list[str]]] = [partial(_read, file) for file in files] or [
         targets[first : first + size].copy for first in range(0, len(targets), size)
     ]

@@ -2,11 +2,11 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import click
 
-from outrider_runtime import credentials
 from outrider_runtime.errors import StartupError
 
 _LEVELS = {"trace": "DEBUG", "warn": "WARNING", "off": "CRITICAL"} | {
@@ -24,6 +24,29 @@ def _endpoint(_: click.Context, __: click.Parameter, value: str | None) -> str |
     return url
 
 
+_TLS_FILES = {
+    "cert": "This side's certificate, for mutual TLS between the router and the shards.",
+    "key": "Its private key.",
+    "ca": "The authority that has signed the other side's.",
+}
+
+_CREDENTIALS = [
+    click.Option(
+        ["--shard-token"],
+        envvar="SHARD_TOKEN",
+        hide_input=True,
+        help="A secret that the router must show to shards on TCP.",
+    ),
+    *(
+        click.Option(
+            [f"--shard-tls-{name}"],
+            envvar=f"SHARD_TLS_{name.upper()}",
+            type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+            help=meaning,
+        )
+        for name, meaning in _TLS_FILES.items()
+    ),
+]
 OPTIONS = {  # by their topic in --help
     "Model": [
         click.Option(
@@ -33,7 +56,7 @@ OPTIONS = {  # by their topic in --help
             help="Load pickled weights, and run the model's own code.",
         ),
     ],
-    "Several hosts": credentials.OPTIONS,
+    "Several hosts": _CREDENTIALS,
     "Telemetry": [
         click.Option(
             ["--json-output"], envvar="JSON_OUTPUT", is_flag=True, help="Log a JSON object a line."
