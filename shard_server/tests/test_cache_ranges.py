@@ -14,8 +14,8 @@ from driving import random_prompts
 from matching import Reference
 from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.fast_paths import FastPath
-from outrider_shard.layers import cache_scales
-from outrider_shard.layers.cache_ranges import measure_ranges
+from outrider_shard.quantization import kv_cache_scales
+from outrider_shard.quantization.kv_cache_ranges import measure_ranges
 from shard_group import shard_group
 
 PROMPTS = random_prompts([20, 45, 70])
@@ -113,7 +113,7 @@ def test_scales_fit_each_kind_of_layer(serve, checkpoint, monkeypatch, name):
         return torch.tensor([output.logprobs for output in outputs])
 
     usual = first_logprobs()
-    monkeypatch.setattr(cache_scales, "_LEAST_SPREAD", 8.0)
+    monkeypatch.setattr(kv_cache_scales, "_LEAST_SPREAD", 8.0)
     assert 0 < (first_logprobs() - usual).abs().max() < 0.1
 
 

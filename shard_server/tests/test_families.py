@@ -13,8 +13,10 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
+from outrider_kernels.ops import reference
 from outrider_runtime.errors import StartupError
-from outrider_shard.models.families import FAMILIES
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.models.registry import ARCHITECTURES
 from shard_group import shard_group
 from tiny_configs import CONFIGS, NATIVE, WITH_VISION
 
@@ -22,7 +24,7 @@ PROMPTS = random_prompts([1, 16, 45, 90])
 
 
 def test_there_is_a_tiny_model_of_every_family():
-    assert {CONFIGS[name]["model_type"] for name in NATIVE} == FAMILIES.keys()
+    assert {CONFIGS[name]["model_type"] for name in NATIVE} == ARCHITECTURES.keys()
 
 
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -162,7 +164,9 @@ def test_a_family_reads_every_setting_that_transformers_does(checkpoint, name):
             read.add(config.attribute_map.get(setting, setting))
             return getattr(config, setting)
 
-    FAMILIES[config.model_type][1](Watched())
+    positions = Watched().max_position_embeddings  # the loader reads this one
+    build = BuildContext(reference, torch.float32, torch.device("cpu"), max_positions=positions)
+    ARCHITECTURES[config.model_type].load()(Watched(), build)
     with torch.device("meta"):
         kinds = {type(module) for module in AutoModelForCausalLM.from_config(config).modules()}
     code = "".join(inspect.getsource(kind) for kind in kinds if ".models." in kind.__module__)

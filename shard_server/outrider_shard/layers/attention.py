@@ -1,40 +1,44 @@
 """Self-attention: its projections, and each rank's heads."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.ops import QKNorm
+from outrider_kernels.ops.in_place import copy_into
 from outrider_shard.distributed.parallel_state import ParallelState, split_range
 from outrider_shard.errors import TooManyShardsError
-from outrider_shard.layers.cache_ranges import measure_ranges
-from outrider_shard.layers.cache_scales import (
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, AttentionCacheSpec, pages_for
+from outrider_shard.layers.forward_context import ForwardContext, PositionFunction
+from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from outrider_shard.layers.module import BuildContext, Module, check_positive, needs_restart
+from outrider_shard.layers.norm import Norm, Normed, RMSNorm
+from outrider_shard.layers.paged_attention import PagedAttention
+from outrider_shard.layers.rotary import RotaryEmbedding
+from outrider_shard.quantization.kv_cache_ranges import measure_ranges
+from outrider_shard.quantization.kv_cache_scales import (
     MOST_SCORE_ERROR,
     CacheScales,
     load_cache_scales,
     score_error,
 )
-from outrider_shard.layers.cache_spec import PAGE_TOKENS, AttentionCacheSpec, pages_for
-from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
-from outrider_shard.layers.loading import Loader
-from outrider_shard.layers.model_input import ModelInput
-from outrider_shard.layers.norm import Normed, load_norm, read_gains
-from outrider_shard.layers.paged_attention import PagedAttention
-from outrider_shard.layers.rotary import head_order
-from outrider_shard.layers.splits import Split
+from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import Split
 
 log = logging.getLogger(__name__)
 
 
-class Heads(NamedTuple):
+class RankHeads(NamedTuple):
+    """The heads that one rank has under tensor parallelism."""
+
     query: range
     kv: range
 
 
-def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> Heads:
+def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> RankHeads:
     """A rank's heads. Query heads stay with their KV head, so the shares may be uneven."""
     group = query_heads // kv_heads
     if ranks.tp_size > query_heads:
@@ -42,95 +46,176 @@ def share_heads(query_heads: int, kv_heads: int, ranks: ParallelState) -> Heads:
         raise TooManyShardsError(reason, query_heads)
     if ranks.tp_size <= kv_heads:
         kv = ranks.tp_range(kv_heads)
-        return Heads(range(kv.start * group, kv.stop * group), kv)
+        return RankHeads(range(kv.start * group, kv.stop * group), kv)
     # Several ranks each keep a copy of one KV head, and split its query heads.
     holders = [split_range(ranks.tp_size, head, kv_heads) for head in range(kv_heads)]
     head = next(head for head in range(kv_heads) if ranks.tp_rank in holders[head])
     query = split_range(group, holders[head].index(ranks.tp_rank), len(holders[head]))
     first = head * group
-    return Heads(range(first + query.start, first + query.stop), range(head, head + 1))
+    return RankHeads(range(first + query.start, first + query.stop), range(head, head + 1))
 
 
-class SelfAttention(PagedAttention):
-    def __init__(self, loader: Loader, cache_spec: AttentionCacheSpec) -> None:
-        spec, names, dim = loader.spec, loader.spec.names, loader.spec.head_dim
-        heads = share_heads(spec.query_heads, spec.kv_heads, loader.ranks)
-        attention_spec = AttentionSpec(
+class SelfAttention(PagedAttention, Module):
+    """Grouped-query attention over the paged KV cache, from its input norm to the residual add."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        hidden_size: int,
+        *,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        rope: RotaryEmbedding | None,
+        scale: float | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        q_norm: RMSNorm | None = None,
+        k_norm: RMSNorm | None = None,
+        query_scale: PositionFunction | None = None,
+        output_gate: bool = False,
+        output_scale: float = 1.0,
+        qkv_names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+        output_name: str = "o_proj",
+        transposed: bool = False,
+    ) -> None:
+        """`scale` is that of the scores, by default head_dim ** -0.5.
+
+        `q_norm` and `k_norm` come before RoPE. They norm each head if their size is `head_dim`, and
+        otherwise the whole projection. `query_scale` gives a factor for each token's queries, as
+        [tokens, 1, 1]. With `output_gate`, a sigmoid gate for each head's output is stored after
+        its query. The same name thrice in `qkv_names` is a fused matrix.
+        """
+        check_positive(query_heads=num_heads, kv_heads=num_kv_heads, head_dim=head_dim)
+        check_positive(window=sliding_window, attention_softcap=softcap)
+        if num_heads % num_kv_heads:
+            raise ValueError("its attention heads are no multiple of its key-value heads")
+        heads = share_heads(num_heads, num_kv_heads, build.ranks)
+        window = sliding_window if (sliding_window or 0) < build.max_positions else None
+        scale = scale or head_dim**-0.5
+        kernel_spec = AttentionSpec(
             query_heads=len(heads.query),
             kv_heads=len(heads.kv),
-            head_dim=dim,
+            head_dim=head_dim,
             page_tokens=PAGE_TOKENS,
-            max_row_pages=pages_for(spec.max_positions),
-            scale=cache_spec.scale,
-            dtype=loader.weights.dtype,
-            device=loader.weights.device,
-            window=cache_spec.window,
-            softcap=cache_spec.softcap,
-            fp8_cache=loader.fp8_cache,
+            max_row_pages=pages_for(build.max_positions),
+            scale=scale,
+            dtype=build.dtype,
+            device=build.device,
+            window=window,
+            softcap=softcap,
+            fp8_cache=build.fp8_cache,
         )
-        super().__init__(attention_spec, loader.ops, cache_spec)
+        cache_spec = AttentionCacheSpec(num_heads, num_kv_heads, head_dim, scale, window, softcap)
+        super().__init__(kernel_spec, build.ops, cache_spec)
 
-        order, stored_dim = head_order(spec), dim * (1 + spec.attention_gate)
-        outputs = [
-            Split.of_heads(spec.query_heads, heads.query, stored_dim, order),
-            Split.of_heads(spec.kv_heads, heads.kv, dim, order),
-            Split.of_heads(spec.kv_heads, heads.kv, dim),
-        ]
-        self._qkv = load_column_parallel(loader, names.qkv, outputs, bias=spec.qkv_bias)
-        self._gates = None
-        if spec.attention_gate:
-            gates = Split.of_heads(spec.query_heads, heads.query, stored_dim, range(dim, 2 * dim))
-            self._gates = load_column_parallel(loader, names.qkv[:1], [gates], bias=spec.qkv_bias)
-        self.output = load_row_parallel(
-            loader,
-            names.attention_output,
-            Split.of_heads(spec.query_heads, heads.query, dim),
-            bias=spec.attention_output_bias,
-            norm=names.attention_output_norm,
-        )
-        self._head_norm = None
-        if names.head_norms is not None:
-            of_query, of_key = (read_gains(loader, name, dim)[order] for name in names.head_norms)
-            self._head_norm = QKNorm(of_query, of_key, spec.norm_eps)
-        self._scales: CacheScales | None = None
-        if loader.fp8_cache:
-            self._fit_cache(loader, heads.kv, loader.fp8_cache)
-
-    def _fit_cache(self, loader: Loader, kv_heads: range, fp8: torch.dtype) -> None:
-        """Scales the keys and values for FP8, or keeps them in the model's type if it must."""
-        attention_spec, norm = (
-            self.attention_spec,
-            load_norm(loader, loader.spec.names.attention_norm),
-        )
-        ranges = measure_ranges(
-            lambda x: self._qkv(norm(x), None),
-            loader.spec.hidden_size,
-            attention_spec,
-            self._head_norm,
-        )
-        self._scales = load_cache_scales(loader, kv_heads, ranges, self._head_norm)
-        if not (error := score_error(ranges, attention_spec.scale, fp8)) <= MOST_SCORE_ERROR:
-            log.info(
-                "%s keeps its KV cache in %s: FP8 would move its attention scores by about %.2g",
-                *(loader.prefix.rstrip("."), attention_spec.dtype, error),
+        order = rope.head_order if rope else range(head_dim)
+        stored_dim = head_dim * (1 + output_gate)
+        queries = Split.of_heads(num_heads, heads.query, stored_dim, order)
+        keys = Split.of_heads(num_kv_heads, heads.kv, head_dim, order)
+        values = Split.of_heads(num_kv_heads, heads.kv, head_dim)
+        outputs = list(zip(qkv_names, (queries, keys, values), strict=True))
+        options = {"bias": qkv_bias, "transposed": transposed}
+        self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", hidden_size, outputs, **options)
+        self.gate_proj = None
+        if output_gate:
+            gates = Split.of_heads(num_heads, heads.query, stored_dim, range(head_dim, stored_dim))
+            outputs = [(qkv_names[0], gates)]
+            self.gate_proj = ColumnParallelLinear(
+                build, "gate_proj", hidden_size, outputs, **options
             )
-            self._scales, self.cache = None, self.cache._replace(dtype=attention_spec.dtype)
+        self.o_proj = RowParallelLinear(
+            build,
+            output_name,
+            Split.of_heads(num_heads, heads.query, head_dim),
+            hidden_size,
+            bias=output_bias,
+            scale=output_scale,
+            transposed=transposed,
+        )
+        self.qk_norms = [norm for norm in (q_norm, k_norm) if norm]
+        for norm in self.qk_norms:
+            norm.reorder(order)
+        self._norms_projections = any(norm.weight.shape != (head_dim,) for norm in self.qk_norms)
+        assert self._norms_projections or not (q_norm and query_scale), "a head norm would undo it"
+        self._cos_sin, self._query_scale = rope.cos_sin if rope else None, query_scale
+        self.position_functions = [one for one in (self._cos_sin, query_scale) if one]
+        self._build, self._heads = build, heads
+        self._head_norm: QKNorm | None = None
+        self._scales: CacheScales | None = None
+        self._is_calibrated = False
+
+    def load_weights(self, weights: Weights) -> None:
+        super().load_weights(weights)
+        if self.qk_norms and not self._norms_projections:
+            q_norm, k_norm = self.qk_norms
+            self._head_norm = QKNorm(q_norm.weight.data, k_norm.weight.data, q_norm.eps)
+
+    def calibrate_fp8_cache(self, weights: Weights, input_norm: Norm | None) -> None:
+        """Once loaded: scales keys and values for FP8, or keeps the model's type if it must."""
+        spec, name = self.attention_spec, self._build.prefix
+        if (fp8 := spec.fp8_cache) is None or self.cache.dtype != fp8:
+            return
+        scales, obstacle = None, None
+        if input_norm is None or self._norms_projections:
+            obstacle = "the range of its keys and values cannot be measured"
+        else:
+            size, norm = self.o_proj.weight.shape[0], self._head_norm
+            ranges = measure_ranges(lambda x: self.qkv_proj(input_norm(x)), size, spec, norm)
+            kv_heads = Split(self.cache_spec.kv_heads, self._heads.kv)
+            scales = load_cache_scales(weights, name, kv_heads, ranges, norm, fp8, self._scales)
+            if not (error := score_error(ranges, spec.scale, fp8)) <= MOST_SCORE_ERROR:
+                obstacle = f"FP8 would move its attention scores by about {error:.2g}"
+        if self._is_calibrated:
+            if obstacle or not copy_into(self._scales, scales):
+                raise needs_restart(f"the FP8 KV cache of {name} needs other scaling")
+        elif obstacle:
+            layer = name.rpartition(".")[0]
+            log.info("%s keeps its KV cache in %s: %s", layer, spec.dtype, obstacle)
+            self.cache = self.cache._replace(dtype=spec.dtype)
+        else:
+            self._scales, self._is_calibrated = scales, True
 
     def __call__(
-        self,
-        normed: Normed,
-        cos_sin: Tensor | None,
-        slots: Tensor | None,
-        batch: ModelInput,
-        cache: Tensor,
+        self, x: Normed, ctx: ForwardContext, *, residual: Tensor, post_norm: RMSNorm | None = None
     ) -> Tensor:
-        """The attended values, for `output`."""
-        qkv = self._qkv(normed, slots).view(len(normed.x), -1, self.attention_spec.head_dim)
+        """residual + post_norm(attention(x)), in place. The last layer gives only wanted rows."""
+        spec = self.attention_spec
+        qkv = self.qkv_proj(x, ctx.lora_slots).view(len(residual), -1, spec.head_dim)
+        if self._norms_projections:
+            self._norm_projections(qkv)
+        if self._query_scale is not None:
+            qkv[:, : spec.query_heads].mul_(ctx.by_position[self._query_scale])
+        cos_sin = ctx.by_position.get(self._cos_sin)
         if (scales := self._scales) is None:
-            attended = self.attend(qkv, cos_sin, self._head_norm, batch, cache)
+            attended = self.attend(qkv, cos_sin, self._head_norm, ctx.batch, ctx.cache)
         else:
-            scaled = self.attend(scales.apply(qkv), cos_sin, scales.head_norm, batch, cache)
+            scaled = self.attend(scales.apply(qkv), cos_sin, scales.head_norm, ctx.batch, ctx.cache)
             attended = scales.undo(scaled)
-        if self._gates is None:
-            return attended.flatten(1)
-        return self._ops.act_and_mul(self._gates(normed, slots), attended.flatten(1), "sigmoid")
+        attended = attended.flatten(1)
+        if self.gate_proj is not None:
+            attended = self._ops.act_and_mul(self.gate_proj(x, ctx.lora_slots), attended, "sigmoid")
+        if ctx.output_indices is not None:
+            attended, residual = ctx.prune(attended), ctx.prune(residual)
+        return self.o_proj(attended, residual, ctx.lora_slots, post_norm)
+
+    def _norm_projections(self, qkv: Tensor) -> None:
+        """In place. Such a norm spans the heads of all ranks, so they are gathered for it."""
+        ranks, heads, (tokens, _, dim) = self._build.ranks, self._heads, qkv.shape
+        queries, keys, _ = qkv.split([len(heads.query), len(heads.kv), len(heads.kv)], 1)
+        # Of the ranks that have a copy of one KV head, only the first contributes it.
+        is_first = (
+            heads.query.start % (self.cache_spec.query_heads // self.cache_spec.kv_heads) == 0
+        )
+        parts = zip((queries, keys), heads, self.qk_norms, (True, is_first), strict=True)
+        for local, ids, norm, contributes in parts:
+            columns = slice(ids.start * dim, ids.stop * dim)
+            whole = local.flatten(1)
+            if ranks.tp_size > 1:
+                whole = qkv.new_zeros(tokens, *norm.weight.shape)
+                if contributes:
+                    whole[:, columns] = local.flatten(1)
+            normed = self._ops.rms_norm(ranks.all_reduce(whole.contiguous()), norm.kernel_args)
+            local.copy_(normed[:, columns].view_as(local))

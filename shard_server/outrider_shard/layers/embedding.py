@@ -2,87 +2,111 @@
 
 from torch import Tensor
 
-from outrider_shard.layers.loading import Loader
 from outrider_shard.layers.model_input import NO_FEATURE, InputTokens
-from outrider_shard.layers.norm import load_norm
+from outrider_shard.layers.module import (
+    BuildContext,
+    Module,
+    Parameter,
+    check_positive,
+    needs_restart,
+)
+from outrider_shard.layers.norm import Normed
 from outrider_shard.quantization.unpacked import alone
+from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import MatrixSlice, Split
 
-_WEIGHTS = ("weight", "qweight", "weight_packed")
+_MATRIX_NAMES = ("weight", "qweight", "weight_packed")
 
 
-class VocabParallelEmbedding:
-    def __init__(self, loader: Loader) -> None:
-        spec = loader.spec
-        self.weight = loader.ops.pack(_read_embedding(loader))
-        self._ops = loader.ops
-        self._ids = loader.ranks.tp_range(spec.vocab_size)
-        self._ranks = loader.ranks
-        self._scale = spec.embedding_scale
-        self._by_position = None
-        if (name := spec.names.position_embedding) is not None:
-            shape = (spec.max_positions, spec.hidden_size)
-            self._by_position = loader.read(f"{name}.weight", shape)
+class VocabParallelEmbedding(Module):
+    """Token embeddings times `scale`, or images' features, plus any learned position embeddings."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        vocab_size: int,
+        hidden_size: int,
+        *,
+        scale: float = 1.0,
+        positions: Parameter | None = None,
+    ) -> None:
+        check_positive(vocab_size=vocab_size, hidden_size=hidden_size)
+        self.weight = Parameter(build.name("weight"), vocab_size, hidden_size)
+        self.positions = positions
+        self._ids = build.ranks.tp_range(vocab_size)
+        self._ops, self._ranks = build.ops, build.ranks
+        self._scale = scale
+
+    def load_weights(self, weights: Weights) -> None:
+        self.weight.fill(self._ops.pack(self.weight.read(weights, self._ids)))
+        if self.positions:
+            self.positions.fill(self.positions.read(weights))
 
     def __call__(self, tokens: InputTokens) -> Tensor:
         if self._ranks.tp_size == 1:
-            x = self._ops.embed(tokens.ids, self.weight)
+            x = self._ops.embed(tokens.ids, self.weight.data)
         else:
             local = tokens.ids - self._ids.start
-            mine = local.clamp(0, len(self._ids) - 1)
-            x = self._ranks.all_reduce(
-                self._ops.embed(mine, self.weight) * (mine == local)[:, None]
-            )
+            clamped = local.clamp(0, len(self._ids) - 1)
+            x = self._ops.embed(clamped, self.weight.data) * (clamped == local)[:, None]
+            x = self._ranks.all_reduce(x)
         x = _scaled(x, self._scale)
         if tokens.images is not None:
             features, slots, _ = tokens.images
             x = x.where(slots[:, None] == NO_FEATURE, features[slots])
-        return x if self._by_position is None else x + self._by_position[tokens.positions]
+        return x if self.positions is None else x + self.positions.data[tokens.positions]
 
 
-class LMHead:
-    """The final norm, and the logits."""
+class LMHead(Module):
+    """The logits, times `scale` and then soft-capped."""
 
-    def __init__(self, loader: Loader, embedding: VocabParallelEmbedding | None) -> None:
-        """`embedding` is None if another stage has it."""
-        spec = loader.spec
-        self._norm = load_norm(loader, spec.names.final_norm)
-        self._ops = loader.ops
-        stored = None
+    def __init__(
+        self,
+        build: BuildContext,
+        embedding: Parameter,
+        *,
+        tied: bool,
+        scale: float = 1.0,
+        softcap: float | None = None,
+    ) -> None:
+        """If `tied`, it shares the `embedding`, or has a copy if another stage holds that."""
+        check_positive(logit_softcap=softcap)
+        self._embedding = embedding
+        self._separate = Parameter(build.name("weight"), *embedding.shape)
+        self.weight = embedding if tied and build.ranks.pp_rank == 0 else self._separate
+        self._tied, self._is_loaded = tied, False
+        self._scale, self._softcap = scale, softcap
+        self._build, self._ops, self._ranks = build, build.ops, build.ranks
+
+    def load_weights(self, weights: Weights) -> None:
+        build, (vocab_size, hidden_size) = self._build, self.weight.shape
+        ids, stored = Split(vocab_size, self._ranks.tp_range(vocab_size)), None
+        if not self._tied or any(build.name(name) in weights for name in _MATRIX_NAMES):
+            part = MatrixSlice(build.prefix, ids, Split.whole(hidden_size))
+            stored = alone(build.quant_method.read_slice(weights, part, exact=True))
         # As in transformers, a stored head that differs wins over the config's tying.
-        if not spec.tied_head or any(loader.has(f"{spec.names.head}.{part}") for part in _WEIGHTS):
-            shape = (spec.vocab_size, spec.hidden_size)
-            part = (loader.ranks.tp_range(spec.vocab_size), range(spec.hidden_size))
-            stored = alone(loader.matrices.read(spec.names.head, shape, *part, may_round=False))
-        is_tied = stored is None or (
-            spec.tied_head and isinstance(stored, Tensor) and stored.equal(_read_embedding(loader))
-        )
-        if is_tied and embedding:
-            self._weight = embedding.weight
-        else:
-            self._weight = loader.ops.pack(_read_embedding(loader) if stored is None else stored)
-        self._vocab_size = spec.vocab_size
-        self._scale, self._cap = spec.logit_scale, spec.logit_softcap
-        self._ranks = loader.ranks
+        if self.weight is self._embedding and not (
+            stored is None
+            or (isinstance(stored, Tensor) and stored.equal(self.weight.read(weights, ids.part)))
+        ):
+            if self._is_loaded:
+                raise needs_restart(f"{build.prefix} is no longer tied to the embedding")
+            self.weight = self._separate
+        if self.weight is self._separate:
+            matrix = self._embedding.read(weights, ids.part) if stored is None else stored
+            self.weight.fill(self._ops.pack(matrix))
+        self._is_loaded = True
 
-    def __call__(self, x: Tensor) -> Tensor:
-        logits = self._ops.logits(*self._norm(x), self._weight)
-        return self._ranks.all_gather_columns(
-            shaped(logits, self._scale, self._cap), self._vocab_size
-        )
+    def __call__(self, x: Normed) -> Tensor:
+        logits = shaped(self._ops.logits(*x, self.weight.data), self._scale, self._softcap)
+        return self._ranks.all_gather_columns(logits, self.weight.shape[0])
 
 
 def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
-    """In place."""
+    """Scales the logits and soft-caps them, in place."""
     return _scaled(logits, scale) if cap is None else logits.mul_(scale / cap).tanh_().mul_(cap)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
     """In place, and free for the many models whose scale is 1."""
     return x if scale == 1 else x.mul_(scale)
-
-
-def _read_embedding(loader: Loader) -> Tensor:
-    shape = (loader.spec.vocab_size, loader.spec.hidden_size)
-    return loader.read(
-        f"{loader.spec.names.embedding}.weight", shape, loader.ranks.tp_range(shape[0])
-    )

@@ -1,133 +1,143 @@
-"""Matrix products. This is where weights are fused, split among ranks, quantized and adapted."""
+"""Linear layers. They own tensor parallelism, the fusing of projections, quantization and LoRA."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from outrider_kernels.lora import LoRASlots
-from outrider_kernels.ops import Ops, PackedWeight, RMSNormWeights
-from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.layers.loading import Loader
-from outrider_shard.layers.norm import Normed, load_rms_norm
-from outrider_shard.layers.splits import Piece, Split
+from outrider_shard.layers.module import BuildContext, Module, Parameter
+from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.quantization.unpacked import alone, join
+from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import MatrixSlice, Split
 
 
-@dataclass(frozen=True)
-class ColumnParallelLinear:
-    """From the hidden state to this rank's part of a wider one."""
+class LinearBase(Module):
+    """A matrix made of `slices` of stored ones, whose outputs lie side by side."""
 
-    weight: PackedWeight
-    bias: Tensor | None
-    ops: Ops
-    gated: bool = False
+    def __init__(
+        self, build: BuildContext, slices: Sequence[MatrixSlice], shape: tuple[int, int], bias: bool
+    ) -> None:
+        self.weight = Parameter(build.name("weight"), *shape)
+        self.bias = Parameter(build.name("bias"), shape[0]) if bias else None
+        self.slices = tuple(slices)
+        self.lora: LoRASlots | None = None  # the model sets it before the weights are loaded
+        self._ops = build.ops
+        self._quant_method = build.quant_method
 
-    def __call__(self, x: Normed, slots: Tensor | None = None) -> Tensor:
-        return self.ops.linear(*x, self.weight, self.bias, gated=self.gated)
 
+class ColumnParallelLinear(LinearBase):
+    """From the hidden state to this rank's part of one or more projections, in one GEMM."""
 
-@dataclass(frozen=True)
-class UnfusedColumnParallelLinear:
-    """The same in several steps: for pieces that are quantized differently, or for adapters."""
+    def __init__(
+        self,
+        build: BuildContext,
+        name: str,
+        input_size: int,
+        outputs: Sequence[tuple[str, Split]],
+        *,
+        bias: bool = False,
+        swiglu: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        """`outputs` has each projection's stored name. Those of one name are stored fused.
 
-    products: Sequence[ColumnParallelLinear]
-    adapters: LoRASlots | None
-    ops: Ops
-    gated: bool
+        With `swiglu` there are two, and the result is silu(first) * second. A `transposed` matrix
+        is stored as [inputs, outputs].
+        """
+        slices = []
+        for index, (stored, (_, part, order)) in enumerate(outputs):
+            sizes = [split.size * (other == stored) for other, split in outputs]
+            start = sum(sizes[:index])
+            rows = Split(sum(sizes), range(start + part.start, start + part.stop), order)
+            slices.append(
+                MatrixSlice(build.name(stored), rows, Split.whole(input_size), transposed)
+            )
+        output_size = sum(
+            split.size * split.taken // max(len(split.part), 1) for _, split in outputs
+        )
+        super().__init__(build.at(name), slices, (output_size, input_size), bias)
+        self._swiglu = swiglu
+        self._is_fused = True
 
-    def __call__(self, x: Normed, slots: Tensor | None) -> Tensor:
-        parts = [product(x) for product in self.products]
+    def load_weights(self, weights: Weights) -> None:
+        matrices = [self._quant_method.read_slice(weights, part) for part in self.slices]
+        joined, pack = join(matrices), self._ops.pack
+        is_fused = joined is not None and self.lora is None
+        if joined is None:
+            self.weight.fill([pack(alone(matrix)) for matrix in matrices])
+        else:
+            self.weight.fill(pack(joined, gated=self._swiglu) if is_fused else [pack(joined)])
+        self._is_fused = is_fused
+        if self.bias:
+            biases = [_read_bias(weights, part) for part in self.slices]
+            biases = biases if joined is None else [torch.cat(biases)]
+            self.bias.fill(biases[0] if is_fused else biases)
+
+    def __call__(self, x: Normed, lora_slots: Tensor | None = None) -> Tensor:
+        ops, weight, bias = self._ops, self.weight.data, self.bias and self.bias.data
+        if self._is_fused:
+            return ops.linear(*x, weight, bias, gated=self._swiglu)
+        # A GEMM for each projection that is quantized differently, and LoRA before the activation.
+        pairs = zip(weight, bias or [None] * len(weight), strict=True)
+        parts = [ops.linear(*x, *pair, gated=False) for pair in pairs]
         y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-        if self.adapters and slots is not None:
-            self.adapters.add(y, *x, slots)
-        if not self.gated:
+        if self.lora and lora_slots is not None:
+            self.lora.add(y, *x, lora_slots)
+        if not self._swiglu:
             return y
         gates, values = y.chunk(2, 1)
-        return self.ops.act_and_mul(gates, values, "silu")
+        return ops.act_and_mul(gates, values, "silu")
 
 
-@dataclass(frozen=True)
-class RowParallelLinear:
-    """From this rank's part of the inputs back onto the residual stream, summed over the ranks."""
+class RowParallelLinear(LinearBase):
+    """From this rank's part of the inputs onto the residual stream, with an all-reduce."""
 
-    weight: PackedWeight
-    bias: Tensor | None
-    adapters: LoRASlots | None
-    ops: Ops
-    ranks: ParallelState
-    scale: float
-    norm: RMSNormWeights | None
+    def __init__(
+        self,
+        build: BuildContext,
+        name: str,
+        inputs: Split,
+        output_size: int,
+        *,
+        bias: bool = False,
+        scale: float = 1.0,
+        transposed: bool = False,
+    ) -> None:
+        """`scale` multiplies what it adds to the residual stream."""
+        whole = MatrixSlice(build.name(name), Split.whole(output_size), inputs, transposed)
+        has_bias = bias and build.ranks.tp_rank == 0
+        super().__init__(build.at(name), [whole], (output_size, inputs.size), has_bias)
+        self._ranks = build.ranks
+        self._scale = scale
 
-    def __call__(self, x: Tensor, residual: Tensor, slots: Tensor | None) -> Tensor:
-        """Changes `residual` in place."""
-        if self.ranks.tp_size == 1 and self.norm is None:
-            self.ops.linear_add(residual, x, self.weight, self.bias, self.scale)
-            return self._adapted(residual, x, slots, self.scale)
-        mine = self.ops.linear(x, None, self.weight, self.bias, gated=False)
-        mine = self._adapted(mine, x, slots, 1.0)
-        if self.norm is not None:
-            return self.ops.rms_norm_add(residual, self.ranks.all_reduce(mine), self.norm)
+    def load_weights(self, weights: Weights) -> None:
+        (part,) = self.slices
+        self.weight.fill(self._ops.pack(alone(self._quant_method.read_slice(weights, part))))
+        if self.bias:
+            self.bias.fill(_read_bias(weights, part))
+
+    def __call__(
+        self, x: Tensor, residual: Tensor, lora_slots: Tensor | None, post_norm: RMSNorm | None
+    ) -> Tensor:
+        """Adds its result to `residual` in place, after `post_norm` if there is one."""
+        ops, weight, bias = self._ops, self.weight.data, self.bias and self.bias.data
+        if self._ranks.tp_size == 1 and post_norm is None:
+            ops.linear_add(residual, x, weight, bias, self._scale)
+            if self.lora and lora_slots is not None:
+                self.lora.add(residual, x, None, lora_slots, self._scale)
+            return residual
+        y = ops.linear(x, None, weight, bias, gated=False)
+        if self.lora and lora_slots is not None:
+            self.lora.add(y, x, None, lora_slots, 1.0)
+        if post_norm is not None:
+            assert self._scale == 1, "no kernel scales after the norm"
+            return ops.rms_norm_add(residual, self._ranks.all_reduce(y), post_norm.kernel_args)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
-        return residual.add_(
-            self.ranks.all_reduce(mine if self.scale == 1 else mine.mul_(self.scale))
-        )
-
-    def _adapted(self, y: Tensor, x: Tensor, slots: Tensor | None, scale: float) -> Tensor:
-        if self.adapters and slots is not None:
-            self.adapters.add(y, x, None, slots, scale)
-        return y
+        return residual.add_(self._ranks.all_reduce(y if self._scale == 1 else y.mul_(self._scale)))
 
 
-def load_column_parallel(
-    loader: Loader,
-    names: Sequence[str],
-    outputs: Sequence[Split],
-    *,
-    bias: bool,
-    gated: bool = False,
-) -> ColumnParallelLinear | UnfusedColumnParallelLinear:
-    """Several outputs, side by side. Those with the same name are stored so already."""
-    named = list(zip([*names] * (len(outputs) // len(names)), outputs, strict=True))
-    pieces, ops = [], loader.ops
-    for place, (name, (_, part, order)) in enumerate(named):
-        sizes = [output.size * (other == name) for other, output in named]
-        start = sum(sizes[:place])
-        rows = Split(sum(sizes), range(start + part.start, start + part.stop), order)
-        pieces.append(Piece(name, rows, Split.whole(loader.spec.hidden_size)))
-
-    def biases(own: Sequence[Piece]) -> Tensor | None:
-        return torch.cat([_read_bias(loader, piece) for piece in own]) if bias else None
-
-    matrices, adapters = [loader.read_matrix(piece) for piece in pieces], loader.adapters(pieces)
-    if (joined := join(matrices)) is None:
-        pairs = zip(matrices, pieces, strict=True)
-        products = [
-            ColumnParallelLinear(ops.pack(alone(one)), biases([piece]), ops) for one, piece in pairs
-        ]
-    elif adapters is None:
-        return ColumnParallelLinear(ops.pack(joined, gated=gated), biases(pieces), ops, gated)
-    else:
-        products = [ColumnParallelLinear(ops.pack(joined), biases(pieces), ops)]
-    return UnfusedColumnParallelLinear(products, adapters, ops, gated)
-
-
-def load_row_parallel(
-    loader: Loader, name: str, inputs: Split, *, bias: bool, norm: str | None = None
-) -> RowParallelLinear:
-    piece = Piece(name, Split.whole(loader.spec.hidden_size), inputs)
-    return RowParallelLinear(
-        loader.ops.pack(alone(loader.read_matrix(piece))),
-        _read_bias(loader, piece) if bias and loader.ranks.tp_rank == 0 else None,
-        loader.adapters([piece]),
-        loader.ops,
-        loader.ranks,
-        loader.spec.branch_scale,
-        None if norm is None else load_rms_norm(loader, norm),
-    )
-
-
-def _read_bias(loader: Loader, piece: Piece) -> Tensor:
-    rows = piece.outputs
-    return loader.read(f"{piece.name}.bias", (rows.size,), rows.part)[rows.within_part]
+def _read_bias(weights: Weights, part: MatrixSlice) -> Tensor:
+    rows = part.outputs
+    return weights.read(f"{part.name}.bias", (rows.size,), rows.part)[rows.within_part]

@@ -1,61 +1,76 @@
 """Linear attention by the gated delta rule. It keeps a state in place of keys and values."""
 
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
 from outrider_kernels.linear_attention import CONV_KERNEL_SIZE, DeltaRuleSpec, DeltaRuleWeights
 from outrider_shard.layers.attention import share_heads
 from outrider_shard.layers.cache_spec import LayerCache, StateCacheSpec
-from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
-from outrider_shard.layers.loading import Loader
-from outrider_shard.layers.model_input import ModelInput
+from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import Normed
-from outrider_shard.layers.splits import Split
+from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import Split
 
-_INPUTS = (*["in_proj_qkv"] * 3, "in_proj_z", "in_proj_b", "in_proj_a")
 
+class GatedDeltaNet(Module):
+    """Projections, a short causal convolution, the delta rule, and a gated norm of its output."""
 
-class LinearAttention:
-    def __init__(self, loader: Loader, spec: StateCacheSpec) -> None:
-        self.cache_spec, loader = spec, loader.within(loader.spec.names.linear_attention)
-        own_values, own_keys = share_heads(spec.value_heads, spec.key_heads, loader.ranks)
-        self.attention_spec = heads = DeltaRuleSpec(
-            len(own_keys), len(own_values), spec.key_dim, spec.value_dim
-        )
-        self.cache = LayerCache(
-            spec, heads, heads.cache_shape, torch.float32, loader.weights.device
-        )
-
-        keys = Split.of_heads(spec.key_heads, own_keys, spec.key_dim)
-        values = Split.of_heads(spec.value_heads, own_values, spec.value_dim)
-        each = Split(spec.value_heads, own_values)
-        outputs = [keys, keys, values, values, each, each]
-        self._input = load_column_parallel(loader, _INPUTS, outputs, bias=False)
-        self.output = load_row_parallel(loader, "out_proj", values, bias=False)
-
-        *starts, channels = accumulate((split.size for split in outputs[:3]), initial=0)
-        stored = loader.read("conv1d.weight", (channels, 1, CONV_KERNEL_SIZE))[:, 0]
-        taps = [stored[at:][list(own.part)] for at, own in zip(starts, outputs, strict=False)]
-        self._parameters = DeltaRuleWeights(
-            taps=torch.cat(taps).T.float().contiguous(),
-            rates=loader.read("A_log", (each.size,), each.part).float().exp(),
-            biases=loader.read("dt_bias", (each.size,), each.part).float(),
-            gains=loader.read("norm.weight", (spec.value_dim,)).float(),
-            eps=loader.spec.norm_eps,
-        )
-
-    def __call__(
+    def __init__(
         self,
-        normed: Normed,
-        cos_sin: Tensor | None,
-        slots: Tensor | None,
-        batch: ModelInput,
-        cache: Tensor,
-    ) -> Tensor:
-        projected = self._input(normed, slots)
-        out = projected.new_empty(len(projected), self.attention_spec.channels[-1])
-        for span, rule in batch.kernels(self.cache_spec):
-            rule.run(projected[span], self._parameters, cache, out[span])
-        return out
+        build: BuildContext,
+        hidden_size: int,
+        *,
+        num_key_heads: int,
+        num_value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        eps: float,
+    ) -> None:
+        self.cache_spec = StateCacheSpec(num_key_heads, num_value_heads, key_dim, value_dim)
+        check_positive(**self.cache_spec._asdict())
+        if num_value_heads % num_key_heads:
+            raise ValueError("its linear value heads are no multiple of their key heads")
+        value_heads, key_heads = share_heads(num_value_heads, num_key_heads, build.ranks)
+        local = DeltaRuleSpec(len(key_heads), len(value_heads), key_dim, value_dim)
+        self.cache = LayerCache(
+            self.cache_spec, local, local.cache_shape, torch.float32, build.device
+        )
+
+        keys = Split.of_heads(num_key_heads, key_heads, key_dim)
+        values = Split.of_heads(num_value_heads, value_heads, value_dim)
+        per_head = Split(num_value_heads, value_heads)
+        outputs = [("in_proj_qkv", split) for split in (keys, keys, values)]
+        outputs += [("in_proj_z", values), ("in_proj_b", per_head), ("in_proj_a", per_head)]
+        self.in_proj = ColumnParallelLinear(build, "in_proj", hidden_size, outputs)
+        self.out_proj = RowParallelLinear(build, "out_proj", values, hidden_size)
+        channels = 2 * keys.size + values.size
+        self.conv1d = Parameter(build.name("conv1d.weight"), channels, 1, CONV_KERNEL_SIZE)
+        self.a_log = Parameter(build.name("A_log"), num_value_heads)
+        self.dt_bias = Parameter(build.name("dt_bias"), num_value_heads)
+        self.norm = Parameter(build.name("norm.weight"), value_dim)
+        self._value_heads, self._output_size = value_heads, local.channels[-1]
+        self._eps = eps
+
+    def load_weights(self, weights: Weights) -> None:
+        super().load_weights(weights)
+        stored = self.conv1d.read(weights)[:, 0]
+        taps = [stored[part.outputs.within_whole] for part in self.in_proj.slices[:3]]
+        self.conv1d.fill(torch.cat(taps).T.float().contiguous())
+        self.a_log.fill(self.a_log.read(weights, self._value_heads).float().exp())
+        self.dt_bias.fill(self.dt_bias.read(weights, self._value_heads).float())
+        self.norm.fill(self.norm.read(weights).float())
+        self._kernel_args = DeltaRuleWeights(
+            self.conv1d.data, self.a_log.data, self.dt_bias.data, self.norm.data, self._eps
+        )
+
+    def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor) -> Tensor:
+        """residual + attention(x), in place. The last layer gives only the wanted rows."""
+        projected = self.in_proj(x, ctx.lora_slots)
+        out = projected.new_empty(len(projected), self._output_size)
+        for span, rule in ctx.batch.kernels(self.cache_spec):
+            rule.run(projected[span], self._kernel_args, ctx.cache, out[span])
+        if ctx.output_indices is not None:
+            out, residual = ctx.prune(out), ctx.prune(residual)
+        return self.out_proj(out, residual, ctx.lora_slots, None)

@@ -1,30 +1,67 @@
+"""The dense feed-forward block."""
+
+from collections.abc import Sequence
+from typing import Literal
+
 from torch import Tensor
 
-from outrider_shard.layers.linear import load_column_parallel, load_row_parallel
-from outrider_shard.layers.loading import Loader
-from outrider_shard.layers.norm import Normed
-from outrider_shard.layers.splits import Split
+from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from outrider_shard.layers.module import BuildContext, Module, check_positive
+from outrider_shard.layers.norm import Normed, RMSNorm
+from outrider_shard.weights.splits import Split
+
+Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
 
 
-class MLP:
-    def __init__(self, loader: Loader) -> None:
-        spec, names = loader.spec, loader.spec.names
-        self._activation = spec.activation
-        self._ops = loader.ops
-        width = Split(spec.intermediate_size, loader.ranks.tp_range(spec.intermediate_size))
-        operands = [width, width] if spec.activation.endswith("glu") else [width]
-        self._up = load_column_parallel(
-            loader, names.mlp_input, operands, bias=spec.mlp_bias, gated=spec.activation == "swiglu"
+class MLP(Module):
+    """down(act(gate(x)) * up(x)), or down(act(up(x))) if the activation has no gate."""
+
+    def __init__(
+        self,
+        build: BuildContext,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: Activation,
+        *,
+        bias: bool = False,
+        output_scale: float = 1.0,
+        up_names: Sequence[str] = ("gate_proj", "up_proj"),
+        down_name: str = "down_proj",
+        transposed: bool = False,
+    ) -> None:
+        """`up_names` has one name without a gate. The same name twice is a fused matrix."""
+        check_positive(intermediate_size=intermediate_size)
+        width = Split(intermediate_size, build.ranks.tp_range(intermediate_size))
+        self.gate_up_proj = ColumnParallelLinear(
+            build,
+            "gate_up_proj" if len(set(up_names)) > 1 else up_names[0],
+            hidden_size,
+            [(name, width) for name in up_names],
+            bias=bias,
+            swiglu=activation == "swiglu",
+            transposed=transposed,
         )
-        self._down = load_row_parallel(
-            loader, names.mlp_output, width, bias=spec.mlp_bias, norm=names.mlp_output_norm
+        self.down_proj = RowParallelLinear(
+            build,
+            down_name,
+            width,
+            hidden_size,
+            bias=bias,
+            scale=output_scale,
+            transposed=transposed,
         )
+        self._activation = activation
+        self._ops = build.ops
 
-    def __call__(self, x: Normed, residual: Tensor, slots: Tensor | None) -> Tensor:
-        wide = self._up(x, slots)  # which applies SwiGLU itself
+    def __call__(
+        self, x: Normed, ctx: ForwardContext, *, residual: Tensor, post_norm: RMSNorm | None = None
+    ) -> Tensor:
+        """residual + post_norm(mlp(x)), in place."""
+        wide = self.gate_up_proj(x, ctx.lora_slots)  # which applies SwiGLU itself
         if self._activation == "geglu":
             gates, values = wide.chunk(2, 1)
             wide = self._ops.act_and_mul(gates, values, "gelu_tanh")
         elif self._activation != "swiglu":
             wide = self._ops.gelu(wide, tanh_approx=self._activation == "gelu_tanh")
-        return self._down(wide, residual, slots)
+        return self.down_proj(wide, residual, ctx.lora_slots, post_norm)

@@ -1,8 +1,7 @@
-"""The angles of rotary position embedding."""
+"""Rotary position embedding (RoPE): its angles, and the order of channels that it needs."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,31 +9,71 @@ from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers.forward_context import PositionFunction
 from outrider_shard.layers.model_input import InputTokens
-from outrider_shard.models.rope_settings import settings_by_key
-from outrider_shard.models.spec import DecoderSpec
-
-Rotary = Callable[
-    [InputTokens], Tensor
-]  # [tokens, head_dim] in float32: the cosines, then the sines
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.layers.rope_settings import settings_by_key
 
 _TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
 _MOST_TABLE_VALUES = 1 << 24  # a table saves a few small kernels a pass
 
 
-def head_order(spec: DecoderSpec) -> list[int]:
-    """The kernels pair a head's two halves. In this order that pairs those of its rotated part."""
-    rotated, kept = range(spec.rotary_dim), range(spec.rotary_dim, spec.head_dim)
+class RotaryEmbedding(NamedTuple):
+    """The kernels rotate a head's first half against its second.
+
+    Partial and interleaved RoPE become that once the query and key projections are loaded with
+    each head's channels in `head_order`, which changes no attention score.
+    """
+
+    cos_sin: PositionFunction  # [tokens, head_dim] in float32: the cosines, then the sines
+    head_order: list[int]
+
+
+def get_rope(
+    build: BuildContext,
+    config: Any,
+    head_dim: int,
+    *,
+    layer_type: str = "",
+    partial_rotary_factor: float = 1.0,
+    interleaved: bool = False,
+    mrope_section: tuple[int, ...] | None = None,
+) -> RotaryEmbedding:
+    """By the config's `rope_parameters`, or those of a `layer_type`. Equal calls share a table.
+
+    `interleaved` rotates neighbouring channels, as GPT-J does.
+    """
+    key = (head_dim, layer_type, partial_rotary_factor, interleaved, mrope_section)
+    if key not in build.ropes:
+        dim, settings = int(head_dim * partial_rotary_factor), settings_by_key(config)[layer_type]
+        if not 0 < dim <= head_dim or dim % 2 or head_dim % 2:
+            raise ValueError(f"it rotates {dim} of a head's {head_dim} dimensions")
+        if mrope_section and 2 * sum(mrope_section) != head_dim:
+            raise ValueError("its mrope_section does not add up to half of a head")
+        if (kind := settings["rope_type"]) not in _TYPES:
+            raise UnsupportedError(f"config.json sets the RoPE type {kind!r}")
+        if mrope_section and kind in ("dynamic", "longrope"):
+            raise UnsupportedError(f"multimodal RoPE cannot be scaled by {kind!r}")
+        if settings.get("partial_rotary_factor", 1.0) != partial_rotary_factor:
+            raise UnsupportedError("config.json sets partial_rotary_factor")
+        cos_sin = _by_position(build, config, layer_type, dim, head_dim)
+        if mrope_section:
+            cos_sin = _multimodal(cos_sin, mrope_section, build.device)
+        build.ropes[key] = RotaryEmbedding(cos_sin, _head_order(dim, head_dim, interleaved))
+    rope: RotaryEmbedding = build.ropes[key]
+    return rope
+
+
+def _head_order(rotary_dim: int, head_dim: int, interleaved: bool) -> list[int]:
+    rotated, kept = range(rotary_dim), range(rotary_dim, head_dim)
     half, rest = len(rotated) // 2, len(kept) // 2
-    return [*rotated[:half], *kept[:rest], *rotated[half:], *kept[rest:]]
+    low, high = (rotated[::2], rotated[1::2]) if interleaved else (rotated[:half], rotated[half:])
+    return [*low, *kept[:rest], *high, *kept[rest:]]
 
 
-def load_rotary(config: Any, key: str, spec: DecoderSpec, device: torch.device) -> Rotary:
-    rotary = _by_position(config, key, spec, device)
-    return rotary if spec.rope_sections is None else _multimodal(rotary, spec.rope_sections, device)
-
-
-def _multimodal(rotary: Rotary, sections: tuple[int, ...], device: torch.device) -> Rotary:
+def _multimodal(
+    rotary: PositionFunction, sections: tuple[int, ...], device: torch.device
+) -> PositionFunction:
     """Each section of the frequencies follows time, height or width. In text the three agree."""
     axes = [index % 3 for index, size in enumerate(sections) for _ in range(size)]
     chosen = torch.tensor(2 * axes, device=device)
@@ -50,15 +89,11 @@ def _multimodal(rotary: Rotary, sections: tuple[int, ...], device: torch.device)
     return cos_sin
 
 
-def _by_position(config: Any, key: str, spec: DecoderSpec, device: torch.device) -> Rotary:
-    settings = settings_by_key(config)[key]
-    if (kind := settings["rope_type"]) not in _TYPES:
-        raise UnsupportedError(f"config.json sets the RoPE type {kind!r}")
-    if spec.rope_sections and kind in ("dynamic", "longrope"):
-        raise UnsupportedError(f"multimodal RoPE cannot be scaled by {kind!r}")
-    if settings.get("partial_rotary_factor", 1.0) != spec.rotary_share:
-        raise UnsupportedError("config.json sets partial_rotary_factor")
-    dim, unrotated = spec.rotary_dim, (0, (spec.head_dim - spec.rotary_dim) // 2)
+def _by_position(
+    build: BuildContext, config: Any, key: str, dim: int, head_dim: int
+) -> PositionFunction:
+    settings, device = settings_by_key(config)[key], build.device
+    kind, unrotated = settings["rope_type"], (0, (head_dim - dim) // 2)
     exponents = torch.arange(0, dim, 2, dtype=torch.float32, device=device) / dim
 
     def for_length(tokens: int | None) -> tuple[Tensor, float]:
@@ -90,7 +125,7 @@ def _by_position(config: Any, key: str, spec: DecoderSpec, device: torch.device)
         return lambda tokens: cos_sin(
             tokens.positions, torch.where(tokens.sent_lengths[:, None] > original, long, usual)
         )
-    if spec.max_positions * spec.head_dim > _MOST_TABLE_VALUES:
+    if build.max_positions * head_dim > _MOST_TABLE_VALUES:
         return lambda tokens: cos_sin(tokens.positions, usual)
-    table = cos_sin(torch.arange(spec.max_positions, device=device), usual)
+    table = cos_sin(torch.arange(build.max_positions, device=device), usual)
     return lambda tokens: table[tokens.positions]

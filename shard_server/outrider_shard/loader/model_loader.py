@@ -19,7 +19,7 @@ from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.vocabulary import check_same_vocabulary
-from outrider_shard.models.decoder import Decoder
+from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.model import LoadedModel, Network
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import Source
@@ -89,10 +89,12 @@ def _in_first_tier(source: Source) -> LoadedModel:
 
 def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
     try:
-        if not isinstance(model.decoder, Decoder):
+        if not isinstance(model.decoder, CausalLM):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
         with phase("loading the vision tower"):
-            return replace(model, vision=load_vision(source, model.dtype, model.decoder.spec))
+            text = model.decoder
+            sizes = text.traits.vocab_size, text.hidden_size, text.layer_weight_count
+            return replace(model, vision=load_vision(source, model.dtype, *sizes))
     except UnsupportedError as error:
         log.warning("the model is served without images: %s", error.message)
         return replace(model, no_vision_reason=error.message)

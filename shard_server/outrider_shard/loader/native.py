@@ -1,96 +1,88 @@
-"""The first tier: a native family, on the one decoder."""
+"""The first tier: an architecture of the registry, constructed and then loaded."""
 
 import logging
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import torch
 
-from outrider_proto import generate_pb2 as pb
-from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
-from outrider_shard.layers.loading import Loader
-from outrider_shard.layers.rotary import Rotary, load_rotary
-from outrider_shard.lora.loading import loading_adapters
+from outrider_shard.layers.cache_spec import AttentionCacheSpec, StateCacheSpec
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.layers.rope_settings import rescale
+from outrider_shard.loader.adapters import loading_adapters
+from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import blaming_the_config, read_config
-from outrider_shard.models.decoder import Decoder
-from outrider_shard.models.families import family_of
-from outrider_shard.models.rope_settings import rescale, switches
+from outrider_shard.models.registry import resolve_architecture
 from outrider_shard.models.source import Source
-from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.quantization.formats import unused_tensors
-from outrider_shard.quantization.matrices import Matrices
+from outrider_shard.quantization.methods import QuantMethod, quant_method_for
 from outrider_shard.quantization.scheme import bits_of
-from outrider_shard.weights.readers import RandomWeights
+from outrider_shard.weights.readers import RandomWeights, Weights
 
 log = logging.getLogger(__name__)
 
 
-class NativeConfig(NamedTuple):
-    """All that follows from a native model's config."""
-
-    model_type: str
-    spec: DecoderSpec
-    rotaries: dict[str, Rotary]
-    rope_switch: pb.RopeSwitch | None
-
-
-def describe_native(source: Source, least_positions: int = 0) -> NativeConfig:
-    """It needs no weights. Raises `UnsupportedError` if another tier may do."""
+def build_native(
+    source: Source, dtype: torch.dtype, quant_method: QuantMethod, min_positions: int = 0
+) -> tuple[str, CausalLM]:
+    """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
+    model_class = resolve_architecture(source.raw_config).load()
     with phase("reading the config"), blaming_the_config():
-        hf_config, spec = _describe(source, least_positions)
-        keys = {layer.rope for layer in spec.layers if layer.rope is not None}
-        rotaries = {key: load_rotary(hf_config, key, spec, source.device) for key in sorted(keys)}
-        if len(found := switches(hf_config)) > 1:
-            raise UnsupportedError("config.json has two RoPE scalings that follow the length")
-    if (stages := source.ranks.pp_size) > len(spec.layers):
-        raise StartupError(
-            f"{len(spec.layers)} layers cannot be split into {stages} stages; "
-            "lower --pipeline-parallel-size"
+        outer = read_config(source.folder)
+        config = outer.get_text_config()
+        config.tie_word_embeddings = outer.tie_word_embeddings
+        if (source.raw_config.get("text_config") or source.raw_config).get("per_layer_config"):
+            raise UnsupportedError("config.json sets per_layer_config")
+        positions = rescale(config, source.config, config.max_position_embeddings)
+        build = BuildContext(
+            source.ops,
+            dtype,
+            source.device,
+            source.ranks,
+            quant_method,
+            max(positions, min_positions),
+            source.fp8_cache,
         )
-    heads = min(spec.query_heads, spec.linear.value_heads if spec.linear else spec.query_heads)
-    if (shards := source.ranks.tp_size) > heads:
-        raise TooManyShardsError(f"{heads} attention heads cannot be split {shards} ways", heads)
-    return NativeConfig(hf_config.model_type, spec, rotaries, next(iter(found), None))
+        try:
+            return config.model_type, model_class(config, build)
+        except TooManyShardsError:
+            # A later layer may have fewer heads still, or be one that this tier cannot serve.
+            whole = model_class(config, replace(build, ranks=ParallelState()))
+    specs = whole.traits.cache_specs
+    heads = min(
+        [spec.query_heads for spec in specs if isinstance(spec, AttentionCacheSpec)]
+        + [spec.value_heads for spec in specs if isinstance(spec, StateCacheSpec)]
+    )
+    reason = f"{heads} attention heads cannot be split {source.ranks.tp_size} ways"
+    raise TooManyShardsError(reason, heads)
 
 
-def load_native(source: Source, dtype: torch.dtype, least_positions: int = 0) -> Decoder:
+def load_native(source: Source, dtype: torch.dtype, min_positions: int = 0) -> CausalLM:
     """Raises `UnsupportedError` before it has read a weight."""
-    model_type, spec, rotaries, rope_switch = describe_native(source, least_positions)
+    resolve_architecture(source.raw_config)  # before --quantize is held against the checkpoint
+    scheme, rounding = source.scheme, source.rounding
+    quant_method = quant_method_for(scheme, rounding)
+    model_type, model = build_native(source, dtype, quant_method, min_positions)
     log.info("loading %s on %s in %s", model_type, source.device, dtype)
     checkpoint = source.checkpoint(dtype)
     weights = checkpoint or RandomWeights(source.device, dtype)
-    if f"{spec.names.layers}.{len(spec.layers)}.{spec.names.mlp_norm}.weight" in weights:
-        log.warning("the checkpoint has more layers than the %d in config.json", len(spec.layers))
-    scheme, rounding = source.scheme, source.rounding
+    if _has_more_layers(weights, model):
+        count = len(model.layer_names)
+        log.warning("the checkpoint has more layers than the %d in config.json", count)
     bits = bits_of(like) if (like := scheme.like if scheme else rounding) else None
-    check_weights_fit(
-        spec.least_weight_count, dtype, source.device, source.ranks.world_size, bits=bits
-    )
-    with phase("loading the weights"), loading_adapters(source, spec, dtype) as adapters:
-        matrices, sites = Matrices(weights, scheme, rounding), adapters.sites if adapters else None
-        loader = Loader(spec, matrices, source.ranks, source.ops, sites, source.fp8_cache)
-        decoder = Decoder(loader, rotaries, rope_switch, adapters)
+    check_weights_fit(model.weight_count, dtype, source.device, source.ranks.world_size, bits=bits)
+    with phase("loading the weights"), loading_adapters(source, model, dtype):
+        model.load_weights(weights)
     if checkpoint and (unused := unused_tensors(checkpoint, scheme)) and source.ranks.tp_rank == 0:
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
-    return decoder
+    return model
 
 
-def _describe(source: Source, least_positions: int) -> tuple[Any, DecoderSpec]:
-    family = family_of(source.raw_config)
-    outer = read_config(source.folder)
-    hf_config = outer.get_text_config()
-    raw = source.raw_config.get("text_config") or source.raw_config
-    if raw.get("per_layer_config"):
-        raise UnsupportedError("config.json sets per_layer_config")
-    spec = replace(family(hf_config), tied_head=outer.tie_word_embeddings)
-
-    positions = rescale(hf_config, source.config, spec.max_positions)
-    if positions < least_positions and spec.names.position_embedding:
-        raise StartupError(f"it has fewer positions than the model's {least_positions}")
-    spec = replace(spec, max_positions=max(positions, least_positions))
-    if spec.window and spec.window >= spec.max_positions:
-        spec = replace(spec, window=None)
-    return hf_config, spec
+def _has_more_layers(weights: Weights, model: CausalLM) -> bool:
+    prefix = model.layer_names[0].removesuffix("0")
+    names = (name.removeprefix(prefix) for name, _ in model.layers[-1].named_parameters())
+    after_last = f"{prefix}{len(model.layer_names)}"
+    return any(f"{after_last}.{name.partition('.')[2]}" in weights for name in names)

@@ -14,9 +14,9 @@ from typing import Any
 from outrider_runtime.config import OutriderConfig, Tier
 from outrider_runtime.errors import StartupError
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.models.families import family_of
 from outrider_shard.models.float16 import check_float16
 from outrider_shard.models.raw_config import read_raw_config
+from outrider_shard.models.registry import resolve_architecture
 from outrider_shard.quantization.scheme import read_scheme
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def why_not_native(folder: Path, model_tier: str | None) -> str | None:
     if model_tier not in (None, Tier.NATIVE):
         return f"--model-tier is {model_tier}"
     try:
-        family_of(read_raw_config(folder))
+        resolve_architecture(read_raw_config(folder))
     except UnsupportedError as error:
         return error.message
     return None

@@ -11,9 +11,10 @@ from outrider_runtime.config import OutriderConfig, Tier
 from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.loader.native import describe_native
+from outrider_shard.loader.native import build_native
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import Source
+from outrider_shard.quantization.methods import QuantMethod
 
 
 def check_model(folder: Path, config: OutriderConfig, shards: int, stages: int) -> None:
@@ -24,7 +25,7 @@ def check_model(folder: Path, config: OutriderConfig, shards: int, stages: int) 
     reason = "asked for"
     if config.model.model_tier in (None, Tier.NATIVE):
         try:
-            describe_native(source)
+            build_native(source, torch.float32, QuantMethod())
             return
         except UnsupportedError as error:
             if config.model.model_tier:

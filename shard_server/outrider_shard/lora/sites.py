@@ -10,8 +10,8 @@ from torch import Tensor
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.lora import LoRAShape, LoRASlots, lora_slots_for
 from outrider_runtime.errors import StartupError
-from outrider_shard.layers.splits import Piece
 from outrider_shard.lora.files import AdapterFiles, LowRank, bare_name
+from outrider_shard.weights.splits import MatrixSlice
 
 Fitted = list[Any | None]  # in host memory: for each site, what its slots take
 _LAYERS = ("layers.", "h.")  # how the bare names of a text model's matrices begin
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class _Site(NamedTuple):
-    pieces: Sequence[Piece]  # whose outputs lie side by side
+    slices: Sequence[MatrixSlice]  # whose outputs lie side by side
     slots: LoRASlots
 
 
@@ -51,17 +51,17 @@ class Sites:
         self._sites: list[_Site] = []
         self._shapes: dict[str, tuple[int, int]] = {}
 
-    def open(self, pieces: Sequence[Piece]) -> LoRASlots | None:
+    def open(self, slices: Sequence[MatrixSlice]) -> LoRASlots | None:
         """For each product, as the model loads."""
-        pieces = [piece._replace(name=bare_name(piece.name)) for piece in pieces]
-        shapes = {piece.name: piece.shape for piece in pieces}
+        slices = [part._replace(name=bare_name(part.name)) for part in slices]
+        shapes = {part.name: part.shape for part in slices}
         self._shapes |= shapes
         if not (rank := sum(map(self._highest_rank, shapes))):
             return None
-        outputs = sum(piece.outputs.taken for piece in pieces)
-        shape = LoRAShape(self.slot_count, rank, outputs, pieces[0].inputs.taken)
+        outputs = sum(part.outputs.taken for part in slices)
+        shape = LoRAShape(self.slot_count, rank, outputs, slices[0].inputs.taken)
         slots = lora_slots_for(shape, self._dtype, self._device, self._fast_paths)
-        self._sites.append(_Site(pieces, slots))
+        self._sites.append(_Site(slices, slots))
         return slots
 
     def check(self, name: str, rank: int, shape: tuple[int, int]) -> bool:
@@ -97,7 +97,7 @@ class Sites:
             ):
                 raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
         self._check_complete(adapter)
-        fused = [_fused(site.pieces, adapter.modules) for site in self._sites]
+        fused = [_fused(site.slices, adapter.modules) for site in self._sites]
         pairs = zip(self._sites, fused, strict=True)
         return [own and site.slots.prepare(*own) for site, own in pairs]
 
@@ -135,17 +135,19 @@ class Sites:
         return self._ranks.get(name, self._later_rank)
 
 
-def _fused(pieces: Sequence[Piece], modules: dict[str, LowRank]) -> tuple[Tensor, Tensor] | None:
-    """One pair of matrices for all the pieces, with the modules' ranks side by side."""
+def _fused(
+    slices: Sequence[MatrixSlice], modules: dict[str, LowRank]
+) -> tuple[Tensor, Tensor] | None:
+    """One pair of matrices for all the slices, with the modules' ranks side by side."""
     downs, ups = [], []
-    for name in dict.fromkeys(piece.name for piece in pieces if piece.name in modules):
+    for name in dict.fromkeys(part.name for part in slices if part.name in modules):
         down, up, scale = modules[name]
-        downs.append(down[:, pieces[0].inputs.within_whole].float())
+        downs.append(down[:, slices[0].inputs.within_whole].float())
         rows = [
-            up[piece.outputs.within_whole].float() * scale
-            if piece.name == name
-            else torch.zeros(piece.outputs.taken, len(down))
-            for piece in pieces
+            up[part.outputs.within_whole].float() * scale
+            if part.name == name
+            else torch.zeros(part.outputs.taken, len(down))
+            for part in slices
         ]
         ups.append(torch.cat(rows))
     return (torch.cat(downs), torch.cat(ups, 1)) if downs else None

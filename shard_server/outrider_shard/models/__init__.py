@@ -1,1 +1,1 @@
-"""Model families, and the one decoder that they describe."""
+"""Models: the registry, the base of the native ones, vision towers and the transformers tiers."""

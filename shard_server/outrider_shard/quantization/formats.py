@@ -21,8 +21,8 @@ _SPARE_PART = re.compile(
 )
 
 
-class _Stored:
-    """One matrix's tensors."""
+class StoredMatrix:
+    """The tensors in which a checkpoint stores one matrix of [outputs, inputs]."""
 
     def __init__(
         self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: Scheme
@@ -34,6 +34,10 @@ class _Stored:
 
     def __contains__(self, part: str) -> bool:
         return f"{self._name}.{part}" in self._checkpoint
+
+    @property
+    def is_in_bytes(self) -> bool:
+        return self._checkpoint.is_in_bytes(f"{self._name}.weight")
 
     def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         tensor = self._checkpoint.read_as_stored(f"{self._name}.{part}")
@@ -47,7 +51,7 @@ class _Stored:
     def error(self, cause: str) -> StartupError:
         return StartupError(f"the {self.scheme.name} weight {self._name} cannot be read: {cause}")
 
-    def owners(self, size: int, scale_count: int) -> Tensor:
+    def scale_indices(self, size: int, scale_count: int) -> Tensor:
         """The scale of each of `size` rows, or columns."""
         for span in (size, 1, *self.scheme.spans):
             if span > 0 and math.ceil(size / span) == scale_count:
@@ -57,32 +61,10 @@ class _Stored:
     def groups(self, part: str, count: int) -> Tensor:
         """Under act-order, `part` lists them."""
         if part not in self or (listed := self.read(part, (self.inputs,)).cpu().long()).max() < 0:
-            return self.owners(self.inputs, count)
+            return self.scale_indices(self.inputs, count)
         if listed.min() < 0 or listed.max() >= count:
             raise self.error(f"its {part} names groups that have no scale")
         return listed
-
-
-def read_coded(
-    checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: Scheme
-) -> UnpackedMatrix | None:
-    """The whole of a matrix of [outputs, inputs]. None if it was left unquantized."""
-    stored = _Stored(checkpoint, name, shape, scheme)
-    if "qweight" in stored and scheme.name in ("gptq", "awq"):
-        coded = _gptq(stored) if scheme.name == "gptq" else _awq(stored)
-    elif "weight_packed" in stored:
-        coded = _in_words(stored)
-    elif "weight.absmax" in stored:
-        coded = _bitsandbytes_4bit(stored)
-    elif "SCB" in stored:
-        coded = _bitsandbytes_8bit(stored)
-    elif checkpoint.is_in_bytes(f"{name}.weight"):
-        coded = _in_bytes(stored)
-    else:
-        return None
-    if not coded.scales.isfinite().all():
-        raise stored.error("it has a scale that is not finite")
-    return coded
 
 
 def unused_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> list[str]:
@@ -115,7 +97,7 @@ def _words_for(count: int, bits: int) -> int:
     return math.ceil(count * bits / 32)
 
 
-def _gptq(stored: _Stored) -> UnpackedMatrix:
+def unpack_gptq(stored: StoredMatrix) -> UnpackedMatrix:
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(_words_for(inputs, bits), outputs) for bits in (4, 8)]
     words = stored.read("qweight", *shapes, dtype=torch.int32)
@@ -128,7 +110,7 @@ def _gptq(stored: _Stored) -> UnpackedMatrix:
     return _from_unsigned(codes, bits, scales.T, zeros.T, stored.groups("g_idx", count))
 
 
-def _awq(stored: _Stored) -> UnpackedMatrix:
+def unpack_awq(stored: StoredMatrix) -> UnpackedMatrix:
     def transposed(part: str, rows: int) -> Tensor:
         words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).T.contiguous()
         places = [(words >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES]
@@ -137,10 +119,10 @@ def _awq(stored: _Stored) -> UnpackedMatrix:
     outputs, count = stored.outputs, len(stored.read("scales"))
     codes, zeros = transposed("qweight", stored.inputs), transposed("qzeros", count)
     scales = stored.read("scales", (count, outputs))
-    return _from_unsigned(codes, 4, scales.T, zeros, stored.owners(stored.inputs, count))
+    return _from_unsigned(codes, 4, scales.T, zeros, stored.scale_indices(stored.inputs, count))
 
 
-def _in_words(stored: _Stored) -> UnpackedMatrix:
+def unpack_words(stored: StoredMatrix) -> UnpackedMatrix:
     """compressed-tensors' pack-quantized."""
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(outputs, _words_for(inputs, bits)) for bits in (4, 8)]
@@ -157,7 +139,7 @@ def _in_words(stored: _Stored) -> UnpackedMatrix:
     return _from_unsigned(_unpacked(words, bits, inputs), bits, scales, zeros, groups)
 
 
-def _in_bytes(stored: _Stored) -> UnpackedMatrix:
+def unpack_bytes(stored: StoredMatrix) -> UnpackedMatrix:
     """INT8 and FP8, as all libraries but bitsandbytes store them."""
     codes = stored.read("weight", (stored.outputs, stored.inputs))
     if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
@@ -168,16 +150,16 @@ def _in_bytes(stored: _Stored) -> UnpackedMatrix:
     return UnpackedMatrix(codes, scales, stored.groups("weight_g_idx", scales.shape[1]), zeros)
 
 
-def _by_row(stored: _Stored, part: str) -> Tensor:
+def _by_row(stored: StoredMatrix, part: str) -> Tensor:
     """[outputs, groups], from one value for the tensor, or for each row, group or block."""
     values = stored.read(part)
     if not (values.is_floating_point() or part.endswith("zero_point")):
         raise stored.error(f"its {part} is stored as {values.dtype}")
     values = values.float().reshape(len(values) if values.ndim else 1, -1)
-    return values[stored.owners(stored.outputs, len(values))]
+    return values[stored.scale_indices(stored.outputs, len(values))]
 
 
-def _bitsandbytes_8bit(stored: _Stored) -> UnpackedMatrix:
+def unpack_bitsandbytes_8bit(stored: StoredMatrix) -> UnpackedMatrix:
     if "weight_format" in stored and stored.read("weight_format").any():
         raise stored.error("it is in a tiled order of old GPUs; save it again with a newer library")
     codes = stored.read("weight", (stored.outputs, stored.inputs), dtype=torch.int8)
@@ -185,7 +167,7 @@ def _bitsandbytes_8bit(stored: _Stored) -> UnpackedMatrix:
     return UnpackedMatrix(codes, scales, runs_of(stored.inputs, stored.inputs))
 
 
-def _bitsandbytes_4bit(stored: _Stored) -> UnpackedMatrix:
+def unpack_bitsandbytes_4bit(stored: StoredMatrix) -> UnpackedMatrix:
     shape, prefix = [stored.outputs, stored.inputs], "weight.quant_state.bitsandbytes__"
     note = stored.read(f"{prefix}nf4" if f"{prefix}nf4" in stored else f"{prefix}fp4")
     try:

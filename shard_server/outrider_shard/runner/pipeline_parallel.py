@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider_shard.batch.output import IntermediateTensors
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.models.decoder import Decoder
+from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.model import LoadedModel
 
 StepKey = tuple[int, int]  # a step's epoch and id
@@ -27,12 +27,12 @@ class _Header(NamedTuple):
 
 def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
     """The most device memory that pending sends hold, if each step has so many tokens."""
-    if not isinstance(model.decoder, Decoder) or model.ranks.pp_size == 1:
+    if not isinstance(model.decoder, CausalLM) or model.ranks.pp_size == 1:
         return 0
     return (
         _max_steps_in_flight(model.ranks)
         * tokens
-        * model.decoder.spec.hidden_size
+        * model.decoder.hidden_size
         * model.dtype.itemsize
     )
 

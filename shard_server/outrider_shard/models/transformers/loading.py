@@ -15,10 +15,10 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
+from outrider_shard.layers.rope_settings import rescale, settings_by_key, switches
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
-from outrider_shard.models.rope_settings import rescale, settings_by_key, switches
 from outrider_shard.models.source import Source
 from outrider_shard.models.transformers.paged import PagedTransformersModel
 from outrider_shard.models.transformers.unpaged import UnpagedTransformersModel

@@ -6,7 +6,7 @@ from math import isqrt
 from typing import Any
 
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.models.families import require
+from outrider_shard.models.config_checks import require
 from outrider_shard.models.vision.spec import Activation, ProjectorSpec, TowerNames, TowerSpec
 
 _ACTIVATIONS: dict[str, Activation] = {

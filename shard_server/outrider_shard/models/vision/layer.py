@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from outrider_shard.layers.linear import ColumnParallelLinear
-from outrider_shard.models.vision.parts import TowerLoader, activate, multiply
+from outrider_shard.models.vision.parts import Linear, TowerLoader, activate, multiply
 from outrider_shard.models.vision.patches import Arrangement, Run
 
 _ALIGNMENT = 64  # cuBLAS has far slower kernels for a width such as Qwen2.5-VL's 3,420
@@ -42,7 +41,7 @@ class TowerLayer:
         wide = multiply(self._up, self._mlp_norm(x))
         self._add(x, self._down, activate(wide, self._spec.activation, self._ops))
 
-    def _add(self, x: Tensor, product: ColumnParallelLinear, inputs: Tensor) -> None:
+    def _add(self, x: Tensor, product: Linear, inputs: Tensor) -> None:
         self._ops.linear_add(x, inputs, product.weight, product.bias, 1.0)
 
 
@@ -57,7 +56,7 @@ def _attend(qkv: Tensor, runs: Sequence[Run]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
 
-def _load_qkv(loader: TowerLoader) -> ColumnParallelLinear:
+def _load_qkv(loader: TowerLoader) -> Linear:
     spec, names = loader.spec, loader.spec.names.qkv
     outputs = 3 * spec.width // len(names)
     weight = torch.cat([loader.read_matrix(name, outputs, spec.width) for name in names])
@@ -69,7 +68,7 @@ def _load_qkv(loader: TowerLoader) -> ColumnParallelLinear:
     return loader.product(weight, bias)
 
 
-def _load_mlp(loader: TowerLoader) -> tuple[ColumnParallelLinear, ColumnParallelLinear]:
+def _load_mlp(loader: TowerLoader) -> tuple[Linear, Linear]:
     spec, names = loader.spec, loader.spec.names
     padding = (0, -spec.mlp_width % _ALIGNMENT)
     ups = [loader.read_matrix(name, spec.mlp_width, spec.width) for name in names.mlp_input]

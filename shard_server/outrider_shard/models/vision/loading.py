@@ -10,12 +10,11 @@ from outrider_runtime.folders import image_processor_file
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.models.configs import blaming_the_config, read_config
 from outrider_shard.models.source import Source
-from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.models.vision.families import TOWERS
 from outrider_shard.models.vision.parts import TowerLoader
 from outrider_shard.models.vision.tower import Tower
 from outrider_shard.quantization.formats import unused_tensors
-from outrider_shard.quantization.matrices import Matrices
+from outrider_shard.quantization.methods import quant_method_for
 from outrider_shard.weights.readers import RandomWeights
 
 
@@ -24,7 +23,9 @@ class Vision(NamedTuple):
     info: pb.VisionInfo
 
 
-def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vision:
+def load_vision(
+    source: Source, dtype: torch.dtype, vocab_size: int, hidden_size: int, layer_weight_count: int
+) -> Vision:
     """Raises `UnsupportedError` before it has read a weight."""
     if (family := source.raw_config["model_type"]) not in TOWERS:
         raise UnsupportedError(f"the vision tower of {family} is not supported")
@@ -33,7 +34,7 @@ def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vis
     with blaming_the_config():
         config = read_config(source.folder)
         spec = TOWERS[family](config)
-    if not 0 <= config.image_token_id < decoder.vocab_size:
+    if not 0 <= config.image_token_id < vocab_size:
         raise UnsupportedError("its image token is outside its vocabulary")
 
     prefixes = spec.names.prefixes
@@ -41,11 +42,16 @@ def load_vision(source: Source, dtype: torch.dtype, decoder: DecoderSpec) -> Vis
         prefixes = tuple(p for p in prefixes if f"{p}.{spec.names.patches}.weight" in checkpoint)
     if not prefixes:
         raise UnsupportedError("its checkpoint lacks the vision tower's weights")
-    matrices = Matrices(checkpoint or RandomWeights(source.device, dtype), source.scheme)
+    weights = checkpoint or RandomWeights(source.device, dtype)
+    quant_method = quant_method_for(source.scheme if checkpoint else None, None)
     # A GPU's fast paths are for few rows, and would compile a kernel for a small image.
     ops = ops_for(source.device) if source.device.type == "cuda" else source.ops
-    loader = TowerLoader(spec, matrices, ops)
-    tower = None if source.ranks.pp_rank else Tower(loader, prefixes[0], decoder)
+    loader = TowerLoader(spec, weights, quant_method, ops)
+    tower = (
+        None
+        if source.ranks.pp_rank
+        else Tower(loader, prefixes[0], hidden_size, layer_weight_count)
+    )
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)
     info = pb.VisionInfo(

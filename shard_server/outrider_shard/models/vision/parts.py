@@ -2,22 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.ops import Ops, RMSNormWeights
-from outrider_shard.layers.linear import ColumnParallelLinear
-from outrider_shard.layers.norm import Normed
 from outrider_shard.models.vision.spec import Activation, TowerSpec
-from outrider_shard.quantization.matrices import Matrices
+from outrider_shard.quantization.methods import QuantMethod
 from outrider_shard.quantization.unpacked import alone
+from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import MatrixSlice, Split
+
+
+class Linear(NamedTuple):
+    weight: Any
+    bias: Tensor | None
+    ops: Ops
+    gated: bool
 
 
 @dataclass(frozen=True)
 class TowerLoader:
     spec: TowerSpec
-    matrices: Matrices
+    weights: Weights
+    quant_method: QuantMethod
     ops: Ops
     prefix: str = ""
 
@@ -25,24 +34,18 @@ class TowerLoader:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def read(self, name: str, *shape: int) -> Tensor:
-        return self.matrices.weights.read(self.prefix + name, shape)
+        return self.weights.read(self.prefix + name, shape)
 
     def read_matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
-        whole = (range(outputs), range(inputs))
-        stored = alone(self.matrices.read(self.prefix + name, (outputs, inputs), *whole))
+        whole = MatrixSlice(self.prefix + name, Split.whole(outputs), Split.whole(inputs))
+        stored = alone(self.quant_method.read_slice(self.weights, whole))
         plain = stored if isinstance(stored, Tensor) else stored.dequantized()
-        return plain.to(self.matrices.weights.dtype)
+        return plain.to(self.weights.dtype)
 
-    def product(
-        self, weight: Tensor, bias: Tensor | None, *, gated: bool = False
-    ) -> ColumnParallelLinear:
-        return ColumnParallelLinear(
-            self.ops.pack(weight.contiguous(), gated=gated), bias, self.ops, gated
-        )
+    def product(self, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> Linear:
+        return Linear(self.ops.pack(weight.contiguous(), gated=gated), bias, self.ops, gated)
 
-    def load_product(
-        self, name: str, outputs: int, inputs: int, *, bias: bool = True
-    ) -> ColumnParallelLinear:
+    def load_product(self, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Linear:
         weight = self.read_matrix(name, outputs, inputs)
         return self.product(weight, self.read(f"{name}.bias", outputs) if bias else None)
 
@@ -55,8 +58,8 @@ class TowerLoader:
         return lambda x: functional.layer_norm(x, (width,), gains, bias, eps)
 
 
-def multiply(product: ColumnParallelLinear, x: Tensor) -> Tensor:
-    return product(Normed(x, None))
+def multiply(product: Linear, x: Tensor) -> Tensor:
+    return product.ops.linear(x, None, product.weight, product.bias, gated=product.gated)
 
 
 def activate(x: Tensor, activation: Activation, ops: Ops) -> Tensor:

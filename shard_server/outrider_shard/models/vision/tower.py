@@ -9,7 +9,6 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.models.spec import DecoderSpec
 from outrider_shard.models.vision.layer import TowerLayer
 from outrider_shard.models.vision.parts import TowerLoader
 from outrider_shard.models.vision.patches import Patches
@@ -24,12 +23,14 @@ _MOST_LAUNCH_TOKENS = 512  # a tiny decoder waits for the host itself, so its pr
 class Tower:
     """It works in stages of one layer, so that the steps of running streams can come between."""
 
-    def __init__(self, loader: TowerLoader, prefix: str, decoder: DecoderSpec) -> None:
+    def __init__(
+        self, loader: TowerLoader, prefix: str, hidden_size: int, layer_weight_count: int
+    ) -> None:
         self.spec = spec = loader.spec
-        self.output_width = decoder.hidden_size
-        self._token_products = decoder.layer_weight_count
-        self._weights = loader.matrices.weights
-        self._projector = Projector(loader, decoder.hidden_size)
+        self.output_width = hidden_size
+        self._token_products = layer_weight_count
+        self._weights = loader.weights
+        self._projector = Projector(loader, hidden_size)
         loader = loader.within(prefix)
         self._patches = Patches(loader)
         self._layers = [

@@ -1,4 +1,4 @@
-"""Which part of a stored matrix a rank has."""
+"""Which part of a stored matrix a rank has under tensor parallelism."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,13 +17,13 @@ class Split(NamedTuple):
 
     @classmethod
     def of_heads(
-        cls, count: int, own: range, dim: int, order: Sequence[int] | None = None
+        cls, count: int, heads: range, dim: int, order: Sequence[int] | None = None
     ) -> "Split":
         """`order` is for each head."""
-        whole = cls(count * dim, range(own.start * dim, own.stop * dim))
+        whole = cls(count * dim, range(heads.start * dim, heads.stop * dim))
         if order is None or list(order) == list(range(dim)):
             return whole
-        return whole._replace(order=[head * dim + at for head in range(len(own)) for at in order])
+        return whole._replace(order=[head * dim + at for head in range(len(heads)) for at in order])
 
     @property
     def taken(self) -> int:
@@ -40,12 +40,13 @@ class Split(NamedTuple):
         return [self.part[at] for at in self.order]
 
 
-class Piece(NamedTuple):
-    """Of the stored matrix with this name."""
+class MatrixSlice(NamedTuple):
+    """A rank's rows and columns of the stored matrix with this name."""
 
     name: str
     outputs: Split
     inputs: Split
+    transposed: bool = False  # it is stored as [inputs, outputs]
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -12,7 +12,7 @@ def settings_by_key(hf_config: Any) -> dict[str, dict[str, Any]]:
     config = getattr(hf_config, "rope_parameters", None) or {}
     if "rope_type" in config:
         return {"": config}
-    return {key: own for key, own in config.items() if isinstance(own, dict)}
+    return {key: rope for key, rope in config.items() if isinstance(rope, dict)}
 
 
 def rescale(hf_config: Any, config: OutriderConfig, positions: int) -> int:
@@ -20,33 +20,33 @@ def rescale(hf_config: Any, config: OutriderConfig, positions: int) -> int:
     by_key = settings_by_key(hf_config)
     if config.model.rope_scaling or config.model.rope_factor:
         # Layers with a window gain nothing by it, and transformers leaves them alone too.
-        if not (own := by_key.get("") or by_key.get("full_attention")):
+        if not (rope := by_key.get("") or by_key.get("full_attention")):
             raise StartupError("--rope-scaling and --rope-factor need a model with RoPE")
-        if own["rope_type"] != "default":
+        if rope["rope_type"] != "default":
             raise StartupError(
-                f"config.json already scales RoPE by {own['rope_type']!r}; "
+                f"config.json already scales RoPE by {rope['rope_type']!r}; "
                 "leave out --rope-scaling and --rope-factor"
             )
-        own |= {
+        rope |= {
             "rope_type": config.model.rope_scaling or "linear",
             "factor": config.model.rope_factor or 1.0,
         }
-        return int(positions * own["factor"])
+        return int(positions * rope["factor"])
     longest = [positions]
-    for own in by_key.values():
-        if own["rope_type"] == "dynamic":
-            longest.append(int(positions * own["factor"]))
-        elif own["rope_type"] == "yarn" and own.get("factor"):
-            longest.append(int(own["original_max_position_embeddings"] * own["factor"]))
+    for rope in by_key.values():
+        if rope["rope_type"] == "dynamic":
+            longest.append(int(positions * rope["factor"]))
+        elif rope["rope_type"] == "yarn" and rope.get("factor"):
+            longest.append(int(rope["original_max_position_embeddings"] * rope["factor"]))
     return max(longest)
 
 
 def switches(hf_config: Any) -> list[pb.RopeSwitch]:
     """For each scaling whose angles depend on the sequence's length."""
     found = []
-    for own in settings_by_key(hf_config).values():
-        if own["rope_type"] == "dynamic":
+    for rope in settings_by_key(hf_config).values():
+        if rope["rope_type"] == "dynamic":
             found.append(pb.RopeSwitch(tokens=hf_config.max_position_embeddings, by_prompt=True))
-        elif own["rope_type"] == "longrope":
-            found.append(pb.RopeSwitch(tokens=own["original_max_position_embeddings"]))
+        elif rope["rope_type"] == "longrope":
+            found.append(pb.RopeSwitch(tokens=rope["original_max_position_embeddings"]))
     return found

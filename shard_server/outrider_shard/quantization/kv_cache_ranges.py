@@ -61,19 +61,19 @@ def measure_ranges(
     return AttentionRanges(_rotated(queries), _rotated(keys), values)
 
 
-def _normed(own: ChannelRanges, gains: Tensor) -> ChannelRanges:
-    gains = gains.float().abs().expand_as(own.mean)
-    shares = own.power / own.power.mean(1, keepdim=True).clamp(min=1e-30)
+def _normed(channels: ChannelRanges, gains: Tensor) -> ChannelRanges:
+    gains = gains.float().abs().expand_as(channels.mean)
+    shares = channels.power / channels.power.mean(1, keepdim=True).clamp(min=1e-30)
     reach = gains * (_MARGIN * gains.shape[1] ** 0.5)
     return ChannelRanges(torch.zeros_like(gains), gains * shares.sqrt(), reach)
 
 
-def _rotated(own: ChannelRanges) -> ChannelRanges:
+def _rotated(channels: ChannelRanges) -> ChannelRanges:
     """RoPE turns each pair of channels, so either may get all of both, and none keeps a mean."""
 
     def pair_length(sizes: Tensor) -> Tensor:
         return torch.hypot(*sizes.chunk(2, 1)).repeat(1, 2)
 
-    spread = pair_length(own.power.sqrt()) / 2**0.5
-    reach = pair_length(_MARGIN * own.mean.abs() + own.reach)
+    spread = pair_length(channels.power.sqrt()) / 2**0.5
+    reach = pair_length(_MARGIN * channels.mean.abs() + channels.reach)
     return ChannelRanges(torch.zeros_like(spread), spread, reach)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from outrider_kernels.ops import QKNorm
 from outrider_runtime.errors import StartupError
-from outrider_shard.layers.cache_ranges import AttentionRanges, ChannelRanges
-from outrider_shard.layers.loading import Loader
+from outrider_shard.quantization.kv_cache_ranges import AttentionRanges, ChannelRanges
+from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import Split
 
 # As compressed-tensors, ModelOpt and their older versions name them.
 _NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
@@ -55,12 +56,20 @@ def score_error(ranges: AttentionRanges, attention_scale: float, fp8: torch.dtyp
 
 
 def load_cache_scales(
-    loader: Loader, kv_heads: range, ranges: AttentionRanges, norm: QKNorm | None
+    weights: Weights,
+    prefix: str,
+    kv_heads: Split,
+    ranges: AttentionRanges,
+    norm: QKNorm | None,
+    fp8: torch.dtype,
+    replaced: CacheScales | None,
 ) -> CacheScales | None:
-    """The checkpoint's, or else some that fit the `ranges`. None if the layer needs none."""
-    assert loader.fp8_cache is not None
-    largest = torch.finfo(loader.fp8_cache).max
-    keys, values = (_read(loader, letter, kv_heads) for letter in "kv")
+    """The checkpoint's, or else some that fit the `ranges`. None if the layer needs none.
+
+    They have every tensor that the `replaced` ones have, even if it changes nothing.
+    """
+    largest, shape = torch.finfo(fp8).max, ranges.keys.mean.shape
+    keys, values = (_read(weights, prefix, letter, kv_heads, shape[1]) for letter in "kv")
     means = torch.zeros_like(ranges.values.mean)
     if keys is None:
         keys = _fitting(ranges.keys, largest)
@@ -68,7 +77,7 @@ def load_cache_scales(
         mean, spread, _ = ranges.values
         means = mean * (mean.abs() > 2 * spread)
         values = _fitting(ranges.values._replace(mean=mean - means), largest)
-    if (keys == 1).all() and (values == 1).all() and not means.any():
+    if not replaced and (keys == 1).all() and (values == 1).all() and not means.any():
         return None
     if norm is not None:
         shared = keys.amax(0)  # all heads share their gains
@@ -77,37 +86,37 @@ def load_cache_scales(
         keys = torch.ones_like(keys)
 
     def by_query_head(by_kv_head: Tensor) -> Tensor:
-        return by_kv_head.repeat_interleave(len(ranges.queries.mean) // len(kv_heads), 0)
+        return by_kv_head.repeat_interleave(len(ranges.queries.mean) // shape[0], 0)
 
     before = torch.cat([by_query_head(keys), 1 / keys, 1 / values])
     shifts = None
-    if means.any():
+    if means.any() or (replaced and replaced.shifts):
         unshifted = torch.zeros_like(before[: -len(means)])
         shifts = torch.cat([unshifted, -means / values]), by_query_head(means)
     return CacheScales(before, by_query_head(values), shifts, norm)
 
 
-def _fitting(own: ChannelRanges, largest: float) -> Tensor:
+def _fitting(channels: ChannelRanges, largest: float) -> Tensor:
     """For each channel, the power of two nearest to 1 that neither clips it nor flushes it to zero.
 
     Powers of two round nothing, so another device or split that finds others caches the same bits
     of all but the smallest numbers.
     """
     # An adapter may put to use a channel that the base leaves nearly empty.
-    spread = torch.maximum(own.spread, own.spread.median(1, keepdim=True).values / 8)
+    spread = torch.maximum(channels.spread, channels.spread.median(1, keepdim=True).values / 8)
     keeps_bits = (spread / _LEAST_SPREAD).log2().floor().nan_to_num(neginf=0).clamp(max=0)
-    never_clips = ((own.mean.abs() + own.reach) / largest).log2().ceil()
+    never_clips = ((channels.mean.abs() + channels.reach) / largest).log2().ceil()
     return torch.maximum(keeps_bits, never_clips).exp2()
 
 
-def _read(loader: Loader, letter: str, kv_heads: range) -> Tensor | None:
+def _read(weights: Weights, prefix: str, letter: str, kv_heads: Split, dim: int) -> Tensor | None:
     """[KV heads, head_dim], in float32. Scales of 1 are what a tool writes that measured none."""
-    count, weights = loader.spec.kv_heads, loader.weights
-    for name in (f"{loader.prefix}self_attn.{own.format(letter)}" for own in _NAMES):
+    count = kv_heads.size
+    for name in (f"{prefix}.{pattern.format(letter)}" for pattern in _NAMES):
         if name in weights:
             scales = weights.read_as_stored(name).float().flatten()
             if len(scales) not in (1, count) or not (scales.isfinite() & (scales > 0)).all():
                 raise StartupError(f"{name} is not a positive scale, or one for each KV head")
-            by_channel = scales[:, None].expand(count, loader.spec.head_dim)
-            return None if (scales == 1).all() else by_channel[kv_heads.start : kv_heads.stop]
+            by_channel = scales[:, None].expand(count, dim)
+            return None if (scales == 1).all() else by_channel[kv_heads.within_whole]
     return None

@@ -13,31 +13,30 @@ from outrider_shard.lora.files import bare_name, read_adapter, read_config
 from outrider_shard.lora.sites import Sites
 from outrider_shard.lora.sources import fetch_adapter, naming
 from outrider_shard.lora.store import AdapterStore
+from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.source import Source
-from outrider_shard.models.spec import DecoderSpec
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def loading_adapters(
-    source: Source, spec: DecoderSpec, dtype: torch.dtype
-) -> Iterator[AdapterStore | None]:
-    """Around the building of the model. Their ranks size its slots, and then they are cut to it."""
+def loading_adapters(source: Source, model: CausalLM, dtype: torch.dtype) -> Iterator[None]:
+    """Around `load_weights`. Their ranks size the model's slots, and then they are cut to it."""
     config, first = source.config, {}
     if not config.lora.has_adapters:
-        yield None
+        yield
         return
     for named in config.lora.lora_adapters:
         with _trying(named, config):
-            hf_config = read_config(folder := fetch_adapter(named.source))
-            check_family(hf_config, source.raw_config, reads_base=True)
-            first[named] = read_adapter(folder, hf_config)
+            adapter_config = read_config(folder := fetch_adapter(named.source))
+            check_family(adapter_config, source.raw_config, reads_base=True)
+            first[named] = read_adapter(folder, adapter_config)
     slot_count, later_rank = config.lora.lora_slots, config.lora.max_lora_rank
     if not config.lora.runtime_adapters:
         slot_count, later_rank = min(slot_count, len(config.lora.lora_adapters)), 0
-    others = set(range(len(spec.layers))).difference(source.ranks.pp_layers(len(spec.layers)))
-    elsewhere = tuple(bare_name(f"{spec.names.layers}.{layer}.") for layer in others)
+    names = model.layer_names
+    local = source.ranks.pp_layers(len(names))
+    elsewhere = tuple(bare_name(f"{name}.") for i, name in enumerate(names) if i not in local)
     sites = Sites(
         slot_count,
         [*first.values()],
@@ -50,7 +49,8 @@ def loading_adapters(
     store = AdapterStore(
         sites, source.raw_config, config.lora.runtime_adapters, config.lora.lora_adapters
     )
-    yield store
+    model.enable_lora(store)
+    yield
     for named in list(first):
         with _trying(named, config):
             store.add_first(named, first.pop(named))

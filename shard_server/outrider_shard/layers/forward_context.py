@@ -1,0 +1,31 @@
+"""What a model hands to each of its layers during one forward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from outrider_shard.layers.model_input import InputTokens, ModelInput
+
+PositionFunction = Callable[
+    [InputTokens], Tensor
+]  # such as RoPE's angles; a pass calls each just once
+
+
+@dataclass(slots=True)
+class ForwardContext:
+    """One object serves a whole pass. The model sets `cache` and `output_indices` for a layer."""
+
+    batch: ModelInput
+    by_position: dict[PositionFunction | None, Tensor]
+    lora_slots: Tensor | None  # which tokens have which adapter, if the model has any
+    output_lora_slots: Tensor | None
+    cache: Tensor = field(init=False)
+    output_indices: Tensor | None = None  # in the last layer: the tokens that it gives
+
+    def prune(self, x: Tensor) -> Tensor:
+        """The wanted rows of [tokens, ...]. Attention calls it once it has cached every token."""
+        if self.output_indices is None:
+            return x
+        self.lora_slots = self.output_lora_slots
+        return x[self.output_indices]

@@ -1,0 +1,100 @@
+"""Layers with named parameters: how they are constructed, and how their weights are loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from outrider_kernels.ops import Ops
+from outrider_kernels.ops.in_place import copy_into
+from outrider_runtime.errors import StartupError
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.quantization.methods import QuantMethod
+from outrider_shard.weights.readers import Weights
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """What a layer is constructed for, and its name. It has no weights and no model settings."""
+
+    ops: Ops
+    dtype: torch.dtype
+    device: torch.device
+    ranks: ParallelState = field(default_factory=ParallelState)
+    quant_method: QuantMethod = field(default_factory=QuantMethod)
+    max_positions: int = 0  # the context's length, after any RoPE scaling
+    fp8_cache: torch.dtype | None = None
+    prefix: str = ""  # the layer's name in a checkpoint
+    ropes: dict[object, Any] = field(default_factory=dict)  # `get_rope` shares them among layers
+
+    def name(self, child: str) -> str:
+        return f"{self.prefix}.{child}" if self.prefix else child
+
+    def at(self, child: str) -> "BuildContext":
+        return replace(self, prefix=self.name(child))
+
+
+class Parameter:
+    """A named weight. `shape` is that of the whole, before it is split among ranks and packed.
+
+    The first `fill` allocates `data`, since only a checkpoint's tensors say how a matrix is
+    quantized. Later ones overwrite it in place, so captured graphs stay valid.
+    """
+
+    def __init__(self, name: str, *shape: int) -> None:
+        self.name = name
+        self.shape = shape
+        self.data: Any = None  # this rank's part: a tensor, or what the ops have packed
+
+    def read(self, weights: Weights, *part: range) -> torch.Tensor:
+        """The stored tensor of the same name, cut to `part` along its leading dimensions."""
+        return weights.read(self.name, self.shape, *part)
+
+    def fill(self, data: object) -> None:
+        if self.data is None:
+            self.data = data
+        elif not copy_into(self.data, data):
+            raise needs_restart(f"{self.name} is quantized in another layout")
+
+
+class Module:
+    """A layer. It owns its public attributes that are modules, parameters or lists of them.
+
+    It is no `torch.nn.Module`: packed matrices are not tensors, and that class makes every call and
+    attribute look-up slower.
+    """
+
+    def load_weights(self, weights: Weights) -> None:
+        """Fills every parameter. If it raises, some may have their new values already."""
+        for child in self._members():
+            if isinstance(child, Module):
+                child.load_weights(weights)
+
+    def modules(self) -> Iterator["Module"]:
+        """Itself and all below it."""
+        yield self
+        for child in self._members():
+            if isinstance(child, Module):
+                yield from child.modules()
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """A tied parameter comes once."""
+        members = (member for module in self.modules() for member in module._members())
+        yield from {one.name: one for one in members if isinstance(one, Parameter)}.items()
+
+    def _members(self) -> list[object]:
+        public = (value for name, value in vars(self).items() if not name.startswith("_"))
+        return [one for value in public for one in (value if isinstance(value, list) else [value])]
+
+
+def needs_restart(difference: str) -> StartupError:
+    """For new weights that would need other kernels or buffers than the graphs have captured."""
+    return StartupError(f"these weights cannot replace the loaded ones in place: {difference}")
+
+
+def check_positive(**sizes: float | None) -> None:
+    """The loader reports a `ValueError` from a constructor as a fault of config.json."""
+    for name, size in sizes.items():
+        if size is not None and size <= 0:
+            raise ValueError(f"it gives {size} for {name}")

@@ -1,0 +1,1 @@
+"""The native architectures, a file each. `models/registry.py` finds them."""

@@ -1,0 +1,96 @@
+"""Gemma 2, and the text model of Gemma 3."""
+
+from typing import Any
+
+from torch import Tensor
+
+from outrider_shard.layers.attention import SelfAttention
+from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.mlp import MLP
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.layers.norm import RMSNorm
+from outrider_shard.layers.rotary import get_rope
+from outrider_shard.models.architectures.llama import (
+    gated_activation,
+    llama_attention,
+)
+from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
+from outrider_shard.models.config_checks import (
+    head_dim_of,
+    layer_type_of,
+    require,
+    sliding_window_of,
+)
+
+
+class GemmaDecoderLayer(DecoderLayer):
+    """Attention and then the MLP, each between two norms."""
+
+    input_layernorm: RMSNorm
+    self_attn: SelfAttention
+
+    def __init__(self, config: Any, index: int, build: BuildContext, **attention: Any) -> None:
+        self.input_layernorm = _norm(config, build.at("input_layernorm"))
+        self.self_attn = llama_attention(
+            config,
+            build,
+            scale=config.query_pre_attn_scalar**-0.5,
+            softcap=config.attn_logit_softcapping,
+            sliding_window=sliding_window_of(config, index),
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            **attention,
+        )
+        self.post_attention_norm = _norm(config, build.at("post_attention_layernorm"))
+        self.pre_mlp_norm = _norm(config, build.at("pre_feedforward_layernorm"))
+        activation = gated_activation(config, "hidden_activation")
+        self.mlp = MLP(build.at("mlp"), config.hidden_size, config.intermediate_size, activation)
+        self.post_mlp_norm = _norm(config, build.at("post_feedforward_layernorm"))
+
+    def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
+        x = self.input_layernorm(hidden)
+        hidden = self.self_attn(x, ctx, residual=hidden, post_norm=self.post_attention_norm)
+        x = self.pre_mlp_norm(hidden)
+        return self.mlp(x, ctx, residual=hidden, post_norm=self.post_mlp_norm)
+
+
+class Gemma2ForCausalLM(CausalLM):
+    """It scales its embeddings, and soft-caps attention scores and logits."""
+
+    def __init__(self, config: Any, build: BuildContext) -> None:
+        require(config, "use_bidirectional_attention", None, False)
+        super().__init__(
+            config,
+            build,
+            norm=_norm(config, build.at("model.norm")),
+            embedding_scale=config.hidden_size**0.5,
+            logit_softcap=config.final_logit_softcapping,
+        )
+
+    def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
+        return GemmaDecoderLayer(config, index, build)
+
+
+class Gemma3ForCausalLM(Gemma2ForCausalLM):
+    """It norms query and key heads in place of the soft caps, and has a RoPE per type of layer."""
+
+    def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
+        # transformers' classes for it disagree on whether the soft caps apply. No model has them.
+        require(config, "attn_logit_softcapping", None)
+        require(config, "final_logit_softcapping", None)
+        head_dim, layer_type = (
+            head_dim_of(config),
+            layer_type_of(config, index, "sliding_attention"),
+        )
+        return GemmaDecoderLayer(
+            config,
+            index,
+            build,
+            rope=get_rope(build, config, head_dim, layer_type=layer_type),
+            q_norm=_norm(config, build.at("self_attn.q_norm"), head_dim),
+            k_norm=_norm(config, build.at("self_attn.k_norm"), head_dim),
+        )
+
+
+def _norm(config: Any, build: BuildContext, size: int | None = None) -> RMSNorm:
+    return RMSNorm(build, size or config.hidden_size, config.rms_norm_eps, offset=1.0)

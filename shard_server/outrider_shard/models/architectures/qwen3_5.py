@@ -1,0 +1,84 @@
+"""Qwen3.5's dense text model: a hybrid of Gated DeltaNet layers and gated attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers.attention import SelfAttention
+from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.linear_attention import GatedDeltaNet
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.layers.norm import RMSNorm
+from outrider_shard.layers.rotary import get_rope
+from outrider_shard.models.architectures.llama import (
+    llama_attention,
+    llama_mlp,
+)
+from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
+from outrider_shard.models.config_checks import (
+    head_dim_of,
+    layer_type_of,
+    require,
+)
+
+
+class Qwen3_5DecoderLayer(DecoderLayer):
+    """Linear or full attention, and then the MLP."""
+
+    input_layernorm: RMSNorm
+
+    def __init__(self, config: Any, index: int, build: BuildContext) -> None:
+        is_linear = layer_type_of(config, index, "linear_attention") == "linear_attention"
+        self.input_layernorm = _norm(config, build.at("input_layernorm"))
+        self.self_attn = (_gated_delta_net if is_linear else _gated_attention)(config, build)
+        self.post_attention_layernorm = _norm(config, build.at("post_attention_layernorm"))
+        self.mlp = llama_mlp(config, build)
+
+    def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
+        hidden = self.self_attn(self.input_layernorm(hidden), ctx, residual=hidden)
+        return self.mlp(self.post_attention_layernorm(hidden), ctx, residual=hidden)
+
+
+class Qwen3_5ForCausalLM(CausalLM):
+    """It needs a layer of full attention, by whose pages tokens are counted."""
+
+    def __init__(self, config: Any, build: BuildContext) -> None:
+        require(config, "hidden_act", "silu", "swish")
+        require(config, "linear_conv_kernel_dim", 4)
+        if "full_attention" not in config.layer_types:
+            raise UnsupportedError("config.json has no layer of type full_attention")
+        super().__init__(config, build, norm=_norm(config, build.at("model.norm")))
+
+    def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
+        return Qwen3_5DecoderLayer(config, index, build)
+
+
+def _gated_delta_net(config: Any, build: BuildContext) -> GatedDeltaNet:
+    return GatedDeltaNet(
+        build.at("linear_attn"),
+        config.hidden_size,
+        num_key_heads=config.linear_num_key_heads,
+        num_value_heads=config.linear_num_value_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+        eps=config.rms_norm_eps,
+    )
+
+
+def _gated_attention(config: Any, build: BuildContext) -> SelfAttention:
+    head_dim, factor = head_dim_of(config), config.rope_parameters.get("partial_rotary_factor", 1.0)
+    return llama_attention(
+        config,
+        build,
+        rope=get_rope(build, config, head_dim, partial_rotary_factor=factor),
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        q_norm=_norm(config, build.at("self_attn.q_norm"), head_dim),
+        k_norm=_norm(config, build.at("self_attn.k_norm"), head_dim),
+        output_gate=True,
+    )
+
+
+def _norm(config: Any, build: BuildContext, size: int | None = None) -> RMSNorm:
+    return RMSNorm(build, size or config.hidden_size, config.rms_norm_eps, offset=1.0)

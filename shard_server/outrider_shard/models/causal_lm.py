@@ -1,0 +1,146 @@
+"""The base of every native architecture, with all that they share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from outrider_runtime.errors import StartupError
+from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers.attention import SelfAttention
+from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
+from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.linear import LinearBase
+from outrider_shard.layers.linear_attention import GatedDeltaNet
+from outrider_shard.layers.model_input import ModelInput
+from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
+from outrider_shard.layers.norm import Norm
+from outrider_shard.layers.rope_settings import switches
+from outrider_shard.layers.stage_input import StageInput
+from outrider_shard.lora.store import AdapterStore
+from outrider_shard.models.model import ModelTraits, Network
+from outrider_shard.weights.readers import Weights
+
+
+class DecoderLayer(Module, ABC):
+    """One block of a model. It has one cache, that of `self_attn`."""
+
+    input_layernorm: Norm | None = None  # what `self_attn` comes after, if anything
+    self_attn: SelfAttention | GatedDeltaNet
+
+    @abstractmethod
+    def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
+        """[tokens, hidden_size], which it may change in place."""
+
+    def load_weights(self, weights: Weights) -> None:
+        super().load_weights(weights)
+        if isinstance(self.self_attn, SelfAttention):
+            self.self_attn.calibrate_fp8_cache(weights, self.input_layernorm)
+
+
+class CausalLM(Network, Module):
+    """One pipeline stage of a decoder-only model: embedding, layers, final norm and head.
+
+    An architecture gives `make_layer`. Constructing reads no checkpoint, and raises
+    `UnsupportedError` for a config that another tier may serve. `load_weights` comes next, and may
+    be called again later, while no pass runs; KV that is cached by then is stale.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        build: BuildContext,
+        *,
+        norm: Norm,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_softcap: float | None = None,
+        positions: Parameter | None = None,
+        embedding_name: str = "model.embed_tokens",
+        layers_name: str = "model.layers",
+    ) -> None:
+        """`config` is transformers' for the text model. `positions` are learned embeddings."""
+        ranks, count, tied = build.ranks, config.num_hidden_layers, config.tie_word_embeddings
+        check_positive(layers=count, max_positions=build.max_positions)
+        self.hidden_size: int = config.hidden_size
+        self.layer_names = [f"{layers_name}.{index}" for index in range(count)]
+        sizes = config.vocab_size, config.hidden_size
+        embedding = VocabParallelEmbedding(
+            build.at(embedding_name), *sizes, scale=embedding_scale, positions=positions
+        )
+        # Every stage constructs the whole model, so that all refuse and report the same.
+        layers = [
+            self.make_layer(config, index, build.at(name))
+            for index, name in enumerate(self.layer_names)
+        ]
+        head = LMHead(
+            build.at("lm_head"),
+            embedding.weight,
+            tied=tied,
+            scale=logit_scale,
+            softcap=logit_softcap,
+        )
+        if len(found := switches(config)) > 1:
+            raise UnsupportedError("config.json has two RoPE scalings that follow the length")
+        if ranks.pp_size > count:
+            raise StartupError(
+                f"{count} layers cannot be split into {ranks.pp_size} stages; "
+                "lower --pipeline-parallel-size"
+            )
+        specs = [layer.self_attn.cache_spec for layer in layers]
+        self.traits = ModelTraits(sizes[0], build.max_positions, specs, next(iter(found), None))
+        # Of the whole model's matrices, on all ranks.
+        shapes = [one.shape for layer in layers for _, one in layer.named_parameters()]
+        self.layer_weight_count = sum(math.prod(shape) for shape in shapes if len(shape) > 1)
+        self.weight_count = self.layer_weight_count + math.prod(sizes) * (1 if tied else 2)
+
+        self.embed_tokens = embedding if ranks.pp_rank == 0 else None
+        self.layers = [layers[index] for index in ranks.pp_layers(count)]
+        self.norm, self.lm_head = (norm, head) if ranks.is_last_pp_rank else (None, None)
+        if ranks.pp_rank:
+            self.stage_input = StageInput(self.hidden_size, build.dtype, build.device)
+        self._input = self.stage_input or embedding
+        attentions = (module for module in self.modules() if isinstance(module, SelfAttention))
+        functions = (one for attention in attentions for one in attention.position_functions)
+        self._position_functions = list(dict.fromkeys(functions))
+
+    @abstractmethod
+    def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
+        """The block at this index of the whole model."""
+
+    def enable_lora(self, adapters: AdapterStore) -> None:
+        """Before `load_weights`, which packs a matrix otherwise if adapters add to its result."""
+        self.adapters = adapters
+        for module in self.modules():
+            if isinstance(module, LinearBase):
+                module.lora = adapters.sites.open(module.slices)
+
+    def load_weights(self, weights: Weights) -> None:
+        super().load_weights(weights)
+        self.caches = [layer.self_attn.cache for layer in self.layers]  # the weights decide on FP8
+
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
+        tokens, outputs = batch.tokens, batch.output_indices
+        lora_slots = output_lora_slots = None
+        if self.adapters is not None:
+            group, by_token = self.adapters.sites.group, tokens.adapter_slots
+            lora_slots = group(by_token)
+            output_lora_slots = None if outputs is None else group(by_token[outputs])
+        hidden = self._input(tokens)
+        ctx = ForwardContext(
+            batch,
+            {one: one(tokens) for one in self._position_functions},
+            lora_slots,
+            output_lora_slots,
+        )
+        last = self.layers[-1]
+        for layer, cache in zip(self.layers, caches, strict=True):
+            ctx.cache, ctx.output_indices = cache, outputs if layer is last else None
+            hidden = layer(hidden, ctx)
+        return hidden
+
+    def head(self, hidden: Tensor) -> Tensor:
+        assert self.norm and self.lm_head, "only the last stage has them"
+        return self.lm_head(self.norm(hidden))

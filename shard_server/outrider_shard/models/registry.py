@@ -1,0 +1,84 @@
+"""The model registry: from config.json's `model_type` to the native class that implements it.
+
+The launcher asks it too, so it imports an architecture, and with it torch, only on `load`.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from outrider_shard.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from outrider_shard.layers.module import BuildContext
+    from outrider_shard.models.causal_lm import CausalLM
+
+
+class Architecture(NamedTuple):
+    """A module of `architectures/`, and a class in it that is named as in transformers."""
+
+    module: str
+    class_name: str
+
+    def load(self) -> "Callable[[Any, BuildContext], CausalLM]":
+        module = import_module(f"outrider_shard.models.architectures.{self.module}")
+        model_class: Callable[[Any, BuildContext], CausalLM] = getattr(module, self.class_name)
+        return model_class
+
+
+ARCHITECTURES = {
+    "gemma2": Architecture("gemma", "Gemma2ForCausalLM"),
+    "gemma3_text": Architecture("gemma", "Gemma3ForCausalLM"),
+    "gpt2": Architecture("gpt2", "GPT2LMHeadModel"),
+    "granite": Architecture("granite", "GraniteForCausalLM"),
+    "granitemoehybrid": Architecture("granite", "GraniteMoeHybridForCausalLM"),
+    "llama": Architecture("llama", "LlamaForCausalLM"),
+    "ministral": Architecture("mistral", "MinistralForCausalLM"),
+    "mistral": Architecture("mistral", "MistralForCausalLM"),
+    "mixtral": Architecture("mistral", "MixtralForCausalLM"),
+    "phi3": Architecture("phi3", "Phi3ForCausalLM"),
+    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM"),
+    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM"),
+    "qwen3_5_text": Architecture("qwen3_5", "Qwen3_5ForCausalLM"),
+    "qwen3_moe": Architecture("qwen3", "Qwen3MoeForCausalLM"),
+    "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM"),
+}
+# Text models that exist only inside a multimodal one.
+_TEXT_MODELS = {
+    "qwen2_5_vl_text": Architecture("qwen2", "Qwen2VLTextModel"),
+    "qwen2_vl_text": Architecture("qwen2", "Qwen2VLTextModel"),
+}
+# Not those that scale embeddings or logits: the models around them differ in whether they do.
+_UNSCALED = ("llama", "ministral", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "smollm3")
+# Multimodal models: each one's class, and the text models that it may have, the default first.
+_MULTIMODAL = {
+    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "idefics3": ("Idefics3ForConditionalGeneration", *_UNSCALED),
+    "llava": ("LlavaForConditionalGeneration", *_UNSCALED),
+    "llava_next": ("LlavaNextForConditionalGeneration", *_UNSCALED),
+    "mistral3": ("Mistral3ForConditionalGeneration", "mistral", *_UNSCALED),
+    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
+    "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "smolvlm": ("SmolVLMForConditionalGeneration", *_UNSCALED),
+}
+
+
+def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:
+    """That of the text model, by the content of config.json. Raises `UnsupportedError` if none."""
+    model_type, names = str(raw_config.get("model_type")), raw_config.get("architectures")
+    if model_type in _MULTIMODAL:
+        name, *text_types = _MULTIMODAL[model_type]
+        text = {"model_type": text_types[0]} | (raw_config.get("text_config") or {})
+        if text["model_type"] == model_type:  # as some versions of transformers wrote it
+            text["model_type"] = text_types[0]
+        if names in (None, [name]) and text["model_type"] in text_types:
+            return _TEXT_MODELS.get(text["model_type"]) or resolve_architecture(
+                text | {"architectures": None}
+            )
+    found = ARCHITECTURES.get(model_type)
+    if found is None or (names and found.class_name not in names):
+        raise UnsupportedError(f"{(names or [model_type])[0]} is not a native family")
+    # transformers takes such a config for Ministral's.
+    is_ministral = model_type == "mistral" and "layer_types" in raw_config
+    return ARCHITECTURES["ministral"] if is_ministral else found

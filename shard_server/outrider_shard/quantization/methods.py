@@ -1,0 +1,139 @@
+"""A `QuantMethod` for each format: how a linear layer's matrix is read from a checkpoint."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from outrider_shard.quantization import formats
+from outrider_shard.quantization.formats import StoredMatrix
+from outrider_shard.quantization.rounding import rounded
+from outrider_shard.quantization.scheme import Scheme
+from outrider_shard.quantization.unpacked import Readable, UnpackedMatrix, cut
+from outrider_shard.weights.readers import Checkpoint, Weights
+from outrider_shard.weights.splits import MatrixSlice, Split
+
+
+class QuantMethod:
+    """No quantization, and the base of the others.
+
+    All of them give the layouts that the kernels share, so none has a forward pass of its own.
+    They read a quantized matrix whole, so that the number of shards changes no weight.
+    """
+
+    def read_slice(self, weights: Weights, part: MatrixSlice, *, exact: bool = False) -> Readable:
+        """If `exact`, as for a head or a router, neither weights nor inputs lose bits here."""
+        name, rows, columns = f"{part.name}.weight", part.outputs.part, part.inputs.part
+        if part.transposed:
+            return weights.read(name, part.shape[::-1], columns, rows).T[part.outputs.within_part]
+        return weights.read(name, part.shape, rows, columns)[part.outputs.within_part]
+
+    def quantize(self, matrix: Tensor) -> Readable:
+        """A whole matrix that was stored plain, as it is to be served."""
+        return matrix
+
+
+@dataclass(frozen=True)
+class OnlineQuantMethod(QuantMethod):
+    """Quantizes a plain checkpoint as it loads, as --quantize says."""
+
+    flag: str
+    quantize_activations: bool
+
+    def read_slice(self, weights: Weights, part: MatrixSlice, *, exact: bool = False) -> Readable:
+        if exact:
+            return super().read_slice(weights, part)
+        outputs, inputs = map(Split.whole, part.shape)
+        whole = super().read_slice(weights, part._replace(outputs=outputs, inputs=inputs))
+        assert isinstance(whole, Tensor)
+        return _cut_to(rounded(whole, self.flag), part, self.quantize_activations)
+
+    def quantize(self, matrix: Tensor) -> Readable:
+        return rounded(matrix, self.flag)
+
+
+@dataclass(frozen=True)
+class StoredQuantMethod(QuantMethod):
+    """The base of the formats that checkpoints come in. Each overrides `unpack`."""
+
+    scheme: Scheme
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+        """None if this matrix was left unquantized."""
+        raise NotImplementedError
+
+    def read_slice(self, weights: Weights, part: MatrixSlice, *, exact: bool = False) -> Readable:
+        assert isinstance(weights, Checkpoint)
+        stored = StoredMatrix(weights, part.name, part.shape, self.scheme)
+        if (matrix := self.unpack(stored)) is None:
+            return super().read_slice(weights, part)
+        if not matrix.scales.isfinite().all():
+            raise stored.error("it has a scale that is not finite")
+        return _cut_to(matrix, part, self.scheme.quantize_activations and not exact)
+
+
+class GPTQMethod(StoredQuantMethod):
+    """4 or 8 bits, with or without act-order."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+        return formats.unpack_gptq(stored) if "qweight" in stored else None
+
+
+class AWQMethod(StoredQuantMethod):
+    """4 bits, in the GEMM layout."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+        return formats.unpack_awq(stored) if "qweight" in stored else None
+
+
+class Fp8Method(StoredQuantMethod):
+    """A byte for each weight, and a scale for the tensor, or for each row, group or block."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+        return formats.unpack_bytes(stored) if stored.is_in_bytes else None
+
+
+class CompressedTensorsMethod(StoredQuantMethod):
+    """Integers packed into words, or INT8 or FP8."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+        if "weight_packed" in stored:
+            return formats.unpack_words(stored)
+        return formats.unpack_bytes(stored) if stored.is_in_bytes else None
+
+
+class BitsAndBytesMethod(StoredQuantMethod):
+    """NF4, FP4 or LLM.int8()."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+        if "weight.absmax" in stored:
+            return formats.unpack_bitsandbytes_4bit(stored)
+        return formats.unpack_bitsandbytes_8bit(stored) if "SCB" in stored else None
+
+
+# By `Scheme.name`.
+_STORED_METHODS: dict[str, type[StoredQuantMethod]] = {
+    "awq": AWQMethod,
+    "bitsandbytes": BitsAndBytesMethod,
+    "compressed-tensors": CompressedTensorsMethod,
+    "fp8": Fp8Method,
+    "gptq": GPTQMethod,
+    "modelopt": Fp8Method,
+}
+
+
+def quant_method_for(scheme: Scheme | None, rounding: str | None) -> QuantMethod:
+    """`rounding` is from `rounding_for`, which gives one beside a scheme for random weights."""
+    if rounding:
+        return OnlineQuantMethod(
+            rounding, scheme.quantize_activations if scheme else rounding == "fp8"
+        )
+    return _STORED_METHODS[scheme.name](scheme) if scheme else QuantMethod()
+
+
+def _cut_to(whole: UnpackedMatrix, part: MatrixSlice, quantize_activations: bool) -> Readable:
+    columns = slice(part.inputs.part.start, part.inputs.part.stop)
+    return cut(
+        whole._replace(quantize_activations=quantize_activations),
+        part.outputs.within_whole,
+        columns,
+    )
