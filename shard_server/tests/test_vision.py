@@ -13,7 +13,7 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.media.layouts import LAYOUTS
-from outrider_shard.models.vision.families import TOWERS
+from outrider_shard.models.vision.registry import TOWERS
 from packers import quantize
 from pictures import picture
 from seeing import Asker
@@ -28,7 +28,7 @@ LIMITS = {"page_count": 48, "extra_page_count": 48, "max_prefill_tokens": 24}
 @pytest.fixture
 def see(serve, monkeypatch):
     # Or a GPU would encode so tiny a tower too slowly for the rows to crowd each other.
-    monkeypatch.setattr("outrider_shard.models.vision.tower._GPU_LAUNCH_PRODUCTS", 1)
+    monkeypatch.setattr("outrider_shard.models.vision.tower._GPU_LAUNCH_MACS", 1)
 
     def see(folder, **options):
         driver = serve(folder, **LIMITS | options)

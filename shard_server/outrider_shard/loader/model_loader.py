@@ -92,9 +92,8 @@ def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
         if not isinstance(model.decoder, CausalLM):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
         with phase("loading the vision tower"):
-            text = model.decoder
-            sizes = text.traits.vocab_size, text.hidden_size, text.layer_weight_count
-            return replace(model, vision=load_vision(source, model.dtype, *sizes))
+            vision = load_vision(source, model.dtype, model.decoder.layer_weight_count)
+            return replace(model, vision=vision)
     except UnsupportedError as error:
         log.warning("the model is served without images: %s", error.message)
         return replace(model, no_vision_reason=error.message)

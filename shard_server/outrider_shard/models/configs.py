@@ -58,7 +58,14 @@ def blaming_the_config() -> Iterator[None]:
 
 
 def _config_json(folder: Path) -> str:
-    return json.dumps(read_transformers_config(folder), default=_to_values)
+    from transformers import logging
+
+    config, verbosity = read_transformers_config(folder), logging.get_verbosity()
+    logging.set_verbosity_error()  # deprecated properties warn when they are read
+    try:
+        return json.dumps(config, default=_to_values)
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _to_values(config: Any) -> Any:

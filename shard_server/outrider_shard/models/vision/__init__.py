@@ -1,1 +1,1 @@
-"""Images: from pixels to features, and from there into the decoder's tokens."""
+"""Vision towers, a file per architecture: from an image's pixels to its tokens' embeddings."""

@@ -1,97 +1,69 @@
-"""The one vision tower. A `TowerSpec` says how it is put together."""
+"""Runs a vision tower on an image, and tells the scheduler what each layer will cost."""
 
-from collections.abc import Generator, Sequence
-from math import ceil
+from collections.abc import Sequence
+from math import ceil, prod
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.models.vision.layer import TowerLayer
-from outrider_shard.models.vision.parts import TowerLoader
-from outrider_shard.models.vision.patches import Patches
-from outrider_shard.models.vision.projector import Projector
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.models.vision.base import Layerwise, VisionTower
+from outrider_shard.models.vision.layers import VisionBlock
 
 # Tiles go through the layers together up to this many patches. A CPU gains nothing by it.
 GPU_BATCH_PATCHES = 16384
-_GPU_LAUNCH_PRODUCTS = 5e10  # what a GPU could have done while the host launches a layer
-_MOST_LAUNCH_TOKENS = 512  # a tiny decoder waits for the host itself, so its products say nothing
+_GPU_LAUNCH_MACS = 5e10  # multiply-adds that a GPU could have done while the host launches a layer
+_MAX_LAUNCH_TOKENS = 512  # a tiny decoder waits for the host itself, so its size says nothing
 
 
 class Tower:
-    """It works in stages of one layer, so that the steps of running streams can come between."""
+    """Encodes a layer at a time, so that the steps of running requests can come in between."""
 
     def __init__(
-        self, loader: TowerLoader, prefix: str, hidden_size: int, layer_weight_count: int
+        self, tower: VisionTower, build: BuildContext, output_width: int, token_macs: int
     ) -> None:
-        self.spec = spec = loader.spec
-        self.output_width = hidden_size
-        self._token_products = layer_weight_count
-        self._weights = loader.weights
-        self._projector = Projector(loader, hidden_size)
-        loader = loader.within(prefix)
-        self._patches = Patches(loader)
-        self._layers = [
-            TowerLayer(loader.within(f"{spec.names.layers}.{i}"), has_window=self._has_window(i))
-            for i in range(spec.layer_count)
+        """`token_macs` is how many multiply-adds the decoder spends on a token."""
+        self.tower, self.output_width = tower, output_width
+        self._device, self._dtype, self._token_macs = build.device, build.dtype, token_macs
+        self._blocks = [
+            (block, sum(prod(one.shape) for _, one in block.named_parameters() if one.shape[1:]))
+            for block in tower.modules()
+            if isinstance(block, VisionBlock)
         ]
-        self._norm = loader.load_norm(spec.names.last_norm) if spec.names.last_norm else None
 
     def stage_work(self, shape: Sequence[int]) -> list[int]:
-        """For pixels of this shape: how many of a prompt's tokens take as many multiplications."""
-        spec, tiles, patches = self.spec, shape[0], self._tile_patches(shape)
-        weights = spec.width * (4 * spec.width + (1 + len(spec.names.mlp_input)) * spec.mlp_width)
-        window = ((spec.window_tokens or 0) * spec.token_patches) ** 2
-        keys = [window if self._has_window(i) else patches for i in range(spec.layer_count)]
-        launch = min(_GPU_LAUNCH_PRODUCTS, _MOST_LAUNCH_TOKENS * self._token_products)
-        least = launch if self._weights.device.type == "cuda" else 1
-        batch = self._batch_tiles(shape)
-        products = [
-            min(batch, tiles - first) * patches * (weights + 2 * spec.width * count)
-            for first in range(0, tiles, batch)
-            for count in keys
+        """What `encode` spends before each yield on pixels of this shape, in prompt tokens."""
+        tiles, patches, batch = shape[0], self._tile_patches(shape), self._batch_tiles(shape)
+        launch = min(_GPU_LAUNCH_MACS, _MAX_LAUNCH_TOKENS * self._token_macs)
+        least = launch if self._device.type == "cuda" else 1
+        tile_macs = [
+            patches * (weight_count + 2 * block.attention.size * (block.window_patches or patches))
+            for block, weight_count in self._blocks
         ]
-        return [ceil(max(count, least) / self._token_products) for count in products] or [1]
+        macs = [min(batch, tiles - at) * one for at in range(0, tiles, batch) for one in tile_macs]
+        return [ceil(max(count, least) / self._token_macs) for count in macs] or [1]
 
-    def encode(self, image: pb.Image) -> Generator[None, None, Tensor]:
-        """Yields after each stage, and gives the features of the image's tokens."""
-        device = self._weights.device
+    def encode(self, image: pb.Image) -> Layerwise:
+        """Returns the features of the image's tokens."""
+        device = self._device
         pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.shape)
-        shifts = np.array([image.scales, image.offsets], np.float32)
-        scales, offsets = upload(shifts, device)[:, :, None, None]
+        normalization = np.array([image.scales, image.offsets], np.float32)
+        scales, offsets = upload(normalization, device)[:, :, None, None]
         features, batch = [], self._batch_tiles(image.shape)
         for first in range(0, len(pixels), batch):
             tiles = torch.addcmul(offsets, upload(pixels[first:][:batch].copy(), device), scales)
-            features.append((yield from self._encode_tiles(tiles.to(self._weights.dtype))))
-        if self._projector.line_end is not None:
-            features.append(self._projector.line_end[None])
-        every = torch.cat(features)
-        return every[upload(np.array(image.order, np.int64), device)] if image.order else every
-
-    def _encode_tiles(self, tiles: Tensor) -> Generator[None, None, Tensor]:
-        spec, count = self.spec, len(tiles)
-        x, arrangement = self._patches(tiles)
-        del tiles
-        earlier = {}
-        for index, layer in enumerate(self._layers):
-            if index in spec.outputs_after:
-                earlier[index] = x.clone()
-            layer(x, arrangement)
-            yield
-        x = torch.cat([earlier.get(index, x) for index in spec.outputs_after], 1)
-        if spec.names.class_token and not spec.keeps_class_token:
-            x = x.unflatten(0, (count, -1))[:, 1:].flatten(0, 1)
-        features = self._projector(self._norm(x) if self._norm else x)
-        return features if arrangement.token_places is None else features[arrangement.token_places]
-
-    def _has_window(self, layer: int) -> bool:
-        return self.spec.window_tokens is not None and layer not in self.spec.layers_without_window
+            tiles = tiles.to(self._dtype)
+            features.append((yield from self.tower(tiles)))
+        if self.tower.image_newline:
+            features.append(self.tower.image_newline.data[None])
+        joined = torch.cat(features)
+        return joined[upload(np.array(image.order, np.int64), device)] if image.order else joined
 
     def _tile_patches(self, shape: Sequence[int]) -> int:
-        return (shape[2] // self.spec.patch_pixels) * (shape[3] // self.spec.patch_pixels)
+        return (shape[2] // self.tower.patch_size) * (shape[3] // self.tower.patch_size)
 
     def _batch_tiles(self, shape: Sequence[int]) -> int:
-        most = GPU_BATCH_PATCHES if self._weights.device.type == "cuda" else 0
-        return max(most // self._tile_patches(shape), 1)
+        limit = GPU_BATCH_PATCHES if self._device.type == "cuda" else 0
+        return max(limit // self._tile_patches(shape), 1)
