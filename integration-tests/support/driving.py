@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.radix_tree import pack
+from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.scheduler import Scheduler
-from outrider_router.scheduler.traits import ShardTraits
 
 FAST_DEVICE = pb.StepCosts(pass_seconds=0.0016)  # so a step has three passes
 FULL_GROUP = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL), None  # it has the first group's pages
@@ -101,9 +101,9 @@ class Driver:
         **options,
     ):
         self._cache_options = extra_groups, page_tokens, host_page_counts, prefix_caching
-        self.pool = self.new_kv_cache(page_count)
+        self.kv_cache = self.new_kv_cache(page_count)
         traits = ShardTraits(max_rows, max_prefill_tokens, max_row_tokens, **options)
-        self.scheduler = Scheduler(self.pool, traits, epoch)
+        self.scheduler = Scheduler(self.kv_cache, traits, epoch)
         self.steps = []
         self.in_flight = deque()
         self.launch = launch
@@ -150,13 +150,13 @@ class Driver:
         return requests
 
     def schedule(self):
-        plan = self.scheduler.schedule()
-        if self.put_image and self.send_images() and not plan:
+        scheduled = self.scheduler.schedule()
+        if self.put_image and self.send_images() and not scheduled:
             return self.schedule()
-        if plan:
-            self.steps.append(plan.step)
-            self.in_flight.append((plan, self.launch(plan.step)))
-        return plan and plan.step
+        if scheduled:
+            self.steps.append(scheduled.step)
+            self.in_flight.append((scheduled, self.launch(scheduled.step)))
+        return scheduled and scheduled.step
 
     def send_images(self):
         unsent = self.scheduler.encoder_cache.take_unsent()
@@ -168,8 +168,8 @@ class Driver:
         return unsent
 
     def update(self):
-        plan, wait = self.in_flight.popleft()
-        self.scheduler.update_from_output(plan, wait())
+        scheduled, wait = self.in_flight.popleft()
+        self.scheduler.update_from_output(scheduled, wait())
 
     def top_up(self, depth):
         while len(self.in_flight) < depth and self.schedule():

@@ -20,19 +20,19 @@ class Rig(Driver):
         """A shard with no memory of the last takes its place."""
         self.in_flight.clear()
         self.scheduler.on_shards_lost("crash")
-        shape = (page_count or self.pool.page_count, self.pool.page_tokens)
+        shape = (page_count or self.kv_cache.page_count, self.kv_cache.page_tokens)
         self.shard = self._new_shard(*shape)
-        self.pool = self.new_kv_cache(shape[0])
+        self.kv_cache = self.new_kv_cache(shape[0])
         self.launch = self.shard.launch
-        self.scheduler.resume(self.pool, 1)
+        self.scheduler.resume(self.kv_cache, 1)
 
     def assert_no_page_leaked(self):
         """One request can take every page, once each: none is lost, pinned or freed twice."""
-        unseen = pack([FAKE_VOCAB_SIZE] * self.pool.page_count * self.pool.page_tokens)
-        assert self.pool.available_pages == self.pool.page_count
-        assert all(pool.available == pool.page_count for pool in self.pool.pools)
-        assert sorted(self.pool.allocate(unseen).pages) == list(range(self.pool.page_count))
-        assert not any(pool.cached for pool in self.pool.pools)
+        unseen = pack([FAKE_VOCAB_SIZE] * self.kv_cache.page_count * self.kv_cache.page_tokens)
+        assert self.kv_cache.available_pages == self.kv_cache.page_count
+        assert all(pool.available == pool.page_count for pool in self.kv_cache.bounded_pools)
+        assert sorted(self.kv_cache.allocate(unseen).pages) == list(range(self.kv_cache.page_count))
+        assert not any(pool.cached for pool in self.kv_cache.bounded_pools)
 
 
 def assert_right(request, count):
@@ -84,7 +84,7 @@ def run_history(rig, draw, request_count, depth, failure_rate):
         wanted = request.max_total_tokens - request.prompt_tokens
         count = dict(cancelled).get(request, min(wanted, request.sink.stop_after or wanted))
         if request.sink.error:
-            assert request.crash_record.lone_failures == MAX_FAILED_STEPS
+            assert request.crash_record.solo_failures == MAX_FAILED_STEPS
             count = len(request.sink.token_ids)
         assert_right(request, count)
     rig.assert_no_page_leaked()

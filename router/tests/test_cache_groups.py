@@ -150,7 +150,7 @@ def test_every_group_is_offloaded_and_all_loads_are_awaited():
     assert cached_tokens_of(rig, [[start] * 30 for start in (0, 1, 2, 0)]) == [0, 0, 0, 28]
     loads = [t for step in rig.steps for t in step.transfers if not t.to_host]
     assert {transfer.group for transfer in loads} >= {0, 1, 2}
-    assert rig.pool.host.requested_pages == rig.loaded_pages
+    assert rig.kv_cache.host.requested_pages == rig.loaded_pages
 
 
 @pytest.mark.parametrize(

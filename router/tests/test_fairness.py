@@ -18,12 +18,12 @@ GPU = pb.StepCosts(pass_seconds=0.005, prefill_token_seconds=2e-5, score_token_s
 SLOW_GPU = pb.StepCosts(pass_seconds=0.02, prefill_token_seconds=5e-4)
 
 
-def planner(costs=None, max_rows=1024, **options):
-    """Its steps are only planned, never run."""
+def new_driver(costs=None, max_rows=1024, **options):
+    """Its steps are only scheduled, never run."""
     return Driver(lambda _: None, 8192, max_rows=max_rows, costs=costs, **options)
 
 
-def planned(driver, steps=1):
+def schedule_steps(driver, steps=1):
     """The requests in the last of so many more steps."""
     for _ in range(steps):
         driver.schedule()
@@ -90,13 +90,13 @@ def test_a_later_priority_takes_no_row_from_others():
     assert rig.scheduler.stats.preemptions == 0
 
 
-def test_two_wide_requests_end_up_with_equal_rows_and_then_preempt_no_more():
+def test_two_multi_choice_requests_end_up_with_equal_rows_and_then_preempt_no_more():
     rig = Rig(page_count=1024, max_rows=8)
     rig.add_choices([[0]], 20, 40)
     run(rig, 2)
     rig.add_choices([[1]], 20, 40)
     run(rig, 20)
-    assert sorted(Counter(request.group for request in planned(rig)).values()) == [4, 4]
+    assert sorted(Counter(request.group for request in schedule_steps(rig)).values()) == [4, 4]
     assert rig.scheduler.stats.preemptions == 4
 
 
@@ -114,7 +114,7 @@ def test_a_newcomer_gets_pages_from_a_request_that_holds_them_all():
     rig.assert_no_page_leaked()
 
 
-def test_when_pages_run_out_a_wide_request_is_preempted_before_a_newer_one():
+def test_when_pages_run_out_a_multi_choice_request_is_preempted_before_a_newer_one():
     rig = Rig(page_count=30)
     wide = rig.add_choices([[0, 1]], 6, 20)
     run(rig, 2)
@@ -127,72 +127,74 @@ def test_when_pages_run_out_a_wide_request_is_preempted_before_a_newer_one():
 
 def test_a_full_batch_of_small_groups_keeps_their_choices_together():
     """They share their prompts' pages, which running one choice of each would not."""
-    driver = planner(max_rows=256, max_prefill_tokens=8192)
+    driver = new_driver(max_rows=256, max_prefill_tokens=8192)
     for prompt in random_prompts([20] * 100):
         driver.add_choices([prompt], 4, 100)
-    sizes = Counter(Counter(request.group for request in planned(driver, 5)).values())
+    sizes = Counter(Counter(request.group for request in schedule_steps(driver, 5)).values())
     assert sizes[4] >= (256 - 64) // 4 - 1  # while under 64 run, a group's share is less than 4
     assert driver.scheduler.stats.preemptions == 0
 
 
 @pytest.mark.parametrize("wide_count", [1, 4])
 @pytest.mark.parametrize("stage_count", [1, 2])
-def test_on_a_cpu_wide_requests_keep_steps_short_and_others_are_in_each(wide_count, stage_count):
-    driver = planner(CPU, stage_count=stage_count)
+def test_on_a_cpu_multi_choice_requests_keep_steps_short_and_others_are_in_each(
+    wide_count, stage_count
+):
+    driver = new_driver(CPU, stage_count=stage_count)
     for seed in range(wide_count):
         driver.add_choices(random_prompts([8] * 128, seed), 8, 64)
     for number in range(40):
         if number == 20:
             newcomer = driver.add([5] * 4, 100)
-        requests, step = planned(driver), driver.steps[-1]
+        requests, step = schedule_steps(driver), driver.steps[-1]
         assert len(step.decode.rows) * 3e-3 + sum(step.prefill.token_counts) * 2e-3 < 0.3
         assert number < 20 or newcomer in requests
-        driver.in_flight.pop()[0].land()
+        driver.in_flight.pop()[0].mark_done()
     assert len(step.decode.rows) > 48
     assert driver.scheduler.stats.running < 128
 
 
 def test_a_step_with_time_for_too_few_is_shared_equally_and_choices_take_turns():
-    driver = planner(CPU)
+    driver = new_driver(CPU)
     first = driver.add_choices([[1]], 100, 1000)
-    planned(driver, 5)
+    schedule_steps(driver, 5)
     second, small = driver.add_choices([[2]], 100, 1000), driver.add_choices([[3]], 2, 1000)
-    rows = Counter(request.group for request in planned(driver, 10))
+    rows = Counter(request.group for request in schedule_steps(driver, 10))
     assert [rows[own[0].group] for own in (first, second, small)] == [31, 31, 2]
     running = {request for request in first if request.admissions}
     assert len(running) > 31
-    assert running <= {request for _ in range(4) for request in planned(driver)}
+    assert running <= {request for _ in range(4) for request in schedule_steps(driver)}
 
 
 @pytest.mark.parametrize("costs", [GPU, SLOW_GPU, None])
 def test_alone_on_a_gpu_a_request_fills_the_batch(costs):
-    driver = planner(costs, max_prefill_tokens=8192)
+    driver = new_driver(costs, max_prefill_tokens=8192)
     driver.add_choices(random_prompts([8] * 128), 8, 64)
-    assert len(planned(driver, 2)) == 1024
-    assert not any(plan.is_long for plan, _ in driver.in_flight)
+    assert len(schedule_steps(driver, 2)) == 1024
+    assert not any(scheduled.is_long for scheduled, _ in driver.in_flight)
 
 
 def test_on_a_slow_gpu_it_gives_up_rows_of_the_step_while_another_request_runs():
-    driver = planner(SLOW_GPU, max_prefill_tokens=8192)
+    driver = new_driver(SLOW_GPU, max_prefill_tokens=8192)
     driver.add_choices(random_prompts([8] * 127), 8, 64)
-    planned(driver, 2)
+    schedule_steps(driver, 2)
     newcomer = driver.add([5], 64)
     for _ in range(3):
-        requests = planned(driver)
+        requests = schedule_steps(driver)
         assert newcomer in requests
         assert 100 < len(requests) <= 151
 
 
 def test_ordinary_requests_are_all_in_every_step_however_long_it_takes():
-    driver = planner(CPU)
+    driver = new_driver(CPU)
     for prompt in random_prompts([1] * 300):
         driver.add(prompt, 10)
-    assert len(planned(driver, 2)) == 300
+    assert len(schedule_steps(driver, 2)) == 300
 
 
 @pytest.mark.parametrize(("costs", "low", "high"), [(CPU, 48, 64), (GPU, 2048, 2500)])
 def test_a_scored_prompts_chunks_are_sized_by_what_scoring_costs(costs, low, high):
-    driver = planner(costs, max_prefill_tokens=8192)
+    driver = new_driver(costs, max_prefill_tokens=8192)
     driver.add_choices(random_prompts([8000]), 32, 1, score_prompt=True)
     assert low <= sum(driver.schedule().prefill.token_counts) <= high
     assert driver.in_flight[-1][0].is_long == costs.shares_cores
@@ -200,31 +202,31 @@ def test_a_scored_prompts_chunks_are_sized_by_what_scoring_costs(costs, low, hig
 
 @pytest.mark.parametrize("score_prompt", [False, True])
 def test_a_short_prompt_waits_neither_for_a_long_one_nor_for_those_behind_it(score_prompt):
-    driver = planner(CPU)
+    driver = new_driver(CPU)
     for prompt in random_prompts([4000] * 3):
         driver.add(prompt, 1, score_prompt=score_prompt)
     driver.schedule()
     newcomer = driver.add([5] * 4, 1)
-    assert newcomer in planned(driver)
+    assert newcomer in schedule_steps(driver)
     assert sum(driver.steps[-1].prefill.token_counts) <= 96
     assert driver.scheduler.stats.waiting == 2
 
 
 def test_short_prompts_cannot_starve_a_long_one():
-    driver = planner(max_prefill_tokens=100)
+    driver = new_driver(max_prefill_tokens=100)
     long = driver.add(*random_prompts([2000]), 1)
     driver.schedule()
     for prompt in random_prompts([50] * 200, seed=1):
         driver.add(prompt, 1)
-    planned(driver, 2 * 19)
-    assert long.awaited_tokens == 1
+    schedule_steps(driver, 2 * 19)
+    assert long.tokens_in_flight == 1
 
 
 def test_a_prompt_does_not_overtake_one_that_is_computing_its_prefix():
-    driver, (prefix, rest) = planner(max_prefill_tokens=64), random_prompts([320, 3000])
+    driver, (prefix, rest) = new_driver(max_prefill_tokens=64), random_prompts([320, 3000])
     driver.add(prefix + rest, 1)
     short = driver.add([*prefix, 1], 1)
-    planned(driver, 6)
+    schedule_steps(driver, 6)
     assert short.sink.cached_tokens == 320
 
 
@@ -240,7 +242,7 @@ def test_two_chunked_prefills_never_wait_for_each_others_window_pages():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_mix_of_wide_requests_gives_right_outputs_and_leaks_nothing(seed):
+def test_any_mix_of_multi_choice_requests_gives_right_outputs_and_leaks_nothing(seed):
     draw = random.Random(seed)
     costs = pb.StepCosts(pass_seconds=0.01, score_token_seconds=0.02, shares_cores=True)
     options = {"max_rows": draw.randint(2, 10), "max_prefill_tokens": draw.randint(2, 12)}
@@ -248,8 +250,8 @@ def test_any_mix_of_wide_requests_gives_right_outputs_and_leaks_nothing(seed):
     kept = []
     for _ in range(15):
         prompts = [draw.choices(range(3), k=draw.randint(1, 24)) for _ in range(draw.randint(1, 3))]
-        asked = {"priority": draw.choice([0, 0, 1]), "score_prompt": draw.random() < 0.5}
-        choices = rig.add_choices(prompts, draw.randint(1, 4), 6, **asked)
+        fields = {"priority": draw.choice([0, 0, 1]), "score_prompt": draw.random() < 0.5}
+        choices = rig.add_choices(prompts, draw.randint(1, 4), 6, **fields)
         for _ in range(draw.randint(0, 20)):
             if rig.top_up(draw.randint(1, 3)):
                 rig.crash() if draw.random() < 0.01 else rig.update()

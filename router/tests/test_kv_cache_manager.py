@@ -7,11 +7,11 @@ from outrider_router.kv_cache.radix_tree import pack
 
 
 def new_manager(page_count, page_tokens, *extra_groups):
-    return Driver(None, page_count, page_tokens=page_tokens, extra_groups=extra_groups).pool
+    return Driver(None, page_count, page_tokens=page_tokens, extra_groups=extra_groups).kv_cache
 
 
 def available(manager):
-    return [manager.available_pages, *(pool.available for pool in manager.pools)]
+    return [manager.available_pages, *(pool.available for pool in manager.bounded_pools)]
 
 
 def cache(manager, tokens):

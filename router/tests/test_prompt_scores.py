@@ -94,19 +94,19 @@ def test_scores_are_kept_apart_as_pages_are(apart):
 def test_scores_go_with_their_pages():
     rig = Rig(12, PAGE)
     cached_when_scored(rig, [*PREAMBLE, 1])
-    assert rig.pool.full.scores.used_bytes
+    assert rig.kv_cache.full.scores.used_bytes
     (other,) = random_prompts([12 * PAGE - 1], seed=1)
     rig.generate([other], 1)
-    assert rig.pool.full.scores.used_bytes == 0
+    assert rig.kv_cache.full.scores.used_bytes == 0
     assert cached_when_scored(rig, other) == 0
 
 
 def test_past_their_limit_the_scores_of_a_prompts_end_go_first():
     rig = Rig(128, PAGE)
-    rig.pool.full.scores = ScoreCache(PAGE, capacity_bytes=2000)
+    rig.kv_cache.full.scores = ScoreCache(PAGE, capacity_bytes=2000)
     cached = [cached_when_scored(rig, PREAMBLE + ending) for ending in ENDINGS]
     assert all(0 < count < 9 * PAGE for count in cached[1:])
-    assert rig.pool.full.scores.used_bytes <= 2000
+    assert rig.kv_cache.full.scores.used_bytes <= 2000
 
 
 @pytest.mark.parametrize("fault", ["error", "crash"])

@@ -103,7 +103,7 @@ def test_a_deadly_request_takes_down_two_replicas_at_most_and_fails_alone():
     assert third.scheduler.request_count == 0
     second.crash()
     second.finish_all()
-    assert (deadly.sink.error, deadly.crash_record.lone_failures) == ("boom", MAX_FAILED_STEPS)
+    assert (deadly.sink.error, deadly.crash_record.solo_failures) == ("boom", MAX_FAILED_STEPS)
     assert_right(innocent, 5)
 
 

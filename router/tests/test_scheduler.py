@@ -1,6 +1,7 @@
 """The scheduler's policy, and its rules for running ahead."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,7 @@ from fake_shard import POISON, expected_output
 from histories import Rig, assert_right, run_history
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.admission_order import MAX_OVERTAKEN
-from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
+from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS, CrashIsolator
 
 # A step has time for three rows.
 SLOW_CPU = pb.StepCosts(pass_seconds=0.01, score_token_seconds=0.025, shares_cores=True)
@@ -20,7 +21,7 @@ SLOW_CPU = pb.StepCosts(pass_seconds=0.01, score_token_seconds=0.025, shares_cor
 @pytest.fixture(scope="module", autouse=True)
 def every_common_page_is_a_shared_prefix():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("outrider_router.kv_cache.shared_prefixes.LEAST_SHARED_TOKENS", 1)
+        patch.setattr("outrider_router.kv_cache.shared_prefixes.MIN_SHARED_TOKENS", 1)
         yield
 
 
@@ -91,7 +92,7 @@ def test_a_late_result_goes_to_its_own_request_not_to_the_rows_new_owner():
     assert_right(second, 6)
 
 
-def test_a_preempted_request_returns_only_after_its_steps_have_settled():
+def test_a_preempted_request_returns_only_after_its_steps_in_flight():
     rig = Rig(page_count=4)
     old, young = rig.add([0, 1], 6), rig.add([1, 2], 6)
     while not rig.schedule().released_rows:
@@ -147,7 +148,7 @@ def test_a_request_that_fails_every_step_fails_alone():
     culprit = rig.add([POISON, 0, 1, 2, 0], 4)
     others.append(rig.add([2, 2], 5))
     rig.finish_all()
-    assert (culprit.sink.error, culprit.crash_record.lone_failures) == ("boom", MAX_FAILED_STEPS)
+    assert (culprit.sink.error, culprit.crash_record.solo_failures) == ("boom", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, request.max_total_tokens - 2)
     rig.assert_no_page_leaked()
@@ -171,9 +172,9 @@ def test_a_request_that_keeps_crashing_the_shard_fails_alone(deadly, depth):
     others.append(rig.add([2, 0], 5))
     crashes = 0
     while rig.top_up(depth):
-        (plan, _), *_ = rig.in_flight
-        work = [request for request, _ in plan]
-        prefilled = len(plan.step.prefill.rows)
+        (scheduled, _), *_ = rig.in_flight
+        work = [request for request, _ in scheduled]
+        prefilled = len(scheduled.step.prefill.rows)
         if culprit in (work[:prefilled] if deadly == "prefill" else work[prefilled:]):
             rig.crash()
             crashes += 1
@@ -202,6 +203,23 @@ def test_a_batch_that_fails_by_its_size_shrinks_until_it_runs_and_later_grows():
         rig.add([0], 1), rig.finish_all()
     rig.generate([[0]] * 14, 2)
     assert len(rig.steps[-1].decode.rows) == 14
+
+
+def test_steps_go_through_crash_isolation_only_while_a_request_is_isolated(monkeypatch):
+    rig, build = Rig(page_count=64), Mock(side_effect=CrashIsolator.build)
+    monkeypatch.setattr(CrashIsolator, "build", lambda *arguments: build(*arguments))
+    request, cancelled = rig.add([0, 1], 30), rig.add([1, 2], 30)
+    rig.top_up(3)
+    assert not build.called
+    rig.crash()
+    rig.scheduler.finish_request(cancelled)
+    while len(request.sink.token_ids) < 4:
+        rig.top_up(1), rig.update()
+    assert build.called
+    build.reset_mock()
+    rig.finish_all()
+    assert not build.called
+    assert_right(request, 30)
 
 
 def test_one_crash_does_not_shrink_the_batch():
@@ -276,7 +294,7 @@ def test_a_lower_priority_value_is_admitted_sooner():
     assert [step.new_rows[0].token_ids[0] for step in rig.steps] == [2, 1, 0]
 
 
-def test_steps_are_planned_without_results_and_never_past_the_length_limit():
+def test_steps_are_scheduled_without_results_and_never_past_the_length_limit():
     rig = Rig()
     request = rig.add([0, 1, 2], 5)
     while rig.schedule():

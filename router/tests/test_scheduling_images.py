@@ -13,12 +13,12 @@ from histories import Rig, assert_right, run_history
 from multi_group_shard import MultiGroupShard
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
-from outrider_router.scheduler.encoder_cache import MOST_UNENCODED
+from outrider_router.scheduler.encoder_cache import MAX_UNENCODED
 from outrider_router.scheduler.request import Image, ImageSpan
 
 IMAGE = 50
 FIRST_PICTURE = 100  # in a prompt, a run of this or a higher number stands for that picture
-WORK = 20
+COST = 20
 
 
 def size_of(picture):
@@ -34,12 +34,12 @@ class SeeingShard(MultiGroupShard):
 
     def __init__(self, capacity, is_indivisible, *shape, **options):
         super().__init__(*shape, **options)
-        self.pictures, self.work_left = {}, {}
+        self.pictures, self.cost_left = {}, {}
         self._capacity, self._is_indivisible = capacity, is_indivisible
 
     def put(self, image, epoch):
-        self.pictures[image.name], self.work_left[image.name] = (image.shape[0], epoch), WORK
-        return WORK
+        self.pictures[image.name], self.cost_left[image.name] = (image.shape[0], epoch), COST
+        return COST
 
     def _apply(self, step):
         self.pictures = {name: one for name, one in self.pictures.items() if one[1] >= step.epoch}
@@ -47,9 +47,9 @@ class SeeingShard(MultiGroupShard):
             self.pictures.pop(name, None)
         for encode in step.encodes:
             assert encode.name in self.pictures
-            assert 0 < encode.cost <= self.work_left[encode.name]
-            self.work_left[encode.name] -= encode.cost
-        held = [own for name, (own, _) in self.pictures.items() if not self.work_left[name]]
+            assert 0 < encode.cost <= self.cost_left[encode.name]
+            self.cost_left[encode.name] -= encode.cost
+        held = [own for name, (own, _) in self.pictures.items() if not self.cost_left[name]]
         assert sum(map(size_of, held)) <= self._capacity
         super()._apply(step)
         for new in step.new_rows:
@@ -63,7 +63,7 @@ class SeeingShard(MultiGroupShard):
         for row, count in work:
             start, end = row.computed, row.computed + count
             for span in (s for s in row.images if s.start < end and start < s.end):
-                assert (self.pictures[span.name][0], self.work_left[span.name]) == (span.columns, 0)
+                assert (self.pictures[span.name][0], self.cost_left[span.name]) == (span.columns, 0)
                 assert not self._is_indivisible or (start <= span.start and span.end <= end)
         super()._write(work)
 
@@ -128,7 +128,7 @@ class ImageRig(Rig):
         request = self.add([t for i in range(count) for t in shown(30 + 3 * i)], 1)
         self.finish_all()
         assert_right(request, 1)
-        assert not any(self.shard.work_left[name] for name in self.shard.pictures)
+        assert not any(self.shard.cost_left[name] for name in self.shard.pictures)
         super().assert_no_page_leaked()
 
     def answer(self, prompt, **options):
@@ -203,7 +203,7 @@ def test_a_small_image_passes_a_large_one():
         rig.scheduler.encoder_cache.take_unsent(), (400, 8), strict=True
     ):
         rig.shard.put(pb.Image(name=entry.name, shape=[wanted.columns]), rig.scheduler.epoch)
-        rig.shard.work_left[entry.name] = work
+        rig.shard.cost_left[entry.name] = work
         rig.scheduler.encoder_cache.note_sent(entry, work)
     while not small.finished:
         rig.top_up(1), rig.update()
@@ -234,12 +234,12 @@ def test_encoding_shares_a_steps_budget_with_prompts_while_streams_go_on():
 
 def test_only_a_few_images_wait_as_pixels():
     rig = ImageRig(128, 2, capacity=1000, max_prefill_tokens=1)
-    for number in range(3 * MOST_UNENCODED):
+    for number in range(3 * MAX_UNENCODED):
         rig.add([*shown(3 * number), 0], 1)
     while rig.top_up(1):
         rig.update()
-        assert rig.sent_images - list(rig.shard.work_left.values()).count(0) <= MOST_UNENCODED
-    assert rig.sent_images == 3 * MOST_UNENCODED
+        assert rig.sent_images - list(rig.shard.cost_left.values()).count(0) <= MAX_UNENCODED
+    assert rig.sent_images == 3 * MAX_UNENCODED
 
 
 def test_a_broken_image_fails_those_who_sent_it_and_nobody_else():
@@ -261,14 +261,15 @@ def test_an_image_that_keeps_crashing_the_shard_fails_alone(depth):
     culprit = rig.add([*shown(1), *shown(2)], 3)
     others.append(rig.add([*shown(4), 0], 30))
     while rig.top_up(depth):
-        (plan, _), *_ = rig.in_flight
+        (scheduled, _), *_ = rig.in_flight
         if any(
-            one.name.startswith(culprit.images[1].image.digest.hex()) for one in plan.step.encodes
+            one.name.startswith(culprit.images[1].image.digest.hex())
+            for one in scheduled.step.encodes
         ):
             rig.crash()
         else:
             rig.update()
-    assert (culprit.sink.error, culprit.crash_record.lone_failures) == ("crash", MAX_FAILED_STEPS)
+    assert (culprit.sink.error, culprit.crash_record.solo_failures) == ("crash", MAX_FAILED_STEPS)
     for request in others:
         assert_right(request, 30)
     rig.assert_no_page_leaked()

@@ -46,9 +46,12 @@ class KVCacheManager:
                 self._bounded.append(SlidingWindowManager(pool, size, group.window_tokens))
             elif group.kind == pb.CacheGroup.KIND_STATE:
                 self._bounded.append(StateManager(pool, size))
-        self.group_count, self.pools = len(groups), [manager.pool for manager in self._bounded]
+        self.group_count, self.bounded_pools = (
+            len(groups),
+            [manager.pool for manager in self._bounded],
+        )
         self.full = FullAttentionManager(
-            full_groups, self.page_count, size, self.pools, self.host, prefix_caching
+            full_groups, self.page_count, size, self.bounded_pools, self.host, prefix_caching
         )
         self._managers: list[CacheGroupManager] = [self.full, *self._bounded]
         # A state exists only at the end of a page.
@@ -139,15 +142,15 @@ class KVCacheManager:
 
         Earlier steps compute the tokens before `start`, and none of those is an unverified draft.
         """
-        size, pools = self.page_tokens, self.pools
-        before = [pool.available for pool in pools]
+        size, pools = self.page_tokens, self.bounded_pools
+        before = [(pool, pool.available) for pool in pools] if pools else ()
         end_page = -(-end // size)
         for manager in self._managers:
             manager.free_skipped(allocation, start // size)
             end_page = min(end_page, manager.max_end(allocation, spare_pages))
         for manager in self._managers:
             manager.extend(allocation, end_page)
-        for pool, available in zip(pools, before, strict=True):
+        for pool, available in before:
             self.free_events += pool.available > available
         return min(end, end_page * size)
 

@@ -1,4 +1,4 @@
-"""A radix tree from runs of tokens to the pages that hold their KV."""
+"""The prefix cache: a radix tree from runs of tokens to the pages that hold their KV."""
 
 from array import array
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TypeAlias
 
 TokenIds: TypeAlias = "array[int]"
-_MOST_TRIED = 16  # of a node's children, which may be thousands
+_MAX_TRIED = 16  # of a node's children, which may be thousands
 
 
 def pack(token_ids: "list[int] | TokenIds") -> TokenIds:
@@ -18,6 +18,8 @@ def pack(token_ids: "list[int] | TokenIds") -> TokenIds:
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A run of pages that follows its parent's."""
+
     tokens: TokenIds  # whole pages
     pages: list[int]
     parent: "Node | None"
@@ -54,7 +56,7 @@ class RadixTree:
         last, count = path[-1] if path else (self._root, 0)
         runs = [last.tokens[count * self._page_tokens :][: self._page_tokens]]
         if not runs[0]:
-            children = islice(last.children.values(), _MOST_TRIED)
+            children = islice(last.children.values(), _MAX_TRIED)
             runs = [child.tokens[: self._page_tokens] for child in children if child.scope == scope]
         found = (run for run in runs if run[: len(tokens) - start] == tokens[start:])
         return next((tokens[:start] + run for run in found), None)

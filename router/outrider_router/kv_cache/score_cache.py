@@ -14,7 +14,7 @@ _LOGPROB_BYTES = 8  # with its token id
 
 @dataclass(slots=True)
 class PageScores:
-    """Those of a page's own tokens. Like its KV, they depend on nothing that follows the page."""
+    """The prompt logprobs of one page. Like its KV, they depend on nothing after the page."""
 
     top_count: int
     packed: bytes = b""  # a serialized `RowExtras`; joining such bytes joins their lists
@@ -30,10 +30,10 @@ class ScoreCache:
         self.page_tokens = page_tokens
         self.used_bytes = 0
         self._capacity_bytes = capacity_bytes
-        self._kept: OrderedDict[int, PageScores] = OrderedDict()
+        self._scores: OrderedDict[int, PageScores] = OrderedDict()
 
     def reusable_tokens(self, pages: list[int], top_count: int) -> int:
-        """Of a prompt that begins with these pages of the tree.
+        """How much of a prompt that begins with these cached pages needs no scoring again.
 
         The last page with scores is computed again: its logits score the first token after it.
         """
@@ -45,28 +45,28 @@ class ScoreCache:
         return max(count - 1, 0) * self.page_tokens
 
     def get(self, pages: list[int]) -> list[PageScores]:
-        return [self._kept[page] for page in pages]
+        return [self._scores[page] for page in pages]
 
     def put(self, pages: list[int], last: list[PageScores]) -> None:
         """A prompt's leading `pages` are in use, and these are the scores of the `last` of them."""
         for page, scores in zip(pages[len(pages) - len(last) :], last, strict=True):
             if not self._has(page, scores.top_count):
                 self.forget([page])
-                self._kept[page] = scores
+                self._scores[page] = scores
                 self.used_bytes += self._size(scores)
         for page in reversed(pages):  # so that a prefix outlasts what follows it
-            if page in self._kept:
-                self._kept.move_to_end(page)
+            if page in self._scores:
+                self._scores.move_to_end(page)
         while self.used_bytes > self._capacity_bytes:
-            self.forget([next(iter(self._kept))])
+            self.forget([next(iter(self._scores))])
 
     def forget(self, pages: Iterable[int]) -> None:
-        for page in pages if self._kept else ():
-            if (scores := self._kept.pop(page, None)) is not None:
+        for page in pages if self._scores else ():
+            if (scores := self._scores.pop(page, None)) is not None:
                 self.used_bytes -= self._size(scores)
 
     def _has(self, page: int, top_count: int) -> bool:
-        return page in self._kept and self._kept[page].top_count >= top_count
+        return page in self._scores and self._scores[page].top_count >= top_count
 
     def _size(self, scores: PageScores) -> int:
         return _ENTRY_BYTES + self.page_tokens * (1 + scores.top_count) * _LOGPROB_BYTES
@@ -75,8 +75,8 @@ class ScoreCache:
 class Scoring:
     """One row's scores: cached ones up to the token at `start`, and the shard's after it.
 
-    A page's scores enter the cache, empty, in the plan that computes them. Results are taken in
-    the order planned, so they are filled in before any row that reuses them gets its own.
+    A page's scores enter the cache, empty, in the step that computes them. Results are taken in
+    the order scheduled, so they are filled in before the result of any row that reuses them.
     """
 
     def __init__(self, cache: ScoreCache, pages: list[int], start: int, top_count: int) -> None:
@@ -84,17 +84,17 @@ class Scoring:
         self._start = start
         self._top_count = top_count
         self._cached = cache.get(pages[: start // cache.page_tokens + 1] if start else [])
-        self._first_own = self._shared = len(self._cached)  # in pages
-        self._own: dict[int, PageScores] = defaultdict(partial(PageScores, top_count))
+        self._first_fresh = self._shared = len(self._cached)  # in pages
+        self._fresh: dict[int, PageScores] = defaultdict(partial(PageScores, top_count))
 
     def share(self, pages: list[int], page_count: int) -> None:
-        """The first `page_count` are in the tree, and steps that are planned compute them."""
-        fresh = [self._own[index] for index in range(self._shared, page_count)]
+        """The first `page_count` are in the tree, and scheduled steps compute them."""
+        fresh = [self._fresh[index] for index in range(self._shared, page_count)]
         self._cache.put(pages[:page_count], fresh)
         self._shared = max(self._shared, page_count)
 
     def take_cached(self) -> pb.RowExtras | None:
-        """Once, with the row's first result."""
+        """The cached scores: once, with the row's first result."""
         cached, self._cached = self._cached, []
         if not cached:
             return None
@@ -107,11 +107,11 @@ class Scoring:
         return extras
 
     def keep(self, extras: pb.RowExtras) -> None:
-        """Each of the row's results, even if its request has ended."""
+        """Take each of the row's results, even if its request has ended."""
         size, position = self._cache.page_tokens, extras.prompt_position
         end = position + len(extras.prompt_logprobs)
-        for index in range(max(position // size, self._first_own), -(-end // size)):
+        for index in range(max(position // size, self._first_fresh), -(-end // size)):
             span = slice(max(index * size - position, 0), (index + 1) * size - position)
-            self._own[index].packed += pb.RowExtras(
+            self._fresh[index].packed += pb.RowExtras(
                 prompt_logprobs=extras.prompt_logprobs[span], prompt_top=extras.prompt_top[span]
             ).SerializeToString()

@@ -1,1 +1,1 @@
-"""Which requests run in which step, on which pages. Synchronous, with no I/O."""
+"""The scheduler: which requests run in which step. Synchronous, with no I/O."""

@@ -1,4 +1,4 @@
-"""Whose fault a failed step was. Each of its requests runs alone, until that shows."""
+"""Crash isolation: after a failed step its requests run alone, to find the one that caused it."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -9,103 +9,126 @@ from outrider_router.scheduler.batch_limits import BatchLimits
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.output import SchedulerOutput
-from outrider_router.scheduler.planner import Planner
 from outrider_router.scheduler.request import CrashRecord, Request
 from outrider_router.scheduler.running_batch import RunningBatch
 from outrider_router.scheduler.step_budget import DecodeLoad, DecodeSteps
+from outrider_router.scheduler.step_builder import StepBuilder
 
 MAX_FAILED_STEPS = 3
-_EXCUSED_FAILURES = 1
+_EXEMPT_FAILURES = 1
 
 log = logging.getLogger(__name__)
 
 
 class CrashIsolator:
+    """Keeps track of the isolated requests, and builds the steps while there are any."""
+
     def __init__(
-        self, batch: RunningBatch, images: EncoderCache, planner: Planner, limits: BatchLimits
+        self,
+        batch: RunningBatch,
+        encoder_cache: EncoderCache,
+        builder: StepBuilder,
+        limits: BatchLimits,
     ) -> None:
         self._batch = batch
-        self._images = images
-        self._planner = planner
+        self._encoder_cache = encoder_cache
+        self._builder = builder
         self._limits = limits
-        self._canary: Request | None = None
+        self._probe: Request | None = None
+        self.isolated: set[Request] = set()  # `build` drops those that are cleared or finished
 
-    def blame(self, failed: Sequence[SchedulerOutput]) -> list[Request]:
-        """Gives the requests that are found guilty."""
-        requests, guilty = {request for plan in failed for request in plan.requests}, []
+    def watch(self, request: Request) -> None:
+        if request.must_run_alone:
+            self.isolated.add(request)
+
+    def record_failure(self, failed: Sequence[SchedulerOutput]) -> list[Request]:
+        """Isolate the requests of these steps. Returns those that have failed alone too often."""
+        requests, culprits = {request for output in failed for request in output.requests}, []
         for request in (request for request in requests if not request.finished):
             before = request.crash_record or CrashRecord()
-            lone_failures = before.lone_failures + (len(requests) == 1)
+            solo_failures = before.solo_failures + (len(requests) == 1)
             request.crash_record = CrashRecord(
-                failures=before.failures + 1, lone_failures=lone_failures
+                failures=before.failures + 1, solo_failures=solo_failures
             )
-            if lone_failures >= MAX_FAILED_STEPS:
-                guilty.append(request)
+            self.watch(request)
+            if solo_failures >= MAX_FAILED_STEPS:
+                culprits.append(request)
                 self._limits.reset()  # it was not the batch
-            elif lone_failures == MAX_FAILED_STEPS - 1 and request is not self._canary:
-                self.send_canary()
+            elif solo_failures == MAX_FAILED_STEPS - 1 and request is not self._probe:
+                self.send_probe()
         if len(requests) > 1:
-            self._limits.note_failure([plan.step for plan in failed])
-        return guilty
+            self._limits.note_failure([output.step for output in failed])
+        return culprits
 
-    def send_canary(self) -> None:
-        """It runs first and alone: if the shards fail on everything, no client is blamed."""
-        if self._canary is not None:
-            self._batch.finish(self._canary)
-        self._canary = Request(pack([0]), 3, pb.Sampling(), _Nobody(), crash_record=CrashRecord())
-        self._batch.request_queue.put_back(self._canary)
+    def send_probe(self) -> None:
+        """A one-token prompt runs first and alone: if that fails too, no client is blamed."""
+        if self._probe is not None:
+            self._batch.finish(self._probe)
+        self._probe = Request(pack([0]), 3, pb.Sampling(), _ProbeSink(), crash_record=CrashRecord())
+        self._batch.request_queue.prepend(self._probe)
+        self.watch(self._probe)
 
-    def let_go(self, request: Request, *, in_any_case: bool) -> bool:
-        """Whether it may leave for another replica.
+    def release(self, request: Request, *, force: bool) -> bool:
+        """Release a request for failover to another replica. False if it must stay.
 
-        One failure is excused, since running alone would hold up that replica's streams. A request
-        that was in a second stays, or it might crash every replica in turn.
+        After one failure it is not isolated there, which would stall that replica's streams. After
+        a second it stays, or it might crash every replica in turn.
         """
-        if request is self._canary:
+        if request is self._probe:
             return False
         if (crash_record := request.crash_record) is None:
             return True
-        crash_record.is_excused = crash_record.failures <= _EXCUSED_FAILURES
-        return crash_record.is_excused or in_any_case
+        crash_record.is_exempt = crash_record.failures <= _EXEMPT_FAILURES
+        if leaves := crash_record.is_exempt or force:
+            self.isolated.discard(request)
+        return leaves
 
-    def fill(self, plan: SchedulerOutput, in_flight: Collection[SchedulerOutput]) -> None:
-        """With a suspect's work, or else as usual."""
-        encoded = (request for one in in_flight for request in one.encodes_for)
-        if self._claims_the_shards(plan, in_flight) or any(r.must_run_alone for r in encoded):
+    def build(self, output: SchedulerOutput, in_flight: Collection[SchedulerOutput]) -> None:
+        """Schedule an isolated request alone, or else an ordinary step."""
+        encoding = {request for earlier in in_flight for request in earlier.encodes_for}
+        self.isolated = {
+            r for r in self.isolated if r.must_run_alone and (not r.finished or r in encoding)
+        }
+        if self._build_isolated(output, in_flight) or self.isolated & encoding:
             return
-        # An image's steps may be many, so usual ones come between them.
-        image = next(self._images.to_encode(), None)
-        if not (image and image.suspect and self._planner.images_go_first):
-            self._planner.fill(plan)
-        if image and image.suspect and not (plan.has_work or in_flight):
-            budget = self._planner.budget(DecodeLoad(len(self._batch.running)))
-            self._planner.encode(plan, image, image.suspect, budget)
+        # An image may take many steps, so ordinary ones come between them.
+        image = next(self._encoder_cache.to_encode(), None)
+        if not (image and image.isolated_user and self._builder.images_go_first):
+            self._builder.build(output)
+        if image and image.isolated_user and not (output.has_work or in_flight):
+            budget = self._builder.budget(DecodeLoad(len(self._batch.running)))
+            self._builder.encode(output, image, image.isolated_user, budget)
 
-    def _claims_the_shards(
-        self, plan: SchedulerOutput, in_flight: Collection[SchedulerOutput]
+    def _build_isolated(
+        self, output: SchedulerOutput, in_flight: Collection[SchedulerOutput]
     ) -> bool:
-        """Plans what it can for a suspect, which may be nothing until a result has come."""
-        batch, planner = self._batch, self._planner
+        """True if the step belongs to an isolated request, even if that must wait for a result."""
+        batch, builder = self._batch, self._builder
         while (newest := batch.newest) and newest.must_run_alone and newest.crash_record:
             state = batch.running[newest]
-            if state.unscheduled_tokens > 0:  # with no side page for it, the others must go on
-                return planner.prefill(plan, newest, planner.budget(DecodeLoad()))
-            owes = (
-                newest.awaited_tokens < newest.crash_record.owed_tokens and newest.unplanned_tokens
+            if state.unscheduled_tokens > 0:  # if a cache group is full, the others must go on
+                return builder.prefill(output, newest, builder.budget(DecodeLoad()))
+            needs_decode = (
+                newest.tokens_in_flight < newest.crash_record.tokens_to_clear
+                and newest.remaining_tokens
             )
-            if not (owes and batch.for_one_step({newest: state})):
+            if not (needs_decode and batch.microbatch({newest: state})):
                 return True
-            if running := batch.make_room(plan, {newest: state}, 1):
-                plan.decode(running, [], DecodeSteps())
+            if running := batch.allocate_slots(output, {newest: state}, 1):
+                output.decode(running, [], DecodeSteps())
                 return True
-        while (first := planner.admissible()) and first.must_run_alone and not batch.cut_prompts():
+        while (head := builder.admissible()) and head.must_run_alone:
+            if batch.partial_prefills():
+                break
             # A crash does not tell which of the steps in flight caused it.
-            if in_flight or planner.admit(plan, first, planner.budget(DecodeLoad())):
+            if in_flight or builder.admit(output, head, builder.budget(DecodeLoad())):
                 return True
         return False
 
 
-class _Nobody:
+class _ProbeSink:
+    """The sink of the probe request."""
+
     def put(self, output: EngineCoreOutput) -> None:
         if output.error is not None:
             log.error("the shards fail even on a prompt of one token: %s", output.error)

@@ -1,7 +1,7 @@
-"""Which images the shards hold, and the requests that wait for theirs.
+"""The encoder cache: the images that the shards hold, and the requests that wait for them.
 
 An image is sent, encoded over some steps, and then kept until its room is needed. A request joins
-the line only once all the images that it has to compute are encoded.
+the queue only once all the images that it has to compute are encoded.
 """
 
 from collections import OrderedDict
@@ -12,29 +12,33 @@ from itertools import count, takewhile
 from outrider_router.scheduler.fair_queue import FairQueue
 from outrider_router.scheduler.request import Image, ImageSpan, Request
 
-MOST_UNENCODED = 16  # their pixels take far more memory than their files
+MAX_UNENCODED = 16  # their pixels take far more memory than their files
 
 
 @dataclass(slots=True, eq=False)
 class EncoderCacheEntry:
+    """One image on the shards, encoded or on its way to that."""
+
     key: bytes
     name: str
     token_count: int
-    work_left: int | None = None  # None until the shards have its pixels
-    holders: dict[Request, None] = field(default_factory=dict)
+    cost_left: int | None = None  # None until the shards have its pixels
+    users: dict[Request, None] = field(default_factory=dict)
 
     @property
-    def suspect(self) -> Request | None:
-        return next((request for request in self.holders if request.must_run_alone), None)
+    def isolated_user(self) -> Request | None:
+        return next((request for request in self.users if request.must_run_alone), None)
 
 
 class EncoderCache:
+    """Reserves room for each request's images, and evicts the least recently used idle ones."""
+
     def __init__(self, capacity_tokens: int) -> None:
         self._capacity_tokens = capacity_tokens
         self._serials = count()
-        self._goes_by_work = True
+        self._sorts_by_cost = True
         # A request that waits is first without room, then holds its images, and then is ready.
-        # It goes on holding them, in line and in its seat, until their tokens are scheduled.
+        # It goes on holding them, queued or running, until their tokens are scheduled.
         self._waiting: dict[Request, list[ImageSpan]] = {}  # with those that each one needs
         self._without_room = FairQueue()
         self._held: dict[Request, list[tuple[ImageSpan, EncoderCacheEntry]]] = {}
@@ -53,7 +57,7 @@ class EncoderCache:
     def clear(self) -> None:
         """The shards have forgotten every image."""
         for request in reversed([r for r in self._waiting if r in self._held]):
-            self._without_room.put_back(request)
+            self._without_room.prepend(request)
         self._held.clear()
         self._ready.clear()
         self._entries: dict[bytes, EncoderCacheEntry] = {}
@@ -64,7 +68,7 @@ class EncoderCache:
         self._tokens = self._idle_tokens = 0
 
     def hold(self, request: Request, start: int) -> bool:
-        """The images that it needs from this position on. If False, it waits for `take_ready`."""
+        """Hold the images that it needs from `start` on. If False, it waits for `take_ready`."""
         if not (needed := [span for span in request.images if span.end > start]):
             self.release(request)
             return True
@@ -72,12 +76,12 @@ class EncoderCache:
         # Hits would otherwise keep the room from a request that needs much of it.
         may_pass = request in self._held or not self._lacks_room()
         self.release(request)
-        if may_pass and all(entry and entry.work_left == 0 for entry in entries):
+        if may_pass and all(entry and entry.cost_left == 0 for entry in entries):
             self._take_room(request, needed)
             return True
         self._waiting[request] = needed
         if request.is_resumed:
-            self._without_room.put_back(request)
+            self._without_room.prepend(request)
         else:
             self._without_room.add(request)
         return False
@@ -86,7 +90,7 @@ class EncoderCache:
         return {span: entry.name for span, entry in self._held.get(request, ())}
 
     def release(self, request: Request) -> None:
-        """All its images, and it waits no more."""
+        """Release all its images, and end its wait."""
         if request in self._waiting:
             del self._waiting[request]
             self._ready.pop(request, None)
@@ -100,13 +104,13 @@ class EncoderCache:
             self._held[request] = kept
         for entry in dict.fromkeys(entry for _, entry in held):
             if all(entry is not other for _, other in kept):
-                del entry.holders[request]
-                self._settle(entry)
+                del entry.users[request]
+                self._retire_if_unused(entry)
 
     def take_ready(self) -> list[Request]:
-        """Gives room to those that wait for it, in turn."""
+        """Give room to waiting requests in order. Returns those whose images are all encoded."""
         while (first := self._without_room.first) and not self._lacks_room():
-            if self._missing(first) and len(self._unencoded) >= MOST_UNENCODED:
+            if self._missing(first) and len(self._unencoded) >= MAX_UNENCODED:
                 break
             self._without_room.remove(first)
             self._take_room(first, self._waiting[first])
@@ -121,47 +125,47 @@ class EncoderCache:
         unsent, self._unsent = self._unsent, []
         return unsent
 
-    def note_sent(self, entry: EncoderCacheEntry, work: int) -> None:
+    def note_sent(self, entry: EncoderCacheEntry, cost: int) -> None:
         if entry in self._unencoded:
-            entry.work_left = work
-            self._settle(entry)
+            entry.cost_left = cost
+            self._retire_if_unused(entry)
 
     def abandon(self, entry: EncoderCacheEntry) -> list[tuple[Request, ImageSpan]]:
         """Returns its holders, which must be released."""
         if entry not in self._unencoded:
             return []
-        entry.work_left = 1  # as if sent, so that it is dropped with its last holder
-        self._settle(entry)
-        return [(r, next(s for s, own in self._held[r] if own is entry)) for r in entry.holders]
+        entry.cost_left = 1  # as if sent, so that it is dropped with its last holder
+        self._retire_if_unused(entry)
+        return [(r, next(s for s, held in self._held[r] if held is entry)) for r in entry.users]
 
     def take_dropped(self) -> list[str]:
-        """For a step that is about to be planned: the last one may still have read them."""
+        """For a step that is about to be scheduled: the last one may still have read them."""
         dropped, self._dropped = self._dropped, []
         return dropped
 
     def to_encode(self) -> Iterator[EncoderCacheEntry]:
-        return (entry for entry in list(self._unencoded) if entry.work_left)
+        return (entry for entry in list(self._unencoded) if entry.cost_left)
 
     def in_turn(self) -> list[EncoderCacheEntry]:
-        """Those before any suspect: by age and by their work in turn, so small ones pass large."""
-        entries = list(takewhile(lambda entry: not entry.suspect, self.to_encode()))
-        self._goes_by_work = not self._goes_by_work
-        return sorted(entries, key=lambda entry: self._goes_by_work * (entry.work_left or 0))
+        """Those before any isolated one: by age and by cost in turn, so small ones pass large."""
+        entries = list(takewhile(lambda entry: not entry.isolated_user, self.to_encode()))
+        self._sorts_by_cost = not self._sorts_by_cost
+        return sorted(entries, key=lambda entry: self._sorts_by_cost * (entry.cost_left or 0))
 
-    def note_encoded(self, entry: EncoderCacheEntry, work: int) -> None:
-        """By the step being planned."""
-        assert entry.work_left is not None
-        entry.work_left -= work
-        if entry.work_left == 0:
+    def note_encoded(self, entry: EncoderCacheEntry, cost: int) -> None:
+        """The step being scheduled does this much of the encoding."""
+        assert entry.cost_left is not None
+        entry.cost_left -= cost
+        if entry.cost_left == 0:
             del self._unencoded[entry]
-            for request in entry.holders:
+            for request in entry.users:
                 self._note_if_ready(request)
 
     def _missing(self, request: Request) -> bool:
         return any(request.image_key(span) not in self._entries for span in self._waiting[request])
 
     def _lacks_room(self) -> bool:
-        """For the first that waits for it."""
+        """Whether the first request that waits for room still does not fit."""
         if (first := self._without_room.first) is None:
             return False
         sizes = {first.image_key(span): span.image.token_count for span in self._waiting[first]}
@@ -181,7 +185,7 @@ class EncoderCache:
             elif entry in self._idle:
                 del self._idle[entry]
                 self._idle_tokens -= entry.token_count
-            entry.holders[request] = None
+            entry.users[request] = None
             self._held[request].append((span, entry))
         while self._tokens > self._capacity_tokens:
             entry, _ = self._idle.popitem(last=False)
@@ -189,14 +193,14 @@ class EncoderCache:
             self._drop(entry)
 
     def _note_if_ready(self, request: Request) -> None:
-        if all(entry.work_left == 0 for _, entry in self._held[request]):
+        if all(entry.cost_left == 0 for _, entry in self._held[request]):
             self._ready[request] = None
 
-    def _settle(self, entry: EncoderCacheEntry) -> None:
-        """One that is on its way stays until it has arrived, or a step could drop it too soon."""
-        if entry.holders or entry.work_left is None:
+    def _retire_if_unused(self, entry: EncoderCacheEntry) -> None:
+        """One that is being sent stays until it has arrived, or a step could drop it too soon."""
+        if entry.users or entry.cost_left is None:
             return
-        if entry.work_left:
+        if entry.cost_left:
             del self._unencoded[entry]
             self._drop(entry)
         else:

@@ -1,4 +1,4 @@
-"""Shares admission, rows, pages and steps among client requests, not among their choices.
+"""Fair scheduling: shares admission, rows, pages and steps among client requests.
 
 To the scheduler each choice is a `Request`, and those of one client request have the same `group`.
 """
@@ -13,7 +13,7 @@ from outrider_router.scheduler.request import Request
 
 # A group may always have this share of the running choices, up to so many. Choices that run
 # together share their prompt's pages, so a batch of many small groups is best left as it is.
-_PROTECTED_SHARE, _MOST_PROTECTED = 1 / 16, 16
+_PROTECTED_SHARE, _MAX_PROTECTED = 1 / 16, 16
 _ROWS_PER_PRIORITY = 1 << 16  # more than a batch has
 
 
@@ -37,9 +37,9 @@ class FairQueue:
         self._groups: dict[Hashable, _Group] = {}
         self._idle = AdmissionOrder()  # the next choices of groups with none running
         self._active = AdmissionOrder()  # and of the others
-        self._wide: dict[_Group, None] = {}  # with several running
+        self._multi_choice: dict[_Group, None] = {}  # with several running
         self._waiting_count = self._running_count = 0
-        self._turn: _Group | None = None  # its twins follow the choice that began its turn
+        self._turn: _Group | None = None  # its forks follow the choice that began its turn
         self._turn_left = 0
 
     def __len__(self) -> int:
@@ -57,8 +57,8 @@ class FairQueue:
         idle, active = self._idle.first, self._active.first
         if active is None or (idle is not None and idle.is_resumed):
             return idle
-        if (twin := self._next_twin()) and (idle is None or twin.priority <= idle.priority):
-            return twin
+        if (fork := self._next_fork()) and (idle is None or fork.priority <= idle.priority):
+            return fork
         if idle is None:
             return active
         rank = self._groups[active.group].rank or 0
@@ -75,16 +75,16 @@ class FairQueue:
         return len(self._idle)
 
     @property
-    def has_wide_groups(self) -> bool:
-        """If not, each running choice is a client request of its own."""
-        return bool(self._wide)
+    def has_multi_choice_groups(self) -> bool:
+        """If not, each running choice is a client request of its choices."""
+        return bool(self._multi_choice)
 
     def add(self, request: Request, cached_tokens: int = 0) -> None:
         group = self._join(request, cached_tokens)
         if group.listed is None:
             self._list(group)
 
-    def put_back(self, request: Request) -> None:
+    def prepend(self, request: Request) -> None:
         """Before the other choices of its group, and before all if none of those runs."""
         group = self._join(request, 0)
         group.waiting.move_to_end(request, last=False)
@@ -98,10 +98,10 @@ class FairQueue:
             self._update(request.group, group)
 
     def note_started(self, request: Request) -> None:
-        """It has been removed, and runs."""
+        """Call it after `remove`, when the request is admitted."""
         group = self._group_of(request)
         if group.running:
-            self._wide[group] = None
+            self._multi_choice[group] = None
             self._turn_left -= 1
         else:
             self._turn, self._turn_left = group, self._protected - 1
@@ -114,7 +114,7 @@ class FairQueue:
         del group.running[request]
         self._running_count -= 1
         if len(group.running) == 1:
-            del self._wide[group]
+            del self._multi_choice[group]
         self._update(request.group, group)
 
     def running_beside(self, request: Request) -> int:
@@ -126,7 +126,7 @@ class FairQueue:
         return len(group.running) + len(group.waiting) > 1
 
     def uncached_tokens(self, request: Request) -> int:
-        """Of a waiting choice, when it arrived."""
+        """The tokens that a waiting choice had to compute when it arrived."""
         return len(request.tokens) - self._groups[request.group].waiting[request]
 
     def victim(self, waiting: Request | None = None, *, by_tokens: bool = False) -> Request | None:
@@ -135,13 +135,13 @@ class FairQueue:
         For the sake of a `waiting` one, that group must keep as many as the other then has.
         """
         kept = max(self._protected, self.running_beside(waiting) + 1 if waiting else 0)
-        over = [group.running for group in self._wide if len(group.running) > kept]
+        over = [group.running for group in self._multi_choice if len(group.running) > kept]
         if waiting:
-            over = [own for own in over if next(iter(own)).priority >= waiting.priority]
-        widest = max(over, key=_token_count if by_tokens else len, default=None)
-        return next(reversed(widest)) if widest else None
+            over = [choices for choices in over if next(iter(choices)).priority >= waiting.priority]
+        largest = max(over, key=_token_count if by_tokens else len, default=None)
+        return next(reversed(largest)) if largest else None
 
-    def share_step(self, ready: Iterable[Request], rows: int) -> tuple[list[Request], int]:
+    def split_step(self, ready: Iterable[Request], rows: int) -> tuple[list[Request], int]:
         """Those to decode in a step that has time for `rows`, and the most that one group gets.
 
         Every group gets at least one row, and the choices of a group that gets too few take turns.
@@ -151,23 +151,23 @@ class FairQueue:
             by_group.setdefault(request.group, []).append(request)
         share = _fair_share(sorted(map(len, by_group.values())), rows)
         chosen: list[Request] = []
-        for key, own in by_group.items():
-            if len(own) > share:
+        for key, choices in by_group.items():
+            if len(choices) > share:
                 group = self._groups[key]
-                start = group.decoded_rows % len(own)
-                own = (own[start:] + own[:start])[:share]
+                start = group.decoded_rows % len(choices)
+                choices = (choices[start:] + choices[:start])[:share]
                 group.decoded_rows = start + share
-            chosen += own
+            chosen += choices
         return chosen, share
 
     @property
     def _protected(self) -> int:
-        return min(max(int(self._running_count * _PROTECTED_SHARE), 1), _MOST_PROTECTED)
+        return min(max(int(self._running_count * _PROTECTED_SHARE), 1), _MAX_PROTECTED)
 
-    def _next_twin(self) -> Request | None:
+    def _next_fork(self) -> Request | None:
         if self._turn and self._turn_left > 0 and self._turn.running and self._turn.listed:
             _, head = self._turn.listed
-            return head if head.is_twin and not head.is_resumed else None
+            return head if head.is_fork and not head.is_resumed else None
         return None
 
     def _group_of(self, request: Request) -> _Group:
@@ -187,7 +187,7 @@ class FairQueue:
             del self._groups[key]
 
     def _list(self, group: _Group, *, at_front: bool = False) -> None:
-        """Puts its next choice where it belongs now."""
+        """Queue the group's next choice where it belongs now."""
         if group.listed:
             group.listed[0].remove(group.listed[1])
             group.listed = None
@@ -198,7 +198,7 @@ class FairQueue:
         if group.running:
             self._active.insert(head, head.priority * _ROWS_PER_PRIORITY + len(group.running))
         elif at_front or head.is_resumed:
-            self._idle.put_back(head)
+            self._idle.prepend(head)
         elif group.rank is None:
             self._idle.add(head, cached_tokens / len(head.tokens))
             group.rank = self._idle.rank(head)

@@ -1,4 +1,4 @@
-"""Only so many different adapters can run at once."""
+"""Limits how many different LoRA adapters a batch uses."""
 
 from collections import Counter
 from itertools import islice
@@ -7,11 +7,11 @@ from outrider_router.scheduler.fair_queue import FairQueue
 from outrider_router.scheduler.request import Request
 
 MAX_PASSING = 64
-_LOOKAHEAD = 128  # requests in line, so that a step's cost does not grow with the queue
+_LOOKAHEAD = 128  # queued requests, so that a step's cost does not grow with the queue
 
 
 class AdapterSlots:
-    """While the first in line waits for a slot, others may pass it.
+    """Counts adapter slots. While the head of the queue waits for one, others may pass it.
 
     Those with an adapter keep their slots busy, so only `MAX_PASSING` of them do: none starves.
     """
@@ -40,7 +40,7 @@ class AdapterSlots:
             self._rows[request.adapter] += 1
             self._passed += 1
 
-    def give_back(self, request: Request) -> None:
+    def release(self, request: Request) -> None:
         if request.adapter:
             self._rows[request.adapter] -= 1
             if not self._rows[request.adapter]:

@@ -1,7 +1,7 @@
-"""One step: the message for the shards, and whose rows it holds."""
+"""One scheduled step: the message for the shards, and the request behind each of its rows."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, repeat
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.score_cache import Scoring
@@ -15,19 +15,19 @@ _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempt
 
 
 class SchedulerOutput:
-    """Adding work advances the request's progress as if that work had been done."""
+    """A step being built or in flight. Adding a request advances it as if the step had run."""
 
-    def __init__(self, cache_groups: int = 1, *, tells_tokens: bool = False) -> None:
-        self._tells_tokens = tells_tokens
+    def __init__(self, cache_groups: int = 1, *, sends_last_tokens: bool = False) -> None:
+        self._sends_last_tokens = sends_last_tokens
         self.step = pb.Step(new_pages=[pb.NewPages()] * cache_groups)
         # Each request with the most tokens that this step samples for it.
         self._prefilled: list[tuple[Request, int]] = []
         self._decoded: list[tuple[Request, int]] = []
         self.encodes_for: list[Request] = []  # they have no rows yet
-        self.is_long = False  # then the next step is planned only once this one has settled
+        self.is_long = False  # then the next step is scheduled only after the result of this one
         self._decode_steps = DecodeSteps()
-        self._running: dict[Request, RunningRequest] = {}  # that decode
-        self._scorings: dict[int, Scoring] = {}  # by place in the result
+        self._running: dict[Request, RunningRequest] = {}  # the decoding requests
+        self._scorings: dict[int, Scoring] = {}  # by row index in the result
 
     def __iter__(self) -> Iterator[tuple[Request, int]]:
         """In the order of the result's rows."""
@@ -35,7 +35,7 @@ class SchedulerOutput:
 
     @property
     def has_work(self) -> bool:
-        """A new row may have no chunk yet, if its first image lacks side pages."""
+        """A new row may have no chunk yet, if a cache group lacks pages for its first image."""
         return bool(self._prefilled or self._decoded or self.encodes_for or self.step.new_rows)
 
     @property
@@ -44,10 +44,10 @@ class SchedulerOutput:
 
     @property
     def takes_prompts(self) -> bool:
-        return self._decode_steps.most_tokens == 1
+        return self._decode_steps.max_tokens == 1
 
-    def encode(self, name: str, work: int, request: Request) -> None:
-        self.step.encodes.add(name=name, cost=work)
+    def encode(self, name: str, cost: int, request: Request) -> None:
+        self.step.encodes.add(name=name, cost=cost)
         self.encodes_for.append(request)
 
     def add_row(
@@ -66,7 +66,7 @@ class SchedulerOutput:
             cached_tokens=state.scheduled_tokens,
             sampling=request.sampling,
             adapter=request.adapter,
-            score_prompt=request.owes_prompt_scores,
+            score_prompt=request.needs_prompt_logprobs,
             traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
         )
 
@@ -84,7 +84,10 @@ class SchedulerOutput:
         state.scheduled_tokens += token_count
         if state.scoring:
             self._scorings[len(self._prefilled)] = state.scoring
-        self._prefilled.append(_awaiting(request, int(state.unscheduled_tokens == 0)))
+        samples = int(state.unscheduled_tokens == 0)
+        request.tokens_in_flight += samples
+        request.steps_in_flight += 1
+        self._prefilled.append((request, samples))
 
     def decode(
         self,
@@ -92,22 +95,24 @@ class SchedulerOutput:
         groups: list[SharedPrefixGroup],
         decode_steps: DecodeSteps,
     ) -> None:
-        """With a stride of more than one token, there can be no prefill."""
-        decode, tokens = self.step.decode, decode_steps.most_tokens
+        """With more than one token a row, the step can have no prefill."""
+        decode, tokens = self.step.decode, decode_steps.max_tokens
         decode.rows.extend([state.row for state in running.values()])
         decode.extra_passes, decode.draft_tokens = (
             decode_steps.passes - 1,
             decode_steps.draft_tokens,
         )
-        if self._tells_tokens:
+        if self._sends_last_tokens:
             decode.last_tokens.extend([request.tokens[-1] for request in running])
             decode.positions.extend([len(request.tokens) - 1 for request in running])
-        for places, page_count in groups:
-            decode.shared_prefixes.add(row_indices=places, page_count=page_count)
+        for row_indices, page_count in groups:
+            decode.shared_prefixes.add(row_indices=row_indices, page_count=page_count)
         self._decode_steps, self._running = decode_steps, running
         for request, state in running.items():
             state.scheduled_tokens += tokens
-            self._decoded.append(_awaiting(request, tokens))
+            request.tokens_in_flight += tokens
+            request.steps_in_flight += 1
+        self._decoded += zip(running, repeat(tokens))
 
     def request_outputs(self, result: pb.StepResult, policy: DraftPolicy) -> list[EngineCoreOutput]:
         """A record for each row of the result. Call it once: it also updates drafts and scores."""
@@ -116,42 +121,39 @@ class SchedulerOutput:
             EngineCoreOutput(token_ids[start:end], logprobs[start:end])
             for start, end in pairwise(accumulate(result.token_counts[:], initial=0))
         ]
-        self._settle_drafts(result, policy, outputs)
-        self._settle_scores(result, outputs)
-        for place, extras in result.extras.items():
-            outputs[place].extras += (extras,)
+        self._update_drafts(result, policy, outputs)
+        self._update_scores(result, outputs)
+        for index, extras in result.extras.items():
+            outputs[index].extras += (extras,)
         return outputs
 
-    def _settle_scores(self, result: pb.StepResult, outputs: list[EngineCoreOutput]) -> None:
+    def _update_scores(self, result: pb.StepResult, outputs: list[EngineCoreOutput]) -> None:
         """Caches the fresh prompt scores, and gives a request the cached ones that precede them."""
-        for place, scoring in self._scorings.items():
-            scoring.keep(result.extras[place])
-            request, _ = self._prefilled[place]
+        for index, scoring in self._scorings.items():
+            scoring.keep(result.extras[index])
+            request, _ = self._prefilled[index]
             if not request.finished and (cached := scoring.take_cached()) is not None:
-                outputs[place].extras = (cached,)
+                outputs[index].extras = (cached,)
 
-    def _settle_drafts(
+    def _update_drafts(
         self, result: pb.StepResult, policy: DraftPolicy, outputs: list[EngineCoreOutput]
     ) -> None:
-        """Takes back the progress that was planned for the drafts that were not accepted."""
-        (passes, draft_tokens, forecast), accepted = self._decode_steps, result.accepted_drafts
-        policy.costs.note(forecast, result.seconds / passes)
-        for place, (request, state) in enumerate(self._running.items() if draft_tokens else ()):
-            own = accepted[place * passes : (place + 1) * passes]
-            state.scheduled_tokens -= passes * draft_tokens - sum(own)
+        """Takes back the progress that was scheduled for the drafts that were not accepted."""
+        (passes, draft_tokens, estimate), accepted = self._decode_steps, result.accepted_drafts
+        policy.costs.note(estimate, result.seconds / passes)
+        for index, (request, state) in enumerate(self._running.items() if draft_tokens else ()):
+            counts = accepted[index * passes : (index + 1) * passes]
+            state.scheduled_tokens -= passes * draft_tokens - sum(counts)
             if not request.finished:
-                policy.note(request.drafts, draft_tokens, own)
-                output = outputs[len(self._prefilled) + place]
-                output.draft_tokens, output.accepted_draft_tokens = passes * draft_tokens, sum(own)
+                policy.note(request.drafts, draft_tokens, counts)
+                output = outputs[len(self._prefilled) + index]
+                output.draft_tokens, output.accepted_draft_tokens = (
+                    passes * draft_tokens,
+                    sum(counts),
+                )
 
-    def land(self) -> None:
+    def mark_done(self) -> None:
         """The step is in flight no more, with a result or without."""
         for request, samples in self:
             request.steps_in_flight -= 1
-            request.awaited_tokens -= samples
-
-
-def _awaiting(request: Request, samples: int) -> tuple[Request, int]:
-    request.awaited_tokens += samples
-    request.steps_in_flight += 1
-    return request, samples
+            request.tokens_in_flight -= samples

@@ -18,6 +18,8 @@ _NO_TOKEN_ID = 2**63
 
 @dataclass(frozen=True, eq=False)
 class Image:
+    """An image of a prompt, not yet decoded."""
+
     number: int  # in the client's request
     digest: bytes  # of the file
     token_count: int
@@ -28,14 +30,14 @@ class Image:
 
 
 class ImageSpan(NamedTuple):
-    """From its first image token to behind its last."""
+    """Where an image is in a prompt: from its first token to after its last."""
 
     image: Image
     start: int
     end: int
 
     def keys(self) -> TokenIds:
-        """What stands for its tokens in the tree: its hash, over and over."""
+        """What stands for its tokens in the prefix cache: its hash, repeated."""
         words = pack([word | _NO_TOKEN_ID for word in memoryview(self.image.digest).cast("Q")])
         return (words * (self.end - self.start))[: self.end - self.start]
 
@@ -47,30 +49,34 @@ class RunningRequest:
     row: int
     allocation: PageAllocation
     sent_tokens: int  # the row came with these, and they are prefilled; later ones are decoded
-    # Their KV is computed, or will be by a step already planned, if that keeps every draft.
+    # Their KV is computed, or will be by a step in flight, if that accepts every draft.
     scheduled_tokens: int
-    most_tokens: int = _NO_LIMIT  # once so many are scheduled, the request needs a new seat
+    max_tokens: int = _NO_LIMIT  # at this length RoPE changes, and it is admitted anew
     scoring: Scoring | None = None  # until its prompt is scheduled
 
     @property
     def unscheduled_tokens(self) -> int:
-        """Of those sent. Once the row decodes, it is negative."""
+        """The tokens left to prefill. Once the row decodes, it is negative."""
         return self.sent_tokens - self.scheduled_tokens
 
 
 @dataclass(slots=True)
 class CrashRecord:
-    """A request that was in a failed step is under it, until it has given some more tokens."""
+    """Marks a request that was in a failed step, until it has generated a few more tokens."""
 
-    owed_tokens: int = 2  # one from a prefill and one from a decode, since either may be what fails
+    tokens_to_clear: int = (
+        2  # one from a prefill and one from a decode, since either may be what fails
+    )
     failures: int = 0
-    lone_failures: int = 0  # those of them in which it had the step to itself
-    is_excused: bool = False  # from running alone
+    solo_failures: int = 0  # those of them in which it had the step to itself
+    is_exempt: bool = False  # from running alone
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    tokens: TokenIds  # the prompt, then the outputs that have settled; images become their `keys`
+    """One sequence to generate: a prompt with one choice, from its arrival to its last token."""
+
+    tokens: TokenIds  # the prompt, then the outputs received; images become their `keys`
     max_total_tokens: int
     sampling: pb.Sampling
     sink: OutputSink
@@ -78,13 +84,15 @@ class Request:
     adapter: str = ""  # its digest
     priority: int = 0  # lower is sooner
     group: Hashable = field(default_factory=object)  # the choices of one client request have one
-    is_twin: bool = False  # it has the prompt of the choice before it
+    is_fork: bool = False  # it has the prompt of the choice before it
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
     images: Sequence[ImageSpan] = ()
     prompt_tokens: int = field(init=False)
     drafts: DraftRecord = field(init=False)
-    awaited_tokens: int = 0  # outputs that steps in flight will sample, if they keep every draft
+    tokens_in_flight: int = (
+        0  # outputs that steps in flight will sample, if every draft is accepted
+    )
     steps_in_flight: int = 0
     crash_record: CrashRecord | None = None
     admissions: int = 0
@@ -105,7 +113,7 @@ class Request:
         """
         other = copy(self)
         other.sampling, other.sink, other.drafts = sampling, sink, DraftRecord.of(sampling)
-        other.is_twin, other.score_prompt, other.traceparent = True, False, ""
+        other.is_fork, other.score_prompt, other.traceparent = True, False, ""
         return other
 
     @property
@@ -114,18 +122,18 @@ class Request:
 
     @property
     def must_run_alone(self) -> bool:
-        return self.crash_record is not None and not self.crash_record.is_excused
+        return self.crash_record is not None and not self.crash_record.is_exempt
 
     def add_tokens(self, token_ids: list[int]) -> None:
         self.tokens.fromlist(token_ids)
         if self.crash_record:
-            self.crash_record.owed_tokens -= len(token_ids)
-            if self.crash_record.owed_tokens <= 0:
+            self.crash_record.tokens_to_clear -= len(token_ids)
+            if self.crash_record.tokens_to_clear <= 0:
                 self.crash_record = None
 
     @property
     def is_resumed(self) -> bool:
-        """It has had its turn in the line once."""
+        """It has left the queue before: it was preempted, or in a failed step."""
         return bool(self.admissions or self.crash_record)
 
     @property
@@ -136,25 +144,25 @@ class Request:
         """Scopes do not share encoded images either: a quick answer would tell of a hit."""
         return self.cache_scope + span.image.digest
 
-    def uncut(self, position: int) -> tuple[int, int]:
-        """The nearest places where a chunk may end: at or before `position`, and at or after."""
+    def chunk_boundaries(self, position: int) -> tuple[int, int]:
+        """The nearest positions where a chunk may end: at or before `position`, and at or after."""
         for image, start, end in self.images:
             if image.is_indivisible and start < position < end:
                 return start, end
         return position, position
 
     @property
-    def unplanned_tokens(self) -> int:
-        """The length limit is foreseen. Every other ending is seen late."""
-        return self.max_total_tokens - len(self.tokens) - self.awaited_tokens
+    def remaining_tokens(self) -> int:
+        """Left to schedule before the length limit. Other stops are known only from results."""
+        return self.max_total_tokens - len(self.tokens) - self.tokens_in_flight
 
     @property
-    def owes_prompt_scores(self) -> bool:
-        """They are whole by its first token."""
+    def needs_prompt_logprobs(self) -> bool:
+        """Prompt logprobs are complete once it has its first token."""
         return self.score_prompt and len(self.tokens) == self.prompt_tokens
 
-    def terms(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:
-        """If it were admitted now: its scope in the cache, and its seat's `most_tokens`."""
+    def cache_scope_and_limit(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:
+        """If it were admitted now: its prefix cache scope, and its `RunningRequest.max_tokens`."""
         scope = self.adapter.encode() + self.cache_scope
         if switch is None:
             return scope, _NO_LIMIT

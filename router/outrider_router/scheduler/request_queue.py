@@ -1,4 +1,4 @@
-"""The requests that have no seat."""
+"""The waiting requests: new ones, and preempted ones."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -12,25 +12,25 @@ _LOOKAHEAD = 32  # so that a step's cost does not grow with the queue
 
 
 class RequestQueue:
-    """One whose images are not yet encoded waits aside, and joins when they are."""
+    """The waiting queue. A request stays in the encoder cache until its images are encoded."""
 
     def __init__(
         self,
         waiting: FairQueue,
-        images: EncoderCache,
+        encoder_cache: EncoderCache,
         slots: AdapterSlots,
         cached_tokens: Callable[[Request], int],
     ) -> None:
         self._waiting = waiting
-        self._images = images
+        self._encoder_cache = encoder_cache
         self._slots = slots
         self._cached_tokens = cached_tokens
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._images)
+        return len(self._waiting) + len(self._encoder_cache)
 
     def __iter__(self) -> Iterator[Request]:
-        return chain(self._waiting, self._images)
+        return chain(self._waiting, self._encoder_cache)
 
     @property
     def first(self) -> Request | None:
@@ -47,29 +47,29 @@ class RequestQueue:
 
     def add(self, request: Request) -> None:
         cached_tokens = self._cached_tokens(request)
-        if self._images.hold(request, request.uncut(cached_tokens)[0]):
+        if self._encoder_cache.hold(request, request.chunk_boundaries(cached_tokens)[0]):
             self._join(request, cached_tokens)
 
-    def put_back(self, request: Request) -> None:
-        self._waiting.put_back(request)
+    def prepend(self, request: Request) -> None:
+        self._waiting.prepend(request)
 
-    def let_in(self) -> None:
-        """Those whose images are ready."""
-        for request in self._images.take_ready():
+    def promote_ready(self) -> None:
+        """Move those whose images are now encoded into the queue."""
+        for request in self._encoder_cache.take_ready():
             self._join(request, self._cached_tokens(request))
 
-    def leave_to_run(self, request: Request, cached_tokens: int) -> bool:
-        """If it needs an image that is gone, it goes aside instead."""
+    def pop_to_run(self, request: Request, cached_tokens: int) -> bool:
+        """Remove it for admission. False if it must wait for an image that was evicted."""
         self._waiting.remove(request)
-        return self._images.hold(request, cached_tokens)
+        return self._encoder_cache.hold(request, cached_tokens)
 
     def remove(self, request: Request) -> None:
-        if request not in self._images:
+        if request not in self._encoder_cache:
             self._waiting.remove(request)
-        self._images.release(request)
+        self._encoder_cache.release(request)
 
     def _join(self, request: Request, cached_tokens: int) -> None:
         if request.is_resumed:
-            self._waiting.put_back(request)
+            self._waiting.prepend(request)
         else:
             self._waiting.add(request, cached_tokens)

@@ -1,8 +1,9 @@
-"""The requests that run, with their rows and their pages."""
+"""The running requests, with their rows and KV pages: admission and preemption."""
 
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixFinder, SharedPrefixGroup
+from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.fair_queue import FairQueue
@@ -11,43 +12,45 @@ from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.request import Request, RunningRequest
 from outrider_router.scheduler.request_queue import RequestQueue
 from outrider_router.scheduler.step_budget import DecodeLoad
-from outrider_router.scheduler.traits import ShardTraits
 
 RunningRequests = dict[Request, RunningRequest]
 
-_MOST_ROWS_FREED = 16  # in one step, for requests that wait
+_MAX_ROWS_FREED = 16  # in one step, for requests that wait
 
 
 class RunningBatch:
-    """Requests come to it from its `request_queue`, and go back there when pages run out."""
+    """Admits requests from its `request_queue`, and preempts them to there when pages run out."""
 
-    def __init__(self, pool: KVCacheManager, images: EncoderCache, traits: ShardTraits) -> None:
-        self.pool = pool
+    def __init__(
+        self, kv_cache: KVCacheManager, encoder_cache: EncoderCache, traits: ShardTraits
+    ) -> None:
+        self.kv_cache = kv_cache
         self.traits = traits
         self.running: RunningRequests = {}  # in order of admission
         self.preemptions = 0
-        self._images = images
+        self._encoder_cache = encoder_cache
         self._slots = AdapterSlots(traits.adapter_slots)
-        self.queue = FairQueue()
-        self.request_queue = RequestQueue(self.queue, images, self._slots, self.cached_tokens)
-        self._find_groups = SharedPrefixFinder(pool.page_tokens)
+        self.fair_queue = FairQueue()
+        self.request_queue = RequestQueue(
+            self.fair_queue, encoder_cache, self._slots, self.cached_tokens
+        )
+        self._find_groups = SharedPrefixFinder(kv_cache.page_tokens)
         self._free_rows = list(reversed(range(traits.max_rows)))
         self._released_rows: list[int] = []  # that the shards have not been told of
-        self._unfitting: tuple[Request, KVCacheManager, int] | None = (
-            None  # until `free_events` rise
-        )
+        # The request that last failed to fit. It is tried again once `free_events` rises.
+        self._blocked: tuple[Request, KVCacheManager, int] | None = None
 
     @property
     def newest(self) -> Request | None:
         return next(reversed(self.running), None)
 
     def cached_tokens(self, request: Request) -> int:
-        scope, _ = request.terms(self.traits.rope_switch)
-        if request.owes_prompt_scores:
-            return self.pool.scored_tokens(request.tokens, scope, request.sampling.top_logprobs)
-        return self.pool.cached_tokens(request.tokens, scope, request.image_ends)
+        scope, _ = request.cache_scope_and_limit(self.traits.rope_switch)
+        if request.needs_prompt_logprobs:
+            return self.kv_cache.scored_tokens(request.tokens, scope, request.sampling.top_logprobs)
+        return self.kv_cache.cached_tokens(request.tokens, scope, request.image_ends)
 
-    def cut_prompts(self) -> list[Request]:
+    def partial_prefills(self) -> list[Request]:
         return [
             r for r, state in self.running.items() if state.scheduled_tokens < state.sent_tokens
         ]
@@ -56,80 +59,85 @@ class RunningBatch:
         return {
             request: state
             for request, state in self.running.items()
-            if state.scheduled_tokens >= state.sent_tokens and request.unplanned_tokens > 0
+            if state.scheduled_tokens >= state.sent_tokens and request.remaining_tokens > 0
         }
 
-    def for_one_step(self, decoders: RunningRequests) -> RunningRequests:
+    def microbatch(self, decoders: RunningRequests) -> RunningRequests:
         """In a pipeline a row waits for its last token. Each stage then gets a share of them."""
         if self.traits.stage_count == 1:
             return decoders
-        settled = [(r, state) for r, state in decoders.items() if not r.steps_in_flight]
-        return dict(settled[: -(-len(decoders) // self.traits.stage_count)])
+        ready = [(r, state) for r, state in decoders.items() if not r.steps_in_flight]
+        return dict(ready[: -(-len(decoders) // self.traits.stage_count)])
 
-    def in_turns(self, decoders: RunningRequests, rows: int) -> tuple[RunningRequests, int]:
-        """As `for_one_step`, with time for only so many `rows`; and the most that a group gets."""
+    def fair_share(self, decoders: RunningRequests, rows: int) -> tuple[RunningRequests, int]:
+        """As `microbatch`, with time for only so many `rows`; and the most that a group gets."""
         is_pipeline = self.traits.stage_count > 1
         ready = (r for r in decoders if not (is_pipeline and r.steps_in_flight))
-        chosen, share = self.queue.share_step(ready, rows)
+        chosen, share = self.fair_queue.split_step(ready, rows)
         return {request: decoders[request] for request in chosen}, share
 
-    def describe(self, running: RunningRequests) -> tuple[DecodeLoad, list[SharedPrefixGroup]]:
+    def decode_load(self, running: RunningRequests) -> tuple[DecodeLoad, list[SharedPrefixGroup]]:
         groups = self._find_groups([state.allocation for state in running.values()])
         keys = sum([state.scheduled_tokens for state in running.values()])
-        shared = sum(len(places) * pages for places, pages in groups) * self.pool.page_tokens
+        shared = (
+            sum(len(row_indices) * pages for row_indices, pages in groups)
+            * self.kv_cache.page_tokens
+        )
         return DecodeLoad(len(running), keys - shared, shared), groups
 
     def may_fit(self, request: Request) -> bool:
-        return (request, self.pool, self.pool.free_events) != self._unfitting
+        return (request, self.kv_cache, self.kv_cache.free_events) != self._blocked
 
-    def admit(self, plan: SchedulerOutput, request: Request) -> bool:
-        """For one in line. False if it lacks pages, or goes aside for an image."""
-        scope, most_tokens = request.terms(self.traits.rope_switch)
-        top_count = request.sampling.top_logprobs if request.owes_prompt_scores else None
-        allocation = self.pool.allocate(
+    def admit(self, output: SchedulerOutput, request: Request) -> bool:
+        """Give a waiting request a row. False if it lacks pages, or must wait for an image."""
+        scope, max_tokens = request.cache_scope_and_limit(self.traits.rope_switch)
+        top_count = request.sampling.top_logprobs if request.needs_prompt_logprobs else None
+        allocation = self.kv_cache.allocate(
             request.tokens,
             spare_pages=len(self.running),  # or the next row to grow would preempt the newcomer
             scope=scope,
             top_count=top_count,
-            may_start_at=lambda position: request.uncut(position)[0] == position,
+            may_start_at=lambda position: request.chunk_boundaries(position)[0] == position,
             ends=request.image_ends,
         )
         if allocation is None:
-            self._unfitting = (request, self.pool, self.pool.free_events)
-        elif not self.request_queue.leave_to_run(request, allocation.cached_tokens):
-            self.pool.free(allocation, request.tokens, 0)
+            self._blocked = (request, self.kv_cache, self.kv_cache.free_events)
+        elif not self.request_queue.pop_to_run(request, allocation.cached_tokens):
+            self.kv_cache.free(allocation, request.tokens, 0)
         else:
             row, sent_tokens = self._free_rows.pop(), len(request.tokens)
             state = RunningRequest(
-                row, allocation, sent_tokens, allocation.cached_tokens, most_tokens
+                row, allocation, sent_tokens, allocation.cached_tokens, max_tokens
             )
             if top_count is not None:
                 state.scoring = Scoring(
-                    self.pool.full.scores, allocation.pages, allocation.cached_tokens, top_count
+                    self.kv_cache.full.scores, allocation.pages, allocation.cached_tokens, top_count
                 )
             self.running[request] = state
             self._slots.take(request)
-            self.queue.note_started(request)
+            self.fair_queue.note_started(request)
             request.admissions += 1
             if request.admissions == 1:
-                request.tokens = request.tokens[:]  # its twins have had the same array
+                request.tokens = request.tokens[:]  # its forks share the array
                 request.sink.put(EngineCoreOutput(cached_tokens=allocation.cached_tokens))
-            plan.add_row(request, state, self._images.names(request))
+            output.add_row(request, state, self._encoder_cache.names(request))
         return request in self.running
 
-    def make_way(self, first: Request, max_rows: int) -> None:
-        """Before a step is filled: groups over their share give up what the `first` lacks."""
-        queue, pool = self.queue, self.pool
-        wanted_rows = min(max(queue.idle_groups, 1), _MOST_ROWS_FREED)
-        while len(self.running) + wanted_rows > max_rows and (victim := queue.victim(first)):
+    def preempt_for(self, first: Request, max_rows: int) -> None:
+        """Preempt from groups over their fair share, for the row or pages that `first` lacks."""
+        fair_queue, kv_cache = self.fair_queue, self.kv_cache
+        wanted_rows = min(max(fair_queue.idle_groups, 1), _MAX_ROWS_FREED)
+        while len(self.running) + wanted_rows > max_rows and (victim := fair_queue.victim(first)):
             self.preempt(victim)
-        if not (self._unfitting and self._unfitting[0] is first and queue.victim(first)):
+        if not (self._blocked and self._blocked[0] is first and fair_queue.victim(first)):
             return
-        pages = -(-(len(first.tokens) - self.cached_tokens(first)) // pool.page_tokens)
-        is_stuck = bool(pool.pools) or not self.may_fit(first)  # whatever the count says
-        self._unfitting = None
-        while is_stuck or pool.available_pages < pages + len(self.running):
-            if (victim := queue.victim(first, by_tokens=True)) is None:
+        pages = -(-(len(first.tokens) - self.cached_tokens(first)) // kv_cache.page_tokens)
+        is_stuck = bool(kv_cache.bounded_pools) or not self.may_fit(
+            first
+        )  # whatever the count says
+        self._blocked = None
+        while is_stuck or kv_cache.available_pages < pages + len(self.running):
+            if (victim := fair_queue.victim(first, by_tokens=True)) is None:
                 return
             self.preempt(victim)
             is_stuck = False
@@ -138,40 +146,40 @@ class RunningBatch:
         self.preemptions += 1
         self._requeue(request)
 
-    def share(self, request: Request, end: int) -> None:
-        """The step being planned computes its prompt up to `end`."""
+    def cache_prefill(self, request: Request, end: int) -> None:
+        """The step being scheduled computes its prompt up to `end`."""
         state = self.running[request]
-        self.pool.cache(allocation := state.allocation, request.tokens, end)
+        self.kv_cache.cache(allocation := state.allocation, request.tokens, end)
         if state.scoring:
             state.scoring.share(
-                allocation.pages, min(end // self.pool.page_tokens, allocation.shared_pages)
+                allocation.pages, min(end // self.kv_cache.page_tokens, allocation.shared_pages)
             )
             if not state.unscheduled_tokens:
                 state.scoring = None
 
-    def make_room(
-        self, plan: SchedulerOutput, running: RunningRequests, tokens: int
+    def allocate_slots(
+        self, output: SchedulerOutput, running: RunningRequests, tokens: int
     ) -> RunningRequests:
-        """Finds slots for their next tokens, and gives those that were not preempted for that."""
-        seated, page_tokens = len(self.running), self.pool.page_tokens
+        """Allocate KV slots for their next tokens. Returns those not preempted in doing so."""
+        running_count, page_tokens = len(self.running), self.kv_cache.page_tokens
         grown = []
         for request, state in running.items():
             is_full = state.scheduled_tokens + tokens > len(state.allocation.pages) * page_tokens
-            if state.scheduled_tokens >= state.most_tokens and request in self.running:
+            if state.scheduled_tokens >= state.max_tokens and request in self.running:
                 self._requeue(request)
             elif is_full and request in self.running:
                 self._grow(request, state.scheduled_tokens + tokens)
                 grown.append(request)
         for request in grown:
             if request in self.running:  # a later one may have preempted it
-                plan.add_pages(running[request])
-        if len(self.running) == seated:
+                output.add_pages(running[request])
+        if len(self.running) == running_count:
             return running
         return {request: state for request, state in running.items() if request in self.running}
 
     def finish(self, request: Request) -> None:
         if request in self.running:
-            self._unseat(request)
+            self._remove(request)
         elif not request.finished:
             self.request_queue.remove(request)
         request.finished = True
@@ -184,32 +192,34 @@ class RunningBatch:
         """The shards have forgotten everything."""
         for request in reversed(list(self.running)):
             self._requeue(request)
-        self.pool.clear()
-        self._images.clear()
+        self.kv_cache.clear()
+        self._encoder_cache.clear()
         self._released_rows.clear()
-        self._unfitting = None
+        self._blocked = None
 
     def _grow(self, request: Request, tokens: int) -> None:
         """It preempts from groups over their share, and then the newest: at worst, this one."""
         state = self.running[request]
-        while tokens > len(state.allocation.pages) * self.pool.page_tokens:
-            if not self.pool.append_page(state.allocation, computed_tokens=len(request.tokens) - 1):
-                victim = self.queue.victim(by_tokens=True) or next(reversed(self.running))
+        while tokens > len(state.allocation.pages) * self.kv_cache.page_tokens:
+            if not self.kv_cache.append_page(
+                state.allocation, computed_tokens=len(request.tokens) - 1
+            ):
+                victim = self.fair_queue.victim(by_tokens=True) or next(reversed(self.running))
                 self.preempt(victim)
                 if victim is request:
                     return
 
     def _requeue(self, request: Request) -> None:
-        self._unseat(request)
-        self.request_queue.put_back(request)
+        self._remove(request)
+        self.request_queue.prepend(request)
 
-    def _unseat(self, request: Request) -> None:
+    def _remove(self, request: Request) -> None:
         state = self.running.pop(request)
-        self._slots.give_back(request)
-        self.queue.note_stopped(request)
-        self._images.release(request)
+        self._slots.release(request)
+        self.fair_queue.note_stopped(request)
+        self._encoder_cache.release(request)
         # A token that is sampled has no KV until a later step; one in flight has no known id.
         computed_tokens = min(state.scheduled_tokens, len(request.tokens))
-        self.pool.free(state.allocation, request.tokens, computed_tokens)
+        self.kv_cache.free(state.allocation, request.tokens, computed_tokens)
         self._free_rows.append(state.row)
         self._released_rows.append(state.row)

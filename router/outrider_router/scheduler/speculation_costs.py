@@ -1,4 +1,4 @@
-"""The time of a pass with so many drafts: as measured at warm-up, and corrected by real steps."""
+"""The cost model of speculative decoding: measured at warm-up, and corrected by real steps."""
 
 import math
 from collections import defaultdict
@@ -14,13 +14,17 @@ _LARGEST_ERROR = 0.3  # as a logarithm; more is rather a hiccup of the host
 
 
 class DraftBatch(NamedTuple):
+    """What the time of a decode pass depends on."""
+
     rows: int
-    own_keys: int = 0
+    unshared_keys: int = 0
     shared_keys: int = 0
     has_features: bool = False
 
 
-class Forecast(NamedTuple):
+class PassEstimate(NamedTuple):
+    """The predicted time of a pass with so many draft tokens a row."""
+
     draft_tokens: int
     pass_seconds: float
     uncorrected_seconds: float
@@ -28,43 +32,45 @@ class Forecast(NamedTuple):
 
 
 class DraftCosts:
-    def __init__(self, measured: Sequence[pb.DraftCost], terms: pb.StepCosts | None) -> None:
-        self._measured = sorted(measured, key=lambda cost: cost.draft_tokens)
-        self._terms = terms or pb.StepCosts()
-        self._corrections: dict[tuple[int, int], float] = defaultdict(float)  # logarithms
-        self._last: tuple[Forecast, float] | None = None
+    """Predicts the time of a pass for each number of draft tokens."""
 
-    def forecasts(self, batch: DraftBatch, most_drafts: int) -> list[Forecast]:
+    def __init__(self, measured: Sequence[pb.DraftCost], step_costs: pb.StepCosts | None) -> None:
+        self._measured = sorted(measured, key=lambda cost: cost.draft_tokens)
+        self._step_costs = step_costs or pb.StepCosts()
+        self._corrections: dict[tuple[int, int], float] = defaultdict(float)  # logarithms
+        self._last: tuple[PassEstimate, float] | None = None
+
+    def estimates(self, batch: DraftBatch, max_drafts: int) -> list[PassEstimate]:
         """For each number of drafts on offer, rising from 0."""
         return [
-            self._forecast(cost, batch)
+            self._estimate(cost, batch)
             for cost in self._measured
-            if cost.draft_tokens <= most_drafts and batch.rows <= cost.rows[-1]
+            if cost.draft_tokens <= max_drafts and batch.rows <= cost.rows[-1]
         ]
 
-    def note(self, forecast: Forecast | None, pass_seconds: float) -> None:
+    def note(self, estimate: PassEstimate | None, pass_seconds: float) -> None:
         """Call it for every step. A host's speed drifts, so only neighbours are compared."""
         last, self._last = self._last, None
-        if forecast is None or pass_seconds <= 0:
+        if estimate is None or pass_seconds <= 0:
             return
-        self._last = (forecast, pass_seconds)
-        if last is None or last[0].draft_tokens == forecast.draft_tokens:
+        self._last = (estimate, pass_seconds)
+        if last is None or last[0].draft_tokens == estimate.draft_tokens:
             return
         error = self._error(*self._last) - self._error(*last)
         change = _LEARNING_RATE * min(max(error, -_LARGEST_ERROR), _LARGEST_ERROR)
-        for one, sign in ((forecast, 1), (last[0], -1)):
+        for one, sign in ((estimate, 1), (last[0], -1)):
             if one.draft_tokens:
                 self._corrections[one.kind] += sign * change
 
-    def _error(self, forecast: Forecast, seconds: float) -> float:
-        return math.log(seconds / forecast.uncorrected_seconds) - self._corrections[forecast.kind]
+    def _error(self, estimate: PassEstimate, seconds: float) -> float:
+        return math.log(seconds / estimate.uncorrected_seconds) - self._corrections[estimate.kind]
 
-    def _forecast(self, cost: pb.DraftCost, batch: DraftBatch) -> Forecast:
-        terms, drafts = self._terms, cost.draft_tokens
-        own = terms.decode_key_seconds + drafts * terms.prefill_key_seconds
-        shared = own if drafts else terms.shared_key_seconds  # checking shares no prefix
+    def _estimate(self, cost: pb.DraftCost, batch: DraftBatch) -> PassEstimate:
+        step_costs, drafts = self._step_costs, cost.draft_tokens
+        unshared = step_costs.decode_key_seconds + drafts * step_costs.prefill_key_seconds
+        shared = unshared if drafts else step_costs.shared_key_seconds  # verifying shares no prefix
         seconds = float(np.interp(batch.rows, cost.rows, cost.seconds))
-        seconds += batch.own_keys * own + batch.shared_keys * shared
+        seconds += batch.unshared_keys * unshared + batch.shared_keys * shared
         seconds += batch.has_features * cost.feature_seconds
         kind = (drafts, (batch.rows - 1).bit_length())
-        return Forecast(drafts, seconds * math.exp(self._corrections[kind]), seconds, kind)
+        return PassEstimate(drafts, seconds * math.exp(self._corrections[kind]), seconds, kind)

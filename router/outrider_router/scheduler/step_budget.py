@@ -1,4 +1,4 @@
-"""How much work goes into a step, by its predicted time."""
+"""The token budget of chunked prefill and the passes of multi-step decoding, by predicted time."""
 
 import math
 from bisect import bisect
@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.request import Request
-from outrider_router.scheduler.speculation_costs import DraftCosts, Forecast
+from outrider_router.scheduler.speculation_costs import DraftCosts, PassEstimate
 from outrider_router.scheduler.speculation_policy import DraftPolicy
 
 _PAUSE_SECONDS = 0.075  # that a prompt may put between two tokens of a running stream
 # On a slow device a prompt still gets this many times the time that the streams take.
 _PROMPT_SHARE = 2
-# Matrix products work in tiles of the smaller size, and fill a GPU evenly at the larger.
+# GEMMs work in tiles of the smaller size, and fill a GPU evenly at the larger.
 _TILE_TOKENS = 128
 _WAVE_TOKENS = 1024
 
 # One request's many choices, or its scoring, may make a step last `_PAUSE_SECONDS`. On a slow
 # device it gets the time of so many tokens, or of so many bare passes: less would waste it.
 _SLICE_TOKENS, _SLICE_PASSES = 96, 3
-_LEAST_PROMPT_SHARE = 1 / 3  # of that time, beside rows that take all of it
-_LEAST_SLICE_TOKENS = 32
+_MIN_PROMPT_SHARE = 1 / 3  # of that time, beside rows that take all of it
+_MIN_SLICE_TOKENS = 32
 # On a CPU a newcomer should not find two long steps in flight. Such work is long at this
 # share of that time. Any other is long only if a round trip after it costs under 1%.
 _LONG_SHARE, _LONG_SECONDS = 0.6, 0.25
@@ -39,18 +39,19 @@ class DecodeLoad(NamedTuple):
     """The rows that decode in a step, and the keys that they attend to in all."""
 
     rows: int = 0
-    own_keys: int = 0
+    unshared_keys: int = 0
     shared_keys: int = 0
 
     def seconds(self, costs: pb.StepCosts) -> float:
-        own = self.own_keys * costs.decode_key_seconds
-        products = max(costs.pass_seconds, self.rows * costs.prefill_token_seconds)
-        return products + own + self.shared_keys * costs.shared_key_seconds
+        unshared = self.unshared_keys * costs.decode_key_seconds
+        gemms = max(costs.pass_seconds, self.rows * costs.prefill_token_seconds)
+        return gemms + unshared + self.shared_keys * costs.shared_key_seconds
 
     def row_seconds(self, costs: pb.StepCosts) -> float:
-        """What grows with the rows, once they are many. The head runs on each, as in scoring."""
+        """What grows with the rows, once they are many. The LM head runs on each, as in scoring."""
         keys = (
-            self.own_keys * costs.decode_key_seconds + self.shared_keys * costs.shared_key_seconds
+            self.unshared_keys * costs.decode_key_seconds
+            + self.shared_keys * costs.shared_key_seconds
         )
         return self.rows * (costs.prefill_token_seconds + costs.score_token_seconds) + keys
 
@@ -60,15 +61,15 @@ class DecodeSteps(NamedTuple):
 
     passes: int = 1
     draft_tokens: int = 0
-    forecast: Forecast | None = None
+    estimate: PassEstimate | None = None
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return self.passes * (1 + self.draft_tokens)
 
 
 class StepBudget:
-    """Without `costs`, chunks have a fixed size and a step is one pass."""
+    """Sizes steps by their time. Without `costs`, chunks are fixed and a step is one pass."""
 
     def __init__(
         self,
@@ -90,21 +91,21 @@ class StepBudget:
     ) -> DecodeSteps:
         """For a step with no prompt. It takes one slot a row, or more within `room`.
 
-        No pass is planned that a length limit might leave nothing to do. Nor is a draft, unless
+        No pass is scheduled that a length limit might leave nothing to do. Nor is a draft, unless
         another row can use it.
         """
         records = [request.drafts for request in requests]
-        most = min(room, max([request.unplanned_tokens for request in requests])) - 1
-        draft = self.drafting.choose(records, decoding.own_keys, decoding.shared_keys, most)
+        most = min(room, max([request.remaining_tokens for request in requests])) - 1
+        draft = self.drafting.choose(records, decoding.unshared_keys, decoding.shared_keys, most)
         draft_tokens = draft.draft_tokens if draft else 0
         passes = self._passes(decoding, draft)
         if passes > 1:
-            left = min(request.unplanned_tokens for request in requests)
+            left = min(request.remaining_tokens for request in requests)
             passes = min(passes, -(-left // (1 + draft_tokens)))
         passes = min(passes, room // (1 + draft_tokens))
         return DecodeSteps(max(passes, 1), draft_tokens, draft)
 
-    def most_rows(self, decoding: DecodeLoad, *, is_one_request: bool) -> int | None:
+    def max_rows(self, decoding: DecodeLoad, *, is_one_request: bool) -> int | None:
         """How many of them a step has time for, if not all. Alone on a GPU, a request has all."""
         if (costs := self._costs) is None or (is_one_request and not costs.shares_cores):
             return None
@@ -114,7 +115,7 @@ class StepBudget:
     def budget(self, max_tokens: int, decoding: DecodeLoad) -> "ChunkBudget":
         return ChunkBudget(max_tokens, self._costs, decoding)
 
-    def _passes(self, decoding: DecodeLoad, draft: Forecast | None = None) -> int:
+    def _passes(self, decoding: DecodeLoad, draft: PassEstimate | None = None) -> int:
         if self._costs is None or not self._may_repeat:
             return 1
         pass_seconds = draft.pass_seconds if draft else decoding.seconds(self._costs)
@@ -159,7 +160,7 @@ class ChunkBudget:
             if is_scored or (gives_way and costs.shares_cores):
                 seconds_left, self._is_sliced = self._left_of_slice(costs), True
                 fitting = bisect(range(1, room + 1), seconds_left, key=chunk_seconds)
-                room = min(room, max(fitting, _LEAST_SLICE_TOKENS))
+                room = min(room, max(fitting, _MIN_SLICE_TOKENS))
             seconds = chunk_seconds(min(wanted, room))
             self._prefill_seconds += seconds
             seconds_left -= seconds
@@ -169,15 +170,15 @@ class ChunkBudget:
         self._tokens_left -= count
         return count
 
-    def take_encoding(self, work: int) -> int:
-        """As `take`, for an image's work, which fills no tile of the decoder's products."""
-        count = self.take(work, 0)
+    def take_encoding(self, cost: int) -> int:
+        """As `take`, for an image's encoding, which fills no tile of the decoder's GEMMs."""
+        count = self.take(cost, 0)
         self._tokens -= count
         return count
 
     def _left_of_slice(self, costs: pb.StepCosts) -> float:
         whole = _slice_seconds(costs)
-        seconds = max(whole - self._decoding.row_seconds(costs), _LEAST_PROMPT_SHARE * whole)
+        seconds = max(whole - self._decoding.row_seconds(costs), _MIN_PROMPT_SHARE * whole)
         return seconds - self._prefill_seconds
 
     def _room_in_time(self, costs: pb.StepCosts, chunk_seconds: Callable[[int], float]) -> int:

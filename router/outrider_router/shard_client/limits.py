@@ -7,11 +7,13 @@ from outrider_runtime.config import USUAL_REQUESTS, OutriderConfig
 from outrider_runtime.errors import StartupError
 
 _FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
-_MOST_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known
+_MAX_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits that requests are validated against, as `/info` reports them."""
+
     max_concurrent_requests: int
     max_input_tokens: int
     max_total_tokens: int
@@ -31,7 +33,7 @@ def warmup_request(
     kinds, sizes = [g.kind for g in info.cache_groups], {g.page_tokens for g in info.cache_groups}
     if len(sizes) != 1 or kinds[0] not in (_FULL, _PRIVATE) or not all(kinds):
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
-    rows = config.scheduler.max_batch_size or (_MOST_PRIVATE_ROWS if _PRIVATE in kinds else 2**31)
+    rows = config.scheduler.max_batch_size or (_MAX_PRIVATE_ROWS if _PRIVATE in kinds else 2**31)
     usual = (
         info.max_positions
         if info.is_context_extended
@@ -53,15 +55,18 @@ def warmup_request(
 
 
 def final_limits(
-    config: OutriderConfig, info: pb.InfoResponse, asked: pb.WarmupRequest, got: pb.WarmupResponse
+    config: OutriderConfig,
+    info: pb.InfoResponse,
+    request: pb.WarmupRequest,
+    response: pb.WarmupResponse,
 ) -> Limits:
-    capacity = got.page_counts[0] * info.cache_groups[0].page_tokens
+    capacity = response.page_counts[0] * info.cache_groups[0].page_tokens
     if config.scheduler.max_total_tokens and config.scheduler.max_total_tokens > capacity:
         raise StartupError(
             f"--max-total-tokens {config.scheduler.max_total_tokens} exceeds the {capacity} tokens "
             "that the KV cache holds"
         )
-    total = min(asked.max_total_tokens, capacity)
+    total = min(request.max_total_tokens, capacity)
     if config.scheduler.max_input_tokens and config.scheduler.max_input_tokens >= total:
         raise StartupError(
             f"--max-input-tokens {config.scheduler.max_input_tokens} must be below "
@@ -71,7 +76,7 @@ def final_limits(
         max_concurrent_requests=config.request_cap,
         max_input_tokens=config.scheduler.max_input_tokens or total - 1,
         max_total_tokens=total,
-        max_batch_prefill_tokens=got.max_prefill_tokens,
+        max_batch_prefill_tokens=response.max_prefill_tokens,
         max_batch_total_tokens=capacity,
         vocab_size=info.vocab_size,
         is_encoder_decoder=info.is_encoder_decoder,

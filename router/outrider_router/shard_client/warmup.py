@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.manager import KVCacheManager
-from outrider_router.scheduler.traits import ShardTraits
+from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
 from outrider_router.shard_client.limits import caches_prefixes
@@ -18,7 +18,7 @@ from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.tasks import all_of
 
-Ask = Callable[[pb.InfoResponse], pb.WarmupRequest]
+RequestFactory = Callable[[pb.InfoResponse], pb.WarmupRequest]
 
 _RETRY_SECONDS = 0.1
 _SECONDS_BETWEEN_NOTES = 30
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WarmupResult:
+    """What one replica's shards have loaded, and the sizes that their warm-up chose."""
+
     info: pb.InfoResponse
     request: pb.WarmupRequest
     response: pb.WarmupResponse
@@ -58,7 +60,7 @@ class WarmupResult:
 
 
 async def warm_up(
-    shards: ShardClient, ask: Ask, patience_seconds: float = math.inf
+    shards: ShardClient, make_request: RequestFactory, timeout_seconds: float = math.inf
 ) -> WarmupResult:
     """It waits for shards that are not there, or that die meanwhile."""
     absent_since = noted_at = time.monotonic()
@@ -66,42 +68,45 @@ async def warm_up(
         try:
             info = await shards.connect()
             absent_since = math.inf
-            request = ask(info)
+            request = make_request(info)
             return WarmupResult(info, request, await shards.warm_up(request))
         except ShardLostError as error:
             absent_since = min(absent_since, now := time.monotonic())
-            if now - absent_since > patience_seconds:
-                waited = f"after {patience_seconds} s (--connect-timeout)"
+            if now - absent_since > timeout_seconds:
+                waited = f"after {timeout_seconds} s (--connect-timeout)"
                 raise StartupError(f"{waited}, {error}") from error
-            if patience_seconds < math.inf and now - noted_at > _SECONDS_BETWEEN_NOTES:
+            if timeout_seconds < math.inf and now - noted_at > _SECONDS_BETWEEN_NOTES:
                 log.info("waiting: %s", error)
                 noted_at = now
             await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def warm_up_first(
-    replicas: Sequence[ShardClient], ask: Ask, config: OutriderConfig
+    replicas: Sequence[ShardClient], make_request: RequestFactory, config: OutriderConfig
 ) -> list[WarmupResult]:
     # On a Unix socket, to give up on them is a launcher's part.
-    patience = config.parallel.connect_timeout if config.parallel.shard_addresses else math.inf
-    warms = await all_of(warm_up(shards, ask, patience) for shards in replicas)
-    for shards, warm in zip(replicas, warms, strict=True):
-        if what := difference(warms[0].info, warm.info):
+    timeout = config.parallel.connect_timeout if config.parallel.shard_addresses else math.inf
+    results = await all_of(warm_up(shards, make_request, timeout) for shards in replicas)
+    for shards, result in zip(replicas, results, strict=True):
+        if what := difference(results[0].info, result.info):
             raise StartupError(f"{shards.label}rank 0 has another {what} than replica 0's")
-    return warms
+    return results
 
 
 async def warm_up_again(
-    replicas: Sequence[ShardClient], ask: Ask, config: OutriderConfig, model: pb.InfoResponse
+    replicas: Sequence[ShardClient],
+    make_request: RequestFactory,
+    config: OutriderConfig,
+    model: pb.InfoResponse,
 ) -> list[WarmupResult | None]:
     """For a restarted router. None stands for a replica that is down, or has another `model`."""
 
-    def ask_the_same(info: pb.InfoResponse) -> pb.WarmupRequest:
+    def check_and_make_request(info: pb.InfoResponse) -> pb.WarmupRequest:
         if what := difference(model, info):
             raise StartupError(f"the shards have come back with another {what}")
-        return ask(info)
+        return make_request(info)
 
-    tasks = [asyncio.create_task(warm_up(shards, ask_the_same)) for shards in replicas]
+    tasks = [asyncio.create_task(warm_up(shards, check_and_make_request)) for shards in replicas]
     try:
         for next_done in asyncio.as_completed(tasks, timeout=config.parallel.recovery_timeout):
             with suppress(StartupError):

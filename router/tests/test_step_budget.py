@@ -16,8 +16,8 @@ COSTS = pb.StepCosts(
 SMALL_MODEL = pb.StepCosts(pass_seconds=0.0016, decode_key_seconds=5e-8)
 
 
-def planner(costs, max_rows=64):
-    """Its steps are only planned, never run."""
+def new_driver(costs, max_rows=64):
+    """Its steps are only scheduled, never run."""
     return Driver(lambda _: None, 8192, max_rows=max_rows, max_prefill_tokens=8192, costs=costs)
 
 
@@ -37,7 +37,7 @@ def with_streams(driver, count):
 
 
 def test_beside_streams_a_long_prompts_chunks_shrink_as_its_context_grows():
-    driver = with_streams(planner(COSTS), 16)
+    driver = with_streams(new_driver(COSTS), 16)
     chunks = chunks_of(driver, 65_000)
     assert chunks[:-1] == sorted(chunks[:-1], reverse=True)
     assert all(len(step.decode.rows) == 16 for step in driver.steps[1:])
@@ -48,7 +48,7 @@ def test_beside_streams_a_long_prompts_chunks_shrink_as_its_context_grows():
 
 
 def test_streams_on_a_long_shared_prefix_do_not_pass_for_a_slow_device():
-    driver, (prefix,) = planner(COSTS, max_rows=129), random_prompts([16_000])
+    driver, (prefix,) = new_driver(COSTS, max_rows=129), random_prompts([16_000])
     for own in range(128):
         driver.add([*prefix, own], 1000)
     while len(driver.schedule().decode.rows) < 128:
@@ -57,7 +57,7 @@ def test_streams_on_a_long_shared_prefix_do_not_pass_for_a_slow_device():
 
 
 def test_short_prompts_share_one_steps_time():
-    driver = with_streams(planner(COSTS), 1)
+    driver = with_streams(new_driver(COSTS), 1)
     for prompt in random_prompts([500] * 20, seed=1):
         driver.add(prompt, 1)
     assert sum(driver.schedule().prefill.token_counts) == 3071
@@ -65,17 +65,17 @@ def test_short_prompts_share_one_steps_time():
 
 @pytest.mark.parametrize(("costs", "streams"), [(COSTS, 0), (None, 4)])
 def test_with_no_stream_or_no_costs_chunks_are_as_large_as_allowed(costs, streams):
-    assert chunks_of(with_streams(planner(costs), streams), 17_000) == [8192, 8192, 616]
+    assert chunks_of(with_streams(new_driver(costs), streams), 17_000) == [8192, 8192, 616]
 
 
 @pytest.mark.parametrize(("token_seconds", "chunk"), [(4e-4, 895), (10.0, 127)])
 def test_on_a_slow_device_a_prompt_still_gets_on(token_seconds, chunk):
     costs = pb.StepCosts(pass_seconds=0.2, prefill_token_seconds=token_seconds)
-    assert chunks_of(with_streams(planner(costs), 1), 2000)[0] == chunk
+    assert chunks_of(with_streams(new_driver(costs), 1), 2000)[0] == chunk
 
 
 @pytest.mark.parametrize(
-    ("costs", "repeats"),
+    ("costs", "extra_passes"),
     [
         (SMALL_MODEL, 2),
         (pb.StepCosts(pass_seconds=0.0032), 1),
@@ -85,30 +85,32 @@ def test_on_a_slow_device_a_prompt_still_gets_on(token_seconds, chunk):
         (pb.StepCosts(pass_seconds=0.08, shares_cores=True), 0),
     ],
 )
-def test_only_short_passes_are_repeated(costs, repeats):
-    assert with_streams(planner(costs), 1).schedule().decode.extra_passes == repeats
+def test_only_short_passes_are_repeated(costs, extra_passes):
+    assert with_streams(new_driver(costs), 1).schedule().decode.extra_passes == extra_passes
 
 
 def test_on_a_cpu_more_rows_get_fewer_passes():
     costs = pb.StepCosts(pass_seconds=0.008, prefill_token_seconds=4e-4, shares_cores=True)
-    drivers = [with_streams(planner(costs), streams) for streams in (16, 32, 64)]
+    drivers = [with_streams(new_driver(costs), streams) for streams in (16, 32, 64)]
     assert [driver.schedule().decode.extra_passes for driver in drivers] == [2, 1, 0]
 
 
-def test_repeats_stop_at_a_length_limit():
-    driver = planner(SMALL_MODEL)
+def test_extra_passes_stop_at_a_length_limit():
+    driver = new_driver(SMALL_MODEL)
     driver.add([5], 6)
     while driver.schedule():
         pass
     assert [step.decode.extra_passes for step in driver.steps] == [0, 2, 1]
 
 
-@pytest.mark.parametrize(("max_rows", "admitted", "repeats"), [(2, 1, 0), (1, 0, 2)])
-def test_a_newcomer_ends_the_repeats_if_there_is_a_row_for_it(max_rows, admitted, repeats):
-    driver = with_streams(planner(SMALL_MODEL, max_rows), 1)
+@pytest.mark.parametrize(("max_rows", "admitted", "extra_passes"), [(2, 1, 0), (1, 0, 2)])
+def test_a_newcomer_ends_the_extra_passes_if_there_is_a_row_for_it(
+    max_rows, admitted, extra_passes
+):
+    driver = with_streams(new_driver(SMALL_MODEL, max_rows), 1)
     driver.add([5], 6)
     step = driver.schedule()
-    assert (len(step.new_rows), step.decode.extra_passes) == (admitted, repeats)
+    assert (len(step.new_rows), step.decode.extra_passes) == (admitted, extra_passes)
 
 
 A, B, C = random_prompts([1600, 160, 320], seed=3)
@@ -125,7 +127,7 @@ A, B, C = random_prompts([1600, 160, 320], seed=3)
     ids=["side-by-side", "too-short", "the-trunk-saves-more", "the-branches-save-more"],
 )
 def test_rows_are_grouped_by_the_prefixes_that_save_most(starts, groups):
-    driver = planner(COSTS)
+    driver = new_driver(COSTS)
     for own, start in enumerate(starts):
         driver.add(start + [own] * 40, 9)
     driver.schedule()

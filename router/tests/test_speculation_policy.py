@@ -24,8 +24,8 @@ COSTS = [
 ]
 
 
-def policy_of(costs, terms=None):
-    return DraftPolicy(DraftCosts(costs, terms))
+def policy_of(costs, step_costs=None):
+    return DraftPolicy(DraftCosts(costs, step_costs))
 
 
 def run(policy, records, right_drafts, passes, keys=(0, 0), seconds=lambda count: 0):
@@ -89,17 +89,17 @@ def test_nothing_is_drafted_beyond_the_length_limit():
     assert [driver.generate([[0, 1]], count)[0].drafted for count in (2, 3)] == [0, 1]
 
 
-def test_what_makes_checking_dearer_makes_it_step_aside():
-    terms = pb.StepCosts(decode_key_seconds=1e-6, shared_key_seconds=1e-8)
-    assert run(policy_of(COSTS, terms), rows(4), 4, 1, keys=(100_000, 0)) != [0]
-    assert run(policy_of(COSTS, terms), rows(4), 4, 1, keys=(0, 100_000)) == [0]
+def test_what_makes_verifying_dearer_turns_drafting_off():
+    step_costs = pb.StepCosts(decode_key_seconds=1e-6, shared_key_seconds=1e-8)
+    assert run(policy_of(COSTS, step_costs), rows(4), 4, 1, keys=(100_000, 0)) != [0]
+    assert run(policy_of(COSTS, step_costs), rows(4), 4, 1, keys=(0, 100_000)) == [0]
 
     costs = [COSTS[0], pb.DraftCost(draft_tokens=4, rows=[4], seconds=[0.009], feature_seconds=1)]
     for sampling, count in [(pb.Sampling(temperature=1, seed=3), 4), (pb.Sampling(top_p=0.5), 0)]:
         assert run(policy_of(costs), [DraftRecord.of(sampling)], 4, 1) == [count]
 
 
-def test_steps_with_drafts_are_planned_without_results_and_make_way_for_a_prompt():
+def test_steps_with_drafts_are_scheduled_without_results_and_make_way_for_a_prompt():
     driver = Driver(FakeShard(64, 16).launch, 64, costs=FAST_DEVICE, **ALWAYS_DRAFTS)
     driver.add([0, 1], 200)
     decodes = [driver.schedule().decode for _ in range(4)][1:]
