@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import resource
-import socket as sockets
 import sys
 import tempfile
 from collections.abc import Callable, Coroutine, Iterator
@@ -19,14 +18,16 @@ import click
 import uvloop
 
 from outrider_router.cli.flags import OPTIONS
-from outrider_router.engine.ipc.remote_client import RemoteEngineClient
-from outrider_router.engine.replica_pool import ReplicaPool
-from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.engine.client import ModelLocation
 from outrider_router.server.api_worker_manager import ApiWorkerManager
-from outrider_router.server.builder import Builder, EngineInfo, ModelLocation
-from outrider_router.server.http_server import Running, announce, serve
+from outrider_router.server.frontend import (
+    Frontend,
+    start_engine_core,
+    start_frontend,
+    start_worker_frontend,
+)
+from outrider_router.server.http_server import announce, serve
 from outrider_router.server.listener import Listener
-from outrider_router.shard_client.client import ShardClient
 from outrider_router.shard_client.discovery import find_shards
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.span_exporter import SpanExporter
@@ -92,23 +93,20 @@ def main(
 
     async def find_model() -> ModelLocation:
         path, sha = await _from_the_launcher() if folder == "-" else (folder, model_sha)
-        return ModelLocation(Path(path), name, sha, config.model.trust_remote_code)
+        return ModelLocation(Path(path), name, sha)
 
-    async def start_alone() -> Running:
-        builder = await asyncio.to_thread(Builder, await find_model(), config)
-        replica_pool, engine_info = await builder.replica_pool(all_shards, memory_file)
-        frontend = builder.frontend(replica_pool, engine_info, RequestLimiter(config.request_cap))
-        return Running(frontend, replica_pool.run, on_ready)
+    async def start_alone() -> Frontend:
+        return await start_frontend(config, await find_model(), all_shards, memory_file, on_ready)
 
     async def lead_workers() -> None:
         count, logs_json = config.worker_count, config.observability.json_output
         workers = ApiWorkerManager(count, listener, hang_seconds=hang_timeout, logs_json=logs_json)
-        connect = partial(_connect, all_shards, memory_file, config)
+        connect = partial(start_engine_core, config, all_shards, memory_file)
         await workers.serve(find_model(), connect, on_ready)
 
     with closing(listener):
         if worker:
-            return uvloop.run(serve_http(partial(_start_worker, config, *worker)))
+            return uvloop.run(serve_http(partial(start_worker_frontend, config, *worker)))
         metrics.RESTARTS.labels("router").inc(restarts)
         log.info("listening on %s", listener.url)
         return uvloop.run(lead_workers() if config.worker_count else serve_http(start_alone))
@@ -127,26 +125,19 @@ def _startup_status(config: OutriderConfig) -> Iterator[StartupStatus]:
         yield StartupStatus()
 
 
-async def _connect(
-    all_shards: list[ShardClient], memory: Path | None, config: OutriderConfig, model: ModelLocation
-) -> tuple[ReplicaPool, EngineInfo]:
-    builder = await asyncio.to_thread(Builder, model, config)
-    return await builder.replica_pool(all_shards, memory)
-
-
 async def _serve_http(
     listener: Listener,
     model_id: str,
     config: OutriderConfig,
     status: StartupStatus,
-    start: Callable[[], Coroutine[Any, Any, Running]],
+    start: Callable[[], Coroutine[Any, Any, Frontend]],
 ) -> None:
     span_exporter = SpanExporter(config.observability)
     spans = SpanSettings(
         span_exporter.sampler, span_exporter.send, model_id, config.observability.trace_content
     )
 
-    async def starting() -> Running:
+    async def starting() -> Frontend:
         loading = asyncio.create_task(start())
         await asyncio.gather(loading, span_exporter.open())
         return loading.result()
@@ -155,16 +146,6 @@ async def _serve_http(
         await serve(listener, starting, config, spans, status)
     finally:
         await span_exporter.close()
-
-
-async def _start_worker(
-    config: OutriderConfig, index: int, link_fd: int, counts_fd: int
-) -> Running:
-    replica_pool = RemoteEngineClient(sockets.socket(fileno=link_fd))
-    builder = await asyncio.to_thread(Builder, await replica_pool.model, config)
-    request_limiter = RequestLimiter(config.request_cap, counts_fd, index)
-    frontend = builder.frontend(replica_pool, await replica_pool.engine_info, request_limiter)
-    return Running(frontend, replica_pool.until_lost, replica_pool.tell_of_readiness)
 
 
 async def _from_the_launcher() -> tuple[str, str | None]:

@@ -1,33 +1,38 @@
+"""Why a request fails. Each class is one kind of response, in every dialect."""
+
+SHUTTING_DOWN = "the server is shutting down"
+
+
 class RequestError(Exception):
     """Why one request gets no answer. Each dialect has its own status and body for it."""
 
 
 class InvalidRequestError(RequestError):
-    pass
+    """The request itself is at fault."""
 
 
 class ImageError(InvalidRequestError):
-    pass
+    """An image cannot be fetched or decoded."""
 
 
 class ToolError(InvalidRequestError):
-    pass
+    """The tools or the tool choice are not valid."""
 
 
 class BatchSizeError(InvalidRequestError):
-    pass
+    """The request has too many prompts."""
 
 
 class TemplateError(InvalidRequestError):
-    pass
+    """The chat template is missing, or rejects the messages."""
 
 
 class OverloadedError(RequestError):
-    pass
+    """The server is at a limit. A retry may succeed."""
 
 
 class GenerationError(RequestError):
-    pass
+    """The server has failed on a valid request."""
 
 
 class EngineError(GenerationError):
@@ -35,20 +40,20 @@ class EngineError(GenerationError):
 
 
 class UnavailableError(RequestError):
-    pass
+    """The model is loading, restarting or shutting down."""
 
 
 class ClientGoneError(RequestError):
-    pass
+    """The client has disconnected."""
 
 
 class NotFoundError(RequestError):
-    pass
+    """There is no such model, adapter or route."""
 
 
 class ForbiddenError(RequestError):
-    pass
+    """The server's settings do not allow it."""
 
 
 class UnauthorizedError(RequestError):
-    pass
+    """The API key is missing or wrong."""

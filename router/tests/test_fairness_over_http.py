@@ -48,6 +48,15 @@ def test_others_are_served_beside_a_request_with_more_outputs_than_the_cap(route
     wait_until(lambda: open_choices(router) == 0)
 
 
+def test_a_cancelled_request_is_logged_with_the_prompts_that_still_waited(router):
+    counted = router.metrics()["outrider_prompt_tokens_total"]
+    with open_request(router, "/v1/completions", prompt=[[50] * 8] * 127, max_tokens=3000):
+        wait_until(lambda: open_choices(router) == 127)
+    wait_until(lambda: "prompt_tokens=1016 " in router.process.log)
+    assert router.metrics()["outrider_prompt_tokens_total"] - counted < 1016
+    wait_until(lambda: open_choices(router) == 0)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_choice_gets_the_scores_of_a_prompt_that_is_scored_once(router, stream):
     prompts, before = [[20 + stream] * 40, [30 + stream] * 50], scored_tokens(router)

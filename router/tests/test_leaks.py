@@ -8,8 +8,9 @@ from servers import open_request, wait_until
 
 CENSUS = """
 import gc, signal, sys
-KINDS = ("Answer", "Generation", "Mailbox", "Query", "Request", "Seat", "Plan", "EventStream")
-KINDS += ("Image", "ImageSpan", "Illustrated", "PngImageFile")
+KINDS = ("RequestOutput", "CompletionOutput", "OutputQueue", "GenerateRequest", "EngineRequest")
+KINDS += ("Request", "RunningRequest", "SchedulerOutput", "EventStream")
+KINDS += ("Image", "ImageSpan", "MultimodalPrompt", "PngImageFile")
 def census(*_):
     ours = [o for o in gc.get_objects() if "outrider" in str(type(o).__module__)]
     pictures = [o for o in gc.get_objects() if isinstance(o, sys.modules["PIL.Image"].Image)]
@@ -56,7 +57,7 @@ def test_nothing_of_a_request_outlives_it(start_vision_router, tmp_path):
                 open_request(router, "/generate_stream", inputs="A"),
             ):
                 wait_until(lambda: send_all() == {429} if not router.shard.gate.is_set() else 0)
-                assert "Mailbox" in alive()
+                assert "OutputQueue" in alive()
             router.shard.before_step = lambda step: setattr(router.shard, "fail_next", True)
             router.shard.gate.set()
             wait_until(lambda: 424 in send_all())

@@ -2,22 +2,24 @@
 
 import asyncio
 import threading
-from types import SimpleNamespace
 
 import pytest
 
 import tiny_tokenizers
+from fake_shard import ScriptedShard
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.async_engine import AsyncEngine
-from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.engine.client import ModelLocation
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output import checker
 from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
-from outrider_router.shard_client.limits import Limits
+from outrider_router.shard_client.client import ShardClient
+from outrider_runtime.config import OutriderConfig
+from outrider_runtime.credentials import Credentials
 
 
-def test_the_loop_turns_while_a_prompt_is_tokenized():
+def test_the_loop_turns_while_a_prompt_is_tokenized(tmp_path):
     entered, loop_turned = threading.Event(), threading.Event()
 
     def encode(text, limit):
@@ -26,17 +28,24 @@ def test_the_loop_turns_while_a_prompt_is_tokenized():
         return [1] * 100
 
     async def main():
-        tokenizer = SimpleNamespace(ids_within=encode, eos_ids=(), leading_ids=[], trailing_ids=[])
-        generator = AsyncEngine(
-            None, tokenizer, None, RequestLimiter(4), Limits(4, 50, 51, 8, 64, 10), 1
-        )
-        task = asyncio.create_task(generator.complete(GenerateRequest(["pebble"], pb.Sampling())))
+        shards = ShardClient(lambda: [f"unix:{tmp_path}/socket"], Credentials())
+        config, model = OutriderConfig.of(max_input_tokens=50), ModelLocation(tmp_path, "fake")
+        engine = await AsyncEngine.from_config(config, model, [shards])
+        engine.tokenizer.ids_within = encode
+        request = GenerateRequest(["pebble"], pb.Sampling(), add_special_tokens=False)
+        task = asyncio.create_task(engine.complete(request))
         await asyncio.to_thread(entered.wait)
         loop_turned.set()
-        await task
+        with pytest.raises(InvalidRequestError, match="100 tokens, and the limit is 50"):
+            await task
+        await engine.shutdown()
 
-    with pytest.raises(InvalidRequestError, match="100 tokens, and the limit is 50"):
+    tiny_tokenizers.save(tiny_tokenizers.byte_level(), tmp_path)
+    shard = ScriptedShard(tmp_path / "socket")
+    try:
         asyncio.run(main())
+    finally:
+        shard.stop()
 
 
 def test_a_grammar_past_the_time_limit_is_refused_and_the_next_is_served(monkeypatch):

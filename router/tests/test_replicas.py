@@ -7,7 +7,7 @@ from fake_shard import POISON
 from histories import Rig, assert_right
 from multi_group_shard import MultiGroupShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.load_balancer import Balancer
+from outrider_router.engine.load_balancer import LoadBalancer
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 from outrider_router.scheduler.request import Request
@@ -24,7 +24,7 @@ class Forgetful(MultiGroupShard):
 
 
 def balanced(rigs):
-    balancer, by_scheduler = Balancer(), {rig.scheduler: rig for rig in rigs}
+    balancer, by_scheduler = LoadBalancer(), {rig.scheduler: rig for rig in rigs}
 
     def choose(prompt):
         request = Request(pack(prompt), len(prompt) + 1, pb.Sampling(), None)

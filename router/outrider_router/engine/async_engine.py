@@ -1,5 +1,6 @@
-"""Takes a request through validation to the back end, and sees that it ends."""
+"""The engine's interface: `GenerateRequest`s in, `RequestOutput`s out, with no HTTP."""
 
+import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -10,9 +11,11 @@ from contextlib import (
     nullcontext,
 )
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Self
 
-from outrider_router.engine.client import EngineClient
+from outrider_router.engine.builder import EngineBuilder
+from outrider_router.engine.client import EngineClient, EngineInfo, ModelLocation
 from outrider_router.engine.request_limiter import RequestLimiter
 from outrider_router.engine.request_output import (
     CompletionOutput,
@@ -21,20 +24,18 @@ from outrider_router.engine.request_output import (
     RequestOutput,
 )
 from outrider_router.engine.request_telemetry import observe_request
-from outrider_router.errors import InvalidRequestError, UnavailableError
+from outrider_router.errors import SHUTTING_DOWN, InvalidRequestError, UnavailableError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.thread_pool import TieredThreadPool
-from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.validation import EngineRequest, validate
 from outrider_router.outputs.detokenizer import Detokenizer
-from outrider_router.shard_client.limits import Limits
+from outrider_router.shard_client.client import ShardClient
+from outrider_router.telemetry import metrics
 from outrider_router.telemetry.request_context import current_request_context
 from outrider_router.telemetry.spans import Trace
-
-if TYPE_CHECKING:
-    from outrider_router.inputs.media.processor import MultimodalProcessor
+from outrider_runtime.config import OutriderConfig
 
 # What is repeated for each choice takes the router's memory.
 MAX_PROMPT_LOGPROBS = 1 << 23
@@ -42,29 +43,54 @@ MAX_SAMPLING_BYTES = 16 << 20
 
 
 class AsyncEngine:
+    """Tokenizes requests, runs them on the replicas, and detokenizes their outputs.
+
+    engine = await AsyncEngine.from_config(config, ModelLocation(folder, name), shards)
+    output = await engine.complete(GenerateRequest(["Hello"], pb.Sampling(), max_new_tokens=8))
+    await engine.shutdown()
+    """
+
     def __init__(
         self,
+        builder: EngineBuilder,
         client: EngineClient,
-        tokenizer: ModelTokenizer,
-        grammars: GrammarChecker,
+        engine_info: EngineInfo,
         request_limiter: RequestLimiter,
-        limits: Limits,
-        thread_count: int,
-        vision: "MultimodalProcessor | None" = None,
     ) -> None:
-        self.closed_because: str | None = None
+        """Starts the `client`, on the running event loop."""
+        config, (self.info, warmup, self.limits) = builder.config, engine_info
+        metrics.fit_buckets(self.limits)
+        self.client = client
+        self.tokenizer = builder.tokenizer
+        self._vision = builder.multimodal_processor(self.info)
+        reason = self.info.no_vision_reason if config.multimodal.max_images else "--max-images is 0"
+        self.chat_template = builder.chat_template(self._vision, reason)
+        vocabulary = warmup.grammar_vocabulary if warmup.HasField("grammar_vocabulary") else None
+        self.grammars = GrammarChecker(vocabulary, client.prepare_grammar)
         self.counted = request_limiter.counted
-        self.in_thread = TieredThreadPool(thread_count).run
-        self._client = client
-        self._tokenizer = tokenizer
-        self._grammars = grammars
-        self._limits = limits
-        self._vision = vision
+        self.in_thread = TieredThreadPool(config.request.validation_workers).run
+        self.closed_because: str | None = None
         self._output_queues: set[OutputQueue] = set()
+        self._draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.core_task = asyncio.create_task(self._run())  # ends if the model is lost for good
+
+    @classmethod
+    async def from_config(
+        cls,
+        config: OutriderConfig,
+        model: ModelLocation,
+        shards: Sequence[ShardClient],
+        *,
+        memory_file: Path | None = None,
+    ) -> Self:
+        """A running engine that schedules in this process. `shards` has a client per replica."""
+        builder = await asyncio.to_thread(EngineBuilder, config, model)
+        replica_pool, engine_info = await builder.connect(shards, memory_file)
+        return cls(builder, replica_pool, engine_info, RequestLimiter(config.request_cap))
 
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[RequestOutput]:
-        """Leaving the block, in whatever way, stops the work and frees the pages."""
+        """Tokens arrive in the output's queue. Leaving the block aborts what still runs."""
         received_at = time.perf_counter()
         context = current_request_context()
         async with AsyncExitStack() as stack:
@@ -77,17 +103,18 @@ class AsyncEngine:
             output_queue = OutputQueue()
             completions = list(self._completions(request, message, output_queue))
             output = RequestOutput(completions, output_queue, received_at)
-            message.adapter = self._client.adapters.name_for(request.model, request.adapter_id)
+            message.adapter = self.client.adapters.name_for(request.model, request.adapter_id)
             message.group = (os.getpid(), id(context))
             message.traceparent = stack.enter_context(
                 observe_request(context, request, output, message.adapter)
             )
-            stack.enter_context(self._client.running(message, completions, output_queue.abort))
+            stack.enter_context(self.client.running(message, completions, output_queue.abort))
             self._output_queues.add(output_queue)
             stack.callback(self._output_queues.remove, output_queue)
             yield output
 
     async def complete(self, request: GenerateRequest) -> RequestOutput:
+        """As `generate`, but it waits for the end."""
         async with self.generate(request) as output:
             while not output.finished:
                 await output.output_queue.take()
@@ -101,9 +128,26 @@ class AsyncEngine:
             return nullcontext(prompts)
         return self._vision.expand_images(prompts, self.in_thread)
 
-    def close(self, reason: str) -> None:
-        """Fail every open request, and those to come."""
-        self.closed_because = reason
+    def drain(self, seconds: float) -> None:
+        """Open requests get this long to finish. Shards that are lost now are not waited for."""
+        self._draining.set_result(None)
+        asyncio.get_running_loop().call_later(seconds, self._abort_all, SHUTTING_DOWN)
+
+    async def shutdown(self) -> None:
+        """Fails the open requests and any later ones, and stops the engine. The shards live on."""
+        self._abort_all(SHUTTING_DOWN)
+        self.core_task.cancel()
+        await asyncio.wait([self.core_task])
+        await self.grammars.close()
+
+    async def _run(self) -> None:
+        try:
+            await self.client.run(self._draining)
+        finally:
+            self._abort_all("the server has lost its model")
+
+    def _abort_all(self, reason: str) -> None:
+        self.closed_because = self.closed_because or reason
         for output_queue in self._output_queues:
             output_queue.abort(UnavailableError(reason))
 
@@ -113,11 +157,11 @@ class AsyncEngine:
         with trace.span("validate") as parent:
             prompts = await stack.enter_async_context(self.multimodal_prompts(request.prompts))
             with trace.span("tokenize", parent):
-                work = partial(validate, request, prompts, self._tokenizer, self._limits)
+                work = partial(validate, request, prompts, self.tokenizer, self.limits)
                 message = await self.in_thread(work, request.characters)
             if request.sampling.grammar:
                 with trace.span("compile_grammar", parent):
-                    await self._grammars.check(request.sampling.grammar)
+                    await self.grammars.check(request.sampling.grammar)
         return message
 
     def _completions(
@@ -134,7 +178,7 @@ class AsyncEngine:
         self, request: GenerateRequest, max_tokens: int, end_ids: frozenset[int]
     ) -> Detokenizer:
         return Detokenizer(
-            self._tokenizer.vocabulary,
+            self.tokenizer.vocabulary,
             min_tokens=request.sampling.min_tokens,
             max_tokens=max_tokens,
             eos_ids=end_ids,
@@ -143,7 +187,7 @@ class AsyncEngine:
             call_splitter=request.new_call_splitter(),
             repetition=request.repetition,
             visible_ids=request.visible_ids,
-            starts_a_text=self._limits.is_encoder_decoder,
+            starts_a_text=self.limits.is_encoder_decoder,
         )
 
 

@@ -1,18 +1,40 @@
-"""What the HTTP and text work needs of the replicas, in their process or in another."""
+"""What `AsyncEngine` needs of the replicas, in their process or in another."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
+from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.lora_registry import AdapterNames
 from outrider_router.errors import RequestError
 from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import OutputSink
+from outrider_router.shard_client.limits import Limits
 
 Abort = Callable[[RequestError], None]
 
 
+class ModelLocation(NamedTuple):
+    """Where a model's tokenizer and configs are, and what it is served as."""
+
+    folder: Path
+    name: str
+    commit: str | None = None
+
+
+class EngineInfo(NamedTuple):
+    """What is known once the shards have warmed up."""
+
+    info: pb.InfoResponse
+    warmup: pb.WarmupRequest
+    limits: Limits
+
+
 class EngineClient(Protocol):
+    """The engine core: a `ReplicaPool` in this process, or a `RemoteEngineClient`."""
+
     @property
     def adapters(self) -> AdapterNames: ...
 
@@ -21,9 +43,12 @@ class EngineClient(Protocol):
         """Whether any replica is."""
 
     def running(
-        self, order: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
+        self, message: EngineRequest, sinks: Sequence[OutputSink], abort: Abort
     ) -> AbstractContextManager[object]:
         """Each choice goes to its sink. Leaving the block stops the work, and frees the pages."""
+
+    async def run(self, draining: asyncio.Future[Any], /) -> None:
+        """Until the model is lost for good. Once `draining` is done, no shard is waited for."""
 
     async def prepare_grammar(self, grammar: str) -> None: ...
 
@@ -31,4 +56,4 @@ class EngineClient(Protocol):
         """The path of each shard's trace."""
 
     async def exposition(self, is_ready: bool) -> bytes:
-        """The metrics."""
+        """The metrics of all the router's processes, in Prometheus's text format."""

@@ -18,8 +18,8 @@ _RETRY_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-class Decoder:
-    """It has threads of its own, so that no text waits for a photo."""
+class ImageDecoder:
+    """Decodes images in threads of its own, so that no text waits for a photo."""
 
     def __init__(self, prepare: Callable[[Image], pb.Image], thread_count: int) -> None:
         self._prepare = prepare
@@ -27,9 +27,9 @@ class Decoder:
 
     async def __call__(self, image: Image) -> pb.Image | str:
         """An error comes as text: its traceback would hold the pixels in a cycle."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._try, image)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._decode, image)
 
-    def _try(self, image: Image) -> pb.Image | str:
+    def _decode(self, image: Image) -> pb.Image | str:
         try:
             return self._prepare(image)
         except ImageError as error:
@@ -37,18 +37,20 @@ class Decoder:
 
 
 class ImageSender:
+    """Fills one replica's encoder cache, beside its step loop."""
+
     def __init__(
-        self, scheduler: Scheduler, decoder: Decoder, put: Callable[[pb.Image], Awaitable[int]]
+        self, scheduler: Scheduler, decoder: ImageDecoder, put: Callable[[pb.Image], Awaitable[int]]
     ) -> None:
         self._scheduler = scheduler
         self._put = put
         self._decoder = decoder
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def send_wanted(self, then: Callable[[], None]) -> None:
-        """`then` is called after each one's end."""
+    def send_pending(self, on_done: Callable[[], None]) -> None:
+        """`on_done` is called after each one's end."""
         for entry, image in self._scheduler.encoder_cache.take_unsent():
-            task = asyncio.create_task(self._send(entry, image, self._scheduler.epoch, then))
+            task = asyncio.create_task(self._send(entry, image, self._scheduler.epoch, on_done))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -58,7 +60,7 @@ class ImageSender:
             task.cancel()
 
     async def _send(
-        self, entry: EncoderCacheEntry, wanted: Image, epoch: int, then: Callable[[], None]
+        self, entry: EncoderCacheEntry, wanted: Image, epoch: int, on_done: Callable[[], None]
     ) -> None:
         try:
             image = await self._decoder(wanted)
@@ -66,17 +68,17 @@ class ImageSender:
                 self._scheduler.reject_image(entry, image)
             else:
                 image.name, image.epoch = entry.name, epoch
-                self._scheduler.encoder_cache.note_sent(entry, await self._put_until_lost(image))
+                self._scheduler.encoder_cache.note_sent(entry, await self._put_with_retries(image))
                 metrics.SENT_IMAGES.inc()
         except Exception as error:
             log.exception("an image could not be sent")
             reason = f"the server failed to prepare it ({type(error).__name__})"
             self._scheduler.reject_image(entry, reason, is_our_fault=True)
-        then()
+        on_done()
 
-    async def _put_until_lost(self, image: pb.Image) -> int:
+    async def _put_with_retries(self, image: pb.Image) -> int:
         while True:
             try:
                 return await self._put(image)
-            except ShardLostError:  # if they really are, the stream will tell
+            except ShardLostError:  # if they really are, the step stream reports it
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""The adapters by name. The shards hold their weights, and are told whenever the list changes."""
+"""The LoRA adapters by name. The shards hold their weights, and are told of every change."""
 
 import asyncio
 import logging
@@ -20,12 +20,14 @@ from outrider_runtime.errors import StartupError
 _SWEEP_SECONDS = 1
 
 _Abort = Callable[[RequestError], None]
-_Set = Callable[[Sequence[pb.Adapter]], Awaitable[Sequence[pb.Adapter]]]
+_SetAdapters = Callable[[Sequence[pb.Adapter]], Awaitable[Sequence[pb.Adapter]]]
 
 log = logging.getLogger(__name__)
 
 
 class AdapterNames(ABC):
+    """The adapters as any process sees them: their names, and loading and unloading."""
+
     def __init__(self, model_id: str, info: pb.InfoResponse) -> None:
         self._base_names = (model_id, "tgi", "dummy", "")
         self._has_slots = info.adapter_slots > 0
@@ -51,13 +53,13 @@ class AdapterNames(ABC):
 
 
 class LoRARegistry(AdapterNames):
-    """A request keeps the weights that it began with, whatever happens to their name."""
+    """The engine core's adapters. A running request keeps its weights, even once unloaded."""
 
     def __init__(
         self,
         model_id: str,
         info: pb.InfoResponse,
-        set_on_shards: _Set,
+        set_on_shards: _SetAdapters,
         is_in_flight: Callable[[str], bool],
     ) -> None:
         super().__init__(model_id, info)
@@ -65,9 +67,9 @@ class LoRARegistry(AdapterNames):
         self._set_on_shards = set_on_shards
         self._is_in_flight = is_in_flight
         self._named = {adapter.name: adapter for adapter in info.adapters if adapter.name}
-        self._retired: list[pb.Adapter] = []  # without names
+        self._retired: list[pb.Adapter] = []  # unloaded or replaced, but still in use
         self._users: dict[_Abort, str] = {}  # each one's digest
-        self._changing = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._sweeping: asyncio.Task[None] | None = None
         if taken := self._named.keys() & self._base_names:
             raise StartupError(f"--lora-adapters: the name {min(taken)!r} means the base model")
@@ -87,7 +89,7 @@ class LoRARegistry(AdapterNames):
 
     async def load(self, name: str, source: str, may_replace: bool) -> None:
         self._check_allowed()
-        async with self._changing:
+        async with self._lock:
             if name in self._base_names:
                 raise InvalidRequestError(f"the name {name!r} means the base model")
             if name in self._named and not may_replace:
@@ -99,7 +101,7 @@ class LoRARegistry(AdapterNames):
             if not new.HasField("error"):
                 self._retire(name)
                 self._named[name] = pb.Adapter(name=name, source=new.source, digest=new.digest)
-            await self._tell()
+            await self._sync_shards()
         if new.HasField("error"):
             raise InvalidRequestError(f"cannot load the adapter {name!r}: {new.error}")
         log.info("loaded the adapter %r from %r", name, new.source)
@@ -110,30 +112,32 @@ class LoRARegistry(AdapterNames):
             raise NotFoundError(f"there is no adapter {name!r}")
         self._retire(name)
         log.info("unloaded the adapter %r", name)
-        async with self._changing:
-            await self._tell()
+        async with self._lock:
+            await self._sync_shards()
 
-    async def restore(self, set_on_them: _Set) -> None:
+    async def restore(self, set_on_replica: _SetAdapters) -> None:
         """For shards that may have restarted, before any step. Raises `ShardLostError`."""
         if not self._has_slots:
             return
-        async with self._changing:
-            asked = self._held()
-            answers = zip(asked, await set_on_them(asked), strict=True)
+        async with self._lock:
+            held = self._held()
+            replies = zip(held, await set_on_replica(held), strict=True)
             results = [
-                (own.digest, got.error if got.HasField("error") else None) for own, got in answers
+                (sent.digest, got.error if got.HasField("error") else None) for sent, got in replies
             ]
             kept = {digest for digest, error in results if error is None}
             for digest, error in results:
                 if digest not in kept:
-                    self._lose(digest, f"the adapter was lost when the model restarted: {error}")
+                    self._drop_lost(
+                        digest, f"the adapter was lost when the model restarted: {error}"
+                    )
 
-    def _lose(self, digest: str, reason: str) -> None:
+    def _drop_lost(self, digest: str, reason: str) -> None:
         for name in [name for name, adapter in self._named.items() if adapter.digest == digest]:
             log.warning("%r: %s", name, reason)
             del self._named[name]
         self._retired = [adapter for adapter in self._retired if adapter.digest != digest]
-        for abort in [abort for abort, own in self._users.items() if own == digest]:
+        for abort in [abort for abort, used in self._users.items() if used == digest]:
             abort(UnavailableError(reason))
 
     def _check_allowed(self) -> None:
@@ -157,9 +161,9 @@ class LoRARegistry(AdapterNames):
         while self._retired:
             await asyncio.sleep(_SWEEP_SECONDS)
             if not all(map(self._is_needed, self._retired)):
-                async with self._changing:
-                    await self._tell()
+                async with self._lock:
+                    await self._sync_shards()
 
-    async def _tell(self) -> None:
+    async def _sync_shards(self) -> None:
         with suppress(ShardLostError):  # `restore` will
             await self._set_on_shards(self._held())

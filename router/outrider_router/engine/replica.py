@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.image_sender import Decoder, ImageSender
+from outrider_router.engine.image_sender import ImageDecoder, ImageSender
 from outrider_router.engine.step_loop import StepLoop
 from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import ShardClient, ShardLostError
@@ -14,34 +14,38 @@ from outrider_router.shard_client.warmup import WarmupResult, warm_up
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 
-_REFUSED_SECONDS = 2
+_RETRY_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
 
-class OtherModelError(StartupError):
-    pass
+class ModelMismatchError(StartupError):
+    """Restarted shards serve another model, or the same one with other settings."""
 
 
 class Replica:
+    """Runs the step loop on its shards, and reconnects to them after a restart."""
+
     def __init__(
         self,
         shards: ShardClient,
-        like: WarmupResult,
+        warmup: WarmupResult,
         config: OutriderConfig,
-        decoder: Decoder | None,
+        decoder: ImageDecoder | None,
         *,
         is_up: bool,
     ) -> None:
-        """If it is not up, `like` is another replica's."""
+        """If it is not up, `warmup` is another replica's."""
         self.shards = shards
         self.is_up = is_up
-        self._like = like
+        self._warmup = warmup
         self._config = config
-        info = like.info
-        self.scheduler = Scheduler(like.new_kv_cache_manager(config), like.traits, info.epoch + 1)
+        info = warmup.info
+        self.scheduler = Scheduler(
+            warmup.new_kv_cache_manager(config), warmup.traits, info.epoch + 1
+        )
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
-            self.scheduler.resume(like.new_kv_cache_manager(config), info.epoch + 1)
+            self.scheduler.resume(warmup.new_kv_cache_manager(config), info.epoch + 1)
         images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
         self.step_loop = StepLoop(self.scheduler, images)
 
@@ -54,24 +58,26 @@ class Replica:
         self.is_up = False
         self.scheduler.on_shards_lost("this request makes the model's process crash")
 
-    async def come_back(self, restore: Callable[[ShardClient], Awaitable[None]]) -> None:
-        """Raises `OtherModelError`. `restore` gives the shards what else they should hold."""
+    async def reconnect(self, restore: Callable[[ShardClient], Awaitable[None]]) -> None:
+        """Raises `ModelMismatchError`. `restore` gives the shards what else they should hold."""
         while True:
             try:
-                warm = await warm_up(self.shards, self._ask_the_same)
+                result = await warm_up(self.shards, self._same_warmup_request)
                 await restore(self.shards)
                 break
             except ShardLostError:
                 pass
+            except ModelMismatchError:
+                raise
             except StartupError as error:  # a dead process's memory may not have been freed yet
                 log.warning("%sthe shards cannot warm up: %s", self.shards.label, error.message)
-                await asyncio.sleep(_REFUSED_SECONDS)
-        self.scheduler.resume(warm.new_kv_cache_manager(self._config), warm.info.epoch + 1)
+                await asyncio.sleep(_RETRY_SECONDS)
+        self.scheduler.resume(result.new_kv_cache_manager(self._config), result.info.epoch + 1)
         self.is_up = True
 
-    def _ask_the_same(self, info: pb.InfoResponse) -> pb.WarmupRequest:
-        if what := difference(self._like.info, info):
-            raise OtherModelError(
+    def _same_warmup_request(self, info: pb.InfoResponse) -> pb.WarmupRequest:
+        if what := difference(self._warmup.info, info):
+            raise ModelMismatchError(
                 f"{self.shards.label}the shards have come back with another {what}"
             )
-        return self._like.request
+        return self._warmup.request

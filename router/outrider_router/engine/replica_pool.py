@@ -1,4 +1,4 @@
-"""All the replicas: where a request runs, and where it goes on when that one is lost."""
+"""Data parallelism: routes requests to replicas, and fails them over when one is lost."""
 
 import asyncio
 import logging
@@ -9,9 +9,9 @@ from typing import Any
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.client import Abort
-from outrider_router.engine.load_balancer import Balancer
+from outrider_router.engine.load_balancer import LoadBalancer
 from outrider_router.engine.lora_registry import LoRARegistry
-from outrider_router.engine.replica import OtherModelError, Replica
+from outrider_router.engine.replica import ModelMismatchError, Replica
 from outrider_router.errors import RequestError, UnavailableError
 from outrider_router.inputs.validation import EngineRequest
 from outrider_router.kv_cache.radix_tree import pack
@@ -23,14 +23,14 @@ from outrider_router.telemetry import metrics
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.tasks import all_of, first_of
 
-_LOOK_SECONDS = 0.25
-_SHUNNED_SECONDS = 10
+_POLL_SECONDS = 0.25
+_MISMATCH_RETRY_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
 
 class ReplicaPool:
-    """A `Backend`. Requests may come at any time, and advance while `run` does."""
+    """The in-process `EngineClient`. Requests may come at any time, and advance during `run`."""
 
     def __init__(
         self,
@@ -43,8 +43,8 @@ class ReplicaPool:
         self.adapters = LoRARegistry(model_id, info, self._set_adapters, self._is_sending)
         self._replicas = replicas
         self._config = config
-        self._balancer = Balancer()
-        self._homes: dict[Request, Replica] = {}
+        self._balancer = LoadBalancer()
+        self._replica_of: dict[Request, Replica] = {}
         self._last_lost_at = time.monotonic()
 
     @property
@@ -61,25 +61,26 @@ class ReplicaPool:
     ) -> Iterator[list[Request]]:
         requests = list(_requests(message, iter(sinks)))
 
-        def end_at_once(error: RequestError) -> None:
+        def abort_now(error: RequestError) -> None:
             abort(error)
             for request in requests:
                 self.cancel(request)
 
-        with self.adapters.using(message.adapter, end_at_once) as digest:
+        with self.adapters.using(message.adapter, abort_now) as digest:
             try:
-                for before, request in zip([None, *requests], requests, strict=False):
+                for previous, request in zip([None, *requests], requests, strict=False):
                     request.adapter = digest
-                    is_twin = before is not None and before.tokens == request.tokens
-                    self._submit(request, self._homes[before] if before and is_twin else None)
+                    same_prompt = previous is not None and previous.tokens == request.tokens
+                    replica = self._replica_of[previous] if previous and same_prompt else None
+                    self._submit(request, replica)
                 yield requests
             finally:
                 for request in requests:
                     self.cancel(request)
 
     def cancel(self, request: Request) -> None:
-        if home := self._homes.pop(request, None):
-            home.step_loop.cancel(request)
+        if replica := self._replica_of.pop(request, None):
+            replica.step_loop.cancel(request)
 
     async def prepare_grammar(self, grammar: str) -> None:
         await all_of(replica.shards.prepare_grammar(grammar) for replica in self._up)
@@ -88,68 +89,68 @@ class ReplicaPool:
         if not self._up:
             raise UnavailableError("the model is restarting")
         paths = await all_of(replica.shards.profile(seconds) for replica in self._up)
-        return [path for own in paths for path in own]
+        return [path for per_replica in paths for path in per_replica]
 
-    async def exposition(self, is_ready: bool, others: Sequence[metrics.Families] = ()) -> bytes:
+    async def exposition(self, is_ready: bool, others: Sequence[metrics.Snapshot] = ()) -> bytes:
         states = [(replica.is_up, replica.scheduler.stats) for replica in self._replicas]
         return metrics.exposition(states, others, is_ready=is_ready)
 
     async def restore_adapters(self) -> None:
-        """The last router may have died amid a change."""
+        """The previous router may have died while it changed them."""
         for replica in self._up:
-            with suppress(ShardLostError):  # its stream will tell
-                await self._restore(replica.shards)
+            with suppress(ShardLostError):  # its step stream will report the loss
+                await self._restore_adapters_on(replica.shards)
 
-    async def run(self, stopping: asyncio.Future[Any]) -> None:
-        """Returns if all shards are gone once the server is `stopping`, since none will come."""
-        await all_of(self._keep(replica, stopping) for replica in self._replicas)
+    async def run(self, draining: asyncio.Future[Any]) -> None:
+        """Returns if all shards are lost while `draining`, since none will be restarted then."""
+        await all_of(self._run_replica(replica, draining) for replica in self._replicas)
 
-    async def _keep(self, replica: Replica, stopping: asyncio.Future[Any]) -> None:
-        while not stopping.done() or replica.is_up:
+    async def _run_replica(self, replica: Replica, draining: asyncio.Future[Any]) -> None:
+        while not draining.done() or replica.is_up:
             if replica.is_up:
                 await replica.run()
                 self._last_lost_at = time.monotonic()
             else:
-                await self._wait_for(replica, stopping)
-            self._move_the_stranded()
+                await self._recover(replica, draining)
+            self._fail_over_all()
             self.on_change()
-        self._move_from(replica, include_isolated=True)
+        self._fail_over(replica, include_isolated=True)
 
-    async def _wait_for(self, replica: Replica, stopping: asyncio.Future[Any]) -> None:
-        """While others serve, for any length of time."""
+    async def _recover(self, replica: Replica, draining: asyncio.Future[Any]) -> None:
+        """Waits for a lost replica: without a time limit, as long as another is up."""
         lost_at, limit = time.monotonic(), self._config.parallel.recovery_timeout
-        coming = asyncio.create_task(self._bring_back(replica))
+        reconnecting = asyncio.create_task(self._reconnect(replica))
         try:
-            while not (coming.done() or stopping.done()):
-                await first_of(coming, stopping, seconds=_LOOK_SECONDS)
+            while not (reconnecting.done() or draining.done()):
+                await first_of(reconnecting, draining, seconds=_POLL_SECONDS)
                 if not self._up and time.monotonic() - self._last_lost_at > limit:
                     raise recovery_timeout_error(self._config)
                 if not replica.is_up and time.monotonic() - lost_at > limit:
-                    self._move_from(replica, include_isolated=True)
-            if coming.done():
-                coming.result()
+                    self._fail_over(replica, include_isolated=True)
+            if reconnecting.done():
+                reconnecting.result()
                 metrics.RESTARTS.labels("shards").inc()
                 seconds = time.monotonic() - lost_at
                 log.info("%sthe shards are back after %.1f s", replica.shards.label, seconds)
         finally:
-            coming.cancel()
+            reconnecting.cancel()
 
-    async def _bring_back(self, replica: Replica) -> None:
+    async def _reconnect(self, replica: Replica) -> None:
         while True:
             try:
-                return await replica.come_back(self._restore)
-            except OtherModelError as error:
+                return await replica.reconnect(self._restore_adapters_on)
+            except ModelMismatchError as error:
                 if not self._up:
                     raise
                 log.error("%s, and get no requests", error.message)
-                await asyncio.sleep(_SHUNNED_SECONDS)
+                await asyncio.sleep(_MISMATCH_RETRY_SECONDS)
 
-    def _move_the_stranded(self) -> None:
+    def _fail_over_all(self) -> None:
         for replica in self._replicas:
             if not replica.is_up:
-                self._move_from(replica, include_isolated=False)
+                self._fail_over(replica, include_isolated=False)
 
-    def _move_from(self, replica: Replica, *, include_isolated: bool) -> None:
+    def _fail_over(self, replica: Replica, *, include_isolated: bool) -> None:
         for request in (
             replica.scheduler.take_for_failover(include_isolated=include_isolated)
             if self._up
@@ -158,21 +159,21 @@ class ReplicaPool:
             metrics.MOVED.inc()
             self._submit(request)
 
-    def _submit(self, request: Request, home: Replica | None = None) -> None:
-        if home is None:
-            offered = {replica.scheduler: replica for replica in self._up or self._replicas}
-            home = offered[self._balancer.choose(request, list(offered))]
-        self._homes[request] = home
-        home.step_loop.submit(request)
+    def _submit(self, request: Request, replica: Replica | None = None) -> None:
+        if replica is None:
+            candidates = {replica.scheduler: replica for replica in self._up or self._replicas}
+            replica = candidates[self._balancer.choose(request, list(candidates))]
+        self._replica_of[request] = replica
+        replica.step_loop.submit(request)
 
     def _is_sending(self, adapter: str) -> bool:
         return any(replica.step_loop.is_sending(adapter) for replica in self._replicas)
 
-    async def _restore(self, shards: ShardClient) -> None:
+    async def _restore_adapters_on(self, shards: ShardClient) -> None:
         await self.adapters.restore(shards.set_adapters)
 
     async def _set_adapters(self, wanted: Sequence[pb.Adapter]) -> list[pb.Adapter]:
-        """In turn, so that the first fixes what a new source means. The others catch up later."""
+        """One by one, so the first pins a new source's revision. Lost ones catch up later."""
         found, has_reached = list(wanted), False
         for replica in self._up:
             with suppress(ShardLostError):

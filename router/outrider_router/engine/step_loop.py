@@ -1,4 +1,4 @@
-"""Keeps the shards supplied with steps."""
+"""The engine's busy loop: schedules steps ahead of the shards, and applies their results."""
 
 import asyncio
 import logging
@@ -13,13 +13,13 @@ from outrider_router.shard_client.client import StepStream
 from outrider_router.telemetry import metrics
 
 _ROUND_TRIP_SECONDS = 0.002
-_MAX_DEPTH = 4
+_MAX_STEPS_IN_FLIGHT = 4
 
 log = logging.getLogger(__name__)
 
 
 class StepLoop:
-    """Requests may come at any time. They advance while `run` does."""
+    """Drives one replica's scheduler. Requests may come at any time, and advance during `run`."""
 
     def __init__(self, scheduler: Scheduler, images: ImageSender | None = None) -> None:
         self._scheduler = scheduler
@@ -30,59 +30,61 @@ class StepLoop:
 
     def is_sending(self, adapter: str) -> bool:
         """Whether a step in flight brings a row with the adapter of this digest."""
-        steps = (plan.step for plan in self._scheduler.in_flight)
+        steps = (scheduled.step for scheduled in self._scheduler.in_flight)
         return any(row.adapter == adapter for step in steps for row in step.new_rows)
 
     def submit(self, request: Request) -> None:
         self._scheduler.add_request(request)
-        asyncio.get_running_loop().call_soon(self._top_up)  # with those that came at the same time
+        asyncio.get_running_loop().call_soon(
+            self._send_steps
+        )  # with those that came at the same time
 
     def cancel(self, request: Request) -> None:
         self._scheduler.finish_request(request)
         if request.images:  # it may leave room for others', with no step in flight
-            asyncio.get_running_loop().call_soon(self._top_up)
+            asyncio.get_running_loop().call_soon(self._send_steps)
 
     async def run(self, stream: StepStream) -> None:
         """Raises `ShardLostError` at its end."""
         self._stream = stream
         try:
-            self._top_up()
-            await stream.run(self._settle)
+            self._send_steps()
+            await stream.run(self._on_result)
         finally:
             self._stream = None
             if self._images:
                 self._images.cancel()
-            for plan in self._scheduler.in_flight:
-                metrics.count_failed_step(plan.step)
+            for scheduled in self._scheduler.in_flight:
+                metrics.count_failed_step(scheduled.step)
 
-    def _top_up(self) -> None:
+    def _send_steps(self) -> None:
         # Enough to hide the round trip behind the device's work. More would delay new arrivals.
-        depth = min(1 + math.ceil(_ROUND_TRIP_SECONDS / self._step_seconds), _MAX_DEPTH)
+        depth = min(1 + math.ceil(_ROUND_TRIP_SECONDS / self._step_seconds), _MAX_STEPS_IN_FLIGHT)
         depth += self._scheduler.stage_count - 1
         while self._stream is not None and len(self._scheduler.in_flight) < depth:
             if self._scheduler.in_flight and self._scheduler.in_flight[-1].is_long:
                 break
-            begun_at = time.perf_counter()
-            if (plan := self._scheduler.schedule()) is None:
+            started_at = time.perf_counter()
+            if (scheduled := self._scheduler.schedule()) is None:
                 break
-            self._stream.send(plan.step)
-            metrics.count_planned_step(plan.step, time.perf_counter() - begun_at)
+            self._stream.send(scheduled.step)
+            metrics.count_scheduled_step(scheduled.step, time.perf_counter() - started_at)
         if self._images and self._stream is not None:
-            self._images.send_wanted(then=self._top_up)
+            self._images.send_pending(on_done=self._send_steps)
 
-    def _settle(self, result: pb.StepResult) -> None:
+    def _on_result(self, result: pb.StepResult) -> None:
         now = time.perf_counter()
         gap = min(now - self._last_result_at, 2 * _ROUND_TRIP_SECONDS)
         self._step_seconds += (gap - self._step_seconds) / 8
         self._last_result_at = now
 
-        plan = self._scheduler.in_flight[0]
-        if (result.epoch, result.id) != (plan.step.epoch, plan.step.id):
-            raise RuntimeError(f"got the result of step {result.id}, not of {plan.step.id}")
-        self._scheduler.update_from_output(plan, result)
+        scheduled = self._scheduler.in_flight[0]
+        if (result.epoch, result.id) != (scheduled.step.epoch, scheduled.step.id):
+            raise RuntimeError(f"got the result of step {result.id}, not of {scheduled.step.id}")
+        self._scheduler.update_from_output(scheduled, result)
         if result.HasField("error"):
             log.warning("step %d failed: %s", result.id, result.error)
-            metrics.count_failed_step(plan.step)
+            metrics.count_failed_step(scheduled.step)
         else:
-            metrics.count_settled_step(plan.step, result, time.perf_counter() - now)
-        self._top_up()
+            metrics.count_finished_step(scheduled.step, result, time.perf_counter() - now)
+        self._send_steps()

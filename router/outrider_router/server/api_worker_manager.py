@@ -8,12 +8,14 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from outrider_router.engine.client import EngineInfo, ModelLocation
+from outrider_router.engine.ipc import messages
 from outrider_router.engine.ipc.worker_connection import WorkerConnection
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import BYTES_PER_PROCESS
-from outrider_router.server.builder import EngineInfo, ModelLocation
 from outrider_router.server.http_server import beat, until_signalled
 from outrider_router.server.listener import Listener
+from outrider_router.telemetry import metrics
 from outrider_runtime.child import Child, Launch
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import settle_memory
@@ -54,7 +56,7 @@ class ApiWorkerManager:
         on_ready: Callable[[], None],
     ) -> None:
         """As `lifetime.serve`."""
-        links = asyncio.gather(*(connection.link.run() for connection in self._connections))
+        links = asyncio.gather(*(connection.channel.run() for connection in self._connections))
         beating = asyncio.create_task(beat(self._heartbeat, self._is_ready))
         stopping = until_signalled()
         working = asyncio.create_task(self._work(find_model, connect, on_ready, stopping))
@@ -84,11 +86,11 @@ class ApiWorkerManager:
         try:
             model = await find_model
             for connection in self._connections:
-                connection.worker.take_model(model)
+                connection.channel.send(messages.ModelFound(model))
             replica_pool, engine_info = await connect(model)
             self._replica_pool.set_result(replica_pool)
             for connection in self._connections:
-                connection.worker.take_engine_info(engine_info)
+                connection.channel.send(messages.EngineStarted(engine_info))
             replica_pool.on_change = self._tell_of_state
             self._tell_of_state()
             settle_memory()
@@ -121,7 +123,7 @@ class ApiWorkerManager:
     async def _lose(self) -> None:
         if self._is_ready():
             for connection in self._connections:
-                connection.worker.lose()
+                connection.channel.send(messages.EngineDead())
         else:
             for child in self._children:
                 child.process.terminate()
@@ -130,11 +132,13 @@ class ApiWorkerManager:
     def _tell_of_state(self) -> None:
         replica_pool = self._replica_pool.result()
         for connection in self._connections:
-            connection.worker.take_state(replica_pool.is_ready, replica_pool.adapters.names)
+            connection.channel.send(
+                messages.EngineState(replica_pool.is_ready, replica_pool.adapters.names)
+            )
 
     async def _exposition(self, is_ready: bool) -> bytes:
         calls = (
-            connection.worker.collect()
+            connection.channel.call(messages.CollectMetrics(), metrics.Snapshot)
             for connection in self._connections
             if connection.ready.is_set()
         )

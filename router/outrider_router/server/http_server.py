@@ -6,14 +6,14 @@ import logging
 import shlex
 import signal
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
 from outrider_router.api.app import SECONDS_TO_SEND_ERRORS, create_http_server
-from outrider_router.api.library_overrides import HttpServer
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
-from outrider_router.server.builder import Frontend
+from outrider_router.errors import SHUTTING_DOWN
+from outrider_router.server.frontend import Frontend
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
@@ -24,22 +24,12 @@ from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.status import StartupStatus
 from outrider_runtime.tasks import first_of
 
-_SHUTTING_DOWN = "the server is shutting down"
-
 log = logging.getLogger(__name__)
-
-
-class Running(NamedTuple):
-    """A router whose model has loaded."""
-
-    frontend: Frontend
-    step: Callable[[asyncio.Future[Any]], Coroutine[Any, Any, None]]  # while it has shards
-    on_ready: Callable[[], None]
 
 
 async def serve(
     listener: Listener,
-    start: Callable[[], Coroutine[Any, Any, Running]],
+    start: Callable[[], Coroutine[Any, Any, Frontend]],
     config: OutriderConfig,
     spans: SpanSettings,
     status: StartupStatus,
@@ -56,40 +46,32 @@ async def serve(
         await first_of(starting, stopping)
         if stopping.done():
             return
-        running = starting.result()
+        app, engine, on_ready = starting.result()
         settle_memory()
-        stepping = asyncio.create_task(running.step(stopping))
-        await asyncio.sleep(0)  # it is ready once that has begun
-        readiness.open(running.frontend.app)
+        readiness.open(app)
         heartbeat.send(Beat.PROGRESS)
-        running.on_ready()
+        on_ready()
         try:
-            await first_of(stepping, stopping)
-            if not stepping.done():
-                _drain(http, running.frontend, config)
-                await first_of(stepping, serving)
-            if stepping.done():
-                running.frontend.engine.close("the server has lost its model")
-                stepping.result()
+            await first_of(engine.core_task, stopping)
+            if not engine.core_task.done():
+                seconds = config.server.graceful_termination_timeout
+                log.info("stopping: open requests have %d s to finish", seconds)
+                http.stopping.set()
+                engine.drain(seconds)
+                await first_of(engine.core_task, serving)
+            if engine.core_task.done():
+                engine.core_task.result()
         finally:
-            stepping.cancel()
-            await running.frontend.close()
+            await engine.shutdown()
     except StartupError:
         heartbeat.send(Beat.GIVING_UP)
         raise
     finally:
         starting.cancel()
-        readiness.close(_SHUTTING_DOWN)
+        readiness.close(SHUTTING_DOWN)
         http.stopping.set()
         await asyncio.wait([serving], timeout=SECONDS_TO_SEND_ERRORS)
         beating.cancel()
-
-
-def _drain(http: HttpServer, frontend: Frontend, config: OutriderConfig) -> None:
-    seconds = config.server.graceful_termination_timeout
-    log.info("stopping: open requests have %d s to finish", seconds)
-    http.stopping.set()
-    asyncio.get_running_loop().call_later(seconds, frontend.engine.close, _SHUTTING_DOWN)
 
 
 def until_signalled() -> asyncio.Future[Any]:

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector, Summary
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.scheduler import SchedulerStats
 from outrider_router.shard_client.limits import Limits
 from outrider_router.telemetry.histogram import Histogram, HistogramFamily
 
-Families = list[Metric]
+# For each metric, its samples: the name, the labels and the value.
+Snapshot = list[list[tuple[str, dict[str, str], float]]]
 
 _NOT_SUMMED = ("process_start_time_seconds", "process_max_fds")
 MEDIA_TYPE = "text/plain; version=0.0.4"
@@ -24,29 +26,29 @@ _REGISTRY = CollectorRegistry()
 ProcessCollector(registry=_REGISTRY)
 
 
-def _counter(name: str, meaning: str, **label: Sequence[str]) -> Counter:
+def _counter(name: str, help_text: str, **label: Sequence[str]) -> Counter:
     """The values of its label that are given show from the start, at 0."""
-    counter = Counter(name, meaning, list(label), registry=_REGISTRY)
+    counter = Counter(name, help_text, list(label), registry=_REGISTRY)
     for values in label.values():
         for value in values:
             counter.labels(value)
     return counter
 
 
-def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
-    return Gauge(name, meaning, labels, registry=_REGISTRY)
+def _gauge(name: str, help_text: str, *labels: str) -> Gauge:
+    return Gauge(name, help_text, labels, registry=_REGISTRY)
 
 
-def _histogram(name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
+def _histogram(name: str, help_text: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
     histogram = Histogram(bounds)
-    _REGISTRY.register(HistogramFamily(name, meaning, [], {(): histogram}))
+    _REGISTRY.register(HistogramFamily(name, help_text, [], {(): histogram}))
     return histogram
 
 
-def _by_method(name: str, meaning: str) -> dict[str, Histogram]:
+def _by_method(name: str, help_text: str) -> dict[str, Histogram]:
     members = {method: Histogram(_SECONDS) for method in _METHODS}
     labelled: dict[tuple[str, ...], Histogram] = {(m,): h for m, h in members.items()}
-    _REGISTRY.register(HistogramFamily(name, meaning, ["method"], labelled))
+    _REGISTRY.register(HistogramFamily(name, help_text, ["method"], labelled))
     return members
 
 
@@ -57,7 +59,7 @@ FAILURES = _counter(
     "Those that were not",
     err=["validation", "overloaded", "template", "incomplete", "generation", "dropped"],
 )
-DURATIONS = (  # in the order of `Times`
+DURATIONS = (  # in the order of `RequestTimes`
     _histogram("tgi_request_duration", "From the validation to the answer"),
     _histogram("tgi_request_validation_duration", "Tokenizing and checking"),
     _histogram("tgi_request_queue_duration", "Waiting for the first step"),
@@ -72,7 +74,7 @@ _SKIPPED = Summary(
 )
 
 _STEPS = _counter("tgi_batch_inference_count", "Steps sent to the shards", method=_METHODS)
-_SETTLED = _counter("tgi_batch_inference_success", "Steps that ran", method=_METHODS)
+_SUCCEEDED = _counter("tgi_batch_inference_success", "Steps that ran", method=_METHODS)
 _FAILED = _counter("tgi_batch_inference_failure", "Steps failed or lost", method=_METHODS)
 _JOINS = _counter(
     "tgi_batch_concat",
@@ -81,10 +83,10 @@ _JOINS = _counter(
 )
 _STEP_TIME = _by_method("tgi_batch_inference_duration", "A step's forward and decode durations")
 _FORWARD_TIME = _by_method("tgi_batch_forward_duration", "A step's time in the shard")
-_SETTLE_TIME = _by_method("tgi_batch_decode_duration", "Turning a step's tokens into text")
+_UPDATE_TIME = _by_method("tgi_batch_decode_duration", "Turning a step's tokens into text")
 _FILTER_TIME = _by_method("tgi_batch_filter_duration", "Planning a step that requests have left")
 _JOIN_TIME = _by_method("tgi_batch_concat_duration", "Planning a step that requests join")
-_NEWCOMERS = _histogram("tgi_batch_next_size", "Requests admitted in a step", range(1, 1025))
+_ADMITTED = _histogram("tgi_batch_next_size", "Requests admitted in a step", range(1, 1025))
 _QUEUED = _gauge("tgi_queue_size", "Requests that wait")
 _RUNNING = _gauge("tgi_batch_current_size", "Requests that run")
 _RUNNING_TOKENS = _gauge("tgi_batch_current_max_tokens", "The tokens that they may come to have")
@@ -111,15 +113,15 @@ _READY = _gauge("outrider_ready", "1 while /health answers 200")
 
 
 def fit_buckets(limits: Limits) -> None:
-    for histogram, most in (
+    for histogram, limit in (
         (INPUT_LENGTH, limits.max_input_tokens),
         (MAX_NEW_TOKENS, limits.max_total_tokens),
         (GENERATED, limits.max_total_tokens),
     ):
-        histogram.reset([most / 100 * step for step in range(1, 101)])
+        histogram.reset([limit / 100 * step for step in range(1, 101)])
 
 
-def count_planned_step(step: pb.Step, seconds: float) -> None:
+def count_scheduled_step(step: pb.Step, seconds: float) -> None:
     method = _method(step)
     _STEPS.labels(method).inc()
     for transfer in step.transfers:
@@ -127,18 +129,18 @@ def count_planned_step(step: pb.Step, seconds: float) -> None:
     if step.released_rows:
         _FILTER_TIME[method].observe(seconds)
     if step.new_rows:
-        _NEWCOMERS.observe(len(step.new_rows))
+        _ADMITTED.observe(len(step.new_rows))
         if step.decode.rows:
             _JOINS.labels("chunking").inc()
             _JOIN_TIME[method].observe(seconds)
 
 
-def count_settled_step(step: pb.Step, result: pb.StepResult, own_seconds: float) -> None:
+def count_finished_step(step: pb.Step, result: pb.StepResult, router_seconds: float) -> None:
     method, shard_seconds = _method(step), result.seconds
-    _SETTLED.labels(method).inc()
-    _STEP_TIME[method].observe(shard_seconds + own_seconds)
+    _SUCCEEDED.labels(method).inc()
+    _STEP_TIME[method].observe(shard_seconds + router_seconds)
     _FORWARD_TIME[method].observe(shard_seconds)
-    _SETTLE_TIME[method].observe(own_seconds)
+    _UPDATE_TIME[method].observe(router_seconds)
     if accepted := list(result.accepted_drafts):
         _DRAFTS.inc(len(accepted) * step.decode.draft_tokens)
         _ACCEPTED_DRAFTS.inc(sum(accepted))
@@ -150,13 +152,14 @@ def count_failed_step(step: pb.Step) -> None:
     _FAILED.labels(_method(step)).inc()
 
 
-def collect() -> Families:
-    return list(_REGISTRY.collect())
+def snapshot() -> Snapshot:
+    """This process's values, for another's `exposition`."""
+    return [[sample[:3] for sample in metric.samples] for metric in _REGISTRY.collect()]
 
 
 def exposition(
     replicas: Sequence[tuple[bool, SchedulerStats]],
-    others: Sequence[Families] = (),
+    others: Sequence[Snapshot] = (),
     *,
     is_ready: bool,
 ) -> bytes:
@@ -164,10 +167,10 @@ def exposition(
 
     Gauges are read now, so none can be left behind by a request that ends oddly.
     """
-    for number, (is_up, own) in enumerate(replicas):
+    for number, (is_up, stats) in enumerate(replicas):
         _REPLICA_READY.labels(number).set(is_up)
-        _REPLICA_REQUESTS.labels(number).set(own.waiting + own.running)
-    load = SchedulerStats(*map(sum, zip(*(own for _, own in replicas), strict=True)))
+        _REPLICA_REQUESTS.labels(number).set(stats.waiting + stats.running)
+    load = SchedulerStats(*map(sum, zip(*(stats for _, stats in replicas), strict=True)))
     _QUEUED.set(load.waiting)
     _RUNNING.set(load.running)
     _RUNNING_TOKENS.set(load.running_max_tokens)
@@ -178,23 +181,23 @@ def exposition(
     _PREEMPTIONS.reset()
     _PREEMPTIONS.inc(load.preemptions)
     _READY.set(is_ready)
-    text = prometheus_client.generate_latest(_Sum([collect(), *others]))
+    text = prometheus_client.generate_latest(_Sum(others))
     return re.sub(rb"\b(tgi_\w+)_total\b", rb"\1", text)  # TGI's counters have no such suffix
 
 
 class _Sum(Collector):
-    def __init__(self, processes: Sequence[Families]) -> None:
-        self._processes = processes
+    def __init__(self, others: Sequence[Snapshot]) -> None:
+        self._others = others
 
     def collect(self) -> Iterator[Metric]:
-        for first, *others in zip(*self._processes, strict=True):
-            samples = {(sample.name, *sample.labels.values()): sample for sample in first.samples}
-            for theirs in () if first.name in _NOT_SUMMED else others:
-                for sample in theirs.samples:
-                    ours = samples.get(key := (sample.name, *sample.labels.values()))
-                    samples[key] = sample._replace(value=sample.value + (ours.value if ours else 0))
-            first.samples = list(samples.values())
-            yield first
+        for index, metric in enumerate(_REGISTRY.collect()):
+            samples = {(sample.name, *sample.labels.values()): sample for sample in metric.samples}
+            for other in () if metric.name in _NOT_SUMMED else self._others:
+                for name, labels, value in other[index]:
+                    known = samples.get(key := (name, *labels.values()))
+                    samples[key] = Sample(name, labels, value + (known.value if known else 0))
+            metric.samples = list(samples.values())
+            yield metric
 
 
 def _method(step: pb.Step) -> str:

@@ -1,4 +1,4 @@
-"""The router's end of its exporter."""
+"""Passes finished spans to the process that exports them, and keeps that process alive."""
 
 import asyncio
 import logging

@@ -1,1 +1,1 @@
-"""HTTP and text work in several processes, around the one that schedules."""
+"""Between the API workers, which do HTTP and text, and the engine core, which schedules."""

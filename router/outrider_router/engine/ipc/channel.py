@@ -1,110 +1,127 @@
-"""Calls between two of the router's processes, over a pair of sockets that only they hold."""
+"""MessagePack messages between two of the router's processes, over a private socket pair."""
 
 import asyncio
-import inspect
 import logging
-import pickle
+import os
 import socket
-from functools import partial
+from collections.abc import Awaitable, Callable
 from itertools import count
-from types import SimpleNamespace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from outrider_router.errors import RequestError, UnavailableError
+import msgspec
 
-_Message = tuple[str, tuple[Any, ...]]
+from outrider_router.engine.ipc.messages import Call, Failure, Message, Reply
+from outrider_router.errors import SHUTTING_DOWN, RequestError, UnavailableError
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger(__name__)
 
 
+def _to_bytes(value: Any) -> Any:
+    """For the two kinds of value that msgspec does not know: paths and protobuf messages."""
+    return os.fsencode(value) if isinstance(value, Path) else value.SerializeToString()
+
+
+def _from_bytes(kind: Any, content: bytes) -> Any:
+    return Path(os.fsdecode(content)) if kind is Path else kind.FromString(content)
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_to_bytes).encode
+
+
 class Channel:
-    """It calls the methods of the other side's handler, in order.
+    """One end of the pair. Messages arrive in order.
 
     All that is sent in one turn of the event loop leaves in one write, as a step's tokens do.
     """
 
-    def __init__(self, end: socket.socket, handler: object) -> None:
+    def __init__(
+        self,
+        end: socket.socket,
+        incoming: Any,
+        on_message: Callable[[Any], None],
+        on_call: Callable[[Any], Awaitable[object]],
+    ) -> None:
+        """`incoming` is the union of the message types that the other end sends."""
         self._end = end
-        self._handler = handler
+        self._decode = msgspec.msgpack.Decoder(list[incoming | Reply], dec_hook=_from_bytes).decode
+        self._on_message = on_message
+        self._on_call = on_call
         self._loop = asyncio.get_running_loop()
         self._writer: asyncio.StreamWriter | None = None
-        self._unsent: list[_Message] = []
-        self._numbers = count()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._unsent: list[msgspec.Raw] = []
+        self._call_ids = count()
+        self._replies: dict[int, asyncio.Future[Reply | None]] = {}
+        self._replying: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
-    def stand_in(self, protocol: type) -> Any:
-        """For the other side's handler. Only its coroutines answer."""
-        methods = {
-            name: partial(self._call if inspect.iscoroutinefunction(own) else self._send, name)
-            for name, own in inspect.getmembers(protocol, inspect.isfunction)
-            if not name.startswith("_")
-        }
-        return SimpleNamespace(**methods)
-
     async def run(self) -> None:
-        """Until the other side has gone."""
+        """Until the other end has gone."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._end)
         self._flush()
         try:
             while True:
                 size = int.from_bytes(await reader.readexactly(8))
-                self._take(pickle.loads(await reader.readexactly(size)))
+                self._dispatch(self._decode(await reader.readexactly(size)))
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         finally:
             self._is_closed = True
             self._writer.close()
-            for number in self._answers:
-                self._settle(number, None, _gone())
+            for call_id in self._replies:
+                self._resolve(call_id, None)
 
-    def _send(self, method: str, *arguments: object) -> None:
+    def send(self, message: Message) -> None:
+        """It is encoded now, so that one that cannot be fails its sender, not the whole write."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
-        self._unsent.append((method, arguments))
+        self._unsent.append(msgspec.Raw(_encode(message)))
 
-    async def _call(self, method: str, *arguments: object) -> Any:
-        """Its `RequestError` is raised here."""
-        if self._is_closed:
-            raise _gone()
-        answer = self._answers[number := next(self._numbers)] = self._loop.create_future()
-        self._send("?", number, method, arguments)
+    async def call(self, call: Call, result_type: type[_Result]) -> _Result:
+        """Raises the other end's `RequestError`."""
+        call.call_id = next(self._call_ids)
+        self.send(call)
+        future = self._replies[call.call_id] = self._loop.create_future()
         try:
-            return await answer
+            reply = None if self._is_closed else await future
         finally:
-            del self._answers[number]
+            del self._replies[call.call_id]
+        if reply is None:
+            raise UnavailableError(SHUTTING_DOWN)
+        if reply.failure is not None:
+            raise reply.failure.to_error()
+        return msgspec.msgpack.decode(reply.result, type=result_type)
 
     def _flush(self) -> None:
         if self._writer is not None:
             messages, self._unsent = self._unsent, []
             if messages and not self._writer.is_closing():
-                frame = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+                frame = _encode(messages)
                 self._writer.writelines([len(frame).to_bytes(8), frame])
 
-    def _take(self, messages: list[_Message]) -> None:
-        for method, arguments in messages:
-            if method == "?":
-                self._answering.add(task := asyncio.create_task(self._answer(*arguments)))
-                task.add_done_callback(self._answering.discard)
-            elif method == "!":
-                self._settle(*arguments)
+    def _dispatch(self, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, Call):
+                self._replying.add(task := asyncio.create_task(self._reply(message)))
+                task.add_done_callback(self._replying.discard)
+            elif isinstance(message, Reply):
+                self._resolve(message.call_id, message)
             else:
-                getattr(self._handler, method)(*arguments)
+                self._on_message(message)
 
-    async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+    async def _reply(self, call: Call) -> None:
+        result, failure = _encode(None), None
         try:
-            self._send("!", number, await getattr(self._handler, method)(*arguments), None)
+            result = _encode(await self._on_call(call))
         except RequestError as error:
-            self._send("!", number, None, error)
+            failure = Failure.of(error)
         except Exception as error:
-            log.exception("%s failed", method)
-            self._send("!", number, None, UnavailableError(type(error).__name__))
+            log.exception("%s failed", type(call).__name__)
+            failure = Failure.of(UnavailableError(type(error).__name__))
+        self.send(Reply(call.call_id, msgspec.Raw(result), failure))
 
-    def _settle(self, number: int, result: object, error: RequestError | None) -> None:
-        if (answer := self._answers.get(number)) is not None and not answer.done():
-            answer.set_result(result) if error is None else answer.set_exception(error)
-
-
-def _gone() -> RequestError:
-    return UnavailableError("the server is shutting down")
+    def _resolve(self, call_id: int, reply: Reply | None) -> None:
+        if (future := self._replies.get(call_id)) is not None and not future.done():
+            future.set_result(reply)

@@ -1,51 +1,147 @@
-"""What the two ends of a link may ask of each other.
+"""The messages between an API worker and the engine core. Each is tagged with its class's name.
 
-Each choice has a number on the link, and an order has its first choice's.
+A worker numbers its choices consecutively, and a request has its first choice's number.
 """
 
-from typing import Protocol
+from typing import Self
 
-from outrider_router.errors import RequestError
+import msgspec
+
+from outrider_router import errors
+from outrider_router.engine.client import EngineInfo, ModelLocation
 from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import EngineCoreOutput
-from outrider_router.server.builder import EngineInfo, ModelLocation
-from outrider_router.telemetry.metrics import Families
 
 
-class EngineCore(Protocol):
-    """The scheduling process. A worker calls it only after it has taken the facts."""
-
-    def note_ready(self) -> None: ...
-
-    def start(self, first: int, order: EngineRequest, /) -> None: ...
-
-    def cancel(self, number: int, /) -> None: ...
-
-    def end(self, first: int, /) -> None: ...
-
-    async def prepare_grammar(self, grammar: str, /) -> None: ...
-
-    async def profile(self, seconds: float, /) -> list[str]: ...
-
-    async def exposition(self, is_ready: bool, /) -> bytes: ...
-
-    async def load_adapter(self, name: str, source: str, may_replace: bool, /) -> None: ...
-
-    async def unload_adapter(self, name: str, /) -> None: ...
+class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+    """The base of all messages."""
 
 
-class Worker(Protocol):
-    def take_model(self, model: ModelLocation, /) -> None: ...
+class Call(Message, kw_only=True):
+    """A message that gets a `Reply`. The channel sets its id."""
 
-    def take_engine_info(self, engine_info: EngineInfo, /) -> None: ...
+    call_id: int = 0
 
-    def take_state(self, is_ready: bool, adapter_names: list[str], /) -> None: ...
 
-    def lose(self) -> None:
-        """No replica will come back."""
+class Failure(msgspec.Struct):
+    """A `RequestError`, as data."""
 
-    async def collect(self) -> Families: ...
+    kind: str
+    message: str
 
-    def abort(self, first: int, error: RequestError, /) -> None: ...
+    @classmethod
+    def of(cls, error: errors.RequestError) -> Self:
+        return cls(type(error).__name__, str(error))
 
-    def put(self, number: int, output: EngineCoreOutput, /) -> None: ...
+    def to_error(self) -> errors.RequestError:
+        kind: type[errors.RequestError] = getattr(errors, self.kind)
+        return kind(self.message)
+
+
+class Reply(Message):
+    """The end of a `Call`. Its caller knows the type of the result."""
+
+    call_id: int
+    result: msgspec.Raw
+    failure: Failure | None
+
+
+class WorkerReady(Message):
+    """The worker accepts requests."""
+
+
+class AddRequest(Message):
+    """Schedule its choices."""
+
+    request_id: int
+    request: EngineRequest
+
+
+class FinishChoice(Message):
+    """The worker has seen its end, such as a stop string."""
+
+    choice_id: int
+
+
+class FinishRequest(Message):
+    """Stop those of its choices that still run, and forget it."""
+
+    request_id: int
+
+
+class PrepareGrammar(Call):
+    """Have the shards compile it."""
+
+    grammar: str
+
+
+class Profile(Call):
+    """Replied to with the path of each shard's trace."""
+
+    seconds: float
+
+
+class RenderMetrics(Call):
+    """Replied to with the text of /metrics, summed over all processes."""
+
+    is_ready: bool
+
+
+class LoadAdapter(Call):
+    """Load a LoRA adapter on every replica."""
+
+    name: str
+    source: str
+    may_replace: bool
+
+
+class UnloadAdapter(Call):
+    """Unload a LoRA adapter."""
+
+    name: str
+
+
+class ModelFound(Message):
+    """The first message to a worker: it can load the tokenizer."""
+
+    model: ModelLocation
+
+
+class EngineStarted(Message):
+    """The shards have warmed up. A worker sends nothing before this."""
+
+    engine_info: EngineInfo
+
+
+class EngineState(Message):
+    """Sent at the start, and at each change."""
+
+    is_ready: bool
+    adapter_names: list[str]
+
+
+class EngineDead(Message):
+    """No replica will come back."""
+
+
+class ChoiceOutput(Message):
+    """The scheduler's record for one choice."""
+
+    choice_id: int
+    output: EngineCoreOutput
+
+
+class RequestAborted(Message):
+    """The engine core has ended all of a request's choices."""
+
+    request_id: int
+    failure: Failure
+
+
+class CollectMetrics(Call):
+    """Replied to with the worker's `metrics.Snapshot`."""
+
+
+CoreCall = PrepareGrammar | Profile | RenderMetrics | LoadAdapter | UnloadAdapter
+ToCore = WorkerReady | AddRequest | FinishChoice | FinishRequest
+ToWorker = ModelFound | EngineStarted | EngineState | EngineDead | ChoiceOutput | RequestAborted

@@ -1,13 +1,13 @@
-"""The scheduling process's side of one worker's link."""
+"""The engine core's end of its channel to one API worker."""
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from functools import partial
+from typing import NamedTuple
 
+from outrider_router.engine.ipc import messages
 from outrider_router.engine.ipc.channel import Channel
-from outrider_router.engine.ipc.messages import EngineCore, Worker
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.errors import RequestError
 from outrider_router.inputs.validation import EngineRequest
@@ -15,75 +15,78 @@ from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.request import Request
 
 
-class _RemoteSink:
-    def __init__(self, worker: Worker, number: int, end_ids: Set[int]) -> None:
-        self._worker = worker
-        self._number = number
-        self._end_ids = end_ids
+class _RemoteSink(NamedTuple):
+    channel: Channel
+    choice_id: int
+    end_ids: frozenset[int]
 
     def put(self, output: EngineCoreOutput) -> int | None:
-        """Only the worker sees a stop string, and then it cancels."""
-        self._worker.put(self._number, output)
-        if self._end_ids.isdisjoint(output.token_ids):
+        """EOS ends the request here. Only the worker sees a stop string, and then it says so."""
+        self.channel.send(messages.ChoiceOutput(self.choice_id, output))
+        if self.end_ids.isdisjoint(output.token_ids):
             return None
-        return 1 + [token_id in self._end_ids for token_id in output.token_ids].index(True)
+        return 1 + [token_id in self.end_ids for token_id in output.token_ids].index(True)
 
 
-class WorkerConnection(EngineCore):
+class WorkerConnection:
+    """Does on the replica pool what one worker's messages ask for."""
+
     def __init__(
         self,
         end: socket.socket,
         replica_pool: asyncio.Future[ReplicaPool],
-        exposition: Callable[[bool], Awaitable[bytes]],
+        render_metrics: Callable[[bool], Awaitable[bytes]],
     ) -> None:
-        self.link = Channel(end, self)
-        self.worker: Worker = self.link.stand_in(Worker)
+        incoming = messages.ToCore | messages.CoreCall
+        self.channel = Channel(end, incoming, self._on_message, self._on_call)
         self.ready = asyncio.Event()
-        self._coming_replica_pool = replica_pool
-        self._exposition = exposition
-        self._orders: dict[int, ExitStack] = {}
-        self._requests: dict[int, Request] = {}
+        self._replica_pool = replica_pool
+        self._render_metrics = render_metrics
+        self._requests: dict[int, ExitStack] = {}
+        self._choices: dict[int, Request] = {}
 
-    @property
-    def _replica_pool(self) -> ReplicaPool:
-        return self._coming_replica_pool.result()
+    def _on_message(self, message: messages.ToCore) -> None:
+        match message:
+            case messages.AddRequest(request_id, request):
+                self._add_request(request_id, request)
+            case messages.FinishChoice(choice_id):
+                self._replica_pool.result().cancel(self._choices[choice_id])
+            case messages.FinishRequest(request_id):
+                self._requests.pop(request_id).close()
+            case messages.WorkerReady():
+                self.ready.set()
 
-    def note_ready(self) -> None:
-        self.ready.set()
-
-    def start(self, first: int, order: EngineRequest) -> None:
-        count = sum(len(prompt.samplings) for prompt in order.prompts)
-        sinks = [_RemoteSink(self.worker, first + index, order.end_ids) for index in range(count)]
-        abort = partial(self.worker.abort, first)
-        held = self._orders[first] = ExitStack()
-        try:
-            requests = held.enter_context(self._replica_pool.running(order, sinks, abort))
-        except RequestError as error:  # its adapter has just been unloaded
-            return abort(error)
-        for number, request in enumerate(requests, first):
-            self._requests[number] = request
-            held.callback(self._requests.pop, number)
+    async def _on_call(self, call: messages.CoreCall) -> object:
+        replica_pool = self._replica_pool.result()
+        match call:
+            case messages.Profile():
+                return await replica_pool.profile(call.seconds)
+            case messages.RenderMetrics():
+                return await self._render_metrics(call.is_ready)
+            case messages.PrepareGrammar():
+                await replica_pool.prepare_grammar(call.grammar)
+            case messages.LoadAdapter():
+                await replica_pool.adapters.load(call.name, call.source, call.may_replace)
+                replica_pool.on_change()
+            case messages.UnloadAdapter():
+                await replica_pool.adapters.unload(call.name)
+                replica_pool.on_change()
         return None
 
-    def cancel(self, number: int) -> None:
-        self._replica_pool.cancel(self._requests[number])
+    def _add_request(self, request_id: int, request: EngineRequest) -> None:
+        def abort(error: RequestError) -> None:
+            self.channel.send(messages.RequestAborted(request_id, messages.Failure.of(error)))
 
-    def end(self, first: int) -> None:
-        self._orders.pop(first).close()
-
-    async def prepare_grammar(self, grammar: str) -> None:
-        await self._replica_pool.prepare_grammar(grammar)
-
-    async def profile(self, seconds: float) -> list[str]:
-        return await self._replica_pool.profile(seconds)
-
-    async def exposition(self, is_ready: bool) -> bytes:
-        return await self._exposition(is_ready)
-
-    async def load_adapter(self, name: str, source: str, may_replace: bool) -> None:
-        await self._replica_pool.adapters.load(name, source, may_replace)
-        self._replica_pool.on_change()
-
-    async def unload_adapter(self, name: str) -> None:
-        await self._replica_pool.adapters.unload(name)
-        self._replica_pool.on_change()
+        count = sum(len(prompt.samplings) for prompt in request.prompts)
+        sinks = [_RemoteSink(self.channel, request_id + i, request.end_ids) for i in range(count)]
+        stack = self._requests[request_id] = ExitStack()
+        try:
+            choices = stack.enter_context(
+                self._replica_pool.result().running(request, sinks, abort)
+            )
+        except RequestError as error:  # its adapter has just been unloaded
+            return abort(error)
+        for choice_id, choice in enumerate(choices, request_id):
+            self._choices[choice_id] = choice
+            stack.callback(self._choices.pop, choice_id)
+        return None

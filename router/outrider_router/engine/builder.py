@@ -1,0 +1,125 @@
+"""Assembles the parts of an engine from a config, a model's files and its shards."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.engine.client import EngineInfo, ModelLocation
+from outrider_router.engine.image_sender import ImageDecoder
+from outrider_router.engine.replica import Replica
+from outrider_router.engine.replica_pool import ReplicaPool
+from outrider_router.inputs.chat.content import ImagePlaceholders
+from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.shard_client.client import ShardClient
+from outrider_router.shard_client.limits import final_limits, warmup_request
+from outrider_router.shard_client.warmup import WarmupResult, warm_up_again, warm_up_first
+from outrider_router.telemetry import metrics
+from outrider_runtime.config import OutriderConfig
+
+if TYPE_CHECKING:
+    from outrider_router.inputs.media.processor import MultimodalProcessor
+
+log = logging.getLogger(__name__)
+
+
+class EngineBuilder:
+    """Each of the router's processes has one, and builds the parts that it needs."""
+
+    def __init__(self, config: OutriderConfig, model: ModelLocation) -> None:
+        """This takes seconds. A bad file stops it, before the long wait for the shards."""
+        self.config = config
+        self.model = model
+        trusts_code = config.model.trust_remote_code
+        self.tokenizer = ModelTokenizer(model.folder, trust_remote_code=trusts_code)
+        self.chat_template(None)
+
+    async def connect(
+        self, all_shards: Sequence[ShardClient], memory: Path | None
+    ) -> tuple[ReplicaPool, EngineInfo]:
+        """Waits for the shards. The file `memory` tells a restarted router its model."""
+        config = self.config
+        results: Sequence[WarmupResult | None]
+        if memory and (remembered := await asyncio.to_thread(_read_info, memory)):
+            results = await warm_up_again(all_shards, self._warmup_request, config, remembered)
+        else:
+            results = await warm_up_first(all_shards, self._warmup_request, config)
+            if memory:
+                await asyncio.to_thread(memory.write_bytes, results[0].info.SerializeToString())
+        smallest = min(filter(None, results), key=lambda result: result.response.page_counts[0])
+        limits = final_limits(config, smallest.info, smallest.request, smallest.response)
+        log.info(
+            "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
+            limits.max_total_tokens,
+            limits.max_input_tokens,
+            limits.max_batch_total_tokens,
+        )
+        metrics.fit_buckets(limits)
+        vision = self.multimodal_processor(smallest.info)
+        decoder = (
+            ImageDecoder(vision.prepare, config.request.validation_workers) if vision else None
+        )
+        replicas = [
+            Replica(shards, result or smallest, config, decoder, is_up=result is not None)
+            for shards, result in zip(all_shards, results, strict=True)
+        ]
+        replica_pool = ReplicaPool(replicas, smallest.info, self.model.name, config)
+        await replica_pool.restore_adapters()
+        return replica_pool, EngineInfo(smallest.info, smallest.request, limits)
+
+    def _warmup_request(self, info: pb.InfoResponse) -> pb.WarmupRequest:
+        config, tokenizer = self.config, self.tokenizer
+        request = warmup_request(config, info, tokenizer.max_length)
+        if vision := self.multimodal_processor(info):
+            request.image_cache_tokens = config.multimodal.image_cache_tokens
+            request.max_image_tokens = min(
+                vision.layout.max_tokens, config.multimodal.image_cache_tokens
+            )
+        if not config.request.disable_grammar_support and (
+            found := _grammar_vocabulary(tokenizer, info)
+        ):
+            request.grammar_vocabulary.CopyFrom(found)
+        return request
+
+    def chat_template(
+        self, vision: "MultimodalProcessor | None", no_vision_reason: str = ""
+    ) -> ChatTemplate:
+        placeholders = (
+            ImagePlaceholders(vision.layout.placeholder, vision.layout.framed) if vision else None
+        )
+        folder, override = self.model.folder, self.config.model.tokenizer_config_path
+        return ChatTemplate(self.tokenizer, folder, override, placeholders, no_vision_reason)
+
+    def multimodal_processor(self, info: pb.InfoResponse) -> "MultimodalProcessor | None":
+        if not (info.HasField("vision") and self.config.multimodal.max_images):
+            return None
+        from outrider_router.inputs.media.processor import (
+            MultimodalProcessor,  # a text model is spared its libraries
+        )
+
+        return MultimodalProcessor(info.vision, self.model.folder, self.tokenizer, self.config)
+
+
+def _read_info(memory: Path) -> pb.InfoResponse | None:
+    content = memory.read_bytes() if memory.exists() else b""
+    return pb.InfoResponse.FromString(content) if content else None
+
+
+def _grammar_vocabulary(
+    tokenizer: ModelTokenizer, info: pb.InfoResponse
+) -> pb.GrammarVocabulary | None:
+    eos_ids = sorted(i for i in tokenizer.eos_ids if i < info.vocab_size)
+    if not eos_ids:
+        log.warning("grammars are off: the model has no EOS token to end them with")
+        return None
+    if not tokenizer.vocabulary.has_every_byte:
+        log.warning("grammars are off: the tokenizer does not have a token for every byte")
+        return None
+    return pb.GrammarVocabulary(
+        tokenizer_json=tokenizer.to_json(),
+        eos_token_ids=eos_ids,
+        vocab_size=max(info.vocab_size, len(tokenizer.pretrained)),
+    )

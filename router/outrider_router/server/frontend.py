@@ -1,0 +1,103 @@
+"""Starts what each kind of router process runs: an engine with the HTTP routes, or its core."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from starlette.types import ASGIApp
+
+from outrider_proto import generate_pb2 as pb
+from outrider_router.api.admin.info import describe
+from outrider_router.api.app import create_app
+from outrider_router.api.app_state import AppState
+from outrider_router.api.model_defaults import ModelDefaults
+from outrider_router.engine.async_engine import AsyncEngine
+from outrider_router.engine.builder import EngineBuilder
+from outrider_router.engine.client import EngineInfo, ModelLocation
+from outrider_router.engine.ipc.remote_client import RemoteEngineClient
+from outrider_router.engine.replica_pool import ReplicaPool
+from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.shard_client.client import ShardClient
+from outrider_runtime.config import OutriderConfig
+
+
+class Frontend(NamedTuple):
+    """An engine, and the routes in front of it."""
+
+    app: ASGIApp
+    engine: AsyncEngine
+    on_ready: Callable[[], None]  # called once the routes are served
+
+
+async def start_frontend(
+    config: OutriderConfig,
+    model: ModelLocation,
+    shards: Sequence[ShardClient],
+    memory_file: Path | None,
+    on_ready: Callable[[], None],
+) -> Frontend:
+    """For a router that is a single process."""
+    defaults = _read_defaults(config, model)
+    engine = await AsyncEngine.from_config(config, model, shards, memory_file=memory_file)
+    defaults.report()
+    return Frontend(_create_app(config, model, engine, defaults), engine, on_ready)
+
+
+async def start_worker_frontend(
+    config: OutriderConfig, index: int, channel_fd: int, counts_fd: int
+) -> Frontend:
+    """For an API worker."""
+    client = RemoteEngineClient(socket.socket(fileno=channel_fd))
+    model = await client.model
+    builder = await asyncio.to_thread(EngineBuilder, config, model)
+    limiter = RequestLimiter(config.request_cap, counts_fd, index)
+    engine = AsyncEngine(builder, client, await client.engine_info, limiter)
+    app = _create_app(config, model, engine, _read_defaults(config, model))
+    return Frontend(app, engine, client.report_ready)
+
+
+async def start_engine_core(
+    config: OutriderConfig,
+    shards: Sequence[ShardClient],
+    memory_file: Path | None,
+    model: ModelLocation,
+) -> tuple[ReplicaPool, EngineInfo]:
+    """For the process that schedules for the API workers."""
+    defaults = _read_defaults(config, model)
+    builder = await asyncio.to_thread(EngineBuilder, config, model)
+    core = await builder.connect(shards, memory_file)
+    defaults.report()
+    return core
+
+
+def _read_defaults(config: OutriderConfig, model: ModelLocation) -> ModelDefaults:
+    is_read = config.model.generation_config == "auto"
+    return ModelDefaults.read(model.folder) if is_read else ModelDefaults()
+
+
+def _create_app(
+    config: OutriderConfig, model: ModelLocation, engine: AsyncEngine, defaults: ModelDefaults
+) -> ASGIApp:
+    app_state = AppState(
+        model_id=model.name,
+        compute_type=_compute_type(engine.info, config),
+        engine=engine,
+        grammars=engine.grammars,
+        tokenizer=engine.tokenizer,
+        template=engine.chat_template,
+        config=config,
+        limits=engine.limits,
+        adapters=engine.client.adapters,
+        defaults=defaults,
+    )
+    about = describe(model.name, model.commit, config, engine.limits, engine.info)
+    return create_app(app_state, about, engine.client)
+
+
+def _compute_type(info: pb.InfoResponse, config: OutriderConfig) -> str:
+    device = info.device_name.lower().replace(" ", "-")
+    count = info.world_size * config.parallel.num_replicas
+    return quote(config.server.compute_type or f"{count}-{device}", safe="+ /:")
