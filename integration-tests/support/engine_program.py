@@ -10,9 +10,8 @@ from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.client import ModelLocation
 from outrider_router.errors import UnavailableError
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.shard_client.client import ShardClient
+from outrider_router.shard_client.discovery import find_shards
 from outrider_runtime.config import OutriderConfig
-from outrider_runtime.credentials import Credentials
 
 PROMPT = [5, 6, 7, 8]
 
@@ -36,9 +35,9 @@ async def refusal(work):
 
 async def main(folder, socket):
     config = OutriderConfig.of(max_total_tokens=256, max_batch_total_tokens=1024, max_batch_size=4)
-    shards = ShardClient(lambda: [f"unix:{socket}"], Credentials())
-    engine = await AsyncEngine.from_config(config, ModelLocation(Path(folder), "tiny"), [shards])
-    (completion,) = (await engine.complete(request(6))).generations
+    shards = find_shards(config, [socket])
+    engine = await AsyncEngine.from_config(config, ModelLocation(Path(folder), "tiny"), shards)
+    (completion,) = (await engine.complete(request(6))).outputs
     seen = {"token_ids": [token.id for token in completion.tokens]}
 
     async with engine.generate(request(250)) as output:

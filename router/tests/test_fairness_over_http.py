@@ -115,9 +115,9 @@ def test_outputs_are_bounded_in_all_and_past_that_only_wide_requests_are_refused
     cap = RequestLimiter(1024)
     with ExitStack() as held:
         for _ in range(8):
-            held.enter_context(cap.counted(1024))
+            held.enter_context(cap.count_request(1024))
         with pytest.raises(OverloadedError, match="over 8 outputs"):
-            held.enter_context(cap.counted(1024))
-        held.enter_context(cap.counted(8))
-    with RequestContext().current(), cap.counted(1024), pytest.raises(InvalidRequestError):
-        ExitStack().enter_context(cap.counted())
+            held.enter_context(cap.count_request(1024))
+        held.enter_context(cap.count_request(8))
+    with RequestContext().current(), cap.count_request(1024), pytest.raises(InvalidRequestError):
+        ExitStack().enter_context(cap.count_request())

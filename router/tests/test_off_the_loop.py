@@ -14,9 +14,8 @@ from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output import checker
 from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
-from outrider_router.shard_client.client import ShardClient
+from outrider_router.shard_client.discovery import find_shards
 from outrider_runtime.config import OutriderConfig
-from outrider_runtime.credentials import Credentials
 
 
 def test_the_loop_turns_while_a_prompt_is_tokenized(tmp_path):
@@ -28,9 +27,10 @@ def test_the_loop_turns_while_a_prompt_is_tokenized(tmp_path):
         return [1] * 100
 
     async def main():
-        shards = ShardClient(lambda: [f"unix:{tmp_path}/socket"], Credentials())
         config, model = OutriderConfig.of(max_input_tokens=50), ModelLocation(tmp_path, "fake")
-        engine = await AsyncEngine.from_config(config, model, [shards])
+        engine = await AsyncEngine.from_config(
+            config, model, find_shards(config, [f"{tmp_path}/socket"])
+        )
         engine.tokenizer.ids_within = encode
         request = GenerateRequest(["pebble"], pb.Sampling(), add_special_tokens=False)
         task = asyncio.create_task(engine.complete(request))

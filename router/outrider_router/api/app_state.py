@@ -6,11 +6,6 @@ from typing import TypeVar
 
 from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.engine.async_engine import AsyncEngine
-from outrider_router.engine.lora_registry import AdapterNames
-from outrider_router.inputs.chat.template import ChatTemplate
-from outrider_router.inputs.structured_output.checker import GrammarChecker
-from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.shard_client.limits import Limits
 from outrider_runtime.config import OutriderConfig
 
 _Result = TypeVar("_Result")
@@ -23,17 +18,12 @@ class AppState:
     model_id: str
     compute_type: str
     engine: AsyncEngine
-    grammars: GrammarChecker
-    tokenizer: ModelTokenizer
-    template: ChatTemplate
     config: OutriderConfig
-    limits: Limits
-    adapters: AdapterNames
     defaults: ModelDefaults
 
     async def run(self, work: Callable[[], _Result], *, is_slow: bool) -> _Result:
         """Slow work, such as writing a grammar, leaves the event loop, and counts as a request."""
         if not is_slow:
             return work()
-        with self.engine.counted():
-            return await self.engine.in_thread(work)
+        with self.engine.count_request():
+            return await self.engine.run_in_thread(work)

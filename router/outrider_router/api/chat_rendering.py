@@ -16,12 +16,12 @@ async def render_chat(to_chat: _ToChat, base: GenerateRequest, app_state: AppSta
     """As `Chat.render`, with the tool chosen if one must be, and a grammar that may compile."""
     chat, rendered = await _render(to_chat, base, app_state)
     if chat.must_choose_tool:
-        name = (await app_state.engine.complete(rendered.request)).generations[0].text
+        name = (await app_state.engine.complete(rendered.request)).outputs[0].text
         _, rendered = await _render(lambda _: chat.with_chosen_tool(name), base, app_state)
     if rendered.fallback_grammar:
-        with app_state.engine.counted():
+        with app_state.engine.count_request():
             try:
-                await app_state.grammars.check(rendered.request.sampling.grammar)
+                await app_state.engine.grammars.check(rendered.request.sampling.grammar)
             except InvalidRequestError:
                 rendered.request.sampling.grammar = rendered.fallback_grammar
     return rendered
@@ -37,7 +37,10 @@ async def _render(
 ) -> tuple[Chat, RenderedChat]:
     def render() -> tuple[Chat, RenderedChat]:
         chat = to_chat(app_state)
-        return chat, chat.render(base, grammars_enabled=app_state.grammars.enabled)
+        return chat, chat.render(base, grammars_enabled=app_state.engine.grammars.enabled)
 
-    with app_state.engine.counted(), current_request_context().trace.span("apply_chat_template"):
-        return await app_state.engine.in_thread(render)
+    with (
+        app_state.engine.count_request(),
+        current_request_context().trace.span("apply_chat_template"),
+    ):
+        return await app_state.engine.run_in_thread(render)

@@ -46,7 +46,7 @@ def json_response(content: object, headers: dict[str, str] | None = None) -> Res
 def _listed_tokens(output: RequestOutput) -> int:
     """How many tokens the response may list, the top logprobs included."""
     count = 0
-    for completion in output.generations:
+    for completion in output.outputs:
         top = completion.tokens[0].top if completion.tokens else None
         width = 1 + (len(top.token_ids) if top else 0)
         count += width * (len(completion.tokens) + len(completion.prompt_logprobs))
@@ -108,7 +108,7 @@ class GenerationResponse(Response):
         engine, request, formatter = self._app_state.engine, self._request, self._formatter
         output = await engine.complete(request)
         headers = opening_headers(self._app_state, request) | timing_headers(request, output)
-        return await engine.in_thread(
+        return await engine.run_in_thread(
             lambda: json_response(_with_choices_encoded(formatter.full_response(output)), headers),
             _listed_tokens(output),
             may_refuse=False,
@@ -119,7 +119,7 @@ class GenerationResponse(Response):
         async with engine.generate(request) as output:
             tokens = await output.output_queue.take()
             stream = EventStream(send, self._app_state.config.server.stream_keep_alive)
-            unfinished = len(output.generations)
+            unfinished = len(output.outputs)
             unprepared = set(range(unfinished)) if request.score_prompt else set()
             try:
                 await stream.open(opening_headers(self._app_state, request))
@@ -129,11 +129,9 @@ class GenerationResponse(Response):
                     for index, token in tokens:
                         if index in unprepared:
                             unprepared.remove(index)
-                            work = partial(
-                                formatter.prepare_prompt_report, output.generations[index]
-                            )
-                            await engine.in_thread(work, may_refuse=False)
-                        events += formatter.stream_events(output.generations[index], token)
+                            work = partial(formatter.prepare_prompt_report, output.outputs[index])
+                            await engine.run_in_thread(work, may_refuse=False)
+                        events += formatter.stream_events(output.outputs[index], token)
                         unfinished -= token.finish is not None
                     if not unfinished:
                         break

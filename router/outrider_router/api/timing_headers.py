@@ -14,9 +14,9 @@ def opening_headers(app_state: AppState, request: GenerateRequest) -> dict[str, 
 
 
 def timing_headers(request: GenerateRequest, output: RequestOutput) -> dict[str, str]:
-    firsts, times = output.generations[:: request.choices], output.times()
+    firsts, times = output.outputs[:: request.choices], output.times()
     values = {
-        "x-prompt-tokens": sum(len(completion.choice.prompt_ids) for completion in firsts),
+        "x-prompt-tokens": sum(len(completion.prompt_ids) for completion in firsts),
         "x-generated-tokens": output.generated_tokens,
         **{f"x-{name.replace('_', '-')}": time * 1000 for name, time in times._asdict().items()},
     }

@@ -53,7 +53,7 @@ class TokenizeResponse(Response):
         self, app_state: AppState, prompt: str | TemplatedPrompt, add_special: bool | None
     ) -> None:
         super().__init__()
-        self._engine, self._tokenizer = app_state.engine, app_state.tokenizer
+        self._engine, self._tokenizer = app_state.engine, app_state.engine.tokenizer
         self._prompt, self._add_special = prompt, add_special
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,8 +62,8 @@ class TokenizeResponse(Response):
 
     async def _send(self, send: Send) -> None:
         engine, prompt = self._engine, self._prompt
-        with engine.counted():
-            async with engine.multimodal_prompts([prompt]) as (found,):
+        with engine.count_request():
+            async with engine.expand_images([prompt]) as (found,):
                 prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
             text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
             if len(text) > MAX_CHARACTERS:
@@ -73,7 +73,7 @@ class TokenizeResponse(Response):
             chunks = _json_chunks(prompt, text, self._tokenizer, self._add_special)
             headers = [(b"content-type", b"application/json")]
             if len(text) <= self._tokenizer.window_chars:
-                body = await engine.in_thread(lambda: b"".join(chunks), len(text))
+                body = await engine.run_in_thread(lambda: b"".join(chunks), len(text))
                 headers.append((b"content-length", b"%d" % len(body)))
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             else:
@@ -84,7 +84,7 @@ class TokenizeResponse(Response):
         await send({"type": "http.response.body", "body": body})
 
     async def _stream(self, chunks: Iterator[bytes], characters: int, send: Send) -> None:
-        in_thread = self._engine.in_thread
+        in_thread = self._engine.run_in_thread
         while chunk := await in_thread(lambda: next(chunks, b""), characters, may_refuse=False):
             await send({"type": "http.response.body", "body": chunk, "more_body": True})
 

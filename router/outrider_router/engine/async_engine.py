@@ -67,9 +67,9 @@ class AsyncEngine:
         self.chat_template = builder.chat_template(self._vision, reason)
         vocabulary = warmup.grammar_vocabulary if warmup.HasField("grammar_vocabulary") else None
         self.grammars = GrammarChecker(vocabulary, client.prepare_grammar)
-        self.counted = request_limiter.counted
-        self.in_thread = TieredThreadPool(config.request.validation_workers).run
-        self.closed_because: str | None = None
+        self.count_request = request_limiter.count_request
+        self.run_in_thread = TieredThreadPool(config.request.validation_workers).run
+        self.shutdown_reason: str | None = None
         self._output_queues: set[OutputQueue] = set()
         self._draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.core_task = asyncio.create_task(self._run())  # ends if the model is lost for good
@@ -94,12 +94,12 @@ class AsyncEngine:
         received_at = time.perf_counter()
         context = current_request_context()
         async with AsyncExitStack() as stack:
-            stack.enter_context(self.counted(len(request.prompts) * request.choices))
+            stack.enter_context(self.count_request(len(request.prompts) * request.choices))
             _check_sampling_size(request)
             message = await self._validate(request, context.trace, stack)
             _check_prompt_logprob_count(request, message)
-            if self.closed_because is not None:
-                raise UnavailableError(self.closed_because)
+            if self.shutdown_reason is not None:
+                raise UnavailableError(self.shutdown_reason)
             output_queue = OutputQueue()
             completions = list(self._completions(request, message, output_queue))
             output = RequestOutput(completions, output_queue, received_at)
@@ -120,13 +120,13 @@ class AsyncEngine:
                 await output.output_queue.take()
         return output
 
-    def multimodal_prompts(
+    def expand_images(
         self, prompts: Sequence[Prompt]
     ) -> AbstractAsyncContextManager[Sequence[Prompt | MultimodalPrompt]]:
         """With their images written out as tokens."""
         if self._vision is None:
             return nullcontext(prompts)
-        return self._vision.expand_images(prompts, self.in_thread)
+        return self._vision.expand_images(prompts, self.run_in_thread)
 
     def drain(self, seconds: float) -> None:
         """Open requests get this long to finish. Shards that are lost now are not waited for."""
@@ -138,6 +138,7 @@ class AsyncEngine:
         self._abort_all(SHUTTING_DOWN)
         self.core_task.cancel()
         await asyncio.wait([self.core_task])
+        await self.client.close()
         await self.grammars.close()
 
     async def _run(self) -> None:
@@ -147,7 +148,7 @@ class AsyncEngine:
             self._abort_all("the server has lost its model")
 
     def _abort_all(self, reason: str) -> None:
-        self.closed_because = self.closed_because or reason
+        self.shutdown_reason = self.shutdown_reason or reason
         for output_queue in self._output_queues:
             output_queue.abort(UnavailableError(reason))
 
@@ -155,10 +156,10 @@ class AsyncEngine:
         self, request: GenerateRequest, trace: Trace, stack: AsyncExitStack
     ) -> EngineRequest:
         with trace.span("validate") as parent:
-            prompts = await stack.enter_async_context(self.multimodal_prompts(request.prompts))
+            prompts = await stack.enter_async_context(self.expand_images(request.prompts))
             with trace.span("tokenize", parent):
                 work = partial(validate, request, prompts, self.tokenizer, self.limits)
-                message = await self.in_thread(work, request.characters)
+                message = await self.run_in_thread(work, request.characters)
             if request.sampling.grammar:
                 with trace.span("compile_grammar", parent):
                     await self.grammars.check(request.sampling.grammar)

@@ -50,6 +50,9 @@ class EngineClient(Protocol):
     async def run(self, draining: asyncio.Future[Any], /) -> None:
         """Until the model is lost for good. Once `draining` is done, no shard is waited for."""
 
+    async def close(self) -> None:
+        """After `run`: lets go of the connections."""
+
     async def prepare_grammar(self, grammar: str) -> None: ...
 
     async def profile(self, seconds: float) -> list[str]:

@@ -105,6 +105,9 @@ class ReplicaPool:
         """Returns if all shards are lost while `draining`, since none will be restarted then."""
         await all_of(self._run_replica(replica, draining) for replica in self._replicas)
 
+    async def close(self) -> None:
+        await all_of(replica.shards.close() for replica in self._replicas)
+
     async def _run_replica(self, replica: Replica, draining: asyncio.Future[Any]) -> None:
         while not draining.done() or replica.is_up:
             if replica.is_up:

@@ -32,7 +32,7 @@ class RequestLimiter:
         self._outputs: Counter[int] = Counter()  # by the id of a `RequestContext`
 
     @contextmanager
-    def counted(self, outputs: int = 1) -> Iterator[None]:
+    def count_request(self, outputs: int = 1) -> Iterator[None]:
         """Counts work for the current HTTP request. Outside one, each call is a request."""
         context, limit = current_request_context(), self._max_outputs
         if (total := self._outputs[id(context)] + outputs) > limit:

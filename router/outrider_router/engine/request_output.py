@@ -105,10 +105,6 @@ class CompletionOutput:
         self._output_queue = output_queue
 
     @property
-    def choice(self) -> "CompletionOutput":
-        return self
-
-    @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
 
@@ -178,7 +174,7 @@ class RequestTimes(NamedTuple):
 class RequestOutput:
     """A request's outputs: each prompt's choices in turn. They grow while it runs."""
 
-    generations: list[CompletionOutput]
+    outputs: list[CompletionOutput]
     output_queue: OutputQueue
     received_at: float
     queued_at: float = field(default_factory=time.perf_counter)
@@ -186,20 +182,20 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         """If so, the last tokens have been put in `output_queue`."""
-        return all(output.finished for output in self.generations)
+        return all(output.finished for output in self.outputs)
 
     @property
     def generated_tokens(self) -> int:
-        return sum(len(output.tokens) for output in self.generations)
+        return sum(len(output.tokens) for output in self.outputs)
 
     def times(self) -> RequestTimes:
         """Of a finished request."""
-        scheduled_at = min(output.scheduled_at for output in self.generations)
-        inference = max(output.last_token_at for output in self.generations) - scheduled_at
+        scheduled_at = min(output.scheduled_at for output in self.outputs)
+        inference = max(output.last_token_at for output in self.outputs) - scheduled_at
         return RequestTimes(
             total_time=time.perf_counter() - self.received_at,
             validation_time=self.queued_at - self.received_at,
             queue_time=scheduled_at - self.queued_at,
             inference_time=inference,
-            time_per_token=inference / max(len(output.tokens) for output in self.generations),
+            time_per_token=inference / max(len(output.tokens) for output in self.outputs),
         )

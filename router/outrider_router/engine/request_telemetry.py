@@ -28,14 +28,14 @@ def observe_request(
         finally:
             _count_tokens(context.usage, request, output)
             if span is not None:
-                first = output.generations[0]
+                first = output.outputs[0]
                 starts = (output.queued_at, first.scheduled_at, first.first_token_at)
                 ended_at = first.last_token_at if first.finished else time.perf_counter()
                 context.trace.add_phases(span, starts, ended_at)
 
 
 def _count_tokens(usage: Usage, request: GenerateRequest, output: RequestOutput) -> None:
-    for first in output.generations[:: request.choices]:
+    for first in output.outputs[:: request.choices]:
         usage.prompt_tokens += (length := len(first.prompt_ids))
         metrics.INPUT_LENGTH.observe(length)
         metrics.MAX_NEW_TOKENS.observe(first.max_new_tokens)
@@ -45,7 +45,7 @@ def _count_tokens(usage: Usage, request: GenerateRequest, output: RequestOutput)
             metrics.PROMPT_TOKENS.inc(length)
             metrics.CACHED_TOKENS.inc(first.cached_tokens)
     metrics.OUTPUT_TOKENS.inc(output.generated_tokens)
-    for completion in output.generations:
+    for completion in output.outputs:
         usage.output_tokens += len(completion.tokens)
         usage.draft_tokens += completion.draft_tokens
         usage.accepted_draft_tokens += completion.accepted_draft_tokens
@@ -73,7 +73,7 @@ class _Report(NamedTuple):
 
 def _parameters(request: GenerateRequest, output: RequestOutput) -> dict[str, Any]:
     """Numbers only."""
-    sampling, seed = request.sampling, output.generations[0].sampling.seed
+    sampling, seed = request.sampling, output.outputs[0].sampling.seed
     parameters = {
         "max_tokens": request.max_new_tokens,
         "temperature": round(sampling.temperature, 6),
@@ -96,7 +96,7 @@ def _parameters(request: GenerateRequest, output: RequestOutput) -> dict[str, An
 def _outcome(output: RequestOutput) -> dict[str, Any]:
     return {
         **{name: f"{s * 1000:.3f}ms" for name, s in output.times()._asdict().items()},
-        "gen_ai.response.finish_reasons": [_reason(one) for one in output.generations],
+        "gen_ai.response.finish_reasons": [_reason(one) for one in output.outputs],
     }
 
 
@@ -105,7 +105,7 @@ def _content(request: GenerateRequest, output: RequestOutput) -> dict[str, Any]:
     prompts = [_message("user", _text(prompt)) for prompt in request.prompts]
     outputs = [
         _message("assistant", completion.text) | {"finish_reason": _reason(completion)}
-        for completion in output.generations
+        for completion in output.outputs
     ]
     return {
         "gen_ai.input.messages": json.dumps(prompts, ensure_ascii=False),

@@ -85,12 +85,7 @@ def _create_app(
         model_id=model.name,
         compute_type=_compute_type(engine.info, config),
         engine=engine,
-        grammars=engine.grammars,
-        tokenizer=engine.tokenizer,
-        template=engine.chat_template,
         config=config,
-        limits=engine.limits,
-        adapters=engine.client.adapters,
         defaults=defaults,
     )
     about = describe(model.name, model.commit, config, engine.limits, engine.info)

@@ -36,13 +36,13 @@ def _probes(app_state: AppState, client: EngineClient) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     def is_ready() -> bool:
-        return client.is_ready and app_state.engine.closed_because is None
+        return client.is_ready and app_state.engine.shutdown_reason is None
 
     async def health() -> Response:
         """200 while requests can be served, however busy. 503 while the model loads."""
         if is_ready():
             return Response()
-        return unhealthy(Status("draining" if app_state.engine.closed_because else "restarting"))
+        return unhealthy(Status("draining" if app_state.engine.shutdown_reason else "restarting"))
 
     async def live() -> Response:
         """200 from the start, and while shards restart."""

@@ -77,9 +77,9 @@ class _ChatFormatter:
     def __init__(self, body: ChatBody, rendered: RenderedChat, app_state: AppState) -> None:
         request = rendered.request
         self._with_logprobs = body.top_count is not None
-        self._bytes_of = app_state.tokenizer.vocabulary.bytes_of
+        self._bytes_of = app_state.engine.tokenizer.vocabulary.bytes_of
         self._logprobs_formatter = LogprobsFormatter(
-            body, app_state.tokenizer.vocabulary, request.choices
+            body, app_state.engine.tokenizer.vocabulary, request.choices
         )
         echoed = body.echoed_text()
         self._deltas = [_DeltaBuilder(body, rendered.new_parser(), echoed) for _ in range(body.n)]
@@ -91,16 +91,14 @@ class _ChatFormatter:
 
     def full_response(self, output: RequestOutput) -> object:
         choices = []
-        for completion in output.generations:
+        for completion in output.outputs:
             message = self._deltas[completion.index].delta(completion.text, last=True)
             for call in message.get("tool_calls", ()):
                 del call["index"]
             if message.keys() & {"tool_calls", "function_call"}:
                 message["content"] = message["content"] or None
             choices.append(self._choice(completion, completion.tokens) | {"message": message})
-        return self._builder.full_response(choices, output) | self._prompt_fields(
-            output.generations[0]
-        )
+        return self._builder.full_response(choices, output) | self._prompt_fields(output.outputs[0])
 
     def prepare_prompt_report(self, completion: CompletionOutput) -> None:
         self._logprobs_formatter.prompt_fields(completion)

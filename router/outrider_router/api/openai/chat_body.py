@@ -51,13 +51,13 @@ class ChatBody(OpenAIBody, ToolFields):
 
     def _template(self, app_state: AppState) -> ChatTemplate:
         if self.chat_template is None:
-            return app_state.template
+            return app_state.engine.chat_template
         if not app_state.config.request.trust_request_chat_template:
             raise InvalidRequestError(
                 "chat_template: a request's own is run only on a server that has "
                 "--trust-request-chat-template"
             )
-        return app_state.template.with_source(self.chat_template)
+        return app_state.engine.chat_template.with_source(self.chat_template)
 
     async def render(self, app_state: AppState) -> RenderedChat:
         at_most("top_logprobs", self.top_logprobs, app_state.config.request.max_top_n_tokens)

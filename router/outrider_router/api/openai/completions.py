@@ -114,14 +114,14 @@ class _CompletionFormatter:
     def __init__(self, body: CompletionBody, request: GenerateRequest, app_state: AppState) -> None:
         self._body = body
         self._base_request = request
-        self._bytes_of = app_state.tokenizer.vocabulary.bytes_of
-        self._special = app_state.tokenizer.vocabulary.special
+        self._bytes_of = app_state.engine.tokenizer.vocabulary.bytes_of
+        self._special = app_state.engine.tokenizer.vocabulary.special
         self._keeps_output = body.max_tokens != 0
         self._builder = ResponseBuilder(
             body, request, app_state, id_prefix="cmpl", kind="text_completion"
         )
         self._logprobs_formatter = LogprobsFormatter(
-            body, app_state.tokenizer.vocabulary, request.choices
+            body, app_state.engine.tokenizer.vocabulary, request.choices
         )
         self._with_logprobs = body.top_count is not None
         self._echoes: dict[int, tuple[str, _Logprobs | None]] = {}  # by the prompt's index
@@ -130,8 +130,8 @@ class _CompletionFormatter:
 
     def full_response(self, output: RequestOutput) -> object:
         kept = []
-        for start in range(0, len(output.generations), self._base_request.choices):
-            candidates = output.generations[start : start + self._base_request.choices]
+        for start in range(0, len(output.outputs), self._base_request.choices):
+            candidates = output.outputs[start : start + self._base_request.choices]
             if len(candidates) > self._body.n:
                 candidates.sort(key=lambda completion: -completion.mean_logprob)
             kept += candidates[: self._body.n]
@@ -189,7 +189,7 @@ class _CompletionFormatter:
     def _build_echo(self, completion: CompletionOutput, logprobs: _Logprobs | None) -> str:
         prompt = self._base_request.prompts[completion.index // self._base_request.choices]
         so_far, decoded = _TextOffset(), ""
-        for position, token_id in enumerate(completion.choice.prompt_ids):
+        for position, token_id in enumerate(completion.prompt_ids):
             if logprobs is not None:
                 logprob = completion.prompt_logprobs[position - 1] if position else None
                 ranking = completion.prompt_top[position - 1] if position else None
@@ -198,10 +198,7 @@ class _CompletionFormatter:
             added_by_us = position == 0 and token_id in self._special and isinstance(prompt, str)
             if not added_by_us or str(prompt).startswith(self._special[token_id]):
                 decoded += so_far.add(self._bytes_of(token_id))
-        if (
-            isinstance(prompt, str)
-            and len(completion.choice.prompt_ids) != self._base_request.truncate
-        ):
+        if isinstance(prompt, str) and len(completion.prompt_ids) != self._base_request.truncate:
             return prompt
         return decoded + so_far.add(b"", last=True)
 

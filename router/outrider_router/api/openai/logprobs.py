@@ -49,7 +49,7 @@ class LogprobsFormatter:
         """vLLM's additions about its prompt. This may take long, the first time for each prompt."""
         report: dict[str, Any] = {}
         if self._body.return_token_ids:
-            report["prompt_token_ids"] = completion.choice.prompt_ids
+            report["prompt_token_ids"] = completion.prompt_ids
         if self._body.prompt_logprobs is not None:
             if (index := completion.index // self._choices_per_prompt) not in self._scored:
                 positions = [None, *self._scored_positions(completion)]
@@ -59,7 +59,7 @@ class LogprobsFormatter:
 
     def _scored_positions(self, completion: CompletionOutput) -> Iterator[msgspec.Raw]:
         """Each is encoded at once, since as objects a long prompt's take ten times the memory."""
-        later_ids = completion.choice.prompt_ids[1:]
+        later_ids = completion.prompt_ids[1:]
         scores = zip(later_ids, completion.prompt_logprobs, completion.prompt_top, strict=True)
         for token_id, logprob, ranking in scores:
             position = {token_id: self._ranked(token_id, logprob, None)}

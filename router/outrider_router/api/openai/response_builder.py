@@ -42,7 +42,7 @@ class ResponseBuilder:
             "id": f"{id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": app_state.adapters.name_for(request.model, request.adapter_id)
+            "model": app_state.engine.client.adapters.name_for(request.model, request.adapter_id)
             or app_state.model_id,
             "system_fingerprint": f"{__version__}-native",
         }
@@ -57,7 +57,7 @@ class ResponseBuilder:
     def full_response(
         self, choices: list[dict[str, Any]], output: RequestOutput, *, counts_output: bool = True
     ) -> dict[str, Any]:
-        firsts = output.generations[:: self._choices_per_prompt]
+        firsts = output.outputs[:: self._choices_per_prompt]
         usage = _usage(firsts, output.generated_tokens if counts_output else 0)
         return {**self._head, "choices": choices, "usage": usage}
 
@@ -70,7 +70,7 @@ class ResponseBuilder:
 
 
 def _usage(one_for_each_prompt: list[CompletionOutput], output_tokens: int) -> dict[str, Any]:
-    prompt_tokens = sum(len(completion.choice.prompt_ids) for completion in one_for_each_prompt)
+    prompt_tokens = sum(len(completion.prompt_ids) for completion in one_for_each_prompt)
     cached_tokens = sum(completion.cached_tokens for completion in one_for_each_prompt)
     return {
         "prompt_tokens": prompt_tokens,

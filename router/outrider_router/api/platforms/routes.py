@@ -73,4 +73,4 @@ async def _predict(instance: GenerateBody | ChatBody, app_state: AppState) -> st
         )
         request = kept.to_request(instance.inputs, app_state, stream=False)
         request = replace(request, cache_salt=instance.cache_salt)
-    return (await app_state.engine.complete(request)).generations[0].text
+    return (await app_state.engine.complete(request)).outputs[0].text

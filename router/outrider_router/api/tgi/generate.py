@@ -44,7 +44,7 @@ class Parameters(SamplingFields):
     def to_request(self, inputs: str, app_state: AppState, *, stream: bool) -> GenerateRequest:
         at_most("best_of", self.best_of, app_state.config.request.max_best_of)
         at_most("top_n_tokens", self.top_n_tokens, app_state.config.request.max_top_n_tokens)
-        at_most("truncate", self.truncate, app_state.limits.max_input_tokens)
+        at_most("truncate", self.truncate, app_state.engine.limits.max_input_tokens)
         filters = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
         samples_best_of = self.best_of > 1 and self.model_fields_set & {
             "temperature",
@@ -89,7 +89,7 @@ class GenerateBody(SaltedBody):
         full_text = self.parameters.return_full_text
         prefix = self.inputs if full_text or (as_root and full_text is None) else ""
         formatter = _GenerateFormatter(
-            self.parameters, prefix, app_state.tokenizer.vocabulary, in_list=as_root
+            self.parameters, prefix, app_state.engine.tokenizer.vocabulary, in_list=as_root
         )
         work = partial(self.parameters.to_request, self.inputs, app_state, stream=stream)
         request = await app_state.run(work, is_slow=self.parameters.grammar is not None)
@@ -117,7 +117,7 @@ class _GenerateFormatter:
         self._prefill: list[dict[str, Any]] = []  # the same for each of best_of
 
     def full_response(self, output: RequestOutput) -> object:
-        best, *others = sorted(output.generations, key=lambda g: -g.mean_logprob)
+        best, *others = sorted(output.outputs, key=lambda g: -g.mean_logprob)
         result: dict[str, Any] = {"generated_text": self._prefix + best.text}
         if self._parameters.details or self._parameters.decoder_input_details:
             result["details"] = self._details(best)
@@ -144,7 +144,7 @@ class _GenerateFormatter:
         if token.finish is not None:
             event["generated_text"] = self._prefix + completion.text
             if self._parameters.details:
-                input_length = len(completion.choice.prompt_ids)
+                input_length = len(completion.prompt_ids)
                 event["details"] = _summary(completion) | {"input_length": input_length}
         yield event
 
@@ -154,9 +154,7 @@ class _GenerateFormatter:
     def _details(self, completion: CompletionOutput) -> dict[str, Any]:
         details = _summary(completion)
         if self._parameters.decoder_input_details and not self._prefill:
-            scored = zip(
-                completion.choice.prompt_ids, [None, *completion.prompt_logprobs], strict=True
-            )
+            scored = zip(completion.prompt_ids, [None, *completion.prompt_logprobs], strict=True)
             self._prefill = [self._decoded_token(token_id, logprob) for token_id, logprob in scored]
         details |= {"prefill": self._prefill, "tokens": list(map(_token, completion.tokens))}
         if self._parameters.top_n_tokens:
@@ -176,13 +174,13 @@ class _GenerateFormatter:
 
 
 def _summary(completion: CompletionOutput) -> dict[str, Any]:
-    if len(completion.tokens) == completion.choice.max_new_tokens:  # TGI tests the length first
+    if len(completion.tokens) == completion.max_new_tokens:  # TGI tests the length first
         reason = "length"
     else:
         reason = (
             "eos_token" if completion.tokens[-1].finish is FinishReason.EOS else "stop_sequence"
         )
-    sampling = completion.choice.sampling
+    sampling = completion.sampling
     return {
         "finish_reason": reason,
         "generated_tokens": len(completion.tokens),

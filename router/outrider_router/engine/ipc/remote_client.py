@@ -86,6 +86,9 @@ class RemoteEngineClient:
         if self._receiving.done():
             self._receiving.result()
 
+    async def close(self) -> None:
+        """The channel stays open until the process ends, for the last requests' messages."""
+
     def report_ready(self) -> None:
         self._channel.send(messages.WorkerReady())
 
