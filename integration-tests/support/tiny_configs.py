@@ -184,9 +184,9 @@ _WITH_VISION = {
     },
 }
 _PAGED = {
-    "tiny-olmo2": _SMALL | {"model_type": "olmo2"},
+    "tiny-olmo3": _SMALL | _ALTERNATING | {"model_type": "olmo3"},
     "tiny-gemma": _SMALL | {"model_type": "gemma", "head_dim": 32},
-    "tiny-cohere2": _SMALL | _ALTERNATING | {"model_type": "cohere2", "logit_scale": 0.4},
+    "tiny-cohere": _SMALL | {"model_type": "cohere", "logit_scale": 0.4},
     "tiny-starcoder2": _SMALL | _WINDOW | {"model_type": "starcoder2"},
     "tiny-gpt-neox": _SMALL | {"model_type": "gpt_neox"},
     "tiny-phi": _SMALL | {"model_type": "phi"},

@@ -178,7 +178,7 @@ def test_a_later_adapter_is_refused_before_its_weights_are_read(serve, llama, mo
 
 def test_other_tiers_refuse_adapters(serve, llama, checkpoint):
     with pytest.raises(StartupError, match="needs no adapters"):
-        serve(checkpoint("tiny-olmo2"), lora_adapters=llama.named)
+        serve(checkpoint("tiny-olmo3"), lora_adapters=llama.named)
 
 
 def test_tgis_syntax():

@@ -35,9 +35,9 @@ def test_the_paged_tier_matches_in_bfloat16(serve, checkpoint, device, name):
 
 
 def test_the_paged_tier_speculates(serve, checkpoint):
-    outputs = serve(checkpoint("tiny-cohere2"), speculate=4, **ALWAYS_DRAFTS).generate(PROMPTS, 24)
+    outputs = serve(checkpoint("tiny-olmo3"), speculate=4, **ALWAYS_DRAFTS).generate(PROMPTS, 24)
     assert all(output.drafted for output in outputs)
-    assert_greedy_match(Reference(checkpoint("tiny-cohere2")), outputs)
+    assert_greedy_match(Reference(checkpoint("tiny-olmo3")), outputs)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_queries_scaled_by_a_count_of_the_models_own_match(serve, checkpoint, tm
     assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))
 
 
-@pytest.mark.parametrize("name", ["tiny-olmo2", "tiny-bloom"])
+@pytest.mark.parametrize("name", ["tiny-olmo3", "tiny-bloom"])
 def test_a_chunked_prompt_is_scored(serve, checkpoint, name):
     driver, prompt = serve(checkpoint(name)), PROMPTS[3]
     driver.add(PROMPTS[0], 9)
@@ -126,11 +126,11 @@ def test_the_context_ends_where_transformers_would_change_its_angles(serve, chec
 @pytest.mark.parametrize(
     ("name", "changes", "settings", "cause"),
     [
-        ("tiny-olmo2", {"num_hidden_layers": 3}, {}, r"the weight model\.layers\.2.* is missing"),
-        ("tiny-olmo2", {"intermediate_size": 64}, {}, r"has shape .*131.*implies .*64"),
-        ("tiny-olmo2", {"model_type": "novel"}, {}, "does not know the model_type 'novel'"),
-        ("tiny-olmo2", {}, {"deterministic": True}, "needs no --deterministic"),
-        ("tiny-olmo2", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
+        ("tiny-cohere", {"num_hidden_layers": 3}, {}, r"the weight model\.layers\.2.* is missing"),
+        ("tiny-olmo3", {"intermediate_size": 64}, {}, r"has shape .*131.*implies .*64"),
+        ("tiny-olmo3", {"model_type": "novel"}, {}, "does not know the model_type 'novel'"),
+        ("tiny-olmo3", {}, {"deterministic": True}, "needs no --deterministic"),
+        ("tiny-olmo3", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
         ("tiny-roberta", {"is_decoder": False}, {}, "see later ones"),
         ("tiny-gemma", {"use_bidirectional_attention": True}, {}, "see later ones"),
         ("tiny-bloom", {}, {"model_tier": "transformers-paged"}, "attention interface"),

@@ -155,7 +155,7 @@ def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, 
         ("tiny-llama", {"is_causal": False}, "is_causal"),
         ("tiny-gemma2", {"final_logit_softcapping": 0.0}, "0.0 for logit_softcap"),
         ("tiny-llama", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
-        ("tiny-olmo2", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
+        ("tiny-olmo3", {"hidden_size": 6 << 20}, r"need at least .* GiB.*smaller model"),
         ("tiny-llama", {"hidden_size": "wide"}, "hidden_size"),
         ("tiny-llama", {"intermediate_size": 64}, r"gate_proj.weight has shape \[131, 96\]"),
         (

@@ -24,11 +24,11 @@ OWN_CODE = {"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "own.Mod
         ({"model_type": "vit"}, {}, 1, "vit: it does not generate text from text"),
         ({"model_type": "novel"}, {}, 1, "does not know the model_type 'novel'"),
         (OWN_CODE, {}, 1, "needs --trust-remote-code"),
-        ({"model_type": "olmo2"} | FP8, {}, 1, "needs plain weights"),
+        ({"model_type": "olmo3"} | FP8, {}, 1, "needs plain weights"),
         ({"model_type": "llama", "hidden_act": "relu"} | FP8, {}, 1, "needs plain weights"),
-        ({"model_type": "olmo2"}, {"quantize": "fp8"}, 1, "needs plain weights"),
-        ({"model_type": "olmo2"}, {"model_tier": "native"}, 1, "not a native family"),
-        ({"model_type": "olmo2"}, {}, 2, "one shard; give --num-shard 1$"),
+        ({"model_type": "olmo3"}, {"quantize": "fp8"}, 1, "needs plain weights"),
+        ({"model_type": "olmo3"}, {"model_tier": "native"}, 1, "not a native family"),
+        ({"model_type": "olmo3"}, {}, 2, "one shard; give --num-shard 1$"),
         ({"model_type": "gpt2"}, {}, 16, "split 16 ways; give --num-shard 12$"),
     ],
 )
@@ -68,14 +68,14 @@ def test_no_weights_come_for_a_model_that_is_refused(hub, config, cause):
 
 
 def test_nor_for_a_draft_model_that_is_not_native(hub):
-    hub.files["config.json"] = b'{"model_type": "olmo2"}'
-    with pytest.raises(StartupError, match="--draft-model: olmo2 is not a native family"):
+    hub.files["config.json"] = b'{"model_type": "olmo3"}'
+    with pytest.raises(StartupError, match="--draft-model: olmo3 is not a native family"):
         fetch_draft(hub.options | {"draft_model": "org/model"})
     assert ("model.safetensors", 0) not in hub.downloads
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [{"model_type": "olmo2"}, {"model_type": "llama"} | FP8])
+@pytest.mark.parametrize("config", [{"model_type": "olmo3"}, {"model_type": "llama"} | FP8])
 def test_they_come_for_one_that_passes(hub, config, caplog):
     hub.files["config.json"] = json.dumps(config).encode()
     assert (fetch_base(hub.options).folder / "model.safetensors").exists()
