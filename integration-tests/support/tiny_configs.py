@@ -161,6 +161,7 @@ _NATIVE = {
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 40,
     },
+    "tiny-olmo2": _SMALL | {"model_type": "olmo2", "attention_bias": True},
     "tiny-qwen3.5": _QWEN3_5,
 }
 _WITH_VISION = {

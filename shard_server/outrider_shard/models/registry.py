@@ -36,6 +36,7 @@ ARCHITECTURES = {
     "ministral": Architecture("mistral", "MinistralForCausalLM"),
     "mistral": Architecture("mistral", "MistralForCausalLM"),
     "mixtral": Architecture("mistral", "MixtralForCausalLM"),
+    "olmo2": Architecture("olmo2", "Olmo2ForCausalLM"),
     "phi3": Architecture("phi3", "Phi3ForCausalLM"),
     "qwen2": Architecture("qwen2", "Qwen2ForCausalLM"),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM"),
