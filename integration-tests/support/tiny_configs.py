@@ -162,6 +162,7 @@ _NATIVE = {
         "moe_intermediate_size": 40,
     },
     "tiny-olmo2": _SMALL | {"model_type": "olmo2", "attention_bias": True},
+    "tiny-cohere2": _SMALL | _ALTERNATING | {"model_type": "cohere2", "logit_scale": 0.4},
     "tiny-qwen3.5": _QWEN3_5,
 }
 _WITH_VISION = {

@@ -27,6 +27,7 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
+    "cohere2": Architecture("cohere2", "Cohere2ForCausalLM"),
     "gemma2": Architecture("gemma", "Gemma2ForCausalLM"),
     "gemma3_text": Architecture("gemma", "Gemma3ForCausalLM"),
     "gpt2": Architecture("gpt2", "GPT2LMHeadModel"),
