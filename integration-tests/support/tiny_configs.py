@@ -163,6 +163,20 @@ _NATIVE = {
     },
     "tiny-olmo2": _SMALL | {"model_type": "olmo2", "attention_bias": True},
     "tiny-cohere2": _SMALL | _ALTERNATING | {"model_type": "cohere2", "logit_scale": 0.4},
+    "tiny-ministral3": _SMALL
+    | {
+        "model_type": "ministral3",
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1000.0,
+            "factor": 64.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
     "tiny-qwen3.5": _QWEN3_5,
 }
 _WITH_VISION = {

@@ -35,6 +35,7 @@ ARCHITECTURES = {
     "granitemoehybrid": Architecture("granite", "GraniteMoeHybridForCausalLM"),
     "llama": Architecture("llama", "LlamaForCausalLM"),
     "ministral": Architecture("mistral", "MinistralForCausalLM"),
+    "ministral3": Architecture("ministral3", "Ministral3ForCausalLM"),
     "mistral": Architecture("mistral", "MistralForCausalLM"),
     "mixtral": Architecture("mistral", "MixtralForCausalLM"),
     "olmo2": Architecture("olmo2", "Olmo2ForCausalLM"),
