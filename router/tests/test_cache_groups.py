@@ -12,7 +12,7 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, FULL_GROUP, state_group, window_
 from histories import Rig, assert_right, run_history
 from multi_group_shard import RopeShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache import bounded_managers
+from outrider_router.kv_cache import bounded
 from outrider_router.shard_client.limits import warmup_request
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
@@ -21,7 +21,7 @@ from outrider_runtime.errors import StartupError
 @pytest.fixture(scope="module", autouse=True)
 def states_are_saved_often():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bounded_managers, "_TOKENS_BETWEEN_STATES", 4)
+        patch.setattr(bounded, "_TOKENS_BETWEEN_STATES", 4)
         yield
 
 

@@ -5,11 +5,7 @@ from functools import partial
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
-from outrider_router.kv_cache.bounded_managers import (
-    BoundedManager,
-    SlidingWindowManager,
-    StateManager,
-)
+from outrider_router.kv_cache.bounded import BoundedManager, SlidingWindowManager, StateManager
 from outrider_router.kv_cache.full_attention import FullAttentionManager
 from outrider_router.kv_cache.group_manager import CacheGroupManager
 from outrider_router.kv_cache.offload import HostCache

@@ -102,6 +102,5 @@ class HostCache:
     def _keys_after(self, before: list[int], scope: bytes, tokens: TokenIds) -> Iterator[bytes]:
         key, size = self.keys[before[-1]] if before else blake2b(scope).digest(), self._page_tokens
         for end in range((len(before) + 1) * size, len(tokens) + 1, size):
-            yield (
-                key := blake2b(key + tokens[end - size : end].tobytes(), digest_size=16).digest()
-            )
+            key = blake2b(key + tokens[end - size : end].tobytes(), digest_size=16).digest()
+            yield key

@@ -31,10 +31,8 @@ class SharedPrefixFinder:
 
     def __call__(self, allocations: list[PageAllocation]) -> list[SharedPrefixGroup]:
         if allocations != self._allocations:
-            self._allocations, self._groups = (
-                allocations,
-                _find_groups(allocations, self._min_pages),
-            )
+            self._allocations = allocations
+            self._groups = _find_groups(allocations, self._min_pages)
         return self._groups
 
 

@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.radix_tree import pack
-from outrider_router.scheduler.batch_limits import BatchLimits
 from outrider_router.scheduler.core_output import EngineCoreOutput
-from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.request import CrashRecord, Request
 from outrider_router.scheduler.running_batch import RunningBatch
@@ -23,17 +21,11 @@ log = logging.getLogger(__name__)
 class CrashIsolator:
     """Keeps track of the isolated requests, and builds the steps while there are any."""
 
-    def __init__(
-        self,
-        batch: RunningBatch,
-        encoder_cache: EncoderCache,
-        builder: StepBuilder,
-        limits: BatchLimits,
-    ) -> None:
+    def __init__(self, batch: RunningBatch, builder: StepBuilder) -> None:
         self._batch = batch
-        self._encoder_cache = encoder_cache
+        self._encoder_cache = batch.encoder_cache
         self._builder = builder
-        self._limits = limits
+        self._limits = batch.limits
         self._probe: Request | None = None
         self.isolated: set[Request] = set()  # `build` drops those that are cleared or finished
 
@@ -47,9 +39,8 @@ class CrashIsolator:
         for request in (request for request in requests if not request.finished):
             before = request.crash_record or CrashRecord()
             solo_failures = before.solo_failures + (len(requests) == 1)
-            request.crash_record = CrashRecord(
-                failures=before.failures + 1, solo_failures=solo_failures
-            )
+            failures = before.failures + 1
+            request.crash_record = CrashRecord(failures=failures, solo_failures=solo_failures)
             self.watch(request)
             if solo_failures >= MAX_FAILED_STEPS:
                 culprits.append(request)
@@ -108,11 +99,8 @@ class CrashIsolator:
             state = batch.running[newest]
             if state.unscheduled_tokens > 0:  # if a cache group is full, the others must go on
                 return builder.prefill(output, newest, builder.budget(DecodeLoad()))
-            needs_decode = (
-                newest.tokens_in_flight < newest.crash_record.tokens_to_clear
-                and newest.remaining_tokens
-            )
-            if not (needs_decode and batch.microbatch({newest: state})):
+            needs_decode = newest.tokens_in_flight < newest.crash_record.tokens_to_clear
+            if not (needs_decode and newest.remaining_tokens and batch.microbatch({newest: state})):
                 return True
             if running := batch.allocate_slots(output, {newest: state}, 1):
                 output.decode(running, [], DecodeSteps())

@@ -3,7 +3,7 @@
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixFinder, SharedPrefixGroup
-from outrider_router.scheduler.batch_limits import ShardTraits
+from outrider_router.scheduler.batch_limits import BatchLimits, ShardTraits
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.fair_queue import FairQueue
@@ -21,18 +21,17 @@ _MAX_ROWS_FREED = 16  # in one step, for requests that wait
 class RunningBatch:
     """Admits requests from its `request_queue`, and preempts them to there when pages run out."""
 
-    def __init__(
-        self, kv_cache: KVCacheManager, encoder_cache: EncoderCache, traits: ShardTraits
-    ) -> None:
+    def __init__(self, kv_cache: KVCacheManager, traits: ShardTraits) -> None:
         self.kv_cache = kv_cache
         self.traits = traits
         self.running: RunningRequests = {}  # in order of admission
         self.preemptions = 0
-        self._encoder_cache = encoder_cache
+        self.limits = BatchLimits(traits.max_rows, traits.max_prefill_tokens)
+        self.encoder_cache = EncoderCache(traits.image_cache_tokens)
         self._slots = AdapterSlots(traits.adapter_slots)
         self.fair_queue = FairQueue()
         self.request_queue = RequestQueue(
-            self.fair_queue, encoder_cache, self._slots, self.cached_tokens
+            self.fair_queue, self.encoder_cache, self._slots, self.cached_tokens
         )
         self._find_groups = SharedPrefixFinder(kv_cache.page_tokens)
         self._free_rows = list(reversed(range(traits.max_rows)))
@@ -79,10 +78,7 @@ class RunningBatch:
     def decode_load(self, running: RunningRequests) -> tuple[DecodeLoad, list[SharedPrefixGroup]]:
         groups = self._find_groups([state.allocation for state in running.values()])
         keys = sum([state.scheduled_tokens for state in running.values()])
-        shared = (
-            sum(len(row_indices) * pages for row_indices, pages in groups)
-            * self.kv_cache.page_tokens
-        )
+        shared = sum(len(rows) * pages for rows, pages in groups) * self.kv_cache.page_tokens
         return DecodeLoad(len(running), keys - shared, shared), groups
 
     def may_fit(self, request: Request) -> bool:
@@ -105,22 +101,19 @@ class RunningBatch:
         elif not self.request_queue.pop_to_run(request, allocation.cached_tokens):
             self.kv_cache.free(allocation, request.tokens, 0)
         else:
-            row, sent_tokens = self._free_rows.pop(), len(request.tokens)
-            state = RunningRequest(
-                row, allocation, sent_tokens, allocation.cached_tokens, max_tokens
-            )
+            row, cached_tokens = self._free_rows.pop(), allocation.cached_tokens
+            state = RunningRequest(row, allocation, len(request.tokens), cached_tokens, max_tokens)
             if top_count is not None:
-                state.scoring = Scoring(
-                    self.kv_cache.full.scores, allocation.pages, allocation.cached_tokens, top_count
-                )
+                scores = self.kv_cache.full.scores
+                state.scoring = Scoring(scores, allocation.pages, cached_tokens, top_count)
             self.running[request] = state
             self._slots.take(request)
             self.fair_queue.note_started(request)
             request.admissions += 1
             if request.admissions == 1:
                 request.tokens = request.tokens[:]  # its forks share the array
-                request.sink.put(EngineCoreOutput(cached_tokens=allocation.cached_tokens))
-            output.add_row(request, state, self._encoder_cache.names(request))
+                request.sink.put(EngineCoreOutput(cached_tokens=cached_tokens))
+            output.add_row(request, state, self.encoder_cache.names(request))
         return request in self.running
 
     def preempt_for(self, first: Request, max_rows: int) -> None:
@@ -132,9 +125,8 @@ class RunningBatch:
         if not (self._blocked and self._blocked[0] is first and fair_queue.victim(first)):
             return
         pages = -(-(len(first.tokens) - self.cached_tokens(first)) // kv_cache.page_tokens)
-        is_stuck = bool(kv_cache.bounded_pools) or not self.may_fit(
-            first
-        )  # whatever the count says
+        # It did not fit, perhaps in another cache group, so one goes whatever the count says.
+        is_stuck = bool(kv_cache.bounded_pools) or not self.may_fit(first)
         self._blocked = None
         while is_stuck or kv_cache.available_pages < pages + len(self.running):
             if (victim := fair_queue.victim(first, by_tokens=True)) is None:
@@ -151,9 +143,8 @@ class RunningBatch:
         state = self.running[request]
         self.kv_cache.cache(allocation := state.allocation, request.tokens, end)
         if state.scoring:
-            state.scoring.share(
-                allocation.pages, min(end // self.kv_cache.page_tokens, allocation.shared_pages)
-            )
+            pages = min(end // self.kv_cache.page_tokens, allocation.shared_pages)
+            state.scoring.share(allocation.pages, pages)
             if not state.unscheduled_tokens:
                 state.scoring = None
 
@@ -193,7 +184,7 @@ class RunningBatch:
         for request in reversed(list(self.running)):
             self._requeue(request)
         self.kv_cache.clear()
-        self._encoder_cache.clear()
+        self.encoder_cache.clear()
         self._released_rows.clear()
         self._blocked = None
 
@@ -201,9 +192,7 @@ class RunningBatch:
         """It preempts from groups over their share, and then the newest: at worst, this one."""
         state = self.running[request]
         while tokens > len(state.allocation.pages) * self.kv_cache.page_tokens:
-            if not self.kv_cache.append_page(
-                state.allocation, computed_tokens=len(request.tokens) - 1
-            ):
+            if not self.kv_cache.append_page(state.allocation, len(request.tokens) - 1):
                 victim = self.fair_queue.victim(by_tokens=True) or next(reversed(self.running))
                 self.preempt(victim)
                 if victim is request:
@@ -217,7 +206,7 @@ class RunningBatch:
         state = self.running.pop(request)
         self._slots.release(request)
         self.fair_queue.note_stopped(request)
-        self._encoder_cache.release(request)
+        self.encoder_cache.release(request)
         # A token that is sampled has no KV until a later step; one in flight has no known id.
         computed_tokens = min(state.scheduled_tokens, len(request.tokens))
         self.kv_cache.free(state.allocation, request.tokens, computed_tokens)

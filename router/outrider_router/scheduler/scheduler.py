@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.manager import KVCacheManager
-from outrider_router.scheduler.batch_limits import BatchLimits, ShardTraits
+from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.crash_isolation import CrashIsolator
-from outrider_router.scheduler.encoder_cache import EncoderCache, EncoderCacheEntry
+from outrider_router.scheduler.encoder_cache import EncoderCacheEntry
 from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.running_batch import RunningBatch
@@ -18,7 +18,7 @@ from outrider_router.scheduler.step_builder import StepBuilder
 
 
 class SchedulerStats(NamedTuple):
-    """For the metrics. Pages are those of full attention; every other group follows them."""
+    """For the metrics. Pages are those of the first cache group."""
 
     waiting: int = 0
     running: int = 0
@@ -37,18 +37,11 @@ class Scheduler:
         self.epoch = epoch
         self.stage_count = traits.stage_count
         self.in_flight: deque[SchedulerOutput] = deque()
-        self.encoder_cache = EncoderCache(traits.image_cache_tokens)
-        self._batch = RunningBatch(kv_cache, self.encoder_cache, traits)
-        self._step_budget = StepBudget(
-            traits.costs, traits.draft_costs, may_repeat=self.stage_count == 1
-        )
-        self._limits = BatchLimits(traits.max_rows, traits.max_prefill_tokens)
-        self._builder = StepBuilder(
-            self._batch, self.encoder_cache, self._step_budget, self._limits
-        )
-        self._crash_isolator = CrashIsolator(
-            self._batch, self.encoder_cache, self._builder, self._limits
-        )
+        self._batch = RunningBatch(kv_cache, traits)
+        self.encoder_cache = self._batch.encoder_cache
+        self._step_budget = StepBudget(traits)
+        self._builder = StepBuilder(self._batch, self._step_budget)
+        self._crash_isolator = CrashIsolator(self._batch, self._builder)
         self._step_ids = count()
 
     @property
@@ -122,7 +115,7 @@ class Scheduler:
         # By the step's requests, not by rows: a row may have a new owner by now.
         requests = [request for request, _ in output]
         if requests and not requests[0].must_run_alone:
-            self._limits.note_success()
+            self._batch.limits.note_success()
         request_outputs = output.request_outputs(result, self._step_budget.drafting)
         for request, request_output in zip(requests, request_outputs, strict=True):
             token_ids = request_output.token_ids

@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.speculation_costs import DraftCosts, PassEstimate
 from outrider_router.scheduler.speculation_policy import DraftPolicy
@@ -49,11 +50,9 @@ class DecodeLoad(NamedTuple):
 
     def row_seconds(self, costs: pb.StepCosts) -> float:
         """What grows with the rows, once they are many. The LM head runs on each, as in scoring."""
-        keys = (
-            self.unshared_keys * costs.decode_key_seconds
-            + self.shared_keys * costs.shared_key_seconds
-        )
-        return self.rows * (costs.prefill_token_seconds + costs.score_token_seconds) + keys
+        seconds = self.rows * (costs.prefill_token_seconds + costs.score_token_seconds)
+        seconds += self.unshared_keys * costs.decode_key_seconds
+        return seconds + self.shared_keys * costs.shared_key_seconds
 
 
 class DecodeSteps(NamedTuple):
@@ -71,16 +70,10 @@ class DecodeSteps(NamedTuple):
 class StepBudget:
     """Sizes steps by their time. Without `costs`, chunks are fixed and a step is one pass."""
 
-    def __init__(
-        self,
-        costs: pb.StepCosts | None,
-        draft_costs: Sequence[pb.DraftCost],
-        *,
-        may_repeat: bool = True,
-    ) -> None:
-        self._may_repeat, self._may_draft = may_repeat, bool(draft_costs)
-        self._costs = costs
-        self.drafting = DraftPolicy(DraftCosts(draft_costs, costs))
+    def __init__(self, traits: ShardTraits) -> None:
+        self._may_repeat, self._may_draft = traits.stage_count == 1, bool(traits.draft_costs)
+        self._costs = traits.costs
+        self.drafting = DraftPolicy(DraftCosts(traits.draft_costs, traits.costs))
 
     def has_choice(self, decoding: DecodeLoad) -> bool:
         """If not, `decode_steps` would give one plain pass."""

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from outrider_router.scheduler.batch_limits import BatchLimits
-from outrider_router.scheduler.encoder_cache import EncoderCache, EncoderCacheEntry
+from outrider_router.scheduler.encoder_cache import EncoderCacheEntry
 from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.running_batch import RunningBatch, RunningRequests
@@ -13,17 +12,11 @@ from outrider_router.scheduler.step_budget import ChunkBudget, DecodeLoad, Decod
 class StepBuilder:
     """Chooses what goes into a step. Prompts and images share the time that decodes leave."""
 
-    def __init__(
-        self,
-        batch: RunningBatch,
-        encoder_cache: EncoderCache,
-        step_budget: StepBudget,
-        limits: BatchLimits,
-    ) -> None:
+    def __init__(self, batch: RunningBatch, step_budget: StepBudget) -> None:
         self._batch = batch
-        self._encoder_cache = encoder_cache
+        self._encoder_cache = batch.encoder_cache
         self._step_budget = step_budget
-        self._limits = limits
+        self._limits = batch.limits
         self._oldest_goes_first = False  # of the partial prefills
         self._group_rows: int | None = None  # the most that a group decodes, if not all rows can
         self.images_go_first = False
@@ -59,9 +52,8 @@ class StepBuilder:
         batch, self._group_rows = self._batch, None
         if batch.fair_queue.has_multi_choice_groups:
             decoding, _ = batch.decode_load(decoders)
-            rows = self._step_budget.max_rows(
-                decoding, is_one_request=batch.fair_queue.group_count == 1
-            )
+            is_one_request = batch.fair_queue.group_count == 1
+            rows = self._step_budget.max_rows(decoding, is_one_request=is_one_request)
             if rows is not None:
                 running, self._group_rows = batch.fair_share(decoders, rows)
                 return running
