@@ -139,7 +139,7 @@ def test_every_sampler_gives_the_references_distribution_and_token(
             assert logprobs.max() - logprobs[token] < NEAR_TIE, where
 
 
-def test_sampled_frequencies_fit_the_narrowed_distribution(serve, checkpoint):
+def test_sampled_frequencies_fit_the_filtered_distribution(serve, checkpoint):
     driver, draws = serve(checkpoint("tiny-llama")), 2000
     asked = {"temperature": 0.8, "top_k": 12, "top_p": 0.9}
     outputs = [driver.add([5], 1, pb.Sampling(**asked, seed=seed)).sink for seed in range(draws)]

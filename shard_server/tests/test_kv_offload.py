@@ -7,15 +7,15 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.output import ModelRunnerOutput
-from outrider_shard.kv_cache import offload as host_pool
+from outrider_shard.kv_cache import offload
 from shard_group import shard_group
 
 PROMPTS = random_prompts([100, 101, 102, 103])
 
 
 @pytest.fixture(autouse=True)
-def a_transfer_has_several_pieces(monkeypatch):
-    monkeypatch.setattr(host_pool, "STAGING_BYTES", 40_000)
+def a_transfer_exceeds_the_staging_buffer(monkeypatch):
+    monkeypatch.setattr(offload, "STAGING_BYTES", 40_000)
 
 
 def twice(driver):
@@ -53,7 +53,7 @@ def test_a_draft_models_pages_come_back_too(serve, checkpoint):
     assert_greedy_match(Reference(folder), outputs)
 
 
-def test_loads_and_saves_among_running_requests_in_a_small_host_pool(serve, checkpoint):
+def test_loads_and_saves_among_running_requests_in_a_small_host_cache(serve, checkpoint):
     driver = serve(
         checkpoint("tiny-llama"), page_count=20, host_page_counts=[12], costs=FAST_DEVICE
     )
@@ -66,20 +66,20 @@ def test_loads_and_saves_among_running_requests_in_a_small_host_pool(serve, chec
 def test_a_copy_waits_for_those_before_it_and_a_pass_for_its_own_pages(device, monkeypatch):
     """Each direction in turn is made slow."""
     block = torch.zeros(3, 4, 64, dtype=torch.uint8, device=device)
-    pool = host_pool.HostKVCache([[block]], [2], device)
+    pool = offload.HostKVCache([[block]], [2], device)
 
     def move(page, host_page, to_host):
         return pb.Transfer(to_host=to_host, pages=[page], host_pages=[host_page])
 
     for name in ("_save", "_load"):
         with monkeypatch.context() as patch:
-            copy = getattr(host_pool, name)
-            patch.setattr(host_pool, name, lambda *a, c=copy: (torch.cuda._sleep(10**8), c(*a)))
+            copy = getattr(offload, name)
+            patch.setattr(offload, name, lambda *a, c=copy: (torch.cuda._sleep(10**8), c(*a)))
             block[:] = torch.arange(4, device=device)[:, None]
             swaps = [move(0, 0, True), move(1, 0, False), move(2, 0, True), move(3, 0, False)]
             pool.apply(pb.Step(transfers=swaps, new_pages=[pb.NewPages(pages=[1, 3])]))
-            pool.report(outcome := ModelRunnerOutput(device))
-            assert outcome.result.loaded_pages == 0
+            pool.report(output := ModelRunnerOutput(device))
+            assert output.result.loaded_pages == 0
             assert block[2, :, 63].tolist() == [0, 0, 2, 2]
             pool.clear()
 

@@ -1,9 +1,11 @@
+"""The warm-up measures the step cost model."""
+
 from types import SimpleNamespace
 
 import pytest
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.runner import dummy_steps as trials
+from outrider_shard.runner import dummy_steps
 
 
 class TimedRunner:
@@ -28,11 +30,11 @@ class TimedRunner:
         return SimpleNamespace(wait=lambda: None)
 
 
-def test_the_trials_recover_each_term_of_a_steps_cost(monkeypatch):
+def test_dummy_steps_recover_each_term_of_a_steps_cost(monkeypatch):
     runner = TimedRunner()
-    monkeypatch.setattr(trials, "time", SimpleNamespace(perf_counter=lambda: runner.now))
+    monkeypatch.setattr(dummy_steps, "time", SimpleNamespace(perf_counter=lambda: runner.now))
     asked = pb.WarmupRequest(max_rows=8, max_total_tokens=4096)
-    costs = trials.measure_costs(runner, asked, page_count=100, prefill_tokens=512)
+    costs = dummy_steps.measure_costs(runner, asked, page_count=100, prefill_tokens=512)
     assert {field.name: value for field, value in costs.ListFields()} == pytest.approx(
         {
             "pass_seconds": 0.005,
