@@ -30,7 +30,7 @@ from outrider_runtime import __version__
 from outrider_runtime.child import Child, Launch
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, log_level
-from outrider_runtime.config import ObservabilityConfig, ParallelConfig
+from outrider_runtime.config import ObservabilityConfig, OutriderConfig, ParallelConfig
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
@@ -428,14 +428,18 @@ def _fetch(
     if options["json_output"]:
         disable_progress_bars()
         log.info("fetching %s", options["model_id"])
+    config = OutriderConfig.of(
+        **{name: options[name] for name in options.keys() & OutriderConfig().by_flag().keys()},
+        tensor_parallel_size=options["num_shard"] or (2 if options["sharded"] else 1),
+    )
     if not for_shards:
-        return Fetched(fetch_base(options, for_shards=False), {})
+        return Fetched(fetch_base(config, for_shards=False), {})
     # The small ones first: what is wrong with them should not wait for the model's weights.
     others = {
-        "lora_adapters": fetch_adapters(options),
-        "draft_model": fetch_draft(options, status.set),
+        "lora_adapters": fetch_adapters(config),
+        "draft_model": fetch_draft(config, status.set),
     }
-    return Fetched(fetch_base(options, before_download=on_config, on_status=status.set), others)
+    return Fetched(fetch_base(config, before_download=on_config, on_status=status.set), others)
 
 
 if __name__ == "__main__":

@@ -81,8 +81,8 @@ def main(
     check_endpoint(endpoint, credentials)
     watchdog = Watchdog()
     limit_spinning()
-    folder = fetch_base(wanted).folder
-    config = config.replacing(draft_model=fetch_draft(wanted))
+    folder = fetch_base(config).folder
+    config = config.replacing(draft_model=fetch_draft(config))
     prefetch_configs(folder, config)
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's

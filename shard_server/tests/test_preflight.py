@@ -35,14 +35,13 @@ OWN_CODE = {"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "own.Mod
 def test_refusals(tmp_path, config, settings, shards, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=cause):
-        check_model(tmp_path, OutriderConfig.of(**settings), shards, 1)
+        check_model(tmp_path, OutriderConfig.of(tensor_parallel_size=shards, **settings))
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with mock_hub({"model.safetensors": b"weights"}, monkeypatch) as hub:
-        own = {"model_id": "org/model", "revision": None, "huggingface_hub_cache": tmp_path}
-        hub.options = OutriderConfig().by_flag() | own
+        hub.config = OutriderConfig.of(model_id="org/model", huggingface_hub_cache=tmp_path)
         yield hub
 
 
@@ -63,14 +62,14 @@ def hub(monkeypatch, tmp_path):
 def test_no_weights_come_for_a_model_that_is_refused(hub, config, cause):
     hub.files["config.json"] = json.dumps(config).encode()
     with pytest.raises(StartupError, match=cause):
-        fetch_base(hub.options)
+        fetch_base(hub.config)
     assert ("model.safetensors", 0) not in hub.downloads
 
 
 def test_nor_for_a_draft_model_that_is_not_native(hub):
     hub.files["config.json"] = b'{"model_type": "olmo3"}'
     with pytest.raises(StartupError, match="--draft-model: olmo3 is not a native family"):
-        fetch_draft(hub.options | {"draft_model": "org/model"})
+        fetch_draft(hub.config.replacing(draft_model="org/model"))
     assert ("model.safetensors", 0) not in hub.downloads
 
 
@@ -78,26 +77,24 @@ def test_nor_for_a_draft_model_that_is_not_native(hub):
 @pytest.mark.parametrize("config", [{"model_type": "olmo3"}, {"model_type": "llama"} | FP8])
 def test_they_come_for_one_that_passes(hub, config, caplog):
     hub.files["config.json"] = json.dumps(config).encode()
-    assert (fetch_base(hub.options).folder / "model.safetensors").exists()
+    assert (fetch_base(hub.config).folder / "model.safetensors").exists()
     assert "could not be checked" not in caplog.text
 
 
 def test_an_adapter_beside_local_weights_must_be_asked_for_or_moved(hub, tmp_path):
     hub.files |= {"config.json": b'{"model_type": "llama"}', "adapter_config.json": b"{}"}
     (local := tmp_path / "local").mkdir()
-    snapshot = fetch_base(hub.options).folder
+    snapshot = fetch_base(hub.config).folder
     for folder in (local, snapshot):
         (folder / "adapter_model.safetensors").touch()
     for name, content in hub.files.items():
         (local / name).write_bytes(content)
-    assert fetch_adapters(hub.options | {"model_id": str(snapshot)}) == ()
+    assert fetch_adapters(hub.config.replacing(model_id=str(snapshot))) == ()
 
-    options, own = (
-        hub.options | {"model_id": str(local)},
-        (LoRASource("own", str(local.resolve())),),
-    )
+    config = hub.config.replacing(model_id=str(local))
+    adapters = (LoRASource("own", str(local.resolve())),)
     with pytest.raises(StartupError, match="both a model and a LoRA adapter"):
-        fetch_adapters(options)
-    assert fetch_adapters(options | {"lora_adapters": own}) == own
+        fetch_adapters(config)
+    assert fetch_adapters(config.replacing(lora_adapters=adapters)) == adapters
     (local / "adapter_config.json").unlink()
-    assert fetch_adapters(options) == ()
+    assert fetch_adapters(config) == ()

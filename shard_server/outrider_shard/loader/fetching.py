@@ -1,10 +1,9 @@
-"""All the files that a command's options name. The launcher calls this, so it imports no torch."""
+"""Downloads the model, draft model and adapters. The launcher calls this: it imports no torch."""
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from outrider_runtime.config import LoRASource, OutriderConfig
 from outrider_runtime.errors import StartupError
@@ -18,44 +17,44 @@ log = logging.getLogger(__name__)
 
 
 def fetch_base(
-    options: Mapping[str, Any],
+    config: OutriderConfig,
     *,
     for_shards: bool = True,
     before_download: Callable[[ModelFiles], None] = lambda _: None,
     on_status: OnStatus = lambda _: None,
 ) -> ModelFiles:
-    """`before_download` is as for `fetch_model`."""
+    """The model, with weights only `for_shards`. `before_download` is as for `fetch_model`."""
 
     def check(files: ModelFiles) -> None:
         before_download(files)
-        check_servable(files.folder, options)
+        check_servable(files.folder, config)
 
-    needs_weights = for_shards and options["load_format"] != "dummy"
+    model = config.model
+    needs_weights = for_shards and model.load_format != "dummy"
     return fetch_model(
-        options["model_id"],
-        options["revision"],
-        with_weights=needs_weights and not options["weights_cache_override"],
-        cache=options.get("huggingface_hub_cache"),
-        trusted=options["trust_remote_code"],
-        quantize=options["quantize"] if needs_weights else None,
+        model.model_id,
+        model.revision,
+        with_weights=needs_weights and not model.weights_cache_override,
+        cache=model.huggingface_hub_cache,
+        trusted=model.trust_remote_code,
+        quantize=model.quantize if needs_weights else None,
         before_download=check,
         on_status=on_status,
     )
 
 
-def fetch_draft(options: Mapping[str, Any], on_status: OnStatus = lambda _: None) -> str | None:
-    """Its folder."""
-    if not (asked := options["draft_model"]):
+def fetch_draft(config: OutriderConfig, on_status: OnStatus = lambda _: None) -> str | None:
+    """The draft model's folder, if there is to be one."""
+    if not (name := config.speculative.draft_model):
         return None
-    if options["speculate"] == 0:
+    if config.speculative.speculate == 0:
         log.warning("--draft-model has no effect with --speculate 0")
         return None
-    model_id, _, revision = (asked, "", "") if os.path.isdir(asked) else asked.partition("@")
-    own = {"model_id": model_id, "revision": revision or None}
+    model_id, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")
+    unused = dict.fromkeys(["weights_cache_override", "quantize", "model_tier", "dtype"])
+    config = config.replacing(model_id=model_id, revision=revision or None, **unused)
     try:
-        unused = dict.fromkeys(["weights_cache_override", "quantize", "model_tier", "dtype"])
-        options = {**options, **own, **unused}
-        return str(fetch_base(options, before_download=_check_draft, on_status=on_status).folder)
+        return str(fetch_base(config, before_download=_check_draft, on_status=on_status).folder)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
 
@@ -73,14 +72,14 @@ def _check_draft(files: ModelFiles) -> None:
         raise StartupError(reason)
 
 
-def fetch_adapters(options: Mapping[str, Any]) -> tuple[LoRASource, ...]:
-    """With their folders."""
+def fetch_adapters(config: OutriderConfig) -> tuple[LoRASource, ...]:
+    """Those of --lora-adapters, each with its local folder as its source."""
     fetched = []
-    for named in options["lora_adapters"]:
+    for named in config.lora.lora_adapters:
         with naming(named):
-            folder = fetch_adapter(named.source, options["huggingface_hub_cache"])
+            folder = fetch_adapter(named.source, config.model.huggingface_hub_cache)
         fetched.append(LoRASource(named.name, str(folder)))
-    _check_adapter_beside_weights(options["model_id"], fetched)
+    _check_adapter_beside_weights(config.model.model_id, fetched)
     return tuple(fetched)
 
 

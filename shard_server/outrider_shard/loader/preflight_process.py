@@ -1,6 +1,5 @@
 """The process that chooses a model's tier without its weights, for `preflight.py`."""
 
-import pickle
 import sys
 from pathlib import Path
 
@@ -17,9 +16,10 @@ from outrider_shard.models.source import Source
 from outrider_shard.quantization.methods import QuantMethod
 
 
-def check_model(folder: Path, config: OutriderConfig, shards: int, stages: int) -> None:
+def check_model(folder: Path, config: OutriderConfig) -> None:
     """Raises what `load_model` would before it reads a weight."""
-    cpu, ranks = torch.device("cpu"), ParallelState(tp_size=shards, pp_size=stages)
+    cpu, sizes = torch.device("cpu"), config.parallel
+    ranks = ParallelState(tp_size=sizes.tensor_parallel_size, pp_size=sizes.pipeline_parallel_size)
     ops = ops_for(cpu, frozenset(), invariant=False)
     source = Source(folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops)
     reason = "asked for"
@@ -43,6 +43,6 @@ def check_model(folder: Path, config: OutriderConfig, shards: int, stages: int) 
 
 if __name__ == "__main__":
     try:
-        check_model(*pickle.load(sys.stdin.buffer))
+        check_model(Path(sys.argv[1]), OutriderConfig.from_json(sys.stdin.buffer.read()))
     except StartupError as refusal:
         sys.exit(f"Error: {refusal.message}")
