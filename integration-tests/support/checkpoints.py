@@ -11,8 +11,8 @@ from transformers import AutoConfig
 import tiny_tokenizers
 from matching import model_class
 from outrider_shard.loader.download import fetch_model
-from outrider_shard.quantization.rounding import rounded
-from outrider_shard.quantization.unpacked import alone
+from outrider_shard.quantization.rounding import round_to_nearest
+from outrider_shard.quantization.unpacked import to_kernel_layout
 from tiny_configs import CONFIGS
 from vision_models import IMAGE, VISION_MODELS, save_processor
 
@@ -90,6 +90,8 @@ def rounded_copy(source, folder, flag, transposed=False):
     def round_all(tensors):
         for key, weight in tensors.items():
             if weight.ndim == 2 and ("layers." in key or ".h." in key) and ".gate." not in key:
-                weight.copy_(turn(alone(rounded(turn(weight), flag)).dequantized()))
+                weight.copy_(
+                    turn(to_kernel_layout(round_to_nearest(turn(weight), flag)).dequantized())
+                )
 
     return change_tensors(shutil.copytree(source, folder), round_all)

@@ -65,7 +65,7 @@ def serve(device):
                 torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model
             return runner.launch(step).wait
 
-        slot_count = model.decoder.adapters.sites.slot_count if model.decoder.adapters else 0
+        slot_count = model.decoder.adapters.lora_layers.slot_count if model.decoder.adapters else 0
         driver = Driver(
             launch,
             page_count,

@@ -187,7 +187,7 @@ def test_a_towers_matrices_may_be_there_untrained(serve, peft, checkpoint, tmp_p
 
 
 def test_a_client_cannot_have_any_amount_of_spare_weights_read(edited, monkeypatch):
-    monkeypatch.setattr(files, "_MOST_SPARE_WEIGHTS", 1000)
+    monkeypatch.setattr(files, "_MAX_UNUSED_WEIGHTS", 1000)
     folder = edited(target_modules=["q_proj"])
     with pytest.raises(StartupError, match="too many weights that cannot be applied"):
         files.read_adapter(folder, files.read_config(folder), lambda *_: True)

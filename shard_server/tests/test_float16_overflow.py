@@ -40,23 +40,23 @@ def test_a_wider_type_is_chosen(monkeypatch, capability, kernels, expected):
     for config in CONFIGS:
         for key in ("dtype", "torch_dtype"):
             source = source_of(config | {key: "float16"}, capability, kernels)
-            assert source.dtype(in_our_products=True) == expected
+            assert source.dtype(uses_our_gemms=True) == expected
             assert source.draft_dtype(torch.float16) == expected
     other = source_of({"model_type": "gemma", "dtype": "float16"}, capability, kernels)
     assert other.draft_dtype(torch.float16) == torch.float16
-    assert (other.dtype(in_our_products=True) == torch.float16) == bool(capability or kernels)
+    assert (other.dtype(uses_our_gemms=True) == torch.float16) == bool(capability or kernels)
 
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_asking_for_float16_is_refused_with_the_reason(config):
     with pytest.raises(StartupError, match=r"--dtype float16: .* overflow float16"):
-        source_of(config, dtype="float16").dtype(in_our_products=True)
+        source_of(config, dtype="float16").dtype(uses_our_gemms=True)
 
 
 def test_a_gpu_without_bfloat16_does_not_advise_float16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     with pytest.raises(StartupError, match=r"has no bfloat16.*give float32"):
-        source_of(CONFIGS[0], (7, 5), dtype="bfloat16").dtype(in_our_products=True)
+        source_of(CONFIGS[0], (7, 5), dtype="bfloat16").dtype(uses_our_gemms=True)
 
 
 def test_a_gemma_with_large_activations_and_a_float16_config_matches(

@@ -12,9 +12,9 @@ from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.errors import StartupError
-from outrider_shard.quantization.rounding import rounded
-from outrider_shard.quantization.scheme import ROUNDINGS, read_scheme
-from outrider_shard.quantization.unpacked import alone
+from outrider_shard.quantization.rounding import round_to_nearest
+from outrider_shard.quantization.scheme import ONLINE_QUANTIZATIONS, read_scheme
+from outrider_shard.quantization.unpacked import to_kernel_layout
 from packers import PACKERS, quantize
 from shard_group import shard_group
 from tiny_configs import NATIVE
@@ -160,14 +160,21 @@ def test_gptqs_second_version_stores_its_zeros_as_they_are(serve, packed, tmp_pa
 def test_rounding_at_load_is_as_close_as_the_librarys(flag, form):
     weight = torch.randn(1701, 160, generator=torch.Generator().manual_seed(0)).half().float()
     weight[3] = 0
-    ours, theirs = alone(rounded(weight, flag)).dequantized(), PACKERS[form]()[1](weight.clone())[1]
+    ours, theirs = (
+        to_kernel_layout(round_to_nearest(weight, flag)).dequantized(),
+        PACKERS[form]()[1](weight.clone())[1],
+    )
     assert torch.isclose(ours, theirs, atol=1e-6).float().mean() > 0.99
     assert (ours - weight).norm() <= 1.001 * (theirs - weight).norm()
 
 
 @pytest.mark.parametrize(
     ("flag", "name"),
-    [*((flag, "tiny-llama") for flag in ROUNDINGS), ("eetq", "tiny-gpt2"), ("fp8", "tiny-mixtral")],
+    [
+        *((flag, "tiny-llama") for flag in ONLINE_QUANTIZATIONS),
+        ("eetq", "tiny-gpt2"),
+        ("fp8", "tiny-mixtral"),
+    ],
 )
 def test_the_flag_serves_the_rounded_weights(serve, checkpoint, tmp_path, flag, name):
     plain = rounded_copy(checkpoint(name), tmp_path / "plain", flag, transposed=name == "tiny-gpt2")

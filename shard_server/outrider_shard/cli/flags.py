@@ -7,7 +7,7 @@ import click
 from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.config import DRAFT_MODEL_TOKENS, CacheConfig, LoRAConfig, ModelConfig, Tier
 from outrider_shard.lora.sources import parse_adapters, parse_places
-from outrider_shard.quantization.scheme import ROUNDINGS, STORED_ONLY
+from outrider_shard.quantization.scheme import ONLINE_QUANTIZATIONS, STORED_ONLY
 
 MOST_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
 
@@ -28,7 +28,7 @@ def _parse_gib(text: str) -> float:
 
 
 def _parse_quantize(text: str) -> str:
-    if text not in (known := (*ROUNDINGS, *STORED_ONLY)):
+    if text not in (known := (*ONLINE_QUANTIZATIONS, *STORED_ONLY)):
         raise ValueError(f"{text} is not supported; these are: {', '.join(known)}")
     return text
 
@@ -53,7 +53,7 @@ _MODEL = [
         ["--quantize"],
         envvar=["HF_MODEL_QUANTIZE", "QUANTIZE"],
         type=_parse_quantize,
-        metavar=f"[{'|'.join(ROUNDINGS)}]",
+        metavar=f"[{'|'.join(ONLINE_QUANTIZATIONS)}]",
         help="Quantize a plain checkpoint as it loads. A quantized one needs no flag.",
     ),
     click.Option(

@@ -20,9 +20,9 @@ from outrider_shard.layers.paged_attention import PagedAttention
 from outrider_shard.layers.rotary import RotaryEmbedding
 from outrider_shard.quantization.kv_cache_ranges import measure_ranges
 from outrider_shard.quantization.kv_cache_scales import (
-    MOST_SCORE_ERROR,
-    CacheScales,
-    load_cache_scales,
+    MAX_SCORE_ERROR,
+    KVCacheScales,
+    load_kv_cache_scales,
     score_error,
 )
 from outrider_shard.weights.readers import Weights
@@ -144,7 +144,7 @@ class SelfAttention(PagedAttention, Module):
         self.position_functions = [one for one in (self._cos_sin, query_scale) if one]
         self._build, self._heads = build, heads
         self._head_norm: QKNorm | None = None
-        self._scales: CacheScales | None = None
+        self._scales: KVCacheScales | None = None
         self._is_calibrated = False
 
     def load_weights(self, weights: Weights) -> None:
@@ -165,8 +165,8 @@ class SelfAttention(PagedAttention, Module):
             size, norm = self.o_proj.weight.shape[0], self._head_norm
             ranges = measure_ranges(lambda x: self.qkv_proj(input_norm(x)), size, spec, norm)
             kv_heads = Split(self.cache_spec.kv_heads, self._heads.kv)
-            scales = load_cache_scales(weights, name, kv_heads, ranges, norm, fp8, self._scales)
-            if not (error := score_error(ranges, spec.scale, fp8)) <= MOST_SCORE_ERROR:
+            scales = load_kv_cache_scales(weights, name, kv_heads, ranges, norm, fp8, self._scales)
+            if not (error := score_error(ranges, spec.scale, fp8)) <= MAX_SCORE_ERROR:
                 obstacle = f"FP8 would move its attention scores by about {error:.2g}"
         if self._is_calibrated:
             if obstacle or not copy_into(self._scales, scales):

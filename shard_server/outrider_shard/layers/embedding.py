@@ -11,7 +11,7 @@ from outrider_shard.layers.module import (
     needs_restart,
 )
 from outrider_shard.layers.norm import Normed
-from outrider_shard.quantization.unpacked import alone
+from outrider_shard.quantization.unpacked import to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -83,7 +83,7 @@ class LMHead(Module):
         ids, stored = Split(vocab_size, self._ranks.tp_range(vocab_size)), None
         if not self._tied or any(build.name(name) in weights for name in _MATRIX_NAMES):
             part = MatrixSlice(build.prefix, ids, Split.whole(hidden_size))
-            stored = alone(build.quant_method.read_slice(weights, part, exact=True))
+            stored = to_kernel_layout(build.quant_method.read_slice(weights, part, exact=True))
         # As in transformers, a stored head that differs wins over the config's tying.
         if self.weight is self._embedding and not (
             stored is None
@@ -98,11 +98,11 @@ class LMHead(Module):
         self._is_loaded = True
 
     def __call__(self, x: Normed) -> Tensor:
-        logits = shaped(self._ops.logits(*x, self.weight.data), self._scale, self._softcap)
+        logits = scale_logits(self._ops.logits(*x, self.weight.data), self._scale, self._softcap)
         return self._ranks.all_gather_columns(logits, self.weight.shape[0])
 
 
-def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+def scale_logits(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     """Scales the logits and soft-caps them, in place."""
     return _scaled(logits, scale) if cap is None else logits.mul_(scale / cap).tanh_().mul_(cap)
 

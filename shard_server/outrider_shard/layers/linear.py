@@ -8,7 +8,7 @@ from torch import Tensor
 from outrider_kernels.lora import LoRASlots
 from outrider_shard.layers.module import BuildContext, Module, Parameter
 from outrider_shard.layers.norm import Normed, RMSNorm
-from outrider_shard.quantization.unpacked import alone, join
+from outrider_shard.quantization.unpacked import fuse_matrices, to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -63,10 +63,10 @@ class ColumnParallelLinear(LinearBase):
 
     def load_weights(self, weights: Weights) -> None:
         matrices = [self._quant_method.read_slice(weights, part) for part in self.slices]
-        joined, pack = join(matrices), self._ops.pack
+        joined, pack = fuse_matrices(matrices), self._ops.pack
         is_fused = joined is not None and self.lora is None
         if joined is None:
-            self.weight.fill([pack(alone(matrix)) for matrix in matrices])
+            self.weight.fill([pack(to_kernel_layout(matrix)) for matrix in matrices])
         else:
             self.weight.fill(pack(joined, gated=self._swiglu) if is_fused else [pack(joined)])
         self._is_fused = is_fused
@@ -114,7 +114,9 @@ class RowParallelLinear(LinearBase):
 
     def load_weights(self, weights: Weights) -> None:
         (part,) = self.slices
-        self.weight.fill(self._ops.pack(alone(self._quant_method.read_slice(weights, part))))
+        self.weight.fill(
+            self._ops.pack(to_kernel_layout(self._quant_method.read_slice(weights, part)))
+        )
         if self.bias:
             self.bias.fill(_read_bias(weights, part))
 

@@ -12,7 +12,12 @@ from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import Normed
-from outrider_shard.quantization.unpacked import Readable, alone, cut, join
+from outrider_shard.quantization.unpacked import (
+    LoadedMatrix,
+    fuse_matrices,
+    slice_matrix,
+    to_kernel_layout,
+)
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -54,37 +59,41 @@ class FusedMoE(Module):
         count, width, hidden = self.gate.shape[0], self._width, Split.whole(self.gate.shape[1])
         method = self._build.quant_method
 
-        def stacked(name: str, shape: tuple[int, ...], expert: int) -> Readable:
+        def stacked(name: str, shape: tuple[int, ...], expert: int) -> LoadedMatrix:
             one = weights.read(f"{prefix}.experts.{name}", shape, range(expert, expert + 1))
             return method.quantize(one[0])
 
-        def separate(name: str, expert: int, outputs: Split, inputs: Split) -> Readable:
+        def separate(name: str, expert: int, outputs: Split, inputs: Split) -> LoadedMatrix:
             part = MatrixSlice(f"{prefix}.experts.{expert}.{name}", outputs, inputs)
             return method.read_slice(weights, part)
 
-        def gate_up(expert: int) -> list[Readable]:
+        def gate_up(expert: int) -> list[LoadedMatrix]:
             if is_stacked:
                 both = stacked("gate_up_proj", self.gate_up_proj.shape, expert)
                 starts = (width.part.start, width.size + width.part.start)
-                return [cut(both, slice(start, start + width.taken)) for start in starts]
+                return [slice_matrix(both, slice(start, start + width.taken)) for start in starts]
             return [separate(name, expert, width, hidden) for name in self._expert_names[:2]]
 
-        def down(expert: int) -> list[Readable]:
+        def down(expert: int) -> list[LoadedMatrix]:
             if is_stacked:
                 whole = stacked("down_proj", self.down_proj.shape, expert)
-                return [cut(whole, slice(None), slice(width.part.start, width.part.stop))]
+                return [slice_matrix(whole, slice(None), slice(width.part.start, width.part.stop))]
             return [separate(self._expert_names[2], expert, hidden, width)]
 
         router = MatrixSlice(f"{prefix}.gate", Split.whole(count), hidden)
-        self.gate.fill(self._ops.pack(alone(method.read_slice(weights, router, exact=True))))
+        self.gate.fill(
+            self._ops.pack(to_kernel_layout(method.read_slice(weights, router, exact=True)))
+        )
         self.gate_up_proj.fill(self._ops.pack_experts(self._each(gate_up), count, gated=True))
         self.down_proj.fill(self._ops.pack_experts(self._each(down), count))
 
-    def _each(self, read: Callable[[int], list[Readable]]) -> Iterator[Tensor | QuantizedWeight]:
+    def _each(
+        self, read: Callable[[int], list[LoadedMatrix]]
+    ) -> Iterator[Tensor | QuantizedWeight]:
         """Each expert's matrix in turn. One kernel takes them all, so they must share a layout."""
         layouts = set()
         for expert in range(self.gate.shape[0]):
-            matrix = join(read(expert))
+            matrix = fuse_matrices(read(expert))
             tensors = matrix.tensors if isinstance(matrix, QuantizedWeight) else {}
             layouts.add(tuple((name, one.dtype, one.shape) for name, one in tensors.items()))
             if matrix is None or len(layouts) > 1:

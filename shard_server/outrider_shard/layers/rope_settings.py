@@ -15,7 +15,7 @@ def settings_by_key(hf_config: Any) -> dict[str, dict[str, Any]]:
     return {key: rope for key, rope in config.items() if isinstance(rope, dict)}
 
 
-def rescale(hf_config: Any, config: OutriderConfig, positions: int) -> int:
+def apply_rope_scaling(hf_config: Any, config: OutriderConfig, positions: int) -> int:
     """Puts the flags' scaling, if any, in place of the config's. Gives the context's length."""
     by_key = settings_by_key(hf_config)
     if config.model.rope_scaling or config.model.rope_factor:
@@ -41,7 +41,7 @@ def rescale(hf_config: Any, config: OutriderConfig, positions: int) -> int:
     return max(longest)
 
 
-def switches(hf_config: Any) -> list[pb.RopeSwitch]:
+def rope_switches(hf_config: Any) -> list[pb.RopeSwitch]:
     """For each scaling whose angles depend on the sequence's length."""
     found = []
     for rope in settings_by_key(hf_config).values():

@@ -15,7 +15,7 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import settings_by_key
 
 _TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
-_MOST_TABLE_VALUES = 1 << 24  # a table saves a few small kernels a pass
+_MAX_TABLE_VALUES = 1 << 24  # a table saves a few small kernels a pass
 
 
 class RotaryEmbedding(NamedTuple):
@@ -125,7 +125,7 @@ def _by_position(
         return lambda tokens: cos_sin(
             tokens.positions, torch.where(tokens.sent_lengths[:, None] > original, long, usual)
         )
-    if build.max_positions * head_dim > _MOST_TABLE_VALUES:
+    if build.max_positions * head_dim > _MAX_TABLE_VALUES:
         return lambda tokens: cos_sin(tokens.positions, usual)
     table = cos_sin(torch.arange(build.max_positions, device=device), usual)
     return lambda tokens: table[tokens.positions]

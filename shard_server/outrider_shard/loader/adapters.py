@@ -10,7 +10,7 @@ from outrider_runtime.config import LoRASource, OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import bare_name, read_adapter, read_config
-from outrider_shard.lora.sites import Sites
+from outrider_shard.lora.layers import LoRALayers
 from outrider_shard.lora.sources import fetch_adapter, naming
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.causal_lm import CausalLM
@@ -37,7 +37,7 @@ def loading_adapters(source: Source, model: CausalLM, dtype: torch.dtype) -> Ite
     names = model.layer_names
     local = source.ranks.pp_layers(len(names))
     elsewhere = tuple(bare_name(f"{name}.") for i, name in enumerate(names) if i not in local)
-    sites = Sites(
+    lora_layers = LoRALayers(
         slot_count,
         [*first.values()],
         later_rank,
@@ -47,7 +47,7 @@ def loading_adapters(source: Source, model: CausalLM, dtype: torch.dtype) -> Ite
         elsewhere,
     )
     store = AdapterStore(
-        sites, source.raw_config, config.lora.runtime_adapters, config.lora.lora_adapters
+        lora_layers, source.raw_config, config.lora.runtime_adapters, config.lora.lora_adapters
     )
     model.enable_lora(store)
     yield

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.models.raw_config import no_config, read_raw_config
-from outrider_shard.quantization.scheme import read_scheme, rounding_for
+from outrider_shard.quantization.scheme import online_quantization_for, read_scheme
 from outrider_shard.weights.files import check_not_lfs_pointer, choose_weights, weight_files
 from outrider_shard.weights.hub import MissingConfigError, Repository
 from outrider_shard.weights.progress import OnStatus
@@ -59,7 +59,9 @@ def fetch_model(
     folder = _fetch_small_files(repository, model_id, trusted)
     _warn_of_adapter(folder, model_id)
     files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
-    rounding_for(quantize, read_scheme(folder, config), is_random=False)  # for its refusals
+    online_quantization_for(
+        quantize, read_scheme(folder, config), is_random=False
+    )  # for its refusals
     if with_weights:
         holder = model_id if repository.file_sizes(folder) else f"the cache's {model_id}"
         chosen = choose_weights(

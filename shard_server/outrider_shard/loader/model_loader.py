@@ -71,7 +71,7 @@ def _in_first_tier(source: Source) -> LoadedModel:
     forced, reason = source.config.model.model_tier, "asked for"
     if forced in (None, Tier.NATIVE):
         try:
-            dtype = source.dtype(in_our_products=True)
+            dtype = source.dtype(uses_our_gemms=True)
             reason = "a native family"
             if source.raw_config.get("auto_map"):
                 reason += ", so the model's own code is not used"
@@ -82,7 +82,7 @@ def _in_first_tier(source: Source) -> LoadedModel:
             reason = error.message
     from outrider_shard.models.transformers.loading import load_fallback
 
-    dtype = source.dtype(in_our_products=False)
+    dtype = source.dtype(uses_our_gemms=False)
     network, tier, reason = load_fallback(source, dtype, reason)
     return _assemble(network, source, dtype, tier, reason)
 
@@ -108,25 +108,25 @@ def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
     log.info(
         "speculation: up to %d tokens a pass, from %s", config.speculative.draft_tokens, origin
     )
-    own = (
+    draft_folder = (
         None if source.ranks.pp_rank else config.speculative.draft_model
     )  # the first stage hands drafts on
     try:
-        draft = _load_draft(Path(own), model, source) if own else None
+        draft = _load_draft(Path(draft_folder), model, source) if draft_folder else None
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
     return replace(model, draft_tokens=config.speculative.draft_tokens, draft=draft)
 
 
-def _load_draft(folder: Path, target: LoadedModel, theirs: Source) -> LoadedModel:
+def _load_draft(folder: Path, target: LoadedModel, target_source: Source) -> LoadedModel:
     """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
     raw_config = read_raw_config(folder)
-    check_same_vocabulary(folder, theirs.folder)
+    check_same_vocabulary(folder, target_source.folder)
     usual = OutriderConfig().by_flag()
-    config = theirs.config.replacing(**{name: usual[name] for name in _NOT_FOR_DRAFTS})
-    ops = ops_for(theirs.device, theirs.fast_paths, invariant=False)
-    source = replace(theirs, folder=folder, raw_config=raw_config, config=config, ops=ops)
-    source = replace(source, ranks=replace(theirs.ranks, pp_size=1))
+    config = target_source.config.replacing(**{name: usual[name] for name in _NOT_FOR_DRAFTS})
+    ops = ops_for(target_source.device, target_source.fast_paths, invariant=False)
+    source = replace(target_source, folder=folder, raw_config=raw_config, config=config, ops=ops)
+    source = replace(source, ranks=replace(target_source.ranks, pp_size=1))
     dtype = source.draft_dtype(target.dtype)
     network = load_native(source, dtype, target.traits.max_positions)
     network.traits = network.traits._replace(is_draft=True)

@@ -11,7 +11,7 @@ from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
 from outrider_shard.layers.cache_spec import AttentionCacheSpec, StateCacheSpec
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.layers.rope_settings import rescale
+from outrider_shard.layers.rope_settings import apply_rope_scaling
 from outrider_shard.loader.adapters import loading_adapters
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import blaming_the_config, read_config
@@ -36,7 +36,7 @@ def build_native(
         config.tie_word_embeddings = outer.tie_word_embeddings
         if (source.raw_config.get("text_config") or source.raw_config).get("per_layer_config"):
             raise UnsupportedError("config.json sets per_layer_config")
-        positions = rescale(config, source.config, config.max_position_embeddings)
+        positions = apply_rope_scaling(config, source.config, config.max_position_embeddings)
         build = BuildContext(
             source.ops,
             dtype,

@@ -31,19 +31,19 @@ def check_family(config: AdapterConfig, model_config: dict[str, Any], *, reads_b
 
     Otherwise only names tell, and one that names no family passes.
     """
-    ours, base = _model_types(model_config), str(config.raw.get("base_model_name_or_path") or "")
+    served, base = _model_types(model_config), str(config.raw.get("base_model_name_or_path") or "")
     if reads_base and base and os.path.isfile(path := Path(base) / "config.json"):
-        fits = not ours.isdisjoint(_model_types(read_json(path)))
+        fits = not served.isdisjoint(_model_types(read_json(path)))
     else:
         # Not the owner or the folders above. A commit in the Hub's cache has its name higher up.
         name = re.sub(r"/snapshots/\w+$", "", base.rstrip("/")).rpartition("/")[2]
-        fits = _may_be(name.rpartition("--")[2], ours)
+        fits = _may_be(name.rpartition("--")[2], served)
         if fits and isinstance(mapping := config.raw.get("auto_mapping"), dict):
-            fits = _may_be(base := str(mapping.get("base_model_class")), ours)
+            fits = _may_be(base := str(mapping.get("base_model_class")), served)
     if not fits:
         raise StartupError(
             f"it was trained on {base}, which is of another family than this model "
-            f"({', '.join(sorted(ours))}); if not, correct the base model in {CONFIG_FILE}"
+            f"({', '.join(sorted(served))}); if not, correct the base model in {CONFIG_FILE}"
         )
 
 
@@ -55,5 +55,7 @@ def _model_types(config: dict[str, Any]) -> set[str]:
 
 
 def _may_be(name: str, model_types: set[str]) -> bool:
-    named = [own for word, own in _FAMILY_WORDS.items() if re.search(word, name.lower())]
-    return not named or any(ours.startswith(own) for ours in model_types for own in named)
+    named = [prefixes for word, prefixes in _FAMILY_WORDS.items() if re.search(word, name.lower())]
+    return not named or any(
+        served.startswith(prefixes) for served in model_types for prefixes in named
+    )

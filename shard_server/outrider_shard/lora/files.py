@@ -20,7 +20,7 @@ from outrider_shard.lora.sources import CONFIG_FILE, WEIGHTS_FILE
 from outrider_shard.weights.files import read_json, unreadable_weights
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_MOST_SPARE_WEIGHTS = 1 << 28  # that are read, though the model has no use for them
+_MAX_UNUSED_WEIGHTS = 1 << 28  # that are read, though the model has no use for them
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ _Value = TypeVar("_Value")
 ShapeCheck = Callable[[str, int, tuple[int, int]], bool]
 
 
-class LowRank(NamedTuple):
+class LoRAWeights(NamedTuple):
+    """One module's lora_A and lora_B."""
+
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]
     scale: float
@@ -41,7 +43,9 @@ class LowRank(NamedTuple):
 
 
 class AdapterFiles(NamedTuple):
-    modules: dict[str, LowRank]  # by `bare_name`
+    """An adapter as it was read, before it is sliced for a rank."""
+
+    modules: dict[str, LoRAWeights]  # by `bare_name`
     digest: str  # of all that bears on results
     config: AdapterConfig
     prefixes: dict[str, str]  # what `bare_name` took from each module's name
@@ -73,7 +77,7 @@ def read_adapter(
     pairs, modules, digest = _pairs_of(tensors), {}, hashlib.sha256()
     for module, scale in scales.items():
         down, up = pairs[module]
-        modules[bare_name(module)] = LowRank(down, up, scale)
+        modules[bare_name(module)] = LoRAWeights(down, up, scale)
         digest.update(f"{bare_name(module)} {scale} {len(down)}".encode())
         for tensor in (down, up):
             if tensor.itemsize == 1 or not tensor.is_floating_point():
@@ -107,17 +111,17 @@ def _pairs_of(by_key: dict[str, _Value]) -> dict[str, tuple[_Value, _Value]]:
         if not (match := _KEY.fullmatch(key)):
             raise StartupError(f"it has the tensor {key}; only lora_A and lora_B are supported")
         halves.setdefault(match[1], {})[match[2]] = by_key[key]
-    if lone := [module for module, own in halves.items() if len(own) < 2]:
+    if lone := [module for module, item in halves.items() if len(item) < 2]:
         raise StartupError(f"{lone[0]} has only one of lora_A and lora_B")
     if not halves:
         raise StartupError(f"{WEIGHTS_FILE} has no tensors")
-    return {module: (own["A"], own["B"]) for module, own in halves.items()}
+    return {module: (item["A"], item["B"]) for module, item in halves.items()}
 
 
 def _scales_of_targets(
     config: AdapterConfig, shapes: dict[str, tuple[list[int], list[int]]], check: ShapeCheck | None
 ) -> dict[str, float]:
-    scales, spare_weights = {}, 0
+    scales, unused_weights = {}, 0
     for module, (down, up) in shapes.items():
         is_used = config.targets(module)
         if is_used:
@@ -129,8 +133,8 @@ def _scales_of_targets(
                 )
             shape = (up[0] * math.prod(up[2:]), math.prod(down[1:]))
             is_used = check is None or check(bare_name(module), down[0], shape)
-        spare_weights += 0 if is_used else math.prod(down) + math.prod(up)
-        if check and spare_weights > _MOST_SPARE_WEIGHTS:
+        unused_weights += 0 if is_used else math.prod(down) + math.prod(up)
+        if check and unused_weights > _MAX_UNUSED_WEIGHTS:
             raise StartupError(f"it has too many weights that cannot be applied, as for {module}")
     if not scales:
         raise StartupError(

@@ -10,48 +10,53 @@ from outrider_runtime.config import LoRASource
 from outrider_runtime.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import AdapterFiles, read_adapter, read_config
-from outrider_shard.lora.sites import Fitted, Sites
+from outrider_shard.lora.layers import LoRALayers, PreparedAdapter
 from outrider_shard.lora.sources import fetch_adapter, fetch_from
 
 log = logging.getLogger(__name__)
 
 
 class AdapterStore:
-    """Reads adapters and cuts them to the model, and keeps those that are in use."""
+    """Reads adapters and slices them for the model, and keeps those that are in use."""
 
     def __init__(
         self,
-        sites: Sites,
+        lora_layers: LoRALayers,
         model_config: dict[str, Any],
         places: Sequence[str],
         first: Sequence[LoRASource],
     ) -> None:
-        self.sites = sites
+        self.lora_layers = lora_layers
         self._model_config = model_config
         self.listed: list[pb.Adapter] = []
-        self.fitted: dict[str, Fitted] = {}  # by digest; it is replaced, and never changed in use
+        self.prepared: dict[
+            str, PreparedAdapter
+        ] = {}  # by digest; it is replaced, and never changed in use
         self._places = places
         self._first_sources = {named.source for named in first}
         self._changing = threading.Lock()
 
     def add_first(self, named: LoRASource, files: AdapterFiles) -> None:
-        self.fitted[files.digest] = self.sites.fit(files)
+        self.prepared[files.digest] = self.lora_layers.prepare(files)
         self.listed.append(pb.Adapter(name=named.name, source=named.source, digest=files.digest))
 
     def set(self, wanted: Iterable[pb.Adapter]) -> list[pb.Adapter]:
         """As `SetAdapters`."""
         with self._changing:
-            fitted: dict[str, Fitted] = {}
-            found = [self._obtain(adapter, fitted) for adapter in wanted]
-            self.fitted, self.listed = fitted, [one for one in found if not one.HasField("error")]
+            prepared: dict[str, PreparedAdapter] = {}
+            found = [self._obtain(adapter, prepared) for adapter in wanted]
+            self.prepared, self.listed = (
+                prepared,
+                [one for one in found if not one.HasField("error")],
+            )
             return found
 
-    def _obtain(self, asked: pb.Adapter, fitted: dict[str, Fitted]) -> pb.Adapter:
-        source, digest = asked.source, asked.digest
+    def _obtain(self, request: pb.Adapter, prepared: dict[str, PreparedAdapter]) -> pb.Adapter:
+        source, digest = request.source, request.digest
         try:
-            if digest in self.fitted:
-                fitted[digest] = self.fitted[digest]
-            elif digest not in fitted:
+            if digest in self.prepared:
+                prepared[digest] = self.prepared[digest]
+            elif digest not in prepared:
                 if is_operators := bool(digest) and source in self._first_sources:
                     folder = fetch_adapter(source)
                 else:
@@ -59,14 +64,14 @@ class AdapterStore:
                 config = read_config(folder)
                 # A client must learn nothing of the folder that its adapter names as the base.
                 check_family(config, self._model_config, reads_base=is_operators)
-                files = read_adapter(folder, config, self.sites.check)
+                files = read_adapter(folder, config, self.lora_layers.check)
                 if digest not in ("", files.digest):
                     raise StartupError("its files have changed")
                 digest = files.digest
-                fitted[digest] = self.fitted.get(digest) or self.sites.fit(files)
+                prepared[digest] = self.prepared.get(digest) or self.lora_layers.prepare(files)
         except StartupError as error:
-            return pb.Adapter(name=asked.name, error=error.message)
+            return pb.Adapter(name=request.name, error=error.message)
         except Exception as error:  # such as a lack of memory
             log.exception("an adapter failed to load")
-            return pb.Adapter(name=asked.name, error=f"{type(error).__name__}: {error}")
-        return pb.Adapter(name=asked.name, source=source, digest=digest)
+            return pb.Adapter(name=request.name, error=f"{type(error).__name__}: {error}")
+        return pb.Adapter(name=request.name, source=source, digest=digest)

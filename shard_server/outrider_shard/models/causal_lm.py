@@ -17,7 +17,7 @@ from outrider_shard.layers.linear_attention import GatedDeltaNet
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import Norm
-from outrider_shard.layers.rope_settings import switches
+from outrider_shard.layers.rope_settings import rope_switches
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.model import ModelTraits, Network
@@ -82,7 +82,7 @@ class CausalLM(Network, Module):
             scale=logit_scale,
             softcap=logit_softcap,
         )
-        if len(found := switches(config)) > 1:
+        if len(found := rope_switches(config)) > 1:
             raise UnsupportedError("config.json has two RoPE scalings that follow the length")
         if ranks.pp_size > count:
             raise StartupError(
@@ -115,7 +115,7 @@ class CausalLM(Network, Module):
         self.adapters = adapters
         for module in self.modules():
             if isinstance(module, LinearBase):
-                module.lora = adapters.sites.open(module.slices)
+                module.lora = adapters.lora_layers.open(module.slices)
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -125,7 +125,7 @@ class CausalLM(Network, Module):
         tokens, outputs = batch.tokens, batch.output_indices
         lora_slots = output_lora_slots = None
         if self.adapters is not None:
-            group, by_token = self.adapters.sites.group, tokens.adapter_slots
+            group, by_token = self.adapters.lora_layers.group, tokens.adapter_slots
             lora_slots = group(by_token)
             output_lora_slots = None if outputs is None else group(by_token[outputs])
         hidden = self._input(tokens)

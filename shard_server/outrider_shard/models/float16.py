@@ -24,8 +24,8 @@ def overflowing_part(raw_config: dict[str, Any]) -> str | None:
     return next(filter(None, map(overflowing_part, parts)), None)
 
 
-def check_float16(asked_dtype: str | None, raw_config: dict[str, Any]) -> None:
-    if asked_dtype == "float16" and (model_type := overflowing_part(raw_config)):
+def check_float16(requested_dtype: str | None, raw_config: dict[str, Any]) -> None:
+    if requested_dtype == "float16" and (model_type := overflowing_part(raw_config)):
         raise StartupError(
             f"--dtype float16: the activations of {model_type} models overflow float16, which "
             "gives empty or wrong answers; leave --dtype out, or give bfloat16 or float32"

@@ -26,6 +26,8 @@ from outrider_shard.models.vision.loading import Vision
 
 
 class ModelTraits(NamedTuple):
+    """What the runner and the router must know of a whole model."""
+
     vocab_size: int
     max_positions: int
     cache_specs: Sequence[CacheSpec] = ()  # of the whole model's layers, on every pipeline stage
@@ -55,6 +57,8 @@ class ModelTraits(NamedTuple):
 
 
 class Network(ABC):
+    """The forward pass of a model of any tier."""
+
     traits: ModelTraits
     caches: Sequence[LayerCache]  # of this stage's layers
     adapters: AdapterStore | None = None
@@ -74,6 +78,8 @@ class Network(ABC):
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A network with its attention back ends, its draft model and its vision tower."""
+
     decoder: Network
     backend: AttentionBackends
     ranks: ParallelState

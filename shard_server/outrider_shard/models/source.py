@@ -12,12 +12,14 @@ from outrider_runtime.config import OutriderConfig
 from outrider_shard.device.selection import choose_cache_dtype, choose_dtype
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.models.float16 import check_float16, overflowing_part
-from outrider_shard.quantization.scheme import Scheme, read_scheme, rounding_for
+from outrider_shard.quantization.scheme import QuantScheme, online_quantization_for, read_scheme
 from outrider_shard.weights.readers import Checkpoint
 
 
 @dataclass(frozen=True)
 class Source:
+    """A model's folder, the settings, and the rank and device that it is loaded for."""
+
     folder: Path
     raw_config: dict[str, Any]
     config: OutriderConfig
@@ -37,13 +39,13 @@ class Source:
         return str(next(filter(None, found), "float32"))
 
     @property
-    def scheme(self) -> Scheme | None:
+    def scheme(self) -> QuantScheme | None:
         return read_scheme(self.folder, self.raw_config)
 
     @property
     def rounding(self) -> str | None:
         is_random = self.config.model.load_format == "dummy"
-        return rounding_for(self.config.model.quantize, self.scheme, is_random=is_random)
+        return online_quantization_for(self.config.model.quantize, self.scheme, is_random=is_random)
 
     @property
     def quantization(self) -> str:
@@ -54,8 +56,8 @@ class Source:
     def fp8_cache(self) -> torch.dtype | None:
         return choose_cache_dtype(self.config.cache.kv_cache_dtype, self.device)
 
-    def dtype(self, *, in_our_products: bool) -> torch.dtype:
-        fast_paths = self.fast_paths if in_our_products else frozenset()
+    def dtype(self, *, uses_our_gemms: bool) -> torch.dtype:
+        fast_paths = self.fast_paths if uses_our_gemms else frozenset()
         check_float16(self.config.model.dtype, self.raw_config)
         return self._choose_dtype(self.config.model.dtype, self.stored_dtype, fast_paths)
 
@@ -65,9 +67,11 @@ class Source:
             return self._choose_dtype(None, "float16", self.fast_paths)
         return target_dtype
 
-    def _choose_dtype(self, asked: str | None, stored: str, fast_paths: FastPaths) -> torch.dtype:
+    def _choose_dtype(
+        self, requested: str | None, stored: str, fast_paths: FastPaths
+    ) -> torch.dtype:
         overflows = overflowing_part(self.raw_config) is not None
-        return choose_dtype(asked, stored, self.device, fast_paths, overflows_float16=overflows)
+        return choose_dtype(requested, stored, self.device, fast_paths, overflows_float16=overflows)
 
     def checkpoint(self, dtype: torch.dtype) -> Checkpoint | None:
         """None if the weights are to be random."""

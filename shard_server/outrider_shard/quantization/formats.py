@@ -9,13 +9,13 @@ from torch import Tensor
 
 from outrider_kernels.quantized import split_nibbles
 from outrider_runtime.errors import StartupError
-from outrider_shard.quantization.scheme import Scheme
-from outrider_shard.quantization.unpacked import UnpackedMatrix, runs_of
+from outrider_shard.quantization.scheme import QuantScheme
+from outrider_shard.quantization.unpacked import UnpackedMatrix, group_indices
 from outrider_shard.weights.readers import Checkpoint
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 # Of activations and the cache, or of a matrix that is stored plain after all.
-_SPARE_PART = re.compile(
+_IGNORED_TENSOR = re.compile(
     r"(input|output|activation|act|weight|[kvq]|kv|prob)_(scale|zero_point|shape|g_idx)"
     r"|input_scale_ub|[kv]_bias"
 )
@@ -25,7 +25,7 @@ class StoredMatrix:
     """The tensors in which a checkpoint stores one matrix of [outputs, inputs]."""
 
     def __init__(
-        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: Scheme
+        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: QuantScheme
     ) -> None:
         self.outputs, self.inputs = shape
         self.scheme = scheme
@@ -55,7 +55,7 @@ class StoredMatrix:
         """The scale of each of `size` rows, or columns."""
         for span in (size, 1, *self.scheme.spans):
             if span > 0 and math.ceil(size / span) == scale_count:
-                return runs_of(span, size)
+                return group_indices(span, size)
         raise self.error(f"{scale_count} scales for {size} weights do not fit its group size")
 
     def groups(self, part: str, count: int) -> Tensor:
@@ -67,14 +67,14 @@ class StoredMatrix:
         return listed
 
 
-def unused_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> list[str]:
+def unused_tensors(checkpoint: Checkpoint, scheme: QuantScheme | None) -> list[str]:
     """Those worth a warning. One that may be part of a quantized matrix stops start-up."""
-    unused = checkpoint.passed_over()
+    unused = checkpoint.unread_tensors()
     if scheme is None:
         return unused
     biases = [key for key in unused if key.endswith(".bias")]
     for key in sorted(set(unused).difference(biases)):
-        if not _SPARE_PART.fullmatch(key.rpartition(".")[2]):
+        if not _IGNORED_TENSOR.fullmatch(key.rpartition(".")[2]):
             raise StartupError(f"{scheme.name} with a tensor such as {key} is not supported")
     return [key for key in biases if checkpoint.read_as_stored(key).any()]  # GPTQ's may be zeros
 
@@ -113,8 +113,8 @@ def unpack_gptq(stored: StoredMatrix) -> UnpackedMatrix:
 def unpack_awq(stored: StoredMatrix) -> UnpackedMatrix:
     def transposed(part: str, rows: int) -> Tensor:
         words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).T.contiguous()
-        places = [(words >> 4 * place).to(torch.uint8) & 15 for place in _AWQ_PLACES]
-        return torch.stack(places, 1).flatten(0, 1)[:outputs]
+        nibbles = [(words >> 4 * index).to(torch.uint8) & 15 for index in _AWQ_ORDER]
+        return torch.stack(nibbles, 1).flatten(0, 1)[:outputs]
 
     outputs, count = stored.outputs, len(stored.read("scales"))
     codes, zeros = transposed("qweight", stored.inputs), transposed("qzeros", count)
@@ -164,20 +164,20 @@ def unpack_bitsandbytes_8bit(stored: StoredMatrix) -> UnpackedMatrix:
         raise stored.error("it is in a tiled order of old GPUs; save it again with a newer library")
     codes = stored.read("weight", (stored.outputs, stored.inputs), dtype=torch.int8)
     scales = stored.read("SCB", (stored.outputs,)).float()[:, None] / 127
-    return UnpackedMatrix(codes, scales, runs_of(stored.inputs, stored.inputs))
+    return UnpackedMatrix(codes, scales, group_indices(stored.inputs, stored.inputs))
 
 
 def unpack_bitsandbytes_4bit(stored: StoredMatrix) -> UnpackedMatrix:
     shape, prefix = [stored.outputs, stored.inputs], "weight.quant_state.bitsandbytes__"
-    note = stored.read(f"{prefix}nf4" if f"{prefix}nf4" in stored else f"{prefix}fp4")
+    raw_state = stored.read(f"{prefix}nf4" if f"{prefix}nf4" in stored else f"{prefix}fp4")
     try:
-        state = json.loads(bytes(note.tolist()))
+        state = json.loads(bytes(raw_state.tolist()))
         count, size = math.prod(shape), state["blocksize"]
         if state["shape"] != shape:
             raise stored.error(f"it has shape {state['shape']}, but config.json implies {shape}")
         peaks = stored.read("weight.absmax", (math.ceil(count / size),))
         if "weight.nested_absmax" in stored:  # they are quantized in their turn
-            outer = runs_of(state["nested_blocksize"], len(peaks))
+            outer = group_indices(state["nested_blocksize"], len(peaks))
             peaks = stored.read("weight.nested_quant_map", (256,)).float()[peaks.int()]
             peaks *= stored.read("weight.nested_absmax", (int(outer[-1]) + 1,))[outer]
             peaks += state["nested_offset"]
@@ -197,4 +197,4 @@ def in_flat_blocks(codes: Tensor, scales: Tensor, size: int, table: Tensor) -> U
     outputs, inputs = codes.shape
     group = math.gcd(size, inputs)
     by_row = scales.repeat_interleave(size // group)[: codes.numel() // group].view(outputs, -1)
-    return UnpackedMatrix(codes, by_row, runs_of(group, inputs), table=table)
+    return UnpackedMatrix(codes, by_row, group_indices(group, inputs), table=table)

@@ -15,10 +15,10 @@ from outrider_shard.weights.splits import Split
 _NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
 _LEAST_SPREAD = 0.5  # once scaled; e4m3 begins to lose bits at a 32nd of it
 _ROUNDING_IN_EPS = 0.21  # the root mean square of a float's relative rounding error
-MOST_SCORE_ERROR = 0.25  # in nats
+MAX_SCORE_ERROR = 0.25  # in nats
 
 
-class CacheScales(NamedTuple):
+class KVCacheScales(NamedTuple):
     """Keys and values are divided by their scales, and queries and results multiplied by them.
 
     A large mean is taken off the values, and added to the results, whose weights sum to 1.
@@ -55,15 +55,15 @@ def score_error(ranges: AttentionRanges, attention_scale: float, fp8: torch.dtyp
     return float(largest * attention_scale * _ROUNDING_IN_EPS * torch.finfo(fp8).eps)
 
 
-def load_cache_scales(
+def load_kv_cache_scales(
     weights: Weights,
     prefix: str,
     kv_heads: Split,
     ranges: AttentionRanges,
     norm: QKNorm | None,
     fp8: torch.dtype,
-    replaced: CacheScales | None,
-) -> CacheScales | None:
+    replaced: KVCacheScales | None,
+) -> KVCacheScales | None:
     """The checkpoint's, or else some that fit the `ranges`. None if the layer needs none.
 
     They have every tensor that the `replaced` ones have, even if it changes nothing.
@@ -93,7 +93,7 @@ def load_cache_scales(
     if means.any() or (replaced and replaced.shifts):
         unshifted = torch.zeros_like(before[: -len(means)])
         shifts = torch.cat([unshifted, -means / values]), by_query_head(means)
-    return CacheScales(before, by_query_head(values), shifts, norm)
+    return KVCacheScales(before, by_query_head(values), shifts, norm)
 
 
 def _fitting(channels: ChannelRanges, largest: float) -> Tensor:

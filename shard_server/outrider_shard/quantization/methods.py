@@ -6,9 +6,9 @@ from torch import Tensor
 
 from outrider_shard.quantization import formats
 from outrider_shard.quantization.formats import StoredMatrix
-from outrider_shard.quantization.rounding import rounded
-from outrider_shard.quantization.scheme import Scheme
-from outrider_shard.quantization.unpacked import Readable, UnpackedMatrix, cut
+from outrider_shard.quantization.rounding import round_to_nearest
+from outrider_shard.quantization.scheme import QuantScheme
+from outrider_shard.quantization.unpacked import LoadedMatrix, UnpackedMatrix, slice_matrix
 from outrider_shard.weights.readers import Checkpoint, Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -20,14 +20,16 @@ class QuantMethod:
     They read a quantized matrix whole, so that the number of shards changes no weight.
     """
 
-    def read_slice(self, weights: Weights, part: MatrixSlice, *, exact: bool = False) -> Readable:
+    def read_slice(
+        self, weights: Weights, part: MatrixSlice, *, exact: bool = False
+    ) -> LoadedMatrix:
         """If `exact`, as for a head or a router, neither weights nor inputs lose bits here."""
         name, rows, columns = f"{part.name}.weight", part.outputs.part, part.inputs.part
         if part.transposed:
             return weights.read(name, part.shape[::-1], columns, rows).T[part.outputs.within_part]
         return weights.read(name, part.shape, rows, columns)[part.outputs.within_part]
 
-    def quantize(self, matrix: Tensor) -> Readable:
+    def quantize(self, matrix: Tensor) -> LoadedMatrix:
         """A whole matrix that was stored plain, as it is to be served."""
         return matrix
 
@@ -39,29 +41,33 @@ class OnlineQuantMethod(QuantMethod):
     flag: str
     quantize_activations: bool
 
-    def read_slice(self, weights: Weights, part: MatrixSlice, *, exact: bool = False) -> Readable:
+    def read_slice(
+        self, weights: Weights, part: MatrixSlice, *, exact: bool = False
+    ) -> LoadedMatrix:
         if exact:
             return super().read_slice(weights, part)
         outputs, inputs = map(Split.whole, part.shape)
         whole = super().read_slice(weights, part._replace(outputs=outputs, inputs=inputs))
         assert isinstance(whole, Tensor)
-        return _cut_to(rounded(whole, self.flag), part, self.quantize_activations)
+        return _cut_to(round_to_nearest(whole, self.flag), part, self.quantize_activations)
 
-    def quantize(self, matrix: Tensor) -> Readable:
-        return rounded(matrix, self.flag)
+    def quantize(self, matrix: Tensor) -> LoadedMatrix:
+        return round_to_nearest(matrix, self.flag)
 
 
 @dataclass(frozen=True)
 class StoredQuantMethod(QuantMethod):
     """The base of the formats that checkpoints come in. Each overrides `unpack`."""
 
-    scheme: Scheme
+    scheme: QuantScheme
 
     def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
         """None if this matrix was left unquantized."""
         raise NotImplementedError
 
-    def read_slice(self, weights: Weights, part: MatrixSlice, *, exact: bool = False) -> Readable:
+    def read_slice(
+        self, weights: Weights, part: MatrixSlice, *, exact: bool = False
+    ) -> LoadedMatrix:
         assert isinstance(weights, Checkpoint)
         stored = StoredMatrix(weights, part.name, part.shape, self.scheme)
         if (matrix := self.unpack(stored)) is None:
@@ -110,7 +116,7 @@ class BitsAndBytesMethod(StoredQuantMethod):
         return formats.unpack_bitsandbytes_8bit(stored) if "SCB" in stored else None
 
 
-# By `Scheme.name`.
+# By `QuantScheme.name`.
 _STORED_METHODS: dict[str, type[StoredQuantMethod]] = {
     "awq": AWQMethod,
     "bitsandbytes": BitsAndBytesMethod,
@@ -121,7 +127,7 @@ _STORED_METHODS: dict[str, type[StoredQuantMethod]] = {
 }
 
 
-def quant_method_for(scheme: Scheme | None, rounding: str | None) -> QuantMethod:
+def quant_method_for(scheme: QuantScheme | None, rounding: str | None) -> QuantMethod:
     """`rounding` is from `rounding_for`, which gives one beside a scheme for random weights."""
     if rounding:
         return OnlineQuantMethod(
@@ -130,9 +136,9 @@ def quant_method_for(scheme: Scheme | None, rounding: str | None) -> QuantMethod
     return _STORED_METHODS[scheme.name](scheme) if scheme else QuantMethod()
 
 
-def _cut_to(whole: UnpackedMatrix, part: MatrixSlice, quantize_activations: bool) -> Readable:
+def _cut_to(whole: UnpackedMatrix, part: MatrixSlice, quantize_activations: bool) -> LoadedMatrix:
     columns = slice(part.inputs.part.start, part.inputs.part.stop)
-    return cut(
+    return slice_matrix(
         whole._replace(quantize_activations=quantize_activations),
         part.outputs.within_whole,
         columns,

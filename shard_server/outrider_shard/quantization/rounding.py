@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_shard.quantization.formats import in_flat_blocks
-from outrider_shard.quantization.unpacked import UnpackedMatrix, runs_of
+from outrider_shard.quantization.unpacked import UnpackedMatrix, group_indices
 
 # Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
 _NF4 = (
@@ -20,35 +20,35 @@ _TABLES = {
 }
 _BLOCK = 64
 _GROUP = 128
-_SLAB_WEIGHTS = 1 << 18  # which stay in a CPU's cache. Its rows hold whole blocks
+_CHUNK_WEIGHTS = 1 << 18  # which stay in a CPU's cache. Its rows hold whole blocks
 
 
-def rounded(weight: Tensor, how: str) -> UnpackedMatrix:
-    """`how` is a value of --quantize. One that names a stored format is only for random weights."""
+def round_to_nearest(weight: Tensor, flag: str) -> UnpackedMatrix:
+    """`flag` is a value of --quantize. A stored format's name is only for random weights."""
     rows = (
-        len(weight) if weight.is_cuda else -(-_SLAB_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
+        len(weight) if weight.is_cuda else -(-_CHUNK_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
     )
-    slabs = [_rounded_slab(slab, how) for slab in weight.split(rows)]
+    chunks = [_round_chunk(chunk, flag) for chunk in weight.split(rows)]
     codes, scales = (
-        torch.cat([one.codes for one in slabs]),
-        torch.cat([one.scales for one in slabs]),
+        torch.cat([one.codes for one in chunks]),
+        torch.cat([one.scales for one in chunks]),
     )
-    return slabs[0]._replace(codes=codes, scales=scales)
+    return chunks[0]._replace(codes=codes, scales=scales)
 
 
-def _rounded_slab(weight: Tensor, how: str) -> UnpackedMatrix:
-    if how in _TABLES:
-        return _by_table(weight, torch.tensor(_TABLES[how], device=weight.device))
+def _round_chunk(weight: Tensor, flag: str) -> UnpackedMatrix:
+    if flag in _TABLES:
+        return _by_table(weight, torch.tensor(_TABLES[flag], device=weight.device))
     outputs, inputs = weight.shape
-    if how == "fp8":
+    if flag == "fp8":
         values, scales = _scaled(weight, inputs, 448)
-        return UnpackedMatrix(values.to(torch.float8_e4m3fn), scales, runs_of(inputs, inputs))
-    if how in ("eetq", "bitsandbytes"):
+        return UnpackedMatrix(values.to(torch.float8_e4m3fn), scales, group_indices(inputs, inputs))
+    if flag in ("eetq", "bitsandbytes"):
         values, scales = _scaled(weight, inputs, 127)
-        return UnpackedMatrix(values.round_().to(torch.int8), scales, runs_of(inputs, inputs))
+        return UnpackedMatrix(values.round_().to(torch.int8), scales, group_indices(inputs, inputs))
     values, scales = _scaled(weight, _GROUP, 7)
     codes = values.round_().add_(8).to(torch.uint8).view(outputs, -1)
-    return UnpackedMatrix(codes, scales, runs_of(_GROUP, inputs))
+    return UnpackedMatrix(codes, scales, group_indices(_GROUP, inputs))
 
 
 def _by_table(weight: Tensor, table: Tensor) -> UnpackedMatrix:

@@ -8,16 +8,16 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import may_have_tensor, read_json
 
 # The values of --quantize. Some round a plain checkpoint, and some only name a stored format.
-ROUNDINGS = ("fp8", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
+ONLINE_QUANTIZATIONS = ("fp8", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
 STORED_ONLY = ("awq", "compressed-tensors", "gptq", "marlin")
 
-_LIKE_INTEGERS = {4: "gptq", 8: "eetq"}  # by bits
+_FLAG_BY_BITS = {4: "gptq", 8: "eetq"}
 
 _Config = dict[str, Any]
 
 
-class Scheme(NamedTuple):
-    """Which of its matrices are quantized, and in how many bits, their tensors tell."""
+class QuantScheme(NamedTuple):
+    """A checkpoint's format. Only its tensors tell which matrices have it, and in how many bits."""
 
     name: str
     flags: tuple[str, ...]  # the values of --quantize that agree with it
@@ -27,7 +27,7 @@ class Scheme(NamedTuple):
     quantize_activations: bool = False  # its 8-bit matrices are meant for inputs of the same type
 
 
-def read_scheme(folder: Path, raw_config: _Config) -> Scheme | None:
+def read_scheme(folder: Path, raw_config: _Config) -> QuantScheme | None:
     """None for a plain checkpoint. Refuses what we cannot read rightly."""
     try:
         if (config := _find_config(folder, raw_config)) is None:
@@ -43,7 +43,9 @@ def read_scheme(folder: Path, raw_config: _Config) -> Scheme | None:
         raise StartupError(f"the quantization settings are not valid: {error!r}") from error
 
 
-def rounding_for(flag: str | None, scheme: Scheme | None, *, is_random: bool) -> str | None:
+def online_quantization_for(
+    flag: str | None, scheme: QuantScheme | None, *, is_random: bool
+) -> str | None:
     """How to quantize the matrices as they load, if at all."""
     if flag and scheme and flag not in scheme.flags:
         raise StartupError(
@@ -55,7 +57,7 @@ def rounding_for(flag: str | None, scheme: Scheme | None, *, is_random: bool) ->
     if scheme is None and flag in STORED_ONLY:
         raise StartupError(
             f"--quantize {flag} needs a checkpoint in that format, and this one is plain; "
-            f"for it, choose among {', '.join(ROUNDINGS)}"
+            f"for it, choose among {', '.join(ONLINE_QUANTIZATIONS)}"
         )
     return None if scheme else flag
 
@@ -87,31 +89,31 @@ def _require(method: str, config: _Config, setting: str, *supported: object) -> 
         raise StartupError(f"{method} with {setting} {value!r} is not supported")
 
 
-def _gptq(config: _Config) -> Scheme:
-    variants = [config, *(config | own for own in (config.get("dynamic") or {}).values())]
-    for own in variants:
-        _require("GPTQ", own, "bits", 4, 8)
+def _gptq(config: _Config) -> QuantScheme:
+    variants = [config, *(config | variant for variant in (config.get("dynamic") or {}).values())]
+    for variant in variants:
+        _require("GPTQ", variant, "bits", 4, 8)
         for setting in ("checkpoint_format", "format"):
-            _require("GPTQ", own, setting, None, "gptq", "gptq_v2")
-        _require("GPTQ", own, "pack_dtype", None, "int32")
-        _require("GPTQ", own, "is_marlin_format", None, False)
-        _require("GPTQ", own, "adapter", None)
+            _require("GPTQ", variant, setting, None, "gptq", "gptq_v2")
+        _require("GPTQ", variant, "pack_dtype", None, "int32")
+        _require("GPTQ", variant, "is_marlin_format", None, False)
+        _require("GPTQ", variant, "adapter", None)
     is_v2 = "gptq_v2" in str([config.get("checkpoint_format"), config.get("format")]).lower()
-    spans = tuple(int(own.get("group_size") or 0) for own in variants)
-    like = _LIKE_INTEGERS[config["bits"]]
-    return Scheme("gptq", ("gptq", "marlin"), like, spans, stores_zeros_less_one=not is_v2)
+    spans = tuple(int(variant.get("group_size") or 0) for variant in variants)
+    like = _FLAG_BY_BITS[config["bits"]]
+    return QuantScheme("gptq", ("gptq", "marlin"), like, spans, stores_zeros_less_one=not is_v2)
 
 
-def _awq(config: _Config) -> Scheme:
+def _awq(config: _Config) -> QuantScheme:
     config = {"bits": config.get("w_bit"), "group_size": config.get("q_group_size")} | config
     _require("AWQ", config, "bits", 4)
     for setting in ("version", "format", "checkpoint_format"):
         _require("AWQ", config, setting, None, "gemm")
     _require("AWQ", config, "backend", None, "auto", "autoawq", "auto_trainable")
-    return Scheme("awq", ("awq", "marlin"), "awq", (int(config["group_size"]),))
+    return QuantScheme("awq", ("awq", "marlin"), "awq", (int(config["group_size"]),))
 
 
-def _compressed_tensors(config: _Config) -> Scheme:
+def _compressed_tensors(config: _Config) -> QuantScheme:
     name, spans, like = "compressed-tensors", list[int](), "eetq"
     quantize_activations: list[bool] = []
     dense = ("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
@@ -127,17 +129,17 @@ def _compressed_tensors(config: _Config) -> Scheme:
             _require(name, weights, "num_bits", *([4, 8] if weights["type"] == "int" else [8]))
             _require(name, weights, "strategy", None, "tensor", "channel", "group", "block")
             spans += [weights.get("group_size") or 0, *(weights.get("block_structure") or ())]
-            like = "fp8" if weights["type"] == "float" else _LIKE_INTEGERS[weights["num_bits"]]
+            like = "fp8" if weights["type"] == "float" else _FLAG_BY_BITS[weights["num_bits"]]
             if weights["num_bits"] == 8:
                 quantize_activations.append(
-                    _can_round(group.get("input_activations"), weights["type"])
+                    _can_quantize_activations(group.get("input_activations"), weights["type"])
                 )
     flags = (name, "fp8" if like == "fp8" else "marlin")
     all_round = bool(quantize_activations) and all(quantize_activations)
-    return Scheme(name, flags, like, tuple(map(int, spans)), quantize_activations=all_round)
+    return QuantScheme(name, flags, like, tuple(map(int, spans)), quantize_activations=all_round)
 
 
-def _can_round(inputs: _Config | None, kind: str) -> bool:
+def _can_quantize_activations(inputs: _Config | None, kind: str) -> bool:
     """Whether a scale for each token, with no zero, will do. Floats gain little by finer ones."""
     if not inputs or (inputs.get("type"), inputs.get("num_bits")) != (kind, 8):
         return False
@@ -145,30 +147,30 @@ def _can_round(inputs: _Config | None, kind: str) -> bool:
     return bool(inputs.get("symmetric", True)) and (is_coarse or kind == "float")
 
 
-def _fp8(config: _Config) -> Scheme:
+def _fp8(config: _Config) -> QuantScheme:
     _require("FP8", config, "fmt", None, "e4m3")
     spans = tuple(map(int, config.get("weight_block_size") or ()))
-    return Scheme("fp8", ("fp8",), "fp8", spans, quantize_activations=True)
+    return QuantScheme("fp8", ("fp8",), "fp8", spans, quantize_activations=True)
 
 
-def _modelopt(config: _Config) -> Scheme | None:
+def _modelopt(config: _Config) -> QuantScheme | None:
     config = config.get("quantization") or config
     if not (config.get("quant_algo") or config.get("config_groups")):
         return None  # only the KV cache was calibrated
     _require("ModelOpt", config, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
     is_weight_only = config["quant_algo"].lower().endswith("_wo")
-    return Scheme("modelopt", ("fp8",), "fp8", (128,), quantize_activations=not is_weight_only)
+    return QuantScheme("modelopt", ("fp8",), "fp8", (128,), quantize_activations=not is_weight_only)
 
 
-def _bitsandbytes(config: _Config) -> Scheme:
+def _bitsandbytes(config: _Config) -> QuantScheme:
     if not (config.get("load_in_4bit") or config.get("_load_in_4bit")):
-        return Scheme("bitsandbytes", ("bitsandbytes",), "bitsandbytes")
+        return QuantScheme("bitsandbytes", ("bitsandbytes",), "bitsandbytes")
     _require("bitsandbytes", config, "bnb_4bit_quant_type", None, "nf4", "fp4")
     flag = f"bitsandbytes-{config.get('bnb_4bit_quant_type') or 'fp4'}"
-    return Scheme("bitsandbytes", (flag, "bitsandbytes"), flag)
+    return QuantScheme("bitsandbytes", (flag, "bitsandbytes"), flag)
 
 
-_METHODS: dict[str, Callable[[_Config], Scheme | None]] = {
+_METHODS: dict[str, Callable[[_Config], QuantScheme | None]] = {
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,

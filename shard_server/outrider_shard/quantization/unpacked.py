@@ -21,15 +21,17 @@ class UnpackedMatrix(NamedTuple):
     quantize_activations: bool = False
 
 
-Readable = Tensor | UnpackedMatrix
+LoadedMatrix = Tensor | UnpackedMatrix
 
 
-def runs_of(size: int, count: int) -> Tensor:
+def group_indices(size: int, count: int) -> Tensor:
     """The `groups` of `count` inputs, `size` at a time."""
     return torch.arange(count) // size
 
 
-def cut(matrix: Readable, rows: slice | list[int], columns: slice = slice(None)) -> Readable:
+def slice_matrix(
+    matrix: LoadedMatrix, rows: slice | list[int], columns: slice = slice(None)
+) -> LoadedMatrix:
     if isinstance(matrix, Tensor):
         return matrix[rows, columns]
     return matrix._replace(
@@ -40,30 +42,35 @@ def cut(matrix: Readable, rows: slice | list[int], columns: slice = slice(None))
     )
 
 
-def join(matrices: Sequence[Readable]) -> Tensor | QuantizedWeight | None:
+def fuse_matrices(matrices: Sequence[LoadedMatrix]) -> Tensor | QuantizedWeight | None:
     """One on top of the other, for `Ops.pack`. None if they cannot share a layout."""
     plain = [one for one in matrices if isinstance(one, Tensor)]
-    coded = [one for one in matrices if isinstance(one, UnpackedMatrix)]
-    if not coded:
+    quantized = [one for one in matrices if isinstance(one, UnpackedMatrix)]
+    if not quantized:
         return _stacked(plain).contiguous()
-    if plain or not all(_is_like(one, coded[0]) for one in coded):
+    if plain or not all(_has_same_layout(one, quantized[0]) for one in quantized):
         return None
     zeros = None
-    if any(one.zeros is not None and one.zeros.any() for one in coded):
-        zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in coded])
-    codes, scales = _stacked([one.codes for one in coded]), _stacked([one.scales for one in coded])
-    arranged = repack_quantized(codes, scales, zeros, coded[0].table, coded[0].groups)
-    return replace(arranged, quantize_activations=all(one.quantize_activations for one in coded))
+    if any(one.zeros is not None and one.zeros.any() for one in quantized):
+        zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in quantized])
+    codes, scales = (
+        _stacked([one.codes for one in quantized]),
+        _stacked([one.scales for one in quantized]),
+    )
+    arranged = repack_quantized(codes, scales, zeros, quantized[0].table, quantized[0].groups)
+    return replace(
+        arranged, quantize_activations=all(one.quantize_activations for one in quantized)
+    )
 
 
-def alone(matrix: Readable) -> Tensor | QuantizedWeight:
-    joined = join([matrix])
+def to_kernel_layout(matrix: LoadedMatrix) -> Tensor | QuantizedWeight:
+    joined = fuse_matrices([matrix])
     assert joined is not None
     return joined
 
 
-def _is_like(one: UnpackedMatrix, other: UnpackedMatrix) -> bool:
-    tables = [None if own.table is None else own.table.tolist() for own in (one, other)]
+def _has_same_layout(one: UnpackedMatrix, other: UnpackedMatrix) -> bool:
+    tables = [None if variant.table is None else variant.table.tolist() for variant in (one, other)]
     return (
         (one.codes.dtype, one.scales.shape[1]) == (other.codes.dtype, other.scales.shape[1])
         and one.groups.equal(other.groups)

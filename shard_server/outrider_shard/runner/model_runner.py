@@ -15,7 +15,7 @@ from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import graph_recorder_for
 from outrider_shard.kv_cache.offload import HostKVCache
 from outrider_shard.kv_cache.pool import copy_pages
-from outrider_shard.lora.placement import Placement
+from outrider_shard.lora.slot_manager import LoRASlotManager
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.prompt_logprobs import PromptScorer
@@ -58,7 +58,7 @@ class ModelRunner:
         self._forward = ForwardPass(model, sizes, self._table, self._sampler.gumbel, recorder)
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
-        placement = Placement(model.decoder.adapters, self._table.adapter_slots)
+        placement = LoRASlotManager(model.decoder.adapters, self._table.adapter_slots)
         first, *others = self._forward.pool.blocks
         self._blocks = [[*first, *self.speculator.blocks], *others]
         self._host = None

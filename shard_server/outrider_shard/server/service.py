@@ -104,7 +104,7 @@ class ShardService(ShardServicer):
             quantization=model.quantization,
             kv_cache_dtype=self._config.cache.kv_cache_dtype,
             adapters=adapters.listed if adapters else (),
-            adapter_slots=adapters.sites.slot_count if adapters else 0,
+            adapter_slots=adapters.lora_layers.slot_count if adapters else 0,
             loads_adapters=bool(self._config.lora.runtime_adapters),
             vision=model.vision.info if model.vision else None,
             no_vision_reason=model.no_vision_reason,

@@ -14,10 +14,12 @@ from torch import Tensor
 from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import check_not_lfs_pointer, find_weights, unreadable_weights
 
-_PIECE_BYTES = 32 << 20
+_CHUNK_BYTES = 32 << 20
 
 
 class Weights(Protocol):
+    """What `load_weights` reads from: a checkpoint, or random weights."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -87,10 +89,10 @@ class Checkpoint:
         self._read.add(key)
         if self.device.type != "cuda":
             return tensor.to(self.device, self.dtype, copy=True).contiguous()
-        # Many cores read the next piece into pinned memory while the last one crosses to the GPU.
+        # Many cores read the next chunk into pinned memory while the last one crosses to the GPU.
         out = torch.empty(tensor.shape, dtype=self.dtype, device=self.device)
-        pieces = tensor.nbytes // _PIECE_BYTES + 1
-        for source, target in zip(tensor.chunk(pieces), out.chunk(pieces), strict=True):
+        chunks = tensor.nbytes // _CHUNK_BYTES + 1
+        for source, target in zip(tensor.chunk(chunks), out.chunk(chunks), strict=True):
             pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
             target.copy_(pinned.copy_(source), non_blocking=True)
         return out
@@ -110,7 +112,7 @@ class Checkpoint:
             _check_not_quantized(key, tensor)
         return tensors
 
-    def passed_over(self) -> list[str]:
+    def unread_tensors(self) -> list[str]:
         """Tensors that were not read, though another of their module was: a bias, or a scale."""
         modules = {key.rpartition(".")[0] for key in self._read}
         return [key for key in self._files.keys() - self._read if key.rpartition(".")[0] in modules]

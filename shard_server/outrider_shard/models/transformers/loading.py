@@ -15,7 +15,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
-from outrider_shard.layers.rope_settings import rescale, settings_by_key, switches
+from outrider_shard.layers.rope_settings import apply_rope_scaling, rope_switches, settings_by_key
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
@@ -152,10 +152,10 @@ def _max_positions(hf_config: Any, source: Source) -> int:
                 f"config.json sets the RoPE type {rope['rope_type']!r}, which is unknown"
             )
     stated = (getattr(hf_config, name, None) or 0 for name in _LENGTH_SETTINGS)
-    positions = rescale(
+    positions = apply_rope_scaling(
         hf_config, source.config, next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
     )
-    usable = min([positions, *(switch.tokens for switch in switches(hf_config))])
+    usable = min([positions, *(switch.tokens for switch in rope_switches(hf_config))])
     if usable < positions:
         log.warning("the context is cut to %d tokens, beyond which RoPE's angles change", usable)
     return usable

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from outrider_kernels.ops import Ops
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.layers.embedding import shaped
+from outrider_shard.layers.embedding import scale_logits
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.paged_attention import PagedAttention
 from outrider_shard.models.model import ModelTraits, Network
@@ -78,4 +78,4 @@ class PagedTransformersModel(Network):
     def head(self, hidden: Tensor) -> Tensor:
         vocab_size, scale, cap = self._logits_transform
         logits = self._model.get_output_embeddings()(hidden)[:, :vocab_size]
-        return shaped(logits.float().contiguous(), scale, cap)
+        return scale_logits(logits.float().contiguous(), scale, cap)

@@ -13,7 +13,7 @@ from torch import Tensor
 from outrider_kernels.attention import AttentionSpec
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
-from outrider_shard.layers.embedding import shaped
+from outrider_shard.layers.embedding import scale_logits
 from outrider_shard.models.transformers.hooks import (
     Mask,
     forward_hidden,
@@ -134,7 +134,9 @@ def find_logits_transform(model: Any) -> LogitsTransform:
     scale, highest = (logits[0, 0] / known[0]).item(), logits[1, 0].item()
     scale = 1.0 if abs(scale - 1) < 1e-6 else scale
     transform = LogitsTransform(logits.shape[1], scale, highest if highest < 1e6 else None)
-    if not torch.allclose(shaped(known.clone(), scale, transform.cap)[:, None], logits, rtol=1e-5):
+    if not torch.allclose(
+        scale_logits(known.clone(), scale, transform.cap)[:, None], logits, rtol=1e-5
+    ):
         raise UnsupportedError("it does more to its logits than scale and cap them")
     return transform
 

@@ -12,7 +12,7 @@ from outrider_kernels.ops import Ops
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import Norm
 from outrider_shard.models.config_checks import require
-from outrider_shard.quantization.unpacked import alone
+from outrider_shard.quantization.unpacked import to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -65,7 +65,7 @@ class ReplicatedLinear(Module):
     def read_matrix(self, weights: Weights, name: str) -> Tensor:
         """One stored layer's, as [outputs, inputs]."""
         whole = MatrixSlice(name, Split.whole(self._shape[0]), Split.whole(self._shape[1]))
-        stored = alone(self._build.quant_method.read_slice(weights, whole))
+        stored = to_kernel_layout(self._build.quant_method.read_slice(weights, whole))
         return (stored if isinstance(stored, Tensor) else stored.dequantized()).to(weights.dtype)
 
     def load_weights(self, weights: Weights) -> None:

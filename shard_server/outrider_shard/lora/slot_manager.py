@@ -9,8 +9,8 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.lora.store import AdapterStore
 
 
-class Placement:
-    """The router admits no more adapters at once than there are slots."""
+class LoRASlotManager:
+    """Puts each row's adapter in a slot. The router admits no more than there are slots."""
 
     def __init__(self, store: AdapterStore | None, row_slots: Tensor) -> None:
         self._store = store
@@ -38,9 +38,9 @@ class Placement:
         if not digest:
             return NO_SLOT
         if (slot := self._slots.pop(digest, None)) is None:
-            if (slot := len(self._slots)) == store.sites.slot_count:
+            if (slot := len(self._slots)) == store.lora_layers.slot_count:
                 in_use = set(self._row_digests.values())
                 slot = self._slots.pop(next(held for held in self._slots if held not in in_use))
-            store.sites.fill(slot, store.fitted[digest])
+            store.lora_layers.fill(slot, store.prepared[digest])
         self._slots[digest] = slot
         return slot

@@ -1,4 +1,4 @@
-"""The model's products that adapters add to, and an adapter cut to fit them."""
+"""The linear layers that LoRA adapters add to, and how an adapter is sliced and fused for them."""
 
 import logging
 from collections.abc import Sequence
@@ -10,22 +10,22 @@ from torch import Tensor
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.lora import LoRAShape, LoRASlots, lora_slots_for
 from outrider_runtime.errors import StartupError
-from outrider_shard.lora.files import AdapterFiles, LowRank, bare_name
+from outrider_shard.lora.files import AdapterFiles, LoRAWeights, bare_name
 from outrider_shard.weights.splits import MatrixSlice
 
-Fitted = list[Any | None]  # in host memory: for each site, what its slots take
+PreparedAdapter = list[Any | None]  # in host memory: for each layer, what its slots take
 _LAYERS = ("layers.", "h.")  # how the bare names of a text model's matrices begin
 
 log = logging.getLogger(__name__)
 
 
-class _Site(NamedTuple):
+class _LoRALayer(NamedTuple):
     slices: Sequence[MatrixSlice]  # whose outputs lie side by side
     slots: LoRASlots
 
 
-class Sites:
-    """A product gets slots only if one of the `first` adapters needs them, or a later one may."""
+class LoRALayers:
+    """A layer gets slots only if one of the `first` adapters needs them, or a later one may."""
 
     def __init__(
         self,
@@ -35,10 +35,10 @@ class Sites:
         dtype: torch.dtype,
         device: torch.device,
         fast_paths: FastPaths,
-        elsewhere: tuple[str, ...] = (),
+        other_stage_prefixes: tuple[str, ...] = (),
     ) -> None:
-        """Modules whose names begin as in `elsewhere` are left to another pipeline stage."""
-        self._elsewhere = elsewhere
+        """Modules under `other_stage_prefixes` are left to another pipeline stage."""
+        self._other_stage_prefixes = other_stage_prefixes
         self.slot_count = slot_count
         self._ranks: dict[str, int] = {}
         for adapter in first:
@@ -48,11 +48,11 @@ class Sites:
         self._dtype = dtype
         self._device = device
         self._fast_paths = fast_paths
-        self._sites: list[_Site] = []
+        self._layers: list[_LoRALayer] = []
         self._shapes: dict[str, tuple[int, int]] = {}
 
     def open(self, slices: Sequence[MatrixSlice]) -> LoRASlots | None:
-        """For each product, as the model loads."""
+        """For each linear layer, before the model's weights are loaded."""
         slices = [part._replace(name=bare_name(part.name)) for part in slices]
         shapes = {part.name: part.shape for part in slices}
         self._shapes |= shapes
@@ -61,12 +61,12 @@ class Sites:
         outputs = sum(part.outputs.taken for part in slices)
         shape = LoRAShape(self.slot_count, rank, outputs, slices[0].inputs.taken)
         slots = lora_slots_for(shape, self._dtype, self._device, self._fast_paths)
-        self._sites.append(_Site(slices, slots))
+        self._layers.append(_LoRALayer(slices, slots))
         return slots
 
     def check(self, name: str, rank: int, shape: tuple[int, int]) -> bool:
         """False if the model has no such matrix that can be adapted."""
-        if name.startswith(self._elsewhere):
+        if name.startswith(self._other_stage_prefixes):
             return True
         if name not in self._shapes:
             return False
@@ -79,7 +79,7 @@ class Sites:
             raise StartupError(f"its {name} has rank {rank}, and --max-lora-rank is {highest}")
         return True
 
-    def fit(self, adapter: AdapterFiles) -> Fitted:
+    def prepare(self, adapter: AdapterFiles) -> PreparedAdapter:
         """Any thread may call it. Whether it refuses does not depend on the rank in a stage."""
         for name, module in adapter.modules.items():
             down, up, scale = module
@@ -97,21 +97,21 @@ class Sites:
             ):
                 raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
         self._check_complete(adapter)
-        fused = [_fused(site.slices, adapter.modules) for site in self._sites]
-        pairs = zip(self._sites, fused, strict=True)
-        return [own and site.slots.prepare(*own) for site, own in pairs]
+        fused = [_fused(layer.slices, adapter.modules) for layer in self._layers]
+        pairs = zip(self._layers, fused, strict=True)
+        return [item and layer.slots.prepare(*item) for layer, item in pairs]
 
-    def fill(self, slot: int, adapter: Fitted) -> None:
-        for site, prepared in zip(self._sites, adapter, strict=True):
-            site.slots.fill(slot, prepared)
+    def fill(self, slot: int, adapter: PreparedAdapter) -> None:
+        for layer, prepared in zip(self._layers, adapter, strict=True):
+            layer.slots.fill(slot, prepared)
 
     def group(self, slots: Tensor) -> Tensor:
         """As `LoRASlots.group`."""
-        return self._sites[0].slots.group(slots) if self._sites else slots
+        return self._layers[0].slots.group(slots) if self._layers else slots
 
     def _check_complete(self, adapter: AdapterFiles) -> None:
         """Of the matrices that its config targets."""
-        in_layers = (own for name, own in adapter.prefixes.items() if name.startswith(_LAYERS))
+        in_layers = (item for name, item in adapter.prefixes.items() if name.startswith(_LAYERS))
         prefix, config = next(in_layers, "model."), adapter.config
         full_names = {name: prefix + name for name in (*self._shapes, "embed_tokens")}
         missing = [
@@ -136,7 +136,7 @@ class Sites:
 
 
 def _fused(
-    slices: Sequence[MatrixSlice], modules: dict[str, LowRank]
+    slices: Sequence[MatrixSlice], modules: dict[str, LoRAWeights]
 ) -> tuple[Tensor, Tensor] | None:
     """One pair of matrices for all the slices, with the modules' ranks side by side."""
     downs, ups = [], []
