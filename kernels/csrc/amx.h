@@ -1,9 +1,9 @@
-// Products in bfloat16 on Intel's matrix unit. It reads the same packed weights as `tiles.h`.
+// GEMM in bfloat16 on Intel AMX. It reads the same packed weights as `microkernel.h`.
 #pragma once
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "tiles.h"
+#include "microkernel.h"
 
 // Linux gives a process the tile registers only if it asks.
 inline bool request_amx() {
@@ -11,9 +11,9 @@ inline bool request_amx() {
   return syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0;
 }
 
-// While one exists, its thread's eight tiles are 16 rows of 64 bytes.
+// Configures the thread's eight tiles as 16 rows of 64 bytes, for as long as it lives.
 struct AmxUnit {
-  static constexpr int WIDTH = 32, MOST_ROWS = 32;
+  static constexpr int WIDTH = 32, MAX_ROWS = 32;
 
   AmxUnit() {
     alignas(64) static const struct {
@@ -45,7 +45,7 @@ struct AmxUnit {
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
       }
-      columns.fetch_ahead_of_steps(WIDTH / 2);
+      columns.prefetch_steps(WIDTH / 2);
     }
     constexpr int SUM_BYTES = BLOCK * sizeof(float);
     _tile_stored(0, sums, SUM_BYTES);

@@ -1,6 +1,6 @@
-// The kernels of `sampling/reference.py`, a row to a task.
+// Gumbel-max sampling and the top-p cutoff, as in `sampling/reference.py`. A task is one row.
 #pragma once
-#include "team.h"
+#include "task_runner.h"
 
 template <class Word> INLINE Word mix(Word x) {
   x = (x ^ x >> 16) * 0x21F0AAAD;
@@ -14,7 +14,7 @@ inline float gumbel(float uniform) {
 
 struct Sample {
   const float* logits;  // [rows, vocabulary]
-  Int rows, vocabulary;
+  Int rows, vocab_size;
   const float* temperatures;
   const int64_t *keys, *positions;
   int64_t* tokens;
@@ -22,26 +22,26 @@ struct Sample {
 
   Int count_tasks() const { return rows; }
 
-  void work(Tasks& tasks) const {
-    for (Int row; tasks.next(row);) draw(row);
+  void run(Tasks& tasks) const {
+    for (Int row; tasks.next(row);) sample_row(row);
   }
 
-  void draw(Int row) const {
-    const float* values = logits + row * vocabulary;
+  void sample_row(Int row) const {
+    const float* values = logits + row * vocab_size;
     const bool noisy = temperatures[row] > 0;
     const float temperature = noisy ? temperatures[row] : 1;
     auto logits_at = [&](Int i) {
-      return first(vocabulary - i, load(values + i, vocabulary - i), -INFINITY);
+      return first(vocab_size - i, load(values + i, vocab_size - i), -INFINITY);
     };
     Floats high = splat(-INFINITY), sum = {};
-    for (Int i = 0; i < vocabulary; i += LANES) high = larger(logits_at(i), high);
-    const float highest = largest_of(high), top = highest / temperature;
+    for (Int i = 0; i < vocab_size; i += LANES) high = vmax(logits_at(i), high);
+    const float highest = reduce_max(high), top = highest / temperature;
 
     const uint32_t low_key = mix(uint32_t(keys[row]) ^ mix(uint32_t(positions[row])));
     const uint32_t high_key = mix(uint32_t(keys[row] >> 32) ^ low_key);
     Int token = -1;
-    float best = -INFINITY, reach = INFINITY;
-    for (Int i = 0; i < vocabulary; i += LANES) {
+    float best = -INFINITY, bound = INFINITY;
+    for (Int i = 0; i < vocab_size; i += LANES) {
       Floats scores = noisy ? logits_at(i) / temperature : logits_at(i);
       Floats weights = exp(scores - top);
       sum += weights;
@@ -52,59 +52,59 @@ struct Sample {
         continue;
       }
       // The noise is under -log(uniform), so only a few tokens can win and need theirs computed.
-      Words bits = mix(mix((Words(lane_numbers()) + uint32_t(i)) ^ low_key) ^ high_key);
+      Words bits = mix(mix((Words(lane_ids()) + uint32_t(i)) ^ low_key) ^ high_key);
       Floats uniforms = (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-32f;
-      for (unsigned hopes = lanes_above(weights * reach, uniforms); hopes; hopes &= hopes - 1) {
-        int lane = __builtin_ctz(hopes);
+      for (unsigned lanes = lanes_above(weights * bound, uniforms); lanes; lanes &= lanes - 1) {
+        int lane = __builtin_ctz(lanes);
         float noised = scores[lane] - top + gumbel(uniforms[lane]);
-        if (noised > best) token = i + lane, best = noised, reach = 1.01f * std::exp(-best);
+        if (noised > best) token = i + lane, best = noised, bound = 1.01f * std::exp(-best);
       }
     }
-    tokens[row] = token = std::clamp<Int>(token, 0, vocabulary - 1);  // a row of NaN has no winner
-    logprobs[row] = values[token] / temperature - top - std::log(sum_of(sum));
+    tokens[row] = token = std::clamp<Int>(token, 0, vocab_size - 1);  // a row of NaN has no winner
+    logprobs[row] = values[token] / temperature - top - std::log(reduce_sum(sum));
   }
 };
 
-// Finds the cutoff bit by bit, as the highest merit at which the weights reach the limit.
+// Finds the cutoff bit by bit, as the highest score at which the weights reach the limit.
 struct Cutoff {
-  const float *merits, *weights;  // [rows, vocabulary]
-  Int rows, vocabulary;
+  const float *scores, *weights;  // [rows, vocabulary]
+  Int rows, vocab_size;
   const float* limits;
   float* out;
 
   Int count_tasks() const { return rows; }
 
-  void work(Tasks& tasks) const {
+  void run(Tasks& tasks) const {
     for (Int row; tasks.next(row);) {
       uint32_t found = LOWEST;
       for (uint32_t bit = 1u << 31, prefix = 0; bit; bit >>= 1) {
         uint32_t trial = prefix | bit;
-        if (trial <= LOWEST || reaches(row, merit_of(trial)))
+        if (trial <= LOWEST || reaches(row, score_of(trial)))
           found = std::max(found, prefix = trial);
       }
-      out[row] = merit_of(found);
+      out[row] = score_of(found);
     }
   }
 
   // Ranks are ordered as the floats that they stand for.
   static constexpr uint32_t LOWEST = 0x007FFFFF;  // minus infinity
-  static float merit_of(uint32_t rank) {
+  static float score_of(uint32_t rank) {
     uint32_t bits = rank >> 31 ? rank ^ 1u << 31 : ~rank;
     return read<float>(&bits);
   }
 
-  bool reaches(Int row, float least) const {
+  bool reaches(Int row, float threshold) const {
     constexpr int WAYS = 4;
     Floats sums[WAYS] = {};
-    const Int end = (row + 1) * vocabulary;
-    for (Int start = row * vocabulary; start < end; start += WAYS * LANES) {
+    const Int end = (row + 1) * vocab_size;
+    for (Int start = row * vocab_size; start < end; start += WAYS * LANES) {
 #pragma GCC unroll 4
       for (Int way = 0; way < WAYS; way++) {
         Int i = start + way * LANES;
-        sums[way] += load(merits + i, end - i) >= least ? load(weights + i, end - i) : Floats{};
+        sums[way] += load(scores + i, end - i) >= threshold ? load(weights + i, end - i) : Floats{};
       }
     }
-    float sum = sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
+    float sum = reduce_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
     return sum > 0 && sum >= limits[row];
   }
 };

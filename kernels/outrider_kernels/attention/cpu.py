@@ -51,7 +51,7 @@ class _CpuAttention:
         shared = None
         tasks = -(-tokens // self._task_tokens) * attention_spec.kv_heads
         if tasks < _TASKS_PER_THREAD * torch.get_num_threads():
-            size = tokens * heads * self._library.shared_floats(head_dim)
+            size = tokens * heads * self._library.split_floats(head_dim)
             shared = out.new_empty(size, dtype=torch.float32)
         arguments = (
             *describe_cache(cache, out),
@@ -66,6 +66,6 @@ class _CpuAttention:
             ),
             *(self._task_tokens, shared),
         )
-        self._library.call("attend", *arguments)
+        self._library.call("paged_attention", *arguments)
         if shared is not None:
-            self._library.call("merge", *arguments)
+            self._library.call("merge_splits", *arguments)

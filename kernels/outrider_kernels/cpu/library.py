@@ -27,7 +27,7 @@ class Library:
         self._library.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
         self._library.run.restype = ctypes.c_char_p
         self._library.is_permitted.restype = ctypes.c_bool
-        self._library.shared_floats.argtypes = (ctypes.c_int64,)
+        self._library.split_floats.argtypes = (ctypes.c_int64,)
         self._kernels: dict[str, ctypes.c_int64] = {}
         # While it is set, it gets each call and its arguments, and nothing runs.
         self.recorder: Callable[[bytes, tuple[Argument, ...]], None] | None = None
@@ -36,9 +36,9 @@ class Library:
         """Asks the operating system for the registers that this build needs."""
         return bool(self._library.is_permitted())
 
-    def shared_floats(self, head_dim: int) -> int:
+    def split_floats(self, head_dim: int) -> int:
         """For each query head of each token, when attention shares out a sequence's keys."""
-        return int(self._library.shared_floats(head_dim))
+        return int(self._library.split_floats(head_dim))
 
     def call(self, kernel: str, *arguments: Argument) -> None:
         """`arguments` are the fields of the kernel's struct: a double must come as a `float`."""

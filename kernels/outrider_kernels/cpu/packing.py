@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from outrider_kernels.quantized import QuantizedWeight
 
-# As in kernels/csrc/tiles.h.
+# As in kernels/csrc/microkernel.h.
 PANEL = 16
 _BLOCK = 2 * PANEL
 
@@ -30,15 +30,17 @@ class _Kind(IntEnum):
 class Packed(NamedTuple):
     """Blocks of 32 outputs, padded with zeros. If gated, a block has 16 gates and their 16 ups."""
 
-    blocks: Tensor  # [blocks, steps, 32, the inputs of a step]; if quantized, the kernels' `Codes`
+    blocks: (
+        Tensor  # [blocks, steps, 32, the inputs of a step]; if quantized, the kernels' `QWeight`
+    )
     outputs: int  # after gating
     inputs: int
     gated: bool
-    pointed_to: tuple[Tensor | None, ...] = ()  # by the `Codes`
+    pointed_to: tuple[Tensor | None, ...] = ()  # by the `QWeight`
 
     @property
     def kernel(self) -> str:
-        return "quantized_product" if self.pointed_to else "product"
+        return "quantized_gemm" if self.pointed_to else "gemm"
 
     @property
     def plain_blocks(self) -> Tensor | None:
@@ -60,7 +62,7 @@ def pack_plain(weight: Tensor, zeros: Zeros, *, gated: bool = False) -> Packed:
 
 
 def pack_quantized(weight: QuantizedWeight, zeros: Zeros, *, gated: bool = False) -> Packed:
-    """kernels/csrc/quantized.h has the layout."""
+    """kernels/csrc/quantized_gemm.h has the layout."""
     outputs, groups = weight.outputs // (1 + gated), weight.scales.shape[1]
     head = [weight.scales]
     if weight.zeros is not None:

@@ -14,7 +14,7 @@ class CpuLoRASlots:
         self._shape = shape
         self._dtype = dtype
         self._call = library.call
-        self._table = torch.zeros(shape.slots, 3, dtype=torch.int64)  # of `AdapterSlot`
+        self._table = torch.zeros(shape.slots, 3, dtype=torch.int64)  # of `LoRASlot`
         self._pointed_to: dict[int, list[Packed] | None] = {}
 
     def prepare(self, down: Tensor, up: Tensor) -> list[Packed]:
@@ -48,12 +48,12 @@ class CpuLoRASlots:
         gains, eps = norm or (None, 0)
         code, between = type_code(x, onto, gains), x.new_empty(len(x), self._shape.rank)
         self._call(
-            "adapter_product",
+            "lora_gemm",
             *(code, x, *x.shape, gains, float(eps), None, None, between, between.shape[1]),
             *(Ending.PLAIN, 1.0, slots, self._table, False),
         )
         self._call(
-            "adapter_product",
+            "lora_gemm",
             *(code, between, *between.shape, None, 0.0, None, None, onto, onto.shape[1]),
             *(Ending.ONTO, float(scale), slots, self._table, True),
         )

@@ -26,5 +26,5 @@ def ngram_lookup_for(device: torch.device, fast_paths: FastPaths) -> Continue:
 def _on_a_cpu(library: Library, history: Tensor, lasts: Tensor, rows: Tensor, count: int) -> Tensor:
     out = rows.new_empty(len(rows), count)
     longest = reference.LONGEST_MATCH
-    library.call("continuation", history, *history.shape, lasts, rows, longest, out, *out.shape)
+    library.call("ngram_lookup", history, *history.shape, lasts, rows, longest, out, *out.shape)
     return out

@@ -87,7 +87,7 @@ class CpuOps:
     ) -> Tensor:
         out = gates.new_empty(gates.shape)
         self._call(
-            "gate",
+            "act_and_mul",
             type_code(gates[:1], None if values is None else values[:1]),
             *(gates, gates.stride(0), values, 0 if values is None else values.stride(0)),
             *(*gates.shape, get_args(GateActivation).index(activation), out),
@@ -116,24 +116,24 @@ class CpuOps:
         shares, places = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
         runs, y = places.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
         self._call(
-            "route",
+            "moe_route",
             *(scores, tokens, experts, *routing, x, width * x.itemsize, shares, places, runs, y),
         )
         for stack, (gains, eps) in ((up, norm), (down, (None, 0))):
             _, outputs, inputs, gated, _ = stack.each[0]
             rows, y = y, y.new_empty(pairs, outputs)
             self._call(
-                f"expert_{stack.each[0].kernel}",
+                f"grouped_{stack.each[0].kernel}",
                 *(code, rows, pairs, inputs, gains, float(eps), stack.addresses, None, y, outputs),
                 *(Ending.GATED if gated else Ending.PLAIN, 1.0, runs, len(runs)),
             )
-        self._call("combine", code, y, shares, places, tokens, routing.top_k, width, onto)
+        self._call("moe_combine", code, y, shares, places, tokens, routing.top_k, width, onto)
         return onto
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
     ) -> tuple[int, ...]:
-        """kernels/csrc/cache.h has the order within the last two dimensions."""
+        """kernels/csrc/kv_cache.h has the order within the last two dimensions."""
         return (2, pages, kv_heads, padded(head_dim, PANEL), page_tokens)
 
     def rope_and_cache(
@@ -149,7 +149,7 @@ class CpuOps:
         of_query, of_key, eps = norm or (None, None, 0)
         type_code(qkv, of_query, of_key)
         self._call(
-            "rotate_and_cache",
+            "rope_and_cache",
             *describe_cache(cache, qkv),
             *(qkv, tokens, query_heads, slots.long().contiguous()),
             None if cos_sin is None else cos_sin.float().contiguous(),
@@ -159,7 +159,7 @@ class CpuOps:
 
     def _norm(self, x: Tensor, norm: RMSNormWeights, out: Tensor, *, adds: bool) -> Tensor:
         gains, eps = norm
-        self._call("norm", type_code(x, gains, out), x, *x.shape, gains, float(eps), out, adds)
+        self._call("rms_norm", type_code(x, gains, out), x, *x.shape, gains, float(eps), out, adds)
         return out
 
     def _multiply(

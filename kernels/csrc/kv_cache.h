@@ -1,15 +1,15 @@
-// The KV cache's layout, and the kernel that rotates and writes to it.
+// The KV cache's layout, and the kernel that applies RoPE and writes to it.
 #pragma once
-#include "team.h"
-#include "tiles.h"
+#include "task_runner.h"
+#include "microkernel.h"
 
 constexpr int PAGE_TOKENS = 16;
 static_assert(PAGE_TOKENS == PANEL && PAGE_TOKENS == CHUNK);
 
 // [2, pages, kv_heads, width * PAGE_TOKENS], where the width is `dim` padded with zeros to whole
-// panels. A head's page is laid out as `tiles.h` multiplies it: the keys as one panel whose columns
-// are the tokens, and the values as panels whose inputs are the tokens.
-// Values in FP8 lie in the same order as those of the model's `type` would.
+// panels. A head's page is laid out as `microkernel.h` multiplies it: the keys as one panel whose
+// columns are the tokens, and the values as panels whose inputs are the tokens. An FP8 cache has
+// the same order as one in the model's `type`.
 struct Cache {
   enum Stored : Int { AS_TYPE, E4M3, E5M2 };
 
@@ -19,8 +19,8 @@ struct Cache {
   Int pages, kv_heads, dim;
 
   // Calls `body` with a value of the model's type, and one of the stored type.
-  template <class Body> void with_types(Body body) const {
-    with_type(type, [&](auto value) {
+  template <class Body> void dispatch_dtypes(Body body) const {
+    dispatch_dtype(type, [&](auto value) {
       if (stored == AS_TYPE) body(value, value);
       if (stored == E4M3) body(value, e4m3{});
       if (stored == E5M2) body(value, e5m2{});
@@ -42,7 +42,7 @@ struct Cache {
   }
 };
 
-// The bits of the nearest such number, or of the largest.
+// Rounds to the nearest FP8 value, saturating at LARGEST.
 template <int MANTISSA, int BIAS, int LARGEST> uint8_t to_fp8(float x) {
   const float size = std::fmin(std::fabs(x), LARGEST);
   const int exponent = std::max(int(read<uint32_t>(&size) >> 23) - 127, 1 - BIAS);
@@ -57,7 +57,8 @@ template <class Stored, class T> Stored as_stored(T value) {
   else return {to_fp8<2, 15, 57344>(load(&value, 1)[0])};
 }
 
-struct RotateAndCache {
+// QK norm and RoPE in place, then the write of keys and values to the cache.
+struct RopeAndCache {
   static constexpr Int TASK_TOKENS = 4;
 
   Cache cache;
@@ -70,21 +71,21 @@ struct RotateAndCache {
 
   Int count_tasks() const { return divide_up(tokens, TASK_TOKENS) * cache.kv_heads; }
 
-  void work(Tasks& tasks) const {
-    cache.with_types([&](auto value, auto stored) {
+  void run(Tasks& tasks) const {
+    cache.dispatch_dtypes([&](auto value, auto stored) {
       static thread_local Scratch scratch;
-      float* normed = scratch.hold<float>(cache.width());
+      float* normed = scratch.reserve<float>(cache.width());
       const Int slot_count = cache.pages * PAGE_TOKENS;
       for (Int task; tasks.next(task);) {
         Int runs = divide_up(tokens, TASK_TOKENS), start = task % runs * TASK_TOKENS;
         for (Int token = start; token < std::min(start + TASK_TOKENS, tokens); token++)
-          if (!tasks.refuses(slots[token], slot_count, "a slot is outside the cache"))
-            handle<decltype(value), decltype(stored)>(token, task / runs, normed);
+          if (!tasks.out_of_range(slots[token], slot_count, "a slot is outside the cache"))
+            run_token<decltype(value), decltype(stored)>(token, task / runs, normed);
       }
     });
   }
 
-  template <class T, class Stored> void handle(Int token, Int head, float* normed) const {
+  template <class T, class Stored> void run_token(Int token, Int head, float* normed) const {
     const Int dim = cache.dim, width = cache.width(), group = query_heads / cache.kv_heads;
     T* heads = static_cast<T*>(qkv) + token * (query_heads + 2 * cache.kv_heads) * dim;
     const float* angles = cos_sin ? cos_sin + token * dim : nullptr;
@@ -95,19 +96,20 @@ struct RotateAndCache {
 
     Stored* keys = cache.keys<Stored>(slots[token] / PAGE_TOKENS, head);
     Stored* values = keys + cache.keys_to_values();
-    const Int place = slots[token] % PAGE_TOKENS;
+    const Int offset = slots[token] % PAGE_TOKENS;
     for (Int i = 0; i < width; i++) {
-      keys[Cache::key_at<T>(place, i)] = i < dim ? as_stored<Stored>(key[i]) : Stored{};
-      values[Cache::value_at<T>(place, i)] = i < dim ? as_stored<Stored>(value[i]) : Stored{};
+      keys[Cache::key_at<T>(offset, i)] = i < dim ? as_stored<Stored>(key[i]) : Stored{};
+      values[Cache::value_at<T>(offset, i)] = i < dim ? as_stored<Stored>(value[i]) : Stored{};
     }
   }
 
-  template <class T> void rotate(T* x, const T* gains, const float* angles, float* normed) const {
+  template <class T>
+  void rotate(T* x, const T* norm_weight, const float* angles, float* normed) const {
     const Int dim = cache.dim, half = dim / 2;
-    const float factor = gains ? inverse_rms(x, dim, eps) : 1;
+    const float factor = norm_weight ? inverse_rms(x, dim, eps) : 1;
     for (Int i = 0; i < dim; i += LANES) {
       Floats values = load(x + i, dim - i);
-      if (gains) values = values * factor * load(gains + i, dim - i);
+      if (norm_weight) values = values * factor * load(norm_weight + i, dim - i);
       if (angles) store(normed + i, values);
       else store(x + i, values, dim - i);
     }

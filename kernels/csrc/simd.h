@@ -1,4 +1,4 @@
-// The widest vectors that the compiler's flags allow, and the types that memory holds.
+// SIMD helpers on the widest vectors that the compiler's flags allow, and the storage dtypes.
 #pragma once
 #include <immintrin.h>
 
@@ -33,8 +33,8 @@ using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 constexpr Int divide_up(Int count, Int size) { return (count + size - 1) / size; }
 constexpr Int round_up(Int count, Int size) { return divide_up(count, size) * size; }
 
-// Calls `body` with a value of the type that `Library.type_code` numbers.
-template <class Body> void with_type(Int code, Body body) {
+// Calls `body` with a value of the dtype that Python's `type_code` numbers `code`.
+template <class Body> void dispatch_dtype(Int code, Body body) {
   if (code == 0) body(float{});
   if (code == 1) body(bf16{});
   if (code == 2) body(f16{});
@@ -49,22 +49,22 @@ template <class Vector> INLINE Vector read(const void* from) {
 INLINE Floats splat(float x) { return INTRINSIC(set1_ps)(x); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 // `b`, if either is NaN.
-INLINE Floats larger(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
-INLINE Floats smaller(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
+INLINE Floats vmax(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }
+INLINE Floats vmin(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
 
-INLINE Ints lane_numbers() {
+INLINE Ints lane_ids() {
   constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return read<Ints>(numbers);
 }
 
 // The first `count` lanes of `x`, and then `rest`.
 INLINE Floats first(Int count, Floats x, float rest) {
-  return count >= LANES ? x : lane_numbers() < int32_t(count) ? x : splat(rest);
+  return count >= LANES ? x : lane_ids() < int32_t(count) ? x : splat(rest);
 }
 
 #ifdef __AVX512F__
-INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
-INLINE float largest_of(Floats x) { return _mm512_reduce_max_ps(x); }
+INLINE float reduce_sum(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE float reduce_max(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE unsigned lanes_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 #else
 template <class Combine> INLINE float reduce(Floats x, Combine combine) {
@@ -72,8 +72,8 @@ template <class Combine> INLINE float reduce(Floats x, Combine combine) {
   x = combine(x, _mm256_permute_ps(x, 0b01001110));
   return combine(x, _mm256_permute_ps(x, 0b10110001))[0];
 }
-INLINE float sum_of(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
-INLINE float largest_of(Floats x) { return reduce(x, larger); }
+INLINE float reduce_sum(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
+INLINE float reduce_max(Floats x) { return reduce(x, vmax); }
 INLINE unsigned lanes_above(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a > b)); }
 #endif
 
@@ -130,9 +130,9 @@ template <class T> INLINE void store(T* to, Floats x, Int count) {
   if (count > 0) std::memcpy(to, padded, count * sizeof(T));
 }
 
-// To float32's precision, from -87, below which it gives 0, to 88, where it stays. NaN stays NaN.
+// Accurate to float32 on [-87, 88]. Gives 0 below that, saturates above, and keeps NaN.
 INLINE Floats exp(Floats x) {
-  x = smaller(splat(88), x);
+  x = vmin(splat(88), x);
   const Floats rounder = splat(0x1.8p23f);  // a sum with it has the nearest integer in its low bits
   Floats shifted = fma(x, splat(M_LOG2E), rounder), power = shifted - rounder;
   constexpr float ln2_high = M_LN2, ln2_low = M_LN2 - ln2_high;
@@ -149,5 +149,5 @@ template <class T> float inverse_rms(const T* x, Int count, float eps) {
     Floats values = load(x + i, count - i);
     squares = fma(values, values, squares);
   }
-  return 1 / std::sqrt(sum_of(squares) / count + eps);
+  return 1 / std::sqrt(reduce_sum(squares) / count + eps);
 }

@@ -1,11 +1,11 @@
-// A `Product` on quantized weights. The codes' values are multiplied as they are, and each group's
-// sum is scaled afterwards. So but for a table's values in bfloat16, no weight is rounded.
+// GEMM on quantized weights. The codes' values are multiplied unscaled, and each group's sum is
+// scaled afterwards. So no weight is rounded, except a lookup table's values in bfloat16.
 #pragma once
-#include "product.h"
+#include "gemm.h"
 
 // For each block and each of its groups in turn: BLOCK scales, perhaps BLOCK offsets, the codes.
 // A weight is its scale times its code's value, plus its offset.
-struct Codes {
+struct QWeight {
   enum Kind : Int { INT4, TABLE4, INT8, FP8 };
 
   Kind kind;
@@ -74,13 +74,13 @@ struct IntNibbles {
 // Four steps have those look-ups in common, and the compiler makes them once.
 struct TableNibbles {
   static constexpr int RUN_BYTES = RUN * BLOCK / 2;
-  __m256i planes[4];  // one byte of every value, twice over
+  __m256i byte_tables[4];  // one byte of every value, twice over
 
   explicit TableNibbles(const float* values) {
     char bytes[4][32];
     for (int i = 0; i < 4 * 32; i++)
       bytes[i / 32][i % 32] = reinterpret_cast<const char*>(values + i % 16)[i / 32];
-    for (int i = 0; i < 4; i++) planes[i] = __m256i(read<Words>(bytes[i]));
+    for (int i = 0; i < 4; i++) byte_tables[i] = __m256i(read<Words>(bytes[i]));
   }
 
   template <class X> INLINE Words step(const char* run, int index, int v) const {
@@ -94,22 +94,22 @@ struct TableNibbles {
     return Words(bit / 8 % 2 ? _mm256_unpackhi_epi16(low, high) : _mm256_unpacklo_epi16(low, high));
   }
 
-  INLINE __m256i halves(__m256i codes, int plane, bool later) const {
-    const __m256i low = _mm256_shuffle_epi8(planes[plane], codes);
-    const __m256i high = _mm256_shuffle_epi8(planes[plane + 1], codes);
+  INLINE __m256i halves(__m256i codes, int byte, bool later) const {
+    const __m256i low = _mm256_shuffle_epi8(byte_tables[byte], codes);
+    const __m256i high = _mm256_shuffle_epi8(byte_tables[byte + 1], codes);
     return later ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
   }
 };
 #endif
 
-template <class Body> void with_decoder(const Codes& codes, Body body) {
-  if (codes.kind == Codes::INT4) body(IntNibbles(codes.table));
-  if (codes.kind == Codes::TABLE4) body(TableNibbles(codes.table));
-  if (codes.kind == Codes::INT8) body(Bytes<int8_t>{});
-  if (codes.kind == Codes::FP8) body(Bytes<e4m3>{});
+template <class Body> void dispatch_decoder(const QWeight& codes, Body body) {
+  if (codes.kind == QWeight::INT4) body(IntNibbles(codes.table));
+  if (codes.kind == QWeight::TABLE4) body(TableNibbles(codes.table));
+  if (codes.kind == QWeight::INT8) body(Bytes<int8_t>{});
+  if (codes.kind == QWeight::FP8) body(Bytes<e4m3>{});
 }
 
-INLINE void fetch_later(const char* at, int bytes) {
+INLINE void prefetch_range(const char* at, int bytes) {
   for (int i = 0; i < bytes; i += 64) __builtin_prefetch(at + i + (4 << 10), 0, INTO_L2);
 }
 
@@ -122,7 +122,7 @@ template <class X> struct Rows {
 
 // The two ways of multiplying below round alike, so a row's result does not depend on its batch.
 template <class X>
-INLINE void add_group(float* totals, Floats sum, const char* head, const Codes& codes,
+INLINE void add_group(float* totals, Floats sum, const char* head, const QWeight& codes,
                       const Rows<X>& rows, Int row, Int group, int v) {
   const float* scales = reinterpret_cast<const float*>(head) + v * LANES;
   float* to = totals + row * BLOCK + v * LANES;
@@ -133,22 +133,23 @@ INLINE void add_group(float* totals, Floats sum, const char* head, const Codes& 
 }
 
 // For few rows, each code is decoded in a register.
-constexpr int FEW_ROWS = LANES == 16 ? 4 : 2;
+constexpr int SKINNY_ROWS = LANES == 16 ? 4 : 2;
 
 template <int ROWS, class X, class Decoder>
-__attribute__((noinline)) void multiply_codes(const Rows<X> rows, const char* at, const Codes codes,
-                                              const Decoder decoder, float* totals) {
-  if constexpr (ROWS < FEW_ROWS) {
+__attribute__((noinline)) void multiply_codes(const Rows<X> rows, const char* at,
+                                              const QWeight codes, const Decoder decoder,
+                                              float* totals) {
+  if constexpr (ROWS < SKINNY_ROWS) {
     if (rows.count > ROWS) return multiply_codes<ROWS + 1>(rows, at, codes, decoder, totals);
   }
   const X* x = rows.inputs;
   for (Int group = 0; group < rows.groups; group++) {
     const char* head = at;
-    fetch_later(head, codes.head_bytes());
+    prefetch_range(head, codes.head_bytes());
     at += codes.head_bytes();
     Floats sums[ROWS][BLOCK_VECTORS] = {};
     for (Int run = 0; run < codes.group / RUN; run++, at += Decoder::RUN_BYTES) {
-      fetch_later(at, Decoder::RUN_BYTES);
+      prefetch_range(at, Decoder::RUN_BYTES);
 #pragma GCC unroll 8
       for (int step = 0; step < RUN / DEPTH<X>; step++) {
 #pragma GCC unroll 4
@@ -169,14 +170,14 @@ __attribute__((noinline)) void multiply_codes(const Rows<X> rows, const char* at
   }
 }
 
-// For more, a block is decoded once, into the layout of plain weights.
+// For more rows, a block is decoded once, into the layout of unquantized weights.
 template <class X, class Decoder>
-void decode_block(const char* at, const Codes& codes, const Decoder& decoder, X* to) {
+void decode_block(const char* at, const QWeight& codes, const Decoder& decoder, X* to) {
   for (Int group = 0; group < codes.width / codes.group; group++) {
-    fetch_later(at, codes.head_bytes());
+    prefetch_range(at, codes.head_bytes());
     at += codes.head_bytes();
     for (Int run = 0; run < codes.group / RUN; run++, at += Decoder::RUN_BYTES) {
-      fetch_later(at, Decoder::RUN_BYTES);
+      prefetch_range(at, Decoder::RUN_BYTES);
 #pragma GCC unroll 8
       for (int step = 0; step < RUN / DEPTH<X>; step++)
 #pragma GCC unroll 4
@@ -193,11 +194,11 @@ template <class X> struct DecodedBlock {
   const X* panel(Int chunk, int index) const {
     return values + chunk * CHUNK * BLOCK + index * PANEL * DEPTH<X>;
   }
-  INLINE void fetch_ahead(Int, int, int) const {}
+  INLINE void prefetch(Int, int, int) const {}
 };
 
 template <class X>
-void multiply_decoded(const Rows<X>& rows, const char* head, const Codes& codes, const X* values,
+void multiply_decoded(const Rows<X>& rows, const char* head, const QWeight& codes, const X* values,
                       float* totals) {
   alignas(64) float sums[TILE_ROWS * BLOCK];
   for (Int group = 0; group < rows.groups; group++, head += codes.group_bytes()) {
@@ -210,56 +211,57 @@ void multiply_decoded(const Rows<X>& rows, const char* head, const Codes& codes,
   }
 }
 
-#ifdef __AMX_BF16__  // so it is one of Intel's, whose vectors multiply float32 faster than bfloat16
+#ifdef __AMX_BF16__  // an Intel CPU, whose vector units multiply float32 faster than bfloat16
 template <class T> using QuantizedOperand = float;
 #else
 template <class T> using QuantizedOperand = Operand<T>;
 #endif
 
-struct QuantizedProduct : Product {  // whose `weights` are `Codes`
-  void work(Tasks& tasks) const {
-    with_type(type, [&](auto value) { work_in<decltype(value)>(tasks); });
+struct QuantizedGemm : Gemm {  // whose `weights` are `QWeight`
+  void run(Tasks& tasks) const {
+    dispatch_dtype(type, [&](auto value) { run_typed<decltype(value)>(tasks); });
   }
 
-  template <class T, class Source> void work_in(Source& tasks) const {
+  template <class T, class Source> void run_typed(Source& tasks) const {
     using X = QuantizedOperand<T>;
     static thread_local Scratch for_rows, for_sums, for_block;
-    const Codes codes = *static_cast<const Codes*>(weights);
-    const Int band = band_rows(), block_count = blocks(), groups = codes.width / codes.group;
-    X* prepared = for_rows.hold<X>(band * codes.width);
-    float* group_sums = for_sums.hold<float>(band * groups);
+    const QWeight codes = *static_cast<const QWeight*>(weights);
+    const Int m_rows = block_m(), block_count = blocks(), groups = codes.width / codes.group;
+    X* prepared = for_rows.reserve<X>(m_rows * codes.width);
+    float* group_sums = for_sums.reserve<float>(m_rows * groups);
     alignas(64) float totals[TILE_ROWS * BLOCK];
     for (Int task, prepared_from = -1; tasks.next(task);) {
-      Int first_row = task / block_count * band, block = task % block_count;
-      Strips<X> strips(prepared, std::min(band, rows - first_row), codes.width, TILE_ROWS);
+      Int first_row = task / block_count * m_rows, block = task % block_count;
+      PackedRows<X> packed(prepared, std::min(m_rows, rows - first_row), codes.width, TILE_ROWS);
       if (prepared_from != first_row) {
-        prepare_in_order<T>(strips, prepared_from = first_row, codes.order);
-        if (codes.has_offsets) sum_groups(strips, codes.group, group_sums);
+        prepare_in_order<T>(packed, prepared_from = first_row, codes.order);
+        if (codes.has_offsets) sum_groups(packed, codes.group, group_sums);
       }
       const char* data = codes.data + block * groups * codes.group_bytes();
-      X* values = strips.rows > FEW_ROWS ? for_block.hold<X>(codes.width * BLOCK) : nullptr;
-      if (values) with_decoder(codes, [&](auto with) { decode_block(data, codes, with, values); });
-      for (Int row = 0; row < strips.rows; row += strips.height) {
-        const Int height = strips.rows_from(row);
-        const Rows<X> own{strips.from(row), group_sums + row * groups, height, groups};
-        auto in_registers = [&](auto with) { multiply_codes<1>(own, data, codes, with, totals); };
+      X* values = packed.rows > SKINNY_ROWS ? for_block.reserve<X>(codes.width * BLOCK) : nullptr;
+      if (values)
+        dispatch_decoder(codes, [&](auto with) { decode_block(data, codes, with, values); });
+      for (Int row = 0; row < packed.rows; row += packed.height) {
+        const Int height = packed.rows_from(row);
+        const Rows<X> strip{packed.from(row), group_sums + row * groups, height, groups};
+        auto in_registers = [&](auto with) { multiply_codes<1>(strip, data, codes, with, totals); };
         std::fill_n(totals, height * BLOCK, 0.f);
-        if (values) multiply_decoded(own, data, codes, values, totals);
-        else with_decoder(codes, in_registers);
-        finish<T>(totals, first_row + row, height, block * block_outputs());
+        if (values) multiply_decoded(strip, data, codes, values, totals);
+        else dispatch_decoder(codes, in_registers);
+        store_tile<T>(totals, first_row + row, height, block * block_outputs());
       }
     }
   }
 
   template <class T, class X>
-  void prepare_in_order(Strips<X> strips, Int first_row, const int32_t* order) const {
-    if (!order) return prepare<T>(strips, first_row);
+  void prepare_in_order(PackedRows<X> packed, Int first_row, const int32_t* order) const {
+    if (!order) return prepare<T>(packed, first_row);
     static thread_local Scratch scratch;
     const Int padded = round_up(inputs, CHUNK);
-    float* normed = scratch.hold<float>(padded);
-    for (Int row = 0; row < strips.rows; row++) {
-      prepare<T>(Strips<float>(normed, 1, padded, 1), first_row + row);
-      strips.fill(row, [=](Int i) {
+    float* normed = scratch.reserve<float>(padded);
+    for (Int row = 0; row < packed.rows; row++) {
+      prepare<T>(PackedRows<float>(normed, 1, padded, 1), first_row + row);
+      packed.fill(row, [=](Int i) {
         Floats gathered;
         for (int lane = 0; lane < LANES; lane++)
           gathered[lane] = order[i + lane] < 0 ? 0 : normed[order[i + lane]];
@@ -268,15 +270,15 @@ struct QuantizedProduct : Product {  // whose `weights` are `Codes`
     }
   }
 
-  template <class X> static void sum_groups(const Strips<X>& strips, Int group, float* to) {
-    for (Int row = 0; row < strips.rows; row++) {
-      const Int first_row = row - row % strips.height, stride = strips.rows_from(first_row) * CHUNK;
-      const X* chunk = strips.from(first_row) + (row - first_row) * CHUNK;
-      for (Int first = 0; first < strips.inputs; first += group) {
+  template <class X> static void sum_groups(const PackedRows<X>& packed, Int group, float* to) {
+    for (Int row = 0; row < packed.rows; row++) {
+      const Int first_row = row - row % packed.height, stride = packed.rows_from(first_row) * CHUNK;
+      const X* chunk = packed.from(first_row) + (row - first_row) * CHUNK;
+      for (Int first = 0; first < packed.inputs; first += group) {
         Floats sum = {};
         for (Int i = 0; i < group; i += CHUNK, chunk += stride)
           for (int lane = 0; lane < CHUNK; lane += LANES) sum += load(chunk + lane);
-        *to++ = sum_of(sum);
+        *to++ = reduce_sum(sum);
       }
     }
   }

@@ -1,12 +1,12 @@
-// The one inner loop, of the products and of attention: a few rows times 32 columns, in registers.
+// The microkernel that GEMM and attention share: a few rows times 32 columns, in registers.
 //
-// The rows are a `Strips` strip. The columns come as two panels of 16, in which a *step* holds
-// `DEPTH` consecutive inputs for each column in turn. Every sum runs over its inputs in order, so a
-// row's result does not depend on the other rows.
+// The rows are one strip of `PackedRows`. The columns come as two panels of 16, in which a *step*
+// holds `DEPTH` consecutive inputs for each column in turn. Every sum runs over its inputs in
+// order, so a row's result does not depend on the other rows.
 #pragma once
 #include <type_traits>
 
-#include "vectors.h"
+#include "simd.h"
 
 constexpr int PANEL = 16, BLOCK = 2 * PANEL;  // columns
 constexpr int CHUNK = 16;                     // inputs
@@ -21,13 +21,13 @@ template <class T> constexpr bool NATIVE = false;
 // The type of rows that are multiplied by columns of T.
 template <class T> using Operand = std::conditional_t<NATIVE<T>, T, float>;
 
-// Rows in strips of about equal height, each as [chunks, its rows, WIDTH].
-template <class X, int WIDTH = CHUNK> struct Strips {
+// Activations packed in strips of about equal height, each as [chunks, its rows, WIDTH].
+template <class X, int WIDTH = CHUNK> struct PackedRows {
   X* data;
   Int rows, inputs, count, height;
 
-  Strips(X* data, Int rows, Int inputs, Int most_rows)
-      : data(data), rows(rows), inputs(inputs), count(divide_up(rows, most_rows)),
+  PackedRows(X* data, Int rows, Int inputs, Int max_rows)
+      : data(data), rows(rows), inputs(inputs), count(divide_up(rows, max_rows)),
         height(divide_up(rows, count)) {}
 
   Int rows_from(Int first_row) const { return std::min(height, rows - first_row); }
@@ -42,14 +42,14 @@ template <class X, int WIDTH = CHUNK> struct Strips {
   }
 };
 
-// In place. Left to itself GCC moves the sums about, and then runs out of AVX2's registers.
-INLINE void add_product(Floats& sum, Floats a, Floats b) {
+// Inline assembly, because GCC would copy the accumulators and run out of AVX2's registers.
+INLINE void fma_in_place(Floats& sum, Floats a, Floats b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
 // Each lane of `weights` holds what one input, or one pair, is multiplied by.
 INLINE void add_weighted(Floats& sum, Words weights, const float* input) {
-  add_product(sum, Floats(weights), splat(*input));
+  fma_in_place(sum, Floats(weights), splat(*input));
 }
 #ifdef __AVX512BF16__
 INLINE void add_weighted(Floats& sum, Words weights, const bf16* pair) {
@@ -80,7 +80,7 @@ INLINE void add_step(Floats (&sums)[ROWS][VECTORS], const Operand<T>* x, const T
       for (int r = 0; r < ROWS; r++) {
         Floats input = splat(x[r * CHUNK + d]);
 #pragma GCC unroll 4
-        for (int v = 0; v < VECTORS; v++) add_product(sums[r][v], weights[v], input);
+        for (int v = 0; v < VECTORS; v++) fma_in_place(sums[r][v], weights[v], input);
       }
       asm volatile("" ::: "memory");  // or the words stay in registers, and sums spill
     }
@@ -95,7 +95,7 @@ struct Sums {
 };
 
 // `Columns` has `panel(chunk, index)`, the `STEP` between a panel's steps, and
-// `fetch_ahead(chunk, index, step)`, which asks memory for something that is needed later.
+// `prefetch(chunk, index, step)`, which prefetches data that a later tile needs.
 template <int ROWS, int PANELS, class T, class Columns>
 __attribute__((noinline)) void multiply_tile(const Operand<T>* x, Int chunks, Columns columns,
                                              int first_panel, Sums out) {
@@ -114,7 +114,7 @@ __attribute__((noinline)) void multiply_tile(const Operand<T>* x, Int chunks, Co
     for (int step = 0; step < CHUNK / DEPTH<T>; step++) {
       add_step<ROWS, VECTORS, T>(sums, x + step * DEPTH<T>, panels);
       for (int p = 0; p < PANELS; p++) {
-        columns.fetch_ahead(chunk, first_panel + p, step);
+        columns.prefetch(chunk, first_panel + p, step);
         panels[p] += Columns::STEP;
       }
     }

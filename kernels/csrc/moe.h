@@ -1,0 +1,109 @@
+// Mixture of experts: route, grouped GEMM, combine. A pair is a token and one of its experts.
+#pragma once
+#include <cfloat>
+#include <utility>
+
+#include "gemm.h"
+
+struct ExpertRun { int64_t expert, first, count; };  // one expert's pairs, after sorting
+
+// Selects each token's top-k experts, and copies its row to their places in expert order.
+struct MoERoute {
+  const float* scores;  // [tokens, experts]
+  Int tokens, experts, top_k, renormalize;
+  const char* x;
+  Int row_bytes;
+  float* topk_weights;    // [tokens, chosen]
+  int64_t* dest;  // [tokens, chosen]: among the sorted pairs
+  ExpertRun* runs;        // as many as there can be; the last may be empty
+  char* sorted_x;
+
+  Int count_tasks() const { return 1; }
+
+  void run(Tasks& tasks) const {
+    for (Int task; tasks.next(task);) {
+      std::vector<float> unused(experts);
+      std::vector<Int> next(experts);
+      const Int pairs = tokens * top_k;
+      for (Int token = 0; token < tokens; token++) select_experts(token, unused);
+      for (Int pair = 0; pair < pairs; pair++) next[dest[pair]]++;
+      std::fill_n(runs, std::min(pairs, experts), ExpertRun{});
+      for (Int expert = 0, first = 0, run = 0; expert < experts; expert++) {
+        if (next[expert]) runs[run++] = {expert, first, next[expert]};
+        first += std::exchange(next[expert], first);
+      }
+      for (Int pair = 0; pair < pairs; pair++) {
+        dest[pair] = next[dest[pair]]++;
+        std::memcpy(sorted_x + dest[pair] * row_bytes, x + pair / top_k * row_bytes, row_bytes);
+      }
+    }
+  }
+
+  // Leaves the experts' numbers in `dest`.
+  void select_experts(Int token, std::vector<float>& unused) const {
+    for (Int i = 0; i < experts; i++) unused[i] = std::fmax(scores[token * experts + i], -FLT_MAX);
+    const float top = *std::max_element(unused.begin(), unused.end());
+    float total = 0, *weights = topk_weights + token * top_k;
+    for (Int i = 0; i < top_k; i++) {
+      auto best = std::max_element(unused.begin(), unused.end());
+      dest[token * top_k + i] = best - unused.begin();
+      total += weights[i] = std::exp(std::exchange(*best, -INFINITY) - top);
+    }
+    for (Int i = 0; !renormalize && i < experts; i++) total += std::exp(unused[i] - top);
+    for (Int i = 0; i < top_k; i++) weights[i] /= total;
+  }
+};
+
+// A `Gemm` or `QuantizedGemm` of each run of rows with its own expert's weights.
+template <class GemmType> struct GroupedGemm {
+  static constexpr Int SLICES = 8;  // tasks for each run
+
+  Gemm all;  // whose `weights` are an address for each expert
+  const ExpertRun* runs;
+  Int run_count;
+
+  Int count_tasks() const { return run_count * SLICES; }
+
+  void run(Tasks& tasks) const {
+    dispatch_dtype(all.type, [&](auto value) {
+      using T = decltype(value);
+      for (Int task; tasks.next(task);) {
+        const ExpertRun run = runs[task / SLICES];
+        if (run.count == 0) continue;
+        const void* weights = static_cast<const void* const*>(all.weights)[run.expert];
+        const GemmType gemm{all.for_rows<T>(run.first, run.count, weights)};
+        TaskSlice slice(gemm.count_tasks(), task % SLICES, SLICES);
+        gemm.template run_typed<T>(slice);
+      }
+    });
+  }
+};
+
+// Adds the weighted outputs of each token's experts to `out`.
+struct MoECombine {
+  Int type;
+  const void* sorted_y;  // [pairs, width]
+  const float* topk_weights;
+  const int64_t* dest;
+  Int tokens, top_k, width;
+  void* out;
+
+  Int count_tasks() const { return tokens; }
+
+  void run(Tasks& tasks) const {
+    dispatch_dtype(type, [&](auto value) {
+      using T = decltype(value);
+      for (Int token; tasks.next(token);) {
+        for (Int i = 0; i < width; i += LANES) {
+          T* to = static_cast<T*>(out) + token * width + i;
+          Floats sum = load(to, width - i);
+          for (Int pair = token * top_k; pair < (token + 1) * top_k; pair++) {
+            const T* y = static_cast<const T*>(sorted_y) + dest[pair] * width + i;
+            sum = fma(load(y, width - i), splat(topk_weights[pair]), sum);
+          }
+          store(to, sum, width - i);
+        }
+      }
+    });
+  }
+};
