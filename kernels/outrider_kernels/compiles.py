@@ -1,10 +1,10 @@
-"""Notice of kernels as Triton compiles or loads them. Import this only on CUDA."""
+"""A hook on Triton's JIT, to report kernels that compile late. Import this only on CUDA."""
 
 from collections.abc import Callable
 
 import triton
 
 
-def on_first_use(tell: Callable[[str], None] | None) -> None:
-    """Have `tell` called with the name of each kernel variant that is new to this process."""
-    triton.knobs.runtime.jit_post_compile_hook = tell and (lambda fn, **_: tell(fn.name))
+def on_first_use(callback: Callable[[str], None] | None) -> None:
+    """Call `callback` with the name of each kernel variant that is new to this process."""
+    triton.knobs.runtime.jit_post_compile_hook = callback and (lambda fn, **_: callback(fn.name))

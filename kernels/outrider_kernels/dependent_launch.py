@@ -1,8 +1,8 @@
-"""Programmatic dependent launch: a kernel starts while the one before it still runs.
+"""Programmatic dependent launch (PDL): a kernel starts while the previous one still runs.
 
-Until `await_inputs`, a kernel may read only what was written before the forward pass began, and
-may write nothing. Every program must call it, also one with no work: the next kernel waits only
-for this one, and counts on it to have waited for all before.
+Before `pdl_wait`, a kernel may read only what was written before the forward pass began, and may
+write nothing. Every program must call it, even one with no work: the next kernel waits only for
+this one, and relies on it to have waited for all earlier ones.
 """
 
 import triton
@@ -10,13 +10,13 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-def launch_options(dependent: bool) -> dict[str, bool]:
-    """For a kernel with a `DEPENDENT` argument."""
-    return {"DEPENDENT": dependent, "launch_pdl": dependent}
+def launch_options(pdl: bool) -> dict[str, bool]:
+    """For a kernel with a `PDL` argument."""
+    return {"PDL": pdl, "launch_pdl": pdl}
 
 
 @triton.jit
-def await_inputs(DEPENDENT: tl.constexpr) -> None:
-    if DEPENDENT:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()

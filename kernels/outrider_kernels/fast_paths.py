@@ -1,10 +1,12 @@
-"""The fast paths that a device can take. The launcher lists them, so this imports no torch."""
+"""The optional fast paths of each device. The launcher lists them, so this imports no torch."""
 
 from collections.abc import Collection
 from enum import StrEnum
 
 
 class FastPath(StrEnum):
+    """An optimization that `--disable-fast-paths` can turn off."""
+
     FEW_ROWS = "few-rows"
     SMALL_BATCHES = "small-batches"
     ROUNDED_INPUTS = "rounded-inputs"
@@ -20,7 +22,8 @@ class FastPath(StrEnum):
 
 
 FastPaths = frozenset[FastPath]
-INSTRUCTION_SETS = (FastPath.AVX2, FastPath.AVX512, FastPath.AVX512_BF16, FastPath.AMX)  # rising
+# Oldest first.
+INSTRUCTION_SETS = (FastPath.AVX2, FastPath.AVX512, FastPath.AVX512_BF16, FastPath.AMX)
 CPU_FAST_PATHS = frozenset(INSTRUCTION_SETS)
 GPU_FAST_PATHS = frozenset(FastPath) - CPU_FAST_PATHS
 ATTENTION_FAST_PATHS = frozenset(
@@ -31,7 +34,7 @@ ATTENTION_FAST_PATHS = frozenset(
 def choose_fast_paths(
     capability: tuple[int, int], shards: int, disabled: Collection[FastPath] = ()
 ) -> FastPaths:
-    """For a CUDA device of this compute capability."""
+    """The fast paths to use on a CUDA device of this compute capability."""
     major = capability[0]
     # On older cards Triton does not use the tensor cores.
     triton_decode = major >= 8 and FastPath.TRITON_DECODE not in disabled
@@ -39,11 +42,11 @@ def choose_fast_paths(
         FastPath.FEW_ROWS: major >= 8,
         FastPath.SMALL_BATCHES: major == 9,  # its tiles need that much shared memory, and wgmma
         FastPath.ROUNDED_INPUTS: major == 9,  # the same, and TMA
-        # Between shards, a collective ends the chain of kernels twice a layer.
+        # With tensor parallelism, an all-reduce breaks the chain of kernels twice a layer.
         FastPath.DEPENDENT_LAUNCH: major >= 9 and shards == 1,
         FastPath.TRITON_DECODE: triton_decode,
         FastPath.SHARED_PREFIX: triton_decode,
         FastPath.PROMPT_GRAPHS: triton_decode,
-        FastPath.FA3: major == 9,  # its instructions are Hopper's alone
+        FastPath.FA3: major == 9,  # Hopper only
     }
     return frozenset(path for path in GPU_FAST_PATHS if usable[path] and path not in disabled)

@@ -1,4 +1,4 @@
-"""Quantized matrices: the few layouts that every stored format is brought into."""
+"""Quantized weights: the few layouts into which every checkpoint format is repacked."""
 
 from dataclasses import dataclass, replace
 
@@ -12,24 +12,24 @@ NO_INPUT = -1
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A weight is its group's scale times its code's value less the group's zero.
+    """A group-quantized matrix: weight = scale * (the code's value - zero point).
 
-    An int8 or float8_e4m3fn code is its own value. A uint8 holds two codes, the low one first,
-    whose values are in `table`, or else run from -8 to 7. For experts, the tensors have a first
-    dimension more.
+    An int8 or float8_e4m3fn code is its own value. A uint8 holds two 4-bit codes, low nibble first,
+    whose values come from `table`, or else run from -8 to 7. For experts, every tensor has an extra
+    leading dimension.
     """
 
     codes: Tensor  # [outputs, width], or half as wide for 4 bits
     scales: Tensor  # [outputs, groups], float32; a group is a run of columns, all equally long
-    zeros: Tensor | None  # the same; whole numbers within the codes' range
+    zeros: Tensor | None  # zero points, of the same shape; integers within the codes' range
     table: Tensor | None  # [16], float32
-    order: Tensor | None  # [width], int32: each column's input. None: in turn, and then padding
+    order: Tensor | None  # [width], int32: each column's input. None: in order, then padding
     inputs: int
-    quantize_activations: bool = False  # a product may round its inputs to the type of the codes
+    quantize_activations: bool = False  # W8A8: a GEMM may quantize its inputs to the codes' dtype
 
     @property
     def is_int4(self) -> bool:
-        """Such codes are the quickest to decode."""
+        """Integer codes dequantize faster than those with a lookup table."""
         return self.bits == 4 and self.table is None
 
     @property
@@ -78,7 +78,7 @@ class QuantizedWeight:
 
 
 def split_nibbles(packed: Tensor) -> Tensor:
-    """Each byte as two, the low half first."""
+    """Unpack each byte into two, low nibble first."""
     pairs = packed.to(torch.int16)
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
@@ -91,14 +91,14 @@ def join_nibbles(codes: Tensor) -> Tensor:
 def repack_quantized(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, table: Tensor | None, groups: Tensor
 ) -> QuantizedWeight:
-    """From a byte for each code, and `groups`, which gives each input's column in `scales`.
+    """Build a `QuantizedWeight` from one byte per code and each input's group (GPTQ's g_idx).
 
-    Act-order scatters a group's inputs, and sharding cuts groups. So the columns are sorted by
-    group, and each group is split into equal runs, of which the last may be padded.
+    Act-order scatters a group's inputs, and tensor parallelism cuts groups. So the columns are
+    sorted by group, and each group is split into equal runs, of which the last may be padded.
     """
     inputs, device = codes.shape[1], codes.device
     sorted_groups, by_group = groups.cpu().sort(stable=True)
-    names, counts = sorted_groups.unique_consecutive(return_counts=True)
+    group_ids, counts = sorted_groups.unique_consecutive(return_counts=True)
     is_sorted = bool(groups.cpu().equal(sorted_groups))
     scale_weight = (4 if zeros is None else 8) * (2 if codes.dtype == torch.uint8 else 1)
     size, keeps_order = _run_size(counts.tolist(), scale_weight, is_sorted)
@@ -115,13 +115,13 @@ def repack_quantized(
         as_bytes = as_bytes.index_select(1, order.clamp(min=0))
     elif width > inputs:
         as_bytes = functional.pad(as_bytes, (0, width - inputs))
-    of_runs = names.repeat_interleave(run_counts).to(device)
+    run_groups = group_ids.repeat_interleave(run_counts).to(device)
     return QuantizedWeight(
         join_nibbles(as_bytes)
         if codes.dtype == torch.uint8
         else as_bytes.contiguous().view(codes.dtype),
-        scales.index_select(1, of_runs),
-        None if zeros is None else zeros.index_select(1, of_runs),
+        scales.index_select(1, run_groups),
+        None if zeros is None else zeros.index_select(1, run_groups),
         table,
         order,
         inputs,
@@ -129,7 +129,7 @@ def repack_quantized(
 
 
 def _run_size(counts: list[int], scale_weight: int, is_sorted: bool) -> tuple[int, bool]:
-    """And whether the inputs can stay in order, which counts for more than the memory."""
+    """The best run size, and whether it keeps the inputs in order, which outweighs memory."""
 
     def cost(size: int) -> tuple[bool, int]:
         moves = not is_sorted or any(count % size for count in counts[:-1])

@@ -1,4 +1,4 @@
-"""Copies to and from the device that do not make the host wait."""
+"""Asynchronous copies between host and device."""
 
 from typing import Any
 
@@ -21,12 +21,12 @@ def upload(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
-    """Queue a copy to the host. Read it only after a later `DeviceEvent` has been reached."""
+    """Queue a copy to the host. Read it only after waiting for a later `DeviceEvent`."""
     return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
 
 
 class StaticBuffer:
-    """A tensor at a fixed address, as a CUDA graph needs, which the host rewrites."""
+    """A device tensor at a fixed address, as a CUDA graph's input needs, written from the host."""
 
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.tensor = torch.zeros(size, dtype=dtype, device=device)
@@ -41,7 +41,7 @@ class StaticBuffer:
 
 
 class DeviceEvent:
-    """The point that the device's queue has got to now."""
+    """A CUDA event, recorded on creation. On a CPU there is nothing to wait for."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None

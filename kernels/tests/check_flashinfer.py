@@ -25,7 +25,7 @@ import tvm_ffi  # noqa: E402
 
 from outrider_kernels import attention  # noqa: E402
 from outrider_kernels.attention import AttentionSpec, SequenceBatch, UnavailableError  # noqa: E402
-from outrider_kernels.attention import flashinfer as ours  # noqa: E402
+from outrider_kernels.attention import flashinfer as backend_module  # noqa: E402
 from outrider_kernels.fast_paths import FastPath  # noqa: E402
 
 PREBUILD = runpy.run_path(str(Path(__file__).parents[2] / "deploy/prebuild_flashinfer.py"))["main"]
@@ -56,14 +56,14 @@ def host(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     for module in (flashinfer.prefill, flashinfer.decode):
         monkeypatch.setattr(module, "get_compute_capability", lambda _: (9, 0), raising=False)
-    monkeypatch.setattr(ours, "_WORKSPACE_BYTES", 1024)
+    monkeypatch.setattr(backend_module, "_WORKSPACE_BYTES", 1024)
     flashinfer.prefill.get_batch_prefill_module.cache_clear()
     return built, loaded
 
 
 def backend_for(dtype, head_dim):
-    attention_spec = AttentionSpec(4, 2, head_dim, 16, 32, 0.25, dtype, torch.device("cpu"))
-    return ours.FlashInferBackend(attention_spec, frozenset({FastPath.FA3}))
+    spec = AttentionSpec(4, 2, head_dim, 16, 32, 0.25, dtype, torch.device("cpu"))
+    return backend_module.FlashInferBackend(spec, frozenset({FastPath.FA3}))
 
 
 def run_each_kind_of_step(dtype, head_dim):

@@ -63,10 +63,8 @@ def card(request, monkeypatch):
 def test_attention(card, heads, settings):
     fast_paths, empty = card
     query_heads, kv_heads, dim = heads
-    attention_spec = AttentionSpec(
-        *heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), **settings
-    )
-    backend = FlashDecodingBackend(attention_spec, fast_paths)
+    spec = AttentionSpec(*heads, 16, 8, 0.1, empty().dtype, torch.device("cpu"), **settings)
+    backend = FlashDecodingBackend(spec, fast_paths)
     index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
     qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
     rotation = (empty(1, dim).float(), QKNorm(empty(dim), empty(dim), 1e-6))
@@ -93,11 +91,11 @@ def test_ops_and_sampling(card):
     logits, index = empty(1, 128_256).float(), torch.zeros(1, dtype=torch.int64)
     fused.sample(logits, SamplingInputs(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
-    ngrams.continuation(index.int()[None], index, index, 4)
+    ngrams.ngram_lookup(index.int()[None], index, index, 4)
 
 
 @pytest.mark.parametrize(
-    ("codes", "group", "is_intricate"),
+    ("codes", "group", "has_all_options"),
     [
         (torch.uint8, 128, False),
         (torch.uint8, 64, True),
@@ -105,13 +103,15 @@ def test_ops_and_sampling(card):
         (torch.float8_e4m3fn, 128, False),
     ],
 )
-def test_quantized_products(card, codes, group, is_intricate):
+def test_quantized_gemm(card, codes, group, has_all_options):
     fast_paths, empty = card
     ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)
 
     def matrix(outputs):
         scales, groups = torch.ones(outputs, 2048 // group), torch.arange(2048) // group
-        extras = (scales, torch.ones(16), groups.flip(0)) if is_intricate else (None, None, groups)
+        extras = (
+            (scales, torch.ones(16), groups.flip(0)) if has_all_options else (None, None, groups)
+        )
         return replace(
             repack_quantized(torch.empty(outputs, 2048, dtype=codes), scales, *extras),
             quantize_activations=True,
@@ -126,25 +126,22 @@ def test_quantized_products(card, codes, group, is_intricate):
 
 
 @pytest.mark.parametrize("fp8", [torch.float8_e5m2, torch.float8_e4m3fn])
-def test_adapters_and_an_fp8_cache(card, fp8):
+def test_lora_and_an_fp8_cache(card, fp8):
     fast_paths, empty = card
     index, ones, cpu = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), torch.device("cpu")
     slots = TritonLoRASlots(LoRAShape(8, 192, 6144, 4096), empty().dtype, cpu)
     slots.add(empty(2, 6144), empty(2, 4096), None, slots.group(index))
     if tiles.capability(cpu) < ((8, 9) if fp8 == torch.float8_e4m3fn else (8, 0)):
         return
-    attention_spec = AttentionSpec(32, 8, 128, 16, 8, 0.1, empty().dtype, cpu, fp8_cache=fp8)
-    backend, cache = (
-        FlashDecodingBackend(attention_spec, fast_paths),
-        empty(2, 1, 16, 8, 128).to(fp8),
-    )
+    spec = AttentionSpec(32, 8, 128, 16, 8, 0.1, empty().dtype, cpu, fp8_cache=fp8)
+    backend, cache = (FlashDecodingBackend(spec, fast_paths), empty(2, 1, 16, 8, 128).to(fp8))
     queries = CudaOps(fast_paths).rope_and_cache(empty(1, 48, 128), cache, index, None, None)
     for attention in (backend.prefill(), backend.decode(1)):
         attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
         attention.run(queries, cache, queries.contiguous())
 
 
-def test_experts_and_the_delta_rule(card):
+def test_moe_and_the_delta_rule(card):
     fast_paths, empty = card
     ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)
     for rows in (1, 2, 50, 500):

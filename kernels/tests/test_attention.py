@@ -25,68 +25,60 @@ BACKENDS = [
 HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 24)]
 
 
-def create(name, attention_spec, fast_paths):
+def create(name, spec, fast_paths):
     if name == "flashdecoding":  # also without a GPU, under the interpreter
         module = pytest.importorskip("outrider_kernels.attention.flashdecoding")
-        return module.FlashDecodingBackend(attention_spec, fast_paths)
-    if name == "flashinfer" and attention_spec.head_dim == 24:
+        return module.FlashDecodingBackend(spec, fast_paths)
+    if name == "flashinfer" and spec.head_dim == 24:
         pytest.skip("flashinfer lacks this head size")
-    return choose_backend(attention_spec, name)[0]  # with no fast path, all its kernels are its own
+    return choose_backend(spec, name)[0]  # with no fast path, all its kernels are its own
 
 
-def attention_spec_of(heads, dtype, device):
+def spec_of(heads, dtype, device):
     return AttentionSpec(
         *heads, PAGE_TOKENS, max_row_pages=64, scale=0.15, dtype=dtype, device=device
     )
 
 
-def check(attention, attention_spec, lengths, images=()):
+def check(attention, spec, lengths, images=()):
     """`lengths` has each sequence's computed tokens and its queries. `images` are as for
     `last_seen`, and the same in every sequence.
     """
     torch.manual_seed(0)
-    heads, kv_heads, dim = (
-        attention_spec.query_heads,
-        attention_spec.kv_heads,
-        attention_spec.head_dim,
-    )
+    heads, kv_heads, dim = (spec.query_heads, spec.kv_heads, spec.head_dim)
     rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
-    page_table = torch.randperm((len(rows) + 2) * attention_spec.max_row_pages).view(
-        len(rows) + 2, -1
-    )
+    page_table = torch.randperm((len(rows) + 2) * spec.max_row_pages).view(len(rows) + 2, -1)
     cache = torch.full((2, page_table.numel(), PAGE_TOKENS, kv_heads, dim), torch.nan)
     computed = torch.zeros(len(page_table), dtype=torch.int64)
     counts = np.array([count for _, count in lengths])
-    qkv = torch.randn(counts.sum(), heads + 2, dim).to(attention_spec.dtype)
+    qkv = torch.randn(counts.sum(), heads + 2, dim).to(spec.dtype)
 
     expected, seen = [], []
     for row, (past, count), queries in zip(rows, lengths, qkv.split(counts.tolist()), strict=True):
         computed[row] = past
         positions = torch.arange(past + count)
-        kv = torch.randn(2, len(positions), kv_heads, dim).to(attention_spec.dtype).float()
+        kv = torch.randn(2, len(positions), kv_heads, dim).to(spec.dtype).float()
         cache[:, page_table[row, positions // PAGE_TOKENS], positions % PAGE_TOKENS] = kv
-        window = attention_spec.window or len(positions)
+        window = spec.window or len(positions)
         cache[:, page_table[row, : max(past - window + 1, 0) // PAGE_TOKENS]] = torch.nan
         keys, values = kv.double().repeat_interleave(heads // kv_heads, dim=2)
-        scores = (
-            torch.einsum("qhd,khd->hqk", queries[:, :heads].double(), keys) * attention_spec.scale
-        )
-        if attention_spec.softcap:
-            scores = attention_spec.softcap * torch.tanh(scores / attention_spec.softcap)
+        scores = torch.einsum("qhd,khd->hqk", queries[:, :heads].double(), keys) * spec.scale
+        if spec.softcap:
+            scores = spec.softcap * torch.tanh(scores / spec.softcap)
         ages = positions[past:, None] - positions
         seen.append(last_seen(past, count, images))
         scores.masked_fill_((positions > seen[-1][:, None]) | (ages >= window), -torch.inf)
         expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
 
     starts = torch.tensor([0, *counts.cumsum()])
-    tensors = (t.to(attention_spec.device) for t in (page_table.int(), computed, rows, starts))
-    ahead = torch.cat(seen).to(attention_spec.device) if images else None
+    tensors = (t.to(spec.device) for t in (page_table.int(), computed, rows, starts))
+    ahead = torch.cat(seen).to(spec.device) if images else None
     attention.plan(SequenceBatch(*tensors, counts, np.sum(lengths, 1), last_seen=ahead))
-    queries = qkv.to(attention_spec.device)[:, :heads]  # not contiguous, as in the model
+    queries = qkv.to(spec.device)[:, :heads]  # not contiguous, as in the model
     out = queries.new_full(queries.shape, torch.nan)
-    attention.run(queries, cache.to(attention_spec.device, attention_spec.dtype), out)
+    attention.run(queries, cache.to(spec.device, spec.dtype), out)
     # Values are about 1, and both the softmax weights and the result are rounded.
-    tolerance = max(2 * torch.finfo(attention_spec.dtype).eps, 1e-5)
+    tolerance = max(2 * torch.finfo(spec.dtype).eps, 1e-5)
     torch.testing.assert_close(
         out.cpu().double(), torch.cat(expected), rtol=tolerance, atol=tolerance
     )
@@ -95,31 +87,23 @@ def check(attention, attention_spec, lengths, images=()):
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
 def test_prefill(name, dtype, heads, device, fast_paths):
-    attention_spec = attention_spec_of(heads, dtype, device)
-    check(
-        create(name, attention_spec, fast_paths).prefill(),
-        attention_spec,
-        [(0, 1), (0, 70), (16, 1), (133, 37)],
-    )
+    spec = spec_of(heads, dtype, device)
+    check(create(name, spec, fast_paths).prefill(), spec, [(0, 1), (0, 70), (16, 1), (133, 37)])
 
 
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
 def test_decode(name, dtype, heads, device, fast_paths):
-    attention_spec = attention_spec_of(heads, dtype, device)
-    check(
-        create(name, attention_spec, fast_paths).decode(),
-        attention_spec,
-        [(0, 1), (16, 1), (300, 1)],
-    )
+    spec = spec_of(heads, dtype, device)
+    check(create(name, spec, fast_paths).decode(), spec, [(0, 1), (16, 1), (300, 1)])
 
 
 @pytest.mark.parametrize(("heads", "queries"), list(zip(HEADS, (5, 16, 2), strict=True)))
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
 def test_decode_with_drafts(name, dtype, heads, queries, device, fast_paths):
-    attention_spec = attention_spec_of(heads, dtype, device)
-    attention = create(name, attention_spec, fast_paths).decode(queries=queries)
-    check(attention, attention_spec, [(past, queries) for past in (0, 14, 62, 255)])
+    spec = spec_of(heads, dtype, device)
+    attention = create(name, spec, fast_paths).decode(queries=queries)
+    check(attention, spec, [(past, queries) for past in (0, 14, 62, 255)])
 
 
 @pytest.mark.parametrize(
@@ -129,76 +113,70 @@ def test_decode_with_drafts(name, dtype, heads, queries, device, fast_paths):
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
 def test_windows_and_soft_caps(name, dtype, heads, window, softcap, device, fast_paths):
     """Pages that have left the window hold NaN too."""
-    attention_spec = replace(
-        attention_spec_of(heads, dtype, device), window=window, softcap=softcap
-    )
-    backend = create(name, attention_spec, fast_paths)
-    check(backend.prefill(), attention_spec, [(0, 70), (16, 1), (233, 37)])
-    check(backend.decode(), attention_spec, [(0, 1), (45, 1), (60, 1), (300, 1)])
-    check(backend.decode(queries=5), attention_spec, [(0, 5), (42, 5), (254, 5)])
+    spec = replace(spec_of(heads, dtype, device), window=window, softcap=softcap)
+    backend = create(name, spec, fast_paths)
+    check(backend.prefill(), spec, [(0, 70), (16, 1), (233, 37)])
+    check(backend.decode(), spec, [(0, 1), (45, 1), (60, 1), (300, 1)])
+    check(backend.decode(queries=5), spec, [(0, 5), (42, 5), (254, 5)])
 
 
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize(("name", "dtype"), BACKENDS)
 def test_an_images_tokens_see_each_other(name, dtype, window, device, fast_paths):
-    attention_spec = replace(attention_spec_of(HEADS[0], dtype, device), window=window)
-    prefill = create(name, attention_spec, fast_paths).prefill()
-    check(prefill, attention_spec, [(0, 170), (3, 2), (9, 141)], images=[(9, 12), (12, 150)])
+    spec = replace(spec_of(HEADS[0], dtype, device), window=window)
+    prefill = create(name, spec, fast_paths).prefill()
+    check(prefill, spec, [(0, 170), (3, 2), (9, 141)], images=[(9, 12), (12, 150)])
 
 
 @pytest.mark.parametrize("queries", [1, 5])
 @pytest.mark.parametrize("window", [None, 66])
 def test_triton_decode_does_with_lengths_that_lag(queries, window, device, fast_paths):
-    attention_spec = replace(attention_spec_of(HEADS[0], torch.float16, device), window=window)
-    attention = create("flashdecoding", attention_spec, fast_paths).decode(queries=queries)
+    spec = replace(spec_of(HEADS[0], torch.float16, device), window=window)
+    attention = create("flashdecoding", spec, fast_paths).decode(queries=queries)
     plan = attention.plan
     attention.plan = lambda given: plan(replace(given, kv_counts=given.kv_counts - 15))
-    check(attention, attention_spec, [(past, queries) for past in (15, 70, 200)])
+    check(attention, spec, [(past, queries) for past in (15, 70, 200)])
 
 
 @pytest.mark.parametrize(
     "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 )
 def test_the_invariant_kernels(dtype, device, fast_paths):
-    attention_spec = replace(attention_spec_of(HEADS[1], dtype, device), invariant=True)
-    backend = create("flashdecoding", attention_spec, fast_paths)
-    check(backend.prefill(), attention_spec, [(0, 20), (133, 7)])
-    check(backend.decode(), attention_spec, [(0, 1), (300, 1)])
+    spec = replace(spec_of(HEADS[1], dtype, device), invariant=True)
+    backend = create("flashdecoding", spec, fast_paths)
+    check(backend.prefill(), spec, [(0, 20), (133, 7)])
+    check(backend.decode(), spec, [(0, 1), (300, 1)])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["flashdecoding", "flashinfer"])
 @pytest.mark.parametrize("rows", [1, 40, 300])
 def test_decode_at_every_degree_of_splitting(name, rows, device, fast_paths):
-    attention_spec = attention_spec_of(HEADS[0], torch.bfloat16, device)
-    check(
-        create(name, attention_spec, fast_paths).decode(),
-        attention_spec,
-        [(1000 - 3 * i, 1) for i in range(rows)],
-    )
+    spec = spec_of(HEADS[0], torch.bfloat16, device)
+    check(create(name, spec, fast_paths).decode(), spec, [(1000 - 3 * i, 1) for i in range(rows)])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", HEADS[:2])
 def test_long_chunks_on_the_fast_paths(heads, device, fast_paths):
     """On Hopper these go to fa3."""
-    attention_spec = attention_spec_of(heads, torch.bfloat16, device)
-    prefill = choose_backend(attention_spec, "flashinfer", fast_paths)[0].prefill()
-    check(prefill, attention_spec, [(0, 901), (37, 1), (133, 517), (640, 131)])
+    spec = spec_of(heads, torch.bfloat16, device)
+    prefill = choose_backend(spec, "flashinfer", fast_paths)[0].prefill()
+    check(prefill, spec, [(0, 901), (37, 1), (133, 517), (640, 131)])
 
 
 def test_a_cpu_gets_paged_and_cannot_be_forced_to_a_gpu_back_end():
-    attention_spec = attention_spec_of(HEADS[0], torch.float32, torch.device("cpu"))
-    assert choose_backend(attention_spec)[0].name == "paged"
+    spec = spec_of(HEADS[0], torch.float32, torch.device("cpu"))
+    assert choose_backend(spec)[0].name == "paged"
     with pytest.raises(UnavailableError, match="needs a CUDA device"):
-        choose_backend(attention_spec, "flashinfer")
+        choose_backend(spec, "flashinfer")
 
 
 @pytest.mark.gpu
 def test_a_gpu_gets_flashinfer_unless_it_cannot_serve(device):
-    attention_spec = attention_spec_of(HEADS[0], torch.bfloat16, device)
-    assert choose_backend(attention_spec)[0].name == "flashinfer"
-    backend, reason = choose_backend(replace(attention_spec, head_dim=80))
+    spec = spec_of(HEADS[0], torch.bfloat16, device)
+    assert choose_backend(spec)[0].name == "flashinfer"
+    backend, reason = choose_backend(replace(spec, head_dim=80))
     assert (backend.name, reason) == ("flashdecoding", "flashinfer has no head size 80")
 
 

@@ -1,3 +1,5 @@
+"""The hook that reports Triton's compilations."""
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ from outrider_kernels.ops import RMSNormWeights
 
 
 @pytest.mark.gpu
-def test_only_a_kernels_first_use_is_told(device):
+def test_only_a_kernels_first_use_is_reported(device):
     from outrider_kernels.compiles import on_first_use
     from outrider_kernels.norm_rope import fused
 

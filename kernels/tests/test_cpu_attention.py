@@ -23,8 +23,8 @@ class Case:
         query_heads, kv_heads, dim = heads
         fast_paths = frozenset({instructions})
         ops = ops_for(CPU, fast_paths)
-        self.attention_spec = AttentionSpec(*heads, 16, ROW_PAGES, 0.15, dtype, CPU, **settings)
-        self.backend, _ = choose_backend(self.attention_spec, None, fast_paths)
+        self.spec = AttentionSpec(*heads, 16, ROW_PAGES, 0.15, dtype, CPU, **settings)
+        self.backend, _ = choose_backend(self.spec, None, fast_paths)
         assert isinstance(self.backend, cpu.CpuBackend)
         self.rows = torch.randperm(len(lengths) + 2)[: len(lengths)]
         self.table = torch.randperm((len(lengths) + 2) * ROW_PAGES).view(-1, ROW_PAGES).int()
@@ -49,12 +49,14 @@ class Case:
         attention.plan(
             SequenceBatch(self.table, computed, self.rows, starts, *on_host, last_seen=seen)
         )
-        asking = [q[at : at + n] for (q, _, _), (at, n) in zip(self.parts, chunks, strict=True)]
-        queries = torch.cat(asking).repeat(1, 2, 1).chunk(2, 1)[0]  # strided, as in the model
+        query_chunks = [
+            q[at : at + n] for (q, _, _), (at, n) in zip(self.parts, chunks, strict=True)
+        ]
+        queries = torch.cat(query_chunks).repeat(1, 2, 1).chunk(2, 1)[0]  # strided, as in the model
         out = queries.new_full(queries.shape, torch.nan)
         cache = self.cache.clone()
         for row, past in zip(self.rows, pasts, strict=True):
-            left = max(past - (self.attention_spec.window or past + 1) + 1, 0)
+            left = max(past - (self.spec.window or past + 1) + 1, 0)
             cache[:, self.table[row, : left // 16]] = torch.nan
         attention.run(queries, cache, out)
         return out
@@ -66,10 +68,10 @@ class Case:
                 t.double().repeat_interleave(queries.shape[1] // t.shape[1], 1) for t in kv
             )
             scores = torch.einsum("qhd,khd->hqk", queries[past:].double(), keys) * 0.15
-            if cap := self.attention_spec.softcap:
+            if cap := self.spec.softcap:
                 scores = cap * torch.tanh(scores / cap)
             ages = torch.arange(past, len(keys))[:, None] - torch.arange(len(keys))
-            window = self.attention_spec.window or len(keys)
+            window = self.spec.window or len(keys)
             unseen = torch.arange(len(keys)) > last_seen(past, count, images)[:, None]
             scores.masked_fill_(unseen | (ages >= window), -torch.inf)
             expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))

@@ -12,7 +12,7 @@ from outrider_kernels.ops.cpu import CpuOps
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
-# Every height of a tile, strips of unequal heights, and more than one band.
+# Every height of a tile, strips of unequal heights, and more than one block of rows.
 ROWS = [*range(1, 14), 17, 33, 101, 403]
 SHAPES = [(1, 1), (37, 75), (64, 96), (9, 2309)]  # outputs, inputs
 
@@ -43,7 +43,7 @@ def randn(dtype):
     return randn
 
 
-def assert_product_close(actual, exact, dtype):
+def assert_gemm_close(actual, exact, dtype):
     """Outputs are about 1 in size, and one of the operands may have been rounded."""
     tolerance = max(4 * torch.finfo(dtype).eps, 2e-5)
     assert_close(actual.float(), exact, rtol=tolerance, atol=tolerance)
@@ -51,18 +51,18 @@ def assert_product_close(actual, exact, dtype):
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("gated", [False, True])
-def test_project(ops, randn, dtype, outputs, inputs, gated):
+def test_linear(ops, randn, dtype, outputs, inputs, gated):
     weight = randn(outputs * (1 + gated), inputs, spread=0.5 * inputs**-0.5)
     bias, norm = randn(len(weight), spread=0.5), RMSNormWeights(randn(inputs), 1e-2)
     packed = ops.pack(weight, gated=gated)
     for rows in ROWS:
         x = randn(rows, inputs, spread=3)
         exact = reference.linear(x.float(), norm, weight.float(), bias.float(), gated=gated)
-        assert_product_close(ops.linear(x, norm, packed, bias, gated=gated), exact, dtype)
+        assert_gemm_close(ops.linear(x, norm, packed, bias, gated=gated), exact, dtype)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
-def test_project_onto_changes_only_its_rows(ops, randn, dtype, outputs, inputs):
+def test_linear_add_changes_only_its_rows(ops, randn, dtype, outputs, inputs):
     weight, bias = randn(outputs, inputs, spread=inputs**-0.5), randn(outputs)
     packed = ops.pack(weight)
     for rows in ROWS:
@@ -70,7 +70,7 @@ def test_project_onto_changes_only_its_rows(ops, randn, dtype, outputs, inputs):
         exact = residual.float().clone()
         reference.linear_add(exact[1:-1], x.float(), weight.float(), bias.float(), 0.6)
         ops.linear_add(residual[1:-1], x, packed, bias, 0.6)
-        assert_product_close(residual, exact, dtype)
+        assert_gemm_close(residual, exact, dtype)
 
 
 def test_logits_are_not_rounded(ops, randn):
@@ -111,7 +111,7 @@ def test_gelu_is_right_and_the_same_in_every_place(ops, randn, dtype, tanh_appro
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
-def test_gate(ops, randn, dtype, activation):
+def test_act_and_mul(ops, randn, dtype, activation):
     gates, values = randn(90, 2 * 77, spread=4).chunk(2, 1)
     exact = reference.act_and_mul(gates.float(), values.float(), activation)
     actual = ops.act_and_mul(gates, values, activation)
@@ -121,23 +121,23 @@ def test_gate(ops, randn, dtype, activation):
 def test_norms_on_their_own(ops, randn, dtype):
     residual, x, norm = randn(90, 77), randn(90, 77), RMSNormWeights(randn(77), 1e-2)
     normed = reference.rms_norm(x.float(), norm)
-    assert_product_close(ops.rms_norm(x, norm), normed, dtype)
+    assert_gemm_close(ops.rms_norm(x, norm), normed, dtype)
     exact = residual.float() + normed
     ops.rms_norm_add(residual, x, norm)
-    assert_product_close(residual, exact, dtype)
+    assert_gemm_close(residual, exact, dtype)
 
 
 @pytest.mark.parametrize(
     "routing", [TopKRouting(1, True), TopKRouting(3, False), TopKRouting(2, True)]
 )
-def test_experts(ops, randn, dtype, routing):
+def test_fused_moe(ops, randn, dtype, routing):
     up, down, norm = randn(7, 74, 75, spread=0.08), randn(7, 75, 37, spread=0.16), randn(75)
     stacks = ops.pack_experts(up, 7, gated=True), ops.pack_experts(down, 7)
     x, scores, norm = randn(403, 75), torch.randn(403, 7), RMSNormWeights(norm, 1e-2)
     exact = x.float().clone()
     reference.fused_moe(exact, exact, norm, scores, routing, up.float(), down.float())
     whole = ops.fused_moe(x.clone(), x, norm, scores, routing, *stacks)
-    assert_product_close(whole, exact, dtype)
+    assert_gemm_close(whole, exact, dtype)
     for rows in (1, 2, 17):
         own = x[: rows + 1].clone()
         own[rows], own_scores = torch.nan, scores[: rows + 1].clone()
@@ -156,7 +156,7 @@ def test_embed(ops, randn):
 )
 @pytest.mark.parametrize("rotary", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
-def test_rotate_and_cache(ops, randn, dtype, query_heads, kv_heads, head_dim, rotary, normed):
+def test_rope_and_cache(ops, randn, dtype, query_heads, kv_heads, head_dim, rotary, normed):
     slots = torch.tensor([47, 0, 16, 15, 33, 2, 3])
     qkv = randn(len(slots), query_heads + 2 * kv_heads, head_dim)
     cos_sin = randn(len(slots), head_dim).float() if rotary else None
@@ -192,9 +192,9 @@ def test_an_index_outside_its_tensor_is_refused(ops, randn, dtype, index):
 
 def test_tensors_that_do_not_fit_the_weight_are_refused(ops, randn):
     packed = ops.pack(randn(8, 6))
-    with pytest.raises(ValueError, match="packed for another product"):
+    with pytest.raises(ValueError, match="packed for another GEMM"):
         ops.logits(randn(2, 7), None, packed)
-    with pytest.raises(ValueError, match="packed for another product"):
+    with pytest.raises(ValueError, match="packed for another GEMM"):
         ops.linear(randn(2, 6), None, packed, None, gated=True)
     for x in (randn(2, 6).double(), randn(6, 2).T):
         with pytest.raises(ValueError, match="contiguous tensors"):

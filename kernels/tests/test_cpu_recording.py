@@ -1,3 +1,5 @@
+"""Capture and replay of the CPU kernels."""
+
 import gc
 
 import pytest
@@ -93,10 +95,10 @@ def test_a_function_that_reads_a_value_is_refused_and_later_calls_run(layers, re
     assert torch.equal(layers(x), expected)
 
 
-def test_the_pool_lends_memory_again_only_when_its_views_are_gone():
+def test_the_pool_reuses_memory_only_when_its_views_are_gone():
     pool, like = GraphMemoryPool(), torch.empty(5, 7)
-    view = pool.lend(like)[0]
+    view = pool.allocate(like)[0]
     address = view.data_ptr()
-    assert (other := pool.lend(like)).data_ptr() != address
+    assert (other := pool.allocate(like)).data_ptr() != address
     del view
-    assert pool.lend(like).data_ptr() == address != other.data_ptr()
+    assert pool.allocate(like).data_ptr() == address != other.data_ptr()

@@ -31,7 +31,7 @@ def kernel(request, device, three_threads):
     return partial(delta_rule_for, page_tokens=16, device=CPU, fast_paths=fast_paths), CPU
 
 
-def follow(rule, heads, dtype, device, steps):
+def run_steps(rule, heads, dtype, device, steps):
     """Takes two sequences to each pair of lengths in `steps`. Gives their outputs and the cache."""
     torch.manual_seed(0)
     channels, width = sum(heads.channels), heads.channels[2]
@@ -61,11 +61,13 @@ def follow(rule, heads, dtype, device, steps):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_it_matches_the_reference_and_chunks_change_no_bit(kernel, heads, dtype):
     create, device = kernel
-    exact, states = follow(TorchDeltaRule(heads, 16), heads, torch.float32, CPU, [(35, 18)])
-    whole, cache = follow(create(heads), heads, dtype, device, [(35, 18)])
+    exact, states = run_steps(TorchDeltaRule(heads, 16), heads, torch.float32, CPU, [(35, 18)])
+    whole, cache = run_steps(create(heads), heads, dtype, device, [(35, 18)])
     torch.testing.assert_close(whole, exact, rtol=max(torch.finfo(dtype).eps, 1e-4), atol=1e-4)
     torch.testing.assert_close(cache, states, rtol=1e-4, atol=1e-5, equal_nan=True)
     assert cache[[0, 4]].isnan().all()
 
-    chunked, _ = follow(create(heads), heads, dtype, device, [(1, 2), (32, 16), (33, 17), (35, 18)])
+    chunked, _ = run_steps(
+        create(heads), heads, dtype, device, [(1, 2), (32, 16), (33, 17), (35, 18)]
+    )
     assert torch.equal(chunked, whole)

@@ -41,16 +41,16 @@ def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
     """With scattered pages, and NaN in unwritten slots."""
     torch.manual_seed(0)
     device = device if kind == "triton" else CPU
-    attention_spec = AttentionSpec(6, 2, 24, 16, 20, 0.15, dtype, device, window=200, fp8_cache=fp8)
+    spec = AttentionSpec(6, 2, 24, 16, 20, 0.15, dtype, device, window=200, fp8_cache=fp8)
     if kind != "triton":
         paths = frozenset({require(kind)} if kind != "pytorch" else ())
-        ops, backend = ops_for(CPU, paths), choose_backend(attention_spec, None, paths)[0]
+        ops, backend = ops_for(CPU, paths), choose_backend(spec, None, paths)[0]
     elif dtype == torch.bfloat16 and device.type == "cpu":
         pytest.skip("the interpreter has no bfloat16")
     else:
         ops = pytest.importorskip("outrider_kernels.ops.cuda").CudaOps(fast_paths)
         flashdecoding = pytest.importorskip("outrider_kernels.attention.flashdecoding")
-        backend = flashdecoding.FlashDecodingBackend(attention_spec, fast_paths)
+        backend = flashdecoding.FlashDecodingBackend(spec, fast_paths)
 
     length, table = 277, torch.randperm(20).int()[None]
     qkv = rounded(torch.randn(length, 10, 24), fp8)
@@ -68,7 +68,7 @@ def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
         attention.run(queries[-count:], cache, out := queries.new_empty(count, 6, 24))
         return out.cpu().float()
 
-    exact = choose_backend(attention_spec, "paged")[0].prefill()
+    exact = choose_backend(spec, "paged")[0].prefill()
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
     for attention, count in ((backend.prefill(), 37), (backend.decode(1), 1)):
         expected = attended(exact, count, qkv[:, :6], plain)
@@ -81,15 +81,13 @@ def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
 def test_bfloat16_queries_may_lie_outside_float16s_range(fp8, kind, size, device, fast_paths):
     torch.manual_seed(0)
     device = device if kind == "triton" else CPU
-    attention_spec = AttentionSpec(
-        4, 2, 32, 16, 2, 0.2 / size, torch.bfloat16, device, fp8_cache=fp8
-    )
+    spec = AttentionSpec(4, 2, 32, 16, 2, 0.2 / size, torch.bfloat16, device, fp8_cache=fp8)
     if kind == "triton":
         flashdecoding = pytest.importorskip("outrider_kernels.attention.flashdecoding")
-        ops, backend = reference, flashdecoding.FlashDecodingBackend(attention_spec, fast_paths)
+        ops, backend = reference, flashdecoding.FlashDecodingBackend(spec, fast_paths)
     else:
         paths = frozenset({require(kind)} if kind != "pytorch" else ())
-        ops, backend = ops_for(CPU, paths), choose_backend(attention_spec, None, paths)[0]
+        ops, backend = ops_for(CPU, paths), choose_backend(spec, None, paths)[0]
     qkv = rounded(torch.randn(32, 8, 32), fp8)
     qkv[qkv.abs() < 0.02] = 0
     queries, keys, values = qkv.transpose(0, 1).split([4, 2, 2])

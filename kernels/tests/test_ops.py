@@ -30,16 +30,16 @@ def test_rms_norm(randn, width):
     assert_rounded_from(fused.rms_norm(x, norm), reference.rms_norm(x.float(), norm))
 
 
-def test_add_normed(randn, fast_paths):
+def test_rms_norm_add(randn, fast_paths):
     residual, x, norm = randn(5, 577), randn(5, 577), RMSNormWeights(randn(577), 1e-2)
     exact = reference.rms_norm_add(residual.float().clone(), x.float(), norm)
     cuda.CudaOps(fast_paths).rms_norm_add(residual, x, norm)
-    assert_product_close(residual, exact, x.dtype)
+    assert_gemm_close(residual, exact, x.dtype)
 
 
 @pytest.mark.parametrize("width", [131, 2500])
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
-def test_gate(randn, width, activation):
+def test_act_and_mul(randn, width, activation):
     gates, values = (randn(3, 2 * width) * 4).chunk(2, 1)
     exact = reference.act_and_mul(gates.float(), values.float(), activation)
     assert_rounded_from(fused.act_and_mul(gates, values, activation), exact)
@@ -47,7 +47,7 @@ def test_gate(randn, width, activation):
 
 @pytest.mark.parametrize(("query_heads", "kv_heads", "head_dim"), [(9, 3, 24), (28, 4, 128)])
 @pytest.mark.parametrize(("rotary", "normed"), [(True, True), (True, False), (False, False)])
-def test_rotate_and_cache(randn, device, query_heads, kv_heads, head_dim, rotary, normed):
+def test_rope_and_cache(randn, device, query_heads, kv_heads, head_dim, rotary, normed):
     qkv = randn(4, query_heads + 2 * kv_heads, head_dim)
     cache = randn(2, 3, 16, kv_heads, head_dim)
     slots = torch.tensor([47, 0, 16, 15], device=device)
@@ -69,7 +69,7 @@ ROWS = [1, 3, 17, on_gpu(2), on_gpu(101)]
 SHAPES = [(37, 75), (9, 2309), on_gpu(4099, 1024), on_gpu(16411, 2064), on_gpu(2051, 8208)]
 
 
-def assert_product_close(actual, exact, dtype):
+def assert_gemm_close(actual, exact, dtype):
     """Outputs are about 1 in size, and one of the operands may have been rounded."""
     tolerance = max(4 * torch.finfo(dtype).eps, 2e-5)
     assert_close(actual.float(), exact, rtol=tolerance, atol=tolerance)
@@ -84,24 +84,24 @@ def before_nan(tensor):
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("gated", [False, True])
-def test_project(randn, dtype, fast_paths, rows, outputs, inputs, gated):
+def test_linear(randn, dtype, fast_paths, rows, outputs, inputs, gated):
     x, weight = before_nan(randn(rows, inputs) * 3), randn(outputs * (1 + gated), inputs)
     weight, bias = before_nan(weight / (2 * inputs**0.5)), before_nan(randn(len(weight)) / 2)
     norm = RMSNormWeights(before_nan(randn(inputs)), 1e-2)
     exact = reference.linear(x.float(), norm, weight.float(), bias.float(), gated=gated)
     actual = cuda.CudaOps(fast_paths).linear(x, norm, weight, bias, gated=gated)
-    assert_product_close(actual, exact, dtype)
+    assert_gemm_close(actual, exact, dtype)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)
 @pytest.mark.parametrize("rows", ROWS)
-def test_project_onto(randn, dtype, fast_paths, rows, outputs, inputs):
+def test_linear_add(randn, dtype, fast_paths, rows, outputs, inputs):
     x, weight = before_nan(randn(rows, inputs)), before_nan(randn(outputs, inputs) / inputs**0.5)
     residual = randn(rows + 1, outputs)
     exact = residual.float().clone()
     reference.linear_add(exact[:rows], x.float(), weight.float(), None, 0.6)
     cuda.CudaOps(fast_paths).linear_add(residual[:rows], x, weight, None, 0.6)
-    assert_product_close(residual, exact, dtype)
+    assert_gemm_close(residual, exact, dtype)
 
 
 @pytest.mark.parametrize("rows", ROWS)
@@ -113,21 +113,21 @@ def test_logits_are_not_rounded(randn, fast_paths, rows):
 
 @pytest.mark.parametrize("rows", [1, 150, on_gpu(2500)])
 @pytest.mark.parametrize("inputs", [72, 75])
-def test_invariant_products(randn, dtype, fast_paths, rows, inputs):
+def test_batch_invariant_gemm(randn, dtype, fast_paths, rows, inputs):
     ops = cuda.CudaOps(fast_paths, invariant=True)
     x, weight = before_nan(randn(rows, inputs)), before_nan(randn(2 * 37, inputs) / 17)
     exact = reference.linear(x.float(), None, weight.float(), None, gated=True)
-    assert_product_close(ops.linear(x, None, weight, None, gated=True), exact, dtype)
+    assert_gemm_close(ops.linear(x, None, weight, None, gated=True), exact, dtype)
     residual = randn(rows + 1, 74)
     exact = residual.float().clone()
     reference.linear_add(exact[:rows], x.float(), weight.float(), None, 0.6)
     ops.linear_add(residual[:rows], x, weight, None, 0.6)
-    assert_product_close(residual, exact, dtype)
+    assert_gemm_close(residual, exact, dtype)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("outputs", [1030, 4096, 6144, 28672])
-def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fast_paths, outputs):
+def test_an_invariant_gemm_has_the_same_bits_in_every_tiling(randn, dtype, fast_paths, outputs):
     ops = cuda.CudaOps(fast_paths, invariant=True)
     x, norm, weight = (
         randn(4100, 1032),
@@ -136,17 +136,17 @@ def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fa
     )
     bias, residual = randn(outputs), randn(len(x), outputs)
 
-    def products(rows):
+    def results(rows):
         return [
             ops.logits(x[-rows:], norm, weight),
             ops.linear(x[-rows:], norm, weight, bias, gated=True),
             ops.linear_add(residual[-rows:].clone(), x[-rows:], weight, bias, 0.6),
         ]
 
-    whole = products(len(x))
-    assert_product_close(whole[0], reference.logits(x.float(), norm, weight.float()), dtype)
+    whole = results(len(x))
+    assert_gemm_close(whole[0], reference.logits(x.float(), norm, weight.float()), dtype)
     for rows in (1, 2, 64, 65, 129, 300, 700, 1500):
-        assert all(torch.equal(a, b[-rows:]) for a, b in zip(products(rows), whole, strict=True))
+        assert all(torch.equal(a, b[-rows:]) for a, b in zip(results(rows), whole, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_an_invariant_product_has_the_same_bits_in_every_tiling(randn, dtype, fa
         on_gpu(1500, 128, TopKRouting(8, True)),
     ],
 )
-def test_experts(randn, dtype, fast_paths, tokens, experts, routing):
+def test_fused_moe(randn, dtype, fast_paths, tokens, experts, routing):
     ops, norm = cuda.CudaOps(fast_paths), RMSNormWeights(randn(72), 1e-2)
     up, down = before_nan(randn(experts, 2 * 40, 72) / 12), before_nan(randn(experts, 72, 40) / 6)
     x, scores = randn(tokens, 72), randn(tokens, experts).float()
@@ -170,6 +170,6 @@ def test_experts(randn, dtype, fast_paths, tokens, experts, routing):
     if tokens > 1:  # as in a graph's padding
         x[-1] = exact[-1] = scores[-1] = torch.nan
     ops.fused_moe(x, x, norm, scores, routing, up, down)
-    assert_product_close(x[: max(tokens - 1, 1)], exact[: max(tokens - 1, 1)], dtype)
+    assert_gemm_close(x[: max(tokens - 1, 1)], exact[: max(tokens - 1, 1)], dtype)
     if x.is_cuda and dtype != torch.float32:
         assert torch.equal(alone, x[:1])

@@ -21,7 +21,7 @@ LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
 
 @pytest.fixture(autouse=True)
 def every_prefix_pays(monkeypatch):
-    monkeypatch.setattr(decode, "_LEAST_SAVED_BYTES", 0)
+    monkeypatch.setattr(decode, "_MIN_SAVED_BYTES", 0)
 
 
 def run_groups(driver, prefix_tokens, sizes, output_tokens):

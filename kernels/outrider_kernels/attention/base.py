@@ -1,4 +1,4 @@
-"""What every attention back end takes and gives."""
+"""The interface of the attention back ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPaths
-from outrider_kernels.ops.reference import QKNorm
+from outrider_kernels.norm_rope.reference import QKNorm
 
 Ints = npt.NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """What the layers of one cache group share: head sizes, page size, masking and dtypes."""
+
     query_heads: int
     kv_heads: int
     head_dim: int
@@ -26,15 +28,15 @@ class AttentionSpec:
     scale: float
     dtype: torch.dtype
     device: torch.device
-    invariant: bool = False  # a query's result must not depend, by a bit, on the other queries
-    # A query sees only this many keys, its own included. Pages before them all are never read.
+    invariant: bool = False  # batch-invariant: no bit depends on the other queries
+    # Sliding window, in keys, the query's own included. Pages wholly before it are never read.
     window: int | None = None
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     fp8_cache: torch.dtype | None = None  # without it, the cache is in `dtype`
 
 
 class SharedPrefix(NamedTuple):
-    """Sequences whose leading pages are the same ones, and all computed."""
+    """Sequences whose leading pages are the same and fully computed, for cascade attention."""
 
     members: Ints  # indices among the sequences
     token_count: int
@@ -42,7 +44,7 @@ class SharedPrefix(NamedTuple):
 
 @dataclass(frozen=True)
 class SequenceBatch:
-    """The sequences of one pass. Each one's queries follow the tokens that it has computed."""
+    """The sequences of one forward pass. Each one's queries follow its computed tokens."""
 
     page_table: Tensor  # [all rows, pages], int32
     computed_tokens: Tensor  # [all rows]
@@ -52,9 +54,9 @@ class SequenceBatch:
     query_counts: Ints
     kv_counts: Ints  # computed tokens plus queries
     shared: Sequence[SharedPrefix] = ()  # a hint; no sequence is in two
-    # For a prefill: the position of the last key that each query sees, [queries]. It never falls
-    # within a sequence, and stays among its queries. None is each one's own. A window still counts
-    # back from the query.
+    # For bidirectional attention in a prefill: the position of the last key that each query sees,
+    # [queries]. It never decreases within a sequence, and is one of its queries' positions. None is
+    # causal. A sliding window still counts back from the query.
     last_seen: Tensor | None = None
 
 
@@ -81,9 +83,11 @@ class FusedRopeAttention(ABC):
 
 
 class AttentionBackend(Protocol):
+    """Creates the `AttentionImpl`s for one `AttentionSpec`."""
+
     name: ClassVar[str]
     supports_graphs: ClassVar[bool]
-    fast_paths: FastPaths  # those that it was given, with its own as they really are
+    fast_paths: FastPaths  # those that it was given, corrected to those that it uses
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         """For any number of queries a sequence.

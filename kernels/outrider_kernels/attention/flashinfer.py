@@ -25,48 +25,50 @@ from outrider_kernels.attention.page_lists import pack_pages
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.transfer import stage
 
-_WORKSPACE_BYTES = 512 << 20  # for the parts of split sequences, in float32
-# fa3 neither packs heads into its tiles nor splits keys, so short chunks leave it part idle.
-_FA3_LEAST_MEAN_QUERIES = 256
+_WORKSPACE_BYTES = 512 << 20  # for the partials of KV splits, in float32
+# fa3 neither packs GQA heads into its tiles nor splits keys, so short chunks underuse the GPU.
+_FA3_MIN_MEAN_QUERIES = 256
 _GRAPH_PLAN_BYTES = 256 << 10  # flashinfer's default is 8 MiB a graph, and as much again pinned
 
 
 class FlashInferBackend:
+    """flashinfer's wrappers, with flashdecoding for what it does faster."""
+
     name: ClassVar[str] = "flashinfer"
     supports_graphs: ClassVar[bool] = True
 
-    def __init__(self, attention_spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
-        if attention_spec.invariant:
+    def __init__(self, spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
+        if spec.invariant:
             raise UnavailableError("flashinfer is not deterministic across batches")
-        if attention_spec.dtype == torch.float32:
+        if spec.dtype == torch.float32:
             raise UnavailableError("flashinfer has no float32")
-        _check_built_for(attention_spec.device)
-        self._attention_spec = attention_spec
-        self._ours = FlashDecodingBackend(attention_spec, fast_paths)
+        _check_built_for(spec.device)
+        self._spec = spec
+        self._triton = FlashDecodingBackend(spec, fast_paths)
         self.fast_paths = fast_paths
-        self._bytes = partial(torch.zeros, dtype=torch.uint8, device=attention_spec.device)
-        self._ints = partial(torch.zeros, dtype=torch.int32, device=attention_spec.device)
+        self._bytes = partial(torch.zeros, dtype=torch.uint8, device=spec.device)
+        self._ints = partial(torch.zeros, dtype=torch.int32, device=spec.device)
         self._workspace = self._bytes(_WORKSPACE_BYTES)
         self._graph_pages = self._ints(0)
         # The first plan compiles a kernel. Find out now if it cannot, while there is a fallback.
         self._build_kernel(query_count=1)
         try:
-            self._build_kernel(_FA3_LEAST_MEAN_QUERIES)
+            self._build_kernel(_FA3_MIN_MEAN_QUERIES)
         except UnavailableError:
             self.fast_paths -= {FastPath.FA3}
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         if graph_tokens is not None:
-            return self._ours.prefill(graph_tokens)
+            return self._triton.prefill(graph_tokens)
         create = partial(flashinfer.BatchPrefillWithPagedKVCacheWrapper, self._workspace)
-        fa2 = _Prefill(self._attention_spec, create(backend="fa2"))
+        fa2 = _Prefill(self._spec, create(backend="fa2"))
         has_fa3 = FastPath.FA3 in self.fast_paths
-        for_long = _Prefill(self._attention_spec, create(backend="fa3")) if has_fa3 else fa2
-        return _ChosenByStep(fa2, for_long, self._ours.prefill())
+        for_long = _Prefill(self._spec, create(backend="fa3")) if has_fa3 else fa2
+        return _PrefillSelector(fa2, for_long, self._triton.prefill())
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         if FastPath.TRITON_DECODE in self.fast_paths or queries > 1:
-            return self._ours.decode(graph_rows, queries)
+            return self._triton.decode(graph_rows, queries)
         # Without tensor cores, flashinfer rejects groups of 5 and 7 query heads.
         create = partial(
             flashinfer.BatchDecodeWithPagedKVCacheWrapper,
@@ -75,10 +77,10 @@ class FlashInferBackend:
             backend="fa2",
         )
         if graph_rows is None:
-            return _Decode(self._attention_spec, create())
+            return _Decode(self._spec, create())
         # Graphs run one at a time, so they share the list of pages.
-        if len(self._graph_pages) < (most_pages := graph_rows * self._attention_spec.max_row_pages):
-            self._graph_pages = self._ints(most_pages)
+        if len(self._graph_pages) < (max_pages := graph_rows * self._spec.max_row_pages):
+            self._graph_pages = self._ints(max_pages)
         wrapper = create(
             use_cuda_graph=True,
             paged_kv_indptr_buffer=self._ints(graph_rows + 1),
@@ -86,7 +88,7 @@ class FlashInferBackend:
             paged_kv_last_page_len_buffer=self._ints(graph_rows),
         )
         wrapper.reset_workspace_buffer(self._workspace, self._bytes(_GRAPH_PLAN_BYTES))
-        return _Decode(self._attention_spec, wrapper)
+        return _Decode(self._spec, wrapper)
 
     def _build_kernel(self, query_count: int) -> None:
         zero, table, count = (
@@ -105,15 +107,17 @@ def _check_built_for(device: torch.device) -> None:
     """Modules for other GPUs load and plan without an error, and fail only when they run."""
     major, minor = torch.cuda.get_device_capability(device)
     for built_major, built_minor in CompilationContext().TARGET_CUDA_ARCHS:
-        least = int(built_minor.rstrip("af"))  # code for "9.0a" runs on 9.0 alone
-        if built_major == major and (minor == least if "a" in built_minor else minor >= least):
+        minimum = int(built_minor.rstrip("af"))  # code for "9.0a" runs on 9.0 alone
+        if built_major == major and (minor == minimum if "a" in built_minor else minor >= minimum):
             return
     raise UnavailableError(
         f"FLASHINFER_CUDA_ARCH_LIST lacks this GPU's compute capability, {major}.{minor}"
     )
 
 
-class _ChosenByStep:
+class _PrefillSelector:
+    """Picks a kernel for each step: by mean chunk length, or flashdecoding if not causal."""
+
     def __init__(
         self, for_short: AttentionImpl, for_long: AttentionImpl, not_causal: AttentionImpl
     ) -> None:
@@ -122,7 +126,7 @@ class _ChosenByStep:
         self._not_causal = not_causal
 
     def plan(self, sequences: SequenceBatch) -> None:
-        is_long = sequences.query_counts.mean() >= _FA3_LEAST_MEAN_QUERIES
+        is_long = sequences.query_counts.mean() >= _FA3_MIN_MEAN_QUERIES
         self._planned = self._for_long if is_long else self._for_short
         if sequences.last_seen is not None:
             self._planned = self._not_causal
@@ -132,19 +136,19 @@ class _ChosenByStep:
         self._planned.run(queries, cache, out)
 
 
-class _Planned(ABC):
-    def __init__(self, attention_spec: AttentionSpec, wrapper: Any) -> None:
-        self._attention_spec = attention_spec
+class _WrapperAttention(ABC):
+    def __init__(self, spec: AttentionSpec, wrapper: Any) -> None:
+        self._spec = spec
         self._wrapper = wrapper
         self._plan_copied = torch.cuda.Event()
 
     def plan(self, sequences: SequenceBatch) -> None:
-        attention_spec = self._attention_spec
-        full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, attention_spec.page_tokens)
+        spec = self._spec
+        full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, spec.page_tokens)
         page_starts = self._starts(full_pages + 1)
-        last_page_tokens = stage((last_offsets + 1).astype(np.int32), attention_spec.device)
+        last_page_tokens = stage((last_offsets + 1).astype(np.int32), spec.device)
         pages = sequences.page_table.new_empty(int(page_starts[-1]))
-        starts_on_device = page_starts.to(attention_spec.device, non_blocking=True)
+        starts_on_device = page_starts.to(spec.device, non_blocking=True)
         pack_pages(sequences.page_table, sequences.rows, starts_on_device, pages)
         # A wrapper may write every plan to the same pinned buffer. The last one is copied out
         # as its step begins, so this wait still leaves the device a whole step of work.
@@ -154,12 +158,12 @@ class _Planned(ABC):
             page_starts,
             pages,
             last_page_tokens,
-            attention_spec.query_heads,
-            attention_spec.kv_heads,
-            attention_spec.head_dim,
-            attention_spec.page_tokens,
-            sm_scale=attention_spec.scale,
-            q_data_type=attention_spec.dtype,
+            spec.query_heads,
+            spec.kv_heads,
+            spec.head_dim,
+            spec.page_tokens,
+            sm_scale=spec.scale,
+            q_data_type=spec.dtype,
         )
         self._plan_copied.record()
 
@@ -175,14 +179,14 @@ class _Planned(ABC):
         # On the host: flashinfer would wait for the device to copy them back.
         starts = np.zeros(len(counts) + 1, np.int32)
         np.cumsum(counts, out=starts[1:])
-        return stage(starts, self._attention_spec.device)
+        return stage(starts, self._spec.device)
 
 
-class _Prefill(_Planned):
+class _Prefill(_WrapperAttention):
     def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
         self._wrapper.plan(self._starts(sequences.query_counts), *args, causal=True, **kwargs)
 
 
-class _Decode(_Planned):
+class _Decode(_WrapperAttention):
     def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
         self._wrapper.plan(*args, **kwargs)

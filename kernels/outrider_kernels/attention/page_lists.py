@@ -1,4 +1,4 @@
-"""Rows of a page table, packed end to end on the device."""
+"""Packs page table rows into flashinfer's flat list of page indices, on the device."""
 
 import triton
 import triton.language as tl

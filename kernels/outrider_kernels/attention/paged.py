@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch: the definition, and what runs where we have no kernels."""
+"""Paged attention in plain PyTorch: the reference, and the fallback."""
 
 from typing import ClassVar, NamedTuple
 
@@ -11,50 +11,52 @@ from outrider_kernels.fast_paths import ATTENTION_FAST_PATHS, FastPaths
 
 
 class PagedBackend:
+    """Gathers each sequence's pages, and calls `scaled_dot_product_attention`."""
+
     name: ClassVar[str] = "paged"
     supports_graphs: ClassVar[bool] = False
 
-    def __init__(self, attention_spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
-        self._attention_spec = attention_spec
+    def __init__(self, spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
+        self._spec = spec
         self.fast_paths = fast_paths - ATTENTION_FAST_PATHS
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
-        return _PagedAttention(self._attention_spec)
+        return _PagedAttention(self._spec)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
-        return _PagedAttention(self._attention_spec)
+        return _PagedAttention(self._spec)
 
 
 class _Sequence(NamedTuple):
     queries: slice
     pages: Tensor
     keys: slice  # among the slots of those pages
-    visible: Tensor | None  # [queries, keys]; None for a lone query, which sees all
+    visible: Tensor | None  # [queries, keys]; None for a single query, which sees all
 
 
 class _PagedAttention:
-    def __init__(self, attention_spec: AttentionSpec) -> None:
-        self._attention_spec = attention_spec
+    def __init__(self, spec: AttentionSpec) -> None:
+        self._spec = spec
         self._sequences: list[_Sequence] = []
 
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = []
-        start, page_tokens = 0, self._attention_spec.page_tokens
+        start, page_tokens = 0, self._spec.page_tokens
         for row, query_count, kv_count in zip(
             sequences.rows.tolist(),
             sequences.query_counts.tolist(),
             sequences.kv_counts.tolist(),
             strict=True,
         ):
-            computed, window = kv_count - query_count, self._attention_spec.window or kv_count
+            computed, window = kv_count - query_count, self._spec.window or kv_count
             first = max(computed - window + 1, 0)
             pages = sequences.page_table[row, first // page_tokens : -(-kv_count // page_tokens)]
             queries, visible = slice(start, start + query_count), None
             if query_count > 1:
                 at = torch.arange(first, kv_count, device=pages.device)
-                own = at[-query_count:]
-                last = own if sequences.last_seen is None else sequences.last_seen[queries]
-                visible = (at <= last[:, None]) & (at > own[:, None] - window)
+                positions = at[-query_count:]
+                last = positions if sequences.last_seen is None else sequences.last_seen[queries]
+                visible = (at <= last[:, None]) & (at > positions[:, None] - window)
             keys = slice(first % page_tokens, first % page_tokens + kv_count - first)
             self._sequences.append(_Sequence(queries, pages, keys, visible))
             start += query_count
@@ -76,7 +78,7 @@ class _PagedAttention:
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
     ) -> Tensor:
-        scale, cap = self._attention_spec.scale, self._attention_spec.softcap
+        scale, cap = self._spec.scale, self._spec.softcap
         if cap is None:
             return scaled_dot_product_attention(
                 queries, keys, values, visible, scale=scale, enable_gqa=visible is not None

@@ -1,4 +1,4 @@
-"""Reaches the compiled kernels of `kernels/csrc`: which build to use, and how to call it."""
+"""Loads and calls the C++ kernels of `kernels/csrc`."""
 
 from outrider_kernels.cpu.choice import choose_instructions, library_for
 from outrider_kernels.cpu.library import Library, type_code

@@ -1,4 +1,4 @@
-"""Which build of the kernels this CPU can run."""
+"""Chooses the build of the C++ kernels for this CPU's instruction set."""
 
 from collections.abc import Collection
 from functools import cache
@@ -27,7 +27,7 @@ def choose_instructions(disabled: Collection[FastPath] = ()) -> tuple[FastPath |
 
 
 def latest_instructions(disabled: Collection[FastPath] = ()) -> tuple[FastPath | None, str]:
-    """The last that can be used, if any, and why no later one."""
+    """The newest usable instruction set, if any, and why no later one."""
     present = torch.cpu.get_capabilities()
     best = None
     for path, features in _FEATURES.items():

@@ -1,4 +1,4 @@
-"""Calls into one build of the kernels. They run on torch's threads, and without the GIL."""
+"""ctypes bindings for the C++ kernels. They run on torch's threads, without the GIL."""
 
 import ctypes
 import struct
@@ -14,7 +14,7 @@ _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def type_code(first: Tensor, *others: Tensor | None) -> int:
-    """Of tensors that a kernel takes to be of one type, and contiguous."""
+    """The kernels' dtype number. Raises unless all are contiguous and of that dtype."""
     for tensor in (first, *others):
         if tensor is not None and not (tensor.dtype == first.dtype and tensor.is_contiguous()):
             raise ValueError(f"a kernel needs contiguous tensors that are all {first.dtype}")
@@ -22,6 +22,8 @@ def type_code(first: Tensor, *others: Tensor | None) -> int:
 
 
 class Library:
+    """One build of the C++ kernels, loaded."""
+
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
         self._library.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
@@ -29,7 +31,7 @@ class Library:
         self._library.is_permitted.restype = ctypes.c_bool
         self._library.split_floats.argtypes = (ctypes.c_int64,)
         self._kernels: dict[str, ctypes.c_int64] = {}
-        # While it is set, it gets each call and its arguments, and nothing runs.
+        # While set, it receives each call and its arguments, and nothing runs.
         self.recorder: Callable[[bytes, tuple[Argument, ...]], None] | None = None
 
     def is_permitted(self) -> bool:
@@ -37,7 +39,7 @@ class Library:
         return bool(self._library.is_permitted())
 
     def split_floats(self, head_dim: int) -> int:
-        """For each query head of each token, when attention shares out a sequence's keys."""
+        """The size of attention's buffer of KV splits, for each query head of each token."""
         return int(self._library.split_floats(head_dim))
 
     def call(self, kernel: str, *arguments: Argument) -> None:
@@ -57,8 +59,8 @@ class Library:
             self.recorder(packed, arguments)
 
     def run(self, calls: bytes) -> None:
-        """Calls that were recorded, end to end."""
-        # Marking costs as much as a small kernel.
+        """Run serialized calls in order."""
+        # A profiler range costs as much as a small kernel.
         is_profiled = torch._C._autograd._profiler_enabled()
         with torch.profiler.record_function("CPU kernels") if is_profiled else nullcontext():
             failure = self._library.run(calls, len(calls), torch.get_num_threads())

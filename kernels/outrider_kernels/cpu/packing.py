@@ -1,4 +1,4 @@
-"""Matrices in the order in which the kernels read them."""
+"""Weight prepacking and the KV cache's layout, as the C++ kernels read them."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outrider_kernels.cpu.library import type_code
 from outrider_kernels.quantized import QuantizedWeight
 
 # As in kernels/csrc/microkernel.h.
 PANEL = 16
 _BLOCK = 2 * PANEL
 
+_FP8_TYPES = {torch.float8_e4m3fn: 1, torch.float8_e5m2: 2}
+
 Zeros = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
-class Ending(IntEnum):
-    """What a product does with its sums."""
+class Epilogue(IntEnum):
+    """What a GEMM does with its result: store it, apply SwiGLU, add it, or store it in float32."""
 
-    PLAIN, GATED, ONTO, FLOAT32 = range(4)
+    PLAIN, GATED, ADD, FLOAT32 = range(4)
 
 
 class _Kind(IntEnum):
@@ -28,7 +31,7 @@ class _Kind(IntEnum):
 
 
 class Packed(NamedTuple):
-    """Blocks of 32 outputs, padded with zeros. If gated, a block has 16 gates and their 16 ups."""
+    """A prepacked weight: zero-padded blocks of 32 outputs, or of 16 gates and their 16 ups."""
 
     blocks: (
         Tensor  # [blocks, steps, 32, the inputs of a step]; if quantized, the kernels' `QWeight`
@@ -36,26 +39,35 @@ class Packed(NamedTuple):
     outputs: int  # after gating
     inputs: int
     gated: bool
-    pointed_to: tuple[Tensor | None, ...] = ()  # by the `QWeight`
+    keep_alive: tuple[Tensor | None, ...] = ()  # what the `QWeight` points to
 
     @property
     def kernel(self) -> str:
-        return "quantized_gemm" if self.pointed_to else "gemm"
+        return "quantized_gemm" if self.keep_alive else "gemm"
 
     @property
     def plain_blocks(self) -> Tensor | None:
-        return None if self.pointed_to else self.blocks
+        return None if self.keep_alive else self.blocks
 
 
 def padded(count: int, size: int) -> int:
     return count + -count % size
 
 
+def describe_cache(cache: Tensor, heads: Tensor) -> tuple[Tensor | int, ...]:
+    """The fields of the kernels' `Cache`, for a kernel that also reads or writes `heads`."""
+    (_, pages, kv_heads, width, page_tokens), head_dim = cache.shape, heads.shape[-1]
+    stored = _FP8_TYPES.get(cache.dtype, 0)
+    if (width, page_tokens) != (padded(head_dim, PANEL), PANEL):
+        raise ValueError(f"the CPU kernels cannot use a cache of shape {list(cache.shape)}")
+    return type_code(heads, None if stored else cache), stored, cache, pages, kv_heads, head_dim
+
+
 def pack_plain(weight: Tensor, zeros: Zeros, *, gated: bool = False) -> Packed:
     outputs, inputs = len(weight) // (1 + gated), weight.shape[1]
     depth, width = 2 if weight.dtype == torch.bfloat16 else 1, padded(inputs, _BLOCK)
     blocks = zeros((_block_count(outputs, gated), width // depth, _BLOCK, depth), weight.dtype)
-    word = torch.int32 if depth == 2 else weight.dtype  # whole steps are quicker to move
+    word = torch.int32 if depth == 2 else weight.dtype  # whole steps copy faster
     rows = functional.pad(weight, (0, width - inputs)) if width > inputs else weight.contiguous()
     _fill(blocks.view(word).transpose(1, 3), rows.view(word), gated)
     return Packed(blocks, outputs, inputs, gated)
@@ -94,11 +106,13 @@ def _block_count(outputs: int, gated: bool) -> int:
 
 def _fill(target: Tensor, rows: Tensor, gated: bool) -> None:
     """`target` is [blocks, groups, 32, a group's steps]."""
-    for half, own in zip(rows.flatten(1).chunk(1 + gated), target.chunk(1 + gated, 2), strict=True):
-        blocks, groups, columns, steps = own.shape
-        if lacking := blocks * columns - len(half):
-            half = functional.pad(half, (0, 0, 0, lacking))
-        own.copy_(half.view(blocks, columns, groups, steps).transpose(1, 2))
+    for half, target_half in zip(
+        rows.flatten(1).chunk(1 + gated), target.chunk(1 + gated, 2), strict=True
+    ):
+        blocks, groups, columns, steps = target_half.shape
+        if missing := blocks * columns - len(half):
+            half = functional.pad(half, (0, 0, 0, missing))
+        target_half.copy_(half.view(blocks, columns, groups, steps).transpose(1, 2))
 
 
 def _even_nibbles_first(words: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""What a CUDA graph is to a GPU: a function's work, noted once and replayed without its Python.
+"""CUDA graphs for the CPU: capture a function's kernel calls once, and replay them without Python.
 
-Each run of kernel calls replays as one call. The few torch ops between them replay one by one.
-As in a CUDA graph, the function may not read a tensor's values. While it is recorded, those that it
+Consecutive kernel calls replay as one call. The few torch ops between them replay one by one. As in
+a CUDA graph, the function must not read a tensor's values: during capture, the tensors that it
 computes are all zeros.
 """
 
@@ -20,27 +20,27 @@ from outrider_kernels.cpu.library import Argument, Library
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.new_empty, _aten.empty_like)
-_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # these go by no op
+_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # these bypass the dispatcher
 
 
 class GraphMemoryPool:
-    """Lends memory to recordings. Once a tensor is dropped, a later one may lie in its place."""
+    """Memory shared by recordings. Once a tensor is dropped, a later one may reuse its memory."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, Tensor] = {}  # by address
         self._free: list[Tensor] = []
 
-    def lend(self, like: Tensor) -> Tensor:
+    def allocate(self, like: Tensor) -> Tensor:
         """Contiguous zeros of that shape and type."""
         size = max(like.nbytes + -like.nbytes % 8, 8)
         self._free.sort(key=len)
-        fitting = [place for place, block in enumerate(self._free) if len(block) >= size]
+        fitting = [index for index, block in enumerate(self._free) if len(block) >= size]
         block = self._free.pop(fitting[0]) if fitting else torch.empty(size, dtype=torch.uint8)
         self._blocks[block.data_ptr()] = block.zero_()
         # The tensor and all its views hold on to this array, and nothing else does.
-        loan = block.numpy()
-        weakref.finalize(loan, self._free.append, block)
-        return torch.from_numpy(loan).view(like.dtype)[: like.numel()].view(like.shape)
+        handle = block.numpy()
+        weakref.finalize(handle, self._free.append, block)
+        return torch.from_numpy(handle).view(like.dtype)[: like.numel()].view(like.shape)
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._blocks
@@ -56,11 +56,11 @@ class GraphMemoryPool:
 def record(
     library: Library, pool: GraphMemoryPool, function: Callable[[], Tensor]
 ) -> tuple[Callable[[], None], Tensor]:
-    """A replay of `function`, and the tensor that it fills. Recording changes no other tensor."""
+    """Capture `function`. Returns its replay and its output tensor, and changes no other tensor."""
     recording = _Recording(library, pool)
     library.recorder = recording.add_call
     try:
-        with recording, _NoReading():
+        with recording, _ForbidReads():
             output = function()
     finally:
         library.recorder = None
@@ -68,7 +68,7 @@ def record(
     return recording.replay, output
 
 
-class _NoReading(TorchFunctionMode):
+class _ForbidReads(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> object:
@@ -86,7 +86,7 @@ class _Recording(TorchDispatchMode):
         self._pool = pool
         self._actions: list[Callable[[], object]] = []
         self._calls: list[bytes] = []
-        self._pointed_into: dict[int, Tensor] = {}  # by the calls, apart from the pool
+        self._keep_alive: dict[int, Tensor] = {}  # what the calls point to, outside the pool
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -100,7 +100,7 @@ class _Recording(TorchDispatchMode):
         self._calls.append(call)
         for tensor in arguments:
             if isinstance(tensor, Tensor) and not self._pool.holds(tensor):
-                self._pointed_into[id(tensor)] = tensor
+                self._keep_alive[id(tensor)] = tensor
 
     def end_calls(self) -> None:
         if self._calls:
@@ -114,19 +114,19 @@ class _Recording(TorchDispatchMode):
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if op.overloadpacket in _ALLOCATIONS:
-            return self._pool.lend(op(*args, **kwargs))
+            return self._pool.allocate(op(*args, **kwargs))
         self.end_calls()
         kept_args, kept_kwargs = tree_map_only(Tensor, self._pool.alias, (args, kwargs))
-        again = partial(op, *kept_args, **kept_kwargs)
+        rerun = partial(op, *kept_args, **kept_kwargs)
         if op._schema.is_mutable:
-            self._actions.append(again)
+            self._actions.append(rerun)
             return kwargs.get("out", args[0])
-        results = again()  # only for their shapes
+        results = rerun()  # only for their shapes
         if not all(isinstance(result, Tensor) for result in tree_leaves(results)):
             raise RuntimeError(f"{op} reads a tensor's value, which a recording cannot")
-        results = tree_map_only(Tensor, self._pool.lend, results)
+        results = tree_map_only(Tensor, self._pool.allocate, results)
         targets = [self._pool.alias(result) for result in tree_leaves(results)]
-        self._actions.append(partial(_fill, targets, again))
+        self._actions.append(partial(_fill, targets, rerun))
         return results
 
 

@@ -1,1 +1,1 @@
-"""Matrix multiplication in Triton, for plain and quantized weights."""
+"""GEMM for linear layers, on unquantized and quantized weights."""

@@ -1,20 +1,20 @@
-"""Matrix products for so few rows that reading the weights is all their cost.
+"""Skinny GEMM: so few rows that the cost is reading the weights.
 
-What surrounds a product is done in the same kernel, and a kernel starts on its weights while the
-one before it is finishing. On the tensor cores it also takes any number of rows, a block to a
-program. Every sum then runs over its inputs in order, whatever the tiles.
+The norm, bias, SwiGLU and residual add are fused in, and with PDL a kernel starts loading its
+weights while the previous one finishes. The tensor-core kernel also takes any number of rows, in
+blocks of BLOCK_M. It sums over K in order whatever the tiling, so it is batch-invariant.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.dependent_launch import await_inputs, launch_options
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.ops.reference import RMSNormWeights
+from outrider_kernels.norm_rope.reference import RMSNormWeights
 
 
-def multiply(
+def gemm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -22,179 +22,179 @@ def multiply(
     tiling: Tiling,
     *,
     norm: RMSNormWeights | None = None,
-    added_times: float | None = None,
-    dependent: bool = False,
+    alpha: float | None = None,
+    pdl: bool = False,
 ) -> None:
-    """Write the product to `out`, or add `added_times` of it. All must be contiguous.
+    """out = x @ weight.T + bias, or out += alpha * that. All must be contiguous.
 
-    If `out` has half as many columns as `weight` has rows, they are SwiGLU's gates and values.
+    If `out` has half as many columns as `weight` has rows, the halves are SwiGLU's gate and up.
     Only an `elementwise` tiling takes a `norm`.
     """
     rows, inputs = x.shape
-    blocks = triton.cdiv(len(weight), tiling.outputs)
+    blocks = triton.cdiv(len(weight), tiling.block_n)
     options = {
-        "OUTPUTS": out.shape[1],
-        "INPUTS": inputs,
+        "N": out.shape[1],
+        "K": inputs,
         "GATED": len(weight) > out.shape[1],
-        "BLOCK_OUTPUTS": tiling.outputs,
-        "BLOCK_INPUTS": tiling.inputs,
+        "BLOCK_N": tiling.block_n,
+        "BLOCK_K": tiling.block_k,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
-        **launch_options(dependent),
+        **launch_options(pdl),
     }
-    common = (x, weight, bias, out, added_times, rows)
+    common = (x, weight, bias, out, alpha, rows)
     if tiling.elementwise:
         block_rows = triton.next_power_of_2(rows)
-        _elementwise[(blocks,)](*common, *(norm or (None, 0.0)), block_rows, **options)
+        _gemv[(blocks,)](*common, *(norm or (None, 0.0)), block_rows, **options)
     else:
-        bands = triton.cdiv(rows, tiling.rows)
-        _on_tensor_cores[(blocks * bands,)](*common, tiling.rows, bands > 1, **options)
+        m_blocks = triton.cdiv(rows, tiling.block_m)
+        _skinny_gemm[(blocks * m_blocks,)](*common, tiling.block_m, m_blocks > 1, **options)
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _elementwise(
+def _gemv(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    added_times: tl.tensor,
+    alpha: tl.tensor,
     row_count: tl.tensor,
     norm_ptr: tl.tensor,
     eps: tl.tensor,
-    BLOCK_ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATED: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
-    lines = weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
-    rows = tl.minimum(tl.arange(0, BLOCK_ROWS), row_count - 1)[:, None, None]
-    columns = tl.arange(0, BLOCK_INPUTS)[None, None, :]
-    weights_ptr = weight_ptr + lines[None, :, None] * INPUTS + columns
-    weights = tl.load(weights_ptr, columns < INPUTS, 0.0, eviction_policy="evict_first")
-    await_inputs(DEPENDENT)
+    offs_n = weight_rows(block, N, GATED, BLOCK_N)
+    rows = tl.minimum(tl.arange(0, BLOCK_M), row_count - 1)[:, None, None]
+    columns = tl.arange(0, BLOCK_K)[None, None, :]
+    weights_ptr = weight_ptr + offs_n[None, :, None] * K + columns
+    weights = tl.load(weights_ptr, columns < K, 0.0, eviction_policy="evict_first")
+    pdl_wait(PDL)
 
-    products = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS, BLOCK_INPUTS], tl.float32)
-    squares = tl.zeros([BLOCK_ROWS, 1, BLOCK_INPUTS], tl.float32)
-    for start in range(0, INPUTS, BLOCK_INPUTS):
-        following = tl.load(
-            weights_ptr + start + BLOCK_INPUTS,
-            start + BLOCK_INPUTS + columns < INPUTS,
+    acc = tl.zeros([BLOCK_M, BLOCK_N, BLOCK_K], tl.float32)
+    squares = tl.zeros([BLOCK_M, 1, BLOCK_K], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        prefetched = tl.load(
+            weights_ptr + start + BLOCK_K,
+            start + BLOCK_K + columns < K,
             0.0,
             eviction_policy="evict_first",
         )
-        inside = start + columns < INPUTS
-        x = tl.load(x_ptr + rows * INPUTS + start + columns, inside, 0.0).to(tl.float32)
+        inside = start + columns < K
+        x = tl.load(x_ptr + rows * K + start + columns, inside, 0.0).to(tl.float32)
         if norm_ptr is not None:
             squares += x * x
             x *= tl.load(norm_ptr + start + columns, inside, 0.0).to(tl.float32)
-        products += weights.to(tl.float32) * x
-        weights = following
-    y = tl.sum(products, 2)
+        acc += weights.to(tl.float32) * x
+        weights = prefetched
+    y = tl.sum(acc, 2)
     if norm_ptr is not None:
-        y *= tl.rsqrt(tl.sum(squares, 2) / INPUTS + eps)
-    finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+        y *= tl.rsqrt(tl.sum(squares, 2) / K + eps)
+    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count, N, GATED)
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _on_tensor_cores(
+def _skinny_gemm(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    added_times: tl.tensor,
+    alpha: tl.tensor,
     row_count: tl.tensor,
-    BLOCK_ROWS: tl.constexpr,
-    BANDED: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    TILED_M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATED: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
-    if BANDED:
-        blocks = ((2 if GATED else 1) * OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
-        band, block = place_among(tl.cdiv(row_count, BLOCK_ROWS), blocks)
-        x_ptr += band.to(tl.int64) * BLOCK_ROWS * INPUTS
-        out_ptr += band.to(tl.int64) * BLOCK_ROWS * OUTPUTS
-        row_count -= band * BLOCK_ROWS
-    lines = weight_lines(block, OUTPUTS, GATED, BLOCK_OUTPUTS)
-    await_inputs(DEPENDENT)
+    if TILED_M:
+        blocks = ((2 if GATED else 1) * N + BLOCK_N - 1) // BLOCK_N
+        m_block, block = grouped_tile_ids(tl.cdiv(row_count, BLOCK_M), blocks)
+        x_ptr += m_block.to(tl.int64) * BLOCK_M * K
+        out_ptr += m_block.to(tl.int64) * BLOCK_M * N
+        row_count -= m_block * BLOCK_M
+    offs_n = weight_rows(block, N, GATED, BLOCK_N)
+    pdl_wait(PDL)
 
-    rows = tl.arange(0, BLOCK_ROWS)[:, None]
-    y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
-    for start in range(0, INPUTS, BLOCK_INPUTS):
-        columns = start + tl.arange(0, BLOCK_INPUTS)[None, :]
-        x = tl.load(x_ptr + rows * INPUTS + columns, (rows < row_count) & (columns < INPUTS), 0.0)
-        weights = tl.load(weight_ptr + lines[:, None] * INPUTS + columns, columns < INPUTS, 0.0)
+    rows = tl.arange(0, BLOCK_M)[:, None]
+    y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        columns = start + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(x_ptr + rows * K + columns, (rows < row_count) & (columns < K), 0.0)
+        weights = tl.load(weight_ptr + offs_n[:, None] * K + columns, columns < K, 0.0)
         y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
-    finish(y, block, lines, bias_ptr, out_ptr, added_times, row_count, OUTPUTS, GATED)
+    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count, N, GATED)
 
 
 @triton.jit
-def place_among(bands: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's band of rows and block of outputs. Programs that run together share both."""
-    TOGETHER: tl.constexpr = 16  # bands
-    first = tl.program_id(0) // (TOGETHER * blocks) * TOGETHER
-    within, count = tl.program_id(0) % (TOGETHER * blocks), tl.minimum(bands - first, TOGETHER)
+def grouped_tile_ids(m_blocks: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's M and N block, in grouped order so that neighbours share the L2 cache."""
+    GROUP_M: tl.constexpr = 16  # blocks of rows
+    first = tl.program_id(0) // (GROUP_M * blocks) * GROUP_M
+    within, count = tl.program_id(0) % (GROUP_M * blocks), tl.minimum(m_blocks - first, GROUP_M)
     return first + within % count, within // count
 
 
 @triton.jit
-def weight_lines(
-    block: tl.tensor, OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr
+def weight_rows(
+    block: tl.tensor, N: tl.constexpr, GATED: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """The weight's rows for this program, each gate beside its value. The last one repeats."""
-    lines = block.to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    if GATED:
-        lines = tl.minimum(lines // 2, OUTPUTS - 1) + lines % 2 * OUTPUTS
+    """This program's rows of the weight, gate and up interleaved, clamped to the last row."""
+    offs_n = block.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    if GATED:  # noqa: SIM108
+        offs_n = tl.minimum(offs_n // 2, N - 1) + offs_n % 2 * N
     else:
-        lines = tl.minimum(lines, OUTPUTS - 1)
-    return lines
+        offs_n = tl.minimum(offs_n, N - 1)
+    return offs_n
 
 
 @triton.jit
-def finish(
+def epilogue(
     y: tl.tensor,
     block: tl.tensor,
-    lines: tl.tensor,
+    offs_n: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    added_times: tl.tensor,
+    alpha: tl.tensor,
     row_count: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    N: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
     if bias_ptr is not None:
-        y += tl.load(bias_ptr + lines).to(tl.float32)[None, :]
+        y += tl.load(bias_ptr + offs_n).to(tl.float32)[None, :]
     if GATED:
         gates, values = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
-        y = activated(gates, values)
-    store_product(y, block, out_ptr, added_times, row_count, OUTPUTS)
+        y = swiglu(gates, values)
+    store_tile(y, block, out_ptr, alpha, row_count, N)
 
 
 @triton.jit
-def activated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
+def swiglu(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
     return gates * tl.sigmoid(gates) * values
 
 
 @triton.jit
-def store_product(
+def store_tile(
     y: tl.tensor,
     block: tl.tensor,
     out_ptr: tl.tensor,
-    added_times: tl.tensor,
+    alpha: tl.tensor,
     row_count: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:
     rows = tl.arange(0, y.shape[0])[:, None]
     columns = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    inside = (rows < row_count) & (columns < OUTPUTS)
-    if added_times is not None:
-        y = y * added_times + tl.load(out_ptr + rows * OUTPUTS + columns, inside).to(tl.float32)
-    tl.store(out_ptr + rows * OUTPUTS + columns, y, inside)
+    inside = (rows < row_count) & (columns < N)
+    if alpha is not None:
+        y = y * alpha + tl.load(out_ptr + rows * N + columns, inside).to(tl.float32)
+    tl.store(out_ptr + rows * N + columns, y, inside)

@@ -1,6 +1,6 @@
-"""Which matrix products `few_rows` takes, and in what tiles.
+"""Chooses the kernel and the tile sizes of an unquantized GEMM.
 
-They were the fastest on an H100, within whole layers of an 8B and a 0.6B model.
+They were tuned on an H100, within whole layers of an 8B and a 0.6B model.
 """
 
 from collections.abc import Mapping
@@ -10,31 +10,33 @@ from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
 
-_SMALL_WEIGHT = 8 << 20  # its time goes to latency, so the arithmetic of four rows is free
+_SMALL_WEIGHT = 8 << 20  # latency-bound up to here, so four rows cost no more than one
 
-WAVE_PROGRAMS = 132  # one on each multiprocessor
+WAVE_PROGRAMS = 132  # one per SM
 
 
 class Tiling(NamedTuple):
-    outputs: int  # rows of the weight
-    inputs: int
+    """A GEMM's kernel and launch configuration."""
+
+    block_n: int  # outputs, which are the weight's rows
+    block_k: int  # inputs
     warps: int
     stages: int = 1
     elementwise: bool = False  # or else on the tensor cores
-    rows: int = 64  # on the tensor cores; with fewer, Triton would use slower instructions
-    by_tma: bool = False  # in `many_rows`, or for quantized weights in `eight_bits`
-    parts: int = 1  # programs that share a tile's inputs
+    block_m: int = 64  # on the tensor cores; with fewer, Triton would use slower instructions
+    use_tma: bool = False  # the `tma` kernel, or `w8a8` for quantized weights
+    split_k: int = 1  # programs that share a tile's K dimension
 
     def programs(self, rows: int, outputs: int) -> int:
-        return -(-rows // self.rows) * -(-outputs // self.outputs) * self.parts
+        return -(-rows // self.block_m) * -(-outputs // self.block_n) * self.split_k
 
 
-# Each with the time that a wave of them takes, in µs for 4,096 inputs.
+# Each with the time of one wave of programs, in µs at K = 4,096.
 _LARGE = {
-    Tiling(256, 64, 8, 4, rows=128, by_tma=True): 43,
-    Tiling(128, 64, 8, 6, rows=128, by_tma=True): 25,
-    Tiling(128, 128, 4, 4, by_tma=True): 18,
-    Tiling(64, 128, 4, 6, by_tma=True): 15,
+    Tiling(256, 64, 8, 4, block_m=128, use_tma=True): 43,
+    Tiling(128, 64, 8, 6, block_m=128, use_tma=True): 25,
+    Tiling(128, 128, 4, 4, use_tma=True): 18,
+    Tiling(64, 128, 4, 6, use_tma=True): 15,
 }
 
 
@@ -51,10 +53,12 @@ def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Ti
     """Always on the tensor cores, so that a row's sums do not depend on the number of rows."""
     if FastPath.SMALL_BATCHES not in fast_paths or weight.itemsize > 2 or weight.shape[1] % 8:
         return Tiling(64, 128 // weight.itemsize, 4, 3)  # fits every card's shared memory
-    return _on_tensor_cores(rows, len(weight)) or quickest(_LARGE, rows, len(weight))
+    return _on_tensor_cores(rows, len(weight)) or fastest(_LARGE, rows, len(weight))
 
 
-def quickest(wave_times: Mapping[Tiling, float], rows: int, outputs: int) -> Tiling:
+def fastest(wave_times: Mapping[Tiling, float], rows: int, outputs: int) -> Tiling:
+    """The tiling whose waves of programs take the least time in all."""
+
     def time(tiling: Tiling) -> float:
         return -(-tiling.programs(rows, outputs) // WAVE_PROGRAMS) * wave_times[tiling]
 
@@ -74,7 +78,7 @@ def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
 def _on_tensor_cores(rows: int, outputs: int) -> Tiling | None:
     """The fewer outputs, the narrower the tiles, so that there are enough to fill the GPU."""
     if rows > 64:
-        return Tiling(128, 64, 8, 5, rows=128) if rows <= 128 and outputs > 16384 else None
+        return Tiling(128, 64, 8, 5, block_m=128) if rows <= 128 and outputs > 16384 else None
     if outputs > 4096:
         return Tiling(64, 128, 4, 3 if outputs > 16384 else 4)
     return Tiling(32, 128, 4, 6) if outputs > 2048 else Tiling(16, 128, 4, 8)

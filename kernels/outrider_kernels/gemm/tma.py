@@ -1,6 +1,6 @@
-"""`few_rows`' product on the tensor cores, to the bit, with its tiles copied by Hopper's TMA.
+"""GEMM with Hopper's TMA, bit-identical to the tensor-core kernel of `skinny`.
 
-cuBLAS is a little faster still, but it chooses its order of summing by the number of rows.
+cuBLAS is slightly faster, but not batch-invariant: its order of summing depends on M.
 """
 
 import triton
@@ -8,74 +8,74 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from outrider_kernels.dependent_launch import await_inputs, launch_options
-from outrider_kernels.gemm.skinny import activated, place_among, store_product
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.gemm.skinny import grouped_tile_ids, store_tile, swiglu
 from outrider_kernels.gemm.tilings import Tiling
 
 
-def multiply(
+def gemm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     out: Tensor,
     tiling: Tiling,
     *,
-    added_times: float | None = None,
-    dependent: bool = False,
+    alpha: float | None = None,
+    pdl: bool = False,
 ) -> None:
-    """As `few_rows.multiply`. Rows of `x` and `weight` must start on multiples of 16 bytes."""
+    """As `skinny.gemm`. Rows of `x` and `weight` must start on multiples of 16 bytes."""
     (rows, inputs), outputs = x.shape, out.shape[1]
-    block_outputs = tiling.outputs * outputs // len(weight)
-    _multiply[(triton.cdiv(rows, tiling.rows) * triton.cdiv(outputs, block_outputs),)](
-        TensorDescriptor.from_tensor(x, [tiling.rows, tiling.inputs]),
-        TensorDescriptor.from_tensor(weight, [block_outputs, tiling.inputs]),
-        *(bias, out, added_times, rows),
-        OUTPUTS=outputs,
-        INPUTS=inputs,
+    block_outputs = tiling.block_n * outputs // len(weight)
+    _tma_gemm[(triton.cdiv(rows, tiling.block_m) * triton.cdiv(outputs, block_outputs),)](
+        TensorDescriptor.from_tensor(x, [tiling.block_m, tiling.block_k]),
+        TensorDescriptor.from_tensor(weight, [block_outputs, tiling.block_k]),
+        *(bias, out, alpha, rows),
+        N=outputs,
+        K=inputs,
         GATED=len(weight) > outputs,
-        BLOCK_ROWS=tiling.rows,
-        BLOCK_OUTPUTS=block_outputs,
-        BLOCK_INPUTS=tiling.inputs,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=block_outputs,
+        BLOCK_K=tiling.block_k,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **launch_options(dependent),
+        **launch_options(pdl),
     )
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def _multiply(
+def _tma_gemm(
     x_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    added_times: tl.tensor,
+    alpha: tl.tensor,
     row_count: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
     GATED: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    BLOCK_INPUTS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    blocks = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
-    band, block = place_among(tl.cdiv(row_count, BLOCK_ROWS), blocks)
-    first_row, first = band * BLOCK_ROWS, block * BLOCK_OUTPUTS
-    await_inputs(DEPENDENT)
+    blocks = (N + BLOCK_N - 1) // BLOCK_N
+    m_block, block = grouped_tile_ids(tl.cdiv(row_count, BLOCK_M), blocks)
+    first_row, first = m_block * BLOCK_M, block * BLOCK_N
+    pdl_wait(PDL)
 
-    y = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+    y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     values = tl.zeros_like(y)
-    for start in range(0, INPUTS, BLOCK_INPUTS):
+    for start in range(0, K, BLOCK_K):
         x = x_tiles.load([first_row, start])
         y = tl.dot(x, tl.trans(weight_tiles.load([first, start])), y)
         if GATED:
-            values = tl.dot(x, tl.trans(weight_tiles.load([OUTPUTS + first, start])), values)
+            values = tl.dot(x, tl.trans(weight_tiles.load([N + first, start])), values)
     if bias_ptr is not None:
-        lines = tl.minimum(first + tl.arange(0, BLOCK_OUTPUTS), OUTPUTS - 1)[None, :]
-        y += tl.load(bias_ptr + lines).to(tl.float32)
+        offs_n = tl.minimum(first + tl.arange(0, BLOCK_N), N - 1)[None, :]
+        y += tl.load(bias_ptr + offs_n).to(tl.float32)
         if GATED:
-            values += tl.load(bias_ptr + OUTPUTS + lines).to(tl.float32)
+            values += tl.load(bias_ptr + N + offs_n).to(tl.float32)
     if GATED:
-        y = activated(y, values)
-    out_ptr += first_row.to(tl.int64) * OUTPUTS
-    store_product(y, block, out_ptr, added_times, row_count - first_row, OUTPUTS)
+        y = swiglu(y, values)
+    out_ptr += first_row.to(tl.int64) * N
+    store_tile(y, block, out_ptr, alpha, row_count - first_row, N)

@@ -1,4 +1,4 @@
-"""Linear attention by the gated delta rule, over a cache of states. `reference` defines it."""
+"""Linear attention by the gated delta rule (Gated DeltaNet), over a cache of recurrent states."""
 
 from typing import Protocol
 
@@ -20,26 +20,26 @@ __all__ = ["CONV_KERNEL_SIZE", "DeltaRule", "DeltaRuleSpec", "DeltaRuleWeights",
 
 
 class DeltaRule(Protocol):
-    """Planned once a step and run once a layer, as attention is."""
+    """Planned once a step and run once a layer, like `AttentionImpl`."""
 
     def plan(self, sequences: SequenceBatch) -> None: ...
 
     def run(
-        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
+        self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor
     ) -> None: ...
 
 
 def delta_rule_for(
-    heads: DeltaRuleSpec,
+    spec: DeltaRuleSpec,
     page_tokens: int,
     device: torch.device,
     fast_paths: FastPaths,
     graph_sequences: int | None = None,
 ) -> DeltaRule:
-    """With `graph_sequences`, the most in a plan, `run` can be captured where attention's can."""
+    """With `graph_sequences`, the most that a plan may have, a graph can capture `run`."""
     if device.type == "cuda":
         from outrider_kernels.linear_attention.fused import FusedDeltaRule
 
-        return FusedDeltaRule(heads, page_tokens, device, graph_sequences)
+        return FusedDeltaRule(spec, page_tokens, device, graph_sequences)
     library = library_for(fast_paths)
-    return TorchDeltaRule(heads, page_tokens) if library is None else CpuDeltaRule(heads, library)
+    return TorchDeltaRule(spec, page_tokens) if library is None else CpuDeltaRule(spec, library)

@@ -1,4 +1,4 @@
-"""The gated delta rule on an x86 CPU. It reads positions as it runs."""
+"""The gated delta rule on an x86 CPU."""
 
 from torch import Tensor
 
@@ -8,22 +8,22 @@ from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRule
 
 
 class CpuDeltaRule:
-    def __init__(self, heads: DeltaRuleSpec, library: Library) -> None:
-        self._heads = heads
+    """The kernel reads positions as it runs, so a recording can replay it."""
+
+    def __init__(self, spec: DeltaRuleSpec, library: Library) -> None:
+        self._spec = spec
         self._library = library
 
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
-    def run(
-        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
-    ) -> None:
-        given = self._sequences
-        type_code(cache, *parameters[:-1])
+    def run(self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor) -> None:
+        batch = self._sequences
+        type_code(cache, *weights[:-1])
         self._library.call(
             "delta_rule",
-            *(type_code(projected, out), projected, *self._heads, *parameters[:-1]),
-            *(float(parameters.eps), cache, len(cache), out),
-            *(given.page_table, given.page_table.stride(0), given.computed_tokens),
-            *(given.rows, given.query_starts, len(given.kv_counts)),
+            *(type_code(projected, out), projected, *self._spec, *weights[:-1]),
+            *(float(weights.eps), cache, len(cache), out),
+            *(batch.page_table, batch.page_table.stride(0), batch.computed_tokens),
+            *(batch.rows, batch.query_starts, len(batch.kv_counts)),
         )

@@ -1,6 +1,4 @@
-"""The gated delta rule in one Triton kernel. A program takes a head of a sequence through its
-tokens in turn, with the state in registers, so chunking changes no bit.
-"""
+"""The gated delta rule in one Triton kernel."""
 
 import numpy as np
 import torch
@@ -14,14 +12,19 @@ from outrider_kernels.transfer import StaticBuffer
 
 
 class FusedDeltaRule:
+    """A program runs one head of one sequence, token by token, with the state in registers.
+
+    So chunked prefill changes no bit.
+    """
+
     def __init__(
         self,
-        heads: DeltaRuleSpec,
+        spec: DeltaRuleSpec,
         page_tokens: int,
         device: torch.device,
         graph_sequences: int | None,
     ) -> None:
-        self._heads = heads
+        self._spec = spec
         self._page_tokens = page_tokens
         self._graph_sequences = graph_sequences
         self._count = StaticBuffer(1, torch.int32, device)
@@ -30,15 +33,13 @@ class FusedDeltaRule:
         self._sequences = sequences
         self._count.write(np.array([len(sequences.kv_counts)], np.int32))
 
-    def run(
-        self, projected: Tensor, parameters: DeltaRuleWeights, cache: Tensor, out: Tensor
-    ) -> None:
-        given, heads = self._sequences, self._heads
-        blocks = [triton.next_power_of_2(dim) for dim in (heads.key_dim, heads.value_dim)]
-        _follow[(heads.values, self._graph_sequences or len(given.kv_counts))](
-            *(projected, *parameters, cache, out, given.page_table, given.page_table.stride(0)),
-            *(given.computed_tokens, given.rows, given.query_starts, self._count.tensor),
-            *(*heads, *blocks, self._page_tokens),
+    def run(self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor) -> None:
+        batch, spec = self._sequences, self._spec
+        blocks = [triton.next_power_of_2(dim) for dim in (spec.key_dim, spec.value_dim)]
+        _delta_rule[(spec.values, self._graph_sequences or len(batch.kv_counts))](
+            *(projected, *weights, cache, out, batch.page_table, batch.page_table.stride(0)),
+            *(batch.computed_tokens, batch.rows, batch.query_starts, self._count.tensor),
+            *(*spec, *blocks, self._page_tokens),
             num_warps=8,
         )
 
@@ -46,12 +47,12 @@ class FusedDeltaRule:
 @triton.jit(
     do_not_specialize=["projected_ptr", "out_ptr", "table_stride", "rows_ptr", "starts_ptr"]
 )
-def _follow(
+def _delta_rule(
     projected_ptr: tl.tensor,
-    taps_ptr: tl.tensor,
-    rates_ptr: tl.tensor,
-    biases_ptr: tl.tensor,
-    gains_ptr: tl.tensor,
+    conv_ptr: tl.tensor,
+    decay_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
     eps: tl.tensor,
     cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -71,8 +72,8 @@ def _follow(
 ) -> None:
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
     WIDTH: tl.constexpr = CHANNELS + VALUE_HEADS * (V + 2)
-    OWN: tl.constexpr = 2 * K + V
-    FLOATS: tl.constexpr = K * V + 3 * OWN
+    CONV_DIM: tl.constexpr = 2 * K + V
+    FLOATS: tl.constexpr = K * V + 3 * CONV_DIM
     head, sequence = tl.program_id(0), tl.program_id(1)
     if sequence >= tl.load(count_ptr):
         return
@@ -88,17 +89,17 @@ def _follow(
     cells, in_matrix = ks[:, None] * V + vs[None, :], in_k[:, None] & in_v[None, :]
     q_at = head // (VALUE_HEADS // KEY_HEADS) * K + ks
     k_at, v_at = KEY_HEADS * K + q_at, 2 * KEY_HEADS * K + head * V + vs
-    rate, bias = tl.load(rates_ptr + head), tl.load(biases_ptr + head)
-    gains = tl.load(gains_ptr + vs, in_v, 0.0)
+    rate, bias = tl.load(decay_ptr + head), tl.load(dt_bias_ptr + head)
+    norm_weight = tl.load(norm_ptr + vs, in_v, 0.0)
 
     resumes = tl.minimum(computed, 1)  # or else the state starts as zeros
     had_k, had_v = ks < K * resumes, vs < V * resumes
     slot = tl.load(slots_ptr + tl.maximum(computed - 1, 0) // PAGE_TOKENS).to(tl.int64)
     state_ptr = cache_ptr + slot * (VALUE_HEADS * FLOATS)
     matrix = tl.load(state_ptr + cells, had_k[:, None] & had_v[None, :], 0.0)
-    q0, q1, q2 = _load_three(state_ptr + K * V + ks, had_k, OWN)
-    k0, k1, k2 = _load_three(state_ptr + K * V + K + ks, had_k, OWN)
-    v0, v1, v2 = _load_three(state_ptr + K * V + 2 * K + vs, had_v, OWN)
+    q0, q1, q2 = _load_three(state_ptr + K * V + ks, had_k, CONV_DIM)
+    k0, k1, k2 = _load_three(state_ptr + K * V + K + ks, had_k, CONV_DIM)
+    v0, v1, v2 = _load_three(state_ptr + K * V + 2 * K + vs, had_v, CONV_DIM)
     tl.debug_barrier()  # several threads read a value that one of them will overwrite
 
     for token in range(start, end):
@@ -107,37 +108,37 @@ def _follow(
         k3 = tl.load(x_ptr + k_at, in_k, 0.0).to(tl.float32)
         v3 = tl.load(x_ptr + v_at, in_v, 0.0).to(tl.float32)
         gates = tl.load(x_ptr + CHANNELS + head * V + vs, in_v, 0.0).to(tl.float32)
-        own_ptr = x_ptr + CHANNELS + VALUE_HEADS * V + head
-        strength = tl.sigmoid(tl.load(own_ptr).to(tl.float32))
-        step = tl.load(own_ptr + VALUE_HEADS).to(tl.float32) + bias
+        scalars_ptr = x_ptr + CHANNELS + VALUE_HEADS * V + head
+        beta = tl.sigmoid(tl.load(scalars_ptr).to(tl.float32))
+        dt = tl.load(scalars_ptr + VALUE_HEADS).to(tl.float32) + bias
         slot = tl.load(slots_ptr + position // PAGE_TOKENS).to(tl.int64)
         next_slot = tl.load(slots_ptr + (position + 1) // PAGE_TOKENS, token + 1 < end, -1)
 
-        query = _convolved(q0, q1, q2, q3, taps_ptr + q_at, in_k, CHANNELS)
-        key = _convolved(k0, k1, k2, k3, taps_ptr + k_at, in_k, CHANNELS)
-        value = _convolved(v0, v1, v2, v3, taps_ptr + v_at, in_v, CHANNELS)
+        query = _convolved(q0, q1, q2, q3, conv_ptr + q_at, in_k, CHANNELS)
+        key = _convolved(k0, k1, k2, k3, conv_ptr + k_at, in_k, CHANNELS)
+        value = _convolved(v0, v1, v2, v3, conv_ptr + v_at, in_v, CHANNELS)
         q0, q1, q2, k0, k1, k2, v0, v1, v2 = q1, q2, q3, k1, k2, k3, v1, v2, v3
         query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * K)
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
 
-        matrix *= tl.exp(-rate * _softplus(step))
-        change = (value - tl.sum(matrix * key[:, None], 0)) * strength
-        matrix += key[:, None] * change[None, :]
+        matrix *= tl.exp(-rate * _softplus(dt))
+        delta = (value - tl.sum(matrix * key[:, None], 0)) * beta
+        matrix += key[:, None] * delta[None, :]
         y = tl.sum(matrix * query[:, None], 0)
-        y *= tl.rsqrt(tl.sum(y * y) / V + eps) * gains * gates * tl.sigmoid(gates)
+        y *= tl.rsqrt(tl.sum(y * y) / V + eps) * norm_weight * gates * tl.sigmoid(gates)
         tl.store(out_ptr + (token * VALUE_HEADS + head) * V + vs, y, in_v)
 
         if next_slot != slot:
             to_ptr = cache_ptr + slot * (VALUE_HEADS * FLOATS)
             tl.store(to_ptr + cells, matrix, in_matrix)
-            _store_three(to_ptr + K * V + ks, q0, q1, q2, in_k, OWN)
-            _store_three(to_ptr + K * V + K + ks, k0, k1, k2, in_k, OWN)
-            _store_three(to_ptr + K * V + 2 * K + vs, v0, v1, v2, in_v, OWN)
+            _store_three(to_ptr + K * V + ks, q0, q1, q2, in_k, CONV_DIM)
+            _store_three(to_ptr + K * V + K + ks, k0, k1, k2, in_k, CONV_DIM)
+            _store_three(to_ptr + K * V + 2 * K + vs, v0, v1, v2, in_v, CONV_DIM)
 
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """Slow heads have very small steps, which adding 1 would round away."""
+    """Slowly decaying heads have a tiny dt, which log(1 + x) would round away."""
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
 
@@ -148,12 +149,12 @@ def _convolved(
     x1: tl.tensor,
     x2: tl.tensor,
     x3: tl.tensor,
-    taps_ptr: tl.tensor,
+    conv_ptr: tl.tensor,
     inside: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    w0, w1, w2 = _load_three(taps_ptr, inside, STRIDE)
-    y = x0 * w0 + x1 * w1 + x2 * w2 + x3 * tl.load(taps_ptr + 3 * STRIDE, inside, 0.0)
+    w0, w1, w2 = _load_three(conv_ptr, inside, STRIDE)
+    y = x0 * w0 + x1 * w1 + x2 * w2 + x3 * tl.load(conv_ptr + 3 * STRIDE, inside, 0.0)
     return y * tl.sigmoid(y)
 
 

@@ -1,4 +1,4 @@
-"""LoRA: each token adds the low-rank product of the adapter in its own slot."""
+"""Batched multi-LoRA: each token adds the low-rank update of the adapter in its slot."""
 
 from typing import Any, Protocol
 
@@ -9,35 +9,35 @@ from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.lora.cpu import CpuLoRASlots
 from outrider_kernels.lora.reference import NO_SLOT, LoRAShape, TorchLoRASlots
-from outrider_kernels.ops import RMSNormWeights
+from outrider_kernels.norm_rope.reference import RMSNormWeights
 
 __all__ = ["NO_SLOT", "LoRAShape", "LoRASlots", "lora_slots_for"]
 
 
 class LoRASlots(Protocol):
-    """For one matrix of the model. They start empty."""
+    """The loaded adapters of one linear layer. All slots start empty."""
 
-    def prepare(self, down: Tensor, up: Tensor) -> Any:
-        """From [rank, inputs] and [outputs, rank] on the host. Any thread may call it."""
+    def prepare(self, lora_a: Tensor, lora_b: Tensor) -> Any:
+        """Convert A [rank, inputs] and B [outputs, rank], on the host. Thread-safe."""
 
     def fill(self, slot: int, prepared: Any | None) -> None:
-        """In the order of the device's work, and without waiting for it. None empties the slot."""
+        """Queue the copy of a prepared adapter into a slot. None empties the slot."""
 
     def group(self, slots: Tensor) -> Tensor:
-        """From each token's slot, or `NO_SLOT`, to what `add` takes for any matrix of the model.
+        """From each token's slot, or `NO_SLOT`, build the index that every layer's `add` takes.
 
-        It must come before the pass's first kernel, since `add` may read it early.
+        Call it before the forward pass's first kernel: with PDL, `add` reads it early.
         """
 
     def add(
         self,
-        onto: Tensor,
+        residual: Tensor,
         x: Tensor,
         norm: RMSNormWeights | None,
         slots: Tensor,
         scale: float = 1.0,
     ) -> None:
-        """`slots` is from `group`. Both can be captured in a graph."""
+        """Add the update to `residual`. `slots` is from `group`; a graph can capture both."""
 
 
 def lora_slots_for(
@@ -46,9 +46,7 @@ def lora_slots_for(
     if device.type == "cuda":
         from outrider_kernels.lora.fused import TritonLoRASlots
 
-        return TritonLoRASlots(
-            shape, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths
-        )
+        return TritonLoRASlots(shape, dtype, device, pdl=FastPath.DEPENDENT_LAUNCH in fast_paths)
     library = library_for(fast_paths)
     return (
         TorchLoRASlots(shape, dtype, device)

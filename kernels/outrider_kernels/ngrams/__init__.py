@@ -1,4 +1,4 @@
-"""Guessing a row's next tokens from its earlier ones, on the device."""
+"""N-gram (prompt lookup) drafts for speculative decoding, computed on the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,21 +10,23 @@ from outrider_kernels.cpu import Library, library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ngrams import reference
 
-Continue = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+NgramLookup = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
-def ngram_lookup_for(device: torch.device, fast_paths: FastPaths) -> Continue:
-    """`reference` documents it."""
+def ngram_lookup_for(device: torch.device, fast_paths: FastPaths) -> NgramLookup:
+    """The device's version of `reference.ngram_lookup`."""
     if device.type == "cuda":
         from outrider_kernels.ngrams import fused
 
-        return fused.continuation
+        return fused.ngram_lookup
     library = library_for(fast_paths)
-    return reference.continuation if library is None else partial(_on_a_cpu, library)
+    return reference.ngram_lookup if library is None else partial(_cpu_lookup, library)
 
 
-def _on_a_cpu(library: Library, history: Tensor, lasts: Tensor, rows: Tensor, count: int) -> Tensor:
+def _cpu_lookup(
+    library: Library, history: Tensor, lasts: Tensor, rows: Tensor, count: int
+) -> Tensor:
     out = rows.new_empty(len(rows), count)
-    longest = reference.LONGEST_MATCH
+    longest = reference.MAX_NGRAM
     library.call("ngram_lookup", history, *history.shape, lasts, rows, longest, out, *out.shape)
     return out

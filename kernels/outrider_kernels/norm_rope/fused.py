@@ -1,4 +1,4 @@
-"""The element-wise ops of `reference` in Triton, one kernel each. Inputs must be contiguous."""
+"""RMSNorm, activations and RoPE in Triton, one kernel each. Inputs must be contiguous."""
 
 import math
 
@@ -7,20 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider_kernels.dependent_launch import await_inputs, launch_options
-from outrider_kernels.ops.reference import GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the sigmoid of 2u
 
 
 def rms_norm(
-    x: Tensor, norm: RMSNormWeights, *, onto: Tensor | None = None, dependent: bool = False
+    x: Tensor, norm: RMSNormWeights, *, residual: Tensor | None = None, pdl: bool = False
 ) -> Tensor:
     tokens, width = x.shape
-    out = torch.empty_like(x) if onto is None else onto
+    out = torch.empty_like(x) if residual is None else residual
     block = triton.next_power_of_2(width)
-    options = {"num_warps": min(max(block // 512, 1), 16), **launch_options(dependent)}
-    _rms_norm[(tokens,)](x, *norm, out, onto is not None, width, block, **options)
+    options = {"num_warps": min(max(block // 512, 1), 16), **launch_options(pdl)}
+    _rms_norm[(tokens,)](x, *norm, out, residual is not None, width, block, **options)
     return out
 
 
@@ -33,13 +33,13 @@ def _rms_norm(
     ADDS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     y = normed(tl.load(x_ptr + offsets, inside, 0.0), weight, eps, WIDTH)
     if ADDS:
         y += tl.load(out_ptr + offsets, inside, 0.0).to(tl.float32)
@@ -52,26 +52,26 @@ def normed(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr)
     return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weight
 
 
-def silu_and_mul(gate_up: Tensor, *, dependent: bool = False) -> Tensor:
+def silu_and_mul(gate_up: Tensor, *, pdl: bool = False) -> Tensor:
     gates, values = gate_up.chunk(2, dim=1)
-    return act_and_mul(gates, values, "silu", dependent=dependent)
+    return act_and_mul(gates, values, "silu", pdl=pdl)
 
 
 def act_and_mul(
-    gates: Tensor, values: Tensor, activation: GateActivation, *, dependent: bool = False
+    gates: Tensor, values: Tensor, activation: GateActivation, *, pdl: bool = False
 ) -> Tensor:
-    """Their rows may lie apart."""
+    """Here the inputs' rows may be strided."""
     tokens, width = gates.shape
     out = gates.new_empty(tokens, width)
     block, strides = 1024, (gates.stride(0), values.stride(0))
-    _gate[(tokens * triton.cdiv(width, block),)](
-        gates, values, out, *strides, activation, width, block, **launch_options(dependent)
+    _act_and_mul[(tokens * triton.cdiv(width, block),)](
+        gates, values, out, *strides, activation, width, block, **launch_options(pdl)
     )
     return out
 
 
 @triton.jit
-def _gate(
+def _act_and_mul(
     gates_ptr: tl.tensor,
     values_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -80,9 +80,9 @@ def _gate(
     ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -105,14 +105,14 @@ def rope_and_cache(
     cos_sin: Tensor | None,
     norm: QKNorm | None,
     *,
-    dependent: bool = False,
+    pdl: bool = False,
 ) -> Tensor:
     tokens, heads, head_dim = qkv.shape
     kv_heads = cache.shape[3]
     query_heads = heads - 2 * kv_heads
     query_weight, key_weight, eps = norm or (None, None, 0.0)
     block_heads = 16
-    _rotate_and_cache[(tokens, triton.cdiv(heads, block_heads))](
+    _rope_and_cache[(tokens, triton.cdiv(heads, block_heads))](
         qkv,
         cache[0],
         cache[1],
@@ -123,17 +123,17 @@ def rope_and_cache(
         eps,
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
-        LARGEST=torch.finfo(cache.dtype).max if cache.itemsize == 1 else None,
+        QUANT_MAX=torch.finfo(cache.dtype).max if cache.itemsize == 1 else None,
         HALF=head_dim // 2,
         BLOCK_HEADS=block_heads,
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
-        **launch_options(dependent),
+        **launch_options(pdl),
     )
     return qkv[:, :query_heads]
 
 
 @triton.jit
-def _rotate_and_cache(
+def _rope_and_cache(
     qkv_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -144,13 +144,13 @@ def _rotate_and_cache(
     eps: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    LARGEST: tl.constexpr,
+    QUANT_MAX: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, BLOCK_HALF)[None, :]
@@ -182,9 +182,9 @@ def _rotate_and_cache(
 
     tl.store(source, low, inside & is_query)
     tl.store(source + HALF, high, inside & is_query)
-    if LARGEST is not None:
-        low, high = _within(low, LARGEST), _within(high, LARGEST)
-        raw_low, raw_high = _within(raw_low, LARGEST), _within(raw_high, LARGEST)
+    if QUANT_MAX is not None:
+        low, high = _clamp(low, QUANT_MAX), _clamp(high, QUANT_MAX)
+        raw_low, raw_high = _clamp(raw_low, QUANT_MAX), _clamp(raw_high, QUANT_MAX)
     slot = tl.load(slots_ptr + token).to(tl.int64)
     key = keys_ptr + (slot * KV_HEADS + heads - QUERY_HEADS) * 2 * HALF + dims
     tl.store(key, low, inside & ~is_query & ~is_value)
@@ -195,5 +195,5 @@ def _rotate_and_cache(
 
 
 @triton.jit
-def _within(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(x.to(tl.float32), -LARGEST), LARGEST)
+def _clamp(x: tl.tensor, QUANT_MAX: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(x.to(tl.float32), -QUANT_MAX), QUANT_MAX)

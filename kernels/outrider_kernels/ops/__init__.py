@@ -1,4 +1,4 @@
-"""A layer's work apart from attention: its matrix products, and what surrounds them."""
+"""The ops of a layer apart from attention (GEMM, norms, RoPE, MoE), dispatched by device."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -8,20 +8,21 @@ from torch import Tensor
 
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.moe.reference import TopKRouting
+from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
-from outrider_kernels.ops.reference import GateActivation, QKNorm, RMSNormWeights, TopKRouting
-from outrider_kernels.quantized import QuantizedWeight
 
 __all__ = ["Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "TopKRouting", "ops_for"]
 
-PackedWeight = Any  # what `pack` gives, which only the same `Ops` can use
+PackedWeight = Any  # from `pack`; only the same `Ops` can use it
 
 
 class Ops(Protocol):
-    """`reference` documents each op."""
+    """One device's implementation of the ops. Each family's `reference.py` documents them."""
 
-    def pack(self, weight: Tensor | QuantizedWeight, *, gated: bool = False) -> PackedWeight: ...
+    def pack(self, weight: Weight, *, gated: bool = False) -> PackedWeight: ...
 
     def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor: ...
 
@@ -48,12 +49,12 @@ class Ops(Protocol):
     def act_and_mul(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor: ...
 
     def pack_experts(
-        self, weights: Iterable[Tensor | QuantizedWeight], count: int, *, gated: bool = False
+        self, weights: Iterable[Weight], count: int, *, gated: bool = False
     ) -> PackedWeight: ...
 
     def fused_moe(
         self,
-        onto: Tensor,
+        residual: Tensor,
         x: Tensor,
         norm: RMSNormWeights,
         scores: Tensor,
@@ -69,19 +70,14 @@ class Ops(Protocol):
     ) -> tuple[int, ...]: ...
 
     def rope_and_cache(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        slots: Tensor,
-        cos_sin: Tensor | None,
-        norm: QKNorm | None,
+        self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
     ) -> Tensor: ...
 
 
 def ops_for(
     device: torch.device, fast_paths: FastPaths = frozenset(), *, invariant: bool = False
 ) -> Ops:
-    """If `invariant`, a row's result has the same bits in any batch. `reference` cannot do that."""
+    """With `invariant`, results are batch-invariant to the bit. PyTorch's fallback is not."""
     if device.type == "cuda":
         from outrider_kernels.ops.cuda import CudaOps
 

@@ -1,4 +1,4 @@
-"""The ops on an x86 CPU: one compiled kernel each, on weights that are packed for them."""
+"""`Ops` on an x86 CPU: calls into the C++ kernels, on prepacked weights."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, get_args
@@ -8,34 +8,37 @@ from torch import Tensor
 
 from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.cpu.memory import HugePages
-from outrider_kernels.cpu.packing import PANEL, Ending, Packed, pack_plain, pack_quantized, padded
+from outrider_kernels.cpu.packing import (
+    PANEL,
+    Epilogue,
+    Packed,
+    describe_cache,
+    pack_plain,
+    pack_quantized,
+    padded,
+)
+from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.moe.reference import TopKRouting
+from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
-from outrider_kernels.ops.reference import GateActivation, QKNorm, RMSNormWeights, TopKRouting
 from outrider_kernels.quantized import QuantizedWeight
-
-_FP8_TYPES = {torch.float8_e4m3fn: 1, torch.float8_e5m2: 2}
 
 
 class PackedExperts(NamedTuple):
+    """Each expert's packed weight, and a table of their addresses for the grouped GEMM."""
+
     each: list[Packed]
     addresses: Tensor
 
 
-def describe_cache(cache: Tensor, heads: Tensor) -> tuple[Tensor | int, ...]:
-    """The fields of the kernels' `Cache`, for a kernel that also reads or writes `heads`."""
-    (_, pages, kv_heads, width, page_tokens), head_dim = cache.shape, heads.shape[-1]
-    stored = _FP8_TYPES.get(cache.dtype, 0)
-    if (width, page_tokens) != (padded(head_dim, PANEL), PANEL):
-        raise ValueError(f"the CPU kernels cannot use a cache of shape {list(cache.shape)}")
-    return type_code(heads, None if stored else cache), stored, cache, pages, kv_heads, head_dim
-
-
 class CpuOps:
+    """Runs each op as one C++ kernel, or for MoE a few."""
+
     def __init__(self, library: Library) -> None:
         self._call = library.call
         self._memory = HugePages()
 
-    def pack(self, weight: Tensor | QuantizedWeight, *, gated: bool = False) -> Packed:
+    def pack(self, weight: Weight, *, gated: bool = False) -> Packed:
         if isinstance(weight, QuantizedWeight):
             return pack_quantized(weight, self._memory.zeros, gated=gated)
         return pack_plain(weight, self._memory.zeros, gated=gated)
@@ -58,20 +61,20 @@ class CpuOps:
         gated: bool,
     ) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs)
-        return self._multiply(x, norm, weight, bias, out, Ending.GATED if gated else Ending.PLAIN)
+        return self._gemm(x, norm, weight, bias, out, Epilogue.GATED if gated else Epilogue.PLAIN)
 
     def linear_add(
         self, residual: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, scale: float
     ) -> Tensor:
         type_code(residual, x)
-        return self._multiply(x, None, weight, bias, residual, Ending.ONTO, scale)
+        return self._gemm(x, None, weight, bias, residual, Epilogue.ADD, scale)
 
     def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: Packed) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs, dtype=torch.float32)
-        return self._multiply(x, norm, weight, None, out, Ending.FLOAT32)
+        return self._gemm(x, norm, weight, None, out, Epilogue.FLOAT32)
 
     def gelu(self, x: Tensor, *, tanh_approx: bool) -> Tensor:
-        """torch's rounds a value by its place in the tensor, but for the exact one in float32."""
+        """PyTorch's GELU is batch-invariant only in its exact float32 form."""
         if not tanh_approx:
             return reference.gelu(x.float(), tanh_approx=False).to(x.dtype)
         return self.act_and_mul(x, None, "gelu_tanh")
@@ -95,14 +98,14 @@ class CpuOps:
         return out
 
     def pack_experts(
-        self, weights: Iterable[Tensor | QuantizedWeight], count: int, *, gated: bool = False
+        self, weights: Iterable[Weight], count: int, *, gated: bool = False
     ) -> PackedExperts:
         each = [self.pack(weight, gated=gated) for weight in weights]
         return PackedExperts(each, torch.tensor([packed.blocks.data_ptr() for packed in each]))
 
     def fused_moe(
         self,
-        onto: Tensor,
+        residual: Tensor,
         x: Tensor,
         norm: RMSNormWeights,
         scores: Tensor,
@@ -111,24 +114,27 @@ class CpuOps:
         down: PackedExperts,
     ) -> Tensor:
         (tokens, width), experts = x.shape, len(up.each)
-        code = type_code(x, onto, norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks)
+        code = type_code(
+            x, residual, norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks
+        )
         pairs = tokens * routing.top_k
-        shares, places = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
-        runs, y = places.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
+        weights, dest = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
+        runs, y = dest.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
         self._call(
             "moe_route",
-            *(scores, tokens, experts, *routing, x, width * x.itemsize, shares, places, runs, y),
+            *(scores, tokens, experts, *routing),
+            *(x, width * x.itemsize, weights, dest, runs, y),
         )
-        for stack, (gains, eps) in ((up, norm), (down, (None, 0))):
+        for stack, (norm_weight, eps) in ((up, norm), (down, (None, 0))):
             _, outputs, inputs, gated, _ = stack.each[0]
             rows, y = y, y.new_empty(pairs, outputs)
             self._call(
                 f"grouped_{stack.each[0].kernel}",
-                *(code, rows, pairs, inputs, gains, float(eps), stack.addresses, None, y, outputs),
-                *(Ending.GATED if gated else Ending.PLAIN, 1.0, runs, len(runs)),
+                *(code, rows, pairs, inputs, norm_weight, float(eps), stack.addresses, None),
+                *(y, outputs, Epilogue.GATED if gated else Epilogue.PLAIN, 1.0, runs, len(runs)),
             )
-        self._call("moe_combine", code, y, shares, places, tokens, routing.top_k, width, onto)
-        return onto
+        self._call("moe_combine", code, y, weights, dest, tokens, routing.top_k, width, residual)
+        return residual
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
@@ -137,49 +143,60 @@ class CpuOps:
         return (2, pages, kv_heads, padded(head_dim, PANEL), page_tokens)
 
     def rope_and_cache(
-        self,
-        qkv: Tensor,
-        cache: Tensor,
-        slots: Tensor,
-        cos_sin: Tensor | None,
-        norm: QKNorm | None,
+        self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
     ) -> Tensor:
         tokens, heads, _ = qkv.shape
         query_heads = heads - 2 * cache.shape[2]
-        of_query, of_key, eps = norm or (None, None, 0)
-        type_code(qkv, of_query, of_key)
+        q_norm, k_norm, eps = norm or (None, None, 0)
+        type_code(qkv, q_norm, k_norm)
         self._call(
             "rope_and_cache",
             *describe_cache(cache, qkv),
             *(qkv, tokens, query_heads, slots.long().contiguous()),
             None if cos_sin is None else cos_sin.float().contiguous(),
-            *(of_query, of_key, float(eps)),
+            *(q_norm, k_norm, float(eps)),
         )
         return qkv[:, :query_heads]
 
     def _norm(self, x: Tensor, norm: RMSNormWeights, out: Tensor, *, adds: bool) -> Tensor:
-        gains, eps = norm
-        self._call("rms_norm", type_code(x, gains, out), x, *x.shape, gains, float(eps), out, adds)
+        norm_weight, eps = norm
+        self._call(
+            "rms_norm",
+            type_code(x, norm_weight, out),
+            x,
+            *x.shape,
+            norm_weight,
+            float(eps),
+            out,
+            adds,
+        )
         return out
 
-    def _multiply(
+    def _gemm(
         self,
         x: Tensor,
         norm: RMSNormWeights | None,
         weight: Packed,
         bias: Tensor | None,
         out: Tensor,
-        ending: Ending,
+        epilogue: Epilogue,
         scale: float = 1,
     ) -> Tensor:
         rows, inputs = x.shape
         fits = (inputs, *out.shape) == (weight.inputs, rows, weight.outputs)
-        if not fits or weight.gated != (ending is Ending.GATED):
-            raise ValueError("the weight was packed for another product")
-        gains, eps = norm or (None, 0)
+        if not fits or weight.gated != (epilogue is Epilogue.GATED):
+            raise ValueError("the weight was packed for another GEMM")
+        norm_weight, eps = norm or (None, 0)
         self._call(
             weight.kernel,
-            *(type_code(x, gains, weight.plain_blocks, bias), x, rows, inputs, gains, float(eps)),
-            *(weight.blocks, bias, out, weight.outputs, ending, float(scale)),
+            *(
+                type_code(x, norm_weight, weight.plain_blocks, bias),
+                x,
+                rows,
+                inputs,
+                norm_weight,
+                float(eps),
+            ),
+            *(weight.blocks, bias, out, weight.outputs, epilogue, float(scale)),
         )
         return out

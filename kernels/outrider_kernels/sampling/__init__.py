@@ -1,4 +1,4 @@
-"""Choosing a token from logits, on the device."""
+"""Sampling kernels: Gumbel-max, and the cutoff search behind top-p and typical-p."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,13 +26,13 @@ def sample_for(device: torch.device, fast_paths: FastPaths = frozenset()) -> Sam
 
 
 def cutoff(
-    merits: Tensor, weights: Tensor, limits: Tensor, fast_paths: FastPaths = frozenset()
+    scores: Tensor, weights: Tensor, limits: Tensor, fast_paths: FastPaths = frozenset()
 ) -> Tensor:
-    """`reference` documents it."""
-    if merits.is_cuda:
+    """Dispatches `reference.cutoff` by device."""
+    if scores.is_cuda:
         from outrider_kernels.sampling import search
 
-        return search.cutoff(merits, weights, limits)
+        return search.cutoff(scores, weights, limits)
     if library := library_for(fast_paths):
-        return cpu.cutoff(library, merits, weights, limits)
-    return reference.cutoff(merits, weights, limits)
+        return cpu.cutoff(library, scores, weights, limits)
+    return reference.cutoff(scores, weights, limits)

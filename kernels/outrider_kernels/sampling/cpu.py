@@ -1,4 +1,4 @@
-"""`reference`'s functions on an x86 CPU."""
+"""Sampling on an x86 CPU. `reference` documents each function."""
 
 import torch
 from torch import Tensor
@@ -7,19 +7,19 @@ from outrider_kernels.cpu import Library
 from outrider_kernels.sampling.reference import SamplingInputs
 
 
-def sample(library: Library, logits: Tensor, draw: SamplingInputs) -> tuple[Tensor, Tensor]:
+def sample(library: Library, logits: Tensor, inputs: SamplingInputs) -> tuple[Tensor, Tensor]:
     logits = logits.float().contiguous()
     tokens, logprobs = (
         logits.new_empty(len(logits), dtype=torch.int64),
         logits.new_empty(len(logits)),
     )
-    settings = (one.contiguous() for one in draw)
+    settings = (one.contiguous() for one in inputs)
     library.call("sample", logits, *logits.shape, *settings, tokens, logprobs)
     return tokens, logprobs
 
 
-def cutoff(library: Library, merits: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
-    merits, weights, limits = (one.float().contiguous() for one in (merits, weights, limits))
-    out = merits.new_empty(len(merits), 1)
-    library.call("cutoff", merits, weights, *merits.shape, limits, out)
+def cutoff(library: Library, scores: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
+    scores, weights, limits = (one.float().contiguous() for one in (scores, weights, limits))
+    out = scores.new_empty(len(scores), 1)
+    library.call("cutoff", scores, weights, *scores.shape, limits, out)
     return out

@@ -11,14 +11,14 @@ _BLOCK = 2048
 _BELOW_ONE = tl.constexpr(BELOW_ONE)
 
 
-def sample(logits: Tensor, draw: SamplingInputs) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, inputs: SamplingInputs) -> tuple[Tensor, Tensor]:
     rows, vocab_size = logits.shape
     blocks = triton.cdiv(vocab_size, _BLOCK)
     winners = logits.new_empty((rows, blocks), dtype=torch.int32)
     stats = logits.new_empty((rows, blocks, 4), dtype=torch.float32)
     tokens = logits.new_empty(rows, dtype=torch.int64)
     logprobs = logits.new_empty(rows, dtype=torch.float32)
-    _scan[(blocks, rows)](logits, *draw, winners, stats, logits.stride(0), vocab_size, _BLOCK)
+    _scan[(blocks, rows)](logits, *inputs, winners, stats, logits.stride(0), vocab_size, _BLOCK)
     _pick[(rows,)](winners, stats, tokens, logprobs, blocks, triton.next_power_of_2(blocks))
     return tokens, logprobs
 
@@ -67,13 +67,13 @@ def _scan(
 
     noisy = tl.where(noisy == noisy, noisy, float("-inf"))  # an argmax among NaN can land anywhere
     best, winner = tl.max(noisy, 0, return_indices=True)
-    peak = tl.maximum(tl.max(scores), -3e38)  # finite even where the whole block is excluded
+    max_score = tl.maximum(tl.max(scores), -3e38)  # finite even where the whole block is excluded
     at = row * tl.num_programs(0) + block
     tl.store(winners_ptr + at, block * BLOCK + winner)
     tl.store(stats_ptr + 4 * at, best)
     tl.store(stats_ptr + 4 * at + 1, tl.sum(tl.where(tl.arange(0, BLOCK) == winner, scores, 0.0)))
-    tl.store(stats_ptr + 4 * at + 2, peak)
-    tl.store(stats_ptr + 4 * at + 3, tl.sum(tl.exp(scores - peak)))
+    tl.store(stats_ptr + 4 * at + 2, max_score)
+    tl.store(stats_ptr + 4 * at + 3, tl.sum(tl.exp(scores - max_score)))
 
 
 @triton.jit
@@ -88,9 +88,9 @@ def _pick(
     row = tl.program_id(0)
     inside = tl.arange(0, PADDED_BLOCKS) < BLOCKS
     stats = stats_ptr + 4 * (row * BLOCKS + tl.arange(0, PADDED_BLOCKS))
-    peaks = tl.load(stats + 2, inside, float("-inf"))
-    peak = tl.max(peaks)
-    total = tl.sum(tl.load(stats + 3, inside, 0.0) * tl.exp(peaks - peak))
+    maxima = tl.load(stats + 2, inside, float("-inf"))
+    max_score = tl.max(maxima)
+    total = tl.sum(tl.load(stats + 3, inside, 0.0) * tl.exp(maxima - max_score))
     at = row * BLOCKS + tl.argmax(tl.load(stats, inside, float("-inf")), 0)
     tl.store(tokens_ptr + row, tl.load(winners_ptr + at))
-    tl.store(logprobs_ptr + row, tl.load(stats_ptr + 4 * at + 1) - peak - tl.log(total))
+    tl.store(logprobs_ptr + row, tl.load(stats_ptr + 4 * at + 1) - max_score - tl.log(total))

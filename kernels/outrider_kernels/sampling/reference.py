@@ -1,4 +1,4 @@
-"""Gumbel-max sampling in plain PyTorch: the definition, and what runs where we have no kernels.
+"""Gumbel-max sampling in plain PyTorch: the reference, and the fallback.
 
 The noise is a hash of the row's key, the position and the token id. So it does not depend on
 the other rows, nor on how often the request was interrupted.
@@ -29,27 +29,27 @@ def noise_key(seed: int, choice_index: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def sample(logits: Tensor, draw: SamplingInputs) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, inputs: SamplingInputs) -> tuple[Tensor, Tensor]:
     """Each row's token, and its logprob in the distribution that it was drawn from.
 
     A row with NaN logits gets some valid token and a NaN logprob.
     """
-    noisy = draw.temperatures > 0
-    scores = logits.float() / torch.where(noisy, draw.temperatures, 1.0)[:, None]
+    noisy = inputs.temperatures > 0
+    scores = logits.float() / torch.where(noisy, inputs.temperatures, 1.0)[:, None]
     logprobs = scores.log_softmax(-1)
     if noisy.any():
-        scores[noisy] += gumbel_noise(draw.keys[noisy], draw.positions[noisy], scores.shape[1])
+        scores[noisy] += gumbel_noise(inputs.keys[noisy], inputs.positions[noisy], scores.shape[1])
     tokens = scores.argmax(-1)
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def cutoff(merits: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
-    """The merit at which a row's weights, summed from the highest merit down, reach its limit.
+def cutoff(scores: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
+    """The score at which a row's weights, summed from the highest score down, reach its limit.
 
-    merits, weights: [rows, vocabulary] in float32. limits, and the result: [rows, 1].
-    If they never do, the result is at most the row's lowest merit.
+    scores, weights: [rows, vocabulary] in float32. limits, and the result: [rows, 1].
+    If they never do, the result is at most the row's lowest score.
     """
-    ranked, order = merits.sort(descending=True)
+    ranked, order = scores.sort(descending=True)
     short = weights.gather(1, order).cumsum(-1)[:, :-1] < limits
     return ranked.gather(1, short.sum(-1, keepdim=True))
 

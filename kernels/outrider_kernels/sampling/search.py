@@ -14,13 +14,13 @@ _SPAN = 4096
 _LOWEST = tl.constexpr(-(2**31))
 
 
-def cutoff(merits: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
-    rows, vocab_size = merits.shape
+def cutoff(scores: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
+    rows, vocab_size = scores.shape
     spans = triton.cdiv(vocab_size, _SPAN)
-    inputs = (merits.contiguous(), weights.contiguous(), limits)
-    found = merits.new_empty((_PASSES + 1, rows), dtype=torch.int32)
-    sums = merits.new_empty(_PASSES + 1, rows, spans, 16)
-    out = merits.new_empty(rows, 1)
+    inputs = (scores.contiguous(), weights.contiguous(), limits)
+    found = scores.new_empty((_PASSES + 1, rows), dtype=torch.int32)
+    sums = scores.new_empty(_PASSES + 1, rows, spans, 16)
+    out = scores.new_empty(rows, 1)
     for done in range(_PASSES + 1):
         _search[(rows, spans)](
             *inputs, found, sums, out, done, vocab_size, _SPAN, triton.next_power_of_2(spans)
@@ -36,7 +36,7 @@ def _in_order(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["limits_ptr", "done"])
 def _search(
-    merits_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     limits_ptr: tl.tensor,
     found_ptr: tl.tensor,
@@ -58,8 +58,8 @@ def _search(
         digit = tl.max(tl.where(tl.sum(sums, 0) >= limit, digits, 0))
         found = tl.load(found_ptr + before) + (digit << (32 - 4 * done))
     if done == 8:
-        merit = _in_order(found).to(tl.float32, bitcast=True)
-        tl.store(out_ptr + row, tl.where(found == _LOWEST, float("-inf"), merit))
+        score = _in_order(found).to(tl.float32, bitcast=True)
+        tl.store(out_ptr + row, tl.where(found == _LOWEST, float("-inf"), score))
         return
 
     candidates = found + (digits << (28 - 4 * done))
@@ -67,7 +67,7 @@ def _search(
     for start in range(0, SPAN, 512):
         ids = span * SPAN + start + tl.arange(0, 512)[None, :]
         at = row.to(tl.int64) * VOCAB_SIZE + ids
-        ranks = _in_order(tl.load(merits_ptr + at, ids < VOCAB_SIZE).to(tl.int32, bitcast=True))
+        ranks = _in_order(tl.load(scores_ptr + at, ids < VOCAB_SIZE).to(tl.int32, bitcast=True))
         weights = tl.load(weights_ptr + at, ids < VOCAB_SIZE, 0.0)
         above += tl.where(ranks >= candidates[:, None], weights, 0.0)
     tl.store(found_ptr + done * rows + row, found)

@@ -1,4 +1,4 @@
-"""Attention for a few queries a sequence: plans its pieces, and launches the kernels on them."""
+"""Decode attention, for a few queries a sequence: plans the KV splits and launches the kernels."""
 
 import numpy as np
 import torch
@@ -6,8 +6,8 @@ import triton
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionSpec, FusedRopeAttention, SequenceBatch
-from outrider_kernels.attention.flashdecoding.decode_kernels import attend_own, attend_shared
-from outrider_kernels.attention.flashdecoding.planning import PIECE_FIELDS, Budget, cut
+from outrider_kernels.attention.flashdecoding.decode_kernels import attend_shared, attend_unique
+from outrider_kernels.attention.flashdecoding.planning import SPLIT_FIELDS, SplitBudget, plan_splits
 from outrider_kernels.attention.flashdecoding.tiles import (
     constants,
     multiprocessors,
@@ -16,60 +16,45 @@ from outrider_kernels.attention.flashdecoding.tiles import (
 )
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.ops.reference import QKNorm
+from outrider_kernels.norm_rope.reference import QKNorm
 from outrider_kernels.transfer import StaticBuffer
 
-MOST_ROTATING_ROWS = 2  # with more, the larger kernel costs more than the launch that it saves
-_LEAST_SAVED_BYTES = 48 << 20  # of one layer's KV; for less, the extra kernel and merge cost more
+MAX_FUSED_ROPE_ROWS = 2  # with more, the larger kernel costs more than the launch that it saves
+_MIN_SAVED_BYTES = 48 << 20  # of one layer's KV; for less, the extra kernel and merge cost more
 
 
-def budget_for(attention_spec: AttentionSpec, rows: int) -> Budget:
-    programs = multiprocessors(attention_spec.device)
-    group = attention_spec.query_heads // attention_spec.kv_heads
-    key_bytes = (
-        2
-        * attention_spec.kv_heads
-        * attention_spec.head_dim
-        * (attention_spec.fp8_cache or attention_spec.dtype).itemsize
-    )
-    own_pieces = max((2 if rows == 1 else 6) * programs // attention_spec.kv_heads, 1)
-    return Budget(
-        own_pieces=0 if attention_spec.invariant else own_pieces,  # whole, as a prefill takes them
-        least_own_keys=64,
-        shared_pieces=max(programs // attention_spec.kv_heads, 1),
-        least_shared_keys=256,
-        members_per_piece=wide_tiling(attention_spec).lanes // group,
-        least_saved_keys=_LEAST_SAVED_BYTES // key_bytes,
+def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
+    programs = multiprocessors(spec.device)
+    group = spec.query_heads // spec.kv_heads
+    key_bytes = 2 * spec.kv_heads * spec.head_dim * (spec.fp8_cache or spec.dtype).itemsize
+    unique_splits = max((2 if rows == 1 else 6) * programs // spec.kv_heads, 1)
+    return SplitBudget(
+        unique_splits=0 if spec.invariant else unique_splits,  # unsplit, as in a prefill
+        min_unique_keys=64,
+        shared_splits=max(programs // spec.kv_heads, 1),
+        min_shared_keys=256,
+        members_per_split=wide_tiling(spec).block_m // group,
+        min_saved_keys=_MIN_SAVED_BYTES // key_bytes,
     )
 
 
 class Decode:
-    """A plan may have fewer sequences than `graph_rows`, even none."""
+    """Split-KV decode. A plan may have fewer sequences than `graph_rows`, even none."""
 
     def __init__(
-        self,
-        attention_spec: AttentionSpec,
-        fast_paths: FastPaths,
-        graph_rows: int | None,
-        queries: int = 1,
+        self, spec: AttentionSpec, fast_paths: FastPaths, graph_rows: int | None, queries: int = 1
     ) -> None:
-        self._attention_spec = attention_spec
+        self._spec = spec
         self._queries = queries
-        self._shares = (
-            FastPath.SHARED_PREFIX in fast_paths and queries == 1 and not attention_spec.window
-        )
+        self._cascade = FastPath.SHARED_PREFIX in fast_paths and queries == 1 and not spec.window
         self._graph_rows = graph_rows
         options = launch_options(FastPath.DEPENDENT_LAUNCH in fast_paths)
-        self._narrow = constants(attention_spec, narrow_tiling(attention_spec, queries)) | options
+        self._narrow = constants(spec, narrow_tiling(spec, queries)) | options
         self._narrow["BLOCK_GROUP"] = triton.next_power_of_2(queries * self._narrow["GROUP"])
-        self._wide = constants(attention_spec, wide_tiling(attention_spec)) | options
-        self._programs = multiprocessors(attention_spec.device)
-        if (
-            attention_spec.invariant
-            and graph_rows
-            and graph_rows * attention_spec.kv_heads <= self._programs
-        ):
-            # A program has a multiprocessor to itself, and all of a row's keys to get through.
+        self._wide = constants(spec, wide_tiling(spec)) | options
+        self._programs = multiprocessors(spec.device)
+        if spec.invariant and graph_rows and graph_rows * spec.kv_heads <= self._programs:
+            # Each program has an SM to itself and all of a row's keys, so pipeline deeper.
             self._narrow["num_stages"] = self._wide["num_stages"]
         self._reserve(graph_rows or 1)
 
@@ -77,73 +62,67 @@ class Decode:
         self._sequences = sequences
         if self._graph_rows is None and len(sequences.kv_counts) > self._rows:
             self._reserve(len(sequences.kv_counts))
-        seen_by_all = sequences.kv_counts - (self._queries - 1)  # every piece must have such a key
-        if self._attention_spec.window:  # its pieces count from its start, which the device finds
-            seen_by_all = np.minimum(seen_by_all, self._attention_spec.window)
-        pieces = cut(seen_by_all, sequences.shared if self._shares else (), self._budget)
+        seen_by_all = sequences.kv_counts - (self._queries - 1)  # every split must have such a key
+        if self._spec.window:  # splits count from the window's start, which the device finds
+            seen_by_all = np.minimum(seen_by_all, self._spec.window)
+        splits = plan_splits(seen_by_all, sequences.shared if self._cascade else (), self._budget)
         table = np.zeros(len(self._table.tensor), np.int32)
-        table[0] = len(pieces.shared)
-        for start, rows in zip(self._starts, pieces, strict=True):
+        table[0] = len(splits.shared)
+        for start, rows in zip(self._starts, splits, strict=True):
             table[start : start + rows.size] = rows.ravel()
         self._table.write(table)
-        # In a graph the grid is fixed, and the programs beyond this plan's pieces end at once.
-        most = self._budget.most_own_pieces(self._rows)
-        self._own_count = len(pieces.own) if self._graph_rows is None else most
+        # In a graph the grid is fixed, and the programs beyond this plan's splits exit at once.
+        limit = self._budget.max_unique_splits(self._rows)
+        self._unique_count = len(splits.unique) if self._graph_rows is None else limit
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         common = self._common_arguments(queries, cache)
-        if self._shares:
+        if self._cascade:
             attend_shared[(self._programs,)](
                 *common, self._table.tensor, self._shared, self._members, **self._wide
             )
-        self._attend_own(*common, out=out, rotation=None)
+        self._attend_unique(*common, out=out, rope=None)
 
     def _reserve(self, rows: int) -> None:
-        attention_spec, device = self._attention_spec, self._attention_spec.device
+        spec, device = self._spec, self._spec.device
         self._rows = rows
-        self._budget = budget = budget_for(attention_spec, rows)
-        # The number of shared pieces, then the three arrays of `Pieces`. All go in one copy.
-        lines = [1, budget.most_own_pieces(rows), budget.most_shared_pieces(rows)]
-        self._starts = (np.cumsum(lines) * PIECE_FIELDS).tolist()
+        self._budget = budget = budget_for(spec, rows)
+        # The number of shared splits, then the three arrays of `KVSplits`. All go in one copy.
+        row_counts = [1, budget.max_unique_splits(rows), budget.max_shared_splits(rows)]
+        self._starts = (np.cumsum(row_counts) * SPLIT_FIELDS).tolist()
         self._table = StaticBuffer(self._starts[-1] + 2 * rows, torch.int32, device)
-        self._own, self._shared, self._members = (self._table.tensor[at:] for at in self._starts)
-        self._arrivals = torch.zeros(
-            rows, attention_spec.kv_heads, dtype=torch.int32, device=device
-        )
+        self._unique, self._shared, self._members = (self._table.tensor[at:] for at in self._starts)
+        self._arrivals = torch.zeros(rows, spec.kv_heads, dtype=torch.int32, device=device)
 
     def _common_arguments(self, heads: Tensor, cache: Tensor) -> tuple[object, ...]:
-        attention_spec, table = self._attention_spec, self._sequences.page_table
-        shape = (self._budget.most_parts(self._rows), self._queries * attention_spec.query_heads)
-        parts = heads.new_empty((*shape, attention_spec.head_dim), dtype=torch.float32)
+        spec, table = self._spec, self._sequences.page_table
+        shape = (self._budget.max_partials(self._rows), self._queries * spec.query_heads)
+        partials = heads.new_empty((*shape, spec.head_dim), dtype=torch.float32)
         return (
             *(heads, heads.stride(0), cache[0], cache[1]),
-            *(table, table.stride(0), self._sequences.rows, parts, parts.new_empty(shape)),
+            *(table, table.stride(0), self._sequences.rows, partials, partials.new_empty(shape)),
         )
 
-    def _attend_own(
-        self, *common: object, out: Tensor, rotation: tuple[object, ...] | None
-    ) -> None:
-        attend_own[(self._own_count * self._attention_spec.kv_heads,)](
+    def _attend_unique(self, *common: object, out: Tensor, rope: tuple[object, ...] | None) -> None:
+        attend_unique[(self._unique_count * self._spec.kv_heads,)](
             *common,
-            *(self._sequences.computed_tokens, self._own, self._arrivals, out),
-            *(rotation or (None, None, None, 0.0)),
-            CACHED=rotation is None,
+            *(self._sequences.computed_tokens, self._unique, self._arrivals, out),
+            *(rope or (None, None, None, 0.0)),
+            CACHED=rope is None,
             QUERIES=self._queries,
             **self._narrow,
         )
 
 
-class RotatingDecode(Decode, FusedRopeAttention):
-    """For up to `MOST_ROTATING_ROWS` sequences, whose time is all latency."""
+class FusedRopeDecode(Decode, FusedRopeAttention):
+    """Decode with RoPE and the cache write fused in, for batches that are latency-bound."""
 
-    def __init__(
-        self, attention_spec: AttentionSpec, fast_paths: FastPaths, graph_rows: int
-    ) -> None:
-        super().__init__(attention_spec, fast_paths - {FastPath.SHARED_PREFIX}, graph_rows)
+    def __init__(self, spec: AttentionSpec, fast_paths: FastPaths, graph_rows: int) -> None:
+        super().__init__(spec, fast_paths - {FastPath.SHARED_PREFIX}, graph_rows)
         self._narrow["num_warps"] *= 2
 
     def rope_and_run(
         self, qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, cache: Tensor, out: Tensor
     ) -> None:
-        rotation = (cos_sin, *(norm or (None, None, 0.0)))
-        self._attend_own(*self._common_arguments(qkv, cache), out=out, rotation=rotation)
+        rope = (cos_sin, *(norm or (None, None, 0.0)))
+        self._attend_unique(*self._common_arguments(qkv, cache), out=out, rope=rope)

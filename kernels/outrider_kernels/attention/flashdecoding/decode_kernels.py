@@ -1,20 +1,20 @@
-"""The decode kernels. `planning` says what their pieces and parts are."""
+"""The decode kernels. `planning` defines their splits and partials."""
 
 import triton
 import triton.language as tl
 
-from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, OPEN_END, PIECE_FIELDS
+from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, OPEN_END, SPLIT_FIELDS
 from outrider_kernels.attention.flashdecoding.tiles import (
-    attend_to,
-    empty_softmax,
-    scores_of,
+    attend_to_keys,
+    init_softmax,
+    scale_scores,
     window_start,
 )
-from outrider_kernels.dependent_launch import await_inputs
+from outrider_kernels.dependent_launch import pdl_wait
 
 _KEY_STEP = tl.constexpr(KEY_STEP)
 _OPEN_END = tl.constexpr(OPEN_END)
-_PIECE_FIELDS = tl.constexpr(PIECE_FIELDS)
+_SPLIT_FIELDS = tl.constexpr(SPLIT_FIELDS)
 
 
 @triton.jit(do_not_specialize=["table_stride", "rows_ptr"])
@@ -26,10 +26,10 @@ def attend_shared(
     page_table_ptr: tl.tensor,
     table_stride: tl.tensor,
     rows_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
-    piece_count_ptr: tl.tensor,
-    pieces_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    split_count_ptr: tl.tensor,
+    splits_ptr: tl.tensor,
     members_ptr: tl.tensor,
     SCALE_LOG2: tl.constexpr,
     CAP_LOG2: tl.constexpr,
@@ -39,40 +39,40 @@ def attend_shared(
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     INVARIANT: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A fixed number of programs take the pieces in turn, so a step with none costs little."""
-    task_count = tl.load(piece_count_ptr) * KV_HEADS
-    await_inputs(DEPENDENT)
+    """Attend to shared prefixes. A persistent kernel, so a step with none costs little."""
+    task_count = tl.load(split_count_ptr) * KV_HEADS
+    pdl_wait(PDL)
     for task in range(tl.program_id(0), task_count, tl.num_programs(0)):
-        kv_head, piece_ptr = task % KV_HEADS, pieces_ptr + task // KV_HEADS * _PIECE_FIELDS
-        crew_ptr, crew_size = members_ptr + 2 * tl.load(piece_ptr), tl.load(piece_ptr + 1)
-        first, end = tl.load(piece_ptr + 2), tl.load(piece_ptr + 3)
-        row = tl.load(rows_ptr + tl.load(crew_ptr))
+        kv_head, split_ptr = task % KV_HEADS, splits_ptr + task // KV_HEADS * _SPLIT_FIELDS
+        batch_ptr, batch_size = members_ptr + 2 * tl.load(split_ptr), tl.load(split_ptr + 1)
+        first, end = tl.load(split_ptr + 2), tl.load(split_ptr + 3)
+        row = tl.load(rows_ptr + tl.load(batch_ptr))
 
-        lanes = tl.arange(0, BLOCK_LANES)[:, None]
-        used, heads = lanes // GROUP < crew_size, kv_head * GROUP + lanes % GROUP
-        tokens = tl.load(crew_ptr + 2 * (lanes // GROUP), used, 0)
+        q_rows = tl.arange(0, BLOCK_M)[:, None]
+        used, heads = q_rows // GROUP < batch_size, kv_head * GROUP + q_rows % GROUP
+        tokens = tl.load(batch_ptr + 2 * (q_rows // GROUP), used, 0)
         dims = tl.arange(0, BLOCK_DIM)[None, :]
         at = tokens * token_stride + heads * HEAD_DIM + dims
         queries = tl.load(queries_ptr + at, used & (dims < HEAD_DIM), 0.0)
-        peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
-        peak, total, attended = attend_to(
-            queries, peak, total, attended,
+        m_i, l_i, acc = init_softmax(BLOCK_M, BLOCK_DIM)
+        m_i, l_i, acc = attend_to_keys(
+            queries, m_i, l_i, acc,
             keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
             page_table_ptr + row * table_stride, first, end, end - 1, end, end,
-            SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
+            SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
         )  # fmt: skip
-        parts = tl.load(crew_ptr + 2 * (lanes // GROUP) + 1, used, 0) + tl.load(piece_ptr + 4)
-        part_at = parts * (KV_HEADS * GROUP) + heads
-        _store_part(parts_ptr, log_totals_ptr, part_at, used, peak, total, attended, HEAD_DIM)
+        partials = tl.load(batch_ptr + 2 * (q_rows // GROUP) + 1, used, 0) + tl.load(split_ptr + 4)
+        partial_at = partials * (KV_HEADS * GROUP) + heads
+        _store_partial(partials_ptr, lse_ptr, partial_at, used, m_i, l_i, acc, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["table_stride", "rows_ptr"])
-def attend_own(
+def attend_unique(
     heads_ptr: tl.tensor,
     token_stride: tl.tensor,
     keys_ptr: tl.tensor,
@@ -80,10 +80,10 @@ def attend_own(
     page_table_ptr: tl.tensor,
     table_stride: tl.tensor,
     rows_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     computed_ptr: tl.tensor,
-    pieces_ptr: tl.tensor,
+    splits_ptr: tl.tensor,
     arrivals_ptr: tl.tensor,
     out_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
@@ -101,20 +101,23 @@ def attend_own(
     PAGE_TOKENS: tl.constexpr,
     INVARIANT: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Unless a lone query's own key and value are `CACHED`, they follow it in `heads_ptr`."""
-    LANES: tl.constexpr = QUERIES * GROUP
+    """Attend to one split of a sequence's unique keys. The last program to finish merges.
+
+    Unless `CACHED`, the query's new key and value follow it in `heads_ptr`, and are cached here.
+    """
+    Q_ROWS: tl.constexpr = QUERIES * GROUP
     kv_head = tl.program_id(0) % KV_HEADS
-    piece_ptr = pieces_ptr + tl.program_id(0) // KV_HEADS * _PIECE_FIELDS
-    sequence, first, end = tl.load(piece_ptr), tl.load(piece_ptr + 1), tl.load(piece_ptr + 2)
-    part, first_part = tl.load(piece_ptr + 3), tl.load(piece_ptr + 4)
-    part_count, own_count = tl.load(piece_ptr + 5), tl.load(piece_ptr + 6)
-    if part_count == 0:
-        await_inputs(DEPENDENT)
+    split_ptr = splits_ptr + tl.program_id(0) // KV_HEADS * _SPLIT_FIELDS
+    sequence, first, end = tl.load(split_ptr), tl.load(split_ptr + 1), tl.load(split_ptr + 2)
+    partial, first_partial = tl.load(split_ptr + 3), tl.load(split_ptr + 4)
+    partial_count, unique_count = tl.load(split_ptr + 5), tl.load(split_ptr + 6)
+    if partial_count == 0:
+        pdl_wait(PDL)
         return
     row, token = tl.load(rows_ptr + sequence), sequence * QUERIES
     position = tl.load(computed_ptr + row).to(tl.int32)
@@ -126,23 +129,23 @@ def attend_own(
     skipped = window_start(position, WINDOW, _KEY_STEP) if WINDOW > 0 else 0
     first += skipped
     end = tl.minimum(end, (position + QUERIES if CACHED else position) - skipped) + skipped
-    await_inputs(DEPENDENT)
+    pdl_wait(PDL)
 
     heads_ptr += token * token_stride
-    lanes, dims = tl.arange(0, BLOCK_LANES)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    heads, last_seen, asking_from = kv_head * GROUP + lanes, end - 1, position
+    q_rows, dims = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    heads, last_seen, q_positions = kv_head * GROUP + q_rows, end - 1, position
     at = heads * HEAD_DIM
     if QUERIES > 1:
-        at = lanes // GROUP * token_stride + (kv_head * GROUP + lanes % GROUP) * HEAD_DIM
-        asking_from = position + lanes // GROUP
-        last_seen = tl.minimum(asking_from, last_seen)
+        at = q_rows // GROUP * token_stride + (kv_head * GROUP + q_rows % GROUP) * HEAD_DIM
+        q_positions = position + q_rows // GROUP
+        last_seen = tl.minimum(q_positions, last_seen)
     queries = _load_heads(
         heads_ptr + at,
-        lanes < LANES, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
+        q_rows < Q_ROWS, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
     )  # fmt: skip
-    peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
+    m_i, l_i, acc = init_softmax(BLOCK_M, BLOCK_DIM)
     if not CACHED:
-        # The last piece writes them, and starts its softmax with them instead of reading them back.
+        # The last split caches them, and starts its softmax with them instead of reloading them.
         key_ptr = heads_ptr + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.zeros([1, 1], tl.int32)
         key = _load_heads(
             key_ptr, is_last[:, None], cos_sin_ptr, token, key_norm_ptr, eps, HEAD_DIM, BLOCK_DIM
@@ -153,29 +156,29 @@ def attend_own(
         tl.store(keys_ptr + slot_at, key, fresh)
         tl.store(values_ptr + slot_at, value, fresh)
         product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
-        peak = tl.where(is_last, scores_of(product, SCALE_LOG2, CAP_LOG2), peak)
-        total += is_last.to(tl.float32)
-        attended += value.to(tl.float32)
-    peak, total, attended = attend_to(
-        queries, peak, total, attended, keys_ptr, values_ptr, pages_ptr, first, end,
-        last_seen, asking_from, position,
-        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
+        m_i = tl.where(is_last, scale_scores(product, SCALE_LOG2, CAP_LOG2), m_i)
+        l_i += is_last.to(tl.float32)
+        acc += value.to(tl.float32)
+    m_i, l_i, acc = attend_to_keys(
+        queries, m_i, l_i, acc, keys_ptr, values_ptr, pages_ptr, first, end,
+        last_seen, q_positions, position,
+        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
     )  # fmt: skip
 
     out_ptr += (token * KV_HEADS + kv_head) * GROUP * HEAD_DIM
-    if part_count == 1:
-        _store_out(out_ptr, attended / total[:, None], QUERIES, KV_HEADS, GROUP, HEAD_DIM)
+    if partial_count == 1:
+        _store_out(out_ptr, acc / l_i[:, None], QUERIES, KV_HEADS, GROUP, HEAD_DIM)
     else:
-        own = (part * KV_HEADS + kv_head) * LANES + lanes
-        _store_part(parts_ptr, log_totals_ptr, own, lanes < LANES, peak, total, attended, HEAD_DIM)
+        partial_at = (partial * KV_HEADS + kv_head) * Q_ROWS + q_rows
+        _store_partial(partials_ptr, lse_ptr, partial_at, q_rows < Q_ROWS, m_i, l_i, acc, HEAD_DIM)
         tl.debug_barrier()  # one thread's atomic then publishes every thread's stores
         arrivals_ptr += sequence * KV_HEADS + kv_head
-        if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == own_count - 1:
+        if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == unique_count - 1:
             tl.store(arrivals_ptr, 0)
-            first_at = (first_part * KV_HEADS + kv_head) * LANES
+            first_at = (first_partial * KV_HEADS + kv_head) * Q_ROWS
             merged = _merge(
-                parts_ptr + first_at * HEAD_DIM, log_totals_ptr + first_at, part_count,
-                KV_HEADS, LANES, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
+                partials_ptr + first_at * HEAD_DIM, lse_ptr + first_at, partial_count,
+                KV_HEADS, Q_ROWS, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
             )  # fmt: skip
             _store_out(out_ptr, merged, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
 
@@ -191,13 +194,13 @@ def _load_heads(
     HEAD_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """[lanes, BLOCK_DIM], normed and rotated where there are pointers for that."""
+    """[q_rows, BLOCK_DIM], with QK norm and RoPE applied if their pointers are given."""
     HALF: tl.constexpr = HEAD_DIM // 2
     RUN: tl.constexpr = HALF & -HALF  # tells the compiler that it may use wide loads
-    line = tl.arange(0, BLOCK_DIM)
-    dims, in_head = line[None, :], (line < HEAD_DIM)[None, :]
-    partners = tl.max_contiguous(tl.multiple_of((line + HALF) % HEAD_DIM, RUN), RUN)[None, :]
-    angles = tl.max_contiguous(tl.multiple_of(line % HALF, RUN), RUN)[None, :]
+    offs = tl.arange(0, BLOCK_DIM)
+    dims, in_head = offs[None, :], (offs < HEAD_DIM)[None, :]
+    partners = tl.max_contiguous(tl.multiple_of((offs + HALF) % HEAD_DIM, RUN), RUN)[None, :]
+    angles = tl.max_contiguous(tl.multiple_of(offs % HALF, RUN), RUN)[None, :]
 
     heads = tl.load(heads_ptr + dims, used & in_head, 0.0).to(tl.float32)
     scale = 1.0
@@ -215,65 +218,68 @@ def _load_heads(
 
 
 @triton.jit
-def _store_part(
-    parts_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
+def _store_partial(
+    partials_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     at: tl.tensor,
     used: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    attended: tl.tensor,
+    m_i: tl.tensor,
+    l_i: tl.tensor,
+    acc: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    dims = tl.arange(0, attended.shape[1])[None, :]
-    total = tl.maximum(total, 1e-30)  # a piece may lie wholly before a lane's window
-    tl.store(parts_ptr + at * HEAD_DIM + dims, attended / total[:, None], used & (dims < HEAD_DIM))
-    tl.store(log_totals_ptr + at, (peak + tl.log2(total))[:, None], used)
+    dims = tl.arange(0, acc.shape[1])[None, :]
+    l_i = tl.maximum(l_i, 1e-30)  # a split may lie wholly before a row's window
+    tl.store(partials_ptr + at * HEAD_DIM + dims, acc / l_i[:, None], used & (dims < HEAD_DIM))
+    tl.store(lse_ptr + at, (m_i + tl.log2(l_i))[:, None], used)
 
 
 @triton.jit
 def _merge(
-    parts_ptr: tl.tensor,
-    log_totals_ptr: tl.tensor,
-    part_count: tl.tensor,
+    partials_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    partial_count: tl.tensor,
     KV_HEADS: tl.constexpr,
-    LANES: tl.constexpr,
+    Q_ROWS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """In the parts' own order, so the result does not depend on which program does it."""
-    BLOCK_PARTS: tl.constexpr = max(32 // BLOCK_GROUP, 1)
-    lanes, dims = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    peak, total, merged = empty_softmax(BLOCK_GROUP, BLOCK_DIM)
-    for start in range(0, part_count, BLOCK_PARTS):
-        parts = start + tl.arange(0, BLOCK_PARTS)[None, :]
-        at, used = parts * (KV_HEADS * LANES) + lanes, (parts < part_count) & (lanes < LANES)
-        log_totals = tl.load(log_totals_ptr + at, used, float("-inf"), cache_modifier=".cg")
+    """Merge the partials in split order, so that the result is deterministic."""
+    BLOCK_P: tl.constexpr = max(32 // BLOCK_GROUP, 1)
+    q_rows, dims = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    m_i, l_i, merged = init_softmax(BLOCK_GROUP, BLOCK_DIM)
+    for start in range(0, partial_count, BLOCK_P):
+        partials = start + tl.arange(0, BLOCK_P)[None, :]
+        at, used = (
+            partials * (KV_HEADS * Q_ROWS) + q_rows,
+            (partials < partial_count) & (q_rows < Q_ROWS),
+        )
+        lse = tl.load(lse_ptr + at, used, float("-inf"), cache_modifier=".cg")
         values = tl.load(
-            parts_ptr + at[:, :, None] * HEAD_DIM + dims[None, :, :],
+            partials_ptr + at[:, :, None] * HEAD_DIM + dims[None, :, :],
             used[:, :, None] & (dims < HEAD_DIM)[None, :, :],
             0.0,
             cache_modifier=".cg",
         )
-        new_peak = tl.maximum(peak, tl.max(log_totals, 1))
-        weights, fade = tl.exp2(log_totals - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        merged = merged * fade[:, None] + tl.sum(values * weights[:, :, None], 1)
-        peak = new_peak
-    return merged / tl.maximum(total, 1e-30)[:, None]  # a lane beyond the last has no part
+        m_new = tl.maximum(m_i, tl.max(lse, 1))
+        weights, rescale = tl.exp2(lse - m_new[:, None]), tl.exp2(m_i - m_new)
+        l_i = l_i * rescale + tl.sum(weights, 1)
+        merged = merged * rescale[:, None] + tl.sum(values * weights[:, :, None], 1)
+        m_i = m_new
+    return merged / tl.maximum(l_i, 1e-30)[:, None]  # a padding row has no partial
 
 
 @triton.jit
 def _store_out(
     out_ptr: tl.tensor,
-    attended: tl.tensor,
+    acc: tl.tensor,
     QUERIES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    lanes, dims = tl.arange(0, attended.shape[0])[:, None], tl.arange(0, attended.shape[1])[None, :]
-    heads = lanes // GROUP * (KV_HEADS * GROUP) + lanes % GROUP
-    inside = (lanes < QUERIES * GROUP) & (dims < HEAD_DIM)
-    tl.store(out_ptr + heads * HEAD_DIM + dims, attended, inside)
+    q_rows, dims = tl.arange(0, acc.shape[0])[:, None], tl.arange(0, acc.shape[1])[None, :]
+    heads = q_rows // GROUP * (KV_HEADS * GROUP) + q_rows % GROUP
+    inside = (q_rows < QUERIES * GROUP) & (dims < HEAD_DIM)
+    tl.store(out_ptr + heads * HEAD_DIM + dims, acc, inside)

@@ -1,4 +1,4 @@
-"""Attention for chunks of prompts. A program takes a block of one sequence's tokens."""
+"""Prefill attention in Triton, for chunks of prompts."""
 
 import triton
 import triton.language as tl
@@ -6,27 +6,27 @@ from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionSpec, SequenceBatch
 from outrider_kernels.attention.flashdecoding.tiles import (
-    attend_to,
+    attend_to_keys,
     constants,
-    empty_softmax,
+    init_softmax,
     wide_tiling,
     window_start,
 )
 
 
 class Prefill:
-    def __init__(self, attention_spec: AttentionSpec, graph_tokens: int | None) -> None:
-        self._attention_spec = attention_spec
+    """A program takes one block of one sequence's queries, for one KV head."""
+
+    def __init__(self, spec: AttentionSpec, graph_tokens: int | None) -> None:
+        self._spec = spec
         self._graph_tokens = graph_tokens
-        self._constants = constants(attention_spec, wide_tiling(attention_spec))
+        self._constants = constants(spec, wide_tiling(spec))
 
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
-        most_queries = self._graph_tokens or int(sequences.query_counts.max())
-        blocks = triton.cdiv(
-            most_queries * self._constants["GROUP"], self._constants["BLOCK_LANES"]
-        )
-        self._grid = (blocks * self._attention_spec.kv_heads, len(sequences.rows))
+        max_queries = self._graph_tokens or int(sequences.query_counts.max())
+        blocks = triton.cdiv(max_queries * self._constants["GROUP"], self._constants["BLOCK_M"])
+        self._grid = (blocks * self._spec.kv_heads, len(sequences.rows))
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
         sequences = self._sequences
@@ -67,41 +67,41 @@ def _prefill(
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     INVARIANT: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0) % KV_HEADS
-    first_lane = tl.program_id(0) // KV_HEADS * BLOCK_LANES
+    first_q_row = tl.program_id(0) // KV_HEADS * BLOCK_M
     sequence = tl.program_id(1)
     query_start = tl.load(query_starts_ptr + sequence)
     query_count = (tl.load(query_starts_ptr + sequence + 1) - query_start).to(tl.int32)
-    if first_lane >= query_count * GROUP:
+    if first_q_row >= query_count * GROUP:
         return
     row = tl.load(rows_ptr + sequence)
     computed = tl.load(computed_ptr + row).to(tl.int32)
 
-    lanes = first_lane + tl.arange(0, BLOCK_LANES)[:, None]
-    tokens, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    q_rows = first_q_row + tl.arange(0, BLOCK_M)[:, None]
+    tokens, heads = q_rows // GROUP, kv_head * GROUP + q_rows % GROUP
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     inside = (tokens < query_count) & (dims < HEAD_DIM)
     at = (query_start + tokens) * query_stride + heads * HEAD_DIM + dims
     queries = tl.load(queries_ptr + at, inside, 0.0)
 
-    end = computed + tl.minimum((first_lane + BLOCK_LANES - 1) // GROUP + 1, query_count)
+    end = computed + tl.minimum((first_q_row + BLOCK_M - 1) // GROUP + 1, query_count)
     last_seen = computed + tokens
     if seen_ptr is not None:
         last_seen = tl.load(seen_ptr + query_start + tokens, tokens < query_count, 0).to(tl.int32)
         end = tl.max(last_seen) + 1
-    first_asking = computed + first_lane // GROUP
-    first = window_start(first_asking, WINDOW, BLOCK_KEYS) if WINDOW > 0 else 0
-    peak, total, attended = empty_softmax(BLOCK_LANES, BLOCK_DIM)
-    peak, total, attended = attend_to(
-        queries, peak, total, attended,
+    min_position = computed + first_q_row // GROUP
+    first = window_start(min_position, WINDOW, BLOCK_N) if WINDOW > 0 else 0
+    m_i, l_i, acc = init_softmax(BLOCK_M, BLOCK_DIM)
+    m_i, l_i, acc = attend_to_keys(
+        queries, m_i, l_i, acc,
         keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
         page_table_ptr + row * table_stride, first, end,
-        last_seen, computed + tokens, first_asking,
-        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_KEYS, INVARIANT,
+        last_seen, computed + tokens, min_position,
+        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
     )  # fmt: skip
     at = ((query_start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
-    tl.store(out_ptr + at, attended / total[:, None], inside)
+    tl.store(out_ptr + at, acc / l_i[:, None], inside)

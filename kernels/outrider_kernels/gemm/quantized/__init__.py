@@ -4,16 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
-from outrider_kernels.gemm.quantized import decoding, eight_bits, inputs, one_row, tiles
+from outrider_kernels.gemm.quantized import activations, dequant, gemv, w8a8, weight_only
 from outrider_kernels.gemm.quantized.tilings import tiling_for
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.ops.reference import RMSNormWeights
+from outrider_kernels.norm_rope.reference import RMSNormWeights
 from outrider_kernels.quantized import QuantizedWeight
 
-__all__ = ["expanded", "multiply", "tiling_for"]
+__all__ = ["dequantized_operands", "gemm", "tiling_for"]
 
 
-def multiply(
+def gemm(
     x: Tensor,
     weight: QuantizedWeight,
     bias: Tensor | None,
@@ -21,28 +21,28 @@ def multiply(
     tiling: Tiling,
     *,
     norm: RMSNormWeights | None = None,
-    added_times: float | None = None,
-    dependent: bool = False,
+    alpha: float | None = None,
+    pdl: bool = False,
 ) -> None:
-    """As `few_rows.multiply`, but that every tiling takes a `norm`."""
-    options: dict[str, Any] = {"added_times": added_times, "dependent": dependent}
-    if tiling.by_tma:
-        codes, scales = inputs.rounded(x, norm, weight, dependent=dependent)
-        eight_bits.multiply(codes, scales, weight, bias, out, tiling, **options)
+    """As `skinny.gemm`, except that every tiling takes a `norm`."""
+    options: dict[str, Any] = {"alpha": alpha, "pdl": pdl}
+    if tiling.use_tma:
+        codes, scales = activations.quantize_per_token(x, norm, weight, pdl=pdl)
+        w8a8.gemm(codes, scales, weight, bias, out, tiling, **options)
     elif not tiling.elementwise:
-        x = inputs.in_planes(x, norm, weight, 16 // weight.bits, dependent=dependent)
-        tiles.multiply(x, weight, bias, out, tiling, **options)
+        x = activations.reorder(x, norm, weight, 16 // weight.bits, pdl=pdl)
+        weight_only.gemm(x, weight, bias, out, tiling, **options)
     else:
         if weight.order is not None:
-            x, norm = inputs.in_planes(x, norm, weight, 1, dependent=dependent), None
-        one_row.multiply(x, weight, bias, out, tiling, norm=norm, **options)
+            x, norm = activations.reorder(x, norm, weight, 1, pdl=pdl), None
+        gemv.gemm(x, weight, bias, out, tiling, norm=norm, **options)
 
 
-def expanded(
-    x: Tensor, norm: RMSNormWeights | None, weight: QuantizedWeight, *, dependent: bool
+def dequantized_operands(
+    x: Tensor, norm: RMSNormWeights | None, weight: QuantizedWeight, *, pdl: bool
 ) -> tuple[Tensor, Tensor]:
-    """Plain inputs and a plain weight with the same product."""
-    plain = decoding.expand(weight, x.dtype)
+    """Inputs and a dequantized weight for cuBLAS, with their columns in the same order."""
+    plain = dequant.dequantize(weight, x.dtype)
     if norm is None and weight.order is None and weight.width == weight.inputs:
         return x, plain
-    return inputs.in_planes(x, norm, weight, 1, dependent=dependent), plain
+    return activations.reorder(x, norm, weight, 1, pdl=pdl), plain

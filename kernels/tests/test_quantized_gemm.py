@@ -1,4 +1,4 @@
-"""Products on quantized weights: on the CPU, and on a GPU or else under Triton's interpreter."""
+"""Quantized GEMM: on the CPU, and on a GPU or else under Triton's interpreter."""
 
 import pytest
 import torch
@@ -68,19 +68,19 @@ def randn(request, ops, device):
     return randn
 
 
-def assert_product_close(actual, exact):
+def assert_gemm_close(actual, exact):
     tolerance = max(4 * torch.finfo(actual.dtype).eps, 2e-5)
     assert_close(actual.float(), exact, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("inputs", [1, 75, 256])
-def test_arranging_changes_no_weight(layout, inputs):
+def test_repacking_changes_no_weight(layout, inputs):
     matrix, plain = random_matrix(layout, 5, inputs)
     assert_close(matrix.dequantized(), plain, rtol=1e-6, atol=0)
     assert matrix.codes.nbytes <= 5 * (1.5 * inputs + 16) * matrix.bits / 8
 
 
-def test_products(layout, ops, randn):
+def test_linear(layout, ops, randn):
     is_quick = isinstance(ops, CpuOps) or randn(1).is_cuda
     rows_tried = [*range(1, 8), 13, 17, 40, 101, 200, 403, 1100] if is_quick else [1, 19]
     for outputs, inputs in [(37, 75), (9, 2309 if is_quick else 1100)]:
@@ -90,23 +90,23 @@ def test_products(layout, ops, randn):
         for rows in rows_tried:
             x, residual = randn(rows, inputs), randn(rows + 1, 2 * outputs)
             exact = reference.linear(x.float(), norm, plain, bias.float(), gated=True)
-            assert_product_close(ops.linear(x, norm, gated, bias, gated=True), exact)
+            assert_gemm_close(ops.linear(x, norm, gated, bias, gated=True), exact)
             exact = residual.float().clone()
             reference.linear_add(exact[:rows], x.float(), plain, None, 0.6)
             ops.linear_add(residual[:rows], x, whole, None, 0.6)
-            assert_product_close(residual, exact)
+            assert_gemm_close(residual, exact)
 
 
-def test_a_weight_written_out_for_cublas_gives_the_same_product(layout, device):
-    coded = pytest.importorskip("outrider_kernels.gemm.quantized")
+def test_a_weight_dequantized_for_cublas_gives_the_same_result(layout, device):
+    quantized = pytest.importorskip("outrider_kernels.gemm.quantized")
     matrix, plain = random_matrix(layout, 5, 4200, device)
     x, norm = (
         torch.randn(3, 4200, device=device),
         RMSNormWeights(torch.randn(4200, device=device), 1e-2),
     )
     for own in (None, norm):
-        inputs, weight = coded.expanded(x, own, matrix, dependent=False)
-        assert_product_close(inputs @ weight.T, reference.linear(x, own, plain, None, gated=False))
+        inputs, weight = quantized.dequantized_operands(x, own, matrix, pdl=False)
+        assert_gemm_close(inputs @ weight.T, reference.linear(x, own, plain, None, gated=False))
 
 
 def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):
@@ -120,7 +120,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):
         assert ops.logits(x[-rows:], norm, packed).equal(whole[-rows:])
 
 
-def test_experts(layout, ops, randn):
+def test_fused_moe(layout, ops, randn):
     x, norm, routing = randn(9, 72), RMSNormWeights(randn(72), 1e-2), TopKRouting(2, True)
     scores = torch.randn(9, 3).to(x.device)
     stacks, plains = [], []
@@ -131,4 +131,4 @@ def test_experts(layout, ops, randn):
     for own in (x[:1].clone(), x):
         exact, own_scores = own.float().clone(), scores[: len(own)]
         reference.fused_moe(exact, exact, norm, own_scores, routing, *plains)
-        assert_product_close(ops.fused_moe(own, own, norm, own_scores, routing, *stacks), exact)
+        assert_gemm_close(ops.fused_moe(own, own, norm, own_scores, routing, *stacks), exact)

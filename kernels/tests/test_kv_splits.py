@@ -1,4 +1,4 @@
-"""Decode in pieces, with shared prefixes and with RoPE in the kernel, against `paged`."""
+"""Decode with KV splits, shared prefixes and fused RoPE, against `paged`."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from outrider_kernels.ops import QKNorm, reference
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import decode
-from outrider_kernels.attention.flashdecoding.planning import OPEN_END, Budget, cut
+from outrider_kernels.attention.flashdecoding.planning import OPEN_END, SplitBudget, plan_splits
 
 PAGE_TOKENS = 16
 ROW_PAGES = 48
@@ -29,27 +29,21 @@ DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytes
 class Rows:
     """Scattered pages, with NaN in every slot that is not yet written."""
 
-    def __init__(self, attention_spec, computed, groups=()):
+    def __init__(self, spec, computed, groups=()):
         torch.manual_seed(0)
-        self.attention_spec, self.groups = attention_spec, groups
+        self.spec, self.groups = spec, groups
         self.computed = np.array(computed)
         self.rows = torch.randperm(len(computed))
         self.table = torch.randperm(len(computed) * ROW_PAGES).view(-1, ROW_PAGES).int()
         for members, token_count in groups:
             rows, pages = self.rows[members], token_count // PAGE_TOKENS
             self.table[rows, :pages] = self.table[rows[0], :pages].clone()
-        shape = (
-            2,
-            self.table.numel(),
-            PAGE_TOKENS,
-            attention_spec.kv_heads,
-            attention_spec.head_dim,
-        )
+        shape = (2, self.table.numel(), PAGE_TOKENS, spec.kv_heads, spec.head_dim)
         cache = torch.full(shape, torch.nan)
         for row, count in zip(self.rows, computed, strict=True):
             slots = self.slots(row, torch.arange(count))
             cache.flatten(1, 2)[:, slots] = torch.randn(2, count, *shape[3:])
-        self.cache = cache.to(attention_spec.device, attention_spec.dtype)
+        self.cache = cache.to(spec.device, spec.dtype)
 
     def slots(self, rows, positions):
         return self.table[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
@@ -61,10 +55,10 @@ class Rows:
         return SequenceBatch(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
 
     def check(self, attention, *, rotary=True, normed=True):
-        attention_spec, device = self.attention_spec, self.attention_spec.device
-        count, dim = len(self.rows), attention_spec.head_dim
-        heads = attention_spec.query_heads + 2 * attention_spec.kv_heads
-        qkv = torch.randn(count, heads, dim).to(device, attention_spec.dtype)
+        spec, device = self.spec, self.spec.device
+        count, dim = len(self.rows), spec.head_dim
+        heads = spec.query_heads + 2 * spec.kv_heads
+        qkv = torch.randn(count, heads, dim).to(device, spec.dtype)
         angles = torch.rand(count, dim // 2, device=device) * 6
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary else None
         weights = (torch.randn(2, dim) / 4 + 1).to(qkv)
@@ -73,7 +67,7 @@ class Rows:
 
         cache = self.cache.clone()
         queries = reference.rope_and_cache(qkv.clone(), cache, slots, cos_sin, norm)
-        exact = PagedBackend(attention_spec).decode()
+        exact = PagedBackend(spec).decode()
         exact.plan(self.sequences("cpu"))
         expected = torch.empty(queries.shape, dtype=torch.float64)
         exact.run(queries.cpu().double(), cache.cpu().double(), expected)
@@ -84,7 +78,7 @@ class Rows:
         else:
             self.cache.copy_(cache)
             attention.run(queries, self.cache, out)
-        tolerance = max(2 * torch.finfo(attention_spec.dtype).eps, 1e-5)
+        tolerance = max(2 * torch.finfo(spec.dtype).eps, 1e-5)
         close = {"rtol": tolerance, "atol": tolerance}
         torch.testing.assert_close(out.cpu().double(), expected, **close)
         torch.testing.assert_close(self.cache, cache, equal_nan=True, **close)
@@ -92,17 +86,17 @@ class Rows:
 
 @pytest.fixture
 def planned(fast_paths, monkeypatch):
-    monkeypatch.setattr(decode, "_LEAST_SAVED_BYTES", 0)
+    monkeypatch.setattr(decode, "_MIN_SAVED_BYTES", 0)
 
     def planned(rows, graph_rows=None, kind=decode.Decode):
-        attention = kind(rows.attention_spec, fast_paths, graph_rows)
-        attention.plan(rows.sequences(rows.attention_spec.device))
+        attention = kind(rows.spec, fast_paths, graph_rows)
+        attention.plan(rows.sequences(rows.spec.device))
         return attention
 
     return planned
 
 
-def attention_spec_of(heads, dtype, device):
+def spec_of(heads, dtype, device):
     return AttentionSpec(*heads, PAGE_TOKENS, ROW_PAGES, scale=0.15, dtype=dtype, device=device)
 
 
@@ -112,18 +106,16 @@ def attention_spec_of(heads, dtype, device):
     [((8, 2, 128), True, True), ((7, 1, 24), True, False), ((2, 2, 64), False, False)],
 )
 def test_rope_and_the_cache_write_inside_the_kernel(planned, device, dtype, heads, rotary, normed):
-    rows = Rows(attention_spec_of(heads, dtype, device), [0, 15, 16, 64, 701])
-    rows.check(planned(rows, 5, decode.RotatingDecode), rotary=rotary, normed=normed)
+    rows = Rows(spec_of(heads, dtype, device), [0, 15, 16, 64, 701])
+    rows.check(planned(rows, 5, decode.FusedRopeDecode), rotary=rotary, normed=normed)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", [1, 17, 200])
 def test_a_window_moves_on_under_one_plan(planned, device, dtype, window):
-    attention_spec = replace(
-        attention_spec_of((2, 1, 80), dtype, device), window=window, softcap=2.0
-    )
-    rows = Rows(attention_spec, [0, 15, 78, 198, 701])
-    attention, sequences = planned(rows, 5, decode.RotatingDecode), rows.sequences(device)
+    spec = replace(spec_of((2, 1, 80), dtype, device), window=window, softcap=2.0)
+    rows = Rows(spec, [0, 15, 78, 198, 701])
+    attention, sequences = planned(rows, 5, decode.FusedRopeDecode), rows.sequences(device)
     attention.plan(sequences)
     for _ in range(3):
         rows.check(attention)
@@ -140,13 +132,13 @@ def test_several_groups_beside_unshared_rows(planned, device, dtype, heads):
         SharedPrefix(np.array([4, 9]), 48),
     ]
     computed = [592, 77, 593, 700, 48, 607, 608, 0, 660, 200, 600]
-    rows = Rows(attention_spec_of(heads, dtype, device), computed, groups)
+    rows = Rows(spec_of(heads, dtype, device), computed, groups)
     rows.check(planned(rows, graph_rows=16))
 
 
 def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
     group = SharedPrefix(np.arange(3), 64)
-    rows = Rows(attention_spec_of((2, 1, 16), torch.float32, device), [70, 80, 90], [group])
+    rows = Rows(spec_of((2, 1, 16), torch.float32, device), [70, 80, 90], [group])
     attention = planned(rows)
     sequences = rows.sequences(device)
     wrong_pages = sequences.page_table.clone()
@@ -156,8 +148,8 @@ def test_a_shared_prefix_is_read_through_one_member_alone(planned, device):
 
 
 def test_a_plan_holds_while_its_rows_grow(planned, device):
-    rows = Rows(attention_spec_of((2, 1, 16), torch.float32, device), [126, 14])
-    attention, sequences = planned(rows, 2, decode.RotatingDecode), rows.sequences(device)
+    rows = Rows(spec_of((2, 1, 16), torch.float32, device), [126, 14])
+    attention, sequences = planned(rows, 2, decode.FusedRopeDecode), rows.sequences(device)
     attention.plan(sequences)
     for _ in range(4):
         rows.check(attention)
@@ -168,40 +160,49 @@ def test_a_plan_holds_while_its_rows_grow(planned, device):
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     budget=st.builds(
-        Budget, *(st.integers(1, most) for most in (100, 300, 40, 300, 9)), st.integers(0, 5000)
+        SplitBudget,
+        *(st.integers(1, limit) for limit in (100, 300, 40, 300, 9)),
+        st.integers(0, 5000),
     ),
     prefixes=st.lists(st.integers(1, 500), max_size=4),
     rows=st.lists(st.tuples(st.integers(0, 4), st.integers(1, 9000)), max_size=40),
 )
-def test_every_key_is_in_one_part_of_its_sequence_and_the_pieces_fit(budget, prefixes, rows):
+def test_every_key_is_in_one_partial_of_its_sequence_and_the_splits_fit(budget, prefixes, rows):
     group_of = np.array([group for group, _ in rows], np.int64)
     groups = [SharedPrefix((group_of == i).nonzero()[0], 16 * n) for i, n in enumerate(prefixes)]
     groups = [group for group in groups if len(group.members)]
-    kv_counts = np.array([own for _, own in rows], np.int64)
+    kv_counts = np.array([unique for _, unique in rows], np.int64)
     for members, token_count in groups:
         kv_counts[members] += token_count
-    pieces = cut(kv_counts, groups, budget)
+    splits = plan_splits(kv_counts, groups, budget)
 
-    parts = [(part, who, first, end) for who, first, end, part, *_ in pieces.own.tolist()]
-    for at, count, first, end, index, *_ in pieces.shared.tolist():
-        assert count <= budget.members_per_piece
-        parts += [(start + index, who, first, end) for who, start in pieces.members[at:][:count]]
-    parts.sort()
-    assert [part for part, *_ in parts] == list(range(len(parts)))
-    assert set(pieces.own[:, 0]) == set(range(len(rows)))
-    for who, _, _, _, first_part, part_count, own_count, _ in pieces.own.tolist():
-        _, owners, firsts, ends = zip(*parts[first_part:][:part_count], strict=True)
-        assert set(owners) == {who}
+    partials = [
+        (partial, sequence, first, end)
+        for sequence, first, end, partial, *_ in splits.unique.tolist()
+    ]
+    for at, count, first, end, index, *_ in splits.shared.tolist():
+        assert count <= budget.members_per_split
+        partials += [
+            (start + index, sequence, first, end) for sequence, start in splits.members[at:][:count]
+        ]
+    partials.sort()
+    assert [partial for partial, *_ in partials] == list(range(len(partials)))
+    assert set(splits.unique[:, 0]) == set(range(len(rows)))
+    for sequence, _, _, _, first_partial, partial_count, unique_count, _ in splits.unique.tolist():
+        _, owners, firsts, ends = zip(*partials[first_partial:][:partial_count], strict=True)
+        assert set(owners) == {sequence}
         assert (0, *ends) == (*firsts, OPEN_END)
-        assert firsts[-1] < kv_counts[who]
-        assert own_count == (pieces.own[:, 0] == who).sum()
-    assert len(pieces.own) <= budget.most_own_pieces(len(rows))
-    assert len(pieces.shared) <= budget.most_shared_pieces(len(rows))
-    assert len(parts) <= budget.most_parts(len(rows))
+        assert firsts[-1] < kv_counts[sequence]
+        assert unique_count == (splits.unique[:, 0] == sequence).sum()
+    assert len(splits.unique) <= budget.max_unique_splits(len(rows))
+    assert len(splits.shared) <= budget.max_shared_splits(len(rows))
+    assert len(partials) <= budget.max_partials(len(rows))
 
 
 @pytest.mark.parametrize(("members", "tokens", "shared"), [(64, 8192, True), (3, 256, False)])
 def test_a_prefix_is_shared_only_where_that_pays(device, members, tokens, shared):
-    budget = decode.budget_for(attention_spec_of((32, 8, 128), torch.bfloat16, device), members)
-    pieces = cut(np.full(members, tokens + 64), [SharedPrefix(np.arange(members), tokens)], budget)
-    assert (len(pieces.shared) > 0) == shared
+    budget = decode.budget_for(spec_of((32, 8, 128), torch.bfloat16, device), members)
+    splits = plan_splits(
+        np.full(members, tokens + 64), [SharedPrefix(np.arange(members), tokens)], budget
+    )
+    assert (len(splits.shared) > 0) == shared

@@ -1,4 +1,4 @@
-"""Products of 8-bit weights and 8-bit inputs: on a GPU, or else under Triton's interpreter."""
+"""W8A8 GEMM: on a GPU, or else under Triton's interpreter."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from outrider_kernels.ops import RMSNormWeights, reference
 from outrider_kernels.quantized import repack_quantized
 
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
-inputs = pytest.importorskip("outrider_kernels.gemm.quantized.inputs")
+activations = pytest.importorskip("outrider_kernels.gemm.quantized.activations")
 
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
 WIDTH = 600
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.parametrize("codes", LARGEST)
 @pytest.fixture(autouse=True)
 def seeded(fast_paths):
     if FastPath.ROUNDED_INPUTS not in fast_paths:
-        pytest.skip("this GPU rounds no inputs")
+        pytest.skip("this GPU has no W8A8 path")
     torch.manual_seed(0)
 
 
@@ -35,10 +35,10 @@ def on_the_grid(rows, codes, device, width=WIDTH):
 def matrix(outputs, codes, device, group=WIDTH):
     groups = torch.arange(WIDTH) // group
     scales = (torch.rand(outputs, int(groups.max()) + 1, device=device) + 0.5) / 500
-    arranged = repack_quantized(
+    repacked = repack_quantized(
         on_the_grid(outputs, codes, device).to(codes), scales, None, None, groups
     )
-    return replace(arranged, quantize_activations=True)
+    return replace(repacked, quantize_activations=True)
 
 
 @pytest.mark.parametrize("group", [WIDTH, 128])
@@ -47,7 +47,7 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(codes, group, devic
     bias = torch.randn(150, device=device).half()
     for rows in (2, 70, 300, 1100) if device.type == "cuda" else (2, 70):
         x = on_the_grid(rows, codes, device) / 2 ** torch.randint(6, 9, (rows, 1), device=device)
-        assert ops._tiling_for(x.half(), weight).by_tma
+        assert ops._tiling_for(x.half(), weight).use_tma
         exact = reference.linear(x, None, weight, bias.float(), gated=True)
         actual = ops.linear(x.half(), None, weight, bias, gated=True)
         assert (actual - exact).norm() < 4e-3 * exact.norm()
@@ -73,7 +73,7 @@ def test_long_sums_lose_less_than_rounding_the_inputs_does(codes, width, device,
     assert error < 0.01
 
 
-def test_each_row_is_rounded_to_the_nearest_on_its_own_scale(codes, device):
+def test_per_token_quantization_rounds_to_the_nearest(codes, device):
     if codes.is_floating_point and device.type == "cpu":
         pytest.skip("the interpreter rounds in a way of its own")
     sizes = torch.tensor([[1e-3], [1], [3e3], [0], [1]])
@@ -81,7 +81,7 @@ def test_each_row_is_rounded_to_the_nearest_on_its_own_scale(codes, device):
     x[4, 9] = torch.nan
     weight, norm = matrix(1, codes, device), RMSNormWeights(torch.randn_like(x[0]), 1e-2)
     for own in (None, norm):
-        actual, scales = inputs.rounded(x, own, weight, dependent=False)
+        actual, scales = activations.quantize_per_token(x, own, weight, pdl=False)
         exact = x.float() if own is None else reference.rms_norm(x.float(), own)
         assert_close(scales[:3], exact[:3].abs().amax(1, keepdim=True) / LARGEST[codes])
         exact = exact[:3] / scales[:3]

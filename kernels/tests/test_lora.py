@@ -1,4 +1,4 @@
-"""Each kind of slots against the equations. Triton's run on a GPU, or else in its interpreter."""
+"""Each `LoRASlots` against the equations. Triton's runs on a GPU, or else in its interpreter."""
 
 import pytest
 import torch
@@ -26,13 +26,13 @@ def test_each_token_gets_its_own_adapter(kind, dtype, device, fast_paths, three_
         pytest.skip("the interpreter has no bfloat16")
     else:
         slots = pytest.importorskip("outrider_kernels.lora.fused").TritonLoRASlots(
-            SHAPE, dtype, device, dependent=FastPath.DEPENDENT_LAUNCH in fast_paths
+            SHAPE, dtype, device, pdl=FastPath.DEPENDENT_LAUNCH in fast_paths
         )
 
-    spoilt = slots.prepare(torch.full((70, 1031), torch.nan), torch.full((75, 70), torch.nan))
+    poisoned = slots.prepare(torch.full((70, 1031), torch.nan), torch.full((75, 70), torch.nan))
     deltas = torch.zeros(SHAPE.slots + 1, 75, 1031)
     for slot, rank in enumerate(RANKS):
-        slots.fill(slot, spoilt)
+        slots.fill(slot, poisoned)
         if rank:
             down, up = torch.randn(rank, 1031) / 32, torch.randn(75, rank) / (4 * rank) ** 0.5
             deltas[slot] = up.to(dtype).float() @ down.to(dtype).float()

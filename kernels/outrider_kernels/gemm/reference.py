@@ -1,0 +1,43 @@
+"""Linear layers in plain PyTorch: the reference, and the fallback."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from outrider_kernels.norm_rope.reference import RMSNormWeights, rms_norm, silu_and_mul
+from outrider_kernels.quantized import QuantizedWeight
+
+Weight = Tensor | QuantizedWeight
+
+
+def pack(weight: Weight, *, gated: bool = False) -> Weight:
+    """Convert [outputs, inputs] to the layout that the ops take. `gated` must match `linear`'s."""
+    return weight
+
+
+def embed(ids: Tensor, weight: Tensor) -> Tensor:
+    return functional.embedding(ids, weight)
+
+
+def linear(
+    x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None, *, gated: bool
+) -> Tensor:
+    """rms_norm(x) @ weight.T + bias, followed by `silu_and_mul` if `gated`."""
+    y = matmul(x if norm is None else rms_norm(x, norm), weight, bias)
+    return silu_and_mul(y) if gated else y
+
+
+def linear_add(
+    residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
+) -> Tensor:
+    """residual += scale * (x @ weight.T + bias), in place."""
+    return residual.add_(matmul(x, weight, bias), alpha=scale)
+
+
+def logits(x: Tensor, norm: RMSNormWeights | None, weight: Weight) -> Tensor:
+    """The LM head's GEMM. The result may be float32, whatever the inputs' dtype."""
+    return linear(x, norm, weight, None, gated=False)
+
+
+def matmul(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    plain = weight.dequantized().to(x.dtype) if isinstance(weight, QuantizedWeight) else weight
+    return functional.linear(x, plain, bias)

@@ -1,0 +1,89 @@
+"""RMSNorm, activations and RoPE in plain PyTorch: the reference, and the fallback."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+GateActivation = Literal["silu", "gelu_tanh", "sigmoid"]
+
+
+class RMSNormWeights(NamedTuple):
+    """The parameters of an RMSNorm, for the ops that fuse one in."""
+
+    weight: Tensor  # [width]
+    eps: float
+
+
+class QKNorm(NamedTuple):
+    """The parameters of an RMSNorm over each query head and each key head."""
+
+    query_weight: Tensor  # [head_dim]
+    key_weight: Tensor  # [head_dim]
+    eps: float
+
+
+def rms_norm(x: Tensor, norm: RMSNormWeights) -> Tensor:
+    return _rms_norm(x, *norm).to(x.dtype)
+
+
+def rms_norm_add(residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
+    """residual += rms_norm(x), in place."""
+    return residual.add_(rms_norm(x, norm))
+
+
+def act_and_mul(gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
+    """activation(gates) * values. Both are [tokens, width], and their rows may be strided."""
+    if activation == "gelu_tanh":
+        return gelu(gates, tanh_approx=True) * values
+    return (functional.silu(gates) if activation == "silu" else gates.sigmoid()) * values
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width]."""
+    gates, values = gate_up.chunk(2, dim=-1)
+    return act_and_mul(gates, values, "silu")
+
+
+def gelu(x: Tensor, *, tanh_approx: bool) -> Tensor:
+    return functional.gelu(x, approximate="tanh" if tanh_approx else "none")
+
+
+def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    """Keys then values, by page. The layout within a page depends on the device."""
+    return (2, pages, page_tokens, kv_heads, head_dim)
+
+
+def rope_and_cache(
+    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
+) -> Tensor:
+    """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
+
+    qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten.
+    cache: of `cache_shape`. An FP8 cache saturates.
+    slots: [tokens], each page * page_tokens + offset.
+    cos_sin: [tokens, head_dim] in float32, the cosines then the sines.
+    """
+    kv_heads = cache.shape[3]
+    query_heads = qkv.shape[1] - 2 * kv_heads
+    qk, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+    if norm is not None:
+        queries = _rms_norm(qk[:, :query_heads], norm.query_weight, norm.eps)
+        keys = _rms_norm(qk[:, query_heads:], norm.key_weight, norm.eps)
+        qk = torch.cat([queries, keys], dim=1)
+    if cos_sin is not None:
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        low, high = qk.float().chunk(2, dim=-1)
+        qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    qk = qk.to(qkv.dtype)
+    for half, new in zip(cache.flatten(1, 2), (qk[:, query_heads:], values), strict=True):
+        if cache.itemsize == 1:
+            largest = torch.finfo(cache.dtype).max
+            new = new.clamp(-largest, largest).to(cache.dtype)
+        half[slots] = new
+    return qk[:, :query_heads]
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.rms_norm(x.float(), weight.shape, weight.float(), eps)
