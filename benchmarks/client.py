@@ -16,7 +16,7 @@ import click
 import msgspec
 
 # Tokens that are special or part of a character have no text of their own, but they are few.
-_CHARACTERS_PER_TOKEN_AT_LEAST = 0.5
+_MIN_CHARACTERS_PER_TOKEN = 0.5
 
 
 class _Choice(msgspec.Struct):
@@ -44,6 +44,8 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 @dataclass(frozen=True)
 class Target:
+    """A server to measure, and how to build its requests."""
+
     url: str
     fields: dict[str, Any]  # added to every request
     token_ids: range
@@ -104,6 +106,8 @@ def open_session() -> aiohttp.ClientSession:
 
 @dataclass
 class Timing:
+    """What the client saw of one streamed request."""
+
     sent_at: float
     arrivals: list[float]  # of each event with a choice
     text: str = ""
@@ -112,7 +116,7 @@ class Timing:
     cached_tokens: int = 0
 
     @property
-    def first_token_seconds(self) -> float:
+    def ttft_seconds(self) -> float:
         return self.arrivals[0] - self.sent_at
 
 
@@ -120,7 +124,7 @@ async def stream(
     session: aiohttp.ClientSession,
     url: str,
     body: bytes,
-    begun: asyncio.Event | None = None,
+    started: asyncio.Event | None = None,
     route: str = "completions",
 ) -> Timing:
     timing = Timing(time.perf_counter(), [])
@@ -131,8 +135,8 @@ async def stream(
         unfinished = b""
         async for chunk in response.content.iter_any():
             now = time.perf_counter()
-            if begun is not None:
-                begun.set()
+            if started is not None:
+                started.set()
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
@@ -160,7 +164,7 @@ def check_complete(timings: list[Timing], output_tokens: list[int]) -> None:
                 f"asked for {expected} tokens, and the usage says {timing.output_tokens}"
             )
     characters = sum(len(timing.text) for timing in timings)
-    if characters < _CHARACTERS_PER_TOKEN_AT_LEAST * sum(output_tokens):
+    if characters < _MIN_CHARACTERS_PER_TOKEN * sum(output_tokens):
         raise click.ClickException(
             f"only {characters} characters came for {sum(output_tokens)} tokens; "
             "does the tokenizer cover the model's vocabulary?"

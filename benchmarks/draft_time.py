@@ -25,12 +25,14 @@ def main(folder: Path, deterministic: bool) -> None:
     settings = OutriderConfig.of(
         load_format="dummy", speculate=_DRAFTS, deterministic=deterministic
     )
-    asked = pb.WarmupRequest(max_rows=16, max_total_tokens=8192, max_cache_tokens=1 << 15)
-    runner, got = warm_up(load(folder, settings, RankInfo(), may_span_hosts=False), settings, asked)
+    request = pb.WarmupRequest(max_rows=16, max_total_tokens=8192, max_cache_tokens=1 << 15)
+    runner, response = warm_up(
+        load(folder, settings, RankInfo(), may_span_hosts=False), settings, request
+    )
 
     def milliseconds(rows: int, context: int, drafts: int) -> float:
         decode = pb.Decode(rows=range(rows), extra_passes=_PASSES - 1, draft_tokens=drafts)
-        case = (runner, got.page_counts[0], pb.Step(decode=decode), rows, context, 1)
+        case = (runner, response.page_counts[0], pb.Step(decode=decode), rows, context, 1)
         return statistics.median(time_step(*case) for _ in range(5)) / _PASSES * 1000
 
     click.echo(f"| rows | context | plain | with {_DRAFTS} drafts | ratio |\n|---|---|---|---|---|")

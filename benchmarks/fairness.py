@@ -1,4 +1,4 @@
-"""Measures what one heavy request costs a newcomer, and the router. See docs/benchmarks.md."""
+"""Measures what heavy requests cost in others' TTFT and router memory. See docs/benchmarks.md."""
 
 import asyncio
 import random
@@ -15,17 +15,17 @@ import psutil
 import uvloop
 
 from client import Target, open_session, stream
-from launching import components, first_answer, launched
+from launching import components, launch_server, wait_until_ready
 
 _STREAMS, _STREAM_TOKENS = 16, 4096
-_NEWCOMER_TOKENS = 4
-_PAUSE_SECONDS = (0.05, 0.4)  # between newcomers: random, so that they come at any point of a step
+_PROBE_TOKENS = 4
+_PAUSE_SECONDS = (0.05, 0.4)  # between probes: random, so that they come at any point of a step
 _LONG_TEXT_CHARS = 1_950_000
-_MOST_TIMES, _MOST_MIB = 5, 300
+_MAX_SLOWDOWN, _MAX_GROWTH_MIB = 5, 300
 
 
 class Load(NamedTuple):
-    """So many `clients` send a `body` each, and another as soon as that is answered."""
+    """A closed-loop load: each of the `clients` sends its next `body` as soon as one ends."""
 
     path: str
     body: Callable[[Target], bytes]
@@ -59,7 +59,9 @@ LOADS = {
 
 
 class Result(NamedTuple):
-    first_token_seconds: list[float]
+    """The probes' TTFTs, and the router's peak resident memory."""
+
+    ttft_seconds: list[float]
     peak_bytes: int
 
 
@@ -67,10 +69,10 @@ def _resident_bytes(processes: list[psutil.Process]) -> int:
     return sum(process.memory_info().rss for process in processes)
 
 
-async def _beside(
+async def _probe_under(
     load: Awaitable[object], target: Target, router: list[psutil.Process], seconds: float
 ) -> Result:
-    """Sends newcomers, one at a time, while the `load` runs. Then it ends the load."""
+    """Sends short probe requests, one at a time, while `load` runs. Then cancels it."""
     peak_bytes, waits = 0, []
 
     async def watch() -> None:
@@ -85,8 +87,8 @@ async def _beside(
         async with open_session() as session:
             while time.perf_counter() < end:
                 await asyncio.sleep(random.uniform(*_PAUSE_SECONDS))
-                body = target.body(target.random_prompt(_NEWCOMER_TOKENS), 1)
-                waits.append((await stream(session, target.url, body)).first_token_seconds)
+                body = target.body(target.random_prompt(_PROBE_TOKENS), 1)
+                waits.append((await stream(session, target.url, body)).ttft_seconds)
         if running.done():
             running.result()
             raise click.ClickException("the load has ended early; lower --seconds")
@@ -99,20 +101,20 @@ async def _beside(
 
 async def beside_streams(target: Target, router: list[psutil.Process], seconds: float) -> Result:
     bodies = [target.body(target.random_prompt(128), _STREAM_TOKENS) for _ in range(_STREAMS)]
-    begun = [asyncio.Event() for _ in bodies]
+    started = [asyncio.Event() for _ in bodies]
     async with open_session() as session:
 
-        async def run(body: bytes, begun: asyncio.Event) -> None:
+        async def run(body: bytes, started: asyncio.Event) -> None:
             try:
                 while True:
-                    await stream(session, target.url, body, begun)
+                    await stream(session, target.url, body, started)
             finally:
-                begun.set()  # also if it fails
+                started.set()  # also if it fails
 
-        streams = asyncio.gather(*map(run, bodies, begun))
-        for event in begun:
+        streams = asyncio.gather(*map(run, bodies, started))
+        for event in started:
             await event.wait()
-        return await _beside(streams, target, router, seconds)
+        return await _probe_under(streams, target, router, seconds)
 
 
 async def beside_load(
@@ -132,7 +134,7 @@ async def beside_load(
 
     async with open_session() as session:
         clients = asyncio.gather(*(send(session) for _ in range(load.clients)))
-        return await _beside(clients, target, router, seconds)
+        return await _probe_under(clients, target, router, seconds)
 
 
 @click.command(context_settings={"show_default": True, "ignore_unknown_options": True})
@@ -144,8 +146,8 @@ def main(seconds: float, only: str, flags: tuple[str, ...]) -> None:
 
     It fails if a median is over 5 times that beside 16 streams, or if the router grows by 300 MiB.
     """
-    with launched(flags) as (launcher, target):
-        uvloop.run(first_answer(launcher, target))
+    with launch_server(flags) as (launcher, target):
+        uvloop.run(wait_until_ready(launcher, target))
         (engine_core,) = components(launcher, "router")
         router = [engine_core, *engine_core.children(recursive=True)]
         # Growth is counted from here for all loads, since a process keeps memory that it has freed.
@@ -167,8 +169,8 @@ def main(seconds: float, only: str, flags: tuple[str, ...]) -> None:
                 f"| {name} | {len(waits)} | {1000 * median:,.0f} / {1000 * worst:,.0f} "
                 f"| {median / usual[0]:.1f} / {worst / usual[1]:.1f} | {growth:.0f} |"
             )
-            missed += [name] * (median > _MOST_TIMES * usual[0] or growth >= _MOST_MIB)
-            uvloop.run(first_answer(launcher, target))  # behind the load's last steps
+            missed += [name] * (median > _MAX_SLOWDOWN * usual[0] or growth >= _MAX_GROWTH_MIB)
+            uvloop.run(wait_until_ready(launcher, target))  # behind the load's last steps
     if missed:
         raise click.ClickException(f"over the limits: {'; '.join(missed)}")
 

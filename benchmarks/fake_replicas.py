@@ -1,4 +1,4 @@
-"""A real router in front of shards that have no model, and only take a GPU's time."""
+"""A real router in front of fake shards, which sleep for as long as a GPU would take."""
 
 import multiprocessing
 import os
@@ -29,21 +29,21 @@ _MAX_TOKENS = 1 << 15
 _PROCESSES = multiprocessing.get_context("spawn")
 
 
-class Pace(NamedTuple):
-    """A step's time, in seconds."""
+class StepTime(NamedTuple):
+    """A fake shard's cost model, in seconds."""
 
-    of_pass: float
-    of_row: float = 0
-    of_prompt_token: float = 0
+    per_pass: float
+    per_row: float = 0
+    per_prompt_token: float = 0
 
 
 class FakeShard(ShardServicer):
     """Each row's token is always the same. Other processes may use its attributes."""
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, step_time: StepTime) -> None:
         self.decoded_tokens = _PROCESSES.Value("q", 0, lock=False)
         self.running = _PROCESSES.Event()
-        self._pace = pace
+        self._step_time = step_time
 
     def serve(self, path: str) -> None:
         server = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
@@ -64,8 +64,8 @@ class FakeShard(ShardServicer):
         )
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
-        # The router must foresee a full batch's time, or it would ask for several passes a step.
-        seconds = self._pace.of_pass + 256 * self._pace.of_row
+        # Report a full batch's time, or the router would schedule several passes a step.
+        seconds = self._step_time.per_pass + 256 * self._step_time.per_row
         costs = pb.StepCosts(pass_seconds=seconds, prefill_token_seconds=2.3e-5)
         return pb.WarmupResponse(page_counts=[1 << 17], max_prefill_tokens=8192, costs=costs)
 
@@ -87,9 +87,15 @@ class FakeShard(ShardServicer):
             if not self.running.is_set():
                 self.running.wait()
                 free_at = time.monotonic()
-            passes, rows, pace = 1 + step.decode.extra_passes, len(step.decode.rows), self._pace
-            free_at = max(free_at, arrived_at) + passes * (pace.of_pass + rows * pace.of_row)
-            free_at += sum(step.prefill.token_counts) * pace.of_prompt_token
+            passes, rows, step_time = (
+                1 + step.decode.extra_passes,
+                len(step.decode.rows),
+                self._step_time,
+            )
+            free_at = max(free_at, arrived_at) + passes * (
+                step_time.per_pass + rows * step_time.per_row
+            )
+            free_at += sum(step.prefill.token_counts) * step_time.per_prompt_token
             left |= {new.row: len(new.token_ids) - new.cached_tokens for new in step.new_rows}
             for row, count in zip(step.prefill.rows, step.prefill.token_counts, strict=True):
                 left[row] -= count

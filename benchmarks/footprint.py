@@ -1,4 +1,4 @@
-"""What a server that has no requests holds and uses. See docs/benchmarks.md."""
+"""Measures an idle server's memory and CPU use. See docs/benchmarks.md."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Times a prefix that is computed, on the device, and in host memory. See docs/benchmarks.md."""
+"""Measures KV cache offload: TTFT for a prefix that is new, on the device, or in host memory."""
 
 import statistics
 
@@ -13,16 +13,16 @@ _OUTPUT_TOKENS = 32
 async def _measure(target: Target, prefix_tokens: int) -> list[Timing]:
     async with open_session() as session:
 
-        async def ask(prompt: list[int], output_tokens: int = _OUTPUT_TOKENS) -> Timing:
+        async def send(prompt: list[int], output_tokens: int = _OUTPUT_TOKENS) -> Timing:
             return await stream(session, target.url, target.body(prompt, output_tokens))
 
         async with session.get(f"{target.url}/info") as response:
             pool_tokens = (await response.json())["max_batch_total_tokens"]
         prompt = target.random_prompt(prefix_tokens + 1)
-        computed, on_device = await ask(prompt), await ask(prompt)
+        computed, on_device = await send(prompt), await send(prompt)
         for _ in range(-(-pool_tokens // prefix_tokens)):
-            await ask(target.random_prompt(prefix_tokens), 2)
-        on_host = await ask(prompt)
+            await send(target.random_prompt(prefix_tokens), 2)
+        on_host = await send(prompt)
     if on_host.cached_tokens != on_device.cached_tokens:
         raise click.ClickException("the prefix was not in host memory; raise --host-cache-gib")
     if on_host.text != on_device.text:
@@ -38,8 +38,8 @@ def main(target: Target, prefix_tokens: int, runs: int) -> None:
     """Send a prompt twice, fill the device's pool with others, and send it again."""
     rounds = [uvloop.run(_measure(target, prefix_tokens)) for _ in range(runs)]
     computed, on_device, on_host = (
-        1000 * statistics.median(timing.first_token_seconds for timing in own)
-        for own in zip(*rounds, strict=True)
+        1000 * statistics.median(timing.ttft_seconds for timing in timings)
+        for timings in zip(*rounds, strict=True)
     )
     click.echo(f"first token, computed: {computed:,.1f} ms")
     click.echo(f"from the device: {on_device:,.1f} ms")

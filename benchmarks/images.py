@@ -18,18 +18,18 @@ from pause import beside_streams
 
 def _photo(side: int) -> str:
     """A JPEG of about a photo's size. Unseeded, so that no run finds it in the server's cache."""
-    draw = np.random.default_rng()
-    colours = Image.fromarray(draw.integers(24, 232, (12, 12, 3), np.uint8)).resize((side, side))
-    grain = draw.integers(0, 24, (side, side, 1), np.uint8)
+    rng = np.random.default_rng()
+    colours = Image.fromarray(rng.integers(24, 232, (12, 12, 3), np.uint8)).resize((side, side))
+    grain = rng.integers(0, 24, (side, side, 1), np.uint8)
     Image.fromarray(np.asarray(colours) // 8 * 7 + grain).save(
         file := BytesIO(), "JPEG", quality=85
     )
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _question(target: Target, photo: str, lead: str = "") -> bytes:
+def _question(target: Target, photo: str, prefix: str = "") -> bytes:
     parts = [
-        {"type": "text", "text": lead},
+        {"type": "text", "text": prefix},
         {"type": "image_url", "image_url": {"url": photo}},
         {
             "type": "text",
@@ -39,21 +39,21 @@ def _question(target: Target, photo: str, lead: str = "") -> bytes:
     return target.encode(1, messages=[{"role": "user", "content": parts}])
 
 
-async def _ask(target: Target, *bodies: bytes) -> list[Timing]:
+async def _send(target: Target, *bodies: bytes) -> list[Timing]:
     async with open_session() as session:
-        asking = (stream(session, target.url, one, route="chat/completions") for one in bodies)
-        return await asyncio.gather(*asking)
+        requests = (stream(session, target.url, one, route="chat/completions") for one in bodies)
+        return await asyncio.gather(*requests)
 
 
 async def _measure(
     target: Target, side: int, images: int, streams: int, stream_tokens: int, runs: int
 ) -> None:
-    ((warm_up,), ms) = await _ask(target, _question(target, _photo(side))), []
+    ((warm_up,), ms) = await _send(target, _question(target, _photo(side))), []
     click.echo(f"a question about {side} x {side} pixels has {warm_up.prompt_tokens:,} tokens")
     for _ in range(runs):
         photo = _photo(side)
-        bodies = [_question(target, photo, lead) for lead in ("", "", "Look.")]
-        ms.append([1000 * (await _ask(target, one))[0].first_token_seconds for one in bodies])
+        bodies = [_question(target, photo, prefix) for prefix in ("", "", "Look.")]
+        ms.append([1000 * (await _send(target, one))[0].ttft_seconds for one in bodies])
     cold, cached, encoded = map(statistics.median, zip(*ms, strict=True))
     click.echo(f"first token, cold: {cold:,.1f} ms")
     click.echo(f"a second question: {cached:,.1f} ms ({cold / cached:.1f}x sooner)")
@@ -63,7 +63,7 @@ async def _measure(
     for name in ("cold", "cached") if images else ():
         bodies = [_question(target, photo) for photo in photos]
         start = time.perf_counter()
-        await _ask(target, *bodies)
+        await _send(target, *bodies)
         click.echo(
             f"{images} at once, {name}: {images / (time.perf_counter() - start):,.2f} a second"
         )
@@ -71,7 +71,7 @@ async def _measure(
     if streams:
         bodies = [_question(target, _photo(side)) for _ in range(max(images // 8, 1))]
         _, gaps = await beside_streams(
-            target, lambda: _ask(target, *bodies), streams, stream_tokens
+            target, lambda: _send(target, *bodies), streams, stream_tokens
         )
         p99, longest = 1000 * np.percentile(gaps, [99, 100])
         click.echo(f"streams' gaps beside {len(bodies)}: p99 {p99:,.1f} ms, longest {longest:,.1f}")

@@ -1,4 +1,4 @@
-"""A server of the benchmark's own, on a loopback port."""
+"""Starts a server for a benchmark, on a loopback port."""
 
 import asyncio
 import socket
@@ -15,8 +15,8 @@ from client import Target, open_session, stream
 
 
 @contextmanager
-def launched(flags: Sequence[str]) -> Iterator[tuple[psutil.Popen, Target]]:
-    """It may not be up yet."""
+def launch_server(flags: Sequence[str]) -> Iterator[tuple[psutil.Popen, Target]]:
+    """Yields at once; see `wait_until_ready`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-P", "-m", "launcher", *flags, f"--port={port}"]
@@ -27,7 +27,7 @@ def launched(flags: Sequence[str]) -> Iterator[tuple[psutil.Popen, Target]]:
             launcher.terminate()
 
 
-async def first_answer(launcher: psutil.Popen, target: Target) -> None:
+async def wait_until_ready(launcher: psutil.Popen, target: Target) -> None:
     body = target.body(target.random_prompt(128), 1)
     while launcher.poll() is None:
         with suppress(aiohttp.ClientError, click.ClickException):

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 def main(model: Path, folder: Path, count: int, rank: int) -> None:
     """Adapt every matrix of MODEL's layers, and print the value for --lora-adapters."""
     config = json.loads((model / "config.json").read_bytes())
-    hidden, wide = config["hidden_size"], config["intermediate_size"]
+    hidden, intermediate = config["hidden_size"], config["intermediate_size"]
     dim = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries, keys = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
     shapes = {
@@ -24,9 +24,9 @@ def main(model: Path, folder: Path, count: int, rank: int) -> None:
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
         "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (wide, hidden),
-        "mlp.up_proj": (wide, hidden),
-        "mlp.down_proj": (hidden, wide),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
     }
     torch.manual_seed(0)
     for index in range(count):
@@ -38,9 +38,9 @@ def main(model: Path, folder: Path, count: int, rank: int) -> None:
             for name, (outputs, inputs) in shapes.items()
             for half, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
         }
-        (own := folder / str(index)).mkdir(parents=True, exist_ok=True)
-        save_file(tensors, own / "adapter_model.safetensors")
-        (own / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+        (adapter := folder / str(index)).mkdir(parents=True, exist_ok=True)
+        save_file(tensors, adapter / "adapter_model.safetensors")
+        (adapter / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
     click.echo(",".join(f"{index}={folder / str(index)}" for index in range(count)))
 
 

@@ -48,7 +48,7 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     if "vision_config" in config:
-        _take_images(config, content, folder)
+        _add_vision_files(config, content, folder)
     if w8a8:
         groups = {"config_groups": {"group_0": _W8A8}}
         config["quantization_config"] = {"quant_method": "compressed-tensors"} | groups
@@ -57,7 +57,7 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool) -> None:
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
 
 
-def _take_images(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:
+def _add_vision_files(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:
     """With Qwen2.5-VL's published limits on an image's size."""
     vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
     for setting, text in _IMAGE_TOKENS.items():

@@ -1,4 +1,4 @@
-"""Measures what one address carries, from fake shards at a GPU's pace. See docs/benchmarks.md."""
+"""Measures one router's throughput over many fake replicas. See docs/benchmarks.md."""
 
 import asyncio
 import gc
@@ -15,7 +15,7 @@ import psutil
 import uvloop
 
 from client import Target, check_complete, open_session, stream
-from fake_replicas import VOCAB_SIZE, FakeShard, Pace, router_for
+from fake_replicas import VOCAB_SIZE, FakeShard, StepTime, router_for
 
 _PROMPT_TOKENS = 128
 _PASS_SECONDS = 0.005
@@ -23,9 +23,9 @@ _SECONDS_TO_START = 8  # for all streams, before the part that is timed
 
 
 def _read_streams(url: str, count: int, tokens: int) -> list[list[float]]:
-    """When each one's events came."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    """Each stream's event arrival times."""
+    max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     gc.disable()
     target = Target(url, {}, range(100, VOCAB_SIZE))
 
@@ -63,7 +63,7 @@ def main(
 ) -> None:
     """Run a router with FOLDER's tokenizer, and time it while all the streams run."""
     row_seconds = max(1 / pace - _PASS_SECONDS / streams, 0)
-    shards = [FakeShard(Pace(_PASS_SECONDS, row_seconds, 2.3e-5)) for _ in range(replicas)]
+    shards = [FakeShard(StepTime(_PASS_SECONDS, row_seconds, 2.3e-5)) for _ in range(replicas)]
     tokens = (_SECONDS_TO_START + seconds + 2) * pace // streams
     counts = [len(range(first, replicas * streams, clients)) for first in range(clients)]
     with (
@@ -77,12 +77,14 @@ def main(
         before = np.array(_counters(shards, router))
         time.sleep(seconds)
         after = np.array(_counters(shards, router))
-        arrivals = [np.array(own) for part in reading for own in part.result()]
+        arrivals = [np.array(times) for part in reading for times in part.result()]
 
     start, end = before[0], after[0]
-    if not all(own[0] < start and end < own[-1] for own in arrivals):
+    if not all(times[0] < start and end < times[-1] for times in arrivals):
         raise click.ClickException("not every stream ran throughout the part that is timed")
-    gaps = np.concatenate([np.diff(own)[(start < own[1:]) & (own[1:] <= end)] for own in arrivals])
+    gaps = np.concatenate(
+        [np.diff(times)[(start < times[1:]) & (times[1:] <= end)] for times in arrivals]
+    )
     decoded, (scheduling, *workers) = np.split((after - before)[1:] / (end - start), [replicas])
     p50, p99, longest = 1000 * np.percentile(gaps, [50, 99, 100])
     click.echo(f"events received: {len(gaps) / (end - start):,.0f} a second")

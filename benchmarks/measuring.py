@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from busy import BusyMeter
 from client import Target, Timing, check_complete, open_session, stream
+from gpu_utilization import UtilizationMeter
 from workloads import Workload
 
 _WARM_UP_OUTPUT_TOKENS = 8
@@ -17,9 +17,11 @@ _WARM_UP_OUTPUT_TOKENS = 8
 
 @dataclass(frozen=True)
 class Result:
+    """One run's throughput, TTFT, TPOT, inter-token latency and GPU utilization."""
+
     tokens_per_second: float
     first_token_ms: tuple[float, float]  # the median and the 99th percentile
-    token_ms: float | None  # the median request's mean, after its first
+    token_ms: float | None  # TPOT of the median request
     gap_p99_ms: float | None
     busy_share: float | None
 
@@ -28,8 +30,8 @@ async def measure(target: Target, workload: Workload) -> Result:
     shared = target.random_prompt(workload.shared_tokens)
     fields = {"temperature": workload.temperature} | _format(workload)
     bodies = [
-        target.body(shared + target.random_prompt(own), output, **fields)
-        for own, output in workload.lengths
+        target.body(shared + target.random_prompt(prompt), output, **fields)
+        for prompt, output in workload.lengths
     ]
     slots = asyncio.Semaphore(workload.concurrency or len(bodies))
     async with open_session() as session:
@@ -40,32 +42,32 @@ async def measure(target: Target, workload: Workload) -> Result:
 
         if shared:
             await send(target.body(shared, 1, **fields))
-        with BusyMeter() as busy:
+        with UtilizationMeter() as busy:
             start = time.perf_counter()
             timings = await asyncio.gather(*map(send, bodies))
             seconds = time.perf_counter() - start
 
     inputs, outputs = zip(*workload.lengths, strict=True)
     check_complete(timings, list(outputs))
-    first = np.percentile([timing.first_token_seconds for timing in timings], [50, 99]) * 1000
+    ttft = np.percentile([timing.ttft_seconds for timing in timings], [50, 99]) * 1000
     gaps = [b - a for timing in timings for a, b in pairwise(timing.arrivals)]
-    paces = [
+    tpots = [
         (timing.arrivals[-1] - timing.arrivals[0]) / (count - 1)
         for timing, count in zip(timings, outputs, strict=True)
         if count > 1
     ]
     return Result(
         sum(inputs if workload.counts_input else outputs) / seconds,
-        (float(first[0]), float(first[1])),
-        statistics.median(paces) * 1000 if paces else None,
+        (float(ttft[0]), float(ttft[1])),
+        statistics.median(tpots) * 1000 if tpots else None,
         float(np.percentile(gaps, 99)) * 1000 if gaps else None,
         busy.share,
     )
 
 
 def shortened(workload: Workload) -> Workload:
-    """For a warm-up."""
-    lengths = [(own, min(output, _WARM_UP_OUTPUT_TOKENS)) for own, output in workload.lengths]
+    """A version with short outputs, for warm-up."""
+    lengths = [(prompt, min(output, _WARM_UP_OUTPUT_TOKENS)) for prompt, output in workload.lengths]
     return replace(workload, lengths=lengths[: workload.concurrency])
 
 

@@ -1,4 +1,4 @@
-"""Measures how a long prompt and running streams delay each other. See docs/benchmarks.md."""
+"""Measures how a long prefill and running decodes delay each other. See docs/benchmarks.md."""
 
 import asyncio
 import statistics
@@ -16,7 +16,9 @@ from client import Target, Timing, open_session, stream, with_target
 _STREAM_PROMPT_TOKENS = 128
 
 
-class Pause(NamedTuple):
+class Interference(NamedTuple):
+    """The long prompt's TTFT, and the streams' inter-token latency during its prefill."""
+
     alone_ms: float
     beside_ms: float
     gap_p99_ms: float
@@ -26,22 +28,22 @@ class Pause(NamedTuple):
 async def beside_streams(
     target: Target, send: Callable[[], Awaitable[list[Timing]]], streams: int, stream_tokens: int
 ) -> tuple[float, list[float]]:
-    """The seconds until all that are sent have a token, and the streams' gaps meanwhile."""
+    """Calls `send` while streams decode. Returns its worst TTFT, and their gaps meanwhile."""
     bodies = [
         target.body(target.random_prompt(_STREAM_PROMPT_TOKENS), stream_tokens)
         for _ in range(streams)
     ]
     async with open_session() as session:
 
-        async def run(body: bytes, begun: asyncio.Event) -> Timing:
+        async def run(body: bytes, started: asyncio.Event) -> Timing:
             try:
-                return await stream(session, target.url, body, begun)
+                return await stream(session, target.url, body, started)
             finally:
-                begun.set()  # also if it fails
+                started.set()  # also if it fails
 
-        begun = [asyncio.Event() for _ in bodies]
-        running = asyncio.gather(*map(run, bodies, begun))
-        for event in begun:
+        started = [asyncio.Event() for _ in bodies]
+        running = asyncio.gather(*map(run, bodies, started))
+        for event in started:
             await event.wait()
         sent = await send()
         timings = await running
@@ -53,7 +55,9 @@ async def beside_streams(
     return end - start, gaps
 
 
-async def measure(target: Target, prompt_tokens: int, streams: int, stream_tokens: int) -> Pause:
+async def measure(
+    target: Target, prompt_tokens: int, streams: int, stream_tokens: int
+) -> Interference:
     alone, beside = (target.body(target.random_prompt(prompt_tokens), 1) for _ in range(2))
 
     async def send(body: bytes) -> list[Timing]:
@@ -62,8 +66,8 @@ async def measure(target: Target, prompt_tokens: int, streams: int, stream_token
 
     (first,) = await send(alone)
     waited, gaps = await beside_streams(target, partial(send, beside), streams, stream_tokens)
-    seconds = (first.first_token_seconds, waited, float(np.percentile(gaps, 99)), max(gaps))
-    return Pause(*(1000 * value for value in seconds))
+    seconds = (first.ttft_seconds, waited, float(np.percentile(gaps, 99)), max(gaps))
+    return Interference(*(1000 * value for value in seconds))
 
 
 @click.command(context_settings={"show_default": True})

@@ -10,22 +10,22 @@ import psutil
 import uvloop
 
 from client import Target, check_complete, open_session, stream
-from launching import components, first_answer, launched
+from launching import components, launch_server, wait_until_ready
 
 _STREAMS = 16
 _STREAM_TOKENS = 512
 
 
-async def _pause_of_streams(launcher: psutil.Popen, target: Target) -> float:
+async def _stream_stall(launcher: psutil.Popen, target: Target) -> float:
     """The longest that any stream waits, when a shard is killed after all have begun."""
     bodies = [target.body(target.random_prompt(128), _STREAM_TOKENS) for _ in range(_STREAMS)]
-    begun = [asyncio.Event() for _ in bodies]
+    started = [asyncio.Event() for _ in bodies]
     async with open_session() as session:
         streams = asyncio.gather(
-            *(stream(session, target.url, *pair) for pair in zip(bodies, begun, strict=True))
+            *(stream(session, target.url, *pair) for pair in zip(bodies, started, strict=True))
         )
-        all_begun: asyncio.Future[Any] = asyncio.gather(*(event.wait() for event in begun))
-        await asyncio.wait([streams, all_begun], return_when=asyncio.FIRST_COMPLETED)
+        all_started: asyncio.Future[Any] = asyncio.gather(*(event.wait() for event in started))
+        await asyncio.wait([streams, all_started], return_when=asyncio.FIRST_COMPLETED)
         components(launcher, "shard")[0].kill()
         timings = await streams
     check_complete(timings, [_STREAM_TOKENS] * _STREAMS)
@@ -36,7 +36,7 @@ async def _router_outage(launcher: psutil.Popen, target: Target) -> float:
     shards, (router,) = components(launcher, "shard"), components(launcher, "router")
     killed_at = time.perf_counter()
     router.kill()
-    await first_answer(launcher, target)
+    await wait_until_ready(launcher, target)
     if components(launcher, "shard") != shards:
         raise click.ClickException("the shards have been restarted too")
     return time.perf_counter() - killed_at
@@ -51,10 +51,10 @@ def main(runs: int, kills: bool, flags: tuple[str, ...]) -> None:
     click.echo("| first answer | streams' pause | router's outage |\n|---|---|---|")
     for _ in range(runs):
         started_at = time.perf_counter()
-        with launched(flags) as (launcher, target):
-            uvloop.run(first_answer(launcher, target))
+        with launch_server(flags) as (launcher, target):
+            uvloop.run(wait_until_ready(launcher, target))
             times = [time.perf_counter() - started_at]
-            for measure in (_pause_of_streams, _router_outage) if kills else ():
+            for measure in (_stream_stall, _router_outage) if kills else ():
                 times.append(uvloop.run(measure(launcher, target)))
         click.echo(f"| {' | '.join(f'{seconds:.1f}' for seconds in times)} |")
 

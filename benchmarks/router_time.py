@@ -9,7 +9,7 @@ import psutil
 import uvloop
 
 from client import Target, open_session, stream
-from fake_replicas import VOCAB_SIZE, FakeShard, Pace, router_for
+from fake_replicas import VOCAB_SIZE, FakeShard, StepTime, router_for
 
 _ROWS = 64
 _TIMED_STEPS = 1000
@@ -53,7 +53,7 @@ async def measure(shard: FakeShard, router: psutil.Process, url: str, case: str)
 @click.option("--runs", type=click.IntRange(1), default=3, help="The median run is reported.")
 def main(folder: Path, runs: int) -> None:
     """Run a router with FOLDER's tokenizer against a fake shard, with 64 streams decoding."""
-    shard = FakeShard(Pace(_STEP_SECONDS))
+    shard = FakeShard(StepTime(_STEP_SECONDS))
     with router_for([shard], folder, f"--max-batch-size={_ROWS}") as served:
         rounds = [
             [uvloop.run(measure(shard, *served, case)) for case in _CASES] for _ in range(runs)

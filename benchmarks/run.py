@@ -18,12 +18,12 @@ _COLUMNS = (
 
 
 def _row(name: str, results: list[Result]) -> list[str]:
-    middle = sorted(results, key=lambda result: result.tokens_per_second)[(len(results) - 1) // 2]
-    optional = ((middle.token_ms, ",.2f"), (middle.gap_p99_ms, ",.1f"), (middle.busy_share, ".1%"))
+    median = sorted(results, key=lambda result: result.tokens_per_second)[(len(results) - 1) // 2]
+    optional = ((median.token_ms, ",.2f"), (median.gap_p99_ms, ",.1f"), (median.busy_share, ".1%"))
     return [
         name,
-        f"{middle.tokens_per_second:,.1f}",
-        " / ".join(f"{ms:,.1f}" for ms in middle.first_token_ms),
+        f"{median.tokens_per_second:,.1f}",
+        " / ".join(f"{ms:,.1f}" for ms in median.first_token_ms),
         *("-" if value is None else format(value, spec) for value, spec in optional),
         "; ".join(f"{result.tokens_per_second:,.1f}" for result in results),
     ]

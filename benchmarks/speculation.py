@@ -1,4 +1,4 @@
-"""Compares a server that speculates with one that does not. See docs/benchmarks.md."""
+"""Compares throughput with and without speculative decoding. See docs/benchmarks.md."""
 
 import asyncio
 import time
@@ -13,8 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from client import Target, open_session, stream
 from texts import TEXTS
 
-_AT_ONCE = {"chat-16": 16}
-_MOST_TOKENS = 160
+_CONCURRENCY = {"chat-16": 16}
+_MAX_TOKENS = 160
 
 
 class _Run(NamedTuple):
@@ -40,7 +40,7 @@ async def _run(url: str, texts: Sequence[tuple[str, str]], temperature: float) -
             async with session.post(f"{url}/chat_tokenize", json=chat) as response:
                 prompt = (await response.json())["templated_text"] + opening
             fields = {"temperature": temperature, "seed": seed, "cache_salt": str(time.time())}
-            return target.body(prompt, _MOST_TOKENS, ignore_eos=False, **fields)
+            return target.body(prompt, _MAX_TOKENS, ignore_eos=False, **fields)
 
         bodies = [await body(seed, *text) for seed, text in enumerate(texts)]
         before, start = await _counters(session, url), time.perf_counter()
@@ -52,9 +52,11 @@ async def _run(url: str, texts: Sequence[tuple[str, str]], temperature: float) -
 
 def _compare(urls: Sequence[str], name: str, temperature: float, rounds: int) -> list[_Run]:
     """Each server's totals. They take turns at every request, since a host's speed drifts."""
-    texts, at_once = TEXTS[name], _AT_ONCE.get(name, 1)
+    texts, at_once = TEXTS[name], _CONCURRENCY.get(name, 1)
     groups = [texts[start : start + at_once] for start in range(0, len(texts), at_once)]
-    turns = [[uvloop.run(_run(url, own, temperature)) for url in urls] for own in groups * rounds]
+    turns = [
+        [uvloop.run(_run(url, group, temperature)) for url in urls] for group in groups * rounds
+    ]
     return [_Run(*map(sum, zip(*runs, strict=True))) for runs in zip(*turns, strict=True)]
 
 

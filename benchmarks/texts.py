@@ -1,4 +1,4 @@
-"""Chat requests of several kinds, for what depends on the text. All are model-written."""
+"""Chat prompts for benchmarks whose result depends on the text. All are model-written."""
 
 _ORDERS = "\n".join(
     f"Order {1040 + 7 * i}: {count} boxes of {item}, to be sent to the {shop} shop on Monday."
@@ -49,7 +49,7 @@ _TOPICS = (
     "Why do people enjoy sad music?",
 )
 
-# Each request's text, and how the answer is made to begin.
+# Each request's user message, and the prefilled start of its answer.
 TEXTS: dict[str, list[tuple[str, str]]] = {
     "edit": [
         (f"Change Monday to Friday in this list:\n\n{_ORDERS}", "Order 1040: 3 boxes"),

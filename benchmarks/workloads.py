@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Workload:
+    """A set of requests, and how they are sent."""
+
     lengths: list[tuple[int, int]]  # each request's own prompt tokens, and its output tokens
     shared_tokens: int = 0  # put before every prompt, and sent once before the clock starts
     concurrency: int | None = None  # None sends all at once
@@ -16,14 +18,14 @@ class Workload:
 
 
 def _mixed_lengths() -> list[tuple[int, int]]:
-    draw = random.Random(0)  # the draw alone moves the result by about 2%
-    return [(draw.randint(100, 1024), draw.randint(100, 1024)) for _ in range(256)]
+    rng = random.Random(0)  # the seed alone moves the result by about 2%
+    return [(rng.randint(100, 1024), rng.randint(100, 1024)) for _ in range(256)]
 
 
 def _steady(concurrency: int) -> Workload:
     """Each client sends its next request as soon as its last one ends."""
-    draw = random.Random(0)
-    lengths = [(256, draw.randint(32, 160)) for _ in range(3 * concurrency)]
+    rng = random.Random(0)
+    lengths = [(256, rng.randint(32, 160)) for _ in range(3 * concurrency)]
     return Workload(lengths, concurrency=concurrency, temperature=0.6)
 
 

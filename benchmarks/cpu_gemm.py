@@ -1,4 +1,4 @@
-"""Times a model's matrix products on a CPU, beside torch's. See docs/benchmarks.md."""
+"""Times a model's GEMMs on a CPU, against PyTorch's and oneDNN's. See docs/benchmarks.md."""
 
 import math
 import time
@@ -19,34 +19,39 @@ from outrider_kernels.fast_paths import INSTRUCTION_SETS
 from outrider_kernels.ops import ops_for
 
 _ROWS = (1, 16, 512)
-Product = Callable[[Tensor], object]
+Gemm = Callable[[Tensor], object]
 
 
-def _best_seconds(works: list[Callable[[], object]], runs: int) -> list[float]:
-    """They take turns, since a shared host's speed drifts."""
-    best = [math.inf] * len(works)
-    for _, (place, work) in product(range(runs), enumerate(works)):
+def _best_seconds(functions: list[Callable[[], object]], runs: int) -> list[float]:
+    """Each function's best time. They are interleaved, since a shared host's speed drifts."""
+    best = [math.inf] * len(functions)
+    for _, (index, function) in product(range(runs), enumerate(functions)):
         start = time.perf_counter()
-        work()
-        best[place] = min(best[place], time.perf_counter() - start)
+        function()
+        best[index] = min(best[index], time.perf_counter() - start)
     return best
 
 
 def _shapes(model_id: str) -> list[tuple[int, int]]:
-    """Of a Llama's layers, fused as we load them."""
+    """The weight shapes of a Llama's layers, with QKV and gate-up fused."""
     config = AutoConfig.from_pretrained(model_id)
-    hidden, wide, dim = config.hidden_size, config.intermediate_size, config.head_dim
+    hidden, intermediate, dim = config.hidden_size, config.intermediate_size, config.head_dim
     queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
-    layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * wide, hidden), (hidden, wide)]
+    layer = [
+        (queries + 2 * keys, hidden),
+        (hidden, queries),
+        (2 * intermediate, hidden),
+        (hidden, intermediate),
+    ]
     return layer * int(config.num_hidden_layers)
 
 
-def _contenders(weights: list[Tensor]) -> Iterator[tuple[str, list[Product]]]:
-    for place, name in enumerate(INSTRUCTION_SETS):
-        if latest_instructions(INSTRUCTION_SETS[place + 1 :])[0] == name:
+def _implementations(weights: list[Tensor]) -> Iterator[tuple[str, list[Gemm]]]:
+    for index, name in enumerate(INSTRUCTION_SETS):
+        if latest_instructions(INSTRUCTION_SETS[index + 1 :])[0] == name:
             ops = ops_for(torch.device("cpu"), frozenset({name}))
-            project = partial(ops.linear, norm=None, bias=None, gated=False)
-            yield f"ours, {name}", [partial(project, weight=ops.pack(w)) for w in weights]
+            gemm = partial(ops.linear, norm=None, bias=None, gated=False)
+            yield f"ours, {name}", [partial(gemm, weight=ops.pack(w)) for w in weights]
     yield "torch", [partial(functional.linear, weight=weight) for weight in weights]
     with suppress(RuntimeError):  # this CPU has no bfloat16 for it
         packed = list(map(torch.ops.mkldnn._reorder_linear_weight, weights))
@@ -55,8 +60,8 @@ def _contenders(weights: list[Tensor]) -> Iterator[tuple[str, list[Product]]]:
         yield "oneDNN, prepacked", [partial(linear, W=weight) for weight in packed]
 
 
-def _run_all(products: list[Product], inputs: list[Tensor]) -> None:
-    for multiply, x in zip(products, inputs, strict=True):
+def _run_all(gemms: list[Gemm], inputs: list[Tensor]) -> None:
+    for multiply, x in zip(gemms, inputs, strict=True):
         multiply(x)
 
 
@@ -64,17 +69,19 @@ def _run_all(products: list[Product], inputs: list[Tensor]) -> None:
 @click.argument("model_id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--runs", type=click.IntRange(1), default=10, help="The fastest is reported.")
 def main(model_id: str, runs: int) -> None:
-    """Time reading memory, and then the products of MODEL_ID's layers in bfloat16, in ms."""
+    """Time reading memory, and then the GEMMs of MODEL_ID's layers in bfloat16, in ms."""
     memory = HugePages().zeros((1 << 27,), torch.int64).random_()
     (seconds,) = _best_seconds([memory.sum], runs)
     click.echo(f"Memory reads at {memory.nbytes / seconds / 1e9:.1f} GB/s.\n")
     weights = [torch.randn(shape, dtype=torch.bfloat16) for shape in _shapes(model_id)]
-    contenders = dict(_contenders(weights))
-    click.echo(f"| rows | {' | '.join(contenders)} |\n|---|{'---|' * len(contenders)}")
+    implementations = dict(_implementations(weights))
+    click.echo(f"| rows | {' | '.join(implementations)} |\n|---|{'---|' * len(implementations)}")
     for rows in _ROWS:
         by_width = {w.shape[1]: torch.randn(rows, w.shape[1]).bfloat16() for w in weights[:4]}
         inputs = [by_width[weight.shape[1]] for weight in weights]
-        times = _best_seconds([partial(_run_all, one, inputs) for one in contenders.values()], runs)
+        times = _best_seconds(
+            [partial(_run_all, one, inputs) for one in implementations.values()], runs
+        )
         click.echo(f"| {rows} | {' | '.join(f'{1000 * each:,.1f}' for each in times)} |")
 
 

@@ -1,4 +1,4 @@
-"""The share of the time in which a GPU of this host runs a kernel, as its driver counts it."""
+"""GPU utilization during a run, from NVML."""
 
 import statistics
 import threading
@@ -11,10 +11,10 @@ import pynvml
 _POLL_SECONDS = 0.05
 # A reading covers the driver's last sampling period, so the first ones reach back before the run.
 _PERIOD_SECONDS = 0.4
-_LEAST_READINGS = 10  # fewer would all come from one or two periods
+_MIN_READINGS = 10  # fewer would all come from one or two periods
 
 
-class BusyMeter:
+class UtilizationMeter:
     """`share` is the busiest GPU's, or None without a GPU or if the run is too short to tell."""
 
     def __init__(self) -> None:
@@ -47,5 +47,5 @@ class BusyMeter:
                     )
                 except pynvml.NVMLError:  # as under MIG
                     return
-        if len(readings) >= _LEAST_READINGS:
+        if len(readings) >= _MIN_READINGS:
             self.share = max(map(statistics.fmean, zip(*readings, strict=True))) / 100
