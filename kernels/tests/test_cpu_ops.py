@@ -99,7 +99,7 @@ def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(ops, randn):
         assert torch.equal(ops.logits(x[:rows].flip(0), norm, packed)[-1:], alone)
 
 
-@pytest.mark.parametrize("by_tanh", [False, True])
+@pytest.mark.parametrize("tanh_approx", [False, True])
 def test_gelu_is_right_and_the_same_in_every_place(ops, randn, dtype, tanh_approx):
     x = randn(90, 77, spread=4)
     actual = ops.gelu(x, tanh_approx=tanh_approx)
