@@ -18,7 +18,7 @@ def tensors_of(packed: object) -> list[Tensor]:
         case QuantizedWeight():
             return list(packed.tensors.values())
         case Packed():
-            return tensors_of(packed.pointed_to or packed.blocks)
+            return tensors_of(packed.keep_alive or packed.blocks)
         case PackedExperts():
             return tensors_of(packed.each)
         case tuple() | list():
@@ -37,8 +37,8 @@ def copy_into(target: object, source: object) -> bool:
 
 def _layout(packed: object) -> object:
     match packed:
-        case Packed() if packed.pointed_to:  # its first field is the type of its codes
-            return int(packed.blocks[0]), _layout(packed.pointed_to)
+        case Packed() if packed.keep_alive:  # its first field is the type of its codes
+            return int(packed.blocks[0]), _layout(packed.keep_alive)
         case QuantizedWeight():
             return {name: _layout(tensor) for name, tensor in packed.tensors.items()}
         case Tensor():
