@@ -38,10 +38,10 @@ class DeltaRuleSpec(NamedTuple):
 class DeltaRuleWeights(NamedTuple):
     """One layer's parameters, all in float32."""
 
-    taps: Tensor  # [CONV_KERNEL_SIZE, channels]: the convolution's weight
-    rates: Tensor  # [value heads]: exp(A_log)
-    biases: Tensor  # [value heads]: dt_bias
-    gains: Tensor  # [value_dim]: the output norm's weight
+    conv_weight: Tensor  # [CONV_KERNEL_SIZE, channels]
+    decay_rates: Tensor  # [value heads]: exp(A_log)
+    dt_bias: Tensor  # [value heads]
+    norm_weight: Tensor  # [value_dim]
     eps: float
 
 
