@@ -193,6 +193,12 @@ _WITH_VISION = {
         "tie_word_embeddings": False,
         "image_token_index": 0,
     },
+    "seeing-ministral3": {
+        "model_type": "mistral3",
+        "text_config": _NATIVE["tiny-ministral3"],
+        "vision_config": _SEEING | {"patch_size": 14, "model_type": "pixtral"},
+        "image_token_index": 0,
+    },
     "seeing-qwen3.5": {
         "model_type": "qwen3_5",
         "text_config": _QWEN3_5,

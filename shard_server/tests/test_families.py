@@ -21,6 +21,7 @@ from shard_group import shard_group
 from tiny_configs import CONFIGS, NATIVE, WITH_VISION
 
 PROMPTS = random_prompts([1, 16, 45, 90])
+MINISTRAL3_ROPE = CONFIGS["tiny-ministral3"]["rope_parameters"]
 
 
 def test_there_is_a_tiny_model_of_every_family():
@@ -56,6 +57,20 @@ def test_plain_pytorch_matches_too(serve, checkpoint, name):
     assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
 
 
+@pytest.mark.slow
+def test_a_norm_over_all_heads_counts_a_copied_kv_head_once(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "one-kv-head", CONFIGS["tiny-olmo2"] | {"num_key_value_heads": 1})
+    folder = save_random("one-kv-head", tmp_path)
+    with shard_group(folder, 2) as group, group.driver() as driver:
+        assert_greedy_match(Reference(folder), driver.generate(PROMPTS, 8))
+
+
+def test_a_layer_without_an_input_norm_keeps_its_cache_out_of_fp8(serve, checkpoint):
+    """Nothing bounds its values, so FP8 could clip them."""
+    driver = serve(checkpoint("tiny-olmo2"), kv_cache_dtype="fp8_e4m3fn")
+    assert_greedy_match(Reference(checkpoint("tiny-olmo2")), driver.generate(PROMPTS, 8))
+
+
 @pytest.mark.parametrize("name", WITH_VISION)
 def test_the_text_model_of_a_vision_model_is_native(serve, checkpoint, name):
     outputs = serve(checkpoint(name), model_tier="native").generate(PROMPTS, 8)
@@ -71,6 +86,9 @@ def test_the_text_model_of_a_vision_model_is_native(serve, checkpoint, name):
         ("tiny-smollm3", {"no_rope_layers": [1, 1]}),
         ("tiny-phi3", {"original_max_position_embeddings": 57}),
         ("tiny-qwen3-moe", {"norm_topk_prob": True}),
+        ("tiny-olmo2", {"rms_norm_eps": 0.01}),
+        ("tiny-cohere2", {"sliding_window": 22}),
+        ("tiny-ministral3", {"rope_parameters": MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.29}}),
     ],
 )
 def test_a_slightly_wrong_setting_does_not_match(serve, checkpoint, tmp_path, name, changes):

@@ -51,6 +51,19 @@ def test_it_loads_and_matches(serve, fp8, tmp_path, config, weight_scale, spare)
     assert_greedy_match(reference, serve(folder).generate(random_prompts([20]), 4))
 
 
+def test_ministral_3_loads_in_its_wrapper_with_static_fp8(serve, checkpoint, tmp_path):
+    def respell(tensors):
+        for key in [key for key in tensors if key.endswith(".weight_scale")]:
+            tensors[f"{key}_inv"] = tensors.pop(key).reshape(())
+            tensors[key.replace("weight_scale", "activation_scale")] = torch.tensor(0.03)
+
+    packed, plain = tmp_path / "packed", tmp_path / "plain"
+    quantize("fp8-modelopt", checkpoint("seeing-ministral3"), packed, plain, "vision_tower|lm_head")
+    folder = copy_with(packed, tmp_path / "static", quantization_config=STATIC_FP8)
+    driver = serve(change_tensors(folder, respell), model_tier="native")
+    assert_greedy_match(Reference(plain), driver.generate(random_prompts([50]), 4))
+
+
 def test_modelopt_may_have_calibrated_only_the_cache(serve, checkpoint, tmp_path):
     config = PRODUCER | {"ignore": [], "kv_cache_scheme": "FP8"}
     folder = copy_with(checkpoint("even-llama"), tmp_path / "model", quantization_config=config)

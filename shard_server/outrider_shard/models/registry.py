@@ -59,7 +59,7 @@ _MULTIMODAL = {
     "idefics3": ("Idefics3ForConditionalGeneration", *_UNSCALED),
     "llava": ("LlavaForConditionalGeneration", *_UNSCALED),
     "llava_next": ("LlavaNextForConditionalGeneration", *_UNSCALED),
-    "mistral3": ("Mistral3ForConditionalGeneration", "mistral", *_UNSCALED),
+    "mistral3": ("Mistral3ForConditionalGeneration", "mistral", "ministral3", *_UNSCALED),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
