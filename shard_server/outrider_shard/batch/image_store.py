@@ -84,8 +84,6 @@ class ImageStore:
     def _keep(self, name: str, features: Tensor) -> None:
         if len(features) > len(self._free):
             raise ValueError(f"there is no room for an image of {len(features)} tokens")
-        self.slots[name], self._free = (
-            self._free[: len(features)].copy(),
-            self._free[len(features) :],
-        )
+        self.slots[name] = self._free[: len(features)].copy()
+        self._free = self._free[len(features) :]
         self.features[upload(self.slots[name], features.device)] = features

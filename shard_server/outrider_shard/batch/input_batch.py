@@ -146,13 +146,13 @@ class InputBatch:
         counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
         samples = np.ones(len(rows), bool)
         chunks = [np.empty(0, np.int64)]
-        for step_index, row in enumerate(prefilling.tolist()):
-            count, left = chunk_counts[step_index], self._uncomputed[row]
+        for index, row in enumerate(prefilling.tolist()):
+            count, left = chunk_counts[index], self._uncomputed[row]
             if not 0 < count <= len(left):
                 raise ValueError(f"row {row} does not have {count} tokens left to prefill")
             chunks.append(left[:count])
             self._uncomputed[row] = left[count:]
-            samples[step_index] = count == len(left)
+            samples[index] = count == len(left)
         shared = [
             SharedPrefix(np.array(prefix.row_indices, np.int64), prefix.page_count * PAGE_TOKENS)
             for prefix in step.decode.shared_prefixes

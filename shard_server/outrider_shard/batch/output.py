@@ -48,17 +48,17 @@ class ModelRunnerOutput:
         self._sampled.append(copy := download(sampled))
         return copy
 
-    def fail_row(self, step_index: int, reason: str) -> None:
+    def fail_row(self, index: int, reason: str) -> None:
         """Fails a row from its next token on. Earlier ones must have been added one by one."""
-        self._fail_after(len(self._sampled), step_index, reason)
+        self._fail_after(len(self._sampled), index, reason)
 
-    def fail_rows_where(self, has_failed: Tensor, step_indices: list[int], reason: str) -> None:
+    def fail_rows_where(self, has_failed: Tensor, indices: list[int], reason: str) -> None:
         """As `fail_row`, for each of the rows whose flag the device sets."""
         token_count = len(self._sampled)
 
         def fill(flags: list[bool]) -> None:
-            for step_index in compress(step_indices, flags):
-                self._fail_after(token_count, step_index, reason)
+            for index in compress(indices, flags):
+                self._fail_after(token_count, index, reason)
 
         self.when_done(fill, has_failed)
 
@@ -79,8 +79,8 @@ class ModelRunnerOutput:
         self.result.token_counts.extend(counts.tolist())
         return self.result
 
-    def _fail_after(self, token_count: int, step_index: int, reason: str) -> None:
-        extras = self.result.extras[step_index]
+    def _fail_after(self, token_count: int, index: int, reason: str) -> None:
+        extras = self.result.extras[index]
         if not extras.HasField("error") or token_count < extras.tokens_before_error:
             extras.error, extras.tokens_before_error = reason, token_count
 
@@ -96,7 +96,7 @@ class ModelRunnerOutput:
         if self._draft_tokens:
             by_pass = given.reshape(-1, 1 + self._draft_tokens)
             self.result.accepted_drafts.extend(by_pass[:, 1:].sum(1).tolist())
-            for step_index, extras in self.result.extras.items():
-                extras.tokens_before_error = given[step_index, : extras.tokens_before_error].sum()
+            for index, extras in self.result.extras.items():
+                extras.tokens_before_error = given[index, : extras.tokens_before_error].sum()
         counts: npt.NDArray[np.int64] = given.sum(1)
         return counts

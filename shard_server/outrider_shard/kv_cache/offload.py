@@ -20,7 +20,7 @@ from outrider_shard.batch.output import ModelRunnerOutput
 STAGING_BYTES = 64 << 20
 
 
-class _CopyStream:
+class _Copier:
     """The copies in one direction. They are numbered from 1, and end in that order."""
 
     def __init__(self, device: torch.device, staging_bytes: int) -> None:
@@ -82,17 +82,16 @@ class HostKVCache:
         self._device = device
         self._groups = [_Group(*pair, device) for pair in zip(blocks, page_counts, strict=True)]
         staging_bytes = max(STAGING_BYTES, *(group.page_bytes for group in self._groups))
-        self._loads, self._saves = self._copy_streams = [
-            _CopyStream(device, staging_bytes) for _ in range(2)
+        self._loads, self._saves = self._copiers = [
+            _Copier(device, staging_bytes) for _ in range(2)
         ]
-        self._pending_loads: deque[tuple[int, int]] = (
-            deque()
-        )  # each load's last copy, and its pages
+        # Each load's last copy, and its number of pages.
+        self._pending_loads: deque[tuple[int, int]] = deque()
         self._loaded_pages = 0
 
     def clear(self) -> None:
-        for copy_stream in self._copy_streams:
-            copy_stream.wait_for(copy_stream.count)
+        for copier in self._copiers:
+            copier.wait_for(copier.count)
         self._pending_loads.clear()
         self._loaded_pages = 0
 
@@ -107,8 +106,8 @@ class HostKVCache:
             used = [*added.pages, *(page for copy in copies for page in (copy.source, copy.target))]
             if used and group.blocks:
                 lasts = group.last_on_device[:, used].max(1).tolist()
-                for copy_stream, last in zip(self._copy_streams, lasts, strict=True):
-                    copy_stream.wait_for(last)
+                for copier, last in zip(self._copiers, lasts, strict=True):
+                    copier.wait_for(last)
 
     def report(self, output: ModelRunnerOutput) -> None:
         """Reports how many pages will have been loaded when the output's step ends."""
@@ -125,28 +124,26 @@ class HostKVCache:
 
     def _start(self, transfer: pb.Transfer) -> None:
         group, direction = self._groups[transfer.group], int(transfer.to_host)
-        copy_stream, other = self._copy_streams[direction], self._copy_streams[1 - direction]
+        copier, other = self._copiers[direction], self._copiers[1 - direction]
         order = np.argsort(host_pages := np.array(transfer.host_pages, np.int64))
         all_pages = np.stack([np.array(transfer.pages, np.int64), host_pages])[:, order]
-        if copy_stream.stream is not None:
-            copy_stream.stream.wait_stream(torch.cuda.current_stream())
-        size = len(copy_stream.buffer) // group.page_bytes
+        if copier.stream is not None:
+            copier.stream.wait_stream(torch.cuda.current_stream())
+        size = len(copier.buffer) // group.page_bytes
         for first in range(0, len(order), size):
             pages, host_pages = all_pages[:, first : first + size]
             touched = (
                 group.last_on_device[1 - direction, pages],
                 group.last_on_host[1 - direction, host_pages],
             )
-            buffer = copy_stream.buffer[: len(pages) * group.page_bytes].view(len(pages), -1)
-            with copy_stream.copy():
+            buffer = copier.buffer[: len(pages) * group.page_bytes].view(len(pages), -1)
+            runs = _contiguous_runs(host_pages)
+            with copier.copy():
                 other.wait_for(int(np.max(touched)))
                 copy = _save if transfer.to_host else _load
-                copy(
-                    group, buffer, upload(pages.copy(), self._device), _contiguous_runs(host_pages)
-                )
-            group.last_on_device[direction, pages] = group.last_on_host[direction, host_pages] = (
-                copy_stream.count
-            )
+                copy(group, buffer, upload(pages.copy(), self._device), runs)
+            group.last_on_device[direction, pages] = copier.count
+            group.last_on_host[direction, host_pages] = copier.count
 
 
 def _save(group: _Group, buffer: Tensor, pages: Tensor, runs: list[tuple[slice, slice]]) -> None:

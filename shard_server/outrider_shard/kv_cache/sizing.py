@@ -34,9 +34,7 @@ class CacheSizer:
         sized = [(group, max(size, 1)) for group, size in zip(groups, sizes, strict=True)]
         self._full_bytes = sum(size for group, size in sized if keeps_every_token(group))
         self._state_bytes = sum(size for group, size in sized if group.kind == group.KIND_STATE)
-        self._windows = [
-            (group.window_tokens, size) for group, size in sized if group.window_tokens
-        ]
+        self._windows = [(g.window_tokens, size) for g, size in sized if g.window_tokens]
         self._window_bytes = sum(self._weighted(*window) for window in self._windows)
         # Without paged layers, no memory would limit group 0.
         only_states = all(isinstance(spec, StateCacheSpec) for spec in traits.cache_specs)

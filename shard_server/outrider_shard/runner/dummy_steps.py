@@ -14,7 +14,7 @@ from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.vision.loading import Vision
 from outrider_shard.runner.model_runner import ModelRunner
-from outrider_shard.speculation.speculator import draft_counts, max_speculative_rows
+from outrider_shard.speculation.speculator import draft_counts, max_draft_rows
 
 _WORST_CASE_SAMPLING = pb.Sampling(
     temperature=1,
@@ -93,7 +93,7 @@ def measure_costs(
     limits: pb.WarmupRequest,
     page_count: int,
     prefill_tokens: int,
-    profile_limits: ProfileLimits = GPU_PROFILE_LIMITS,
+    profile: ProfileLimits = GPU_PROFILE_LIMITS,
 ) -> pb.StepCosts:
     """Fits the step cost model to a decode and a prefill, each with no and a long context."""
 
@@ -110,21 +110,16 @@ def measure_costs(
         return min(seconds(step, 1, context, chunk, template) for _ in range(2))
 
     longest = limits.max_total_tokens
-    passes, rows = (
-        min(profile_limits.passes, longest // 2),
-        min(profile_limits.rows, limits.max_rows),
-    )
-    chunk = min(profile_limits.chunk, prefill_tokens, longest // 2)
+    passes, rows = (min(profile.passes, longest // 2), min(profile.rows, limits.max_rows))
+    chunk = min(profile.chunk, prefill_tokens, longest // 2)
     row_context, context = (
-        min(profile_limits.row_context, longest // 2),
-        min(profile_limits.context, longest - chunk),
+        min(profile.row_context, longest // 2),
+        min(profile.context, longest - chunk),
     )
     base_decode, base_prefill = decode(rows, 0), prefill(0)
     key_seconds = [
         max(decode(rows, row_context, pages) - base_decode, 0) / (rows * row_context)
-        for pages in (
-            (0, row_context // PAGE_TOKENS) if profile_limits.with_shared_prefix else (0,)
-        )
+        for pages in ((0, row_context // PAGE_TOKENS) if profile.with_shared_prefix else (0,))
     ]
     return pb.StepCosts(
         pass_seconds=decode(1, 0),
@@ -150,7 +145,7 @@ def measure_draft_costs(
     counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < limits.max_total_tokens)]
     if len(counts) == 1:
         return []
-    sizes = sorted({min(n, max_speculative_rows(model), limits.max_rows) for n in _DRAFTING_ROWS})
+    sizes = sorted({min(n, max_draft_rows(model), limits.max_rows) for n in _DRAFTING_ROWS})
     # Timings are interleaved, and made monotonic in rows and in draft tokens.
     seconds = np.min([[[decode(n, count) for count in counts] for n in sizes] for _ in range(3)], 0)
     seconds = np.maximum.accumulate(np.maximum.accumulate(seconds, 0), 1)

@@ -65,10 +65,8 @@ class ModelRunner:
         if sizes.host_page_counts:
             self._host = HostKVCache(self._blocks, sizes.host_page_counts, model.device)
         parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
-        self._listeners: list[_StepListener] = [
-            *parts,
-            *(one for one in (self._image_rows, self._host) if one),
-        ]
+        self._listeners: list[_StepListener] = list(parts)
+        self._listeners += [one for one in (self._image_rows, self._host) if one]
 
     def reset(self) -> None:
         """Forget every row and encoded image."""
@@ -92,7 +90,7 @@ class ModelRunner:
         output = ModelRunnerOutput(self._model.device, draft_tokens)
         for _ in range(1 + step.decode.extra_passes if len(batch.rows) else 0):
             if not self._model.ranks.is_last_pp_rank:
-                output.intermediate = self._run_intermediate_stage(batch, draft_tokens)
+                output.intermediate = self._run_early_stage(batch, draft_tokens)
             elif draft_tokens:
                 self.speculator.run(batch, draft_tokens, output)
             else:
@@ -109,11 +107,9 @@ class ModelRunner:
         if received.drafts is not None:
             self.speculator.receive(received.drafts)
 
-    def _run_intermediate_stage(
-        self, batch: ForwardBatch, draft_tokens: int
-    ) -> IntermediateTensors:
+    def _run_early_stage(self, batch: ForwardBatch, draft_tokens: int) -> IntermediateTensors:
         if draft_tokens:
-            return self.speculator.run_intermediate_stage(batch, draft_tokens)
+            return self.speculator.run_early_stage(batch, draft_tokens)
         self.speculator.before_plain_pass(batch)
         return IntermediateTensors(self._forward.all_hidden_states(batch))
 
@@ -125,10 +121,10 @@ class ModelRunner:
             return
         score = partial(self._scorer.score, prefill, output=output)
         hidden = self._forward(batch, score if self._scorer.scores_any(prefill) else None)
-        (step_indices,) = batch.samples.nonzero()
-        if len(step_indices) == 0:
+        (indices,) = batch.samples.nonzero()
+        if len(indices) == 0:
             return
-        if len(step_indices) < len(hidden):
-            hidden = hidden[upload(step_indices, self._model.device)]
+        if len(indices) < len(hidden):
+            hidden = hidden[upload(indices, self._model.device)]
         logits = self._model.decoder.head(hidden)
-        output.add_tokens(self._sampler(logits, batch.rows[step_indices], step_indices, output))
+        output.add_tokens(self._sampler(logits, batch.rows[indices], indices, output))

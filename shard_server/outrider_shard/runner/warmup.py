@@ -32,7 +32,7 @@ from outrider_shard.runner.dummy_steps import (
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import intermediate_bytes
 from outrider_shard.sampling.grammar import GrammarProcessor
-from outrider_shard.speculation.speculator import max_speculative_rows
+from outrider_shard.speculation.speculator import max_draft_rows
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
@@ -67,7 +67,8 @@ def _warm_up(
     graph_rows = _graph_rows(model, config, limits.max_rows)
     graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
     with phase("preparing grammars"):
-        grammars = _grammars(limits) if model.ranks.is_last_pp_rank else None
+        has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
+        grammars = GrammarProcessor(limits.grammar_vocabulary) if has_grammars else None
     try:
         with phase("compiling kernels"):
             _compile_kernels(model, config)
@@ -83,14 +84,12 @@ def _warm_up(
             )
             runner = ModelRunner(model, sizes, grammars)
         with phase("timing steps"):
-            profile_limits = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
-            draft_costs = measure_draft_costs(
-                runner, model, limits, page_count, profile_limits.passes
-            )
+            profile = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
+            draft_costs = measure_draft_costs(runner, model, limits, page_count, profile.passes)
             # Plain PyTorch attention would take too long over a long context, and too much memory.
             costs = None
             if model.backend.supports_graphs:
-                costs = measure_costs(runner, limits, page_count, prefill_tokens, profile_limits)
+                costs = measure_costs(runner, limits, page_count, prefill_tokens, profile)
                 costs.shares_cores = not on_gpu
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -147,14 +146,6 @@ def _no_compiles_afterwards(model: LoadedModel) -> Iterator[None]:
     on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
 
 
-def _grammars(limits: pb.WarmupRequest) -> GrammarProcessor | None:
-    return (
-        GrammarProcessor(limits.grammar_vocabulary)
-        if limits.HasField("grammar_vocabulary")
-        else None
-    )
-
-
 def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
     if not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
@@ -171,7 +162,7 @@ def _count_pages(
         fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_world_size)
         # The largest graph keeps its float32 logits, and with several ranks their parts.
         rows = max(_graph_rows(model, config, limits.max_rows), default=0)
-        verified_tokens = min(rows, max_speculative_rows(model)) * (1 + model.draft_tokens)
+        verified_tokens = min(rows, max_draft_rows(model)) * (1 + model.draft_tokens)
         logits = max(rows, verified_tokens) * model.traits.vocab_size
         graph_bytes = 4 * logits * (1 if model.ranks.tp_size == 1 else 3)
         buffer_bytes = intermediate_bytes(model, prefill_tokens + limits.max_rows)
@@ -195,9 +186,8 @@ def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[i
         log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
         return []
     budget = int(config.cache.host_cache_gib * 2**30)
-    on_host = list(
-        map(model.ranks.all_reduce_min, host_page_counts(budget, counts, page_bytes(model)))
-    )
+    on_rank = host_page_counts(budget, counts, page_bytes(model))
+    on_host = list(map(model.ranks.all_reduce_min, on_rank))
     log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
     return on_host
 

@@ -34,7 +34,7 @@ class SampledRows:
     """The rows whose logits a processor is given."""
 
     rows: Ints
-    step_indices: Ints  # the rows' indices in the step's result
+    indices: Ints  # the rows' indices in the step's result
     lengths: Ints  # of their tokens so far, prompt included
     output: ModelRunnerOutput
     device: torch.device

@@ -26,12 +26,12 @@ _SLICES = [
 ]
 
 
-class _GrammarState(NamedTuple):
+class _RowState(NamedTuple):
     matcher: Future[LLMatcher]  # it has seen all of the output but the last token
     prompt_tokens: int
 
 
-class GrammarProcessor(LogitsProcessor[_GrammarState]):
+class GrammarProcessor(LogitsProcessor[_RowState]):
     """Applies llguidance's masks, which the host computes during the forward pass."""
 
     reads_last_tokens = True
@@ -45,16 +45,14 @@ class GrammarProcessor(LogitsProcessor[_GrammarState]):
         self._starters = ThreadPoolExecutor(4, "grammar")
         self.compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)  # for any thread to call
 
-    def new_state(self, new: pb.NewRow) -> _GrammarState | None:
+    def new_state(self, new: pb.NewRow) -> _RowState | None:
         if not new.sampling.grammar:
             return None
         earlier_output = new.token_ids[new.prompt_tokens : -1]
         matcher = self._starters.submit(self._start, new.sampling.grammar, earlier_output)
-        return _GrammarState(matcher, new.prompt_tokens)
+        return _RowState(matcher, new.prompt_tokens)
 
-    def __call__(
-        self, logits: Tensor, states: Sequence[_GrammarState], rows: SampledRows
-    ) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_RowState], rows: SampledRows) -> Tensor:
         matchers = [(state.matcher.result(), index) for index, state in enumerate(states)]
         lengths, last_tokens = rows.lengths.tolist(), rows.last_tokens()
         for matcher, index in matchers:
@@ -68,7 +66,7 @@ class GrammarProcessor(LogitsProcessor[_GrammarState]):
                 masks[index] = -1
                 cause = matcher.get_error().partition("\n")[0]
                 reason = f"the grammar cannot be followed any further: {cause}"
-                rows.output.fail_row(int(rows.step_indices[index]), reason)
+                rows.output.fail_row(int(rows.indices[index]), reason)
 
         packed = masks.to(rows.device, non_blocking=logits.is_cuda).view(torch.uint8)
         bits = torch.arange(8, dtype=torch.uint8, device=rows.device)

@@ -19,65 +19,61 @@ def top_logprobs_of(token_ids: list[int], logprobs: list[float]) -> pb.TopLogpro
     return pb.TopLogprobs(token_ids=token_ids[:count], logprobs=logprobs[:count])
 
 
-class _LogprobsRequest(NamedTuple):
+class _Params(NamedTuple):
     top_count: int
     token_ids: list[int]  # in place of the likeliest
     temperature: float
 
     @classmethod
-    def of(cls, params: pb.Sampling) -> "_LogprobsRequest":
+    def of(cls, params: pb.Sampling) -> "_Params":
         token_ids = list(dict.fromkeys(params.logprob_token_ids))
         return cls(0 if token_ids else params.top_logprobs, token_ids, params.temperature or 1)
 
 
-class RawLogprobs(LogitsProcessor[_LogprobsRequest]):
+class RawLogprobs(LogitsProcessor[_Params]):
     """Changes no logit. It comes first, to see the model's own distribution."""
 
-    def new_state(self, new: pb.NewRow) -> _LogprobsRequest | None:
-        return _LogprobsRequest.of(new.sampling) if new.sampling.raw_logprobs else None
+    def new_state(self, new: pb.NewRow) -> _Params | None:
+        return _Params.of(new.sampling) if new.sampling.raw_logprobs else None
 
-    def __call__(
-        self, logits: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows
-    ) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Params], rows: SampledRows) -> Tensor:
         logprobs = log_softmax(logits)
         _report(logprobs, states, rows)
         rows.score_tokens_by(logprobs)
         return logits
 
 
-class TopLogprobs(LogitsProcessor[_LogprobsRequest]):
+class TopLogprobs(LogitsProcessor[_Params]):
     """Changes no logit. It comes last, to see the distribution that is sampled from."""
 
-    def new_state(self, new: pb.NewRow) -> _LogprobsRequest | None:
+    def new_state(self, new: pb.NewRow) -> _Params | None:
         params = new.sampling
         in_use = (params.top_logprobs or params.logprob_token_ids) and not params.raw_logprobs
-        return _LogprobsRequest.of(params) if in_use else None
+        return _Params.of(params) if in_use else None
 
-    def __call__(
-        self, logits: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows
-    ) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Params], rows: SampledRows) -> Tensor:
         temperatures = rows.column(state.temperature for state in states)
         _report(log_softmax(logits / temperatures), states, rows)
         return logits
 
 
-def _report(logprobs: Tensor, states: Sequence[_LogprobsRequest], rows: SampledRows) -> None:
+def _report(logprobs: Tensor, states: Sequence[_Params], rows: SampledRows) -> None:
     """Adds top logprobs to the extras of each row that wants them."""
-    extras, step_indices = rows.output.result.extras, rows.step_indices.tolist()
+    extras, indices = rows.output.result.extras, rows.indices.tolist()
 
     def fill_likeliest(token_ids: list[list[int]], values: list[list[float]]) -> None:
-        for step_index, (count, _, _), ids, row_values in zip(
-            step_indices, states, token_ids, values, strict=True
+        for index, (count, _, _), ids, scores in zip(
+            indices, states, token_ids, values, strict=True
         ):
             if count:
-                extras[step_index].top.append(top_logprobs_of(ids[:count], row_values[:count]))
+                extras[index].top.append(top_logprobs_of(ids[:count], scores[:count]))
 
     def fill_named(values: list[list[float]]) -> None:
-        for step_index, (_, ids, _), row_values in zip(step_indices, states, values, strict=True):
+        for index, (_, ids, _), scores in zip(indices, states, values, strict=True):
             if ids:
-                order = sorted(range(len(ids)), key=row_values.__getitem__, reverse=True)
-                extras[step_index].top.append(
-                    top_logprobs_of([ids[i] for i in order], [row_values[i] for i in order])
+                order = sorted(range(len(ids)), key=scores.__getitem__, reverse=True)
+                extras[index].top.append(
+                    top_logprobs_of([ids[i] for i in order], [scores[i] for i in order])
                 )
 
     if count := max(state.top_count for state in states):

@@ -16,7 +16,7 @@ LONGEST_REPEAT = 32  # longer ones count as this long
 _LARGEST_DRY_PENALTY = 1e20
 
 
-class _PenaltyParams(NamedTuple):
+class _Params(NamedTuple):
     repetition: float
     share: float
     frequency: float
@@ -24,7 +24,7 @@ class _PenaltyParams(NamedTuple):
     prompt_tokens: int
 
 
-class Penalties(LogitsProcessor[_PenaltyParams]):
+class Penalties(LogitsProcessor[_Params]):
     """Repetition, frequency and presence, from counts made on the device."""
 
     reads_history = True
@@ -33,7 +33,7 @@ class Penalties(LogitsProcessor[_PenaltyParams]):
         """An encoder-decoder's prompt is a separate text, so `counts_prompt` is false there."""
         self._counts_prompt = counts_prompt
 
-    def new_state(self, new: pb.NewRow) -> _PenaltyParams | None:
+    def new_state(self, new: pb.NewRow) -> _Params | None:
         params = new.sampling
         strengths = (
             params.repetition_penalty or 1,
@@ -41,11 +41,9 @@ class Penalties(LogitsProcessor[_PenaltyParams]):
             params.frequency_penalty,
             params.presence_penalty,
         )
-        return None if strengths == (1, 0, 0, 0) else _PenaltyParams(*strengths, new.prompt_tokens)
+        return None if strengths == (1, 0, 0, 0) else _Params(*strengths, new.prompt_tokens)
 
-    def __call__(
-        self, logits: Tensor, states: Sequence[_PenaltyParams], rows: SampledRows
-    ) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Params], rows: SampledRows) -> Tensor:
         settings = upload(np.array(states, np.float32), rows.device)
         repetition, share, frequency, presence, prompt_tokens = settings.split(1, dim=1)
         tokens, real = rows.history()

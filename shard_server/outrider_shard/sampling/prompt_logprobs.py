@@ -51,11 +51,9 @@ class PromptScorer:
     def score(self, prefill: pb.Prefill, hidden: Tensor, output: ModelRunnerOutput) -> None:
         """`hidden` starts with the chunks' tokens. Each one's state predicts the next."""
         start = 0
-        for step_index, (row, count) in enumerate(
-            zip(prefill.rows, prefill.token_counts, strict=True)
-        ):
+        for index, (row, count) in enumerate(zip(prefill.rows, prefill.token_counts, strict=True)):
             if prompt := self._prompts.get(row):
-                extras = output.result.extras[step_index]
+                extras = output.result.extras[index]
                 extras.prompt_position = prompt.position
                 targets = prompt.token_ids[prompt.position :][:count]
                 prompt.position += count

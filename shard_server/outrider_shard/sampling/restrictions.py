@@ -69,5 +69,5 @@ class BadWords(LogitsProcessor[_Bans]):
 
 def _fail_dead_ends(logits: Tensor, rows: SampledRows, field: str) -> Tensor:
     reason = f"{field} leaves no token that the request's other constraints allow"
-    rows.output.fail_rows_where(logits.amax(-1).isneginf(), rows.step_indices.tolist(), reason)
+    rows.output.fail_rows_where(logits.amax(-1).isneginf(), rows.indices.tolist(), reason)
     return logits

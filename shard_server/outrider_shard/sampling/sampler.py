@@ -83,7 +83,7 @@ class Sampler:
         return not self._in_use[:, rows].any()
 
     def __call__(
-        self, logits: Tensor, rows: Ints, step_indices: Ints, output: ModelRunnerOutput
+        self, logits: Tensor, rows: Ints, indices: Ints, output: ModelRunnerOutput
     ) -> Tensor:
         """As `gumbel`, after the rows' processors."""
         scorings: list[tuple[slice | Tensor, Tensor]] = []
@@ -91,7 +91,7 @@ class Sampler:
             for part, at in self._parts(in_use[rows]):
                 row_states = states[rows[part]].tolist()
                 score_by = partial(_record_scoring, scorings, at)
-                described = self._describe(rows[part], step_indices[part], output, score_by)
+                described = self._describe(rows[part], indices[part], output, score_by)
                 logits = logits.float()
                 if len(part) == len(rows):
                     logits = processor(logits, row_states, described)
@@ -101,10 +101,9 @@ class Sampler:
         sampled = self.gumbel(logits, on_device)
         for at, logprobs in scorings:
             token_ids, logprob = sampled[at].split(1, dim=1)
+            rescored = logprobs.gather(1, token_ids.long())
             # A sample that had nothing to choose from must still show as NaN.
-            sampled[at, 1:] = torch.where(
-                logprob.isnan(), logprob, logprobs.gather(1, token_ids.long())
-            )
+            sampled[at, 1:] = torch.where(logprob.isnan(), logprob, rescored)
         if any(f.processor.reads_history and f.in_use.any() for f in self._processors):
             self.history[on_device, self._table.computed_tokens[on_device]] = sampled[:, 0].int()
         return sampled
@@ -139,13 +138,13 @@ class Sampler:
     def _describe(
         self,
         rows: Ints,
-        step_indices: Ints,
+        indices: Ints,
         output: ModelRunnerOutput,
         score_by: Callable[[Tensor], None],
     ) -> SampledRows:
         lengths = self._table.computed_tokens_host[rows]
         tokens = (self.history, self._last_tokens)
-        return SampledRows(rows, step_indices, lengths, output, self._device, *tokens, score_by)
+        return SampledRows(rows, indices, lengths, output, self._device, *tokens, score_by)
 
 
 def _record_scoring(

@@ -40,7 +40,7 @@ def draft_counts(model: LoadedModel) -> list[int]:
     return sorted({min(2**power, most) for power in range(most.bit_length() + 1)} - {0})
 
 
-def max_speculative_rows(model: LoadedModel) -> int:
+def max_draft_rows(model: LoadedModel) -> int:
     return _MAX_GPU_ROWS if model.device.type == "cuda" else _MAX_CPU_ROWS
 
 
@@ -79,9 +79,7 @@ class Speculator:
         backends = (model.backend, (model.draft or model).backend)
         self._lag = int(all(FastPath.TRITON_DECODE in one.fast_paths for one in backends))
         self._attention = cache(partial(model.backend.decode, None))
-        self._sizes = sorted(
-            size for size in sizes.graph_rows if size <= max_speculative_rows(model)
-        )
+        self._sizes = sorted(size for size in sizes.graph_rows if size <= max_draft_rows(model))
         self._captured = {
             (size, count): self._capture(size, count, recorder)
             for size in reversed(self._sizes)
@@ -114,7 +112,7 @@ class Speculator:
         event = DeviceEvent(self._target.model.device)
         self._pending.append(_PendingPass(rows, np.ones(len(rows), bool), sampled, event))
 
-    def run_intermediate_stage(self, batch: ForwardBatch, count: int) -> IntermediateTensors:
+    def run_early_stage(self, batch: ForwardBatch, count: int) -> IntermediateTensors:
         """As `run`, on a pipeline stage before the last. It does not advance the rows."""
         rows, (verifier, forward, _) = len(batch.rows), self._prepare(batch, count)
         return IntermediateTensors(forward()[: rows * (1 + count)], verifier.drafts[:rows])
@@ -147,21 +145,17 @@ class Speculator:
         model, width = self._target.model, 1 + drafts.shape[1]
         logits = model.decoder.head(hidden[: len(rows) * width])
         draft_ids = torch.nn.functional.pad(drafts, (0, 1), value=NO_TOKEN).cpu().numpy()
-        step_indices = np.arange(len(rows))
+        indices = np.arange(len(rows))
         for offset in range(width):
             sampled = np.full((len(rows), 2), NO_TOKEN, np.float32)
-            if len(step_indices):
-                self._target.table.advance(rows[step_indices], np.ones_like(step_indices))
+            if len(indices):
+                self._target.table.advance(rows[indices], np.ones_like(indices))
                 self._sampler.before_forward()
-                row_logits = logits[upload(step_indices * width + offset, model.device)]
-                sampled[step_indices] = (
-                    self._sampler(row_logits, rows[step_indices], step_indices, output)
-                    .cpu()
-                    .numpy()
+                row_logits = logits[upload(indices * width + offset, model.device)]
+                sampled[indices] = (
+                    self._sampler(row_logits, rows[indices], indices, output).cpu().numpy()
                 )
-                step_indices = step_indices[
-                    sampled[step_indices, 0] == draft_ids[step_indices, offset]
-                ]
+                indices = indices[sampled[indices, 0] == draft_ids[indices, offset]]
             output.add_tokens(torch.from_numpy(sampled))
 
     def _uncaptured(self, size: int, count: int) -> _VerifyPass:
