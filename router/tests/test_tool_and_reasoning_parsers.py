@@ -20,7 +20,7 @@ from outrider_router.inputs.structured_output.grammar import (
     from_json_schema,
     from_regex,
 )
-from outrider_router.inputs.structured_output.schemas.keywords import FORMATS
+from outrider_router.inputs.json_schema.keywords import FORMATS
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs import tool_formats as formats
 from outrider_router.outputs.detokenizer import Detokenizer

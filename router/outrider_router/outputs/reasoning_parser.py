@@ -23,9 +23,7 @@ class ReasoningParser:
 
     def __init__(self, *, starts_in_reasoning: bool) -> None:
         """`starts_in_reasoning`: the prompt has already opened the block."""
-        self._in_reasoning: bool | None = (
-            True if starts_in_reasoning else None
-        )  # None until the start shows it
+        self._in_reasoning: bool | None = starts_in_reasoning or None  # None: not yet known
         self._trimming = starts_in_reasoning
         self._pending = ""
 

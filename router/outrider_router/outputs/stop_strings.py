@@ -23,9 +23,7 @@ class StopStringChecker:
         if matches:
             end, start = min(matches)
             return text[shown : end if self._keep_stop else start], True
-        tail_start = min(
-            (partial_match_start(text, stop) for stop in self._stops), default=len(text)
-        )
+        tail_start = min((partial_match_start(text, s) for s in self._stops), default=len(text))
         self._tail = text[tail_start:]
         return text[shown : None if self._keep_stop or last else tail_start], False
 

@@ -27,17 +27,17 @@ class ContentFormat:
     """Detects whether a chat template reads strings or content parts, and passes it those."""
 
     def __init__(
-        self, probe: Render, placeholders: ImagePlaceholders | None, no_vision_reason: str
+        self, probe: Render, images: ImagePlaceholders | None, no_vision_reason: str
     ) -> None:
         self._probe = probe
-        self._placeholders = placeholders
+        self._images = images
         self._refusal = ": ".join(filter(None, ["this model takes no images", no_vision_reason]))
 
     def with_markdown_images(self, messages: list[Message]) -> list[Message]:
         """Only a user's: what a tool or the model has written must not make the server fetch."""
         return [
             m | {"content": image_markers.from_markdown(m["content"], needs_scheme=True)}
-            if self._placeholders and m["role"] == "user"
+            if self._images and m["role"] == "user"
             else m
             for m in messages
         ]
@@ -49,54 +49,44 @@ class ContentFormat:
         """
         urls = [url for message in messages for url in image_markers.split(message["content"])[1]]
         if not urls:
-            return render(
-                [m | {"content": self._text_content(m["content"])} for m in messages], *more
-            )
-        if self._placeholders is None:
+            ready = [m | {"content": self._text_content(m["content"])} for m in messages]
+            return render(ready, *more)
+        if self._images is None:
             raise InvalidRequestError(self._refusal)
-        placeholder = self._placeholders.placeholder
-        ready = [
-            message
-            | {
-                "content": self._multimodal_content(
-                    image_markers.split(message["content"])[0], self._placeholders
-                )
-            }
-            for message in _escaped(messages, placeholder)
-        ]
+        placeholder = self._images.placeholder
+        ready = _escaped(messages, placeholder)
+        ready = [m | {"content": self._with_images(m["content"], self._images)} for m in ready]
         text = render(ready, *_escaped(more, placeholder))
-        pieces = [piece.replace(_ESCAPE, placeholder) for piece in text.split(placeholder)]
-        if len(pieces) != 1 + len(urls):
+        segments = [segment.replace(_ESCAPE, placeholder) for segment in text.split(placeholder)]
+        if len(segments) != 1 + len(urls):
             raise TemplateError(
                 f"the messages have {len(urls)} images, and the chat template wrote "
-                f"{placeholder} {len(pieces) - 1} times; it may allow them only in a user's, and "
+                f"{placeholder} {len(segments) - 1} times; it may allow them only in a user's, and "
                 "a message that is continued cannot end in one"
             )
-        return image_markers.join(pieces, list(map(image_markers.mark_url, urls)))
+        return image_markers.join(segments, list(map(image_markers.mark_url, urls)))
 
     def _text_content(self, text: str) -> Any:
         return [_text_part(text)] if self._reads_only_parts else text
 
-    def _multimodal_content(self, pieces: list[str], placeholders: ImagePlaceholders) -> Any:
-        if len(pieces) == 1 or not self._renders_images:
-            return self._text_content(placeholders.framed.join(pieces))
-        parts = [part for piece in pieces for part in ({"type": "image"}, _text_part(piece))]
+    def _with_images(self, text: str, images: ImagePlaceholders) -> Any:
+        segments = image_markers.split(text)[0]
+        if len(segments) == 1 or not self._renders_images:
+            return self._text_content(images.framed.join(segments))
+        parts = [part for segment in segments for part in ({"type": "image"}, _text_part(segment))]
         return [part for part in parts[1:] if part.get("text") != ""]
 
     @cached_property
     def _reads_only_parts(self) -> bool:
-        return _PROBE not in self._probe_with(_PROBE) and _PROBE in self._probe_with(
-            [_text_part(_PROBE)]
-        )
+        parts = [_text_part(_PROBE)]
+        return _PROBE not in self._output_for(_PROBE) and _PROBE in self._output_for(parts)
 
     @cached_property
     def _renders_images(self) -> bool:
-        rendered = self._probe_with([{"type": "image"}, _text_part(_PROBE)])
-        return (
-            self._placeholders is not None and rendered.count(self._placeholders.placeholder) == 1
-        )
+        rendered = self._output_for([{"type": "image"}, _text_part(_PROBE)])
+        return self._images is not None and rendered.count(self._images.placeholder) == 1
 
-    def _probe_with(self, content: Any) -> str:
+    def _output_for(self, content: Any) -> str:
         with suppress(TemplateError):
             return self._probe([{"role": "user", "content": content}])
         return ""

@@ -33,48 +33,41 @@ class OutputGrammar:
     starts_in_reasoning: bool  # the prompt has opened the reasoning block
     reasoning_requested: bool
 
-    def calls_or_format(
-        self, arguments: Mapping[str, Subgrammar], content: Subgrammar | None
-    ) -> str:
+    def calls_or_format(self, arguments: Mapping[str, Subgrammar], text: Subgrammar | None) -> str:
         """Reasoning stays free where the prompt has opened it, or the caller has asked for it."""
         parts = _numbered(arguments)
         options = [self._calls(list(arguments))] if arguments else []
-        if content is not None:
-            parts["answer"] = content
+        if text is not None:
+            parts["answer"] = text
             options.append("@answer")
         rule = " | ".join(options)
         if self.starts_in_reasoning:
-            lead = r"thought /\n{0,2}/"
+            lead = r"reasoning /\n{0,2}/"
         elif self.reasoning_requested:
-            lead = rf"({self._literal(THINK_START)} thought /\n{{0,2}}/)?"
+            lead = rf"({self._literal(THINK_START)} reasoning /\n{{0,2}}/)?"
         else:
             return serialize_grammar(from_lark(f"start: {rule}"), parts)
-        rules = [f"start: {lead} ({rule})", *self._up_to("thought", THINK_END)]
+        rules = [f"start: {lead} ({rule})", *self._up_to("reasoning", THINK_END)]
         return serialize_grammar(from_lark("\n".join(rules)), parts)
 
     def text_or_calls(self, arguments: Mapping[str, Subgrammar]) -> str:
         """Any reasoning and any text, but whatever `ToolParser` would read as a call is one."""
         names = list(arguments)
-        rules = (
-            self._bare_calls(names)
-            if self.tool_format.start_token is None
-            else self._marked_calls(names)
-        )
-        rules += self._up_to("thought", THINK_END)
+        start_token = self.tool_format.start_token
+        rules = self._marked_calls(names, start_token) if start_token else self._bare_calls(names)
+        rules += self._up_to("reasoning", THINK_END)
         rules.append(rf"TEXT: {_ANY} & ~(/\s*/ {quoted(THINK_START)} {_ANY})")
         if self.starts_in_reasoning:
-            rules.append("start: thought answer")
+            rules.append("start: reasoning answer")
         else:
-            rules.append("start: (opening thought)? answer")
+            rules.append("start: (opening reasoning)? answer")
             opening = "opening: spelled_opening"
             if THINK_START in self.added_tokens:
                 opening += f" | {_SPACE} {self._literal(THINK_START)}"
             rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(THINK_START)}"]
         return serialize_grammar(from_lark("\n".join(rules)), _numbered(arguments))
 
-    def _marked_calls(self, names: list[str]) -> list[str]:
-        start_token = self.tool_format.start_token
-        assert start_token is not None
+    def _marked_calls(self, names: list[str], start_token: str) -> list[str]:
         return [
             f"answer: TEXT | preamble {self._calls(names, without=start_token)}",
             *self._up_to("preamble", start_token, text="TEXT"),
@@ -98,11 +91,8 @@ class OutputGrammar:
         tool_format = self.tool_format
 
         def call(before: str) -> str:
-            heads = (
-                self._literal(tool_format.head.replace("NAME", n).removeprefix(before))
-                for n in names
-            )
-            either = " | ".join(f"{head} @tool{i}" for i, head in enumerate(heads))
+            heads = (tool_format.head.replace("NAME", name).removeprefix(before) for name in names)
+            either = " | ".join(f"{self._literal(one)} @tool{i}" for i, one in enumerate(heads))
             return f"({either}) {self._literal(tool_format.tail)}"
 
         calls = call(without)

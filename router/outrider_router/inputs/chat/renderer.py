@@ -16,7 +16,7 @@ from outrider_router.inputs.structured_output.grammar import (
     from_choices,
     serialize_grammar,
 )
-from outrider_router.inputs.structured_output.schemas.keywords import Budget
+from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.tool_arguments import (
     ANY_ARGUMENTS,
     arguments_grammar,

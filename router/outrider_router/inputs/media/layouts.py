@@ -42,11 +42,9 @@ class ImageLayout:
             tokenizer.whole_token(i) for i in (info.image_token_id, *info.frame_token_ids)
         )
         processor, ones = self._processor, np.ones(3)
-        mean, spread = (
-            (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-        )
-        self.scales = ones * (processor.rescale_factor if processor.do_rescale else 1) / spread
-        self.offsets = -ones * mean / spread
+        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        self.scales = ones * (processor.rescale_factor if processor.do_rescale else 1) / std
+        self.offsets = -ones * mean / std
 
     @property
     def placeholder(self) -> str:
@@ -66,7 +64,7 @@ class ImageLayout:
         """What takes the placeholder's place."""
         if self._processor.do_pad:  # to a square
             check_pixels(max(height, width) ** 2)
-        return self._run_of(self._info.tile_tokens)
+        return self._repeated(self._info.tile_tokens)
 
     def pixels(self, image: Image.Image) -> Pixels:
         values = self._processor([image], do_rescale=False, do_normalize=False)["pixel_values"][0]
@@ -85,11 +83,11 @@ class ImageLayout:
         name = str(kind or "CLIP").split("ImageProcessor")[0].removesuffix("FeatureExtractor")
         if name not in names:
             raise ValueError(f"{kind} is not supported")
-        return getattr(_processor_module(names[name]), f"{name}ImageProcessorPil").from_dict(
+        return getattr(_module(names[name]), f"{name}ImageProcessorPil").from_dict(
             settings
         )
 
-    def _run_of(self, count: int, columns: int = 0) -> ImageTokens:
+    def _repeated(self, count: int, columns: int = 0) -> ImageTokens:
         return ImageTokens(self.image_token * count, count, columns)
 
 
@@ -97,18 +95,18 @@ class _LlavaNext(ImageLayout):
     """The whole picture, then a grid of tiles read line by line, without its padding."""
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
-        return _processor_module("llava_next").LlavaNextImageProcessorPil.from_dict(settings)
+        return _module("llava_next").LlavaNextImageProcessorPil.from_dict(settings)
 
     @property
     def max_tokens(self) -> int:
         return max(len(self.order(*size)) for size in self._processor.image_grid_pinpoints)
 
     def to_tokens(self, height: int, width: int) -> ImageTokens:
-        return self._run_of(len(self.order(height, width)))
+        return self._repeated(len(self.order(height, width)))
 
     def order(self, height: int, width: int) -> list[int]:
         info, sizes = self._info, self._processor.image_grid_pinpoints
-        best = _processor_module("llava_next").select_best_resolution((height, width), sizes)
+        best = _module("llava_next").select_best_resolution((height, width), sizes)
         rows, columns = (pixels // info.tile_pixels for pixels in best)
         side = info.tile_pixels // info.token_pixels
         whole, tiles = np.split(np.arange((1 + rows * columns) * side**2), [side**2])
@@ -127,7 +125,7 @@ class _Gemma3(ImageLayout):
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         if settings.get("do_pan_and_scan"):
             raise ValueError("do_pan_and_scan is not supported")
-        return _processor_module("gemma3").Gemma3ImageProcessorPil.from_dict(settings)
+        return _module("gemma3").Gemma3ImageProcessorPil.from_dict(settings)
 
     @property
     def placeholder(self) -> str:
@@ -146,8 +144,8 @@ class _Idefics3(ImageLayout):
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         name = "SmolVLM" if self._info.family == "smolvlm" else "Idefics3"
         _require_resizing(settings)
-        self._processor_module = _processor_module(name.lower())
-        processor = getattr(self._processor_module, f"{name}ImageProcessorPil")
+        self._module = _module(name.lower())
+        processor = getattr(self._module, f"{name}ImageProcessorPil")
         return processor.from_dict(settings | {"do_pad": False})
 
     @property
@@ -155,7 +153,7 @@ class _Idefics3(ImageLayout):
         return self.to_tokens(1, 1).token_count
 
     def to_tokens(self, height: int, width: int) -> ImageTokens:
-        (rows, columns), tile = self._grid(height, width), self._run_of(self._info.tile_tokens)
+        (rows, columns), tile = self._grid(height, width), self._repeated(self._info.tile_tokens)
         lines = [
             "".join(f"{self._FENCE}<row_{r + 1}_col_{c + 1}>{tile.text}" for c in range(columns))
             for r in range(rows)
@@ -170,7 +168,7 @@ class _Idefics3(ImageLayout):
             return 0, 0
         blank, side = np.broadcast_to(0, (3, height, width)), self._info.tile_pixels
         longest = self._processor.size["longest_edge"]
-        height, width = self._processor_module.get_resize_output_image_size(blank, longest)
+        height, width = self._module.get_resize_output_image_size(blank, longest)
         ratio, tiles = width / height, ceil(max(height, width) / side)
         if tiles == 1:
             return 0, 0
@@ -184,11 +182,11 @@ class _Qwen2VL(ImageLayout):
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         _require_resizing(settings)
-        processor = _processor_module("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
-        side, tower_side = processor.patch_size * processor.merge_size, self._info.token_pixels
-        if side != tower_side:
+        processor = _module("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
+        side, wanted = processor.patch_size * processor.merge_size, self._info.token_pixels
+        if side != wanted:
             raise ValueError(
-                f"patch_size times merge_size is {side}, and the tower's is {tower_side}"
+                f"patch_size times merge_size is {side}, and the tower's is {wanted}"
             )
         return processor
 
@@ -202,7 +200,7 @@ class _Qwen2VL(ImageLayout):
 
     def to_tokens(self, height: int, width: int) -> ImageTokens:
         rows, columns = (n // self._info.token_pixels for n in self._resized(height, width))
-        return self._run_of(rows * columns, columns)
+        return self._repeated(rows * columns, columns)
 
     def pixels(self, image: Image.Image) -> Pixels:
         """The processor would go on to cut it into patches of floats, eight times as large."""
@@ -212,7 +210,7 @@ class _Qwen2VL(ImageLayout):
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         limits = (self._processor.size[edge] for edge in ("shortest_edge", "longest_edge"))
-        found = _processor_module("qwen2_vl").smart_resize(
+        found = _module("qwen2_vl").smart_resize(
             height, width, self._info.token_pixels, *limits
         )
         return found[0], found[1]
@@ -224,7 +222,7 @@ def _require_resizing(settings: dict[str, Any]) -> None:
         raise ValueError("do_resize must be true")
 
 
-def _processor_module(model_type: str) -> Any:
+def _module(model_type: str) -> Any:
     """Not through `AutoImageProcessor`, which may want torchvision."""
     return import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
 

@@ -24,16 +24,16 @@ class MultimodalPrompt:
         step = -1 if truncation_side == "left" else 1
         places = np.flatnonzero(np.array(token_ids) == self.image_token_id)[::step]
         spans, passed = [], 0
-        for image, literal_counts in zip(
+        for image, literal in zip(
             self.images[::step], self.literal_counts[::step], strict=False
         ):
             positions = places[
-                passed + literal_counts : passed + literal_counts + image.token_count
+                passed + literal : passed + literal + image.token_count
             ]
             if not len(positions):
                 break
             if len(positions) < image.token_count:
                 raise InvalidRequestError(f"truncate would cut through image {image.number}")
             spans.append(ImageSpan(image, int(positions.min()), int(positions.max()) + 1))
-            passed += literal_counts + image.token_count
+            passed += literal + image.token_count
         return spans[::step]

@@ -7,8 +7,8 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from outrider_router.inputs.structured_output.schemas.keywords import Budget
-from outrider_router.inputs.structured_output.schemas.rewriting import rewrite_schema
+from outrider_router.inputs.json_schema.keywords import Budget
+from outrider_router.inputs.json_schema.rewriting import rewrite_schema
 
 Subgrammar = dict[str, Any]
 

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from outrider_router.inputs.structured_output.schemas.keywords import (
+from outrider_router.inputs.json_schema.keywords import (
     TYPES,
     Budget,
     Node,
@@ -14,7 +14,7 @@ from outrider_router.inputs.structured_output.schemas.keywords import (
     all_of,
     any_of,
 )
-from outrider_router.inputs.structured_output.schemas.patterns import combined, one_of_strings
+from outrider_router.inputs.json_schema.patterns import combined, one_of_strings
 
 _MAX_DEPTH = 16
 _TYPE_NAMES = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}

@@ -12,7 +12,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from outrider_router.inputs.structured_output.schemas.keywords import (
+from outrider_router.inputs.json_schema.keywords import (
     FORMATS,
     TYPES,
     KeywordError,

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from outrider_router.inputs.structured_output.schemas.keywords import UnenforceableError
+from outrider_router.inputs.json_schema.keywords import UnenforceableError
 
 Ranges = tuple[tuple[int, int], ...]  # of code points: sorted, apart, and with both ends
 

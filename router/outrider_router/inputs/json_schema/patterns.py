@@ -1,8 +1,8 @@
 """Rewrites a schema's patterns for llguidance, which has no look-around."""
 
-from outrider_router.inputs.structured_output.schemas.automata import plain_pattern
-from outrider_router.inputs.structured_output.schemas.keywords import Budget, TooComplexError
-from outrider_router.inputs.structured_output.schemas.regex_syntax import (
+from outrider_router.inputs.json_schema.automata import plain_pattern
+from outrider_router.inputs.json_schema.keywords import Budget, TooComplexError
+from outrider_router.inputs.json_schema.regex_syntax import (
     ALL,
     END,
     START,

@@ -5,12 +5,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from outrider_router.inputs.structured_output.schemas.keywords import (
-    Budget,
-    TooComplexError,
-    UnenforceableError,
-)
-from outrider_router.inputs.structured_output.schemas.regex_syntax import (
+from outrider_router.inputs.json_schema.keywords import Budget, TooComplexError, UnenforceableError
+from outrider_router.inputs.json_schema.regex_syntax import (
     ALL,
     START,
     Anchor,

@@ -2,14 +2,9 @@
 
 import json
 
-from outrider_router.inputs.structured_output.schemas.keywords import (
-    Budget,
-    Node,
-    Schema,
-    UnenforceableError,
-)
-from outrider_router.inputs.structured_output.schemas.logic import Logic
-from outrider_router.inputs.structured_output.schemas.patterns import combined, one_of_strings
+from outrider_router.inputs.json_schema.keywords import Budget, Node, Schema, UnenforceableError
+from outrider_router.inputs.json_schema.logic import Logic
+from outrider_router.inputs.json_schema.patterns import combined, one_of_strings
 
 _MAX_LISTED = 64  # many optional properties make a grammar too ambiguous to follow
 _DATE = (

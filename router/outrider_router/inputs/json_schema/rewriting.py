@@ -5,8 +5,8 @@ from functools import partial
 from itertools import combinations, permutations
 from math import comb, perm, prod
 
-from outrider_router.inputs.structured_output.schemas import patterns
-from outrider_router.inputs.structured_output.schemas.keywords import (
+from outrider_router.inputs.json_schema import patterns
+from outrider_router.inputs.json_schema.keywords import (
     TYPES,
     Budget,
     KeywordError,
@@ -17,14 +17,9 @@ from outrider_router.inputs.structured_output.schemas.keywords import (
     all_of,
     any_of,
 )
-from outrider_router.inputs.structured_output.schemas.logic import (
-    Logic,
-    are_distinct,
-    required_keys,
-    without_key,
-)
-from outrider_router.inputs.structured_output.schemas.normalizing import normalize
-from outrider_router.inputs.structured_output.schemas.property_names import restrict_names
+from outrider_router.inputs.json_schema.logic import Logic, are_distinct, required_keys, without_key
+from outrider_router.inputs.json_schema.normalizing import normalize
+from outrider_router.inputs.json_schema.property_names import restrict_names
 
 _APPLICATORS = ("$ref", "allOf", "anyOf")
 _CONDITIONS = {"oneOf", "not", "if", "dependencies", "dependentRequired", "dependentSchemas"}

@@ -1,0 +1,1 @@
+"""For structured output: rewrites JSON Schemas into the subset that llguidance enforces."""

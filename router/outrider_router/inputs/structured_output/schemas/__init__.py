@@ -1,1 +1,0 @@
-"""Rewrites JSON Schemas into the subset that llguidance enforces."""
