@@ -14,9 +14,9 @@ import pytest
 from jsonschema import Draft202012Validator, validators
 from pydantic import BaseModel, Field, TypeAdapter, constr
 
-from outrider_router.inputs.structured_output.grammar import from_json_schema
 from outrider_router.inputs.json_schema.keywords import Budget, UnenforceableError
 from outrider_router.inputs.json_schema.patterns import PatternRewriter
+from outrider_router.inputs.structured_output.grammar import from_json_schema
 from schema_walks import Walker
 
 # As the libraries wrote them, less their descriptions.

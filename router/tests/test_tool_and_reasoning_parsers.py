@@ -15,12 +15,12 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest
+from outrider_router.inputs.json_schema.keywords import FORMATS
 from outrider_router.inputs.structured_output.grammar import (
     from_choices,
     from_json_schema,
     from_regex,
 )
-from outrider_router.inputs.json_schema.keywords import FORMATS
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs import tool_formats as formats
 from outrider_router.outputs.detokenizer import Detokenizer

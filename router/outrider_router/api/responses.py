@@ -1,10 +1,11 @@
 """Runs a `GenerateRequest` and sends its output, whole or as a stream, until the client leaves."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Response
@@ -23,20 +24,23 @@ _Result = TypeVar("_Result")
 _encode = msgspec.json.Encoder().encode
 
 
-class ResponseFormatter(Protocol):
+class ResponseFormatter(ABC):
     """Writes one request's output in a dialect."""
 
+    @abstractmethod
     def full_response(self, output: RequestOutput) -> object:
         """The body of a response that is not streamed. Called off the event loop."""
 
-    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
+    def prepare_prompt(self, completion: CompletionOutput) -> None:  # noqa: B027
         """Called off the event loop, before a choice's first events, if its prompt is scored."""
 
+    @abstractmethod
     def stream_events(self, completion: CompletionOutput, token: Token) -> Iterable[object]:
         """Called for each token in turn."""
 
     def final_events(self, output: RequestOutput) -> Iterable[object]:
         """Those that end the stream."""
+        return ()
 
 
 def json_response(content: object, headers: dict[str, str] | None = None) -> Response:
@@ -89,7 +93,6 @@ class GenerationResponse(Response):
         app_state: AppState,
         request: GenerateRequest,
         formatter: ResponseFormatter,
-        *,
         stream: bool,
     ) -> None:
         super().__init__()
@@ -129,7 +132,7 @@ class GenerationResponse(Response):
                     for index, token in tokens:
                         if index in unprepared:
                             unprepared.remove(index)
-                            work = partial(formatter.prepare_prompt_report, output.outputs[index])
+                            work = partial(formatter.prepare_prompt, output.outputs[index])
                             await engine.run_in_thread(work, may_refuse=False)
                         events += formatter.stream_events(output.outputs[index], token)
                         unfinished -= token.finish is not None

@@ -45,7 +45,7 @@ class LoadBody(UnloadBody):
 
 def listing_routes(model_id: str, adapters: AdapterNames) -> APIRouter:
     """The routes that load and unload are vLLM's."""
-    listing, changing = APIRouter(tags=["Server"]), APIRouter(route_class=JsonRoute)
+    listing, changing = APIRouter(), APIRouter(route_class=JsonRoute)
 
     def card(adapter: str | None) -> ModelCard:
         return ModelCard(id=adapter or model_id, owned_by=model_id, parent=adapter and model_id)

@@ -11,8 +11,6 @@ from outrider_router.api.body_reader import JsonRoute
 from outrider_router.api.openapi import documented_responses
 from outrider_router.errors import UnavailableError
 
-Profile = Callable[[float], Awaitable[list[str]]]
-
 
 class ProfileBody(Body):
     """How long to record."""
@@ -26,8 +24,8 @@ class Traces(BaseModel):
     traces: list[str] = Field(description="A file on the server's host for each shard.")
 
 
-def profiling_routes(record: Profile) -> APIRouter:
-    routes = APIRouter(route_class=JsonRoute, tags=["Server"])
+def profiling_routes(record: Callable[[float], Awaitable[list[str]]]) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
 
     @routes.post("/profile", responses=documented_responses(Traces))
     async def profile(body: ProfileBody) -> Traces:

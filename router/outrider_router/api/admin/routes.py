@@ -24,16 +24,9 @@ _PLAYGROUND_POLICY = (
 
 
 def create_router(app_state: AppState, about: ServerInfo, client: EngineClient) -> APIRouter:
-    routes = APIRouter()
-    routes.include_router(profiling_routes(client.profile))
-    routes.include_router(_probes(app_state, client))
-    routes.include_router(listing_routes(app_state.model_id, client.adapters))
-    routes.include_router(_about_routes(about))
-    return routes
-
-
-def _probes(app_state: AppState, client: EngineClient) -> APIRouter:
     routes = APIRouter(tags=["Server"])
+    routes.include_router(profiling_routes(client.profile))
+    routes.include_router(listing_routes(app_state.model_id, client.adapters))
 
     def is_ready() -> bool:
         return client.is_ready and app_state.engine.shutdown_reason is None
@@ -59,11 +52,6 @@ def _probes(app_state: AppState, client: EngineClient) -> APIRouter:
         text = await client.exposition(is_ready())
         return PlainTextResponse(text, media_type=metrics.MEDIA_TYPE)
 
-    return routes
-
-
-def _about_routes(about: ServerInfo) -> APIRouter:
-    routes = APIRouter(tags=["Server"])
     page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
 
     @routes.get("/info")

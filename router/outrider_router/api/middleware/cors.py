@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -48,7 +49,7 @@ class OriginMiddleware:
     """Refuses other pages' requests with 403: CORS alone would only hide the response from them."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app, self._config = app, config
+        self._app, self._is_public = app, partial(is_public, config=config)
         self._policy = OriginPolicy(config.cors_allow_origin, config.hostname)
         self._with_cors = CORSMiddleware(
             app,
@@ -64,11 +65,7 @@ class OriginMiddleware:
         if b"origin" in headers:
             responder: ASGIApp = self._with_cors
             pages = [_text(headers, b"origin")]
-        elif (
-            scope["method"] != "POST"
-            and _is_from_browser(headers)
-            and not is_public(scope, self._config)
-        ):
+        elif scope["method"] != "POST" and _is_from_browser(headers) and not self._is_public(scope):
             responder, pages = self._app, _possible_pages(headers)
         else:
             await self._app(scope, receive, send)

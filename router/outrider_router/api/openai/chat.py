@@ -7,9 +7,8 @@ from typing import Any
 from fastapi import Response
 
 from outrider_router.api.app_state import AppState
+from outrider_router.api.openai.base_formatter import FINISH_REASONS, OpenAIFormatter
 from outrider_router.api.openai.chat_body import ChatBody
-from outrider_router.api.openai.logprobs import LogprobsFormatter
-from outrider_router.api.openai.response_builder import FINISH_REASONS, ResponseBuilder
 from outrider_router.api.responses import GenerationResponse
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.renderer import RenderedChat
@@ -30,18 +29,14 @@ class _DeltaBuilder:
     """Writes what one choice's parser finds as OpenAI's deltas."""
 
     def __init__(self, body: ChatBody, parser: ChatParser, echoed: str) -> None:
-        self._echoed = echoed
         self._with_reasoning = body.include_reasoning
         self._calls_key = "function_call" if body.functions else "tool_calls"
         self._parser = parser
-        self._begun = False
+        self._opening: dict[str, Any] = {"role": "assistant", "content": echoed}
 
     def delta(self, text: str, *, last: bool) -> dict[str, Any]:
         # The role goes once: OpenAI's client joins the strings that deltas repeat.
-        delta: dict[str, Any] = (
-            {} if self._begun else {"role": "assistant", "content": self._echoed}
-        )
-        self._begun = True
+        delta, self._opening = self._opening, {}
         reasoning, items = self._parser.feed(text, last=last)
         if reasoning and self._with_reasoning:
             delta["reasoning_content"] = reasoning
@@ -71,23 +66,16 @@ class _DeltaBuilder:
         calls[-1]["function"]["arguments"] += item.arguments
 
 
-class _ChatFormatter:
-    """The `ResponseFormatter` of /v1/chat/completions."""
+class _ChatFormatter(OpenAIFormatter):
+    """Writes a chat completion, or its chunks."""
 
     def __init__(self, body: ChatBody, rendered: RenderedChat, app_state: AppState) -> None:
-        request = rendered.request
-        self._with_logprobs = body.top_count is not None
-        self._bytes_of = app_state.engine.tokenizer.vocabulary.bytes_of
-        self._logprobs_formatter = LogprobsFormatter(
-            body, app_state.engine.tokenizer.vocabulary, request.choices
-        )
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, rendered.request, app_state, "chatcmpl", kind)
         echoed = body.echoed_text()
         self._deltas = [_DeltaBuilder(body, rendered.new_parser(), echoed) for _ in range(body.n)]
-        self._sent = [0] * body.n  # each choice's tokens
         self._prompt = rendered.prompt.text if body.return_prompt_text else None
         self._has_begun = False
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._builder = ResponseBuilder(body, request, app_state, id_prefix="chatcmpl", kind=kind)
 
     def full_response(self, output: RequestOutput) -> object:
         choices = []
@@ -98,28 +86,22 @@ class _ChatFormatter:
             if message.keys() & {"tool_calls", "function_call"}:
                 message["content"] = message["content"] or None
             choices.append(self._choice(completion, completion.tokens) | {"message": message})
-        return self._builder.full_response(choices, output) | self._prompt_fields(output.outputs[0])
-
-    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
-        self._logprobs_formatter.prompt_fields(completion)
+        return self._response(choices, output) | self._prompt_fields(output.outputs[0])
 
     def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
         index = completion.index
         delta = self._deltas[index].delta(token.text, last=token.finish is not None)
         self._sent[index] += 1
-        if delta or token.finish or self._logprobs_formatter.is_requested:
+        if delta or token.finish or self._logprobs.is_requested:
             choice = self._choice(completion, [token]) | {"delta": delta}
-            chunk = self._builder.chunk(choice, completion, self._sent[index])
+            chunk = self._chunk(choice, completion)
             if not self._has_begun:
                 chunk |= self._prompt_fields(completion)
                 self._has_begun = True
             yield chunk
 
-    def final_events(self, output: RequestOutput) -> Iterator[object]:
-        return self._builder.final_events(output)
-
     def _prompt_fields(self, completion: CompletionOutput) -> dict[str, Any]:
-        report = self._logprobs_formatter.prompt_fields(completion)
+        report = self._logprobs.prompt_fields(completion)
         if self._prompt is not None:
             segments, urls = image_markers.split(self._prompt)
             report["prompt_text"] = image_markers.join(segments, ["[image]"] * len(urls))
@@ -128,15 +110,15 @@ class _ChatFormatter:
     def _choice(self, completion: CompletionOutput, tokens: Sequence[Token]) -> dict[str, Any]:
         logprobs = None
         if self._with_logprobs:
-            logprobs = {"content": [self._logprobs(token) for token in tokens if not token.special]}
+            logprobs = {"content": [self._logprob(token) for token in tokens if not token.special]}
         reason = self._deltas[completion.index].finish_reason(tokens[-1].finish)
         choice = {"index": completion.index, "logprobs": logprobs, "finish_reason": reason}
-        return choice | self._logprobs_formatter.output_fields(tokens)
+        return choice | self._logprobs.output_fields(tokens)
 
-    def _logprobs(self, token: Token) -> dict[str, Any]:
+    def _logprob(self, token: Token) -> dict[str, Any]:
         def entry(token_id: int, logprob: float) -> dict[str, Any]:
-            name, raw = self._logprobs_formatter.name(token_id), self._bytes_of(token_id)
+            name, raw = self._logprobs.name(token_id), self._vocabulary.bytes_of(token_id)
             return {"token": name, "logprob": logprob, "bytes": list(raw)}
 
-        top = [entry(*pair) for pair in self._logprobs_formatter.alternatives(token)]
+        top = [entry(*pair) for pair in self._logprobs.alternatives(token)]
         return entry(token.id, token.logprob) | {"top_logprobs": top}

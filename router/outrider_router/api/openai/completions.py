@@ -11,9 +11,9 @@ from pydantic import AliasChoices, Field, PlainValidator
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.openai.base_body import MAX_CHOICES, OpenAIBody
+from outrider_router.api.openai.base_formatter import FINISH_REASONS, OpenAIFormatter
 from outrider_router.api.openai.field_tables import REFUSED_IN_COMPLETIONS
-from outrider_router.api.openai.logprobs import LogprobsFormatter, top_tokens
-from outrider_router.api.openai.response_builder import FINISH_REASONS, ResponseBuilder
+from outrider_router.api.openai.logprobs import top_tokens
 from outrider_router.api.responses import GenerationResponse
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import BatchSizeError, InvalidRequestError
@@ -108,56 +108,43 @@ class _TextOffset:
         return text
 
 
-class _CompletionFormatter:
-    """The `ResponseFormatter` of /v1/completions."""
+class _CompletionFormatter(OpenAIFormatter):
+    """Writes a completion, or its chunks."""
 
     def __init__(self, body: CompletionBody, request: GenerateRequest, app_state: AppState) -> None:
-        self._body = body
-        self._base_request = request
-        self._bytes_of = app_state.engine.tokenizer.vocabulary.bytes_of
-        self._special = app_state.engine.tokenizer.vocabulary.special
-        self._keeps_output = body.max_tokens != 0
-        self._builder = ResponseBuilder(
-            body, request, app_state, id_prefix="cmpl", kind="text_completion"
-        )
-        self._logprobs_formatter = LogprobsFormatter(
-            body, app_state.engine.tokenizer.vocabulary, request.choices
-        )
-        self._with_logprobs = body.top_count is not None
+        super().__init__(body, request, app_state, "cmpl", "text_completion")
+        self._body, self._keeps_output = body, body.max_tokens != 0
+        self._bytes_of, self._special = self._vocabulary.bytes_of, self._vocabulary.special
         self._echoes: dict[int, tuple[str, _Logprobs | None]] = {}  # by the prompt's index
         self._begun: dict[int, _TextOffset] = {}
-        self._sent = [0] * (len(request.prompts) * request.choices)  # each choice's tokens
 
     def full_response(self, output: RequestOutput) -> object:
         kept = []
-        for start in range(0, len(output.outputs), self._base_request.choices):
-            candidates = output.outputs[start : start + self._base_request.choices]
+        for start in range(0, len(output.outputs), self._request.choices):
+            candidates = output.outputs[start : start + self._request.choices]
             if len(candidates) > self._body.n:
                 candidates.sort(key=lambda completion: -completion.mean_logprob)
             kept += candidates[: self._body.n]
-        choices = [self._choice(index, g, g.tokens) for index, g in enumerate(kept)]
-        return self._builder.full_response(choices, output, counts_output=self._keeps_output)
+        choices = [self._choice(index, one, one.tokens) for index, one in enumerate(kept)]
+        return self._response(choices, output)
 
-    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
-        self._logprobs_formatter.prompt_fields(completion)
+    def prepare_prompt(self, completion: CompletionOutput) -> None:
+        super().prepare_prompt(completion)
         if self._body.echo:
             self._echo(completion)
 
     def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
         choice = self._choice(completion.index, completion, [token])
         self._sent[completion.index] += self._keeps_output
-        if choice["text"] or token.finish or self._logprobs_formatter.is_requested:
-            yield self._builder.chunk(choice, completion, self._sent[completion.index])
-
-    def final_events(self, output: RequestOutput) -> Iterator[object]:
-        return self._builder.final_events(output, counts_output=self._keeps_output)
+        if choice["text"] or token.finish or self._logprobs.is_requested:
+            yield self._chunk(choice, completion)
 
     def _choice(
         self, index: int, completion: CompletionOutput, tokens: Sequence[Token]
     ) -> dict[str, Any]:
         text, logprobs, prompt_fields = "", self._empty_logprobs(), {}
         if completion.index not in self._begun:
-            prompt_fields = self._logprobs_formatter.prompt_fields(completion)
+            prompt_fields = self._logprobs.prompt_fields(completion)
             if self._body.echo:
                 text, shared = self._echo(completion)
                 logprobs = shared and {key: list(values) for key, values in shared.items()}
@@ -166,13 +153,13 @@ class _CompletionFormatter:
         kept = tokens if self._keeps_output else ()
         for token in kept:
             if logprobs is not None:
-                top = self._logprobs_formatter.alternatives(token)
+                top = self._logprobs.alternatives(token)
                 self._append_logprobs(logprobs, token.id, token.logprob, top, so_far.length)
                 so_far.add(b"" if token.special else token.raw)
             text += token.text
         reason = FINISH_REASONS[tokens[-1].finish] if self._keeps_output else "length"
         choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
-        return choice | prompt_fields | self._logprobs_formatter.output_fields(kept)
+        return choice | prompt_fields | self._logprobs.output_fields(kept)
 
     def _empty_logprobs(self) -> _Logprobs | None:
         if not self._with_logprobs:
@@ -181,13 +168,13 @@ class _CompletionFormatter:
 
     def _echo(self, completion: CompletionOutput) -> tuple[str, _Logprobs | None]:
         """A prompt's choices share it."""
-        if (index := completion.index // self._base_request.choices) not in self._echoes:
+        if (index := completion.index // self._request.choices) not in self._echoes:
             logprobs = self._empty_logprobs()
             self._echoes[index] = self._build_echo(completion, logprobs), logprobs
         return self._echoes[index]
 
     def _build_echo(self, completion: CompletionOutput, logprobs: _Logprobs | None) -> str:
-        prompt = self._base_request.prompts[completion.index // self._base_request.choices]
+        prompt = self._request.prompts[completion.index // self._request.choices]
         so_far, decoded = _TextOffset(), ""
         for position, token_id in enumerate(completion.prompt_ids):
             if logprobs is not None:
@@ -198,7 +185,7 @@ class _CompletionFormatter:
             added_by_us = position == 0 and token_id in self._special and isinstance(prompt, str)
             if not added_by_us or str(prompt).startswith(self._special[token_id]):
                 decoded += so_far.add(self._bytes_of(token_id))
-        if isinstance(prompt, str) and len(completion.prompt_ids) != self._base_request.truncate:
+        if isinstance(prompt, str) and len(completion.prompt_ids) != self._request.truncate:
             return prompt
         return decoded + so_far.add(b"", last=True)
 
@@ -210,12 +197,12 @@ class _CompletionFormatter:
         top: Iterable[tuple[int, float]],
         offset: int,
     ) -> None:
-        name = self._logprobs_formatter.name(token_id)
+        name = self._logprobs.name(token_id)
         by_name: dict[str, float] | None = None
         if logprob is not None:
             by_name = {}
             for other, other_logprob in top:
-                by_name.setdefault(self._logprobs_formatter.name(other), other_logprob)
+                by_name.setdefault(self._logprobs.name(other), other_logprob)
             by_name[name] = logprob  # as with OpenAI, the token itself is always among them
         logprobs["tokens"].append(name)
         logprobs["token_logprobs"].append(logprob)

@@ -37,7 +37,7 @@ def create_router(app_state: AppState) -> APIRouter:
             chatting = create_chat_completion(body, app_state)
             return await cancel_on_disconnect(request.receive, chatting)
         if isinstance(body, RootBody):
-            return await body.respond(app_state, stream=body.stream, as_root=True)
+            return await body.respond(app_state, stream=body.stream, root=True)
         return await create_completion(body, app_state)
 
     @routes.post("/vertex", responses=documented_responses(Predictions))

@@ -12,14 +12,13 @@ from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
 from outrider_router.api.grammar_fields import OutputFormat, parse_constraint
-from outrider_router.api.responses import GenerationResponse
+from outrider_router.api.responses import GenerationResponse, ResponseFormatter
 from outrider_router.api.sampling_fields import SamplingFields
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output.grammar import serialize_grammar
 from outrider_router.outputs.detokenizer import FinishReason, Token
-from outrider_router.outputs.vocabulary import Vocabulary
 
 # TGI refuses a request only if this many new tokens do not fit, and cuts longer ones short.
 _MAX_REQUIRED_TOKENS = 1024
@@ -46,25 +45,19 @@ class Parameters(SamplingFields):
         at_most("top_n_tokens", self.top_n_tokens, app_state.config.request.max_top_n_tokens)
         at_most("truncate", self.truncate, app_state.engine.limits.max_input_tokens)
         filters = self.top_k or self.min_p or {self.top_p, self.typical_p} - {None, 1}
-        samples_best_of = self.best_of > 1 and self.model_fields_set & {
-            "temperature",
-            "top_p",
-            "typical_p",
-        }
-        samples = self.do_sample or self.temperature != 1 or filters or samples_best_of
+        given = self.model_fields_set & {"temperature", "top_p", "typical_p"}
+        samples = self.do_sample or self.temperature != 1 or filters or (self.best_of > 1 and given)
         request = self._base_request([inputs], self.temperature if samples else 0, app_state.config)
-        if self.best_of > 1 and (
-            stream or self.seed is not None or not request.sampling.temperature
-        ):
+        is_greedy = not request.sampling.temperature
+        if self.best_of > 1 and (stream or self.seed is not None or is_greedy):
             raise InvalidRequestError("best_of over 1 needs sampling, no seed and no streaming")
         if stream and self.decoder_input_details:
             raise InvalidRequestError("decoder_input_details cannot be streamed")
         request.sampling.tgi_frequency_penalty = self.frequency_penalty
         request.sampling.top_logprobs = self.top_n_tokens
-        if (form := self.grammar) and (
-            part := parse_constraint("parameters.grammar", *form.constraint)
-        ):
-            request.sampling.grammar = serialize_grammar(part)
+        grammar = self.grammar and parse_constraint("parameters.grammar", *self.grammar.constraint)
+        if grammar:
+            request.sampling.grammar = serialize_grammar(grammar)
         return replace(
             request,
             choices=self.best_of,
@@ -82,15 +75,11 @@ class GenerateBody(SaltedBody):
     inputs: str = Field(examples=["The capital of France is"])
     parameters: Parameters = Parameters(do_sample=True)
 
-    async def respond(
-        self, app_state: AppState, *, stream: bool, as_root: bool = False
-    ) -> Response:
+    async def respond(self, app_state: AppState, *, stream: bool, root: bool = False) -> Response:
         """The route `/` puts its answer in a list, and by default the prompt before the text."""
         full_text = self.parameters.return_full_text
-        prefix = self.inputs if full_text or (as_root and full_text is None) else ""
-        formatter = _GenerateFormatter(
-            self.parameters, prefix, app_state.engine.tokenizer.vocabulary, in_list=as_root
-        )
+        prefix = self.inputs if full_text or (root and full_text is None) else ""
+        formatter = _GenerateFormatter(self.parameters, prefix, app_state, in_list=root)
         work = partial(self.parameters.to_request, self.inputs, app_state, stream=stream)
         request = await app_state.run(work, is_slow=self.parameters.grammar is not None)
         request = replace(request, cache_salt=self.cache_salt)
@@ -103,15 +92,15 @@ class RootBody(GenerateBody):
     stream: bool = False
 
 
-class _GenerateFormatter:
-    """TGI's `ResponseFormatter`."""
+class _GenerateFormatter(ResponseFormatter):
+    """Writes TGI's JSON and its events."""
 
     def __init__(
-        self, parameters: Parameters, prefix: str, vocabulary: Vocabulary, *, in_list: bool
+        self, parameters: Parameters, prefix: str, app_state: AppState, *, in_list: bool
     ) -> None:
         self._parameters = parameters
         self._prefix = prefix
-        self._vocabulary = vocabulary
+        self._vocabulary = app_state.engine.tokenizer.vocabulary
         self._in_list = in_list
         self._sent = 0
         self._prefill: list[dict[str, Any]] = []  # the same for each of best_of
@@ -127,9 +116,6 @@ class _GenerateFormatter:
                     for other in others
                 ]
         return [result] if self._in_list else result
-
-    def prepare_prompt_report(self, completion: CompletionOutput) -> None:
-        """A stream has no logprobs of its prompt."""
 
     def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
         self._sent += 1
@@ -147,9 +133,6 @@ class _GenerateFormatter:
                 input_length = len(completion.prompt_ids)
                 event["details"] = _summary(completion) | {"input_length": input_length}
         yield event
-
-    def final_events(self, output: RequestOutput) -> tuple[()]:
-        return ()
 
     def _details(self, completion: CompletionOutput) -> dict[str, Any]:
         details = _summary(completion)

@@ -25,7 +25,7 @@ def create_router(app_state: AppState) -> APIRouter:
     @routes.post("/", responses=documented_responses(list[Generated], streams=True))
     async def generate_or_stream(body: RootBody) -> Response:
         """A stream, or a list of one answer. `return_full_text` defaults to true here."""
-        return await body.respond(app_state, stream=body.stream, as_root=True)
+        return await body.respond(app_state, stream=body.stream, root=True)
 
     @routes.post("/generate", responses=documented_responses(Generated))
     async def generate(body: GenerateBody) -> Response:

@@ -11,12 +11,12 @@ from outrider_router.inputs.chat.history import adapt_messages
 from outrider_router.inputs.chat.output_grammar import OutputGrammar
 from outrider_router.inputs.chat.template import ChatTemplate, Message
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.grammar import (
     Subgrammar,
     from_choices,
     serialize_grammar,
 )
-from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.tool_arguments import (
     ANY_ARGUMENTS,
     arguments_grammar,

@@ -42,7 +42,9 @@ class ImageLayout:
             tokenizer.whole_token(i) for i in (info.image_token_id, *info.frame_token_ids)
         )
         processor, ones = self._processor, np.ones(3)
-        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        mean, std = (
+            (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+        )
         self.scales = ones * (processor.rescale_factor if processor.do_rescale else 1) / std
         self.offsets = -ones * mean / std
 
@@ -83,9 +85,7 @@ class ImageLayout:
         name = str(kind or "CLIP").split("ImageProcessor")[0].removesuffix("FeatureExtractor")
         if name not in names:
             raise ValueError(f"{kind} is not supported")
-        return getattr(_module(names[name]), f"{name}ImageProcessorPil").from_dict(
-            settings
-        )
+        return getattr(_module(names[name]), f"{name}ImageProcessorPil").from_dict(settings)
 
     def _repeated(self, count: int, columns: int = 0) -> ImageTokens:
         return ImageTokens(self.image_token * count, count, columns)
@@ -185,9 +185,7 @@ class _Qwen2VL(ImageLayout):
         processor = _module("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
         side, wanted = processor.patch_size * processor.merge_size, self._info.token_pixels
         if side != wanted:
-            raise ValueError(
-                f"patch_size times merge_size is {side}, and the tower's is {wanted}"
-            )
+            raise ValueError(f"patch_size times merge_size is {side}, and the tower's is {wanted}")
         return processor
 
     @property
@@ -210,9 +208,7 @@ class _Qwen2VL(ImageLayout):
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         limits = (self._processor.size[edge] for edge in ("shortest_edge", "longest_edge"))
-        found = _module("qwen2_vl").smart_resize(
-            height, width, self._info.token_pixels, *limits
-        )
+        found = _module("qwen2_vl").smart_resize(height, width, self._info.token_pixels, *limits)
         return found[0], found[1]
 
 

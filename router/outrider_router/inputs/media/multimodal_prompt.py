@@ -24,12 +24,8 @@ class MultimodalPrompt:
         step = -1 if truncation_side == "left" else 1
         places = np.flatnonzero(np.array(token_ids) == self.image_token_id)[::step]
         spans, passed = [], 0
-        for image, literal in zip(
-            self.images[::step], self.literal_counts[::step], strict=False
-        ):
-            positions = places[
-                passed + literal : passed + literal + image.token_count
-            ]
+        for image, literal in zip(self.images[::step], self.literal_counts[::step], strict=False):
+            positions = places[passed + literal : passed + literal + image.token_count]
             if not len(positions):
                 break
             if len(positions) < image.token_count:

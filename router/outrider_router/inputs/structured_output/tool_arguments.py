@@ -3,8 +3,8 @@
 from typing import Any
 
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.structured_output.grammar import Subgrammar, from_json_schema
 from outrider_router.inputs.json_schema.keywords import Budget, UnenforceableError
+from outrider_router.inputs.structured_output.grammar import Subgrammar, from_json_schema
 
 ANY_ARGUMENTS = from_json_schema({"type": "object"})
 _MAY_BRING_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "minProperties", "if", "propertyNames"} | {
