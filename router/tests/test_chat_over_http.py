@@ -1,8 +1,5 @@
 """Chat's prompts and answers, when the model's tokens are forced."""
 
-import datetime
-import json
-
 import openai
 import pytest
 
@@ -58,19 +55,6 @@ def test_a_final_assistant_message_is_continued_unless_told_otherwise(router):
         assert templated(router, messages=messages, **flag).endswith("Well, <|end|>[assistant]")
     assert templated(router, messages=HELLO, add_generation_prompt=False).endswith("Hello<|end|>")
     assert templated(router, messages=HELLO, continue_final_message=True).endswith("Hello")
-
-
-def test_a_template_has_transformers_functions_and_the_callers_variables(start_router, tmp_path):
-    template = "{{ strftime_now('%Y') }} {{ mood }} {{ messages[0] | tojson }}"
-    (config := tmp_path / "config.json").write_text(json.dumps({"chat_template": template}))
-    with start_router("byte_level", "--tokenizer-config-path", config) as router:
-        years = {datetime.date.today().year}
-        messages = [{"role": "user", "content": "<é>"}]
-        year, rest = templated(
-            router, messages=messages, chat_template_kwargs={"mood": "calm"}
-        ).split(" ", 1)
-    assert int(year) in years | {datetime.date.today().year}
-    assert rest == 'calm {"role": "user", "content": "<é>"}'
 
 
 def test_streamed_calls_have_openais_shape(tool_router):

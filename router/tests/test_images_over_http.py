@@ -1,5 +1,6 @@
 """What reaches the shard of a request's images, and what is refused."""
 
+import json
 import struct
 import zlib
 from itertools import count
@@ -25,6 +26,16 @@ def router(start_vision_router):
         router.force(" north")
         yield router
         assert "Traceback" not in router.process.log
+
+
+@pytest.fixture(scope="module")
+def without_bos(start_vision_router, tmp_path_factory):
+    """With the default limits, and a chat template that writes no BOS."""
+    config = tmp_path_factory.mktemp("template") / "config.json"
+    config.write_text(json.dumps({"chat_template": TEMPLATE.replace("{{ bos_token }}", "")}))
+    with start_vision_router("--tokenizer-config-path", config) as router:
+        router.force(" north")
+        yield router
 
 
 def fresh():
@@ -110,13 +121,36 @@ def test_nor_is_one_in_a_tools_description(router):
     assert "An <image> tag" in prompt_of(router, response)
 
 
-def test_a_chat_has_one_bos_whether_its_template_writes_it_or_not(router, start_vision_router):
-    with start_vision_router(template=TEMPLATE.replace("{{ bos_token }}", "")) as without:
-        for own in (router, without):
-            messages = [user(SMALL, "A")]
-            assert prompt_of(own, chat(own, *messages)).startswith("<s>[user]")
-            tokens = own.ok("/chat_tokenize", messages=messages)["tokenize_response"]
-            assert [token["id"] for token in tokens] == own.shard.last_row.token_ids
+def test_a_chat_has_one_bos_whether_its_template_writes_it_or_not(router, without_bos):
+    for server in (router, without_bos):
+        messages = [user(SMALL, "A")]
+        assert prompt_of(server, chat(server, *messages)).startswith("<s>[user]")
+        tokens = server.ok("/chat_tokenize", messages=messages)["tokenize_response"]
+        assert [token["id"] for token in tokens] == server.shard.last_row.token_ids
+
+
+def test_low_detail_is_the_picture_at_512_pixels_and_shares_no_cache_with_it(without_bos):
+    router = without_bos
+    router.shard.images.clear()
+
+    def sent(image, detail):
+        part = {"type": "image_url", "image_url": {"url": data_url(image), "detail": detail}}
+        messages = [{"role": "user", "content": [part]}]
+        reply = router.ok(
+            "/v1/chat/completions", messages=messages, max_tokens=1, return_prompt_text=True
+        )
+        assert reply["prompt_text"] == "[user] <boi>[image]<eoi><|end|>[assistant]"
+        last = router.shard.images[-1]
+        return reply["usage"]["prompt_tokens"], list(last.shape), last.pixels
+
+    wide, small = picture(1024, 16), picture(32, 16)
+    whole = sent(wide, "auto")
+    assert sent(wide, "high") == whole
+    assert len(router.shard.images) == 1
+    low = sent(wide, "low")
+    assert len(router.shard.images) == 2
+    assert low == sent(wide.resize((512, 8)), "auto")
+    assert sent(small, "low") == sent(small, "auto")
 
 
 def test_the_tokenizing_routes_count_them(router):

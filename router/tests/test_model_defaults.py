@@ -1,5 +1,6 @@
 """What the model's generation_config.json and chat template make of a request on /v1."""
 
+import datetime
 import json
 
 import pytest
@@ -83,11 +84,31 @@ def test_tgis_routes_take_no_defaults_and_the_log_names_them(router):
     assert "not applied from generation_config.json: num_beams\n" in router.process.log
 
 
-def test_a_flag_turns_them_off_and_spares_a_bad_file(start_router):
-    config = CONFIG | {"top_p": 7}
-    with start_router("byte_level", "--generation-config=none", generation_config=config) as router:
-        got = sampling(router, CHAT, messages=HELLO, seed=1, max_tokens=1)
+@pytest.fixture(scope="module")
+def overridden(start_router, tmp_path_factory):
+    """Flags replace the model's chat template, and turn off its generation_config.json."""
+    template = "{{ strftime_now('%Y') }} {{ mood }} {{ messages[0] | tojson }}"
+    config = tmp_path_factory.mktemp("template") / "config.json"
+    config.write_text(json.dumps({"chat_template": template}))
+    flags = ("--generation-config=none", "--tokenizer-config-path", config)
+    with start_router("byte_level", *flags, generation_config=CONFIG | {"top_p": 7}) as router:
+        yield router
+
+
+def test_a_flag_turns_them_off_and_spares_a_bad_file(overridden):
+    got = sampling(overridden, CHAT, messages=HELLO, seed=1, max_tokens=1)
     assert got == pb.Sampling(seed=1, temperature=1)
+
+
+def test_a_template_has_transformers_functions_and_the_callers_variables(overridden):
+    years = {datetime.date.today().year}
+    messages = [{"role": "user", "content": "<é>"}]
+    reply = overridden.ok(
+        "/chat_tokenize", messages=messages, chat_template_kwargs={"mood": "calm"}
+    )
+    year, rest = reply["templated_text"].split(" ", 1)
+    assert int(year) in years | {datetime.date.today().year}
+    assert rest == 'calm {"role": "user", "content": "<é>"}'
 
 
 def read(folder, **config):

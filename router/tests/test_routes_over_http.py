@@ -195,42 +195,23 @@ def nested_one_of(depth):
 CHAIN = {f"r{i}": {"type": "array", "items": {"$ref": f"#/$defs/r{i + 1}"}} for i in range(20_000)}
 
 
+def with_grammar(kind, value):
+    return {"inputs": "A", "parameters": TWO | {"grammar": {"type": kind, "value": value}}}
+
+
+RULES = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(100_000)) + 'a100000: "x"'
+REFS = {"$ref": "#/$defs/r0", "$defs": CHAIN | {"r20000": {}}}
+
+
 @pytest.mark.parametrize(
     "body",
     [
-        {"inputs": "pebble " * 215_000},
-        {
-            "inputs": "A",
-            "parameters": TWO | {"grammar": {"type": "json", "value": nested_one_of(12)}},
-        },
-        {
-            "inputs": "A",
-            "parameters": TWO | {"grammar": {"type": "regex", "value": "(a{1000}{1000}){1000}"}},
-        },
-        {
-            "inputs": "A",
-            "parameters": TWO
-            | {
-                "grammar": {
-                    "type": "lark",
-                    "value": "start: a0\n"
-                    + "".join(f"a{i}: a{i + 1}\n" for i in range(100_000))
-                    + 'a100000: "x"',
-                }
-            },
-        },
-        {
-            "inputs": "A",
-            "parameters": TWO
-            | {
-                "grammar": {
-                    "type": "json",
-                    "value": {"$ref": "#/$defs/r0", "$defs": CHAIN | {"r20000": {}}},
-                }
-            },
-        },
+        pytest.param({"inputs": "pebble " * 215_000}, id="prompt"),
+        pytest.param(with_grammar("json", nested_one_of(12)), id="oneOf", marks=pytest.mark.slow),
+        pytest.param(with_grammar("regex", "(a{1000}{1000}){1000}"), id="regex"),
+        pytest.param(with_grammar("lark", RULES), id="rules"),
+        pytest.param(with_grammar("json", REFS), id="refs", marks=pytest.mark.slow),
     ],
-    ids=["prompt", "oneOf", "regex", "rules", "refs"],
 )
 def test_a_heavy_request_gets_an_answer_or_a_4xx_while_others_are_served(server, body):
     with ThreadPoolExecutor(1) as pool:

@@ -142,6 +142,7 @@ RESAVED = OLD_MISTRAL | {"transformers_version": "5.1.0"}
         (OLD_MISTRAL | {"model_type": "llama"}, {}, False),
     ],
 )
+@pytest.mark.slow
 def test_mistrals_pattern_is_fixed_as_transformers_fixes_it(
     tmp_path, warnings, config, marks, is_fixed
 ):

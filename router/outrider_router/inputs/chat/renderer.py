@@ -105,10 +105,9 @@ class Chat:
 
         def new_call_splitter() -> FirstCallFinder | None:
             """Stop strings must not cut a strict tool's call."""
-            tools = ToolParser(tool_format, functions, parallel=True) if strict else None
-            return tools and FirstCallFinder(
-                ReasoningParser(starts_in_reasoning=in_reasoning), tools
-            )
+            reasoning = ReasoningParser(starts_in_reasoning=in_reasoning)
+            tools = ToolParser(tool_format, functions, parallel=True)
+            return FirstCallFinder(reasoning, tools) if strict else None
 
         markers = (THINK_START, THINK_END, *(tool_format.markers if functions else ()))
         request = replace(
