@@ -28,7 +28,7 @@ LIMITS = {"page_count": 48, "extra_page_count": 48, "max_prefill_tokens": 24}
 @pytest.fixture
 def see(serve, monkeypatch):
     # Or a GPU would encode so tiny a tower too slowly for the rows to crowd each other.
-    monkeypatch.setattr("outrider_shard.models.vision.tower._GPU_LAUNCH_MACS", 1)
+    monkeypatch.setattr("outrider_shard.models.vision.image_encoder._GPU_LAUNCH_MACS", 1)
 
     def see(folder, **options):
         driver = serve(folder, **LIMITS | options)

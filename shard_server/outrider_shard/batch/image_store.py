@@ -12,7 +12,7 @@ from torch import Tensor
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import Ints
-from outrider_shard.models.vision.tower import Tower
+from outrider_shard.models.vision.image_encoder import ImageEncoder
 
 
 @dataclass
@@ -43,8 +43,10 @@ class ImageStore:
     Features lie in one tensor, a slot for each token, so that a graph can read them.
     """
 
-    def __init__(self, tower: Tower, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.features = torch.empty(max(tokens, 1), tower.output_width, dtype=dtype, device=device)
+    def __init__(
+        self, tower: ImageEncoder, tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.features = torch.empty(max(tokens, 1), tower.hidden_size, dtype=dtype, device=device)
         self.slots: dict[str, Ints] = {}
         self._tower = tower
         self._encodings: dict[str, _Encoding] = {}
@@ -55,7 +57,7 @@ class ImageStore:
         """Queues the image, and returns the cost of encoding it. Any thread may call this."""
         if len(image.shape) != 4 or not 0 < prod(image.shape) == len(image.pixels):
             raise ValueError(f"its pixels do not have the shape {image.shape}")
-        costs = self._tower.stage_work(image.shape)
+        costs = self._tower.layer_costs(image.shape)
         if image.epoch >= self._epoch:
             stages = self._tower.encode(image)
             self._encodings[image.name] = _Encoding(image.epoch, stages, deque(costs))

@@ -80,10 +80,10 @@ def _in_first_tier(source: Source) -> LoadedModel:
             if forced:
                 raise StartupError(f"--model-tier {forced}: {error.message}") from error
             reason = error.message
-    from outrider_shard.models.transformers.loading import load_fallback
+    from outrider_shard.models.transformers.loading import load_transformers
 
     dtype = source.dtype(uses_our_gemms=False)
-    network, tier, reason = load_fallback(source, dtype, reason)
+    network, tier, reason = load_transformers(source, dtype, reason)
     return _assemble(network, source, dtype, tier, reason)
 
 

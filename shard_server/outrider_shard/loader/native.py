@@ -14,7 +14,7 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import apply_rope_scaling
 from outrider_shard.loader.adapters import loading_adapters
 from outrider_shard.models.causal_lm import CausalLM
-from outrider_shard.models.configs import blaming_the_config, read_config
+from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.registry import resolve_architecture
 from outrider_shard.models.source import Source
 from outrider_shard.quantization.formats import unused_tensors
@@ -30,7 +30,7 @@ def build_native(
 ) -> tuple[str, CausalLM]:
     """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
     model_class = resolve_architecture(source.raw_config).load()
-    with phase("reading the config"), blaming_the_config():
+    with phase("reading the config"), config_errors():
         outer = read_config(source.folder)
         config = outer.get_text_config()
         config.tie_word_embeddings = outer.tie_word_embeddings

@@ -31,14 +31,14 @@ def check_model(folder: Path, config: OutriderConfig) -> None:
             if config.model.model_tier:
                 raise StartupError(f"--model-tier {Tier.NATIVE}: {error.message}") from error
             reason = error.message
-    from outrider_shard.models.transformers.loading import describe_fallback  # it takes seconds
+    from outrider_shard.models.transformers.loading import check_transformers  # it takes seconds
 
     # Settings in a file of their own may be left over beside plain weights, which alone can tell.
     holders = (source.raw_config, source.raw_config.get("text_config") or {})
     is_stated = any(h.get("quantization_config") or h.get("compression_config") for h in holders)
     has_index = any(folder.glob("*.index.json"))
     is_quantized = bool(config.model.quantize or (source.scheme and (is_stated or has_index)))
-    describe_fallback(source, reason, is_quantized=is_quantized)
+    check_transformers(source, reason, is_quantized=is_quantized)
 
 
 if __name__ == "__main__":

@@ -42,12 +42,12 @@ def read_transformers_config(folder: Path, *, trust_remote_code: bool = False) -
     """An instance of the model's config class, which transformers' modelling code needs."""
     from transformers import AutoConfig
 
-    with blaming_the_config(), without_byte_order_marks(folder) as clean:
+    with config_errors(), without_byte_order_marks(folder) as clean:
         return AutoConfig.from_pretrained(clean, trust_remote_code=trust_remote_code)
 
 
 @contextmanager
-def blaming_the_config() -> Iterator[None]:
+def config_errors() -> Iterator[None]:
     """Reports any other exception than a `StartupError` as a fault of config.json."""
     try:
         yield

@@ -40,7 +40,7 @@ class TransformersConfig(NamedTuple):
     weight_count: int
 
 
-def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> TransformersConfig:
+def check_transformers(source: Source, reason: str, *, is_quantized: bool) -> TransformersConfig:
     """Checks the config and flags, without weights. `reason` says why the model is not native."""
     config = source.config
     with _transformers_errors(reason):
@@ -62,12 +62,11 @@ def describe_fallback(source: Source, reason: str, *, is_quantized: bool) -> Tra
     return TransformersConfig(hf_config, model_class, positions, count)
 
 
-def load_fallback(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
+def load_transformers(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
     """`reason` says why the model is not native. The one returned may say more."""
     config, is_quantized = source.config, bool(source.quantization)
-    hf_config, model_class, positions, count = describe_fallback(
-        source, reason, is_quantized=is_quantized
-    )
+    checked = check_transformers(source, reason, is_quantized=is_quantized)
+    hf_config, model_class, positions, count = checked
     check_weights_fit(count, dtype, source.device, 1)
     transformers.logging.disable_progress_bar()
     with phase("loading the weights"), _transformers_errors(reason):

@@ -9,10 +9,10 @@ from outrider_proto import generate_pb2 as pb
 from outrider_runtime.folders import image_processor_file
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.models.configs import blaming_the_config, read_config
+from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.source import Source
+from outrider_shard.models.vision.image_encoder import ImageEncoder
 from outrider_shard.models.vision.registry import TOWERS
-from outrider_shard.models.vision.tower import Tower
 from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.methods import quant_method_for
 from outrider_shard.weights.readers import RandomWeights
@@ -21,7 +21,7 @@ from outrider_shard.weights.readers import RandomWeights
 class Vision(NamedTuple):
     """A model's image encoder, which only the first pipeline stage has, and its description."""
 
-    tower: Tower | None
+    tower: ImageEncoder | None
     info: pb.VisionInfo
 
 
@@ -40,7 +40,7 @@ def load_vision(source: Source, dtype: torch.dtype, token_macs: int) -> Vision:
     ops = ops_for(source.device) if source.device.type == "cuda" else source.ops
     quant_method = quant_method_for(source.scheme if checkpoint else None, None)
     build = BuildContext(ops, dtype, source.device, quant_method=quant_method)
-    with blaming_the_config():
+    with config_errors():
         config = read_config(source.folder)
         tower = tower_class(config, build, prefixes[0])
     if not 0 <= config.image_token_id < config.text_config.vocab_size:
@@ -51,4 +51,6 @@ def load_vision(source: Source, dtype: torch.dtype, token_macs: int) -> Vision:
     tower.load_weights(checkpoint or RandomWeights(source.device, dtype))
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)  # for its refusals
-    return Vision(Tower(tower, build, config.text_config.hidden_size, token_macs), tower.info)
+    return Vision(
+        ImageEncoder(tower, build, config.text_config.hidden_size, token_macs), tower.info
+    )

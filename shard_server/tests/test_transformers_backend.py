@@ -1,4 +1,4 @@
-"""The tiers in which transformers' code runs the model, and the choice among all three."""
+"""The transformers backend's two tiers, and the choice among all three."""
 
 import pytest
 import torch

@@ -18,14 +18,14 @@ _GPU_LAUNCH_MACS = 5e10  # multiply-adds that a GPU could have done while the ho
 _MAX_LAUNCH_TOKENS = 512  # a tiny decoder waits for the host itself, so its size says nothing
 
 
-class Tower:
+class ImageEncoder:
     """Encodes a layer at a time, so that the steps of running requests can come in between."""
 
     def __init__(
-        self, tower: VisionTower, build: BuildContext, output_width: int, token_macs: int
+        self, tower: VisionTower, build: BuildContext, hidden_size: int, token_macs: int
     ) -> None:
         """`token_macs` is how many multiply-adds the decoder spends on a token."""
-        self.tower, self.output_width = tower, output_width
+        self.tower, self.hidden_size = tower, hidden_size
         self._device, self._dtype, self._token_macs = build.device, build.dtype, token_macs
         self._blocks = [
             (block, sum(prod(one.shape) for _, one in block.named_parameters() if one.shape[1:]))
@@ -33,7 +33,7 @@ class Tower:
             if isinstance(block, VisionBlock)
         ]
 
-    def stage_work(self, shape: Sequence[int]) -> list[int]:
+    def layer_costs(self, shape: Sequence[int]) -> list[int]:
         """What `encode` spends before each yield on pixels of this shape, in prompt tokens."""
         tiles, patches, batch = shape[0], self._tile_patches(shape), self._batch_tiles(shape)
         launch = min(_GPU_LAUNCH_MACS, _MAX_LAUNCH_TOKENS * self._token_macs)
