@@ -12,17 +12,8 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.module import BuildContext, check_positive
 from outrider_shard.layers.norm import LayerNorm, Norm, RMSNorm
 from outrider_shard.models.config_checks import require
+from outrider_shard.models.vision import layers
 from outrider_shard.models.vision.base import Layerwise, VisionTower
-from outrider_shard.models.vision.layers import (
-    PatchEmbedding,
-    Segments,
-    VisionAttention,
-    VisionBlock,
-    VisionMLP,
-    activation_of,
-    apply_norm,
-    to_patches,
-)
 
 
 class Qwen2VLTower(VisionTower):
@@ -45,7 +36,7 @@ class Qwen2VLTower(VisionTower):
             frame_token_ids=[config.vision_start_token_id, config.vision_end_token_id],
         )
         self.patch_size, self._merge_size, self._size, self._ops = patch, merge, size, build.ops
-        self.patch_embed = PatchEmbedding(
+        self.patch_embed = layers.PatchEmbedding(
             build, "patch_embed.proj", (frames, patch, patch), size, bias=False
         )
         self.blocks = [
@@ -53,7 +44,7 @@ class Qwen2VLTower(VisionTower):
         ]
         self.merger_norm = self._norm_class(build.at("merger.ln_q"), size, 1e-6)
         sizes = (size * merge**2, size * merge**2, config.text_config.hidden_size)
-        self.merger = VisionMLP(build.at("merger.mlp"), sizes, "gelu", ["0"], "2")
+        self.merger = layers.VisionMLP(build.at("merger.mlp"), sizes, "gelu", ["0"], "2")
         self._frequency_count = size // vision.num_heads // 4  # for each of the two axes
         self._theta = (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10_000.0)
 
@@ -62,29 +53,26 @@ class Qwen2VLTower(VisionTower):
         order, windows = self._window_order(rows, columns)
         tokens, reading_order = upload(np.stack([order, order.argsort()]), pixels.device)
         rotations = self._rotations(tokens // columns, tokens % columns)
-        x = to_patches(pixels, self.patch_size, self._merge_size)[0, tokens]
+        x = layers.to_patches(pixels, self.patch_size, self._merge_size)[0, tokens]
         x = self.patch_embed(x.flatten(0, 1))
         for block in self.blocks:
-            block(x, windows if block.window_patches else [Segments(1, len(x))], rotations)
+            block(x, windows if block.window_patches else [layers.Segments(1, len(x))], rotations)
             yield
-        x = apply_norm(self.merger_norm, x, self._ops)
+        x = layers.apply_norm(self.merger_norm, x, self._ops)
         return self.merger(x.view(len(tokens), -1))[reading_order]
 
-    def _block(self, vision: Any, index: int, build: BuildContext) -> VisionBlock:
+    def _block(self, vision: Any, index: int, build: BuildContext) -> layers.VisionBlock:
         size, window_patches = self._size, None
         if self._window_side and index not in vision.fullatt_block_indexes:
             window_patches = (self._window_side * self._merge_size) ** 2
-        return VisionBlock(
-            build,
-            [self._norm_class(build.at(name), size, 1e-6) for name in ("norm1", "norm2")],
-            VisionAttention(build.at("attn"), size, vision.num_heads, ["qkv"], "proj", rope=True),
-            self._mlp(vision, build.at("mlp")),
-            window_patches,
-        )
+        norms = [self._norm_class(build.at(name), size, 1e-6) for name in ("norm1", "norm2")]
+        heads, mlp = vision.num_heads, self._mlp(vision, build.at("mlp"))
+        attn = layers.VisionAttention(build.at("attn"), size, heads, ["qkv"], "proj", rope=True)
+        return layers.VisionBlock(build, norms, attn, mlp, window_patches)
 
-    def _mlp(self, vision: Any, build: BuildContext) -> VisionMLP:
+    def _mlp(self, vision: Any, build: BuildContext) -> layers.VisionMLP:
         sizes = (self._size, int(self._size * vision.mlp_ratio), self._size)
-        return VisionMLP(build, sizes, activation_of(vision))
+        return layers.VisionMLP(build, sizes, layers.activation_of(vision))
 
     def _rotations(self, rows: Tensor, columns: Tensor) -> Tensor:
         """RoPE for the patches of the tokens at these coordinates."""
@@ -95,7 +83,7 @@ class Qwen2VLTower(VisionTower):
         angles = (torch.stack([ys, xs], 2)[..., None] * frequencies).view(-1, 1, 2 * count)
         return torch.complex(angles.cos(), angles.sin())
 
-    def _window_order(self, rows: int, columns: int) -> tuple[Ints, list[Segments]]:
+    def _window_order(self, rows: int, columns: int) -> tuple[Ints, list[layers.Segments]]:
         """A grid's tokens, window by window.
 
         Those at the edges are smaller. Windows of one size stay together, so that attention takes
@@ -110,7 +98,7 @@ class Qwen2VLTower(VisionTower):
                     windows = part.reshape(-1, height, part.shape[1] // width, width)
                     order.append(windows.swapaxes(1, 2).ravel())
                     size = height * width
-                    segments.append(Segments(part.size // size, size * self._merge_size**2))
+                    segments.append(layers.Segments(part.size // size, size * self._merge_size**2))
         return np.concatenate(order), segments
 
 
@@ -127,6 +115,6 @@ class Qwen2_5_VLTower(Qwen2VLTower):
         check_positive(window_tokens=self._window_side)
         super().__init__(config, build, prefix)
 
-    def _mlp(self, vision: Any, build: BuildContext) -> VisionMLP:
+    def _mlp(self, vision: Any, build: BuildContext) -> layers.VisionMLP:
         sizes = (self._size, vision.intermediate_size, self._size)
-        return VisionMLP(build, sizes, "swiglu", ["gate_proj", "up_proj"], "down_proj")
+        return layers.VisionMLP(build, sizes, "swiglu", ["gate_proj", "up_proj"], "down_proj")

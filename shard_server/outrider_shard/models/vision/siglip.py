@@ -10,17 +10,8 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import LayerNorm
 from outrider_shard.models.config_checks import require
+from outrider_shard.models.vision import layers
 from outrider_shard.models.vision.base import Layerwise
-from outrider_shard.models.vision.layers import (
-    PatchEmbedding,
-    Segments,
-    VisionAttention,
-    VisionBlock,
-    VisionMLP,
-    activation_of,
-    group_by_token,
-    to_patches,
-)
 from outrider_shard.weights.readers import Weights
 
 
@@ -51,7 +42,7 @@ class SiglipEncoder(Module):
         )
         self._patch_size, self._side, self._merge_size = patch, side, merge_size
         self._feature_layers = feature_layers or [config.num_hidden_layers]
-        self.patch_embedding = PatchEmbedding(
+        self.patch_embedding = layers.PatchEmbedding(
             build, "embeddings.patch_embedding", (patch, patch), size, bias=not self.has_class_token
         )
         self.position_embedding = Parameter(
@@ -59,32 +50,30 @@ class SiglipEncoder(Module):
         )
         indices = range(max(self._feature_layers))
         self.layers = [_block(config, build.at(f"encoder.layers.{index}")) for index in indices]
-        self.post_layernorm = (
-            None if feature_layers else _layer_norm(config, build, "post_layernorm")
-        )
+        self.norm = None if feature_layers else _layer_norm(config, build, "post_layernorm")
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
         stored = self.position_embedding.read(weights)[int(self.has_class_token) :]
         grid = stored.view(1, self._side, self._side, -1)
-        self.position_embedding.fill(group_by_token(grid, self._merge_size).view_as(stored))
+        self.position_embedding.fill(layers.group_by_token(grid, self._merge_size).view_as(stored))
 
     def embed(self, pixels: Tensor) -> Tensor:
         """[tiles, 3, height, width] to [tiles, patches, hidden_size]."""
-        patches = to_patches(pixels, self._patch_size, self._merge_size).flatten(0, 2)
+        patches = layers.to_patches(pixels, self._patch_size, self._merge_size).flatten(0, 2)
         x = self.patch_embedding(patches).unflatten(0, (len(pixels), -1))
         return x.add_(self.position_embedding.data)
 
     def __call__(self, pixels: Tensor) -> Layerwise:
         x = self.embed(pixels)
-        tiles, x, earlier = Segments(*x.shape[:2]), x.flatten(0, 1), {}
+        tiles, x, earlier = layers.Segments(*x.shape[:2]), x.flatten(0, 1), {}
         for index, layer in enumerate(self.layers):
             if index in self._feature_layers:
                 earlier[index] = x.clone()
             layer(x, [tiles])
             yield
         x = torch.cat([earlier.get(index, x) for index in self._feature_layers], 1)
-        return (self.post_layernorm(x).x if self.post_layernorm else x).view(*tiles, -1)
+        return (self.norm(x).x if self.norm else x).view(*tiles, -1)
 
 
 class CLIPEncoder(SiglipEncoder):
@@ -111,13 +100,10 @@ def _layer_norm(config: Any, build: BuildContext, name: str) -> LayerNorm:
     return LayerNorm(build.at(name), config.hidden_size, config.layer_norm_eps)
 
 
-def _block(config: Any, build: BuildContext) -> VisionBlock:
+def _block(config: Any, build: BuildContext) -> layers.VisionBlock:
     size, heads = config.hidden_size, config.num_attention_heads
-    return VisionBlock(
-        build,
-        [_layer_norm(config, build, name) for name in ("layer_norm1", "layer_norm2")],
-        VisionAttention(
-            build.at("self_attn"), size, heads, ("q_proj", "k_proj", "v_proj"), "out_proj"
-        ),
-        VisionMLP(build.at("mlp"), (size, config.intermediate_size, size), activation_of(config)),
-    )
+    norms = [_layer_norm(config, build, name) for name in ("layer_norm1", "layer_norm2")]
+    qkv, activation = ("q_proj", "k_proj", "v_proj"), layers.activation_of(config)
+    attention = layers.VisionAttention(build.at("self_attn"), size, heads, qkv, "out_proj")
+    mlp = layers.VisionMLP(build.at("mlp"), (size, config.intermediate_size, size), activation)
+    return layers.VisionBlock(build, norms, attention, mlp)
