@@ -1,5 +1,6 @@
 """Requests are freed as they end, whichever way, with the garbage collector off."""
 
+import os
 import signal
 
 from collector import Collector
@@ -15,7 +16,7 @@ def census(*_):
     ours = [o for o in gc.get_objects() if "outrider" in str(type(o).__module__)]
     pictures = [o for o in gc.get_objects() if isinstance(o, sys.modules["PIL.Image"].Image)]
     ours += [one for one in pictures if one.mode == "RGB"]  # Pillow keeps a palette of its own
-    alive = [type(o).__name__ for o in ours if "_Nobody" not in repr(getattr(o, "sink", ""))]
+    alive = [type(o).__name__ for o in ours if "_ProbeSink" not in repr(getattr(o, "sink", ""))]
     print("alive:", sorted(name for name in alive if name in KINDS), flush=True)
 signal.signal(signal.SIGUSR1, census)
 gc.disable()
@@ -31,7 +32,8 @@ def test_nothing_of_a_request_outlives_it(start_vision_router, tmp_path):
 
     (tmp_path / "sitecustomize.py").write_text(CENSUS)
     with Collector() as collector:
-        env = {"PYTHONPATH": str(tmp_path), "OTLP_ENDPOINT": collector.grpc_url}
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        env = {"PYTHONPATH": path, "OTLP_ENDPOINT": collector.grpc_url}
         with start_vision_router("--max-concurrent-requests", 2, env=env) as router:
             router.force(" north")
             chat = {"messages": [{"role": "user", "content": "A"}], "max_tokens": 2}

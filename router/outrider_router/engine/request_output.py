@@ -120,8 +120,10 @@ class CompletionOutput:
         if output.draft_tokens:
             self.draft_tokens += output.draft_tokens
             self.accepted_draft_tokens += output.accepted_draft_tokens
-        for kept, token_id in enumerate(output.token_ids, 1):
-            logprob = output.logprobs[kept - 1]
+        kept = 0  # by hand: most records have one token, and `enumerate` costs more to set up
+        for token_id in output.token_ids:
+            logprob = output.logprobs[kept]
+            kept += 1  # noqa: SIM113
             if self._sampling_error is not None and self._sampling_error[0] == len(tokens):
                 self._output_queue.abort(InvalidRequestError(self._sampling_error[1]))
             if not math.isfinite(logprob):

@@ -15,6 +15,7 @@ from outrider_router.engine.ipc.messages import Call, Failure, Message, Reply
 from outrider_router.errors import SHUTTING_DOWN, RequestError, UnavailableError
 
 _Result = TypeVar("_Result")
+_CALLS_AND_REPLIES = {Reply, *Call.__subclasses__()}
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Channel:
         self._on_call = on_call
         self._loop = asyncio.get_running_loop()
         self._writer: asyncio.StreamWriter | None = None
-        self._unsent: list[msgspec.Raw] = []
+        self._unsent: list[Message | msgspec.Raw] = []
         self._call_ids = count()
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
         self._replying: set[asyncio.Task[None]] = set()
@@ -75,9 +76,13 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """It is encoded now, so that one that cannot be fails its sender, not the whole write."""
+        self.enqueue(msgspec.Raw(_encode(message)))
+
+    def enqueue(self, message: Message | msgspec.Raw) -> None:
+        """As `send`, but cheaper: it is encoded with the rest of the write."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
-        self._unsent.append(msgspec.Raw(_encode(message)))
+        self._unsent.append(message)
 
     async def call(self, call: Call, result_type: type[_Result]) -> _Result:
         """Raises the other end's `RequestError`."""
@@ -101,15 +106,15 @@ class Channel:
                 frame = _encode(messages)
                 self._writer.writelines([len(frame).to_bytes(8), frame])
 
-    def _dispatch(self, messages: list[Message]) -> None:
+    def _dispatch(self, messages: list[Any]) -> None:
         for message in messages:
-            if isinstance(message, Call):
-                self._replying.add(task := asyncio.create_task(self._reply(message)))
-                task.add_done_callback(self._replying.discard)
+            if type(message) not in _CALLS_AND_REPLIES:  # far cheaper than a failing isinstance
+                self._on_message(message)
             elif isinstance(message, Reply):
                 self._resolve(message.call_id, message)
             else:
-                self._on_message(message)
+                self._replying.add(task := asyncio.create_task(self._reply(message)))
+                task.add_done_callback(self._replying.discard)
 
     async def _reply(self, call: Call) -> None:
         result, failure = _encode(None), None

@@ -93,12 +93,13 @@ class RemoteEngineClient:
         self._channel.send(messages.WorkerReady())
 
     def _on_message(self, message: messages.ToWorker) -> None:
+        if isinstance(message, messages.ChoiceOutput):  # for every token: cheaper than a match
+            sink = self._sinks.get(message.choice_id)
+            if sink is not None and sink.put(message.output) is not None:
+                del self._sinks[message.choice_id]
+                self._channel.send(messages.FinishChoice(message.choice_id))
+            return
         match message:
-            case messages.ChoiceOutput():  # first, and without captures: it comes for every token
-                sink = self._sinks.get(message.choice_id)
-                if sink is not None and sink.put(message.output) is not None:
-                    del self._sinks[message.choice_id]
-                    self._channel.send(messages.FinishChoice(message.choice_id))
             case messages.RequestAborted(request_id, failure):
                 if abort := self._aborts.get(request_id):
                     abort(failure.to_error())

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from outrider_router.engine.ipc import messages
 from outrider_router.engine.ipc.channel import Channel
@@ -15,14 +15,15 @@ from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.request import Request
 
 
-class _RemoteSink(NamedTuple):
+@dataclass(slots=True)
+class _RemoteSink:
     channel: Channel
     choice_id: int
     end_ids: frozenset[int]
 
     def put(self, output: EngineCoreOutput) -> int | None:
         """EOS ends the request here. Only the worker sees a stop string, and then it says so."""
-        self.channel.send(messages.ChoiceOutput(self.choice_id, output))
+        self.channel.enqueue(messages.ChoiceOutput(self.choice_id, output))
         if self.end_ids.isdisjoint(output.token_ids):
             return None
         return 1 + [token_id in self.end_ids for token_id in output.token_ids].index(True)
