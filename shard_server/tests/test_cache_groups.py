@@ -57,8 +57,8 @@ class MixedForCausalLM(llama.LlamaForCausalLM):
         config = AutoConfig.for_model(**config.layer_settings[index])
         if config.model_type != "mistral":
             return Qwen3_5DecoderLayer(config, 0, build)
-        self_attn = llama.llama_attention(config, build, sliding_window=config.sliding_window)
-        return llama.LlamaDecoderLayer(config, build, self_attn, llama.llama_mlp(config, build))
+        self_attn = llama.make_attention(config, build, sliding_window=config.sliding_window)
+        return llama.LlamaDecoderLayer(config, build, self_attn, llama.make_mlp(config, build))
 
 
 class MixedReference:

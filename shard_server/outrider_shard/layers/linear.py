@@ -76,7 +76,7 @@ class ColumnParallelLinear(LinearBase):
             self.bias.fill(biases[0] if is_fused else biases)
 
     def __call__(self, x: Normed, lora_slots: Tensor | None = None) -> Tensor:
-        ops, weight, bias = self._ops, self.weight.data, self.bias and self.bias.data
+        ops, weight, bias = self._ops, self.weight.data, self.bias.data if self.bias else None
         if self._is_fused:
             return ops.linear(*x, weight, bias, gated=self._swiglu)
         # A GEMM for each projection that is quantized differently, and LoRA before the activation.
@@ -124,7 +124,7 @@ class RowParallelLinear(LinearBase):
         self, x: Tensor, residual: Tensor, lora_slots: Tensor | None, post_norm: RMSNorm | None
     ) -> Tensor:
         """Adds its result to `residual` in place, after `post_norm` if there is one."""
-        ops, weight, bias = self._ops, self.weight.data, self.bias and self.bias.data
+        ops, weight, bias = self._ops, self.weight.data, self.bias.data if self.bias else None
         if self._ranks.tp_size == 1 and post_norm is None:
             ops.linear_add(residual, x, weight, bias, self._scale)
             if self.lora and lora_slots is not None:

@@ -60,7 +60,7 @@ class LayerNorm(Module):
             parameter.fill(parameter.read(weights))
 
     def __call__(self, x: Tensor) -> Normed:
-        bias = self.bias and self.bias.data
+        bias = self.bias.data if self.bias else None
         return Normed(functional.layer_norm(x, x.shape[1:], self.weight.data, bias, self._eps))
 
 

@@ -63,8 +63,8 @@ def build_native(
 def load_native(source: Source, dtype: torch.dtype, min_positions: int = 0) -> CausalLM:
     """Raises `UnsupportedError` before it has read a weight."""
     resolve_architecture(source.raw_config)  # before --quantize is held against the checkpoint
-    scheme, rounding = source.scheme, source.rounding
-    quant_method = quant_method_for(scheme, rounding)
+    scheme, online = source.scheme, source.online_quantization
+    quant_method = quant_method_for(scheme, online)
     model_type, model = build_native(source, dtype, quant_method, min_positions)
     log.info("loading %s on %s in %s", model_type, source.device, dtype)
     checkpoint = source.checkpoint(dtype)
@@ -72,7 +72,7 @@ def load_native(source: Source, dtype: torch.dtype, min_positions: int = 0) -> C
     if _has_more_layers(weights, model):
         count = len(model.layer_names)
         log.warning("the checkpoint has more layers than the %d in config.json", count)
-    bits = bits_of(like) if (like := scheme.like if scheme else rounding) else None
+    bits = bits_of(like) if (like := scheme.like if scheme else online) else None
     check_weights_fit(model.weight_count, dtype, source.device, source.ranks.world_size, bits=bits)
     with phase("loading the weights"), loading_adapters(source, model, dtype):
         model.load_weights(weights)

@@ -98,7 +98,8 @@ class CausalLM(Network, Module):
 
         self.embed_tokens = embedding if ranks.pp_rank == 0 else None
         self.layers = [layers[index] for index in ranks.pp_layers(count)]
-        self.norm, self.lm_head = (norm, head) if ranks.is_last_pp_rank else (None, None)
+        self.norm = norm if ranks.is_last_pp_rank else None
+        self.lm_head = head if ranks.is_last_pp_rank else None
         if ranks.pp_rank:
             self.stage_input = StageInput(self.hidden_size, build.dtype, build.device)
         self._input = self.stage_input or embedding

@@ -43,14 +43,14 @@ class Source:
         return read_scheme(self.folder, self.raw_config)
 
     @property
-    def rounding(self) -> str | None:
+    def online_quantization(self) -> str | None:
         is_random = self.config.model.load_format == "dummy"
         return online_quantization_for(self.config.model.quantize, self.scheme, is_random=is_random)
 
     @property
     def quantization(self) -> str:
         """Its name, or "" for none."""
-        return self.scheme.name if self.scheme else self.rounding or ""
+        return self.scheme.name if self.scheme else self.online_quantization or ""
 
     @property
     def fp8_cache(self) -> torch.dtype | None:

@@ -127,19 +127,14 @@ _STORED_METHODS: dict[str, type[StoredQuantMethod]] = {
 }
 
 
-def quant_method_for(scheme: QuantScheme | None, rounding: str | None) -> QuantMethod:
-    """`rounding` is from `rounding_for`, which gives one beside a scheme for random weights."""
-    if rounding:
-        return OnlineQuantMethod(
-            rounding, scheme.quantize_activations if scheme else rounding == "fp8"
-        )
+def quant_method_for(scheme: QuantScheme | None, online: str | None) -> QuantMethod:
+    """`online` is from `online_quantization_for`. Only random weights have both."""
+    if online:
+        return OnlineQuantMethod(online, scheme.quantize_activations if scheme else online == "fp8")
     return _STORED_METHODS[scheme.name](scheme) if scheme else QuantMethod()
 
 
 def _cut_to(whole: UnpackedMatrix, part: MatrixSlice, quantize_activations: bool) -> LoadedMatrix:
     columns = slice(part.inputs.part.start, part.inputs.part.stop)
-    return slice_matrix(
-        whole._replace(quantize_activations=quantize_activations),
-        part.outputs.within_whole,
-        columns,
-    )
+    whole = whole._replace(quantize_activations=quantize_activations)
+    return slice_matrix(whole, part.outputs.within_whole, columns)

@@ -8,15 +8,9 @@ from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import LayerNorm, Normed
 from outrider_shard.layers.rotary import get_rope
-from outrider_shard.models.architectures.llama import (
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
-from outrider_shard.models.config_checks import (
-    head_dim_of,
-    sliding_window_of,
-)
+from outrider_shard.models.config_checks import head_dim_of, sliding_window_of
 
 
 class Cohere2DecoderLayer(DecoderLayer):
@@ -27,15 +21,14 @@ class Cohere2DecoderLayer(DecoderLayer):
     def __init__(self, config: Any, index: int, build: BuildContext) -> None:
         window = sliding_window_of(config, index)
         self.input_layernorm = _norm(config, build.at("input_layernorm"))
-        self.self_attn = llama_attention(
+        self.self_attn = llama.make_attention(
             config,
             build,
             rope=get_rope(build, config, head_dim_of(config), interleaved=True) if window else None,
             sliding_window=window,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
+            bias=config.attention_bias,
         )
-        self.mlp = llama_mlp(config, build)
+        self.mlp = llama.make_mlp(config, build)
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
         normed = self.input_layernorm(hidden)

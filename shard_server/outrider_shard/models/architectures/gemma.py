@@ -10,10 +10,7 @@ from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
-from outrider_shard.models.architectures.llama import (
-    gated_activation,
-    llama_attention,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
 from outrider_shard.models.config_checks import (
     head_dim_of,
@@ -31,19 +28,18 @@ class GemmaDecoderLayer(DecoderLayer):
 
     def __init__(self, config: Any, index: int, build: BuildContext, **attention: Any) -> None:
         self.input_layernorm = _norm(config, build.at("input_layernorm"))
-        self.self_attn = llama_attention(
+        self.self_attn = llama.make_attention(
             config,
             build,
             scale=config.query_pre_attn_scalar**-0.5,
             softcap=config.attn_logit_softcapping,
             sliding_window=sliding_window_of(config, index),
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
+            bias=config.attention_bias,
             **attention,
         )
         self.post_attention_norm = _norm(config, build.at("post_attention_layernorm"))
         self.pre_mlp_norm = _norm(config, build.at("pre_feedforward_layernorm"))
-        activation = gated_activation(config, "hidden_activation")
+        activation = llama.gated_activation(config, "hidden_activation")
         self.mlp = MLP(build.at("mlp"), config.hidden_size, config.intermediate_size, activation)
         self.post_mlp_norm = _norm(config, build.at("post_feedforward_layernorm"))
 

@@ -11,9 +11,7 @@ from outrider_shard.layers.mlp import MLP, Activation
 from outrider_shard.layers.module import BuildContext, Parameter
 from outrider_shard.layers.norm import LayerNorm
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
-from outrider_shard.models.config_checks import (
-    require,
-)
+from outrider_shard.models.config_checks import require
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

@@ -5,21 +5,12 @@ from typing import Any
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.models.architectures.llama import (
-    LlamaDecoderLayer,
-    LlamaForCausalLM,
-    gated_activation,
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
-from outrider_shard.models.config_checks import (
-    layer_type_of,
-    require,
-)
+from outrider_shard.models.config_checks import layer_type_of, require
 
 
-class GraniteForCausalLM(LlamaForCausalLM):
+class GraniteForCausalLM(llama.LlamaForCausalLM):
     """Llama with multipliers for the embeddings, attention scores, residual branches and logits."""
 
     def __init__(self, config: Any, build: BuildContext) -> None:
@@ -31,10 +22,10 @@ class GraniteForCausalLM(LlamaForCausalLM):
         )
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        mlp = llama_mlp(
+        mlp = llama.make_mlp(
             config, build, bias=config.mlp_bias, output_scale=config.residual_multiplier
         )
-        return LlamaDecoderLayer(config, build, _attention(config, build), mlp)
+        return llama.LlamaDecoderLayer(config, build, _attention(config, build), mlp)
 
 
 class GraniteMoeHybridForCausalLM(GraniteForCausalLM):
@@ -48,20 +39,19 @@ class GraniteMoeHybridForCausalLM(GraniteForCausalLM):
             build.at("shared_mlp"),
             config.hidden_size,
             config.shared_intermediate_size,
-            gated_activation(config),
+            llama.gated_activation(config),
             output_scale=config.residual_multiplier,
             up_names=("input_linear",) * 2,
             down_name="output_linear",
         )
-        return LlamaDecoderLayer(config, build, _attention(config, build), mlp)
+        return llama.LlamaDecoderLayer(config, build, _attention(config, build), mlp)
 
 
 def _attention(config: Any, build: BuildContext) -> SelfAttention:
-    return llama_attention(
+    return llama.make_attention(
         config,
         build,
         scale=config.attention_multiplier,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
+        bias=config.attention_bias,
         output_scale=config.residual_multiplier,
     )

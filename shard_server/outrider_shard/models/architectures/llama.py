@@ -12,10 +12,7 @@ from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
-from outrider_shard.models.config_checks import (
-    head_dim_of,
-    require,
-)
+from outrider_shard.models.config_checks import head_dim_of, require
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "swiglu",
@@ -52,13 +49,14 @@ class LlamaForCausalLM(CausalLM):
         super().__init__(config, build, norm=norm, **scales)
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        bias = config.attention_bias
-        attention = llama_attention(config, build, qkv_bias=bias, output_bias=bias)
-        mlp = llama_mlp(config, build, bias=config.mlp_bias)
+        attention = make_attention(config, build, bias=config.attention_bias)
+        mlp = make_mlp(config, build, bias=config.mlp_bias)
         return LlamaDecoderLayer(config, build, attention, mlp)
 
 
-def llama_attention(config: Any, build: BuildContext, **options: Any) -> SelfAttention:
+def make_attention(
+    config: Any, build: BuildContext, *, bias: bool = False, **options: Any
+) -> SelfAttention:
     """Grouped-query attention of the config's sizes, with its RoPE unless `options` give `rope`."""
     if "rope" not in options:
         options["rope"] = get_rope(build, config, head_dim_of(config))
@@ -68,11 +66,13 @@ def llama_attention(config: Any, build: BuildContext, **options: Any) -> SelfAtt
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim_of(config),
+        qkv_bias=options.pop("qkv_bias", bias),
+        output_bias=bias,
         **options,
     )
 
 
-def llama_mlp(config: Any, build: BuildContext, **options: Any) -> MLP:
+def make_mlp(config: Any, build: BuildContext, **options: Any) -> MLP:
     """A gated MLP of the config's sizes."""
     sizes = config.hidden_size, config.intermediate_size
     return MLP(build.at("mlp"), *sizes, gated_activation(config), **options)

@@ -6,16 +6,11 @@ import torch
 
 from outrider_shard.layers.forward_context import PositionFunction
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.models.architectures.llama import (
-    LlamaDecoderLayer,
-    LlamaForCausalLM,
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
 
 
-class Ministral3ForCausalLM(LlamaForCausalLM):
+class Ministral3ForCausalLM(llama.LlamaForCausalLM):
     """Every layer has the sliding window, if there is one."""
 
     def __init__(self, config: Any, build: BuildContext) -> None:
@@ -23,10 +18,10 @@ class Ministral3ForCausalLM(LlamaForCausalLM):
         super().__init__(config, build)
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        attention = llama_attention(
+        attention = llama.make_attention(
             config, build, sliding_window=config.sliding_window, query_scale=self._query_scale
         )
-        return LlamaDecoderLayer(config, build, attention, llama_mlp(config, build))
+        return llama.LlamaDecoderLayer(config, build, attention, llama.make_mlp(config, build))
 
 
 def _query_scale(config: Any, build: BuildContext) -> PositionFunction | None:

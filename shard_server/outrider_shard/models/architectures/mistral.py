@@ -4,41 +4,35 @@ from typing import Any
 
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE
-from outrider_shard.models.architectures.llama import (
-    LlamaDecoderLayer,
-    LlamaForCausalLM,
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
-from outrider_shard.models.config_checks import (
-    require,
-    sliding_window_of,
-)
+from outrider_shard.models.config_checks import require, sliding_window_of
 
 
-class MistralForCausalLM(LlamaForCausalLM):
+class MistralForCausalLM(llama.LlamaForCausalLM):
     """Every layer has the sliding window, if there is one."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        attention = llama_attention(config, build, sliding_window=config.sliding_window)
-        return LlamaDecoderLayer(config, build, attention, llama_mlp(config, build))
+        attention = llama.make_attention(config, build, sliding_window=config.sliding_window)
+        return llama.LlamaDecoderLayer(config, build, attention, llama.make_mlp(config, build))
 
 
-class MinistralForCausalLM(LlamaForCausalLM):
+class MinistralForCausalLM(llama.LlamaForCausalLM):
     """Only some layers have the sliding window."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        attention = llama_attention(config, build, sliding_window=sliding_window_of(config, index))
-        return LlamaDecoderLayer(config, build, attention, llama_mlp(config, build))
+        attention = llama.make_attention(
+            config, build, sliding_window=sliding_window_of(config, index)
+        )
+        return llama.LlamaDecoderLayer(config, build, attention, llama.make_mlp(config, build))
 
 
-class MixtralForCausalLM(LlamaForCausalLM):
+class MixtralForCausalLM(llama.LlamaForCausalLM):
     """Mistral with a mixture of experts in every layer."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         require(config, "hidden_act", "silu", "swish")
-        attention = llama_attention(config, build, sliding_window=config.sliding_window)
+        attention = llama.make_attention(config, build, sliding_window=config.sliding_window)
         experts = FusedMoE(
             build.at("block_sparse_moe"),
             config.hidden_size,
@@ -48,4 +42,4 @@ class MixtralForCausalLM(LlamaForCausalLM):
             renormalize=True,
             expert_names=("w1", "w3", "w2"),
         )
-        return LlamaDecoderLayer(config, build, attention, experts)
+        return llama.LlamaDecoderLayer(config, build, attention, experts)

@@ -8,15 +8,9 @@ from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import Normed, RMSNorm
-from outrider_shard.models.architectures.llama import (
-    LlamaForCausalLM,
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
-from outrider_shard.models.config_checks import (
-    head_dim_of,
-)
+from outrider_shard.models.config_checks import head_dim_of
 
 
 class Olmo2DecoderLayer(DecoderLayer):
@@ -26,21 +20,17 @@ class Olmo2DecoderLayer(DecoderLayer):
 
     def __init__(self, config: Any, build: BuildContext) -> None:
         size, head_dim, eps = config.hidden_size, head_dim_of(config), config.rms_norm_eps
-        self.self_attn = llama_attention(
+        # The norms of queries and keys span the whole projections, not each head.
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.self_attn = llama.make_attention(
             config,
             build,
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-            # Over the whole projections, not over each head.
-            q_norm=RMSNorm(
-                build.at("self_attn.q_norm"), config.num_attention_heads * head_dim, eps
-            ),
-            k_norm=RMSNorm(
-                build.at("self_attn.k_norm"), config.num_key_value_heads * head_dim, eps
-            ),
+            bias=config.attention_bias,
+            q_norm=RMSNorm(build.at("self_attn.q_norm"), heads * head_dim, eps),
+            k_norm=RMSNorm(build.at("self_attn.k_norm"), kv_heads * head_dim, eps),
         )
         self.post_attention_norm = RMSNorm(build.at("post_attention_layernorm"), size, eps)
-        self.mlp = llama_mlp(config, build)
+        self.mlp = llama.make_mlp(config, build)
         self.post_mlp_norm = RMSNorm(build.at("post_feedforward_layernorm"), size, eps)
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
@@ -50,7 +40,7 @@ class Olmo2DecoderLayer(DecoderLayer):
         return self.mlp(Normed(hidden), ctx, residual=hidden, post_norm=self.post_mlp_norm)
 
 
-class Olmo2ForCausalLM(LlamaForCausalLM):
+class Olmo2ForCausalLM(llama.LlamaForCausalLM):
     """Outside its layers it is Llama."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:

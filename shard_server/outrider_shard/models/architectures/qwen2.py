@@ -4,20 +4,12 @@ from typing import Any
 
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rotary import get_rope
-from outrider_shard.models.architectures.llama import (
-    LlamaDecoderLayer,
-    LlamaForCausalLM,
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
-from outrider_shard.models.config_checks import (
-    head_dim_of,
-    sliding_window_of,
-)
+from outrider_shard.models.config_checks import head_dim_of, sliding_window_of
 
 
-class Qwen2ForCausalLM(LlamaForCausalLM):
+class Qwen2ForCausalLM(llama.LlamaForCausalLM):
     """Llama with biases on queries, keys and values."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
@@ -25,8 +17,10 @@ class Qwen2ForCausalLM(LlamaForCausalLM):
             build, config, head_dim_of(config), mrope_section=self.mrope_section(config)
         )
         window = sliding_window_of(config, index)
-        attention = llama_attention(config, build, rope=rope, sliding_window=window, qkv_bias=True)
-        return LlamaDecoderLayer(config, build, attention, llama_mlp(config, build))
+        attention = llama.make_attention(
+            config, build, rope=rope, sliding_window=window, qkv_bias=True
+        )
+        return llama.LlamaDecoderLayer(config, build, attention, llama.make_mlp(config, build))
 
     def mrope_section(self, config: Any) -> tuple[int, ...] | None:
         return None

@@ -6,36 +6,27 @@ from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
-from outrider_shard.models.architectures.llama import (
-    LlamaDecoderLayer,
-    LlamaForCausalLM,
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
-from outrider_shard.models.config_checks import (
-    head_dim_of,
-    require,
-    sliding_window_of,
-)
+from outrider_shard.models.config_checks import head_dim_of, require, sliding_window_of
 
 
-class Qwen3ForCausalLM(LlamaForCausalLM):
+class Qwen3ForCausalLM(llama.LlamaForCausalLM):
     """The dense models."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         attention = _attention(config, build, sliding_window_of(config, index))
-        return LlamaDecoderLayer(config, build, attention, llama_mlp(config, build))
+        return llama.LlamaDecoderLayer(config, build, attention, llama.make_mlp(config, build))
 
 
-class Qwen3MoeForCausalLM(LlamaForCausalLM):
+class Qwen3MoeForCausalLM(llama.LlamaForCausalLM):
     """Some layers, or all, have a mixture of experts."""
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         require(config, "hidden_act", "silu", "swish")
         attention = _attention(config, build, config.sliding_window)
         if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-            return LlamaDecoderLayer(config, build, attention, llama_mlp(config, build))
+            return llama.LlamaDecoderLayer(config, build, attention, llama.make_mlp(config, build))
         experts = FusedMoE(
             build.at("mlp"),
             config.hidden_size,
@@ -44,17 +35,16 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
             top_k=config.num_experts_per_tok,
             renormalize=config.norm_topk_prob,
         )
-        return LlamaDecoderLayer(config, build, attention, experts)
+        return llama.LlamaDecoderLayer(config, build, attention, experts)
 
 
 def _attention(config: Any, build: BuildContext, window: int | None) -> SelfAttention:
     head_dim, eps = head_dim_of(config), config.rms_norm_eps
-    return llama_attention(
+    return llama.make_attention(
         config,
         build,
         sliding_window=window,
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
+        bias=config.attention_bias,
         q_norm=RMSNorm(build.at("self_attn.q_norm"), head_dim, eps),
         k_norm=RMSNorm(build.at("self_attn.k_norm"), head_dim, eps),
     )

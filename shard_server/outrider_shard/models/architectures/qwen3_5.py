@@ -11,16 +11,9 @@ from outrider_shard.layers.linear_attention import GatedDeltaNet
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
-from outrider_shard.models.architectures.llama import (
-    llama_attention,
-    llama_mlp,
-)
+from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
-from outrider_shard.models.config_checks import (
-    head_dim_of,
-    layer_type_of,
-    require,
-)
+from outrider_shard.models.config_checks import head_dim_of, layer_type_of, require
 
 
 class Qwen3_5DecoderLayer(DecoderLayer):
@@ -33,7 +26,7 @@ class Qwen3_5DecoderLayer(DecoderLayer):
         self.input_layernorm = _norm(config, build.at("input_layernorm"))
         self.self_attn = (_gated_delta_net if is_linear else _gated_attention)(config, build)
         self.post_attention_layernorm = _norm(config, build.at("post_attention_layernorm"))
-        self.mlp = llama_mlp(config, build)
+        self.mlp = llama.make_mlp(config, build)
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
         hidden = self.self_attn(self.input_layernorm(hidden), ctx, residual=hidden)
@@ -68,12 +61,11 @@ def _gated_delta_net(config: Any, build: BuildContext) -> GatedDeltaNet:
 
 def _gated_attention(config: Any, build: BuildContext) -> SelfAttention:
     head_dim, factor = head_dim_of(config), config.rope_parameters.get("partial_rotary_factor", 1.0)
-    return llama_attention(
+    return llama.make_attention(
         config,
         build,
         rope=get_rope(build, config, head_dim, partial_rotary_factor=factor),
-        qkv_bias=config.attention_bias,
-        output_bias=config.attention_bias,
+        bias=config.attention_bias,
         q_norm=_norm(config, build.at("self_attn.q_norm"), head_dim),
         k_norm=_norm(config, build.at("self_attn.k_norm"), head_dim),
         output_gate=True,

@@ -80,7 +80,7 @@ class ReplicatedLinear(Module):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """With a `residual`, adds its result to that in place."""
-        ops, weight, bias = self._build.ops, self.weight.data, self.bias and self.bias.data
+        ops, weight, bias = self._build.ops, self.weight.data, self.bias.data if self.bias else None
         if residual is None:
             return ops.linear(x, None, weight, bias, gated=self._swiglu)
         return ops.linear_add(residual, x, weight, bias, 1.0)
