@@ -109,7 +109,7 @@ def test_it_matches_on_a_ray_cluster_and_outlives_a_rank(checkpoint, reference):
         process = on_ray(stack, SMOLLM2, *SMALL, "--pipeline-parallel-size", 2)
         client = stack.enter_context(Client(process))
         outputs = outputs_of(client, folder)
-        next(child for child in process.children() if "--rank=1" in child.cmdline()).kill()
+        next(child for child in process.children() if "shard 1" in child.cmdline()).kill()
         outputs += outputs_of(client, folder)
         assert "shard 1 was ended by SIGKILL; restarting" in process.log
         process.children()[0].terminate()

@@ -1,106 +1,163 @@
-"""A component's process, as its launcher sees it."""
+"""A child process, as its supervisor sees it. `supervised.py` is the child's end."""
 
 import ctypes
+import json
 import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
-
-import click
+from typing import Protocol
 
 from outrider_runtime import heartbeat
+from outrider_runtime.config import OutriderConfig, to_json
+from outrider_runtime.errors import StartupError
+from outrider_runtime.heartbeat import Beat
+from outrider_runtime.supervised import ERROR_PREFIX
 
 _PR_SET_PDEATHSIG = 1
 _DEFAULT_ENV = {"GRPC_VERBOSITY": "ERROR"}  # or a clean stop is logged like a failure
-_SECONDS_FOR_LAST_WORDS = 1
+_SECONDS_TO_DRAIN_PIPES = 1
 
 log = logging.getLogger(__name__)
 
 
-class Launch(NamedTuple):
+class ProcessArgs(Protocol):
+    """A dataclass with all that a process needs."""
+
+    @property
+    def config(self) -> OutriderConfig: ...
+
+
+@dataclass(frozen=True)
+class ProcessSpec:
+    """What to start. `args` go to its standard input, where no other user can read the secrets."""
+
     name: str
     module: str
-    arguments: list[str]
-    env: dict[str, str]
+    args: ProcessArgs
     fds: Sequence[int] = ()
+    env: Mapping[str, str] = field(default_factory=dict)  # these override the inherited variables
+    default_env: Mapping[str, str] = field(default_factory=dict)  # and these yield to them
 
 
-class Child:
-    """It is killed if it hangs, and dies with the thread that started it, however that dies."""
+@dataclass
+class ChildState:
+    """What is known of a process so far."""
+
+    name: str
+    beats: frozenset[Beat] = frozenset()  # the kinds that it has sent
+    exit_code: int | None = None
+    error: StartupError | None = None  # the one that it has reported, or its hang
+
+    @property
+    def was_ready(self) -> bool:
+        return bool(self.beats & {Beat.READY, Beat.PROGRESS})
+
+    @property
+    def cause_of_death(self) -> StartupError:
+        code = self.exit_code or 0
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return self.error or StartupError(f"{self.name} {how}")
+
+
+class Child(Protocol):
+    """A supervised process, on this host or on another."""
+
+    state: ChildState
+
+    def send(self, line: str) -> None: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+def write_to_stderr(line: bytes) -> None:
+    sys.stderr.buffer.write(line)
+    sys.stderr.buffer.flush()
+
+
+class LocalChild:
+    """A subprocess. It is killed if it hangs, and dies with the thread that started it."""
 
     def __init__(
         self,
-        launch: Launch,
-        on_end: Callable[["Child"], None],
-        *,
-        hang_seconds: float,
-        logs_json: bool,
-        write_log: Callable[[bytes], object] | None = None,
+        spec: ProcessSpec,
+        on_exit: Callable[[Child], None],
+        write_log: Callable[[bytes], object] = write_to_stderr,
     ) -> None:
-        self._write_log = write_log or partial(click.echo, nl=False, err=True)
-        self.name = launch.name
-        self.pulse = heartbeat.Pulse()
-        self._error: str | None = None
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", launch.module, *launch.arguments],
+        self.state = ChildState(spec.name)
+        self._write_log = write_log
+        beats_fd, child_fd = os.pipe()
+        env = {**_DEFAULT_ENV, **spec.default_env, **os.environ, **spec.env}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", spec.module, spec.name],  # the name is only for `ps`
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_DEFAULT_ENV | launch.env | {heartbeat.VARIABLE: str(self.pulse.child_fd)},
-            pass_fds=[self.pulse.child_fd, *launch.fds],
+            env=env | {heartbeat.VARIABLE: str(child_fd)},
+            pass_fds=[child_fd, *spec.fds],
             start_new_session=True,  # Ctrl-C is for the launcher, which stops them in order
             preexec_fn=_die_with_parent(),
         )
-        os.close(self.pulse.child_fd)
-        self._relay = _in_thread(self._pass_log_on, logs_json)
-        self._listener = _in_thread(self._kill_if_silent, hang_seconds)
-        _in_thread(self._report_end, on_end)
+        os.close(child_fd)
+        config = spec.args.config
+        readers = (
+            _in_thread(self._kill_if_silent, beats_fd, config.parallel.hang_timeout),
+            _in_thread(self._relay_log, config.observability.json_output),
+        )
+        _in_thread(self._report_exit, readers, on_exit)
+        self.send(to_json(spec.args))
 
-    @property
-    def cause_of_death(self) -> str:
-        code = self.process.wait()
-        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return self._error or f"{self.name} {how}"
+    def send(self, line: str) -> None:
+        """To its standard input."""
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(f"{line}\n".encode())
+            self._process.stdin.flush()
 
-    def tell(self, line: str) -> None:
-        """Write all of its standard input."""
-        assert self.process.stdin is not None
-        with suppress(BrokenPipeError), self.process.stdin as stdin:
-            stdin.write(f"{line}\n".encode())
+    def terminate(self) -> None:
+        self._process.terminate()
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with any compiler that it started
-        self.process.wait()
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it started
+        self._process.wait()
 
-    def _pass_log_on(self, as_json: bool) -> None:
-        assert self.process.stderr is not None
-        with self.process.stderr as lines:
+    def _relay_log(self, as_json: bool) -> None:
+        assert self._process.stderr is not None
+        with self._process.stderr as lines:
             for line in lines:
                 text = line.decode(errors="replace").rstrip()
-                if text.startswith("Error: "):  # every rank says the same; one line is enough
-                    self._error = text.removeprefix("Error: ")
+                if text.startswith(ERROR_PREFIX):  # every rank says the same; one line is enough
+                    with suppress(ValueError):  # a kill has cut it short
+                        self.state.error = StartupError(*json.loads(text).values())
                 elif not as_json or text.startswith('{"timestamp"'):
                     with suppress(OSError):
                         self._write_log(line)
                 elif text:  # from a library that writes for itself
-                    log.warning("%s", text, extra={"fields": {"process": self.name}})
+                    log.warning("%s", text, extra={"fields": {"process": self.state.name}})
 
-    def _kill_if_silent(self, hang_seconds: float) -> None:
-        if (seconds := self.pulse.listen(hang_seconds)) is not None:
-            self._error = f"{self.name} gave no sign of life for {seconds:g} s"
+    def _kill_if_silent(self, fd: int, hang_seconds: float) -> None:
+        def note(beat: Beat) -> None:
+            self.state.beats |= {beat}
+
+        if (seconds := heartbeat.monitor(fd, hang_seconds, note)) is not None:
+            cause = f"{self.state.name} gave no sign of life for {seconds:g} s"
+            self.state.error = StartupError(cause)
             self.kill()
 
-    def _report_end(self, on_end: Callable[["Child"], None]) -> None:
-        self.process.wait()
-        for thread in (self._listener, self._relay):  # a process of its own may hold the pipes
-            thread.join(_SECONDS_FOR_LAST_WORDS)
-        on_end(self)
+    def _report_exit(
+        self, readers: Sequence[threading.Thread], on_exit: Callable[[Child], None]
+    ) -> None:
+        code = self._process.wait()
+        for thread in readers:  # a process that it has started may hold the pipes
+            thread.join(_SECONDS_TO_DRAIN_PIPES)
+        self.state.exit_code = code
+        on_exit(self)
 
 
 def _in_thread(target: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -87,7 +87,7 @@ class SchedulerConfig:
 class ParallelConfig:
     """Tensor, pipeline and data parallelism, and how the router and the shards reach each other."""
 
-    tensor_parallel_size: int = 1  # --num-shard; without it, the least that the launcher may choose
+    tensor_parallel_size: int = 1  # until the launcher has chosen it, the least that it may be
     pipeline_parallel_size: int = 1
     num_replicas: int = 1  # the data parallel size
     collectives: str | None = None
@@ -121,8 +121,8 @@ class SpeculativeConfig:
 
     @property
     def draft_tokens(self) -> int:
-        usual = DRAFT_MODEL_TOKENS if self.draft_model else 0
-        return usual if self.speculate is None else self.speculate
+        default = DRAFT_MODEL_TOKENS if self.draft_model else 0
+        return default if self.speculate is None else self.speculate
 
 
 @dataclass(frozen=True)
@@ -204,6 +204,18 @@ class ObservabilityConfig:
 
 
 @dataclass(frozen=True)
+class LauncherConfig:
+    """Which processes the launcher starts, and where."""
+
+    num_shard: int | None = None
+    sharded: bool | None = None
+    shard_uds_path: str | None = None
+    only_run: str | None = None
+    ray_address: str | None = None
+    max_restarts: int = 10
+
+
+@dataclass(frozen=True)
 class OutriderConfig:
     """All the sections."""
 
@@ -218,6 +230,7 @@ class OutriderConfig:
     request: RequestConfig = RequestConfig()
     server: ServerConfig = ServerConfig()
     observability: ObservabilityConfig = ObservabilityConfig()
+    launcher: LauncherConfig = LauncherConfig()
 
     @classmethod
     def of(cls, **values: Any) -> Self:
@@ -252,12 +265,10 @@ class OutriderConfig:
 
     @property
     def worker_count(self) -> int:
-        """A single worker would only add a hop."""
-        usual, asked = (
-            min(self.parallel.num_replicas, usable_cores() // 2),
-            self.server.http_workers,
-        )
-        return usual * (usual > 1) if asked is None else asked
+        """How many API workers there are. By default never one, which would only add a hop."""
+        default = min(self.parallel.num_replicas, usable_cores() // 2)
+        given = self.server.http_workers
+        return default * (default > 1) if given is None else given
 
 
 def to_json(value: object) -> str:

@@ -6,8 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-VARIABLE = "OUTRIDER_STATUS_FILE"
-
 Phase = Literal["downloading", "loading", "warming_up", "restarting", "draining"]
 
 _MESSAGES: dict[Phase, str] = {
@@ -45,16 +43,16 @@ class StartupStatus:
 
     def __init__(self, file: Path | None = None) -> None:
         self._file = file
-        self._own = Status("loading")
+        self._local = Status("loading")
 
     def get(self) -> Status:
         if self._file is not None:
             with suppress(OSError):  # nothing has been set yet
                 return Status(*json.loads(self._file.read_bytes()))
-        return self._own
+        return self._local
 
     def set(self, status: Status) -> None:
-        self._own = status
+        self._local = status
         if self._file is not None:
             with suppress(OSError):  # a full disk is no reason to stop
                 draft = self._file.with_suffix(f".{os.getpid()}")

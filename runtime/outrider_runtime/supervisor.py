@@ -1,167 +1,177 @@
-"""Keeps the router and the shards running, and stops them in order."""
+"""Starts child processes, restarts those that die, and stops them in order.
+
+The launcher uses it for the router and the shards, the router for its API workers, and the Ray
+driver for a replica's ranks.
+"""
 
 import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from outrider_runtime.child import Child, Launch
+from outrider_runtime.child import Child, LocalChild, ProcessSpec
 from outrider_runtime.errors import StartupError
-
-Launches = Callable[[int], list[Launch]]  # a group's, given how often it has been restarted
+from outrider_runtime.heartbeat import Beat
 
 _SECONDS_TO_EXIT = 5
-_LONGEST_DELAY_SECONDS = 5
+_MAX_DELAY_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Group:
-    """Processes that are restarted together."""
+class RestartGroup:
+    """Processes that are killed and restarted together, such as a replica's ranks."""
 
     name: str
+    specs: Callable[[int], list[ProcessSpec]]  # given how often it has been restarted
+    is_router: bool = False  # the others are of no use without it
     children: list[Child] = field(default_factory=list)  # that run
     input_line: str | None = None
     restarts: int = 0
-    fruitless_restarts: int = 0
+    restarts_without_progress: int = 0
 
 
 class Supervisor:
-    """`run` does all the work, in the main thread. Other threads only `post` to it."""
+    """One thread calls `start` and `run`, and does all the work. Others only `post` to it."""
 
     def __init__(
         self,
-        router: Group,
-        replicas: Sequence[Group],
-        spawn: Callable[[Launch, Callable[[Child], None]], Child],
-        *,
-        max_restarts: int,
         drain_seconds: int,
-        on_stopping: Callable[[], None],
-        replan: Callable[[str], bool] = lambda _: False,
+        *,
+        max_restarts: int = 0,
+        spawn: Callable[[ProcessSpec, Callable[[Child], None]], Child] = LocalChild,
+        on_stopping: Callable[[], None] = lambda: None,
+        replan: Callable[[StartupError], bool] = lambda _: False,
     ) -> None:
-        """`replan` gets the cause of a replica's failed first start. If it has changed what the
-        replicas launch, it returns True, and they all start afresh.
+        """`replan` gets the cause of a replica's failed first start. If it has changed the
+        replicas' specs, it returns True, and they all start afresh.
         """
-        self._replan = replan
-        self._launches: dict[Group, Launches] = {}
-        self._router = router
-        self._replicas = list(replicas)
-        self._spawn = spawn
-        self._max_restarts = max_restarts
         self._drain_seconds = drain_seconds
+        self._max_restarts = max_restarts
+        self._spawn = spawn
         self._on_stopping = on_stopping
-        self._work: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._replan = replan
+        self._groups: list[RestartGroup] = []
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._deadline: float | None = None  # set once it is stopping
         self._failure: BaseException | None = None
+
+    def stop_on_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-                signal.signal(number, lambda *_: self.post(self._signalled))
+                signal.signal(number, lambda *_: self.post(self.stop))
 
-    def post(self, work: Callable[..., None], *arguments: object) -> None:
-        self._work.put(partial(work, *arguments))
+    def post(self, call: Callable[..., None], *arguments: object) -> None:
+        self._calls.put(partial(call, *arguments))
 
     def run(self) -> None:
-        """Until a signal, or a failure that no restart mends."""
+        """Until it has stopped, or until a failure that no restart fixes, which it raises."""
         try:
             while self._deadline is None:
-                self._work.get()()
+                self._calls.get()()
             with suppress(Empty):
                 while self._children and (left := self._deadline - time.monotonic()) > 0:
-                    self._work.get(timeout=left)()
+                    self._calls.get(timeout=left)()
         finally:
             for child in self._children:
                 child.kill()
         if self._failure is not None:
             raise self._failure
 
-    def start(self, group: Group, launches: Launches) -> None:
-        self._launches[group] = launches
+    def start(self, group: RestartGroup) -> None:
+        if group not in self._groups:
+            self._groups.append(group)
         if self._deadline is None:
-            on_end = partial(self.post, self._ended, group, launches)
-            for launch in launches(group.restarts):
-                group.children.append(self._spawn(launch, on_end))
+            on_exit = partial(self.post, self._on_exit, group)
+            for spec in group.specs(group.restarts):
+                group.children.append(self._spawn(spec, on_exit))
             if group.input_line is not None:
-                self.tell(group, group.input_line)
+                self.send(group, group.input_line)
 
-    def tell(self, group: Group, line: str) -> None:
-        """The standard input of its processes, and of those to come."""
+    def send(self, group: RestartGroup, line: str) -> None:
+        """To the standard input of its processes, and of those that replace them."""
         group.input_line = line
         for child in group.children:
-            child.tell(line)
+            child.send(line)
 
-    def fail(self, error: BaseException) -> None:
-        """Open requests get their errors, and then `run` raises this one."""
-        self._failure = self._failure or error
-        self._stop_within(_SECONDS_TO_EXIT)
-
-    @property
-    def _children(self) -> list[Child]:
-        return [child for group in (self._router, *self._replicas) for child in group.children]
-
-    def _signalled(self) -> None:
+    def stop(self) -> None:
+        """Lets the processes drain. A second call kills them."""
         is_second = self._deadline is not None
-        self._stop_within(0 if is_second else self._drain_seconds + _SECONDS_TO_EXIT)
+        self.stop_within(0 if is_second else self._drain_seconds + _SECONDS_TO_EXIT)
 
-    def _stop_within(self, seconds: float) -> None:
+    def stop_within(self, seconds: float) -> None:
+        """Terminates the processes, and kills those that are left after `seconds`."""
         deadline = time.monotonic() + seconds
         if self._deadline is None:
             self._on_stopping()
             # A shard ends only after its router's stream has, so requests can drain.
             for child in self._children:
-                child.process.terminate()
+                child.terminate()
         self._deadline = min(self._deadline or deadline, deadline)
 
-    def _ended(self, group: Group, launches: Launches, child: Child) -> None:
+    def fail(self, error: BaseException) -> None:
+        """Open requests get their errors, and then `run` raises this one."""
+        self._failure = self._failure or error
+        self.stop_within(_SECONDS_TO_EXIT)
+
+    @property
+    def _children(self) -> list[Child]:
+        return [child for group in self._groups for child in group.children]
+
+    @property
+    def _replicas(self) -> list[RestartGroup]:
+        return [group for group in self._groups if not group.is_router]
+
+    def _on_exit(self, group: RestartGroup, child: Child) -> None:
         if child not in group.children:
             return None  # it went with another of its group
-        code = child.process.returncode
-        if group is self._router and (code == 0 or self._deadline is not None):
-            self._stop_within(_SECONDS_TO_EXIT)  # it was told to stop, perhaps not by us
+        code = child.state.exit_code
+        if group.is_router and (code == 0 or self._deadline is not None):
+            self.stop_within(_SECONDS_TO_EXIT)  # it was told to stop, perhaps not by us
         if self._deadline is None:
-            return self._restart(group, launches, child.cause_of_death)
+            return self._restart(group, child.state.cause_of_death)
         group.children.remove(child)
         if code not in (0, -signal.SIGTERM):
-            self.fail(StartupError(child.cause_of_death))
+            self.fail(child.state.cause_of_death)
         return None
 
-    def _give_up(self, group: Group, cause: str) -> None:
-        if group is self._router or len(self._replicas) == 1:
+    def _give_up(self, group: RestartGroup, cause: str) -> None:
+        if group.is_router or len(self._replicas) == 1:
             return self.fail(StartupError(cause))
         log.error("%s; the other replicas go on without it", cause)
-        return self._replicas.remove(group)
+        return self._groups.remove(group)
 
     def _start_replicas_afresh(self) -> None:
         for group in self._replicas:
             while group.children:
                 group.children.pop().kill()
         for group in self._replicas:
-            self.start(group, self._launches[group])
+            self.start(group)
 
-    def _restart(self, group: Group, launches: Launches, cause: str) -> None:
+    def _restart(self, group: RestartGroup, cause: StartupError) -> None:
         children, group.children = group.children, []
         for child in children:
             child.kill()  # the other ranks may be waiting for this one in a collective
-        never_ready = not group.restarts and not all(child.pulse.was_ready for child in children)
-        if never_ready and group is not self._router and self._replan(cause):
+        beats = {beat for child in children for beat in child.state.beats}
+        never_ready = not group.restarts and not all(child.state.was_ready for child in children)
+        if never_ready and not group.is_router and self._replan(cause):
             return self._start_replicas_afresh()
-        if never_ready or any(child.pulse.gave_up for child in children):
-            return self.fail(StartupError(cause))  # the same would happen again
-        if any(child.pulse.made_progress for child in children):
-            group.fruitless_restarts = 0
-        if (count := group.fruitless_restarts) >= self._max_restarts:
+        if never_ready or Beat.GIVING_UP in beats:
+            return self.fail(cause)  # the same would happen again
+        if Beat.PROGRESS in beats:
+            group.restarts_without_progress = 0
+        if (count := group.restarts_without_progress) >= self._max_restarts:
             after = f", after {count} restarts without progress" if count else ""
             return self._give_up(group, f"{cause}{after}")
         log.warning("%s; restarting %s", cause, group.name)
         group.restarts += 1
-        group.fruitless_restarts += 1
-        delay = min(count / 2, _LONGEST_DELAY_SECONDS)
-        timer = threading.Timer(delay, self.post, (self.start, group, launches))
+        group.restarts_without_progress += 1
+        timer = threading.Timer(min(count / 2, _MAX_DELAY_SECONDS), self.post, (self.start, group))
         timer.daemon = True
         return timer.start()

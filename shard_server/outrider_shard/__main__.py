@@ -9,17 +9,19 @@ from typing import Any
 import click
 
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
-from outrider_runtime.cli.common_flags import Command, environment_settings
-from outrider_runtime.config import OutriderConfig
+from outrider_runtime.cli.common_flags import Command, config_from_flags
 from outrider_runtime.credentials import Credentials
+from outrider_runtime.heartbeat import is_supervised
 from outrider_runtime.logs import start_logging
 from outrider_runtime.phases import phase
 from outrider_runtime.sockets import Address
+from outrider_runtime.supervised import run_supervised
 from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.fetching import fetch_base, fetch_draft, prefetch_configs
+from outrider_shard.server.args import ShardArgs
 from outrider_shard.server.grpc_server import check_endpoint, new_server
 from outrider_shard.server.watchdog import Watchdog
 
@@ -48,7 +50,7 @@ _COUNT = click.IntRange(1)
     "--local-rank",
     envvar="LOCAL_RANK",
     type=click.IntRange(0),
-    help="Its place among this host's shards, and so its GPU. [default: --rank]",
+    help="Its index among this host's shards, and so its GPU. [default: --rank]",
 )
 @click.option(
     "--local-world-size",
@@ -60,24 +62,36 @@ _COUNT = click.IntRange(1)
     "--rendezvous", default="env://", help="Where the ranks meet: a file:// or tcp:// URL."
 )
 @click.option("--is-restart", is_flag=True, help="Leave out an adapter that can no longer be read.")
-@click.option("--name", hidden=True)
 def main(
-    model_id: str,
-    revision: str | None,
     socket: str | None,
     listen: Address | None,
-    name: str | None,
-    **options: Any,
+    rank: int,
+    world_size: int,
+    local_rank: int | None,
+    local_world_size: int | None,
+    rendezvous: str,
+    **flags: Any,
 ) -> None:
     """Serve one shard of MODEL, a folder or a Hub id, to a router. torchrun can start it."""
     if (socket is None) == (listen is None):
         raise click.UsageError("give one of --socket and --listen")
-    place = _take_place(options)
-    endpoint = Address(listen.host, listen.port + place.local_rank) if listen else str(socket)
-    wanted = options | {"model_id": model_id, "revision": revision}
-    config = OutriderConfig.of(**wanted, **environment_settings())
-    credentials = Credentials.from_config(config.parallel)
-    start_logging(name or f"shard {place.rank}", config.observability)
+    local_rank, pp_size = (
+        rank if local_rank is None else local_rank,
+        flags["pipeline_parallel_size"],
+    )
+    rank_info = RankInfo(
+        rank, world_size, pp_size, local_rank, local_world_size or world_size, rendezvous
+    )
+    endpoint = Address(listen.host, listen.port + local_rank) if listen else str(socket)
+    config = config_from_flags(**flags, tensor_parallel_size=world_size // pp_size)
+    run_shard(ShardArgs(config, f"shard {rank}", rank_info, endpoint))
+
+
+def run_shard(args: ShardArgs) -> None:
+    """Loads the model and serves it, until a signal. It does not return."""
+    config, rank_info, endpoint = args.config, args.rank_info, args.endpoint
+    credentials, on_tcp = Credentials.from_config(config.parallel), isinstance(endpoint, Address)
+    start_logging(args.name, config.observability)
     check_endpoint(endpoint, credentials)
     watchdog = Watchdog()
     limit_spinning()
@@ -92,28 +106,17 @@ def main(
         launch_thread.submit(import_module, "torch").result()
         from outrider_shard.server.main import load, serve
 
-    about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": place.rank}
+    about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": rank_info.rank}
     with tracing(config.observability, about) as tracer:
-        loading = launch_thread.submit(load, folder, config, place, may_span_hosts=bool(listen))
+        loading = launch_thread.submit(load, folder, config, rank_info, may_span_hosts=on_tcp)
         model = loading.result()
         server = new_server(endpoint, credentials)
-        serve(model, config, launch_thread, server, watchdog, tracer, is_on_tcp=bool(listen))
+        serve(model, config, launch_thread, server, watchdog, tracer, is_on_tcp=on_tcp)
     os._exit(0)  # the launch thread may be waiting for another rank
 
 
-def _take_place(options: dict[str, Any]) -> RankInfo:
-    """Removes it from the `options`."""
-    rank, world_size = options.pop("rank"), options.pop("world_size")
-    local_rank, local_world_size = options.pop("local_rank"), options.pop("local_world_size")
-    return RankInfo(
-        rank,
-        world_size,
-        options["pipeline_parallel_size"],
-        rank if local_rank is None else local_rank,
-        local_world_size or world_size,
-        options.pop("rendezvous"),
-    )
-
-
 if __name__ == "__main__":
-    main()
+    if is_supervised():
+        run_supervised(run_shard, ShardArgs)
+    else:
+        main()

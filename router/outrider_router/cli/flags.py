@@ -134,7 +134,13 @@ OPTIONS = {  # by their topic in --help
         _seconds("--client-timeout", "A client that sends or reads nothing this long is cut off."),
         _seconds("--stream-keep-alive", "A stream that is silent this long gets a comment."),
     ],
-    "Device": [_count("--num-replicas", "Copies of the model, behind one address.", most=1024)],
+    "Device": [
+        _count(
+            "--num-replicas",
+            "The data parallel size: copies of the model, behind one address.",
+            most=1024,
+        )
+    ],
     "Several hosts": [
         _option(
             "--shard-addresses",

@@ -58,21 +58,21 @@ OPTIONS = {
 
 
 def translate(values: dict[str, Any]) -> list[str]:
-    """Move older names to today's in `values`, and return the lines to log."""
+    """Takes these flags out of `values`, applies the older names, and returns the lines to log."""
 
-    def given(flag: str) -> bool:
-        value = values[flag.replace("-", "_")]
-        return value is not None and value is not False
+    def take(flag: str) -> Any:
+        return values.pop(flag.replace("-", "_"))
 
-    if given("max-input-length"):
-        if given("max-input-tokens"):
+    if length := take("max-input-length"):
+        if values["max_input_tokens"]:
             raise StartupError("give --max-input-tokens or --max-input-length, not both")
-        values["max_input_tokens"] = values["max_input_length"]
+        values["max_input_tokens"] = length
 
-    idle = [(f"--{flag}", why) for flag, (_, why) in _WITHOUT_EFFECT.items() if given(flag)]
+    given = [flag for flag in _WITHOUT_EFFECT if take(flag) not in (None, False)]
+    idle = [(f"--{flag}", _WITHOUT_EFFECT[flag][1]) for flag in given]
     idle += [(name, why) for name, why in _VARIABLES_WITHOUT_EFFECT.items() if name in os.environ]
     notes = [f"{name} has no effect: {why}" for name, why in idle]
-    return [*notes, _versions()] if given("env") else notes
+    return [*notes, _versions()] if take("env") else notes
 
 
 def _versions() -> str:

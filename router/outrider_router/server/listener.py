@@ -11,6 +11,8 @@ from outrider_runtime.sockets import is_in_use
 
 
 class Listener:
+    """A listening TCP or Unix socket, which processes may inherit from each other."""
+
     def __init__(self, listening: socket.socket, path: Path | None, *, owns_path: bool) -> None:
         self.socket = listening
         self.path = path
@@ -23,8 +25,8 @@ class Listener:
             listening = _on_port(hostname, port) if path is None else _on_path(path)
         except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
             cause = getattr(error, "strerror", None) or error
-            place = path or f"{hostname} port {port}"
-            raise StartupError(f"cannot listen on {place}: {cause}") from error
+            address = path or f"{hostname} port {port}"
+            raise StartupError(f"cannot listen on {address}: {cause}") from error
         return cls(listening, path, owns_path=True)
 
     @classmethod
@@ -60,12 +62,12 @@ def _on_path(path: Path) -> socket.socket:
     if is_in_use(str(path)):
         raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
     # Bound under another name, which is the one that a router's event loop deletes as it ends.
-    draft = Path(f"{path}~")
-    if draft.is_socket():
-        draft.unlink()
+    temporary = Path(f"{path}~")
+    if temporary.is_socket():
+        temporary.unlink()
     listening = socket.socket(socket.AF_UNIX)
-    listening.bind(str(draft))
-    draft.chmod(0o660)
+    listening.bind(str(temporary))
+    temporary.chmod(0o660)
     listening.listen(socket.SOMAXCONN)
-    draft.rename(path)
+    temporary.rename(path)
     return listening

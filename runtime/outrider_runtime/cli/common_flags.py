@@ -1,4 +1,4 @@
-"""The settings that the launcher, the router and the shards all take."""
+"""The flags that the launcher, the router and the shards all take."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 
 _LEVELS = {"trace": "DEBUG", "warn": "WARNING", "off": "CRITICAL"} | {
@@ -78,19 +79,18 @@ OPTIONS = {  # by their topic in --help
 }
 
 
-def log_level() -> str:
+def _log_level() -> str:
     """From LOG_LEVEL: a level, or a filter such as `info,text_generation_router=debug`."""
     parts = (os.environ.get("LOG_LEVEL") or os.environ.get("OUTRIDER_LOG_LEVEL", "")).split(",")
     names = (part.strip().lower() for part in parts)
     return next((_LEVELS[name] for name in names if name in _LEVELS), "INFO")
 
 
-def environment_settings() -> dict[str, str | None]:
-    """The fields of `OutriderConfig` that have a variable and no flag."""
+def config_from_flags(**flags: Any) -> OutriderConfig:
+    """Adds the settings that have a variable and no flag."""
     names = ("AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE", "COMPUTE_TYPE", "HF_API_TOKEN")
-    return {name.lower(): os.environ.get(name) or None for name in names} | {
-        "log_level": log_level()
-    }
+    variables = {name.lower(): os.environ.get(name) or None for name in names}
+    return OutriderConfig.of(**flags, **variables, log_level=_log_level())
 
 
 class Command(click.Command):

@@ -9,7 +9,7 @@ from outrider_runtime.config import DRAFT_MODEL_TOKENS, CacheConfig, LoRAConfig,
 from outrider_shard.lora.sources import parse_adapters, parse_places
 from outrider_shard.quantization.scheme import ONLINE_QUANTIZATIONS, STORED_ONLY
 
-MOST_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
+MAX_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
 
 
 def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -136,7 +136,7 @@ _DEVICE = [
         type=click.IntRange(1),
         default=1,
         metavar="N",
-        help="Stages, each of which has some of the layers, and shards of its own.",
+        help="The pipeline parallel size: stages, each with some of the layers and its own shards.",
     ),
     click.Option(
         ["--attention"],
@@ -189,7 +189,7 @@ _DECODING = [
     click.Option(
         ["--speculate"],
         envvar="SPECULATE",
-        type=click.IntRange(0, MOST_DRAFT_TOKENS),
+        type=click.IntRange(0, MAX_DRAFT_TOKENS),
         metavar="N",
         help="Guess up to N tokens a pass where that pays, from the request's own text or with "
         "--draft-model. The output is the same, but for a GPU's rounding. "

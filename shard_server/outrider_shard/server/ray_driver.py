@@ -3,124 +3,118 @@
 import logging
 import os
 import random
-import signal
 import socket
-import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain, islice
-from pathlib import Path
+from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
-import click
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from outrider_runtime.child import Child, Launch
-from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
-from outrider_runtime.cli.common_flags import Command
+from outrider_runtime.child import Child, ChildState, LocalChild, ProcessSpec, write_to_stderr
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.sockets import Address
-from outrider_shard.cli.flags import OPTIONS
+from outrider_runtime.supervised import run_supervised
+from outrider_runtime.supervisor import RestartGroup, Supervisor
+from outrider_shard.distributed.rank_info import RankInfo
+from outrider_shard.server.args import RayDriverArgs, ShardArgs
+from outrider_shard.server.executors import write_addresses
 
 # Above those of Ray's workers, and below those that Linux gives to connections.
 _PORTS = range(20_000, 32_000)
-# Beside those of the options. A node keeps its own paths and interfaces.
-_PASSED_ON = ("HF_TOKEN", "HF_API_TOKEN", "HF_HUB_OFFLINE", "HF_ENDPOINT", "LOG_LEVEL", "OTEL_")
+# The libraries' variables that go to every node. A node keeps its own paths and interfaces.
+_FORWARDED = ("HF_TOKEN", "HF_API_TOKEN", "HF_HUB_OFFLINE", "HF_ENDPOINT", "OTEL_")
 
 
-class _Spot(NamedTuple):
+class _Placement(NamedTuple):
     host: str
     gpus: list[str]
-    ports: list[int]  # that are free: for the router, and for the ranks to meet on
+    ports: list[int]  # that are free: for the router, and for the ranks' rendezvous
 
 
-class _Report(NamedTuple):
-    log: list[bytes]
-    was_ready: bool
-    made_progress: bool
-    cause_of_death: str | None
-
-
-class _Keeper:
-    """An actor. It holds a GPU for a shard's process, which dies with it."""
+class _ShardActor:
+    """A Ray actor. It holds a GPU for a shard's process, which dies with it."""
 
     def __init__(self) -> None:
         self._log: list[bytes] = []
-        self._ended: list[Child] = []
 
-    def find_spot(self) -> _Spot:
+    def placement(self) -> _Placement:
         host = ray.util.get_node_ip_address()
         tried = random.sample(_PORTS, len(_PORTS))
         ports = list(islice((port for port in tried if _is_free(host, port)), 2))
-        return _Spot(host, list(map(str, ray.get_gpu_ids())), ports)
+        return _Placement(host, list(map(str, ray.get_gpu_ids())), ports)
 
-    def start(self, launch: Launch, hang_seconds: int) -> None:
-        self._child = Child(
-            launch._replace(env=os.environ | launch.env),
-            self._ended.append,
-            hang_seconds=hang_seconds,
-            logs_json=False,
-            write_log=self._log.append,
-        )
+    def start(self, spec: ProcessSpec) -> None:
+        self._child = LocalChild(spec, lambda _: None, self._log.append)
 
-    def stop(self) -> None:
-        self._child.process.terminate()
+    def apply(self, action: Callable[[Child], None]) -> None:
+        action(self._child)
 
-    def report(self) -> _Report:
-        cause, pulse = self._child.cause_of_death if self._ended else None, self._child.pulse
-        log = [self._log.pop(0) for _ in range(len(self._log))]
-        return _Report(log, pulse.was_ready, pulse.made_progress, cause)
+    def poll(self) -> tuple[ChildState, list[bytes]]:
+        return replace(self._child.state), [self._log.pop(0) for _ in range(len(self._log))]
 
 
-@click.command(cls=Command)
-@click.option("--ray-address", required=True)
-@click.option("--address-file", required=True, type=Path)
-@click.option("--ranks", required=True, type=int)
-@click.option("--replicas", required=True, type=int)
-@click.option("--label", default="")
-@click.option("--hang-timeout", required=True, type=int)
-@click.option("--connect-timeout", required=True, type=int)
-@click.argument("arguments", nargs=-1)
-def main(
-    ray_address: str,
-    address_file: Path,
-    ranks: int,
-    replicas: int,
-    label: str,
-    hang_timeout: int,
-    connect_timeout: int,
-    arguments: tuple[str, ...],
-) -> None:
-    """ARGUMENTS are those of `outrider-shard` that every rank has."""
-    heartbeat = Heartbeat()
+class _RayChild:
+    """The `Child` for a shard that an actor runs. `_poll` keeps its state current."""
+
+    def __init__(self, actor: Any, spec: ProcessSpec, on_exit: Callable[[Child], None]) -> None:
+        self.actor, self.on_exit, self.state = actor, on_exit, ChildState(spec.name)
+        ray.get(actor.start.remote(spec))
+
+    def send(self, line: str) -> None:
+        self.actor.apply.remote(lambda child: child.send(line))
+
+    def terminate(self) -> None:
+        self.actor.apply.remote(LocalChild.terminate)
+
+    def kill(self) -> None:
+        self.actor.apply.remote(LocalChild.kill)
+
+
+def main(args: RayDriverArgs) -> None:
+    """Until a shard ends. It restarts none: the launcher starts another driver."""
+    heartbeat, ray_address = Heartbeat(), args.config.launcher.ray_address
     try:
         ray.init(ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise StartupError(f"--ray-address {ray_address}: {error}") from error
     try:
-        keepers = _place(ranks, replicas, label, connect_timeout, heartbeat)
-        spots: list[_Spot] = ray.get([keeper.find_spot.remote() for keeper in keepers])
-        # A stage's ranks talk the most, so they should share a host.
-        order = sorted(range(ranks), key=lambda index: spots[index].host)
-        keepers, spots = [keepers[i] for i in order], [spots[i] for i in order]
-        launches = [_launch(rank, spots, label, arguments) for rank in range(ranks)]
-        ray.get(
-            [k.start.remote(one, hang_timeout) for k, one in zip(keepers, launches, strict=True)]
-        )
-        draft = address_file.with_suffix(".new")
-        draft.write_text(" ".join(str(Address(spot.host, spot.ports[0])) for spot in spots))
-        draft.replace(address_file)
-        _watch(keepers, heartbeat)
+        _supervise(args, _create_actors(args.config, args.label, heartbeat), heartbeat)
     except RayError as error:
-        raise StartupError(f"{label}Ray has lost a shard: {error}") from error
+        raise StartupError(f"{args.label}Ray has lost a shard: {error}") from error
 
 
-def _place(ranks: int, replicas: int, label: str, seconds: int, heartbeat: Heartbeat) -> list[Any]:
-    """On GPUs, if the cluster has any."""
+def _supervise(args: RayDriverArgs, actors: list[Any], heartbeat: Heartbeat) -> None:
+    found: list[_Placement] = ray.get([actor.placement.remote() for actor in actors])
+    # A stage's ranks talk the most, so they should share a host.
+    by_rank = sorted(zip(found, actors, strict=True), key=lambda pair: pair[0].host)
+    placements = [placement for placement, _ in by_rank]
+    children: list[_RayChild] = []
+
+    def spawn(spec: ProcessSpec, on_exit: Callable[[Child], None]) -> Child:
+        children.append(_RayChild(by_rank[len(children)][1], spec, on_exit))
+        return children[-1]
+
+    supervisor = Supervisor(args.config.server.graceful_termination_timeout, spawn=spawn)
+    supervisor.stop_on_signals()
+    specs = [_spec(args, rank, placements) for rank in range(len(actors))]
+    supervisor.start(RestartGroup("the shards", lambda _: specs))
+    write_addresses(args.address_file, (Address(one.host, one.ports[0]) for one in placements))
+    threading.Thread(target=_poll, args=(children, heartbeat, supervisor), daemon=True).start()
+    supervisor.run()
+
+
+def _create_actors(config: OutriderConfig, label: str, heartbeat: Heartbeat) -> list[Any]:
+    """An actor for each rank: on GPUs, if the cluster has any."""
+    ranks = config.parallel.tensor_parallel_size * config.parallel.pipeline_parallel_size
+    replicas, seconds = config.parallel.num_replicas, config.parallel.connect_timeout
     resources = ray.cluster_resources()
     kind = "GPU" if resources.get("GPU") else "CPU"
     if (count := int(resources.get(kind, 0))) < ranks * replicas:
@@ -137,10 +131,10 @@ def _place(ranks: int, replicas: int, label: str, seconds: int, heartbeat: Heart
                 f"{label}ranks 0 to {ranks - 1} got no free {kind} each from Ray in {seconds} s "
                 "(--connect-timeout)"
             )
-    keeper = ray.remote(_Keeper)
+    actor = ray.remote(_ShardActor)
     needs = {"num_cpus": 1, "num_gpus": int(kind == "GPU")}
     strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(ranks))
-    return [keeper.options(**needs, scheduling_strategy=one).remote() for one in strategies]
+    return [actor.options(**needs, scheduling_strategy=one).remote() for one in strategies]
 
 
 def _is_free(host: str, port: int) -> bool:
@@ -150,51 +144,40 @@ def _is_free(host: str, port: int) -> bool:
     return False
 
 
-def _launch(rank: int, spots: list[_Spot], label: str, arguments: tuple[str, ...]) -> Launch:
-    spot, name = spots[rank], f"{label}shard {rank}"
-    neighbours = [other for other in spots if other.host == spot.host]
-    local_rank = neighbours.index(spot)
-    own = {
-        "name": name,
-        "listen": Address(spot.host, spot.ports[0] - local_rank),
-        "rank": rank,
-        "world-size": len(spots),
-        "local-rank": local_rank,
-        "local-world-size": len(neighbours),
-        "rendezvous": f"tcp://{Address(spots[0].host, spots[0].ports[1])}",
-    }
-    flags = [f"--{key}={value}" for key, value in own.items()]
+def _spec(args: RayDriverArgs, rank: int, placements: list[_Placement]) -> ProcessSpec:
+    placement, name = placements[rank], f"{args.label}shard {rank}"
+    on_host = [other for other in placements if other.host == placement.host]
+    rendezvous = f"tcp://{Address(placements[0].host, placements[0].ports[1])}"
+    pp_size, local_rank = args.config.parallel.pipeline_parallel_size, on_host.index(placement)
+    rank_info = RankInfo(rank, len(placements), pp_size, local_rank, len(on_host), rendezvous)
+    shard = ShardArgs(args.config, name, rank_info, Address(placement.host, placement.ports[0]))
+    env = {key: value for key, value in os.environ.items() if key.startswith(_FORWARDED)}
     # NCCL reaches a neighbour's GPU directly only if it sees it.
-    env = _passed_on() | {"CUDA_VISIBLE_DEVICES": ",".join(g for n in neighbours for g in n.gpus)}
-    return Launch(name, "outrider_shard", [*arguments, *flags], env)
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu for one in on_host for gpu in one.gpus)
+    return ProcessSpec(name, "outrider_shard", shard, env=env)
 
 
-def _passed_on() -> dict[str, str]:
-    options = chain(*OPTIONS.values(), *COMMON_OPTIONS.values())
-    variables = [option.envvar for option in options if option.is_flag or option.hide_input]
-    names = set(chain(*([one] if isinstance(one, str) else one or () for one in variables)))
-    return {k: value for k, value in os.environ.items() if k in names or k.startswith(_PASSED_ON)}
-
-
-def _watch(keepers: list[Any], heartbeat: Heartbeat) -> None:
-    """Until a shard ends. One that is told to stop does so once its router has drained."""
-    stopping, were_told = threading.Event(), False
-    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    while True:
-        if stopping.is_set() and not were_told:
-            were_told = bool(ray.get([keeper.stop.remote() for keeper in keepers]))
-        reports: list[_Report] = ray.get([keeper.report.remote() for keeper in keepers])
-        sys.stderr.buffer.writelines(line for report in reports for line in report.log)
-        sys.stderr.flush()
-        beat = Beat.READY if all(report.was_ready for report in reports) else Beat.BUSY
-        heartbeat.send(Beat.PROGRESS if all(r.made_progress for r in reports) else beat)
-        if causes := [report.cause_of_death for report in reports if report.cause_of_death]:
-            if were_told:
-                return
-            # One that has said why comes before those that have only followed it.
-            raise StartupError(min(causes, key=lambda cause: cause.endswith("exited with 1")))
-        time.sleep(BEAT_SECONDS)
+def _poll(children: list[_RayChild], heartbeat: Heartbeat, supervisor: Supervisor) -> None:
+    """Passes the shards' logs and beats on to the launcher, and their exits to the supervisor."""
+    try:
+        while running := [child for child in children if child.state.exit_code is None]:
+            polled = ray.get([child.actor.poll.remote() for child in running])
+            for child, (state, lines) in zip(running, polled, strict=True):
+                child.state = state
+                write_to_stderr(b"".join(lines))
+            beat = Beat.READY if all(child.state.was_ready for child in children) else Beat.BUSY
+            made_progress = all(Beat.PROGRESS in child.state.beats for child in children)
+            heartbeat.send(Beat.PROGRESS if made_progress else beat)
+            # One that has a cause comes before those that have only followed it.
+            for child in sorted(
+                running, key=lambda c: c.state.exit_code == 1 and not c.state.error
+            ):
+                if child.state.exit_code is not None:
+                    child.on_exit(child)
+            time.sleep(BEAT_SECONDS)
+    except Exception as error:
+        supervisor.post(supervisor.fail, error)
 
 
 if __name__ == "__main__":
-    main()
+    run_supervised(main, RayDriverArgs)

@@ -19,6 +19,7 @@ from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import settle_memory
+from outrider_runtime.supervised import report_error
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
@@ -194,7 +195,7 @@ class ShardService(ShardServicer):
             log.exception("the warm-up failed")
             error = StartupError(f"the warm-up failed: {type(error).__name__}: {error}")
         if self._model.ranks.world_size > 1:
-            error.show()
+            report_error(error)
             threading.Timer(_SECONDS_TO_ANSWER, os._exit, [1]).start()
         return error.message
 
