@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_PROCESS_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -36,16 +36,16 @@ def _quotas() -> Iterator[int]:
     """In cores, of our cgroup and those above it. In a container, the root is its own."""
     lines = []
     with suppress(OSError):
-        lines = _OWN_CGROUPS.read_text().splitlines()
+        lines = _PROCESS_CGROUPS.read_text().splitlines()
     for _, controllers, name in (line.split(":", 2) for line in lines):
-        own = PurePosixPath(name.lstrip("/"))
+        path = PurePosixPath(name.lstrip("/"))
         if not controllers:  # version 2
             root, files = _CGROUPS, ["cpu.max"]
         elif "cpu" in controllers.split(","):
             root, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         else:
             continue
-        for group in (own, *own.parents):
+        for group in (path, *path.parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 words = " ".join((root / group / file).read_text() for file in files).split()
                 quota, period = map(int, words)

@@ -1,4 +1,4 @@
-"""Model folders, as editors and the versions of transformers leave them."""
+"""Reads a model folder's small files, with errors that name the file and the fix."""
 
 import json
 import tempfile
@@ -60,21 +60,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def without_byte_order_marks(folder: Path) -> Iterator[Path]:
-    """The folder itself if no text file has one. Otherwise a stand-in: it may be read-only."""
+    """The folder itself if no text file has one. Otherwise a copy, since it may be read-only."""
     paths = [*folder.glob("*"), *folder.glob("*/*.jinja")]
     marked = [path for path in paths if _is_marked(path)]
     if not marked:
         yield folder
         return
-    with tempfile.TemporaryDirectory() as stand_in:
+    with tempfile.TemporaryDirectory() as temporary:
         for path in filter(Path.is_file, paths):
-            twin = Path(stand_in, path.relative_to(folder))
-            twin.parent.mkdir(exist_ok=True)
+            copy = Path(temporary, path.relative_to(folder))
+            copy.parent.mkdir(exist_ok=True)
             if path in marked:
-                twin.write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+                copy.write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
             else:
-                twin.symlink_to(path.absolute())
-        yield Path(stand_in)
+                copy.symlink_to(path.absolute())
+        yield Path(temporary)
 
 
 def image_processor_file(folder: Path) -> Path | None:
@@ -82,7 +82,7 @@ def image_processor_file(folder: Path) -> Path | None:
     with suppress(OSError):
         if b'"image_processor"' in (nested := folder / "processor_config.json").read_bytes():
             return nested
-    return own if (own := folder / "preprocessor_config.json").exists() else None
+    return file if (file := folder / "preprocessor_config.json").exists() else None
 
 
 def _is_marked(path: Path) -> bool:

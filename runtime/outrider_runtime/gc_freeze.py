@@ -1,4 +1,4 @@
-"""The end of a process's start-up."""
+"""Takes what start-up has allocated out of the garbage collector's way."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""Sockets, and gRPC over them."""
+"""Socket addresses, and the options of gRPC channels and servers."""
 
 import re
 import socket
@@ -28,6 +28,8 @@ SERVER_OPTIONS = [
 
 
 class Address(NamedTuple):
+    """A TCP host and port."""
+
     host: str
     port: int
 
@@ -49,7 +51,7 @@ class Address(NamedTuple):
 
 
 def is_in_use(path: str) -> bool:
-    """False for one that a killed process has left."""
+    """Whether a process listens on this Unix socket. A killed one leaves the file behind."""
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
         probe.settimeout(1)
         probe.connect(path)

@@ -55,6 +55,6 @@ class StartupStatus:
         self._local = status
         if self._file is not None:
             with suppress(OSError):  # a full disk is no reason to stop
-                draft = self._file.with_suffix(f".{os.getpid()}")
-                draft.write_text(json.dumps(status))
-                draft.replace(self._file)
+                temporary = self._file.with_suffix(f".{os.getpid()}")
+                temporary.write_text(json.dumps(status))
+                temporary.replace(self._file)

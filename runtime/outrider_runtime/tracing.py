@@ -1,4 +1,9 @@
-"""Where spans go, by TGI's flags and OpenTelemetry's variables."""
+"""Sets up OpenTelemetry tracing, from TGI's flags and the OTEL_* variables.
+
+The SDK reads those variables itself, with two exceptions. It has no public way to choose an
+exporter, which `otlp_protocol` does without importing it. And its batch sizes' defaults can be
+changed only by passing the final values.
+"""
 
 import os
 import socket
@@ -34,8 +39,8 @@ def otlp_protocol(settings: ObservabilityConfig) -> str | None:
     """None if tracing is off."""
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
     disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    is_asked = settings.otlp_endpoint or _otlp_variable("ENDPOINT") or exporter
-    if disabled or exporter == "none" or not is_asked:
+    is_enabled = settings.otlp_endpoint or _otlp_variable("ENDPOINT") or exporter
+    if disabled or exporter == "none" or not is_enabled:
         return None
     if exporter not in ("", "otlp"):
         raise StartupError(f"OTEL_TRACES_EXPORTER is {exporter!r}; give otlp or none")
@@ -80,10 +85,10 @@ def _provider(
 
     host, pid = socket.gethostname(), about.get("process.pid", os.getpid())
     defaults = {"service.name": _TGI_SERVICE_NAME, "host.name": host}
-    own = {"service.instance.id": f"{host}-{pid}", "process.pid": pid, **about}
+    fixed = {"service.instance.id": f"{host}-{pid}", "process.pid": pid, **about}
     if settings.otlp_service_name:
-        own["service.name"] = settings.otlp_service_name
-    resource = Resource.create({**defaults, **OTELResourceDetector().detect().attributes, **own})
+        fixed["service.name"] = settings.otlp_service_name
+    resource = Resource.create({**defaults, **OTELResourceDetector().detect().attributes, **fixed})
     provider = TracerProvider(
         sampling.ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=ids
     )

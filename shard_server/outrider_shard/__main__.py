@@ -1,4 +1,4 @@
-"""The `outrider-shard` command."""
+"""The `outrider-shard` command, and the entry point of a supervised shard."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

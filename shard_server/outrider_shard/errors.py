@@ -1,4 +1,4 @@
-"""The errors that end start-up."""
+"""The kinds of `StartupError` that the model loader and the launcher act on."""
 
 from outrider_runtime.errors import StartupError
 

@@ -11,7 +11,7 @@ from shard_group import shard_group
 @pytest.fixture
 def host(monkeypatch, tmp_path):
     """Writes the files of a host whose affinity mask allows eight CPUs."""
-    for name in ("_OWN_CGROUPS", "_CGROUPS", "_CPUS"):
+    for name in ("_PROCESS_CGROUPS", "_CGROUPS", "_CPUS"):
         monkeypatch.setattr(cores, name, tmp_path / name.strip("_").lower())
     monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(range(8)))
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):

@@ -18,12 +18,12 @@ def limit_spinning() -> None:
 
 def thread_count(world_size: int) -> int:
     """A rank's share of the cores."""
-    cores = next(_asked_for(), None) or usable_cores()
+    cores = next(_requested_counts(), None) or usable_cores()
     return max(cores // world_size, 1)
 
 
-def _asked_for() -> Iterator[int]:
+def _requested_counts() -> Iterator[int]:
     for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):  # in torch's order
-        asked = os.environ.get(name, "").split(",")[0].strip()
-        if asked.isdecimal() and int(asked):
-            yield int(asked)
+        value = os.environ.get(name, "").split(",")[0].strip()
+        if value.isdecimal() and int(value):
+            yield int(value)

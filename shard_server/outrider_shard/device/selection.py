@@ -7,43 +7,44 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.device.cpu_threads import thread_count
 from outrider_shard.distributed.rank_info import RankInfo
 
-_FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the least that Triton needs
+_FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the minimum that Triton needs
 
 
-def claim_device(place: RankInfo, collectives: str | None = None) -> torch.device:
+def claim_device(rank_info: RankInfo, collectives: str | None = None) -> torch.device:
     """Choose this rank's device and make it the calling thread's."""
     if not torch.cuda.is_available():
         if collectives == "nccl":
             raise StartupError("--collectives nccl needs GPUs, and torch sees none")
-        torch.set_num_threads(thread_count(place.local_world_size))
+        torch.set_num_threads(thread_count(rank_info.local_world_size))
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    if place.local_world_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
+    ranks = rank_info.local_world_size
+    if ranks > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
         raise StartupError(
-            f"this host's rank {gpus} has no GPU: {place.local_world_size} shards need as many, "
+            f"this host's rank {gpus} has no GPU: {ranks} shards need as many, "
             f"and torch sees {gpus}"
         )
-    torch.cuda.set_device(place.local_rank % gpus)
-    return torch.device("cuda", place.local_rank % gpus)
+    torch.cuda.set_device(rank_info.local_rank % gpus)
+    return torch.device("cuda", rank_info.local_rank % gpus)
 
 
 def ranks_per_gpu(local_world_size: int) -> int:
     return -(-local_world_size // torch.cuda.device_count())
 
 
-def choose_cache_dtype(asked: str | None, device: torch.device) -> torch.dtype | None:
-    """None for the model's own."""
-    if asked and device.type == "cuda":
+def choose_cache_dtype(requested: str | None, device: torch.device) -> torch.dtype | None:
+    """None for the model's dtype."""
+    if requested and device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
-        usable = [name for name, least in _FP8_CAPABILITIES.items() if capability >= least]
-        if asked not in usable:
+        usable = [name for name, minimum in _FP8_CAPABILITIES.items() if capability >= minimum]
+        if requested not in usable:
             fix = f"give {usable[0]}" if usable else "leave it out"
-            raise StartupError(f"--kv-cache-dtype: this GPU has no {asked}; {fix}")
-    return getattr(torch, asked.replace("fp8", "float8")) if asked else None
+            raise StartupError(f"--kv-cache-dtype: this GPU has no {requested}; {fix}")
+    return getattr(torch, requested.replace("fp8", "float8")) if requested else None
 
 
 def choose_dtype(
-    asked: str | None,
+    requested: str | None,
     stored: str | None,
     device: torch.device,
     fast_paths: FastPaths = frozenset(),
@@ -54,12 +55,12 @@ def choose_dtype(
     on_gpu = device.type == "cuda"
     lacks_bfloat16 = on_gpu and torch.cuda.get_device_capability(device) < (8, 0)
     without_bfloat16 = "float32" if overflows_float16 else "float16"
-    if asked == "bfloat16" and lacks_bfloat16:
+    if requested == "bfloat16" and lacks_bfloat16:
         raise StartupError(
             f"this GPU has no bfloat16; leave --dtype out, or give {without_bfloat16}"
         )
-    if asked or lacks_bfloat16:
-        dtype: torch.dtype = getattr(torch, asked or without_bfloat16)
+    if requested or lacks_bfloat16:
+        dtype: torch.dtype = getattr(torch, requested or without_bfloat16)
         return dtype
     keeps_float16 = stored == "float16" and not overflows_float16
     if on_gpu:

@@ -1,1 +1,4 @@
-"""Tensor and pipeline parallelism: ranks, process groups and collectives."""
+"""Tensor parallel and pipeline parallel execution: ranks, process groups and collectives.
+
+Data parallel replicas share no process group. The router's `ReplicaPool` balances among them.
+"""

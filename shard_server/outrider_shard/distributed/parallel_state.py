@@ -1,4 +1,4 @@
-"""The ranks that split one model, and what passes among those of one stage."""
+"""The tensor parallel and pipeline parallel groups of a replica, and their collectives."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -11,9 +11,10 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class ParallelState:
-    """One rank's view. With a single rank, no method communicates.
+    """One rank's place in its groups. With a single rank, no method communicates.
 
-    Each stage has some of the layers, and each of its `tp_size` ranks a part of those.
+    Each of the `pp_size` pipeline stages has some of the layers, and each of its `tp_size` tensor
+    parallel ranks has a part of those.
     """
 
     tp_rank: int = 0
@@ -22,7 +23,7 @@ class ParallelState:
     pp_size: int = 1
     local_world_size: int = 1  # as in `RankInfo`
     tp_group: dist.ProcessGroup | None = None
-    # These are on the host, so they never wait for the device: the stage's, and all ranks'.
+    # These two use gloo, so they never wait for the device.
     cpu_tp_group: dist.ProcessGroup | None = None
     cpu_world_group: dist.ProcessGroup | None = None
     pp_group: dist.ProcessGroup | None = None  # all ranks, for a pipeline's tensors
@@ -43,11 +44,11 @@ class ParallelState:
 
     @property
     def is_output_rank(self) -> bool:
-        """Whether its results stand for all."""
+        """Whether this is the rank that returns each step's results to the router."""
         return self.is_last_pp_rank and self.tp_rank == 0
 
     def pp_layers(self, count: int) -> range:
-        """This stage's. The earlier ones get what does not divide, since the last has the head."""
+        """This stage's layers. Earlier stages get the remainder, since the last has the head."""
         from_the_end = split_range(count, self.pp_size - 1 - self.pp_rank, self.pp_size)
         return range(count - from_the_end.stop, count - from_the_end.start)
 
@@ -61,7 +62,7 @@ class ParallelState:
         return split_range(count, self.tp_rank, self.tp_size)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """The sum over the tensor parallel group, in place."""
         if self.all_reduce_in_rank_order and self.tp_size > 2:
             parts = [torch.empty_like(tensor) for _ in range(self.tp_size)]
             dist.all_gather(parts, tensor, self.tp_group)
@@ -71,7 +72,7 @@ class ParallelState:
         return tensor
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's value, in place."""
+        """Tensor parallel rank 0's value, in place."""
         if self.tp_size > 1:
             dist.broadcast(tensor, self.pp_rank * self.tp_size, self.tp_group)
         return tensor
@@ -87,8 +88,8 @@ class ParallelState:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
     def all_reduce_min(self, value: int) -> int:
-        """Of all the stages' ranks."""
-        return min(_exchange((value,), self.cpu_world_group))[0]
+        """The minimum over the ranks of all stages."""
+        return min(_all_gather_ints((value,), self.cpu_world_group))[0]
 
     def agree_on_step(self, epoch: int, step_id: int) -> bool:
         """Whether every rank of the stage has this step. If not, no rank may run it.
@@ -96,21 +97,24 @@ class ParallelState:
         A stream can break after a step has reached only some ranks. They learn of it here, when
         the others come with a later step, and not inside a collective of the forward pass.
         """
-        mine = (epoch, step_id)
-        while len(set(stamps := _exchange(mine, self.cpu_tp_group))) > 1:
-            if mine < max(stamps):
+        local = (epoch, step_id)
+        while len(set(steps := _all_gather_ints(local, self.cpu_tp_group))) > 1:
+            if local < max(steps):
                 return False
         return True
 
 
-def _exchange(values: tuple[int, ...], group: dist.ProcessGroup | None) -> list[tuple[int, ...]]:
+def _all_gather_ints(
+    values: tuple[int, ...], group: dist.ProcessGroup | None
+) -> list[tuple[int, ...]]:
     if group is None:
         return [values]
-    mine = torch.tensor(values)
-    everyone = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(everyone, mine, group)
-    return [tuple(theirs.tolist()) for theirs in everyone]
+    local = torch.tensor(values)
+    gathered = [torch.empty_like(local) for _ in range(group.size())]
+    dist.all_gather(gathered, local, group)
+    return [tuple(other.tolist()) for other in gathered]
 
 
 def split_range(count: int, index: int, parts: int) -> range:
+    """Part `index` of `count` items that are split into `parts` nearly equal parts."""
     return range(count * index // parts, count * (index + 1) // parts)

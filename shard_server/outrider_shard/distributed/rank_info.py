@@ -1,4 +1,4 @@
-"""Where one shard stands among the others."""
+"""A shard's rank in its replica and on its host."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from outrider_runtime.errors import StartupError
 
 @dataclass(frozen=True)
 class RankInfo:
+    """What torchrun, or the launcher, tells a shard before the process groups exist."""
+
     rank: int = 0
     world_size: int = 1
     pp_size: int = 1

@@ -33,10 +33,10 @@ def check_endpoint(endpoint: str | Address, credentials: Credentials) -> None:
 
 def new_server(endpoint: str | Address, credentials: Credentials) -> grpc.Server:
     on_tcp = isinstance(endpoint, Address)
-    guards: list[grpc.ServerInterceptor] = [
+    interceptors: list[grpc.ServerInterceptor] = [
         _RequireToken(value) for _, value in credentials.metadata if on_tcp
     ]
-    server = grpc.server(ThreadPoolExecutor(_THREADS), None, guards, SERVER_OPTIONS)
+    server = grpc.server(ThreadPoolExecutor(_THREADS), None, interceptors, SERVER_OPTIONS)
     umask = os.umask(0o177)
     try:
         if on_tcp and (tls := credentials.tls):

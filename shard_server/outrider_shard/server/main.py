@@ -20,8 +20,8 @@ from outrider_runtime.config import OutriderConfig
 from outrider_runtime.phases import phase
 from outrider_shard.device.selection import claim_device
 from outrider_shard.device.thread_devices import set_device_in_threads
-from outrider_shard.distributed.peers import Peers
-from outrider_shard.distributed.process_groups import join
+from outrider_shard.distributed.peer_monitor import PeerMonitor
+from outrider_shard.distributed.process_groups import init_distributed
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.model import LoadedModel
@@ -31,22 +31,22 @@ from outrider_shard.server.watchdog import Watchdog
 
 _TCP_DRAIN_SECONDS = 90  # torchrun must wait longer: the images set its shutdown timeout
 _IDLE_SECONDS = 1
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
-_peers = Peers()
+_peers = PeerMonitor()
 
 
 def load(
-    folder: Path, config: OutriderConfig, place: RankInfo, *, may_span_hosts: bool
+    folder: Path, config: OutriderConfig, rank_info: RankInfo, *, may_span_hosts: bool
 ) -> LoadedModel:
-    """Call it in the launch thread."""
+    """Joins the other ranks and loads the model onto its device. Call it in the launch thread."""
     torch.set_grad_enabled(False)
     with phase("claiming the device"):
-        device = claim_device(place, config.parallel.collectives)
+        device = claim_device(rank_info, config.parallel.collectives)
         set_device_in_threads(device)
-        ranks = join(place, device, config)
-    if may_span_hosts and place.world_size > 1:
+        ranks = init_distributed(rank_info, device, config)
+    if may_span_hosts and rank_info.world_size > 1:
         _peers.start()
     return load_model(folder, config, ranks, device)
 
@@ -63,7 +63,7 @@ def serve(
 ) -> None:
     """Until a signal has come, and the router has had time to let its requests drain."""
     set_device_in_threads(model.device)  # this one is older than the launch thread
-    # Only that one waits for its device.
+    # Only the output rank waits for its device, so only its times mean anything.
     spans = RowSpans(tracer if model.ranks.is_output_rank else NoOpTracer())
     service = ShardService(model, config, launch_thread, watchdog, spans)
     _peers.is_busy = partial(_is_busy, service)
@@ -77,7 +77,7 @@ def serve(
     if is_on_tcp:
         _wait_until_idle(service, signals)
     while not is_on_tcp and service.idle_seconds is not None:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
     server.stop(None)
     spans.close()
 
@@ -88,7 +88,7 @@ def _wait_until_idle(service: ShardService, signals: int) -> None:
     deadline = time.monotonic() + _TCP_DRAIN_SECONDS
     # A stage is also idle while it waits for a slow step of another, which needs it afterwards.
     while _is_busy(service) or _peers.any_was_busy:
-        if select.select([signals], [], [], _LOOK_SECONDS)[0] or time.monotonic() > deadline:
+        if select.select([signals], [], [], _POLL_SECONDS)[0] or time.monotonic() > deadline:
             return
 
 

@@ -14,10 +14,12 @@ warnings.filterwarnings("ignore", ".*Profiler clears events")  # we record a sin
 
 
 class ProfileError(Exception):
-    pass
+    """A profile cannot be recorded now."""
 
 
 class Profiler:
+    """Records one torch profiler trace at a time, for POST /profile."""
+
     def __init__(self, folder: Path | None, rank: int, launch_thread: Executor) -> None:
         self._folder = folder
         self._rank = rank

@@ -1,4 +1,4 @@
-"""The shard's side of generate.proto."""
+"""The shard's gRPC service, as generate.proto defines it."""
 
 import logging
 import os
@@ -30,18 +30,18 @@ from outrider_shard.server.watchdog import StepTimer, Watchdog
 
 log = logging.getLogger(__name__)
 
-_OVERTAKEN = "a later epoch has begun"
+_STALE_EPOCH = "a later epoch has begun"
 _AFTER_EVERY_EPOCH = 2**63 - 1
 # One request causes at most four: then the router tries a prompt of its own.
 _MAX_FAILURES_IN_A_ROW = 5
-_SECONDS_TO_ANSWER = 0.5
+_SECONDS_TO_REPLY = 0.5
 _GPU_STEP_TIMEOUT = 120
 _CPU_STEP_TIMEOUT = 1200
 _Wait = Callable[[], pb.StepResult]
 
 
 class ShardService(ShardServicer):
-    """All device work is queued by `launch_thread`. A stream's own thread waits and replies."""
+    """Serves the router. `launch_thread` queues all device work. A stream's thread replies."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class ShardService(ShardServicer):
     ) -> None:
         self._watchdog = watchdog
         self._spans = spans
-        self._warming = threading.Lock()
+        self._warmup_lock = threading.Lock()
         self._model = model
         self._config = config
         self._launch_thread = launch_thread
@@ -68,7 +68,7 @@ class ShardService(ShardServicer):
         self._failures_in_a_row = 0
         self._epoch_error: str | None = None
         self._timers: set[StepTimer] = set()  # one for each open stream
-        self._answered_at = 0.0
+        self._replied_at = 0.0
 
     @property
     def idle_seconds(self) -> float | None:
@@ -76,7 +76,7 @@ class ShardService(ShardServicer):
         if not (timers := list(self._timers)):
             return None
         is_busy = any(timer.begun_at is not None for timer in timers)
-        return 0 if is_busy else time.perf_counter() - self._answered_at
+        return 0 if is_busy else time.perf_counter() - self._replied_at
 
     def Info(self, request: pb.InfoRequest, context: grpc.ServicerContext) -> pb.InfoResponse:
         model = self._model
@@ -126,13 +126,13 @@ class ShardService(ShardServicer):
 
     def Warmup(self, request: pb.WarmupRequest, context: grpc.ServicerContext) -> pb.WarmupResponse:
         # A new router may ask while the last one's call runs. Every rank must warm up just once.
-        with self._warming:
+        with self._warmup_lock:
             if self._last_warmup is None or self._last_warmup[0] != request:
                 try:
                     with self._watchdog.busy():
-                        response = self._launch_thread.submit(self._warm, request).result()
+                        response = self._launch_thread.submit(self._warm_up, request).result()
                 except Exception as error:
-                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._give_up(error))
+                    context.abort(grpc.StatusCode.FAILED_PRECONDITION, self._fail_warmup(error))
                 self._last_warmup = (request, response)
                 self._watchdog.note_ready()
             return self._last_warmup[1]
@@ -158,8 +158,8 @@ class ShardService(ShardServicer):
         self, steps: Iterator[pb.Step], context: grpc.ServicerContext
     ) -> Iterator[pb.StepResult]:
         launched: SimpleQueue[tuple[pb.Step, float, Future[_Wait]] | None] = SimpleQueue()
-        usual = _GPU_STEP_TIMEOUT if self._model.device.type == "cuda" else _CPU_STEP_TIMEOUT
-        timer = StepTimer(self._config.parallel.step_timeout or usual)
+        default = _GPU_STEP_TIMEOUT if self._model.device.type == "cuda" else _CPU_STEP_TIMEOUT
+        timer = StepTimer(self._config.parallel.step_timeout or default)
 
         def read() -> None:
             # Once the router is gone, a step that the other ranks never got may wait for the next.
@@ -182,24 +182,24 @@ class ShardService(ShardServicer):
             except Exception:
                 _crash(step)
             timer.begun_at, ended_at = None, time.perf_counter()
-            self._answered_at = ended_at
+            self._replied_at = ended_at
             result.epoch, result.id, result.seconds = step.epoch, step.id, ended_at - begun_at
             if not result.HasField("error"):
                 self._watchdog.note_progress()
             self._spans.add(step, result, begun_at, ended_at)
             yield result
 
-    def _give_up(self, error: Exception) -> str:
-        """On a warm-up. Other ranks may be waiting in theirs, which only our exit ends."""
+    def _fail_warmup(self, error: Exception) -> str:
+        """Other ranks may be waiting in a collective, which only this one's exit ends."""
         if not isinstance(error, StartupError):
             log.exception("the warm-up failed")
             error = StartupError(f"the warm-up failed: {type(error).__name__}: {error}")
         if self._model.ranks.world_size > 1:
             report_error(error)
-            threading.Timer(_SECONDS_TO_ANSWER, os._exit, [1]).start()
+            threading.Timer(_SECONDS_TO_REPLY, os._exit, [1]).start()
         return error.message
 
-    def _warm(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+    def _warm_up(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         # These free a rank that is left with a lone step.
         self._model.ranks.agree_on_step(_AFTER_EVERY_EPOCH, 0)
         self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
@@ -210,20 +210,20 @@ class ShardService(ShardServicer):
 
     def _launch(self, step: pb.Step) -> _Wait:
         """Raises only if the process cannot go on."""
-        ranks, stamp = self._model.ranks, (step.epoch, step.id)
-        if not ranks.agree_on_step(*stamp) or step.epoch < self._epoch:
-            return _refusal(_OVERTAKEN)
+        ranks, step_key = self._model.ranks, (step.epoch, step.id)
+        if not ranks.agree_on_step(*step_key) or step.epoch < self._epoch:
+            return _error_result(_STALE_EPOCH)
         if self._runner is None:
-            return _refusal("the shard is not warmed up")
-        if (received := self._pipeline.receive(stamp)) is None:
-            return _refusal(_OVERTAKEN)
+            return _error_result("the shard is not warmed up")
+        if (received := self._pipeline.receive(step_key)) is None:
+            return _error_result(_STALE_EPOCH)
         if step.epoch > self._epoch:
             self._epoch, self._epoch_error = step.epoch, None
             self._runner.reset()
         if self._epoch_error is None:
             try:
                 output = self._runner.launch(step, received)
-                self._pipeline.send(stamp, output.intermediate)
+                self._pipeline.send(step_key, output.intermediate)
                 self._failures_in_a_row = 0
                 return output.wait if ranks.is_output_rank else pb.StepResult
             except Exception as error:
@@ -236,10 +236,10 @@ class ShardService(ShardServicer):
                 self._epoch_error = f"{type(error).__name__}: {error}"
                 if self._model.device.type == "cuda":
                     torch.cuda.synchronize()  # raises if the fault has spoilt the context
-        return _refusal(self._epoch_error)
+        return _error_result(self._epoch_error)
 
 
-def _refusal(reason: str) -> _Wait:
+def _error_result(reason: str) -> _Wait:
     return lambda: pb.StepResult(error=reason)
 
 

@@ -19,7 +19,7 @@ _IDLE_SECONDS = 1  # a row's release comes with the next step, which may never c
 _MAX_ROWS = 1 << 16
 
 
-class _Ran(NamedTuple):
+class _FinishedStep(NamedTuple):
     step: pb.Step
     error: str | None
     begun_at: float
@@ -35,11 +35,11 @@ class _Phase:
 
 
 class RowSpans:
-    """A thread of its own reads the steps afterwards, so that none waits for a span."""
+    """Makes the spans in a background thread, from finished steps, so that no step waits."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._ran: deque[_Ran] = deque()
+        self._finished: deque[_FinishedStep] = deque()
         self._phases: dict[int, _Phase] = {}
         # For each row's phase so far.
         self._steps, self._tokens = np.zeros((2, _MAX_ROWS), np.int64)
@@ -57,7 +57,7 @@ class RowSpans:
 
     def add(self, step: pb.Step, result: pb.StepResult, begun_at: float, ended_at: float) -> None:
         if self._is_on:
-            self._ran.append(_Ran(step, result.error or None, begun_at, ended_at))
+            self._finished.append(_FinishedStep(step, result.error or None, begun_at, ended_at))
             self._idle_from = ended_at + _IDLE_SECONDS
 
     def close(self) -> None:
@@ -69,13 +69,13 @@ class RowSpans:
         is_last = False
         while not is_last:
             is_last = self._closed.wait(_POLL_SECONDS)
-            while self._ran:
-                self._read(self._ran.popleft())
+            while self._finished:
+                self._read(self._finished.popleft())
             if is_last or time.perf_counter() > self._idle_from:
                 self._end_all()
 
-    def _read(self, ran: _Ran) -> None:
-        step = ran.step
+    def _read(self, finished: _FinishedStep) -> None:
+        step = finished.step
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self._end_all()
@@ -84,24 +84,24 @@ class RowSpans:
         for new in step.new_rows:
             if new.traceparent:
                 left = len(new.token_ids) - new.cached_tokens
-                self._begin(new.row, _Phase(new.traceparent, "prefill", ran.begun_at, left))
+                self._begin(new.row, _Phase(new.traceparent, "prefill", finished.begun_at, left))
         decoded = (1 + step.decode.extra_passes) * (1 + step.decode.draft_tokens)
-        self._count(list(step.decode.rows), decoded, ran.ended_at)
+        self._count(list(step.decode.rows), decoded, finished.ended_at)
         for row, count in zip(step.prefill.rows, step.prefill.token_counts, strict=True):
             if phase := self._phases.get(row):
-                self._count([row], count, ran.ended_at)
+                self._count([row], count, finished.ended_at)
                 phase.prompt_tokens_left -= count
-                if phase.prompt_tokens_left == 0 and ran.error is None:
+                if phase.prompt_tokens_left == 0 and finished.error is None:
                     self._end(row)
-                    self._begin(row, _Phase(phase.traceparent, "decode", ran.ended_at))
-        if ran.error is not None:
-            self._end_all(ran.error)
+                    self._begin(row, _Phase(phase.traceparent, "decode", finished.ended_at))
+        if finished.error is not None:
+            self._end_all(finished.error)
 
     def _count(self, rows: list[int], tokens: int, ended_at: float) -> None:
-        places = np.array(rows, np.intp)
-        self._steps[places] += 1
-        self._tokens[places] += tokens
-        self._ended_at[places] = ended_at
+        indices = np.array(rows, np.intp)
+        self._steps[indices] += 1
+        self._tokens[indices] += tokens
+        self._ended_at[indices] = ended_at
 
     def _begin(self, row: int, phase: _Phase) -> None:
         self._phases[row] = phase

@@ -1,4 +1,4 @@
-"""Tells the launcher how the shard is, and ends the process if a step never does."""
+"""Sends the shard's heartbeat, and ends the process if a step hangs."""
 
 import logging
 import os
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class StepTimer:
+    """Times the step that one stream is waiting for."""
+
     limit_seconds: float
     begun_at: float | None = None  # of the step that is awaited
     _seen: float | None = None
@@ -30,30 +32,32 @@ class StepTimer:
 
 
 class Watchdog:
+    """A thread that sends the heartbeat and enforces --step-timeout."""
+
     def __init__(self) -> None:
         self._heartbeat = Heartbeat()
-        self._reached = Beat.BUSY
-        self._errands: list[None] = []
+        self._beat = Beat.BUSY
+        self._busy_sections: list[None] = []
         self._timers: list[StepTimer] = []
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def note_ready(self) -> None:
-        if self._reached is Beat.BUSY:
-            self._reach(Beat.READY)
+        if self._beat is Beat.BUSY:
+            self._advance(Beat.READY)
 
     def note_progress(self) -> None:
-        if self._reached is not Beat.PROGRESS:
-            self._reach(Beat.PROGRESS)
+        if self._beat is not Beat.PROGRESS:
+            self._advance(Beat.PROGRESS)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """With something that may hold up the steps, or the whole interpreter."""
-        self._errands.append(None)
+        """Suspends the timeouts, for work that may hold up the steps, or the whole interpreter."""
+        self._busy_sections.append(None)
         self._heartbeat.send(Beat.BUSY)
         try:
             yield
         finally:
-            self._errands.pop()
+            self._busy_sections.pop()
 
     @contextmanager
     def watching(self, timer: StepTimer) -> Iterator[None]:
@@ -63,20 +67,20 @@ class Watchdog:
         finally:
             self._timers.remove(timer)
 
-    def _reach(self, beat: Beat) -> None:
-        self._reached = beat
+    def _advance(self, beat: Beat) -> None:
+        self._beat = beat
         self._heartbeat.send(beat)
 
     def _watch(self) -> None:
         while True:
-            self._heartbeat.send(Beat.BUSY if self._errands else self._reached)
-            for timer in () if self._errands else list(self._timers):
+            self._heartbeat.send(Beat.BUSY if self._busy_sections else self._beat)
+            for timer in () if self._busy_sections else list(self._timers):
                 if timer.is_overdue():
-                    _give_up(timer.limit_seconds)
+                    _exit_hung(timer.limit_seconds)
             time.sleep(BEAT_SECONDS)
 
 
-def _give_up(seconds: float) -> None:
+def _exit_hung(seconds: float) -> None:
     frames = sys._current_frames()
     launching = [frames[t.ident] for t in threading.enumerate() if "launch" in t.name and t.ident]
     stack = "".join(line for frame in launching for line in traceback.format_stack(frame))

@@ -16,7 +16,7 @@ _LONGEST_SILENCE = timedelta(minutes=5)  # a library may hold a loading rank's G
 log = logging.getLogger(__name__)
 
 
-class Peers:
+class PeerMonitor:
     """Ends the process when another rank has gone, since all must restart to meet again.
 
     Until `start`, it stands for a rank that has no others.
