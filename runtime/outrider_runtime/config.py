@@ -48,7 +48,6 @@ class ModelConfig:
     model_id: str = ""  # a Hub id or a folder
     revision: str | None = None
     huggingface_hub_cache: Path | None = None
-    hf_api_token: str | None = field(default=None, repr=False)  # TGI's name for HF_TOKEN
     dtype: str | None = None
     quantize: str | None = None
     load_format: str = "safetensors"

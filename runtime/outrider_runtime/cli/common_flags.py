@@ -88,7 +88,7 @@ def _log_level() -> str:
 
 def config_from_flags(**flags: Any) -> OutriderConfig:
     """Adds the settings that have a variable and no flag."""
-    names = ("AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE", "COMPUTE_TYPE", "HF_API_TOKEN")
+    names = ("AIP_HEALTH_ROUTE", "AIP_PREDICT_ROUTE", "COMPUTE_TYPE")
     variables = {name.lower(): os.environ.get(name) or None for name in names}
     return OutriderConfig.of(**flags, **variables, log_level=_log_level())
 
@@ -109,4 +109,6 @@ class Command(click.Command):
                 del os.environ[name]
         # We read only the W3C's headers, and FastAPI fails on one that is not installed.
         os.environ.pop("OTEL_PROPAGATORS", None)
+        if token := os.environ.get("HF_API_TOKEN"):  # TGI's name for the Hub library's variable
+            os.environ["HF_TOKEN"] = token
         return super().parse_args(ctx, args)

@@ -30,7 +30,7 @@ from outrider_shard.server.executors import write_addresses
 # Above those of Ray's workers, and below those that Linux gives to connections.
 _PORTS = range(20_000, 32_000)
 # The libraries' variables that go to every node. A node keeps its own paths and interfaces.
-_FORWARDED = ("HF_TOKEN", "HF_API_TOKEN", "HF_HUB_OFFLINE", "HF_ENDPOINT", "OTEL_")
+_FORWARDED = ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_ENDPOINT", "OTEL_")
 
 
 class _Placement(NamedTuple):

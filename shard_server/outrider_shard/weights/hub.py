@@ -45,7 +45,6 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None, cache: Path | None) -> None:
         self._name, self._revision, self._cache = name, revision or "main", cache
-        self._token = os.environ.get("HF_API_TOKEN") or None
         self._failure: BaseException | None = None  # after which the Hub is not asked again
 
     def open_snapshot(self, config_file: str, patterns: list[str]) -> Path:
@@ -156,7 +155,7 @@ class Repository:
 
     def _metadata(self, name: str, revision: str) -> HfFileMetadata:
         url = hf_hub_url(self._name, name, revision=revision)
-        return get_hf_file_metadata(url, token=self._token)
+        return get_hf_file_metadata(url)
 
     def _hub_has_file(self, name: str) -> bool:
         with suppress(Exception):
@@ -184,7 +183,6 @@ class Repository:
                 name,
                 revision=folder.name,
                 cache_dir=self._cache,
-                token=self._token,
                 tqdm_class=bars,
             )
 
@@ -193,7 +191,6 @@ class Repository:
             self._name,
             revision=revision,
             cache_dir=self._cache,
-            token=self._token,
             local_files_only=offline,
             allow_patterns=patterns,
             # Templates alone may be in a folder.
