@@ -15,7 +15,6 @@ from outrider_router.shard_client.compatibility import check_ranks
 from outrider_runtime import __version__
 from outrider_runtime.errors import StartupError
 from outrider_shard.device.selection import claim_device
-from outrider_shard.distributed.rank_info import RankInfo
 from servers import Client, Process, free_port, launched, wait_until
 
 TOKEN = {"SHARD_TOKEN": "north and south and east"}
@@ -133,7 +132,7 @@ def test_and_one_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(StartupError, match="rank 2 has no GPU: 4 shards need as many"):
-        claim_device(RankInfo(world_size=4, local_world_size=4))
+        claim_device(0, local_world_size=4)
 
 
 @pytest.mark.slow

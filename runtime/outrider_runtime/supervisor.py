@@ -137,6 +137,7 @@ class Supervisor:
         if self._deadline is None:
             return self._restart(group, child.state.cause_of_death)
         group.children.remove(child)
+        child.kill()  # whatever it has started
         if code not in (0, -signal.SIGTERM):
             self.fail(child.state.cause_of_death)
         return None

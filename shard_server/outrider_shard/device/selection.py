@@ -5,27 +5,27 @@ import torch
 from outrider_kernels.fast_paths import CPU_FAST_PATHS, FastPath, FastPaths
 from outrider_runtime.errors import StartupError
 from outrider_shard.device.cpu_threads import thread_count
-from outrider_shard.distributed.rank_info import RankInfo
 
 _FP8_CAPABILITIES = {"fp8_e5m2": (8, 0), "fp8_e4m3fn": (8, 9)}  # the minimum that Triton needs
 
 
-def claim_device(rank_info: RankInfo, collectives: str | None = None) -> torch.device:
+def claim_device(
+    local_rank: int, local_world_size: int, collectives: str | None = None
+) -> torch.device:
     """Choose this rank's device and make it the calling thread's."""
     if not torch.cuda.is_available():
         if collectives == "nccl":
             raise StartupError("--collectives nccl needs GPUs, and torch sees none")
-        torch.set_num_threads(thread_count(rank_info.local_world_size))
+        torch.set_num_threads(thread_count(local_world_size))
         return torch.device("cpu")
     gpus = torch.cuda.device_count()
-    ranks = rank_info.local_world_size
-    if ranks > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
+    if local_world_size > gpus and collectives != "gloo":  # NCCL refuses two ranks on one GPU
         raise StartupError(
-            f"this host's rank {gpus} has no GPU: {ranks} shards need as many, "
+            f"this host's rank {gpus} has no GPU: {local_world_size} shards need as many, "
             f"and torch sees {gpus}"
         )
-    torch.cuda.set_device(rank_info.local_rank % gpus)
-    return torch.device("cuda", rank_info.local_rank % gpus)
+    torch.cuda.set_device(local_rank % gpus)
+    return torch.device("cuda", local_rank % gpus)
 
 
 def ranks_per_gpu(local_world_size: int) -> int:

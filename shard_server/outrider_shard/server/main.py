@@ -43,7 +43,8 @@ def load(
     """Joins the other ranks and loads the model onto its device. Call it in the launch thread."""
     torch.set_grad_enabled(False)
     with phase("claiming the device"):
-        device = claim_device(rank_info, config.parallel.collectives)
+        collectives = config.parallel.collectives
+        device = claim_device(rank_info.local_rank, rank_info.local_world_size, collectives)
         set_device_in_threads(device)
         ranks = init_distributed(rank_info, device, config)
     if may_span_hosts and rank_info.world_size > 1:
