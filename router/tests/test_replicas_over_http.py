@@ -113,6 +113,7 @@ def test_workers_drain(start_router):
         router.shard.hold_at(5)
         events = router.events("/v1/completions", prompt="A", max_tokens=40, stream=True)
         first = next(events)
+        wait_until(lambda: not router.shard.gate.is_set())
         router.process.popen.terminate()
         wait_until(lambda: router.process.log.count("stopping") == 2)
         router.shard.gate.set()
