@@ -130,8 +130,8 @@ if "outrider_shard" in sys.orig_argv:
         def find_spec(self, name, *_):
             if name == "outrider_shard.server.service":
                 sys.meta_path.remove(self)
-                from outrider_shard.runner.model_runner import Runner
-                Runner.launch = sabotaged(Runner.launch)
+                from outrider_shard.runner.model_runner import ModelRunner
+                ModelRunner.launch = sabotaged(ModelRunner.launch)
     def is_first(mark):
         return not os.path.exists(__file__ + mark) and not open(__file__ + mark, "w").close()
     def sabotaged(launch):
