@@ -66,7 +66,7 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    # Keys of the dialect that would change the answer, and that we lack.
+    # Keys of the dialect that would change the output, and that we lack.
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 
     @model_validator(mode="before")

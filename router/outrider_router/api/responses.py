@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 from outrider_router.api.app_state import AppState
 from outrider_router.api.error_responses import error_event
 from outrider_router.api.sse import EventStream
-from outrider_router.api.timing_headers import opening_headers, timing_headers
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import ClientGoneError, RequestError
 from outrider_router.inputs.generate_request import GenerateRequest
@@ -110,7 +109,7 @@ class GenerationResponse(Response):
     async def _complete(self) -> Response:
         engine, request, formatter = self._app_state.engine, self._request, self._formatter
         output = await engine.complete(request)
-        headers = opening_headers(self._app_state, request) | timing_headers(request, output)
+        headers = _compute_headers(self._app_state, request) | _timing_headers(request, output)
         return await engine.run_in_thread(
             lambda: json_response(_with_choices_encoded(formatter.full_response(output)), headers),
             _listed_tokens(output),
@@ -125,7 +124,7 @@ class GenerationResponse(Response):
             unfinished = len(output.outputs)
             unprepared = set(range(unfinished)) if request.score_prompt else set()
             try:
-                await stream.open(opening_headers(self._app_state, request))
+                await stream.open(_compute_headers(self._app_state, request))
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
                     events: list[object] = []
@@ -147,3 +146,23 @@ class GenerationResponse(Response):
             finally:
                 stream.stop_keeping_alive()
         await stream.write(events, more=False)
+
+
+def _compute_headers(app_state: AppState, request: GenerateRequest) -> dict[str, str]:
+    """TGI's headers that a stream has too."""
+    return {
+        "x-compute-type": app_state.compute_type,
+        "x-compute-characters": str(request.characters),
+    }
+
+
+def _timing_headers(request: GenerateRequest, output: RequestOutput) -> dict[str, str]:
+    """TGI's headers for a whole response."""
+    firsts, times = output.outputs[:: request.choices], output.times()
+    values = {
+        "x-prompt-tokens": sum(len(completion.prompt_ids) for completion in firsts),
+        "x-generated-tokens": output.generated_tokens,
+        **{f"x-{name.replace('_', '-')}": time * 1000 for name, time in times._asdict().items()},
+    }
+    whole = {name: str(int(value)) for name, value in values.items()}
+    return {"x-compute-time": f"{times.total_time:.6f}"} | whole

@@ -154,7 +154,7 @@ class ToolParser:
         return self._tail if self._format.name_in_json else self._between
 
     def _tail(self) -> "_State | None":
-        """Up to the call's own closing brace, or to the closer if the model has left it out."""
+        """Up to the call's own closing brace, or to the end token if the model has left it out."""
         end = _BraceScanner(depth=1).end_in(self._text[:_MAX_HEAD_CHARS])
         closer_at = self._text.find(self._format.end_token) if self._format.end_token else -1
         if closer_at >= 0 and (end is None or closer_at < end):

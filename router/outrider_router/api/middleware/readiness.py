@@ -1,4 +1,4 @@
-"""Answers in the application's place until the model has loaded."""
+"""Serves the probes, and holds other requests back, until the model has loaded."""
 
 import asyncio
 from contextlib import suppress

@@ -1,6 +1,6 @@
 """The fields of OpenAI's and vLLM's requests that no body class reads.
 
-Each is either refused by name, or has no effect on the answer. A test holds these tables and the
+Each is either refused by name, or has no effect on the output. A test holds these tables and the
 body classes against the types of OpenAI's SDK.
 """
 

@@ -14,7 +14,7 @@ from outrider_router.outputs.vocabulary import Vocabulary
 
 
 def top_tokens(ranking: pb.TopLogprobs | None, count: int | None) -> Iterable[tuple[int, float]]:
-    """A shard ranks the prompt and the output equally deep, so one may have more than was asked."""
+    """A shard returns as many for the prompt as for the output, so one may have too many."""
     return islice(zip(ranking.token_ids, ranking.logprobs, strict=True), count) if ranking else ()
 
 

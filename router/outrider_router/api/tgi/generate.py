@@ -76,7 +76,7 @@ class GenerateBody(SaltedBody):
     parameters: Parameters = Parameters(do_sample=True)
 
     async def respond(self, app_state: AppState, *, stream: bool, root: bool = False) -> Response:
-        """The route `/` puts its answer in a list, and by default the prompt before the text."""
+        """The route `/` puts its response in a list, and by default the prompt before the text."""
         full_text = self.parameters.return_full_text
         prefix = self.inputs if full_text or (root and full_text is None) else ""
         formatter = _GenerateFormatter(self.parameters, prefix, app_state, in_list=root)
