@@ -39,7 +39,8 @@ assert read_config(folder).get_text_config().head_dim == 2
 slow = {"transformers.activations", "transformers.generation.utils", "torch._dynamo"}
 assert not slow & sys.modules.keys(), slow & sys.modules.keys()
 """
-    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    shard = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)
+    assert (shard.returncode, shard.stderr) == (0, b"")
 
 
 def test_a_prefetched_config_that_is_not_valid_is_refused_with_the_cause(tmp_path):

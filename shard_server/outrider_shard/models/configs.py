@@ -6,6 +6,7 @@ values, so a process without torch can read them while the shard imports torch.
 """
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -93,6 +94,7 @@ def _from_values(values: dict[str, Any]) -> Any:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to bar an import
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # that torch is missing
     try:
         print(_config_json(Path(sys.argv[1])))
     except (StartupError, KeyboardInterrupt):

@@ -185,12 +185,12 @@ class VisionBlock(Module):
     def __init__(
         self,
         build: BuildContext,
-        norms: list[Norm],
+        norms: Sequence[Norm],
         attention: VisionAttention,
         mlp: VisionMLP,
         window_patches: int | None = None,
     ) -> None:
-        self.norms, self.attention, self.mlp = norms, attention, mlp
+        self.norms, self.attention, self.mlp = list(norms), attention, mlp
         self.window_patches, self._ops = window_patches, build.ops
 
     def __call__(

@@ -61,7 +61,7 @@ class SiglipEncoder(Module):
     def embed(self, pixels: Tensor) -> Tensor:
         """[tiles, 3, height, width] to [tiles, patches, hidden_size]."""
         patches = layers.to_patches(pixels, self._patch_size, self._merge_size).flatten(0, 2)
-        x = self.patch_embedding(patches).unflatten(0, (len(pixels), -1))
+        x: Tensor = self.patch_embedding(patches).unflatten(0, (len(pixels), -1))
         return x.add_(self.position_embedding.data)
 
     def __call__(self, pixels: Tensor) -> Layerwise:
