@@ -32,14 +32,17 @@ def free_port():
 
 class Process:
     def __init__(self, module, *arguments, env=None):
-        """`module` may also be a program's path."""
+        """`module` may also be a program's path. A PYTHONPATH in `env` goes before our own."""
+        env = dict(env or {})
+        if "PYTHONPATH" in env and (inherited := os.environ.get("PYTHONPATH")):
+            env["PYTHONPATH"] = f"{env['PYTHONPATH']}{os.pathsep}{inherited}"
         program = [module] if isinstance(module, Path) else [sys.executable, "-P", "-m", module]
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.popen = subprocess.Popen(
             [*program, *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | (env or {}),
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | env,
         )
 
     def __enter__(self):

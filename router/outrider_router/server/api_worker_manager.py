@@ -19,7 +19,7 @@ from outrider_router.server.listener import Listener
 from outrider_router.telemetry import metrics
 from outrider_runtime.child import ProcessSpec
 from outrider_runtime.errors import StartupError
-from outrider_runtime.gc_freeze import settle_memory
+from outrider_runtime.gc_freeze import freeze_gc_heap
 from outrider_runtime.heartbeat import Beat, Heartbeat
 from outrider_runtime.supervisor import RestartGroup, Supervisor
 from outrider_runtime.tasks import all_of, first_of
@@ -101,7 +101,7 @@ class ApiWorkerManager:
                 connection.channel.send(messages.EngineStarted(engine_info))
             replica_pool.on_change = self._broadcast_state
             self._broadcast_state()
-            settle_memory()
+            freeze_gc_heap()
             await all_of([replica_pool.run(stopping), self._when_ready(on_ready)])
         except StartupError:
             self._heartbeat.send(Beat.GIVING_UP)

@@ -19,7 +19,7 @@ from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
-from outrider_runtime.gc_freeze import settle_memory
+from outrider_runtime.gc_freeze import freeze_gc_heap
 from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.status import StartupStatus
 from outrider_runtime.tasks import first_of
@@ -47,7 +47,7 @@ async def serve(
         if stopping.done():
             return
         app, engine, on_ready = starting.result()
-        settle_memory()
+        freeze_gc_heap()
         readiness.open(app)
         heartbeat.send(Beat.PROGRESS)
         on_ready()

@@ -18,7 +18,7 @@ from outrider_proto.generate_pb2_grpc import ShardServicer
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
-from outrider_runtime.gc_freeze import settle_memory
+from outrider_runtime.gc_freeze import freeze_gc_heap
 from outrider_runtime.supervised import report_error
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.model_runner import ModelRunner
@@ -205,7 +205,7 @@ class ShardService(ShardServicer):
         self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
         self._runner, response = warm_up(self._model, self._config, request)
-        settle_memory()
+        freeze_gc_heap()
         return response
 
     def _launch(self, step: pb.Step) -> _Wait:
