@@ -5,7 +5,7 @@ BUILT_FROM := pyproject.toml setup.py $(wildcard kernels/csrc/*)
 
 define install_editable
 	$(PYTHON) -m venv .venv
-	rm -f kernels/outrider_kernels/csrc/*.so  # a build that fails must leave no old one
+	rm -f kernels/outrider_kernels/cpu/*.so  # a build that fails must leave no old one
 	$(BIN)/pip install $(1)
 	touch .venv/runnable
 endef
