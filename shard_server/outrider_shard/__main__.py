@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import click
@@ -20,7 +21,9 @@ from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
 from outrider_shard.distributed.rank_info import RankInfo
-from outrider_shard.loader.fetching import fetch_base, fetch_draft, prefetch_configs
+from outrider_shard.loader.fetching import fetch_base, fetch_draft
+from outrider_shard.loader.preflight import why_not_native
+from outrider_shard.models.configs import prefetch_config
 from outrider_shard.server.args import ShardArgs
 from outrider_shard.server.grpc_server import check_endpoint, new_server
 from outrider_shard.server.watchdog import Watchdog
@@ -97,7 +100,11 @@ def run_shard(args: ShardArgs) -> None:
     limit_spinning()
     folder = fetch_base(config).folder
     config = config.replacing(draft_model=fetch_draft(config))
-    prefetch_configs(folder, config)
+    # Before torch is imported, so that the two overlap.
+    if not why_not_native(folder, config.model.model_tier):
+        prefetch_config(folder)
+    if config.speculative.draft_model:
+        prefetch_config(Path(config.speculative.draft_model))
 
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.

@@ -10,7 +10,6 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.loader.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.loader.preflight import check_servable, why_not_native
 from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming
-from outrider_shard.models.configs import prefetch_config
 from outrider_shard.weights.progress import OnStatus
 
 log = logging.getLogger(__name__)
@@ -57,14 +56,6 @@ def fetch_draft(config: OutriderConfig, on_status: OnStatus = lambda _: None) ->
         return str(fetch_base(config, before_download=_check_draft, on_status=on_status).folder)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
-
-
-def prefetch_configs(folder: Path, config: OutriderConfig) -> None:
-    """Starts to read the native models' configs. Call it before torch is imported, to overlap."""
-    if not why_not_native(folder, config.model.model_tier):
-        prefetch_config(folder)
-    if config.speculative.draft_model:
-        prefetch_config(Path(config.speculative.draft_model))
 
 
 def _check_draft(files: ModelFiles) -> None:

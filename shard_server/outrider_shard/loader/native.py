@@ -1,6 +1,7 @@
 """The first tier: an architecture of the registry, constructed and then loaded."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -29,7 +30,7 @@ def build_native(
     source: Source, dtype: torch.dtype, quant_method: QuantMethod, min_positions: int = 0
 ) -> tuple[str, CausalLM]:
     """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
-    model_class = resolve_architecture(source.raw_config).load()
+    model_class: Callable[..., CausalLM] = resolve_architecture(source.raw_config).load()
     with phase("reading the config"), config_errors():
         outer = read_config(source.folder)
         config = outer.get_text_config()

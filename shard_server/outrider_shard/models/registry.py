@@ -3,15 +3,10 @@
 The launcher asks it too, so it imports an architecture, and with it torch, only on `load`.
 """
 
-from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from outrider_shard.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from outrider_shard.layers.module import BuildContext
-    from outrider_shard.models.causal_lm import CausalLM
 
 
 class Architecture(NamedTuple):
@@ -20,10 +15,10 @@ class Architecture(NamedTuple):
     module: str
     class_name: str
 
-    def load(self) -> "Callable[[Any, BuildContext], CausalLM]":
+    def load(self) -> Any:
+        """The subclass of `CausalLM`."""
         module = import_module(f"outrider_shard.models.architectures.{self.module}")
-        model_class: Callable[[Any, BuildContext], CausalLM] = getattr(module, self.class_name)
-        return model_class
+        return getattr(module, self.class_name)
 
 
 ARCHITECTURES = {
