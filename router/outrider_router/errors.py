@@ -4,7 +4,7 @@ SHUTTING_DOWN = "the server is shutting down"
 
 
 class RequestError(Exception):
-    """Why one request gets no answer. Each dialect has its own status and body for it."""
+    """Why one request has failed. Each dialect has its own status and body for it."""
 
 
 class InvalidRequestError(RequestError):

@@ -98,14 +98,14 @@ class RequestContext:
         self._failure, self._cause = _FAILURES.get(type(error), "validation"), cause
 
     def note_dropped(self, cause: str) -> None:
-        """The connection ended before the whole answer was sent."""
+        """The connection ended before the whole response was sent."""
         self._failure, self._cause = "dropped", cause
 
     def _report(self) -> None:
         if not self.is_answered and self._failure is None:
             self.note_dropped(CLIENT_LEFT)
         if self._failure == "dropped":
-            self.status = None  # no answer has arrived that it would be true of
+            self.status = None  # the client never got the response that had this status
         if self.method == "POST":
             self._count()
         if self.method == "POST" or self._failure is not None:
