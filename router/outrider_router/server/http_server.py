@@ -8,8 +8,6 @@ import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import click
-
 from outrider_router.api.app import SECONDS_TO_SEND_ERRORS, create_http_server
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.errors import SHUTTING_DOWN
@@ -99,7 +97,8 @@ def announce(listener: Listener, model_id: str, config: OutriderConfig, *, as_lo
         invitation = "Try:"
     body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
     key = ' -H "Authorization: Bearer $API_KEY"' if config.server.api_key else ""
-    click.echo(
+    print(
         f"\n{headline}\n{invitation}\n\n"
-        f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n"
+        f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n",
+        flush=True,
     )
