@@ -88,6 +88,8 @@ def test_it_still_matches_transformers(serve, checkpoint, device, name):
 def test_what_cannot_keep_the_promise_is_refused(serve, checkpoint, device):
     on_cpu = [({"disable_fast_paths": tuple(FastPath)}, "needs the CPU kernels")]
     on_gpu = [({"attention": name}, "not deterministic") for name in ("flashinfer", "paged")]
-    for settings, cause in on_cpu if device.type == "cpu" else on_gpu:
+    # At a head size that flashinfer lacks, our kernels would serve in its place.
+    name, cases = ("tiny-llama", on_cpu) if device.type == "cpu" else ("gpu-llama", on_gpu)
+    for settings, cause in cases:
         with pytest.raises(StartupError, match=cause):
-            serve(checkpoint("tiny-llama"), deterministic=True, **settings)
+            serve(checkpoint(name), deterministic=True, dtype="bfloat16", **settings)
