@@ -5,33 +5,26 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from outrider_runtime.config import USUAL_REQUESTS, OutriderConfig, ServerConfig
+from outrider_runtime.cli.options import option
+from outrider_runtime.config import USUAL_REQUESTS, ServerConfig
 from outrider_runtime.sockets import Address
 
 _MAX_COUNT = 2**31 - 1
-
-
-def _option(flag: str, meaning: str, *aliases: str, **details: Any) -> click.Option:
-    """Its default is that of `OutriderConfig`, and its variable is its name in capitals."""
-    name = flag.removeprefix("--").replace("-", "_")
-    details = {"envvar": name.upper(), "default": OutriderConfig().by_flag()[name]} | details
-    return click.Option([*aliases, flag], help=meaning, **details)
 
 
 def _count(flag: str, meaning: str, least: int = 1, most: int = _MAX_COUNT) -> click.Option:
     def within(text: str) -> int:
         return int(click.IntRange(least, most)(text))
 
-    return _option(flag, meaning, type=within, metavar="N")
+    return option(flag, meaning, type=within, metavar="N")
 
 
 def _seconds(flag: str, meaning: str) -> click.Option:
-    return _option(flag, meaning, type=click.IntRange(1, _MAX_COUNT), metavar="SECONDS")
+    return option(flag, meaning, type=click.IntRange(1, _MAX_COUNT), metavar="SECONDS")
 
 
 def _hostname(context: click.Context, _: click.Parameter, value: str) -> str:
@@ -84,20 +77,20 @@ def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
 
 OPTIONS = {  # by their topic in --help
     "Model": [
-        _option(
+        option(
             "--tokenizer-config-path",
             "A tokenizer config whose chat template replaces the model's.",
             type=click.Path(exists=True, dir_okay=False, path_type=Path),
         ),
-        _option(
+        option(
             "--trust-request-chat-template",
             "Run a chat_template that a request brings. It is a program, with no limit on time.",
             is_flag=True,
         ),
     ],
     "Server": [
-        _option("--hostname", "Address to listen on; 0.0.0.0 for all.", callback=_hostname),
-        _option(
+        option("--hostname", "Address to listen on; 0.0.0.0 for all.", callback=_hostname),
+        option(
             "--port",
             "0 picks a free one.",
             "-p",
@@ -105,19 +98,19 @@ OPTIONS = {  # by their topic in --help
             type=click.IntRange(0, 65535),
             metavar="PORT",
         ),
-        _option(
+        option(
             "--unix-socket",
             "Listen on this socket instead of a port.",
             type=click.Path(dir_okay=False, readable=False, path_type=Path),
         ),
-        _option("--api-key", "Requests must bring it as a bearer token.", hide_input=True),
-        _option(
+        option("--api-key", "Requests must bring it as a bearer token.", hide_input=True),
+        option(
             "--cors-allow-origin",
             "An origin whose pages may use the server, besides loopback; repeatable. * allows any.",
             multiple=True,
             callback=_listed,
         ),
-        _option(
+        option(
             "--graceful-termination-timeout",
             "How long open requests may go on after SIGTERM.",
             "-g",
@@ -142,7 +135,7 @@ OPTIONS = {  # by their topic in --help
         )
     ],
     "Several hosts": [
-        _option(
+        option(
             "--shard-addresses",
             "Shards that run elsewhere: all of one replica, and then of the next.",
             multiple=True,
@@ -155,7 +148,7 @@ OPTIONS = {  # by their topic in --help
         _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
     ],
     "Telemetry": [
-        _option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
+        option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
     ],
     "Limits on a request": [
         _count("--max-input-tokens", "Longest prompt. [default: one less than the total]"),
@@ -176,7 +169,7 @@ OPTIONS = {  # by their topic in --help
         _count("--image-cache-tokens", "Room for encoded images. A prompt's must all fit in it."),
         _count("--max-image-fetch-size", "Largest download, in bytes; 0 for none.", 0, 2**63 - 1),
         _seconds("--image-fetch-timeout", "How long a download may take."),
-        _option(
+        option(
             "--allow-image-network",
             "A network to fetch images from, though it is not public; repeatable.",
             multiple=True,
@@ -196,7 +189,7 @@ OPTIONS = {  # by their topic in --help
             "Prompt tokens in one step. [default: 8192 on a GPU, 512 on a CPU]",
         ),
         _count("--max-batch-total-tokens", "Cap on the KV cache. [default: from the free memory]"),
-        _option(
+        option(
             "--prefix-caching",
             "Reuse the KV of prompts' common beginnings.",
             type=lambda text: str(text).lower() in ("1", "true", "yes", "on"),
@@ -205,22 +198,20 @@ OPTIONS = {  # by their topic in --help
         _count("--validation-workers", "Threads for templates and tokenizing.", most=256),
     ],
     "Sampling": [
-        _option(
+        option(
             "--generation-config",
             "Where /v1 takes unset sampling fields from: auto is the model's "
             "generation_config.json; none (or vllm) is OpenAI's defaults.",
             type=click.Choice(["auto", "none", "vllm"]),
         ),
-        _option(
-            "--disable-grammar-support", "Refuse grammars and forced tool calls.", is_flag=True
-        ),
-        _option(
+        option("--disable-grammar-support", "Refuse grammars and forced tool calls.", is_flag=True),
+        option(
             "--watermark-gamma",
             "Share of the vocabulary that a watermark favours.",
             type=click.FloatRange(0, 1),
             callback=_finite,
         ),
-        _option(
+        option(
             "--watermark-delta",
             "What it adds to their logits.",
             type=click.FloatRange(-100, 100),

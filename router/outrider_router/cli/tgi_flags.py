@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from outrider_runtime.cli.options import int_option, option
 from outrider_runtime.errors import StartupError
 
 # Each flag with why it has no effect. True marks a switch.
@@ -34,23 +35,12 @@ _VARIABLES_WITHOUT_EFFECT = {
 }
 
 
-def _option(flag: str, meaning: str, *, switch: bool = False, **details: Any) -> click.Option:
-    variable = flag.upper().replace("-", "_")
-    kind = {"is_flag": True} if switch else {}
-    return click.Option([f"--{flag}"], envvar=variable, help=meaning, **kind, **details)
-
-
 OPTIONS = {
     "Limits on a request": [
-        _option(
-            "max-input-length",
-            "Older name of --max-input-tokens.",
-            type=click.IntRange(1, 2**31 - 1),
-            metavar="N",
-        )
+        int_option("--max-input-length", "Older name of --max-input-tokens.", most=2**31 - 1)
     ],
     "TGI's flags that have no effect here": [
-        _option(flag, f"{why[0].upper()}{why[1:]}.", switch=switch)
+        option(f"--{flag}", f"{why[0].upper()}{why[1:]}.", is_flag=switch or None)
         for flag, (switch, why) in _WITHOUT_EFFECT.items()
     ],
     "Other": [click.Option(["-e", "--env"], is_flag=True, help="Log the versions in use.")],

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from outrider_runtime.cli.options import option
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 
@@ -32,48 +33,40 @@ _TLS_FILES = {
 }
 
 _CREDENTIALS = [
-    click.Option(
-        ["--shard-token"],
-        envvar="SHARD_TOKEN",
-        hide_input=True,
-        help="A secret that the router must show to shards on TCP.",
+    option(
+        "--shard-token", "A secret that the router must show to shards on TCP.", hide_input=True
     ),
     *(
-        click.Option(
-            [f"--shard-tls-{name}"],
-            envvar=f"SHARD_TLS_{name.upper()}",
+        option(
+            f"--shard-tls-{name}",
+            meaning,
             type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-            help=meaning,
         )
         for name, meaning in _TLS_FILES.items()
     ),
 ]
 OPTIONS = {  # by their topic in --help
     "Model": [
-        click.Option(
-            ["--trust-remote-code"],
+        option(
+            "--trust-remote-code",
+            "Load pickled weights, and run the model's own code.",
             envvar=["HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE"],
             is_flag=True,
-            help="Load pickled weights, and run the model's own code.",
         ),
     ],
     "Several hosts": _CREDENTIALS,
     "Telemetry": [
-        click.Option(
-            ["--json-output"], envvar="JSON_OUTPUT", is_flag=True, help="Log a JSON object a line."
-        ),
-        click.Option(
-            ["--otlp-endpoint"],
-            envvar="OTLP_ENDPOINT",
+        option("--json-output", "Log a JSON object a line.", is_flag=True),
+        option(
+            "--otlp-endpoint",
+            "Send traces to this collector. The OTEL_* variables work too.",
             callback=_endpoint,
             metavar="URL",
-            help="Send traces to this collector. The OTEL_* variables work too.",
         ),
-        click.Option(
-            ["--otlp-service-name"],
-            envvar="OTLP_SERVICE_NAME",
+        option(
+            "--otlp-service-name",
+            "Their service.name. [default: OTEL_SERVICE_NAME, or TGI's]",
             metavar="NAME",
-            help="Their service.name. [default: OTEL_SERVICE_NAME, or TGI's]",
         ),
     ],
 }

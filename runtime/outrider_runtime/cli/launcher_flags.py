@@ -4,77 +4,61 @@ from pathlib import Path
 
 import click
 
-from outrider_runtime.config import LauncherConfig, ParallelConfig
+from outrider_runtime.cli.options import int_option, option
 
 OPTIONS = {  # by their topic in --help
     "Model": [
-        click.Option(
-            ["--model-id"],
-            envvar=["HF_MODEL_ID", "MODEL_ID"],
-            required=True,
-            help="A Hub id or a folder.",
+        option(
+            "--model-id", "A Hub id or a folder.", envvar=["HF_MODEL_ID", "MODEL_ID"], required=True
         ),
-        click.Option(
-            ["--revision"],
+        option(
+            "--revision",
+            "A branch, tag or commit on the Hub.",
             envvar=["HF_MODEL_REVISION", "REVISION"],
-            help="A branch, tag or commit on the Hub.",
         ),
-        click.Option(
-            ["--huggingface-hub-cache"],
-            envvar="HUGGINGFACE_HUB_CACHE",
+        option(
+            "--huggingface-hub-cache",
+            "Where downloads are kept. [default: as the Hub library says]",
             type=click.Path(file_okay=False, path_type=Path),
-            help="Where downloads are kept. [default: as the Hub library says]",
         ),
     ],
     "Device": [
-        click.Option(
-            ["--num-shard"],
-            envvar=["SM_NUM_GPUS", "NUM_SHARD"],
-            type=click.IntRange(1),
-            metavar="N",
-            help="The tensor parallel size: processes that split each layer. "
+        int_option(
+            "--num-shard",
+            "The tensor parallel size: processes that split each layer. "
             "[default: all the GPUs that it can use, or 1]",
+            envvar=["SM_NUM_GPUS", "NUM_SHARD"],
         ),
-        click.Option(
-            ["--sharded"], envvar="SHARDED", type=bool, help="Insist on several shards, or on one."
-        ),
-        click.Option(
-            ["--shard-uds-path"],
-            envvar="SHARD_UDS_PATH",
+        option("--sharded", "Insist on several shards, or on one.", type=bool),
+        option(
+            "--shard-uds-path",
+            "Shard N listens on PREFIX-N. [default: in a private folder]",
             metavar="PREFIX",
-            help="Shard N listens on PREFIX-N. [default: in a private folder]",
         ),
-        click.Option(
-            ["--only-run"],
-            envvar="ONLY_RUN",
+        option(
+            "--only-run",
+            "Leave the other to a launcher with the same --shard-uds-path and --num-shard.",
             type=click.Choice(["router", "shards"]),
-            help="Leave the other to a launcher with the same --shard-uds-path and --num-shard.",
         ),
     ],
     "Several hosts": [
-        click.Option(
-            ["--ray-address"],
+        option(
+            "--ray-address",
+            "Start the shards on this Ray cluster, of which this host is a node.",
             envvar="OUTRIDER_RAY_ADDRESS",  # Ray sets RAY_ADDRESS on all of its hosts
             metavar="auto|HOST:PORT",
-            help="Start the shards on this Ray cluster, of which this host is a node.",
         ),
     ],
     "Recovery": [
-        click.Option(
-            ["--max-restarts"],
-            envvar="MAX_RESTARTS",
-            type=click.IntRange(0),
-            default=LauncherConfig.max_restarts,
-            metavar="N",
-            help="Restarts in a row without progress, after which the launcher exits.",
+        int_option(
+            "--max-restarts",
+            "Restarts in a row without progress, after which the launcher exits.",
+            least=0,
         ),
-        click.Option(
-            ["--hang-timeout"],
-            envvar="HANG_TIMEOUT",
-            type=click.IntRange(1),
-            default=ParallelConfig.hang_timeout,
+        int_option(
+            "--hang-timeout",
+            "A process that is frozen for this long is killed and restarted.",
             metavar="SECONDS",
-            help="A process that is frozen for this long is killed and restarted.",
         ),
     ],
 }
