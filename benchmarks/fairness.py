@@ -58,7 +58,7 @@ LOADS = {
 }
 
 
-class Result(NamedTuple):
+class FairnessResult(NamedTuple):
     """The probes' TTFTs, and the router's peak resident memory."""
 
     ttft_seconds: list[float]
@@ -71,7 +71,7 @@ def _resident_bytes(processes: list[psutil.Process]) -> int:
 
 async def _probe_under(
     load: Awaitable[object], target: Target, router: list[psutil.Process], seconds: float
-) -> Result:
+) -> FairnessResult:
     """Sends short probe requests, one at a time, while `load` runs. Then cancels it."""
     peak_bytes, waits = 0, []
 
@@ -96,10 +96,12 @@ async def _probe_under(
         running.cancel()
         watching.cancel()
         await asyncio.gather(running, watching, return_exceptions=True)
-    return Result(waits, peak_bytes)
+    return FairnessResult(waits, peak_bytes)
 
 
-async def beside_streams(target: Target, router: list[psutil.Process], seconds: float) -> Result:
+async def beside_streams(
+    target: Target, router: list[psutil.Process], seconds: float
+) -> FairnessResult:
     bodies = [target.body(target.random_prompt(128), _STREAM_TOKENS) for _ in range(_STREAMS)]
     started = [asyncio.Event() for _ in bodies]
     async with open_session() as session:
@@ -119,7 +121,7 @@ async def beside_streams(target: Target, router: list[psutil.Process], seconds: 
 
 async def beside_load(
     load: Load, target: Target, router: list[psutil.Process], seconds: float
-) -> Result:
+) -> FairnessResult:
     async def send(session: aiohttp.ClientSession) -> None:
         headers = {"Content-Type": "application/json"}
         while True:

@@ -24,7 +24,7 @@ import flashinfer  # noqa: E402
 import tvm_ffi  # noqa: E402
 
 from outrider_kernels import attention  # noqa: E402
-from outrider_kernels.attention import AttentionSpec, SequenceBatch, UnavailableError  # noqa: E402
+from outrider_kernels.attention import AttentionSpec, BackendUnavailableError, SequenceBatch  # noqa: E402
 from outrider_kernels.attention import flashinfer as backend_module  # noqa: E402
 from outrider_kernels.fast_paths import FastPath  # noqa: E402
 
@@ -114,5 +114,5 @@ def test_the_images_modules_serve_ampere_ada_and_hopper(host, monkeypatch, capab
 @pytest.mark.parametrize("capability", [(7, 5), (10, 0), (12, 0)])
 def test_a_gpu_that_the_modules_were_not_built_for_is_refused(host, monkeypatch, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
-    with pytest.raises(UnavailableError, match="FLASHINFER_CUDA_ARCH_LIST lacks"):
+    with pytest.raises(BackendUnavailableError, match="FLASHINFER_CUDA_ARCH_LIST lacks"):
         backend_for(torch.float16, 64)

@@ -8,8 +8,8 @@ import torch
 
 from outrider_kernels.attention import (
     AttentionSpec,
+    BackendUnavailableError,
     SequenceBatch,
-    UnavailableError,
     choose_backend,
 )
 from pictures import last_seen
@@ -168,7 +168,7 @@ def test_long_chunks_on_the_fast_paths(heads, device, fast_paths):
 def test_a_cpu_gets_paged_and_cannot_be_forced_to_a_gpu_back_end():
     spec = spec_of(HEADS[0], torch.float32, torch.device("cpu"))
     assert choose_backend(spec)[0].name == "paged"
-    with pytest.raises(UnavailableError, match="needs a CUDA device"):
+    with pytest.raises(BackendUnavailableError, match="needs a CUDA device"):
         choose_backend(spec, "flashinfer")
 
 

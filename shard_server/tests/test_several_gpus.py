@@ -51,7 +51,7 @@ import os, pathlib, time
 if os.environ.get("RANK") == "1":
     from outrider_shard.runner.pipeline_parallel import Pipeline
 
-    def send(self, stamp, handover):
+    def send(self, stamp, intermediate):
         time.sleep(3 * (pathlib.Path(__file__).parent / "slow").exists())
 
     Pipeline.send = send

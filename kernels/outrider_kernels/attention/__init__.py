@@ -4,10 +4,10 @@ from outrider_kernels.attention.base import (
     AttentionBackend,
     AttentionImpl,
     AttentionSpec,
+    BackendUnavailableError,
     FusedRopeAttention,
     SequenceBatch,
     SharedPrefix,
-    UnavailableError,
 )
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
@@ -16,10 +16,10 @@ __all__ = [
     "AttentionBackend",
     "AttentionImpl",
     "AttentionSpec",
+    "BackendUnavailableError",
     "FusedRopeAttention",
     "SequenceBatch",
     "SharedPrefix",
-    "UnavailableError",
     "choose_backend",
 ]
 
@@ -29,7 +29,7 @@ _FLASHINFER_HEAD_DIMS = (64, 128, 256)
 def choose_backend(
     spec: AttentionSpec, forced: str | None = None, fast_paths: FastPaths = frozenset()
 ) -> tuple[AttentionBackend, str]:
-    """The back end to use, and the reason. Raises `UnavailableError` if none will do."""
+    """The back end to use, and the reason. Raises `BackendUnavailableError` if none will do."""
     if forced in (None, "flashinfer") and (reason := _why_not_flashinfer(spec)):
         return _create("flashdecoding", spec, fast_paths), reason
     if forced is not None:
@@ -38,7 +38,7 @@ def choose_backend(
         return _create("paged", spec, fast_paths), "the default without CUDA"
     try:
         return _create("flashinfer", spec, fast_paths), "the default on CUDA"
-    except UnavailableError as error:
+    except BackendUnavailableError as error:
         return _create("flashdecoding", spec, fast_paths), str(error)
 
 
@@ -61,13 +61,15 @@ def _create(name: str, spec: AttentionSpec, fast_paths: FastPaths) -> AttentionB
 
         return CpuBackend(spec, fast_paths, library)
     if name == "paged" and spec.invariant:
-        raise UnavailableError("its rounding depends on the batch, so it is not deterministic")
+        raise BackendUnavailableError(
+            "its rounding depends on the batch, so it is not deterministic"
+        )
     if name == "paged":
         from outrider_kernels.attention.paged import PagedBackend
 
         return PagedBackend(spec, fast_paths)
     if spec.device.type != "cuda":
-        raise UnavailableError(f"{name} needs a CUDA device")
+        raise BackendUnavailableError(f"{name} needs a CUDA device")
     if name == "flashdecoding":
         from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 
@@ -75,5 +77,5 @@ def _create(name: str, spec: AttentionSpec, fast_paths: FastPaths) -> AttentionB
     try:
         from outrider_kernels.attention.flashinfer import FlashInferBackend
     except ImportError as error:
-        raise UnavailableError(f"flashinfer cannot be imported: {error}") from error
+        raise BackendUnavailableError(f"flashinfer cannot be imported: {error}") from error
     return FlashInferBackend(spec, fast_paths)

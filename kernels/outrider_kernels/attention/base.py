@@ -107,5 +107,5 @@ class AttentionBackend(Protocol):
         """
 
 
-class UnavailableError(Exception):
+class BackendUnavailableError(Exception):
     """A back end cannot serve this model here; the message says why."""

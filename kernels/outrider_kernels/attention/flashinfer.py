@@ -17,8 +17,8 @@ from torch import Tensor
 from outrider_kernels.attention.base import (
     AttentionImpl,
     AttentionSpec,
+    BackendUnavailableError,
     SequenceBatch,
-    UnavailableError,
 )
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 from outrider_kernels.attention.page_lists import pack_pages
@@ -39,9 +39,9 @@ class FlashInferBackend:
 
     def __init__(self, spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
         if spec.invariant:
-            raise UnavailableError("flashinfer is not deterministic across batches")
+            raise BackendUnavailableError("flashinfer is not deterministic across batches")
         if spec.dtype == torch.float32:
-            raise UnavailableError("flashinfer has no float32")
+            raise BackendUnavailableError("flashinfer has no float32")
         _check_built_for(spec.device)
         self._spec = spec
         self._triton = FlashDecodingBackend(spec, fast_paths)
@@ -54,7 +54,7 @@ class FlashInferBackend:
         self._build_kernel(query_count=1)
         try:
             self._build_kernel(_FA3_MIN_MEAN_QUERIES)
-        except UnavailableError:
+        except BackendUnavailableError:
             self.fast_paths -= {FastPath.FA3}
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
@@ -100,7 +100,9 @@ class FlashInferBackend:
             self.prefill().plan(SequenceBatch(table, zero, zero, zero, count, count))
         except (RuntimeError, OSError) as error:
             cause = str(error).strip().partition("\n")[0]
-            raise UnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
+            raise BackendUnavailableError(
+                f"flashinfer cannot build its kernels: {cause}"
+            ) from error
 
 
 def _check_built_for(device: torch.device) -> None:
@@ -110,7 +112,7 @@ def _check_built_for(device: torch.device) -> None:
         minimum = int(built_minor.rstrip("af"))  # code for "9.0a" runs on 9.0 alone
         if built_major == major and (minor == minimum if "a" in built_minor else minor >= minimum):
             return
-    raise UnavailableError(
+    raise BackendUnavailableError(
         f"FLASHINFER_CUDA_ARCH_LIST lacks this GPU's compute capability, {major}.{minor}"
     )
 

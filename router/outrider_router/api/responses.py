@@ -17,7 +17,7 @@ from outrider_router.api.sse import EventStream
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import ClientGoneError, RequestError
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.outputs.detokenizer import Token
+from outrider_router.outputs.detokenizer import OutputToken
 
 _Result = TypeVar("_Result")
 _encode = msgspec.json.Encoder().encode
@@ -34,7 +34,7 @@ class ResponseFormatter(ABC):
         """Called off the event loop, before a choice's first events, if its prompt is scored."""
 
     @abstractmethod
-    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterable[object]:
+    def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterable[object]:
         """Called for each token in turn."""
 
     def final_events(self, output: RequestOutput) -> Iterable[object]:

@@ -96,9 +96,8 @@ class EngineBuilder:
     def multimodal_processor(self, info: pb.InfoResponse) -> "MultimodalProcessor | None":
         if not (info.HasField("vision") and self.config.multimodal.max_images):
             return None
-        from outrider_router.inputs.media.processor import (
-            MultimodalProcessor,  # a text model is spared its libraries
-        )
+        # Imported here, so that a text model does not load the image libraries.
+        from outrider_router.inputs.media.processor import MultimodalProcessor
 
         return MultimodalProcessor(info.vision, self.model.folder, self.tokenizer, self.config)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import EngineError, InvalidRequestError, RequestError
 from outrider_router.inputs.validation import TokenizedPrompt
-from outrider_router.outputs.detokenizer import Detokenizer, Token
+from outrider_router.outputs.detokenizer import Detokenizer, OutputToken
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.telemetry.metrics import TOKEN_GAP
 
@@ -23,11 +23,11 @@ class OutputQueue:
 
     def __init__(self) -> None:
         self.error: RequestError | None = None
-        self._waiting: list[tuple[int, Token]] = []
+        self._waiting: list[tuple[int, OutputToken]] = []
         self._wakeup = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
-    def put(self, index: int, token: Token) -> None:
+    def put(self, index: int, token: OutputToken) -> None:
         if not self._waiting:
             # A turn later, so that the next step leaves before hundreds of clients are written to.
             self._loop.call_soon(self._wakeup.set)
@@ -37,7 +37,7 @@ class OutputQueue:
         self.error = self.error or error
         self._wakeup.set()
 
-    async def take(self) -> list[tuple[int, Token]]:
+    async def take(self) -> list[tuple[int, OutputToken]]:
         """Wait for tokens, and return all that there are. An error comes after them."""
         while not self._waiting:
             if self.error is not None:
@@ -59,9 +59,9 @@ class PromptLogprobs:
         self.top: list[pb.TopLogprobs] = []
         self._first_index = first_index
         self._output_queue = output_queue
-        self._held: list[tuple[int, Token]] | None = []
+        self._held: list[tuple[int, OutputToken]] | None = []
 
-    def put(self, index: int, token: Token) -> None:
+    def put(self, index: int, token: OutputToken) -> None:
         """As `OutputQueue.put`."""
         if self._held is None:
             self._output_queue.put(index, token)
@@ -88,7 +88,7 @@ class CompletionOutput:
         self.index = index
         self.prompt_ids, self.max_new_tokens = prompt.prompt_ids, prompt.max_new_tokens
         self.sampling = sampling
-        self.tokens: list[Token] = []
+        self.tokens: list[OutputToken] = []
         self.cached_tokens = 0
         self.draft_tokens = self.accepted_draft_tokens = 0
         self.scheduled_at = math.inf

@@ -12,7 +12,7 @@ from outrider_router.inputs.generate_request import GenerateRequest, Prompt, Tem
 from outrider_router.inputs.media.image_markers import without_images
 from outrider_router.outputs.detokenizer import FinishReason
 from outrider_router.telemetry import metrics
-from outrider_router.telemetry.request_context import RequestContext, Usage
+from outrider_router.telemetry.request_context import RequestContext, TokenCounts
 from outrider_router.telemetry.spans import SpanSettings
 
 
@@ -34,7 +34,7 @@ def observe_request(
                 context.trace.add_phases(span, starts, ended_at)
 
 
-def _count_tokens(usage: Usage, request: GenerateRequest, output: RequestOutput) -> None:
+def _count_tokens(usage: TokenCounts, request: GenerateRequest, output: RequestOutput) -> None:
     for first in output.outputs[:: request.choices]:
         usage.prompt_tokens += (length := len(first.prompt_ids))
         metrics.INPUT_LENGTH.observe(length)

@@ -35,9 +35,8 @@ class StepLoop:
 
     def submit(self, request: Request) -> None:
         self._scheduler.add_request(request)
-        asyncio.get_running_loop().call_soon(
-            self._send_steps
-        )  # with those that came at the same time
+        # Not at once, so that requests that came at the same time share a step.
+        asyncio.get_running_loop().call_soon(self._send_steps)
 
     def cancel(self, request: Request) -> None:
         self._scheduler.finish_request(request)

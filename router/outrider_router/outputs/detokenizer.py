@@ -23,7 +23,8 @@ class FinishReason(Enum):
     REPETITION = auto()
 
 
-class Token(msgspec.Struct, gc=False):  # so many are alive that collecting them would pause streams
+# No GC: so many are alive that collecting them would pause streams.
+class OutputToken(msgspec.Struct, gc=False):
     """One generated token, with the text that it adds."""
 
     id: int
@@ -71,7 +72,7 @@ class Detokenizer:
         self._call_splitter = call_splitter if stops else None
         self._utf8 = _Utf8Decoder("replace")
 
-    def add(self, token_id: int, logprob: float) -> Token:
+    def add(self, token_id: int, logprob: float) -> OutputToken:
         self._count += 1
         may_stop = self._count > self._min_tokens
         literal = self._vocabulary.special.get(token_id)
@@ -101,4 +102,4 @@ class Detokenizer:
             finish = FinishReason.STOP if stopped else finish
         if call and not stopped:
             text, self._stops, self._stop_checker, self._call_splitter = text + call, (), None, None
-        return Token(token_id, logprob, raw, special, text, finish)
+        return OutputToken(token_id, logprob, raw, special, text, finish)

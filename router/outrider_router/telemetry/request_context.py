@@ -50,7 +50,7 @@ class EngineReport(Protocol):
 
 
 @dataclass
-class Usage:
+class TokenCounts:
     """Sums over an HTTP request's engine requests: a forced tool call has two, and Vertex many."""
 
     prompt_tokens: int = 0
@@ -73,7 +73,7 @@ class RequestContext:
     trace: Trace = field(default_factory=Trace)
     status: int | None = None
     is_answered: bool = False
-    usage: Usage = field(default_factory=Usage)
+    usage: TokenCounts = field(default_factory=TokenCounts)
     engine_report: EngineReport | None = None  # of its last engine request
     _arrived_at: float = field(default_factory=time.perf_counter)
     _failure: str | None = None

@@ -10,7 +10,7 @@ import torch
 from outrider_kernels.attention import (
     AttentionBackend,
     AttentionSpec,
-    UnavailableError,
+    BackendUnavailableError,
     choose_backend,
 )
 from outrider_kernels.fast_paths import FastPath, FastPaths
@@ -72,7 +72,7 @@ def _choose(
     attention_spec = replace(attention_spec, invariant=config.kernel.deterministic)
     try:
         backend, reason = choose_backend(attention_spec, config.kernel.attention, fast_paths)
-    except UnavailableError as error:
+    except BackendUnavailableError as error:
         raise StartupError(f"cannot use ATTENTION={config.kernel.attention}: {error}") from error
     where = f" in windows of {attention_spec.window}" if attention_spec.window else ""
     log.info("attention%s: %s (%s)", where, backend.name, reason)

@@ -41,7 +41,7 @@ class DownloadProgress:
         """For the Hub library's `tqdm_class`. It draws nothing."""
         add = self.add
 
-        class Counting(tqdm):
+        class _CountingBar(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
                 # Xet has a second bar for each file, with the bytes on the wire.
                 self._counts = not str(options.get("name")).endswith(".transfer")
@@ -51,4 +51,4 @@ class DownloadProgress:
                 if self._counts:
                     add(int(n or 0))
 
-        return Counting
+        return _CountingBar

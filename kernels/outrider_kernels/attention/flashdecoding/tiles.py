@@ -17,7 +17,7 @@ from outrider_kernels.attention.base import AttentionSpec
 _UNITS = tl.constexpr(2.0**25)  # fixed-point scale of the weights; 64 of them just fit in 32 bits
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     """An attention kernel's launch configuration."""
 
     block_m: int  # query rows
@@ -26,23 +26,23 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def wide_tiling(spec: AttentionSpec) -> Tiling:
+def wide_tiling(spec: AttentionSpec) -> AttentionTiling:
     """For many tokens that see the same keys."""
     major, shrink = capability(spec.device)[0], _shrink(spec)
     if major < 8:
         shrink *= 2  # a T4 has 64 KiB of shared memory
     stages = 5 if major in (9, 10) else 3  # five keep two tiles in flight, and take 130 KiB
-    return Tiling(max(128 // shrink, _min_block_m(spec)), max(64 // shrink, 16), 8, stages)
+    return AttentionTiling(max(128 // shrink, _min_block_m(spec)), max(64 // shrink, 16), 8, stages)
 
 
-def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> Tiling:
+def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
     """For one token, or a few of one sequence."""
     q_rows = _min_block_m(spec, tokens)
     is_like_wide = spec.invariant or tokens > 1
     keys = wide_tiling(spec).block_n if is_like_wide else max(64 // _shrink(spec), 16)
     if spec.fp8_cache and q_rows == 16:  # smaller programs, to keep as many bytes in flight
-        return Tiling(q_rows, keys, 2, 3)
-    return Tiling(q_rows, keys, 8 if tokens > 1 and q_rows > 64 else 4, 3)
+        return AttentionTiling(q_rows, keys, 2, 3)
+    return AttentionTiling(q_rows, keys, 8 if tokens > 1 and q_rows > 64 else 4, 3)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -55,7 +55,7 @@ def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def constants(spec: AttentionSpec, tiling: Tiling) -> dict[str, Any]:
+def constants(spec: AttentionSpec, tiling: AttentionTiling) -> dict[str, Any]:
     """The arguments that every kernel takes."""
     return {
         "SCALE_LOG2": spec.scale * math.log2(math.e),

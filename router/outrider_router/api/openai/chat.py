@@ -14,7 +14,7 @@ from outrider_router.engine.request_output import CompletionOutput, RequestOutpu
 from outrider_router.inputs.chat.renderer import RenderedChat
 from outrider_router.inputs.media import image_markers
 from outrider_router.outputs.chat_parser import ChatParser
-from outrider_router.outputs.detokenizer import FinishReason, Token
+from outrider_router.outputs.detokenizer import FinishReason, OutputToken
 from outrider_router.outputs.tool_parser import ToolCallDelta
 
 
@@ -88,7 +88,7 @@ class _ChatFormatter(OpenAIFormatter):
             choices.append(self._choice(completion, completion.tokens) | {"message": message})
         return self._response(choices, output) | self._prompt_fields(output.outputs[0])
 
-    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
+    def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterator[object]:
         index = completion.index
         delta = self._deltas[index].delta(token.text, last=token.finish is not None)
         self._sent[index] += 1
@@ -107,7 +107,9 @@ class _ChatFormatter(OpenAIFormatter):
             report["prompt_text"] = image_markers.join(segments, ["[image]"] * len(urls))
         return report
 
-    def _choice(self, completion: CompletionOutput, tokens: Sequence[Token]) -> dict[str, Any]:
+    def _choice(
+        self, completion: CompletionOutput, tokens: Sequence[OutputToken]
+    ) -> dict[str, Any]:
         logprobs = None
         if self._with_logprobs:
             logprobs = {"content": [self._logprob(token) for token in tokens if not token.special]}
@@ -115,7 +117,7 @@ class _ChatFormatter(OpenAIFormatter):
         choice = {"index": completion.index, "logprobs": logprobs, "finish_reason": reason}
         return choice | self._logprobs.output_fields(tokens)
 
-    def _logprob(self, token: Token) -> dict[str, Any]:
+    def _logprob(self, token: OutputToken) -> dict[str, Any]:
         def entry(token_id: int, logprob: float) -> dict[str, Any]:
             name, raw = self._logprobs.name(token_id), self._vocabulary.bytes_of(token_id)
             return {"token": name, "logprob": logprob, "bytes": list(raw)}

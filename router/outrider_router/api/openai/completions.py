@@ -19,7 +19,7 @@ from outrider_router.engine.request_output import CompletionOutput, RequestOutpu
 from outrider_router.errors import BatchSizeError, InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.structured_output.grammar import serialize_grammar
-from outrider_router.outputs.detokenizer import Token
+from outrider_router.outputs.detokenizer import OutputToken
 
 _DEFAULT_TOKENS = 16
 
@@ -133,14 +133,14 @@ class _CompletionFormatter(OpenAIFormatter):
         if self._body.echo:
             self._echo(completion)
 
-    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
+    def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterator[object]:
         choice = self._choice(completion.index, completion, [token])
         self._sent[completion.index] += self._keeps_output
         if choice["text"] or token.finish or self._logprobs.is_requested:
             yield self._chunk(choice, completion)
 
     def _choice(
-        self, index: int, completion: CompletionOutput, tokens: Sequence[Token]
+        self, index: int, completion: CompletionOutput, tokens: Sequence[OutputToken]
     ) -> dict[str, Any]:
         text, logprobs, prompt_fields = "", self._empty_logprobs(), {}
         if completion.index not in self._begun:

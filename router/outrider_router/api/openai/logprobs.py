@@ -9,7 +9,7 @@ import msgspec
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.openai.base_body import OpenAIBody
 from outrider_router.engine.request_output import CompletionOutput
-from outrider_router.outputs.detokenizer import Token
+from outrider_router.outputs.detokenizer import OutputToken
 from outrider_router.outputs.vocabulary import Vocabulary
 
 
@@ -37,11 +37,11 @@ class LogprobsFormatter:
             return f"token_id:{token_id}"
         return self._text(token_id)
 
-    def alternatives(self, token: Token) -> Iterable[tuple[int, float]]:
+    def alternatives(self, token: OutputToken) -> Iterable[tuple[int, float]]:
         """The likeliest ids at its position, or those of `logprob_token_ids`, with logprobs."""
         return top_tokens(token.top, self._alternative_count)
 
-    def output_fields(self, tokens: Sequence[Token]) -> dict[str, Any]:
+    def output_fields(self, tokens: Sequence[OutputToken]) -> dict[str, Any]:
         """vLLM's additions to a choice."""
         return {"token_ids": [token.id for token in tokens]} if self._body.return_token_ids else {}
 

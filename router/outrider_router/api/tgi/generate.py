@@ -18,7 +18,7 @@ from outrider_router.engine.request_output import CompletionOutput, RequestOutpu
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output.grammar import serialize_grammar
-from outrider_router.outputs.detokenizer import FinishReason, Token
+from outrider_router.outputs.detokenizer import FinishReason, OutputToken
 
 # TGI refuses a request only if this many new tokens do not fit, and cuts longer ones short.
 _MAX_REQUIRED_TOKENS = 1024
@@ -117,7 +117,7 @@ class _GenerateFormatter(ResponseFormatter):
                 ]
         return [result] if self._in_list else result
 
-    def stream_events(self, completion: CompletionOutput, token: Token) -> Iterator[object]:
+    def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterator[object]:
         self._sent += 1
         event = {
             "index": self._sent,
@@ -144,7 +144,7 @@ class _GenerateFormatter(ResponseFormatter):
             details["top_tokens"] = [self._top(token) for token in completion.tokens]
         return details
 
-    def _top(self, token: Token) -> list[dict[str, Any]]:
+    def _top(self, token: OutputToken) -> list[dict[str, Any]]:
         ranked = zip(token.top.token_ids, token.top.logprobs, strict=True) if token.top else ()
         special = self._vocabulary.special
         return [
@@ -171,6 +171,6 @@ def _summary(completion: CompletionOutput) -> dict[str, Any]:
     }
 
 
-def _token(token: Token) -> dict[str, Any]:
+def _token(token: OutputToken) -> dict[str, Any]:
     text = token.raw.decode(errors="replace") if token.special else token.text
     return {"id": token.id, "text": text, "logprob": token.logprob, "special": token.special}

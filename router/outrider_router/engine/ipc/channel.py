@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from outrider_router.engine.ipc.messages import Call, Failure, Message, Reply
+from outrider_router.engine.ipc.messages import Call, IpcMessage, Reply, SerializedError
 from outrider_router.errors import SHUTTING_DOWN, RequestError, UnavailableError
 
 _Result = TypeVar("_Result")
@@ -52,7 +52,7 @@ class Channel:
         self._on_call = on_call
         self._loop = asyncio.get_running_loop()
         self._writer: asyncio.StreamWriter | None = None
-        self._unsent: list[Message | msgspec.Raw] = []
+        self._unsent: list[IpcMessage | msgspec.Raw] = []
         self._call_ids = count()
         self._replies: dict[int, asyncio.Future[Reply | None]] = {}
         self._replying: set[asyncio.Task[None]] = set()
@@ -74,11 +74,11 @@ class Channel:
             for call_id in self._replies:
                 self._resolve(call_id, None)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: IpcMessage) -> None:
         """It is encoded now, so that one that cannot be fails its sender, not the whole write."""
         self.enqueue(msgspec.Raw(_encode(message)))
 
-    def enqueue(self, message: Message | msgspec.Raw) -> None:
+    def enqueue(self, message: IpcMessage | msgspec.Raw) -> None:
         """As `send`, but cheaper: it is encoded with the rest of the write."""
         if not self._unsent:
             self._loop.call_soon(self._flush)
@@ -121,10 +121,10 @@ class Channel:
         try:
             result = _encode(await self._on_call(call))
         except RequestError as error:
-            failure = Failure.of(error)
+            failure = SerializedError.of(error)
         except Exception as error:
             log.exception("%s failed", type(call).__name__)
-            failure = Failure.of(UnavailableError(type(error).__name__))
+            failure = SerializedError.of(UnavailableError(type(error).__name__))
         self.send(Reply(call.call_id, msgspec.Raw(result), failure))
 
     def _resolve(self, call_id: int, reply: Reply | None) -> None:

@@ -13,17 +13,17 @@ from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import EngineCoreOutput
 
 
-class Message(msgspec.Struct, tag=True, array_like=True, gc=False):
+class IpcMessage(msgspec.Struct, tag=True, array_like=True, gc=False):
     """The base of all messages."""
 
 
-class Call(Message, kw_only=True):
+class Call(IpcMessage, kw_only=True):
     """A message that gets a `Reply`. The channel sets its id."""
 
     call_id: int = 0
 
 
-class Failure(msgspec.Struct):
+class SerializedError(msgspec.Struct):
     """A `RequestError`, as data."""
 
     kind: str
@@ -38,32 +38,32 @@ class Failure(msgspec.Struct):
         return kind(self.message)
 
 
-class Reply(Message):
+class Reply(IpcMessage):
     """The end of a `Call`. Its caller knows the type of the result."""
 
     call_id: int
     result: msgspec.Raw
-    failure: Failure | None
+    failure: SerializedError | None
 
 
-class WorkerReady(Message):
+class WorkerReady(IpcMessage):
     """The worker accepts requests."""
 
 
-class AddRequest(Message):
+class AddRequest(IpcMessage):
     """Schedule its choices."""
 
     request_id: int
     request: EngineRequest
 
 
-class FinishChoice(Message):
+class FinishChoice(IpcMessage):
     """The worker has seen its end, such as a stop string."""
 
     choice_id: int
 
 
-class FinishRequest(Message):
+class FinishRequest(IpcMessage):
     """Stop those of its choices that still run, and forget it."""
 
     request_id: int
@@ -101,41 +101,41 @@ class UnloadAdapter(Call):
     name: str
 
 
-class ModelFound(Message):
+class ModelFound(IpcMessage):
     """The first message to a worker: it can load the tokenizer."""
 
     model: ModelLocation
 
 
-class EngineStarted(Message):
+class EngineStarted(IpcMessage):
     """The shards have warmed up. A worker sends nothing before this."""
 
     engine_info: EngineInfo
 
 
-class EngineState(Message):
+class EngineState(IpcMessage):
     """Sent at the start, and at each change."""
 
     is_ready: bool
     adapter_names: list[str]
 
 
-class EngineDead(Message):
+class EngineDead(IpcMessage):
     """No replica will come back."""
 
 
-class ChoiceOutput(Message):
+class ChoiceOutput(IpcMessage):
     """The scheduler's record for one choice."""
 
     choice_id: int
     output: EngineCoreOutput
 
 
-class RequestAborted(Message):
+class RequestAborted(IpcMessage):
     """The engine core has ended all of a request's choices."""
 
     request_id: int
-    failure: Failure
+    failure: SerializedError
 
 
 class CollectMetrics(Call):

@@ -76,7 +76,9 @@ class WorkerConnection:
 
     def _add_request(self, request_id: int, request: EngineRequest) -> None:
         def abort(error: RequestError) -> None:
-            self.channel.send(messages.RequestAborted(request_id, messages.Failure.of(error)))
+            self.channel.send(
+                messages.RequestAborted(request_id, messages.SerializedError.of(error))
+            )
 
         count = sum(len(prompt.samplings) for prompt in request.prompts)
         sinks = [_RemoteSink(self.channel, request_id + i, request.end_ids) for i in range(count)]
