@@ -20,9 +20,11 @@ FIRST_STEP = pb.Step(
 
 
 def test_the_padding_row_points_at_the_scratch_page(device):
-    table = InputBatch(max_rows=1, max_row_pages=4, scratch_pages=[9], device=device)
-    table.apply(FIRST_STEP)
-    slots = table.last_sampled(torch.tensor([0, table.padding_row], device=device)).slots(0)
+    input_batch = InputBatch(max_rows=1, max_row_pages=4, scratch_pages=[9], device=device)
+    input_batch.apply(FIRST_STEP)
+    slots = input_batch.last_sampled(
+        torch.tensor([0, input_batch.padding_row], device=device)
+    ).slots(0)
     assert (slots // PAGE_TOKENS).tolist() == [2, 9]
 
 

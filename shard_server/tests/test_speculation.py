@@ -128,8 +128,10 @@ def test_the_hosts_lengths_may_lag_a_pass_while_rows_change_hands(
     def lagging(self):
         self._lag = 1
         catch_up(self)
-        table = self._target.table
-        gaps.update((table.computed_tokens.cpu().numpy() - table.computed_tokens_host).tolist())
+        input_batch = self._target.input_batch
+        gaps.update(
+            (input_batch.computed_tokens.cpu().numpy() - input_batch.computed_tokens_host).tolist()
+        )
 
     if device.type == "cpu":
         require(FastPath.AVX2)

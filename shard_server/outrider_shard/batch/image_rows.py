@@ -16,11 +16,11 @@ _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
 class ImageRows:
     """Keeps those inputs for each row with images, and adds them to forward batches."""
 
-    def __init__(self, info: pb.VisionInfo, store: ImageStore | None, table: InputBatch) -> None:
+    def __init__(self, info: pb.VisionInfo, store: ImageStore | None, inputs: InputBatch) -> None:
         """Only the first stage has a `store`."""
         self._info = info
         self._store = store
-        self._table = table
+        self._input_batch = inputs
         self._described: dict[int, Ints] = {}  # for the rows with images
 
     def clear(self) -> None:
@@ -36,13 +36,13 @@ class ImageRows:
         if step.new_rows:
             rows = np.array([new.row for new in step.new_rows])
             shifts = np.array([self._describe(new) if new.images else 0 for new in step.new_rows])
-            on_device, values = self._table.upload(rows, shifts)
-            self._table.rope_shifts[on_device] = values
+            on_device, values = self._input_batch.upload(rows, shifts)
+            self._input_batch.rope_shifts[on_device] = values
 
     def add_to(self, batch: ForwardBatch) -> ForwardBatch:
         if self._described.keys().isdisjoint(batch.prefilling.tolist()):
             return batch
-        starts = self._table.computed_tokens_host[batch.prefilling]
+        starts = self._input_batch.computed_tokens_host[batch.prefilling]
         chunks = zip(batch.prefilling.tolist(), starts, batch.chunk_counts, strict=True)
         parts, positions = [], []
         for row, start, count in chunks:

@@ -29,14 +29,14 @@ class DecodeGraphs:
     def __init__(
         self,
         model: LoadedModel,
-        table: InputBatch,
+        input_batch: InputBatch,
         caches: Sequence[Tensor],
         recorder: GraphRecorder,
         gumbel: GumbelSampler,
         sizes: Iterable[int],
     ) -> None:
         self._model = model
-        self._table = table
+        self._input_batch = input_batch
         self._caches = caches
         self._gumbel = gumbel
         self._sizes = sorted(sizes)
@@ -65,29 +65,30 @@ class DecodeGraphs:
         captured = self._captured[size]
         self._prepare(batch.rows, batch.shared, size, captured.attention)
         captured.forward.replay()
-        self._table.computed_tokens_host[batch.rows] += 1
+        self._input_batch.computed_tokens_host[batch.rows] += 1
         return captured
 
     def _prepare(
         self, rows: Ints, shared: Sequence[SharedPrefix], size: int, attention: AttentionMetadata
     ) -> None:
         padded, advances = inputs = np.zeros((2, size), np.int64)
-        padded[:] = self._table.padding_row
+        padded[:] = self._input_batch.padding_row
         padded[: len(rows)], advances[: len(rows)] = rows, 1
         self._inputs.write(inputs)
         on_device = (self._inputs.tensor[:size], self._query_starts[: size + 1])
-        attention.plan(self._table.sequences(padded, np.ones_like(padded), *on_device, shared))
+        sequences = self._input_batch.sequences(padded, np.ones_like(padded), *on_device, shared)
+        attention.plan(sequences)
 
     def _capture(self, size: int, recorder: GraphRecorder) -> _Captured:
-        decoder, table = self._model.decoder, self._table
+        decoder, input_batch = self._model.decoder, self._input_batch
         attention = self._model.backend.decode(graph_rows=size)
         self._prepare(np.empty(0, np.int64), (), size, attention)
         rows, advances = self._inputs.tensor[: 2 * size].view(2, size)
 
         def forward() -> Tensor:
-            model_input = ModelInput(table.last_sampled(rows), [(slice(size), attention)])
+            model_input = ModelInput(input_batch.last_sampled(rows), [(slice(size), attention)])
             hidden = decoder(model_input, self._caches)
-            table.computed_tokens.index_add_(0, rows, advances)
+            input_batch.computed_tokens.index_add_(0, rows, advances)
             return hidden
 
         first = recorder.capture(forward)

@@ -30,9 +30,9 @@ class BufferSizes(NamedTuple):
     image_cache_tokens: int = 0
     host_page_counts: Sequence[int] = ()
 
-    def new_table(self, device: torch.device, image_features: Tensor | None = None) -> InputBatch:
+    def new_input_batch(self, device: torch.device, features: Tensor | None = None) -> InputBatch:
         row_pages = pages_for(self.max_total_tokens)
-        return InputBatch(self.max_rows, row_pages, self.page_counts, device, image_features)
+        return InputBatch(self.max_rows, row_pages, self.page_counts, device, features)
 
 
 class ForwardPass:
@@ -42,12 +42,12 @@ class ForwardPass:
         self,
         model: LoadedModel,
         sizes: BufferSizes,
-        table: InputBatch,
+        input_batch: InputBatch,
         gumbel: GumbelSampler,
         recorder: GraphRecorder,
     ) -> None:
         self.model = model
-        self.table = table
+        self.input_batch = input_batch
         self.pool = KVCachePool(
             model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts
         )
@@ -58,7 +58,7 @@ class ForwardPass:
             model.decoder.stage_input.reserve(max([verified_tokens, *sizes.graph_tokens]))
         self._prefill = model.backend.prefill()
         self._decode = model.backend.decode()
-        parts = (model, table, self.caches, recorder)
+        parts = (model, input_batch, self.caches, recorder)
         self._prefill_graphs = PrefillGraphs(*parts, sizes.graph_tokens)
         self._decode_graphs = DecodeGraphs(*parts, gumbel, sizes.graph_rows)
 
@@ -94,7 +94,7 @@ class ForwardPass:
         return self._gumbel(logits, upload(batch.rows, self.model.device))
 
     def _run_eagerly(self, batch: ForwardBatch, output_indices: Tensor | None) -> Tensor:
-        table, device, decoding = self.table, self.model.device, len(batch.decoding)
+        input_batch, device, decoding = self.input_batch, self.model.device, len(batch.decoding)
         segments: list[tuple[slice, AttentionMetadata]] = []
         if decoding:
             self._plan(self._decode, batch.decoding, np.ones(decoding, int), shared=batch.shared)
@@ -104,12 +104,13 @@ class ForwardPass:
                 self._prefill, batch.prefilling, batch.chunk_counts, last_seen=batch.last_seen
             )
             segments.append((slice(decoding, None), self._prefill))
-        tokens = table.tokens(upload(table.token_columns_of(batch, batch.token_count), device))
+        columns = upload(input_batch.token_columns_of(batch, batch.token_count), device)
+        tokens = input_batch.tokens(columns)
         hidden = self.model.decoder(ModelInput(tokens, segments, output_indices), self.caches)
-        table.advance(batch.rows, batch.counts)
+        input_batch.advance(batch.rows, batch.counts)
         return hidden
 
     def _plan(self, attention: AttentionMetadata, rows: Ints, counts: Ints, **more: Any) -> None:
         starts = np.concatenate([[0], counts.cumsum()])
         on_device = upload(rows, self.model.device), upload(starts, self.model.device)
-        attention.plan(self.table.sequences(rows, counts, *on_device, **more))
+        attention.plan(self.input_batch.sequences(rows, counts, *on_device, **more))

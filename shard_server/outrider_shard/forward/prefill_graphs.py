@@ -42,25 +42,25 @@ class PrefillGraphs:
     def __init__(
         self,
         model: LoadedModel,
-        table: InputBatch,
+        input_batch: InputBatch,
         caches: Sequence[Tensor],
         recorder: GraphRecorder,
         sizes: Iterable[int],
     ) -> None:
         self._model = model
-        self._table = table
+        self._input_batch = input_batch
         self._caches = caches
         self._sizes = sorted(sizes)
         self._max_tokens = max(self._sizes, default=0)
         self._tokens = StaticBuffer(
-            table.token_columns * self._max_tokens, torch.int64, model.device
+            input_batch.token_columns * self._max_tokens, torch.int64, model.device
         )
         self._chunks = StaticBuffer(2 * (_MAX_CHUNKS + 1), torch.int64, model.device)
         self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
     def can_run(self, batch: ForwardBatch) -> bool:
-        key_counts = self._table.computed_tokens_host[batch.prefilling] + batch.chunk_counts
+        key_counts = self._input_batch.computed_tokens_host[batch.prefilling] + batch.chunk_counts
         return bool(
             batch.token_count <= self._max_tokens
             and 0 < len(batch.prefilling) <= _MAX_CHUNKS
@@ -75,15 +75,15 @@ class PrefillGraphs:
         attentions, graph = self._captured[size]
         self._prepare(batch, size, attentions)
         graph.replay()
-        self._table.advance(batch.rows, batch.counts)
+        self._input_batch.advance(batch.rows, batch.counts)
         return graph.output
 
     def _prepare(self, batch: ForwardBatch, size: int, attentions: _Attentions) -> None:
-        table, decoding = self._table, batch.decoding
-        self._tokens.write(table.token_columns_of(batch, size))
+        input_batch, decoding = self._input_batch, batch.decoding
+        self._tokens.write(input_batch.token_columns_of(batch, size))
         on_device = (self._described(size)[2], self._decode_starts)
         ones = np.ones_like(decoding)
-        attentions.decode.plan(table.sequences(decoding, ones, *on_device, batch.shared))
+        attentions.decode.plan(input_batch.sequences(decoding, ones, *on_device, batch.shared))
 
         rows, counts = np.zeros((2, _MAX_CHUNKS + 1), np.int64)
         rows[: len(batch.prefilling)] = batch.prefilling
@@ -91,11 +91,11 @@ class PrefillGraphs:
         self._chunks.write(np.stack([rows, len(decoding) + counts.cumsum() - counts]))
         rows_on_device, starts = self._chunks.tensor.view(2, -1)
         attentions.prefill.plan(
-            table.sequences(rows[:-1], counts[:-1], rows_on_device[:-1], starts)
+            input_batch.sequences(rows[:-1], counts[:-1], rows_on_device[:-1], starts)
         )
 
     def _described(self, size: int) -> Tensor:
-        return self._tokens.tensor[: self._table.token_columns * size].view(-1, size)
+        return self._tokens.tensor[: self._input_batch.token_columns * size].view(-1, size)
 
     def _capture(self, size: int, recorder: GraphRecorder) -> tuple[_Attentions, Graph]:
         backend = self._model.backend
@@ -103,7 +103,7 @@ class PrefillGraphs:
         self._prepare(_EMPTY_BATCH, size, attentions)
 
         def forward() -> Tensor:
-            tokens = self._table.tokens(self._described(size))
+            tokens = self._input_batch.tokens(self._described(size))
             segments = [(slice(size), attention) for attention in attentions]
             return self._model.decoder(ModelInput(tokens, segments), self._caches)
 

@@ -44,27 +44,27 @@ class ModelRunner:
         self._model = model
         self.images = self._image_rows = None
         if model.vision is None:
-            self._table = sizes.new_table(model.device)
+            self._input_batch = sizes.new_input_batch(model.device)
         else:
             tower, info = model.vision
             if tower is not None:
                 self.images = ImageStore(tower, sizes.image_cache_tokens, model.dtype, model.device)
             features = self.images.features if self.images else torch.empty(0)
-            self._table = sizes.new_table(model.device, features)
-            self._image_rows = ImageRows(info, self.images, self._table)
+            self._input_batch = sizes.new_input_batch(model.device, features)
+            self._image_rows = ImageRows(info, self.images, self._input_batch)
         self.grammars = grammars
-        self._sampler = Sampler(model, self._table, sizes.max_total_tokens, grammars)
+        self._sampler = Sampler(model, self._input_batch, sizes.max_total_tokens, grammars)
         self._scorer = PromptScorer(model.decoder.head, model.device)
-        self._forward = ForwardPass(model, sizes, self._table, self._sampler.gumbel, recorder)
+        self._forward = ForwardPass(model, sizes, self._input_batch, self._sampler.gumbel, recorder)
         self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
-        placement = LoRASlotManager(model.decoder.adapters, self._table.adapter_slots)
+        placement = LoRASlotManager(model.decoder.adapters, self._input_batch.adapter_slots)
         first, *others = self._forward.pool.blocks
         self._blocks = [[*first, *self.speculator.blocks], *others]
         self._host = None
         if sizes.host_page_counts:
             self._host = HostKVCache(self._blocks, sizes.host_page_counts, model.device)
-        parts = (self.speculator, self._table, self._sampler, self._scorer, placement)
+        parts = (self.speculator, self._input_batch, self._sampler, self._scorer, placement)
         self._listeners: list[_StepListener] = list(parts)
         self._listeners += [one for one in (self._image_rows, self._host) if one]
 
@@ -72,7 +72,7 @@ class ModelRunner:
         """Forget every row and encoded image."""
         for listener in self._listeners:
             listener.clear()
-        self._model.decoder.release(range(self._table.padding_row))
+        self._model.decoder.release(range(self._input_batch.padding_row))
 
     def launch(
         self, step: pb.Step, received: IntermediateTensors | None = None
@@ -84,7 +84,7 @@ class ModelRunner:
         self._model.decoder.release(step.released_rows)
         if received:
             self._receive_from_previous_stage(step, received)
-        batch, draft_tokens = self._table.prepare_batch(step), step.decode.draft_tokens
+        batch, draft_tokens = self._input_batch.prepare_batch(step), step.decode.draft_tokens
         if self._image_rows:
             batch = self._image_rows.add_to(batch)
         output = ModelRunnerOutput(self._model.device, draft_tokens)
@@ -101,7 +101,7 @@ class ModelRunner:
 
     def _receive_from_previous_stage(self, step: pb.Step, received: IntermediateTensors) -> None:
         if not self._model.ranks.is_last_pp_rank:
-            self._table.sync_with_sampler(step.decode)
+            self._input_batch.sync_with_sampler(step.decode)
         if received.hidden is not None and self._model.decoder.stage_input:
             self._model.decoder.stage_input.put(received.hidden)
         if received.drafts is not None:

@@ -14,19 +14,19 @@ from outrider_shard.models.model import LoadedModel
 class GumbelSampler:
     """Samples by each row's temperature, with noise hashed from seed, position and token."""
 
-    def __init__(self, model: LoadedModel, table: InputBatch) -> None:
-        self._table = table
+    def __init__(self, model: LoadedModel, input_batch: InputBatch) -> None:
+        self._input_batch = input_batch
         self._ranks = model.ranks
         self._device = model.device
         self._sample = sample_for(model.device, model.backend.fast_paths)
-        self._keys = torch.zeros_like(table.last_tokens)
+        self._keys = torch.zeros_like(input_batch.last_tokens)
         self._temperatures = torch.zeros_like(self._keys, dtype=torch.float32)
 
     def apply(self, step: pb.Step) -> None:
         if not step.new_rows:
             return
         params = [new.sampling for new in step.new_rows]
-        rows, keys = self._table.upload(
+        rows, keys = self._input_batch.upload(
             np.array([new.row for new in step.new_rows], np.int64),
             np.array([noise_key(one.seed, one.choice_index) for one in params], np.int64),
         )
@@ -39,8 +39,8 @@ class GumbelSampler:
 
         Returns [rows, 2] in float32, which holds any id exactly: the token and its logprob.
         """
-        token_ids, logprobs = self.at(logits, rows, self._table.computed_tokens[rows])
-        self._table.last_tokens[rows] = token_ids
+        token_ids, logprobs = self.at(logits, rows, self._input_batch.computed_tokens[rows])
+        self._input_batch.last_tokens[rows] = token_ids
         return torch.stack([token_ids.float(), logprobs], 1)
 
     def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ class Sampler:
     def __init__(
         self,
         model: LoadedModel,
-        table: InputBatch,
+        input_batch: InputBatch,
         max_tokens: int,
         grammars: GrammarProcessor | None,
     ) -> None:
@@ -50,14 +50,14 @@ class Sampler:
             *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
         ]
         processors = list(filter(None, in_order))
-        max_rows = len(table.last_tokens)
+        max_rows = len(input_batch.last_tokens)
         self._in_use = np.zeros((len(processors), max_rows), bool)
         self._states = np.full(self._in_use.shape, None)
         self._processors = list(map(_ProcessorRows, processors, self._in_use, self._states))
         self._reads_last_tokens = np.array([p.reads_last_tokens for p in processors])
-        self._table = table
+        self._input_batch = input_batch
         self._device = device
-        self.gumbel = GumbelSampler(model, table)
+        self.gumbel = GumbelSampler(model, input_batch)
         # Updated only for rows whose processors read it. Beyond a row's end it may hold junk.
         width = max(max_tokens, model.draft_tokens) + 1
         self.history = torch.empty((max_rows, width), dtype=torch.int32, device=device)
@@ -105,7 +105,8 @@ class Sampler:
             # A sample that had nothing to choose from must still show as NaN.
             sampled[at, 1:] = torch.where(logprob.isnan(), logprob, rescored)
         if any(f.processor.reads_history and f.in_use.any() for f in self._processors):
-            self.history[on_device, self._table.computed_tokens[on_device]] = sampled[:, 0].int()
+            positions = self._input_batch.computed_tokens[on_device]
+            self.history[on_device, positions] = sampled[:, 0].int()
         return sampled
 
     def _parts(self, in_use: npt.NDArray[np.bool_]) -> Iterator[tuple[Ints, slice | Tensor]]:
@@ -127,7 +128,7 @@ class Sampler:
             self.history[new.row, : len(token_ids)] = token_ids
 
     def _fetch_last_tokens(self) -> Callable[[], Ints]:
-        copy, copied = download(self._table.last_tokens), DeviceEvent(self._device)
+        copy, copied = download(self._input_batch.last_tokens), DeviceEvent(self._device)
 
         def wait() -> Ints:
             copied.wait()
@@ -142,7 +143,7 @@ class Sampler:
         output: ModelRunnerOutput,
         score_by: Callable[[Tensor], None],
     ) -> SampledRows:
-        lengths = self._table.computed_tokens_host[rows]
+        lengths = self._input_batch.computed_tokens_host[rows]
         tokens = (self.history, self._last_tokens)
         return SampledRows(rows, indices, lengths, output, self._device, *tokens, score_by)
 

@@ -29,17 +29,18 @@ class ModelDrafter(Drafter):
         self._target = target
         self._highest_id = model.traits.vocab_size - 1
         sizes = sizes._replace(page_counts=sizes.page_counts[:1])
-        self._table = sizes.new_table(model.device)
-        self._gumbel = GumbelSampler(model, self._table)
-        self._forward = ForwardPass(model, sizes, self._table, self._gumbel, recorder)
+        self._input_batch = sizes.new_input_batch(model.device)
+        self._gumbel = GumbelSampler(model, self._input_batch)
+        self._forward = ForwardPass(model, sizes, self._input_batch, self._gumbel, recorder)
         (self.blocks,) = self._forward.pool.blocks
-        self._drafts = self._table.last_tokens.new_zeros(sizes.max_rows, target.model.draft_tokens)
+        shape = (sizes.max_rows, target.model.draft_tokens)
+        self._drafts = self._input_batch.last_tokens.new_zeros(shape)
 
     def clear(self) -> None:
-        self._table.clear()
+        self._input_batch.clear()
 
     def apply(self, step: pb.Step) -> None:
-        self._table.apply(step)
+        self._input_batch.apply(step)
         self._gumbel.apply(step)
 
     def before_plain_pass(self, batch: ForwardBatch) -> None:
@@ -57,7 +58,7 @@ class ModelDrafter(Drafter):
         return self._drafts[: len(rows), :count].clamp(max=self._target.model.traits.vocab_size - 1)
 
     def _sync_with_target(self) -> None:
-        draft, target = self._table, self._target.table
+        draft, target = self._input_batch, self._target.input_batch
         draft.computed_tokens_host[:] = target.computed_tokens_host
         draft.computed_tokens.copy_(target.computed_tokens)
         torch.clamp(target.last_tokens, max=self._highest_id, out=draft.last_tokens)

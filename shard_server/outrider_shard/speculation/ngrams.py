@@ -15,8 +15,8 @@ from outrider_shard.speculation.drafter import Drafter
 class NgramDrafter(Drafter):
     """Updates `history` for every row. The sampler does so for some, with the same tokens."""
 
-    def __init__(self, model: LoadedModel, table: InputBatch, history: Tensor) -> None:
-        self._table = table
+    def __init__(self, model: LoadedModel, input_batch: InputBatch, history: Tensor) -> None:
+        self._input_batch = input_batch
         self._history = history
         self._continuation = ngram_lookup_for(model.device, model.backend.fast_paths)
         self._offsets = torch.arange(1, 1 + model.draft_tokens, device=model.device)
@@ -32,12 +32,12 @@ class NgramDrafter(Drafter):
 
     def drafts(self, rows: Tensor, count: int) -> Tensor:
         positions = self._write_last_tokens(rows)
-        drafts = self._continuation(self._history, self._table.computed_tokens, rows, count)
+        drafts = self._continuation(self._history, self._input_batch.computed_tokens, rows, count)
         # Those that are accepted stay.
         self._history[rows[:, None], positions[:, None] + self._offsets[:count]] = drafts.int()
         return drafts
 
     def _write_last_tokens(self, rows: Tensor) -> Tensor:
-        tokens = self._table.last_sampled(rows)
+        tokens = self._input_batch.last_sampled(rows)
         self._history[rows, tokens.positions] = tokens.ids.int()
         return tokens.positions

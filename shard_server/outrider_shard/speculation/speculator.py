@@ -72,7 +72,7 @@ class Speculator:
         elif model.draft is not None:
             self._drafter = ModelDrafter(model.draft, target, sizes, recorder)
         elif model.draft_tokens:
-            self._drafter = NgramDrafter(model, target.table, sampler.history)
+            self._drafter = NgramDrafter(model, target.input_batch, sampler.history)
         self.blocks, self.receive = self._drafter.blocks, self._drafter.receive
         self._pending: deque[_PendingPass] = deque()
         # Only this attention does without exact lengths on the host.
@@ -108,7 +108,7 @@ class Speculator:
             self._accept_sequentially(rows, hidden, verifier.drafts, output)
             return
         sampled = output.add_tokens(accept(hidden)[: len(rows)])
-        self._target.table.computed_tokens_host[rows] += 1
+        self._target.input_batch.computed_tokens_host[rows] += 1
         event = DeviceEvent(self._target.model.device)
         self._pending.append(_PendingPass(rows, np.ones(len(rows), bool), sampled, event))
 
@@ -136,7 +136,7 @@ class Speculator:
             rows, is_current, sampled, event = self._pending.popleft()
             event.wait()
             accepted = (sampled.numpy()[:, 1:, 0] != NO_TOKEN).sum(1)
-            self._target.table.computed_tokens_host[rows] += accepted * is_current
+            self._target.input_batch.computed_tokens_host[rows] += accepted * is_current
 
     def _accept_sequentially(
         self, rows: Ints, hidden: Tensor, drafts: Tensor, output: ModelRunnerOutput
@@ -149,7 +149,7 @@ class Speculator:
         for offset in range(width):
             sampled = np.full((len(rows), 2), NO_TOKEN, np.float32)
             if len(indices):
-                self._target.table.advance(rows[indices], np.ones_like(indices))
+                self._target.input_batch.advance(rows[indices], np.ones_like(indices))
                 self._sampler.before_forward()
                 row_logits = logits[upload(indices * width + offset, model.device)]
                 sampled[indices] = (

@@ -43,22 +43,22 @@ class Verifier:
         self._query_starts = torch.arange(size + 1, device=device) * self._width
 
     def plan(self, rows: Ints) -> None:
-        table = self._target.table
-        padded = np.full(self._size, table.padding_row)
+        input_batch = self._target.input_batch
+        padded = np.full(self._size, input_batch.padding_row)
         padded[: len(rows)] = rows
         advances = np.arange(self._size) < len(rows)
         self._inputs.write(np.concatenate([padded, advances, padded.repeat(self._width)]))
         counts = np.full(self._size, self._width)
-        self._attention.plan(table.sequences(padded, counts, self._rows, self._query_starts))
+        self._attention.plan(input_batch.sequences(padded, counts, self._rows, self._query_starts))
 
     def forward(self) -> Tensor:
         """Every token's hidden state. It does not advance the rows."""
         target = self._target
-        last = target.table.last_sampled(self._rows)
+        last = target.input_batch.last_sampled(self._rows)
         self.drafts = self._drafter.drafts(self._rows, self._width - 1)
         ids = torch.cat([last.ids[:, None], self.drafts], 1).flatten()
         self._positions = (last.positions[:, None] + self._offsets).flatten()
-        tokens = target.table.tokens_at(ids, self._positions, self._token_rows)
+        tokens = target.input_batch.tokens_at(ids, self._positions, self._token_rows)
         batch = ModelInput(tokens, [(slice(len(ids)), self._attention)])
         return target.model.decoder(batch, target.caches)
 
@@ -67,13 +67,13 @@ class Verifier:
 
         Returns [size, 1 + count, 2], as `ModelRunnerOutput.add_tokens` takes it.
         """
-        table, logits = self._target.table, self._target.model.decoder.head(hidden)
+        input_batch, logits = self._target.input_batch, self._target.model.decoder.head(hidden)
         token_ids, logprobs = (
             sampled.view(self._size, -1)
             for sampled in gumbel.at(logits, self._token_rows, self._positions + 1)
         )
         accepted = (token_ids[:, :-1] == self.drafts).cumprod(1).sum(1, keepdim=True)
-        table.last_tokens[self._rows] = token_ids.gather(1, accepted)[:, 0]
-        table.computed_tokens.index_add_(0, self._rows, (accepted[:, 0] + 1) * self._advances)
+        input_batch.last_tokens[self._rows] = token_ids.gather(1, accepted)[:, 0]
+        input_batch.computed_tokens.index_add_(0, self._rows, (accepted[:, 0] + 1) * self._advances)
         kept = token_ids.float().masked_fill_(self._offsets > accepted, NO_TOKEN)
         return torch.stack([kept, logprobs], 2)
