@@ -8,18 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from outrider_runtime.errors import StartupError
+
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 _LFS_POINTER = b"version https://git-lfs"
-
-
-class ModelFileError(ValueError):
-    """Its message is one line, with the file, what is wrong with it, and the fix."""
 
 
 def check_not_lfs_pointer(path: Path) -> None:
     with suppress(OSError), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ModelFileError(
+            raise StartupError(
                 f"{path} is a Git LFS pointer, not the file itself; install git-lfs and run "
                 "`git lfs pull` in that folder, or give the Hub id"
             )
@@ -29,12 +27,12 @@ def read_bytes(path: Path) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise ModelFileError(
+        raise StartupError(
             f"cannot read {path}: {error.strerror}; make it readable, or download it again"
         ) from None
     check_not_lfs_pointer(path)
     if not content:
-        raise ModelFileError(f"{path} is empty; download it again")
+        raise StartupError(f"{path} is empty; download it again")
     return content
 
 
@@ -43,18 +41,18 @@ def read_text(path: Path) -> str:
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := read_bytes(path).decode("utf-8-sig")):
             return text
-    raise ModelFileError(f"{path} is not UTF-8 text; save it as UTF-8, or download it again")
+    raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8, or download it again")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise ModelFileError(
+        raise StartupError(
             f"{path} is not valid JSON ({error}); correct it, or download it again"
         ) from None
     if not isinstance(content, dict):
-        raise ModelFileError(f"{path} is not a JSON object; correct it, or download it again")
+        raise StartupError(f"{path} is not a JSON object; correct it, or download it again")
     return content
 
 

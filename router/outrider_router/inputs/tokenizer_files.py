@@ -16,13 +16,7 @@ import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
 from outrider_runtime.errors import StartupError
-from outrider_runtime.folders import (
-    ModelFileError,
-    read_bytes,
-    read_json,
-    read_text,
-    without_byte_order_marks,
-)
+from outrider_runtime.folders import read_bytes, read_json, read_text, without_byte_order_marks
 
 _SETTINGS = ("special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
@@ -77,9 +71,8 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> LoadedTokenizer:
     """Raises `StartupError` with one line that names the file at fault."""
     settings, config = (read_config(folder / n) for n in ("tokenizer_config.json", "config.json"))
     has_json = os.path.lexists(folder / "tokenizer.json")
-    with _as_startup_error():
-        _check_files(folder, has_json=has_json)
-        in_file = _added_in(folder / "tokenizer.json") if has_json else []
+    _check_files(folder, has_json=has_json)
+    in_file = _added_in(folder / "tokenizer.json") if has_json else []
     code = settings.get("auto_map")
     has_code = bool(code.get("AutoTokenizer") if isinstance(code, dict) else code)
     with without_byte_order_marks(folder) as clean, _loading(folder, trust_remote_code):
@@ -120,16 +113,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> LoadedTokenizer:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
-    with _as_startup_error():
-        return read_json(path) if os.path.lexists(path) else {}
-
-
-@contextmanager
-def _as_startup_error() -> Iterator[None]:
-    try:
-        yield
-    except ModelFileError as error:
-        raise StartupError(str(error)) from None
+    return read_json(path) if os.path.lexists(path) else {}
 
 
 @contextmanager

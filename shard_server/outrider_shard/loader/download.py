@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outrider_runtime.errors import StartupError
+from outrider_runtime.folders import check_not_lfs_pointer
 from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import online_quantization_for, read_scheme
-from outrider_shard.weights.files import check_not_lfs_pointer, choose_weights, weight_files
+from outrider_shard.weights.files import choose_weights, weight_files
 from outrider_shard.weights.hub import MissingConfigError, Repository
 from outrider_shard.weights.progress import OnStatus
 from outrider_shard.weights.small_files import PATTERNS, files_in, files_in_use, worth_a_warning

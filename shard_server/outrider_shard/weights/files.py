@@ -112,23 +112,13 @@ def fingerprint(folder: Path, config: Mapping[str, Any], settings: object) -> st
 def read_json(path: Path) -> dict[str, Any]:
     if not os.path.lexists(path):
         raise StartupError(f"{path.parent} has no {path.name}")
-    try:
-        return folders.read_json(path)
-    except folders.ModelFileError as error:
-        raise StartupError(str(error)) from error
-
-
-def check_not_lfs_pointer(path: Path) -> None:
-    try:
-        folders.check_not_lfs_pointer(path)
-    except folders.ModelFileError as error:
-        raise StartupError(str(error)) from error
+    return folders.read_json(path)
 
 
 def unreadable_weights(path: Path, error: Exception) -> StartupError:
     """Why a library could not open this file of tensors."""
     try:
-        check_not_lfs_pointer(path)
+        folders.check_not_lfs_pointer(path)
         size, needed = path.stat().st_size, _stated_size(path)
     except StartupError as pointer:
         return pointer

@@ -12,7 +12,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from outrider_runtime.errors import StartupError
-from outrider_shard.weights.files import check_not_lfs_pointer, find_weights, unreadable_weights
+from outrider_runtime.folders import check_not_lfs_pointer
+from outrider_shard.weights.files import find_weights, unreadable_weights
 
 _CHUNK_BYTES = 32 << 20
 
