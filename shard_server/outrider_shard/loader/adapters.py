@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from outrider_runtime.config import LoRASource, OutriderConfig
+from outrider_runtime.config import LoRAConfig, LoRASource
 from outrider_runtime.errors import StartupError
 from outrider_shard.lora.base_model import check_family
 from outrider_shard.lora.files import bare_name, read_adapter, read_config
@@ -22,48 +22,40 @@ log = logging.getLogger(__name__)
 @contextmanager
 def loading_adapters(source: Source, model: CausalLM, dtype: torch.dtype) -> Iterator[None]:
     """Around `load_weights`. Their ranks size the model's slots, and then they are cut to it."""
-    config, first = source.config, {}
-    if not config.lora.has_adapters:
+    lora, first = source.config.lora, {}
+    if not lora.has_adapters:
         yield
         return
-    for named in config.lora.lora_adapters:
-        with _trying(named, config):
+    for named in lora.lora_adapters:
+        with _trying(named, lora):
             adapter_config = read_config(folder := fetch_adapter(named.source))
             check_family(adapter_config, source.raw_config, reads_base=True)
             first[named] = read_adapter(folder, adapter_config)
-    slot_count, later_rank = config.lora.lora_slots, config.lora.max_lora_rank
-    if not config.lora.runtime_adapters:
-        slot_count, later_rank = min(slot_count, len(config.lora.lora_adapters)), 0
+    slot_count, later_rank = lora.lora_slots, lora.max_lora_rank
+    if not lora.runtime_adapters:
+        slot_count, later_rank = min(slot_count, len(lora.lora_adapters)), 0
     names = model.layer_names
     local = source.ranks.pp_layers(len(names))
-    elsewhere = tuple(bare_name(f"{name}.") for i, name in enumerate(names) if i not in local)
+    remote = tuple(bare_name(f"{name}.") for i, name in enumerate(names) if i not in local)
     lora_layers = LoRALayers(
-        slot_count,
-        [*first.values()],
-        later_rank,
-        dtype,
-        source.device,
-        source.fast_paths,
-        elsewhere,
+        slot_count, [*first.values()], later_rank, dtype, source.device, source.fast_paths, remote
     )
-    store = AdapterStore(
-        lora_layers, source.raw_config, config.lora.runtime_adapters, config.lora.lora_adapters
-    )
+    store = AdapterStore(lora_layers, source.raw_config, lora.runtime_adapters, lora.lora_adapters)
     model.enable_lora(store)
     yield
     for named in list(first):
-        with _trying(named, config):
+        with _trying(named, lora):
             store.add_first(named, first.pop(named))
     log.info("adapters: %d, of which %d can run at once", len(store.listed), slot_count)
 
 
 @contextmanager
-def _trying(named: LoRASource, config: OutriderConfig) -> Iterator[None]:
+def _trying(named: LoRASource, lora: LoRAConfig) -> Iterator[None]:
     """After a crash, one adapter's loss must not keep the others and the base from serving."""
     try:
         with naming(named):
             yield
     except StartupError as error:
-        if not config.lora.is_restart:
+        if not lora.is_restart:
             raise
         log.warning("%s", error.message)

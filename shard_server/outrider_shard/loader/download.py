@@ -60,9 +60,8 @@ def fetch_model(
     folder = _fetch_small_files(repository, model_id, trusted)
     _warn_of_adapter(folder, model_id)
     files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
-    online_quantization_for(
-        quantize, read_scheme(folder, config), is_random=False
-    )  # for its refusals
+    scheme = read_scheme(folder, config)
+    online_quantization_for(quantize, scheme, is_random=False)  # for its refusals
     if with_weights:
         holder = model_id if repository.file_sizes(folder) else f"the cache's {model_id}"
         chosen = choose_weights(

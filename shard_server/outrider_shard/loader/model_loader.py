@@ -51,11 +51,8 @@ def load_model(
             log.info("quantization: %s", model.quantization)
         if config.kernel.deterministic:
             log.info("deterministic: no result depends on what else runs")
-        if (
-            not config.model.dtype
-            and source.stored_dtype == "float32"
-            and model.dtype != torch.float32
-        ):
+        is_rounded = source.stored_dtype == "float32" and model.dtype != torch.float32
+        if is_rounded and not config.model.dtype:
             log.info(
                 "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
                 model.dtype,
@@ -100,22 +97,19 @@ def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
 
 
 def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
-    config, traits = source.config, model.traits
-    if not traits.can_reject_drafts:
+    if not model.traits.can_reject_drafts:
         log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
         return model
-    origin = "the draft model" if config.speculative.draft_model else "n-grams"
-    log.info(
-        "speculation: up to %d tokens a pass, from %s", config.speculative.draft_tokens, origin
-    )
-    draft_folder = (
-        None if source.ranks.pp_rank else config.speculative.draft_model
-    )  # the first stage hands drafts on
+    speculative = source.config.speculative
+    origin = "the draft model" if speculative.draft_model else "n-grams"
+    log.info("speculation: up to %d tokens a pass, from %s", speculative.draft_tokens, origin)
+    # The first stage hands drafts on.
+    draft_folder = None if source.ranks.pp_rank else speculative.draft_model
     try:
         draft = _load_draft(Path(draft_folder), model, source) if draft_folder else None
     except StartupError as error:
         raise StartupError(f"--draft-model: {error.message}") from error
-    return replace(model, draft_tokens=config.speculative.draft_tokens, draft=draft)
+    return replace(model, draft_tokens=speculative.draft_tokens, draft=draft)
 
 
 def _load_draft(folder: Path, target: LoadedModel, target_source: Source) -> LoadedModel:
@@ -138,22 +132,15 @@ def _load_draft(folder: Path, target: LoadedModel, target_source: Source) -> Loa
 def _assemble(
     network: Network, source: Source, dtype: torch.dtype, tier: Tier, reason: str
 ) -> LoadedModel:
-    device = source.device
+    config, device = source.config, source.device
     if device.type == "cuda":
         log.info("preparing attention; a first start compiles kernels, which takes minutes")
     with phase("preparing attention"):
-        parts = (
-            network.caches,
-            network.traits.cache_group_ids,
-            source.config,
-            device,
-            source.fast_paths,
-        )
+        parts = (network.caches, network.traits.cache_group_ids, config, device, source.fast_paths)
         backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
     if device.type == "cuda":
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(GPU_FAST_PATHS - on))
-    config = source.config
     rope = (config.model.rope_scaling, config.model.rope_factor)
     origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
     return LoadedModel(network, backends, source.ranks, device, dtype, tier, reason, *origin)

@@ -20,8 +20,7 @@ def check_model(folder: Path, config: OutriderConfig) -> None:
     """Raises what `load_model` would before it reads a weight."""
     cpu, sizes = torch.device("cpu"), config.parallel
     ranks = ParallelState(tp_size=sizes.tensor_parallel_size, pp_size=sizes.pipeline_parallel_size)
-    ops = ops_for(cpu, frozenset(), invariant=False)
-    source = Source(folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops)
+    source = Source(folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops_for(cpu))
     reason = "asked for"
     if config.model.model_tier in (None, Tier.NATIVE):
         try:

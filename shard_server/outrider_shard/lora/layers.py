@@ -92,9 +92,8 @@ class LoRALayers:
                     f"it adapts {name}, and only this model's attention and dense MLP "
                     "matrices can be"
                 )
-            if not all(
-                part.to(self._dtype).isfinite().all() for part in (down, up.float() * scale)
-            ):
+            parts = (down, up.float() * scale)
+            if not all(part.to(self._dtype).isfinite().all() for part in parts):
                 raise StartupError(f"its {name} has weights that are not finite in {self._dtype}")
         self._check_complete(adapter)
         fused = [_fused(layer.slices, adapter.modules) for layer in self._layers]

@@ -29,9 +29,8 @@ class AdapterStore:
         self.lora_layers = lora_layers
         self._model_config = model_config
         self.listed: list[pb.Adapter] = []
-        self.prepared: dict[
-            str, PreparedAdapter
-        ] = {}  # by digest; it is replaced, and never changed in use
+        # By digest. It is replaced, and never changed in use.
+        self.prepared: dict[str, PreparedAdapter] = {}
         self._places = places
         self._first_sources = {named.source for named in first}
         self._changing = threading.Lock()
@@ -45,10 +44,8 @@ class AdapterStore:
         with self._changing:
             prepared: dict[str, PreparedAdapter] = {}
             found = [self._obtain(adapter, prepared) for adapter in wanted]
-            self.prepared, self.listed = (
-                prepared,
-                [one for one in found if not one.HasField("error")],
-            )
+            listed = [one for one in found if not one.HasField("error")]
+            self.prepared, self.listed = prepared, listed
             return found
 
     def _obtain(self, request: pb.Adapter, prepared: dict[str, PreparedAdapter]) -> pb.Adapter:

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -154,8 +154,7 @@ class Repository:
             raise
 
     def _metadata(self, name: str, revision: str) -> HfFileMetadata:
-        url = hf_hub_url(self._name, name, revision=revision)
-        return get_hf_file_metadata(url)
+        return get_hf_file_metadata(hf_hub_url(self._name, name, revision=revision))
 
     def _hub_has_file(self, name: str) -> bool:
         with suppress(Exception):
@@ -183,7 +182,7 @@ class Repository:
                 name,
                 revision=folder.name,
                 cache_dir=self._cache,
-                tqdm_class=bars,
+                tqdm_class=bars
             )
 
     def _snapshot(self, revision: str, patterns: list[str], *, offline: bool = False) -> Path:
@@ -207,13 +206,11 @@ class Repository:
         except Exception as error:  # the HTTP client's own errors come through, and vary by version
             raise StartupError(self._explain(_cause(error), failed)) from error
 
-    @contextmanager
-    def _fetching(self, file: str) -> Iterator[None]:
-        with self._as_startup_error(
+    def _fetching(self, file: str) -> AbstractContextManager[None]:
+        return self._as_startup_error(
             f"the cache's {self._name} lacks {file}; start again when it can be downloaded. "
             "The attempt failed"
-        ):
-            yield
+        )
 
     def _explain(self, error: BaseException, failed: str | None) -> str:
         name, revision = self._name, self._revision

@@ -80,11 +80,8 @@ def load_transformers(source: Source, dtype: torch.dtype, reason: str) -> tuple[
                 raise StartupError(f"--model-tier {Tier.PAGED}: {error.message}") from error
             reason += f"; {error.message}"
     with _transformers_errors(reason):
-        return (
-            UnpagedTransformersModel(model, positions, _first_decoder_ids(source)),
-            Tier.PLAIN,
-            reason,
-        )
+        network = UnpagedTransformersModel(model, positions, _first_decoder_ids(source))
+    return network, Tier.PLAIN, reason
 
 
 @contextmanager
@@ -132,10 +129,8 @@ def _text_generating_class(hf_config: Any, named: Any, name: str) -> Any:
         raise unsupported(name, f"its input is not text but {taken}")
     if model_class is None or not model_class.can_generate():
         raise unsupported(name, "it does not generate text from text")
-    has_encoder_form = type(hf_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if has_encoder_form and not (
-        hf_config.is_encoder_decoder or getattr(hf_config, "is_decoder", True)
-    ):
+    has_decoder = hf_config.is_encoder_decoder or getattr(hf_config, "is_decoder", True)
+    if type(hf_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not has_decoder:
         raise unsupported(name, "it is an encoder, whose tokens see later ones")
     return model_class
 
@@ -151,9 +146,8 @@ def _max_positions(hf_config: Any, source: Source) -> int:
                 f"config.json sets the RoPE type {rope['rope_type']!r}, which is unknown"
             )
     stated = (getattr(hf_config, name, None) or 0 for name in _LENGTH_SETTINGS)
-    positions = apply_rope_scaling(
-        hf_config, source.config, next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
-    )
+    length = next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
+    positions = apply_rope_scaling(hf_config, source.config, length)
     usable = min([positions, *(switch.tokens for switch in rope_switches(hf_config))])
     if usable < positions:
         log.warning("the context is cut to %d tokens, beyond which RoPE's angles change", usable)

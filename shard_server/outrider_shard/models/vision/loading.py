@@ -51,6 +51,5 @@ def load_vision(source: Source, dtype: torch.dtype, token_macs: int) -> Vision:
     tower.load_weights(checkpoint or RandomWeights(source.device, dtype))
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)  # for its refusals
-    return Vision(
-        ImageEncoder(tower, build, config.text_config.hidden_size, token_macs), tower.info
-    )
+    encoder = ImageEncoder(tower, build, config.text_config.hidden_size, token_macs)
+    return Vision(encoder, tower.info)
