@@ -47,9 +47,6 @@ def lora_slots_for(
         from outrider_kernels.lora.fused import TritonLoRASlots
 
         return TritonLoRASlots(shape, dtype, device, pdl=FastPath.DEPENDENT_LAUNCH in fast_paths)
-    library = library_for(fast_paths)
-    return (
-        TorchLoRASlots(shape, dtype, device)
-        if library is None
-        else CpuLoRASlots(shape, dtype, library)
-    )
+    if library := library_for(fast_paths):
+        return CpuLoRASlots(shape, dtype, library)
+    return TorchLoRASlots(shape, dtype, device)

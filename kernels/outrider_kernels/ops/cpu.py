@@ -160,16 +160,8 @@ class CpuOps:
 
     def _norm(self, x: Tensor, norm: RMSNormWeights, out: Tensor, *, adds: bool) -> Tensor:
         norm_weight, eps = norm
-        self._call(
-            "rms_norm",
-            type_code(x, norm_weight, out),
-            x,
-            *x.shape,
-            norm_weight,
-            float(eps),
-            out,
-            adds,
-        )
+        code = type_code(x, norm_weight, out)
+        self._call("rms_norm", code, x, *x.shape, norm_weight, float(eps), out, adds)
         return out
 
     def _gemm(
@@ -187,16 +179,10 @@ class CpuOps:
         if not fits or weight.gated != (epilogue is Epilogue.GATED):
             raise ValueError("the weight was packed for another GEMM")
         norm_weight, eps = norm or (None, 0)
+        code = type_code(x, norm_weight, weight.plain_blocks, bias)
         self._call(
             weight.kernel,
-            *(
-                type_code(x, norm_weight, weight.plain_blocks, bias),
-                x,
-                rows,
-                inputs,
-                norm_weight,
-                float(eps),
-            ),
+            *(code, x, rows, inputs, norm_weight, float(eps)),
             *(weight.blocks, bias, out, weight.outputs, epilogue, float(scale)),
         )
         return out

@@ -9,10 +9,8 @@ from outrider_kernels.sampling.reference import SamplingInputs
 
 def sample(library: Library, logits: Tensor, inputs: SamplingInputs) -> tuple[Tensor, Tensor]:
     logits = logits.float().contiguous()
-    tokens, logprobs = (
-        logits.new_empty(len(logits), dtype=torch.int64),
-        logits.new_empty(len(logits)),
-    )
+    tokens = logits.new_empty(len(logits), dtype=torch.int64)
+    logprobs = logits.new_empty(len(logits))
     settings = (one.contiguous() for one in inputs)
     library.call("sample", logits, *logits.shape, *settings, tokens, logprobs)
     return tokens, logprobs

@@ -206,9 +206,8 @@ class SelfAttention(PagedAttention, Module):
         ranks, heads, (tokens, _, dim) = self._build.ranks, self._heads, qkv.shape
         queries, keys, _ = qkv.split([len(heads.query), len(heads.kv), len(heads.kv)], 1)
         # Of the ranks that have a copy of one KV head, only the first contributes it.
-        is_first = (
-            heads.query.start % (self.cache_spec.query_heads // self.cache_spec.kv_heads) == 0
-        )
+        group = self.cache_spec.query_heads // self.cache_spec.kv_heads
+        is_first = heads.query.start % group == 0
         parts = zip((queries, keys), heads, self.qk_norms, (True, is_first), strict=True)
         for local, ids, norm, contributes in parts:
             columns = slice(ids.start * dim, ids.stop * dim)

@@ -50,9 +50,8 @@ class LayerCache(NamedTuple):
     """This rank's part of one layer's cache."""
 
     spec: CacheSpec
-    kernel_spec: (
-        AttentionSpec | DeltaRuleSpec | None
-    )  # what its back end is made for: this rank's heads
+    # What its back end is made for: this rank's heads.
+    kernel_spec: AttentionSpec | DeltaRuleSpec | None
     shape: Callable[[int], tuple[int, ...]]  # for so many pages
     dtype: torch.dtype  # may differ within a group: FP8 does not suit every layer
     device: torch.device

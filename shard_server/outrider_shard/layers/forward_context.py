@@ -7,9 +7,8 @@ from torch import Tensor
 
 from outrider_shard.layers.model_input import InputTokens, ModelInput
 
-PositionFunction = Callable[
-    [InputTokens], Tensor
-]  # such as RoPE's angles; a pass calls each just once
+# Such as RoPE's angles. A pass calls each just once.
+PositionFunction = Callable[[InputTokens], Tensor]
 
 
 @dataclass(slots=True)

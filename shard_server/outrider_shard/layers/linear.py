@@ -114,9 +114,8 @@ class RowParallelLinear(LinearBase):
 
     def load_weights(self, weights: Weights) -> None:
         (part,) = self.slices
-        self.weight.fill(
-            self._ops.pack(to_kernel_layout(self._quant_method.read_slice(weights, part)))
-        )
+        matrix = to_kernel_layout(self._quant_method.read_slice(weights, part))
+        self.weight.fill(self._ops.pack(matrix))
         if self.bias:
             self.bias.fill(_read_bias(weights, part))
 

@@ -81,9 +81,8 @@ class FusedMoE(Module):
             return [separate(self._expert_names[2], expert, hidden, width)]
 
         router = MatrixSlice(f"{prefix}.gate", Split.whole(count), hidden)
-        self.gate.fill(
-            self._ops.pack(to_kernel_layout(method.read_slice(weights, router, exact=True)))
-        )
+        gate = to_kernel_layout(method.read_slice(weights, router, exact=True))
+        self.gate.fill(self._ops.pack(gate))
         self.gate_up_proj.fill(self._ops.pack_experts(self._each(gate_up), count, gated=True))
         self.down_proj.fill(self._ops.pack_experts(self._each(down), count))
 

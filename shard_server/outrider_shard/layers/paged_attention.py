@@ -37,9 +37,8 @@ class PagedAttention:
         batch: ModelInput,
         cache: Tensor,
     ) -> Tensor:
-        attended = qkv.new_empty(
-            len(qkv), self.attention_spec.query_heads, self.attention_spec.head_dim
-        )
+        spec = self.attention_spec
+        attended = qkv.new_empty(len(qkv), spec.query_heads, spec.head_dim)
         match batch.kernels(self.cache_spec):
             case [(_, FusedRopeAttention() as attention)]:
                 attention.rope_and_run(qkv, cos_sin, norm, cache, attended)

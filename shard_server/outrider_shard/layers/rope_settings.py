@@ -3,7 +3,7 @@
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_runtime.config import OutriderConfig
+from outrider_runtime.config import ModelConfig
 from outrider_runtime.errors import StartupError
 
 
@@ -15,10 +15,10 @@ def settings_by_key(hf_config: Any) -> dict[str, dict[str, Any]]:
     return {key: rope for key, rope in config.items() if isinstance(rope, dict)}
 
 
-def apply_rope_scaling(hf_config: Any, config: OutriderConfig, positions: int) -> int:
+def apply_rope_scaling(hf_config: Any, config: ModelConfig, positions: int) -> int:
     """Puts the flags' scaling, if any, in place of the config's. Gives the context's length."""
     by_key = settings_by_key(hf_config)
-    if config.model.rope_scaling or config.model.rope_factor:
+    if config.rope_scaling or config.rope_factor:
         # Layers with a window gain nothing by it, and transformers leaves them alone too.
         if not (rope := by_key.get("") or by_key.get("full_attention")):
             raise StartupError("--rope-scaling and --rope-factor need a model with RoPE")
@@ -27,10 +27,7 @@ def apply_rope_scaling(hf_config: Any, config: OutriderConfig, positions: int) -
                 f"config.json already scales RoPE by {rope['rope_type']!r}; "
                 "leave out --rope-scaling and --rope-factor"
             )
-        rope |= {
-            "rope_type": config.model.rope_scaling or "linear",
-            "factor": config.model.rope_factor or 1.0,
-        }
+        rope |= {"rope_type": config.rope_scaling or "linear", "factor": config.rope_factor or 1.0}
         return int(positions * rope["factor"])
     longest = [positions]
     for rope in by_key.values():

@@ -37,7 +37,7 @@ def build_native(
         config.tie_word_embeddings = outer.tie_word_embeddings
         if (source.raw_config.get("text_config") or source.raw_config).get("per_layer_config"):
             raise UnsupportedError("config.json sets per_layer_config")
-        positions = apply_rope_scaling(config, source.config, config.max_position_embeddings)
+        positions = apply_rope_scaling(config, source.config.model, config.max_position_embeddings)
         build = BuildContext(
             source.ops,
             dtype,

@@ -53,10 +53,8 @@ def fuse_matrices(matrices: Sequence[LoadedMatrix]) -> Tensor | QuantizedWeight 
     zeros = None
     if any(one.zeros is not None and one.zeros.any() for one in quantized):
         zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in quantized])
-    codes, scales = (
-        _stacked([one.codes for one in quantized]),
-        _stacked([one.scales for one in quantized]),
-    )
+    codes = _stacked([one.codes for one in quantized])
+    scales = _stacked([one.scales for one in quantized])
     arranged = repack_quantized(codes, scales, zeros, quantized[0].table, quantized[0].groups)
     return replace(
         arranged, quantize_activations=all(one.quantize_activations for one in quantized)

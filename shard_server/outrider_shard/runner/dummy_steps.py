@@ -112,10 +112,8 @@ def measure_costs(
     longest = limits.max_total_tokens
     passes, rows = (min(profile.passes, longest // 2), min(profile.rows, limits.max_rows))
     chunk = min(profile.chunk, prefill_tokens, longest // 2)
-    row_context, context = (
-        min(profile.row_context, longest // 2),
-        min(profile.context, longest - chunk),
-    )
+    row_context = min(profile.row_context, longest // 2)
+    context = min(profile.context, longest - chunk)
     base_decode, base_prefill = decode(rows, 0), prefill(0)
     key_seconds = [
         max(decode(rows, row_context, pages) - base_decode, 0) / (rows * row_context)

@@ -45,12 +45,10 @@ class Profiler:
             self._recording.release()
 
     def _new_path(self, folder: Path) -> Path:
-        path = (
-            folder.absolute() / f"shard-{self._rank}-{time.time_ns() // 10**6}-{os.getpid()}.json"
-        )
+        name = f"shard-{self._rank}-{time.time_ns() // 10**6}-{os.getpid()}.json"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             TemporaryFile(dir=folder).close()
         except OSError as error:  # torch would only log it
             raise ProfileError(f"cannot write to --profile-dir: {error}") from error
-        return path
+        return folder.absolute() / name

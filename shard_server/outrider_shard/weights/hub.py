@@ -182,7 +182,7 @@ class Repository:
                 name,
                 revision=folder.name,
                 cache_dir=self._cache,
-                tqdm_class=bars
+                tqdm_class=bars,
             )
 
     def _snapshot(self, revision: str, patterns: list[str], *, offline: bool = False) -> Path:

@@ -74,10 +74,8 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
         # transformers' classes for it disagree on whether the soft caps apply. No model has them.
         require(config, "attn_logit_softcapping", None)
         require(config, "final_logit_softcapping", None)
-        head_dim, layer_type = (
-            head_dim_of(config),
-            layer_type_of(config, index, "sliding_attention"),
-        )
+        head_dim = head_dim_of(config)
+        layer_type = layer_type_of(config, index, "sliding_attention")
         return GemmaDecoderLayer(
             config,
             index,

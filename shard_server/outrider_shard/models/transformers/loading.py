@@ -147,7 +147,7 @@ def _max_positions(hf_config: Any, source: Source) -> int:
             )
     stated = (getattr(hf_config, name, None) or 0 for name in _LENGTH_SETTINGS)
     length = next((n for n in stated if n > 0), _UNSTATED_POSITIONS)
-    positions = apply_rope_scaling(hf_config, source.config, length)
+    positions = apply_rope_scaling(hf_config, source.config.model, length)
     usable = min([positions, *(switch.tokens for switch in rope_switches(hf_config))])
     if usable < positions:
         log.warning("the context is cut to %d tokens, beyond which RoPE's angles change", usable)
