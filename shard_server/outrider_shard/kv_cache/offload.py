@@ -82,9 +82,8 @@ class HostKVCache:
         self._device = device
         self._groups = [_Group(*pair, device) for pair in zip(blocks, page_counts, strict=True)]
         staging_bytes = max(STAGING_BYTES, *(group.page_bytes for group in self._groups))
-        self._loads, self._saves = self._copiers = [
-            _Copier(device, staging_bytes) for _ in range(2)
-        ]
+        self._loads = _Copier(device, staging_bytes)
+        self._copiers = [self._loads, _Copier(device, staging_bytes)]  # by `Transfer.to_host`
         # Each load's last copy, and its number of pages.
         self._pending_loads: deque[tuple[int, int]] = deque()
         self._loaded_pages = 0
