@@ -130,8 +130,12 @@ class CausalLM(Network, Module):
             lora_slots = group(by_token)
             output_lora_slots = None if outputs is None else group(by_token[outputs])
         hidden = self._input(tokens)
-        by_position = {one: one(tokens) for one in self._position_functions}
-        ctx = ForwardContext(batch, by_position, lora_slots, output_lora_slots)
+        ctx = ForwardContext(
+            batch,
+            {one: one(tokens) for one in self._position_functions},
+            lora_slots,
+            output_lora_slots,
+        )
         last = self.layers[-1]
         for layer, cache in zip(self.layers, caches, strict=True):
             ctx.cache, ctx.output_indices = cache, outputs if layer is last else None
