@@ -13,7 +13,7 @@ import launcher
 from outrider_router.__main__ import main as router_main
 from outrider_router.server.args import RouterArgs
 from outrider_runtime.child import ProcessSpec
-from outrider_runtime.config import LoRASource, OutriderConfig
+from outrider_runtime.config import LoRASource, OutriderConfig, from_json, to_json
 from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import Address
 from outrider_runtime.supervisor import RestartGroup, Supervisor
@@ -33,12 +33,13 @@ CHILD = """
 import sys
 from pathlib import Path
 from outrider_router.server.args import RouterArgs
+from outrider_runtime.config import to_json
 from outrider_runtime.errors import StartupError
 from outrider_runtime.supervised import run_supervised
 from outrider_shard.errors import TooManyShardsError
 
 def main(args):
-    Path(__file__).with_name("got").write_text(args.config.to_json())
+    Path(__file__).with_name("got").write_text(to_json(args.config))
     if args.config.parallel.tensor_parallel_size > 2:
         raise StartupError("--draft-model: too few heads") from TooManyShardsError("so", 2)
     raise StartupError(f"it was sent {sys.stdin.readline()}")
@@ -48,7 +49,7 @@ run_supervised(main, RouterArgs)
 
 
 def test_a_config_survives_json_and_shows_no_secret():
-    assert OutriderConfig.from_json(CONFIG.to_json()) == CONFIG
+    assert from_json(to_json(CONFIG), OutriderConfig) == CONFIG
     assert "hunter2" not in repr(CONFIG)
 
 
@@ -78,4 +79,4 @@ def test_a_child_gets_its_config_on_a_pipe_and_its_error_comes_back_typed(tmp_pa
     with pytest.raises(StartupError, match="it was sent more"):
         supervisor.run()
     assert causes == [("--draft-model: too few heads", 2), ("it was sent more", None)]
-    assert OutriderConfig.from_json((tmp_path / "got").read_text()) == CONFIG
+    assert from_json((tmp_path / "got").read_text(), OutriderConfig) == CONFIG

@@ -236,14 +236,6 @@ class OutriderConfig:
         """The defaults, but for these fields of any section."""
         return cls().replacing(**values)
 
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        return from_json(text, cls)
-
-    def to_json(self) -> str:
-        """It holds the secrets, so it is for a pipe, and never for a command line or a log."""
-        return to_json(self)
-
     def replacing(self, **values: Any) -> Self:
         """A copy with these fields changed, each in its section."""
         if unknown := values.keys() - self.by_flag().keys():
@@ -271,7 +263,10 @@ class OutriderConfig:
 
 
 def to_json(value: object) -> str:
-    """A config, or any dataclass that holds one."""
+    """A config, or any dataclass that holds one.
+
+    It holds the secrets, so it is for a pipe, and never for a command line or a log.
+    """
     # msgspec's own encoder refuses a path that is not UTF-8.
     return json.dumps(msgspec.to_builtins(value, enc_hook=str))
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from outrider_runtime.config import OutriderConfig, Tier
+from outrider_runtime.config import OutriderConfig, Tier, to_json
 from outrider_runtime.errors import StartupError
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.models.float16 import check_float16
@@ -38,7 +38,7 @@ def check_servable(folder: Path, config: OutriderConfig) -> None:
         return
     checked = subprocess.run(
         [sys.executable, "-P", "-m", "outrider_shard.loader.preflight_process", str(folder)],
-        input=config.to_json().encode(),
+        input=to_json(config).encode(),
         capture_output=True,
     )
     lines = checked.stderr.decode(errors="replace").splitlines() or [""]

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from outrider_kernels.ops import ops_for
-from outrider_runtime.config import OutriderConfig, Tier
+from outrider_runtime.config import OutriderConfig, Tier, from_json
 from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
@@ -42,6 +42,6 @@ def check_model(folder: Path, config: OutriderConfig) -> None:
 
 if __name__ == "__main__":
     try:
-        check_model(Path(sys.argv[1]), OutriderConfig.from_json(sys.stdin.buffer.read()))
+        check_model(Path(sys.argv[1]), from_json(sys.stdin.buffer.read(), OutriderConfig))
     except StartupError as refusal:
         sys.exit(f"Error: {refusal.message}")
