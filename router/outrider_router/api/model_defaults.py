@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from outrider_router.api.bodies import Body
-from outrider_router.inputs.tokenizer import read_config
+from outrider_router.inputs.tokenizer_files import read_config
 from outrider_runtime.errors import StartupError
 
 _FILE = "generation_config.json"

@@ -11,8 +11,6 @@ from outrider_router.outputs.vocabulary import Vocabulary
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
 
-__all__ = ["ModelTokenizer", "read_config"]
-
 _MIN_MARGIN_CHARS = 256
 _MIN_WINDOW_CHARS = 8192
 _AT_ONCE_CHARS = 65536  # chunks need offsets, which make tokenizing slower

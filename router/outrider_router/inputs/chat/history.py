@@ -4,7 +4,8 @@ import hashlib
 import json
 from typing import Any
 
-from outrider_router.inputs.chat.template import ChatTemplate, Message
+from outrider_router.inputs.chat.content import Message
+from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.outputs.tool_formats import BARE_JSON, ToolFormat
 
 

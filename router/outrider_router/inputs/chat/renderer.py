@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.history import adapt_messages
 from outrider_router.inputs.chat.output_grammar import OutputGrammar
-from outrider_router.inputs.chat.template import ChatTemplate, Message
+from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
 from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.grammar import (

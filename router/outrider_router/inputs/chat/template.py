@@ -13,8 +13,6 @@ from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 from outrider_router.outputs.tool_formats import detect_format
 
-__all__ = ["REASONING_SWITCHES", "ChatTemplate", "Message"]
-
 REASONING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 
 

@@ -8,7 +8,8 @@ from PIL import Image
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
-from outrider_router.inputs.tokenizer import ModelTokenizer, read_config
+from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.inputs.tokenizer_files import read_config
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
 
