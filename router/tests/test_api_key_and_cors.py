@@ -141,7 +141,7 @@ def test_a_listed_page_needs_the_key_and_can_read_that_it_does(keyed):
 
 
 def test_of_all_routes_only_the_probes_and_static_pages_are_open(keyed):
-    app = create_app(MagicMock(config=OutriderConfig()), MagicMock(), MagicMock())
+    app = create_app(MagicMock(config=OutriderConfig()), MagicMock())
     paths = {re.sub("{.*}", "x", route.path) for route in iter_route_contexts(app.routes)}
     assert paths > {"/info", "/v1/models/x", "/generate", "/playground"}
     for path in (*paths, "/a-later-route", "/health/", "/docs/x", "/%69nfo"):

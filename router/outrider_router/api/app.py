@@ -16,7 +16,6 @@ from outrider_router.api.middleware.request_context import RequestContextMiddlew
 from outrider_router.api.openai import routes as openai
 from outrider_router.api.platforms import routes as platforms
 from outrider_router.api.tgi import routes as tgi
-from outrider_router.engine.client import EngineClient
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime import __version__
 from outrider_runtime.config import ServerConfig
@@ -26,7 +25,7 @@ DIALECTS = (tgi, openai, platforms)
 SECONDS_TO_SEND_ERRORS = 2  # after the drain
 
 
-def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> FastAPI:
+def create_app(app_state: AppState, about: ServerInfo) -> FastAPI:
     """The API key and the origin are checked in front of it: see `create_http_server`."""
     config = app_state.config.server
     app = (AppWithKey if config.api_key else FastAPI)(
@@ -41,7 +40,7 @@ def create_app(app_state: AppState, about: ServerInfo, client: EngineClient) -> 
     add_error_handlers(app)
     for dialect in DIALECTS:
         app.include_router(dialect.create_router(app_state))
-    app.include_router(admin.create_router(app_state, about, client))
+    app.include_router(admin.create_router(app_state, about))
     return app
 
 

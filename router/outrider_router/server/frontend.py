@@ -88,8 +88,8 @@ def _create_app(
         config=config,
         defaults=defaults,
     )
-    about = describe(model.name, model.commit, config, engine.limits, engine.info)
-    return create_app(app_state, about, engine.client)
+    about = describe(model, config, engine.limits, engine.info)
+    return create_app(app_state, about)
 
 
 def _compute_type(info: pb.InfoResponse, config: OutriderConfig) -> str:

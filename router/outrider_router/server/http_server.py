@@ -86,9 +86,9 @@ async def beat(heartbeat: Heartbeat, is_ready: Callable[[], bool]) -> None:
         await asyncio.sleep(BEAT_SECONDS)
 
 
-def announce(listener: Listener, model_id: str, config: OutriderConfig, *, as_log: bool) -> None:
-    headline, url = f"Serving {model_id} at {listener.url}", listener.url
-    if as_log:  # at any LOG_LEVEL, as the text is
+def announce(listener: Listener, config: OutriderConfig) -> None:
+    headline, url = f"Serving {config.model.model_id} at {listener.url}", listener.url
+    if config.observability.json_output:  # at any LOG_LEVEL, as the text is
         log.handle(log.makeRecord(log.name, logging.INFO, "", 0, headline, (), None))
         return
     invitation = f"Chat with it at {url}/playground, or try:"

@@ -63,8 +63,7 @@ async def _serve(args: RouterArgs, listener: Listener, shards: list[ShardClient]
     log.info("listening on %s", listener.url)
     for client in shards:
         client.on_warm_up = partial(status.set, Status("warming_up"))
-    as_log = config.observability.json_output
-    on_ready = partial(announce, listener, config.model.model_id, config, as_log=as_log)
+    on_ready = partial(announce, listener, config)
     if config.worker_count:
         connect = partial(start_engine_core, config, shards, args.memory_file)
         return await ApiWorkerManager(args, listener).serve(_find_model(args), connect, on_ready)

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.engine.client import ModelLocation
 from outrider_router.shard_client.limits import Limits, caches_prefixes
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
@@ -48,15 +49,11 @@ class ServerInfo(BaseModel):
 
 
 def describe(
-    model_id: str,
-    model_sha: str | None,
-    config: OutriderConfig,
-    limits: Limits,
-    shard: pb.InfoResponse,
+    model: ModelLocation, config: OutriderConfig, limits: Limits, shard: pb.InfoResponse
 ) -> ServerInfo:
     return ServerInfo(
-        model_id=model_id,
-        model_sha=model_sha,
+        model_id=model.name,
+        model_sha=model.commit,
         max_best_of=config.request.max_best_of,
         max_stop_sequences=config.request.max_stop_sequences,
         validation_workers=config.request.validation_workers,

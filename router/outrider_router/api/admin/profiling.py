@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from outrider_router.api.bodies import Body
 from outrider_router.api.body_reader import JsonRoute
 from outrider_router.api.openapi import documented_responses
-from outrider_router.errors import UnavailableError
+from outrider_router.errors import SHUTTING_DOWN, UnavailableError
 
 
 class ProfileBody(Body):
@@ -33,6 +33,6 @@ def profiling_routes(record: Callable[[float], Awaitable[list[str]]]) -> APIRout
         try:
             return Traces(traces=await record(body.seconds))
         except asyncio.CancelledError:  # by the end of the drain
-            raise UnavailableError("the server is shutting down") from None
+            raise UnavailableError(SHUTTING_DOWN) from None
 
     return routes

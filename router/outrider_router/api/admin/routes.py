@@ -10,7 +10,6 @@ from outrider_router.api.admin.models import listing_routes
 from outrider_router.api.admin.profiling import profiling_routes
 from outrider_router.api.app_state import AppState
 from outrider_router.api.middleware.readiness import health_paths, unhealthy
-from outrider_router.engine.client import EngineClient
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.request_context import Handler
 from outrider_runtime.status import Status
@@ -23,7 +22,8 @@ _PLAYGROUND_POLICY = (
 )
 
 
-def create_router(app_state: AppState, about: ServerInfo, client: EngineClient) -> APIRouter:
+def create_router(app_state: AppState, about: ServerInfo) -> APIRouter:
+    client = app_state.engine.client
     routes = APIRouter(tags=["Server"])
     routes.include_router(profiling_routes(client.profile))
     routes.include_router(listing_routes(app_state.model_id, client.adapters))

@@ -1,6 +1,5 @@
 """SageMaker's /invocations and Vertex AI's prediction route."""
 
-import asyncio
 from dataclasses import replace
 from typing import Annotated
 
@@ -19,6 +18,7 @@ from outrider_router.api.responses import cancel_on_disconnect, json_response
 from outrider_router.api.tgi.generate import GenerateBody, Parameters, RootBody
 from outrider_router.api.tgi.schemas import Generated
 from outrider_router.telemetry.request_context import Handler
+from outrider_runtime.tasks import all_of
 
 HANDLERS = {
     ("POST", "/invocations"): Handler("sagemaker_compatibility", "text_completion"),
@@ -52,12 +52,7 @@ def create_router(app_state: AppState) -> APIRouter:
 
 async def _predict_all(body: VertexBody, app_state: AppState) -> list[str]:
     at_most("instances", len(body.instances), app_state.config.request.max_client_batch_size)
-    tasks = [asyncio.create_task(_predict(instance, app_state)) for instance in body.instances]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    return await all_of(_predict(instance, app_state) for instance in body.instances)
 
 
 async def _predict(instance: GenerateBody | ChatBody, app_state: AppState) -> str:
