@@ -154,11 +154,9 @@ class ReplicaPool:
                 self._fail_over(replica, include_isolated=False)
 
     def _fail_over(self, replica: Replica, *, include_isolated: bool) -> None:
-        for request in (
-            replica.scheduler.take_for_failover(include_isolated=include_isolated)
-            if self._up
-            else ()
-        ):
+        if not self._up:
+            return
+        for request in replica.scheduler.take_for_failover(include_isolated=include_isolated):
             metrics.MOVED.inc()
             self._submit(request)
 

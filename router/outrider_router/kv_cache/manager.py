@@ -42,10 +42,8 @@ class KVCacheManager:
                 self._bounded.append(SlidingWindowManager(pool, size, group.window_tokens))
             elif group.kind == pb.CacheGroup.KIND_STATE:
                 self._bounded.append(StateManager(pool, size))
-        self.group_count, self.bounded_pools = (
-            len(groups),
-            [manager.pool for manager in self._bounded],
-        )
+        self.group_count = len(groups)
+        self.bounded_pools = [manager.pool for manager in self._bounded]
         self.full = FullAttentionManager(
             full_groups, self.page_count, size, self.bounded_pools, self.host, prefix_caching
         )

@@ -64,9 +64,8 @@ class RunningRequest:
 class CrashRecord:
     """Marks a request that was in a failed step, until it has generated a few more tokens."""
 
-    tokens_to_clear: int = (
-        2  # one from a prefill and one from a decode, since either may be what fails
-    )
+    # One from a prefill and one from a decode, since either may be what fails.
+    tokens_to_clear: int = 2
     failures: int = 0
     solo_failures: int = 0  # those of them in which it had the step to itself
     is_exempt: bool = False  # from running alone
@@ -90,9 +89,8 @@ class Request:
     images: Sequence[ImageSpan] = ()
     prompt_tokens: int = field(init=False)
     drafts: DraftRecord = field(init=False)
-    tokens_in_flight: int = (
-        0  # outputs that steps in flight will sample, if every draft is accepted
-    )
+    # Outputs that steps in flight will sample, if every draft is accepted.
+    tokens_in_flight: int = 0
     steps_in_flight: int = 0
     crash_record: CrashRecord | None = None
     admissions: int = 0

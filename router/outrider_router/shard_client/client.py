@@ -74,10 +74,8 @@ class ShardClient:
         return first
 
     async def prepare_grammar(self, grammar: str) -> None:
-        request, last_stage = (
-            pb.PrepareGrammarRequest(grammar=grammar),
-            self._stubs[-self._tp_size :],
-        )
+        request = pb.PrepareGrammarRequest(grammar=grammar)
+        last_stage = self._stubs[-self._tp_size :]
         # It only saves a step some time. If a shard is lost, its stream will tell.
         calls = (stub.PrepareGrammar(request, timeout=_GRAMMAR_SECONDS) for stub in last_stage)
         await asyncio.gather(*calls, return_exceptions=True)

@@ -19,11 +19,10 @@ def find_shards(
     `files` has one for each replica, in which whoever starts its shards lists their addresses.
     """
     credentials = Credentials.from_config(config.parallel)
-    if sum(map(bool, (sockets, files, config.parallel.shard_addresses))) != 1:
+    addresses = config.parallel.shard_addresses
+    if sum(map(bool, (sockets, files, addresses))) != 1:
         raise StartupError("give one of --socket and --shard-addresses")
-    targets = [f"unix:{socket}" for socket in sockets] or list(
-        map(str, config.parallel.shard_addresses)
-    )
+    targets = [f"unix:{socket}" for socket in sockets] or list(map(str, addresses))
     size, rest = divmod(len(targets), count := config.parallel.num_replicas)
     if rest:
         raise StartupError(f"{len(targets)} shards cannot form {count} replicas of equal size")
