@@ -10,7 +10,6 @@ from pydantic import AliasChoices
 from typing_extensions import is_typeddict
 
 from outrider_router.api.grammar_fields import NO_EFFECT_IN_JSON_SCHEMA, OutputFormat
-from outrider_router.api.openai import field_tables as tables
 from outrider_router.api.openai.base_body import StreamOptions
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.completions import CompletionBody
@@ -24,6 +23,22 @@ from outrider_router.api.openai.messages import (
 from outrider_router.api.openai.structured_outputs import StructuredOutputs
 from outrider_router.api.openai.tools import Function, Tool
 from servers import parse_events
+
+NO_EFFECT = frozenset(
+    (
+        # Bookkeeping.
+        *("metadata", "safety_identifier", "session_id", "store", "user"),
+        # Hints about speed, billing and the size of chunks.
+        *("prediction", "service_tier", "stream_interval", "guided_decoding_backend"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        "length_penalty",  # for beam search alone
+        "routed_experts_prompt_start",  # for a report that is not made
+        "spaces_between_special_tokens",  # a special token has only its own text
+        *("mm_payload", "return_mm_kwargs", "return_token_offsets"),  # for vLLM's render routes
+    )
+)
+NO_EFFECT_IN_PARTS = frozenset(("prompt_cache_breakpoint", "uuid"))
+NO_EFFECT_IN_STREAM_OPTIONS = frozenset(("include_obfuscation",))
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = {"role": "user", "content": "Hello"}
@@ -73,7 +88,7 @@ def fields_of(body, no_effect=()):
 
 NESTED = {
     "messages": fields_of(Message),
-    "messages.content": fields_of(ContentPart, tables.NO_EFFECT_IN_PARTS),
+    "messages.content": fields_of(ContentPart, NO_EFFECT_IN_PARTS),
     "messages.content.image_url": fields_of(ImageUrl),
     "messages.function_call": fields_of(CalledFunction),
     "messages.tool_calls": fields_of(ToolCall),
@@ -82,7 +97,7 @@ NESTED = {
     "tools": fields_of(Tool),
     "tools.function": fields_of(Function),
     "response_format": fields_of(OutputFormat),
-    "stream_options": fields_of(StreamOptions, tables.NO_EFFECT_IN_STREAM_OPTIONS),
+    "stream_options": fields_of(StreamOptions, NO_EFFECT_IN_STREAM_OPTIONS),
     "structured_outputs": fields_of(StructuredOutputs),
     # These are matched by hand.
     "response_format.json_schema": ({"schema"}, NO_EFFECT_IN_JSON_SCHEMA),
@@ -104,7 +119,7 @@ def paths_in(kind, path=()):
 
 def is_accounted_for(path, body):
     steps = path.split(".")
-    known = NESTED | {"": fields_of(body, tables.NO_EFFECT)}
+    known = NESTED | {"": fields_of(body, NO_EFFECT)}
     for depth, step in enumerate(steps):
         read, settled = known.get(".".join(steps[:depth]), ((), ()))
         if step not in read:
@@ -126,7 +141,7 @@ def test_each_field_of_the_sdk_and_of_vllm_is_read_refused_or_listed(body, param
     assert not is_accounted_for(f"{sample}_of_next_year", body)
     paths |= {*f"{VLLM} {VLLM_NESTED} {more}".split()}
     assert sorted(path for path in paths if not is_accounted_for(path, body)) == []
-    assert not read_by(body) & {*body.unsupported, *tables.NO_EFFECT}
+    assert not read_by(body) & {*body.unsupported, *NO_EFFECT}
 
 
 # Each field's value, and the other fields that it needs to show its effect.

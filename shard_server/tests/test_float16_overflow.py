@@ -10,7 +10,7 @@ from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 
 CONFIGS = [
     *({"model_type": name} for name in ("gemma2", "gemma3", "gemma3_text", "glm4", "t5", "mt5")),
@@ -29,7 +29,7 @@ HARDWARE = [
 def source_of(config, capability=None, kernels=None, **settings):
     device = torch.device("cuda" if capability else "cpu")
     fast_paths = frozenset({kernels} - {None})
-    return Source(
+    return ModelSource(
         None, config, OutriderConfig.of(**settings), ParallelState(), device, fast_paths, None
     )
 

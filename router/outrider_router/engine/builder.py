@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineBuilder:
-    """Each of the router's processes has one, and builds the parts that it needs."""
+    """Loads the tokenizer and warms up the shards, for an `AsyncEngine` or an engine core."""
 
     def __init__(self, config: OutriderConfig, model: ModelLocation) -> None:
         """This takes seconds. A bad file stops it, before the long wait for the shards."""

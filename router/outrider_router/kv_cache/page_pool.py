@@ -7,7 +7,9 @@ from outrider_router.kv_cache.offload import HostCache
 
 
 class PagePool:
-    """A page is cached under the full-attention page of the same tokens, so it needs no tree.
+    """The pages of a sliding-window or state group: free, in use, or cached.
+
+    A page is cached under the full-attention page of the same tokens, so it needs no tree.
 
     One without references stays cached until it is the least recently used, or that page is freed.
     """

@@ -14,13 +14,13 @@ from outrider_shard.lora.layers import LoRALayers
 from outrider_shard.lora.sources import fetch_adapter, naming
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.causal_lm import CausalLM
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def loading_adapters(source: Source, model: CausalLM, dtype: torch.dtype) -> Iterator[None]:
+def loading_adapters(source: ModelSource, model: CausalLM, dtype: torch.dtype) -> Iterator[None]:
     """Around `load_weights`. Their ranks size the model's slots, and then they are cut to it."""
     lora, first = source.config.lora, {}
     if not lora.has_adapters:

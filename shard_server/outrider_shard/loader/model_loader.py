@@ -22,7 +22,7 @@ from outrider_shard.loader.vocabulary import check_same_vocabulary
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.model import LoadedModel, Network
 from outrider_shard.models.raw_config import read_raw_config
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 from outrider_shard.models.vision.loading import load_vision
 from outrider_shard.weights.files import fingerprint
 
@@ -41,7 +41,7 @@ def load_model(
     fast_paths = _fast_paths(config, ranks, device)
     check_host_cache_fits(config.cache.host_cache_gib, ranks.local_world_size)
     ops = ops_for(device, fast_paths, invariant=config.kernel.deterministic)
-    source = Source(folder, read_raw_config(folder), config, ranks, device, fast_paths, ops)
+    source = ModelSource(folder, read_raw_config(folder), config, ranks, device, fast_paths, ops)
     try:
         model = _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
@@ -64,7 +64,7 @@ def load_model(
         ) from None
 
 
-def _in_first_tier(source: Source) -> LoadedModel:
+def _in_first_tier(source: ModelSource) -> LoadedModel:
     forced, reason = source.config.model.model_tier, "asked for"
     if forced in (None, Tier.NATIVE):
         try:
@@ -84,7 +84,7 @@ def _in_first_tier(source: Source) -> LoadedModel:
     return _assemble(network, source, dtype, tier, reason)
 
 
-def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
+def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
     try:
         if not isinstance(model.decoder, CausalLM):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
@@ -96,7 +96,7 @@ def _with_vision(model: LoadedModel, source: Source) -> LoadedModel:
         return replace(model, no_vision_reason=error.message)
 
 
-def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
+def _with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
     if not model.traits.can_reject_drafts:
         log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
         return model
@@ -112,7 +112,7 @@ def _with_drafts(model: LoadedModel, source: Source) -> LoadedModel:
     return replace(model, draft_tokens=speculative.draft_tokens, draft=draft)
 
 
-def _load_draft(folder: Path, target: LoadedModel, target_source: Source) -> LoadedModel:
+def _load_draft(folder: Path, target: LoadedModel, target_source: ModelSource) -> LoadedModel:
     """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
     raw_config = read_raw_config(folder)
     check_same_vocabulary(folder, target_source.folder)
@@ -130,7 +130,7 @@ def _load_draft(folder: Path, target: LoadedModel, target_source: Source) -> Loa
 
 
 def _assemble(
-    network: Network, source: Source, dtype: torch.dtype, tier: Tier, reason: str
+    network: Network, source: ModelSource, dtype: torch.dtype, tier: Tier, reason: str
 ) -> LoadedModel:
     config, device = source.config, source.device
     if device.type == "cuda":

@@ -17,7 +17,7 @@ from outrider_shard.loader.adapters import loading_adapters
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.registry import resolve_architecture
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.methods import QuantMethod, quant_method_for
 from outrider_shard.quantization.scheme import bits_of
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def build_native(
-    source: Source, dtype: torch.dtype, quant_method: QuantMethod, min_positions: int = 0
+    source: ModelSource, dtype: torch.dtype, quant_method: QuantMethod, min_positions: int = 0
 ) -> tuple[str, CausalLM]:
     """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
     model_class: Callable[..., CausalLM] = resolve_architecture(source.raw_config).load()
@@ -61,7 +61,7 @@ def build_native(
     raise TooManyShardsError(reason, heads)
 
 
-def load_native(source: Source, dtype: torch.dtype, min_positions: int = 0) -> CausalLM:
+def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0) -> CausalLM:
     """Raises `UnsupportedError` before it has read a weight."""
     resolve_architecture(source.raw_config)  # before --quantize is held against the checkpoint
     scheme, online = source.scheme, source.online_quantization

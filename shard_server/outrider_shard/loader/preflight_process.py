@@ -12,7 +12,7 @@ from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.loader.native import build_native
 from outrider_shard.models.raw_config import read_raw_config
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.methods import QuantMethod
 
 
@@ -20,7 +20,9 @@ def check_model(folder: Path, config: OutriderConfig) -> None:
     """Raises what `load_model` would before it reads a weight."""
     cpu, sizes = torch.device("cpu"), config.parallel
     ranks = ParallelState(tp_size=sizes.tensor_parallel_size, pp_size=sizes.pipeline_parallel_size)
-    source = Source(folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops_for(cpu))
+    source = ModelSource(
+        folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops_for(cpu)
+    )
     reason = "asked for"
     if config.model.model_tier in (None, Tier.NATIVE):
         try:

@@ -17,7 +17,7 @@ from outrider_shard.weights.readers import Checkpoint
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A model's folder, the settings, and the rank and device that it is loaded for."""
 
     folder: Path

@@ -1,7 +1,7 @@
-"""The fields of OpenAI's and vLLM's requests that no body class reads.
+"""The fields of OpenAI's and vLLM's requests that are refused by name.
 
-Each is either refused by name, or has no effect on the output. A test holds these tables and the
-body classes against the types of OpenAI's SDK.
+test_every_field.py fails if OpenAI's SDK has a field that is neither read, refused, nor listed
+there as having no effect on the output.
 """
 
 from outrider_router.api.bodies import Unsupported
@@ -55,19 +55,3 @@ REFUSED_IN_STRUCTURED_OUTPUTS = {
     ),
     "structural_tag": _NO_TAGS,
 }
-
-NO_EFFECT = frozenset(
-    (
-        # Bookkeeping.
-        *("metadata", "safety_identifier", "session_id", "store", "user"),
-        # Hints about speed, billing and the size of chunks.
-        *("prediction", "service_tier", "stream_interval", "guided_decoding_backend"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-        "length_penalty",  # for beam search alone
-        "routed_experts_prompt_start",  # for a report that is not made
-        "spaces_between_special_tokens",  # a special token has only its own text
-        *("mm_payload", "return_mm_kwargs", "return_token_offsets"),  # for vLLM's render routes
-    )
-)
-NO_EFFECT_IN_PARTS = frozenset(("prompt_cache_breakpoint", "uuid"))
-NO_EFFECT_IN_STREAM_OPTIONS = frozenset(("include_obfuscation",))

@@ -31,7 +31,7 @@ _OPPOSITES = {
 }
 
 
-class Logic:
+class SchemaLogic:
     """Answers questions about the schemas of one document, within a budget."""
 
     def __init__(self, definitions: dict[str, Schema], budget: Budget) -> None:

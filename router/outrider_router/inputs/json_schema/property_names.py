@@ -3,7 +3,7 @@
 import json
 
 from outrider_router.inputs.json_schema.keywords import Budget, Node, Schema, UnenforceableError
-from outrider_router.inputs.json_schema.logic import Logic
+from outrider_router.inputs.json_schema.logic import SchemaLogic
 from outrider_router.inputs.json_schema.patterns import combined, one_of_strings
 
 _MAX_LISTED = 64  # many optional properties make a grammar too ambiguous to follow
@@ -24,7 +24,7 @@ _NUMBERS = {"number": r"^-?\d+(?:\.\d+)?$", "integer": r"^-?\d+$"}  # as zod rea
 _UNDERSTOOD = {"$ref", "allOf", "type", "enum", "pattern", "format", "minLength", "maxLength"}
 
 
-def restrict_names(node: Node, logic: Logic, budget: Budget) -> Schema:
+def restrict_names(node: Node, logic: SchemaLogic, budget: Budget) -> Schema:
     """A normalized schema that `node`'s objects must also fit. It may change `node` instead."""
     patterns = _patterns(node["propertyNames"], logic, budget)
     if not patterns:
@@ -45,13 +45,13 @@ def restrict_names(node: Node, logic: Logic, budget: Budget) -> Schema:
     return {"patternProperties": {combined(patterns, []): True}, "additionalProperties": False}
 
 
-def _listed(names: Schema, logic: Logic) -> list[str] | None:
+def _listed(names: Schema, logic: SchemaLogic) -> list[str] | None:
     values = logic.finite_values(names)
     # pydantic gives an IntEnum's keys as numbers, and reads them from strings.
     return None if values is None else [v if isinstance(v, str) else json.dumps(v) for v in values]
 
 
-def _patterns(names: Schema, logic: Logic, budget: Budget, depth: int = 0) -> list[str]:
+def _patterns(names: Schema, logic: SchemaLogic, budget: Budget, depth: int = 0) -> list[str]:
     """A name must match all of them."""
     patterns = []
     for node in logic.conjuncts(names):

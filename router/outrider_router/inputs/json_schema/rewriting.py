@@ -17,7 +17,12 @@ from outrider_router.inputs.json_schema.keywords import (
     all_of,
     any_of,
 )
-from outrider_router.inputs.json_schema.logic import Logic, are_distinct, required_keys, without_key
+from outrider_router.inputs.json_schema.logic import (
+    SchemaLogic,
+    are_distinct,
+    required_keys,
+    without_key,
+)
 from outrider_router.inputs.json_schema.normalizing import normalize
 from outrider_router.inputs.json_schema.property_names import restrict_names
 
@@ -54,7 +59,7 @@ class _Rewriter:
         self._definitions = definitions
         self._strict = strict
         self._budget = budget
-        self._logic = Logic(definitions, budget)
+        self._logic = SchemaLogic(definitions, budget)
         self._patterns = patterns.PatternRewriter(budget)
 
     def rewrite(self, schema: Schema) -> Schema:

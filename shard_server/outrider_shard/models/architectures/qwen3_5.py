@@ -34,7 +34,7 @@ class Qwen3_5DecoderLayer(DecoderLayer):
 
 
 class Qwen3_5ForCausalLM(CausalLM):
-    """It needs a layer of full attention, by whose pages tokens are counted."""
+    """Dense Qwen3.5: gated delta net layers, and at least one of full attention."""
 
     def __init__(self, config: Any, build: BuildContext) -> None:
         require(config, "hidden_act", "silu", "swish")

@@ -19,7 +19,7 @@ from outrider_shard.layers.rope_settings import apply_rope_scaling, rope_switche
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 from outrider_shard.models.transformers.paged import PagedTransformersModel
 from outrider_shard.models.transformers.unpaged import UnpagedTransformersModel
 from outrider_shard.weights.files import read_json
@@ -40,7 +40,9 @@ class TransformersConfig(NamedTuple):
     weight_count: int
 
 
-def check_transformers(source: Source, reason: str, *, is_quantized: bool) -> TransformersConfig:
+def check_transformers(
+    source: ModelSource, reason: str, *, is_quantized: bool
+) -> TransformersConfig:
     """Checks the config and flags, without weights. `reason` says why the model is not native."""
     config = source.config
     with _transformers_errors(reason):
@@ -62,7 +64,9 @@ def check_transformers(source: Source, reason: str, *, is_quantized: bool) -> Tr
     return TransformersConfig(hf_config, model_class, positions, count)
 
 
-def load_transformers(source: Source, dtype: torch.dtype, reason: str) -> tuple[Network, Tier, str]:
+def load_transformers(
+    source: ModelSource, dtype: torch.dtype, reason: str
+) -> tuple[Network, Tier, str]:
     """`reason` says why the model is not native. The one returned may say more."""
     config, is_quantized = source.config, bool(source.quantization)
     checked = check_transformers(source, reason, is_quantized=is_quantized)
@@ -95,7 +99,7 @@ def _transformers_errors(reason: str) -> Iterator[None]:
         raise StartupError(f"transformers cannot run the model ({reason}): {cause}") from error
 
 
-def _config_and_class(source: Source) -> tuple[Any, Any]:
+def _config_and_class(source: ModelSource) -> tuple[Any, Any]:
     """Custom code from the model's folder runs only if transformers lacks its architecture."""
     raw = source.raw_config
     name, auto_map = (raw.get("architectures") or [None])[0], raw.get("auto_map") or {}
@@ -135,7 +139,7 @@ def _text_generating_class(hf_config: Any, named: Any, name: str) -> Any:
     return model_class
 
 
-def _max_positions(hf_config: Any, source: Source) -> int:
+def _max_positions(hf_config: Any, source: ModelSource) -> int:
     """The context length: transformers has one RoPE table for all rows, so it must not change."""
     if source.config.model.rope_scaling == "dynamic":
         raise StartupError("--rope-scaling dynamic needs a native family")
@@ -154,7 +158,7 @@ def _max_positions(hf_config: Any, source: Source) -> int:
     return usable
 
 
-def _build(model_class: Any, hf_config: Any, source: Source, dtype: torch.dtype) -> Any:
+def _build(model_class: Any, hf_config: Any, source: ModelSource, dtype: torch.dtype) -> Any:
     if (checkpoint := source.checkpoint(dtype)) is None:
         torch.manual_seed(0)
         with source.device:
@@ -179,7 +183,7 @@ def _build(model_class: Any, hf_config: Any, source: Source, dtype: torch.dtype)
     return model.to(source.device).eval()
 
 
-def _first_decoder_ids(source: Source) -> list[int]:
+def _first_decoder_ids(source: ModelSource) -> list[int]:
     """The tokens that an encoder-decoder's output starts with."""
     path = source.folder / "generation_config.json"
     given = source.raw_config | (read_json(path) if path.exists() else {})

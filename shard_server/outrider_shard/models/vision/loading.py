@@ -10,7 +10,7 @@ from outrider_runtime.folders import image_processor_file
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.configs import config_errors, read_config
-from outrider_shard.models.source import Source
+from outrider_shard.models.source import ModelSource
 from outrider_shard.models.vision.image_encoder import ImageEncoder
 from outrider_shard.models.vision.registry import TOWERS
 from outrider_shard.quantization.formats import unused_tensors
@@ -25,7 +25,7 @@ class Vision(NamedTuple):
     info: pb.VisionInfo
 
 
-def load_vision(source: Source, dtype: torch.dtype, token_macs: int) -> Vision:
+def load_vision(source: ModelSource, dtype: torch.dtype, token_macs: int) -> Vision:
     """`token_macs` is the decoder's `layer_weight_count`. `UnsupportedError` if we cannot."""
     if (tower_class := TOWERS.get(family := source.raw_config["model_type"])) is None:
         raise UnsupportedError(f"the vision tower of {family} is not supported")
