@@ -134,6 +134,7 @@ def test_two_shards_serve_and_sigterm_drains_an_open_stream(checkpoint):
         assert all(map(is_gone, children))
 
 
+@pytest.mark.slow
 def test_sigterm_drains_only_within_its_limit(checkpoint):
     with launched(checkpoint("tiny-llama"), "--graceful-termination-timeout", 1, *SLOWLY) as client:
         _, shard = children = client.process.children()

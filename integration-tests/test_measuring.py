@@ -28,6 +28,7 @@ def dummy(tmp_path_factory):
         yield client
 
 
+@pytest.mark.slow
 def test_a_workload_is_measured_and_plotted(dummy, tmp_path):
     flags = ("cpu", "prefix", "--url", dummy.base_url, "--runs", 1)
     measured = script("run.py", *flags, "--json", tmp_path / "report.json")

@@ -66,6 +66,7 @@ VARIABLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_as", ["flags", "variables"])
 def test_everything_at_once(checkpoint, tmp_path, given_as):
     folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model")

@@ -149,6 +149,7 @@ def test_an_invariant_gemm_has_the_same_bits_in_every_tiling(randn, dtype, fast_
         assert all(torch.equal(a, b[-rows:]) for a, b in zip(results(rows), whole, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "experts", "routing"),
     [

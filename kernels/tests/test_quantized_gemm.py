@@ -80,6 +80,7 @@ def test_repacking_changes_no_weight(layout, inputs):
     assert matrix.codes.nbytes <= 5 * (1.5 * inputs + 16) * matrix.bits / 8
 
 
+@pytest.mark.slow
 def test_linear(layout, ops, randn):
     is_quick = isinstance(ops, CpuOps) or randn(1).is_cuda
     rows_tried = [*range(1, 8), 13, 17, 40, 101, 200, 403, 1100] if is_quick else [1, 19]
@@ -120,6 +121,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(layout, ops, randn, fast_paths):
         assert ops.logits(x[-rows:], norm, packed).equal(whole[-rows:])
 
 
+@pytest.mark.slow
 def test_fused_moe(layout, ops, randn):
     x, norm, routing = randn(9, 72), RMSNormWeights(randn(72), 1e-2), TopKRouting(2, True)
     scores = torch.randn(9, 3).to(x.device)

@@ -146,7 +146,7 @@ def test_a_signed_url_arrives_as_it_was_written(outer):
 
 
 def test_the_files_that_are_held_have_a_limit_for_each_request_and_for_all(outer, monkeypatch):
-    monkeypatch.setattr(fetching, "_LEAST_REQUEST_BYTES", len(FILE))
+    monkeypatch.setattr(fetching, "_MIN_REQUEST_BYTES", len(FILE))
     monkeypatch.setattr(fetching, "_LARGEST_REQUESTS", 2)
     fetcher, url = new_fetcher(max_image_fetch_size=len(FILE)), f"{outer.url}/picture"
     with fetcher.for_request() as first:

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from collector import Collector
 from pictures import file_of, markdown, picture, user
 from servers import open_request, wait_until
@@ -23,6 +25,7 @@ gc.disable()
 """
 
 
+@pytest.mark.slow
 def test_nothing_of_a_request_outlives_it(start_vision_router, tmp_path):
     def alive():
         count = router.process.log.count("alive:")

@@ -87,6 +87,7 @@ def test_the_weights_before_quantizing_do_not_match(serve, packed, checkpoint):
         assert_greedy_match(Reference(checkpoint("even-llama")), outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NATIVE if name != "tiny-gpt2"])
 def test_each_family_matches(serve, packed, name):
     """Their odd widths make blocks run on into the next row. Qwen3.5's smallest stay plain."""

@@ -62,6 +62,7 @@ def test_outputs_are_right_after_a_failed_step(one_shard, checkpoint):
     assert_greedy_match(Reference(checkpoint("tiny-llama")), outputs)
 
 
+@pytest.mark.slow
 def test_ranks_survive_a_broken_stream_and_end_together_after_a_fault(checkpoint):
     with shard_group(checkpoint("tiny-llama"), 2) as group:
         group.warm_up(128)

@@ -25,8 +25,11 @@ def host(monkeypatch, tmp_path):
     return write
 
 
-V1 = {"own_cgroups": "5:cpuset:/x\n4:cpu,cpuacct:/docker/1", "cgroups/cpu/cpu.cfs_period_us": 1000}
-V2 = {"own_cgroups": "0::/pod/app"}
+V1 = {
+    "process_cgroups": "5:cpuset:/x\n4:cpu,cpuacct:/docker/1",
+    "cgroups/cpu/cpu.cfs_period_us": 1000,
+}
+V2 = {"process_cgroups": "0::/pod/app"}
 SIBLINGS = {f"cpus/cpu{i}/topology/thread_siblings_list": f"{i % 6},{i % 6 + 6}" for i in range(12)}
 
 
