@@ -14,8 +14,8 @@ import msgspec
 import psutil
 import uvloop
 
-from client import Target, open_session, stream
-from launching import components, launch_server, wait_until_ready
+from harness.client import Target, open_session, stream
+from harness.launching import components, launch_server, wait_until_ready
 
 _STREAMS, _STREAM_TOKENS = 16, 4096
 _PROBE_TOKENS = 4

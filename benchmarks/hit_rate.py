@@ -7,7 +7,7 @@ from itertools import cycle
 import click
 import uvloop
 
-from client import Target, Timing, open_session, stream
+from harness.client import Target, Timing, open_session, stream
 
 
 async def _chat(

@@ -5,7 +5,7 @@ import statistics
 import click
 import uvloop
 
-from client import Target, Timing, open_session, stream, with_target
+from harness.client import Target, Timing, open_session, stream, with_target
 
 _OUTPUT_TOKENS = 32
 

@@ -12,7 +12,7 @@ import numpy as np
 import uvloop
 from PIL import Image
 
-from client import Target, Timing, open_session, stream, with_target
+from harness.client import Target, Timing, open_session, stream, with_target
 from pause import beside_streams
 
 

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 import uvloop
 
-from client import Target, check_complete, open_session, stream
-from fake_replicas import VOCAB_SIZE, FakeShard, StepTime, router_for
+from harness.client import Target, check_complete, open_session, stream
+from harness.fake_replicas import VOCAB_SIZE, FakeShard, StepTime, router_for
 
 _PROMPT_TOKENS = 128
 _PASS_SECONDS = 0.005

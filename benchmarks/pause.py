@@ -11,7 +11,7 @@ import click
 import numpy as np
 import uvloop
 
-from client import Target, Timing, open_session, stream, with_target
+from harness.client import Target, Timing, open_session, stream, with_target
 
 _STREAM_PROMPT_TOKENS = 128
 

@@ -8,7 +8,7 @@ import aiohttp
 import click
 import uvloop
 
-from client import Target, open_session, stream, with_target
+from harness.client import Target, open_session, stream, with_target
 
 _WAVE = 10  # requests, after which the load changes
 

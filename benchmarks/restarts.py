@@ -9,8 +9,8 @@ import click
 import psutil
 import uvloop
 
-from client import Target, check_complete, open_session, stream
-from launching import components, launch_server, wait_until_ready
+from harness.client import Target, check_complete, open_session, stream
+from harness.launching import components, launch_server, wait_until_ready
 
 _STREAMS = 16
 _STREAM_TOKENS = 512

@@ -8,8 +8,8 @@ import click
 import psutil
 import uvloop
 
-from client import Target, open_session, stream
-from fake_replicas import VOCAB_SIZE, FakeShard, StepTime, router_for
+from harness.client import Target, open_session, stream
+from harness.fake_replicas import VOCAB_SIZE, FakeShard, StepTime, router_for
 
 _ROWS = 64
 _TIMED_STEPS = 1000

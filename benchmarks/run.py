@@ -7,9 +7,9 @@ from typing import TextIO
 import click
 import uvloop
 
-from client import Target, with_target
-from measuring import Result, measure, shortened
-from workloads import SUITES
+from harness.client import Target, with_target
+from harness.measuring import Result, measure, shortened
+from harness.workloads import SUITES
 
 _COLUMNS = (
     *("workload", "tok/s", "first token, ms (p50 / p99)", "per token, ms", "p99 gap, ms"),

@@ -10,8 +10,8 @@ import click
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from client import Target, open_session, stream
-from texts import TEXTS
+from harness.client import Target, open_session, stream
+from harness.texts import TEXTS
 
 _CONCURRENCY = {"chat-16": 16}
 _MAX_TOKENS = 160

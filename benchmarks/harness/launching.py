@@ -11,7 +11,7 @@ import aiohttp
 import click
 import psutil
 
-from client import Target, open_session, stream
+from harness.client import Target, open_session, stream
 
 
 @contextmanager

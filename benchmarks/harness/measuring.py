@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from client import Target, Timing, check_complete, open_session, stream
-from gpu_utilization import UtilizationMeter
-from workloads import Workload
+from harness.client import Target, Timing, check_complete, open_session, stream
+from harness.gpu_utilization import UtilizationMeter
+from harness.workloads import Workload
 
 _WARM_UP_OUTPUT_TOKENS = 8
 
