@@ -23,6 +23,8 @@ install: .venv/installed
 	$(call install_editable,--editable '.[dev]')
 	# TGI's client, for the tests. It asks for an old huggingface-hub, but works with the new.
 	$(BIN)/pip install --no-deps text-generation==0.7.0
+	# Published chat templates, without what it needs for training.
+	$(BIN)/pip install --no-deps trl==1.20.0
 	# GPTQ's and AWQ's packers, without what it needs for calibrating.
 	$(BIN)/pip install --no-deps auto-round==0.16.1
 	touch $@
