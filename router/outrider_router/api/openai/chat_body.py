@@ -14,7 +14,7 @@ from outrider_router.api.openai.messages import Message, for_template
 from outrider_router.api.openai.tools import ToolFields
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.renderer import Chat, RenderedChat
-from outrider_router.inputs.chat.template import REASONING_SWITCHES, ChatTemplate
+from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.media import image_markers
 
 
@@ -84,7 +84,8 @@ class ChatBody(OpenAIBody, ToolFields):
             output_format=self.output_format(),
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
             continue_final_message=continues,
-            variables=self._variables(template),
+            reasoning_effort=self.reasoning_effort,
+            variables=self._variables(),
             required_variables=list(filter(required.get, required)),
         )
 
@@ -107,16 +108,8 @@ class ChatBody(OpenAIBody, ToolFields):
             raise InvalidRequestError("continue_final_message excludes add_generation_prompt")
         return messages, bool(continues)
 
-    def _variables(self, template: ChatTemplate) -> dict[str, Any]:
+    def _variables(self) -> dict[str, Any]:
         variables = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
-        if self.reasoning_effort is not None:
-            variables["reasoning_effort"] = self.reasoning_effort
-            # A switch that the request sets wins, even if this template reads the other one.
-            given = (variables[name] for name in REASONING_SWITCHES if name in variables)
-            reasons = next(given, self.reasoning_effort != "none")
-            # To a model that has no switch, a grammar must not offer reasoning.
-            for name in filter(template.mentions, REASONING_SWITCHES):
-                variables.setdefault(name, reasons)
         if self.verbosity is not None:
             variables["verbosity"] = self.verbosity
         if self.documents:

@@ -1,7 +1,7 @@
 """A chat, and how it renders to a `GenerateRequest` and the parser of its output."""
 
 import json
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -10,6 +10,7 @@ from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.history import adapt_messages
 from outrider_router.inputs.chat.output_grammar import OutputGrammar
+from outrider_router.inputs.chat.reasoning_settings import reasoning_variables
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
 from outrider_router.inputs.json_schema.keywords import Budget
@@ -58,11 +59,16 @@ class Chat:
     tools: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
     required_tools: list[str] | None = None  # one of these must be called
     strict_tools: Set[str] = frozenset()  # their arguments must fit their schemas
+    # Free-form tools. Each is in `tools` with one string argument, `input`, and may have a grammar.
+    custom_tools: Mapping[str, Subgrammar | None] = field(default_factory=dict)
     parallel_calls: bool = True
     tool_prompt: str | None = None
     output_format: Subgrammar | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    reasoning_effort: str | None = None  # "none" turns thinking off, and any other turns it on
+    enable_thinking: bool | None = None  # wins over the effort; a switch in `variables` over both
+    thinking_budget: int | None = None  # the most tokens of reasoning
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     required_variables: Sequence[str] = ()  # it is refused if the template ignores one of these
 
@@ -70,6 +76,13 @@ class Chat:
     def must_choose_tool(self) -> bool:
         """A model with no tool format cannot call freely, so it is first asked for a name alone."""
         return bool(self.tools) and not (self.template.tool_format or self.required_tools)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """`variables`, and the request's reasoning settings under the names the template reads."""
+        return reasoning_variables(
+            self.template, self.variables, self.reasoning_effort, self.enable_thinking
+        )
 
     def with_chosen_tool(self, output: str) -> Self:
         """The chat to render next, given the output of one that `must_choose_tool`."""
@@ -88,7 +101,7 @@ class Chat:
             for name, function in functions.items()
             if name in self.strict_tools
         }
-        requested = self.variables.get("enable_thinking") is True
+        requested = self.template_variables.get("enable_thinking") is True
         builder = OutputGrammar(tool_format, tokens, self.parallel_calls, in_reasoning, requested)
         grammar, fallback = self._grammars(builder, strict, budget, grammars_enabled)
         self._check_variables_are_read(text)
@@ -138,7 +151,7 @@ class Chat:
         text = template.render(
             messages,
             tools,
-            self.variables,
+            self.template_variables,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
