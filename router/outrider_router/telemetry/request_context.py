@@ -78,6 +78,7 @@ class RequestContext:
     _arrived_at: float = field(default_factory=time.perf_counter)
     _failure: str | None = None
     _cause: str | None = None
+    _response_ids: dict[str, str | None] = field(default_factory=dict)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -92,6 +93,21 @@ class RequestContext:
             _current.reset(token)
             self._report()
             self.engine_report = None  # a connection's timers keep copies of the context
+
+    def note_response(
+        self,
+        response_id: str,
+        *,
+        conversation_id: str | None = None,
+        previous_id: str | None = None,
+    ) -> None:
+        """A dialect's ids, for the span. `previous_id` is of the response that this continues."""
+        if self.trace.root is not None:
+            self._response_ids = {
+                "gen_ai.response.id": response_id,
+                "gen_ai.conversation.id": conversation_id,
+                "gen_ai.request.previous_response.id": previous_id,
+            }
 
     def note_failure(self, error: Exception, cause: str) -> None:
         """`cause` goes to the log and the span, so it must hold none of the user's text."""
@@ -159,6 +175,7 @@ class RequestContext:
             "error.type": self._failure,
             "outrider.cause": self._cause,
             "outrider.request_id": self.request_id,
+            **self._response_ids,
         }
         if self.handler and self.handler.operation:
             found["gen_ai.operation.name"] = self.handler.operation
