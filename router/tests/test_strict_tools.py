@@ -93,8 +93,8 @@ class Family:
             if token.finish:
                 break
         content, calls = "", []
-        answer = rendered.new_parser().reasoning.feed(text, last=True)[1]
-        for item in rendered.new_parser().tools.feed(answer, last=True):
+        answer = rendered.request.new_parser().reasoning.feed(text, last=True)[1]
+        for item in rendered.request.new_parser().tools.feed(answer, last=True):
             if isinstance(item, str):
                 content += item
             elif item.name:

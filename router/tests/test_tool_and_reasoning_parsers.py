@@ -188,8 +188,8 @@ def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind
             BASE
         )
         text = any_output(rendered, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
-        reasoning, text = rendered.new_parser().reasoning.feed(text, last=True)
-        content, calls = read_calls(rendered.new_parser().tools, [(text, True)])
+        reasoning, text = rendered.request.new_parser().reasoning.feed(text, last=True)
+        content, calls = read_calls(rendered.request.new_parser().tools, [(text, True)])
         assert (reasoning, content) == ("A {lamp}?" if thinks else "", "")
         counts.add(len(calls))
         for name, arguments in calls:

@@ -186,6 +186,7 @@ class AsyncEngine:
             stops=request.stops,
             keep_stop=request.keep_stop,
             call_splitter=request.new_call_splitter(),
+            parser=request.new_parser() if request.new_parser else None,
             repetition=request.repetition,
             visible_ids=request.visible_ids,
             starts_a_text=self.limits.is_encoder_decoder,

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import EngineError, InvalidRequestError, RequestError
+from outrider_router.errors import EngineError, GenerationError, InvalidRequestError, RequestError
 from outrider_router.inputs.validation import TokenizedPrompt
+from outrider_router.outputs.chat_events import MessagePart, message_parts
 from outrider_router.outputs.detokenizer import Detokenizer, OutputToken
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.telemetry.metrics import TOKEN_GAP
@@ -112,6 +113,21 @@ class CompletionOutput:
     def mean_logprob(self) -> float:
         return sum(token.logprob for token in self.tokens) / len(self.tokens)
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens so far are a chat's reasoning, with its markers."""
+        parser = self._detokenizer.parser
+        return parser.reasoning_tokens if parser else 0
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the output, if one has."""
+        return self._detokenizer.stop_string
+
+    def parts(self) -> list[MessagePart]:
+        """A chat's reasoning, text and whole calls so far, in their order."""
+        return message_parts(event for token in self.tokens for event in token.events)
+
     def put(self, output: EngineCoreOutput) -> int | None:
         """Detokenizes at once, so that a stop string ends the request in the step that wrote it."""
         now, tokens = time.perf_counter(), self.tokens
@@ -130,7 +146,11 @@ class CompletionOutput:
                 self._output_queue.abort(EngineError(_NOT_FINITE))
             if self._output_queue.error is not None:
                 return kept
-            token = self._detokenizer.add(token_id, logprob)
+            try:
+                token = self._detokenizer.add(token_id, logprob)
+            except GenerationError as error:  # a strict tool's call does not fit its schema
+                self._output_queue.abort(error)
+                return kept
             if self._pending_top:
                 token.top = self._pending_top.popleft()
             if tokens:

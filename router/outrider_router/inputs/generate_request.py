@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.outputs.chat_parser import ChatParser
 from outrider_router.outputs.repetition import RepetitionLimit
 from outrider_router.outputs.stop_strings import CallSplitter
 
@@ -36,6 +37,7 @@ class GenerateRequest:
     stops: Sequence[str] = ()
     keep_stop: bool = False
     new_call_splitter: Callable[[], CallSplitter | None] = lambda: None  # one for each choice
+    new_parser: Callable[[], ChatParser] | None = None  # a chat's: one for each choice
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     repetition: RepetitionLimit | None = None

@@ -7,6 +7,8 @@ from enum import Enum, auto
 import msgspec
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.outputs.chat_events import ChatEvent
+from outrider_router.outputs.chat_parser import ChatParser
 from outrider_router.outputs.repetition import RepetitionDetector, RepetitionLimit
 from outrider_router.outputs.stop_strings import CallSplitter, StopStringChecker
 from outrider_router.outputs.vocabulary import Vocabulary
@@ -21,6 +23,7 @@ class FinishReason(Enum):
     STOP = auto()
     LENGTH = auto()
     REPETITION = auto()
+    TOOL_CALLS = auto()  # a chat's that ended by itself, with whole calls
 
 
 # No GC: so many are alive that collecting them would pause streams.
@@ -34,6 +37,7 @@ class OutputToken(msgspec.Struct, gc=False):
     text: str  # what the output grows by with this token
     finish: FinishReason | None
     top: pb.TopLogprobs | None = None
+    events: Sequence[ChatEvent] = ()  # only in a chat
 
 
 class Detokenizer:
@@ -52,12 +56,15 @@ class Detokenizer:
         starts_a_text: bool = False,
         call_splitter: CallSplitter | None = None,
         repetition: RepetitionLimit | None = None,
+        parser: ChatParser | None = None,
     ) -> None:
         """`visible_ids` are special tokens that enter the text, for a parser to find there.
 
         A token that ends the output enters it only if it is among them, and with `keep_stop`.
         An output that `starts_a_text` does not go on from the prompt, so its first space goes.
         """
+        self.parser = parser
+        self.stop_string: str | None = None  # the one that has ended the output
         self._vocabulary = vocabulary
         self._count = 0
         self._at_start = starts_a_text
@@ -80,7 +87,7 @@ class Detokenizer:
         if token_id in self._eos_ids:
             finish = FinishReason.EOS
         elif may_stop and literal in self._stops:
-            finish = FinishReason.STOP
+            finish, self.stop_string = FinishReason.STOP, literal
         if finish is None:
             special = literal is not None and token_id not in self._visible_ids
             if self._count == self._max_tokens:
@@ -99,7 +106,13 @@ class Detokenizer:
             text, call = self._call_splitter(text, finish is not None)
         if self._stop_checker is not None and may_stop:
             text, stopped = self._stop_checker.feed(text, last=finish is not None or bool(call))
-            finish = FinishReason.STOP if stopped else finish
+            if stopped:
+                finish, self.stop_string = FinishReason.STOP, self._stop_checker.matched
         if call and not stopped:
             text, self._stops, self._stop_checker, self._call_splitter = text + call, (), None, None
-        return OutputToken(token_id, logprob, raw, special, text, finish)
+        if self.parser is None:
+            return OutputToken(token_id, logprob, raw, special, text, finish)
+        events = self.parser.feed(text, last=finish is not None)
+        if finish in (FinishReason.EOS, FinishReason.STOP) and self.parser.calls_are_whole:
+            finish = FinishReason.TOOL_CALLS
+        return OutputToken(token_id, logprob, raw, special, text, finish, None, events)

@@ -28,6 +28,10 @@ class ReasoningParser:
         self._pending = ""
 
     @property
+    def in_reasoning(self) -> bool:
+        return bool(self._in_reasoning)
+
+    @property
     def undecided(self) -> str:
         """The end of the text, which may yet turn out to be a marker."""
         return self._pending

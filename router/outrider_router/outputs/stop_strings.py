@@ -11,6 +11,7 @@ class StopStringChecker:
     """Ends a text where a stop string is first complete, however it was split into deltas."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
+        self.matched: str | None = None
         self._stops = stops
         self._keep_stop = keep_stop
         self._tail = ""  # the longest end of the text so far that may start a stop string
@@ -22,6 +23,7 @@ class StopStringChecker:
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             end, start = min(matches)
+            self.matched = text[start:end]
             return text[shown : end if self._keep_stop else start], True
         tail_start = min((partial_match_start(text, s) for s in self._stops), default=len(text))
         self._tail = text[tail_start:]

@@ -22,6 +22,7 @@ FINISH_REASONS = {
     FinishReason.STOP: "stop",
     FinishReason.LENGTH: "length",
     FinishReason.REPETITION: "repetition",
+    FinishReason.TOOL_CALLS: "tool_calls",
 }
 
 

@@ -1,7 +1,6 @@
 """OpenAI's /v1/chat/completions."""
 
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastapi import Response
@@ -13,9 +12,16 @@ from outrider_router.api.responses import GenerationResponse
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.renderer import RenderedChat
 from outrider_router.inputs.media import image_markers
-from outrider_router.outputs.chat_parser import ChatParser
+from outrider_router.outputs.chat_events import (
+    ChatEvent,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolCallArguments,
+    ToolCallEnd,
+    ToolCallStart,
+)
 from outrider_router.outputs.detokenizer import FinishReason, OutputToken
-from outrider_router.outputs.tool_parser import ToolCallDelta
 
 
 async def create_chat_completion(body: ChatBody, app_state: AppState) -> Response:
@@ -26,44 +32,46 @@ async def create_chat_completion(body: ChatBody, app_state: AppState) -> Respons
 
 
 class _DeltaBuilder:
-    """Writes what one choice's parser finds as OpenAI's deltas."""
+    """Writes one choice's events as OpenAI's deltas."""
 
-    def __init__(self, body: ChatBody, parser: ChatParser, echoed: str) -> None:
+    def __init__(self, body: ChatBody, echoed: str) -> None:
         self._with_reasoning = body.include_reasoning
         self._calls_key = "function_call" if body.functions else "tool_calls"
-        self._parser = parser
+        self._call_index = -1
         self._opening: dict[str, Any] = {"role": "assistant", "content": echoed}
 
-    def delta(self, text: str, *, last: bool) -> dict[str, Any]:
+    def delta(self, events: Iterable[ChatEvent | ToolCall]) -> dict[str, Any]:
         # The role goes once: OpenAI's client joins the strings that deltas repeat.
         delta, self._opening = self._opening, {}
-        reasoning, items = self._parser.feed(text, last=last)
-        if reasoning and self._with_reasoning:
-            delta["reasoning_content"] = reasoning
-        for item in items:
-            if isinstance(item, ToolCallDelta):
-                self._add_call(delta.setdefault("tool_calls", []), item)
-            elif item:
-                delta["content"] = delta.get("content", "") + item
+        for event in events:
+            if isinstance(event, Text):
+                delta["content"] = delta.get("content", "") + event.text
+            elif isinstance(event, Reasoning):
+                if self._with_reasoning:
+                    delta["reasoning_content"] = delta.get("reasoning_content", "") + event.text
+            elif not isinstance(event, ToolCallEnd):
+                self._add_call(delta.setdefault("tool_calls", []), event)
         if self._calls_key == "function_call" and "tool_calls" in delta:
             delta["function_call"] = delta.pop("tool_calls")[0]["function"]
         return delta
 
     def finish_reason(self, finish: FinishReason | None) -> str | None:
-        reason, tools = FINISH_REASONS[finish], self._parser.tools
-        return self._calls_key if reason == "stop" and tools and tools.calls_are_whole else reason
+        return self._calls_key if finish is FinishReason.TOOL_CALLS else FINISH_REASONS[finish]
 
-    def _add_call(self, calls: list[dict[str, Any]], item: ToolCallDelta) -> None:
-        if item.name is not None:
-            digits, length = secrets.token_hex(12), self._parser.call_id_length
-            call_id = digits[:length] if length else f"call_{digits}"
-            function = {"name": item.name, "arguments": ""}
-            calls.append(
-                {"index": item.index, "id": call_id, "type": "function", "function": function}
-            )
-        elif not calls or calls[-1]["index"] != item.index:
-            calls.append({"index": item.index, "function": {"arguments": ""}})
-        calls[-1]["function"]["arguments"] += item.arguments
+    def _add_call(
+        self, calls: list[dict[str, Any]], event: ToolCall | ToolCallStart | ToolCallArguments
+    ) -> None:
+        if isinstance(event, ToolCallArguments):
+            if not calls:
+                calls.append({"index": self._call_index, "function": {"arguments": ""}})
+            calls[-1]["function"]["arguments"] += event.text
+            return
+        self._call_index += 1
+        arguments = event.arguments if isinstance(event, ToolCall) else ""
+        function = {"name": event.name, "arguments": arguments}
+        calls.append(
+            {"index": self._call_index, "id": event.id, "type": "function", "function": function}
+        )
 
 
 class _ChatFormatter(OpenAIFormatter):
@@ -73,14 +81,14 @@ class _ChatFormatter(OpenAIFormatter):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, rendered.request, app_state, "chatcmpl", kind)
         echoed = body.echoed_text()
-        self._deltas = [_DeltaBuilder(body, rendered.new_parser(), echoed) for _ in range(body.n)]
+        self._deltas = [_DeltaBuilder(body, echoed) for _ in range(body.n)]
         self._prompt = rendered.prompt.text if body.return_prompt_text else None
         self._has_begun = False
 
     def full_response(self, output: RequestOutput) -> object:
         choices = []
         for completion in output.outputs:
-            message = self._deltas[completion.index].delta(completion.text, last=True)
+            message = self._deltas[completion.index].delta(completion.parts())
             for call in message.get("tool_calls", ()):
                 del call["index"]
             if message.keys() & {"tool_calls", "function_call"}:
@@ -90,7 +98,7 @@ class _ChatFormatter(OpenAIFormatter):
 
     def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterator[object]:
         index = completion.index
-        delta = self._deltas[index].delta(token.text, last=token.finish is not None)
+        delta = self._deltas[index].delta(token.events)
         self._sent[index] += 1
         if delta or token.finish or self._logprobs.is_requested:
             choice = self._choice(completion, [token]) | {"delta": delta}

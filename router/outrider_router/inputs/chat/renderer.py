@@ -1,7 +1,7 @@
 """A chat, and how it renders to a `GenerateRequest` and the parser of its output."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -45,7 +45,6 @@ class RenderedChat(NamedTuple):
     """What `Chat.render` returns."""
 
     request: GenerateRequest
-    new_parser: Callable[[], ChatParser]  # one for each choice
     prompt: TemplatedPrompt  # the request's
     fallback_grammar: str  # a looser one to use if the request's does not compile, or empty
 
@@ -130,11 +129,12 @@ class Chat:
             sampling=deepcopy(base.sampling),
             stops=() if self.required_tools else base.stops,  # they would break the call
             new_call_splitter=new_call_splitter,
+            new_parser=new_parser,
             visible_ids={*base.visible_ids, *(tokens[m] for m in markers if m in tokens)},
         )
         request.sampling.grammar = grammar
         request = _for_a_tool_name(request) if self.must_choose_tool else request
-        return RenderedChat(request, new_parser, prompt, fallback)
+        return RenderedChat(request, prompt, fallback)
 
     def _functions(self) -> dict[str, dict[str, Any]]:
         return {tool["function"]["name"]: tool["function"] for tool in self.tools}
