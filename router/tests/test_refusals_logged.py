@@ -11,7 +11,8 @@ import pytest
 import outrider_router
 from collector import PROMPT_EXPORT, Collector
 from outrider_router import errors
-from outrider_router.api.error_responses import error_event
+from outrider_router.api.error_responses import report_error
+from outrider_router.api.tgi.errors import TgiErrors
 from outrider_router.telemetry.redaction import redact
 from outrider_router.telemetry.request_context import RequestContext
 from servers import wait_until
@@ -109,7 +110,9 @@ def test_an_overload_and_a_failure_in_a_stream_have_their_causes(server):
 @pytest.mark.parametrize("kind", [errors.GenerationError, errors.UnavailableError])
 def test_a_fault_of_ours_that_quotes_the_request_is_redacted_too(kind, caplog):
     with RequestContext(method="POST").current():
-        event = error_event("/generate_stream", kind(f"there is no adapter {SECRET}"))
+        event = report_error(
+            {"error_format": TgiErrors()}, kind(f"there is no adapter {SECRET}")
+        ).body
     assert SECRET in event["error"]
     assert caplog.records[-1].fields["cause"] == "there is no adapter *"
 

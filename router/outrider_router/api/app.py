@@ -11,17 +11,21 @@ from outrider_router.api.error_responses import add_error_handlers
 from outrider_router.api.library_overrides import AppWithKey, HttpServer, guarded_protocol
 from outrider_router.api.middleware.authentication import OPENAPI_PATH, ApiKeyMiddleware
 from outrider_router.api.middleware.cors import OriginMiddleware
+from outrider_router.api.middleware.error_format import ErrorFormatMiddleware
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.api.middleware.request_context import RequestContextMiddleware
 from outrider_router.api.openai import routes as openai
+from outrider_router.api.openai.errors import OpenAIErrors
 from outrider_router.api.platforms import routes as platforms
 from outrider_router.api.tgi import routes as tgi
+from outrider_router.api.tgi.errors import TgiErrors
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime import __version__
 from outrider_runtime.config import ServerConfig
 
 # Each has `create_router(app_state)`, and `HANDLERS`, which names its routes' spans.
 DIALECTS = (tgi, openai, platforms)
+ERROR_FORMATS = (OpenAIErrors(), TgiErrors())  # the first that applies
 SECONDS_TO_SEND_ERRORS = 2  # after the drain
 
 
@@ -52,8 +56,9 @@ def create_http_server(
     if config.aip_predict_route:
         handlers.setdefault(("POST", config.aip_predict_route), handlers["POST", "/vertex"])
     app = ApiKeyMiddleware(readiness, config) if config.api_key else readiness
+    guarded = ErrorFormatMiddleware(OriginMiddleware(app, config), ERROR_FORMATS)
     http_config = uvicorn.Config(
-        RequestContextMiddleware(OriginMiddleware(app, config), spans, handlers),
+        RequestContextMiddleware(guarded, spans, handlers),
         http=guarded_protocol(config.client_timeout),
         ws="none",
         lifespan="off",

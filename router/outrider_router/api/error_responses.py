@@ -1,37 +1,30 @@
-"""Errors, as each dialect reports them."""
+"""Turns an exception into a response, in the error format of the request's dialect."""
 
+from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from outrider_router import errors
 from outrider_router.telemetry.redaction import redact, redact_path
 from outrider_router.telemetry.request_context import current_request_context
 
-
-class _ErrorCodes(NamedTuple):
-    tgi_status: int
-    tgi_type: str
-    openai_status: int
-    openai_type: str
-
-
-_CODES: dict[type[Exception], _ErrorCodes] = {
-    errors.InvalidRequestError: _ErrorCodes(422, "validation", 400, "invalid_request_error"),
-    errors.TemplateError: _ErrorCodes(422, "template_error", 400, "invalid_request_error"),
-    errors.ToolError: _ErrorCodes(422, "tool_error", 400, "invalid_request_error"),
-    errors.BatchSizeError: _ErrorCodes(422, "batch size exceeded", 400, "invalid_request_error"),
-    errors.UnauthorizedError: _ErrorCodes(401, "unauthorized", 401, "authentication_error"),
-    errors.ForbiddenError: _ErrorCodes(403, "forbidden", 403, "permission_error"),
-    errors.NotFoundError: _ErrorCodes(422, "validation", 404, "not_found_error"),
-    errors.OverloadedError: _ErrorCodes(429, "overloaded", 429, "rate_limit_error"),
-    errors.GenerationError: _ErrorCodes(424, "generation", 500, "server_error"),
-    errors.EngineError: _ErrorCodes(424, "generation", 500, "server_error"),
-    errors.UnavailableError: _ErrorCodes(503, "incomplete_generation", 503, "server_error"),
+# What TGI calls each error. Its client picks an exception by this, on OpenAI's routes too.
+TGI_ERROR_TYPES: dict[type[Exception], str] = {
+    errors.RequestError: "validation",
+    errors.TemplateError: "template_error",
+    errors.ToolError: "tool_error",
+    errors.BatchSizeError: "batch size exceeded",
+    errors.UnauthorizedError: "unauthorized",
+    errors.ForbiddenError: "forbidden",
+    errors.OverloadedError: "overloaded",
+    errors.GenerationError: "generation",
+    errors.UnavailableError: "incomplete_generation",
 }
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -40,23 +33,65 @@ _HEADERS = {
     503: {"retry-after": "5"},
 }
 
+_Entry = TypeVar("_Entry")
 
-def describe_error(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body, in the dialect of the route at `path`."""
-    kind = _CODES.get(type(error), _CODES[errors.InvalidRequestError])
-    message, field = str(error), None
+
+class Failure(NamedTuple):
+    """Why a request has failed, in no dialect's terms."""
+
+    error: Exception
+    message: str
+    field: str | None = None  # the path in the body of the field at fault
+    status: int | None = None  # set if HTTP itself decides it, as with 404 and 413
+
+    def look_up(self, table: Mapping[type[Exception], _Entry]) -> _Entry:
+        """The entry of the error's nearest class, or else that of `RequestError`."""
+        return next(
+            table[k] for k in (*type(self.error).__mro__, errors.RequestError) if k in table
+        )
+
+
+class ErrorReply(NamedTuple):
+    """A failure as one dialect reports it."""
+
+    status: int
+    body: dict[str, Any]
+    headers: Mapping[str, str] = {}
+
+
+class ErrorFormat(Protocol):
+    """A dialect's errors. `ErrorFormatMiddleware` picks one for each request."""
+
+    def applies_to(self, scope: Scope) -> bool:
+        """Asked before the request is routed, so also of paths that have no route."""
+
+    def describe(self, failure: Failure) -> ErrorReply: ...
+
+
+def report_error(scope: Scope, error: Exception) -> ErrorReply:
+    """Notes the error for the log and the span, and describes it for the client."""
+    current_request_context().note_failure(error, _cause(error))
+    error_format: ErrorFormat = scope["error_format"]
     if isinstance(error, HTTPException):
-        kind = kind._replace(tgi_status=error.status_code, openai_status=error.status_code)
-        message = error.detail
-    elif isinstance(error, RequestValidationError):
+        return error_format.describe(Failure(error, error.detail, status=error.status_code))
+    if isinstance(error, RequestValidationError):
         field, problem = _first_problem(error)
-        message = f"{field or 'body'}: {problem}"
+        return error_format.describe(Failure(error, f"{field or 'body'}: {problem}", field))
+    return error_format.describe(Failure(error, str(error)))
 
-    if not path.startswith("/v1/"):
-        return kind.tgi_status, {"error": message, "error_type": kind.tgi_type}
-    detail = {"message": message, "type": kind.openai_type, "param": field, "code": None}
-    # TGI's own client picks its exception by `error_type`, on these routes too.
-    return kind.openai_status, {"error": detail, "error_type": kind.tgi_type}
+
+def error_response(scope: Scope, error: Exception) -> JSONResponse:
+    status, body, headers = report_error(scope, error)
+    usual = getattr(error, "headers", None) or _HEADERS.get(status, {})
+    return JSONResponse(body, status, {**usual, **headers})
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        return error_response(request.scope, error)
+
+    for kind in (errors.RequestError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, respond)
 
 
 def _first_problem(error: RequestValidationError) -> tuple[str | None, str]:
@@ -80,23 +115,3 @@ def _cause(error: Exception) -> str:
         phrase = HTTPStatus(error.status_code).phrase  # all that Starlette's 404 and 405 say
         return phrase if error.detail == phrase else redact(error.detail)
     return redact(str(error))
-
-
-def error_event(path: str, error: Exception) -> dict[str, Any]:
-    """The end of a stream that has begun."""
-    current_request_context().note_failure(error, _cause(error))
-    return describe_error(path, error)[1]
-
-
-def error_response(path: str, error: Exception) -> JSONResponse:
-    current_request_context().note_failure(error, _cause(error))
-    status, body = describe_error(path, error)
-    return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
-
-
-def add_error_handlers(app: FastAPI) -> None:
-    async def respond(request: Request, error: Exception) -> JSONResponse:
-        return error_response(request.scope["path"], error)
-
-    for kind in (errors.RequestError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, respond)

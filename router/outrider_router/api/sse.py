@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 from starlette.types import Send
@@ -15,11 +16,24 @@ _HEADERS = {
 _encode = msgspec.json.Encoder().encode
 
 
-class EventStream:
-    """Writes server-sent events. While none comes, comments keep proxies from timing out."""
+def _unnamed(events: Iterable[object]) -> bytes:
+    return b"".join([b"data: %b\n\n" % _encode(event) for event in events])
 
-    def __init__(self, send: Send, keep_alive_seconds: float) -> None:
+
+def _named(events: Iterable[Any]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), _encode(e)) for e in events])
+
+
+class EventStream:
+    """Writes server-sent events, and keeps proxies from timing out while none comes."""
+
+    def __init__(
+        self, send: Send, keep_alive_seconds: float, *, named: bool, keep_alive_event: object
+    ) -> None:
+        """See `ResponseFormatter` for the last two."""
         self._send = send
+        self._serialize = _named if named else _unnamed
+        self._filler = b":\n\n" if keep_alive_event is None else self._serialize([keep_alive_event])
         self._written_at = time.monotonic()
         self._keeping_alive = asyncio.create_task(self._keep_alive(keep_alive_seconds))
 
@@ -28,7 +42,7 @@ class EventStream:
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
     async def write(self, events: Iterable[object], *, more: bool = True) -> None:
-        body = b"".join([b"data: %b\n\n" % _encode(event) for event in events])
+        body = self._serialize(events)
         self._written_at = time.monotonic()
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
@@ -43,5 +57,5 @@ class EventStream:
             if time.monotonic() - self._written_at > 0.9 * seconds:
                 self._written_at = time.monotonic()
                 await self._send(
-                    {"type": "http.response.body", "body": b":\n\n", "more_body": True}
+                    {"type": "http.response.body", "body": self._filler, "more_body": True}
                 )

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
 from outrider_router.api.app_state import AppState
-from outrider_router.api.responses import cancel_on_disconnect
+from outrider_router.api.generation import cancel_on_disconnect
 from outrider_router.errors import ClientGoneError, InvalidRequestError, OverloadedError
 from outrider_router.inputs.chunked_tokenizer import ID, START, STOP
 from outrider_router.inputs.generate_request import TemplatedPrompt

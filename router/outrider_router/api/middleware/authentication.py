@@ -31,7 +31,7 @@ class ApiKeyMiddleware:
         responder = self._app
         if not is_public(scope, self._config) and (problem := self._find_problem(scope)):
             error = UnauthorizedError(f"{problem}; send it as Authorization: Bearer <key>")
-            responder = error_response(scope["path"], error)
+            responder = error_response(scope, error)
         await responder(scope, receive, send)
 
     def _find_problem(self, scope: Scope) -> str | None:

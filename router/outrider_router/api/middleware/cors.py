@@ -71,7 +71,7 @@ class OriginMiddleware:
             await self._app(scope, receive, send)
             return
         if not any(self._policy.allows(page, _text(headers, b"host")) for page in pages):
-            responder = error_response(scope["path"], _refusal(pages[0]))
+            responder = error_response(scope, _refusal(pages[0]))
         await responder(scope, receive, send)
 
 

@@ -60,4 +60,4 @@ class ReadinessMiddleware:
             return Response(metrics.exposition((), is_ready=False), 200, None, metrics.MEDIA_TYPE)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._decided.wait(), _MAX_WAIT_SECONDS)
-        return self._app or error_response(path, UnavailableError(self._reason))
+        return self._app or error_response(scope, UnavailableError(self._reason))

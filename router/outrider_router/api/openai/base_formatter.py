@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from outrider_router.api.app_state import AppState
+from outrider_router.api.generation import ResponseFormatter
 from outrider_router.api.openai.base_body import OpenAIBody
 from outrider_router.api.openai.logprobs import LogprobsFormatter
-from outrider_router.api.responses import ResponseFormatter
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import FinishReason

@@ -6,9 +6,9 @@ from typing import Any
 from fastapi import Response
 
 from outrider_router.api.app_state import AppState
+from outrider_router.api.generation import GenerationResponse
 from outrider_router.api.openai.base_formatter import FINISH_REASONS, OpenAIFormatter
 from outrider_router.api.openai.chat_body import ChatBody
-from outrider_router.api.responses import GenerationResponse
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.renderer import RenderedChat
 from outrider_router.inputs.media import image_markers

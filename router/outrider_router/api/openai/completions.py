@@ -10,11 +10,11 @@ from pydantic import AliasChoices, Field, PlainValidator
 
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
+from outrider_router.api.generation import GenerationResponse
 from outrider_router.api.openai.base_body import MAX_CHOICES, OpenAIBody
 from outrider_router.api.openai.base_formatter import FINISH_REASONS, OpenAIFormatter
 from outrider_router.api.openai.field_tables import REFUSED_IN_COMPLETIONS
 from outrider_router.api.openai.logprobs import top_tokens
-from outrider_router.api.responses import GenerationResponse
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import BatchSizeError, InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt

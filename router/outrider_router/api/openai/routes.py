@@ -5,12 +5,12 @@ from fastapi import APIRouter, Request, Response
 from outrider_router.api.app_state import AppState
 from outrider_router.api.body_reader import JsonRoute
 from outrider_router.api.chat_rendering import render_prompt
+from outrider_router.api.generation import cancel_on_disconnect
 from outrider_router.api.openai.chat import create_chat_completion
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.completions import CompletionBody, create_completion
 from outrider_router.api.openai.schemas import ChatCompletion, ChatTokens, Completion
 from outrider_router.api.openapi import documented_responses
-from outrider_router.api.responses import cancel_on_disconnect
 from outrider_router.api.tokenize_response import TokenizeResponse
 from outrider_router.telemetry.request_context import Handler
 

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Body, Request, Response
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.body_reader import JsonRoute
+from outrider_router.api.generation import cancel_on_disconnect, json_response
 from outrider_router.api.openai.chat import create_chat_completion
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.completions import create_completion
 from outrider_router.api.openai.schemas import ChatCompletion, Completion
 from outrider_router.api.openapi import documented_responses
 from outrider_router.api.platforms.bodies import Invocation, Predictions, VertexBody
-from outrider_router.api.responses import cancel_on_disconnect, json_response
 from outrider_router.api.tgi.generate import GenerateBody, Parameters, RootBody
 from outrider_router.api.tgi.schemas import Generated
 from outrider_router.telemetry.request_context import Handler

@@ -11,8 +11,8 @@ from pydantic import Field
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
+from outrider_router.api.generation import GenerationResponse, ResponseFormatter
 from outrider_router.api.grammar_fields import OutputFormat, parse_constraint
-from outrider_router.api.responses import GenerationResponse, ResponseFormatter
 from outrider_router.api.sampling_fields import SamplingFields
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import InvalidRequestError

@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from outrider_router.api.app_state import AppState
-from outrider_router.api.error_responses import error_event
+from outrider_router.api.error_responses import ErrorReply, report_error
 from outrider_router.api.sse import EventStream
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import ClientGoneError, RequestError
@@ -26,12 +26,23 @@ _encode = msgspec.json.Encoder().encode
 class ResponseFormatter(ABC):
     """Writes one request's output in a dialect."""
 
+    names_events: ClassVar[bool] = False  # each event is a dict, whose "type" is its `event:` line
+    keep_alive_event: ClassVar[object] = None  # sent while a stream is idle; None for a comment
+
+    def headers(self) -> dict[str, str]:
+        """The dialect's own, for a whole response and a stream alike."""
+        return {}
+
     @abstractmethod
     def full_response(self, output: RequestOutput) -> object:
         """The body of a response that is not streamed. Called off the event loop."""
 
     def prepare_prompt(self, completion: CompletionOutput) -> None:  # noqa: B027
         """Called off the event loop, before a choice's first events, if its prompt is scored."""
+
+    def opening_events(self, output: RequestOutput) -> Iterable[object]:
+        """Those that begin the stream. The first token has come, so the prompt is counted."""
+        return ()
 
     @abstractmethod
     def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterable[object]:
@@ -40,6 +51,10 @@ class ResponseFormatter(ABC):
     def final_events(self, output: RequestOutput) -> Iterable[object]:
         """Those that end the stream."""
         return ()
+
+    def error_events(self, error: ErrorReply) -> Iterable[object]:
+        """Those that end a stream that fails after it has begun."""
+        return (error.body,)
 
 
 def json_response(content: object, headers: dict[str, str] | None = None) -> Response:
@@ -101,7 +116,7 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientGoneError):
             if self._is_stream:
-                await cancel_on_disconnect(receive, self._stream(scope["path"], send))
+                await cancel_on_disconnect(receive, self._stream(scope, send))
             else:
                 response = await cancel_on_disconnect(receive, self._complete())
                 await response(scope, receive, send)
@@ -109,25 +124,30 @@ class GenerationResponse(Response):
     async def _complete(self) -> Response:
         engine, request, formatter = self._app_state.engine, self._request, self._formatter
         output = await engine.complete(request)
-        headers = _compute_headers(self._app_state, request) | _timing_headers(request, output)
+        headers = self._headers() | _timing_headers(request, output)
         return await engine.run_in_thread(
             lambda: json_response(_with_choices_encoded(formatter.full_response(output)), headers),
             _listed_tokens(output),
             may_refuse=False,
         )
 
-    async def _stream(self, path: str, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         engine, request, formatter = self._app_state.engine, self._request, self._formatter
         async with engine.generate(request) as output:
             tokens = await output.output_queue.take()
-            stream = EventStream(send, self._app_state.config.server.stream_keep_alive)
+            stream = EventStream(
+                send,
+                self._app_state.config.server.stream_keep_alive,
+                named=formatter.names_events,
+                keep_alive_event=formatter.keep_alive_event,
+            )
             unfinished = len(output.outputs)
             unprepared = set(range(unfinished)) if request.score_prompt else set()
             try:
-                await stream.open(_compute_headers(self._app_state, request))
+                await stream.open(self._headers())
+                events = list(formatter.opening_events(output))
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
-                    events: list[object] = []
                     for index, token in tokens:
                         if index in unprepared:
                             unprepared.remove(index)
@@ -139,21 +159,21 @@ class GenerationResponse(Response):
                         break
                     if events:
                         await stream.write(events)
+                        events = []
                     tokens = await output.output_queue.take()
                 events += formatter.final_events(output)
             except RequestError as error:
-                events = [error_event(path, error)]
+                events = list(formatter.error_events(report_error(scope, error)))
             finally:
                 stream.stop_keeping_alive()
         await stream.write(events, more=False)
 
-
-def _compute_headers(app_state: AppState, request: GenerateRequest) -> dict[str, str]:
-    """TGI's headers that a stream has too."""
-    return {
-        "x-compute-type": app_state.compute_type,
-        "x-compute-characters": str(request.characters),
-    }
+    def _headers(self) -> dict[str, str]:
+        """TGI's that a stream has too, and the dialect's."""
+        return {
+            "x-compute-type": self._app_state.compute_type,
+            "x-compute-characters": str(self._request.characters),
+        } | self._formatter.headers()
 
 
 def _timing_headers(request: GenerateRequest, output: RequestOutput) -> dict[str, str]:
