@@ -22,6 +22,7 @@ from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.sampling.logprobs import RawLogprobs, TopLogprobs
 from outrider_shard.sampling.penalties import Dry, Penalties
 from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
+from outrider_shard.sampling.thinking_budget import ThinkingBudget
 
 _ROWS_PER_CHUNK = 128  # bounds the memory of counts and scores
 
@@ -46,7 +47,7 @@ class Sampler:
         penalties = Penalties(counts_prompt=not model.traits.is_encoder_decoder)
         in_order: list[LogitsProcessor[Any] | None] = [
             *(RawLogprobs(), Watermark(device), penalties, Dry(device), LogitBias(), MinTokens()),
-            *(grammars, AllowedTokens(device), BadWords()),
+            *(grammars, ThinkingBudget(), AllowedTokens(device), BadWords()),
             *(TopK(), TopP(fast_paths), MinP(), TypicalP(fast_paths), TopLogprobs()),
         ]
         processors = list(filter(None, in_order))
