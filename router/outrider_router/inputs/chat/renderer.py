@@ -7,22 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.constraints import OutputRules
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.history import adapt_messages
-from outrider_router.inputs.chat.output_grammar import OutputGrammar
 from outrider_router.inputs.chat.reasoning_settings import reasoning_variables
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
-from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.grammar import (
     Subgrammar,
-    from_choices,
-    serialize_grammar,
-)
-from outrider_router.inputs.structured_output.tool_arguments import (
-    ANY_ARGUMENTS,
-    arguments_grammar,
-    outline_grammar,
 )
 from outrider_router.outputs.chat_parser import ChatParser
 from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START, ReasoningParser
@@ -92,21 +84,13 @@ class Chat:
 
     def render(self, base: GenerateRequest, *, grammars_enabled: bool = True) -> RenderedChat:
         """`base` has the sampling parameters and the limits, and is not changed. May take long."""
-        text, functions, budget = self._apply_template(), self._functions(), Budget()
+        text, functions = self._apply_template(), self._functions()
         prompt, in_reasoning = TemplatedPrompt(text), text.rstrip().endswith(THINK_START)
         tokens, tool_format = self.template.added_tokens, self.template.tool_format or BARE_JSON
-        strict = {
-            name: arguments_grammar(function, budget, strict=True)
-            for name, function in functions.items()
-            if name in self.strict_tools
-        }
-        requested = self.template_variables.get("enable_thinking") is True
-        builder = OutputGrammar(tool_format, tokens, self.parallel_calls, in_reasoning, requested)
-        grammar, fallback = self._grammars(builder, strict, budget, grammars_enabled)
+        rules = self._output_rules()
+        grammar, fallback, unenforced = rules.constraints(text, grammars_enabled=grammars_enabled)
         self._check_variables_are_read(text)
-        # Output in the caller's format could also read as a call, which no grammar has checked.
-        is_enforced = grammar and (self.required_tools or self.output_format is None)
-        unenforced = {} if is_enforced else {n: one["json_schema"] for n, one in strict.items()}
+        strict = self.strict_tools & functions.keys()
         parallel = self.parallel_calls  # so that the parsers do not keep the messages alive
 
         def new_parser() -> ChatParser:
@@ -167,26 +151,18 @@ class Chat:
                     f"{name}: this model's chat template does not read it; put it in a message"
                 )
 
-    def _grammars(
-        self, builder: OutputGrammar, strict: dict[str, Subgrammar], budget: Budget, enabled: bool
-    ) -> tuple[str, str]:
-        """The output's grammar and its fallback. Each is empty if there is none."""
-        functions = self._functions()
-        if self.must_choose_tool:
-            starts = [f'{{"name": "{name}"' for name in (*functions, NO_TOOL)]
-            return serialize_grammar(from_choices(starts)), ""
-        if not self.required_tools and self.output_format is None:
-            if not (strict and enabled):  # without grammars, strict calls are validated instead
-                return "", ""
-            return builder.text_or_calls(dict.fromkeys(functions, ANY_ARGUMENTS) | strict), ""
-        content = None if self.required_tools else self.output_format
-        exact, outlines = {}, {}
-        for name in self.required_tools or functions:
-            function, enforced = functions[name], strict.get(name)
-            exact[name] = enforced or arguments_grammar(function, budget, strict=False)
-            outlines[name] = enforced or outline_grammar(function)
-        fallback = builder.calls_or_format(outlines, content) if outlines != exact else ""
-        return builder.calls_or_format(exact, content), fallback
+    def _output_rules(self) -> OutputRules:
+        return OutputRules(
+            self.template,
+            self._functions(),
+            self.required_tools,
+            self.strict_tools,
+            self.custom_tools,
+            self.parallel_calls,
+            self.output_format,
+            self.template_variables,
+            name_choices=[*self._functions(), NO_TOOL] if self.must_choose_tool else (),
+        )
 
 
 def _for_a_tool_name(request: GenerateRequest) -> GenerateRequest:
