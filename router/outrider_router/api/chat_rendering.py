@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app_state import AppState
+from outrider_router.engine.request_telemetry import observe_chat
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.renderer import Chat, RenderedChat
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
@@ -12,9 +13,21 @@ from outrider_router.telemetry.request_context import current_request_context
 _ToChat = Callable[[AppState], Chat]  # a dialect's translation, which may take long
 
 
-async def render_chat(to_chat: _ToChat, base: GenerateRequest, app_state: AppState) -> RenderedChat:
-    """As `Chat.render`, with the tool chosen if one must be, and a grammar that may compile."""
-    chat, rendered = await _render(to_chat, base, app_state)
+async def render_chat(
+    to_chat: _ToChat, base: GenerateRequest, app_state: AppState, *, has_instructions: bool = False
+) -> RenderedChat:
+    """As `Chat.render`, with the tool chosen if one must be, and a grammar that may compile.
+
+    `has_instructions` tells the trace that the first message was given apart from the history.
+    """
+    context = current_request_context()
+
+    def observed(app_state: AppState) -> Chat:
+        chat = to_chat(app_state)
+        observe_chat(context, chat, has_instructions=has_instructions)
+        return chat
+
+    chat, rendered = await _render(observed, base, app_state)
     if chat.must_choose_tool:
         name = (await app_state.engine.complete(rendered.request)).outputs[0].text
         _, rendered = await _render(lambda _: chat.with_chosen_tool(name), base, app_state)

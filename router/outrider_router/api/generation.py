@@ -18,6 +18,7 @@ from outrider_router.engine.request_output import CompletionOutput, RequestOutpu
 from outrider_router.errors import ClientGoneError, RequestError
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import OutputToken
+from outrider_router.telemetry.request_context import current_request_context
 
 _Result = TypeVar("_Result")
 _encode = msgspec.json.Encoder().encode
@@ -111,7 +112,7 @@ class GenerationResponse(Response):
     ) -> None:
         super().__init__()
         self._app_state, self._request, self._formatter = app_state, request, formatter
-        self._is_stream = stream
+        self._is_stream = current_request_context().is_stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientGoneError):

@@ -7,13 +7,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from outrider_router.engine import span_messages
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
-from outrider_router.inputs.generate_request import GenerateRequest, Prompt, TemplatedPrompt
-from outrider_router.inputs.media.image_markers import without_images
+from outrider_router.inputs.chat.renderer import Chat
+from outrider_router.inputs.generate_request import GenerateRequest
+from outrider_router.outputs.chat_events import MessagePart, Text
 from outrider_router.outputs.detokenizer import FinishReason
 from outrider_router.telemetry import metrics
+from outrider_router.telemetry.content import Content
 from outrider_router.telemetry.request_context import RequestContext, TokenCounts
 from outrider_router.telemetry.spans import SpanSettings
+
+_FINISH_REASONS = {
+    None: "error",  # it failed, or the client left
+    FinishReason.EOS: "stop",
+    FinishReason.STOP: "stop",
+    FinishReason.LENGTH: "length",
+    FinishReason.REPETITION: "repetition",
+    FinishReason.TOOL_CALLS: "tool_call",
+}
+# Any other effort is a client's own text.
+_REASONING_LEVELS = frozenset({"none", "minimal", "low", "medium", "high", "xhigh", "max"})
+
+
+def observe_chat(context: RequestContext, chat: Chat, *, has_instructions: bool) -> None:
+    """Keeps a traced request's chat for its span. See `span_messages.chat_content`."""
+    if context.trace.root is not None and not (context.handler and context.handler.is_batch):
+        context.chat_report = _ChatReport(chat, has_instructions)
 
 
 @contextmanager
@@ -47,9 +67,27 @@ def _count_tokens(usage: TokenCounts, request: GenerateRequest, output: RequestO
     metrics.OUTPUT_TOKENS.inc(output.generated_tokens)
     for completion in output.outputs:
         usage.output_tokens += len(completion.tokens)
+        usage.reasoning_tokens += completion.reasoning_tokens
         usage.draft_tokens += completion.draft_tokens
         usage.accepted_draft_tokens += completion.accepted_draft_tokens
         usage.first_token_at = min(usage.first_token_at, completion.first_token_at)
+
+
+class _ChatReport(NamedTuple):
+    chat: Chat
+    has_instructions: bool
+
+    def span_attributes(self) -> dict[str, Any]:
+        effort, output_format = self.chat.reasoning_effort, self.chat.output_format
+        output_type = output_format and ("json" if "json_schema" in output_format else "text")
+        return {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.output.type": output_type,
+            "gen_ai.request.reasoning.level": effort if effort in _REASONING_LEVELS else None,
+        }
+
+    def content(self) -> Content:
+        return span_messages.chat_content(self.chat, has_instructions=self.has_instructions)
 
 
 class _Report(NamedTuple):
@@ -63,12 +101,24 @@ class _Report(NamedTuple):
     def span_attributes(self, settings: SpanSettings) -> dict[str, Any]:
         """TGI's, and those of OpenTelemetry's GenAI conventions."""
         request, output, adapter = self
+        stops = list(request.stops) if settings.with_content else None
         return {
             **_parameters(request, output),
             "gen_ai.response.model": adapter or settings.model_name,
-            **(_outcome(output) if output.finished else {}),
-            **(_content(request, output) if settings.with_content else {}),
+            "gen_ai.request.stop_sequences": stops or None,
+            "gen_ai.response.finish_reasons": list(map(_reason, output.outputs)),
+            **(_times(output) if output.finished else {}),
         }
+
+    def content(self, *, with_prompts: bool) -> Content:
+        outputs = self.output.outputs
+        parts = CompletionOutput.parts if self.request.new_parser else _unparsed
+        messages = [span_messages.output_message(parts(one), _reason(one)) for one in outputs]
+        content = {"gen_ai.output.messages": messages}
+        if with_prompts:
+            prompts = map(span_messages.prompt_message, self.request.prompts)
+            content["gen_ai.input.messages"] = list(prompts)
+        return content
 
 
 def _parameters(request: GenerateRequest, output: RequestOutput) -> dict[str, Any]:
@@ -93,36 +143,13 @@ def _parameters(request: GenerateRequest, output: RequestOutput) -> dict[str, An
     }
 
 
-def _outcome(output: RequestOutput) -> dict[str, Any]:
-    return {
-        **{name: f"{s * 1000:.3f}ms" for name, s in output.times()._asdict().items()},
-        "gen_ai.response.finish_reasons": [_reason(one) for one in output.outputs],
-    }
+def _times(output: RequestOutput) -> dict[str, str]:
+    return {name: f"{s * 1000:.3f}ms" for name, s in output.times()._asdict().items()}
 
 
-def _content(request: GenerateRequest, output: RequestOutput) -> dict[str, Any]:
-    """A chat's prompt is given as its template wrote it."""
-    prompts = [_message("user", _text(prompt)) for prompt in request.prompts]
-    outputs = [
-        _message("assistant", completion.text) | {"finish_reason": _reason(completion)}
-        for completion in output.outputs
-    ]
-    return {
-        "gen_ai.input.messages": json.dumps(prompts, ensure_ascii=False),
-        "gen_ai.output.messages": json.dumps(outputs, ensure_ascii=False),
-        "gen_ai.request.stop_sequences": list(request.stops),
-    }
+def _unparsed(completion: CompletionOutput) -> list[MessagePart]:
+    return [Text(text)] if (text := completion.text) else []
 
 
 def _reason(completion: CompletionOutput) -> str:
-    if not completion.finished:
-        return "error"
-    return "length" if completion.tokens[-1].finish is FinishReason.LENGTH else "stop"
-
-
-def _message(role: str, text: str) -> dict[str, Any]:
-    return {"role": role, "parts": [{"type": "text", "content": text}]}
-
-
-def _text(prompt: Prompt) -> str:
-    return without_images(prompt.text if isinstance(prompt, TemplatedPrompt) else str(prompt))
+    return _FINISH_REASONS[completion.tokens[-1].finish if completion.finished else None]

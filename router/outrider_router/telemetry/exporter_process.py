@@ -7,9 +7,11 @@ in a thread it would hold the GIL meanwhile.
 import os
 import signal
 import sys
+from typing import cast
 
 import msgspec
 from opentelemetry.context import Context
+from opentelemetry.sdk import trace as sdk
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -19,6 +21,8 @@ from outrider_runtime.config import ObservabilityConfig, from_json
 from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
 from outrider_runtime.tracing import tracing
+
+_MAX_BATCH_BYTES = 3 << 20  # a gRPC collector refuses a whole batch that is over 4 MiB
 
 
 class _GivenIds(IdGenerator):
@@ -58,7 +62,15 @@ def main() -> None:
     try:
         with tracing(settings, about, ids) as tracer:
             print(flush=True)
+            unflushed = 0
             for line in sys.stdin.buffer:
+                # The SDK bounds its batches and its queue by count, and content is large.
+                if (
+                    settings.trace_content
+                    and (unflushed := unflushed + len(line)) > _MAX_BATCH_BYTES
+                ):
+                    cast(sdk.Tracer, tracer).span_processor.force_flush()
+                    unflushed = len(line)
                 if line.endswith(b"\n"):  # a killed router leaves half a line
                     _replay(decode(line), tracer, ids)
     except StartupError as error:

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from outrider_router import errors
 from outrider_router.telemetry import metrics
-from outrider_router.telemetry.spans import SpanSettings, Trace
+from outrider_router.telemetry.content import Content
+from outrider_router.telemetry.spans import MAX_ID_CHARS, SpanSettings, Trace
 
 _FAILURES: dict[type[Exception], str] = {  # any other is "validation"
     errors.TemplateError: "template",
@@ -38,6 +40,7 @@ class Handler(NamedTuple):
 
     span_name: str
     operation: str | None = None  # in the GenAI conventions; None if it generates nothing
+    is_batch: bool = False  # a request has several instances, so no one chat describes it
 
 
 class EngineReport(Protocol):
@@ -48,6 +51,18 @@ class EngineReport(Protocol):
 
     def span_attributes(self, settings: SpanSettings) -> dict[str, Any]: ...
 
+    def content(self, *, with_prompts: bool) -> Content:
+        """Called in a thread."""
+
+
+class ChatReport(Protocol):
+    """What a traced request's chat was, even if it never reached the engine."""
+
+    def span_attributes(self) -> dict[str, Any]: ...
+
+    def content(self) -> Content:
+        """Called in a thread."""
+
 
 @dataclass
 class TokenCounts:
@@ -57,6 +72,7 @@ class TokenCounts:
     scheduled_prompt_tokens: int = 0  # fewer, if it ended while some prompts still waited
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     first_token_at: float = math.inf
@@ -75,6 +91,8 @@ class RequestContext:
     is_answered: bool = False
     usage: TokenCounts = field(default_factory=TokenCounts)
     engine_report: EngineReport | None = None  # of its last engine request
+    chat_report: ChatReport | None = None
+    is_stream: bool = False
     _arrived_at: float = field(default_factory=time.perf_counter)
     _failure: str | None = None
     _cause: str | None = None
@@ -92,7 +110,8 @@ class RequestContext:
         finally:
             _current.reset(token)
             self._report()
-            self.engine_report = None  # a connection's timers keep copies of the context
+            # A connection's timers keep copies of the context.
+            self.engine_report = self.chat_report = None
 
     def note_response(
         self,
@@ -103,6 +122,7 @@ class RequestContext:
     ) -> None:
         """A dialect's ids, for the span. `previous_id` is of the response that this continues."""
         if self.trace.root is not None:
+            conversation_id = conversation_id and conversation_id[:MAX_ID_CHARS]
             self._response_ids = {
                 "gen_ai.response.id": response_id,
                 "gen_ai.conversation.id": conversation_id,
@@ -129,7 +149,7 @@ class RequestContext:
         if (root := self.trace.root) is not None:
             root.attributes = self._attributes()
             root.error = self._cause if self._failure in _SERVER_FAILURES else None
-            self.trace.end()
+            self.trace.end(partial(_content, self.chat_report, self.engine_report))
 
     def _count(self) -> None:
         if self.status is not None:
@@ -175,17 +195,22 @@ class RequestContext:
             "error.type": self._failure,
             "outrider.cause": self._cause,
             "outrider.request_id": self.request_id,
-            **self._response_ids,
+            "gen_ai.conversation.id": self.trace.conversation_id,
+            **_without_none(self._response_ids),
         }
         if self.handler and self.handler.operation:
             found["gen_ai.operation.name"] = self.handler.operation
             found["gen_ai.provider.name"] = "outrider"
             found["gen_ai.request.model"] = self.trace.settings.model_name
+            found["gen_ai.request.stream"] = self.is_stream or None
+        if self.chat_report is not None:
+            found |= self.chat_report.span_attributes()
         if self.engine_report is not None:
             found |= self.engine_report.span_attributes(self.trace.settings)
             found["gen_ai.usage.input_tokens"] = self.usage.scheduled_prompt_tokens
             found["gen_ai.usage.cache_read.input_tokens"] = self.usage.cached_tokens
             found["gen_ai.usage.output_tokens"] = self.usage.output_tokens
+            found["gen_ai.usage.reasoning.output_tokens"] = self.usage.reasoning_tokens or None
             if self.usage.draft_tokens:
                 found["outrider.draft_tokens"] = self.usage.draft_tokens
                 found["outrider.accepted_draft_tokens"] = self.usage.accepted_draft_tokens
@@ -204,6 +229,11 @@ def log_connection_failure(status: int | None, cause: str) -> None:
 def current_request_context() -> RequestContext:
     """Outside a request, one that is never reported."""
     return _current.get(None) or RequestContext()
+
+
+def _content(chat: ChatReport | None, engine: EngineReport | None) -> Content:
+    generated = engine.content(with_prompts=chat is None) if engine else {}
+    return {**(chat.content() if chat else {}), **generated}
 
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,19 @@ import asyncio
 import logging
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from outrider_router.telemetry.content import (
+    MAX_ATTRIBUTE_BYTES,
+    TRUNCATED,
+    Content,
+    content_attributes,
+)
 from outrider_router.telemetry.records import SpanTree
 from outrider_runtime.config import ObservabilityConfig, to_json
 from outrider_runtime.errors import StartupError
@@ -18,6 +26,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.sampling import Sampler
 
 _MAX_UNSENT_BYTES = 16 << 20
+_MAX_UNSENT_CONTENT_BYTES = 64 << 20  # beyond this, spans go without their content
 _SECONDS_TO_FLUSH = 3
 _SECONDS_BEFORE_RESTART = 1
 
@@ -33,6 +42,10 @@ class SpanExporter:
         self._process: Process | None = None
         self._keeping: asyncio.Task[None] | None = None
         self._is_dropping = False
+        self._max_unsent = _MAX_UNSENT_BYTES + settings.trace_content * _MAX_UNSENT_CONTENT_BYTES
+        self._max_attribute_bytes = _max_attribute_bytes() if self.sampler else 0
+        self._content_thread = ThreadPoolExecutor(1, "trace_content")
+        self._adding_content: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
         if self.sampler is not None:
@@ -42,20 +55,46 @@ class SpanExporter:
                 raise StartupError(answer.decode() or "the exporter of spans has not started")
             self._keeping = asyncio.create_task(self._keep(process))
 
-    def send(self, tree: SpanTree) -> None:
+    def send(self, tree: SpanTree, content: Callable[[], Content] | None) -> None:
+        """`content` is for the root span. It grows with the request, so a thread writes it."""
+        if content is None:
+            self._write(tree)
+        else:
+            task = asyncio.create_task(self._send_with_content(tree, content))
+            self._adding_content.add(task)
+            task.add_done_callback(self._adding_content.discard)
+
+    async def _send_with_content(self, tree: SpanTree, content: Callable[[], Content]) -> None:
+        attributes = {TRUNCATED: True}
+        try:
+            written = await asyncio.get_running_loop().run_in_executor(
+                self._content_thread,
+                lambda: content_attributes(content(), self._max_attribute_bytes),
+            )
+            if self._unsent_bytes() < _MAX_UNSENT_CONTENT_BYTES:
+                attributes = written
+        finally:
+            tree.spans[0].attributes |= attributes
+            self._write(tree)
+
+    def _unsent_bytes(self) -> int:
+        stdin = self._process.stdin if self._process else None
+        return stdin.transport.get_write_buffer_size() if stdin else 0
+
+    def _write(self, tree: SpanTree) -> None:
         stdin = self._process.stdin if self._process else None
         if stdin is None or stdin.is_closing():
             return
         was_dropping = self._is_dropping
-        self._is_dropping = stdin.transport.get_write_buffer_size() > (
-            0 if was_dropping else _MAX_UNSENT_BYTES
-        )
+        self._is_dropping = self._unsent_bytes() > (0 if was_dropping else self._max_unsent)
         if not self._is_dropping:
             stdin.write(msgspec.json.encode(tree) + b"\n")
         elif not was_dropping:
             log.warning("dropping spans until their exporter has caught up; sample fewer")
 
     async def close(self) -> None:
+        if self._adding_content:
+            await asyncio.wait(self._adding_content, timeout=_SECONDS_TO_FLUSH)
         if self._keeping is not None:
             self._keeping.cancel()
         if (process := self._process) is not None and process.stdin is not None:
@@ -78,6 +117,13 @@ class SpanExporter:
             log.warning("the exporter of spans ended with %d; restarting it", await process.wait())
             await asyncio.sleep(_SECONDS_BEFORE_RESTART)
             process = await self._start()
+
+
+def _max_attribute_bytes() -> int:
+    """The SDK would cut JSON that is longer than its OTEL_* limit in the middle of a value."""
+    from opentelemetry.sdk.trace import SpanLimits
+
+    return min(SpanLimits().max_span_attribute_length or MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTE_BYTES)
 
 
 def _sampler() -> "Sampler":

@@ -12,6 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import SpanKind, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from outrider_router.telemetry.content import Content
 from outrider_router.telemetry.records import Span, SpanTree
 from outrider_runtime.tracing import wall_ns
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.sampling import Sampler
 
 _SPANS_OF_A_NAME = 3  # a request may hold hundreds of instances
+MAX_ID_CHARS = 256  # of an id that a client has chosen
+# Codex sends the first two, and Claude Code the last.
+_CONVERSATION_HEADERS = (b"thread-id", b"session-id", b"x-claude-code-session-id")
 _W3C = TraceContextTextMapPropagator()
 
 logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes bad headers
@@ -28,7 +32,7 @@ class SpanSettings(NamedTuple):
     """Which requests are traced, and where their spans go."""
 
     sampler: "Sampler | None" = None  # without one, tracing is off
-    send: Callable[[SpanTree], None] = lambda tree: None
+    send: Callable[[SpanTree, Callable[[], Content] | None], None] = lambda tree, content: None
     model_name: str = ""
     with_content: bool = False
 
@@ -40,6 +44,7 @@ class Trace:
         self.settings = settings or SpanSettings()
         self.id: str | None = None
         self.root: Span | None = None
+        self.conversation_id: str | None = None
         self._tree = SpanTree("", {}, [])
 
     def begin(self, name: str, headers: Mapping[bytes, bytes]) -> None:
@@ -56,12 +61,14 @@ class Trace:
             if decided.decision.is_sampled():  # type: ignore[no-untyped-call]
                 self.root = Span(name, _new_id(), None, time.time_ns())
                 self._tree = SpanTree(f"{trace_id:032x}", carrier, [self.root])
+                self.conversation_id = _conversation_id(headers)
         self.id = f"{trace_id:032x}" if trace_id else None
 
-    def end(self) -> None:
+    def end(self, content: Callable[[], Content]) -> None:
+        """`content` is for the root. It is called later, in a thread, and only if it is wanted."""
         if self.root is not None:
             self.root.end_ns = time.time_ns()
-            self.settings.send(self._tree)
+            self.settings.send(self._tree, content if self.settings.with_content else None)
 
     @contextmanager
     def span(self, name: str, parent: Span | None = None) -> Iterator[Span | None]:
@@ -90,6 +97,11 @@ class Trace:
             return None
         spans.append(Span(name, _new_id(), parent.id, start_ns))
         return spans[-1]
+
+
+def _conversation_id(headers: Mapping[bytes, bytes]) -> str | None:
+    named = (headers[name] for name in _CONVERSATION_HEADERS if name in headers)
+    return next(named, b"").decode("latin-1")[:MAX_ID_CHARS] or None
 
 
 def _new_id() -> int:

@@ -14,6 +14,7 @@ from outrider_router.api.openai.logprobs import LogprobsFormatter
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import FinishReason
+from outrider_router.telemetry.request_context import current_request_context
 from outrider_runtime import __version__
 
 FINISH_REASONS = {
@@ -41,8 +42,10 @@ class OpenAIFormatter(ResponseFormatter):
         self._sent = [0] * (len(request.prompts) * request.choices)  # each choice's tokens
         self._usage_at_end = body.stream_options.include_usage
         self._usage_in_each = body.stream_options.continuous_usage_stats
+        response_id = f"{tag}-{body.request_id or uuid.uuid4().hex}"
+        current_request_context().note_response(response_id)
         self._head = {
-            "id": f"{tag}-{body.request_id or uuid.uuid4().hex}",
+            "id": response_id,
             "object": kind,
             "created": int(time.time()),
             "model": app_state.engine.client.adapters.name_for(request.model, request.adapter_id)

@@ -22,7 +22,7 @@ from outrider_runtime.tasks import all_of
 
 HANDLERS = {
     ("POST", "/invocations"): Handler("sagemaker_compatibility", "text_completion"),
-    ("POST", "/vertex"): Handler("vertex_compatibility", "text_completion"),
+    ("POST", "/vertex"): Handler("vertex_compatibility", "text_completion", is_batch=True),
 }
 
 

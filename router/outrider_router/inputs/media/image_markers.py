@@ -44,7 +44,3 @@ def from_markdown(text: str, *, needs_scheme: bool = False) -> str:
     segments, urls = split(text)
     marked = [pattern.sub(lambda found: mark_url(found[1]), segment) for segment in segments]
     return join(marked, list(map(mark_url, urls)))
-
-
-def without_images(text: str) -> str:
-    return "[image]".join(split(from_markdown(text, needs_scheme=True))[0])
