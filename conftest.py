@@ -13,7 +13,16 @@ from outrider_kernels.fast_paths import (
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
+# Left to themselves, the agent SDKs send traces and version checks to their makers.
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    PYDANTIC_AI_NO_VERSION_CHECK="1",
+    PYDANTIC_AI_NO_BANNER="1",
+    ANTHROPIC_OPEN_TELEMETRY="false",
+)
+
 pytest.register_assert_rewrite("every_way", "fake_shard", "histories", "matching", "servers")
+pytest.register_assert_rewrite("chat_apis", "scripted_server", "sdk_types")
 
 
 def pytest_runtest_setup(item):
