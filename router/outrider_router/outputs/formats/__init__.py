@@ -1,0 +1,1 @@
+"""How model families mark reasoning and write tool calls, as data."""
