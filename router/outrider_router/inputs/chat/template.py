@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import ContentFormat, ImagePlaceholders, Message
+from outrider_router.inputs.chat.detection.samples import TemplateSamples
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
@@ -47,10 +48,13 @@ class ChatTemplate:
     def _use(self, sources: dict[str, str]) -> None:
         self._sources = sources
         self.tool_format = detect_format(self._source(with_tools=True) or "")
-        self.renders_tool_calls = "tool_calls" in (self._source(with_tools=True) or "")
         self.has_developer_role = "developer" in (self._source(with_tools=False) or "")
         probe = partial(self._apply, tools=[], variables={})
         self.content = ContentFormat(probe, self._placeholders, self._no_vision_reason)
+        samples = TemplateSamples(self.render)
+        self.lists_tools = samples.lists_tools
+        self.renders_tool_calls = samples.with_calls is not None
+        self.string_arguments = bool(samples.with_calls and samples.with_calls.string_arguments)
 
     def render(
         self,

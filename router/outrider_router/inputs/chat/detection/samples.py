@@ -1,0 +1,114 @@
+"""Made-up assistant turns, as a chat template writes them."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import product, takewhile
+from typing import Any, NamedTuple
+
+from outrider_router.errors import TemplateError
+from outrider_router.inputs.chat.content import Message
+
+Call = tuple[str, Mapping[str, Any]]  # a function's name, and its arguments
+
+_QUESTION = "What should I pack?"
+ANSWER = "Pack a raincoat."
+REASONING = "It depends on the forecast."
+CALLS: Sequence[Call] = (
+    ("look_up_forecast", {"city": "New York", "days": 3}),
+    ("look_up_tides", {"city": "Oslo"}),
+)
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Where."},
+        "days": {"type": "integer", "description": "How long."},
+    },
+    "required": ["city"],
+}
+FUNCTIONS = {
+    name: {"name": name, "description": "Looks it up.", "parameters": _PARAMETERS}
+    for name, _ in CALLS
+}
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
+# Kimi's template writes the id in place of the name, and Mistral's takes only nine characters.
+_CALL_IDS = ("functions.{name}:{index}", "call0000{index}")
+_MARKER_OR_CHARACTER = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|.", re.DOTALL)
+
+
+class Sample(NamedTuple):
+    """One turn, split where the model would have begun to write it."""
+
+    prompt: str  # its end only
+    output: str  # with whatever ends the turn
+    calls: Sequence[Call] = ()
+    string_arguments: bool = False  # the template had to be given them as JSON text
+
+
+class TemplateSamples:
+    """Renders each sample once, when it is first asked for. None if the template cannot."""
+
+    def __init__(self, render: Callable[..., str]) -> None:
+        """`render` is `ChatTemplate.render`."""
+        self._render = render
+
+    @cached_property
+    def prompt(self) -> str:
+        """For a question, with tools and with thinking on."""
+        return self._text([], add_generation_prompt=True)
+
+    @property
+    def lists_tools(self) -> bool:
+        return all(name in self.prompt for name in FUNCTIONS)
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        """What follows an answer."""
+        return self._text([{"role": "assistant", "content": ANSWER}]).partition(ANSWER)[2].strip()
+
+    @cached_property
+    def with_calls(self) -> Sample | None:
+        """Two calls, or one if the template refuses or drops the second."""
+        return self._with_calls({})
+
+    @cached_property
+    def with_reasoning(self) -> Sample | None:
+        """Before an answer, or before calls if the template keeps it only there."""
+        reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), REASONING)
+        sample: Sample | None = self._sample({"content": ANSWER, **reasoning})
+        if sample and REASONING not in sample.output:
+            sample = self.with_calls and self._with_calls(reasoning)
+        return sample if sample and REASONING in sample.output else None
+
+    def _with_calls(self, more: Message) -> Sample | None:
+        for calls, as_text, call_id in product((CALLS, CALLS[:1]), (False, True), _CALL_IDS):
+            tool_calls = [
+                {
+                    "id": call_id.format(name=name, index=index),
+                    "type": "function",
+                    "function": {"name": name, "arguments": json.dumps(a) if as_text else a},
+                }
+                for index, (name, a) in enumerate(calls)
+            ]
+            sample = self._sample({"content": "", "tool_calls": tool_calls, **more})
+            is_whole = all(arguments["city"] in sample.output for _, arguments in calls)
+            # A template that expects text may print a dict as Python does.
+            if is_whole and repr(calls[0][1]) not in sample.output:
+                return sample._replace(calls=calls, string_arguments=as_text)
+        return None
+
+    def _sample(self, message: Message) -> Sample:
+        turn = self._text([{"role": "assistant", **message}]).rpartition(_QUESTION)[2]
+        prompt = self.prompt.rpartition(_QUESTION)[2]
+        pairs = zip(*map(_MARKER_OR_CHARACTER.findall, (turn, prompt)), strict=False)
+        shared = "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return Sample(shared, turn.removeprefix(shared))
+
+    def _text(self, turns: list[Message], **options: bool) -> str:
+        messages = [{"role": "user", "content": _QUESTION}, *turns]
+        tools = [{"type": "function", "function": function} for function in FUNCTIONS.values()]
+        with suppress(TemplateError):
+            return self._render(messages, tools, _THINKING_ON, **options)
+        return ""
