@@ -11,6 +11,14 @@ class InvalidRequestError(RequestError):
     """The request itself is at fault."""
 
 
+class PromptTooLongError(InvalidRequestError):
+    """The prompt is over the limit. `token_count` is None if it was not tokenized to its end."""
+
+    def __init__(self, message: str, max_tokens: int = 0, token_count: int | None = None) -> None:
+        super().__init__(message)
+        self.max_tokens, self.token_count = max_tokens, token_count
+
+
 class ImageError(InvalidRequestError):
     """An image cannot be fetched or decoded."""
 

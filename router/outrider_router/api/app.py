@@ -5,6 +5,8 @@ from fastapi import FastAPI
 
 from outrider_router.api.admin import routes as admin
 from outrider_router.api.admin.info import ServerInfo
+from outrider_router.api.anthropic import routes as anthropic
+from outrider_router.api.anthropic.errors import AnthropicErrors
 from outrider_router.api.app_state import AppState
 from outrider_router.api.body_reader import BodyReader
 from outrider_router.api.error_responses import add_error_handlers
@@ -24,8 +26,8 @@ from outrider_runtime import __version__
 from outrider_runtime.config import ServerConfig
 
 # Each has `create_router(app_state)`, and `HANDLERS`, which names its routes' spans.
-DIALECTS = (tgi, openai, platforms)
-ERROR_FORMATS = (OpenAIErrors(), TgiErrors())  # the first that applies
+DIALECTS = (tgi, openai, anthropic, platforms)
+ERROR_FORMATS = (AnthropicErrors(), OpenAIErrors(), TgiErrors())  # the first that applies
 SECONDS_TO_SEND_ERRORS = 2  # after the drain
 
 

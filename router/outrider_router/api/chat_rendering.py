@@ -4,11 +4,16 @@ from collections.abc import Callable
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app_state import AppState
+from outrider_router.api.tokenize_response import MAX_CHARACTERS
 from outrider_router.engine.request_telemetry import observe_chat
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.renderer import Chat, RenderedChat
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
+from outrider_router.inputs.prompt_tokens import special_ids
 from outrider_router.telemetry.request_context import current_request_context
+
+_CHARACTERS_PER_TOKEN = 8  # above that of real text
 
 _ToChat = Callable[[AppState], Chat]  # a dialect's translation, which may take long
 
@@ -43,6 +48,20 @@ async def render_chat(
 async def render_prompt(to_chat: _ToChat, app_state: AppState) -> TemplatedPrompt:
     """The prompt alone. Nothing is generated."""
     return (await _render(to_chat, GenerateRequest([], pb.Sampling()), app_state))[1].prompt
+
+
+async def count_prompt_tokens(prompt: str | TemplatedPrompt, app_state: AppState) -> int:
+    """With its images. Also if it is too long to run, which is what clients want to find out."""
+    engine, tokenizer = app_state.engine, app_state.engine.tokenizer
+    with engine.count_request():
+        async with engine.expand_images([prompt]) as (found,):
+            prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
+        text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
+        limit = max(MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * engine.limits.max_input_tokens)
+        if len(text) > limit:
+            raise InvalidRequestError(f"the prompt to count is over {limit} characters")
+        count = await engine.run_in_thread(lambda: sum(map(len, tokenizer.chunks(text))), len(text))
+    return count + sum(map(len, special_ids(prompt, tokenizer, None)))
 
 
 async def _render(

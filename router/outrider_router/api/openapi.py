@@ -15,10 +15,10 @@ class Failure(BaseModel):
 
 
 def documented_responses(
-    model: Any = None, *, streams: bool = False
+    model: Any = None, *, streams: bool = False, error: type[BaseModel] = Failure
 ) -> dict[int | str, dict[str, Any]]:
     """For a route's `responses`."""
     success: dict[str, Any] = {} if model is None else {"model": model}
     if streams:
         success["content"] = {"text/event-stream": {}}
-    return {200: success, "4XX": {"model": Failure}, "5XX": {"model": Failure}}
+    return {200: success, "4XX": {"model": error}, "5XX": {"model": error}}

@@ -1,6 +1,6 @@
 """Turns a prompt into token ids, within the limit on its length."""
 
-from outrider_router.errors import InvalidRequestError
+from outrider_router.errors import InvalidRequestError, PromptTooLongError
 from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt, TemplatedPrompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
@@ -23,8 +23,10 @@ def encode_prompt(
     if not token_ids:
         raise InvalidRequestError("the prompt has no tokens")
     if len(token_ids) > max_tokens:
-        raise InvalidRequestError(
-            f"the prompt has {len(token_ids)} tokens, and the limit is {max_tokens}"
+        raise PromptTooLongError(
+            f"the prompt has {len(token_ids)} tokens, and the limit is {max_tokens}",
+            max_tokens,
+            len(token_ids),
         )
     return token_ids
 
@@ -55,6 +57,7 @@ def _encode_text(
     try:
         return [*leading, *tokenizer.ids_within(text, max_tokens), *trailing]
     except TooManyTokensError:
-        raise InvalidRequestError(
-            f"the prompt has {len(text)} characters, too many for the limit of {max_tokens} tokens"
+        raise PromptTooLongError(
+            f"the prompt has {len(text)} characters, too many for the limit of {max_tokens} tokens",
+            max_tokens,
         ) from None

@@ -35,7 +35,11 @@ class ApiKeyMiddleware:
         await responder(scope, receive, send)
 
     def _find_problem(self, scope: Scope) -> str | None:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not (key := key.strip()):
+        """Anthropic's clients may send both headers, with a placeholder in one."""
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        if not (keys := [key.strip() for key in given if key.strip()]):
             return "the API key is missing"
-        return None if secrets.compare_digest(key, self._key) else "the API key is wrong"
+        is_right = any(secrets.compare_digest(key, self._key) for key in keys)
+        return None if is_right else "the API key is wrong"

@@ -57,7 +57,7 @@ class OriginMiddleware:
             allow_origin_regex=".*",  # it sees only those that the policy allows
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -24,6 +24,8 @@ class OpenAIErrors:
 
     def describe(self, failure: Failure) -> ErrorReply:
         status, kind = failure.look_up(_CODES)
-        detail = {"message": failure.message, "type": kind, "param": failure.field, "code": None}
+        is_too_long = isinstance(failure.error, errors.PromptTooLongError)
+        code = "context_length_exceeded" if is_too_long else None
+        detail = {"message": failure.message, "type": kind, "param": failure.field, "code": code}
         body = {"error": detail, "error_type": failure.look_up(TGI_ERROR_TYPES)}
         return ErrorReply(failure.status or status, body)
