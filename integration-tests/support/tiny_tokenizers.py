@@ -22,21 +22,26 @@ PARTS_TEMPLATE = TEMPLATE.replace(
 )
 _WITH_TOOLS = (
     "{% for tool in tools or [] %}[tool] {{ tool | tojson }}{% endfor %}"
-    "{% for message in messages %}[{{ message.role }}] {{ message.content }}CALLS{% endfor %}"
+    "{% for message in messages %}[{{ message.role }}] {{ message.content }}"
+    "{% for call in message.tool_calls %}CALL{% endfor %}"
+    "{{ ' (' ~ message.tool_call_id ~ ')' if message.tool_call_id }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ '<think>\\n' if think }}{% endif %}"
 )
-_CALLS = (
-    "{% for call in message.tool_calls %}"
-    "[call {{ call.id }}] {{ call.function.arguments | tojson }}{% endfor %}"
-)
-# Each has the signs by which its family's real templates are known.
-TOOL_TEMPLATES = {
-    "hermes": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# <tool_call> #}",
-    "mistral": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# [TOOL_CALLS] #}",
-    "mistral with args": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# [TOOL_CALLS] [ARGS] #}",
-    "llama 3": _WITH_TOOLS.replace("CALLS", _CALLS) + "{# <|start_header_id|>ipython #}",
-    "granite 3": _WITH_TOOLS.replace("CALLS", "") + "{# <|start_of_role|> <|tool_call|> #}",
+_NAME, _ARGUMENTS = "{{ call.function.name }}", "{{ call.function.arguments | tojson }}"
+_JSON_CALL = '{"name": "' + _NAME + '", "arguments": ' + _ARGUMENTS + "}"
+_CALLS = {
+    "hermes": f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
+    "mistral": "{{ '[TOOL_CALLS][' if loop.first }}"
+    + _JSON_CALL
+    + "{{ ']' if loop.last else ', ' }}",
+    "mistral with args": f"[TOOL_CALLS]{_NAME}[ARGS]{_ARGUMENTS}",
+    "llama 3": "{% if loop.first %}"
+    + _JSON_CALL.replace('"arguments"', '"parameters"')
+    + "{% endif %}{# <|start_header_id|>ipython #}",
+    "granite 3": "{# <|start_of_role|> <|tool_call|> #}",  # it expects calls in the content
 }
+# Each writes calls as its family's real templates do.
+TOOL_TEMPLATES = {family: _WITH_TOOLS.replace("CALL", call) for family, call in _CALLS.items()}
 _CORPUS = ["Salt and black pepper", " north south east west", "A small boat"] * 4
 
 

@@ -210,8 +210,8 @@ def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(tmp_pat
 @pytest.mark.parametrize(
     ("family", "written"),
     [
-        ("hermes", '[assistant] [call call_1] {"of": "cat"}[tool] 12 kg'),
-        ("mistral", '] {"of": "cat"}[tool] 12 kg'),
+        ("hermes", '{"of": "cat"}}\n</tool_call>[tool] 12 kg (call_1)'),
+        ("mistral", '"arguments": {"of": "cat"}}][tool] 12 kg'),
         ("granite 3", '<|tool_call|>[{"name": "weigh", "arguments": {"of": "cat"}}][tool] 12 kg'),
         (
             "none",
@@ -231,7 +231,7 @@ def test_calls_and_results_reach_the_prompt(tmp_path, family, written):
     ]
     text = Chat(template, history).render(BASE).prompt.text
     assert written in text
-    assert ("call_1" in text) == (family == "hermes")  # Mistral's ids have nine characters
+    assert ("call_1" in text) == (family in ("hermes", "granite 3"))  # Mistral's have nine letters
 
 
 def test_reasoning_that_the_caller_asks_for_may_come_before_a_format(tmp_path):

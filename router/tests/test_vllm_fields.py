@@ -245,7 +245,7 @@ def test_the_older_form_of_tools_goes_round_through_openais_client(server):
     result = {"role": "function", "name": "weigh", "content": "12 kg"}
     history = [*HELLO, choice.message.model_dump(), result, {"role": "assistant", "refusal": "No."}]
     text = server.ok("/chat_tokenize", messages=history)["templated_text"]
-    assert text.endswith('[call call00001] {"a": 1}[tool] 12 kg[assistant] No.')
+    assert text.endswith('{"a": 1}}\n</tool_call>[tool] 12 kg (call00001)[assistant] No.')
 
 
 def test_effort_closes_reasoning_that_is_always_opened_and_offers_none_to_other_models(server):
