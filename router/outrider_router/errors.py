@@ -59,6 +59,10 @@ class NotFoundError(RequestError):
     """There is no such model, adapter or route."""
 
 
+class PreviousResponseNotFoundError(NotFoundError):
+    """The response that a request continues is not stored."""
+
+
 class ForbiddenError(RequestError):
     """The server's settings do not allow it."""
 

@@ -184,6 +184,9 @@ class ServerConfig:
     stream_keep_alive: int = 15
     graceful_termination_timeout: int = 90
     http_workers: int | None = None
+    state_dir: Path | None = None  # for stored responses, which are otherwise in memory
+    responses_max_bytes: int = 512 << 20
+    responses_max_age: int = 30 * 24 * 3600
     # These have a variable and no flag. Vertex AI sets the first two.
     aip_health_route: str | None = None
     aip_predict_route: str | None = None

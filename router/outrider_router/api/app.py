@@ -18,6 +18,7 @@ from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.api.middleware.request_context import RequestContextMiddleware
 from outrider_router.api.openai import routes as openai
 from outrider_router.api.openai.errors import OpenAIErrors
+from outrider_router.api.openai_responses import routes as openai_responses
 from outrider_router.api.platforms import routes as platforms
 from outrider_router.api.tgi import routes as tgi
 from outrider_router.api.tgi.errors import TgiErrors
@@ -26,7 +27,7 @@ from outrider_runtime import __version__
 from outrider_runtime.config import ServerConfig
 
 # Each has `create_router(app_state)`, and `HANDLERS`, which names its routes' spans.
-DIALECTS = (tgi, openai, anthropic, platforms)
+DIALECTS = (tgi, openai, openai_responses, anthropic, platforms)
 ERROR_FORMATS = (AnthropicErrors(), OpenAIErrors(), TgiErrors())  # the first that applies
 SECONDS_TO_SEND_ERRORS = 2  # after the drain
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.engine.async_engine import AsyncEngine
+from outrider_router.response_store.store import ResponseStore
 from outrider_runtime.config import OutriderConfig
 
 _Result = TypeVar("_Result")
@@ -20,6 +21,7 @@ class AppState:
     engine: AsyncEngine
     config: OutriderConfig
     defaults: ModelDefaults
+    responses: ResponseStore
 
     async def run(self, work: Callable[[], _Result], *, is_slow: bool) -> _Result:
         """Slow work, such as writing a grammar, leaves the event loop, and counts as a request."""

@@ -14,7 +14,6 @@ from outrider_router.inputs.prompt_tokens import special_ids
 from outrider_router.telemetry.request_context import current_request_context
 
 _CHARACTERS_PER_TOKEN = 8  # above that of real text
-
 _ToChat = Callable[[AppState], Chat]  # a dialect's translation, which may take long
 
 
@@ -50,18 +49,28 @@ async def render_prompt(to_chat: _ToChat, app_state: AppState) -> TemplatedPromp
     return (await _render(to_chat, GenerateRequest([], pb.Sampling()), app_state))[1].prompt
 
 
-async def count_prompt_tokens(prompt: str | TemplatedPrompt, app_state: AppState) -> int:
-    """With its images. Also if it is too long to run, which is what clients want to find out."""
+async def count_prompt_tokens(
+    prompt: str | TemplatedPrompt, app_state: AppState, *, stop_after: int | None = None
+) -> int:
+    """With its images, and also if it is too long to run. It may stop once past `stop_after`."""
     engine, tokenizer = app_state.engine, app_state.engine.tokenizer
     with engine.count_request():
         async with engine.expand_images([prompt]) as (found,):
-            prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
-        text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
+            whole = found.prompt if isinstance(found, MultimodalPrompt) else prompt
+        text = whole.text if isinstance(whole, TemplatedPrompt) else whole
         limit = max(MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * engine.limits.max_input_tokens)
-        if len(text) > limit:
+        if stop_after is None and len(text) > limit:
             raise InvalidRequestError(f"the prompt to count is over {limit} characters")
-        count = await engine.run_in_thread(lambda: sum(map(len, tokenizer.chunks(text))), len(text))
-    return count + sum(map(len, special_ids(prompt, tokenizer, None)))
+
+        def count() -> int:
+            total = sum(map(len, special_ids(whole, tokenizer, None)))
+            for chunk in tokenizer.chunks(text):
+                total += len(chunk)
+                if stop_after is not None and total > stop_after:
+                    break
+            return total
+
+        return await engine.run_in_thread(count, len(text))
 
 
 async def _render(

@@ -49,6 +49,12 @@ class ResponseFormatter(ABC):
     def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterable[object]:
         """Called for each token in turn."""
 
+    async def finish(self, output: RequestOutput) -> None:  # noqa: B027
+        """Awaited before `full_response` or `final_events`, for what the client must not outrun."""
+
+    async def fail(self, output: RequestOutput, error: ErrorReply) -> None:  # noqa: B027
+        """Likewise, before `error_events`."""
+
     def final_events(self, output: RequestOutput) -> Iterable[object]:
         """Those that end the stream."""
         return ()
@@ -125,6 +131,7 @@ class GenerationResponse(Response):
     async def _complete(self) -> Response:
         engine, request, formatter = self._app_state.engine, self._request, self._formatter
         output = await engine.complete(request)
+        await formatter.finish(output)
         headers = self._headers() | _timing_headers(request, output)
         return await engine.run_in_thread(
             lambda: json_response(_with_choices_encoded(formatter.full_response(output)), headers),
@@ -144,9 +151,10 @@ class GenerationResponse(Response):
             )
             unfinished = len(output.outputs)
             unprepared = set(range(unfinished)) if request.score_prompt else set()
+            events: list[object] = []
             try:
                 await stream.open(self._headers())
-                events = list(formatter.opening_events(output))
+                events += formatter.opening_events(output)
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
                     for index, token in tokens:
@@ -162,9 +170,11 @@ class GenerationResponse(Response):
                         await stream.write(events)
                         events = []
                     tokens = await output.output_queue.take()
+                await formatter.finish(output)
                 events += formatter.final_events(output)
             except RequestError as error:
-                events = list(formatter.error_events(report_error(scope, error)))
+                await formatter.fail(output, reply := report_error(scope, error))
+                events += formatter.error_events(reply)
             finally:
                 stream.stop_keeping_alive()
         await stream.write(events, more=False)

@@ -127,6 +127,15 @@ OPTIONS = {  # by their topic in --help
         _seconds("--client-timeout", "A client that sends or reads nothing this long is cut off."),
         _seconds("--stream-keep-alive", "A stream that is silent this long gets a comment."),
     ],
+    "Stored responses": [
+        option(
+            "--state-dir",
+            "A folder that keeps those of /v1/responses over a restart. [default: in memory]",
+            type=click.Path(file_okay=False, path_type=Path),
+        ),
+        _count("--responses-max-bytes", "Beyond this size, the oldest are evicted.", 1, 2**63 - 1),
+        _seconds("--responses-max-age", "How long each is kept."),
+    ],
     "Device": [
         _count(
             "--num-replicas",

@@ -13,6 +13,7 @@ from outrider_router.engine.ipc import messages
 from outrider_router.engine.ipc.worker_connection import WorkerConnection
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import BYTES_PER_PROCESS
+from outrider_router.response_store.store import StoreServer
 from outrider_router.server.args import ApiWorkerArgs, RouterArgs
 from outrider_router.server.http_server import beat, until_signalled
 from outrider_router.server.listener import Listener
@@ -30,7 +31,7 @@ _SECONDS_TO_SEND_ERRORS = 3
 class ApiWorkerManager:
     """Starts and supervises the API workers, which accept connections on the same socket."""
 
-    def __init__(self, args: RouterArgs, listener: Listener) -> None:
+    def __init__(self, args: RouterArgs, listener: Listener, store: StoreServer) -> None:
         self._listener = listener
         self._heartbeat = Heartbeat()
         self._replica_pool = asyncio.Future[ReplicaPool]()
@@ -42,7 +43,13 @@ class ApiWorkerManager:
             counts.truncate(BYTES_PER_PROCESS * args.config.worker_count)
             for number in range(args.config.worker_count):
                 core_end, worker_end = socket.socketpair()
-                fds = (inherited.enter_context(worker_end).fileno(), counts.fileno())
+                store_end, store_client_end = socket.socketpair()
+                store.serve(store_end)
+                fds = (
+                    inherited.enter_context(worker_end).fileno(),
+                    counts.fileno(),
+                    inherited.enter_context(store_client_end).fileno(),
+                )
                 worker = replace(args, listen_fd=listen_fd, worker=ApiWorkerArgs(number, *fds))
                 name = f"HTTP worker {number}"
                 specs.append(ProcessSpec(name, "outrider_router", worker, [listen_fd, *fds]))

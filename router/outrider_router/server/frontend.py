@@ -20,6 +20,7 @@ from outrider_router.engine.client import EngineInfo, ModelLocation
 from outrider_router.engine.ipc.remote_client import RemoteEngineClient
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.response_store.store import ResponseStore, StoreConnection
 from outrider_router.shard_client.client import ShardClient
 from outrider_runtime.config import OutriderConfig
 
@@ -37,17 +38,18 @@ async def start_frontend(
     model: ModelLocation,
     shards: Sequence[ShardClient],
     memory_file: Path | None,
+    responses: ResponseStore,
     on_ready: Callable[[], None],
 ) -> Frontend:
     """For a router that is a single process."""
     defaults = _read_defaults(config, model)
     engine = await AsyncEngine.from_config(config, model, shards, memory_file=memory_file)
     defaults.report()
-    return Frontend(_create_app(config, model, engine, defaults), engine, on_ready)
+    return Frontend(_create_app(config, model, engine, defaults, responses), engine, on_ready)
 
 
 async def start_worker_frontend(
-    config: OutriderConfig, index: int, channel_fd: int, counts_fd: int
+    config: OutriderConfig, index: int, channel_fd: int, counts_fd: int, store_fd: int
 ) -> Frontend:
     """For an API worker."""
     client = RemoteEngineClient(socket.socket(fileno=channel_fd))
@@ -55,7 +57,8 @@ async def start_worker_frontend(
     builder = await asyncio.to_thread(EngineBuilder, config, model)
     limiter = RequestLimiter(config.request_cap, counts_fd, index)
     engine = AsyncEngine(builder, client, await client.engine_info, limiter)
-    app = _create_app(config, model, engine, _read_defaults(config, model))
+    responses = ResponseStore(StoreConnection(socket.socket(fileno=store_fd)))
+    app = _create_app(config, model, engine, _read_defaults(config, model), responses)
     return Frontend(app, engine, client.report_ready)
 
 
@@ -79,7 +82,11 @@ def _read_defaults(config: OutriderConfig, model: ModelLocation) -> ModelDefault
 
 
 def _create_app(
-    config: OutriderConfig, model: ModelLocation, engine: AsyncEngine, defaults: ModelDefaults
+    config: OutriderConfig,
+    model: ModelLocation,
+    engine: AsyncEngine,
+    defaults: ModelDefaults,
+    responses: ResponseStore,
 ) -> ASGIApp:
     app_state = AppState(
         model_id=model.name,
@@ -87,6 +94,7 @@ def _create_app(
         engine=engine,
         config=config,
         defaults=defaults,
+        responses=responses,
     )
     about = describe(model, config, engine.limits, engine.info)
     return create_app(app_state, about)

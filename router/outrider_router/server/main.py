@@ -14,6 +14,7 @@ from typing import Any
 import uvloop
 
 from outrider_router.engine.client import ModelLocation
+from outrider_router.response_store.store import ResponseStore, StoreServer
 from outrider_router.server.api_worker_manager import ApiWorkerManager
 from outrider_router.server.args import RouterArgs
 from outrider_router.server.frontend import (
@@ -31,6 +32,7 @@ from outrider_router.telemetry.span_exporter import SpanExporter
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.config import OutriderConfig, from_json
 from outrider_runtime.errors import StartupError
+from outrider_runtime.heartbeat import Beat, Heartbeat
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import StartupStatus, Status
 
@@ -64,15 +66,25 @@ async def _serve(args: RouterArgs, listener: Listener, shards: list[ShardClient]
     for client in shards:
         client.on_warm_up = partial(status.set, Status("warming_up"))
     on_ready = partial(announce, listener, config)
-    if config.worker_count:
-        connect = partial(start_engine_core, config, shards, args.memory_file)
-        return await ApiWorkerManager(args, listener).serve(_find_model(args), connect, on_ready)
 
     async def start() -> Frontend:
-        model = await _find_model(args)
-        return await start_frontend(config, model, shards, args.memory_file, on_ready)
+        model, responses = await _find_model(args), ResponseStore(store)
+        return await start_frontend(config, model, shards, args.memory_file, responses, on_ready)
 
-    return await serve_http(start)
+    async with _open_store(config) as store:
+        if not config.worker_count:
+            return await serve_http(start)
+        connect = partial(start_engine_core, config, shards, args.memory_file)
+        workers = ApiWorkerManager(args, listener, store)
+        return await workers.serve(_find_model(args), connect, on_ready)
+
+
+def _open_store(config: OutriderConfig) -> StoreServer:
+    try:
+        return StoreServer(config.server)
+    except StartupError:
+        Heartbeat().send(Beat.GIVING_UP)  # a restart would fail in the same way
+        raise
 
 
 async def _serve_http(

@@ -55,7 +55,7 @@ class OriginMiddleware:
             app,
             allow_origins=["*"] if self._policy.allows_all else [],
             allow_origin_regex=".*",  # it sees only those that the policy allows
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "request-id", "retry-after"],
         )

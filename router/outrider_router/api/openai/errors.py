@@ -14,6 +14,15 @@ _CODES: dict[type[Exception], tuple[int, str]] = {
     errors.GenerationError: (500, "server_error"),
     errors.UnavailableError: (503, "server_error"),
 }
+# The `param` and `code` by which clients know an error.
+_DETAILS: dict[type[Exception], dict[str, str]] = {
+    errors.RequestError: {},
+    errors.PromptTooLongError: {"code": "context_length_exceeded"},
+    errors.PreviousResponseNotFoundError: {
+        "param": "previous_response_id",
+        "code": "previous_response_not_found",
+    },
+}
 
 
 class OpenAIErrors:
@@ -24,8 +33,7 @@ class OpenAIErrors:
 
     def describe(self, failure: Failure) -> ErrorReply:
         status, kind = failure.look_up(_CODES)
-        is_too_long = isinstance(failure.error, errors.PromptTooLongError)
-        code = "context_length_exceeded" if is_too_long else None
-        detail = {"message": failure.message, "type": kind, "param": failure.field, "code": code}
+        detail = {"message": failure.message, "type": kind, "param": failure.field, "code": None}
+        detail |= failure.look_up(_DETAILS)
         body = {"error": detail, "error_type": failure.look_up(TGI_ERROR_TYPES)}
         return ErrorReply(failure.status or status, body)

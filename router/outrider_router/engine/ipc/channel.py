@@ -15,7 +15,6 @@ from outrider_router.engine.ipc.messages import Call, IpcMessage, Reply, Seriali
 from outrider_router.errors import SHUTTING_DOWN, RequestError, UnavailableError
 
 _Result = TypeVar("_Result")
-_CALLS_AND_REPLIES = {Reply, *Call.__subclasses__()}
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +47,7 @@ class Channel:
         """`incoming` is the union of the message types that the other end sends."""
         self._end = end
         self._decode = msgspec.msgpack.Decoder(list[incoming | Reply], dec_hook=_from_bytes).decode
+        self._calls_and_replies = {Reply, *Call.__subclasses__()}
         self._on_message = on_message
         self._on_call = on_call
         self._loop = asyncio.get_running_loop()
@@ -108,7 +108,7 @@ class Channel:
 
     def _dispatch(self, messages: list[Any]) -> None:
         for message in messages:
-            if type(message) not in _CALLS_AND_REPLIES:  # far cheaper than a failing isinstance
+            if type(message) not in self._calls_and_replies:  # far cheaper than isinstance
                 self._on_message(message)
             elif isinstance(message, Reply):
                 self._resolve(message.call_id, message)

@@ -1,0 +1,1 @@
+"""Custom tools, whose input is free text. The model sees a function with one string, `input`."""

@@ -1,0 +1,1 @@
+"""Stored responses of /v1/responses: an SQLite database, and how each process reaches it."""
