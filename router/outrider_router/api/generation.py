@@ -132,7 +132,7 @@ class GenerationResponse(Response):
         engine, request, formatter = self._app_state.engine, self._request, self._formatter
         output = await engine.complete(request)
         await formatter.finish(output)
-        headers = self._headers() | _timing_headers(request, output)
+        headers = self._common_headers() | _timing_headers(request, output)
         return await engine.run_in_thread(
             lambda: json_response(_with_choices_encoded(formatter.full_response(output)), headers),
             _listed_tokens(output),
@@ -153,7 +153,7 @@ class GenerationResponse(Response):
             unprepared = set(range(unfinished)) if request.score_prompt else set()
             events: list[object] = []
             try:
-                await stream.open(self._headers())
+                await stream.open(self._common_headers())
                 events += formatter.opening_events(output)
                 while True:
                     # A write costs more than an event, so all the tokens that wait leave in one.
@@ -179,7 +179,7 @@ class GenerationResponse(Response):
                 stream.stop_keeping_alive()
         await stream.write(events, more=False)
 
-    def _headers(self) -> dict[str, str]:
+    def _common_headers(self) -> dict[str, str]:
         """TGI's that a stream has too, and the dialect's."""
         return {
             "x-compute-type": self._app_state.compute_type,

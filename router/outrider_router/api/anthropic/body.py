@@ -70,7 +70,9 @@ class ClearThinking(Body):
 class ContextManagement(Body):
     """Edits to the conversation, made before it is rendered."""
 
-    edits: list[Annotated[ClearThinking, only("clear_thinking_20251015")]] = Field([], max_length=8)
+    edits: list[Annotated[ClearThinking, only("clear_thinking_20251015")]] = Field(
+        default=[], max_length=8
+    )
 
 
 class PromptBody(Body):

@@ -40,7 +40,7 @@ class MessageFormatter(ResponseFormatter):
 
     def opening_events(self, output: RequestOutput) -> Iterator[Event]:
         usage = _prompt_usage(output.outputs[0]) | {"output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | empty}
 
     def stream_events(self, completion: CompletionOutput, token: OutputToken) -> Iterator[Event]:
