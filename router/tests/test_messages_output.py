@@ -1,6 +1,7 @@
 """What /v1/messages answers, whole and streamed."""
 
 import pytest
+from anthropic import beta_tool
 
 from anthropic_messages import (
     BASE,
@@ -114,6 +115,23 @@ def test_the_sdk_reads_the_request_id_the_models_and_the_beta_routes(tool_router
     type(model).model_validate(model.to_dict())
     assert (model.id, model.max_input_tokens) == ("fake", 4095)
     assert tool_router.get("/v1/models").json()["object"] == "list"  # OpenAI's, without the header
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdks_tool_runner_goes_on_without_a_thread(tool_router, stream):
+    says(tool_router, CALL)
+    cities = []
+
+    @beta_tool
+    def weather(city: str) -> str:
+        cities.append(city)
+        says(tool_router, "Cold")
+        return "2 degrees"
+
+    with sdk(tool_router) as client:
+        fields = BASE | {"max_tokens": 500, "tools": [weather], "stream": stream}
+        last = client.beta.messages.tool_runner(**fields).until_done()
+    assert (cities, last.content[0].text) == (["Oslo"], "Cold")
 
 
 def test_it_is_counted_and_documented_as_chat_is(tool_router):

@@ -1,5 +1,7 @@
 """Errors in Anthropic's format."""
 
+from typing import Any
+
 from starlette.types import Scope
 
 from outrider_router import errors
@@ -47,7 +49,12 @@ class AnthropicErrors:
 
     def describe(self, failure: Failure) -> ErrorReply:
         status = failure.status or failure.look_up(_STATUSES)
-        detail = {"type": _TYPES.get(status, "invalid_request_error"), "message": _message(failure)}
+        detail: dict[str, Any] = {
+            "type": _TYPES.get(status, "invalid_request_error"),
+            "message": _message(failure),
+        }
+        if failure.field == "thread":  # on this code the SDK's tool runner goes on without one
+            detail["details"] = {"error_code": "thread_unsupported_request"}
         headers = request_id_header()
         body = {"type": "error", "error": detail, "request_id": headers["request-id"]}
         return ErrorReply(status, body, headers | ({"retry-after": "1"} if status == 529 else {}))

@@ -40,5 +40,5 @@ class AnthropicError(BaseModel):
     """The body of an error."""
 
     type: Literal["error"]
-    error: dict[Literal["type", "message"], str]
+    error: dict[Literal["type", "message", "details"], Any]
     request_id: str
