@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from outrider_router.errors import InvalidRequestError, TemplateError
@@ -47,15 +47,15 @@ class ContentFormat:
 
         `render` gets `more` too, which is whatever else the template may write.
         """
-        urls = [url for message in messages for url in image_markers.split(message["content"])[1]]
+        urls = [url for m in messages for url in image_markers.split(m["content"])[1]]
         if not urls:
-            ready = [m | {"content": self._text_content(m["content"])} for m in messages]
+            ready = [_with_content(m, self._text_content) for m in messages]
             return render(ready, *more)
         if self._images is None:
             raise InvalidRequestError(self._refusal)
         placeholder = self._images.placeholder
-        ready = _escaped(messages, placeholder)
-        ready = [m | {"content": self._with_images(m["content"], self._images)} for m in ready]
+        with_images = partial(self._with_images, images=self._images)
+        ready = [_with_content(m, with_images) for m in _escaped(messages, placeholder)]
         text = render(ready, *_escaped(more, placeholder))
         segments = [segment.replace(_ESCAPE, placeholder) for segment in text.split(placeholder)]
         if len(segments) != 1 + len(urls):
@@ -90,6 +90,16 @@ class ContentFormat:
         with suppress(TemplateError):
             return self._probe([{"role": "user", "content": content}])
         return ""
+
+
+def _with_content(message: Message, convert: Callable[[str], Any]) -> Message:
+    """A message's `leading_parts`, such as its thinking, go before its text."""
+    ready = dict(message)
+    content = convert(message["content"])
+    if parts := ready.pop("leading_parts", None):
+        rest = [_text_part(content)] if content and isinstance(content, str) else content
+        content = [*parts, *(rest or ())]
+    return ready | {"content": content}
 
 
 def _escaped(value: Any, placeholder: str) -> Any:

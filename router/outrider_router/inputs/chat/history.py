@@ -1,53 +1,132 @@
-"""OpenAI's messages, put in the shape that a model's template expects."""
+"""OpenAI's messages, put in the shape that a model's template takes."""
 
-import hashlib
 import json
-from typing import Any
+from collections.abc import Iterator
+from itertools import accumulate, groupby
 
+from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import Message
-from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.inputs.chat.conversation import tool_results
+from outrider_router.inputs.chat.conversation.message_form import parse_arguments
+from outrider_router.inputs.chat.conversation.probe import Shape, TemplateProbe, Turn
+from outrider_router.inputs.chat.conversation.reshaping import reshape, result_as_text
 from outrider_router.outputs.tool_formats import BARE_JSON, ToolFormat
 
+_ROLES = ("system", "user", "assistant", "tool")
+_ALIASES = (
+    {role: role for role in _ROLES}
+    | {"developer": "system", "human": "user"}
+    | dict.fromkeys(("ai", "bot", "chatbot", "gpt", "model"), "assistant")
+    | dict.fromkeys(("function", "ipython", "observation"), "tool")
+)
+# All that the cautious attempts ask of a template.
+_SIMPLE_SHAPES = {"system user", "user assistant call result assistant user"}
+_STAND_IN = "\0"  # for the text that the model is about to write
 
-def adapt_messages(messages: list[Message], template: ChatTemplate) -> list[Message]:
-    roles = {"function": "tool"} | ({} if template.has_developer_role else {"developer": "system"})
-    messages = [m | {"role": roles.get(m["role"], m["role"])} for m in messages]
-    if template.tool_format is None:
-        return _as_plain_text(messages)
-    if not template.renders_tool_calls:  # as Granite 3's, which expects them in the content
-        return [_calls_in_content(message, template.tool_format) for message in messages]
-    return [_structured(message, template.tool_format) for message in messages]
+
+def adapt_messages(
+    messages: list[Message],
+    probe: TemplateProbe,
+    tool_format: ToolFormat | None,
+    *,
+    continues: bool = False,
+) -> list[Message]:
+    """Copies, changed as little as needed for the template to write every text and call."""
+    messages = tool_results.with_call_ids([_with_role(m, probe) for m in messages])
+    if is_open := continues and not messages[-1]["content"]:
+        messages[-1]["content"] = _STAND_IN
+    if any(message["role"] == "tool" for message in messages):
+        if probe.matches_results_by_position:
+            messages = tool_results.results_in_call_order(messages)
+        if any(map(tool_results.has_images, messages)) and not probe.takes_images_in_results:
+            messages = tool_results.images_after_results(messages)
+    # A template that fails on one user message needs the request's variables, or is broken.
+    if probe.takes("user"):
+        messages = _first_that_fits(messages, probe, tool_format)
+    if is_open:
+        messages[-1]["content"] = messages[-1]["content"].removesuffix(_STAND_IN)
+    has_short_ids = tool_format is not None and tool_format.nine_character_ids
+    return (probe.form._replace(short_ids=True) if has_short_ids else probe.form).apply(messages)
 
 
-def _structured(message: Message, tool_format: ToolFormat) -> Message:
-    def call_id(given: str) -> str:
-        if tool_format.nine_character_ids and not (len(given) == 9 and given.isalnum()):
-            return hashlib.sha256(given.encode()).hexdigest()[:9]  # or the template raises
-        return given
+def _with_role(message: Message, probe: TemplateProbe) -> Message:
+    role = message["role"]
+    usual = _ALIASES.get(role.lower(), role)
+    if role == usual:
+        return message
+    # OpenAI's own two are never shown to a model whose template merely writes any role.
+    stays = role != "function" and (
+        probe.knows_role(role) or (role != "developer" and probe.writes_role(role))
+    )
+    return message if stays else message | {"role": usual}
 
-    message = dict(message)
-    if "tool_call_id" in message:
-        message["tool_call_id"] = call_id(message["tool_call_id"])
-    if "tool_calls" in message:
-        message["tool_calls"] = [
-            {
-                "id": call_id(call["id"]),
-                "type": "function",
-                "function": {"name": call["function"]["name"], "arguments": _arguments(call)},
-            }
-            for call in message["tool_calls"]
-        ]
-    return message
+
+def _first_that_fits(
+    messages: list[Message], probe: TemplateProbe, tool_format: ToolFormat | None
+) -> list[Message]:
+    for attempt in _attempts(messages, probe, tool_format):
+        if probe.takes_shape(_shape(attempt)):
+            return attempt
+    cause = probe.refusal(_shape(attempt))
+    for index, message in enumerate(messages):
+        if (role := message["role"]).lower() not in _ALIASES:
+            raise TemplateError(
+                f"messages.{index}.role: this model's chat template has no place for the role "
+                f"{role[:64]!r} here; use system, user, assistant or tool{cause and f' ({cause})'}"
+            )
+    roles = ", ".join(sorted({message["role"] for message in attempt}))
+    raise TemplateError(
+        cause or f"this model's chat template leaves out some of these messages (roles: {roles})"
+    )
+
+
+def _attempts(
+    messages: list[Message], probe: TemplateProbe, tool_format: ToolFormat | None
+) -> Iterator[list[Message]]:
+    """The conversation, more and more changed."""
+
+    def cautious(words: str) -> bool:
+        return words in _SIMPLE_SHAPES and probe.takes(words)
+
+    yield messages
+    messages = [m | {"role": _ALIASES.get(m["role"].lower(), m["role"])} for m in messages]
+    messages = tool_results.results_after_calls(tool_results.with_call_ids(messages))
+    if probe.takes("user call result"):
+        yield reshape(messages, probe.takes)
+        yield reshape(messages, cautious)
+    messages = [_calls_in_content(message, tool_format or BARE_JSON) for message in messages]
+    if tool_format is None:
+        messages = _results_as_text(messages)
+    yield reshape(messages, probe.takes)
+    yield reshape(messages, cautious)
+
+
+def _shape(messages: list[Message]) -> Shape:
+    """A step that an agent repeats is there at most twice in a row, so long chats share shapes."""
+    answered = tool_results.answered_calls(messages)
+    calls_before = [0, *accumulate(len(m.get("tool_calls", ())) for m in messages)]
+    steps: list[list[Turn]] = [[]]
+    for index, message in enumerate(messages):
+        back = 0
+        if place := answered.get(index):
+            back = calls_before[index] - calls_before[place[0]] - place[1]
+        if message["role"] == "assistant":
+            steps.append([])
+        has_text, has_reasoning = bool(message["content"]), bool(message.get("reasoning_content"))
+        call_count = calls_before[index + 1] - calls_before[index]
+        steps[-1].append(Turn(message["role"], has_text, has_reasoning, call_count, back))
+    return tuple(turn for _, run in groupby(steps) for step in list(run)[:2] for turn in step)
 
 
 def _calls_in_content(message: Message, tool_format: ToolFormat) -> Message:
+    """For a template that does not write calls, as Granite 3's."""
     message = dict(message)
-    calls = [
-        tool_format.head.replace("NAME", call["function"]["name"])
-        + json.dumps(_arguments(call), ensure_ascii=False)
-        + tool_format.tail
-        for call in message.pop("tool_calls", ())
-    ]
+    calls = []
+    for call in message.pop("tool_calls", ()):
+        name, given = call["function"]["name"], call["function"]["arguments"]
+        parsed = parse_arguments(given)
+        arguments = json.dumps(given if parsed is None else parsed, ensure_ascii=False)
+        calls.append(tool_format.head.replace("NAME", name) + arguments + tool_format.tail)
     if calls:
         separator = "\n" if tool_format.separator is None else tool_format.separator
         rendered = tool_format.start + separator.join(calls) + tool_format.end
@@ -55,27 +134,13 @@ def _calls_in_content(message: Message, tool_format: ToolFormat) -> Message:
     return message
 
 
-def _as_plain_text(messages: list[Message]) -> list[Message]:
-    """For a template that knows nothing of tools, and may insist that two roles alternate."""
+def _results_as_text(messages: list[Message]) -> list[Message]:
+    """For a model that knows nothing of tools, even if its template writes any role."""
     plain: list[Message] = []
-    after_result = False
-    for given in messages:
-        message = _calls_in_content(given, BARE_JSON)
-        if is_result := message["role"] == "tool":
-            message = {"role": "user", "content": f"The function returned: {given['content']}"}
-        joins = (is_result or after_result) and message["role"] == "user"
-        if joins and plain and plain[-1]["role"] == "user":
-            plain[-1]["content"] += f"\n{message['content']}"
+    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            text = "\n".join(result_as_text(result)["content"] for result in run)
+            plain.append({"role": "user", "content": text})
         else:
-            plain.append(message)
-        after_result = is_result
+            plain += run
     return plain
-
-
-def _arguments(call: dict[str, Any]) -> Any:
-    """Templates write them as JSON, so a string would come out quoted."""
-    arguments = call["function"]["arguments"]
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments  # a call that the model once got wrong is still history

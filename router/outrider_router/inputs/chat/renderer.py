@@ -4,13 +4,15 @@ import json
 from collections.abc import Mapping, Sequence, Set
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
-from outrider_router.errors import InvalidRequestError
+from outrider_router.errors import InvalidRequestError, TemplateError
 from outrider_router.inputs.chat.constraints import OutputRules
 from outrider_router.inputs.chat.content import Message
+from outrider_router.inputs.chat.conversation.tool_schemas import simplified
 from outrider_router.inputs.chat.history import adapt_messages
-from outrider_router.inputs.chat.reasoning_settings import reasoning_variables
+from outrider_router.inputs.chat.reasoning_settings import wants_thinking
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
 from outrider_router.inputs.structured_output.grammar import (
@@ -27,6 +29,7 @@ _NO_TOOL = {
     "type": "function",
     "function": {"name": NO_TOOL, "description": "Answer in words; no function is needed."},
 }
+_TOOL_LISTING = "You may call these functions:"
 _TOOL_PROMPT = (
     "Choose the one of these functions that best answers the request, and reply only with "
     'its call, as JSON: {"name": the function\'s name, "parameters": its arguments}.'
@@ -54,6 +57,7 @@ class Chat:
     custom_tools: Mapping[str, Subgrammar | None] = field(default_factory=dict)
     parallel_calls: bool = True
     tool_prompt: str | None = None
+    markdown_images: bool = True  # `![](URL)` in a user's text is an image, as in TGI
     output_format: Subgrammar | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -71,8 +75,8 @@ class Chat:
     @property
     def template_variables(self) -> dict[str, Any]:
         """`variables`, and the request's reasoning settings under the names the template reads."""
-        return reasoning_variables(
-            self.template, self.variables, self.reasoning_effort, self.enable_thinking
+        return self.template.probes.reasoning.variables(
+            self.variables, self.reasoning_effort, self.enable_thinking, self.thinking_budget
         )
 
     def with_chosen_tool(self, output: str) -> Self:
@@ -124,24 +128,55 @@ class Chat:
         return {tool["function"]["name"]: tool["function"] for tool in self.tools}
 
     def _apply_template(self) -> str:
-        template, tools, note = self.template, self.tools, self.tool_prompt
-        messages = adapt_messages(template.content.with_markdown_images(self.messages), template)
-        if tools and template.tool_format is None:
-            listing = json.dumps([*tools, *[_NO_TOOL] * self.must_choose_tool], ensure_ascii=False)
-            tools, note = [], f"{listing}\n{note or _TOOL_PROMPT}"
-        if self.tools and note:
-            others = [message for message in messages if message["role"] != "assistant"]
-            (others or messages)[-1]["content"] += f"\n---\n{note}"
-        text = template.render(
+        messages, tools = self._messages_and_tools()
+        render = partial(
+            self.template.render,
             messages,
-            tools,
-            self.template_variables,
+            variables=self.template_variables,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
-        if self.must_choose_tool and text.rstrip().endswith(THINK_START):
-            return f"{text}\n{THINK_END}\n\n"  # it reasons once, after the choice
+        try:
+            text = render(tools)
+        except TemplateError:
+            takes = self.template.probes.with_tools.takes_tool
+            simpler = [tool if takes(tool) else simplified(tool) for tool in tools]
+            if simpler == tools:
+                raise
+            text = render(simpler)
+        if self._skips_reasoning and text.rstrip().endswith(THINK_START):
+            return f"{text}\n{THINK_END}\n\n"  # this template always opens it
         return text
+
+    @property
+    def _skips_reasoning(self) -> bool:
+        if self.must_choose_tool:
+            return True  # it reasons once, after the choice
+        effort = self.reasoning_effort or self.variables.get("reasoning_effort")
+        is_asked = effort == "none" or self.enable_thinking is False
+        return is_asked and not wants_thinking(self.variables, effort, self.enable_thinking)
+
+    def _messages_and_tools(self) -> tuple[list[Message], list[dict[str, Any]]]:
+        """For the template. Tools that it would not write are listed in a message."""
+        template, tools, note = self.template, self.tools, self.tool_prompt
+        messages = list(self.messages)
+        if self.markdown_images:
+            messages = template.content.with_markdown_images(messages)
+        if tools and template.tool_format is None:
+            listing = json.dumps([*tools, *[_NO_TOOL] * self.must_choose_tool], ensure_ascii=False)
+            tools, note = [], f"{listing}\n{note or _TOOL_PROMPT}"
+        elif tools and not template.probes.with_tools.lists_tools:
+            listing = f"{_TOOL_LISTING}\n{json.dumps(tools, ensure_ascii=False)}"
+            messages = [{"role": "system", "content": listing}, *messages]
+        if self.tools and note:
+            others = (i for i, message in enumerate(messages) if message["role"] != "assistant")
+            last = max(others, default=-1)
+            messages[last] = messages[last] | {
+                "content": f"{messages[last]['content']}\n---\n{note}"
+            }
+        probe = template.probes.with_tools if tools else template.probes.without_tools
+        continues = self.continue_final_message
+        return adapt_messages(messages, probe, template.tool_format, continues=continues), tools
 
     def _check_variables_are_read(self, text: str) -> None:
         for name in self.required_variables:

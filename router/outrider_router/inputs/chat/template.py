@@ -8,13 +8,10 @@ from typing import Any, Self
 
 from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import ContentFormat, ImagePlaceholders, Message
-from outrider_router.inputs.chat.detection.samples import TemplateSamples
+from outrider_router.inputs.chat.conversation.probe import Probes
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 from outrider_router.outputs.tool_formats import detect_format
-
-REASONING_SWITCHES = ("enable_thinking", "thinking")  # templates read one or the other
 
 
 class ChatTemplate:
@@ -42,19 +39,12 @@ class ChatTemplate:
         other._use({"default": source})
         return other
 
-    def mentions(self, variable: str) -> bool:
-        return any(variable in source for source in self._sources.values())
-
     def _use(self, sources: dict[str, str]) -> None:
         self._sources = sources
         self.tool_format = detect_format(self._source(with_tools=True) or "")
-        self.has_developer_role = "developer" in (self._source(with_tools=False) or "")
         probe = partial(self._apply, tools=[], variables={})
         self.content = ContentFormat(probe, self._placeholders, self._no_vision_reason)
-        samples = TemplateSamples(self.render)
-        self.lists_tools = samples.lists_tools
-        self.renders_tool_calls = samples.with_calls is not None
-        self.string_arguments = bool(samples.with_calls and samples.with_calls.string_arguments)
+        self.probes = Probes(self.render)
 
     def render(
         self,
@@ -68,10 +58,7 @@ class ChatTemplate:
         def apply(ready: list[Message], tools: Any, variables: Any) -> str:
             return self._apply(ready, tools, variables, **options)
 
-        text = self.content.render(messages, apply, tools, variables)
-        if _declines_reasoning(variables) and text.rstrip().endswith(THINK_START):
-            text += f"\n{THINK_END}\n\n"  # this template has no switch, and always opens it
-        return text
+        return self.content.render(messages, apply, tools, variables)
 
     def _apply(
         self,
@@ -100,8 +87,3 @@ class ChatTemplate:
 
     def _source(self, *, with_tools: bool) -> str | None:
         return (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
-
-
-def _declines_reasoning(variables: dict[str, Any]) -> bool:
-    is_switched_on = any(map(variables.get, REASONING_SWITCHES))
-    return variables.get("reasoning_effort") == "none" and not is_switched_on

@@ -1,0 +1,1 @@
+"""Fits a conversation and its tools to what a chat template takes."""

@@ -1,0 +1,219 @@
+"""Learns what a chat template takes, by rendering made-up conversations with it."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.content import Message
+from outrider_router.inputs.chat.conversation.message_form import MessageForm
+from outrider_router.inputs.chat.reasoning_settings import ReasoningControls
+from outrider_router.inputs.media import image_markers
+
+Render = Callable[..., str]  # as `ChatTemplate.render`
+
+
+class Turn(NamedTuple):
+    """A message without its words."""
+
+    role: str
+    has_text: bool = True
+    has_reasoning: bool = False
+    call_count: int = 0
+    answers: int = 0  # for a tool result, how many calls back its own is; 0 if it has none
+
+
+Shape = tuple[Turn, ...]
+
+# The words of `TemplateProbe.takes`. Any other is a role, for a message with text.
+_TURNS = {
+    "call": Turn("assistant", False, call_count=1),
+    "two_calls": Turn("assistant", False, call_count=2),
+    "text+call": Turn("assistant", call_count=1),
+    "reasoning+call": Turn("assistant", False, True, 1),
+    "reasoning+text+call": Turn("assistant", True, True, 1),
+    "reasoning+text": Turn("assistant", True, True),
+    "result": Turn("tool", answers=1),
+    "earlier_result": Turn("tool", answers=2),
+    "empty_result": Turn("tool", False, answers=1),
+    "empty_system": Turn("system", False),
+    "empty_user": Turn("user", False),
+    "empty_assistant": Turn("assistant", False),
+}
+_MARK = re.compile(r"probe\d+x")
+_REASONING, _ROLE, _DESCRIPTION = "probe reasoning", "proberole", "probe description"
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
+_FUNCTION = {"name": "probe_function", "description": _DESCRIPTION, "parameters": _PARAMETERS}
+_MAX_CACHED_SIZE = 1024  # of a shape, in characters of its roles
+
+
+class TemplateProbe:
+    """Answers are found when first asked for, and kept. May be used from any thread."""
+
+    def __init__(self, render: Render, *, with_tools: bool) -> None:
+        self._render = render
+        self._tools = [{"type": "function", "function": _FUNCTION}] if with_tools else []
+        self._cached_takes = lru_cache(1024)(self._takes)
+        self.knows_role = lru_cache(64)(self._knows_role)
+
+    def takes(self, words: str) -> bool:
+        """As `takes_shape`, for a shape such as "user call result system"."""
+        return self.takes_shape(_shape(words))
+
+    def takes_shape(self, shape: Shape) -> bool:
+        """Whether the template writes every text and call of such a conversation."""
+        is_small = sum(len(turn.role) for turn in shape) <= _MAX_CACHED_SIZE
+        return self._cached_takes(shape) if is_small else self._takes(shape)
+
+    def refusal(self, shape: Shape) -> str:
+        """The template's own words, if it raises on such a conversation."""
+        try:
+            self._render(self.form.apply(_made_up(shape)), self._tools, {})
+        except InvalidRequestError as error:
+            return str(error)
+        return ""
+
+    def prompt(self, **variables: Any) -> str:
+        """For one user message. Empty if the template raises."""
+        return self._output(_made_up(_shape("user")), MessageForm(), variables)
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return bool(self._tools) and _DESCRIPTION in self.prompt()
+
+    def takes_tool(self, tool: dict[str, Any]) -> bool:
+        """Whether the template can write this schema."""
+        try:
+            self._render(_made_up(_shape("user")), [tool], {})
+        except InvalidRequestError:
+            return False
+        return True
+
+    @cached_property
+    def form(self) -> MessageForm:
+        """How the template wants calls, results and reasoning."""
+        form, exchange = self._call_form(), _made_up(_shape("user call result"))
+        expected = self._output(exchange, form)
+        if self._output(exchange, unnamed := form._replace(named_results=False)) == expected:
+            form = unnamed
+        call, result = exchange[1]["tool_calls"][0], exchange[2]
+        call["id"] = result["tool_call_id"] = "call_with_a_long_id"
+        form = form._replace(short_ids=bool(expected) and not self._output(exchange, form))
+        call["function"]["arguments"] = '{"key": "probe01x'
+        if self._is_whole(exchange, raw := form._replace(raw_arguments=True)):
+            form = raw
+        return self._with_reasoning_form(form)
+
+    @cached_property
+    def matches_results_by_position(self) -> bool:
+        """Nothing in the prompt tells which call a result answers."""
+        orders = ("user two_calls earlier_result result", "user two_calls result earlier_result")
+        first, second = (self._output(_made_up(_shape(one)), self.form) for one in orders)
+        return first == second
+
+    @cached_property
+    def takes_images_in_results(self) -> bool:
+        messages = _made_up(_shape("user call result"))
+        messages[-1]["content"] += image_markers.mark_url("probe")
+        return self._is_whole(messages, self.form)
+
+    def writes_role(self, role: str) -> bool:
+        return self.takes(f"user assistant {role}") and self._writes_any_role
+
+    @cached_property
+    def _writes_any_role(self) -> bool:
+        return _ROLE in self._output(_made_up(_shape(f"user assistant {_ROLE}")), self.form).lower()
+
+    def _knows_role(self, role: str) -> bool:
+        """Whether the template takes it, and not just as it takes any word."""
+        for words in ("{} user", "user assistant {}"):
+            own, other = (_made_up(_shape(words.format(name))) for name in (role, _ROLE))
+            as_any = self._output(other, self.form).lower().replace(_ROLE, role.lower())
+            if self._is_whole(own, self.form) and self._output(own, self.form).lower() != as_any:
+                return True
+        return False
+
+    def _call_form(self) -> MessageForm:
+        exchange = _made_up(_shape("user call result"))
+        for text_arguments in (False, True):
+            form = MessageForm(text_arguments, named_results=True)
+            prints_a_dict = "{'key'" in self._output(exchange, form)
+            if self._is_whole(exchange, form) and not prints_a_dict:
+                return form
+        return MessageForm()
+
+    def _with_reasoning_form(self, form: MessageForm) -> MessageForm:
+        def outputs(form: MessageForm, *conversations: str) -> Iterable[str]:
+            return (self._output(_made_up(_shape(words)), form) for words in conversations)
+
+        current = ("user reasoning+call result", "user reasoning+text")
+        for one in (form, form._replace(reasoning="part")):
+            texts = outputs(one, *current)
+            if any(_REASONING in text and not re.search("[\"']thinking", text) for text in texts):
+                return one
+        # One that cuts the tags out of earlier turns, or opens one itself, knows them.
+        inline = form._replace(reasoning="tags")
+        earlier = _made_up(_shape("user assistant user"))
+        earlier[1]["content"] = f"<think>{_REASONING}</think>{earlier[1]['content']}"
+        cuts = self._is_whole(earlier, form) and _REASONING not in self._output(earlier, form)
+        if cuts or self.prompt().rstrip().endswith("<think>"):
+            kept = [text for text in outputs(inline, *current) if _REASONING in text]
+            if kept and all(text.count("</think>") == 1 for text in kept):
+                return inline
+        return form
+
+    def _takes(self, shape: Shape) -> bool:
+        return self._is_whole(_made_up(shape), self.form)
+
+    def _is_whole(self, messages: list[Message], form: MessageForm) -> bool:
+        text = self._output(messages, form)
+        if self.lists_tools and _DESCRIPTION not in text:  # some write them only before a user
+            return False
+        return bool(text) and {*_MARK.findall(str(messages))} <= {*_MARK.findall(text)}
+
+    def _output(
+        self, messages: list[Message], form: MessageForm, variables: dict[str, Any] | None = None
+    ) -> str:
+        opens = messages[-1]["role"] != "assistant"
+        try:
+            return self._render(
+                form.apply(messages), self._tools, variables or {}, add_generation_prompt=opens
+            )
+        except InvalidRequestError:
+            return ""
+
+
+class Probes:
+    """One for requests with tools and one for those without, as a template may differ."""
+
+    def __init__(self, render: Render) -> None:
+        self.with_tools = TemplateProbe(render, with_tools=True)
+        self.without_tools = TemplateProbe(render, with_tools=False)
+        self.reasoning = ReasoningControls(self.without_tools.prompt)
+
+
+def _shape(words: str) -> Shape:
+    return tuple(_TURNS.get(word) or Turn(word) for word in words.split())
+
+
+def _made_up(shape: Shape) -> list[Message]:
+    """Each text, and each call's argument, is a mark of its own."""
+    messages: list[Message] = []
+    call_count = 0
+    for index, turn in enumerate(shape):
+        message: Message = {"role": turn.role, "content": f"probe{index}x" * turn.has_text}
+        if turn.has_reasoning:
+            message["reasoning_content"] = _REASONING
+        for _ in range(turn.call_count):
+            call_count += 1
+            arguments = json.dumps({"key": f"probe0{call_count}x"})
+            function = {"name": f"function{call_count}", "arguments": arguments}
+            call = {"id": f"c{call_count:08}", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+        if turn.role == "tool":
+            number = call_count + 1 - turn.answers if turn.answers else 0
+            message["tool_call_id"] = f"c{number:08}"
+        messages.append(message)
+    return messages
