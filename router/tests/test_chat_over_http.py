@@ -124,12 +124,13 @@ def test_a_model_with_no_format_that_picks_no_tool_starts_again_without_tools(ro
     assert choice["finish_reason"] == "stop"
 
 
-def test_a_stop_string_never_passes_off_half_a_call_as_whole(tool_router):
+def test_a_stop_string_does_not_cut_a_call(tool_router):
     tool_router.force(CALL).append(EOS)
     body = {"messages": HELLO, "tools": [LAMP], "stop": "true"}
     (forced,) = tool_router.ok(CHAT, **body, tool_choice="required")["choices"]
     assert forced["message"]["tool_calls"][0]["function"]["arguments"] == '{"on": true}'
-    assert tool_router.ok(CHAT, **body)["choices"][0]["finish_reason"] == "stop"
+    (free,) = tool_router.ok(CHAT, **body)["choices"]
+    assert free["message"]["tool_calls"][0]["function"]["arguments"] == '{"on": true}'
 
 
 def test_allowed_tools_narrow_the_offer_and_a_bare_tool_is_filled_in(tool_router):

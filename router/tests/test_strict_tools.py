@@ -14,6 +14,7 @@ from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.outputs.chat_events import Text, ToolCall, message_parts
 from outrider_router.outputs.detokenizer import Detokenizer
 from tiny_tokenizers import EOS
 
@@ -84,24 +85,17 @@ class Family:
             stops=stops,
             keep_stop=False,
             visible_ids=rendered.request.visible_ids,
-            call_splitter=rendered.request.new_call_splitter(),
+            parser=rendered.request.new_parser(),
             **options,
         )
-        text = ""
+        events = []
         for token in (output.add(each, 0) for each in ids):
-            text += token.text
+            events += token.events
             if token.finish:
                 break
-        content, calls = "", []
-        answer = rendered.request.new_parser().reasoning.feed(text, last=True)[1]
-        for item in rendered.request.new_parser().tools.feed(answer, last=True):
-            if isinstance(item, str):
-                content += item
-            elif item.name:
-                calls.append((item.name, item.arguments))
-            else:
-                calls[-1] = (calls[-1][0], calls[-1][1] + item.arguments)
-        return content, calls
+        parts = message_parts(events)
+        content = "".join(part.text for part in parts if isinstance(part, Text))
+        return content, [(p.name, p.arguments) for p in parts if isinstance(p, ToolCall)]
 
 
 @pytest.fixture(

@@ -6,8 +6,7 @@ import random
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import settings
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
@@ -22,113 +21,10 @@ from outrider_router.inputs.structured_output.grammar import (
     from_regex,
 )
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.outputs import tool_formats as formats
+from outrider_router.outputs.chat_events import Reasoning, Text, message_parts
 from outrider_router.outputs.detokenizer import Detokenizer
-from outrider_router.outputs.reasoning_parser import ReasoningParser
-from outrider_router.outputs.tool_parser import ToolParser
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
-ARGS = '{"say": "a } \\" {", "deep": {"x": [1]}}'
-F, G = f'{{"name": "f", "arguments": {ARGS}}}', '{"name": "g", "arguments": {}}'
-BOTH = [("f", ARGS), ("g", "{}")]
-
-
-def cut(text, draw):
-    """Whole, a character at a time, or at random places."""
-    share = draw.choice([0, 0.3, 1])
-    places = [0, *(i for i in range(1, len(text)) if draw.random() < share), len(text)]
-    return [(text[a:b], b == len(text)) for a, b in zip(places, places[1:], strict=False)]  # noqa: RUF007
-
-
-def read_calls(parser, pieces):
-    content, calls = "", []
-    for piece, last in pieces:
-        for item in parser.feed(piece, last=last):
-            if isinstance(item, str):
-                content += item
-            elif item.name is not None:
-                assert item.index == len(calls)
-                calls.append((item.name, item.arguments))
-            else:
-                calls[item.index] = (calls[item.index][0], calls[item.index][1] + item.arguments)
-    return content, calls
-
-
-@pytest.mark.parametrize(
-    ("tool_format", "text", "content", "calls"),
-    [
-        (
-            formats.HERMES,
-            f"On it.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n",
-            "On it.",
-            BOTH,
-        ),
-        (formats.HERMES, f"<tool_call>{G}</tool_call> Done.", "Done.", BOTH[1:]),
-        (
-            formats.HERMES,
-            '<tool_call>{"arguments": {"a": 1}, "name": "f"}',
-            "",
-            [("f", '{"a": 1}')],
-        ),
-        (formats.HERMES, '<tool_call>{"name": "f", "arguments": "{}"}', "", [("f", "{}")]),
-        (formats.HERMES, '<tool_call>{"name": "f"}</tool_call>', "", [("f", "{}")]),
-        (formats.HERMES, '<tool_call>{"name": "f", "arguments": {"a', "", [("f", '{"a')]),
-        (formats.HERMES, f"<tool_call>{F[:-1]}\n</tool_call><tool_call>{G}</tool_call>", "", BOTH),
-        (
-            formats.HERMES,
-            f'<tool_call>{G}</tool_call>\n{{"name": "Bob"}}',
-            '{"name": "Bob"}',
-            BOTH[1:],
-        ),
-        (formats.HERMES, "Write <tool_call> so.", "Write <tool_call> so.", []),
-        (formats.HERMES, '<tool_call>{"nam', '<tool_call>{"nam', []),
-        (formats.HERMES, f"a < b \n{F} <tool", f"a < b \n{F} <tool", []),
-        (formats.MISTRAL, f"[TOOL_CALLS] [{F}, {G}]", "", BOTH),
-        (formats.MISTRAL, f'[TOOL_CALLS][{F[:-1]}, "id": "abc}}"}}]', "", BOTH[:1]),
-        (
-            formats.MISTRAL_WITH_ARGS,
-            f"Hm.[TOOL_CALLS]f[ARGS]{ARGS}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{{}}",
-            "Hm.",
-            BOTH,
-        ),
-        (formats.GRANITE_3, f"<|tool_call|>[{F},\n{G}]", "", BOTH),
-        (formats.BARE_JSON, f' {{"name": "f", "parameters": {ARGS}}}; {G}', "", BOTH),
-        (formats.BARE_JSON, '{"type": "function", "name": "g", "parameters": {}}', "", BOTH[1:]),
-        (formats.BARE_JSON, '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', []),
-        (formats.BARE_JSON, f"[1] Use {G}", f"[1] Use {G}", []),
-    ],
-)
-@seeded
-@given(draw=st.randoms(use_true_random=True))
-def test_calls_are_found_however_the_text_is_cut(tool_format, text, content, calls, draw):
-    parser = ToolParser(tool_format, {"f", "g"}, parallel=True)
-    assert read_calls(parser, cut(text, draw)) == (content, calls)
-
-
-def test_only_the_first_call_counts_unless_parallel_ones_are_allowed():
-    parser = ToolParser(formats.MISTRAL, {"f", "g"}, parallel=False)
-    assert read_calls(parser, [(f"[TOOL_CALLS][{F}, {G}]", True)]) == ("", BOTH[:1])
-
-
-@pytest.mark.parametrize(
-    ("starts_in_reasoning", "text", "expected"),
-    [
-        (False, "\n<think>\nHm, a <b>.\n\nSo.\n</think>\n\nYes. ", ("Hm, a <b>.\n\nSo.", "Yes. ")),
-        (True, "Hm.</think>Yes.", ("Hm.", "Yes.")),
-        (False, "<think>\n\n</think>\n\nYes.", ("", "Yes.")),
-        (False, "<think>Cut sh", ("Cut sh", "")),
-        (False, " Use <think> tags</think>", ("", " Use <think> tags</think>")),
-        (False, " <thi", ("", " <thi")),
-    ],
-)
-@seeded
-@given(draw=st.randoms(use_true_random=True))
-def test_reasoning_is_split_off_however_the_text_is_cut(starts_in_reasoning, text, expected, draw):
-    parser = ReasoningParser(starts_in_reasoning=starts_in_reasoning)
-    parts = [parser.feed(piece, last=last) for piece, last in cut(text, draw)]
-    assert tuple(map("".join, zip(*parts, strict=True))) == expected
-
-
 SCHEMAS = {
     "set_lamp": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]},
     "set.colour": {
@@ -150,8 +46,8 @@ def load(folder, template, kind="with_markers"):
     return tokenizer, ChatTemplate(tokenizer, folder, None)
 
 
-def any_output(rendered, tokenizer, seed, lead=""):
-    """A text that the chat's grammar allows, as the router would decode it."""
+def any_tokens(rendered, tokenizer, seed, lead=""):
+    """An output that the chat's grammar allows, as the router would decode it."""
     matcher = LLMatcher(
         LLTokenizer(tokenizer.to_json(), None, tiny_tokenizers.EOS),
         rendered.request.sampling.grammar,
@@ -163,15 +59,19 @@ def any_output(rendered, tokenizer, seed, lead=""):
         stops=(),
         keep_stop=False,
         visible_ids=rendered.request.visible_ids,
+        parser=rendered.request.new_parser and rendered.request.new_parser(),
     )
-    draw, forced, text = random.Random(seed), tokenizer.encode(lead, add_special_tokens=False), ""
+    draw, forced, tokens = random.Random(seed), tokenizer.encode(lead, add_special_tokens=False), []
     while True:
         (allowed,) = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()
-        token = output.add(forced.pop(0) if forced else int(draw.choice(allowed)), 0)
-        assert matcher.consume_token(token.id), matcher.get_error()
-        text += token.text
-        if token.finish:
-            return text
+        tokens.append(output.add(forced.pop(0) if forced else int(draw.choice(allowed)), 0))
+        assert matcher.consume_token(tokens[-1].id), matcher.get_error()
+        if tokens[-1].finish:
+            return tokens
+
+
+def any_output(*arguments):
+    return "".join(token.text for token in any_tokens(*arguments))
 
 
 @pytest.mark.parametrize("kind", ["with_markers", "byte_level"])
@@ -187,10 +87,10 @@ def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind
         rendered = Chat(template, HELLO, TOOLS, list(SCHEMAS), variables={"think": thinks}).render(
             BASE
         )
-        text = any_output(rendered, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
-        reasoning, text = rendered.request.new_parser().reasoning.feed(text, last=True)
-        content, calls = read_calls(rendered.request.new_parser().tools, [(text, True)])
-        assert (reasoning, content) == ("A {lamp}?" if thinks else "", "")
+        tokens = any_tokens(rendered, tokenizer, seed, "A {lamp}?</think>" if thinks else "")
+        parts = message_parts(event for token in tokens for event in token.events)
+        assert parts[:thinks] == [Reasoning("A {lamp}?")] * thinks
+        calls = [(call.name, call.arguments) for call in parts[thinks:]]
         counts.add(len(calls))
         for name, arguments in calls:
             names.add(name)
@@ -239,8 +139,9 @@ def test_reasoning_that_the_caller_asks_for_may_come_before_a_format(tmp_path):
     chat = Chat(
         template, HELLO, output_format=from_regex("yes"), variables={"enable_thinking": True}
     )
-    text = any_output(chat.render(BASE), tokenizer, 0, "<think>Hm.</think>")
-    assert ReasoningParser(starts_in_reasoning=False).feed(text, last=True) == ("Hm.", "yes")
+    tokens = any_tokens(chat.render(BASE), tokenizer, 0, "<think>Hm.</think>")
+    parts = message_parts(event for token in tokens for event in token.events)
+    assert parts == [Reasoning("Hm."), Text("yes")]
 
 
 def test_choosing_a_tool_never_waits_for_reasoning(tmp_path):

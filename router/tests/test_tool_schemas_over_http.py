@@ -76,7 +76,7 @@ def test_a_strict_tool_gets_a_grammar_under_auto_and_stop_spares_its_call(tool_r
         ({"type": "string", "pattern": "^(?!b)"}, '"ab"', '"ba"'),
         ({"type": "object", "propertyNames": {"maxLength": 1}}, '{"a": 1}', '{"ab": 1}'),
         ({"type": "string", "pattern": "^(a|aa)+$"}, '"aa"', f'"{"a" * 60}b"'),
-        ({"type": "string"}, '""', "'a'"),
+        ({"type": "string"}, '""', "null"),
     ],
 )
 def test_without_grammars_a_strict_call_is_validated(without_grammars, schema, good, bad):

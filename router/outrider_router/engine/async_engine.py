@@ -185,7 +185,6 @@ class AsyncEngine:
             eos_ids=end_ids,
             stops=request.stops,
             keep_stop=request.keep_stop,
-            call_splitter=request.new_call_splitter(),
             parser=request.new_parser() if request.new_parser else None,
             repetition=request.repetition,
             visible_ids=request.visible_ids,

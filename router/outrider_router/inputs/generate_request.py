@@ -7,7 +7,6 @@ from typing import Literal
 from outrider_proto import generate_pb2 as pb
 from outrider_router.outputs.chat_parser import ChatParser
 from outrider_router.outputs.repetition import RepetitionLimit
-from outrider_router.outputs.stop_strings import CallSplitter
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,6 @@ class GenerateRequest:
     required_new_tokens: int = 1  # it is refused unless this many fit after the prompt
     stops: Sequence[str] = ()
     keep_stop: bool = False
-    new_call_splitter: Callable[[], CallSplitter | None] = lambda: None  # one for each choice
     new_parser: Callable[[], ChatParser] | None = None  # a chat's: one for each choice
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False

@@ -10,7 +10,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.outputs.chat_events import ChatEvent
 from outrider_router.outputs.chat_parser import ChatParser
 from outrider_router.outputs.repetition import RepetitionDetector, RepetitionLimit
-from outrider_router.outputs.stop_strings import CallSplitter, StopStringChecker
+from outrider_router.outputs.stop_strings import StopStringChecker
 from outrider_router.outputs.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -24,6 +24,9 @@ class FinishReason(Enum):
     LENGTH = auto()
     REPETITION = auto()
     TOOL_CALLS = auto()  # a chat's that ended by itself, with whole calls
+
+
+_CUT = (FinishReason.LENGTH, FinishReason.REPETITION)
 
 
 # No GC: so many are alive that collecting them would pause streams.
@@ -54,7 +57,6 @@ class Detokenizer:
         min_tokens: int = 0,
         visible_ids: Set[int] = frozenset(),
         starts_a_text: bool = False,
-        call_splitter: CallSplitter | None = None,
         repetition: RepetitionLimit | None = None,
         parser: ChatParser | None = None,
     ) -> None:
@@ -62,6 +64,7 @@ class Detokenizer:
 
         A token that ends the output enters it only if it is among them, and with `keep_stop`.
         An output that `starts_a_text` does not go on from the prompt, so its first space goes.
+        With a `parser`, stop strings apply to its answer, and cut the events and not the text.
         """
         self.parser = parser
         self.stop_string: str | None = None  # the one that has ended the output
@@ -76,7 +79,6 @@ class Detokenizer:
         self._keep_stop = keep_stop
         self._repeats = RepetitionDetector(repetition) if repetition else None
         self._stop_checker = StopStringChecker(stops, keep_stop=keep_stop) if stops else None
-        self._call_splitter = call_splitter if stops else None
         self._utf8 = _Utf8Decoder("replace")
 
     def add(self, token_id: int, logprob: float) -> OutputToken:
@@ -86,7 +88,7 @@ class Detokenizer:
         finish = None
         if token_id in self._eos_ids:
             finish = FinishReason.EOS
-        elif may_stop and literal in self._stops:
+        elif may_stop and literal in self._stops and self._is_in_answer(token_id):
             finish, self.stop_string = FinishReason.STOP, literal
         if finish is None:
             special = literal is not None and token_id not in self._visible_ids
@@ -101,18 +103,22 @@ class Detokenizer:
         text = self._utf8.decode(b"" if special else raw, finish is not None)
         if self._at_start and text:
             text, self._at_start = text.removeprefix(" "), False
-        call, stopped = "", False
-        if self._call_splitter is not None:
-            text, call = self._call_splitter(text, finish is not None)
-        if self._stop_checker is not None and may_stop:
-            text, stopped = self._stop_checker.feed(text, last=finish is not None or bool(call))
-            if stopped:
-                finish, self.stop_string = FinishReason.STOP, self._stop_checker.matched
-        if call and not stopped:
-            text, self._stops, self._stop_checker, self._call_splitter = text + call, (), None, None
-        if self.parser is None:
-            return OutputToken(token_id, logprob, raw, special, text, finish)
-        events = self.parser.feed(text, last=finish is not None)
-        if finish in (FinishReason.EOS, FinishReason.STOP) and self.parser.calls_are_whole:
-            finish = FinishReason.TOOL_CALLS
-        return OutputToken(token_id, logprob, raw, special, text, finish, None, events)
+        token = OutputToken(token_id, logprob, raw, special, text, finish)
+        checker = self._stop_checker if may_stop else None
+        if (parser := self.parser) is not None:
+            token.events = parser.feed(token_id, text)
+            if finish is not None:
+                token.events = (*token.events, *parser.finish(is_cut=finish in _CUT))
+            if checker is not None:
+                token.events = checker.filter_events(token.events, last=finish is not None)
+        elif checker is not None:
+            token.text, _ = checker.feed(text, last=finish is not None)
+        if checker is not None and checker.matched is not None:
+            token.finish, self.stop_string = FinishReason.STOP, checker.matched
+        if token.finish and parser and token.finish not in _CUT and parser.has_whole_calls:
+            token.finish = FinishReason.TOOL_CALLS
+        return token
+
+    def _is_in_answer(self, token_id: int) -> bool:
+        parser = self.parser
+        return parser is None or (parser.in_answer and token_id not in parser.markers)

@@ -1,10 +1,8 @@
 """Finds stop strings in a streaming text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
-# Takes a delta of the output, and whether it is the last. Gives the new text that stop strings
-# apply to and then, once a tool call has begun, the text from which on they no longer do.
-CallSplitter = Callable[[str, bool], tuple[str, str]]
+from outrider_router.outputs.chat_events import ChatEvent, Text
 
 
 class StopStringChecker:
@@ -28,6 +26,24 @@ class StopStringChecker:
         tail_start = min((partial_match_start(text, s) for s in self._stops), default=len(text))
         self._tail = text[tail_start:]
         return text[shown : None if self._keep_stop or last else tail_start], False
+
+    def filter_events(self, events: Iterable[ChatEvent], *, last: bool) -> Sequence[ChatEvent]:
+        """As `feed`, for a chat: only its answer is searched, and not its reasoning or calls."""
+        kept: list[ChatEvent] = []
+        for event in events:
+            if isinstance(event, Text):
+                text, stopped = self.feed(event.text, last=False)
+                if text:
+                    kept.append(Text(text))
+                if stopped:
+                    return tuple(kept)
+            else:
+                kept += (*self._flush(), event)
+        return (*kept, *self._flush()) if last else tuple(kept)
+
+    def _flush(self) -> Sequence[Text]:
+        tail, self._tail = self._tail, ""
+        return (Text(tail),) if tail and not self._keep_stop else ()
 
 
 def partial_match_start(text: str, stop: str) -> int:

@@ -15,14 +15,14 @@ from outrider_router.inputs.chat.history import adapt_messages
 from outrider_router.inputs.chat.reasoning_settings import wants_thinking
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
+from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.grammar import (
     Subgrammar,
 )
-from outrider_router.outputs.chat_parser import ChatParser
-from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START, ReasoningParser
-from outrider_router.outputs.strict_calls import FirstCallFinder, ValidatingToolParser
-from outrider_router.outputs.tool_formats import BARE_JSON
-from outrider_router.outputs.tool_parser import ToolParser
+from outrider_router.inputs.structured_output.tool_arguments import arguments_grammar
+from outrider_router.outputs.chat_parser import ParserConfig
+from outrider_router.outputs.formats.catalog import BARE_JSON, THINK
+from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 
 NO_TOOL = "no_tool"
 _NO_TOOL = {
@@ -88,41 +88,40 @@ class Chat:
 
     def render(self, base: GenerateRequest, *, grammars_enabled: bool = True) -> RenderedChat:
         """`base` has the sampling parameters and the limits, and is not changed. May take long."""
-        text, functions = self._apply_template(), self._functions()
-        prompt, in_reasoning = TemplatedPrompt(text), text.rstrip().endswith(THINK_START)
-        tokens, tool_format = self.template.added_tokens, self.template.tool_format or BARE_JSON
-        rules = self._output_rules()
+        text = self._apply_template()
+        prompt, rules = TemplatedPrompt(text), self._output_rules()
         grammar, fallback, unenforced = rules.constraints(text, grammars_enabled=grammars_enabled)
         self._check_variables_are_read(text)
-        strict = self.strict_tools & functions.keys()
-        parallel = self.parallel_calls  # so that the parsers do not keep the messages alive
-
-        def new_parser() -> ChatParser:
-            tools = ToolParser(tool_format, functions, parallel=parallel) if functions else None
-            if unenforced:
-                tools = ValidatingToolParser(tool_format, functions, unenforced, parallel=parallel)
-            id_length = 9 if tool_format.nine_character_ids else None
-            return ChatParser(ReasoningParser(starts_in_reasoning=in_reasoning), tools, id_length)
-
-        def new_call_splitter() -> FirstCallFinder | None:
-            """Stop strings must not cut a strict tool's call."""
-            reasoning = ReasoningParser(starts_in_reasoning=in_reasoning)
-            tools = ToolParser(tool_format, functions, parallel=True)
-            return FirstCallFinder(reasoning, tools) if strict else None
-
-        markers = (THINK_START, THINK_END, *(tool_format.markers if functions else ()))
+        parsing = self._parser_config(text, unenforced)
         request = replace(
             base,
             prompts=[prompt],
             sampling=deepcopy(base.sampling),
-            stops=() if self.required_tools else base.stops,  # they would break the call
-            new_call_splitter=new_call_splitter,
-            new_parser=new_parser,
-            visible_ids={*base.visible_ids, *(tokens[m] for m in markers if m in tokens)},
+            new_parser=parsing.parser_factory(),
+            visible_ids={*base.visible_ids, *parsing.marker_ids.values()},
         )
         request.sampling.grammar = grammar
         request = _for_a_tool_name(request) if self.must_choose_tool else request
         return RenderedChat(request, prompt, fallback)
+
+    def _parser_config(self, prompt: str, unenforced: Mapping[str, Any]) -> ParserConfig:
+        functions, reasoning = self._functions(), THINK
+        continued = self.messages[-1]["content"] if self.continue_final_message else ""
+        strict = {
+            name: arguments_grammar(function, Budget(), strict=True)["json_schema"]
+            for name, function in functions.items()
+            if name in self.strict_tools and name not in unenforced
+        }
+        return ParserConfig(
+            reasoning,
+            (self.template.tool_format or BARE_JSON) if functions else None,
+            {name: function.get("parameters") for name, function in functions.items()},
+            self.template.added_tokens,
+            reasoning.section_after(prompt, continued),
+            self.parallel_calls,
+            strict={**strict, **unenforced},
+            strict_is_enforced=not unenforced,
+        )
 
     def _functions(self) -> dict[str, dict[str, Any]]:
         return {tool["function"]["name"]: tool["function"] for tool in self.tools}

@@ -66,6 +66,12 @@ HERMES = ToolFormat(  # also Qwen's up to 3, and Granite 4's
 )
 GRANITE_3 = ToolFormat("granite", _JSON_HEAD, "}", ", ", "<|tool_call|>[", "]", "<|tool_call|>")
 PHI_4_MINI = ToolFormat("phi4_mini_json", _JSON_HEAD, "}", ", ", "functools[", "]", "functools[")
+JAMBA = ToolFormat(
+    "jamba", _JSON_HEAD, "}", ", ", "<tool_calls>[", "]</tool_calls>", "<tool_calls>"
+)
+NEMOTRON_JSON = ToolFormat(
+    "nemotron_json", _JSON_HEAD, "}", ", ", "<TOOLCALL>[", "]</TOOLCALL>", "<TOOLCALL>"
+)
 MISTRAL = ToolFormat(
     "mistral_json",
     _JSON_HEAD,
@@ -270,7 +276,8 @@ REASONING_FORMATS = {
 TOOL_FORMATS = {
     one.name: one
     for one in (
-        *(HERMES, GRANITE_3, PHI_4_MINI, MISTRAL, MISTRAL_WITH_ARGS, BARE_JSON),
+        *(HERMES, GRANITE_3, PHI_4_MINI, JAMBA, NEMOTRON_JSON),
+        *(MISTRAL, MISTRAL_WITH_ARGS, BARE_JSON),
         *(QWEN_XML, SEED, GLM_4_5, GLM_4_7, MINIMAX, GEMMA_4, FUNCTION_GEMMA, KIMI),
         *(DEEPSEEK_V3, DEEPSEEK_V3_1, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V4_1),
         *(PYTHONIC, LFM_2, OLMO_3, HARMONY, MUSE, INKLING),

@@ -5,13 +5,20 @@ from typing import Any
 from urllib.parse import unquote
 
 ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_ALL = ANY_TYPE | {"integer"}  # in a walk, "number" never comes without "integer"
 _TYPE_OF = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 _MAX_NODES = 256  # references may form a cycle; what lies past this many may have any type
 
 
 def argument_types(parameters: Any, key: str) -> frozenset[str]:
     """Some of `ANY_TYPE`, in which an integer is a number. All, if the schema does not say."""
-    return _SchemaWalk(parameters).types(parameters, key) or ANY_TYPE
+    types = _SchemaWalk(parameters).types(parameters, key)
+    return frozenset("number" if one == "integer" else one for one in types) or ANY_TYPE
+
+
+def allows_fractions(parameters: Any, key: str) -> bool:
+    """Whether the argument may be a number that is no integer."""
+    return "number" in _SchemaWalk(parameters).types(parameters, key)
 
 
 def json_type(value: object) -> str:
@@ -29,7 +36,7 @@ class _SchemaWalk:
         """Those of `node` or, with a `key`, those of that property of it."""
         self._nodes_left -= 1
         if not isinstance(node, Mapping) or self._nodes_left < 0:
-            return ANY_TYPE
+            return _ALL
         types = _own_types(node) if key is None else self.types(_property(node, key), None)
         if isinstance(reference := node.get("$ref"), str):
             types &= self.types(self._resolve(reference), key)
@@ -38,7 +45,7 @@ class _SchemaWalk:
         for keyword in ("anyOf", "oneOf"):
             options = [self.types(option, key) for option in _list(node, keyword)]
             if key is not None:  # an option that lacks the property says nothing about it
-                options = [option for option in options if option != ANY_TYPE]
+                options = [option for option in options if option != _ALL]
             if options:
                 types &= frozenset().union(*options)
         return types | {"null"} if key is None and node.get("nullable") is True else types
@@ -54,10 +61,12 @@ class _SchemaWalk:
 
 
 def _own_types(node: Mapping[str, Any]) -> frozenset[str]:
-    names = (str(name).lower() for name in _list(node, "type") or [node.get("type")])
-    types = ANY_TYPE & {"number" if name == "integer" else name for name in names} or ANY_TYPE
+    names = {str(name).lower() for name in _list(node, "type") or [node.get("type")]}
     values = [node["const"]] if "const" in node else _list(node, "enum")
-    return types & set(map(json_type, values)) if values else types
+    types = _ALL
+    for allowed in (names, set(map(json_type, values))):
+        types &= _ALL & (allowed | {"integer"} if "number" in allowed else allowed) or _ALL
+    return types
 
 
 def _property(node: Mapping[str, Any], key: str) -> Any:
