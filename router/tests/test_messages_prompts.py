@@ -214,12 +214,13 @@ def test_count_tokens_counts_past_the_limit(tool_router):
 def test_images_their_count_and_the_models_defaults(start_vision_router):
     data = base64.b64encode(file_of(picture(32, 16))).decode()  # 8 tokens
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
-    messages = [user(text("A"), image, text("B")), assistant(use("a")), user(result("a", [image]))]
+    link = "![](data:,stays-text)"
+    messages = [user(text("A"), image, text(link)), assistant(use("a")), user(result("a", [image]))]
     with start_vision_router(generation_config={"temperature": 0.5, "top_k": 7}) as router:
         router.force(" north")
         prompt = prompt_of(router, messages=messages, top_k=3)
         row = router.shard.last_row
         assert router.ok(COUNT, messages=messages) == {"input_tokens": len(row.token_ids)}
-    assert f"A<boi>{'<image>' * 8}<eoi>B" in prompt
+    assert f"A<boi>{'<image>' * 8}<eoi>{link}" in prompt
     assert prompt.count("<image>") == 16
     assert (row.sampling.temperature, row.sampling.top_k) == (0.5, 3)

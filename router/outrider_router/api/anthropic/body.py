@@ -112,6 +112,7 @@ class PromptBody(Body):
             strict_tools={tool.name for tool in tools if tool.strict},
             parallel_calls=self.tool_choice.allows_parallel_calls,
             output_format=self._output_format(),
+            markdown_images=False,
             add_generation_prompt=not continues,
             continue_final_message=continues,
             reasoning_effort=self._effort(),
