@@ -16,18 +16,19 @@ from outrider_router.api.openai.completions import CompletionBody
 from outrider_router.api.openai.messages import (
     CalledFunction,
     ContentPart,
+    CustomCall,
     ImageUrl,
     Message,
     ToolCall,
 )
 from outrider_router.api.openai.structured_outputs import StructuredOutputs
-from outrider_router.api.openai.tools import Function, Tool
+from outrider_router.api.openai.tools import CustomTool, Function, Grammar, InputFormat, Tool
 from servers import parse_events
 
 NO_EFFECT = frozenset(
     (
         # Bookkeeping.
-        *("metadata", "safety_identifier", "session_id", "store", "user"),
+        *("metadata", "safety_identifier", "store", "user"),
         # Hints about speed, billing and the size of chunks.
         *("prediction", "service_tier", "stream_interval", "guided_decoding_backend"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -93,16 +94,21 @@ NESTED = {
     "messages.function_call": fields_of(CalledFunction),
     "messages.tool_calls": fields_of(ToolCall),
     "messages.tool_calls.function": fields_of(CalledFunction),
+    "messages.tool_calls.custom": fields_of(CustomCall),
     "functions": fields_of(Function),
     "tools": fields_of(Tool),
     "tools.function": fields_of(Function),
+    "tools.custom": fields_of(CustomTool),
+    "tools.custom.format": fields_of(InputFormat),
+    "tools.custom.format.grammar": fields_of(Grammar),
     "response_format": fields_of(OutputFormat),
     "stream_options": fields_of(StreamOptions, NO_EFFECT_IN_STREAM_OPTIONS),
     "structured_outputs": fields_of(StructuredOutputs),
     # These are matched by hand.
     "response_format.json_schema": ({"schema"}, NO_EFFECT_IN_JSON_SCHEMA),
     "function_call": ({"name"}, ()),
-    "tool_choice": ({"type", "function", "allowed_tools"}, {"custom"}),
+    "tool_choice": ({"type", "function", "custom", "allowed_tools"}, ()),
+    "tool_choice.custom": ({"name"}, ()),
     "tool_choice.function": ({"name"}, ()),
     "tool_choice.allowed_tools": ({"mode", "tools"}, ()),
 }
@@ -224,6 +230,7 @@ OWN_EFFECTS = {
 SHOWN_ELSEWHERE = {
     *("adapter_id", "model", "priority", "cache_salt", "request_id", "prompt_logprobs"),
     *("chat_template", "documents", "reasoning_effort", "verbosity"),
+    *("session_id", "thinking_token_budget"),
 }
 _salts = count()
 
@@ -301,15 +308,11 @@ def test_what_is_refused_is_named(tool_router):
     def part(name):
         return {"messages": [HELLO | {"content": [{"type": name, name: {"data": ""}}]}]}
 
-    def call(name):
-        return {"messages": [{"role": "assistant", "tool_calls": [{"type": name, name: {}}]}]}
-
     places = [
         (COMPLETIONS, CompletionBody, "", lambda name: {name: "x"}),
         (CHAT, ChatBody, "", lambda name: {name: "x"}),
         (CHAT, Message, "messages.0.", lambda name: {"messages": [HELLO | {name: "x"}]}),
         (CHAT, ContentPart, "messages.0.content.0.", part),
-        (CHAT, ToolCall, "messages.0.tool_calls.0.", call),
         (CHAT, Tool, "tools.0.", lambda name: {"tools": [{"type": name, name: True}]}),
         (CHAT, Function, "functions.0.", lambda name: {"functions": [{name: True}]}),
         (
@@ -331,7 +334,7 @@ def test_what_is_refused_is_named(tool_router):
     ("fields", "words"),
     [
         ({"web_search_options": {}}, "web_search_options"),
-        ({"tool_choice": {"type": "custom", "custom": {"name": "f"}}}, "custom"),
+        ({"tool_choice": {"type": "custom", "custom": {"name": "f"}}}, "has no function f"),
         ({"chat_template": "{{ messages }}"}, "--trust-request-chat-template"),
         ({"documents": [{"text": "Cod swim."}]}, "documents: this model's chat template"),
         ({"verbosity": "low"}, "verbosity: this model's chat template"),

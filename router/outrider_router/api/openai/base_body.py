@@ -66,6 +66,7 @@ class OpenAIBody(SamplingFields, ConstraintFields):
     model: str | None = Field(default=None, max_length=1024)
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
+    session_id: str | None = Field(default=None, description="The conversation's id in traces.")
 
     # The prompt.
     add_special_tokens: bool | None = None

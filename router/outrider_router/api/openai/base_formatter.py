@@ -31,6 +31,7 @@ class OpenAIFormatter(ResponseFormatter):
     """The base of both routes' formatters. It puts the common fields around their choices."""
 
     _keeps_output = True  # a completion with max_tokens=0 does not
+    _counts_reasoning = False  # a chat does
 
     def __init__(
         self, body: OpenAIBody, request: GenerateRequest, app_state: AppState, tag: str, kind: str
@@ -43,7 +44,7 @@ class OpenAIFormatter(ResponseFormatter):
         self._usage_at_end = body.stream_options.include_usage
         self._usage_in_each = body.stream_options.continuous_usage_stats
         response_id = f"{tag}-{body.request_id or uuid.uuid4().hex}"
-        current_request_context().note_response(response_id)
+        current_request_context().note_response(response_id, conversation_id=body.session_id)
         self._head = {
             "id": response_id,
             "object": kind,
@@ -62,21 +63,31 @@ class OpenAIFormatter(ResponseFormatter):
         yield msgspec.Raw(b"[DONE]")
 
     def _chunk(self, choice: dict[str, Any], completion: CompletionOutput) -> dict[str, Any]:
-        usage = _usage([completion], self._sent[completion.index]) if self._usage_in_each else None
+        usage = None
+        if self._usage_in_each:
+            sent = self._sent[completion.index]  # the engine may be further on
+            usage = self._usage([completion], sent, min(completion.reasoning_tokens, sent))
         return {**self._head, "choices": [choice], "usage": usage}
 
     def _response(self, choices: list[dict[str, Any]], output: RequestOutput) -> dict[str, Any]:
-        firsts = output.outputs[:: self._request.choices]
-        usage = _usage(firsts, output.generated_tokens if self._keeps_output else 0)
+        usage = self._usage(
+            output.outputs[:: self._request.choices],
+            output.generated_tokens if self._keeps_output else 0,
+            sum(completion.reasoning_tokens for completion in output.outputs),
+        )
         return {**self._head, "choices": choices, "usage": usage}
 
-
-def _usage(one_for_each_prompt: list[CompletionOutput], output_tokens: int) -> dict[str, Any]:
-    prompt_tokens = sum(len(completion.prompt_ids) for completion in one_for_each_prompt)
-    cached_tokens = sum(completion.cached_tokens for completion in one_for_each_prompt)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": output_tokens,
-        "total_tokens": prompt_tokens + output_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
-    }
+    def _usage(
+        self, one_for_each_prompt: list[CompletionOutput], output_tokens: int, reasoning_tokens: int
+    ) -> dict[str, Any]:
+        prompt_tokens = sum(len(completion.prompt_ids) for completion in one_for_each_prompt)
+        cached_tokens = sum(completion.cached_tokens for completion in one_for_each_prompt)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+        if self._counts_reasoning:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+        return usage

@@ -1,27 +1,20 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import Response
 
 from outrider_router.api.app_state import AppState
 from outrider_router.api.generation import GenerationResponse
-from outrider_router.api.openai.base_formatter import FINISH_REASONS, OpenAIFormatter
+from outrider_router.api.openai.base_formatter import OpenAIFormatter
 from outrider_router.api.openai.chat_body import ChatBody
+from outrider_router.api.openai.chat_deltas import DeltaBuilder
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.renderer import RenderedChat
 from outrider_router.inputs.media import image_markers
-from outrider_router.outputs.chat_events import (
-    ChatEvent,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolCallArguments,
-    ToolCallEnd,
-    ToolCallStart,
-)
-from outrider_router.outputs.detokenizer import FinishReason, OutputToken
+from outrider_router.outputs.detokenizer import OutputToken
 
 
 async def create_chat_completion(body: ChatBody, app_state: AppState) -> Response:
@@ -31,57 +24,22 @@ async def create_chat_completion(body: ChatBody, app_state: AppState) -> Respons
     return GenerationResponse(app_state, rendered.request, formatter, stream=body.stream)
 
 
-class _DeltaBuilder:
-    """Writes one choice's events as OpenAI's deltas."""
-
-    def __init__(self, body: ChatBody, echoed: str) -> None:
-        self._with_reasoning = body.include_reasoning
-        self._calls_key = "function_call" if body.functions else "tool_calls"
-        self._call_index = -1
-        self._opening: dict[str, Any] = {"role": "assistant", "content": echoed}
-
-    def delta(self, events: Iterable[ChatEvent | ToolCall]) -> dict[str, Any]:
-        # The role goes once: OpenAI's client joins the strings that deltas repeat.
-        delta, self._opening = self._opening, {}
-        for event in events:
-            if isinstance(event, Text):
-                delta["content"] = delta.get("content", "") + event.text
-            elif isinstance(event, Reasoning):
-                if self._with_reasoning:
-                    delta["reasoning_content"] = delta.get("reasoning_content", "") + event.text
-            elif not isinstance(event, ToolCallEnd):
-                self._add_call(delta.setdefault("tool_calls", []), event)
-        if self._calls_key == "function_call" and "tool_calls" in delta:
-            delta["function_call"] = delta.pop("tool_calls")[0]["function"]
-        return delta
-
-    def finish_reason(self, finish: FinishReason | None) -> str | None:
-        return self._calls_key if finish is FinishReason.TOOL_CALLS else FINISH_REASONS[finish]
-
-    def _add_call(
-        self, calls: list[dict[str, Any]], event: ToolCall | ToolCallStart | ToolCallArguments
-    ) -> None:
-        if isinstance(event, ToolCallArguments):
-            if not calls:
-                calls.append({"index": self._call_index, "function": {"arguments": ""}})
-            calls[-1]["function"]["arguments"] += event.text
-            return
-        self._call_index += 1
-        arguments = event.arguments if isinstance(event, ToolCall) else ""
-        function = {"name": event.name, "arguments": arguments}
-        calls.append(
-            {"index": self._call_index, "id": event.id, "type": "function", "function": function}
-        )
-
-
 class _ChatFormatter(OpenAIFormatter):
     """Writes a chat completion, or its chunks."""
+
+    _counts_reasoning = True
 
     def __init__(self, body: ChatBody, rendered: RenderedChat, app_state: AppState) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, rendered.request, app_state, "chatcmpl", kind)
-        echoed = body.echoed_text()
-        self._deltas = [_DeltaBuilder(body, echoed) for _ in range(body.n)]
+        new_builder = partial(
+            DeltaBuilder,
+            body.echoed_text(),
+            {tool.name for tool in body.tools if tool.custom},
+            with_reasoning=body.include_reasoning,
+            as_function_call=bool(body.functions),
+        )
+        self._deltas = [new_builder() for _ in range(body.n)]
         self._prompt = rendered.prompt.text if body.return_prompt_text else None
         self._has_begun = False
 

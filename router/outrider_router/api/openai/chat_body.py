@@ -30,6 +30,7 @@ class ChatBody(OpenAIBody, ToolFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = Field(default=None, pattern="^[a-z_]{1,32}$", examples=["low"])
+    thinking_token_budget: int = Field(default=-1, ge=-1, lt=2**31, description="-1: no limit.")
     verbosity: Literal["low", "medium", "high"] | None = None
     documents: list[dict[str, Any]] = []  # noqa: RUF012
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
@@ -76,15 +77,17 @@ class ChatBody(OpenAIBody, ToolFields):
         return Chat(
             template,
             messages,
-            tools=[tool.model_dump() for tool in tools],
-            required_tools=[tool.function.name for tool in tools] if self.requires_call else None,
-            strict_tools={tool.function.name for tool in tools if tool.function.strict},
+            tools=[tool.for_template() for tool in tools],
+            required_tools=[tool.name for tool in tools] if self.requires_call else None,
+            strict_tools={tool.name for tool in tools if tool.function and tool.function.strict},
+            custom_tools={tool.name: tool.custom.grammar() for tool in tools if tool.custom},
             parallel_calls=self.allows_parallel_calls,
             tool_prompt=self.tool_prompt,
             output_format=self.output_format(),
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
             continue_final_message=continues,
             reasoning_effort=self.reasoning_effort,
+            thinking_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
             variables=self._variables(),
             required_variables=list(filter(required.get, required)),
         )

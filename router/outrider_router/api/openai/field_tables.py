@@ -9,7 +9,6 @@ from outrider_router.api.bodies import Unsupported
 _NO_AUDIO = "answers are text only"
 _NO_TRANSFER = Unsupported("caches are not transferred between servers", ({},))
 _NO_MEDIA_SETTINGS = Unsupported("images are prepared as the model's own files say", ({},))
-_FUNCTIONS_ONLY = Unsupported("only tools of type function are")
 _NO_TOOL_SEARCH = Unsupported("there is no tool search to load it later", (False,))
 _NO_TAGS = Unsupported("use tools with strict, or a Lark grammar")
 
@@ -18,13 +17,13 @@ REFUSED = {
     "kv_transfer_params": _NO_TRANSFER,
     "return_weight_versions": Unsupported("the weights have no versions", (False,)),
     "structural_tag": _NO_TAGS,
-    "thinking_token_budget": Unsupported("limit the whole output with max_tokens", (-1,)),
     "use_beam_search": Unsupported("there is no beam search", (False,)),
     "vllm_xargs": Unsupported("there are no extensions to read it", ({},)),
 }
 REFUSED_IN_COMPLETIONS = REFUSED | {
     "prompt_embeds": Unsupported("send text or token ids", ([],)),
     "suffix": Unsupported("write the model's fill-in-the-middle tokens in the prompt", ("",)),
+    "thinking_token_budget": Unsupported("only a chat has reasoning; use max_tokens", (-1,)),
 }
 REFUSED_IN_CHAT = REFUSED | {
     "audio": Unsupported(_NO_AUDIO),
@@ -46,9 +45,8 @@ REFUSED_IN_PARTS = dict.fromkeys(
     ),
     Unsupported("content may have text and image_url parts"),
 )
-REFUSED_IN_TOOLS = {"custom": _FUNCTIONS_ONLY, "defer_loading": _NO_TOOL_SEARCH}
+REFUSED_IN_TOOLS = {"defer_loading": _NO_TOOL_SEARCH}
 REFUSED_IN_FUNCTIONS = {"defer_loading": _NO_TOOL_SEARCH}
-REFUSED_IN_CALLS = {"custom": _FUNCTIONS_ONLY}
 REFUSED_IN_STRUCTURED_OUTPUTS = {
     "disable_additional_properties": Unsupported(
         "set additionalProperties in the schema", (False,)

@@ -1,11 +1,20 @@
 """The messages of a chat request, and their content parts."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Discriminator, Field, Tag
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 
-from outrider_router.api.bodies import Body
+from outrider_router.api.bodies import Body, field_error
+from outrider_router.api.custom_tools.call_input import as_arguments
 from outrider_router.api.openai import field_tables
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.media.image_markers import in_low_detail, mark_url
@@ -71,14 +80,32 @@ class CalledFunction(Body):
     arguments: str | dict[str, Any] = "{}"
 
 
+class CustomCall(Body):
+    """A custom tool's call in the history."""
+
+    name: str
+    input: str = ""
+
+
 class ToolCall(Body):
     """A call in the history, with the id that its result has."""
 
     id: str = ""
-    type: str = Field(default="function", exclude=True)
-    function: CalledFunction
+    type: str = "function"
+    function: CalledFunction | None = None
+    custom: CustomCall | None = None
 
-    unsupported: ClassVar = field_tables.REFUSED_IN_CALLS
+    @model_validator(mode="after")
+    def _has_a_call(self) -> Self:
+        if not (self.function or self.custom):
+            raise field_error("custom" if self.type == "custom" else "function", "Field required")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        if self.custom:
+            function = {"name": self.custom.name, "arguments": as_arguments(self.custom.input)}
+            return {"id": self.id, "function": function}
+        return self.model_dump(include={"id", "function"})
 
 
 class Message(Body):
@@ -103,7 +130,7 @@ class Message(Body):
         text += "".join(part.to_text() for part in parts) + (self.refusal or "")
         reasoning = "".join(part.thinking or "" for part in parts)
         reasoning = self.reasoning or self.reasoning_content or reasoning
-        calls = [call.model_dump() for call in self.tool_calls]
+        calls = [call.for_template() for call in self.tool_calls]
         if self.function_call and not calls:  # some clients repeat a call in both forms
             calls = [{"id": unnamed_call_id, "function": self.function_call.model_dump()}]
         answered = self.tool_call_id or (unnamed_call_id if self.role == "function" else None)

@@ -24,6 +24,7 @@ class Usage(BaseModel):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int] | None = None
 
 
 class _Response(BaseModel):
@@ -75,13 +76,22 @@ class MadeCall(BaseModel):
     function: dict[Literal["name", "arguments"], str]
 
 
+class MadeCustomCall(BaseModel):
+    """A call of a custom tool, whose input is free text."""
+
+    id: str
+    type: Literal["custom"]
+    custom: dict[Literal["name", "input"], str]
+
+
 class AssistantMessage(BaseModel):
     """The model's message."""
 
     role: Literal["assistant"]
     content: str | None
-    reasoning_content: str | None = None
-    tool_calls: list[MadeCall] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = Field(default=None, description="The same as `reasoning`.")
+    tool_calls: list[MadeCall | MadeCustomCall] | None = None
     function_call: dict[Literal["name", "arguments"], str] | None = None
 
 

@@ -5,8 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import AliasChoices, Field, PlainValidator, model_validator
 
 from outrider_router.api.bodies import Body, field_error
+from outrider_router.api.custom_tools.definition import CustomFormat, as_function
 from outrider_router.api.openai import field_tables
 from outrider_router.errors import ToolError
+from outrider_router.inputs.structured_output.grammar import Subgrammar
+
+_Name = Annotated[str, Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
 class ToolChoice(NamedTuple):
@@ -21,18 +25,21 @@ def _tool_choice(value: Any) -> ToolChoice:
     match value:
         case "auto" | "none" | "required":
             return ToolChoice(value)
-        case str(name) | {"function": {"name": str(name)}} | {"name": str(name)}:
+        case (
+            str(name)
+            | {"function": {"name": str(name)}}
+            | {"custom": {"name": str(name)}}
+            | {"name": str(name)}
+        ):
             return ToolChoice("required", [name], single=True)
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
             return ToolChoice(mode, [_function_name(tool) for tool in tools])
-        case {"custom": _}:
-            raise ValueError("custom is not supported; only tools of type function are")
     raise ValueError("must be auto, none or required, name a function, or give allowed_tools")
 
 
 def _function_name(tool: Any) -> str:
     match tool:
-        case {"function": {"name": str(name)}}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
             return name
     raise ValueError("each of allowed_tools must name a function")
 
@@ -43,7 +50,7 @@ _Choice = Annotated[Any, PlainValidator(_tool_choice, json_schema_input_type=str
 class Function(Body):
     """A function that the model may call."""
 
-    name: str = Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")
+    name: _Name
     # Never absent, because some templates print them unconditionally.
     description: str = ""
     parameters: dict[str, Any] = Field(
@@ -55,13 +62,69 @@ class Function(Body):
     unsupported: ClassVar = field_tables.REFUSED_IN_FUNCTIONS
 
 
+class Grammar(Body):
+    """What a custom tool's input must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str = Field(min_length=1)
+
+
+class InputFormat(Body):
+    """Any text, or a grammar."""
+
+    type: Literal["text", "grammar"] = "text"
+    grammar: Grammar | None = None
+
+    @model_validator(mode="after")
+    def _has_its_grammar(self) -> Self:
+        if self.type == "grammar" and self.grammar is None:
+            raise field_error("grammar", "Field required")
+        return self
+
+    def flattened(self) -> CustomFormat:
+        if self.grammar is None:
+            return CustomFormat()
+        return CustomFormat(type="grammar", **self.grammar.model_dump())
+
+
+class CustomTool(Body):
+    """A tool whose input is free text."""
+
+    name: _Name
+    description: str = ""
+    format: InputFormat = InputFormat()
+
+    def grammar(self) -> Subgrammar | None:
+        """This may take long."""
+        return self.format.flattened().grammar("tools.custom.format.grammar")
+
+
 class Tool(Body):
     """An entry of `tools`."""
 
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: CustomTool | None = None
 
     unsupported: ClassVar = field_tables.REFUSED_IN_TOOLS
+
+    @model_validator(mode="after")
+    def _is_of_its_type(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise field_error(self.type, "Field required")
+        if self.function and self.custom:
+            raise field_error("custom", "cannot be combined with function")
+        return self
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self, self.type).name)
+
+    def for_template(self) -> dict[str, Any]:
+        if (custom := self.custom) is None:
+            return self.model_dump(include={"type", "function"})
+        function = as_function(custom.name, custom.description, custom.format.flattened())
+        return {"type": "function", "function": function}
 
 
 class ToolFields(Body):
@@ -100,7 +163,7 @@ class ToolFields(Body):
         tools = self.tools or [Tool(function=function) for function in self.functions]
         listing = "functions" if self.functions else "tools"
         choosing = "function_call" if self.function_call else "tool_choice"
-        by_name = {tool.function.name: tool for tool in tools}
+        by_name = {tool.name: tool for tool in tools}
         if len(by_name) < len(tools):
             raise ToolError(f"{listing}: two functions have the same name")
         names = list(by_name) if allowed is None else list(dict.fromkeys(allowed))

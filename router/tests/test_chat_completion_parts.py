@@ -1,0 +1,144 @@
+"""Reasoning, custom tools and broken calls in chat completions, as OpenAI's SDK reads them."""
+
+import json
+
+import openai
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from outrider_router.api.openai.chat_deltas import DeltaBuilder
+from outrider_router.outputs.chat_events import ToolCallArguments, ToolCallEnd, ToolCallStart
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+LAMP = {"type": "function", "function": {"name": "lamp"}}
+PATCH = {"type": "custom", "custom": {"name": "patch", "description": "Edits a file."}}
+CODE = 'def f():\n    return "é\\n" {}\n'
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def parses(arguments):
+    try:
+        json.loads(arguments or "{}")  # as clients read empty arguments
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def both_ways(tool_router):
+    """The whole completion, and the one that the SDK accumulates from the stream."""
+
+    def ask(messages=HELLO, **fields):
+        request = {"model": "tgi", "messages": messages, **fields}
+        state, usage = ChatCompletionStreamState(), {"include_usage": True}
+        for chunk in client.chat.completions.create(**request, stream=True, stream_options=usage):
+            state.handle_chunk(chunk)
+        return client.chat.completions.create(**request), state.current_completion_snapshot
+
+    with openai.OpenAI(base_url=str(tool_router.base_url.join("/v1")), api_key="-") as client:
+        yield ask
+
+
+def force_thinking(router):
+    script = router.force("<think>north south</think>east west</s>")
+    return script.index(router.tokenizer.token_to_id("</think>")) + 1
+
+
+def test_reasoning_has_both_names_and_is_counted_over_the_choices(tool_router, both_ways):
+    thinking = force_thinking(tool_router)
+    for completion in both_ways(n=3):
+        assert completion.usage.completion_tokens_details.reasoning_tokens == 3 * thinking
+        assert [
+            (c.message.reasoning, c.message.reasoning_content, c.message.content)
+            for c in completion.choices
+        ] == [("north south", "north south", "east west")] * 3
+    for completion in both_ways(max_tokens=2, extra_body={"include_reasoning": False}):
+        assert completion.usage.completion_tokens_details.reasoning_tokens == 2
+        assert not completion.choices[0].message.model_extra
+    tool_router.force("east</s>")
+    assert [one.usage.completion_tokens_details.reasoning_tokens for one in both_ways()] == [0, 0]
+
+
+def test_each_chunk_counts_the_reasoning_so_far(tool_router):
+    thinking = force_thinking(tool_router)
+    options = {"continuous_usage_stats": True}
+    *chunks, _ = tool_router.events(CHAT, messages=HELLO, stream=True, stream_options=options)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert counts[0] < thinking < counts[-1]
+    assert [chunk["usage"]["completion_tokens_details"] for chunk in chunks] == [
+        {"reasoning_tokens": min(count, thinking)} for count in counts
+    ]
+
+
+def test_a_custom_call_comes_as_text_and_goes_back_into_the_prompt(tool_router, both_ways):
+    tool_router.force(f"{call('patch', input=CODE)}\n{call('lamp', on=True)}</s>")
+    for completion in both_ways(tools=[LAMP, PATCH]):
+        (choice,) = completion.choices
+        custom, function = choice.message.model_dump(warnings=False)["tool_calls"]
+        assert (custom["type"], custom["custom"]) == ("custom", {"name": "patch", "input": CODE})
+        assert function["function"]["arguments"] == '{"on": true}'
+        assert choice.finish_reason == "tool_calls"
+    result = {"role": "tool", "tool_call_id": custom["id"], "content": "Done."}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [custom]}, result]
+    prompt = tool_router.ok("/chat_tokenize", messages=messages, tools=[PATCH])["templated_text"]
+    assert json.dumps({"input": CODE}, ensure_ascii=False) in prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "custom"}]}, "tools.0.custom"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"tools": [LAMP | PATCH]}, "tools.0.custom"),
+        (
+            {"tools": [{"type": "custom", "custom": {"name": "a", "format": {"type": "grammar"}}}]},
+            "tools.0.custom.format.grammar",
+        ),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"type": "custom"}]}]},
+            "messages.0.tool_calls.0.custom",
+        ),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
+    ],
+)
+def test_a_bad_field_is_named(tool_router, fields, param):
+    response = tool_router.post(CHAT, json={"messages": HELLO} | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize(
+    ("name", "tools"),
+    [
+        ("lamp", {"tools": [LAMP]}),
+        ("patch", {"tools": [PATCH]}),
+        ("f", {"functions": [{"name": "f"}]}),
+    ],
+)
+def test_a_cut_call_can_never_be_run(tool_router, both_ways, name, tools):
+    length = len(tool_router.force(f"Sure.{call(name, input='a')}"))
+    for missing in (4, 8, 16):
+        whole, streamed = (
+            one.choices[0] for one in both_ways(max_tokens=length - missing, **tools)
+        )
+        for choice in (whole, streamed):
+            assert (choice.finish_reason, choice.message.content) == ("length", "Sure.")
+            assert choice.message.function_call is None
+        assert whole.message.tool_calls is None
+        assert not any(parses(one.function.arguments) for one in streamed.message.tool_calls or ())
+
+
+@pytest.mark.parametrize("arguments", ["{}", '{"a": {"b": "} }"}} \n'])
+def test_streamed_arguments_parse_only_once_the_call_is_whole(arguments):
+    for size in range(1, len(arguments) + 1):
+        builder = DeltaBuilder("", set(), with_reasoning=True, as_function_call=False)
+        pieces = [arguments[at : at + size] for at in range(0, len(arguments), size)]
+        sent = []
+        for event in (ToolCallStart("1", "f"), *map(ToolCallArguments, pieces), ToolCallEnd(True)):
+            assert not (sent and parses("".join(sent)))
+            calls = builder.delta([event]).get("tool_calls", ())
+            sent += [one["function"]["arguments"] for one in calls]
+        assert "".join(sent) == arguments
