@@ -36,6 +36,47 @@ BODIES = {
         ],
         "tools": [{"type": "function", "function": FUNCTION | {"parameters": SCHEMA}}],
     },
+    "/v1/responses": {
+        "instructions": "secret rules",
+        "input": [
+            {"role": "user", "content": "secret question"},
+            {
+                "type": "reasoning",
+                "summary": [],
+                "content": [{"type": "reasoning_text", "text": "secret thought"}],
+            },
+            {"type": "function_call", "call_id": "secret_id", **CALL},
+            {"type": "function_call_output", "call_id": "secret_id", "output": "secret result"},
+        ],
+        "tools": [{"type": "function", "parameters": SCHEMA, "strict": False, **FUNCTION}],
+    },
+    "/v1/messages": {
+        "model": "fake",
+        "max_tokens": 500,
+        "system": "secret rules",
+        "messages": [
+            {"role": "user", "content": "secret question"},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "secret thought", "signature": ""},
+                    {
+                        "type": "tool_use",
+                        "id": "secret_id",
+                        "name": "secret_tool",
+                        "input": EARLIER,
+                    },
+                ],
+            },
+            {
+                "role": "user",
+                "content": [
+                    {"type": "tool_result", "tool_use_id": "secret_id", "content": "secret result"}
+                ],
+            },
+        ],
+        "tools": [FUNCTION | {"input_schema": SCHEMA}],
+    },
 }
 
 
@@ -107,6 +148,31 @@ def test_a_tool_loop_reads_the_same_on_every_api(traced, path, stream):
     assert not span.keys() & {TRUNCATED, "gen_ai.output.type", "gen_ai.conversation.id"}
 
 
+def test_a_response_that_continues_another_names_it_and_has_the_history(traced):
+    traced.force(" north</s>")
+    first = traced.ok("/v1/responses", input="A")["id"]
+    body = {"input": "B", "previous_response_id": first, "tools": [{"type": "custom", "name": "c"}]}
+    span, _ = span_of(traced, "/v1/responses", body)
+    assert span["gen_ai.request.previous_response.id"] == first
+    assert [one["role"] for one in json.loads(span[INPUT])] == ["user", "assistant", "user"]
+    assert [one["type"] for one in json.loads(span["gen_ai.tool.definitions"])] == ["custom"]
+    assert "gen_ai.system_instructions" not in span
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_stream_that_fails_has_the_output_so_far(traced, path):
+    traced.force(" north")
+    shard, last_step = traced.shard, len(traced.shard.steps) + 12
+    shard.before_step = lambda _: setattr(shard, "fail_next", len(shard.steps) > last_step)
+    try:
+        span, response = span_of(traced, path, BODIES[path] | {"stream": True})
+    finally:
+        shard.before_step, shard.fail_next = lambda _: None, False
+    assert (response.status_code, span["error.type"]) == (200, "generation")
+    assert span["gen_ai.response.finish_reasons"] == ["error"]
+    assert "north north" in span[OUTPUT]
+
+
 def test_no_content_leaves_without_the_flag(start_router):
     with Collector() as collector:
         flags, template = ("--otlp-endpoint", collector.grpc_url), TOOL_TEMPLATES["hermes"]
@@ -133,6 +199,7 @@ def test_no_content_leaves_without_the_flag(start_router):
         ({"reasoning_effort": "high"}, {}, "request.reasoning.level", "high"),
         ({"n": 2}, {}, "response.finish_reasons", ["length", "length"]),
         ({}, {"x-claude-code-session-id": "s" * 999}, "conversation.id", "s" * 256),
+        ({"session_id": "b"}, {"session-id": "s"}, "conversation.id", "b"),
         ({}, {"session-id": "s", "thread-id": "t"}, "conversation.id", "t"),
     ],
 )
@@ -206,6 +273,13 @@ def test_large_conversations_that_end_together_all_keep_their_spans(traced):
     assert largest[TRUNCATED]
     assert cut.startswith("startx") and "characters omitted]" in cut and cut.endswith("xend")
     assert {len(json.loads(one[INPUT])[0]["parts"][0]["content"]) for one in others} == {450_008}
+
+
+def test_a_message_with_too_many_parts_keeps_its_first():
+    parts = [text(str(number)) for number in range(20_000)]
+    attributes = content_attributes({INPUT: [{"parts": parts}]}, MAX_ATTRIBUTE_BYTES)
+    assert attributes[TRUNCATED]
+    assert json.loads(attributes[INPUT]) == [{"parts": parts[:512]}]
 
 
 @pytest.mark.parametrize("max_bytes", [100, 4096, MAX_ATTRIBUTE_BYTES])

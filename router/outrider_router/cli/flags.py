@@ -157,7 +157,7 @@ OPTIONS = {  # by their topic in --help
         _seconds("--recovery-timeout", "How long requests wait for lost shards to come back."),
     ],
     "Telemetry": [
-        option("--trace-content", "Put prompts and outputs in spans.", is_flag=True),
+        option("--trace-content", "Put messages, tools and outputs in spans.", is_flag=True),
     ],
     "Limits on a request": [
         _count("--max-input-tokens", "Longest prompt. [default: one less than the total]"),

@@ -11,6 +11,7 @@ Content = Mapping[str, list[dict[str, Any]]]
 MAX_ATTRIBUTE_BYTES = 512 << 10  # a span has four, and a gRPC collector takes 4 MiB at once
 TRUNCATED = "outrider.content_truncated"
 _MIN_TEXT_CHARS = 256
+_MAX_PARTS = 512  # of a message that is truncated
 _encode = msgspec.json.encode
 
 
@@ -49,7 +50,7 @@ def _truncated(value: Any, max_chars: int) -> Any:
         case msgspec.Raw() if len(value) > max_chars:
             return _truncated(bytes(value).decode(), max_chars)
         case list():
-            return [_truncated(item, max_chars) for item in value]
+            return [_truncated(item, max_chars) for item in value[:_MAX_PARTS]]
         case dict():
             # A tool's `parameters` must be a schema, which a part of one is not.
             kept = (k for k in value if k != "parameters" or len(value[k]) <= max_chars)
