@@ -57,6 +57,8 @@ class ModelConfig:
     rope_scaling: str | None = None
     rope_factor: float | None = None
     tokenizer_config_path: Path | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     generation_config: str = "auto"
 
 

@@ -9,8 +9,10 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
+from outrider_router.inputs.chat.detection.parser_names import check_parser_names
 from outrider_runtime.cli.options import option
 from outrider_runtime.config import USUAL_REQUESTS, ServerConfig
+from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import Address
 
 _MAX_COUNT = 2**31 - 1
@@ -75,6 +77,17 @@ def _finite(_: click.Context, __: click.Parameter, value: float) -> float:
     return value
 
 
+def _parser_name(
+    context: click.Context, parameter: click.Parameter, name: str | None
+) -> str | None:
+    given = context.params | {parameter.name: name}
+    try:
+        check_parser_names(given.get("tool_call_parser"), given.get("reasoning_parser"))
+    except StartupError as error:
+        raise click.UsageError(error.message) from None
+    return name or None
+
+
 OPTIONS = {  # by their topic in --help
     "Model": [
         option(
@@ -86,6 +99,24 @@ OPTIONS = {  # by their topic in --help
             "--trust-request-chat-template",
             "Run a chat_template that a request brings. It is a program, with no limit on time.",
             is_flag=True,
+        ),
+        option(
+            "--tool-call-parser",
+            "The format of tool calls, by vLLM's name. [default: from the chat template]",
+            callback=_parser_name,
+            metavar="NAME",
+        ),
+        option(
+            "--reasoning-parser",
+            "The format of reasoning, by vLLM's name. [default: from the chat template]",
+            callback=_parser_name,
+            metavar="NAME",
+        ),
+        option(
+            "--enable-auto-tool-choice",
+            "vLLM's flag. It has no effect: this is always on.",
+            is_flag=True,
+            expose_value=False,
         ),
     ],
     "Server": [

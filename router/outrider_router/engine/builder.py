@@ -35,7 +35,7 @@ class EngineBuilder:
         self.model = model
         trusts_code = config.model.trust_remote_code
         self.tokenizer = ModelTokenizer(model.folder, trust_remote_code=trusts_code)
-        self.chat_template(None)
+        self._formats = self.chat_template(None).formats
 
     async def connect(
         self, all_shards: Sequence[ShardClient], memory: Path | None
@@ -57,6 +57,7 @@ class EngineBuilder:
             limits.max_input_tokens,
             limits.max_batch_total_tokens,
         )
+        log.info("%s", self._formats)
         metrics.fit_buckets(limits)
         vision = self.multimodal_processor(smallest.info)
         decoder = (
@@ -90,8 +91,16 @@ class EngineBuilder:
         placeholders = (
             ImagePlaceholders(vision.layout.placeholder, vision.layout.framed) if vision else None
         )
-        folder, override = self.model.folder, self.config.model.tokenizer_config_path
-        return ChatTemplate(self.tokenizer, folder, override, placeholders, no_vision_reason)
+        config = self.config.model
+        return ChatTemplate(
+            self.tokenizer,
+            self.model.folder,
+            config.tokenizer_config_path,
+            placeholders,
+            no_vision_reason,
+            tool_call_parser=config.tool_call_parser,
+            reasoning_parser=config.reasoning_parser,
+        )
 
     def multimodal_processor(self, info: pb.InfoResponse) -> "MultimodalProcessor | None":
         if not (info.HasField("vision") and self.config.multimodal.max_images):

@@ -96,7 +96,7 @@ def _create_app(
         defaults=defaults,
         responses=responses,
     )
-    about = describe(model, config, engine.limits, engine.info)
+    about = describe(model, config, engine.limits, engine.info, engine.chat_template.formats)
     return create_app(app_state, about)
 
 

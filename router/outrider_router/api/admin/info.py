@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.client import ModelLocation
+from outrider_router.inputs.chat.detection.chooser import Formats
 from outrider_router.shard_client.limits import Limits, caches_prefixes
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
@@ -46,10 +47,18 @@ class ServerInfo(BaseModel):
     tier_reason: str
     is_encoder_decoder: bool
     max_images: int
+    tool_call_parser: str | None
+    tool_call_parser_reason: str
+    reasoning_parser: str
+    reasoning_parser_reason: str
 
 
 def describe(
-    model: ModelLocation, config: OutriderConfig, limits: Limits, shard: pb.InfoResponse
+    model: ModelLocation,
+    config: OutriderConfig,
+    limits: Limits,
+    shard: pb.InfoResponse,
+    formats: Formats,
 ) -> ServerInfo:
     return ServerInfo(
         model_id=model.name,
@@ -73,5 +82,9 @@ def describe(
         max_images=config.multimodal.max_images if shard.HasField("vision") else 0,
         tier=shard.tier,
         tier_reason=shard.tier_reason,
+        tool_call_parser=formats.tools.name if formats.tools else None,
+        tool_call_parser_reason=formats.tools_reason.value,
+        reasoning_parser=formats.reasoning.name,
+        reasoning_parser_reason=formats.reasoning_reason.value,
         **vars(limits),
     )

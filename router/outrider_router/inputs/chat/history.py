@@ -10,7 +10,8 @@ from outrider_router.inputs.chat.conversation import tool_results
 from outrider_router.inputs.chat.conversation.message_form import parse_arguments
 from outrider_router.inputs.chat.conversation.probe import Shape, TemplateProbe, Turn
 from outrider_router.inputs.chat.conversation.reshaping import reshape, result_as_text
-from outrider_router.outputs.tool_formats import BARE_JSON, ToolFormat
+from outrider_router.outputs.formats.catalog import BARE_JSON
+from outrider_router.outputs.formats.description import ToolFormat
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ALIASES = (

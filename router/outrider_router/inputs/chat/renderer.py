@@ -21,7 +21,7 @@ from outrider_router.inputs.structured_output.grammar import (
 )
 from outrider_router.inputs.structured_output.tool_arguments import arguments_grammar
 from outrider_router.outputs.chat_parser import ParserConfig
-from outrider_router.outputs.formats.catalog import BARE_JSON, THINK
+from outrider_router.outputs.formats.catalog import BARE_JSON
 from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 
 NO_TOOL = "no_tool"
@@ -93,10 +93,12 @@ class Chat:
         grammar, fallback, unenforced = rules.constraints(text, grammars_enabled=grammars_enabled)
         self._check_variables_are_read(text)
         parsing = self._parser_config(text, unenforced)
+        end_of_turn_ids = () if base.ignore_eos else self.template.formats.end_of_turn_ids
         request = replace(
             base,
             prompts=[prompt],
             sampling=deepcopy(base.sampling),
+            stop_token_ids=[*base.stop_token_ids, *end_of_turn_ids],
             new_parser=parsing.parser_factory(),
             visible_ids={*base.visible_ids, *parsing.marker_ids.values()},
         )
@@ -105,7 +107,7 @@ class Chat:
         return RenderedChat(request, prompt, fallback)
 
     def _parser_config(self, prompt: str, unenforced: Mapping[str, Any]) -> ParserConfig:
-        functions, reasoning = self._functions(), THINK
+        functions, reasoning = self._functions(), self.template.reasoning_format
         continued = self.messages[-1]["content"] if self.continue_final_message else ""
         strict = {
             name: arguments_grammar(function, Budget(), strict=True)["json_schema"]

@@ -1,4 +1,4 @@
-"""A model's chat template, and what its source shows of how the model calls tools."""
+"""A model's chat template, and the formats in which the model writes calls and reasoning."""
 
 import inspect
 from copy import copy
@@ -9,9 +9,9 @@ from typing import Any, Self
 from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import ContentFormat, ImagePlaceholders, Message
 from outrider_router.inputs.chat.conversation.probe import Probes
+from outrider_router.inputs.chat.detection.chooser import FormatChooser
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.outputs.tool_formats import detect_format
 
 
 class ChatTemplate:
@@ -24,6 +24,9 @@ class ChatTemplate:
         override: Path | None,
         placeholders: ImagePlaceholders | None = None,
         no_vision_reason: str = "",
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> None:
         """`override` is a tokenizer config whose template replaces the model's."""
         self._pretrained = tokenizer.pretrained
@@ -31,20 +34,27 @@ class ChatTemplate:
         self.added_tokens: dict[str, int] = self._pretrained.get_added_vocab()
         arguments = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"} - {"documents"}
+        self._chooser = FormatChooser(
+            self.added_tokens,
+            tokenizer.eos_ids,
+            tool_call_parser,
+            reasoning_parser,
+        )
         self._use(find_sources(self._pretrained, folder, override))
 
     def with_source(self, source: str) -> Self:
-        """Another template, for the same model."""
+        """Another template, for the same model. This runs it, and so may take long."""
         other = copy(self)
         other._use({"default": source})
         return other
 
     def _use(self, sources: dict[str, str]) -> None:
         self._sources = sources
-        self.tool_format = detect_format(self._source(with_tools=True) or "")
         probe = partial(self._apply, tools=[], variables={})
         self.content = ContentFormat(probe, self._placeholders, self._no_vision_reason)
         self.probes = Probes(self.render)
+        self.formats = self._chooser.choose(self.render, self._source(with_tools=True) or "")
+        self.tool_format, self.reasoning_format = self.formats.tools, self.formats.reasoning
 
     def render(
         self,

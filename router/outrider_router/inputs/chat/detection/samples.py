@@ -14,7 +14,7 @@ from outrider_router.inputs.chat.content import Message
 Call = tuple[str, Mapping[str, Any]]  # a function's name, and its arguments
 
 _QUESTION = "What should I pack?"
-ANSWER = "Pack a raincoat."
+_ANSWER = "Pack a raincoat."
 REASONING = "It depends on the forecast."
 CALLS: Sequence[Call] = (
     ("look_up_forecast", {"city": "New York", "days": 3}),
@@ -42,17 +42,17 @@ class Sample(NamedTuple):
     """One turn, split where the model would have begun to write it."""
 
     prompt: str  # its end only
-    output: str  # with whatever ends the turn
+    output: str  # without what ends the turn
     calls: Sequence[Call] = ()
-    string_arguments: bool = False  # the template had to be given them as JSON text
 
 
 class TemplateSamples:
     """Renders each sample once, when it is first asked for. None if the template cannot."""
 
-    def __init__(self, render: Callable[..., str]) -> None:
-        """`render` is `ChatTemplate.render`."""
+    def __init__(self, render: Callable[..., str], end_tokens: Sequence[str]) -> None:
+        """`render` is `ChatTemplate.render`. Any of `end_tokens` may end a turn."""
         self._render = render
+        self._end_tokens = end_tokens
 
     @cached_property
     def prompt(self) -> str:
@@ -64,9 +64,8 @@ class TemplateSamples:
         return all(name in self.prompt for name in FUNCTIONS)
 
     @cached_property
-    def end_of_turn(self) -> str:
-        """What follows an answer."""
-        return self._text([{"role": "assistant", "content": ANSWER}]).partition(ANSWER)[2].strip()
+    def _after_answer(self) -> str:
+        return self._text([{"role": "assistant", "content": _ANSWER}]).partition(_ANSWER)[2].strip()
 
     @cached_property
     def with_calls(self) -> Sample | None:
@@ -77,7 +76,7 @@ class TemplateSamples:
     def with_reasoning(self) -> Sample | None:
         """Before an answer, or before calls if the template keeps it only there."""
         reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), REASONING)
-        sample: Sample | None = self._sample({"content": ANSWER, **reasoning})
+        sample: Sample | None = self._sample({"content": _ANSWER, **reasoning})
         if sample and REASONING not in sample.output:
             sample = self.with_calls and self._with_calls(reasoning)
         return sample if sample and REASONING in sample.output else None
@@ -96,7 +95,7 @@ class TemplateSamples:
             is_whole = all(arguments["city"] in sample.output for _, arguments in calls)
             # A template that expects text may print a dict as Python does.
             if is_whole and repr(calls[0][1]) not in sample.output:
-                return sample._replace(calls=calls, string_arguments=as_text)
+                return sample._replace(calls=calls)
         return None
 
     def _sample(self, message: Message) -> Sample:
@@ -104,7 +103,10 @@ class TemplateSamples:
         prompt = self.prompt.rpartition(_QUESTION)[2]
         pairs = zip(*map(_MARKER_OR_CHARACTER.findall, (turn, prompt)), strict=False)
         shared = "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        return Sample(shared, turn.removeprefix(shared))
+        output = turn.removeprefix(shared).rstrip().removesuffix(self._after_answer)
+        for token in self._end_tokens:
+            output = output.partition(token)[0]
+        return Sample(shared, output)
 
     def _text(self, turns: list[Message], **options: bool) -> str:
         messages = [{"role": "user", "content": _QUESTION}, *turns]

@@ -1,0 +1,141 @@
+"""Chooses the tool and reasoning formats: by a flag, the `response_template`, or a round trip."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import NamedTuple, TypeVar
+
+from outrider_router.inputs.chat.detection.end_of_turn import END_OF_TURN
+from outrider_router.inputs.chat.detection.parser_names import (
+    REASONING_PARSERS,
+    RESPONSE_TEMPLATE,
+    TOOL_PARSERS,
+    check_parser_names,
+)
+from outrider_router.inputs.chat.detection.round_trip import proven_calls, proven_reasoning
+from outrider_router.inputs.chat.detection.samples import TemplateSamples
+from outrider_router.outputs.formats.catalog import REASONING_FORMATS, THINK, TOOL_FORMATS
+from outrider_router.outputs.formats.description import ReasoningFormat, ToolFormat
+from outrider_runtime.errors import StartupError
+
+_Format = TypeVar("_Format", ToolFormat, ReasoningFormat)
+
+
+class Reason(Enum):
+    """Why a format was chosen, as the log and /info say it."""
+
+    FLAG = "set by the flag"
+    RESPONSE_TEMPLATE = "from the checkpoint's response_template"
+    ROUND_TRIP = "it parses what the chat template writes"
+    TEMPLATE_MARKERS = "the chat template has its markers"
+    TOKENIZER_MARKERS = "the tokenizer has its markers"
+    DEFAULT = "the default"
+    NO_TOOLS = "the chat template has no tools"
+    UNKNOWN_CALLS = "the chat template's calls are in no known format"
+
+
+class Formats(NamedTuple):
+    """How a model writes its turn. With no `tools`, its calls are forced by a grammar."""
+
+    tools: ToolFormat | None
+    tools_reason: Reason
+    reasoning: ReasoningFormat
+    reasoning_reason: Reason
+    end_of_turn_ids: frozenset[int]
+
+    def __str__(self) -> str:
+        return (
+            f"tool call parser: {self.tools.name if self.tools else 'none'} "
+            f"({self.tools_reason.value}); "
+            f"reasoning parser: {self.reasoning.name} ({self.reasoning_reason.value})"
+        )
+
+
+@dataclass(frozen=True)
+class FormatChooser:
+    """Chooses for each chat template of one model: its own, and any that a request brings."""
+
+    added_tokens: Mapping[str, int]
+    eos_ids: Container[int]
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    # What the checkpoint's `response_template` describes.
+    declared: tuple[ToolFormat | None, ReasoningFormat | None] = (None, None)
+
+    def __post_init__(self) -> None:
+        check_parser_names(self.tool_call_parser, self.reasoning_parser)
+        tools, reasoning = self.declared
+        if self.tool_call_parser == RESPONSE_TEMPLATE and tools is None:
+            raise StartupError(_NOT_DECLARED.format("--tool-call-parser", "tool calls"))
+        if self.reasoning_parser == RESPONSE_TEMPLATE and reasoning is None:
+            raise StartupError(_NOT_DECLARED.format("--reasoning-parser", "reasoning"))
+
+    def choose(self, render: Callable[..., str], source: str) -> Formats:
+        """`render` is `ChatTemplate.render`, and `source` the template's text."""
+        ends = [token for token, index in self.added_tokens.items() if index in self.eos_ids]
+        samples = TemplateSamples(render, [*ends, *(t for ts in END_OF_TURN.values() for t in ts)])
+        reasoning, reasoning_reason = self._reasoning(samples, source)
+        tools, tools_reason = self._tools(samples, source, reasoning, reasoning_reason)
+        if tools and tools.reasoning and tools.reasoning != reasoning:
+            reasoning, reasoning_reason = tools.reasoning, tools_reason
+        tokens = END_OF_TURN.get(tools.name, ()) if tools else ()
+        end_ids = frozenset(self.added_tokens[t] for t in tokens if t in self.added_tokens)
+        return Formats(tools, tools_reason, reasoning, reasoning_reason, end_ids)
+
+    def _reasoning(self, samples: TemplateSamples, source: str) -> tuple[ReasoningFormat, Reason]:
+        if self.reasoning_parser in REASONING_PARSERS:
+            return REASONING_PARSERS[self.reasoning_parser], Reason.FLAG
+        if declared := self.declared[1]:
+            return declared, Reason.RESPONSE_TEMPLATE
+        known = list(REASONING_FORMATS.values())
+        if samples.with_reasoning and (proven := proven_reasoning(samples.with_reasoning, known)):
+            return proven, Reason.ROUND_TRIP
+        return self._by_markers(known, source) or (THINK, Reason.DEFAULT)
+
+    def _tools(
+        self, samples: TemplateSamples, source: str, reasoning: ReasoningFormat, why: Reason
+    ) -> tuple[ToolFormat | None, Reason]:
+        sample = samples.with_calls
+        if named := TOOL_PARSERS.get(self.tool_call_parser or ""):
+            proven = sample and proven_calls(sample, named, reasoning)
+            return proven or (self._by_markers(named, source) or named)[0], Reason.FLAG
+
+        def fits(one: ToolFormat) -> bool:
+            return why is not Reason.FLAG or one.reasoning in (None, reasoning)
+
+        if (declared := self.declared[0]) and fits(declared):
+            return declared, Reason.RESPONSE_TEMPLATE
+        known = list(filter(fits, TOOL_FORMATS.values()))
+        if sample:
+            proven = proven_calls(sample, known, reasoning)
+            return proven, Reason.ROUND_TRIP if proven else Reason.UNKNOWN_CALLS
+        if not samples.lists_tools:
+            return None, Reason.NO_TOOLS
+        # It offers tools, and expects earlier calls in a message's text.
+        announced = [one for one in known if one.start_token]
+        return self._by_markers(announced, source) or (None, Reason.UNKNOWN_CALLS)
+
+    def _by_markers(self, formats: Sequence[_Format], source: str) -> tuple[_Format, Reason] | None:
+        for place, reason in (
+            (source, Reason.TEMPLATE_MARKERS),
+            (self.added_tokens, Reason.TOKENIZER_MARKERS),
+        ):
+            if found := _with_most_markers(formats, place):
+                return found, reason
+        return None
+
+
+_NOT_DECLARED = (
+    "{} hf: the model's tokenizer_config.json has no response_template that Outrider can read "
+    "{} with; leave the flag out"
+)
+
+
+def _with_most_markers(formats: Iterable[_Format], place: Container[str]) -> _Format | None:
+    """Of those that have all of their markers there."""
+    best, most = None, 0
+    for one in formats:
+        written = replace(one, other_heads=()) if isinstance(one, ToolFormat) else one
+        if len(written.markers) > most and all(marker in place for marker in written.markers):
+            best, most = one, len(written.markers)
+    return best
