@@ -89,6 +89,13 @@ def test_a_cut_call_is_no_block(tool_router):
     assert (message["content"], message["stop_reason"]) == ([text("Wait.")], "max_tokens")
 
 
+def test_a_malformed_call_is_text(tool_router):
+    broken = CALL.replace('"Oslo"}}', '"Oslo" oops')
+    says(tool_router, broken)
+    message = both_ways(tool_router, tools=[WEATHER])
+    assert (message["content"], message["stop_reason"]) == ([text(broken)], "end_turn")
+
+
 def test_a_cut_call_that_was_streamed_eagerly_is_never_closed(tool_router):
     count = len(tool_router.force(CALL[:-18]))
     beta = {"anthropic-beta": "other,fine-grained-tool-streaming-2025-05-14"}
