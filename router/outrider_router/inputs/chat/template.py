@@ -12,6 +12,7 @@ from outrider_router.inputs.chat.conversation.probe import Probes
 from outrider_router.inputs.chat.detection.chooser import FormatChooser
 from outrider_router.inputs.chat.template_files import find_sources
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.outputs.formats.response_template import from_response_template
 
 
 class ChatTemplate:
@@ -39,6 +40,7 @@ class ChatTemplate:
             tokenizer.eos_ids,
             tool_call_parser,
             reasoning_parser,
+            from_response_template(getattr(self._pretrained, "response_template", None)),
         )
         self._use(find_sources(self._pretrained, folder, override))
 

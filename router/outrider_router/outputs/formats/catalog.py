@@ -95,6 +95,12 @@ MISTRAL_WITH_ARGS = ToolFormat(
 BARE_JSON = ToolFormat(
     "llama3_json", '{"name": "NAME", "parameters": ', "}", None, wrapper=("<|python_tag|>", "")
 )
+LLAMA_4_JSON = replace(  # its chat template writes both markers before the calls
+    BARE_JSON,
+    name="llama4_json",
+    separator="",
+    wrapper=("<|python_start|><|python_end|>", "<|python_end|>"),
+)
 
 QWEN_XML = ToolFormat(  # also Nemotron 3's
     "qwen3_xml",
@@ -277,7 +283,7 @@ TOOL_FORMATS = {
     one.name: one
     for one in (
         *(HERMES, GRANITE_3, PHI_4_MINI, JAMBA, NEMOTRON_JSON),
-        *(MISTRAL, MISTRAL_WITH_ARGS, BARE_JSON),
+        *(MISTRAL, MISTRAL_WITH_ARGS, BARE_JSON, LLAMA_4_JSON),
         *(QWEN_XML, SEED, GLM_4_5, GLM_4_7, MINIMAX, GEMMA_4, FUNCTION_GEMMA, KIMI),
         *(DEEPSEEK_V3, DEEPSEEK_V3_1, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V4_1),
         *(PYTHONIC, LFM_2, OLMO_3, HARMONY, MUSE, INKLING),

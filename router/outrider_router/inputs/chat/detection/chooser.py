@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from outrider_router.inputs.chat.detection.end_of_turn import END_OF_TURN
@@ -19,6 +20,7 @@ from outrider_router.outputs.formats.description import ReasoningFormat, ToolFor
 from outrider_runtime.errors import StartupError
 
 _Format = TypeVar("_Format", ToolFormat, ReasoningFormat)
+_Prove = Callable[[Iterable[ToolFormat]], ToolFormat | None]
 
 
 class Reason(Enum):
@@ -74,46 +76,61 @@ class FormatChooser:
         """`render` is `ChatTemplate.render`, and `source` the template's text."""
         ends = [token for token, index in self.added_tokens.items() if index in self.eos_ids]
         samples = TemplateSamples(render, [*ends, *(t for ts in END_OF_TURN.values() for t in ts)])
-        reasoning, reasoning_reason = self._reasoning(samples, source)
-        tools, tools_reason = self._tools(samples, source, reasoning, reasoning_reason)
+        written = self._written_reasoning(samples, source)
+        reasoning, reasoning_reason = self._given_reasoning() or written
+        prove = partial(proven_calls, samples.with_calls, {reasoning, written[0]})
+        tools, tools_reason = self._given_tools(prove, source) or self._written_tools(
+            prove, samples, source
+        )
         if tools and tools.reasoning and tools.reasoning != reasoning:
             reasoning, reasoning_reason = tools.reasoning, tools_reason
         tokens = END_OF_TURN.get(tools.name, ()) if tools else ()
         end_ids = frozenset(self.added_tokens[t] for t in tokens if t in self.added_tokens)
         return Formats(tools, tools_reason, reasoning, reasoning_reason, end_ids)
 
-    def _reasoning(self, samples: TemplateSamples, source: str) -> tuple[ReasoningFormat, Reason]:
-        if self.reasoning_parser in REASONING_PARSERS:
-            return REASONING_PARSERS[self.reasoning_parser], Reason.FLAG
-        if declared := self.declared[1]:
-            return declared, Reason.RESPONSE_TEMPLATE
+    def _given_reasoning(self) -> tuple[ReasoningFormat, Reason] | None:
+        if named := REASONING_PARSERS.get(self.reasoning_parser or ""):
+            return named, Reason.FLAG
+        declared = self.declared[1]
+        return (declared, Reason.RESPONSE_TEMPLATE) if declared else None
+
+    def _written_reasoning(
+        self, samples: TemplateSamples, source: str
+    ) -> tuple[ReasoningFormat, Reason]:
         known = list(REASONING_FORMATS.values())
-        if samples.with_reasoning and (proven := proven_reasoning(samples.with_reasoning, known)):
+        if proven := proven_reasoning(samples.with_reasoning, known):
             return proven, Reason.ROUND_TRIP
         return self._by_markers(known, source) or (THINK, Reason.DEFAULT)
 
-    def _tools(
-        self, samples: TemplateSamples, source: str, reasoning: ReasoningFormat, why: Reason
-    ) -> tuple[ToolFormat | None, Reason]:
-        sample = samples.with_calls
+    def _given_tools(self, prove: _Prove, source: str) -> tuple[ToolFormat, Reason] | None:
         if named := TOOL_PARSERS.get(self.tool_call_parser or ""):
-            proven = sample and proven_calls(sample, named, reasoning)
-            return proven or (self._by_markers(named, source) or named)[0], Reason.FLAG
+            return prove(named) or (self._by_markers(named, source) or named)[0], Reason.FLAG
+        if not ((declared := self.declared[0]) and self._suits_reasoning_flag(declared)):
+            return None
+        # Its regexes leave white space open. Where the chat template agrees, that settles it.
+        spelled = prove([declared]) and prove([declared, *self._known_tools()])
+        return spelled or declared, Reason.RESPONSE_TEMPLATE
 
-        def fits(one: ToolFormat) -> bool:
-            return why is not Reason.FLAG or one.reasoning in (None, reasoning)
-
-        if (declared := self.declared[0]) and fits(declared):
-            return declared, Reason.RESPONSE_TEMPLATE
-        known = list(filter(fits, TOOL_FORMATS.values()))
-        if sample:
-            proven = proven_calls(sample, known, reasoning)
+    def _written_tools(
+        self, prove: _Prove, samples: TemplateSamples, source: str
+    ) -> tuple[ToolFormat | None, Reason]:
+        if samples.with_calls:
+            proven = prove(self._known_tools())
             return proven, Reason.ROUND_TRIP if proven else Reason.UNKNOWN_CALLS
-        if not samples.lists_tools:
+        # A template that refuses even the question may need a variable that requests bring.
+        if not (samples.lists_tools if samples.prompt else "tools" in source):
             return None, Reason.NO_TOOLS
-        # It offers tools, and expects earlier calls in a message's text.
-        announced = [one for one in known if one.start_token]
+        # It offers tools, but shows no call: it expects earlier ones in a message's text.
+        announced = [one for one in self._known_tools() if one.start_token]
         return self._by_markers(announced, source) or (None, Reason.UNKNOWN_CALLS)
+
+    def _known_tools(self) -> list[ToolFormat]:
+        return list(filter(self._suits_reasoning_flag, TOOL_FORMATS.values()))
+
+    def _suits_reasoning_flag(self, tool_format: ToolFormat) -> bool:
+        """Calls that are sent in channels can be read only with those channels."""
+        named = REASONING_PARSERS.get(self.reasoning_parser or "")
+        return named is None or tool_format.reasoning in (None, named)
 
     def _by_markers(self, formats: Sequence[_Format], source: str) -> tuple[_Format, Reason] | None:
         for place, reason in (

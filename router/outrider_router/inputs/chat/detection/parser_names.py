@@ -18,7 +18,6 @@ TOOL_PARSERS: dict[str, tuple[ToolFormat, ...]] = {
     "llama4_pythonic": (catalog.PYTHONIC,),
     "mistral": (catalog.MISTRAL_WITH_ARGS, catalog.MISTRAL),
 }
-TOOL_PARSERS.setdefault("llama4_json", (catalog.BARE_JSON,))
 
 _WITH_THINK_TAGS = (
     *("deepseek_v3", "deepseek_v4", "deepseek_v41", "glm45", "glm47", "holo2", "kimi_k2", "ling3"),

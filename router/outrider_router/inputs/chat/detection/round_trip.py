@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from outrider_router.inputs.chat.detection.samples import FUNCTIONS, REASONING, Sample
 from outrider_router.outputs.chat_events import MessagePart, Reasoning, Text, ToolCall
@@ -13,8 +13,12 @@ _SCHEMAS = {name: function["parameters"] for name, function in FUNCTIONS.items()
 _PLACEHOLDER = re.compile("NAME|INDEX|KEY|IS_STRING")
 
 
-def proven_reasoning(sample: Sample, formats: Iterable[ReasoningFormat]) -> ReasoningFormat | None:
+def proven_reasoning(
+    sample: Sample | None, formats: Iterable[ReasoningFormat]
+) -> ReasoningFormat | None:
     """The first of `formats` that gives the sample's reasoning back, and nothing else with it."""
+    if sample is None:
+        return None
     for one in formats:
         if one.end not in sample.output:  # which saves compiling its patterns
             continue
@@ -25,14 +29,20 @@ def proven_reasoning(sample: Sample, formats: Iterable[ReasoningFormat]) -> Reas
 
 
 def proven_calls(
-    sample: Sample, formats: Iterable[ToolFormat], reasoning: ReasoningFormat
+    sample: Sample | None, reasonings: Collection[ReasoningFormat], formats: Iterable[ToolFormat]
 ) -> ToolFormat | None:
     """The one of `formats` that gives the sample's calls back, with no text left over.
 
-    The parser is lenient, so several may. The one that is spelled most like the sample wins, since
-    a grammar holds the model to that spelling.
+    Its reasoning may be in any of `reasonings`. The parser is lenient, so several formats may pass.
+    The one spelled most like the sample wins, since a grammar holds the model to that spelling.
     """
-    passed = [one for one in formats if _calls_survive(sample, one, one.reasoning or reasoning)]
+    if sample is None:
+        return None
+    passed = [
+        one
+        for one in formats
+        if any(_calls_survive(sample, one, one.reasoning or other) for other in reasonings)
+    ]
     return max(passed, key=lambda one: _likeness(sample.output, one), default=None)
 
 

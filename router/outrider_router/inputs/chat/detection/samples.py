@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import product, takewhile
+from itertools import product
 from typing import Any, NamedTuple
 
 from outrider_router.errors import TemplateError
@@ -35,7 +35,7 @@ FUNCTIONS = {
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 # Kimi's template writes the id in place of the name, and Mistral's takes only nine characters.
 _CALL_IDS = ("functions.{name}:{index}", "call0000{index}")
-_MARKER_OR_CHARACTER = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|.", re.DOTALL)
+_MARKER_OR_CHARACTER = re.compile(r"<[^<>]*>|\[[A-Z_/]+\]|\S")
 
 
 class Sample(NamedTuple):
@@ -101,8 +101,7 @@ class TemplateSamples:
     def _sample(self, message: Message) -> Sample:
         turn = self._text([{"role": "assistant", **message}]).rpartition(_QUESTION)[2]
         prompt = self.prompt.rpartition(_QUESTION)[2]
-        pairs = zip(*map(_MARKER_OR_CHARACTER.findall, (turn, prompt)), strict=False)
-        shared = "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        shared = _shared_start(turn, prompt)
         output = turn.removeprefix(shared).rstrip().removesuffix(self._after_answer)
         for token in self._end_tokens:
             output = output.partition(token)[0]
@@ -114,3 +113,13 @@ class TemplateSamples:
         with suppress(TemplateError):
             return self._render(messages, tools, _THINKING_ON, **options)
         return ""
+
+
+def _shared_start(turn: str, prompt: str) -> str:
+    """As `turn` spells it, for white space may differ. It never ends within a marker."""
+    end = 0
+    for ours, theirs in zip(*map(_MARKER_OR_CHARACTER.finditer, (turn, prompt)), strict=False):
+        if ours[0] != theirs[0]:
+            break
+        end = ours.end()
+    return turn[:end]
