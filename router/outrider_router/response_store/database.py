@@ -83,6 +83,14 @@ class StoredConversation(msgspec.Struct):
     cache_salt: str | None
 
 
+def check_size(conversation_bytes: int, max_bytes: int) -> None:
+    if conversation_bytes > max_bytes:
+        raise InvalidRequestError(
+            f"store: the conversation is over this server's {max_bytes} bytes for stored "
+            "responses; send it with store set to false"
+        )
+
+
 class ResponseDatabase:
     """Its methods block, and only one may run at a time. They raise `sqlite3.Error`."""
 
@@ -118,11 +126,7 @@ class ResponseDatabase:
                 if not (previous := self._db.execute(query, (response.previous_id,)).fetchone()):
                     return False
                 history_bytes += previous[0]
-            if history_bytes + len(response.body) > self._max_bytes:
-                raise InvalidRequestError(
-                    f"store: the conversation is over this server's {self._max_bytes} bytes for "
-                    "stored responses; send it whole with store set to false"
-                )
+            check_size(history_bytes + len(response.body), self._max_bytes)
             head = (response.id, response.previous_id, self._clock(), response.cache_salt)
             self._db.execute(
                 "INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?, ?)",

@@ -15,7 +15,7 @@ from outrider_router.api.openai_responses.request.input_items import (
     ReasoningItem,
 )
 from outrider_router.errors import InvalidRequestError, NotFoundError, PreviousResponseNotFoundError
-from outrider_router.response_store.database import StoredConversation, StoredItem
+from outrider_router.response_store.database import StoredConversation, StoredItem, check_size
 
 _PAYLOADS_IN_A_CONVERSATION = 4
 
@@ -63,6 +63,9 @@ class Conversation:
                 items.append(item)
                 if body.store:
                     stored.append(StoredItem(own_id, msgspec.json.encode(item)))
+            if body.store:  # now, rather than after generating
+                total = sum(map(len, history)) + sum(len(one.body) for one in stored)
+                check_size(total, server.responses_max_bytes)
             return cls(items, history, stored, salt, size_bytes)
 
         return await app_state.engine.run_in_thread(build, size_bytes)
