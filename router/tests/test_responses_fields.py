@@ -2,6 +2,8 @@
 
 import json
 import typing
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 from openai.types.responses import input_token_count_params, response_create_params
@@ -9,6 +11,7 @@ from openai.types.responses.response_includable import ResponseIncludable
 from pydantic import AliasChoices, BaseModel
 from typing_extensions import is_typeddict
 
+from fake_shard import ScriptedShard
 from outrider_router.api.openai_responses.request.body import Includable, ResponsesBody
 from outrider_router.api.openai_responses.request.input_items import InputItem
 from pictures import data_url, picture
@@ -102,6 +105,13 @@ def test_each_other_type_of_tool_item_and_choice_is_refused_by_name(router):
             assert f"{name} is not supported" in error["message"]
 
 
+@pytest.mark.parametrize("route", ["compact", "resp_1/cancel"])
+def test_other_routes_are_refused_by_name(router, route):
+    response = router.post(f"{PATH}/{route}", json={})
+    assert response.status_code == 400
+    assert f"{route.split('/')[-1]} is not supported" in response.text
+
+
 def user(part):
     return {"input": [{"role": "user", "content": [part]}]}
 
@@ -143,16 +153,33 @@ def test_a_refusal_names_its_cause(router, fields, words):
 
 @pytest.fixture(scope="module")
 def seeing(start_vision_router, tmp_path_factory):
-    """It takes images, has sampling defaults, and writes reasoning and its settings."""
-    template = "{{ reasoning_effort }} {{ verbosity }}" + TEMPLATE.replace(
+    """It has vision, an adapter and sampling defaults, and writes reasoning and its settings."""
+    template = "{{ reasoning_effort }} {{ verbosity }} {{ preserve_thinking }}" + TEMPLATE.replace(
         "{{ message.content }}", "{{ message.reasoning_content }}{{ message.content }}"
     )
     defaults = {"temperature": 0.5, "top_k": 7, "max_new_tokens": 40}
     config = tmp_path_factory.mktemp("template") / "config.json"
     config.write_text(json.dumps({"chat_template": template}))
     flags = ("--tokenizer-config-path", config)
-    with start_vision_router(*flags, generation_config=defaults) as router:
+    plain_info = ScriptedShard.Info
+
+    def with_adapter(*arguments):
+        info = plain_info(*arguments)
+        info.adapter_slots = 1
+        info.adapters.add(name="tuned", digest="d1")
+        return info
+
+    with ExitStack() as stack:
+        with patch.multiple(ScriptedShard, Info=with_adapter, SetAdapters=lambda _, ask, __: ask):
+            router = stack.enter_context(start_vision_router(*flags, generation_config=defaults))
         yield router
+
+
+def test_model_names_an_adapter(seeing):
+    seeing.force(EOS)
+    assert create(seeing, input="Hello", model="tuned")["model"] == "tuned"
+    assert seeing.shard.last_row.adapter == "d1"
+    assert "'other'" in refusal(seeing, 404, input="Hello", model="other")["message"]
 
 
 def test_sampling_fields_and_the_models_defaults_reach_the_shard(seeing):
@@ -177,7 +204,7 @@ def test_images_in_messages_and_outputs_are_seen_counted_and_kept(seeing):
     first = create(seeing, input=items)
     counted = seeing.ok(f"{PATH}/input_tokens", input=items)
     assert counted["input_tokens"] == first["usage"]["input_tokens"]
-    create(seeing, input="Again", previous_response_id=first["id"])
+    create(seeing, input=f"![]({image['image_url']}) is text", previous_response_id=first["id"])
     assert last_prompt(seeing).count("<image>") == 16
 
 
@@ -196,6 +223,8 @@ def test_reasoning_comes_back_from_any_one_of_its_fields(seeing):
         assert "[assistant] Dark é.Lit." in last_prompt(seeing)
     create(seeing, input=items, reasoning={"context": "current_turn"})
     assert "[assistant] Lit." in last_prompt(seeing)
+    create(seeing, input=items, reasoning={"context": "all_turns"})
+    assert "True" in last_prompt(seeing)
 
 
 def test_only_generation_is_counted_and_each_route_is_documented(router):

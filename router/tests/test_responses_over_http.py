@@ -115,6 +115,17 @@ def test_a_cut_call_is_never_reported_as_done(tool_router):
     assert [item["type"] for item in ended] == ["message"]
 
 
+def test_a_malformed_call_is_text_and_the_sdk_completes_its_stream(tool_router):
+    written = '<tool_call>\n{"name": "set_lamp", "arguments": {"on": tru e}}\n</tool_call>'
+    tool_router.force(written + EOS)
+    assert outline(both_ways(tool_router, input="Hello", tools=[LAMP])) == [("message", written)]
+    with sdk(tool_router).responses.stream(model="m", input="Hello", tools=[LAMP]) as events:
+        ended = [event.item for event in events if event.type == "response.output_item.done"]
+        assert events.get_final_response().output_text == written
+    calls = [(item.status, item.arguments) for item in ended if item.type == "function_call"]
+    assert calls == [("incomplete", "{")]
+
+
 def test_cut_text_is_incomplete_and_a_bound_beyond_the_context_is_no_error(router):
     router.force(f" north south{EOS}")
     (item,) = both_ways(router, input="Hello", max_output_tokens=1)["output"]
@@ -235,7 +246,8 @@ def test_truncation_of_one_long_tool_loop_keeps_its_question(tool_router):
     tool_router.force(EOS)
     items = [HELLO]
     for i in range(12):
-        items.append({"type": "function_call", "call_id": f"c{i}", "name": "f", "arguments": "{}"})
+        made = {"name": "f", "arguments": json.dumps({"step": f"<{i}>"})}
+        items.append({"type": "function_call", "call_id": f"c{i}", **made})
         output = f"#{i}#" + "x" * 600
         items.append({"type": "function_call_output", "call_id": f"c{i}", "output": output})
     create(tool_router, input=items, truncation="auto")
@@ -243,4 +255,4 @@ def test_truncation_of_one_long_tool_loop_keeps_its_question(tool_router):
     kept = [i for i in range(12) if f"#{i}#" in prompt]
     assert "Hello" in prompt
     assert 0 < kept[0] < 11
-    assert kept == [i for i in range(12) if f"c{i}]" in prompt] == list(range(kept[0], 12))
+    assert kept == [i for i in range(12) if f"<{i}>" in prompt] == list(range(kept[0], 12))

@@ -51,7 +51,7 @@ class Conversation:
         if size_bytes > max_bytes:
             raise InvalidRequestError(f"input: the conversation is over {max_bytes} bytes")
 
-        def build() -> Self:
+        def build() -> tuple[list[Item], list[StoredItem]]:
             items: list[Item] = [msgspec.json.decode(one) for one in history]
             stored, taken = [], {item["id"] for item in items}
             referenced = dict(zip(ids, found, strict=True))
@@ -66,9 +66,10 @@ class Conversation:
             if body.store:  # now, rather than after generating
                 total = sum(map(len, history)) + sum(len(one.body) for one in stored)
                 check_size(total, server.responses_max_bytes)
-            return cls(items, history, stored, salt, size_bytes)
+            return items, stored
 
-        return await app_state.engine.run_in_thread(build, size_bytes)
+        items, stored = await app_state.engine.run_in_thread(build, size_bytes)
+        return cls(items, history, stored, salt, size_bytes)
 
 
 def _needs_look_up(item: InputItem) -> bool:

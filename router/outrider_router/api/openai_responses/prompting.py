@@ -23,6 +23,11 @@ from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.generate_request import GenerateRequest
 
 _TOOLS = TypeAdapter(list[Tool])
+# What tells the templates that drop earlier turns' reasoning to keep it, in each family's words.
+_KEEP_ALL_REASONING = {
+    **dict.fromkeys(("preserve_thinking", "keep_past_thinking"), True),
+    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -36,22 +41,21 @@ class PreparedChat:
 
     @classmethod
     async def of(cls, body: ResponsesBody, conversation: Conversation, app_state: AppState) -> Self:
-        def translate() -> Self:
+        def translate() -> tuple[Chat, Toolset, set[str]]:
             added = [tool for item in conversation.items for tool in item.get("tools", ())]
             toolset = Toolset(body.tools, _TOOLS.validate_python(added), body.choice)
             implied = toolset.strict_by_default() if app_state.engine.grammars.enabled else set()
-            chat = _to_chat(body, conversation, toolset, app_state)
-            return cls(chat, toolset, implied, bool(body.instructions))
+            return _to_chat(body, conversation, toolset, app_state), toolset, implied
 
-        prepared = await app_state.engine.run_in_thread(translate)
-        if body.truncation == "disabled":
-            return prepared
-        chat, room = prepared.chat, prompt_room(app_state.engine.limits, body.max_output_tokens)
+        chat, toolset, implied = await app_state.engine.run_in_thread(translate)
+        room = prompt_room(app_state.engine.limits, body.max_output_tokens)
 
         async def fits(messages: list[Message]) -> bool:
             return await count_tokens(replace(chat, messages=messages), app_state, room) <= room
 
-        return replace(prepared, chat=replace(chat, messages=await truncated(chat.messages, fits)))
+        if body.truncation == "auto":
+            chat = replace(chat, messages=await truncated(chat.messages, fits))
+        return cls(chat, toolset, implied, bool(body.instructions))
 
     async def render(self, base: GenerateRequest, app_state: AppState) -> GenerateRequest:
         """No request fails for a strictness that it has not asked for."""
@@ -86,10 +90,13 @@ def _to_chat(
         messages = without_earlier_reasoning(messages)
     # Agent SDKs send a verbosity to any model, so a template that ignores it is no error.
     variables = {"verbosity": body.text.verbosity} | body.chat_template_kwargs
+    if body.reasoning.context == "all_turns":
+        variables = _KEEP_ALL_REASONING | variables
     budget = body.thinking_token_budget
     return Chat(
         app_state.engine.chat_template,
         messages,
+        markdown_images=False,
         tools=toolset.functions(),
         required_tools=list(toolset.offered) if body.choice.mode == "required" else None,
         strict_tools=toolset.declared_strict(),

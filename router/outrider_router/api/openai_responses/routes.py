@@ -11,6 +11,7 @@ from outrider_router.api.generation import cancel_on_disconnect
 from outrider_router.api.openai_responses import handlers
 from outrider_router.api.openai_responses.request.body import ResponsesBody
 from outrider_router.api.openapi import documented_responses
+from outrider_router.errors import InvalidRequestError
 from outrider_router.telemetry.request_context import Handler
 
 HANDLERS = {
@@ -94,5 +95,13 @@ def create_router(app_state: AppState) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
         return await handlers.list_input_items(response_id, after, limit, order, app_state)
+
+    @routes.post("/v1/responses/compact", include_in_schema=False)
+    async def compact_response() -> Response:
+        raise InvalidRequestError("compact is not supported; use truncation")
+
+    @routes.post("/v1/responses/{response_id}/cancel", include_in_schema=False)
+    async def cancel_response() -> Response:
+        raise InvalidRequestError("cancel is not supported; close the request's connection")
 
     return routes
