@@ -271,6 +271,13 @@ def test_the_current_turns_reasoning_is_written_as_the_template_wants(templates,
     assert "word2z" in text
 
 
+@pytest.mark.parametrize(("name", "end"), [("deepseekv3", "｜>So"), ("olmo3_think", "</think>So")])  # noqa: RUF001
+def test_a_message_with_reasoning_can_be_continued(templates, name, end):
+    messages = [*ASKED, said("assistant", "So", reasoning_content="Hm.")]
+    fields = {"continue_final_message": True, "add_generation_prompt": False}
+    assert templates.prompt(name, messages, **fields).endswith(end)
+
+
 def test_reasoning_is_a_part_for_a_template_that_reads_only_that(templates):
     source = (
         "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"

@@ -1,6 +1,5 @@
 """OpenAI's messages, put in the shape that a model's template takes."""
 
-import json
 from collections.abc import Iterator
 from itertools import accumulate, groupby
 
@@ -12,6 +11,7 @@ from outrider_router.inputs.chat.conversation.probe import Shape, TemplateProbe,
 from outrider_router.inputs.chat.conversation.reshaping import reshape, result_as_text
 from outrider_router.outputs.formats.catalog import BARE_JSON
 from outrider_router.outputs.formats.description import ToolFormat
+from outrider_router.outputs.formats.writer import write_calls
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ALIASES = (
@@ -46,8 +46,11 @@ def adapt_messages(
         messages = _first_that_fits(messages, probe, tool_format)
     if is_open:
         messages[-1]["content"] = messages[-1]["content"].removesuffix(_STAND_IN)
-    has_short_ids = tool_format is not None and tool_format.nine_character_ids
-    return (probe.form._replace(short_ids=True) if has_short_ids else probe.form).apply(messages)
+    form = probe.form
+    if tool_format is not None:
+        short_ids = form.short_ids or tool_format.nine_character_ids
+        form = form._replace(short_ids=short_ids, id_pattern=tool_format.id_in_history)
+    return form.apply(messages)
 
 
 def _with_role(message: Message, probe: TemplateProbe) -> Message:
@@ -124,13 +127,11 @@ def _calls_in_content(message: Message, tool_format: ToolFormat) -> Message:
     message = dict(message)
     calls = []
     for call in message.pop("tool_calls", ()):
-        name, given = call["function"]["name"], call["function"]["arguments"]
+        given = call["function"]["arguments"]
         parsed = parse_arguments(given)
-        arguments = json.dumps(given if parsed is None else parsed, ensure_ascii=False)
-        calls.append(tool_format.head.replace("NAME", name) + arguments + tool_format.tail)
+        calls.append((call["function"]["name"], given if parsed is None else parsed))
     if calls:
-        separator = "\n" if tool_format.separator is None else tool_format.separator
-        rendered = tool_format.start + separator.join(calls) + tool_format.end
+        rendered = write_calls(tool_format, calls)
         message["content"] = f"{message['content']}\n{rendered}".lstrip("\n")
     return message
 

@@ -18,7 +18,7 @@ class MessageForm(NamedTuple):
     short_ids: bool = False  # nine letters and digits
     id_pattern: str | None = None  # with the function's NAME, and the call's INDEX in the chat
     raw_arguments: bool = False  # it can write arguments that are not a JSON object
-    reasoning: Literal["keys", "part", "tags"] = "keys"
+    reasoning: Literal["keys", "part", "tags", "tags_beside_calls"] = "keys"
 
     def apply(self, messages: list[Message]) -> list[Message]:
         """Copies, one for each message."""
@@ -28,7 +28,7 @@ class MessageForm(NamedTuple):
         written = [dict(message) for message in messages]
         for index, message in enumerate(written):
             if reasoning := message.pop("reasoning_content", None):
-                message |= self._reasoning(reasoning, message["content"], index > last_user)
+                message |= self._reasoning(reasoning, message, index > last_user)
             if calls := message.get("tool_calls"):
                 message["tool_calls"] = [self._call(call, next(numbers)) for call in calls]
                 latest.update(zip((c["id"] for c in calls), message["tool_calls"], strict=True))
@@ -39,11 +39,12 @@ class MessageForm(NamedTuple):
                     message.setdefault("name", call["function"]["name"])
         return written
 
-    def _reasoning(self, reasoning: str, content: str, is_current_turn: bool) -> dict[str, Any]:
+    def _reasoning(self, reasoning: str, message: Message, is_current_turn: bool) -> dict[str, Any]:
         if self.reasoning == "part":
             return {"leading_parts": [{"type": "thinking", "thinking": reasoning}]}
-        if self.reasoning == "tags" and is_current_turn:
-            return {"content": f"<think>{reasoning}</think>{content}"}
+        beside_calls = self.reasoning == "tags_beside_calls" and "tool_calls" in message
+        if is_current_turn and (self.reasoning == "tags" or beside_calls):
+            return {"content": f"<think>{reasoning}</think>{message['content']}"}
         return dict.fromkeys(REASONING_KEYS, reasoning)
 
     def _call(self, call: dict[str, Any], number: int) -> dict[str, Any]:

@@ -159,9 +159,14 @@ class TemplateProbe:
         earlier[1]["content"] = f"<think>{_REASONING}</think>{earlier[1]['content']}"
         cuts = self._is_whole(earlier, form) and _REASONING not in self._output(earlier, form)
         if cuts or self.prompt().rstrip().endswith("<think>"):
-            kept = [text for text in outputs(inline, *current) if _REASONING in text]
-            if kept and all(text.count("</think>") == 1 for text in kept):
+            beside_calls, beside_text = (
+                _REASONING in text and text.count("</think>") == 1
+                for text in outputs(inline, *current)
+            )
+            if beside_text:
                 return inline
+            if beside_calls:
+                return form._replace(reasoning="tags_beside_calls")
         return form
 
     def _takes(self, shape: Shape) -> bool:
