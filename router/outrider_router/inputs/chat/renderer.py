@@ -22,7 +22,6 @@ from outrider_router.inputs.structured_output.grammar import (
 from outrider_router.inputs.structured_output.tool_arguments import arguments_grammar
 from outrider_router.outputs.chat_parser import ParserConfig
 from outrider_router.outputs.formats.catalog import BARE_JSON
-from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
 
 NO_TOOL = "no_tool"
 _NO_TOOL = {
@@ -145,8 +144,9 @@ class Chat:
             if simpler == tools:
                 raise
             text = render(simpler)
-        if self._skips_reasoning and text.rstrip().endswith(THINK_START):
-            return f"{text}\n{THINK_END}\n\n"  # this template always opens it
+        reasoning = self.template.reasoning_format
+        if self._skips_reasoning and text.rstrip().endswith(reasoning.start.strip()):
+            return f"{text}\n{reasoning.end}\n\n"  # this template always opens it
         return text
 
     @property
