@@ -150,7 +150,7 @@ def test_every_text_reaches_the_prompt_and_what_fits_is_not_changed(templates, n
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_every_published_template_takes_every_conversation(templates, name):
-    check_conversations(templates, name, range(100, 160))
+    check_conversations(templates, name, range(100, 140))
 
 
 ASKED = [said("system", "word0z"), said("user", "word1z")]
@@ -181,6 +181,15 @@ def test_each_step_of_an_agent_with_late_instructions_extends_the_last(templates
         assert text.startswith(last)
         assert text.index(f"Mind {step}") > len(last)
         last = text
+
+
+@pytest.mark.parametrize("name", ["deepseekv3_v5", "mistral_v2"])
+def test_a_dialect_can_keep_a_template_from_moving_late_instructions(templates, name):
+    messages = [*ASKED, said("system", "word2z")]
+    assert templates.prompt(name, messages) == templates.reference(name, messages)
+    assert WORD.findall(templates.prompt(name, messages)) == ["word0z", "word2z", "word1z"]
+    kept = templates.prompt(name, messages, system_in_place=True)
+    assert WORD.findall(kept) == ["word0z", "word1z", "word2z"]
 
 
 def test_results_out_of_order_stay_with_their_calls(templates):

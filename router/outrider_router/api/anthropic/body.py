@@ -113,6 +113,7 @@ class PromptBody(Body):
             parallel_calls=self.tool_choice.allows_parallel_calls,
             output_format=self._output_format(),
             markdown_images=False,
+            system_in_place=True,
             add_generation_prompt=not continues,
             continue_final_message=continues,
             reasoning_effort=self._effort(),

@@ -103,6 +103,7 @@ def _to_chat(
         custom_tools=toolset.custom_grammars(),
         parallel_calls=body.parallel_tool_calls and not body.choice.single,
         output_format=body.text.format.grammar(),
+        system_in_place=True,
         reasoning_effort=body.reasoning.effort,
         thinking_budget=None if budget == -1 else budget,
         variables={name: value for name, value in variables.items() if value is not None},

@@ -31,6 +31,7 @@ def adapt_messages(
     tool_format: ToolFormat | None,
     *,
     continues: bool = False,
+    system_in_place: bool = False,
 ) -> list[Message]:
     """Copies, changed as little as needed for the template to write every text and call."""
     messages = tool_results.with_call_ids([_with_role(m, probe) for m in messages])
@@ -43,7 +44,9 @@ def adapt_messages(
             messages = tool_results.images_after_results(messages)
     # A template that fails on one user message needs the request's variables, or is broken.
     if probe.takes("user"):
-        messages = _first_that_fits(messages, probe, tool_format)
+        shape = _shape(messages)
+        if not probe.takes_shape(shape) or (system_in_place and probe.reorders(shape)):
+            messages = _first_that_fits(messages, probe, tool_format)
     if is_open:
         messages[-1]["content"] = messages[-1]["content"].removesuffix(_STAND_IN)
     form = probe.form
@@ -92,7 +95,6 @@ def _attempts(
     def cautious(words: str) -> bool:
         return words in _SIMPLE_SHAPES and probe.takes(words)
 
-    yield messages
     messages = [m | {"role": _ALIASES.get(m["role"].lower(), m["role"])} for m in messages]
     messages = tool_results.results_after_calls(tool_results.with_call_ids(messages))
     if probe.takes("user call result"):

@@ -57,6 +57,7 @@ class Chat:
     parallel_calls: bool = True
     tool_prompt: str | None = None
     markdown_images: bool = True  # `![](URL)` in a user's text is an image, as in TGI
+    system_in_place: bool = False  # even if the template would move late ones to the front
     output_format: Subgrammar | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -176,8 +177,14 @@ class Chat:
                 "content": f"{messages[last]['content']}\n---\n{note}"
             }
         probe = template.probes.with_tools if tools else template.probes.without_tools
-        continues = self.continue_final_message
-        return adapt_messages(messages, probe, template.tool_format, continues=continues), tools
+        messages = adapt_messages(
+            messages,
+            probe,
+            template.tool_format,
+            continues=self.continue_final_message,
+            system_in_place=self.system_in_place,
+        )
+        return messages, tools
 
     def _check_variables_are_read(self, text: str) -> None:
         for name in self.required_variables:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from outrider_router.errors import InvalidRequestError
@@ -42,6 +43,7 @@ _TURNS = {
     "empty_user": Turn("user", False),
     "empty_assistant": Turn("assistant", False),
 }
+_SYSTEM_ROLES = ("system", "developer")
 _MARK = re.compile(r"probe\d+x")
 _REASONING, _ROLE, _DESCRIPTION = "probe reasoning", "proberole", "probe description"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
@@ -59,8 +61,19 @@ class TemplateProbe:
         self.knows_role = lru_cache(64)(self._knows_role)
 
     def takes(self, words: str) -> bool:
-        """As `takes_shape`, for a shape such as "user call result system"."""
-        return self.takes_shape(_shape(words))
+        """As `takes_shape`, for a shape such as "user call result system", and in that order."""
+        shape = _shape(words)
+        return self.takes_shape(shape) and not self.reorders(shape)
+
+    def reorders(self, shape: Shape) -> bool:
+        """Whether the template would move one of its system messages to the front."""
+        rest = dropwhile(lambda turn: turn.role in _SYSTEM_ROLES, shape)
+        return any(turn.role in _SYSTEM_ROLES for turn in rest) and self._hoists_system
+
+    @cached_property
+    def _hoists_system(self) -> bool:
+        text = self._output(_made_up(_shape("user system")), self.form)
+        return -1 < text.find("probe1x") < text.find("probe0x")
 
     def takes_shape(self, shape: Shape) -> bool:
         """Whether the template writes every text and call of such a conversation."""
