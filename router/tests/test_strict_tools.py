@@ -121,7 +121,8 @@ def test_a_call_must_fit_if_its_tool_is_strict(family, before):
     assert family.allows(before + family.calls(LAX))
     is_text = family.name == "llama 3" and before == "On it.\n"
     assert family.allows(before + family.calls(BAD)) == is_text
-    assert family.allows(before + family.calls(BAD), spelled=True) == is_text
+    if family.allows(spelled := before + family.calls(BAD), spelled=True):
+        assert family.read(family.render(), [*family.ids(spelled, spelled=True), EOS])[1] == []
 
 
 def test_reasoning_that_the_prompt_opens_is_free(family):

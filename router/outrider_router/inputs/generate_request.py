@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.inputs.thinking_budget import ThinkingBudget
 from outrider_router.outputs.chat_parser import ChatParser
 from outrider_router.outputs.repetition import RepetitionLimit
 
@@ -40,6 +41,7 @@ class GenerateRequest:
     ignore_eos: bool = False
     repetition: RepetitionLimit | None = None
     visible_ids: Set[int] = frozenset()  # special tokens, and stop tokens, that stay in the text
+    thinking_budget: ThinkingBudget | None = None
     bad_words: Sequence[str] = ()
     dry_breakers: Sequence[str] = ()
     cache_salt: str | None = None

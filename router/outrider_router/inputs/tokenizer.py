@@ -25,6 +25,7 @@ class ModelTokenizer:
         self.leading_ids, self.trailing_ids = loaded.leading_ids, loaded.trailing_ids
         self._has_processor = image_processor_file(folder) is not None
         self.vocabulary = Vocabulary(self._backend)
+        self._added_ids = frozenset(self._backend.get_added_tokens_decoder())
         self.max_length = int(self.pretrained.model_max_length)
         margin_chars = max(_MIN_MARGIN_CHARS, 2 * max(map(len, self._backend.get_vocab())))
         self.window_chars = max(_MIN_WINDOW_CHARS, 16 * margin_chars)
@@ -80,6 +81,9 @@ class ModelTokenizer:
         if (token := self._backend.get_added_tokens_decoder().get(token_id)) is None:
             raise ValueError(f"the tokenizer has no added token {token_id}")
         return str(token.content)
+
+    def is_added(self, token_id: int) -> bool:
+        return token_id in self._added_ids
 
     def to_json(self) -> str:
         content: str = self._backend.to_str()

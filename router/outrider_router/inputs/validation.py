@@ -63,6 +63,10 @@ def validate(
     if sampling.HasField("dry"):
         breakers = tokenizer.vocabulary.ids_containing(tuple(request.dry_breakers))
         sampling.dry.breaker_ids.extend(i for i in breakers if i < limits.vocab_size)
+    budget = request.thinking_budget
+    if budget and budget.max_tokens < (request.max_new_tokens or limits.max_total_tokens):
+        sampling.thinking_budget.CopyFrom(budget.tokenized(tokenizer))
+        _check_ids("the end of reasoning", sampling.thinking_budget.forced_ids, limits)
     scope = (
         b"" if request.cache_salt is None else hashlib.sha256(request.cache_salt.encode()).digest()
     )

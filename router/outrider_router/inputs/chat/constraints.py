@@ -1,12 +1,14 @@
-"""Chooses what constrains a chat's output: its grammar, and the schemas left to validation."""
+"""Chooses what constrains a chat's output: a grammar, a thinking budget and strict schemas."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from outrider_router.inputs.chat.output_grammar import OutputGrammar
-from outrider_router.inputs.chat.template import ChatTemplate
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.chat.output_grammar import OutputGrammar, TurnFormat
 from outrider_router.inputs.json_schema.keywords import Budget
+from outrider_router.inputs.structured_output.argument_rules import Arguments, can_hold_input
+from outrider_router.inputs.structured_output.custom_tools import as_pattern
 from outrider_router.inputs.structured_output.grammar import (
     Subgrammar,
     from_choices,
@@ -17,8 +19,8 @@ from outrider_router.inputs.structured_output.tool_arguments import (
     arguments_grammar,
     outline_grammar,
 )
-from outrider_router.outputs.reasoning_parser import THINK_START
-from outrider_router.outputs.tool_formats import BARE_JSON
+from outrider_router.inputs.thinking_budget import ThinkingBudget
+from outrider_router.outputs.formats.description import Section
 
 
 class Constraints(NamedTuple):
@@ -26,60 +28,95 @@ class Constraints(NamedTuple):
 
     grammar: str  # empty if there is none
     fallback_grammar: str  # a looser one to use if that does not compile, or empty
-    unenforced: dict[str, dict[str, Any]]  # the schemas of strict tools whose calls need validating
+    strict: dict[str, dict[str, Any]]  # the schemas that calls must fit, by function
+    strict_is_enforced: bool  # by the grammar; if not, the parser validates those calls
+    thinking_budget: ThinkingBudget | None
+
+
+class _Grammars(NamedTuple):
+    exact: str
+    fallback: str = ""
+    enforced: Set[str] = frozenset()  # the functions whose every call fits its schema
 
 
 @dataclass(frozen=True)
 class OutputRules:
-    """What a chat asks of its output. The fields are `Chat`'s."""
+    """What a chat asks of its output. Most fields are `Chat`'s."""
 
-    template: ChatTemplate
+    turn: TurnFormat
     functions: Mapping[str, dict[str, Any]]
     required_tools: Sequence[str] | None
     strict_tools: Set[str]
     custom_tools: Mapping[str, Subgrammar | None]
-    parallel_calls: bool
     output_format: Subgrammar | None
-    template_variables: Mapping[str, Any]
+    thinking_budget: int | None
     name_choices: Sequence[str] = ()  # the output is only the start of a call to one of these
 
-    def constraints(self, prompt: str, *, grammars_enabled: bool) -> Constraints:
+    def constraints(self, *, grammars_enabled: bool) -> Constraints:
         """May take long."""
         budget = Budget()
-        strict = {
-            name: arguments_grammar(function, budget, strict=True)
-            for name, function in self.functions.items()
-            if name in self.strict_tools
-        }
-        builder = OutputGrammar(
-            self.template.tool_format or BARE_JSON,
-            self.template.added_tokens,
-            self.parallel_calls,
-            prompt.rstrip().endswith(THINK_START),
-            self.template_variables.get("enable_thinking") is True,
-        )
-        grammar, fallback = self._grammars(builder, strict, budget, grammars_enabled)
-        # Output in the caller's format could also read as a call, which no grammar has checked.
-        is_enforced = grammar and (self.required_tools or self.output_format is None)
-        unenforced = {} if is_enforced else {n: one["json_schema"] for n, one in strict.items()}
-        return Constraints(grammar, fallback, unenforced)
-
-    def _grammars(
-        self, builder: OutputGrammar, strict: dict[str, Subgrammar], budget: Budget, enabled: bool
-    ) -> tuple[str, str]:
-        functions = self.functions
+        held = {n: one for n in self.functions if (one := self._held_arguments(n, budget))}
+        strict = {n: one.as_json["json_schema"] for n, one in held.items() if not one.raw_input}
         if self.name_choices:
             starts = [f'{{"name": "{name}"' for name in self.name_choices]
-            return serialize_grammar(from_choices(starts)), ""
-        if not self.required_tools and self.output_format is None:
-            if not (strict and enabled):  # without grammars, strict calls are validated instead
-                return "", ""
-            return builder.text_or_calls(dict.fromkeys(functions, ANY_ARGUMENTS) | strict), ""
-        content = None if self.required_tools else self.output_format
+            return Constraints(serialize_grammar(from_choices(starts)), "", strict, False, None)
+        if self.required_tools or self.output_format is not None:
+            grammars = self._forced(held, budget)
+        else:
+            grammars = self._free(held) if held and grammars_enabled else _Grammars("")
+        is_enforced = strict.keys() & (self.required_tools or strict) <= grammars.enforced
+        return Constraints(*grammars[:2], strict, is_enforced, self._thinking_budget())
+
+    def _held_arguments(self, name: str, budget: Budget) -> Arguments | None:
+        """Those of a function that is held to its schema or grammar even if no call is forced."""
+        function, is_strict, raw_input = self.functions[name], name in self.strict_tools, None
+        if grammar := self.custom_tools.get(name):
+            if pattern := as_pattern(grammar):
+                properties = {"input": {"type": "string", "pattern": pattern}}
+                parameters = {"properties": properties, "required": ["input"]}
+                function, is_strict = function | {"parameters": parameters}, True
+            elif can_hold_input(self.turn.tools.arguments, self.turn.new_writer(), grammar):
+                raw_input = grammar
+        if not (is_strict or raw_input):
+            return None
+        return Arguments(function, arguments_grammar(function, budget, strict=True), raw_input)
+
+    def _free(self, held: dict[str, Arguments]) -> _Grammars:
+        anything = {name: Arguments(one, ANY_ARGUMENTS) for name, one in self.functions.items()}
+        # Where text is free, the model is steered neither into reasoning nor away from it.
+        builder = OutputGrammar(replace(self.turn, thinks=True), anything | held)
+        return _Grammars(builder.text_or_calls(), enforced=builder.enforced)
+
+    def _forced(self, held: dict[str, Arguments], budget: Budget) -> _Grammars:
+        answer_format = None if self.required_tools else self.output_format
         exact, outlines = {}, {}
-        for name in self.required_tools or functions:
-            function, enforced = functions[name], strict.get(name)
-            exact[name] = enforced or arguments_grammar(function, budget, strict=False)
-            outlines[name] = enforced or outline_grammar(function)
-        fallback = builder.calls_or_format(outlines, content) if outlines != exact else ""
-        return builder.calls_or_format(exact, content), fallback
+        for name in self.required_tools or self.functions:
+            function = self.functions[name]
+            exact[name] = held.get(name) or Arguments(
+                function, arguments_grammar(function, budget, strict=False)
+            )
+            outlines[name] = held.get(name) or Arguments(function, outline_grammar(function))
+        try:
+            builder = OutputGrammar(self.turn, exact)
+        except InvalidRequestError:
+            builder, exact = OutputGrammar(self.turn, outlines), outlines
+        fallback = ""
+        if outlines != exact:
+            fallback = OutputGrammar(self.turn, outlines).calls_or_format(answer_format)
+        # Output in the caller's format could also read as a call, which no grammar has checked.
+        enforced = builder.enforced if answer_format is None else set()
+        return _Grammars(builder.calls_or_format(answer_format), fallback, enforced)
+
+    def _thinking_budget(self) -> ThinkingBudget | None:
+        turn, reasoning = self.turn, self.turn.reasoning
+        is_open = turn.section is Section.REASONING
+        # A model may reason though only its tokenizer shows it.
+        may_reason = is_open or turn.thinks or reasoning.start in turn.added_tokens
+        if self.thinking_budget is None or turn.section is Section.ANSWER or not may_reason:
+            return None
+        return ThinkingBudget(
+            self.thinking_budget,
+            "" if is_open else reasoning.start,
+            reasoning.end,
+            after_end="" if self.functions else reasoning.answer_start,
+        )

@@ -1,124 +1,183 @@
 """The grammar of a chat's output: reasoning, then tool calls, structured output or free text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
-from outrider_router.inputs.structured_output.grammar import (
-    Subgrammar,
-    from_lark,
-    quoted,
-    serialize_grammar,
+from outrider_router.inputs.json_schema.keywords import Budget
+from outrider_router.inputs.structured_output.argument_rules import Arguments, arguments_rule
+from outrider_router.inputs.structured_output.grammar import Subgrammar, quoted
+from outrider_router.inputs.structured_output.lark import ANY_TEXT, LarkWriter, either, plain
+from outrider_router.outputs.formats.description import (
+    ReasoningFormat,
+    Section,
+    TaggedArguments,
+    ToolFormat,
 )
-from outrider_router.outputs.reasoning_parser import THINK_END, THINK_START
-from outrider_router.outputs.tool_formats import ToolFormat
 
-_ANY = "/(?s:.*)/"
 _SPACE = r"/[ \t\r\n]{0,20}/"
-_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
+_NEWLINES = r'"\n"? "\n"?'
+_PLACEHOLDER = re.compile("(NAME|INDEX)")
 # With no start token the model is not steered into one spelling of a call, so its usual ones pass.
-_BARE_HEAD = (
+_BARE_JSON_HEAD = (
     r'_ "{" _ (/"type"/ _ ":" _ /"function"/ _ "," _)? /"name"/ _ ":" _ NAME _ "," _ '
     r'/"(parameters|arguments)"/ _ ":" _'
-)
+).replace("_", _SPACE)
 
 
 @dataclass(frozen=True)
-class OutputGrammar:
-    """Builds grammars for one prompt. `arguments` has a subgrammar for each callable tool."""
+class TurnFormat:
+    """How the model writes the rest of its turn, after one prompt."""
 
-    tool_format: ToolFormat
+    tools: ToolFormat
+    reasoning: ReasoningFormat
     added_tokens: Mapping[str, int]
+    section: Section
+    thinks: bool  # it is a reasoning model, and the request has not turned that off
     parallel_calls: bool
-    starts_in_reasoning: bool  # the prompt has opened the reasoning block
-    reasoning_requested: bool
+    end_of_turn_ids: Set[int] = frozenset()  # beside the EOS tokens, which any grammar allows
 
-    def calls_or_format(self, arguments: Mapping[str, Subgrammar], text: Subgrammar | None) -> str:
-        """Reasoning stays free where the prompt has opened it, or the caller has asked for it."""
-        parts = _numbered(arguments)
-        options = [self._calls(list(arguments))] if arguments else []
-        if text is not None:
-            parts["answer"] = text
-            options.append("@answer")
-        rule = " | ".join(options)
-        if self.starts_in_reasoning:
-            lead = r"reasoning /\n{0,2}/"
-        elif self.reasoning_requested:
-            lead = rf"({self._literal(THINK_START)} reasoning /\n{{0,2}}/)?"
+    @property
+    def may_open_reasoning(self) -> bool:
+        return self.thinks and self.section is Section.START
+
+    def new_writer(self) -> LarkWriter:
+        markers, tokens = (*self.tools.markers, *self.reasoning.markers), self.added_tokens
+        return LarkWriter({marker: tokens[marker] for marker in markers if marker in tokens})
+
+
+class OutputGrammar:
+    """Builds one grammar, for calls of the functions in `arguments`. Reasoning stays free."""
+
+    def __init__(self, turn: TurnFormat, arguments: Mapping[str, Arguments]) -> None:
+        self._turn = turn
+        self._writer, budget = turn.new_writer(), Budget()
+        self._arguments: dict[str, str] = {}
+        self.enforced: set[str] = set()  # the functions whose schemas it enforces in full
+        for name, one in arguments.items():
+            rule, is_exact = arguments_rule(turn.tools.arguments, self._writer, one, budget)
+            self._arguments[name] = rule
+            self.enforced |= {name} if is_exact else set()
+
+    def calls_or_format(self, answer_format: Subgrammar | None) -> str:
+        writer, turn, options = self._writer, self._turn, []
+        if self._arguments:
+            lead = _NEWLINES if self._is_in_lines and not self._is_after_reasoning else ""
+            if turn.reasoning.channels and turn.section is Section.ANSWER:
+                lead = writer.literal(turn.reasoning.end)  # of the message that is continued
+            options.append(f"{lead} {self._calls()}")
+        if answer_format is not None:
+            answer = writer.subgrammar(answer_format)
+            options.append(
+                f"{self._answer_start()} {answer} {writer.literal(turn.reasoning.answer_end)}"
+            )
+        opening = f"{self._gap} {writer.literal(turn.reasoning.start)}"
+        return self._after_reasoning(opening, self._gap, either(options))
+
+    def text_or_calls(self) -> str:
+        """Any text, but whatever the parser would read as a call is one."""
+        writer, turn = self._writer, self._turn
+        if turn.reasoning.channels:
+            return self._after_reasoning(writer.literal(turn.reasoning.start), "", self._messages())
+        start, conditions = turn.reasoning.start, []
+        if writer.split(start)[0]:  # it is spelled out, so the lexer has to tell it from text
+            opening = writer.lazy(f"{_SPACE} {quoted(start)}")
+            if turn.may_open_reasoning:
+                conditions.append(f"~({_SPACE} {quoted(start)} {ANY_TEXT})")
         else:
-            return serialize_grammar(from_lark(f"start: {rule}"), parts)
-        rules = [f"start: {lead} ({rule})", *self._up_to("reasoning", THINK_END)]
-        return serialize_grammar(from_lark("\n".join(rules)), parts)
+            opening = f"{_SPACE} {writer.literal(start)}"
+        if marker := turn.tools.start_token:
+            text = writer.terminal(" & ".join([*conditions, writer.text_before(marker)]))
+            calls = f"{writer.text_until(marker, conditions)} {self._calls(without=marker)}"
+            return self._after_reasoning(opening, "", either([text, calls]))
+        return self._after_reasoning(opening, "", self._prose_or_bare_calls(conditions))
 
-    def text_or_calls(self, arguments: Mapping[str, Subgrammar]) -> str:
-        """Any reasoning and any text, but whatever `ToolParser` would read as a call is one."""
-        names = list(arguments)
-        start_token = self.tool_format.start_token
-        rules = self._marked_calls(names, start_token) if start_token else self._bare_calls(names)
-        rules += self._up_to("reasoning", THINK_END)
-        rules.append(rf"TEXT: {_ANY} & ~(/\s*/ {quoted(THINK_START)} {_ANY})")
-        if self.starts_in_reasoning:
-            rules.append("start: reasoning answer")
+    @property
+    def _is_after_reasoning(self) -> bool:
+        return self._turn.section is Section.REASONING
+
+    @property
+    def _is_in_lines(self) -> bool:
+        """Templates of the XML-like formats may write line breaks around the calls."""
+        tools = self._turn.tools
+        return isinstance(tools.arguments, TaggedArguments) and not tools.reasoning
+
+    @property
+    def _gap(self) -> str:
+        """What may stand around reasoning."""
+        return "" if self._turn.reasoning.channels else _NEWLINES
+
+    def _after_reasoning(self, opening: str, gap: str, answer: str) -> str:
+        turn, answer = self._turn, self._writer.rule(answer)
+        if turn.end_of_turn_ids:
+            answer += f" <[{','.join(map(str, sorted(turn.end_of_turn_ids)))}]>?"
+        if not (turn.may_open_reasoning or self._is_after_reasoning):
+            return self._writer.serialize(answer)
+        rest = f"{self._writer.text_until(turn.reasoning.end)} {gap}"
+        lead = f"({opening} {rest})?" if turn.may_open_reasoning else rest
+        return self._writer.serialize(f"{lead} {answer}")
+
+    def _answer_start(self) -> str:
+        is_open = self._turn.section is Section.ANSWER
+        return "" if is_open else self._writer.literal(self._turn.reasoning.answer_start)
+
+    def _messages(self) -> str:
+        """In a format with channels: an answer in words, calls, or the one and then the other."""
+        writer, reasoning, calls = self._writer, self._turn.reasoning, self._calls()
+        last = writer.terminal(writer.text_before(reasoning.end))
+        if reasoning.answer_end:
+            last = writer.text_until(reasoning.answer_end)
+        words = either([last, f"{writer.text_until(reasoning.end)} {calls}"])
+        if self._turn.section is Section.ANSWER:
+            return words
+        return either([f"{self._answer_start()} {words}", calls])
+
+    def _prose_or_bare_calls(self, conditions: list[str]) -> str:
+        """Prose is any text that does not begin as a call does. Up to there, each is one lexeme."""
+        writer, tools = self._writer, self._turn.tools
+        if tools.name_in_json:
+            names = {name: quoted(f'"{name}"') for name in self._arguments}
+            like_a_call = rf'/\s*\[?\s*\{{/ {ANY_TEXT} /"name"\s*:\s*/ {either(names.values())}'
+            heads = {name: _BARE_JSON_HEAD.replace("NAME", one) for name, one in names.items()}
+            tail = f"{_SPACE} {writer.literal(tools.tail)}"
         else:
-            rules.append("start: (opening reasoning)? answer")
-            opening = "opening: spelled_opening"
-            if THINK_START in self.added_tokens:
-                opening += f" | {_SPACE} {self._literal(THINK_START)}"
-            rules += [opening, rf"spelled_opening[lazy]: /\s*/ {quoted(THINK_START)}"]
-        return serialize_grammar(from_lark("\n".join(rules)), _numbered(arguments))
-
-    def _marked_calls(self, names: list[str], start_token: str) -> list[str]:
-        return [
-            f"answer: TEXT | preamble {self._calls(names, without=start_token)}",
-            *self._up_to("preamble", start_token, text="TEXT"),
-        ]
-
-    def _bare_calls(self, names: list[str]) -> list[str]:
-        """Prose is any text but JSON that names a tool, which has to be a call."""
-        quoted_names = [quoted(f'"{name}"') for name in names]
-        tag = f"<[{self.added_tokens[_PYTHON_TAG]}]>? " if _PYTHON_TAG in self.added_tokens else ""
-        calls = " | ".join(f"HEAD{i} @tool{i}" for i in range(len(names)))
-        head = _BARE_HEAD.replace("_", _SPACE)
-        return [
-            f'answer: {tag}(PROSE | ({calls}) {_SPACE} "}}")',
-            *(f"HEAD{i}: {head.replace('NAME', name)}" for i, name in enumerate(quoted_names)),
-            rf'PROSE: TEXT & ~(/\s*\[?\s*\{{/ {_ANY} /"name"\s*:\s*/ NAMES {_ANY})',
-            f"NAMES: {' | '.join(quoted_names)}",
-        ]
-
-    def _calls(self, names: list[str], without: str = "") -> str:
-        """`without` is a start of the calls that another rule has matched."""
-        tool_format = self.tool_format
-
-        def call(before: str) -> str:
-            heads = (tool_format.head.replace("NAME", name).removeprefix(before) for name in names)
-            either = " | ".join(f"{self._literal(one)} @tool{i}" for i, one in enumerate(heads))
-            return f"({either}) {self._literal(tool_format.tail)}"
-
-        calls = call(without)
-        if tool_format.separator is not None and self.parallel_calls:
-            calls += f" ({self._literal(tool_format.separator)} {call('')})*"
-        start = tool_format.start.removeprefix(without)
-        return f"{self._literal(start)} {calls} {self._literal(tool_format.end)}"
-
-    def _up_to(self, rule: str, marker: str, text: str = _ANY) -> list[str]:
-        """Text up to the first `marker`, whether that is its token or is spelled out."""
-        as_token = f" | {text} {self._literal(marker)}" if marker in self.added_tokens else ""
-        return [
-            f"{rule}: spelled_{rule}{as_token}",
-            f"spelled_{rule}[lazy]: {text} {quoted(marker)}",
-        ]
-
-    def _literal(self, text: str) -> str:
-        """In Lark, with each marker as the token that the model knows it by."""
-        markers = (*self.tool_format.markers, THINK_START, THINK_END)
-        tokens = self.added_tokens
-        return " ".join(
-            f"<[{tokens[piece]}]>" if index % 2 and piece in tokens else quoted(piece)
-            for index, piece in enumerate(re.split(f"({'|'.join(map(re.escape, markers))})", text))
-            if piece
+            heads = {
+                name: f"{_SPACE} {quoted(tools.start + tools.head.replace('NAME', name))}"
+                for name in self._arguments
+            }
+            like_a_call, tail = either(heads.values()), writer.literal(tools.tail)
+        prose = writer.terminal(" & ".join([ANY_TEXT, *conditions, f"~({like_a_call} {ANY_TEXT})"]))
+        first = either(f"{writer.terminal(heads[n])} {rule}" for n, rule in self._arguments.items())
+        before, after = (
+            f"{writer.literal(marker)}?" if marker in writer.marker_ids else ""
+            for marker in tools.wrapper
         )
+        return f"{before} ({prose} | {first} {tail} {self._more_calls()} {after})"
 
+    def _calls(self, without: str = "") -> str:
+        """`without` is a start of the calls that another rule has matched."""
+        tools = self._turn.tools
+        start = self._writer.literal(tools.start.removeprefix(without))
+        first = self._call("" if tools.start else without)
+        return self._writer.rule(f"{start} {first} {self._more_calls()}")
 
-def _numbered(arguments: Mapping[str, Subgrammar]) -> dict[str, Subgrammar]:
-    return {f"tool{i}": part for i, part in enumerate(arguments.values())}
+    def _more_calls(self) -> str:
+        """All that follows the first call."""
+        tools, literal, more = self._turn.tools, self._writer.literal, ""
+        if tools.separator is not None and self._turn.parallel_calls:
+            more = f"({literal(tools.separator)} {self._call()})*"
+        return f"{more} {literal(tools.end)}" + (r' "\n"?' if self._is_in_lines else "")
+
+    def _call(self, without: str = "") -> str:
+        tools = self._turn.tools
+        heads = [head.removeprefix(without) for head in (tools.head, tools.head_in_history) if head]
+        options = (
+            f"{either(self._head(head, name) for head in heads)} {rule}"
+            for name, rule in self._arguments.items()
+        )
+        return self._writer.rule(f"{either(options)} {self._writer.literal(tools.tail)}")
+
+    def _head(self, head: str, name: str) -> str:
+        filled = {"NAME": plain(name), "INDEX": "/[0-9]{1,4}/"}
+        parts = _PLACEHOLDER.split(head)
+        return " ".join(filled.get(part) or self._writer.literal(part) for part in parts)

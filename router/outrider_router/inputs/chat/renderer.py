@@ -8,18 +8,15 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from outrider_router.errors import InvalidRequestError, TemplateError
-from outrider_router.inputs.chat.constraints import OutputRules
+from outrider_router.inputs.chat.constraints import Constraints, OutputRules
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.conversation.tool_schemas import simplified
 from outrider_router.inputs.chat.history import adapt_messages
+from outrider_router.inputs.chat.output_grammar import TurnFormat
 from outrider_router.inputs.chat.reasoning_settings import wants_thinking
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
-from outrider_router.inputs.json_schema.keywords import Budget
-from outrider_router.inputs.structured_output.grammar import (
-    Subgrammar,
-)
-from outrider_router.inputs.structured_output.tool_arguments import arguments_grammar
+from outrider_router.inputs.structured_output.grammar import Subgrammar
 from outrider_router.outputs.chat_parser import ParserConfig
 from outrider_router.outputs.formats.catalog import BARE_JSON
 
@@ -89,40 +86,51 @@ class Chat:
     def render(self, base: GenerateRequest, *, grammars_enabled: bool = True) -> RenderedChat:
         """`base` has the sampling parameters and the limits, and is not changed. May take long."""
         text = self._apply_template()
-        prompt, rules = TemplatedPrompt(text), self._output_rules()
-        grammar, fallback, unenforced = rules.constraints(text, grammars_enabled=grammars_enabled)
+        prompt, turn = TemplatedPrompt(text), self._turn_format(text)
+        constraints = self._output_rules(turn).constraints(grammars_enabled=grammars_enabled)
         self._check_variables_are_read(text)
-        parsing = self._parser_config(text, unenforced)
+        parsing = self._parser_config(turn, constraints)
         end_of_turn_ids = () if base.ignore_eos else self.template.formats.end_of_turn_ids
         request = replace(
             base,
             prompts=[prompt],
             sampling=deepcopy(base.sampling),
             stop_token_ids=[*base.stop_token_ids, *end_of_turn_ids],
+            thinking_budget=constraints.thinking_budget,
             new_parser=parsing.parser_factory(),
             visible_ids={*base.visible_ids, *parsing.marker_ids.values()},
         )
-        request.sampling.grammar = grammar
+        request.sampling.grammar = constraints.grammar
         request = _for_a_tool_name(request) if self.must_choose_tool else request
-        return RenderedChat(request, prompt, fallback)
+        return RenderedChat(request, prompt, constraints.fallback_grammar)
 
-    def _parser_config(self, prompt: str, unenforced: Mapping[str, Any]) -> ParserConfig:
-        functions, reasoning = self._functions(), self.template.reasoning_format
+    def _turn_format(self, prompt: str) -> TurnFormat:
+        formats, variables = self.template.formats, self.template_variables
         continued = self.messages[-1]["content"] if self.continue_final_message else ""
-        strict = {
-            name: arguments_grammar(function, Budget(), strict=True)["json_schema"]
-            for name, function in functions.items()
-            if name in self.strict_tools and name not in unenforced
-        }
-        return ParserConfig(
-            reasoning,
-            (self.template.tool_format or BARE_JSON) if functions else None,
-            {name: function.get("parameters") for name, function in functions.items()},
+        is_wanted = wants_thinking(variables, self.reasoning_effort, self.enable_thinking)
+        # A model with channels has no switch, and reasons whatever the request says.
+        is_on = is_wanted is not False or formats.reasoning.channels is not None
+        return TurnFormat(
+            formats.tools or BARE_JSON,
+            formats.reasoning,
             self.template.added_tokens,
-            reasoning.section_after(prompt, continued),
+            formats.reasoning.section_after(prompt, continued),
+            thinks=is_on and (formats.is_reasoning_model or bool(variables.get("enable_thinking"))),
+            parallel_calls=self.parallel_calls,
+            end_of_turn_ids=formats.end_of_turn_ids,
+        )
+
+    def _parser_config(self, turn: TurnFormat, constraints: Constraints) -> ParserConfig:
+        functions = self._functions()
+        return ParserConfig(
+            turn.reasoning,
+            turn.tools if functions else None,
+            {name: function.get("parameters") for name, function in functions.items()},
+            turn.added_tokens,
+            turn.section,
             self.parallel_calls,
-            strict={**strict, **unenforced},
-            strict_is_enforced=not unenforced,
+            strict=constraints.strict,
+            strict_is_enforced=constraints.strict_is_enforced,
         )
 
     def _functions(self) -> dict[str, dict[str, Any]]:
@@ -194,16 +202,15 @@ class Chat:
                     f"{name}: this model's chat template does not read it; put it in a message"
                 )
 
-    def _output_rules(self) -> OutputRules:
+    def _output_rules(self, turn: TurnFormat) -> OutputRules:
         return OutputRules(
-            self.template,
+            turn,
             self._functions(),
             self.required_tools,
             self.strict_tools,
             self.custom_tools,
-            self.parallel_calls,
             self.output_format,
-            self.template_variables,
+            self.thinking_budget,
             name_choices=[*self._functions(), NO_TOOL] if self.must_choose_tool else (),
         )
 

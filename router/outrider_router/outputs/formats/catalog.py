@@ -252,6 +252,7 @@ HARMONY = ToolFormat(
     "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
     "",
     separator=None,
+    head_in_history=" to=functions.NAME<|channel|>commentary json<|message|>",
     reasoning=HARMONY_CHANNELS,
 )
 MUSE = ToolFormat(

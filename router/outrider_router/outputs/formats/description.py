@@ -122,6 +122,7 @@ class ToolFormat:
     start_token: str | None = None
     arguments: ArgumentSyntax = JsonArguments()
     other_heads: tuple[str, ...] = ()  # only read; ANY stands for a word that is skipped
+    head_in_history: str | None = None  # the template's, if the model mostly writes another
     wrapper: tuple[str, str] = ("", "")  # only read: what may come before `start` and after `end`
     reasoning: ReasoningFormat | None = None  # the one whose channels the calls are sent in
     nine_character_ids: bool = False  # the chat template accepts no other

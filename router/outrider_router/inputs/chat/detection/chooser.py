@@ -45,6 +45,12 @@ class Formats(NamedTuple):
     reasoning_reason: Reason
     end_of_turn_ids: frozenset[int]
 
+    @property
+    def is_reasoning_model(self) -> bool:
+        """Many models that never reason have the markers in their tokenizer."""
+        is_guess = self.reasoning_reason in (Reason.TOKENIZER_MARKERS, Reason.DEFAULT)
+        return not is_guess or self.reasoning.channels is not None
+
     def __str__(self) -> str:
         return (
             f"tool call parser: {self.tools.name if self.tools else 'none'} "
