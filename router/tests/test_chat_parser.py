@@ -179,6 +179,7 @@ HARMONY_A = '<|channel|>commentary to=functions.f<|message|>{"s": "a"}<|call|>'
             [("f", {"s": "\n\\d"})],
         ),
         ("hermes", f'<tool_call>{JSON_G}</tool_call>\n{{"name": "B"}}', [G, Text('{"name": "B"}')]),
+        ("mistral", r'[TOOL_CALLS]f{"s": "\ud83d\uDE00 \ud83d"}', [("f", {"s": r"😀 \ud83d"})]),
         ("mistral_json", f'[TOOL_CALLS] [{JSON_A[:-1]}, "id": "a}}"}}, {JSON_G},]', [A, G]),
         ("mistral", '[TOOL_CALLS]f{"s": "a"}[TOOL_CALLS]g.h-i[CALL_ID]a1[ARGS]{}', [A, G]),
         ("llama3_json", f"<|python_tag|>{JSON_A}; {JSON_G}", [A, G]),
@@ -250,6 +251,7 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>Hm.", "<|channel|>final<|messag
         ("qwen3_xml", f"<think>Hm.\n{XML_A}\n</think>\n", [HM, A]),
         ("qwen3_xml", f"<think>{XML_A}? No.</think>Yes.", [Reasoning(f"{XML_A}? No."), YES]),
         ("qwen3_xml", f"<think>A <tool_call>.</think>{XML_A}", [Reasoning("A <tool_call>."), A]),
+        ("qwen3_xml", f"<think>{XML_A[:38]}</think>{XML_A}", [Reasoning(XML_A[:38]), A]),
         ("mistral mistral", '[THINK]Hm.[TOOL_CALLS]f[ARGS]{"s": "a"}', [HM, A]),
         ("gemma4 gemma4", '<|channel>thought\nHm.<|tool_call>call:f{s:<|"|>a<|"|>}', [HM, A]),
     ],
@@ -280,6 +282,18 @@ def test_reasoning_tokens_are_counted_with_their_markers(name):
     for token in split(config, whole, 1):
         parser.feed(*token)
     assert parser.reasoning_tokens == len(thought)
+
+
+def test_reasoning_that_is_continued_keeps_its_first_space():
+    fields = {"section": THINK.section_after("<think>It", "<think>It"), "continues_message": True}
+    assert parse("hermes", " is.</think>Yes.", **fields) == [Reasoning(" is."), YES]
+
+
+def test_a_model_that_loops_on_the_start_of_a_call_loses_no_text():
+    config, text = config_for("qwen3_xml"), "<tool_call><function=f><parameter=x>" * 400
+    events = events_of(config, [(None, text)])
+    assert plain(events) == [Text(text)]
+    assert sum(isinstance(event, ToolCallStart) for event in events) < 20  # each reads to the end
 
 
 def test_text_that_only_spells_a_token_stays_text_and_a_stray_token_goes():

@@ -27,6 +27,7 @@ class ParserConfig:
     parallel_calls: bool = True  # if not, calls after the first are dropped
     strict: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # schemas that must hold
     strict_is_enforced: bool = False  # by a grammar, so that those calls can be streamed
+    continues_message: bool = False  # so that white space at the start is kept
 
     @cached_property
     def marker_ids(self) -> dict[str, int]:
@@ -52,13 +53,12 @@ class ChatParser:
             parallel_calls=config.parallel_calls,
             nine_character_ids=tool_format is not None and tool_format.nine_character_ids,
         )
-        self._calls = patterns.calls and CallReader(
-            stream, writer, patterns.calls, config.functions
-        )
+        calls = patterns.calls
+        self._calls = CallReader(stream, writer, calls, config.functions) if calls else None
         self._turn = TurnReader(
             stream, writer, patterns, self._calls, is_constrained=config.strict_is_enforced
         )
-        self._reader = self._turn.read(config.section)
+        self._reader = self._turn.read(config.section, trim=not config.continues_message)
         next(self._reader)
 
     @property

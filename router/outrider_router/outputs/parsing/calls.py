@@ -56,16 +56,16 @@ class CallReader:
             if not self._writer.is_muted:
                 stream.release()
                 self._writer.begin_section(Text)
-            try:
-                yield from self._skip(patterns.tail)
-            except OutputCutError:
-                stream.take_rest()
-                raise
+            yield from self._skip(patterns.tail)
             if patterns.name_in_header:
                 break
         if count:
             yield from self._skip(patterns.end)
         return count
+
+    def abandon(self) -> None:
+        """Forgets the open call, if a `read` was left unfinished."""
+        self._end(is_whole=False)
 
     def _call(self, number: int, header: str | None) -> Reader[bool]:
         stream = self._stream
@@ -95,6 +95,7 @@ class CallReader:
             is_marked = number or self._is_announced or self._patterns.triggers
             if was_open or is_marked or self._begins_a_call(stream.text[stream.at :]):
                 stream.take_rest()
+                self._writer.begin_section(Text)
             raise
         self._end(is_whole=True)
         return True
@@ -163,21 +164,25 @@ class CallReader:
 
     def _skip(self, closers: Pattern) -> Reader[None]:
         """Any of them, in their order."""
-        reached = 0
-        while (match := (yield from self._stream.look(closers))) and (
-            (match.lastindex or 0) >= reached
-        ):
-            self._stream.at, reached = match.end(), match.lastindex or 0
+        stream, reached = self._stream, 0
+        try:
+            while match := (yield from stream.look(closers)):
+                if (index := match.lastindex or 0) < reached:
+                    return
+                stream.at, reached = match.end(), index
+        except OutputCutError:
+            stream.take_rest()
+            raise
 
 
 def _name_and_arguments(text: str) -> tuple[str, str]:
     try:
         call = json.loads(text)
         call = call["function"] if isinstance(call.get("function"), dict) else call
-        name, arguments = call.get("name"), next(filter(None, map(call.get, _ARGUMENT_KEYS)), {})
+        name = call.get("name")
+        arguments: Any = next(filter(None, map(call.get, _ARGUMENT_KEYS)), {})
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        f"{name}{arguments}".encode()  # an escape may have been half a surrogate pair
     except ValueError:
         raise MalformedCallError from None
     has_stray_keys = call.keys().isdisjoint(_ARGUMENT_KEYS) and call.keys() - {"name", "type", "id"}

@@ -28,7 +28,8 @@ _WORD = re.compile(r"[\w.+-]{0,1024}")
 _BARE_KEY = re.compile(rf"""[^:=,(){{}}\[\]"\n{SENTINELS}]{{0,256}}""")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _ESCAPE = regex.compile(
-    r"""\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|'|x([0-9a-fA-F]{2})|U([0-9a-fA-F]{8}))"""
+    r"""\\(?:(["\\/bfnrt]|u(?i:[0-9a-cef]%{3}|d[0-7]%%|d[89ab]%%(?-i:\\u)d[c-f]%%))"""  # JSON's
+    r"""|'|x(%%)|U(%{8}))""".replace("%", "[0-9a-fA-F]")
 )
 _STRING_STOPS = {quote: re.compile(rf"[{quote}\\{END}]").search for quote in "\"'"}
 _TRIPLE = {quote: regex.compile(quote * 3) for quote in "\"'"}

@@ -168,7 +168,9 @@ class FormatPatterns:
         self.in_reasoning = markers.delimiter(*in_reasoning, *triggers, *strays, END)
         self.markup = [markers.streamed(m) for m in (*in_reasoning, *triggers) if m[0] in "<["]
         # After a call within reasoning: the output ends soon, and no reasoning has gone on.
-        closer = markers.exact(in_reasoning[0] if not channels else channels.message_ends[0])
+        closer = markers.exact(channels.message_ends[0] if channels else reasoning.end.strip())
+        ends = channels.header_ends if channels else [reasoning.end.strip()]
+        self.reasoning_ends = [markers.streamed(end) for end in ends]
         self.after_last_call = regex.compile(
             rf"(?s)(?:{SPACE}{closer}{SPACE}{END}|(?:(?!{closer})[^{END}]){{0,256}}+{END})"
         )

@@ -10,6 +10,9 @@ from outrider_router.outputs.parsing.patterns import FormatPatterns
 from outrider_router.outputs.parsing.stream import END, Match, OutputCutError, Reader, TextStream
 
 _MIN_MARKUP_CHARS = 3  # less of a marker than this, at a cut, is taken for text
+# What proves to be no call is read again as text. A model that loops on the start of a call would
+# make that quadratic, so past this much no more calls are looked for.
+_MAX_REREAD_CHARS = 1 << 17
 
 
 class TurnReader:
@@ -40,9 +43,9 @@ class TurnReader:
         current = 0 if since is None else self._stream.token_count - since
         return self._earlier_reasoning_tokens + current
 
-    def read(self, section: Section) -> Reader[None]:
+    def read(self, section: Section, *, trim: bool) -> Reader[None]:
         if section is Section.REASONING:
-            self._begin_reasoning(0)
+            self._begin_reasoning(0, trim=trim)
         try:
             if channels := self._patterns.reasoning.channels:
                 yield from self._messages(channels, has_header=section is Section.START)
@@ -88,7 +91,8 @@ class TurnReader:
                     stream.at += len(unread_marker)  # it has begun no header after all
             has_header, unread_marker = True, ""
             if call:
-                if (yield from self._read_calls(call[1] if call.lastindex else "")):
+                name = call[1] if call.lastindex else ""
+                if stream.reread_chars < _MAX_REREAD_CHARS and (yield from self._read_calls(name)):
                     continue
                 self._writer.write(call.string)
                 self._shows_markers = True
@@ -131,11 +135,8 @@ class TurnReader:
             match = yield from stream.copy_until(delimiter, write)
             marker = match[0]
             if marker in patterns.triggers:
-                if (
-                    yield from self._calls_in_reasoning()
-                    if self.in_reasoning
-                    else self._read_calls()
-                ):
+                read = self._calls_in_reasoning if self.in_reasoning else self._read_calls
+                if stream.reread_chars < _MAX_REREAD_CHARS and (yield from read()):
                     return None
                 self._shows_markers = True
             elif marker == END or self._ends_section(marker):
@@ -166,29 +167,34 @@ class TurnReader:
     def _calls_in_reasoning(self) -> Reader[bool]:
         """They count if the output ends after them. Otherwise the model only thought about them."""
         assert self._calls is not None
-        stream, writer = self._stream, self._writer
+        stream, calls, ends = self._stream, self._calls, self._patterns.reasoning_ends
         start, tokens_before = stream.mark(), stream.token_count - 1
-        writer.is_muted = True
+        self._writer.is_muted, are_calls = True, False
         try:
-            are_calls = (yield from self._calls.read(is_constrained=False)) and (
-                yield from stream.look(self._patterns.after_last_call)
-            )
+            for _ in calls.read(is_constrained=False):
+                if calls.is_open and any(end in stream.read_since(start) for end in ends):
+                    break  # an argument was only begun, and the reasoning has ended
+                yield
+            else:
+                if stream.position > start:
+                    are_calls = bool((yield from stream.look(self._patterns.after_last_call)))
         except OutputCutError:
             stream.take_rest()
             raise
-        writer.is_muted = False
-        stream.rewind(start)
+        self._writer.is_muted = False
+        calls.abandon()
+        tried = stream.rewind(start)
         stream.release()
-        if not are_calls:
+        if not are_calls or any(end in tried for end in ends):
             return False
         self._end_reasoning(tokens_before)
         self._begin_answer()
         return (yield from self._read_calls(may_trust=False))
 
-    def _begin_reasoning(self, tokens_before: int) -> None:
+    def _begin_reasoning(self, tokens_before: int, *, trim: bool = True) -> None:
         if self._reasoning_since is None:
             self._reasoning_since = tokens_before
-        self._writer.begin_section(Reasoning)
+        self._writer.begin_section(Reasoning, trim=trim)
         self._shows_markers = False
 
     def _end_reasoning(self, tokens_before: int) -> None:

@@ -40,10 +40,11 @@ class Delimiter(NamedTuple):
 class TextStream:
     """`text[at:]` is unread. What has been read is dropped, unless there is a mark."""
 
-    __slots__ = ("_kept", "_offset", "_spellings", "at", "text", "token_count")
+    __slots__ = ("_kept", "_offset", "_spellings", "at", "reread_chars", "text", "token_count")
 
     def __init__(self, spellings: dict[int, str]) -> None:
         self.text, self.at, self.token_count = "", 0, 0
+        self.reread_chars = 0
         self._spellings = spellings
         self._offset = 0  # of `text` in the output
         self._kept: list[str] | None = None
@@ -72,11 +73,16 @@ class TextStream:
     def rewind(self, mark: int) -> str:
         """Returns what is now unread again."""
         position = self.position
+        self.reread_chars += position - mark
         if mark < self._offset:
             kept = "".join(self._kept or ())
             self.text, self._offset, self._kept = kept + self.text, self._offset - len(kept), []
         self.at = mark - self._offset
         return self.text[self.at : position - self._offset]
+
+    def read_since(self, mark: int) -> str:
+        """As much of that as has been read since the last `append`."""
+        return self.text[max(0, mark - self._offset) : self.at]
 
     def release(self) -> None:
         self._kept = None
