@@ -138,6 +138,15 @@ def test_a_call_that_the_model_breaks_off_comes_back_as_text(name):
 
 
 @every_format
+@pytest.mark.parametrize("whole", [0, 1])
+def test_a_malformed_call_begins_only_once(name, whole):
+    config = config_for(name)
+    text = turn(name, [("f", {})] * whole + [("f", {"s": "HERE"})]).partition("HERE")[0]
+    ends = [e for e in events_of(config, split(config, text, 1)) if isinstance(e, ToolCallEnd)]
+    assert [end.is_whole for end in ends] == [True] * whole + [False]
+
+
+@every_format
 def test_damaged_output_reads_the_same_at_any_split(name):
     draw = random.Random(name)
     for with_tokens in (False, True) * 6:

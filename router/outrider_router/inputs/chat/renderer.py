@@ -131,6 +131,7 @@ class Chat:
             self.parallel_calls,
             strict=constraints.strict,
             strict_is_enforced=constraints.strict_is_enforced,
+            continues_message=self.continue_final_message,
         )
 
     def _functions(self) -> dict[str, dict[str, Any]]:

@@ -45,6 +45,7 @@ class CallReader:
         self._stream, self._writer, self._patterns = stream, writer, patterns
         self._format, self._functions = patterns.format, functions
         self._is_constrained = self._is_announced = False
+        self._last_begun = -1  # where the last call's arguments begin
 
     def read(self, *, is_constrained: bool, header: str | None = None) -> Reader[int]:
         """Returns how many there were. `header` is the name, or empty, from a call's channel."""
@@ -122,6 +123,10 @@ class CallReader:
     def _begin(self, name: str) -> None:
         if not self._is_announced and name not in self._functions:
             raise MalformedCallError
+        if self._stream.position == self._last_begun:  # another of its markers has led here again
+            raise MalformedCallError
+        if not self._writer.is_muted:
+            self._last_begun = self._stream.position
         self.is_open = True
         self._writer.begin_call(name, is_constrained=self._is_constrained)
 
