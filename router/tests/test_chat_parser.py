@@ -19,7 +19,7 @@ from outrider_router.outputs.chat_events import (
 from outrider_router.outputs.chat_parser import ParserConfig
 from outrider_router.outputs.formats.catalog import REASONING_FORMATS, THINK, TOOL_FORMATS
 from outrider_router.outputs.formats.description import Section, markers_in
-from written_calls import write_calls
+from outrider_router.outputs.formats.writer import write_calls
 
 PROPERTIES = {"s": {"type": "string"}, "n": {"type": "number"}, "o": {"type": "object"}}
 FUNCTIONS = {"f": {"properties": PROPERTIES}, "g.h-i": None}
@@ -126,7 +126,8 @@ def test_a_cut_call_is_neither_whole_nor_text(name):
     tokens = list(split(config, turn(name, [call]), 1))
     results = [plain(events_of(config, tokens[:n], is_cut=True)) for n in range(len(tokens) + 1)]
     # Until it has a marker or a tool's name, it may as well be text.
-    undecided = {"llama3_json": 3, "pythonic": 3, "phi4_mini_json": 10, "muse": 4, "inkling": 2}
+    undecided = dict.fromkeys(["llama3_json", "llama4_json", "pythonic"], 3)
+    undecided |= {"phi4_mini_json": 10, "muse": 4, "inkling": 2}
     assert all(parts in ([], [call]) for parts in results[undecided.get(name, 2) :])
     assert results[-1] == [call]
 
