@@ -25,8 +25,8 @@ from outrider_router.outputs.formats.description import (
     Section,
     TaggedArguments,
 )
+from outrider_router.outputs.formats.writer import write_calls
 from tiny_tokenizers import EOS
-from written_calls import write_calls
 
 
 def closed(required=None, **properties):

@@ -1,3 +1,0 @@
-"""The usual markers of reasoning."""
-
-THINK_START, THINK_END = "<think>", "</think>"
