@@ -211,6 +211,7 @@ def test_count_tokens_counts_past_the_limit(tool_router):
     assert long - short == 100_000
 
 
+@pytest.mark.slow
 def test_images_their_count_and_the_models_defaults(start_vision_router):
     data = base64.b64encode(file_of(picture(32, 16))).decode()  # 8 tokens
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
