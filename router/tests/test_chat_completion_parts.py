@@ -74,6 +74,14 @@ def test_each_chunk_counts_the_reasoning_so_far(tool_router):
     ]
 
 
+@pytest.mark.parametrize("budget", [-1, 0, 7])
+def test_a_thinking_budget_reaches_the_shard(tool_router, budget):
+    tool_router.ok(CHAT, messages=HELLO, thinking_token_budget=budget, max_tokens=8)
+    sampling = tool_router.shard.last_row.sampling
+    sent = sampling.thinking_budget.max_tokens if sampling.HasField("thinking_budget") else -1
+    assert sent == budget
+
+
 def test_a_custom_call_comes_as_text_and_goes_back_into_the_prompt(tool_router, both_ways):
     tool_router.force(f"{call('patch', input=CODE)}\n{call('lamp', on=True)}</s>")
     for completion in both_ways(tools=[LAMP, PATCH]):
@@ -86,6 +94,18 @@ def test_a_custom_call_comes_as_text_and_goes_back_into_the_prompt(tool_router, 
     messages = [*HELLO, {"role": "assistant", "tool_calls": [custom]}, result]
     prompt = tool_router.ok("/chat_tokenize", messages=messages, tools=[PATCH])["templated_text"]
     assert json.dumps({"input": CODE}, ensure_ascii=False) in prompt
+
+
+@pytest.mark.parametrize(
+    "choice", [PATCH, {"allowed_tools": {"mode": "required", "tools": [PATCH]}}]
+)
+def test_a_chosen_custom_tool_is_held_to_its_grammar(tool_router, choice):
+    form = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "north|south"}}
+    tool = {"type": "custom", "custom": {"name": "patch", "format": form}}
+    tool_router.ok(CHAT, messages=HELLO, tools=[LAMP, tool], tool_choice=choice, max_tokens=1)
+    grammar = tool_router.shard.last_row.sampling.grammar
+    assert "north|south" in grammar
+    assert "lamp" not in grammar
 
 
 @pytest.mark.parametrize(
@@ -129,6 +149,16 @@ def test_a_cut_call_can_never_be_run(tool_router, both_ways, name, tools):
             assert choice.message.function_call is None
         assert whole.message.tool_calls is None
         assert not any(parses(one.function.arguments) for one in streamed.message.tool_calls or ())
+
+
+def test_a_malformed_call_comes_back_as_text(tool_router, both_ways):
+    broken = '<tool_call>\n{"name": "lamp", "arguments": {"on": yes}}\n</tool_call>'
+    tool_router.force(f"{call('lamp', on=True)}{broken}</s>")
+    whole, streamed = (one.choices[0] for one in both_ways(tools=[LAMP]))
+    assert whole.message.content == streamed.message.content == broken
+    assert [one.function.arguments for one in whole.message.tool_calls] == ['{"on": true}']
+    assert [parses(one.function.arguments) for one in streamed.message.tool_calls] == [True, False]
+    assert streamed.finish_reason == "stop"
 
 
 @pytest.mark.parametrize("arguments", ["{}", '{"a": {"b": "} }"}} \n'])
