@@ -84,6 +84,11 @@ def test_the_tokenizer_decides_where_the_template_shows_nothing(choose):
     assert choose(TEMPLATE, tokens).tools is None
 
 
+def test_a_tokenizer_alone_does_not_make_a_model_write_channels(choose):
+    tokens = ["<|start|>", "<|channel|>", "<|message|>", "<|call|>", "<|return|>"]
+    assert choose(HERMES, tokens).reasoning_reason is Reason.DEFAULT
+
+
 @pytest.mark.parametrize(("template", "name"), [(None, "glm45"), ("glm5", "glm47")])
 def test_a_response_template_wins_over_the_chat_template(choose, template, name):
     formats = choose(source_of(template) if template else HERMES, (), GLM_RESPONSES)

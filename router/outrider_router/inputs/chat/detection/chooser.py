@@ -106,7 +106,9 @@ class FormatChooser:
         known = list(REASONING_FORMATS.values())
         if proven := proven_reasoning(samples.with_reasoning, known):
             return proven, Reason.ROUND_TRIP
-        return self._by_markers(known, source) or (THINK, Reason.DEFAULT)
+        # Channels frame every answer, so a template that does not name their markers has none.
+        likely = [one for one in known if not one.channels or _with_most_markers([one], source)]
+        return self._by_markers(likely, source) or (THINK, Reason.DEFAULT)
 
     def _given_tools(self, prove: _Prove, source: str) -> tuple[ToolFormat, Reason] | None:
         if named := TOOL_PARSERS.get(self.tool_call_parser or ""):
