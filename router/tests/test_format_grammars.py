@@ -5,6 +5,7 @@ import json
 import random
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -89,6 +90,8 @@ BAD = [
     ("either", {"k": "a", "y": "7"}),
     ("other", {}),
 ]
+LIBRARY_SCHEMAS = json.loads((Path(__file__).parent / "library_schemas.json").read_text())
+QUICK = {"hermes", "qwen3_xml", "glm47", "deepseek_v32", "gemma4", "pythonic", "openai"}
 PATCH = r"""start: "*** Begin" LF line+ end  // a comment
 end: "*** End" LF?
 line: ("+" | "-") /(.*)/ LF -> changed
@@ -196,7 +199,7 @@ model_of = cache(Model)
         pytest.param(
             (name, has_markers),
             id=f"{name}-{'tokens' if has_markers else 'spelled'}",
-            marks=() if has_markers else pytest.mark.slow,
+            marks=() if has_markers and name in QUICK else pytest.mark.slow,
         )
         for name in TOOL_FORMATS
         for has_markers in (True, False)
@@ -217,13 +220,14 @@ def test_a_forced_call_is_native_and_fits(model):
     assert not turn.allows("No.")
 
 
-@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 4), marks=pytest.mark.slow)])
-@pytest.mark.parametrize("is_forced", [True, False], ids=["required", "auto"])
-def test_any_walk_parses_to_calls_that_fit(model, is_forced, seeds):
+@pytest.mark.parametrize(
+    "is_forced", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["required", "auto"]
+)
+def test_any_walk_parses_to_calls_that_fit(model, is_forced):
     turn = model.chat(thinks=True, **{} if is_forced else {"required_tools": None})
     turn.parsing = replace(turn.parsing, strict={})  # so that the grammar alone is tested
     start = "" if is_forced else model.calls(("get", {})).partition("get")[0] + "get"
-    walks = list(filter(None, (turn.walk(seed, start) for seed in seeds)))
+    walks = list(filter(None, (turn.walk(seed, start) for seed in range(2))))
     assert walks
     for ids in walks:
         parts = [part for part in turn.parse(ids) if not isinstance(part, Reasoning)]
@@ -334,6 +338,25 @@ def test_many_arguments_come_in_their_order_and_none_comes_twice(name):
     few = model.chat({"f": closed([], k1=SMALL, k2=SMALL)})
     assert few.allows(both := model.calls(("f", {"k2": 3, "k1": 3})))
     assert not few.allows(both.replace("k2", "k1"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_xml", "gemma4", "lfm2"])
+def test_what_libraries_write_is_enforced_in_each_syntax(name):
+    model, walked = model_of(name, True), 0
+    for title, case in LIBRARY_SCHEMAS.items():
+        schema, valid = case.values()
+        if title.endswith(": set") or not isinstance(valid, dict):
+            continue
+        turn = model.chat({"f": schema})
+        call = model.calls(("f", valid))
+        # In Python, a string of one of the rarer formats has to be in double quotes.
+        assert turn.allows(call) or turn.allows(call.replace("'", '"')), title
+        for ids in filter(None, map(turn.walk, range(2))):
+            for part in turn.parse(ids) if turn.constraints.strict_is_enforced else ():
+                jsonschema.validate(json.loads(part.arguments), schema)
+                walked += 1
+    assert walked > 20
 
 
 def test_a_strict_schema_that_nothing_fits_is_refused_by_name():

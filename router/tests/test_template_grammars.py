@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
@@ -16,17 +17,19 @@ from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output.grammar import from_regex
 from outrider_router.inputs.thinking_budget import ThinkingBudget
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.inputs.validation import validate
 from published_templates import NAMES, source_of
 from tiny_tokenizers import EOS
 
 BASE = GenerateRequest([], pb.Sampling())
+LIMITS = SimpleNamespace(vocab_size=512, max_total_tokens=64, max_input_tokens=32)
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS.values()]
 END_TOKENS = [
     *("</s>", "<|im_end|>", "</assistant>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *(token for tokens in END_OF_TURN.values() for token in tokens),
 ]
-HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>"]
+HARMONY = ["<|channel|>", "<|message|>", "<|constrain|>"]
 
 
 class Model:
@@ -65,20 +68,23 @@ def model(tmp_path_factory):
 @pytest.mark.slow
 def test_the_calls_that_a_template_writes_are_allowed(model):
     checked, refused = 0, []
-    for name in (name for name in NAMES if not name.endswith("training")):
+    # Mistral's old template also writes each call's id, which is the server's to make.
+    for name in (name for name in NAMES if not name.endswith(("training", "mistral_v0_3"))):
         template = model.template(name)
         sample = TemplateSamples(template.render, END_TOKENS).with_calls
         if not (sample and template.tool_format):
             continue
         checked += 1
         thinking = {"tools": TOOLS, "variables": {"enable_thinking": True, "thinking": True}}
-        reasoning, output = template.reasoning_format, sample.output
+        reasoning, output = template.reasoning_format, sample.output.lstrip("\n")
+        output = output.removeprefix(reasoning.answer_start + reasoning.end)  # an empty message
+        output += reasoning.answer_end  # the sample lacks it, as what ends any turn
         is_open = model.request(name, **thinking).prompts[0].text.rstrip().endswith(reasoning.start)
         if is_open and reasoning.end not in output:  # the sample has no reasoning
             output = reasoning.end + output
         for choice in ({"required_tools": list(FUNCTIONS)}, {"strict_tools": set(FUNCTIONS)}):
             if not model.allows(name, output, **thinking, **choice):
-                refused.append((name, *choice, output))
+                refused.append((name, *choice))
     assert refused == []
     assert checked > 80
 
@@ -96,7 +102,9 @@ def test_the_calls_that_a_template_writes_are_allowed(model):
         ("mistral_medium_3_5", {"reasoning_effort": "high"}, "[THINK]Hm.[/THINK]", True),
     ],
 )
-def test_only_a_reasoning_model_may_think_before_a_format(model, name, fields, thinking, is_allowed):
+def test_only_a_reasoning_model_may_think_before_a_format(
+    model, name, fields, thinking, is_allowed
+):
     answer = from_regex("yes")
     assert model.allows(name, f"{thinking}yes", output_format=answer, **fields) == is_allowed
 
@@ -124,10 +132,12 @@ def test_a_constrained_turn_may_end_with_its_formats_own_token(model):
 )
 def test_a_budget_has_the_tokens_of_the_models_markers(model, name, fields, start, forced):
     assert model.request(name, **fields).thinking_budget is None
-    budget = model.request(name, thinking_budget=5, **fields).thinking_budget
+    request = model.request(name, thinking_budget=5, **fields)
+    budget = request.thinking_budget
     assert (budget is None) == (forced is None)
     if budget:
-        sent = budget.tokenized(model.tokenizer)
+        (prompt,) = validate(request, [[7]], model.tokenizer, LIMITS).prompts
+        sent = prompt.samplings[0].thinking_budget
         assert (sent.max_tokens, sent.forced_ids) == (5, model.ids(forced))
         assert [one.ids for one in sent.start.positions] == [[i] for i in model.ids(start)]
         assert [one.ids for one in sent.ends[0].positions] == [sent.forced_ids[:1]]

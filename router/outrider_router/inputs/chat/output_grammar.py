@@ -165,7 +165,8 @@ class OutputGrammar:
         """All that follows the first call."""
         tools, literal, more = self._turn.tools, self._writer.literal, ""
         if tools.separator is not None and self._turn.parallel_calls:
-            more = f"({literal(tools.separator)} {self._call()})*"
+            separator = either([literal(tools.separator), *[""] * self._is_in_lines])
+            more = f"({separator} {self._call()})*"
         return f"{more} {literal(tools.end)}" + (r' "\n"?' if self._is_in_lines else "")
 
     def _call(self, without: str = "") -> str:

@@ -70,4 +70,5 @@ def _padded(pattern: Regex, side: Anchor) -> Regex:
     if isinstance(pattern, Sequence) and pattern.items:
         outermost, *others = pattern.items[::step]
         return Sequence([_padded(outermost, side), *others][::step])
-    return Sequence([Repeat(Chars(ALL), 0, None), pattern][::step])
+    items: list[Regex] = [Repeat(Chars(ALL), 0, None), pattern]
+    return Sequence(items[::step])
