@@ -29,7 +29,7 @@ END_TOKENS = [
     *("</s>", "<|im_end|>", "</assistant>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *(token for tokens in END_OF_TURN.values() for token in tokens),
 ]
-HARMONY = ["<|channel|>", "<|message|>", "<|constrain|>"]
+MARKERS = ["<|channel|>", "<|message|>", "<|constrain|>", "<|python_start|>", "<|python_end|>"]
 
 
 class Model:
@@ -37,7 +37,7 @@ class Model:
 
     def __init__(self, folder):
         backend = tiny_tokenizers.with_markers()
-        backend.add_special_tokens([*END_TOKENS, *HARMONY])
+        backend.add_special_tokens([*END_TOKENS, *MARKERS])
         tiny_tokenizers.save(backend, folder)
         self.tokenizer = ModelTokenizer(folder)
         base = ChatTemplate(self.tokenizer, folder, None)

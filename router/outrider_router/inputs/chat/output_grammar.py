@@ -65,7 +65,8 @@ class OutputGrammar:
             lead = _NEWLINES if self._is_in_lines and not self._is_after_reasoning else ""
             if turn.reasoning.channels and turn.section is Section.ANSWER:
                 lead = writer.literal(turn.reasoning.end)  # of the message that is continued
-            options.append(f"{lead} {self._calls()}")
+            before, after = self._wrapper()
+            options.append(f"{lead} {before} {self._calls()} {after}")
         if answer_format is not None:
             answer = writer.subgrammar(answer_format)
             options.append(
@@ -148,11 +149,13 @@ class OutputGrammar:
             like_a_call, tail = either(heads.values()), writer.literal(tools.tail)
         prose = writer.terminal(" & ".join([ANY_TEXT, *conditions, f"~({like_a_call} {ANY_TEXT})"]))
         first = either(f"{writer.terminal(heads[n])} {rule}" for n, rule in self._arguments.items())
-        before, after = (
-            f"{writer.literal(marker)}?" if marker in writer.marker_ids else ""
-            for marker in tools.wrapper
-        )
+        before, after = self._wrapper()
         return f"{before} ({prose} | {first} {tail} {self._more_calls()} {after})"
+
+    def _wrapper(self) -> list[str]:
+        """The tokens that a model may put before and after calls that have no start token."""
+        tokens = self._writer.marker_ids
+        return [f"<[{tokens[one]}]>?" if one in tokens else "" for one in self._turn.tools.wrapper]
 
     def _calls(self, without: str = "") -> str:
         """`without` is a start of the calls that another rule has matched."""
