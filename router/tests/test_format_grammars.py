@@ -251,6 +251,11 @@ def test_under_auto_text_is_free_and_only_strict_tools_are_held(model):
         assert turn.allows(lead + model.calls(GOOD[1]))
         assert turn.allows(lead + model.calls(("get_text", {"id": 7, "other": ["x"]})))
         assert not turn.allows(lead + model.calls(BAD[1]))
+    if channels := reasoning.channels:
+        said = f"{channels.preamble_start or reasoning.answer_start}On it.{reasoning.end}"
+        assert turn.allows(thought + said + model.calls(GOOD[1]))
+        assert turn.read(said + model.calls(GOOD[1])) == [Text("On it."), GOOD[1]]
+        assert not turn.allows(said + model.calls(BAD[1]))
     if tools.start_token:
         assert turn.allows(f"On it.\n\n{model.calls(GOOD[1])}")
         assert not turn.allows(f"On it.\n\n{model.calls(BAD[1])}")

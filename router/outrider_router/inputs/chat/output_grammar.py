@@ -131,7 +131,10 @@ class OutputGrammar:
         words = either([last, f"{writer.text_until(reasoning.end)} {calls}"])
         if self._turn.section is Section.ANSWER:
             return words
-        return either([f"{self._answer_start()} {words}", calls])
+        options = [f"{self._answer_start()} {words}", calls]
+        if preamble := reasoning.channels and reasoning.channels.preamble_start:
+            options.append(f"{writer.literal(preamble)} {writer.text_until(reasoning.end)} {calls}")
+        return either(options)
 
     def _prose_or_bare_calls(self, conditions: list[str]) -> str:
         """Prose is any text that does not begin as a call does. Up to there, each is one lexeme."""
@@ -154,8 +157,11 @@ class OutputGrammar:
 
     def _wrapper(self) -> list[str]:
         """The tokens that a model may put before and after calls that have no start token."""
-        tokens = self._writer.marker_ids
-        return [f"<[{tokens[one]}]>?" if one in tokens else "" for one in self._turn.tools.wrapper]
+        writer = self._writer
+        return [
+            f"({writer.literal(one)})?" if one and not any(writer.split(one)[::2]) else ""
+            for one in self._turn.tools.wrapper
+        ]
 
     def _calls(self, without: str = "") -> str:
         """`without` is a start of the calls that another rule has matched."""

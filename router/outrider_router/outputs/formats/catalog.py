@@ -27,6 +27,7 @@ HARMONY_CHANNELS = ReasoningFormat(
         message_ends=("<|end|>", "<|call|>", "<|return|>"),
         reasoning_header=r"<\|channel\|>\s*analysis",
         call_header=r"\bto=(?!(?:assistant|user|all)[\s<])(?:functions\.)?([^\s<]+)",
+        preamble_start="<|channel|>commentary<|message|>",
     ),
 )
 MUSE_CHANNELS = ReasoningFormat(
@@ -41,6 +42,7 @@ MUSE_CHANNELS = ReasoningFormat(
         message_ends=("<|eom|>", "<|eot|>"),
         reasoning_header=r"\bto=self[\s<]",
         call_header=r"\bto=(?!(?:self|user|commentary)[\s<])",
+        preamble_start=" to=commentary<|message|>",
     ),
 )
 INKLING_CHANNELS = ReasoningFormat(

@@ -36,6 +36,7 @@ class Channels:
     message_ends: tuple[str, ...]
     reasoning_header: str  # a regex, found in the header of reasoning
     call_header: str  # a regex, found in the header of a call; its group, if any, is the name
+    preamble_start: str = ""  # before words that announce calls, if not as before an answer
 
 
 @dataclass(frozen=True)
