@@ -1,10 +1,12 @@
 """The sampling fields that the dialects share, and their translation to `pb.Sampling`."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import at_most
 from outrider_router.api.cache_salt import SaltedBody
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
@@ -77,4 +79,28 @@ class SamplingFields(SaltedBody):
             seed=self.seed,
             stops=self.stop,
             dry_breakers=self.dry_sequence_breakers,
+        )
+
+
+class V1SamplingFields(SamplingFields):
+    """Those of the /v1 routes, which read them as OpenAI and vLLM do. TGI's routes differ."""
+
+    top_k: int | None = Field(default=None, ge=-1, description="0 and -1 turn it off.")
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    skip_special_tokens: bool = True
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
+
+    def _v1_request(self, prompts: list[Prompt], app_state: AppState) -> GenerateRequest:
+        """With these fields filled in. The dialect adds its own."""
+        request = self._base_request(prompts, self.temperature, app_state.config)
+        request.sampling.frequency_penalty = self.frequency_penalty
+        request.sampling.presence_penalty = self.presence_penalty
+        special_ids = app_state.engine.tokenizer.vocabulary.special
+        return replace(
+            request,
+            visible_ids=frozenset(() if self.skip_special_tokens else special_ids),
+            cache_salt=self.cache_salt,
+            priority=self.priority,
         )

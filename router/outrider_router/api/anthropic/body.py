@@ -18,7 +18,7 @@ from outrider_router.api.anthropic.tools import Tool, ToolChoice, offered_tools
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import Body, Unsupported, at_most
 from outrider_router.api.grammar_fields import parse_constraint
-from outrider_router.api.sampling_fields import Phrase, SamplingFields
+from outrider_router.api.sampling_fields import Phrase, V1SamplingFields
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.generate_request import GenerateRequest
@@ -150,35 +150,20 @@ class PromptBody(Body):
         return parse_constraint("output_config.format", "json_schema", {"schema": given.schema_})
 
 
-class MessagesBody(PromptBody, SamplingFields):
+class MessagesBody(PromptBody, V1SamplingFields):
     """The body of /v1/messages."""
 
     max_tokens: int = Field(ge=0, description="The output also ends where the context does.")
     stream: bool = False
     stop_sequences: list[Phrase] = Field(default=[], max_length=1024)
-    top_k: int | None = Field(default=None, ge=-1, description="0 and -1 turn it off.")
-    top_p: float | None = Field(default=None, ge=0, le=1)
-
-    # Not Anthropic's. They are as in OpenAI's chat.
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
-    skip_special_tokens: bool = True
-    priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
 
     def to_request(self, app_state: AppState) -> GenerateRequest:
         """Without its prompt."""
         stops = [*self.stop_sequences, *self.stop]
         at_most("stop_sequences", len(stops), app_state.config.request.max_stop_sequences)
-        request = self._base_request([], self.temperature, app_state.config)
-        request.sampling.frequency_penalty = self.frequency_penalty
-        request.sampling.presence_penalty = self.presence_penalty
-        special = app_state.engine.tokenizer.vocabulary.special
         return replace(
-            request,
+            self._v1_request([], app_state),
             max_new_tokens=max(self.max_tokens, 1),  # with 0 the prompt is cached, and no more
             stops=stops,
-            visible_ids=frozenset(() if self.skip_special_tokens else special),
-            cache_salt=self.cache_salt,
-            priority=self.priority,
             model=adapter_for(self.model, app_state),
         )

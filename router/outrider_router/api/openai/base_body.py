@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import Body, at_most
 from outrider_router.api.openai.structured_outputs import ConstraintFields
-from outrider_router.api.sampling_fields import Phrase, SamplingFields
+from outrider_router.api.sampling_fields import Phrase, V1SamplingFields
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.outputs.repetition import RepetitionLimit
@@ -60,12 +60,11 @@ class RepetitionDetection(Body):
         return limit if limit.max_size else None
 
 
-class OpenAIBody(SamplingFields, ConstraintFields):
+class OpenAIBody(V1SamplingFields, ConstraintFields):
     """The base of both routes' requests."""
 
     model: str | None = Field(default=None, max_length=1024)
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
     session_id: str | None = Field(default=None, description="The conversation's id in traces.")
 
     # The prompt.
@@ -74,10 +73,6 @@ class OpenAIBody(SamplingFields, ConstraintFields):
     truncation_side: Literal["left", "right"] = "left"
 
     # Sampling.
-    top_k: int | None = Field(default=None, ge=-1, description="0 and -1 turn it off.")
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
     logit_bias: _LogitBias = {}  # noqa: RUF012
     allowed_token_ids: list[_TokenId] | None = Field(default=None, min_length=1, max_length=2**18)
     bad_words: list[Phrase] = Field(default=[], max_length=1024)
@@ -96,7 +91,6 @@ class OpenAIBody(SamplingFields, ConstraintFields):
     stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(default=None, max_length=256)
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
     prompt_logprobs: int | None = Field(default=None, ge=0)
     logprob_token_ids: list[_TokenId] = Field(default=[], max_length=128)
     return_token_ids: bool = False
@@ -111,10 +105,8 @@ class OpenAIBody(SamplingFields, ConstraintFields):
         self, prompts: list[Prompt], max_tokens: int | None, app_state: AppState
     ) -> GenerateRequest:
         at_most("prompt_logprobs", self.prompt_logprobs, app_state.config.request.max_top_n_tokens)
-        request = self._base_request(prompts, self.temperature, app_state.config)
+        request = self._v1_request(prompts, app_state)
         sampling = request.sampling
-        sampling.frequency_penalty = self.frequency_penalty
-        sampling.presence_penalty = self.presence_penalty
         sampling.logit_bias.update({int(i): bias for i, bias in self.logit_bias.items()})
         sampling.allowed_token_ids.extend(dict.fromkeys(self.allowed_token_ids or ()))
         sampling.min_tokens = self.min_tokens
@@ -137,8 +129,6 @@ class OpenAIBody(SamplingFields, ConstraintFields):
             repetition=self.repetition_detection.to_limit() if self.repetition_detection else None,
             visible_ids=self._visible_ids(app_state.engine.tokenizer.vocabulary.special.keys()),
             bad_words=self.bad_words,
-            cache_salt=self.cache_salt,
-            priority=self.priority,
             model=self.model,
         )
 

@@ -11,7 +11,7 @@ from outrider_router.api.grammar_fields import parse_constraint
 from outrider_router.api.openai_responses.request import refusals
 from outrider_router.api.openai_responses.request.input_items import InputItem
 from outrider_router.api.openai_responses.request.tools import MAX_TOOLS, Choice, Tool, ToolChoice
-from outrider_router.api.sampling_fields import SamplingFields
+from outrider_router.api.sampling_fields import V1SamplingFields
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output.grammar import Subgrammar
 
@@ -95,7 +95,7 @@ def _text_as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponsesBody(SamplingFields):
+class ResponsesBody(V1SamplingFields):
     """The body of /v1/responses."""
 
     model: str | None = Field(default=None, max_length=1024)
@@ -118,14 +118,9 @@ class ResponsesBody(SamplingFields):
     reasoning: ReasoningOptions = ReasoningOptions()
     thinking_token_budget: int | None = Field(default=None, ge=-1, lt=2**31)
 
-    # Sampling.
+    # The output's end.
     max_output_tokens: int | None = Field(default=None, ge=1)
-    top_k: int | None = Field(default=None, ge=-1, description="0 and -1 turn it off.")
-    top_p: float | None = Field(default=None, ge=0, le=1)
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
     ignore_eos: bool = False
-    priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
 
     # What the response has.
     stream: bool = False
@@ -133,7 +128,6 @@ class ResponsesBody(SamplingFields):
     include: list[Includable] = []  # noqa: RUF012
     top_logprobs: int = Field(default=0, ge=0)
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
     metadata: _Metadata = {}  # noqa: RUF012
     # These only come back in it.
     max_tool_calls: int | None = Field(default=None, ge=0, lt=2**31)
@@ -154,20 +148,15 @@ class ResponsesBody(SamplingFields):
     def to_request(self, app_state: AppState, cache_salt: str | None) -> GenerateRequest:
         """All but the prompt. `max_output_tokens` is a bound, so it need not fit the context."""
         at_most("top_logprobs", self.top_logprobs, app_state.config.request.max_top_n_tokens)
-        request = self._base_request([], self.temperature, app_state.config)
-        request.sampling.frequency_penalty = self.frequency_penalty
-        request.sampling.presence_penalty = self.presence_penalty
+        request = self._v1_request([], app_state)
         request.sampling.top_logprobs = self.top_logprobs
         request.sampling.raw_logprobs = self.wants_logprobs
-        special_ids = app_state.engine.tokenizer.vocabulary.special.keys()
         return replace(
             request,
             max_new_tokens=self.max_output_tokens or app_state.defaults.max_new_tokens,
             keep_stop=self.include_stop_str_in_output,
             ignore_eos=self.ignore_eos,
-            visible_ids=frozenset(() if self.skip_special_tokens else special_ids),
             cache_salt=cache_salt,
-            priority=self.priority,
             model=self.model,
         )
 
