@@ -17,7 +17,7 @@ from outrider_router.api.bodies import Body, field_error
 from outrider_router.api.custom_tools.call_input import as_arguments
 from outrider_router.api.openai import field_tables
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.media.image_markers import in_low_detail, mark_url
+from outrider_router.inputs.media.image_markers import mark_url
 
 
 def _url_as_object(value: Any) -> Any:
@@ -35,7 +35,7 @@ class ImageUrl(Body):
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
     def to_text(self) -> str:
-        return mark_url(in_low_detail(self.url) if self.detail == "low" else self.url)
+        return mark_url(self.url, low_detail=self.detail == "low")
 
 
 class ContentPart(Body):
@@ -136,7 +136,6 @@ class Message(Body):
         answered = self.tool_call_id or (unnamed_call_id if self.role == "function" else None)
         fields = {
             "name": self.name,
-            "reasoning": reasoning,  # templates read one name or the other
             "reasoning_content": reasoning,
             "tool_calls": calls,
             "tool_call_id": answered,

@@ -8,7 +8,7 @@ from outrider_router.api.openai_responses.request.input_items import Item
 from outrider_router.api.openai_responses.toolset import flat_name
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.content import Message
-from outrider_router.inputs.media.image_markers import in_low_detail, mark_url
+from outrider_router.inputs.media.image_markers import mark_url
 
 
 def to_messages(instructions: str | None, items: list[Item]) -> list[Message]:
@@ -24,8 +24,7 @@ def to_messages(instructions: str | None, items: list[Item]) -> list[Message]:
             case "reasoning" if text := reasoning_text(item):
                 turn = _assistant_turn(messages)
                 earlier = turn.get("reasoning_content")
-                text = f"{earlier}\n\n{text}" if earlier else text
-                turn["reasoning"] = turn["reasoning_content"] = text
+                turn["reasoning_content"] = f"{earlier}\n\n{text}" if earlier else text
             case "function_call" | "custom_tool_call":
                 call = _call(item)
                 call_names[call["id"]] = call["function"]["name"]
@@ -42,9 +41,7 @@ def to_messages(instructions: str | None, items: list[Item]) -> list[Message]:
 def without_earlier_reasoning(messages: list[Message]) -> list[Message]:
     """Keeps only the reasoning that has followed the last user message."""
     last = max((i for i, one in enumerate(messages) if one["role"] == "user"), default=0)
-    earlier = [
-        {k: v for k, v in m.items() if not k.startswith("reasoning")} for m in messages[:last]
-    ]
+    earlier = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in messages[:last]]
     return earlier + messages[last:]
 
 
@@ -86,5 +83,4 @@ def _text(content: str | list[dict[str, Any]]) -> str:
 
 
 def _image(part: dict[str, Any]) -> str:
-    url = part["image_url"]
-    return mark_url(in_low_detail(url) if part["detail"] == "low" else url)
+    return mark_url(part["image_url"], low_detail=part["detail"] == "low")

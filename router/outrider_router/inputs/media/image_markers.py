@@ -14,13 +14,8 @@ _ANY_MARKDOWN = re.compile(rf"!\[\]\(({_URL})\)")
 _MARKDOWN_WITH_SCHEME = re.compile(rf"!\[\]\(((?i:https?://|data:){_URL})\)")
 
 
-def mark_url(url: str) -> str:
-    return f"{_MARK}{url}{_MARK}"
-
-
-def in_low_detail(url: str) -> str:
-    """For `mark_url`."""
-    return _LOW_DETAIL + url
+def mark_url(url: str, *, low_detail: bool = False) -> str:
+    return f"{_MARK}{_LOW_DETAIL if low_detail else ''}{url}{_MARK}"
 
 
 def read_detail(marked: str) -> tuple[str, bool]:
