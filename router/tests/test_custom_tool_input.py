@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from outrider_router.api.custom_tools.call_input import CustomInput
+from outrider_router.api.tools.custom_input import CustomInput
 
 TEXT = '  a "b"\\n\\\n\t😀 é \\u0041 /😀😀'
 

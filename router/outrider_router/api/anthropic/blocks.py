@@ -230,7 +230,7 @@ class RedactedThinkingBlock(Body):
     type: Literal["redacted_thinking"]
 
 
-class ToolName(Body):
+class ChangedTool(Body):
     """Names an entry of `tools`."""
 
     type: Literal["tool_reference"]
@@ -241,7 +241,7 @@ class ToolChangeBlock(Body):
     """Offers or withdraws a tool in the middle of a conversation."""
 
     type: Literal["tool_addition", "tool_removal"]
-    tool: Annotated[ToolName, only("tool_reference")]
+    tool: Annotated[ChangedTool, only("tool_reference")]
 
 
 UserBlock = Annotated[

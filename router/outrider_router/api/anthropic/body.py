@@ -19,6 +19,7 @@ from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import Body, Unsupported, at_most
 from outrider_router.api.grammar_fields import parse_constraint
 from outrider_router.api.sampling_fields import Phrase, V1SamplingFields
+from outrider_router.api.tools.names import MAX_TOOLS
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.generate_request import GenerateRequest
@@ -81,7 +82,7 @@ class PromptBody(Body):
     model: str | None = Field(default=None, max_length=1024)
     messages: list[Message] = Field(min_length=1, max_length=8192)
     system: Texts = []  # noqa: RUF012
-    tools: list[Annotated[Tool, only("custom")]] = Field(default=[], max_length=512)
+    tools: list[Annotated[Tool, only("custom")]] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = Field(default=None, description="Unset: as the model's template.")
     output_config: OutputConfig = OutputConfig()

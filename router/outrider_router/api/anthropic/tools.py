@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from outrider_router.api.anthropic.blocks import (
     ToolChangeBlock,
@@ -13,6 +13,7 @@ from outrider_router.api.anthropic.blocks import (
 )
 from outrider_router.api.anthropic.messages import Message
 from outrider_router.api.bodies import Body, field_error
+from outrider_router.api.tools.names import ToolName, by_unique_name
 from outrider_router.errors import ToolError
 
 
@@ -20,7 +21,7 @@ class Tool(Body):
     """A tool that the client defines and runs."""
 
     type: Literal["custom"] = "custom"
-    name: str = Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")
+    name: ToolName
     description: str = ""
     input_schema: dict[str, Any]
     input_examples: list[dict[str, Any]] = []  # noqa: RUF012
@@ -77,9 +78,7 @@ def offered_tools(
     tools: Sequence[Tool], choice: ToolChoice, messages: Sequence[Message]
 ) -> list[Tool]:
     """A deferred tool is among them once a message has loaded it, or if it is the one chosen."""
-    by_name = {tool.name: tool for tool in tools}
-    if len(by_name) < len(tools):
-        raise ToolError("tools: two tools have the same name")
+    by_name = by_unique_name([(tool.name, tool) for tool in tools])
     is_offered = {tool.name: not tool.defer_loading for tool in tools} | dict(_changes(messages))
     if choice.name is not None:
         if choice.name not in by_name:

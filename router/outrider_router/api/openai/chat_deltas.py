@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Set
 from typing import Any
 
-from outrider_router.api.custom_tools.call_input import CustomInput
 from outrider_router.api.openai.base_formatter import FINISH_REASONS
+from outrider_router.api.tools.custom_input import CustomInput
 from outrider_router.outputs.chat_events import (
     ChatEvent,
     Reasoning,

@@ -14,8 +14,8 @@ from pydantic import (
 )
 
 from outrider_router.api.bodies import Body, field_error
-from outrider_router.api.custom_tools.call_input import as_arguments
 from outrider_router.api.openai import field_tables
+from outrider_router.api.tools.custom_input import as_arguments
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.media.image_markers import mark_url
 

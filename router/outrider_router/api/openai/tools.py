@@ -5,12 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import AliasChoices, Field, PlainValidator, model_validator
 
 from outrider_router.api.bodies import Body, field_error
-from outrider_router.api.custom_tools.definition import CustomFormat, as_function
 from outrider_router.api.openai import field_tables
+from outrider_router.api.tools.custom_format import CustomFormat, as_function
+from outrider_router.api.tools.names import MAX_TOOLS, ToolName
 from outrider_router.errors import ToolError
 from outrider_router.inputs.structured_output.grammar import Subgrammar
-
-_Name = Annotated[str, Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")]
 
 
 class ToolChoice(NamedTuple):
@@ -50,7 +49,7 @@ _Choice = Annotated[Any, PlainValidator(_tool_choice, json_schema_input_type=str
 class Function(Body):
     """A function that the model may call."""
 
-    name: _Name
+    name: ToolName
     # Never absent, because some templates print them unconditionally.
     description: str = ""
     parameters: dict[str, Any] = Field(
@@ -90,7 +89,7 @@ class InputFormat(Body):
 class CustomTool(Body):
     """A tool whose input is free text."""
 
-    name: _Name
+    name: ToolName
     description: str = ""
     format: InputFormat = InputFormat()
 
@@ -130,9 +129,9 @@ class Tool(Body):
 class ToolFields(Body):
     """With `functions` in place of `tools`, the response has one `function_call`."""
 
-    tools: list[Tool] = Field(default=[], max_length=512)
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: _Choice = None
-    functions: list[Function] = Field(default=[], max_length=512)
+    functions: list[Function] = Field(default=[], max_length=MAX_TOOLS)
     function_call: _Choice = None
     parallel_tool_calls: bool = True
     tool_prompt: str | None = None

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from outrider_router.api.custom_tools.call_input import as_arguments
 from outrider_router.api.openai_responses.reasoning_content import reasoning_text
 from outrider_router.api.openai_responses.request.input_items import Item
 from outrider_router.api.openai_responses.toolset import flat_name
+from outrider_router.api.tools.custom_input import as_arguments
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.media.image_markers import mark_url

@@ -3,12 +3,12 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from outrider_router.api.custom_tools.call_input import CustomInput
 from outrider_router.api.openai_responses.ids import new_id
 from outrider_router.api.openai_responses.reasoning_content import encode_reasoning
 from outrider_router.api.openai_responses.request.input_items import Item
 from outrider_router.api.openai_responses.request.tools import CustomTool
 from outrider_router.api.openai_responses.toolset import FlatTool
+from outrider_router.api.tools.custom_input import CustomInput
 from outrider_router.outputs.chat_events import (
     ChatEvent,
     Reasoning,

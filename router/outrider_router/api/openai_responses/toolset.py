@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from outrider_router.api.custom_tools.definition import as_function
 from outrider_router.api.openai_responses.request.tools import (
-    MAX_TOOLS,
     CustomTool,
     FunctionTool,
     NamespaceTool,
     Tool,
     ToolChoice,
 )
+from outrider_router.api.tools.custom_format import as_function
+from outrider_router.api.tools.names import MAX_TOOLS, by_unique_name
 from outrider_router.errors import InvalidRequestError, ToolError
 from outrider_router.inputs.json_schema.keywords import Budget
 from outrider_router.inputs.structured_output.grammar import Subgrammar
@@ -45,9 +45,7 @@ class Toolset:
 
     def __init__(self, tools: Sequence[Tool], added: Sequence[Tool], choice: ToolChoice) -> None:
         """`added` are those of input items. Each replaces an earlier one of its name."""
-        given = list(_flattened(tools))
-        if len(by_name := dict(given)) < len(given):
-            raise ToolError("tools: two tools have the same name")
+        by_name = by_unique_name(list(_flattened(tools)))
         by_name.update(_flattened(added))
         if len(by_name) > MAX_TOOLS:
             raise ToolError(f"tools: there are over {MAX_TOOLS}, with those in namespaces")

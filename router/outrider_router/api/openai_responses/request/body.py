@@ -10,8 +10,9 @@ from outrider_router.api.bodies import Body, at_most, field_error
 from outrider_router.api.grammar_fields import parse_constraint
 from outrider_router.api.openai_responses.request import refusals
 from outrider_router.api.openai_responses.request.input_items import InputItem
-from outrider_router.api.openai_responses.request.tools import MAX_TOOLS, Choice, Tool, ToolChoice
+from outrider_router.api.openai_responses.request.tools import Choice, Tool, ToolChoice
 from outrider_router.api.sampling_fields import V1SamplingFields
+from outrider_router.api.tools.names import MAX_TOOLS
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.structured_output.grammar import Subgrammar
 

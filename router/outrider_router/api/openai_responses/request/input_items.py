@@ -10,8 +10,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, Tag
 
 from outrider_router.api.bodies import Body
 from outrider_router.api.openai_responses.request import refusals
-from outrider_router.api.openai_responses.request.tools import MAX_TOOLS, Tool
+from outrider_router.api.openai_responses.request.tools import Tool
 from outrider_router.api.openai_responses.request.unions import by_type
+from outrider_router.api.tools.names import MAX_TOOLS
 
 Item = dict[str, Any]
 

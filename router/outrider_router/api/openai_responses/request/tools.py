@@ -5,13 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field, PlainValidator, Tag, model_validator
 
 from outrider_router.api.bodies import Body, field_error
-from outrider_router.api.custom_tools.definition import CustomFormat
 from outrider_router.api.openai_responses.request import refusals
 from outrider_router.api.openai_responses.request.unions import by_type
+from outrider_router.api.tools.custom_format import CustomFormat
+from outrider_router.api.tools.names import MAX_TOOLS, ToolName
 
-MAX_TOOLS = 512
-
-_Name = Annotated[str, Field(pattern="^[A-Za-z0-9_.:/-]{1,128}$")]
 _NO_HOSTED_TOOLS = (
     '. This server runs no tools itself. In Codex, web_search = "disabled" turns off web search'
 )
@@ -21,7 +19,7 @@ class FunctionTool(Body):
     """A function that the client runs."""
 
     type: Literal["function"]
-    name: _Name
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(default=None, description="Unset: if the schema allows it.")
@@ -40,7 +38,7 @@ class CustomTool(Body):
     """A tool whose input is free text, or text in a grammar."""
 
     type: Literal["custom"]
-    name: _Name
+    name: ToolName
     description: str | None = None
     format: CustomFormat = CustomFormat()
 
@@ -56,7 +54,7 @@ class NamespaceTool(Body):
     """A named group of tools, such as those of one MCP server."""
 
     type: Literal["namespace"]
-    name: _Name
+    name: ToolName
     description: str = ""
     tools: list[_Member] = Field(max_length=MAX_TOOLS)
 

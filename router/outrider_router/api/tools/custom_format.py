@@ -1,4 +1,4 @@
-"""A custom tool's format, and the function that stands for the tool."""
+"""A custom tool's format. Its input is free text, so the model sees a function of one string."""
 
 from typing import Any, Literal, Self
 

@@ -1,1 +1,0 @@
-"""Custom tools, whose input is free text. The model sees a function with one string, `input`."""

@@ -1,0 +1,1 @@
+"""What the dialects share about tools: their names and number, and custom tools."""
