@@ -80,7 +80,7 @@ def test_any_forced_call_is_read_back_and_fits_its_schema(tmp_path, family, kind
     """Whether or not the format's markers are single tokens, and after open reasoning."""
     source = tiny_tokenizers.TOOL_TEMPLATES.get(family, tiny_tokenizers.TEMPLATE)
     tokenizer, template = load(tmp_path, source, kind)
-    assert (template.tool_format is None) == (family == "none")
+    assert (template.formats.tools is None) == (family == "none")
     names, counts = set(), set()
     for seed in range(20):
         thinks = seed % 2 == 1 and family != "none"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from outrider_router.api.openai_responses.reasoning_content import reasoning_text
+from outrider_router.api.openai_responses.encrypted_content import reasoning_text
 from outrider_router.api.openai_responses.request.input_items import Item
 from outrider_router.api.openai_responses.toolset import flat_name
 from outrider_router.api.tools.custom_input import as_arguments

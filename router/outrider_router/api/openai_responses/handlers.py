@@ -11,7 +11,7 @@ from outrider_router.api.generation import GenerationResponse, json_response
 from outrider_router.api.openai_responses.conversation import Conversation
 from outrider_router.api.openai_responses.formatter import ResponsesFormatter
 from outrider_router.api.openai_responses.ids import new_id
-from outrider_router.api.openai_responses.prompting import PreparedChat, count_tokens
+from outrider_router.api.openai_responses.prepared_chat import PreparedChat, count_tokens
 from outrider_router.api.openai_responses.request.body import ResponsesBody
 from outrider_router.errors import InvalidRequestError, NotFoundError
 from outrider_router.inputs.thread_pool import body_bytes

@@ -3,8 +3,8 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
+from outrider_router.api.openai_responses.encrypted_content import encode_reasoning
 from outrider_router.api.openai_responses.ids import new_id
-from outrider_router.api.openai_responses.reasoning_content import encode_reasoning
 from outrider_router.api.openai_responses.request.input_items import Item
 from outrider_router.api.openai_responses.request.tools import CustomTool
 from outrider_router.api.openai_responses.toolset import FlatTool

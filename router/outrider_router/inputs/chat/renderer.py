@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 from outrider_router.errors import InvalidRequestError, TemplateError
 from outrider_router.inputs.chat.constraints import Constraints, OutputRules
 from outrider_router.inputs.chat.content import Message
+from outrider_router.inputs.chat.conversation.adaptation import adapt_messages
 from outrider_router.inputs.chat.conversation.tool_schemas import simplified
-from outrider_router.inputs.chat.history import adapt_messages
 from outrider_router.inputs.chat.output_grammar import TurnFormat
 from outrider_router.inputs.chat.reasoning_settings import wants_thinking
 from outrider_router.inputs.chat.template import ChatTemplate
@@ -67,7 +67,7 @@ class Chat:
     @property
     def must_choose_tool(self) -> bool:
         """A model with no tool format cannot call freely, so it is first asked for a name alone."""
-        return bool(self.tools) and not (self.template.tool_format or self.required_tools)
+        return bool(self.tools) and not (self.template.formats.tools or self.required_tools)
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class Chat:
             if simpler == tools:
                 raise
             text = render(simpler)
-        reasoning = self.template.reasoning_format
+        reasoning = self.template.formats.reasoning
         if self._skips_reasoning and text.rstrip().endswith(reasoning.start.strip()):
             return f"{text}\n{reasoning.end}\n\n"  # this template always opens it
         return text
@@ -173,7 +173,7 @@ class Chat:
         messages = list(self.messages)
         if self.markdown_images:
             messages = template.content.with_markdown_images(messages)
-        if tools and template.tool_format is None:
+        if tools and template.formats.tools is None:
             listing = json.dumps([*tools, *[_NO_TOOL] * self.must_choose_tool], ensure_ascii=False)
             tools, note = [], f"{listing}\n{note or _TOOL_PROMPT}"
         elif tools and not template.probes.with_tools.lists_tools:
@@ -189,7 +189,7 @@ class Chat:
         messages = adapt_messages(
             messages,
             probe,
-            template.tool_format,
+            template.formats.tools,
             continues=self.continue_final_message,
             system_in_place=self.system_in_place,
         )

@@ -56,7 +56,6 @@ class ChatTemplate:
         self.content = ContentFormat(probe, self._placeholders, self._no_vision_reason)
         self.probes = Probes(self.render)
         self.formats = self._chooser.choose(self.render, self._source(with_tools=True) or "")
-        self.tool_format, self.reasoning_format = self.formats.tools, self.formats.reasoning
 
     def render(
         self,

@@ -1,4 +1,4 @@
-"""OpenAI's messages, put in the shape that a model's template takes."""
+"""Adapts a chat's messages to the model's template. This package's other modules serve it."""
 
 from collections.abc import Iterator
 from itertools import accumulate, groupby
@@ -22,7 +22,7 @@ _ALIASES = (
 )
 # All that the cautious attempts ask of a template.
 _SIMPLE_SHAPES = {"system user", "user assistant call result assistant user"}
-_STAND_IN = "\0"  # for the text that the model is about to write
+_PLACEHOLDER = "\0"  # for the text that the model is about to write
 
 
 def adapt_messages(
@@ -36,7 +36,7 @@ def adapt_messages(
     """Copies, changed as little as needed for the template to write every text and call."""
     messages = tool_results.with_call_ids([_with_role(m, probe) for m in messages])
     if is_open := continues and not messages[-1]["content"]:
-        messages[-1]["content"] = _STAND_IN
+        messages[-1]["content"] = _PLACEHOLDER
     if any(message["role"] == "tool" for message in messages):
         if probe.matches_results_by_position:
             messages = tool_results.results_in_call_order(messages)
@@ -48,7 +48,7 @@ def adapt_messages(
         if not probe.takes_shape(shape) or (system_in_place and probe.reorders(shape)):
             messages = _first_that_fits(messages, probe, tool_format)
     if is_open:
-        messages[-1]["content"] = messages[-1]["content"].removesuffix(_STAND_IN)
+        messages[-1]["content"] = messages[-1]["content"].removesuffix(_PLACEHOLDER)
     form = probe.form
     if tool_format is not None:
         short_ids = form.short_ids or tool_format.nine_character_ids
