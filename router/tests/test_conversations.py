@@ -120,7 +120,7 @@ def check_conversations(templates, name, seeds):
     for seed in seeds:
         draw, careless = random.Random(f"{name} {seed}"), seed % 2
         messages = conversation(draw, careless=careless)
-        takes_tools = templates.get(name).tool_format and "About weigh" in templates.reference(
+        takes_tools = templates.get(name).formats.tools and "About weigh" in templates.reference(
             name, [said("user", "A")], TOOLS
         )
         tools = TOOLS if (careless or takes_tools) and draw.random() < 0.7 else []
