@@ -50,7 +50,7 @@ class ResponseFormatter(ABC):
         """Called for each token in turn."""
 
     async def finish(self, output: RequestOutput) -> None:  # noqa: B027
-        """Awaited before `full_response` or `final_events`, for what the client must not outrun."""
+        """Awaited before `full_response` or `final_events`, for example to store the response."""
 
     async def fail(self, output: RequestOutput, error: ErrorReply) -> None:  # noqa: B027
         """Likewise, before `error_events`."""

@@ -103,7 +103,7 @@ class PromptBody(Body):
 
     def to_chat(self, app_state: AppState) -> Chat:
         """This may take long."""
-        messages, continues = self._open_messages()
+        messages, continues = self._messages_and_prefill()
         tools, thinking = offered_tools(self.tools, self.tool_choice, self.messages), self.thinking
         return Chat(
             app_state.engine.chat_template,
@@ -123,7 +123,7 @@ class PromptBody(Body):
             variables={k: v for k, v in self.chat_template_kwargs.items() if v is not None},
         )
 
-    def _open_messages(self) -> tuple[list[dict[str, Any]], bool]:
+    def _messages_and_prefill(self) -> tuple[list[dict[str, Any]], bool]:
         """The messages, and whether the last is a prefill, which the model continues."""
         messages, continues = for_template(self.system, self.messages), False
         for edit in self.context_management.edits:

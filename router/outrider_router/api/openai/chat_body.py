@@ -72,7 +72,7 @@ class ChatBody(OpenAIBody, ToolFields):
         template = self._template(app_state)
         # Not reasoning_effort: SDKs send it to any model, and one that cannot reason needs none.
         required = {"documents": self.documents, "verbosity": self.verbosity in ("low", "high")}
-        messages, continues = self._open_messages()
+        messages, continues = self._messages_and_prefill()
         tools = self.offered_tools()
         return Chat(
             template,
@@ -96,9 +96,9 @@ class ChatBody(OpenAIBody, ToolFields):
         """What `echo` puts before the output: a last message that is the assistant's."""
         if not (self.echo and self.messages[-1].role == "assistant"):
             return ""
-        return "".join(image_markers.split(self._open_messages()[0][-1]["content"])[0])
+        return "".join(image_markers.split(self._messages_and_prefill()[0][-1]["content"])[0])
 
-    def _open_messages(self) -> tuple[list[dict[str, Any]], bool]:
+    def _messages_and_prefill(self) -> tuple[list[dict[str, Any]], bool]:
         """The messages, and whether the model continues the last one."""
         messages, continues = for_template(self.messages), self.continue_final_message
         if continues is None:  # as in TGI

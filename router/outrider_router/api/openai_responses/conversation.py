@@ -22,7 +22,7 @@ _PAYLOADS_IN_A_CONVERSATION = 4
 
 @dataclass(frozen=True)
 class Conversation:
-    """Its items, and the same as they are stored."""
+    """A request's items, parsed for the prompt and encoded for the store."""
 
     items: list[Item]
     history: list[bytes]

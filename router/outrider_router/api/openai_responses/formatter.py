@@ -28,7 +28,7 @@ _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponsesFormatter(ResponseFormatter):
-    """A whole response is built from the same events as a stream, so the two cannot differ."""
+    """Writes one response. A whole one is built from a stream's events, so the two agree."""
 
     names_events = True
 
@@ -53,7 +53,7 @@ class ResponsesFormatter(ResponseFormatter):
         self._status, self._response = "in_progress", b""
 
     def opening_events(self, output: RequestOutput) -> Iterable[object]:
-        response = msgspec.Raw(_encode(self._described("in_progress")))
+        response = msgspec.Raw(_encode(self._response_object("in_progress")))
         kinds = ("response.created", "response.in_progress")
         return self._numbered({"type": kind, "response": response} for kind in kinds)
 
@@ -126,14 +126,14 @@ class ResponsesFormatter(ResponseFormatter):
         top = [entry(*pair) for pair in islice(ranking, self._top_count)]
         return msgspec.Raw(_encode(entry(token.id, token.logprob) | {"top_logprobs": top}))
 
-    def _described(self, status: str) -> dict[str, Any]:
+    def _response_object(self, status: str) -> dict[str, Any]:
         unset = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
         return self._head | unset | {"status": status, "output": self._output.items}
 
     def _conclude(self, status: str, done: CompletionOutput, **fields: Any) -> list[StoredItem]:
-        """Fixes the response. Returns its output as later requests will read it."""
+        """Builds the final response. Returns its output as later requests will read it."""
         self._status = status
-        self._response = _encode(self._described(status) | {"usage": _usage(done)} | fields)
+        self._response = _encode(self._response_object(status) | {"usage": _usage(done)} | fields)
         items = self._output.items if self._to_store else []
         return [StoredItem(item["id"], _encode(_as_history(item))) for item in items]
 

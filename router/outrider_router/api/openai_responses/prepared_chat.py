@@ -58,7 +58,7 @@ class PreparedChat:
         return cls(chat, toolset, implied, bool(body.instructions))
 
     async def render(self, base: GenerateRequest, app_state: AppState) -> GenerateRequest:
-        """No request fails for a strictness that it has not asked for."""
+        """Tools that leave `strict` unset are strict, unless their grammar does not compile."""
 
         async def with_strict(names: set[str]) -> GenerateRequest:
             chat = replace(self.chat, strict_tools={*self.chat.strict_tools, *names})

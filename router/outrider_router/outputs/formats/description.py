@@ -8,6 +8,9 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
+# The keys under which chat templates and response templates have a message's reasoning.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
 _TAG = re.compile(r"<[^<>\s=]+>|\[/?[A-Z_]+\]")
 _BETWEEN_BARS = re.compile("(?<=[</])\uff5c[A-Z]+\uff5c")  # a token that is only part of a tag
 

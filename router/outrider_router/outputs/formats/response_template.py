@@ -16,6 +16,7 @@ from outrider_router.outputs.chat_events import ToolCall
 from outrider_router.outputs.chat_parser import ParserConfig, parse_text
 from outrider_router.outputs.formats.catalog import REASONING_FORMATS, THINK, TOOL_FORMATS
 from outrider_router.outputs.formats.description import (
+    REASONING_KEYS,
     ArgumentSyntax,
     JsonArguments,
     MarkedStringArguments,
@@ -26,7 +27,6 @@ from outrider_router.outputs.formats.description import (
 )
 
 _Field = Mapping[str, Any]
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _REGEX_ITEM = regex.compile(
     r"(?s)(?P<item>\\.|\[(?:\\.|[^\]\\])*\]|\((?:(?&item))*+\)|[^()])(?P<count>[*+?]\??)?"
 )
@@ -42,7 +42,7 @@ def from_response_template(spec: Any) -> tuple[ToolFormat | None, ReasoningForma
     fields = spec.get("fields") if isinstance(spec, Mapping) else None
     if not isinstance(fields, Mapping):
         return None, None
-    thinking = next((fields[name] for name in _REASONING_FIELDS if name in fields), None)
+    thinking = next((fields[name] for name in REASONING_KEYS if name in fields), None)
     content = fields.get("content", {})
     tool_format = reasoning = None
     with suppress(*_UNREADABLE):

@@ -36,7 +36,7 @@ _Metadata = Annotated[
 
 
 class TextFormat(Body):
-    """A schema is always enforced, whatever `strict` says, and is never put in the prompt."""
+    """The answer's format. A schema is enforced whatever `strict` says, and not in the prompt."""
 
     type: Literal["text", "json_object", "json_schema"]
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")

@@ -7,7 +7,7 @@ from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.conversation import tool_results
 from outrider_router.inputs.chat.conversation.message_form import parse_arguments
-from outrider_router.inputs.chat.conversation.probe import Shape, TemplateProbe, Turn
+from outrider_router.inputs.chat.conversation.probe import MessageShape, Shape, TemplateProbe
 from outrider_router.inputs.chat.conversation.reshaping import reshape, result_as_text
 from outrider_router.outputs.formats.catalog import BARE_JSON
 from outrider_router.outputs.formats.description import ToolFormat
@@ -111,7 +111,7 @@ def _shape(messages: list[Message]) -> Shape:
     """A step that an agent repeats is there at most twice in a row, so long chats share shapes."""
     answered = tool_results.answered_calls(messages)
     calls_before = [0, *accumulate(len(m.get("tool_calls", ())) for m in messages)]
-    steps: list[list[Turn]] = [[]]
+    steps: list[list[MessageShape]] = [[]]
     for index, message in enumerate(messages):
         back = 0
         if place := answered.get(index):
@@ -120,8 +120,8 @@ def _shape(messages: list[Message]) -> Shape:
             steps.append([])
         has_text, has_reasoning = bool(message["content"]), bool(message.get("reasoning_content"))
         call_count = calls_before[index + 1] - calls_before[index]
-        steps[-1].append(Turn(message["role"], has_text, has_reasoning, call_count, back))
-    return tuple(turn for _, run in groupby(steps) for step in list(run)[:2] for turn in step)
+        steps[-1].append(MessageShape(message["role"], has_text, has_reasoning, call_count, back))
+    return tuple(one for _, run in groupby(steps) for step in list(run)[:2] for one in step)
 
 
 def _calls_in_content(message: Message, tool_format: ToolFormat) -> Message:

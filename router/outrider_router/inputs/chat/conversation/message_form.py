@@ -6,12 +6,11 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from outrider_router.inputs.chat.content import Message
-
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+from outrider_router.outputs.formats.description import REASONING_KEYS
 
 
 class MessageForm(NamedTuple):
-    """The defaults are what most templates want."""
+    """How a template wants a message's fields. The defaults suit most templates."""
 
     text_arguments: bool = False  # JSON text, not an object
     named_results: bool = False  # a result needs its function's name

@@ -16,8 +16,8 @@ from outrider_router.inputs.media import image_markers
 Render = Callable[..., str]  # as `ChatTemplate.render`
 
 
-class Turn(NamedTuple):
-    """A message without its words."""
+class MessageShape(NamedTuple):
+    """What a message consists of, without its text."""
 
     role: str
     has_text: bool = True
@@ -26,22 +26,22 @@ class Turn(NamedTuple):
     answers: int = 0  # for a tool result, how many calls back its own is; 0 if it has none
 
 
-Shape = tuple[Turn, ...]
+Shape = tuple[MessageShape, ...]  # of a conversation
 
-# The words of `TemplateProbe.takes`. Any other is a role, for a message with text.
-_TURNS = {
-    "call": Turn("assistant", False, call_count=1),
-    "two_calls": Turn("assistant", False, call_count=2),
-    "text+call": Turn("assistant", call_count=1),
-    "reasoning+call": Turn("assistant", False, True, 1),
-    "reasoning+text+call": Turn("assistant", True, True, 1),
-    "reasoning+text": Turn("assistant", True, True),
-    "result": Turn("tool", answers=1),
-    "earlier_result": Turn("tool", answers=2),
-    "empty_result": Turn("tool", False, answers=1),
-    "empty_system": Turn("system", False),
-    "empty_user": Turn("user", False),
-    "empty_assistant": Turn("assistant", False),
+# The words that `TemplateProbe.takes` knows. Any other is a role, for a message with text.
+_NAMED_SHAPES = {
+    "call": MessageShape("assistant", False, call_count=1),
+    "two_calls": MessageShape("assistant", False, call_count=2),
+    "text+call": MessageShape("assistant", call_count=1),
+    "reasoning+call": MessageShape("assistant", False, True, 1),
+    "reasoning+text+call": MessageShape("assistant", True, True, 1),
+    "reasoning+text": MessageShape("assistant", True, True),
+    "result": MessageShape("tool", answers=1),
+    "earlier_result": MessageShape("tool", answers=2),
+    "empty_result": MessageShape("tool", False, answers=1),
+    "empty_system": MessageShape("system", False),
+    "empty_user": MessageShape("user", False),
+    "empty_assistant": MessageShape("assistant", False),
 }
 _SYSTEM_ROLES = ("system", "developer")
 _MARK = re.compile(r"probe\d+x")
@@ -52,7 +52,7 @@ _MAX_CACHED_SIZE = 1024  # of a shape, in characters of its roles
 
 
 class TemplateProbe:
-    """Answers are found when first asked for, and kept. May be used from any thread."""
+    """Tells what one chat template accepts. Its answers are cached, and it is thread-safe."""
 
     def __init__(self, render: Render, *, with_tools: bool) -> None:
         self._render = render
@@ -67,8 +67,8 @@ class TemplateProbe:
 
     def reorders(self, shape: Shape) -> bool:
         """Whether the template would move one of its system messages to the front."""
-        rest = dropwhile(lambda turn: turn.role in _SYSTEM_ROLES, shape)
-        return any(turn.role in _SYSTEM_ROLES for turn in rest) and self._hoists_system
+        rest = dropwhile(lambda one: one.role in _SYSTEM_ROLES, shape)
+        return any(one.role in _SYSTEM_ROLES for one in rest) and self._hoists_system
 
     @cached_property
     def _hoists_system(self) -> bool:
@@ -77,7 +77,7 @@ class TemplateProbe:
 
     def takes_shape(self, shape: Shape) -> bool:
         """Whether the template writes every text and call of such a conversation."""
-        is_small = sum(len(turn.role) for turn in shape) <= _MAX_CACHED_SIZE
+        is_small = sum(len(one.role) for one in shape) <= _MAX_CACHED_SIZE
         return self._cached_takes(shape) if is_small else self._takes(shape)
 
     def refusal(self, shape: Shape) -> str:
@@ -115,7 +115,7 @@ class TemplateProbe:
         call["id"] = result["tool_call_id"] = "call_with_a_long_id"
         form = form._replace(short_ids=bool(expected) and not self._output(exchange, form))
         call["function"]["arguments"] = '{"key": "probe01x'
-        if self._is_whole(exchange, raw := form._replace(raw_arguments=True)):
+        if self._writes_all(exchange, raw := form._replace(raw_arguments=True)):
             form = raw
         return self._with_reasoning_form(form)
 
@@ -130,7 +130,7 @@ class TemplateProbe:
     def takes_images_in_results(self) -> bool:
         messages = _made_up(_shape("user call result"))
         messages[-1]["content"] += image_markers.mark_url("probe")
-        return self._is_whole(messages, self.form)
+        return self._writes_all(messages, self.form)
 
     def writes_role(self, role: str) -> bool:
         return self.takes(f"user assistant {role}") and self._writes_any_role
@@ -144,7 +144,7 @@ class TemplateProbe:
         for words in ("{} user", "user assistant {}"):
             own, other = (_made_up(_shape(words.format(name))) for name in (role, _ROLE))
             as_any = self._output(other, self.form).lower().replace(_ROLE, role.lower())
-            if self._is_whole(own, self.form) and self._output(own, self.form).lower() != as_any:
+            if self._writes_all(own, self.form) and self._output(own, self.form).lower() != as_any:
                 return True
         return False
 
@@ -153,7 +153,7 @@ class TemplateProbe:
         for text_arguments in (False, True):
             form = MessageForm(text_arguments, named_results=True)
             prints_a_dict = "{'key'" in self._output(exchange, form)
-            if self._is_whole(exchange, form) and not prints_a_dict:
+            if self._writes_all(exchange, form) and not prints_a_dict:
                 return form
         return MessageForm()
 
@@ -170,7 +170,7 @@ class TemplateProbe:
         inline = form._replace(reasoning="tags")
         earlier = _made_up(_shape("user assistant user"))
         earlier[1]["content"] = f"<think>{_REASONING}</think>{earlier[1]['content']}"
-        cuts = self._is_whole(earlier, form) and _REASONING not in self._output(earlier, form)
+        cuts = self._writes_all(earlier, form) and _REASONING not in self._output(earlier, form)
         if cuts or self.prompt().rstrip().endswith("<think>"):
             beside_calls, beside_text = (
                 _REASONING in text and text.count("</think>") == 1
@@ -183,9 +183,9 @@ class TemplateProbe:
         return form
 
     def _takes(self, shape: Shape) -> bool:
-        return self._is_whole(_made_up(shape), self.form)
+        return self._writes_all(_made_up(shape), self.form)
 
-    def _is_whole(self, messages: list[Message], form: MessageForm) -> bool:
+    def _writes_all(self, messages: list[Message], form: MessageForm) -> bool:
         text = self._output(messages, form)
         if self.lists_tools and _DESCRIPTION not in text:  # some write them only before a user
             return False
@@ -204,7 +204,7 @@ class TemplateProbe:
 
 
 class Probes:
-    """One for requests with tools and one for those without, as a template may differ."""
+    """A template's probes. It may treat requests with tools and those without differently."""
 
     def __init__(self, render: Render) -> None:
         self.with_tools = TemplateProbe(render, with_tools=True)
@@ -213,25 +213,25 @@ class Probes:
 
 
 def _shape(words: str) -> Shape:
-    return tuple(_TURNS.get(word) or Turn(word) for word in words.split())
+    return tuple(_NAMED_SHAPES.get(word) or MessageShape(word) for word in words.split())
 
 
 def _made_up(shape: Shape) -> list[Message]:
     """Each text, and each call's argument, is a mark of its own."""
     messages: list[Message] = []
     call_count = 0
-    for index, turn in enumerate(shape):
-        message: Message = {"role": turn.role, "content": f"probe{index}x" * turn.has_text}
-        if turn.has_reasoning:
+    for index, one in enumerate(shape):
+        message: Message = {"role": one.role, "content": f"probe{index}x" * one.has_text}
+        if one.has_reasoning:
             message["reasoning_content"] = _REASONING
-        for _ in range(turn.call_count):
+        for _ in range(one.call_count):
             call_count += 1
             arguments = json.dumps({"key": f"probe0{call_count}x"})
             function = {"name": f"function{call_count}", "arguments": arguments}
             call = {"id": f"c{call_count:08}", "function": function}
             message.setdefault("tool_calls", []).append(call)
-        if turn.role == "tool":
-            number = call_count + 1 - turn.answers if turn.answers else 0
+        if one.role == "tool":
+            number = call_count + 1 - one.answers if one.answers else 0
             message["tool_call_id"] = f"c{number:08}"
         messages.append(message)
     return messages

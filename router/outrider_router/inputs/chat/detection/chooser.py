@@ -160,7 +160,12 @@ def _with_most_markers(formats: Iterable[_Format], place: Container[str]) -> _Fo
     """Of those that have all of their markers there."""
     best, most = None, 0
     for one in formats:
-        written = replace(one, other_heads=()) if isinstance(one, ToolFormat) else one
-        if len(written.markers) > most and all(marker in place for marker in written.markers):
-            best, most = one, len(written.markers)
+        markers = _written_markers(one)
+        if len(markers) > most and all(marker in place for marker in markers):
+            best, most = one, len(markers)
     return best
+
+
+def _written_markers(one: ToolFormat | ReasoningFormat) -> tuple[str, ...]:
+    """Without those of the heads that are only read."""
+    return replace(one, other_heads=()).markers if isinstance(one, ToolFormat) else one.markers

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from outrider_router.errors import TemplateError
 from outrider_router.inputs.chat.content import Message
+from outrider_router.outputs.formats.description import REASONING_KEYS
 
 Call = tuple[str, Mapping[str, Any]]  # a function's name, and its arguments
 
@@ -75,7 +76,7 @@ class TemplateSamples:
     @cached_property
     def with_reasoning(self) -> Sample | None:
         """Before an answer, or before calls if the template keeps it only there."""
-        reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), REASONING)
+        reasoning = dict.fromkeys(REASONING_KEYS, REASONING)
         sample: Sample | None = self._sample({"content": _ANSWER, **reasoning})
         if sample and REASONING not in sample.output:
             sample = self.with_calls and self._with_calls(reasoning)
