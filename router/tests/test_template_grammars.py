@@ -72,11 +72,11 @@ def test_the_calls_that_a_template_writes_are_allowed(model):
     for name in (name for name in NAMES if not name.endswith(("training", "mistral_v0_3"))):
         template = model.template(name)
         sample = TemplateSamples(template.render, END_TOKENS).with_calls
-        if not (sample and template.tool_format):
+        if not (sample and template.formats.tools):
             continue
         checked += 1
         thinking = {"tools": TOOLS, "variables": {"enable_thinking": True, "thinking": True}}
-        reasoning, output = template.reasoning_format, sample.output.lstrip("\n")
+        reasoning, output = template.formats.reasoning, sample.output.lstrip("\n")
         output = output.removeprefix(reasoning.answer_start + reasoning.end)  # an empty message
         output += reasoning.answer_end  # the sample lacks it, as what ends any turn
         is_open = model.request(name, **thinking).prompts[0].text.rstrip().endswith(reasoning.start)

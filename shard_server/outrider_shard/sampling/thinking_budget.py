@@ -28,7 +28,8 @@ class _Reasoning:
             for pattern in (budget.start, *budget.ends)
         )
         self._forced = list(budget.forced_ids)
-        self._recent = deque[int](maxlen=max(map(len, (self._start, self._forced, *self._ends))))
+        longest = max(len(self._start), len(self._forced), *map(len, self._ends))
+        self._recent = deque[int](maxlen=longest)
         self._tokens_to_start = len(self._start) + _MAX_TOKENS_BEFORE_START if self._start else 0
         self._tokens_left = budget.max_tokens
         self._is_over = False
