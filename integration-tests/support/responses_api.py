@@ -2,11 +2,16 @@
 
 import json
 
+import openai
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 PATH = "/v1/responses"
 _EVENT = TypeAdapter(ResponseStreamEvent)
+
+
+def sdk(router):
+    return openai.OpenAI(base_url=f"{router.base_url}/v1", api_key="none", max_retries=0)
 
 
 def create(client, **body):

@@ -45,6 +45,11 @@ TOOL_TEMPLATES = {family: _WITH_TOOLS.replace("CALL", call) for family, call in 
 _CORPUS = ["Salt and black pepper", " north south east west", "A small boat"] * 4
 
 
+def hermes_call(name, **arguments):
+    """As a model with the hermes template writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def byte_level():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -8,16 +8,13 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from outrider_router.api.openai.chat_deltas import DeltaBuilder
 from outrider_router.outputs.chat_events import ToolCallArguments, ToolCallEnd, ToolCallStart
+from tiny_tokenizers import hermes_call
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 LAMP = {"type": "function", "function": {"name": "lamp"}}
 PATCH = {"type": "custom", "custom": {"name": "patch", "description": "Edits a file."}}
 CODE = 'def f():\n    return "é\\n" {}\n'
-
-
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def parses(arguments):
@@ -83,7 +80,7 @@ def test_a_thinking_budget_reaches_the_shard(tool_router, budget):
 
 
 def test_a_custom_call_comes_as_text_and_goes_back_into_the_prompt(tool_router, both_ways):
-    tool_router.force(f"{call('patch', input=CODE)}\n{call('lamp', on=True)}</s>")
+    tool_router.force(f"{hermes_call('patch', input=CODE)}\n{hermes_call('lamp', on=True)}</s>")
     for completion in both_ways(tools=[LAMP, PATCH]):
         (choice,) = completion.choices
         custom, function = choice.message.model_dump(warnings=False)["tool_calls"]
@@ -139,7 +136,7 @@ def test_a_bad_field_is_named(tool_router, fields, param):
     ],
 )
 def test_a_cut_call_can_never_be_run(tool_router, both_ways, name, tools):
-    length = len(tool_router.force(f"Sure.{call(name, input='a')}"))
+    length = len(tool_router.force(f"Sure.{hermes_call(name, input='a')}"))
     for missing in (4, 8, 16):
         whole, streamed = (
             one.choices[0] for one in both_ways(max_tokens=length - missing, **tools)
@@ -153,7 +150,7 @@ def test_a_cut_call_can_never_be_run(tool_router, both_ways, name, tools):
 
 def test_a_malformed_call_comes_back_as_text(tool_router, both_ways):
     broken = '<tool_call>\n{"name": "lamp", "arguments": {"on": yes}}\n</tool_call>'
-    tool_router.force(f"{call('lamp', on=True)}{broken}</s>")
+    tool_router.force(f"{hermes_call('lamp', on=True)}{broken}</s>")
     whole, streamed = (one.choices[0] for one in both_ways(tools=[LAMP]))
     assert whole.message.content == streamed.message.content == broken
     assert [one.function.arguments for one in whole.message.tool_calls] == ['{"on": true}']

@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 
 from responses_api import (
@@ -12,9 +11,11 @@ from responses_api import (
     last_prompt,
     parse_stream,
     refusal,
+    sdk,
     stream,
     text_of,
 )
+from tiny_tokenizers import hermes_call
 
 EOS = "<|end|>"
 SWITCH = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
@@ -24,20 +25,12 @@ HOME = {"type": "namespace", "name": "mcp__home", "description": "The house.", "
 HELLO = {"role": "user", "content": "Hello"}
 
 
-def call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-
-
 def outline(response):
     return [(item["type"], text_of(item).strip()) for item in response["output"]]
 
 
-def sdk(router):
-    return openai.OpenAI(base_url=f"{router.base_url}/v1", api_key="none", max_retries=0)
-
-
 def test_reasoning_text_and_calls_are_items_in_their_order(tool_router):
-    tokens = tool_router.force(f"<think>Dark.</think>Sure.{call('set_lamp', on=True)}{EOS}")
+    tokens = tool_router.force(f"<think>Dark.</think>Sure.{hermes_call('set_lamp', on=True)}{EOS}")
     response = both_ways(tool_router, input="Hello", tools=[LAMP], metadata={"a": "b"})
     assert outline(response) == [
         ("reasoning", "Dark."),
@@ -83,7 +76,7 @@ def test_items_give_the_prompt_that_the_same_chat_does(tool_router):
 
 def test_a_custom_tools_input_is_raw_text_both_ways(tool_router):
     text = '*** Begin\n  "é\\" 😀\n'
-    tool_router.force(call("patch", input=text) + EOS)
+    tool_router.force(hermes_call("patch", input=text) + EOS)
     (item,) = both_ways(tool_router, input="Hello", tools=[PATCH])["output"]
     assert (item["type"], item["name"], item["input"]) == ("custom_tool_call", "patch", text)
     result = {"type": "custom_tool_call_output", "call_id": item["call_id"], "output": "applied"}
@@ -94,7 +87,9 @@ def test_a_custom_tools_input_is_raw_text_both_ways(tool_router):
 
 @pytest.mark.parametrize("as_item", [False, True])
 def test_a_call_in_a_namespace_comes_back_with_it(tool_router, as_item):
-    tool_router.force(call("mcp__home__set_lamp", on=True) + call("set_lamp", on=False) + EOS)
+    tool_router.force(
+        hermes_call("mcp__home__set_lamp", on=True) + hermes_call("set_lamp", on=False) + EOS
+    )
     body = {"input": [HELLO], "tools": [LAMP, HOME]}
     if as_item:
         added = {"type": "additional_tools", "role": "developer", "tools": [HOME]}
@@ -106,7 +101,7 @@ def test_a_call_in_a_namespace_comes_back_with_it(tool_router, as_item):
 
 
 def test_a_cut_call_is_never_reported_as_done(tool_router):
-    tokens = tool_router.force(f"Sure.{call('set_lamp', on=True)}")
+    tokens = tool_router.force(f"Sure.{hermes_call('set_lamp', on=True)}")
     body = {"input": "Hello", "tools": [LAMP], "max_output_tokens": len(tokens) - 7}
     response = both_ways(tool_router, **body)
     assert response["incomplete_details"] == {"reason": "max_output_tokens"}

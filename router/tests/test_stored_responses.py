@@ -10,16 +10,12 @@ import pytest
 from openai.types.responses import ResponseItemList
 
 from outrider_router.response_store.database import FILE_NAME
-from responses_api import PATH, create, last_prompt, refusal, stream
+from responses_api import PATH, create, last_prompt, refusal, sdk, stream
 from servers import Process, wait_until
 
 EOS = "<|end|>"
 LAMP = {"type": "function", "name": "set_lamp"}
 CALL = '<tool_call>\n{"name": "set_lamp", "arguments": {"on": true}}\n</tool_call>'
-
-
-def sdk(router):
-    return openai.OpenAI(base_url=f"{router.base_url}/v1", api_key="none", max_retries=0)
 
 
 def test_a_continued_response_has_the_prompt_of_the_whole_conversation(tool_router):
