@@ -25,8 +25,10 @@ class FinishReason(Enum):
     REPETITION = auto()
     TOOL_CALLS = auto()  # a chat's that ended by itself, with whole calls
 
-
-_CUT = (FinishReason.LENGTH, FinishReason.REPETITION)
+    @property
+    def is_cut(self) -> bool:
+        """Whether a limit has ended the output, and not the model or a stop string."""
+        return self in (FinishReason.LENGTH, FinishReason.REPETITION)
 
 
 # No GC: so many are alive that collecting them would pause streams.
@@ -108,14 +110,14 @@ class Detokenizer:
         if (parser := self.parser) is not None:
             token.events = parser.feed(token_id, text)
             if finish is not None:
-                token.events = (*token.events, *parser.finish(is_cut=finish in _CUT))
+                token.events = (*token.events, *parser.finish(is_cut=finish.is_cut))
             if checker is not None:
                 token.events = checker.filter_events(token.events, last=finish is not None)
         elif checker is not None:
             token.text, _ = checker.feed(text, last=finish is not None)
         if checker is not None and checker.matched is not None:
             token.finish, self.stop_string = FinishReason.STOP, checker.matched
-        if token.finish and parser and token.finish not in _CUT and parser.has_whole_calls:
+        if token.finish and parser and not token.finish.is_cut and parser.has_whole_calls:
             token.finish = FinishReason.TOOL_CALLS
         return token
 

@@ -20,7 +20,7 @@ from outrider_router.api.openai_responses.toolset import Toolset
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.errors import RequestError
 from outrider_router.outputs.chat_events import Text
-from outrider_router.outputs.detokenizer import FinishReason, OutputToken
+from outrider_router.outputs.detokenizer import OutputToken
 from outrider_router.response_store.database import StoredItem, StoredResponse
 
 _encode = msgspec.json.encode
@@ -62,7 +62,8 @@ class ResponsesFormatter(ResponseFormatter):
 
     async def finish(self, output: RequestOutput) -> None:
         (completion,) = output.outputs
-        is_cut = completion.tokens[-1].finish in (FinishReason.LENGTH, FinishReason.REPETITION)
+        finish = completion.tokens[-1].finish
+        is_cut = finish is not None and finish.is_cut
 
         def build() -> list[StoredItem]:
             for token in () if self._is_stream else completion.tokens:
