@@ -294,6 +294,34 @@ def test_reasoning_tokens_are_counted_with_their_markers(name):
     assert parser.reasoning_tokens == len(thought)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>\nHm.\n</think>\n\n    if a:\n", [HM, Text("    if a:\n")]),
+        ("<think>\n\n\tHm.</think> Yes.", [Reasoning("\tHm."), YES]),
+        (f"{XML_A}\n{XML_A}\nYes.", [A, A, YES]),
+        (f"One.\n{XML_A}\n{XML_A}\n\nTwo.", [Text("One."), A, A, Text("\n\nTwo.")]),
+        (f"One. {XML_A}{XML_A}Two.", [Text("One."), A, A, Text(" Two.")]),
+        (f"One.{XML_A} Two.", [Text("One."), A, Text(" Two.")]),
+        (f"One.\n{XML_A}\n", [Text("One."), A]),
+    ],
+)
+def test_indentation_stays_and_so_does_the_space_between_two_texts(text, expected):
+    assert parse("qwen3_xml", text) == expected
+
+
+@pytest.mark.parametrize("name", ["hermes", "none deepseek_r1"])
+@pytest.mark.parametrize("text", ["End with </think>.", "`</think>`", '{"end": "</think>"}'])
+def test_a_marker_that_the_answer_quotes_stays(name, text):
+    assert parse(name, f"<think>Hm.</think>{text}") == [HM, Text(text)]
+
+
+@pytest.mark.parametrize("label", ["th", "thought"])
+def test_a_cut_within_the_label_of_reasoning_leaks_nothing(label):
+    config = config_for("none gemma4", with_tokens=True)
+    assert events_of(config, split(config, f"<|channel>{label}", 0), is_cut=True) == []
+
+
 def test_reasoning_that_is_continued_keeps_its_first_space():
     fields = {"section": THINK.section_after("<think>It", "<think>It"), "continues_message": True}
     assert parse("hermes", " is.</think>Yes.", **fields) == [Reasoning(" is."), YES]

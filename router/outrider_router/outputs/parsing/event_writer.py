@@ -15,6 +15,8 @@ from outrider_router.outputs.chat_events import (
 )
 from outrider_router.outputs.json_validation import find_mismatch
 
+_BEFORE_QUOTED = (" ", "`", '"', "'")
+
 
 class EventWriter:
     """Trims the white space around sections, names calls, and keeps back those it must."""
@@ -38,27 +40,52 @@ class EventWriter:
         self._kind: type[Text] | type[Reasoning] = Text
         self._trims_start = False
         self._space: list[str] = []  # held back, since it goes if the section ends here
+        self._last_text = ""  # of this section
+        # For each kind that has had text, the white space that followed it. It is written if that
+        # kind goes on, since clients join the pieces.
+        self._gaps: dict[type[Text] | type[Reasoning], str] = {}
+
+    @property
+    def is_quoting(self) -> bool:
+        """Whether a marker that comes now is a word of the text: after a space or a quote."""
+        before = self._space[-1] if self._space else self._last_text
+        return bool(self._last_text) and before.endswith(_BEFORE_QUOTED)
 
     def begin_section(self, kind: type[Text] | type[Reasoning], *, trim: bool = True) -> None:
-        self._kind, self._trims_start = kind, trim
+        if self._last_text:
+            self._gaps[self._kind] = "".join(self._space)
+        self._kind, self._trims_start, self._last_text = kind, trim, ""
         self._space.clear()
 
     def write(self, text: str) -> None:
         """Text whose end is never trimmed."""
         if self._trims_start:
-            text = text.lstrip()
-            self._trims_start = not text
-        if self._space:
+            text = self._trim_start(text)
+        elif self._space:
             text = "".join(self._space) + text
             self._space.clear()
         if text:
             self.events.append(self._kind(text))
+            self._last_text = text
+
+    def _trim_start(self, text: str) -> str:
+        """The blank lines after a marker go, and the first line keeps its indentation."""
+        if not (words := text.lstrip()):
+            self._space.append(text)
+            return ""
+        space = "".join(self._space) + text[: -len(words)]
+        self._space.clear()
+        self._trims_start = False
+        _, line_break, indentation = space.rpartition("\n")
+        if (gap := self._gaps.get(self._kind)) is None:
+            return indentation + words if line_break else words
+        return (space if line_break or not gap else gap) + words
 
     def write_trimmed(self, text: str) -> None:
         """Text that may be the last of its section."""
         if words := text.rstrip():
             self.write(words)
-        if len(words) < len(text) and not self._trims_start:
+        if len(words) < len(text):
             self._space.append(text[len(words) :])
 
     def begin_call(self, name: str, *, is_constrained: bool) -> None:

@@ -77,7 +77,11 @@ class TurnReader:
                 self._begin_answer()
             else:
                 self._begin_reasoning(stream.token_count - 1)
-                yield from stream.accept(patterns.reasoning_label)
+                try:
+                    yield from stream.accept(patterns.reasoning_label)
+                except OutputCutError:
+                    stream.take_rest()
+                    raise
 
     def _messages(self, channels: Channels, *, has_header: bool) -> Reader[None]:
         stream, patterns = self._stream, self._patterns
@@ -142,7 +146,7 @@ class TurnReader:
             elif marker == END or self._ends_section(marker):
                 return match
             stream.at += len(marker)
-            if self._shows_markers:
+            if self._shows_markers or writer.is_quoting:
                 write(stream.spelled(marker))
 
     def _ends_section(self, marker: str) -> bool:
