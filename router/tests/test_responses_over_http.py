@@ -155,6 +155,14 @@ def test_a_failure_ends_the_stream_as_a_failed_response_that_is_stored(router):
     assert router.get(f"{PATH}/{response['id']}").json() == response
 
 
+@pytest.mark.parametrize("text", ["2 < 3, a <b", " <t is\n\n<tool x", "one two"])
+def test_text_that_was_held_back_keeps_its_logprobs(tool_router, text):
+    tool_router.force(f"{text}{EOS}")
+    body = {"input": "Hello", "tools": [LAMP], "stop": ["one twenty"], "top_logprobs": 1}
+    (part,) = both_ways(tool_router, **body)["output"][0]["content"]
+    assert bytes(b for one in part["logprobs"] for b in one["bytes"]).decode() == text
+
+
 def test_logprobs_are_those_of_the_answers_tokens(tool_router):
     tool_router.force(f"<think>Hm.</think>é north{EOS}")
     body = {"input": "Hello", "include": ["message.output_text.logprobs"]}

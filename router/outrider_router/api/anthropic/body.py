@@ -17,6 +17,7 @@ from outrider_router.api.anthropic.models import adapter_for
 from outrider_router.api.anthropic.tools import Tool, ToolChoice, offered_tools
 from outrider_router.api.app_state import AppState
 from outrider_router.api.bodies import Body, Unsupported, at_most
+from outrider_router.api.chat_only_fields import ONLY_IN_CHAT, chat_only_fields
 from outrider_router.api.grammar_fields import parse_constraint
 from outrider_router.api.sampling_fields import Phrase, V1SamplingFields
 from outrider_router.api.tools.names import MAX_TOOLS
@@ -99,11 +100,24 @@ class PromptBody(Body):
         "resumption": Unsupported("continue with an assistant message", ({"type": "disabled"},)),
         "server_timeout_minutes": Unsupported("a request ends when its client leaves"),
         "thread": Unsupported("conversations are not stored; send all the messages"),
+        # Those of chat completions.
+        **chat_only_fields("output_config.format"),
+        "ignore_eos": Unsupported(ONLY_IN_CHAT, (False,)),
+        "include_stop_str_in_output": Unsupported("it is in stop_sequence", (False,)),
+        "parallel_tool_calls": Unsupported("use tool_choice.disable_parallel_tool_use", (True,)),
+        "reasoning_effort": Unsupported("use output_config.effort"),
+        "thinking_token_budget": Unsupported("use thinking.budget_tokens", (-1,)),
+        "top_logprobs": Unsupported(ONLY_IN_CHAT, (0,)),
     }
 
     def to_chat(self, app_state: AppState) -> Chat:
         """This may take long."""
         messages, continues = self._messages_and_prefill()
+        if continues and (self.output_config.format or self.output_format):
+            raise InvalidRequestError(
+                "output_config.format: cannot be combined with a prefill, as the JSON would "
+                "begin again after it; remove the last assistant message"
+            )
         tools, thinking = offered_tools(self.tools, self.tool_choice, self.messages), self.thinking
         return Chat(
             app_state.engine.chat_template,

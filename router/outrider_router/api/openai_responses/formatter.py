@@ -109,7 +109,9 @@ class ResponsesFormatter(ResponseFormatter):
             held.append(token)
         for event in token.events:
             if held and isinstance(event, Text):
-                logprobs = [self._logprob(one) for one in _tokens_of(event.text, held)]
+                text = "".join(one.text for one in token.events if isinstance(one, Text))
+                tokens = held if self._output.is_in_message else _tokens_of(text, held)
+                logprobs = [self._logprob(one) for one in tokens]
                 held.clear()
                 yield from self._output.add(event, logprobs)
             else:
@@ -153,8 +155,9 @@ class ResponsesFormatter(ResponseFormatter):
 
 
 def _tokens_of(text: str, held: list[OutputToken]) -> list[OutputToken]:
-    """The last ones, which spell the text. Any before them were markers."""
-    start, missing = len(held), len(text.encode())
+    """From the one in which the text begins. Any before it were markers."""
+    written, start = b"".join(token.raw for token in held), len(held)
+    missing = len(written) - max(0, written.rfind(text.encode()))
     while start and missing > 0:
         start -= 1
         missing -= len(held[start].raw)

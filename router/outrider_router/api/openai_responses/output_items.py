@@ -78,6 +78,10 @@ class OutputItems:
         self._broken: list[Event] = []
         self._begun = 0
 
+    @property
+    def is_in_message(self) -> bool:
+        return self._open is not None and self._open.kind == "message"
+
     def add(self, event: ChatEvent, logprobs: Sequence[object] = ()) -> Iterator[Event]:
         """`logprobs` are those of a `Text`."""
         if isinstance(event, Text):

@@ -5,10 +5,10 @@ listed there as having no effect on the output.
 """
 
 from outrider_router.api.bodies import Unsupported
+from outrider_router.api.chat_only_fields import chat_only_fields
 
 _NO_BACKGROUND = "a response runs only while its request is open"
 _NO_FILES = Unsupported("there is no file storage; send an image_url, which may be a data URL")
-_USE_TEXT_FORMAT = Unsupported("use text.format")
 
 IN_REQUESTS = {
     "background": Unsupported(_NO_BACKGROUND, (False,)),
@@ -19,15 +19,14 @@ IN_REQUESTS = {
     "personality": Unsupported("describe it in instructions"),
     "prompt": Unsupported("there are no stored prompts; use instructions and input"),
     # Those of chat completions and of vLLM, which would change the output.
-    "logit_bias": Unsupported("use /v1/chat/completions", ({},)),
+    **chat_only_fields("text.format"),
+    "logprobs": Unsupported("use top_logprobs or include", (False,)),
     "max_completion_tokens": Unsupported("use max_output_tokens"),
     "max_tokens": Unsupported("use max_output_tokens"),
     "messages": Unsupported("use input"),
-    "n": Unsupported("a response has one output", (1,)),
     "previous_input_messages": Unsupported("use input or previous_response_id", ([],)),
     "reasoning_effort": Unsupported("use reasoning.effort"),
-    "response_format": _USE_TEXT_FORMAT,
-    "structured_outputs": _USE_TEXT_FORMAT,
+    "verbosity": Unsupported("use text.verbosity", ("medium",)),
 }
 IN_REASONING = {
     "experimental": Unsupported("there is no persistent reasoning", ({},)),
