@@ -23,11 +23,6 @@ from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.generate_request import GenerateRequest
 
 _TOOLS = TypeAdapter(list[Tool])
-# What tells the templates that drop earlier turns' reasoning to keep it, in each family's words.
-_KEEP_ALL_REASONING = {
-    **dict.fromkeys(("preserve_thinking", "keep_past_thinking"), True),
-    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
-}
 
 
 @dataclass(frozen=True)
@@ -90,8 +85,6 @@ def _to_chat(
         messages = without_earlier_reasoning(messages)
     # Agent SDKs send a verbosity to any model, so a template that ignores it is no error.
     variables = {"verbosity": body.text.verbosity} | body.chat_template_kwargs
-    if body.reasoning.context == "all_turns":
-        variables = _KEEP_ALL_REASONING | variables
     budget = body.thinking_token_budget
     return Chat(
         app_state.engine.chat_template,
@@ -104,6 +97,7 @@ def _to_chat(
         parallel_calls=body.parallel_tool_calls and not body.choice.single,
         output_format=body.text.format.grammar(),
         system_in_place=True,
+        keep_all_reasoning=body.reasoning.context == "all_turns",
         reasoning_effort=body.reasoning.effort,
         thinking_budget=None if budget == -1 else budget,
         variables={name: value for name, value in variables.items() if value is not None},

@@ -10,6 +10,11 @@ _SWITCHES = ("enable_thinking", "thinking")
 _EFFORT_NAMES = ("reasoning_effort", "reasoning_strength")
 _EFFORT_FLAGS = {"low_effort": ("minimal", "low"), "medium_effort": ("minimal", "low", "medium")}
 _NO_SUCH_EFFORT = "probe"
+# What tells the templates that drop earlier turns' reasoning to keep it, in each family's words.
+KEEP_ALL_REASONING = {
+    **dict.fromkeys(("preserve_thinking", "keep_past_thinking"), True),
+    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
+}
 
 
 class ReasoningControls:

@@ -13,7 +13,7 @@ from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.conversation.adaptation import adapt_messages
 from outrider_router.inputs.chat.conversation.tool_schemas import simplified
 from outrider_router.inputs.chat.output_grammar import TurnFormat
-from outrider_router.inputs.chat.reasoning_settings import wants_thinking
+from outrider_router.inputs.chat.reasoning_settings import KEEP_ALL_REASONING, wants_thinking
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest, TemplatedPrompt
 from outrider_router.inputs.structured_output.grammar import Subgrammar
@@ -61,6 +61,7 @@ class Chat:
     reasoning_effort: str | None = None  # "none" turns thinking off, and any other turns it on
     enable_thinking: bool | None = None  # wins over the effort; a switch in `variables` over both
     thinking_budget: int | None = None  # the most tokens of reasoning
+    keep_all_reasoning: bool = False  # earlier turns' too, if the template has a switch for that
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
     required_variables: Sequence[str] = ()  # it is refused if the template ignores one of these
 
@@ -72,8 +73,9 @@ class Chat:
     @property
     def template_variables(self) -> dict[str, Any]:
         """`variables`, and the request's reasoning settings under the names the template reads."""
+        given = KEEP_ALL_REASONING | self.variables if self.keep_all_reasoning else self.variables
         return self.template.probes.reasoning.variables(
-            self.variables, self.reasoning_effort, self.enable_thinking, self.thinking_budget
+            given, self.reasoning_effort, self.enable_thinking, self.thinking_budget
         )
 
     def with_chosen_tool(self, output: str) -> Self:
