@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -10,6 +12,20 @@ def server():
     """SmolLM2-135M-Instruct in float32."""
     env = {"DTYPE": "float32", "HOSTNAME": "llm-6c9f-x2"}
     with launched(HUB_IDS["smollm2"], env=env) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def granite(checkpoint, tmp_path_factory):
+    """granite-4.0-350m, which calls tools. It is greedy for clients that set no temperature."""
+    folder = tmp_path_factory.mktemp("granite")
+    for path in checkpoint("granite").iterdir():
+        if path.name == "generation_config.json":
+            greedy = json.loads(path.read_text()) | {"do_sample": False}
+            (folder / path.name).write_text(json.dumps(greedy))
+        else:
+            (folder / path.name).symlink_to(path)
+    with launched(folder, "--dtype", "float32") as client:
         yield client
 
 

@@ -6,10 +6,8 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from checkpoints import HUB_IDS
 from driving import Output
 from matching import Reference, assert_greedy_match
-from servers import launched
 
 
 def tool(name, description, **properties):
@@ -22,12 +20,6 @@ TOOLS = [
     tool("get_weather", "Get the current weather in a city.", city={"type": "string"}),
     tool("set_lamp", "Switch the lamp on or off.", on={"type": "boolean"}),
 ]
-
-
-@pytest.fixture(scope="module")
-def granite():
-    with launched(HUB_IDS["granite"], "--dtype", "float32") as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
