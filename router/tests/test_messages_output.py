@@ -105,6 +105,14 @@ def test_a_cut_call_that_was_streamed_eagerly_is_never_closed(tool_router):
     assert end["delta"]["stop_reason"] == "max_tokens"
 
 
+@pytest.mark.parametrize(("eager", "reason"), [(False, "tool_use"), (True, "end_turn")])
+def test_a_stream_with_a_malformed_call_in_it_does_not_ask_to_run_it(tool_router, eager, reason):
+    says(tool_router, f'{CALL[:-18]}" ]</tool_call>{CALL}')
+    tools = [WEATHER | {"eager_input_streaming": eager}]
+    *_, end, _ = events_of(tool_router, tools=tools, max_tokens=400)
+    assert end["delta"]["stop_reason"] == reason
+
+
 def test_a_prefill_is_not_repeated(tool_router):
     says(tool_router, " south")
     message = both_ways(tool_router, messages=[HELLO, assistant(text("north"))])

@@ -24,6 +24,7 @@ class BlockEvents:
 
     def __init__(self, eager_tools: Set[str], *, omits_thinking: bool) -> None:
         self._eager_tools, self._omits_thinking = eager_tools, omits_thinking
+        self.has_sent_broken_call = False
         self._index = -1
         self._open_type: str | None = None
         self._held_call: ToolCallStart | None = None
@@ -71,6 +72,7 @@ class BlockEvents:
     def _end_call(self, is_whole: bool) -> Iterator[Event]:
         call, self._held_call, arguments = self._held_call, None, self._take()
         if not is_whole:
+            self.has_sent_broken_call |= self._open_type == "tool_use"
             self._open_type = None  # with no stop event, which would report the call as complete
         elif call:
             yield from self._start_call(call)

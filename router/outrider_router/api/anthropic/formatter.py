@@ -69,7 +69,7 @@ class MessageFormatter(ResponseFormatter):
             ran_out = completion.max_new_tokens < self._max_tokens
             reason = "model_context_window_exceeded" if ran_out else "max_tokens"
         elif finish is FinishReason.TOOL_CALLS:
-            reason = "tool_use"
+            reason = "end_turn" if self._blocks.has_sent_broken_call else "tool_use"
         else:
             sequence = completion.stop_string
             reason = "end_turn" if sequence is None else "stop_sequence"
