@@ -4,7 +4,7 @@ import pytest
 
 from chat_apis import APIS
 from coding_agents import AGENTS, UNCACHED_TOKENS
-from format_scripts import ANSWER, BREAK_AFTER, FORMATS, FUNCTIONS, PREAMBLE
+from format_scripts import ANSWER, BREAK_AFTER, FORMATS, FUNCTIONS, PREAMBLE, REASONING
 from scripted_server import scripted_shard
 
 ALWAYS_RUN = {"hermes"}
@@ -73,3 +73,31 @@ def test_a_coding_agent_gets_its_calls_and_its_next_turn_hits_the_cache(scripted
     second = send(question, agent.with_results(first, "done"))
     assert second.prompt_tokens > first.prompt_tokens
     assert second.cached_tokens >= first.prompt_tokens - UNCACHED_TOKENS
+
+
+def _with_budget(api, body, budget):
+    if api is APIS["messages"]:
+        return body | {"thinking": {"type": "enabled", "budget_tokens": budget}}
+    return body | {"thinking_token_budget": budget}
+
+
+def _budget_question(scripted, api):
+    def count(question):
+        body = api.body([{"role": "user", "content": question}], FUNCTIONS, 1, False)
+        return api.send(scripted.client, _with_budget(api, body, 3)).prompt_tokens
+
+    return [{"role": "user", "content": scripted.question_for("answering", count)}]
+
+
+@pytest.mark.parametrize("scripted", ["hermes"], indirect=True)
+def test_a_thinking_budget_ends_the_reasoning_and_the_answer_follows(scripted, api, stream):
+    body = api.body(_budget_question(scripted, api), FUNCTIONS, 99, stream)
+    assert api.send(scripted.client, _with_budget(api, body, 98)).reasoning == REASONING
+    reply = api.send(scripted.client, _with_budget(api, body, 3))
+    script = scripted.tokenizer.encode(scripted.format.answering).ids
+    assert reply.reasoning == scripted.tokenizer.decode(script[1:4]).strip() != ""
+    assert reply.content.endswith(ANSWER)
+    assert reply.finish == "stop"
+    if api is APIS["chat"] and not stream:
+        choices = scripted.client.ok(api.path, **_with_budget(api, body, 3), n=2)["choices"]
+        assert [one["message"]["reasoning"] for one in choices] == [reply.reasoning] * 2
