@@ -13,6 +13,11 @@ _W8A8 = {
     "weights": _INT8 | {"strategy": "channel"},
     "input_activations": _INT8 | {"strategy": "token", "dynamic": True},
 }
+# What Qwen's FP8 checkpoints keep in 16 bits, in each layer.
+_KEPT_IN_FP8 = (
+    *("linear_attn.in_proj_a", "linear_attn.in_proj_b"),
+    *("mlp.gate", "mlp.shared_expert_gate"),
+)
 _IMAGE_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "image_token_id": "<|image_pad|>",
@@ -33,7 +38,8 @@ _TEMPLATE = (
     help="A Hub id, or the path of a byte-level BPE's tokenizer.json.",
 )
 @click.option("--w8a8", is_flag=True, help="As a checkpoint with INT8 weights and inputs.")
-def main(shape: str, folder: Path, tokenizer: str, w8a8: bool) -> None:
+@click.option("--fp8", is_flag=True, help="As a checkpoint in FP8, with blocks of 128 by 128.")
+def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> None:
     """Write SHAPE's config to FOLDER, with a real tokenizer padded so that every id has text."""
     source = (
         tokenizer if Path(tokenizer).is_file() else hf_hub_download(tokenizer, "tokenizer.json")
@@ -42,9 +48,8 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool) -> None:
     vocabulary = content["model"]["vocab"]
     vocabulary |= {token["content"]: token["id"] for token in content["added_tokens"]}
     config = json.loads(_SHAPES[shape].read_bytes())
-    vocabulary |= {
-        f"\u0120w{index}": index for index in range(len(vocabulary), config["vocab_size"])
-    }
+    size = config.get("text_config", config)["vocab_size"]
+    vocabulary |= {f"\u0120w{index}": index for index in range(len(vocabulary), size)}
 
     folder.mkdir(parents=True, exist_ok=True)
     if "vision_config" in config:
@@ -52,9 +57,23 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool) -> None:
     if w8a8:
         groups = {"config_groups": {"group_0": _W8A8}}
         config["quantization_config"] = {"quant_method": "compressed-tensors"} | groups
+    if fp8:
+        config["quantization_config"] = _block_fp8(config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "tokenizer.json").write_text(json.dumps(content))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+
+
+def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
+    prefix = "model.language_model" if "text_config" in config else "model"
+    layers = range(config.get("text_config", config)["num_hidden_layers"])
+    kept = [f"{prefix}.layers.{index}.{name}" for index in layers for name in _KEPT_IN_FP8]
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head", *kept],
+    }
 
 
 def _add_vision_files(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:

@@ -13,13 +13,16 @@ from harness.workloads import SUITES
 
 _COLUMNS = (
     *("workload", "tok/s", "first token, ms (p50 / p99)", "per token, ms", "p99 gap, ms"),
-    *("GPU busy", "runs"),
+    *("GPU busy", "cache hits", "runs"),
 )
 
 
 def _row(name: str, results: list[Result]) -> list[str]:
     median = sorted(results, key=lambda result: result.tokens_per_second)[(len(results) - 1) // 2]
-    optional = ((median.token_ms, ",.2f"), (median.gap_p99_ms, ",.1f"), (median.busy_share, ".1%"))
+    optional = (
+        *((median.token_ms, ",.2f"), (median.gap_p99_ms, ",.1f")),
+        *((median.busy_share, ".1%"), (median.cached_share, ".1%")),
+    )
     return [
         name,
         f"{median.tokens_per_second:,.1f}",

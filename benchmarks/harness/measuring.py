@@ -17,37 +17,47 @@ _WARM_UP_OUTPUT_TOKENS = 8
 
 @dataclass(frozen=True)
 class Result:
-    """One run's throughput, TTFT, TPOT, inter-token latency and GPU utilization."""
+    """One run's throughput, TTFT, TPOT, inter-token latency, GPU utilization and cache hits."""
 
     tokens_per_second: float
     first_token_ms: tuple[float, float]  # the median and the 99th percentile
     token_ms: float | None  # TPOT of the median request
     gap_p99_ms: float | None
     busy_share: float | None
+    cached_share: float | None  # of the prompt tokens that an earlier request had too
 
 
 async def measure(target: Target, workload: Workload) -> Result:
     shared = target.random_prompt(workload.shared_tokens)
     fields = {"temperature": workload.temperature} | _format(workload)
-    bodies = [
-        target.body(shared + target.random_prompt(prompt), output, **fields)
-        for prompt, output in workload.lengths
-    ]
-    slots = asyncio.Semaphore(workload.concurrency or len(bodies))
+    if workload.top_p is not None:
+        fields["top_p"] = workload.top_p
+
+    def turns(length: int, output: int) -> list[bytes]:
+        own = target.random_prompt(length * workload.turns)
+        ends = range(length, len(own) + 1, length)
+        return [target.body(shared + own[:end], output, **fields) for end in ends]
+
+    clients = [turns(*lengths) for lengths in workload.lengths]
+    slots = asyncio.Semaphore(workload.concurrency or len(clients))
     async with open_session() as session:
 
-        async def send(content: bytes) -> Timing:
+        async def send(bodies: list[bytes]) -> list[Timing]:
             async with slots:
-                return await stream(session, target.url, content)
+                return [await stream(session, target.url, body) for body in bodies]
 
-        if shared:
-            await send(target.body(shared, 1, **fields))
+        if shared and workload.is_shared_cached:
+            await send([target.body(shared, 1, **fields)])
         with UtilizationMeter() as busy:
             start = time.perf_counter()
-            timings = await asyncio.gather(*map(send, bodies))
+            by_client = await asyncio.gather(*map(send, clients))
             seconds = time.perf_counter() - start
 
-    inputs, outputs = zip(*workload.lengths, strict=True)
+    timings = [timing for client in by_client for timing in client]
+    lengths = [one for one in workload.lengths for _ in range(workload.turns)]
+    inputs, outputs = zip(*lengths, strict=True)
+    new_tokens = sum(inputs) + (0 if workload.is_shared_cached else len(shared))
+    repeated = sum(timing.prompt_tokens for timing in timings) - new_tokens
     check_complete(timings, list(outputs))
     ttft = np.percentile([timing.ttft_seconds for timing in timings], [50, 99]) * 1000
     gaps = [b - a for timing in timings for a, b in pairwise(timing.arrivals)]
@@ -62,13 +72,14 @@ async def measure(target: Target, workload: Workload) -> Result:
         statistics.median(tpots) * 1000 if tpots else None,
         float(np.percentile(gaps, 99)) * 1000 if gaps else None,
         busy.share,
+        sum(timing.cached_tokens for timing in timings) / repeated if shared else None,
     )
 
 
 def shortened(workload: Workload) -> Workload:
     """A version with short outputs, for warm-up."""
     lengths = [(prompt, min(output, _WARM_UP_OUTPUT_TOKENS)) for prompt, output in workload.lengths]
-    return replace(workload, lengths=lengths[: workload.concurrency])
+    return replace(workload, lengths=lengths[: workload.concurrency], turns=min(workload.turns, 2))
 
 
 def _format(workload: Workload) -> dict[str, object]:

@@ -10,9 +10,12 @@ class Workload:
     """A set of requests, and how they are sent."""
 
     lengths: list[tuple[int, int]]  # each request's own prompt tokens, and its output tokens
-    shared_tokens: int = 0  # put before every prompt, and sent once before the clock starts
+    shared_tokens: int = 0  # put before every prompt
+    is_shared_cached: bool = True  # they are sent once before the clock starts
+    turns: int = 1  # each request is sent this often, its prompt longer by its own tokens each time
     concurrency: int | None = None  # None sends all at once
     temperature: float = 0.0
+    top_p: float | None = None
     counts_input: bool = False
     schema: dict[str, Any] | None = None  # every output must follow it
 
@@ -50,8 +53,13 @@ _RECORDS = {
 SUITES = {
     "gpu": {
         "single": Workload([(128, 256)]),
+        "eight": Workload([(512, 256)] * 8, temperature=0.6, top_p=0.9),
         "mixed": Workload(_mixed_lengths(), temperature=0.6),
         "prefix": Workload([(64, 128)] * 64, shared_tokens=8192),
+        "agent": Workload(
+            [(768, 96)] * 16, shared_tokens=4096, is_shared_cached=False, turns=8, temperature=0.6
+        ),
+        "long": Workload([(30_000, 256)]),
         "prefill": Workload([(2048, 1)] * 32, counts_input=True),
         "free": Workload([(128, 256)] * 64, temperature=0.6),
         "schema": Workload([(128, 256)] * 64, temperature=0.6, schema=_RECORDS),
