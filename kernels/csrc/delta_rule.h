@@ -7,12 +7,14 @@ struct DeltaRule {
   static constexpr Int CONV_WIDTH = 4;
 
   Int type;
-  const void* projected;
+  const void *projected, *beta_dt;
+  Int projected_stride, beta_dt_stride;
   Int key_heads, value_heads, key_dim, value_dim;
   const float *conv_weight, *decay_rates, *dt_bias, *norm_weight;
   double eps;
+  Activation gate_activation;
   float* cache;
-  Int slots;
+  Int slots, slot_stride, head_stride;
   void* out;
   const int32_t* page_table;
   Int table_width;
@@ -41,7 +43,7 @@ struct DeltaRule {
         page = 0;
       Int slot = page_table[row * table_width + page];
       if (tasks.out_of_range(slot, slots, "a slot is outside the cache")) slot = 0;
-      return cache + (slot * value_heads + head) * state_floats();
+      return cache + slot * slot_stride + head * head_stride;
     };
     for (Int token = start; token < query_starts[sequence + 1]; token++) {
       const Int position = computed_tokens[row] + token - start;
@@ -55,8 +57,7 @@ struct DeltaRule {
 
   template <class T> void advance(Int token, Int head, float* state, float* mixed) const {
     const Int values_at = 2 * key_heads * key_dim, value_count = value_heads * value_dim;
-    const T* x = static_cast<const T*>(projected) +
-                 token * (channels() + value_count + 2 * value_heads);
+    const T* x = static_cast<const T*>(projected) + token * projected_stride;
     const Int key_head = head / (value_heads / key_heads);
     float *query = mixed, *key = query + key_dim, *value = key + key_dim, *y = value + value_dim;
     float* conv_state = state + key_dim * value_dim;
@@ -67,7 +68,7 @@ struct DeltaRule {
     const float query_factor = inverse_rms(query, key_dim, 1e-6f / key_dim) / key_dim;
 
     const T *gates = x + channels() + head * value_dim;
-    const T* scalars = x + channels() + value_count + head;
+    const T* scalars = static_cast<const T*>(beta_dt) + token * beta_dt_stride + head;
     const float beta = activate(load(scalars, 1), SIGMOID)[0];
     const float dt = load(scalars + value_heads, 1)[0] + dt_bias[head];
     const float decay = std::exp(-decay_rates[head] * (dt > 20 ? dt : std::log1p(std::exp(dt))));
@@ -91,7 +92,7 @@ struct DeltaRule {
     for (Int i = 0; i < value_dim; i += LANES) {
       const Int count = value_dim - i;
       Floats normed = load(y + i, count) * factor * load(norm_weight + i, count);
-      store(to + i, normed * activate(load(gates + i, count), SILU), count);
+      store(to + i, normed * activate(load(gates + i, count), gate_activation), count);
     }
   }
 

@@ -151,4 +151,4 @@ def test_moe_and_the_delta_rule(card):
     rule = FusedDeltaRule(DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
     index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
     rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
-    rule.run(x, DeltaRuleWeights(*[floats] * 4, 1e-6), floats, x)
+    rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), empty(1, 32, 16).float(), x)

@@ -52,9 +52,10 @@ def run_steps(rule, heads, dtype, device, steps):
         is_new = (computed[:, None] <= np.arange(48)) & (np.arange(48) < ends[:, None])
         is_new = torch.from_numpy(is_new).to(device)
         out = projected.new_full((counts.sum(), width), torch.nan)
-        rule.run(projected[is_new], parameters, cache, out)
+        inputs = projected[is_new].split([channels + width, 2 * heads.values], 1)
+        rule.run(*inputs, parameters, cache, out)
         outputs[is_new], computed = out, ends
-    return outputs.cpu().float(), cache.cpu()
+    return outputs.cpu().float(), cache[..., : heads.state_floats].cpu()
 
 
 @pytest.mark.parametrize("heads", [DeltaRuleSpec(1, 2, 24, 20), DeltaRuleSpec(2, 2, 128, 128)])

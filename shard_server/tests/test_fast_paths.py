@@ -84,8 +84,8 @@ def on_any_device(monkeypatch, device, fast_paths):
     def backend(attention_spec, forced, fast_paths):
         return FlashDecodingBackend(attention_spec, fast_paths), ""
 
-    def delta_rule(heads, page_tokens, device, fast_paths, graph_sequences=None):
-        return FusedDeltaRule(heads, page_tokens, device, graph_sequences)
+    def delta_rule(heads, page_tokens, device, fast_paths, graph_size=None, *, decode=False, **_):
+        return FusedDeltaRule(heads, page_tokens, device, graph_size if decode else None)
 
     monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)

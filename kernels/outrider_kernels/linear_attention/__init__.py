@@ -25,8 +25,19 @@ class DeltaRule(Protocol):
     def plan(self, sequences: SequenceBatch) -> None: ...
 
     def run(
-        self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor
-    ) -> None: ...
+        self,
+        projected: Tensor,
+        beta_dt: Tensor,
+        weights: DeltaRuleWeights,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Advances the states in `cache`. The inputs' rows may lie any distance apart.
+
+        projected: [tokens, the q, k and v channels, then the output gates].
+        beta_dt: [tokens, each value head's beta, then its dt], before their activations.
+        out: [tokens, value heads * value_dim], contiguous.
+        """
 
 
 def delta_rule_for(
@@ -34,12 +45,18 @@ def delta_rule_for(
     page_tokens: int,
     device: torch.device,
     fast_paths: FastPaths,
-    graph_sequences: int | None = None,
+    graph_size: int | None = None,
+    *,
+    decode: bool = False,
+    invariant: bool = False,
 ) -> DeltaRule:
-    """With `graph_sequences`, the most that a plan may have, a graph can capture `run`."""
+    """With `decode`, each sequence has one token. With `invariant`, chunking changes no bit.
+
+    With `graph_size`, the most tokens that a plan may have, a graph can capture `run`.
+    """
     if device.type == "cuda":
         from outrider_kernels.linear_attention.fused import FusedDeltaRule
 
-        return FusedDeltaRule(spec, page_tokens, device, graph_sequences)
+        return FusedDeltaRule(spec, page_tokens, device, graph_size if decode else None)
     library = library_for(fast_paths)
     return TorchDeltaRule(spec, page_tokens) if library is None else CpuDeltaRule(spec, library)

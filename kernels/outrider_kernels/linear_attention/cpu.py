@@ -1,10 +1,13 @@
 """The gated delta rule on an x86 CPU."""
 
+from typing import get_args
+
 from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.cpu import Library, type_code
 from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
+from outrider_kernels.norm_rope.reference import GateActivation
 
 
 class CpuDeltaRule:
@@ -17,13 +20,22 @@ class CpuDeltaRule:
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
-    def run(self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self,
+        projected: Tensor,
+        beta_dt: Tensor,
+        weights: DeltaRuleWeights,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
         batch = self._sequences
-        type_code(cache, *weights[:-1])
+        type_code(cache[0], *weights.tensors)
         self._library.call(
             "delta_rule",
-            *(type_code(projected, out), projected, *self._spec, *weights[:-1]),
-            *(float(weights.eps), cache, len(cache), out),
+            *(type_code(out, projected[:1], beta_dt[:1]), projected, beta_dt),
+            *(projected.stride(0), beta_dt.stride(0), *self._spec, *weights.tensors),
+            *(float(weights.eps), get_args(GateActivation).index(weights.gate_activation)),
+            *(cache, len(cache), cache.stride(0), cache.stride(1), out),
             *(batch.page_table, batch.page_table.stride(0), batch.computed_tokens),
             *(batch.rows, batch.query_starts, len(batch.kv_counts)),
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
+from outrider_kernels.linear_attention.state import clear_log, load_matrix
 from outrider_kernels.transfer import StaticBuffer
 
 
@@ -33,28 +34,48 @@ class FusedDeltaRule:
         self._sequences = sequences
         self._count.write(np.array([len(sequences.kv_counts)], np.int32))
 
-    def run(self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self,
+        projected: Tensor,
+        beta_dt: Tensor,
+        weights: DeltaRuleWeights,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
         batch, spec = self._sequences, self._spec
         blocks = [triton.next_power_of_2(dim) for dim in (spec.key_dim, spec.value_dim)]
         _delta_rule[(spec.values, self._graph_sequences or len(batch.kv_counts))](
-            *(projected, *weights, cache, out, batch.page_table, batch.page_table.stride(0)),
+            *(projected, projected.stride(0), beta_dt, beta_dt.stride(0), *weights[:5]),
+            *(cache, *cache.stride()[:2], out, batch.page_table, batch.page_table.stride(0)),
             *(batch.computed_tokens, batch.rows, batch.query_starts, self._count.tensor),
-            *(*spec, *blocks, self._page_tokens),
+            *(*spec, *blocks, self._page_tokens, weights.gate_activation),
             num_warps=8,
         )
 
 
 @triton.jit(
-    do_not_specialize=["projected_ptr", "out_ptr", "table_stride", "rows_ptr", "starts_ptr"]
+    do_not_specialize=[
+        "projected_ptr",
+        "beta_dt_ptr",
+        "out_ptr",
+        "table_stride",
+        "rows_ptr",
+        "starts_ptr",
+    ]
 )
 def _delta_rule(
     projected_ptr: tl.tensor,
+    projected_stride: tl.tensor,
+    beta_dt_ptr: tl.tensor,
+    beta_dt_stride: tl.tensor,
     conv_ptr: tl.tensor,
     decay_ptr: tl.tensor,
     dt_bias_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     eps: tl.tensor,
     cache_ptr: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
     out_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
     table_stride: tl.tensor,
@@ -69,11 +90,10 @@ def _delta_rule(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
-    WIDTH: tl.constexpr = CHANNELS + VALUE_HEADS * (V + 2)
     CONV_DIM: tl.constexpr = 2 * K + V
-    FLOATS: tl.constexpr = K * V + 3 * CONV_DIM
     head, sequence = tl.program_id(0), tl.program_id(1)
     if sequence >= tl.load(count_ptr):
         return
@@ -82,7 +102,7 @@ def _delta_rule(
         return
     row = tl.load(rows_ptr + sequence)
     slots_ptr, computed = page_table_ptr + row * table_stride, tl.load(computed_ptr + row)
-    cache_ptr += head * FLOATS
+    cache_ptr += head * head_stride
 
     ks, vs = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
     in_k, in_v = ks < K, vs < V
@@ -95,20 +115,20 @@ def _delta_rule(
     resumes = tl.minimum(computed, 1)  # or else the state starts as zeros
     had_k, had_v = ks < K * resumes, vs < V * resumes
     slot = tl.load(slots_ptr + tl.maximum(computed - 1, 0) // PAGE_TOKENS).to(tl.int64)
-    state_ptr = cache_ptr + slot * (VALUE_HEADS * FLOATS)
-    matrix = tl.load(state_ptr + cells, had_k[:, None] & had_v[None, :], 0.0)
+    state_ptr = cache_ptr + slot * slot_stride
+    matrix = load_matrix(state_ptr, ks, vs, computed, K, V)
     q0, q1, q2 = _load_three(state_ptr + K * V + ks, had_k, CONV_DIM)
     k0, k1, k2 = _load_three(state_ptr + K * V + K + ks, had_k, CONV_DIM)
     v0, v1, v2 = _load_three(state_ptr + K * V + 2 * K + vs, had_v, CONV_DIM)
     tl.debug_barrier()  # several threads read a value that one of them will overwrite
 
     for token in range(start, end):
-        x_ptr, position = projected_ptr + token * WIDTH, computed + token - start
+        x_ptr, position = projected_ptr + token * projected_stride, computed + token - start
         q3 = tl.load(x_ptr + q_at, in_k, 0.0).to(tl.float32)
         k3 = tl.load(x_ptr + k_at, in_k, 0.0).to(tl.float32)
         v3 = tl.load(x_ptr + v_at, in_v, 0.0).to(tl.float32)
         gates = tl.load(x_ptr + CHANNELS + head * V + vs, in_v, 0.0).to(tl.float32)
-        scalars_ptr = x_ptr + CHANNELS + VALUE_HEADS * V + head
+        scalars_ptr = beta_dt_ptr + token * beta_dt_stride + head
         beta = tl.sigmoid(tl.load(scalars_ptr).to(tl.float32))
         dt = tl.load(scalars_ptr + VALUE_HEADS).to(tl.float32) + bias
         slot = tl.load(slots_ptr + position // PAGE_TOKENS).to(tl.int64)
@@ -121,23 +141,29 @@ def _delta_rule(
         query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * K)
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
 
-        matrix *= tl.exp(-rate * _softplus(dt))
+        matrix *= tl.exp(-rate * softplus(dt))
         delta = (value - tl.sum(matrix * key[:, None], 0)) * beta
         matrix += key[:, None] * delta[None, :]
         y = tl.sum(matrix * query[:, None], 0)
-        y *= tl.rsqrt(tl.sum(y * y) / V + eps) * norm_weight * gates * tl.sigmoid(gates)
+        y *= tl.rsqrt(tl.sum(y * y) / V + eps) * norm_weight * activated(gates, GATE)
         tl.store(out_ptr + (token * VALUE_HEADS + head) * V + vs, y, in_v)
 
         if next_slot != slot:
-            to_ptr = cache_ptr + slot * (VALUE_HEADS * FLOATS)
+            to_ptr = cache_ptr + slot * slot_stride
             tl.store(to_ptr + cells, matrix, in_matrix)
+            clear_log(to_ptr, K, V)
             _store_three(to_ptr + K * V + ks, q0, q1, q2, in_k, CONV_DIM)
             _store_three(to_ptr + K * V + K + ks, k0, k1, k2, in_k, CONV_DIM)
             _store_three(to_ptr + K * V + 2 * K + vs, v0, v1, v2, in_v, CONV_DIM)
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
+def activated(gates: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    return gates * tl.sigmoid(gates) if GATE == "silu" else tl.sigmoid(gates)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
     """Slowly decaying heads have a tiny dt, which log(1 + x) would round away."""
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))

@@ -5,7 +5,7 @@ slot holds the state after the last of its tokens. So where the slot changes, th
 boundary stays behind as a checkpoint, with no separate copy.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from torch.nn import functional
 from outrider_kernels.attention import SequenceBatch
 
 CONV_KERNEL_SIZE = 4
+# For a GPU's update log, which `state.py` describes.
+LOG_PERIOD = 8
+LOG_HEADER_FLOATS = 32
 
 
 class DeltaRuleSpec(NamedTuple):
@@ -29,10 +32,19 @@ class DeltaRuleSpec(NamedTuple):
         """Of the queries, the keys and the values."""
         return [self.keys * self.key_dim] * 2 + [self.values * self.value_dim]
 
-    def cache_shape(self, slots: int) -> tuple[int, ...]:
-        """In float32. Each head has its recurrent state, then its own convolution state."""
+    @property
+    def state_floats(self) -> int:
+        """Of a head's matrix and convolution state."""
         inputs = 2 * self.key_dim + self.value_dim
-        return slots, self.values, self.key_dim * self.value_dim + (CONV_KERNEL_SIZE - 1) * inputs
+        return self.key_dim * self.value_dim + (CONV_KERNEL_SIZE - 1) * inputs
+
+    def cache_shape(self, slots: int) -> tuple[int, ...]:
+        """In float32. A head has its matrix, its own convolution state, and an update log.
+
+        Slots may lie any distance apart.
+        """
+        log = LOG_HEADER_FLOATS + (LOG_PERIOD - 1) * (self.key_dim + self.value_dim)
+        return slots, self.values, self.state_floats + log
 
 
 class DeltaRuleWeights(NamedTuple):
@@ -43,6 +55,11 @@ class DeltaRuleWeights(NamedTuple):
     dt_bias: Tensor  # [value heads]
     norm_weight: Tensor  # [value_dim]
     eps: float
+    gate_activation: Literal["silu", "sigmoid"] = "silu"
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:4]
 
 
 class TorchDeltaRule:
@@ -55,22 +72,26 @@ class TorchDeltaRule:
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
-    def run(self, projected: Tensor, weights: DeltaRuleWeights, cache: Tensor, out: Tensor) -> None:
-        """projected: each token's q, k and v channels, output gates, and beta and dt by value head.
-
-        out: [tokens, value heads * value_dim].
-        """
+    def run(
+        self,
+        projected: Tensor,
+        beta_dt: Tensor,
+        weights: DeltaRuleWeights,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
+        cache, inputs = cache[..., : self._spec.state_floats], torch.cat([projected, beta_dt], 1)
         batch, token = self._sequences, 0
         for row, count, end in zip(batch.rows, batch.query_counts, batch.kv_counts, strict=True):
             slots = batch.page_table[row, : -(-end // self._page_tokens)].tolist()
             for position in range(end - count, end):
                 state = cache[slots[position // self._page_tokens]]
                 state[:] = cache[slots[(position - 1) // self._page_tokens]] if position else 0
-                out[token] = self._advance(projected[token].float(), weights, state).flatten()
+                out[token] = self._advance(inputs[token].float(), weights, state).flatten()
                 token += 1
 
     def _advance(self, x: Tensor, weights: DeltaRuleWeights, state: Tensor) -> Tensor:
-        spec, (conv_weight, decay_rates, dt_bias, norm_weight, eps) = self._spec, weights
+        spec, (conv_weight, decay_rates, dt_bias, norm_weight, eps, _) = self._spec, weights
         key_dim, value_dim, channels = spec.key_dim, spec.value_dim, spec.channels
         x, gates, beta, dt = x.split([sum(channels), channels[2], *[spec.values] * 2])
         matrix = state[:, : key_dim * value_dim].unflatten(1, (key_dim, value_dim))
@@ -85,7 +106,8 @@ class TorchDeltaRule:
         matrix *= torch.exp(-decay_rates * functional.softplus(dt + dt_bias))[:, None, None]
         matrix += key.mT * (value - key @ matrix) * beta.sigmoid()[:, None, None]
         y = torch.rms_norm((query @ matrix)[:, 0] * key_dim**-0.5, [value_dim], norm_weight, eps)
-        return y * functional.silu(gates).view_as(y)
+        gates = functional.silu(gates) if weights.gate_activation == "silu" else gates.sigmoid()
+        return y * gates.view_as(y)
 
     def _by_head(self, x: Tensor) -> Tensor:
         """[n, channels] to [value heads, n, a query's and a key's and a value's channels]."""

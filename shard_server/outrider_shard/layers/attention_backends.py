@@ -43,8 +43,11 @@ class AttentionBackends:
             for spec in group_ids
             if isinstance(kernel_spec := local.get(spec), AttentionSpec)
         }
+        invariant = config.kernel.deterministic
         self._delta_rules = {
-            spec: partial(delta_rule_for, heads, PAGE_TOKENS, device, fast_paths)
+            spec: partial(
+                delta_rule_for, heads, PAGE_TOKENS, device, fast_paths, invariant=invariant
+            )
             for spec, heads in local.items()
             if isinstance(heads, DeltaRuleSpec)
         }
@@ -56,12 +59,14 @@ class AttentionBackends:
             self.fast_paths -= {FastPath.PROMPT_GRAPHS}
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionMetadata:
-        rules = {spec: create() for spec, create in self._delta_rules.items()}
+        rules = {spec: create(graph_tokens) for spec, create in self._delta_rules.items()}
         paged = {spec: one.prefill(graph_tokens) for spec, one in self._attention.items()}
         return AttentionMetadata({**rules, **paged}, self._group_ids)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionMetadata:
-        rules = {spec: create(graph_rows) for spec, create in self._delta_rules.items()}
+        rules = {
+            spec: create(graph_rows, decode=True) for spec, create in self._delta_rules.items()
+        }
         paged = {spec: one.decode(graph_rows, queries) for spec, one in self._attention.items()}
         return AttentionMetadata({**rules, **paged}, self._group_ids)
 

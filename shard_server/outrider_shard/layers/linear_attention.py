@@ -1,5 +1,7 @@
 """Linear attention by the gated delta rule. It keeps a state in place of keys and values."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,7 @@ class GatedDeltaNet(Module):
         key_dim: int,
         value_dim: int,
         eps: float,
+        gate_activation: Literal["silu", "sigmoid"] = "silu",
     ) -> None:
         self.cache_spec = StateCacheSpec(num_key_heads, num_value_heads, key_dim, value_dim)
         check_positive(**self.cache_spec._asdict())
@@ -51,7 +54,7 @@ class GatedDeltaNet(Module):
         self.dt_bias = Parameter(build.name("dt_bias"), num_value_heads)
         self.norm = Parameter(build.name("norm.weight"), value_dim)
         self._value_heads, self._output_size = value_heads, local.channels[-1]
-        self._eps = eps
+        self._eps, self._gate_activation = eps, gate_activation
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -62,15 +65,18 @@ class GatedDeltaNet(Module):
         self.dt_bias.fill(self.dt_bias.read(weights, self._value_heads).float())
         self.norm.fill(self.norm.read(weights).float())
         self._kernel_args = DeltaRuleWeights(
-            self.conv1d.data, self.a_log.data, self.dt_bias.data, self.norm.data, self._eps
+            *(self.conv1d.data, self.a_log.data, self.dt_bias.data, self.norm.data),
+            *(self._eps, self._gate_activation),
         )
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor) -> Tensor:
         """residual + attention(x), in place. The last layer gives only the wanted rows."""
         projected = self.in_proj(x, ctx.lora_slots)
+        beta_dt_at = projected.shape[1] - 2 * len(self._value_heads)
+        projected, beta_dt = projected[:, :beta_dt_at], projected[:, beta_dt_at:]
         out = projected.new_empty(len(projected), self._output_size)
         for span, rule in ctx.batch.kernels(self.cache_spec):
-            rule.run(projected[span], self._kernel_args, ctx.cache, out[span])
+            rule.run(projected[span], beta_dt[span], self._kernel_args, ctx.cache, out[span])
         if ctx.output_indices is not None:
             out, residual = ctx.prune(out), ctx.prune(residual)
         return self.out_proj(out, residual, ctx.lora_slots, None)

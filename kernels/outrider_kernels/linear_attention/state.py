@@ -1,0 +1,64 @@
+"""How Triton kernels read a head's state, whose last few updates may still be in its log.
+
+Decoding is limited by memory traffic, so it writes the matrix only at every `PERIOD`th position.
+In between it logs the rank-1 updates, each at the index `position % PERIOD`. The true matrix is
+
+    scales[-1] * matrix + sum(scales[i] * outer(keys[i], deltas[i]) for i < computed % PERIOD)
+
+A scale of 0 marks an entry that is absent, and may hold NaN. Where `computed % PERIOD` is 0, as in
+every checkpoint, the whole log is ignored. It has the scales, then each entry's key and delta.
+"""
+
+import triton
+import triton.language as tl
+
+from outrider_kernels.linear_attention.reference import LOG_HEADER_FLOATS, LOG_PERIOD
+
+PERIOD = tl.constexpr(LOG_PERIOD)
+_HEADER = tl.constexpr(LOG_HEADER_FLOATS)
+
+
+@triton.jit
+def below(indices: tl.tensor, END: tl.constexpr, condition: tl.tensor) -> tl.tensor:
+    """`(indices < END) & condition`, which Triton's interpreter refuses for a scalar condition."""
+    return (indices < END) & (tl.zeros_like(indices) < condition.to(tl.int32))
+
+
+@triton.jit
+def log_scales(head_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return head_ptr + (K * V + 3 * (2 * K + V))
+
+
+@triton.jit
+def log_entry(head_ptr: tl.tensor, index: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    return log_scales(head_ptr, K, V) + _HEADER + index * (K + V)
+
+
+@triton.jit
+def load_matrix(
+    head_ptr: tl.tensor,
+    ks: tl.tensor,
+    vs: tl.tensor,
+    computed: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> tl.tensor:
+    """Rows `ks` and columns `vs` of the true matrix after `computed` tokens; 0 outside it."""
+    logged = (computed % PERIOD).to(tl.int32)
+    inside = below(ks, K, computed > 0)[:, None] & (vs < V)[None, :]
+    matrix = tl.load(head_ptr + ks[:, None] * V + vs[None, :], inside, 0.0)
+    scales_ptr = log_scales(head_ptr, K, V)
+    matrix *= tl.load(scales_ptr + PERIOD - 1, logged > 0, 1.0)
+    for index in range(logged):
+        scale, entry_ptr = tl.load(scales_ptr + index), log_entry(head_ptr, index, K, V)
+        key = tl.load(entry_ptr + ks, below(ks, K, scale != 0), 0.0)
+        delta = tl.load(entry_ptr + K + vs, below(vs, V, scale != 0), 0.0)
+        matrix += key[:, None] * (delta * scale)[None, :]
+    return matrix
+
+
+@triton.jit
+def clear_log(head_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> None:
+    """Goes with storing the true matrix, once no program has yet to call `load_matrix`."""
+    indices = tl.arange(0, PERIOD)
+    tl.store(log_scales(head_ptr, K, V) + indices, (indices == PERIOD - 1).to(tl.float32))
