@@ -16,6 +16,7 @@ from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, Sequen
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import choose_fast_paths
 from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
+from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
 from outrider_kernels.lora import LoRAShape
 from outrider_kernels.lora.fused import TritonLoRASlots
@@ -148,7 +149,9 @@ def test_moe_and_the_delta_rule(card):
         x, stacks = empty(rows, 2048), (empty(8, 1536, 2048), empty(8, 2048, 768))
         ops.fused_moe(x, x, norm, empty(rows, 8).float(), TopKRouting(2, True), *stacks)
     ops.rms_norm_add(x, ops.act_and_mul(x, x, "gelu_tanh"), norm)
-    rule = FusedDeltaRule(DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
+    made_for = (DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
     index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
-    rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
-    rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), empty(1, 32, 16).float(), x)
+    pdl = "dependent-launch" in fast_paths
+    for rule in (FusedDeltaRule(*made_for), DecodeDeltaRule(*made_for, pdl=pdl)):
+        rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+        rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), empty(1, 32, 16).float(), x)

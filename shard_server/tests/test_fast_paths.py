@@ -13,6 +13,7 @@ from outrider_shard.loader import model_loader as loading
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
 from outrider_kernels.ops import cuda
 
@@ -85,7 +86,9 @@ def on_any_device(monkeypatch, device, fast_paths):
         return FlashDecodingBackend(attention_spec, fast_paths), ""
 
     def delta_rule(heads, page_tokens, device, fast_paths, graph_size=None, *, decode=False, **_):
-        return FusedDeltaRule(heads, page_tokens, device, graph_size if decode else None)
+        if decode:
+            return DecodeDeltaRule(heads, page_tokens, device, graph_size)
+        return FusedDeltaRule(heads, page_tokens, device, None)
 
     monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.cpu import library_for
-from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention.cpu import CpuDeltaRule
 from outrider_kernels.linear_attention.reference import (
     CONV_KERNEL_SIZE,
@@ -54,6 +54,11 @@ def delta_rule_for(
 
     With `graph_size`, the most tokens that a plan may have, a graph can capture `run`.
     """
+    if device.type == "cuda" and decode and not invariant:
+        from outrider_kernels.linear_attention.decode import DecodeDeltaRule
+
+        pdl = FastPath.DEPENDENT_LAUNCH in fast_paths
+        return DecodeDeltaRule(spec, page_tokens, device, graph_size, pdl=pdl)
     if device.type == "cuda":
         from outrider_kernels.linear_attention.fused import FusedDeltaRule
 

@@ -117,9 +117,9 @@ def _delta_rule(
     slot = tl.load(slots_ptr + tl.maximum(computed - 1, 0) // PAGE_TOKENS).to(tl.int64)
     state_ptr = cache_ptr + slot * slot_stride
     matrix = load_matrix(state_ptr, ks, vs, computed, K, V)
-    q0, q1, q2 = _load_three(state_ptr + K * V + ks, had_k, CONV_DIM)
-    k0, k1, k2 = _load_three(state_ptr + K * V + K + ks, had_k, CONV_DIM)
-    v0, v1, v2 = _load_three(state_ptr + K * V + 2 * K + vs, had_v, CONV_DIM)
+    q0, q1, q2 = load_three(state_ptr + K * V + ks, had_k, CONV_DIM)
+    k0, k1, k2 = load_three(state_ptr + K * V + K + ks, had_k, CONV_DIM)
+    v0, v1, v2 = load_three(state_ptr + K * V + 2 * K + vs, had_v, CONV_DIM)
     tl.debug_barrier()  # several threads read a value that one of them will overwrite
 
     for token in range(start, end):
@@ -152,9 +152,9 @@ def _delta_rule(
             to_ptr = cache_ptr + slot * slot_stride
             tl.store(to_ptr + cells, matrix, in_matrix)
             clear_log(to_ptr, K, V)
-            _store_three(to_ptr + K * V + ks, q0, q1, q2, in_k, CONV_DIM)
-            _store_three(to_ptr + K * V + K + ks, k0, k1, k2, in_k, CONV_DIM)
-            _store_three(to_ptr + K * V + 2 * K + vs, v0, v1, v2, in_v, CONV_DIM)
+            store_three(to_ptr + K * V + ks, q0, q1, q2, in_k, CONV_DIM)
+            store_three(to_ptr + K * V + K + ks, k0, k1, k2, in_k, CONV_DIM)
+            store_three(to_ptr + K * V + 2 * K + vs, v0, v1, v2, in_v, CONV_DIM)
 
 
 @triton.jit
@@ -179,13 +179,13 @@ def _convolved(
     inside: tl.tensor,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    w0, w1, w2 = _load_three(conv_ptr, inside, STRIDE)
+    w0, w1, w2 = load_three(conv_ptr, inside, STRIDE)
     y = x0 * w0 + x1 * w1 + x2 * w2 + x3 * tl.load(conv_ptr + 3 * STRIDE, inside, 0.0)
     return y * tl.sigmoid(y)
 
 
 @triton.jit
-def _load_three(
+def load_three(
     at_ptr: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     first, second = tl.load(at_ptr, inside, 0.0), tl.load(at_ptr + STRIDE, inside, 0.0)
@@ -193,7 +193,7 @@ def _load_three(
 
 
 @triton.jit
-def _store_three(
+def store_three(
     at_ptr: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
