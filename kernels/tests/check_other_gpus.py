@@ -123,7 +123,9 @@ def test_quantized_gemm(card, codes, group, has_all_options):
         x = empty(rows, 2048)
         ops.linear_add(x, ops.linear(x, norm, up, None, gated=True), down, None, 1.0)
         stacks = (ops.pack_experts([one] * 2, 2) for one in (up, down))
-        ops.fused_moe(x, x, norm, empty(rows, 2).float(), TopKRouting(1, True), *stacks)
+        ops.fused_moe(
+            x, x, norm, lambda x, _: empty(len(x), 2).float(), TopKRouting(1, True), *stacks
+        )
 
 
 @pytest.mark.parametrize("fp8", [torch.float8_e5m2, torch.float8_e4m3fn])
@@ -147,7 +149,9 @@ def test_moe_and_the_delta_rule(card):
     ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)
     for rows in (1, 2, 50, 500):
         x, stacks = empty(rows, 2048), (empty(8, 1536, 2048), empty(8, 2048, 768))
-        ops.fused_moe(x, x, norm, empty(rows, 8).float(), TopKRouting(2, True), *stacks)
+        ops.fused_moe(
+            x, x, norm, lambda x, _: empty(len(x), 8).float(), TopKRouting(2, True), *stacks
+        )
     ops.rms_norm_add(x, ops.act_and_mul(x, x, "gelu_tanh"), norm)
     made_for = (DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
     index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()

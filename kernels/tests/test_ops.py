@@ -160,17 +160,17 @@ def test_an_invariant_gemm_has_the_same_bits_in_every_tiling(randn, dtype, fast_
     ],
 )
 def test_fused_moe(randn, dtype, fast_paths, tokens, experts, routing):
-    ops, norm = cuda.CudaOps(fast_paths), RMSNormWeights(randn(72), 1e-2)
+    ops, norm = cuda.CudaOps(fast_paths, invariant=True), RMSNormWeights(randn(72), 1e-2)
     up, down = before_nan(randn(experts, 2 * 40, 72) / 12), before_nan(randn(experts, 72, 40) / 6)
     x, scores = randn(tokens, 72), randn(tokens, experts).float()
     scores += torch.rand_like(scores) / 1000  # no ties
     exact = x.float().clone()
-    reference.fused_moe(exact, exact, norm, scores, routing, up.float(), down.float())
+    reference.fused_moe(exact, exact, norm, lambda *_: scores, routing, up.float(), down.float())
     alone = x[:1].clone()
-    ops.fused_moe(alone, alone, norm, scores[:1], routing, up, down)
+    ops.fused_moe(alone, alone, norm, lambda *_: scores[:1], routing, up, down)
     if tokens > 1:  # as in a graph's padding
         x[-1] = exact[-1] = scores[-1] = torch.nan
-    ops.fused_moe(x, x, norm, scores, routing, up, down)
+    ops.fused_moe(x, x, norm, lambda *_: scores, routing, up, down)
     assert_gemm_close(x[: max(tokens - 1, 1)], exact[: max(tokens - 1, 1)], dtype)
     if x.is_cuda and dtype != torch.float32:
         assert torch.equal(alone, x[:1])

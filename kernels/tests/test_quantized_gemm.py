@@ -131,6 +131,6 @@ def test_fused_moe(layout, ops, randn):
         stacks.append(ops.pack_experts(each, 3, gated=gated))
         plains.append(torch.stack(plain))
     for own in (x[:1].clone(), x):
-        exact, own_scores = own.float().clone(), scores[: len(own)]
-        reference.fused_moe(exact, exact, norm, own_scores, routing, *plains)
-        assert_gemm_close(ops.fused_moe(own, own, norm, own_scores, routing, *stacks), exact)
+        exact, router = own.float().clone(), lambda x, _: scores[: len(x)]
+        reference.fused_moe(exact, exact, norm, router, routing, *plains)
+        assert_gemm_close(ops.fused_moe(own, own, norm, router, routing, *stacks), exact)

@@ -1,1 +1,1 @@
-"""Mixture-of-experts kernels."""
+"""Mixture-of-experts kernels. A pair is a token and one of its experts."""

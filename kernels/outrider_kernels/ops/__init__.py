@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.moe.reference import TopKRouting
+from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
@@ -54,10 +54,10 @@ class Ops(Protocol):
 
     def fused_moe(
         self,
-        residual: Tensor,
+        residual: Tensor | None,
         x: Tensor,
-        norm: RMSNormWeights,
-        scores: Tensor,
+        norm: RMSNormWeights | None,
+        router: Router,
         routing: TopKRouting,
         up: PackedWeight,
         down: PackedWeight,

@@ -18,7 +18,7 @@ from outrider_kernels.cpu.packing import (
     padded,
 )
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.moe.reference import TopKRouting
+from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import QuantizedWeight
@@ -105,27 +105,29 @@ class CpuOps:
 
     def fused_moe(
         self,
-        residual: Tensor,
+        residual: Tensor | None,
         x: Tensor,
-        norm: RMSNormWeights,
-        scores: Tensor,
+        norm: RMSNormWeights | None,
+        router: Router,
         routing: TopKRouting,
         up: PackedExperts,
         down: PackedExperts,
     ) -> Tensor:
         (tokens, width), experts = x.shape, len(up.each)
+        scores, norms = router(x, norm), (norm or (None, 0), (None, 0))
+        residual = torch.zeros_like(x) if residual is None else residual
         code = type_code(
-            x, residual, norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks
+            x, residual, norms[0][0], up.each[0].plain_blocks, down.each[0].plain_blocks
         )
         pairs = tokens * routing.top_k
         weights, dest = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
         runs, y = dest.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
         self._call(
             "moe_route",
-            *(scores, tokens, experts, *routing),
+            *(scores, tokens, experts, *routing[:2]),
             *(x, width * x.itemsize, weights, dest, runs, y),
         )
-        for stack, (norm_weight, eps) in ((up, norm), (down, (None, 0))):
+        for stack, (norm_weight, eps) in zip((up, down), norms, strict=True):
             _, outputs, inputs, gated, _ = stack.each[0]
             rows, y = y, y.new_empty(pairs, outputs)
             self._call(

@@ -11,7 +11,7 @@ from outrider_kernels.gemm import quantized, skinny, tma
 from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.tilings import Tiling, invariant_tiling_for, tiling_for
 from outrider_kernels.moe.fused import fused_moe
-from outrider_kernels.moe.reference import TopKRouting
+from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.norm_rope import fused
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
@@ -78,16 +78,16 @@ class CudaOps:
 
     def fused_moe(
         self,
-        residual: Tensor,
+        residual: Tensor | None,
         x: Tensor,
-        norm: RMSNormWeights,
-        scores: Tensor,
+        norm: RMSNormWeights | None,
+        router: Router,
         routing: TopKRouting,
         up: Weight,
         down: Weight,
     ) -> Tensor:
-        options = {"large_smem": FastPath.SMALL_BATCHES in self._fast_paths, "pdl": self._pdl}
-        return fused_moe(residual, x, norm, scores, routing, up, down, **options)
+        paths, invariant = self._fast_paths, self._invariant
+        return fused_moe(residual, x, norm, router, routing, up, down, paths, invariant=invariant)
 
     def rope_and_cache(
         self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None

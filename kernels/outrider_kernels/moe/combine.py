@@ -1,0 +1,43 @@
+"""The combine stage of MoE: the weighted sum of each token's experts, in a fixed order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
+
+_BLOCK = 1024
+
+
+def combine(y: Tensor, weights: Tensor, residual: Tensor | None, *, pdl: bool) -> Tensor:
+    """y: [pairs, hidden]; weights: [tokens, slots]. Adds to `residual`, if any, in place."""
+    (tokens, slots), width = weights.shape, y.shape[1]
+    out = y.new_empty(tokens, width) if residual is None else residual
+    _combine[(tokens, triton.cdiv(width, _BLOCK))](
+        y, weights, out, residual is not None, slots, width, _BLOCK, **launch_options(pdl)
+    )
+    return out
+
+
+@triton.jit
+def _combine(
+    y_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    ADDS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    if ADDS:
+        total = tl.load(out_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = token * SLOTS + slot
+        y = tl.load(y_ptr + pair * WIDTH + columns, columns < WIDTH, 0.0)
+        total += y.to(tl.float32) * tl.load(weights_ptr + pair)
+    tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)

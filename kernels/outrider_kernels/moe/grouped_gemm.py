@@ -1,0 +1,139 @@
+"""The compute stage of MoE: a grouped GEMM, whose programs each take one block of pairs.
+
+The result is batch-invariant.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.fast_paths import FastPath, FastPaths
+from outrider_kernels.gemm.quantized.dequant import quant_args
+from outrider_kernels.gemm.quantized.grouped import dequant_dot
+from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.gemm.skinny import swiglu, weight_rows
+from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
+from outrider_kernels.quantized import QuantizedWeight
+
+
+class ExpertPlan(NamedTuple):
+    """How the experts will run, which decides what dispatch must prepare."""
+
+    block_m: int  # the most pairs in a block
+    quantize_to: torch.dtype | None  # for W8A8, the dtype of the tokens' codes
+    tiling: Tiling
+
+
+def plan_experts(
+    pairs: int, itemsize: int, up: Weight, down: Weight, fast_paths: FastPaths, *, invariant: bool
+) -> ExpertPlan:
+    is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
+    large_smem = FastPath.SMALL_BATCHES in fast_paths
+    tiling = _tiling(pairs // len(up), itemsize, large_smem=large_smem, is_plain=is_plain)
+    return ExpertPlan(tiling.block_m, None, tiling)
+
+
+def run_experts(
+    inputs: ExpertInputs,
+    blocks: ExpertBlocks,
+    up: Weight,
+    down: Weight,
+    plan: ExpertPlan,
+    *,
+    pdl: bool,
+) -> Tensor:
+    """down(swiglu(up(token))) for each pair: [pairs, hidden], in the pairs' unsorted order."""
+    y, pairs, tiling = inputs.x, len(blocks.order), plan.tiling
+    for stack, gated in ((up, True), (down, False)):
+        if isinstance(stack, QuantizedWeight):
+            weight, layout = stack.codes.view(torch.int8), quant_args(stack)
+            layout["inputs_ptr"] = stack.order
+        else:
+            weight, layout = stack, {}
+        rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
+        _grouped_gemm[(len(blocks.table) * triton.cdiv(weight.shape[1], tiling.block_n),)](
+            *(rows, weight, y, blocks.order, blocks.table),
+            PAIRS_PER_ROW=pairs // len(rows),
+            N=y.shape[1],
+            K=rows.shape[1],
+            GATED=gated,
+            BLOCK_M=tiling.block_m,
+            BLOCK_N=tiling.block_n,
+            BLOCK_K=tiling.block_k,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            **layout,
+            **launch_options(pdl),
+        )
+    return y
+
+
+def _tiling(per_expert: int, itemsize: int, *, large_smem: bool, is_plain: bool) -> Tiling:
+    if large_smem and itemsize == 2 and not is_plain and per_expert < 16:
+        return Tiling(64, 128, 4, 4, block_m=16)
+    if not (large_smem and is_plain) or itemsize > 2:
+        return Tiling(64, 128 // itemsize, 4, 3, block_m=16 if per_expert < 8 else 64)
+    if per_expert < 8:
+        return Tiling(64, 128, 4, 4, block_m=16)
+    return Tiling(128, 64, 4, 4) if per_expert < 64 else Tiling(256, 64, 8, 4, block_m=128)
+
+
+@triton.jit
+def _grouped_gemm(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    blocks_ptr: tl.tensor,
+    PAIRS_PER_ROW: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+    scales_ptr: tl.tensor = None,
+    zeros_ptr: tl.tensor = None,
+    table_ptr: tl.tensor = None,
+    inputs_ptr: tl.tensor = None,
+    FORMAT: tl.constexpr = None,
+    WIDTH: tl.constexpr = None,
+    GROUP: tl.constexpr = None,
+) -> None:
+    WEIGHT_ROWS: tl.constexpr = (2 if GATED else 1) * N
+    BLOCKS: tl.constexpr = (WEIGHT_ROWS + BLOCK_N - 1) // BLOCK_N
+    m_block, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    offs = tl.arange(0, BLOCK_M)
+    pdl_wait(PDL)
+    expert, first, count = read_block(blocks_ptr, m_block)
+    if count == 0:
+        return
+    used = offs < count
+    pairs = tl.load(order_ptr + first + offs, used, 0)
+
+    rows = (pairs // PAIRS_PER_ROW).to(tl.int64)[:, None]
+    offs_n = expert.to(tl.int64) * WEIGHT_ROWS + weight_rows(block, N, GATED, BLOCK_N)
+    if FORMAT is None:
+        y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for start in range(0, K, BLOCK_K):
+            columns = start + tl.arange(0, BLOCK_K)[None, :]
+            x = tl.load(x_ptr + rows * K + columns, used[:, None] & (columns < K), 0.0)
+            weights = tl.load(weight_ptr + offs_n[:, None] * K + columns, columns < K, 0.0)
+            y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
+    else:
+        y = dequant_dot(
+            x_ptr + rows * K, used[:, None], offs_n, expert, weight_ptr,
+            scales_ptr, zeros_ptr, table_ptr, inputs_ptr, FORMAT, WIDTH, GROUP, K, BLOCK_K,
+        )  # fmt: skip
+    if GATED:
+        gates, values = tl.split(tl.reshape(y, [BLOCK_M, BLOCK_N // 2, 2]))
+        y = swiglu(gates, values)
+    outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    at = pairs.to(tl.int64)[:, None] * N + outputs
+    tl.store(out_ptr + at, y, used[:, None] & (outputs < N))

@@ -1,0 +1,5 @@
+"""The mixture-of-experts (MoE) layer."""
+
+from outrider_shard.layers.moe.layer import FusedMoE
+
+__all__ = ["FusedMoE"]

@@ -1,0 +1,35 @@
+"""The expert that every token takes, as dense layers: any width, any format, and LoRA."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
+from outrider_shard.layers.module import BuildContext, Module
+from outrider_shard.layers.norm import Normed
+from outrider_shard.quantization.methods import OnlineQuantMethod, QuantMethod
+from outrider_shard.weights.splits import Split
+
+
+class SharedExpert(Module):
+    """sigmoid(gate(x)) * mlp(x), in two halves, between which the routed experts may change x."""
+
+    def __init__(self, build: BuildContext, hidden_size: int, intermediate_size: int) -> None:
+        width = Split(intermediate_size, build.ranks.tp_range(intermediate_size))
+        # It adds this rank's part alone: the MoE layer has one all-reduce for all its experts.
+        mlp = replace(build.at("shared_expert"), ranks=ParallelState())
+        halves = [("gate_proj", width), ("up_proj", width)]
+        self.gate_up_proj = ColumnParallelLinear(
+            mlp, "gate_up_proj", hidden_size, halves, swiglu=True
+        )
+        self.down_proj = RowParallelLinear(mlp, "down_proj", width, hidden_size)
+        if isinstance(build.quant_method, OnlineQuantMethod):  # as a router, it stays exact
+            build = replace(build, quant_method=QuantMethod())
+        name = "shared_expert_gate"
+        self.gate = ColumnParallelLinear(build, name, hidden_size, [(name, Split.whole(1))])
+
+    def activations(self, x: Normed, lora_slots: Tensor | None) -> Tensor:
+        """The input of `down_proj`, with the gate applied."""
+        gates = self.gate(x, lora_slots).double().sigmoid()  # rounds alike in any batch
+        return self.gate_up_proj(x, lora_slots).mul_(gates.to(x.x.dtype))
