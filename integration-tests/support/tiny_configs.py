@@ -38,6 +38,13 @@ _GEMMA3 = _GEMMA | {
     },
 }
 _QWEN3_5 = _SMALL | _LINEAR | {"model_type": "qwen3_5_text", "head_dim": 64}
+_SHARED_EXPERT = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 56,
+}
+_QWEN3_5_MOE = _QWEN3_5 | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _SEEING = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
 # GPTQ's and AWQ's packers need multiples of 32.
@@ -178,6 +185,11 @@ _NATIVE = {
         },
     },
     "tiny-qwen3.5": _QWEN3_5,
+    "tiny-qwen3.5-moe": _QWEN3_5_MOE,
+    "tiny-qwen3-next": _QWEN3_5_MOE | {"model_type": "qwen3_next", "mlp_only_layers": [1]},
+    "tiny-qwen2-moe": _SMALL
+    | _SHARED_EXPERT
+    | {"model_type": "qwen2_moe", "decoder_sparse_step": 2},
 }
 _WITH_VISION = {
     "seeing-gemma3": {
@@ -202,6 +214,11 @@ _WITH_VISION = {
     "seeing-qwen3.5": {
         "model_type": "qwen3_5",
         "text_config": _QWEN3_5,
+        "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
+    },
+    "seeing-qwen3.5-moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": _QWEN3_5_MOE,
         "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
     },
 }

@@ -1,5 +1,6 @@
 """Quantized weights: the few layouts into which every checkpoint format is repacked."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -54,6 +55,9 @@ class QuantizedWeight:
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    def __iter__(self) -> Iterator["QuantizedWeight"]:
+        return (self[expert] for expert in range(len(self)))
 
     def __getitem__(self, expert: int) -> "QuantizedWeight":
         return self.with_tensors({name: tensor[expert] for name, tensor in self.tensors.items()})

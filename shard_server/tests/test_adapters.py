@@ -103,8 +103,8 @@ def test_in_bfloat16(serve, llama, device):
 
 @pytest.mark.parametrize("name", [*NATIVE, *WITH_VISION])
 def test_each_family(serve, checkpoint, tmp_path, name):
-    mixes = "" if name in ("tiny-mixtral", "tiny-qwen3-moe") else "|mlp"
-    modules = rf"(?!.*(vis|multi_modal)).*(attn{mixes})\.\w*(proj\w*|linear|c_attn|c_fc)"
+    projections = r"(attn|mlp|shared_expert)\.\w*(proj\w*|linear|c_attn|c_fc)"
+    modules = rf"(?!.*(vis|multi_modal)).*({projections}|shared_expert_gate)"
     model = adapt(checkpoint(name), tmp_path, {"all": {"r": 4, "target_modules": modules}})
     driver = serve(model.base, lora_adapters=model.named)
     check(model, run_mixed(driver, listed(driver), [45]))

@@ -56,7 +56,7 @@ class MixedForCausalLM(llama.LlamaForCausalLM):
     def make_layer(self, config, index, build):
         config = AutoConfig.for_model(**config.layer_settings[index])
         if config.model_type != "mistral":
-            return Qwen3_5DecoderLayer(config, 0, build)
+            return Qwen3_5DecoderLayer(config, 0, build, llama.make_mlp(config, build))
         self_attn = llama.make_attention(config, build, sliding_window=config.sliding_window)
         return llama.LlamaDecoderLayer(config, build, self_attn, llama.make_mlp(config, build))
 

@@ -30,6 +30,8 @@ class TopKRouting(NamedTuple):
 
 def pack_experts(weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:
     """As `pack`, for `count` matrices of one layout. Consumes them one at a time."""
+    if isinstance(weights, Tensor | QuantizedWeight):  # they are stacked already
+        return weights
     for index, weight in enumerate(weights):
         tensors = weight.tensors if isinstance(weight, QuantizedWeight) else {"": weight}
         if index == 0:

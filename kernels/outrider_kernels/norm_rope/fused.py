@@ -107,6 +107,7 @@ def rope_and_cache(
     *,
     pdl: bool = False,
 ) -> Tensor:
+    """Here the tokens of `qkv` may be strided."""
     tokens, heads, head_dim = qkv.shape
     kv_heads = cache.shape[3]
     query_heads = heads - 2 * kv_heads
@@ -114,6 +115,7 @@ def rope_and_cache(
     block_heads = 16
     _rope_and_cache[(tokens, triton.cdiv(heads, block_heads))](
         qkv,
+        qkv.stride(0),
         cache[0],
         cache[1],
         slots,
@@ -135,6 +137,7 @@ def rope_and_cache(
 @triton.jit
 def _rope_and_cache(
     qkv_ptr: tl.tensor,
+    TOKEN_STRIDE: tl.constexpr,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
     slots_ptr: tl.tensor,
@@ -159,7 +162,7 @@ def _rope_and_cache(
     is_query = heads < QUERY_HEADS
     is_value = heads >= QUERY_HEADS + KV_HEADS
 
-    source = qkv_ptr + (token * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + dims
+    source = qkv_ptr + token * TOKEN_STRIDE + heads * 2 * HALF + dims
     raw_low = tl.load(source, inside, 0.0)
     raw_high = tl.load(source + HALF, inside, 0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)

@@ -60,7 +60,8 @@ def rope_and_cache(
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
 
-    qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten.
+    qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten. Its tokens
+        may be strided.
     cache: of `cache_shape`. An FP8 cache saturates.
     slots: [tokens], each page * page_tokens + offset.
     cos_sin: [tokens, head_dim] in float32, the cosines then the sines.

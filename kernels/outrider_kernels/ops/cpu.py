@@ -147,6 +147,7 @@ class CpuOps:
     def rope_and_cache(
         self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
     ) -> Tensor:
+        qkv = qkv.contiguous()
         tokens, heads, _ = qkv.shape
         query_heads = heads - 2 * cache.shape[2]
         q_norm, k_norm, eps = norm or (None, None, 0)

@@ -112,20 +112,18 @@ class SelfAttention(PagedAttention, Module):
         super().__init__(kernel_spec, build.ops, cache_spec)
 
         order = rope.head_order if rope else range(head_dim)
-        stored_dim = head_dim * (1 + output_gate)
-        queries = Split.of_heads(num_heads, heads.query, stored_dim, order)
+        queries = Split.of_heads(num_heads, heads.query, head_dim, order)
+        self._gate_size = queries.taken * output_gate
+        if output_gate:  # the projection gives all the gates, and then the queries
+            stored = Split.of_heads(num_heads, heads.query, 2 * head_dim)
+            starts, gate = range(0, stored.taken, 2 * head_dim), range(head_dim, 2 * head_dim)
+            rows = [start + at for channels in (gate, order) for start in starts for at in channels]
+            queries = stored._replace(order=rows)
         keys = Split.of_heads(num_kv_heads, heads.kv, head_dim, order)
         values = Split.of_heads(num_kv_heads, heads.kv, head_dim)
         outputs = list(zip(qkv_names, (queries, keys, values), strict=True))
         options = {"bias": qkv_bias, "transposed": transposed}
         self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", hidden_size, outputs, **options)
-        self.gate_proj = None
-        if output_gate:
-            gates = Split.of_heads(num_heads, heads.query, stored_dim, range(head_dim, stored_dim))
-            outputs = [(qkv_names[0], gates)]
-            self.gate_proj = ColumnParallelLinear(
-                build, "gate_proj", hidden_size, outputs, **options
-            )
         self.o_proj = RowParallelLinear(
             build,
             output_name,
@@ -163,7 +161,7 @@ class SelfAttention(PagedAttention, Module):
             obstacle = "the range of its keys and values cannot be measured"
         else:
             size, norm = self.o_proj.weight.shape[0], self._head_norm
-            ranges = measure_ranges(lambda x: self.qkv_proj(input_norm(x)), size, spec, norm)
+            ranges = measure_ranges(lambda x: self._project(input_norm(x))[1], size, spec, norm)
             kv_heads = Split(self.cache_spec.kv_heads, self._heads.kv)
             scales = load_kv_cache_scales(weights, name, kv_heads, ranges, norm, fp8, self._scales)
             if not (error := score_error(ranges, spec.scale, fp8)) <= MAX_SCORE_ERROR:
@@ -183,7 +181,7 @@ class SelfAttention(PagedAttention, Module):
     ) -> Tensor:
         """residual + post_norm(attention(x)), in place. The last layer gives only wanted rows."""
         spec = self.attention_spec
-        qkv = self.qkv_proj(x, ctx.lora_slots).view(len(residual), -1, spec.head_dim)
+        gates, qkv = self._project(x, ctx.lora_slots)
         if self._norms_projections:
             self._norm_projections(qkv)
         if self._query_scale is not None:
@@ -195,11 +193,18 @@ class SelfAttention(PagedAttention, Module):
             scaled = self.attend(scales.apply(qkv), cos_sin, scales.head_norm, ctx.batch, ctx.cache)
             attended = scales.undo(scaled)
         attended = attended.flatten(1)
-        if self.gate_proj is not None:
-            attended = self._ops.act_and_mul(self.gate_proj(x, ctx.lora_slots), attended, "sigmoid")
+        if gates is not None:
+            attended = self._ops.act_and_mul(gates, attended, "sigmoid")
         if ctx.output_indices is not None:
             attended, residual = ctx.prune(attended), ctx.prune(residual)
         return self.o_proj(attended, residual, ctx.lora_slots, post_norm)
+
+    def _project(self, x: Normed, lora_slots: Tensor | None = None) -> tuple[Tensor | None, Tensor]:
+        """The output gates if there are any, and the heads as [tokens, heads, head_dim]."""
+        gates, qkv = None, self.qkv_proj(x, lora_slots)
+        if self._gate_size:
+            gates, qkv = qkv[:, : self._gate_size], qkv[:, self._gate_size :]
+        return gates, qkv.view(len(qkv), -1, self.attention_spec.head_dim)
 
     def _norm_projections(self, qkv: Tensor) -> None:
         """In place. Such a norm spans the heads of all ranks, so they are gathered for it."""

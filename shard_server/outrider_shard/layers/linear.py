@@ -1,6 +1,7 @@
 """Linear layers. They own tensor parallelism, the fusing of projections, quantization and LoRA."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from outrider_kernels.lora import LoRASlots
 from outrider_shard.layers.module import BuildContext, Module, Parameter
 from outrider_shard.layers.norm import Normed, RMSNorm
-from outrider_shard.quantization.unpacked import fuse_matrices, to_kernel_layout
+from outrider_shard.quantization.unpacked import LoadedMatrix, can_fuse, to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -63,25 +64,24 @@ class ColumnParallelLinear(LinearBase):
 
     def load_weights(self, weights: Weights) -> None:
         matrices = [self._quant_method.read_slice(weights, part) for part in self.slices]
-        joined, pack = fuse_matrices(matrices), self._ops.pack
-        is_fused = joined is not None and self.lora is None
-        if joined is None:
-            self.weight.fill([pack(to_kernel_layout(matrix)) for matrix in matrices])
-        else:
-            self.weight.fill(pack(joined, gated=self._swiglu) if is_fused else [pack(joined)])
-        self._is_fused = is_fused
+        runs, pack = _fusable_runs(matrices), self._ops.pack
+        joined = [to_kernel_layout(*matrices[run]) for run in runs]
+        is_fused = len(runs) == 1 and self.lora is None
+        self.weight.fill(
+            pack(joined[0], gated=self._swiglu) if is_fused else [pack(one) for one in joined]
+        )
+        self._is_fused, self._gemm_widths = is_fused, [len(one) for one in joined]
         if self.bias:
-            biases = [_read_bias(weights, part) for part in self.slices]
-            biases = biases if joined is None else [torch.cat(biases)]
+            stored = [_read_bias(weights, part) for part in self.slices]
+            biases = [torch.cat(stored[run]) for run in runs]
             self.bias.fill(biases[0] if is_fused else biases)
 
     def __call__(self, x: Normed, lora_slots: Tensor | None = None) -> Tensor:
-        ops, weight, bias = self._ops, self.weight.data, self.bias.data if self.bias else None
+        ops = self._ops
         if self._is_fused:
-            return ops.linear(*x, weight, bias, gated=self._swiglu)
-        # A GEMM for each projection that is quantized differently, and LoRA before the activation.
-        pairs = zip(weight, bias or [None] * len(weight), strict=True)
-        parts = [ops.linear(*x, *pair, gated=False) for pair in pairs]
+            bias = self.bias.data if self.bias else None
+            return ops.linear(*x, self.weight.data, bias, gated=self._swiglu)
+        parts = self._gemms(x)
         y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         if self.lora and lora_slots is not None:
             self.lora.add(y, *x, lora_slots)
@@ -89,6 +89,18 @@ class ColumnParallelLinear(LinearBase):
             return y
         gates, values = y.chunk(2, 1)
         return ops.act_and_mul(gates, values, "silu")
+
+    def split(self, x: Normed, lora_slots: Tensor | None, widths: list[int]) -> Sequence[Tensor]:
+        """The result in parts, whose rows may be strided. Separate GEMMs then need no copy."""
+        if self.lora is None and not self._is_fused and widths == self._gemm_widths:
+            return self._gemms(x)
+        return self(x, lora_slots).split_with_sizes(widths, 1)
+
+    def _gemms(self, x: Normed) -> list[Tensor]:
+        """One for each run of projections that are quantized alike, without the activation."""
+        weights = self.weight.data
+        pairs = zip(weights, self.bias.data if self.bias else [None] * len(weights), strict=True)
+        return [self._ops.linear(*x, *pair, gated=False) for pair in pairs]
 
 
 class RowParallelLinear(LinearBase):
@@ -137,6 +149,11 @@ class RowParallelLinear(LinearBase):
             return ops.rms_norm_add(residual, self._ranks.all_reduce(y), post_norm.kernel_args)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
         return residual.add_(self._ranks.all_reduce(y if self._scale == 1 else y.mul_(self._scale)))
+
+
+def _fusable_runs(matrices: Sequence[LoadedMatrix]) -> list[slice]:
+    starts = [at for at in range(1, len(matrices)) if not can_fuse(*matrices[at - 1 : at + 1])]
+    return [slice(*ends) for ends in pairwise([0, *starts, len(matrices)])]
 
 
 def _read_bias(weights: Weights, part: MatrixSlice) -> Tensor:

@@ -30,7 +30,9 @@ class GatedDeltaNet(Module):
         value_dim: int,
         eps: float,
         gate_activation: Literal["silu", "sigmoid"] = "silu",
+        interleaved: bool = False,
     ) -> None:
+        """If `interleaved`, as in Qwen3-Next, the projections are stored key head by key head."""
         self.cache_spec = StateCacheSpec(num_key_heads, num_value_heads, key_dim, value_dim)
         check_positive(**self.cache_spec._asdict())
         if num_value_heads % num_key_heads:
@@ -44,8 +46,15 @@ class GatedDeltaNet(Module):
         keys = Split.of_heads(num_key_heads, key_heads, key_dim)
         values = Split.of_heads(num_value_heads, value_heads, value_dim)
         per_head = Split(num_value_heads, value_heads)
-        outputs = [("in_proj_qkv", split) for split in (keys, keys, values)]
-        outputs += [("in_proj_z", values), ("in_proj_b", per_head), ("in_proj_a", per_head)]
+        if interleaved:
+            qkvz = _by_key_head(num_key_heads, [keys, keys, values, values])
+            beta_dt = _by_key_head(num_key_heads, [per_head, per_head])
+            outputs = [("in_proj_qkvz", qkvz), ("in_proj_ba", beta_dt)]
+        else:
+            outputs = [("in_proj_qkv", split) for split in (keys, keys, values)]
+            outputs += [("in_proj_z", values), ("in_proj_b", per_head), ("in_proj_a", per_head)]
+        self._conv_splits = (keys, keys, values)
+        self._widths = [2 * (keys.taken + values.taken), 2 * per_head.taken]
         self.in_proj = ColumnParallelLinear(build, "in_proj", hidden_size, outputs)
         self.out_proj = RowParallelLinear(build, "out_proj", values, hidden_size)
         channels = 2 * keys.size + values.size
@@ -58,8 +67,10 @@ class GatedDeltaNet(Module):
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
-        stored = self.conv1d.read(weights)[:, 0]
-        taps = [stored[part.outputs.within_whole] for part in self.in_proj.slices[:3]]
+        stored = self.conv1d.read(weights)[:, 0].split([one.size for one in self._conv_splits])
+        taps = [
+            one[split.within_whole] for one, split in zip(stored, self._conv_splits, strict=True)
+        ]
         self.conv1d.fill(torch.cat(taps).T.float().contiguous())
         self.a_log.fill(self.a_log.read(weights, self._value_heads).float().exp())
         self.dt_bias.fill(self.dt_bias.read(weights, self._value_heads).float())
@@ -71,12 +82,21 @@ class GatedDeltaNet(Module):
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor) -> Tensor:
         """residual + attention(x), in place. The last layer gives only the wanted rows."""
-        projected = self.in_proj(x, ctx.lora_slots)
-        beta_dt_at = projected.shape[1] - 2 * len(self._value_heads)
-        projected, beta_dt = projected[:, :beta_dt_at], projected[:, beta_dt_at:]
+        projected, beta_dt = self.in_proj.split(x, ctx.lora_slots, self._widths)
         out = projected.new_empty(len(projected), self._output_size)
         for span, rule in ctx.batch.kernels(self.cache_spec):
             rule.run(projected[span], beta_dt[span], self._kernel_args, ctx.cache, out[span])
         if ctx.output_indices is not None:
             out, residual = ctx.prune(out), ctx.prune(residual)
         return self.out_proj(out, residual, ctx.lora_slots, None)
+
+
+def _by_key_head(key_heads: int, projections: list[Split]) -> Split:
+    """Takes one projection after another from a matrix that has each key head's rows together."""
+    widths = [split.size // key_heads for split in projections]
+    stride, rows = sum(widths), list[int]()
+    for index, (split, width) in enumerate(zip(projections, widths, strict=True)):
+        start = sum(widths[:index])
+        rows += [at // width * stride + start + at % width for at in split.part]
+    part = range(min(rows) // stride * stride, (max(rows) // stride + 1) * stride)
+    return Split(key_heads * stride, part, [row - part.start for row in rows])

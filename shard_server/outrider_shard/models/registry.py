@@ -36,9 +36,12 @@ ARCHITECTURES = {
     "olmo2": Architecture("olmo2", "Olmo2ForCausalLM"),
     "phi3": Architecture("phi3", "Phi3ForCausalLM"),
     "qwen2": Architecture("qwen2", "Qwen2ForCausalLM"),
+    "qwen2_moe": Architecture("qwen2", "Qwen2MoeForCausalLM"),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM"),
+    "qwen3_5_moe_text": Architecture("qwen3_5", "Qwen3_5MoeForCausalLM"),
     "qwen3_5_text": Architecture("qwen3_5", "Qwen3_5ForCausalLM"),
     "qwen3_moe": Architecture("qwen3", "Qwen3MoeForCausalLM"),
+    "qwen3_next": Architecture("qwen3_5", "Qwen3NextForCausalLM"),
     "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM"),
 }
 # Text models that exist only inside a multimodal one.
@@ -58,6 +61,7 @@ _MULTIMODAL = {
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
     "smolvlm": ("SmolVLMForConditionalGeneration", *_UNSCALED),
 }
 

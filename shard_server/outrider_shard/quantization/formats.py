@@ -11,22 +11,32 @@ from outrider_kernels.quantized import split_nibbles
 from outrider_runtime.errors import StartupError
 from outrider_shard.quantization.scheme import QuantScheme
 from outrider_shard.quantization.unpacked import UnpackedMatrix, group_indices
+from outrider_shard.weights.expert_batches import SeparateExperts, StackedExperts
 from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
 # Of activations and the cache, or of a matrix that is stored plain after all.
 _IGNORED_TENSOR = re.compile(
+    r"((gate_up|down)_proj_)?"
     r"(input|output|activation|act|weight|[kvq]|kv|prob)_(scale|zero_point|shape|g_idx)"
     r"|input_scale_ub|[kv]_bias"
 )
 
 
 class StoredMatrix:
-    """The tensors in which a checkpoint stores one matrix of [outputs, inputs]."""
+    """The tensors in which a checkpoint stores one matrix of [outputs, inputs].
+
+    For a batch of experts, what it reads has the extra leading dimension of `batch`.
+    """
 
     def __init__(
-        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], scheme: QuantScheme
+        self,
+        checkpoint: Checkpoint | SeparateExperts | StackedExperts,
+        name: str,
+        shape: tuple[int, int],
+        scheme: QuantScheme,
     ) -> None:
+        self.batch = () if isinstance(checkpoint, Checkpoint) else (len(checkpoint.experts),)
         self.outputs, self.inputs = shape
         self.scheme = scheme
         self._checkpoint = checkpoint
@@ -41,12 +51,15 @@ class StoredMatrix:
 
     def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
         tensor = self._checkpoint.read_as_stored(f"{self._name}.{part}")
-        if shapes and tensor.shape not in shapes:
-            found, implied = list(tensor.shape), list(shapes[0])
+        if shapes and (shape := tensor.shape[len(self.batch) :]) not in shapes:
+            found, implied = list(shape), list(shapes[0])
             raise self.error(f"its {part} has shape {found}, but config.json implies {implied}")
         if dtype and tensor.dtype != dtype:
             raise self.error(f"its {part} is stored as {tensor.dtype}, not as {dtype}")
         return tensor
+
+    def first_size(self, part: str) -> int:
+        return self.read(part).shape[len(self.batch)]
 
     def error(self, cause: str) -> StartupError:
         return StartupError(f"the {self.scheme.name} weight {self._name} cannot be read: {cause}")
@@ -64,7 +77,9 @@ class StoredMatrix:
             return self.scale_indices(self.inputs, count)
         if listed.min() < 0 or listed.max() >= count:
             raise self.error(f"its {part} names groups that have no scale")
-        return listed
+        if (listed != (first := listed.view(-1, self.inputs)[0])).any():
+            raise self.error(f"its {part} differs from one expert to another")
+        return first
 
 
 def unused_tensors(checkpoint: Checkpoint, scheme: QuantScheme | None) -> list[str]:
@@ -81,8 +96,8 @@ def unused_tensors(checkpoint: Checkpoint, scheme: QuantScheme | None) -> list[s
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` unsigned numbers of each row."""
-    as_bytes = words.flatten().view(torch.uint8).view(len(words), -1)
-    return (split_nibbles(as_bytes) if bits == 4 else as_bytes)[:, :count]
+    as_bytes = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    return (split_nibbles(as_bytes) if bits == 4 else as_bytes)[..., :count]
 
 
 def _from_unsigned(
@@ -101,25 +116,25 @@ def unpack_gptq(stored: StoredMatrix) -> UnpackedMatrix:
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(_words_for(inputs, bits), outputs) for bits in (4, 8)]
     words = stored.read("qweight", *shapes, dtype=torch.int32)
-    bits, count = 4 if words.shape == shapes[0] else 8, len(stored.read("scales"))
+    bits, count = 4 if words.shape[-2:] == shapes[0] else 8, stored.first_size("scales")
     scales = stored.read("scales", (count, outputs))
     zeros = stored.read("qzeros", (count, _words_for(outputs, bits)), dtype=torch.int32)
     if stored.scheme.stores_zeros_less_one:  # a zero of 0 has borrowed from its neighbour
         zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
-    codes, zeros = _unpacked(words.T, bits, inputs), _unpacked(zeros, bits, outputs)
-    return _from_unsigned(codes, bits, scales.T, zeros.T, stored.groups("g_idx", count))
+    codes, zeros = _unpacked(words.mT, bits, inputs), _unpacked(zeros, bits, outputs)
+    return _from_unsigned(codes, bits, scales.mT, zeros.mT, stored.groups("g_idx", count))
 
 
 def unpack_awq(stored: StoredMatrix) -> UnpackedMatrix:
     def transposed(part: str, rows: int) -> Tensor:
-        words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).T.contiguous()
+        words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).mT.contiguous()
         nibbles = [(words >> 4 * index).to(torch.uint8) & 15 for index in _AWQ_ORDER]
-        return torch.stack(nibbles, 1).flatten(0, 1)[:outputs]
+        return torch.stack(nibbles, -2).flatten(-3, -2)[..., :outputs, :]
 
-    outputs, count = stored.outputs, len(stored.read("scales"))
+    outputs, count = stored.outputs, stored.first_size("scales")
     codes, zeros = transposed("qweight", stored.inputs), transposed("qzeros", count)
     scales = stored.read("scales", (count, outputs))
-    return _from_unsigned(codes, 4, scales.T, zeros, stored.scale_indices(stored.inputs, count))
+    return _from_unsigned(codes, 4, scales.mT, zeros, stored.scale_indices(stored.inputs, count))
 
 
 def unpack_words(stored: StoredMatrix) -> UnpackedMatrix:
@@ -127,12 +142,12 @@ def unpack_words(stored: StoredMatrix) -> UnpackedMatrix:
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(outputs, _words_for(inputs, bits)) for bits in (4, 8)]
     words = stored.read("weight_packed", *shapes, dtype=torch.int32)
-    bits, scales = 4 if words.shape == shapes[0] else 8, _by_row(stored, "weight_scale")
-    zeros, count = None, scales.shape[1]
+    bits, scales = 4 if words.shape[-2:] == shapes[0] else 8, _by_row(stored, "weight_scale")
+    zeros, count = None, scales.shape[-1]
     if "weight_zero_point" in stored:
         if stored.read("weight_zero_point").dtype == torch.int32:
             packed = stored.read("weight_zero_point", (_words_for(outputs, bits), count))
-            zeros = _unpacked(packed.T, bits, outputs).T
+            zeros = _unpacked(packed.mT, bits, outputs).mT
         else:
             zeros = _by_row(stored, "weight_zero_point") + 2 ** (bits - 1)
     groups = stored.groups("weight_g_idx", count)
@@ -147,7 +162,7 @@ def unpack_bytes(stored: StoredMatrix) -> UnpackedMatrix:
     # Despite its name, the weights are multiplied by it too.
     scales = _by_row(stored, "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale")
     zeros = _by_row(stored, "weight_zero_point") if "weight_zero_point" in stored else None
-    return UnpackedMatrix(codes, scales, stored.groups("weight_g_idx", scales.shape[1]), zeros)
+    return UnpackedMatrix(codes, scales, stored.groups("weight_g_idx", scales.shape[-1]), zeros)
 
 
 def _by_row(stored: StoredMatrix, part: str) -> Tensor:
@@ -155,19 +170,22 @@ def _by_row(stored: StoredMatrix, part: str) -> Tensor:
     values = stored.read(part)
     if not (values.is_floating_point() or part.endswith("zero_point")):
         raise stored.error(f"its {part} is stored as {values.dtype}")
-    values = values.float().reshape(len(values) if values.ndim else 1, -1)
-    return values[stored.scale_indices(stored.outputs, len(values))]
+    rows = values.shape[len(stored.batch)] if values.ndim > len(stored.batch) else 1
+    values = values.float().reshape(*stored.batch, rows, -1)
+    return values[..., stored.scale_indices(stored.outputs, rows), :]
 
 
 def unpack_bitsandbytes_8bit(stored: StoredMatrix) -> UnpackedMatrix:
     if "weight_format" in stored and stored.read("weight_format").any():
         raise stored.error("it is in a tiled order of old GPUs; save it again with a newer library")
     codes = stored.read("weight", (stored.outputs, stored.inputs), dtype=torch.int8)
-    scales = stored.read("SCB", (stored.outputs,)).float()[:, None] / 127
+    scales = stored.read("SCB", (stored.outputs,)).float()[..., None] / 127
     return UnpackedMatrix(codes, scales, group_indices(stored.inputs, stored.inputs))
 
 
 def unpack_bitsandbytes_4bit(stored: StoredMatrix) -> UnpackedMatrix:
+    if stored.batch:
+        raise stored.error("each expert has a quant_state of its own")
     shape, prefix = [stored.outputs, stored.inputs], "weight.quant_state.bitsandbytes__"
     raw_state = stored.read(f"{prefix}nf4" if f"{prefix}nf4" in stored else f"{prefix}fp4")
     try:

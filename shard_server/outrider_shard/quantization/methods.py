@@ -6,9 +6,10 @@ from torch import Tensor
 
 from outrider_shard.quantization import formats
 from outrider_shard.quantization.formats import StoredMatrix
-from outrider_shard.quantization.rounding import round_to_nearest
+from outrider_shard.quantization.rounding import round_to_fp8_blocks, round_to_nearest
 from outrider_shard.quantization.scheme import QuantScheme
 from outrider_shard.quantization.unpacked import LoadedMatrix, UnpackedMatrix, slice_matrix
+from outrider_shard.weights.expert_batches import SeparateExperts, StackedExperts
 from outrider_shard.weights.readers import Checkpoint, Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
@@ -27,11 +28,7 @@ class QuantMethod:
         name, rows, columns = f"{part.name}.weight", part.outputs.part, part.inputs.part
         if part.transposed:
             return weights.read(name, part.shape[::-1], columns, rows).T[part.outputs.within_part]
-        return weights.read(name, part.shape, rows, columns)[part.outputs.within_part]
-
-    def quantize(self, matrix: Tensor) -> LoadedMatrix:
-        """A whole matrix that was stored plain, as it is to be served."""
-        return matrix
+        return weights.read(name, part.shape, rows, columns)[..., part.outputs.within_part, :]
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,27 @@ class OnlineQuantMethod(QuantMethod):
         outputs, inputs = map(Split.whole, part.shape)
         whole = super().read_slice(weights, part._replace(outputs=outputs, inputs=inputs))
         assert isinstance(whole, Tensor)
-        return _cut_to(round_to_nearest(whole, self.flag), part, self.quantize_activations)
+        return _cut_to(self._round(whole), part, self.quantize_activations)
 
-    def quantize(self, matrix: Tensor) -> LoadedMatrix:
+    def _round(self, matrix: Tensor) -> UnpackedMatrix:
         return round_to_nearest(matrix, self.flag)
+
+
+@dataclass(frozen=True)
+class RandomQuantMethod(OnlineQuantMethod):
+    """Gives random weights the layout that a checkpoint of this `scheme` has."""
+
+    scheme: QuantScheme
+
+    def read_slice(
+        self, weights: Weights, part: MatrixSlice, *, exact: bool = False
+    ) -> LoadedMatrix:
+        exact = exact or self.scheme.lists_as_unquantized(part.name)
+        return super().read_slice(weights, part, exact=exact)
+
+    def _round(self, matrix: Tensor) -> UnpackedMatrix:
+        block = self.scheme.fp8_block
+        return round_to_fp8_blocks(matrix, block) if block else super()._round(matrix)
 
 
 @dataclass(frozen=True)
@@ -68,7 +82,7 @@ class StoredQuantMethod(QuantMethod):
     def read_slice(
         self, weights: Weights, part: MatrixSlice, *, exact: bool = False
     ) -> LoadedMatrix:
-        assert isinstance(weights, Checkpoint)
+        assert isinstance(weights, Checkpoint | SeparateExperts | StackedExperts)
         stored = StoredMatrix(weights, part.name, part.shape, self.scheme)
         if (matrix := self.unpack(stored)) is None:
             return super().read_slice(weights, part)
@@ -129,8 +143,10 @@ _STORED_METHODS: dict[str, type[StoredQuantMethod]] = {
 
 def quant_method_for(scheme: QuantScheme | None, online: str | None) -> QuantMethod:
     """`online` is from `online_quantization_for`. Only random weights have both."""
+    if online and scheme:
+        return RandomQuantMethod(online, scheme.quantize_activations, scheme)
     if online:
-        return OnlineQuantMethod(online, scheme.quantize_activations if scheme else online == "fp8")
+        return OnlineQuantMethod(online, online == "fp8")
     return _STORED_METHODS[scheme.name](scheme) if scheme else QuantMethod()
 
 

@@ -25,6 +25,11 @@ _CHUNK_WEIGHTS = 1 << 18  # which stay in a CPU's cache. Its rows hold whole blo
 
 def round_to_nearest(weight: Tensor, flag: str) -> UnpackedMatrix:
     """`flag` is a value of --quantize. A stored format's name is only for random weights."""
+    if weight.ndim == 3:  # a batch of experts
+        tall, shape = round_to_nearest(weight.flatten(0, 1), flag), weight.shape[:2]
+        return tall._replace(
+            codes=tall.codes.unflatten(0, shape), scales=tall.scales.unflatten(0, shape)
+        )
     rows = (
         len(weight) if weight.is_cuda else -(-_CHUNK_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
     )
@@ -34,6 +39,17 @@ def round_to_nearest(weight: Tensor, flag: str) -> UnpackedMatrix:
         torch.cat([one.scales for one in chunks]),
     )
     return chunks[0]._replace(codes=codes, scales=scales)
+
+
+def round_to_fp8_blocks(weight: Tensor, block: tuple[int, int]) -> UnpackedMatrix:
+    """With a scale for each `block` of rows and columns."""
+    (outputs, inputs), (rows, columns) = weight.shape[-2:], block
+    padded = functional.pad(weight.float(), (0, -inputs % columns, 0, -outputs % rows))
+    blocks = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
+    scales = blocks.abs().amax((-3, -1), keepdim=True).clamp(min=1e-30) / 448
+    codes = blocks.div_(scales).to(torch.float8_e4m3fn).view(padded.shape)
+    by_row = scales[..., 0].repeat_interleave(rows, -2).flatten(-3, -2)[..., :outputs, :]
+    return UnpackedMatrix(codes[..., :outputs, :inputs], by_row, group_indices(columns, inputs))
 
 
 def _round_chunk(weight: Tensor, flag: str) -> UnpackedMatrix:

@@ -25,6 +25,12 @@ class QuantScheme(NamedTuple):
     spans: tuple[int, ...] = ()  # so many rows or columns may share a scale
     stores_zeros_less_one: bool = False
     quantize_activations: bool = False  # its 8-bit matrices are meant for inputs of the same type
+    fp8_block: tuple[int, int] | None = None  # rows and columns, if its scales are for blocks
+    unquantized: tuple[str, ...] = ()  # modules that it lists as such; only for random weights
+
+    def lists_as_unquantized(self, module: str) -> bool:
+        """A listed name may lack outer and inner parts, or have a multimodal model's prefix."""
+        return any(f".{name}." in f".{module}." for name in self.unquantized)
 
 
 def read_scheme(folder: Path, raw_config: _Config) -> QuantScheme | None:
@@ -38,7 +44,9 @@ def read_scheme(folder: Path, raw_config: _Config) -> QuantScheme | None:
                 f"the quantization format {method!r} is not supported; these are: "
                 + ", ".join(_METHODS)
             )
-        return _METHODS[method](config)
+        scheme, listed = _METHODS[method](config), config.get("modules_to_not_convert") or ()
+        names = tuple(str(name).removeprefix("model.language_model.") for name in listed)
+        return scheme and scheme._replace(unquantized=names)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"the quantization settings are not valid: {error!r}") from error
 
@@ -150,7 +158,8 @@ def _can_quantize_activations(inputs: _Config | None, kind: str) -> bool:
 def _fp8(config: _Config) -> QuantScheme:
     _require("FP8", config, "fmt", None, "e4m3")
     spans = tuple(map(int, config.get("weight_block_size") or ()))
-    return QuantScheme("fp8", ("fp8",), "fp8", spans, quantize_activations=True)
+    block = (spans[0], spans[1]) if len(spans) == 2 and min(spans) > 0 else None
+    return QuantScheme("fp8", ("fp8",), "fp8", spans, quantize_activations=True, fp8_block=block)
 
 
 def _modelopt(config: _Config) -> QuantScheme | None:

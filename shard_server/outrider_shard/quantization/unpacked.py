@@ -11,7 +11,10 @@ from outrider_kernels.quantized import QuantizedWeight, repack_quantized
 
 
 class UnpackedMatrix(NamedTuple):
-    """As `QuantizedWeight`, but with a byte for each code, and with groups of any inputs."""
+    """As `QuantizedWeight`, but with a byte for each code, and with groups of any inputs.
+
+    For a batch of experts, `codes`, `scales` and `zeros` have an extra leading dimension.
+    """
 
     codes: Tensor  # [outputs, inputs]
     scales: Tensor  # [outputs, groups], float32
@@ -33,12 +36,12 @@ def slice_matrix(
     matrix: LoadedMatrix, rows: slice | list[int], columns: slice = slice(None)
 ) -> LoadedMatrix:
     if isinstance(matrix, Tensor):
-        return matrix[rows, columns]
+        return matrix[..., rows, columns]
     return matrix._replace(
-        codes=matrix.codes[rows, columns],
-        scales=matrix.scales[rows],
+        codes=matrix.codes[..., rows, columns],
+        scales=matrix.scales[..., rows, :],
         groups=matrix.groups[columns],
-        zeros=None if matrix.zeros is None else matrix.zeros[rows],
+        zeros=None if matrix.zeros is None else matrix.zeros[..., rows, :],
     )
 
 
@@ -48,33 +51,55 @@ def fuse_matrices(matrices: Sequence[LoadedMatrix]) -> Tensor | QuantizedWeight 
     quantized = [one for one in matrices if isinstance(one, UnpackedMatrix)]
     if not quantized:
         return _stacked(plain).contiguous()
-    if plain or not all(_has_same_layout(one, quantized[0]) for one in quantized):
+    if not all(can_fuse(one, matrices[0]) for one in matrices):
         return None
     zeros = None
     if any(one.zeros is not None and one.zeros.any() for one in quantized):
         zeros = _stacked([one.scales * 0 if one.zeros is None else one.zeros for one in quantized])
     codes = _stacked([one.codes for one in quantized])
     scales = _stacked([one.scales for one in quantized])
-    arranged = repack_quantized(codes, scales, zeros, quantized[0].table, quantized[0].groups)
+    arranged = _repacked(
+        UnpackedMatrix(codes, scales, quantized[0].groups, zeros, quantized[0].table)
+    )
     return replace(
         arranged, quantize_activations=all(one.quantize_activations for one in quantized)
     )
 
 
-def to_kernel_layout(matrix: LoadedMatrix) -> Tensor | QuantizedWeight:
-    joined = fuse_matrices([matrix])
+def to_kernel_layout(*matrices: LoadedMatrix) -> Tensor | QuantizedWeight:
+    """As `fuse_matrices`, for those that are known to share a layout."""
+    joined = fuse_matrices(matrices)
     assert joined is not None
     return joined
 
 
-def _has_same_layout(one: UnpackedMatrix, other: UnpackedMatrix) -> bool:
+def _repacked(matrix: UnpackedMatrix) -> QuantizedWeight:
+    """A batch of experts is repacked as one tall matrix."""
+    codes, scales = matrix.codes.flatten(0, -2), matrix.scales.flatten(0, -2)
+    zeros = None if matrix.zeros is None else matrix.zeros.flatten(0, -2)
+    tall = repack_quantized(codes, scales, zeros, matrix.table, matrix.groups)
+    if matrix.codes.ndim == 2:
+        return tall
+    count = len(matrix.codes)
+    return tall.with_tensors(
+        {
+            name: one.repeat(count, 1) if one.ndim == 1 else one.unflatten(0, (count, -1))
+            for name, one in tall.tensors.items()
+        }
+    )
+
+
+def can_fuse(one: LoadedMatrix, other: LoadedMatrix) -> bool:
+    """Whether the two can share a layout."""
+    if isinstance(one, Tensor) or isinstance(other, Tensor):
+        return isinstance(one, Tensor) and isinstance(other, Tensor)
     tables = [None if variant.table is None else variant.table.tolist() for variant in (one, other)]
     return (
-        (one.codes.dtype, one.scales.shape[1]) == (other.codes.dtype, other.scales.shape[1])
+        (one.codes.dtype, one.scales.shape[-1]) == (other.codes.dtype, other.scales.shape[-1])
         and one.groups.equal(other.groups)
         and tables[0] == tables[1]
     )
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, -2)

@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -78,30 +78,29 @@ class Checkpoint:
         return self._stored_name(name) is not None
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        key = self._key(name)
-        stored = self._files[key].get_slice(key)
-        found = list(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
-        if tuple(found) != shape:
-            raise StartupError(
-                f"the weight {key} has shape {found}, but config.json implies {list(shape)}"
-            )
-        tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in part) or slice(None)]
-        _check_not_quantized(key, tensor)
-        self._read.add(key)
-        if self.device.type != "cuda":
-            return tensor.to(self.device, self.dtype, copy=True).contiguous()
-        # Many cores read the next chunk into pinned memory while the last one crosses to the GPU.
-        out = torch.empty(tensor.shape, dtype=self.dtype, device=self.device)
-        chunks = tensor.nbytes // _CHUNK_BYTES + 1
-        for source, target in zip(tensor.chunk(chunks), out.chunk(chunks), strict=True):
-            pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
-            target.copy_(pinned.copy_(source), non_blocking=True)
-        return out
+        return self._to_device(self._sliced(name, shape, part), self.dtype)
+
+    def read_stack(self, names: Sequence[str], shape: tuple[int, ...], *part: range) -> Tensor:
+        """As `read` of each name, stacked."""
+        return self._stack([self._sliced(name, shape, part) for name in names], self.dtype)
 
     def read_as_stored(self, name: str) -> Tensor:
-        self._read.add(key := self._key(name))
-        tensor: Tensor = self._files[key].get_tensor(key)
-        return tensor.to(self.device)
+        return self._to_device(self._mapped(name))
+
+    def read_stack_as_stored(self, names: Sequence[str]) -> Tensor:
+        tensors = [self._mapped(name) for name in names]
+        if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
+            raise StartupError(f"the weights {names[0]} to {names[-1]} differ in shape or type")
+        return self._stack(tensors, tensors[0].dtype)
+
+    def read_rows_as_stored(self, name: str, count: int, rows: range) -> Tensor:
+        """Of a tensor whose first dimension has the size `count`."""
+        if (tensor := self._mapped(name)).shape[:1] != (count,):
+            raise StartupError(
+                f"the weight {self._key(name)} has shape {list(tensor.shape)}, but config.json "
+                f"implies {count} for its first dimension"
+            )
+        return self._to_device(tensor[rows.start : rows.stop])
 
     def is_in_bytes(self, name: str) -> bool:
         return name in self and self._files[key := self._key(name)].get_slice(key)[:1].itemsize == 1
@@ -117,6 +116,51 @@ class Checkpoint:
         """Tensors that were not read, though another of their module was: a bias, or a scale."""
         modules = {key.rpartition(".")[0] for key in self._read}
         return [key for key in self._files.keys() - self._read if key.rpartition(".")[0] in modules]
+
+    def _mapped(self, name: str) -> Tensor:
+        self._read.add(key := self._key(name))
+        tensor: Tensor = self._files[key].get_tensor(key)
+        return tensor
+
+    def _sliced(self, name: str, shape: tuple[int, ...], part: Sequence[range]) -> Tensor:
+        key = self._key(name)
+        stored = self._files[key].get_slice(key)
+        found = list(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
+        if tuple(found) != shape:
+            raise StartupError(
+                f"the weight {key} has shape {found}, but config.json implies {list(shape)}"
+            )
+        tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in part) or slice(None)]
+        _check_not_quantized(key, tensor)
+        self._read.add(key)
+        return tensor
+
+    def _to_device(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """With a `dtype`, always a copy."""
+        if self.device.type != "cuda" or tensor.ndim == 0:
+            copied = tensor.to(self.device, dtype, copy=dtype is not None)
+            return copied.contiguous()
+        # Many cores read the next chunk into pinned memory while the last one crosses to the GPU.
+        out = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.device)
+        chunks = tensor.nbytes // _CHUNK_BYTES + 1
+        for source, target in zip(tensor.chunk(chunks), out.chunk(chunks), strict=True):
+            pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+            target.copy_(pinned.copy_(source), non_blocking=True)
+        return out
+
+    def _stack(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """They are gathered on the host, and cross to a GPU in large chunks."""
+        out = torch.empty(len(tensors), *tensors[0].shape, dtype=dtype, device=self.device)
+        step = _CHUNK_BYTES // max(out[0].nbytes, 1) + 1
+        for start in range(0, len(tensors), step):
+            gathered = target = out[start : start + step]
+            if out.is_cuda:
+                gathered = torch.empty(target.shape, dtype=dtype, pin_memory=True)
+            for row, tensor in zip(gathered, tensors[start : start + step], strict=True):
+                row.copy_(tensor)
+            if out.is_cuda:
+                target.copy_(gathered, non_blocking=True)
+        return out
 
     def _key(self, name: str) -> str:
         if (key := self._stored_name(name)) is None:
@@ -170,6 +214,9 @@ class RandomWeights:
         is_norm = len(shape) == 1 and name.endswith(".weight")
         tensor = torch.empty(cut, device=self.device, dtype=self.dtype)
         return tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)
+
+    def read_stack(self, names: Sequence[str], shape: tuple[int, ...], *part: range) -> Tensor:
+        return self.read(names[0], (len(names), *shape), range(len(names)), *part)
 
     def read_as_stored(self, name: str) -> Tensor:
         raise KeyError(name)

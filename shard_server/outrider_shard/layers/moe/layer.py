@@ -1,23 +1,19 @@
 """A mixture of experts (MoE). Each rank has a slice of every expert, so all have the same load."""
 
-from collections.abc import Callable, Iterator
-
 from torch import Tensor
 
 from outrider_kernels.ops import RMSNormWeights, TopKRouting
-from outrider_kernels.quantized import QuantizedWeight
-from outrider_runtime.errors import StartupError
-from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.forward_context import ForwardContext
-from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
+from outrider_shard.layers.module import (
+    BuildContext,
+    Module,
+    Parameter,
+    check_positive,
+    needs_restart,
+)
 from outrider_shard.layers.moe.checkpoint import ExpertReader
 from outrider_shard.layers.moe.shared_expert import SharedExpert
 from outrider_shard.layers.norm import Normed
-from outrider_shard.quantization.unpacked import (
-    LoadedMatrix,
-    fuse_matrices,
-    to_kernel_layout,
-)
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import Split
 
@@ -60,26 +56,25 @@ class FusedMoE(Module):
         count, hidden_size = self.gate.shape
         ops, names = self._ops, self._expert_names
         reader = ExpertReader(self._build, weights, count, hidden_size, self._width, names)
-        self.gate.fill(ops.pack(to_kernel_layout(reader.router())))
-        self.gate_up_proj.fill(ops.pack_experts(self._each(reader.gate_up), count, gated=True))
-        self.down_proj.fill(ops.pack_experts(self._each(reader.down), count))
+        if self.gate.data is None and self._can_fold_shared_expert(reader):
+            self.shared_expert, self._routing = None, self._routing._replace(has_shared=True)
+        folded = self._routing.has_shared
+        if folded and not (self.gate.data is None or reader.shared_is_alike()):
+            raise needs_restart(f"{self._build.name('shared_expert')} is quantized in another way")
+        self.gate.fill(ops.pack(reader.router(with_shared=folded)))
+        count += folded
+        gate_up = ops.pack_experts(reader.gate_up(with_shared=folded), count, gated=True)
+        self.gate_up_proj.fill(gate_up)
+        self.down_proj.fill(ops.pack_experts(reader.down(with_shared=folded), count))
         super().load_weights(weights)
 
-    def _each(
-        self, read: Callable[[int], list[LoadedMatrix]]
-    ) -> Iterator[Tensor | QuantizedWeight]:
-        """Each expert's matrix in turn. One kernel takes them all, so they must share a layout."""
-        layouts = set()
-        for expert in range(self.gate.shape[0]):
-            matrix = fuse_matrices(read(expert))
-            tensors = matrix.tensors if isinstance(matrix, QuantizedWeight) else {}
-            layouts.add(tuple((name, one.dtype, one.shape) for name, one in tensors.items()))
-            if matrix is None or len(layouts) > 1:
-                reason = f"{self._build.name('experts')} are not all quantized alike"
-                if self._ranks.tp_size > 1:
-                    raise TooManyShardsError(f"{reason}, as with act-order on several shards", 1)
-                raise StartupError(reason)
-            yield matrix
+    def _can_fold_shared_expert(self, reader: ExpertReader) -> bool:
+        """As one more expert of the stacks, it needs no kernel launch of its own."""
+        if (shared := self.shared_expert) is None:
+            return False
+        linears = (shared.gate_up_proj, shared.down_proj, shared.gate)
+        is_as_wide = shared.down_proj.weight.shape[1] == self._width.size
+        return is_as_wide and not any(one.lora for one in linears) and reader.shared_is_alike()
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
         """residual + moe(x), in place; or without a residual, moe(x) as a new tensor."""

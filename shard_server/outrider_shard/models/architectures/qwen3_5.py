@@ -1,4 +1,4 @@
-"""Qwen3.5's dense text model: a hybrid of Gated DeltaNet layers and gated attention."""
+"""Qwen3.5 and Qwen3-Next: hybrids of Gated DeltaNet layers and gated attention."""
 
 from typing import Any
 
@@ -8,25 +8,37 @@ from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear_attention import GatedDeltaNet
+from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
+from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
-from outrider_shard.models.architectures import llama
+from outrider_shard.models.architectures import llama, qwen2
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
 from outrider_shard.models.config_checks import head_dim_of, layer_type_of, require
 
 
 class Qwen3_5DecoderLayer(DecoderLayer):
-    """Linear or full attention, and then the MLP."""
+    """Linear or full attention, and then the MLP or the experts."""
 
     input_layernorm: RMSNorm
 
-    def __init__(self, config: Any, index: int, build: BuildContext) -> None:
-        is_linear = layer_type_of(config, index, "linear_attention") == "linear_attention"
+    def __init__(
+        self,
+        config: Any,
+        index: int,
+        build: BuildContext,
+        mlp: MLP | FusedMoE,
+        *,
+        interleaved: bool = False,
+    ) -> None:
         self.input_layernorm = _norm(config, build.at("input_layernorm"))
-        self.self_attn = (_gated_delta_net if is_linear else _gated_attention)(config, build)
+        if layer_type_of(config, index, "linear_attention") == "linear_attention":
+            self.self_attn = gated_delta_net(config, build, interleaved=interleaved)
+        else:
+            self.self_attn = gated_attention(config, build)
         self.post_attention_layernorm = _norm(config, build.at("post_attention_layernorm"))
-        self.mlp = llama.make_mlp(config, build)
+        self.mlp = mlp
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
         hidden = self.self_attn(self.input_layernorm(hidden), ctx, residual=hidden)
@@ -44,10 +56,26 @@ class Qwen3_5ForCausalLM(CausalLM):
         super().__init__(config, build, norm=_norm(config, build.at("model.norm")))
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        return Qwen3_5DecoderLayer(config, index, build)
+        return Qwen3_5DecoderLayer(config, index, build, llama.make_mlp(config, build))
 
 
-def _gated_delta_net(config: Any, build: BuildContext) -> GatedDeltaNet:
+class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
+    """Every layer has routed experts and a shared one."""
+
+    def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
+        experts = qwen2.make_experts(config, build, renormalize=True)
+        return Qwen3_5DecoderLayer(config, index, build, experts)
+
+
+class Qwen3NextForCausalLM(Qwen3_5ForCausalLM):
+    """Some layers may be dense, and the linear attention's projections are stored interleaved."""
+
+    def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
+        mlp = qwen2.make_feed_forward(config, index, build)
+        return Qwen3_5DecoderLayer(config, index, build, mlp, interleaved=True)
+
+
+def gated_delta_net(config: Any, build: BuildContext, **options: Any) -> GatedDeltaNet:
     return GatedDeltaNet(
         build.at("linear_attn"),
         config.hidden_size,
@@ -56,10 +84,11 @@ def _gated_delta_net(config: Any, build: BuildContext) -> GatedDeltaNet:
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
         eps=config.rms_norm_eps,
+        **options,
     )
 
 
-def _gated_attention(config: Any, build: BuildContext) -> SelfAttention:
+def gated_attention(config: Any, build: BuildContext) -> SelfAttention:
     head_dim, factor = head_dim_of(config), config.rope_parameters.get("partial_rotary_factor", 1.0)
     return llama.make_attention(
         config,
