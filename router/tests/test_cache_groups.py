@@ -12,17 +12,9 @@ from driving import ALWAYS_DRAFTS, FAST_DEVICE, FULL_GROUP, state_group, window_
 from histories import Rig, assert_right, run_history
 from multi_group_shard import RopeShard
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache import bounded
 from outrider_router.shard_client.limits import warmup_request
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
-
-
-@pytest.fixture(scope="module", autouse=True)
-def states_are_saved_often():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bounded, "_TOKENS_BETWEEN_STATES", 4)
-        yield
 
 
 def rig_for(kind, size, room, page_tokens, pool_tokens=96, host_pages=0, **options):
@@ -135,7 +127,7 @@ def test_the_hit_is_the_longest_that_every_group_can_resume_from(order):
     window, state = window_group(5, 40), state_group(20)
     assert cached_tokens_of(Rig(64, extra_groups=[window]), prompts) == [0, 16, 12, 14]
     both = Rig(64, extra_groups=[window, state][::order])
-    assert cached_tokens_of(both, prompts) == [0, 0, 0, 12]
+    assert cached_tokens_of(both, prompts) == [0, 16, 0, 12]
 
 
 @pytest.mark.parametrize("order", [1, -1])

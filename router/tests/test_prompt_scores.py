@@ -42,8 +42,8 @@ def test_a_prompt_is_scored_once_however_many_choices_it_has(prefix_caching):
 def test_prompts_with_one_preamble_reuse_all_but_its_last_page(cache):
     rig = Rig(128, PAGE, extra_groups=CACHES[cache])
     cached = [cached_when_scored(rig, PREAMBLE + ending) for ending in ENDINGS]
-    # A state is saved where a prompt is found to part from an earlier one.
-    assert cached == [0, 0 if cache in ("state", "all") else 9 * PAGE, *[9 * PAGE] * 3]
+    # The first saves a state at every eighth page, and the second where it parts from the first.
+    assert cached == [0, 8 * PAGE if cache in ("state", "all") else 9 * PAGE, *[9 * PAGE] * 3]
     rig.assert_no_page_leaked()
 
 

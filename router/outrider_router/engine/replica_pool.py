@@ -198,6 +198,7 @@ def _requests(message: EngineRequest, sinks: Iterator[OutputSink]) -> Iterator[R
             score_prompt=message.score_prompt,
             traceparent="" if index else message.traceparent,
             images=prompt.images,
+            message_ends=prompt.message_ends,
         )
         yield first
         for sampling in prompt.samplings[1:]:

@@ -42,6 +42,7 @@ class GenerateRequest:
     repetition: RepetitionLimit | None = None
     visible_ids: Set[int] = frozenset()  # special tokens, and stop tokens, that stay in the text
     thinking_budget: ThinkingBudget | None = None
+    reasoning_start: str = ""  # a chat's marker, which tells what its next turn may leave out
     bad_words: Sequence[str] = ()
     dry_breakers: Sequence[str] = ()
     cache_salt: str | None = None

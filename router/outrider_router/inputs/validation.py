@@ -10,8 +10,10 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
+from outrider_router.inputs.message_ends import find_message_ends
 from outrider_router.inputs.prompt_tokens import encode_prompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.scheduler.request import ImageSpan
 from outrider_router.shard_client.limits import Limits
 
@@ -25,6 +27,7 @@ class TokenizedPrompt(msgspec.Struct):
     images: Sequence[ImageSpan]
     max_new_tokens: int
     samplings: list[pb.Sampling]  # one for each choice
+    message_ends: MessageEnds = MessageEnds()
 
 
 class EngineRequest(msgspec.Struct):
@@ -71,6 +74,8 @@ def validate(
         b"" if request.cache_salt is None else hashlib.sha256(request.cache_salt.encode()).digest()
     )
 
+    reasoning_start_id = next(iter(tokenizer.first_ids(request.reasoning_start, 1)), None)
+
     tokenized = []
     for prompt in prompts:
         plain = prompt.prompt if isinstance(prompt, MultimodalPrompt) else prompt
@@ -83,7 +88,8 @@ def validate(
         )
         new_tokens = _new_tokens(request, len(token_ids), limits)
         samplings = list(_seeded(sampling, request))
-        tokenized.append(TokenizedPrompt(token_ids, images, new_tokens, samplings))
+        ends = find_message_ends(token_ids, tokenizer.eos_ids, reasoning_start_id)
+        tokenized.append(TokenizedPrompt(token_ids, images, new_tokens, samplings, ends))
     return EngineRequest(tokenized, end_ids, scope, request.priority, request.score_prompt)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.radix_tree import Node
 
 
@@ -14,7 +15,7 @@ class PageTable:
     first: int = 0
     cached_end: int = 0  # the entries before it have been offered to the prefix cache
     sent_end: int = 0  # the shards know the entries before it
-    last_checkpoint: int | None = None  # the full page of the latest state cached from the output
+    output_checkpoints: list[int] = field(default_factory=list)  # positions of its cached states
 
     @property
     def end(self) -> int:
@@ -41,3 +42,5 @@ class PageAllocation:
     cached_tokens: int = 0
     tables: dict[int, PageTable] = field(default_factory=dict)  # by cache group
     copies: list[pb.PageCopy] = field(default_factory=list)  # for the step that admits it
+    checkpoints: dict[int, Retention] = field(default_factory=dict)  # states to save, by position
+    turn: object = field(default_factory=object)  # labels those that its next turn supersedes

@@ -1,4 +1,4 @@
-"""The managers for sliding-window attention and for recurrent states (linear attention, Mamba).
+"""The manager for sliding-window attention, and the base that it shares with recurrent states.
 
 In these groups a request holds pages only near its position. It can resume from a cached prefix
 wherever the pages just before are still cached. Positions here are in pages.
@@ -11,9 +11,6 @@ from outrider_router.kv_cache.allocation import PageAllocation, PageTable
 from outrider_router.kv_cache.group_manager import CacheGroupManager
 from outrider_router.kv_cache.page_pool import PagePool
 from outrider_router.kv_cache.radix_tree import TokenIds
-
-_TOKENS_BETWEEN_STATES = 128  # of an output
-_UNLIMITED = 2**31
 
 
 class BoundedManager(CacheGroupManager):
@@ -52,14 +49,16 @@ class BoundedManager(CacheGroupManager):
         allocation.tables[pool.group] = PageTable([*pages, pool.take()], start - len(pages), start)
 
     def free_skipped(self, allocation: PageAllocation, computed: int) -> None:
-        table = self._cache_up_to(allocation, computed)
-        skipped = max(computed - self._lookback - table.first, 0)
-        self.pool.unref(table.pages[:skipped])
-        del table.pages[:skipped]
-        table.first += skipped
+        self._unref_before(self._cache_up_to(allocation, computed), computed - self._lookback)
 
     def free(self, allocation: PageAllocation, tokens: TokenIds, computed: int) -> None:
         self.pool.unref(self._cache_up_to(allocation, computed).pages)
+
+    def _unref_before(self, table: PageTable, index: int) -> None:
+        skipped = max(index - table.first, 0)
+        self.pool.unref(table.pages[:skipped])
+        del table.pages[:skipped]
+        table.first += skipped
 
     @abstractmethod
     def _cache_up_to(self, allocation: PageAllocation, end: int) -> PageTable:
@@ -90,55 +89,5 @@ class SlidingWindowManager(BoundedManager):
         table = allocation.tables[self.pool.group]
         for index in range(table.cached_end, end):
             self.pool.cache(table.pages[index - table.first], allocation.pages[index])
-        table.cached_end = max(table.cached_end, end)
-        return table
-
-
-class StateManager(BoundedManager):
-    """A page is one recurrent state, which a request's entries repeat as it is updated in place.
-
-    Where the entries change to another page, the old one stays behind as a checkpoint.
-    """
-
-    appendable_pages = _UNLIMITED
-
-    def __init__(self, pool: PagePool, page_tokens: int) -> None:
-        super().__init__(pool, page_tokens, lookback=1)
-
-    def can_allocate(self, allocation: PageAllocation, spare: int) -> bool:
-        return super().can_allocate(allocation, 0)  # running requests need no more pages
-
-    def max_end(self, allocation: PageAllocation, spare: int) -> int:
-        return _UNLIMITED
-
-    def extend(self, allocation: PageAllocation, end: int) -> None:
-        pool, table = self.pool, allocation.tables[self.pool.group]
-        for index in range(table.end, end):
-            is_new = self._is_checkpoint(allocation, index) and pool.available
-            table.pages.append(pool.take() if is_new else pool.ref(table.pages[-1]))
-
-    def cache(self, allocation: PageAllocation, tokens: TokenIds, end: int) -> None:
-        """The rows of a step run in parallel, so only a later step can read its states."""
-
-    def _is_checkpoint(self, allocation: PageAllocation, end: int) -> bool:
-        """Where the prompt diverges from a cached one; and, for the next chat turn, near the ends
-        of the prompt and the output. Templates often change a turn's last few tokens.
-        """
-        near_prompt_end = allocation.token_count // self._page_tokens - 1
-        beyond = (end - near_prompt_end) * self._page_tokens
-        is_periodic = beyond >= 0 and beyond % _TOKENS_BETWEEN_STATES == 0
-        return is_periodic or end == allocation.matched_pages
-
-    def _cache_up_to(self, allocation: PageAllocation, end: int) -> PageTable:
-        table = allocation.tables[self.pool.group]
-        end = min(end, table.end - 1)  # only the next entry tells whether one is a checkpoint
-        for index in range(table.cached_end, end):
-            page, following = table.pages[index - table.first : index - table.first + 2]
-            if following != page:
-                self.pool.cache(page, allocation.pages[index])
-                if (index + 1) * self._page_tokens > allocation.token_count:  # keep only the latest
-                    if table.last_checkpoint is not None:
-                        self.pool.forget([table.last_checkpoint])
-                    table.last_checkpoint = allocation.pages[index]
         table.cached_end = max(table.cached_end, end)
         return table

@@ -1,19 +1,22 @@
 """The KV cache manager: the coordinator of the cache groups, each under a manager of its kind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
-from outrider_router.kv_cache.bounded import BoundedManager, SlidingWindowManager, StateManager
+from outrider_router.kv_cache.bounded import BoundedManager, SlidingWindowManager
+from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.full_attention import FullAttentionManager
 from outrider_router.kv_cache.group_manager import CacheGroupManager
 from outrider_router.kv_cache.offload import HostCache
 from outrider_router.kv_cache.page_pool import PagePool
 from outrider_router.kv_cache.partial_hits import PartialHits
 from outrider_router.kv_cache.radix_tree import TokenIds
+from outrider_router.kv_cache.states import StateManager
 
 _FULL_KINDS = (pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE)
+_MIN_AWAITED_PAGES = 4  # fewer are computed sooner than a step is waited for
 
 
 class KVCacheManager:
@@ -36,12 +39,14 @@ class KVCacheManager:
         full_groups = [index for index, group in enumerate(groups) if group.kind in _FULL_KINDS]
         self.host = HostCache(host_page_counts, size, full_groups) if host_page_counts else None
         self._bounded: list[BoundedManager] = []
+        self.states: list[StateManager] = []
         for index, (group, count) in enumerate(zip(groups, page_counts, strict=True)):
             pool = PagePool(index, count, self.host)
             if group.kind == pb.CacheGroup.KIND_WINDOW:
                 self._bounded.append(SlidingWindowManager(pool, size, group.window_tokens))
             elif group.kind == pb.CacheGroup.KIND_STATE:
-                self._bounded.append(StateManager(pool, size))
+                self.states.append(StateManager(pool, size, prefix_caching=prefix_caching))
+                self._bounded.append(self.states[-1])
         self.group_count = len(groups)
         self.bounded_pools = [manager.pool for manager in self._bounded]
         self.full = FullAttentionManager(
@@ -87,6 +92,19 @@ class KVCacheManager:
 
     def begin_step(self) -> None:
         self.free_events += self._partial_hits.begin_step()
+        for manager in self.states:
+            self.free_events += manager.begin_step()
+
+    def awaits_checkpoint(self, tokens: TokenIds, scope: bytes) -> bool:
+        """Whether the step being scheduled saves a state that gives `tokens` a much longer hit."""
+        if not (self.states and self.states[0].is_saving):
+            return False
+        pages = self.full.tree.find(scope, tokens[:-1])
+        least = self._common_hits(pages)[-1] + _MIN_AWAITED_PAGES
+        return least <= len(pages) and any(
+            least <= position <= len(pages) and pages[position - 1] == page
+            for position, page in self.states[0].pending_checkpoints()
+        )
 
     def take_transfers(self) -> list[pb.Transfer]:
         """The offload copies for the step being scheduled."""
@@ -104,6 +122,7 @@ class KVCacheManager:
         top_count: int | None = None,
         may_start_at: Callable[[int], bool] = lambda position: True,
         ends: Sequence[int] = (),
+        checkpoints: Mapping[int, Retention] | None = None,
     ) -> PageAllocation | None:
         """Pages for `tokens`, reusing their cached prefix. None if under `spare_pages` would stay.
 
@@ -113,6 +132,7 @@ class KVCacheManager:
         # The last token is always computed: sampling needs its logits.
         node, matched = self.full.tree.pin(scope, reusable := tokens[:-1])
         allocation = PageAllocation(matched, len(matched), node, scope, len(tokens))
+        allocation.checkpoints.update(checkpoints or {})
         if self.full.can_allocate(allocation, spare_pages):
             if top_count is None:
                 self._load_from_host(allocation, reusable)
@@ -156,6 +176,8 @@ class KVCacheManager:
     def cache(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
         """Let other requests reuse the whole pages among the first `computed_tokens`."""
         self._partial_hits.note_writer(allocation)
+        for states in self.states:
+            states.note_prefill(allocation, computed_tokens)
         for manager in self._managers:
             manager.cache(allocation, tokens, computed_tokens // self.page_tokens)
 

@@ -1,8 +1,8 @@
 """The reference-counted pages of one sliding-window or state cache group."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 
+from outrider_router.kv_cache.eviction import EvictionQueue, Retention
 from outrider_router.kv_cache.offload import HostCache
 
 
@@ -11,7 +11,7 @@ class PagePool:
 
     A page is cached under the full-attention page of the same tokens, so it needs no tree.
 
-    One without references stays cached until it is the least recently used, or that page is freed.
+    One without references stays cached until it is evicted, or that page is freed.
     """
 
     def __init__(self, group: int, page_count: int, host: HostCache | None) -> None:
@@ -24,33 +24,39 @@ class PagePool:
         self._cached_under: dict[int, int] = {}
         self._free = list(reversed(range(self.page_count)))
         self._ref_counts = [0] * self.page_count
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.evictable = EvictionQueue()
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._evictable)
+        return len(self._free) + len(self.evictable)
+
+    @property
+    def expendable(self) -> int:
+        """Free, or cached with little prospect of a hit."""
+        return len(self._free) + self.evictable.expendable
 
     def take(self) -> int:
         if not self._free:
-            self.offload(oldest := [self._cached_under[next(iter(self._evictable))]])
+            self.offload(oldest := [self._cached_under[self.evictable.first]])
             self.forget(oldest)
         return self.ref(self._free.pop())
 
     def ref(self, page: int) -> int:
         self._ref_counts[page] += 1
-        self._evictable.pop(page, None)
+        if self._ref_counts[page] == 1:
+            self.evictable.discard(page)
         return page
 
     def unref(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._ref_counts[page] -= 1
             if self._ref_counts[page] == 0 and page in self._cached_under:
-                self._evictable[page] = None
+                self.evictable.add(page)
             elif self._ref_counts[page] == 0:
                 self._free.append(page)
 
     def count_evictable(self, full_pages: Iterable[int]) -> int:
-        return sum(self.cached[full_page] in self._evictable for full_page in full_pages)
+        return sum(self.cached[full_page] in self.evictable for full_page in full_pages)
 
     def cache(self, page: int, full_page: int) -> None:
         if full_page not in self.cached and page not in self._cached_under:
@@ -62,20 +68,25 @@ class PagePool:
             if old in self.cached and new not in self.cached:
                 page = self.cached[new] = self.cached.pop(old)
                 self._cached_under[page] = new
+            elif old in self.cached:  # the copy that stays is kept for the better reason
+                labels = (self.evictable.label(self.cached[page]) for page in (old, new))
+                self.evictable.relabel(self.cached[new], max(labels, key=lambda x: x.retention))
 
     def forget(self, full_pages: Iterable[int]) -> None:
         for full_page in full_pages:
             if (page := self.cached.pop(full_page, None)) is not None:
                 del self._cached_under[page]
-                if page in self._evictable:
-                    del self._evictable[page]
+                if page in self.evictable:
                     self._free.append(page)
+                self.evictable.forget(page)
 
     def offload(self, full_pages: list[int]) -> None:
         """Copy what is cached under them to host memory, if there is any."""
         if self._host:
-            cached = self.cached
-            self._host.save(self.group, ((p, cached[p]) for p in full_pages if p in cached))
+            cached, label = self.cached, self.evictable.label
+            pages = ((p, cached[p]) for p in full_pages if p in cached)
+            kept = (pair for pair in pages if label(pair[1]).retention >= Retention.LATEST)
+            self._host.save(self.group, kept)
 
     def find(self, full_pages: list[int], host_keys: list[bytes] | None) -> list[bool]:
         """Whether each has a cached page. `host_keys` are as in `filter_hits`."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
+from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.scheduler.core_output import OutputSink
@@ -87,6 +88,7 @@ class Request:
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
     images: Sequence[ImageSpan] = ()
+    message_ends: MessageEnds = field(default_factory=MessageEnds)
     prompt_tokens: int = field(init=False)
     drafts: DraftRecord = field(init=False)
     # Outputs that steps in flight will sample, if every draft is accepted.

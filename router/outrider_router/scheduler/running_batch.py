@@ -1,5 +1,9 @@
 """The running requests, with their rows and KV pages: admission and preemption."""
 
+from itertools import islice
+
+from outrider_router.kv_cache.checkpoints import longest_hit, plan_checkpoints
+from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.manager import KVCacheManager
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixFinder, SharedPrefixGroup
@@ -16,6 +20,7 @@ from outrider_router.scheduler.step_budget import DecodeLoad
 RunningRequests = dict[Request, RunningRequest]
 
 _MAX_ROWS_FREED = 16  # in one step, for requests that wait
+_LOOKAHEAD = 32  # waiting requests that a chunk is compared with
 
 
 class RunningBatch:
@@ -38,6 +43,7 @@ class RunningBatch:
         self._released_rows: list[int] = []  # that the shards have not been told of
         # The request that last failed to fit. It is tried again once `free_events` rises.
         self._blocked: tuple[Request, KVCacheManager, int] | None = None
+        self._deferred: set[Request] = set()  # to the next step, for a checkpoint of this one
 
     @property
     def newest(self) -> Request | None:
@@ -82,12 +88,20 @@ class RunningBatch:
         return DecodeLoad(len(running), keys - shared, shared), groups
 
     def may_fit(self, request: Request) -> bool:
-        return (request, self.kv_cache, self.kv_cache.free_events) != self._blocked
+        is_blocked = (request, self.kv_cache, self.kv_cache.free_events) == self._blocked
+        return not is_blocked and request not in self._deferred
+
+    def begin_step(self) -> None:
+        self.kv_cache.begin_step()
+        self._deferred.clear()
 
     def admit(self, output: SchedulerOutput, request: Request) -> bool:
-        """Give a waiting request a row. False if it lacks pages, or must wait for an image."""
+        """Give a waiting request a row. False if it lacks pages, or awaits an image or a state."""
         scope, max_tokens = request.cache_scope_and_limit(self.traits.rope_switch)
         top_count = request.sampling.top_logprobs if request.needs_prompt_logprobs else None
+        if self.kv_cache.awaits_checkpoint(request.tokens, scope):
+            self._deferred.add(request)
+            return False
         allocation = self.kv_cache.allocate(
             request.tokens,
             spare_pages=len(self.running),  # or the next row to grow would preempt the newcomer
@@ -95,6 +109,7 @@ class RunningBatch:
             top_count=top_count,
             may_start_at=lambda position: request.chunk_boundaries(position)[0] == position,
             ends=request.image_ends,
+            checkpoints=self._checkpoints(request),
         )
         if allocation is None:
             self._blocked = (request, self.kv_cache, self.kv_cache.free_events)
@@ -137,6 +152,19 @@ class RunningBatch:
     def preempt(self, request: Request) -> None:
         self.preemptions += 1
         self._requeue(request)
+
+    def plan_for_waiting(self, request: Request) -> None:
+        """Before a chunk: its state is to be saved wherever a waiting prompt diverges from it."""
+        if not self.kv_cache.states:
+            return
+        state, page_tokens = self.running[request], self.kv_cache.page_tokens
+        plan, first_page = state.allocation.checkpoints, state.scheduled_tokens // page_tokens
+        for other in islice(self.fair_queue.heads(), _LOOKAHEAD):
+            if (other.cache_scope, other.adapter) == (request.cache_scope, request.adapter):
+                position = longest_hit(request.tokens, other.tokens, first_page, page_tokens)
+                position -= other.needs_prompt_logprobs  # its last cached page is recomputed
+                if position > first_page and plan.get(position) != Retention.LATEST:
+                    plan[position] = Retention.SHARED
 
     def cache_prefill(self, request: Request, end: int) -> None:
         """The step being scheduled computes its prompt up to `end`."""
@@ -187,6 +215,12 @@ class RunningBatch:
         self.encoder_cache.clear()
         self._released_rows.clear()
         self._blocked = None
+
+    def _checkpoints(self, request: Request) -> dict[int, Retention]:
+        if not self.kv_cache.states:
+            return {}
+        page_tokens = self.kv_cache.page_tokens
+        return plan_checkpoints(request.prompt_tokens, request.message_ends, page_tokens)
 
     def _grow(self, request: Request, tokens: int) -> None:
         """It preempts from groups over their share, and then the newest: at worst, this one."""

@@ -89,7 +89,7 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         kv_cache = self._batch.kv_cache
-        kv_cache.begin_step()
+        self._batch.begin_step()
         output = SchedulerOutput(kv_cache.group_count, sends_last_tokens=self.stage_count > 1)
         output.step.dropped_images.extend(self.encoder_cache.take_dropped())
         self._build(output)

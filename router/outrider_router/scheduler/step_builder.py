@@ -169,6 +169,7 @@ class StepBuilder:
         )
         before, after = request.chunk_boundaries(start + count)
         wanted_end = before if before > start else after  # even if that is over the budget
+        self._batch.plan_for_waiting(request)
         end = kv_cache.extend(state.allocation, start, wanted_end, spare_pages=len(running) - 1)
         end = request.chunk_boundaries(end)[0]
         budget.is_spent |= end < state.sent_tokens

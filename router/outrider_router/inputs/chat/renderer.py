@@ -99,6 +99,7 @@ class Chat:
             sampling=deepcopy(base.sampling),
             stop_token_ids=[*base.stop_token_ids, *end_of_turn_ids],
             thinking_budget=constraints.thinking_budget,
+            reasoning_start=turn.reasoning.start.strip(),
             new_parser=parsing.parser_factory(),
             visible_ids={*base.visible_ids, *parsing.marker_ids.values()},
         )

@@ -1,0 +1,83 @@
+"""The order in which a pool's cached pages are evicted: by what they are kept for, then by age."""
+
+from collections import OrderedDict
+from enum import IntEnum
+from typing import NamedTuple
+
+# Speculative pages may be one in so many. Otherwise a cache that has filled up would keep none.
+SPECULATIVE_ONE_IN = 8
+
+
+class Retention(IntEnum):
+    """Why a page is cached. Those before `LATEST` are evicted first, and are not offloaded."""
+
+    SUPERSEDED = 0  # its conversation has gone on
+    SPECULATIVE = 1  # some prompt might diverge here
+    LATEST = 2  # a conversation's next turn resumes here
+    SHARED = 3  # several conversations start here
+
+
+class Label(NamedTuple):
+    """What is known of a cached page."""
+
+    retention: Retention = Retention.LATEST
+    turn: object = None  # the same for the `LATEST` states of one request
+
+
+_UNLABELLED = Label()
+
+
+class EvictionQueue:
+    """The cached pages that no request holds. A page keeps its label while it is held."""
+
+    def __init__(self) -> None:
+        self._labels: dict[int, Label] = {}
+        # Least recently used first.
+        self._superseded, self._speculative, self._kept = (
+            OrderedDict[int, None]() for _ in range(3)
+        )
+        self._queues = (self._superseded, self._speculative, self._kept, self._kept)
+
+    def __len__(self) -> int:
+        return self.expendable + len(self._kept)
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._queue_of(page)
+
+    @property
+    def expendable(self) -> int:
+        return len(self._superseded) + len(self._speculative)
+
+    @property
+    def first(self) -> int:
+        """The next to be evicted."""
+        is_over_share = len(self._speculative) > len(self) // SPECULATIVE_ONE_IN
+        return next(iter(self._superseded or (self._speculative if is_over_share else self._kept)))
+
+    def add(self, page: int) -> None:
+        self._queue_of(page)[page] = None
+
+    def discard(self, page: int) -> None:
+        self._queue_of(page).pop(page, None)
+
+    def forget(self, page: int) -> None:
+        """It is cached no more."""
+        self.discard(page)
+        self._labels.pop(page, None)
+
+    def label(self, page: int) -> Label:
+        return self._labels.get(page, _UNLABELLED)
+
+    def relabel(self, page: int, label: Label) -> None:
+        """This also counts as a use."""
+        is_queued = page in self
+        self.discard(page)
+        self._labels[page] = label
+        if is_queued:
+            self.add(page)
+
+    def pages_of(self, turn: object) -> list[int]:
+        return [page for page, label in self._labels.items() if label.turn is turn]
+
+    def _queue_of(self, page: int) -> OrderedDict[int, None]:
+        return self._queues[self._labels.get(page, _UNLABELLED).retention]

@@ -1,0 +1,174 @@
+"""The manager of recurrent states (linear attention, Mamba) and their checkpoints."""
+
+from collections.abc import Iterator
+
+from outrider_router.kv_cache.allocation import PageAllocation, PageTable
+from outrider_router.kv_cache.bounded import BoundedManager
+from outrider_router.kv_cache.checkpoints import is_on_grid
+from outrider_router.kv_cache.eviction import SPECULATIVE_ONE_IN, Label, Retention
+from outrider_router.kv_cache.page_pool import PagePool
+from outrider_router.kv_cache.radix_tree import TokenIds
+
+_UNLIMITED = 2**31
+_RESERVED_STATES = 4  # that speculative checkpoints leave for the others
+
+
+class StateManager(BoundedManager):
+    """A page is one recurrent state, which a request's entries repeat as it is updated in place.
+
+    Where the entries change to another page, the old one stays behind as a checkpoint. The rows of
+    a step run in parallel, so it enters the prefix cache when the next step begins. Between steps
+    a request holds one state.
+    """
+
+    appendable_pages = _UNLIMITED
+
+    def __init__(self, pool: PagePool, page_tokens: int, *, prefix_caching: bool) -> None:
+        super().__init__(pool, page_tokens, lookback=1)
+        self._prefix_caching = prefix_caching
+
+    def clear(self) -> None:
+        super().clear()
+        # Of the step being scheduled: the entry in which each request that enters a page stops.
+        self._last_entries: dict[PageAllocation, int] = {}
+        self._speculative_count = self._output_count = 0
+
+    def begin_step(self) -> bool:
+        """Cache the last step's checkpoints. Returns whether there was anything to do."""
+        last_entries, self._last_entries = self._last_entries, {}
+        self._speculative_count = self._output_count = 0
+        for allocation, last in last_entries.items():
+            self._unref_before(self._cache_up_to(allocation, last), last)
+        return bool(last_entries)
+
+    def note_prefill(self, allocation: PageAllocation, computed_tokens: int) -> None:
+        """The step being scheduled computes the prompt so far."""
+        self._last_entries[allocation] = (computed_tokens - 1) // self._page_tokens
+
+    @property
+    def is_saving(self) -> bool:
+        """If not, there are no `pending_checkpoints`."""
+        return bool(self._last_entries)
+
+    def pending_checkpoints(self) -> Iterator[tuple[int, int]]:
+        """Those that the step being scheduled saves: each one's position, and its full page."""
+        for allocation, last in self._last_entries.items():
+            for position, _ in self._checkpoints(allocation.tables[self.pool.group], last):
+                yield position, allocation.pages[position - 1]
+
+    def can_allocate(self, allocation: PageAllocation, spare: int) -> bool:
+        return super().can_allocate(allocation, 0)  # running requests need no more pages
+
+    def allocate(self, allocation: PageAllocation) -> None:
+        start, matched = allocation.cached_tokens // self._page_tokens, allocation.matched_pages
+        plan, cached = allocation.checkpoints, self.pool.cached
+        is_next_turn = start > 0 and self._note_hit(allocation, start)
+        if matched > start:  # it diverges from a cached prompt here, and so may the next
+            retention = Retention.LATEST if is_next_turn else Retention.SHARED
+            plan[matched] = max(plan.get(matched, retention), retention)
+        for position, retention in plan.items():
+            is_kept = position <= start and retention >= Retention.LATEST
+            if is_kept and (page := cached.get(allocation.pages[position - 1])) is not None:
+                self._keep(page, retention, allocation)
+        super().allocate(allocation)
+
+    def free_skipped(self, allocation: PageAllocation, computed: int) -> None:
+        self._drop_old_output(allocation, computed, is_final=False)
+
+    def max_end(self, allocation: PageAllocation, spare: int) -> int:
+        return _UNLIMITED
+
+    def extend(self, allocation: PageAllocation, end: int) -> None:
+        pool, table = self.pool, allocation.tables[self.pool.group]
+        for index in range(table.end, end):
+            is_new = self._prefix_caching and self._takes_checkpoint(allocation, index)
+            table.pages.append(pool.take() if is_new else pool.ref(table.pages[-1]))
+        if (end - 1) * self._page_tokens >= allocation.token_count:  # it decodes into that page
+            self._last_entries[allocation] = end - 1
+
+    def cache(self, allocation: PageAllocation, tokens: TokenIds, end: int) -> None:
+        """See `note_prefill`, which needs the exact number of tokens."""
+
+    def free(self, allocation: PageAllocation, tokens: TokenIds, computed: int) -> None:
+        self._last_entries.pop(allocation, None)
+        table = self._cache_up_to(allocation, computed)
+        if table.end == computed:  # no token followed, so its own state is a checkpoint
+            self._cache_state(allocation, computed, table.pages[-1])
+        self._drop_old_output(allocation, computed, is_final=True)
+        self.pool.unref(table.pages)
+
+    def _note_hit(self, allocation: PageAllocation, position: int) -> bool:
+        """Returns whether it continues a conversation, whose states it then supersedes."""
+        queue, page = self.pool.evictable, self.pool.cached[allocation.pages[position - 1]]
+        retention, turn = queue.label(page)
+        if retention == Retention.LATEST:
+            for superseded in [page] if turn is None else queue.pages_of(turn):
+                queue.relabel(superseded, Label(Retention.SUPERSEDED))
+        elif position == allocation.matched_pages:
+            queue.relabel(page, Label(Retention.SHARED))
+        return retention == Retention.LATEST
+
+    def _retention(self, allocation: PageAllocation, position: int) -> Retention | None:
+        """None if no checkpoint is wanted there. An output may end in any page."""
+        if (planned := allocation.checkpoints.get(position)) is not None:
+            return planned
+        if position >= allocation.token_count // self._page_tokens:
+            return Retention.LATEST
+        return Retention.SPECULATIVE if is_on_grid(position) else None
+
+    def _takes_checkpoint(self, allocation: PageAllocation, position: int) -> bool:
+        """Checkpoints are held until the next step, so they leave states for admissions."""
+        if (retention := self._retention(allocation, position)) is None:
+            return False
+        available = self.pool.available
+        if retention == Retention.SPECULATIVE:
+            self._speculative_count += 1
+            most = max(self.pool.expendable, available // SPECULATIVE_ONE_IN)
+            return self._speculative_count <= most and available > _RESERVED_STATES
+        if position not in allocation.checkpoints:
+            self._output_count += 1
+            return self._output_count <= available
+        return available > 0
+
+    def _checkpoints(self, table: PageTable, end: int) -> Iterator[tuple[int, int]]:
+        """Those up to position `end` that are not cached yet, each with its state."""
+        for position in range(table.cached_end + 1, min(end, table.end - 1) + 1):
+            page = table.pages[position - 1 - table.first]
+            if table.pages[position - table.first] != page:
+                yield position, page
+
+    def _cache_up_to(self, allocation: PageAllocation, end: int) -> PageTable:
+        table = allocation.tables[self.pool.group]
+        for position, page in self._checkpoints(table, end):
+            self._cache_state(allocation, position, page)
+        table.cached_end = max(table.cached_end, min(end, table.end - 1))
+        return table
+
+    def _cache_state(self, allocation: PageAllocation, position: int, page: int) -> None:
+        """An output's page joins the tree only if its tokens are kept. Else the state goes too."""
+        pool, full_page = self.pool, allocation.pages[position - 1]
+        retention = self._retention(allocation, position) or Retention.SPECULATIVE
+        if full_page not in pool.cached:
+            pool.cache(page, full_page)
+            pool.evictable.relabel(page, Label(Retention.SPECULATIVE))
+            if retention == Retention.LATEST and position not in allocation.checkpoints:
+                allocation.tables[pool.group].output_checkpoints.append(position)
+        self._keep(pool.cached[full_page], retention, allocation)
+
+    def _keep(self, page: int, retention: Retention, allocation: PageAllocation) -> None:
+        if retention >= self.pool.evictable.label(page).retention:
+            turn = allocation.turn if retention == Retention.LATEST else None
+            self.pool.evictable.relabel(page, Label(retention, turn))
+
+    def _drop_old_output(self, allocation: PageAllocation, known: int, *, is_final: bool) -> None:
+        """Of the checkpoints within the output's `known` pages, the next turn needs the last.
+
+        A few others stay as speculative ones, in case the output does not come back verbatim.
+        """
+        pool, positions = self.pool, allocation.tables[self.pool.group].output_checkpoints
+        while len(positions) > 1 and positions[1] <= known:
+            full_page = allocation.pages[(position := positions.pop(0)) - 1]
+            if not (is_final or is_on_grid(position)):
+                pool.forget([full_page])
+            elif full_page in pool.cached:
+                pool.evictable.relabel(pool.cached[full_page], Label(Retention.SPECULATIVE))
