@@ -1,0 +1,123 @@
+"""The gated delta rule for prefill: chunks of 64 tokens, on the tensor cores.
+
+With S the matrix before a chunk, g the log decays summed from its start, and D[i, j] = exp(g[i] -
+g[j]) for j <= i, the token-by-token updates of a chunk come to:
+
+    T = inverse(I + strictly_lower(beta * D * (K @ K.T))) @ diag(beta)
+    P = D * (Q @ K.T)
+    deltas = T @ (V - exp(g) * (K @ S))
+    outputs = exp(g) * (Q @ S) + P @ deltas
+    S = exp(g[-1]) * S + K.T @ (exp(g[-1] - g) * deltas)
+
+T and P do not depend on S, so all chunks find theirs at once. Only the last three lines run chunk
+after chunk. Both are triangular, so their diagonal blocks serve for any part of a chunk: a
+checkpoint may fall anywhere.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from outrider_kernels.attention import SequenceBatch
+from outrider_kernels.attention.flashdecoding import tiles
+from outrider_kernels.linear_attention.chunked.elementwise import convolve, gated_norm
+from outrider_kernels.linear_attention.chunked.recurrence import CHUNK_TOKENS, recur, solve
+from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
+from outrider_kernels.transfer import StaticBuffer, upload
+
+_PAST_ANY_END = 1 << 30
+
+
+class ChunkedTiling(NamedTuple):
+    """The launch configurations of the four kernels."""
+
+    conv_tokens: int = 8
+    conv_heads: int = 8
+    conv_warps: int = 4
+    solve_warps: int = 4
+    block_v: int = 64  # columns of the matrix, in the recurrence
+    warps: int = 4
+    stages: int = 3
+    norm_tokens: int = 32
+
+
+def chunked_tiling(spec: DeltaRuleSpec, dtype: torch.dtype, device: torch.device) -> ChunkedTiling:
+    if spec.key_dim * dtype.itemsize > 256 or dtype == torch.float32:
+        return ChunkedTiling(solve_warps=8, block_v=32, warps=8, stages=1)
+    return ChunkedTiling(stages=3 if tiles.capability(device)[0] in (9, 10) else 2)
+
+
+class ChunkedDeltaRule:
+    """Its rounding depends on where a prompt is cut into steps."""
+
+    def __init__(
+        self, spec: DeltaRuleSpec, page_tokens: int, device: torch.device, graph_tokens: int | None
+    ) -> None:
+        self._spec = spec
+        self._page_tokens = page_tokens
+        self._device = device
+        self._graph_tokens = graph_tokens
+        self._graph_chunks: StaticBuffer | None = None
+
+    def plan(self, sequences: SequenceBatch) -> None:
+        """Lists each chunk's sequence and offset. A graph always has the same many sequences."""
+        self._sequences = sequences
+        counts = -(-sequences.query_counts // CHUNK_TOKENS)
+        owners = np.repeat(np.arange(len(counts)), counts)
+        offsets = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * CHUNK_TOKENS
+        chunks = np.stack([owners, offsets], 1).astype(np.int32)
+        if self._graph_tokens is None:
+            self._chunks = upload(chunks, self._device)
+            return
+        padded = np.zeros((self._graph_tokens // CHUNK_TOKENS + len(counts), 2), np.int32)
+        padded[: len(chunks)], padded[len(chunks) :, 1] = chunks, _PAST_ANY_END
+        self._graph_chunks = self._graph_chunks or StaticBuffer(
+            padded.size, torch.int32, self._device
+        )
+        self._graph_chunks.write(padded)
+        self._chunks = self._graph_chunks.tensor.view(-1, 2)
+
+    def run(
+        self,
+        projected: Tensor,
+        beta_dt: Tensor,
+        weights: DeltaRuleWeights,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
+        """`out` holds the values, then the outputs before their norm, and at last the result."""
+        batch, spec, tokens, chunks = self._sequences, self._spec, len(out), self._chunks
+        tiling = chunked_tiling(spec, out.dtype, self._device)
+        block_k, block_v = (max(triton.next_power_of_2(dim), 16) for dim in spec[2:])
+        qk = out.new_empty(tokens, 2 * spec.keys * spec.key_dim)
+        mixers = out.new_empty(tokens, spec.values, 2, CHUNK_TOKENS)  # rows of T and P
+        decays = out.new_empty(tokens, spec.values, dtype=torch.float32)  # g, to base 2
+        table = batch.page_table
+        shared = (
+            *(projected, out, cache, table, table.stride(0), batch.computed_tokens, batch.rows),
+            *(batch.query_starts, projected.stride(0), *cache.stride()[:2], self._page_tokens),
+            *spec,
+        )
+        blocks = sum(triton.cdiv(n, tiling.conv_heads) for n in (2 * spec.keys, spec.values))
+        convolve[(CHUNK_TOKENS // tiling.conv_tokens * blocks, len(chunks))](
+            *(chunks, weights.conv_weight, qk, *shared, block_k, block_v, tiling.conv_tokens),
+            tiling.conv_heads,
+            num_warps=tiling.conv_warps,
+        )
+        solve[(spec.values, len(chunks))](
+            *(chunks, batch.query_starts, qk, beta_dt, weights.decay_rates, weights.dt_bias),
+            *(mixers, decays, beta_dt.stride(0), *spec[:3], block_k),
+            num_warps=tiling.solve_warps,
+        )
+        columns = min(tiling.block_v, block_v)
+        recur[(triton.cdiv(spec.value_dim, columns), spec.values, len(batch.query_counts))](
+            *(qk, mixers, decays, *shared, block_k, columns, tiling.stages),
+            num_warps=tiling.warps,
+        )
+        gated_norm[(CHUNK_TOKENS // tiling.norm_tokens * spec.values, len(chunks))](
+            *(chunks, weights.norm_weight, weights.eps, *shared, block_v, tiling.norm_tokens),
+            weights.gate_activation,
+        )

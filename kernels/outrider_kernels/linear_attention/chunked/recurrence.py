@@ -1,0 +1,233 @@
+"""The chunked delta rule's matrix products. The package's docstring has the equations."""
+
+import triton
+import triton.language as tl
+
+from outrider_kernels.linear_attention.fused import softplus
+from outrider_kernels.linear_attention.state import load_matrix
+
+CHUNK_TOKENS = 64
+CHUNK = tl.constexpr(CHUNK_TOKENS)
+VARYING = ["table_stride", "rows_ptr", "starts_ptr"]  # in their alignment, from step to step
+
+_LEVELS = tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# A decay below 2**-30 leaves nothing in float32, and would take precision from the sums after it.
+_MIN_LOG2_DECAY = tl.constexpr(-30.0)
+_SCANNED_PAGES = tl.constexpr(512)
+
+
+@triton.jit
+def chunk_of_program(chunks_ptr: tl.tensor, starts_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The chunk's sequence and its offset in it, and that sequence's first token and length."""
+    chunk_ptr = chunks_ptr + 2 * tl.program_id(1)
+    sequence, offset = tl.load(chunk_ptr), tl.load(chunk_ptr + 1)
+    start = tl.load(starts_ptr + sequence).to(tl.int64)
+    return sequence, offset, start, (tl.load(starts_ptr + sequence + 1) - start).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["starts_ptr", "beta_dt_ptr"])
+def solve(
+    chunks_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    qk_ptr: tl.tensor,
+    beta_dt_ptr: tl.tensor,
+    rates_ptr: tl.tensor,
+    dt_bias_ptr: tl.tensor,
+    mixers_ptr: tl.tensor,
+    decays_ptr: tl.tensor,
+    BETA_DT_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Finds T, P and g for one head of one chunk."""
+    QK: tl.constexpr = 2 * KEY_HEADS * K
+    _, offset, start, count = chunk_of_program(chunks_ptr, starts_ptr)
+    if offset >= count:
+        return
+    head, first = tl.program_id(0), start + offset
+    steps, ks = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)[None, :]
+    i, j, is_real = steps[:, None], steps[None, :], offset + steps < count
+    q_ptrs = qk_ptr + first * QK + head // (VALUE_HEADS // KEY_HEADS) * K + (i * QK + ks)
+    queries = tl.load(q_ptrs, is_real[:, None] & (ks < K), 0.0)
+    keys = tl.load(q_ptrs + KEY_HEADS * K, is_real[:, None] & (ks < K), 0.0)
+
+    beta_ptrs = beta_dt_ptr + first * BETA_DT_STRIDE + head + steps * BETA_DT_STRIDE
+    beta = tl.sigmoid(tl.load(beta_ptrs, is_real, 0.0).to(tl.float32))
+    dt = tl.load(beta_ptrs + VALUE_HEADS, is_real, 0.0).to(tl.float32) + tl.load(dt_bias_ptr + head)
+    g = tl.cumsum(tl.maximum(-_LOG2_E * tl.load(rates_ptr + head) * softplus(dt), _MIN_LOG2_DECAY))
+    tl.store(decays_ptr + first * VALUE_HEADS + head + steps * VALUE_HEADS, g, is_real)
+    decay = tl.where(j <= i, tl.exp2(g[:, None] - g[None, :]), 0.0)
+
+    t_ptrs = (
+        mixers_ptr + (first * VALUE_HEADS + head) * 2 * CHUNK + (i * VALUE_HEADS * 2 * CHUNK + j)
+    )
+    tl.store(t_ptrs + CHUNK, _dot(queries, tl.trans(keys)) * decay, is_real[:, None])
+    lower = tl.where(j < i, _dot(keys, tl.trans(keys)) * decay * -beta[:, None], 0.0)
+    # No entry of the inverse exceeds 1, so float16 is safe, and as exact as TF32.
+    inverse = _inverse(lower.to(tl.float32 if keys.dtype == tl.float32 else tl.float16), i, j)
+    tl.store(t_ptrs, inverse * beta[None, :], is_real[:, None])
+
+
+@triton.jit
+def _inverse(lower: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    """Of I - lower. Each round joins pairs of inverted diagonal blocks into blocks twice the size.
+
+    A power series takes as many products, but its terms reach 1e17 where keys repeat.
+    """
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, lower.to(tl.float32), 0.0))
+    for level in range(1, _LEVELS):
+        blocks = inverse.to(lower.dtype)
+        corners = tl.where((i ^ j) >> level == 1, _dot(blocks, lower), 0.0)
+        inverse = _dot(corners.to(lower.dtype), blocks, inverse)
+    return inverse
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=VARYING)
+def recur(
+    qk_ptr: tl.tensor,
+    mixers_ptr: tl.tensor,
+    decays_ptr: tl.tensor,
+    projected_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    page_table_ptr: tl.tensor,
+    table_stride: tl.tensor,
+    computed_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    STRIDE: tl.constexpr,
+    slot_stride: tl.tensor,
+    HEAD_STRIDE: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Takes some columns of a head's matrix through a sequence, and turns values into outputs.
+
+    Everything is transposed, so that each product's result is the next one's left operand, and
+    stays in registers.
+    """
+    QK: tl.constexpr = 2 * KEY_HEADS * K
+    head, sequence = tl.program_id(1), tl.program_id(2)
+    start = tl.load(starts_ptr + sequence).to(tl.int64)
+    count = (tl.load(starts_ptr + sequence + 1) - start).to(tl.int32)
+    if count == 0:
+        return
+    row = tl.load(rows_ptr + sequence)
+    slots_ptr, computed = (
+        page_table_ptr + row * table_stride,
+        tl.load(computed_ptr + row).to(tl.int32),
+    )
+    key_head = head // (VALUE_HEADS // KEY_HEADS)
+    cache_ptr += head * HEAD_STRIDE
+    qk_ptr += start * QK + key_head * K
+    mixers_ptr += (start * VALUE_HEADS + head) * 2 * CHUNK
+    decays_ptr += start * VALUE_HEADS + head
+    out_ptr += (start * VALUE_HEADS + head) * V
+
+    steps, ks = tl.arange(0, CHUNK), tl.arange(0, BLOCK_K)
+    vs = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    in_k, in_v = (ks < K)[None, :], (vs < V)[None, :]
+    slot = tl.load(slots_ptr + tl.maximum(computed - 1, 0) // PAGE_TOKENS)
+    state_ptr = cache_ptr + slot.to(tl.int64) * slot_stride
+    matrix = tl.trans(load_matrix(state_ptr, ks, vs, computed, K, V))
+
+    first = tl.zeros_like(count)
+    while first < count:  # over the runs of tokens that share a slot
+        slot, end = _run_of_slot(slots_ptr, computed + first, computed + count, PAGE_TOKENS)
+        end -= computed
+        g_before = tl.load(decays_ptr + (first - 1) * VALUE_HEADS, first % CHUNK > 0, 0.0)
+        for chunk in tl.range(first // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
+            tokens = steps + chunk * CHUNK
+            inside, at = (first <= tokens) & (tokens < end), tl.cast(chunk * CHUNK, tl.int64)
+            rows, i = inside[:, None], steps[:, None]
+            q_ptrs = qk_ptr + at * QK + (i * QK + ks[None, :])
+            t_ptrs = mixers_ptr + at * (VALUE_HEADS * 2 * CHUNK)
+            t_ptrs += i * (VALUE_HEADS * 2 * CHUNK) + steps[None, :]
+            v_ptrs = out_ptr + at * (VALUE_HEADS * V) + (i * (VALUE_HEADS * V) + vs[None, :])
+            keys = tl.load(q_ptrs + KEY_HEADS * K, rows & in_k, 0.0)
+            queries = tl.load(q_ptrs, rows & in_k, 0.0)
+            values = tl.load(v_ptrs, rows & in_v, 0.0)
+            t, p = tl.load(t_ptrs, rows, 0.0), tl.load(t_ptrs + CHUNK, rows, 0.0)
+            g = tl.load(decays_ptr + tokens * VALUE_HEADS, inside, 0.0)[None, :]
+            g_last = tl.load(decays_ptr + (tl.minimum(at + CHUNK, end) - 1) * VALUE_HEADS)
+
+            from_start = tl.exp2(tl.minimum(g - g_before, 0.0))
+            rounded = matrix.to(keys.dtype)
+            recalled = (_dot(rounded, tl.trans(keys)) * -from_start).to(keys.dtype)
+            outputs = _dot(rounded, tl.trans(queries)) * from_start
+            # As an operand, the values are prefetched to shared memory, and take no registers.
+            deltas = _dot(recalled, tl.trans(t), _dot(tl.trans(values), tl.trans(t)))
+            outputs = _dot(deltas.to(keys.dtype), tl.trans(p), outputs)
+            kept = (deltas * tl.exp2(g_last - g)).to(keys.dtype)
+            matrix = _dot(kept, keys, matrix * tl.exp2(g_last - g_before))
+            tl.store(v_ptrs, tl.trans(outputs.to(keys.dtype)), rows & in_v)
+            g_before = 0.0
+
+        to_ptr = cache_ptr + slot.to(tl.int64) * slot_stride
+        tl.store(to_ptr + (ks[None, :] * V + vs[:, None]), matrix, in_k & (vs < V)[:, None])
+        if tl.program_id(0) == 0:
+            _store_conv_state(
+                projected_ptr + (start + end - 3) * STRIDE,
+                state_ptr + K * V,
+                to_ptr + K * V,
+                end - first,
+                computed + first > 0,
+                (key_head * K, (KEY_HEADS + key_head) * K, QK + head * V),
+                STRIDE,
+                K,
+                V,
+            )
+        first, state_ptr = end, to_ptr
+
+
+@triton.jit
+def _run_of_slot(
+    slots_ptr: tl.tensor, position: tl.tensor, end: tl.tensor, PAGE_TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The slot at `position`, and a later position up to which it does not change."""
+    page = position // PAGE_TOKENS
+    slot, pages = tl.load(slots_ptr + page), page + tl.arange(0, _SCANNED_PAGES)
+    slots = tl.load(slots_ptr + pages, pages * PAGE_TOKENS < end, -1)
+    next_page = tl.min(tl.where(slots == slot, page + _SCANNED_PAGES, pages))
+    return slot, tl.minimum(next_page * PAGE_TOKENS, end)
+
+
+@triton.jit
+def _store_conv_state(
+    x_ptr: tl.tensor,
+    from_ptr: tl.tensor,
+    to_ptr: tl.tensor,
+    new_tokens: tl.tensor,
+    has_past: tl.tensor,
+    channels: tl.tuple,
+    STRIDE: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """The last three inputs are at `x_ptr`, but for those older than the `new_tokens`."""
+    WIDTH: tl.constexpr = 2 * K + V
+    q_at, k_at, v_at = channels
+    for block in range(0, WIDTH, 512):
+        taps, dims = tl.arange(0, 4)[:, None], block + tl.arange(0, 512)[None, :]
+        at = dims + tl.where(dims < K, q_at, tl.where(dims < 2 * K, k_at - K, v_at - 2 * K))
+        inside, is_new = (taps < 3) & (dims < WIDTH), taps + new_tokens >= 3
+        new = tl.load(x_ptr + (taps * STRIDE + at), inside & is_new, 0.0).to(tl.float32)
+        is_old = inside & (taps + new_tokens < 3 * has_past.to(tl.int32))
+        tl.debug_barrier()  # other threads may have written it just now
+        old = tl.load(from_ptr + ((taps + new_tokens) * WIDTH + dims), is_old, 0.0)
+        tl.debug_barrier()  # and will overwrite it
+        tl.store(to_ptr + (taps * WIDTH + dims), new + old, inside)
