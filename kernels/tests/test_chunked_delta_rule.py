@@ -1,4 +1,4 @@
-"""The chunked delta rule against the token-by-token reference, with NaN in all that is unwritten."""
+"""The chunked delta rule against the token-by-token reference, with NaN in unwritten slots."""
 
 import numpy as np
 import pytest
