@@ -31,7 +31,7 @@ def kernel(request, device, three_threads):
     return partial(delta_rule_for, page_tokens=16, device=CPU, fast_paths=fast_paths), CPU
 
 
-def run_steps(rule, heads, dtype, device, steps):
+def run_steps(rule, heads, dtype, device, steps, gate="silu"):
     """Takes two sequences to each pair of lengths in `steps`. Gives their outputs and the cache."""
     torch.manual_seed(0)
     channels, width = sum(heads.channels), heads.channels[2]
@@ -41,9 +41,10 @@ def run_steps(rule, heads, dtype, device, steps):
         torch.linspace(-9, 1, heads.values),
         torch.randn(heads.value_dim),
     )
-    parameters = DeltaRuleWeights(*(tensor.to(device) for tensor in tensors), 1e-3)
+    parameters = DeltaRuleWeights(*(tensor.to(device) for tensor in tensors), 1e-3, gate)
     projected = torch.randn(2, 48, channels + width + 2 * heads.values).half().to(device, dtype)
-    cache = torch.full(heads.cache_shape(6), torch.nan, device=device)
+    # The slots lie apart, as in a pool that they share with KV pages.
+    cache = torch.full(heads.cache_shape(12), torch.nan, device=device)[::2]
     outputs, computed = projected.new_zeros(2, 48, width), np.zeros(2, np.int64)
     for ends in map(np.array, steps):
         counts = ends - computed
@@ -72,3 +73,24 @@ def test_it_matches_the_reference_and_chunks_change_no_bit(kernel, heads, dtype)
         create(heads), heads, dtype, device, [(1, 2), (32, 16), (33, 17), (35, 18)]
     )
     assert torch.equal(chunked, whole)
+
+
+@pytest.mark.parametrize("name", [None, *INSTRUCTION_SETS])
+def test_a_cpu_matches_with_odd_sizes_and_a_sigmoid_gate(name):
+    """With no instruction set, PyTorch runs it in chunks."""
+    heads, fast_paths = DeltaRuleSpec(2, 4, 9, 85), frozenset({require(name)} if name else ())
+    inputs = (heads, torch.float32, CPU)
+    exact = run_steps(TorchDeltaRule(heads, 16), *inputs, [(40, 35)], "sigmoid")
+    rule = delta_rule_for(heads, 16, CPU, fast_paths)
+    ours = run_steps(rule, *inputs, [(3, 1), (4, 16), (40, 35)], "sigmoid")
+    torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def test_the_invariant_fallback_gives_the_same_bits_in_any_chunks():
+    heads = DeltaRuleSpec(1, 2, 24, 20)
+    rule = delta_rule_for(heads, 16, CPU, frozenset(), invariant=True)
+    whole, chunked = (
+        run_steps(rule, heads, torch.float32, CPU, steps)[0]
+        for steps in ([(35, 18)], [(1, 2), (20, 17), (35, 18)])
+    )
+    assert torch.equal(whole, chunked)

@@ -68,5 +68,6 @@ def delta_rule_for(
         from outrider_kernels.linear_attention.fused import FusedDeltaRule
 
         return FusedDeltaRule(spec, page_tokens, device, graph_size if decode else None)
-    library = library_for(fast_paths)
-    return TorchDeltaRule(spec, page_tokens) if library is None else CpuDeltaRule(spec, library)
+    if library := library_for(fast_paths):
+        return CpuDeltaRule(spec, library)
+    return TorchDeltaRule(spec, page_tokens, chunk_tokens=1 if invariant else 64)

@@ -5,6 +5,8 @@ slot holds the state after the last of its tokens. So where the slot changes, th
 boundary stays behind as a checkpoint, with no separate copy.
 """
 
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 import torch
@@ -63,11 +65,12 @@ class DeltaRuleWeights(NamedTuple):
 
 
 class TorchDeltaRule:
-    """The reference, and the fallback. It loops over tokens."""
+    """The reference, token by token. As the fallback it takes `chunk_tokens` at a time."""
 
-    def __init__(self, spec: DeltaRuleSpec, page_tokens: int) -> None:
+    def __init__(self, spec: DeltaRuleSpec, page_tokens: int, chunk_tokens: int = 1) -> None:
         self._spec = spec
         self._page_tokens = page_tokens
+        self._chunk_tokens = chunk_tokens
 
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
@@ -84,30 +87,35 @@ class TorchDeltaRule:
         batch, token = self._sequences, 0
         for row, count, end in zip(batch.rows, batch.query_counts, batch.kv_counts, strict=True):
             slots = batch.page_table[row, : -(-end // self._page_tokens)].tolist()
-            for position in range(end - count, end):
-                state = cache[slots[position // self._page_tokens]]
-                state[:] = cache[slots[(position - 1) // self._page_tokens]] if position else 0
-                out[token] = self._advance(inputs[token].float(), weights, state).flatten()
-                token += 1
+            pairs = ((slots[at // self._page_tokens], at) for at in range(end - count, end))
+            for slot, run in groupby(pairs, itemgetter(0)):
+                positions, state = [at for _, at in run], cache[slot]
+                first = positions[0]
+                state[:] = cache[slots[(first - 1) // self._page_tokens]] if first else 0
+                for chunk in inputs[token : token + len(positions)].split(self._chunk_tokens):
+                    out[token : token + len(chunk)] = self._advance(chunk.float(), weights, state)
+                    token += len(chunk)
 
     def _advance(self, x: Tensor, weights: DeltaRuleWeights, state: Tensor) -> Tensor:
         spec, (conv_weight, decay_rates, dt_bias, norm_weight, eps, _) = self._spec, weights
         key_dim, value_dim, channels = spec.key_dim, spec.value_dim, spec.channels
-        x, gates, beta, dt = x.split([sum(channels), channels[2], *[spec.values] * 2])
+        x, gates, beta, dt = x.split([sum(channels), channels[2], *[spec.values] * 2], 1)
         matrix = state[:, : key_dim * value_dim].unflatten(1, (key_dim, value_dim))
         conv_state = state[:, key_dim * value_dim :].unflatten(1, (CONV_KERNEL_SIZE - 1, -1))
 
-        inputs = torch.cat([conv_state, self._by_head(x[None])], 1)
-        conv_state[:] = inputs[:, 1:]
-        mixed = functional.silu((inputs * self._by_head(conv_weight)).sum(1, keepdim=True))
+        inputs = torch.cat([conv_state, self._by_head(x)], 1)  # [heads, tokens, channels]
+        conv_state[:] = inputs[:, len(x) :]
+        windows = inputs.unfold(1, CONV_KERNEL_SIZE, 1).mT
+        mixed = functional.silu((windows * self._by_head(conv_weight)[:, None]).sum(2))
         query, key, value = mixed.split([key_dim, key_dim, value_dim], 2)
         query, key = (v * (v.square().sum(2, keepdim=True) + 1e-6).rsqrt() for v in (query, key))
 
-        matrix *= torch.exp(-decay_rates * functional.softplus(dt + dt_bias))[:, None, None]
-        matrix += key.mT * (value - key @ matrix) * beta.sigmoid()[:, None, None]
-        y = torch.rms_norm((query @ matrix)[:, 0] * key_dim**-0.5, [value_dim], norm_weight, eps)
+        log_decay = (-decay_rates * functional.softplus(dt + dt_bias)).T[:, :, None]
+        recur = _recur_once if len(x) == 1 else _recur_in_parallel
+        y = recur(matrix, query, key, value, beta.sigmoid().T[:, :, None], log_decay)
+        y = torch.rms_norm(y * key_dim**-0.5, [value_dim], norm_weight, eps)
         gates = functional.silu(gates) if weights.gate_activation == "silu" else gates.sigmoid()
-        return y * gates.view_as(y)
+        return y.transpose(0, 1).flatten(1) * gates
 
     def _by_head(self, x: Tensor) -> Tensor:
         """[n, channels] to [value heads, n, a query's and a key's and a value's channels]."""
@@ -119,3 +127,31 @@ class TorchDeltaRule:
             )
         ]
         return torch.cat(parts, 2).transpose(0, 1)
+
+
+def _recur_once(
+    matrix: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
+) -> Tensor:
+    """Updates `matrix` in place. The others are [heads, one token, size]."""
+    matrix *= log_decay.exp()
+    matrix.addcmul_(key.mT, (value - key @ matrix) * beta)
+    return query @ matrix
+
+
+def _recur_in_parallel(
+    matrix: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
+) -> Tensor:
+    """The same for several tokens, whose deltas solve a triangular system."""
+    since_start = log_decay.cumsum(1).exp()
+    # [i, j]: the decay from token j to token i. A difference of two sums would lose small ones.
+    between = log_decay.expand(-1, -1, key.shape[1]).tril(-1).cumsum(1).exp().tril()
+    deltas = torch.linalg.solve_triangular(
+        key @ key.mT * between * beta,
+        (value - key @ matrix * since_start) * beta,
+        upper=False,
+        unitriangular=True,
+    )
+    y: Tensor = query @ matrix * since_start + (query @ key.mT * between) @ deltas
+    matrix *= since_start[:, -1:]
+    matrix.baddbmm_(key.mT * between[:, -1:], deltas)
+    return y
