@@ -9,22 +9,24 @@ struct ExpertRun { int64_t expert, first, count; };  // one expert's pairs, afte
 
 // Selects each token's top-k experts, and copies its row to their places in expert order.
 struct MoERoute {
-  const float* scores;  // [tokens, experts]
-  Int tokens, experts, top_k, renormalize;
+  const float* scores;  // [tokens, stride]
+  Int stride, tokens, experts, top_k, renormalize;
+  Int has_shared;  // every token also takes the last expert, times its score's sigmoid
   const char* x;
   Int row_bytes;
-  float* topk_weights;    // [tokens, chosen]
-  int64_t* dest;  // [tokens, chosen]: among the sorted pairs
+  float* topk_weights;    // [tokens, slots]
+  int64_t* dest;  // [tokens, slots]: among the sorted pairs
   ExpertRun* runs;        // as many as there can be; the last may be empty
   char* sorted_x;
 
   Int count_tasks() const { return 1; }
+  Int slots() const { return top_k + has_shared; }
 
   void run(Tasks& tasks) const {
     for (Int task; tasks.next(task);) {
-      std::vector<float> unused(experts);
+      std::vector<float> unused(experts - has_shared);
       std::vector<Int> next(experts);
-      const Int pairs = tokens * top_k;
+      const Int pairs = tokens * slots();
       for (Int token = 0; token < tokens; token++) select_experts(token, unused);
       for (Int pair = 0; pair < pairs; pair++) next[dest[pair]]++;
       std::fill_n(runs, std::min(pairs, experts), ExpertRun{});
@@ -34,23 +36,27 @@ struct MoERoute {
       }
       for (Int pair = 0; pair < pairs; pair++) {
         dest[pair] = next[dest[pair]]++;
-        std::memcpy(sorted_x + dest[pair] * row_bytes, x + pair / top_k * row_bytes, row_bytes);
+        std::memcpy(sorted_x + dest[pair] * row_bytes, x + pair / slots() * row_bytes, row_bytes);
       }
     }
   }
 
   // Leaves the experts' numbers in `dest`.
   void select_experts(Int token, std::vector<float>& unused) const {
-    for (Int i = 0; i < experts; i++) unused[i] = std::fmax(scores[token * experts + i], -FLT_MAX);
+    const Int routed = experts - has_shared;
+    for (Int i = 0; i < routed; i++) unused[i] = std::fmax(scores[token * stride + i], -FLT_MAX);
     const float top = *std::max_element(unused.begin(), unused.end());
-    float total = 0, *weights = topk_weights + token * top_k;
+    float total = 0, *weights = topk_weights + token * slots();
     for (Int i = 0; i < top_k; i++) {
       auto best = std::max_element(unused.begin(), unused.end());
-      dest[token * top_k + i] = best - unused.begin();
+      dest[token * slots() + i] = best - unused.begin();
       total += weights[i] = std::exp(std::exchange(*best, -INFINITY) - top);
     }
-    for (Int i = 0; !renormalize && i < experts; i++) total += std::exp(unused[i] - top);
+    for (Int i = 0; !renormalize && i < routed; i++) total += std::exp(unused[i] - top);
     for (Int i = 0; i < top_k; i++) weights[i] /= total;
+    if (!has_shared) return;
+    dest[token * slots() + top_k] = routed;
+    weights[top_k] = 1 / (1 + std::exp(-scores[token * stride + routed]));
   }
 };
 
@@ -85,7 +91,7 @@ struct MoECombine {
   const void* sorted_y;  // [pairs, width]
   const float* topk_weights;
   const int64_t* dest;
-  Int tokens, top_k, width;
+  Int tokens, slots, width;
   void* out;
 
   Int count_tasks() const { return tokens; }
@@ -97,7 +103,7 @@ struct MoECombine {
         for (Int i = 0; i < width; i += LANES) {
           T* to = static_cast<T*>(out) + token * width + i;
           Floats sum = load(to, width - i);
-          for (Int pair = token * top_k; pair < (token + 1) * top_k; pair++) {
+          for (Int pair = token * slots; pair < (token + 1) * slots; pair++) {
             const T* y = static_cast<const T*>(sorted_y) + dest[pair] * width + i;
             sum = fma(load(y, width - i), splat(topk_weights[pair]), sum);
           }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.moe import gemv
 from outrider_kernels.moe.combine import combine
 from outrider_kernels.moe.dispatch import prepare_inputs, sort_by_expert
 from outrider_kernels.moe.grouped_gemm import plan_experts, run_experts
@@ -30,6 +31,9 @@ def fused_moe(
 ) -> Tensor:
     """As `reference.fused_moe`."""
     pdl, pairs = FastPath.DEPENDENT_LAUNCH in fast_paths, len(x) * routing.slots
+    if FastPath.FEW_ROWS in fast_paths and not invariant and gemv.suits(x, routing, up, down):
+        scores, tiling = router(x, norm), gemv.GemvTiling()
+        return gemv.gemv_moe(residual, x, norm, scores, routing, up, down, tiling, pdl=pdl)
     plan = plan_experts(pairs, x.itemsize, up, down, fast_paths, invariant=invariant)
     counts = x.new_empty(len(up), dtype=torch.int32)
     inputs = prepare_inputs(x, norm, plan.quantize_to, counts, pdl=pdl)

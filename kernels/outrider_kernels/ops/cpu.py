@@ -119,12 +119,12 @@ class CpuOps:
         code = type_code(
             x, residual, norms[0][0], up.each[0].plain_blocks, down.each[0].plain_blocks
         )
-        pairs = tokens * routing.top_k
+        pairs = tokens * routing.slots
         weights, dest = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
         runs, y = dest.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
         self._call(
             "moe_route",
-            *(scores, tokens, experts, *routing[:2]),
+            *(scores, scores.stride(0), tokens, experts, *routing),
             *(x, width * x.itemsize, weights, dest, runs, y),
         )
         for stack, (norm_weight, eps) in zip((up, down), norms, strict=True):
@@ -135,7 +135,7 @@ class CpuOps:
                 *(code, rows, pairs, inputs, norm_weight, float(eps), stack.addresses, None),
                 *(y, outputs, Epilogue.GATED if gated else Epilogue.PLAIN, 1.0, runs, len(runs)),
             )
-        self._call("moe_combine", code, y, weights, dest, tokens, routing.top_k, width, residual)
+        self._call("moe_combine", code, y, weights, dest, tokens, routing.slots, width, residual)
         return residual
 
     def cache_shape(

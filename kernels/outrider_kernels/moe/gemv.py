@@ -1,0 +1,276 @@
+"""MoE for a few tokens, whose cost is reading their experts: two GEMVs after the router's.
+
+A program is one warp, and finds its experts from the scores itself, so nothing is sorted. The first
+kernel has gate, up and SwiGLU. The second has down, the weighted sum and the residual, and with PDL
+it loads its weights while the first still runs. Every sum has a fixed order.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.gemm.skinny import swiglu
+from outrider_kernels.moe.chunks import (
+    LANES,
+    chunk_args,
+    chunk_dot,
+    has_whole_chunks,
+    load_chunks,
+    load_inputs,
+)
+from outrider_kernels.moe.reference import TopKRouting
+from outrider_kernels.moe.routing import score_keys, take_best, top_k_softmax
+from outrider_kernels.norm_rope.reference import RMSNormWeights
+
+_MAX_TOKENS = 8
+
+
+class GemvTiling(NamedTuple):
+    """For each kernel, a program's outputs, and the steps whose loads it keeps in flight."""
+
+    up_outputs: int = 2
+    up_steps: int = 4
+    down_outputs: int = 2
+    down_steps: int = 9
+    up_registers: int | None = None  # the most for a thread, so that more programs fit on an SM
+
+
+def suits(x: Tensor, routing: TopKRouting, up: Weight, down: Weight) -> bool:
+    """It reads an expert once for each pair, so few tokens may share one."""
+    is_few = len(x) <= _MAX_TOKENS and 2 * len(x) * routing.top_k <= len(up)
+    return is_few and x.itemsize == 2 and has_whole_chunks(up) and has_whole_chunks(down)
+
+
+def gemv_moe(
+    residual: Tensor | None,
+    x: Tensor,
+    norm: RMSNormWeights | None,
+    scores: Tensor,
+    routing: TopKRouting,
+    up: Weight,
+    down: Weight,
+    tiling: GemvTiling,
+    *,
+    pdl: bool,
+) -> Tensor:
+    """As `reference.fused_moe`, given the router's scores."""
+    (tokens, hidden), up_args = x.shape, chunk_args(up)
+    width = up_args["words_ptr"].shape[1] // 2
+    wide = x.new_empty(tokens * routing.slots, width)
+    out = x.new_empty(x.shape) if residual is None else residual
+    common = {
+        "STRIDE": scores.stride(0),
+        "ROUTED": len(up) - routing.has_shared,
+        "TOP_K": routing.top_k,
+        "HAS_SHARED": routing.has_shared,
+        "num_warps": 1,
+        **launch_options(pdl),
+    }
+    # Pairs vary fastest, so that those of one expert read the same rows at about the same time.
+    _gate_up_gemv[(len(wide), width // tiling.up_outputs)](
+        *(x, *(norm or (None, 0.0)), scores, wide),
+        *(width, hidden, tiling.up_outputs, tiling.up_steps),
+        maxnreg=tiling.up_registers,
+        **up_args,
+        **common,
+    )
+    _down_gemv[(tokens, hidden // tiling.down_outputs)](
+        *(wide, scores, out, residual is not None, routing.renormalize),
+        *(hidden, width, tiling.down_outputs, tiling.down_steps),
+        **chunk_args(down),
+        **common,
+    )
+    return out
+
+
+@triton.jit
+def _gate_up_gemv(
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    eps: tl.tensor,
+    scores_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    CODES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROUTED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HAS_SHARED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    STEPS: tl.constexpr = (WIDTH + LANES * CODES - 1) // (LANES * CODES)
+    pair, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
+    token, slot = pair // (TOP_K + HAS_SHARED), pair % (TOP_K + HAS_SHARED)
+    expert = ROUTED
+    if slot < TOP_K:  # the shared expert's weights need not wait for the router
+        if PDL:
+            # In this order, so that the next kernel starts only once the scores are written.
+            gdc_wait()
+            gdc_launch_dependents()
+        keys = score_keys(scores_ptr + token * STRIDE, ROUTED)
+        for _ in range(slot + 1):
+            expert, _key, keys = take_best(keys)
+    rows, sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    for index in tl.static_range(2 * OUTPUTS):
+        rows += (tl.cast(expert, tl.int64) * 2 * N + first + (index % 2 * N + index // 2),)
+        sums += (tl.full([LANES], -0.0, tl.float32),)
+    if table_ptr is not None:
+        table_ptr += 16 * expert
+    sources, starts = (words_ptr, scales_ptr, zeros_ptr), CODES * tl.arange(0, LANES)
+
+    loaded = ()  # type: tuple[tl.tensor, ...]
+    squares = tl.zeros([LANES], tl.float32)
+    for step in tl.static_range(-AHEAD, STEPS):
+        if step == 0:
+            pdl_wait(PDL)
+        if step >= 0:
+            columns = starts + step * LANES * CODES
+            x = load_inputs(x_ptr + token * K, columns, columns < K, CODES, K)
+            if norm_ptr is not None:
+                x, squares = _weigh(
+                    x, load_inputs(norm_ptr, columns, columns < K, CODES, K), squares
+                )
+            sums = _accumulate(
+                sums, loaded[step], x, 1.0, table_ptr, FORMAT, x_ptr.dtype.element_ty
+            )
+        if step + AHEAD < STEPS:
+            columns = starts + (step + AHEAD) * LANES * CODES
+            loaded += (load_chunks(sources, rows, columns, columns < WIDTH, CODES, WIDTH, GROUP),)
+
+    scale = 1.0
+    if norm_ptr is not None:
+        scale = tl.rsqrt(tl.sum(squares) / K + eps)
+    for index in tl.static_range(OUTPUTS):
+        gate, value = tl.sum(sums[2 * index]) * scale, tl.sum(sums[2 * index + 1]) * scale
+        tl.store(out_ptr + pair * N + first + index, swiglu(gate, value))
+
+
+@triton.jit
+def _down_gemv(
+    x_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    ADDS: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    CODES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROUTED: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HAS_SHARED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """An output's rows in all the token's experts are read as one long row."""
+    SLOTS: tl.constexpr = TOP_K + HAS_SHARED
+    STEP: tl.constexpr = LANES * CODES
+    STEPS: tl.constexpr = (SLOTS * WIDTH + STEP - 1) // STEP
+    token, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
+    ids, weights = top_k_softmax(
+        scores_ptr + token * STRIDE, ROUTED, TOP_K, RENORMALIZE, HAS_SHARED
+    )
+    sources = (words_ptr, scales_ptr, zeros_ptr)
+    loaded, sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    for _ in tl.static_range(OUTPUTS):
+        sums += (tl.full([LANES], -0.0, tl.float32),)
+    outputs_ptr = out_ptr + token * N + first + tl.arange(0, OUTPUTS)
+    y = tl.zeros([OUTPUTS], tl.float32)
+
+    for step in tl.static_range(-AHEAD, STEPS):
+        if step == 0:
+            pdl_wait(PDL)
+            if ADDS:
+                y = tl.load(outputs_ptr).to(tl.float32)
+        if step >= 0:
+            slots, columns = _place(step * STEP, CODES, WIDTH)
+            x = load_inputs(x_ptr + (token * SLOTS + slots) * K, columns, slots < SLOTS, CODES, K)
+            tables = table_ptr
+            if table_ptr is not None:
+                tables += 16 * _of_slots(ids, step * STEP, CODES, WIDTH)
+            shares = _of_slots(weights, step * STEP, CODES, WIDTH)
+            sums = _accumulate(
+                sums, loaded[step], x, shares, tables, FORMAT, x_ptr.dtype.element_ty
+            )
+        if step + AHEAD < STEPS:
+            slots, columns = _place((step + AHEAD) * STEP, CODES, WIDTH)
+            experts = _of_slots(ids, (step + AHEAD) * STEP, CODES, WIDTH)
+            rows = ()  # type: tuple[tl.tensor, ...]
+            for index in tl.static_range(OUTPUTS):
+                rows += (experts.to(tl.int64) * N + first + index,)
+            loaded += (load_chunks(sources, rows, columns, slots < SLOTS, CODES, WIDTH, GROUP),)
+
+    for index in tl.static_range(OUTPUTS):
+        y += tl.where(tl.arange(0, OUTPUTS) == index, tl.sum(sums[index]), 0.0)
+    tl.store(outputs_ptr, y)
+
+
+@triton.jit
+def _weigh(
+    x: tl.tuple, gains: tl.tuple, squares: tl.tensor
+) -> tuple[tuple[tl.tensor, ...], tl.tensor]:
+    """RMSNorm, but for its scale, which can wait until the sums are done."""
+    weighed = ()  # type: tuple[tl.tensor, ...]
+    for index in tl.static_range(len(x)):
+        squares += x[index] * x[index]
+        weighed += (x[index] * gains[index],)
+    return weighed, squares
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tuple,
+    chunks: tl.tuple,
+    x: tl.tuple,
+    factor: tl.tensor,
+    table_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    added = ()  # type: tuple[tl.tensor, ...]
+    for row in tl.static_range(len(sums)):
+        added += (sums[row] + factor * chunk_dot(chunks[row], x, table_ptr, FORMAT, DTYPE),)
+    return added
+
+
+@triton.jit
+def _place(START: tl.constexpr, CODES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Each lane's slot, and its first column there, in the step from `START` of the long row."""
+    starts = START + CODES * tl.arange(0, LANES)
+    return starts // WIDTH, starts % WIDTH
+
+
+@triton.jit
+def _of_slots(
+    values: tl.tuple, START: tl.constexpr, CODES: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """For each lane, the one of `values` that belongs to its slot."""
+    chosen = tl.broadcast_to(values[START // WIDTH], [LANES])
+    for slot in tl.static_range(START // WIDTH + 1, len(values)):
+        if slot * WIDTH < START + LANES * CODES:
+            is_past = START + CODES * tl.arange(0, LANES) >= slot * WIDTH
+            chosen = tl.where(is_past, values[slot], chosen)
+    return chosen
