@@ -35,7 +35,7 @@ def plan_checkpoints(
     if ends and prompt_tokens - ends[-1] <= _GENERATION_PROMPT_PAGES * page_tokens:
         next_turn = [ends[-1]]
     else:  # the next prompt has all of this one, or all but its last few tokens
-        next_turn = [prompt_tokens, prompt_tokens - max(page_tokens // 2, 1)]
+        next_turn = [prompt_tokens - max(page_tokens // 2, 1)]
     next_turn.append(messages.before_reasoning)
     by_retention = {
         Retention.SPECULATIVE: [*ends, prompt_tokens - page_tokens, prompt_tokens],

@@ -4,8 +4,9 @@ from collections import OrderedDict
 from enum import IntEnum
 from typing import NamedTuple
 
-# Speculative pages may be one in so many. Otherwise a cache that has filled up would keep none.
+# These kinds go first, but only down to one page in so many. Else a full cache would keep none.
 SPECULATIVE_ONE_IN = 8
+_OUTPUT_ONE_IN = 4
 
 
 class Retention(IntEnum):
@@ -13,15 +14,16 @@ class Retention(IntEnum):
 
     SUPERSEDED = 0  # its conversation has gone on
     SPECULATIVE = 1  # some prompt might diverge here
-    LATEST = 2  # a conversation's next turn resumes here
-    SHARED = 3  # several conversations start here
+    OUTPUT = 2  # a running request's output might end soon after it
+    LATEST = 3  # a conversation's next turn resumes here
+    SHARED = 4  # several conversations start here
 
 
 class Label(NamedTuple):
     """What is known of a cached page."""
 
     retention: Retention = Retention.LATEST
-    turn: object = None  # the same for the `LATEST` states of one request
+    turn: object = None  # the same for the states from which one request's next turn may resume
 
 
 _UNLABELLED = Label()
@@ -33,13 +35,12 @@ class EvictionQueue:
     def __init__(self) -> None:
         self._labels: dict[int, Label] = {}
         # Least recently used first.
-        self._superseded, self._speculative, self._kept = (
-            OrderedDict[int, None]() for _ in range(3)
-        )
-        self._queues = (self._superseded, self._speculative, self._kept, self._kept)
+        queues = [OrderedDict[int, None]() for _ in range(4)]
+        self._superseded, self._speculative, self._output, self._kept = queues
+        self._queues = (*queues, self._kept)  # by retention
 
     def __len__(self) -> int:
-        return self.expendable + len(self._kept)
+        return self.expendable + len(self._output) + len(self._kept)
 
     def __contains__(self, page: int) -> bool:
         return page in self._queue_of(page)
@@ -51,8 +52,12 @@ class EvictionQueue:
     @property
     def first(self) -> int:
         """The next to be evicted."""
-        is_over_share = len(self._speculative) > len(self) // SPECULATIVE_ONE_IN
-        return next(iter(self._superseded or (self._speculative if is_over_share else self._kept)))
+        if self._superseded:
+            return next(iter(self._superseded))
+        if len(self._speculative) > len(self) // SPECULATIVE_ONE_IN:
+            return next(iter(self._speculative))
+        is_over_share = len(self._output) > len(self) // _OUTPUT_ONE_IN
+        return next(iter(self._output if is_over_share else self._kept))
 
     def add(self, page: int) -> None:
         self._queue_of(page)[page] = None

@@ -11,6 +11,7 @@ from outrider_router.kv_cache.radix_tree import TokenIds
 
 _UNLIMITED = 2**31
 _RESERVED_STATES = 4  # that speculative checkpoints leave for the others
+_PAGES_BETWEEN_USES = 8  # a request that decodes counts as using its prompt's checkpoints
 
 
 class StateManager(BoundedManager):
@@ -61,19 +62,18 @@ class StateManager(BoundedManager):
 
     def allocate(self, allocation: PageAllocation) -> None:
         start, matched = allocation.cached_tokens // self._page_tokens, allocation.matched_pages
-        plan, cached = allocation.checkpoints, self.pool.cached
+        plan = allocation.checkpoints
         is_next_turn = start > 0 and self._note_hit(allocation, start)
         if matched > start:  # it diverges from a cached prompt here, and so may the next
-            retention = Retention.LATEST if is_next_turn else Retention.SHARED
+            retention = Retention.SPECULATIVE if is_next_turn else Retention.SHARED
             plan[matched] = max(plan.get(matched, retention), retention)
-        for position, retention in plan.items():
-            is_kept = position <= start and retention >= Retention.LATEST
-            if is_kept and (page := cached.get(allocation.pages[position - 1])) is not None:
-                self._keep(page, retention, allocation)
+        self._keep_planned(allocation, start)
         super().allocate(allocation)
 
     def free_skipped(self, allocation: PageAllocation, computed: int) -> None:
         self._drop_old_output(allocation, computed, is_final=False)
+        if computed % _PAGES_BETWEEN_USES == 0:
+            self._keep_planned(allocation, computed)
 
     def max_end(self, allocation: PageAllocation, spare: int) -> int:
         return _UNLIMITED
@@ -95,25 +95,26 @@ class StateManager(BoundedManager):
         if table.end == computed:  # no token followed, so its own state is a checkpoint
             self._cache_state(allocation, computed, table.pages[-1])
         self._drop_old_output(allocation, computed, is_final=True)
+        self._keep_planned(allocation, computed)  # they outlast the output's: it may not come back
         self.pool.unref(table.pages)
 
     def _note_hit(self, allocation: PageAllocation, position: int) -> bool:
         """Returns whether it continues a conversation, whose states it then supersedes."""
         queue, page = self.pool.evictable, self.pool.cached[allocation.pages[position - 1]]
         retention, turn = queue.label(page)
-        if retention == Retention.LATEST:
+        if is_next_turn := retention == Retention.LATEST or turn is not None:
             for superseded in [page] if turn is None else queue.pages_of(turn):
                 queue.relabel(superseded, Label(Retention.SUPERSEDED))
         elif position == allocation.matched_pages:
             queue.relabel(page, Label(Retention.SHARED))
-        return retention == Retention.LATEST
+        return is_next_turn
 
     def _retention(self, allocation: PageAllocation, position: int) -> Retention | None:
         """None if no checkpoint is wanted there. An output may end in any page."""
         if (planned := allocation.checkpoints.get(position)) is not None:
             return planned
         if position >= allocation.token_count // self._page_tokens:
-            return Retention.LATEST
+            return Retention.OUTPUT
         return Retention.SPECULATIVE if is_on_grid(position) else None
 
     def _takes_checkpoint(self, allocation: PageAllocation, position: int) -> bool:
@@ -125,7 +126,7 @@ class StateManager(BoundedManager):
             self._speculative_count += 1
             most = max(self.pool.expendable, available // SPECULATIVE_ONE_IN)
             return self._speculative_count <= most and available > _RESERVED_STATES
-        if position not in allocation.checkpoints:
+        if retention == Retention.OUTPUT:
             self._output_count += 1
             return self._output_count <= available
         return available > 0
@@ -151,14 +152,24 @@ class StateManager(BoundedManager):
         if full_page not in pool.cached:
             pool.cache(page, full_page)
             pool.evictable.relabel(page, Label(Retention.SPECULATIVE))
-            if retention == Retention.LATEST and position not in allocation.checkpoints:
+            if retention == Retention.OUTPUT:
                 allocation.tables[pool.group].output_checkpoints.append(position)
-        self._keep(pool.cached[full_page], retention, allocation)
+        self._keep(allocation, position, retention)
 
-    def _keep(self, page: int, retention: Retention, allocation: PageAllocation) -> None:
-        if retention >= self.pool.evictable.label(page).retention:
-            turn = allocation.turn if retention == Retention.LATEST else None
-            self.pool.evictable.relabel(page, Label(retention, turn))
+    def _keep_planned(self, allocation: PageAllocation, end: int) -> None:
+        for position, retention in allocation.checkpoints.items():
+            if position <= end and retention >= Retention.LATEST:
+                self._keep(allocation, position, retention)
+
+    def _keep(self, allocation: PageAllocation, position: int, retention: Retention) -> None:
+        """Label the state there, if it is cached, and not already for a better reason."""
+        queue, page = self.pool.evictable, self.pool.cached.get(allocation.pages[position - 1])
+        if page is not None and retention >= queue.label(page).retention:
+            is_at_end = position >= allocation.token_count // self._page_tokens - 1
+            ends_turn = retention == Retention.LATEST or (
+                is_at_end and retention < Retention.LATEST
+            )
+            queue.relabel(page, Label(retention, allocation.turn if ends_turn else None))
 
     def _drop_old_output(self, allocation: PageAllocation, known: int, *, is_final: bool) -> None:
         """Of the checkpoints within the output's `known` pages, the next turn needs the last.
@@ -171,4 +182,7 @@ class StateManager(BoundedManager):
             if not (is_final or is_on_grid(position)):
                 pool.forget([full_page])
             elif full_page in pool.cached:
-                pool.evictable.relabel(pool.cached[full_page], Label(Retention.SPECULATIVE))
+                label = Label(Retention.SPECULATIVE, allocation.turn)
+                pool.evictable.relabel(pool.cached[full_page], label)
+        if is_final and positions and positions[0] <= known:
+            self._keep(allocation, positions[0], Retention.LATEST)
