@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from checkpoints import rounded_copy
-from driving import Output
+from driving import Output, random_prompts
 from lora import KINDS, save_adapter
 from matching import assert_half_precision_match
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from pictures import markdown, picture
 from seeing import Processor
 from servers import launched
+from tiny_configs import REAL_HEADS
 
 pytestmark = pytest.mark.gpu
 
@@ -86,6 +87,35 @@ def test_so_do_images(checkpoint, name):
             outputs.append(Output(prompt, ids, logprobs, inputs=inputs))
         assert "WARNING" not in client.process.log
     assert_half_precision_match(folder, outputs, torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("flags", [(), ("--deterministic",)], ids=["default", "deterministic"])
+@pytest.mark.parametrize("name", REAL_HEADS)
+def test_real_head_sizes_match_over_a_long_prompt(checkpoint, name, flags):
+    """Alone, then from the cache, and then computed anew in other chunks beside other prompts."""
+    long, *others = random_prompts([8000, 5, 333, 1100])
+
+    def complete(prompt, **options):
+        options |= {"max_tokens": 100, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+        answer = client.ok("/v1/completions", prompt=prompt, return_token_ids=True, **options)
+        (choice,), details = answer["choices"], answer["usage"]["prompt_tokens_details"]
+        logprobs, cached = choice["logprobs"]["token_logprobs"], details["cached_tokens"]
+        return Output(prompt, choice["token_ids"], logprobs, cached_tokens=cached)
+
+    limits = ("--max-batch-prefill-tokens", 1024, "--max-batch-total-tokens", 32768)
+    with launched(checkpoint(name), *limits, "--cuda-graphs", "1,4", *flags) as client:
+        assert "graphs: 2 to decode" in client.process.log
+        alone, cached = complete(long), complete(long)
+        with ThreadPoolExecutor() as pool:
+            neighbours = pool.map(complete, others)
+            crowded = complete(long, cache_salt="anew")
+        assert "WARNING" not in client.process.log
+    assert cached.cached_tokens > 7800 and crowded.cached_tokens == 0
+    if flags:
+        assert alone.token_ids == cached.token_ids == crowded.token_ids
+        assert alone.logprobs == cached.logprobs == crowded.logprobs
+    outputs = [alone, cached, crowded, *neighbours]
+    assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, "cuda")
 
 
 def check(folder, flags, logged, plain=None, rounds_inputs_to=None, adapter_id=None):

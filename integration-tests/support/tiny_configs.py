@@ -185,11 +185,42 @@ _NATIVE = {
         },
     },
     "tiny-qwen3.5": _QWEN3_5,
-    "tiny-qwen3.5-moe": _QWEN3_5_MOE,
+    "tiny-qwen3.5-moe": _QWEN3_5_MOE | {"shared_expert_intermediate_size": 40},
     "tiny-qwen3-next": _QWEN3_5_MOE | {"model_type": "qwen3_next", "mlp_only_layers": [1]},
     "tiny-qwen2-moe": _SMALL
     | _SHARED_EXPERT
     | {"model_type": "qwen2_moe", "decoder_sparse_step": 2},
+}
+_LONG = _FOR_GPU | {"num_hidden_layers": 2, "max_position_embeddings": 16384}
+_LONG_HYBRID = _LONG | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_MANY_EXPERTS = {
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+# With the published models' head sizes, and a context for long prompts.
+_REAL_HEADS = {
+    "gpu-qwen3.5": _LONG_HYBRID | {"model_type": "qwen3_5_text"},
+    "gpu-qwen3.5-moe": _LONG_HYBRID | _MANY_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+    "gpu-qwen3-next": _LONG_HYBRID | _MANY_EXPERTS | {"model_type": "qwen3_next"},
+    "gpu-qwen2-moe": _LONG
+    | _MANY_EXPERTS
+    | {
+        "model_type": "qwen2_moe",
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "shared_expert_intermediate_size": 512,
+    },
 }
 _WITH_VISION = {
     "seeing-gemma3": {
@@ -264,6 +295,7 @@ _PLAIN = {
         "attention_chunk_size": 24,
     },
 }
-CONFIGS = _NATIVE | _WITH_VISION | _PAGED | _PLAIN
+CONFIGS = _NATIVE | _REAL_HEADS | _WITH_VISION | _PAGED | _PLAIN
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
+REAL_HEADS = list(_REAL_HEADS)
 WITH_VISION, PAGED, PLAIN = list(_WITH_VISION), list(_PAGED), list(_PLAIN)

@@ -77,7 +77,8 @@ def test_attention(card, heads, settings):
     for attention in (backend.prefill(), backend.decode(), backend.decode(1), *with_drafts):
         attention.plan(sequences)
         if isinstance(attention, FusedRopeAttention):
-            attention.rope_and_run(qkv, *rotation, cache, queries.contiguous())
+            for gates in (None, queries.flatten(1)):
+                attention.rope_and_run(qkv, *rotation, cache, queries.contiguous(), gates)
         else:
             attention.run(queries, cache, queries.contiguous())
 

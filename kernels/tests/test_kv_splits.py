@@ -54,11 +54,12 @@ class Rows:
         counts = (np.ones_like(self.computed), self.computed + 1)
         return SequenceBatch(*(tensor.to(device) for tensor in tensors), *counts, self.groups)
 
-    def check(self, attention, *, rotary=True, normed=True):
+    def check(self, attention, *, rotary=True, normed=True, gated=False):
         spec, device = self.spec, self.spec.device
         count, dim = len(self.rows), spec.head_dim
         heads = spec.query_heads + 2 * spec.kv_heads
-        qkv = torch.randn(count, heads, dim).to(device, spec.dtype)
+        projected = torch.randn(count, spec.query_heads * gated + heads, dim).to(device, spec.dtype)
+        gates, qkv = projected[:, :-heads].flatten(1) if gated else None, projected[:, -heads:]
         angles = torch.rand(count, dim // 2, device=device) * 6
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1) if rotary else None
         weights = (torch.randn(2, dim) / 4 + 1).to(qkv)
@@ -71,10 +72,12 @@ class Rows:
         exact.plan(self.sequences("cpu"))
         expected = torch.empty(queries.shape, dtype=torch.float64)
         exact.run(queries.cpu().double(), cache.cpu().double(), expected)
+        if gated:
+            expected *= gates.cpu().double().sigmoid().view_as(expected)
 
         out = queries.new_full(queries.shape, torch.nan)
         if isinstance(attention, FusedRopeAttention):
-            attention.rope_and_run(qkv, cos_sin, norm, self.cache, out)
+            attention.rope_and_run(qkv, cos_sin, norm, self.cache, out, gates)
         else:
             self.cache.copy_(cache)
             attention.run(queries, self.cache, out)
@@ -108,6 +111,12 @@ def spec_of(heads, dtype, device):
 def test_rope_and_the_cache_write_inside_the_kernel(planned, device, dtype, heads, rotary, normed):
     rows = Rows(spec_of(heads, dtype, device), [0, 15, 16, 64, 701])
     rows.check(planned(rows, 5, decode.FusedRopeDecode), rotary=rotary, normed=normed)
+
+
+@pytest.mark.parametrize("heads", [(16, 2, 256), (6, 2, 24)])
+def test_the_output_gate_inside_the_kernel(planned, device, heads):
+    rows = Rows(spec_of(heads, torch.float16, device), [3, 301])
+    rows.check(planned(rows, 2, decode.FusedRopeDecode), gated=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

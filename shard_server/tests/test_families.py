@@ -49,7 +49,7 @@ def test_each_family_matches_in_bfloat16(serve, checkpoint, device, name):
     assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, device)
 
 
-@pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-phi3", "tiny-qwen3-moe", "tiny-qwen3.5"])
+@pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-phi3", "tiny-qwen3-moe", "tiny-qwen3.5-moe"])
 def test_plain_pytorch_matches_too(serve, checkpoint, name):
     driver = serve(
         checkpoint(name), attention="paged", disable_fast_paths=tuple(FastPath), **LIMITS

@@ -78,8 +78,18 @@ class FusedRopeAttention(ABC):
 
     @abstractmethod
     def rope_and_run(
-        self, qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, cache: Tensor, out: Tensor
-    ) -> None: ...
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        norm: QKNorm | None,
+        cache: Tensor,
+        out: Tensor,
+        gates: Tensor | None = None,
+    ) -> None:
+        """The sigmoid of `gates`, [tokens, query_heads * head_dim], multiplies the result.
+
+        Their tokens must have the stride of those of `qkv`.
+        """
 
 
 class AttentionBackend(Protocol):

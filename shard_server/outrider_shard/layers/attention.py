@@ -188,13 +188,11 @@ class SelfAttention(PagedAttention, Module):
             qkv[:, : spec.query_heads].mul_(ctx.by_position[self._query_scale])
         cos_sin = ctx.by_position.get(self._cos_sin)
         if (scales := self._scales) is None:
-            attended = self.attend(qkv, cos_sin, self._head_norm, ctx.batch, ctx.cache)
+            attended = self.attend(qkv, cos_sin, self._head_norm, ctx.batch, ctx.cache, gates)
         else:
             scaled = self.attend(scales.apply(qkv), cos_sin, scales.head_norm, ctx.batch, ctx.cache)
-            attended = scales.undo(scaled)
+            attended = self._gated(scales.undo(scaled), gates)
         attended = attended.flatten(1)
-        if gates is not None:
-            attended = self._ops.act_and_mul(gates, attended, "sigmoid")
         if ctx.output_indices is not None:
             attended, residual = ctx.prune(attended), ctx.prune(residual)
         return self.o_proj(attended, residual, ctx.lora_slots, post_norm)

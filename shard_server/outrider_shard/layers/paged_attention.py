@@ -36,15 +36,23 @@ class PagedAttention:
         norm: QKNorm | None,
         batch: ModelInput,
         cache: Tensor,
+        gates: Tensor | None = None,
     ) -> Tensor:
+        """[tokens, query_heads, head_dim], times the sigmoid of `gates` if there are any."""
         spec = self.attention_spec
         attended = qkv.new_empty(len(qkv), spec.query_heads, spec.head_dim)
         match batch.kernels(self.cache_spec):
             case [(_, FusedRopeAttention() as attention)]:
-                attention.rope_and_run(qkv, cos_sin, norm, cache, attended)
+                attention.rope_and_run(qkv, cos_sin, norm, cache, attended, gates)
+                return attended
             case attentions:
                 slots = batch.slot_mapping(self.cache_spec)
                 queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
                 for span, planned in attentions:
                     planned.run(queries[span], cache, attended[span])
-        return attended
+                return self._gated(attended, gates)
+
+    def _gated(self, attended: Tensor, gates: Tensor | None) -> Tensor:
+        if gates is None:
+            return attended
+        return self._ops.act_and_mul(gates, attended.flatten(1), "sigmoid").view_as(attended)

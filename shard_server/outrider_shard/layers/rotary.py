@@ -125,7 +125,17 @@ def _by_position(
         return lambda tokens: cos_sin(
             tokens.positions, torch.where(tokens.sent_lengths[:, None] > original, long, usual)
         )
-    if build.max_positions * head_dim > _MAX_TABLE_VALUES:
+    if build.max_positions * dim > _MAX_TABLE_VALUES:
         return lambda tokens: cos_sin(tokens.positions, usual)
-    table = cos_sin(torch.arange(build.max_positions, device=device), usual)
-    return lambda tokens: table[tokens.positions]
+    angles = torch.arange(build.max_positions, device=device)[:, None].float() * usual
+    parts = [angles.cos() * magnitude, angles.sin() * magnitude]
+    if dim == head_dim:
+        table = torch.cat(parts, 1)
+        return lambda tokens: table[tokens.positions]
+    # The channels that are not rotated all read one column of ones, and one of zeros.
+    table = torch.cat(
+        [functional.pad(parts[0], (0, 1), value=1), functional.pad(parts[1], (0, 1))], 1
+    )
+    cosines = torch.arange(head_dim // 2, device=device).clamp(max=dim // 2)
+    columns = torch.cat([cosines, cosines + dim // 2 + 1])
+    return lambda tokens: table[tokens.positions[:, None], columns]

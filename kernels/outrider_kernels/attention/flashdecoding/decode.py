@@ -107,7 +107,7 @@ class Decode:
         attend_unique[(self._unique_count * self._spec.kv_heads,)](
             *common,
             *(self._sequences.computed_tokens, self._unique, self._arrivals, out),
-            *(rope or (None, None, None, 0.0)),
+            *(rope or (None, None, None, 0.0, None)),
             CACHED=rope is None,
             QUERIES=self._queries,
             **self._narrow,
@@ -122,7 +122,14 @@ class FusedRopeDecode(Decode, FusedRopeAttention):
         self._narrow["num_warps"] *= 2
 
     def rope_and_run(
-        self, qkv: Tensor, cos_sin: Tensor | None, norm: QKNorm | None, cache: Tensor, out: Tensor
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor | None,
+        norm: QKNorm | None,
+        cache: Tensor,
+        out: Tensor,
+        gates: Tensor | None = None,
     ) -> None:
-        rope = (cos_sin, *(norm or (None, None, 0.0)))
+        assert gates is None or gates.stride(0) == qkv.stride(0) or len(qkv) == 1
+        rope = (cos_sin, *(norm or (None, None, 0.0)), gates)
         self._attend_unique(*self._common_arguments(qkv, cache), out=out, rope=rope)

@@ -90,6 +90,7 @@ def attend_unique(
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
     eps: tl.tensor,
+    gates_ptr: tl.tensor,
     CACHED: tl.constexpr,
     QUERIES: tl.constexpr,
     SCALE_LOG2: tl.constexpr,
@@ -109,6 +110,7 @@ def attend_unique(
     """Attend to one split of a sequence's unique keys. The last program to finish merges.
 
     Unless `CACHED`, the query's new key and value follow it in `heads_ptr`, and are cached here.
+    Output gates are only for one query a sequence.
     """
     Q_ROWS: tl.constexpr = QUERIES * GROUP
     kv_head = tl.program_id(0) % KV_HEADS
@@ -166,8 +168,14 @@ def attend_unique(
     )  # fmt: skip
 
     out_ptr += (token * KV_HEADS + kv_head) * GROUP * HEAD_DIM
+    gates_at = token * token_stride + kv_head * GROUP * HEAD_DIM
     if partial_count == 1:
-        _store_out(out_ptr, acc / l_i[:, None], QUERIES, KV_HEADS, GROUP, HEAD_DIM)
+        acc /= l_i[:, None]
+        if gates_ptr is not None:
+            acc *= tl.sigmoid(
+                _load_gates(gates_ptr + gates_at, BLOCK_M, GROUP, HEAD_DIM, BLOCK_DIM)
+            )
+        _store_out(out_ptr, acc, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
     else:
         partial_at = (partial * KV_HEADS + kv_head) * Q_ROWS + q_rows
         _store_partial(partials_ptr, lse_ptr, partial_at, q_rows < Q_ROWS, m_i, l_i, acc, HEAD_DIM)
@@ -176,10 +184,14 @@ def attend_unique(
         if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == unique_count - 1:
             tl.store(arrivals_ptr, 0)
             first_at = (first_partial * KV_HEADS + kv_head) * Q_ROWS
+            if gates_ptr is not None:  # before the merge, which hides the load's latency
+                gates = _load_gates(gates_ptr + gates_at, BLOCK_GROUP, GROUP, HEAD_DIM, BLOCK_DIM)
             merged = _merge(
                 partials_ptr + first_at * HEAD_DIM, lse_ptr + first_at, partial_count,
                 KV_HEADS, Q_ROWS, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
             )  # fmt: skip
+            if gates_ptr is not None:
+                merged *= tl.sigmoid(gates)
             _store_out(out_ptr, merged, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
 
 
@@ -215,6 +227,19 @@ def _load_heads(
         sin = tl.load(cos_sin_ptr + token * HEAD_DIM + HALF + angles)
         heads = heads * cos + tl.where(dims < HALF, -others, others) * sin
     return (heads * scale).to(heads_ptr.dtype.element_ty)
+
+
+@triton.jit
+def _load_gates(
+    gates_ptr: tl.tensor,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor:
+    heads, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (heads < GROUP) & (dims < HEAD_DIM)
+    return tl.load(gates_ptr + heads * HEAD_DIM + dims, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
