@@ -9,6 +9,7 @@ from torch.nn import functional
 
 GROUP_STEP = 16  # every group's size is a multiple of it
 NO_INPUT = -1
+SCALE_BLOCK = 128  # the rows and the columns that share a scale in block-FP8 checkpoints
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class QuantizedWeight:
     order: Tensor | None  # [width], int32: each column's input. None: in order, then padding
     inputs: int
     quantize_activations: bool = False  # W8A8: a GEMM may quantize its inputs to the codes' dtype
+    scale_rows: int = 1  # each run of so many rows has the same scales: a kernel need read only one
 
     @property
     def is_int4(self) -> bool:
@@ -64,6 +66,16 @@ class QuantizedWeight:
 
     def with_tensors(self, tensors: dict[str, Tensor]) -> "QuantizedWeight":
         return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def with_scale_rows(self) -> "QuantizedWeight":
+        """Sets `scale_rows`, if it has FP8 block scales."""
+        if self.codes.dtype != torch.float8_e4m3fn or self.group == self.width:
+            return self
+        if self.outputs % SCALE_BLOCK or self.scales.is_meta:
+            return self
+        blocks = self.scales.unflatten(-2, (-1, SCALE_BLOCK))
+        is_shared = bool((blocks == blocks[..., :1, :]).all())
+        return replace(self, scale_rows=SCALE_BLOCK if is_shared else 1)
 
     def dequantized(self) -> Tensor:
         """[outputs, inputs], in float32."""

@@ -26,6 +26,8 @@ class Tiling(NamedTuple):
     block_m: int = 64  # on the tensor cores; with fewer, Triton would use slower instructions
     use_tma: bool = False  # the `tma` kernel, or `w8a8` for quantized weights
     split_k: int = 1  # programs that share a tile's K dimension
+    converts_fp8: bool = False  # `fp8_gemv`, if `elementwise`
+    prefetch: int = 0  # columns of its weights that a program asks into L2 before `pdl_wait`
 
     def programs(self, rows: int, outputs: int) -> int:
         return -(-rows // self.block_m) * -(-outputs // self.block_n) * self.split_k

@@ -1,5 +1,6 @@
 """`Ops` on a GPU: chooses between our Triton kernels and cuBLAS."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,8 +22,6 @@ from outrider_kernels.quantized import QuantizedWeight
 class CudaOps:
     """Small batches take one fused GEMM kernel; larger ones, cuBLAS and element-wise kernels."""
 
-    pack = staticmethod(reference.pack)
-    pack_experts = staticmethod(reference.pack_experts)
     embed = staticmethod(reference.embed)
     gelu = staticmethod(reference.gelu)
     cache_shape = staticmethod(reference.cache_shape)
@@ -31,6 +30,12 @@ class CudaOps:
         self._invariant = invariant
         self._fast_paths = fast_paths
         self._pdl = FastPath.DEPENDENT_LAUNCH in fast_paths
+
+    def pack(self, weight: Weight, *, gated: bool = False) -> Weight:
+        return weight.with_scale_rows() if isinstance(weight, QuantizedWeight) else weight
+
+    def pack_experts(self, weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:
+        return self.pack(reference.pack_experts(weights, count))
 
     def linear(
         self,

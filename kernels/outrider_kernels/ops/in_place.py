@@ -40,7 +40,8 @@ def _layout(packed: object) -> object:
         case Packed() if packed.keep_alive:  # its first field is the type of its codes
             return int(packed.blocks[0]), _layout(packed.keep_alive)
         case QuantizedWeight():
-            return {name: _layout(tensor) for name, tensor in packed.tensors.items()}
+            tensors = {name: _layout(tensor) for name, tensor in packed.tensors.items()}
+            return tensors, packed.scale_rows
         case Tensor():
             return packed.shape, packed.dtype
         case tuple() | list():

@@ -4,7 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from outrider_kernels.gemm.quantized import activations, dequant, gemv, w8a8, weight_only
+from outrider_kernels.gemm.quantized import (
+    activations,
+    dequant,
+    fp8_gemv,
+    gemv,
+    w8a8,
+    w8a8_blocks,
+    weight_only,
+)
 from outrider_kernels.gemm.quantized.tilings import tiling_for
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.norm_rope.reference import RMSNormWeights
@@ -28,14 +36,16 @@ def gemm(
     options: dict[str, Any] = {"alpha": alpha, "pdl": pdl}
     if tiling.use_tma:
         codes, scales = activations.quantize_per_token(x, norm, weight, pdl=pdl)
-        w8a8.gemm(codes, scales, weight, bias, out, tiling, **options)
+        kernel = w8a8.gemm if weight.group == weight.width else w8a8_blocks.gemm
+        kernel(codes, scales, weight, bias, out, tiling, **options)
     elif not tiling.elementwise:
         x = activations.reorder(x, norm, weight, 16 // weight.bits, pdl=pdl)
         weight_only.gemm(x, weight, bias, out, tiling, **options)
     else:
         if weight.order is not None:
             x, norm = activations.reorder(x, norm, weight, 1, pdl=pdl), None
-        gemv.gemm(x, weight, bias, out, tiling, norm=norm, **options)
+        row_kernel = fp8_gemv.gemm if tiling.converts_fp8 else gemv.gemm
+        row_kernel(x, weight, bias, out, tiling, norm=norm, **options)
 
 
 def dequantized_operands(

@@ -82,8 +82,7 @@ def _prepare(
     if norm_ptr is not None:
         x = normed(x, norm_weight, eps, K)
     if QUANT_MAX is not None:
-        # Rounding must not hide a NaN, so that makes the scale infinite.
-        scale = tl.maximum(tl.max(tl.where(x == x, tl.abs(x), float("inf"))), 1e-20) / QUANT_MAX
+        scale = scale_for(x, QUANT_MAX)
         tl.store(scales_ptr + row, scale)
         x *= 1 / scale
         if out_ptr.dtype.element_ty.is_int():
@@ -94,3 +93,9 @@ def _prepare(
         offs, pack = tl.arange(0, BLOCK // PACK)[:, None], tl.arange(0, PACK)[None, :]
         at = row * WIDTH + pack * (WIDTH // PACK) + offs
         tl.store(out_ptr + at, tl.reshape(x, [BLOCK // PACK, PACK]), offs < WIDTH // PACK)
+
+
+@triton.jit
+def scale_for(x: tl.tensor, QUANT_MAX: tl.constexpr) -> tl.tensor:
+    """Along the first axis. Rounding must not hide a NaN, so that makes the scale infinite."""
+    return tl.maximum(tl.max(tl.where(x == x, tl.abs(x), float("inf")), 0), 1e-20) / QUANT_MAX

@@ -28,9 +28,12 @@ def tiling_for(
 ) -> Tiling | None:
     """None where it is faster to dequantize the weight for cuBLAS."""
     if rows == 1 and FastPath.FEW_ROWS in fast_paths and not invariant:
-        return _elementwise(weight)
-    if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and _supports_w8a8(weight):
-        return _w8a8_tiling(rows, weight)
+        converts_fp8 = FastPath.SMALL_BATCHES in fast_paths and _has_whole_blocks(weight)
+        return _fp8_gemv(weight) if converts_fp8 else _elementwise(weight)
+    if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and supports_w8a8(weight):
+        if weight.group == weight.width:
+            return fastest(_W8A8, rows if rows <= _MANY_ROWS else 8 * _MANY_ROWS, weight.outputs)
+        return _w8a8_blocks(rows, weight, invariant=invariant)
     if rows > (512 if weight.is_int4 else 256) and not invariant:
         return None
     if FastPath.SMALL_BATCHES not in fast_paths or itemsize > 2:
@@ -53,20 +56,34 @@ def _elementwise(weight: QuantizedWeight) -> Tiling:
     return Tiling(8, per_warp * warps, warps, 4, elementwise=True)
 
 
-def _supports_w8a8(weight: QuantizedWeight) -> bool:
+def supports_w8a8(weight: QuantizedWeight) -> bool:
+    """Whether its inputs may be quantized, and no step of 128 columns spans two groups."""
     fits = weight.group == weight.width or weight.group % 128 == 0
     return weight.quantize_activations and weight.bits == 8 and weight.zeros is None and fits
 
 
-def _w8a8_tiling(rows: int, weight: QuantizedWeight) -> Tiling:
-    if weight.group == weight.width:
-        return fastest(_W8A8, rows if rows <= _MANY_ROWS else 8 * _MANY_ROWS, weight.outputs)
-    # A step of K must lie within one group, and needs registers for its own accumulator.
-    if rows <= 64:
-        return Tiling(64, 128, 4, 6, use_tma=True)
-    if rows <= 256 or weight.outputs > _WIDE:
-        return Tiling(64, 128, 4, 4, block_m=128, use_tma=True)
-    return Tiling(128, 128, 8, 5, block_m=128, use_tma=True)
+def _has_whole_blocks(weight: QuantizedWeight) -> bool:
+    """Also in each half, if it turns out to be gated."""
+    is_plain = weight.zeros is None and weight.scale_rows > 1
+    return is_plain and weight.outputs % (2 * weight.scale_rows) == 0
+
+
+def _fp8_gemv(weight: QuantizedWeight) -> Tiling:
+    warps = 4 if weight.outputs > weight.width else 8
+    return Tiling(8, 256 * warps, warps, 2, elementwise=True, converts_fp8=True)
+
+
+def _w8a8_blocks(rows: int, weight: QuantizedWeight, *, invariant: bool) -> Tiling:
+    rows = rows if rows <= _MANY_ROWS else 8 * _MANY_ROWS
+    large = Tiling(128, 128, 4, 3, block_m=128, use_tma=True)
+    if rows > 64 and large.programs(rows, weight.outputs) > WAVE_PROGRAMS:
+        return large
+    tiling = Tiling(64, 128, 4, 6, block_m=16 if rows <= 16 else 64, use_tma=True)
+    if rows > 64 and tiling.programs(rows, weight.outputs) > 2 * WAVE_PROGRAMS:
+        tiling = tiling._replace(block_m=128, stages=4)
+    headroom = 1 if invariant else WAVE_PROGRAMS // tiling.programs(rows, weight.outputs)
+    splits = (count for count in (4, 2) if count <= headroom and weight.width % (256 * count) == 0)
+    return tiling._replace(split_k=next(splits, 1))
 
 
 def _split_k(rows: int, weight: QuantizedWeight, tiling: Tiling) -> int:

@@ -1,4 +1,4 @@
-"""W8A8 GEMM, in INT8 or FP8, which the tensor cores run twice as fast as 16 bits."""
+"""W8A8 GEMM with per-channel scales. Tensor cores run INT8 and FP8 twice as fast as 16 bits."""
 
 import triton
 import triton.language as tl
@@ -33,7 +33,6 @@ def gemm(
         TensorDescriptor.from_tensor(codes, box),
         *(x_scales, weight.scales, bias, out, alpha, rows),
         WIDTH=weight.width,
-        GROUP=weight.group,
         N=outputs,
         HALVES=halves,
         BLOCK_M=tiling.block_m,
@@ -56,7 +55,6 @@ def _w8a8_gemm(
     alpha: tl.tensor,
     row_count: tl.tensor,
     WIDTH: tl.constexpr,
-    GROUP: tl.constexpr,
     N: tl.constexpr,
     HALVES: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -65,32 +63,20 @@ def _w8a8_gemm(
     PDL: tl.constexpr,
 ) -> None:
     BLOCK_N: tl.constexpr = TILE_N // HALVES
-    GROUPS: tl.constexpr = WIDTH // GROUP
     m_block, block = grouped_tile_ids(tl.cdiv(row_count, BLOCK_M), tl.cdiv(N, BLOCK_N))
     first_row, first_output = m_block * BLOCK_M, block * BLOCK_N
     offs = tl.arange(0, TILE_N)
     offs_n = tl.minimum(first_output + offs % BLOCK_N, N - 1).to(tl.int64)
     offs_n += offs // BLOCK_N * N
-    scales = tl.load(scales_ptr + offs_n * GROUPS)
+    scales = tl.load(scales_ptr + offs_n)
     pdl_wait(PDL)
 
     ACC: tl.constexpr = tl.int32 if x_tiles.dtype.is_int() else tl.float32
-    if GROUPS == 1:
-        y = tl.zeros([BLOCK_M, TILE_N], ACC)
-        for start in range(0, WIDTH, BLOCK_K):
-            codes = _load_weights(code_tiles, first_output, start, HALVES, TILE_N)
-            y = tl.dot(x_tiles.load([first_row, start]), tl.trans(codes), y, out_dtype=ACC)
-        y = y.to(tl.float32) * scales[None, :]
-    else:  # transposed, so that a thread needs few of the scales
-        y_t = tl.zeros([TILE_N, BLOCK_M], tl.float32)
-        for start in range(0, WIDTH, BLOCK_K):
-            codes = _load_weights(code_tiles, first_output, start, HALVES, TILE_N)
-            x = x_tiles.load([first_row, start])
-            group = tl.minimum((start + BLOCK_K) // GROUP, GROUPS - 1)
-            prefetched = tl.load(scales_ptr + offs_n * GROUPS + group)
-            y_t += tl.dot(codes, tl.trans(x), out_dtype=ACC).to(tl.float32) * scales[:, None]
-            scales = prefetched
-        y = tl.trans(y_t)
+    y = tl.zeros([BLOCK_M, TILE_N], ACC)
+    for start in range(0, WIDTH, BLOCK_K):
+        codes = _load_weights(code_tiles, first_output, start, HALVES, TILE_N)
+        y = tl.dot(x_tiles.load([first_row, start]), tl.trans(codes), y, out_dtype=ACC)
+    y = y.to(tl.float32) * scales[None, :]
     rows = first_row + tl.arange(0, BLOCK_M)
     y *= tl.load(x_scales_ptr + rows, rows < row_count, 0.0)[:, None]
     if bias_ptr is not None:

@@ -1,0 +1,174 @@
+"""MoE's grouped GEMMs in W8A8 on Hopper, for FP8 experts with block or per-channel scales.
+
+The first GEMM's epilogue applies SwiGLU and quantizes the result, with a scale for each token and
+128 columns. A pair's bits depend neither on the tiling nor on the other pairs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.gemm.quantized.activations import scale_for
+from outrider_kernels.gemm.quantized.dequant import shares_scales
+from outrider_kernels.gemm.quantized.scaled_dot import STEP, load_scales, scale_pointers, scaled_dot
+from outrider_kernels.gemm.quantized.tilings import supports_w8a8
+from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.gemm.skinny import swiglu
+from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.quantized import SCALE_BLOCK, QuantizedWeight
+
+# By the rows of a block: the tilings of the first GEMM and of the second.
+_TILINGS = {
+    16: (Tiling(128, 128, 4, 3), Tiling(128, 128, 4, 3)),
+    64: (Tiling(128, 128, 8, 4), Tiling(128, 128, 4, 3)),
+    128: (Tiling(128, 128, 8, 4), Tiling(64, 128, 4, 3)),
+}
+
+
+def supports(up: Weight, down: Weight) -> bool:
+    """Whether `experts` takes these stacks."""
+    return all(
+        isinstance(stack, QuantizedWeight)
+        and stack.codes.dtype == torch.float8_e4m3fn
+        and stack.order is None
+        and supports_w8a8(stack)
+        for stack in (up, down)
+    )
+
+
+def block_rows(pairs: int, experts: int) -> int:
+    """The most pairs that dispatch may put in one block."""
+    per_expert = pairs / experts
+    return 16 if per_expert <= 12 else 64 if per_expert <= 56 else 128
+
+
+def experts(
+    codes: Tensor,
+    scales: Tensor,
+    up: QuantizedWeight,
+    down: QuantizedWeight,
+    order: Tensor,
+    blocks: Tensor,
+    block_m: int,
+    top_k: int,
+    dtype: torch.dtype,
+    *,
+    pdl: bool = False,
+) -> Tensor:
+    """Each pair's output, [pairs, hidden], for tokens from `quantize_per_token`."""
+    pairs = len(order)
+    inner = codes.new_empty(pairs, down.width)  # in sorted order
+    inner_scales = scales.new_empty(pairs, triton.cdiv(down.width, SCALE_BLOCK))
+    out = codes.new_empty(pairs, down.outputs, dtype=dtype)
+    first, second = (tiling._replace(block_m=block_m) for tiling in _TILINGS[block_m])
+    _launch(codes, scales, up, inner, inner_scales, order, blocks, top_k, first, pdl)
+    _launch(inner, inner_scales, down, out, None, order, blocks, top_k, second, pdl)
+    return out
+
+
+def _launch(
+    x: Tensor,
+    x_scales: Tensor,
+    stack: QuantizedWeight,
+    out: Tensor,
+    out_scales: Tensor | None,
+    order: Tensor,
+    blocks: Tensor,
+    top_k: int,
+    tiling: Tiling,
+    pdl: bool,
+) -> None:
+    outputs = stack.outputs // (1 if out_scales is None else 2)
+    _grouped_fp8_gemm[(len(blocks) * triton.cdiv(outputs, tiling.block_n),)](
+        TensorDescriptor.from_tensor(stack.codes.flatten(0, 1), [tiling.block_n, SCALE_BLOCK]),
+        *(stack.scales, x, x_scales, out, out_scales, order, blocks),
+        TOP_K=top_k,
+        WIDTH=stack.width,
+        GROUP=stack.group,
+        N=outputs,
+        OUT_WIDTH=out.shape[1],
+        SHARED_SCALES=shares_scales(stack, outputs, tiling.block_n),
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **launch_options(pdl),
+    )
+
+
+@triton.jit
+def _grouped_fp8_gemm(
+    code_tiles: tl.tensor_descriptor,
+    scales_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    blocks_ptr: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    N: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    SHARED_SCALES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The first GEMM, from tokens to sorted pairs, if it has `out_scales_ptr`; else the second."""
+    GATED: tl.constexpr = out_scales_ptr is not None
+    WEIGHT_ROWS: tl.constexpr = (2 if GATED else 1) * N
+    BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    GROUPS: tl.constexpr = WIDTH // GROUP
+    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP
+    m_block, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    pdl_wait(PDL)
+    expert, start = tl.load(blocks_ptr + 4 * m_block), tl.load(blocks_ptr + 4 * m_block + 1)
+    count = tl.load(blocks_ptr + 4 * m_block + 2)
+    if count == 0:
+        return
+
+    offs = tl.arange(0, BLOCK_M)
+    used, positions = offs < count, start + tl.minimum(offs, count - 1)
+    pairs = tl.load(order_ptr + positions)
+    rows, out_rows = (pairs // TOP_K, positions) if GATED else (positions, pairs)
+    first, last = expert * WEIGHT_ROWS + block * BLOCK_N, (expert + 1) * WEIGHT_ROWS - 1
+    scales_a_ptr = scale_pointers(scales_ptr, first, last, GROUPS, BLOCK_N, SHARED_SCALES)
+    scales_a = load_scales(scales_a_ptr, 0, GROUP, GROUPS)
+    if GATED:
+        scales_b_ptr = scale_pointers(scales_ptr, first + N, last, GROUPS, BLOCK_N, SHARED_SCALES)
+        scales_b = load_scales(scales_b_ptr, 0, GROUP, GROUPS)
+    x_scales_ptr += rows[None, :] * (1 if GATED else STEPS)
+    x_ptr += rows.to(tl.int64)[:, None] * WIDTH
+
+    a = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    b = tl.zeros_like(a)
+    for column in range(0, WIDTH, STEP):
+        columns = column + tl.arange(0, STEP)[None, :]
+        x = tl.load(x_ptr + columns, used[:, None] & (columns < WIDTH), 0.0)
+        codes_a = code_tiles.load([first, column])
+        next_a = load_scales(scales_a_ptr, column + STEP, GROUP, GROUPS)
+        if GATED:
+            codes_b = code_tiles.load([first + N, column])
+            next_b = load_scales(scales_b_ptr, column + STEP, GROUP, GROUPS)
+            a = scaled_dot(codes_a, x, scales_a, a)
+            b = scaled_dot(codes_b, x, scales_b, b)
+            scales_b = next_b
+        else:
+            a = scaled_dot(codes_a, x, scales_a * tl.load(x_scales_ptr + column // STEP), a)
+        scales_a = next_a
+
+    outputs = block * BLOCK_N + tl.arange(0, BLOCK_N)
+    if GATED:
+        x_scales = tl.load(x_scales_ptr)
+        a = tl.where(outputs[:, None] < N, swiglu(a * x_scales, b * x_scales), 0.0)
+        out_scales = scale_for(a, 448.0)
+        tl.store(out_scales_ptr + out_rows * BLOCKS + block, out_scales, used)
+        a *= (1 / out_scales)[None, :]
+    at = out_rows.to(tl.int64)[:, None] * OUT_WIDTH + outputs[None, :]
+    y = tl.trans(a.to(out_ptr.dtype.element_ty))
+    tl.store(out_ptr + at, y, used[:, None] & (outputs[None, :] < OUT_WIDTH))
