@@ -68,14 +68,14 @@ class QuantizedWeight:
         return replace(self, **tensors)  # type: ignore[arg-type]
 
     def with_scale_rows(self) -> "QuantizedWeight":
-        """Sets `scale_rows`, if it has FP8 block scales."""
-        if self.codes.dtype != torch.float8_e4m3fn or self.group == self.width:
-            return self
-        if self.outputs % SCALE_BLOCK or self.scales.is_meta:
-            return self
-        blocks = self.scales.unflatten(-2, (-1, SCALE_BLOCK))
-        is_shared = bool((blocks == blocks[..., :1, :]).all())
-        return replace(self, scale_rows=SCALE_BLOCK if is_shared else 1)
+        """Sets `scale_rows`, if it has FP8 block scales. A loader may have cut or moved blocks."""
+        is_blocks = self.codes.dtype == torch.float8_e4m3fn and self.group < self.width
+        for rows in (SCALE_BLOCK, SCALE_BLOCK // 4) if is_blocks else ():
+            if self.outputs % rows == 0 and not self.scales.is_meta:
+                blocks = self.scales.unflatten(-2, (-1, rows))
+                if (blocks == blocks[..., :1, :]).all():
+                    return replace(self, scale_rows=rows)
+        return self
 
     def dequantized(self) -> Tensor:
         """[outputs, inputs], in float32."""

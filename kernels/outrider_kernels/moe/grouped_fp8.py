@@ -4,6 +4,8 @@ The first GEMM's epilogue applies SwiGLU and quantizes the result, with a scale 
 128 columns. A pair's bits depend neither on the tiling nor on the other pairs.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -12,13 +14,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.gemm.quantized.activations import scale_for
-from outrider_kernels.gemm.quantized.dequant import shares_scales
 from outrider_kernels.gemm.quantized.scaled_dot import STEP, load_scales, scale_pointers, scaled_dot
 from outrider_kernels.gemm.quantized.tilings import supports_w8a8
 from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.skinny import swiglu
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.quantized import SCALE_BLOCK, QuantizedWeight
+from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
+from outrider_kernels.quantized import GROUP_STEP, SCALE_BLOCK, QuantizedWeight
 
 # By the rows of a block: the tilings of the first GEMM and of the second.
 _TILINGS = {
@@ -29,11 +31,12 @@ _TILINGS = {
 
 
 def supports(up: Weight, down: Weight) -> bool:
-    """Whether `experts` takes these stacks."""
+    """Whether `run_experts` takes these stacks."""
     return all(
         isinstance(stack, QuantizedWeight)
         and stack.codes.dtype == torch.float8_e4m3fn
         and stack.order is None
+        and stack.inputs % GROUP_STEP == 0
         and supports_w8a8(stack)
         for stack in (up, down)
     )
@@ -45,27 +48,26 @@ def block_rows(pairs: int, experts: int) -> int:
     return 16 if per_expert <= 12 else 64 if per_expert <= 56 else 128
 
 
-def experts(
-    codes: Tensor,
-    scales: Tensor,
+def run_experts(
+    inputs: ExpertInputs,
+    blocks: ExpertBlocks,
     up: QuantizedWeight,
     down: QuantizedWeight,
-    order: Tensor,
-    blocks: Tensor,
     block_m: int,
-    top_k: int,
-    dtype: torch.dtype,
     *,
-    pdl: bool = False,
+    pdl: bool,
 ) -> Tensor:
-    """Each pair's output, [pairs, hidden], for tokens from `quantize_per_token`."""
-    pairs = len(order)
-    inner = codes.new_empty(pairs, down.width)  # in sorted order
-    inner_scales = scales.new_empty(pairs, triton.cdiv(down.width, SCALE_BLOCK))
-    out = codes.new_empty(pairs, down.outputs, dtype=dtype)
+    """As `grouped_gemm.run_experts`, for quantized inputs."""
+    (x, codes, scales), pairs = inputs, len(blocks.order)
+    assert codes is not None
+    assert scales is not None
+    inner = codes.new_empty(pairs, down.inputs)  # in sorted order
+    # Padded, so that the last block can read its scales without a mask.
+    inner_scales = scales.new_empty(pairs + block_m, triton.cdiv(down.inputs, SCALE_BLOCK))
+    out = x.new_empty(pairs, down.outputs)
     first, second = (tiling._replace(block_m=block_m) for tiling in _TILINGS[block_m])
-    _launch(codes, scales, up, inner, inner_scales, order, blocks, top_k, first, pdl)
-    _launch(inner, inner_scales, down, out, None, order, blocks, top_k, second, pdl)
+    _launch(codes, scales, up, inner, inner_scales, blocks, first, pdl)
+    _launch(inner, inner_scales, down, out, None, blocks, second, pdl)
     return out
 
 
@@ -75,22 +77,20 @@ def _launch(
     stack: QuantizedWeight,
     out: Tensor,
     out_scales: Tensor | None,
-    order: Tensor,
-    blocks: Tensor,
-    top_k: int,
+    blocks: ExpertBlocks,
     tiling: Tiling,
     pdl: bool,
 ) -> None:
     outputs = stack.outputs // (1 if out_scales is None else 2)
-    _grouped_fp8_gemm[(len(blocks) * triton.cdiv(outputs, tiling.block_n),)](
+    _grouped_fp8_gemm[(len(blocks.table) * triton.cdiv(outputs, tiling.block_n),)](
         TensorDescriptor.from_tensor(stack.codes.flatten(0, 1), [tiling.block_n, SCALE_BLOCK]),
-        *(stack.scales, x, x_scales, out, out_scales, order, blocks),
-        TOP_K=top_k,
-        WIDTH=stack.width,
+        *(stack.scales, x, x_scales, out, out_scales, blocks.order, blocks.table),
+        PAIRS_PER_ROW=len(blocks.order) // len(x),
+        K=stack.inputs,
         GROUP=stack.group,
+        GROUPS=stack.scales.shape[-1],
         N=outputs,
-        OUT_WIDTH=out.shape[1],
-        SHARED_SCALES=shares_scales(stack, outputs, tiling.block_n),
+        SCALE_ROWS=math.gcd(stack.scale_rows, outputs),
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         num_warps=tiling.warps,
@@ -109,12 +109,12 @@ def _grouped_fp8_gemm(
     out_scales_ptr: tl.tensor,
     order_ptr: tl.tensor,
     blocks_ptr: tl.tensor,
-    TOP_K: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    K: tl.constexpr,
     GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
     N: tl.constexpr,
-    OUT_WIDTH: tl.constexpr,
-    SHARED_SCALES: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PDL: tl.constexpr,
@@ -123,33 +123,31 @@ def _grouped_fp8_gemm(
     GATED: tl.constexpr = out_scales_ptr is not None
     WEIGHT_ROWS: tl.constexpr = (2 if GATED else 1) * N
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    GROUPS: tl.constexpr = WIDTH // GROUP
-    STEPS: tl.constexpr = (WIDTH + STEP - 1) // STEP
+    STEPS: tl.constexpr = (K + STEP - 1) // STEP
     m_block, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
     pdl_wait(PDL)
-    expert, start = tl.load(blocks_ptr + 4 * m_block), tl.load(blocks_ptr + 4 * m_block + 1)
-    count = tl.load(blocks_ptr + 4 * m_block + 2)
+    expert, start, count = read_block(blocks_ptr, m_block)
     if count == 0:
         return
 
     offs = tl.arange(0, BLOCK_M)
-    used, positions = offs < count, start + tl.minimum(offs, count - 1)
-    pairs = tl.load(order_ptr + positions)
-    rows, out_rows = (pairs // TOP_K, positions) if GATED else (positions, pairs)
+    used, positions = offs < count, start + offs
+    pairs = tl.load(order_ptr + positions, used, 0)
+    rows, out_rows = (pairs // PAIRS_PER_ROW, positions) if GATED else (positions, pairs)
     first, last = expert * WEIGHT_ROWS + block * BLOCK_N, (expert + 1) * WEIGHT_ROWS - 1
-    scales_a_ptr = scale_pointers(scales_ptr, first, last, GROUPS, BLOCK_N, SHARED_SCALES)
+    scales_a_ptr = scale_pointers(scales_ptr, first, last, GROUPS, BLOCK_N, SCALE_ROWS)
     scales_a = load_scales(scales_a_ptr, 0, GROUP, GROUPS)
     if GATED:
-        scales_b_ptr = scale_pointers(scales_ptr, first + N, last, GROUPS, BLOCK_N, SHARED_SCALES)
+        scales_b_ptr = scale_pointers(scales_ptr, first + N, last, GROUPS, BLOCK_N, SCALE_ROWS)
         scales_b = load_scales(scales_b_ptr, 0, GROUP, GROUPS)
     x_scales_ptr += rows[None, :] * (1 if GATED else STEPS)
-    x_ptr += rows.to(tl.int64)[:, None] * WIDTH
+    x_ptr += rows.to(tl.int64)[:, None] * K
 
     a = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     b = tl.zeros_like(a)
-    for column in range(0, WIDTH, STEP):
+    for column in range(0, K, STEP):
         columns = column + tl.arange(0, STEP)[None, :]
-        x = tl.load(x_ptr + columns, used[:, None] & (columns < WIDTH), 0.0)
+        x = tl.load(x_ptr + columns, used[:, None] & (columns < K), 0.0)
         codes_a = code_tiles.load([first, column])
         next_a = load_scales(scales_a_ptr, column + STEP, GROUP, GROUPS)
         if GATED:
@@ -169,6 +167,6 @@ def _grouped_fp8_gemm(
         out_scales = scale_for(a, 448.0)
         tl.store(out_scales_ptr + out_rows * BLOCKS + block, out_scales, used)
         a *= (1 / out_scales)[None, :]
-    at = out_rows.to(tl.int64)[:, None] * OUT_WIDTH + outputs[None, :]
+    at = out_rows.to(tl.int64)[:, None] * N + outputs[None, :]
     y = tl.trans(a.to(out_ptr.dtype.element_ty))
-    tl.store(out_ptr + at, y, used[:, None] & (outputs[None, :] < OUT_WIDTH))
+    tl.store(out_ptr + at, y, used[:, None] & (outputs[None, :] < N))

@@ -17,6 +17,7 @@ from outrider_kernels.gemm.quantized.grouped import dequant_dot
 from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.skinny import swiglu, weight_rows
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.moe import grouped_fp8
 from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
 from outrider_kernels.quantized import QuantizedWeight
 
@@ -26,12 +27,14 @@ class ExpertPlan(NamedTuple):
 
     block_m: int  # the most pairs in a block
     quantize_to: torch.dtype | None  # for W8A8, the dtype of the tokens' codes
-    tiling: Tiling
+    tiling: Tiling | None  # None for `grouped_fp8`
 
 
 def plan_experts(
     pairs: int, itemsize: int, up: Weight, down: Weight, fast_paths: FastPaths, *, invariant: bool
 ) -> ExpertPlan:
+    if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and grouped_fp8.supports(up, down):
+        return ExpertPlan(grouped_fp8.block_rows(pairs, len(up)), torch.float8_e4m3fn, None)
     is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
     large_smem = FastPath.SMALL_BATCHES in fast_paths
     tiling = _tiling(pairs // len(up), itemsize, large_smem=large_smem, is_plain=is_plain)
@@ -49,6 +52,10 @@ def run_experts(
 ) -> Tensor:
     """down(swiglu(up(token))) for each pair: [pairs, hidden], in the pairs' unsorted order."""
     y, pairs, tiling = inputs.x, len(blocks.order), plan.tiling
+    if tiling is None:
+        assert isinstance(up, QuantizedWeight)
+        assert isinstance(down, QuantizedWeight)
+        return grouped_fp8.run_experts(inputs, blocks, up, down, plan.block_m, pdl=pdl)
     for stack, gated in ((up, True), (down, False)):
         if isinstance(stack, QuantizedWeight):
             weight, layout = stack.codes.view(torch.int8), quant_args(stack)

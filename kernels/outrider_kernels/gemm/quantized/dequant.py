@@ -25,11 +25,6 @@ def quant_args(weight: QuantizedWeight) -> dict[str, Any]:
     }
 
 
-def shares_scales(weight: QuantizedWeight, outputs: int, block: int) -> bool:
-    """Whether each `block` rows have one scale a group, within each run of `outputs` rows."""
-    return weight.scale_rows > 1 and outputs % weight.scale_rows == 0 and block <= weight.scale_rows
-
-
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """[outputs, width]"""
     out, block = weight.codes.new_empty(weight.outputs, weight.width, dtype=dtype), 512

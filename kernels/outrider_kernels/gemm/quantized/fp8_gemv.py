@@ -1,6 +1,6 @@
 """GEMV on FP8 weights for one token, on cards that convert FP8 in hardware.
 
-A program's rows share their block scales, so those multiply the inputs and not every weight.
+A program's rows share their block scales, so a thread loads one scale for all of them.
 """
 
 import triton
@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
-from outrider_kernels.gemm.quantized.scaled_dot import STEP
 from outrider_kernels.gemm.skinny import store_tile, swiglu
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.norm_rope.reference import RMSNormWeights
@@ -35,6 +34,7 @@ def gemm(
         N=out.shape[1],
         K=x.shape[1],
         HALVES=halves,
+        SCALE_ROWS=weight.scale_rows,
         BLOCK_N=tiling.block_n // halves,
         BLOCK_K=tiling.block_k,
         PREFETCH=tiling.stages,
@@ -59,6 +59,7 @@ def _fp8_gemv(
     N: tl.constexpr,
     K: tl.constexpr,
     HALVES: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -68,7 +69,8 @@ def _fp8_gemv(
     STEPS: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
     GROUPS: tl.constexpr = WIDTH // GROUP
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
-    sources = (codes_ptr + first * WIDTH, scales_ptr + first // STEP * STEP * GROUPS, norm_ptr)
+    scales_ptr += first // SCALE_ROWS * SCALE_ROWS * GROUPS
+    sources = (codes_ptr + first * WIDTH, scales_ptr, norm_ptr)
     loaded = ()  # type: tuple[tl.tensor, ...]
     for step in tl.static_range(min(PREFETCH, STEPS)):
         loaded += (_load(sources, step * BLOCK_K, WIDTH, GROUP, N, K, HALVES, BLOCK_N, BLOCK_K),)

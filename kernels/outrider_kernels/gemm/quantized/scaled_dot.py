@@ -19,14 +19,14 @@ def scale_pointers(
     last: tl.tensor,
     GROUPS: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SHARED: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
 ) -> tl.tensor:
     """The first group's scales of the weight's rows from `first`: a scalar, or [BLOCK_N, 1]."""
-    if SHARED:
-        rows = first // STEP * STEP
+    if SCALE_ROWS >= BLOCK_N:
+        rows = tl.minimum(first, last)
     else:
         rows = tl.minimum(first + tl.arange(0, BLOCK_N), last)[:, None]
-    return scales_ptr + rows.to(tl.int64) * GROUPS
+    return scales_ptr + (rows // SCALE_ROWS * SCALE_ROWS).to(tl.int64) * GROUPS
 
 
 @triton.jit

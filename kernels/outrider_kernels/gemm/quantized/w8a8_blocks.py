@@ -1,5 +1,7 @@
 """W8A8 GEMM for weights with a scale for each block or group of columns, as block FP8 has."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,7 +9,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.gemm.prefetch import prefetch_rows
-from outrider_kernels.gemm.quantized.dequant import shares_scales
 from outrider_kernels.gemm.quantized.scaled_dot import STEP, load_scales, scale_pointers, scaled_dot
 from outrider_kernels.gemm.skinny import grouped_tile_ids, store_tile, swiglu
 from outrider_kernels.gemm.split_k import is_last_split, reduce_splits, split_k_args
@@ -45,7 +46,7 @@ def gemm(
         N=outputs,
         GATED=gated,
         PARTS=parts,
-        SHARED_SCALES=shares_scales(weight, outputs, part) and (gated or part * parts <= 128),
+        SCALE_ROWS=math.gcd(weight.scale_rows, outputs),
         BLOCK_M=tiling.block_m,
         BLOCK_N=part,
         PREFETCH=tiling.prefetch if pdl else 0,
@@ -74,7 +75,7 @@ def _w8a8_block_gemm(
     N: tl.constexpr,
     GATED: tl.constexpr,
     PARTS: tl.constexpr,
-    SHARED_SCALES: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -93,8 +94,8 @@ def _w8a8_block_gemm(
             prefetch_rows(at, N - first, WIDTH, OUTPUTS, min(PREFETCH, SPAN))
             if GATED:
                 prefetch_rows(at + N * WIDTH, N - first, WIDTH, OUTPUTS, min(PREFETCH, SPAN))
-    scales_a_ptr = scale_pointers(scales_ptr, first, LAST, GROUPS, BLOCK_N, SHARED_SCALES)
-    scales_b_ptr = scale_pointers(scales_ptr, second, LAST, GROUPS, BLOCK_N, SHARED_SCALES)
+    scales_a_ptr = scale_pointers(scales_ptr, first, LAST, GROUPS, BLOCK_N, SCALE_ROWS)
+    scales_b_ptr = scale_pointers(scales_ptr, second, LAST, GROUPS, BLOCK_N, SCALE_ROWS)
     scales_a = load_scales(scales_a_ptr, begin, GROUP, GROUPS)
     scales_b = load_scales(scales_b_ptr, begin, GROUP, GROUPS)
     pdl_wait(PDL)
