@@ -15,6 +15,7 @@ from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.quantized import QuantizedWeight
 
 LANES = tl.constexpr(32)
+_NIBBLE_UNIT = tl.constexpr(2.0**-24)
 _FP8_TO_FLOATS = tl.constexpr("""{
 .reg .b16 low, high, a, b, c, d; .reg .b32 ab, cd;
 mov.b32 {low, high}, $4; cvt.rn.f16x2.e4m3x2 ab, low; cvt.rn.f16x2.e4m3x2 cd, high;
@@ -94,7 +95,17 @@ def chunk_dot(
             values = _decode_word(words[word], zeros, table_ptr, FORMAT)
         for index in tl.static_range(len(values)):
             total += values[index] * x[word * len(values) + index]
+    if FORMAT == "nibbles" and table_ptr is None:
+        total *= 1 / _NIBBLE_UNIT
     return total * scales
+
+
+@triton.jit
+def pinned(sums: tl.tensor) -> tl.tensor:
+    """Computed by this point. Else LLVM puts all the loads first, which overflows the registers."""
+    if HAS_INLINE_ASM:
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, False, 1)
+    return sums
 
 
 @triton.jit
@@ -120,7 +131,7 @@ def _halves(word: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
 def _decode_word(
     word: tl.tensor, zeros: tl.tensor, table_ptr: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Its codes' values, less the zero point."""
+    """Its codes' values, less the zero point. Those of 4-bit integers are in `_NIBBLE_UNIT`s."""
     values = ()  # type: tuple[tl.tensor, ...]
     if FORMAT == "fp8" and HAS_INLINE_ASM and cuda_capability_geq(8, 9):
         types: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)
@@ -134,10 +145,10 @@ def _decode_word(
         for index in tl.static_range(8):
             values += (tl.load(table_ptr + (word >> 4 * index & 15)) - zeros,)
     else:
-        # A code stays where it is within its half of the word, under an exponent that makes its
-        # lowest bit worth 1. That takes no shift and no conversion.
+        # Converting integers is slow. So a code stays where it is within its half of the word, and
+        # is read as a subnormal float. No float can scale that up to 1, only to `_NIBBLE_UNIT`.
+        offset = (zeros + 8) * _NIBBLE_UNIT
         for index in tl.static_range(8):
-            bits = word >> index // 4 * 16 & 15 << index % 4 * 4 | 150 - index % 4 * 4 << 23
-            offset = zeros + ((1 << 23 - index % 4 * 4) + 8.0)
-            values += (bits.to(tl.float32, bitcast=True) - offset,)
+            tiny = (word >> index // 4 * 16 & 15 << index % 4 * 4).to(tl.float32, bitcast=True)
+            values += (tiny * (_NIBBLE_UNIT * 2.0 ** (149 - index % 4 * 4)) - offset,)
     return values

@@ -22,6 +22,7 @@ from outrider_kernels.moe.chunks import (
     has_whole_chunks,
     load_chunks,
     load_inputs,
+    pinned,
 )
 from outrider_kernels.moe.reference import TopKRouting
 from outrider_kernels.moe.routing import score_keys, take_best, top_k_softmax
@@ -37,7 +38,7 @@ class GemvTiling(NamedTuple):
     up_steps: int = 4
     down_outputs: int = 2
     down_steps: int = 9
-    up_registers: int | None = None  # the most for a thread, so that more programs fit on an SM
+    up_registers: int = 128  # the most for a thread, so that more programs fit on an SM
 
 
 def suits(x: Tensor, routing: TopKRouting, up: Weight, down: Weight) -> bool:
@@ -237,7 +238,7 @@ def _weigh(
     for index in tl.static_range(len(x)):
         squares += x[index] * x[index]
         weighed += (x[index] * gains[index],)
-    return weighed, squares
+    return weighed, pinned(squares)
 
 
 @triton.jit
@@ -252,7 +253,7 @@ def _accumulate(
 ) -> tuple[tl.tensor, ...]:
     added = ()  # type: tuple[tl.tensor, ...]
     for row in tl.static_range(len(sums)):
-        added += (sums[row] + factor * chunk_dot(chunks[row], x, table_ptr, FORMAT, DTYPE),)
+        added += (pinned(sums[row] + factor * chunk_dot(chunks[row], x, table_ptr, FORMAT, DTYPE)),)
     return added
 
 
