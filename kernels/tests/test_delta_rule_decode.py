@@ -8,6 +8,7 @@ from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.linear_attention import CONV_KERNEL_SIZE, DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.reference import TorchDeltaRule
 
+chunked = pytest.importorskip("outrider_kernels.linear_attention.chunked")
 decode = pytest.importorskip("outrider_kernels.linear_attention.decode")
 fused = pytest.importorskip("outrider_kernels.linear_attention.fused")
 
@@ -58,11 +59,11 @@ class Sequences:
         return out.cpu()
 
 
-def assert_steps_match(spec, device, steps, **settings):
+def assert_steps_match(spec, device, steps, prefill=fused.FusedDeltaRule, **settings):
     """Steps of single tokens go to the decode kernel, as in a graph for two rows."""
     ours, exact = Sequences(spec, device, **settings), Sequences(spec, "cpu", **settings)
     decoder = decode.DecodeDeltaRule(spec, PAGE_TOKENS, device, 2)
-    prefiller = fused.FusedDeltaRule(spec, PAGE_TOKENS, device, None)
+    prefiller = prefill(spec, PAGE_TOKENS, device, None)
     for chunks in steps:
         rule = decoder if all(end == start + 1 for _, start, end in chunks) else prefiller
         expected = exact.run(TorchDeltaRule(spec, PAGE_TOKENS), *chunks)
@@ -73,9 +74,22 @@ def decodes(row, start, end):
     return [[(row, position, position + 1)] for position in range(start, end)]
 
 
-def test_a_checkpoint_and_a_new_slot_get_the_logged_updates(device):
+def test_decoding_from_the_start_matches_across_a_checkpoint(device):
     steps = [*decodes(0, 0, 18), *decodes(2, 16, 18)]
     assert_steps_match(DeltaRuleSpec(1, 1, 24, 20), device, steps)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [[(0, 0, 14)], *decodes(0, 14, 17), [(2, 16, 18)]],
+        [[(0, 0, 18)], *decodes(2, 16, 18), *decodes(0, 18, 19)],
+        [[(0, 0, 13)], *decodes(0, 13, 14), [(0, 14, 18)], [(2, 16, 18)]],
+    ],
+    ids=["decoded", "prefilled", "prefilled over a log"],
+)
+def test_another_row_resumes_from_a_checkpoint(device, steps):
+    assert_steps_match(DeltaRuleSpec(1, 1, 16, 16), device, steps, chunked.ChunkedDeltaRule)
 
 
 def test_prefill_and_decode_take_turns_at_any_position(device):

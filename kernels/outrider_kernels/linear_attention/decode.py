@@ -11,7 +11,14 @@ from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.linear_attention.fused import activated, load_three, softplus, store_three
 from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
-from outrider_kernels.linear_attention.state import PERIOD, below, clear_log, log_entry, log_scales
+from outrider_kernels.linear_attention.state import (
+    PERIOD,
+    below,
+    clear_log,
+    log_entry,
+    log_length,
+    log_scales,
+)
 from outrider_kernels.transfer import StaticBuffer
 
 
@@ -30,6 +37,7 @@ class DecodeDeltaRule:
         *,
         pdl: bool = False,
     ) -> None:
+        assert page_tokens % PERIOD.value == 0, "a new slot needs the whole matrix"
         self._spec = spec
         self._page_tokens = page_tokens
         self._graph_rows = graph_rows
@@ -108,7 +116,7 @@ def _delta_rule_decode(
     to_slot = tl.load(slots_ptr + position // PAGE_TOKENS).to(tl.int64)
     cache_ptr += head * head_stride
     state_ptr, to_ptr = cache_ptr + slot * slot_stride, cache_ptr + to_slot * slot_stride
-    logged = position % PERIOD
+    logged = log_length(position)
 
     ks, vs, indices = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V), tl.arange(0, PERIOD)
     in_k, in_v = ks < K, vs < V
@@ -159,7 +167,7 @@ def _delta_rule_decode(
     _store_conv(to_ptr + q_past, q_conv, q_in, in_k, CONV_DIM)
     _store_conv(to_ptr + k_past, k_conv, k_in, in_k, CONV_DIM)
     _store_conv(to_ptr + v_past, v_conv, v_in, in_v, CONV_DIM)
-    if (logged == PERIOD - 1) | (to_slot != slot) | (position == 0):
+    if position % PERIOD == 0:
         matrix = matrix * decay + key[:, None] * delta[None, :]
         tl.store(to_ptr + cells, matrix, in_k[:, None] & in_v[None, :])
         clear_log(to_ptr, K, V)

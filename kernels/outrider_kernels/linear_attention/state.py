@@ -1,12 +1,13 @@
 """How Triton kernels read a head's state, whose last few updates may still be in its log.
 
-Decoding is limited by memory traffic, so it writes the matrix only at every `PERIOD`th position.
-In between it logs the rank-1 updates, each at the index `position % PERIOD`. The true matrix is
+Decoding is limited by memory traffic, so it writes the matrix only where `PERIOD` divides the
+position. That includes each page's first token, which may have to fill a new slot anyway. In
+between it logs the rank-1 updates. The true matrix, in a checkpoint too, is
 
-    scales[-1] * matrix + sum(scales[i] * outer(keys[i], deltas[i]) for i < computed % PERIOD)
+    scales[-1] * matrix + sum(scales[i] * outer(keys[i], deltas[i]) for i in range(log_length))
 
-A scale of 0 marks an entry that is absent, and may hold NaN. Where `computed % PERIOD` is 0, as in
-every checkpoint, the whole log is ignored. It has the scales, then each entry's key and delta.
+A scale of 0 marks an entry that is absent, and may hold NaN. The log has the scales, then each
+entry's key and delta.
 """
 
 import triton
@@ -22,6 +23,11 @@ _HEADER = tl.constexpr(LOG_HEADER_FLOATS)
 def below(indices: tl.tensor, END: tl.constexpr, condition: tl.tensor) -> tl.tensor:
     """`(indices < END) & condition`, which Triton's interpreter refuses for a scalar condition."""
     return (indices < END) & (tl.zeros_like(indices) < condition.to(tl.int32))
+
+
+@triton.jit
+def log_length(computed: tl.tensor) -> tl.tensor:
+    return (tl.maximum(computed - 1, 0) % PERIOD).to(tl.int32)
 
 
 @triton.jit
@@ -44,7 +50,7 @@ def load_matrix(
     V: tl.constexpr,
 ) -> tl.tensor:
     """Rows `ks` and columns `vs` of the true matrix after `computed` tokens; 0 outside it."""
-    logged = (computed % PERIOD).to(tl.int32)
+    logged = log_length(computed)
     inside = below(ks, K, computed > 0)[:, None] & (vs < V)[None, :]
     matrix = tl.load(head_ptr + ks[:, None] * V + vs[None, :], inside, 0.0)
     scales_ptr = log_scales(head_ptr, K, V)
@@ -59,6 +65,6 @@ def load_matrix(
 
 @triton.jit
 def clear_log(head_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> None:
-    """Goes with storing the true matrix, once no program has yet to call `load_matrix`."""
+    """Goes with every store of the true matrix, after all calls of `load_matrix` on that slot."""
     indices = tl.arange(0, PERIOD)
     tl.store(log_scales(head_ptr, K, V) + indices, (indices == PERIOD - 1).to(tl.float32))

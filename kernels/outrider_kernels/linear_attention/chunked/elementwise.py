@@ -150,7 +150,7 @@ def gated_norm(
     BLOCK_T: tl.constexpr,
     GATE: tl.constexpr,
 ) -> None:
-    """In place. It also clears the update log, which the recurrence has now read."""
+    """In place. It also clears the first slot's update log, which the recurrence has now read."""
     tl.static_assert(CHUNK % BLOCK_T == 0)
     sequence, offset, start, count = chunk_of_program(chunks_ptr, starts_ptr)
     head = tl.program_id(0) % VALUE_HEADS
@@ -171,6 +171,6 @@ def gated_norm(
     tl.store(out_ptrs, y * tl.load(norm_ptr + vs, vs < V, 0.0) * activated(gates, GATE), inside)
     if offset == 0:
         row = tl.load(rows_ptr + sequence)
-        page = (tl.load(computed_ptr + row) + count - 1) // PAGE_TOKENS
+        page = tl.load(computed_ptr + row) // PAGE_TOKENS
         slot = tl.load(page_table_ptr + row * table_stride + page).to(tl.int64)
         clear_log(cache_ptr + slot * slot_stride + head * HEAD_STRIDE, K, V)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.linear_attention.fused import softplus
-from outrider_kernels.linear_attention.state import load_matrix
+from outrider_kernels.linear_attention.state import clear_log, load_matrix
 
 CHUNK_TOKENS = 64
 CHUNK = tl.constexpr(CHUNK_TOKENS)
@@ -145,7 +145,7 @@ def recur(
     state_ptr = cache_ptr + slot.to(tl.int64) * slot_stride
     matrix = tl.trans(load_matrix(state_ptr, ks, vs, computed, K, V))
 
-    first = tl.zeros_like(count)
+    first, source_slot = tl.zeros_like(count), slot
     while first < count:  # over the runs of tokens that share a slot
         slot, end = _run_of_slot(slots_ptr, computed + first, computed + count, PAGE_TOKENS)
         end -= computed
@@ -180,6 +180,8 @@ def recur(
         to_ptr = cache_ptr + slot.to(tl.int64) * slot_stride
         tl.store(to_ptr + (ks[None, :] * V + vs[:, None]), matrix, in_k & (vs < V)[:, None])
         if tl.program_id(0) == 0:
+            if slot != source_slot:  # other programs may still read that one's log
+                clear_log(to_ptr, K, V)
             _store_conv_state(
                 projected_ptr + (start + end - 3) * STRIDE,
                 state_ptr + K * V,
