@@ -1,0 +1,44 @@
+"""Hyper-connections in plain PyTorch: the reference, and the CPU's path."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+class Streams(NamedTuple):
+    """The residual streams. The last block's output waits beside them, for the next op to add."""
+
+    values: Tensor  # [tokens, streams, hidden]
+    output: Tensor | None = None  # [tokens, hidden]
+    gates: Tensor | None = None  # [tokens, streams] in float32: each stream's share of `output`
+
+
+class MixWeights(NamedTuple):
+    """One hyper-connection's parameters."""
+
+    norm: Tensor  # [streams, hidden] in float32
+    down: Tensor  # [rank + streams, streams * hidden]; the last rows give the output's gates
+    up: Tensor  # [streams * hidden, rank]
+    eps: float
+
+
+def inject(streams: Streams) -> Tensor:
+    """The streams with the waiting output added. Like `mix`, it may overwrite the old ones."""
+    values, output, gates = streams
+    if output is None or gates is None:
+        return values
+    return (values + gates[:, :, None] * output[:, None]).to(values.dtype)
+
+
+def mix(streams: Streams, weights: MixWeights) -> tuple[Tensor, Streams]:
+    """A block's input, [tokens, hidden], and streams whose `output` is zeros for it to add to."""
+    values = inject(streams)
+    _, count, hidden = values.shape
+    normed = torch.rms_norm(values.float(), [hidden], None, weights.eps) * weights.norm
+    projected = functional.linear(normed.flatten(1).to(values.dtype), weights.down).float() / count
+    low, gates = projected[:, :-count], 2 * projected[:, -count:].sigmoid()
+    shares = functional.linear(functional.silu(low).to(values.dtype), weights.up).float().sigmoid()
+    mixed = (shares.view_as(normed) * normed).mean(1).to(values.dtype)
+    return mixed, Streams(values, torch.zeros_like(mixed), gates)

@@ -1,0 +1,26 @@
+"""Where the tokens of a forward pass belong, for kernels that need no plan from the host."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class PagedTokens(NamedTuple):
+    """A sequence's tokens lie side by side, in order. A graph's padding is all at position 0."""
+
+    page_table: Tensor  # [all rows, pages], int32
+    rows: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    page_tokens: int
+
+    def sequences(self) -> Iterator[tuple[slice, range, Tensor]]:
+        """Each one's tokens, their positions, and its pages up to the last of them. It syncs."""
+        start = 0
+        rows, counts = torch.unique_consecutive(self.rows, return_counts=True)
+        for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
+            first = int(self.positions[start])
+            pages = self.page_table[row, : -(-(first + count) // self.page_tokens)]
+            yield slice(start, start + count), range(first, first + count), pages.long()
+            start += count
