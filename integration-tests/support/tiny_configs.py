@@ -45,6 +45,31 @@ _SHARED_EXPERT = {
     "shared_expert_intermediate_size": 56,
 }
 _QWEN3_5_MOE = _QWEN3_5 | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"}
+# With few indexer heads, many blocks would score 0, and transformers breaks ties arbitrarily.
+_QWEN4 = _QWEN3_5 | {
+    "model_type": "qwen4_text",
+    "hc_count": 3,
+    "hc_lowrank": 24,
+    "indexer_n_heads": 14,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 20,
+    "indexer_compress_ratio": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+_QWEN4_MOE = _QWEN4 | {
+    "model_type": "qwen4_moe_text",
+    "output_gate_type": "sigmoid",
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 40,
+    "ple_layer_ids": [1, 3],
+    "ple_embed_dim": 72,
+    "heads_per_ngram": 3,
+    "ngram_vocab_size_base": 200,
+    "split_ngram_parts": 4,
+}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 _SEEING = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
 # GPTQ's and AWQ's packers need multiples of 32.
@@ -190,6 +215,16 @@ _NATIVE = {
     "tiny-qwen2-moe": _SMALL
     | _SHARED_EXPERT
     | {"model_type": "qwen2_moe", "decoder_sparse_step": 2},
+    "tiny-qwen4": _QWEN4,
+    "tiny-qwen4-moe": _QWEN4_MOE,
+    "tiny-qwen4-exp": _QWEN4_MOE
+    | {
+        "model_type": "qwen4_exp_text",
+        "ple_layer_ids": [3],
+        "ngram_size": 4,
+        "ple_conv_kernel_size": 3,
+        "indexer_compress_ratio": 2,
+    },
 }
 _LONG = _FOR_GPU | {"num_hidden_layers": 2, "max_position_embeddings": 16384}
 _LONG_HYBRID = _LONG | {

@@ -1,11 +1,14 @@
 """How much memory the weights and the KV pool may take."""
 
+import math
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from outrider_runtime.errors import StartupError
 
@@ -59,6 +62,31 @@ def check_weights_fit(
             f"the weights need at least {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB are "
             f"free on {device.type}; {', '.join(fixes)}, or choose a smaller model"
         )
+
+
+def host_tensor(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, purpose: str
+) -> Tensor:
+    """Pinned for a GPU. torch's own pinned memory would be rounded up to a power of two."""
+    needed = math.prod(shape) * dtype.itemsize
+    if needed > (free := _host_free_bytes(1)):
+        raise StartupError(
+            f"{purpose} needs {needed / _GIB:.1f} GiB of host memory on this shard, and "
+            f"{free / _GIB:.1f} GiB are free"
+        )
+    memory = torch.empty(shape, dtype=dtype)
+    if device.type == "cuda" and needed:
+        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), needed, 0)):
+            raise StartupError(f"{purpose}: this much host memory cannot be pinned")
+        # The storage is held until then.
+        weakref.finalize(memory, _unpin, memory.untyped_storage(), device).atexit = False
+    return memory
+
+
+def _unpin(storage: torch.UntypedStorage, device: torch.device) -> None:
+    with torch.cuda.device(device):  # the garbage collector may run in any thread
+        torch.cuda.synchronize()
+        torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
 
 
 def _host_free_bytes(world_size: int) -> int:

@@ -106,7 +106,9 @@ class ForwardPass:
             segments.append((slice(decoding, None), self._prefill))
         columns = upload(input_batch.token_columns_of(batch, batch.token_count), device)
         tokens = input_batch.tokens(columns)
-        hidden = self.model.decoder(ModelInput(tokens, segments, output_indices), self.caches)
+        longest = int((input_batch.computed_tokens_host[batch.rows] + batch.counts).max())
+        model_input = ModelInput(tokens, segments, output_indices, longest)
+        hidden = self.model.decoder(model_input, self.caches)
         input_batch.advance(batch.rows, batch.counts)
         return hidden
 

@@ -20,6 +20,7 @@ class ForwardContext:
     lora_slots: Tensor | None  # which tokens have which adapter, if the model has any
     output_lora_slots: Tensor | None
     cache: Tensor = field(init=False)
+    side_cache: Tensor = field(init=False)  # of a layer with an indexer or an n-gram embedding
     output_indices: Tensor | None = None  # in the last layer: the tokens that it gives
 
     def prune(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import AttentionImpl, SequenceBatch
 from outrider_kernels.linear_attention import DeltaRule
+from outrider_kernels.paged_tokens import PagedTokens
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
 
 NO_FEATURE = -1
@@ -73,10 +74,16 @@ class ModelInput(NamedTuple):
     tokens: InputTokens
     segments: Sequence[tuple[slice, AttentionMetadata]]  # each planned for its run of the tokens
     output_indices: Tensor | None = None  # the tokens whose hidden states are used; None is all
+    max_kv_count: int | None = None  # the longest row's length on the host, outside graphs
 
     def kernels(self, spec: CacheSpec) -> list[tuple[slice, Any]]:
         """The planned attention kernel for each run of the tokens."""
         return [(span, metadata.kernels[spec]) for span, metadata in self.segments]
+
+    def paged(self, spec: CacheSpec) -> PagedTokens:
+        """The tokens with such a layer's page table."""
+        tokens, group = self.tokens, self.segments[0][1].group_ids[spec]
+        return PagedTokens(tokens.page_tables[group], tokens.rows, tokens.positions, PAGE_TOKENS)
 
     def slot_mapping(self, spec: CacheSpec) -> Tensor:
         """Where in such a layer's cache each token's KV goes."""

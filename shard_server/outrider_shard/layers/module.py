@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ops import Ops
 from outrider_kernels.ops.in_place import copy_into
 from outrider_runtime.errors import StartupError
@@ -25,6 +26,8 @@ class BuildContext:
     quant_method: QuantMethod = field(default_factory=QuantMethod)
     max_positions: int = 0  # the context's length, after any RoPE scaling
     fp8_cache: torch.dtype | None = None
+    fast_paths: FastPaths = frozenset()  # for kernels that are not among the `ops`, as is the next
+    invariant: bool = False
     prefix: str = ""  # the layer's name in a checkpoint
     ropes: dict[object, Any] = field(default_factory=dict)  # `get_rope` shares them among layers
 

@@ -46,6 +46,8 @@ def build_native(
             quant_method,
             max(positions, min_positions),
             source.fp8_cache,
+            source.fast_paths,
+            source.config.kernel.deterministic,
         )
         try:
             return config.model_type, model_class(config, build)

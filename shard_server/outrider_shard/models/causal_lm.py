@@ -53,7 +53,8 @@ class CausalLM(Network, Module):
         config: Any,
         build: BuildContext,
         *,
-        norm: Norm,
+        norm: Norm | None,
+        residual_streams: int = 1,
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
@@ -64,7 +65,7 @@ class CausalLM(Network, Module):
         """`config` is transformers' for the text model. `positions` are learned embeddings."""
         ranks, count, tied = build.ranks, config.num_hidden_layers, config.tie_word_embeddings
         check_positive(layers=count, max_positions=build.max_positions)
-        self.hidden_size: int = config.hidden_size
+        self.hidden_size: int = residual_streams * config.hidden_size  # as stages hand it on
         self.layer_names = [f"{layers_name}.{index}" for index in range(count)]
         sizes = config.vocab_size, config.hidden_size
         embedding = VocabParallelEmbedding(
@@ -136,7 +137,10 @@ class CausalLM(Network, Module):
             lora_slots,
             output_lora_slots,
         )
-        last = self.layers[-1]
+        return self.run_layers(hidden, ctx, caches)
+
+    def run_layers(self, hidden: Tensor, ctx: ForwardContext, caches: Sequence[Tensor]) -> Tensor:
+        last, outputs = self.layers[-1], ctx.batch.output_indices
         for layer, cache in zip(self.layers, caches, strict=True):
             ctx.cache, ctx.output_indices = cache, outputs if layer is last else None
             hidden = layer(hidden, ctx)

@@ -42,6 +42,9 @@ ARCHITECTURES = {
     "qwen3_5_text": Architecture("qwen3_5", "Qwen3_5ForCausalLM"),
     "qwen3_moe": Architecture("qwen3", "Qwen3MoeForCausalLM"),
     "qwen3_next": Architecture("qwen3_5", "Qwen3NextForCausalLM"),
+    "qwen4_exp_text": Architecture("qwen4", "Qwen4ExpForCausalLM"),
+    "qwen4_moe_text": Architecture("qwen4", "Qwen4MoeForCausalLM"),
+    "qwen4_text": Architecture("qwen4", "Qwen4ForCausalLM"),
     "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM"),
 }
 # Text models that exist only inside a multimodal one.
@@ -62,6 +65,9 @@ _MULTIMODAL = {
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    "qwen4": ("Qwen4ForConditionalGeneration", "qwen4_text"),
+    "qwen4_exp": ("Qwen4ExpForConditionalGeneration", "qwen4_exp_text"),
+    "qwen4_moe": ("Qwen4MoeForConditionalGeneration", "qwen4_moe_text"),
     "smolvlm": ("SmolVLMForConditionalGeneration", *_UNSCALED),
 }
 

@@ -85,17 +85,17 @@ class Checkpoint:
         return self._stack([self._sliced(name, shape, part) for name in names], self.dtype)
 
     def read_as_stored(self, name: str) -> Tensor:
-        return self._to_device(self._mapped(name))
+        return self._to_device(self.mapped(name))
 
     def read_stack_as_stored(self, names: Sequence[str]) -> Tensor:
-        tensors = [self._mapped(name) for name in names]
+        tensors = [self.mapped(name) for name in names]
         if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
             raise StartupError(f"the weights {names[0]} to {names[-1]} differ in shape or type")
         return self._stack(tensors, tensors[0].dtype)
 
     def read_rows_as_stored(self, name: str, count: int, rows: range) -> Tensor:
         """Of a tensor whose first dimension has the size `count`."""
-        if (tensor := self._mapped(name)).shape[:1] != (count,):
+        if (tensor := self.mapped(name)).shape[:1] != (count,):
             raise StartupError(
                 f"the weight {self._key(name)} has shape {list(tensor.shape)}, but config.json "
                 f"implies {count} for its first dimension"
@@ -117,7 +117,8 @@ class Checkpoint:
         modules = {key.rpartition(".")[0] for key in self._read}
         return [key for key in self._files.keys() - self._read if key.rpartition(".")[0] in modules]
 
-    def _mapped(self, name: str) -> Tensor:
+    def mapped(self, name: str) -> Tensor:
+        """As stored, on the host. It must not be changed."""
         self._read.add(key := self._key(name))
         tensor: Tensor = self._files[key].get_tensor(key)
         return tensor
