@@ -57,7 +57,7 @@ _QWEN4 = _QWEN3_5 | {
     "indexer_compress_ratio": 4,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
 }
-_QWEN4_MOE = _QWEN4 | {
+_QWEN4_MOE = {key: value for key, value in _QWEN4.items() if key != "intermediate_size"} | {
     "model_type": "qwen4_moe_text",
     "output_gate_type": "sigmoid",
     "num_experts": 5,

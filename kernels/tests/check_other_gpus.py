@@ -15,16 +15,23 @@ from triton.backends.compiler import GPUTarget
 from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, SequenceBatch
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import choose_fast_paths
+from outrider_kernels.hyper_connections import MixWeights, Streams
+from outrider_kernels.hyper_connections.fused import FusedHyperConnections
 from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
 from outrider_kernels.lora import LoRAShape
 from outrider_kernels.lora.fused import TritonLoRASlots
+from outrider_kernels.ngram_embedding import GateWeights, NGramSpec, NGramTable
+from outrider_kernels.ngram_embedding.fused import FusedNGramEmbedding
 from outrider_kernels.ngrams import fused as ngrams
 from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting
 from outrider_kernels.ops.cuda import CudaOps
+from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized
 from outrider_kernels.sampling import SamplingInputs, fused, search
+from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
+from outrider_kernels.sparse_attention.fused import FusedSparseAttention
 
 CARDS = {  # the compute capability, and the KiB of shared memory that a block may have
     "T4": ((7, 5), 64),
@@ -160,3 +167,30 @@ def test_moe_and_the_delta_rule(card):
     for rule in (FusedDeltaRule(*made_for), DecodeDeltaRule(*made_for, pdl=pdl)):
         rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
         rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), empty(1, 32, 16).float(), x)
+
+
+def test_hyper_connections_and_ngram_embeddings(card):
+    fast_paths, empty = card
+    ops = FusedHyperConnections(fast_paths)
+    weights = MixWeights(empty(4, 2048).float(), empty(260, 8192), empty(8192, 256), 1e-6)
+    for rows in (1, 8, 200, 3000):
+        ops.mix(Streams(empty(rows, 4, 2048), empty(rows, 2048), empty(rows, 4).float()), weights)
+    spec, index = NGramSpec(3, 8, 0, 8192, 4), torch.zeros(2, dtype=torch.int64)
+    embedding, floats = FusedNGramEmbedding(spec, empty().dtype, fast_paths), empty(1).float()
+    located = empty(*spec.cache_shape(1)).float(), PagedTokens(index.int()[None], index, index, 16)
+    for rows, values in ((empty(8, 128), None), (empty(8, 128).byte(), floats)):
+        embedding.look_up(index, NGramTable(rows, values, range(8), *[index] * 3), *located)
+    gate = GateWeights(*[floats] * 4, 1e-6)
+    embedding.add(empty(2, 4, 2048), empty(2, 5, 2048), gate, index, *located)
+
+
+@pytest.mark.parametrize(("heads", "dim", "invariant"), [(4, 128, False), (16, 256, True)])
+def test_sparse_attention(card, heads, dim, invariant):
+    fast_paths, empty = card
+    spec = AttentionSpec(16, 2, 256, 16, 8, 0.1, empty().dtype, torch.device("cpu"), invariant)
+    ops = FusedSparseAttention(spec, IndexerSpec(heads, dim, 64, 4, 512), fast_paths)
+    index, angles = torch.zeros(2, dtype=torch.int64), empty(2, 256).float()
+    located = empty(1, 20, dim), PagedTokens(index.int()[None], index, index, 16)
+    norms = IndexerWeights(empty(dim), empty(dim), 1e-6)
+    queries = ops.index(empty(2, heads + 1, dim), norms, angles, angles, *located)
+    ops.attend(empty(2, 16, 256), empty(2, 1, 16, 2, 256), queries, *located, 32768)

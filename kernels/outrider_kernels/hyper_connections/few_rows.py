@@ -132,5 +132,5 @@ def _up_gemv(
     mixed = tl.sum(shares * normed.to(tl.float32), 0) * (1 / STREAMS)
     tl.store(mixed_ptr + token * HIDDEN + columns, mixed, columns < HIDDEN)
     tl.store(output_ptr + token * HIDDEN + columns, tl.zeros_like(mixed), columns < HIDDEN)
-    is_first = (streams < STREAMS) & (tl.program_id(0) == 0)
-    tl.store(gates_ptr + token * STREAMS + streams, 2 * tl.sigmoid(gates), is_first)
+    if tl.program_id(0) == 0:
+        tl.store(gates_ptr + token * STREAMS + streams, 2 * tl.sigmoid(gates), streams < STREAMS)

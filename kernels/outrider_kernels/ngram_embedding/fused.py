@@ -204,9 +204,12 @@ def _convolve(
     inside, total = channels < CHANNELS, tl.zeros([BLOCK], tl.float32)
     for tap in tl.static_range(TAPS):
         back = (TAPS - 1 - tap) * DILATION
-        at = slot * SLOT_STRIDE + (position - back) % HISTORY * ENTRY_STRIDE + channels
-        x = tl.load(states_ptr + at, inside & (back > new) & (back <= position), 0.0)
-        x += tl.load(inputs_ptr + (token - back) * CHANNELS + channels, inside & (back <= new), 0.0)
+        x = tl.zeros_like(total)
+        if back <= new:
+            x += tl.load(inputs_ptr + (token - back) * CHANNELS + channels, inside, 0.0)
+        elif back <= position:
+            entry = slot * SLOT_STRIDE + (position - back) % HISTORY * ENTRY_STRIDE
+            x += tl.load(states_ptr + entry + channels, inside, 0.0)
         total += x * tl.load(weight_ptr + tap * CHANNELS + channels, inside, 0.0)
     streams_ptr += token * CHANNELS + channels
     tl.store(streams_ptr, tl.load(streams_ptr, inside) + total * tl.sigmoid(total), inside)
@@ -249,7 +252,10 @@ def _save_states(
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     at = (position - back + HISTORY) % HISTORY * ENTRY_STRIDE + channels
     inside = (back < HISTORY) & (channels < ENTRY_STRIDE)
-    is_new, is_moved = inside & (back <= new), inside & (back > new) & (source != target)
+    is_new, is_moved = (
+        inside & (back <= new),
+        inside & (back > tl.where(source == target, HISTORY, new)),
+    )
     entries = tl.load(states_ptr + source * SLOT_STRIDE + at, is_moved & (back <= position), 0.0)
     input_at = (token - back) * CHANNELS + channels
     entries += tl.load(inputs_ptr + input_at, is_new & (channels < CHANNELS), 0.0)

@@ -54,9 +54,11 @@ def compress_keys(
         total = key.to(tl.float32)
         for back in tl.static_range(1, BLOCK_TOKENS):
             is_new = tl.load(rows_ptr + token - back, token >= back, -1) == row
-            new = tl.load(key_ptr - back * (HEADS + 1) * HEAD_DIM, is_new & (dims < HEAD_DIM), 0.0)
-            old = tl.load(page_ptr + (offset - back) * HEAD_DIM, ~is_new & (dims < HEAD_DIM), 0.0)
-            total += tl.where(is_new, new, old).to(tl.float32)
+            if is_new:
+                earlier = tl.load(key_ptr - back * (HEADS + 1) * HEAD_DIM, dims < HEAD_DIM, 0.0)
+            else:
+                earlier = tl.load(page_ptr + (offset - back) * HEAD_DIM, dims < HEAD_DIM, 0.0)
+            total += earlier.to(tl.float32)
         angles_ptr = block_cos_sin_ptr + token * ANGLES
         compressed = _norm_and_rotate(
             total / BLOCK_TOKENS, key_norm_ptr, eps, angles_ptr, ANGLES, ROTARY_DIM, HEAD_DIM
