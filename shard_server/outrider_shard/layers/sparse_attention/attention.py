@@ -73,11 +73,13 @@ class SparseAttention(SelfAttention):
         norm: QKNorm | None,
         batch: ModelInput,
         cache: Tensor,
+        gates: Tensor | None = None,
     ) -> Tensor:
         indexed, tokens = self._indexed.pop(), batch.paged(self.cache_spec)
         max_kv_count = batch.max_kv_count or tokens.page_table.shape[1] * PAGE_TOKENS
         if max_kv_count <= self._max_dense_keys:
-            return super().attend(qkv, cos_sin, norm, batch, cache)
+            return super().attend(qkv, cos_sin, norm, batch, cache, gates)
         slots = batch.slot_mapping(self.cache_spec)
         queries = self._rope_and_cache(qkv, cache, slots, cos_sin, norm)
-        return self._sparse.attend(queries, cache, *indexed, tokens, max_kv_count)
+        attended = self._sparse.attend(queries, cache, *indexed, tokens, max_kv_count)
+        return self._gated(attended, gates)
