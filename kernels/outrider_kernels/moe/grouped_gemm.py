@@ -12,8 +12,9 @@ from torch import Tensor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.fast_paths import FastPath, FastPaths
+from outrider_kernels.gemm.quantized.activations import reorder
 from outrider_kernels.gemm.quantized.dequant import quant_args
-from outrider_kernels.gemm.quantized.grouped import dequant_dot
+from outrider_kernels.gemm.quantized.weight_only import dequant_dot
 from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.skinny import swiglu, weight_rows
 from outrider_kernels.gemm.tilings import Tiling
@@ -58,8 +59,10 @@ def run_experts(
         return grouped_fp8.run_experts(inputs, blocks, up, down, plan.block_m, pdl=pdl)
     for stack, gated in ((up, True), (down, False)):
         if isinstance(stack, QuantizedWeight):
-            weight, layout = stack.codes.view(torch.int8), quant_args(stack)
+            weight, layout = stack.codes.view(torch.int16), quant_args(stack)
             layout["inputs_ptr"] = stack.order
+            if stack.order is None:
+                y = reorder(y, None, stack, 16 // stack.bits, pdl=pdl)
         else:
             weight, layout = stack, {}
         rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
@@ -81,10 +84,15 @@ def run_experts(
 
 
 def _tiling(per_expert: int, itemsize: int, *, large_smem: bool, is_plain: bool) -> Tiling:
-    if large_smem and itemsize == 2 and not is_plain and per_expert < 16:
+    if not large_smem or itemsize > 2:
+        block_k = 128 // itemsize if is_plain else 64
+        return Tiling(64, block_k, 4, 3, block_m=16 if per_expert < 8 else 64)
+    if (
+        not is_plain and per_expert >= 12
+    ):  # all with one block_k, on which the order of sums depends
+        return Tiling(128, 128, 4, 3, block_m=64 if per_expert < 56 else 128)
+    if not is_plain:
         return Tiling(64, 128, 4, 4, block_m=16)
-    if not (large_smem and is_plain) or itemsize > 2:
-        return Tiling(64, 128 // itemsize, 4, 3, block_m=16 if per_expert < 8 else 64)
     if per_expert < 8:
         return Tiling(64, 128, 4, 4, block_m=16)
     return Tiling(128, 64, 4, 4) if per_expert < 64 else Tiling(256, 64, 8, 4, block_m=128)
@@ -124,20 +132,27 @@ def _grouped_gemm(
     used = offs < count
     pairs = tl.load(order_ptr + first + offs, used, 0)
 
-    rows = (pairs // PAIRS_PER_ROW).to(tl.int64)[:, None]
+    rows = (pairs // PAIRS_PER_ROW).to(tl.int64)
     offs_n = expert.to(tl.int64) * WEIGHT_ROWS + weight_rows(block, N, GATED, BLOCK_N)
     if FORMAT is None:
         y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for start in range(0, K, BLOCK_K):
             columns = start + tl.arange(0, BLOCK_K)[None, :]
-            x = tl.load(x_ptr + rows * K + columns, used[:, None] & (columns < K), 0.0)
+            x = tl.load(x_ptr + rows[:, None] * K + columns, used[:, None] & (columns < K), 0.0)
             weights = tl.load(weight_ptr + offs_n[:, None] * K + columns, columns < K, 0.0)
             y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
     else:
+        if table_ptr is not None:
+            table_ptr += expert * 16
+        if inputs_ptr is not None:
+            inputs_ptr += expert * WIDTH
         y = dequant_dot(
-            x_ptr + rows * K, used[:, None], offs_n, expert, weight_ptr,
-            scales_ptr, zeros_ptr, table_ptr, inputs_ptr, FORMAT, WIDTH, GROUP, K, BLOCK_K,
+            x_ptr + rows[None, :] * K, used[None, :], offs_n, 0, weight_ptr,
+            scales_ptr, zeros_ptr, table_ptr, inputs_ptr, FORMAT, WIDTH, GROUP, 1, BLOCK_K,
         )  # fmt: skip
+        if GROUP == WIDTH:
+            y *= tl.load(scales_ptr + offs_n)[:, None]
+        y = tl.trans(y)
     if GATED:
         gates, values = tl.split(tl.reshape(y, [BLOCK_M, BLOCK_N // 2, 2]))
         y = swiglu(gates, values)

@@ -39,7 +39,6 @@ def gemm(
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
-        INT4X2=bool(HAS_INLINE_ASM) and weight.is_int4 and x.itemsize == 2,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **launch_options(pdl),
@@ -68,23 +67,62 @@ def _weight_only_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    INT4X2: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    blocks = ((2 if GATED else 1) * N + BLOCK_N - 1) // BLOCK_N
+    m_block, block = grouped_tile_ids(tl.cdiv(row_count, BLOCK_M), blocks)
+    first_row = m_block.to(tl.int64) * BLOCK_M
+    rows = first_row + tl.arange(0, BLOCK_M)[None, :]
+    offs_n = weight_rows(block, N, GATED, BLOCK_N)
+    pdl_wait(PDL)
+
+    y = dequant_dot(
+        x_ptr + rows * WIDTH, rows < row_count, offs_n, tl.program_id(1), words_ptr,
+        scales_ptr, zeros_ptr, table_ptr, None, FORMAT, WIDTH, GROUP, SPLIT_K, BLOCK_K,
+    )  # fmt: skip
+    if SPLIT_K > 1:
+        tile = tl.program_id(0)
+        if not is_last_split(y, tile, tl.program_id(1), partials_ptr, arrivals_ptr, SPLIT_K):
+            return
+        y = reduce_splits(y, tile, partials_ptr, arrivals_ptr, SPLIT_K)
+    if GROUP == WIDTH:
+        y *= tl.load(scales_ptr + offs_n)[:, None]
+    out_ptr += first_row * N
+    y = tl.trans(y)
+    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count - first_row, N, GATED)
+
+
+@triton.jit
+def dequant_dot(
+    rows_ptr: tl.tensor,
+    used: tl.tensor,
+    offs_n: tl.tensor,
+    split: tl.tensor,
+    words_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    inputs_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """The weight's rows `offs_n` times the `used` inputs at `rows_ptr`, both [1, rows].
+
+    The inputs are from `reorder`, or else gathered by `inputs_ptr`, which is the weight's `order`.
+    Per-channel scales are left to the caller.
+    """
     PACK: tl.constexpr = 4 if FORMAT == "nibbles" else 2
     WORDS: tl.constexpr = WIDTH // PACK
     STEP: tl.constexpr = BLOCK_K // PACK
     SPAN: tl.constexpr = (WORDS + SPLIT_K * STEP - 1) // (SPLIT_K * STEP) * STEP
     GROUPS: tl.constexpr = WIDTH // GROUP
-    blocks = ((2 if GATED else 1) * N + BLOCK_N - 1) // BLOCK_N
-    m_block, block = grouped_tile_ids(tl.cdiv(row_count, BLOCK_M), blocks)
-    first_row, first = m_block.to(tl.int64) * BLOCK_M, tl.program_id(1) * SPAN
-    rows = first_row + tl.arange(0, BLOCK_M)[None, :]
-    offs_n = weight_rows(block, N, GATED, BLOCK_N)
-    pdl_wait(PDL)
-
-    dtype: tl.constexpr = x_ptr.dtype.element_ty
-    y = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    dtype: tl.constexpr = rows_ptr.dtype.element_ty
+    IS_INT4: tl.constexpr = PACK == 4 and table_ptr is None
+    first = split * SPAN
+    y = tl.zeros([offs_n.shape[0], rows_ptr.shape[1]], tl.float32)
     for offset in range(0, SPAN, STEP):
         offs = first + offset + tl.arange(0, STEP)
         inside = (offs < WORDS) | (SPAN * SPLIT_K == WORDS)
@@ -95,23 +133,17 @@ def _weight_only_gemm(
         if zeros_ptr is not None:
             zeros = _load_per_group(zeros_ptr, offs_n, start, GROUP, GROUPS, STEP, PACK)
         for sub in tl.static_range(PACK):
-            at = rows * WIDTH + sub * WORDS + offs[:, None]
-            x = tl.load(x_ptr + at, inside[:, None] & (rows < row_count), 0.0)
-            if INT4X2:
+            if inputs_ptr is None:
+                x = tl.load(rows_ptr + (sub * WORDS + offs[:, None]), inside[:, None] & used, 0.0)
+            else:
+                inputs = tl.load(inputs_ptr + PACK * offs + sub, inside, -1)[:, None]
+                x = tl.load(rows_ptr + inputs, (inputs >= 0) & used, 0.0)
+            if HAS_INLINE_ASM and IS_INT4 and dtype != tl.float32:
                 values = _decode_int4x2(words, sub, zeros, dtype) * tl.cast(scales, dtype)
             else:
                 values = ((decode(words, sub, table_ptr, FORMAT) - zeros) * scales).to(dtype)
             y = tl.dot(values, x, y, input_precision="ieee")
-    if SPLIT_K > 1:
-        tile = tl.program_id(0)
-        if not is_last_split(y, tile, tl.program_id(1), partials_ptr, arrivals_ptr, SPLIT_K):
-            return
-        y = reduce_splits(y, tile, partials_ptr, arrivals_ptr, SPLIT_K)
-    if GROUPS == 1:
-        y *= tl.load(scales_ptr + offs_n)[:, None]
-    out_ptr += first_row * N
-    y = tl.trans(y)
-    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count - first_row, N, GATED)
+    return y
 
 
 @triton.jit
