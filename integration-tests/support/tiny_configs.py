@@ -248,6 +248,22 @@ _REAL_HEADS = {
     "gpu-qwen3.5": _LONG_HYBRID | {"model_type": "qwen3_5_text"},
     "gpu-qwen3.5-moe": _LONG_HYBRID | _MANY_EXPERTS | {"model_type": "qwen3_5_moe_text"},
     "gpu-qwen3-next": _LONG_HYBRID | _MANY_EXPERTS | {"model_type": "qwen3_next"},
+    "gpu-qwen4-moe": _LONG_HYBRID
+    | _MANY_EXPERTS
+    | {
+        "model_type": "qwen4_moe_text",
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 64,
+        "indexer_head_dim": 128,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 1000,
+        "split_ngram_parts": 4,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+        },
+    },
     "gpu-qwen2-moe": _LONG
     | _MANY_EXPERTS
     | {
