@@ -96,11 +96,13 @@ class Driver:
         prefix_caching=True,
         extra_groups=(),
         host_page_counts=(),
+        shared_pool=None,
         put_image=None,
         epoch=1,
         **options,
     ):
         self._cache_options = extra_groups, page_tokens, host_page_counts, prefix_caching
+        self._shared_pool = shared_pool
         self.kv_cache = self.new_kv_cache(page_count)
         traits = ShardTraits(max_rows, max_prefill_tokens, max_row_tokens, **options)
         self.scheduler = Scheduler(self.kv_cache, traits, epoch)
@@ -118,7 +120,13 @@ class Driver:
             for g, _ in [FULL_GROUP, *extra]
         ]
         counts = [page_count, *(count or page_count for _, count in extra)]
-        return KVCacheManager(groups, counts, host_page_counts, prefix_caching=prefix_caching)
+        return KVCacheManager(
+            groups,
+            counts,
+            host_page_counts,
+            prefix_caching=prefix_caching,
+            shared_pool=self._shared_pool,
+        )
 
     @property
     def resumptions(self):

@@ -198,18 +198,28 @@ class PrepareGrammarResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class WarmupResponse(_message.Message):
-    __slots__ = ("page_counts", "max_prefill_tokens", "costs", "draft_costs", "host_page_counts")
+    __slots__ = ("page_counts", "max_prefill_tokens", "costs", "draft_costs", "host_page_counts", "shared_pool")
     PAGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COSTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_COSTS_FIELD_NUMBER: _ClassVar[int]
     HOST_PAGE_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_POOL_FIELD_NUMBER: _ClassVar[int]
     page_counts: _containers.RepeatedScalarFieldContainer[int]
     max_prefill_tokens: int
     costs: StepCosts
     draft_costs: _containers.RepeatedCompositeFieldContainer[DraftCost]
     host_page_counts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., draft_costs: _Optional[_Iterable[_Union[DraftCost, _Mapping]]] = ..., host_page_counts: _Optional[_Iterable[int]] = ...) -> None: ...
+    shared_pool: SharedPool
+    def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., draft_costs: _Optional[_Iterable[_Union[DraftCost, _Mapping]]] = ..., host_page_counts: _Optional[_Iterable[int]] = ..., shared_pool: _Optional[_Union[SharedPool, _Mapping]] = ...) -> None: ...
+
+class SharedPool(_message.Message):
+    __slots__ = ("run_count", "run_pages")
+    RUN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    RUN_PAGES_FIELD_NUMBER: _ClassVar[int]
+    run_count: int
+    run_pages: int
+    def __init__(self, run_count: _Optional[int] = ..., run_pages: _Optional[int] = ...) -> None: ...
 
 class DraftCost(_message.Message):
     __slots__ = ("draft_tokens", "rows", "seconds", "feature_seconds")
@@ -254,9 +264,10 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
+    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    RESIZES_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     PAGE_COPIES_FIELD_NUMBER: _ClassVar[int]
     DROPPED_IMAGES_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +279,7 @@ class Step(_message.Message):
     DECODE_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
+    resizes: _containers.RepeatedCompositeFieldContainer[Resize]
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     page_copies: _containers.RepeatedCompositeFieldContainer[PageCopy]
     dropped_images: _containers.RepeatedScalarFieldContainer[str]
@@ -277,7 +289,25 @@ class Step(_message.Message):
     new_pages: _containers.RepeatedCompositeFieldContainer[NewPages]
     prefill: Prefill
     decode: Decode
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+
+class Resize(_message.Message):
+    __slots__ = ("transfers", "moves")
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
+    moves: _containers.RepeatedCompositeFieldContainer[PageMoves]
+    def __init__(self, transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[PageMoves, _Mapping]]] = ...) -> None: ...
+
+class PageMoves(_message.Message):
+    __slots__ = ("group", "sources", "targets")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    sources: _containers.RepeatedScalarFieldContainer[int]
+    targets: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[int] = ..., sources: _Optional[_Iterable[int]] = ..., targets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("group", "to_host", "pages", "host_pages")

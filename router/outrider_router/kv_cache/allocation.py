@@ -1,5 +1,6 @@
 """The pages that one request holds, in every cache group."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
@@ -44,3 +45,14 @@ class PageAllocation:
     copies: list[pb.PageCopy] = field(default_factory=list)  # for the step that admits it
     checkpoints: dict[int, Retention] = field(default_factory=dict)  # states to save, by position
     turn: object = field(default_factory=object)  # labels those that its next turn supersedes
+
+    def move_pages(self, moved: Mapping[int, Mapping[int, int]]) -> None:
+        """Follow each group's pages to their new places, of which the shards are yet to be told."""
+        firsts: dict[int, int] = {}  # by list, since the full groups share one
+        for group, table in self.tables.items():
+            targets, pages = moved.get(group, {}), table.pages
+            if targets and not targets.keys().isdisjoint(pages):
+                firsts[id(pages)] = next(i for i, page in enumerate(pages) if page in targets)
+                pages[:] = [targets.get(page, page) for page in pages]
+            if id(pages) in firsts:
+                table.sent_end = min(table.sent_end, table.first + firsts[id(pages)])

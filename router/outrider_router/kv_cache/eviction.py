@@ -1,6 +1,7 @@
 """The order in which a pool's cached pages are evicted: by what they are kept for, then by age."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -33,9 +34,10 @@ class EvictionQueue:
     """The cached pages that no request holds. A page keeps its label while it is held."""
 
     def __init__(self) -> None:
+        self.now = 0  # the time with which pages are stamped as they are added
         self._labels: dict[int, Label] = {}
         # Least recently used first.
-        queues = [OrderedDict[int, None]() for _ in range(4)]
+        queues = [OrderedDict[int, int]() for _ in range(4)]
         self._superseded, self._speculative, self._output, self._kept = queues
         self._queues = (*queues, self._kept)  # by retention
 
@@ -59,8 +61,13 @@ class EvictionQueue:
         is_over_share = len(self._output) > len(self) // _OUTPUT_ONE_IN
         return next(iter(self._output if is_over_share else self._kept))
 
+    @property
+    def oldest_use(self) -> int:
+        """When the `first` was last in use. A superseded page counts as older than any."""
+        return -1 if self._superseded else self._queue_of(self.first)[self.first]
+
     def add(self, page: int) -> None:
-        self._queue_of(page)[page] = None
+        self._queue_of(page)[page] = self.now
 
     def discard(self, page: int) -> None:
         self._queue_of(page).pop(page, None)
@@ -84,5 +91,13 @@ class EvictionQueue:
     def pages_of(self, turn: object) -> list[int]:
         return [page for page, label in self._labels.items() if label.turn is turn]
 
-    def _queue_of(self, page: int) -> OrderedDict[int, None]:
+    def move_pages(self, targets: Mapping[int, int]) -> None:
+        """They keep their labels and their order."""
+        self._labels = {targets.get(page, page): label for page, label in self._labels.items()}
+        for queue in self._queues[:-1]:
+            moved = [(targets.get(page, page), time) for page, time in queue.items()]
+            queue.clear()
+            queue.update(moved)
+
+    def _queue_of(self, page: int) -> OrderedDict[int, int]:
         return self._queues[self._labels.get(page, _UNLABELLED).retention]

@@ -105,8 +105,26 @@ class FullAttentionManager(CacheGroupManager):
             pages = islice(self.tree.evictable(), max(ahead - len(self.free_pages), 0))
             host.save(FULL, ((page, page) for page in pages))
 
-    def _take(self, count: int) -> list[int]:
-        self._taken_pages += count
+    def resize(self, page_count: int) -> dict[int, int]:
+        """Evicts as it must. Returns a new place for each page that lies beyond the new end."""
+        before, self.page_count = self.page_count, page_count
+        if page_count >= before:
+            self.free_pages[:0] = reversed(range(before, page_count))
+            return {}
+        self.make_free(before - page_count)
+        sources = set(range(page_count, before)).difference(self.free_pages)
+        self.free_pages = [page for page in self.free_pages if page < page_count]
+        if targets := {source: self.free_pages.pop() for source in sources}:
+            self.tree.move_pages(targets)
+            self.scores.move_pages(targets)
+            for pool in self.pools:
+                pool.move_full_pages(targets)
+            keys = self.host.keys if self.host else {}
+            keys.update([(targets[page], keys.pop(page)) for page in sources if page in keys])
+        return targets
+
+    def make_free(self, count: int) -> None:
+        """Evict until so many pages are free."""
         if count > len(self.free_pages):
             evicted = self.tree.evict(count - len(self.free_pages))
             if self.host:
@@ -114,6 +132,10 @@ class FullAttentionManager(CacheGroupManager):
             for pool in self.pools:
                 pool.offload(evicted)
             self._set_free(evicted)
+
+    def _take(self, count: int) -> list[int]:
+        self._taken_pages += count
+        self.make_free(count)
         return [self.free_pages.pop() for _ in range(count)]
 
     def _set_free(self, pages: list[int]) -> None:

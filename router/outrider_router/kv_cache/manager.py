@@ -5,6 +5,7 @@ from functools import partial
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
+from outrider_router.kv_cache.balancer import PoolBalancer, state_ids
 from outrider_router.kv_cache.bounded import BoundedManager, SlidingWindowManager
 from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.full_attention import FullAttentionManager
@@ -32,6 +33,7 @@ class KVCacheManager:
         host_page_counts: Sequence[int] = (),
         *,
         prefix_caching: bool = True,
+        shared_pool: pb.SharedPool | None = None,
     ) -> None:
         self.page_count, self.page_tokens = page_counts[0], groups[0].page_tokens
         self.free_events = 0  # rises whenever pages become available
@@ -41,7 +43,9 @@ class KVCacheManager:
         self._bounded: list[BoundedManager] = []
         self.states: list[StateManager] = []
         for index, (group, count) in enumerate(zip(groups, page_counts, strict=True)):
-            pool = PagePool(index, count, self.host)
+            pool = PagePool(
+                index, state_ids(shared_pool) if shared_pool else range(count), self.host
+            )
             if group.kind == pb.CacheGroup.KIND_WINDOW:
                 self._bounded.append(SlidingWindowManager(pool, size, group.window_tokens))
             elif group.kind == pb.CacheGroup.KIND_STATE:
@@ -51,6 +55,9 @@ class KVCacheManager:
         self.bounded_pools = [manager.pool for manager in self._bounded]
         self.full = FullAttentionManager(
             full_groups, self.page_count, size, self.bounded_pools, self.host, prefix_caching
+        )
+        self.balancer = (
+            PoolBalancer(shared_pool, self.full, self.bounded_pools) if shared_pool else None
         )
         self._managers: list[CacheGroupManager] = [self.full, *self._bounded]
         # A state exists only at the end of a page.
@@ -64,16 +71,36 @@ class KVCacheManager:
         self._partial_hits = PartialHits(self.full, is_enabled=self._has_partial_hits)
         if self.host:
             self.host.clear()
+        if self.balancer:
+            self.balancer.clear()
 
     @property
     def available_pages(self) -> int:
-        """Of full attention: free or evictable."""
-        return self.full.appendable_pages
+        """Of full attention: free or evictable, or to be had from states that are."""
+        reclaimable = self.balancer.reclaimable_pages if self.balancer else 0
+        return self.full.appendable_pages + reclaimable
+
+    @property
+    def usage(self) -> tuple[int, int, int]:
+        """Free, cached and held pages. States in a shared pool count as the pages they displace."""
+        full = self.full
+        free, available, total = len(full.free_pages), full.appendable_pages, full.page_count
+        if self.balancer:
+            states, pages_of = self.bounded_pools[0], self.balancer.pages_of
+            free += pages_of(states.free_count)
+            available += pages_of(states.available)
+            total += pages_of(states.page_count)
+        return free, available - free, total - available
 
     @property
     def appendable_pages(self) -> int:
         """How many calls to `append_page` are sure to succeed."""
         return min([manager.appendable_pages for manager in self._managers])
+
+    @property
+    def has_refused(self) -> bool:
+        """Whether a shared pool has had no room for a request since it was last balanced."""
+        return self.balancer is not None and self.balancer.refusal is not None
 
     @property
     def is_loading(self) -> bool:
@@ -133,7 +160,9 @@ class KVCacheManager:
         node, matched = self.full.tree.pin(scope, reusable := tokens[:-1])
         allocation = PageAllocation(matched, len(matched), node, scope, len(tokens))
         allocation.checkpoints.update(checkpoints or {})
-        if self.full.can_allocate(allocation, spare_pages):
+        new_pages = -(-len(tokens) // self.page_tokens) - len(matched)
+        waits = self.balancer and self.balancer.should_wait(new_pages)
+        if not waits and self.full.can_allocate(allocation, spare_pages):
             if top_count is None:
                 self._load_from_host(allocation, reusable)
                 count = len(allocation.pages)
@@ -149,6 +178,9 @@ class KVCacheManager:
             if resume_at(next(filter(may_start_at, starts))):
                 return allocation
         self.full.tree.unpin(allocation.node)
+        if self.balancer:
+            in_use = self.full.tree.pinned_pages(allocation.node)
+            self.balancer.note_refusal(len(matched) + new_pages - in_use + spare_pages, new_pages)
         return None
 
     def extend(self, allocation: PageAllocation, start: int, end: int, spare_pages: int = 0) -> int:

@@ -1,6 +1,6 @@
 """The reference-counted pages of one sliding-window or state cache group."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from outrider_router.kv_cache.eviction import EvictionQueue, Retention
 from outrider_router.kv_cache.offload import HostCache
@@ -14,16 +14,17 @@ class PagePool:
     One without references stays cached until it is evicted, or that page is freed.
     """
 
-    def __init__(self, group: int, page_count: int, host: HostCache | None) -> None:
+    def __init__(self, group: int, ids: Sequence[int], host: HostCache | None) -> None:
         self.group = group
-        self.page_count = page_count
+        self.page_count = len(ids)  # it has so many of the first `ids`
+        self._ids = ids
         self._host = host
 
     def clear(self) -> None:
         self.cached: dict[int, int] = {}  # by full page
         self._cached_under: dict[int, int] = {}
-        self._free = list(reversed(range(self.page_count)))
-        self._ref_counts = [0] * self.page_count
+        self._free = list(reversed(self._ids[: self.page_count]))
+        self._ref_counts = [0] * (max(self._ids, default=0) + 1)
         self.evictable = EvictionQueue()
 
     @property
@@ -35,10 +36,13 @@ class PagePool:
         """Free, or cached with little prospect of a hit."""
         return len(self._free) + self.evictable.expendable
 
+    @property
+    def free_count(self) -> int:
+        return len(self._free)
+
     def take(self) -> int:
         if not self._free:
-            self.offload(oldest := [self._cached_under[self.evictable.first]])
-            self.forget(oldest)
+            self.evict()
         return self.ref(self._free.pop())
 
     def ref(self, page: int) -> int:
@@ -71,6 +75,28 @@ class PagePool:
             elif old in self.cached:  # the copy that stays is kept for the better reason
                 labels = (self.evictable.label(self.cached[page]) for page in (old, new))
                 self.evictable.relabel(self.cached[new], max(labels, key=lambda x: x.retention))
+
+    def move_full_pages(self, targets: Mapping[int, int]) -> None:
+        """These full pages have moved to free ones."""
+        self.rekey(list(targets), list(targets.values()))
+
+    def resize(self, page_count: int) -> dict[int, int]:
+        """Evicts as it must. Returns a new place for each page that lies beyond the new end."""
+        before, self.page_count = self.page_count, page_count
+        self._free[:0] = reversed(self._ids[before:page_count])
+        if not (lost := set(self._ids[page_count:before])):
+            return {}
+        while len(self._free) < len(lost):
+            self.evict()
+        sources = lost.difference(self._free)
+        self._free = [page for page in self._free if page not in lost]
+        targets = {source: self._free.pop() for source in sources}
+        for source, target in targets.items():
+            self._ref_counts[target], self._ref_counts[source] = self._ref_counts[source], 0
+            if (full_page := self._cached_under.pop(source, None)) is not None:
+                self.cached[full_page], self._cached_under[target] = target, full_page
+        self.evictable.move_pages(targets)
+        return targets
 
     def forget(self, full_pages: Iterable[int]) -> None:
         for full_page in full_pages:
@@ -106,3 +132,7 @@ class PagePool:
                 self.cache(page, full_page)
             held += loaded
         self.unref(held)
+
+    def evict(self) -> None:
+        self.offload(oldest := [self._cached_under[self.evictable.first]])
+        self.forget(oldest)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeAlias
@@ -36,10 +36,16 @@ class RadixTree:
 
     def __init__(self, page_tokens: int) -> None:
         self.evictable_pages = 0
+        self.now = 0  # the time with which unpinned nodes are stamped
         self._page_tokens = page_tokens
         self._root = Node(pack([]), [], None, b"")
         # Least recently used first. A node is unpinned before its parent, so the first is a leaf.
-        self._unpinned: OrderedDict[Node, None] = OrderedDict()
+        self._unpinned: OrderedDict[Node, int] = OrderedDict()
+
+    @property
+    def oldest_use(self) -> int:
+        """When the next page to be evicted was last in use."""
+        return next(iter(self._unpinned.values()), self.now)
 
     def find(self, scope: bytes, tokens: TokenIds) -> list[int]:
         """The leading pages of `tokens` that the tree holds."""
@@ -96,9 +102,17 @@ class RadixTree:
         while node.parent is not None:
             node.pins -= 1
             if node.pins == 0:
-                self._unpinned[node] = None
+                self._unpinned[node] = self.now
                 self.evictable_pages += len(node.pages)
             node = node.parent
+
+    def pinned_pages(self, node: Node) -> int:
+        """How many of the pages up to the end of `node` are pinned."""
+        count = 0
+        while node.parent is not None:
+            count += len(node.pages) if node.pins else 0
+            node = node.parent
+        return count
 
     def evict(self, page_count: int) -> list[int]:
         """Take `page_count` of the `evictable_pages`, from the ends of the oldest leaves."""
@@ -117,6 +131,15 @@ class RadixTree:
     def evictable(self) -> Iterator[int]:
         """The pages, in the order in which `evict` would take them."""
         return (page for node in self._unpinned for page in reversed(node.pages))
+
+    def move_pages(self, targets: Mapping[int, int]) -> None:
+        """Replace these pages, wherever they are."""
+        nodes = [self._root]
+        while nodes:
+            node = nodes.pop()
+            nodes += node.children.values()
+            if not targets.keys().isdisjoint(node.pages):
+                node.pages = [targets.get(page, page) for page in node.pages]
 
     def _key(self, scope: bytes, tokens: TokenIds, start: int = 0) -> bytes:
         return scope + tokens[start : start + self._page_tokens].tobytes()

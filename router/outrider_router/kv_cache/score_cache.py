@@ -1,7 +1,7 @@
 """The prompt logprobs of cached pages, so that a scored prompt can reuse the prefix cache."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -64,6 +64,9 @@ class ScoreCache:
         for page in pages if self._scores else ():
             if (scores := self._scores.pop(page, None)) is not None:
                 self.used_bytes -= self._size(scores)
+
+    def move_pages(self, targets: Mapping[int, int]) -> None:
+        self._scores = OrderedDict((targets.get(p, p), one) for p, one in self._scores.items())
 
     def _has(self, page: int, top_count: int) -> bool:
         return page in self._scores and self._scores[page].top_count >= top_count

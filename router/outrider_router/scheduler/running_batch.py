@@ -44,6 +44,7 @@ class RunningBatch:
         # The request that last failed to fit. It is tried again once `free_events` rises.
         self._blocked: tuple[Request, KVCacheManager, int] | None = None
         self._deferred: set[Request] = set()  # to the next step, for a checkpoint of this one
+        self._has_resized = False  # since the last step
 
     @property
     def newest(self) -> Request | None:
@@ -87,6 +88,22 @@ class RunningBatch:
         shared = sum(len(rows) * pages for rows, pages in groups) * self.kv_cache.page_tokens
         return DecodeLoad(len(running), keys - shared, shared), groups
 
+    def rebalance(self) -> bool:
+        """Before a step takes pages: divide the memory anew between pages and states, if needed."""
+        balancer = self.kv_cache.balancer
+        if balancer and balancer.rebalance([state.allocation for state in self.running.values()]):
+            self._blocked, self._has_resized = None, True
+            return True
+        return False
+
+    def add_resizes(self, output: SchedulerOutput) -> None:
+        """After a step is built: tell the shards of the pages that have moved since the last."""
+        if self._has_resized and (balancer := self.kv_cache.balancer):
+            self._has_resized = False
+            output.step.resizes.extend(balancer.take_resizes())
+            for state in self.running.values() if output.step.resizes else ():
+                output.add_pages(state)
+
     def may_fit(self, request: Request) -> bool:
         is_blocked = (request, self.kv_cache, self.kv_cache.free_events) == self._blocked
         return not is_blocked and request not in self._deferred
@@ -94,6 +111,7 @@ class RunningBatch:
     def begin_step(self) -> None:
         self.kv_cache.begin_step()
         self._deferred.clear()
+        self.rebalance()
 
     def admit(self, output: SchedulerOutput, request: Request) -> bool:
         """Give a waiting request a row. False if it lacks pages, or awaits an image or a state."""

@@ -55,13 +55,14 @@ class Scheduler:
     @property
     def stats(self) -> SchedulerStats:
         batch, kv_cache = self._batch, self._batch.kv_cache
+        free_pages, cached_pages, held_pages = kv_cache.usage
         return SchedulerStats(
             waiting=len(batch.request_queue),
             running=len(batch.running),
             running_max_tokens=sum(request.max_total_tokens for request in batch.running),
-            free_pages=len(kv_cache.full.free_pages),
-            cached_pages=kv_cache.available_pages - len(kv_cache.full.free_pages),
-            held_pages=kv_cache.page_count - kv_cache.available_pages,
+            free_pages=free_pages,
+            cached_pages=cached_pages,
+            held_pages=held_pages,
             host_pages=kv_cache.host.used_pages if kv_cache.host else 0,
             preemptions=batch.preemptions,
         )
@@ -93,10 +94,14 @@ class Scheduler:
         output = SchedulerOutput(kv_cache.group_count, sends_last_tokens=self.stage_count > 1)
         output.step.dropped_images.extend(self.encoder_cache.take_dropped())
         self._build(output)
+        # With nothing else to run, no later step would make room for a request that did not fit.
+        while not output.has_work and kv_cache.has_refused and self._batch.rebalance():
+            self._build(output)
         if not (output.has_work or output.step.dropped_images):
             return None
         self._builder.alternate_order(output)
         output.step.epoch, output.step.id = self.epoch, next(self._step_ids)
+        self._batch.add_resizes(output)
         output.step.transfers.extend(kv_cache.take_transfers())
         output.step.released_rows.extend(self._batch.take_released_rows())
         self.in_flight.append(output)

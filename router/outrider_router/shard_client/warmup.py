@@ -56,6 +56,7 @@ class WarmupResult:
             self.response.page_counts,
             self.response.host_page_counts,
             prefix_caching=caches_prefixes(config, self.info),
+            shared_pool=self.response.shared_pool if self.response.shared_pool.run_count else None,
         )
 
 

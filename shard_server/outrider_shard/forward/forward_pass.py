@@ -29,6 +29,7 @@ class BufferSizes(NamedTuple):
     graph_tokens: Collection[int] = ()
     image_cache_tokens: int = 0
     host_page_counts: Sequence[int] = ()
+    run_pages: int = 0  # of a `SharedPool`
 
     def new_input_batch(self, device: torch.device, features: Tensor | None = None) -> InputBatch:
         row_pages = pages_for(self.max_total_tokens)
@@ -49,7 +50,7 @@ class ForwardPass:
         self.model = model
         self.input_batch = input_batch
         self.pool = KVCachePool(
-            model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts
+            model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts, sizes.run_pages
         )
         self.caches = self.pool.layers
         self._gumbel = gumbel

@@ -108,6 +108,12 @@ class HostKVCache:
                 for copier, last in zip(self._copiers, lasts, strict=True):
                     copier.wait_for(last)
 
+    def finish(self, transfers: Sequence[pb.Transfer]) -> None:
+        """Starts these, and makes the device wait for them and all earlier ones."""
+        self.apply(pb.Step(transfers=transfers))
+        for copier in self._copiers:
+            copier.wait_for(copier.count)
+
     def report(self, output: ModelRunnerOutput) -> None:
         """Reports how many pages will have been loaded when the output's step ends."""
         while self._pending_loads and self._loads.end_of(self._pending_loads[0][0]) is None:

@@ -4,22 +4,48 @@ Full groups all get the same page count, since the router gives them the same pa
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.kv_cache.overlay import StateOverlay
 from outrider_shard.layers.cache_spec import StateCacheSpec, keeps_every_token, pages_for
 from outrider_shard.models.model import LoadedModel, ModelTraits
 
 _CPU_BUDGET_BYTES = 2 << 30
 _MIN_STATES = 3  # a row's running state, the one that it resumes from, and one to cache
 _CACHED_STATES = 256  # beside two for each row
+_RUN_STATES = 2
+_MIN_STATE_RUNS = -(-_MIN_STATES // _RUN_STATES)
+
+
+class PoolSizes(NamedTuple):
+    """The KV cache's sizes, which are the same on all ranks."""
+
+    page_counts: list[int]  # the most that the router can have of each group
+    scratch_pages: list[int]  # each group's last page
+    shared: pb.SharedPool | None = None
+
+    @property
+    def run_pages(self) -> int:
+        return self.shared.run_pages if self.shared else 0
+
+    def describe(self, groups: Sequence[pb.CacheGroup], sizes: Sequence[int]) -> str:
+        """For the log. `sizes` are as in `CacheSizer`."""
+        text, total = f"{self.page_counts[0] * groups[0].page_tokens} tokens", 0
+        for group, last, size in zip(groups, self.scratch_pages, sizes, strict=True):
+            total += 0 if self.shared and group.kind == group.KIND_STATE else (last + 1) * size
+        counts = zip(groups, self.page_counts, strict=True)
+        if states := next((n for group, n in counts if group.kind == group.KIND_STATE), 0):
+            text += f" {'or' if self.shared else 'and'} {states} recurrent states"
+        return f"{text} ({total / 2**30:.1f} GiB)"
 
 
 def page_bytes(model: LoadedModel) -> list[int]:
     """A page's size on this rank, for each group. A draft model's layers count in group 0."""
     sizes, group_ids = [0] * len(model.traits.cache_groups), model.traits.cache_group_ids
     for cache in model.decoder.caches:
-        sizes[group_ids[cache.spec]] += math.prod(cache.shape(1)) * cache.dtype.itemsize
+        sizes[group_ids[cache.spec]] += cache.page_bytes
     sizes[0] += sum(page_bytes(model.draft)) if model.draft else 0
     return sizes
 
@@ -40,6 +66,7 @@ class CacheSizer:
         only_states = all(isinstance(spec, StateCacheSpec) for spec in traits.cache_specs)
         most = limits.max_rows * limits.max_total_tokens if only_states else 2**32
         self._max_pages = pages_for(limits.max_cache_tokens or most)
+        self._most_states = 2 * limits.max_rows + _CACHED_STATES
 
     def cpu_budget(self) -> int:
         """A host has other uses for its memory, but the longest row should fit."""
@@ -50,10 +77,33 @@ class CacheSizer:
             needed = 2 * max(needed, _MIN_STATES * self._state_bytes)
         return max(_CPU_BUDGET_BYTES, needed)
 
+    def pool_sizes(
+        self, budget: int, overlay: StateOverlay, min_of_ranks: Callable[[int], int]
+    ) -> PoolSizes:
+        """Pages and states share the memory, if they can and if either could run short."""
+        counts = list(map(min_of_ranks, self.page_counts(budget)))
+        fixed = PoolSizes(counts, counts)
+        is_state = [group.kind == group.KIND_STATE for group in self._groups]
+        if not any(is_state) or self._windows or not min_of_ranks(int(overlay.is_possible)):
+            return fixed
+        if counts[0] == self._max_pages and counts[is_state.index(True)] == self._most_states:
+            return fixed
+        run_pages = -min_of_ranks(-overlay.min_run_pages)
+        most_runs = -(-self._max_pages // run_pages) + self._most_states // _RUN_STATES + 1
+        runs = min_of_ranks(min(budget // (run_pages * self._full_bytes), most_runs))
+        # The last run has the scratch page and the scratch state.
+        pages = min((runs - 1 - _MIN_STATE_RUNS) * run_pages, self._max_pages)
+        if pages < max(counts[0], 1):
+            return fixed
+        return PoolSizes(
+            [(runs - 2) * _RUN_STATES if state else pages for state in is_state],
+            [runs * (_RUN_STATES if state else run_pages) - 1 for state in is_state],
+            pb.SharedPool(run_count=runs, run_pages=run_pages),
+        )
+
     def page_counts(self, budget: int) -> list[int]:
-        """Counts with which any row that fits group 0 can run. Some are under 1 if none can."""
-        most_states = 2 * self._limits.max_rows + _CACHED_STATES
-        states = min(budget // 2 // (self._state_bytes or 1), most_states)
+        """Fixed counts with which any row that fits group 0 can run, or else some under 1."""
+        states = min(budget // 2 // (self._state_bytes or 1), self._most_states)
         full, windows = self._paged_counts(budget - states * self._state_bytes)
         states = states if states >= _MIN_STATES else 0
         return [

@@ -5,6 +5,7 @@ the dtype. So it is the same on every rank. Layers with equal specs form a cache
 a page table, a page count and an attention back end. Specs are tuples, which hash quickly.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -55,6 +56,10 @@ class LayerCache(NamedTuple):
     shape: Callable[[int], tuple[int, ...]]  # for so many pages
     dtype: torch.dtype  # may differ within a group: FP8 does not suit every layer
     device: torch.device
+
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self.shape(1)) * self.dtype.itemsize
 
 
 def pages_for(token_count: int) -> int:

@@ -14,7 +14,7 @@ from outrider_shard.batch.output import IntermediateTensors, ModelRunnerOutput
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import graph_recorder_for
 from outrider_shard.kv_cache.offload import HostKVCache
-from outrider_shard.kv_cache.pool import copy_pages
+from outrider_shard.kv_cache.pool import copy_pages, move_pages
 from outrider_shard.lora.slot_manager import LoRASlotManager
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.grammar import GrammarProcessor
@@ -78,6 +78,8 @@ class ModelRunner:
         self, step: pb.Step, received: IntermediateTensors | None = None
     ) -> ModelRunnerOutput:
         """Queues the step on the device. `received` comes from the previous pipeline stage."""
+        for resize in step.resizes:
+            self._resize(resize)
         for listener in self._listeners:
             listener.apply(step)
         copy_pages(self._blocks, step.page_copies)
@@ -98,6 +100,12 @@ class ModelRunner:
         if self._host:
             self._host.report(output)
         return output.mark_launched(batch.samples)
+
+    def _resize(self, resize: pb.Resize) -> None:
+        if self._host:  # it does not know which pages and states have the same memory
+            self._host.finish(resize.transfers)
+        for moves in resize.moves:
+            move_pages(self._blocks[moves.group], moves)
 
     def _receive_from_previous_stage(self, step: pb.Step, received: IntermediateTensors) -> None:
         if not self._model.ranks.is_last_pp_rank:

@@ -1,7 +1,6 @@
 """Warm-up: sizes the KV cache, and runs every kind of step so that no request waits to compile."""
 
 import logging
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +16,8 @@ from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
-from outrider_shard.kv_cache.sizing import CacheSizer, host_page_counts, page_bytes
+from outrider_shard.kv_cache.overlay import StateOverlay
+from outrider_shard.kv_cache.sizing import CacheSizer, PoolSizes, host_page_counts, page_bytes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.dummy_steps import (
@@ -76,11 +76,15 @@ def _warm_up(
             if on_gpu and config.kernel.deterministic and not is_chunking_invariant(model):
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
-            page_count, *_ = counts = _count_pages(model, config, limits, prefill_tokens)
+            pool = _size_pool(model, config, limits, prefill_tokens)
+            page_count, *_ = counts = pool.page_counts
             on_host = _count_host_pages(model, config, counts)
         with phase("capturing graphs"):
-            sizes = _sizes(limits, counts)._replace(
-                graph_rows=graph_rows, graph_tokens=graph_tokens, host_page_counts=on_host
+            sizes = _sizes(limits, pool.scratch_pages)._replace(
+                graph_rows=graph_rows,
+                graph_tokens=graph_tokens,
+                host_page_counts=on_host,
+                run_pages=pool.run_pages,
             )
             runner = ModelRunner(model, sizes, grammars)
         with phase("timing steps"):
@@ -97,9 +101,8 @@ def _warm_up(
             "--max-concurrent-requests"
         ) from None
     log.info(
-        "KV pool: %d tokens (%.1f GiB); graphs: %d to decode, %d for prompts",
-        page_count * PAGE_TOKENS,
-        sum(map(operator.mul, counts, page_bytes(model))) / 2**30,
+        "KV pool: %s; graphs: %d to decode, %d for prompts",
+        pool.describe(model.traits.cache_groups, page_bytes(model)),
         len(graph_rows),
         len(graph_tokens),
     )
@@ -109,6 +112,7 @@ def _warm_up(
         costs=costs,
         draft_costs=draft_costs,
         host_page_counts=on_host,
+        shared_pool=pool.shared,
     )
     log.debug("warmed up: %s", " ".join(str(response).split()))
     return runner, response
@@ -153,9 +157,9 @@ def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> se
     return {min(size, max_rows) for size in config.kernel.cuda_graphs or default_sizes if size}
 
 
-def _count_pages(
+def _size_pool(
     model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest, prefill_tokens: int
-) -> list[int]:
+) -> PoolSizes:
     sizer = CacheSizer(model.traits, page_bytes(model), limits)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, limits, prefill_tokens)
@@ -170,13 +174,13 @@ def _count_pages(
         budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
     else:
         budget = min(host_spare_bytes(model.ranks.local_world_size), sizer.cpu_budget())
-    counts = list(map(model.ranks.all_reduce_min, sizer.page_counts(budget)))
-    if min(counts) < 1:
+    pool = sizer.pool_sizes(budget, StateOverlay(model.decoder.caches), model.ranks.all_reduce_min)
+    if min(pool.page_counts) < 1:
         raise StartupError(
             f"the model leaves no memory on {model.device} for the KV cache; "
             "check --cuda-memory-fraction, or lower --max-batch-prefill-tokens"
         )
-    return counts
+    return pool
 
 
 def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[int]) -> list[int]:
