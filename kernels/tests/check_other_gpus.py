@@ -126,7 +126,7 @@ def test_quantized_gemm(card, codes, group, has_all_options):
             quantize_activations=True,
         )
 
-    up, down = matrix(4096), matrix(2048)
+    up, down = ops.pack(matrix(4096)), ops.pack(matrix(2048))
     for rows in (1, 2, 64, 200, 1100):
         x = empty(rows, 2048)
         ops.linear_add(x, ops.linear(x, norm, up, None, gated=True), down, None, 1.0)
