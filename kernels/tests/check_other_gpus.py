@@ -18,6 +18,7 @@ from outrider_kernels.fast_paths import choose_fast_paths
 from outrider_kernels.hyper_connections import MixWeights, Streams
 from outrider_kernels.hyper_connections.fused import FusedHyperConnections
 from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
+from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule, can_chunk
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
 from outrider_kernels.lora import LoRAShape
@@ -194,3 +195,14 @@ def test_sparse_attention(card, heads, dim, invariant):
     norms = IndexerWeights(empty(dim), empty(dim), 1e-6)
     queries = ops.index(empty(2, heads + 1, dim), norms, angles, angles, *located)
     ops.attend(empty(2, 16, 256), empty(2, 1, 16, 2, 256), queries, *located, 32768)
+
+
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_the_chunked_delta_rule(card, in_float32):
+    _, empty = card
+    spec, cpu = DeltaRuleSpec(16, 32, 128, 128), torch.device("cpu")
+    rule = (ChunkedDeltaRule if can_chunk(spec, cpu) else FusedDeltaRule)(spec, 16, cpu, None)
+    index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
+    x = empty(1, 12288).float() if in_float32 else empty(1, 12288)
+    rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+    rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), torch.empty(spec.cache_shape(1)), x)

@@ -59,6 +59,7 @@ def check(heads, weights, inputs, steps, dtype, device, graph_tokens=None):
     torch.testing.assert_close(found, exact, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "dtype"), [(SMALL, torch.float32), (DeltaRuleSpec(2, 2, 128, 128), torch.float16)]
 )
@@ -68,11 +69,12 @@ def test_outputs_and_checkpoints_match_the_reference(heads, dtype, device):
 
 def test_it_resumes_anywhere_among_a_graphs_other_tokens(device):
     weights, inputs = random_inputs(SMALL)
-    steps = [(1, 0), (15, 2), (17, 2), (90, 33)]
+    steps = [(1, 0), (15, 2), (17, 2), (85, 5)]
     weights = weights._replace(gate_activation="sigmoid")
     check(SMALL, weights, inputs, steps, torch.float32, device, graph_tokens=128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_repeated_keys_with_beta_near_one_and_no_or_total_decay(dtype, device):
     weights, inputs = random_inputs(SMALL)

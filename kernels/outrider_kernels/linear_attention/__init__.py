@@ -59,14 +59,12 @@ def delta_rule_for(
 
         pdl = FastPath.DEPENDENT_LAUNCH in fast_paths
         return DecodeDeltaRule(spec, page_tokens, device, graph_size, pdl=pdl)
-    # Before Ampere, Triton does not use the tensor cores.
-    if device.type == "cuda" and not invariant and torch.cuda.get_device_capability(device)[0] >= 8:
-        from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
-
-        return ChunkedDeltaRule(spec, page_tokens, device, graph_size)
     if device.type == "cuda":
+        from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule, can_chunk
         from outrider_kernels.linear_attention.fused import FusedDeltaRule
 
+        if can_chunk(spec, device) and not invariant:
+            return ChunkedDeltaRule(spec, page_tokens, device, graph_size)
         return FusedDeltaRule(spec, page_tokens, device, graph_size if decode else None)
     if library := library_for(fast_paths):
         return CpuDeltaRule(spec, library)

@@ -44,9 +44,14 @@ class ChunkedTiling(NamedTuple):
     norm_tokens: int = 32
 
 
-def chunked_tiling(spec: DeltaRuleSpec, dtype: torch.dtype, device: torch.device) -> ChunkedTiling:
-    if spec.key_dim * dtype.itemsize > 256 or dtype == torch.float32:
-        return ChunkedTiling(solve_warps=8, block_v=32, warps=8, stages=1)
+def can_chunk(spec: DeltaRuleSpec, device: torch.device) -> bool:
+    """Triton uses no tensor cores before Ampere, and wider keys would not fit in shared memory."""
+    return tiles.capability(device) >= (8, 0) and spec.key_dim <= 128
+
+
+def chunked_tiling(dtype: torch.dtype, device: torch.device) -> ChunkedTiling:
+    if dtype == torch.float32:
+        return ChunkedTiling(solve_warps=8, block_v=16, warps=8, stages=1)
     return ChunkedTiling(stages=3 if tiles.capability(device)[0] in (9, 10) else 2)
 
 
@@ -90,7 +95,7 @@ class ChunkedDeltaRule:
     ) -> None:
         """`out` holds the values, then the outputs before their norm, and at last the result."""
         batch, spec, tokens, chunks = self._sequences, self._spec, len(out), self._chunks
-        tiling = chunked_tiling(spec, out.dtype, self._device)
+        tiling = chunked_tiling(out.dtype, self._device)
         block_k, block_v = (max(triton.next_power_of_2(dim), 16) for dim in spec[2:])
         qk = out.new_empty(tokens, 2 * spec.keys * spec.key_dim)
         mixers = out.new_empty(tokens, spec.values, 2, CHUNK_TOKENS)  # rows of T and P

@@ -158,19 +158,20 @@ def recur(
             t_ptrs = mixers_ptr + at * (VALUE_HEADS * 2 * CHUNK)
             t_ptrs += i * (VALUE_HEADS * 2 * CHUNK) + steps[None, :]
             v_ptrs = out_ptr + at * (VALUE_HEADS * V) + (i * (VALUE_HEADS * V) + vs[None, :])
-            keys = tl.load(q_ptrs + KEY_HEADS * K, rows & in_k, 0.0)
-            queries = tl.load(q_ptrs, rows & in_k, 0.0)
-            values = tl.load(v_ptrs, rows & in_v, 0.0)
-            t, p = tl.load(t_ptrs, rows, 0.0), tl.load(t_ptrs + CHUNK, rows, 0.0)
             g = tl.load(decays_ptr + tokens * VALUE_HEADS, inside, 0.0)[None, :]
             g_last = tl.load(decays_ptr + (tl.minimum(at + CHUNK, end) - 1) * VALUE_HEADS)
-
             from_start = tl.exp2(tl.minimum(g - g_before, 0.0))
-            rounded = matrix.to(keys.dtype)
-            recalled = (_dot(rounded, tl.trans(keys)) * -from_start).to(keys.dtype)
+
+            # Tiles load just before their use: in float32, all at once would not fit a small GPU.
+            queries = tl.load(q_ptrs, rows & in_k, 0.0)
+            rounded = matrix.to(queries.dtype)
             outputs = _dot(rounded, tl.trans(queries)) * from_start
+            keys = tl.load(q_ptrs + KEY_HEADS * K, rows & in_k, 0.0)
+            recalled = (_dot(rounded, tl.trans(keys)) * -from_start).to(keys.dtype)
             # As an operand, the values are prefetched to shared memory, and take no registers.
+            values, t = tl.load(v_ptrs, rows & in_v, 0.0), tl.load(t_ptrs, rows, 0.0)
             deltas = _dot(recalled, tl.trans(t), _dot(tl.trans(values), tl.trans(t)))
+            p = tl.load(t_ptrs + CHUNK, rows, 0.0)
             outputs = _dot(deltas.to(keys.dtype), tl.trans(p), outputs)
             kept = (deltas * tl.exp2(g_last - g)).to(keys.dtype)
             matrix = _dot(kept, keys, matrix * tl.exp2(g_last - g_before))
