@@ -15,6 +15,7 @@ from torch import Tensor
 from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
 from outrider_shard.forward.graph_capture import Graph, GraphRecorder
+from outrider_shard.layers.cache_spec import AttentionCacheSpec
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 
@@ -22,6 +23,7 @@ _MAX_CHUNKS = 16
 _MAX_DECODING = 256
 # The graphs' prefill kernel does not split a chunk's keys, and takes as long for a few queries as
 # for a tile of them. Beyond this many queries times keys, a step is better off without a graph.
+# That is for attention in every layer. A hybrid saves as many launches, and has less of it.
 _MAX_SCORES = 1 << 21
 _TILE_QUERIES = 128
 
@@ -52,6 +54,8 @@ class PrefillGraphs:
         self._caches = caches
         self._sizes = sorted(sizes)
         self._max_tokens = max(self._sizes, default=0)
+        attends = [isinstance(spec, AttentionCacheSpec) for spec in model.traits.cache_specs]
+        self._max_scores = _MAX_SCORES * len(attends) // max(sum(attends), 1)
         self._tokens = StaticBuffer(
             input_batch.token_columns * self._max_tokens, torch.int64, model.device
         )
@@ -66,7 +70,7 @@ class PrefillGraphs:
             and 0 < len(batch.prefilling) <= _MAX_CHUNKS
             and batch.last_seen is None
             and len(batch.decoding) <= _MAX_DECODING
-            and np.maximum(batch.chunk_counts, _TILE_QUERIES) @ key_counts <= _MAX_SCORES
+            and np.maximum(batch.chunk_counts, _TILE_QUERIES) @ key_counts <= self._max_scores
         )
 
     def forward(self, batch: ForwardBatch) -> Tensor:

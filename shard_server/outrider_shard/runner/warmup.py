@@ -39,7 +39,7 @@ _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
 # Up to 4, rows cost nothing beside reading the weights. From 17, padding costs more than Python.
 _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
-_GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 768, 1024)
+_GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 832, 896, 1024)
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
 _QUANTIZED_CHUNKS = (18, 34, *range(194, 1090, 64))
