@@ -7,7 +7,7 @@ import tiny_tokenizers
 from chat_apis import APIS
 from checkpoints import copy_with
 from driving import Output
-from matching import Reference, assert_greedy_match
+from matching import NEAR_TIE, Reference
 from published_templates import source_of
 from servers import launched
 
@@ -79,4 +79,8 @@ def test_a_tool_loop_and_the_turn_after_it_match_transformers(hybrid, folder):
     messages += [{"role": "assistant", "content": "It sank."}, user("Why?")]
     assert ask(messages) < 2 * PAGE
     assert tokenizer.decode(outputs[-1].prompt).count("<think>") == 1
-    assert_greedy_match(Reference(folder), outputs)
+    reference = Reference(folder)
+    for output in outputs:  # a chat's logprobs leave out markers, so they are matched by value
+        expected = reference.logprobs(output)
+        assert (reference.logits(output).log_softmax(-1).amax(-1) - expected).max() < NEAR_TIE
+        assert max((expected - logprob).abs().min() for logprob in output.logprobs) < 1e-3

@@ -180,7 +180,9 @@ def test_a_conversation_resumes_from_host_memory(states, page_count):
     assert any(t.group == 1 and not t.to_host for step in rig.steps for t in step.transfers)
 
 
-@pytest.mark.parametrize(("states", "share"), [(400, 1), pytest.param(56, 0.99, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("states", "share"), [(400, 1), pytest.param(56, 0.99, marks=pytest.mark.slow)]
+)
 def test_agents_that_start_together_recompute_next_to_nothing(states, share):
     """The `agent` benchmark, with shorter outputs."""
     rig = Hybrid(states, 8000, max_prefill_tokens=8192)
