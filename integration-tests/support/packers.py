@@ -12,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -219,6 +220,24 @@ def quantize(form, source, packed, dequantized=None, skipped=r"\.gate$"):
     _save(source, packed, stored, quantization_config=config)
     if dequantized:
         _save(source, dequantized, plain)
+
+
+def quantize_fp8_blocks(source, packed, dequantized, skipped):
+    """By transformers' own `fp8`, which also takes stacked experts and lists what it leaves."""
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    plain = load_file(source / "model.safetensors")
+    modules = {key: key.removesuffix(".weight") for key, one in plain.items() if one.ndim > 1}
+    left = [module for module in modules.values() if re.search(skipped, module)]
+    config = FineGrainedFP8Config(weight_block_size=(GROUP, GROUP), modules_to_not_convert=left)
+    library, stored = Fp8Quantize(SimpleNamespace(quantization_config=config)), dict(plain)
+    for key in (key for key, module in modules.items() if module not in left):
+        stored |= library.convert({key: plain[key]})
+        scales = stored[f"{key}_scale_inv"].repeat_interleave(GROUP, -1)
+        plain[key] = stored[key].float() * scales.repeat_interleave(GROUP, -2)
+    _save(source, packed, stored, quantization_config=config.to_dict())
+    _save(source, dequantized, plain)
 
 
 def _save(source, folder, tensors, **settings):

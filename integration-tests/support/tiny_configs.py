@@ -273,6 +273,36 @@ _REAL_HEADS = {
         "shared_expert_intermediate_size": 512,
     },
 }
+_EVEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+}
+_EVEN_SMALL = _SMALL | {"hidden_size": 128, "intermediate_size": 128}
+_EVEN_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+# With one key head, two shards must each keep a copy of it.
+_EVEN_HYBRID = _EVEN_SMALL | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+# Every packer can quantize these.
+_PACKABLE = {
+    "even-qwen3.5": _EVEN_HYBRID | {"model_type": "qwen3_5_text"},
+    "even-qwen3.5-moe": {
+        "model_type": "qwen3_5_moe",
+        "text_config": _EVEN_HYBRID | _EVEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+        "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
+    },
+    "even-qwen3-next": _EVEN_HYBRID | _EVEN_EXPERTS | {"model_type": "qwen3_next"},
+    "even-qwen2-moe": _EVEN_SMALL
+    | _EVEN_EXPERTS
+    | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 192},
+}
 _WITH_VISION = {
     "seeing-gemma3": {
         "model_type": "gemma3",
@@ -296,11 +326,6 @@ _WITH_VISION = {
     "seeing-qwen3.5": {
         "model_type": "qwen3_5",
         "text_config": _QWEN3_5,
-        "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
-    },
-    "seeing-qwen3.5-moe": {
-        "model_type": "qwen3_5_moe",
-        "text_config": _QWEN3_5_MOE,
         "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
     },
 }
@@ -346,7 +371,7 @@ _PLAIN = {
         "attention_chunk_size": 24,
     },
 }
-CONFIGS = _NATIVE | _REAL_HEADS | _WITH_VISION | _PAGED | _PLAIN
+CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
 REAL_HEADS = list(_REAL_HEADS)
 WITH_VISION, PAGED, PLAIN = list(_WITH_VISION), list(_PAGED), list(_PLAIN)

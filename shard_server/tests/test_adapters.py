@@ -119,9 +119,13 @@ def test_on_a_quantized_base(serve, checkpoint, tmp_path, form):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["even-llama", "tiny-qwen2", "tiny-phi3", "tiny-qwen3.5"])
+@pytest.mark.parametrize(
+    "name", ["even-llama", "tiny-qwen2", "tiny-phi3", "tiny-qwen3.5", "tiny-qwen3-next"]
+)
 def test_on_two_shards(checkpoint, tmp_path, name):
     kinds = KINDS if name != "tiny-phi3" else {"all": KINDS["all"]}
+    if name == "tiny-qwen3-next":
+        kinds = {"all": {"r": 4, "target_modules": r".*(attn|shared_expert)\.\w*proj\w*"}}
     model = adapt(checkpoint(name), tmp_path, kinds)
     flags = ("--lora-adapters", ",".join(map(str, model.named)), "--lora-slots", 2)
     with shard_group(model.base, 2, *flags) as group, group.driver(**LIMITS) as driver:

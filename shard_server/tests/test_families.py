@@ -86,6 +86,8 @@ def test_the_text_model_of_a_vision_model_is_native(serve, checkpoint, name):
         ("tiny-smollm3", {"no_rope_layers": [1, 1]}),
         ("tiny-phi3", {"original_max_position_embeddings": 57}),
         ("tiny-qwen3-moe", {"norm_topk_prob": True}),
+        ("tiny-qwen2-moe", {"norm_topk_prob": True}),
+        ("tiny-qwen3-next", {"norm_topk_prob": False}),
         ("tiny-olmo2", {"rms_norm_eps": 0.01}),
         ("tiny-cohere2", {"sliding_window": 22}),
         ("tiny-ministral3", {"rope_parameters": MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.29}}),

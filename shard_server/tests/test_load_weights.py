@@ -92,7 +92,7 @@ def test_parameters_have_names_before_any_weight_is_read(checkpoint):
     assert sum(sizes) == sum(tensor.numel() for tensor in stored.values())
 
 
-@pytest.mark.parametrize("name", ["tiny-qwen3", "tiny-gpt2", "tiny-mixtral", "tiny-qwen3.5"])
+@pytest.mark.parametrize("name", ["tiny-qwen3", "tiny-gpt2", "tiny-mixtral", "tiny-qwen3.5-moe"])
 def test_new_weights_reach_captured_graphs(serve, checkpoint, tmp_path, name):
     second = changed(checkpoint(name), tmp_path / "second", shuffle)
     assert_greedy_match(Reference(second), assert_reloads(serve, checkpoint(name), second))

@@ -89,8 +89,8 @@ class LoRALayers:
             is_matrix = down.ndim == up.ndim == 2
             if not (is_matrix and self.check(name, len(down), (len(up), down.shape[1]))):
                 raise StartupError(
-                    f"it adapts {name}, and only this model's attention and dense MLP "
-                    "matrices can be"
+                    f"it adapts {name}, and only this model's attention, dense MLP and shared "
+                    "expert matrices can be, not routed experts or their router"
                 )
             parts = (down, up.float() * scale)
             if not all(part.to(self._dtype).isfinite().all() for part in parts):

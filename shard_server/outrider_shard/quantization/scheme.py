@@ -45,7 +45,7 @@ def read_scheme(folder: Path, raw_config: _Config) -> QuantScheme | None:
                 + ", ".join(_METHODS)
             )
         scheme, listed = _METHODS[method](config), config.get("modules_to_not_convert") or ()
-        names = tuple(str(name).removeprefix("model.language_model.") for name in listed)
+        names = tuple(str(name).removeprefix("model.language_model.").strip(".") for name in listed)
         return scheme and scheme._replace(unquantized=names)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"the quantization settings are not valid: {error!r}") from error
