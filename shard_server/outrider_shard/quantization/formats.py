@@ -91,7 +91,7 @@ def unused_tensors(checkpoint: Checkpoint, scheme: QuantScheme | None) -> list[s
     for key in sorted(set(unused).difference(biases)):
         if not _IGNORED_TENSOR.fullmatch(key.rpartition(".")[2]):
             raise StartupError(f"{scheme.name} with a tensor such as {key} is not supported")
-    return [key for key in biases if checkpoint.read_as_stored(key).any()]  # GPTQ's may be zeros
+    return [key for key in biases if checkpoint.mapped(key).any()]  # GPTQ's may be zeros
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
