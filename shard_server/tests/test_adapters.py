@@ -1,6 +1,7 @@
 """Adapters that peft wrote, against their merged weights in transformers."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -105,6 +106,10 @@ def test_in_bfloat16(serve, llama, device):
 def test_each_family(serve, checkpoint, tmp_path, name):
     projections = r"(attn|mlp|shared_expert)\.\w*(proj\w*|linear|c_attn|c_fc)"
     modules = rf"(?!.*(vis|multi_modal)).*({projections}|shared_expert_gate)"
+    keys = safetensors.safe_open(checkpoint(name) / "model.safetensors", "pt").keys()
+    if any(".experts." in key for key in keys):  # PEFT would widen a pattern to the routed experts
+        matched = filter(None, (re.fullmatch(rf"({modules})\.weight", key) for key in keys))
+        modules = [".".join(match[1].split(".")[-2:]) for match in matched]
     model = adapt(checkpoint(name), tmp_path, {"all": {"r": 4, "target_modules": modules}})
     driver = serve(model.base, lora_adapters=model.named)
     check(model, run_mixed(driver, listed(driver), [45]))
@@ -125,7 +130,9 @@ def test_on_a_quantized_base(serve, checkpoint, tmp_path, form):
 def test_on_two_shards(checkpoint, tmp_path, name):
     kinds = KINDS if name != "tiny-phi3" else {"all": KINDS["all"]}
     if name == "tiny-qwen3-next":
-        kinds = {"all": {"r": 4, "target_modules": r".*(attn|shared_expert)\.\w*proj\w*"}}
+        targets = ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj", "shared_expert_gate"]
+        targets += [f"shared_expert.{one}_proj" for one in ("gate", "up", "down")]
+        kinds = {"all": {"r": 4, "target_modules": targets}}
     model = adapt(checkpoint(name), tmp_path, kinds)
     flags = ("--lora-adapters", ",".join(map(str, model.named)), "--lora-slots", 2)
     with shard_group(model.base, 2, *flags) as group, group.driver(**LIMITS) as driver:
