@@ -34,33 +34,45 @@ def has_whole_chunks(stack: Weight) -> bool:
 def chunk_args(stack: Weight) -> dict[str, Any]:
     """The arguments that describe `stack` to a kernel. `CODES` is the weights in a chunk."""
     if isinstance(stack, QuantizedWeight):
-        words = stack.codes.view(torch.int32)
-        return {"words_ptr": words, "CODES": 128 // stack.bits, **quant_args(stack)}
-    unused = dict.fromkeys(("scales_ptr", "zeros_ptr", "table_ptr", "FORMAT", "GROUP"))
-    return {"words_ptr": stack.view(torch.int32), "CODES": 8, "WIDTH": stack.shape[-1], **unused}
+        layout = {"CODES": 128 // stack.bits, "SCALE_ROWS": stack.scale_rows, **quant_args(stack)}
+        return {"words_ptr": stack.codes.view(torch.int32), **layout}
+    unused = ("scales_ptr", "zeros_ptr", "table_ptr", "FORMAT", "GROUP", "SCALE_ROWS")
+    layout = {"CODES": 8, "WIDTH": stack.shape[-1], **dict.fromkeys(unused)}
+    return {"words_ptr": stack.view(torch.int32), **layout}
 
 
 @triton.jit
 def load_chunks(
     sources: tl.tuple,
-    rows: tl.tuple,
+    first: tl.tensor,
     columns: tl.tensor,
     inside: tl.tensor,
+    ROWS: tl.constexpr,
     CODES: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
 ) -> tuple[tuple[tl.tensor, ...], ...]:
-    """For each of `rows`, the chunks that begin at `columns`, with their scales and zeros."""
+    """For each of `ROWS` rows, the chunks that begin at `columns`, with their scales and zeros.
+
+    The `first` row, counted over all experts, is a multiple of `ROWS`.
+    """
     words_ptr, scales_ptr, zeros_ptr = sources
     loaded = ()  # type: tuple[tuple[tl.tensor, ...], ...]
-    for index in tl.static_range(len(rows)):
-        at = 4 * (rows[index] * (WIDTH // CODES) + columns // CODES)[:, None] + tl.arange(0, 4)
+    for index in tl.static_range(ROWS):
+        row = first.to(tl.uint32) + index
+        at = 4 * (row.to(tl.int64) * (WIDTH // CODES) + columns // CODES)[:, None] + tl.arange(0, 4)
         words = tl.load(words_ptr + at, inside[:, None], 0, eviction_policy="evict_first")
         scales, zeros = 1.0, 0.0
         if scales_ptr is not None:
-            groups = rows[index] * (WIDTH // GROUP) + columns // GROUP
-            scales = tl.load(scales_ptr + groups, inside, 0.0)
+            if index % SCALE_ROWS == 0:
+                shared = (row // SCALE_ROWS * SCALE_ROWS).to(tl.int64)
+                groups = shared * (WIDTH // GROUP) + columns // GROUP
+                scales = tl.load(scales_ptr + groups, inside, 0.0)
+            else:
+                scales = loaded[index - 1][1]
         if zeros_ptr is not None:
+            groups = row.to(tl.int64) * (WIDTH // GROUP) + columns // GROUP
             zeros = tl.load(zeros_ptr + groups, inside, 0.0)
         loaded += ((words, scales, zeros),)
     return loaded
@@ -74,7 +86,7 @@ def load_inputs(
     values = ()  # type: tuple[tl.tensor, ...]
     for start in tl.static_range(0, CODES, 8):
         words_ptr = (x_ptr + columns + start).to(tl.pointer_type(tl.int32))
-        at = tl.multiple_of(words_ptr[:, None] + tl.arange(0, 4), [16, 16])
+        at = words_ptr[:, None] + tl.arange(0, 4)
         words = _split(tl.load(at, (inside & (columns + start < K))[:, None], 0))
         for index in tl.static_range(4):
             values += _halves(words[index], x_ptr.dtype.element_ty)

@@ -108,6 +108,7 @@ def _gate_up_gemv(
     CODES: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     STRIDE: tl.constexpr,
     ROUTED: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -126,10 +127,7 @@ def _gate_up_gemv(
         keys = score_keys(scores_ptr + token * STRIDE, ROUTED)
         for _ in range(slot + 1):
             expert, _key, keys = take_best(keys)
-    rows, sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
-    for index in tl.static_range(2 * OUTPUTS):
-        rows += (tl.cast(expert, tl.int64) * 2 * N + first + (index % 2 * N + index // 2),)
-        sums += (tl.full([LANES], -0.0, tl.float32),)
+    row, sums = expert * 2 * N + first, (tl.zeros([LANES], tl.float32),) * (2 * OUTPUTS)
     if table_ptr is not None:
         table_ptr += 16 * expert
     sources, starts = (words_ptr, scales_ptr, zeros_ptr), CODES * tl.arange(0, LANES)
@@ -151,13 +149,19 @@ def _gate_up_gemv(
             )
         if step + AHEAD < STEPS:
             columns = starts + (step + AHEAD) * LANES * CODES
-            loaded += (load_chunks(sources, rows, columns, columns < WIDTH, CODES, WIDTH, GROUP),)
+            chunks = ()  # type: tuple[tl.tensor, ...]
+            for half in tl.static_range(2):
+                chunks += load_chunks(
+                    sources, row + half * N, columns, columns < WIDTH,
+                    OUTPUTS, CODES, WIDTH, GROUP, SCALE_ROWS,
+                )  # fmt: skip
+            loaded += (chunks,)
 
     scale = 1.0
     if norm_ptr is not None:
         scale = tl.rsqrt(tl.sum(squares) / K + eps)
     for index in tl.static_range(OUTPUTS):
-        gate, value = tl.sum(sums[2 * index]) * scale, tl.sum(sums[2 * index + 1]) * scale
+        gate, value = tl.sum(sums[index]) * scale, tl.sum(sums[OUTPUTS + index]) * scale
         tl.store(out_ptr + pair * N + first + index, swiglu(gate, value))
 
 
@@ -180,6 +184,7 @@ def _down_gemv(
     CODES: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     STRIDE: tl.constexpr,
     ROUTED: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -195,9 +200,8 @@ def _down_gemv(
         scores_ptr + token * STRIDE, ROUTED, TOP_K, RENORMALIZE, HAS_SHARED
     )
     sources = (words_ptr, scales_ptr, zeros_ptr)
-    loaded, sums = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
-    for _ in tl.static_range(OUTPUTS):
-        sums += (tl.full([LANES], -0.0, tl.float32),)
+    loaded = ()  # type: tuple[tl.tensor, ...]
+    sums = (tl.zeros([LANES], tl.float32),) * OUTPUTS
     outputs_ptr = out_ptr + token * N + first + tl.arange(0, OUTPUTS)
     y = tl.zeros([OUTPUTS], tl.float32)
 
@@ -219,10 +223,11 @@ def _down_gemv(
         if step + AHEAD < STEPS:
             slots, columns = _place((step + AHEAD) * STEP, CODES, WIDTH)
             experts = _of_slots(ids, (step + AHEAD) * STEP, CODES, WIDTH)
-            rows = ()  # type: tuple[tl.tensor, ...]
-            for index in tl.static_range(OUTPUTS):
-                rows += (experts.to(tl.int64) * N + first + index,)
-            loaded += (load_chunks(sources, rows, columns, slots < SLOTS, CODES, WIDTH, GROUP),)
+            chunks = load_chunks(
+                sources, experts * N + first, columns, slots < SLOTS,
+                OUTPUTS, CODES, WIDTH, GROUP, SCALE_ROWS,
+            )  # fmt: skip
+            loaded += (chunks,)
 
     for index in tl.static_range(OUTPUTS):
         y += tl.where(tl.arange(0, OUTPUTS) == index, tl.sum(sums[index]), 0.0)
