@@ -206,3 +206,26 @@ def test_the_chunked_delta_rule(card, in_float32):
     x = empty(1, 12288).float() if in_float32 else empty(1, 12288)
     rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
     rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), torch.empty(spec.cache_shape(1)), x)
+
+
+@pytest.mark.parametrize("codes", [None, torch.uint8, torch.float8_e4m3fn])
+def test_moe_with_many_experts_and_a_shared_one(card, codes):
+    fast_paths, empty = card
+    ops, norm, routing = (
+        CudaOps(fast_paths),
+        RMSNormWeights(empty(512), 1e-6),
+        TopKRouting(3, True, True),
+    )
+
+    def stack(outputs, inputs):
+        if codes is None:
+            return empty(513, outputs, inputs)
+        scales, groups = torch.ones(outputs, inputs // 128), torch.arange(inputs) // 128
+        one = repack_quantized(
+            torch.empty(outputs, inputs, dtype=codes), scales, None, None, groups
+        )
+        return ops.pack_experts([one] * 513, 513)
+
+    stacks = stack(256, 512), stack(512, 128)
+    for x in (empty(1, 512), empty(64, 512)):
+        ops.fused_moe(None, x, norm, lambda x, _: empty(len(x), 528).float(), routing, *stacks)

@@ -1,5 +1,7 @@
 """MoE with many experts and a shared one: each stage, and the GEMVs for a few tokens."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from test_quantized_gemm import random_matrix
@@ -72,6 +74,15 @@ def experts_of(layout, count, outputs, inputs, dtype, device):
         stack = (torch.randn(count, outputs, inputs, device=device) / inputs**0.5).to(dtype)
         return list(stack), stack.float()
     pairs = [random_matrix(layout, outputs, inputs, device) for _ in range(count)]
+    if layout == "fp8-blocks":
+        scales = [
+            one.scales.unflatten(0, (-1, 4)).amin(1).repeat_interleave(4, 0) for one, _ in pairs
+        ]
+        each = [
+            replace(one, scales=own, scale_rows=4)
+            for (one, _), own in zip(pairs, scales, strict=True)
+        ]
+        return each, torch.stack([one.dequantized() for one in each])
     return [one for one, _ in pairs], torch.stack([plain for _, plain in pairs])
 
 
@@ -114,12 +125,14 @@ def test_a_shared_expert_with_or_without_a_norm_and_a_residual(name, is_fused, f
 @pytest.mark.parametrize(
     ("layout", "tokens", "hidden", "width"),
     [
-        ("plain", 2, 16, 8),
-        ("plain", 1, 8, 8),
+        ("plain", 2, 8, 8),
         ("fp8-blocks", 1, 8, 8),
         ("int8-groups", 1, 8, 8),
         ("int4", 1, 24, 24),
-        ("table", 1, 24, 24),
+        # Too slow for the interpreter: rows of several steps, and steps that span experts.
+        pytest.param("plain", 1, 4104, 1400, marks=pytest.mark.gpu),
+        pytest.param("fp8-blocks", 2, 2560, 640, marks=pytest.mark.gpu),
+        pytest.param("table", 1, 2048, 384, marks=pytest.mark.gpu),
     ],
 )
 def test_the_gemvs(layout, tokens, hidden, width, device):
