@@ -4,9 +4,10 @@ import json
 import shutil
 from copy import deepcopy
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 import tiny_tokenizers
 from matching import model_class
@@ -39,6 +40,8 @@ def save_random(name, folder, **save_options):
     settings = deepcopy(VISION_MODELS[name].config if name in VISION_MODELS else CONFIGS[name])
     ids = {"bos_token_id": tiny_tokenizers.BOS, "eos_token_id": tiny_tokenizers.EOS}
     settings.get("text_config", settings).update(ids, pad_token_id=0, vocab_size=VOCAB_SIZE)
+    if settings["model_type"] not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {settings['model_type']}")
     config = AutoConfig.for_model(**settings)
     model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)

@@ -328,6 +328,11 @@ _WITH_VISION = {
         "text_config": _QWEN3_5,
         "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
     },
+    "seeing-qwen4-moe": {
+        "model_type": "qwen4_moe",
+        "text_config": _QWEN4_MOE,
+        "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 96},
+    },
 }
 _PAGED = {
     "tiny-olmo3": _SMALL | _ALTERNATING | {"model_type": "olmo3"},

@@ -60,6 +60,7 @@ def test_two_stages_match_and_survive_a_step_that_reaches_only_one(checkpoint):
         ("tiny-qwen3.5-moe", 2, 1),
         ("tiny-qwen3-next", 2, 1),
         ("tiny-qwen2-moe", 2, 1),
+        ("tiny-qwen4-moe", 3, 1),
     ],
 )
 def test_windows_learned_positions_experts_and_states(checkpoint, name, count, shards):

@@ -1,6 +1,7 @@
 """Sparse attention in Triton. The kernels go by each token's row and position, and need no plan."""
 
 import math
+from typing import ClassVar
 
 import torch
 import triton
@@ -24,6 +25,8 @@ _SCORE_PROGRAMS = 4096  # most exit at once in a prefill, where one serves a til
 
 class FusedSparseAttention:
     """Scores every block, selects the best by a search over the scores' bits, and gathers them."""
+
+    is_fused: ClassVar[bool] = True
 
     def __init__(self, spec: AttentionSpec, indexer: IndexerSpec, fast_paths: FastPaths) -> None:
         self._spec, self._indexer = spec, indexer

@@ -1,6 +1,6 @@
 """Sparse attention in plain PyTorch: the reference, and the CPU's path."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ class IndexerWeights(NamedTuple):
 
 class TorchSparseAttention:
     """Loops over sequences, and masks what was not selected."""
+
+    is_fused: ClassVar[bool] = False
 
     def __init__(self, spec: AttentionSpec, indexer: IndexerSpec) -> None:
         self._spec, self._indexer = spec, indexer

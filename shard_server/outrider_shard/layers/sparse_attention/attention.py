@@ -35,7 +35,7 @@ class SparseAttention(SelfAttention):
         """`options` are those of `SelfAttention`, without a window or a soft cap."""
         super().__init__(build, hidden_size, rope=rope, **options)
         self.indexer = Indexer(build.at("indexer"), hidden_size, indexer, eps)
-        spec, on_gpu = self.attention_spec, build.device.type == "cuda"
+        spec = self.attention_spec
         shape = partial(indexer.cache_shape, page_tokens=PAGE_TOKENS)
         self.index_cache = LayerCache(self.cache_spec, spec, shape, build.dtype, build.device)
         self._angles = (rope.cos_sin, AtBlockStart(rope.cos_sin, indexer.block_tokens))
@@ -43,6 +43,7 @@ class SparseAttention(SelfAttention):
         self._sparse = sparse_attention_for(
             replace(spec, invariant=build.invariant), indexer, build.fast_paths
         )
+        on_gpu = self._sparse.is_fused
         # Up to here a query sees every key, and the dense kernels are faster, but round otherwise.
         is_dense_usable = on_gpu and not build.invariant
         self._max_dense_keys = indexer.top_blocks * indexer.block_tokens * is_dense_usable
