@@ -15,6 +15,14 @@ class PagedTokens(NamedTuple):
     positions: Tensor  # [tokens]
     page_tokens: int
 
+    def part(self, span: slice) -> "PagedTokens":
+        return self._replace(rows=self.rows[span], positions=self.positions[span])
+
+    def one_by_one(self) -> Iterator[tuple[slice, "PagedTokens"]]:
+        """PyTorch's rounding depends on a tensor's size, so its ops are batch-invariant only so."""
+        spans = (slice(token, token + 1) for token in range(len(self.rows)))
+        return ((span, self.part(span)) for span in spans)
+
     def sequences(self) -> Iterator[tuple[slice, range, Tensor]]:
         """Each one's tokens, their positions, and its pages up to the last of them. It syncs."""
         start = 0

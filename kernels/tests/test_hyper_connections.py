@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from outrider_kernels.hyper_connections import MixWeights, Streams, reference
+from outrider_kernels.hyper_connections import MixWeights, Streams, TorchHyperConnections
 
 pytest.importorskip("triton")
 from outrider_kernels.hyper_connections.fused import FusedHyperConnections
@@ -23,7 +23,7 @@ def inputs(tokens, device, count=3, hidden=40, rank=24):
 def test_mixing_matches_the_reference(device, fast_paths, tokens, has_output):
     streams, weights = inputs(tokens, device)
     streams = streams if has_output else Streams(streams.values)
-    expected = reference.mix(streams, weights)
+    expected = TorchHyperConnections().mix(streams, weights)
     torch.testing.assert_close(
         FusedHyperConnections(fast_paths).mix(streams, weights), expected, atol=1e-4, rtol=1e-4
     )
@@ -31,5 +31,5 @@ def test_mixing_matches_the_reference(device, fast_paths, tokens, has_output):
 
 def test_injecting_matches_the_reference(device, fast_paths):
     streams, _ = inputs(2, device)
-    expected = reference.inject(streams)
+    expected = TorchHyperConnections().inject(streams)
     torch.testing.assert_close(FusedHyperConnections(fast_paths).inject(streams), expected)

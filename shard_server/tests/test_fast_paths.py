@@ -8,20 +8,14 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, choose_fast_paths
 from outrider_shard.forward.graph_capture import CudaGraphRecorder, Graph
 from outrider_shard.layers import attention_backends as backends
-from outrider_shard.layers.hyper_connections import mixer
-from outrider_shard.layers.hyper_connections import ngram_embedding as ple
-from outrider_shard.layers.sparse_attention import attention as sparse
 from outrider_shard.loader import model_loader as loading
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.hyper_connections.fused import FusedHyperConnections
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
-from outrider_kernels.ngram_embedding.fused import FusedNGramEmbedding
 from outrider_kernels.ops import cuda
-from outrider_kernels.sparse_attention.fused import FusedSparseAttention
 
 LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
 
@@ -100,11 +94,6 @@ def on_any_device(monkeypatch, device, fast_paths):
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
     monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(backends, "choose_backend", backend)
-    monkeypatch.setattr(sparse, "sparse_attention_for", FusedSparseAttention)
-    monkeypatch.setattr(ple, "ngram_ops_for", lambda *a: FusedNGramEmbedding(*a[:2], fast_paths))
-    monkeypatch.setattr(
-        mixer, "hyper_connection_ops_for", lambda _, *a, **k: FusedHyperConnections(*a, **k)
-    )
     monkeypatch.setattr(backends, "delta_rule_for", delta_rule)
     # The interpreter's time goes by the number of programs.
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
@@ -125,14 +114,6 @@ def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_de
     outputs += driver.generate([outputs[1].prompt[:20]], 1)
     assert outputs[-1].cached_tokens == 16
     assert_greedy_match(Reference(checkpoint(name)), outputs)
-
-
-@pytest.mark.slow
-def test_sparse_attention_and_ngrams_match_in_padded_graphs(serve, checkpoint, on_any_device):
-    folder = checkpoint("tiny-qwen4-exp")
-    driver = serve(folder, max_prefill_tokens=25)
-    assert driver.model.backend.supports_graphs
-    assert_greedy_match(Reference(folder), driver.generate(random_prompts([3, 26]), 3))
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_random_weights_need_no_memory_for_a_whole_table(serve, folder, tmp_path
     ("changes", "cause"),
     [
         ({"indexer_compress_ratio": 5}, "indexer_compress_ratio to 5"),
-        ({"layer_types": ["linear_attention"] * 3}, "no layer of type indexed_attention"),
+        ({"layer_types": ["linear_attention"] * 3}, "both linear and sparse attention"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(serve, folder, tmp_path, changes, cause):
@@ -106,8 +106,13 @@ def test_what_is_not_implemented_is_refused_by_name(serve, folder, tmp_path, cha
         serve(copy_with(folder, tmp_path / "other", **changes), model_tier="native")
 
 
-def test_a_cpu_refuses_to_be_deterministic(serve, folder, device):
-    if device.type != "cpu":
-        pytest.skip("a GPU is deterministic")
-    with pytest.raises(StartupError, match="--deterministic needs"):
-        serve(folder, deterministic=True)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_deterministic_gives_the_same_bits_in_any_batch_and_chunks(serve, folder, dtype):
+    settings = {"deterministic": True, "dtype": dtype}
+    alone = serve(folder, max_prefill_tokens=64, **settings).generate(PROMPTS[1:], 4)
+    driver = serve(folder, max_prefill_tokens=7, **settings)
+    crowded, cached = driver.generate(PROMPTS, 4)[1], driver.generate(PROMPTS[1:], 4)[0]
+    assert cached.cached_tokens > 0
+    assert alone[0].logprobs == crowded.logprobs == cached.logprobs
+    if dtype == "float32":
+        assert_greedy_match(Reference(folder), alone)

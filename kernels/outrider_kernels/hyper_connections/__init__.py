@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPaths
-from outrider_kernels.hyper_connections import reference
-from outrider_kernels.hyper_connections.reference import MixWeights, Streams
+from outrider_kernels.hyper_connections.reference import MixWeights, Streams, TorchHyperConnections
 
 __all__ = ["HyperConnectionOps", "MixWeights", "Streams", "hyper_connection_ops_for"]
 
@@ -24,7 +23,7 @@ def hyper_connection_ops_for(
     device: torch.device, fast_paths: FastPaths, *, invariant: bool = False
 ) -> HyperConnectionOps:
     if device.type != "cuda":
-        return reference
+        return TorchHyperConnections(invariant=invariant)
     from outrider_kernels.hyper_connections.fused import FusedHyperConnections
 
     return FusedHyperConnections(fast_paths, invariant=invariant)

@@ -24,21 +24,35 @@ class MixWeights(NamedTuple):
     eps: float
 
 
-def inject(streams: Streams) -> Tensor:
-    """The streams with the waiting output added. Like `mix`, it may overwrite the old ones."""
-    values, output, gates = streams
-    if output is None or gates is None:
-        return values
-    return (values + gates[:, :, None] * output[:, None]).to(values.dtype)
+class TorchHyperConnections:
+    """It rounds the streams to their type only where the kernels store them."""
 
+    def __init__(self, *, invariant: bool = False) -> None:
+        self._invariant = invariant
 
-def mix(streams: Streams, weights: MixWeights) -> tuple[Tensor, Streams]:
-    """A block's input, [tokens, hidden], and streams whose `output` is zeros for it to add to."""
-    values = inject(streams)
-    _, count, hidden = values.shape
-    normed = torch.rms_norm(values.float(), [hidden], None, weights.eps) * weights.norm
-    projected = functional.linear(normed.flatten(1).to(values.dtype), weights.down).float() / count
-    low, gates = projected[:, :-count], 2 * projected[:, -count:].sigmoid()
-    shares = functional.linear(functional.silu(low).to(values.dtype), weights.up).float().sigmoid()
-    mixed = (shares.view_as(normed) * normed).mean(1).to(values.dtype)
-    return mixed, Streams(values, torch.zeros_like(mixed), gates)
+    def inject(self, streams: Streams) -> Tensor:
+        """The streams with the output added. Like `mix`, it may overwrite the old ones."""
+        values, output, gates = streams
+        if output is None or gates is None:
+            return values
+        return (values + gates[:, :, None] * output[:, None]).to(values.dtype)
+
+    def mix(self, streams: Streams, weights: MixWeights) -> tuple[Tensor, Streams]:
+        """A block's input, [tokens, hidden], and streams with zeros for its output to add to."""
+        values = self.inject(streams)
+        if self._invariant and len(values) > 1:  # PyTorch's rounding depends on a tensor's size
+            inputs, each = zip(
+                *(self.mix(Streams(one), weights) for one in values.split(1)), strict=True
+            )
+            return torch.cat(inputs), Streams(*map(torch.cat, zip(*each, strict=True)))
+        _, count, hidden = values.shape
+        normed = torch.rms_norm(values.float(), [hidden], None, weights.eps) * weights.norm
+        projected = (
+            functional.linear(normed.flatten(1).to(values.dtype), weights.down).float() / count
+        )
+        low, gates = projected[:, :-count], 2 * projected[:, -count:].sigmoid()
+        shares = (
+            functional.linear(functional.silu(low).to(values.dtype), weights.up).float().sigmoid()
+        )
+        mixed = (shares.view_as(normed) * normed).mean(1).to(values.dtype)
+        return mixed, Streams(values, torch.zeros_like(mixed), gates)

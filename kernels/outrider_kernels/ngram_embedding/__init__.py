@@ -46,10 +46,15 @@ class NGramOps(Protocol):
 
 
 def ngram_ops_for(
-    spec: NGramSpec, dtype: torch.dtype, device: torch.device, fast_paths: FastPaths
+    spec: NGramSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    fast_paths: FastPaths,
+    *,
+    invariant: bool,
 ) -> NGramOps:
     if device.type != "cuda":
-        return TorchNGramEmbedding(spec, dtype)
+        return TorchNGramEmbedding(spec, dtype, invariant=invariant)
     from outrider_kernels.ngram_embedding.fused import FusedNGramEmbedding
 
     return FusedNGramEmbedding(spec, dtype, fast_paths)

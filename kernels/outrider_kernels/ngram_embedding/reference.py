@@ -56,8 +56,8 @@ class GateWeights(NamedTuple):
 class TorchNGramEmbedding:
     """Loops over sequences."""
 
-    def __init__(self, spec: NGramSpec, dtype: torch.dtype) -> None:
-        self._spec, self._dtype = spec, dtype
+    def __init__(self, spec: NGramSpec, dtype: torch.dtype, *, invariant: bool = False) -> None:
+        self._spec, self._dtype, self._invariant = spec, dtype, invariant
 
     def look_up(
         self, ids: Tensor, table: NGramTable, states: Tensor, tokens: PagedTokens
@@ -89,6 +89,10 @@ class TorchNGramEmbedding:
         states: Tensor,
         tokens: PagedTokens,
     ) -> None:
+        if self._invariant and len(ids) > 1:
+            for at, one in tokens.one_by_one():
+                self.add(streams[at], projected[at], weights, ids[at], states, one)
+            return
         spec, hidden = self._spec, streams.shape[2]
 
         def normed(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Sparse attention: an indexer scores blocks of keys, and each query attends to its best blocks."""
 
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -18,8 +18,6 @@ __all__ = ["IndexerSpec", "IndexerWeights", "SparseAttentionOps", "sparse_attent
 
 class SparseAttentionOps(Protocol):
     """One device's implementation. Both caches' pages may lie any distance apart."""
-
-    is_fused: ClassVar[bool]  # or else it is PyTorch's, which is not batch-invariant
 
     def index(
         self,

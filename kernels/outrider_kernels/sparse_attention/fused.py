@@ -1,7 +1,6 @@
 """Sparse attention in Triton. The kernels go by each token's row and position, and need no plan."""
 
 import math
-from typing import ClassVar
 
 import torch
 import triton
@@ -25,8 +24,6 @@ _SCORE_PROGRAMS = 4096  # most exit at once in a prefill, where one serves a til
 
 class FusedSparseAttention:
     """Scores every block, selects the best by a search over the scores' bits, and gathers them."""
-
-    is_fused: ClassVar[bool] = True
 
     def __init__(self, spec: AttentionSpec, indexer: IndexerSpec, fast_paths: FastPaths) -> None:
         self._spec, self._indexer = spec, indexer
@@ -111,7 +108,7 @@ class FusedSparseAttention:
         options = {"TOP_BLOCKS": indexer.top_blocks, **self._paging, **self._launch}
         for start in range(0, len(queries), turn):
             span, count = slice(start, start + turn), min(turn, len(queries) - start)
-            some = tokens._replace(rows=tokens.rows[span], positions=tokens.positions[span])
+            some = tokens.part(span)
             score_blocks[(count, min(max(_SCORE_PROGRAMS // count, 1), key_tiles, 128))](
                 *(queries[span], index_cache, scores, scores.stride(0), count),
                 *(*_located(some), index_cache.stride(0)),

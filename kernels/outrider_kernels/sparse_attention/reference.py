@@ -1,6 +1,6 @@
 """Sparse attention in plain PyTorch: the reference, and the CPU's path."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,8 +35,6 @@ class IndexerWeights(NamedTuple):
 class TorchSparseAttention:
     """Loops over sequences, and masks what was not selected."""
 
-    is_fused: ClassVar[bool] = False
-
     def __init__(self, spec: AttentionSpec, indexer: IndexerSpec) -> None:
         self._spec, self._indexer = spec, indexer
 
@@ -49,6 +47,12 @@ class TorchSparseAttention:
         index_cache: Tensor,
         tokens: PagedTokens,
     ) -> Tensor:
+        if self._spec.invariant and len(projected) > 1:
+            each = [
+                self.index(projected[at], weights, cos_sin[at], block_cos_sin[at], index_cache, one)
+                for at, one in tokens.one_by_one()
+            ]
+            return torch.cat(each)
         size, page_tokens = self._indexer.block_tokens, tokens.page_tokens
         pages = tokens.page_table[tokens.rows, tokens.positions // page_tokens].long()
         offsets = tokens.positions % page_tokens
@@ -70,6 +74,12 @@ class TorchSparseAttention:
         tokens: PagedTokens,
         max_kv_count: int,
     ) -> Tensor:
+        if self._spec.invariant and len(queries) > 1:
+            each = [
+                self.attend(queries[at].clone(), cache, index_queries[at], index_cache, one, 0)
+                for at, one in tokens.one_by_one()
+            ]
+            return torch.cat(each)
         out, page_tokens = queries.new_empty(queries.shape), tokens.page_tokens
         for span, positions, pages in tokens.sequences():
             block_keys = index_cache[pages, page_tokens:].flatten(0, 1)

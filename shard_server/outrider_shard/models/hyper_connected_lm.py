@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from outrider_kernels.hyper_connections import Streams, reference
+from outrider_kernels.hyper_connections import Streams
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.cache_spec import LayerCache
 from outrider_shard.layers.forward_context import ForwardContext
@@ -62,7 +62,7 @@ class HyperConnectedLM(CausalLM):
         super().__init__(config, build, norm=None, residual_streams=streams)
         self.mixer = mixer if build.ranks.is_last_pp_rank else None
         # PyTorch's sparse attention and n-gram embedding read the rows' lengths on the host.
-        self.traits = self.traits._replace(can_be_captured=mixer.ops is not reference)
+        self.traits = self.traits._replace(can_be_captured=build.device.type == "cuda")
         self._layers = cast(list[HyperConnectedLayer], self.layers)
         self._has_side_cache = [layer.side_cache is not None for layer in self._layers]
         self._shape, self._inject = (streams, config.hidden_size), mixer.ops.inject

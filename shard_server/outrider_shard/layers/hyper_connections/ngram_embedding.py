@@ -39,7 +39,9 @@ class NGramEmbedding(Module):
         self.norms = [Parameter(build.name(name), spec.channels) for name in names]
         self.conv1d = Parameter(build.name("conv1d.weight"), spec.channels, 1, spec.conv_taps)
         self.cache = beside._replace(shape=spec.cache_shape, dtype=torch.float32)
-        self._ops = ngram_ops_for(spec, build.dtype, build.device, build.fast_paths)
+        self._ops = ngram_ops_for(
+            spec, build.dtype, build.device, build.fast_paths, invariant=build.invariant
+        )
         self._ranks, self._hidden_size, self._eps = build.ranks, hidden_size, eps
 
     def load_weights(self, weights: Weights) -> None:

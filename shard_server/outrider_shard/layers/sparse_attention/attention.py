@@ -8,7 +8,6 @@ from torch import Tensor
 
 from outrider_kernels.ops import QKNorm, reference
 from outrider_kernels.sparse_attention import IndexerSpec, sparse_attention_for
-from outrider_runtime.errors import StartupError
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, LayerCache
 from outrider_shard.layers.forward_context import ForwardContext
@@ -43,16 +42,15 @@ class SparseAttention(SelfAttention):
         self._sparse = sparse_attention_for(
             replace(spec, invariant=build.invariant), indexer, build.fast_paths
         )
-        on_gpu = self._sparse.is_fused
+        on_gpu = build.device.type == "cuda"
         # Up to here a query sees every key, and the dense kernels are faster, but round otherwise.
         is_dense_usable = on_gpu and not build.invariant
         self._max_dense_keys = indexer.top_blocks * indexer.block_tokens * is_dense_usable
-        self._rope_and_cache = build.ops.rope_and_cache if on_gpu else reference.rope_and_cache
+        self._rope_and_cache = build.ops.rope_and_cache
         if not on_gpu:  # the CPU kernels' pages cannot be gathered from by token
+            self._rope_and_cache = reference.rope_and_cache
             sizes = (PAGE_TOKENS, spec.kv_heads, spec.head_dim)
             self.cache = self.cache._replace(shape=lambda n: reference.cache_shape(n, *sizes))
-        if build.invariant and not on_gpu:
-            raise StartupError("--deterministic needs a GPU for a model with sparse attention")
         self._indexed: list[tuple[Tensor, Tensor]] = []  # from `__call__` to `attend`
 
     def __call__(

@@ -30,9 +30,9 @@ class Qwen4ForCausalLM(HyperConnectedLM):
         require(config, "hidden_act", "silu", "swish")
         require(config, "linear_conv_kernel_dim", 4)
         require(config, "indexer_kv_heads", 1)
-        for kind in ("linear_attention", "indexed_attention"):
-            if kind not in config.layer_types:
-                raise UnsupportedError(f"config.json has no layer of type {kind}")
+        # transformers allows one other type, whose name depends on its version.
+        if len(set(config.layer_types)) < 2:
+            raise UnsupportedError("config.json does not have both linear and sparse attention")
         mixer = _connection(config, build.at("model.hyper_connection_mixer"), has_output=False)
         super().__init__(config, build, streams=config.hc_count, mixer=mixer)
 
