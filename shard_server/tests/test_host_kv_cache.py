@@ -32,7 +32,6 @@ def twice(driver):
         ("tiny-gemma2", {}),
         ("tiny-mistral", {}),
         ("tiny-qwen3.5", {}),
-        ("tiny-qwen4-moe", {}),
     ],
     ids=str,
 )

@@ -69,6 +69,13 @@ def test_block_fp8_with_an_fp8_table_matches(serve, folder, tmp_path):
     assert_greedy_match(Reference(change_tensors(plain, round_table)), outputs)
 
 
+def test_the_host_cache_keeps_indexer_keys_and_ngram_states(serve, folder):
+    driver = serve(folder, page_count=10, extra_page_count=8, host_page_counts=[64, 64])
+    outputs = [driver.generate([prompt], 4)[0] for prompt in random_prompts([100, 101]) * 2][2:]
+    assert driver.loaded_pages and all(output.cached_tokens >= 80 for output in outputs)
+    assert_greedy_match(Reference(folder), outputs)
+
+
 def test_a_new_table_is_loaded_in_place(serve, folder, tmp_path):
     def negate(tensors):
         for key in table_parts(tensors):

@@ -41,18 +41,13 @@ class TorchHyperConnections:
         """A block's input, [tokens, hidden], and streams with zeros for its output to add to."""
         values = self.inject(streams)
         if self._invariant and len(values) > 1:  # PyTorch's rounding depends on a tensor's size
-            inputs, each = zip(
-                *(self.mix(Streams(one), weights) for one in values.split(1)), strict=True
-            )
+            by_token = (self.mix(Streams(one), weights) for one in values.split(1))
+            inputs, each = zip(*by_token, strict=True)
             return torch.cat(inputs), Streams(*map(torch.cat, zip(*each, strict=True)))
         _, count, hidden = values.shape
         normed = torch.rms_norm(values.float(), [hidden], None, weights.eps) * weights.norm
-        projected = (
-            functional.linear(normed.flatten(1).to(values.dtype), weights.down).float() / count
-        )
-        low, gates = projected[:, :-count], 2 * projected[:, -count:].sigmoid()
-        shares = (
-            functional.linear(functional.silu(low).to(values.dtype), weights.up).float().sigmoid()
-        )
-        mixed = (shares.view_as(normed) * normed).mean(1).to(values.dtype)
-        return mixed, Streams(values, torch.zeros_like(mixed), gates)
+        projected = functional.linear(normed.flatten(1).to(values.dtype), weights.down)
+        low, gates = (projected.float() / count).split([len(weights.down) - count, count], 1)
+        shares = functional.linear(functional.silu(low).to(values.dtype), weights.up).float()
+        mixed = (shares.sigmoid().view_as(normed) * normed).mean(1).to(values.dtype)
+        return mixed, Streams(values, torch.zeros_like(mixed), 2 * gates.sigmoid())
