@@ -1,13 +1,18 @@
 """Recurrent states lie in the KV cache's memory, and the model matches as the boundary moves."""
 
+from contextlib import ExitStack, closing
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from checkpoints import save_random
 from driving import FAST_DEVICE, Driver, needs_of, random_prompts
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
+from outrider_router.kv_cache import manager
+from outrider_router.kv_cache.balancer import state_ids
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.kv_cache.overlay import StateOverlay
@@ -17,6 +22,8 @@ from outrider_shard.layers.cache_spec import AttentionCacheSpec, LayerCache, Sta
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.model import ModelTraits
 from outrider_shard.runner.warmup import warm_up
+from shard_group import Stream, shard_group
+from tiny_configs import CONFIGS
 
 FULL, STATE = AttentionCacheSpec(4, 2, 64, 0.125), StateCacheSpec(2, 4, 32, 32)
 TRAITS, CPU = ModelTraits(9, 1 << 18, [STATE, FULL]), torch.device("cpu")
@@ -127,15 +134,43 @@ def test_no_byte_is_in_two_states_or_in_a_page_of_another_run(pages, states, mor
         assert by_page[run * run_pages :][: run_pages - 1].sum() == 2 * sizes_of(caches)[1]
 
 
-@pytest.mark.parametrize("host_cache_gib", [None, 0.01])
+def assert_match_as_the_memory_changes_sides(folder, driver):
+    """The driver has 10 runs: 20 states, or fewer and more pages."""
+    long_tokens = driver.kv_cache.page_count * 16 * 3 // 4 - 20
+    short, long = random_prompts([20] * 11), random_prompts([long_tokens], 1)
+    outputs, sizes = [], set()
+    for prompts in (short, long, short, long):
+        # This one runs on through the change.
+        bridge = driver.add(random_prompts([20], len(outputs) + 2)[0], 30)
+        requests = [driver.add(prompt, 10) for prompt in prompts]
+        while not all(request.finished for request in requests):
+            driver.top_up(3)
+            driver.update()
+            sizes.add(driver.kv_cache.bounded_pools[0].page_count)
+        outputs += [request.sink for request in (bridge, *requests)]
+    driver.finish_all()
+    resizes = [resize for step in driver.steps for resize in step.resizes]
+    assert {moves.group for resize in resizes for moves in resize.moves} == {0, 1}
+    assert 2 * min(sizes) <= max(sizes)
+    assert_greedy_match(Reference(folder), outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "host_cache_gib"),
+    [
+        ("tiny-qwen3.5", 0.01),
+        pytest.param("tiny-qwen3.5", None, marks=pytest.mark.slow),
+        pytest.param("tiny-qwen4", 0.01, marks=pytest.mark.slow),
+    ],
+)
 def test_a_hybrid_matches_while_the_memory_changes_sides(
-    checkpoint, device, monkeypatch, host_cache_gib
+    checkpoint, device, monkeypatch, name, host_cache_gib
 ):
-    folder = checkpoint("tiny-qwen3.5")
+    folder = checkpoint(name)
     config = OutriderConfig.of(dtype="float32", cuda_graphs=(2, 4), host_cache_gib=host_cache_gib)
     model = load_model(folder, config, ParallelState(), device)
     overlay = StateOverlay(model.decoder.caches)
-    run_pages = overlay.min_run_pages = 10  # as if another rank needed more
+    run_pages = overlay.min_run_pages = max(overlay.min_run_pages, 10)  # as for another rank
     budget = 11 * run_pages * page_bytes(model)[0]
     pool_sizes = CacheSizer.pool_sizes
     monkeypatch.setattr(
@@ -153,20 +188,32 @@ def test_a_hybrid_matches_while_the_memory_changes_sides(
         shared_pool=response.shared_pool,
         **needs_of(model.traits, response.page_counts),
     )
-    short, (long,) = random_prompts([20] * 11), random_prompts([6 * run_pages * 16 - 20], 1)
-    outputs, sizes = [], set()
-    for prompts in (short, [long], short, [long]):
-        # One request runs on through the change, with pages from the end of their part.
-        bridge = driver.add(random_prompts([20], len(outputs) + 2)[0], 30)
-        requests = [driver.add(prompt, 10) for prompt in prompts]
-        while not all(request.finished for request in requests):
-            driver.top_up(3)
-            driver.update()
-            sizes.add(driver.kv_cache.bounded_pools[0].page_count)
-        outputs += [request.sink for request in (bridge, *requests)]
-    driver.finish_all()
-    resizes = [resize for step in driver.steps for resize in step.resizes]
-    assert {moves.group for resize in resizes for moves in resize.moves} == {0, 1}
-    assert min(sizes) <= 6 < 12 <= max(sizes)  # of 20 states
+    assert_match_as_the_memory_changes_sides(folder, driver)
     assert bool(driver.loaded_pages) == bool(host_cache_gib)
-    assert_greedy_match(Reference(folder), outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_it_matches_on_two_shards_of_different_sizes(tmp_path, monkeypatch, stages):
+    layers = ["linear_attention"] * 4 + ["full_attention"] * 3 + ["linear_attention"] * 2
+    changes = {"layer_types": layers, "num_hidden_layers": len(layers)}
+    monkeypatch.setitem(CONFIGS, "uneven", CONFIGS["tiny-qwen3.5"] | changes)
+    folder = save_random("uneven", tmp_path / "model")
+    with shard_group(folder, 2, "--pipeline-parallel-size", stages) as group, ExitStack() as stack:
+        request = pb.WarmupRequest(max_rows=16, max_total_tokens=2048)
+        calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in group.stubs]
+        shared, other = (call.result().shared_pool for call in calls)
+        assert shared == other
+        streams = [stack.enter_context(closing(Stream(stub))) for stub in group.stubs]
+
+        def launch(step):
+            for stream in streams:
+                stream.send(step)
+            return lambda: [next(stream.results) for stream in streams][stages - 1]
+
+        # The router gets only the first runs, so that memory is short.
+        monkeypatch.setattr(manager, "state_ids", lambda _: state_ids(shared)[-20:])
+        few = pb.SharedPool(run_count=11, run_pages=shared.run_pages)
+        options = needs_of(group.stubs[0].Info(pb.InfoRequest()), 18)
+        driver = Driver(launch, 8 * few.run_pages, max_row_tokens=2048, shared_pool=few, **options)
+        assert_match_as_the_memory_changes_sides(folder, driver)
