@@ -34,8 +34,8 @@ def plan_checkpoints(
     ends = messages.ends
     if ends and prompt_tokens - ends[-1] <= _GENERATION_PROMPT_PAGES * page_tokens:
         next_turn = [ends[-1]]
-    else:  # the next prompt has all of this one, or all but its last few tokens
-        next_turn = [prompt_tokens - max(page_tokens // 2, 1)]
+    else:  # the next prompt has all of this one, or all but an empty thinking block's 4 tokens
+        next_turn = [prompt_tokens - max(page_tokens // 4, 1)]
     next_turn.append(messages.before_reasoning)
     by_retention = {
         Retention.SPECULATIVE: [*ends, prompt_tokens - page_tokens, prompt_tokens],
