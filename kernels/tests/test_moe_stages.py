@@ -147,3 +147,9 @@ def test_the_gemvs(layout, tokens, hidden, width, device):
     exact = by_definition(x, norm, scores, how, up, down) + (x if norm else 0)
     tiling, residual = gemv.GemvTiling(), x if norm else None
     assert_near(gemv.gemv_moe(residual, x, norm, scores, how, *stacks, tiling, pdl=False), exact)
+
+
+def test_the_gate_of_a_shared_expert(fast_paths, device):
+    x, gates = torch.randn(3, 1100, device=device), torch.tensor([[-200.0], [0.3], [9]]).to(device)
+    for ops in (reference, CudaOps(fast_paths)):
+        assert_close(ops.sigmoid_gate(x.clone(), gates), x * gates.sigmoid())

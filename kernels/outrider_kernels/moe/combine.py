@@ -19,6 +19,30 @@ def combine(y: Tensor, weights: Tensor, residual: Tensor | None, *, pdl: bool) -
     return out
 
 
+def sigmoid_gate(x: Tensor, gates: Tensor, *, pdl: bool) -> Tensor:
+    """As `reference.sigmoid_gate`, for a shared expert that runs as dense layers."""
+    rows, width = x.shape
+    _sigmoid_gate[(rows, triton.cdiv(width, _BLOCK))](
+        x, gates, width, _BLOCK, **launch_options(pdl)
+    )
+    return x
+
+
+@triton.jit
+def _sigmoid_gate(
+    x_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    x /= 1 + tl.exp(-tl.load(gates_ptr + row).to(tl.float32))
+    tl.store(x_ptr + row * WIDTH + columns, x, columns < WIDTH)
+
+
 @triton.jit
 def _combine(
     y_ptr: tl.tensor,

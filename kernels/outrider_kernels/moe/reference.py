@@ -76,3 +76,8 @@ def fused_moe(
         y = matmul(silu_and_mul(matmul(x[tokens], up[expert])), down[expert])
         mixed.index_add_(0, tokens, y * weights[tokens, slots, None])
     return out.copy_(mixed)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    """x *= sigmoid(gates), in place, with a gate for each row: [rows, 1]."""
+    return x.mul_(gates.double().sigmoid().float())  # in float64 it rounds alike in any batch

@@ -34,6 +34,8 @@ class PackedExperts(NamedTuple):
 class CpuOps:
     """Runs each op as one C++ kernel, or for MoE a few."""
 
+    sigmoid_gate = staticmethod(reference.sigmoid_gate)
+
     def __init__(self, library: Library) -> None:
         self._call = library.call
         self._memory = HugePages()

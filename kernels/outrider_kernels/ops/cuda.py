@@ -11,6 +11,7 @@ from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm import quantized, skinny, tma
 from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.tilings import Tiling, invariant_tiling_for, tiling_for
+from outrider_kernels.moe.combine import sigmoid_gate
 from outrider_kernels.moe.fused import fused_moe
 from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.norm_rope import fused
@@ -93,6 +94,9 @@ class CudaOps:
     ) -> Tensor:
         paths, invariant = self._fast_paths, self._invariant
         return fused_moe(residual, x, norm, router, routing, up, down, paths, invariant=invariant)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return sigmoid_gate(x, gates, pdl=self._pdl)
 
     def rope_and_cache(
         self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None

@@ -1,7 +1,7 @@
 """`Ops` in plain PyTorch: this module gathers the reference of each kernel family."""
 
 from outrider_kernels.gemm.reference import embed, linear, linear_add, logits, pack
-from outrider_kernels.moe.reference import fused_moe, pack_experts
+from outrider_kernels.moe.reference import fused_moe, pack_experts, sigmoid_gate
 from outrider_kernels.norm_rope.reference import (
     act_and_mul,
     cache_shape,
@@ -13,5 +13,5 @@ from outrider_kernels.norm_rope.reference import (
 
 __all__ = [
     "act_and_mul", "cache_shape", "embed", "fused_moe", "gelu", "linear", "linear_add", "logits",
-    "pack", "pack_experts", "rms_norm", "rms_norm_add", "rope_and_cache",
+    "pack", "pack_experts", "rms_norm", "rms_norm_add", "rope_and_cache", "sigmoid_gate",
 ]  # fmt: skip

@@ -28,8 +28,8 @@ class SharedExpert(Module):
             build = replace(build, quant_method=QuantMethod())
         name = "shared_expert_gate"
         self.gate = ColumnParallelLinear(build, name, hidden_size, [(name, Split.whole(1))])
+        self._ops = build.ops
 
     def activations(self, x: Normed, lora_slots: Tensor | None) -> Tensor:
         """The input of `down_proj`, with the gate applied."""
-        gates = self.gate(x, lora_slots).double().sigmoid()  # rounds alike in any batch
-        return self.gate_up_proj(x, lora_slots).mul_(gates.to(x.x.dtype))
+        return self._ops.sigmoid_gate(self.gate_up_proj(x, lora_slots), self.gate(x, lora_slots))
