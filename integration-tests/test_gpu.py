@@ -103,7 +103,8 @@ def test_real_head_sizes_match_over_a_long_prompt(checkpoint, name, flags):
         return Output(prompt, choice["token_ids"], logprobs, cached_tokens=cached)
 
     limits = ("--max-batch-prefill-tokens", 1024, "--max-batch-total-tokens", 32768)
-    with launched(checkpoint(name), *limits, "--cuda-graphs", "1,4", *flags) as client:
+    settings = ("--dtype", "bfloat16", "--cuda-graphs", "1,4")
+    with launched(checkpoint(name), *limits, *settings, *flags) as client:
         assert "graphs: 2 to decode" in client.process.log
         alone, cached = complete(long), complete(long)
         with ThreadPoolExecutor() as pool:
