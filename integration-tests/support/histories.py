@@ -31,10 +31,10 @@ class Rig(Driver):
         unseen = pack([FAKE_VOCAB_SIZE] * self.kv_cache.page_count * self.kv_cache.page_tokens)
         assert self.kv_cache.available_pages == self.kv_cache.page_count
         assert all(pool.available == pool.page_count for pool in self.kv_cache.bounded_pools)
-        if balancer := self.kv_cache.balancer:
-            balancer.note_refusal(self.kv_cache.page_count, 0)
-            balancer.rebalance([])
-        assert sorted(self.kv_cache.allocate(unseen).pages) == list(range(self.kv_cache.page_count))
+        if (allocation := self.kv_cache.allocate(unseen)) is None:  # states have to make room
+            self.kv_cache.balancer.rebalance([])
+            allocation = self.kv_cache.allocate(unseen)
+        assert sorted(allocation.pages) == list(range(self.kv_cache.page_count))
         assert not any(pool.cached for pool in self.kv_cache.bounded_pools)
 
 

@@ -183,6 +183,14 @@ def test_the_memory_goes_to_the_kind_of_cache_in_recent_use(count, length):
     assert all(output.cached_tokens >= length - 32 for output in outputs)
 
 
+def test_making_room_for_a_prompt_spares_the_state_that_it_resumes_from():
+    driver = large_driver()
+    (first,), (more,) = random_prompts([60]), random_prompts([31_000], 1)
+    for prompt in [first, *random_prompts([50] * 30, 2)]:
+        driver.generate([prompt], 2)
+    assert driver.generate([first + more], 2)[0].cached_tokens >= 32
+
+
 def test_the_metrics_count_states_as_the_pages_that_they_displace():
     driver = large_driver()
     driver.add([5] * 10, 5)

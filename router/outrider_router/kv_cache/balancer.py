@@ -18,12 +18,14 @@ from outrider_router.kv_cache.page_pool import PagePool
 _RUN_STATES = 2
 _ADMISSION_STATES = 2  # the one that a request resumes from, and its own
 _HEADROOM_SHARE = 16  # each side can take this part of the memory in one step
-_FREE_SHARE = 64  # and this part with no eviction, which would not heed the other side's ages
+_FREE_SHARE = 64  # and this part without evicting, which within a step ignores the other side
 
 
 class _Refusal(NamedTuple):
-    pages: int
-    new_pages: int
+    """What a request that did not fit needs."""
+
+    pages: int  # beside those that are held
+    new_pages: int  # that are not cached
 
 
 def state_ids(shared: pb.SharedPool) -> list[int]:
@@ -64,14 +66,17 @@ class PoolBalancer:
         """As many pages take the memory of these `states`."""
         return states * self._run_pages // _RUN_STATES
 
-    def should_wait(self, new_pages: int) -> bool:
+    def should_wait(self, match: PageAllocation) -> bool:
         """Whether a long prompt should wait a step, or it might evict pages before older states."""
-        is_long = new_pages > max(len(self._full.free_pages), self._min_free * self._run_pages)
-        return is_long and not self._has_made_room
+        most = max(len(self._full.free_pages), self._min_free * self._run_pages)
+        return self._new_pages(match) > most and not self._has_made_room
 
-    def note_refusal(self, pages: int, new_pages: int) -> None:
-        """A request would hold so many more `pages`, of which `new_pages` are not cached."""
-        self.refusal = _Refusal(pages, new_pages)
+    def note_refusal(self, match: PageAllocation, spare_pages: int) -> None:
+        """The next `rebalance` makes room for the request with this prefix match, if it can."""
+        unheld = len(match.pages) - self._full.tree.pinned_pages(match.node)
+        self.refusal = _Refusal(unheld + (new := self._new_pages(match)) + spare_pages, new)
+        for pool in self._states:
+            pool.touch_last(match.pages)
 
     def rebalance(self, allocations: Collection[PageAllocation]) -> bool:
         """Before a step takes pages. True if a request that did not fit should try again."""
@@ -96,6 +101,9 @@ class PoolBalancer:
     def take_resizes(self) -> list[pb.Resize]:
         resizes, self._resizes = self._resizes, []
         return resizes
+
+    def _new_pages(self, match: PageAllocation) -> int:
+        return -(-match.token_count // self._full.page_tokens) - len(match.pages)
 
     def _within(self, low: int, high: int, target: int) -> int:
         """Leaves headroom at both ends: more than it must, or it would move again at once."""
@@ -124,13 +132,15 @@ class PoolBalancer:
         return pages / self._run_pages, min([p.free_count for p in self._states]) / _RUN_STATES
 
     def _evict_oldest(self) -> bool:
+        """Spares what the last step used, such as the prefix of the prompt that waits for room."""
         full, states = self._full, min(self._states, key=lambda pool: pool.free_count)
-        pages, queue = full.tree.evictable_pages, states.evictable
+        queue, page_use = states.evictable, min(full.tree.oldest_use, self._step - 1)
         is_over_share = queue.expendable > self._runs * _RUN_STATES // SPECULATIVE_ONE_IN
-        if queue and (not pages or is_over_share or queue.oldest_use < full.tree.oldest_use):
+        if queue and queue.oldest_use < (self._step - 1 if is_over_share else page_use):
             states.evict()
-        elif pages:
-            full.make_free(len(full.free_pages) + min(pages, -(-self._run_pages // _RUN_STATES)))
+        elif page_use < self._step - 1:
+            count = min(full.tree.oldest_pages, -(-self._run_pages // _RUN_STATES))
+            full.make_free(len(full.free_pages) + count)
         else:
             return False
         return True

@@ -160,8 +160,7 @@ class KVCacheManager:
         node, matched = self.full.tree.pin(scope, reusable := tokens[:-1])
         allocation = PageAllocation(matched, len(matched), node, scope, len(tokens))
         allocation.checkpoints.update(checkpoints or {})
-        new_pages = -(-len(tokens) // self.page_tokens) - len(matched)
-        waits = self.balancer and self.balancer.should_wait(new_pages)
+        waits = self.balancer and self.balancer.should_wait(allocation)
         if not waits and self.full.can_allocate(allocation, spare_pages):
             if top_count is None:
                 self._load_from_host(allocation, reusable)
@@ -179,8 +178,7 @@ class KVCacheManager:
                 return allocation
         self.full.tree.unpin(allocation.node)
         if self.balancer:
-            in_use = self.full.tree.pinned_pages(allocation.node)
-            self.balancer.note_refusal(len(matched) + new_pages - in_use + spare_pages, new_pages)
+            self.balancer.note_refusal(allocation, spare_pages)
         return None
 
     def extend(self, allocation: PageAllocation, start: int, end: int, spare_pages: int = 0) -> int:

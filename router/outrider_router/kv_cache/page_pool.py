@@ -59,6 +59,11 @@ class PagePool:
             elif self._ref_counts[page] == 0:
                 self._free.append(page)
 
+    def touch_last(self, full_pages: list[int]) -> None:
+        """Counts as a use of the last page that is cached under one of these."""
+        if (last := next((p for p in reversed(full_pages) if p in self.cached), None)) is not None:
+            self.unref([self.ref(self.cached[last])])
+
     def count_evictable(self, full_pages: Iterable[int]) -> int:
         return sum(self.cached[full_page] in self.evictable for full_page in full_pages)
 

@@ -47,6 +47,11 @@ class RadixTree:
         """When the next page to be evicted was last in use."""
         return next(iter(self._unpinned.values()), self.now)
 
+    @property
+    def oldest_pages(self) -> int:
+        """How many pages were last used with that one, in its node."""
+        return len(next(iter(self._unpinned), self._root).pages)
+
     def find(self, scope: bytes, tokens: TokenIds) -> list[int]:
         """The leading pages of `tokens` that the tree holds."""
         pages = []
