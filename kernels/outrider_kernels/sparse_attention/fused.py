@@ -36,7 +36,9 @@ class FusedSparseAttention:
             "BLOCK_DIM": _block(indexer.head_dim),
         }
         self._programs = 4 * tiles.multiprocessors(spec.device)
-        self._stages = 3 if tiles.capability(spec.device)[0] >= 8 else 1
+        # A T4 has 64 KiB of shared memory, and multiplies in float32.
+        is_old = tiles.capability(spec.device)[0] < 8
+        self._stages, self._score_rows = (1, 16) if is_old else (3, 64)
 
     def index(
         self,
@@ -112,7 +114,7 @@ class FusedSparseAttention:
             score_blocks[(count, min(max(_SCORE_PROGRAMS // count, 1), key_tiles, 128))](
                 *(queries[span], index_cache, scores, scores.stride(0), count),
                 *(*_located(some), index_cache.stride(0)),
-                TILE_TOKENS=max(64 // self._index_sizes["BLOCK_HEADS"], 1),
+                TILE_TOKENS=max(self._score_rows // self._index_sizes["BLOCK_HEADS"], 1),
                 BLOCK_N=tile_keys,
                 num_stages=self._stages,
                 **self._index_sizes | options,
