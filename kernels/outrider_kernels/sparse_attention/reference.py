@@ -86,9 +86,9 @@ class TorchSparseAttention:
             visible = self._visible(index_queries[span], block_keys, positions)
             (seen,) = visible.any(0).nonzero(as_tuple=True)
             keys, values = cache[:, None, pages[seen // page_tokens], seen % page_tokens]
-            by_head = (one.transpose(1, 2) for one in (queries[None, span], keys, values))
+            q, k, v = (one.transpose(1, 2) for one in (queries[None, span], keys, values))
             out[span] = scaled_dot_product_attention(
-                *by_head, visible[:, seen], scale=self._spec.scale, enable_gqa=True
+                q, k, v, visible[:, seen], scale=self._spec.scale, enable_gqa=True
             )[0].transpose(0, 1)
         return out
 
