@@ -93,7 +93,7 @@ def _convolve_heads(
     """A thread walks its channels through the tokens. All its loads come before its stores."""
     x_ptrs = x_ptr + channels
     x0, x1, x2 = _three(x_ptrs - 3 * X_STRIDE, _if(inside, offset > 0), X_STRIDE)
-    inputs = ()
+    inputs = ()  # type: tuple[tl.tensor, ...]
     for step in tl.static_range(BLOCK_T):
         inputs += (tl.load(x_ptrs + step * X_STRIDE, _if(inside, offset + step < count), 0.0),)
     w0, w1, w2 = _three(conv_ptr + channels, inside, CONV_STRIDE)
