@@ -17,11 +17,12 @@ def mix_few_rows(
 ) -> tuple[Tensor, Streams]:
     tokens, count, hidden = streams.values.shape
     rank = weights.up.shape[1]
-    sizes = (count, hidden, rank)
-    block_streams, block_hidden, block_rank = map(triton.next_power_of_2, sizes)
+    sizes = (count, hidden, rank, triton.cdiv(rank + count, 16) * 16)
+    block_streams, block_hidden, block_rank = map(triton.next_power_of_2, sizes[:3])
     # Other programs still read the old streams, so the new ones go elsewhere.
     values, normed = torch.empty_like(streams.values), torch.empty_like(streams.values)
-    partials = weights.norm.new_empty(tokens, count, rank + count)
+    # In the weights' type and aligned, so that both load in one layout and neither is converted.
+    partials = values.new_empty(tokens, count, sizes[3])
     outputs = max(DOWN_TILE[0] // block_hidden, 1)
     _down_gemv[(triton.cdiv(rank + count, outputs), count, tokens)](
         *(*streams, weights.norm, weights.eps, weights.down, values, normed, partials),
@@ -30,7 +31,7 @@ def mix_few_rows(
         **launch,
     )
     mixed, output = values.new_empty(tokens, hidden), values.new_empty(tokens, hidden)
-    gates = partials.new_empty(tokens, count)
+    gates = weights.norm.new_empty(tokens, count)
     columns = max(UP_TILE[0] // (block_streams * block_rank), 1)
     _up_gemv[(triton.cdiv(hidden, columns), tokens)](
         *(partials, weights.up, normed, mixed, output, gates),
@@ -73,6 +74,7 @@ def _down_gemv(
     STREAMS: tl.constexpr,
     HIDDEN: tl.constexpr,
     RANK: tl.constexpr,
+    PARTIAL_STRIDE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
@@ -88,9 +90,9 @@ def _down_gemv(
     pdl_wait(PDL)
 
     x = injected(values_ptr, output_ptr, gates_ptr, index, columns, STREAMS, HIDDEN)
-    scale, weighted = tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / HIDDEN + eps), x * norm
+    scale, weighted = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps), x * norm
     y = tl.sum(weights.to(tl.float32) * weighted, 1) * scale
-    tl.store(partials_ptr + index * (RANK + STREAMS) + outputs, y, is_output)
+    tl.store(partials_ptr + index * PARTIAL_STRIDE + outputs, y * (1 / STREAMS), is_output)
     if tl.program_id(0) == 0:
         tl.store(new_values_ptr + index * HIDDEN + columns, x, inside)
         tl.store(normed_ptr + index * HIDDEN + columns, weighted * scale, inside)
@@ -107,30 +109,33 @@ def _up_gemv(
     STREAMS: tl.constexpr,
     HIDDEN: tl.constexpr,
     RANK: tl.constexpr,
+    PARTIAL_STRIDE: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program mixes a few columns of all streams."""
-    token, streams = tl.program_id(1), tl.arange(0, BLOCK_S)
-    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    ranks = tl.arange(0, BLOCK_K)[None, None, :]
-    outputs = streams[:, None] * HIDDEN + columns[None, :]
-    is_output = (streams[:, None] < STREAMS) & (columns[None, :] < HIDDEN)
-    at = outputs[:, :, None] * RANK + ranks
-    weights = tl.load(weight_ptr + at, is_output[:, :, None] & (ranks < RANK), 0.0)
+    token, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
+    stream = tl.arange(0, BLOCK_S * BLOCK_N) // BLOCK_N
+    column = first + tl.arange(0, BLOCK_S * BLOCK_N) % BLOCK_N
+    outputs, is_output = stream * HIDDEN + column, (stream < STREAMS) & (column < HIDDEN)
+    streams, ranks = tl.arange(0, BLOCK_S)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    at = outputs[:, None] * RANK + ranks
+    weights = tl.load(weight_ptr + at, is_output[:, None] & (ranks < RANK), 0.0)
     pdl_wait(PDL)
 
+    partials_ptr += (token * STREAMS + streams) * PARTIAL_STRIDE
+    partials = tl.load(partials_ptr + ranks, (streams < STREAMS) & (ranks < RANK), 0.0)
     normed = tl.load(normed_ptr + token * STREAMS * HIDDEN + outputs, is_output, 0.0)
-    low, gates = tl.zeros([1, 1, BLOCK_K], tl.float32), tl.zeros([BLOCK_S], tl.float32)
-    for stream in tl.static_range(STREAMS):
-        part_ptr = partials_ptr + (token * STREAMS + stream) * (RANK + STREAMS)
-        low += tl.load(part_ptr + ranks, ranks < RANK, 0.0) * (1 / STREAMS)
-        gates += tl.load(part_ptr + RANK + streams, streams < STREAMS, 0.0) * (1 / STREAMS)
-    shares = tl.sigmoid(tl.sum(weights.to(tl.float32) * (low * tl.sigmoid(low)), 2))
-    mixed = tl.sum(shares * normed.to(tl.float32), 0) * (1 / STREAMS)
-    tl.store(mixed_ptr + token * HIDDEN + columns, mixed, columns < HIDDEN)
+    low = tl.sum(partials.to(tl.float32), 0)[None, :]
+    shares = tl.sigmoid(tl.sum(weights.to(tl.float32) * (low * tl.sigmoid(low)), 1))
+    mixed = tl.sum(tl.reshape(shares * normed.to(tl.float32), [BLOCK_S, BLOCK_N]), 0)
+    columns = first + tl.arange(0, BLOCK_N)
+    tl.store(mixed_ptr + token * HIDDEN + columns, mixed * (1 / STREAMS), columns < HIDDEN)
     tl.store(output_ptr + token * HIDDEN + columns, tl.zeros_like(mixed), columns < HIDDEN)
-    if tl.program_id(0) == 0:
-        tl.store(gates_ptr + token * STREAMS + streams, 2 * tl.sigmoid(gates), streams < STREAMS)
+    if first == 0:
+        gated = tl.arange(0, BLOCK_S)
+        inside = (streams < STREAMS) & (gated[None, :] < STREAMS)
+        gates = tl.sum(tl.load(partials_ptr + RANK + gated[None, :], inside, 0.0).to(tl.float32), 0)
+        tl.store(gates_ptr + token * STREAMS + gated, 2 * tl.sigmoid(gates), gated < STREAMS)

@@ -18,11 +18,11 @@ MAX_FEW_ROWS = 4
 # Those of the down and the up projection, by the most rows that they serve.
 TILINGS = {
     128: (Tiling(32, 128, 4, 4, split_k=8), Tiling(64, 64, 4, 4)),
-    2048: (Tiling(64, 64, 4, 4, split_k=4), Tiling(64, 64, 4, 4)),
-    2**31: (Tiling(64, 64, 4, 4, block_m=128), Tiling(128, 64, 8, 3, block_m=128)),
+    1024: (Tiling(64, 64, 4, 4, split_k=4), Tiling(64, 64, 4, 4)),
+    2**31: (Tiling(128, 64, 8, 4, block_m=128), Tiling(128, 64, 4, 3)),
 }
 _FOR_ANY_CARD = (Tiling(64, 32, 4, 3, split_k=4), Tiling(64, 32, 4, 3))
-_INVARIANT_ROWS = 2048  # whose tilings serve all batches, since the K splits decide the rounding
+_INVARIANT_ROWS = 1024  # whose tilings serve all batches, since the K splits decide the rounding
 
 
 class FusedHyperConnections:
