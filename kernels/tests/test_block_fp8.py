@@ -119,5 +119,5 @@ def test_experts_lose_only_the_rounding_of_the_intermediate(ops, device, hidden,
     actual = run(16)
     # Rounding to FP8 costs 2.6%. The interpreter rounds in a way of its own.
     assert error(actual, torch.cat(exact[:10] + exact[12:])) < (0.03 if x.is_cuda else 0.08)
-    for block_m in (64, 128) if x.is_cuda else ():
+    for block_m in (32, 64) if x.is_cuda else ():
         assert run(block_m).equal(actual)

@@ -10,7 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
-from outrider_kernels.gemm.prefetch import prefetch_rows
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.norm_rope.reference import RMSNormWeights
 
@@ -49,9 +48,7 @@ def gemm(
         _gemv[(blocks,)](*common, *(norm or (None, 0.0)), block_rows, **options)
     else:
         m_blocks = triton.cdiv(rows, tiling.block_m)
-        _skinny_gemm[(blocks * m_blocks,)](
-            *common, tiling.block_m, m_blocks > 1, PREFETCH=tiling.prefetch if pdl else 0, **options
-        )
+        _skinny_gemm[(blocks * m_blocks,)](*common, tiling.block_m, m_blocks > 1, **options)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -117,7 +114,6 @@ def _skinny_gemm(
     GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     block = tl.program_id(0)
@@ -128,11 +124,6 @@ def _skinny_gemm(
         out_ptr += m_block.to(tl.int64) * BLOCK_M * N
         row_count -= m_block * BLOCK_M
     offs_n = weight_rows(block, N, GATED, BLOCK_N)
-    if PREFETCH > 0:
-        OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-        first = block.to(tl.int64) * OUTPUTS
-        for half in tl.static_range(BLOCK_N // OUTPUTS):
-            prefetch_rows(weight_ptr + (half * N + first) * K, N - first, K, OUTPUTS, PREFETCH)
     pdl_wait(PDL)
 
     rows = tl.arange(0, BLOCK_M)[:, None]

@@ -11,6 +11,7 @@ from torch import Tensor
 from outrider_kernels.fast_paths import FastPath, FastPaths
 
 _SMALL_WEIGHT = 8 << 20  # latency-bound up to here, so four rows cost no more than one
+_FEW_OUTPUTS = 512  # as routers and gates have
 
 WAVE_PROGRAMS = 132  # one per SM
 
@@ -27,7 +28,6 @@ class Tiling(NamedTuple):
     use_tma: bool = False  # the `tma` kernel, or `w8a8` for quantized weights
     split_k: int = 1  # programs that share a tile's K dimension
     converts_fp8: bool = False  # `fp8_gemv`, if `elementwise`
-    prefetch: int = 0  # columns of its weights that a program asks into L2 before `pdl_wait`
 
     def programs(self, rows: int, outputs: int) -> int:
         return -(-rows // self.block_m) * -(-outputs // self.block_n) * self.split_k
@@ -47,6 +47,8 @@ def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | Non
     if FastPath.FEW_ROWS in fast_paths and rows <= (4 if weight.numel() <= _SMALL_WEIGHT else 2):
         return Tiling(*_elementwise(rows, *weight.shape), elementwise=True)
     if FastPath.SMALL_BATCHES in fast_paths and weight.itemsize == 2:
+        if len(weight) <= _FEW_OUTPUTS and rows <= 64:  # latency-bound, so it takes long steps
+            return Tiling(16, 512, 4, 4, block_m=16)
         return _on_tensor_cores(rows, len(weight))
     return None
 

@@ -24,9 +24,9 @@ from outrider_kernels.quantized import GROUP_STEP, SCALE_BLOCK, QuantizedWeight
 
 # By the rows of a block: the tilings of the first GEMM and of the second.
 _TILINGS = {
-    16: (Tiling(128, 128, 4, 3), Tiling(128, 128, 4, 3)),
+    16: (Tiling(128, 128, 8, 6), Tiling(128, 128, 4, 3)),
+    32: (Tiling(128, 128, 4, 3), Tiling(128, 128, 4, 3)),
     64: (Tiling(128, 128, 8, 4), Tiling(128, 128, 4, 3)),
-    128: (Tiling(128, 128, 8, 4), Tiling(64, 128, 4, 3)),
 }
 
 
@@ -45,7 +45,7 @@ def supports(up: Weight, down: Weight) -> bool:
 def block_rows(pairs: int, experts: int) -> int:
     """The most pairs that dispatch may put in one block."""
     per_expert = pairs / experts
-    return 16 if per_expert <= 12 else 64 if per_expert <= 56 else 128
+    return 16 if per_expert <= 10 else 32 if per_expert <= 28 else 64
 
 
 def run_experts(

@@ -1,6 +1,6 @@
 """Chooses the kernel and the tile sizes of a quantized GEMM.
 
-Those for Hopper were tuned on an H100, for the matrices of an 8B model.
+Those for Hopper were tuned on an H100, for an 8B model and, in block FP8, for Qwen3.5.
 """
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
@@ -69,6 +69,8 @@ def _has_whole_blocks(weight: QuantizedWeight) -> bool:
 
 
 def _fp8_gemv(weight: QuantizedWeight) -> Tiling:
+    if weight.width <= 2048:
+        return Tiling(4, 512, 2, 4, elementwise=True, converts_fp8=True)
     warps = 4 if weight.outputs > weight.width else 8
     return Tiling(8, 256 * warps, warps, 2, elementwise=True, converts_fp8=True)
 
@@ -78,12 +80,17 @@ def _w8a8_blocks(rows: int, weight: QuantizedWeight, *, invariant: bool) -> Tili
     large = Tiling(128, 128, 4, 3, block_m=128, use_tma=True)
     if rows > 64 and large.programs(rows, weight.outputs) > WAVE_PROGRAMS:
         return large
-    tiling = Tiling(64, 128, 4, 6, block_m=16 if rows <= 16 else 64, use_tma=True)
+    tiling = Tiling(64, 128, 4, 6, use_tma=True)
+    if weight.outputs > _WIDE:  # so that more programs fit on an SM
+        tiling = tiling._replace(stages=4)
     if rows > 64 and tiling.programs(rows, weight.outputs) > 2 * WAVE_PROGRAMS:
         tiling = tiling._replace(block_m=128, stages=4)
     headroom = 1 if invariant else WAVE_PROGRAMS // tiling.programs(rows, weight.outputs)
     splits = (count for count in (4, 2) if count <= headroom and weight.width % (256 * count) == 0)
-    return tiling._replace(split_k=next(splits, 1))
+    split_k = next(splits, 1)
+    return tiling._replace(
+        split_k=split_k, block_m=16 if rows <= 16 and split_k > 1 else tiling.block_m
+    )
 
 
 def _split_k(rows: int, weight: QuantizedWeight, tiling: Tiling) -> int:

@@ -8,7 +8,6 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
-from outrider_kernels.gemm.prefetch import prefetch_rows
 from outrider_kernels.gemm.quantized.scaled_dot import STEP, load_scales, scale_pointers, scaled_dot
 from outrider_kernels.gemm.skinny import grouped_tile_ids, store_tile, swiglu
 from outrider_kernels.gemm.split_k import is_last_split, reduce_splits, split_k_args
@@ -39,7 +38,7 @@ def gemm(
     _w8a8_block_gemm[(tiles, split_k)](
         TensorDescriptor.from_tensor(x, [tiling.block_m, STEP.value]),
         TensorDescriptor.from_tensor(weight.codes, [part, STEP.value]),
-        *(weight.codes, x_scales, weight.scales, bias, out, alpha, rows),
+        *(x_scales, weight.scales, bias, out, alpha, rows),
         **split_k_args(tiles, split_k, part * tiling.block_m, x.device),
         WIDTH=weight.width,
         GROUP=weight.group,
@@ -49,7 +48,6 @@ def gemm(
         SCALE_ROWS=math.gcd(weight.scale_rows, outputs),
         BLOCK_M=tiling.block_m,
         BLOCK_N=part,
-        PREFETCH=tiling.prefetch if pdl else 0,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **launch_options(pdl),
@@ -60,7 +58,6 @@ def gemm(
 def _w8a8_block_gemm(
     x_tiles: tl.tensor_descriptor,
     code_tiles: tl.tensor_descriptor,
-    codes_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -78,7 +75,6 @@ def _w8a8_block_gemm(
     SCALE_ROWS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     GROUPS: tl.constexpr = WIDTH // GROUP
@@ -88,12 +84,6 @@ def _w8a8_block_gemm(
     m_block, block = grouped_tile_ids(tl.cdiv(row_count, BLOCK_M), tl.cdiv(N, OUTPUTS))
     first_row, first, begin = m_block * BLOCK_M, block * OUTPUTS, tl.program_id(1) * SPAN
     second = first + (N if GATED else BLOCK_N)
-    if PREFETCH > 0:  # noqa: SIM102
-        if m_block == 0:
-            at = codes_ptr + first.to(tl.int64) * WIDTH + begin
-            prefetch_rows(at, N - first, WIDTH, OUTPUTS, min(PREFETCH, SPAN))
-            if GATED:
-                prefetch_rows(at + N * WIDTH, N - first, WIDTH, OUTPUTS, min(PREFETCH, SPAN))
     scales_a_ptr = scale_pointers(scales_ptr, first, LAST, GROUPS, BLOCK_N, SCALE_ROWS)
     scales_b_ptr = scale_pointers(scales_ptr, second, LAST, GROUPS, BLOCK_N, SCALE_ROWS)
     scales_a = load_scales(scales_a_ptr, begin, GROUP, GROUPS)
