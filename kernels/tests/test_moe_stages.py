@@ -145,7 +145,7 @@ def test_the_gemvs(layout, tokens, hidden, width, device):
     stacks = reference.pack_experts(ups, 9), reference.pack_experts(downs, 9)
     assert gemv.suits(x, how, *stacks)
     exact = by_definition(x, norm, scores, how, up, down) + (x if norm else 0)
-    tiling, residual = gemv.GemvTiling(), x if norm else None
+    tiling, residual = gemv.tiling_for(tokens, stacks[0]), x if norm else None
     assert_near(gemv.gemv_moe(residual, x, norm, scores, how, *stacks, tiling, pdl=False), exact)
 
 
@@ -153,3 +153,18 @@ def test_the_gate_of_a_shared_expert(fast_paths, device):
     x, gates = torch.randn(3, 1100, device=device), torch.tensor([[-200.0], [0.3], [9]]).to(device)
     for ops in (reference, CudaOps(fast_paths)):
         assert_close(ops.sigmoid_gate(x.clone(), gates), x * gates.sigmoid())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 8])
+def test_several_tokens_of_a_layer_with_many_experts(tokens, fast_paths, device):
+    how, x = TopKRouting(3, True, True), torch.randn(tokens, 640, device=device).bfloat16()
+    scores, norm = (
+        torch.randn(tokens, 64, device=device),
+        RMSNormWeights(torch.randn_like(x[0]), 1e-2),
+    )
+    ups, up = experts_of("int8-groups", 49, 2 * 192, 640, x.dtype, device)
+    downs, down = experts_of("int8-groups", 49, 640, 192, x.dtype, device)
+    ops, exact = CudaOps(fast_paths), by_definition(x, norm, scores, how, up, down)
+    stacks = ops.pack_experts(ups, 49, gated=True), ops.pack_experts(downs, 49)
+    assert_near(ops.fused_moe(None, x, norm, lambda *_: scores, how, *stacks), exact)

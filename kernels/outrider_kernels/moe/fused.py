@@ -14,7 +14,10 @@ from outrider_kernels.moe.dispatch import prepare_inputs, sort_by_expert
 from outrider_kernels.moe.grouped_gemm import plan_experts, run_experts
 from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.moe.routing import route
+from outrider_kernels.norm_rope.fused import rms_norm
 from outrider_kernels.norm_rope.reference import RMSNormWeights
+
+_MAX_FUSED_NORM_TOKENS = 4  # past them the router needs a norm kernel, whose result the GEMVs share
 
 
 def fused_moe(
@@ -32,7 +35,9 @@ def fused_moe(
     """As `reference.fused_moe`."""
     pdl, pairs = FastPath.DEPENDENT_LAUNCH in fast_paths, len(x) * routing.slots
     if FastPath.FEW_ROWS in fast_paths and not invariant and gemv.suits(x, routing, up, down):
-        scores, tiling = router(x, norm), gemv.GemvTiling()
+        if norm is not None and len(x) > _MAX_FUSED_NORM_TOKENS:
+            x, norm = rms_norm(x, norm, pdl=pdl), None
+        scores, tiling = router(x, norm), gemv.tiling_for(len(x), up)
         return gemv.gemv_moe(residual, x, norm, scores, routing, up, down, tiling, pdl=pdl)
     plan = plan_experts(pairs, x.itemsize, up, down, fast_paths, invariant=invariant)
     counts = x.new_empty(len(up), dtype=torch.int32)

@@ -27,6 +27,7 @@ from outrider_kernels.moe.chunks import (
 from outrider_kernels.moe.reference import TopKRouting
 from outrider_kernels.moe.routing import score_keys, take_best, top_k_softmax
 from outrider_kernels.norm_rope.reference import RMSNormWeights
+from outrider_kernels.quantized import QuantizedWeight
 
 _MAX_TOKENS = 8
 
@@ -39,6 +40,15 @@ class GemvTiling(NamedTuple):
     down_outputs: int = 2
     down_steps: int = 9
     up_registers: int = 128  # the most for a thread, so that more programs fit on an SM
+
+
+def tiling_for(tokens: int, up: Weight) -> GemvTiling:
+    """Tuned on an H100. Quantized experts of several tokens are short of arithmetic, not memory."""
+    if not isinstance(up, QuantizedWeight):
+        return GemvTiling()
+    if tokens > 2:  # more outputs share a program's routing and inputs
+        return GemvTiling(4, 2, 4, 5, up_registers=168)
+    return GemvTiling(up_steps=2, up_registers=96) if up.bits == 8 else GemvTiling()
 
 
 def suits(x: Tensor, routing: TopKRouting, up: Weight, down: Weight) -> bool:
