@@ -47,7 +47,7 @@ def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | Non
     if FastPath.FEW_ROWS in fast_paths and rows <= (4 if weight.numel() <= _SMALL_WEIGHT else 2):
         return Tiling(*_elementwise(rows, *weight.shape), elementwise=True)
     if FastPath.SMALL_BATCHES in fast_paths and weight.itemsize == 2:
-        if len(weight) <= _FEW_OUTPUTS and rows <= 64:  # latency-bound, so it takes long steps
+        if len(weight) <= _FEW_OUTPUTS and rows <= 16:  # latency-bound, so it takes long steps
             return Tiling(16, 512, 4, 4, block_m=16)
         return _on_tensor_cores(rows, len(weight))
     return None
