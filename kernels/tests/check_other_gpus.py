@@ -67,7 +67,7 @@ def card(request, monkeypatch):
     assert max(needs.values()) <= shared_kib << 10, needs
 
 
-@pytest.mark.parametrize("heads", [(32, 8, 128), (14, 2, 64), (8, 4, 256)])
+@pytest.mark.parametrize("heads", [(32, 8, 128), (14, 2, 64), (8, 4, 256), (16, 2, 256)])
 @pytest.mark.parametrize("settings", [{}, {"invariant": True}, {"window": 100, "softcap": 50.0}])
 def test_attention(card, heads, settings):
     fast_paths, empty = card

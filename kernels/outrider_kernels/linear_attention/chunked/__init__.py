@@ -29,19 +29,16 @@ from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRule
 from outrider_kernels.transfer import StaticBuffer, upload
 
 _PAST_ANY_END = 1 << 30
+_CONV_TOKENS, _CONV_HEADS, _NORM_TOKENS = 4, 8, 16  # of a program
+_MIN_BUSY_SHARE = 0.7  # of the SMs, on average, for whole heads to beat half heads
 
 
-class ChunkedTiling(NamedTuple):
-    """The launch configurations of the four kernels."""
+class RecurrenceTiling(NamedTuple):
+    """The recurrence's launch configuration."""
 
-    conv_tokens: int = 8
-    conv_heads: int = 8
-    conv_warps: int = 4
-    solve_warps: int = 4
-    block_v: int = 64  # columns of the matrix, in the recurrence
-    warps: int = 4
-    stages: int = 3
-    norm_tokens: int = 32
+    block_v: int  # columns of the matrix
+    warps: int
+    stages: int
 
 
 def can_chunk(spec: DeltaRuleSpec, device: torch.device) -> bool:
@@ -49,10 +46,13 @@ def can_chunk(spec: DeltaRuleSpec, device: torch.device) -> bool:
     return tiles.capability(device) >= (8, 0) and spec.key_dim <= 128
 
 
-def chunked_tiling(dtype: torch.dtype, device: torch.device) -> ChunkedTiling:
+def recurrence_tilings(dtype: torch.dtype, device: torch.device) -> list[RecurrenceTiling]:
+    """The first is for few sequences, and the last for enough of them to fill the GPU."""
     if dtype == torch.float32:
-        return ChunkedTiling(solve_warps=8, block_v=16, warps=8, stages=1)
-    return ChunkedTiling(stages=3 if tiles.capability(device)[0] in (9, 10) else 2)
+        return [RecurrenceTiling(16, 8, 1)]
+    if tiles.capability(device)[0] == 9:
+        return [RecurrenceTiling(64, 4, 3), RecurrenceTiling(128, 8, 3)]
+    return [RecurrenceTiling(64, 4, 2)]
 
 
 class ChunkedDeltaRule:
@@ -66,6 +66,8 @@ class ChunkedDeltaRule:
         self._device = device
         self._graph_tokens = graph_tokens
         self._graph_chunks: StaticBuffer | None = None
+        self._busy_heads = _MIN_BUSY_SHARE * tiles.multiprocessors(device)
+        self._fills_gpu = self._has_run = False
 
     def plan(self, sequences: SequenceBatch) -> None:
         """Lists each chunk's sequence and offset. A graph always has the same many sequences."""
@@ -76,6 +78,7 @@ class ChunkedDeltaRule:
         chunks = np.stack([owners, offsets], 1).astype(np.int32)
         if self._graph_tokens is None:
             self._chunks = upload(chunks, self._device)
+            self._fills_gpu = len(chunks) * self._spec.values > self._busy_heads * counts.max()
             return
         padded = np.zeros((self._graph_tokens // CHUNK_TOKENS + len(counts), 2), np.int32)
         padded[: len(chunks)], padded[len(chunks) :, 1] = chunks, _PAST_ANY_END
@@ -95,7 +98,6 @@ class ChunkedDeltaRule:
     ) -> None:
         """`out` holds the values, then the outputs before their norm, and at last the result."""
         batch, spec, tokens, chunks = self._sequences, self._spec, len(out), self._chunks
-        tiling = chunked_tiling(out.dtype, self._device)
         block_k, block_v = (max(triton.next_power_of_2(dim), 16) for dim in spec[2:])
         qk = out.new_empty(tokens, 2 * spec.keys * spec.key_dim)
         mixers = out.new_empty(tokens, spec.values, 2, CHUNK_TOKENS)  # rows of T and P
@@ -106,23 +108,28 @@ class ChunkedDeltaRule:
             *(batch.query_starts, projected.stride(0), *cache.stride()[:2], self._page_tokens),
             *spec,
         )
-        blocks = sum(triton.cdiv(n, tiling.conv_heads) for n in (2 * spec.keys, spec.values))
-        convolve[(CHUNK_TOKENS // tiling.conv_tokens * blocks, len(chunks))](
-            *(chunks, weights.conv_weight, qk, *shared, block_k, block_v, tiling.conv_tokens),
-            tiling.conv_heads,
-            num_warps=tiling.conv_warps,
+        blocks = sum(triton.cdiv(n, _CONV_HEADS) for n in (2 * spec.keys, spec.values))
+        convolve[(CHUNK_TOKENS // _CONV_TOKENS * blocks, len(chunks))](
+            *(chunks, weights.conv_weight, qk, *shared, block_k, block_v, _CONV_TOKENS),
+            _CONV_HEADS,
         )
         solve[(spec.values, len(chunks))](
             *(chunks, batch.query_starts, qk, beta_dt, weights.decay_rates, weights.dt_bias),
             *(mixers, decays, beta_dt.stride(0), *spec[:3], block_k),
-            num_warps=tiling.solve_warps,
+            num_warps=8 if out.dtype == torch.float32 else 4,
         )
-        columns = min(tiling.block_v, block_v)
-        recur[(triton.cdiv(spec.value_dim, columns), spec.values, len(batch.query_counts))](
-            *(qk, mixers, decays, *shared, block_k, columns, tiling.stages),
-            num_warps=tiling.warps,
-        )
-        gated_norm[(CHUNK_TOKENS // tiling.norm_tokens * spec.values, len(chunks))](
-            *(chunks, weights.norm_weight, weights.eps, *shared, block_v, tiling.norm_tokens),
+        tilings = recurrence_tilings(out.dtype, self._device)
+        chosen = tilings[-1 if self._fills_gpu else 0]
+        # The first run also launches the other on no sequence, so that any warm-up compiles both.
+        for tiling in [chosen] if self._has_run else tilings:
+            columns = min(tiling.block_v, block_v)
+            sequences = len(batch.query_counts) if tiling == chosen else 0
+            recur[(triton.cdiv(spec.value_dim, columns), spec.values, sequences)](
+                *(qk, mixers, decays, *shared, block_k, columns, tiling.stages),
+                num_warps=tiling.warps if columns == tiling.block_v else 4,
+            )
+        self._has_run = True
+        gated_norm[(CHUNK_TOKENS // _NORM_TOKENS * spec.values, len(chunks))](
+            *(chunks, weights.norm_weight, weights.eps, *shared, block_v, _NORM_TOKENS),
             weights.gate_activation,
         )
