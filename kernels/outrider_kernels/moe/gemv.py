@@ -30,6 +30,8 @@ from outrider_kernels.norm_rope.reference import RMSNormWeights
 from outrider_kernels.quantized import QuantizedWeight
 
 _MAX_TOKENS = 8
+# The loops are unrolled, so longer rows compile slowly. Beside reading them, a sort costs little.
+_MAX_ROW = 16384
 
 
 class GemvTiling(NamedTuple):
@@ -53,8 +55,11 @@ def tiling_for(tokens: int, up: Weight) -> GemvTiling:
 
 def suits(x: Tensor, routing: TopKRouting, up: Weight, down: Weight) -> bool:
     """It reads an expert once for each pair, so few tokens may share one."""
-    is_few = len(x) <= _MAX_TOKENS and 2 * len(x) * routing.top_k <= len(up)
-    return is_few and x.itemsize == 2 and has_whole_chunks(up) and has_whole_chunks(down)
+    tokens = triton.next_power_of_2(len(x))  # so that warm-up's sizes compile every variant
+    if tokens > _MAX_TOKENS or 2 * tokens * routing.top_k > len(up) or x.itemsize != 2:
+        return False
+    width = down.width if isinstance(down, QuantizedWeight) else down.shape[-1]
+    return routing.slots * width <= _MAX_ROW and has_whole_chunks(up) and has_whole_chunks(down)
 
 
 def gemv_moe(
