@@ -1,5 +1,7 @@
 """One token of the gated delta rule for each sequence, in one Triton kernel."""
 
+import math
+
 import numpy as np
 import torch
 import triton
@@ -18,8 +20,12 @@ from outrider_kernels.linear_attention.state import (
     log_entry,
     log_length,
     log_scales,
+    prefetch_head,
 )
 from outrider_kernels.transfer import StaticBuffer
+
+# Only two programs fit an SM, which leaves memory idle at times. So each prefetches for another.
+_PREFETCH_PROGRAMS = 128
 
 
 class DecodeDeltaRule:
@@ -58,11 +64,14 @@ class DecodeDeltaRule:
     ) -> None:
         batch, spec = self._sequences, self._spec
         blocks = [triton.next_power_of_2(dim) for dim in (spec.key_dim, spec.value_dim)]
+        floats = (spec.key_dim, spec.value_dim, cache.stride(0), cache.storage_offset())
+        prefetches = self._pdl and math.gcd(*floats) % 4 == 0
         _delta_rule_decode[(spec.values, self._graph_rows or len(batch.kv_counts))](
             *(projected, projected.stride(0), beta_dt, beta_dt.stride(0), *weights[:5]),
             *(cache, *cache.stride()[:2], out, batch.page_table, batch.page_table.stride(0)),
             *(batch.computed_tokens, batch.rows, self._count.tensor),
             *(*spec, *blocks, self._page_tokens, weights.gate_activation),
+            AHEAD=max(_PREFETCH_PROGRAMS // spec.values, 1) if prefetches else 0,
             # With more threads than channels, Triton repeats the convolution in every thread.
             num_warps=max(min(*blocks, 256) // 32, 1),
             **launch_options(self._pdl),
@@ -97,6 +106,7 @@ def _delta_rule_decode(
     BLOCK_V: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     GATE: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
@@ -105,15 +115,19 @@ def _delta_rule_decode(
     if PDL:
         gdc_launch_dependents()
     head, token = tl.program_id(0), tl.program_id(1)
-    row = tl.load(rows_ptr + token)
-    if token >= tl.load(count_ptr):
+    row, count = tl.load(rows_ptr + token), tl.load(count_ptr)
+    later_row = tl.load(rows_ptr + tl.minimum(token + AHEAD, tl.num_programs(1) - 1))
+    if token >= count:
         if PDL:
             gdc_wait()
         return
-    position = tl.load(computed_ptr + row).to(tl.int32)
+    later_row = tl.where(token + AHEAD < count, later_row, row)
+    position, later_position = tl.load(computed_ptr + row), tl.load(computed_ptr + later_row)
+    position, later_position = position.to(tl.int32), later_position.to(tl.int32)
     slots_ptr = page_table_ptr + row * table_stride
-    slot = tl.load(slots_ptr + tl.maximum(position - 1, 0) // PAGE_TOKENS).to(tl.int64)
-    to_slot = tl.load(slots_ptr + position // PAGE_TOKENS).to(tl.int64)
+    slot = _slot_after(slots_ptr, position, PAGE_TOKENS)
+    to_slot = _slot_after(slots_ptr, position + 1, PAGE_TOKENS)
+    later_slot = _slot_after(page_table_ptr + later_row * table_stride, later_position, PAGE_TOKENS)
     cache_ptr += head * head_stride
     state_ptr, to_ptr = cache_ptr + slot * slot_stride, cache_ptr + to_slot * slot_stride
     logged = log_length(position)
@@ -131,6 +145,9 @@ def _delta_rule_decode(
     entries = _load_log(state_ptr, ks, vs, logged, K, V)
     rate, bias = tl.load(decay_ptr + head), tl.load(dt_bias_ptr + head)
     norm_weight = tl.load(norm_ptr + vs, in_v, 0.0)
+    if AHEAD:
+        later_ptr = cache_ptr + later_slot * slot_stride
+        prefetch_head(later_ptr, log_length(later_position), token + AHEAD < count, K, V)
 
     q_at = head // (VALUE_HEADS // KEY_HEADS) * K + ks
     k_at, v_at = KEY_HEADS * K + q_at, 2 * KEY_HEADS * K + head * V + vs
@@ -176,6 +193,11 @@ def _delta_rule_decode(
         tl.store(entry_ptr + ks, key, in_k)
         tl.store(entry_ptr + K + vs, delta, in_v)
         tl.store(scales_ptr + indices, tl.where(indices == logged, 1.0, scales * decay))
+
+
+@triton.jit
+def _slot_after(slots_ptr: tl.tensor, tokens: tl.tensor, PAGE_TOKENS: tl.constexpr) -> tl.tensor:
+    return tl.load(slots_ptr + tl.maximum(tokens - 1, 0) // PAGE_TOKENS).to(tl.int64)
 
 
 @triton.jit

@@ -68,3 +68,17 @@ def clear_log(head_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> None:
     """Goes with every store of the true matrix, after all calls of `load_matrix` on that slot."""
     indices = tl.arange(0, PERIOD)
     tl.store(log_scales(head_ptr, K, V) + indices, (indices == PERIOD - 1).to(tl.float32))
+
+
+@triton.jit
+def prefetch_head(
+    head_ptr: tl.tensor, logged: tl.tensor, wanted: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> None:
+    """Into L2, up to the end of its log. Needs Hopper, and everything aligned to 16 bytes."""
+    start, end = head_ptr.to(tl.int64), log_entry(head_ptr, logged, K, V).to(tl.int64)
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3;"
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=&r,l,r,r", [start, (end - start).to(tl.int32), wanted.to(tl.int32)], tl.int32,
+        is_pure=False, pack=1,
+    )  # fmt: skip
