@@ -12,6 +12,7 @@ from outrider_kernels.attention.flashdecoding.tiles import (
     constants,
     multiprocessors,
     narrow_tiling,
+    takes_large_decode_tiles,
     wide_tiling,
 )
 from outrider_kernels.dependent_launch import launch_options
@@ -27,7 +28,10 @@ def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
     programs = multiprocessors(spec.device)
     group = spec.query_heads // spec.kv_heads
     key_bytes = 2 * spec.kv_heads * spec.head_dim * (spec.fp8_cache or spec.dtype).itemsize
-    unique_splits = max((2 if rows == 1 else 6) * programs // spec.kv_heads, 1)
+    per_multiprocessor = 2 if rows == 1 else 6
+    if takes_large_decode_tiles(spec) and rows <= 32:  # fewer such programs fit on an SM
+        per_multiprocessor = 1 if rows == 1 else 2
+    unique_splits = max(per_multiprocessor * programs // spec.kv_heads, 1)
     return SplitBudget(
         unique_splits=0 if spec.invariant else unique_splits,  # unsplit, as in a prefill
         min_unique_keys=64,
@@ -119,7 +123,7 @@ class FusedRopeDecode(Decode, FusedRopeAttention):
 
     def __init__(self, spec: AttentionSpec, fast_paths: FastPaths, graph_rows: int) -> None:
         super().__init__(spec, fast_paths - {FastPath.SHARED_PREFIX}, graph_rows)
-        self._narrow["num_warps"] *= 2
+        self._narrow |= {"num_warps": 8, "num_stages": 3}
 
     def rope_and_run(
         self,

@@ -38,11 +38,20 @@ def wide_tiling(spec: AttentionSpec) -> AttentionTiling:
 def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
     """For one token, or a few of one sequence."""
     q_rows = _min_block_m(spec, tokens)
+    if tokens == 1 and takes_large_decode_tiles(spec):
+        return AttentionTiling(q_rows, 64, 8, 2)
     is_like_wide = spec.invariant or tokens > 1
     keys = wide_tiling(spec).block_n if is_like_wide else max(64 // _shrink(spec), 16)
     if spec.fp8_cache and q_rows == 16:  # smaller programs, to keep as many bytes in flight
         return AttentionTiling(q_rows, keys, 2, 3)
     return AttentionTiling(q_rows, keys, 8 if tokens > 1 and q_rows > 64 else 4, 3)
+
+
+def takes_large_decode_tiles(spec: AttentionSpec) -> bool:
+    """Heads of 256 in 16 bits, on a GPU with the shared memory for 64 keys of them at a time."""
+    is_usual = not spec.invariant and not spec.fp8_cache and _min_block_m(spec) == 16
+    is_large = spec.head_dim == 256 and spec.dtype.itemsize == 2
+    return is_usual and is_large and capability(spec.device)[0] in (9, 10)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
