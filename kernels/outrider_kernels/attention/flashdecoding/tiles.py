@@ -32,7 +32,8 @@ def wide_tiling(spec: AttentionSpec) -> AttentionTiling:
     if major < 8:
         shrink *= 2  # a T4 has 64 KiB of shared memory
     stages = 5 if major in (9, 10) else 3  # five keep two tiles in flight, and take 130 KiB
-    return AttentionTiling(max(128 // shrink, _min_block_m(spec)), max(64 // shrink, 16), 8, stages)
+    q_rows = 128 if _has_room_for_wide_heads(spec) else 128 // shrink
+    return AttentionTiling(max(q_rows, _min_block_m(spec)), max(64 // shrink, 16), 8, stages)
 
 
 def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
@@ -48,10 +49,9 @@ def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
 
 
 def takes_large_decode_tiles(spec: AttentionSpec) -> bool:
-    """Heads of 256 in 16 bits, on a GPU with the shared memory for 64 keys of them at a time."""
+    """For one token of wide heads: 64 keys at a time, and eight warps."""
     is_usual = not spec.invariant and not spec.fp8_cache and _min_block_m(spec) == 16
-    is_large = spec.head_dim == 256 and spec.dtype.itemsize == 2
-    return is_usual and is_large and capability(spec.device)[0] in (9, 10)
+    return is_usual and _has_room_for_wide_heads(spec)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -85,6 +85,11 @@ def constants(spec: AttentionSpec, tiling: AttentionTiling) -> dict[str, Any]:
 
 def _min_block_m(spec: AttentionSpec, tokens: int = 1) -> int:
     return int(max(triton.next_power_of_2(tokens * spec.query_heads // spec.kv_heads), 16))
+
+
+def _has_room_for_wide_heads(spec: AttentionSpec) -> bool:
+    """With 227 KiB of shared memory, heads of up to 256 need not take half-size tiles."""
+    return capability(spec.device)[0] in (9, 10) and spec.dtype.itemsize == 2 and _shrink(spec) == 2
 
 
 def _shrink(spec: AttentionSpec) -> int:
