@@ -13,8 +13,8 @@ from outrider_shard.loader import model_loader as loading
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
-from outrider_kernels.linear_attention.fused import FusedDeltaRule
 from outrider_kernels.ops import cuda
 
 LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
@@ -88,7 +88,7 @@ def on_any_device(monkeypatch, device, fast_paths):
     def delta_rule(heads, page_tokens, device, fast_paths, graph_size=None, *, decode=False, **_):
         if decode:
             return DecodeDeltaRule(heads, page_tokens, device, graph_size)
-        return FusedDeltaRule(heads, page_tokens, device, None)
+        return ChunkedDeltaRule(heads, page_tokens, device, graph_size)
 
     monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)

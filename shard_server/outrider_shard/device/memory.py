@@ -17,8 +17,11 @@ MORE_SHARDS = "raise --num-shard if the family is native"
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def gpu_spare_bytes(fraction: float, largest_step: Callable[[], None]) -> int:
-    """What is left of `fraction` of the GPU, after room for the largest step and for graphs."""
+def gpu_spare_bytes(fraction: float, largest_step: Callable[[], None], graph_share: float) -> int:
+    """What is left of `fraction` of the GPU, after room for the largest step and for graphs.
+
+    Graphs get 1 GiB, and `graph_share` of what that step takes.
+    """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     largest_step()
@@ -29,7 +32,7 @@ def gpu_spare_bytes(fraction: float, largest_step: Callable[[], None]) -> int:
     free, total = torch.cuda.mem_get_info()
     outside_torch = _GIB // 2  # the CUDA context
     allowed = min(free, int(total * fraction) - held - outside_torch)
-    return allowed - step_bytes - _GIB
+    return allowed - int(step_bytes * (1 + graph_share)) - _GIB
 
 
 def host_spare_bytes(world_size: int) -> int:

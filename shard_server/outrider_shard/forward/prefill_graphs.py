@@ -26,6 +26,7 @@ _MAX_DECODING = 256
 # That is for attention in every layer. A hybrid saves as many launches, and has less of it.
 _MAX_SCORES = 1 << 21
 _TILE_QUERIES = 128
+_TOKENS_FOR_MAX_SCORES = 1024  # with larger graphs, several chunks may each have that many
 
 _NO_ROWS = np.empty(0, np.int64)
 _EMPTY_BATCH = ForwardBatch(
@@ -56,6 +57,7 @@ class PrefillGraphs:
         self._max_tokens = max(self._sizes, default=0)
         attends = [isinstance(spec, AttentionCacheSpec) for spec in model.traits.cache_specs]
         self._max_scores = _MAX_SCORES * len(attends) // max(sum(attends), 1)
+        self._max_step_scores = self._max_scores * max(self._max_tokens / _TOKENS_FOR_MAX_SCORES, 1)
         self._tokens = StaticBuffer(
             input_batch.token_columns * self._max_tokens, torch.int64, model.device
         )
@@ -65,12 +67,14 @@ class PrefillGraphs:
 
     def can_run(self, batch: ForwardBatch) -> bool:
         key_counts = self._input_batch.computed_tokens_host[batch.prefilling] + batch.chunk_counts
+        scores = np.maximum(batch.chunk_counts, _TILE_QUERIES) * key_counts
         return bool(
             batch.token_count <= self._max_tokens
             and 0 < len(batch.prefilling) <= _MAX_CHUNKS
             and batch.last_seen is None
             and len(batch.decoding) <= _MAX_DECODING
-            and np.maximum(batch.chunk_counts, _TILE_QUERIES) @ key_counts <= self._max_scores
+            and scores.max() <= self._max_scores
+            and scores.sum() <= self._max_step_scores
         )
 
     def forward(self, batch: ForwardBatch) -> Tensor:

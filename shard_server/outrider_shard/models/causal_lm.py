@@ -16,6 +16,7 @@ from outrider_shard.layers.linear import LinearBase
 from outrider_shard.layers.linear_attention import GatedDeltaNet
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
+from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import Norm
 from outrider_shard.layers.rope_settings import rope_switches
 from outrider_shard.layers.stage_input import StageInput
@@ -91,7 +92,10 @@ class CausalLM(Network, Module):
                 "lower --pipeline-parallel-size"
             )
         specs = [layer.self_attn.cache_spec for layer in layers]
-        self.traits = ModelTraits(sizes[0], build.max_positions, specs, next(iter(found), None))
+        has_experts = any(isinstance(one, FusedMoE) for layer in layers for one in layer.modules())
+        self.traits = ModelTraits(
+            sizes[0], build.max_positions, specs, next(iter(found), None), has_experts=has_experts
+        )
         # Of the whole model's matrices, on all ranks.
         shapes = [one.shape for layer in layers for _, one in layer.named_parameters()]
         self.layer_weight_count = sum(math.prod(shape) for shape in shapes if len(shape) > 1)

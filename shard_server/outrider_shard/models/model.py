@@ -35,6 +35,7 @@ class ModelTraits(NamedTuple):
     is_encoder_decoder: bool = False
     can_be_captured: bool = True
     is_draft: bool = False  # so all its layers use the page table of the target's group 0
+    has_experts: bool = False  # known of native models only
 
     @property
     def cache_groups(self) -> list[pb.CacheGroup]:

@@ -18,7 +18,7 @@ from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
 from outrider_shard.kv_cache.overlay import StateOverlay
 from outrider_shard.kv_cache.sizing import CacheSizer, PoolSizes, host_page_counts, page_bytes
-from outrider_shard.layers.cache_spec import PAGE_TOKENS
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, StateCacheSpec
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.dummy_steps import (
     CPU_PROFILE_LIMITS,
@@ -40,6 +40,8 @@ _CPU_PREFILL_TOKENS = 512
 # Up to 4, rows cost nothing beside reading the weights. From 17, padding costs more than Python.
 _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 832, 896, 1024)
+# A hybrid with experts has so many small kernels that even these steps would wait for the host.
+_LONG_GRAPH_TOKENS = (1280, 1536, 1664, 1792, 2048, 2304, 2560, 2816, 3072)
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
 _QUANTIZED_CHUNKS = (18, 34, *range(194, 1090, 64))
@@ -65,7 +67,7 @@ def _warm_up(
         _GPU_PREFILL_TOKENS if gains_by_batching else _CPU_PREFILL_TOKENS
     )
     graph_rows = _graph_rows(model, config, limits.max_rows)
-    graph_tokens = _GRAPH_TOKENS if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else ()
+    graph_tokens = _graph_tokens(model, prefill_tokens)
     with phase("preparing grammars"):
         has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
         grammars = GrammarProcessor(limits.grammar_vocabulary) if has_grammars else None
@@ -157,6 +159,15 @@ def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> se
     return {min(size, max_rows) for size in config.kernel.cuda_graphs or default_sizes if size}
 
 
+def _graph_tokens(model: LoadedModel, prefill_tokens: int) -> tuple[int, ...]:
+    if FastPath.PROMPT_GRAPHS not in model.backend.fast_paths:
+        return ()
+    is_hybrid = any(isinstance(spec, StateCacheSpec) for spec in model.traits.cache_specs)
+    if not (is_hybrid and model.traits.has_experts):
+        return _GRAPH_TOKENS
+    return (*_GRAPH_TOKENS, *(size for size in _LONG_GRAPH_TOKENS if size <= prefill_tokens))
+
+
 def _size_pool(
     model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest, prefill_tokens: int
 ) -> PoolSizes:
@@ -171,7 +182,9 @@ def _size_pool(
         graph_bytes = 4 * logits * (1 if model.ranks.tp_size == 1 else 3)
         buffer_bytes = intermediate_bytes(model, prefill_tokens + limits.max_rows)
         buffer_bytes += 2 * STAGING_BYTES * bool(config.cache.host_cache_gib)
-        budget = gpu_spare_bytes(fraction, largest_step) - graph_bytes - buffer_bytes
+        extra_tokens = max(_graph_tokens(model, prefill_tokens), default=0) - max(_GRAPH_TOKENS)
+        spare_bytes = gpu_spare_bytes(fraction, largest_step, max(extra_tokens, 0) / prefill_tokens)
+        budget = spare_bytes - graph_bytes - buffer_bytes
     else:
         budget = min(host_spare_bytes(model.ranks.local_world_size), sizer.cpu_budget())
     pool = sizer.pool_sizes(budget, StateOverlay(model.decoder.caches), model.ranks.all_reduce_min)
