@@ -74,7 +74,7 @@ def test_any_groups_fit_and_let_a_lone_row_run(budget, groups, longest):
     if min(counts := sizer.page_counts(budget)) < 1:
         return
     assert sum(map(mul, counts, sizes)) <= budget
-    on_host = host_page_counts(1 << 30, counts, sizes)
+    on_host = host_page_counts(1 << 30, traits.cache_groups, counts, sizes)
     assert sum(map(mul, on_host, sizes)) <= 1 << 30
     for group, count, host_count in zip(traits.cache_groups, counts, on_host, strict=True):
         if group.kind == group.KIND_FULL:
@@ -83,6 +83,13 @@ def test_any_groups_fit_and_let_a_lone_row_run(budget, groups, longest):
             assert count >= min(pages_for(group.window_tokens) + 3, counts[0])
         else:
             assert count >= 3
+
+
+def test_a_cap_on_tokens_leaves_half_of_the_host_cache_to_pages():
+    traits, sizes = ModelTraits(9, 1024, [FULL, STATE]), [1 << 19, 1 << 25]
+    limits = pb.WarmupRequest(max_rows=128, max_total_tokens=1024, max_cache_tokens=4096)
+    counts = CacheSizer(traits, sizes, limits).page_counts(1 << 36)
+    assert host_page_counts(1 << 34, traits.cache_groups, counts, sizes) == [1 << 14, 1 << 8]
 
 
 def test_a_model_with_only_states_gets_no_more_pages_than_its_rows_can_use():

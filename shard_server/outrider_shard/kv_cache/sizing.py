@@ -5,6 +5,7 @@ Full groups all get the same page count, since the router gives them the same pa
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
@@ -140,7 +141,18 @@ class CacheSizer:
         return size * min(max(window / self._limits.max_total_tokens, 0.5), 1)
 
 
-def host_page_counts(budget: int, counts: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    """For the host cache, in the proportion of the device's `counts`."""
-    on_device = sum(count * size for count, size in zip(counts, sizes, strict=True))
-    return [budget * count // (on_device or budget) for count in counts]
+def host_page_counts(
+    budget: int, groups: Sequence[pb.CacheGroup], counts: Sequence[int], sizes: Sequence[int]
+) -> list[int]:
+    """For the host cache, in the proportion of the device's `counts`, but at most half for states.
+
+    On the device they get all that a cap on tokens leaves, but a state is no use without its pages.
+    """
+    is_state = [group.kind == group.KIND_STATE for group in groups]
+    on_device = [count * size for count, size in zip(counts, sizes, strict=True)]
+    states = sum(compress(on_device, is_state))
+    pages = sum(on_device) - states
+    if 0 < pages < states:
+        shares = zip(counts, is_state, strict=True)
+        return [budget * count // (2 * (states if state else pages)) for count, state in shares]
+    return [budget * count // (pages + states or budget) for count in counts]

@@ -203,7 +203,7 @@ def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[i
         log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
         return []
     budget = int(config.cache.host_cache_gib * 2**30)
-    on_rank = host_page_counts(budget, counts, page_bytes(model))
+    on_rank = host_page_counts(budget, model.traits.cache_groups, counts, page_bytes(model))
     on_host = list(map(model.ranks.all_reduce_min, on_rank))
     log.info("host cache: %d tokens", on_host[0] * PAGE_TOKENS)
     return on_host
