@@ -92,7 +92,7 @@ def rounded_copy(source, folder, flag, transposed=False):
 
     def round_all(tensors):
         for key, weight in tensors.items():
-            if weight.ndim == 2 and ("layers." in key or ".h." in key) and ".gate." not in key:
+            if weight.ndim == 2 and ("layers." in key or ".h." in key) and "gate." not in key:
                 weight.copy_(
                     turn(to_kernel_layout(round_to_nearest(turn(weight), flag)).dequantized())
                 )

@@ -175,6 +175,7 @@ def test_rounding_at_load_is_as_close_as_the_librarys(flag, form):
         *((flag, "tiny-llama") for flag in ONLINE_QUANTIZATIONS),
         ("eetq", "tiny-gpt2"),
         ("fp8", "tiny-mixtral"),
+        ("fp8", "tiny-qwen3.5-moe"),
     ],
 )
 def test_the_flag_serves_the_rounded_weights(serve, checkpoint, tmp_path, flag, name):

@@ -98,7 +98,7 @@ def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
 
 def _with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
     if not model.traits.can_reject_drafts:
-        log.warning("there is no speculation: this model's cache cannot take a wrong draft back")
+        log.warning("there is no speculation: this model's cache cannot roll back a rejected draft")
         return model
     speculative = source.config.speculative
     origin = "the draft model" if speculative.draft_model else "n-grams"
@@ -125,7 +125,7 @@ def _load_draft(folder: Path, target: LoadedModel, target_source: ModelSource) -
     network = load_native(source, dtype, target.traits.max_positions)
     network.traits = network.traits._replace(is_draft=True)
     if not network.traits.can_reject_drafts:
-        raise StartupError("its recurrent state cannot take a wrong draft back")
+        raise StartupError("its recurrent state cannot roll back a rejected draft")
     return _assemble(network, source, dtype, Tier.NATIVE, "")
 
 
