@@ -39,7 +39,7 @@ def fused_moe(
             x, norm = rms_norm(x, norm, pdl=pdl), None
         scores, tiling = router(x, norm), gemv.tiling_for(len(x), up)
         return gemv.gemv_moe(residual, x, norm, scores, routing, up, down, tiling, pdl=pdl)
-    plan = plan_experts(pairs, x.itemsize, up, down, fast_paths, invariant=invariant)
+    plan = plan_experts(pairs, x.itemsize, up, down, fast_paths)
     counts = x.new_empty(len(up), dtype=torch.int32)
     inputs = prepare_inputs(x, norm, plan.quantize_to, counts, pdl=pdl)
     routes = route(router(inputs.x, None), routing, counts, pdl=pdl)

@@ -32,8 +32,9 @@ class ExpertPlan(NamedTuple):
 
 
 def plan_experts(
-    pairs: int, itemsize: int, up: Weight, down: Weight, fast_paths: FastPaths, *, invariant: bool
+    pairs: int, itemsize: int, up: Weight, down: Weight, fast_paths: FastPaths
 ) -> ExpertPlan:
+    """Only the tiles depend on `pairs`, and every tiling sums in the same order."""
     if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and grouped_fp8.supports(up, down):
         return ExpertPlan(grouped_fp8.block_rows(pairs, len(up)), torch.float8_e4m3fn, None)
     is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
@@ -87,14 +88,10 @@ def _tiling(per_expert: int, itemsize: int, *, large_smem: bool, is_plain: bool)
     if not large_smem or itemsize > 2:
         block_k = 128 // itemsize if is_plain else 64
         return Tiling(64, block_k, 4, 3, block_m=16 if per_expert < 8 else 64)
-    if (
-        not is_plain and per_expert >= 12
-    ):  # all with one block_k, on which the order of sums depends
+    if per_expert < (8 if is_plain else 12):
+        return Tiling(64, 128, 4, 4, block_m=16)
+    if not is_plain:  # with the same block_k, on which its order of summing depends
         return Tiling(128, 128, 4, 3, block_m=64 if per_expert < 56 else 128)
-    if not is_plain:
-        return Tiling(64, 128, 4, 4, block_m=16)
-    if per_expert < 8:
-        return Tiling(64, 128, 4, 4, block_m=16)
     return Tiling(128, 64, 4, 4) if per_expert < 64 else Tiling(256, 64, 8, 4, block_m=128)
 
 
