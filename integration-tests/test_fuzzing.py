@@ -76,6 +76,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 
 @pytest.mark.parametrize("cache_tokens", [640])
+@pytest.mark.slow
 def test_valid_fields_work_in_any_combination(tiny):
     """Most of what schemathesis makes up is refused. These all run, at once and short of pages."""
     draw = random.Random(0)

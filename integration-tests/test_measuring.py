@@ -10,6 +10,8 @@ import pytest
 
 from servers import ROOT, launched
 
+pytestmark = pytest.mark.slow
+
 
 def script(name, *arguments):
     command = [sys.executable, ROOT / "benchmarks" / name, *map(str, arguments)]
@@ -28,7 +30,6 @@ def dummy(tmp_path_factory):
         yield client
 
 
-@pytest.mark.slow
 def test_a_workload_is_measured_and_plotted(dummy, tmp_path):
     flags = ("cpu", "prefix", "--url", dummy.base_url, "--runs", 1)
     measured = script("run.py", *flags, "--json", tmp_path / "report.json")
@@ -41,7 +42,7 @@ def test_a_workload_is_measured_and_plotted(dummy, tmp_path):
 
 def test_a_server_that_stops_early_gets_no_figure(dummy):
     flags = ("cpu", "prefix", "--url", dummy.base_url, "--extra-body", '{"stop": " "}')
-    assert "asked for 8 tokens" in script("run.py", *flags).stderr
+    assert "tokens, and the usage says" in script("run.py", *flags).stderr
 
 
 def test_a_pause_is_measured_only_on_streams_that_outlast_the_prompt(dummy):
@@ -50,7 +51,6 @@ def test_a_pause_is_measured_only_on_streams_that_outlast_the_prompt(dummy):
     assert "gaps meanwhile: p99" in script("pause.py", *flags, "--stream-tokens", 1000).stdout
 
 
-@pytest.mark.slow
 def test_images_are_measured_on_a_vision_shape_in_w8a8(tmp_path):
     assert script("make_shape.py", "qwen2.5-vl-7b", tmp_path, "--w8a8").returncode == 0
     config = json.loads((tmp_path / "config.json").read_text())

@@ -68,6 +68,7 @@ def test_the_shard_adds_its_own_spans_to_the_callers_trace(server, collector, ne
         assert schedule.start < span.start < span.end < schedule.end
 
 
+@pytest.mark.slow
 def test_streams_go_on_after_a_shard_is_killed_and_after_one_is_frozen(server):
     with Streams(server, 40) as streams:
         for number in (signal.SIGKILL, signal.SIGSTOP):

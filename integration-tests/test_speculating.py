@@ -11,6 +11,8 @@ from outrider_proto import generate_pb2 as pb
 from servers import launched
 from shard_group import shard_group
 
+pytestmark = pytest.mark.slow
+
 TEXT = "The ferry leaves at nine, calls at the island, and is back by noon."
 TURNS = f"<|im_start|>user\nSay it.<|im_end|>\n<|im_start|>assistant\n{TEXT}<|im_end|>\n"
 PROMPT = TURNS * 3 + TURNS.partition(TEXT)[0]  # so that its EOS is drafted too
@@ -46,7 +48,6 @@ def test_an_answer_is_the_same(server, speculating, fields, reason):
     assert speculating.metrics()["outrider_accepted_draft_tokens_total"] > before
 
 
-@pytest.mark.slow
 def test_a_stream_goes_on_after_the_shard_is_killed(server, speculating):
     body = {"prompt": f"{TEXT} " * 3, "max_tokens": 200, "temperature": 0, "ignore_eos": True}
     events = speculating.events("/v1/completions", stream=True, **body)
@@ -58,7 +59,6 @@ def test_a_stream_goes_on_after_the_shard_is_killed(server, speculating):
     assert speculating.metrics()['outrider_restarts_total{component="shards"}'] == 1
 
 
-@pytest.mark.slow
 def test_three_shards_with_a_draft_model_match_and_repeat_to_the_bit(checkpoint):
     require(FastPath.AVX2)
     folder, (prompt, *others) = checkpoint("tiny-granite"), random_prompts([40, 9, 21, 70])

@@ -9,6 +9,8 @@ from transformers import AutoTokenizer
 from driving import Output
 from matching import Reference, assert_greedy_match
 
+pytestmark = pytest.mark.slow
+
 
 def tool(name, description, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}

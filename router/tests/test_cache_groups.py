@@ -61,6 +61,7 @@ KINDS = pytest.mark.parametrize("kind", ["window", "state", *SEVERAL, "longrope"
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS]),
     host_pages=st.sampled_from([0, 0, 3, 20, 200]),
 )
+@pytest.mark.slow
 def test_any_history_gives_right_outputs_and_leaks_nothing(
     kind, seed, depth, failure_rate, drafts, **options
 ):

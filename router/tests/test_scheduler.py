@@ -186,6 +186,7 @@ def test_a_request_that_keeps_crashing_the_shard_fails_alone(deadly, depth):
     rig.assert_no_page_leaked()
 
 
+@pytest.mark.slow
 def test_a_batch_that_fails_by_its_size_shrinks_until_it_runs_and_later_grows():
     rig = Rig(page_count=2048)
     requests = [rig.add([token % 3, 1], 40) for token in range(14)]

@@ -156,6 +156,7 @@ class ImageRig(Rig):
     drafts=st.sampled_from([{}, ALWAYS_DRAFTS]),
     host_page_counts=st.sampled_from([(), (), [9] * 4, [99] * 4]),
 )
+@pytest.mark.slow
 def test_any_history_gives_right_outputs_and_leaks_nothing(
     seed, page_tokens, pool_tokens, depth, failure_rate, drafts, **options
 ):

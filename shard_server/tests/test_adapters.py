@@ -103,6 +103,7 @@ def test_in_bfloat16(serve, llama, device):
 
 
 @pytest.mark.parametrize("name", [*NATIVE, *WITH_VISION])
+@pytest.mark.slow
 def test_each_family(serve, checkpoint, tmp_path, name):
     projections = r"(attn|mlp|shared_expert)\.\w*(proj\w*|linear|c_attn|c_fc)"
     modules = rf"(?!.*(vis|multi_modal)).*({projections}|shared_expert_gate)"

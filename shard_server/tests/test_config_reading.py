@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 from transformers import AutoConfig, PreTrainedConfig
@@ -23,7 +24,9 @@ def assert_same_attributes(ours, expected):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_has_the_attributes_of_transformers_config(tmp_path, name):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    config = deepcopy(CONFIGS[name])
+    config.get("text_config", config).setdefault("eos_token_id", 2)  # Qwen4 needs one
+    (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_attributes(read_config(tmp_path), AutoConfig.from_pretrained(tmp_path))
 
 

@@ -29,6 +29,7 @@ def run_mix(driver):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.slow
 def test_each_instruction_set_matches(
     serve, checkpoint, monkeypatch, instructions, three_threads, dtype
 ):

@@ -42,6 +42,7 @@ def test_each_family_matches_in_float32(serve, checkpoint, name, shards):
 
 
 @pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.slow
 def test_each_family_matches_in_bfloat16(serve, checkpoint, device, name):
     driver = serve(checkpoint(name), dtype="bfloat16", costs=FAST_DEVICE, **LIMITS)
     assert driver.model.backend.supports_graphs or device.type == "cpu"
