@@ -112,7 +112,7 @@ def _named(reference: dict[str, Any], tools: dict[str, FlatTool]) -> list[str]:
     """A name with no namespace means the tool outside any, or else the only one of that name."""
     names = [name for name, tool in tools.items() if tool.matches(reference)]
     if not names:
-        raise ToolError(f"tool_choice: no {reference['type']} is named {reference['name']}")
+        raise ToolError(f"tool_choice: the {reference['type']} {reference['name']} is not offered")
     if len(names) == 1 or reference["type"] == "namespace":
         return names
     if reference["name"] not in names:
