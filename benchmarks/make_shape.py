@@ -52,7 +52,7 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> Non
     vocabulary |= {f"\u0120w{index}": index for index in range(len(vocabulary), size)}
 
     folder.mkdir(parents=True, exist_ok=True)
-    if "vision_config" in config:
+    if config.keys() >= _IMAGE_TOKENS.keys():
         _add_vision_files(config, content, folder)
     if w8a8:
         groups = {"config_groups": {"group_0": _W8A8}}
