@@ -19,7 +19,7 @@ from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.architectures import llama
-from outrider_shard.models.architectures.qwen3_5 import Qwen3_5DecoderLayer
+from outrider_shard.models.architectures.qwen.qwen3_5 import Qwen3_5DecoderLayer
 from outrider_shard.models.registry import ARCHITECTURES
 from outrider_shard.runner.warmup import warm_up
 from tiny_configs import CONFIGS

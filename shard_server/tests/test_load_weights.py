@@ -16,7 +16,7 @@ from outrider_kernels.ops import reference
 from outrider_kernels.ops.in_place import tensors_of
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.models.architectures.qwen3 import Qwen3ForCausalLM
+from outrider_shard.models.architectures.qwen.qwen3 import Qwen3ForCausalLM
 from outrider_shard.models.configs import read_config
 from outrider_shard.weights.readers import Checkpoint
 from packers import quantize

@@ -1,1 +1,4 @@
-"""The native architectures, a file each. `models/registry.py` finds them."""
+"""The native architectures: a file each, in a folder if its family has several.
+
+`models/registry.py` finds them.
+"""

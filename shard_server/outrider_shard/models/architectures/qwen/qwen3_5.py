@@ -13,7 +13,8 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
-from outrider_shard.models.architectures import llama, qwen2
+from outrider_shard.models.architectures import llama
+from outrider_shard.models.architectures.qwen import qwen2
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
 from outrider_shard.models.config_checks import head_dim_of, layer_type_of, require
 

@@ -17,7 +17,8 @@ from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
 from outrider_shard.layers.sparse_attention import SparseAttention
-from outrider_shard.models.architectures import llama, qwen2, qwen3_5
+from outrider_shard.models.architectures import llama
+from outrider_shard.models.architectures.qwen import qwen2, qwen3_5
 from outrider_shard.models.causal_lm import DecoderLayer
 from outrider_shard.models.config_checks import require
 from outrider_shard.models.hyper_connected_lm import HyperConnectedLayer, HyperConnectedLM
