@@ -4,9 +4,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.norm_rope.reference import RMSNormWeights, rms_norm, silu_and_mul
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
-Weight = Tensor | QuantizedWeight
+Weight = Tensor | QuantizedWeight | Fp4Weight
 
 
 def pack(weight: Weight, *, gated: bool = False) -> Weight:
@@ -39,5 +39,5 @@ def logits(x: Tensor, norm: RMSNormWeights | None, weight: Weight) -> Tensor:
 
 
 def matmul(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    plain = weight.dequantized().to(x.dtype) if isinstance(weight, QuantizedWeight) else weight
+    plain = weight if isinstance(weight, Tensor) else weight.dequantized().to(x.dtype)
     return functional.linear(x, plain, bias)

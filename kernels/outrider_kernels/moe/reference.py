@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from outrider_kernels.gemm.reference import Weight, matmul
 from outrider_kernels.norm_rope.reference import RMSNormWeights, rms_norm, silu_and_mul
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.quantized import EncodedWeight
 
 # From the tokens, and any norm still to apply, to their scores: [tokens, at least experts].
 Router = Callable[[Tensor, RMSNormWeights | None], Tensor]
@@ -30,17 +30,17 @@ class TopKRouting(NamedTuple):
 
 def pack_experts(weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:
     """As `pack`, for `count` matrices of one layout. Consumes them one at a time."""
-    if isinstance(weights, Tensor | QuantizedWeight):  # they are stacked already
+    if isinstance(weights, Tensor | EncodedWeight):  # they are stacked already
         return weights
     for index, weight in enumerate(weights):
-        tensors = weight.tensors if isinstance(weight, QuantizedWeight) else {"": weight}
+        tensors = weight.tensors if isinstance(weight, EncodedWeight) else {"": weight}
         if index == 0:
             stacks = {
                 name: tensor.new_empty(count, *tensor.shape) for name, tensor in tensors.items()
             }
         for name, tensor in tensors.items():
             stacks[name][index] = tensor
-    return weight.with_tensors(stacks) if isinstance(weight, QuantizedWeight) else stacks[""]
+    return weight.with_tensors(stacks) if isinstance(weight, EncodedWeight) else stacks[""]
 
 
 def route(scores: Tensor, routing: TopKRouting, experts: int) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
 
 class PackedExperts(NamedTuple):
@@ -41,6 +41,8 @@ class CpuOps:
         self._memory = HugePages()
 
     def pack(self, weight: Weight, *, gated: bool = False) -> Packed:
+        if isinstance(weight, Fp4Weight):
+            weight = weight.with_lookup_table()
         if isinstance(weight, QuantizedWeight):
             return pack_quantized(weight, self._memory.zeros, gated=gated)
         return pack_plain(weight, self._memory.zeros, gated=gated)

@@ -17,7 +17,7 @@ from outrider_kernels.moe.reference import Router, TopKRouting
 from outrider_kernels.norm_rope import fused
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
 
 class CudaOps:
@@ -33,6 +33,8 @@ class CudaOps:
         self._pdl = FastPath.DEPENDENT_LAUNCH in fast_paths
 
     def pack(self, weight: Weight, *, gated: bool = False) -> Weight:
+        if isinstance(weight, Fp4Weight):
+            return weight.with_lookup_table()
         return weight.with_scale_rows() if isinstance(weight, QuantizedWeight) else weight
 
     def pack_experts(self, weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from outrider_kernels.cpu.packing import Packed
 from outrider_kernels.ops.cpu import PackedExperts
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.quantized import EncodedWeight
 
 
 def tensors_of(packed: object) -> list[Tensor]:
@@ -15,7 +15,7 @@ def tensors_of(packed: object) -> list[Tensor]:
     match packed:
         case Tensor():
             return [packed]
-        case QuantizedWeight():
+        case EncodedWeight():
             return list(packed.tensors.values())
         case Packed():
             return tensors_of(packed.keep_alive or packed.blocks)
@@ -39,9 +39,8 @@ def _layout(packed: object) -> object:
     match packed:
         case Packed() if packed.keep_alive:  # its first field is the type of its codes
             return int(packed.blocks[0]), _layout(packed.keep_alive)
-        case QuantizedWeight():
-            tensors = {name: _layout(tensor) for name, tensor in packed.tensors.items()}
-            return tensors, packed.scale_rows
+        case EncodedWeight():
+            return {name: _layout(field) for name, field in vars(packed).items()}
         case Tensor():
             return packed.shape, packed.dtype
         case tuple() | list():
