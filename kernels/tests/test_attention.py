@@ -53,6 +53,8 @@ def check(attention, spec, lengths, images=()):
     counts = np.array([count for _, count in lengths])
     qkv = torch.randn(counts.sum(), heads + 2, dim).to(spec.dtype)
 
+    sinks = 2 + 3 * torch.randn(heads)
+
     expected, seen = [], []
     for row, (past, count), queries in zip(rows, lengths, qkv.split(counts.tolist()), strict=True):
         computed[row] = past
@@ -68,7 +70,14 @@ def check(attention, spec, lengths, images=()):
         ages = positions[past:, None] - positions
         seen.append(last_seen(past, count, images))
         scores.masked_fill_((positions > seen[-1][:, None]) | (ages >= window), -torch.inf)
-        expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+        if spec.chunked:
+            other_chunk = positions[past:, None] // window != positions // window
+            scores.masked_fill_(other_chunk, -torch.inf)
+            cache[:, page_table[row, : past // window * window // PAGE_TOKENS]] = torch.nan
+        weights = scores.softmax(-1)
+        if spec.has_sinks:
+            weights *= torch.sigmoid(scores.logsumexp(-1) - sinks[:, None])[..., None]
+        expected.append(torch.einsum("hqk,khd->qhd", weights, values))
 
     starts = torch.tensor([0, *counts.cumsum()])
     tensors = (t.to(spec.device) for t in (page_table.int(), computed, rows, starts))
@@ -76,7 +85,8 @@ def check(attention, spec, lengths, images=()):
     attention.plan(SequenceBatch(*tensors, counts, np.sum(lengths, 1), last_seen=ahead))
     queries = qkv.to(spec.device)[:, :heads]  # not contiguous, as in the model
     out = queries.new_full(queries.shape, torch.nan)
-    attention.run(queries, cache.to(spec.device, spec.dtype), out)
+    given_sinks = sinks.to(spec.device) if spec.has_sinks else None
+    attention.run(queries, cache.to(spec.device, spec.dtype), out, given_sinks)
     # Values are about 1, and both the softmax weights and the result are rounded.
     tolerance = max(2 * torch.finfo(spec.dtype).eps, 1e-5)
     torch.testing.assert_close(
@@ -118,6 +128,25 @@ def test_windows_and_soft_caps(name, dtype, heads, window, softcap, device, fast
     check(backend.prefill(), spec, [(0, 70), (16, 1), (233, 37)])
     check(backend.decode(), spec, [(0, 1), (45, 1), (60, 1), (300, 1)])
     check(backend.decode(queries=5), spec, [(0, 5), (42, 5), (254, 5)])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"has_sinks": True},
+        {"has_sinks": True, "window": 45, "invariant": True},
+        {"window": 100, "chunked": True},
+    ],
+    ids=["sinks", "sinks in a window", "chunks"],
+)
+@pytest.mark.parametrize(("name", "dtype"), [BACKENDS[0], *BACKENDS[2:]])
+def test_sinks_and_chunks(name, dtype, settings, device, fast_paths):
+    spec = replace(spec_of((6, 2, 64), dtype, device), **settings)
+    spec = replace(spec, invariant=spec.invariant and name == "flashdecoding")
+    backend = create(name, spec, fast_paths)
+    check(backend.prefill(), spec, [(0, 20), (16, 1), (183, 37)])
+    check(backend.decode(), spec, [(0, 1), (99, 1), (200, 1)])
+    check(backend.decode(queries=5), spec, [(0, 5), (197, 5)])
 
 
 @pytest.mark.parametrize("window", [None, 20])

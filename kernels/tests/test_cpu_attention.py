@@ -30,6 +30,7 @@ class Case:
         self.table = torch.randperm((len(lengths) + 2) * ROW_PAGES).view(-1, ROW_PAGES).int()
         shape = ops.cache_shape(self.table.numel(), 16, kv_heads, dim)
         self.cache = torch.full(shape, torch.nan, dtype=dtype)
+        self.sinks = 2 + 3 * torch.randn(query_heads) if self.spec.has_sinks else None
         self.parts = []
         for row, length in zip(self.rows, lengths, strict=True):
             qkv = torch.randn(length, query_heads + 2 * kv_heads, dim).to(dtype)
@@ -58,7 +59,7 @@ class Case:
         for row, past in zip(self.rows, pasts, strict=True):
             left = max(past - (self.spec.window or past + 1) + 1, 0)
             cache[:, self.table[row, : left // 16]] = torch.nan
-        attention.run(queries, cache, out)
+        attention.run(queries, cache, out, self.sinks)
         return out
 
     def check(self, attention, chunks, images=()):
@@ -74,7 +75,13 @@ class Case:
             window = self.spec.window or len(keys)
             unseen = torch.arange(len(keys)) > last_seen(past, count, images)[:, None]
             scores.masked_fill_(unseen | (ages >= window), -torch.inf)
-            expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), values))
+            if self.spec.chunked:
+                starts = torch.arange(past, len(keys))[:, None] // window * window
+                scores.masked_fill_(torch.arange(len(keys)) < starts, -torch.inf)
+            weights = scores.softmax(-1)
+            if self.sinks is not None:
+                weights *= torch.sigmoid(scores.logsumexp(-1) - self.sinks[:, None])[..., None]
+            expected.append(torch.einsum("hqk,khd->qhd", weights, values))
         # Values are about 1, and both the softmax weights and the result are rounded.
         tolerance = max(2 * torch.finfo(self.cache.dtype).eps, 1e-5)
         actual = self.run(attention, chunks, images).double()
@@ -98,6 +105,13 @@ def test_decode(instructions, dtype, heads, split):
     lengths = [1, 2, 16, 17, 128, 129, 301, 1025, 16 * ROW_PAGES]
     case = Case(instructions, heads, dtype, lengths)
     case.check(case.backend.decode(), [(length - 1, 1) for length in lengths])
+
+
+@pytest.mark.parametrize("settings", [{"has_sinks": True}, {"window": 100, "chunked": True}])
+def test_sinks_and_chunks(instructions, dtype, settings, split):
+    case = Case(instructions, (6, 2, 24), dtype, [20, 201, 520], **settings)
+    case.check(case.backend.prefill(), [(0, 20), (200, 1), (483, 37)])
+    case.check(case.backend.decode(), [(19, 1), (200, 1), (519, 1)])
 
 
 def test_decode_with_drafts(instructions, dtype, split):

@@ -50,6 +50,8 @@ def _why_not_flashinfer(spec: AttentionSpec) -> str | None:
         return f"flashinfer has no head size {spec.head_dim}"
     if spec.window or spec.softcap:
         return "flashinfer would compile for minutes more, for a window or a soft cap"
+    if spec.has_sinks:
+        return "flashinfer's usual kernels have no sinks"
     if spec.fp8_cache:
         return "flashinfer would compile for minutes more, for an FP8 cache"
     return None

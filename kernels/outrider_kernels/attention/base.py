@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +14,7 @@ from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.norm_rope.reference import QKNorm
 
 Ints = npt.NDArray[np.int64]
+Position = TypeVar("Position", int, Ints, Tensor)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,17 @@ class AttentionSpec:
     window: int | None = None
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     fp8_cache: torch.dtype | None = None  # without it, the cache is in `dtype`
+    # Chunked attention: the window does not slide, but starts anew at each multiple of its size.
+    chunked: bool = False
+    has_sinks: bool = False  # every layer passes `sinks`
+
+    def first_visible(self, position: Position) -> Position:
+        """The first key that a query at `position` sees."""
+        if self.window is None:
+            return position * 0
+        if self.chunked:
+            return position // self.window * self.window
+        return (position - self.window + 1) * (position >= self.window)
 
 
 class SharedPrefix(NamedTuple):
@@ -65,11 +77,14 @@ class AttentionImpl(Protocol):
 
     def plan(self, sequences: SequenceBatch) -> None: ...
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         """Attend to `cache`, which already holds the queries' own keys and values.
 
         queries, out: [tokens, query_heads, head_dim]; only `out` must be contiguous.
         cache: as the `Ops` of the same fast paths write it. Slots never written may hold NaN.
+            It is only read, so it may be another layer's.
+        sinks: [query_heads] in float32, if the spec has them. Each is one more score in its head's
+            softmax, neither scaled nor capped, whose value is zero.
         """
 
 
@@ -85,6 +100,7 @@ class FusedRopeAttention(ABC):
         cache: Tensor,
         out: Tensor,
         gates: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """The sigmoid of `gates`, [tokens, query_heads * head_dim], multiplies the result.
 
@@ -96,8 +112,10 @@ class AttentionBackend(Protocol):
     """Creates the `AttentionImpl`s for one `AttentionSpec`."""
 
     name: ClassVar[str]
-    supports_graphs: ClassVar[bool]
     fast_paths: FastPaths  # those that it was given, corrected to those that it uses
+
+    @property
+    def supports_graphs(self) -> bool: ...
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         """For any number of queries a sequence.

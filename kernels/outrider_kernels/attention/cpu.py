@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
+from outrider_kernels.attention.paged import ReferenceAttention
 from outrider_kernels.cpu import Library
-from outrider_kernels.cpu.packing import describe_cache
+from outrider_kernels.cpu.packing import PANEL, describe_cache
 from outrider_kernels.fast_paths import FastPaths
 
 _TASK_ROWS = 48  # query heads that share one read of the keys
@@ -19,19 +20,31 @@ class CpuBackend:
     """`paged` in C++. The kernel reads lengths as it runs, so a recording can replay it."""
 
     name: ClassVar[str] = "paged"
-    supports_graphs: ClassVar[bool] = True
 
     def __init__(self, spec: AttentionSpec, fast_paths: FastPaths, library: Library) -> None:
         self._spec = spec
         self._library = library
         self.fast_paths = fast_paths
+        self.supports_graphs = not (spec.has_sinks or spec.chunked)  # the C++ has neither
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
+        if not self.supports_graphs:
+            return ReferenceAttention(self._spec, self._unpack)
         group = self._spec.query_heads // self._spec.kv_heads
         return _CpuAttention(self._spec, self._library, max(_TASK_ROWS // group, 1))
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
+        if not self.supports_graphs:
+            return ReferenceAttention(self._spec, self._unpack)
         return _CpuAttention(self._spec, self._library, queries)
+
+    def _unpack(self, pages: Tensor) -> Tensor:
+        """From the layout of kernels/csrc/kv_cache.h to the reference's."""
+        depth = 2 if self._spec.dtype == torch.bfloat16 else 1
+        keys, values = pages.flatten(3).to(self._spec.dtype)
+        keys = keys.unflatten(2, (-1, PANEL, depth)).permute(0, 3, 1, 2, 4).flatten(3)
+        values = values.unflatten(2, (-1, PANEL // depth, PANEL, depth)).permute(0, 3, 5, 1, 2, 4)
+        return torch.stack([keys, values.flatten(4).flatten(1, 2)])[..., : self._spec.head_dim]
 
 
 class _CpuAttention:
@@ -43,7 +56,7 @@ class _CpuAttention:
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         spec, sequences = self._spec, self._sequences
         tokens, heads, head_dim = queries.shape
         if queries.dtype != out.dtype or queries.stride()[1:] != (head_dim, 1):

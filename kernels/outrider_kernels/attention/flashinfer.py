@@ -134,8 +134,8 @@ class _PrefillSelector:
             self._planned = self._not_causal
         self._planned.plan(sequences)
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        self._planned.run(queries, cache, out)
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        self._planned.run(queries, cache, out, sinks)
 
 
 class _WrapperAttention(ABC):
@@ -169,7 +169,8 @@ class _WrapperAttention(ABC):
         )
         self._plan_copied.record()
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        assert sinks is None, "`choose_backend` sends sinks to flashdecoding"
         # Our kernels let a dependent one start early, and we do not rely on flashinfer's to wait.
         self._wrapper.run(queries, (cache[0], cache[1]), out=out, enable_pdl=False)
 

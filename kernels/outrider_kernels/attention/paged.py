@@ -1,5 +1,6 @@
 """Paged attention in plain PyTorch: the reference, and the fallback."""
 
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -21,10 +22,10 @@ class PagedBackend:
         self.fast_paths = fast_paths - ATTENTION_FAST_PATHS
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
-        return _PagedAttention(self._spec)
+        return ReferenceAttention(self._spec)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
-        return _PagedAttention(self._spec)
+        return ReferenceAttention(self._spec)
 
 
 class _Sequence(NamedTuple):
@@ -34,9 +35,14 @@ class _Sequence(NamedTuple):
     visible: Tensor | None  # [queries, keys]; None for a single query, which sees all
 
 
-class _PagedAttention:
-    def __init__(self, spec: AttentionSpec) -> None:
+class ReferenceAttention:
+    """One sequence at a time. `unpack` brings pages of another layout to the reference's."""
+
+    def __init__(
+        self, spec: AttentionSpec, unpack: Callable[[Tensor], Tensor] = Tensor.contiguous
+    ) -> None:
         self._spec = spec
+        self._unpack = unpack
         self._sequences: list[_Sequence] = []
 
     def plan(self, sequences: SequenceBatch) -> None:
@@ -48,44 +54,56 @@ class _PagedAttention:
             sequences.kv_counts.tolist(),
             strict=True,
         ):
-            computed, window = kv_count - query_count, self._spec.window or kv_count
-            first = max(computed - window + 1, 0)
+            first = self._spec.first_visible(kv_count - query_count)
             pages = sequences.page_table[row, first // page_tokens : -(-kv_count // page_tokens)]
             queries, visible = slice(start, start + query_count), None
             if query_count > 1:
                 at = torch.arange(first, kv_count, device=pages.device)
                 positions = at[-query_count:]
                 last = positions if sequences.last_seen is None else sequences.last_seen[queries]
-                visible = (at <= last[:, None]) & (at > positions[:, None] - window)
+                visible = (at <= last[:, None]) & (
+                    at >= self._spec.first_visible(positions)[:, None]
+                )
             keys = slice(first % page_tokens, first % page_tokens + kv_count - first)
             self._sequences.append(_Sequence(queries, pages, keys, visible))
             start += query_count
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         for span, pages, slots, visible in self._sequences:
             keys, values = (  # [1, kv_heads, keys, head_dim]
-                half.index_select(0, pages).flatten(0, 1)[None, slots].transpose(1, 2).to(out.dtype)
-                for half in cache
+                half.flatten(0, 1)[None, slots].transpose(1, 2).to(out.dtype)
+                for half in self._unpack(cache.index_select(1, pages))
             )
             if visible is None:
                 # As queries of their KV head, a group's heads share one read of the keys.
                 grouped = queries[span].unflatten(1, (keys.shape[1], -1))
-                out[span] = self._attend(grouped, keys, values, None).flatten(1, 2)
+                out[span] = self._attend(grouped, keys, values, None, sinks).flatten(1, 2)
             else:
                 by_head = queries[None, span].transpose(1, 2)
-                out[span] = self._attend(by_head, keys, values, visible)[0].transpose(0, 1)
+                out[span] = self._attend(by_head, keys, values, visible, sinks)[0].transpose(0, 1)
 
     def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         scale, cap = self._spec.scale, self._spec.softcap
-        if cap is None:
+        if cap is None and sinks is None:
             return scaled_dot_product_attention(
                 queries, keys, values, visible, scale=scale, enable_gqa=visible is not None
             )
         group = queries.shape[1] // keys.shape[1]
-        keys, values = (half.float().repeat_interleave(group, 1) for half in (keys, values))
-        scores = cap * torch.tanh(queries.float() @ keys.mT * (scale / cap))
+        wide = torch.promote_types(queries.dtype, torch.float32)
+        keys, values = (half.to(wide).repeat_interleave(group, 1) for half in (keys, values))
+        scores = queries.to(wide) @ keys.mT * scale
+        if cap is not None:
+            scores = cap * torch.tanh(scores / cap)
         if visible is not None:
             scores.masked_fill_(~visible, -torch.inf)
-        return scores.softmax(-1) @ values
+        if sinks is None:
+            return scores.softmax(-1) @ values
+        column = sinks.view(scores.shape[1], -1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, column], -1).softmax(-1)[..., :-1] @ values

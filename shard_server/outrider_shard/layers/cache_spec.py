@@ -27,6 +27,8 @@ class AttentionCacheSpec(NamedTuple):
     scale: float
     window: int | None = None
     softcap: float | None = None
+    chunked: bool = False  # the window starts anew at each multiple of its size
+    has_sinks: bool = False
 
 
 class StateCacheSpec(NamedTuple):

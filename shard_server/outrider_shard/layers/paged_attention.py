@@ -18,7 +18,7 @@ class PagedAttention:
         self.attention_spec = local = attention_spec
         heads = (local.query_heads, local.kv_heads, local.head_dim)
         self.cache_spec = cache_spec or AttentionCacheSpec(
-            *heads, local.scale, local.window, local.softcap
+            *heads, local.scale, local.window, local.softcap, local.chunked, local.has_sinks
         )
         self.cache = LayerCache(
             self.cache_spec,
@@ -28,6 +28,8 @@ class PagedAttention:
             local.device,
         )
         self._ops = ops
+        # If the spec has them, set once loaded: [this rank's query heads], in float32.
+        self.sink_logits: Tensor | None = None
 
     def attend(
         self,
@@ -39,18 +41,22 @@ class PagedAttention:
         gates: Tensor | None = None,
     ) -> Tensor:
         """[tokens, query_heads, head_dim], times the sigmoid of `gates` if there are any."""
-        spec = self.attention_spec
-        attended = qkv.new_empty(len(qkv), spec.query_heads, spec.head_dim)
         match batch.kernels(self.cache_spec):
             case [(_, FusedRopeAttention() as attention)]:
-                attention.rope_and_run(qkv, cos_sin, norm, cache, attended, gates)
+                spec = self.attention_spec
+                attended = qkv.new_empty(len(qkv), spec.query_heads, spec.head_dim)
+                attention.rope_and_run(qkv, cos_sin, norm, cache, attended, gates, self.sink_logits)
                 return attended
-            case attentions:
-                slots = batch.slot_mapping(self.cache_spec)
-                queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
-                for span, planned in attentions:
-                    planned.run(queries[span], cache, attended[span])
-                return self._gated(attended, gates)
+        slots = batch.slot_mapping(self.cache_spec)
+        queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
+        return self._gated(self.attend_cached(queries, batch, cache), gates)
+
+    def attend_cached(self, queries: Tensor, batch: ModelInput, cache: Tensor) -> Tensor:
+        """For rotated queries, and a cache that another layer of the same spec has written."""
+        attended = queries.new_empty(queries.shape)
+        for span, planned in batch.kernels(self.cache_spec):
+            planned.run(queries[span], cache, attended[span], self.sink_logits)
+        return attended
 
     def _gated(self, attended: Tensor, gates: Tensor | None) -> Tensor:
         if gates is None:

@@ -79,13 +79,13 @@ class Decode:
         limit = self._budget.max_unique_splits(self._rows)
         self._unique_count = len(splits.unique) if self._graph_rows is None else limit
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         common = self._common_arguments(queries, cache)
         if self._cascade:
             attend_shared[(self._programs,)](
                 *common, self._table.tensor, self._shared, self._members, **self._wide
             )
-        self._attend_unique(*common, out=out, rope=None)
+        self._attend_unique(*common, out=out, sinks=sinks, rope=None)
 
     def _reserve(self, rows: int) -> None:
         spec, device = self._spec, self._spec.device
@@ -107,10 +107,12 @@ class Decode:
             *(table, table.stride(0), self._sequences.rows, partials, partials.new_empty(shape)),
         )
 
-    def _attend_unique(self, *common: object, out: Tensor, rope: tuple[object, ...] | None) -> None:
+    def _attend_unique(
+        self, *common: object, out: Tensor, sinks: Tensor | None, rope: tuple[object, ...] | None
+    ) -> None:
         attend_unique[(self._unique_count * self._spec.kv_heads,)](
             *common,
-            *(self._sequences.computed_tokens, self._unique, self._arrivals, out),
+            *(self._sequences.computed_tokens, self._unique, self._arrivals, out, sinks),
             *(rope or (None, None, None, 0.0, None)),
             CACHED=rope is None,
             QUERIES=self._queries,
@@ -133,7 +135,8 @@ class FusedRopeDecode(Decode, FusedRopeAttention):
         cache: Tensor,
         out: Tensor,
         gates: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         assert gates is None or gates.stride(0) == qkv.stride(0) or len(qkv) == 1
         rope = (cos_sin, *(norm or (None, None, 0.0)), gates)
-        self._attend_unique(*self._common_arguments(qkv, cache), out=out, rope=rope)
+        self._attend_unique(*self._common_arguments(qkv, cache), out=out, sinks=sinks, rope=rope)

@@ -6,9 +6,10 @@ import triton.language as tl
 from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, OPEN_END, SPLIT_FIELDS
 from outrider_kernels.attention.flashdecoding.tiles import (
     attend_to_keys,
+    first_visible,
     init_softmax,
+    load_sinks,
     scale_scores,
-    window_start,
 )
 from outrider_kernels.dependent_launch import pdl_wait
 
@@ -34,6 +35,7 @@ def attend_shared(
     SCALE_LOG2: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -64,7 +66,8 @@ def attend_shared(
             queries, m_i, l_i, acc,
             keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
             page_table_ptr + row * table_stride, first, end, end - 1, end, end,
-            SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
+            SCALE_LOG2, CAP_LOG2, WINDOW, CHUNKED, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N,
+        INVARIANT,
         )  # fmt: skip
         partials = tl.load(batch_ptr + 2 * (q_rows // GROUP) + 1, used, 0) + tl.load(split_ptr + 4)
         partial_at = partials * (KV_HEADS * GROUP) + heads
@@ -86,6 +89,7 @@ def attend_unique(
     splits_ptr: tl.tensor,
     arrivals_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
@@ -96,6 +100,7 @@ def attend_unique(
     SCALE_LOG2: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -128,7 +133,7 @@ def attend_unique(
     keys_ptr += kv_head * HEAD_DIM
     values_ptr += kv_head * HEAD_DIM
     is_last = end == tl.full([1], _OPEN_END, tl.int32)
-    skipped = window_start(position, WINDOW, _KEY_STEP) if WINDOW > 0 else 0
+    skipped = first_visible(position, WINDOW, CHUNKED) // _KEY_STEP * _KEY_STEP
     first += skipped
     end = tl.minimum(end, (position + QUERIES if CACHED else position) - skipped) + skipped
     pdl_wait(PDL)
@@ -146,6 +151,9 @@ def attend_unique(
         q_rows < Q_ROWS, cos_sin_ptr, token, query_norm_ptr, eps, HEAD_DIM, BLOCK_DIM,
     )  # fmt: skip
     m_i, l_i, acc = init_softmax(BLOCK_M, BLOCK_DIM)
+    if sinks_ptr is not None:  # they count once, in the last split
+        m_sinks, l_sinks = load_sinks(sinks_ptr, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP)
+        m_i, l_i = tl.where(is_last, m_sinks, m_i), tl.where(is_last, l_sinks, l_i)
     if not CACHED:
         # The last split caches them, and starts its softmax with them instead of reloading them.
         key_ptr = heads_ptr + (KV_HEADS * GROUP + kv_head) * HEAD_DIM + tl.zeros([1, 1], tl.int32)
@@ -158,13 +166,16 @@ def attend_unique(
         tl.store(keys_ptr + slot_at, key, fresh)
         tl.store(values_ptr + slot_at, value, fresh)
         product = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1)
-        m_i = tl.where(is_last, scale_scores(product, SCALE_LOG2, CAP_LOG2), m_i)
-        l_i += is_last.to(tl.float32)
-        acc += value.to(tl.float32)
+        score = tl.where(is_last, scale_scores(product, SCALE_LOG2, CAP_LOG2), float("-inf"))
+        m_new = tl.maximum(m_i, score)
+        weight = tl.exp2(score - m_new)
+        m_i, l_i = m_new, l_i * tl.exp2(m_i - m_new) + weight
+        acc += weight[:, None] * value.to(tl.float32)
     m_i, l_i, acc = attend_to_keys(
         queries, m_i, l_i, acc, keys_ptr, values_ptr, pages_ptr, first, end,
         last_seen, q_positions, position,
-        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
+        SCALE_LOG2, CAP_LOG2, WINDOW, CHUNKED, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N,
+        INVARIANT,
     )  # fmt: skip
 
     out_ptr += (token * KV_HEADS + kv_head) * GROUP * HEAD_DIM

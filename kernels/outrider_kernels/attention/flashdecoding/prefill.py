@@ -8,9 +8,10 @@ from outrider_kernels.attention.base import AttentionSpec, SequenceBatch
 from outrider_kernels.attention.flashdecoding.tiles import (
     attend_to_keys,
     constants,
+    first_visible,
     init_softmax,
+    load_sinks,
     wide_tiling,
-    window_start,
 )
 
 
@@ -28,7 +29,7 @@ class Prefill:
         blocks = triton.cdiv(max_queries * self._constants["GROUP"], self._constants["BLOCK_M"])
         self._grid = (blocks * self._spec.kv_heads, len(sequences.rows))
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         sequences = self._sequences
         _prefill[self._grid](
             queries,
@@ -40,6 +41,7 @@ class Prefill:
             sequences.rows,
             sequences.query_starts,
             sequences.last_seen,
+            sinks,
             queries.stride(0),
             sequences.page_table.stride(0),
             **self._constants,
@@ -57,11 +59,13 @@ def _prefill(
     rows_ptr: tl.tensor,
     query_starts_ptr: tl.tensor,
     seen_ptr: tl.tensor | None,
+    sinks_ptr: tl.tensor | None,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     SCALE_LOG2: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -94,14 +98,17 @@ def _prefill(
         last_seen = tl.load(seen_ptr + query_start + tokens, tokens < query_count, 0).to(tl.int32)
         end = tl.max(last_seen) + 1
     min_position = computed + first_q_row // GROUP
-    first = window_start(min_position, WINDOW, BLOCK_N) if WINDOW > 0 else 0
+    first = first_visible(min_position, WINDOW, CHUNKED) // BLOCK_N * BLOCK_N
     m_i, l_i, acc = init_softmax(BLOCK_M, BLOCK_DIM)
+    if sinks_ptr is not None:
+        m_i, l_i = load_sinks(sinks_ptr, tl.reshape(heads, [BLOCK_M]))
     m_i, l_i, acc = attend_to_keys(
         queries, m_i, l_i, acc,
         keys_ptr + kv_head * HEAD_DIM, values_ptr + kv_head * HEAD_DIM,
         page_table_ptr + row * table_stride, first, end,
         last_seen, computed + tokens, min_position,
-        SCALE_LOG2, CAP_LOG2, WINDOW, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
+        SCALE_LOG2, CAP_LOG2, WINDOW, CHUNKED, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N,
+        INVARIANT,
     )  # fmt: skip
     at = ((query_start + tokens) * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
     tl.store(out_ptr + at, acc / l_i[:, None], inside)

@@ -15,6 +15,7 @@ import triton.language as tl
 from outrider_kernels.attention.base import AttentionSpec
 
 _UNITS = tl.constexpr(2.0**25)  # fixed-point scale of the weights; 64 of them just fit in 32 bits
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class AttentionTiling(NamedTuple):
@@ -70,6 +71,7 @@ def constants(spec: AttentionSpec, tiling: AttentionTiling) -> dict[str, Any]:
         "SCALE_LOG2": spec.scale * math.log2(math.e),
         "CAP_LOG2": (spec.softcap or 0) * math.log2(math.e),
         "WINDOW": spec.window or 0,
+        "CHUNKED": spec.chunked,
         "KV_HEADS": spec.kv_heads,
         "GROUP": spec.query_heads // spec.kv_heads,
         "HEAD_DIM": spec.head_dim,
@@ -116,9 +118,22 @@ def scale_scores(products: tl.tensor, scale_log2: tl.tensor, CAP_LOG2: tl.conste
 
 
 @triton.jit
-def window_start(position: tl.tensor, WINDOW: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """The first key that a query there sees, rounded down to a multiple of `STEP`."""
-    return tl.maximum(position - WINDOW + 1, 0) // STEP * STEP
+def first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The first key that a query there sees."""
+    if WINDOW == 0:
+        first = 0
+    elif CHUNKED:
+        first = position // WINDOW * WINDOW
+    else:
+        first = tl.maximum(position - WINDOW + 1, 0)
+    return first
+
+
+@triton.jit
+def load_sinks(sinks_ptr: tl.tensor, heads: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The `m_i` and `l_i` of a softmax that has only the sinks of `heads` so far."""
+    m_i = tl.maximum(tl.load(sinks_ptr + heads) * _LOG2_E, -1e30)
+    return m_i, tl.full(m_i.shape, 1.0, tl.float32)
 
 
 @triton.jit
@@ -151,6 +166,7 @@ def attend_to_keys(
     SCALE_LOG2: tl.constexpr,
     CAP_LOG2: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
@@ -171,7 +187,7 @@ def attend_to_keys(
         positions = start + tl.arange(0, BLOCK_N)
         written = positions < end
         if WINDOW > 0:
-            written &= positions > min_position - WINDOW
+            written &= positions >= first_visible(min_position, WINDOW, CHUNKED)
         pages = tl.load(pages_ptr + positions // PAGE_TOKENS, written, 0)
         slots = pages.to(tl.int64) * PAGE_TOKENS + positions % PAGE_TOKENS
         at = slots[:, None] * (KV_HEADS * HEAD_DIM) + dims
@@ -183,7 +199,8 @@ def attend_to_keys(
         scores = scale_scores(products, scales, CAP_LOG2)
         scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
         if WINDOW > 0:
-            scores = tl.where(positions[None, :] > q_positions - WINDOW, scores, float("-inf"))
+            in_window = positions[None, :] >= first_visible(q_positions, WINDOW, CHUNKED)
+            scores = tl.where(in_window, scores, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, 1))
         weights = tl.exp2(scores - m_new[:, None])
         rescale = tl.exp2(m_i - m_new)
