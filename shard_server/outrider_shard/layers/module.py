@@ -13,6 +13,7 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.quantization.methods import QuantMethod
 from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.splits import Split
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ class BuildContext:
 
     def at(self, child: str) -> "BuildContext":
         return replace(self, prefix=self.name(child))
+
+    def tp_split(self, width: int) -> Split:
+        """This rank's part of an MLP's width, in whole blocks if its format needs them."""
+        block = self.quant_method.input_block
+        if width % block or width < block * self.ranks.tp_size:
+            block = 1
+        blocks = self.ranks.tp_range(width // block)
+        return Split(width, range(blocks.start * block, blocks.stop * block))
 
 
 class Parameter:

@@ -61,6 +61,11 @@ def read_experts(
     return _joined(stacks, len(wanted) + (last is not None))
 
 
+def is_stacked(weights: Weights, name: str) -> bool:
+    """Whether all the experts' matrices of this name are in one tensor, in any format."""
+    return any(name + suffix in weights for suffix in ("", "_blocks", "_scales"))
+
+
 def can_append(stack: Stack, matrix: Stack) -> bool:
     """Whether the matrix has the shape and layout of the stack's."""
     return _layout(stack) == _layout(_stack_of_one(matrix))

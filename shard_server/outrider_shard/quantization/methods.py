@@ -21,14 +21,21 @@ class QuantMethod:
     They read a quantized matrix whole, so that the number of shards changes no weight.
     """
 
+    @property
+    def input_block(self) -> int:
+        """Tensor parallelism should cut a matrix's inputs at multiples of this."""
+        return 1
+
     def read_slice(
         self, weights: Weights, part: MatrixSlice, *, exact: bool = False
     ) -> LoadedMatrix:
         """If `exact`, as for a head or a router, neither weights nor inputs lose bits here."""
         name, rows, columns = f"{part.name}.weight", part.outputs.part, part.inputs.part
         if part.transposed:
-            return weights.read(name, part.shape[::-1], columns, rows).T[part.outputs.within_part]
-        return weights.read(name, part.shape, rows, columns)[..., part.outputs.within_part, :]
+            matrix = weights.read(name, part.shape[::-1], columns, rows).mT
+        else:
+            matrix = weights.read(name, part.shape, rows, columns)
+        return matrix[..., part.outputs.within_part, :]
 
 
 @dataclass(frozen=True)
