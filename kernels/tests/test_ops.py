@@ -60,6 +60,19 @@ def test_rope_and_cache(randn, device, query_heads, kv_heads, head_dim, rotary, 
     assert_rounded_from(cache, exact_cache)
 
 
+@pytest.mark.parametrize(("kv_parts", "head_dim"), [(2, 24), (1, 24), (1, 512), (0, 24)])
+def test_rope_and_cache_with_normed_values_or_fewer_projections(randn, device, kv_parts, head_dim):
+    qkv, cache = randn(2, 6 + 2 * kv_parts, head_dim), randn(2, 2, 16, 2, head_dim)
+    norm = QKNorm(randn(head_dim), randn(head_dim), 1e-2, norms_values=True)
+    rest = (torch.tensor([17, 0], device=device), randn(2, head_dim).float(), norm, 6)
+    exact_cache = cache.float().clone()
+    exact = reference.rope_and_cache(qkv.float().clone(), exact_cache, *rest)
+    assert exact_cache.equal(cache.float()) == (kv_parts == 0)
+
+    assert_rounded_from(fused.rope_and_cache(qkv, cache, *rest), exact)
+    assert_rounded_from(cache, exact_cache)
+
+
 def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 

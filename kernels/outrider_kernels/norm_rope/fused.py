@@ -104,16 +104,18 @@ def rope_and_cache(
     slots: Tensor,
     cos_sin: Tensor | None,
     norm: QKNorm | None,
+    query_heads: int | None = None,
     *,
     pdl: bool = False,
 ) -> Tensor:
     """Here the tokens of `qkv` may be strided."""
     tokens, heads, head_dim = qkv.shape
     kv_heads = cache.shape[3]
-    query_heads = heads - 2 * kv_heads
-    query_weight, key_weight, eps = norm or (None, None, 0.0)
-    block_heads = 16
-    _rope_and_cache[(tokens, triton.cdiv(heads, block_heads))](
+    query_heads = query_heads or heads - 2 * kv_heads
+    query_weight, key_weight, eps, norms_values = norm or (None, None, 0.0, False)
+    written_heads = kv_heads if heads > query_heads else 0
+    block_heads = 16 if head_dim <= 256 else 4
+    _rope_and_cache[(tokens, triton.cdiv(query_heads + 2 * written_heads, block_heads))](
         qkv,
         qkv.stride(0),
         cache[0],
@@ -124,7 +126,9 @@ def rope_and_cache(
         key_weight,
         eps,
         QUERY_HEADS=query_heads,
-        KV_HEADS=kv_heads,
+        KV_HEADS=written_heads,
+        VALUES_ARE_KEYS=heads == query_heads + kv_heads,
+        NORMS_VALUES=norms_values,
         QUANT_MAX=torch.finfo(cache.dtype).max if cache.itemsize == 1 else None,
         HALF=head_dim // 2,
         BLOCK_HEADS=block_heads,
@@ -147,6 +151,8 @@ def _rope_and_cache(
     eps: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VALUES_ARE_KEYS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     QUANT_MAX: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -163,11 +169,15 @@ def _rope_and_cache(
     is_value = heads >= QUERY_HEADS + KV_HEADS
 
     source = qkv_ptr + token * TOKEN_STRIDE + heads * 2 * HALF + dims
+    if VALUES_ARE_KEYS:
+        source -= tl.where(is_value, KV_HEADS, 0) * 2 * HALF
     raw_low = tl.load(source, inside, 0.0)
     raw_high = tl.load(source + HALF, inside, 0.0)
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if query_weight_ptr is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        if NORMS_VALUES:
+            raw_low, raw_high = low * scale, high * scale
         low *= scale * tl.where(
             is_query,
             tl.load(query_weight_ptr + dims, in_half, 0.0),

@@ -22,6 +22,7 @@ class QKNorm(NamedTuple):
     query_weight: Tensor  # [head_dim]
     key_weight: Tensor  # [head_dim]
     eps: float
+    norms_values: bool = False  # each value head too, without a weight
 
 
 def rms_norm(x: Tensor, norm: RMSNormWeights) -> Tensor:
@@ -56,28 +57,38 @@ def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> t
 
 
 def rope_and_cache(
-    qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
+    qkv: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    cos_sin: Tensor | None,
+    norm: QKNorm | None,
+    query_heads: int | None = None,
 ) -> Tensor:
     """Norm and rotate queries and keys, write keys and values to `cache`, and return the queries.
 
     qkv: [tokens, query_heads + 2 * kv_heads, head_dim], which may be overwritten. Its tokens
-        may be strided.
+        may be strided. With `query_heads` given, it may lack the values, which are then the
+        keys before their norm and rotation; or the keys too, and then nothing is written.
     cache: of `cache_shape`. An FP8 cache saturates.
     slots: [tokens], each page * page_tokens + offset.
     cos_sin: [tokens, head_dim] in float32, the cosines then the sines.
     """
     kv_heads = cache.shape[3]
-    query_heads = qkv.shape[1] - 2 * kv_heads
-    qk, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
+    query_heads = query_heads or qkv.shape[1] - 2 * kv_heads
+    qk, values = qkv[:, : query_heads + kv_heads], qkv[:, -kv_heads:]
     if norm is not None:
         queries = _rms_norm(qk[:, :query_heads], norm.query_weight, norm.eps)
         keys = _rms_norm(qk[:, query_heads:], norm.key_weight, norm.eps)
         qk = torch.cat([queries, keys], dim=1)
+        if norm.norms_values:
+            values = _rms_norm(values, torch.ones_like(norm.key_weight), norm.eps).to(qkv.dtype)
     if cos_sin is not None:
         cos, sin = cos_sin[:, None].chunk(2, dim=-1)
         low, high = qk.float().chunk(2, dim=-1)
         qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
     qk = qk.to(qkv.dtype)
+    if qkv.shape[1] == query_heads:
+        return qk
     for half, new in zip(cache.flatten(1, 2), (qk[:, query_heads:], values), strict=True):
         if cache.itemsize == 1:
             largest = torch.finfo(cache.dtype).max

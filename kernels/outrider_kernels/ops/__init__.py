@@ -72,7 +72,13 @@ class Ops(Protocol):
     ) -> tuple[int, ...]: ...
 
     def rope_and_cache(
-        self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        cos_sin: Tensor | None,
+        norm: QKNorm | None,
+        query_heads: int | None = None,
     ) -> Tensor: ...
 
 

@@ -149,12 +149,28 @@ class CpuOps:
         return (2, pages, kv_heads, padded(head_dim, PANEL), page_tokens)
 
     def rope_and_cache(
-        self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        cos_sin: Tensor | None,
+        norm: QKNorm | None,
+        query_heads: int | None = None,
     ) -> Tensor:
         qkv = qkv.contiguous()
-        tokens, heads, _ = qkv.shape
-        query_heads = heads - 2 * cache.shape[2]
-        q_norm, k_norm, eps = norm or (None, None, 0)
+        (tokens, heads, dim), kv_heads = qkv.shape, cache.shape[2]
+        query_heads = query_heads or heads - 2 * kv_heads
+        q_norm, k_norm, eps, norms_values = norm or (None, None, 0, False)
+        if heads == query_heads:
+            if q_norm is not None:
+                qkv = self.rms_norm(qkv.view(-1, dim), RMSNormWeights(q_norm, eps)).view_as(qkv)
+            return reference.rope_and_cache(qkv, cache, slots, cos_sin, None, query_heads)
+        if norms_values or heads == query_heads + kv_heads:
+            values = qkv[:, -kv_heads:].contiguous()
+            if norms_values:
+                unit = RMSNormWeights(qkv.new_ones(dim), eps)
+                values = self.rms_norm(values.view(-1, dim), unit).view_as(values)
+            qkv = torch.cat([qkv[:, : query_heads + kv_heads], values], 1)
         type_code(qkv, q_norm, k_norm)
         self._call(
             "rope_and_cache",

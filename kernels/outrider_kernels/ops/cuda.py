@@ -101,9 +101,15 @@ class CudaOps:
         return sigmoid_gate(x, gates, pdl=self._pdl)
 
     def rope_and_cache(
-        self, qkv: Tensor, cache: Tensor, slots: Tensor, cos_sin: Tensor | None, norm: QKNorm | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        cos_sin: Tensor | None,
+        norm: QKNorm | None,
+        query_heads: int | None = None,
     ) -> Tensor:
-        return fused.rope_and_cache(qkv, cache, slots, cos_sin, norm, pdl=self._pdl)
+        return fused.rope_and_cache(qkv, cache, slots, cos_sin, norm, query_heads, pdl=self._pdl)
 
     def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
         """None selects cuBLAS."""

@@ -48,7 +48,8 @@ class PagedAttention:
                 attention.rope_and_run(qkv, cos_sin, norm, cache, attended, gates, self.sink_logits)
                 return attended
         slots = batch.slot_mapping(self.cache_spec)
-        queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
+        query_heads = self.attention_spec.query_heads
+        queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm, query_heads)
         return self._gated(self.attend_cached(queries, batch, cache), gates)
 
     def attend_cached(self, queries: Tensor, batch: ModelInput, cache: Tensor) -> Tensor:

@@ -81,8 +81,8 @@ def load_kv_cache_scales(
         return None
     if norm is not None:
         shared = keys.amax(0)  # all heads share their gains
-        of_query, of_key, eps = norm
-        norm = QKNorm((of_query * shared).to(of_query), (of_key / shared).to(of_key), eps)
+        of_query, of_key, *rest = norm
+        norm = QKNorm((of_query * shared).to(of_query), (of_key / shared).to(of_key), *rest)
         keys = torch.ones_like(keys)
 
     def by_query_head(by_kv_head: Tensor) -> Tensor:

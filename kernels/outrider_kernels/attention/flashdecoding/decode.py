@@ -138,5 +138,5 @@ class FusedRopeDecode(Decode, FusedRopeAttention):
         sinks: Tensor | None = None,
     ) -> None:
         assert gates is None or gates.stride(0) == qkv.stride(0) or len(qkv) == 1
-        rope = (cos_sin, *(norm or (None, None, 0.0)), gates)
+        rope = (cos_sin, *(norm or (None, None, 0.0))[:3], gates)
         self._attend_unique(*self._common_arguments(qkv, cache), out=out, sinks=sinks, rope=rope)
