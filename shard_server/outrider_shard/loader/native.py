@@ -78,6 +78,8 @@ def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0)
     bits = bits_of(like) if (like := scheme.like if scheme else online) else None
     check_weights_fit(model.weight_count, dtype, source.device, source.ranks.world_size, bits=bits)
     with phase("loading the weights"), loading_adapters(source, model, dtype):
+        if checkpoint:
+            quant_method.check(checkpoint)
         model.load_weights(weights)
     if checkpoint and (unused := unused_tensors(checkpoint, scheme)) and source.ranks.tp_rank == 0:
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))

@@ -6,7 +6,7 @@ from itertools import chain
 
 from torch import Tensor
 
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.gemm.reference import Weight
 from outrider_runtime.errors import StartupError
 from outrider_shard.quantization.methods import QuantMethod
 from outrider_shard.quantization.unpacked import fuse_matrices
@@ -14,7 +14,7 @@ from outrider_shard.weights.expert_batches import SeparateExperts, StackedExpert
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice
 
-Stack = Tensor | QuantizedWeight  # [experts, outputs, inputs]
+Stack = Weight  # [experts, outputs, inputs]
 
 # Unpacking and rounding take several times a batch's size in temporary memory.
 _GPU_BATCH_WEIGHTS = 1 << 27

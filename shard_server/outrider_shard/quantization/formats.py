@@ -15,11 +15,12 @@ from outrider_shard.weights.expert_batches import SeparateExperts, StackedExpert
 from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
+_BIASES = (".bias", "_proj_bias")
 # Of activations and the cache, or of a matrix that is stored plain after all.
 _IGNORED_TENSOR = re.compile(
     r"((gate_up|down)_proj_)?"
     r"(input|output|activation|act|weight|[kvq]|kv|prob)_(scale|zero_point|shape|g_idx)"
-    r"|input_scale_ub|[kv]_bias"
+    r"|input_scale_ub|input_global_scale|[kv]_bias"
 )
 
 
@@ -35,34 +36,51 @@ class StoredMatrix:
         name: str,
         shape: tuple[int, int],
         scheme: QuantScheme,
+        *,
+        transposed: bool = False,
     ) -> None:
+        """`transposed` is said of the plain weight. Only stacked experts stay so once quantized."""
         self.batch = () if isinstance(checkpoint, Checkpoint) else (len(checkpoint.experts),)
         self.outputs, self.inputs = shape
         self.scheme = scheme
+        self.name = name
+        self.dtype = checkpoint.dtype  # the model's
+        self.transposed = transposed and isinstance(checkpoint, StackedExperts)
         self._checkpoint = checkpoint
-        self._name = name
 
     def __contains__(self, part: str) -> bool:
-        return f"{self._name}.{part}" in self._checkpoint
+        return f"{self.name}.{part}" in self._checkpoint
 
     @property
     def is_in_bytes(self) -> bool:
-        return self._checkpoint.is_in_bytes(f"{self._name}.weight")
+        return (dtype := self.dtype_of("weight")) is not None and dtype.itemsize == 1
+
+    def dtype_of(self, part: str) -> torch.dtype | None:
+        return self._checkpoint.dtype_of(f"{self.name}.{part}")
+
+    def key(self, part: str) -> str:
+        """The tensor's whole name, for an error."""
+        return self._checkpoint.key(f"{self.name}.{part}")
 
     def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        tensor = self._checkpoint.read_as_stored(f"{self._name}.{part}")
+        tensor = self._checkpoint.read_as_stored(f"{self.name}.{part}")
         if shapes and (shape := tensor.shape[len(self.batch) :]) not in shapes:
-            found, implied = list(shape), list(shapes[0])
-            raise self.error(f"its {part} has shape {found}, but config.json implies {implied}")
+            raise self.error(f"{self.key(part)} has shape {list(shape)}, not {list(shapes[0])}")
         if dtype and tensor.dtype != dtype:
-            raise self.error(f"its {part} is stored as {tensor.dtype}, not as {dtype}")
+            raise self.error(f"{self.key(part)} is stored as {tensor.dtype}, not as {dtype}")
         return tensor
+
+    def read_matrix(self, part: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """[outputs, width], whichever way it is stored."""
+        if self.transposed:
+            return self.read(part, (width, self.outputs), dtype=dtype).mT
+        return self.read(part, (self.outputs, width), dtype=dtype)
 
     def first_size(self, part: str) -> int:
         return self.read(part).shape[len(self.batch)]
 
     def error(self, cause: str) -> StartupError:
-        return StartupError(f"the {self.scheme.name} weight {self._name} cannot be read: {cause}")
+        return StartupError(f"the {self.scheme.name} weight {self.name} cannot be read: {cause}")
 
     def scale_indices(self, size: int, scale_count: int) -> Tensor:
         """The scale of each of `size` rows, or columns."""
@@ -87,11 +105,15 @@ def unused_tensors(checkpoint: Checkpoint, scheme: QuantScheme | None) -> list[s
     unused = checkpoint.unread_tensors()
     if scheme is None:
         return unused
-    biases = [key for key in unused if key.endswith(".bias")]
-    for key in sorted(set(unused).difference(biases)):
-        if not _IGNORED_TENSOR.fullmatch(key.rpartition(".")[2]):
-            raise StartupError(f"{scheme.name} with a tensor such as {key} is not supported")
+    refuse_unknown_tensors(unused, scheme)
+    biases = [key for key in unused if key.endswith(_BIASES)]
     return [key for key in biases if checkpoint.mapped(key).any()]  # GPTQ's may be zeros
+
+
+def refuse_unknown_tensors(unread: list[str], scheme: QuantScheme) -> None:
+    for key in sorted(unread):
+        if not (key.endswith(_BIASES) or _IGNORED_TENSOR.fullmatch(key.rpartition(".")[2])):
+            raise StartupError(f"{scheme.name} with a tensor such as {key} is not supported")
 
 
 def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
@@ -156,7 +178,7 @@ def unpack_words(stored: StoredMatrix) -> UnpackedMatrix:
 
 def unpack_bytes(stored: StoredMatrix) -> UnpackedMatrix:
     """INT8 and FP8, as all libraries but bitsandbytes store them."""
-    codes = stored.read("weight", (stored.outputs, stored.inputs))
+    codes = stored.read_matrix("weight", stored.inputs)
     if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
         raise stored.error(f"it is stored as {codes.dtype}")
     # Despite its name, the weights are multiplied by it too.
@@ -170,6 +192,8 @@ def _by_row(stored: StoredMatrix, part: str) -> Tensor:
     values = stored.read(part)
     if not (values.is_floating_point() or part.endswith("zero_point")):
         raise stored.error(f"its {part} is stored as {values.dtype}")
+    if stored.transposed:  # ModelOpt's, for the tensor or for each output
+        values = stored.read(part, (), (1, 1), (stored.outputs,), (stored.outputs, 1))
     rows = values.shape[len(stored.batch)] if values.ndim > len(stored.batch) else 1
     values = values.float().reshape(*stored.batch, rows, -1)
     return values[..., stored.scale_indices(stored.outputs, rows), :]

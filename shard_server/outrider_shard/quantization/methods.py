@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from outrider_kernels.quantized import FP4_BLOCKS, Fp4Weight
 from outrider_shard.quantization import formats
 from outrider_shard.quantization.formats import StoredMatrix
+from outrider_shard.quantization.fp4 import check_fp4_tensors, read_fp4
+from outrider_shard.quantization.random_fp4 import random_fp4
 from outrider_shard.quantization.rounding import round_to_fp8_blocks, round_to_nearest
 from outrider_shard.quantization.scheme import QuantScheme
 from outrider_shard.quantization.unpacked import LoadedMatrix, UnpackedMatrix, slice_matrix
@@ -26,6 +29,9 @@ class QuantMethod:
         """Tensor parallelism should cut a matrix's inputs at multiples of this."""
         return 1
 
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raises for faults that can be found before the weights are read."""
+
     def read_slice(
         self, weights: Weights, part: MatrixSlice, *, exact: bool = False
     ) -> LoadedMatrix:
@@ -45,17 +51,24 @@ class OnlineQuantMethod(QuantMethod):
     flag: str
     quantize_activations: bool
 
+    @property
+    def input_block(self) -> int:
+        return _input_block(self.flag)
+
     def read_slice(
         self, weights: Weights, part: MatrixSlice, *, exact: bool = False
     ) -> LoadedMatrix:
         if exact:
             return super().read_slice(weights, part)
+        return _cut_to(self._read_whole(weights, part), part, self.quantize_activations)
+
+    def _read_whole(self, weights: Weights, part: MatrixSlice) -> LoadedMatrix:
         outputs, inputs = map(Split.whole, part.shape)
         whole = super().read_slice(weights, part._replace(outputs=outputs, inputs=inputs))
         assert isinstance(whole, Tensor)
-        return _cut_to(self._round(whole), part, self.quantize_activations)
+        return self._round(whole)
 
-    def _round(self, matrix: Tensor) -> UnpackedMatrix:
+    def _round(self, matrix: Tensor) -> LoadedMatrix:
         return round_to_nearest(matrix, self.flag)
 
 
@@ -71,7 +84,12 @@ class RandomQuantMethod(OnlineQuantMethod):
         exact = exact or self.scheme.lists_as_unquantized(part.name)
         return super().read_slice(weights, part, exact=exact)
 
-    def _round(self, matrix: Tensor) -> UnpackedMatrix:
+    def _read_whole(self, weights: Weights, part: MatrixSlice) -> LoadedMatrix:
+        if self.flag in FP4_BLOCKS:
+            return random_fp4(weights, part.name, part.shape, self.flag)
+        return super()._read_whole(weights, part)
+
+    def _round(self, matrix: Tensor) -> LoadedMatrix:
         block = self.scheme.fp8_block
         return round_to_fp8_blocks(matrix, block) if block else super()._round(matrix)
 
@@ -82,7 +100,15 @@ class StoredQuantMethod(QuantMethod):
 
     scheme: QuantScheme
 
-    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+    @property
+    def input_block(self) -> int:
+        return _input_block(self.scheme.like)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        if self.scheme.like in FP4_BLOCKS:
+            check_fp4_tensors(checkpoint, self.scheme)
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | Fp4Weight | None:
         """None if this matrix was left unquantized."""
         raise NotImplementedError
 
@@ -90,10 +116,12 @@ class StoredQuantMethod(QuantMethod):
         self, weights: Weights, part: MatrixSlice, *, exact: bool = False
     ) -> LoadedMatrix:
         assert isinstance(weights, Checkpoint | SeparateExperts | StackedExperts)
-        stored = StoredMatrix(weights, part.name, part.shape, self.scheme)
+        stored = StoredMatrix(
+            weights, part.name, part.shape, self.scheme, transposed=part.transposed
+        )
         if (matrix := self.unpack(stored)) is None:
             return super().read_slice(weights, part)
-        if not matrix.scales.isfinite().all():
+        if isinstance(matrix, UnpackedMatrix) and not matrix.scales.isfinite().all():
             raise stored.error("it has a scale that is not finite")
         return _cut_to(matrix, part, self.scheme.quantize_activations and not exact)
 
@@ -119,10 +147,28 @@ class Fp8Method(StoredQuantMethod):
         return formats.unpack_bytes(stored) if stored.is_in_bytes else None
 
 
-class CompressedTensorsMethod(StoredQuantMethod):
-    """Integers packed into words, or INT8 or FP8."""
+class Mxfp4Method(StoredQuantMethod):
+    """OpenAI's blocks and scales."""
 
-    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+    def unpack(self, stored: StoredMatrix) -> Fp4Weight | None:
+        return read_fp4(stored)
+
+
+class ModelOptMethod(StoredQuantMethod):
+    """NVFP4, MXFP4 or FP8."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | Fp4Weight | None:
+        if (matrix := read_fp4(stored)) is not None:
+            return matrix
+        return formats.unpack_bytes(stored) if stored.is_in_bytes else None
+
+
+class CompressedTensorsMethod(StoredQuantMethod):
+    """NVFP4 or MXFP4, integers packed into words, or INT8 or FP8."""
+
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | Fp4Weight | None:
+        if (matrix := read_fp4(stored)) is not None:
+            return matrix
         if "weight_packed" in stored:
             return formats.unpack_words(stored)
         return formats.unpack_bytes(stored) if stored.is_in_bytes else None
@@ -144,7 +190,8 @@ _STORED_METHODS: dict[str, type[StoredQuantMethod]] = {
     "compressed-tensors": CompressedTensorsMethod,
     "fp8": Fp8Method,
     "gptq": GPTQMethod,
-    "modelopt": Fp8Method,
+    "modelopt": ModelOptMethod,
+    "mxfp4": Mxfp4Method,
 }
 
 
@@ -157,7 +204,12 @@ def quant_method_for(scheme: QuantScheme | None, online: str | None) -> QuantMet
     return _STORED_METHODS[scheme.name](scheme) if scheme else QuantMethod()
 
 
-def _cut_to(whole: UnpackedMatrix, part: MatrixSlice, quantize_activations: bool) -> LoadedMatrix:
+def _input_block(flag: str) -> int:
+    return max(FP4_BLOCKS.values()) if flag in FP4_BLOCKS else 1
+
+
+def _cut_to(whole: LoadedMatrix, part: MatrixSlice, quantize_activations: bool) -> LoadedMatrix:
     columns = slice(part.inputs.part.start, part.inputs.part.stop)
-    whole = whole._replace(quantize_activations=quantize_activations)
+    if isinstance(whole, UnpackedMatrix):
+        whole = whole._replace(quantize_activations=quantize_activations)
     return slice_matrix(whole, part.outputs.within_whole, columns)

@@ -4,8 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outrider_kernels.quantized import FP4_BLOCKS, Fp4Format, Fp4Weight, round_to_fp4
 from outrider_shard.quantization.formats import in_flat_blocks
-from outrider_shard.quantization.unpacked import UnpackedMatrix, group_indices
+from outrider_shard.quantization.unpacked import (
+    LoadedMatrix,
+    UnpackedMatrix,
+    group_indices,
+    slice_matrix,
+)
 
 # Quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
 _NF4 = (
@@ -23,17 +29,34 @@ _GROUP = 128
 _CHUNK_WEIGHTS = 1 << 18  # which stay in a CPU's cache. Its rows hold whole blocks
 
 
-def round_to_nearest(weight: Tensor, flag: str) -> UnpackedMatrix:
+def round_to_nearest(weight: Tensor, flag: str) -> LoadedMatrix:
     """`flag` is a value of --quantize. A stored format's name is only for random weights."""
+    if flag in FP4_BLOCKS:
+        return slice_matrix(_round_to_fp4(weight, flag), slice(None), slice(weight.shape[-1]))
+    return _round_to_codes(weight, flag)
+
+
+def _round_to_fp4(weight: Tensor, fp4_format: Fp4Format) -> Fp4Weight:
+    """Its inputs are padded to whole blocks."""
+    tall = functional.pad(weight.flatten(0, -2), (0, -weight.shape[-1] % FP4_BLOCKS[fp4_format]))
+    chunks = [round_to_fp4(chunk, fp4_format) for chunk in _chunks(tall)]
+    joined = {name: torch.cat([one.tensors[name] for one in chunks]) for name in chunks[0].tensors}
+    return Fp4Weight(**{name: one.unflatten(0, weight.shape[:-1]) for name, one in joined.items()})
+
+
+def _chunks(weight: Tensor) -> tuple[Tensor, ...]:
+    if weight.is_cuda:
+        return (weight,)
+    return weight.split(-(-_CHUNK_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK)
+
+
+def _round_to_codes(weight: Tensor, flag: str) -> UnpackedMatrix:
     if weight.ndim == 3:  # a batch of experts
-        tall, shape = round_to_nearest(weight.flatten(0, 1), flag), weight.shape[:2]
+        tall, shape = _round_to_codes(weight.flatten(0, 1), flag), weight.shape[:2]
         return tall._replace(
             codes=tall.codes.unflatten(0, shape), scales=tall.scales.unflatten(0, shape)
         )
-    rows = (
-        len(weight) if weight.is_cuda else -(-_CHUNK_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
-    )
-    chunks = [_round_chunk(chunk, flag) for chunk in weight.split(rows)]
+    chunks = [_round_chunk(chunk, flag) for chunk in _chunks(weight)]
     codes, scales = (
         torch.cat([one.codes for one in chunks]),
         torch.cat([one.scales for one in chunks]),

@@ -1,6 +1,8 @@
 """What a model's settings say of its quantization. The launcher reads them, so no torch here."""
 
+import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,10 +10,20 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import may_have_tensor, read_json
 
 # The values of --quantize. Some round a plain checkpoint, and some only name a stored format.
-ONLINE_QUANTIZATIONS = ("fp8", "eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4")
+ONLINE_QUANTIZATIONS = (
+    *("fp8", "mxfp4", "nvfp4"),
+    *("eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
+)
 STORED_ONLY = ("awq", "compressed-tensors", "gptq", "marlin")
 
 _FLAG_BY_BITS = {4: "gptq", 8: "eetq"}
+_FP4_BY_GROUP = {16: "nvfp4", 32: "mxfp4"}
+# ModelOpt's `quant_algo`, and its weights' format. 4-bit ones run weight-only.
+_MODELOPT_ALGORITHMS = {
+    **dict.fromkeys(["nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8"], "nvfp4"),
+    **dict.fromkeys(["mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8"], "mxfp4"),
+    **dict.fromkeys(["fp8", "fp8_per_channel_per_token", "fp8_pb_wo"], "fp8"),
+}
 
 _Config = dict[str, Any]
 
@@ -29,8 +41,16 @@ class QuantScheme(NamedTuple):
     unquantized: tuple[str, ...] = ()  # modules that it lists as such; only for random weights
 
     def lists_as_unquantized(self, module: str) -> bool:
-        """A listed name may lack outer and inner parts, or have a multimodal model's prefix."""
-        return any(f".{name}." in f".{module}." for name in self.unquantized)
+        """A listed name may lack outer and inner parts, or have a multimodal model's prefix.
+
+        It may have wildcards, or be a regular expression after `re:`.
+        """
+        return any(
+            re.match(name[3:], module)
+            if name.startswith("re:")
+            else fnmatchcase(f".{module}.", f"*.{name}.*")
+            for name in self.unquantized
+        )
 
 
 def read_scheme(folder: Path, raw_config: _Config) -> QuantScheme | None:
@@ -44,10 +64,9 @@ def read_scheme(folder: Path, raw_config: _Config) -> QuantScheme | None:
                 f"the quantization format {method!r} is not supported; these are: "
                 + ", ".join(_METHODS)
             )
-        scheme, listed = _METHODS[method](config), config.get("modules_to_not_convert") or ()
-        names = tuple(str(name).removeprefix("model.language_model.").strip(".") for name in listed)
-        return scheme and scheme._replace(unquantized=names)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        scheme = _METHODS[method](config)
+        return scheme and scheme._replace(unquantized=_unquantized_modules(config))
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise StartupError(f"the quantization settings are not valid: {error!r}") from error
 
 
@@ -82,6 +101,18 @@ def _find_config(folder: Path, raw: _Config) -> _Config | None:
         if (folder / name).exists() and may_have_tensor(folder, part):
             return {"quant_method": method} | read_json(folder / name)
     return None
+
+
+def _unquantized_modules(config: _Config) -> tuple[str, ...]:
+    config = config.get("quantization") or config
+    settings = ("modules_to_not_convert", "exclude_modules", "ignore")
+    listed = [str(name) for setting in settings for name in config.get(setting) or ()]
+    return tuple(
+        f"re:{re.compile(name[3:]).pattern}"
+        if name.startswith("re:")
+        else re.sub(r"^(model\.)?language_model\.", "", name).strip(".")
+        for name in listed
+    )
 
 
 def _unstated_method(config: _Config) -> str | None:
@@ -124,7 +155,11 @@ def _awq(config: _Config) -> QuantScheme:
 def _compressed_tensors(config: _Config) -> QuantScheme:
     name, spans, like = "compressed-tensors", list[int](), "eetq"
     quantize_activations: list[bool] = []
-    dense = ("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+    fp4_formats: list[str] = []
+    dense = (
+        *("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"),
+        *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+    )
     _require(name, config, "format", None, "mixed-precision", *dense)
     _require(f"{name}' sparsity", config.get("sparsity_config") or {}, "format", None, "dense")
     for setting in ("transform_config", "moe_sparsity_config"):
@@ -132,7 +167,13 @@ def _compressed_tensors(config: _Config) -> QuantScheme:
             raise StartupError(f"{name} with a {setting} is not supported")
     for group in (config.get("config_groups") or {}).values():
         _require(name, group, "format", None, *dense)
-        if weights := group.get("weights"):
+        weights = group.get("weights")
+        if weights and (weights.get("type"), weights.get("num_bits")) == ("float", 4):
+            _require(f"{name}' FP4", weights, "strategy", "group", "tensor_group")
+            _require(f"{name}' FP4", weights, "group_size", *_FP4_BY_GROUP)
+            _require(f"{name}' FP4", weights, "symmetric", None, True)
+            fp4_formats.append(_FP4_BY_GROUP[weights["group_size"]])
+        elif weights:
             _require(name, weights, "type", "int", "float")
             _require(name, weights, "num_bits", *([4, 8] if weights["type"] == "int" else [8]))
             _require(name, weights, "strategy", None, "tensor", "channel", "group", "block")
@@ -142,7 +183,8 @@ def _compressed_tensors(config: _Config) -> QuantScheme:
                 quantize_activations.append(
                     _can_quantize_activations(group.get("input_activations"), weights["type"])
                 )
-    flags = (name, "fp8" if like == "fp8" else "marlin")
+    like = max(fp4_formats, default=like)
+    flags = (name, "marlin" if like in _FLAG_BY_BITS.values() else like)
     all_round = bool(quantize_activations) and all(quantize_activations)
     return QuantScheme(name, flags, like, tuple(map(int, spans)), quantize_activations=all_round)
 
@@ -166,9 +208,18 @@ def _modelopt(config: _Config) -> QuantScheme | None:
     config = config.get("quantization") or config
     if not (config.get("quant_algo") or config.get("config_groups")):
         return None  # only the KV cache was calibrated
-    _require("ModelOpt", config, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
-    is_weight_only = config["quant_algo"].lower().endswith("_wo")
-    return QuantScheme("modelopt", ("fp8",), "fp8", (128,), quantize_activations=not is_weight_only)
+    is_mixed = str(config.get("quant_algo")).lower() == "mixed_precision"
+    algorithms = set()
+    for layer in config["quantized_layers"].values() if is_mixed else [config]:
+        _require("ModelOpt", layer, "quant_algo", *_MODELOPT_ALGORITHMS)
+        algorithms.add(layer["quant_algo"].lower())
+    flags = tuple(sorted({_MODELOPT_ALGORITHMS[one] for one in algorithms}))
+    is_w8a8 = "fp8" in flags and "fp8_pb_wo" not in algorithms
+    return QuantScheme("modelopt", flags, max(flags), (128,), quantize_activations=is_w8a8)
+
+
+def _mxfp4(config: _Config) -> QuantScheme:
+    return QuantScheme("mxfp4", ("mxfp4",), "mxfp4")
 
 
 def _bitsandbytes(config: _Config) -> QuantScheme:
@@ -187,6 +238,7 @@ _METHODS: dict[str, Callable[[_Config], QuantScheme | None]] = {
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 # Each with a tensor of its format, since such a file is often left beside plain weights.
 _OLDER_FILES = {

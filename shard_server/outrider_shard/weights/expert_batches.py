@@ -1,5 +1,6 @@
 """Reads several experts of a layer at once, whether they are stored separate or stacked."""
 
+import torch
 from torch import Tensor
 
 from outrider_shard.weights.readers import Checkpoint, RandomWeights, Weights
@@ -32,33 +33,43 @@ class SeparateExperts(ExpertBatch):
     def read_as_stored(self, name: str) -> Tensor:
         return self._checkpoint.read_stack_as_stored(self._names(name))
 
-    def is_in_bytes(self, name: str) -> bool:
-        return self._checkpoint.is_in_bytes(self._names(name)[0])
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return self._checkpoint.dtype_of(self._names(name)[0])
+
+    def key(self, name: str) -> str:
+        return name
 
     def _names(self, name: str) -> list[str]:
         return [name.replace("*", str(expert)) for expert in self.experts]
 
 
 class StackedExperts(ExpertBatch):
-    """All `count` are in one tensor: `down_proj`, and beside it `down_proj_scale_inv`."""
+    """All `count` are in one tensor: `down_proj`.
+
+    Beside it are such as `down_proj_scale_inv` (transformers) or `down_proj_weight_scale`
+    (ModelOpt). OpenAI has `down_proj_blocks` and `down_proj_scales` in its place.
+    """
 
     def __init__(self, weights: Weights, experts: range, count: int) -> None:
         super().__init__(weights, experts)
         self._count = count
 
     def __contains__(self, name: str) -> bool:
-        return _stacked_name(name) in self._weights
+        return self.key(name) in self._weights
 
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        return self._weights.read(_stacked_name(name), (self._count, *shape), self.experts, *part)
+        return self._weights.read(self.key(name), (self._count, *shape), self.experts, *part)
 
     def read_as_stored(self, name: str) -> Tensor:
-        return self._checkpoint.read_rows_as_stored(_stacked_name(name), self._count, self.experts)
+        return self._checkpoint.read_rows_as_stored(self.key(name), self._count, self.experts)
 
-    def is_in_bytes(self, name: str) -> bool:
-        return self._checkpoint.is_in_bytes(_stacked_name(name))
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return self._checkpoint.dtype_of(self.key(name))
 
-
-def _stacked_name(name: str) -> str:
-    module, _, tensor = name.rpartition(".")
-    return module + tensor.removeprefix("weight") if tensor.startswith("weight") else name
+    def key(self, name: str) -> str:
+        """From the name that the tensor would have in a linear layer."""
+        module, _, tensor = name.rpartition(".")
+        if tensor == "weight":
+            return module
+        short = module + tensor.removeprefix("weight")
+        return short if short in self._weights else f"{module}_{tensor}"

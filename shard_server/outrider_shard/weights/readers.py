@@ -1,5 +1,6 @@
 """Slices of named tensors, read straight to the device."""
 
+import copy
 import pickle
 import zipfile
 import zlib
@@ -94,16 +95,32 @@ class Checkpoint:
         return self._stack(tensors, tensors[0].dtype)
 
     def read_rows_as_stored(self, name: str, count: int, rows: range) -> Tensor:
-        """Of a tensor whose first dimension has the size `count`."""
-        if (tensor := self.mapped(name)).shape[:1] != (count,):
+        """Of a tensor whose first dimension has the size `count`, or of one number for all."""
+        if (tensor := self.mapped(name)).shape in ((), (1,)):
+            tensor = tensor.expand(count)
+        if tensor.shape[:1] != (count,):
             raise StartupError(
                 f"the weight {self._key(name)} has shape {list(tensor.shape)}, but config.json "
                 f"implies {count} for its first dimension"
             )
         return self._to_device(tensor[rows.start : rows.stop])
 
-    def is_in_bytes(self, name: str) -> bool:
-        return name in self and self._files[key := self._key(name)].get_slice(key)[:1].itemsize == 1
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        """None if there is no such tensor."""
+        return self.peek(name).dtype if name in self else None
+
+    def key(self, name: str) -> str:
+        """The name that the files have for it, or would have."""
+        return self._stored_name(name) or name
+
+    def names(self) -> list[str]:
+        return list(self._files)
+
+    def on_host(self) -> "Checkpoint":
+        """The same files. It copies nothing to a device, and has its own `unread_tensors`."""
+        other = copy.copy(self)
+        other.device, other._read = torch.device("cpu"), set()
+        return other
 
     def as_stored(self) -> dict[str, Tensor]:
         """Every tensor, mapped from its file."""
@@ -119,8 +136,12 @@ class Checkpoint:
 
     def mapped(self, name: str) -> Tensor:
         """As stored, on the host. It must not be changed."""
-        self._read.add(key := self._key(name))
-        tensor: Tensor = self._files[key].get_tensor(key)
+        self._read.add(self._key(name))
+        return self.peek(name)
+
+    def peek(self, name: str) -> Tensor:
+        """As `mapped`, but it does not count as read. Its shape and type cost no I/O."""
+        tensor: Tensor = self._files[key := self._key(name)].get_tensor(key)
         return tensor
 
     def _sliced(self, name: str, shape: tuple[int, ...], part: Sequence[range]) -> Tensor:
