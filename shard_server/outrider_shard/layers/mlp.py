@@ -9,7 +9,6 @@ from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
 from outrider_shard.layers.module import BuildContext, Module, check_positive
 from outrider_shard.layers.norm import Normed, RMSNorm
-from outrider_shard.weights.splits import Split
 
 Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
 
@@ -32,7 +31,7 @@ class MLP(Module):
     ) -> None:
         """`up_names` has one name without a gate. The same name twice is a fused matrix."""
         check_positive(intermediate_size=intermediate_size)
-        width = Split(intermediate_size, build.ranks.tp_range(intermediate_size))
+        width = build.tp_split(intermediate_size)
         self.gate_up_proj = ColumnParallelLinear(
             build,
             "gate_up_proj" if len(set(up_names)) > 1 else up_names[0],
