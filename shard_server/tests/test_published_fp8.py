@@ -74,5 +74,5 @@ def test_modelopt_may_have_calibrated_only_the_cache(serve, checkpoint, tmp_path
 
 
 def test_modelopts_other_formats_are_refused_by_name(tmp_path):
-    with pytest.raises(StartupError, match="ModelOpt with quant_algo 'NVFP4'"):
-        read_scheme(tmp_path, {"quantization_config": PRODUCER | {"quant_algo": "NVFP4"}})
+    with pytest.raises(StartupError, match="ModelOpt with quant_algo 'W4A16_AWQ'"):
+        read_scheme(tmp_path, {"quantization_config": PRODUCER | {"quant_algo": "W4A16_AWQ"}})
