@@ -26,7 +26,7 @@ from outrider_kernels.lora.fused import TritonLoRASlots
 from outrider_kernels.ngram_embedding import GateWeights, NGramSpec, NGramTable
 from outrider_kernels.ngram_embedding.fused import FusedNGramEmbedding
 from outrider_kernels.ngrams import fused as ngrams
-from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting
+from outrider_kernels.ops import Activation, Experts, QKNorm, RMSNormWeights, TopKRouting
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized
@@ -133,7 +133,12 @@ def test_quantized_gemm(card, codes, group, has_all_options):
         ops.linear_add(x, ops.linear(x, norm, up, None, gated=True), down, None, 1.0)
         stacks = (ops.pack_experts([one] * 2, 2) for one in (up, down))
         ops.fused_moe(
-            x, x, norm, lambda x, _: empty(len(x), 2).float(), TopKRouting(1, True), *stacks
+            x,
+            x,
+            norm,
+            lambda x, _: empty(len(x), 2).float(),
+            TopKRouting(1, True),
+            Experts(*stacks),
         )
 
 
@@ -159,7 +164,12 @@ def test_moe_and_the_delta_rule(card):
     for rows in (1, 2, 50, 500):
         x, stacks = empty(rows, 2048), (empty(8, 1536, 2048), empty(8, 2048, 768))
         ops.fused_moe(
-            x, x, norm, lambda x, _: empty(len(x), 8).float(), TopKRouting(2, True), *stacks
+            x,
+            x,
+            norm,
+            lambda x, _: empty(len(x), 8).float(),
+            TopKRouting(2, True),
+            Experts(*stacks),
         )
     ops.rms_norm_add(x, ops.act_and_mul(x, x, "gelu_tanh"), norm)
     made_for = (DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
@@ -228,4 +238,20 @@ def test_moe_with_many_experts_and_a_shared_one(card, codes):
 
     stacks = stack(256, 512), stack(512, 128)
     for x in (empty(1, 512), empty(64, 512)):
-        ops.fused_moe(None, x, norm, lambda x, _: empty(len(x), 528).float(), routing, *stacks)
+        ops.fused_moe(
+            None, x, norm, lambda x, _: empty(len(x), 528).float(), routing, Experts(*stacks)
+        )
+
+
+@pytest.mark.parametrize("kind", ["clamped_swiglu", "gelu_tanh", "silu"])
+def test_moe_with_biases_scales_or_weighed_inputs(card, kind):
+    fast_paths, empty = card
+    ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(512), 1e-6)
+    extras, routing = {
+        "clamped_swiglu": ((empty(32, 256), empty(32, 512)), TopKRouting(4, True)),
+        "gelu_tanh": ((None, None, empty(32).float()), TopKRouting(8, True)),
+        "silu": ((), TopKRouting(1, False, True, "sigmoid", False, True)),
+    }[kind]
+    experts = Experts(empty(32, 256, 512), empty(32, 512, 128), Activation(kind, 1.7, 7.0), *extras)
+    for x in (empty(1, 512), empty(64, 512)):
+        ops.fused_moe(x, x, norm, lambda x, _: empty(len(x), 32).float(), routing, experts)

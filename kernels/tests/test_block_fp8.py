@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_kernels.ops import RMSNormWeights, TopKRouting, reference
+from outrider_kernels.ops import Experts, RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.in_place import copy_into
 from outrider_kernels.quantized import repack_quantized
 
@@ -108,7 +108,7 @@ def test_experts_lose_only_the_rounding_of_the_intermediate(ops, device, hidden,
 
     def run(block_m):
         blocks = dispatch.sort_by_expert(routes, block_m, pdl=False)
-        y = grouped_fp8.run_experts(inputs, blocks, up, down, block_m, pdl=False)
+        y = grouped_fp8.run_experts(inputs, blocks, Experts(up, down), block_m, pdl=False)
         assert not y[10:12].isfinite().any()
         return torch.cat([y[:10], y[12:]])
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from instruction_sets import build_emulated_amx, require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
-from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting, reference
+from outrider_kernels.ops import Experts, QKNorm, RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.cpu import CpuOps
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -135,14 +135,16 @@ def test_fused_moe(ops, randn, dtype, routing):
     stacks = ops.pack_experts(up, 7, gated=True), ops.pack_experts(down, 7)
     x, scores, norm = randn(403, 75), torch.randn(403, 7), RMSNormWeights(norm, 1e-2)
     exact = x.float().clone()
-    reference.fused_moe(exact, exact, norm, lambda *_: scores, routing, up.float(), down.float())
-    whole = ops.fused_moe(x.clone(), x, norm, lambda *_: scores, routing, *stacks)
+    reference.fused_moe(
+        exact, exact, norm, lambda *_: scores, routing, Experts(up.float(), down.float())
+    )
+    whole = ops.fused_moe(x.clone(), x, norm, lambda *_: scores, routing, Experts(*stacks))
     assert_gemm_close(whole, exact, dtype)
     for rows in (1, 2, 17):
         own = x[: rows + 1].clone()
         own[rows], own_scores = torch.nan, scores[: rows + 1].clone()
         own_scores[rows] = torch.nan  # as in a recording's padding
-        ops.fused_moe(own, own, norm, lambda *_, given=own_scores: given, routing, *stacks)
+        ops.fused_moe(own, own, norm, lambda *_, given=own_scores: given, routing, Experts(*stacks))
         assert torch.equal(own[:rows], whole[:rows])
 
 

@@ -11,7 +11,7 @@ from instruction_sets import require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
 from outrider_kernels.moe import reference
-from outrider_kernels.ops import RMSNormWeights, TopKRouting
+from outrider_kernels.ops import Experts, RMSNormWeights, TopKRouting
 from outrider_kernels.ops.cpu import CpuOps
 
 pytest.importorskip("triton")
@@ -116,7 +116,7 @@ def test_a_shared_expert_with_or_without_a_norm_and_a_residual(name, is_fused, f
     downs, down = experts_of("plain", 4, 24, 20, x.dtype, device)
     exact = by_definition(x, norm, scores, how, up, down) + x * is_fused
     stacks = ops.pack_experts(ups, 4, gated=True), ops.pack_experts(downs, 4)
-    out = ops.fused_moe(x if is_fused else None, x, norm, lambda *_: scores, how, *stacks)
+    out = ops.fused_moe(x if is_fused else None, x, norm, lambda *_: scores, how, Experts(*stacks))
     assert (out is x) == is_fused
     assert_near(out, exact)
 
@@ -143,10 +143,12 @@ def test_the_gemvs(layout, tokens, hidden, width, device):
     ups, up = experts_of(layout, 9, 2 * width, hidden, dtype, device)
     downs, down = experts_of(layout, 9, hidden, width, dtype, device)
     stacks = reference.pack_experts(ups, 9), reference.pack_experts(downs, 9)
-    assert gemv.suits(x, how, *stacks)
+    assert gemv.suits(x, how, Experts(*stacks))
     exact = by_definition(x, norm, scores, how, up, down) + (x if norm else 0)
     tiling, residual = gemv.tiling_for(tokens, stacks[0]), x if norm else None
-    assert_near(gemv.gemv_moe(residual, x, norm, scores, how, *stacks, tiling, pdl=False), exact)
+    assert_near(
+        gemv.gemv_moe(residual, x, norm, scores, how, Experts(*stacks), tiling, pdl=False), exact
+    )
 
 
 def test_the_gate_of_a_shared_expert(fast_paths, device):
@@ -167,4 +169,4 @@ def test_several_tokens_of_a_layer_with_many_experts(tokens, fast_paths, device)
     downs, down = experts_of("int8-groups", 49, 640, 192, x.dtype, device)
     ops, exact = CudaOps(fast_paths), by_definition(x, norm, scores, how, up, down)
     stacks = ops.pack_experts(ups, 49, gated=True), ops.pack_experts(downs, 49)
-    assert_near(ops.fused_moe(None, x, norm, lambda *_: scores, how, *stacks), exact)
+    assert_near(ops.fused_moe(None, x, norm, lambda *_: scores, how, Experts(*stacks)), exact)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider_kernels.ops import QKNorm, RMSNormWeights, TopKRouting, reference
+from outrider_kernels.ops import Experts, QKNorm, RMSNormWeights, TopKRouting, reference
 
 fused = pytest.importorskip("outrider_kernels.norm_rope.fused")
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
@@ -178,12 +178,14 @@ def test_fused_moe(randn, dtype, fast_paths, tokens, experts, routing):
     x, scores = randn(tokens, 72), randn(tokens, experts).float()
     scores += torch.rand_like(scores) / 1000  # no ties
     exact = x.float().clone()
-    reference.fused_moe(exact, exact, norm, lambda *_: scores, routing, up.float(), down.float())
+    reference.fused_moe(
+        exact, exact, norm, lambda *_: scores, routing, Experts(up.float(), down.float())
+    )
     alone = x[:1].clone()
-    ops.fused_moe(alone, alone, norm, lambda *_: scores[:1], routing, up, down)
+    ops.fused_moe(alone, alone, norm, lambda *_: scores[:1], routing, Experts(up, down))
     if tokens > 1:  # as in a graph's padding
         x[-1] = exact[-1] = scores[-1] = torch.nan
-    ops.fused_moe(x, x, norm, lambda *_: scores, routing, up, down)
+    ops.fused_moe(x, x, norm, lambda *_: scores, routing, Experts(up, down))
     assert_gemm_close(x[: max(tokens - 1, 1)], exact[: max(tokens - 1, 1)], dtype)
     if x.is_cuda and dtype != torch.float32:
         assert torch.equal(alone, x[:1])

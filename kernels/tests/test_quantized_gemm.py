@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from instruction_sets import require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
-from outrider_kernels.ops import RMSNormWeights, TopKRouting, reference
+from outrider_kernels.ops import Experts, RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.cpu import CpuOps
 from outrider_kernels.quantized import repack_quantized
 
@@ -132,5 +132,5 @@ def test_fused_moe(layout, ops, randn):
         plains.append(torch.stack(plain))
     for own in (x[:1].clone(), x):
         exact, router = own.float().clone(), lambda x, _: scores[: len(x)]
-        reference.fused_moe(exact, exact, norm, router, routing, *plains)
-        assert_gemm_close(ops.fused_moe(own, own, norm, router, routing, *stacks), exact)
+        reference.fused_moe(exact, exact, norm, router, routing, Experts(*plains))
+        assert_gemm_close(ops.fused_moe(own, own, norm, router, routing, Experts(*stacks)), exact)

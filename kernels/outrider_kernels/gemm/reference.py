@@ -33,9 +33,11 @@ def linear_add(
     return residual.add_(matmul(x, weight, bias), alpha=scale)
 
 
-def logits(x: Tensor, norm: RMSNormWeights | None, weight: Weight) -> Tensor:
-    """The LM head's GEMM. The result may be float32, whatever the inputs' dtype."""
-    return linear(x, norm, weight, None, gated=False)
+def logits(
+    x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None = None
+) -> Tensor:
+    """An LM head's or a router's GEMM. The result may be float32, whatever the inputs' dtype."""
+    return linear(x, norm, weight, bias, gated=False)
 
 
 def matmul(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:

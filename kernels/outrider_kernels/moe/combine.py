@@ -5,16 +5,30 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.moe.epilogues import output_weight
+from outrider_kernels.moe.reference import Experts, TopKRouting
+from outrider_kernels.moe.routing import Routes
 
 _BLOCK = 1024
 
 
-def combine(y: Tensor, weights: Tensor, residual: Tensor | None, *, pdl: bool) -> Tensor:
-    """y: [pairs, hidden]; weights: [tokens, slots]. Adds to `residual`, if any, in place."""
-    (tokens, slots), width = weights.shape, y.shape[1]
+def combine(
+    y: Tensor,
+    routes: Routes,
+    routing: TopKRouting,
+    experts: Experts[Weight],
+    residual: Tensor | None,
+    *,
+    pdl: bool,
+) -> Tensor:
+    """y: [pairs, hidden], without the experts' down bias and scales. Adds to any `residual`."""
+    tokens, width = len(routes.ids), y.shape[1]
     out = y.new_empty(tokens, width) if residual is None else residual
     _combine[(tokens, triton.cdiv(width, _BLOCK))](
-        y, weights, out, residual is not None, slots, width, _BLOCK, **launch_options(pdl)
+        *(y, routes.ids, routes.weights, experts.down_bias, experts.scales, out),
+        *(residual is not None, routing, width, _BLOCK),
+        **launch_options(pdl),
     )
     return out
 
@@ -46,14 +60,18 @@ def _sigmoid_gate(
 @triton.jit
 def _combine(
     y_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     ADDS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    ROUTING: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    SLOTS: tl.constexpr = ROUTING.slots
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -62,6 +80,9 @@ def _combine(
         total = tl.load(out_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = token * SLOTS + slot
-        y = tl.load(y_ptr + pair * WIDTH + columns, columns < WIDTH, 0.0)
-        total += y.to(tl.float32) * tl.load(weights_ptr + pair)
+        y = tl.load(y_ptr + pair * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        expert = tl.load(ids_ptr + pair)
+        if bias_ptr is not None:
+            y += tl.load(bias_ptr + expert * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        total += y * output_weight(tl.load(weights_ptr + pair), expert, scales_ptr, ROUTING)
     tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)

@@ -26,6 +26,7 @@ class ExpertInputs(NamedTuple):
     x: Tensor  # [tokens, hidden], normed
     codes: Tensor | None  # the same in FP8 or INT8, for W8A8
     scales: Tensor | None  # [tokens], float32: those of the codes
+    weights: Tensor | None = None  # [pairs], float32: what multiplies each pair's input
 
 
 class ExpertBlocks(NamedTuple):

@@ -12,7 +12,7 @@ from outrider_kernels.moe import gemv
 from outrider_kernels.moe.combine import combine
 from outrider_kernels.moe.dispatch import prepare_inputs, sort_by_expert
 from outrider_kernels.moe.grouped_gemm import plan_experts, run_experts
-from outrider_kernels.moe.reference import Router, TopKRouting
+from outrider_kernels.moe.reference import Experts, Router, TopKRouting
 from outrider_kernels.moe.routing import route
 from outrider_kernels.norm_rope.fused import rms_norm
 from outrider_kernels.norm_rope.reference import RMSNormWeights
@@ -26,23 +26,24 @@ def fused_moe(
     norm: RMSNormWeights | None,
     router: Router,
     routing: TopKRouting,
-    up: Weight,
-    down: Weight,
+    experts: Experts[Weight],
     fast_paths: FastPaths,
     *,
     invariant: bool,
 ) -> Tensor:
     """As `reference.fused_moe`."""
     pdl, pairs = FastPath.DEPENDENT_LAUNCH in fast_paths, len(x) * routing.slots
-    if FastPath.FEW_ROWS in fast_paths and not invariant and gemv.suits(x, routing, up, down):
+    if FastPath.FEW_ROWS in fast_paths and not invariant and gemv.suits(x, routing, experts):
         if norm is not None and len(x) > _MAX_FUSED_NORM_TOKENS:
             x, norm = rms_norm(x, norm, pdl=pdl), None
-        scores, tiling = router(x, norm), gemv.tiling_for(len(x), up)
-        return gemv.gemv_moe(residual, x, norm, scores, routing, up, down, tiling, pdl=pdl)
-    plan = plan_experts(pairs, x.itemsize, up, down, fast_paths)
-    counts = x.new_empty(len(up), dtype=torch.int32)
+        scores, tiling = router(x, norm), gemv.tiling_for(len(x), experts.up)
+        return gemv.gemv_moe(residual, x, norm, scores, routing, experts, tiling, pdl=pdl)
+    plan = plan_experts(pairs, x.itemsize, experts, fast_paths)
+    counts = x.new_empty(len(experts.up), dtype=torch.int32)
     inputs = prepare_inputs(x, norm, plan.quantize_to, counts, pdl=pdl)
     routes = route(router(inputs.x, None), routing, counts, pdl=pdl)
+    if routing.weighs_inputs:
+        inputs = inputs._replace(weights=routes.weights)
     blocks = sort_by_expert(routes, plan.block_m, pdl=pdl)
-    y = run_experts(inputs, blocks, up, down, plan, pdl=pdl)
-    return combine(y, routes.weights, residual, pdl=pdl)
+    y = run_experts(inputs, blocks, experts, plan, pdl=pdl)
+    return combine(y, routes, routing, experts, residual, pdl=pdl)

@@ -14,7 +14,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.gemm.skinny import swiglu
 from outrider_kernels.moe.chunks import (
     LANES,
     chunk_args,
@@ -24,8 +23,9 @@ from outrider_kernels.moe.chunks import (
     load_inputs,
     pinned,
 )
-from outrider_kernels.moe.reference import TopKRouting
-from outrider_kernels.moe.routing import score_keys, take_best, top_k_softmax
+from outrider_kernels.moe.epilogues import activate, output_weight
+from outrider_kernels.moe.reference import Experts, TopKRouting
+from outrider_kernels.moe.routing import choose_experts, score_keys, take_best
 from outrider_kernels.norm_rope.reference import RMSNormWeights
 from outrider_kernels.quantized import QuantizedWeight
 
@@ -53,8 +53,9 @@ def tiling_for(tokens: int, up: Weight) -> GemvTiling:
     return GemvTiling(up_steps=2, up_registers=96) if up.bits == 8 else GemvTiling()
 
 
-def suits(x: Tensor, routing: TopKRouting, up: Weight, down: Weight) -> bool:
+def suits(x: Tensor, routing: TopKRouting, experts: Experts[Weight]) -> bool:
     """It reads an expert once for each pair, so few tokens may share one."""
+    up, down = experts.up, experts.down
     tokens = triton.next_power_of_2(len(x))  # so that warm-up's sizes compile every variant
     if tokens > _MAX_TOKENS or 2 * tokens * routing.top_k > len(up) or x.itemsize != 2:
         return False
@@ -68,13 +69,13 @@ def gemv_moe(
     norm: RMSNormWeights | None,
     scores: Tensor,
     routing: TopKRouting,
-    up: Weight,
-    down: Weight,
+    experts: Experts[Weight],
     tiling: GemvTiling,
     *,
     pdl: bool,
 ) -> Tensor:
     """As `reference.fused_moe`, given the router's scores."""
+    up, down = experts.up, experts.down
     (tokens, hidden), up_args = x.shape, chunk_args(up)
     width = up_args["words_ptr"].shape[1] // 2
     wide = x.new_empty(tokens * routing.slots, width)
@@ -82,21 +83,20 @@ def gemv_moe(
     common = {
         "STRIDE": scores.stride(0),
         "ROUTED": len(up) - routing.has_shared,
-        "TOP_K": routing.top_k,
-        "HAS_SHARED": routing.has_shared,
+        "ROUTING": routing,
         "num_warps": 1,
         **launch_options(pdl),
     }
     # Pairs vary fastest, so that those of one expert read the same rows at about the same time.
     _gate_up_gemv[(len(wide), width // tiling.up_outputs)](
-        *(x, *(norm or (None, 0.0)), scores, wide),
+        *(x, *(norm or (None, 0.0)), scores, wide, experts.up_bias, experts.activation),
         *(width, hidden, tiling.up_outputs, tiling.up_steps),
         maxnreg=tiling.up_registers,
         **up_args,
         **common,
     )
     _down_gemv[(tokens, hidden // tiling.down_outputs)](
-        *(wide, scores, out, residual is not None, routing.renormalize),
+        *(wide, scores, out, experts.down_bias, experts.scales, residual is not None),
         *(hidden, width, tiling.down_outputs, tiling.down_steps),
         **chunk_args(down),
         **common,
@@ -111,6 +111,8 @@ def _gate_up_gemv(
     eps: tl.tensor,
     scores_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ACTIVATION: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -126,22 +128,29 @@ def _gate_up_gemv(
     SCALE_ROWS: tl.constexpr,
     STRIDE: tl.constexpr,
     ROUTED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    HAS_SHARED: tl.constexpr,
+    ROUTING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (WIDTH + LANES * CODES - 1) // (LANES * CODES)
+    TOP_K: tl.constexpr = ROUTING.top_k
+    SLOTS: tl.constexpr = ROUTING.slots
     pair, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
-    token, slot = pair // (TOP_K + HAS_SHARED), pair % (TOP_K + HAS_SHARED)
-    expert = ROUTED
+    token, slot = pair // SLOTS, pair % SLOTS
+    expert, scale = ROUTED, 1.0
     if slot < TOP_K:  # the shared expert's weights need not wait for the router
         if PDL:
             # In this order, so that the next kernel starts only once the scores are written.
             gdc_wait()
             gdc_launch_dependents()
-        keys = score_keys(scores_ptr + token * STRIDE, ROUTED)
-        for _ in range(slot + 1):
-            expert, _key, keys = take_best(keys)
+        if ROUTING.weighs_inputs:
+            ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
+            for index in tl.static_range(TOP_K):
+                expert = tl.where(slot == index, ids[index], expert)
+                scale = tl.where(slot == index, weights[index], scale)
+        else:
+            keys = score_keys(scores_ptr + token * STRIDE, ROUTED)
+            for _ in range(slot + 1):
+                expert, _key, keys = take_best(keys)
     row, sums = expert * 2 * N + first, (tl.zeros([LANES], tl.float32),) * (2 * OUTPUTS)
     if table_ptr is not None:
         table_ptr += 16 * expert
@@ -172,12 +181,14 @@ def _gate_up_gemv(
                 )  # fmt: skip
             loaded += (chunks,)
 
-    scale = 1.0
     if norm_ptr is not None:
-        scale = tl.rsqrt(tl.sum(squares) / K + eps)
+        scale *= tl.rsqrt(tl.sum(squares) / K + eps)
     for index in tl.static_range(OUTPUTS):
         gate, value = tl.sum(sums[index]) * scale, tl.sum(sums[OUTPUTS + index]) * scale
-        tl.store(out_ptr + pair * N + first + index, swiglu(gate, value))
+        if bias_ptr is not None:
+            gate += tl.load(bias_ptr + row + index).to(tl.float32)
+            value += tl.load(bias_ptr + row + N + index).to(tl.float32)
+        tl.store(out_ptr + pair * N + first + index, activate(gate, value, ACTIVATION))
 
 
 @triton.jit
@@ -185,8 +196,9 @@ def _down_gemv(
     x_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    expert_scales_ptr: tl.tensor,
     ADDS: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -202,23 +214,23 @@ def _down_gemv(
     SCALE_ROWS: tl.constexpr,
     STRIDE: tl.constexpr,
     ROUTED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    HAS_SHARED: tl.constexpr,
+    ROUTING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """An output's rows in all the token's experts are read as one long row."""
-    SLOTS: tl.constexpr = TOP_K + HAS_SHARED
+    SLOTS: tl.constexpr = ROUTING.slots
     STEP: tl.constexpr = LANES * CODES
     STEPS: tl.constexpr = (SLOTS * WIDTH + STEP - 1) // STEP
     token, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
-    ids, weights = top_k_softmax(
-        scores_ptr + token * STRIDE, ROUTED, TOP_K, RENORMALIZE, HAS_SHARED
-    )
+    ids, routed_weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
     sources = (words_ptr, scales_ptr, zeros_ptr)
     loaded = ()  # type: tuple[tl.tensor, ...]
     sums = (tl.zeros([LANES], tl.float32),) * OUTPUTS
     outputs_ptr = out_ptr + token * N + first + tl.arange(0, OUTPUTS)
     y = tl.zeros([OUTPUTS], tl.float32)
+    weights = ()  # type: tuple[tl.tensor, ...]
+    for slot in tl.static_range(SLOTS):
+        weights += (output_weight(routed_weights[slot], ids[slot], expert_scales_ptr, ROUTING),)
 
     for step in tl.static_range(-AHEAD, STEPS):
         if step == 0:
@@ -246,6 +258,10 @@ def _down_gemv(
 
     for index in tl.static_range(OUTPUTS):
         y += tl.where(tl.arange(0, OUTPUTS) == index, tl.sum(sums[index]), 0.0)
+    if bias_ptr is not None:
+        for slot in tl.static_range(SLOTS):
+            bias = tl.load(bias_ptr + ids[slot] * N + first + tl.arange(0, OUTPUTS))
+            y += weights[slot] * bias.to(tl.float32)
     tl.store(outputs_ptr, y)
 
 

@@ -1,6 +1,6 @@
 """MoE's grouped GEMMs in W8A8 on Hopper, for FP8 experts with block or per-channel scales.
 
-The first GEMM's epilogue applies SwiGLU and quantizes the result, with a scale for each token and
+The first GEMM's epilogue applies the activation and quantizes, with a scale for each token and
 128 columns. A pair's bits depend neither on the tiling nor on the other pairs.
 """
 
@@ -17,9 +17,10 @@ from outrider_kernels.gemm.quantized.activations import scale_for
 from outrider_kernels.gemm.quantized.scaled_dot import STEP, load_scales, scale_pointers, scaled_dot
 from outrider_kernels.gemm.quantized.tilings import supports_w8a8
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.gemm.skinny import swiglu
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
+from outrider_kernels.moe.epilogues import activate
+from outrider_kernels.moe.reference import Activation, Experts
 from outrider_kernels.quantized import GROUP_STEP, SCALE_BLOCK, QuantizedWeight
 
 # By the rows of a block: the tilings of the first GEMM and of the second.
@@ -51,14 +52,16 @@ def block_rows(pairs: int, experts: int) -> int:
 def run_experts(
     inputs: ExpertInputs,
     blocks: ExpertBlocks,
-    up: QuantizedWeight,
-    down: QuantizedWeight,
+    experts: Experts[Weight],
     block_m: int,
     *,
     pdl: bool,
 ) -> Tensor:
     """As `grouped_gemm.run_experts`, for quantized inputs."""
-    (x, codes, scales), pairs = inputs, len(blocks.order)
+    (x, codes, scales, weights), pairs = inputs, len(blocks.order)
+    up, down = experts.up, experts.down
+    assert isinstance(up, QuantizedWeight)
+    assert isinstance(down, QuantizedWeight)
     assert codes is not None
     assert scales is not None
     inner = codes.new_empty(pairs, down.inputs)  # in sorted order
@@ -66,7 +69,8 @@ def run_experts(
     inner_scales = scales.new_empty(pairs + block_m, triton.cdiv(down.inputs, SCALE_BLOCK))
     out = x.new_empty(pairs, down.outputs)
     first, second = (tiling._replace(block_m=block_m) for tiling in _TILINGS[block_m])
-    _launch(codes, scales, up, inner, inner_scales, blocks, first, pdl)
+    epilogue = weights, experts.up_bias, experts.activation
+    _launch(codes, scales, up, inner, inner_scales, blocks, first, pdl, epilogue)
     _launch(inner, inner_scales, down, out, None, blocks, second, pdl)
     return out
 
@@ -80,11 +84,12 @@ def _launch(
     blocks: ExpertBlocks,
     tiling: Tiling,
     pdl: bool,
+    epilogue: tuple[Tensor | None, Tensor | None, Activation | None] = (None, None, None),
 ) -> None:
     outputs = stack.outputs // (1 if out_scales is None else 2)
     _grouped_fp8_gemm[(len(blocks.table) * triton.cdiv(outputs, tiling.block_n),)](
         TensorDescriptor.from_tensor(stack.codes.flatten(0, 1), [tiling.block_n, SCALE_BLOCK]),
-        *(stack.scales, x, x_scales, out, out_scales, blocks.order, blocks.table),
+        *(stack.scales, x, x_scales, out, out_scales, blocks.order, blocks.table, *epilogue),
         PAIRS_PER_ROW=len(blocks.order) // len(x),
         K=stack.inputs,
         GROUP=stack.group,
@@ -109,6 +114,9 @@ def _grouped_fp8_gemm(
     out_scales_ptr: tl.tensor,
     order_ptr: tl.tensor,
     blocks_ptr: tl.tensor,
+    input_weights_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ACTIVATION: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
@@ -163,7 +171,13 @@ def _grouped_fp8_gemm(
     outputs = block * BLOCK_N + tl.arange(0, BLOCK_N)
     if GATED:
         x_scales = tl.load(x_scales_ptr)
-        a = tl.where(outputs[:, None] < N, swiglu(a * x_scales, b * x_scales), 0.0)
+        if input_weights_ptr is not None:
+            x_scales *= tl.load(input_weights_ptr + pairs)[None, :]
+        a, b = a * x_scales, b * x_scales
+        if bias_ptr is not None:
+            bias_ptr += expert * WEIGHT_ROWS + tl.minimum(outputs, N - 1)[:, None]
+            a, b = a + tl.load(bias_ptr).to(tl.float32), b + tl.load(bias_ptr + N).to(tl.float32)
+        a = tl.where(outputs[:, None] < N, activate(a, b, ACTIVATION), 0.0)
         out_scales = scale_for(a, 448.0)
         tl.store(out_scales_ptr + out_rows * BLOCKS + block, out_scales, used)
         a *= (1 / out_scales)[None, :]

@@ -16,10 +16,12 @@ from outrider_kernels.gemm.quantized.activations import reorder
 from outrider_kernels.gemm.quantized.dequant import quant_args
 from outrider_kernels.gemm.quantized.weight_only import dequant_dot
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.gemm.skinny import swiglu, weight_rows
+from outrider_kernels.gemm.skinny import weight_rows
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.moe import grouped_fp8
 from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
+from outrider_kernels.moe.epilogues import activate
+from outrider_kernels.moe.reference import Experts
 from outrider_kernels.quantized import QuantizedWeight
 
 
@@ -32,9 +34,10 @@ class ExpertPlan(NamedTuple):
 
 
 def plan_experts(
-    pairs: int, itemsize: int, up: Weight, down: Weight, fast_paths: FastPaths
+    pairs: int, itemsize: int, experts: Experts[Weight], fast_paths: FastPaths
 ) -> ExpertPlan:
     """Only the tiles depend on `pairs`, and every tiling sums in the same order."""
+    up, down = experts.up, experts.down
     if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and grouped_fp8.supports(up, down):
         return ExpertPlan(grouped_fp8.block_rows(pairs, len(up)), torch.float8_e4m3fn, None)
     is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
@@ -46,19 +49,19 @@ def plan_experts(
 def run_experts(
     inputs: ExpertInputs,
     blocks: ExpertBlocks,
-    up: Weight,
-    down: Weight,
+    experts: Experts[Weight],
     plan: ExpertPlan,
     *,
     pdl: bool,
 ) -> Tensor:
-    """down(swiglu(up(token))) for each pair: [pairs, hidden], in the pairs' unsorted order."""
+    """down(activation(up(token))) for each pair: [pairs, hidden], in the pairs' unsorted order.
+
+    The down bias and the experts' scales are left to `combine`.
+    """
     y, pairs, tiling = inputs.x, len(blocks.order), plan.tiling
     if tiling is None:
-        assert isinstance(up, QuantizedWeight)
-        assert isinstance(down, QuantizedWeight)
-        return grouped_fp8.run_experts(inputs, blocks, up, down, plan.block_m, pdl=pdl)
-    for stack, gated in ((up, True), (down, False)):
+        return grouped_fp8.run_experts(inputs, blocks, experts, plan.block_m, pdl=pdl)
+    for stack, gated in ((experts.up, True), (experts.down, False)):
         if isinstance(stack, QuantizedWeight):
             weight, layout = stack.codes.view(torch.int16), quant_args(stack)
             layout["inputs_ptr"] = stack.order
@@ -69,6 +72,7 @@ def run_experts(
         rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
         _grouped_gemm[(len(blocks.table) * triton.cdiv(weight.shape[1], tiling.block_n),)](
             *(rows, weight, y, blocks.order, blocks.table),
+            *((inputs.weights, experts.up_bias, experts.activation) if gated else (None,) * 3),
             PAIRS_PER_ROW=pairs // len(rows),
             N=y.shape[1],
             K=rows.shape[1],
@@ -102,6 +106,9 @@ def _grouped_gemm(
     out_ptr: tl.tensor,
     order_ptr: tl.tensor,
     blocks_ptr: tl.tensor,
+    input_weights_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ACTIVATION: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -150,9 +157,13 @@ def _grouped_gemm(
         if GROUP == WIDTH:
             y *= tl.load(scales_ptr + offs_n)[:, None]
         y = tl.trans(y)
+    if input_weights_ptr is not None:
+        y *= tl.load(input_weights_ptr + pairs)[:, None]
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + offs_n).to(tl.float32)[None, :]
     if GATED:
         gates, values = tl.split(tl.reshape(y, [BLOCK_M, BLOCK_N // 2, 2]))
-        y = swiglu(gates, values)
+        y = activate(gates, values, ACTIVATION)
     outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     at = pairs.to(tl.int64)[:, None] * N + outputs
     tl.store(out_ptr + at, y, used[:, None] & (outputs < N))

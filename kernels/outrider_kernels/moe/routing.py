@@ -11,6 +11,7 @@ from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.moe.reference import TopKRouting
 
 _TAKEN = tl.constexpr(-(2**31))  # below every score's key
+_Scalars = tuple[tl.tensor, ...]
 
 
 class Routes(NamedTuple):
@@ -27,7 +28,7 @@ def route(scores: Tensor, routing: TopKRouting, counts: Tensor, *, pdl: bool) ->
     ids = counts.new_empty(len(scores), routing.slots)
     routes = Routes(ids, torch.empty_like(ids, dtype=torch.float32), torch.empty_like(ids), counts)
     _route[(len(scores),)](
-        *(scores, *routes, scores.stride(0), len(counts) - routing.has_shared, *routing),
+        *(scores, *routes, scores.stride(0), len(counts) - routing.has_shared, routing),
         num_warps=1,  # whose reductions need no shared memory
         **launch_options(pdl),
     )
@@ -43,23 +44,22 @@ def _route(
     counts_ptr: tl.tensor,
     STRIDE: tl.constexpr,
     ROUTED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    HAS_SHARED: tl.constexpr,
+    ROUTING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    SLOTS: tl.constexpr = TOP_K + HAS_SHARED
+    TOP_K: tl.constexpr = ROUTING.top_k
+    SLOTS: tl.constexpr = ROUTING.slots
     token, slots = tl.program_id(0), tl.arange(0, triton.next_power_of_2(SLOTS))
     pdl_wait(PDL)
     scores_ptr += token.to(tl.int64) * STRIDE
-    chosen, shares = top_k_softmax(scores_ptr, ROUTED, TOP_K, RENORMALIZE, HAS_SHARED)
+    chosen, shares = choose_experts(scores_ptr, ROUTED, ROUTING)
     ids, weights = tl.zeros_like(slots), tl.zeros(slots.shape, tl.float32)
     for slot in tl.static_range(SLOTS):
         ids = tl.where(slots == slot, chosen[slot], ids)
         weights = tl.where(slots == slot, shares[slot], weights)
     # No sum depends on a pair's rank, so the order of the atomics changes no result.
     ranks = tl.atomic_add(counts_ptr + ids, 1, slots < TOP_K, sem="relaxed")
-    if HAS_SHARED:
+    if ROUTING.has_shared:
         ranks = tl.where(slots < TOP_K, ranks, token)
         tl.store(counts_ptr + ROUTED, tl.num_programs(0), token == 0)
     tl.store(ids_ptr + token * SLOTS + slots, ids, slots < SLOTS)
@@ -68,33 +68,36 @@ def _route(
 
 
 @triton.jit
-def top_k_softmax(
-    scores_ptr: tl.tensor,
-    ROUTED: tl.constexpr,
-    TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    HAS_SHARED: tl.constexpr,
+def choose_experts(
+    scores_ptr: tl.tensor, ROUTED: tl.constexpr, ROUTING: tl.constexpr
 ) -> tuple[tuple[tl.tensor, ...], tuple[tl.tensor, ...]]:
     """One token's experts, best first, and their weights, as tuples of scalars."""
-    keys = score_keys(scores_ptr, ROUTED)
-    if HAS_SHARED:
-        gate = tl.load(scores_ptr + ROUTED, cache_modifier=".cg").to(tl.float32)
-    if not RENORMALIZE:
+    TOP_K: tl.constexpr = ROUTING.top_k
+    SCORING: tl.constexpr = ROUTING.scoring
+    RENORMALIZE: tl.constexpr = ROUTING.renormalize
+    keys, gate, total = score_keys(scores_ptr, ROUTED), tl.full([], 1.0, tl.float32), 1.0
+    if ROUTING.has_shared and ROUTING.gates_shared:
+        gate = _sigmoid(tl.load(scores_ptr + ROUTED, cache_modifier=".cg").to(tl.float32))
+    if SCORING == "softmax" and not RENORMALIZE:
         total = tl.sum(tl.where(keys == _TAKEN, 0.0, tl.exp(_score(keys) - _score(tl.max(keys)))))
-    ids, best, weights = (), (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...], tuple[tl.tensor, ...]
-    for _ in tl.static_range(TOP_K):
+    ids, best, shares, weights = (), (), (), ()  # type: _Scalars, _Scalars, _Scalars, _Scalars
+    for slot in tl.static_range(TOP_K):
         expert, key, keys = take_best(keys)
         ids += (expert,)
         best += (_score(key),)
+        if SCORING == "softmax":
+            shares += (tl.exp(best[slot] - best[0]),)
+        else:
+            shares += (_sigmoid(best[slot]),)
     if RENORMALIZE:
         total = 0.0
         for slot in tl.static_range(TOP_K):
-            total += tl.exp(best[slot] - best[0])
+            total += shares[slot]
     for slot in tl.static_range(TOP_K):
-        weights += (tl.exp(best[slot] - best[0]) / total,)
-    if HAS_SHARED:
+        weights += (shares[slot] / total,)
+    if ROUTING.has_shared:
         ids += (tl.full([], ROUTED, tl.int32),)
-        weights += (1 / (1 + tl.exp(-gate)),)
+        weights += (gate,)
     return ids, weights
 
 
@@ -118,6 +121,11 @@ def take_best(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     experts, key = tl.arange(0, keys.shape[0]), tl.max(keys)
     expert = tl.min(tl.where(keys == key, experts, keys.shape[0]))
     return expert, key, tl.where(experts == expert, _TAKEN, keys)
+
+
+@triton.jit
+def _sigmoid(score: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-score))
 
 
 @triton.jit

@@ -9,12 +9,15 @@ from torch import Tensor
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.moe.reference import Router, TopKRouting
+from outrider_kernels.moe.reference import Activation, Experts, Router, TopKRouting
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
 
-__all__ = ["Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "TopKRouting", "ops_for"]
+__all__ = [
+    "Activation", "Experts", "Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "TopKRouting",
+    "ops_for",
+]  # fmt: skip
 
 PackedWeight = Any  # from `pack`; only the same `Ops` can use it
 
@@ -40,7 +43,13 @@ class Ops(Protocol):
         self, residual: Tensor, x: Tensor, weight: PackedWeight, bias: Tensor | None, scale: float
     ) -> Tensor: ...
 
-    def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: PackedWeight) -> Tensor: ...
+    def logits(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: PackedWeight,
+        bias: Tensor | None = None,
+    ) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor: ...
 
@@ -59,8 +68,7 @@ class Ops(Protocol):
         norm: RMSNormWeights | None,
         router: Router,
         routing: TopKRouting,
-        up: PackedWeight,
-        down: PackedWeight,
+        experts: Experts[PackedWeight],
     ) -> Tensor: ...
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor: ...

@@ -1,6 +1,7 @@
 """`Ops` on an x86 CPU: calls into the C++ kernels, on prepacked weights."""
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import NamedTuple, get_args
 
 import torch
@@ -18,7 +19,7 @@ from outrider_kernels.cpu.packing import (
     padded,
 )
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.moe.reference import Router, TopKRouting
+from outrider_kernels.moe.reference import SWIGLU, Experts, Router, TopKRouting, activate, route
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
@@ -73,9 +74,11 @@ class CpuOps:
         type_code(residual, x)
         return self._gemm(x, None, weight, bias, residual, Epilogue.ADD, scale)
 
-    def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: Packed) -> Tensor:
+    def logits(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, bias: Tensor | None = None
+    ) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs, dtype=torch.float32)
-        return self._gemm(x, norm, weight, None, out, Epilogue.FLOAT32)
+        return self._gemm(x, norm, weight, bias, out, Epilogue.FLOAT32)
 
     def gelu(self, x: Tensor, *, tanh_approx: bool) -> Tensor:
         """PyTorch's GELU is batch-invariant only in its exact float32 form."""
@@ -114,33 +117,85 @@ class CpuOps:
         norm: RMSNormWeights | None,
         router: Router,
         routing: TopKRouting,
-        up: PackedExperts,
-        down: PackedExperts,
+        experts: Experts[PackedExperts],
     ) -> Tensor:
-        (tokens, width), experts = x.shape, len(up.each)
-        scores, norms = router(x, norm), (norm or (None, 0), (None, 0))
+        scores, up, down = router(x, norm), experts.up, experts.down
         residual = torch.zeros_like(x) if residual is None else residual
         code = type_code(
-            x, residual, norms[0][0], up.each[0].plain_blocks, down.each[0].plain_blocks
+            x, residual, norm and norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks
         )
-        pairs = tokens * routing.slots
+        extras = (experts.up_bias, experts.down_bias, experts.scales)
+        is_plain = experts.activation == SWIGLU and all(extra is None for extra in extras)
+        if is_plain and routing == TopKRouting(*astuple(routing)[:3]):
+            weights, dest, runs, y = self._dispatch(x, scores, routing, len(up.each))
+            y = self._grouped(y, norm, up, runs, up.each[0].outputs, Epilogue.GATED)
+            y = self._grouped(y, None, down, runs, x.shape[1], Epilogue.PLAIN)
+        else:
+            y, weights, dest = self._unfused_experts(x, norm, scores, routing, experts)
+        self._call(
+            "moe_combine", code, y, weights, dest, len(x), routing.slots, x.shape[1], residual
+        )
+        return residual
+
+    def _unfused_experts(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        scores: Tensor,
+        routing: TopKRouting,
+        experts: Experts[PackedExperts],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The GEMMs in C++; the routing, biases and activations that it lacks, in PyTorch."""
+        count, width = len(experts.up.each), experts.up.each[0].outputs
+        ids, weights = route(scores, routing, count)
+        places = torch.arange(routing.slots, 0, -1.0).expand(ids.shape)
+        in_order = torch.zeros(len(x), count).scatter(1, ids, places)  # scores that pick `ids`
+        _, dest, runs, y = self._dispatch(x, in_order, TopKRouting(routing.slots, True), count)
+        ids, weights = ids.flatten(), weights.flatten()
+        y = self._grouped(y, norm, experts.up, runs, 2 * padded(width, PANEL), Epilogue.PLAIN)
+        # In float64, the activation rounds alike in any batch.
+        y = y[dest].double().unflatten(1, (-1, 2, PANEL)).transpose(1, 2).flatten(2)[..., :width]
+        if routing.weighs_inputs:
+            y, weights = y * weights[:, None, None], torch.ones_like(weights)
+        if experts.up_bias is not None:
+            y = y + experts.up_bias[ids].unflatten(1, (2, width))
+        y = activate(y[:, 0], y[:, 1], experts.activation).to(x.dtype)
+        y = torch.empty_like(y).index_copy_(0, dest, y)
+        y = self._grouped(y, None, experts.down, runs, x.shape[1], Epilogue.PLAIN)
+        if experts.down_bias is not None:
+            y.index_add_(0, dest, experts.down_bias[ids])
+        return y, weights if experts.scales is None else weights * experts.scales[ids], dest
+
+    def _dispatch(
+        self, x: Tensor, scores: Tensor, routing: TopKRouting, count: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The pairs' weights and sorted places, each expert's run of them, and the sorted rows."""
+        (tokens, width), pairs = x.shape, len(x) * routing.slots
         weights, dest = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
-        runs, y = dest.new_empty(min(pairs, experts), 3), x.new_empty(pairs, width)
+        runs, rows = dest.new_empty(min(pairs, count), 3), x.new_empty(pairs, width)
         self._call(
             "moe_route",
-            *(scores, scores.stride(0), tokens, experts, *routing),
-            *(x, width * x.itemsize, weights, dest, runs, y),
+            *(scores, scores.stride(0), tokens, count, *astuple(routing)[:3]),
+            *(x, width * x.itemsize, weights, dest, runs, rows),
         )
-        for stack, (norm_weight, eps) in zip((up, down), norms, strict=True):
-            _, outputs, inputs, gated, _ = stack.each[0]
-            rows, y = y, y.new_empty(pairs, outputs)
-            self._call(
-                f"grouped_{stack.each[0].kernel}",
-                *(code, rows, pairs, inputs, norm_weight, float(eps), stack.addresses, None),
-                *(y, outputs, Epilogue.GATED if gated else Epilogue.PLAIN, 1.0, runs, len(runs)),
-            )
-        self._call("moe_combine", code, y, weights, dest, tokens, routing.slots, width, residual)
-        return residual
+        return weights, dest, runs, rows
+
+    def _grouped(
+        self,
+        rows: Tensor,
+        norm: RMSNormWeights | None,
+        stack: PackedExperts,
+        runs: Tensor,
+        outputs: int,
+        epilogue: Epilogue,
+    ) -> Tensor:
+        (norm_weight, eps), out = norm or (None, 0), rows.new_empty(len(rows), outputs)
+        self._call(
+            f"grouped_{stack.each[0].kernel}",
+            *(type_code(rows), rows, *rows.shape, norm_weight, float(eps), stack.addresses, None),
+            *(out, outputs, epilogue, 1.0, runs, len(runs)),
+        )
+        return out
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int

@@ -13,7 +13,7 @@ from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.tilings import Tiling, invariant_tiling_for, tiling_for
 from outrider_kernels.moe.combine import sigmoid_gate
 from outrider_kernels.moe.fused import fused_moe
-from outrider_kernels.moe.reference import Router, TopKRouting
+from outrider_kernels.moe.reference import Experts, Router, TopKRouting
 from outrider_kernels.norm_rope import fused
 from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
@@ -65,15 +65,18 @@ class CudaOps:
             return residual.addmm_(x, plain.T, alpha=scale)
         return residual.add_(functional.linear(x, plain, bias), alpha=scale)
 
-    def logits(self, x: Tensor, norm: RMSNormWeights | None, weight: Weight) -> Tensor:
+    def logits(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None = None
+    ) -> Tensor:
         # Rounding logits to 16 bits would create ties.
         if tiling := self._tiling_for(x, weight):
             out = x.new_empty(len(x), len(weight), dtype=torch.float32)
-            return self._gemm(x, norm, weight, None, out, tiling)
+            return self._gemm(x, norm, weight, bias, out, tiling)
         x, plain = self._for_cublas(x, norm, weight)
         if x.dtype == torch.float32:
-            return functional.linear(x, plain)
-        return torch.mm(x, plain.T, out_dtype=torch.float32)
+            return functional.linear(x, plain, bias)
+        out = torch.mm(x, plain.T, out_dtype=torch.float32)
+        return out if bias is None else out.add_(bias)
 
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return fused.rms_norm(x, norm, pdl=self._pdl)
@@ -91,11 +94,10 @@ class CudaOps:
         norm: RMSNormWeights | None,
         router: Router,
         routing: TopKRouting,
-        up: Weight,
-        down: Weight,
+        experts: Experts[Weight],
     ) -> Tensor:
         paths, invariant = self._fast_paths, self._invariant
-        return fused_moe(residual, x, norm, router, routing, up, down, paths, invariant=invariant)
+        return fused_moe(residual, x, norm, router, routing, experts, paths, invariant=invariant)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return sigmoid_gate(x, gates, pdl=self._pdl)

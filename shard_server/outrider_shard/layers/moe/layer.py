@@ -1,8 +1,10 @@
 """A mixture of experts (MoE). Each rank has a slice of every expert, so all have the same load."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from outrider_kernels.ops import RMSNormWeights, TopKRouting
+from outrider_kernels.ops import Experts, RMSNormWeights, TopKRouting
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.module import (
     BuildContext,
@@ -57,7 +59,7 @@ class FusedMoE(Module):
         ops, names = self._ops, self._expert_names
         reader = ExpertReader(self._build, weights, count, hidden_size, self._width, names)
         if self.gate.data is None and self._can_fold_shared_expert(reader):
-            self.shared_expert, self._routing = None, self._routing._replace(has_shared=True)
+            self.shared_expert, self._routing = None, replace(self._routing, has_shared=True)
         folded = self._routing.has_shared
         if folded and not (self.gate.data is None or reader.shared_is_alike()):
             raise needs_restart(f"{self._build.name('shared_expert')} is quantized in another way")
@@ -80,7 +82,7 @@ class FusedMoE(Module):
         """residual + moe(x), in place; or without a residual, moe(x) as a new tensor."""
         shared, is_split = self.shared_expert, self._ranks.tp_size > 1
         wide = shared.activations(x, ctx.lora_slots) if shared else None
-        experts = self._routing, self.gate_up_proj.data, self.down_proj.data
+        experts = self._routing, Experts(self.gate_up_proj.data, self.down_proj.data)
         out = self._ops.fused_moe(None if is_split else residual, *x, self._scores, *experts)
         if shared and wide is not None:
             shared.down_proj(wide, out, ctx.lora_slots, None)
