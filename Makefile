@@ -27,6 +27,8 @@ install: .venv/installed
 	$(BIN)/pip install --no-deps trl==1.20.0
 	# GPTQ's and AWQ's packers, without what it needs for calibrating.
 	$(BIN)/pip install --no-deps auto-round==0.16.1
+	# ModelOpt's NVFP4 and MXFP4 packers, likewise.
+	$(BIN)/pip install --no-deps nvidia-modelopt==0.49.0
 	touch $@
 
 install-cuda: install

@@ -11,12 +11,15 @@ from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
+
+import fp4_packers
 
 GROUP = 64
 
@@ -203,6 +206,10 @@ PACKERS = {
     "bnb-nf4-nested": partial(_bitsandbytes_4bit, "nf4", nested=True),
     "bnb-fp4": partial(_bitsandbytes_4bit, "fp4", nested=False),
     "bnb-int8": _bitsandbytes_8bit,
+    "nvfp4": partial(fp4_packers.compressed_tensors, "NVFP4"),
+    "mxfp4": partial(fp4_packers.compressed_tensors, "MXFP4A16"),
+    "nvfp4-modelopt": partial(fp4_packers.modelopt, "NVFP4"),
+    "mxfp4-modelopt": partial(fp4_packers.modelopt, "W4A16_MXFP4"),
 }
 
 
@@ -220,6 +227,39 @@ def quantize(form, source, packed, dequantized=None, skipped=r"\.gate$"):
     _save(source, packed, stored, quantization_config=config)
     if dequantized:
         _save(source, dequantized, plain)
+
+
+def quantize_stacks(form, source, packed, dequantized, *, separate=False):
+    """Only the experts, of a model that has them stacked. `form` may also be "mxfp4-openai".
+
+    With `separate`, each is stored as three linear layers.
+    """
+    config, pack = fp4_packers.openai() if form == "mxfp4-openai" else PACKERS[form]()
+    family = json.loads((source / "config.json").read_text())["model_type"]
+    turn = (lambda one: one.mT) if family.startswith(("gpt_oss", "llama4")) else (lambda one: one)
+    plain = {key: one.clone() for key, one in load_file(source / "model.safetensors").items()}
+    stored = dict(plain)
+    for key in [key for key in plain if re.search(r"experts\.(gate_up|down)_proj$", key)]:
+        stack = turn(stored.pop(key))  # a view of the plain one
+        if not separate:
+            tensors, exact = pack(stack.contiguous())
+            stack.copy_(exact)
+            for part, one in tensors.items():
+                is_turned = part.startswith("weight") and one.ndim == 3
+                stored[f"{key}_{part}".removesuffix("_weight")] = turn(one) if is_turned else one
+            continue
+        (prefix, _, name), half = key.rpartition("."), stack.shape[1] // 2
+        gate, up = slice(half), slice(half, None)
+        if family == "gpt_oss":
+            gate, up = slice(0, None, 2), slice(1, None, 2)
+        rows = {name: slice(None)} if name == "down_proj" else {"gate_proj": gate, "up_proj": up}
+        biases = stored.pop(f"{key}_bias", None)
+        for expert, (linear, taken) in product(range(len(stack)), rows.items()):
+            tensors, stack[expert, taken] = pack(stack[expert, taken].contiguous())
+            tensors |= {} if biases is None else {"bias": biases[expert, taken]}
+            stored |= {f"{prefix}.{expert}.{linear}.{part}": one for part, one in tensors.items()}
+    _save(source, packed, stored, quantization_config=config)
+    _save(source, dequantized, plain)
 
 
 def quantize_fp8_blocks(source, packed, dequantized, skipped):
