@@ -50,7 +50,9 @@ def save_random(name, folder, **save_options):
             mean, spread = 0.0, 0.5
         elif key.endswith("A_log"):  # so that some heads remember a whole prompt
             mean, spread = -3.0, 1.5
-        elif weight.ndim > 1:
+        elif key.endswith("sinks"):  # so that they weigh as much as many keys
+            mean, spread = 2.0, 1.5
+        elif weight.ndim > 1 and not key.endswith("bias"):
             mean, spread = 0.0, 1.3 * config.get_text_config().hidden_size ** -0.5
         else:
             mean, spread = float(key.endswith("weight")), 0.2

@@ -8,6 +8,13 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+GPT_OSS_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 256,
+    "truncate": False,
+}
 _SMALL = {
     "num_hidden_layers": 2,
     "hidden_size": 96,
@@ -193,6 +200,16 @@ _NATIVE = {
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 40,
     },
+    "tiny-gpt-oss": _SMALL
+    | _WINDOW
+    | _EXPERTS
+    | {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "intermediate_size": 160,
+        "swiglu_limit": 1.5,  # which many activations pass
+        "rope_parameters": GPT_OSS_ROPE,
+    },
     "tiny-olmo2": _SMALL | {"model_type": "olmo2", "attention_bias": True},
     "tiny-cohere2": _SMALL | _ALTERNATING | {"model_type": "cohere2", "logit_scale": 0.4},
     "tiny-ministral3": _SMALL
@@ -263,6 +280,17 @@ _REAL_HEADS = {
             "rope_theta": 1e7,
             "partial_rotary_factor": 0.25,
         },
+    },
+    "gpu-gpt-oss": _LONG
+    | {
+        "model_type": "gpt_oss",
+        "hidden_size": 576,  # as the published 2,880, no multiple of 128
+        "intermediate_size": 320,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "num_local_experts": 32,
+        "swiglu_limit": 1.5,
+        "rope_parameters": GPT_OSS_ROPE | {"rope_theta": 15e4, "factor": 64.0},
     },
     "gpu-qwen2-moe": _LONG
     | _MANY_EXPERTS
@@ -364,7 +392,6 @@ _PLAIN = {
     "tiny-mamba": {"model_type": "mamba", "num_hidden_layers": 2, "hidden_size": 96},
     # These use transformers' attention interface, and would be wrong on ours.
     "tiny-lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
-    "tiny-gpt-oss": _SMALL | _WINDOW | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 16},
     "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
     "tiny-llama4": _SMALL
     | _EXPERTS

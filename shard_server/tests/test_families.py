@@ -18,7 +18,7 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.registry import ARCHITECTURES
 from shard_group import shard_group
-from tiny_configs import CONFIGS, NATIVE, WITH_VISION
+from tiny_configs import CONFIGS, GPT_OSS_ROPE, NATIVE, WITH_VISION
 
 PROMPTS = random_prompts([1, 16, 45, 90])
 MINISTRAL3_ROPE = CONFIGS["tiny-ministral3"]["rope_parameters"]
@@ -89,6 +89,8 @@ def test_the_text_model_of_a_vision_model_is_native(serve, checkpoint, name):
         ("tiny-qwen3-moe", {"norm_topk_prob": True}),
         ("tiny-qwen2-moe", {"norm_topk_prob": True}),
         ("tiny-qwen3-next", {"norm_topk_prob": False}),
+        ("tiny-gpt-oss", {"swiglu_limit": 1.55}),
+        ("tiny-gpt-oss", {"rope_parameters": GPT_OSS_ROPE | {"truncate": True}}),
         ("tiny-olmo2", {"rms_norm_eps": 0.01}),
         ("tiny-cohere2", {"sliding_window": 22}),
         ("tiny-ministral3", {"rope_parameters": MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.29}}),

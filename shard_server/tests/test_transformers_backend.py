@@ -46,7 +46,6 @@ def test_the_paged_tier_speculates(serve, checkpoint):
         ("tiny-bloom", "does not use transformers' attention interface"),
         ("tiny-mamba", "does not use transformers' attention interface"),
         ("tiny-lfm2", "tokens also meet outside attention"),
-        ("tiny-gpt-oss", "its attention takes s_aux"),
         ("tiny-roberta", "does not go by the positions"),
         ("tiny-llama4", "neither causal nor a sliding window"),
     ],
@@ -59,6 +58,12 @@ def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reas
     outputs = driver.generate([*PROMPTS, PROMPTS[2]], 24)
     assert driver.resumptions > 0
     assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize(("name", "reason"), [("tiny-gpt-oss", "its attention takes s_aux")])
+def test_the_paged_tier_refuses_attention_that_it_would_get_wrong(serve, checkpoint, name, reason):
+    with pytest.raises(StartupError, match=reason):
+        serve(checkpoint(name), model_tier="transformers-paged")
 
 
 def test_queries_scaled_by_a_count_of_the_models_own_match(serve, checkpoint, tmp_path):

@@ -14,7 +14,13 @@ from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, AttentionCacheSpec, pages_for
 from outrider_shard.layers.forward_context import ForwardContext, PositionFunction
 from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
-from outrider_shard.layers.module import BuildContext, Module, check_positive, needs_restart
+from outrider_shard.layers.module import (
+    BuildContext,
+    Module,
+    Parameter,
+    check_positive,
+    needs_restart,
+)
 from outrider_shard.layers.norm import Norm, Normed, RMSNorm
 from outrider_shard.layers.paged_attention import PagedAttention
 from outrider_shard.layers.rotary import RotaryEmbedding
@@ -69,7 +75,9 @@ class SelfAttention(PagedAttention, Module):
         rope: RotaryEmbedding | None,
         scale: float | None = None,
         sliding_window: int | None = None,
+        chunked: bool = False,
         softcap: float | None = None,
+        sinks: bool = False,
         qkv_bias: bool = False,
         output_bias: bool = False,
         q_norm: RMSNorm | None = None,
@@ -83,6 +91,9 @@ class SelfAttention(PagedAttention, Module):
     ) -> None:
         """`scale` is that of the scores, by default head_dim ** -0.5.
 
+        With `chunked`, the window starts anew at each multiple of its size. With `sinks`, each head
+        has a learned logit that takes part in its softmax, and has no value.
+
         `q_norm` and `k_norm` come before RoPE. They norm each head if their size is `head_dim`, and
         otherwise the whole projection. `query_scale` gives a factor for each token's queries, as
         [tokens, 1, 1]. With `output_gate`, a sigmoid gate for each head's output is stored after
@@ -94,6 +105,7 @@ class SelfAttention(PagedAttention, Module):
             raise ValueError("its attention heads are no multiple of its key-value heads")
         heads = share_heads(num_heads, num_kv_heads, build.ranks)
         window = sliding_window if (sliding_window or 0) < build.max_positions else None
+        chunked = chunked and window is not None
         scale = scale or head_dim**-0.5
         kernel_spec = AttentionSpec(
             query_heads=len(heads.query),
@@ -106,9 +118,13 @@ class SelfAttention(PagedAttention, Module):
             device=build.device,
             window=window,
             softcap=softcap,
+            chunked=chunked,
+            has_sinks=sinks,
             fp8_cache=build.fp8_cache,
         )
-        cache_spec = AttentionCacheSpec(num_heads, num_kv_heads, head_dim, scale, window, softcap)
+        cache_spec = AttentionCacheSpec(
+            num_heads, num_kv_heads, head_dim, scale, window, softcap, chunked, sinks
+        )
         super().__init__(kernel_spec, build.ops, cache_spec)
 
         order = rope.head_order if rope else range(head_dim)
@@ -133,6 +149,7 @@ class SelfAttention(PagedAttention, Module):
             scale=output_scale,
             transposed=transposed,
         )
+        self.sinks = Parameter(build.name("sinks"), num_heads) if sinks else None
         self.qk_norms = [norm for norm in (q_norm, k_norm) if norm]
         for norm in self.qk_norms:
             norm.reorder(order)
@@ -147,6 +164,9 @@ class SelfAttention(PagedAttention, Module):
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
+        if self.sinks:
+            self.sinks.fill(self.sinks.read(weights, self._heads.query).float())
+            self.sink_logits = self.sinks.data
         if self.qk_norms and not self._norms_projections:
             q_norm, k_norm = self.qk_norms
             self._head_norm = QKNorm(q_norm.weight.data, k_norm.weight.data, q_norm.eps)

@@ -26,6 +26,7 @@ ARCHITECTURES = {
     "gemma2": Architecture("gemma.gemma2", "Gemma2ForCausalLM"),
     "gemma3_text": Architecture("gemma.gemma2", "Gemma3ForCausalLM"),
     "gpt2": Architecture("gpt2", "GPT2LMHeadModel"),
+    "gpt_oss": Architecture("gpt_oss", "GptOssForCausalLM"),
     "granite": Architecture("granite", "GraniteForCausalLM"),
     "granitemoehybrid": Architecture("granite", "GraniteMoeHybridForCausalLM"),
     "llama": Architecture("llama", "LlamaForCausalLM"),

@@ -15,6 +15,9 @@ from outrider_shard.models.float16 import check_float16, overflowing_part
 from outrider_shard.quantization.scheme import QuantScheme, online_quantization_for, read_scheme
 from outrider_shard.weights.readers import Checkpoint
 
+# By model_type, for those whose published config.json names no dtype and are not float32.
+_UNNAMED_DTYPES: dict[object, str] = {"gpt_oss": "bfloat16"}
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -36,7 +39,8 @@ class ModelSource:
     def stored_dtype(self) -> str:
         configs = (self.raw_config, self.raw_config.get("text_config") or {})
         found = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
-        return str(next(filter(None, found), "float32"))
+        named = next(filter(None, found), None)
+        return str(named or _UNNAMED_DTYPES.get(self.raw_config.get("model_type"), "float32"))
 
     @property
     def scheme(self) -> QuantScheme | None:

@@ -1,25 +1,42 @@
 """Reads this rank's part of a MoE layer's router and experts, in the layouts of checkpoints."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.quantization.experts import Stack, can_append, read_experts
+from outrider_shard.quantization.experts import Stack, can_append, is_stacked, read_experts
 from outrider_shard.quantization.unpacked import LoadedMatrix, fuse_matrices, to_kernel_layout
+from outrider_shard.weights.expert_batches import SeparateExperts, StackedExperts
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
 _ROUTER_ROW_STEP = 16  # cuBLAS is slow on results that are not aligned
 
 
+class MoELayout(NamedTuple):
+    """How a family's checkpoints name and arrange a MoE layer's tensors, within the layer.
+
+    The experts may be separate, as `experts.N.<projection>`, or stacked, as `experts.gate_up_proj`
+    and `experts.down_proj`. The tensors that are there decide which.
+    """
+
+    router: str = "gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    transposed: bool = False  # a stack is [experts, inputs, outputs]
+    interleaved: bool = False  # in a stack, the outputs of gate and up alternate
+    expert_scales: str | None = None  # a factor for each expert's output, if there are any
+
+
 class ExpertReader:
     """One layer's matrices. `width` is this rank's part of an expert.
 
-    `with_shared` puts the shared expert after the routed ones, and its gate after the router's
+    `with_shared` puts the shared expert after the routed ones, and any gate after the router's
     rows. That needs a shared expert of their width, and `shared_is_alike`.
     """
 
@@ -30,17 +47,20 @@ class ExpertReader:
         count: int,
         hidden_size: int,
         width: Split,
-        names: tuple[str, str, str],
+        layout: MoELayout,
+        *,
+        gates_shared: bool,
     ) -> None:
         self._build, self._weights, self._method = build, weights, build.quant_method
         self._count, self._hidden, self._width = count, Split.whole(hidden_size), width
-        # transformers 5 can also save all the experts in two tensors, and then always under "mlp".
-        stacked_prefix = build.prefix.rpartition(".")[0] + ".mlp"
-        is_stacked = f"{stacked_prefix}.experts.gate_up_proj" in weights
-        self._prefix = prefix = stacked_prefix if is_stacked else build.prefix
-        routed = self._stacked() if is_stacked else self._separate(f"{prefix}.experts.*", names)
+        self._layout, self._gates_shared = layout, gates_shared
+        # transformers 5 can also save separate experts as stacks, and then always under "mlp".
+        prefixes = (build.prefix, build.prefix.rpartition(".")[0] + ".mlp")
+        stacked = [one for one in prefixes if is_stacked(weights, f"{one}.experts.gate_up_proj")]
+        self._prefix = prefix = stacked[0] if stacked else build.prefix
+        routed = self._stacked() if stacked else self._separate(f"{prefix}.experts.*")
         self._gate_up, self._down = routed
-        self._shared_gate_up, self._shared_down = self._separate(f"{prefix}.shared_expert", names)
+        self._shared_gate_up, self._shared_down = self._separate(f"{prefix}.shared_expert")
 
     def shared_is_alike(self) -> bool:
         """Whether it is quantized as the routed experts are, and no gate is quantized."""
@@ -64,8 +84,23 @@ class ExpertReader:
     def down(self, *, with_shared: bool = False) -> Stack:
         return self._stack(self._down, self._shared_down if with_shared else None)
 
+    def gate_up_bias(self) -> Tensor:
+        return torch.cat([self._bias(part) for part in self._gate_up], 1)
+
+    def down_bias(self) -> Tensor:
+        return self._bias(*self._down)
+
+    def _bias(self, part: MatrixSlice) -> Tensor:
+        rows, every = part.outputs, range(self._count)
+        source: Weights = StackedExperts(self._weights, every, self._count)
+        if "*" in part.name:
+            source = SeparateExperts(self._weights, every)
+        return source.read(f"{part.name}.bias", (rows.size,), rows.part)[:, rows.within_part]
+
     def _router_rows(self, *, with_shared: bool) -> list[LoadedMatrix]:
-        rows = {"gate": self._count} | ({"shared_expert_gate": 1} if with_shared else {})
+        rows = {self._layout.router: self._count}
+        if with_shared and self._gates_shared:
+            rows["shared_expert_gate"] = 1
         parts = (
             MatrixSlice(f"{self._prefix}.{name}", Split.whole(count), self._hidden)
             for name, count in rows.items()
@@ -86,18 +121,20 @@ class ExpertReader:
     def _fused(self, parts: Sequence[MatrixSlice]) -> Stack | None:
         return fuse_matrices([self._method.read_slice(self._weights, part) for part in parts])
 
-    def _separate(
-        self, expert: str, names: tuple[str, str, str]
-    ) -> tuple[list[MatrixSlice], list[MatrixSlice]]:
-        gate, up, down = (f"{expert}.{name}" for name in names)
+    def _separate(self, expert: str) -> tuple[list[MatrixSlice], list[MatrixSlice]]:
+        gate, up, down = (f"{expert}.{name}" for name in self._layout.projections)
         gate_up = [MatrixSlice(name, self._width, self._hidden) for name in (gate, up)]
         return gate_up, [MatrixSlice(down, self._hidden, self._width)]
 
     def _stacked(self) -> tuple[list[MatrixSlice], list[MatrixSlice]]:
         (size, part, _), name = self._width, f"{self._prefix}.experts"
-        halves = [part, range(size + part.start, size + part.stop)]
-        gate_up = [
-            MatrixSlice(f"{name}.gate_up_proj", Split(2 * size, rows), self._hidden)
-            for rows in ([range(2 * size)] if len(part) == size else halves)
-        ]
-        return gate_up, [MatrixSlice(f"{name}.down_proj", self._hidden, self._width)]
+        if self._layout.interleaved:
+            order = [*range(0, 2 * len(part), 2), *range(1, 2 * len(part), 2)]
+            rows = [Split(2 * size, range(2 * part.start, 2 * part.stop), order)]
+        elif len(part) == size:
+            rows = [Split.whole(2 * size)]
+        else:
+            rows = [Split(2 * size, range(at + part.start, at + part.stop)) for at in (0, size)]
+        turned = self._layout.transposed
+        gate_up = [MatrixSlice(f"{name}.gate_up_proj", one, self._hidden, turned) for one in rows]
+        return gate_up, [MatrixSlice(f"{name}.down_proj", self._hidden, self._width, turned)]

@@ -13,10 +13,15 @@ from outrider_shard.weights.splits import Split
 
 
 class SharedExpert(Module):
-    """sigmoid(gate(x)) * mlp(x), in two halves, between which the routed experts may change x."""
+    """mlp(x), times sigmoid(gate(x)) if it has a gate.
 
-    def __init__(self, build: BuildContext, hidden_size: int, intermediate_size: int) -> None:
-        width = Split(intermediate_size, build.ranks.tp_range(intermediate_size))
+    It runs in two halves, between which the routed experts may change x.
+    """
+
+    def __init__(
+        self, build: BuildContext, hidden_size: int, intermediate_size: int, *, has_gate: bool
+    ) -> None:
+        width = build.tp_split(intermediate_size)
         # It adds this rank's part alone: the MoE layer has one all-reduce for all its experts.
         mlp = replace(build.at("shared_expert"), ranks=ParallelState())
         halves = [("gate_proj", width), ("up_proj", width)]
@@ -27,9 +32,11 @@ class SharedExpert(Module):
         if isinstance(build.quant_method, OnlineQuantMethod):  # as a router, it stays exact
             build = replace(build, quant_method=QuantMethod())
         name = "shared_expert_gate"
-        self.gate = ColumnParallelLinear(build, name, hidden_size, [(name, Split.whole(1))])
+        gate = ColumnParallelLinear(build, name, hidden_size, [(name, Split.whole(1))])
+        self.gate = gate if has_gate else None
         self._ops = build.ops
 
     def activations(self, x: Normed, lora_slots: Tensor | None) -> Tensor:
-        """The input of `down_proj`, with the gate applied."""
-        return self._ops.sigmoid_gate(self.gate_up_proj(x, lora_slots), self.gate(x, lora_slots))
+        """The input of `down_proj`, with any gate applied."""
+        wide = self.gate_up_proj(x, lora_slots)
+        return self._ops.sigmoid_gate(wide, self.gate(x, lora_slots)) if self.gate else wide

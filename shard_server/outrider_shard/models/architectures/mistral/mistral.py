@@ -3,7 +3,7 @@
 from typing import Any
 
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.layers.moe import FusedMoE
+from outrider_shard.layers.moe import FusedMoE, MoELayout, TopKRouting
 from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
 from outrider_shard.models.config_checks import require, sliding_window_of
@@ -38,8 +38,7 @@ class MixtralForCausalLM(llama.LlamaForCausalLM):
             config.hidden_size,
             config.intermediate_size,
             num_experts=config.num_local_experts,
-            top_k=config.num_experts_per_tok,
-            renormalize=True,
-            expert_names=("w1", "w3", "w2"),
+            routing=TopKRouting(config.num_experts_per_tok, renormalize=True),
+            layout=MoELayout(projections=("w1", "w3", "w2")),
         )
         return llama.LlamaDecoderLayer(config, build, attention, experts)

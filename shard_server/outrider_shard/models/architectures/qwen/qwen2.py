@@ -4,7 +4,7 @@ from typing import Any
 
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.layers.moe import FusedMoE
+from outrider_shard.layers.moe import FusedMoE, TopKRouting
 from outrider_shard.layers.rotary import get_rope
 from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
@@ -63,7 +63,6 @@ def make_experts(config: Any, build: BuildContext, *, renormalize: bool) -> Fuse
         config.hidden_size,
         config.moe_intermediate_size,
         num_experts=config.num_experts,
-        top_k=config.num_experts_per_tok,
-        renormalize=renormalize,
+        routing=TopKRouting(config.num_experts_per_tok, renormalize=renormalize),
         shared_intermediate_size=config.shared_expert_intermediate_size or None,
     )

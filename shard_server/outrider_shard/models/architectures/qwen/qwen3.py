@@ -4,7 +4,7 @@ from typing import Any
 
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.layers.moe import FusedMoE
+from outrider_shard.layers.moe import FusedMoE, TopKRouting
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.models.architectures import llama
 from outrider_shard.models.causal_lm import DecoderLayer
@@ -32,8 +32,7 @@ class Qwen3MoeForCausalLM(llama.LlamaForCausalLM):
             config.hidden_size,
             config.moe_intermediate_size,
             num_experts=config.num_experts,
-            top_k=config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
+            routing=TopKRouting(config.num_experts_per_tok, renormalize=config.norm_topk_prob),
         )
         return llama.LlamaDecoderLayer(config, build, attention, experts)
 
