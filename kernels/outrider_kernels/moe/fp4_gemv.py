@@ -1,0 +1,209 @@
+"""MoE for a few bfloat16 tokens with MXFP4 or NVFP4 experts: `gemv`'s two kernels on `fp4_rows`.
+
+Each program finds its experts from the scores itself. Programs of different tokens that need the
+same rows run at about the same time, so those come from memory once. Every sum has a fixed order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from outrider_kernels.dependent_launch import launch_options
+from outrider_kernels.gemm.quantized.fp4_layout import TILE_ROWS, PackedFp4
+from outrider_kernels.gemm.quantized.fp4_rows import (
+    STEP_INPUTS,
+    dot_rows,
+    fp4_args,
+    prefetch_tile,
+    sum_threads,
+    thread_ids,
+    token_of,
+)
+from outrider_kernels.moe.epilogues import activate, output_weight
+from outrider_kernels.moe.reference import Experts, TopKRouting
+from outrider_kernels.moe.routing import choose_experts
+from outrider_kernels.norm_rope.reference import RMSNormWeights
+
+_MAX_TOKENS = 8
+_MAX_SLOTS = 16
+
+
+class Fp4GemvTiling(NamedTuple):
+    """For each kernel: its warps, the steps that it loads ahead, and the inputs sent early to L2."""
+
+    up_warps: int = 4
+    up_steps: int = 3
+    up_prefetch: int = 0
+    down_warps: int = 8
+    down_steps: int = 3
+    down_prefetch: int = 0
+
+
+def suits(x: Tensor, routing: TopKRouting, experts: Experts[PackedFp4]) -> bool:
+    """It decodes an expert once for each pair, so few tokens may share one."""
+    tokens = triton.next_power_of_2(len(x))  # so that warm-up's sizes compile every variant
+    is_few = tokens <= _MAX_TOKENS and tokens * routing.top_k <= len(experts.up)
+    return is_few and routing.slots <= _MAX_SLOTS and x.dtype == torch.bfloat16
+
+
+def gemv_moe(
+    residual: Tensor | None,
+    x: Tensor,
+    norm: RMSNormWeights | None,
+    scores: Tensor,
+    routing: TopKRouting,
+    experts: Experts[PackedFp4],
+    tiling: Fp4GemvTiling = Fp4GemvTiling(),
+    *,
+    pdl: bool,
+) -> Tensor:
+    """As `reference.fused_moe`, given the router's scores."""
+    (tokens, hidden), width = x.shape, experts.down.inputs
+    wide = x.new_empty(tokens * routing.slots, width)
+    out = x.new_empty(x.shape) if residual is None else residual
+    common = {
+        "STRIDE": scores.stride(0),
+        "ROUTED": len(experts.up) - routing.has_shared,
+        "ROUTING": routing,
+        **launch_options(pdl),
+    }
+    warps = _split(hidden, tiling.up_warps)
+    _fp4_gate_up_gemv[(len(wide), width // TILE_ROWS)](
+        *(x, *(norm or (None, 0.0)), scores, wide, experts.up_bias, experts.activation),
+        *(width, warps, tiling.up_steps, tiling.up_prefetch),
+        **fp4_args(experts.up),
+        **common,
+        num_warps=warps,
+    )
+    teams = triton.next_power_of_2(triton.cdiv(routing.slots, 2))
+    split = _split(width, max(tiling.down_warps // teams, 1))
+    _fp4_down_gemv[(tokens, hidden // TILE_ROWS)](
+        *(wide, scores, out, experts.down_bias, experts.scales, residual is not None),
+        *(hidden, teams * split, split, tiling.down_steps, tiling.down_prefetch),
+        **fp4_args(experts.down),
+        **common,
+        num_warps=teams * split,
+    )
+    return out
+
+
+def _split(inputs: int, warps: int) -> int:
+    """The warps that share a row: no more than it has steps for."""
+    return int(min(warps, triton.next_power_of_2(triton.cdiv(inputs, STEP_INPUTS))))
+
+
+@triton.jit
+def _fp4_gate_up_gemv(
+    x_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    eps: tl.tensor,
+    scores_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    N: tl.constexpr,
+    WARPS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROUTED: tl.constexpr,
+    ROUTING: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program has 8 gates and their values, for one pair."""
+    pair, first = tl.program_id(0), 8 * tl.program_id(1)
+    token, sources = pair // ROUTING.slots, (codes_ptr, scales_ptr)
+    if PDL:
+        # In this order, so that the next kernel starts only once the scores are written.
+        gdc_wait()
+        gdc_launch_dependents()
+    ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
+    row, outputs = _of_slot(ids, pair % ROUTING.slots) * 2 * N + first, tl.arange(0, 8)[:, None]
+    _, quads = thread_ids(WARPS)
+    rows, row_scales, biases = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    for half in tl.static_range(2):
+        prefetch_tile(sources, row + half * N, K, BLOCK, PREFETCH)
+        rows += (row + half * N + quads,)
+        row_scales += (tl.load(row_scales_ptr + rows[half])[:, None],)
+        biases += (0.0 if bias_ptr is None else tl.load(bias_ptr + row + half * N + outputs),)
+    sums = dot_rows(sources, rows, x_ptr + token * K, norm_ptr, K, BLOCK, 2, WARPS, AHEAD, False)
+
+    factor = 0.5  # the token is there twice
+    if norm_ptr is not None:
+        factor *= tl.rsqrt(sum_threads(sums[2], 1) / (2 * K) + eps)
+    if ROUTING.weighs_inputs:
+        factor *= _of_slot(weights, pair % ROUTING.slots)
+    gates = sum_threads(sums[0] * row_scales[0], 1) * factor + biases[0]
+    values = sum_threads(sums[1] * row_scales[1], 1) * factor + biases[1]
+    tl.store(out_ptr + pair * N + first + outputs, activate(gates, values, ACTIVATION))
+
+
+@triton.jit
+def _fp4_down_gemv(
+    x_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    expert_scales_ptr: tl.tensor,
+    ADDS: tl.constexpr,
+    N: tl.constexpr,
+    WARPS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    AHEAD: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROUTED: tl.constexpr,
+    ROUTING: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program has 8 outputs of one token, and each `SPLIT` warps have two of its slots.
+
+    They multiply both slots' rows by both slots' inputs, and keep the products that match.
+    """
+    SLOTS: tl.constexpr = ROUTING.slots
+    token, first, sources = tl.program_id(0), 8 * tl.program_id(1), (codes_ptr, scales_ptr)
+    ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
+    for slot in tl.static_range(SLOTS):
+        prefetch_tile(sources, ids[slot] * N + first, K, BLOCK, PREFETCH)
+    threads, (warps, quads) = tl.arange(0, 32 * WARPS), thread_ids(WARPS)
+    even, outputs = warps // SPLIT * 2, first + quads
+    rows = (_of_slot(ids, even) * N + outputs, _of_slot(ids, even + 1) * N + outputs)
+
+    own = even + threads % 4 // 2  # the slot whose columns of the result a thread has
+    expert = _of_slot(ids, own)
+    weight = output_weight(_of_slot(weights, own), expert, expert_scales_ptr, ROUTING)
+    row_scale, bias = tl.load(row_scales_ptr + expert * N + outputs), 0.0
+    if bias_ptr is not None:
+        is_first = (warps % SPLIT == 0) & (threads % 2 == 0)
+        bias = tl.load(bias_ptr + expert * N + outputs, is_first, 0.0)
+    x_ptr += (token * SLOTS + tl.minimum(even + token_of(quads, 2), SLOTS - 1)) * K
+    sums = dot_rows(sources, rows, x_ptr, None, K, BLOCK, 2, SPLIT, AHEAD, PDL)
+
+    out_ptr += token * N + first + tl.arange(0, 8)
+    residual = tl.load(out_ptr) if ADDS else 0.0
+    y = tl.where(own == even, tl.sum(sums[0], 1), tl.sum(sums[1], 1)) * row_scale + bias
+    y = tl.reshape(tl.where(own < SLOTS, y * weight, 0.0), [WARPS, 8, 4])
+    tl.store(out_ptr, tl.sum(tl.sum(y, 2), 0) + residual)
+
+
+@triton.jit
+def _of_slot(values: tl.tuple, slot: tl.tensor) -> tl.tensor:
+    """`values[slot]`, or the last of them."""
+    chosen = values[len(values) - 1]
+    for index in tl.static_range(len(values)):
+        chosen = tl.where(slot == index, values[index], chosen)
+    return chosen
