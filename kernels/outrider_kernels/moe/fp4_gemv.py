@@ -133,17 +133,17 @@ def _fp4_gate_up_gemv(
     for half in tl.static_range(2):
         prefetch_tile(sources, row + half * N, K, BLOCK, PREFETCH)
         rows += (row + half * N + quads,)
-        row_scales += (tl.load(row_scales_ptr + rows[half])[:, None],)
+        row_scales += (tl.load(row_scales_ptr + rows[half]),)
         biases += (0.0 if bias_ptr is None else tl.load(bias_ptr + row + half * N + outputs),)
     sums = dot_rows(sources, rows, x_ptr + token * K, norm_ptr, K, BLOCK, 2, WARPS, AHEAD, False)
 
+    gates, values, squares = sum_threads(sums, row_scales, 1)
     factor = 0.5  # the token is there twice
     if norm_ptr is not None:
-        factor *= tl.rsqrt(sum_threads(sums[2], 1) / (2 * K) + eps)
+        factor *= tl.rsqrt(squares / (2 * K) + eps)
     if ROUTING.weighs_inputs:
         factor *= _of_slot(weights, pair % ROUTING.slots)
-    gates = sum_threads(sums[0] * row_scales[0], 1) * factor + biases[0]
-    values = sum_threads(sums[1] * row_scales[1], 1) * factor + biases[1]
+    gates, values = gates * factor + biases[0], values * factor + biases[1]
     tl.store(out_ptr + pair * N + first + outputs, activate(gates, values, ACTIVATION))
 
 

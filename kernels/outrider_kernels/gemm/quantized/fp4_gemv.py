@@ -94,7 +94,7 @@ def _fp4_gemv(
     for half in tl.static_range(2):
         prefetch_tile(sources, tl.minimum(first + half * APART, LAST), K, BLOCK, PREFETCH)
         rows += (tl.minimum(first + half * APART + quads, LAST),)
-        row_scales += (tl.load(row_scales_ptr + rows[half])[:, None],)
+        row_scales += (tl.load(row_scales_ptr + rows[half]),)
     x_ptr += tl.minimum(token_of(quads, TOKENS), row_count - 1) * K
     sums = dot_rows(sources, rows, x_ptr, norm_ptr, K, BLOCK, TOKENS, WARPS, AHEAD, PDL)
 
@@ -105,9 +105,10 @@ def _fp4_gemv(
         for half in tl.static_range(1 if GATED else 2):
             inside = (outputs + 8 * half < N) & (tokens < row_count)
             residuals += (tl.load(out_ptr + 8 * half, inside),)
-    factor = 1.0 if norm_ptr is None else tl.rsqrt(sum_threads(sums[2], TOKENS) / K + eps)
+    sums = sum_threads(sums, row_scales, TOKENS)
+    factor = 1.0 if norm_ptr is None else tl.rsqrt(sums[2] / K + eps)
     for half in tl.static_range(2):
-        y = sum_threads(sums[half] * row_scales[half], TOKENS) * factor
+        y = sums[half] * factor
         if bias_ptr is not None:
             y += tl.load(bias_ptr + tl.minimum(outputs + half * APART, LAST)).to(tl.float32)
         halves += (y,)

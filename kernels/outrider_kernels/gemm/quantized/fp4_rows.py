@@ -110,10 +110,16 @@ def dot_rows(
 
 
 @triton.jit
-def sum_threads(sums: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """From one of `dot_rows`'s results to [8 quads, TOKENS]."""
-    by_warp = tl.reshape(sums, [sums.shape[0] // 32, 8, TOKENS, 8 // TOKENS])
-    return tl.sum(tl.sum(by_warp, 3), 0)
+def sum_threads(
+    sums: tl.tuple, row_scales: tl.tuple, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The results of `dot_rows`, each as [8 quads, TOKENS]. Together they cross the warps once."""
+    top, bottom = sums[0] * row_scales[0][:, None], sums[1] * row_scales[1][:, None]
+    joined = tl.join(tl.join(top, bottom), tl.join(sums[2], sums[2]))
+    by_warp = tl.reshape(joined, [top.shape[0] // 32, 8, TOKENS, 8 // TOKENS, 2, 2])
+    products, squares = tl.split(tl.sum(tl.sum(by_warp, 3), 0))
+    top, bottom = tl.split(products)
+    return top, bottom, tl.split(squares)[0]
 
 
 @triton.jit
@@ -199,7 +205,8 @@ def _decode(chunk: tl.tuple, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Its 16 pairs of weights in the inputs' order, but for the row's scale."""
     words, scales = chunk
     if BLOCK == 32:
-        first = second = scales * 0x00800080
+        first = scales * 0x00800080
+        second = first
     else:
         first = (scales & 255) * 0x00100010 + 0x70007000
         second = (scales >> 8) * 0x00100010 + 0x70007000
