@@ -179,7 +179,8 @@ def _fp4_down_gemv(
     ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
     for slot in tl.static_range(SLOTS):
         prefetch_tile(sources, ids[slot] * N + first, K, BLOCK, PREFETCH)
-    threads, (warps, quads) = tl.arange(0, 32 * WARPS), thread_ids(WARPS)
+    threads = tl.arange(0, 32 * WARPS)
+    warps, quads = thread_ids(WARPS)
     even, outputs = warps // SPLIT * 2, first + quads
     rows = (_of_slot(ids, even) * N + outputs, _of_slot(ids, even + 1) * N + outputs)
 
