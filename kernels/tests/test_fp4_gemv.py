@@ -60,7 +60,10 @@ def assert_near(ours, exact):
 )
 def test_a_layer_with_its_fusions(fp4_format, rows, outputs, inputs, gated, fast_paths, device):
     """A norm and SwiGLU, or else a residual."""
-    weight, x = random_weight(fp4_format, outputs, inputs, device), randn(rows, inputs, device=device)
+    weight, x = (
+        random_weight(fp4_format, outputs, inputs, device),
+        randn(rows, inputs, device=device),
+    )
     bias, out = randn(outputs, device=device), randn(rows + 1, outputs >> gated, device=device)
     norm = RMSNormWeights(randn(inputs, device=device), 0.5) if gated else None
     y = rms_norm(x.float(), in_float32(norm)) if gated else x.float()
@@ -118,5 +121,7 @@ def test_experts(fp4_format, kind, tokens, hidden, width, device):
     )
     stacks = (reference.pack_experts(map(pack_fp4, each), count) for each in (ups, downs))
     experts = Experts(*stacks, activation, *biases, scales)
-    ours = moe_gemv.gemv_moe(norm and x, x, norm, scores, routing, experts, pdl=False)
+    ours = moe_gemv.gemv_moe(
+        norm and x, x, norm, scores, routing, experts, moe_gemv.Fp4GemvTiling(), pdl=False
+    )
     assert_near(ours, exact)

@@ -33,7 +33,7 @@ _MAX_SLOTS = 16
 
 
 class Fp4GemvTiling(NamedTuple):
-    """For each kernel: its warps, the steps that it loads ahead, and the inputs sent early to L2."""
+    """Each kernel has warps, steps that it loads ahead, and inputs that it prefetches to L2."""
 
     up_warps: int = 4
     up_steps: int = 3
@@ -57,7 +57,7 @@ def gemv_moe(
     scores: Tensor,
     routing: TopKRouting,
     experts: Experts[PackedFp4],
-    tiling: Fp4GemvTiling = Fp4GemvTiling(),
+    tiling: Fp4GemvTiling,
     *,
     pdl: bool,
 ) -> Tensor:
@@ -128,14 +128,15 @@ def _fp4_gate_up_gemv(
         gdc_launch_dependents()
     ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
     row, outputs = _of_slot(ids, pair % ROUTING.slots) * 2 * N + first, tl.arange(0, 8)[:, None]
-    _, quads = thread_ids(WARPS)
+    quads = thread_ids(WARPS)[1]
     rows, row_scales, biases = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for half in tl.static_range(2):
         prefetch_tile(sources, row + half * N, K, BLOCK, PREFETCH)
         rows += (row + half * N + quads,)
         row_scales += (tl.load(row_scales_ptr + rows[half]),)
         biases += (0.0 if bias_ptr is None else tl.load(bias_ptr + row + half * N + outputs),)
-    sums = dot_rows(sources, rows, x_ptr + token * K, norm_ptr, K, BLOCK, 2, WARPS, AHEAD, False)
+    # Waiting again costs nothing, and keeps the compiler from putting off the loads above.
+    sums = dot_rows(sources, rows, x_ptr + token * K, norm_ptr, K, BLOCK, 2, WARPS, AHEAD, PDL)
 
     gates, values, squares = sum_threads(sums, row_scales, 1)
     factor = 0.5  # the token is there twice

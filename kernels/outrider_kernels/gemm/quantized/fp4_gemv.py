@@ -89,16 +89,18 @@ def _fp4_gemv(
     APART: tl.constexpr = N if GATED else 8
     LAST: tl.constexpr = (2 * N if GATED else N) - 1
     first, sources = tl.program_id(0) * (8 if GATED else 16), (codes_ptr, scales_ptr)
-    _, quads = thread_ids(WARPS)
-    rows, row_scales = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
+    quads = thread_ids(WARPS)[1]
+    outputs, tokens = first + tl.arange(0, 8)[:, None], tl.arange(0, TOKENS)[None, :]
+    rows, row_scales, biases = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for half in tl.static_range(2):
         prefetch_tile(sources, tl.minimum(first + half * APART, LAST), K, BLOCK, PREFETCH)
         rows += (tl.minimum(first + half * APART + quads, LAST),)
         row_scales += (tl.load(row_scales_ptr + rows[half]),)
+        if bias_ptr is not None:
+            biases += (tl.load(bias_ptr + tl.minimum(outputs + half * APART, LAST)),)
     x_ptr += tl.minimum(token_of(quads, TOKENS), row_count - 1) * K
     sums = dot_rows(sources, rows, x_ptr, norm_ptr, K, BLOCK, TOKENS, WARPS, AHEAD, PDL)
 
-    outputs, tokens = first + tl.arange(0, 8)[:, None], tl.arange(0, TOKENS)[None, :]
     out_ptr += tokens * N + outputs
     halves, residuals = (), ()  # type: tuple[tl.tensor, ...], tuple[tl.tensor, ...]
     if alpha is not None:
@@ -110,7 +112,7 @@ def _fp4_gemv(
     for half in tl.static_range(2):
         y = sums[half] * factor
         if bias_ptr is not None:
-            y += tl.load(bias_ptr + tl.minimum(outputs + half * APART, LAST)).to(tl.float32)
+            y += biases[half].to(tl.float32)
         halves += (y,)
     if GATED:
         halves = (swiglu(halves[0], halves[1]),)

@@ -96,7 +96,9 @@ def dot_rows(
             if step + AHEAD < STEPS:
                 weights += (_load_weights(sources, rows, chunks, step + AHEAD, SPLIT, K, BLOCK),)
         if step + INPUTS_AHEAD < STEPS:
-            inputs += (_load_inputs(x_ptr, norm_ptr, columns, step + INPUTS_AHEAD, SPLIT, K, PARTS),)
+            inputs += (
+                _load_inputs(x_ptr, norm_ptr, columns, step + INPUTS_AHEAD, SPLIT, K, PARTS),
+            )
 
     # Of each part's sums, only that part's columns mean anything.
     own = sums[0]
