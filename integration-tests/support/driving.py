@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from copy import copy
 from dataclasses import dataclass, field
 
 from outrider_proto import generate_pb2 as pb
@@ -15,8 +16,9 @@ FAST_DEVICE = pb.StepCosts(pass_seconds=0.0016)  # so a step has three passes
 FULL_GROUP = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL), None  # it has the first group's pages
 
 
-def window_group(window_tokens, page_count):
-    return pb.CacheGroup(kind=pb.CacheGroup.KIND_WINDOW, window_tokens=window_tokens), page_count
+def window_group(window_tokens, page_count, *, is_chunked=False):
+    kind = pb.CacheGroup.KIND_WINDOW
+    return pb.CacheGroup(kind=kind, window_tokens=window_tokens, is_chunked=is_chunked), page_count
 
 
 def state_group(page_count):
@@ -115,10 +117,9 @@ class Driver:
 
     def new_kv_cache(self, page_count):
         extra, page_tokens, host_page_counts, prefix_caching = self._cache_options
-        groups = [
-            pb.CacheGroup(kind=g.kind, page_tokens=page_tokens, window_tokens=g.window_tokens)
-            for g, _ in [FULL_GROUP, *extra]
-        ]
+        groups = [copy(group) for group, _ in [FULL_GROUP, *extra]]
+        for group in groups:
+            group.page_tokens = page_tokens
         counts = [page_count, *(count or page_count for _, count in extra)]
         return KVCacheManager(
             groups,

@@ -31,10 +31,11 @@ class Rig(Driver):
         unseen = pack([FAKE_VOCAB_SIZE] * self.kv_cache.page_count * self.kv_cache.page_tokens)
         assert self.kv_cache.available_pages == self.kv_cache.page_count
         assert all(pool.available == pool.page_count for pool in self.kv_cache.bounded_pools)
-        if (allocation := self.kv_cache.allocate(unseen)) is None:  # states have to make room
+        if (allocation := self.kv_cache.allocate(unseen)) is None:  # the others have to make room
             self.kv_cache.balancer.rebalance([])
             allocation = self.kv_cache.allocate(unseen)
-        assert sorted(allocation.pages) == list(range(self.kv_cache.page_count))
+        assert sorted(allocation.pages) == sorted(set(self.kv_cache.full.ids))
+        assert len(allocation.pages) == self.kv_cache.page_count
         assert not any(pool.cached for pool in self.kv_cache.bounded_pools)
 
 

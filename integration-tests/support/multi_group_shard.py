@@ -33,17 +33,18 @@ class MultiGroupShard(FakeShard):
             if spec.kind == pb.CacheGroup.KIND_STATE:
                 self._write_states(group, spans)
             else:
-                self._write_kv(group, spans, spec.window_tokens or 2**32)
+                self._write_kv(group, spans, spec)
 
-    def _write_kv(self, group, spans, window):
+    def _write_kv(self, group, spans, spec):
         def slot(row, at):
             return row.tables[group][at // self._page_tokens], at % self._page_tokens
 
-        store = self._stores[group]
+        store, window = self._stores[group], spec.window_tokens or 2**32
         for row, positions in spans:
             store |= {slot(row, at): row.tokens[: at + 1] for at in positions}
         for row, positions in spans:
-            for at in range(max(positions.start - window + 1, 0), positions.stop):
+            behind = positions.start % window if spec.is_chunked else window - 1
+            for at in range(max(positions.start - behind, 0), positions.stop):
                 row.is_spoilt |= store.get(slot(row, at)) != row.tokens[: at + 1]
 
     def _write_states(self, group, spans):

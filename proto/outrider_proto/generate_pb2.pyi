@@ -138,7 +138,7 @@ class RopeSwitch(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., by_prompt: _Optional[bool] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
-    __slots__ = ("kind", "page_tokens", "window_tokens")
+    __slots__ = ("kind", "page_tokens", "window_tokens", "is_chunked")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[CacheGroup.Kind]
@@ -154,10 +154,12 @@ class CacheGroup(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_CHUNKED_FIELD_NUMBER: _ClassVar[int]
     kind: CacheGroup.Kind
     page_tokens: int
     window_tokens: int
-    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ..., window_tokens: _Optional[int] = ...) -> None: ...
+    is_chunked: bool
+    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ..., window_tokens: _Optional[int] = ..., is_chunked: _Optional[bool] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
     __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary", "image_cache_tokens", "max_image_tokens")
@@ -214,12 +216,22 @@ class WarmupResponse(_message.Message):
     def __init__(self, page_counts: _Optional[_Iterable[int]] = ..., max_prefill_tokens: _Optional[int] = ..., costs: _Optional[_Union[StepCosts, _Mapping]] = ..., draft_costs: _Optional[_Iterable[_Union[DraftCost, _Mapping]]] = ..., host_page_counts: _Optional[_Iterable[int]] = ..., shared_pool: _Optional[_Union[SharedPool, _Mapping]] = ...) -> None: ...
 
 class SharedPool(_message.Message):
-    __slots__ = ("run_count", "run_pages")
+    __slots__ = ("run_count", "groups")
     RUN_COUNT_FIELD_NUMBER: _ClassVar[int]
-    RUN_PAGES_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     run_count: int
-    run_pages: int
-    def __init__(self, run_count: _Optional[int] = ..., run_pages: _Optional[int] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[RunLayout]
+    def __init__(self, run_count: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[RunLayout, _Mapping]]] = ...) -> None: ...
+
+class RunLayout(_message.Message):
+    __slots__ = ("first_pages", "stride", "min_runs")
+    FIRST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    MIN_RUNS_FIELD_NUMBER: _ClassVar[int]
+    first_pages: _containers.RepeatedScalarFieldContainer[int]
+    stride: int
+    min_runs: int
+    def __init__(self, first_pages: _Optional[_Iterable[int]] = ..., stride: _Optional[int] = ..., min_runs: _Optional[int] = ...) -> None: ...
 
 class DraftCost(_message.Message):
     __slots__ = ("draft_tokens", "rows", "seconds", "feature_seconds")

@@ -231,7 +231,7 @@ def test_a_prompt_does_not_overtake_one_that_is_computing_its_prefix():
 
 
 def test_two_chunked_prefills_never_wait_for_each_others_window_pages():
-    rig = Rig(64, 2, extra_groups=[window_group(6, 6)], max_prefill_tokens=4)
+    rig = Rig(64, 2, extra_groups=[window_group(8, 9)], max_prefill_tokens=4)
     requests = [rig.add([0] * 60, 2)]
     run(rig, 1)
     requests.append(rig.add([1] * 20, 2))

@@ -8,20 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints import save_random
-from driving import FAST_DEVICE, Driver, needs_of, random_prompts
-from matching import Reference, assert_greedy_match
+from driving import Driver, needs_of
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache import manager
-from outrider_router.kv_cache.balancer import state_ids
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
-from outrider_shard.kv_cache.overlay import StateOverlay
+from outrider_shard.kv_cache.overlay import StateOverlay, overlays_for
 from outrider_shard.kv_cache.pool import KVCachePool
 from outrider_shard.kv_cache.sizing import CacheSizer, page_bytes
 from outrider_shard.layers.cache_spec import AttentionCacheSpec, LayerCache, StateCacheSpec
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.model import ModelTraits
-from outrider_shard.runner.warmup import warm_up
+from overlaying import agreed_sizes, assert_match_as_the_memory_changes_sides, warmed_up_driver
 from shard_group import Stream, shard_group
 from tiny_configs import CONFIGS
 
@@ -42,24 +39,7 @@ def sizes_of(caches):
 
 
 def sizes_on_ranks(ranks, **limits):
-    """Each rank is its budget and its caches. They are run again until they agree."""
-    request = pb.WarmupRequest(max_rows=256, max_total_tokens=1 << 18, **limits)
-    agreed = []
-    while True:
-        offers, results = [], []
-        for budget, caches in ranks:
-            offers.append(own := [])
-
-            def min_of_ranks(value, own=own):
-                own.append(value)
-                return agreed[len(own) - 1] if len(own) <= len(agreed) else value
-
-            sizer = CacheSizer(TRAITS, sizes_of(caches), request)
-            results.append(sizer.pool_sizes(budget, StateOverlay(caches), min_of_ranks))
-        if all(len(own) == len(agreed) for own in offers):
-            assert all(result == results[0] for result in results)
-            return results[0]
-        agreed.append(min(own[len(agreed)] for own in offers))
+    return agreed_sizes(TRAITS, ranks, **limits)
 
 
 def qwen_35b(blocks=10):
@@ -84,7 +64,7 @@ def test_ranks_of_different_sizes_agree_on_runs_that_fit_them_all():
     ]
     pool = sizes_on_ranks(ranks)
     for budget, caches in ranks:
-        assert pool.run_pages >= StateOverlay(caches).min_run_pages
+        assert pool.shared.groups[0].stride >= StateOverlay(caches, STATE).min_run_pages
         assert (pool.scratch_pages[0] + 1) * sizes_of(caches)[0] <= budget
 
 
@@ -119,9 +99,10 @@ def test_a_cap_on_tokens_holds_and_leaves_the_rest_to_states():
 def test_no_byte_is_in_two_states_or_in_a_page_of_another_run(pages, states, more_pages):
     indexer = LayerCache(FULL, None, lambda count: (count, 20, 8), torch.half, CPU)
     caches, runs = [*states, *pages, indexer], 3
-    run_pages = StateOverlay(caches).min_run_pages + more_pages
+    run_pages = StateOverlay(caches, STATE).min_run_pages + more_pages
     counts = [runs * run_pages - 1, 2 * runs - 1]
-    pool = KVCachePool(caches, TRAITS.cache_group_ids, counts, run_pages)
+    shared = pb.SharedPool(groups=[pb.RunLayout(stride=run_pages)])
+    pool = KVCachePool(caches, TRAITS.cache_group_ids, counts, shared)
     assert [layer.shape for layer in pool.layers[: len(states)]] == [s.shape(6) for s in states]
     page_blocks, state_blocks = pool.blocks
     for run in range(runs):
@@ -132,27 +113,6 @@ def test_no_byte_is_in_two_states_or_in_a_page_of_another_run(pages, states, mor
             block[:, run + runs] += 1
         by_page = sum((block == 1).sum((0, 2)) for block in page_blocks)
         assert by_page[run * run_pages :][: run_pages - 1].sum() == 2 * sizes_of(caches)[1]
-
-
-def assert_match_as_the_memory_changes_sides(folder, driver):
-    """The driver has 10 runs: 20 states, or fewer and more pages."""
-    long_tokens = driver.kv_cache.page_count * 16 * 3 // 4 - 20
-    short, long = random_prompts([20] * 11), random_prompts([long_tokens], 1)
-    outputs, sizes = [], set()
-    for prompts in (short, long, short, long):
-        # This one runs on through the change.
-        bridge = driver.add(random_prompts([20], len(outputs) + 2)[0], 30)
-        requests = [driver.add(prompt, 10) for prompt in prompts]
-        while not all(request.finished for request in requests):
-            driver.top_up(3)
-            driver.update()
-            sizes.add(driver.kv_cache.bounded_pools[0].page_count)
-        outputs += [request.sink for request in (bridge, *requests)]
-    driver.finish_all()
-    resizes = [resize for step in driver.steps for resize in step.resizes]
-    assert {moves.group for resize in resizes for moves in resize.moves} == {0, 1}
-    assert 2 * min(sizes) <= max(sizes)
-    assert_greedy_match(Reference(folder), outputs)
 
 
 @pytest.mark.parametrize(
@@ -169,25 +129,14 @@ def test_a_hybrid_matches_while_the_memory_changes_sides(
     folder = checkpoint(name)
     config = OutriderConfig.of(dtype="float32", cuda_graphs=(2, 4), host_cache_gib=host_cache_gib)
     model = load_model(folder, config, ParallelState(), device)
-    overlay = StateOverlay(model.decoder.caches)
+    (overlay,) = overlays_for(model.decoder.caches, model.traits.cache_group_ids).values()
     run_pages = overlay.min_run_pages = max(overlay.min_run_pages, 10)  # as for another rank
     budget = 11 * run_pages * page_bytes(model)[0]
     pool_sizes = CacheSizer.pool_sizes
     monkeypatch.setattr(
-        CacheSizer, "pool_sizes", lambda self, *_: pool_sizes(self, budget, overlay, int)
+        CacheSizer, "pool_sizes", lambda self, *_: pool_sizes(self, budget, {1: overlay}, int)
     )
-    runner, response = warm_up(model, config, pb.WarmupRequest(max_rows=16, max_total_tokens=2048))
-    for cache in runner.caches:
-        cache.fill_(torch.nan)
-    driver = Driver(
-        lambda step: runner.launch(step).wait,
-        response.page_counts[0],
-        max_row_tokens=2048,
-        costs=FAST_DEVICE,
-        host_page_counts=response.host_page_counts,
-        shared_pool=response.shared_pool,
-        **needs_of(model.traits, response.page_counts),
-    )
+    driver = warmed_up_driver(model, config)
     assert_match_as_the_memory_changes_sides(folder, driver)
     assert bool(driver.loaded_pages) == bool(host_cache_gib)
 
@@ -212,8 +161,8 @@ def test_it_matches_on_two_shards_of_different_sizes(tmp_path, monkeypatch, stag
             return lambda: [next(stream.results) for stream in streams][stages - 1]
 
         # The router gets only the first runs, so that memory is short.
-        monkeypatch.setattr(manager, "state_ids", lambda _: state_ids(shared)[-20:])
-        few = pb.SharedPool(run_count=11, run_pages=shared.run_pages)
+        few = pb.SharedPool(run_count=10, groups=shared.groups)
         options = needs_of(group.stubs[0].Info(pb.InfoRequest()), 18)
-        driver = Driver(launch, 8 * few.run_pages, max_row_tokens=2048, shared_pool=few, **options)
+        pages = 8 * few.groups[0].stride
+        driver = Driver(launch, pages, max_row_tokens=2048, shared_pool=few, **options)
         assert_match_as_the_memory_changes_sides(folder, driver)

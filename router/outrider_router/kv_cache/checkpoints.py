@@ -1,4 +1,4 @@
-"""Where in a prompt a recurrent state is saved, since a prefix hit can end nowhere else.
+"""Where in a prompt a recurrent state or a window is kept, since a prefix hit needs one there.
 
 Positions are in pages: the checkpoint at position `n` is the state after `n` whole pages.
 """

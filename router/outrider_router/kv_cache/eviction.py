@@ -42,7 +42,7 @@ class EvictionQueue:
         self._queues = (*queues, self._kept)  # by retention
 
     def __len__(self) -> int:
-        return self.expendable + len(self._output) + len(self._kept)
+        return len(self._superseded) + len(self._speculative) + len(self._output) + len(self._kept)
 
     def __contains__(self, page: int) -> bool:
         return page in self._queue_of(page)
@@ -52,19 +52,13 @@ class EvictionQueue:
         return len(self._superseded) + len(self._speculative)
 
     @property
-    def first(self) -> int:
-        """The next to be evicted."""
-        if self._superseded:
-            return next(iter(self._superseded))
-        if len(self._speculative) > len(self) // SPECULATIVE_ONE_IN:
-            return next(iter(self._speculative))
-        is_over_share = len(self._output) > len(self) // _OUTPUT_ONE_IN
-        return next(iter(self._output if is_over_share else self._kept))
-
-    @property
     def oldest_use(self) -> int:
-        """When the `first` was last in use. A superseded page counts as older than any."""
-        return -1 if self._superseded else self._queue_of(self.first)[self.first]
+        """When the next to be evicted was last in use. A superseded page is older than any."""
+        return -1 if self._superseded else next(iter(self._next_queue().values()))
+
+    def pop(self, count: int) -> list[int]:
+        """Up to so many, in the order of eviction. They keep their labels."""
+        return [self._next_queue().popitem(last=False)[0] for _ in range(min(count, len(self)))]
 
     def add(self, page: int) -> None:
         self._queue_of(page)[page] = self.now
@@ -82,11 +76,10 @@ class EvictionQueue:
 
     def relabel(self, page: int, label: Label) -> None:
         """This also counts as a use."""
-        is_queued = page in self
-        self.discard(page)
+        is_queued = self._queue_of(page).pop(page, None) is not None
         self._labels[page] = label
         if is_queued:
-            self.add(page)
+            self._queues[label.retention][page] = self.now
 
     def pages_of(self, turn: object) -> list[int]:
         return [page for page, label in self._labels.items() if label.turn is turn]
@@ -98,6 +91,14 @@ class EvictionQueue:
             moved = [(targets.get(page, page), time) for page, time in queue.items()]
             queue.clear()
             queue.update(moved)
+
+    def _next_queue(self) -> OrderedDict[int, int]:
+        if self._superseded:
+            return self._superseded
+        count = len(self._speculative) + len(self._output) + len(self._kept)
+        if len(self._speculative) > count // SPECULATIVE_ONE_IN:
+            return self._speculative
+        return self._output if len(self._output) > count // _OUTPUT_ONE_IN else self._kept
 
     def _queue_of(self, page: int) -> OrderedDict[int, int]:
         return self._queues[self._labels.get(page, _UNLABELLED).retention]

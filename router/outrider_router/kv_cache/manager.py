@@ -5,16 +5,17 @@ from functools import partial
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
-from outrider_router.kv_cache.balancer import PoolBalancer, state_ids
-from outrider_router.kv_cache.bounded import BoundedManager, SlidingWindowManager
+from outrider_router.kv_cache.balancer import PoolBalancer
 from outrider_router.kv_cache.eviction import Retention
-from outrider_router.kv_cache.full_attention import FullAttentionManager
-from outrider_router.kv_cache.group_manager import CacheGroupManager
+from outrider_router.kv_cache.groups.bounded import BoundedManager
+from outrider_router.kv_cache.groups.full_attention import FullAttentionManager
+from outrider_router.kv_cache.groups.group_manager import CacheGroupManager
+from outrider_router.kv_cache.groups.sliding_window import SlidingWindowManager
+from outrider_router.kv_cache.groups.states import StateManager
 from outrider_router.kv_cache.offload import HostCache
 from outrider_router.kv_cache.page_pool import PagePool
 from outrider_router.kv_cache.partial_hits import PartialHits
 from outrider_router.kv_cache.radix_tree import TokenIds
-from outrider_router.kv_cache.states import StateManager
 
 _FULL_KINDS = (pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE)
 _MIN_AWAITED_PAGES = 4  # fewer are computed sooner than a step is waited for
@@ -43,21 +44,24 @@ class KVCacheManager:
         self._bounded: list[BoundedManager] = []
         self.states: list[StateManager] = []
         for index, (group, count) in enumerate(zip(groups, page_counts, strict=True)):
-            pool = PagePool(
-                index, state_ids(shared_pool) if shared_pool else range(count), self.host
-            )
+            if index in full_groups:
+                continue
+            pool = PagePool(index, 0 if shared_pool else count, self.host)
             if group.kind == pb.CacheGroup.KIND_WINDOW:
-                self._bounded.append(SlidingWindowManager(pool, size, group.window_tokens))
-            elif group.kind == pb.CacheGroup.KIND_STATE:
+                self._bounded.append(SlidingWindowManager(pool, group))
+            else:
                 self.states.append(StateManager(pool, size, prefix_caching=prefix_caching))
                 self._bounded.append(self.states[-1])
         self.group_count = len(groups)
         self.bounded_pools = [manager.pool for manager in self._bounded]
+        ids = [] if shared_pool else list(range(self.page_count))
         self.full = FullAttentionManager(
-            full_groups, self.page_count, size, self.bounded_pools, self.host, prefix_caching
+            full_groups, ids, size, self.bounded_pools, self.host, prefix_caching
         )
         self.balancer = (
-            PoolBalancer(shared_pool, self.full, self.bounded_pools) if shared_pool else None
+            PoolBalancer(shared_pool, page_counts, self.full, self._bounded)
+            if shared_pool
+            else None
         )
         self._managers: list[CacheGroupManager] = [self.full, *self._bounded]
         # A state exists only at the end of a page.
@@ -76,20 +80,19 @@ class KVCacheManager:
 
     @property
     def available_pages(self) -> int:
-        """Of full attention: free or evictable, or to be had from states that are."""
+        """Of full attention: free or evictable, or to be had from other groups' that are."""
         reclaimable = self.balancer.reclaimable_pages if self.balancer else 0
-        return self.full.appendable_pages + reclaimable
+        return self.full.available + reclaimable
 
     @property
     def usage(self) -> tuple[int, int, int]:
-        """Free, cached and held pages. States in a shared pool count as the pages they displace."""
+        """Free, cached and held full pages. In a shared pool, with those that others displace."""
         full = self.full
-        free, available, total = len(full.free_pages), full.appendable_pages, full.page_count
-        if self.balancer:
-            states, pages_of = self.bounded_pools[0], self.balancer.pages_of
-            free += pages_of(states.free_count)
-            available += pages_of(states.available)
-            total += pages_of(states.page_count)
+        free, available, total = (
+            self.balancer.usage
+            if self.balancer
+            else (full.free_count, full.available, full.page_count)
+        )
         return free, available - free, total - available
 
     @property
@@ -119,7 +122,7 @@ class KVCacheManager:
 
     def begin_step(self) -> None:
         self.free_events += self._partial_hits.begin_step()
-        for manager in self.states:
+        for manager in self._bounded:
             self.free_events += manager.begin_step()
 
     def awaits_checkpoint(self, tokens: TokenIds, scope: bytes) -> bool:

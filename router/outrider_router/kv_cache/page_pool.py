@@ -14,18 +14,22 @@ class PagePool:
     One without references stays cached until it is evicted, or that page is freed.
     """
 
-    def __init__(self, group: int, ids: Sequence[int], host: HostCache | None) -> None:
+    def __init__(self, group: int, page_count: int, host: HostCache | None) -> None:
         self.group = group
-        self.page_count = len(ids)  # it has so many of the first `ids`
-        self._ids = ids
+        self._ids = list(range(page_count))
         self._host = host
+        self.clear()
 
     def clear(self) -> None:
         self.cached: dict[int, int] = {}  # by full page
         self._cached_under: dict[int, int] = {}
-        self._free = list(reversed(self._ids[: self.page_count]))
+        self._free = self._ids[::-1]
         self._ref_counts = [0] * (max(self._ids, default=0) + 1)
         self.evictable = EvictionQueue()
+
+    @property
+    def page_count(self) -> int:
+        return len(self._ids)
 
     @property
     def available(self) -> int:
@@ -59,17 +63,14 @@ class PagePool:
             elif self._ref_counts[page] == 0:
                 self._free.append(page)
 
-    def touch_last(self, full_pages: list[int]) -> None:
-        """Counts as a use of the last page that is cached under one of these."""
-        if (last := next((p for p in reversed(full_pages) if p in self.cached), None)) is not None:
-            self.unref([self.ref(self.cached[last])])
-
     def count_evictable(self, full_pages: Iterable[int]) -> int:
         return sum(self.cached[full_page] in self.evictable for full_page in full_pages)
 
-    def cache(self, page: int, full_page: int) -> None:
-        if full_page not in self.cached and page not in self._cached_under:
+    def cache(self, page: int, full_page: int) -> bool:
+        """False if another is cached there already, or this one elsewhere."""
+        if is_new := full_page not in self.cached and page not in self._cached_under:
             self.cached[full_page], self._cached_under[page] = page, full_page
+        return is_new
 
     def rekey(self, full_pages: list[int], replacements: list[int]) -> None:
         """Move what is cached under `full_pages` to other full pages with the same tokens."""
@@ -85,14 +86,16 @@ class PagePool:
         """These full pages have moved to free ones."""
         self.rekey(list(targets), list(targets.values()))
 
-    def resize(self, page_count: int) -> dict[int, int]:
-        """Evicts as it must. Returns a new place for each page that lies beyond the new end."""
-        before, self.page_count = self.page_count, page_count
-        self._free[:0] = reversed(self._ids[before:page_count])
-        if not (lost := set(self._ids[page_count:before])):
-            return {}
-        while len(self._free) < len(lost):
-            self.evict()
+    def grow(self, pages: Sequence[int]) -> None:
+        self._ids += pages
+        self._free[:0] = reversed(pages)
+        self._ref_counts += [0] * (max(pages, default=0) + 1 - len(self._ref_counts))
+
+    def shrink(self, page_count: int) -> dict[int, int]:
+        """Gives up the pages that it got last, evicting as it must. Returns where any have gone."""
+        lost = set(self._ids[page_count:])
+        del self._ids[page_count:]
+        self.evict(len(lost) - len(self._free))
         sources = lost.difference(self._free)
         self._free = [page for page in self._free if page not in lost]
         targets = {source: self._free.pop() for source in sources}
@@ -100,7 +103,8 @@ class PagePool:
             self._ref_counts[target], self._ref_counts[source] = self._ref_counts[source], 0
             if (full_page := self._cached_under.pop(source, None)) is not None:
                 self.cached[full_page], self._cached_under[target] = target, full_page
-        self.evictable.move_pages(targets)
+        if targets:
+            self.evictable.move_pages(targets)
         return targets
 
     def forget(self, full_pages: Iterable[int]) -> None:
@@ -138,6 +142,12 @@ class PagePool:
             held += loaded
         self.unref(held)
 
-    def evict(self) -> None:
-        self.offload(oldest := [self._cached_under[self.evictable.first]])
-        self.forget(oldest)
+    def evict(self, count: int = 1) -> None:
+        """Up to so many cached pages."""
+        pages = self.evictable.pop(count)
+        full_pages = [self._cached_under.pop(page) for page in pages]
+        self.offload(full_pages)
+        for page, full_page in zip(pages, full_pages, strict=True):
+            del self.cached[full_page]
+            self.evictable.forget(page)
+        self._free += pages

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.allocation import PageAllocation
-from outrider_router.kv_cache.full_attention import FullAttentionManager
+from outrider_router.kv_cache.groups.full_attention import FullAttentionManager
 from outrider_router.kv_cache.radix_tree import Node, TokenIds
 
 

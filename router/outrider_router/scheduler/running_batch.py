@@ -89,7 +89,7 @@ class RunningBatch:
         return DecodeLoad(len(running), keys - shared, shared), groups
 
     def rebalance(self) -> bool:
-        """Before a step takes pages: divide the memory anew between pages and states, if needed."""
+        """Before a step takes pages: divide the memory anew among the cache groups, if needed."""
         balancer = self.kv_cache.balancer
         if balancer and balancer.rebalance([state.allocation for state in self.running.values()]):
             self._blocked, self._has_resized = None, True
@@ -235,7 +235,7 @@ class RunningBatch:
         self._blocked = None
 
     def _checkpoints(self, request: Request) -> dict[int, Retention]:
-        if not self.kv_cache.states:
+        if not self.kv_cache.bounded_pools:
             return {}
         page_tokens = self.kv_cache.page_tokens
         return plan_checkpoints(request.prompt_tokens, request.message_ends, page_tokens)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.transfer import upload
+from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.forward.decode_graphs import DecodeGraphs
 from outrider_shard.forward.graph_capture import GraphRecorder
@@ -29,7 +30,7 @@ class BufferSizes(NamedTuple):
     graph_tokens: Collection[int] = ()
     image_cache_tokens: int = 0
     host_page_counts: Sequence[int] = ()
-    run_pages: int = 0  # of a `SharedPool`
+    shared_pool: pb.SharedPool | None = None
 
     def new_input_batch(self, device: torch.device, features: Tensor | None = None) -> InputBatch:
         row_pages = pages_for(self.max_total_tokens)
@@ -50,7 +51,7 @@ class ForwardPass:
         self.model = model
         self.input_batch = input_batch
         self.pool = KVCachePool(
-            model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts, sizes.run_pages
+            model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts, sizes.shared_pool
         )
         self.caches = self.pool.layers
         self._gumbel = gumbel

@@ -4,12 +4,12 @@ Full groups all get the same page count, since the router gives them the same pa
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.kv_cache.overlay import StateOverlay
+from outrider_shard.kv_cache.overlay import StateOverlay, WindowOverlay, WindowPacking
 from outrider_shard.layers.cache_spec import StateCacheSpec, keeps_every_token, pages_for
 from outrider_shard.models.model import LoadedModel, ModelTraits
 
@@ -17,7 +17,7 @@ _CPU_BUDGET_BYTES = 2 << 30
 _MIN_STATES = 3  # a row's running state, the one that it resumes from, and one to cache
 _CACHED_STATES = 256  # beside two for each row
 _RUN_STATES = 2
-_MIN_STATE_RUNS = -(-_MIN_STATES // _RUN_STATES)
+_MOST_RUNS = 1024  # smaller ones would waste little less, and change hands more often
 
 
 class PoolSizes(NamedTuple):
@@ -27,19 +27,17 @@ class PoolSizes(NamedTuple):
     scratch_pages: list[int]  # each group's last page
     shared: pb.SharedPool | None = None
 
-    @property
-    def run_pages(self) -> int:
-        return self.shared.run_pages if self.shared else 0
-
     def describe(self, groups: Sequence[pb.CacheGroup], sizes: Sequence[int]) -> str:
         """For the log. `sizes` are as in `CacheSizer`."""
-        text, total = f"{self.page_counts[0] * groups[0].page_tokens} tokens", 0
-        for group, last, size in zip(groups, self.scratch_pages, sizes, strict=True):
-            total += 0 if self.shared and group.kind == group.KIND_STATE else (last + 1) * size
-        counts = zip(groups, self.page_counts, strict=True)
-        if states := next((n for group, n in counts if group.kind == group.KIND_STATE), 0):
-            text += f" {'or' if self.shared else 'and'} {states} recurrent states"
-        return f"{text} ({total / 2**30:.1f} GiB)"
+        parts, total = [f"{self.page_counts[0] * groups[0].page_tokens} tokens"], 0
+        for index, group in enumerate(groups):
+            if keeps_every_token(group) or not self.shared:
+                total += (self.scratch_pages[index] + 1) * sizes[index]
+            if group.kind == group.KIND_STATE:
+                parts.append(f"{self.page_counts[index]} recurrent states")
+            elif group.window_tokens:
+                parts.append(f"{self.page_counts[index] * group.page_tokens} in sliding windows")
+        return f"{(' or ' if self.shared else ' and ').join(parts)} ({total / 2**30:.1f} GiB)"
 
 
 def page_bytes(model: LoadedModel) -> list[int]:
@@ -79,28 +77,70 @@ class CacheSizer:
         return max(_CPU_BUDGET_BYTES, needed)
 
     def pool_sizes(
-        self, budget: int, overlay: StateOverlay, min_of_ranks: Callable[[int], int]
+        self,
+        budget: int,
+        overlays: Mapping[int, StateOverlay | WindowOverlay],
+        min_of_ranks: Callable[[int], int],
     ) -> PoolSizes:
-        """Pages and states share the memory, if they can and if either could run short."""
+        """The groups share the memory, if they can and if any could run short."""
         counts = list(map(min_of_ranks, self.page_counts(budget)))
         fixed = PoolSizes(counts, counts)
-        is_state = [group.kind == group.KIND_STATE for group in self._groups]
-        if not any(is_state) or self._windows or not min_of_ranks(int(overlay.is_possible)):
+        if not overlays or counts == list(map(self._most_pages, self._groups)):
             return fixed
-        if counts[0] == self._max_pages and counts[is_state.index(True)] == self._most_states:
-            return fixed
-        run_pages = -min_of_ranks(-overlay.min_run_pages)
-        most_runs = -(-self._max_pages // run_pages) + self._most_states // _RUN_STATES + 1
-        runs = min_of_ranks(min(budget // (run_pages * self._full_bytes), most_runs))
-        # The last run has the scratch page and the scratch state.
-        pages = min((runs - 1 - _MIN_STATE_RUNS) * run_pages, self._max_pages)
-        if pages < max(counts[0], 1):
-            return fixed
-        return PoolSizes(
-            [(runs - 2) * _RUN_STATES if state else pages for state in is_state],
-            [runs * (_RUN_STATES if state else run_pages) - 1 for state in is_state],
-            pb.SharedPool(run_count=runs, run_pages=run_pages),
-        )
+        windows, least_pages = {}, 1
+        for group, overlay in overlays.items():
+            if isinstance(overlay, StateOverlay):
+                if not min_of_ranks(int(overlay.is_possible)):
+                    return fixed
+                least_pages = max(least_pages, -min_of_ranks(-overlay.min_run_pages))
+            elif packing := overlay.packing(min_of_ranks):
+                windows[group] = packing
+            else:
+                return fixed
+        pages = min_of_ranks(budget // self._full_bytes)
+        if len(windows) == len(overlays):
+            least_pages = max(min(pages, self._max_pages) // _MOST_RUNS, 1)
+        unit = math.lcm(*(packing.unit_pages for packing in windows.values()))
+        shared = self._shared_sizes(pages, -(-least_pages // unit) * unit, windows)
+        # A run may hold much that windows cannot use, such as the KV of a draft model.
+        is_better = all(shared.page_counts[i] >= max(counts[i], 1) for i in (0, *windows))
+        return shared if is_better else fixed
+
+    def _shared_sizes(
+        self, pages: int, run_pages: int, windows: Mapping[int, WindowPacking]
+    ) -> PoolSizes:
+        """In the memory of so many full `pages`."""
+        per_run, min_runs, most_runs = {0: run_pages}, {0: 1}, -(-self._max_pages // run_pages)
+        for index, group in enumerate(self._groups):
+            if not keeps_every_token(group):
+                size = windows[index].pages(run_pages) if index in windows else _RUN_STATES
+                least = self._min_pages(group.window_tokens) if index in windows else _MIN_STATES
+                least = min(least, pages_for(self._limits.max_total_tokens) + 2)
+                per_run[index], min_runs[index] = size, -(-least // size)
+                most_runs += -(-max(self._most_pages(group), least) // size)
+        # A run for each window's scratch page follows the router's. The last has the others'.
+        runs = min(pages // run_pages - len(windows) - 1, most_runs)
+        all_runs, spare_runs = runs + len(windows) + 1, runs - sum(min_runs.values())
+        sizes = PoolSizes([], [], shared := pb.SharedPool(run_count=max(runs, 0)))
+        for index, group in enumerate(self._groups):
+            own = 0 if keeps_every_token(group) else index
+            count = (min_runs[own] + spare_runs) * per_run[own] if spare_runs >= 0 else 0
+            first_pages: Sequence[int] = range(per_run[own])
+            if own == 0:
+                count, stride = min(count, self._max_pages), run_pages
+                scratch = all_runs * run_pages - 1
+            elif index in windows:
+                stride = windows[index].stride(run_pages)
+                scratch = (runs + list(windows).index(index)) * stride
+            else:  # one in the keys, and one in the values
+                first_pages, stride, scratch = (0, max(all_runs, 0)), 1, 2 * all_runs - 1
+            shared.groups.add(first_pages=first_pages, stride=stride, min_runs=min_runs[own])
+            sizes.page_counts.append(count)
+            sizes.scratch_pages.append(scratch)
+        return sizes
+
+    def _most_pages(self, group: pb.CacheGroup) -> int:
+        return self._most_states if group.kind == group.KIND_STATE else self._max_pages
 
     def page_counts(self, budget: int) -> list[int]:
         """Fixed counts with which any row that fits group 0 can run, or else some under 1."""

@@ -77,6 +77,7 @@ def describe_group(spec: CacheSpec | None) -> pb.CacheGroup:
         group.kind = pb.CacheGroup.KIND_PRIVATE
     elif spec and spec.window:
         group.kind, group.window_tokens = pb.CacheGroup.KIND_WINDOW, spec.window
+        group.is_chunked = spec.chunked
     return group
 
 

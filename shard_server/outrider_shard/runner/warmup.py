@@ -16,7 +16,7 @@ from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
-from outrider_shard.kv_cache.overlay import StateOverlay
+from outrider_shard.kv_cache.overlay import overlays_for
 from outrider_shard.kv_cache.sizing import CacheSizer, PoolSizes, host_page_counts, page_bytes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, StateCacheSpec
 from outrider_shard.models.model import LoadedModel
@@ -86,7 +86,7 @@ def _warm_up(
                 graph_rows=graph_rows,
                 graph_tokens=graph_tokens,
                 host_page_counts=on_host,
-                run_pages=pool.run_pages,
+                shared_pool=pool.shared,
             )
             runner = ModelRunner(model, sizes, grammars)
         with phase("timing steps"):
@@ -187,7 +187,8 @@ def _size_pool(
         budget = spare_bytes - graph_bytes - buffer_bytes
     else:
         budget = min(host_spare_bytes(model.ranks.local_world_size), sizer.cpu_budget())
-    pool = sizer.pool_sizes(budget, StateOverlay(model.decoder.caches), model.ranks.all_reduce_min)
+    overlays = overlays_for(model.decoder.caches, model.traits.cache_group_ids)
+    pool = sizer.pool_sizes(budget, overlays, model.ranks.all_reduce_min)
     if min(pool.page_counts) < 1:
         raise StartupError(
             f"the model leaves no memory on {model.device} for the KV cache; "

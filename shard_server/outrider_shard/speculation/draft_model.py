@@ -28,7 +28,7 @@ class ModelDrafter(Drafter):
     ) -> None:
         self._target = target
         self._highest_id = model.traits.vocab_size - 1
-        sizes = sizes._replace(page_counts=sizes.page_counts[:1])
+        sizes = sizes._replace(page_counts=sizes.page_counts[:1], shared_pool=None)
         self._input_batch = sizes.new_input_batch(model.device)
         self._gumbel = GumbelSampler(model, self._input_batch)
         self._forward = ForwardPass(model, sizes, self._input_batch, self._gumbel, recorder)

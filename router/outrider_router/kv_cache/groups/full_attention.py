@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from outrider_router.kv_cache.allocation import PageAllocation, PageTable
-from outrider_router.kv_cache.group_manager import CacheGroupManager
+from outrider_router.kv_cache.groups.group_manager import CacheGroupManager
 from outrider_router.kv_cache.offload import FULL, HostCache
 from outrider_router.kv_cache.page_pool import PagePool
 from outrider_router.kv_cache.radix_tree import RadixTree, TokenIds
@@ -22,21 +22,36 @@ class FullAttentionManager(CacheGroupManager):
     """
 
     groups: Sequence[int]
-    page_count: int
+    ids: list[int]  # of its pages
     page_tokens: int
     pools: Sequence[PagePool]
     host: HostCache | None
     prefix_caching: bool
 
+    def __post_init__(self) -> None:
+        self.clear()
+
     def clear(self) -> None:
-        self.free_pages = list(reversed(range(self.page_count)))
+        self.free_pages = self.ids[::-1]
         self.tree = RadixTree(self.page_tokens)
         self.scores = ScoreCache(self.page_tokens)
         self._taken_pages = 0  # since the last `offload_ahead`
 
     @property
-    def appendable_pages(self) -> int:
+    def page_count(self) -> int:
+        return len(self.ids)
+
+    @property
+    def free_count(self) -> int:
+        return len(self.free_pages)
+
+    @property
+    def available(self) -> int:
         return len(self.free_pages) + self.tree.evictable_pages
+
+    @property
+    def appendable_pages(self) -> int:
+        return self.available
 
     def filter_hits(
         self, ends: Sequence[int], full_pages: list[int], host_keys: list[bytes] | None = None
@@ -45,7 +60,7 @@ class FullAttentionManager(CacheGroupManager):
 
     def can_allocate(self, allocation: PageAllocation, spare: int) -> bool:
         missing = -(-allocation.token_count // self.page_tokens) - len(allocation.pages)
-        return missing + spare <= self.appendable_pages
+        return missing + spare <= self.available
 
     def allocate(self, allocation: PageAllocation) -> None:
         self.extend(allocation, -(-allocation.token_count // self.page_tokens))
@@ -56,7 +71,7 @@ class FullAttentionManager(CacheGroupManager):
         """Every page is read to the end."""
 
     def max_end(self, allocation: PageAllocation, spare: int) -> int:
-        return len(allocation.pages) + max(self.appendable_pages - spare, 0)
+        return len(allocation.pages) + max(self.available - spare, 0)
 
     def extend(self, allocation: PageAllocation, end: int) -> None:
         if end > len(allocation.pages):
@@ -105,15 +120,17 @@ class FullAttentionManager(CacheGroupManager):
             pages = islice(self.tree.evictable(), max(ahead - len(self.free_pages), 0))
             host.save(FULL, ((page, page) for page in pages))
 
-    def resize(self, page_count: int) -> dict[int, int]:
-        """Evicts as it must. Returns a new place for each page that lies beyond the new end."""
-        before, self.page_count = self.page_count, page_count
-        if page_count >= before:
-            self.free_pages[:0] = reversed(range(before, page_count))
-            return {}
-        self.make_free(before - page_count)
-        sources = set(range(page_count, before)).difference(self.free_pages)
-        self.free_pages = [page for page in self.free_pages if page < page_count]
+    def grow(self, pages: Sequence[int]) -> None:
+        self.ids += pages
+        self.free_pages[:0] = reversed(pages)
+
+    def shrink(self, page_count: int) -> dict[int, int]:
+        """Gives up the pages that it got last, evicting as it must. Returns where any have gone."""
+        lost = set(self.ids[page_count:])
+        del self.ids[page_count:]
+        self.make_free(len(lost))
+        sources = lost.difference(self.free_pages)
+        self.free_pages = [page for page in self.free_pages if page not in lost]
         if targets := {source: self.free_pages.pop() for source in sources}:
             self.tree.move_pages(targets)
             self.scores.move_pages(targets)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from outrider_router.kv_cache.allocation import PageAllocation, PageTable
-from outrider_router.kv_cache.bounded import BoundedManager
 from outrider_router.kv_cache.checkpoints import is_on_grid
 from outrider_router.kv_cache.eviction import SPECULATIVE_ONE_IN, Label, Retention
+from outrider_router.kv_cache.groups.bounded import BoundedManager
 from outrider_router.kv_cache.page_pool import PagePool
 from outrider_router.kv_cache.radix_tree import TokenIds
 
@@ -23,6 +23,7 @@ class StateManager(BoundedManager):
     """
 
     appendable_pages = _UNLIMITED
+    growth_pages = 0
 
     def __init__(self, pool: PagePool, page_tokens: int, *, prefix_caching: bool) -> None:
         super().__init__(pool, page_tokens, lookback=1)
@@ -57,8 +58,13 @@ class StateManager(BoundedManager):
             for position, _ in self._checkpoints(allocation.tables[self.pool.group], last):
                 yield position, allocation.pages[position - 1]
 
+    def admission_pages(self, allocation: PageAllocation) -> int:
+        return 2  # the state that it resumes from, and its own
+
     def can_allocate(self, allocation: PageAllocation, spare: int) -> bool:
-        return super().can_allocate(allocation, 0)  # running requests need no more pages
+        """Running requests need no more pages, so none is spared."""
+        needed = self.needed_at(allocation.pages, allocation.cached_tokens // self._page_tokens)
+        return 1 + self.pool.count_evictable(needed) <= self.pool.available
 
     def allocate(self, allocation: PageAllocation) -> None:
         start, matched = allocation.cached_tokens // self._page_tokens, allocation.matched_pages
