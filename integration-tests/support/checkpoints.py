@@ -45,7 +45,8 @@ def save_random(name, folder, **save_options):
     config = AutoConfig.for_model(**settings)
     model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
-    for key, weight in model.named_parameters():
+    scalars = [(key, one) for key, one in model.named_buffers() if key.endswith("layer_scalar")]
+    for key, weight in (*model.named_parameters(), *scalars):
         if "conv1d.weight" in key:
             mean, spread = 0.0, 0.5
         elif key.endswith("A_log"):  # so that some heads remember a whole prompt
@@ -55,7 +56,7 @@ def save_random(name, folder, **save_options):
         elif weight.ndim > 1 and not key.endswith("bias"):
             mean, spread = 0.0, 1.3 * config.get_text_config().hidden_size ** -0.5
         else:
-            mean, spread = float(key.endswith("weight")), 0.2
+            mean, spread = float(key.endswith(("weight", "_scalar", ".scale", "expert_scale"))), 0.2
         # Rounded, so that runs in float32 and in bfloat16 have the same weights.
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()

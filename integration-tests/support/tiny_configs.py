@@ -44,6 +44,49 @@ _GEMMA3 = _GEMMA | {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
     },
 }
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA4 = _SMALL | _ALTERNATING | {"head_dim": 16, "global_head_dim": 32}
+_GEMMA4 |= {
+    "final_logit_softcapping": 6.0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "rope_parameters": {
+        _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5000.0},
+    },
+}
+_GEMMA4_MOE = {
+    "model_type": "gemma4_text",
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 40,
+}
+# As the small sizes: per-layer embeddings, shared KV, and a double-wide MLP beside that.
+_GEMMA4_SMALL = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 5,
+    "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 512,
+}
+_MUSE = _SMALL | _ALTERNATING | {"model_type": "muse_glimmer_text", "head_dim": 32}
+_MUSE |= {"final_logit_softcapping": 6.0, "output_multiplier": 0.8, "post_norm_eps": 1e-2}
+_MUSE_TOWER = {
+    "model_type": "muse_glimmer",
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
+    "out_hidden_size": 64,
+    "projector_hidden_size": 16,
+}
 _QWEN3_5 = _SMALL | _LINEAR | {"model_type": "qwen3_5_text", "head_dim": 64}
 _SHARED_EXPERT = {
     "num_experts": 7,
@@ -179,6 +222,9 @@ _NATIVE = {
         "final_logit_softcapping": 6.0,
     },
     "tiny-gemma3": _GEMMA3,
+    "tiny-gemma4": _GEMMA4 | {"model_type": "gemma4_unified_text", "attention_bias": True},
+    "tiny-gemma4-moe": _GEMMA4 | _GEMMA4_MOE,
+    "tiny-gemma4-small": _GEMMA4 | _GEMMA4_SMALL,
     "tiny-smollm3": _SMALL
     | {
         "model_type": "smollm3",
@@ -338,6 +384,12 @@ _WITH_VISION = {
         "vision_config": _SEEING | {"patch_size": 14},
         "mm_tokens_per_image": 4,
     },
+    "seeing-gemma4": {
+        "model_type": "gemma4",
+        "text_config": _GEMMA4 | _GEMMA4_SMALL,
+        "vision_config": _TOWER | {"num_hidden_layers": 1, "position_embedding_size": 16},
+    },
+    "seeing-muse": _MUSE_TOWER | {"text_config": _MUSE},
     "seeing-mistral3": {
         "model_type": "mistral3",
         "text_config": _NATIVE["tiny-mistral"],

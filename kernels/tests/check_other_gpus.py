@@ -171,7 +171,8 @@ def test_moe_and_the_delta_rule(card):
             TopKRouting(2, True),
             Experts(*stacks),
         )
-    ops.rms_norm_add(x, ops.act_and_mul(x, x, "gelu_tanh"), norm)
+    ops.rms_norm_add(x, [(ops.act_and_mul(x, x, "gelu_tanh"), None)], norm)
+    ops.rms_norm_add(x, [(x, norm)] * 2, norm, empty(1), [norm] * 3)
     made_for = (DeltaRuleSpec(16, 32, 128, 128), 16, torch.device("cpu"), None)
     index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
     pdl = "dependent-launch" in fast_paths

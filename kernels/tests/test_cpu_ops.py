@@ -123,7 +123,7 @@ def test_norms_on_their_own(ops, randn, dtype):
     normed = reference.rms_norm(x.float(), norm)
     assert_gemm_close(ops.rms_norm(x, norm), normed, dtype)
     exact = residual.float() + normed
-    ops.rms_norm_add(residual, x, norm)
+    ops.rms_norm_add(residual, [(x, None)], norm)
     assert_gemm_close(residual, exact, dtype)
 
 

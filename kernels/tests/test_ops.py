@@ -30,11 +30,24 @@ def test_rms_norm(randn, width):
     assert_rounded_from(fused.rms_norm(x, norm), reference.rms_norm(x.float(), norm))
 
 
-def test_rms_norm_add(randn, fast_paths):
-    residual, x, norm = randn(5, 577), randn(5, 577), RMSNormWeights(randn(577), 1e-2)
-    exact = reference.rms_norm_add(residual.float().clone(), x.float(), norm)
-    cuda.CudaOps(fast_paths).rms_norm_add(residual, x, norm)
-    assert_gemm_close(residual, exact, x.dtype)
+@pytest.mark.parametrize(("branch_count", "next_count"), [(1, 0), (1, 3), (2, 1)])
+def test_rms_norm_add(randn, fast_paths, branch_count, next_count):
+    norm, *norms = (RMSNormWeights(randn(577), 0.1 * i) for i in range(1, 7))
+    branches = [(randn(3, 577), None)]
+    if branch_count == 2:
+        branches = [(randn(3, 577), own) for own in norms[-2:]]
+    residual, scale, next_norms = (
+        randn(3, 577),
+        randn(1) if next_count else None,
+        norms[:next_count],
+    )
+    exact = residual.float().clone()
+    reference.rms_norm_add(exact, branches, norm, scale)
+
+    outputs = cuda.CudaOps(fast_paths).rms_norm_add(residual, branches, norm, scale, next_norms)
+    assert_rounded_from(residual, exact)
+    for output, one in zip(outputs, next_norms, strict=True):
+        assert_rounded_from(output, reference.rms_norm(residual.float(), one))
 
 
 @pytest.mark.parametrize("width", [131, 2500])

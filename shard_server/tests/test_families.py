@@ -169,11 +169,13 @@ def test_the_rope_flags_need_plain_rope(serve, checkpoint, name, cause):
         serve(checkpoint(name), rope_factor=2.0)
 
 
-# Settings for training or for images, and those that `layers/rotary.py` and `native.py` read.
+# Settings for training or for images, and those that `layers/rotary.py` and `native.py` read, and
+# one that is derived from others.
 ELSEWHERE = """
     _attn_implementation attention_dropout attn_pdrop embd_pdrop resid_pdrop initializer_range
     pad_token_id num_labels problem_type router_aux_loss_coef router_jitter_noise
     output_router_logits rope_parameters original_max_position_embeddings reorder_and_upcast_attn
+    kv_sharing_modes
 """
 
 
@@ -187,14 +189,18 @@ def test_a_family_reads_every_setting_that_transformers_does(checkpoint, name):
             read.add(config.attribute_map.get(setting, setting))
             return getattr(config, setting)
 
+    by_layer = config.per_layer_attributes or set()  # which `per_layer_settings` must name
     positions = Watched().max_position_embeddings  # the loader reads this one
     build = BuildContext(reference, torch.float32, torch.device("cpu"), max_positions=positions)
-    ARCHITECTURES[config.model_type].load()(Watched(), build)
+    read |= ARCHITECTURES[config.model_type].load()(Watched(), build).per_layer_settings
     with torch.device("meta"):
         kinds = {type(module) for module in AutoModelForCausalLM.from_config(config).modules()}
     code = "".join(inspect.getsource(kind) for kind in kinds if ".models." in kind.__module__)
-    found = re.findall(r'\bconfig(?:\.|, ")(\w+)', code)
+    found = set(re.findall(r'\bconfig(?:\.|, ")(\w+)', code)) - by_layer
     theirs = {config.attribute_map.get(one, one) for one in found if hasattr(config, one)}
+    theirs |= by_layer
     has_no_window = set(getattr(config, "layer_types", ())) == {"full_attention"}
     unused = {"sliding_window", "use_sliding_window"} if has_no_window else set()
+    if not getattr(config, "hidden_size_per_layer_input", 0):
+        unused.add("vocab_size_per_layer_input")
     assert theirs - read - set(ELSEWHERE.split()) - unused == set()

@@ -1,12 +1,26 @@
 """Linear layers in plain PyTorch: the reference, and the fallback."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.norm_rope.reference import RMSNormWeights, rms_norm, silu_and_mul
+from outrider_kernels.norm_rope.reference import RMSNormWeights, act_and_mul, rms_norm, silu_and_mul
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
 Weight = Tensor | QuantizedWeight | Fp4Weight
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """cap * tanh(scale * logits / cap). Triton kernels take it as a constexpr."""
+
+    cap: float
+    scale: float = 1.0
+
+    def apply(self, logits: Tensor) -> Tensor:
+        """In place."""
+        return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
 
 
 def pack(weight: Weight, *, gated: bool = False) -> Weight:
@@ -26,6 +40,14 @@ def linear(
     return silu_and_mul(y) if gated else y
 
 
+def linear_geglu(
+    x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None
+) -> Tensor:
+    """As a gated `linear`, with GELU's tanh form for SiLU. The weight is not packed as `gated`."""
+    gates, values = linear(x, norm, weight, bias, gated=False).chunk(2, 1)
+    return act_and_mul(gates, values, "gelu_tanh")
+
+
 def linear_add(
     residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
 ) -> Tensor:
@@ -38,6 +60,12 @@ def logits(
 ) -> Tensor:
     """An LM head's or a router's GEMM. The result may be float32, whatever the inputs' dtype."""
     return linear(x, norm, weight, bias, gated=False)
+
+
+def capped_logits(
+    x: Tensor, norm: RMSNormWeights | None, weight: Weight, softcap: SoftCap
+) -> Tensor:
+    return softcap.apply(logits(x, norm, weight))
 
 
 def matmul(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:

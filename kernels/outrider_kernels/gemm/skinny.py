@@ -1,8 +1,9 @@
 """Skinny GEMM: so few rows that the cost is reading the weights.
 
-The norm, bias, SwiGLU and residual add are fused in, and with PDL a kernel starts loading its
-weights while the previous one finishes. The tensor-core kernel also takes any number of rows, in
-blocks of BLOCK_M. It sums over K in order whatever the tiling, so it is batch-invariant.
+The norm, bias, gated activation, soft cap and residual add are fused in, and with PDL a kernel
+starts loading its weights while the previous one finishes. The tensor-core kernel also takes any
+number of rows, in blocks of BLOCK_M. It sums over K in order whatever the tiling, so it is
+batch-invariant.
 """
 
 import triton
@@ -10,8 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
+from outrider_kernels.gemm.reference import SoftCap
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.norm_rope.reference import RMSNormWeights
+from outrider_kernels.norm_rope.fused import activated
+from outrider_kernels.norm_rope.reference import GateActivation, RMSNormWeights
 
 
 def gemm(
@@ -23,12 +26,14 @@ def gemm(
     *,
     norm: RMSNormWeights | None = None,
     alpha: float | None = None,
+    activation: GateActivation = "silu",
+    softcap: SoftCap | None = None,
     pdl: bool = False,
 ) -> None:
     """out = x @ weight.T + bias, or out += alpha * that. All must be contiguous.
 
-    If `out` has half as many columns as `weight` has rows, the halves are SwiGLU's gate and up.
-    Only an `elementwise` tiling takes a `norm`.
+    If `out` has half as many columns as `weight` has rows, the halves are the gate and up of
+    a gated `activation`. Only an `elementwise` tiling takes a `norm`.
     """
     rows, inputs = x.shape
     blocks = triton.cdiv(len(weight), tiling.block_n)
@@ -36,6 +41,8 @@ def gemm(
         "N": out.shape[1],
         "K": inputs,
         "GATED": len(weight) > out.shape[1],
+        "ACTIVATION": activation,
+        "SOFTCAP": softcap,
         "BLOCK_N": tiling.block_n,
         "BLOCK_K": tiling.block_k,
         "num_warps": tiling.warps,
@@ -65,6 +72,8 @@ def _gemv(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
@@ -96,7 +105,7 @@ def _gemv(
     y = tl.sum(acc, 2)
     if norm_ptr is not None:
         y *= tl.rsqrt(tl.sum(squares, 2) / K + eps)
-    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count, N, GATED)
+    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count, N, GATED, ACTIVATION, SOFTCAP)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -112,6 +121,8 @@ def _skinny_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
@@ -133,7 +144,7 @@ def _skinny_gemm(
         x = tl.load(x_ptr + rows * K + columns, (rows < row_count) & (columns < K), 0.0)
         weights = tl.load(weight_ptr + offs_n[:, None] * K + columns, columns < K, 0.0)
         y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
-    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count, N, GATED)
+    epilogue(y, block, offs_n, bias_ptr, out_ptr, alpha, row_count, N, GATED, ACTIVATION, SOFTCAP)
 
 
 @triton.jit
@@ -169,18 +180,27 @@ def epilogue(
     row_count: tl.tensor,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr = "silu",
+    SOFTCAP: tl.constexpr = None,
 ) -> None:
     if bias_ptr is not None:
         y += tl.load(bias_ptr + offs_n).to(tl.float32)[None, :]
     if GATED:
         gates, values = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
-        y = swiglu(gates, values)
-    store_tile(y, block, out_ptr, alpha, row_count, N)
+        y = activated(gates, ACTIVATION) * values
+    store_tile(soft_capped(y, SOFTCAP), block, out_ptr, alpha, row_count, N)
 
 
 @triton.jit
 def swiglu(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
     return gates * tl.sigmoid(gates) * values
+
+
+@triton.jit
+def soft_capped(y: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    if SOFTCAP is not None:  # tanh(u) = 2 * sigmoid(2u) - 1
+        y = (2 * tl.sigmoid(y * (2 * SOFTCAP.scale / SOFTCAP.cap)) - 1) * SOFTCAP.cap
+    return y
 
 
 @triton.jit

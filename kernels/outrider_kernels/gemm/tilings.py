@@ -55,9 +55,18 @@ def tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling | Non
 
 def invariant_tiling_for(rows: int, weight: Tensor, fast_paths: FastPaths) -> Tiling:
     """Always on the tensor cores, so that a row's sums do not depend on the number of rows."""
-    if FastPath.SMALL_BATCHES not in fast_paths or weight.itemsize > 2 or weight.shape[1] % 8:
+    if not _can_use_tma(weight, fast_paths):
         return Tiling(64, 128 // weight.itemsize, 4, 3)  # fits every card's shared memory
     return _on_tensor_cores(rows, len(weight)) or fastest(_LARGE, rows, len(weight))
+
+
+def capped_logits_tiling_for(weight: Tensor, fast_paths: FastPaths) -> Tiling | None:
+    """In place of cuBLAS, which gains less on it than another pass over the logits costs."""
+    return next(iter(_LARGE)) if _can_use_tma(weight, fast_paths) else None
+
+
+def _can_use_tma(weight: Tensor, fast_paths: FastPaths) -> bool:
+    return FastPath.SMALL_BATCHES in fast_paths and weight.itemsize == 2 and not weight.shape[1] % 8
 
 
 def fastest(wave_times: Mapping[Tiling, float], rows: int, outputs: int) -> Tiling:

@@ -9,8 +9,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
-from outrider_kernels.gemm.skinny import grouped_tile_ids, store_tile, swiglu
+from outrider_kernels.gemm.reference import SoftCap
+from outrider_kernels.gemm.skinny import grouped_tile_ids, soft_capped, store_tile
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.norm_rope.fused import activated
+from outrider_kernels.norm_rope.reference import GateActivation
 
 
 def gemm(
@@ -21,6 +24,8 @@ def gemm(
     tiling: Tiling,
     *,
     alpha: float | None = None,
+    activation: GateActivation = "silu",
+    softcap: SoftCap | None = None,
     pdl: bool = False,
 ) -> None:
     """As `skinny.gemm`. Rows of `x` and `weight` must start on multiples of 16 bytes."""
@@ -33,6 +38,8 @@ def gemm(
         N=outputs,
         K=inputs,
         GATED=len(weight) > outputs,
+        ACTIVATION=activation,
+        SOFTCAP=softcap,
         BLOCK_M=tiling.block_m,
         BLOCK_N=block_outputs,
         BLOCK_K=tiling.block_k,
@@ -53,6 +60,8 @@ def _tma_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -76,6 +85,6 @@ def _tma_gemm(
         if GATED:
             values += tl.load(bias_ptr + N + offs_n).to(tl.float32)
     if GATED:
-        y = swiglu(y, values)
+        y = activated(y, ACTIVATION) * values
     out_ptr += first_row.to(tl.int64) * N
-    store_tile(y, block, out_ptr, alpha, row_count - first_row, N)
+    store_tile(soft_capped(y, SOFTCAP), block, out_ptr, alpha, row_count - first_row, N)

@@ -13,15 +13,17 @@ from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNorm
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the sigmoid of 2u
 
 
-def rms_norm(
-    x: Tensor, norm: RMSNormWeights, *, residual: Tensor | None = None, pdl: bool = False
-) -> Tensor:
-    tokens, width = x.shape
-    out = torch.empty_like(x) if residual is None else residual
-    block = triton.next_power_of_2(width)
-    options = {"num_warps": min(max(block // 512, 1), 16), **launch_options(pdl)}
-    _rms_norm[(tokens,)](x, *norm, out, residual is not None, width, block, **options)
+def rms_norm(x: Tensor, norm: RMSNormWeights, *, pdl: bool = False) -> Tensor:
+    out = torch.empty_like(x)
+    _rms_norm[(len(x),)](x, *norm, out, **row_options(x.shape[1], pdl))
     return out
+
+
+def row_options(width: int, pdl: bool) -> dict[str, int]:
+    """For a kernel whose programs each hold one row."""
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": warps, **launch_options(pdl)}
 
 
 @triton.jit
@@ -30,7 +32,6 @@ def _rms_norm(
     weight_ptr: tl.tensor,
     eps: tl.tensor,
     out_ptr: tl.tensor,
-    ADDS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -41,8 +42,6 @@ def _rms_norm(
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     pdl_wait(PDL)
     y = normed(tl.load(x_ptr + offsets, inside, 0.0), weight, eps, WIDTH)
-    if ADDS:
-        y += tl.load(out_ptr + offsets, inside, 0.0).to(tl.float32)
     tl.store(out_ptr + offsets, y, inside)
 
 
@@ -89,13 +88,18 @@ def _act_and_mul(
     inside = columns < WIDTH
     x = tl.load(gates_ptr + token * GATE_STRIDE + columns, inside, 0.0).to(tl.float32)
     values = tl.load(values_ptr + token * VALUE_STRIDE + columns, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + columns, activated(x, ACTIVATION) * values, inside)
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "gelu_tanh":
         y = x * tl.sigmoid((x + 0.044715 * x * x * x) * _GELU_SCALE)
     elif ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
     else:
         y = tl.sigmoid(x)
-    tl.store(out_ptr + token * WIDTH + columns, y * values, inside)
+    return y
 
 
 def rope_and_cache(

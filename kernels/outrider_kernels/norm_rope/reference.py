@@ -1,6 +1,7 @@
 """RMSNorm, activations and RoPE in plain PyTorch: the reference, and the fallback."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ class RMSNormWeights(NamedTuple):
     eps: float
 
 
+Branch = tuple[Tensor, RMSNormWeights | None]  # a block's output, and any norm of its own
+
+
 class QKNorm(NamedTuple):
     """The parameters of an RMSNorm over each query head and each key head."""
 
@@ -29,9 +33,22 @@ def rms_norm(x: Tensor, norm: RMSNormWeights) -> Tensor:
     return _rms_norm(x, *norm).to(x.dtype)
 
 
-def rms_norm_add(residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
-    """residual += rms_norm(x), in place."""
-    return residual.add_(rms_norm(x, norm))
+def rms_norm_add(
+    residual: Tensor,
+    branches: Sequence[Branch],
+    norm: RMSNormWeights,
+    scale: Tensor | None = None,
+    next_norms: Sequence[RMSNormWeights] = (),
+) -> list[Tensor]:
+    """residual = (residual + rms_norm(sum of the branches)) * scale, in place.
+
+    Returns the new residual under each of `next_norms`. There are at most two branches and three
+    next norms. `scale` has one element.
+    """
+    x = sum(x.float() if own is None else _rms_norm(x, *own) for x, own in branches)
+    total = residual + _rms_norm(cast(Tensor, x), *norm)
+    residual.copy_(total if scale is None else total * scale)
+    return [rms_norm(residual, one) for one in next_norms]
 
 
 def act_and_mul(gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:

@@ -1,6 +1,6 @@
 """The ops of a layer apart from attention (GEMM, norms, RoPE, MoE), dispatched by device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -8,15 +8,15 @@ from torch import Tensor
 
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
-from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.moe.reference import Activation, Experts, Router, TopKRouting
-from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
 
 __all__ = [
-    "Activation", "Experts", "Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "TopKRouting",
-    "ops_for",
+    "Activation", "Experts", "Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "SoftCap",
+    "TopKRouting", "ops_for",
 ]  # fmt: skip
 
 PackedWeight = Any  # from `pack`; only the same `Ops` can use it
@@ -39,6 +39,10 @@ class Ops(Protocol):
         gated: bool,
     ) -> Tensor: ...
 
+    def linear_geglu(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: PackedWeight, bias: Tensor | None
+    ) -> Tensor: ...
+
     def linear_add(
         self, residual: Tensor, x: Tensor, weight: PackedWeight, bias: Tensor | None, scale: float
     ) -> Tensor: ...
@@ -51,9 +55,20 @@ class Ops(Protocol):
         bias: Tensor | None = None,
     ) -> Tensor: ...
 
+    def capped_logits(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: PackedWeight, softcap: SoftCap
+    ) -> Tensor: ...
+
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor: ...
 
-    def rms_norm_add(self, residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor: ...
+    def rms_norm_add(
+        self,
+        residual: Tensor,
+        branches: Sequence[Branch],
+        norm: RMSNormWeights,
+        scale: Tensor | None = None,
+        next_norms: Sequence[RMSNormWeights] = (),
+    ) -> list[Tensor]: ...
 
     def act_and_mul(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor: ...
 

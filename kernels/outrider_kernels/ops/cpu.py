@@ -1,6 +1,6 @@
 """`Ops` on an x86 CPU: calls into the C++ kernels, on prepacked weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import NamedTuple, get_args
 
@@ -18,9 +18,9 @@ from outrider_kernels.cpu.packing import (
     pack_quantized,
     padded,
 )
-from outrider_kernels.gemm.reference import Weight
+from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.moe.reference import SWIGLU, Experts, Router, TopKRouting, activate, route
-from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
@@ -68,6 +68,12 @@ class CpuOps:
         out = x.new_empty(x.shape[0], weight.outputs)
         return self._gemm(x, norm, weight, bias, out, Epilogue.GATED if gated else Epilogue.PLAIN)
 
+    def linear_geglu(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, bias: Tensor | None
+    ) -> Tensor:
+        gates, values = self.linear(x, norm, weight, bias, gated=False).chunk(2, 1)
+        return self.act_and_mul(gates, values, "gelu_tanh")
+
     def linear_add(
         self, residual: Tensor, x: Tensor, weight: Packed, bias: Tensor | None, scale: float
     ) -> Tensor:
@@ -86,11 +92,27 @@ class CpuOps:
             return reference.gelu(x.float(), tanh_approx=False).to(x.dtype)
         return self.act_and_mul(x, None, "gelu_tanh")
 
+    def capped_logits(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, softcap: SoftCap
+    ) -> Tensor:
+        return softcap.apply(self.logits(x, norm, weight))
+
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return self._norm(x, norm, torch.empty_like(x), adds=False)
 
-    def rms_norm_add(self, residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
-        return self._norm(x, norm, residual, adds=True)
+    def rms_norm_add(
+        self,
+        residual: Tensor,
+        branches: Sequence[Branch],
+        norm: RMSNormWeights,
+        scale: Tensor | None = None,
+        next_norms: Sequence[RMSNormWeights] = (),
+    ) -> list[Tensor]:
+        first, *rest = (x if own is None else self.rms_norm(x, own) for x, own in branches)
+        self._norm(sum(rest, first), norm, residual, adds=True)
+        if scale is not None:
+            residual.mul_(scale)
+        return [self.rms_norm(residual, one) for one in next_norms]
 
     def act_and_mul(
         self, gates: Tensor, values: Tensor | None, activation: GateActivation

@@ -1,6 +1,6 @@
 """`Ops` on a GPU: chooses between our Triton kernels and cuBLAS."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,18 @@ from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm import quantized, skinny, tma
-from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.gemm.tilings import Tiling, invariant_tiling_for, tiling_for
+from outrider_kernels.gemm.reference import SoftCap, Weight
+from outrider_kernels.gemm.tilings import (
+    Tiling,
+    capped_logits_tiling_for,
+    invariant_tiling_for,
+    tiling_for,
+)
 from outrider_kernels.moe.combine import sigmoid_gate
 from outrider_kernels.moe.fused import fused_moe
 from outrider_kernels.moe.reference import Experts, Router, TopKRouting
-from outrider_kernels.norm_rope import fused
-from outrider_kernels.norm_rope.reference import GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.norm_rope import fused, sandwich
+from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
@@ -55,6 +60,15 @@ class CudaOps:
         y = functional.linear(*self._for_cublas(x, norm, weight), bias)
         return fused.silu_and_mul(y, pdl=self._pdl) if gated else y
 
+    def linear_geglu(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None
+    ) -> Tensor:
+        if isinstance(weight, Tensor) and (tiling := self._tiling_for(x, weight)):
+            out = x.new_empty(len(x), len(weight) // 2)
+            return self._gemm(x, norm, weight, bias, out, tiling, activation="gelu_tanh")
+        gates, values = self.linear(x, norm, weight, bias, gated=False).chunk(2, 1)
+        return self.act_and_mul(gates, values, "gelu_tanh")
+
     def linear_add(
         self, residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
     ) -> Tensor:
@@ -78,11 +92,28 @@ class CudaOps:
         out = torch.mm(x, plain.T, out_dtype=torch.float32)
         return out if bias is None else out.add_(bias)
 
+    def capped_logits(
+        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, softcap: SoftCap
+    ) -> Tensor:
+        if isinstance(weight, Tensor):
+            tiling = self._tiling_for(x, weight)
+            if tiling := tiling or capped_logits_tiling_for(weight, self._fast_paths):
+                out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+                return self._gemm(x, norm, weight, None, out, tiling, softcap=softcap)
+        return softcap.apply(self.logits(x, norm, weight))
+
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return fused.rms_norm(x, norm, pdl=self._pdl)
 
-    def rms_norm_add(self, residual: Tensor, x: Tensor, norm: RMSNormWeights) -> Tensor:
-        return fused.rms_norm(x, norm, residual=residual, pdl=self._pdl)
+    def rms_norm_add(
+        self,
+        residual: Tensor,
+        branches: Sequence[Branch],
+        norm: RMSNormWeights,
+        scale: Tensor | None = None,
+        next_norms: Sequence[RMSNormWeights] = (),
+    ) -> list[Tensor]:
+        return sandwich.rms_norm_add(residual, branches, norm, scale, next_norms, pdl=self._pdl)
 
     def act_and_mul(self, gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
         return fused.act_and_mul(gates, values, activation, pdl=self._pdl)
@@ -130,8 +161,10 @@ class CudaOps:
         out: Tensor,
         tiling: Tiling,
         alpha: float | None = None,
+        **epilogue: Any,
     ) -> Tensor:
-        options: dict[str, Any] = {"alpha": alpha, "pdl": self._pdl}
+        """Only an unquantized weight takes an `epilogue`: an activation, or a soft cap."""
+        options: dict[str, Any] = {"alpha": alpha, "pdl": self._pdl, **epilogue}
         if isinstance(weight, QuantizedWeight):
             quantized.gemm(x, weight, bias, out, tiling, norm=norm, **options)
         elif tiling.elementwise:

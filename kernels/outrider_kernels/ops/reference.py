@@ -1,6 +1,14 @@
 """`Ops` in plain PyTorch: this module gathers the reference of each kernel family."""
 
-from outrider_kernels.gemm.reference import embed, linear, linear_add, logits, pack
+from outrider_kernels.gemm.reference import (
+    capped_logits,
+    embed,
+    linear,
+    linear_add,
+    linear_geglu,
+    logits,
+    pack,
+)
 from outrider_kernels.moe.reference import fused_moe, pack_experts, sigmoid_gate
 from outrider_kernels.norm_rope.reference import (
     act_and_mul,
@@ -12,6 +20,7 @@ from outrider_kernels.norm_rope.reference import (
 )
 
 __all__ = [
-    "act_and_mul", "cache_shape", "embed", "fused_moe", "gelu", "linear", "linear_add", "logits",
-    "pack", "pack_experts", "rms_norm", "rms_norm_add", "rope_and_cache", "sigmoid_gate",
+    "act_and_mul", "cache_shape", "capped_logits", "embed", "fused_moe", "gelu", "linear",
+    "linear_add", "linear_geglu", "logits", "pack", "pack_experts", "rms_norm", "rms_norm_add",
+    "rope_and_cache", "sigmoid_gate",
 ]  # fmt: skip

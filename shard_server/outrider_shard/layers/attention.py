@@ -82,8 +82,10 @@ class SelfAttention(PagedAttention, Module):
         output_bias: bool = False,
         q_norm: RMSNorm | None = None,
         k_norm: RMSNorm | None = None,
+        norms_values: bool = False,
         query_scale: PositionFunction | None = None,
         output_gate: bool = False,
+        output_gate_name: str | None = None,
         output_scale: float = 1.0,
         qkv_names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
         output_name: str = "o_proj",
@@ -95,9 +97,12 @@ class SelfAttention(PagedAttention, Module):
         has a learned logit that takes part in its softmax, and has no value.
 
         `q_norm` and `k_norm` come before RoPE. They norm each head if their size is `head_dim`, and
-        otherwise the whole projection. `query_scale` gives a factor for each token's queries, as
-        [tokens, 1, 1]. With `output_gate`, a sigmoid gate for each head's output is stored after
-        its query. The same name thrice in `qkv_names` is a fused matrix.
+        otherwise the whole projection. `norms_values` also norms each value head, without a weight.
+        `query_scale` gives a factor for each token's queries, as [tokens, 1, 1].
+
+        With `output_gate`, a sigmoid gate for each head's output is stored after its query; with
+        `output_gate_name`, in a matrix of its own. The same name thrice in `qkv_names` is a fused
+        matrix. With only two names, the keys' projection gives the values too.
         """
         check_positive(query_heads=num_heads, kv_heads=num_kv_heads, head_dim=head_dim)
         check_positive(window=sliding_window, attention_softcap=softcap)
@@ -129,7 +134,7 @@ class SelfAttention(PagedAttention, Module):
 
         order = rope.head_order if rope else range(head_dim)
         queries = Split.of_heads(num_heads, heads.query, head_dim, order)
-        self._gate_size = queries.taken * output_gate
+        self._gate_size = queries.taken if output_gate or output_gate_name else 0
         if output_gate:  # the projection gives all the gates, and then the queries
             stored = Split.of_heads(num_heads, heads.query, 2 * head_dim)
             starts, gate = range(0, stored.taken, 2 * head_dim), range(head_dim, 2 * head_dim)
@@ -137,7 +142,10 @@ class SelfAttention(PagedAttention, Module):
             queries = stored._replace(order=rows)
         keys = Split.of_heads(num_kv_heads, heads.kv, head_dim, order)
         values = Split.of_heads(num_kv_heads, heads.kv, head_dim)
-        outputs = list(zip(qkv_names, (queries, keys, values), strict=True))
+        outputs = list(zip(qkv_names, (queries, keys, values), strict=False))
+        assert len(outputs) != 2 or list(order) == sorted(order), "RoPE would reorder the values"
+        if output_gate_name:
+            outputs.insert(0, (output_gate_name, Split.of_heads(num_heads, heads.query, head_dim)))
         options = {"bias": qkv_bias, "transposed": transposed}
         self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", hidden_size, outputs, **options)
         self.o_proj = RowParallelLinear(
@@ -153,7 +161,8 @@ class SelfAttention(PagedAttention, Module):
         self.qk_norms = [norm for norm in (q_norm, k_norm) if norm]
         for norm in self.qk_norms:
             norm.reorder(order)
-        self._norms_projections = any(norm.weight.shape != (head_dim,) for norm in self.qk_norms)
+        self._norms_projections = any(norm.size != head_dim for norm in self.qk_norms)
+        self._norms_values = norms_values
         assert self._norms_projections or not (q_norm and query_scale), "a head norm would undo it"
         self._cos_sin, self._query_scale = rope.cos_sin if rope else None, query_scale
         self.position_functions = [one for one in (self._cos_sin, query_scale) if one]
@@ -168,8 +177,9 @@ class SelfAttention(PagedAttention, Module):
             self.sinks.fill(self.sinks.read(weights, self._heads.query).float())
             self.sink_logits = self.sinks.data
         if self.qk_norms and not self._norms_projections:
-            q_norm, k_norm = self.qk_norms
-            self._head_norm = QKNorm(q_norm.weight.data, k_norm.weight.data, q_norm.eps)
+            of_keys, eps = self.qk_norms[-1].kernel_args
+            of_queries = self.qk_norms[0].kernel_args.weight
+            self._head_norm = QKNorm(of_queries, of_keys, eps, self._norms_values)
 
     def calibrate_fp8_cache(self, weights: Weights, input_norm: Norm | None) -> None:
         """Once loaded: scales keys and values for FP8, or keeps the model's type if it must."""
@@ -196,10 +206,11 @@ class SelfAttention(PagedAttention, Module):
         else:
             self._scales, self._is_calibrated = scales, True
 
-    def __call__(
-        self, x: Normed, ctx: ForwardContext, *, residual: Tensor, post_norm: RMSNorm | None = None
-    ) -> Tensor:
-        """residual + post_norm(attention(x)), in place. The last layer gives only wanted rows."""
+    def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
+        """residual + attention(x), in place; or without a residual, attention(x) as a new tensor.
+
+        The last layer gives only the wanted rows.
+        """
         spec = self.attention_spec
         gates, qkv = self._project(x, ctx.lora_slots)
         if self._norms_projections:
@@ -209,20 +220,23 @@ class SelfAttention(PagedAttention, Module):
         cos_sin = ctx.by_position.get(self._cos_sin)
         if (scales := self._scales) is None:
             attended = self.attend(qkv, cos_sin, self._head_norm, ctx.batch, ctx.cache, gates)
+        elif self._norms_values:  # they fit FP8 as they are, and the norms scale the rest
+            attended = self.attend(qkv, cos_sin, scales.head_norm, ctx.batch, ctx.cache, gates)
         else:
             scaled = self.attend(scales.apply(qkv), cos_sin, scales.head_norm, ctx.batch, ctx.cache)
             attended = self._gated(scales.undo(scaled), gates)
         attended = attended.flatten(1)
         if ctx.output_indices is not None:
-            attended, residual = ctx.prune(attended), ctx.prune(residual)
-        return self.o_proj(attended, residual, ctx.lora_slots, post_norm)
+            attended = ctx.prune(attended)
+            residual = None if residual is None else ctx.prune(residual)
+        return self.o_proj(attended, residual, ctx.lora_slots)
 
     def _project(self, x: Normed, lora_slots: Tensor | None = None) -> tuple[Tensor | None, Tensor]:
         """The output gates if there are any, and the heads as [tokens, heads, head_dim]."""
         gates, qkv = None, self.qkv_proj(x, lora_slots)
         if self._gate_size:
             gates, qkv = qkv[:, : self._gate_size], qkv[:, self._gate_size :]
-        return gates, qkv.view(len(qkv), -1, self.attention_spec.head_dim)
+        return gates, qkv.unflatten(1, (-1, self.attention_spec.head_dim))
 
     def _norm_projections(self, qkv: Tensor) -> None:
         """In place. Such a norm spans the heads of all ranks, so they are gathered for it."""
@@ -236,7 +250,7 @@ class SelfAttention(PagedAttention, Module):
             columns = slice(ids.start * dim, ids.stop * dim)
             whole = local.flatten(1)
             if ranks.tp_size > 1:
-                whole = qkv.new_zeros(tokens, *norm.weight.shape)
+                whole = qkv.new_zeros(tokens, norm.size)
                 if contributes:
                     whole[:, columns] = local.flatten(1)
             normed = self._ops.rms_norm(ranks.all_reduce(whole.contiguous()), norm.kernel_args)

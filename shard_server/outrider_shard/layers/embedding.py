@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from outrider_kernels.ops import SoftCap
 from outrider_shard.layers.model_input import NO_FEATURE, InputTokens
 from outrider_shard.layers.module import (
     BuildContext,
@@ -10,7 +11,7 @@ from outrider_shard.layers.module import (
     check_positive,
     needs_restart,
 )
-from outrider_shard.layers.norm import Normed
+from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.quantization.unpacked import to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
@@ -28,11 +29,13 @@ class VocabParallelEmbedding(Module):
         hidden_size: int,
         *,
         scale: float = 1.0,
+        norm: RMSNorm | None = None,
         positions: Parameter | None = None,
     ) -> None:
+        """`norm` is for the token embeddings alone."""
         check_positive(vocab_size=vocab_size, hidden_size=hidden_size)
         self.weight = Parameter(build.name("weight"), vocab_size, hidden_size)
-        self.positions = positions
+        self.norm, self.positions = norm, positions
         self._ids = build.ranks.tp_range(vocab_size)
         self._ops, self._ranks = build.ops, build.ranks
         self._scale = scale
@@ -41,6 +44,7 @@ class VocabParallelEmbedding(Module):
         self.weight.fill(self._ops.pack(self.weight.read(weights, self._ids)))
         if self.positions:
             self.positions.fill(self.positions.read(weights))
+        super().load_weights(weights)
 
     def __call__(self, tokens: InputTokens) -> Tensor:
         if self._ranks.tp_size == 1:
@@ -51,6 +55,8 @@ class VocabParallelEmbedding(Module):
             x = self._ops.embed(clamped, self.weight.data) * (clamped == local)[:, None]
             x = self._ranks.all_reduce(x)
         x = _scaled(x, self._scale)
+        if self.norm:
+            x = self._ops.rms_norm(x, self.norm.kernel_args)
         if tokens.images is not None:
             features, slots, _ = tokens.images
             x = x.where(slots[:, None] == NO_FEATURE, features[slots])
@@ -75,7 +81,7 @@ class LMHead(Module):
         self._separate = Parameter(build.name("weight"), *embedding.shape)
         self.weight = embedding if tied and build.ranks.pp_rank == 0 else self._separate
         self._tied, self._is_loaded = tied, False
-        self._scale, self._softcap = scale, softcap
+        self._scale, self._softcap = scale, SoftCap(softcap, scale) if softcap else None
         self._build, self._ops, self._ranks = build, build.ops, build.ranks
 
     def load_weights(self, weights: Weights) -> None:
@@ -98,13 +104,16 @@ class LMHead(Module):
         self._is_loaded = True
 
     def __call__(self, x: Normed) -> Tensor:
-        logits = scale_logits(self._ops.logits(*x, self.weight.data), self._scale, self._softcap)
+        if self._softcap:
+            logits = self._ops.capped_logits(*x, self.weight.data, self._softcap)
+        else:
+            logits = _scaled(self._ops.logits(*x, self.weight.data), self._scale)
         return self._ranks.all_gather_columns(logits, self.weight.shape[0])
 
 
 def scale_logits(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     """Scales the logits and soft-caps them, in place."""
-    return _scaled(logits, scale) if cap is None else logits.mul_(scale / cap).tanh_().mul_(cap)
+    return _scaled(logits, scale) if cap is None else SoftCap(cap, scale).apply(logits)
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

@@ -21,6 +21,7 @@ class ForwardContext:
     output_lora_slots: Tensor | None
     cache: Tensor = field(init=False)
     side_cache: Tensor = field(init=False)  # of a layer with an indexer or an n-gram embedding
+    per_layer_inputs: Tensor = field(init=False)  # of a model with per-layer embeddings
     output_indices: Tensor | None = None  # in the last layer: the tokens that it gives
 
     def prune(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.lora import LoRASlots
 from outrider_shard.layers.module import BuildContext, Module, Parameter
-from outrider_shard.layers.norm import Normed, RMSNorm
+from outrider_shard.layers.norm import Normed
 from outrider_shard.quantization.unpacked import LoadedMatrix, can_fuse, to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
@@ -40,12 +40,13 @@ class ColumnParallelLinear(LinearBase):
         *,
         bias: bool = False,
         swiglu: bool = False,
+        geglu: bool = False,
         transposed: bool = False,
     ) -> None:
         """`outputs` has each projection's stored name. Those of one name are stored fused.
 
-        With `swiglu` there are two, and the result is silu(first) * second. A `transposed` matrix
-        is stored as [inputs, outputs].
+        With `swiglu` there are two, and the result is silu(first) * second; `geglu` has GELU's
+        tanh form for SiLU. A `transposed` matrix is stored as [inputs, outputs].
         """
         slices = []
         for index, (stored, (_, part, order)) in enumerate(outputs):
@@ -59,7 +60,7 @@ class ColumnParallelLinear(LinearBase):
             split.size * split.taken // max(len(split.part), 1) for _, split in outputs
         )
         super().__init__(build.at(name), slices, (output_size, input_size), bias)
-        self._swiglu = swiglu
+        self._swiglu, self._geglu = swiglu, geglu
         self._is_fused = True
 
     def load_weights(self, weights: Weights) -> None:
@@ -80,15 +81,17 @@ class ColumnParallelLinear(LinearBase):
         ops = self._ops
         if self._is_fused:
             bias = self.bias.data if self.bias else None
+            if self._geglu:
+                return ops.linear_geglu(*x, self.weight.data, bias)
             return ops.linear(*x, self.weight.data, bias, gated=self._swiglu)
         parts = self._gemms(x)
         y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         if self.lora and lora_slots is not None:
             self.lora.add(y, *x, lora_slots)
-        if not self._swiglu:
+        if not (self._swiglu or self._geglu):
             return y
         gates, values = y.chunk(2, 1)
-        return ops.act_and_mul(gates, values, "silu")
+        return ops.act_and_mul(gates, values, "silu" if self._swiglu else "gelu_tanh")
 
     def split(self, x: Normed, lora_slots: Tensor | None, widths: list[int]) -> Sequence[Tensor]:
         """The result in parts, whose rows may be strided. Separate GEMMs then need no copy."""
@@ -131,12 +134,10 @@ class RowParallelLinear(LinearBase):
         if self.bias:
             self.bias.fill(_read_bias(weights, part))
 
-    def __call__(
-        self, x: Tensor, residual: Tensor, lora_slots: Tensor | None, post_norm: RMSNorm | None
-    ) -> Tensor:
-        """Adds its result to `residual` in place, after `post_norm` if there is one."""
+    def __call__(self, x: Tensor, residual: Tensor | None, lora_slots: Tensor | None) -> Tensor:
+        """Adds its result to `residual` in place. Without one, the result is a new tensor."""
         ops, weight, bias = self._ops, self.weight.data, self.bias.data if self.bias else None
-        if self._ranks.tp_size == 1 and post_norm is None:
+        if self._ranks.tp_size == 1 and residual is not None:
             ops.linear_add(residual, x, weight, bias, self._scale)
             if self.lora and lora_slots is not None:
                 self.lora.add(residual, x, None, lora_slots, self._scale)
@@ -144,11 +145,9 @@ class RowParallelLinear(LinearBase):
         y = ops.linear(x, None, weight, bias, gated=False)
         if self.lora and lora_slots is not None:
             self.lora.add(y, x, None, lora_slots, 1.0)
-        if post_norm is not None:
-            assert self._scale == 1, "no kernel scales after the norm"
-            return ops.rms_norm_add(residual, self._ranks.all_reduce(y), post_norm.kernel_args)
         # Not by `alpha`, which a CPU rounds in another way at the end of a tensor.
-        return residual.add_(self._ranks.all_reduce(y if self._scale == 1 else y.mul_(self._scale)))
+        y = self._ranks.all_reduce(y if self._scale == 1 else y.mul_(self._scale))
+        return y if residual is None else residual.add_(y)
 
 
 def _fusable_runs(matrices: Sequence[LoadedMatrix]) -> list[slice]:

@@ -88,7 +88,7 @@ class GatedDeltaNet(Module):
             rule.run(projected[span], beta_dt[span], self._kernel_args, ctx.cache, out[span])
         if ctx.output_indices is not None:
             out, residual = ctx.prune(out), ctx.prune(residual)
-        return self.out_proj(out, residual, ctx.lora_slots, None)
+        return self.out_proj(out, residual, ctx.lora_slots)
 
 
 def _by_key_head(key_heads: int, projections: list[Split]) -> Split:

@@ -8,7 +8,7 @@ from torch import Tensor
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
 from outrider_shard.layers.module import BuildContext, Module, check_positive
-from outrider_shard.layers.norm import Normed, RMSNorm
+from outrider_shard.layers.norm import Normed
 
 Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
 
@@ -39,6 +39,7 @@ class MLP(Module):
             [(name, width) for name in up_names],
             bias=bias,
             swiglu=activation == "swiglu",
+            geglu=activation == "geglu",
             transposed=transposed,
         )
         self.down_proj = RowParallelLinear(
@@ -53,14 +54,9 @@ class MLP(Module):
         self._activation = activation
         self._ops = build.ops
 
-    def __call__(
-        self, x: Normed, ctx: ForwardContext, *, residual: Tensor, post_norm: RMSNorm | None = None
-    ) -> Tensor:
-        """residual + post_norm(mlp(x)), in place."""
-        wide = self.gate_up_proj(x, ctx.lora_slots)  # which applies SwiGLU itself
-        if self._activation == "geglu":
-            gates, values = wide.chunk(2, 1)
-            wide = self._ops.act_and_mul(gates, values, "gelu_tanh")
-        elif self._activation != "swiglu":
+    def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
+        """residual + mlp(x), in place; or without a residual, mlp(x) as a new tensor."""
+        wide = self.gate_up_proj(x, ctx.lora_slots)  # which applies a gated activation itself
+        if self._activation in ("gelu", "gelu_tanh"):
             wide = self._ops.gelu(wide, tanh_approx=self._activation == "gelu_tanh")
-        return self.down_proj(wide, residual, ctx.lora_slots, post_norm)
+        return self.down_proj(wide, residual, ctx.lora_slots)

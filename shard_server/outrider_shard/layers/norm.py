@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,14 +23,25 @@ class Normed(NamedTuple):
 
 
 class RMSNorm(Module):
-    """Multiplies by `offset + weight`. Calling it launches nothing: the next GEMM fuses it."""
+    """Multiplies by `scale * (offset + weight)`. A call launches nothing: the next GEMM does it."""
 
     kernel_args: RMSNormWeights  # once loaded
 
-    def __init__(self, build: BuildContext, size: int, eps: float, *, offset: float = 0) -> None:
-        self.weight = Parameter(build.name("weight"), size)
-        self.eps = eps
-        self._offset = offset
+    def __init__(
+        self,
+        build: BuildContext,
+        size: int,
+        eps: float,
+        *,
+        offset: float = 0,
+        scale: float = 1,
+        weight_name: str | None = "weight",
+    ) -> None:
+        """With no `weight_name`, the checkpoint has no weight for it, and that is 1."""
+        self._gains = Parameter(build.name(weight_name or "weight"), size)
+        self.weight = self._gains if weight_name else None
+        self.size, self.eps = size, eps
+        self._offset, self._scale, self._ops = offset, scale, build.ops
         self._order: Sequence[int] | None = None
 
     def reorder(self, order: Sequence[int]) -> None:
@@ -37,14 +49,32 @@ class RMSNorm(Module):
         self._order = order
 
     def load_weights(self, weights: Weights) -> None:
-        gains = self.weight.read(weights)
+        if self.weight:
+            gains = self.weight.read(weights)
+        else:
+            gains = torch.ones(self.size, dtype=weights.dtype, device=weights.device)
         if self._order is not None:
             gains = gains.view(-1, len(self._order))[:, list(self._order)].flatten()
-        self.weight.fill(gains + self._offset if self._offset else gains)
-        self.kernel_args = RMSNormWeights(self.weight.data, self.eps)
+        self._gains.fill((gains + self._offset) * self._scale)
+        self.kernel_args = RMSNormWeights(self._gains.data, self.eps)
 
     def __call__(self, x: Tensor) -> Normed:
         return Normed(x, self.kernel_args)
+
+    def add_to(
+        self,
+        residual: Tensor,
+        *branches: Normed,
+        scale: Tensor | None = None,
+        then: Sequence["RMSNorm"] = (),
+    ) -> list[Normed]:
+        """As the norm after a block: residual = (residual + norm(sum(branches))) * scale.
+
+        The same kernel applies each norm of `then` to the new residual, which it changes in place.
+        """
+        norms = [norm.kernel_args for norm in then]
+        outputs = self._ops.rms_norm_add(residual, branches, self.kernel_args, scale, norms)
+        return [Normed(x) for x in outputs]
 
 
 class LayerNorm(Module):

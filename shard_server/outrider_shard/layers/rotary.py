@@ -14,7 +14,7 @@ from outrider_shard.layers.model_input import InputTokens
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import settings_by_key
 
-_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 _MAX_TABLE_VALUES = 1 << 24  # a table saves a few small kernels a pass
 
 
@@ -54,7 +54,9 @@ def get_rope(
             raise UnsupportedError(f"config.json sets the RoPE type {kind!r}")
         if mrope_section and kind in ("dynamic", "longrope"):
             raise UnsupportedError(f"multimodal RoPE cannot be scaled by {kind!r}")
-        if settings.get("partial_rotary_factor", 1.0) != partial_rotary_factor:
+        # A proportional RoPE spans the whole head, and has that share of nonzero frequencies.
+        factor = 1.0 if kind == "proportional" else settings.get("partial_rotary_factor", 1.0)
+        if factor != partial_rotary_factor:
             raise UnsupportedError("config.json sets partial_rotary_factor")
         cos_sin = _by_position(build, config, layer_type, dim, head_dim)
         if mrope_section:

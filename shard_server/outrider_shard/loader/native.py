@@ -1,7 +1,6 @@
 """The first tier: an architecture of the registry, constructed and then loaded."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -30,13 +29,15 @@ def build_native(
     source: ModelSource, dtype: torch.dtype, quant_method: QuantMethod, min_positions: int = 0
 ) -> tuple[str, CausalLM]:
     """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
-    model_class: Callable[..., CausalLM] = resolve_architecture(source.raw_config).load()
+    model_class = resolve_architecture(source.raw_config).load()
     with phase("reading the config"), config_errors():
         outer = read_config(source.folder)
         config = outer.get_text_config()
-        config.tie_word_embeddings = outer.tie_word_embeddings
-        if (source.raw_config.get("text_config") or source.raw_config).get("per_layer_config"):
-            raise UnsupportedError("config.json sets per_layer_config")
+        config.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)
+        raw = source.raw_config.get("text_config") or source.raw_config
+        overridden = {name for one in (raw.get("per_layer_config") or {}).values() for name in one}
+        if unsupported := overridden - model_class.per_layer_settings:
+            raise UnsupportedError(f"config.json sets per_layer_config, for {min(unsupported)}")
         positions = apply_rope_scaling(config, source.config.model, config.max_position_embeddings)
         build = BuildContext(
             source.ops,

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from outrider_runtime.errors import StartupError
+from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
@@ -17,7 +18,7 @@ from outrider_shard.layers.linear_attention import GatedDeltaNet
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.moe import FusedMoE
-from outrider_shard.layers.norm import Norm
+from outrider_shard.layers.norm import Norm, RMSNorm
 from outrider_shard.layers.rope_settings import rope_switches
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
@@ -49,28 +50,38 @@ class CausalLM(Network, Module):
     be called again later, while no pass runs; KV that is cached by then is stale.
     """
 
+    per_layer_settings: frozenset[str] = frozenset()  # that it reads from `per_layer_config`
+
     def __init__(
         self,
         config: Any,
         build: BuildContext,
         *,
         norm: Norm | None,
-        residual_streams: int = 1,
+        stage_width: int | None = None,
         embedding_scale: float = 1.0,
+        embedding_norm: RMSNorm | None = None,
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
         positions: Parameter | None = None,
         embedding_name: str = "model.embed_tokens",
         layers_name: str = "model.layers",
     ) -> None:
-        """`config` is transformers' for the text model. `positions` are learned embeddings."""
+        """`config` is transformers' for the text model. `positions` are learned embeddings.
+
+        `stage_width` is that of what a stage hands on, if that is more than the hidden state.
+        """
         ranks, count, tied = build.ranks, config.num_hidden_layers, config.tie_word_embeddings
         check_positive(layers=count, max_positions=build.max_positions)
-        self.hidden_size: int = residual_streams * config.hidden_size  # as stages hand it on
+        self.hidden_size: int = stage_width or config.hidden_size  # as stages hand it on
         self.layer_names = [f"{layers_name}.{index}" for index in range(count)]
         sizes = config.vocab_size, config.hidden_size
         embedding = VocabParallelEmbedding(
-            build.at(embedding_name), *sizes, scale=embedding_scale, positions=positions
+            build.at(embedding_name),
+            *sizes,
+            scale=embedding_scale,
+            norm=embedding_norm,
+            positions=positions,
         )
         # Every stage constructs the whole model, so that all refuse and report the same.
         layers = [
@@ -102,7 +113,8 @@ class CausalLM(Network, Module):
         self.weight_count = self.layer_weight_count + math.prod(sizes) * (1 if tied else 2)
 
         self.embed_tokens = embedding if ranks.pp_rank == 0 else None
-        self.layers = [layers[index] for index in ranks.pp_layers(count)]
+        self.layer_indices = self.stage_layers(ranks, count)
+        self.layers = [layers[index] for index in self.layer_indices]
         self.norm = norm if ranks.is_last_pp_rank else None
         self.lm_head = head if ranks.is_last_pp_rank else None
         if ranks.pp_rank:
@@ -115,6 +127,10 @@ class CausalLM(Network, Module):
     @abstractmethod
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         """The block at this index of the whole model."""
+
+    def stage_layers(self, ranks: ParallelState, count: int) -> range:
+        """Those of this pipeline stage."""
+        return ranks.pp_layers(count)
 
     def enable_lora(self, adapters: AdapterStore) -> None:
         """Before `load_weights`, which packs a matrix otherwise if adapters add to its result."""

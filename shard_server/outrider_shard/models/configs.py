@@ -80,6 +80,8 @@ def _to_values(config: Any) -> Any:
         with suppress(Exception):  # a property may not apply to this model
             if not name.startswith("_") and not callable(value := getattr(config, name)):
                 values[name] = value
+    if values.pop("_heterogeneity_spec", None):
+        values["per_layer_config"] = config.to_dict()["per_layer_config"]
     return values
 
 
@@ -88,7 +90,9 @@ def _from_values(values: dict[str, Any]) -> Any:
 
     if not values.pop(_IS_CONFIG, False):
         return values
+    overrides = values.pop("per_layer_config", None)
     vars(config := PreTrainedConfig()).update(values)
+    config.per_layer_config = overrides
     return config
 
 

@@ -9,6 +9,7 @@ from outrider_runtime.errors import StartupError
 _OVERFLOWING = frozenset(
     {
         *("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "shieldgemma2"),
+        *("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
         *("t5gemma", "t5gemma2"),
         "gpt_oss",
         *("glm4", "glm4v", "glm4v_text"),

@@ -59,7 +59,7 @@ class HyperConnectedLM(CausalLM):
     def __init__(
         self, config: Any, build: BuildContext, *, streams: int, mixer: HyperConnection
     ) -> None:
-        super().__init__(config, build, norm=None, residual_streams=streams)
+        super().__init__(config, build, norm=None, stage_width=streams * config.hidden_size)
         self.mixer = mixer if build.ranks.is_last_pp_rank else None
         # PyTorch's sparse attention and n-gram embedding read the rows' lengths on the host.
         self.traits = self.traits._replace(can_be_captured=build.device.type == "cuda")

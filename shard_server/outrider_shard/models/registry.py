@@ -25,6 +25,8 @@ ARCHITECTURES = {
     "cohere2": Architecture("cohere2", "Cohere2ForCausalLM"),
     "gemma2": Architecture("gemma.gemma2", "Gemma2ForCausalLM"),
     "gemma3_text": Architecture("gemma.gemma2", "Gemma3ForCausalLM"),
+    "gemma4_text": Architecture("gemma.gemma4", "Gemma4ForCausalLM"),
+    "gemma4_unified_text": Architecture("gemma.gemma4", "Gemma4UnifiedForCausalLM"),
     "gpt2": Architecture("gpt2", "GPT2LMHeadModel"),
     "gpt_oss": Architecture("gpt_oss", "GptOssForCausalLM"),
     "granite": Architecture("granite", "GraniteForCausalLM"),
@@ -50,6 +52,7 @@ ARCHITECTURES = {
 }
 # Text models that exist only inside a multimodal one.
 _TEXT_MODELS = {
+    "muse_glimmer_text": Architecture("muse_glimmer", "MuseGlimmerTextModel"),
     "qwen2_5_vl_text": Architecture("qwen.qwen2", "Qwen2VLTextModel"),
     "qwen2_vl_text": Architecture("qwen.qwen2", "Qwen2VLTextModel"),
 }
@@ -58,10 +61,13 @@ _UNSCALED = ("llama", "ministral", "mistral", "mixtral", "phi3", "qwen2", "qwen3
 # Multimodal models: each one's class, and the text models that it may have, the default first.
 _MULTIMODAL = {
     "gemma3": ("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "idefics3": ("Idefics3ForConditionalGeneration", *_UNSCALED),
     "llava": ("LlavaForConditionalGeneration", *_UNSCALED),
     "llava_next": ("LlavaNextForConditionalGeneration", *_UNSCALED),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral", "ministral3", *_UNSCALED),
+    "muse_glimmer": ("MuseGlimmerForConditionalGeneration", "muse_glimmer_text"),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),

@@ -50,6 +50,8 @@ def measure_ranges(
     hidden = torch.cat([directions, -directions]).to(attention_spec.device, attention_spec.dtype)
     projected = project(hidden).float().view(len(hidden), -1, attention_spec.head_dim)
     heads = [attention_spec.query_heads, attention_spec.kv_heads, attention_spec.kv_heads]
+    if projected.shape[1] < sum(heads):  # the keys are the values too
+        projected = torch.cat([projected, projected[:, heads[0] :]], 1)
     # With each direction's opposite among them, the mean is the bias.
     spreads, means = (one.split(heads) for one in torch.std_mean(projected, 0, correction=0))
     queries, keys, values = (
@@ -58,6 +60,8 @@ def measure_ranges(
     )
     if norm is not None:
         queries, keys = _normed(queries, norm.query_weight), _normed(keys, norm.key_weight)
+        if norm.norms_values:
+            values = _normed(values, torch.ones_like(norm.key_weight))
     return AttentionRanges(_rotated(queries), _rotated(keys), values)
 
 

@@ -29,6 +29,7 @@ class KVCacheScales(NamedTuple):
     after: Tensor  # [query heads, head_dim], for the attended values
     shifts: tuple[Tensor, Tensor] | None  # of the same shapes, added after each of the two
     head_norm: QKNorm | None  # in place of the layer's own, which would undo `before`
+    key_scales: Tensor | None = None  # [head_dim]: by which `head_norm` divides the keys
 
     def apply(self, qkv: Tensor) -> Tensor:
         """In place."""
@@ -73,12 +74,15 @@ def load_kv_cache_scales(
     means = torch.zeros_like(ranges.values.mean)
     if keys is None:
         keys = _fitting(ranges.keys, largest)
-    if values is None:
+    if norm is not None and norm.norms_values:  # the norm would undo any scale, and they need none
+        values = torch.ones_like(means)
+    elif values is None:
         mean, spread, _ = ranges.values
         means = mean * (mean.abs() > 2 * spread)
         values = _fitting(ranges.values._replace(mean=mean - means), largest)
     if not replaced and (keys == 1).all() and (values == 1).all() and not means.any():
         return None
+    shared = None
     if norm is not None:
         shared = keys.amax(0)  # all heads share their gains
         of_query, of_key, *rest = norm
@@ -93,7 +97,7 @@ def load_kv_cache_scales(
     if means.any() or (replaced and replaced.shifts):
         unshifted = torch.zeros_like(before[: -len(means)])
         shifts = torch.cat([unshifted, -means / values]), by_query_head(means)
-    return KVCacheScales(before, by_query_head(values), shifts, norm)
+    return KVCacheScales(before, by_query_head(values), shifts, norm, shared)
 
 
 def _fitting(channels: ChannelRanges, largest: float) -> Tensor:

@@ -233,7 +233,7 @@ class RandomWeights:
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         cut = (*map(len, part), *shape[len(part) :])
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
-        is_norm = len(shape) == 1 and name.endswith(".weight")
+        is_norm = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
         tensor = torch.empty(cut, device=self.device, dtype=self.dtype)
         return tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)
 

@@ -129,7 +129,7 @@ class FusedMoE(Module):
         target = None if is_split else residual
         out = self._ops.fused_moe(target, *x, router, self._routing, self._experts)
         if shared and wide is not None:
-            shared.down_proj(wide, out, ctx.lora_slots, None)
+            shared.down_proj(wide, out, ctx.lora_slots)
         if not is_split:
             return out
         out = self._ranks.all_reduce(out)

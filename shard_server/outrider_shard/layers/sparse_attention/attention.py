@@ -13,7 +13,7 @@ from outrider_shard.layers.cache_spec import PAGE_TOKENS, LayerCache
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.layers.norm import Normed, RMSNorm
+from outrider_shard.layers.norm import Normed
 from outrider_shard.layers.rotary import RotaryEmbedding
 from outrider_shard.layers.sparse_attention.indexer import AtBlockStart, Indexer
 
@@ -53,9 +53,7 @@ class SparseAttention(SelfAttention):
             self.cache = self.cache._replace(shape=lambda n: reference.cache_shape(n, *sizes))
         self._indexed: list[tuple[Tensor, Tensor]] = []  # from `__call__` to `attend`
 
-    def __call__(
-        self, x: Normed, ctx: ForwardContext, *, residual: Tensor, post_norm: RMSNorm | None = None
-    ) -> Tensor:
+    def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
         indexer, tokens = self.indexer, ctx.batch.paged(self.cache_spec)
         projected = indexer.qk_proj(x, ctx.lora_slots).unflatten(1, (-1, indexer.spec.head_dim))
         cos_sin, block_cos_sin = (ctx.by_position[one] for one in self._angles)
@@ -63,7 +61,7 @@ class SparseAttention(SelfAttention):
             projected, indexer.kernel_args, cos_sin, block_cos_sin, ctx.side_cache, tokens
         )
         self._indexed = [(queries, ctx.side_cache)]
-        return super().__call__(x, ctx, residual=residual, post_norm=post_norm)
+        return super().__call__(x, ctx, residual=residual)
 
     def attend(
         self,

@@ -34,10 +34,11 @@ class Olmo2DecoderLayer(DecoderLayer):
         self.post_mlp_norm = RMSNorm(build.at("post_feedforward_layernorm"), size, eps)
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
-        hidden = self.self_attn(
-            Normed(hidden), ctx, residual=hidden, post_norm=self.post_attention_norm
-        )
-        return self.mlp(Normed(hidden), ctx, residual=hidden, post_norm=self.post_mlp_norm)
+        attended = self.self_attn(Normed(hidden), ctx, residual=None)
+        hidden = ctx.prune(hidden)
+        self.post_attention_norm.add_to(hidden, Normed(attended))
+        self.post_mlp_norm.add_to(hidden, Normed(self.mlp(Normed(hidden), ctx, residual=None)))
+        return hidden
 
 
 class Olmo2ForCausalLM(llama.LlamaForCausalLM):

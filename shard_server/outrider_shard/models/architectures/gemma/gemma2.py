@@ -2,55 +2,22 @@
 
 from typing import Any
 
-from torch import Tensor
-
-from outrider_shard.layers.attention import SelfAttention
-from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.layers.rotary import get_rope
 from outrider_shard.models.architectures import llama
-from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
+from outrider_shard.models.causal_lm import DecoderLayer
 from outrider_shard.models.config_checks import (
     head_dim_of,
     layer_type_of,
     require,
     sliding_window_of,
 )
+from outrider_shard.models.sandwich_lm import SandwichLayer, SandwichLM
 
 
-class GemmaDecoderLayer(DecoderLayer):
-    """Attention and then the MLP, each between two norms."""
-
-    input_layernorm: RMSNorm
-    self_attn: SelfAttention
-
-    def __init__(self, config: Any, index: int, build: BuildContext, **attention: Any) -> None:
-        self.input_layernorm = _norm(config, build.at("input_layernorm"))
-        self.self_attn = llama.make_attention(
-            config,
-            build,
-            scale=config.query_pre_attn_scalar**-0.5,
-            softcap=config.attn_logit_softcapping,
-            sliding_window=sliding_window_of(config, index),
-            bias=config.attention_bias,
-            **attention,
-        )
-        self.post_attention_norm = _norm(config, build.at("post_attention_layernorm"))
-        self.pre_mlp_norm = _norm(config, build.at("pre_feedforward_layernorm"))
-        activation = llama.gated_activation(config, "hidden_activation")
-        self.mlp = MLP(build.at("mlp"), config.hidden_size, config.intermediate_size, activation)
-        self.post_mlp_norm = _norm(config, build.at("post_feedforward_layernorm"))
-
-    def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
-        x = self.input_layernorm(hidden)
-        hidden = self.self_attn(x, ctx, residual=hidden, post_norm=self.post_attention_norm)
-        x = self.pre_mlp_norm(hidden)
-        return self.mlp(x, ctx, residual=hidden, post_norm=self.post_mlp_norm)
-
-
-class Gemma2ForCausalLM(CausalLM):
+class Gemma2ForCausalLM(SandwichLM):
     """It scales its embeddings, and soft-caps attention scores and logits."""
 
     def __init__(self, config: Any, build: BuildContext) -> None:
@@ -64,7 +31,7 @@ class Gemma2ForCausalLM(CausalLM):
         )
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
-        return GemmaDecoderLayer(config, index, build)
+        return _make_layer(config, index, build)
 
 
 class Gemma3ForCausalLM(Gemma2ForCausalLM):
@@ -76,7 +43,7 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
         require(config, "final_logit_softcapping", None)
         head_dim = head_dim_of(config)
         layer_type = layer_type_of(config, index, "sliding_attention")
-        return GemmaDecoderLayer(
+        return _make_layer(
             config,
             index,
             build,
@@ -84,6 +51,21 @@ class Gemma3ForCausalLM(Gemma2ForCausalLM):
             q_norm=_norm(config, build.at("self_attn.q_norm"), head_dim),
             k_norm=_norm(config, build.at("self_attn.k_norm"), head_dim),
         )
+
+
+def _make_layer(config: Any, index: int, build: BuildContext, **attention: Any) -> SandwichLayer:
+    self_attn = llama.make_attention(
+        config,
+        build,
+        scale=config.query_pre_attn_scalar**-0.5,
+        softcap=config.attn_logit_softcapping,
+        sliding_window=sliding_window_of(config, index),
+        bias=config.attention_bias,
+        **attention,
+    )
+    activation = llama.gated_activation(config, "hidden_activation")
+    mlp = MLP(build.at("mlp"), config.hidden_size, config.intermediate_size, activation)
+    return SandwichLayer(config, build, self_attn, mlp, offset=1.0)
 
 
 def _norm(config: Any, build: BuildContext, size: int | None = None) -> RMSNorm:
