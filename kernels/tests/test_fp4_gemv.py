@@ -13,8 +13,8 @@ from outrider_kernels.norm_rope.reference import RMSNormWeights, rms_norm, silu_
 from outrider_kernels.quantized import FP4_BLOCKS, Fp4Weight
 
 pytest.importorskip("triton")
+from outrider_kernels.gemm.fp4_layout import pack_fp4
 from outrider_kernels.gemm.quantized import fp4_gemv
-from outrider_kernels.gemm.quantized.fp4_layout import pack_fp4
 from outrider_kernels.moe import fp4_gemv as moe_gemv
 
 on_gpu = pytest.mark.gpu

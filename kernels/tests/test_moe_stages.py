@@ -57,12 +57,11 @@ def test_the_sort_puts_every_pair_in_one_block_of_its_expert(device, tokens, blo
     ranks = (flat[:, None] == flat).triu(1).sum(1).view_as(ids).int()
     parts = (ids, torch.empty(0), ranks, flat.bincount(minlength=41).int())
     routes = routing.Routes(*(part.to(device) for part in parts))
-    order, table, used = (
-        one.tolist() for one in dispatch.sort_by_expert(routes, block_m, pdl=False)
-    )
+    order, table = (one.tolist() for one in dispatch.sort_by_expert(routes, block_m, pdl=False))
+    used = sum(-(-count // block_m) for count in flat.bincount().tolist())
     seen = []
     for index, (expert, first, count, _) in enumerate(table):
-        assert 0 < count <= block_m if index < used[0] else count == 0
+        assert 0 < count <= block_m if index < used else count == 0
         assert (flat[order[first : first + count]] == expert).all()
         seen += order[first : first + count]
     assert sorted(seen) == list(range(ids.numel()))

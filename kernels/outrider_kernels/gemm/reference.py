@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
+from outrider_kernels.gemm.fp4_layout import PackedFp4
 from outrider_kernels.norm_rope.reference import RMSNormWeights, act_and_mul, rms_norm, silu_and_mul
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
-Weight = Tensor | QuantizedWeight | Fp4Weight
+Weight = Tensor | QuantizedWeight | Fp4Weight | PackedFp4
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from outrider_kernels.gemm.quantized.dequant import HAS_INLINE_ASM, decode, quant_args
@@ -28,7 +29,7 @@ def has_whole_chunks(stack: Weight) -> bool:
     """Whether its rows, its groups and its inputs can all be cut into chunks."""
     if isinstance(stack, QuantizedWeight):
         return stack.order is None and stack.group * stack.bits % 128 == stack.inputs % 8 == 0
-    return stack.itemsize == 2 and stack.shape[-1] % 8 == 0
+    return isinstance(stack, Tensor) and stack.itemsize == 2 and stack.shape[-1] % 8 == 0
 
 
 def chunk_args(stack: Weight) -> dict[str, Any]:

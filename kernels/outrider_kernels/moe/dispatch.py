@@ -34,7 +34,6 @@ class ExpertBlocks(NamedTuple):
 
     order: Tensor  # [pairs]: their numbers, token * slots + slot
     table: Tensor  # [the most blocks there can be, 4], for `read_block`; the used ones come first
-    used: Tensor  # [1]: how many blocks have pairs
 
 
 def prepare_inputs(
@@ -63,7 +62,7 @@ def sort_by_expert(routes: Routes, block_m: int, *, pdl: bool) -> ExpertBlocks:
     """The second half of a counting sort; `route` has done the counting."""
     ids, pairs, experts = routes.ids, routes.ids.numel(), len(routes.counts)
     most = min((pairs + experts * (block_m - 1)) // block_m, pairs)
-    blocks = ExpertBlocks(ids.new_empty(pairs), ids.new_empty(most, 4), ids.new_empty(1))
+    blocks = ExpertBlocks(ids.new_empty(pairs), ids.new_empty(most, 4))
     _sort_by_expert[(max(triton.cdiv(pairs, _SORT_PAIRS), triton.cdiv(most, _SORT_BLOCKS)),)](
         *(ids, routes.ranks, routes.counts, *blocks, pairs, most, block_m),
         *(experts, _SORT_PAIRS, _SORT_BLOCKS),
@@ -122,7 +121,6 @@ def _sort_by_expert(
     counts_ptr: tl.tensor,
     order_ptr: tl.tensor,
     table_ptr: tl.tensor,
-    used_ptr: tl.tensor,
     pair_count: tl.tensor,
     block_count: tl.tensor,
     block_m: tl.tensor,
@@ -150,5 +148,3 @@ def _sort_by_expert(
     tl.store(table_ptr + 4 * blocks, owners, blocks < block_count)
     tl.store(table_ptr + 4 * blocks + 1, firsts, blocks < block_count)
     tl.store(table_ptr + 4 * blocks + 2, sizes, blocks < block_count)
-    if program == 0:
-        tl.store(used_ptr, tl.sum(own_blocks))

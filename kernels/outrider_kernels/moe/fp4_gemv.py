@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from outrider_kernels.dependent_launch import launch_options
-from outrider_kernels.gemm.quantized.fp4_layout import TILE_ROWS, PackedFp4
+from outrider_kernels.gemm.fp4_layout import TILE_ROWS, PackedFp4
 from outrider_kernels.gemm.quantized.fp4_rows import (
     STEP_INPUTS,
     dot_rows,

@@ -11,7 +11,8 @@ from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.moe import gemv
 from outrider_kernels.moe.combine import combine
 from outrider_kernels.moe.dispatch import prepare_inputs, sort_by_expert
-from outrider_kernels.moe.grouped_gemm import plan_experts, run_experts
+from outrider_kernels.moe.grouped_gemm import run_experts
+from outrider_kernels.moe.grouped_tilings import plan_experts
 from outrider_kernels.moe.reference import Experts, Router, TopKRouting
 from outrider_kernels.moe.routing import route
 from outrider_kernels.norm_rope.fused import rms_norm

@@ -1,49 +1,30 @@
 """The compute stage of MoE: a grouped GEMM, whose programs each take one block of pairs.
 
-The result is batch-invariant.
+A block with few pairs takes a narrower tile within the same kernel. The result is batch-invariant.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
-from outrider_kernels.fast_paths import FastPath, FastPaths
+from outrider_kernels.gemm.fp4_layout import PackedFp4
 from outrider_kernels.gemm.quantized.activations import reorder
 from outrider_kernels.gemm.quantized.dequant import quant_args
+from outrider_kernels.gemm.quantized.fp4_dot import fp4_args, fp4_dot
 from outrider_kernels.gemm.quantized.weight_only import dequant_dot
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.gemm.skinny import weight_rows
-from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.gemm.transposed import load_tokens, split_gated, tile_rows
 from outrider_kernels.moe import grouped_fp8
 from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
 from outrider_kernels.moe.epilogues import activate
-from outrider_kernels.moe.reference import Experts
+from outrider_kernels.moe.grouped_tilings import ExpertPlan, GroupedTiling
+from outrider_kernels.moe.reference import Activation, Experts
 from outrider_kernels.quantized import QuantizedWeight
-
-
-class ExpertPlan(NamedTuple):
-    """How the experts will run, which decides what dispatch must prepare."""
-
-    block_m: int  # the most pairs in a block
-    quantize_to: torch.dtype | None  # for W8A8, the dtype of the tokens' codes
-    tiling: Tiling | None  # None for `grouped_fp8`
-
-
-def plan_experts(
-    pairs: int, itemsize: int, experts: Experts[Weight], fast_paths: FastPaths
-) -> ExpertPlan:
-    """Only the tiles depend on `pairs`, and every tiling sums in the same order."""
-    up, down = experts.up, experts.down
-    if FastPath.ROUNDED_INPUTS in fast_paths and itemsize == 2 and grouped_fp8.supports(up, down):
-        return ExpertPlan(grouped_fp8.block_rows(pairs, len(up)), torch.float8_e4m3fn, None)
-    is_plain = isinstance(up, Tensor) and isinstance(down, Tensor)
-    large_smem = FastPath.SMALL_BATCHES in fast_paths
-    tiling = _tiling(pairs // len(up), itemsize, large_smem=large_smem, is_plain=is_plain)
-    return ExpertPlan(tiling.block_m, None, tiling)
 
 
 def run_experts(
@@ -58,50 +39,76 @@ def run_experts(
 
     The down bias and the experts' scales are left to `combine`.
     """
-    y, pairs, tiling = inputs.x, len(blocks.order), plan.tiling
-    if tiling is None:
+    if plan.tilings is None:
         return grouped_fp8.run_experts(inputs, blocks, experts, plan.block_m, pdl=pdl)
-    for stack, gated in ((experts.up, True), (experts.down, False)):
-        if isinstance(stack, QuantizedWeight):
-            weight, layout = stack.codes.view(torch.int16), quant_args(stack)
-            layout["inputs_ptr"] = stack.order
-            if stack.order is None:
-                y = reorder(y, None, stack, 16 // stack.bits, pdl=pdl)
-        else:
-            weight, layout = stack, {}
-        rows, y = y, y.new_empty(pairs, weight.shape[1] // (1 + gated))
-        _grouped_gemm[(len(blocks.table) * triton.cdiv(weight.shape[1], tiling.block_n),)](
-            *(rows, weight, y, blocks.order, blocks.table),
-            *((inputs.weights, experts.up_bias, experts.activation) if gated else (None,) * 3),
-            PAIRS_PER_ROW=pairs // len(rows),
-            N=y.shape[1],
-            K=rows.shape[1],
-            GATED=gated,
-            BLOCK_M=tiling.block_m,
-            BLOCK_N=tiling.block_n,
-            BLOCK_K=tiling.block_k,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            **layout,
-            **launch_options(pdl),
-        )
-    return y
+    (first, second), epilogue = plan.tilings, (inputs.weights, experts.up_bias, experts.activation)
+    inner = grouped_gemm(inputs.x, experts.up, blocks, plan.block_m, first, epilogue, pdl=pdl)
+    return grouped_gemm(inner, experts.down, blocks, plan.block_m, second, None, pdl=pdl)
 
 
-def _tiling(per_expert: int, itemsize: int, *, large_smem: bool, is_plain: bool) -> Tiling:
-    if not large_smem or itemsize > 2:
-        block_k = 128 // itemsize if is_plain else 64
-        return Tiling(64, block_k, 4, 3, block_m=16 if per_expert < 8 else 64)
-    if per_expert < (8 if is_plain else 12):
-        return Tiling(64, 128, 4, 4, block_m=16)
-    if not is_plain:  # with the same block_k, on which its order of summing depends
-        return Tiling(128, 128, 4, 3, block_m=64 if per_expert < 56 else 128)
-    return Tiling(128, 64, 4, 4) if per_expert < 64 else Tiling(256, 64, 8, 4, block_m=128)
+def grouped_gemm(
+    x: Tensor,
+    stack: Weight,
+    blocks: ExpertBlocks,
+    block_m: int,
+    tiling: GroupedTiling,
+    epilogue: tuple[Tensor | None, Tensor | None, Activation] | None,
+    *,
+    pdl: bool,
+) -> Tensor:
+    """With an `epilogue`, from tokens to sorted pairs; without, from those to unsorted pairs."""
+    pairs, gated = len(blocks.order), epilogue is not None
+    weight: Tensor | TensorDescriptor
+    layout: dict[str, Any] = {}
+    if isinstance(stack, Tensor):
+        weight, rows = stack, stack.shape[1]
+        if tiling.tma_weights and rows % 16 == stack.shape[2] % 8 == 0:
+            weight = _weight_tiles(stack, tiling, gated=gated)
+    elif isinstance(stack, PackedFp4):
+        weight, rows, layout = stack.codes, stack.outputs, fp4_args(stack, gated=gated)
+    else:
+        assert isinstance(stack, QuantizedWeight)
+        weight, rows, layout = stack.codes.view(torch.int16), stack.outputs, quant_args(stack)
+        layout["inputs_ptr"] = stack.order
+        if stack.order is None:
+            x = reorder(x, None, stack, 16 // stack.bits, pdl=pdl)
+    x_tiles = None
+    if tiling.tma_tokens and not gated and x.shape[1] % 8 == 0:
+        boxes = ([block_m >> level, tiling.block_k] for level in range(tiling.levels))
+        x_tiles = tuple(TensorDescriptor.from_tensor(x, box) for box in boxes)
+    out = x.new_empty(pairs, rows // (1 + gated))
+    _grouped_gemm[(len(blocks.table) * triton.cdiv(rows, tiling.block_n),)](
+        *(x, x_tiles, weight, out, blocks.order, blocks.table, *(epilogue or (None,) * 3)),
+        PAIRS_PER_ROW=pairs // len(x),
+        N=out.shape[1],
+        K=x.shape[1],
+        BLOCK_M=block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        LEVELS=tiling.levels,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        maxnreg=tiling.registers,
+        **layout,
+        **launch_options(pdl),
+    )
+    return out
+
+
+def _weight_tiles(stack: Tensor, tiling: GroupedTiling, *, gated: bool) -> TensorDescriptor:
+    """Its boxes are in the order of `tile_rows`."""
+    matrix = stack.flatten(0, 1)
+    if not gated:
+        return TensorDescriptor.from_tensor(matrix, [tiling.block_n, tiling.block_k])
+    (rows, inputs), half = matrix.shape, stack.shape[1] // 2
+    shape, strides = [(rows - half) // 8, 2, 8, inputs], [8 * inputs, half * inputs, inputs, 1]
+    return TensorDescriptor(matrix, shape, strides, [tiling.block_n // 16, 2, 8, tiling.block_k])
 
 
 @triton.jit
 def _grouped_gemm(
     x_ptr: tl.tensor,
+    x_tiles: tl.tuple,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     order_ptr: tl.tensor,
@@ -112,12 +119,13 @@ def _grouped_gemm(
     PAIRS_PER_ROW: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    LEVELS: tl.constexpr,
     PDL: tl.constexpr,
     scales_ptr: tl.tensor = None,
+    row_scales_ptr: tl.tensor = None,
     zeros_ptr: tl.tensor = None,
     table_ptr: tl.tensor = None,
     inputs_ptr: tl.tensor = None,
@@ -125,45 +133,89 @@ def _grouped_gemm(
     WIDTH: tl.constexpr = None,
     GROUP: tl.constexpr = None,
 ) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
     WEIGHT_ROWS: tl.constexpr = (2 if GATED else 1) * N
     BLOCKS: tl.constexpr = (WEIGHT_ROWS + BLOCK_N - 1) // BLOCK_N
     m_block, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    offs = tl.arange(0, BLOCK_M)
     pdl_wait(PDL)
     expert, first, count = read_block(blocks_ptr, m_block)
     if count == 0:
         return
-    used = offs < count
-    pairs = tl.load(order_ptr + first + offs, used, 0)
+    if table_ptr is not None:
+        table_ptr += expert * 16
+    if inputs_ptr is not None:
+        inputs_ptr += expert * WIDTH
+    if WIDTH is not None and GROUP == WIDTH:
+        row_scales_ptr = scales_ptr
 
-    rows = (pairs // PAIRS_PER_ROW).to(tl.int64)
-    offs_n = expert.to(tl.int64) * WEIGHT_ROWS + weight_rows(block, N, GATED, BLOCK_N)
-    if FORMAT is None:
-        y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for start in range(0, K, BLOCK_K):
-            columns = start + tl.arange(0, BLOCK_K)[None, :]
-            x = tl.load(x_ptr + rows[:, None] * K + columns, used[:, None] & (columns < K), 0.0)
-            weights = tl.load(weight_ptr + offs_n[:, None] * K + columns, columns < K, 0.0)
-            y = tl.dot(x, tl.trans(weights), y, input_precision="ieee")
-    else:
-        if table_ptr is not None:
-            table_ptr += expert * 16
-        if inputs_ptr is not None:
-            inputs_ptr += expert * WIDTH
-        y = dequant_dot(
-            x_ptr + rows[None, :] * K, used[None, :], offs_n, 0, weight_ptr,
-            scales_ptr, zeros_ptr, table_ptr, inputs_ptr, FORMAT, WIDTH, GROUP, 1, BLOCK_K,
-        )  # fmt: skip
-        if GROUP == WIDTH:
-            y *= tl.load(scales_ptr + offs_n)[:, None]
-        y = tl.trans(y)
-    if input_weights_ptr is not None:
-        y *= tl.load(input_weights_ptr + pairs)[:, None]
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + offs_n).to(tl.float32)[None, :]
-    if GATED:
-        gates, values = tl.split(tl.reshape(y, [BLOCK_M, BLOCK_N // 2, 2]))
-        y = activate(gates, values, ACTIVATION)
-    outputs = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    at = pairs.to(tl.int64)[:, None] * N + outputs
-    tl.store(out_ptr + at, y, used[:, None] & (outputs < N))
+    for level in tl.static_range(LEVELS):
+        if (count <= BLOCK_M >> level) & (count > (level < LEVELS - 1) * (BLOCK_M >> level + 1)):
+            offs = tl.arange(0, BLOCK_M >> level)
+            used, positions = offs < count, first + offs
+            pairs = tl.load(order_ptr + positions, used, 0)
+            rows, out_rows = (pairs // PAIRS_PER_ROW, positions) if GATED else (positions, pairs)
+            rows_ptr = x_ptr + rows.to(tl.int64) * K
+            offs_n = expert.to(tl.int64) * WEIGHT_ROWS + tile_rows(block, N, GATED, BLOCK_N)
+            if row_scales_ptr is not None:
+                row_scales = tl.load(row_scales_ptr + offs_n)
+            if bias_ptr is not None:
+                bias = tl.load(bias_ptr + offs_n)
+            tokens = (
+                (rows_ptr[:, None], used[:, None]) if x_tiles is None else (x_tiles[level], first)
+            )
+
+            y = tl.zeros([BLOCK_N, BLOCK_M >> level], tl.float32)
+            if FORMAT is None:
+                first_row = expert * WEIGHT_ROWS + block * (BLOCK_N // (2 if GATED else 1))
+                y = _plain_dot(y, tokens, weight_ptr, offs_n, first_row, K, GATED, BLOCK_K)
+            elif WIDTH is None:
+                y = fp4_dot(
+                    y, tokens, expert * ((WEIGHT_ROWS + 7) // 8), block, 0, weight_ptr, scales_ptr,
+                    FORMAT, N, K, GATED, 1, BLOCK_K,
+                )  # fmt: skip
+            else:
+                y = dequant_dot(
+                    rows_ptr[None, :], used[None, :], offs_n, 0, weight_ptr,
+                    scales_ptr, zeros_ptr, table_ptr, inputs_ptr, FORMAT, WIDTH, GROUP, 1, BLOCK_K,
+                )  # fmt: skip
+
+            if row_scales_ptr is not None:
+                y *= row_scales[:, None]
+            if input_weights_ptr is not None:
+                y *= tl.load(input_weights_ptr + pairs)[None, :]
+            if bias_ptr is not None:
+                y += bias.to(tl.float32)[:, None]
+            if GATED:
+                gates, values = split_gated(y)
+                y = activate(gates, values, ACTIVATION)
+            outputs = block * y.shape[0] + tl.arange(0, y.shape[0])[None, :]
+            at = out_rows.to(tl.int64)[:, None] * N + outputs
+            y = tl.trans(y.to(out_ptr.dtype.element_ty))
+            tl.store(out_ptr + at, y, used[:, None] & (outputs < N))
+
+
+@triton.jit
+def _plain_dot(
+    y: tl.tensor,
+    tokens: tl.tuple,
+    weights: tl.tensor,
+    offs_n: tl.tensor,
+    first_row: tl.tensor,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """`weights` is a pointer, whose rows are `offs_n`, or is from `_weight_tiles`."""
+    WHOLE: tl.constexpr = K % BLOCK_K == 0
+    for start in range(0, K, BLOCK_K):
+        x = load_tokens(tokens, start, K, BLOCK_K, WHOLE)
+        if isinstance(weights, tl.tensor):
+            columns = tl.arange(0, BLOCK_K)[None, :]
+            inside = (columns < K - start) | WHOLE
+            tile = tl.load(weights + offs_n[:, None] * K + columns + start, inside, 0.0)
+        elif GATED:
+            tile = tl.reshape(weights.load([first_row // 8, 0, 0, start]), [y.shape[0], BLOCK_K])
+        else:
+            tile = weights.load([first_row, start])
+        y = tl.dot(tile, x, y, input_precision="ieee")
+    return y

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm import quantized, skinny, tma
+from outrider_kernels.gemm.fp4_layout import PackedFp4, pack_fp4
+from outrider_kernels.gemm.quantized import fp4_gemm
 from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.gemm.tilings import (
     Tiling,
@@ -39,11 +41,14 @@ class CudaOps:
 
     def pack(self, weight: Weight, *, gated: bool = False) -> Weight:
         if isinstance(weight, Fp4Weight):
-            return weight.with_lookup_table()
+            return pack_fp4(weight)
         return weight.with_scale_rows() if isinstance(weight, QuantizedWeight) else weight
 
     def pack_experts(self, weights: Iterable[Weight], count: int, *, gated: bool = False) -> Weight:
-        return self.pack(reference.pack_experts(weights, count))
+        # One at a time, so that no layer is held in two layouts.
+        each = (pack_fp4(one) if isinstance(one, Fp4Weight) else one for one in weights)
+        is_stacked = isinstance(weights, Tensor | QuantizedWeight)
+        return self.pack(reference.pack_experts(weights if is_stacked else each, count))
 
     def linear(
         self,
@@ -146,8 +151,10 @@ class CudaOps:
 
     def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
         """None selects cuBLAS."""
+        paths, invariant = self._fast_paths, self._invariant
+        if isinstance(weight, PackedFp4):
+            return fp4_gemm.tiling_for(len(x), x.itemsize, weight, paths, invariant=invariant)
         if isinstance(weight, QuantizedWeight):
-            paths, invariant = self._fast_paths, self._invariant
             return quantized.tiling_for(len(x), x.itemsize, weight, paths, invariant=invariant)
         choose = invariant_tiling_for if self._invariant else tiling_for
         return choose(len(x), weight, self._fast_paths)
@@ -165,7 +172,9 @@ class CudaOps:
     ) -> Tensor:
         """Only an unquantized weight takes an `epilogue`: an activation, or a soft cap."""
         options: dict[str, Any] = {"alpha": alpha, "pdl": self._pdl, **epilogue}
-        if isinstance(weight, QuantizedWeight):
+        if isinstance(weight, PackedFp4):
+            fp4_gemm.gemm(self._normed(x, norm), weight, bias, out, tiling, **options)
+        elif isinstance(weight, QuantizedWeight):
             quantized.gemm(x, weight, bias, out, tiling, norm=norm, **options)
         elif tiling.elementwise:
             skinny.gemm(x, weight, bias, out, tiling, norm=norm, **options)

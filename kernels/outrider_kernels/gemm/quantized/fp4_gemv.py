@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.gemm.quantized.fp4_layout import PackedFp4
+from outrider_kernels.gemm.fp4_layout import PackedFp4
 from outrider_kernels.gemm.quantized.fp4_rows import (
     STEP_INPUTS,
     dot_rows,

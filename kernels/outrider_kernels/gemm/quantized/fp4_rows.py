@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.dependent_launch import pdl_wait
-from outrider_kernels.gemm.quantized.fp4_layout import PackedFp4
+from outrider_kernels.gemm.fp4_layout import PackedFp4
 from outrider_kernels.gemm.warp_ops import load_words, mma, mul_pairs, prefetch_to_l2
 
 STEP_INPUTS = 128
