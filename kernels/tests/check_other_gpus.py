@@ -91,6 +91,32 @@ def test_attention(card, heads, settings):
             attention.run(queries, cache, queries.contiguous())
 
 
+@pytest.mark.parametrize(
+    ("heads", "settings"),
+    [
+        ((16, 2, 512), {}),
+        ((64, 8, 64), {"has_sinks": True}),
+        ((16, 8, 256), {"window": 1024, "chunked": True}),
+    ],
+)
+def test_decode_attention(card, heads, settings):
+    fast_paths, empty = card
+    query_heads, kv_heads, dim = heads
+    spec = AttentionSpec(*heads, 16, 512, 0.1, empty().dtype, torch.device("cpu"), **settings)
+    backend = FlashDecodingBackend(spec, fast_paths)
+    index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    queries, cache = empty(1, query_heads, dim), empty(2, 1, 16, kv_heads, dim)
+    sinks = empty(query_heads).float() if spec.has_sinks else None
+    fused_rope, *others = (backend.decode(*size) for size in ((1, 1), (64, 1), (1, 4)))
+    for attention in (fused_rope, *others):
+        attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
+        attention.run(queries, cache, queries, sinks)
+    rotation = (empty(1, dim).float(), QKNorm(empty(dim), empty(dim), 1e-6, norms_values=True))
+    fused_rope.rope_and_run(
+        empty(1, query_heads + kv_heads, dim), *rotation, cache, queries, None, sinks
+    )
+
+
 def test_ops_and_sampling(card):
     fast_paths, empty = card
     ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(2048), 1e-6)

@@ -104,7 +104,8 @@ class FusedRopeAttention(ABC):
     ) -> None:
         """The sigmoid of `gates`, [tokens, query_heads * head_dim], multiplies the result.
 
-        Their tokens must have the stride of those of `qkv`.
+        Their tokens must have the stride of those of `qkv`, which may lack the values or the keys
+        too, as in `rope_and_cache`.
         """
 
 

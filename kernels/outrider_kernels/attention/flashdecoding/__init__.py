@@ -3,13 +3,11 @@
 from typing import ClassVar
 
 from outrider_kernels.attention.base import AttentionImpl, AttentionSpec
-from outrider_kernels.attention.flashdecoding.decode import (
-    MAX_FUSED_ROPE_ROWS,
-    Decode,
-    FusedRopeDecode,
-)
+from outrider_kernels.attention.flashdecoding.decode import Decode
+from outrider_kernels.attention.flashdecoding.decode_tilings import narrow_tiling
+from outrider_kernels.attention.flashdecoding.fused_rope import MAX_FUSED_ROPE_ROWS, FusedRopeDecode
 from outrider_kernels.attention.flashdecoding.prefill import Prefill
-from outrider_kernels.attention.flashdecoding.tiles import narrow_tiling, wide_tiling
+from outrider_kernels.attention.flashdecoding.tiles import wide_tiling
 from outrider_kernels.fast_paths import FastPath, FastPaths
 
 

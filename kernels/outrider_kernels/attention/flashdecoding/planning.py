@@ -2,8 +2,7 @@
 
 A shared prefix is cut into splits that serve many sequences at once (cascade attention), and each
 sequence's unique keys into splits of its own. A split yields a partial result for each sequence
-that it serves. A sequence's partials are adjacent, the shared ones first, and whichever unique
-split finishes last merges them.
+that it serves. A sequence's partials are adjacent, the shared ones first.
 """
 
 from collections.abc import Sequence
@@ -45,19 +44,24 @@ class KVSplits(NamedTuple):
     """A step's plan, as the tables that the kernels read."""
 
     # Longest first: sequence, first key, end, its partial, the sequence's first partial, its number
-    # of partials, and how many of those are unique.
+    # of partials, how many of those are unique, and the end of its shared prefix. The keys count
+    # from that end or from the start of the window, whichever the device finds to be later.
     unique: Ints
     # First member, members, first key, end, and which of each member's partials it yields.
     shared: Ints
     members: Ints  # sequence, and its first partial
+    partials: Ints  # each sequence's first, and their number
 
 
-def plan_splits(kv_counts: Ints, groups: Sequence[SharedPrefix], budget: SplitBudget) -> KVSplits:
-    shared, members = _split_shared(groups, budget)
+def plan_splits(
+    starts: Ints, kv_counts: Ints, groups: Sequence[SharedPrefix], budget: SplitBudget
+) -> KVSplits:
+    """For each sequence's keys from its entry in `starts`, which is 0 without a window."""
+    shared, members = _split_shared(starts, groups, budget)
     skipped_keys, shared_partials = np.zeros((2, len(kv_counts)), np.int64)
     skipped_keys[members[:, 0]], shared_partials[members[:, 0]] = members[:, 1:].T
 
-    lengths = kv_counts - skipped_keys
+    lengths = kv_counts - np.maximum(starts, skipped_keys)
     counts, owners, indices, firsts, ends = _split_evenly(
         lengths, budget.unique_splits, budget.min_unique_keys
     )
@@ -65,25 +69,32 @@ def plan_splits(kv_counts: Ints, groups: Sequence[SharedPrefix], budget: SplitBu
     first_partials = partial_counts.cumsum() - partial_counts
     unique = _table(
         owners,
-        skipped_keys[owners] + firsts,
-        np.where(indices == counts[owners] - 1, OPEN_END, skipped_keys[owners] + ends),
+        firsts,
+        np.where(indices == counts[owners] - 1, OPEN_END, ends),
         (first_partials + shared_partials)[owners] + indices,
         first_partials[owners],
         partial_counts[owners],
         counts[owners],
+        skipped_keys[owners],
     )
     longest_first = np.argsort((firsts - ends) // KEY_STEP, kind="stable")
     return KVSplits(
         unique[longest_first],
         shared,
         np.column_stack([members[:, 0], first_partials[members[:, 0]]]),
+        np.column_stack([first_partials, partial_counts]),
     )
 
 
-def _split_shared(groups: Sequence[SharedPrefix], budget: SplitBudget) -> tuple[Ints, Ints]:
-    """The splits, and each member's sequence, shared keys and shared partials."""
+def _split_shared(
+    starts: Ints, groups: Sequence[SharedPrefix], budget: SplitBudget
+) -> tuple[Ints, Ints]:
+    """The splits, and each member's sequence, prefix length and shared partials."""
+    groups = [SharedPrefix(members[starts[members] < end], end) for members, end in groups]
+    groups = [group for group in groups if len(group.members)]
     sizes = np.array([len(group.members) for group in groups], np.int64)
-    lengths = np.array([group.token_count for group in groups], np.int64)
+    prefixes = np.array([group.token_count for group in groups], np.int64)
+    lengths = prefixes - np.array([starts[group.members].min() for group in groups], np.int64)
     # A batch is as many of a group's members as one program can serve.
     batch_counts = -(-sizes // budget.members_per_split)
     if not groups or ((sizes - batch_counts) * lengths).sum() < budget.min_saved_keys:
@@ -92,15 +103,20 @@ def _split_shared(groups: Sequence[SharedPrefix], budget: SplitBudget) -> tuple[
     batch_sizes = np.minimum(
         sizes[batch_groups] - batch_indices * budget.members_per_split, budget.members_per_split
     )
-    batch_lengths = lengths[batch_groups]
+    batch_prefixes, batch_lengths = prefixes[batch_groups], lengths[batch_groups]
     counts, batches, indices, firsts, ends = _split_evenly(
         batch_lengths, budget.shared_splits, budget.min_shared_keys
     )
+    skipped = (batch_prefixes - batch_lengths)[batches]
     first_members = batch_sizes.cumsum() - batch_sizes
     sequences = np.concatenate([group.members for group in groups])
     return (
-        _table(first_members[batches], batch_sizes[batches], firsts, ends, indices),
-        np.column_stack([sequences, batch_lengths.repeat(batch_sizes), counts.repeat(batch_sizes)]),
+        _table(
+            first_members[batches], batch_sizes[batches], skipped + firsts, skipped + ends, indices
+        ),
+        np.column_stack(
+            [sequences, batch_prefixes.repeat(batch_sizes), counts.repeat(batch_sizes)]
+        ),
     )
 
 

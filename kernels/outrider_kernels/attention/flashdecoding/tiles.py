@@ -29,30 +29,12 @@ class AttentionTiling(NamedTuple):
 
 def wide_tiling(spec: AttentionSpec) -> AttentionTiling:
     """For many tokens that see the same keys."""
-    major, shrink = capability(spec.device)[0], _shrink(spec)
+    major, shrink = capability(spec.device)[0], head_shrink(spec)
     if major < 8:
         shrink *= 2  # a T4 has 64 KiB of shared memory
     stages = 5 if major in (9, 10) else 3  # five keep two tiles in flight, and take 130 KiB
-    q_rows = 128 if _has_room_for_wide_heads(spec) else 128 // shrink
-    return AttentionTiling(max(q_rows, _min_block_m(spec)), max(64 // shrink, 16), 8, stages)
-
-
-def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
-    """For one token, or a few of one sequence."""
-    q_rows = _min_block_m(spec, tokens)
-    if tokens == 1 and takes_large_decode_tiles(spec):
-        return AttentionTiling(q_rows, 64, 8, 2)
-    is_like_wide = spec.invariant or tokens > 1
-    keys = wide_tiling(spec).block_n if is_like_wide else max(64 // _shrink(spec), 16)
-    if spec.fp8_cache and q_rows == 16:  # smaller programs, to keep as many bytes in flight
-        return AttentionTiling(q_rows, keys, 2, 3)
-    return AttentionTiling(q_rows, keys, 8 if tokens > 1 and q_rows > 64 else 4, 3)
-
-
-def takes_large_decode_tiles(spec: AttentionSpec) -> bool:
-    """For one token of wide heads: 64 keys at a time, and eight warps."""
-    is_usual = not spec.invariant and not spec.fp8_cache and _min_block_m(spec) == 16
-    return is_usual and _has_room_for_wide_heads(spec)
+    q_rows = 128 if has_room_for_wide_heads(spec) else 128 // shrink
+    return AttentionTiling(max(q_rows, min_block_m(spec)), max(64 // shrink, 16), 8, stages)
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -85,16 +67,20 @@ def constants(spec: AttentionSpec, tiling: AttentionTiling) -> dict[str, Any]:
     }
 
 
-def _min_block_m(spec: AttentionSpec, tokens: int = 1) -> int:
+def min_block_m(spec: AttentionSpec, tokens: int = 1) -> int:
     return int(max(triton.next_power_of_2(tokens * spec.query_heads // spec.kv_heads), 16))
 
 
-def _has_room_for_wide_heads(spec: AttentionSpec) -> bool:
+def has_room_for_wide_heads(spec: AttentionSpec) -> bool:
     """With 227 KiB of shared memory, heads of up to 256 need not take half-size tiles."""
-    return capability(spec.device)[0] in (9, 10) and spec.dtype.itemsize == 2 and _shrink(spec) == 2
+    return (
+        capability(spec.device)[0] in (9, 10)
+        and spec.dtype.itemsize == 2
+        and head_shrink(spec) == 2
+    )
 
 
-def _shrink(spec: AttentionSpec) -> int:
+def head_shrink(spec: AttentionSpec) -> int:
     """Wide heads take smaller tiles, to fit in shared memory."""
     head_bytes = spec.head_dim * spec.dtype.itemsize
     return int(triton.next_power_of_2(triton.cdiv(head_bytes, 256)))
