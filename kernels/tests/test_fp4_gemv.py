@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 from outrider_kernels.gemm.fp4_layout import pack_fp4
 from outrider_kernels.gemm.quantized import fp4_gemv
 from outrider_kernels.moe import fp4_gemv as moe_gemv
+from outrider_kernels.ops.cuda import CudaOps
 
 on_gpu = pytest.mark.gpu
 
@@ -105,7 +106,7 @@ LLAMA = TopKRouting(1, False, True, "sigmoid", False, True), Activation()
         pytest.param("nvfp4", GEMMA, 3, 2816, 704, marks=on_gpu),
     ],
 )
-def test_experts(fp4_format, kind, tokens, hidden, width, device):
+def test_experts(fp4_format, kind, tokens, hidden, width, fast_paths, device):
     (routing, activation), count = kind, 9
     ups = [random_weight(fp4_format, 2 * width, hidden, device) for _ in range(count)]
     downs = [random_weight(fp4_format, hidden, width, device) for _ in range(count)]
@@ -119,9 +120,8 @@ def test_experts(fp4_format, kind, tokens, hidden, width, device):
     exact = reference.fused_moe(
         norm and x.float(), x.float(), in_float32(norm), lambda *_: scores, routing, plain
     )
-    stacks = (reference.pack_experts(map(pack_fp4, each), count) for each in (ups, downs))
+    ops = CudaOps(fast_paths)
+    stacks = ops.pack_experts(ups, count, gated=True), ops.pack_experts(downs, count)
     experts = Experts(*stacks, activation, *biases, scales)
-    ours = moe_gemv.gemv_moe(
-        norm and x, x, norm, scores, routing, experts, moe_gemv.Fp4GemvTiling(), pdl=False
-    )
-    assert_near(ours, exact)
+    assert moe_gemv.suits(x, routing, experts)
+    assert_near(ops.fused_moe(norm and x, x, norm, lambda *_: scores, routing, experts), exact)

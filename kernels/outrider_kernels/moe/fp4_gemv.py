@@ -23,6 +23,7 @@ from outrider_kernels.gemm.quantized.fp4_rows import (
     thread_ids,
     token_of,
 )
+from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.moe.epilogues import activate, output_weight
 from outrider_kernels.moe.reference import Experts, TopKRouting
 from outrider_kernels.moe.routing import choose_experts
@@ -43,8 +44,13 @@ class Fp4GemvTiling(NamedTuple):
     down_prefetch: int = 0
 
 
-def suits(x: Tensor, routing: TopKRouting, experts: Experts[PackedFp4]) -> bool:
+_TILING = Fp4GemvTiling()
+
+
+def suits(x: Tensor, routing: TopKRouting, experts: Experts[Weight]) -> bool:
     """It decodes an expert once for each pair, so few tokens may share one."""
+    if not (isinstance(experts.up, PackedFp4) and isinstance(experts.down, PackedFp4)):
+        return False
     tokens = triton.next_power_of_2(len(x))  # so that warm-up's sizes compile every variant
     is_few = tokens <= _MAX_TOKENS and tokens * routing.top_k <= len(experts.up)
     return is_few and routing.slots <= _MAX_SLOTS and x.dtype == torch.bfloat16
@@ -56,12 +62,14 @@ def gemv_moe(
     norm: RMSNormWeights | None,
     scores: Tensor,
     routing: TopKRouting,
-    experts: Experts[PackedFp4],
-    tiling: Fp4GemvTiling,
+    experts: Experts[Weight],
+    tiling: Fp4GemvTiling = _TILING,
     *,
     pdl: bool,
 ) -> Tensor:
     """As `reference.fused_moe`, given the router's scores."""
+    assert isinstance(experts.up, PackedFp4)
+    assert isinstance(experts.down, PackedFp4)
     (tokens, hidden), width = x.shape, experts.down.inputs
     wide = x.new_empty(tokens * routing.slots, width)
     out = x.new_empty(x.shape) if residual is None else residual

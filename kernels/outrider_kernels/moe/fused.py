@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm.reference import Weight
-from outrider_kernels.moe import gemv
+from outrider_kernels.moe import fp4_gemv, gemv
 from outrider_kernels.moe.combine import combine
 from outrider_kernels.moe.dispatch import prepare_inputs, sort_by_expert
 from outrider_kernels.moe.grouped_gemm import run_experts
@@ -34,10 +34,15 @@ def fused_moe(
 ) -> Tensor:
     """As `reference.fused_moe`."""
     pdl, pairs = FastPath.DEPENDENT_LAUNCH in fast_paths, len(x) * routing.slots
-    if FastPath.FEW_ROWS in fast_paths and not invariant and gemv.suits(x, routing, experts):
+    is_fp4 = fp4_gemv.suits(x, routing, experts)
+    has_gemv = is_fp4 or gemv.suits(x, routing, experts)
+    if has_gemv and FastPath.FEW_ROWS in fast_paths and not invariant:
         if norm is not None and len(x) > _MAX_FUSED_NORM_TOKENS:
             x, norm = rms_norm(x, norm, pdl=pdl), None
-        scores, tiling = router(x, norm), gemv.tiling_for(len(x), experts.up)
+        scores = router(x, norm)
+        if is_fp4:
+            return fp4_gemv.gemv_moe(residual, x, norm, scores, routing, experts, pdl=pdl)
+        tiling = gemv.tiling_for(len(x), experts.up)
         return gemv.gemv_moe(residual, x, norm, scores, routing, experts, tiling, pdl=pdl)
     plan = plan_experts(pairs, x.itemsize, experts, fast_paths)
     counts = x.new_empty(len(experts.up), dtype=torch.int32)

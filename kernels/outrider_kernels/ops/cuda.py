@@ -10,7 +10,7 @@ from torch.nn import functional
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm import quantized, skinny, tma
 from outrider_kernels.gemm.fp4_layout import PackedFp4, pack_fp4
-from outrider_kernels.gemm.quantized import fp4_gemm
+from outrider_kernels.gemm.quantized import fp4_gemm, fp4_gemv
 from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.gemm.tilings import (
     Tiling,
@@ -153,6 +153,8 @@ class CudaOps:
         """None selects cuBLAS."""
         paths, invariant = self._fast_paths, self._invariant
         if isinstance(weight, PackedFp4):
+            if not invariant and (tiling := fp4_gemv.tiling_for(x, weight, paths)):
+                return tiling
             return fp4_gemm.tiling_for(len(x), x.itemsize, weight, paths, invariant=invariant)
         if isinstance(weight, QuantizedWeight):
             return quantized.tiling_for(len(x), x.itemsize, weight, paths, invariant=invariant)
@@ -172,7 +174,9 @@ class CudaOps:
     ) -> Tensor:
         """Only an unquantized weight takes an `epilogue`: an activation, or a soft cap."""
         options: dict[str, Any] = {"alpha": alpha, "pdl": self._pdl, **epilogue}
-        if isinstance(weight, PackedFp4):
+        if isinstance(weight, PackedFp4) and tiling.elementwise:
+            fp4_gemv.gemm(x, weight, bias, out, tiling, norm=norm, **options)
+        elif isinstance(weight, PackedFp4):
             fp4_gemm.gemm(self._normed(x, norm), weight, bias, out, tiling, **options)
         elif isinstance(weight, QuantizedWeight):
             quantized.gemm(x, weight, bias, out, tiling, norm=norm, **options)
