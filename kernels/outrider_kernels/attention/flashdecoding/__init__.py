@@ -29,7 +29,7 @@ class FlashDecodingBackend:
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         spec = self._spec
         if narrow_tiling(spec, queries).block_m > wide_tiling(spec).block_m:
-            return Prefill(spec, queries)
+            return Prefill(spec, graph_rows and graph_rows * queries)
         can_fuse = queries == 1 and not spec.invariant and not spec.fp8_cache
         if can_fuse and graph_rows is not None and graph_rows <= MAX_FUSED_ROPE_ROWS:
             return FusedRopeDecode(spec, self.fast_paths, graph_rows)

@@ -1,0 +1,109 @@
+"""Prefill attention, for chunks of prompts: plans the tasks and launches the kernels."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outrider_kernels.attention.base import AttentionSpec, SequenceBatch
+from outrider_kernels.attention.flashdecoding.prefill.kernels import attend_prefill, merge_prefill
+from outrider_kernels.attention.flashdecoding.prefill.planning import PrefillPlanner
+from outrider_kernels.attention.flashdecoding.prefill.tasks import Geometry
+from outrider_kernels.attention.flashdecoding.tiles import (
+    AttentionTiling,
+    constants,
+    multiprocessors,
+    wide_tiling,
+)
+from outrider_kernels.transfer import StaticBuffer, upload
+
+_MAX_VALUE_COLUMNS = 256  # the sums of more do not fit in a warp group's registers
+_SPARE_GRAPH_TASKS = 8  # for blocks that are not full
+
+
+class HopperTiling(NamedTuple):
+    """The Hopper kernel's launch configuration."""
+
+    block_m: int  # query rows: 64 for each consumer
+    block_n: int  # keys
+    q_stages: int
+    kv_stages: int
+    turns: bool = True
+
+
+class Prefill:
+    """Attention for any number of queries a sequence, on any GPU."""
+
+    def __init__(
+        self, spec: AttentionSpec, graph_tokens: int | None, tiling: AttentionTiling | None = None
+    ) -> None:
+        self._spec = spec
+        self._graph_tokens = graph_tokens
+        tiling = tiling or wide_tiling(spec)
+        self._block_m, settings = tiling.block_m, constants(spec, tiling)
+        self._options = {name: settings.pop(name) for name in ("num_warps", "num_stages")}
+        self._geometry = Geometry(**settings)
+        self._programs = multiprocessors(spec.device)
+        self._planner = PrefillPlanner(spec, self._block_m, self._runs(), self._programs)
+        self._static = None
+        if graph_tokens is not None:
+            size = self._planner.max_table_size(graph_tokens)
+            self._static = StaticBuffer(size, torch.int32, spec.device)
+
+    def plan(self, sequences: SequenceBatch) -> None:
+        self._sequences = sequences
+        plan = self._planner.plan(sequences.query_counts, sequences.kv_counts)
+        if self._static is None:
+            self._table = upload(plan.table, self._spec.device)
+            self._task_count, self._partial_count = plan.task_count, plan.partial_count
+        else:
+            self._static.write(plan.table)
+            self._table, self._partial_count = self._static.tensor, self._planner.max_partials
+            group = self._spec.query_heads // self._spec.kv_heads
+            blocks = (self._graph_tokens or 0) * group // self._block_m
+            self._task_count = max(blocks + _SPARE_GRAPH_TASKS, self._partial_count)
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        spec, sequences = self._spec, self._sequences
+        shape = (max(self._partial_count, 1), spec.kv_heads * self._block_m)
+        partials = out.new_empty((*shape, spec.head_dim), dtype=torch.float32)
+        results = (self._table, sequences.query_starts, partials, partials.new_empty(shape), out)
+        self._attend(
+            *(queries, queries.stride(0), cache[0], cache[1]),
+            *(sequences.page_table, sequences.page_table.stride(0)),
+            *(sequences.computed_tokens, sequences.rows, sinks, *results),
+        )
+        if self._partial_count:
+            merge_prefill[(4 * self._programs,)](*results, self._geometry)
+
+    def _runs(self) -> int:
+        """How many times each task is run."""
+        return self._spec.kv_heads
+
+    def _attend(self, *arguments: Any) -> None:
+        attend_prefill[(self._task_count * self._runs(),)](
+            *arguments, self._sequences.last_seen, self._geometry, **self._options
+        )
+
+
+class HopperPrefill(Prefill):
+    """The same for causal attention to a 16-bit cache, with Hopper's own instructions."""
+
+    def __init__(self, spec: AttentionSpec, graph_tokens: int | None, tiling: HopperTiling) -> None:
+        from outrider_kernels.attention.flashdecoding.prefill.hopper import attend_prefill_hopper
+
+        super().__init__(spec, graph_tokens, AttentionTiling(tiling.block_m, tiling.block_n, 4, 1))
+        self._kernel = attend_prefill_hopper
+        self._options |= {
+            "BLOCK_V": min(self._geometry.BLOCK_DIM, _MAX_VALUE_COLUMNS),
+            "Q_STAGES": tiling.q_stages,
+            "KV_STAGES": tiling.kv_stages,
+            "TURNS": tiling.turns,
+            "maxnreg": 168 if tiling.block_m == 128 else 128,  # all of an SM's registers
+        }
+
+    def _runs(self) -> int:
+        return self._spec.kv_heads * -(-self._spec.head_dim // _MAX_VALUE_COLUMNS)
+
+    def _attend(self, *arguments: Any) -> None:
+        self._kernel[(self._programs,)](*arguments, self._geometry, **self._options)

@@ -1,0 +1,73 @@
+"""A prefill's tasks: their order, their KV splits, and the merged result."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from test_attention import check, spec_of
+
+pytest.importorskip("triton")
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, prefill
+from outrider_kernels.attention.flashdecoding.prefill import planning
+
+SPEC = spec_of((32, 8, 128), torch.bfloat16, torch.device("cpu"))
+
+
+def tasks_of(lengths, spec=SPEC):
+    """On an H100's 132 SMs. `lengths` has each sequence's computed tokens and its queries."""
+    planner = planning.PrefillPlanner(spec, 128, spec.kv_heads, 132)
+    counts = np.array([count for _, count in lengths])
+    plan = planner.plan(counts, np.sum(lengths, 1))
+    assert plan.partial_count <= planner.max_partials
+    assert len(plan.table) <= planner.max_table_size(counts.sum())
+    return plan.table[planning.HEADER_FIELDS :].reshape(-1, planning.TASK_FIELDS)[: plan.task_count]
+
+
+def test_every_block_has_all_its_splits_and_each_split_its_own_partial():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        size = (random.integers(1, 9), 2)
+        lengths = (2 ** random.uniform(-1, (17, 11), size)).astype(int)
+        lengths[0, 1] += 1
+        tasks = tasks_of(lengths)
+        blocks = {}
+        for sequence, first_row, split, splits, partial in tasks.tolist():
+            blocks.setdefault((sequence, first_row, splits, partial - split), []).append(split)
+        assert all(sorted(seen) == list(range(block[2])) for block, seen in blocks.items())
+        assert sorted(block[:2] for block in blocks) == [
+            (sequence, first_row)
+            for sequence, (_, count) in enumerate(lengths)
+            for first_row in range(0, 4 * count, 128)
+        ]
+        partials = tasks[tasks[:, 3] > 1, 4]
+        assert sorted(partials) == list(range(len(partials)))
+
+
+def test_the_longest_tasks_come_first():
+    assert tasks_of([(0, 64), (500, 32)])[:, :2].tolist() == [[1, 0], [0, 128], [0, 0]]
+
+
+def test_keys_are_split_only_where_that_fills_the_gpu():
+    assert len(tasks_of([(30_000, 32)])) == 16
+    assert len(tasks_of([(30_000, 32)], replace(SPEC, invariant=True))) == 1
+    assert len(tasks_of([(30_000, 32)], replace(SPEC, window=1024))) == 1
+    assert tasks_of([(0, 2048)] * 4)[:, 3].max() == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"has_sinks": True}, {"window": 2100}, {"window": 2100, "chunked": True}]
+)
+@pytest.mark.parametrize("graph_tokens", [None, 32])
+def test_splits_merge_to_the_same_result(settings, graph_tokens, device, fast_paths, monkeypatch):
+    monkeypatch.setattr(prefill, "multiprocessors", lambda _: 8)
+    spec = replace(spec_of((3, 1, 64), torch.float16, device), max_row_pages=140, **settings)
+    attention = FlashDecodingBackend(spec, fast_paths).prefill(graph_tokens)
+    merges, merge = [], prefill.merge_prefill.run
+    monkeypatch.setattr(
+        prefill.merge_prefill,
+        "run",
+        lambda plan, *args, **kwargs: merges.append(int(plan[1])) or merge(plan, *args, **kwargs),
+    )
+    check(attention, spec, [(0, 3), (2090, 20)])
+    assert merges == [1]
