@@ -29,7 +29,7 @@ from outrider_kernels.ngrams import fused as ngrams
 from outrider_kernels.ops import Activation, Experts, QKNorm, RMSNormWeights, TopKRouting
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.paged_tokens import PagedTokens
-from outrider_kernels.quantized import repack_quantized
+from outrider_kernels.quantized import repack_quantized, round_to_fp4
 from outrider_kernels.sampling import SamplingInputs, fused, search
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
 from outrider_kernels.sparse_attention.fused import FusedSparseAttention
@@ -166,6 +166,19 @@ def test_quantized_gemm(card, codes, group, has_all_options):
             TopKRouting(1, True),
             Experts(*stacks),
         )
+
+
+@pytest.mark.parametrize(("fp4_format", "dtype"), [("mxfp4", None), ("nvfp4", torch.float16)])
+def test_fp4_gemm(card, fp4_format, dtype):
+    fast_paths, empty = card
+    ops, routing = CudaOps(fast_paths), TopKRouting(1, True)
+    up, down = (round_to_fp4(torch.ones(outputs, 1440), fp4_format) for outputs in (2880, 1440))
+    experts = Experts(ops.pack_experts([up] * 2, 2), ops.pack_experts([down] * 2, 2))
+    for rows in (12, 100, 1100):
+        x = empty(rows, 1440).to(dtype)
+        inner = ops.linear(x, None, experts.up[0], None, gated=True)
+        ops.linear_add(x, inner, experts.down[0], None, 1.0)
+        ops.fused_moe(x, x, None, lambda x, _: empty(len(x), 2).float(), routing, experts)
 
 
 @pytest.mark.parametrize("fp8", [torch.float8_e5m2, torch.float8_e4m3fn])

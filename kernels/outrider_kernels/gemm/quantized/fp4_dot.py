@@ -29,6 +29,7 @@ fma.rn.bf16x2 p0, p0, low, zero; fma.rn.bf16x2 p1, p1, low, zero;
 fma.rn.bf16x2 p2, p2, high, zero; fma.rn.bf16x2 p3, p3, high, zero;
 mov.b32 {$0, $1}, p0; mov.b32 {$2, $3}, p1; mov.b32 {$4, $5}, p2; mov.b32 {$6, $7}, p3;
 }""")
+_EIGHT_BFLOAT16 = tl.constexpr((tl.bfloat16,) * 8)
 
 
 def fp4_args(weight: PackedFp4, *, gated: bool) -> dict[str, Any]:
@@ -156,10 +157,9 @@ def _decode_words(
 ) -> tuple[tl.tensor, ...]:
     """Each word's eight weights, given the scales' bits for its `low` and `high` four."""
     if HAS_INLINE_ASM and tl.bfloat16 == DTYPE and cuda_capability_geq(8, 0):
-        types: tl.constexpr = (tl.bfloat16,) * 8
         constraints: tl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r"
         values = tl.inline_asm_elementwise(
-            _TO_BFLOAT16, constraints, [words, low, high], types, True, 1
+            _TO_BFLOAT16, constraints, [words, low, high], _EIGHT_BFLOAT16, True, 1
         )
     else:
         pairs = (
