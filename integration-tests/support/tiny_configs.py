@@ -256,6 +256,21 @@ _NATIVE = {
         "swiglu_limit": 1.5,  # which many activations pass
         "rope_parameters": GPT_OSS_ROPE,
     },
+    "tiny-llama4": _SMALL
+    | _EXPERTS
+    | {
+        "model_type": "llama4_text",
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "num_experts_per_tok": 1,
+        "moe_layers": [0, 2],
+        "intermediate_size_mlp": 64,
+        "no_rope_layers": [1, 0, 1],
+        "attention_chunk_size": 24,
+        "floor_scale": 10,
+        "attn_scale": 0.3,
+        "rope_parameters": LLAMA3_ROPE,
+    },
     "tiny-olmo2": _SMALL | {"model_type": "olmo2", "attention_bias": True},
     "tiny-cohere2": _SMALL | _ALTERNATING | {"model_type": "cohere2", "logit_scale": 0.4},
     "tiny-ministral3": _SMALL
@@ -338,6 +353,18 @@ _REAL_HEADS = {
         "swiglu_limit": 1.5,
         "rope_parameters": GPT_OSS_ROPE | {"rope_theta": 15e4, "factor": 64.0},
     },
+    "gpu-llama4": _LONG
+    | {
+        "model_type": "llama4_text",
+        "num_attention_heads": 5,
+        "num_key_value_heads": 1,
+        "intermediate_size": 256,
+        "intermediate_size_mlp": 512,
+        "moe_layers": [1],
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 1152,  # the long prompt's answer passes the end of a chunk
+        "floor_scale": 1024,
+    },
     "gpu-qwen2-moe": _LONG
     | _MANY_EXPERTS
     | {
@@ -377,6 +404,7 @@ _PACKABLE = {
     | _EVEN_EXPERTS
     | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 192},
 }
+_LLAMA4_PROJECTOR = ("vision_output_dim", "projector_input_dim", "projector_output_dim")
 _WITH_VISION = {
     "seeing-gemma3": {
         "model_type": "gemma3",
@@ -390,6 +418,11 @@ _WITH_VISION = {
         "vision_config": _TOWER | {"num_hidden_layers": 1, "position_embedding_size": 16},
     },
     "seeing-muse": _MUSE_TOWER | {"text_config": _MUSE},
+    "seeing-llama4": {
+        "model_type": "llama4",
+        "text_config": _NATIVE["tiny-llama4"] | {"use_qk_norm": False, "num_experts_per_tok": 2},
+        "vision_config": _SEEING | dict.fromkeys(_LLAMA4_PROJECTOR, 16),
+    },
     "seeing-mistral3": {
         "model_type": "mistral3",
         "text_config": _NATIVE["tiny-mistral"],
@@ -445,15 +478,6 @@ _PLAIN = {
     # These use transformers' attention interface, and would be wrong on ours.
     "tiny-lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
     "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
-    "tiny-llama4": _SMALL
-    | _EXPERTS
-    | {
-        "model_type": "llama4_text",
-        "head_dim": 16,
-        "moe_layers": [1],
-        "intermediate_size_mlp": 64,
-        "attention_chunk_size": 24,
-    },
 }
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]

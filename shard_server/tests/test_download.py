@@ -158,6 +158,15 @@ def test_only_the_weights_that_transformers_takes_come(hub, tmp_path, config, ex
     assert weights_sent(hub) == expected
 
 
+def test_copies_of_the_model_in_other_folders_do_not_come(hub, fetch):
+    """As gpt-oss has them."""
+    copies = ("original/config.json", "original/model.safetensors", "metal/model.bin")
+    hub.files = WHOLE | dict.fromkeys(copies, b"{    }")
+    fetch("org/model", None)
+    assert {unquote(name) for name, _ in hub.downloads}.isdisjoint(copies)
+    assert weights_sent(hub) == SHARDED.keys() - {INDEX}
+
+
 def weights_sent(hub):
     return {unquote(name) for name, _ in hub.downloads if name.endswith((".safetensors", ".bin"))}
 

@@ -47,7 +47,6 @@ def test_the_paged_tier_speculates(serve, checkpoint):
         ("tiny-mamba", "does not use transformers' attention interface"),
         ("tiny-lfm2", "tokens also meet outside attention"),
         ("tiny-roberta", "does not go by the positions"),
-        ("tiny-llama4", "neither causal nor a sliding window"),
     ],
 )
 def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reason):
@@ -60,7 +59,7 @@ def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reas
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
-@pytest.mark.parametrize(("name", "reason"), [("tiny-gpt-oss", "its attention takes s_aux")])
+@pytest.mark.parametrize(("name", "reason"), [("tiny-gpt-oss", "its attention takes s_aux"), ("tiny-llama4", "neither causal nor a sliding window")])
 def test_the_paged_tier_refuses_attention_that_it_would_get_wrong(serve, checkpoint, name, reason):
     with pytest.raises(StartupError, match=reason):
         serve(checkpoint(name), model_tier="transformers-paged")
