@@ -104,6 +104,21 @@ def test_nothing_is_clipped_or_flushed_to_zero(serve, checkpoint, tmp_path, case
     assert mean_error(folder, driver) < 2 * mean_error(checkpoint(name), usual)
 
 
+@pytest.mark.parametrize(("bias", "itemsize"), [(6, 1), (600, 4)])
+def test_a_value_bias_stays_in_the_cache_of_a_layer_with_sinks(
+    serve, checkpoint, tmp_path, bias, itemsize
+):
+    """A sink takes its share of the bias, so that cannot be added back after attention."""
+
+    def change(tensors):
+        tensors["model.layers.0.self_attn.v_proj.bias"][::8] += bias
+
+    source = checkpoint("tiny-gpt-oss")
+    driver = serve(folder := changed(source, tmp_path / "model", change), **E4M3)
+    assert cache_bytes(driver) == [itemsize, 1]
+    assert mean_error(folder, driver) < 2 * mean_error(source, serve(source, **E4M3))
+
+
 @pytest.mark.parametrize("name", ["tiny-gpt2", "tiny-phi3", "tiny-gemma3", "tiny-qwen3.5"])
 def test_scales_fit_each_kind_of_layer(serve, checkpoint, monkeypatch, name):
     """Powers of two change nothing but the smallest numbers, so any that fit give one result."""

@@ -59,14 +59,20 @@ def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reas
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
-@pytest.mark.parametrize(("name", "reason"), [("tiny-gpt-oss", "its attention takes s_aux"), ("tiny-llama4", "neither causal nor a sliding window")])
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("tiny-gpt-oss", "its attention takes s_aux"),
+        ("tiny-llama4", "neither causal nor a sliding window"),
+    ],
+)
 def test_the_paged_tier_refuses_attention_that_it_would_get_wrong(serve, checkpoint, name, reason):
     with pytest.raises(StartupError, match=reason):
         serve(checkpoint(name), model_tier="transformers-paged")
 
 
 def test_queries_scaled_by_a_count_of_the_models_own_match(serve, checkpoint, tmp_path):
-    changes = {"no_rope_layers": [1, 0], "attention_chunk_size": 2048, "floor_scale": 16}
+    changes = {"attention_chunk_size": 2048, "hidden_act": "gelu"}  # the latter is not native
     folder = copy_with(checkpoint("tiny-llama4"), tmp_path / "model", **changes)
     assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))
 

@@ -28,6 +28,7 @@ from outrider_shard.quantization.kv_cache_ranges import measure_ranges
 from outrider_shard.quantization.kv_cache_scales import (
     MAX_SCORE_ERROR,
     KVCacheScales,
+    has_large_value_bias,
     load_kv_cache_scales,
     score_error,
 )
@@ -193,7 +194,11 @@ class SelfAttention(PagedAttention, Module):
             size, norm = self.o_proj.weight.shape[0], self._head_norm
             ranges = measure_ranges(lambda x: self._project(input_norm(x))[1], size, spec, norm)
             kv_heads = Split(self.cache_spec.kv_heads, self._heads.kv)
-            scales = load_kv_cache_scales(weights, name, kv_heads, ranges, norm, fp8, self._scales)
+            scales = load_kv_cache_scales(
+                weights, name, kv_heads, ranges, norm, fp8, self._scales, has_sinks=spec.has_sinks
+            )
+            if spec.has_sinks and has_large_value_bias(ranges):
+                obstacle = "its values have a large bias, which its sinks keep in the cache"
             if not (error := score_error(ranges, spec.scale, fp8)) <= MAX_SCORE_ERROR:
                 obstacle = f"FP8 would move its attention scores by about {error:.2g}"
         if self._is_calibrated:

@@ -15,6 +15,7 @@ from outrider_shard.weights.splits import Split
 _NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
 _LEAST_SPREAD = 0.5  # once scaled; e4m3 begins to lose bits at a 32nd of it
 _ROUNDING_IN_EPS = 0.21  # the root mean square of a float's relative rounding error
+_MAX_VALUE_BIAS = 4  # in spreads; e4m3 then rounds by a tenth of a spread
 MAX_SCORE_ERROR = 0.25  # in nats
 
 
@@ -22,7 +23,7 @@ class KVCacheScales(NamedTuple):
     """Keys and values are divided by their scales, and queries and results multiplied by them.
 
     A large mean is taken off the values, and added to the results, whose weights sum to 1.
-    So no attention kernel needs to know.
+    So no attention kernel needs to know. With sinks they sum to less, and the mean stays.
     """
 
     before: Tensor  # [query heads + 2 * KV heads, head_dim], for the projections
@@ -56,6 +57,12 @@ def score_error(ranges: AttentionRanges, attention_scale: float, fp8: torch.dtyp
     return float(largest * attention_scale * _ROUNDING_IN_EPS * torch.finfo(fp8).eps)
 
 
+def has_large_value_bias(ranges: AttentionRanges) -> bool:
+    """Whether the values' mean, left in the cache, would take the bits that tell them apart."""
+    mean, spread, _ = ranges.values
+    return bool(mean.norm() > _MAX_VALUE_BIAS * spread.norm())
+
+
 def load_kv_cache_scales(
     weights: Weights,
     prefix: str,
@@ -64,6 +71,8 @@ def load_kv_cache_scales(
     norm: QKNorm | None,
     fp8: torch.dtype,
     replaced: KVCacheScales | None,
+    *,
+    has_sinks: bool,
 ) -> KVCacheScales | None:
     """The checkpoint's, or else some that fit the `ranges`. None if the layer needs none.
 
@@ -78,7 +87,8 @@ def load_kv_cache_scales(
         values = torch.ones_like(means)
     elif values is None:
         mean, spread, _ = ranges.values
-        means = mean * (mean.abs() > 2 * spread)
+        if not has_sinks:
+            means = mean * (mean.abs() > 2 * spread)
         values = _fitting(ranges.values._replace(mean=mean - means), largest)
     if not replaced and (keys == 1).all() and (values == 1).all() and not means.any():
         return None
