@@ -10,6 +10,7 @@ from driving import Output, random_prompts
 from lora import KINDS, save_adapter
 from matching import assert_half_precision_match
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from packers import quantize_stacks
 from pictures import markdown, picture
 from seeing import Processor
 from servers import launched
@@ -92,6 +93,17 @@ def test_so_do_images(checkpoint, name):
 @pytest.mark.parametrize("flags", [(), ("--deterministic",)], ids=["default", "deterministic"])
 @pytest.mark.parametrize("name", REAL_HEADS)
 def test_real_head_sizes_match_over_a_long_prompt(checkpoint, name, flags):
+    check_long_prompt(checkpoint(name), checkpoint(name), flags)
+
+
+@pytest.mark.parametrize("flags", [(), ("--deterministic",)], ids=["default", "deterministic"])
+def test_real_head_sizes_match_with_gpt_oss_in_mxfp4(checkpoint, tmp_path, flags):
+    folders = tmp_path / "packed", tmp_path / "plain"
+    quantize_stacks("mxfp4-openai", checkpoint("gpu-gpt-oss"), *folders)
+    check_long_prompt(*folders, flags)
+
+
+def check_long_prompt(folder, plain, flags):
     """Alone, then from the cache, and then computed anew in other chunks beside other prompts."""
     long, *others = random_prompts([8000, 5, 333, 1100])
 
@@ -104,7 +116,7 @@ def test_real_head_sizes_match_over_a_long_prompt(checkpoint, name, flags):
 
     limits = ("--max-batch-prefill-tokens", 1024, "--max-batch-total-tokens", 32768)
     settings = ("--dtype", "bfloat16", "--cuda-graphs", "1,4")
-    with launched(checkpoint(name), *limits, *settings, *flags) as client:
+    with launched(folder, *limits, *settings, *flags) as client:
         assert "graphs: 2 to decode" in client.process.log
         alone, cached = complete(long), complete(long)
         with ThreadPoolExecutor() as pool:
@@ -116,7 +128,7 @@ def test_real_head_sizes_match_over_a_long_prompt(checkpoint, name, flags):
         assert alone.token_ids == cached.token_ids == crowded.token_ids
         assert alone.logprobs == cached.logprobs == crowded.logprobs
     outputs = [alone, cached, crowded, *neighbours]
-    assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, "cuda")
+    assert_half_precision_match(plain, outputs, torch.bfloat16, "cuda")
 
 
 def check(folder, flags, logged, plain=None, rounds_inputs_to=None, adapter_id=None):
