@@ -248,9 +248,9 @@ _NATIVE = {
     },
     "tiny-gpt-oss": _SMALL
     | _WINDOW
-    | _EXPERTS
     | {
         "model_type": "gpt_oss",
+        "num_local_experts": 6,  # of which a token takes 4, as published
         "head_dim": 16,
         "intermediate_size": 160,
         "swiglu_limit": 1.5,  # which many activations pass
