@@ -21,6 +21,7 @@ from outrider_kernels.attention.flashdecoding.tiles import first_visible, scale_
 _ROWS = gl.constexpr(64)  # of one consumer
 _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+_async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # renamed
 
 
 @gluon.jit(do_not_specialize=["rows_ptr", "query_starts_ptr", "table_stride"])
@@ -106,7 +107,7 @@ def _fill(ring: tl.tuple, count: tl.tensor, pointers: tl.tensor, mask: tl.tensor
     tiles, full, free = ring
     slot, lap = count % tiles.shape[0], count // tiles.shape[0]
     mbarrier.wait(free.index(slot), lap & 1 ^ 1)
-    async_copy.async_copy_global_to_shared(tiles.index(slot), pointers, mask, ".cg")
+    _async_load(tiles.index(slot), pointers, mask, ".cg")
     async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
 
 
