@@ -1,5 +1,6 @@
 """How much memory the weights and the KV pool may take."""
 
+import logging
 import math
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from outrider_runtime.errors import StartupError
 _GIB = 1 << 30
 MORE_SHARDS = "raise --num-shard if the family is native"
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+log = logging.getLogger(__name__)
 
 
 def gpu_spare_bytes(fraction: float, largest_step: Callable[[], None], graph_share: float) -> int:
@@ -32,7 +35,18 @@ def gpu_spare_bytes(fraction: float, largest_step: Callable[[], None], graph_sha
     free, total = torch.cuda.mem_get_info()
     outside_torch = _GIB // 2  # the CUDA context
     allowed = min(free, int(total * fraction) - held - outside_torch)
+    log.info(
+        "GPU memory: %.1f GiB of %.1f are free after loading, and the largest step takes %.1f",
+        *(size / _GIB for size in (allowed, total, step_bytes)),
+    )
     return allowed - int(step_bytes * (1 + graph_share)) - _GIB
+
+
+def gpu_free_bytes() -> int:
+    """With what torch has cached outside of graphs, which it would give up."""
+    pools = (one for one in torch.cuda.memory_snapshot() if not any(one["segment_pool_id"]))
+    cached = sum(one["total_size"] for one in pools if not one["active_size"])
+    return int(torch.cuda.mem_get_info()[0] + cached)
 
 
 def host_spare_bytes(world_size: int) -> int:

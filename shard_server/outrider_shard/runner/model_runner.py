@@ -4,12 +4,13 @@ from functools import partial
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.image_rows import ImageRows
 from outrider_shard.batch.image_store import ImageStore
-from outrider_shard.batch.input_batch import ForwardBatch
+from outrider_shard.batch.input_batch import ForwardBatch, Ints
 from outrider_shard.batch.output import IntermediateTensors, ModelRunnerOutput
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import graph_recorder_for
@@ -21,6 +22,10 @@ from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.prompt_logprobs import PromptScorer
 from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.speculator import Speculator
+
+# Rows are sampled in slices of so many logits, whose memory the KV cache cannot have. With fewer
+# rows than this, the LM head would wait for its weights.
+_SLICE_LOGITS, _MIN_SLICE_ROWS = 1 << 26, 256
 
 
 class _StepListener(Protocol):
@@ -42,6 +47,7 @@ class ModelRunner:
     ) -> None:
         recorder = graph_recorder_for(model.device, model.backend.fast_paths)
         self._model = model
+        self._slice_rows = max(_SLICE_LOGITS // model.traits.vocab_size, _MIN_SLICE_ROWS)
         self.images = self._image_rows = None
         if model.vision is None:
             self._input_batch = sizes.new_input_batch(model.device)
@@ -124,7 +130,8 @@ class ModelRunner:
     def _run(self, prefill: pb.Prefill, batch: ForwardBatch, output: ModelRunnerOutput) -> None:
         self._sampler.before_forward()
         self.speculator.before_plain_pass(batch)
-        if len(batch.prefilling) == 0 and self._sampler.needs_no_processors(batch.rows):
+        is_one_slice = len(batch.prefilling) == 0 and len(batch.rows) <= self._slice_rows
+        if is_one_slice and self._sampler.needs_no_processors(batch.rows):
             output.add_tokens(self._forward.forward_and_sample(batch))
             return
         score = partial(self._scorer.score, prefill, output=output)
@@ -134,5 +141,12 @@ class ModelRunner:
             return
         if len(indices) < len(hidden):
             hidden = hidden[upload(indices, self._model.device)]
-        logits = self._model.decoder.head(hidden)
-        output.add_tokens(self._sampler(logits, batch.rows[indices], indices, output))
+        output.add_tokens(self._sample(hidden, batch.rows[indices], indices, output))
+
+    def _sample(
+        self, hidden: Tensor, rows: Ints, indices: Ints, output: ModelRunnerOutput
+    ) -> Tensor:
+        head, size = self._model.decoder.head, self._slice_rows
+        spans = [slice(start, start + size) for start in range(0, len(rows), size)]
+        parts = [self._sampler(head(hidden[at]), rows[at], indices[at], output) for at in spans]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]

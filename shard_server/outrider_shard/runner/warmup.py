@@ -12,7 +12,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
-from outrider_shard.device.memory import gpu_spare_bytes, host_spare_bytes
+from outrider_shard.device.memory import gpu_free_bytes, gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
@@ -108,6 +108,8 @@ def _warm_up(
         len(graph_rows),
         len(graph_tokens),
     )
+    if on_gpu:
+        log.info("GPU memory: %.1f GiB are left for steps", gpu_free_bytes() / 2**30)
     response = pb.WarmupResponse(
         page_counts=counts,
         max_prefill_tokens=prefill_tokens,
