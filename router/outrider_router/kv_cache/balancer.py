@@ -104,8 +104,13 @@ class PoolBalancer:
             if sum(wanted) <= self._runs:
                 floors, new_pages = wanted, refusal.new_pages
         sizes = [len(share.runs) for share in self._shares]
-        targets = self._fit(self._with_headroom(floors, sizes), self._even_out(sizes, new_pages))
-        if has_moved := targets != sizes:
+        lows = self._with_headroom(floors, sizes)
+        targets = self._fit(lows, self._even_out(sizes, new_pages))
+        # A move takes time by the pages in use, so a small one must be needed.
+        if has_moved := any(
+            target > size and (size < low or target - size >= self._min_free / 2)
+            for size, target, low in zip(sizes, targets, lows, strict=True)
+        ):
             self._resize(targets, allocations)
         return has_moved or (self._has_made_room and not had_made_room)
 
@@ -132,11 +137,12 @@ class PoolBalancer:
         return floors
 
     def _with_headroom(self, floors: list[int], sizes: list[int]) -> list[int]:
-        """A group that lacks it gets more than it must, or runs would move again at once."""
+        """A group that changes is left more than it must have, or runs would soon move back."""
         headroom = min(self._headroom, (self._runs - sum(floors)) // (2 * len(floors)))
+        ample = [floor + headroom + headroom // 2 for floor in floors]
         return [
-            floor + headroom + (headroom // 2 if size < floor + headroom else 0)
-            for floor, size in zip(floors, sizes, strict=True)
+            most if size < floor + headroom else min(size, most)
+            for floor, most, size in zip(floors, ample, sizes, strict=True)
         ]
 
     def _fit(self, lows: list[int], wishes: list[int]) -> list[int]:

@@ -36,7 +36,9 @@ class EvictionQueue:
     def __init__(self) -> None:
         self.now = 0  # the time with which pages are stamped as they are added
         self._labels: dict[int, Label] = {}
-        # Least recently used first.
+        # A queue has times by key, least recently used first. A page keeps its key when it moves.
+        self._keys: dict[int, int] = {}  # by page, where the two differ
+        self._pages: dict[int, int] = {}  # by key, likewise
         queues = [OrderedDict[int, int]() for _ in range(4)]
         self._superseded, self._speculative, self._output, self._kept = queues
         self._queues = (*queues, self._kept)  # by retention
@@ -45,7 +47,7 @@ class EvictionQueue:
         return len(self._superseded) + len(self._speculative) + len(self._output) + len(self._kept)
 
     def __contains__(self, page: int) -> bool:
-        return page in self._queue_of(page)
+        return self._keys.get(page, page) in self._queue_of(page)
 
     @property
     def expendable(self) -> int:
@@ -58,13 +60,15 @@ class EvictionQueue:
 
     def pop(self, count: int) -> list[int]:
         """Up to so many, in the order of eviction. They keep their labels."""
-        return [self._next_queue().popitem(last=False)[0] for _ in range(min(count, len(self)))]
+        keys = [self._next_queue().popitem(last=False)[0] for _ in range(min(count, len(self)))]
+        return list(map(self._pages.get, keys, keys))
 
     def add(self, page: int) -> None:
-        self._queue_of(page)[page] = self.now
+        self._queue_of(page)[self._keys.get(page, page)] = self.now
 
-    def discard(self, page: int) -> None:
-        self._queue_of(page).pop(page, None)
+    def discard(self, page: int) -> bool:
+        """Returns whether it was in the queue."""
+        return self._queue_of(page).pop(self._keys.get(page, page), None) is not None
 
     def forget(self, page: int) -> None:
         """It is cached no more."""
@@ -76,21 +80,22 @@ class EvictionQueue:
 
     def relabel(self, page: int, label: Label) -> None:
         """This also counts as a use."""
-        is_queued = self._queue_of(page).pop(page, None) is not None
+        is_queued = self.discard(page)
         self._labels[page] = label
         if is_queued:
-            self._queues[label.retention][page] = self.now
+            self.add(page)
 
     def pages_of(self, turn: object) -> list[int]:
         return [page for page, label in self._labels.items() if label.turn is turn]
 
     def move_pages(self, targets: Mapping[int, int]) -> None:
-        """They keep their labels and their order."""
-        self._labels = {targets.get(page, page): label for page, label in self._labels.items()}
-        for queue in self._queues[:-1]:
-            moved = [(targets.get(page, page), time) for page, time in queue.items()]
-            queue.clear()
-            queue.update(moved)
+        """To pages that are not cached. They keep their labels and their order."""
+        keys = self._keys
+        for source, target in targets.items():
+            if source in self._labels:
+                self._labels[target] = self._labels.pop(source)
+            keys[source], keys[target] = keys.get(target, target), keys.get(source, source)
+            self._pages[keys[source]], self._pages[keys[target]] = source, target
 
     def _next_queue(self) -> OrderedDict[int, int]:
         if self._superseded:

@@ -103,8 +103,7 @@ class PagePool:
             self._ref_counts[target], self._ref_counts[source] = self._ref_counts[source], 0
             if (full_page := self._cached_under.pop(source, None)) is not None:
                 self.cached[full_page], self._cached_under[target] = target, full_page
-        if targets:
-            self.evictable.move_pages(targets)
+        self.evictable.move_pages(targets)
         return targets
 
     def forget(self, full_pages: Iterable[int]) -> None:

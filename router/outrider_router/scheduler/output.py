@@ -72,10 +72,11 @@ class SchedulerOutput:
 
     def add_pages(self, state: RunningRequest) -> None:
         for group, table in state.allocation.tables.items():
-            added, (first, pages) = self.step.new_pages[group], table.take_unsent()
-            added.rows.extend([state.row] * len(pages))
-            added.indices.extend(range(first, first + len(pages)))
-            added.pages.extend(pages)
+            if table.sent_end < table.end:
+                added, (first, pages) = self.step.new_pages[group], table.take_unsent()
+                added.rows.extend([state.row] * len(pages))
+                added.indices.extend(range(first, first + len(pages)))
+                added.pages.extend(pages)
 
     def prefill(self, request: Request, state: RunningRequest, token_count: int) -> None:
         self.add_pages(state)
