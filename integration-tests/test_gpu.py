@@ -122,7 +122,8 @@ def check_long_prompt(folder, plain, flags):
         with ThreadPoolExecutor() as pool:
             neighbours = pool.map(complete, others)
             crowded = complete(long, cache_salt="anew")
-        assert "WARNING" not in client.process.log
+        warnings = [line for line in client.process.log.splitlines() if "WARNING" in line]
+        assert [line for line in warnings if "served without images" not in line] == []
     assert cached.cached_tokens > 7800 and crowded.cached_tokens == 0
     if flags:
         assert alone.token_ids == cached.token_ids == crowded.token_ids

@@ -55,6 +55,9 @@ def save_random(name, folder, **save_options):
             mean, spread = 2.0, 1.5
         elif weight.ndim > 1 and not key.endswith("bias"):
             mean, spread = 0.0, 1.3 * config.get_text_config().hidden_size ** -0.5
+        elif key.endswith("k_norm.weight") and "gemma4" in config.model_type:
+            mean = 2 * len(weight) ** -0.5  # it takes the place of the scores' scale
+            spread = 0.2 * mean
         else:
             mean, spread = float(key.endswith(("weight", "_scalar", ".scale", "expert_scale"))), 0.2
         # Rounded, so that runs in float32 and in bfloat16 have the same weights.

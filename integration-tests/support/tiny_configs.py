@@ -315,6 +315,15 @@ _LONG_HYBRID = _LONG | {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_LONG_GEMMA4 = _GEMMA4 | _LONG
+_LONG_GEMMA4 |= {
+    "hidden_size": 704,  # as the published 2,816, a multiple of 11
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 1024,
+}
 _MANY_EXPERTS = {
     "num_experts": 32,
     "num_experts_per_tok": 8,
@@ -365,6 +374,19 @@ _REAL_HEADS = {
         "attention_chunk_size": 1152,  # the long prompt's answer passes the end of a chunk
         "floor_scale": 1024,
     },
+    "gpu-gemma4-moe": _LONG_GEMMA4
+    | _GEMMA4_MOE
+    | {"num_experts": 32, "top_k_experts": 8, "moe_intermediate_size": 192},
+    "gpu-gemma4-small": _LONG_GEMMA4
+    | _GEMMA4_SMALL
+    | {"num_key_value_heads": 1, "sliding_window": 512, "hidden_size_per_layer_input": 256},
+    "gpu-muse": _MUSE_TOWER
+    | {
+        "text_config": _MUSE
+        | _LONG
+        | {"num_attention_heads": 16, "num_key_value_heads": 1, "head_dim": 128}
+        | {"sliding_window": 2048}
+    },
     "gpu-qwen2-moe": _LONG
     | _MANY_EXPERTS
     | {
@@ -399,6 +421,12 @@ _PACKABLE = {
         "text_config": _EVEN_HYBRID | _EVEN_EXPERTS | {"model_type": "qwen3_5_moe_text"},
         "vision_config": _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
     },
+    "even-gemma4": _GEMMA4
+    | _GEMMA4_SMALL
+    | _GEMMA4_MOE
+    | {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "global_head_dim": 64}
+    | {"hidden_size_per_layer_input": 128, "attention_k_eq_v": True},
     "even-qwen3-next": _EVEN_HYBRID | _EVEN_EXPERTS | {"model_type": "qwen3_next"},
     "even-qwen2-moe": _EVEN_SMALL
     | _EVEN_EXPERTS

@@ -26,7 +26,7 @@ from outrider_kernels.lora.fused import TritonLoRASlots
 from outrider_kernels.ngram_embedding import GateWeights, NGramSpec, NGramTable
 from outrider_kernels.ngram_embedding.fused import FusedNGramEmbedding
 from outrider_kernels.ngrams import fused as ngrams
-from outrider_kernels.ops import Activation, Experts, QKNorm, RMSNormWeights, TopKRouting
+from outrider_kernels.ops import Activation, Experts, QKNorm, RMSNormWeights, SoftCap, TopKRouting
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized, round_to_fp4
@@ -195,6 +195,14 @@ def test_lora_and_an_fp8_cache(card, fp8):
     for attention in (backend.prefill(), backend.decode(1)):
         attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
         attention.run(queries, cache, queries.contiguous())
+
+
+def test_geglu_and_capped_logits(card):
+    fast_paths, empty = card
+    ops, weight = CudaOps(fast_paths), empty(32768, 2816)
+    for rows in (1, 50, 256) if "small-batches" in fast_paths else ():  # the others use cuBLAS
+        ops.capped_logits(empty(rows, 2816), None, weight, SoftCap(30.0))
+    CudaOps(fast_paths, invariant=True).linear_geglu(empty(300, 2816), None, weight, None)
 
 
 def test_moe_and_the_delta_rule(card):

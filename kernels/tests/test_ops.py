@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider_kernels.ops import Experts, QKNorm, RMSNormWeights, TopKRouting, reference
+from outrider_kernels.ops import Experts, QKNorm, RMSNormWeights, SoftCap, TopKRouting, reference
 
 fused = pytest.importorskip("outrider_kernels.norm_rope.fused")
 cuda = pytest.importorskip("outrider_kernels.ops.cuda")
@@ -135,6 +135,16 @@ def test_logits_are_not_rounded(randn, fast_paths, rows):
     x, weight = randn(rows, 96), randn(131, 96)
     logits = cuda.CudaOps(fast_paths).logits(x, None, weight)
     assert_close(logits, x.float() @ weight.float().T, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 17, 150])
+def test_geglu_and_capped_logits(randn, dtype, fast_paths, rows):
+    ops, softcap = cuda.CudaOps(fast_paths), SoftCap(1.5, 0.7)
+    x, weight, bias = randn(rows, 72), randn(2 * 300, 72) / 9, randn(2 * 300) / 2
+    exact = reference.linear_geglu(x.float(), None, weight.float(), bias.float())
+    assert_gemm_close(ops.linear_geglu(x, None, weight, bias), exact, dtype)
+    exact = reference.capped_logits(x.float(), None, weight.float(), softcap)
+    assert_close(ops.capped_logits(x, None, weight, softcap), exact, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("rows", [1, 150, on_gpu(2500)])
