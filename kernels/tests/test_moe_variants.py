@@ -9,12 +9,14 @@ from torch.testing import assert_close
 
 from instruction_sets import require
 from outrider_kernels.cpu import library_for
-from outrider_kernels.fast_paths import INSTRUCTION_SETS
+from outrider_kernels.fast_paths import INSTRUCTION_SETS, FastPath
 from outrider_kernels.ops import Activation, Experts, RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.cpu import CpuOps
 
 pytest.importorskip("triton")
-from outrider_kernels.moe import gemv
+from test_block_fp8 import exact_inputs, matrix
+
+from outrider_kernels.moe import gemv, grouped_fp8
 from outrider_kernels.ops.cuda import CudaOps
 
 COUNT, HIDDEN, WIDTH = 9, 16, 8
@@ -93,3 +95,24 @@ def test_the_gemvs(family, device):
     assert gemv.suits(x, routing, experts)
     tiling = gemv.tiling_for(1, experts.up)
     assert_near(gemv.gemv_moe(None, x, norm, scores, routing, experts, tiling, pdl=False), exact)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fp8_experts_with_rounded_inputs(family, fast_paths, device):
+    if FastPath.ROUNDED_INPUTS not in fast_paths:
+        pytest.skip("this GPU has no W8A8 path")
+    (x, _, scores, routing, plain), _ = layer_of(family, 4, torch.float16, device)
+    ops, x, width = CudaOps(fast_paths), exact_inputs(4, 80, device), 48
+    up, down = (
+        ops.pack_experts([matrix(*shape, device, (1, 4096)) for _ in range(COUNT)], COUNT)
+        for shape in ((2 * width, 80), (80, width))
+    )
+    assert grouped_fp8.supports(up, down)
+    experts = replace(plain, up=up, down=down)
+    if plain.up_bias is not None:
+        biases = (torch.randn(COUNT, size).to(x) for size in (2 * width, 80))
+        experts = Experts(up, down, plain.activation, *biases)
+    ours = ops.fused_moe(None, x, None, lambda *_: scores, routing, experts)
+    exact = reference.fused_moe(None, x, None, lambda *_: scores, routing, experts)
+    # The intermediate is rounded to FP8, which the interpreter does in a way of its own.
+    assert (ours - exact).float().norm() < 0.08 * exact.float().norm()
