@@ -220,7 +220,7 @@ def quantize(form, source, packed, dequantized=None, skipped=r"\.gate$"):
     stored = dict(plain)
     for key, weight in list(plain.items()):
         module = key.removesuffix(".weight")
-        is_matrix = weight.ndim == 2 and re.search(r"layers\.|blocks\.|lm_head", module)
+        is_matrix = weight.ndim == 2 and re.search(r"(layers\.|blocks\.|lm_head).*weight$", key)
         if is_matrix and "ngram_embedding" not in module and not re.search(skipped, module):
             tensors, plain[key] = pack(stored.pop(key).float())
             stored |= {f"{module}.{part}": tensor for part, tensor in tensors.items()}

@@ -105,12 +105,13 @@ def test_in_bfloat16(serve, llama, device):
 @pytest.mark.parametrize("name", [*NATIVE, *WITH_VISION])
 @pytest.mark.slow
 def test_each_family(serve, checkpoint, tmp_path, name):
-    projections = r"(attn|mlp|shared_expert)\.\w*(proj\w*|linear|c_attn|c_fc)"
+    projections = r"(attn|mlp|feed_forward|shared_expert)\.\w*(proj\w*|linear|c_attn|c_fc)"
     modules = rf"(?!.*(vis|multi_modal)).*({projections}|shared_expert_gate)"
     keys = safetensors.safe_open(checkpoint(name) / "model.safetensors", "pt").keys()
     if any(".experts." in key for key in keys):  # PEFT would widen a pattern to the routed experts
         matched = filter(None, (re.fullmatch(rf"({modules})\.weight", key) for key in keys))
-        modules = [".".join(match[1].split(".")[-2:]) for match in matched]
+        first = 0 if "llama4" in name else -2  # its vision tower has names with the same ends
+        modules = [".".join(match[1].split(".")[first:]) for match in matched]
     model = adapt(checkpoint(name), tmp_path, {"all": {"r": 4, "target_modules": modules}})
     driver = serve(model.base, lora_adapters=model.named)
     check(model, run_mixed(driver, listed(driver), [45]))
