@@ -14,6 +14,10 @@ from tiny_configs import CONFIGS
 
 
 def assert_same_attributes(ours, expected):
+    if expected.is_heterogeneous:
+        for layers in zip(ours.per_layer_config, expected.per_layer_config, strict=True):
+            assert_same_attributes(*layers)
+        return
     for name in {*expected.to_dict(), *expected.attribute_map} - {"transformers_version", "dtype"}:
         value = getattr(expected, name, None)
         if isinstance(value, PreTrainedConfig):

@@ -14,6 +14,7 @@ from outrider_shard.models.source import ModelSource
 
 CONFIGS = [
     *({"model_type": name} for name in ("gemma2", "gemma3", "gemma3_text", "glm4", "t5", "mt5")),
+    *({"model_type": name} for name in ("gemma4", "gemma4_text", "gemma4_unified")),
     {"model_type": "paligemma", "text_config": {"model_type": "gemma2"}},
     {"model_type": "encoder-decoder", "decoder": {"text_config": {"model_type": "gemma3_text"}}},
 ]

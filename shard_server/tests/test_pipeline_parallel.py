@@ -53,6 +53,7 @@ def test_two_stages_match_and_survive_a_step_that_reaches_only_one(checkpoint):
     ("name", "count", "shards"),
     [
         ("tiny-gemma2", 2, 2),
+        ("tiny-gemma4-small", 2, 2),
         ("tiny-gpt2", 2, 1),
         ("tiny-qwen3-moe", 2, 1),
         ("tiny-phi3", 2, 1),

@@ -34,8 +34,7 @@ def loading_adapters(source: ModelSource, model: CausalLM, dtype: torch.dtype) -
     slot_count, later_rank = lora.lora_slots, lora.max_lora_rank
     if not lora.runtime_adapters:
         slot_count, later_rank = min(slot_count, len(lora.lora_adapters)), 0
-    names, local = model.layer_names, model.layer_indices
-    remote = tuple(bare_name(f"{name}.") for i, name in enumerate(names) if i not in local)
+    remote = tuple(map(bare_name, model.other_stage_prefixes))
     lora_layers = LoRALayers(
         slot_count, [*first.values()], later_rank, dtype, source.device, source.fast_paths, remote
     )

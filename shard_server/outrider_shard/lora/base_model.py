@@ -18,9 +18,10 @@ _FAMILY_WORDS = {
     r"qwen(?![23](?!\d?b))": ("qwen",),  # qwen32b gives a size, and no version
     r"qwen2(?!\d?b)": ("qwen2",),
     r"qwen3(?!\d?b)": ("qwen3",),
-    r"gemma(?!-?[23](?![\db]))": ("gemma",),
+    r"gemma(?!-?[234](?![\db]))": ("gemma",),
     r"gemma-?2(?![\db])": ("gemma2",),
     r"gemma-?3(?![\db])": ("gemma3",),
+    r"gemma-?4(?![\db])": ("gemma4",),
     r"granite": ("granite", "llama"),  # its first code models are Llamas
     r"gpt-?2(?![\db]|\.\d)": ("gpt2",),
 }

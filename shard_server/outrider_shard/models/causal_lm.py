@@ -115,6 +115,9 @@ class CausalLM(Network, Module):
         self.embed_tokens = embedding if ranks.pp_rank == 0 else None
         self.layer_indices = self.stage_layers(ranks, count)
         self.layers = [layers[index] for index in self.layer_indices]
+        self.other_stage_prefixes = [  # of the modules that other stages have
+            f"{name}." for i, name in enumerate(self.layer_names) if i not in self.layer_indices
+        ]
         self.norm = norm if ranks.is_last_pp_rank else None
         self.lm_head = head if ranks.is_last_pp_rank else None
         if ranks.pp_rank:

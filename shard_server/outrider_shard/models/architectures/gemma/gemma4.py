@@ -119,7 +119,10 @@ class Gemma4ForCausalLM(SandwichLM):
         if self._input_width:
             embedding = PerLayerEmbedding(config, build.at("model"))
             self.weight_count += math.prod(embedding.embedding.weight.shape)
-            self.per_layer_embedding = embedding if self.embed_tokens else None
+            if self.embed_tokens:
+                self.per_layer_embedding = embedding
+            else:
+                self.other_stage_prefixes.append(embedding.projection.slices[0].name)
         start = self.layer_indices.start
         self._cache_indices = [self._kv_sources[index] - start for index in self.layer_indices]
         self._pruning_layer = self._layers[max(self._cache_indices)]

@@ -1,5 +1,6 @@
 """Per-layer embeddings (PLE): a small input of its own for each layer, looked up by token."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear import ColumnParallelLinear
 from outrider_shard.layers.module import BuildContext, Module
 from outrider_shard.layers.norm import Normed, RMSNorm
+from outrider_shard.quantization.methods import OnlineQuantMethod, QuantMethod
 from outrider_shard.weights.splits import Split
 
 
@@ -28,6 +30,8 @@ class PerLayerEmbedding(Module):
             total,
             scale=self._width**0.5,
         )
+        if isinstance(build.quant_method, OnlineQuantMethod):  # as an embedding, it stays exact
+            build = replace(build, quant_method=QuantMethod())
         self.projection = _replicated(build, "per_layer_model_projection", size, total)
         # The projection is scaled by size ** -0.5, which the norm undoes but for its epsilon.
         eps = config.rms_norm_eps * size
