@@ -32,7 +32,7 @@ def main(folder: Path, deterministic: bool) -> None:
 
     def milliseconds(rows: int, context: int, drafts: int) -> float:
         decode = pb.Decode(rows=range(rows), extra_passes=_PASSES - 1, draft_tokens=drafts)
-        case = (runner, response.page_counts[0], pb.Step(decode=decode), rows, context, 1)
+        case = (runner, response.page_counts[:1], pb.Step(decode=decode), rows, context, 1)
         return statistics.median(time_step(*case) for _ in range(5)) / _PASSES * 1000
 
     click.echo(f"| rows | context | plain | with {_DRAFTS} drafts | ratio |\n|---|---|---|---|---|")

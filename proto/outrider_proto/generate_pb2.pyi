@@ -246,10 +246,12 @@ class DraftCost(_message.Message):
     def __init__(self, draft_tokens: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., feature_seconds: _Optional[float] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "prefill_token_seconds", "prefill_key_seconds", "score_token_seconds", "shares_cores")
+    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "window_key_seconds", "window_tokens", "prefill_token_seconds", "prefill_key_seconds", "score_token_seconds", "shares_cores")
     PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARED_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORE_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -257,11 +259,13 @@ class StepCosts(_message.Message):
     pass_seconds: float
     decode_key_seconds: float
     shared_key_seconds: float
+    window_key_seconds: float
+    window_tokens: int
     prefill_token_seconds: float
     prefill_key_seconds: float
     score_token_seconds: float
     shares_cores: bool
-    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ..., score_token_seconds: _Optional[float] = ..., shares_cores: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., window_key_seconds: _Optional[float] = ..., window_tokens: _Optional[int] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ..., score_token_seconds: _Optional[float] = ..., shares_cores: _Optional[bool] = ...) -> None: ...
 
 class ProfileRequest(_message.Message):
     __slots__ = ("seconds",)

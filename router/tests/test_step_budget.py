@@ -4,6 +4,7 @@ import pytest
 
 from driving import Driver, random_prompts
 from outrider_proto import generate_pb2 as pb
+from outrider_router.scheduler.step_budget import DecodeLoad
 
 # About those of an 8B model on an H100.
 COSTS = pb.StepCosts(
@@ -137,3 +138,10 @@ def test_rows_are_grouped_by_the_prefixes_that_save_most(starts, groups):
         for prefix in decode.shared_prefixes
     }
     assert found == groups
+
+
+def test_a_windows_cost_stops_growing_at_its_size():
+    costs = pb.StepCosts(decode_key_seconds=1e-8, window_key_seconds=1e-7, window_tokens=1000)
+    assert DecodeLoad(2, 600).seconds(costs) == pytest.approx(600 * 1.1e-7)
+    assert DecodeLoad(2, 100_000).seconds(costs) == pytest.approx(1e-3 + 2e-4)
+    assert DecodeLoad(2, 0, 100_000).row_seconds(costs) == pytest.approx(2e-4)

@@ -71,6 +71,12 @@ class DraftCosts:
         shared = unshared if drafts else step_costs.shared_key_seconds  # verifying shares no prefix
         seconds = float(np.interp(batch.rows, cost.rows, cost.seconds))
         seconds += batch.unshared_keys * unshared + batch.shared_keys * shared
+        seconds += window_seconds(step_costs, batch.rows, batch.unshared_keys + batch.shared_keys)
         seconds += batch.has_features * cost.feature_seconds
         kind = (drafts, (batch.rows - 1).bit_length())
         return PassEstimate(drafts, seconds * math.exp(self._corrections[kind]), seconds, kind)
+
+
+def window_seconds(costs: pb.StepCosts, rows: int, keys: int) -> float:
+    """What sliding-window layers take in a decode pass of `rows` that have `keys` in all."""
+    return min(keys, rows * costs.window_tokens) * costs.window_key_seconds

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.scheduler.request import Request
-from outrider_router.scheduler.speculation_costs import DraftCosts, PassEstimate
+from outrider_router.scheduler.speculation_costs import DraftCosts, PassEstimate, window_seconds
 from outrider_router.scheduler.speculation_policy import DraftPolicy
 
 _PAUSE_SECONDS = 0.075  # that a prompt may put between two tokens of a running stream
@@ -44,13 +44,16 @@ class DecodeLoad(NamedTuple):
     shared_keys: int = 0
 
     def seconds(self, costs: pb.StepCosts) -> float:
-        unshared = self.unshared_keys * costs.decode_key_seconds
         gemms = max(costs.pass_seconds, self.rows * costs.prefill_token_seconds)
-        return gemms + unshared + self.shared_keys * costs.shared_key_seconds
+        return gemms + self._attention_seconds(costs)
 
     def row_seconds(self, costs: pb.StepCosts) -> float:
         """What grows with the rows, once they are many. The LM head runs on each, as in scoring."""
         seconds = self.rows * (costs.prefill_token_seconds + costs.score_token_seconds)
+        return seconds + self._attention_seconds(costs)
+
+    def _attention_seconds(self, costs: pb.StepCosts) -> float:
+        seconds = window_seconds(costs, self.rows, self.unshared_keys + self.shared_keys)
         seconds += self.unshared_keys * costs.decode_key_seconds
         return seconds + self.shared_keys * costs.shared_key_seconds
 

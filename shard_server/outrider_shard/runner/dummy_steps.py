@@ -91,13 +91,16 @@ def run_largest_image(runner: ModelRunner, vision: Vision, limits: pb.WarmupRequ
 def measure_costs(
     runner: ModelRunner,
     limits: pb.WarmupRequest,
-    page_count: int,
+    page_counts: Sequence[int],
     prefill_tokens: int,
+    window: int = 0,
     profile: ProfileLimits = GPU_PROFILE_LIMITS,
 ) -> pb.StepCosts:
-    """Fits the step cost model to a decode and a prefill, each with no and a long context."""
+    """Fits the step cost model to a decode and a prefill, each with no and a long context.
 
-    seconds = partial(time_step, runner, page_count)
+    `window` is the model's largest sliding window. Past it, a key costs only the other layers.
+    """
+    seconds = partial(time_step, runner, page_counts)
 
     def decode(rows: int, context: int, shared_pages: int = 0) -> float:
         step = pb.Step(decode=pb.Decode(rows=range(rows), extra_passes=passes - 1))
@@ -114,15 +117,26 @@ def measure_costs(
     chunk = min(profile.chunk, prefill_tokens, longest // 2)
     row_context = min(profile.row_context, longest // 2)
     context = min(profile.context, longest - chunk)
+    near, far = 0, row_context
+    if window and (whole_windows := 1 - -row_context // window) * window < longest:
+        # Both just short of whole windows, where the chunks of chunked attention are full too.
+        near, far = max(window - passes, 0), whole_windows * window - passes
     base_decode, base_prefill = decode(rows, 0), prefill(0)
-    key_seconds = [
-        max(decode(rows, row_context, pages) - base_decode, 0) / (rows * row_context)
-        for pages in ((0, row_context // PAGE_TOKENS) if profile.with_shared_prefix else (0,))
-    ]
+
+    def row_seconds(context: int, shared_pages: int = 0) -> float:
+        return (decode(rows, context, shared_pages) - base_decode) / rows if context else 0
+
+    near_seconds = row_seconds(near)
+    key_seconds = shared_key_seconds = max(row_seconds(far) - near_seconds, 0) / (far - near)
+    window_seconds = max(near_seconds - near * key_seconds, 0)
+    if profile.with_shared_prefix:
+        shared_key_seconds = max(row_seconds(far, far // PAGE_TOKENS) - window_seconds, 0) / far
     return pb.StepCosts(
         pass_seconds=decode(1, 0),
-        decode_key_seconds=key_seconds[0],
-        shared_key_seconds=key_seconds[-1],
+        decode_key_seconds=key_seconds,
+        shared_key_seconds=shared_key_seconds,
+        window_key_seconds=near and window_seconds / near,
+        window_tokens=near and window,
         prefill_token_seconds=base_prefill / chunk,
         prefill_key_seconds=max(prefill(context) - base_prefill, 0) / (chunk * context),
         score_token_seconds=max(prefill(0, _SCORED) - base_prefill, 0) / chunk,
@@ -130,7 +144,11 @@ def measure_costs(
 
 
 def measure_draft_costs(
-    runner: ModelRunner, model: LoadedModel, limits: pb.WarmupRequest, page_count: int, passes: int
+    runner: ModelRunner,
+    model: LoadedModel,
+    limits: pb.WarmupRequest,
+    page_counts: Sequence[int],
+    passes: int,
 ) -> list[pb.DraftCost]:
     """Times speculative decoding for each number of draft tokens and some batch sizes."""
 
@@ -138,7 +156,7 @@ def measure_draft_costs(
         step = pb.Step(
             decode=pb.Decode(rows=range(rows), extra_passes=passes - 1, draft_tokens=count)
         )
-        return time_step(runner, page_count, step, rows, 0, 1, template) / passes
+        return time_step(runner, page_counts, step, rows, 0, 1, template) / passes
 
     counts = [0, *(c for c in draft_counts(model) if passes * (1 + c) < limits.max_total_tokens)]
     if len(counts) == 1:
@@ -162,8 +180,7 @@ def is_chunking_invariant(model: LoadedModel) -> bool:
     length = min(300, model.traits.max_positions)
     page_counts = [pages_for(length)] * len(model.traits.cache_groups)
     runner = ModelRunner(model, BufferSizes(page_counts, max_rows=1, max_total_tokens=length))
-    start = _rows_with_context(1, 0, length, pages_for(length))
-    start.new_pages.extend([start.new_pages[0]] * (len(page_counts) - 1))
+    start = _rows_with_context(1, 0, length, page_counts)
     start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
 
     def chunk(count: int) -> pb.Step:
@@ -180,7 +197,7 @@ def is_chunking_invariant(model: LoadedModel) -> bool:
 
 def time_step(
     runner: ModelRunner,
-    page_count: int,
+    page_counts: Sequence[int],
     step: pb.Step,
     rows: int,
     context: int,
@@ -189,9 +206,10 @@ def time_step(
 ) -> float:
     """Times the step on new rows with `context` computed tokens and `uncomputed` more.
 
-    The rows take their sampling and scoring settings from `template`.
+    They take their pages from the first `page_counts` of each cache group, or its scratch page if
+    that is 0, and their sampling and scoring settings from `template`.
     """
-    runner.launch(_rows_with_context(rows, context, uncomputed, page_count, template)).wait()
+    runner.launch(_rows_with_context(rows, context, uncomputed, page_counts, template)).wait()
     start = time.perf_counter()
     runner.launch(step).wait()
     elapsed = time.perf_counter() - start
@@ -200,12 +218,21 @@ def time_step(
 
 
 def _rows_with_context(
-    rows: int, context: int, uncomputed: int, page_count: int, template: pb.NewRow | None = None
+    rows: int,
+    context: int,
+    uncomputed: int,
+    page_counts: Sequence[int],
+    template: pb.NewRow | None = None,
 ) -> pb.Step:
     """The pages hold junk, but are distinct: a single page would stay in the L2 cache."""
     length = context + uncomputed
     row_ids, indices = np.indices((rows, pages_for(length))).reshape(2, -1).tolist()
-    pages = (np.arange(len(row_ids)) % page_count).tolist()
+    new_pages = [
+        pb.NewPages(rows=row_ids, indices=indices, pages=(np.arange(len(row_ids)) % count).tolist())
+        if count
+        else pb.NewPages()
+        for count in page_counts
+    ]
     return pb.Step(
         new_rows=[
             pb.NewRow(
@@ -218,5 +245,5 @@ def _rows_with_context(
             )
             for row in range(rows)
         ],
-        new_pages=[pb.NewPages(rows=row_ids, indices=indices, pages=pages)],
+        new_pages=new_pages,
     )

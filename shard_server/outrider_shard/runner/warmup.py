@@ -79,7 +79,7 @@ def _warm_up(
                 raise StartupError("--deterministic cannot be kept on this GPU with this --dtype")
         with phase("sizing the KV pool"):
             pool = _size_pool(model, config, limits, prefill_tokens)
-            page_count, *_ = counts = pool.page_counts
+            counts, groups = pool.page_counts, model.traits.cache_groups
             on_host = _count_host_pages(model, config, counts)
         with phase("capturing graphs"):
             sizes = _sizes(limits, pool.scratch_pages)._replace(
@@ -91,11 +91,13 @@ def _warm_up(
             runner = ModelRunner(model, sizes, grammars)
         with phase("timing steps"):
             profile = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
-            draft_costs = measure_draft_costs(runner, model, limits, page_count, profile.passes)
+            kv_pages = [n * (g.kind != g.KIND_STATE) for n, g in zip(counts, groups, strict=True)]
+            draft_costs = measure_draft_costs(runner, model, limits, kv_pages, profile.passes)
             # Plain PyTorch attention would take too long over a long context, and too much memory.
             costs = None
             if model.backend.supports_graphs:
-                costs = measure_costs(runner, limits, page_count, prefill_tokens, profile)
+                window = max(group.window_tokens for group in groups)
+                costs = measure_costs(runner, limits, kv_pages, prefill_tokens, window, profile)
                 costs.shares_cores = not on_gpu
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -104,7 +106,7 @@ def _warm_up(
         ) from None
     log.info(
         "KV pool: %s; graphs: %d to decode, %d for prompts",
-        pool.describe(model.traits.cache_groups, page_bytes(model)),
+        pool.describe(groups, page_bytes(model)),
         len(graph_rows),
         len(graph_tokens),
     )
