@@ -4,6 +4,7 @@ A graph has a fixed number of tokens. The device reads which of them decode, whi
 prompt, and which are padding.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -21,9 +22,8 @@ from outrider_shard.models.model import LoadedModel
 
 _MAX_CHUNKS = 16
 _MAX_DECODING = 256
-# The graphs' prefill kernel does not split a chunk's keys, and takes as long for a few queries as
-# for a tile of them. Beyond this many queries times keys, a step is better off without a graph.
-# That is for attention in every layer. A hybrid saves as many launches, and has less of it.
+# flashinfer's prefill runs only outside graphs. Beyond this many queries times keys, it gains more
+# than a graph does. That is with full attention in every layer; other layers raise the limit.
 _MAX_SCORES = 1 << 21
 _TILE_QUERIES = 128
 _TOKENS_FOR_MAX_SCORES = 1024  # with larger graphs, several chunks may each have that many
@@ -55,8 +55,7 @@ class PrefillGraphs:
         self._caches = caches
         self._sizes = sorted(sizes)
         self._max_tokens = max(self._sizes, default=0)
-        attends = [isinstance(spec, AttentionCacheSpec) for spec in model.traits.cache_specs]
-        self._max_scores = _MAX_SCORES * len(attends) // max(sum(attends), 1)
+        self._max_scores = _max_scores(model)
         self._max_step_scores = self._max_scores * max(self._max_tokens / _TOKENS_FOR_MAX_SCORES, 1)
         self._tokens = StaticBuffer(
             input_batch.token_columns * self._max_tokens, torch.int64, model.device
@@ -116,3 +115,11 @@ class PrefillGraphs:
             return self._model.decoder(ModelInput(tokens, segments), self._caches)
 
         return attentions, recorder.capture(forward)
+
+
+def _max_scores(model: LoadedModel) -> float:
+    specs = model.traits.cache_specs
+    full_layers = sum(isinstance(spec, AttentionCacheSpec) and not spec.window for spec in specs)
+    if model.backend.name != "flashinfer" or not full_layers:
+        return math.inf
+    return _MAX_SCORES * len(specs) / full_layers

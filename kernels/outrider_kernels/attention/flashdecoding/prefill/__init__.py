@@ -45,6 +45,7 @@ class Prefill:
         self._geometry = Geometry(**settings)
         self._programs = multiprocessors(spec.device)
         self._planner = PrefillPlanner(spec, self._block_m, self._runs(), self._programs)
+        self._must_compile_merge = self._planner.max_partials > 0  # in the warm-up
         self._static = None
         if graph_tokens is not None:
             size = self._planner.max_table_size(graph_tokens)
@@ -73,7 +74,8 @@ class Prefill:
             *(sequences.page_table, sequences.page_table.stride(0)),
             *(sequences.computed_tokens, sequences.rows, sinks, *results),
         )
-        if self._partial_count:
+        if self._partial_count or self._must_compile_merge:
+            self._must_compile_merge = False
             merge_prefill[(4 * self._programs,)](*results, self._geometry)
 
     def _runs(self) -> int:
