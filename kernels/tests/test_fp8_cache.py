@@ -1,5 +1,7 @@
 """Writing to an FP8 cache and attending to it, against torch's rounding and a plain cache."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -38,10 +40,11 @@ def test_every_number_is_rounded_as_torch_does_and_none_overflows(fp8, kind, dev
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", [*INSTRUCTION_SETS, "pytorch", "triton"])
 def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
-    """With scattered pages, and NaN in unwritten slots."""
+    """With scattered pages, NaN in unwritten slots, and sinks in Triton."""
     torch.manual_seed(0)
     device = device if kind == "triton" else CPU
     spec = AttentionSpec(6, 2, 24, 16, 20, 0.15, dtype, device, window=200, fp8_cache=fp8)
+    spec = replace(spec, has_sinks=kind == "triton")
     if kind != "triton":
         paths = frozenset({require(kind)} if kind != "pytorch" else ())
         ops, backend = ops_for(CPU, paths), choose_backend(spec, None, paths)[0]
@@ -65,7 +68,8 @@ def test_attention_reads_it(fp8, kind, dtype, device, fast_paths):
         numbers = ([length - count], [0], [0, count])
         on_device = (torch.as_tensor(one).to(cache.device) for one in (table, *numbers))
         attention.plan(SequenceBatch(*on_device, np.array([count]), np.array([length])))
-        attention.run(queries[-count:], cache, out := queries.new_empty(count, 6, 24))
+        sinks = torch.arange(6.0, device=cache.device) if spec.has_sinks else None
+        attention.run(queries[-count:], cache, out := queries.new_empty(count, 6, 24), sinks)
         return out.cpu().float()
 
     exact = choose_backend(spec, "paged")[0].prefill()
