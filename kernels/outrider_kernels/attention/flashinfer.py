@@ -3,6 +3,8 @@
 Our own kernels stand in for it where they are faster: in decode, and in a prefill's CUDA graph.
 """
 
+import functools
+import math
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any, ClassVar
@@ -48,7 +50,7 @@ class FlashInferBackend:
         self.fast_paths = fast_paths
         self._bytes = partial(torch.zeros, dtype=torch.uint8, device=spec.device)
         self._ints = partial(torch.zeros, dtype=torch.int32, device=spec.device)
-        self._workspace = self._bytes(_WORKSPACE_BYTES)
+        self._workspace = _workspace(spec.device)
         self._graph_pages = self._ints(0)
         # The first plan compiles a kernel. Find out now if it cannot, while there is a fallback.
         self._build_kernel(query_count=1)
@@ -103,6 +105,12 @@ class FlashInferBackend:
             raise BackendUnavailableError(
                 f"flashinfer cannot build its kernels: {cause}"
             ) from error
+
+
+@functools.cache
+def _workspace(device: torch.device) -> Tensor:
+    """All back ends share it, since their kernels run on one stream."""
+    return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
 def _check_built_for(device: torch.device) -> None:
@@ -170,9 +178,13 @@ class _WrapperAttention(ABC):
         self._plan_copied.record()
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
-        assert sinks is None, "`choose_backend` sends sinks to flashdecoding"
         # Our kernels let a dependent one start early, and we do not rely on flashinfer's to wait.
-        self._wrapper.run(queries, (cache[0], cache[1]), out=out, enable_pdl=False)
+        run = partial(self._wrapper.run, queries, (cache[0], cache[1]), out=out, enable_pdl=False)
+        if sinks is None:
+            run()
+        else:  # a sink only takes a share of the softmax; flashinfer's log-sum-exp is in base 2
+            _, lse = run(return_lse=True)
+            out.mul_(torch.sigmoid(lse * math.log(2) - sinks)[..., None])
 
     @abstractmethod
     def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
