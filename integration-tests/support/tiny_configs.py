@@ -404,6 +404,9 @@ _EVEN_EXPERTS = {
 }
 _EVEN_SMALL = _SMALL | {"hidden_size": 128, "intermediate_size": 128}
 _EVEN_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+# Two shards get unequal parts of 4-bit experts, whose shape does not show if they are transposed.
+_FIVE_BLOCKS = _SMALL | _EXPERTS | {"hidden_size": 160, "intermediate_size": 160, "head_dim": 16}
+_FIVE_BLOCKS |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 # With one key head, two shards must each keep a copy of it.
 _EVEN_HYBRID = _EVEN_SMALL | {
     "layer_types": ["linear_attention", "full_attention"],
@@ -431,6 +434,13 @@ _PACKABLE = {
     "even-qwen2-moe": _EVEN_SMALL
     | _EVEN_EXPERTS
     | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 192},
+    "even-gpt-oss": _FIVE_BLOCKS | _ALTERNATING | {"model_type": "gpt_oss"},
+    "even-llama4": _FIVE_BLOCKS
+    | {"model_type": "llama4_text", "moe_layers": [1], "intermediate_size_mlp": 64},
+    "even-gemma4-moe": _FIVE_BLOCKS
+    | _ALTERNATING
+    | {"model_type": "gemma4_text", "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96},
 }
 _LLAMA4_PROJECTOR = ("vision_output_dim", "projector_input_dim", "projector_output_dim")
 _WITH_VISION = {

@@ -117,7 +117,7 @@ def test_each_family(serve, checkpoint, tmp_path, name):
     check(model, run_mixed(driver, listed(driver), [45]))
 
 
-@pytest.mark.parametrize("form", ["gptq-act-order", "fp8-channel"])
+@pytest.mark.parametrize("form", ["gptq-act-order", "fp8-channel", "nvfp4"])
 def test_on_a_quantized_base(serve, checkpoint, tmp_path, form):
     quantize(form, checkpoint("even-llama"), tmp_path / "packed", tmp_path / "plain", "lm_head")
     model = adapt(tmp_path / "plain", tmp_path, KINDS)

@@ -98,7 +98,9 @@ def test_new_weights_reach_captured_graphs(serve, checkpoint, tmp_path, name):
     assert_greedy_match(Reference(second), assert_reloads(serve, checkpoint(name), second))
 
 
-@pytest.mark.parametrize(("name", "flag"), [("tiny-llama", "fp8"), ("tiny-mixtral", "eetq")])
+@pytest.mark.parametrize(
+    ("name", "flag"), [("tiny-llama", "fp8"), ("tiny-mixtral", "eetq"), ("even-mixtral", "nvfp4")]
+)
 def test_so_do_weights_that_are_quantized_as_they_load(serve, checkpoint, tmp_path, name, flag):
     second = changed(checkpoint(name), tmp_path / "second", shuffle)
     assert_reloads(serve, checkpoint(name), second, quantize=flag)

@@ -45,9 +45,8 @@ def _round_to_fp4(weight: Tensor, fp4_format: Fp4Format) -> Fp4Weight:
 
 
 def _chunks(weight: Tensor) -> tuple[Tensor, ...]:
-    if weight.is_cuda:
-        return (weight,)
-    return weight.split(-(-_CHUNK_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK)
+    rows = -(-_CHUNK_WEIGHTS // weight.shape[1] // _BLOCK) * _BLOCK
+    return torch.split(weight, len(weight) if weight.is_cuda else rows)
 
 
 def _round_to_codes(weight: Tensor, flag: str) -> UnpackedMatrix:
