@@ -9,6 +9,8 @@ from unittest.mock import Mock
 
 import torch
 
+from outrider_kernels.quantized import round_to_fp4
+
 
 def compressed_tensors(preset):
     """`preset` is such as NVFP4 or MXFP4A16."""
@@ -82,12 +84,19 @@ def modelopt(algorithm):
 
 
 def openai():
-    """For stacks of experts. transformers reads this layout, but needs a GPU to write it."""
+    """For stacks of experts. transformers reads this layout, but needs a GPU to write it.
+
+    ModelOpt rounds the weights, or we do on a host without it.
+    """
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def pack(weight):
-        stored, _ = _modelopt_mxfp4(weight)
-        blocks, scales = stored["weight"].unflatten(-1, (-1, 16)), stored["weight_scale"]
+        has_library = find_spec("modelopt") is not None
+        stored = (
+            _modelopt_mxfp4(weight)[0] if has_library else round_to_fp4(weight, "mxfp4").tensors
+        )
+        codes, scales = stored.values()
+        blocks = codes.unflatten(-1, (-1, 16))
         plain = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
         return {"blocks": blocks, "scales": scales}, plain
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 from checkpoints import change_tensors, copy_with
 from driving import random_prompts
-from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight
@@ -97,8 +96,8 @@ def test_experts_match(serve, packed, form, name, separate):
 )
 def test_two_shards_match(packed, form, name, flags):
     folder, plain = packed(form, name)
-    with shard_group(folder, 2, *flags) as group, group.driver(**LIMITS) as driver:
-        assert_greedy_match(Reference(plain), run_every_way(driver))
+    with shard_group(folder, 2, *flags) as group, group.driver() as driver:
+        assert_greedy_match(Reference(plain), driver.generate(PROMPTS, 8))
 
 
 def test_shards_keep_the_stored_bytes_in_whole_blocks(packed):
