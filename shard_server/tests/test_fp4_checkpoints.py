@@ -91,7 +91,7 @@ def test_experts_match(serve, packed, form, name, separate):
         ("nvfp4", "even-llama", ()),
         ("mxfp4", "even-qwen2-moe", ("--pipeline-parallel-size", 2)),
         ("mxfp4-openai", "even-gpt-oss", ()),
-        ("nvfp4-modelopt", "even-llama4", ()),
+        ("nvfp4-modelopt", "even-gpt-oss", ()),
     ],
 )
 def test_two_shards_match(packed, form, name, flags):
