@@ -193,7 +193,14 @@ def epilogue(
 
 @triton.jit
 def swiglu(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return gates * tl.sigmoid(gates) * values
+    return gates * fast_sigmoid(gates) * values
+
+
+@triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    """A third of `tl.sigmoid`'s instructions, most of which only care for subnormal floats."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import math
 import triton
 import triton.language as tl
 
+from outrider_kernels.gemm.skinny import fast_sigmoid
+
 _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the sigmoid of 2u
 
 
@@ -21,7 +23,7 @@ def activate(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> t
         logits = (gates + 0.044715 * gates * gates * gates) * _GELU_SCALE
     else:
         logits = gates
-    return gates * tl.sigmoid(logits) * values
+    return gates * fast_sigmoid(logits) * values
 
 
 @triton.jit
