@@ -92,6 +92,6 @@ def _on_tensor_cores(rows: int, outputs: int) -> Tiling | None:
     """The fewer outputs, the narrower the tiles, so that there are enough to fill the GPU."""
     if rows > 64:
         return Tiling(128, 64, 8, 5, block_m=128) if rows <= 128 and outputs > 16384 else None
-    if outputs > 4096:
+    if outputs > 32 * WAVE_PROGRAMS:
         return Tiling(64, 128, 4, 3 if outputs > 16384 else 4)
     return Tiling(32, 128, 4, 6) if outputs > 2048 else Tiling(16, 128, 4, 8)

@@ -108,8 +108,14 @@ def _by_position(
     magnitudes = functional.pad(torch.full_like(usual, magnitude), unrotated, value=1).repeat(2)
 
     def cos_sin(positions: Tensor, frequencies: Tensor) -> Tensor:
-        angles = functional.pad(positions[:, None].float() * frequencies, unrotated)
-        return torch.cat([angles.cos(), angles.sin()], 1) * magnitudes
+        """In few kernels, since every step runs them."""
+        angles = positions[:, None] * frequencies
+        if dim < head_dim:
+            angles = functional.pad(angles, unrotated)
+        out = angles.new_empty(len(angles), head_dim)
+        torch.cos(angles, out=out[:, : head_dim // 2])
+        torch.sin(angles, out=out[:, head_dim // 2 :])
+        return out if magnitude == 1 else out.mul_(magnitudes)
 
     def dynamic(tokens: InputTokens) -> Tensor:
         """A prompt's tokens go by its length, and each later one by its own position."""

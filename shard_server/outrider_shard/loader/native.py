@@ -33,7 +33,8 @@ def build_native(
     with phase("reading the config"), config_errors():
         outer = read_config(source.folder)
         config = outer.get_text_config()
-        config.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)
+        if hasattr(outer, "tie_word_embeddings"):
+            config.tie_word_embeddings = outer.tie_word_embeddings
         raw = source.raw_config.get("text_config") or source.raw_config
         overridden = {name for one in (raw.get("per_layer_config") or {}).values() for name in one}
         if unsupported := overridden - model_class.per_layer_settings:
