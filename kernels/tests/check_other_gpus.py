@@ -99,7 +99,7 @@ def test_attention(card, heads, settings):
         ((16, 8, 256), {"window": 1024, "chunked": True}),
     ],
 )
-def test_decode_attention(card, heads, settings):
+def test_attention_with_wide_heads_sinks_or_chunks(card, heads, settings):
     fast_paths, empty = card
     query_heads, kv_heads, dim = heads
     spec = AttentionSpec(*heads, 16, 512, 0.1, empty().dtype, torch.device("cpu"), **settings)
@@ -108,7 +108,7 @@ def test_decode_attention(card, heads, settings):
     queries, cache = empty(1, query_heads, dim), empty(2, 1, 16, kv_heads, dim)
     sinks = empty(query_heads).float() if spec.has_sinks else None
     fused_rope, *others = (backend.decode(*size) for size in ((1, 1), (64, 1), (1, 4)))
-    for attention in (fused_rope, *others):
+    for attention in (fused_rope, *others, backend.prefill()):
         attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
         attention.run(queries, cache, queries, sinks)
     rotation = (empty(1, dim).float(), QKNorm(empty(dim), empty(dim), 1e-6, norms_values=True))

@@ -12,6 +12,7 @@ from outrider_kernels.attention import (
     SequenceBatch,
     choose_backend,
 )
+from outrider_kernels.fast_paths import choose_fast_paths
 from pictures import last_seen
 
 PAGE_TOKENS = 16
@@ -141,7 +142,7 @@ def test_windows_and_soft_caps(name, dtype, heads, window, softcap, device, fast
 )
 @pytest.mark.parametrize(("name", "dtype"), [BACKENDS[0], *BACKENDS[2:]])
 def test_sinks_and_chunks(name, dtype, settings, device, fast_paths):
-    spec = replace(spec_of((6, 2, 64), dtype, device), **settings)
+    spec = replace(spec_of((6, 2, 128), dtype, device), **settings)
     spec = replace(spec, invariant=spec.invariant and name == "flashdecoding")
     backend = create(name, spec, fast_paths)
     check(backend.prefill(), spec, [(0, 20), (16, 1), (183, 37)])
@@ -194,6 +195,25 @@ def test_long_chunks_on_the_fast_paths(heads, device, fast_paths):
     check(prefill, spec, [(0, 901), (37, 1), (133, 517), (640, 131)])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "settings"),
+    [
+        ((16, 2, 64), {"has_sinks": True}),
+        ((16, 2, 64), {"has_sinks": True, "window": 128}),
+        ((4, 2, 256), {"window": 1024, "softcap": 5.0}),
+        ((8, 1, 512), {}),
+        ((10, 2, 128), {"window": 2560, "chunked": True}),
+    ],
+)
+def test_long_prefills_of_each_geometry(heads, settings, device, fast_paths):
+    """On Hopper these go to its own kernel, which the interpreter cannot run."""
+    spec = replace(spec_of(heads, torch.bfloat16, device), max_row_pages=320, **settings)
+    backend = create("flashdecoding", spec, fast_paths)
+    check(backend.prefill(), spec, [(0, 1100), (37, 1), (2433, 237)])
+    check(backend.prefill(64), spec, [(5003, 37), (0, 0), (0, 5)])
+
+
 def test_a_cpu_gets_paged_and_cannot_be_forced_to_a_gpu_back_end():
     spec = spec_of(HEADS[0], torch.float32, torch.device("cpu"))
     assert choose_backend(spec)[0].name == "paged"
@@ -202,8 +222,9 @@ def test_a_cpu_gets_paged_and_cannot_be_forced_to_a_gpu_back_end():
 
 
 @pytest.mark.gpu
-def test_a_gpu_gets_flashinfer_unless_it_cannot_serve(device):
+def test_a_gpu_gets_flashinfer_unless_it_is_hopper_or_cannot_serve(device):
     spec = spec_of(HEADS[0], torch.bfloat16, device)
+    assert choose_backend(spec, None, choose_fast_paths((9, 0), 1))[0].name == "flashdecoding"
     assert choose_backend(spec)[0].name == "flashinfer"
     backend, reason = choose_backend(replace(spec, head_dim=80))
     assert (backend.name, reason) == ("flashdecoding", "flashinfer has no head size 80")

@@ -10,7 +10,7 @@ from outrider_kernels.attention.base import (
     SharedPrefix,
 )
 from outrider_kernels.cpu import library_for
-from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.fast_paths import FastPath, FastPaths
 
 __all__ = [
     "AttentionBackend",
@@ -36,6 +36,8 @@ def choose_backend(
         return _create(forced, spec, fast_paths), "asked for"
     if spec.device.type != "cuda":
         return _create("paged", spec, fast_paths), "the default without CUDA"
+    if {FastPath.FA3, FastPath.TRITON_DECODE} <= fast_paths:
+        return _create("flashdecoding", spec, fast_paths), "the default on Hopper"
     try:
         return _create("flashinfer", spec, fast_paths), "the default on CUDA"
     except BackendUnavailableError as error:
@@ -50,8 +52,6 @@ def _why_not_flashinfer(spec: AttentionSpec) -> str | None:
         return f"flashinfer has no head size {spec.head_dim}"
     if spec.window or spec.softcap:
         return "flashinfer would compile for minutes more, for a window or a soft cap"
-    if spec.has_sinks:
-        return "flashinfer's usual kernels have no sinks"
     if spec.fp8_cache:
         return "flashinfer would compile for minutes more, for an FP8 cache"
     return None

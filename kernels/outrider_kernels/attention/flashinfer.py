@@ -23,6 +23,7 @@ from outrider_kernels.attention.base import (
     SequenceBatch,
 )
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
+from outrider_kernels.attention.flashdecoding.prefill import CausalSelector
 from outrider_kernels.attention.page_lists import pack_pages
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.transfer import stage
@@ -66,7 +67,7 @@ class FlashInferBackend:
         fa2 = _Prefill(self._spec, create(backend="fa2"))
         has_fa3 = FastPath.FA3 in self.fast_paths
         for_long = _Prefill(self._spec, create(backend="fa3")) if has_fa3 else fa2
-        return _PrefillSelector(fa2, for_long, self._triton.prefill())
+        return CausalSelector(_LengthSelector(fa2, for_long), self._triton.prefill())
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
         if FastPath.TRITON_DECODE in self.fast_paths or queries > 1:
@@ -125,21 +126,16 @@ def _check_built_for(device: torch.device) -> None:
     )
 
 
-class _PrefillSelector:
-    """Picks a kernel for each step: by mean chunk length, or flashdecoding if not causal."""
+class _LengthSelector:
+    """Picks a kernel for each step by its mean chunk length."""
 
-    def __init__(
-        self, for_short: AttentionImpl, for_long: AttentionImpl, not_causal: AttentionImpl
-    ) -> None:
+    def __init__(self, for_short: AttentionImpl, for_long: AttentionImpl) -> None:
         self._for_short = self._planned = for_short
         self._for_long = for_long
-        self._not_causal = not_causal
 
     def plan(self, sequences: SequenceBatch) -> None:
         is_long = sequences.query_counts.mean() >= _FA3_MIN_MEAN_QUERIES
         self._planned = self._for_long if is_long else self._for_short
-        if sequences.last_seen is not None:
-            self._planned = self._not_causal
         self._planned.plan(sequences)
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:

@@ -1,11 +1,11 @@
 """Prefill attention, for chunks of prompts: plans the tasks and launches the kernels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention.base import AttentionSpec, SequenceBatch
+from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
 from outrider_kernels.attention.flashdecoding.prefill.kernels import attend_prefill, merge_prefill
 from outrider_kernels.attention.flashdecoding.prefill.planning import PrefillPlanner
 from outrider_kernels.attention.flashdecoding.prefill.tasks import Geometry
@@ -17,18 +17,7 @@ from outrider_kernels.attention.flashdecoding.tiles import (
 )
 from outrider_kernels.transfer import StaticBuffer, upload
 
-_MAX_VALUE_COLUMNS = 256  # the sums of more do not fit in a warp group's registers
 _SPARE_GRAPH_TASKS = 8  # for blocks that are not full
-
-
-class HopperTiling(NamedTuple):
-    """The Hopper kernel's launch configuration."""
-
-    block_m: int  # query rows: 64 for each consumer
-    block_n: int  # keys
-    q_stages: int
-    kv_stages: int
-    turns: bool = True
 
 
 class Prefill:
@@ -88,24 +77,22 @@ class Prefill:
         )
 
 
-class HopperPrefill(Prefill):
-    """The same for causal attention to a 16-bit cache, with Hopper's own instructions."""
+class CausalSelector:
+    """Uses a kernel that is only causal, except in steps where an image's tokens see each other."""
 
-    def __init__(self, spec: AttentionSpec, graph_tokens: int | None, tiling: HopperTiling) -> None:
-        from outrider_kernels.attention.flashdecoding.prefill.hopper import attend_prefill_hopper
+    def __init__(self, causal: AttentionImpl, bidirectional: AttentionImpl) -> None:
+        self._causal = self._planned = causal
+        self._bidirectional = bidirectional
 
-        super().__init__(spec, graph_tokens, AttentionTiling(tiling.block_m, tiling.block_n, 4, 1))
-        self._kernel = attend_prefill_hopper
-        self._options |= {
-            "BLOCK_V": min(self._geometry.BLOCK_DIM, _MAX_VALUE_COLUMNS),
-            "Q_STAGES": tiling.q_stages,
-            "KV_STAGES": tiling.kv_stages,
-            "TURNS": tiling.turns,
-            "maxnreg": 168 if tiling.block_m == 128 else 128,  # all of an SM's registers
-        }
+    def plan(self, sequences: SequenceBatch) -> None:
+        self._planned = self._causal if sequences.last_seen is None else self._bidirectional
+        self._planned.plan(sequences)
 
-    def _runs(self) -> int:
-        return self._spec.kv_heads * -(-self._spec.head_dim // _MAX_VALUE_COLUMNS)
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        self._planned.run(queries, cache, out, sinks)
 
-    def _attend(self, *arguments: Any) -> None:
-        self._kernel[(self._programs,)](*arguments, self._geometry, **self._options)
+
+def suits_hopper_kernel(spec: AttentionSpec) -> bool:
+    """Whether `HopperPrefill` can serve it. That does not round as decoding does."""
+    is_usual_head = spec.head_dim in (*range(48, 257, 16), 512)
+    return is_usual_head and spec.dtype.itemsize == 2 and not (spec.fp8_cache or spec.invariant)
