@@ -107,21 +107,24 @@ def test_no_byte_is_in_two_runs_or_twice_in_a_group(layers, states):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("name", "options"),
     [
-        {"host_cache_gib": 0.01},
-        pytest.param({"speculate": 2}, marks=pytest.mark.slow),
-        pytest.param({"attention": "paged", "cuda_graphs": (0,)}, marks=pytest.mark.slow),
+        ("uneven", {"host_cache_gib": 0.01}),
+        pytest.param("uneven", {"speculate": 2}, marks=pytest.mark.slow),
+        pytest.param("tiny-gemma4", {}, marks=pytest.mark.slow),
+        pytest.param("tiny-gpt-oss", {}, marks=pytest.mark.slow),
+        pytest.param("tiny-llama4", {}, marks=pytest.mark.slow),
     ],
 )
-def test_a_model_matches_while_the_memory_changes_sides(tmp_path, device, monkeypatch, options):
+def test_a_model_matches_while_the_memory_changes_sides(tmp_path, device, monkeypatch, name, options):
     layers = [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]
     changes = {"layer_types": layers, "num_hidden_layers": len(layers)}
     monkeypatch.setitem(CONFIGS, "uneven", CONFIGS["tiny-cohere2"] | changes)
-    folder = save_random("uneven", tmp_path / "model")
+    folder = save_random(name, tmp_path / "model")
     config = OutriderConfig.of(**{"dtype": "float32", "cuda_graphs": (2, 4)} | options)
     model = load_model(folder, config, ParallelState(), device)
-    budget, pool_sizes = 72 * page_bytes(model)[0], CacheSizer.pool_sizes
+    full, window, *_ = page_bytes(model)
+    budget, pool_sizes = 24 * full * (1 + -(-window // full)), CacheSizer.pool_sizes
     monkeypatch.setattr(
         CacheSizer, "pool_sizes", lambda self, _, *more: pool_sizes(self, budget, *more)
     )
