@@ -1,5 +1,7 @@
 """Real shards whose cache groups share one memory."""
 
+from contextlib import ExitStack, closing
+
 import torch
 
 from driving import FAST_DEVICE, Driver, needs_of, random_prompts
@@ -8,6 +10,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.kv_cache.overlay import overlays_for
 from outrider_shard.kv_cache.sizing import CacheSizer
 from outrider_shard.runner.warmup import warm_up
+from shard_group import Stream, shard_group
 
 
 def page_sizes(traits, caches):
@@ -74,3 +77,26 @@ def assert_match_as_the_memory_changes_sides(folder, driver):
     assert {moves.group for resize in resizes for moves in resize.moves} == {0, 1}
     assert 2 * min(sizes) <= max(sizes)
     assert_greedy_match(Reference(folder), outputs)
+
+
+def assert_match_on_two_shards(folder, stages, runs=10, run_pages=100, min_runs=2):
+    with shard_group(folder, 2, "--pipeline-parallel-size", stages) as group, ExitStack() as stack:
+        request = pb.WarmupRequest(max_rows=16, max_total_tokens=2048)
+        calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in group.stubs]
+        shared, other = (call.result().shared_pool for call in calls)
+        assert shared == other
+        streams = [stack.enter_context(closing(Stream(stub))) for stub in group.stubs]
+
+        def launch(step):
+            for stream in streams:
+                stream.send(step)
+            return lambda: [next(stream.results) for stream in streams][stages - 1]
+
+        # The router gets only the first runs, and the first pages of each, so memory is short.
+        few = pb.SharedPool(run_count=runs, groups=shared.groups)
+        del few.groups[0].first_pages[run_pages:], few.groups[1].first_pages[2:]
+        few.groups[1].min_runs = min_runs
+        options = needs_of(group.stubs[0].Info(pb.InfoRequest()), 2 * (runs - 1))
+        pages = (runs - min_runs) * len(few.groups[0].first_pages)
+        driver = Driver(launch, pages, max_row_tokens=2048, shared_pool=few, **options)
+        assert_match_as_the_memory_changes_sides(folder, driver)

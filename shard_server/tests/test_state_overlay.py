@@ -1,14 +1,11 @@
 """Recurrent states lie in the KV cache's memory, and the model matches as the boundary moves."""
 
-from contextlib import ExitStack, closing
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoints import save_random
-from driving import Driver, needs_of
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
@@ -18,8 +15,12 @@ from outrider_shard.kv_cache.sizing import CacheSizer, page_bytes
 from outrider_shard.layers.cache_spec import AttentionCacheSpec, LayerCache, StateCacheSpec
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.model import ModelTraits
-from overlaying import agreed_sizes, assert_match_as_the_memory_changes_sides, warmed_up_driver
-from shard_group import Stream, shard_group
+from overlaying import (
+    agreed_sizes,
+    assert_match_as_the_memory_changes_sides,
+    assert_match_on_two_shards,
+    warmed_up_driver,
+)
 from tiny_configs import CONFIGS
 
 FULL, STATE = AttentionCacheSpec(4, 2, 64, 0.125), StateCacheSpec(2, 4, 32, 32)
@@ -148,21 +149,4 @@ def test_it_matches_on_two_shards_of_different_sizes(tmp_path, monkeypatch, stag
     changes = {"layer_types": layers, "num_hidden_layers": len(layers)}
     monkeypatch.setitem(CONFIGS, "uneven", CONFIGS["tiny-qwen3.5"] | changes)
     folder = save_random("uneven", tmp_path / "model")
-    with shard_group(folder, 2, "--pipeline-parallel-size", stages) as group, ExitStack() as stack:
-        request = pb.WarmupRequest(max_rows=16, max_total_tokens=2048)
-        calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in group.stubs]
-        shared, other = (call.result().shared_pool for call in calls)
-        assert shared == other
-        streams = [stack.enter_context(closing(Stream(stub))) for stub in group.stubs]
-
-        def launch(step):
-            for stream in streams:
-                stream.send(step)
-            return lambda: [next(stream.results) for stream in streams][stages - 1]
-
-        # The router gets only the first runs, so that memory is short.
-        few = pb.SharedPool(run_count=10, groups=shared.groups)
-        options = needs_of(group.stubs[0].Info(pb.InfoRequest()), 18)
-        pages = 8 * few.groups[0].stride
-        driver = Driver(launch, pages, max_row_tokens=2048, shared_pool=few, **options)
-        assert_match_as_the_memory_changes_sides(folder, driver)
+    assert_match_on_two_shards(folder, stages)

@@ -16,6 +16,7 @@ from outrider_shard.models.model import ModelTraits
 from overlaying import (
     agreed_sizes,
     assert_match_as_the_memory_changes_sides,
+    assert_match_on_two_shards,
     page_sizes,
     warmed_up_driver,
 )
@@ -111,12 +112,14 @@ def test_no_byte_is_in_two_runs_or_twice_in_a_group(layers, states):
     [
         ("uneven", {"host_cache_gib": 0.01}),
         pytest.param("uneven", {"speculate": 2}, marks=pytest.mark.slow),
-        pytest.param("tiny-gemma4", {}, marks=pytest.mark.slow),
+        pytest.param("tiny-gemma4-small", {}, marks=pytest.mark.slow),
         pytest.param("tiny-gpt-oss", {}, marks=pytest.mark.slow),
         pytest.param("tiny-llama4", {}, marks=pytest.mark.slow),
     ],
 )
-def test_a_model_matches_while_the_memory_changes_sides(tmp_path, device, monkeypatch, name, options):
+def test_a_model_matches_while_the_memory_changes_sides(
+    tmp_path, device, monkeypatch, name, options
+):
     layers = [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]
     changes = {"layer_types": layers, "num_hidden_layers": len(layers)}
     monkeypatch.setitem(CONFIGS, "uneven", CONFIGS["tiny-cohere2"] | changes)
@@ -131,3 +134,13 @@ def test_a_model_matches_while_the_memory_changes_sides(tmp_path, device, monkey
     driver = warmed_up_driver(model, config)
     assert_match_as_the_memory_changes_sides(folder, driver)
     assert bool(driver.loaded_pages) == ("host_cache_gib" in options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_it_matches_on_two_shards(tmp_path, monkeypatch, stages):
+    layers = [f"{kind}_attention" for kind in ("sliding", "full", "sliding") * 2]
+    changes = {"layer_types": layers, "num_hidden_layers": len(layers)}
+    monkeypatch.setitem(CONFIGS, "deeper", CONFIGS["tiny-cohere2"] | changes)
+    folder = save_random("deeper", tmp_path / "model")
+    assert_match_on_two_shards(folder, stages, runs=24, run_pages=3, min_runs=3)
