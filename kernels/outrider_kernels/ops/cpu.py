@@ -1,7 +1,6 @@
 """`Ops` on an x86 CPU: calls into the C++ kernels, on prepacked weights."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
 from typing import NamedTuple, get_args
 
 import torch
@@ -148,7 +147,8 @@ class CpuOps:
         )
         extras = (experts.up_bias, experts.down_bias, experts.scales)
         is_plain = experts.activation == SWIGLU and all(extra is None for extra in extras)
-        if is_plain and routing == TopKRouting(*astuple(routing)[:3]):
+        softmax = TopKRouting(routing.top_k, routing.renormalize, routing.has_shared)
+        if is_plain and routing == softmax:
             weights, dest, runs, y = self._dispatch(x, scores, routing, len(up.each))
             y = self._grouped(y, norm, up, runs, up.each[0].outputs, Epilogue.GATED)
             y = self._grouped(y, None, down, runs, x.shape[1], Epilogue.PLAIN)
@@ -197,7 +197,8 @@ class CpuOps:
         runs, rows = dest.new_empty(min(pairs, count), 3), x.new_empty(pairs, width)
         self._call(
             "moe_route",
-            *(scores, scores.stride(0), tokens, count, *astuple(routing)[:3]),
+            *(scores, scores.stride(0), tokens, count),
+            *(routing.top_k, routing.renormalize, routing.has_shared),
             *(x, width * x.itemsize, weights, dest, runs, rows),
         )
         return weights, dest, runs, rows
