@@ -132,16 +132,20 @@ def test_projections_without_values_or_keys(planned, device, new_heads):
     rows.check(planned(rows, 2, fused_rope.FusedRopeDecode), new_heads=new_heads)
 
 
-@pytest.mark.parametrize("kind", [decode.Decode, fused_rope.FusedRopeDecode])
-@pytest.mark.parametrize("merges_apart", [False, True])
-@pytest.mark.parametrize("window", [None, 128])
-def test_sinks_count_once(planned, device, monkeypatch, kind, merges_apart, window):
-    for module in (decode, decode_tilings):
-        monkeypatch.setattr(module, "has_large_partials", lambda _: merges_apart)
-    spec = replace(spec_of((6, 2, 64), torch.float16, device), has_sinks=True, window=window)
+@pytest.mark.parametrize(
+    ("kind", "graph_rows", "window"),
+    [
+        (decode.Decode, None, None),  # the last split merges
+        (decode.Decode, 3, None),  # a second kernel does
+        (fused_rope.FusedRopeDecode, 3, None),
+        (fused_rope.FusedRopeDecode, 3, 128),
+    ],
+)
+def test_sinks_count_once(planned, device, kind, graph_rows, window):
+    spec = replace(spec_of((3, 1, 64), torch.float16, device), has_sinks=True, window=window)
     group = SharedPrefix(np.array([1, 2]), 256)
-    rows = Rows(spec, [0, 256, 530], [group])
-    rows.check(planned(rows, 3, kind))
+    rows = Rows(spec, [0, 256, 400], [group])
+    rows.check(planned(rows, graph_rows, kind))
 
 
 @pytest.mark.parametrize("kind", [decode.Decode, fused_rope.FusedRopeDecode])

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionSpec, SequenceBatch
@@ -12,16 +13,17 @@ from outrider_kernels.attention.flashdecoding.decode_kernels import (
 )
 from outrider_kernels.attention.flashdecoding.decode_tilings import (
     budget_for,
-    has_large_partials,
-    merge_constants,
     merge_launch,
     narrow_tiling,
+    shared_tiling,
 )
 from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, SPLIT_FIELDS, plan_splits
-from outrider_kernels.attention.flashdecoding.tiles import constants, multiprocessors, wide_tiling
+from outrider_kernels.attention.flashdecoding.tiles import constants, multiprocessors
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.transfer import StaticBuffer
+
+_MERGE_KERNEL_SPLITS = 2  # in a graph with at least so many a row, a second kernel merges
 
 
 class Decode:
@@ -34,9 +36,9 @@ class Decode:
         self._queries = queries
         self._graph_rows = graph_rows
         self._options = launch_options(FastPath.DEPENDENT_LAUNCH in fast_paths)
-        tiling = narrow_tiling(spec, queries)
-        self._narrow = constants(spec, tiling) | merge_constants(spec, tiling, queries)
-        self._wide = constants(spec, wide_tiling(spec))
+        self._narrow = constants(spec, narrow_tiling(spec, queries))
+        self._narrow["BLOCK_GROUP"] = triton.next_power_of_2(queries * self._narrow["GROUP"])
+        self._wide = constants(spec, shared_tiling(spec))
         self._programs = multiprocessors(spec.device)
         if spec.invariant and graph_rows and graph_rows * spec.kv_heads <= self._programs:
             # Each program has an SM to itself and all of a row's keys, so pipeline deeper.
@@ -113,7 +115,10 @@ class Decode:
         self._table = StaticBuffer(size, torch.int32, device)
         self._arrays = [self._table.tensor[at:] for at in self._starts]
         self._merge = self._arrivals = None
-        if self._graph_rows and rows < budget.unique_splits // 2 and has_large_partials(spec):
-            self._merge = merge_launch(spec, rows, budget.unique_splits // rows, self._queries)
+        if (
+            self._graph_rows
+            and (splits_a_row := budget.unique_splits // rows) >= _MERGE_KERNEL_SPLITS
+        ):
+            self._merge = merge_launch(spec, rows, max(splits_a_row, 16), self._queries)
         else:
             self._arrivals = torch.zeros(rows, spec.kv_heads, dtype=torch.int32, device=device)

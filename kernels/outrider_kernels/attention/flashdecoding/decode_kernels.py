@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.attention.flashdecoding.merging import (
-    finish_split,
+    merge_if_last,
     merge_slice,
     store_partial,
+    store_split,
 )
 from outrider_kernels.attention.flashdecoding.planning import OPEN_END, SPLIT_FIELDS
 from outrider_kernels.attention.flashdecoding.tiles import (
@@ -108,14 +109,13 @@ def attend_unique(
     HEAD_DIM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     INVARIANT: tl.constexpr,
-    MERGE_ROWS: tl.constexpr,
-    MERGE_PARTIALS: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Attend to one split of a sequence's unique keys."""
+    """Attend to one split of a sequence's unique keys. With `arrivals_ptr`, also merge."""
     kv_head = tl.program_id(0) % KV_HEADS
     split_ptr = splits_ptr + tl.program_id(0) // KV_HEADS * _SPLIT_FIELDS
     sequence, first, end = tl.load(split_ptr), tl.load(split_ptr + 1), tl.load(split_ptr + 2)
@@ -151,11 +151,17 @@ def attend_unique(
         page_table_ptr + row * table_stride, first, end, last_seen, q_positions, position,
         SCALE_LOG2, CAP_LOG2, WINDOW, CHUNKED, KV_HEADS, HEAD_DIM, PAGE_TOKENS, BLOCK_N, INVARIANT,
     )  # fmt: skip
-    finish_split(
-        m_i, l_i, acc, out_ptr, partials_ptr, lse_ptr, arrivals_ptr, sequence, kv_head,
-        partial, first_partial, partial_count, unique_count,
-        QUERIES, KV_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_PARTIALS,
+    store_split(
+        m_i, l_i, acc, out_ptr, partials_ptr, lse_ptr, sequence, kv_head, partial, partial_count,
+        QUERIES, KV_HEADS, GROUP, HEAD_DIM,
     )  # fmt: skip
+    if arrivals_ptr is not None:  # noqa: SIM102 (only this test is made at compile time)
+        if partial_count > 1:
+            merge_if_last(
+                out_ptr, partials_ptr, lse_ptr, arrivals_ptr, sequence, kv_head,
+                first_partial, partial_count, unique_count,
+                QUERIES, KV_HEADS, GROUP, HEAD_DIM, BLOCK_GROUP, BLOCK_DIM,
+            )  # fmt: skip
 
 
 @triton.jit

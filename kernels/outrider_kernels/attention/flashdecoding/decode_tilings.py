@@ -1,6 +1,6 @@
 """The decode kernels' tile sizes, and how many KV splits fill the device."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 
@@ -8,7 +8,7 @@ from outrider_kernels.attention.base import AttentionSpec
 from outrider_kernels.attention.flashdecoding.planning import SplitBudget
 from outrider_kernels.attention.flashdecoding.tiles import (
     AttentionTiling,
-    has_room_for_wide_heads,
+    capability,
     head_shrink,
     min_block_m,
     multiprocessors,
@@ -16,23 +16,14 @@ from outrider_kernels.attention.flashdecoding.tiles import (
 )
 
 _MIN_SAVED_BYTES = 48 << 20  # of one layer's KV; for less, the extra kernel and merge cost more
-_MERGE_VALUES = 32  # that a thread loads at once
-
-
-class FusedRopeTiling(NamedTuple):
-    """The launch configuration of `FusedRopeDecode`."""
-
-    tiling: AttentionTiling
-    max_splits: int  # of a sequence
-    unsplit_tiles: int  # so few take less time than a merge
-    merges_apart: bool  # in a second kernel
+_MERGE_VALUES = 4096  # that a program of a merge kernel loads at once
 
 
 def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
     """For one token, or a few of one sequence."""
+    if tokens == 1 and (tuned := _hopper_tiling(spec)):
+        return tuned[0]
     q_rows = min_block_m(spec, tokens)
-    if tokens == 1 and _takes_large_tiles(spec):
-        return AttentionTiling(q_rows, 64, 8, 2)
     is_like_wide = spec.invariant or tokens > 1
     keys = wide_tiling(spec).block_n if is_like_wide else max(64 // head_shrink(spec), 16)
     if spec.fp8_cache and q_rows == 16:  # smaller programs, to keep as many bytes in flight
@@ -40,13 +31,23 @@ def narrow_tiling(spec: AttentionSpec, tokens: int = 1) -> AttentionTiling:
     return AttentionTiling(q_rows, keys, 8 if tokens > 1 and q_rows > 64 else 4, 3)
 
 
-def fused_rope_tiling(spec: AttentionSpec) -> FusedRopeTiling:
-    """A tile of keys and values has 32 KiB, and waits in registers."""
-    head_bytes = triton.next_power_of_2(spec.head_dim) * spec.dtype.itemsize
-    keys = min(max((16 << 10) // head_bytes, 16), 128)
-    q_rows = triton.next_power_of_2(spec.query_heads // spec.kv_heads)
-    splits = min(max(2 * multiprocessors(spec.device) // spec.kv_heads, 1), 128)
-    return FusedRopeTiling(AttentionTiling(q_rows, keys, 8, 1), splits, 1, has_large_partials(spec))
+def shared_tiling(spec: AttentionSpec) -> AttentionTiling:
+    """For a prefix that many sequences share."""
+    if head_shrink(spec) == 4 and _hopper_tiling(spec):
+        return AttentionTiling(32, 64, 8, 2)
+    return wide_tiling(spec)
+
+
+def fused_rope_tiling(spec: AttentionSpec) -> tuple[AttentionTiling, int]:
+    """With the most splits that a sequence gets. A tile waits in registers, so it is small."""
+    q_rows, shrink = _group_rows(spec), head_shrink(spec)
+    is_narrow = spec.head_dim * spec.dtype.itemsize <= 128
+    keys = 128 if is_narrow else {1: 64, 2: 32, 4: 32}.get(shrink, 16)
+    per_multiprocessor = 2 if shrink == 1 and q_rows <= 8 else 1  # as many as have registers
+    splits = max(per_multiprocessor * multiprocessors(spec.device) // spec.kv_heads, 1)
+    splits -= splits % 16 if splits > 32 else 0  # 64 merge in half the time of 66
+    max_keys = spec.window or spec.max_row_pages * spec.page_tokens
+    return AttentionTiling(q_rows, keys, 8, 1), min(splits, triton.cdiv(max_keys, keys), 128)
 
 
 def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
@@ -54,8 +55,8 @@ def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
     group = spec.query_heads // spec.kv_heads
     key_bytes = 2 * spec.kv_heads * spec.head_dim * (spec.fp8_cache or spec.dtype).itemsize
     per_multiprocessor = 2 if rows == 1 else 6
-    if _takes_large_tiles(spec) and rows <= 32:  # fewer such programs fit on an SM
-        per_multiprocessor = 1 if rows == 1 else 2
+    if rows <= 32 and (tuned := _hopper_tiling(spec)):
+        per_multiprocessor = tuned[1]
     unique_splits = max(per_multiprocessor * programs // spec.kv_heads, 1)
     min_unique_keys = 128 if spec.head_dim <= 64 else 64
     if spec.window:
@@ -67,32 +68,17 @@ def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
         min_unique_keys=min_unique_keys,
         shared_splits=max(programs // spec.kv_heads, 1),
         min_shared_keys=256,
-        members_per_split=wide_tiling(spec).block_m // group,
+        members_per_split=shared_tiling(spec).block_m // group,
         min_saved_keys=_MIN_SAVED_BYTES // key_bytes,
     )
-
-
-def has_large_partials(spec: AttentionSpec) -> bool:
-    """With few KV heads a row has many splits, and with large groups each yields a lot."""
-    return spec.query_heads * spec.head_dim >= 512 * spec.kv_heads**2
-
-
-def merge_constants(
-    spec: AttentionSpec, tiling: AttentionTiling, queries: int = 1
-) -> dict[str, Any]:
-    """For a merge by the last split to finish."""
-    q_rows = triton.next_power_of_2(queries * spec.query_heads // spec.kv_heads)
-    partial_values = q_rows * max(triton.next_power_of_2(spec.head_dim), 128)
-    partials = _MERGE_VALUES * 32 * tiling.warps // partial_values
-    return {"MERGE_ROWS": q_rows, "MERGE_PARTIALS": max(partials, 1)}
 
 
 def merge_launch(
     spec: AttentionSpec, rows: int, partials: int, queries: int = 1
 ) -> tuple[tuple[int, int, int], dict[str, Any]]:
     """The grid and constants of a merge kernel, for sequences of about so many `partials`."""
-    at_once = 128 if partials > 32 else 32
-    dims = min(_MERGE_VALUES * 32 * 4 // at_once, triton.next_power_of_2(spec.head_dim))
+    at_once = min(triton.next_power_of_2(partials), 128)
+    dims = min(_MERGE_VALUES // at_once, triton.next_power_of_2(spec.head_dim))
     return (queries * spec.query_heads, triton.cdiv(spec.head_dim, dims), rows), {
         "KV_HEADS": spec.kv_heads,
         "GROUP": spec.query_heads // spec.kv_heads,
@@ -102,7 +88,20 @@ def merge_launch(
     }
 
 
-def _takes_large_tiles(spec: AttentionSpec) -> bool:
-    """For one token of wide heads: 64 keys at a time, and eight warps."""
-    is_usual = not spec.invariant and not spec.fp8_cache and min_block_m(spec) == 16
-    return is_usual and has_room_for_wide_heads(spec)
+def _hopper_tiling(spec: AttentionSpec) -> tuple[AttentionTiling, int] | None:
+    """Measured on an H100 for one token: the tiling, and the splits an SM in a small batch."""
+    q_rows, shrink = _group_rows(spec), head_shrink(spec)
+    is_usual = spec.dtype.itemsize == 2 and not spec.invariant and not spec.fp8_cache
+    if not is_usual or q_rows > 16 or capability(spec.device)[0] not in (9, 10):
+        return None
+    if spec.head_dim <= 64:
+        return AttentionTiling(max(q_rows, 8), 64, 2, 3), 6
+    if shrink == 2 and q_rows <= 2:
+        return AttentionTiling(2, 32, 4, 3), 4
+    if shrink == 2:
+        return AttentionTiling(16, 64, 8, 2), 2
+    return (AttentionTiling(max(q_rows, 8), 64, 8, 2), 2) if shrink == 4 else None
+
+
+def _group_rows(spec: AttentionSpec) -> int:
+    return int(triton.next_power_of_2(spec.query_heads // spec.kv_heads))

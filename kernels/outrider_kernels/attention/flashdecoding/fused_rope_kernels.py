@@ -7,7 +7,7 @@ cached by earlier passes, so with PDL it loads that while the projection still r
 import triton
 import triton.language as tl
 
-from outrider_kernels.attention.flashdecoding.merging import finish_split, merge_slice
+from outrider_kernels.attention.flashdecoding.merging import merge_slice, store_split
 from outrider_kernels.attention.flashdecoding.tiles import (
     first_visible,
     init_softmax,
@@ -17,7 +17,7 @@ from outrider_kernels.attention.flashdecoding.tiles import (
 from outrider_kernels.dependent_launch import pdl_wait
 
 
-@triton.jit(do_not_specialize=["table_stride", "rows_ptr", "unsplit_tiles"])
+@triton.jit(do_not_specialize=["table_stride", "rows_ptr"])
 def rope_and_attend(
     heads_ptr: tl.tensor,
     token_stride: tl.tensor,
@@ -27,11 +27,9 @@ def rope_and_attend(
     table_stride: tl.tensor,
     rows_ptr: tl.tensor,
     computed_ptr: tl.tensor,
-    unsplit_tiles: tl.tensor,
     out_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    arrivals_ptr: tl.tensor,
     cos_sin_ptr: tl.tensor,
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
@@ -51,8 +49,6 @@ def rope_and_attend(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-    MERGE_ROWS: tl.constexpr,
-    MERGE_PARTIALS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The grid is (KV heads, sequences, most splits). Split 0 also has the token's own key.
@@ -63,9 +59,7 @@ def rope_and_attend(
     kv_head, token, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     row = tl.load(rows_ptr + token)
     position = tl.load(computed_ptr + row).to(tl.int32)
-    first, split_keys, split_count = _splits(
-        position, unsplit_tiles, tl.num_programs(2), WINDOW, CHUNKED, BLOCK_N
-    )
+    first, split_keys, split_count = _splits(position, tl.num_programs(2), WINDOW, CHUNKED, BLOCK_N)
     if split >= split_count:
         return  # with no `pdl_wait`: split 0 waits, and the next kernel waits for it
     first += split * split_keys
@@ -148,22 +142,19 @@ def rope_and_attend(
 
     if gates_ptr is not None:  # the merge is linear, so each split can apply them
         acc *= tl.sigmoid(gates.to(tl.float32))
-    first_partial = token * tl.num_programs(2)
-    finish_split(
-        m_i, l_i, acc, out_ptr, partials_ptr, lse_ptr, arrivals_ptr, token, kv_head,
-        first_partial + split, first_partial, split_count, split_count,
-        1, KV_HEADS, GROUP, HEAD_DIM, MERGE_ROWS, MERGE_PARTIALS,
+    store_split(
+        m_i, l_i, acc, out_ptr, partials_ptr, lse_ptr, token, kv_head,
+        token * tl.num_programs(2) + split, split_count, 1, KV_HEADS, GROUP, HEAD_DIM,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["rows_ptr", "unsplit_tiles", "max_splits"])
+@triton.jit(do_not_specialize=["rows_ptr", "max_splits"])
 def merge_by_position(
     out_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     computed_ptr: tl.tensor,
-    unsplit_tiles: tl.tensor,
     max_splits: tl.tensor,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -177,7 +168,7 @@ def merge_by_position(
 ) -> None:
     """Merge the partials of `rope_and_attend`."""
     position = tl.load(computed_ptr + tl.load(rows_ptr + tl.program_id(2))).to(tl.int32)
-    _, _, split_count = _splits(position, unsplit_tiles, max_splits, WINDOW, CHUNKED, BLOCK_N)
+    _, _, split_count = _splits(position, max_splits, WINDOW, CHUNKED, BLOCK_N)
     merge_slice(
         out_ptr, partials_ptr, lse_ptr, tl.program_id(2) * max_splits, split_count,
         1, KV_HEADS, GROUP, HEAD_DIM, MERGE_PARTIALS, MERGE_DIMS, PDL,
@@ -187,7 +178,6 @@ def merge_by_position(
 @triton.jit
 def _splits(
     position: tl.tensor,
-    unsplit_tiles: tl.tensor,
     max_splits: tl.tensor,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -196,7 +186,7 @@ def _splits(
     """For the visible keys before `position`: the first, how many a split has, and the splits."""
     first = first_visible(position, WINDOW, CHUNKED)
     tiles = tl.maximum(tl.cdiv(position - first, BLOCK_N), 1)
-    split_tiles = tl.where(tiles <= unsplit_tiles, tiles, tl.cdiv(tiles, max_splits))
+    split_tiles = tl.cdiv(tiles, max_splits)
     return first, split_tiles * BLOCK_N, tl.cdiv(tiles, split_tiles)
 
 

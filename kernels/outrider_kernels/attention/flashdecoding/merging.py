@@ -1,8 +1,9 @@
 """How a KV split's result becomes the output: directly, or as a partial that is merged.
 
-A partial holds one normalized result and one log-sum-exp for each of a sequence's query rows. A few
-partials are merged by the last split to finish. For many, that one program would be slow, so a
-second kernel merges them, a slice of a head in each program. Both merge in split order.
+A partial holds one normalized result and one log-sum-exp for each of a sequence's query rows. In a
+small batch, where rows have many splits, a second kernel merges them, a slice of a head in each
+program. In a large batch few rows are split, and the last split to finish merges. Both merge in a
+fixed order.
 """
 
 import triton
@@ -13,48 +14,31 @@ from outrider_kernels.dependent_launch import pdl_wait
 
 
 @triton.jit
-def finish_split(
+def store_split(
     m_i: tl.tensor,
     l_i: tl.tensor,
     acc: tl.tensor,
     out_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    arrivals_ptr: tl.tensor,
     sequence: tl.tensor,
     kv_head: tl.tensor,
     partial: tl.tensor,
-    first_partial: tl.tensor,
     partial_count: tl.tensor,
-    arrival_count: tl.tensor,
     QUERIES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    MERGE_ROWS: tl.constexpr,
-    MERGE_PARTIALS: tl.constexpr,
 ) -> None:
-    """With `arrivals_ptr`, the last of `arrival_count` splits merges, `MERGE_PARTIALS` at once."""
+    """As the output if it is the sequence's only one, or else as a partial."""
     Q_ROWS: tl.constexpr = QUERIES * GROUP
-    out_ptr += (sequence * QUERIES * KV_HEADS + kv_head) * GROUP * HEAD_DIM
     if partial_count == 1:
-        _store_out(out_ptr, acc / l_i[:, None], QUERIES, KV_HEADS, GROUP, HEAD_DIM)
+        acc /= l_i[:, None]
+        _store_out(out_ptr, acc, sequence, kv_head, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
     else:
         q_rows = tl.arange(0, acc.shape[0])[:, None]
         at = (partial * KV_HEADS + kv_head) * Q_ROWS + q_rows
         store_partial(partials_ptr, lse_ptr, at, q_rows < Q_ROWS, m_i, l_i, acc, HEAD_DIM)
-        if arrivals_ptr is not None:
-            tl.debug_barrier()  # one thread's atomic then publishes every thread's stores
-            arrivals_ptr += sequence * KV_HEADS + kv_head
-            if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == arrival_count - 1:
-                tl.store(arrivals_ptr, 0)
-                first_at = (first_partial * KV_HEADS + kv_head) * Q_ROWS
-                merged = _merge(
-                    partials_ptr + first_at * HEAD_DIM, lse_ptr + first_at, partial_count,
-                    tl.arange(0, acc.shape[1]), KV_HEADS * Q_ROWS, Q_ROWS, HEAD_DIM,
-                    MERGE_ROWS, MERGE_PARTIALS,
-                )  # fmt: skip
-                _store_out(out_ptr, merged, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
 
 
 @triton.jit
@@ -72,6 +56,39 @@ def store_partial(
     l_i = tl.maximum(l_i, 1e-30)  # a split may lie wholly outside a row's window
     tl.store(partials_ptr + at * HEAD_DIM + dims, acc / l_i[:, None], used & (dims < HEAD_DIM))
     tl.store(lse_ptr + at, (m_i + tl.log2(l_i))[:, None], used)
+
+
+@triton.jit
+def merge_if_last(
+    out_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    arrivals_ptr: tl.tensor,
+    sequence: tl.tensor,
+    kv_head: tl.tensor,
+    first_partial: tl.tensor,
+    partial_count: tl.tensor,
+    arrival_count: tl.tensor,
+    QUERIES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """After `store_split`: the last of `arrival_count` programs to get here merges."""
+    Q_ROWS: tl.constexpr = QUERIES * GROUP
+    BLOCK_P: tl.constexpr = max(32 // BLOCK_GROUP, 1)
+    tl.debug_barrier()  # one thread's atomic then publishes every thread's stores
+    arrivals_ptr += sequence * KV_HEADS + kv_head
+    if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == arrival_count - 1:
+        tl.store(arrivals_ptr, 0)
+        at = (first_partial * KV_HEADS + kv_head) * Q_ROWS
+        merged = _merge(
+            partials_ptr + at * HEAD_DIM, lse_ptr + at, partial_count, tl.arange(0, BLOCK_DIM),
+            KV_HEADS * Q_ROWS, Q_ROWS, HEAD_DIM, BLOCK_GROUP, BLOCK_P,
+        )  # fmt: skip
+        _store_out(out_ptr, merged, sequence, kv_head, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
 
 
 @triton.jit
@@ -118,10 +135,10 @@ def _merge(
     BLOCK_P: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_ROWS, dims], for `ROWS` adjacent query rows of the `PARTIAL_ROWS` in a partial."""
-    q_rows = tl.arange(0, BLOCK_ROWS)[None, :]
+    q_rows = tl.arange(0, BLOCK_ROWS)[:, None]
     m_i, l_i, merged = init_softmax(BLOCK_ROWS, dims.shape[0])
     for start in range(0, partial_count, BLOCK_P):
-        partials = start + tl.arange(0, BLOCK_P)[:, None]
+        partials = start + tl.arange(0, BLOCK_P)[None, :]
         at, used = partials * PARTIAL_ROWS + q_rows, (partials < partial_count) & (q_rows < ROWS)
         lse = tl.load(lse_ptr + at, used, float("-inf"), cache_modifier=".cg")
         values = tl.load(
@@ -130,10 +147,10 @@ def _merge(
             0.0,
             cache_modifier=".cg",
         )
-        m_new = tl.maximum(m_i, tl.max(lse, 0))
-        weights, rescale = tl.exp2(lse - m_new[None, :]), tl.exp2(m_i - m_new)
-        l_i = l_i * rescale + tl.sum(weights, 0)
-        merged = merged * rescale[:, None] + tl.sum(values * weights[:, :, None], 0)
+        m_new = tl.maximum(m_i, tl.max(lse, 1))
+        weights, rescale = tl.exp2(lse - m_new[:, None]), tl.exp2(m_i - m_new)
+        l_i = l_i * rescale + tl.sum(weights, 1)
+        merged = merged * rescale[:, None] + tl.sum(values * weights[:, :, None], 1)
         m_i = m_new
     return merged / tl.maximum(l_i, 1e-30)[:, None]  # a padding row has no partial
 
@@ -142,12 +159,15 @@ def _merge(
 def _store_out(
     out_ptr: tl.tensor,
     acc: tl.tensor,
+    sequence: tl.tensor,
+    kv_head: tl.tensor,
     QUERIES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> None:
     q_rows, dims = tl.arange(0, acc.shape[0])[:, None], tl.arange(0, acc.shape[1])[None, :]
+    out_ptr += (sequence * QUERIES * KV_HEADS + kv_head) * GROUP * HEAD_DIM
     heads = q_rows // GROUP * (KV_HEADS * GROUP) + q_rows % GROUP
     inside = (q_rows < QUERIES * GROUP) & (dims < HEAD_DIM)
     tl.store(out_ptr + heads * HEAD_DIM + dims, acc, inside)

@@ -33,7 +33,7 @@ def wide_tiling(spec: AttentionSpec) -> AttentionTiling:
     if major < 8:
         shrink *= 2  # a T4 has 64 KiB of shared memory
     stages = 5 if major in (9, 10) else 3  # five keep two tiles in flight, and take 130 KiB
-    q_rows = 128 if has_room_for_wide_heads(spec) else 128 // shrink
+    q_rows = 128 if _has_room_for_wide_heads(spec) else 128 // shrink
     return AttentionTiling(max(q_rows, min_block_m(spec)), max(64 // shrink, 16), 8, stages)
 
 
@@ -71,7 +71,7 @@ def min_block_m(spec: AttentionSpec, tokens: int = 1) -> int:
     return int(max(triton.next_power_of_2(tokens * spec.query_heads // spec.kv_heads), 16))
 
 
-def has_room_for_wide_heads(spec: AttentionSpec) -> bool:
+def _has_room_for_wide_heads(spec: AttentionSpec) -> bool:
     """With 227 KiB of shared memory, heads of up to 256 need not take half-size tiles."""
     return (
         capability(spec.device)[0] in (9, 10)
