@@ -181,6 +181,16 @@ def test_fp4_gemm(card, fp4_format, dtype):
         ops.fused_moe(x, x, None, lambda x, _: empty(len(x), 2).float(), routing, experts)
 
 
+@pytest.mark.parametrize(("fp4_format", "rows"), [("mxfp4", 1), ("nvfp4", 4)])
+def test_fp4_gemv(card, fp4_format, rows):
+    fast_paths, empty = card
+    ops, norm, x = CudaOps(fast_paths), RMSNormWeights(empty(704), 1e-6), empty(rows, 704)
+    up, down = (round_to_fp4(torch.ones(outputs, 704), fp4_format) for outputs in (1408, 704))
+    experts = Experts(ops.pack_experts([up] * 8, 8), ops.pack_experts([down] * 8, 8))
+    ops.linear_add(x, ops.linear_geglu(x, norm, experts.up[0], None), experts.down[0], None, 1.0)
+    ops.fused_moe(x, x, norm, lambda *_: empty(rows, 8).float(), TopKRouting(2, True), experts)
+
+
 @pytest.mark.parametrize("fp8", [torch.float8_e5m2, torch.float8_e4m3fn])
 def test_lora_and_an_fp8_cache(card, fp8):
     fast_paths, empty = card

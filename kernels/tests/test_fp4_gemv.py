@@ -54,9 +54,9 @@ def assert_near(ours, exact):
     [
         ("nvfp4", 1, 6, 80, True),
         pytest.param("mxfp4", 3, 19, 288, False, marks=pytest.mark.slow),
-        pytest.param("nvfp4", 7, 16, 144, True, marks=pytest.mark.slow),
+        pytest.param("nvfp4", 4, 16, 144, True, marks=pytest.mark.slow),
         pytest.param("nvfp4", 2, 1001, 14352, False, marks=on_gpu),
-        pytest.param("mxfp4", 8, 5004, 2880, True, marks=on_gpu),
+        pytest.param("mxfp4", 4, 5004, 2880, True, marks=on_gpu),
     ],
 )
 def test_a_layer_with_its_fusions(fp4_format, rows, outputs, inputs, gated, fast_paths, device):
@@ -78,6 +78,14 @@ def test_a_layer_with_its_fusions(fp4_format, rows, outputs, inputs, gated, fast
     assert_near(out, exact)
 
 
+def test_geglu(fast_paths, device):
+    ops, weight = CudaOps(fast_paths), random_weight("nvfp4", 16, 32, device)
+    x = randn(1, 32, device=device)
+    gates, values = (x.float() @ weight.dequantized().T).chunk(2, 1)
+    exact = torch.nn.functional.gelu(gates, approximate="tanh") * values
+    assert_near(ops.linear_geglu(x, None, ops.pack(weight, gated=True), None), exact)
+
+
 @pytest.mark.parametrize("fp4_format", FP4_BLOCKS)
 def test_extreme_scales_and_inputs_are_exact(fp4_format, device):
     weight = random_weight(fp4_format, 16, 64, device)
@@ -88,7 +96,7 @@ def test_extreme_scales_and_inputs_are_exact(fp4_format, device):
     weight = replace(weight, scales=scales.to(device, torch.uint8))
     x, out = torch.zeros(2, 64, device=device).bfloat16(), torch.empty(2, 16, device=device)
     x[0, 3], x[1, 62] = 99840, -3
-    fp4_gemv.gemm(x, pack_fp4(weight), None, out, Tiling(16, 0, 1, 1, elementwise=True))
+    fp4_gemv.gemm(x, pack_fp4(weight), None, out, Tiling(16, 128, 1, 1, elementwise=True))
     assert_close(out, x.float() @ weight.dequantized().T, rtol=1e-6, atol=0)
 
 

@@ -16,10 +16,6 @@ _MMA = tl.constexpr(
 )
 _MUL = tl.constexpr("mul.rn.bf16x2 $0, $1, $2;")
 _MUL_BY_FMA = tl.constexpr("{.reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;}")
-_PREFETCH = tl.constexpr("""{
-.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
-@first cp.async.bulk.prefetch.L2.global [$1], $2;
-}""")
 
 
 @triton.jit
@@ -71,14 +67,6 @@ def load_words(at: tl.tensor, IS_WEIGHT: tl.constexpr) -> tuple[tl.tensor, ...]:
         at = at.to(tl.pointer_type(tl.int32))
         words = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
     return words[0], words[1], words[2], words[3]
-
-
-@triton.jit
-def prefetch_to_l2(at: tl.tensor, BYTES: tl.constexpr) -> None:
-    """From one address for the program, a multiple of 16 bytes. Before Hopper it does nothing."""
-    if _HAS_PTX and cuda_capability_geq(9, 0):
-        size = tl.full([], BYTES, tl.int32)
-        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [at, size], tl.int32, False, 1)
 
 
 @triton.jit

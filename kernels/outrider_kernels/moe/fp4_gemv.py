@@ -18,7 +18,6 @@ from outrider_kernels.gemm.quantized.fp4_rows import (
     STEP_INPUTS,
     dot_rows,
     fp4_args,
-    prefetch_tile,
     sum_threads,
     thread_ids,
     token_of,
@@ -34,14 +33,14 @@ _MAX_SLOTS = 16
 
 
 class Fp4GemvTiling(NamedTuple):
-    """Each kernel has warps, steps that it loads ahead, and inputs that it prefetches to L2."""
+    """For each kernel: its warps, the steps that it loads ahead, and a thread's most registers."""
 
-    up_warps: int = 4
-    up_steps: int = 3
-    up_prefetch: int = 0
-    down_warps: int = 8
-    down_steps: int = 3
-    down_prefetch: int = 0
+    up_warps: int = 2
+    up_steps: int = 4
+    up_registers: int | None = None
+    down_warps: int = 4
+    down_steps: int = 4
+    down_registers: int | None = None
 
 
 _TILING = Fp4GemvTiling()
@@ -82,19 +81,21 @@ def gemv_moe(
     warps = _split(hidden, tiling.up_warps)
     _fp4_gate_up_gemv[(len(wide), width // TILE_ROWS)](
         *(x, *(norm or (None, 0.0)), scores, wide, experts.up_bias, experts.activation),
-        *(width, warps, tiling.up_steps, tiling.up_prefetch),
+        *(width, warps, tiling.up_steps),
         **fp4_args(experts.up),
         **common,
         num_warps=warps,
+        maxnreg=tiling.up_registers,
     )
     teams = triton.next_power_of_2(triton.cdiv(routing.slots, 2))
     split = _split(width, max(tiling.down_warps // teams, 1))
     _fp4_down_gemv[(tokens, hidden // TILE_ROWS)](
         *(wide, scores, out, experts.down_bias, experts.scales, residual is not None),
-        *(hidden, teams * split, split, tiling.down_steps, tiling.down_prefetch),
+        *(hidden, teams * split, split, tiling.down_steps),
         **fp4_args(experts.down),
         **common,
         num_warps=teams * split,
+        maxnreg=tiling.down_registers,
     )
     return out
 
@@ -116,7 +117,6 @@ def _fp4_gate_up_gemv(
     N: tl.constexpr,
     WARPS: tl.constexpr,
     AHEAD: tl.constexpr,
-    PREFETCH: tl.constexpr,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
@@ -139,7 +139,6 @@ def _fp4_gate_up_gemv(
     quads = thread_ids(WARPS)[1]
     rows, row_scales, biases = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for half in tl.static_range(2):
-        prefetch_tile(sources, row + half * N, K, BLOCK, PREFETCH)
         rows += (row + half * N + quads,)
         row_scales += (tl.load(row_scales_ptr + rows[half]),)
         biases += (0.0 if bias_ptr is None else tl.load(bias_ptr + row + half * N + outputs),)
@@ -168,7 +167,6 @@ def _fp4_down_gemv(
     WARPS: tl.constexpr,
     SPLIT: tl.constexpr,
     AHEAD: tl.constexpr,
-    PREFETCH: tl.constexpr,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
@@ -186,8 +184,6 @@ def _fp4_down_gemv(
     SLOTS: tl.constexpr = ROUTING.slots
     token, first, sources = tl.program_id(0), 8 * tl.program_id(1), (codes_ptr, scales_ptr)
     ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
-    for slot in tl.static_range(SLOTS):
-        prefetch_tile(sources, ids[slot] * N + first, K, BLOCK, PREFETCH)
     threads = tl.arange(0, 32 * WARPS)
     warps, quads = thread_ids(WARPS)
     even, outputs = warps // SPLIT * 2, first + quads

@@ -68,7 +68,9 @@ class CudaOps:
     def linear_geglu(
         self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None
     ) -> Tensor:
-        if isinstance(weight, Tensor) and (tiling := self._tiling_for(x, weight)):
+        tiling = self._tiling_for(x, weight)
+        is_fp4_gemv = isinstance(weight, PackedFp4) and tiling and tiling.elementwise
+        if tiling and (isinstance(weight, Tensor) or is_fp4_gemv):
             out = x.new_empty(len(x), len(weight) // 2)
             return self._gemm(x, norm, weight, bias, out, tiling, activation="gelu_tanh")
         gates, values = self.linear(x, norm, weight, bias, gated=False).chunk(2, 1)
@@ -172,7 +174,7 @@ class CudaOps:
         alpha: float | None = None,
         **epilogue: Any,
     ) -> Tensor:
-        """Only an unquantized weight takes an `epilogue`: an activation, or a soft cap."""
+        """An `epilogue` is an activation or a soft cap. Most quantized kernels take none."""
         options: dict[str, Any] = {"alpha": alpha, "pdl": self._pdl, **epilogue}
         if isinstance(weight, PackedFp4) and tiling.elementwise:
             fp4_gemv.gemm(x, weight, bias, out, tiling, norm=norm, **options)

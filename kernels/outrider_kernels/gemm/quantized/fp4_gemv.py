@@ -1,7 +1,7 @@
-"""GEMV on MXFP4 and NVFP4 weights, for up to 8 tokens in bfloat16.
+"""GEMV on MXFP4 and NVFP4 weights, for a few tokens in bfloat16.
 
-A program has 16 of the weight's rows, and its warps share the inputs. The norm, bias, SwiGLU and
-residual add are fused in.
+A program has 16 of the weight's rows, and its warps share the inputs. The norm, bias, gated
+activation and residual add are fused in.
 """
 
 import torch
@@ -16,25 +16,24 @@ from outrider_kernels.gemm.quantized.fp4_rows import (
     STEP_INPUTS,
     dot_rows,
     fp4_args,
-    prefetch_tile,
     sum_threads,
     thread_ids,
     token_of,
 )
-from outrider_kernels.gemm.skinny import swiglu
 from outrider_kernels.gemm.tilings import Tiling
-from outrider_kernels.norm_rope.reference import RMSNormWeights
+from outrider_kernels.norm_rope.fused import activated
+from outrider_kernels.norm_rope.reference import GateActivation, RMSNormWeights
 
-_MAX_ROWS = 8
+_MAX_ROWS = 4  # every program reads all the inputs, so past this `fp4_gemm` is faster
 
 
 def tiling_for(x: Tensor, weight: PackedFp4, fast_paths: FastPaths) -> Tiling | None:
-    """None where it does not apply. `block_k` inputs go to L2 early, and `stages` to registers."""
+    """None where it does not apply. Here `stages` is the steps whose loads are in flight."""
     if FastPath.FEW_ROWS not in fast_paths or len(x) > _MAX_ROWS or x.dtype != torch.bfloat16:
         return None
     steps = triton.cdiv(weight.inputs, STEP_INPUTS)
     warps = min(8 if weight.outputs <= 4096 or steps > 64 else 4, triton.next_power_of_2(steps))
-    return Tiling(16, 0, warps, 3, elementwise=True)
+    return Tiling(16, STEP_INPUTS * warps, warps, 3, elementwise=True)
 
 
 def gemm(
@@ -46,6 +45,7 @@ def gemm(
     *,
     norm: RMSNormWeights | None = None,
     alpha: float | None = None,
+    activation: GateActivation = "silu",
     pdl: bool = False,
 ) -> None:
     """As `skinny.gemm`."""
@@ -54,10 +54,10 @@ def gemm(
         **fp4_args(weight),
         N=out.shape[1],
         GATED=weight.outputs > out.shape[1],
+        ACTIVATION=activation,
         TOKENS=max(triton.next_power_of_2(len(x)), 2),
         WARPS=tiling.warps,
         AHEAD=tiling.stages,
-        PREFETCH=tiling.block_k,
         num_warps=tiling.warps,
         **launch_options(pdl),
     )
@@ -79,10 +79,10 @@ def _fp4_gemv(
     BLOCK: tl.constexpr,
     N: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr,
     WARPS: tl.constexpr,
     AHEAD: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A quad's rows are a gate and its value, or else 8 apart."""
@@ -93,7 +93,6 @@ def _fp4_gemv(
     outputs, tokens = first + tl.arange(0, 8)[:, None], tl.arange(0, TOKENS)[None, :]
     rows, row_scales, biases = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     for half in tl.static_range(2):
-        prefetch_tile(sources, tl.minimum(first + half * APART, LAST), K, BLOCK, PREFETCH)
         rows += (tl.minimum(first + half * APART + quads, LAST),)
         row_scales += (tl.load(row_scales_ptr + rows[half]),)
         if bias_ptr is not None:
@@ -115,7 +114,7 @@ def _fp4_gemv(
             y += biases[half].to(tl.float32)
         halves += (y,)
     if GATED:
-        halves = (swiglu(halves[0], halves[1]),)
+        halves = (activated(halves[0], ACTIVATION) * halves[1],)
     for half in tl.static_range(len(halves)):
         y = halves[half] if alpha is None else halves[half] * alpha + residuals[half].to(tl.float32)
         tl.store(out_ptr + 8 * half, y, (outputs + 8 * half < N) & (tokens < row_count))

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from outrider_kernels.dependent_launch import pdl_wait
 from outrider_kernels.gemm.fp4_layout import PackedFp4
-from outrider_kernels.gemm.warp_ops import load_words, mma, mul_pairs, prefetch_to_l2
+from outrider_kernels.gemm.warp_ops import load_words, mma, mul_pairs
 
 STEP_INPUTS = 128
 _CODE_BITS = tl.constexpr(0x81C081C0 - (1 << 32))
@@ -42,18 +42,6 @@ def thread_ids(WARPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def token_of(quads: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     """Whose inputs a quad loads."""
     return quads // (8 // TOKENS)
-
-
-@triton.jit
-def prefetch_tile(
-    sources: tl.tuple, row: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr, LIMIT: tl.constexpr
-) -> None:
-    """Start to bring the tile that has `row` into L2, up to `LIMIT` inputs."""
-    WIDTH: tl.constexpr = (K + 63) // 64 * 64
-    if LIMIT > 0:
-        first = (row // 8).to(tl.int64) * (8 * WIDTH)
-        prefetch_to_l2(sources[0] + first // 8, 8 * min(WIDTH, LIMIT) // 2)
-        prefetch_to_l2(sources[1] + first // BLOCK, 8 * min(WIDTH, LIMIT) // BLOCK)
 
 
 @triton.jit
