@@ -77,7 +77,7 @@ class OverlaidShard(MultiGroupShard):
         super()._write(work)
 
 
-def shared_options(runs, run_pages, groups, page_tokens, max_pages=2**30):
+def shared_options(runs, run_pages, groups, page_tokens, max_pages=2**30, image_tokens=0):
     """The page count and other options for a `Driver`.
 
     `groups` follow the first, each with its pages in a run. `runs` are beside the least they need.
@@ -87,7 +87,7 @@ def shared_options(runs, run_pages, groups, page_tokens, max_pages=2**30):
         if _is_full(group):
             shared.groups.add(first_pages=range(run_pages), stride=run_pages, min_runs=1)
         else:
-            least = -(-group.window_tokens // page_tokens) + 3
+            least = -(-(group.window_tokens + image_tokens) // page_tokens) + 3
             shared.groups.add(
                 first_pages=range(pages), stride=pages + 1, min_runs=-(-least // pages)
             )

@@ -15,6 +15,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 from outrider_router.scheduler.encoder_cache import MAX_UNENCODED
 from outrider_router.scheduler.request import Image, ImageSpan
+from shared_pools import OverlaidShard, shared_options
 
 IMAGE = 50
 FIRST_PICTURE = 100  # in a prompt, a run of this or a higher number stands for that picture
@@ -68,15 +69,22 @@ class SeeingShard(MultiGroupShard):
         super()._write(work)
 
 
+class OverlaidSeeingShard(SeeingShard, OverlaidShard):
+    """Its cache groups share one memory."""
+
+
 class ImageRig(Rig):
     """Images take a while to reach the shard. With a seed, prompts get some of their own accord."""
 
     def __init__(self, *shape, capacity=64, is_indivisible=False, windows=(), seed=None, **more):
         new_shard = partial(SeeingShard, capacity, is_indivisible)
-        more["extra_groups"] = [  # a window of None is full attention
-            window_group(size, -(-(size + 7) // shape[1]) + 4) if size else FULL_GROUP
-            for size in windows
-        ]
+        if shared := more.get("shared_pool"):
+            new_shard = partial(OverlaidSeeingShard, capacity, is_indivisible, shared)
+        else:
+            more["extra_groups"] = [  # a window of None is full attention
+                window_group(size, -(-(size + 7) // shape[1]) + 4) if size else FULL_GROUP
+                for size in windows
+            ]
         super().__init__(*shape, new_shard, image_cache_tokens=capacity, put_image=True, **more)
         self.broken = set()
         self._capacity, self._is_indivisible = capacity, is_indivisible
@@ -162,6 +170,17 @@ def test_any_history_gives_right_outputs_and_leaks_nothing(
 ):
     rig = ImageRig(pool_tokens // page_tokens, page_tokens, seed=seed, **drafts, **options)
     run_history(rig, random.Random(seed), 25, depth, failure_rate)
+
+
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 30), marks=pytest.mark.slow)])
+def test_so_does_one_in_which_a_window_shares_the_memory(seeds):
+    for seed in seeds:
+        draw = random.Random(seed)
+        groups = [window_group(draw.choice([3, 12]), 1)]
+        page_count, options = shared_options(draw.choice([12, 16]), 1, groups, 4, image_tokens=7)
+        shape = page_count, options.pop("page_tokens")
+        rig = ImageRig(*shape, seed=seed, is_indivisible=draw.random() < 0.5, **options)
+        run_history(rig, draw, 40, draw.randint(1, 3), 0)
 
 
 def test_the_histories_reach_hits_evictions_and_preemptions():

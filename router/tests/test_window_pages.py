@@ -4,6 +4,7 @@ import pytest
 
 from driving import FAST_DEVICE, random_prompts, window_group
 from outrider_router.kv_cache.checkpoints import MessageEnds
+from outrider_router.kv_cache.radix_tree import pack
 from shared_pools import large_driver
 
 
@@ -95,3 +96,15 @@ def test_runs_do_not_go_back_and_forth_while_the_rows_grow():
     driver = large_driver(256, 4, [window_group(32, 4)])
     driver.generate(random_prompts([100] * 24), 450)
     assert 0 < sum(len(step.resizes) for step in driver.steps) < 16
+
+
+def test_a_partial_hit_that_was_given_up_holds_no_page_when_runs_move():
+    driver, (prompt,) = gemma_driver(), random_prompts([100])
+    run_all(driver, [prompt])
+    kv_cache, tokens = driver.kv_cache, pack([*prompt[:40], 1, 1])
+    kv_cache.begin_step()
+    allocation = kv_cache.allocate(tokens, ends=[40])
+    assert allocation.cached_tokens == 40
+    kv_cache.free(allocation, tokens, 0)  # as when one of its images has been evicted
+    kv_cache.rebalance([])
+    assert held_pages(driver) == 0

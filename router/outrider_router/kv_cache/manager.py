@@ -1,6 +1,6 @@
 """The KV cache manager: the coordinator of the cache groups, each under a manager of its kind."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from outrider_proto import generate_pb2 as pb
@@ -124,6 +124,13 @@ class KVCacheManager:
         self.free_events += self._partial_hits.begin_step()
         for manager in self._bounded:
             self.free_events += manager.begin_step()
+
+    def rebalance(self, allocations: Collection[PageAllocation]) -> bool:
+        """As `PoolBalancer.rebalance`, while the step being scheduled is empty."""
+        if self.balancer is None:
+            return False
+        self._partial_hits.begin_step()  # its pages would not be followed if they moved
+        return self.balancer.rebalance(allocations)
 
     def awaits_checkpoint(self, tokens: TokenIds, scope: bytes) -> bool:
         """Whether the step being scheduled saves a state that gives `tokens` a much longer hit."""

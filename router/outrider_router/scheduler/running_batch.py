@@ -90,8 +90,8 @@ class RunningBatch:
 
     def rebalance(self) -> bool:
         """Before a step takes pages: divide the memory anew among the cache groups, if needed."""
-        balancer = self.kv_cache.balancer
-        if balancer and balancer.rebalance([state.allocation for state in self.running.values()]):
+        kv_cache, running = self.kv_cache, self.running.values()
+        if kv_cache.balancer and kv_cache.rebalance([state.allocation for state in running]):
             self._blocked, self._has_resized = None, True
             return True
         return False
