@@ -8,7 +8,7 @@ import torch
 from test_attention import check, spec_of
 
 pytest.importorskip("triton")
-from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, prefill
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, prefill, tiles
 from outrider_kernels.attention.flashdecoding.prefill import planning
 
 SPEC = spec_of((32, 8, 128), torch.bfloat16, torch.device("cpu"))
@@ -60,7 +60,7 @@ def test_keys_are_split_only_where_that_fills_the_gpu():
 )
 @pytest.mark.parametrize("graph_tokens", [None, 32])
 def test_splits_merge_to_the_same_result(settings, graph_tokens, device, fast_paths, monkeypatch):
-    monkeypatch.setattr(prefill, "multiprocessors", lambda _: 8)
+    monkeypatch.setattr(tiles, "multiprocessors", lambda _: 8)
     spec = replace(spec_of((3, 1, 64), torch.float16, device), max_row_pages=140, **settings)
     attention = FlashDecodingBackend(spec, fast_paths).prefill(graph_tokens)
     merges, merge = [], prefill.merge_prefill.run
@@ -71,3 +71,9 @@ def test_splits_merge_to_the_same_result(settings, graph_tokens, device, fast_pa
     )
     check(attention, spec, [(0, 3), (2090, 20)])
     assert merges == [1]
+
+
+def test_a_head_of_512_is_summed_in_two_halves(device):
+    spec = spec_of((2, 1, 512), torch.float16, device)
+    attention = prefill.Prefill(spec, None, tiles.AttentionTiling(64, 32, 4, 3))
+    check(attention, spec, [(40, 5)])

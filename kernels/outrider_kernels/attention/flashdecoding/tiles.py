@@ -162,7 +162,8 @@ def attend_to_keys(
     """Add the keys in [first, end) to an online softmax, for each row up to its `last_seen`.
 
     `keys_ptr` and `values_ptr` point at the program's KV head. A sliding window counts back from
-    each row's entry in `q_positions`, the lowest of which is `min_position`.
+    each row's entry in `q_positions`, the lowest of which is `min_position`. An `acc` narrower
+    than a head takes only that many of the values' columns.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
     scales = SCALE_LOG2
@@ -179,6 +180,9 @@ def attend_to_keys(
         at = slots[:, None] * (KV_HEADS * HEAD_DIM) + dims
         inside = written[:, None] & (dims < HEAD_DIM)
         keys = tl.load(keys_ptr + at, inside, 0.0).to(queries.dtype)
+        if acc.shape[1] < queries.shape[1]:
+            at = slots[:, None] * (KV_HEADS * HEAD_DIM) + tl.arange(0, acc.shape[1])[None, :]
+            inside = written[:, None]
         values = tl.load(values_ptr + at, inside, 0.0).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")

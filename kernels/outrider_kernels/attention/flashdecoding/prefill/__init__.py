@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
+from outrider_kernels.attention.flashdecoding import tiles
 from outrider_kernels.attention.flashdecoding.prefill.kernels import attend_prefill, merge_prefill
 from outrider_kernels.attention.flashdecoding.prefill.planning import PrefillPlanner
 from outrider_kernels.attention.flashdecoding.prefill.tasks import Geometry
-from outrider_kernels.attention.flashdecoding.tiles import (
-    AttentionTiling,
-    constants,
-    multiprocessors,
-    wide_tiling,
-)
+from outrider_kernels.attention.flashdecoding.tiles import AttentionTiling
 from outrider_kernels.transfer import StaticBuffer, upload
 
 _SPARE_GRAPH_TASKS = 8  # for blocks that are not full
@@ -28,12 +24,15 @@ class Prefill:
     ) -> None:
         self._spec = spec
         self._graph_tokens = graph_tokens
-        tiling = tiling or wide_tiling(spec)
-        self._block_m, settings = tiling.block_m, constants(spec, tiling)
+        tiling = tiling or _portable_tiling(spec)
+        self._block_m, settings = tiling.block_m, tiles.constants(spec, tiling)
         self._options = {name: settings.pop(name) for name in ("num_warps", "num_stages")}
-        self._geometry = Geometry(**settings)
-        self._programs = multiprocessors(spec.device)
-        self._planner = PrefillPlanner(spec, self._block_m, self._runs(), self._programs)
+        # The sums of a warp group's 64 rows of 512 columns would not fit in its registers.
+        parts = 2 if spec.head_dim == 512 and tiling.block_m >= 64 else 1
+        self._geometry = Geometry(**settings, BLOCK_V=settings["BLOCK_DIM"] // parts)
+        self._runs = spec.kv_heads * parts  # of each task
+        self._programs = tiles.multiprocessors(spec.device)
+        self._planner = PrefillPlanner(spec, self._block_m, self._runs, self._programs)
         self._must_compile_merge = self._planner.max_partials > 0  # in the warm-up
         self._static = None
         if graph_tokens is not None:
@@ -67,14 +66,18 @@ class Prefill:
             self._must_compile_merge = False
             merge_prefill[(4 * self._programs,)](*results, self._geometry)
 
-    def _runs(self) -> int:
-        """How many times each task is run."""
-        return self._spec.kv_heads
-
     def _attend(self, *arguments: Any) -> None:
-        attend_prefill[(self._task_count * self._runs(),)](
+        attend_prefill[(self._task_count * self._runs,)](
             *arguments, self._sequences.last_seen, self._geometry, **self._options
         )
+
+
+def _portable_tiling(spec: AttentionSpec) -> AttentionTiling:
+    tiling = tiles.wide_tiling(spec)
+    if spec.head_dim == 512 and spec.dtype.itemsize == 2 and tiles.capability(spec.device)[0] == 9:
+        # Enough rows for Hopper's matrix instructions. Invariant keys must be tiled as in decoding.
+        return AttentionTiling(128, tiling.block_n if spec.invariant else 32, 8, 3)
+    return tiling
 
 
 class CausalSelector:

@@ -31,11 +31,12 @@ def attend_prefill(
     seen_ptr: tl.tensor | None,
     G: tl.constexpr,
 ) -> None:
-    """A program runs one task for one KV head, or more if a graph's fixed grid is too small."""
-    for run in range(tl.program_id(0), tl.load(plan_ptr) * G.KV_HEADS, tl.num_programs(0)):
-        kv_head = run % G.KV_HEADS
+    """A program takes one run of a task, or more if a graph's fixed grid is too small."""
+    PARTS: tl.constexpr = G.BLOCK_DIM // G.BLOCK_V
+    for run in range(tl.program_id(0), tl.load(plan_ptr) * G.KV_HEADS * PARTS, tl.num_programs(0)):
+        kv_head, first_column = run // PARTS % G.KV_HEADS, run % PARTS * G.BLOCK_V
         sequence, first_q_row, split, splits, partial, query_start, query_count = read_task(
-            plan_ptr, query_starts_ptr, run // G.KV_HEADS
+            plan_ptr, query_starts_ptr, run // (G.KV_HEADS * PARTS)
         )
         row = tl.load(rows_ptr + sequence)
         computed = tl.load(computed_ptr + row).to(tl.int32)
@@ -56,25 +57,27 @@ def attend_prefill(
         min_position = computed + first_q_row // G.GROUP
         first = first_visible(min_position, G.WINDOW, G.CHUNKED) // G.BLOCK_N * G.BLOCK_N
         first, end = split_keys(first, end, split, splits, G.BLOCK_N)
-        m_i, l_i, acc = init_softmax(G.BLOCK_M, G.BLOCK_DIM)
+        m_i, l_i, acc = init_softmax(G.BLOCK_M, G.BLOCK_V)
         if sinks_ptr is not None:
             m_sinks, l_sinks = load_sinks(sinks_ptr, tl.reshape(heads, [G.BLOCK_M]))
             m_i, l_i = tl.where(split == 0, m_sinks, m_i), tl.where(split == 0, l_sinks, l_i)
         m_i, l_i, acc = attend_to_keys(
             queries, m_i, l_i, acc,
-            keys_ptr + kv_head * G.HEAD_DIM, values_ptr + kv_head * G.HEAD_DIM,
+            keys_ptr + kv_head * G.HEAD_DIM, values_ptr + kv_head * G.HEAD_DIM + first_column,
             page_table_ptr + row * table_stride, first, end,
             last_seen, computed + tokens, min_position,
             G.SCALE_LOG2, G.CAP_LOG2, G.WINDOW, G.CHUNKED, G.KV_HEADS, G.HEAD_DIM, G.PAGE_TOKENS,
             G.BLOCK_N, G.INVARIANT,
         )  # fmt: skip
+        columns = first_column + tl.arange(0, G.BLOCK_V)[None, :]
+        stored = (tokens < query_count) & (columns < G.HEAD_DIM)
         if splits == 1:
-            out_at = ((query_start + tokens) * G.KV_HEADS * G.GROUP + heads) * G.HEAD_DIM + dims
-            tl.store(out_ptr + out_at, acc / l_i[:, None], inside)
+            out_at = ((query_start + tokens) * G.KV_HEADS * G.GROUP + heads) * G.HEAD_DIM + columns
+            tl.store(out_ptr + out_at, acc / l_i[:, None], stored)
         else:
             l_i = tl.maximum(l_i, 1e-30)  # a row may see none of a split
             partial_at = (partial * G.KV_HEADS + kv_head) * G.BLOCK_M + q_rows
-            tl.store(partials_ptr + partial_at * G.HEAD_DIM + dims, acc / l_i[:, None], inside)
+            tl.store(partials_ptr + partial_at * G.HEAD_DIM + columns, acc / l_i[:, None], stored)
             tl.store(lse_ptr + partial_at, (m_i + tl.log2(l_i))[:, None])
 
 

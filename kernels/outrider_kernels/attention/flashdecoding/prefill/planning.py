@@ -1,8 +1,9 @@
 """Plans a prefill's work on the host: blocks of query rows, and KV splits if those are too few.
 
 A query row is one query head of one token. A task is one block of a sequence's rows with one split
-of its keys, and is run once for each KV head. A split task leaves a partial, which is merged later.
-Splits are fractions of the keys, whose number the kernels read on the device.
+of its keys. It has a run for each KV head, or two if each sums half of the values' columns. A split
+task leaves a partial, which is merged later. Splits are fractions of the keys, whose number the
+kernels read on the device.
 """
 
 from typing import NamedTuple

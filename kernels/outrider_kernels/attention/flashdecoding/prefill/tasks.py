@@ -13,7 +13,7 @@ _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 
 @dataclass(frozen=True)
 class Geometry:
-    """A kernel's compile-time settings, as one argument. The names are those of `constants`."""
+    """A kernel's compile-time settings, as one argument. All but one come from `constants`."""
 
     SCALE_LOG2: float
     CAP_LOG2: float
@@ -27,6 +27,7 @@ class Geometry:
     BLOCK_M: int
     BLOCK_N: int
     BLOCK_DIM: int
+    BLOCK_V: int  # the values' columns in one run of a task
 
 
 @triton.jit

@@ -11,8 +11,6 @@ from outrider_kernels.attention.flashdecoding.prefill import Prefill
 from outrider_kernels.attention.flashdecoding.prefill.hopper.kernel import attend_prefill_hopper
 from outrider_kernels.attention.flashdecoding.tiles import AttentionTiling
 
-_MAX_VALUE_COLUMNS = 256  # the sums of more do not fit in a warp group's registers
-
 
 class HopperTiling(NamedTuple):
     """The Hopper kernel's launch configuration."""
@@ -40,15 +38,11 @@ class HopperPrefill(Prefill):
     def __init__(self, spec: AttentionSpec, graph_tokens: int | None, tiling: HopperTiling) -> None:
         super().__init__(spec, graph_tokens, AttentionTiling(tiling.block_m, tiling.block_n, 4, 1))
         self._options |= {
-            "BLOCK_V": min(self._geometry.BLOCK_DIM, _MAX_VALUE_COLUMNS),
             "Q_STAGES": tiling.q_stages,
             "KV_STAGES": tiling.kv_stages,
             "TURNS": tiling.turns,
             "maxnreg": 168 if tiling.block_m == 128 else 128,  # all of an SM's registers
         }
-
-    def _runs(self) -> int:
-        return self._spec.kv_heads * -(-self._spec.head_dim // _MAX_VALUE_COLUMNS)
 
     def _attend(self, *arguments: Any) -> None:
         attend_prefill_hopper[(self._programs,)](*arguments, self._geometry, **self._options)

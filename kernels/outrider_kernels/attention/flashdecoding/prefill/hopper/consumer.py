@@ -31,19 +31,18 @@ def consume(
     sinks_ptr: tl.tensor | None,
     CONSUMER: gl.constexpr,
     G: gl.constexpr,
-    BLOCK_V: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
     q_ring, k_ring, v_ring = rings
     CONSUMERS: gl.constexpr = G.BLOCK_M // CONSUMER_ROWS
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.BLOCK_N, 16])
-    VALUES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_V, 16])
+    VALUES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.BLOCK_V, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, VALUES, 2)
     dtype: gl.constexpr = q_ring[0].dtype
     no_scores = gl.full([CONSUMER_ROWS, G.BLOCK_N], 0, gl.float32, SCORES)
     done = 0  # tiles of keys
-    for turn in range(run_count(plan, G, BLOCK_V)):
-        of_queries, of_keys, of_splits = read_run(plan, turn, G, BLOCK_V)
+    for index in range(run_count(plan, G)):
+        of_queries, of_keys, of_splits = read_run(plan, index, G)
         kv_head, first_q_row, _start, _count, computed = of_queries
         _row, first, end, tile_count, first_column = of_keys
         first_q_row += CONSUMER * CONSUMER_ROWS
@@ -56,7 +55,7 @@ def consume(
             l_i += (of_splits[0] == 0).to(gl.float32)
         limits = (first_q_row, computed, end)
 
-        queries = acquire(q_ring, turn * CONSUMERS + CONSUMER)
+        queries = acquire(q_ring, index * CONSUMERS + CONSUMER)
         keys = acquire(k_ring, done).permute((1, 0))
         if TURNS:
             mbarrier.wait(turns.index(CONSUMER), done & 1 ^ (CONSUMER == 0))
@@ -67,7 +66,7 @@ def consume(
         release(k_ring, done)
         exps, rescale, m_i, l_i = _softmax(products, m_i, l_i, first, limits, G)
         packed = _pack(exps.to(dtype))
-        acc = gl.zeros([CONSUMER_ROWS, BLOCK_V], gl.float32, VALUES)
+        acc = gl.full([CONSUMER_ROWS, G.BLOCK_V], 0, gl.float32, VALUES)
         for tile in range(1, tile_count):
             weights = _unpack(packed, dtype, WEIGHTS)
             keys = acquire(k_ring, done + 1).permute((1, 0))
@@ -89,7 +88,7 @@ def consume(
             packed = _pack(exps.to(dtype))
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, VALUES))[:, None]
             done += 1
-        release(q_ring, turn * CONSUMERS + CONSUMER)
+        release(q_ring, index * CONSUMERS + CONSUMER)
         acc = warpgroup_mma(_unpack(packed, dtype, WEIGHTS), acquire(v_ring, done), acc)
         release(v_ring, done)
         done += 1

@@ -32,18 +32,17 @@ def attend_prefill_hopper(
     lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
     G: gl.constexpr,
-    BLOCK_V: gl.constexpr,
     Q_STAGES: gl.constexpr,
     KV_STAGES: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    """A task is run for each KV head, and for each `BLOCK_V` of the values' columns."""
+    """For a grid of one program an SM, with four warps and all of the SM's registers."""
     CONSUMERS: gl.constexpr = G.BLOCK_M // CONSUMER_ROWS
     dtype: gl.constexpr = queries_ptr.dtype.element_ty
     rings = (
         new_ring(dtype, Q_STAGES * CONSUMERS, CONSUMER_ROWS, G.BLOCK_DIM, 1),
         new_ring(dtype, KV_STAGES, G.BLOCK_N, G.BLOCK_DIM, CONSUMERS),
-        new_ring(dtype, KV_STAGES, G.BLOCK_N, BLOCK_V, CONSUMERS),
+        new_ring(dtype, KV_STAGES, G.BLOCK_N, G.BLOCK_V, CONSUMERS),
     )
     turns = new_barriers(CONSUMERS, 1)
     plan = (plan_ptr, query_starts_ptr, rows_ptr, computed_ptr)
@@ -52,9 +51,9 @@ def attend_prefill_hopper(
     if CONSUMERS == 2:
         gl.warp_specialize(
             [
-                (consume, (rings, turns, plan, outputs, sinks_ptr, 0, G, BLOCK_V, TURNS)),
-                (consume, (rings, turns, plan, outputs, sinks_ptr, 1, G, BLOCK_V, TURNS)),
-                (produce, (rings, plan, inputs, G, BLOCK_V)),
+                (consume, (rings, turns, plan, outputs, sinks_ptr, 0, G, TURNS)),
+                (consume, (rings, turns, plan, outputs, sinks_ptr, 1, G, TURNS)),
+                (produce, (rings, plan, inputs, G)),
             ],
             [4, 4],
             [232, 40],
@@ -62,10 +61,10 @@ def attend_prefill_hopper(
     else:
         gl.warp_specialize(
             [
-                (consume, (rings, turns, plan, outputs, sinks_ptr, 0, G, BLOCK_V, TURNS)),
-                (consume, (rings, turns, plan, outputs, sinks_ptr, 1, G, BLOCK_V, TURNS)),
-                (consume, (rings, turns, plan, outputs, sinks_ptr, 2, G, BLOCK_V, TURNS)),
-                (produce, (rings, plan, inputs, G, BLOCK_V)),
+                (consume, (rings, turns, plan, outputs, sinks_ptr, 0, G, TURNS)),
+                (consume, (rings, turns, plan, outputs, sinks_ptr, 1, G, TURNS)),
+                (consume, (rings, turns, plan, outputs, sinks_ptr, 2, G, TURNS)),
+                (produce, (rings, plan, inputs, G)),
             ],
             [4, 4, 4],
             [160, 160, 32],

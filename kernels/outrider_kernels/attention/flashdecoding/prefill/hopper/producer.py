@@ -17,15 +17,13 @@ _COPY_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def produce(
-    rings: tl.tuple, plan: tl.tuple, inputs: tl.tuple, G: gl.constexpr, BLOCK_V: gl.constexpr
-) -> None:
+def produce(rings: tl.tuple, plan: tl.tuple, inputs: tl.tuple, G: gl.constexpr) -> None:
     q_ring, k_ring, v_ring = rings
     queries_ptr, query_stride, keys_ptr, values_ptr, page_table_ptr, table_stride = inputs
     CONSUMERS: gl.constexpr = G.BLOCK_M // CONSUMER_ROWS
     done = 0  # tiles of keys
-    for turn in range(run_count(plan, G, BLOCK_V)):
-        of_queries, of_keys, _ = read_run(plan, turn, G, BLOCK_V)
+    for index in range(run_count(plan, G)):
+        of_queries, of_keys, _ = read_run(plan, index, G)
         kv_head, first_q_row, query_start, query_count, _computed = of_queries
         row, first, end, tile_count, first_column = of_keys
         pages_ptr = page_table_ptr + row * table_stride
@@ -40,7 +38,7 @@ def produce(
             tokens, heads = q_rows // G.GROUP, kv_head * G.GROUP + q_rows % G.GROUP
             pointers = queries_ptr + (query_start + tokens) * query_stride + heads * G.HEAD_DIM
             inside = (tokens < query_count) & (dims < G.HEAD_DIM)
-            fill(q_ring, turn * CONSUMERS + consumer, pointers + dims, inside)
+            fill(q_ring, index * CONSUMERS + consumer, pointers + dims, inside)
         # Keys go one tile ahead of values, as the consumers want them.
         for tile in range(tile_count):
             start = first + tile * G.BLOCK_N

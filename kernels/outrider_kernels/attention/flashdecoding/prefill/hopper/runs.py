@@ -1,7 +1,4 @@
-"""A program's share of the work. Its producer and its consumers each work it out alike.
-
-A run is one task for one KV head, and for `BLOCK_V` of the values' columns.
-"""
+"""A program's share of the work. Its producer and its consumers each work it out alike."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -14,27 +11,27 @@ CONSUMER_ROWS = gl.constexpr(64)  # the query rows of one warp group
 
 
 @gluon.jit
-def _run_index(turn: tl.tensor) -> tl.tensor:
+def _run_index(index: tl.tensor) -> tl.tensor:
     """Runs are dealt out back and forth, so that long and short ones pair up."""
     program, programs = gl.program_id(0), gl.num_programs(0)
-    return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
+    return index * programs + gl.where(index % 2 == 0, program, programs - 1 - program)
 
 
 @gluon.jit
-def run_count(plan: tl.tuple, G: gl.constexpr, BLOCK_V: gl.constexpr) -> tl.tensor:
-    runs = gl.load(plan[0]) * (G.KV_HEADS * G.BLOCK_DIM // BLOCK_V)
-    whole_turns = runs // gl.num_programs(0)
-    return whole_turns + (_run_index(whole_turns) < runs).to(gl.int32)
+def run_count(plan: tl.tuple, G: gl.constexpr) -> tl.tensor:
+    runs = gl.load(plan[0]) * (G.KV_HEADS * G.BLOCK_DIM // G.BLOCK_V)
+    whole_rounds = runs // gl.num_programs(0)
+    return whole_rounds + (_run_index(whole_rounds) < runs).to(gl.int32)
 
 
 @gluon.jit
 def read_run(
-    plan: tl.tuple, turn: tl.tensor, G: gl.constexpr, BLOCK_V: gl.constexpr
+    plan: tl.tuple, index: tl.tensor, G: gl.constexpr
 ) -> tuple[tuple[tl.tensor, ...], ...]:
     """The program's run: its queries, its keys, and its place among the splits."""
     plan_ptr, query_starts_ptr, rows_ptr, computed_ptr = plan
-    PARTS: gl.constexpr = G.BLOCK_DIM // BLOCK_V
-    run = _run_index(turn)
+    PARTS: gl.constexpr = G.BLOCK_DIM // G.BLOCK_V
+    run = _run_index(index)
     sequence, first_q_row, split, splits, partial, query_start, query_count = read_task(
         plan_ptr, query_starts_ptr, run // (G.KV_HEADS * PARTS)
     )
@@ -46,6 +43,6 @@ def read_run(
     tile_count = gl.maximum((end - first + G.BLOCK_N - 1) // G.BLOCK_N, 1)
     return (
         (run // PARTS % G.KV_HEADS, first_q_row, query_start, query_count, computed),
-        (row, first, end, tile_count, run % PARTS * BLOCK_V),
+        (row, first, end, tile_count, run % PARTS * G.BLOCK_V),
         (split, splits, partial),
     )
