@@ -83,6 +83,8 @@ def _elementwise(rows: int, outputs: int, inputs: int) -> tuple[int, int, int]:
         return (4, 256, 1) if outputs > inputs else (4, 1024, 4)
     if inputs <= 1024:
         return 2, 1024, 4
+    if outputs <= 128 and 2048 < inputs <= 4096:  # a router is latency-bound, so in one step
+        return 1, 4096, 8
     if outputs > inputs:
         return 2, 2048, 8
     return (4, 2048, 8) if inputs <= 8192 else (2, 2048, 4)

@@ -26,6 +26,8 @@ from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm,
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
+_Packed = Tensor | QuantizedWeight | PackedFp4  # what `pack` gives
+
 
 class CudaOps:
     """Small batches take one fused GEMM kernel; larger ones, cuBLAS and element-wise kernels."""
@@ -54,7 +56,7 @@ class CudaOps:
         self,
         x: Tensor,
         norm: RMSNormWeights | None,
-        weight: Weight,
+        weight: _Packed,
         bias: Tensor | None,
         *,
         gated: bool,
@@ -66,7 +68,7 @@ class CudaOps:
         return fused.silu_and_mul(y, pdl=self._pdl) if gated else y
 
     def linear_geglu(
-        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None
+        self, x: Tensor, norm: RMSNormWeights | None, weight: _Packed, bias: Tensor | None
     ) -> Tensor:
         tiling = self._tiling_for(x, weight)
         is_fp4_gemv = isinstance(weight, PackedFp4) and tiling and tiling.elementwise
@@ -77,7 +79,7 @@ class CudaOps:
         return self.act_and_mul(gates, values, "gelu_tanh")
 
     def linear_add(
-        self, residual: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, scale: float
+        self, residual: Tensor, x: Tensor, weight: _Packed, bias: Tensor | None, scale: float
     ) -> Tensor:
         if tiling := self._tiling_for(x, weight):
             return self._gemm(x, None, weight, bias, residual, tiling, scale)
@@ -87,7 +89,7 @@ class CudaOps:
         return residual.add_(functional.linear(x, plain, bias), alpha=scale)
 
     def logits(
-        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, bias: Tensor | None = None
+        self, x: Tensor, norm: RMSNormWeights | None, weight: _Packed, bias: Tensor | None = None
     ) -> Tensor:
         # Rounding logits to 16 bits would create ties.
         if tiling := self._tiling_for(x, weight):
@@ -100,7 +102,7 @@ class CudaOps:
         return out if bias is None else out.add_(bias)
 
     def capped_logits(
-        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight, softcap: SoftCap
+        self, x: Tensor, norm: RMSNormWeights | None, weight: _Packed, softcap: SoftCap
     ) -> Tensor:
         if isinstance(weight, Tensor):
             tiling = self._tiling_for(x, weight)
@@ -151,7 +153,7 @@ class CudaOps:
     ) -> Tensor:
         return fused.rope_and_cache(qkv, cache, slots, cos_sin, norm, query_heads, pdl=self._pdl)
 
-    def _tiling_for(self, x: Tensor, weight: Weight) -> Tiling | None:
+    def _tiling_for(self, x: Tensor, weight: _Packed) -> Tiling | None:
         """None selects cuBLAS."""
         paths, invariant = self._fast_paths, self._invariant
         if isinstance(weight, PackedFp4):
@@ -167,7 +169,7 @@ class CudaOps:
         self,
         x: Tensor,
         norm: RMSNormWeights | None,
-        weight: Weight,
+        weight: _Packed,
         bias: Tensor | None,
         out: Tensor,
         tiling: Tiling,
@@ -190,10 +192,11 @@ class CudaOps:
         return out
 
     def _for_cublas(
-        self, x: Tensor, norm: RMSNormWeights | None, weight: Weight
+        self, x: Tensor, norm: RMSNormWeights | None, weight: _Packed
     ) -> tuple[Tensor, Tensor]:
         if isinstance(weight, QuantizedWeight):
             return quantized.dequantized_operands(x, norm, weight, pdl=self._pdl)
+        assert isinstance(weight, Tensor), "4-bit floats have a tiling for any number of rows"
         return self._normed(x, norm), weight
 
     def _normed(self, x: Tensor, norm: RMSNormWeights | None) -> Tensor:

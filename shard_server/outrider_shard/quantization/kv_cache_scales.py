@@ -95,8 +95,9 @@ def load_kv_cache_scales(
     shared = None
     if norm is not None:
         shared = keys.amax(0)  # all heads share their gains
-        of_query, of_key, *rest = norm
-        norm = QKNorm((of_query * shared).to(of_query), (of_key / shared).to(of_key), *rest)
+        of_query, of_key = norm.query_weight, norm.key_weight
+        scaled = (of_query * shared).to(of_query), (of_key / shared).to(of_key)
+        norm = QKNorm(*scaled, norm.eps, norm.norms_values)
         keys = torch.ones_like(keys)
 
     def by_query_head(by_kv_head: Tensor) -> Tensor:

@@ -50,4 +50,4 @@ class Indexer(Module):
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
-        self.kernel_args = IndexerWeights(self.q_norm.weight.data, *self.k_norm.kernel_args)
+        self.kernel_args = IndexerWeights(self.q_norm.kernel_args.weight, *self.k_norm.kernel_args)

@@ -30,7 +30,7 @@ class SharedKVAttention(SelfAttention):
     def calibrate_fp8_cache(self, weights: Weights, input_norm: Norm | None) -> None:
         """Its queries make up for the scale of the source's keys."""
         if (scales := self._source._scales) is not None:
-            assert self._head_norm
+            assert self._head_norm and scales.key_scales is not None
             gains = self._head_norm.query_weight
             scaled = self._head_norm._replace(query_weight=(gains * scales.key_scales).to(gains))
             if not copy_into(self._scales, scales := scales._replace(head_norm=scaled)):
