@@ -43,6 +43,7 @@ class Decode:
         if spec.invariant and graph_rows and graph_rows * spec.kv_heads <= self._programs:
             # Each program has an SM to itself and all of a row's keys, so pipeline deeper.
             self._narrow["num_stages"] = self._wide["num_stages"]
+        self._planned_steps: bytes | None = None
         self._reserve(graph_rows or 1)
         self._cascade = FastPath.SHARED_PREFIX in fast_paths and queries == 1
         if spec.window:  # only where the windows can overlap enough to pay for the launch
@@ -105,7 +106,7 @@ class Decode:
         spec, device = self._spec, self._spec.device
         self._rows = rows
         self._budget = budget = budget_for(spec, rows)
-        self._planned_steps: bytes | None = None
+        self._planned_steps = None
         # The number of shared splits, then the arrays of `KVSplits`. All go in one copy.
         splits = [1, budget.max_unique_splits(rows), budget.max_shared_splits(rows)]
         pairs = -(

@@ -5,10 +5,10 @@ from typing import Any
 import triton
 
 from outrider_kernels.attention.base import AttentionSpec
+from outrider_kernels.attention.flashdecoding import tiles
 from outrider_kernels.attention.flashdecoding.planning import SplitBudget
 from outrider_kernels.attention.flashdecoding.tiles import (
     AttentionTiling,
-    capability,
     head_shrink,
     min_block_m,
     multiprocessors,
@@ -43,6 +43,8 @@ def fused_rope_tiling(spec: AttentionSpec) -> tuple[AttentionTiling, int]:
     q_rows, shrink = _group_rows(spec), head_shrink(spec)
     is_narrow = spec.head_dim * spec.dtype.itemsize <= 128
     keys = 128 if is_narrow else {1: 64, 2: 32, 4: 32}.get(shrink, 16)
+    if tiles.capability(spec.device)[0] < 8:  # a T4 has 64 KiB of shared memory
+        keys = max(keys // 2, 16)
     per_multiprocessor = 2 if shrink == 1 and q_rows <= 8 else 1  # as many as have registers
     splits = max(per_multiprocessor * multiprocessors(spec.device) // spec.kv_heads, 1)
     splits -= splits % 16 if splits > 32 else 0  # 64 merge in half the time of 66
@@ -92,7 +94,7 @@ def _hopper_tiling(spec: AttentionSpec) -> tuple[AttentionTiling, int] | None:
     """Measured on an H100 for one token: the tiling, and the splits an SM in a small batch."""
     q_rows, shrink = _group_rows(spec), head_shrink(spec)
     is_usual = spec.dtype.itemsize == 2 and not spec.invariant and not spec.fp8_cache
-    if not is_usual or q_rows > 16 or capability(spec.device)[0] not in (9, 10):
+    if not is_usual or q_rows > 16 or tiles.capability(spec.device)[0] not in (9, 10):
         return None
     if spec.head_dim <= 64:
         return AttentionTiling(max(q_rows, 8), 64, 2, 3), 6
