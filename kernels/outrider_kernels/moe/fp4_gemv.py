@@ -15,9 +15,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.gemm.fp4_layout import TILE_ROWS, PackedFp4
 from outrider_kernels.gemm.quantized.fp4_rows import (
-    STEP_INPUTS,
+    MAX_WARPS,
     dot_rows,
     fp4_args,
+    split_for,
     sum_threads,
     thread_ids,
     token_of,
@@ -78,7 +79,7 @@ def gemv_moe(
         "ROUTING": routing,
         **launch_options(pdl),
     }
-    warps = _split(hidden, tiling.up_warps)
+    warps = split_for(hidden, tiling.up_warps)
     _fp4_gate_up_gemv[(len(wide), width // TILE_ROWS)](
         *(x, *(norm or (None, 0.0)), scores, wide, experts.up_bias, experts.activation),
         *(width, warps, tiling.up_steps),
@@ -88,7 +89,7 @@ def gemv_moe(
         maxnreg=tiling.up_registers,
     )
     teams = triton.next_power_of_2(triton.cdiv(routing.slots, 2))
-    split = _split(width, max(tiling.down_warps // teams, 1))
+    split = split_for(width, tiling.down_warps // teams, MAX_WARPS // teams)
     _fp4_down_gemv[(tokens, hidden // TILE_ROWS)](
         *(wide, scores, out, experts.down_bias, experts.scales, residual is not None),
         *(hidden, teams * split, split, tiling.down_steps),
@@ -98,11 +99,6 @@ def gemv_moe(
         maxnreg=tiling.down_registers,
     )
     return out
-
-
-def _split(inputs: int, warps: int) -> int:
-    """The warps that share a row: no more than it has steps for."""
-    return int(min(warps, triton.next_power_of_2(triton.cdiv(inputs, STEP_INPUTS))))
 
 
 @triton.jit

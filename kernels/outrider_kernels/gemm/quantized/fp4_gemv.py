@@ -16,6 +16,7 @@ from outrider_kernels.gemm.quantized.fp4_rows import (
     STEP_INPUTS,
     dot_rows,
     fp4_args,
+    split_for,
     sum_threads,
     thread_ids,
     token_of,
@@ -31,8 +32,7 @@ def tiling_for(x: Tensor, weight: PackedFp4, fast_paths: FastPaths) -> Tiling | 
     """None where it does not apply. Here `stages` is the steps whose loads are in flight."""
     if FastPath.FEW_ROWS not in fast_paths or len(x) > _MAX_ROWS or x.dtype != torch.bfloat16:
         return None
-    steps = triton.cdiv(weight.inputs, STEP_INPUTS)
-    warps = min(8 if weight.outputs <= 4096 or steps > 64 else 4, triton.next_power_of_2(steps))
+    warps = split_for(weight.inputs, 8 if weight.outputs <= 4096 else 4)
     return Tiling(16, STEP_INPUTS * warps, warps, 3, elementwise=True)
 
 

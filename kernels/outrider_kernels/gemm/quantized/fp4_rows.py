@@ -16,6 +16,8 @@ from outrider_kernels.gemm.fp4_layout import PackedFp4
 from outrider_kernels.gemm.warp_ops import load_words, mma, mul_pairs
 
 STEP_INPUTS = 128
+MAX_WARPS = 16
+_MAX_STEPS = 24  # for a warp. The loop is unrolled, so more compile slowly
 _CODE_BITS = tl.constexpr(0x81C081C0 - (1 << 32))
 _ONES = tl.constexpr(0x3F803F80)
 
@@ -29,6 +31,13 @@ def fp4_args(weight: PackedFp4) -> dict[str, Any]:
         "K": weight.inputs,
         "BLOCK": weight.block,
     }
+
+
+def split_for(inputs: int, warps: int, most: int = MAX_WARPS) -> int:
+    """The warps that share a row: `warps`, unless it is too short for them, or too long."""
+    steps = triton.cdiv(inputs, STEP_INPUTS)
+    needed = triton.next_power_of_2(triton.cdiv(steps, _MAX_STEPS))
+    return int(min(max(warps, needed), triton.next_power_of_2(steps), most))
 
 
 @triton.jit
@@ -167,7 +176,8 @@ def _weigh(
     x: tl.tuple, gains: tl.tuple, squares: tl.tuple
 ) -> tuple[tuple[tl.tensor, ...], tuple[tl.tensor, ...]]:
     """RMSNorm, but for its scale, which can wait until the sums are done."""
-    ones, weighed = (tl.full(x[0].shape, _ONES, tl.int32),) * 4, ()
+    ones = (tl.full(x[0].shape, _ONES, tl.int32),) * 4
+    weighed = ()  # type: tuple[tl.tensor, ...]
     for at in tl.static_range(0, len(x), 2):
         squares = mma(ones, (mul_pairs(x[at], x[at]), mul_pairs(x[at + 1], x[at + 1])), squares)
         weighed += (mul_pairs(x[at], gains[at]), mul_pairs(x[at + 1], gains[at + 1]))
