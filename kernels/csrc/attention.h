@@ -6,6 +6,7 @@
 #pragma once
 #include <cfloat>
 
+#include "activations.h"
 #include "kv_cache.h"
 
 constexpr int SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE_TOKENS, KV_SPLITS = 8;
@@ -58,7 +59,7 @@ struct OnlineSoftmax {
     Floats high = splat(row_max(split, row));
     for (Int i = 0; i < count; i += LANES) {
       Floats scaled = load(scores + i) * scale;
-      if (cap) scaled = cap - 2 * cap / (1 + exp(scaled * (2 / cap)));
+      if (cap) scaled = soft_capped(scaled, cap);
       scaled = first(visible - i, scaled, -INFINITY);
       if (i < masked) scaled = lane_ids() < int32_t(masked - i) ? splat(-INFINITY) : scaled;
       store(scores + i, scaled);
@@ -77,12 +78,15 @@ struct OnlineSoftmax {
     row_max(split, row) = top;
   }
 
-  template <class T> void merge(Int row, Int key_count, T* out, Int dim) const {
+  // `sink` is one more score, whose value is zero.
+  template <class T> void merge(Int row, Int key_count, float sink, T* out, Int dim) const {
     const Int splits = std::min<Int>(divide_up(key_count, SPAN), KV_SPLITS);
-    float maxima[LANES] = {}, sum = 0;
+    float maxima[LANES] = {};
     for (Int split = 0; split < splits; split++) maxima[split] = row_max(split, row);
     Floats split_weights = first(splits, load(maxima), -INFINITY);
-    split_weights = exp(split_weights - reduce_max(split_weights));
+    const float top = std::max(reduce_max(split_weights), sink);
+    split_weights = exp(split_weights - top);
+    float sum = exp(splat(sink - top))[0];
     for (Int split = 0; split < splits; split++) sum += split_weights[split] * row_sum(split, row);
     for (Int i = 0; i < dim; i += LANES) {
       Floats merged = {};
@@ -118,11 +122,15 @@ struct PagedAttention {
   Int sequences;
   const int64_t* last_seen;  // each token's last key; null if that is its own
   double scale;
-  Int window;
-  double softcap;  // or 0
+  Int window, chunked;  // as in `AttentionSpec`
+  double softcap;       // or 0
+  const float* sinks;   // [kv_heads * group], or null
   Int task_tokens;
   float* partials;  // an `OnlineSoftmax` per KV head; null if a task does all splits
 
+  Int first_visible(Int position) const {
+    return chunked ? position - position % window : std::max<Int>(position - window + 1, 0);
+  }
   Int runs() const { return divide_up(tokens, task_tokens); }
   // Head by head, so that rows with a common prefix find it in the cache.
   Int count_tasks() const { return cache.kv_heads * runs() * (partials ? KV_SPLITS : 1); }
@@ -169,7 +177,8 @@ struct PagedAttention {
       Int token = tile.first_token + row / group;
       Int head = (token * cache.kv_heads + tile.head) * group + row % group;
       T* to = static_cast<T*>(out) + head * cache.dim;
-      softmax.merge(row, tile.keys_of(row / group), to, cache.dim);
+      const float sink = sinks ? sinks[tile.head * group + row % group] : -INFINITY;
+      softmax.merge(row, tile.keys_of(row / group), sink, to, cache.dim);
     }
   }
 
@@ -189,7 +198,7 @@ struct PagedAttention {
     }
 
     const Int last_page = (tile.key_count() - 1) / PAGE_TOKENS;
-    const Int first_page = std::max<Int>(tile.first_position - window + 1, 0) / PAGE_TOKENS;
+    const Int first_page = first_visible(tile.first_position) / PAGE_TOKENS;
     auto page_of = [&](Int span, Int i) -> Int {
       Int page = tile.pages[std::clamp(span * SPAN_PAGES + i, first_page, last_page)];
       return tasks.out_of_range(page, cache.pages, "a page is outside the cache") ? 0 : page;
@@ -275,7 +284,7 @@ struct PagedAttention {
       PackedRows<Operand<T>> weights(rounded, height, pages * PAGE_TOKENS, TILE_ROWS);
       for (Int i = 0, row = first_row; i < height; i++, row++) {
         float* row_scores = scores + i * SPAN;
-        const Int masked = tile.first_position + row / group + 1 - window - first_key;
+        const Int masked = first_visible(tile.first_position + row / group) - first_key;
         const Int visible = tile.keys_of(row / group) - first_key;
         sums.update(split, row, row_scores, weights.inputs, masked, visible, scale, softcap);
         weights.fill(i, [=](Int key) { return load(row_scores + key); });

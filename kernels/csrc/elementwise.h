@@ -1,14 +1,7 @@
 // Activations and norms that are not fused into a GEMM. A task is one row.
 #pragma once
+#include "activations.h"
 #include "task_runner.h"
-
-enum Activation : Int { SILU, GELU_TANH, SIGMOID };
-
-INLINE Floats activate(Floats x, Activation activation) {
-  constexpr float SCALE = M_2_SQRTPI * M_SQRT2;  // (1 + tanh(u)) / 2 is the sigmoid of 2u
-  if (activation == GELU_TANH) return x / (1 + exp(-SCALE * (x + 0.044715f * x * x * x)));
-  return (activation == SILU ? x : splat(1)) / (1 + exp(-x));
-}
 
 // out = activation(gates) * values.
 struct ActAndMul {
@@ -37,31 +30,105 @@ struct ActAndMul {
   }
 };
 
-// RMSNorm, written to `out` or added to it.
+// logits = cap * tanh(scale * logits / cap), in place.
+struct SoftCap {
+  float* logits;  // [rows, width]
+  Int rows, width;
+  double cap, scale;
+
+  Int count_tasks() const { return rows; }
+
+  void run(Tasks& tasks) const {
+    for (Int row; tasks.next(row);) {
+      float* at = logits + row * width;
+      for (Int i = 0; i < width; i += LANES)
+        store(at + i, soft_capped(load(at + i, width - i) * float(scale), cap), width - i);
+    }
+  }
+};
+
+// An RMSNorm's parameters. Without a weight, it changes nothing.
+struct NormWeights {
+  const void* weight;  // [width] of T, or null
+  double eps;
+
+  // Calls `put(i, values)` for each vector of the normed row.
+  template <class T, class X, class Put> INLINE void apply(const X* x, Int width, Put put) const {
+    const T* gains = static_cast<const T*>(weight);
+    const float factor = gains ? inverse_rms(x, width, eps) : 1;
+    for (Int i = 0; i < width; i += LANES) {
+      const Floats values = load(x + i, width - i);
+      put(i, gains ? values * factor * load(gains + i, width - i) : values);
+    }
+  }
+
+  template <class T> __attribute__((noinline)) void write(const T* x, Int width, T* out) const {
+    apply<T>(x, width, [=](Int i, Floats y) { store(out + i, y, width - i); });
+  }
+};
+
+// out = rms_norm(x).
 struct RMSNorm {
   Int type;
   const void* x;  // [rows, width]
   Int rows, width;
-  const void* norm_weight;
-  double eps;
+  NormWeights norm;
   void* out;
-  Int adds;
 
   Int count_tasks() const { return rows; }
 
   void run(Tasks& tasks) const {
     dispatch_dtype(type, [&](auto value) {
       using T = decltype(value);
-      for (Int row; tasks.next(row);) {
-        const T* from = static_cast<const T*>(x) + row * width;
-        T* to = static_cast<T*>(out) + row * width;
-        const float factor = inverse_rms(from, width, eps);
-        for (Int i = 0; i < width; i += LANES) {
-          Floats y = load(from + i, width - i) * factor;
-          y *= load(static_cast<const T*>(norm_weight) + i, width - i);
-          store(to + i, adds ? y + load(to + i, width - i) : y, width - i);
-        }
-      }
+      for (Int row; tasks.next(row);)
+        norm.write(static_cast<const T*>(x) + row * width, width,
+                   static_cast<T*>(out) + row * width);
     });
+  }
+};
+
+// residual = (residual + rms_norm(sum of the normed branches)) * scale, and then its next norms.
+struct RMSNormAdd {
+  struct Normed {
+    void* data;  // [rows, width], or null if unused
+    NormWeights norm;
+  };
+
+  Int type;
+  void* residual;  // [rows, width]
+  Int rows, width;
+  Normed branches[2];
+  NormWeights norm;
+  Int scale_type;
+  const void* scale;  // [1], or null
+  Normed outputs[3];
+
+  Int count_tasks() const { return rows; }
+
+  void run(Tasks& tasks) const {
+    static thread_local Scratch scratch;
+    float *sum = scratch.reserve<float>(round_up(width, LANES)), factor = 1;
+    dispatch_dtype(scale_type, [&](auto value) {
+      if (scale) factor = load(static_cast<const decltype(value)*>(scale), 1)[0];
+    });
+    dispatch_dtype(type, [&](auto value) {
+      for (Int row; tasks.next(row);) run_row<decltype(value)>(row * width, sum, factor);
+    });
+  }
+
+  template <class T> void run_row(Int start, float* sum, float factor) const {
+    const Int count = width;
+    std::fill_n(sum, round_up(count, LANES), 0.f);
+    for (const auto& [data, own] : branches) {
+      if (!data) continue;
+      own.template apply<T>(static_cast<const T*>(data) + start, count,
+                            [=](Int i, Floats y) { store(sum + i, load(sum + i) + y); });
+    }
+    T* to = static_cast<T*>(residual) + start;
+    norm.apply<T>(sum, count, [=](Int i, Floats y) {
+      store(to + i, (y + load(to + i, count - i)) * factor, count - i);
+    });
+    for (const auto& [data, next] : outputs)
+      if (data) next.write(to, count, static_cast<T*>(data) + start);
   }
 };

@@ -1,5 +1,6 @@
 // GEMM with a fused RMSNorm and epilogue, on weights packed as [blocks, steps, BLOCK, DEPTH].
 #pragma once
+#include "activations.h"
 #include "task_runner.h"
 #include "microkernel.h"
 
@@ -66,7 +67,9 @@ struct Gemm {
   void* out;         // [rows, outputs]
   Int outputs;
   Epilogue epilogue;
-  double scale;  // of the result, for ADD
+  double scale;                // of the result, for ADD
+  GatedActivation activation;  // for GATED
+  const float* input_scales;   // [rows], or null: each multiplies its normed row, for GATED
 
   Int block_outputs() const { return epilogue == GATED ? PANEL : BLOCK; }
   Int blocks() const { return divide_up(outputs, block_outputs()); }
@@ -87,6 +90,7 @@ struct Gemm {
     Gemm subset = *this;
     subset.x = static_cast<const T*>(x) + first * inputs;
     subset.out = static_cast<T*>(out) + first * outputs;
+    if (input_scales) subset.input_scales += first;
     subset.rows = count;
     subset.weights = row_weights;
     return subset;
@@ -143,7 +147,10 @@ struct Gemm {
         const float* sum = sums + row * BLOCK + lane;
         Floats y = load(sum) + offset;
         T* to = static_cast<T*>(call.out) + at;
-        if (call.epilogue == GATED) y = y / (1 + exp(-y)) * (load(sum + PANEL) + up_offset);
+        if (call.epilogue == GATED) {
+          const float factor = call.input_scales ? call.input_scales[first_row + row] : 1;
+          y = call.activation(load(sum) * factor + offset, load(sum + PANEL) * factor + up_offset);
+        }
         if (call.epilogue == ADD) y = fma(y, splat(call.scale), load(to, count));
         if (call.epilogue == FLOAT32) store(static_cast<float*>(call.out) + at, y, count);
         else store(to, y, count);

@@ -62,19 +62,22 @@ struct RopeAndCache {
   static constexpr Int TASK_TOKENS = 4;
 
   Cache cache;
-  void* qkv;  // [tokens, query_heads + 2 * kv_heads, dim]; queries and keys change in place
-  Int tokens, query_heads;
+  // [tokens, heads, dim], with tokens `stride` apart. Queries and keys change in place. Without
+  // value heads, the values are the keys as they came; without key heads too, nothing is written.
+  void* qkv;
+  Int tokens, heads, stride, query_heads;
   const int64_t* slots;
   const float* cos_sin;               // [tokens, dim], or null
   const void *query_norm, *key_norm;  // [dim], or null
   double eps;
+  Int norms_values;  // without a weight
 
   Int count_tasks() const { return divide_up(tokens, TASK_TOKENS) * cache.kv_heads; }
 
   void run(Tasks& tasks) const {
     cache.dispatch_dtypes([&](auto value, auto stored) {
       static thread_local Scratch scratch;
-      float* normed = scratch.reserve<float>(cache.width());
+      float* normed = scratch.reserve<float>(2 * cache.width());
       const Int slot_count = cache.pages * PAGE_TOKENS;
       for (Int task; tasks.next(task);) {
         Int runs = divide_up(tokens, TASK_TOKENS), start = task % runs * TASK_TOKENS;
@@ -87,11 +90,16 @@ struct RopeAndCache {
 
   template <class T, class Stored> void run_token(Int token, Int head, float* normed) const {
     const Int dim = cache.dim, width = cache.width(), group = query_heads / cache.kv_heads;
-    T* heads = static_cast<T*>(qkv) + token * (query_heads + 2 * cache.kv_heads) * dim;
+    T* queries = static_cast<T*>(qkv) + token * stride;
     const float* angles = cos_sin ? cos_sin + token * dim : nullptr;
     for (Int query = head * group; query < (head + 1) * group; query++)
-      rotate(heads + query * dim, static_cast<const T*>(query_norm), angles, normed);
-    T *key = heads + (query_heads + head) * dim, *value = key + cache.kv_heads * dim;
+      rotate(queries + query * dim, static_cast<const T*>(query_norm), angles, normed);
+    if (heads == query_heads) return;
+
+    T *key = queries + (query_heads + head) * dim, *value = reinterpret_cast<T*>(normed + width);
+    const T* raw_value = queries + (heads - cache.kv_heads + head) * dim;
+    const float factor = norms_values ? inverse_rms(raw_value, dim, eps) : 1;
+    for (Int i = 0; i < dim; i += LANES) store(value + i, load(raw_value + i, dim - i) * factor);
     rotate(key, static_cast<const T*>(key_norm), angles, normed);
 
     Stored* keys = cache.keys<Stored>(slots[token] / PAGE_TOKENS, head);
@@ -104,7 +112,8 @@ struct RopeAndCache {
   }
 
   template <class T>
-  void rotate(T* x, const T* norm_weight, const float* angles, float* normed) const {
+  __attribute__((noinline)) void rotate(T* x, const T* norm_weight, const float* angles,
+                                        float* normed) const {
     const Int dim = cache.dim, half = dim / 2;
     const float factor = norm_weight ? inverse_rms(x, dim, eps) : 1;
     for (Int i = 0; i < dim; i += LANES) {

@@ -9,13 +9,18 @@ struct ExpertRun { int64_t expert, first, count; };  // one expert's pairs, afte
 
 // Selects each token's top-k experts, and copies its row to their places in expert order.
 struct MoERoute {
+  enum Scoring : Int { SOFTMAX, SIGMOID };
+
   const float* scores;  // [tokens, stride]
-  Int stride, tokens, experts, top_k, renormalize;
-  Int has_shared;  // every token also takes the last expert, times its score's sigmoid
+  Int stride, tokens, experts;
+  Int top_k, renormalize, has_shared, gates_shared;  // as in `TopKRouting` of moe/reference.py
+  Scoring scoring;
+  const float* expert_scales;  // [experts], or null
   const char* x;
   Int row_bytes;
-  float* topk_weights;    // [tokens, slots]
-  int64_t* dest;  // [tokens, slots]: among the sorted pairs
+  float* topk_weights;    // [tokens, slots]: of the experts' outputs
+  float* input_scales;    // [sorted pairs]. Unless it is null, the router's weights go here
+  int64_t* dest;          // [tokens, slots]: among the sorted pairs
   ExpertRun* runs;        // as many as there can be; the last may be empty
   char* sorted_x;
 
@@ -35,7 +40,10 @@ struct MoERoute {
         first += std::exchange(next[expert], first);
       }
       for (Int pair = 0; pair < pairs; pair++) {
-        dest[pair] = next[dest[pair]]++;
+        const Int expert = dest[pair];
+        dest[pair] = next[expert]++;
+        if (input_scales) input_scales[dest[pair]] = std::exchange(topk_weights[pair], 1);
+        if (expert_scales) topk_weights[pair] *= expert_scales[expert];
         std::memcpy(sorted_x + dest[pair] * row_bytes, x + pair / slots() * row_bytes, row_bytes);
       }
     }
@@ -50,21 +58,26 @@ struct MoERoute {
     for (Int i = 0; i < top_k; i++) {
       auto best = std::max_element(unused.begin(), unused.end());
       dest[token * slots() + i] = best - unused.begin();
-      total += weights[i] = std::exp(std::exchange(*best, -INFINITY) - top);
+      const float score = std::exchange(*best, -INFINITY);
+      total += weights[i] = scoring == SOFTMAX ? std::exp(score - top) : sigmoid(score);
     }
-    for (Int i = 0; !renormalize && i < routed; i++) total += std::exp(unused[i] - top);
-    for (Int i = 0; i < top_k; i++) weights[i] /= total;
+    if (scoring == SOFTMAX && !renormalize)
+      for (Int i = 0; i < routed; i++) total += std::exp(unused[i] - top);
+    if (scoring == SOFTMAX || renormalize)
+      for (Int i = 0; i < top_k; i++) weights[i] /= total;
     if (!has_shared) return;
     dest[token * slots() + top_k] = routed;
-    weights[top_k] = 1 / (1 + std::exp(-scores[token * stride + routed]));
+    weights[top_k] = gates_shared ? sigmoid(scores[token * stride + routed]) : 1;
   }
+
+  static float sigmoid(float score) { return 1 / (1 + std::exp(-score)); }
 };
 
 // A `Gemm` or `QuantizedGemm` of each run of rows with its own expert's weights.
 template <class GemmType> struct GroupedGemm {
   static constexpr Int SLICES = 8;  // tasks for each run
 
-  Gemm all;  // whose `weights` are an address for each expert
+  Gemm all;  // whose `weights` are an address for each expert, and whose `bias` has a row for each
   const ExpertRun* runs;
   Int run_count;
 
@@ -77,7 +90,9 @@ template <class GemmType> struct GroupedGemm {
         const ExpertRun run = runs[task / SLICES];
         if (run.count == 0) continue;
         const void* weights = static_cast<const void* const*>(all.weights)[run.expert];
-        const GemmType gemm{all.for_rows<T>(run.first, run.count, weights)};
+        GemmType gemm{all.for_rows<T>(run.first, run.count, weights)};
+        const Int biases = all.outputs * (all.epilogue == Gemm::GATED ? 2 : 1);
+        if (all.bias) gemm.bias = static_cast<const T*>(all.bias) + run.expert * biases;
         TaskSlice slice(gemm.count_tasks(), task % SLICES, SLICES);
         gemm.template run_typed<T>(slice);
       }
@@ -85,7 +100,7 @@ template <class GemmType> struct GroupedGemm {
   }
 };
 
-// Adds the weighted outputs of each token's experts to `out`.
+// The weighted sum of the outputs of each token's experts, written to `out` or added to it.
 struct MoECombine {
   Int type;
   const void* sorted_y;  // [pairs, width]
@@ -93,6 +108,7 @@ struct MoECombine {
   const int64_t* dest;
   Int tokens, slots, width;
   void* out;
+  Int adds;
 
   Int count_tasks() const { return tokens; }
 
@@ -102,7 +118,7 @@ struct MoECombine {
       for (Int token; tasks.next(token);) {
         for (Int i = 0; i < width; i += LANES) {
           T* to = static_cast<T*>(out) + token * width + i;
-          Floats sum = load(to, width - i);
+          Floats sum = adds ? load(to, width - i) : Floats{};
           for (Int pair = token * slots; pair < (token + 1) * slots; pair++) {
             const T* y = static_cast<const T*>(sorted_y) + dest[pair] * width + i;
             sum = fma(load(y, width - i), splat(topk_weights[pair]), sum);

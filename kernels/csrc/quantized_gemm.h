@@ -4,18 +4,28 @@
 #include "gemm.h"
 
 // For each block and each of its groups in turn: BLOCK scales, perhaps BLOCK offsets, the codes.
-// A weight is its scale times its code's value, plus its offset.
+// A weight is its scale times its code's value, plus its offset. The scales are float32, except
+// those of 4-bit floats, which keep their 8 bits: E8M0 in MXFP4, and E4M3 in NVFP4.
 struct QWeight {
-  enum Kind : Int { INT4, TABLE4, INT8, FP8 };
+  enum Kind : Int { INT4, TABLE4, INT8, FP8, MXFP4, NVFP4 };
 
   Kind kind;
   const char* data;
   Int width, group, has_offsets;
-  const float* table;    // [16], for both kinds of 4 bits
-  const int32_t* order;  // [width]: each column's input, or negative for none. Or null
+  const float* table;          // [16], for every kind of 4 bits
+  const int32_t* order;        // [width]: each column's input, or negative for none. Or null
+  const float* global_scales;  // [blocks, BLOCK]: one more factor for each output. Or null
 
-  Int head_bytes() const { return (has_offsets ? 2 : 1) * BLOCK * sizeof(float); }
-  Int group_bytes() const { return head_bytes() + group * BLOCK / (kind <= TABLE4 ? 2 : 1); }
+  bool is_fp4() const { return kind == MXFP4 || kind == NVFP4; }
+  Int head_bytes() const { return BLOCK * (is_fp4() ? 1 : (has_offsets ? 2 : 1) * sizeof(float)); }
+  Int group_bytes() const { return head_bytes() + group * BLOCK / (table ? 2 : 1); }
+
+  // Vector `v` of the scales in a group's head.
+  INLINE Floats scales(const char* head, int v) const {
+    if (kind == MXFP4) return load(reinterpret_cast<const e8m0*>(head) + v * LANES);
+    if (kind == NVFP4) return load(reinterpret_cast<const e4m3*>(head) + v * LANES);
+    return load(reinterpret_cast<const float*>(head) + v * LANES);
+  }
 };
 
 // A decoder takes RUN inputs of a block at a time. `step<X>` gives a vector of columns for one of
@@ -58,6 +68,7 @@ struct TableNibbles {
 };
 
 using IntNibbles = TableNibbles;
+using FloatNibbles = TableNibbles;
 #else
 struct IntNibbles {
   static constexpr int RUN_BYTES = RUN * BLOCK / 2;
@@ -72,11 +83,11 @@ struct IntNibbles {
 
 // Permuting floats is slow on Zen 3, so each byte of the values is looked up by itself.
 // Four steps have those look-ups in common, and the compiler makes them once.
-struct TableNibbles {
+template <bool FITS_BF16> struct ShuffledNibbles {
   static constexpr int RUN_BYTES = RUN * BLOCK / 2;
   __m256i byte_tables[4];  // one byte of every value, twice over
 
-  explicit TableNibbles(const float* values) {
+  explicit ShuffledNibbles(const float* values) {
     char bytes[4][32];
     for (int i = 0; i < 4 * 32; i++)
       bytes[i / 32][i % 32] = reinterpret_cast<const char*>(values + i % 16)[i / 32];
@@ -90,7 +101,8 @@ struct TableNibbles {
         _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
     const auto by_input = Words(_mm256_shuffle_epi8(__m256i(words), transpose));
     const auto codes = __m256i(by_input >> bit % 8 & 0x0f0f0f0f);
-    const __m256i low = halves(codes, 0, bit / 16), high = halves(codes, 2, bit / 16);
+    const __m256i low = FITS_BF16 ? __m256i{} : halves(codes, 0, bit / 16);
+    const __m256i high = halves(codes, 2, bit / 16);
     return Words(bit / 8 % 2 ? _mm256_unpackhi_epi16(low, high) : _mm256_unpacklo_epi16(low, high));
   }
 
@@ -100,6 +112,9 @@ struct TableNibbles {
     return later ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
   }
 };
+
+using TableNibbles = ShuffledNibbles<false>;
+using FloatNibbles = ShuffledNibbles<true>;
 #endif
 
 template <class Body> void dispatch_decoder(const QWeight& codes, Body body) {
@@ -107,6 +122,7 @@ template <class Body> void dispatch_decoder(const QWeight& codes, Body body) {
   if (codes.kind == QWeight::TABLE4) body(TableNibbles(codes.table));
   if (codes.kind == QWeight::INT8) body(Bytes<int8_t>{});
   if (codes.kind == QWeight::FP8) body(Bytes<e4m3>{});
+  if (codes.is_fp4()) body(FloatNibbles(codes.table));
 }
 
 INLINE void prefetch_range(const char* at, int bytes) {
@@ -122,13 +138,13 @@ template <class X> struct Rows {
 
 // The two ways of multiplying below round alike, so a row's result does not depend on its batch.
 template <class X>
-INLINE void add_group(float* totals, Floats sum, const char* head, const QWeight& codes,
-                      const Rows<X>& rows, Int row, Int group, int v) {
-  const float* scales = reinterpret_cast<const float*>(head) + v * LANES;
+INLINE void add_group(float* totals, Floats sum, Floats scales, const char* head,
+                      const QWeight& codes, const Rows<X>& rows, Int row, Int group, int v) {
+  const float* offsets = reinterpret_cast<const float*>(head) + BLOCK + v * LANES;
   float* to = totals + row * BLOCK + v * LANES;
-  Floats total = fma(sum, load(scales), load(to));
+  Floats total = fma(sum, scales, load(to));
   if (codes.has_offsets)
-    total = fma(splat(rows.group_sums[row * rows.groups + group]), load(scales + BLOCK), total);
+    total = fma(splat(rows.group_sums[row * rows.groups + group]), load(offsets), total);
   store(to, total);
 }
 
@@ -163,10 +179,12 @@ __attribute__((noinline)) void multiply_codes(const Rows<X> rows, const char* at
       x += run % 2 ? ROWS * CHUNK - RUN : RUN;
     }
 #pragma GCC unroll 4
-    for (int r = 0; r < ROWS; r++)
+    for (int v = 0; v < BLOCK_VECTORS; v++) {
+      const Floats scales = codes.scales(head, v);
 #pragma GCC unroll 4
-      for (int v = 0; v < BLOCK_VECTORS; v++)
-        add_group(totals, sums[r][v], head, codes, rows, r, group, v);
+      for (int r = 0; r < ROWS; r++)
+        add_group(totals, sums[r][v], scales, head, codes, rows, r, group, v);
+    }
   }
 }
 
@@ -198,16 +216,20 @@ template <class X> struct DecodedBlock {
 };
 
 template <class X>
-void multiply_decoded(const Rows<X>& rows, const char* head, const QWeight& codes, const X* values,
+void multiply_decoded(const Rows<X>& rows, const char* head, const QWeight codes, const X* values,
                       float* totals) {
   alignas(64) float sums[TILE_ROWS * BLOCK];
   for (Int group = 0; group < rows.groups; group++, head += codes.group_bytes()) {
     const Int first = group * codes.group;
     multiply<X>(rows.inputs + first * rows.count, rows.count, codes.group / CHUNK,
                 DecodedBlock<X>{values + first * BLOCK}, {sums, BLOCK, false});
-    for (Int r = 0; r < rows.count; r++)
-      for (int v = 0; v < BLOCK_VECTORS; v++)
-        add_group(totals, load(sums + r * BLOCK + v * LANES), head, codes, rows, r, group, v);
+    for (int v = 0; v < BLOCK_VECTORS; v++) {
+      const Floats scales = codes.scales(head, v);
+      for (Int r = 0; r < rows.count; r++) {
+        const Floats sum = load(sums + r * BLOCK + v * LANES);
+        add_group(totals, sum, scales, head, codes, rows, r, group, v);
+      }
+    }
   }
 }
 
@@ -248,9 +270,15 @@ struct QuantizedGemm : Gemm {  // whose `weights` are `QWeight`
         std::fill_n(totals, height * BLOCK, 0.f);
         if (values) multiply_decoded(strip, data, codes, values, totals);
         else dispatch_decoder(codes, in_registers);
+        if (codes.global_scales) scale_columns(totals, height, codes.global_scales + block * BLOCK);
         store_tile<T>(totals, first_row + row, height, block * block_outputs());
       }
     }
+  }
+
+  static void scale_columns(float* totals, Int height, const float* scales) {
+    for (Int i = 0; i < height * BLOCK; i += LANES)
+      store(totals + i, load(totals + i) * load(scales + i % BLOCK));
   }
 
   template <class T, class X>

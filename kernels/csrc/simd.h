@@ -15,6 +15,7 @@ struct bf16 { uint16_t bits; };
 struct f16 { uint16_t bits; };
 struct e4m3 { uint8_t bits; };
 struct e5m2 { uint8_t bits; };
+struct e8m0 { uint8_t bits; };
 
 #ifdef __AVX512F__
 constexpr int LANES = 16;
@@ -99,6 +100,10 @@ INLINE Floats load(const e5m2* from) {
 }
 INLINE Floats load(const e4m3* from) {
   return INTRINSIC(cvtph_ps)(RawHalves(sign_extended(read_bytes(from)) << 7 & 0xBF80)) * 256;
+}
+// The smallest, 2^-127, reads as 0: it is subnormal in float32, and so would be slow.
+INLINE Floats load(const e8m0* from) {
+  return Floats(Words(INTRINSIC(cvtepu8_epi32)(read_bytes(from))) << 23);
 }
 
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }

@@ -152,11 +152,6 @@ class Fp4Weight(EncodedWeight):
         blocks: Tensor = values.unflatten(-1, (-1, self.block))
         return (blocks * self.float_scales()[..., None]).flatten(-2)
 
-    def with_lookup_table(self) -> QuantizedWeight:
-        """The same values, for a kernel that cannot decode 4-bit floats. Scales take 32 bits."""
-        table = e2m1_table(self.codes.device).repeat(*self.codes.shape[:-2], 1)
-        return QuantizedWeight(self.codes, self.float_scales(), None, table, None, self.inputs)
-
 
 def e2m1_table(device: torch.device) -> Tensor:
     """The value of each of the 16 codes."""

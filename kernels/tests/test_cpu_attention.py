@@ -57,7 +57,7 @@ class Case:
         out = queries.new_full(queries.shape, torch.nan)
         cache = self.cache.clone()
         for row, past in zip(self.rows, pasts, strict=True):
-            left = max(past - (self.spec.window or past + 1) + 1, 0)
+            left = self.spec.first_visible(past)
             cache[:, self.table[row, : left // 16]] = torch.nan
         attention.run(queries, cache, out, self.sinks)
         return out
@@ -107,9 +107,17 @@ def test_decode(instructions, dtype, heads, split):
     case.check(case.backend.decode(), [(length - 1, 1) for length in lengths])
 
 
-@pytest.mark.parametrize("settings", [{"has_sinks": True}, {"window": 100, "chunked": True}])
-def test_sinks_and_chunks(instructions, dtype, settings, split):
-    case = Case(instructions, (6, 2, 24), dtype, [20, 201, 520], **settings)
+@pytest.mark.parametrize(
+    ("heads", "settings"),
+    [
+        ((6, 2, 24), {"has_sinks": True}),
+        ((6, 2, 24), {"has_sinks": True, "window": 9}),
+        ((6, 2, 24), {"window": 100, "chunked": True}),
+        ((2, 1, 512), {"window": 128, "chunked": True}),
+    ],
+)
+def test_sinks_and_chunks(instructions, dtype, heads, settings, split):
+    case = Case(instructions, heads, dtype, [20, 201, 520], **settings)
     case.check(case.backend.prefill(), [(0, 20), (200, 1), (483, 37)])
     case.check(case.backend.decode(), [(19, 1), (200, 1), (519, 1)])
 
@@ -138,11 +146,13 @@ def test_an_images_tokens_see_each_other(instructions, dtype, window, split):
     case.check(case.backend.prefill(), [(0, 320), (3, 2), (9, 291)], [(9, 12), (12, 300)])
 
 
-@pytest.mark.parametrize("window", [None, 77])
+@pytest.mark.parametrize(
+    "settings", [{}, {"window": 77}, {"window": 128, "chunked": True, "has_sinks": True}]
+)
 def test_a_token_is_the_same_to_the_bit_however_the_work_is_cut(
-    instructions, dtype, window, monkeypatch
+    instructions, dtype, settings, monkeypatch
 ):
-    case = Case(instructions, (9, 3, 64), dtype, [1200], window=window)
+    case = Case(instructions, (9, 3, 64), dtype, [1200], **settings)
     whole = case.run(case.backend.prefill(), [(0, 1200)])
     for tasks in (0, 10**6):
         monkeypatch.setattr(cpu, "_TASKS_PER_THREAD", tasks)

@@ -7,8 +7,10 @@ from torch.testing import assert_close
 from instruction_sets import build_emulated_amx, require
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import INSTRUCTION_SETS
+from outrider_kernels.gemm.reference import SoftCap
 from outrider_kernels.ops import Experts, QKNorm, RMSNormWeights, TopKRouting, reference
 from outrider_kernels.ops.cpu import CpuOps
+from outrider_kernels.quantized import FP4_BLOCKS, round_to_fp4
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
@@ -148,6 +150,34 @@ def test_fused_moe(ops, randn, dtype, routing):
         assert torch.equal(own[:rows], whole[:rows])
 
 
+@pytest.mark.parametrize(("branch_count", "next_count"), [(1, 1), (2, 3)])
+def test_rms_norm_add_of_branches(ops, randn, dtype, branch_count, next_count):
+    norms = [RMSNormWeights(randn(77, spread=0.7), 0.1 * (1 + i)) for i in range(6)]
+    branches = [(randn(9, 77), own) for own in norms[:branch_count]]
+    residual, rest = randn(9, 77), (norms[2], randn(1), norms[3 : 3 + next_count])
+    exact = residual.float().clone()
+    exact_next = reference.rms_norm_add(exact, branches, *rest)
+    actual_next = ops.rms_norm_add(residual, branches, *rest)
+    assert_gemm_close(
+        torch.stack([residual, *actual_next]), torch.stack([exact, *exact_next]), dtype
+    )
+
+
+@pytest.mark.parametrize("fp4_format", FP4_BLOCKS)
+def test_4_bit_floats(ops, randn, dtype, fp4_format):
+    """`test_cpu_fp4.py` has more, but not with emulated AMX."""
+    weight = round_to_fp4(randn(37, 96, spread=0.1), fp4_format)
+    for x in (randn(1, 96), randn(33, 96)):
+        actual = ops.linear(x, None, ops.pack(weight), None, gated=False)
+        assert_gemm_close(actual, x.float() @ weight.dequantized().T, dtype)
+
+
+def test_capped_logits(ops, randn):
+    x, weight, softcap = randn(5, 33), randn(131, 33, spread=3), SoftCap(6.0, 0.8)
+    exact = reference.capped_logits(x.float(), None, weight.float(), softcap)
+    assert_close(ops.capped_logits(x, None, ops.pack(weight), softcap), exact)
+
+
 def test_embed(ops, randn):
     weight, ids = randn(131, 75), torch.tensor([130, 0, 32, 31, 130, 47])
     assert torch.equal(ops.embed(ids, ops.pack(weight)), weight[ids])
@@ -170,6 +200,22 @@ def test_rope_and_cache(ops, randn, dtype, query_heads, kv_heads, head_dim, rota
     queries = ops.rope_and_cache(qkv, cache, slots, cos_sin, norm)
     rounding = {"rtol": torch.finfo(dtype).eps, "atol": 1e-5, "equal_nan": True}
     assert_close(queries.float(), exact, **rounding)
+    assert_close(by_token(cache)[..., :head_dim].float(), exact_cache, **rounding)
+
+
+@pytest.mark.parametrize("kv_parts", [0, 1, 2], ids=["shared KV", "K = V", "own V"])
+@pytest.mark.parametrize("head_dim", [24, 512])
+def test_rope_and_cache_with_normed_or_missing_values(ops, randn, dtype, kv_parts, head_dim):
+    slots = torch.tensor([47, 0, 16, 15, 33])
+    qkv = randn(len(slots), 12, head_dim, spread=3)[:, : 6 + 2 * kv_parts]  # strided
+    norm = QKNorm(randn(head_dim), randn(head_dim), 1e-2, norms_values=True)
+    rest = (slots, randn(len(slots), head_dim).float(), norm, 6)
+    exact_cache = torch.full(reference.cache_shape(3, 16, 2, head_dim), torch.nan)
+    exact = reference.rope_and_cache(qkv.float().clone(), exact_cache, *rest)
+
+    cache = torch.full(ops.cache_shape(3, 16, 2, head_dim), torch.nan, dtype=dtype)
+    rounding = {"rtol": torch.finfo(dtype).eps, "atol": 1e-5, "equal_nan": True}
+    assert_close(ops.rope_and_cache(qkv, cache, *rest).float(), exact, **rounding)
     assert_close(by_token(cache)[..., :head_dim].float(), exact_cache, **rounding)
 
 

@@ -26,4 +26,4 @@ def test_each_weight_goes_to_the_nearest_value_of_its_block(fp4_format: Fp4Forma
     errors = (rounded.dequantized() - weight).abs()
     assert errors.equal((choices - weight[..., None]).abs().amin(-1))
     assert (errors.norm(dim=-1) <= 0.16 * weight.norm(dim=-1)).all()
-    assert rounded.with_lookup_table()[2].dequantized().equal(rounded[2].dequantized())
+    assert rounded[2].dequantized().equal(rounded.dequantized()[2])

@@ -8,7 +8,7 @@ import torch
 from driving import random_prompts
 from instruction_sets import above, require
 from matching import Reference, assert_greedy_match, assert_half_precision_match
-from outrider_kernels.cpu import choice
+from outrider_kernels.cpu import choice, recording
 from outrider_kernels.fast_paths import FastPath
 from outrider_shard.forward.graph_capture import CpuGraphRecorder, Graph
 from outrider_shard.loader import model_loader as loading
@@ -77,6 +77,26 @@ def test_recording_changes_no_bit(serve, checkpoint, monkeypatch, three_threads,
     recorded = run_mix(serve(checkpoint(name), dtype="bfloat16"))
     monkeypatch.setattr(CpuGraphRecorder, "capture", capture)
     assert run_mix(serve(checkpoint(name), dtype="bfloat16")) == recorded
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["tiny-gpt-oss", "tiny-llama4", "tiny-gemma4-moe", "tiny-gemma4-small", "seeing-muse"]
+)
+def test_decode_leaves_pytorch_only_lookups_and_scaling(serve, checkpoint, monkeypatch, name):
+    def capture(self, function):
+        graph = record(self, function)
+        for action in graph.replay.__self__._actions:
+            op = action.args[1].func if action.func is recording._fill else action.func
+            steps.add(op.__name__.partition(".")[0])
+        return graph
+
+    require(FastPath.AVX2)
+    steps, record = set(), CpuGraphRecorder.capture
+    monkeypatch.setattr(CpuGraphRecorder, "capture", capture)
+    assert_greedy_match(Reference(checkpoint(name)), run_mix(serve(checkpoint(name))))
+    positions = {"index", "index_put_", "index_add_", "add", "add_", "floor_divide", "remainder"}
+    assert steps - positions - {"_to_copy", "stack", "mul_"} == {"run"}
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
-from outrider_kernels.attention.paged import ReferenceAttention
 from outrider_kernels.cpu import Library
-from outrider_kernels.cpu.packing import PANEL, describe_cache
+from outrider_kernels.cpu.packing import describe_cache
 from outrider_kernels.fast_paths import FastPaths
 
 _TASK_ROWS = 48  # query heads that share one read of the keys
@@ -20,31 +19,19 @@ class CpuBackend:
     """`paged` in C++. The kernel reads lengths as it runs, so a recording can replay it."""
 
     name: ClassVar[str] = "paged"
+    supports_graphs: ClassVar[bool] = True
 
     def __init__(self, spec: AttentionSpec, fast_paths: FastPaths, library: Library) -> None:
         self._spec = spec
         self._library = library
         self.fast_paths = fast_paths
-        self.supports_graphs = not (spec.has_sinks or spec.chunked)  # the C++ has neither
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
-        if not self.supports_graphs:
-            return ReferenceAttention(self._spec, self._unpack)
         group = self._spec.query_heads // self._spec.kv_heads
         return _CpuAttention(self._spec, self._library, max(_TASK_ROWS // group, 1))
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
-        if not self.supports_graphs:
-            return ReferenceAttention(self._spec, self._unpack)
         return _CpuAttention(self._spec, self._library, queries)
-
-    def _unpack(self, pages: Tensor) -> Tensor:
-        """From the layout of kernels/csrc/kv_cache.h to the reference's."""
-        depth = 2 if self._spec.dtype == torch.bfloat16 else 1
-        keys, values = pages.flatten(3).to(self._spec.dtype)
-        keys = keys.unflatten(2, (-1, PANEL, depth)).permute(0, 3, 1, 2, 4).flatten(3)
-        values = values.unflatten(2, (-1, PANEL // depth, PANEL, depth)).permute(0, 3, 5, 1, 2, 4)
-        return torch.stack([keys, values.flatten(4).flatten(1, 2)])[..., : self._spec.head_dim]
 
 
 class _CpuAttention:
@@ -61,6 +48,8 @@ class _CpuAttention:
         tokens, heads, head_dim = queries.shape
         if queries.dtype != out.dtype or queries.stride()[1:] != (head_dim, 1):
             raise ValueError("a token's queries must be contiguous, and of the output's type")
+        if sinks is not None and (sinks.dtype, sinks.shape) != (torch.float32, (heads,)):
+            raise ValueError("the sinks must be one float32 for each query head")
         partials = None
         tasks = -(-tokens // self._task_tokens) * spec.kv_heads
         if tasks < _TASKS_PER_THREAD * torch.get_num_threads():
@@ -72,7 +61,8 @@ class _CpuAttention:
             *(sequences.page_table, sequences.page_table.stride(0), sequences.computed_tokens),
             *(sequences.rows, sequences.query_starts, len(sequences.kv_counts)),
             sequences.last_seen,
-            *(float(spec.scale), spec.window or _NO_WINDOW, float(spec.softcap or 0)),
+            *(float(spec.scale), spec.window or _NO_WINDOW, spec.chunked),
+            *(float(spec.softcap or 0), None if sinks is None else sinks.contiguous()),
             *(self._task_tokens, partials),
         )
         self._library.call("paged_attention", *arguments)

@@ -1,6 +1,5 @@
 """Paged attention in plain PyTorch: the reference, and the fallback."""
 
-from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -36,13 +35,10 @@ class _Sequence(NamedTuple):
 
 
 class ReferenceAttention:
-    """One sequence at a time. `unpack` brings pages of another layout to the reference's."""
+    """One sequence at a time."""
 
-    def __init__(
-        self, spec: AttentionSpec, unpack: Callable[[Tensor], Tensor] = Tensor.contiguous
-    ) -> None:
+    def __init__(self, spec: AttentionSpec) -> None:
         self._spec = spec
-        self._unpack = unpack
         self._sequences: list[_Sequence] = []
 
     def plan(self, sequences: SequenceBatch) -> None:
@@ -72,7 +68,7 @@ class ReferenceAttention:
         for span, pages, slots, visible in self._sequences:
             keys, values = (  # [1, kv_heads, keys, head_dim]
                 half.flatten(0, 1)[None, slots].transpose(1, 2).to(out.dtype)
-                for half in self._unpack(cache.index_select(1, pages))
+                for half in cache.index_select(1, pages)
             )
             if visible is None:
                 # As queries of their KV head, a group's heads share one read of the keys.

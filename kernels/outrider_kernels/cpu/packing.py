@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.cpu.library import type_code
-from outrider_kernels.quantized import QuantizedWeight
+from outrider_kernels.quantized import Fp4Weight, QuantizedWeight, e2m1_table
 
 # As in kernels/csrc/microkernel.h.
 PANEL = 16
@@ -17,17 +17,20 @@ _BLOCK = 2 * PANEL
 
 _FP8_TYPES = {torch.float8_e4m3fn: 1, torch.float8_e5m2: 2}
 
+# The last fields of the kernels' `Gemm`, if its epilogue is not gated: activation and input scales.
+NO_GATING = (0, 0.0, 0.0, None)
+
 Zeros = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 class Epilogue(IntEnum):
-    """What a GEMM does with its result: store it, apply SwiGLU, add it, or store it in float32."""
+    """What a GEMM does with its result: store it, gate it, add it, or store it in float32."""
 
     PLAIN, GATED, ADD, FLOAT32 = range(4)
 
 
 class _Kind(IntEnum):
-    INT4, TABLE4, INT8, FP8 = range(4)
+    INT4, TABLE4, INT8, FP8, MXFP4, NVFP4 = range(6)
 
 
 class Packed(NamedTuple):
@@ -75,14 +78,9 @@ def pack_plain(weight: Tensor, zeros: Zeros, *, gated: bool = False) -> Packed:
 
 def pack_quantized(weight: QuantizedWeight, zeros: Zeros, *, gated: bool = False) -> Packed:
     """kernels/csrc/quantized_gemm.h has the layout."""
-    outputs, groups = weight.outputs // (1 + gated), weight.scales.shape[1]
     head = [weight.scales]
     if weight.zeros is not None:
         head.append(-weight.zeros * weight.scales)
-    head_bytes, group_bytes = 4 * len(head), weight.group * weight.bits // 8
-    shape = (_block_count(outputs, gated), groups, (head_bytes + group_bytes) * _BLOCK)
-    data = zeros(shape, torch.uint8)
-
     table = None
     if weight.bits == 4:
         kind = _Kind.INT4 if weight.table is None else _Kind.TABLE4
@@ -91,13 +89,44 @@ def pack_quantized(weight: QuantizedWeight, zeros: Zeros, *, gated: bool = False
     else:
         kind = _Kind.INT8 if weight.codes.dtype == torch.int8 else _Kind.FP8
         codes = weight.codes.view(torch.uint8)
-    parts = data.split([head_bytes * _BLOCK, group_bytes * _BLOCK], 2)
-    for part, rows in zip(parts, (torch.stack(head, 2), codes), strict=True):
-        _fill(part.view(rows.dtype).unflatten(2, (-1, _BLOCK)).transpose(2, 3), rows, gated)
+    data = _pack_groups(torch.stack(head, 2), codes, zeros, gated)
+    fields = [kind, data.data_ptr(), weight.width, weight.group, len(head) - 1]
+    return _described(weight, gated, fields, data, (table, weight.order, None))
 
-    addresses = [0 if one is None else one.data_ptr() for one in (table, weight.order)]
-    fields = [kind, data.data_ptr(), weight.width, weight.group, len(head) - 1, *addresses]
-    return Packed(torch.tensor(fields), outputs, weight.inputs, gated, (data, table, weight.order))
+
+def pack_fp4(weight: Fp4Weight, zeros: Zeros, *, gated: bool = False) -> Packed:
+    """The layout of `pack_quantized`, with scales of 8 bits."""
+    words = weight.codes.clone(memory_format=torch.contiguous_format).view(torch.int32)
+    data = _pack_groups(weight.scales[..., None], _even_nibbles_first(words), zeros, gated)
+    global_scales = None
+    if weight.global_scales is not None:
+        global_scales = torch.zeros(len(data), 1, _BLOCK, 1, dtype=torch.float32)
+        _fill(global_scales, weight.global_scales[:, None], gated)
+    fields = [_Kind[weight.format.upper()], data.data_ptr(), weight.inputs, weight.block, 0]
+    return _described(weight, gated, fields, data, (e2m1_table(data.device), None, global_scales))
+
+
+def _pack_groups(heads: Tensor, codes: Tensor, zeros: Zeros, gated: bool) -> Tensor:
+    """`heads` is [outputs, groups, a group's scale and any offset]."""
+    outputs, groups, _ = heads.shape
+    sizes = [rows[0].nbytes // groups * _BLOCK for rows in (heads, codes)]
+    data = zeros((_block_count(outputs // (1 + gated), gated), groups, sum(sizes)), torch.uint8)
+    for part, rows in zip(data.split(sizes, 2), (heads, codes), strict=True):
+        _fill(part.view(rows.dtype).unflatten(2, (-1, _BLOCK)).transpose(2, 3), rows, gated)
+    return data
+
+
+def _described(
+    weight: QuantizedWeight | Fp4Weight,
+    gated: bool,
+    fields: list[int],
+    data: Tensor,
+    extras: tuple[Tensor | None, ...],
+) -> Packed:
+    """The kernels' `QWeight` is `fields`, and then the addresses of `extras`."""
+    addresses = [0 if one is None else one.data_ptr() for one in extras]
+    outputs, struct = weight.outputs // (1 + gated), torch.tensor([*fields, *addresses])
+    return Packed(struct, outputs, weight.inputs, gated, (data, *extras))
 
 
 def _block_count(outputs: int, gated: bool) -> int:

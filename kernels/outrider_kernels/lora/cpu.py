@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.cpu import Library, type_code
-from outrider_kernels.cpu.packing import Epilogue, Packed, pack_plain
+from outrider_kernels.cpu.packing import NO_GATING, Epilogue, Packed, pack_plain
 from outrider_kernels.lora.reference import LoRAShape
 from outrider_kernels.norm_rope.reference import RMSNormWeights
 
@@ -48,12 +48,12 @@ class CpuLoRASlots:
         self._call(
             "lora_gemm",
             *(code, x, *x.shape, norm_weight, float(eps), None, None, shrunk, shrunk.shape[1]),
-            *(Epilogue.PLAIN, 1.0, slots, self._table, False),
+            *(Epilogue.PLAIN, 1.0, *NO_GATING, slots, self._table, False),
         )
         self._call(
             "lora_gemm",
             *(code, shrunk, *shrunk.shape, None, 0.0, None, None, residual, residual.shape[1]),
-            *(Epilogue.ADD, float(scale), slots, self._table, True),
+            *(Epilogue.ADD, float(scale), *NO_GATING, slots, self._table, True),
         )
 
 

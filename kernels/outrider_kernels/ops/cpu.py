@@ -1,27 +1,34 @@
 """`Ops` on an x86 CPU: calls into the C++ kernels, on prepacked weights."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from outrider_kernels.cpu import Library, type_code
+from outrider_kernels.cpu.library import Argument
 from outrider_kernels.cpu.memory import HugePages
 from outrider_kernels.cpu.packing import (
     PANEL,
     Epilogue,
     Packed,
     describe_cache,
+    pack_fp4,
     pack_plain,
     pack_quantized,
     padded,
 )
 from outrider_kernels.gemm.reference import SoftCap, Weight
-from outrider_kernels.moe.reference import SWIGLU, Experts, Router, TopKRouting, activate, route
+from outrider_kernels.moe.reference import SWIGLU, Activation, Experts, Router, TopKRouting
 from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
+
+# As in kernels/csrc.
+_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid", "clamped_swiglu")
+_SCORINGS = ("softmax", "sigmoid")
+_MAX_BRANCHES, _MAX_NEXT_NORMS = 2, 3
 
 
 class PackedExperts(NamedTuple):
@@ -42,7 +49,7 @@ class CpuOps:
 
     def pack(self, weight: Weight, *, gated: bool = False) -> Packed:
         if isinstance(weight, Fp4Weight):
-            weight = weight.with_lookup_table()
+            return pack_fp4(weight, self._memory.zeros, gated=gated)
         if isinstance(weight, QuantizedWeight):
             return pack_quantized(weight, self._memory.zeros, gated=gated)
         return pack_plain(weight, self._memory.zeros, gated=gated)
@@ -94,10 +101,14 @@ class CpuOps:
     def capped_logits(
         self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, softcap: SoftCap
     ) -> Tensor:
-        return softcap.apply(self.logits(x, norm, weight))
+        logits = self.logits(x, norm, weight)
+        self._call("soft_cap", logits, *logits.shape, float(softcap.cap), float(softcap.scale))
+        return logits
 
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
-        return self._norm(x, norm, torch.empty_like(x), adds=False)
+        out = torch.empty_like(x)
+        self._call("rms_norm", type_code(x, norm.weight), x, *x.shape, *_norm_fields(norm), out)
+        return out
 
     def rms_norm_add(
         self,
@@ -107,11 +118,17 @@ class CpuOps:
         scale: Tensor | None = None,
         next_norms: Sequence[RMSNormWeights] = (),
     ) -> list[Tensor]:
-        first, *rest = (x if own is None else self.rms_norm(x, own) for x, own in branches)
-        self._norm(sum(rest, first), norm, residual, adds=True)
-        if scale is not None:
-            residual.mul_(scale)
-        return [self.rms_norm(residual, one) for one in next_norms]
+        outputs = [(torch.empty_like(residual), one) for one in next_norms]
+        for x, own in (*branches, *outputs):
+            type_code(residual, x, own and own.weight)
+        self._call(
+            "rms_norm_add",
+            *(type_code(residual, norm.weight), residual, *residual.shape),
+            *(*_normed_fields(branches, _MAX_BRANCHES), *_norm_fields(norm)),
+            *(0 if scale is None else type_code(scale), scale),
+            *_normed_fields(outputs, _MAX_NEXT_NORMS),
+        )
+        return [out for out, _ in outputs]
 
     def act_and_mul(
         self, gates: Tensor, values: Tensor | None, activation: GateActivation
@@ -121,7 +138,7 @@ class CpuOps:
             "act_and_mul",
             type_code(gates[:1], None if values is None else values[:1]),
             *(gates, gates.stride(0), values, 0 if values is None else values.stride(0)),
-            *(*gates.shape, get_args(GateActivation).index(activation), out),
+            *(*gates.shape, _ACTIVATIONS.index(activation), out),
         )
         return out
 
@@ -141,82 +158,46 @@ class CpuOps:
         experts: Experts[PackedExperts],
     ) -> Tensor:
         scores, up, down = router(x, norm), experts.up, experts.down
-        residual = torch.zeros_like(x) if residual is None else residual
+        out = torch.empty_like(x) if residual is None else residual
         code = type_code(
-            x, residual, norm and norm.weight, up.each[0].plain_blocks, down.each[0].plain_blocks
+            *(x, out, norm and norm.weight, experts.up_bias, experts.down_bias),
+            *(up.each[0].plain_blocks, down.each[0].plain_blocks),
         )
-        extras = (experts.up_bias, experts.down_bias, experts.scales)
-        is_plain = experts.activation == SWIGLU and all(extra is None for extra in extras)
-        softmax = TopKRouting(routing.top_k, routing.renormalize, routing.has_shared)
-        if is_plain and routing == softmax:
-            weights, dest, runs, y = self._dispatch(x, scores, routing, len(up.each))
-            y = self._grouped(y, norm, up, runs, up.each[0].outputs, Epilogue.GATED)
-            y = self._grouped(y, None, down, runs, x.shape[1], Epilogue.PLAIN)
-        else:
-            y, weights, dest = self._unfused_experts(x, norm, scores, routing, experts)
-        self._call(
-            "moe_combine", code, y, weights, dest, len(x), routing.slots, x.shape[1], residual
-        )
-        return residual
-
-    def _unfused_experts(
-        self,
-        x: Tensor,
-        norm: RMSNormWeights | None,
-        scores: Tensor,
-        routing: TopKRouting,
-        experts: Experts[PackedExperts],
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The GEMMs in C++; the routing, biases and activations that it lacks, in PyTorch."""
-        count, width = len(experts.up.each), experts.up.each[0].outputs
-        ids, weights = route(scores, routing, count)
-        places = torch.arange(routing.slots, 0, -1.0).expand(ids.shape)
-        in_order = torch.zeros(len(x), count).scatter(1, ids, places)  # scores that pick `ids`
-        _, dest, runs, y = self._dispatch(x, in_order, TopKRouting(routing.slots, True), count)
-        ids, weights = ids.flatten(), weights.flatten()
-        y = self._grouped(y, norm, experts.up, runs, 2 * padded(width, PANEL), Epilogue.PLAIN)
-        # In float64, the activation rounds alike in any batch.
-        y = y[dest].double().unflatten(1, (-1, 2, PANEL)).transpose(1, 2).flatten(2)[..., :width]
-        if routing.weighs_inputs:
-            y, weights = y * weights[:, None, None], torch.ones_like(weights)
-        if experts.up_bias is not None:
-            y = y + experts.up_bias[ids].unflatten(1, (2, width))
-        y = activate(y[:, 0], y[:, 1], experts.activation).to(x.dtype)
-        y = torch.empty_like(y).index_copy_(0, dest, y)
-        y = self._grouped(y, None, experts.down, runs, x.shape[1], Epilogue.PLAIN)
-        if experts.down_bias is not None:
-            y.index_add_(0, dest, experts.down_bias[ids])
-        return y, weights if experts.scales is None else weights * experts.scales[ids], dest
-
-    def _dispatch(
-        self, x: Tensor, scores: Tensor, routing: TopKRouting, count: int
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The pairs' weights and sorted places, each expert's run of them, and the sorted rows."""
-        (tokens, width), pairs = x.shape, len(x) * routing.slots
+        type_code(scores[:1], experts.scales)
+        (tokens, width), pairs, count = x.shape, len(x) * routing.slots, len(up.each)
         weights, dest = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
-        runs, rows = dest.new_empty(min(pairs, count), 3), x.new_empty(pairs, width)
+        input_scales = scores.new_empty(pairs) if routing.weighs_inputs else None
+        runs, y = dest.new_empty(min(pairs, count), 3), x.new_empty(pairs, width)
         self._call(
             "moe_route",
-            *(scores, scores.stride(0), tokens, count),
-            *(routing.top_k, routing.renormalize, routing.has_shared),
-            *(x, width * x.itemsize, weights, dest, runs, rows),
+            *(scores, scores.stride(0), tokens, count, routing.top_k, routing.renormalize),
+            *(routing.has_shared, routing.gates_shared, _SCORINGS.index(routing.scoring)),
+            *(experts.scales, x, width * x.itemsize, weights, input_scales, dest, runs, y),
         )
-        return weights, dest, runs, rows
+        y = self._grouped(y, norm, up, experts.up_bias, runs, experts.activation, input_scales)
+        y = self._grouped(y, None, down, experts.down_bias, runs)
+        adds = residual is not None
+        self._call("moe_combine", code, y, weights, dest, tokens, routing.slots, width, out, adds)
+        return out
 
     def _grouped(
         self,
         rows: Tensor,
         norm: RMSNormWeights | None,
         stack: PackedExperts,
+        biases: Tensor | None,
         runs: Tensor,
-        outputs: int,
-        epilogue: Epilogue,
+        activation: Activation = SWIGLU,
+        input_scales: Tensor | None = None,
     ) -> Tensor:
-        (norm_weight, eps), out = norm or (None, 0), rows.new_empty(len(rows), outputs)
+        """Each run of `rows` times its expert. The last two arguments are for a gated stack."""
+        first = stack.each[0]
+        out = rows.new_empty(len(rows), first.outputs)
         self._call(
-            f"grouped_{stack.each[0].kernel}",
-            *(type_code(rows), rows, *rows.shape, norm_weight, float(eps), stack.addresses, None),
-            *(out, outputs, epilogue, 1.0, runs, len(runs)),
+            f"grouped_{first.kernel}",
+            *(type_code(rows), rows, *rows.shape, *_norm_fields(norm), stack.addresses, biases),
+            *(out, first.outputs, Epilogue.GATED if first.gated else Epilogue.PLAIN, 1.0),
+            *(*_activation_fields(activation), input_scales, runs, len(runs)),
         )
         return out
 
@@ -235,35 +216,20 @@ class CpuOps:
         norm: QKNorm | None,
         query_heads: int | None = None,
     ) -> Tensor:
-        qkv = qkv.contiguous()
         (tokens, heads, dim), kv_heads = qkv.shape, cache.shape[2]
         query_heads = query_heads or heads - 2 * kv_heads
         q_norm, k_norm, eps, norms_values = norm or (None, None, 0, False)
-        if heads == query_heads:
-            if q_norm is not None:
-                qkv = self.rms_norm(qkv.view(-1, dim), RMSNormWeights(q_norm, eps)).view_as(qkv)
-            return reference.rope_and_cache(qkv, cache, slots, cos_sin, None, query_heads)
-        if norms_values or heads == query_heads + kv_heads:
-            values = qkv[:, -kv_heads:].contiguous()
-            if norms_values:
-                unit = RMSNormWeights(qkv.new_ones(dim), eps)
-                values = self.rms_norm(values.view(-1, dim), unit).view_as(values)
-            qkv = torch.cat([qkv[:, : query_heads + kv_heads], values], 1)
-        type_code(qkv, q_norm, k_norm)
+        if qkv.stride()[1:] != (dim, 1):
+            qkv = qkv.contiguous()
+        type_code(qkv[:1], q_norm, k_norm)
         self._call(
             "rope_and_cache",
-            *describe_cache(cache, qkv),
-            *(qkv, tokens, query_heads, slots.long().contiguous()),
+            *describe_cache(cache, qkv[:1]),
+            *(qkv, tokens, heads, qkv.stride(0), query_heads, slots.long().contiguous()),
             None if cos_sin is None else cos_sin.float().contiguous(),
-            *(q_norm, k_norm, float(eps)),
+            *(q_norm, k_norm, float(eps), norms_values),
         )
         return qkv[:, :query_heads]
-
-    def _norm(self, x: Tensor, norm: RMSNormWeights, out: Tensor, *, adds: bool) -> Tensor:
-        norm_weight, eps = norm
-        code = type_code(x, norm_weight, out)
-        self._call("rms_norm", code, x, *x.shape, norm_weight, float(eps), out, adds)
-        return out
 
     def _gemm(
         self,
@@ -279,11 +245,25 @@ class CpuOps:
         fits = (inputs, *out.shape) == (weight.inputs, rows, weight.outputs)
         if not fits or weight.gated != (epilogue is Epilogue.GATED):
             raise ValueError("the weight was packed for another GEMM")
-        norm_weight, eps = norm or (None, 0)
-        code = type_code(x, norm_weight, weight.plain_blocks, bias)
+        code = type_code(x, norm and norm.weight, weight.plain_blocks, bias)
         self._call(
             weight.kernel,
-            *(code, x, rows, inputs, norm_weight, float(eps)),
+            *(code, x, rows, inputs, *_norm_fields(norm)),
             *(weight.blocks, bias, out, weight.outputs, epilogue, float(scale)),
+            *(*_activation_fields(SWIGLU), None),
         )
         return out
+
+
+def _norm_fields(norm: RMSNormWeights | None) -> tuple[Argument, ...]:
+    return (None, 0.0) if norm is None else (norm.weight, float(norm.eps))
+
+
+def _normed_fields(pairs: Sequence[Branch], count: int) -> list[Argument]:
+    """An array of `count` tensors with their norms, of which the last may be null."""
+    unused = [(None, None)] * (count - len(pairs))
+    return [field for x, norm in [*pairs, *unused] for field in (x, *_norm_fields(norm))]
+
+
+def _activation_fields(activation: Activation) -> tuple[Argument, ...]:
+    return _ACTIVATIONS.index(activation.kind), float(activation.alpha), float(activation.limit)

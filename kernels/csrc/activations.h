@@ -1,0 +1,27 @@
+// Activation functions, for the elementwise kernels and the GEMM's epilogue.
+#pragma once
+#include "simd.h"
+
+enum Activation : Int { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU };
+
+INLINE Floats activate(Floats x, Activation activation) {
+  constexpr float SCALE = M_2_SQRTPI * M_SQRT2;  // (1 + tanh(u)) / 2 is the sigmoid of 2u
+  if (activation == GELU_TANH) return x / (1 + exp(-SCALE * (x + 0.044715f * x * x * x)));
+  return (activation == SILU ? x : splat(1)) / (1 + exp(-x));
+}
+
+// As `Activation` in moe/reference.py.
+struct GatedActivation {
+  Activation kind;
+  double alpha, limit;  // for CLAMPED_SWIGLU
+
+  INLINE Floats operator()(Floats gates, Floats values) const {
+    if (kind != CLAMPED_SWIGLU) return activate(gates, kind) * values;
+    const Floats most = splat(limit);
+    gates = vmin(most, gates);
+    return gates / (1 + exp(-float(alpha) * gates)) * (vmax(-most, vmin(most, values)) + 1);
+  }
+};
+
+// cap * tanh(x / cap).
+INLINE Floats soft_capped(Floats x, float cap) { return cap - 2 * cap / (1 + exp(x * (2 / cap))); }
