@@ -56,7 +56,14 @@ def outcomes(serve, folder, **settings):
     ("name", "settings"),
     [(f"tiny-{name}", {}) for name in ("llama", "gpt2", "granite")]
     + [("tiny-gpt2", {"dtype": "float32"})]
-    + [pytest.param("even-gemma4", {}, marks=pytest.mark.slow)]
+    + [
+        pytest.param(name, settings, marks=pytest.mark.slow)
+        for name, settings in [
+            ("even-gemma4", {}),
+            ("even-gpt-oss", {"quantize": "mxfp4"}),
+            ("tiny-llama4", {}),
+        ]
+    ]
     + [
         pytest.param(name, settings, marks=pytest.mark.gpu)
         for name, settings in [

@@ -92,7 +92,10 @@ def test_parameters_have_names_before_any_weight_is_read(checkpoint):
     assert sum(sizes) == sum(tensor.numel() for tensor in stored.values())
 
 
-@pytest.mark.parametrize("name", ["tiny-qwen3", "tiny-gpt2", "tiny-mixtral", "tiny-qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "name",
+    [f"tiny-{name}" for name in ("qwen3", "gpt2", "mixtral", "qwen3.5-moe", "gpt-oss", "llama4")],
+)
 def test_new_weights_reach_captured_graphs(serve, checkpoint, tmp_path, name):
     second = changed(checkpoint(name), tmp_path / "second", shuffle)
     assert_greedy_match(Reference(second), assert_reloads(serve, checkpoint(name), second))
