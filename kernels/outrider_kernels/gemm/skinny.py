@@ -16,6 +16,8 @@ from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.norm_rope.fused import activated
 from outrider_kernels.norm_rope.reference import GateActivation, RMSNormWeights
 
+_SILU = tl.constexpr("silu")  # Triton 3.6 cannot take a plain string as a default
+
 
 def gemm(
     x: Tensor,
@@ -180,7 +182,7 @@ def epilogue(
     row_count: tl.tensor,
     N: tl.constexpr,
     GATED: tl.constexpr,
-    ACTIVATION: tl.constexpr = "silu",
+    ACTIVATION: tl.constexpr = _SILU,
     SOFTCAP: tl.constexpr = None,
 ) -> None:
     if bias_ptr is not None:
