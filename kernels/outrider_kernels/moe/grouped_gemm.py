@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from outrider_kernels.dependent_launch import launch_options, pdl_wait
 from outrider_kernels.gemm.fp4_layout import PackedFp4
@@ -58,12 +57,9 @@ def grouped_gemm(
 ) -> Tensor:
     """With an `epilogue`, from tokens to sorted pairs; without, from those to unsorted pairs."""
     pairs, gated = len(blocks.order), epilogue is not None
-    weight: Tensor | TensorDescriptor
     layout: dict[str, Any] = {}
     if isinstance(stack, Tensor):
         weight, rows = stack, stack.shape[1]
-        if tiling.tma_weights and rows % 16 == stack.shape[2] % 8 == 0:
-            weight = _weight_tiles(stack, tiling, gated=gated)
     elif isinstance(stack, PackedFp4):
         weight, rows, layout = stack.codes, stack.outputs, fp4_args(stack, gated=gated)
     else:
@@ -72,13 +68,9 @@ def grouped_gemm(
         layout["inputs_ptr"] = stack.order
         if stack.order is None:
             x = reorder(x, None, stack, 16 // stack.bits, pdl=pdl)
-    x_tiles = None
-    if tiling.tma_tokens and not gated and x.shape[1] % 8 == 0:
-        boxes = ([block_m >> level, tiling.block_k] for level in range(tiling.levels))
-        x_tiles = tuple(TensorDescriptor.from_tensor(x, box) for box in boxes)
     out = x.new_empty(pairs, rows // (1 + gated))
     _grouped_gemm[(len(blocks.table) * triton.cdiv(rows, tiling.block_n),)](
-        *(x, x_tiles, weight, out, blocks.order, blocks.table, *(epilogue or (None,) * 3)),
+        *(x, weight, out, blocks.order, blocks.table, *(epilogue or (None,) * 3)),
         PAIRS_PER_ROW=pairs // len(x),
         N=out.shape[1],
         K=x.shape[1],
@@ -95,20 +87,9 @@ def grouped_gemm(
     return out
 
 
-def _weight_tiles(stack: Tensor, tiling: GroupedTiling, *, gated: bool) -> TensorDescriptor:
-    """Its boxes are in the order of `tile_rows`."""
-    matrix = stack.flatten(0, 1)
-    if not gated:
-        return TensorDescriptor.from_tensor(matrix, [tiling.block_n, tiling.block_k])
-    (rows, inputs), half = matrix.shape, stack.shape[1] // 2
-    shape, strides = [(rows - half) // 8, 2, 8, inputs], [8 * inputs, half * inputs, inputs, 1]
-    return TensorDescriptor(matrix, shape, strides, [tiling.block_n // 16, 2, 8, tiling.block_k])
-
-
 @triton.jit
 def _grouped_gemm(
     x_ptr: tl.tensor,
-    x_tiles: tl.tuple,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
     order_ptr: tl.tensor,
@@ -160,14 +141,11 @@ def _grouped_gemm(
                 row_scales = tl.load(row_scales_ptr + offs_n)
             if bias_ptr is not None:
                 bias = tl.load(bias_ptr + offs_n)
-            tokens = (
-                (rows_ptr[:, None], used[:, None]) if x_tiles is None else (x_tiles[level], first)
-            )
+            tokens = rows_ptr[:, None], used[:, None]
 
             y = tl.zeros([BLOCK_N, BLOCK_M >> level], tl.float32)
             if FORMAT is None:
-                first_row = expert * WEIGHT_ROWS + block * (BLOCK_N // (2 if GATED else 1))
-                y = _plain_dot(y, tokens, weight_ptr, offs_n, first_row, K, GATED, BLOCK_K)
+                y = _plain_dot(y, tokens, weight_ptr + offs_n[:, None] * K, K, BLOCK_K)
             elif WIDTH is None:
                 y = fp4_dot(
                     y, tokens, expert * ((WEIGHT_ROWS + 7) // 8), block, 0, weight_ptr, scales_ptr,
@@ -196,26 +174,13 @@ def _grouped_gemm(
 
 @triton.jit
 def _plain_dot(
-    y: tl.tensor,
-    tokens: tl.tuple,
-    weights: tl.tensor,
-    offs_n: tl.tensor,
-    first_row: tl.tensor,
-    K: tl.constexpr,
-    GATED: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    y: tl.tensor, tokens: tl.tuple, rows_ptr: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """`weights` is a pointer, whose rows are `offs_n`, or is from `_weight_tiles`."""
+    """Adds to `y` the weight's rows at `rows_ptr` times the `tokens`."""
     WHOLE: tl.constexpr = K % BLOCK_K == 0
+    columns = tl.arange(0, BLOCK_K)[None, :]
     for start in range(0, K, BLOCK_K):
         x = load_tokens(tokens, start, K, BLOCK_K, WHOLE)
-        if isinstance(weights, tl.tensor):
-            columns = tl.arange(0, BLOCK_K)[None, :]
-            inside = (columns < K - start) | WHOLE
-            tile = tl.load(weights + offs_n[:, None] * K + columns + start, inside, 0.0)
-        elif GATED:
-            tile = tl.reshape(weights.load([first_row // 8, 0, 0, start]), [y.shape[0], BLOCK_K])
-        else:
-            tile = weights.load([first_row, start])
+        tile = tl.load(rows_ptr + columns + start, (columns < K - start) | WHOLE, 0.0)
         y = tl.dot(tile, x, y, input_precision="ieee")
     return y

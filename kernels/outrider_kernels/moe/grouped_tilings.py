@@ -21,8 +21,6 @@ class GroupedTiling(NamedTuple):
     stages: int
     levels: int = 1  # the tile widths to choose from: `block_m` pairs, half as many, and so on
     registers: int | None = None  # the most for a thread, so that more programs fit on an SM
-    tma_tokens: bool = False  # only the second GEMM can: the first gathers its tokens
-    tma_weights: bool = False  # only for unquantized weights
 
 
 class ExpertPlan(NamedTuple):
@@ -33,14 +31,15 @@ class ExpertPlan(NamedTuple):
     tilings: tuple[GroupedTiling, GroupedTiling] | None  # up and down; None for `grouped_fp8`
 
 
-# For Hopper, by `block_m`: the tilings of the first GEMM and of the second.
+# By `block_m`: the tilings of the first GEMM and of the second, tuned on an H100. There are three
+# sizes, because warm-up runs no step between its longest graph and the largest step.
 _PLAIN = {
     16: (GroupedTiling(64, 128, 4, 4),) * 2,
-    64: (GroupedTiling(128, 64, 4, 4, levels=2),) * 2,
-    128: (GroupedTiling(256, 64, 8, 4, levels=2),) * 2,
+    64: (GroupedTiling(64, 128, 4, 3, levels=3), GroupedTiling(128, 64, 4, 4, levels=2)),
+    256: (GroupedTiling(128, 64, 8, 4, levels=3),) * 2,
 }
 _FP4 = {
-    16: (GroupedTiling(128, 128, 4, 4),) * 2,
+    16: (GroupedTiling(128, 64, 4, 8), GroupedTiling(64, 128, 4, 5)),
     64: (GroupedTiling(128, 64, 4, 5, levels=3),) * 2,
     128: (GroupedTiling(128, 64, 4, 5, levels=3),) * 2,
 }
@@ -66,9 +65,12 @@ def plan_experts(
             for stack in (up, down)
         )
         return ExpertPlan(16 if per_expert < 8 else 64, None, (first, second))
-    for_64, for_128 = (12, 56) if _tilings(up) is _WEIGHT_ONLY else (8, 64)
-    block_m = 16 if per_expert < for_64 else 64 if per_expert < for_128 else 128
-    return ExpertPlan(block_m, None, (_tilings(up)[block_m][0], _tilings(down)[block_m][1]))
+    ups, downs = _tilings(up), _tilings(down)
+    medium_from, large_from = (12, 160) if ups is _WEIGHT_ONLY else (8, 64)
+    block_m = 16 if per_expert < medium_from else 64
+    if per_expert >= large_from:
+        block_m = max(ups.keys() & downs.keys())
+    return ExpertPlan(block_m, None, (ups[block_m][0], downs[block_m][1]))
 
 
 def _tilings(stack: Weight) -> dict[int, tuple[GroupedTiling, ...]]:

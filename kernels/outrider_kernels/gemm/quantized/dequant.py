@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from outrider_kernels.quantized import QuantizedWeight
 
@@ -94,3 +95,15 @@ def lookup(table_ptr: tl.tensor, codes: tl.tensor) -> tl.tensor:
     else:
         values = tl.load(table_ptr + (codes & 15))
     return values
+
+
+@triton.jit
+def wait_for_dots() -> None:
+    """Ends each step of a loop whose dots take dequantized weights from registers.
+
+    On Hopper, Triton lets such a dot run on into the next step, where ptxas reuses its registers
+    while the tensor cores may still read them (triton-lang/triton issue 9433).
+    """
+    if HAS_INLINE_ASM and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
+        wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; // $0"
+        tl.inline_asm_elementwise(wait, "=r", [], tl.int32, False, 1)

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from outrider_kernels.gemm.fp4_layout import TILE_ROWS, PackedFp4
-from outrider_kernels.gemm.quantized.dequant import HAS_INLINE_ASM
+from outrider_kernels.gemm.quantized.dequant import HAS_INLINE_ASM, wait_for_dots
 from outrider_kernels.gemm.transposed import load_tokens
 
 # $0 to $7: the word's weights. $8: the word. $9 and $10: the scales of its halves, in 16 bits.
@@ -86,6 +86,7 @@ def fp4_dot(
         scales = tl.load(scales_ptr + scale_start, inside, 0)
         weights = _decode_tiles(words, scales, selectors, FORMAT, x.dtype)
         y = tl.dot(weights, x, y, input_precision="ieee")
+        wait_for_dots()
     return y
 
 

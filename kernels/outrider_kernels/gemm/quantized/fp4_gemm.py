@@ -14,6 +14,7 @@ from outrider_kernels.gemm.split_k import is_last_split, reduce_splits, split_k_
 from outrider_kernels.gemm.tilings import WAVE_PROGRAMS, Tiling
 from outrider_kernels.gemm.transposed import split_gated, tile_rows
 
+_WIDE = 16384  # outputs
 _MANY_ROWS = 1024  # so that warm-up covers them all, tilings change only up to this
 
 
@@ -24,11 +25,17 @@ def tiling_for(
     rows = rows if rows <= _MANY_ROWS else 8 * _MANY_ROWS
     if FastPath.SMALL_BATCHES not in fast_paths or itemsize > 2:
         tiling = Tiling(64, 64, 4, 3, block_m=16 if rows <= 16 else 64)  # fits every card
+    elif rows <= 16 and weight.outputs <= _WIDE:
+        tiling = Tiling(64, 256, 4, 4, block_m=16)
+    elif rows <= 32:
+        tiling = Tiling(64, 128, 4, 5, block_m=16 if rows <= 16 else 32)
     elif rows <= 64:
-        tiling = Tiling(64, 128, 4, 5, block_m=max(triton.next_power_of_2(rows), 16))
+        tiling = Tiling(128 if weight.outputs > _WIDE else 64, 128, 4, 4, use_tma=True)
     else:
         tiling = Tiling(128, 64, 4, 5, block_m=128, use_tma=True)
-    headroom = WAVE_PROGRAMS * (3 if rows <= 64 else 2) // tiling.programs(rows, weight.outputs)
+        if tiling.programs(rows, weight.outputs) <= WAVE_PROGRAMS:
+            tiling = Tiling(64, 128, 4, 3, block_m=128, use_tma=True)
+    headroom = WAVE_PROGRAMS * (3 if rows <= 32 else 2) // tiling.programs(rows, weight.outputs)
     most = 1 if invariant else min(headroom, weight.width // 512)
     return tiling._replace(split_k=next((count for count in (4, 2) if count <= most), 1))
 
