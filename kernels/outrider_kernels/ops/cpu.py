@@ -52,6 +52,7 @@ class CpuOps:
             return pack_fp4(weight, self._memory.zeros, gated=gated)
         if isinstance(weight, QuantizedWeight):
             return pack_quantized(weight, self._memory.zeros, gated=gated)
+        assert isinstance(weight, Tensor), "it is already packed for a GPU"
         return pack_plain(weight, self._memory.zeros, gated=gated)
 
     def embed(self, ids: Tensor, weight: Packed) -> Tensor:
@@ -123,9 +124,13 @@ class CpuOps:
             type_code(residual, x, own and own.weight)
         self._call(
             "rms_norm_add",
-            *(type_code(residual, norm.weight), residual, *residual.shape),
-            *(*_normed_fields(branches, _MAX_BRANCHES), *_norm_fields(norm)),
-            *(0 if scale is None else type_code(scale), scale),
+            type_code(residual, norm.weight),
+            residual,
+            *residual.shape,
+            *_normed_fields(branches, _MAX_BRANCHES),
+            *_norm_fields(norm),
+            0 if scale is None else type_code(scale),
+            scale,
             *_normed_fields(outputs, _MAX_NEXT_NORMS),
         )
         return [out for out, _ in outputs]
