@@ -80,7 +80,8 @@ def run_each_kind_of_step(dtype, head_dim):
     ):
         counts, queries = np.array([count]), torch.zeros(count, 4, head_dim, dtype=dtype)
         step.plan(SequenceBatch(table, zero, zero, torch.tensor([0, count]), counts, counts))
-        step.run(queries, cache, torch.zeros_like(queries))
+        for sinks in (None, torch.zeros(4)):
+            step.run(queries, cache, torch.zeros_like(queries), sinks)
 
 
 def test_the_image_prebuilds_exactly_the_modules_that_a_server_runs(host, tmp_path):

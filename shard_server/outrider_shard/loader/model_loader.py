@@ -134,7 +134,7 @@ def _assemble(
 ) -> LoadedModel:
     config, device = source.config, source.device
     if device.type == "cuda":
-        log.info("preparing attention; a first start compiles kernels, which takes minutes")
+        log.info("preparing attention; a first start compiles kernels, which can take minutes")
     with phase("preparing attention"):
         parts = (network.caches, network.traits.cache_group_ids, config, device, source.fast_paths)
         backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)

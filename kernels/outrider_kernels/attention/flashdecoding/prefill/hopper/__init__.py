@@ -19,7 +19,7 @@ class HopperTiling(NamedTuple):
     block_n: int  # keys
     q_stages: int
     kv_stages: int
-    turns: bool = True
+    turns: bool = True  # whether the consumers start their products in a fixed order
 
 
 def hopper_tiling(spec: AttentionSpec) -> HopperTiling:

@@ -4,6 +4,8 @@ It computes one tile's softmax while the tensor cores multiply the previous tile
 values. Consumers take turns to start their products, so that these overlap the others' softmax too.
 """
 
+import math
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,6 +23,8 @@ from outrider_kernels.attention.flashdecoding.prefill.hopper.runs import (
 )
 from outrider_kernels.attention.flashdecoding.tiles import first_visible, scale_scores
 
+_LOG2_E = gl.constexpr(math.log2(math.e))
+
 
 @gluon.jit
 def consume(
@@ -33,6 +37,7 @@ def consume(
     G: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
+    """`turns` has a barrier for each consumer, at which the one before it arrives once a tile."""
     q_ring, k_ring, v_ring = rings
     CONSUMERS: gl.constexpr = G.BLOCK_M // CONSUMER_ROWS
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, G.BLOCK_N, 16])
@@ -50,7 +55,7 @@ def consume(
         m_i = gl.full([CONSUMER_ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
         l_i = gl.zeros_like(m_i)
         if sinks_ptr is not None:
-            sinks = gl.load(sinks_ptr + kv_head * G.GROUP + q_rows % G.GROUP) * 1.4426950408889634
+            sinks = gl.load(sinks_ptr + kv_head * G.GROUP + q_rows % G.GROUP) * _LOG2_E
             m_i = gl.where(of_splits[0] == 0, gl.maximum(sinks, m_i), m_i)
             l_i += (of_splits[0] == 0).to(gl.float32)
         limits = (first_q_row, computed, end)
