@@ -178,6 +178,7 @@ FAULTS = {
     ],
     ("nvfp4", "even-llama"): [
         (f"{DOWN}.weight_global_scale", lambda t: t * 0, "is negative or gives no finite"),
+        (f"{DOWN}.weight_global_scale", lambda t: t / 0, "is negative or gives no finite"),
         (f"{DOWN}.weight_zero_point", lambda _: torch.ones(192, 20), "are not supported"),
     ],
     ("mxfp4-openai", "even-gpt-oss"): [
@@ -205,6 +206,16 @@ def test_a_broken_tensor_is_named_before_any_weight_is_read(
 
         with pytest.raises(StartupError, match=f"{re.escape(key)} {cause}"):
             serve(change_tensors(copy_with(folder, tmp_path / str(index)), spoil))
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "found"),
+    [("nvfp4", "even-llama", "weight_packed"), ("mxfp4-openai", "even-gpt-oss", "_blocks")],
+)
+def test_a_lost_quantization_config_is_named(serve, packed, tmp_path, form, name, found):
+    folder = copy_with(packed(form, name)[0], tmp_path / "lost", quantization_config=None)
+    with pytest.raises(StartupError, match=f"{found}, for which config.json needs a quantization"):
+        serve(folder)
 
 
 def test_weights_beyond_float16_are_refused_in_it(serve, packed):

@@ -1,7 +1,10 @@
-"""Llama 4 as its FP8 checkpoints have it: each expert as three linear layers."""
+"""Llama 4's multimodal checkpoints: tied, or in FP8 with each expert as three linear layers."""
+
+import json
 
 import pytest
 
+from checkpoints import change_tensors, copy_with
 from driving import random_prompts
 from matching import Reference, assert_greedy_match
 from packers import quantize_stacks
@@ -28,3 +31,11 @@ def test_separate_fp8_experts_match_beside_a_plain_shared_expert(serve, folders)
 def test_so_they_do_on_two_shards(folders):
     with shard_group(folders[0], 2) as group, group.driver() as driver:
         assert_greedy_match(Reference(folders[1]), driver.generate(PROMPTS, 8))
+
+
+def test_the_text_config_says_whether_the_head_is_tied(serve, checkpoint, tmp_path):
+    source = checkpoint("seeing-llama4")
+    text = json.loads((source / "config.json").read_text())["text_config"]
+    folder = copy_with(source, tmp_path / "tied", text_config=text | {"tie_word_embeddings": True})
+    change_tensors(folder, lambda tensors: tensors.pop("language_model.lm_head.weight"))
+    assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))

@@ -8,6 +8,9 @@ from outrider_runtime.errors import StartupError
 
 _FULL, _PRIVATE = pb.CacheGroup.KIND_FULL, pb.CacheGroup.KIND_PRIVATE
 _MAX_PRIVATE_ROWS = 32  # they run one by one, and what each keeps beside its tokens is not known
+# A shard keeps a buffer of 4 bytes a token for every row, as long as the longest request.
+_MAX_DEFAULT_TOKENS = 2**20
+_MAX_BUFFER_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,20 @@ def warmup_request(
     kinds, sizes = [g.kind for g in info.cache_groups], {g.page_tokens for g in info.cache_groups}
     if len(sizes) != 1 or kinds[0] not in (_FULL, _PRIVATE) or not all(kinds):
         raise StartupError("the shard needs a kind of cache that this router cannot manage")
-    rows = config.scheduler.max_batch_size or (_MAX_PRIVATE_ROWS if _PRIVATE in kinds else 2**31)
     usual = (
         info.max_positions
         if info.is_context_extended
         else min(info.max_positions, tokenizer_max_length)
     )
-    total = config.scheduler.max_total_tokens or usual
+    total = config.scheduler.max_total_tokens or min(usual, _MAX_DEFAULT_TOKENS)
     if total > info.max_positions:
         raise StartupError(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
         )
+    default_rows = _MAX_PRIVATE_ROWS if _PRIVATE in kinds else 2**31
+    if total > _MAX_DEFAULT_TOKENS:
+        default_rows = min(default_rows, max(_MAX_BUFFER_TOKENS // total, 1))
+    rows = config.scheduler.max_batch_size or default_rows
     # More rows cost memory. But with few, a replica should be able to stand in for all.
     share = max(-(-config.request_cap // config.parallel.num_replicas), USUAL_REQUESTS)
     return pb.WarmupRequest(

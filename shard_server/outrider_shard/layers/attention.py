@@ -85,8 +85,7 @@ class SelfAttention(PagedAttention, Module):
         k_norm: RMSNorm | None = None,
         norms_values: bool = False,
         query_scale: PositionFunction | None = None,
-        output_gate: bool = False,
-        output_gate_name: str | None = None,
+        output_gate: str | None = None,
         output_scale: float = 1.0,
         qkv_names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
         output_name: str = "o_proj",
@@ -101,9 +100,9 @@ class SelfAttention(PagedAttention, Module):
         otherwise the whole projection. `norms_values` also norms each value head, without a weight.
         `query_scale` gives a factor for each token's queries, as [tokens, 1, 1].
 
-        With `output_gate`, a sigmoid gate for each head's output is stored after its query; with
-        `output_gate_name`, in a matrix of its own. The same name thrice in `qkv_names` is a fused
-        matrix. With only two names, the keys' projection gives the values too.
+        `output_gate` names the matrix of a sigmoid gate for each head's output. If that is the
+        queries', each head's gate is stored after its query. The same name thrice in `qkv_names`
+        is a fused matrix. With only two names, the keys' projection gives the values too.
         """
         check_positive(query_heads=num_heads, kv_heads=num_kv_heads, head_dim=head_dim)
         check_positive(window=sliding_window, attention_softcap=softcap)
@@ -135,8 +134,8 @@ class SelfAttention(PagedAttention, Module):
 
         order = rope.head_order if rope else range(head_dim)
         queries = Split.of_heads(num_heads, heads.query, head_dim, order)
-        self._gate_size = queries.taken if output_gate or output_gate_name else 0
-        if output_gate:  # the projection gives all the gates, and then the queries
+        self._gate_size = queries.taken if output_gate else 0
+        if output_gate == qkv_names[0]:  # the projection gives all the gates, and then the queries
             stored = Split.of_heads(num_heads, heads.query, 2 * head_dim)
             starts, gate = range(0, stored.taken, 2 * head_dim), range(head_dim, 2 * head_dim)
             rows = [start + at for channels in (gate, order) for start in starts for at in channels]
@@ -145,8 +144,8 @@ class SelfAttention(PagedAttention, Module):
         values = Split.of_heads(num_kv_heads, heads.kv, head_dim)
         outputs = list(zip(qkv_names, (queries, keys, values), strict=False))
         assert len(outputs) != 2 or list(order) == sorted(order), "RoPE would reorder the values"
-        if output_gate_name:
-            outputs.insert(0, (output_gate_name, Split.of_heads(num_heads, heads.query, head_dim)))
+        if output_gate and output_gate != qkv_names[0]:
+            outputs.insert(0, (output_gate, Split.of_heads(num_heads, heads.query, head_dim)))
         options = {"bias": qkv_bias, "transposed": transposed}
         self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", hidden_size, outputs, **options)
         self.o_proj = RowParallelLinear(
@@ -169,7 +168,7 @@ class SelfAttention(PagedAttention, Module):
         self.position_functions = [one for one in (self._cos_sin, query_scale) if one]
         self._build, self._heads = build, heads
         self._head_norm: QKNorm | None = None
-        self._scales: KVCacheScales | None = None
+        self.kv_scales: KVCacheScales | None = None
         self._is_calibrated = False
 
     def load_weights(self, weights: Weights) -> None:
@@ -195,21 +194,21 @@ class SelfAttention(PagedAttention, Module):
             ranges = measure_ranges(lambda x: self._project(input_norm(x))[1], size, spec, norm)
             kv_heads = Split(self.cache_spec.kv_heads, self._heads.kv)
             scales = load_kv_cache_scales(
-                weights, name, kv_heads, ranges, norm, fp8, self._scales, has_sinks=spec.has_sinks
+                weights, name, kv_heads, ranges, norm, fp8, self.kv_scales, has_sinks=spec.has_sinks
             )
             if spec.has_sinks and has_large_value_bias(ranges):
                 obstacle = "its values have a large bias, which its sinks keep in the cache"
             if not (error := score_error(ranges, spec.scale, fp8)) <= MAX_SCORE_ERROR:
                 obstacle = f"FP8 would move its attention scores by about {error:.2g}"
         if self._is_calibrated:
-            if obstacle or not copy_into(self._scales, scales):
+            if obstacle or not copy_into(self.kv_scales, scales):
                 raise needs_restart(f"the FP8 KV cache of {name} needs other scaling")
         elif obstacle:
             layer = name.rpartition(".")[0]
             log.info("%s keeps its KV cache in %s: %s", layer, spec.dtype, obstacle)
             self.cache = self.cache._replace(dtype=spec.dtype)
         else:
-            self._scales, self._is_calibrated = scales, True
+            self.kv_scales, self._is_calibrated = scales, True
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
         """residual + attention(x), in place; or without a residual, attention(x) as a new tensor.
@@ -223,7 +222,7 @@ class SelfAttention(PagedAttention, Module):
         if self._query_scale is not None:
             qkv[:, : spec.query_heads].mul_(ctx.by_position[self._query_scale])
         cos_sin = ctx.by_position.get(self._cos_sin)
-        if (scales := self._scales) is None:
+        if (scales := self.kv_scales) is None:
             attended = self.attend(qkv, cos_sin, self._head_norm, ctx.batch, ctx.cache, gates)
         elif self._norms_values:  # they fit FP8 as they are, and the norms scale the rest
             attended = self.attend(qkv, cos_sin, scales.head_norm, ctx.batch, ctx.cache, gates)

@@ -15,7 +15,7 @@ from outrider_shard.layers.rope_settings import apply_rope_scaling
 from outrider_shard.loader.adapters import loading_adapters
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import config_errors, read_config
-from outrider_shard.models.registry import resolve_architecture
+from outrider_shard.models.registry import HEAD_IN_TEXT_MODEL, resolve_architecture
 from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.methods import QuantMethod, quant_method_for
@@ -33,7 +33,7 @@ def build_native(
     with phase("reading the config"), config_errors():
         outer = read_config(source.folder)
         config = outer.get_text_config()
-        if hasattr(outer, "tie_word_embeddings"):
+        if hasattr(outer, "tie_word_embeddings") and outer.model_type not in HEAD_IN_TEXT_MODEL:
             config.tie_word_embeddings = outer.tie_word_embeddings
         raw = source.raw_config.get("text_config") or source.raw_config
         overridden = {name for one in (raw.get("per_layer_config") or {}).values() for name in one}

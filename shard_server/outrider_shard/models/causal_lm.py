@@ -73,7 +73,7 @@ class CausalLM(Network, Module):
         """
         ranks, count, tied = build.ranks, config.num_hidden_layers, config.tie_word_embeddings
         check_positive(layers=count, max_positions=build.max_positions)
-        self.hidden_size: int = stage_width or config.hidden_size  # as stages hand it on
+        self.stage_width: int = stage_width or config.hidden_size
         self.layer_names = [f"{layers_name}.{index}" for index in range(count)]
         sizes = config.vocab_size, config.hidden_size
         embedding = VocabParallelEmbedding(
@@ -121,7 +121,7 @@ class CausalLM(Network, Module):
         self.norm = norm if ranks.is_last_pp_rank else None
         self.lm_head = head if ranks.is_last_pp_rank else None
         if ranks.pp_rank:
-            self.stage_input = StageInput(self.hidden_size, build.dtype, build.device)
+            self.stage_input = StageInput(self.stage_width, build.dtype, build.device)
         self._input = self.stage_input or embedding
         attentions = (module for module in self.modules() if isinstance(module, SelfAttention))
         functions = (one for attention in attentions for one in attention.position_functions)

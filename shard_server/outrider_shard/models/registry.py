@@ -79,6 +79,8 @@ _MULTIMODAL = {
     "qwen4_moe": ("Qwen4MoeForConditionalGeneration", "qwen4_moe_text"),
     "smolvlm": ("SmolVLMForConditionalGeneration", *_UNSCALED),
 }
+# Multimodal models whose text config, and not their own, says whether the head is tied.
+HEAD_IN_TEXT_MODEL = ("llama4",)
 
 
 def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:

@@ -65,8 +65,9 @@ def _read_rows(
     by_row = None
     if is_nvfp4:
         scale = stored.read(global_part, (), (1,), (1, 1)).reshape(*stored.batch, 1)
-        scale = 1 / scale.float() if is_reciprocal else scale.float()
-        if not (scale.isfinite() & (scale >= 0)).all():
+        as_stored = scale.float()
+        scale = 1 / as_stored if is_reciprocal else as_stored
+        if not (as_stored.isfinite() & scale.isfinite() & (scale >= 0)).all():
             raise stored.error(f"{stored.key(global_part)} is negative or gives no finite scale")
         by_row = scale.expand(*stored.batch, stored.outputs)
     return _checked(stored, "weight_scale", Fp4Weight(codes, scales.view(torch.uint8), by_row))

@@ -29,7 +29,7 @@ def intermediate_bytes(model: LoadedModel, tokens: int) -> int:
     """The most device memory that pending sends hold, if each step has so many tokens."""
     if not isinstance(model.decoder, CausalLM) or model.ranks.pp_size == 1:
         return 0
-    token_bytes = model.decoder.hidden_size * model.dtype.itemsize
+    token_bytes = model.decoder.stage_width * model.dtype.itemsize
     return _max_steps_in_flight(model.ranks) * tokens * token_bytes
 
 

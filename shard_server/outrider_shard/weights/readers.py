@@ -186,8 +186,16 @@ class Checkpoint:
 
     def _key(self, name: str) -> str:
         if (key := self._stored_name(name)) is None:
-            raise StartupError(f"the weight {name} is missing from {self._folder}")
+            raise StartupError(
+                f"the weight {name} is missing from {self._folder}{self._hint(name)}"
+            )
         return key
+
+    def _hint(self, name: str) -> str:
+        packed = (f"{name}_packed", f"{name}_blocks", f"{name.removesuffix('weight')}qweight")
+        if found := next(filter(None, map(self._stored_name, packed)), None):
+            return f"; it has {found}, for which config.json needs a quantization_config"
+        return ""
 
     def _stored_name(self, name: str) -> str | None:
         """A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix. A vision

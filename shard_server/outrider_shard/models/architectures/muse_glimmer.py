@@ -39,7 +39,7 @@ class MuseGlimmerTextModel(SandwichLM):
             sliding_window=sliding_window_of(config, index),
             q_norm=_unweighted_norm(config, build, head_dim),
             k_norm=_unweighted_norm(config, build, head_dim),
-            output_gate_name="gate_proj",
+            output_gate="gate_proj",
         )
         activation = llama.gated_activation(config, "hidden_activation")
         mlp = MLP(build.at("mlp"), config.hidden_size, config.intermediate_size, activation)

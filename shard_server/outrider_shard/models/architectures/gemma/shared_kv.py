@@ -29,16 +29,16 @@ class SharedKVAttention(SelfAttention):
 
     def calibrate_fp8_cache(self, weights: Weights, input_norm: Norm | None) -> None:
         """Its queries make up for the scale of the source's keys."""
-        if (scales := self._source._scales) is not None:
+        if (scales := self._source.kv_scales) is not None:
             assert self._head_norm and scales.key_scales is not None
             gains = self._head_norm.query_weight
             scaled = self._head_norm._replace(query_weight=(gains * scales.key_scales).to(gains))
-            if not copy_into(self._scales, scales := scales._replace(head_norm=scaled)):
-                self._scales = scales
+            if not copy_into(self.kv_scales, scales := scales._replace(head_norm=scaled)):
+                self.kv_scales = scales
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
         _, queries = self._project(x, ctx.lora_slots)
-        batch, norm = ctx.batch, self._scales.head_norm if self._scales else self._head_norm
+        batch, norm = ctx.batch, self.kv_scales.head_norm if self.kv_scales else self._head_norm
         if (wanted := batch.output_indices) is not None:  # the kernels are planned for every token
             every = queries.new_zeros(len(batch.tokens.ids), *queries.shape[1:])
             queries = every.index_copy_(0, wanted, queries)

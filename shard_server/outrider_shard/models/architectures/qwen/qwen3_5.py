@@ -98,7 +98,7 @@ def gated_attention(config: Any, build: BuildContext) -> SelfAttention:
         bias=config.attention_bias,
         q_norm=_norm(config, build.at("self_attn.q_norm"), head_dim),
         k_norm=_norm(config, build.at("self_attn.k_norm"), head_dim),
-        output_gate=True,
+        output_gate="q_proj",
     )
 
 

@@ -97,7 +97,7 @@ def _sparse_attention(config: Any, build: BuildContext) -> SparseAttention:
         output_bias=config.attention_bias,
         q_norm=RMSNorm(build.at("q_norm"), head_dim, config.rms_norm_eps, offset=1.0),
         k_norm=RMSNorm(build.at("k_norm"), head_dim, config.rms_norm_eps, offset=1.0),
-        output_gate=True,
+        output_gate="q_proj",
     )
 
 
