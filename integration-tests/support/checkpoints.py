@@ -64,6 +64,8 @@ def save_random(name, folder, **save_options):
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
         )
+    if name in ("gpu-gpt-oss", "gpu-llama4"):
+        _route_without_ties(model, generator)
     if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
         model.get_output_embeddings().weight.data[IMAGE] = 0
     model.save_pretrained(folder, **save_options)
@@ -72,6 +74,28 @@ def save_random(name, folder, **save_options):
     else:
         tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
     return folder
+
+
+@torch.no_grad()
+def _route_without_ties(model, generator):
+    """Gives each token its own experts in each layer, far ahead of the others.
+
+    Rounding decides a near tie, and with few experts for a token that moves a logprob by up to 1.5.
+    So the embedding marks them in channels that no layer writes. Their weights stay random.
+    """
+    count, top_k = model.config.num_local_experts, model.config.num_experts_per_tok
+    marks = torch.rand(VOCAB_SIZE, count, generator=generator).argsort() < top_k
+    model.get_input_embeddings().weight[:, :count] = marks / 2
+    for key, weight in model.named_parameters():
+        if key.endswith("router.weight"):
+            own = torch.eye(count)[torch.randperm(count, generator=generator)]
+            weight[:, :count] = 128 * (own - 1 / top_k)  # adds nothing to a marked expert's score
+        elif key.endswith("post_attention_layernorm.weight"):
+            weight[:count] = 1
+        elif "experts.down_proj" in key:
+            weight[..., :count] = 0
+        elif "o_proj" in key or "down_proj" in key:
+            weight[:count] = 0
 
 
 def change_tensors(folder, change):
