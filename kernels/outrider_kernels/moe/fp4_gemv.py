@@ -4,8 +4,6 @@ Each program finds its experts from the scores itself. Programs of different tok
 same rows run at about the same time, so those come from memory once. Every sum has a fixed order.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -31,20 +29,10 @@ from outrider_kernels.norm_rope.reference import RMSNormWeights
 
 _MAX_TOKENS = 8
 _MAX_SLOTS = 16
-
-
-class Fp4GemvTiling(NamedTuple):
-    """For each kernel: its warps, the steps that it loads ahead, and a thread's most registers."""
-
-    up_warps: int = 2
-    up_steps: int = 4
-    up_registers: int | None = None
-    down_warps: int = 4
-    down_steps: int = 4
-    down_registers: int | None = None
-
-
-_TILING = Fp4GemvTiling()
+# Tuned on an H100, for gpt-oss.
+_UP_WARPS = 2
+_DOWN_WARPS = 4
+_STEPS_AHEAD = 4
 
 
 def suits(x: Tensor, routing: TopKRouting, experts: Experts[Weight]) -> bool:
@@ -63,7 +51,6 @@ def gemv_moe(
     scores: Tensor,
     routing: TopKRouting,
     experts: Experts[Weight],
-    tiling: Fp4GemvTiling = _TILING,
     *,
     pdl: bool,
 ) -> Tensor:
@@ -79,24 +66,22 @@ def gemv_moe(
         "ROUTING": routing,
         **launch_options(pdl),
     }
-    warps = split_for(hidden, tiling.up_warps)
+    warps = split_for(hidden, _UP_WARPS)
     _fp4_gate_up_gemv[(len(wide), width // TILE_ROWS)](
         *(x, *(norm or (None, 0.0)), scores, wide, experts.up_bias, experts.activation),
-        *(width, warps, tiling.up_steps),
+        *(width, warps, _STEPS_AHEAD),
         **fp4_args(experts.up),
         **common,
         num_warps=warps,
-        maxnreg=tiling.up_registers,
     )
     teams = triton.next_power_of_2(triton.cdiv(routing.slots, 2))
-    split = split_for(width, tiling.down_warps // teams, MAX_WARPS // teams)
+    split = split_for(width, _DOWN_WARPS // teams, MAX_WARPS // teams)
     _fp4_down_gemv[(tokens, hidden // TILE_ROWS)](
         *(wide, scores, out, experts.down_bias, experts.scales, residual is not None),
-        *(hidden, teams * split, split, tiling.down_steps),
+        *(hidden, teams * split, split, _STEPS_AHEAD),
         **fp4_args(experts.down),
         **common,
         num_warps=teams * split,
-        maxnreg=tiling.down_registers,
     )
     return out
 
