@@ -59,8 +59,9 @@ def suits(x: Tensor, routing: TopKRouting, experts: Experts[Weight]) -> bool:
     tokens = triton.next_power_of_2(len(x))  # so that warm-up's sizes compile every variant
     if tokens > _MAX_TOKENS or 2 * tokens * routing.top_k > len(up) or x.itemsize != 2:
         return False
-    width = down.width if isinstance(down, QuantizedWeight) else down.shape[-1]
-    return routing.slots * width <= _MAX_ROW and has_whole_chunks(up) and has_whole_chunks(down)
+    if not (has_whole_chunks(up) and has_whole_chunks(down)):
+        return False
+    return bool(routing.slots * chunk_args(down)["WIDTH"] <= _MAX_ROW)
 
 
 def gemv_moe(
