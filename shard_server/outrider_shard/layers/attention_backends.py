@@ -14,6 +14,11 @@ from outrider_kernels.attention import (
     choose_backend,
 )
 from outrider_kernels.fast_paths import FastPath, FastPaths
+from outrider_kernels.latent_attention import (
+    LatentAttentionBackend,
+    LatentAttentionSpec,
+    choose_latent_backend,
+)
 from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
@@ -41,7 +46,7 @@ class AttentionBackends:
         self._attention = {
             spec: _choose(kernel_spec, config, fast_paths)
             for spec in group_ids
-            if isinstance(kernel_spec := local.get(spec), AttentionSpec)
+            if isinstance(kernel_spec := local.get(spec), AttentionSpec | LatentAttentionSpec)
         }
         invariant = config.kernel.deterministic
         self._delta_rules = {
@@ -72,13 +77,18 @@ class AttentionBackends:
 
 
 def _choose(
-    attention_spec: AttentionSpec, config: OutriderConfig, fast_paths: FastPaths
-) -> AttentionBackend:
-    attention_spec = replace(attention_spec, invariant=config.kernel.deterministic)
+    spec: AttentionSpec | LatentAttentionSpec, config: OutriderConfig, fast_paths: FastPaths
+) -> AttentionBackend | LatentAttentionBackend:
+    spec, forced = replace(spec, invariant=config.kernel.deterministic), config.kernel.attention
+    backend: AttentionBackend | LatentAttentionBackend
     try:
-        backend, reason = choose_backend(attention_spec, config.kernel.attention, fast_paths)
+        if isinstance(spec, LatentAttentionSpec):
+            backend, reason = choose_latent_backend(spec, forced, fast_paths)
+            kind = "latent attention"
+        else:
+            backend, reason = choose_backend(spec, forced, fast_paths)
+            kind = f"attention in windows of {spec.window}" if spec.window else "attention"
     except BackendUnavailableError as error:
-        raise StartupError(f"cannot use ATTENTION={config.kernel.attention}: {error}") from error
-    where = f" in windows of {attention_spec.window}" if attention_spec.window else ""
-    log.info("attention%s: %s (%s)", where, backend.name, reason)
+        raise StartupError(f"cannot use ATTENTION={forced}: {error}") from error
+    log.info("%s: %s (%s)", kind, backend.name, reason)
     return backend

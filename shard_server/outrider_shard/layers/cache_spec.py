@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from outrider_kernels.attention import AttentionSpec
+from outrider_kernels.latent_attention import LatentAttentionSpec
 from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_proto import generate_pb2 as pb
 
@@ -31,6 +32,17 @@ class AttentionCacheSpec(NamedTuple):
     has_sinks: bool = False
 
 
+class LatentCacheSpec(NamedTuple):
+    """Paged latents of every token, for multi-head latent attention. Each rank keeps them whole."""
+
+    query_heads: int
+    kv_lora_rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    scale: float
+
+
 class StateCacheSpec(NamedTuple):
     """The recurrent state of linear attention. A page holds one state."""
 
@@ -46,7 +58,7 @@ class PrivateCacheSpec(NamedTuple):
     values_per_token: int
 
 
-CacheSpec = AttentionCacheSpec | StateCacheSpec | PrivateCacheSpec
+CacheSpec = AttentionCacheSpec | LatentCacheSpec | StateCacheSpec | PrivateCacheSpec
 
 
 class LayerCache(NamedTuple):
@@ -54,7 +66,7 @@ class LayerCache(NamedTuple):
 
     spec: CacheSpec
     # What its back end is made for: this rank's heads.
-    kernel_spec: AttentionSpec | DeltaRuleSpec | None
+    kernel_spec: AttentionSpec | LatentAttentionSpec | DeltaRuleSpec | None
     shape: Callable[[int], tuple[int, ...]]  # for so many pages
     dtype: torch.dtype  # may differ within a group: FP8 does not suit every layer
     device: torch.device
@@ -75,7 +87,7 @@ def describe_group(spec: CacheSpec | None) -> pb.CacheGroup:
         group.kind = pb.CacheGroup.KIND_STATE
     elif isinstance(spec, PrivateCacheSpec):
         group.kind = pb.CacheGroup.KIND_PRIVATE
-    elif spec and spec.window:
+    elif isinstance(spec, AttentionCacheSpec) and spec.window:
         group.kind, group.window_tokens = pb.CacheGroup.KIND_WINDOW, spec.window
         group.is_chunked = spec.chunked
     return group

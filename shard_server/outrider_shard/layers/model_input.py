@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from outrider_kernels.attention import AttentionImpl, SequenceBatch
+from outrider_kernels.latent_attention import LatentAttentionImpl
 from outrider_kernels.linear_attention import DeltaRule
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
@@ -60,7 +61,7 @@ class InputTokens:
 class AttentionMetadata(NamedTuple):
     """For each cache spec on this rank: the kernel that runs its layers, and its cache group."""
 
-    kernels: Mapping[CacheSpec, AttentionImpl | DeltaRule]
+    kernels: Mapping[CacheSpec, AttentionImpl | LatentAttentionImpl | DeltaRule]
     group_ids: Mapping[CacheSpec, int]
 
     def plan(self, by_group: Sequence[SequenceBatch]) -> None:

@@ -9,7 +9,7 @@ from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
-from outrider_shard.layers.cache_spec import AttentionCacheSpec, StateCacheSpec
+from outrider_shard.layers.cache_spec import AttentionCacheSpec, LatentCacheSpec, StateCacheSpec
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import apply_rope_scaling
 from outrider_shard.loader.adapters import loading_adapters
@@ -58,7 +58,11 @@ def build_native(
             whole = model_class(config, replace(build, ranks=ParallelState()))
     specs = whole.traits.cache_specs
     heads = min(
-        [spec.query_heads for spec in specs if isinstance(spec, AttentionCacheSpec)]
+        [
+            spec.query_heads
+            for spec in specs
+            if isinstance(spec, AttentionCacheSpec | LatentCacheSpec)
+        ]
         + [spec.value_heads for spec in specs if isinstance(spec, StateCacheSpec)]
     )
     reason = f"{heads} attention heads cannot be split {source.ranks.tp_size} ways"

@@ -13,6 +13,7 @@ from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
 from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.latent_attention import LatentAttention
 from outrider_shard.layers.linear import LinearBase
 from outrider_shard.layers.linear_attention import GatedDeltaNet
 from outrider_shard.layers.model_input import ModelInput
@@ -30,7 +31,7 @@ class DecoderLayer(Module, ABC):
     """One block of a model. It has one cache, that of `self_attn`."""
 
     input_layernorm: Norm | None = None  # what `self_attn` comes after, if anything
-    self_attn: SelfAttention | GatedDeltaNet
+    self_attn: SelfAttention | LatentAttention | GatedDeltaNet
 
     @abstractmethod
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
@@ -123,7 +124,7 @@ class CausalLM(Network, Module):
         if ranks.pp_rank:
             self.stage_input = StageInput(self.stage_width, build.dtype, build.device)
         self._input = self.stage_input or embedding
-        attentions = (module for module in self.modules() if isinstance(module, SelfAttention))
+        attentions = (m for m in self.modules() if isinstance(m, SelfAttention | LatentAttention))
         functions = (one for attention in attentions for one in attention.position_functions)
         self._position_functions = list(dict.fromkeys(functions))
 

@@ -14,6 +14,7 @@ from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.layers.cache_spec import (
     AttentionCacheSpec,
     CacheSpec,
+    LatentCacheSpec,
     LayerCache,
     PrivateCacheSpec,
     describe_group,
@@ -54,7 +55,8 @@ class ModelTraits(NamedTuple):
     @property
     def can_reject_drafts(self) -> bool:
         """Only paged keys and values can be overwritten after a wrong draft."""
-        return all(isinstance(spec, AttentionCacheSpec) for spec in self.cache_specs)
+        paged = AttentionCacheSpec | LatentCacheSpec
+        return all(isinstance(spec, paged) for spec in self.cache_specs)
 
 
 class Network(ABC):

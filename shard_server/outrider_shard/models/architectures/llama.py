@@ -6,6 +6,7 @@ from torch import Tensor
 
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.latent_attention import LatentAttention
 from outrider_shard.layers.mlp import MLP, Activation
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE
@@ -28,7 +29,11 @@ class LlamaDecoderLayer(DecoderLayer):
     input_layernorm: RMSNorm
 
     def __init__(
-        self, config: Any, build: BuildContext, self_attn: SelfAttention, mlp: MLP | FusedMoE
+        self,
+        config: Any,
+        build: BuildContext,
+        self_attn: SelfAttention | LatentAttention,
+        mlp: MLP | FusedMoE,
     ) -> None:
         size, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm = RMSNorm(build.at("input_layernorm"), size, eps)
