@@ -1,6 +1,6 @@
 """What a model hands to each of its layers during one forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -13,16 +13,17 @@ PositionFunction = Callable[[InputTokens], Tensor]
 
 @dataclass(slots=True)
 class ForwardContext:
-    """One object serves a whole pass. The model sets `cache` and `output_indices` for a layer."""
+    """One object serves a whole pass. The model sets a layer's caches and `output_indices`."""
 
     batch: ModelInput
     by_position: dict[PositionFunction | None, Tensor]
     lora_slots: Tensor | None  # which tokens have which adapter, if the model has any
     output_lora_slots: Tensor | None
     cache: Tensor = field(init=False)
+    caches: Sequence[Tensor] = field(init=False)  # of a layer that has several, `cache` first
     side_cache: Tensor = field(init=False)  # of a layer with an indexer or an n-gram embedding
     per_layer_inputs: Tensor = field(init=False)  # of a model with per-layer embeddings
-    output_indices: Tensor | None = None  # in the last layer: the tokens that it gives
+    output_indices: Tensor | None = None  # in the last layer with a cache: the tokens that it gives
 
     def prune(self, x: Tensor) -> Tensor:
         """The wanted rows of [tokens, ...]. Attention calls it once it has cached every token."""

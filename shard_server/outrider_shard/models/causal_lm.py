@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import SelfAttention
+from outrider_shard.layers.cache_spec import CacheSpec, LayerCache
 from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.latent_attention import LatentAttention
@@ -27,20 +29,36 @@ from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.weights.readers import Weights
 
 
+class CachingLayer(Protocol):
+    """Attention of any kind, a state-space mixer, or whatever else keeps something of a row."""
+
+    @property
+    def cache_spec(self) -> CacheSpec: ...
+
+    @property
+    def cache(self) -> LayerCache: ...
+
+
 class DecoderLayer(Module, ABC):
-    """One block of a model. It has one cache, that of `self_attn`."""
+    """One block of a model. Unless it overrides `caching_layers`, it has a `self_attn`."""
 
     input_layernorm: Norm | None = None  # what `self_attn` comes after, if anything
     self_attn: SelfAttention | LatentAttention | GatedDeltaNet
 
+    @property
+    def caching_layers(self) -> Sequence[CachingLayer]:
+        """Any number. The first one's cache is `ctx.cache`, and all are in `ctx.caches`."""
+        return [self.self_attn]
+
     @abstractmethod
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
-        """[tokens, hidden_size], which it may change in place."""
+        """[tokens, hidden_size], which it may change in place. With a cache, it prunes them."""
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
-        if isinstance(self.self_attn, SelfAttention):
-            self.self_attn.calibrate_fp8_cache(weights, self.input_layernorm)
+        for layer in self.caching_layers:
+            if isinstance(layer, SelfAttention):
+                layer.calibrate_fp8_cache(weights, self.input_layernorm)
 
 
 class CausalLM(Network, Module):
@@ -103,7 +121,7 @@ class CausalLM(Network, Module):
                 f"{count} layers cannot be split into {ranks.pp_size} stages; "
                 "lower --pipeline-parallel-size"
             )
-        specs = [layer.self_attn.cache_spec for layer in layers]
+        specs = [one.cache_spec for layer in layers for one in layer.caching_layers]
         has_experts = any(isinstance(one, FusedMoE) for layer in layers for one in layer.modules())
         self.traits = ModelTraits(
             sizes[0], build.max_positions, specs, next(iter(found), None), has_experts=has_experts
@@ -116,6 +134,10 @@ class CausalLM(Network, Module):
         self.embed_tokens = embedding if ranks.pp_rank == 0 else None
         self.layer_indices = self.stage_layers(ranks, count)
         self.layers = [layers[index] for index in self.layer_indices]
+        ends = accumulate((len(layer.caching_layers) for layer in self.layers), initial=0)
+        self._cache_slices = [slice(*pair) for pair in pairwise(ends)]
+        # Layers after it need only the wanted tokens.
+        self._last_caching = next((one for one in self.layers[::-1] if one.caching_layers), None)
         self.other_stage_prefixes = [  # of the modules that other stages have
             f"{name}." for i, name in enumerate(self.layer_names) if i not in self.layer_indices
         ]
@@ -145,7 +167,8 @@ class CausalLM(Network, Module):
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
-        self.caches = [layer.self_attn.cache for layer in self.layers]  # the weights decide on FP8
+        # The weights decide on FP8.
+        self.caches = [one.cache for layer in self.layers for one in layer.caching_layers]
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
         tokens, outputs = batch.tokens, batch.output_indices
@@ -164,9 +187,14 @@ class CausalLM(Network, Module):
         return self.run_layers(hidden, ctx, caches)
 
     def run_layers(self, hidden: Tensor, ctx: ForwardContext, caches: Sequence[Tensor]) -> Tensor:
-        last, outputs = self.layers[-1], ctx.batch.output_indices
-        for layer, cache in zip(self.layers, caches, strict=True):
-            ctx.cache, ctx.output_indices = cache, outputs if layer is last else None
+        last, outputs = self._last_caching, ctx.batch.output_indices
+        if last is None:
+            ctx.output_indices = outputs
+            hidden = ctx.prune(hidden)
+        for layer, own in zip(self.layers, self._cache_slices, strict=True):
+            ctx.caches, ctx.output_indices = caches[own], outputs if layer is last else None
+            if ctx.caches:
+                ctx.cache = ctx.caches[0]
             hidden = layer(hidden, ctx)
         return hidden
 
