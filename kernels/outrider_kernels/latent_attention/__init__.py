@@ -3,6 +3,7 @@
 from outrider_kernels.attention import BackendUnavailableError
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.latent_attention.base import (
+    FusedLatentAttention,
     LatentAttentionBackend,
     LatentAttentionImpl,
     LatentAttentionSpec,
@@ -12,6 +13,7 @@ from outrider_kernels.latent_attention.base import (
 from outrider_kernels.latent_attention.reference import ReferenceBackend
 
 __all__ = [
+    "FusedLatentAttention",
     "LatentAttentionBackend",
     "LatentAttentionImpl",
     "LatentAttentionSpec",

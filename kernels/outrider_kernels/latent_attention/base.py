@@ -1,5 +1,6 @@
 """The interface of the back ends of multi-head latent attention (MLA)."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -44,10 +45,6 @@ class LatentInputs(NamedTuple):
     cos_sin: Tensor | None  # [tokens, rope_dim], as for `rope_and_cache`; None is no rotation
     slots: Tensor  # [tokens], each page * page_tokens + offset
 
-    def part(self, span: slice) -> "LatentInputs":
-        cos_sin = None if self.cos_sin is None else self.cos_sin[span]
-        return LatentInputs(self.queries[span], self.latents[span], cos_sin, self.slots[span])
-
 
 class LatentWeights(NamedTuple):
     """What a layer has between its latents and its heads' keys and values."""
@@ -61,15 +58,31 @@ class LatentAttentionImpl(Protocol):
 
     def plan(self, sequences: SequenceBatch) -> None: ...
 
-    def run(self, inputs: LatentInputs, weights: LatentWeights, cache: Tensor, out: Tensor) -> None:
-        """Writes the tokens' normed latents and rotated keys to `cache`, and attends to it.
+    def rope_and_cache(self, inputs: LatentInputs, weights: LatentWeights, cache: Tensor) -> None:
+        """Rotates the queries in place, and writes the normed latents and rotated keys to `cache`.
+
+        It is called once for all the tokens of a pass, so it must not depend on the plan.
+        """
+
+    def run(self, queries: Tensor, weights: LatentWeights, cache: Tensor, out: Tensor) -> None:
+        """Attends to `cache`, for queries that `rope_and_cache` has seen.
 
         cache: of `cache_shape`, contiguous. Slots never written may hold NaN.
         out: [tokens, heads, value_dim], contiguous.
 
         In a prefill graph, a `decode` and then a `prefill` are run on the same arguments, each
-        planned for some of the tokens. Each must leave the other's inputs and outputs alone.
+        planned for some of the tokens. Each must leave the other's outputs alone.
         """
+
+
+class FusedLatentAttention(ABC):
+    """A `LatentAttentionImpl` with fewer kernels for a pass in which it has all the tokens."""
+
+    @abstractmethod
+    def rope_and_run(
+        self, inputs: LatentInputs, weights: LatentWeights, cache: Tensor, out: Tensor
+    ) -> None:
+        """`rope_and_cache`, and then `run`."""
 
 
 class LatentAttentionBackend(Protocol):

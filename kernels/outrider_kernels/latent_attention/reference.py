@@ -4,7 +4,6 @@ It is the absorbed form. The keys' half of `kv_b` is applied to the queries, and
 the result. What remains is multi-query attention whose values are the keys' leading part.
 """
 
-from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -23,16 +22,20 @@ from outrider_kernels.norm_rope.reference import rms_norm
 _MAX_SCORES = 1 << 24  # held at once
 
 
-def absorb_and_cache(inputs: LatentInputs, weights: LatentWeights, cache: Tensor) -> Tensor:
-    """Writes to `cache`. Gives the queries that score its slots: [tokens, heads, cache_dim]."""
+def rope_and_cache(inputs: LatentInputs, weights: LatentWeights, cache: Tensor) -> None:
     queries, latents, cos_sin, slots = inputs
     rank = weights.kv_b.shape[2]
-    nope_dim = queries.shape[2] - (latents.shape[1] - rank)
+    rotating = queries[..., rank - latents.shape[1] :]
+    rotating.copy_(_rotated(rotating, cos_sin))
     shared_keys = _rotated(latents[:, None, rank:], cos_sin)[:, 0]
     normed = rms_norm(latents[:, :rank], weights.norm)
     cache.flatten(0, 1)[slots] = torch.cat([normed, shared_keys], 1)
+
+
+def absorb_queries(queries: Tensor, weights: LatentWeights, nope_dim: int) -> Tensor:
+    """From rotated queries to those that score the cache's slots: [tokens, heads, cache_dim]."""
     absorbed = torch.einsum("thn,hnr->thr", queries[..., :nope_dim], weights.kv_b[:, :nope_dim])
-    return torch.cat([absorbed, _rotated(queries[..., nope_dim:], cos_sin)], 2)
+    return torch.cat([absorbed, queries[..., nope_dim:]], 2)
 
 
 def project_values(attended: Tensor, weights: LatentWeights, out: Tensor) -> None:
@@ -68,15 +71,17 @@ class ReferenceBackend:
 class ReferenceLatentAttention:
     """One sequence at a time."""
 
+    rope_and_cache = staticmethod(rope_and_cache)
+
     def __init__(self, spec: LatentAttentionSpec) -> None:
         self._spec = spec
 
     def plan(self, sequences: SequenceBatch) -> None:
-        self._sequences = replace(sequences, rows=sequences.rows.cpu())
+        self._sequences = sequences
 
-    def run(self, inputs: LatentInputs, weights: LatentWeights, cache: Tensor, out: Tensor) -> None:
+    def run(self, queries: Tensor, weights: LatentWeights, cache: Tensor, out: Tensor) -> None:
         spec, batch, start = self._spec, self._sequences, 0
-        queries = absorb_and_cache(inputs, weights, cache)
+        queries = absorb_queries(queries, weights, spec.nope_dim)
         attended = queries.new_zeros(len(queries), spec.heads, spec.kv_lora_rank)
         columns = (batch.rows, batch.query_counts, batch.kv_counts)
         for row, query_count, kv_count in zip(*(one.tolist() for one in columns), strict=True):

@@ -4,7 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outrider_kernels.latent_attention import LatentAttentionSpec, LatentInputs, LatentWeights
+from outrider_kernels.latent_attention import (
+    FusedLatentAttention,
+    LatentAttentionSpec,
+    LatentInputs,
+    LatentWeights,
+)
 from outrider_shard.layers.attention import share_heads
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, LatentCacheSpec, LayerCache, pages_for
 from outrider_shard.layers.forward_context import ForwardContext
@@ -122,6 +127,11 @@ class LatentAttention(Module):
         """Caches the tokens, and attends to every key: [tokens, heads, value_dim]."""
         spec, inputs = self.attention_spec, projections.inputs
         out = inputs.queries.new_empty(len(inputs.queries), spec.heads, spec.value_dim)
-        for span, planned in ctx.batch.kernels(self.cache_spec):
-            planned.run(inputs.part(span), self.kernel_args, ctx.cache, out[span])
+        match ctx.batch.kernels(self.cache_spec):
+            case [(_, FusedLatentAttention() as only)]:
+                only.rope_and_run(inputs, self.kernel_args, ctx.cache, out)
+            case segments:
+                segments[0][1].rope_and_cache(inputs, self.kernel_args, ctx.cache)
+                for span, planned in segments:
+                    planned.run(inputs.queries[span], self.kernel_args, ctx.cache, out[span])
         return out
