@@ -13,6 +13,7 @@ from outrider_shard.loader import model_loader as loading
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.ops import cuda
@@ -94,7 +95,7 @@ def on_any_device(monkeypatch, device, fast_paths):
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
     monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(backends, "choose_backend", backend)
-    monkeypatch.setattr(backends, "delta_rule_for", delta_rule)
+    monkeypatch.setitem(backends.KERNEL_FACTORIES, DeltaRuleSpec, delta_rule)
     # The interpreter's time goes by the number of programs.
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
 

@@ -5,6 +5,7 @@ slot holds the state after the last of its tokens. So where the slot changes, th
 boundary stays behind as a checkpoint, with no separate copy.
 """
 
+from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 from typing import Literal, NamedTuple
@@ -64,6 +65,22 @@ class DeltaRuleWeights(NamedTuple):
         return self[:4]
 
 
+def runs_of_slots(
+    batch: SequenceBatch, page_tokens: int, cache: Tensor
+) -> Iterator[tuple[slice, int, Tensor]]:
+    """Tokens that share a slot, the first one's position, and the slot with the state before it."""
+    token = 0
+    for row, count, end in zip(batch.rows, batch.query_counts, batch.kv_counts, strict=True):
+        slots = batch.page_table[row, : -(-end // page_tokens)].tolist()
+        pairs = ((slots[at // page_tokens], at) for at in range(end - count, end))
+        for slot, run in groupby(pairs, itemgetter(0)):
+            positions = [at for _, at in run]
+            first = positions[0]
+            cache[slot] = cache[slots[(first - 1) // page_tokens]] if first else 0
+            yield slice(token, token + len(positions)), first, cache[slot]
+            token += len(positions)
+
+
 class TorchDeltaRule:
     """The reference, token by token. As the fallback it takes `chunk_tokens` at a time."""
 
@@ -84,17 +101,10 @@ class TorchDeltaRule:
         out: Tensor,
     ) -> None:
         cache, inputs = cache[..., : self._spec.state_floats], torch.cat([projected, beta_dt], 1)
-        batch, token = self._sequences, 0
-        for row, count, end in zip(batch.rows, batch.query_counts, batch.kv_counts, strict=True):
-            slots = batch.page_table[row, : -(-end // self._page_tokens)].tolist()
-            pairs = ((slots[at // self._page_tokens], at) for at in range(end - count, end))
-            for slot, run in groupby(pairs, itemgetter(0)):
-                positions, state = [at for _, at in run], cache[slot]
-                first = positions[0]
-                state[:] = cache[slots[(first - 1) // self._page_tokens]] if first else 0
-                for chunk in inputs[token : token + len(positions)].split(self._chunk_tokens):
-                    out[token : token + len(chunk)] = self._advance(chunk.float(), weights, state)
-                    token += len(chunk)
+        for span, _, state in runs_of_slots(self._sequences, self._page_tokens, cache):
+            chunks = (one[span].split(self._chunk_tokens) for one in (inputs, out))
+            for chunk, outputs in zip(*chunks, strict=True):
+                outputs[:] = self._advance(chunk.float(), weights, state)
 
     def _advance(self, x: Tensor, weights: DeltaRuleWeights, state: Tensor) -> Tensor:
         spec, (conv_weight, decay_rates, dt_bias, norm_weight, eps, _) = self._spec, weights

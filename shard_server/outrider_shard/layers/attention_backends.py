@@ -1,7 +1,7 @@
 """A back end for each cache group, behind one interface."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -20,12 +20,20 @@ from outrider_kernels.latent_attention import (
     choose_latent_backend,
 )
 from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
+from outrider_kernels.state_space import StateSpaceSpec, state_space_for
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec, LayerCache
-from outrider_shard.layers.model_input import AttentionMetadata
+from outrider_shard.layers.model_input import AttentionMetadata, PlannedKernel
 
 log = logging.getLogger(__name__)
+
+# By the type of a layer's `kernel_spec`, unless that is for paged attention. All take the arguments
+# of `delta_rule_for`.
+KERNEL_FACTORIES: dict[type, Callable[..., PlannedKernel]] = {
+    DeltaRuleSpec: delta_rule_for,
+    StateSpaceSpec: state_space_for,
+}
 
 
 class AttentionBackends:
@@ -49,12 +57,10 @@ class AttentionBackends:
             if isinstance(kernel_spec := local.get(spec), AttentionSpec | LatentAttentionSpec)
         }
         invariant = config.kernel.deterministic
-        self._delta_rules = {
-            spec: partial(
-                delta_rule_for, heads, PAGE_TOKENS, device, fast_paths, invariant=invariant
-            )
-            for spec, heads in local.items()
-            if isinstance(heads, DeltaRuleSpec)
+        self._others = {
+            spec: partial(create, own, PAGE_TOKENS, device, fast_paths, invariant=invariant)
+            for spec, own in local.items()
+            if (create := KERNEL_FACTORIES.get(type(own)))
         }
         backends = list(self._attention.values())
         self.name = backends[0].name if backends else "transformers"
@@ -64,16 +70,14 @@ class AttentionBackends:
             self.fast_paths -= {FastPath.PROMPT_GRAPHS}
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionMetadata:
-        rules = {spec: create(graph_tokens) for spec, create in self._delta_rules.items()}
+        others = {spec: create(graph_tokens) for spec, create in self._others.items()}
         paged = {spec: one.prefill(graph_tokens) for spec, one in self._attention.items()}
-        return AttentionMetadata({**rules, **paged}, self._group_ids)
+        return AttentionMetadata({**others, **paged}, self._group_ids)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionMetadata:
-        rules = {
-            spec: create(graph_rows, decode=True) for spec, create in self._delta_rules.items()
-        }
+        others = {spec: create(graph_rows, decode=True) for spec, create in self._others.items()}
         paged = {spec: one.decode(graph_rows, queries) for spec, one in self._attention.items()}
-        return AttentionMetadata({**rules, **paged}, self._group_ids)
+        return AttentionMetadata({**others, **paged}, self._group_ids)
 
 
 def _choose(

@@ -6,14 +6,11 @@ a page table, a page count and an attention back end. Specs are tuples, which ha
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 import torch
 
-from outrider_kernels.attention import AttentionSpec
-from outrider_kernels.latent_attention import LatentAttentionSpec
-from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_proto import generate_pb2 as pb
 
 PAGE_TOKENS = 16
@@ -44,7 +41,10 @@ class LatentCacheSpec(NamedTuple):
 
 
 class StateCacheSpec(NamedTuple):
-    """The recurrent state of linear attention. A page holds one state."""
+    """The recurrent state of linear attention or a state-space layer. A page holds one state.
+
+    In Mamba's terms, the fields are the groups, the heads, the state size and the head size.
+    """
 
     key_heads: int
     value_heads: int
@@ -65,8 +65,8 @@ class LayerCache(NamedTuple):
     """This rank's part of one layer's cache."""
 
     spec: CacheSpec
-    # What its back end is made for: this rank's heads.
-    kernel_spec: AttentionSpec | LatentAttentionSpec | DeltaRuleSpec | None
+    # What its back end is made for: this rank's heads. `AttentionBackends` goes by its type.
+    kernel_spec: Hashable
     shape: Callable[[int], tuple[int, ...]]  # for so many pages
     dtype: torch.dtype  # may differ within a group: FP8 does not suit every layer
     device: torch.device

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from outrider_kernels.attention import AttentionImpl, SequenceBatch
-from outrider_kernels.latent_attention import LatentAttentionImpl
-from outrider_kernels.linear_attention import DeltaRule
+from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
 
@@ -58,10 +56,16 @@ class InputTokens:
         return self._slots[group]
 
 
+class PlannedKernel(Protocol):
+    """Attention or a recurrence, planned once a step. How to run it, only its layers know."""
+
+    def plan(self, sequences: SequenceBatch) -> None: ...
+
+
 class AttentionMetadata(NamedTuple):
     """For each cache spec on this rank: the kernel that runs its layers, and its cache group."""
 
-    kernels: Mapping[CacheSpec, AttentionImpl | LatentAttentionImpl | DeltaRule]
+    kernels: Mapping[CacheSpec, PlannedKernel]
     group_ids: Mapping[CacheSpec, int]
 
     def plan(self, by_group: Sequence[SequenceBatch]) -> None:

@@ -1,0 +1,40 @@
+"""Mamba, Mamba2 and LFM2's short convolution, over a cache of recurrent states."""
+
+import torch
+
+from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.linear_attention.reference import CONV_KERNEL_SIZE
+from outrider_kernels.state_space.base import StateSpace
+from outrider_kernels.state_space.reference import TorchStateSpace
+from outrider_kernels.state_space.spec import (
+    ConvWeights,
+    GatedNorm,
+    Mamba2Weights,
+    ScanWeights,
+    StateSpaceSpec,
+)
+
+__all__ = [
+    "CONV_KERNEL_SIZE",
+    "ConvWeights",
+    "GatedNorm",
+    "Mamba2Weights",
+    "ScanWeights",
+    "StateSpace",
+    "StateSpaceSpec",
+    "state_space_for",
+]
+
+
+def state_space_for(
+    spec: StateSpaceSpec,
+    page_tokens: int,
+    device: torch.device,
+    fast_paths: FastPaths,
+    graph_size: int | None = None,
+    *,
+    decode: bool = False,
+    invariant: bool = False,
+) -> StateSpace:
+    """The arguments are those of `delta_rule_for`."""
+    return TorchStateSpace(spec, page_tokens, chunk_tokens=1 if invariant else 64)
