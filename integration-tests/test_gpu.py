@@ -10,7 +10,7 @@ from driving import Output, random_prompts
 from lora import KINDS, save_adapter
 from matching import assert_half_precision_match
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from packers import quantize_stacks
+from packers import PACKERS, gptq_by_hand, quantize, quantize_stacks
 from pictures import markdown, picture
 from seeing import Processor
 from servers import launched
@@ -54,13 +54,27 @@ def test_so_do_windows_experts_and_states(checkpoint, name):
 
 @pytest.mark.parametrize(
     "flags",
-    [("fp8",), ("fp8", "--deterministic"), ("eetq",), ("bitsandbytes-nf4", "--speculate", 3)],
+    [
+        ("fp8",),
+        ("fp8", "--deterministic"),
+        ("eetq",),
+        ("bitsandbytes-nf4", "--speculate", 3),
+        ("nvfp4",),
+        ("mxfp4", "--deterministic"),
+    ],
     ids=str,
 )
 def test_so_do_quantized_weights(checkpoint, tmp_path, flags):
     folder, rounds = checkpoint("gpu-llama"), torch.float8_e4m3fn if "fp8" in flags else None
     plain = rounded_copy(folder, tmp_path / "plain", flags[0])
     check(folder, ("--quantize", *flags), "quantization: ", plain, rounds)
+
+
+def test_so_does_a_gptq_checkpoint(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setitem(PACKERS, "gptq", gptq_by_hand)
+    packed, plain = tmp_path / "packed", tmp_path / "plain"
+    quantize("gptq", checkpoint("gpu-llama"), packed, plain, skipped="lm_head")
+    check(packed, ("--cuda-graphs", "1,8,32"), "quantization: ", plain)
 
 
 def test_so_does_an_adapter(checkpoint, tmp_path):

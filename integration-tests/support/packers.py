@@ -120,6 +120,23 @@ def _gptq(bits=4, symmetric=False, act_order=False):
     return {"quant_method": "gptq", "checkpoint_format": "gptq", **settings}, pack
 
 
+def gptq_by_hand():
+    """Symmetric, in 4 bits, for a machine without auto-round."""
+
+    def pack(weight):
+        linear, scales, _ = _grid(weight, 4, symmetric=True)
+        codes = (linear.weight / scales.repeat_interleave(GROUP, 1)).round().long() + 8
+        words = (codes.unflatten(1, (-1, 8)) << 4 * torch.arange(8)).sum(2).int()
+        stored = {
+            "qweight": words.T.contiguous(),
+            "qzeros": torch.full((scales.shape[1], len(weight) // 8), 0x77777777).int(),
+            "scales": scales.T.half().contiguous(),
+        }
+        return stored, linear.weight.data
+
+    return {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True}, pack
+
+
 def _awq():
     library = _from_auto_round("auto_round.export.export_to_awq.utils")
 

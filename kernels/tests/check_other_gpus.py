@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for cards that need not be here, and checks that they would fit.
 
+On Hopper it also checks that no register is overwritten while the tensor cores read it.
 `make test-other-gpus` runs it, without the conftest that turns on Triton's interpreter.
 """
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from wgmma_hazards import wgmma_hazards
 
 from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, SequenceBatch
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
@@ -59,6 +61,8 @@ def card(request, monkeypatch):
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         needs[kernel.name] = max(kernel.metadata.shared, needs.get(kernel.name, 0))
+        if "wgmma.mma_async" in kernel.asm["ptx"]:
+            assert not wgmma_hazards(kernel.asm["cubin"]), kernel.name
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     dtype = torch.bfloat16 if major >= 8 else torch.float16

@@ -85,3 +85,16 @@ def test_a_gated_width_that_splits_a_tile_is_refused(fast_paths, device):
     weight = ops.pack(round_to_fp4(x[:24], "mxfp4"))
     with pytest.raises(ValueError, match="a multiple of 8, not 12"):
         ops.linear(x, None, weight, None, gated=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [16, 32, 64, 128, 256, 2048])
+@pytest.mark.parametrize("outputs", [6144, 28672])
+def test_long_rows_are_right_every_time(rows, outputs, fast_paths, device):
+    """A register that is overwritten too early shows only in some runs."""
+    ops, x = CudaOps(fast_paths), torch.randn(rows, 4096, device=device).bfloat16()
+    weight = round_to_fp4(torch.randn(outputs, 4096, device=device), "nvfp4")
+    packed = ops.pack(weight)
+    first, *others = (ops.linear(x, None, packed, None, gated=False) for _ in range(10))
+    assert_near(first, x.float() @ weight.dequantized().T)
+    assert all(first.equal(one) for one in others)

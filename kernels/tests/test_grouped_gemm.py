@@ -19,7 +19,10 @@ HIDDEN, WIDTH = 160, 96
 COUNTS = (16, 0, 17, 33, 65)  # each expert's pairs
 
 
-@pytest.mark.parametrize("pairs_per_expert", [1, 32, 1000])
+@pytest.mark.parametrize(
+    "pairs_per_expert",
+    [pytest.param(1, marks=pytest.mark.slow), 32, pytest.param(1000, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize(
     "fp4_format", [None, "mxfp4", pytest.param("nvfp4", marks=pytest.mark.slow)]
 )

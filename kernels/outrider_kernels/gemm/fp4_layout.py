@@ -74,9 +74,10 @@ class PackedFp4(EncodedWeight):
 
     def dequantized(self) -> Tensor:
         words = _by_row(self.codes).unflatten(-1, (-1, 4))
-        codes = torch.stack(
-            [sum((words >> at & 1) << bit for bit, at in enumerate(one)) for one in _BIT_PLACES], -1
-        )
+        places = torch.tensor(_BIT_PLACES, dtype=torch.int32, device=words.device)
+        codes = torch.zeros_like(words[..., None])
+        for bit in range(4):
+            codes = codes | (words[..., None] >> places[:, bit] & 1) << bit
         codes = codes.unflatten(-1, (4, 2)).transpose(-3, -2).flatten(-4)
         bits = _by_row(self.scales).to(torch.int16)
         bits = bits << 7 if self.format == "mxfp4" else bits << 4 | _NVFP4_HIGH_BITS

@@ -37,6 +37,7 @@ def chunk_args(stack: Weight) -> dict[str, Any]:
     if isinstance(stack, QuantizedWeight):
         layout = {"CODES": 128 // stack.bits, "SCALE_ROWS": stack.scale_rows, **quant_args(stack)}
         return {"words_ptr": stack.codes.view(torch.int32), **layout}
+    assert isinstance(stack, Tensor)
     unused = ("scales_ptr", "zeros_ptr", "table_ptr", "FORMAT", "GROUP", "SCALE_ROWS")
     layout = {"CODES": 8, "WIDTH": stack.shape[-1], **dict.fromkeys(unused)}
     return {"words_ptr": stack.view(torch.int32), **layout}

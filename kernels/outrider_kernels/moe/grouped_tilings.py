@@ -36,7 +36,7 @@ class ExpertPlan(NamedTuple):
 _PLAIN = {
     16: (GroupedTiling(64, 128, 4, 4),) * 2,
     64: (GroupedTiling(64, 128, 4, 3, levels=3), GroupedTiling(128, 64, 4, 4, levels=2)),
-    256: (GroupedTiling(128, 64, 8, 4, levels=3),) * 2,
+    256: (GroupedTiling(128, 64, 8, 4, levels=2),) * 2,
 }
 _FP4 = {
     16: (GroupedTiling(128, 64, 4, 8), GroupedTiling(64, 128, 4, 5)),
@@ -73,7 +73,7 @@ def plan_experts(
     return ExpertPlan(block_m, None, (ups[block_m][0], downs[block_m][1]))
 
 
-def _tilings(stack: Weight) -> dict[int, tuple[GroupedTiling, ...]]:
+def _tilings(stack: Weight) -> dict[int, tuple[GroupedTiling, GroupedTiling]]:
     if isinstance(stack, Tensor):
         return _PLAIN
     return _FP4 if isinstance(stack, PackedFp4) else _WEIGHT_ONLY

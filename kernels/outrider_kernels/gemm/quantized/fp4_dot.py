@@ -157,6 +157,7 @@ def _decode_words(
     words: tl.tensor, low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Each word's eight weights, given the scales' bits for its `low` and `high` four."""
+    values = ()  # type: tuple[tl.tensor, ...]
     if HAS_INLINE_ASM and tl.bfloat16 == DTYPE and cuda_capability_geq(8, 0):
         constraints: tl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r"
         values = tl.inline_asm_elementwise(
@@ -169,7 +170,6 @@ def _decode_words(
             (words >> 4 & 0x01C081C0) | (words << 28 & -0x80000000),
             (words & -0x7E7F7E80) | (words >> 8 & 0x00400040),
         )
-        values = ()
         for pair in tl.static_range(4):
             scales = ((low if pair < 2 else high) << 16).to(tl.float32, bitcast=True)
             even = (pairs[pair] << 16).to(tl.float32, bitcast=True)
