@@ -26,11 +26,9 @@ from outrider_shard.layers.paged_attention import PagedAttention
 from outrider_shard.layers.rotary import RotaryEmbedding
 from outrider_shard.quantization.kv_cache_ranges import measure_ranges
 from outrider_shard.quantization.kv_cache_scales import (
-    MAX_SCORE_ERROR,
     KVCacheScales,
-    has_large_value_bias,
+    fp8_cache_obstacle,
     load_kv_cache_scales,
-    score_error,
 )
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import Split
@@ -196,10 +194,7 @@ class SelfAttention(PagedAttention, Module):
             scales = load_kv_cache_scales(
                 weights, name, kv_heads, ranges, norm, fp8, self.kv_scales, has_sinks=spec.has_sinks
             )
-            if spec.has_sinks and has_large_value_bias(ranges):
-                obstacle = "its values have a large bias, which its sinks keep in the cache"
-            if not (error := score_error(ranges, spec.scale, fp8)) <= MAX_SCORE_ERROR:
-                obstacle = f"FP8 would move its attention scores by about {error:.2g}"
+            obstacle = fp8_cache_obstacle(ranges, spec)
         if self._is_calibrated:
             if obstacle or not copy_into(self.kv_scales, scales):
                 raise needs_restart(f"the FP8 KV cache of {name} needs other scaling")

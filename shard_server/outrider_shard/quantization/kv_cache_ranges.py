@@ -65,6 +65,20 @@ def measure_ranges(
     return AttentionRanges(_rotated(queries), _rotated(keys), values)
 
 
+def sampled_ranges(qkv: Tensor, hidden_size: int, attention_spec: AttentionSpec) -> AttentionRanges:
+    """From a sample of [tokens, heads, head_dim], after RoPE. Its `reach` is an estimate."""
+    heads = [attention_spec.query_heads, attention_spec.kv_heads, attention_spec.kv_heads]
+
+    def ranges(sample: Tensor, *, is_rotated: bool) -> ChannelRanges:
+        mean = torch.zeros_like(sample[0]) if is_rotated else sample.mean(0)
+        spread = (sample - mean).square().mean(0).sqrt()
+        return ChannelRanges(mean, spread, spread * (_MARGIN * hidden_size**0.5))
+
+    queries, keys, values = qkv.float().split(heads, 1)
+    rotated = (ranges(part, is_rotated=True) for part in (queries, keys))
+    return AttentionRanges(next(rotated), next(rotated), ranges(values, is_rotated=False))
+
+
 def _normed(channels: ChannelRanges, gains: Tensor) -> ChannelRanges:
     gains = gains.float().abs().expand_as(channels.mean)
     shares = channels.power / channels.power.mean(1, keepdim=True).clamp(min=1e-30)

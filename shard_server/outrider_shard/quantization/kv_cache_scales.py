@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from outrider_kernels.attention import AttentionSpec
 from outrider_kernels.ops import QKNorm
 from outrider_runtime.errors import StartupError
 from outrider_shard.quantization.kv_cache_ranges import AttentionRanges, ChannelRanges
@@ -63,8 +64,18 @@ def has_large_value_bias(ranges: AttentionRanges) -> bool:
     return bool(mean.norm() > _MAX_VALUE_BIAS * spread.norm())
 
 
+def fp8_cache_obstacle(ranges: AttentionRanges, spec: AttentionSpec) -> str | None:
+    """Why a layer should keep its cache in the model's type, if it should."""
+    assert spec.fp8_cache is not None
+    if not (error := score_error(ranges, spec.scale, spec.fp8_cache)) <= MAX_SCORE_ERROR:
+        return f"FP8 would move its attention scores by about {error:.2g}"
+    if spec.has_sinks and has_large_value_bias(ranges):
+        return "its values have a large bias, which its sinks keep in the cache"
+    return None
+
+
 def load_kv_cache_scales(
-    weights: Weights,
+    weights: Weights | None,
     prefix: str,
     kv_heads: Split,
     ranges: AttentionRanges,
@@ -79,7 +90,10 @@ def load_kv_cache_scales(
     They have every tensor that the `replaced` ones have, even if it changes nothing.
     """
     largest, shape = torch.finfo(fp8).max, ranges.keys.mean.shape
-    keys, values = (_read(weights, prefix, letter, kv_heads, shape[1]) for letter in "kv")
+    keys, values = (
+        None if weights is None else _read(weights, prefix, letter, kv_heads, shape[1])
+        for letter in "kv"
+    )
     means = torch.zeros_like(ranges.values.mean)
     if keys is None:
         keys = _fitting(ranges.keys, largest)

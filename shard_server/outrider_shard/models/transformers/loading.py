@@ -15,6 +15,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
+from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import apply_rope_scaling, rope_switches, settings_by_key
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.model import Network
@@ -76,9 +77,10 @@ def load_transformers(
     with phase("loading the weights"), _transformers_errors(reason):
         log.info("loading %s on %s in %s", hf_config.model_type, source.device, dtype)
         model = _build(model_class, hf_config, source, dtype)
+    build = BuildContext(source.ops, dtype, source.device, max_positions=positions)
     if config.model.model_tier != Tier.PLAIN:
         try:
-            return PagedTransformersModel(model, positions, source.ops), Tier.PAGED, reason
+            return PagedTransformersModel(model, build), Tier.PAGED, reason
         except UnsupportedError as error:
             if config.model.model_tier:
                 raise StartupError(f"--model-tier {Tier.PAGED}: {error.message}") from error

@@ -4,17 +4,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
-from outrider_kernels.ops import Ops
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.embedding import scale_logits
 from outrider_shard.layers.model_input import ModelInput
-from outrider_shard.layers.paged_attention import PagedAttention
+from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers import probes
+from outrider_shard.models.transformers.attention import TransformersAttention, calibrate_fp8_cache
 from outrider_shard.models.transformers.hooks import MASKED, UNMASKED, forward_hidden, use_attention
 from outrider_shard.models.transformers.norms import fuse_norms
 
@@ -24,13 +22,13 @@ log = logging.getLogger(__name__)
 class PagedTransformersModel(Network):
     """Gives the model a batch's tokens as one sequence; only their positions tell rows apart."""
 
-    def __init__(self, model: Any, positions: int, ops: Ops) -> None:
+    def __init__(self, model: Any, build: BuildContext) -> None:
         """Raises `UnsupportedError` if a probe fails, and then leaves the model unchanged."""
         if model.config.is_encoder_decoder:
             raise UnsupportedError("it is an encoder-decoder")
         if not model.is_backend_compatible():
             raise UnsupportedError("it does not use transformers' attention interface")
-        config = model.config.get_text_config()
+        config, positions = model.config.get_text_config(), build.max_positions
         # `set_attn_implementation` searches the model's source for one spelling of the lookup,
         # and so would pass over custom code that uses another.
         original = config._attn_implementation
@@ -47,9 +45,11 @@ class PagedTransformersModel(Network):
                 raise
             raise UnsupportedError(f"it fails on our attention with {error!r}") from error
 
-        fuse_norms(model, ops)
+        fuse_norms(model, build.ops)
         self._model = model
-        self._layers = [PagedAttention(attention_spec, ops) for attention_spec in attention_specs]
+        self._layers = [TransformersAttention(spec, build) for spec in attention_specs]
+        if build.fp8_cache:
+            calibrate_fp8_cache(model, self._layers, positions)
         self.caches = [layer.cache for layer in self._layers]
         # On a CPU, torch's ops would be replayed one by one, which gains nothing.
         on_gpu = model.device.type == "cuda"
@@ -65,11 +65,7 @@ class PagedTransformersModel(Network):
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
             layer, cache = next(layers)
-            padding = key.shape[3] - value.shape[3]
-            parts = (query, key, functional.pad(value, (0, padding)) if padding else value)
-            qkv = torch.cat([part[0].transpose(0, 1).to(value.dtype) for part in parts], 1)
-            attended = layer.attend(qkv.contiguous(), None, None, batch, cache)
-            return attended[None, :, :, : value.shape[3]].contiguous()
+            return layer(query, key, value, batch, cache)
 
         with use_attention(attend):
             hidden = forward_hidden(self._model, batch.tokens.ids, batch.tokens.positions)
