@@ -213,8 +213,10 @@ struct PagedAttention {
           if (cache.stored == Cache::AS_TYPE) {
             keys[i] = cache.keys<T>(page_of(span, i), tile.head);
             next_keys[i] = cache.keys<T>(page_of(next_span, i), tile.head);
+          } else if (i && span * SPAN_PAGES + i > last_page) {
+            next_keys[i] = keys[i] = keys[i - 1];
           } else {
-            next_keys[i] = keys[i] = dequantize_page<T>(page_of(span, i), tile.head, i);
+            next_keys[i] = keys[i] = unpack_page<T>(page_of(span, i), tile.head, i);
           }
           values[i] = keys[i] + keys_to_values();
         }
@@ -229,13 +231,13 @@ struct PagedAttention {
     }
   }
 
-  // The offset from a page's keys to its values, in the cache or in a dequantized copy.
+  // The offset from a page's keys to its values, in the cache or in an unpacked copy.
   Int keys_to_values() const {
     return cache.stored == Cache::AS_TYPE ? cache.keys_to_values() : cache.width() * PAGE_TOKENS;
   }
 
-  // Converts an FP8 page's keys, followed by its values, into scratch slot `index` of a span.
-  template <class T> const T* dequantize_page(Int page, Int head, Int index) const {
+  // Converts an FP8 or a latent page to keys, followed by values, in scratch slot `index` of a span.
+  template <class T> const T* unpack_page(Int page, Int head, Int index) const {
     static thread_local Scratch scratch;
     const Int count = cache.width() * PAGE_TOKENS;
     T* to = scratch.reserve<T>(SPAN_PAGES * 2 * count) + index * 2 * count;
@@ -245,7 +247,8 @@ struct PagedAttention {
         store(to + count + i, load(from + cache.keys_to_values() + i));
       }
     };
-    if (cache.stored == Cache::E4M3) copy(cache.keys<e4m3>(page, head));
+    if (cache.stored == Cache::LATENT) cache.unpack_latents(page, to);
+    else if (cache.stored == Cache::E4M3) copy(cache.keys<e4m3>(page, head));
     else copy(cache.keys<e5m2>(page, head));
     return to;
   }

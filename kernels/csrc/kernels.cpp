@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "elementwise.h"
+#include "latent_attention.h"
 #include "moe.h"
 #include "ngrams.h"
 #include "gemm.h"
@@ -28,6 +29,8 @@ EXPORT const Kernel delta_rule = kernel_of<DeltaRule>();
 EXPORT const Kernel rope_and_cache = kernel_of<RopeAndCache>();
 EXPORT const Kernel paged_attention = kernel_of<PagedAttention>();
 EXPORT const Kernel merge_splits = kernel_of<MergeSplits>();
+EXPORT const Kernel latent_rope_and_cache = kernel_of<LatentRopeAndCache>();
+EXPORT const Kernel latent_projection = kernel_of<LatentProjection>();
 EXPORT const Kernel sample = kernel_of<Sample>();
 EXPORT const Kernel cutoff = kernel_of<Cutoff>();
 EXPORT const Kernel ngram_lookup = kernel_of<NgramLookup>();

@@ -10,8 +10,10 @@ static_assert(PAGE_TOKENS == PANEL && PAGE_TOKENS == CHUNK);
 // panels. A head's page is laid out as `microkernel.h` multiplies it: the keys as one panel whose
 // columns are the tokens, and the values as panels whose inputs are the tokens. An FP8 cache has
 // the same order as one in the model's `type`.
+//
+// A LATENT cache is [pages, PAGE_TOKENS, dim] in the model's type. A slot is both key and value.
 struct Cache {
-  enum Stored : Int { AS_TYPE, E4M3, E5M2 };
+  enum Stored : Int { AS_TYPE, E4M3, E5M2, LATENT };
 
   Int type;
   Stored stored;
@@ -39,6 +41,37 @@ struct Cache {
   template <class T> static Int key_at(Int token, Int i) { return in_panel<T>(i, token); }
   template <class T> static Int value_at(Int token, Int i) {
     return i / PANEL * PANEL * PAGE_TOKENS + in_panel<T>(token, i % PANEL);
+  }
+
+  // Lays out a LATENT page as keys, followed by values.
+  template <class T> void unpack_latents(Int page, T* keys) const {
+    const T* slots = static_cast<const T*>(data) + page * PAGE_TOKENS * dim;
+    T* values = keys + width() * PAGE_TOKENS;
+    const Int whole = dim - dim % PANEL;
+    for (Int i = 0; i < whole; i += PANEL)
+      unpack_panel(slots + i, dim, keys + i * PANEL, values + i * PANEL);
+    if (whole == dim) return;
+    T padded[PAGE_TOKENS * PANEL] = {};
+    for (Int token = 0; token < PAGE_TOKENS; token++)
+      std::copy_n(slots + token * dim + whole, dim - whole, padded + token * PANEL);
+    unpack_panel(padded, PANEL, keys + whole * PANEL, values + whole * PANEL);
+  }
+
+  template <class T> static void unpack_panel(const T* from, Int stride, T* keys, T* values) {
+    for (Int token = 0; token < PAGE_TOKENS; token++)
+#pragma GCC unroll 16
+      for (Int i = 0; i < PANEL; i += DEPTH<T>)
+        std::memcpy(keys + key_at<T>(token, i), from + token * stride + i, DEPTH<T> * sizeof(T));
+    for (Int token = 0; token < PAGE_TOKENS; token += DEPTH<T>, from += DEPTH<T> * stride) {
+      if constexpr (DEPTH<T> == 1) {
+        std::memcpy(values + token * PANEL, from, PANEL * sizeof(T));
+      } else {
+        for (Int i = 0; i < PANEL; i += LANES) {
+          Words pairs = Words(load(from + i)) >> 16 | Words(load(from + stride + i));
+          std::memcpy(values + value_at<T>(token, i), &pairs, sizeof pairs);
+        }
+      }
+    }
   }
 };
 

@@ -28,13 +28,15 @@ class CpuBackend:
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         group = self._spec.query_heads // self._spec.kv_heads
-        return _CpuAttention(self._spec, self._library, max(_TASK_ROWS // group, 1))
+        return CpuAttention(self._spec, self._library, max(_TASK_ROWS // group, 1))
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionImpl:
-        return _CpuAttention(self._spec, self._library, queries)
+        return CpuAttention(self._spec, self._library, queries)
 
 
-class _CpuAttention:
+class CpuAttention:
+    """Each task of the kernel takes `task_tokens` tokens of one KV head."""
+
     def __init__(self, spec: AttentionSpec, library: Library, task_tokens: int) -> None:
         self._spec = spec
         self._library = library

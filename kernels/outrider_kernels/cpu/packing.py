@@ -15,6 +15,7 @@ from outrider_kernels.quantized import Fp4Weight, QuantizedWeight, e2m1_table
 PANEL = 16
 _BLOCK = 2 * PANEL
 
+_LATENT = 3  # as `Cache::Stored`
 _FP8_TYPES = {torch.float8_e4m3fn: 1, torch.float8_e5m2: 2}
 
 # The last fields of the kernels' `Gemm`, if its epilogue is not gated: activation and input scales.
@@ -59,6 +60,8 @@ def padded(count: int, size: int) -> int:
 
 def describe_cache(cache: Tensor, heads: Tensor) -> tuple[Tensor | int, ...]:
     """The fields of the kernels' `Cache`, for a kernel that also reads or writes `heads`."""
+    if cache.shape[1:] == (PANEL, heads.shape[-1]):  # latent attention's, with one KV head
+        return type_code(heads, cache), _LATENT, cache, len(cache), 1, cache.shape[2]
     (_, pages, kv_heads, width, page_tokens), head_dim = cache.shape, heads.shape[-1]
     stored = _FP8_TYPES.get(cache.dtype, 0)
     if (width, page_tokens) != (padded(head_dim, PANEL), PANEL):

@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA) over a paged latent cache, and the choice of its back end."""
 
 from outrider_kernels.attention import BackendUnavailableError
+from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.latent_attention.base import (
     FusedLatentAttention,
@@ -10,6 +11,7 @@ from outrider_kernels.latent_attention.base import (
     LatentInputs,
     LatentWeights,
 )
+from outrider_kernels.latent_attention.cpu import CpuLatentBackend
 from outrider_kernels.latent_attention.reference import ReferenceBackend
 
 __all__ = [
@@ -33,6 +35,8 @@ def choose_latent_backend(
 
 
 def _paged(spec: LatentAttentionSpec, fast_paths: FastPaths) -> LatentAttentionBackend:
+    if spec.device.type == "cpu" and (library := library_for(fast_paths)):
+        return CpuLatentBackend(spec, fast_paths, library)
     if spec.invariant:
         raise BackendUnavailableError(
             "its rounding depends on the batch, so it is not deterministic"
