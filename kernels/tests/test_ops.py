@@ -26,7 +26,7 @@ def assert_rounded_from(actual, exact):
 
 @pytest.mark.parametrize("width", [96, 577, 4096])
 def test_rms_norm(randn, width):
-    x, norm = randn(5, width), RMSNormWeights(randn(width), 1e-2)
+    x, norm = randn(5, width + 3)[:, :width], RMSNormWeights(randn(width), 1e-2)
     assert_rounded_from(fused.rms_norm(x, norm), reference.rms_norm(x.float(), norm))
 
 

@@ -14,8 +14,9 @@ _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the s
 
 
 def rms_norm(x: Tensor, norm: RMSNormWeights, *, pdl: bool = False) -> Tensor:
-    out = torch.empty_like(x)
-    _rms_norm[(len(x),)](x, *norm, out, **row_options(x.shape[1], pdl))
+    """Here the rows may be strided."""
+    out = x.new_empty(x.shape)
+    _rms_norm[(len(x),)](x, *norm, out, x.stride(0), **row_options(x.shape[1], pdl))
     return out
 
 
@@ -32,17 +33,18 @@ def _rms_norm(
     weight_ptr: tl.tensor,
     eps: tl.tensor,
     out_ptr: tl.tensor,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64)
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     pdl_wait(PDL)
-    y = normed(tl.load(x_ptr + offsets, inside, 0.0), weight, eps, WIDTH)
-    tl.store(out_ptr + offsets, y, inside)
+    y = normed(tl.load(x_ptr + row * STRIDE + columns, inside, 0.0), weight, eps, WIDTH)
+    tl.store(out_ptr + row * WIDTH + columns, y, inside)
 
 
 @triton.jit

@@ -89,6 +89,8 @@ def _choose(
         if isinstance(spec, LatentAttentionSpec):
             backend, reason = choose_latent_backend(spec, forced, fast_paths)
             kind = "latent attention"
+            if config.cache.kv_cache_dtype:
+                log.info("--kv-cache-dtype leaves the latent cache in %s", spec.dtype)
         else:
             backend, reason = choose_backend(spec, forced, fast_paths)
             kind = f"attention in windows of {spec.window}" if spec.window else "attention"

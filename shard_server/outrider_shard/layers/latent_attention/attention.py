@@ -109,7 +109,7 @@ class LatentAttention(Module):
         queries, latents = self.qkv_a_proj.split(x, ctx.lora_slots, self._widths)
         query_latents = None
         if self.q_a_layernorm and self.q_b_proj:
-            query_latents = self.q_a_layernorm(queries.contiguous())
+            query_latents = self._normed_columns(self.q_a_layernorm, queries)
             queries = self.q_b_proj(query_latents, ctx.lora_slots)
         inputs = LatentInputs(
             queries.unflatten(1, (self.attention_spec.heads, -1)),
@@ -122,6 +122,12 @@ class LatentAttention(Module):
             attended = ctx.prune(attended)
             residual = None if residual is None else ctx.prune(residual)
         return self.o_proj(attended, residual, ctx.lora_slots)
+
+    def _normed_columns(self, norm: RMSNorm, x: Tensor) -> Normed:
+        """A GEMM needs contiguous rows. On a GPU the norm's own kernel can make that copy."""
+        if x.is_cuda and (self._build.invariant or not x.is_contiguous()):
+            return Normed(self._build.ops.rms_norm(x, norm.kernel_args))
+        return norm(x.contiguous())
 
     def attend(self, projections: LatentProjections, ctx: ForwardContext) -> Tensor:
         """Caches the tokens, and attends to every key: [tokens, heads, value_dim]."""
