@@ -2,7 +2,7 @@
 #pragma once
 #include "simd.h"
 
-enum Activation : Int { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU };
+enum Activation : Int { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, RELU2 };
 
 INLINE Floats activate(Floats x, Activation activation) {
   constexpr float SCALE = M_2_SQRTPI * M_SQRT2;  // (1 + tanh(u)) / 2 is the sigmoid of 2u
@@ -10,16 +10,20 @@ INLINE Floats activate(Floats x, Activation activation) {
   return (activation == SILU ? x : splat(1)) / (1 + exp(-x));
 }
 
+INLINE Floats relu2(Floats x) { return vmax(Floats{}, x) * vmax(Floats{}, x); }
+
 // As `Activation` in moe/reference.py.
 struct GatedActivation {
   Activation kind;
-  double alpha, limit;  // for CLAMPED_SWIGLU
+  double alpha, limit;
 
   INLINE Floats operator()(Floats gates, Floats values) const {
+    if (limit) {
+      const Floats most = splat(limit);
+      gates = vmin(most, gates), values = vmax(-most, vmin(most, values));
+    }
     if (kind != CLAMPED_SWIGLU) return activate(gates, kind) * values;
-    const Floats most = splat(limit);
-    gates = vmin(most, gates);
-    return gates / (1 + exp(-float(alpha) * gates)) * (vmax(-most, vmin(most, values)) + 1);
+    return gates / (1 + exp(-float(alpha) * gates)) * (values + 1);
   }
 };
 

@@ -68,8 +68,8 @@ struct Gemm {
   Int outputs;
   Epilogue epilogue;
   double scale;                // of the result, for ADD
-  GatedActivation activation;  // for GATED
-  const float* input_scales;   // [rows], or null: each multiplies its normed row, for GATED
+  GatedActivation activation;  // for GATED; or RELU2, for PLAIN
+  const float* input_scales;   // [rows], or null: each multiplies its normed row, if activated
 
   Int block_outputs() const { return epilogue == GATED ? PANEL : BLOCK; }
   Int blocks() const { return divide_up(outputs, block_outputs()); }
@@ -147,10 +147,10 @@ struct Gemm {
         const float* sum = sums + row * BLOCK + lane;
         Floats y = load(sum) + offset;
         T* to = static_cast<T*>(call.out) + at;
-        if (call.epilogue == GATED) {
-          const float factor = call.input_scales ? call.input_scales[first_row + row] : 1;
+        const float factor = call.input_scales ? call.input_scales[first_row + row] : 1;
+        if (call.epilogue == GATED)
           y = call.activation(load(sum) * factor + offset, load(sum + PANEL) * factor + up_offset);
-        }
+        if (call.activation.kind == RELU2) y = relu2(load(sum) * factor + offset);
         if (call.epilogue == ADD) y = fma(y, splat(call.scale), load(to, count));
         if (call.epilogue == FLOAT32) store(static_cast<float*>(call.out) + at, y, count);
         else store(to, y, count);

@@ -1,6 +1,7 @@
 // Mixture of experts: route, grouped GEMM, combine. A pair is a token and one of its experts.
 #pragma once
 #include <cfloat>
+#include <functional>
 #include <utility>
 
 #include "gemm.h"
@@ -9,12 +10,19 @@ struct ExpertRun { int64_t expert, first, count; };  // one expert's pairs, afte
 
 // Selects each token's top-k experts, and copies its row to their places in expert order.
 struct MoERoute {
-  enum Scoring : Int { SOFTMAX, SIGMOID };
+  enum Scoring : Int { SOFTMAX, SIGMOID, SQRT_SOFTPLUS, GIVEN };
+  static constexpr Int ELSEWHERE = -1;  // for a pair whose expert is on another rank
 
   const float* scores;  // [tokens, stride]
-  Int stride, tokens, experts;
-  Int top_k, renormalize, has_shared, gates_shared;  // as in `TopKRouting` of moe/reference.py
+  Int stride, tokens, experts;  // this rank's experts, with the shared ones
+  // As in `TopKRouting` and `Experts` of moe/reference.py.
+  Int top_k, renormalize, shared_experts, gates_shared;
   Scoring scoring;
+  Int groups, top_groups;
+  double scale, epsilon;
+  Int experts_before, experts_after;
+  const float* correction_bias;
+  const int32_t* fixed_ids;
   const float* expert_scales;  // [experts], or null
   const char* x;
   Int row_bytes;
@@ -25,15 +33,18 @@ struct MoERoute {
   char* sorted_x;
 
   Int count_tasks() const { return 1; }
-  Int slots() const { return top_k + has_shared; }
+  Int slots() const { return top_k + shared_experts; }
+  Int held() const { return experts - shared_experts; }
+  Int routed() const { return experts_before + held() + experts_after; }
 
   void run(Tasks& tasks) const {
     for (Int task; tasks.next(task);) {
-      std::vector<float> unused(experts - has_shared);
+      std::vector<float> unused(routed()), group_scores(groups);
       std::vector<Int> next(experts);
       const Int pairs = tokens * slots();
-      for (Int token = 0; token < tokens; token++) select_experts(token, unused);
-      for (Int pair = 0; pair < pairs; pair++) next[dest[pair]]++;
+      for (Int token = 0; token < tokens; token++) select_experts(token, unused, group_scores);
+      for (Int pair = 0; pair < pairs; pair++)
+        if (dest[pair] != ELSEWHERE) next[dest[pair]]++;
       std::fill_n(runs, std::min(pairs, experts), ExpertRun{});
       for (Int expert = 0, first = 0, run = 0; expert < experts; expert++) {
         if (next[expert]) runs[run++] = {expert, first, next[expert]};
@@ -41,6 +52,7 @@ struct MoERoute {
       }
       for (Int pair = 0; pair < pairs; pair++) {
         const Int expert = dest[pair];
+        if (expert == ELSEWHERE) continue;
         dest[pair] = next[expert]++;
         if (input_scales) input_scales[dest[pair]] = std::exchange(topk_weights[pair], 1);
         if (expert_scales) topk_weights[pair] *= expert_scales[expert];
@@ -50,24 +62,58 @@ struct MoERoute {
   }
 
   // Leaves the experts' numbers in `dest`.
-  void select_experts(Int token, std::vector<float>& unused) const {
-    const Int routed = experts - has_shared;
-    for (Int i = 0; i < routed; i++) unused[i] = std::fmax(scores[token * stride + i], -FLT_MAX);
+  void select_experts(Int token, std::vector<float>& unused, std::vector<float>& group_scores) const {
+    const float* row = scores + token * stride;
+    for (Int i = 0; i < routed() && !fixed_ids; i++) unused[i] = std::fmax(row[i], -FLT_MAX);
     const float top = *std::max_element(unused.begin(), unused.end());
     float total = 0, *weights = topk_weights + token * slots();
-    for (Int i = 0; i < top_k; i++) {
-      auto best = std::max_element(unused.begin(), unused.end());
-      dest[token * slots() + i] = best - unused.begin();
-      const float score = std::exchange(*best, -INFINITY);
-      total += weights[i] = scoring == SOFTMAX ? std::exp(score - top) : sigmoid(score);
-    }
     if (scoring == SOFTMAX && !renormalize)
-      for (Int i = 0; i < routed; i++) total += std::exp(unused[i] - top);
-    if (scoring == SOFTMAX || renormalize)
-      for (Int i = 0; i < top_k; i++) weights[i] /= total;
-    if (!has_shared) return;
-    dest[token * slots() + top_k] = routed;
-    weights[top_k] = gates_shared ? sigmoid(scores[token * stride + routed]) : 1;
+      for (Int i = 0; i < routed(); i++) total += weight_of(unused[i], top);
+    if (scoring != SOFTMAX && (correction_bias || groups > 1))
+      for (Int i = 0; i < routed(); i++)
+        unused[i] = weight_of(unused[i], top) + (correction_bias ? correction_bias[i] : 0);
+    if (groups > 1) keep_best_groups(unused, group_scores);
+    for (Int i = 0; i < top_k; i++) {
+      const Int id = fixed_ids ? std::clamp<Int>(fixed_ids[token * top_k + i], 0, routed() - 1)
+                               : take_best(unused);
+      weights[i] = scoring == GIVEN ? row[i] : weight_of(std::fmax(row[id], -FLT_MAX), top);
+      if (renormalize) total += weights[i];
+      const Int own = id - experts_before;
+      dest[token * slots() + i] = own >= 0 && own < held() ? own : ELSEWHERE;
+    }
+    if (renormalize) total += float(epsilon);
+    else if (scoring != SOFTMAX) total = 1;
+    for (Int i = 0; i < top_k; i++) weights[i] = weights[i] / total * float(scale);
+    for (Int i = 0; i < shared_experts; i++) {
+      dest[token * slots() + top_k + i] = held() + i;
+      weights[top_k + i] = gates_shared ? sigmoid(row[routed()]) : 1;
+    }
+  }
+
+  void keep_best_groups(std::vector<float>& choices, std::vector<float>& group_scores) const {
+    const Int size = routed() / groups;
+    for (Int group = 0; group < groups; group++) {
+      const float* first = choices.data() + group * size;
+      float best[2] = {};
+      std::partial_sort_copy(first, first + size, best, best + 2, std::greater<>());
+      group_scores[group] = best[0] + (scoring == SOFTMAX ? 0 : best[1]);
+    }
+    for (Int i = 0; i < top_groups; i++) take_best(group_scores);
+    for (Int group = 0; group < groups; group++)
+      if (group_scores[group] != -INFINITY) std::fill_n(&choices[group * size], size, -INFINITY);
+  }
+
+  static Int take_best(std::vector<float>& values) {
+    const auto best = std::max_element(values.begin(), values.end());
+    *best = -INFINITY;
+    return best - values.begin();
+  }
+
+  // Before any normalization. `top` is the token's highest score.
+  float weight_of(float score, float top) const {
+    if (scoring == SOFTMAX) return std::exp(score - top);
+    if (scoring == SIGMOID) return sigmoid(score);
+    return std::sqrt(score > 20 ? score : std::log1p(std::exp(score)));
   }
 
   static float sigmoid(float score) { return 1 / (1 + std::exp(-score)); }
@@ -120,6 +166,7 @@ struct MoECombine {
           T* to = static_cast<T*>(out) + token * width + i;
           Floats sum = adds ? load(to, width - i) : Floats{};
           for (Int pair = token * slots; pair < (token + 1) * slots; pair++) {
+            if (dest[pair] == MoERoute::ELSEWHERE) continue;
             const T* y = static_cast<const T*>(sorted_y) + dest[pair] * width + i;
             sum = fma(load(y, width - i), splat(topk_weights[pair]), sum);
           }

@@ -305,6 +305,30 @@ def test_moe_with_many_experts_and_a_shared_one(card, codes):
         )
 
 
+@pytest.mark.parametrize("codes", [None, "fp8", "nvfp4"])
+@pytest.mark.parametrize("kind", ["relu2", "silu"])
+def test_moe_with_grouped_routing_and_experts_on_other_ranks(card, kind, codes):
+    fast_paths, empty = card
+    ops, norm = CudaOps(fast_paths), RMSNormWeights(empty(512), 1e-6)
+
+    def stack(outputs, inputs):
+        one = torch.ones(outputs, inputs, dtype=empty().dtype)
+        if codes == "fp8":
+            scales, groups = torch.ones(outputs, inputs // 128), torch.arange(inputs) // 128
+            one = repack_quantized(one.to(torch.float8_e4m3fn), scales, None, None, groups)
+            one = replace(one, quantize_activations=True)
+        return ops.pack_experts([round_to_fp4(one, codes) if codes == "nvfp4" else one] * 18, 18)
+
+    routing = TopKRouting(4, True, 2, "sigmoid", False, groups=4, top_groups=2, experts_after=32)
+    experts = Experts(stack(256, 512), stack(512, 256), Activation(kind))
+    experts = replace(experts, correction_bias=empty(48).float())
+    if kind == "silu":
+        routing = TopKRouting(4, True, 2, "sqrt_softplus", False, scale=1.5, experts_before=32)
+        experts = Experts(experts.up, stack(512, 128), fixed_ids=empty(64, 4).int())
+    for x in (empty(1, 512), empty(64, 512)):
+        ops.fused_moe(x, x, norm, lambda x, _: empty(len(x), 48).float(), routing, experts)
+
+
 @pytest.mark.parametrize("kind", ["clamped_swiglu", "gelu_tanh", "silu"])
 def test_moe_with_biases_scales_or_weighed_inputs(card, kind):
     fast_paths, empty = card

@@ -104,7 +104,7 @@ def test_experts_lose_only_the_rounding_of_the_intermediate(ops, device, hidden,
     x[5] = torch.nan  # as padding may be
     inputs = dispatch.prepare_inputs(x, None, FP8, counts, pdl=False)
     scores = torch.randn(20, 3, device=device) + torch.tensor([9, 0, 0], device=device)
-    routes = routing.route(scores, TopKRouting(2, True), counts, pdl=False)
+    routes = routing.route(scores, TopKRouting(2, True), Experts(up, down), counts, pdl=False)
 
     def run(block_m):
         blocks = dispatch.sort_by_expert(routes, block_m, pdl=False)

@@ -51,6 +51,6 @@ def test_every_pair_gets_its_expert(fp4_format, pairs_per_expert, device):
     x = torch.randn(len(ids), HIDDEN, device=device).to(dtype)
 
     ours = run_experts(ExpertInputs(x, None, None), blocks, experts, plan, pdl=False)
-    gates, values = (torch.einsum("poh,ph->po", exact_up[ids], x.float()) + bias[ids]).chunk(2, 1)
-    inner = activate(gates, values, experts.activation)
+    wide = torch.einsum("poh,ph->po", exact_up[ids], x.float()) + bias[ids]
+    inner = activate(wide, experts.activation)
     assert_near(ours, torch.einsum("phi,pi->ph", exact_down[ids], inner))

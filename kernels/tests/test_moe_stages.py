@@ -26,9 +26,13 @@ def seed():
     torch.manual_seed(0)
 
 
+def stacks_of(count):
+    return Experts(torch.empty(count, 0, 0), torch.empty(count, 0, 0))
+
+
 def route(scores, how, experts):
     counts = torch.zeros(experts, dtype=torch.int32, device=scores.device)
-    return routing.route(scores, how, counts, pdl=False)
+    return routing.route(scores, how, stacks_of(experts), counts, pdl=False)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,8 @@ def route(scores, how, experts):
 def test_routing_matches_the_reference(device, experts, how):
     scores = torch.randn(3, experts + 15, device=device) * 3
     scores[1] -= 50  # all negative
-    routes, (ids, weights) = route(scores, how, experts), reference.route(scores, how, experts)
+    routes = route(scores, how, experts)
+    ids, weights = reference.route(scores, how, stacks_of(experts))
     assert routes.ids.tolist() == ids.tolist()
     assert_close(routes.weights, weights)
     assert routes.counts.tolist() == ids.flatten().bincount(minlength=experts).tolist()

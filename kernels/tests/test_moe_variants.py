@@ -46,7 +46,7 @@ def layer_of(family, tokens, dtype, device):
 
     normed = functional.rms_norm(x.float(), [HIDDEN], gains.float(), 1e-2)
     wide = torch.einsum("th,eoh->teo", normed, up.float())
-    routed = scores[:, : COUNT - routing.has_shared]
+    routed = scores[:, : COUNT - routing.shared_experts]
     masked = routed.where(routed >= routed.topk(2).values[:, -1:], -torch.inf)
     if family == "llama4":
         inputs = functional.pad(masked.sigmoid(), (0, 1), value=1.0)

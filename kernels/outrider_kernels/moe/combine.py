@@ -80,9 +80,11 @@ def _combine(
         total = tl.load(out_ptr + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = token * SLOTS + slot
-        y = tl.load(y_ptr + pair * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-        expert = tl.load(ids_ptr + pair)
+        expert, inside = tl.load(ids_ptr + pair), columns < WIDTH
+        if ROUTING.experts_elsewhere > 0:
+            expert, inside = tl.maximum(expert, 0), columns < tl.where(expert >= 0, WIDTH, 0)
+        y = tl.load(y_ptr + pair * WIDTH + columns, inside, 0.0).to(tl.float32)
         if bias_ptr is not None:
-            y += tl.load(bias_ptr + expert * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+            y += tl.load(bias_ptr + expert * WIDTH + columns, inside, 0.0).to(tl.float32)
         total += y * output_weight(tl.load(weights_ptr + pair), expert, scales_ptr, ROUTING)
     tl.store(out_ptr + token * WIDTH + columns, total, columns < WIDTH)

@@ -32,7 +32,7 @@ class ExpertInputs(NamedTuple):
 class ExpertBlocks(NamedTuple):
     """The pairs sorted by expert, and cut into blocks that each have one expert. All int32."""
 
-    order: Tensor  # [pairs]: their numbers, token * slots + slot
+    order: Tensor  # [pairs]: their numbers, token * slots + slot; other ranks' pairs leave a tail
     table: Tensor  # [the most blocks there can be, 4], for `read_block`; the used ones come first
 
 
@@ -134,10 +134,10 @@ def _sort_by_expert(
     pairs, blocks = program * PAIRS + tl.arange(0, PAIRS), program * BLOCKS + tl.arange(0, BLOCKS)
     pdl_wait(PDL)
     counts = tl.load(counts_ptr + experts, experts < EXPERTS, 0)
-    ids = tl.load(ids_ptr + pairs, pairs < pair_count, 0)
+    ids = tl.load(ids_ptr + pairs, pairs < pair_count, -1)
     ranks = tl.load(ranks_ptr + pairs, pairs < pair_count, 0)
     starts = tl.cumsum(counts, 0) - counts
-    tl.store(order_ptr + tl.gather(starts, ids, 0) + ranks, pairs, pairs < pair_count)
+    tl.store(order_ptr + tl.gather(starts, tl.maximum(ids, 0), 0) + ranks, pairs, ids >= 0)
 
     own_blocks = tl.cdiv(counts, block_m)
     ends = tl.cumsum(own_blocks, 0)

@@ -12,18 +12,26 @@ _GELU_SCALE = tl.constexpr(math.sqrt(8 / math.pi))  # (1 + tanh(u)) / 2 is the s
 
 @triton.jit
 def activate(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """As `reference.activate`. The clamps keep a NaN."""
+    """As `reference.activate`, with a gate. The clamps keep a NaN."""
     KIND: tl.constexpr = ACTIVATION.kind
-    if KIND == "clamped_swiglu":
+    if ACTIVATION.limit != 0:
         gates = tl.minimum(gates, ACTIVATION.limit, tl.PropagateNan.ALL)
         values = tl.minimum(values, ACTIVATION.limit, tl.PropagateNan.ALL)
-        values = tl.maximum(values, -ACTIVATION.limit, tl.PropagateNan.ALL) + 1
+        values = tl.maximum(values, -ACTIVATION.limit, tl.PropagateNan.ALL)
+    if KIND == "clamped_swiglu":
+        values += 1
         logits = ACTIVATION.alpha * gates
     elif KIND == "gelu_tanh":
         logits = (gates + 0.044715 * gates * gates * gates) * _GELU_SCALE
     else:
         logits = gates
     return gates * fast_sigmoid(logits) * values
+
+
+@triton.jit
+def relu2(values: tl.tensor) -> tl.tensor:
+    values = tl.maximum(values, 0.0, tl.PropagateNan.ALL)
+    return values * values
 
 
 @triton.jit

@@ -44,10 +44,11 @@ def fused_moe(
             return fp4_gemv.gemv_moe(residual, x, norm, scores, routing, experts, pdl=pdl)
         tiling = gemv.tiling_for(len(x), experts.up)
         return gemv.gemv_moe(residual, x, norm, scores, routing, experts, tiling, pdl=pdl)
+    pairs = pairs * len(experts.up) // (len(experts.up) + routing.experts_elsewhere)  # on average
     plan = plan_experts(pairs, x.itemsize, experts, fast_paths)
     counts = x.new_empty(len(experts.up), dtype=torch.int32)
     inputs = prepare_inputs(x, norm, plan.quantize_to, counts, pdl=pdl)
-    routes = route(router(inputs.x, None), routing, counts, pdl=pdl)
+    routes = route(router(inputs.x, None), routing, experts, counts, pdl=pdl)
     if routing.weighs_inputs:
         inputs = inputs._replace(weights=routes.weights)
     blocks = sort_by_expert(routes, plan.block_m, pdl=pdl)

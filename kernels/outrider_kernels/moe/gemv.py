@@ -1,8 +1,8 @@
 """MoE for a few tokens, whose cost is reading their experts: two GEMVs after the router's.
 
 A program is one warp, and finds its experts from the scores itself, so nothing is sorted. The first
-kernel has gate, up and SwiGLU. The second has down, the weighted sum and the residual, and with PDL
-it loads its weights while the first still runs. Every sum has a fixed order.
+kernel has up and the activation. The second has down, the weighted sum and the residual, and with
+PDL it loads its weights while the first still runs. Every sum has a fixed order.
 """
 
 from typing import NamedTuple
@@ -23,9 +23,9 @@ from outrider_kernels.moe.chunks import (
     load_inputs,
     pinned,
 )
-from outrider_kernels.moe.epilogues import activate, output_weight
+from outrider_kernels.moe.epilogues import activate, output_weight, relu2
 from outrider_kernels.moe.reference import Experts, TopKRouting
-from outrider_kernels.moe.routing import choose_experts, score_keys, take_best
+from outrider_kernels.moe.routing import choose_experts, choose_one_expert, router_args
 from outrider_kernels.norm_rope.reference import RMSNormWeights
 from outrider_kernels.quantized import QuantizedWeight
 
@@ -57,7 +57,8 @@ def suits(x: Tensor, routing: TopKRouting, experts: Experts[Weight]) -> bool:
     """It reads an expert once for each pair, so few tokens may share one."""
     up, down = experts.up, experts.down
     tokens = triton.next_power_of_2(len(x))  # so that warm-up's sizes compile every variant
-    if tokens > _MAX_TOKENS or 2 * tokens * routing.top_k > len(up) or x.itemsize != 2:
+    count = len(up) + routing.experts_elsewhere
+    if tokens > _MAX_TOKENS or 2 * tokens * routing.top_k > count or x.itemsize != 2:
         return False
     if not (has_whole_chunks(up) and has_whole_chunks(down)):
         return False
@@ -78,26 +79,25 @@ def gemv_moe(
     """As `reference.fused_moe`, given the router's scores."""
     up, down = experts.up, experts.down
     (tokens, hidden), up_args = x.shape, chunk_args(up)
-    width = up_args["words_ptr"].shape[1] // 2
+    halves = 2 if experts.activation.is_gated else 1
+    width, outputs = up_args["words_ptr"].shape[1] // halves, 2 * tiling.up_outputs // halves
     wide = x.new_empty(tokens * routing.slots, width)
     out = x.new_empty(x.shape) if residual is None else residual
     common = {
-        "STRIDE": scores.stride(0),
-        "ROUTED": len(up) - routing.has_shared,
-        "ROUTING": routing,
+        **router_args(scores, routing, experts),
         "num_warps": 1,
         **launch_options(pdl),
     }
     # Pairs vary fastest, so that those of one expert read the same rows at about the same time.
-    _gate_up_gemv[(len(wide), width // tiling.up_outputs)](
-        *(x, *(norm or (None, 0.0)), scores, wide, experts.up_bias, experts.activation),
-        *(width, hidden, tiling.up_outputs, tiling.up_steps),
+    _gate_up_gemv[(len(wide), width // outputs)](
+        *(x, *(norm or (None, 0.0)), wide, experts.up_bias, experts.activation),
+        *(width, hidden, outputs, tiling.up_steps),
         maxnreg=tiling.up_registers,
         **up_args,
         **common,
     )
     _down_gemv[(tokens, hidden // tiling.down_outputs)](
-        *(wide, scores, out, experts.down_bias, experts.scales, residual is not None),
+        *(wide, out, experts.down_bias, experts.scales, residual is not None),
         *(hidden, width, tiling.down_outputs, tiling.down_steps),
         **chunk_args(down),
         **common,
@@ -110,7 +110,6 @@ def _gate_up_gemv(
     x_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     eps: tl.tensor,
-    scores_ptr: tl.tensor,
     out_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -127,32 +126,31 @@ def _gate_up_gemv(
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    scores_ptr: tl.tensor,
+    choice_ptr: tl.tensor,
     STRIDE: tl.constexpr,
-    ROUTED: tl.constexpr,
+    HELD: tl.constexpr,
     ROUTING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = (WIDTH + LANES * CODES - 1) // (LANES * CODES)
     TOP_K: tl.constexpr = ROUTING.top_k
     SLOTS: tl.constexpr = ROUTING.slots
+    HALVES: tl.constexpr = 2 if ACTIVATION.is_gated else 1
     pair, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
     token, slot = pair // SLOTS, pair % SLOTS
-    expert, scale = ROUTED, 1.0
+    expert, scale = HELD + slot - TOP_K, 1.0
     if slot < TOP_K:  # the shared expert's weights need not wait for the router
         if PDL:
             # In this order, so that the next kernel starts only once the scores are written.
             gdc_wait()
             gdc_launch_dependents()
-        if ROUTING.weighs_inputs:
-            ids, weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
-            for index in tl.static_range(TOP_K):
-                expert = tl.where(slot == index, ids[index], expert)
-                scale = tl.where(slot == index, weights[index], scale)
-        else:
-            keys = score_keys(scores_ptr + token * STRIDE, ROUTED)
-            for _ in range(slot + 1):
-                expert, _key, keys = take_best(keys)
-    row, sums = expert * 2 * N + first, (tl.zeros([LANES], tl.float32),) * (2 * OUTPUTS)
+        expert, scale = choose_one_expert(
+            scores_ptr, choice_ptr, token, slot, STRIDE, HELD, ROUTING
+        )
+    if ROUTING.experts_elsewhere > 0 and expert < 0:
+        return
+    row, sums = expert * HALVES * N + first, (tl.zeros([LANES], tl.float32),) * (HALVES * OUTPUTS)
     if table_ptr is not None:
         table_ptr += 16 * expert
     sources, starts = (words_ptr, scales_ptr, zeros_ptr), CODES * tl.arange(0, LANES)
@@ -175,7 +173,7 @@ def _gate_up_gemv(
         if step + AHEAD < STEPS:
             columns = starts + (step + AHEAD) * LANES * CODES
             chunks = ()  # type: tuple[tl.tensor, ...]
-            for half in tl.static_range(2):
+            for half in tl.static_range(HALVES):
                 chunks += load_chunks(
                     sources, row + half * N, columns, columns < WIDTH,
                     OUTPUTS, CODES, WIDTH, GROUP, SCALE_ROWS,
@@ -185,17 +183,19 @@ def _gate_up_gemv(
     if norm_ptr is not None:
         scale *= tl.rsqrt(tl.sum(squares) / K + eps)
     for index in tl.static_range(OUTPUTS):
-        gate, value = tl.sum(sums[index]) * scale, tl.sum(sums[OUTPUTS + index]) * scale
-        if bias_ptr is not None:
-            gate += tl.load(bias_ptr + row + index).to(tl.float32)
-            value += tl.load(bias_ptr + row + N + index).to(tl.float32)
-        tl.store(out_ptr + pair * N + first + index, activate(gate, value, ACTIVATION))
+        halves = ()  # type: tuple[tl.tensor, ...]
+        for half in tl.static_range(HALVES):
+            y = tl.sum(sums[half * OUTPUTS + index]) * scale
+            if bias_ptr is not None:
+                y += tl.load(bias_ptr + row + half * N + index).to(tl.float32)
+            halves += (y,)
+        y = activate(halves[0], y, ACTIVATION) if ACTIVATION.is_gated else relu2(y)
+        tl.store(out_ptr + pair * N + first + index, y)
 
 
 @triton.jit
 def _down_gemv(
     x_ptr: tl.tensor,
-    scores_ptr: tl.tensor,
     out_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     expert_scales_ptr: tl.tensor,
@@ -213,8 +213,10 @@ def _down_gemv(
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
+    scores_ptr: tl.tensor,
+    choice_ptr: tl.tensor,
     STRIDE: tl.constexpr,
-    ROUTED: tl.constexpr,
+    HELD: tl.constexpr,
     ROUTING: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -223,7 +225,7 @@ def _down_gemv(
     STEP: tl.constexpr = LANES * CODES
     STEPS: tl.constexpr = (SLOTS * WIDTH + STEP - 1) // STEP
     token, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
-    ids, routed_weights = choose_experts(scores_ptr + token * STRIDE, ROUTED, ROUTING)
+    ids, routed_weights = choose_experts(scores_ptr, choice_ptr, token, STRIDE, HELD, ROUTING)
     sources = (words_ptr, scales_ptr, zeros_ptr)
     loaded = ()  # type: tuple[tl.tensor, ...]
     sums = (tl.zeros([LANES], tl.float32),) * OUTPUTS
@@ -231,7 +233,8 @@ def _down_gemv(
     y = tl.zeros([OUTPUTS], tl.float32)
     weights = ()  # type: tuple[tl.tensor, ...]
     for slot in tl.static_range(SLOTS):
-        weights += (output_weight(routed_weights[slot], ids[slot], expert_scales_ptr, ROUTING),)
+        expert = tl.maximum(ids[slot], 0)
+        weights += (output_weight(routed_weights[slot], expert, expert_scales_ptr, ROUTING),)
 
     for step in tl.static_range(-AHEAD, STEPS):
         if step == 0:
@@ -239,20 +242,21 @@ def _down_gemv(
             if ADDS:
                 y = tl.load(outputs_ptr).to(tl.float32)
         if step >= 0:
-            slots, columns = _place(step * STEP, CODES, WIDTH)
-            x = load_inputs(x_ptr + (token * SLOTS + slots) * K, columns, slots < SLOTS, CODES, K)
+            slots, columns, experts, inside = _place(ids, step * STEP, CODES, WIDTH, ROUTING)
+            x = load_inputs(x_ptr + (token * SLOTS + slots) * K, columns, inside, CODES, K)
             tables = table_ptr
             if table_ptr is not None:
-                tables += 16 * _of_slots(ids, step * STEP, CODES, WIDTH)
+                tables += 16 * experts
             shares = _of_slots(weights, step * STEP, CODES, WIDTH)
             sums = _accumulate(
                 sums, loaded[step], x, shares, tables, FORMAT, x_ptr.dtype.element_ty
             )
         if step + AHEAD < STEPS:
-            slots, columns = _place((step + AHEAD) * STEP, CODES, WIDTH)
-            experts = _of_slots(ids, (step + AHEAD) * STEP, CODES, WIDTH)
+            slots, columns, experts, inside = _place(
+                ids, (step + AHEAD) * STEP, CODES, WIDTH, ROUTING
+            )
             chunks = load_chunks(
-                sources, experts * N + first, columns, slots < SLOTS,
+                sources, experts * N + first, columns, inside,
                 OUTPUTS, CODES, WIDTH, GROUP, SCALE_ROWS,
             )  # fmt: skip
             loaded += (chunks,)
@@ -261,8 +265,9 @@ def _down_gemv(
         y += tl.where(tl.arange(0, OUTPUTS) == index, tl.sum(sums[index]), 0.0)
     if bias_ptr is not None:
         for slot in tl.static_range(SLOTS):
-            bias = tl.load(bias_ptr + ids[slot] * N + first + tl.arange(0, OUTPUTS))
-            y += weights[slot] * bias.to(tl.float32)
+            row = tl.maximum(ids[slot], 0) * N + first
+            bias = tl.load(bias_ptr + row + tl.arange(0, OUTPUTS)).to(tl.float32)
+            y += tl.where(ids[slot] >= 0, weights[slot], 0.0) * bias
     tl.store(outputs_ptr, y)
 
 
@@ -295,10 +300,19 @@ def _accumulate(
 
 
 @triton.jit
-def _place(START: tl.constexpr, CODES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each lane's slot, and its first column there, in the step from `START` of the long row."""
+def _place(
+    ids: tl.tuple,
+    START: tl.constexpr,
+    CODES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROUTING: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """In the long row's step from `START`, each lane's slot, first column, expert and mask."""
     starts = START + CODES * tl.arange(0, LANES)
-    return starts // WIDTH, starts % WIDTH
+    experts, inside = _of_slots(ids, START, CODES, WIDTH), starts // WIDTH < len(ids)
+    if ROUTING.experts_elsewhere > 0:
+        experts, inside = tl.maximum(experts, 0), inside & (experts >= 0)
+    return starts // WIDTH, starts % WIDTH, experts, inside
 
 
 @triton.jit

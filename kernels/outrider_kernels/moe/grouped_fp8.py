@@ -19,7 +19,7 @@ from outrider_kernels.gemm.quantized.tilings import supports_w8a8
 from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
-from outrider_kernels.moe.epilogues import activate
+from outrider_kernels.moe.epilogues import activate, relu2
 from outrider_kernels.moe.reference import Activation, Experts
 from outrider_kernels.quantized import GROUP_STEP, SCALE_BLOCK, QuantizedWeight
 
@@ -86,7 +86,7 @@ def _launch(
     pdl: bool,
     epilogue: tuple[Tensor | None, Tensor | None, Activation | None] = (None, None, None),
 ) -> None:
-    outputs = stack.outputs // (1 if out_scales is None else 2)
+    outputs = stack.outputs // (2 if epilogue[2] and epilogue[2].is_gated else 1)
     _grouped_fp8_gemm[(len(blocks.table) * triton.cdiv(outputs, tiling.block_n),)](
         TensorDescriptor.from_tensor(stack.codes.flatten(0, 1), [tiling.block_n, SCALE_BLOCK]),
         *(stack.scales, x, x_scales, out, out_scales, blocks.order, blocks.table, *epilogue),
@@ -128,7 +128,8 @@ def _grouped_fp8_gemm(
     PDL: tl.constexpr,
 ) -> None:
     """The first GEMM, from tokens to sorted pairs, if it has `out_scales_ptr`; else the second."""
-    GATED: tl.constexpr = out_scales_ptr is not None
+    IS_UP: tl.constexpr = out_scales_ptr is not None
+    GATED: tl.constexpr = IS_UP and ACTIVATION.is_gated
     WEIGHT_ROWS: tl.constexpr = (2 if GATED else 1) * N
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     STEPS: tl.constexpr = (K + STEP - 1) // STEP
@@ -141,14 +142,14 @@ def _grouped_fp8_gemm(
     offs = tl.arange(0, BLOCK_M)
     used, positions = offs < count, start + offs
     pairs = tl.load(order_ptr + positions, used, 0)
-    rows, out_rows = (pairs // PAIRS_PER_ROW, positions) if GATED else (positions, pairs)
+    rows, out_rows = (pairs // PAIRS_PER_ROW, positions) if IS_UP else (positions, pairs)
     first, last = expert * WEIGHT_ROWS + block * BLOCK_N, (expert + 1) * WEIGHT_ROWS - 1
     scales_a_ptr = scale_pointers(scales_ptr, first, last, GROUPS, BLOCK_N, SCALE_ROWS)
     scales_a = load_scales(scales_a_ptr, 0, GROUP, GROUPS)
     if GATED:
         scales_b_ptr = scale_pointers(scales_ptr, first + N, last, GROUPS, BLOCK_N, SCALE_ROWS)
         scales_b = load_scales(scales_b_ptr, 0, GROUP, GROUPS)
-    x_scales_ptr += rows[None, :] * (1 if GATED else STEPS)
+    x_scales_ptr += rows[None, :] * (1 if IS_UP else STEPS)
     x_ptr += rows.to(tl.int64)[:, None] * K
 
     a = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
@@ -164,20 +165,24 @@ def _grouped_fp8_gemm(
             a = scaled_dot(codes_a, x, scales_a, a)
             b = scaled_dot(codes_b, x, scales_b, b)
             scales_b = next_b
+        elif IS_UP:
+            a = scaled_dot(codes_a, x, scales_a, a)
         else:
             a = scaled_dot(codes_a, x, scales_a * tl.load(x_scales_ptr + column // STEP), a)
         scales_a = next_a
 
     outputs = block * BLOCK_N + tl.arange(0, BLOCK_N)
-    if GATED:
+    if IS_UP:
         x_scales = tl.load(x_scales_ptr)
         if input_weights_ptr is not None:
             x_scales *= tl.load(input_weights_ptr + pairs)[None, :]
         a, b = a * x_scales, b * x_scales
         if bias_ptr is not None:
             bias_ptr += expert * WEIGHT_ROWS + tl.minimum(outputs, N - 1)[:, None]
-            a, b = a + tl.load(bias_ptr).to(tl.float32), b + tl.load(bias_ptr + N).to(tl.float32)
-        a = tl.where(outputs[:, None] < N, activate(a, b, ACTIVATION), 0.0)
+            a += tl.load(bias_ptr).to(tl.float32)
+            if GATED:
+                b += tl.load(bias_ptr + N).to(tl.float32)
+        a = tl.where(outputs[:, None] < N, activate(a, b, ACTIVATION) if GATED else relu2(a), 0.0)
         out_scales = scale_for(a, 448.0)
         tl.store(out_scales_ptr + out_rows * BLOCKS + block, out_scales, used)
         a *= (1 / out_scales)[None, :]

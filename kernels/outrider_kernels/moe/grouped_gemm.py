@@ -20,7 +20,7 @@ from outrider_kernels.gemm.reference import Weight
 from outrider_kernels.gemm.transposed import load_tokens, split_gated, tile_rows
 from outrider_kernels.moe import grouped_fp8
 from outrider_kernels.moe.dispatch import ExpertBlocks, ExpertInputs, read_block
-from outrider_kernels.moe.epilogues import activate
+from outrider_kernels.moe.epilogues import activate, relu2
 from outrider_kernels.moe.grouped_tilings import ExpertPlan, GroupedTiling
 from outrider_kernels.moe.reference import Activation, Experts
 from outrider_kernels.quantized import QuantizedWeight
@@ -56,7 +56,7 @@ def grouped_gemm(
     pdl: bool,
 ) -> Tensor:
     """With an `epilogue`, from tokens to sorted pairs; without, from those to unsorted pairs."""
-    pairs, gated = len(blocks.order), epilogue is not None
+    pairs, gated = len(blocks.order), epilogue is not None and epilogue[2].is_gated
     layout: dict[str, Any] = {}
     if isinstance(stack, Tensor):
         weight, rows = stack, stack.shape[1]
@@ -114,7 +114,8 @@ def _grouped_gemm(
     WIDTH: tl.constexpr = None,
     GROUP: tl.constexpr = None,
 ) -> None:
-    GATED: tl.constexpr = ACTIVATION is not None
+    IS_UP: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = IS_UP and ACTIVATION.is_gated
     WEIGHT_ROWS: tl.constexpr = (2 if GATED else 1) * N
     BLOCKS: tl.constexpr = (WEIGHT_ROWS + BLOCK_N - 1) // BLOCK_N
     m_block, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
@@ -134,7 +135,7 @@ def _grouped_gemm(
             offs = tl.arange(0, BLOCK_M >> level)
             used, positions = offs < count, first + offs
             pairs = tl.load(order_ptr + positions, used, 0)
-            rows, out_rows = (pairs // PAIRS_PER_ROW, positions) if GATED else (positions, pairs)
+            rows, out_rows = (pairs // PAIRS_PER_ROW, positions) if IS_UP else (positions, pairs)
             rows_ptr = x_ptr + rows.to(tl.int64) * K
             offs_n = expert.to(tl.int64) * WEIGHT_ROWS + tile_rows(block, N, GATED, BLOCK_N)
             if row_scales_ptr is not None:
@@ -166,6 +167,8 @@ def _grouped_gemm(
             if GATED:
                 gates, values = split_gated(y)
                 y = activate(gates, values, ACTIVATION)
+            elif IS_UP:
+                y = relu2(y)
             outputs = block * y.shape[0] + tl.arange(0, y.shape[0])[None, :]
             at = out_rows.to(tl.int64)[:, None] * N + outputs
             y = tl.trans(y.to(out_ptr.dtype.element_ty))

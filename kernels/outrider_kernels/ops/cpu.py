@@ -26,8 +26,8 @@ from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
 # As in kernels/csrc.
-_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid", "clamped_swiglu")
-_SCORINGS = ("softmax", "sigmoid")
+_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid", "clamped_swiglu", "relu2")
+_SCORINGS = ("softmax", "sigmoid", "sqrt_softplus", "given")
 _MAX_BRANCHES, _MAX_NEXT_NORMS = 2, 3
 
 
@@ -168,7 +168,8 @@ class CpuOps:
             *(x, out, norm and norm.weight, experts.up_bias, experts.down_bias),
             *(up.each[0].plain_blocks, down.each[0].plain_blocks),
         )
-        type_code(scores[:1], experts.scales)
+        type_code(scores[:1], experts.scales, experts.correction_bias)
+        ids = None if experts.fixed_ids is None else experts.fixed_ids.int().contiguous()
         (tokens, width), pairs, count = x.shape, len(x) * routing.slots, len(up.each)
         weights, dest = scores.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
         input_scales = scores.new_empty(pairs) if routing.weighs_inputs else None
@@ -176,7 +177,9 @@ class CpuOps:
         self._call(
             "moe_route",
             *(scores, scores.stride(0), tokens, count, routing.top_k, routing.renormalize),
-            *(routing.has_shared, routing.gates_shared, _SCORINGS.index(routing.scoring)),
+            *(routing.shared_experts, routing.gates_shared, _SCORINGS.index(routing.scoring)),
+            *(routing.groups, routing.top_groups, float(routing.scale), float(routing.epsilon)),
+            *(routing.experts_before, routing.experts_after, experts.correction_bias, ids),
             *(experts.scales, x, width * x.itemsize, weights, input_scales, dest, runs, y),
         )
         y = self._grouped(y, norm, up, experts.up_bias, runs, experts.activation, input_scales)
@@ -195,7 +198,7 @@ class CpuOps:
         activation: Activation = SWIGLU,
         input_scales: Tensor | None = None,
     ) -> Tensor:
-        """Each run of `rows` times its expert. The last two arguments are for a gated stack."""
+        """Each run of `rows` times its expert. The last two arguments are for the first GEMM."""
         first = stack.each[0]
         out = rows.new_empty(len(rows), first.outputs)
         self._call(

@@ -29,6 +29,7 @@ class ParallelState:
     pp_group: dist.ProcessGroup | None = None  # all ranks, for a pipeline's tensors
     # For determinism: a ring adds in an order that depends on a value's place in the tensor.
     all_reduce_in_rank_order: bool = False
+    expert_parallel: bool = False  # a rank holds whole experts, and not a slice of each
 
     @property
     def world_rank(self) -> int:

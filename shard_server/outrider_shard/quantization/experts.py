@@ -27,13 +27,13 @@ def read_experts(
     parts: Sequence[MatrixSlice],
     count: int,
     *,
-    first: int | None = None,
-    last: Stack | None = None,
+    wanted: range | None = None,
+    last: Sequence[Stack] = (),
 ) -> Stack | None:
     """Each expert's `parts`, one on top of the other. None if they are not all quantized alike.
 
     A `*` in a name stands for the expert's number. Without one, the experts are stored stacked.
-    It reads all `count`, or only the `first` so many. `last` is one more matrix to put after them.
+    It reads all `count`, or only the `wanted` ones. `last` are more matrices to put after them.
     """
 
     def read(source: Weights, parts: Sequence[MatrixSlice]) -> Stack | None:
@@ -55,10 +55,10 @@ def read_experts(
 
     most = _GPU_BATCH_WEIGHTS if weights.device.type == "cuda" else _CPU_BATCH_WEIGHTS
     step = max(most // sum(math.prod(part.shape) for part in parts), 1)
-    wanted = range(count)[:first]
-    batches = (read_batch(wanted[start : start + step]) for start in wanted[::step])
-    stacks = chain(*batches, [] if last is None else [_stack_of_one(last)])
-    return _joined(stacks, len(wanted) + (last is not None))
+    wanted = range(count) if wanted is None else wanted
+    batches = (read_batch(wanted[start : start + step]) for start in range(0, len(wanted), step))
+    stacks = chain(*batches, map(_stack_of_one, last))
+    return _joined(stacks, len(wanted) + len(last))
 
 
 def is_stacked(weights: Weights, name: str) -> bool:
