@@ -45,7 +45,8 @@ def save_random(name, folder, **save_options):
     config = AutoConfig.for_model(**settings)
     model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
-    scalars = [(key, one) for key, one in model.named_buffers() if key.endswith("layer_scalar")]
+    stored_buffers = ("layer_scalar", "e_score_correction_bias")
+    scalars = [(key, one) for key, one in model.named_buffers() if key.endswith(stored_buffers)]
     for key, weight in (*model.named_parameters(), *scalars):
         if "conv1d.weight" in key:
             mean, spread = 0.0, 0.5

@@ -1,5 +1,7 @@
 """The configs of the tiny models, by name."""
 
+import tiny_latent_configs
+
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5000.0,
@@ -517,6 +519,9 @@ _PLAIN = {
     "tiny-lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
     "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
 }
+_NATIVE |= tiny_latent_configs.NATIVE
+_REAL_HEADS |= tiny_latent_configs.REAL_HEADS
+_PACKABLE |= tiny_latent_configs.OTHERS
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
 REAL_HEADS = list(_REAL_HEADS)

@@ -106,7 +106,7 @@ def test_in_bfloat16(serve, llama, device):
 @pytest.mark.slow
 def test_each_family(serve, checkpoint, tmp_path, name):
     projections = r"(attn|mlp|feed_forward|shared_expert)\.\w*(proj\w*|linear|c_attn|c_fc)"
-    modules = rf"(?!.*(vis|multi_modal)).*({projections}|shared_expert_gate)"
+    modules = rf"(?!.*(vis|multi_modal|kv_b_proj)).*({projections}|shared_expert_gate)"
     keys = safetensors.safe_open(checkpoint(name) / "model.safetensors", "pt").keys()
     if any(".experts." in key for key in keys):  # PEFT would widen a pattern to the routed experts
         matched = filter(None, (re.fullmatch(rf"({modules})\.weight", key) for key in keys))

@@ -21,7 +21,8 @@ COPYING = "Translate to German: Anna and Peter live in Washington and work in Bo
 
 @pytest.mark.parametrize("name", PAGED)
 def test_other_architectures_match_on_paged_attention(serve, checkpoint, name):
-    driver = serve(checkpoint(name), costs=FAST_DEVICE, **LIMITS)
+    forced = "transformers-paged" if name == "tiny-deepseek" else None  # it is native otherwise
+    driver = serve(checkpoint(name), costs=FAST_DEVICE, model_tier=forced, **LIMITS)
     assert driver.model.tier == "transformers-paged", driver.model.tier_reason
     assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
 

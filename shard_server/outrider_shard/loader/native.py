@@ -78,7 +78,8 @@ def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0)
     log.info("loading %s on %s in %s", model_type, source.device, dtype)
     checkpoint = source.checkpoint(dtype)
     weights = checkpoint or RandomWeights(source.device, dtype)
-    if _has_more_layers(weights, model):
+    text_config = source.raw_config.get("text_config") or source.raw_config
+    if not text_config.get("num_nextn_predict_layers") and _has_more_layers(weights, model):
         count = len(model.layer_names)
         log.warning("the checkpoint has more layers than the %d in config.json", count)
     bits = bits_of(like) if (like := scheme.like if scheme else online) else None

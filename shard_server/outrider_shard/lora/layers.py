@@ -86,6 +86,11 @@ class LoRALayers:
             # PEFT also saves a vision tower's matrices of the targets' names, trained or not.
             if name not in self._shapes and module.is_zero:
                 continue
+            if name.endswith(".kv_b_proj") and name not in self._shapes:
+                raise StartupError(
+                    f"it adapts {name}, which latent attention absorbs into its queries and "
+                    "results; merge the adapter into the model, or train it without kv_b_proj"
+                )
             is_matrix = down.ndim == up.ndim == 2
             if not (is_matrix and self.check(name, len(down), (len(up), down.shape[1]))):
                 raise StartupError(

@@ -17,6 +17,7 @@ from typing import Any
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import without_byte_order_marks
+from outrider_shard.models.registry import MODEL_TYPE_ALIASES
 
 _IS_CONFIG = "__config__"  # tells a config from a plain dict in the JSON
 
@@ -41,9 +42,12 @@ def read_config(folder: Path) -> Any:
 
 def read_transformers_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
     """An instance of the model's config class, which transformers' modelling code needs."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
     with config_errors(), without_byte_order_marks(folder) as clean:
+        values, _ = PreTrainedConfig.get_config_dict(clean)
+        if not trust_remote_code and (known := MODEL_TYPE_ALIASES.get(values.get("model_type"))):
+            return AutoConfig.for_model(**values | {"model_type": known})
         return AutoConfig.from_pretrained(clean, trust_remote_code=trust_remote_code)
 
 

@@ -23,10 +23,13 @@ class Architecture(NamedTuple):
 
 ARCHITECTURES = {
     "cohere2": Architecture("cohere2", "Cohere2ForCausalLM"),
+    "deepseek_v2": Architecture("deepseek.v2", "DeepseekV2ForCausalLM"),
+    "deepseek_v3": Architecture("deepseek.v3", "DeepseekV3ForCausalLM"),
     "gemma2": Architecture("gemma.gemma2", "Gemma2ForCausalLM"),
     "gemma3_text": Architecture("gemma.gemma2", "Gemma3ForCausalLM"),
     "gemma4_text": Architecture("gemma.gemma4", "Gemma4ForCausalLM"),
     "gemma4_unified_text": Architecture("gemma.gemma4", "Gemma4UnifiedForCausalLM"),
+    "glm4_moe_lite": Architecture("deepseek.v3", "Glm4MoeLiteForCausalLM"),
     "gpt2": Architecture("gpt2", "GPT2LMHeadModel"),
     "gpt_oss": Architecture("gpt_oss", "GptOssForCausalLM"),
     "granite": Architecture("granite", "GraniteForCausalLM"),
@@ -51,6 +54,9 @@ ARCHITECTURES = {
     "qwen4_text": Architecture("qwen.qwen4", "Qwen4ForCausalLM"),
     "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM"),
 }
+# Published names that transformers does not have, for models that it has under others.
+MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+_CLASS_ALIASES = {"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"}
 # Text models that exist only inside a multimodal one.
 _TEXT_MODELS = {
     "muse_glimmer_text": Architecture("muse_glimmer", "MuseGlimmerTextModel"),
@@ -65,6 +71,7 @@ _MULTIMODAL = {
     "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "idefics3": ("Idefics3ForConditionalGeneration", *_UNSCALED),
+    "kimi_k25": ("Kimi_K25ForConditionalGeneration", "deepseek_v3", "kimi_k2"),
     "llama4": ("Llama4ForConditionalGeneration", "llama4_text"),
     "llava": ("LlavaForConditionalGeneration", *_UNSCALED),
     "llava_next": ("LlavaNextForConditionalGeneration", *_UNSCALED),
@@ -86,6 +93,8 @@ HEAD_IN_TEXT_MODEL = ("llama4",)
 def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:
     """That of the text model, by the content of config.json. Raises `UnsupportedError` if none."""
     model_type, names = str(raw_config.get("model_type")), raw_config.get("architectures")
+    model_type = MODEL_TYPE_ALIASES.get(model_type, model_type)
+    names = names and [_CLASS_ALIASES.get(str(name), name) for name in names]
     if model_type in _MULTIMODAL:
         name, *text_types = _MULTIMODAL[model_type]
         text = {"model_type": text_types[0]} | (raw_config.get("text_config") or {})

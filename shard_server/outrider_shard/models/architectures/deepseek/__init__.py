@@ -1,0 +1,1 @@
+"""DeepSeek's models, and those of others that share their architecture."""
