@@ -101,10 +101,11 @@ def choose_experts(
     """
     TOP_K: tl.constexpr = ROUTING.top_k
     SCORING: tl.constexpr = ROUTING.scoring
+    SHARED: tl.constexpr = ROUTING.slots - ROUTING.top_k
     ROUTED: tl.constexpr = HELD + ROUTING.experts_elsewhere
     scores_ptr += token.to(tl.int64) * STRIDE
     gate, total = tl.full([], 1.0, tl.float32), 1.0
-    if ROUTING.shared_experts > 0 and ROUTING.gates_shared:
+    if SHARED > 0 and ROUTING.gates_shared:
         gate = _sigmoid(_load_scores(scores_ptr + ROUTED, True))
     ids, best, shares, weights = (), (), (), ()  # type: _Scalars, _Scalars, _Scalars, _Scalars
     if choice_ptr is not None and choice_ptr.dtype.element_ty == tl.int32:
@@ -136,7 +137,7 @@ def choose_experts(
         total += ROUTING.epsilon
     for slot in tl.static_range(TOP_K):
         weights += (shares[slot] / total * ROUTING.scale,)
-    for shared in tl.static_range(ROUTING.shared_experts):
+    for shared in tl.static_range(SHARED):
         ids += (tl.full([], HELD + shared, tl.int32),)
         weights += (gate,)
     return ids, weights
@@ -193,6 +194,7 @@ def choice_keys(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A token's scores, and integers in the order of choice, whose maximum is one instruction."""
     GROUPS: tl.constexpr = ROUTING.groups
+    TOP_GROUPS: tl.constexpr = ROUTING.top_groups
     SCORING: tl.constexpr = ROUTING.scoring
     experts = tl.arange(0, triton.next_power_of_2(ROUTED))
     scores = _load_scores(scores_ptr + experts, experts < ROUTED)
@@ -209,7 +211,7 @@ def choice_keys(
             if SCORING != "softmax":
                 total = _key(_score(total) + _score(tl.max(others)))
             totals = tl.where(groups == group, total, totals)
-        for _ in tl.static_range(ROUTING.top_groups):
+        for _ in tl.static_range(TOP_GROUPS):
             totals = tl.where(groups == take_best(totals)[0] // (ROUTED // GROUPS), _TAKEN, totals)
         keys = tl.where(totals == _TAKEN, keys, _TAKEN)
     return scores, keys
