@@ -11,7 +11,7 @@ define install_editable
 endef
 
 .PHONY: install install-cuda run test test-gpu test-other-gpus test-flashinfer test-lm-eval
-.PHONY: test-slow test-kills test-soak test-deploy test-installs lint proto
+.PHONY: test-slow test-kills test-soak test-deploy test-installs survey lint proto
 
 install: .venv/installed
 
@@ -64,6 +64,11 @@ test-kills test-soak test-installs: test-%: install
 # It needs helm, docker-compose, hadolint, shellcheck and kubernetes-validate on the PATH.
 test-deploy: install
 	$(BIN)/pytest integration-tests/long/check_deploy.py $(ARGS)
+
+# NAMES are model types; without them, all. Checkpoints and references are kept between runs.
+survey: install
+	OMP_NUM_THREADS=1 PYTHONPATH=integration-tests/support \
+		$(BIN)/python integration-tests/survey/survey.py --scratch .venv/survey $(NAMES)
 
 # The harness gets an environment of its own: its dependencies hold back ours.
 .venv-eval/installed:

@@ -41,35 +41,18 @@ def test_the_paged_tier_speculates(serve, checkpoint):
     assert_greedy_match(Reference(checkpoint("tiny-olmo3")), outputs)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("tiny-bloom", "does not use transformers' attention interface"),
-        ("tiny-mamba", "does not use transformers' attention interface"),
-        ("tiny-lfm2", "tokens also meet outside attention"),
-        ("tiny-roberta", "does not go by the positions"),
-    ],
-)
-def test_the_rest_match_on_their_own_cache(serve, checkpoint, caplog, name, reason):
-    driver = serve(checkpoint(name), page_count=10)
-    assert driver.model.tier == "transformers"
-    assert reason in driver.model.tier_reason
+@pytest.mark.parametrize("name", ["tiny-bloom", "tiny-mamba", "tiny-lfm2", "tiny-roberta"])
+def test_models_match_on_their_own_cache(serve, checkpoint, caplog, name):
+    driver = serve(checkpoint(name), page_count=10, model_tier="transformers")
     assert "cache cannot be used" not in caplog.text
     outputs = driver.generate([*PROMPTS, PROMPTS[2]], 24)
     assert driver.resumptions > 0
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("tiny-gpt-oss", "its attention takes s_aux"),
-        ("tiny-llama4", "neither causal nor a sliding window"),
-    ],
-)
-def test_the_paged_tier_refuses_attention_that_it_would_get_wrong(serve, checkpoint, name, reason):
-    with pytest.raises(StartupError, match=reason):
-        serve(checkpoint(name), model_tier="transformers-paged")
+def test_the_paged_tier_refuses_attention_that_it_would_get_wrong(serve, checkpoint):
+    with pytest.raises(StartupError, match="neither causal nor a sliding window"):
+        serve(checkpoint("tiny-llama4"), model_tier="transformers-paged")
 
 
 def test_queries_scaled_by_a_count_of_the_models_own_match(serve, checkpoint, tmp_path):
@@ -78,9 +61,10 @@ def test_queries_scaled_by_a_count_of_the_models_own_match(serve, checkpoint, tm
     assert_greedy_match(Reference(folder), serve(folder).generate(PROMPTS, 8))
 
 
-@pytest.mark.parametrize("name", ["tiny-olmo3", "tiny-bloom"])
-def test_a_chunked_prompt_is_scored(serve, checkpoint, name):
-    driver, prompt = serve(checkpoint(name)), PROMPTS[3]
+@pytest.mark.parametrize("tier", ["transformers-paged", "transformers"])
+def test_a_chunked_prompt_is_scored(serve, checkpoint, tier):
+    name = "tiny-olmo3"
+    driver, prompt = serve(checkpoint(name), model_tier=tier), PROMPTS[3]
     driver.add(PROMPTS[0], 9)
     output = driver.add(prompt, 1, score_prompt=True).sink
     driver.finish_all()
@@ -144,7 +128,7 @@ def test_the_context_ends_where_transformers_would_change_its_angles(serve, chec
         ("tiny-olmo3", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
         ("tiny-roberta", {"is_decoder": False}, {}, "see later ones"),
         ("tiny-gemma", {"use_bidirectional_attention": True}, {}, "see later ones"),
-        ("tiny-bloom", {}, {"model_tier": "transformers-paged"}, "attention interface"),
+        ("tiny-mamba", {}, {"model_tier": "transformers-paged"}, "no softmax attention"),
     ],
 )
 def test_refusals(serve, checkpoint, tmp_path, name, changes, settings, cause):

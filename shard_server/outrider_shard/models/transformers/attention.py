@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider_kernels.attention import AttentionSpec
+from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import share_heads
 from outrider_shard.layers.cache_spec import AttentionCacheSpec
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.paged_attention import PagedAttention
+from outrider_shard.models.transformers.alibi import Alibi
 from outrider_shard.models.transformers.hooks import forward_hidden, use_attention
+from outrider_shard.models.transformers.probes import AttentionCall
 from outrider_shard.quantization.kv_cache_ranges import sampled_ranges
 from outrider_shard.quantization.kv_cache_scales import (
     KVCacheScales,
@@ -32,8 +34,10 @@ log = logging.getLogger(__name__)
 class TransformersAttention(PagedAttention):
     """Caches this rank's heads, whether the model's code gives it only those or all of them."""
 
-    def __init__(self, whole: AttentionSpec, build: BuildContext) -> None:
-        """`whole` has the heads of all ranks."""
+    def __init__(self, call: AttentionCall, build: BuildContext) -> None:
+        whole, sinks, slopes = call
+        if slopes is not None and build.fp8_cache:
+            raise UnsupportedError("its ALiBi cannot be kept in an FP8 cache")
         self.heads = heads = share_heads(whole.query_heads, whole.kv_heads, build.ranks)
         local = replace(whole, query_heads=len(heads.query), kv_heads=len(heads.kv))
         cache_spec = AttentionCacheSpec(
@@ -43,11 +47,16 @@ class TransformersAttention(PagedAttention):
         super().__init__(replace(local, fp8_cache=build.fp8_cache), build.ops, cache_spec)
         self.kv_scales: KVCacheScales | None = None
         self._ranks = build.ranks
+        self._alibi = None if slopes is None else Alibi(slopes, whole.scale)
+        if sinks is not None:
+            self.sink_logits = sinks.detach().flatten()[list(heads.query)].float()
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, batch: ModelInput, cache: Tensor
     ) -> Tensor:
         """From [1, heads, tokens, dim] each, to [1, tokens, heads, the values' dim]."""
+        if self._alibi:
+            query, key = self._alibi.widen(query, key, batch.tokens.positions)
         qkv, scales = self._own_heads(query, key, value), self.kv_scales
         attended = self.attend(scales.apply(qkv) if scales else qkv, None, None, batch, cache)
         attended = (scales.undo(attended) if scales else attended)[:, :, : value.shape[3]]

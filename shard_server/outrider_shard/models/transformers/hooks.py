@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -16,6 +17,8 @@ UNMASKED, MASKED = "outrider", "outrider-probe"
 AttentionFunction = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
 
 _attend: ContextVar[AttentionFunction] = ContextVar("attend")
+_positions: ContextVar[Tensor] = ContextVar("positions")
+current_attention, current_positions = _attend.get, _positions.get
 
 
 class Mask(NamedTuple):
@@ -49,7 +52,14 @@ def use_attention(attend: AttentionFunction) -> Iterator[None]:
 
 def forward_logits(model: Any, ids: Tensor, positions: Tensor | None) -> Tensor:
     position_ids = None if positions is None else positions[None]
-    logits: Tensor = model(input_ids=ids[None], position_ids=position_ids, use_cache=False).logits
+    if positions is None:
+        positions = torch.arange(len(ids), device=ids.device)
+    token = _positions.set(positions)
+    try:
+        output = model(input_ids=ids[None], position_ids=position_ids, use_cache=False)
+    finally:
+        _positions.reset(token)
+    logits: Tensor = output.logits
     return logits[0]
 
 

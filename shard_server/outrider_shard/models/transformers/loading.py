@@ -25,7 +25,10 @@ from outrider_shard.models.transformers.paged import PagedTransformersModel
 from outrider_shard.models.transformers.unpaged import UnpagedTransformersModel
 from outrider_shard.weights.files import read_json
 
-_LENGTH_SETTINGS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+_LENGTH_SETTINGS = (
+    *("max_position_embeddings", "max_seq_len", "seq_length", "context_length"),
+    "max_target_positions",
+)
 _UNSTATED_POSITIONS = 4096
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +14,10 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers import probes
 from outrider_shard.models.transformers.attention import TransformersAttention, calibrate_fp8_cache
+from outrider_shard.models.transformers.eager import redirect_eager_attention
 from outrider_shard.models.transformers.hooks import MASKED, UNMASKED, forward_hidden, use_attention
 from outrider_shard.models.transformers.norms import fuse_norms
+from outrider_shard.models.transformers.positions import tabulate_positions
 
 log = logging.getLogger(__name__)
 
@@ -26,28 +29,21 @@ class PagedTransformersModel(Network):
         """Raises `UnsupportedError` if a probe fails, and then leaves the model unchanged."""
         if model.config.is_encoder_decoder:
             raise UnsupportedError("it is an encoder-decoder")
-        if not model.is_backend_compatible():
-            raise UnsupportedError("it does not use transformers' attention interface")
-        config, positions = model.config.get_text_config(), build.max_positions
-        # `set_attn_implementation` searches the model's source for one spelling of the lookup,
-        # and so would pass over custom code that uses another.
-        original = config._attn_implementation
-        try:
-            config._attn_implementation = MASKED
-            attention_specs = probes.find_attention_specs(model, positions)
-            config._attn_implementation = UNMASKED
-            probes.check_tokens_mix_only_in_attention(model)
-            probes.check_position_ids_are_used(model)
-            self._logits_transform = probes.find_logits_transform(model)
-        except Exception as error:
-            config._attn_implementation = original
-            if isinstance(error, UnsupportedError):
+        with ExitStack() as undo:
+            try:
+                calls, positions = _hook_attention(model, build.max_positions, undo)
+                probes.check_tokens_mix_only_in_attention(model)
+                probes.check_position_ids_are_used(model)
+                self._logits_transform = probes.find_logits_transform(model)
+            except UnsupportedError:
                 raise
-            raise UnsupportedError(f"it fails on our attention with {error!r}") from error
+            except Exception as error:
+                raise UnsupportedError(f"it fails on our attention with {error!r}") from error
+            self._layers = [TransformersAttention(call, build) for call in calls]
+            undo.pop_all()
 
         fuse_norms(model, build.ops)
         self._model = model
-        self._layers = [TransformersAttention(spec, build) for spec in attention_specs]
         if build.fp8_cache:
             calibrate_fp8_cache(model, self._layers, positions)
         self.caches = [layer.cache for layer in self._layers]
@@ -75,3 +71,31 @@ class PagedTransformersModel(Network):
         vocab_size, scale, cap = self._logits_transform
         logits = self._model.get_output_embeddings()(hidden)[:, :vocab_size]
         return scale_logits(logits.float().contiguous(), scale, cap)
+
+
+def _hook_attention(
+    model: Any, positions: int, undo: ExitStack
+) -> tuple[list[probes.AttentionCall], int]:
+    """Makes the model call our attention function. Gives its calls, and its context length."""
+    # Custom code may do what no short probe shows, so it must declare that it is fit for this.
+    if not (model.is_backend_compatible() or type(model).__module__.startswith("transformers.")):
+        raise UnsupportedError("it does not use transformers' attention interface")
+    # `set_attn_implementation` searches the model's source for one spelling of the lookup,
+    # and so would pass over custom code that uses another.
+    config = model.config.get_text_config()
+    original = config._attn_implementation
+    undo.callback(setattr, config, "_attn_implementation", original)
+    config._attn_implementation = UNMASKED
+    if probes.uses_attention_interface(model):
+        config._attn_implementation = MASKED
+        calls = probes.find_attention_calls(model, positions)
+        config._attn_implementation = UNMASKED
+    else:
+        config._attn_implementation = "eager"
+        redirect_eager_attention(model, positions, undo)
+        calls = probes.find_attention_calls(model, positions)
+        config._attn_implementation = UNMASKED
+        if not probes.runs_without_masks(model):
+            config._attn_implementation = "eager"
+    with use_attention(probes.attend_to_self):
+        return calls, tabulate_positions(model, positions, undo)

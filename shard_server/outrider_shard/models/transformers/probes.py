@@ -5,6 +5,7 @@ and their index in the batch must not matter. Each probe raises `UnsupportedErro
 """
 
 import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from outrider_kernels.attention import AttentionSpec
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.layers.embedding import scale_logits
+from outrider_shard.models.transformers import alibi
 from outrider_shard.models.transformers.hooks import (
     Mask,
     forward_hidden,
@@ -36,18 +38,51 @@ class LogitsTransform(NamedTuple):
     cap: float | None
 
 
+class AttentionCall(NamedTuple):
+    """What one call of the attention function asks for, with the heads of all ranks."""
+
+    spec: AttentionSpec
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+
+
 def attend_to_self(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
     """An attention in which each token sees only itself."""
     return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
 
 
-def find_attention_specs(model: Any, positions: int) -> list[AttentionSpec]:
-    """One for each attention call of a forward pass. The implementation must be `MASKED`."""
+def uses_attention_interface(model: Any) -> bool:
+    """The implementation must be `UNMASKED`, which a model that does not use it may fail on."""
+    calls = []
+
+    def record(*arguments: Any) -> Tensor:
+        calls.append(True)
+        return attend_to_self(*arguments)
+
+    with use_attention(record), suppress(AttributeError, TypeError):
+        forward_hidden(model, *_prompt(model))
+    return bool(calls)
+
+
+def runs_without_masks(model: Any) -> bool:
+    """The implementation must be `UNMASKED`."""
+    with use_attention(attend_to_self), suppress(AttributeError, TypeError):
+        forward_hidden(model, *_prompt(model))
+        return True
+    return False
+
+
+def find_attention_calls(model: Any, positions: int) -> list[AttentionCall]:
+    """Those of one forward pass. Each must come with a `Mask`."""
     found = []
 
     def record(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> Tensor:
-        dim = query.shape[3]
-        if not options.pop("is_causal"):
+        sinks, slopes = options.pop("s_aux", None), options.pop("alibi_slopes", None)
+        dim = query.shape[3] + (0 if slopes is None else alibi.EXTRA_DIMS)
+        if slopes is not None and positions > alibi.MAX_POSITIONS:
+            raise UnsupportedError(f"it has ALiBi over more than {alibi.MAX_POSITIONS} tokens")
+        # A model that has only eager attention goes by its mask alone.
+        if not options.pop("is_causal") and model._supports_sdpa:
             raise UnsupportedError("its attention is not causal")
         for name, given in options.items():
             if name not in _KNOWN_OPTIONS and (isinstance(given, Tensor) or given):
@@ -55,23 +90,22 @@ def find_attention_specs(model: Any, positions: int) -> list[AttentionSpec]:
         if key.shape[2] != _TOKENS or not value.shape[3] <= dim <= _WIDEST_HEAD or dim % 2:
             raise UnsupportedError(f"its attention has keys of shape {list(key.shape[1:])}")
         sizes = (query.shape[1], key.shape[1], dim, PAGE_TOKENS, pages_for(positions))
-        found.append(
-            AttentionSpec(
-                *sizes,
-                scale=options.get("scaling") or dim**-0.5,
-                dtype=value.dtype,
-                device=value.device,
-                window=_window(mask, positions),
-                softcap=options.get("softcap"),
-            )
+        spec = AttentionSpec(
+            *sizes,
+            scale=options.get("scaling") or dim**-0.5,
+            dtype=value.dtype,
+            device=value.device,
+            window=_window(mask, positions),
+            softcap=options.get("softcap"),
+            has_sinks=sinks is not None,
         )
+        found.append(AttentionCall(spec, sinks, slopes))
         return attend_to_self(query, key, value, mask, options)
 
     with use_attention(record):
         forward_hidden(model, *_prompt(model))
-    if not found:
-        raise UnsupportedError("it does not use transformers' attention interface")
-    if len(set(found)) > len({one.window is None for one in found}):
+    specs = {call.spec for call in found}
+    if len(specs) > len({spec.window is None for spec in specs}):
         raise UnsupportedError("its layers differ in more than having a window")
     return found
 

@@ -41,6 +41,9 @@ class UnpagedTransformersModel(Network):
         self._arguments = inspect.signature(model.forward).parameters
         self._rows: dict[int, _RowState] = {}
         self._uses_cache = False
+        config = model.config.get_text_config(decoder=True)
+        if getattr(config, "attn_logit_softcapping", None):  # which its usual attention leaves out
+            model.set_attn_implementation("eager")
         if not self._is_causal():
             raise StartupError("the model's tokens see later ones, so it cannot generate here")
         whole = self._probe_logits()
@@ -49,8 +52,7 @@ class UnpagedTransformersModel(Network):
             log.warning("the model's cache cannot be used, so each token computes all before it")
 
         # The memory that a token takes, if the model keeps keys and values as wide as itself.
-        config = model.config.get_text_config(decoder=True)
-        spec = PrivateCacheSpec(2 * config.num_hidden_layers * config.hidden_size)
+        spec = PrivateCacheSpec(_values_per_token(config))
         width, meta = spec.values_per_token * PAGE_TOKENS, torch.device("meta")
         self.caches = [LayerCache(spec, None, lambda pages: (pages, width), model.dtype, meta)]
         self.traits = ModelTraits(
@@ -133,5 +135,14 @@ class UnpagedTransformersModel(Network):
         return are_close(stepwise, whole, self._model)
 
     def _is_causal(self) -> bool:
-        one, other = (self._logits(_RowState(4, [10, 11, last, last]), 4) for last in (12, 13))
-        return self._has_encoder or are_close(one[:2], other[:2], self._model)
+        """Whether the first tokens' logits depend neither on later tokens nor on their number."""
+        texts = ([10, 11, 12, 12], [10, 11, 13, 13], [10, 11])
+        one, *others = (self._logits(_RowState(len(ids), ids), len(ids))[:2] for ids in texts)
+        return self._has_encoder or all(are_close(one, other, self._model) for other in others)
+
+
+def _values_per_token(config: Any) -> int:
+    """A model of several stacks has the sizes in the config of each."""
+    if hasattr(config, "num_hidden_layers"):
+        return int(2 * config.num_hidden_layers * config.hidden_size)
+    return sum(_values_per_token(getattr(config, name)) for name in config.sub_configs)
