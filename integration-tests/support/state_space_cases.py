@@ -13,7 +13,7 @@ PAGE_TOKENS = 16
 class Layer:
     """Its inputs are z, the convolution's, and dt. Mamba also has B and C. LFM2 has B, C and x."""
 
-    def __init__(self, spec, device, norm_groups=1, before_gate=False, dt_limits=(0.002, 1.5)):
+    def __init__(self, spec, device, norm_groups=1, dt_limits=(0.002, 1.5)):
         torch.manual_seed(0)
         self.spec, self.device = spec, device
         heads, size = spec.heads, spec.state_size
@@ -24,7 +24,7 @@ class Layer:
         rates = 2 * torch.rand((heads,) if spec.is_mamba2 else (heads, size), device=device)
         dt_bias, skip = torch.linspace(-6, 1, heads).to(device), torch.randn(heads, device=device)
         weight = torch.randn(spec.channels, device=device)
-        norm = norm_groups and GatedNorm(weight, spec.channels // norm_groups, 1e-3, before_gate)
+        norm = norm_groups and GatedNorm(weight, spec.channels // norm_groups, 1e-3)
         scan = ScanWeights(rates, dt_bias, skip, *dt_limits)
         self.weights = Mamba2Weights(conv, scan, norm or None)
 
@@ -58,9 +58,8 @@ class Layer:
         y, gates = y.flatten(1), functional.silu(gates)
         if not (spec.is_mamba2 and norm):
             return y * gates
-        groups = (y if norm.before_gate else y * gates).reshape(-1, norm.group_size)
-        y = torch.rms_norm(groups, [norm.group_size], None, norm.eps).view(y.shape) * norm.weight
-        return y * gates if norm.before_gate else y
+        groups = (y * gates).reshape(-1, norm.group_size)
+        return torch.rms_norm(groups, [norm.group_size], None, norm.eps).view(y.shape) * norm.weight
 
     def _convolved(self, x):
         padded = functional.pad(x.T, (self.kernel.shape[2] - 1, 0))

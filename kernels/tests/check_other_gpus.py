@@ -35,6 +35,10 @@ from outrider_kernels.quantized import repack_quantized, round_to_fp4
 from outrider_kernels.sampling import SamplingInputs, fused, search
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
 from outrider_kernels.sparse_attention.fused import FusedSparseAttention
+from outrider_kernels.state_space import StateSpaceSpec
+from outrider_kernels.state_space.mamba2 import FastMamba2, is_supported
+from outrider_kernels.state_space.sequential import SequentialStateSpace
+from state_space_cases import Layer
 
 CARDS = {  # the compute capability, and the KiB of shared memory that a block may have
     "T4": ((7, 5), 64),
@@ -278,6 +282,28 @@ def test_the_chunked_delta_rule(card, in_float32):
     x = empty(1, 12288).float() if in_float32 else empty(1, 12288)
     rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
     rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), torch.empty(spec.cache_shape(1)), x)
+
+
+@pytest.mark.parametrize(
+    ("spec", "norm_groups", "invariant"),
+    [
+        (StateSpaceSpec.mamba2(64, 64, 8, 128), 8, False),
+        (StateSpaceSpec.mamba2(64, 64, 8, 128), 1, True),
+        (StateSpaceSpec.mamba2(32, 128, 2, 256), 0, False),
+        (StateSpaceSpec.mamba(5120, 16), 0, False),
+        (StateSpaceSpec.short_conv(2048), 0, False),
+    ],
+)
+def test_state_space_layers(card, spec, norm_groups, invariant):
+    _, empty = card
+    cpu, index, ones = torch.device("cpu"), torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    kind = FastMamba2 if is_supported(spec, cpu) and not invariant else SequentialStateSpace
+    layer, cache = Layer(spec, cpu, norm_groups), torch.empty(spec.cache_shape(1))
+    for decode in (False, True):
+        pdl = decode and tiles.capability(cpu) >= (9, 0)
+        kernel = kind(spec, 16, cpu, None, decode=decode, pdl=pdl)
+        kernel.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+        layer.run(kernel, empty(1, sum(layer.widths)), cache, empty(1, spec.channels))
 
 
 @pytest.mark.parametrize("codes", [None, torch.uint8, torch.float8_e4m3fn])

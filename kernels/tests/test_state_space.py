@@ -10,7 +10,6 @@ CPU = torch.device("cpu")
 MAMBA2 = StateSpaceSpec.mamba2(4, 10, 2, 21)
 LAYERS = {
     "mamba2": (MAMBA2, 2),
-    "norm before the gate": (MAMBA2, 1, True),
     "no norm": (MAMBA2, 0),
     "mamba": (StateSpaceSpec.mamba(70, 16),),
     "short conv": (StateSpaceSpec.short_conv(70),),

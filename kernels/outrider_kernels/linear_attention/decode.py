@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.linear_attention.fused import activated, load_three, softplus, store_three
+from outrider_kernels.linear_attention.plan import slot_after
 from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.state import (
     PERIOD,
@@ -125,9 +126,9 @@ def _delta_rule_decode(
     position, later_position = tl.load(computed_ptr + row), tl.load(computed_ptr + later_row)
     position, later_position = position.to(tl.int32), later_position.to(tl.int32)
     slots_ptr = page_table_ptr + row * table_stride
-    slot = _slot_after(slots_ptr, position, PAGE_TOKENS)
-    to_slot = _slot_after(slots_ptr, position + 1, PAGE_TOKENS)
-    later_slot = _slot_after(page_table_ptr + later_row * table_stride, later_position, PAGE_TOKENS)
+    slot = slot_after(slots_ptr, position, PAGE_TOKENS)
+    to_slot = slot_after(slots_ptr, position + 1, PAGE_TOKENS)
+    later_slot = slot_after(page_table_ptr + later_row * table_stride, later_position, PAGE_TOKENS)
     cache_ptr += head * head_stride
     state_ptr, to_ptr = cache_ptr + slot * slot_stride, cache_ptr + to_slot * slot_stride
     logged = log_length(position)
@@ -193,11 +194,6 @@ def _delta_rule_decode(
         tl.store(entry_ptr + ks, key, in_k)
         tl.store(entry_ptr + K + vs, delta, in_v)
         tl.store(scales_ptr + indices, tl.where(indices == logged, 1.0, scales * decay))
-
-
-@triton.jit
-def _slot_after(slots_ptr: tl.tensor, tokens: tl.tensor, PAGE_TOKENS: tl.constexpr) -> tl.tensor:
-    return tl.load(slots_ptr + tl.maximum(tokens - 1, 0) // PAGE_TOKENS).to(tl.int64)
 
 
 @triton.jit

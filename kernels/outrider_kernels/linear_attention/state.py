@@ -74,8 +74,14 @@ def clear_log(head_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> None:
 def prefetch_head(
     head_ptr: tl.tensor, logged: tl.tensor, wanted: tl.tensor, K: tl.constexpr, V: tl.constexpr
 ) -> None:
-    """Into L2, up to the end of its log. Needs Hopper, and everything aligned to 16 bytes."""
-    start, end = head_ptr.to(tl.int64), log_entry(head_ptr, logged, K, V).to(tl.int64)
+    """Up to the end of its log."""
+    prefetch(head_ptr, log_entry(head_ptr, logged, K, V), wanted)
+
+
+@triton.jit
+def prefetch(start_ptr: tl.tensor, end_ptr: tl.tensor, wanted: tl.tensor) -> None:
+    """Into L2. Needs Hopper, and both ends aligned to 16 bytes."""
+    start, end = start_ptr.to(tl.int64), end_ptr.to(tl.int64)
     tl.inline_asm_elementwise(
         "{.reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3;"
         "@p cp.async.bulk.prefetch.L2.global [$1], $2;}",

@@ -2,7 +2,7 @@
 
 import torch
 
-from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention.reference import CONV_KERNEL_SIZE
 from outrider_kernels.state_space.base import StateSpace
 from outrider_kernels.state_space.reference import TorchStateSpace
@@ -37,4 +37,12 @@ def state_space_for(
     invariant: bool = False,
 ) -> StateSpace:
     """The arguments are those of `delta_rule_for`."""
+    if device.type == "cuda":
+        from outrider_kernels.state_space.mamba2 import FastMamba2, is_supported
+        from outrider_kernels.state_space.sequential import SequentialStateSpace
+
+        is_fast = is_supported(spec, device) and not invariant
+        pdl = decode and FastPath.DEPENDENT_LAUNCH in fast_paths
+        kind = FastMamba2 if is_fast else SequentialStateSpace
+        return kind(spec, page_tokens, device, graph_size, decode=decode, pdl=pdl)
     return TorchStateSpace(spec, page_tokens, chunk_tokens=1 if invariant else 64)

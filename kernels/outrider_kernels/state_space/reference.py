@@ -64,10 +64,9 @@ class TorchStateSpace(StateSpace):
 
     def _normalize(self, y: Tensor, gates: Tensor, norm: GatedNorm) -> None:
         for rows, z in zip(*(one.split(self._chunk_tokens) for one in (y, gates)), strict=True):
-            gate = functional.silu(z.float())
-            groups = (rows.float() if norm.before_gate else rows * gate).view(-1, norm.group_size)
-            normed = torch.rms_norm(groups, [norm.group_size], None, norm.eps).view_as(rows)
-            rows[:] = normed * norm.weight * (gate if norm.before_gate else 1)
+            groups = (rows * functional.silu(z.float())).view(-1, norm.group_size)
+            normed = torch.rms_norm(groups, [norm.group_size], None, norm.eps)
+            rows[:] = normed.view_as(rows) * norm.weight
 
     def _chunks(self, cache: Tensor) -> Iterator[tuple[slice, int, Tensor]]:
         """Some tokens, the first one's position, and the state before it, to update in place."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 from outrider_kernels.linear_attention.reference import CONV_KERNEL_SIZE, LOG_PERIOD
 
 TILE_CHANNELS = 64  # the most of a head's channels that one GPU program takes
+_CACHE_LINE_FLOATS = 32
 
 
 class StateSpaceSpec(NamedTuple):
@@ -60,7 +61,8 @@ class StateSpaceSpec(NamedTuple):
         """Slots may lie any distance apart."""
         entry = self.channels + self.groups * self.state_size
         log = (LOG_PERIOD - 1) * entry + LOG_PERIOD * self.tiles if self.is_mamba2 else 0
-        return slots, self.conv_floats + self.channels * self.state_size + log
+        floats = self.conv_floats + self.channels * self.state_size + log
+        return slots, floats + -floats % _CACHE_LINE_FLOATS
 
 
 class ConvWeights(NamedTuple):
@@ -89,12 +91,11 @@ class ScanWeights(NamedTuple):
 
 
 class GatedNorm(NamedTuple):
-    """Mamba2's RMS norm, over each run of `group_size` channels."""
+    """Mamba2's RMS norm of y * silu(z), over each run of `group_size` channels."""
 
     weight: Tensor  # [channels], in float32
     group_size: int
     eps: float
-    before_gate: bool = False  # norm(y) * silu(z), in place of norm(y * silu(z))
 
 
 class Mamba2Weights(NamedTuple):

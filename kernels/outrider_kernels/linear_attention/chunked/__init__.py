@@ -16,7 +16,6 @@ checkpoint may fall anywhere.
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -24,11 +23,10 @@ from torch import Tensor
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.attention.flashdecoding import tiles
 from outrider_kernels.linear_attention.chunked.elementwise import convolve, gated_norm
-from outrider_kernels.linear_attention.chunked.recurrence import CHUNK_TOKENS, recur, solve
+from outrider_kernels.linear_attention.chunked.recurrence import recur, solve
+from outrider_kernels.linear_attention.plan import CHUNK_TOKENS, ChunkPlan
 from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
-from outrider_kernels.transfer import StaticBuffer, upload
 
-_PAST_ANY_END = 1 << 30
 _CONV_TOKENS, _CONV_HEADS, _NORM_TOKENS = 4, 8, 16  # of a program
 _MIN_BUSY_SHARE = 0.7  # of the SMs, on average, for whole heads to beat half heads
 
@@ -65,28 +63,15 @@ class ChunkedDeltaRule:
         self._page_tokens = page_tokens
         self._device = device
         self._graph_tokens = graph_tokens
-        self._graph_chunks: StaticBuffer | None = None
+        self._plan = ChunkPlan(device, graph_tokens)
         self._busy_heads = _MIN_BUSY_SHARE * tiles.multiprocessors(device)
         self._fills_gpu = self._has_run = False
 
     def plan(self, sequences: SequenceBatch) -> None:
-        """Lists each chunk's sequence and offset. A graph always has the same many sequences."""
-        self._sequences = sequences
-        counts = -(-sequences.query_counts // CHUNK_TOKENS)
-        owners = np.repeat(np.arange(len(counts)), counts)
-        offsets = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * CHUNK_TOKENS
-        chunks = np.stack([owners, offsets], 1).astype(np.int32)
+        self._sequences, self._chunks = sequences, self._plan.chunks(sequences)
         if self._graph_tokens is None:
-            self._chunks = upload(chunks, self._device)
-            self._fills_gpu = len(chunks) * self._spec.values > self._busy_heads * counts.max()
-            return
-        padded = np.zeros((self._graph_tokens // CHUNK_TOKENS + len(counts), 2), np.int32)
-        padded[: len(chunks)], padded[len(chunks) :, 1] = chunks, _PAST_ANY_END
-        self._graph_chunks = self._graph_chunks or StaticBuffer(
-            padded.size, torch.int32, self._device
-        )
-        self._graph_chunks.write(padded)
-        self._chunks = self._graph_chunks.tensor.view(-1, 2)
+            longest = -(-sequences.query_counts.max() // CHUNK_TOKENS)
+            self._fills_gpu = len(self._chunks) * self._spec.values > self._busy_heads * longest
 
     def run(
         self,

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from outrider_kernels.linear_attention.chunked.recurrence import CHUNK, VARYING, chunk_of_program
 from outrider_kernels.linear_attention.fused import activated
+from outrider_kernels.linear_attention.plan import CHUNK, VARYING, chunk_of_program
 from outrider_kernels.linear_attention.state import clear_log
 
 

@@ -4,26 +4,20 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.linear_attention.fused import softplus
+from outrider_kernels.linear_attention.plan import (
+    CHUNK,
+    CHUNK_TOKENS,
+    VARYING,
+    chunk_of_program,
+    run_of_slot,
+    tokens_of,
+)
 from outrider_kernels.linear_attention.state import clear_log, load_matrix
-
-CHUNK_TOKENS = 64
-CHUNK = tl.constexpr(CHUNK_TOKENS)
-VARYING = ["table_stride", "rows_ptr", "starts_ptr"]  # in their alignment, from step to step
 
 _LEVELS = tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # A decay below 2**-30 leaves nothing in float32, and would take precision from the sums after it.
 _MIN_LOG2_DECAY = tl.constexpr(-30.0)
-_SCANNED_PAGES = tl.constexpr(512)
-
-
-@triton.jit
-def chunk_of_program(chunks_ptr: tl.tensor, starts_ptr: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The chunk's sequence and its offset in it, and that sequence's first token and length."""
-    chunk_ptr = chunks_ptr + 2 * tl.program_id(1)
-    sequence, offset = tl.load(chunk_ptr), tl.load(chunk_ptr + 1)
-    start = tl.load(starts_ptr + sequence).to(tl.int64)
-    return sequence, offset, start, (tl.load(starts_ptr + sequence + 1) - start).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["starts_ptr", "beta_dt_ptr"])
@@ -57,7 +51,7 @@ def solve(
     beta_ptrs = beta_dt_ptr + first * BETA_DT_STRIDE + head + steps * BETA_DT_STRIDE
     beta = tl.sigmoid(tl.load(beta_ptrs, is_real, 0.0).to(tl.float32))
     dt = tl.load(beta_ptrs + VALUE_HEADS, is_real, 0.0).to(tl.float32) + tl.load(dt_bias_ptr + head)
-    g = tl.cumsum(tl.maximum(-_LOG2_E * tl.load(rates_ptr + head) * softplus(dt), _MIN_LOG2_DECAY))
+    g = summed_decays(tl.load(rates_ptr + head), softplus(dt))
     tl.store(decays_ptr + first * VALUE_HEADS + head + steps * VALUE_HEADS, g, is_real)
     decay = tl.where(j <= i, tl.exp2(g[:, None] - g[None, :]), 0.0)
 
@@ -69,6 +63,12 @@ def solve(
     # No entry of the inverse exceeds 1, so float16 is safe, and as exact as TF32.
     inverse = _inverse(lower.to(tl.float32 if keys.dtype == tl.float32 else tl.float16), i, j)
     tl.store(t_ptrs, inverse * beta[None, :], is_real[:, None])
+
+
+@triton.jit
+def summed_decays(rate: tl.tensor, dt: tl.tensor) -> tl.tensor:
+    """The logarithms to base 2 of a chunk's decays, summed from its start."""
+    return tl.cumsum(tl.maximum(-_LOG2_E * rate * dt, _MIN_LOG2_DECAY), 0)
 
 
 @triton.jit
@@ -122,8 +122,7 @@ def recur(
     """
     QK: tl.constexpr = 2 * KEY_HEADS * K
     head, sequence = tl.program_id(1), tl.program_id(2)
-    start = tl.load(starts_ptr + sequence).to(tl.int64)
-    count = (tl.load(starts_ptr + sequence + 1) - start).to(tl.int32)
+    start, count = tokens_of(starts_ptr, sequence)
     if count == 0:
         return
     row = tl.load(rows_ptr + sequence)
@@ -147,7 +146,7 @@ def recur(
 
     first, source_slot = tl.zeros_like(count), slot
     while first < count:  # over the runs of tokens that share a slot
-        slot, end = _run_of_slot(slots_ptr, computed + first, computed + count, PAGE_TOKENS)
+        slot, end = run_of_slot(slots_ptr, computed + first, computed + count, PAGE_TOKENS)
         end -= computed
         g_before = tl.load(decays_ptr + (first - 1) * VALUE_HEADS, first % CHUNK > 0, 0.0)
         for chunk in tl.range(first // CHUNK, tl.cdiv(end, CHUNK), num_stages=STAGES):
@@ -195,18 +194,6 @@ def recur(
                 V,
             )
         first, state_ptr = end, to_ptr
-
-
-@triton.jit
-def _run_of_slot(
-    slots_ptr: tl.tensor, position: tl.tensor, end: tl.tensor, PAGE_TOKENS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The slot at `position`, and a later position up to which it does not change."""
-    page = position // PAGE_TOKENS
-    slot, pages = tl.load(slots_ptr + page), page + tl.arange(0, _SCANNED_PAGES)
-    slots = tl.load(slots_ptr + pages, pages * PAGE_TOKENS < end, -1)
-    next_page = tl.min(tl.where(slots == slot, page + _SCANNED_PAGES, pages))
-    return slot, tl.minimum(next_page * PAGE_TOKENS, end)
 
 
 @triton.jit
