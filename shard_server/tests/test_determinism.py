@@ -62,6 +62,7 @@ def outcomes(serve, folder, **settings):
             ("even-gemma4", {}),
             ("even-gpt-oss", {"quantize": "mxfp4"}),
             ("tiny-llama4", {}),
+            ("tiny-deepseek-v3", {}),
         ]
     ]
     + [

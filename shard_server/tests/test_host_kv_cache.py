@@ -32,6 +32,7 @@ def twice(driver):
         ("tiny-gemma2", {}),
         ("tiny-mistral", {}),
         ("tiny-qwen3.5", {}),
+        pytest.param("tiny-glm4-moe-lite", {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -9,7 +9,7 @@ import torch
 
 from checkpoints import change_tensors, copy_with, save_random
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
-from every_way import LIMITS, run_every_way
+from every_way import LIMITS
 from lora import save_adapter
 from matching import Reference, assert_greedy_match
 from outrider_kernels.fast_paths import FastPath
@@ -112,7 +112,13 @@ def test_kimi_k2_5_serves_text(serve, checkpoint, tmp_path):
     text = json.loads((saved / "config.json").read_text())["text_config"]
     published = {"architectures": ["KimiK25ForConditionalGeneration"]}
     published["text_config"] = text | {"model_type": "kimi_k2"}
-    for folder in (saved, copy_with(saved, tmp_path / "model", **published)):
+
+    def rename(tensors):
+        for key in list(tensors):
+            tensors[key.replace("model.blocks.", "model.layers.")] = tensors.pop(key)
+
+    as_published = change_tensors(copy_with(saved, tmp_path / "model", **published), rename)
+    for folder in (saved, as_published):
         outputs = serve(folder, model_tier="native").generate(PROMPTS, 8)
         assert_greedy_match(Reference(saved), outputs)
 
@@ -136,7 +142,9 @@ def test_quantized_checkpoints_match(serve, checkpoint, tmp_path, form):
 )
 def test_stages_and_expert_parallelism_match(checkpoint, name, ranks, flags):
     with shard_group(checkpoint(name), ranks, *flags) as group, group.driver(**LIMITS) as driver:
-        assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
+        outputs = driver.generate(PROMPTS, 12) + driver.generate(PROMPTS, 4)
+    assert outputs[-1].cached_tokens == 80
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
 @pytest.mark.slow

@@ -203,7 +203,8 @@ class Checkpoint:
         """
         bare = name.removeprefix("model.").removeprefix("transformer.")
         inner = (f"model.language_model.{bare}", f"model.text_model.{bare}")
-        keys = (name, bare, f"language_model.{name}", *inner)
+        renamed = name.replace(".layers.", ".blocks.")  # as transformers saves Kimi K2.5
+        keys = (name, bare, f"language_model.{name}", *inner, f"language_model.{renamed}")
         return next((key for key in keys if key in self._files), None)
 
     def _open(self, name: str, is_pickled: bool) -> Any:
