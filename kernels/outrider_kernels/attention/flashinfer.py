@@ -6,6 +6,8 @@ Our own kernels stand in for it where they are faster: in decode, and in a prefi
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -41,11 +43,7 @@ class FlashInferBackend:
     supports_graphs: ClassVar[bool] = True
 
     def __init__(self, spec: AttentionSpec, fast_paths: FastPaths = frozenset()) -> None:
-        if spec.invariant:
-            raise BackendUnavailableError("flashinfer is not deterministic across batches")
-        if spec.dtype == torch.float32:
-            raise BackendUnavailableError("flashinfer has no float32")
-        _check_built_for(spec.device)
+        check_usable(spec.device, spec.dtype, invariant=spec.invariant)
         self._spec = spec
         self._triton = FlashDecodingBackend(spec, fast_paths)
         self.fast_paths = fast_paths
@@ -99,13 +97,33 @@ class FlashInferBackend:
             self._ints(1, query_count),
             np.array([query_count]),
         )
-        try:
+        with reporting_build_errors():
             self.prefill().plan(SequenceBatch(table, zero, zero, zero, count, count))
-        except (RuntimeError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise BackendUnavailableError(
-                f"flashinfer cannot build its kernels: {cause}"
-            ) from error
+
+
+@contextmanager
+def reporting_build_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise BackendUnavailableError(f"flashinfer cannot build its kernels: {cause}") from error
+
+
+def host_starts(counts: npt.NDArray[np.int64], device: torch.device) -> Tensor:
+    """On the host: flashinfer would wait for the device to copy them back."""
+    starts = np.zeros(len(counts) + 1, np.int32)
+    np.cumsum(counts, out=starts[1:])
+    return stage(starts, device)
+
+
+def list_pages(sequences: SequenceBatch, page_tokens: int) -> tuple[Tensor, Tensor]:
+    """Where each sequence's pages start in one list, and that list, which is on the device."""
+    table = sequences.page_table
+    starts = host_starts(-(-sequences.kv_counts // page_tokens), table.device)
+    pages = table.new_empty(int(starts[-1]))
+    pack_pages(table, sequences.rows, starts.to(table.device, non_blocking=True), pages)
+    return starts, pages
 
 
 @functools.cache
@@ -114,8 +132,12 @@ def _workspace(device: torch.device) -> Tensor:
     return torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def _check_built_for(device: torch.device) -> None:
-    """Modules for other GPUs load and plan without an error, and fail only when they run."""
+def check_usable(device: torch.device, dtype: torch.dtype, *, invariant: bool) -> None:
+    if invariant:
+        raise BackendUnavailableError("flashinfer is not deterministic across batches")
+    if dtype == torch.float32:
+        raise BackendUnavailableError("flashinfer has no float32")
+    # Modules for other GPUs load and plan without an error, and fail only when they run.
     major, minor = torch.cuda.get_device_capability(device)
     for built_major, built_minor in CompilationContext().TARGET_CUDA_ARCHS:
         minimum = int(built_minor.rstrip("af"))  # code for "9.0a" runs on 9.0 alone
@@ -150,12 +172,9 @@ class _WrapperAttention(ABC):
 
     def plan(self, sequences: SequenceBatch) -> None:
         spec = self._spec
-        full_pages, last_offsets = np.divmod(sequences.kv_counts - 1, spec.page_tokens)
-        page_starts = self._starts(full_pages + 1)
+        page_starts, pages = list_pages(sequences, spec.page_tokens)
+        last_offsets = (sequences.kv_counts - 1) % spec.page_tokens
         last_page_tokens = stage((last_offsets + 1).astype(np.int32), spec.device)
-        pages = sequences.page_table.new_empty(int(page_starts[-1]))
-        starts_on_device = page_starts.to(spec.device, non_blocking=True)
-        pack_pages(sequences.page_table, sequences.rows, starts_on_device, pages)
         # A wrapper may write every plan to the same pinned buffer. The last one is copied out
         # as its step begins, so this wait still leaves the device a whole step of work.
         self._plan_copied.synchronize()
@@ -186,16 +205,11 @@ class _WrapperAttention(ABC):
     def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
         """Call the wrapper's `plan`, given the arguments that both kinds take."""
 
-    def _starts(self, counts: npt.NDArray[np.int64]) -> Tensor:
-        # On the host: flashinfer would wait for the device to copy them back.
-        starts = np.zeros(len(counts) + 1, np.int32)
-        np.cumsum(counts, out=starts[1:])
-        return stage(starts, self._spec.device)
-
 
 class _Prefill(_WrapperAttention):
     def _plan(self, sequences: SequenceBatch, *args: Any, **kwargs: Any) -> None:
-        self._wrapper.plan(self._starts(sequences.query_counts), *args, causal=True, **kwargs)
+        starts = host_starts(sequences.query_counts, self._spec.device)
+        self._wrapper.plan(starts, *args, causal=True, **kwargs)
 
 
 class _Decode(_WrapperAttention):

@@ -2,7 +2,7 @@
 
 from outrider_kernels.attention import BackendUnavailableError
 from outrider_kernels.cpu import library_for
-from outrider_kernels.fast_paths import FastPaths
+from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.latent_attention.base import (
     FusedLatentAttention,
     LatentAttentionBackend,
@@ -24,6 +24,8 @@ __all__ = [
     "choose_latent_backend",
 ]
 
+_FLASHINFER_SIZES = (512, 64)  # of the latent, and of the shared key
+
 
 def choose_latent_backend(
     spec: LatentAttentionSpec, forced: str | None = None, fast_paths: FastPaths = frozenset()
@@ -31,7 +33,31 @@ def choose_latent_backend(
     """The back end to use, and the reason. Raises `BackendUnavailableError` if none will do."""
     if spec.device.type != "cuda" and forced not in (None, "paged"):
         raise BackendUnavailableError(f"{forced} needs a CUDA device")
-    return _paged(spec, fast_paths), "asked for" if forced else "the default without CUDA"
+    if spec.device.type != "cuda" or forced == "paged":
+        return _paged(spec, fast_paths), "asked for" if forced else "the default without CUDA"
+    from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
+
+    triton = LatentFlashDecodingBackend(spec, fast_paths)
+    if forced == "flashdecoding":
+        return triton, "asked for"
+    if forced is None and {FastPath.FA3, FastPath.TRITON_DECODE} <= fast_paths:
+        return triton, "the default on Hopper"
+    if (spec.kv_lora_rank, spec.rope_dim) != _FLASHINFER_SIZES:
+        return triton, f"flashinfer has no latent of {spec.kv_lora_rank} + {spec.rope_dim}"
+    try:
+        return _flashinfer(spec, fast_paths), "asked for" if forced else "the default on CUDA"
+    except BackendUnavailableError as error:
+        if forced:
+            raise
+        return triton, str(error)
+
+
+def _flashinfer(spec: LatentAttentionSpec, fast_paths: FastPaths) -> LatentAttentionBackend:
+    try:
+        from outrider_kernels.latent_attention.flashinfer import LatentFlashInferBackend
+    except ImportError as error:
+        raise BackendUnavailableError(f"flashinfer cannot be imported: {error}") from error
+    return LatentFlashInferBackend(spec, fast_paths)
 
 
 def _paged(spec: LatentAttentionSpec, fast_paths: FastPaths) -> LatentAttentionBackend:

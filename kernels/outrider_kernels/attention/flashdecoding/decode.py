@@ -17,7 +17,12 @@ from outrider_kernels.attention.flashdecoding.decode_tilings import (
     narrow_tiling,
     shared_tiling,
 )
-from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, SPLIT_FIELDS, plan_splits
+from outrider_kernels.attention.flashdecoding.planning import (
+    KEY_STEP,
+    SPLIT_FIELDS,
+    SplitBudget,
+    plan_splits,
+)
 from outrider_kernels.attention.flashdecoding.tiles import constants, multiprocessors
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.fast_paths import FastPath, FastPaths
@@ -102,10 +107,13 @@ class Decode:
             grid, merging = self._merge
             merge_planned[grid](out, *partials, ranges, self._queries, **merging, **self._options)
 
+    def _budget_for(self, rows: int) -> SplitBudget:
+        return budget_for(self._spec, rows)
+
     def _reserve(self, rows: int) -> None:
         spec, device = self._spec, self._spec.device
         self._rows = rows
-        self._budget = budget = budget_for(spec, rows)
+        self._budget = budget = self._budget_for(rows)
         self._planned_steps = None
         # The number of shared splits, then the arrays of `KVSplits`. All go in one copy.
         splits = [1, budget.max_unique_splits(rows), budget.max_shared_splits(rows)]

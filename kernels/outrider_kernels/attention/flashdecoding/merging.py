@@ -84,7 +84,7 @@ def merge_if_last(
     if tl.atomic_add(arrivals_ptr, 1, sem="acq_rel") == arrival_count - 1:
         tl.store(arrivals_ptr, 0)
         at = (first_partial * KV_HEADS + kv_head) * Q_ROWS
-        merged = _merge(
+        merged = merge_partials(
             partials_ptr + at * HEAD_DIM, lse_ptr + at, partial_count, tl.arange(0, BLOCK_DIM),
             KV_HEADS * Q_ROWS, Q_ROWS, HEAD_DIM, BLOCK_GROUP, BLOCK_P,
         )  # fmt: skip
@@ -115,7 +115,7 @@ def merge_slice(
     out_ptr += ((token * KV_HEADS + kv_head) * GROUP + q_row % GROUP) * HEAD_DIM
     pdl_wait(PDL)
     if partial_count > 1:
-        merged = _merge(
+        merged = merge_partials(
             partials_ptr + at * HEAD_DIM, lse_ptr + at, partial_count, dims,
             KV_HEADS * Q_ROWS, 1, HEAD_DIM, 1, MERGE_PARTIALS,
         )  # fmt: skip
@@ -123,7 +123,7 @@ def merge_slice(
 
 
 @triton.jit
-def _merge(
+def merge_partials(
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     partial_count: tl.tensor,

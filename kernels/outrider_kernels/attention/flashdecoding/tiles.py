@@ -158,12 +158,13 @@ def attend_to_keys(
     PAGE_TOKENS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INVARIANT: tl.constexpr,
+    VALUE_DIM: tl.constexpr = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add the keys in [first, end) to an online softmax, for each row up to its `last_seen`.
 
     `keys_ptr` and `values_ptr` point at the program's KV head. A sliding window counts back from
-    each row's entry in `q_positions`, the lowest of which is `min_position`. An `acc` narrower
-    than a head takes only that many of the values' columns.
+    each row's entry in `q_positions`, the lowest of which is `min_position`. With `VALUE_DIM`,
+    values have that size, and a narrower `acc` takes only that many of their columns.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
     scales = SCALE_LOG2
@@ -180,9 +181,10 @@ def attend_to_keys(
         at = slots[:, None] * (KV_HEADS * HEAD_DIM) + dims
         inside = written[:, None] & (dims < HEAD_DIM)
         keys = tl.load(keys_ptr + at, inside, 0.0).to(queries.dtype)
-        if acc.shape[1] < queries.shape[1]:
-            at = slots[:, None] * (KV_HEADS * HEAD_DIM) + tl.arange(0, acc.shape[1])[None, :]
-            inside = written[:, None]
+        if VALUE_DIM is not None and (acc.shape[1] < queries.shape[1] or VALUE_DIM != HEAD_DIM):
+            columns = tl.arange(0, acc.shape[1])[None, :]
+            at = slots[:, None] * (KV_HEADS * VALUE_DIM) + columns
+            inside = written[:, None] & (columns < VALUE_DIM)
         values = tl.load(values_ptr + at, inside, 0.0).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")

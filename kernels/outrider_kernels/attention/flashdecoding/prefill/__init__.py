@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
@@ -20,8 +21,13 @@ class Prefill:
     """Attention for any number of queries a sequence, on any GPU."""
 
     def __init__(
-        self, spec: AttentionSpec, graph_tokens: int | None, tiling: AttentionTiling | None = None
+        self,
+        spec: AttentionSpec,
+        graph_tokens: int | None,
+        tiling: AttentionTiling | None = None,
+        value_dim: int | None = None,
     ) -> None:
+        """Values, and so results, may have a `value_dim` that is not the keys' head size."""
         self._spec = spec
         self._graph_tokens = graph_tokens
         tiling = tiling or _portable_tiling(spec)
@@ -29,7 +35,9 @@ class Prefill:
         self._options = {name: settings.pop(name) for name in ("num_warps", "num_stages")}
         # The sums of a warp group's 64 rows of 512 columns would not fit in its registers.
         parts = 2 if spec.head_dim == 512 and tiling.block_m >= 64 else 1
-        self._geometry = Geometry(**settings, BLOCK_V=settings["BLOCK_DIM"] // parts)
+        value_dim = value_dim or spec.head_dim
+        block_v = max(triton.next_power_of_2(value_dim), 16) // parts
+        self._geometry = Geometry(**settings, VALUE_DIM=value_dim, BLOCK_V=block_v, PARTS=parts)
         self._runs = spec.kv_heads * parts  # of each task
         self._programs = tiles.multiprocessors(spec.device)
         self._planner = PrefillPlanner(spec, self._block_m, self._runs, self._programs)
@@ -53,12 +61,23 @@ class Prefill:
             self._task_count = max(blocks + _SPARE_GRAPH_TASKS, self._partial_count)
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        self.attend(queries, cache[0], cache[1], out, sinks)
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        out: Tensor,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """`run`, for pages of keys and of values that are not one tensor."""
         spec, sequences = self._spec, self._sequences
         shape = (max(self._partial_count, 1), spec.kv_heads * self._block_m)
-        partials = out.new_empty((*shape, spec.head_dim), dtype=torch.float32)
+        partials = out.new_empty((*shape, out.shape[-1]), dtype=torch.float32)
         results = (self._table, sequences.query_starts, partials, partials.new_empty(shape), out)
         self._attend(
-            *(queries, queries.stride(0), cache[0], cache[1]),
+            *(queries, queries.stride(0), keys, values),
             *(sequences.page_table, sequences.page_table.stride(0)),
             *(sequences.computed_tokens, sequences.rows, sinks, *results),
         )

@@ -32,7 +32,7 @@ def attend_prefill(
     G: tl.constexpr,
 ) -> None:
     """A program takes one run of a task, or more if a graph's fixed grid is too small."""
-    PARTS: tl.constexpr = G.BLOCK_DIM // G.BLOCK_V
+    PARTS: tl.constexpr = G.PARTS
     for run in range(tl.program_id(0), tl.load(plan_ptr) * G.KV_HEADS * PARTS, tl.num_programs(0)):
         kv_head, first_column = run // PARTS % G.KV_HEADS, run % PARTS * G.BLOCK_V
         sequence, first_q_row, split, splits, partial, query_start, query_count = read_task(
@@ -63,21 +63,21 @@ def attend_prefill(
             m_i, l_i = tl.where(split == 0, m_sinks, m_i), tl.where(split == 0, l_sinks, l_i)
         m_i, l_i, acc = attend_to_keys(
             queries, m_i, l_i, acc,
-            keys_ptr + kv_head * G.HEAD_DIM, values_ptr + kv_head * G.HEAD_DIM + first_column,
+            keys_ptr + kv_head * G.HEAD_DIM, values_ptr + kv_head * G.VALUE_DIM + first_column,
             page_table_ptr + row * table_stride, first, end,
             last_seen, computed + tokens, min_position,
             G.SCALE_LOG2, G.CAP_LOG2, G.WINDOW, G.CHUNKED, G.KV_HEADS, G.HEAD_DIM, G.PAGE_TOKENS,
-            G.BLOCK_N, G.INVARIANT,
+            G.BLOCK_N, G.INVARIANT, G.VALUE_DIM,
         )  # fmt: skip
         columns = first_column + tl.arange(0, G.BLOCK_V)[None, :]
-        stored = (tokens < query_count) & (columns < G.HEAD_DIM)
+        stored = (tokens < query_count) & (columns < G.VALUE_DIM)
         if splits == 1:
-            out_at = ((query_start + tokens) * G.KV_HEADS * G.GROUP + heads) * G.HEAD_DIM + columns
-            tl.store(out_ptr + out_at, acc / l_i[:, None], stored)
+            out_rows = (query_start + tokens) * G.KV_HEADS * G.GROUP + heads
+            tl.store(out_ptr + out_rows * G.VALUE_DIM + columns, acc / l_i[:, None], stored)
         else:
             l_i = tl.maximum(l_i, 1e-30)  # a row may see none of a split
             partial_at = (partial * G.KV_HEADS + kv_head) * G.BLOCK_M + q_rows
-            tl.store(partials_ptr + partial_at * G.HEAD_DIM + columns, acc / l_i[:, None], stored)
+            tl.store(partials_ptr + partial_at * G.VALUE_DIM + columns, acc / l_i[:, None], stored)
             tl.store(lse_ptr + partial_at, (m_i + tl.log2(l_i))[:, None])
 
 
@@ -91,7 +91,8 @@ def merge_prefill(
     G: tl.constexpr,
 ) -> None:
     """Merge each split block's partials, a few rows at a time."""
-    ROWS: tl.constexpr = min(2048 // G.BLOCK_DIM, 16)
+    COLUMNS: tl.constexpr = G.BLOCK_V * G.PARTS
+    ROWS: tl.constexpr = min(2048 // COLUMNS, 16)
     RUNS: tl.constexpr = G.KV_HEADS * G.BLOCK_M // ROWS
     for run in range(tl.program_id(0), tl.load(plan_ptr + 1) * RUNS, tl.num_programs(0)):
         _, first_q_row, _, splits, first_partial, query_start, query_count = read_task(
@@ -100,17 +101,17 @@ def merge_prefill(
         partial_rows = run % RUNS * ROWS + tl.arange(0, ROWS)[:, None]
         kv_head, q_rows = partial_rows // G.BLOCK_M, first_q_row + partial_rows % G.BLOCK_M
         tokens, heads = q_rows // G.GROUP, kv_head * G.GROUP + q_rows % G.GROUP
-        dims = tl.arange(0, G.BLOCK_DIM)[None, :]
-        inside = (tokens < query_count) & (dims < G.HEAD_DIM)
+        dims = tl.arange(0, COLUMNS)[None, :]
+        inside = (tokens < query_count) & (dims < G.VALUE_DIM)
         m_i = tl.full([ROWS, 1], -1e30, tl.float32)
-        l_i, merged = tl.zeros_like(m_i), tl.full([ROWS, G.BLOCK_DIM], 0, tl.float32)
+        l_i, merged = tl.zeros_like(m_i), tl.full([ROWS, COLUMNS], 0, tl.float32)
         for partial in tl.range(first_partial, first_partial + splits, num_stages=4):
             at = partial * (G.KV_HEADS * G.BLOCK_M) + partial_rows
             lse = tl.load(lse_ptr + at)
-            values = tl.load(partials_ptr + at * G.HEAD_DIM + dims, inside, 0.0)
+            values = tl.load(partials_ptr + at * G.VALUE_DIM + dims, inside, 0.0)
             m_new = tl.maximum(m_i, lse)
             weights, rescale = tl.exp2(lse - m_new), tl.exp2(m_i - m_new)
             l_i, merged = l_i * rescale + weights, merged * rescale + values * weights
             m_i = m_new
-        out_at = ((query_start + tokens) * G.KV_HEADS * G.GROUP + heads) * G.HEAD_DIM + dims
+        out_at = ((query_start + tokens) * G.KV_HEADS * G.GROUP + heads) * G.VALUE_DIM + dims
         tl.store(out_ptr + out_at, merged / l_i, inside)

@@ -13,7 +13,7 @@ _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
 
 @dataclass(frozen=True)
 class Geometry:
-    """A kernel's compile-time settings, as one argument. All but one come from `constants`."""
+    """A kernel's compile-time settings, as one argument. Most come from `constants`."""
 
     SCALE_LOG2: float
     CAP_LOG2: float
@@ -27,7 +27,9 @@ class Geometry:
     BLOCK_M: int
     BLOCK_N: int
     BLOCK_DIM: int
+    VALUE_DIM: int
     BLOCK_V: int  # the values' columns in one run of a task
+    PARTS: int  # such runs
 
 
 @triton.jit

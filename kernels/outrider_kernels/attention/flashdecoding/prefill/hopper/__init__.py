@@ -35,8 +35,15 @@ def hopper_tiling(spec: AttentionSpec) -> HopperTiling:
 class HopperPrefill(Prefill):
     """Causal attention, for the specs that `suits_hopper_kernel` accepts."""
 
-    def __init__(self, spec: AttentionSpec, graph_tokens: int | None, tiling: HopperTiling) -> None:
-        super().__init__(spec, graph_tokens, AttentionTiling(tiling.block_m, tiling.block_n, 4, 1))
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        graph_tokens: int | None,
+        tiling: HopperTiling,
+        value_dim: int | None = None,
+    ) -> None:
+        blocks = AttentionTiling(tiling.block_m, tiling.block_n, 4, 1)
+        super().__init__(spec, graph_tokens, blocks, value_dim)
         self._options |= {
             "Q_STAGES": tiling.q_stages,
             "KV_STAGES": tiling.kv_stages,

@@ -173,11 +173,11 @@ def _store(
         q_rows += first_q_row + CONSUMER * CONSUMER_ROWS
         tokens, heads = q_rows // G.GROUP, kv_head * G.GROUP + q_rows % G.GROUP
         out_rows = (query_start + tokens) * (G.KV_HEADS * G.GROUP) + heads
-        _store_rows(out_ptr, out_rows, tokens < query_count, first_column, result, G.HEAD_DIM)
+        _store_rows(out_ptr, out_rows, tokens < query_count, first_column, result, G.VALUE_DIM)
     else:
         rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, LAYOUT))
         rows += (partial * G.KV_HEADS + kv_head) * G.BLOCK_M + CONSUMER * CONSUMER_ROWS
-        _store_rows(partials_ptr, rows, rows >= 0, first_column, acc, G.HEAD_DIM)
+        _store_rows(partials_ptr, rows, rows >= 0, first_column, acc, G.VALUE_DIM)
         lse = gl.convert_layout(m_i + gl.log2(l_i), gl.SliceLayout(1, LAYOUT))
         gl.store(lse_ptr + rows, lse)
 

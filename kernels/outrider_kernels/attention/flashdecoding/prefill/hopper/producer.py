@@ -28,9 +28,9 @@ def produce(rings: tl.tuple, plan: tl.tuple, inputs: tl.tuple, G: gl.constexpr) 
         row, first, end, tile_count, first_column = of_keys
         pages_ptr = page_table_ptr + row * table_stride
         k_ptr = keys_ptr + kv_head * G.HEAD_DIM
-        v_ptr = values_ptr + kv_head * G.HEAD_DIM + first_column
+        v_ptr = values_ptr + kv_head * G.VALUE_DIM + first_column
 
-        _fill_from_pages(k_ring, done, k_ptr, pages_ptr, first, end, G)
+        _fill_from_pages(k_ring, done, k_ptr, pages_ptr, first, end, G.HEAD_DIM, G)
         dims = gl.arange(0, G.BLOCK_DIM, gl.SliceLayout(0, _COPY_LAYOUT))[None, :]
         for consumer in range(CONSUMERS):
             q_rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, _COPY_LAYOUT))[:, None]
@@ -43,8 +43,9 @@ def produce(rings: tl.tuple, plan: tl.tuple, inputs: tl.tuple, G: gl.constexpr) 
         for tile in range(tile_count):
             start = first + tile * G.BLOCK_N
             if tile + 1 < tile_count:
-                _fill_from_pages(k_ring, done + 1, k_ptr, pages_ptr, start + G.BLOCK_N, end, G)
-            _fill_from_pages(v_ring, done, v_ptr, pages_ptr, start, end, G)
+                following = start + G.BLOCK_N
+                _fill_from_pages(k_ring, done + 1, k_ptr, pages_ptr, following, end, G.HEAD_DIM, G)
+            _fill_from_pages(v_ring, done, v_ptr, pages_ptr, start, end, G.VALUE_DIM, G)
             done += 1
 
 
@@ -56,6 +57,7 @@ def _fill_from_pages(
     pages_ptr: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
+    HEAD_DIM: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
     positions = start + gl.arange(0, G.BLOCK_N, gl.SliceLayout(1, _COPY_LAYOUT))[:, None]
@@ -63,5 +65,5 @@ def _fill_from_pages(
     written, unsigned = positions < end, positions.to(gl.uint32)
     pages = gl.load(pages_ptr + unsigned // G.PAGE_TOKENS, written, 0).to(gl.uint32)
     slots = (pages * G.PAGE_TOKENS + unsigned % G.PAGE_TOKENS).to(gl.int64)
-    pointers = head_ptr + slots * (G.KV_HEADS * G.HEAD_DIM) + dims
-    fill(ring, count, pointers, written & (dims < G.HEAD_DIM))
+    pointers = head_ptr + slots * (G.KV_HEADS * HEAD_DIM) + dims
+    fill(ring, count, pointers, written & (dims < HEAD_DIM))

@@ -19,7 +19,7 @@ def _run_index(index: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def run_count(plan: tl.tuple, G: gl.constexpr) -> tl.tensor:
-    runs = gl.load(plan[0]) * (G.KV_HEADS * G.BLOCK_DIM // G.BLOCK_V)
+    runs = gl.load(plan[0]) * (G.KV_HEADS * G.PARTS)
     whole_rounds = runs // gl.num_programs(0)
     return whole_rounds + (_run_index(whole_rounds) < runs).to(gl.int32)
 
@@ -30,7 +30,7 @@ def read_run(
 ) -> tuple[tuple[tl.tensor, ...], ...]:
     """The program's run: its queries, its keys, and its place among the splits."""
     plan_ptr, query_starts_ptr, rows_ptr, computed_ptr = plan
-    PARTS: gl.constexpr = G.BLOCK_DIM // G.BLOCK_V
+    PARTS: gl.constexpr = G.PARTS
     run = _run_index(index)
     sequence, first_q_row, split, splits, partial, query_start, query_count = read_task(
         plan_ptr, query_starts_ptr, run // (G.KV_HEADS * PARTS)
