@@ -47,7 +47,13 @@ def generate(client, folder):
         pytest.param("tiny-qwen3.5", {}, "native", "a native family", marks=pytest.mark.slow),
         pytest.param("tiny-phi3", {}, "native", "a native family", marks=pytest.mark.slow),
         ("tiny-gemma2", {"hidden_activation": "relu"}, "transformers-paged", "hidden_activation"),
-        pytest.param("tiny-mamba", {}, "transformers", "not a native", marks=pytest.mark.slow),
+        pytest.param(
+            "tiny-mamba",
+            {"hidden_act": "gelu"},
+            "transformers",
+            "hidden_act",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_each_tier_serves_from_a_read_only_folder_with_byte_order_marks(

@@ -45,10 +45,10 @@ def save_random(name, folder, **save_options):
     config = AutoConfig.for_model(**settings)
     model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
-    stored_buffers = ("layer_scalar", "e_score_correction_bias")
+    stored_buffers = ("layer_scalar", "e_score_correction_bias", "expert_bias")
     scalars = [(key, one) for key, one in model.named_buffers() if key.endswith(stored_buffers)]
     for key, weight in (*model.named_parameters(), *scalars):
-        if "conv1d.weight" in key:
+        if "conv1d.weight" in key or key.endswith("conv.conv.weight"):
             mean, spread = 0.0, 0.5
         elif key.endswith("A_log"):  # so that some heads remember a whole prompt
             mean, spread = -3.0, 1.5
@@ -65,7 +65,7 @@ def save_random(name, folder, **save_options):
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
         )
-    if name in ("gpu-gpt-oss", "gpu-llama4"):
+    if name in ("gpu-gpt-oss", "gpu-llama4", "gpu-nemotron-h"):
         _route_without_ties(model, generator)
     if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
         model.get_output_embeddings().weight.data[IMAGE] = 0
@@ -87,15 +87,18 @@ def _route_without_ties(model, generator):
     count, top_k = model.config.num_local_experts, model.config.num_experts_per_tok
     marks = torch.rand(VOCAB_SIZE, count, generator=generator).argsort() < top_k
     model.get_input_embeddings().weight[:, :count] = marks / 2
-    for key, weight in model.named_parameters():
-        if key.endswith("router.weight"):
+    is_transposed = model.config.model_type in ("gpt_oss", "llama4_text")
+    for key, weight in model.state_dict().items():
+        if key.endswith((".router.weight", ".gate.weight")):
             own = torch.eye(count)[torch.randperm(count, generator=generator)]
             weight[:, :count] = 128 * (own - 1 / top_k)  # adds nothing to a marked expert's score
-        elif key.endswith("post_attention_layernorm.weight"):
+        elif key.endswith("correction_bias"):
+            weight /= 1024
+        elif key.endswith(("post_attention_layernorm.weight", ".norm.weight")) and "layers" in key:
             weight[:count] = 1
-        elif "experts.down_proj" in key:
-            weight[..., :count] = 0
-        elif "o_proj" in key or "down_proj" in key:
+        elif ".experts.down_proj" in key:
+            (weight.mT if is_transposed and weight.ndim == 3 else weight)[:, :count] = 0
+        elif any(name in key for name in ("o_proj", "out_proj", "down_proj")):
             weight[:count] = 0
 
 

@@ -1,6 +1,7 @@
 """The configs of the tiny models, by name."""
 
 import tiny_latent_configs
+from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_REAL_HEADS, STATE_SPACE_VARIANTS
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -494,7 +495,7 @@ _PAGED = {
     "tiny-starcoder2": _SMALL | _WINDOW | {"model_type": "starcoder2"},
     "tiny-gpt-neox": _SMALL | {"model_type": "gpt_neox"},
     "tiny-phi": _SMALL | {"model_type": "phi"},
-    "tiny-granite-moe": _SMALL | _EXPERTS | {"model_type": "granitemoe", "logits_scaling": 0.7},
+    "tiny-olmoe": _SMALL | _EXPERTS | {"model_type": "olmoe"},
     "tiny-deepseek": _SMALL
     | {
         "model_type": "deepseek_v3",
@@ -514,15 +515,14 @@ _PAGED = {
 }
 _PLAIN = {
     "tiny-bloom": {"model_type": "bloom", "n_layer": 2, "hidden_size": 96, "n_head": 6},
-    "tiny-mamba": {"model_type": "mamba", "num_hidden_layers": 2, "hidden_size": 96},
-    # These use transformers' attention interface, and would be wrong on ours.
-    "tiny-lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
     "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
 }
 _NATIVE |= tiny_latent_configs.NATIVE
 _REAL_HEADS |= tiny_latent_configs.REAL_HEADS
 _PACKABLE |= tiny_latent_configs.OTHERS
+_REAL_HEADS |= STATE_SPACE_REAL_HEADS
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
+CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
 REAL_HEADS = list(_REAL_HEADS)
 WITH_VISION, PAGED, PLAIN = list(_WITH_VISION), list(_PAGED), list(_PLAIN)

@@ -19,13 +19,14 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.registry import ARCHITECTURES
 from shard_group import shard_group
 from tiny_configs import CONFIGS, GPT_OSS_ROPE, NATIVE, WITH_VISION
+from tiny_state_space_configs import STATE_SPACE
 
 PROMPTS = random_prompts([1, 16, 45, 90])
 MINISTRAL3_ROPE = CONFIGS["tiny-ministral3"]["rope_parameters"]
 
 
 def test_there_is_a_tiny_model_of_every_family():
-    assert {CONFIGS[name]["model_type"] for name in NATIVE} == ARCHITECTURES.keys()
+    assert {CONFIGS[name]["model_type"] for name in (*NATIVE, *STATE_SPACE)} == ARCHITECTURES.keys()
 
 
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -180,11 +181,25 @@ ELSEWHERE = """
     output_router_logits rope_parameters original_max_position_embeddings reorder_and_upcast_attn
     kv_sharing_modes
 """
+# Those of Mamba's initial weights, of transformers' own kernels and generation, and derived ones.
+# `docs/models.md` says that `residual_in_fp32` is not followed.
+ELSEWHERE_IN_MAMBA = """
+    time_step_min time_step_max time_step_floor time_step_scale time_step_init_scheme
+    rescale_prenorm_residual z_loss_coefficient chunk_size mamba_chunk_size use_mamba_kernels
+    use_mambapy use_associative_scan num_logits_to_keep get_text_config residual_in_fp32
+    layer_types layers_block_type expand mamba_expand mamba_d_ssm time_step_rank
+    output_hidden_states return_dict use_cache
+"""
 
 
-@pytest.mark.parametrize("name", [name for name in NATIVE if name != "tiny-granite"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(name for name in NATIVE if name != "tiny-granite"),  # it lacks its family's other layers
+        *(pytest.param(name, marks=pytest.mark.slow) for name in STATE_SPACE),
+    ],
+)
 def test_a_family_reads_every_setting_that_transformers_does(checkpoint, name):
-    """Granite 4's code also has the Mamba layers and experts that the family refuses."""
     config, read = AutoConfig.from_pretrained(checkpoint(name)), set()
 
     class Watched:
@@ -193,7 +208,7 @@ def test_a_family_reads_every_setting_that_transformers_does(checkpoint, name):
             return getattr(config, setting)
 
     by_layer = config.per_layer_attributes or set()  # which `per_layer_settings` must name
-    positions = Watched().max_position_embeddings  # the loader reads this one
+    positions = getattr(Watched(), "max_position_embeddings", 1)  # the loader reads this one
     build = BuildContext(reference, torch.float32, torch.device("cpu"), max_positions=positions)
     read |= ARCHITECTURES[config.model_type].load()(Watched(), build).per_layer_settings
     with torch.device("meta"):
@@ -206,4 +221,6 @@ def test_a_family_reads_every_setting_that_transformers_does(checkpoint, name):
     unused = {"sliding_window", "use_sliding_window"} if has_no_window else set()
     if not getattr(config, "hidden_size_per_layer_input", 0):
         unused.add("vocab_size_per_layer_input")
+    if name in STATE_SPACE:
+        unused |= set(ELSEWHERE_IN_MAMBA.split())
     assert theirs - read - set(ELSEWHERE.split()) - unused == set()

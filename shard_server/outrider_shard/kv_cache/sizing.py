@@ -17,6 +17,8 @@ _CPU_BUDGET_BYTES = 2 << 30
 _MIN_STATES = 3  # a row's running state, the one that it resumes from, and one to cache
 _CACHED_STATES = 256  # beside two for each row
 _RUN_STATES = 2
+# Pages of a model without attention take no memory here, but the router keeps their ids and tokens.
+_MOST_EMPTY_PAGES = pages_for(1 << 23)
 _MOST_RUNS = 1024  # smaller ones would waste little less, and change hands more often
 
 
@@ -61,10 +63,11 @@ class CacheSizer:
         self._state_bytes = sum(size for group, size in sized if group.kind == group.KIND_STATE)
         self._windows = [(g.window_tokens, size) for g, size in sized if g.window_tokens]
         self._window_bytes = sum(self._weighted(*window) for window in self._windows)
-        # Without paged layers, no memory would limit group 0.
-        only_states = all(isinstance(spec, StateCacheSpec) for spec in traits.cache_specs)
-        most = limits.max_rows * limits.max_total_tokens if only_states else 2**32
-        self._max_pages = pages_for(limits.max_cache_tokens or most)
+        self._has_only_states = all(isinstance(spec, StateCacheSpec) for spec in traits.cache_specs)
+        self._max_pages = pages_for(limits.max_cache_tokens or 2**32)
+        if self._has_only_states and not limits.max_cache_tokens:
+            row_pages = pages_for(limits.max_total_tokens)
+            self._max_pages = min(limits.max_rows * row_pages, max(_MOST_EMPTY_PAGES, row_pages))
         self._most_states = 2 * limits.max_rows + _CACHED_STATES
 
     def cpu_budget(self) -> int:
@@ -144,7 +147,8 @@ class CacheSizer:
 
     def page_counts(self, budget: int) -> list[int]:
         """Fixed counts with which any row that fits group 0 can run, or else some under 1."""
-        states = min(budget // 2 // (self._state_bytes or 1), self._most_states)
+        for_states = budget - self._max_pages if self._has_only_states else budget // 2
+        states = min(for_states // (self._state_bytes or 1), self._most_states)
         full, windows = self._paged_counts(budget - states * self._state_bytes)
         states = states if states >= _MIN_STATES else 0
         return [
@@ -195,4 +199,7 @@ def host_page_counts(
     if 0 < pages < states:
         shares = zip(counts, is_state, strict=True)
         return [budget * count // (2 * (states if state else pages)) for count, state in shares]
-    return [budget * count // (pages + states or budget) for count in counts]
+    scaled = [budget * count // (pages + states or budget) for count in counts]
+    if not pages:
+        scaled[0] = min(scaled[0], max(counts[0], 4 * _MOST_EMPTY_PAGES))
+    return scaled

@@ -10,7 +10,7 @@ from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
 from outrider_shard.layers.module import BuildContext, Module, check_positive
 from outrider_shard.layers.norm import Normed
 
-Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh"]
+Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh", "relu2"]
 
 
 class MLP(Module):
@@ -59,4 +59,6 @@ class MLP(Module):
         wide = self.gate_up_proj(x, ctx.lora_slots)  # which applies a gated activation itself
         if self._activation in ("gelu", "gelu_tanh"):
             wide = self._ops.gelu(wide, tanh_approx=self._activation == "gelu_tanh")
+        elif self._activation == "relu2":
+            wide = wide.relu_().square_()
         return self.down_proj(wide, residual, ctx.lora_slots)

@@ -22,6 +22,8 @@ from outrider_shard.quantization.methods import QuantMethod, quant_method_for
 from outrider_shard.quantization.scheme import bits_of
 from outrider_shard.weights.readers import RandomWeights, Weights
 
+_UNSTATED_POSITIONS = 1 << 17  # for a model without attention, which has no limit of its own
+
 log = logging.getLogger(__name__)
 
 
@@ -39,7 +41,8 @@ def build_native(
         overridden = {name for one in (raw.get("per_layer_config") or {}).values() for name in one}
         if unsupported := overridden - model_class.per_layer_settings:
             raise UnsupportedError(f"config.json sets per_layer_config, for {min(unsupported)}")
-        positions = apply_rope_scaling(config, source.config.model, config.max_position_embeddings)
+        positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
+        positions = apply_rope_scaling(config, source.config.model, positions)
         build = BuildContext(
             source.ops,
             dtype,

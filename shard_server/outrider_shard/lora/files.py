@@ -53,7 +53,7 @@ class AdapterFiles(NamedTuple):
 
 def bare_name(module: str) -> str:
     """Without the prefixes that depend on the class in which the model was wrapped."""
-    return re.sub(r"^((model|transformer|language_model|text_model)\.)+", "", module)
+    return re.sub(r"^((model|transformer|backbone|language_model|text_model)\.)+", "", module)
 
 
 def read_config(folder: Path) -> AdapterConfig:

@@ -17,6 +17,20 @@ from outrider_runtime.folders import check_not_lfs_pointer
 from outrider_shard.weights.files import find_weights, unreadable_weights
 
 _CHUNK_BYTES = 32 << 20
+# Parts of published names, and what transformers 5 has, and may save, in their place.
+_INSIDE_NAMES = {
+    "backbone.": "model.",
+    "moe.router.layer.": "moe.router.",
+    "moe.input_linear.weight": "moe.experts.gate_up_proj",
+    "moe.output_linear.weight": "moe.experts.down_proj",
+}
+# Of a recurrent layer's random parameters: decay rates from 1 to 16, and steps from 0.001 to 0.1.
+_UNIFORM_RANGES = {
+    (".A_log",): (0.0, 2.8),
+    (".dt_bias", ".dt_proj.bias"): (-6.9, -2.3),
+    (".D",): (0.5, 1.5),
+    (".conv1d.weight", ".conv.weight"): (-0.5, 0.5),
+}
 
 
 class Weights(Protocol):
@@ -201,10 +215,12 @@ class Checkpoint:
         """A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix. A vision
         model's has another, in the place where transformers 4 or 5 put it.
         """
-        bare = name.removeprefix("model.").removeprefix("transformer.")
+        bare = name.removeprefix("model.").removeprefix("transformer.").removeprefix("backbone.")
         inner = (f"model.language_model.{bare}", f"model.text_model.{bare}")
-        renamed = name.replace(".layers.", ".blocks.")  # as transformers saves Kimi K2.5
-        keys = (name, bare, f"language_model.{name}", *inner, f"language_model.{renamed}")
+        renamed = (name.replace(*pair) for pair in _INSIDE_NAMES.items() if pair[0] in name)
+        in_blocks = name.replace(".layers.", ".blocks.")  # as transformers saves Kimi K2.5
+        outer = (f"language_model.{name}", f"language_model.{in_blocks}")
+        keys = (name, bare, *outer, *inner, *renamed)
         return next((key for key in keys if key in self._files), None)
 
     def _open(self, name: str, is_pickled: bool) -> Any:
@@ -244,6 +260,9 @@ class RandomWeights:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
         is_norm = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
         tensor = torch.empty(cut, device=self.device, dtype=self.dtype)
+        for ending, limits in _UNIFORM_RANGES.items():
+            if name.endswith(ending):
+                return tensor.uniform_(*limits, generator=generator)
         return tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)
 
     def read_stack(self, names: Sequence[str], shape: tuple[int, ...], *part: range) -> Tensor:

@@ -1,0 +1,1 @@
+"""Mamba, and the hybrids of attention with Mamba layers or short convolutions."""

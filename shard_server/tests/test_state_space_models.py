@@ -1,0 +1,148 @@
+"""Mamba, its hybrids and LFM2 against transformers, in every way that they can be served."""
+
+import pytest
+import torch
+
+from checkpoints import copy_with, save_random
+from driving import FAST_DEVICE, random_prompts
+from every_way import LIMITS, run_every_way
+from lora import save_adapter
+from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_kernels.fast_paths import FastPath
+from outrider_runtime.config import LoRASource
+from outrider_runtime.errors import StartupError
+from packers import quantize
+from shard_group import shard_group
+from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_VARIANTS
+
+PROMPTS = random_prompts([1, 16, 45, 90])
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "name", [*STATE_SPACE, *(pytest.param(name, marks=slow) for name in STATE_SPACE_VARIANTS)]
+)
+def test_each_matches_in_float32(serve, checkpoint, name):
+    driver = serve(checkpoint(name), model_tier="native", costs=FAST_DEVICE, **LIMITS)
+    assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
+
+
+@slow
+@pytest.mark.parametrize("name", STATE_SPACE)
+def test_each_matches_in_bfloat16(serve, checkpoint, tmp_path, device, name):
+    """Every token takes every expert, so that no near tie decides the largest error."""
+    config, folder = STATE_SPACE[name], checkpoint(name)
+    for setting in config.keys() & {"num_experts", "num_local_experts", "n_routed_experts"}:
+        folder = copy_with(folder, tmp_path / "all", num_experts_per_tok=config[setting], n_group=1)
+    outputs = serve(folder, dtype="bfloat16").generate(PROMPTS, 40)
+    assert_half_precision_match(folder, outputs, torch.bfloat16, device)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "shards", "flags"),
+    [
+        ("tiny-nemotron-h", 4, ""),  # and two shards share one group
+        ("tiny-nemotron-h", 3, "--pipeline-parallel-size 3"),  # the last stage has no cache
+        ("tiny-granite-hybrid", 2, ""),
+        ("tiny-mamba2", 2, ""),
+        ("tiny-jamba", 2, ""),
+        ("tiny-falcon-h1", 2, ""),
+        ("tiny-lfm2-moe", 2, ""),
+    ],
+)
+def test_several_shards_match(checkpoint, name, shards, flags):
+    folder = checkpoint(name)
+    with shard_group(folder, shards, *flags.split()) as group, group.driver(**LIMITS) as driver:
+        outputs = run_every_way(driver)
+    assert_greedy_match(Reference(folder), outputs)
+
+
+@slow
+def test_a_model_without_attention_matches_in_plain_pytorch(serve, checkpoint):
+    driver = serve(checkpoint("tiny-mamba2"), disable_fast_paths=tuple(FastPath))
+    assert driver.model.backend.name == "none"
+    assert_greedy_match(Reference(checkpoint("tiny-mamba2")), driver.generate(PROMPTS, 8))
+
+
+@slow
+@pytest.mark.parametrize("name", ["tiny-mamba2", "tiny-falcon-h1"])
+def test_a_prefix_comes_back_from_the_host_cache(serve, checkpoint, name):
+    driver = serve(checkpoint(name), page_count=12, extra_page_count=4, host_page_counts=(64, 64))
+    first, *others = random_prompts([90] * 4)
+    outputs = [driver.generate([prompt], 4)[0] for prompt in (first, *others, first)]
+    assert driver.loaded_pages
+    assert outputs[-1].cached_tokens == 80
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@slow
+@pytest.mark.parametrize("form", ["fp8-modelopt", "nvfp4-modelopt"])
+def test_nemotrons_quantized_checkpoints_match(serve, checkpoint, tmp_path, form):
+    """As published, attention stays in the model's type."""
+    packed, plain = tmp_path / "packed", tmp_path / "plain"
+    quantize(form, checkpoint("even-nemotron"), packed, plain, r"\.gate$|lm_head|[qkvo]_proj")
+    driver = serve(packed, disable_fast_paths=(FastPath.ROUNDED_INPUTS,))
+    assert_greedy_match(Reference(plain), driver.generate(PROMPTS, 8))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("tiny-nemotron-h", r".*mixer\.(in|[qkvo]|up|down|shared_experts\.\w+)_proj"),
+        ("tiny-jamba", ["in_proj", "x_proj", "dt_proj", "k_proj"]),
+        ("tiny-falcon-h1", ["in_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]),
+        ("tiny-lfm2", ["in_proj", "out_proj", "w1", "w2"]),
+    ],
+)
+def test_an_adapter_matches_beside_the_base(serve, checkpoint, tmp_path, name, modules):
+    base, merged = checkpoint(name), tmp_path / "merged"
+    adapter = save_adapter(base, tmp_path / "adapter", 0, merged, r=4, target_modules=modules)
+    driver = serve(base, lora_adapters=(LoRASource("all", str(adapter)),))
+    digests = {base: "", merged: driver.model.decoder.adapters.listed[0].digest}
+    sinks = {folder: driver.add(PROMPTS[2], 8, adapter=one).sink for folder, one in digests.items()}
+    driver.finish_all()
+    assert sinks[base].logprobs != sinks[merged].logprobs
+    for folder, output in sinks.items():
+        assert_greedy_match(Reference(folder), [output])
+
+
+@slow
+@pytest.mark.parametrize("name", ["tiny-nemotron-h", "tiny-granite-hybrid", "tiny-lfm2-moe"])
+def test_weights_may_have_the_names_that_transformers_5_uses_inside(
+    serve, checkpoint, tmp_path, name
+):
+    outputs = serve(save_random(name, tmp_path, save_original_format=False)).generate(PROMPTS, 8)
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tiny-mamba2", {"time_step_limit": [0.2, 1.55]}),
+        ("tiny-falcon-mamba", {"mixer_rms_eps": 0.02}),
+        ("tiny-nemotron-h", {"n_group": 1}),
+    ],
+)
+def test_a_slightly_wrong_setting_does_not_match(serve, checkpoint, tmp_path, name, changes):
+    wrong = copy_with(checkpoint(name), tmp_path / "wrong", **changes)
+    outputs = serve(wrong).generate(PROMPTS, 8)
+    with pytest.raises(AssertionError):
+        assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("tiny-lfm2", {"conv_L_cache": 5}, "a convolution over 5 tokens"),
+        ("tiny-mamba", {"hidden_act": "gelu"}, "hidden_act"),
+        ("tiny-mamba2", {"n_groups": 5}, "no multiple of their groups"),
+        ("normed-falcon-h1", {"mamba_norm_before_gate": True}, "mamba_rms_norm"),
+    ],
+)
+def test_what_the_layers_lack_is_not_native(serve, checkpoint, tmp_path, name, changes, cause):
+    with pytest.raises(StartupError, match=cause):
+        serve(copy_with(checkpoint(name), tmp_path / "other", **changes), model_tier="native")
