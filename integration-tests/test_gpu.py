@@ -117,6 +117,16 @@ def test_real_head_sizes_match_with_gpt_oss_in_mxfp4(checkpoint, tmp_path, flags
     check_long_prompt(*folders, flags)
 
 
+def test_real_head_sizes_match_with_transformers_moe_on_our_layers(checkpoint):
+    check_long_prompt(checkpoint("gpu-olmoe"), checkpoint("gpu-olmoe"), ())
+
+
+def test_real_head_sizes_match_with_transformers_model_quantized(checkpoint, tmp_path):
+    plain = rounded_copy(checkpoint("gpu-olmo3"), tmp_path / "plain", "eetq")
+    flags = ("--quantize", "eetq", "--dtype", "bfloat16", "--cuda-graphs", "1,4")
+    check(checkpoint("gpu-olmo3"), flags, "graphs: 2 to decode", plain)
+
+
 def check_long_prompt(folder, plain, flags):
     """Alone, then from the cache, and then computed anew in other chunks beside other prompts."""
     long, *others = random_prompts([8000, 5, 333, 1100])

@@ -45,8 +45,8 @@ def test_health_and_the_json_log_follow_a_download(checkpoint, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("name", "changes", "gpus", "used"),
     [
-        ("tiny-olmo3", {}, 2, 1),
-        ("tiny-llama", {"hidden_act": "relu"}, 2, 1),
+        ("tiny-bloom", {}, 2, 1),
+        ("tiny-gpt2", {"scale_attn_by_inverse_layer_idx": True}, 2, 1),
         ("tiny-gpt2", {"n_head": 2}, 3, 2),
     ],
     ids=["another family", "a setting that only the shards see", "too few heads"],
@@ -63,7 +63,7 @@ def test_the_model_id_is_enough_with_several_gpus(checkpoint, tmp_path, name, ch
 
 @pytest.mark.slow
 def test_a_number_of_shards_that_was_asked_for_is_refused(checkpoint):
-    flags = ("--model-id", checkpoint("tiny-olmo3"), "--port", 0, "--num-shard", 2)
+    flags = ("--model-id", checkpoint("tiny-bloom"), "--port", 0, "--num-shard", 2)
     with Process("launcher", *flags) as process:
         assert process.popen.wait(300) == 1
-        assert process.log.splitlines()[-1].endswith("runs on one shard; give --num-shard 1")
+        assert process.log.splitlines()[-1].endswith("plan for it; give --num-shard 1")

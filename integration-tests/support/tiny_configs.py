@@ -1,6 +1,7 @@
 """The configs of the tiny models, by name."""
 
 import tiny_latent_configs
+from fallback_configs import FALLBACK_CONFIGS
 from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_REAL_HEADS, STATE_SPACE_VARIANTS
 
 LLAMA3_ROPE = {
@@ -523,6 +524,7 @@ _PACKABLE |= tiny_latent_configs.OTHERS
 _REAL_HEADS |= STATE_SPACE_REAL_HEADS
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS
+CONFIGS |= FALLBACK_CONFIGS
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
 REAL_HEADS = list(_REAL_HEADS)
 WITH_VISION, PAGED, PLAIN = list(_WITH_VISION), list(_PAGED), list(_PLAIN)

@@ -22,7 +22,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import comparing
-import outrider_shard.models.transformers.loading  # noqa: F401  (once, and not in each fork)
+import outrider_shard.loader.fallback  # noqa: F401  (once, and not in each fork)
 import shrinking
 from driving import random_prompts
 from outrider_runtime.config import Tier

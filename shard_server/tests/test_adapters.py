@@ -189,9 +189,9 @@ def test_a_later_adapter_is_refused_before_its_weights_are_read(serve, llama, mo
     assert "rank 8, and --max-lora-rank is 4" in answer.error
 
 
-def test_other_tiers_refuse_adapters(serve, llama, checkpoint):
-    with pytest.raises(StartupError, match="needs no adapters"):
-        serve(checkpoint("tiny-olmo3"), lora_adapters=llama.named)
+def test_the_last_tier_refuses_adapters(serve, llama):
+    with pytest.raises(StartupError, match="cannot have LoRA adapters"):
+        serve(llama.base, model_tier="transformers", lora_adapters=llama.named)
 
 
 def test_tgis_syntax():

@@ -297,7 +297,11 @@ def test_what_cannot_be_quantized_so_says_why(serve, packed, checkpoint, tmp_pat
     for model, options, cause in [
         (folder, {"quantize": "eetq"}, "does not fit a checkpoint that is quantized with compr"),
         (checkpoint("tiny-llama"), {"quantize": "awq"}, "needs a checkpoint in that format"),
-        (checkpoint("tiny-olmo3"), {"quantize": "fp8"}, "not a native family.*plain weights"),
+        (
+            checkpoint("tiny-olmo3"),
+            {"quantize": "fp8", "model_tier": "transformers"},
+            "cannot have",
+        ),
         (copy_with(folder, tmp_path / "a", quantization_config=None), {}, "quantization_config"),
     ]:
         with pytest.raises(StartupError, match=cause):

@@ -124,7 +124,7 @@ def test_the_context_ends_where_transformers_would_change_its_angles(serve, chec
         ("tiny-cohere", {"num_hidden_layers": 3}, {}, r"the weight model\.layers\.2.* is missing"),
         ("tiny-olmo3", {"intermediate_size": 64}, {}, r"has shape .*131.*implies .*64"),
         ("tiny-olmo3", {"model_type": "novel"}, {}, "does not know the model_type 'novel'"),
-        ("tiny-olmo3", {}, {"deterministic": True}, "needs no --deterministic"),
+        ("tiny-olmo3", {}, {"deterministic": True}, "cannot have batch invariance"),
         ("tiny-olmo3", {}, {"rope_scaling": "dynamic"}, "needs a native family"),
         ("tiny-roberta", {"is_decoder": False}, {}, "see later ones"),
         ("tiny-gemma", {"use_bidirectional_attention": True}, {}, "see later ones"),

@@ -74,7 +74,7 @@ def check_weights_fit(
     if needed > (free if on_gpu else free + needed * (shards - 1) // shards):
         fixes = [MORE_SHARDS if on_gpu else "give it more memory"]
         fixes += ["use --dtype bfloat16"] * (dtype == torch.float32 and not bits)
-        fixes += ["--quantize a native family"] * (not bits)
+        fixes += ["try --quantize"] * (not bits)
         raise StartupError(
             f"the weights need at least {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB are "
             f"free on {device.type}; {', '.join(fixes)}, or choose a smaller model"

@@ -1,8 +1,9 @@
 """The adapters that a model starts with, and the room that it makes for later ones."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 
@@ -13,14 +14,22 @@ from outrider_shard.lora.files import bare_name, read_adapter, read_config
 from outrider_shard.lora.layers import LoRALayers
 from outrider_shard.lora.sources import fetch_adapter, naming
 from outrider_shard.lora.store import AdapterStore
-from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 
+class Adaptable(Protocol):
+    """A model whose linear layers take adapters."""
+
+    @property
+    def other_stage_prefixes(self) -> Sequence[str]: ...
+
+    def enable_lora(self, adapters: AdapterStore) -> None: ...
+
+
 @contextmanager
-def loading_adapters(source: ModelSource, model: CausalLM, dtype: torch.dtype) -> Iterator[None]:
+def loading_adapters(source: ModelSource, model: Adaptable, dtype: torch.dtype) -> Iterator[None]:
     """Around `load_weights`. Their ranks size the model's slots, and then they are cut to it."""
     lora, first = source.config.lora, {}
     if not lora.has_adapters:

@@ -18,9 +18,10 @@ from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.loader.native import load_native
+from outrider_shard.loader.support import TIER_KINDS, Feature, Kind, warn_of_ignored
 from outrider_shard.loader.vocabulary import check_same_vocabulary
 from outrider_shard.models.causal_lm import CausalLM
-from outrider_shard.models.model import LoadedModel, Network
+from outrider_shard.models.model import LoadedModel, ModelTraits, Network
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import ModelSource
 from outrider_shard.models.vision.loading import load_vision
@@ -45,6 +46,7 @@ def load_model(
     try:
         model = _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
+        warn_of_ignored(TIER_KINDS[Tier(model.tier)], config)
         if "vision_config" in source.raw_config:
             model = _with_vision(model, source)
         if model.quantization:
@@ -64,6 +66,12 @@ def load_model(
         ) from None
 
 
+def _kinds(tier: str, traits: ModelTraits) -> list[Kind]:
+    """The model's columns in the table of `support.py`. Its layers declare their caches."""
+    has_state = not (traits.can_reject_drafts or traits.has_own_cache)
+    return [TIER_KINDS[Tier(tier)], *[Kind.HYBRID] * has_state]
+
+
 def _in_first_tier(source: ModelSource) -> LoadedModel:
     forced, reason = source.config.model.model_tier, "asked for"
     if forced in (None, Tier.NATIVE):
@@ -77,17 +85,18 @@ def _in_first_tier(source: ModelSource) -> LoadedModel:
             if forced:
                 raise StartupError(f"--model-tier {forced}: {error.message}") from error
             reason = error.message
-    from outrider_shard.models.transformers.loading import load_transformers
+    from outrider_shard.loader.fallback import load_fallback  # it takes seconds
 
     dtype = source.dtype(uses_our_gemms=False)
-    network, tier, reason = load_transformers(source, dtype, reason)
+    network, tier, reason = load_fallback(source, dtype, reason)
     return _assemble(network, source, dtype, tier, reason)
 
 
 def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
     try:
-        if not isinstance(model.decoder, CausalLM):
+        if not Feature.IMAGES.works_for(*_kinds(model.tier, model.traits)):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
+        assert isinstance(model.decoder, CausalLM)
         with phase("loading the vision tower"):
             vision = load_vision(source, model.dtype, model.decoder.layer_weight_count)
             return replace(model, vision=vision)
@@ -97,7 +106,7 @@ def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
 
 
 def _with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
-    if not model.traits.can_reject_drafts:
+    if not Feature.DRAFTS.works_for(*_kinds(model.tier, model.traits)):
         log.warning("there is no speculation: this model's cache cannot roll back a rejected draft")
         return model
     speculative = source.config.speculative
@@ -124,7 +133,7 @@ def _load_draft(folder: Path, target: LoadedModel, target_source: ModelSource) -
     dtype = source.draft_dtype(target.dtype)
     network = load_native(source, dtype, target.traits.max_positions)
     network.traits = network.traits._replace(is_draft=True)
-    if not network.traits.can_reject_drafts:
+    if not Feature.DRAFTS.works_for(*_kinds(Tier.NATIVE, network.traits)):
         raise StartupError("its recurrent state cannot roll back a rejected draft")
     return _assemble(network, source, dtype, Tier.NATIVE, "")
 

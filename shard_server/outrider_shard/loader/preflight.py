@@ -11,6 +11,7 @@ from pathlib import Path
 from outrider_runtime.config import OutriderConfig, Tier, to_json
 from outrider_runtime.errors import StartupError
 from outrider_shard.errors import UnsupportedError
+from outrider_shard.loader.support import TIER_KINDS, Feature
 from outrider_shard.models.float16 import check_float16
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.registry import resolve_architecture
@@ -28,6 +29,15 @@ def why_not_native(folder: Path, model_tier: str | None) -> str | None:
     except UnsupportedError as error:
         return error.message
     return None
+
+
+def why_one_shard(folder: Path, config: OutriderConfig) -> str | None:
+    """Why the launcher should not even try several. None leaves it to the shards to refuse."""
+    if (tier := config.model.model_tier) and not Feature.SHARDS.works_for(TIER_KINDS[Tier(tier)]):
+        return f"--model-tier is {tier}"
+    # Only loading shows whether transformers' code can be split, and with --only-run the other
+    # launcher would not learn of it.
+    return why_not_native(folder, tier) if config.launcher.only_run else None
 
 
 def check_servable(folder: Path, config: OutriderConfig) -> None:

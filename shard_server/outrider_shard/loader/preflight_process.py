@@ -11,6 +11,7 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.loader.native import build_native
+from outrider_shard.loader.support import wanted_features
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.methods import QuantMethod
@@ -32,14 +33,15 @@ def check_model(folder: Path, config: OutriderConfig) -> None:
             if config.model.model_tier:
                 raise StartupError(f"--model-tier {Tier.NATIVE}: {error.message}") from error
             reason = error.message
-    from outrider_shard.models.transformers.loading import check_transformers  # it takes seconds
+    from outrider_shard.loader.fallback import check_fallback  # it takes seconds
 
     # Settings in a file of their own may be left over beside plain weights, which alone can tell.
     holders = (source.raw_config, source.raw_config.get("text_config") or {})
     is_stated = any(h.get("quantization_config") or h.get("compression_config") for h in holders)
     has_index = any(folder.glob("*.index.json"))
     is_quantized = bool(config.model.quantize or (source.scheme and (is_stated or has_index)))
-    check_transformers(source, reason, is_quantized=is_quantized)
+    wanted = wanted_features(config, tp_size=ranks.tp_size, is_quantized=is_quantized)
+    check_fallback(source, reason, wanted)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.supervisor import RestartGroup
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.download import ModelFiles
-from outrider_shard.loader.preflight import why_not_native
+from outrider_shard.loader.preflight import why_one_shard
 from outrider_shard.server.args import RayDriverArgs, ShardArgs
 
 # The ranks share this host, so they need listen on nothing else.
@@ -79,7 +79,7 @@ class LocalExecutor(Executor):
         self._resize(_tensor_parallel_size(config, count_gpus))
 
     def plan(self, config: OutriderConfig, files: ModelFiles) -> list[RestartGroup]:
-        if reason := why_not_native(files.folder, config.model.model_tier):
+        if reason := why_one_shard(files.folder, config):
             self._use_at_most(1, reason)
         if config.launcher.only_run == "router":
             return []

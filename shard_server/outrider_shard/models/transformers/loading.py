@@ -1,4 +1,4 @@
-"""Loads a model with transformers, and chooses between paged attention and its own cache."""
+"""Loads a model with transformers: its config, its class and its weights."""
 
 import logging
 from collections.abc import Iterator
@@ -8,21 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from outrider_runtime.config import Tier
 from outrider_runtime.errors import StartupError
-from outrider_runtime.phases import phase
-from outrider_shard.device.memory import check_weights_fit
-from outrider_shard.errors import TooManyShardsError, UnsupportedError
-from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import apply_rope_scaling, rope_switches, settings_by_key
 from outrider_shard.models.configs import read_transformers_config
-from outrider_shard.models.model import Network
 from outrider_shard.models.raw_config import unsupported
 from outrider_shard.models.source import ModelSource
-from outrider_shard.models.transformers.paged import PagedTransformersModel
-from outrider_shard.models.transformers.unpaged import UnpagedTransformersModel
 from outrider_shard.weights.files import read_json
 
 _LENGTH_SETTINGS = (
@@ -39,62 +32,26 @@ class TransformersConfig(NamedTuple):
     """What the transformers backend derives from a model's config."""
 
     hf_config: Any
-    model_class: Any
+    meta_model: Any  # without weights, on the meta device
     positions: int
-    weight_count: int
 
 
-def check_transformers(
-    source: ModelSource, reason: str, *, is_quantized: bool
-) -> TransformersConfig:
-    """Checks the config and flags, without weights. `reason` says why the model is not native."""
-    config = source.config
-    with _transformers_errors(reason):
+def read_model_config(source: ModelSource, reason: str) -> TransformersConfig:
+    """Needs no weights. `reason` says why the model is not native."""
+    with transformers_errors(reason):
         hf_config, model_class = _config_and_class(source)
+        for holder in (hf_config, hf_config.get_text_config(decoder=True)):
+            if hasattr(holder, "quantization_config"):  # our layers read such weights
+                del holder.quantization_config
         positions = _max_positions(hf_config.get_text_config(decoder=True), source)
         with torch.device("meta"):
-            count = model_class._from_config(deepcopy(hf_config)).num_parameters()
-    for flag, is_given in (
-        ("--pipeline-parallel-size 1", source.ranks.pp_size > 1),
-        ("no --deterministic", config.kernel.deterministic),
-        ("plain weights", is_quantized),
-        ("no adapters", config.lora.has_adapters),
-        ("no --kv-cache-dtype", bool(config.cache.kv_cache_dtype)),
-    ):
-        if is_given:
-            raise StartupError(f"{reason}, and transformers' code for the model needs {flag}")
-    if source.ranks.tp_size > 1:
-        raise TooManyShardsError(f"{reason}, and transformers' code runs on one shard", 1)
-    return TransformersConfig(hf_config, model_class, positions, count)
-
-
-def load_transformers(
-    source: ModelSource, dtype: torch.dtype, reason: str
-) -> tuple[Network, Tier, str]:
-    """`reason` says why the model is not native. The one returned may say more."""
-    config, is_quantized = source.config, bool(source.quantization)
-    checked = check_transformers(source, reason, is_quantized=is_quantized)
-    hf_config, model_class, positions, count = checked
-    check_weights_fit(count, dtype, source.device, 1)
-    transformers.logging.disable_progress_bar()
-    with phase("loading the weights"), _transformers_errors(reason):
-        log.info("loading %s on %s in %s", hf_config.model_type, source.device, dtype)
-        model = _build(model_class, hf_config, source, dtype)
-    build = BuildContext(source.ops, dtype, source.device, max_positions=positions)
-    if config.model.model_tier != Tier.PLAIN:
-        try:
-            return PagedTransformersModel(model, build), Tier.PAGED, reason
-        except UnsupportedError as error:
-            if config.model.model_tier:
-                raise StartupError(f"--model-tier {Tier.PAGED}: {error.message}") from error
-            reason += f"; {error.message}"
-    with _transformers_errors(reason):
-        network = UnpagedTransformersModel(model, positions, _first_decoder_ids(source))
-    return network, Tier.PLAIN, reason
+            meta_model = model_class._from_config(deepcopy(hf_config))
+    return TransformersConfig(hf_config, meta_model, positions)
 
 
 @contextmanager
-def _transformers_errors(reason: str) -> Iterator[None]:
+def transformers_errors(reason: str) -> Iterator[None]:
+    """Turns whatever transformers raises into a `StartupError`."""
     try:
         yield
     except (StartupError, torch.OutOfMemoryError):
@@ -163,21 +120,31 @@ def _max_positions(hf_config: Any, source: ModelSource) -> int:
     return usable
 
 
-def _build(model_class: Any, hf_config: Any, source: ModelSource, dtype: torch.dtype) -> Any:
-    if (checkpoint := source.checkpoint(dtype)) is None:
-        torch.manual_seed(0)
-        with source.device:
-            return model_class._from_config(hf_config, dtype=dtype).eval()
+def build_model(checked: TransformersConfig, source: ModelSource, dtype: torch.dtype) -> Any:
+    """All on transformers' own layers, on the device."""
+    if checkpoint := source.checkpoint(dtype):
+        return from_tensors(checked, source, dtype, checkpoint.as_stored()).to(source.device).eval()
+    torch.manual_seed(0)
+    with source.device:
+        return checked.meta_model._from_config(checked.hf_config, dtype=dtype).eval()
+
+
+def from_tensors(
+    checked: TransformersConfig, source: ModelSource, dtype: torch.dtype, tensors: dict[str, Tensor]
+) -> Any:
+    """On the host. With --load-format dummy, the weights that `tensors` lacks are random."""
+    transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # it would print a table of what is checked below
-    model, report = model_class.from_pretrained(
+    torch.manual_seed(0)
+    model, report = type(checked.meta_model).from_pretrained(
         None,
-        config=hf_config,
-        state_dict=checkpoint.as_stored(),
+        config=deepcopy(checked.hf_config),
+        state_dict=tensors,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    if missing := report["missing_keys"]:
+    if (missing := report["missing_keys"]) and source.config.model.load_format != "dummy":
         raise StartupError(f"the weight {min(missing)} is missing from {source.weights_folder}")
     for name, found, implied in report["mismatched_keys"]:
         raise StartupError(
@@ -185,10 +152,10 @@ def _build(model_class: Any, hf_config: Any, source: ModelSource, dtype: torch.d
         )
     if unused := report["unexpected_keys"]:
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
-    return model.to(source.device).eval()
+    return model
 
 
-def _first_decoder_ids(source: ModelSource) -> list[int]:
+def first_decoder_ids(source: ModelSource) -> list[int]:
     """The tokens that an encoder-decoder's output starts with."""
     path = source.folder / "generation_config.json"
     given = source.raw_config | (read_json(path) if path.exists() else {})

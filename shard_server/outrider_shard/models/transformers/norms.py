@@ -30,11 +30,11 @@ class FusedRMSNorm(nn.Module):
 def fuse_norms(model: Any, ops: Ops) -> None:
     """Swaps only those that agree on a test input: classes of one name differ in details."""
     for name, module in list(model.named_modules()):
+        if not type(module).__name__.endswith("RMSNorm"):
+            continue
         weight = getattr(module, "weight", None)
         eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-        if not (type(module).__name__.endswith("RMSNorm") and eps and weight is not None):
-            continue
-        if weight.ndim != 1 or weight.dtype != model.dtype:
+        if not eps or weight is None or weight.ndim != 1 or weight.dtype != model.dtype:
             continue
         # Rows whose mean is not zero, one of them small enough for eps to count.
         x = torch.linspace(-1, 3, len(weight)) * torch.tensor([[1], [eps**0.5]])

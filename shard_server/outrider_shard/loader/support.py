@@ -1,0 +1,119 @@
+"""What each kind of model supports. Start-up's refusals and the table in docs/models.md are this.
+
+The launcher asks it too, so it imports no torch.
+"""
+
+import logging
+from collections.abc import Callable, Collection
+from enum import Enum
+from typing import NamedTuple
+
+from outrider_runtime.config import OutriderConfig, Tier
+from outrider_runtime.errors import StartupError
+from outrider_shard.errors import TooManyShardsError
+
+log = logging.getLogger(__name__)
+
+
+class Kind(Enum):
+    """What a model is. It has a feature only if all its kinds do. The values head the columns."""
+
+    NATIVE = "`native`"
+    PAGED = "`transformers-paged`"
+    OWN_LAYERS = "paged, on transformers' own layers"
+    PLAIN = "`transformers`"
+    HYBRID = "with a recurrent state"
+
+
+TIER_KINDS = {Tier.NATIVE: Kind.NATIVE, Tier.PAGED: Kind.PAGED, Tier.PLAIN: Kind.PLAIN}
+
+_NOT_NATIVE = (Kind.PAGED, Kind.OWN_LAYERS, Kind.PLAIN)
+_WITHOUT_OUR_LAYERS = (Kind.OWN_LAYERS, Kind.PLAIN)
+
+
+class _Row(NamedTuple):
+    label: str
+    lacking: tuple[Kind, ...]
+    # The flag is refused where the feature is lacking. Without one, the model is served without it.
+    flag: str | None = None
+    is_given: Callable[[OutriderConfig], object] = lambda _: False
+
+
+class Feature(_Row, Enum):
+    """A row of the table. Shards come last: a launcher tries again with fewer."""
+
+    BATCHING = _Row("continuous batching", (Kind.PLAIN,))
+    PREFIX_CACHING = _Row("prefix caching", (Kind.PLAIN,))
+    DRAFTS = _Row("speculative decoding", (Kind.PLAIN, Kind.HYBRID))
+    IMAGES = _Row("images", _NOT_NATIVE)
+    EXPERT_PARALLELISM = _Row(
+        "expert parallelism",
+        _NOT_NATIVE,
+        None,
+        lambda config: config.by_flag().get("enable_expert_parallel"),
+    )
+    STAGES = _Row(
+        "pipeline parallelism",
+        _NOT_NATIVE,
+        "--pipeline-parallel-size",
+        lambda config: config.parallel.pipeline_parallel_size > 1,
+    )
+    DETERMINISTIC = _Row(
+        "batch invariance",
+        _NOT_NATIVE,
+        "--deterministic",
+        lambda config: config.kernel.deterministic,
+    )
+    QUANTIZATION = _Row(
+        "quantized weights", _WITHOUT_OUR_LAYERS, "--quantize", lambda config: config.model.quantize
+    )
+    ADAPTERS = _Row(
+        "LoRA adapters",
+        _WITHOUT_OUR_LAYERS,
+        "--lora-adapters",
+        lambda config: config.lora.has_adapters,
+    )
+    FP8_CACHE = _Row(
+        "an FP8 KV cache",
+        (Kind.PLAIN,),
+        "--kv-cache-dtype",
+        lambda config: config.cache.kv_cache_dtype,
+    )
+    SHARDS = _Row("tensor parallelism", _WITHOUT_OUR_LAYERS, "--num-shard")
+
+    def works_for(self, *kinds: Kind) -> bool:
+        return not any(kind in self.lacking for kind in kinds)
+
+
+def wanted_features(config: OutriderConfig, *, tp_size: int, is_quantized: bool) -> list[Feature]:
+    """Those that the flags and the checkpoint ask for."""
+    implied = {Feature.SHARDS: tp_size > 1, Feature.QUANTIZATION: is_quantized}
+    return [feature for feature in Feature if implied.get(feature, feature.is_given(config))]
+
+
+def check_supported(kind: Kind, wanted: Collection[Feature], reason: str) -> None:
+    """`reason` says why the model is of this kind."""
+    for feature in wanted:
+        if feature.flag and not feature.works_for(kind):
+            refusal = f"{reason}; so it cannot have {feature.label}"
+            if feature is Feature.SHARDS:
+                raise TooManyShardsError(refusal, 1)
+            raise StartupError(f"{refusal} ({feature.flag})")
+
+
+def warn_of_ignored(kind: Kind, config: OutriderConfig) -> None:
+    for feature in Feature:
+        if feature.is_given(config) and not feature.works_for(kind):
+            log.warning("the model is served without %s, which its tier lacks", feature.label)
+
+
+def as_markdown() -> str:
+    """The table, as the docs have it."""
+    rows = [["", *(kind.value for kind in Kind)]]
+    for feature in Feature:
+        lacking = "refused" if feature.flag else "no"
+        label = f"{feature.label} (`{feature.flag}`)" if feature.flag else feature.label
+        cells = ("yes" if feature.works_for(kind) else lacking for kind in Kind)
+        rows.append([label, *cells])
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
