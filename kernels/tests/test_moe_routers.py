@@ -38,11 +38,11 @@ FAMILIES = {
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES if name != "nemotron"]
 
 
-def layer_of(family, tokens, dtype, device):
+def layer_of(family, tokens, dtype, device, width=WIDTH):
     torch.manual_seed(1)
     routing, activation = FAMILIES[family]
-    count, rows = ROUTED + routing.shared_experts, WIDTH * (1 + activation.is_gated)
-    shapes = (count, rows, HIDDEN), (count, HIDDEN, WIDTH), (count, rows), (count, HIDDEN)
+    count, rows = ROUTED + routing.shared_experts, width * (1 + activation.is_gated)
+    shapes = (count, rows, HIDDEN), (count, HIDDEN, width), (count, rows), (count, HIDDEN)
     up, down, *biases = ((torch.randn(shape) / 4).to(device, dtype) for shape in shapes)
     experts = Experts(up, down, activation, *biases)
     if family in ("hashed", "given"):
@@ -123,14 +123,16 @@ def test_the_ranks_add_up_in_the_grouped_gemm(family, fast_paths, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["nemotron", "hashed"])
-def test_the_ranks_add_up_in_the_gemvs(family, device):
+@pytest.mark.parametrize(("family", "width"), [("nemotron", 56), ("hashed", WIDTH)])
+def test_the_ranks_add_up_in_the_gemvs(family, width, device):
+    """The wider one's second kernel takes its steps in a loop."""
+    tiling = gemv.GemvTiling(4, 4, 8, 1, down_unrolled=1)
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
-    x, scores, routing, experts = layer_of(family, 1, dtype, device)
+    x, scores, routing, experts = layer_of(family, 1, dtype, device, width)
 
     def run(*own):
         assert gemv.suits(x, *own)
-        return gemv.gemv_moe(None, x, None, scores, *own, gemv.GemvTiling(4, 4, 8), pdl=False)
+        return gemv.gemv_moe(None, x, None, scores, *own, tiling, pdl=False)
 
     ours = summed_over_ranks(run, routing, experts, reference.pack_experts)
     assert_near(ours, exact_result(x, scores, routing, experts))

@@ -25,13 +25,12 @@ from outrider_kernels.moe.chunks import (
 )
 from outrider_kernels.moe.epilogues import activate, output_weight, relu2
 from outrider_kernels.moe.reference import Experts, TopKRouting
-from outrider_kernels.moe.routing import choose_experts, choose_one_expert, router_args
+from outrider_kernels.moe.routing import choose_experts, choose_one_expert, of_slot, router_args
 from outrider_kernels.norm_rope.reference import RMSNormWeights
 from outrider_kernels.quantized import QuantizedWeight
 
 _MAX_TOKENS = 8
-# The loops are unrolled, so longer rows compile slowly. Beside reading them, a sort costs little.
-_MAX_ROW = 16384
+_MAX_ROW = 16384  # beside reading longer ones, a sort costs little
 
 
 class GemvTiling(NamedTuple):
@@ -42,6 +41,7 @@ class GemvTiling(NamedTuple):
     down_outputs: int = 2
     down_steps: int = 9
     up_registers: int = 128  # the most for a thread, so that more programs fit on an SM
+    down_unrolled: int = 32  # more steps take minutes to compile, so they run in a loop
 
 
 def tiling_for(tokens: int, up: Weight) -> GemvTiling:
@@ -98,7 +98,7 @@ def gemv_moe(
     )
     _down_gemv[(tokens, hidden // tiling.down_outputs)](
         *(wide, out, experts.down_bias, experts.scales, residual is not None),
-        *(hidden, width, tiling.down_outputs, tiling.down_steps),
+        *(hidden, width, tiling.down_outputs, tiling.down_steps, tiling.down_unrolled),
         **chunk_args(down),
         **common,
     )
@@ -204,6 +204,7 @@ def _down_gemv(
     K: tl.constexpr,
     OUTPUTS: tl.constexpr,
     AHEAD: tl.constexpr,
+    UNROLLED: tl.constexpr,
     words_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
@@ -224,6 +225,7 @@ def _down_gemv(
     SLOTS: tl.constexpr = ROUTING.slots
     STEP: tl.constexpr = LANES * CODES
     STEPS: tl.constexpr = (SLOTS * WIDTH + STEP - 1) // STEP
+    LOOPED: tl.constexpr = (STEPS - 1) // AHEAD * AHEAD if STEPS > UNROLLED else 0
     token, first = tl.program_id(0), tl.program_id(1) * OUTPUTS
     ids, routed_weights = choose_experts(scores_ptr, choice_ptr, token, STRIDE, HELD, ROUTING)
     sources = (words_ptr, scales_ptr, zeros_ptr)
@@ -236,30 +238,40 @@ def _down_gemv(
         expert = tl.maximum(ids[slot], 0)
         weights += (output_weight(routed_weights[slot], expert, expert_scales_ptr, ROUTING),)
 
-    for step in tl.static_range(-AHEAD, STEPS):
+    x_ptr += token * SLOTS * K
+
+    for step in tl.static_range(-AHEAD, STEPS - LOOPED):
         if step == 0:
             pdl_wait(PDL)
             if ADDS:
                 y = tl.load(outputs_ptr).to(tl.float32)
+            if LOOPED > 0:
+                for done in range(0, LOOPED, AHEAD):
+                    following = ()  # type: tuple[tl.tensor, ...]
+                    for at in tl.static_range(AHEAD):
+                        place = _place(
+                            ids, weights, (done + at) * STEP, CODES, WIDTH, ROUTING, True
+                        )
+                        sums = _add_step(
+                            sums, loaded[at], place, x_ptr, table_ptr, FORMAT, CODES, K
+                        )
+                        later = _place(
+                            ids, weights, (done + at + AHEAD) * STEP, CODES, WIDTH, ROUTING, True
+                        )
+                        following += (load_chunks(
+                            sources, later[2] * N + first, later[1], later[4],
+                            OUTPUTS, CODES, WIDTH, GROUP, SCALE_ROWS,
+                        ),)  # fmt: skip
+                    loaded = following
         if step >= 0:
-            slots, columns, experts, inside = _place(ids, step * STEP, CODES, WIDTH, ROUTING)
-            x = load_inputs(x_ptr + (token * SLOTS + slots) * K, columns, inside, CODES, K)
-            tables = table_ptr
-            if table_ptr is not None:
-                tables += 16 * experts
-            shares = _of_slots(weights, step * STEP, CODES, WIDTH)
-            sums = _accumulate(
-                sums, loaded[step], x, shares, tables, FORMAT, x_ptr.dtype.element_ty
-            )
-        if step + AHEAD < STEPS:
-            slots, columns, experts, inside = _place(
-                ids, (step + AHEAD) * STEP, CODES, WIDTH, ROUTING
-            )
-            chunks = load_chunks(
-                sources, experts * N + first, columns, inside,
+            place = _place(ids, weights, (LOOPED + step) * STEP, CODES, WIDTH, ROUTING, False)
+            sums = _add_step(sums, loaded[step], place, x_ptr, table_ptr, FORMAT, CODES, K)
+        if step + AHEAD < (STEPS if step < 0 else STEPS - LOOPED):
+            ahead = _place(ids, weights, (step + AHEAD) * STEP, CODES, WIDTH, ROUTING, False)
+            loaded += (load_chunks(
+                sources, ahead[2] * N + first, ahead[1], ahead[4],
                 OUTPUTS, CODES, WIDTH, GROUP, SCALE_ROWS,
-            )  # fmt: skip
-            loaded += (chunks,)
+            ),)  # fmt: skip
 
     for index in tl.static_range(OUTPUTS):
         y += tl.where(tl.arange(0, OUTPUTS) == index, tl.sum(sums[index]), 0.0)
@@ -302,17 +314,43 @@ def _accumulate(
 @triton.jit
 def _place(
     ids: tl.tuple,
-    START: tl.constexpr,
+    weights: tl.tuple,
+    start: tl.tensor,
     CODES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROUTING: tl.constexpr,
+    IN_LOOP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """In the long row's step from `START`, each lane's slot, first column, expert and mask."""
-    starts = START + CODES * tl.arange(0, LANES)
-    experts, inside = _of_slots(ids, START, CODES, WIDTH), starts // WIDTH < len(ids)
+    """In the long row's step from `start`: each lane's slot, column, expert, weight and mask."""
+    starts = start + CODES * tl.arange(0, LANES)
+    slots = starts // WIDTH
+    if IN_LOOP:
+        experts, shares = of_slot(ids, slots), of_slot(weights, slots)
+    else:
+        experts = _of_slots(ids, start, CODES, WIDTH)
+        shares = _of_slots(weights, start, CODES, WIDTH)
+    inside = slots < len(ids)
     if ROUTING.experts_elsewhere > 0:
         experts, inside = tl.maximum(experts, 0), inside & (experts >= 0)
-    return starts // WIDTH, starts % WIDTH, experts, inside
+    return slots, starts % WIDTH, experts, shares, inside
+
+
+@triton.jit
+def _add_step(
+    sums: tl.tuple,
+    chunks: tl.tuple,
+    place: tl.tuple,
+    x_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    CODES: tl.constexpr,
+    K: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    slots, columns, experts, shares, inside = place
+    x = load_inputs(x_ptr + slots * K, columns, inside, CODES, K)
+    if table_ptr is not None:
+        table_ptr += 16 * experts
+    return _accumulate(sums, chunks, x, shares, table_ptr, FORMAT, x_ptr.dtype.element_ty)
 
 
 @triton.jit
