@@ -19,6 +19,8 @@ from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import choose_fast_paths
 from outrider_kernels.hyper_connections import MixWeights, Streams
 from outrider_kernels.hyper_connections.fused import FusedHyperConnections
+from outrider_kernels.latent_attention import LatentAttentionSpec, LatentInputs, LatentWeights
+from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
 from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule, can_chunk
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
@@ -367,3 +369,20 @@ def test_moe_with_biases_scales_or_weighed_inputs(card, kind):
     experts = Experts(empty(32, 256, 512), empty(32, 512, 128), Activation(kind, 1.7, 7.0), *extras)
     for x in (empty(1, 512), empty(64, 512)):
         ops.fused_moe(x, x, norm, lambda x, _: empty(len(x), 32).float(), routing, experts)
+
+
+@pytest.mark.parametrize("sizes", [(20, 512, 192, 64, 256), (128, 512, 128, 64, 128)])
+def test_latent_attention(card, sizes):
+    fast_paths, empty = card
+    heads, rank, nope, rope, value = sizes
+    spec = LatentAttentionSpec(*sizes, 16, 512, 0.1, empty().dtype, torch.device("cpu"))
+    backend = LatentFlashDecodingBackend(spec, fast_paths)
+    index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    weights = LatentWeights(RMSNormWeights(empty(rank), 1e-5), empty(heads, nope + value, rank))
+    queries, cache, out = empty(1, heads, nope + rope), empty(1, 16, 576), empty(1, heads, value)
+    inputs = LatentInputs(queries, empty(1, 576), empty(1, rope).float(), index)
+    for attention in (backend.prefill(64), backend.decode(64), one_row := backend.decode(1)):
+        attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+        attention.rope_and_cache(inputs, weights, cache)
+        attention.run(queries, weights, cache, out)
+    one_row.rope_and_run(inputs, weights, cache, out)

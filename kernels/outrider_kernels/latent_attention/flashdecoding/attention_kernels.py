@@ -8,11 +8,7 @@ are transposed: keys and the latent's channels are their rows, and query rows th
 import triton
 import triton.language as tl
 
-from outrider_kernels.attention.flashdecoding.merging import (
-    merge_if_last,
-    store_partial,
-    store_split,
-)
+from outrider_kernels.attention.flashdecoding.merging import store_partial, store_split
 from outrider_kernels.attention.flashdecoding.planning import SPLIT_FIELDS
 from outrider_kernels.attention.flashdecoding.prefill.tasks import read_task, split_keys
 from outrider_kernels.dependent_launch import pdl_wait
@@ -88,7 +84,6 @@ def decode_latents(
     splits_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    arrivals_ptr: tl.tensor | None,
     out_ptr: tl.tensor | None,
     L: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -102,17 +97,13 @@ def decode_latents(
     """As `attend_unique`, for `GROUP` of the heads. Without `out_ptr` it leaves only partials."""
     GROUPS: tl.constexpr = L.HEADS // GROUP
     group = tl.program_id(0) % GROUPS
-    split_ptr = splits_ptr + tl.program_id(0) // GROUPS * _SPLIT_FIELDS
-    sequence, first, end = tl.load(split_ptr), tl.load(split_ptr + 1), tl.load(split_ptr + 2)
-    partial, partial_count = tl.load(split_ptr + 3), tl.load(split_ptr + 5)
+    sequence, first, end, partial, partial_count = read_split(splits_ptr, GROUPS)
     if partial_count == 0:
         pdl_wait(PDL)
         return
     row = tl.load(rows_ptr + sequence)
     position = tl.load(computed_ptr + row).to(tl.int32)
     pages_ptr, end = page_table_ptr + row * table_stride, tl.minimum(end, position + QUERIES)
-    if PDL:
-        _prefetch_tile(cache_ptr, pages_ptr, first, end, L, PAGE_TOKENS, BLOCK_N)
     pdl_wait(PDL)
 
     q_rows = tl.arange(0, BLOCK_M)
@@ -130,33 +121,14 @@ def decode_latents(
             m_i, l_i, acc, out_ptr, partials_ptr, lse_ptr, sequence, group, partial, partial_count,
             QUERIES, GROUPS, GROUP, L.RANK,
         )  # fmt: skip
-    if arrivals_ptr is not None:  # noqa: SIM102 (only this test is made at compile time)
-        if partial_count > 1:
-            merge_if_last(
-                out_ptr, partials_ptr, lse_ptr, arrivals_ptr, sequence, group,
-                tl.load(split_ptr + 4), partial_count, partial_count,
-                QUERIES, GROUPS, GROUP, L.RANK, BLOCK_M, L.BLOCK_RANK,
-            )  # fmt: skip
 
 
 @triton.jit
-def _prefetch_tile(
-    cache_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    L: tl.constexpr,
-    PAGE_TOKENS: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Into L2, a line of 128 bytes at a time, while the queries are still being absorbed."""
-    positions = tl.minimum(first + tl.arange(0, BLOCK_N), end - 1)[:, None]
-    slots = tl.load(pages_ptr + positions // PAGE_TOKENS) * PAGE_TOKENS + positions % PAGE_TOKENS
-    lines = tl.minimum(64 * tl.arange(0, 16), L.SLOT_DIM - 1)[None, :]
-    ptrs = cache_ptr + slots.to(tl.int64) * L.SLOT_DIM + lines
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [ptrs], tl.int32, False, 1
-    )
+def read_split(splits_ptr: tl.tensor, GROUPS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The program's sequence, first key, end and partial, and the sequence's number of those."""
+    split_ptr = splits_ptr + tl.program_id(0) // GROUPS * _SPLIT_FIELDS
+    sequence, first, end = tl.load(split_ptr), tl.load(split_ptr + 1), tl.load(split_ptr + 2)
+    return sequence, first, end, tl.load(split_ptr + 3), tl.load(split_ptr + 5)
 
 
 @triton.jit(do_not_specialize=["rows_ptr", "query_starts_ptr", "table_stride"])

@@ -10,6 +10,7 @@ from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.attention.flashdecoding import tiles
 from outrider_kernels.attention.flashdecoding.decode import Decode
 from outrider_kernels.attention.flashdecoding.decode_kernels import merge_planned
+from outrider_kernels.attention.flashdecoding.decode_tilings import merge_launch
 from outrider_kernels.attention.flashdecoding.planning import KEY_STEP, SplitBudget
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.latent_attention.base import (
@@ -36,7 +37,7 @@ _ONE_WAVE_ROWS = 32  # up to so many, a split for each SM balances well enough
 
 
 class LatentDecode(FusedLatentAttention):
-    """Three launches for a few rows, RoPE and the cache write included; otherwise up to four."""
+    """Three launches for a few rows, RoPE and the cache write included; otherwise four."""
 
     def __init__(
         self, spec: LatentAttentionSpec, fast_paths: FastPaths, graph_rows: int | None, queries: int
@@ -79,37 +80,43 @@ class _LatentSplits(Decode):
         constants = tiles.constants(grouped, absorbed_tiling(grouped, queries * group))
         names = ("GROUP", "SCALE_LOG2", "PAGE_TOKENS", "BLOCK_M", "BLOCK_N")
         self._constants = {name: constants[name] for name in (*names, "num_warps", "num_stages")}
+        self._kernel = decode_latents
+        is_usual = (spec.kv_lora_rank, spec.rope_dim, spec.dtype.itemsize) == (512, 64, 2)
+        if FastPath.FA3 in fast_paths and is_usual:
+            from outrider_kernels.latent_attention.flashdecoding.hopper import decode_latents_hopper
+
+            self._kernel, self._constants["num_warps"] = decode_latents_hopper, 4
 
     def attend(self, absorbed: Tensor, cache: Tensor) -> Tensor:
         """The attended latents, [tokens, heads, kv_lora_rank]."""
         attended = absorbed.new_empty(*absorbed.shape[:2], self._shape.RANK)
-        partials = self._launch(absorbed, cache, self._arrivals, attended)
-        if self._merge:
-            grid, merging = self._merge
-            merge_planned[grid](
-                attended, *partials, self._arrays[3], self._queries, **merging, **self._options
-            )
+        partials = self._launch(absorbed, cache, attended)
+        at_once = max(self._budget.unique_splits // self._rows, 8) if self._graph_rows else 16
+        grid, merging = merge_launch(self._spec, self._rows, at_once, self._queries)
+        merge_planned[grid](
+            attended, *partials, self._arrays[3], self._queries, **merging, **self._options
+        )
         return attended
 
     def attend_and_project(
         self, absorbed: Tensor, cache: Tensor, kv_b: Tensor, out: Tensor
     ) -> None:
-        shape, partials = self._shape, self._launch(absorbed, cache, None, None)
+        shape, partials = self._shape, self._launch(absorbed, cache, None)
         columns = 64 // (out.itemsize // 2)
         merge_and_project_values[triton.cdiv(shape.VALUE_DIM, columns), shape.HEADS, self._rows](
             self._arrays[3], *partials, kv_b, out, shape, columns, 32, num_warps=8, **self._options
         )
 
     def _launch(
-        self, absorbed: Tensor, cache: Tensor, arrivals: Tensor | None, attended: Tensor | None
+        self, absorbed: Tensor, cache: Tensor, attended: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         spec, sequences, table = self._spec, self._sequences, self._sequences.page_table
         size = (self._budget.max_unique_splits(self._rows), self._queries * spec.query_heads)
         lse = absorbed.new_empty(size, dtype=torch.float32)
         partials = (lse.new_empty(*size, spec.head_dim), lse)
-        decode_latents[(self._unique_count * spec.kv_heads,)](
+        self._kernel[(self._unique_count * spec.kv_heads,)](
             *(absorbed, cache, table, table.stride(0), sequences.rows, sequences.computed_tokens),
-            *(self._arrays[0], *partials, arrivals, attended, self._shape, self._queries),
+            *(self._arrays[0], *partials, attended, self._shape, self._queries),
             **self._constants,
             **self._options,
         )

@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
 )
 
-_TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-_async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # renamed
+TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # renamed
 
 
 @gluon.jit
@@ -32,7 +32,7 @@ def new_ring(
     COLUMNS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> tl.tuple:
-    tiles = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], _TILE_LAYOUT)
+    tiles = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], TILE_LAYOUT)
     return tiles, new_barriers(SLOTS, 128), new_barriers(SLOTS, READERS)
 
 
@@ -42,7 +42,7 @@ def fill(ring: tl.tuple, count: tl.tensor, pointers: tl.tensor, mask: tl.tensor)
     tiles, full, free = ring
     slot, lap = count % tiles.shape[0], count // tiles.shape[0]
     mbarrier.wait(free.index(slot), lap & 1 ^ 1)
-    _async_load(tiles.index(slot), pointers, mask, ".cg")
+    async_load(tiles.index(slot), pointers, mask, ".cg")
     async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
 
 
