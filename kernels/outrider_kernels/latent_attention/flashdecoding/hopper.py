@@ -88,7 +88,6 @@ def decode_latents_hopper(
     sums, acc = zeros, gl.full([L.RANK, BLOCK_M], 0, gl.float32, SUMS)
     for tile in range((end - first + BLOCK_N - 1) // BLOCK_N):
         start, slot = first + tile * BLOCK_N, tile % 2
-        later_tile = _locate(paging, start + 2 * BLOCK_N, L, PAGE_TOKENS, BLOCK_N)
         async_copy.wait_group(1)
         fence_async_shared()
         _barrier()
@@ -98,6 +97,7 @@ def decode_latents_hopper(
         pending = warpgroup_mma(
             latents.index(slot), queries.permute((1, 0)), pending, is_async=True
         )
+        later_tile = _locate(paging, start + 2 * BLOCK_N, L, PAGE_TOKENS, BLOCK_N)
         products = warpgroup_mma_wait(0, deps=[pending])
         scores = gl.where(start + offsets <= last_seen, products * SCALE_LOG2, float("-inf"))
         m_new = gl.maximum(m_i, gl.max(scores, 0))
