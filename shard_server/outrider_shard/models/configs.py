@@ -46,7 +46,8 @@ def read_transformers_config(folder: Path, *, trust_remote_code: bool = False) -
 
     with config_errors(), without_byte_order_marks(folder) as clean:
         values, _ = PreTrainedConfig.get_config_dict(clean)
-        if not trust_remote_code and (known := MODEL_TYPE_ALIASES.get(values.get("model_type"))):
+        known = MODEL_TYPE_ALIASES.get(values.get("model_type", ""))
+        if known and not trust_remote_code:
             return AutoConfig.for_model(**values | {"model_type": known})
         return AutoConfig.from_pretrained(clean, trust_remote_code=trust_remote_code)
 
