@@ -10,6 +10,7 @@
 #include "gemm.h"
 #include "quantized_gemm.h"
 #include "sampling.h"
+#include "state_space.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -26,6 +27,9 @@ EXPORT const Kernel grouped_gemm = kernel_of<GroupedGemm<Gemm>>();
 EXPORT const Kernel grouped_quantized_gemm = kernel_of<GroupedGemm<QuantizedGemm>>();
 EXPORT const Kernel moe_combine = kernel_of<MoECombine>();
 EXPORT const Kernel delta_rule = kernel_of<DeltaRule>();
+EXPORT const Kernel causal_conv = kernel_of<CausalConv>();
+EXPORT const Kernel selective_scan = kernel_of<SelectiveScan>();
+EXPORT const Kernel gated_rms_norm = kernel_of<GatedRMSNorm>();
 EXPORT const Kernel rope_and_cache = kernel_of<RopeAndCache>();
 EXPORT const Kernel paged_attention = kernel_of<PagedAttention>();
 EXPORT const Kernel merge_splits = kernel_of<MergeSplits>();

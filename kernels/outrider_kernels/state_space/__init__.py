@@ -2,9 +2,11 @@
 
 import torch
 
+from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention.reference import CONV_KERNEL_SIZE
 from outrider_kernels.state_space.base import StateSpace
+from outrider_kernels.state_space.cpu import CpuStateSpace
 from outrider_kernels.state_space.reference import TorchStateSpace
 from outrider_kernels.state_space.spec import (
     ConvWeights,
@@ -45,4 +47,6 @@ def state_space_for(
         pdl = decode and FastPath.DEPENDENT_LAUNCH in fast_paths
         kind = FastMamba2 if is_fast else SequentialStateSpace
         return kind(spec, page_tokens, device, graph_size, decode=decode, pdl=pdl)
+    if library := library_for(fast_paths):
+        return CpuStateSpace(spec, library)
     return TorchStateSpace(spec, page_tokens, chunk_tokens=1 if invariant else 64)

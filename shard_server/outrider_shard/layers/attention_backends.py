@@ -22,7 +22,6 @@ from outrider_kernels.latent_attention import (
 )
 from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
 from outrider_kernels.state_space import StateSpaceSpec, state_space_for
-from outrider_kernels.state_space.reference import TorchStateSpace
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec, LayerCache, PrivateCacheSpec
@@ -68,9 +67,6 @@ class AttentionBackends:
         has_own_cache = any(isinstance(spec, PrivateCacheSpec) for spec in group_ids)
         self.name = backends[0].name if backends else "transformers" if has_own_cache else "none"
         can_be_captured &= device.type == "cuda" or library_for(fast_paths) is not None
-        can_be_captured &= not any(
-            isinstance(create(), TorchStateSpace) for create in self._others.values()
-        )
         self.supports_graphs = can_be_captured and all(one.supports_graphs for one in backends)
         self.fast_paths = fast_paths.intersection(*(one.fast_paths for one in backends))
         if not can_be_captured:
