@@ -1,6 +1,7 @@
 """The configs of the tiny models, by name."""
 
 import tiny_latent_configs
+import tiny_sparse_latent_configs
 from fallback_configs import FALLBACK_CONFIGS
 from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_REAL_HEADS, STATE_SPACE_VARIANTS
 
@@ -518,9 +519,9 @@ _PLAIN = {
     "tiny-bloom": {"model_type": "bloom", "n_layer": 2, "hidden_size": 96, "n_head": 6},
     "tiny-roberta": _SMALL | {"model_type": "roberta", "is_decoder": True},
 }
-_NATIVE |= tiny_latent_configs.NATIVE
-_REAL_HEADS |= tiny_latent_configs.REAL_HEADS
-_PACKABLE |= tiny_latent_configs.OTHERS
+_NATIVE |= tiny_latent_configs.NATIVE | tiny_sparse_latent_configs.NATIVE
+_REAL_HEADS |= tiny_latent_configs.REAL_HEADS | tiny_sparse_latent_configs.REAL_HEADS
+_PACKABLE |= tiny_latent_configs.OTHERS | tiny_sparse_latent_configs.OTHERS
 _REAL_HEADS |= STATE_SPACE_REAL_HEADS
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS

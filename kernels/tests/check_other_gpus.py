@@ -37,6 +37,8 @@ from outrider_kernels.quantized import repack_quantized, round_to_fp4
 from outrider_kernels.sampling import SamplingInputs, fused, search
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
 from outrider_kernels.sparse_attention.fused import FusedSparseAttention
+from outrider_kernels.sparse_attention.latent import IndexerInputs, KeyNorm
+from outrider_kernels.sparse_attention.latent.fused import FusedSparseLatentAttention
 from outrider_kernels.state_space import StateSpaceSpec
 from outrider_kernels.state_space.mamba2 import FastMamba2, is_supported
 from outrider_kernels.state_space.sequential import SequentialStateSpace
@@ -273,6 +275,21 @@ def test_sparse_attention(card, heads, dim, invariant):
     norms = IndexerWeights(empty(dim), empty(dim), 1e-6)
     queries = ops.index(empty(2, heads + 1, dim), norms, angles, angles, *located)
     ops.attend(empty(2, 16, 256), empty(2, 1, 16, 2, 256), queries, *located, 32768)
+
+
+@pytest.mark.parametrize(("heads", "index_heads"), [(16, 64), (64, 32)])
+def test_sparse_latent_attention(card, heads, index_heads):
+    fast_paths, empty = card
+    sizes = heads, 512, 128, 64, 128, 16, 8
+    spec = LatentAttentionSpec(*sizes, 0.1, empty().dtype, torch.device("cpu"))
+    ops = FusedSparseLatentAttention(spec, IndexerSpec(index_heads, 128, 64, 1, 2048), fast_paths)
+    index, index_cache = torch.zeros(1, dtype=torch.int64), empty(1, 16, 128)
+    inputs = IndexerInputs(empty(1, index_heads, 128), empty(1, 128), empty(1, 64).float(), index)
+    ops.rope_and_cache(inputs, KeyNorm(empty(128), empty(128), 1e-6), index_cache)
+    tokens = PagedTokens(index.int()[None], index, index, 16)
+    selected = ops.select(inputs.queries, empty(1, index_heads), index_cache, tokens, 131072)
+    weights, out = LatentWeights(None, empty(heads, 256, 512)), empty(1, heads, 128)
+    ops.attend(empty(1, heads, 192), weights, empty(1, 16, 576), selected, index, out)
 
 
 @pytest.mark.parametrize("in_float32", [False, True])

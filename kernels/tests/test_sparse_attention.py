@@ -8,7 +8,7 @@ from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights, TorchSparseAttention
 
 pytest.importorskip("triton")
-from outrider_kernels.sparse_attention import fused
+from outrider_kernels.sparse_attention import fused, selection
 
 INDEXER = IndexerSpec(heads=3, head_dim=24, rotary_dim=8, block_tokens=4, top_blocks=5)
 PAGES = 24
@@ -19,8 +19,8 @@ def test_chunks_and_decoding_rows_match_the_reference(
     device, fast_paths, monkeypatch, invariant, has_ties
 ):
     """Pages are shuffled and start as NaN, and chunks begin inside a block."""
-    monkeypatch.setattr(fused, "MAX_SCORES", 1)
-    monkeypatch.setattr(fused, "SELECT_TILE", 32)
+    monkeypatch.setattr(selection, "MAX_SCORES", 1)
+    monkeypatch.setattr(selection, "SELECT_TILE", 32)
     torch.manual_seed(0)
     spec = AttentionSpec(6, 2, 24, 16, 12, 0.3, torch.float32, device, invariant)
     plain = TorchSparseAttention(spec, INDEXER)

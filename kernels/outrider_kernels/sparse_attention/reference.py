@@ -107,9 +107,13 @@ class TorchSparseAttention:
         return chosen[:, keys // size] & (keys <= own)
 
     def _norm_and_rotate(self, x: Tensor, weight: Tensor, eps: float, cos_sin: Tensor) -> Tensor:
-        half = self._indexer.rotary_dim // 2
         x = torch.rms_norm(x.float(), weight.shape, weight.float(), eps)
-        cos, sin = (part[:, None, :half] for part in cos_sin.chunk(2, 1))
-        low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
-        return rotated.to(self._spec.dtype)
+        return rotated(x, cos_sin, self._indexer.rotary_dim).to(self._spec.dtype)
+
+
+def rotated(x: Tensor, cos_sin: Tensor, rotary_dim: int) -> Tensor:
+    """RoPE on the first `rotary_dim` channels of [tokens, heads, head_dim]."""
+    half = rotary_dim // 2
+    cos, sin = (part[:, None, :half] for part in cos_sin.chunk(2, 1))
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)

@@ -23,6 +23,7 @@ class ForwardContext:
     caches: Sequence[Tensor] = field(init=False)  # of a layer that has several, `cache` first
     side_cache: Tensor = field(init=False)  # of a layer with an indexer or an n-gram embedding
     per_layer_inputs: Tensor = field(init=False)  # of a model with per-layer embeddings
+    selected_slots: Tensor = field(init=False)  # by the last indexer over a latent cache
     output_indices: Tensor | None = None  # in the last layer with a cache: the tokens that it gives
 
     def prune(self, x: Tensor) -> Tensor:
