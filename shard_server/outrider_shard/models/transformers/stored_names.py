@@ -58,7 +58,8 @@ class StoredNames:
                 dtype = checkpoint.peek(stored).dtype
                 is_coded = dtype.itemsize == 1 or not dtype.is_floating_point
                 tensor = StoredTensor(key, is_coded and state[name].is_floating_point())
-                if converter := by_pattern.get(pattern or ""):
+                if pattern is not None:
+                    converter = by_pattern[pattern]
                     index = converter.source_patterns.index(pattern)
                     tensor = tensor._replace(converter=converter, source_index=index)
                 self.tensors[name].append(tensor)
