@@ -26,10 +26,12 @@ class CpuStateSpace(StateSpace):
         gates: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         type_code(cache[0], *conv)
+        in_gates, out_gates = gates or (None, None)
         self._library.call(
             "causal_conv",
-            *(type_code(out, x[:1]), x, *(gates or (None, None)), x.stride(0)),
-            *(self._spec.conv_channels, *conv, out, *self._slots(cache)),
+            *(type_code(out, x[:1]), x, in_gates, out_gates, x.stride(0)),
+            *(self._spec.conv_channels, *conv, out),
+            *self._slots(cache),
         )
 
     def scan(
@@ -57,7 +59,7 @@ class CpuStateSpace(StateSpace):
     def _normalize(self, y: Tensor, gates: Tensor, norm: GatedNorm) -> None:
         self._library.call(
             "gated_rms_norm",
-            *(type_code(y, gates[:1]), y, gates, gates.stride(0), *y.shape),
+            *(type_code(y, gates[:1]), y, gates, gates.stride(0), len(y), y.shape[1]),
             *(norm.weight, norm.group_size, float(norm.eps)),
         )
 
