@@ -1,6 +1,7 @@
 """The configs of the tiny models, by name."""
 
 import tiny_latent_configs
+import tiny_moe_configs
 import tiny_sparse_latent_configs
 from fallback_configs import FALLBACK_CONFIGS
 from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_REAL_HEADS, STATE_SPACE_VARIANTS
@@ -523,6 +524,9 @@ _NATIVE |= tiny_latent_configs.NATIVE | tiny_sparse_latent_configs.NATIVE
 _REAL_HEADS |= tiny_latent_configs.REAL_HEADS | tiny_sparse_latent_configs.REAL_HEADS
 _PACKABLE |= tiny_latent_configs.OTHERS | tiny_sparse_latent_configs.OTHERS
 _REAL_HEADS |= STATE_SPACE_REAL_HEADS
+_NATIVE |= tiny_moe_configs.NATIVE
+_REAL_HEADS |= tiny_moe_configs.REAL_HEADS
+_PACKABLE |= tiny_moe_configs.PACKABLE
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS
 CONFIGS |= FALLBACK_CONFIGS
