@@ -28,11 +28,14 @@ def test_other_architectures_match_on_paged_attention(serve, checkpoint, name):
 
 
 @pytest.mark.parametrize("name", ["tiny-gemma2", "seeing-gemma3", "gpu-llama", "tiny-granite-moe"])
-def test_the_paged_tier_matches_in_bfloat16(serve, checkpoint, device, name):
-    driver = serve(checkpoint(name), dtype="bfloat16", model_tier="transformers-paged", **LIMITS)
+def test_the_paged_tier_matches_in_bfloat16(serve, checkpoint, tmp_path, device, name):
+    folder = checkpoint(name)
+    if name == "tiny-granite-moe":  # with all its experts, no near tie decides the largest error
+        folder = copy_with(folder, tmp_path / "model", num_experts_per_tok=4)
+    driver = serve(folder, dtype="bfloat16", model_tier="transformers-paged", **LIMITS)
     if device.type == "cuda" and name == "gpu-llama":
         assert driver.model.backend.supports_graphs
-    assert_half_precision_match(checkpoint(name), run_every_way(driver), torch.bfloat16, device)
+    assert_half_precision_match(folder, run_every_way(driver), torch.bfloat16, device)
 
 
 def test_the_paged_tier_speculates(serve, checkpoint):
