@@ -90,6 +90,7 @@ class ParallelConfig:
 
     tensor_parallel_size: int = 1  # until the launcher has chosen it, the least that it may be
     pipeline_parallel_size: int = 1
+    enable_expert_parallel: bool = False
     num_replicas: int = 1  # the data parallel size
     collectives: str | None = None
     shard_addresses: tuple[Address, ...] = ()

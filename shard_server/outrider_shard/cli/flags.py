@@ -121,6 +121,11 @@ OPTIONS = {  # by their topic in --help
             "The pipeline parallel size: stages, each with some of the layers and its own shards.",
         ),
         option(
+            "--enable-expert-parallel",
+            "Give each shard some whole experts of a MoE layer, and not a slice of every expert.",
+            is_flag=True,
+        ),
+        option(
             "--attention",
             "Attention back end. [default: the first of these that works here]",
             type=click.Choice(["flashinfer", "flashdecoding", "paged", "flashdecoding-ipex"]),

@@ -22,7 +22,7 @@ _SETTINGS_BYTES = 4096
 # They decide which collectives a rank calls. The router compares the models.
 _SHARED_SETTINGS = (
     *("cuda_graphs", "disable_fast_paths", "deterministic", "draft_tokens", "host_cache_gib"),
-    *("attention", "load_format"),
+    *("attention", "load_format", "enable_expert_parallel"),
 )
 
 

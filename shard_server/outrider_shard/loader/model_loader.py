@@ -17,6 +17,7 @@ from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention_backends import AttentionBackends
+from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.support import TIER_KINDS, Feature, Kind, warn_of_ignored
 from outrider_shard.loader.vocabulary import check_same_vocabulary
@@ -39,6 +40,7 @@ def load_model(
     folder: Path, config: OutriderConfig, ranks: ParallelState, device: torch.device
 ) -> LoadedModel:
     ranks = replace(ranks, all_reduce_in_rank_order=config.kernel.deterministic)
+    ranks = replace(ranks, expert_parallel=config.parallel.enable_expert_parallel)
     fast_paths = _fast_paths(config, ranks, device)
     check_host_cache_fits(config.cache.host_cache_gib, ranks.local_world_size)
     ops = ops_for(device, fast_paths, invariant=config.kernel.deterministic)
@@ -51,6 +53,8 @@ def load_model(
             model = _with_vision(model, source)
         if model.quantization:
             log.info("quantization: %s", model.quantization)
+        if ranks.expert_parallel and isinstance(model.decoder, CausalLM):
+            log.info("expert parallelism: %s", _experts_of_shard(model.decoder, ranks))
         if config.kernel.deterministic:
             log.info("deterministic: no result depends on what else runs")
         is_rounded = source.stored_dtype == "float32" and model.dtype != torch.float32
@@ -90,6 +94,17 @@ def _in_first_tier(source: ModelSource) -> LoadedModel:
     dtype = source.dtype(uses_our_gemms=False)
     network, tier, reason = load_fallback(source, dtype, reason)
     return _assemble(network, source, dtype, tier, reason)
+
+
+def _experts_of_shard(model: CausalLM, ranks: ParallelState) -> str:
+    if ranks.tp_size == 1:
+        return "not used, since there is one shard"
+    layer = next((one for one in model.modules() if isinstance(one, FusedMoE)), None)
+    if layer is None:
+        return "not used, since these layers have no experts"
+    if len(layer.held) == (count := layer.gate.shape[0]):
+        return f"not used, since there are only {count} experts"
+    return f"this shard has experts {layer.held[0]} to {layer.held[-1]} of {count}"
 
 
 def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:

@@ -88,7 +88,7 @@ def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0)
     bits = bits_of(like) if (like := scheme.like if scheme else online) else None
     check_weights_fit(model.weight_count, dtype, source.device, source.ranks.world_size, bits=bits)
     with phase("loading the weights"), loading_adapters(source, model, dtype):
-        if checkpoint:
+        if checkpoint and source.ranks.world_size == 1:  # it reads the scales of all ranks
             quant_method.check(checkpoint)
         model.load_weights(weights)
     if checkpoint and (unused := unused_tensors(checkpoint, scheme)) and source.ranks.tp_rank == 0:

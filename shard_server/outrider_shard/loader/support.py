@@ -50,7 +50,7 @@ class Feature(_Row, Enum):
         "expert parallelism",
         _NOT_NATIVE,
         None,
-        lambda config: config.by_flag().get("enable_expert_parallel"),
+        lambda config: config.parallel.enable_expert_parallel,
     )
     STAGES = _Row(
         "pipeline parallelism",

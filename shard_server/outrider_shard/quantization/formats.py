@@ -15,6 +15,7 @@ from outrider_shard.weights.expert_batches import SeparateExperts, StackedExpert
 from outrider_shard.weights.readers import Checkpoint
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight outputs in their word
+_WINDOW_STEP = 32  # whole words, and whole blocks of 4-bit floats
 _BIASES = (".bias", "_proj_bias")
 # Of activations and the cache, or of a matrix that is stored plain after all.
 _IGNORED_TENSOR = re.compile(
@@ -28,6 +29,7 @@ class StoredMatrix:
     """The tensors in which a checkpoint stores one matrix of [outputs, inputs].
 
     For a batch of experts, what it reads has the extra leading dimension of `batch`.
+    Of the codes it reads only the `rows` and `columns`, which just cover the `wanted` ones.
     """
 
     def __init__(
@@ -38,10 +40,12 @@ class StoredMatrix:
         scheme: QuantScheme,
         *,
         transposed: bool = False,
+        wanted: tuple[range, range] | None = None,
     ) -> None:
         """`transposed` is said of the plain weight. Only stacked experts stay so once quantized."""
         self.batch = () if isinstance(checkpoint, Checkpoint) else (len(checkpoint.experts),)
         self.outputs, self.inputs = shape
+        self.rows, self.columns = map(_window, wanted or map(range, shape), shape)
         self.scheme = scheme
         self.name = name
         self.dtype = checkpoint.dtype  # the model's
@@ -62,22 +66,43 @@ class StoredMatrix:
         """The tensor's whole name, for an error."""
         return self._checkpoint.key(f"{self.name}.{part}")
 
-    def read(self, part: str, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        tensor = self._checkpoint.read_as_stored(f"{self.name}.{part}")
-        if shapes and (shape := tensor.shape[len(self.batch) :]) not in shapes:
+    def shape_of(self, part: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+        """Without the batch. It must be one of any `shapes`."""
+        shape = self._checkpoint.shape_of(f"{self.name}.{part}")
+        if shapes and shape not in shapes:
             raise self.error(f"{self.key(part)} has shape {list(shape)}, not {list(shapes[0])}")
+        return shape
+
+    def read(
+        self,
+        part: str,
+        *shapes: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+        cut: tuple[range, ...] = (),
+    ) -> Tensor:
+        self.shape_of(part, *shapes)
+        tensor = self._checkpoint.read_as_stored(f"{self.name}.{part}", *cut)
         if dtype and tensor.dtype != dtype:
             raise self.error(f"{self.key(part)} is stored as {tensor.dtype}, not as {dtype}")
         return tensor
 
-    def read_matrix(self, part: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """[outputs, width], whichever way it is stored."""
+    def read_matrix(self, part: str, per_item: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+        """The rows and columns of one with an item for `per_item` inputs, however it is turned."""
+        shape = (self.outputs, math.ceil(self.inputs / per_item))
+        cut = (self.rows, in_items(self.columns, per_item))
         if self.transposed:
-            return self.read(part, (width, self.outputs), dtype=dtype).mT
-        return self.read(part, (self.outputs, width), dtype=dtype)
+            return self.read(part, shape[::-1], dtype=dtype, cut=cut[::-1]).mT
+        return self.read(part, shape, dtype=dtype, cut=cut)
+
+    def cut_scales(self, matrix: UnpackedMatrix) -> UnpackedMatrix:
+        """From one whose scales, zeros and groups are still those of the whole."""
+        rows, columns = (slice(one.start, one.stop) for one in (self.rows, self.columns))
+        zeros = None if matrix.zeros is None else matrix.zeros[..., rows, :]
+        scales, groups = matrix.scales[..., rows, :], matrix.groups[columns]
+        return matrix._replace(scales=scales, zeros=zeros, groups=groups)
 
     def first_size(self, part: str) -> int:
-        return self.read(part).shape[len(self.batch)]
+        return self.shape_of(part)[0]
 
     def error(self, cause: str) -> StartupError:
         return StartupError(f"the {self.scheme.name} weight {self.name} cannot be read: {cause}")
@@ -98,6 +123,17 @@ class StoredMatrix:
         if (listed != (first := listed.view(-1, self.inputs)[0])).any():
             raise self.error(f"its {part} differs from one expert to another")
         return first
+
+
+def _window(wanted: range, size: int) -> range:
+    steps = in_items(wanted, _WINDOW_STEP)
+    start = min(steps.start, (size - 1) // _WINDOW_STEP) * _WINDOW_STEP
+    return range(start, min(max(steps.stop * _WINDOW_STEP, start + _WINDOW_STEP), size))
+
+
+def in_items(span: range, per_item: int) -> range:
+    """The items that hold the `span` of weights, when each holds so many."""
+    return range(span.start // per_item, math.ceil(span.stop / per_item))
 
 
 def unused_tensors(checkpoint: Checkpoint, scheme: QuantScheme | None) -> list[str]:
@@ -137,24 +173,27 @@ def _words_for(count: int, bits: int) -> int:
 def unpack_gptq(stored: StoredMatrix) -> UnpackedMatrix:
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(_words_for(inputs, bits), outputs) for bits in (4, 8)]
-    words = stored.read("qweight", *shapes, dtype=torch.int32)
-    bits, count = 4 if words.shape[-2:] == shapes[0] else 8, stored.first_size("scales")
+    bits = 4 if stored.shape_of("qweight", *shapes) == shapes[0] else 8
+    cut, count = (in_items(stored.columns, 32 // bits), stored.rows), stored.first_size("scales")
+    words = stored.read("qweight", dtype=torch.int32, cut=cut)
     scales = stored.read("scales", (count, outputs))
     zeros = stored.read("qzeros", (count, _words_for(outputs, bits)), dtype=torch.int32)
     if stored.scheme.stores_zeros_less_one:  # a zero of 0 has borrowed from its neighbour
         zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
-    codes, zeros = _unpacked(words.mT, bits, inputs), _unpacked(zeros, bits, outputs)
+    codes, zeros = _unpacked(words.mT, bits, len(stored.columns)), _unpacked(zeros, bits, outputs)
     return _from_unsigned(codes, bits, scales.mT, zeros.mT, stored.groups("g_idx", count))
 
 
 def unpack_awq(stored: StoredMatrix) -> UnpackedMatrix:
-    def transposed(part: str, rows: int) -> Tensor:
-        words = stored.read(part, (rows, _words_for(outputs, 4)), dtype=torch.int32).mT.contiguous()
+    def transposed(part: str, height: int, rows: range, columns: range) -> Tensor:
+        shape, cut = (height, _words_for(outputs, 4)), (columns, in_items(rows, 8))
+        words = stored.read(part, shape, dtype=torch.int32, cut=cut).mT.contiguous()
         nibbles = [(words >> 4 * index).to(torch.uint8) & 15 for index in _AWQ_ORDER]
-        return torch.stack(nibbles, -2).flatten(-3, -2)[..., :outputs, :]
+        return torch.stack(nibbles, -2).flatten(-3, -2)[..., : len(rows), :]
 
     outputs, count = stored.outputs, stored.first_size("scales")
-    codes, zeros = transposed("qweight", stored.inputs), transposed("qzeros", count)
+    codes = transposed("qweight", stored.inputs, stored.rows, stored.columns)
+    zeros = transposed("qzeros", count, range(outputs), range(count))
     scales = stored.read("scales", (count, outputs))
     return _from_unsigned(codes, 4, scales.mT, zeros, stored.scale_indices(stored.inputs, count))
 
@@ -163,8 +202,10 @@ def unpack_words(stored: StoredMatrix) -> UnpackedMatrix:
     """compressed-tensors' pack-quantized."""
     outputs, inputs = stored.outputs, stored.inputs
     shapes = [(outputs, _words_for(inputs, bits)) for bits in (4, 8)]
-    words = stored.read("weight_packed", *shapes, dtype=torch.int32)
-    bits, scales = 4 if words.shape[-2:] == shapes[0] else 8, _by_row(stored, "weight_scale")
+    bits = 4 if stored.shape_of("weight_packed", *shapes) == shapes[0] else 8
+    cut = (stored.rows, in_items(stored.columns, 32 // bits))
+    words = stored.read("weight_packed", dtype=torch.int32, cut=cut)
+    scales = _by_row(stored, "weight_scale")
     zeros, count = None, scales.shape[-1]
     if "weight_zero_point" in stored:
         if stored.read("weight_zero_point").dtype == torch.int32:
@@ -173,12 +214,12 @@ def unpack_words(stored: StoredMatrix) -> UnpackedMatrix:
         else:
             zeros = _by_row(stored, "weight_zero_point") + 2 ** (bits - 1)
     groups = stored.groups("weight_g_idx", count)
-    return _from_unsigned(_unpacked(words, bits, inputs), bits, scales, zeros, groups)
+    return _from_unsigned(_unpacked(words, bits, len(stored.columns)), bits, scales, zeros, groups)
 
 
 def unpack_bytes(stored: StoredMatrix) -> UnpackedMatrix:
     """INT8 and FP8, as all libraries but bitsandbytes store them."""
-    codes = stored.read_matrix("weight", stored.inputs)
+    codes = stored.read_matrix("weight")
     if codes.dtype not in (torch.int8, torch.float8_e4m3fn):
         raise stored.error(f"it is stored as {codes.dtype}")
     # Despite its name, the weights are multiplied by it too.
@@ -202,7 +243,7 @@ def _by_row(stored: StoredMatrix, part: str) -> Tensor:
 def unpack_bitsandbytes_8bit(stored: StoredMatrix) -> UnpackedMatrix:
     if "weight_format" in stored and stored.read("weight_format").any():
         raise stored.error("it is in a tiled order of old GPUs; save it again with a newer library")
-    codes = stored.read("weight", (stored.outputs, stored.inputs), dtype=torch.int8)
+    codes = stored.read_matrix("weight", dtype=torch.int8)
     scales = stored.read("SCB", (stored.outputs,)).float()[..., None] / 127
     return UnpackedMatrix(codes, scales, group_indices(stored.inputs, stored.inputs))
 
@@ -225,18 +266,26 @@ def unpack_bitsandbytes_4bit(stored: StoredMatrix) -> UnpackedMatrix:
             peaks += state["nested_offset"]
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise stored.error(f"its quant_state is not valid: {error!r}") from error
-    pairs = stored.read("weight").flatten().view(torch.uint8)
-    if len(pairs) != math.ceil(count / 2):
-        raise stored.error(f"it has {len(pairs)} bytes for {count} weights")
-    codes = split_nibbles(pairs << 4 | pairs >> 4)[:count].view(shape)
-    return in_flat_blocks(
-        codes, peaks.float(), size, stored.read("weight.quant_map", (16,)).float()
-    )
+    # The codes are one long column, of which a rank reads its rows.
+    stored_shape, dtype = stored.shape_of("weight"), stored.dtype_of("weight")
+    assert dtype is not None
+    if (stored_bytes := math.prod(stored_shape) * dtype.itemsize) != math.ceil(count / 2):
+        raise stored.error(f"it has {stored_bytes} bytes for {count} weights")
+    rows, per_item = stored.rows, 2 * stored_bytes // stored_shape[0]
+    items = in_items(range(rows.start * stored.inputs, rows.stop * stored.inputs), per_item)
+    pairs = stored.read("weight", cut=(items,)).flatten().view(torch.uint8)
+    codes = split_nibbles(pairs << 4 | pairs >> 4)[rows.start * stored.inputs % per_item :]
+    codes = codes[: len(rows) * stored.inputs].view(len(rows), -1)
+    table = stored.read("weight.quant_map", (16,)).float()
+    matrix = in_flat_blocks(codes, peaks.float(), size, table, stored.outputs)
+    return matrix._replace(codes=codes[:, stored.columns.start : stored.columns.stop])
 
 
-def in_flat_blocks(codes: Tensor, scales: Tensor, size: int, table: Tensor) -> UnpackedMatrix:
-    """bitsandbytes' blocks run on from one row into the next."""
-    outputs, inputs = codes.shape
+def in_flat_blocks(
+    codes: Tensor, scales: Tensor, size: int, table: Tensor, outputs: int | None = None
+) -> UnpackedMatrix:
+    """bitsandbytes' blocks run on from one row into the next. The scales are for `outputs` rows."""
+    outputs, inputs = outputs or len(codes), codes.shape[1]
     group = math.gcd(size, inputs)
-    by_row = scales.repeat_interleave(size // group)[: codes.numel() // group].view(outputs, -1)
+    by_row = scales.repeat_interleave(size // group)[: outputs * inputs // group].view(outputs, -1)
     return UnpackedMatrix(codes, by_row, group_indices(group, inputs), table=table)

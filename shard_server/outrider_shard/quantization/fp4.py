@@ -5,7 +5,7 @@ from torch import Tensor
 
 from outrider_kernels.quantized import E2M1_VALUES, E8M0_BIAS, FP4_BLOCKS, Fp4Weight
 from outrider_runtime.errors import StartupError
-from outrider_shard.quantization.formats import StoredMatrix, refuse_unknown_tensors
+from outrider_shard.quantization.formats import StoredMatrix, in_items, refuse_unknown_tensors
 from outrider_shard.quantization.scheme import QuantScheme
 from outrider_shard.weights.expert_batches import StackedExperts
 from outrider_shard.weights.readers import Checkpoint
@@ -40,8 +40,9 @@ def _read_openai(stored: StoredMatrix) -> Fp4Weight:
     """Never transposed, though the same experts in bfloat16 are."""
     block = FP4_BLOCKS["mxfp4"]
     shape = (stored.outputs, _block_count(stored, "blocks", block))
-    codes = stored.read("blocks", (*shape, block // 2), dtype=torch.uint8).flatten(-2)
-    scales = stored.read("scales", shape, dtype=torch.uint8)
+    cut = (stored.rows, in_items(stored.columns, block))
+    codes = stored.read("blocks", (*shape, block // 2), dtype=torch.uint8, cut=cut).flatten(-2)
+    scales = stored.read("scales", shape, dtype=torch.uint8, cut=cut)
     return _checked(stored, "scales", Fp4Weight(codes, scales))
 
 
@@ -59,9 +60,10 @@ def _read_rows(
             "scales and MXFP4 has uint8"
         )
     is_nvfp4 = dtype == torch.float8_e4m3fn or global_part in stored
-    blocks = _block_count(stored, codes_part, FP4_BLOCKS["nvfp4" if is_nvfp4 else "mxfp4"])
-    codes = stored.read_matrix(codes_part, stored.inputs // 2)
-    scales = stored.read_matrix("weight_scale", blocks, torch.float8_e4m3fn if is_nvfp4 else None)
+    block = FP4_BLOCKS["nvfp4" if is_nvfp4 else "mxfp4"]
+    _block_count(stored, codes_part, block)
+    codes = stored.read_matrix(codes_part, 2)
+    scales = stored.read_matrix("weight_scale", block, torch.float8_e4m3fn if is_nvfp4 else None)
     by_row = None
     if is_nvfp4:
         scale = stored.read(global_part, (), (1,), (1, 1)).reshape(*stored.batch, 1)
@@ -69,7 +71,7 @@ def _read_rows(
         scale = 1 / as_stored if is_reciprocal else as_stored
         if not (as_stored.isfinite() & scale.isfinite() & (scale >= 0)).all():
             raise stored.error(f"{stored.key(global_part)} is negative or gives no finite scale")
-        by_row = scale.expand(*stored.batch, stored.outputs)
+        by_row = scale.expand(*stored.batch, len(stored.rows))
     return _checked(stored, "weight_scale", Fp4Weight(codes, scales.view(torch.uint8), by_row))
 
 

@@ -21,7 +21,7 @@ class QuantMethod:
     """No quantization, and the base of the others.
 
     All of them give the layouts that the kernels share, so none has a forward pass of its own.
-    They read a quantized matrix whole, so that the number of shards changes no weight.
+    Those that round do so to a whole matrix, so that the number of shards changes no weight.
     """
 
     @property
@@ -117,12 +117,18 @@ class StoredQuantMethod(QuantMethod):
     ) -> LoadedMatrix:
         assert isinstance(weights, Checkpoint | SeparateExperts | StackedExperts)
         stored = StoredMatrix(
-            weights, part.name, part.shape, self.scheme, transposed=part.transposed
+            *(weights, part.name, part.shape, self.scheme),
+            transposed=part.transposed,
+            wanted=(part.outputs.part, part.inputs.part),
         )
         if (matrix := self.unpack(stored)) is None:
             return super().read_slice(weights, part)
-        if isinstance(matrix, UnpackedMatrix) and not matrix.scales.isfinite().all():
-            raise stored.error("it has a scale that is not finite")
+        if isinstance(matrix, UnpackedMatrix):
+            if not matrix.scales.isfinite().all():
+                raise stored.error("it has a scale that is not finite")
+            matrix = stored.cut_scales(matrix)
+        outputs, inputs = part.outputs.within(stored.rows), part.inputs.within(stored.columns)
+        part = part._replace(outputs=outputs, inputs=inputs)
         return _cut_to(matrix, part, self.scheme.quantize_activations and not exact)
 
 

@@ -30,8 +30,11 @@ class SeparateExperts(ExpertBatch):
         assert isinstance(self._weights, Checkpoint | RandomWeights)
         return self._weights.read_stack(self._names(name), shape, *part)
 
-    def read_as_stored(self, name: str) -> Tensor:
-        return self._checkpoint.read_stack_as_stored(self._names(name))
+    def read_as_stored(self, name: str, *part: range) -> Tensor:
+        return self._checkpoint.read_stack_as_stored(self._names(name), *part)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._checkpoint.shape_of(self._names(name)[0])
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return self._checkpoint.dtype_of(self._names(name)[0])
@@ -60,8 +63,12 @@ class StackedExperts(ExpertBatch):
     def read(self, name: str, shape: tuple[int, ...], *part: range) -> Tensor:
         return self._weights.read(self.key(name), (self._count, *shape), self.experts, *part)
 
-    def read_as_stored(self, name: str) -> Tensor:
-        return self._checkpoint.read_rows_as_stored(self.key(name), self._count, self.experts)
+    def read_as_stored(self, name: str, *part: range) -> Tensor:
+        key = self.key(name)
+        return self._checkpoint.read_rows_as_stored(key, self._count, self.experts, *part)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._checkpoint.shape_of(self.key(name))[1:]
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return self._checkpoint.dtype_of(self.key(name))

@@ -99,16 +99,16 @@ class Checkpoint:
         """As `read` of each name, stacked."""
         return self._stack([self._sliced(name, shape, part) for name in names], self.dtype)
 
-    def read_as_stored(self, name: str) -> Tensor:
-        return self._to_device(self.mapped(name))
+    def read_as_stored(self, name: str, *part: range) -> Tensor:
+        return self._to_device(self.mapped(name)[_slices(part)])
 
-    def read_stack_as_stored(self, names: Sequence[str]) -> Tensor:
+    def read_stack_as_stored(self, names: Sequence[str], *part: range) -> Tensor:
         tensors = [self.mapped(name) for name in names]
         if len({(tensor.shape, tensor.dtype) for tensor in tensors}) > 1:
             raise StartupError(f"the weights {names[0]} to {names[-1]} differ in shape or type")
-        return self._stack(tensors, tensors[0].dtype)
+        return self._stack([tensor[_slices(part)] for tensor in tensors], tensors[0].dtype)
 
-    def read_rows_as_stored(self, name: str, count: int, rows: range) -> Tensor:
+    def read_rows_as_stored(self, name: str, count: int, rows: range, *part: range) -> Tensor:
         """Of a tensor whose first dimension has the size `count`, or of one number for all."""
         if (tensor := self.mapped(name)).shape in ((), (1,)):
             tensor = tensor.expand(count)
@@ -117,7 +117,10 @@ class Checkpoint:
                 f"the weight {self._key(name)} has shape {list(tensor.shape)}, but config.json "
                 f"implies {count} for its first dimension"
             )
-        return self._to_device(tensor[rows.start : rows.stop])
+        return self._to_device(tensor[_slices((rows, *part))])
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self.peek(name).shape)
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         """None if there is no such tensor."""
@@ -166,7 +169,7 @@ class Checkpoint:
             raise StartupError(
                 f"the weight {key} has shape {found}, but config.json implies {list(shape)}"
             )
-        tensor: Tensor = stored[tuple(slice(span.start, span.stop) for span in part) or slice(None)]
+        tensor: Tensor = stored[_slices(part) or slice(None)]
         _check_not_quantized(key, tensor)
         self._read.add(key)
         return tensor
@@ -234,6 +237,10 @@ class Checkpoint:
             raise StartupError(f"{path} holds something other than tensors") from None
         except Exception as error:  # a broken pickle raises almost any type
             raise unreadable_weights(path, error) from error
+
+
+def _slices(part: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in part)
 
 
 def _check_not_quantized(key: str, tensor: Tensor) -> None:

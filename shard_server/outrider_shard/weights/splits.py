@@ -25,6 +25,11 @@ class Split(NamedTuple):
             return whole
         return whole._replace(order=[head * dim + at for head in range(len(heads)) for at in order])
 
+    def within(self, window: range) -> "Split":
+        """The same part of a dimension that is cut to `window`."""
+        part = range(self.part.start - window.start, self.part.stop - window.start)
+        return Split(len(window), part, self.order)
+
     @property
     def taken(self) -> int:
         return len(self.order or self.part)

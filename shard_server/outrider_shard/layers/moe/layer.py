@@ -12,7 +12,6 @@ from torch import Tensor
 from outrider_kernels.moe.reference import SWIGLU
 from outrider_kernels.ops import Activation, Experts, PackedWeight, RMSNormWeights, TopKRouting
 from outrider_runtime.errors import StartupError
-from outrider_shard.errors import TooManyShardsError
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.module import (
     BuildContext,
@@ -95,14 +94,14 @@ class FusedMoE(Module):
                 has_gate=routing.gates_shared,
                 scale=output_scale,
             )
-        self._held, self._width = range(num_experts), build.tp_split(intermediate_size)
-        if build.ranks.expert_parallel:
-            if num_experts < build.ranks.tp_size:
-                reason = f"--enable-expert-parallel has only {num_experts} experts to share out"
-                raise TooManyShardsError(reason, num_experts)
-            self._held = build.ranks.tp_range(num_experts)
-            self._width = Split.whole(intermediate_size)
-        before, after = self._held.start, num_experts - self._held.stop
+        # The routed experts that this rank has, and its part of each.
+        self.held, self._width = range(num_experts), build.tp_split(intermediate_size)
+        if build.ranks.expert_parallel and num_experts >= build.ranks.tp_size:
+            self.held, self._width = (
+                build.ranks.tp_range(num_experts),
+                Split.whole(intermediate_size),
+            )
+        before, after = self.held.start, num_experts - self.held.stop
         self._routing = replace(routing, experts_before=before, experts_after=after)
         if routing.top_groups == routing.groups:
             self._routing = replace(self._routing, groups=1, top_groups=1)
@@ -111,7 +110,7 @@ class FusedMoE(Module):
         self._output_scales: Tensor | None = None
 
     def load_weights(self, weights: Weights) -> None:
-        (count, hidden_size), ops, held = self.gate.shape, self._ops, self._held
+        (count, hidden_size), ops, held = self.gate.shape, self._ops, self.held
         reader = ExpertReader(
             *(self._build, weights, count, hidden_size, self._width, self._layout),
             gates_shared=self._routing.gates_shared,
@@ -132,7 +131,7 @@ class FusedMoE(Module):
             self.gate_bias.fill(self.gate_bias.read(weights))
             self.gate_up_bias.fill(reader.gate_up_bias())
             # The all-reduce must count each expert's once.
-            if self._ranks.expert_parallel or self._ranks.tp_rank == 0:
+            if self._routing.experts_elsewhere or self._ranks.tp_rank == 0:
                 self.down_bias.fill(reader.down_bias())
         if self.expert_scales:
             self.expert_scales.fill(
