@@ -45,6 +45,7 @@ def generate(client, folder):
     ("name", "changes", "tier", "reason"),
     [
         pytest.param("tiny-qwen3.5", {}, "native", "a native family", marks=pytest.mark.slow),
+        pytest.param("tiny-mamba2", {}, "native", "a native family", marks=pytest.mark.slow),
         pytest.param("tiny-phi3", {}, "native", "a native family", marks=pytest.mark.slow),
         ("tiny-gemma2", {"hidden_activation": "relu"}, "transformers-paged", "hidden_activation"),
         pytest.param(

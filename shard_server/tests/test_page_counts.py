@@ -96,3 +96,11 @@ def test_a_model_with_only_states_gets_no_more_pages_than_its_rows_can_use():
     limits = pb.WarmupRequest(max_rows=8, max_total_tokens=1024)
     sizer = CacheSizer(ModelTraits(9, 1024, [STATE]), [0, 1 << 20], limits)
     assert sizer.page_counts(8 << 30)[0] == 8 * pages_for(1024)
+
+
+def test_a_model_with_only_states_has_the_whole_budget_for_them_and_few_page_ids():
+    traits, sizes = ModelTraits(9, 1 << 17, [STATE]), [0, 1 << 27]
+    limits = pb.WarmupRequest(max_rows=1024, max_total_tokens=1 << 17)
+    counts = CacheSizer(traits, sizes, limits).page_counts(64 << 30)
+    assert counts == [1 << 19, 511]
+    assert host_page_counts(1 << 40, traits.cache_groups, counts, sizes) == [1 << 21, 1 << 13]

@@ -12,6 +12,7 @@ from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.config import LoRASource
 from outrider_runtime.errors import StartupError
 from packers import quantize
+from rank_workers import briefly, every_way, rank_workers
 from shard_group import shard_group
 from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_VARIANTS
 
@@ -38,23 +39,27 @@ def test_each_matches_in_bfloat16(serve, checkpoint, tmp_path, device, name):
     assert_half_precision_match(folder, outputs, torch.bfloat16, device)
 
 
+@pytest.fixture(scope="module")
+def two_shards():
+    with rank_workers(2) as workers:
+        yield workers
+
+
 @slow
-@pytest.mark.parametrize(
-    ("name", "shards", "flags"),
-    [
-        ("tiny-nemotron-h", 4, ""),  # and two shards share one group
-        ("tiny-nemotron-h", 3, "--pipeline-parallel-size 3"),  # the last stage has no cache
-        ("tiny-granite-hybrid", 2, ""),
-        ("tiny-mamba2", 2, ""),
-        ("tiny-jamba", 2, ""),
-        ("tiny-falcon-h1", 2, ""),
-        ("tiny-lfm2-moe", 2, ""),
-    ],
-)
-def test_several_shards_match(checkpoint, name, shards, flags):
-    folder = checkpoint(name)
-    with shard_group(folder, shards, *flags.split()) as group, group.driver(**LIMITS) as driver:
-        outputs = run_every_way(driver)
+@pytest.mark.parametrize("name", [*STATE_SPACE, "normed-falcon-h1"])
+def test_each_matches_on_two_shards(two_shards, checkpoint, name):
+    """`test_expert_parallel.py` runs those with experts in every way, and on four shards."""
+    work = every_way if name in ("tiny-mamba2", "tiny-falcon-h1") else briefly
+    (outputs, _), _ = two_shards.run(checkpoint(name), work, model_tier="native")
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@slow
+def test_a_pipeline_stage_may_have_no_cache(checkpoint):
+    folder = checkpoint("tiny-nemotron-h")  # its stages have a state, attention and a state, none
+    with shard_group(folder, 3, "--pipeline-parallel-size", 3) as group, group.driver() as driver:
+        outputs = driver.generate(PROMPTS, 6) + driver.generate(PROMPTS[-1:], 6)
+    assert outputs[-1].cached_tokens == 80
     assert_greedy_match(Reference(folder), outputs)
 
 
