@@ -1,7 +1,10 @@
 """Mamba, its hybrids and LFM2 against transformers, in every way that they can be served."""
 
+import re
+
 import pytest
 import torch
+from torch.nn.functional import softplus
 
 from checkpoints import copy_with, save_random
 from driving import FAST_DEVICE, random_prompts
@@ -61,6 +64,18 @@ def test_a_pipeline_stage_may_have_no_cache(checkpoint):
         outputs = driver.generate(PROMPTS, 6) + driver.generate(PROMPTS[-1:], 6)
     assert outputs[-1].cached_tokens == 80
     assert_greedy_match(Reference(folder), outputs)
+
+
+@slow
+@pytest.mark.parametrize("name", ["tiny-nemotron-h", "tiny-jamba"])
+def test_dummy_weights_have_a_trained_models_time_steps(serve, checkpoint, name):
+    driver = serve(
+        checkpoint(name), load_format="dummy", quantize="fp8", kv_cache_dtype="fp8_e4m3fn"
+    )
+    named = driver.model.decoder.named_parameters()
+    steps = softplus(torch.cat([one.data for key, one in named if re.search(r"dt_.*bias", key)]))
+    assert 0.001 <= steps.min() < steps.max() <= 0.1
+    assert torch.tensor(driver.generate(PROMPTS[2:3], 4)[0].logprobs).isfinite().all()
 
 
 @slow

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -24,12 +25,13 @@ _INSIDE_NAMES = {
     "moe.input_linear.weight": "moe.experts.gate_up_proj",
     "moe.output_linear.weight": "moe.experts.down_proj",
 }
-# Of a recurrent layer's random parameters: decay rates from 1 to 16, and steps from 0.001 to 0.1.
-_UNIFORM_RANGES = {
-    (".A_log",): (0.0, 2.8),
-    (".dt_bias", ".dt_proj.bias"): (-6.9, -2.3),
-    (".D",): (0.5, 1.5),
-    (".conv1d.weight", ".conv.weight"): (-0.5, 0.5),
+# Of a Mamba layer's random parameters: decay rates from 1 to 16, and steps from 0.001 to 0.1.
+_MAMBA_RANGES = {
+    "A_log": (0.0, 2.8),
+    "dt_bias": (-6.9, -2.3),
+    "dt_proj.bias": (-6.9, -2.3),
+    "D": (0.5, 1.5),
+    "conv1d.weight": (-0.5, 0.5),
 }
 
 
@@ -267,9 +269,8 @@ class RandomWeights:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
         is_norm = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
         tensor = torch.empty(cut, device=self.device, dtype=self.dtype)
-        for ending, limits in _UNIFORM_RANGES.items():
-            if name.endswith(ending):
-                return tensor.uniform_(*limits, generator=generator)
+        if limits := _MAMBA_RANGES.get(re.split(r"\.(?:mixer|mamba)\.", name)[-1]):
+            return tensor.uniform_(*limits, generator=generator)
         return tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)
 
     def read_stack(self, names: Sequence[str], shape: tuple[int, ...], *part: range) -> Tensor:
