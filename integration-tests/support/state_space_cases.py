@@ -79,16 +79,21 @@ class Rows:
         self.cache = torch.full(shape, torch.nan, device=device)[::2]
         self.expected = layer.expected(self.inputs)
 
-    def step(self, kernel, chunks, padding=0):
-        """Runs (row, start, end) of each chunk. Gives the outputs, and what they should be."""
+    def step(self, kernel, chunks, padding=0, first=0):
+        """Runs (row, start, end) of each chunk. Gives the outputs, and what they should be.
+
+        As in a graph, tokens before the `first` and in the `padding` belong to another kernel.
+        """
         rows, starts, ends = np.array(chunks).T
         computed, counts = np.zeros(len(self.table), np.int64), ends - starts
         computed[rows[counts > 0]] = starts[counts > 0]
-        arrays = (computed, np.pad(rows, (0, padding)), np.r_[0, counts.cumsum()])
+        arrays = (computed, np.pad(rows, (0, padding)), first + np.r_[0, counts.cumsum()])
         tensors = [torch.as_tensor(one).to(self.layer.device) for one in arrays]
         kernel.plan(SequenceBatch(self.table, *tensors, counts, ends))
         positions = np.concatenate([np.arange(start, end) for _, start, end in chunks])
-        projected = self.inputs[np.pad(positions, (0, padding))]
-        out = projected.new_full((len(projected), self.layer.spec.channels), torch.nan)
+        projected = self.inputs[np.pad(positions, (first, padding))]
+        out = projected.new_full((len(projected), self.layer.spec.channels), 7.0)
         self.layer.run(kernel, projected, self.cache, out)
-        return out[: len(positions)].float(), self.expected[positions]
+        before, own, after = out.split([first, len(positions), padding])
+        assert (before == 7).all() and (after == 7).all()
+        return own.float(), self.expected[positions]

@@ -31,7 +31,7 @@ def run_steps(kind, layer, dtype, slots, steps, graph_size=None):
         if all(end - start == 1 for _, start, end in step):
             results.append(rows.step(decode, step, padding=2 - len(step)))
         else:
-            results.append(rows.step(prefill, step))
+            results.append(rows.step(prefill, step, padding=1, first=2))
     return map(torch.cat, zip(*results, strict=True))
 
 
@@ -85,3 +85,15 @@ def test_mamba2_with_decays_that_round_to_zero(device):
     layer.weights.scan.decay_rates.fill_(1e4)
     steps = [[(0, 0, 6)], *decodes(0, 6, 9), [(0, 9, 12)]]
     assert_close_in_float16(*run_steps(mamba2.FastMamba2, layer, torch.float16, [[0]], steps))
+
+
+@pytest.mark.gpu
+def test_mamba2_with_many_warps_over_many_steps(device):
+    """Two rows decode, at times within the third one's prefill. The interpreter hides races."""
+    steps = [[(0, 0, 333), (1, 0, 5)]]
+    for at in range(100):
+        rows = [(0, 333 + at, 334 + at), (1, 5 + at, 6 + at)]
+        steps.append([*rows, (2, 20 * at, 20 * at + 200)] if at % 10 == 0 else rows)
+    slots = [[3 * (page // 7) + row for page in range(125)] for row in range(3)]
+    layer = Layer(StateSpaceSpec.mamba2(16, 64, 2, 128), device, 2)
+    assert_close_in_float16(*run_steps(mamba2.FastMamba2, layer, torch.float16, slots, steps))

@@ -19,6 +19,7 @@ class StateSpace(ABC):
 
     Slots and checkpoints work as in `linear_attention/reference.py`. Inputs are [tokens, size], of
     one dtype, and their rows may lie any distance apart. `out` is contiguous, and none of them.
+    In a GPU's graph they also have other kernels' tokens, whose rows of `out` must not change.
     """
 
     def __init__(self, spec: StateSpaceSpec) -> None:

@@ -116,12 +116,14 @@ def _past(
     return tl.load(ring_ptr + (position & 3) * CHANNELS + cs, inside, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["starts_ptr"])
 def gated_norm(
     y_ptr: tl.tensor,
     gates_ptr: tl.tensor,
     weight_ptr: tl.tensor | None,
     eps: tl.tensor,
+    starts_ptr: tl.tensor,
+    count_ptr: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -132,6 +134,7 @@ def gated_norm(
     token = (tl.program_id(0) // (CHANNELS // GROUP)).to(tl.int64)
     cs = tl.program_id(0) % (CHANNELS // GROUP) * GROUP + tl.arange(0, BLOCK)
     inside = tl.arange(0, BLOCK) < GROUP
+    first, end = tl.load(starts_ptr), tl.load(starts_ptr + tl.load(count_ptr))
     if weight_ptr is not None:
         weight = tl.load(weight_ptr + cs, inside)
     pdl_wait(PDL)
@@ -139,4 +142,5 @@ def gated_norm(
     y *= activated(tl.load(gates_ptr + token * STRIDE + cs, inside, 0.0).to(tl.float32), "silu")
     if weight_ptr is not None:
         y *= tl.rsqrt(tl.sum(y * y) / GROUP + eps) * weight
-    tl.store(y_ptr + token * CHANNELS + cs, y, inside)
+    is_own = below(tl.arange(0, BLOCK), GROUP, (first <= token) & (token < end))
+    tl.store(y_ptr + token * CHANNELS + cs, y, is_own)

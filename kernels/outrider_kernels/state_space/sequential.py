@@ -111,8 +111,10 @@ class SequentialStateSpace(StateSpace):
         channels = self._spec.channels
         weight, group, eps = norm or (None, channels, 0.0)
         block = triton.next_power_of_2(group)
-        gated_norm[(y.numel() // group,)](
-            *(y, gates, weight, eps, gates.stride(0), channels, group, block),
+        tokens = self._rows if self._chunks is None else len(y)
+        gated_norm[(tokens * channels // group,)](
+            *(y, gates, weight, eps, self._sequences.query_starts, self._count.tensor),
+            *(gates.stride(0), channels, group, block),
             num_warps=min(max(block // 256, 1), 16),
             **launch_options(self._pdl),
         )
