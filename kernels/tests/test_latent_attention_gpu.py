@@ -127,8 +127,8 @@ def tiny(device, fast_paths):
         (1, 1, [200]),
         pytest.param(None, 1, [0, 300, 17], marks=pytest.mark.slow),
         pytest.param(2, 3, [126, 200], marks=pytest.mark.slow),
-        pytest.param(2, 16, [60, 3], marks=pytest.mark.slow),
-        pytest.param(1, 17, [60], marks=pytest.mark.slow),
+        pytest.param(2, 8, [60, 3], marks=pytest.mark.slow),
+        pytest.param(1, 9, [60], marks=pytest.mark.slow),
     ],
 )
 def test_decode(tiny, graph_rows, queries, cached):
@@ -191,6 +191,14 @@ def test_invariant_decode_has_the_bits_of_a_prefill(device, fast_paths, sizes, d
         decode.rope_and_cache(inputs, step.weights, step.cache)
         decode.run(inputs.queries[token : token + 1], step.weights, step.cache, out)
         assert torch.equal(out[0], whole[token])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sizes", "queries"), [(GLM, 3), ((128, *DEEPSEEK[1:]), 1)])
+def test_decode_with_heads_in_several_groups(device, fast_paths, sizes, queries):
+    spec = spec_of(sizes, torch.bfloat16, device, pages=256)
+    attention = LatentFlashDecodingBackend(spec, fast_paths).decode(8, queries)
+    Step(spec, [(3000, queries), (62, queries), (0, queries)]).check(attention)
 
 
 @pytest.mark.gpu

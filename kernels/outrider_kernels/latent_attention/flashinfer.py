@@ -107,12 +107,17 @@ class _Absorbed:
     def plan(self, sequences: SequenceBatch) -> None:
         spec = self._spec
         self._projections.plan(sequences)
-        paging = list_pages(sequences, spec.page_tokens)
+        page_starts, pages = list_pages(sequences, spec.page_tokens)
         self._plan_copied.synchronize()  # the wrapper writes every plan to one pinned buffer
         self._wrapper.plan(
-            *(host_starts(sequences.query_counts, spec.device), *paging),
-            stage(sequences.kv_counts.astype(np.int32), spec.device),
-            *(spec.heads, spec.kv_lora_rank, spec.rope_dim, spec.page_tokens),
+            qo_indptr=host_starts(sequences.query_counts, spec.device),
+            kv_indptr=page_starts,
+            kv_indices=pages,
+            kv_len_arr=stage(sequences.kv_counts.astype(np.int32), spec.device),
+            num_heads=spec.heads,
+            head_dim_ckv=spec.kv_lora_rank,
+            head_dim_kpe=spec.rope_dim,
+            page_size=spec.page_tokens,
             causal=True,
             sm_scale=spec.scale,
             q_data_type=spec.dtype,
@@ -124,5 +129,6 @@ class _Absorbed:
         parts = [self._spec.kv_lora_rank, self._spec.rope_dim]
         absorbed = self._projections.absorb(queries, weights)
         attended = absorbed.new_empty(*absorbed.shape[:2], parts[0])
-        self._wrapper.run(*absorbed.split(parts, 2), *cache.split(parts, 2), out=attended)
+        (q_nope, q_pe), (ckv, kpe) = absorbed.split(parts, 2), cache.split(parts, 2)
+        self._wrapper.run(q_nope=q_nope, q_pe=q_pe, ckv_cache=ckv, kpe_cache=kpe, out=attended)
         self._projections.project(attended, weights, out)

@@ -30,7 +30,7 @@ from outrider_kernels.latent_attention.flashdecoding.shapes import (
     shape_of,
 )
 
-MAX_QUERIES = 16  # of a sequence; they fill the smallest tile
+MAX_QUERIES = 8  # of a sequence; they fill the smallest tile
 
 _MAX_FUSED_MERGE_ROWS = 4  # each row then reads the values' weights for itself
 _ONE_WAVE_ROWS = 32  # up to so many, a split for each SM balances well enough

@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch
+from outrider_kernels.attention.flashdecoding import tiles
 from outrider_kernels.dependent_launch import launch_options
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.latent_attention.base import LatentAttentionSpec, LatentInputs, LatentWeights
@@ -39,7 +40,9 @@ class Projections:
         is_few = graph_tokens is not None and graph_tokens <= _FEW_TOKENS and not spec.invariant
         is_large = has_large_tiles(as_multi_query(spec)) and not is_few
         # Tokens, then columns of an absorbed query and of a value.
-        self._blocks = (64, 128, 64) if is_large else (16, 64, 32 // (spec.dtype.itemsize // 2))
+        self._blocks = (64, 128, 64) if is_large else (16, 64, 32)
+        if spec.dtype.itemsize > 2 or tiles.capability(spec.device)[0] < 8:  # no tensor cores
+            self._blocks = (4, 32, 16)
 
     def plan(self, sequences: SequenceBatch, owned: npt.NDArray[np.bool_] | None = None) -> None:
         """For all of the sequences' queries, or those of the `owned` ones."""

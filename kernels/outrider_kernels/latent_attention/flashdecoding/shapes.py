@@ -69,7 +69,8 @@ def absorbed_tiling(spec: AttentionSpec, q_rows: int) -> AttentionTiling:
         return AttentionTiling(min(_block(q_rows), 32), 64, 8, 2)
     if major >= 8 and tiles.head_shrink(spec) <= 4:
         return AttentionTiling(min(_block(q_rows), 32), 32, 8, 2)
-    return AttentionTiling(16, 16, 8, 1)
+    is_tight = major < 8 and tiles.head_shrink(spec) >= 4  # a T4 has 64 KiB of shared memory
+    return AttentionTiling(8 if is_tight else 16, 16, 8, 1)
 
 
 def _block(size: int) -> int:
