@@ -91,7 +91,8 @@ def _route_without_ties(model, generator):
     for key, weight in model.state_dict().items():
         if key.endswith((".router.weight", ".gate.weight")):
             own = torch.eye(count)[torch.randperm(count, generator=generator)]
-            weight[:, :count] = 128 * (own - 1 / top_k)  # adds nothing to a marked expert's score
+            # It adds nothing to a marked expert's score, and is exact in bfloat16.
+            weight[:, :count] = 128 // top_k * (top_k * own - 1)
         elif key.endswith("correction_bias"):
             weight /= 1024
         elif key.endswith(("post_attention_layernorm.weight", ".norm.weight")) and "layers" in key:

@@ -112,8 +112,10 @@ def assert_half_precision_match(folder, outputs, dtype, device, rounds_inputs_to
         f"logprob error, mean and max: ours {ours.mean():.4f} {ours.max():.4f}, "
         f"transformers {theirs.mean():.4f} {theirs.max():.4f}"
     )
-    assert ours.mean() <= 2 * theirs.mean()
-    assert ours.max() <= 2 * theirs.max()
+    places = [(index, at) for index, one in enumerate(outputs) for at in range(len(one.logprobs))]
+    worst = {places[at]: round(float(ours[at]), 3) for at in ours.argsort(descending=True)[:12]}
+    assert ours.mean() <= 2 * theirs.mean(), f"the largest errors, by output and token: {worst}"
+    assert ours.max() <= 2 * theirs.max(), f"the largest errors, by output and token: {worst}"
 
 
 def _chosen(scores, output):
