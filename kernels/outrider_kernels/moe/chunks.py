@@ -115,6 +115,22 @@ def chunk_dot(
 
 
 @triton.jit
+def accumulate(
+    sums: tl.tuple,
+    chunks: tl.tuple,
+    x: tl.tuple,
+    factor: tl.tensor,
+    table_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    added = ()  # type: tuple[tl.tensor, ...]
+    for row in tl.static_range(len(sums)):
+        added += (pinned(sums[row] + factor * chunk_dot(chunks[row], x, table_ptr, FORMAT, DTYPE)),)
+    return added
+
+
+@triton.jit
 def pinned(sums: tl.tensor) -> tl.tensor:
     """Computed by this point. Else LLVM puts all the loads first, which overflows the registers."""
     if HAS_INLINE_ASM:

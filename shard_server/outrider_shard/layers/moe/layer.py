@@ -142,10 +142,12 @@ class FusedMoE(Module):
                 [count], float(self._output_scale), device=weights.device
             )
         self._load_choices(reader)
-        extras = (self.gate_up_bias, self.down_bias)
         self._experts = Experts(
-            *(self.gate_up_proj.data, self.down_proj.data, self._activation),
-            *(one.data if one else None for one in extras),
+            self.gate_up_proj.data,
+            self.down_proj.data,
+            self._activation,
+            up_bias=self.gate_up_bias.data if self.gate_up_bias else None,
+            down_bias=self.down_bias.data if self.down_bias else None,
             scales=self.expert_scales.data if self.expert_scales else self._output_scales,
             correction_bias=self.correction_bias.data if self.correction_bias else None,
         )
