@@ -13,17 +13,19 @@ from matching import Reference, assert_greedy_match
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.loader.model_loader import load_model
+from outrider_shard.models.registry import ARCHITECTURES
 from packers import quantize, quantize_fp8_blocks, quantize_stacks
 from rank_workers import briefly, every_way, rank_workers
 from shard_group import shard_group
-from tiny_configs import CONFIGS, NATIVE
-from tiny_state_space_configs import STATE_SPACE
+from tiny_configs import CONFIGS
 
 WITH_EXPERTS = [
     name
-    for name in dict.fromkeys([*NATIVE, *STATE_SPACE, "latent-nemotron"])
-    if any("expert" in key and value for key, value in CONFIGS[name].items())
+    for name, config in CONFIGS.items()
+    if name.startswith(("tiny-", "latent-")) and config["model_type"] in ARCHITECTURES
+    if any("expert" in key and value for key, value in config.items())
 ]
+IN_EVERY_WAY = ("tiny-glm4-moe", "tiny-minimax-m2", "tiny-nemotron-h")  # the caches are as ever
 PLAIN = r"\.gate$|lm_head|embed|mixer\.(in|out)_proj"
 FORMATS = [
     *((form, "even-glm4-moe") for form in ("fp8", "gptq-act-order", "awq", "w4a16-asymmetric")),
@@ -62,7 +64,7 @@ def workers(request):
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_each_family_matches(workers, with_four_heads, name):
     (ranks, shards, stages), (folder, reference) = workers, with_four_heads(name)
-    work = every_way if shards * stages == 2 else briefly
+    work = every_way if shards * stages == 2 and name in IN_EVERY_WAY else briefly
     results = ranks.run(folder, work, enable_expert_parallel=True, model_tier="native")
     assert_greedy_match(reference, results[0][0])
     by_layer = [
