@@ -22,6 +22,11 @@ from tiny_configs import CONFIGS, GPT_OSS_ROPE, NATIVE, WITH_VISION
 from tiny_state_space_configs import STATE_SPACE
 
 PROMPTS = random_prompts([1, 16, 45, 90])
+# In 16 bits, a near tie in their routers would decide the largest error.
+TAKING_EVERY_EXPERT = {
+    "tiny-glm4-moe": {"num_experts_per_tok": 9, "topk_group": 3},
+    "tiny-minimax-m2": {"num_experts_per_tok": 7},
+}
 MINISTRAL3_ROPE = CONFIGS["tiny-ministral3"]["rope_parameters"]
 
 
@@ -44,11 +49,12 @@ def test_each_family_matches_in_float32(serve, checkpoint, name, shards):
 
 @pytest.mark.parametrize("name", NATIVE)
 @pytest.mark.slow
-def test_each_family_matches_in_bfloat16(serve, checkpoint, device, name):
-    driver = serve(checkpoint(name), dtype="bfloat16", costs=FAST_DEVICE, **LIMITS)
+def test_each_family_matches_in_bfloat16(serve, checkpoint, device, tmp_path, name):
+    folder = copy_with(checkpoint(name), tmp_path / "model", **TAKING_EVERY_EXPERT.get(name, {}))
+    driver = serve(folder, dtype="bfloat16", costs=FAST_DEVICE, **LIMITS)
     assert driver.model.backend.supports_graphs or device.type == "cpu"
     outputs = run_every_way(driver)
-    assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, device)
+    assert_half_precision_match(folder, outputs, torch.bfloat16, device)
 
 
 @pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-phi3", "tiny-qwen3-moe", "tiny-qwen3.5-moe"])
@@ -108,7 +114,10 @@ def test_a_slightly_wrong_setting_does_not_match(serve, checkpoint, tmp_path, na
         assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
-@pytest.mark.parametrize("name", ["tiny-mixtral", "seeing-gemma3"])
+@pytest.mark.parametrize(
+    "name",
+    ["tiny-mixtral", "seeing-gemma3", pytest.param("tiny-minimax-m2", marks=pytest.mark.slow)],
+)
 def test_weights_may_have_the_names_that_transformers_5_uses_inside(
     serve, checkpoint, tmp_path, name
 ):
