@@ -65,6 +65,7 @@ class Mamba2Mixer(StateSpaceMixer):
         )
         self._scaled_parts = list(zip(input_scales, parts, strict=True)) if input_scales else []
         self._input_scales: Tensor | None = None
+        self._norm_across_ranks: GatedNorm | None = None
         self._dt_min, self._dt_max = map(float, dt_limit or (0, math.inf))
         self._heads, self._groups, self._x, self._eps = heads, groups, x, norm_eps or 0.0
         self._ranks = build.ranks
