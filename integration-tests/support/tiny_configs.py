@@ -1,5 +1,6 @@
 """The configs of the tiny models, by name."""
 
+import tiny_kimi_linear_configs
 import tiny_latent_configs
 import tiny_moe_configs
 import tiny_sparse_latent_configs
@@ -527,6 +528,8 @@ _REAL_HEADS |= STATE_SPACE_REAL_HEADS
 _NATIVE |= tiny_moe_configs.NATIVE
 _REAL_HEADS |= tiny_moe_configs.REAL_HEADS
 _PACKABLE |= tiny_moe_configs.PACKABLE
+_NATIVE |= tiny_kimi_linear_configs.NATIVE
+_REAL_HEADS |= tiny_kimi_linear_configs.REAL_HEADS
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS
 CONFIGS |= FALLBACK_CONFIGS

@@ -16,7 +16,7 @@ from wgmma_hazards import wgmma_hazards
 
 from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, SequenceBatch
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
-from outrider_kernels.fast_paths import choose_fast_paths
+from outrider_kernels.fast_paths import FastPath, choose_fast_paths
 from outrider_kernels.hyper_connections import MixWeights, Streams
 from outrider_kernels.hyper_connections.fused import FusedHyperConnections
 from outrider_kernels.latent_attention import LatentAttentionSpec, LatentInputs, LatentWeights
@@ -290,6 +290,19 @@ def test_sparse_latent_attention(card, heads, index_heads):
     selected = ops.select(inputs.queries, empty(1, index_heads), index_cache, tokens, 131072)
     weights, out = LatentWeights(None, empty(heads, 256, 512)), empty(1, heads, 128)
     ops.attend(empty(1, heads, 192), weights, empty(1, 16, 576), selected, index, out)
+
+
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_the_delta_rule_with_a_decay_for_each_channel(card, in_float32):
+    fast_paths, empty = card
+    spec, cpu = DeltaRuleSpec(32, 32, 128, 128, decays_by_channel=True), torch.device("cpu")
+    made_for, pdl = (spec, 16, cpu, None), FastPath.DEPENDENT_LAUNCH in fast_paths
+    rules = [FusedDeltaRule(*made_for), DecodeDeltaRule(*made_for, pdl=pdl)]
+    index, ones, floats = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64), empty(1).float()
+    x = empty(1, 20512).float() if in_float32 else empty(1, 20512)
+    for rule in [*rules, *[ChunkedDeltaRule(*made_for)] * can_chunk(spec, cpu)]:
+        rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+        rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), torch.empty(spec.cache_shape(1)), x)
 
 
 @pytest.mark.parametrize("in_float32", [False, True])

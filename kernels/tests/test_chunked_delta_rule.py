@@ -23,11 +23,12 @@ def random_inputs(heads):
     weights = DeltaRuleWeights(
         torch.randn(4, channels) / 2,
         torch.rand(heads.values) * 2,
-        torch.linspace(-9, 0, heads.values),
+        torch.linspace(-9, 0, heads.values * heads.decays),
         torch.randn(heads.value_dim),
         1e-3,
     )
-    return weights, torch.randn(2, LENGTH, channels + heads.channels[2] + 2 * heads.values).half()
+    width = channels + heads.channels[2] + heads.values * (1 + heads.decays)
+    return weights, torch.randn(2, LENGTH, width).half()
 
 
 def run_steps(rule, heads, weights, inputs, steps, padding=0):
@@ -44,7 +45,7 @@ def run_steps(rule, heads, weights, inputs, steps, padding=0):
         is_new = torch.from_numpy((computed[:, None] <= positions) & (positions < ends[:, None]))
         x = torch.nn.functional.pad(inputs[is_new], (0, 0, padding, padding), value=torch.nan)
         out = x.new_full((len(x), width), 7.0)
-        rule.run(x[:, : -2 * heads.values], x[:, -2 * heads.values :], weights, cache, out)
+        rule.run(*x.tensor_split([sum(heads.channels) + width], 1), weights, cache, out)
         assert (out[:padding] == 7).all()
         assert (out[starts[-1] :] == 7).all()
         outputs[is_new], computed = out[padding : starts[-1]], ends
@@ -82,3 +83,18 @@ def test_repeated_keys_with_beta_near_one_and_no_or_total_decay(dtype, device):
     inputs[..., -4:-2], inputs[..., -2:] = 9, -20
     inputs[:, 5::40, -1] = 3000
     check(SMALL, weights, inputs, [(0, 130)], dtype, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("heads", "dtype", "steps"),
+    [
+        (DeltaRuleSpec(2, 2, 24, 20, True), torch.float32, [(1, 0), (15, 2), (150, 5)]),
+        (DeltaRuleSpec(1, 1, 128, 128, True), torch.float16, [(150, 18)]),
+    ],
+)
+def test_each_channel_may_have_its_own_decay(heads, dtype, steps, device):
+    """Some channels forget everything at each token, beside others that forget nothing."""
+    weights, inputs = random_inputs(heads)
+    inputs[..., -1], inputs[:, 5::40, -2], inputs[..., -3] = 300, 3000, -20
+    check(heads, weights, inputs, steps, dtype, device)

@@ -30,12 +30,12 @@ class Sequences:
         tensors = (
             torch.randn(CONV_KERNEL_SIZE, channels) / 2,
             torch.rand(spec.values) + 1,
-            torch.full([spec.values], dt_bias),
+            torch.full([spec.values * spec.decays], dt_bias),
             torch.randn(spec.value_dim),
         )
         self.weights = DeltaRuleWeights(*(tensor.to(device) for tensor in tensors), 1e-3, gate)
         self.projected = torch.randn(3, TOKENS, channels + self.width).to(device)
-        self.beta_dt = torch.randn(3, TOKENS, 2 * spec.values).to(device)
+        self.beta_dt = torch.randn(3, TOKENS, spec.values * (1 + spec.decays)).to(device)
         slots, *shape = spec.cache_shape(4)
         self.cache = torch.full([slots, 2, *shape], torch.nan, device=device)[:, 1]
 
@@ -104,3 +104,10 @@ def test_rows_at_different_positions_share_a_step(device):
 
 def test_a_decay_that_underflows_forgets_the_state(device):
     assert_steps_match(DeltaRuleSpec(1, 1, 16, 16), device, decodes(0, 0, 5), dt_bias=200.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefill", [fused.FusedDeltaRule, chunked.ChunkedDeltaRule])
+def test_each_channel_may_have_its_own_decay(device, prefill):
+    steps = [*decodes(0, 0, 2), [(0, 2, 14)], *decodes(0, 14, 18), [(2, 16, 18)], [(0, 18, 20)]]
+    assert_steps_match(DeltaRuleSpec(2, 2, 24, 20, True), device, steps, prefill, gate="sigmoid")

@@ -35,7 +35,7 @@ class DeltaRule(Protocol):
         """Advances the states in `cache`. The inputs' rows may lie any distance apart.
 
         projected: [tokens, the q, k and v channels, then the output gates].
-        beta_dt: [tokens, each value head's beta, then its dt], before their activations.
+        beta_dt: [tokens, each value head's beta, then its dt or dts], before their activations.
         out: [tokens, value heads * value_dim], contiguous.
         """
 
@@ -66,6 +66,6 @@ def delta_rule_for(
         if can_chunk(spec, device) and not invariant:
             return ChunkedDeltaRule(spec, page_tokens, device, graph_size)
         return FusedDeltaRule(spec, page_tokens, device, graph_size if decode else None)
-    if library := library_for(fast_paths):
+    if not spec.decays_by_channel and (library := library_for(fast_paths)):
         return CpuDeltaRule(spec, library)
     return TorchDeltaRule(spec, page_tokens, chunk_tokens=1 if invariant else 64)

@@ -33,7 +33,7 @@ class CpuDeltaRule:
         self._library.call(
             "delta_rule",
             *(type_code(out, projected[:1], beta_dt[:1]), projected, beta_dt),
-            *(projected.stride(0), beta_dt.stride(0), *self._spec),
+            *(projected.stride(0), beta_dt.stride(0), *self._spec.sizes),
             *weights.tensors,
             *(float(weights.eps), get_args(GateActivation).index(weights.gate_activation)),
             *(cache, len(cache), cache.stride(0), cache.stride(1), out),

@@ -11,7 +11,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.dependent_launch import launch_options
-from outrider_kernels.linear_attention.fused import activated, load_three, softplus, store_three
+from outrider_kernels.linear_attention.fused import (
+    activated,
+    load_dt,
+    load_three,
+    softplus,
+    store_three,
+)
 from outrider_kernels.linear_attention.plan import slot_after
 from outrider_kernels.linear_attention.reference import DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.state import (
@@ -32,7 +38,8 @@ _PREFETCH_PROGRAMS = 128
 class DecodeDeltaRule:
     """A program runs one head of one sequence: convolution, gates, state update and gated norm.
 
-    It reads the matrix once, and mostly writes only to the log of `state.py`.
+    It reads the matrix once, and mostly writes only to the log of `state.py`. With a decay for each
+    channel it always writes the matrix.
     """
 
     def __init__(
@@ -103,6 +110,7 @@ def _delta_rule_decode(
     VALUE_HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
@@ -131,7 +139,7 @@ def _delta_rule_decode(
     later_slot = slot_after(page_table_ptr + later_row * table_stride, later_position, PAGE_TOKENS)
     cache_ptr += head * head_stride
     state_ptr, to_ptr = cache_ptr + slot * slot_stride, cache_ptr + to_slot * slot_stride
-    logged = log_length(position)
+    logged = 0 if BY_CHANNEL else log_length(position)
 
     ks, vs, indices = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V), tl.arange(0, PERIOD)
     in_k, in_v = ks < K, vs < V
@@ -140,15 +148,17 @@ def _delta_rule_decode(
     matrix = tl.load(
         state_ptr + cells, had_k[:, None] & in_v[None, :], 0.0, eviction_policy="evict_first"
     )
-    no_log = (indices == PERIOD - 1).to(tl.float32)
-    scales = tl.load(scales_ptr + indices, below(indices, PERIOD, logged > 0), no_log)
-    matrix_scale = tl.load(scales_ptr + PERIOD - 1, logged > 0, 1.0)
-    entries = _load_log(state_ptr, ks, vs, logged, K, V)
-    rate, bias = tl.load(decay_ptr + head), tl.load(dt_bias_ptr + head)
+    if not BY_CHANNEL:
+        no_log = (indices == PERIOD - 1).to(tl.float32)
+        scales = tl.load(scales_ptr + indices, below(indices, PERIOD, logged > 0), no_log)
+        matrix_scale = tl.load(scales_ptr + PERIOD - 1, logged > 0, 1.0)
+        entries = _load_log(state_ptr, ks, vs, logged, K, V)
+    rate, bias = tl.load(decay_ptr + head), load_dt(dt_bias_ptr, head, ks, K, BY_CHANNEL)
     norm_weight = tl.load(norm_ptr + vs, in_v, 0.0)
     if AHEAD:
         later_ptr = cache_ptr + later_slot * slot_stride
-        prefetch_head(later_ptr, log_length(later_position), token + AHEAD < count, K, V)
+        later_logged = 0 if BY_CHANNEL else log_length(later_position)
+        prefetch_head(later_ptr, later_logged, token + AHEAD < count, K, V)
 
     q_at = head // (VALUE_HEADS // KEY_HEADS) * K + ks
     k_at, v_at = KEY_HEADS * K + q_at, 2 * KEY_HEADS * K + head * V + vs
@@ -156,11 +166,12 @@ def _delta_rule_decode(
     q_conv = _begin_conv(state_ptr + q_past, had_k, conv_ptr + q_at, in_k, CONV_DIM, CHANNELS)
     k_conv = _begin_conv(state_ptr + k_past, had_k, conv_ptr + k_at, in_k, CONV_DIM, CHANNELS)
     v_conv = _begin_conv(state_ptr + v_past, had_v, conv_ptr + v_at, in_v, CONV_DIM, CHANNELS)
-    matrix *= matrix_scale
-    for index in tl.static_range(PERIOD - 1):
-        scale, old_key, old_delta = entries[index]
-        if scale != 0:
-            matrix += old_key[:, None] * (old_delta * scale)[None, :]
+    if not BY_CHANNEL:
+        matrix *= matrix_scale
+        for index in tl.static_range(PERIOD - 1):
+            scale, old_key, old_delta = entries[index]
+            if scale != 0:
+                matrix += old_key[:, None] * (old_delta * scale)[None, :]
 
     if PDL:
         gdc_wait()
@@ -169,9 +180,12 @@ def _delta_rule_decode(
     k_in = tl.load(x_ptr + k_at, in_k, 0.0).to(tl.float32)
     v_in = tl.load(x_ptr + v_at, in_v, 0.0).to(tl.float32)
     gates = tl.load(x_ptr + CHANNELS + head * V + vs, in_v, 0.0).to(tl.float32)
-    beta_dt_ptr += token * beta_dt_stride + head
-    beta = tl.sigmoid(tl.load(beta_dt_ptr).to(tl.float32))
-    decay = tl.exp(-rate * softplus(tl.load(beta_dt_ptr + VALUE_HEADS).to(tl.float32) + bias))
+    beta_dt_ptr += token * beta_dt_stride
+    beta = tl.sigmoid(tl.load(beta_dt_ptr + head).to(tl.float32))
+    dt = load_dt(beta_dt_ptr + VALUE_HEADS, head, ks, K, BY_CHANNEL) + bias
+    decay = tl.exp(-rate * softplus(dt))
+    if BY_CHANNEL:
+        matrix, decay = matrix * decay[:, None], 1.0
     query, key, value = _end_conv(q_conv, q_in), _end_conv(k_conv, k_in), _end_conv(v_conv, v_in)
     query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * K)
     key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
@@ -185,7 +199,7 @@ def _delta_rule_decode(
     _store_conv(to_ptr + q_past, q_conv, q_in, in_k, CONV_DIM)
     _store_conv(to_ptr + k_past, k_conv, k_in, in_k, CONV_DIM)
     _store_conv(to_ptr + v_past, v_conv, v_in, in_v, CONV_DIM)
-    if position % PERIOD == 0:
+    if BY_CHANNEL or position % PERIOD == 0:
         matrix = matrix * decay + key[:, None] * delta[None, :]
         tl.store(to_ptr + cells, matrix, in_k[:, None] & in_v[None, :])
         clear_log(to_ptr, K, V)

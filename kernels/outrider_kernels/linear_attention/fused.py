@@ -87,6 +87,7 @@ def _delta_rule(
     VALUE_HEADS: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
@@ -109,7 +110,7 @@ def _delta_rule(
     cells, in_matrix = ks[:, None] * V + vs[None, :], in_k[:, None] & in_v[None, :]
     q_at = head // (VALUE_HEADS // KEY_HEADS) * K + ks
     k_at, v_at = KEY_HEADS * K + q_at, 2 * KEY_HEADS * K + head * V + vs
-    rate, bias = tl.load(decay_ptr + head), tl.load(dt_bias_ptr + head)
+    rate, bias = tl.load(decay_ptr + head), load_dt(dt_bias_ptr, head, ks, K, BY_CHANNEL)
     norm_weight = tl.load(norm_ptr + vs, in_v, 0.0)
 
     resumes = tl.minimum(computed, 1)  # or else the state starts as zeros
@@ -128,9 +129,9 @@ def _delta_rule(
         k3 = tl.load(x_ptr + k_at, in_k, 0.0).to(tl.float32)
         v3 = tl.load(x_ptr + v_at, in_v, 0.0).to(tl.float32)
         gates = tl.load(x_ptr + CHANNELS + head * V + vs, in_v, 0.0).to(tl.float32)
-        scalars_ptr = beta_dt_ptr + token * beta_dt_stride + head
-        beta = tl.sigmoid(tl.load(scalars_ptr).to(tl.float32))
-        dt = tl.load(scalars_ptr + VALUE_HEADS).to(tl.float32) + bias
+        scalars_ptr = beta_dt_ptr + token * beta_dt_stride
+        beta = tl.sigmoid(tl.load(scalars_ptr + head).to(tl.float32))
+        dt = load_dt(scalars_ptr + VALUE_HEADS, head, ks, K, BY_CHANNEL) + bias
         slot = tl.load(slots_ptr + position // PAGE_TOKENS).to(tl.int64)
         next_slot = tl.load(slots_ptr + (position + 1) // PAGE_TOKENS, token + 1 < end, -1)
 
@@ -141,7 +142,8 @@ def _delta_rule(
         query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * K)
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
 
-        matrix *= tl.exp(-rate * softplus(dt))
+        decay = tl.exp(-rate * softplus(dt))
+        matrix *= decay[:, None] if BY_CHANNEL else decay
         delta = (value - tl.sum(matrix * key[:, None], 0)) * beta
         matrix += key[:, None] * delta[None, :]
         y = tl.sum(matrix * query[:, None], 0)
@@ -155,6 +157,15 @@ def _delta_rule(
             store_three(to_ptr + K * V + ks, q0, q1, q2, in_k, CONV_DIM)
             store_three(to_ptr + K * V + K + ks, k0, k1, k2, in_k, CONV_DIM)
             store_three(to_ptr + K * V + 2 * K + vs, v0, v1, v2, in_v, CONV_DIM)
+
+
+@triton.jit
+def load_dt(
+    dt_ptr: tl.tensor, head: tl.tensor, ks: tl.tensor, K: tl.constexpr, BY_CHANNEL: tl.constexpr
+) -> tl.tensor:
+    """A head's one, or that of each of its channels `ks`."""
+    dt = tl.load(dt_ptr + head * K + ks, ks < K, 0.0) if BY_CHANNEL else tl.load(dt_ptr + head)
+    return dt.to(tl.float32)
 
 
 @triton.jit

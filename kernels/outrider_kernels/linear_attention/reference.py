@@ -29,6 +29,16 @@ class DeltaRuleSpec(NamedTuple):
     values: int
     key_dim: int
     value_dim: int
+    decays_by_channel: bool = False  # each row of a matrix has its own, as in Kimi Delta Attention
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self[:4]
+
+    @property
+    def decays(self) -> int:
+        """Of a head, for each token."""
+        return self.key_dim if self.decays_by_channel else 1
 
     @property
     def channels(self) -> list[int]:
@@ -46,7 +56,8 @@ class DeltaRuleSpec(NamedTuple):
 
         Slots may lie any distance apart.
         """
-        log = LOG_HEADER_FLOATS + (LOG_PERIOD - 1) * (self.key_dim + self.value_dim)
+        entries = 0 if self.decays_by_channel else LOG_PERIOD - 1
+        log = LOG_HEADER_FLOATS + entries * (self.key_dim + self.value_dim)
         return slots, self.values, self.state_floats + log
 
 
@@ -55,7 +66,7 @@ class DeltaRuleWeights(NamedTuple):
 
     conv_weight: Tensor  # [CONV_KERNEL_SIZE, channels]
     decay_rates: Tensor  # [value heads]: exp(A_log)
-    dt_bias: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads * decays]
     norm_weight: Tensor  # [value_dim]
     eps: float
     gate_activation: Literal["silu", "sigmoid"] = "silu"
@@ -109,7 +120,7 @@ class TorchDeltaRule:
     def _advance(self, x: Tensor, weights: DeltaRuleWeights, state: Tensor) -> Tensor:
         spec, (conv_weight, decay_rates, dt_bias, norm_weight, eps, _) = self._spec, weights
         key_dim, value_dim, channels = spec.key_dim, spec.value_dim, spec.channels
-        x, gates, beta, dt = x.split([sum(channels), channels[2], *[spec.values] * 2], 1)
+        x, gates, beta, dt = x.split([sum(channels), channels[2], spec.values, len(dt_bias)], 1)
         matrix = state[:, : key_dim * value_dim].unflatten(1, (key_dim, value_dim))
         conv_state = state[:, key_dim * value_dim :].unflatten(1, (CONV_KERNEL_SIZE - 1, -1))
 
@@ -120,8 +131,9 @@ class TorchDeltaRule:
         query, key, value = mixed.split([key_dim, key_dim, value_dim], 2)
         query, key = (v * (v.square().sum(2, keepdim=True) + 1e-6).rsqrt() for v in (query, key))
 
-        log_decay = (-decay_rates * functional.softplus(dt + dt_bias)).T[:, :, None]
-        recur = _recur_once if len(x) == 1 else _recur_in_parallel
+        dt = functional.softplus(dt + dt_bias).unflatten(1, (spec.values, -1))
+        log_decay = (-decay_rates[:, None] * dt).transpose(0, 1)
+        recur = _recur_in_turn if len(x) == 1 or spec.decays_by_channel else _recur_in_parallel
         y = recur(matrix, query, key, value, beta.sigmoid().T[:, :, None], log_decay)
         y = torch.rms_norm(y * key_dim**-0.5, [value_dim], norm_weight, eps)
         gates = functional.silu(gates) if weights.gate_activation == "silu" else gates.sigmoid()
@@ -139,19 +151,20 @@ class TorchDeltaRule:
         return torch.cat(parts, 2).transpose(0, 1)
 
 
-def _recur_once(
-    matrix: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
-) -> Tensor:
-    """Updates `matrix` in place. The others are [heads, one token, size]."""
-    matrix *= log_decay.exp()
-    matrix.addcmul_(key.mT, (value - key @ matrix) * beta)
-    return query @ matrix
+def _recur_in_turn(matrix: Tensor, *inputs: Tensor) -> Tensor:
+    """Updates `matrix` in place. The others are [heads, tokens, size]."""
+    outputs, by_token = [], zip(*(one.split(1, 1) for one in inputs), strict=True)
+    for query, key, value, beta, log_decay in by_token:
+        matrix *= log_decay.exp().mT
+        matrix.addcmul_(key.mT, (value - key @ matrix) * beta)
+        outputs.append(query @ matrix)
+    return torch.cat(outputs, 1)
 
 
 def _recur_in_parallel(
     matrix: Tensor, query: Tensor, key: Tensor, value: Tensor, beta: Tensor, log_decay: Tensor
 ) -> Tensor:
-    """The same for several tokens, whose deltas solve a triangular system."""
+    """The same at once, for one decay a head: the tokens' deltas solve a triangular system."""
     since_start = log_decay.cumsum(1).exp()
     # [i, j]: the decay from token j to token i. A difference of two sums would lose small ones.
     between = log_decay.expand(-1, -1, key.shape[1]).tril(-1).cumsum(1).exp().tril()

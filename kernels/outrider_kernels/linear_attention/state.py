@@ -7,7 +7,7 @@ between it logs the rank-1 updates. The true matrix, in a checkpoint too, is
     scales[-1] * matrix + sum(scales[i] * outer(keys[i], deltas[i]) for i in range(log_length))
 
 A scale of 0 marks an entry that is absent, and may hold NaN. The log has the scales, then each
-entry's key and delta.
+entry's key and delta. With a decay for each channel, a log is always clear and has no entries.
 """
 
 import triton

@@ -17,7 +17,7 @@ from outrider_shard.layers.embedding import LMHead, VocabParallelEmbedding
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.latent_attention import LatentAttention
 from outrider_shard.layers.linear import LinearBase
-from outrider_shard.layers.linear_attention import GatedDeltaNet
+from outrider_shard.layers.linear_attention import DeltaRuleLayer
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.moe import FusedMoE
@@ -43,7 +43,7 @@ class DecoderLayer(Module, ABC):
     """One block of a model. Unless it overrides `caching_layers`, it has a `self_attn`."""
 
     input_layernorm: Norm | None = None  # what `self_attn` comes after, if anything
-    self_attn: SelfAttention | LatentAttention | GatedDeltaNet
+    self_attn: SelfAttention | LatentAttention | DeltaRuleLayer
 
     @property
     def caching_layers(self) -> Sequence[CachingLayer]:

@@ -45,6 +45,7 @@ ARCHITECTURES = {
     "jamba": Architecture("state_space.jamba", "JambaForCausalLM"),
     "lfm2": Architecture("state_space.lfm2", "Lfm2ForCausalLM"),
     "lfm2_moe": Architecture("state_space.lfm2", "Lfm2MoeForCausalLM"),
+    "kimi_linear": Architecture("deepseek.kimi_linear", "KimiLinearForCausalLM"),
     "llama": Architecture("llama", "LlamaForCausalLM"),
     "llama4_text": Architecture("llama4", "Llama4ForCausalLM"),
     "mamba": Architecture("state_space.mamba", "MambaForCausalLM"),

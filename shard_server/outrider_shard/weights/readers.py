@@ -21,6 +21,11 @@ _CHUNK_BYTES = 32 << 20
 # Parts of published names, and what transformers 5 has, and may save, in their place.
 _INSIDE_NAMES = {
     "backbone.": "model.",
+    "self_attn.f_": "self_attn.forget_gate.f_",
+    "self_attn.dt_bias": "self_attn.forget_gate.dt_bias",
+    "self_attn.A_log": "self_attn.forget_gate.A_log",
+    ".block_sparse_moe.": ".mlp.",
+    ".mlp.": ".block_sparse_moe.",  # Kimi Linear's dense layers
     "moe.router.layer.": "moe.router.",
     "moe.input_linear.weight": "moe.experts.gate_up_proj",
     "moe.output_linear.weight": "moe.experts.down_proj",

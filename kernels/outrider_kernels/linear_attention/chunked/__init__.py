@@ -12,6 +12,8 @@ g[j]) for j <= i, the token-by-token updates of a chunk come to:
 T and P do not depend on S, so all chunks find theirs at once. Only the last three lines run chunk
 after chunk. Both are triangular, so their diagonal blocks serve for any part of a chunk: a
 checkpoint may fall anywhere.
+
+With a decay for each channel, the decays go inside the products, onto the channels of Q and K.
 """
 
 from typing import NamedTuple
@@ -44,11 +46,16 @@ def can_chunk(spec: DeltaRuleSpec, device: torch.device) -> bool:
     return tiles.capability(device) >= (8, 0) and spec.key_dim <= 128
 
 
-def recurrence_tilings(dtype: torch.dtype, device: torch.device) -> list[RecurrenceTiling]:
+def recurrence_tilings(
+    dtype: torch.dtype, device: torch.device, by_channel: bool
+) -> list[RecurrenceTiling]:
     """The first is for few sequences, and the last for enough of them to fill the GPU."""
     if dtype == torch.float32:
         return [RecurrenceTiling(16, 8, 1)]
-    if tiles.capability(device)[0] == 9:
+    is_hopper = tiles.capability(device)[0] == 9
+    if by_channel:  # the decays take registers and shared memory
+        return [RecurrenceTiling(64, 8, 2 if is_hopper else 1)]
+    if is_hopper:
         return [RecurrenceTiling(64, 4, 3), RecurrenceTiling(128, 8, 3)]
     return [RecurrenceTiling(64, 4, 2)]
 
@@ -83,15 +90,15 @@ class ChunkedDeltaRule:
     ) -> None:
         """`out` holds the values, then the outputs before their norm, and at last the result."""
         batch, spec, tokens, chunks = self._sequences, self._spec, len(out), self._chunks
-        block_k, block_v = (max(triton.next_power_of_2(dim), 16) for dim in spec[2:])
+        block_k, block_v = (max(triton.next_power_of_2(dim), 16) for dim in spec[2:4])
         qk = out.new_empty(tokens, 2 * spec.keys * spec.key_dim)
         mixers = out.new_empty(tokens, spec.values, 2, CHUNK_TOKENS)  # rows of T and P
-        decays = out.new_empty(tokens, spec.values, dtype=torch.float32)  # g, to base 2
+        decays = out.new_empty(tokens, spec.values, spec.decays, dtype=torch.float32)  # g, base 2
         table = batch.page_table
         shared = (
             *(projected, out, cache, table, table.stride(0), batch.computed_tokens, batch.rows),
             *(batch.query_starts, projected.stride(0), *cache.stride()[:2], self._page_tokens),
-            *spec,
+            *spec.sizes,
         )
         blocks = sum(triton.cdiv(n, _CONV_HEADS) for n in (2 * spec.keys, spec.values))
         convolve[(CHUNK_TOKENS // _CONV_TOKENS * blocks, len(chunks))](
@@ -100,10 +107,10 @@ class ChunkedDeltaRule:
         )
         solve[(spec.values, len(chunks))](
             *(chunks, batch.query_starts, qk, beta_dt, weights.decay_rates, weights.dt_bias),
-            *(mixers, decays, beta_dt.stride(0), *spec[:3], block_k),
-            num_warps=8 if out.dtype == torch.float32 else 4,
+            *(mixers, decays, beta_dt.stride(0), *spec[:3], block_k, spec.decays_by_channel),
+            num_warps=8 if out.dtype == torch.float32 or spec.decays_by_channel else 4,
         )
-        tilings = recurrence_tilings(out.dtype, self._device)
+        tilings = recurrence_tilings(out.dtype, self._device, spec.decays_by_channel)
         chosen = tilings[-1 if self._fills_gpu else 0]
         # The first run also launches the other on no sequence, so that any warm-up compiles both.
         for tiling in [chosen] if self._has_run else tilings:
@@ -111,6 +118,7 @@ class ChunkedDeltaRule:
             sequences = len(batch.query_counts) if tiling == chosen else 0
             recur[(triton.cdiv(spec.value_dim, columns), spec.values, sequences)](
                 *(qk, mixers, decays, *shared, block_k, columns, tiling.stages),
+                spec.decays_by_channel,
                 num_warps=tiling.warps if columns == tiling.block_v else 4,
             )
         self._has_run = True

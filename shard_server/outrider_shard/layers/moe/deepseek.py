@@ -10,7 +10,12 @@ from outrider_shard.layers.moe.layer import FusedMoE
 DEEPSEEK_LAYOUT = MoELayout(correction_bias="gate.e_score_correction_bias", shared="shared_experts")
 
 
-def deepseek_moe(config: Any, build: BuildContext, layout: MoELayout = DEEPSEEK_LAYOUT) -> FusedMoE:
+def deepseek_moe(
+    config: Any,
+    build: BuildContext,
+    layout: MoELayout = DEEPSEEK_LAYOUT,
+    num_experts: int | None = None,
+) -> FusedMoE:
     """Sigmoid scores with a correction bias, grouped top-k, and ungated shared experts."""
     routing = TopKRouting(
         config.num_experts_per_tok,
@@ -25,7 +30,7 @@ def deepseek_moe(config: Any, build: BuildContext, layout: MoELayout = DEEPSEEK_
         build,
         config.hidden_size,
         config.moe_intermediate_size,
-        num_experts=config.n_routed_experts,
+        num_experts=num_experts or config.n_routed_experts,
         routing=routing,
         shared_intermediate_size=config.moe_intermediate_size * config.n_shared_experts or None,
         layout=layout,

@@ -7,6 +7,7 @@ from torch import Tensor
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.latent_attention import LatentAttention
+from outrider_shard.layers.linear_attention import DeltaRuleLayer
 from outrider_shard.layers.mlp import MLP, Activation
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE
@@ -32,7 +33,7 @@ class LlamaDecoderLayer(DecoderLayer):
         self,
         config: Any,
         build: BuildContext,
-        self_attn: SelfAttention | LatentAttention,
+        self_attn: SelfAttention | LatentAttention | DeltaRuleLayer,
         mlp: MLP | FusedMoE,
     ) -> None:
         size, eps = config.hidden_size, config.rms_norm_eps
