@@ -14,7 +14,8 @@ _NAMES_BY_VALUE = {
         d_inner feed_forward_size dense_intermediate_size first_dense_intermediate_size
         intermediate_size_mlp mlp_only_intermediate_size""",
     64: """hidden_size d_model n_embd emb_dim embedding_dim word_embed_proj_dim lru_width
-        adapter_in_dim adapter_input_size hidden_size_global ple_embed_dim mamba_d_ssm""",
+        adapter_in_dim adapter_input_size adapter_out_dim
+        hidden_size_global ple_embed_dim mamba_d_ssm""",
     32: """moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size
         shared_experts_intermediate_size shared_intermediate_size embedding_size
         moe_shared_expert_intermediate_size input_embedding_size output_embedding_size
@@ -73,6 +74,7 @@ REQUIRED = {
 }
 # What a default config lacks, or what depends on the sizes above.
 BY_MODEL = {
+    "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {
         "layer_types": _ALTERNATING * 2,
         "rope_parameters": {
@@ -94,7 +96,9 @@ BY_MODEL = {
     "gemma4_unified": {"text_config": _GEMMA4},
     "gemma4_unified_assistant": {"text_config": _GEMMA4 | {"num_kv_shared_layers": LAYERS}},
     "gemma4_unified_text": _GEMMA4,
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {
         "index_num_heads": 2,
         "index_layers": None,
@@ -104,8 +108,15 @@ BY_MODEL = {
         "index_pool_size": 64,
     },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": None},
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_n_heads": 2,
+        "index_block_size": 8,
+        "index_topk_blocks": 3,
+    },
     "qwen4_exp": {"text_config": _QWEN4},
     "qwen4_exp_text": _QWEN4,
     "reformer": {
@@ -117,5 +128,7 @@ BY_MODEL = {
     "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": _ZAMBA_LAYERS | {"attention_hidden_size": 128, "attention_head_dim": 32},
+    # transformers applies this minimum to a prompt, but not to the tokens that it decodes.
+    "zamba2": {"time_step_min": 1e-9, "time_step_floor": 0.05},
     "zaya": {"num_experts_per_tok": 1},
 }

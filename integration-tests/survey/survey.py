@@ -18,6 +18,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -92,13 +93,14 @@ def main():
     transformers.logging.disable_progress_bar()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)  # as in a shard
     gc.freeze()  # or each fork's collector would copy every page
 
     counts = Counter()
     for name in names:
         outcome, reason = examine_in_fork(name, arguments.scratch)
         counts[outcome] += 1
-        print(f"{name:26} {outcome:19} {' '.join(reason.split())[:240]}", flush=True)
+        print(f"{name:26} {outcome:19} {' '.join(reason.split())[:300]}", flush=True)
     gc.unfreeze()
     print(f"\n{len(names)} models of transformers {transformers.__version__}")
     for outcome in (*map(str, Tier), REFUSED, NOT_RUN, NOT_BUILT, WRONG, CRASHED):

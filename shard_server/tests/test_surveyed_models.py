@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import comparing
+import tiny_tokenizers
 from checkpoints import copy_with
 from driving import random_prompts
+from every_way import LIMITS, run_every_way
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_runtime.errors import StartupError
 from shrinking import save_tiny
@@ -14,18 +16,41 @@ SLOW = [
     *("roberta", "xglm", "roformer", "whisper"),  # positions
     *("mpt", "openai-gpt", "big_bird", "xlm"),  # attention of their own
     "mimo_v2_flash",  # sinks
+    *("zaya", "zamba2"),  # recurrent layers
 ]
 
 
 @pytest.mark.parametrize(
     "name",
-    ["bart", "gpt_neo", "bloom", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)],
+    [
+        "bart",
+        "gpt_neo",
+        "bloom",
+        "lfm3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW),
+    ],
 )
 def test_it_matches_on_the_paged_tier(tmp_path, name):
     save_tiny(name, tmp_path)
     model = comparing.load(tmp_path)
     assert model.tier == "transformers-paged", model.tier_reason
     assert comparing.CachedReference(tmp_path).mismatch(comparing.serve(model)) is None
+
+
+@pytest.mark.slow
+def test_recurrent_layers_match_on_our_state_pages(serve, tmp_path):
+    save_tiny("olmo_hybrid", tmp_path / "short")
+    folder = copy_with(tmp_path / "short", tmp_path / "long", max_position_embeddings=1024)
+    tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
+    driver = serve(folder, model_tier="transformers-paged", **LIMITS)
+    assert_greedy_match(Reference(folder), run_every_way(driver))
+
+
+@pytest.mark.slow
+def test_a_recurrence_that_starts_anew_at_each_chunk_is_not_paged(serve, tmp_path):
+    save_tiny("zamba", tmp_path)
+    with pytest.raises(StartupError, match="cannot go on from a saved state"):
+        serve(tmp_path, dtype="bfloat16", model_tier="transformers-paged")
 
 
 def test_the_comparison_notices_a_window_that_is_one_token_too_long(tmp_path):

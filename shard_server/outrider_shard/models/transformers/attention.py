@@ -15,7 +15,7 @@ from outrider_shard.layers.cache_spec import AttentionCacheSpec
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.paged_attention import PagedAttention
-from outrider_shard.models.transformers.alibi import Alibi
+from outrider_shard.models.transformers.batching.alibi import Alibi
 from outrider_shard.models.transformers.hooks import forward_hidden, use_attention
 from outrider_shard.models.transformers.probes import AttentionCall
 from outrider_shard.quantization.kv_cache_ranges import sampled_ranges

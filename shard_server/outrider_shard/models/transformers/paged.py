@@ -14,10 +14,11 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.model import ModelTraits, Network
 from outrider_shard.models.transformers import probes
 from outrider_shard.models.transformers.attention import TransformersAttention, calibrate_fp8_cache
-from outrider_shard.models.transformers.eager import redirect_eager_attention
+from outrider_shard.models.transformers.batching import recurrent
+from outrider_shard.models.transformers.batching.eager import redirect_eager_attention
+from outrider_shard.models.transformers.batching.positions import tabulate_positions
 from outrider_shard.models.transformers.hooks import MASKED, UNMASKED, forward_hidden, use_attention
 from outrider_shard.models.transformers.norms import fuse_norms
-from outrider_shard.models.transformers.positions import tabulate_positions
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,13 @@ class PagedTransformersModel(Network):
         with ExitStack() as undo:
             try:
                 calls, positions = _hook_attention(model, build.max_positions, undo)
-                probes.check_tokens_mix_only_in_attention(model)
-                probes.check_position_ids_are_used(model)
+                with use_attention(probes.attend_to_self):
+                    self._recurrent = recurrent.wrap_recurrent_layers(model, undo)
+                if self._recurrent and build.ranks.tp_size > 1:
+                    raise UnsupportedError("its recurrent layers cannot be split among shards")
+                with recurrent.isolating_tokens(self._recurrent):
+                    probes.check_tokens_mix_only_in_attention(model)
+                    probes.check_position_ids_are_used(model)
                 self._logits_transform = probes.find_logits_transform(model)
             except UnsupportedError:
                 raise
@@ -46,24 +52,26 @@ class PagedTransformersModel(Network):
         self._model = model
         if build.fp8_cache:
             calibrate_fp8_cache(model, self._layers, positions)
-        self.caches = [layer.cache for layer in self._layers]
+        self.caches = [layer.cache for layer in self._layers] + [
+            one.cache for one in self._recurrent
+        ]
         # On a CPU, torch's ops would be replayed one by one, which gains nothing.
         on_gpu = model.device.type == "cuda"
-        can_be_captured = on_gpu and probes.is_free_of_host_syncs(model)
+        can_be_captured = on_gpu and not self._recurrent and probes.is_free_of_host_syncs(model)
         if on_gpu and not can_be_captured:
             log.warning("there are no CUDA graphs: the model's code waits for the GPU")
-        specs = [layer.cache_spec for layer in self._layers]
+        specs = [cache.spec for cache in self.caches]
         vocab_size = self._logits_transform.vocab_size
         self.traits = ModelTraits(vocab_size, positions, specs, can_be_captured=can_be_captured)
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
-        layers = zip(self._layers, caches, strict=True)
+        layers, states = zip(self._layers, caches, strict=False), caches[len(self._layers) :]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
             layer, cache = next(layers)
             return layer(query, key, value, batch, cache)
 
-        with use_attention(attend):
+        with use_attention(attend), recurrent.using_pages(self._recurrent, batch, states):
             hidden = forward_hidden(self._model, batch.tokens.ids, batch.tokens.positions)
         return hidden if batch.output_indices is None else hidden[batch.output_indices]
 

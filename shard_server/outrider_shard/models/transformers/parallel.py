@@ -47,8 +47,11 @@ class ParallelTransformersModel(PagedTransformersModel):
                     hooks.enter_context(module.register_forward_pre_hook(record))
             prompt = sample_prompt(self.model, _SAMPLE_TOKENS, self.traits.max_positions)
             forward_hidden(self.model, *prompt)
+        # Recurrent layers are given a batch's tokens in parts.
+        in_parts = {module for layer in self._recurrent for module in layer.modules()}
         for linear, counts in rows.items():
-            if counts == {_SAMPLE_TOKENS} and not _ROUTED.search(linear.part.name):
+            is_routed = _ROUTED.search(linear.part.name)
+            if counts == {_SAMPLE_TOKENS} and not is_routed and linear not in in_parts:
                 linear.lora = adapters.lora_layers.open([linear.part])
 
     def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from outrider_kernels.attention import AttentionSpec
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.layers.embedding import scale_logits
-from outrider_shard.models.transformers import alibi
+from outrider_shard.models.transformers.batching import alibi
 from outrider_shard.models.transformers.hooks import (
     Mask,
     forward_hidden,
