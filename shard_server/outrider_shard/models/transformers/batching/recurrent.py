@@ -185,7 +185,8 @@ def _in_chunks(layer: RecurrentLayer, hidden: Tensor) -> list[Tensor]:
 
 
 def _has_state(module: nn.Module) -> bool:
-    if not any(isinstance(one, nn.Conv1d) for one in module.modules()):
+    has_convolution = any(isinstance(one, nn.Conv1d) for one in module.modules())
+    if not (has_convolution and hasattr(module, "layer_idx")):
         return False
     own, *inner = ("cache" in inspect.signature(one.forward).parameters for one in module.modules())
     return own and not any(inner)
