@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -62,6 +62,13 @@ class PlannedKernel(Protocol):
     def plan(self, sequences: SequenceBatch) -> None: ...
 
 
+@runtime_checkable
+class VerifyingKernel(Protocol):
+    """A recurrence that leaves its states as they were, until it is told what was accepted."""
+
+    def commit(self, counts: Tensor) -> None: ...
+
+
 class AttentionMetadata(NamedTuple):
     """For each cache spec on this rank: the kernel that runs its layers, and its cache group."""
 
@@ -71,6 +78,16 @@ class AttentionMetadata(NamedTuple):
     def plan(self, by_group: Sequence[SequenceBatch]) -> None:
         for spec, kernel in self.kernels.items():
             kernel.plan(by_group[self.group_ids[spec]])
+
+    def commit(self, counts: Tensor) -> None:
+        """After a pass that verified drafts, advances the recurrent states. It can be captured.
+
+        counts: [sequences], int64 and contiguous: how many of each one's tokens are kept, from 1
+        up, or 0 for padding. Call it before `computed_tokens` advances, and before the next pass.
+        """
+        for kernel in self.kernels.values():
+            if isinstance(kernel, VerifyingKernel):
+                kernel.commit(counts)
 
 
 class ModelInput(NamedTuple):
