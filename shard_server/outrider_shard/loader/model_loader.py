@@ -1,14 +1,13 @@
 """From a model folder to a model on its device, in the first tier that can serve it."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from outrider_kernels.cpu import choose_instructions
-from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, FastPaths, choose_fast_paths
+from outrider_kernels.fast_paths import FastPath, FastPaths, choose_fast_paths
 from outrider_kernels.ops import ops_for
 from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig, Tier
 from outrider_runtime.errors import StartupError
@@ -16,22 +15,16 @@ from outrider_runtime.phases import phase
 from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
-from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.layers.moe import FusedMoE
+from outrider_shard.loader.assembly import assemble, kinds_of
+from outrider_shard.loader.drafts import with_drafts
 from outrider_shard.loader.native import load_native
-from outrider_shard.loader.support import TIER_KINDS, Feature, Kind, warn_of_ignored
-from outrider_shard.loader.vocabulary import check_same_vocabulary
+from outrider_shard.loader.support import TIER_KINDS, Feature, warn_of_ignored
 from outrider_shard.models.causal_lm import CausalLM
-from outrider_shard.models.model import LoadedModel, ModelTraits, Network
+from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import ModelSource
 from outrider_shard.models.vision.loading import load_vision
-from outrider_shard.weights.files import fingerprint
-
-_NOT_FOR_DRAFTS = (
-    *("weights_cache_override", "rope_scaling", "rope_factor", "deterministic", "quantize"),
-    *("lora_adapters", "runtime_adapters"),
-)
 
 log = logging.getLogger(__name__)
 
@@ -63,17 +56,11 @@ def load_model(
                 "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
                 model.dtype,
             )
-        return _with_drafts(model, source) if config.speculative.draft_tokens else model
+        return with_drafts(model, source) if config.speculative.draft_tokens else model
     except torch.OutOfMemoryError:
         raise StartupError(
             f"the weights do not fit on {device}; {MORE_SHARDS}, or choose a smaller model"
         ) from None
-
-
-def _kinds(tier: str, traits: ModelTraits) -> list[Kind]:
-    """The model's columns in the table of `support.py`. Its layers declare their caches."""
-    has_state = not (traits.can_reject_drafts or traits.has_own_cache)
-    return [TIER_KINDS[Tier(tier)], *[Kind.HYBRID] * has_state]
 
 
 def _in_first_tier(source: ModelSource) -> LoadedModel:
@@ -84,7 +71,7 @@ def _in_first_tier(source: ModelSource) -> LoadedModel:
             reason = "a native family"
             if source.raw_config.get("auto_map"):
                 reason += ", so the model's own code is not used"
-            return _assemble(load_native(source, dtype), source, dtype, Tier.NATIVE, reason)
+            return assemble(load_native(source, dtype), source, dtype, Tier.NATIVE, reason)
         except UnsupportedError as error:
             if forced:
                 raise StartupError(f"--model-tier {forced}: {error.message}") from error
@@ -93,7 +80,7 @@ def _in_first_tier(source: ModelSource) -> LoadedModel:
 
     dtype = source.dtype(uses_our_gemms=False)
     network, tier, reason = load_fallback(source, dtype, reason)
-    return _assemble(network, source, dtype, tier, reason)
+    return assemble(network, source, dtype, tier, reason)
 
 
 def _experts_of_shard(model: CausalLM, ranks: ParallelState) -> str:
@@ -109,7 +96,7 @@ def _experts_of_shard(model: CausalLM, ranks: ParallelState) -> str:
 
 def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
     try:
-        if not Feature.IMAGES.works_for(*_kinds(model.tier, model.traits)):
+        if not Feature.IMAGES.works_for(*kinds_of(model.tier, model.traits)):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
         assert isinstance(model.decoder, CausalLM)
         with phase("loading the vision tower"):
@@ -118,56 +105,6 @@ def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
     except UnsupportedError as error:
         log.warning("the model is served without images: %s", error.message)
         return replace(model, no_vision_reason=error.message)
-
-
-def _with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
-    if not Feature.DRAFTS.works_for(*_kinds(model.tier, model.traits)):
-        log.warning("there is no speculation: this model's cache cannot roll back a rejected draft")
-        return model
-    speculative = source.config.speculative
-    origin = "the draft model" if speculative.draft_model else "n-grams"
-    log.info("speculation: up to %d tokens a pass, from %s", speculative.draft_tokens, origin)
-    # The first stage hands drafts on.
-    draft_folder = None if source.ranks.pp_rank else speculative.draft_model
-    try:
-        draft = _load_draft(Path(draft_folder), model, source) if draft_folder else None
-    except StartupError as error:
-        raise StartupError(f"--draft-model: {error.message}") from error
-    return replace(model, draft_tokens=speculative.draft_tokens, draft=draft)
-
-
-def _load_draft(folder: Path, target: LoadedModel, target_source: ModelSource) -> LoadedModel:
-    """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
-    raw_config = read_raw_config(folder)
-    check_same_vocabulary(folder, target_source.folder)
-    usual = OutriderConfig().by_flag()
-    config = target_source.config.replacing(**{name: usual[name] for name in _NOT_FOR_DRAFTS})
-    ops = ops_for(target_source.device, target_source.fast_paths, invariant=False)
-    source = replace(target_source, folder=folder, raw_config=raw_config, config=config, ops=ops)
-    source = replace(source, ranks=replace(target_source.ranks, pp_size=1))
-    dtype = source.draft_dtype(target.dtype)
-    network = load_native(source, dtype, target.traits.max_positions)
-    network.traits = network.traits._replace(is_draft=True)
-    if not Feature.DRAFTS.works_for(*_kinds(Tier.NATIVE, network.traits)):
-        raise StartupError("its recurrent state cannot roll back a rejected draft")
-    return _assemble(network, source, dtype, Tier.NATIVE, "")
-
-
-def _assemble(
-    network: Network, source: ModelSource, dtype: torch.dtype, tier: Tier, reason: str
-) -> LoadedModel:
-    config, device = source.config, source.device
-    if device.type == "cuda":
-        log.info("preparing attention; a first start compiles kernels, which can take minutes")
-    with phase("preparing attention"):
-        parts = (network.caches, network.traits.cache_group_ids, config, device, source.fast_paths)
-        backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
-    if device.type == "cuda":
-        on = backends.fast_paths
-        log.info("fast paths: %s; off: %s", _listed(on), _listed(GPU_FAST_PATHS - on))
-    rope = (config.model.rope_scaling, config.model.rope_factor)
-    origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
-    return LoadedModel(network, backends, source.ranks, device, dtype, tier, reason, *origin)
 
 
 def _fast_paths(config: OutriderConfig, ranks: ParallelState, device: torch.device) -> FastPaths:
@@ -194,7 +131,3 @@ def _cpu_fast_paths(config: OutriderConfig) -> FastPaths:
         return frozenset()
     log.info("CPU kernels: %s (%s); threads: %d", best, reason, threads)
     return frozenset({best})
-
-
-def _listed(paths: Iterable[FastPath]) -> str:
-    return ", ".join(sorted(paths)) or "none"

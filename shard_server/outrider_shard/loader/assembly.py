@@ -1,0 +1,44 @@
+"""From a network with its weights to a `LoadedModel`, for a model and for its drafter."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+
+from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath
+from outrider_runtime.config import Tier
+from outrider_runtime.phases import phase
+from outrider_shard.layers.attention_backends import AttentionBackends
+from outrider_shard.loader.support import TIER_KINDS, Kind
+from outrider_shard.models.model import LoadedModel, ModelTraits, Network
+from outrider_shard.models.source import ModelSource
+from outrider_shard.weights.files import fingerprint
+
+log = logging.getLogger(__name__)
+
+
+def assemble(
+    network: Network, source: ModelSource, dtype: torch.dtype, tier: Tier, reason: str
+) -> LoadedModel:
+    config, device = source.config, source.device
+    if device.type == "cuda":
+        log.info("preparing attention; a first start compiles kernels, which can take minutes")
+    with phase("preparing attention"):
+        parts = (network.caches, network.traits.cache_group_ids, config, device, source.fast_paths)
+        backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
+    if device.type == "cuda":
+        on = backends.fast_paths
+        log.info("fast paths: %s; off: %s", _listed(on), _listed(GPU_FAST_PATHS - on))
+    rope = (config.model.rope_scaling, config.model.rope_factor)
+    origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
+    return LoadedModel(network, backends, source.ranks, device, dtype, tier, reason, *origin)
+
+
+def kinds_of(tier: str, traits: ModelTraits) -> list[Kind]:
+    """The model's columns in the table of `support.py`. Its layers declare their caches."""
+    has_state = not (traits.can_reject_drafts or traits.has_own_cache)
+    return [TIER_KINDS[Tier(tier)], *[Kind.HYBRID] * has_state]
+
+
+def _listed(paths: Iterable[FastPath]) -> str:
+    return ", ".join(sorted(paths)) or "none"
