@@ -173,4 +173,4 @@ def test_real_ranks_that_disagree(checkpoint, tmp_path):
         assert "another rank has gone" in first.log
     with rank(0, folder, meeting := f"file://{tmp_path}/second"):
         found = last_words(rank(1, folder, meeting, "--speculate", 2))
-    assert found == "Error: rank 1 has 2 for --speculate, and rank 0 has 0"
+    assert found == "Error: rank 1 has 2 for --speculate, and rank 0 has no value"

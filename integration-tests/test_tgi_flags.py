@@ -119,6 +119,13 @@ def test_everything_at_once(checkpoint, tmp_path, given_as):
         (["--sharded", "false", "--num-shard", "2"], {}, "--sharded false"),
         (["--speculate", "16"], {}, "16 is not in the range 0<=x<=15"),
         ([], {"SPECULATE": "-1"}, "-1 is not in the range"),
+        (["--fixed-acceptance-length", "3"], {}, "needs --load-format dummy"),
+        (["--fixed-acceptance-length", "nan"], {}, "nan is not between 1 and 16"),
+        (
+            ["--fixed-acceptance-length", "3", "--speculate", "0"],
+            {"LOAD_FORMAT": "dummy"},
+            "--speculate is 0",
+        ),
         (["--hostname", ""], {}, "it is empty"),
     ],
 )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import msgspec
 
 from outrider_runtime.cores import usable_cores
+from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import Address
 
 T = TypeVar("T")
@@ -118,8 +119,9 @@ class KernelConfig:
 class SpeculativeConfig:
     """Speculative decoding."""
 
-    speculate: int | None = None
+    speculate: int | None = None  # None: the shard chooses, by the drafter that it finds
     draft_model: str | None = None
+    fixed_acceptance_length: float | None = None  # mean tokens a pass, the target's own included
 
     @property
     def draft_tokens(self) -> int:
@@ -236,6 +238,16 @@ class OutriderConfig:
     server: ServerConfig = ServerConfig()
     observability: ObservabilityConfig = ObservabilityConfig()
     launcher: LauncherConfig = LauncherConfig()
+
+    def __post_init__(self) -> None:
+        if self.speculative.fixed_acceptance_length is None:
+            return
+        if self.model.load_format != "dummy":
+            raise StartupError(
+                "--fixed-acceptance-length accepts wrong tokens, so it needs --load-format dummy"
+            )
+        if self.speculative.speculate == 0:
+            raise StartupError("--fixed-acceptance-length needs drafts, and --speculate is 0")
 
     @classmethod
     def of(cls, **values: Any) -> Self:

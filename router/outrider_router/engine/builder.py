@@ -19,6 +19,7 @@ from outrider_router.shard_client.limits import final_limits, warmup_request
 from outrider_router.shard_client.warmup import WarmupResult, warm_up_again, warm_up_first
 from outrider_router.telemetry import metrics
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.errors import StartupError
 
 if TYPE_CHECKING:
     from outrider_router.inputs.media.processor import MultimodalProcessor
@@ -58,6 +59,15 @@ class EngineBuilder:
             limits.max_batch_total_tokens,
         )
         log.info("%s", self._formats)
+        if length := smallest.info.fixed_acceptance_length:
+            if not smallest.response.draft_costs:
+                raise StartupError(
+                    "--fixed-acceptance-length needs drafts, and this model is served without; "
+                    "give --speculate or --draft-model"
+                )
+            log.warning(
+                "--fixed-acceptance-length: a pass gives %g tokens on average, right or not", length
+            )
         metrics.fit_buckets(limits)
         vision = self.multimodal_processor(smallest.info)
         decoder = (

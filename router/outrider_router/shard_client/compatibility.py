@@ -9,6 +9,7 @@ from outrider_runtime.errors import StartupError
 _SAME_MODEL = (
     *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens"),
     *("rope_switch", "deterministic", "quantization", "kv_cache_dtype", "adapter_slots", "vision"),
+    "fixed_acceptance_length",
 )
 
 

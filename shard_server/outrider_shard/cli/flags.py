@@ -6,7 +6,7 @@ import click
 
 from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.cli.options import int_option, option
-from outrider_runtime.config import DRAFT_MODEL_TOKENS, Tier
+from outrider_runtime.config import Tier
 from outrider_shard.lora.sources import parse_adapters, parse_places
 from outrider_shard.quantization.scheme import ONLINE_QUANTIZATIONS, STORED_ONLY
 
@@ -20,6 +20,12 @@ def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
     if not all(item.isdecimal() for item in items):
         raise ValueError(f"{text!r} is not a list of batch sizes, such as 1,2,4")
     return tuple(map(int, items))
+
+
+def _parse_acceptance_length(text: str) -> float:
+    if not 1 <= float(text) <= MAX_DRAFT_TOKENS + 1:
+        raise ValueError(f"{text} is not between 1 and {MAX_DRAFT_TOKENS + 1} tokens a pass")
+    return float(text)
 
 
 def _parse_gib(text: str) -> float:
@@ -167,16 +173,25 @@ OPTIONS = {  # by their topic in --help
     "Decoding": [
         int_option(
             "--speculate",
-            "Guess up to N tokens a pass where that pays, from the request's own text or with "
-            "--draft-model. The output is the same, but for a GPU's rounding. "
-            f"[default: 0; {DRAFT_MODEL_TOKENS} with a draft model]",
+            "Draft up to N tokens a pass where that pays: with --draft-model, with the "
+            "checkpoint's own MTP head, or else from the request's text. 0 turns it off. The "
+            "output is the same, but for a GPU's rounding. "
+            "[default: on with --draft-model or an MTP head]",
             least=0,
             most=MAX_DRAFT_TOKENS,
         ),
         option(
             "--draft-model",
-            "A smaller model with the same tokenizer, to guess with: a Hub id or a folder.",
+            "A draft head made for this model, such as EAGLE-3, or a smaller model with the same "
+            "tokenizer: a Hub id or a folder.",
             metavar="ID[@REVISION]",
+        ),
+        option(
+            "--fixed-acceptance-length",
+            "For benchmarks, with --load-format dummy: accept drafts, right or not, so that a "
+            "pass gives this many tokens on average.",
+            type=_parse_acceptance_length,
+            metavar="TOKENS",
         ),
         option(
             "--deterministic",

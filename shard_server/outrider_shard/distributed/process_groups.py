@@ -21,8 +21,8 @@ _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _SETTINGS_BYTES = 4096
 # They decide which collectives a rank calls. The router compares the models.
 _SHARED_SETTINGS = (
-    *("cuda_graphs", "disable_fast_paths", "deterministic", "draft_tokens", "host_cache_gib"),
-    *("attention", "load_format", "enable_expert_parallel"),
+    *("cuda_graphs", "disable_fast_paths", "deterministic", "speculate", "host_cache_gib"),
+    *("attention", "load_format", "enable_expert_parallel", "fixed_acceptance_length"),
 )
 
 
@@ -61,16 +61,13 @@ def init_distributed(
 def _shared_settings(
     rank_info: RankInfo, device: torch.device, config: OutriderConfig
 ) -> dict[str, Any]:
-    values = config.by_flag() | {"draft_tokens": config.speculative.draft_tokens}
+    values = config.by_flag()
     return {
         "version": __version__,
         "kind of device": device.type,
         "--pipeline-parallel-size": rank_info.pp_size,
         "--draft-model": bool(config.speculative.draft_model),
-    } | {
-        f"--{name.replace('draft_tokens', 'speculate').replace('_', '-')}": values[name]
-        for name in _SHARED_SETTINGS
-    }
+    } | {f"--{name.replace('_', '-')}": values[name] for name in _SHARED_SETTINGS}
 
 
 def _check_same_settings(settings: dict[str, Any], world: dist.ProcessGroup) -> None:
@@ -83,6 +80,5 @@ def _check_same_settings(settings: dict[str, Any], world: dist.ProcessGroup) -> 
     for rank, other in enumerate(others, 1):
         for name, value in first.items():
             if other.get(name) != value:
-                raise StartupError(
-                    f"rank {rank} has {other.get(name)} for {name}, and rank 0 has {value}"
-                )
+                theirs, ours = ("no value" if v is None else v for v in (other.get(name), value))
+                raise StartupError(f"rank {rank} has {theirs} for {name}, and rank 0 has {ours}")

@@ -42,6 +42,8 @@ class ServerInfo(BaseModel):
     lora_slots: int
     attention: str
     speculate: int
+    drafter: str | None
+    fixed_acceptance_length: float | None
     deterministic: bool
     tier: str
     tier_reason: str
@@ -78,6 +80,8 @@ def describe(
         lora_slots=shard.adapter_slots,
         attention=shard.attention,
         speculate=shard.draft_tokens,
+        drafter=shard.drafter or None,
+        fixed_acceptance_length=shard.fixed_acceptance_length or None,
         deterministic=shard.deterministic,
         max_images=config.multimodal.max_images if shard.HasField("vision") else 0,
         tier=shard.tier,
