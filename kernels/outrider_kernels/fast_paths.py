@@ -15,6 +15,7 @@ class FastPath(StrEnum):
     SHARED_PREFIX = "shared-prefix"
     PROMPT_GRAPHS = "prompt-graphs"
     FA3 = "fa3"
+    DRAFT_LM_HEAD = "draft-lm-head"
     AVX2 = "avx2"
     AVX512 = "avx512"
     AVX512_BF16 = "avx512-bf16"
@@ -48,5 +49,6 @@ def choose_fast_paths(
         FastPath.SHARED_PREFIX: triton_decode,
         FastPath.PROMPT_GRAPHS: triton_decode,
         FastPath.FA3: major == 9,  # Hopper only
+        FastPath.DRAFT_LM_HEAD: major >= 8,
     }
     return frozenset(path for path in GPU_FAST_PATHS if usable[path] and path not in disabled)

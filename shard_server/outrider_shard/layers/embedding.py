@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from outrider_kernels.ops import SoftCap
+from outrider_kernels.fast_paths import FastPath
+from outrider_kernels.ops import Ops, PackedWeight, SoftCap
+from outrider_kernels.quantized import FP4_BLOCKS
 from outrider_shard.layers.model_input import NO_FEATURE, InputTokens
 from outrider_shard.layers.module import (
     BuildContext,
@@ -12,11 +14,13 @@ from outrider_shard.layers.module import (
     needs_restart,
 )
 from outrider_shard.layers.norm import Normed, RMSNorm
+from outrider_shard.quantization.rounding import round_to_nearest
 from outrider_shard.quantization.unpacked import to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
 _MATRIX_NAMES = ("weight", "qweight", "weight_packed")
+_ROUNDED_ROWS = 4096  # at a time, since rounding takes several copies in float32
 
 
 class VocabParallelEmbedding(Module):
@@ -104,11 +108,38 @@ class LMHead(Module):
         self._is_loaded = True
 
     def __call__(self, x: Normed) -> Tensor:
+        return self.logits(x, self.weight.data, self._ops)
+
+    def logits(self, x: Normed, matrix: PackedWeight, ops: Ops) -> Tensor:
+        """With a `matrix` that stands in for this rank's part of its own."""
         if self._softcap:
-            logits = self._ops.capped_logits(*x, self.weight.data, self._softcap)
+            logits = ops.capped_logits(*x, matrix, self._softcap)
         else:
-            logits = _scaled(self._ops.logits(*x, self.weight.data), self._scale)
+            logits = _scaled(ops.logits(*x, matrix), self._scale)
         return self._ranks.all_gather_columns(logits, self.weight.shape[0])
+
+
+class DraftLMHead(Module):
+    """An LM head for drafts. With its fast path it reads an NVFP4 copy, of 28% the size.
+
+    It does not own the `lm_head`, whose weights must be loaded before its own.
+    """
+
+    def __init__(self, build: BuildContext, lm_head: LMHead) -> None:
+        self._lm_head, self._ops = lm_head, build.ops
+        self._copy = Parameter(lm_head.weight.name, *lm_head.weight.shape)
+        has_whole_blocks = lm_head.weight.shape[1] % FP4_BLOCKS["nvfp4"] == 0
+        self._rounds = FastPath.DRAFT_LM_HEAD in build.fast_paths and has_whole_blocks
+
+    def load_weights(self, weights: Weights) -> None:
+        matrix = self._lm_head.weight.data
+        if self._rounds and isinstance(matrix, Tensor):  # otherwise it is quantized already
+            parts = [round_to_nearest(rows, "nvfp4") for rows in matrix.split(_ROUNDED_ROWS)]
+            self._copy.fill(self._ops.pack(to_kernel_layout(*parts)))
+
+    def __call__(self, x: Normed) -> Tensor:
+        weight = self._lm_head.weight if self._copy.data is None else self._copy
+        return self._lm_head.logits(x, weight.data, self._ops)
 
 
 def scale_logits(logits: Tensor, scale: float, cap: float | None) -> Tensor:
