@@ -36,7 +36,7 @@ from outrider_runtime.status import StartupStatus, Status
 from outrider_runtime.supervisor import RestartGroup, Supervisor
 from outrider_shard.cli.flags import OPTIONS as SHARD_OPTIONS
 from outrider_shard.loader.download import ModelFiles
-from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_draft
+from outrider_shard.loader.fetching import fetch_adapters, fetch_draft, fetch_target
 from outrider_shard.server.executors import choose_executor
 
 log = logging.getLogger("launcher")
@@ -198,12 +198,12 @@ def _fetch(
         disable_progress_bars()
         log.info("fetching %s", config.model.model_id)
     if not with_weights:
-        return config, fetch_base(config, for_shards=False)
+        return fetch_target(config, for_shards=False)
     # The small ones first: what is wrong with them should not wait for the model's weights.
     fetched = config.replacing(
         lora_adapters=fetch_adapters(config), draft_model=fetch_draft(config, status.set)
     )
-    return fetched, fetch_base(config, before_download=on_config, on_status=status.set)
+    return fetch_target(fetched, before_download=on_config, on_status=status.set)
 
 
 if __name__ == "__main__":

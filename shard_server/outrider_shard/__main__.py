@@ -21,7 +21,7 @@ from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
 from outrider_shard.distributed.rank_info import RankInfo
-from outrider_shard.loader.fetching import fetch_base, fetch_draft
+from outrider_shard.loader.fetching import fetch_draft, fetch_target
 from outrider_shard.loader.preflight import why_not_native
 from outrider_shard.models.configs import prefetch_config
 from outrider_shard.server.args import ShardArgs
@@ -98,7 +98,7 @@ def run_shard(args: ShardArgs) -> None:
     check_endpoint(endpoint, credentials)
     watchdog = Watchdog()
     limit_spinning()
-    folder = fetch_base(config).folder
+    config, (folder, _) = fetch_target(config)
     config = config.replacing(draft_model=fetch_draft(config))
     # Before torch is imported, so that the two overlap.
     if not why_not_native(folder, config.model.model_tier):

@@ -10,9 +10,58 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.loader.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.loader.preflight import check_servable, why_not_native
 from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming
+from outrider_shard.models.drafters.kinds import HeadKind, head_kind
+from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.weights.progress import OnStatus
 
 log = logging.getLogger(__name__)
+
+
+def fetch_target(
+    config: OutriderConfig,
+    *,
+    for_shards: bool = True,
+    before_download: Callable[[ModelFiles], None] = lambda _: None,
+    on_status: OnStatus = lambda _: None,
+) -> tuple[OutriderConfig, ModelFiles]:
+    """The model to serve, as `fetch_base` gives it, and the config to serve it with.
+
+    As in TGI, the model may be Medusa's heads. Their base model is then served, and they draft.
+    """
+
+    def check(files: ModelFiles) -> None:
+        if _kind_of_target(config, files) is None:
+            before_download(files)
+
+    files = fetch_base(config, for_shards=for_shards, before_download=check, on_status=on_status)
+    if _kind_of_target(config, files) is None:
+        return config, files
+    heads = f"{config.model.model_id}@{files.commit}" if files.commit else str(files.folder)
+    base = read_raw_config(files.folder)["base_model_name_or_path"]
+    if not (base and isinstance(base, str)):
+        raise StartupError(f"config.json is not valid: it has {base!r} for base_model_name_or_path")
+    log.info("%s holds Medusa heads for %s, which is served", config.model.model_id, base)
+    draft_model = None if config.speculative.speculate == 0 else heads
+    config = config.replacing(model_id=base, revision=None, draft_model=draft_model)
+    if for_shards:
+        config = config.replacing(draft_model=fetch_draft(config, on_status))
+    files = fetch_base(config, for_shards=for_shards, before_download=check, on_status=on_status)
+    if head_kind(read_raw_config(files.folder)):
+        raise StartupError(f"the base model of the Medusa heads, {base}, is a draft head too")
+    return config, files
+
+
+def _kind_of_target(config: OutriderConfig, files: ModelFiles) -> HeadKind | None:
+    """None or Medusa: other heads do not name their model."""
+    kind, name = head_kind(read_raw_config(files.folder)), config.model.model_id
+    if kind not in (None, HeadKind.MEDUSA):
+        raise StartupError(
+            f"{name} is a draft head ({kind}); give it as --draft-model, and the model that it "
+            "drafts for as --model-id"
+        )
+    if kind and config.speculative.draft_model:
+        raise StartupError(f"{name} holds Medusa heads, so there cannot also be a --draft-model")
+    return kind
 
 
 def fetch_base(
@@ -26,7 +75,8 @@ def fetch_base(
 
     def check(files: ModelFiles) -> None:
         before_download(files)
-        check_servable(files.folder, config)
+        if not head_kind(read_raw_config(files.folder)):
+            check_servable(files.folder, config)
 
     model = config.model
     needs_weights = for_shards and model.load_format != "dummy"
@@ -43,7 +93,7 @@ def fetch_base(
 
 
 def fetch_draft(config: OutriderConfig, on_status: OnStatus = lambda _: None) -> str | None:
-    """The draft model's folder, if there is to be one."""
+    """The folder of the draft model or head, if there is to be one."""
     if not (name := config.speculative.draft_model):
         return None
     if config.speculative.speculate == 0:
@@ -59,6 +109,8 @@ def fetch_draft(config: OutriderConfig, on_status: OnStatus = lambda _: None) ->
 
 
 def _check_draft(files: ModelFiles) -> None:
+    if head_kind(read_raw_config(files.folder)):
+        return
     if reason := why_not_native(files.folder, None):
         raise StartupError(reason)
 

@@ -6,8 +6,13 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.weights.files import read_json
 
 
-def check_same_vocabulary(draft: Path, target: Path) -> None:
-    """Tokens that were added later do not count: related models often differ in a few."""
+def check_same_vocabulary(draft: Path, target: Path, *, required: bool = True) -> None:
+    """Tokens that were added later do not count: related models often differ in a few.
+
+    Unless it is `required`, the drafter may come without a tokenizer, as most draft heads do.
+    """
+    if not (required or any((draft / name).exists() for name in ("tokenizer.json", "vocab.json"))):
+        return
     vocabularies = [_read(folder) for folder in (draft, target)]
     if vocabularies[0] != vocabularies[1]:
         sizes = " and ".join(f"{len(vocabulary):,}" for vocabulary in vocabularies)

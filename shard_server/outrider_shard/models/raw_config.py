@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider_runtime.errors import StartupError
+from outrider_shard.models.drafters.kinds import head_kind
 from outrider_shard.quantization.scheme import read_scheme
 from outrider_shard.weights.files import read_json
 
@@ -22,6 +23,8 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
     for key, kind in kinds.items():
         if not isinstance(raw.get(key) or kind(), kind):
             raise StartupError(f"config.json is not valid: it has {raw[key]!r} for {key}")
+    if head_kind(raw):
+        return raw
     names = [*(raw.get("architectures") or ()), *(raw.get("auto_map") or ())]
     if raw.get("architectures") and not _GENERATES.search(str(names)):
         raise unsupported(names[0], "it does not generate text")

@@ -20,6 +20,7 @@ _USUAL_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_MEDUSA_NAMES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 _NAMED_SUFFIXES = (".safetensors", ".safetensors.index.json")
 _FINGERPRINT_SAMPLES = 32
 
@@ -45,15 +46,17 @@ def choose_weights(
         if not has(named):
             raise StartupError(f"{model} has no {named}, which its config.json names")
         return str(named)
-    if (found := next(filter(has, _USUAL_NAMES), None)) is None:
+    names: tuple[str, ...] = _USUAL_NAMES
+    if "medusa_num_heads" in config and "base_model_name_or_path" in config:
+        names = _MEDUSA_NAMES
+    if (found := next(filter(has, names), None)) is None:
         raise StartupError(
-            f"{model} has no {_USUAL_NAMES[0]} and no {_USUAL_NAMES[1]}; give a model that "
+            f"{model} has no {names[0]} and no {names[1]}; give a model that "
             "transformers has saved: GGUF, ONNX and consolidated.* files are not read"
         )
     if _is_pickled(found) and not trusted:
         raise StartupError(
-            f"{model} has {found} and no {_USUAL_NAMES[0]}; "
-            "pickled weights need --trust-remote-code"
+            f"{model} has {found} and no {names[0]}; pickled weights need --trust-remote-code"
         )
     return found
 
@@ -149,7 +152,7 @@ def _stated_size(path: Path) -> int:
 
 
 def _is_pickled(name: str) -> bool:
-    return name in _USUAL_NAMES[2:]
+    return name in (*_USUAL_NAMES[2:], _MEDUSA_NAMES[1])
 
 
 def _stays_inside(name: object) -> bool:
