@@ -36,7 +36,6 @@ def folder_of(name, root):
 
 
 def save_random(name, folder, **save_options):
-    """transformers' own initial weights are so small that a wrong page would hardly show."""
     settings = deepcopy(VISION_MODELS[name].config if name in VISION_MODELS else CONFIGS[name])
     ids = {"bos_token_id": tiny_tokenizers.BOS, "eos_token_id": tiny_tokenizers.EOS}
     settings.get("text_config", settings).update(ids, pad_token_id=0, vocab_size=VOCAB_SIZE)
@@ -45,6 +44,21 @@ def save_random(name, folder, **save_options):
     config = AutoConfig.for_model(**settings)
     model = model_class(config).from_config(config)
     generator = torch.Generator().manual_seed(0)
+    randomize(model, config, generator)
+    if name in ("gpu-gpt-oss", "gpu-llama4", "gpu-nemotron-h"):
+        _route_without_ties(model, generator)
+    if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
+        model.get_output_embeddings().weight.data[IMAGE] = 0
+    model.save_pretrained(folder, **save_options)
+    if name in VISION_MODELS:
+        save_processor(name, folder)
+    else:
+        tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
+    return folder
+
+
+def randomize(model, config, generator):
+    """transformers' own initial weights are so small that a wrong page would hardly show."""
     stored_buffers = ("layer_scalar", "e_score_correction_bias", "expert_bias")
     scalars = [(key, one) for key, one in model.named_buffers() if key.endswith(stored_buffers)]
     for key, weight in (*model.named_parameters(), *scalars):
@@ -65,16 +79,6 @@ def save_random(name, folder, **save_options):
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
         )
-    if name in ("gpu-gpt-oss", "gpu-llama4", "gpu-nemotron-h"):
-        _route_without_ties(model, generator)
-    if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
-        model.get_output_embeddings().weight.data[IMAGE] = 0
-    model.save_pretrained(folder, **save_options)
-    if name in VISION_MODELS:
-        save_processor(name, folder)
-    else:
-        tiny_tokenizers.save(tiny_tokenizers.byte_level(), folder)
-    return folder
 
 
 @torch.no_grad()
