@@ -87,7 +87,7 @@ class DecodeGraphs:
 
         def forward() -> Tensor:
             model_input = ModelInput(input_batch.last_sampled(rows), [(slice(size), attention)])
-            hidden = decoder(model_input, self._caches)
+            hidden = decoder(model_input, self._caches).hidden
             input_batch.computed_tokens.index_add_(0, rows, advances)
             return hidden
 

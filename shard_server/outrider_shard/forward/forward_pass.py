@@ -110,7 +110,7 @@ class ForwardPass:
         tokens = input_batch.tokens(columns)
         longest = int((input_batch.computed_tokens_host[batch.rows] + batch.counts).max())
         model_input = ModelInput(tokens, segments, output_indices, longest)
-        hidden = self.model.decoder(model_input, self.caches)
+        hidden = self.model.decoder(model_input, self.caches).hidden
         input_batch.advance(batch.rows, batch.counts)
         return hidden
 

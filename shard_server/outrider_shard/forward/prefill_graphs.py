@@ -112,7 +112,7 @@ class PrefillGraphs:
         def forward() -> Tensor:
             tokens = self._input_batch.tokens(self._described(size))
             segments = [(slice(size), attention) for attention in attentions]
-            return self._model.decoder(ModelInput(tokens, segments), self._caches)
+            return self._model.decoder(ModelInput(tokens, segments), self._caches).hidden
 
         return attentions, recorder.capture(forward)
 

@@ -43,11 +43,13 @@ class PoolSizes(NamedTuple):
 
 
 def page_bytes(model: LoadedModel) -> list[int]:
-    """A page's size on this rank, for each group. A draft model's layers count in group 0."""
+    """A page's size on this rank, for each group. A drafter's layers count in group 0."""
     sizes, group_ids = [0] * len(model.traits.cache_groups), model.traits.cache_group_ids
     for cache in model.decoder.caches:
         sizes[group_ids[cache.spec]] += cache.page_bytes
     sizes[0] += sum(page_bytes(model.draft)) if model.draft else 0
+    if model.draft_head:
+        sizes[0] += sum(cache.page_bytes for cache in model.draft_head.head.caches)
     return sizes
 
 

@@ -230,6 +230,18 @@ class SelfAttention(PagedAttention, Module):
             residual = None if residual is None else ctx.prune(residual)
         return self.o_proj(attended, residual, ctx.lora_slots)
 
+    def write_kv(self, x: Normed, ctx: ForwardContext) -> None:
+        """Caches the tokens' keys and values as a call would, and does not attend."""
+        _, qkv = self._project(x, ctx.lora_slots)
+        if self._norms_projections:
+            self._norm_projections(qkv)
+        norm = self._head_norm
+        if scales := self.kv_scales:
+            qkv, norm = qkv if self._norms_values else scales.apply(qkv), scales.head_norm
+        slots, cos_sin = ctx.batch.slot_mapping(self.cache_spec), ctx.by_position.get(self._cos_sin)
+        query_heads = self.attention_spec.query_heads
+        self._ops.rope_and_cache(qkv, ctx.cache, slots, cos_sin, norm, query_heads)
+
     def _project(self, x: Normed, lora_slots: Tensor | None = None) -> tuple[Tensor | None, Tensor]:
         """The output gates if there are any, and the heads as [tokens, heads, head_dim]."""
         gates, qkv = None, self.qkv_proj(x, lora_slots)

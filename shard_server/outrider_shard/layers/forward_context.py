@@ -25,6 +25,7 @@ class ForwardContext:
     per_layer_inputs: Tensor = field(init=False)  # of a model with per-layer embeddings
     selected_slots: Tensor = field(init=False)  # by the last indexer over a latent cache
     output_indices: Tensor | None = None  # in the last layer with a cache: the tokens that it gives
+    aux_hidden: list[Tensor] = field(default_factory=list)  # as in `ModelOutput`
 
     def prune(self, x: Tensor) -> Tensor:
         """The wanted rows of [tokens, ...]. Attention calls it once it has cached every token."""

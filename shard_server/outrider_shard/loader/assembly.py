@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,8 @@ from outrider_runtime.config import Tier
 from outrider_runtime.phases import phase
 from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.loader.support import TIER_KINDS, Kind
+from outrider_shard.models.causal_lm import CausalLM
+from outrider_shard.models.drafters.base import DraftHead, LoadedHead
 from outrider_shard.models.model import LoadedModel, ModelTraits, Network
 from outrider_shard.models.source import ModelSource
 from outrider_shard.weights.files import fingerprint
@@ -32,6 +35,17 @@ def assemble(
     rope = (config.model.rope_scaling, config.model.rope_factor)
     origin = (fingerprint(source.weights_folder, source.raw_config, rope), source.quantization)
     return LoadedModel(network, backends, source.ranks, device, dtype, tier, reason, *origin)
+
+
+def attach_head(model: LoadedModel, head: DraftHead, source: ModelSource) -> LoadedModel:
+    """The model with a loaded head. `source` is the one that the head was built from."""
+    assert isinstance(model.decoder, CausalLM)
+    assert head.aux_layers or not head.caches
+    model.decoder.aux_layers = head.aux_layers
+    caches = [*head.caches, *head.target_caches.values()]
+    parts = (caches, head.cache_group_ids(), source.config, source.device, source.fast_paths)
+    backends = AttentionBackends(*parts, can_be_captured=model.traits.can_be_captured)
+    return replace(model, draft_head=LoadedHead(head, backends))
 
 
 def kinds_of(tier: str, traits: ModelTraits) -> list[Kind]:

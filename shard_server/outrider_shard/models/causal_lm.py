@@ -25,7 +25,7 @@ from outrider_shard.layers.norm import Norm, RMSNorm
 from outrider_shard.layers.rope_settings import rope_switches
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
-from outrider_shard.models.model import ModelTraits, Network
+from outrider_shard.models.model import ModelOutput, ModelTraits, Network
 from outrider_shard.weights.readers import Weights
 
 
@@ -70,6 +70,9 @@ class CausalLM(Network, Module):
     """
 
     per_layer_settings: frozenset[str] = frozenset()  # that it reads from `per_layer_config`
+    # A draft head reads the residual stream after so many layers: 0 is the embedding, and the
+    # highest is the input of the final norm. In ascending order; set before any pass.
+    aux_layers: Sequence[int] = ()
 
     def __init__(
         self,
@@ -137,7 +140,7 @@ class CausalLM(Network, Module):
         ends = accumulate((len(layer.caching_layers) for layer in self.layers), initial=0)
         self._cache_slices = [slice(*pair) for pair in pairwise(ends)]
         # Layers after it need only the wanted tokens.
-        self._last_caching = next((one for one in self.layers[::-1] if one.caching_layers), None)
+        self._pruning_layer = next((one for one in self.layers[::-1] if one.caching_layers), None)
         self.other_stage_prefixes = [  # of the modules that other stages have
             f"{name}." for i, name in enumerate(self.layer_names) if i not in self.layer_indices
         ]
@@ -170,8 +173,11 @@ class CausalLM(Network, Module):
         # The weights decide on FP8.
         self.caches = [one.cache for layer in self.layers for one in layer.caching_layers]
 
-    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> ModelOutput:
         tokens, outputs = batch.tokens, batch.output_indices
+        if self.aux_layers and outputs is not None and self._prunes_before(self.aux_layers[-1]):
+            hidden, aux_hidden = self(batch._replace(output_indices=None), caches)
+            return ModelOutput(hidden[outputs], aux_hidden)
         lora_slots = output_lora_slots = None
         if self.adapters is not None:
             group, by_token = self.adapters.lora_layers.group, tokens.adapter_slots
@@ -184,18 +190,26 @@ class CausalLM(Network, Module):
             lora_slots,
             output_lora_slots,
         )
-        return self.run_layers(hidden, ctx, caches)
+        return ModelOutput(self.run_layers(hidden, ctx, caches), ctx.aux_hidden)
+
+    def _prunes_before(self, depth: int) -> bool:
+        return self._pruning_layer is None or self._pruning_layer in self.layers[:depth]
 
     def run_layers(self, hidden: Tensor, ctx: ForwardContext, caches: Sequence[Tensor]) -> Tensor:
-        last, outputs = self._last_caching, ctx.batch.output_indices
+        """It also adds to `ctx.aux_hidden` at each of `aux_layers`."""
+        last, outputs = self._pruning_layer, ctx.batch.output_indices
         if last is None:
             ctx.output_indices = outputs
             hidden = ctx.prune(hidden)
-        for layer, own in zip(self.layers, self._cache_slices, strict=True):
+        for depth, (layer, own) in enumerate(zip(self.layers, self._cache_slices, strict=True)):
+            if depth in self.aux_layers:
+                ctx.aux_hidden.append(hidden.clone())
             ctx.caches, ctx.output_indices = caches[own], outputs if layer is last else None
             if ctx.caches:
                 ctx.cache = ctx.caches[0]
             hidden = layer(hidden, ctx)
+        if len(self.layers) in self.aux_layers:
+            ctx.aux_hidden.append(hidden)
         return hidden
 
     def head(self, hidden: Tensor) -> Tensor:

@@ -72,18 +72,27 @@ class HyperConnectedLM(CausalLM):
         self.caches = [*self.caches, *filter(None, (one.side_cache for one in self._layers))]
 
     def run_layers(self, hidden: Tensor, ctx: ForwardContext, caches: Sequence[Tensor]) -> Tensor:
-        """A stage hands on all the streams, as [tokens, streams * hidden_size]."""
+        """A stage, and a draft head, get all the streams, as [tokens, streams * hidden_size]."""
         if self.embed_tokens:
             hidden = hidden.repeat(1, self._shape[0])
         streams, last = Streams(hidden.unflatten(1, self._shape)), self._layers[-1]
         side_caches = iter(caches[len(self._layers) :])
-        for layer, cache, has_side in zip(self._layers, caches, self._has_side_cache, strict=False):
+        layers = zip(self._layers, caches, self._has_side_cache, strict=False)
+        for depth, (layer, cache, has_side) in enumerate(layers):
+            self._keep_for_head(depth, streams, ctx)
             ctx.cache = cache
             ctx.output_indices = ctx.batch.output_indices if layer is last else None
             if has_side:
                 ctx.side_cache = next(side_caches)
             streams = layer(streams, ctx)
+        self._keep_for_head(len(self._layers), streams, ctx)
         return self.mixer(streams)[0].x if self.mixer else self._inject(streams).flatten(1)
+
+    def _keep_for_head(self, depth: int, streams: Streams, ctx: ForwardContext) -> None:
+        """On a copy, so that the model's own rounding does not depend on a head."""
+        if depth in self.aux_layers:
+            copy = streams._replace(values=streams.values.clone())
+            ctx.aux_hidden.append(self._inject(copy).flatten(1))
 
     def head(self, hidden: Tensor) -> Tensor:
         assert self.lm_head, "only the last stage has it"

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.vision.loading import Vision
+
+if TYPE_CHECKING:
+    from outrider_shard.models.drafters.base import LoadedHead
 
 
 class ModelTraits(NamedTuple):
@@ -59,6 +62,13 @@ class ModelTraits(NamedTuple):
         return all(isinstance(spec, paged) for spec in self.cache_specs)
 
 
+class ModelOutput(NamedTuple):
+    """The result of a forward pass."""
+
+    hidden: Tensor  # of the wanted tokens, for `Network.head`
+    aux_hidden: Sequence[Tensor] = ()  # of all tokens, at each of `CausalLM.aux_layers`
+
+
 class Network(ABC):
     """The forward pass of a model of any tier."""
 
@@ -68,8 +78,8 @@ class Network(ABC):
     stage_input: StageInput | None = None
 
     @abstractmethod
-    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
-        """The wanted tokens' hidden states, for `head`. Writes what all tokens add to `caches`."""
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> ModelOutput:
+        """Writes what the tokens add to `caches`."""
 
     @abstractmethod
     def head(self, hidden: Tensor) -> Tensor:
@@ -81,7 +91,7 @@ class Network(ABC):
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A network with its attention back ends, its draft model and its vision tower."""
+    """A network with its attention back ends, its drafter and its vision tower."""
 
     decoder: Network
     backend: AttentionBackends
@@ -93,10 +103,18 @@ class LoadedModel:
     fingerprint: str = ""  # of the checkpoint
     quantization: str = ""
     draft_tokens: int = 0  # the most in a pass
-    draft: "LoadedModel | None" = None  # without one, drafts come from n-grams
+    draft: "LoadedModel | None" = None
+    draft_head: "LoadedHead | None" = None  # with neither, drafts come from n-grams
     vision: Vision | None = None
     no_vision_reason: str = ""  # if the checkpoint has a tower
 
     @property
     def traits(self) -> ModelTraits:
         return self.decoder.traits
+
+    @property
+    def drafter_name(self) -> str:
+        """As /info reports it. Empty if nothing drafts."""
+        if self.draft_head:
+            return self.draft_head.head.kind
+        return "draft-model" if self.draft else "ngram" if self.draft_tokens else ""

@@ -65,7 +65,12 @@ class SandwichLM(CausalLM):
 
     def run_layers(self, hidden: Tensor, ctx: ForwardContext, caches: Sequence[Tensor]) -> Tensor:
         inputs, outputs = [self._layers[0].input_layernorm(hidden)], ctx.batch.output_indices
-        for layer, cache, norms in zip(self._layers, caches, self._next_norms, strict=True):
+        layers = zip(self._layers, caches, self._next_norms, strict=True)
+        for depth, (layer, cache, norms) in enumerate(layers):
+            if depth in self.aux_layers:
+                ctx.aux_hidden.append(hidden.clone())
             ctx.cache, ctx.output_indices = cache, outputs if layer is self._pruning_layer else None
             hidden, inputs = layer(hidden, inputs[0], ctx, norms)
+        if len(self.layers) in self.aux_layers:
+            ctx.aux_hidden.append(hidden)
         return hidden

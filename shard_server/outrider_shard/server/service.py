@@ -101,7 +101,7 @@ class ShardService(ShardServicer):
             epoch=self._highest_epoch_read,
             checkpoint=model.fingerprint,
             draft_tokens=model.draft_tokens,
-            drafter=("draft-model" if model.draft else "ngram") if model.draft_tokens else "",
+            drafter=model.drafter_name,
             fixed_acceptance_length=self._config.speculative.fixed_acceptance_length,
             device_name=torch.cuda.get_device_name(model.device) if on_gpu else "cpu",
             quantization=model.quantization,

@@ -60,7 +60,7 @@ class Verifier:
         self._positions = (last.positions[:, None] + self._offsets).flatten()
         tokens = target.input_batch.tokens_at(ids, self._positions, self._token_rows)
         batch = ModelInput(tokens, [(slice(len(ids)), self._attention)])
-        return target.model.decoder(batch, target.caches)
+        return target.model.decoder(batch, target.caches).hidden
 
     def accept(self, hidden: Tensor, gumbel: GumbelSampler) -> Tensor:
         """Samples after every token, and advances each row as far as its drafts were right.

@@ -11,7 +11,7 @@ from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.embedding import scale_logits
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.models.model import ModelTraits, Network
+from outrider_shard.models.model import ModelOutput, ModelTraits, Network
 from outrider_shard.models.transformers import probes
 from outrider_shard.models.transformers.attention import TransformersAttention, calibrate_fp8_cache
 from outrider_shard.models.transformers.batching import recurrent
@@ -64,7 +64,7 @@ class PagedTransformersModel(Network):
         vocab_size = self._logits_transform.vocab_size
         self.traits = ModelTraits(vocab_size, positions, specs, can_be_captured=can_be_captured)
 
-    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> ModelOutput:
         layers, states = zip(self._layers, caches, strict=False), caches[len(self._layers) :]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
@@ -73,7 +73,7 @@ class PagedTransformersModel(Network):
 
         with use_attention(attend), recurrent.using_pages(self._recurrent, batch, states):
             hidden = forward_hidden(self._model, batch.tokens.ids, batch.tokens.positions)
-        return hidden if batch.output_indices is None else hidden[batch.output_indices]
+        return ModelOutput(hidden if batch.output_indices is None else hidden[batch.output_indices])
 
     def head(self, hidden: Tensor) -> Tensor:
         vocab_size, scale, cap = self._logits_transform

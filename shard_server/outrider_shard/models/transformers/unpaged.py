@@ -13,7 +13,7 @@ from torch import Tensor
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, LayerCache, PrivateCacheSpec
 from outrider_shard.layers.model_input import ModelInput
-from outrider_shard.models.model import ModelTraits, Network
+from outrider_shard.models.model import ModelOutput, ModelTraits, Network
 from outrider_shard.models.transformers.probes import are_close
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -63,7 +63,7 @@ class UnpagedTransformersModel(Network):
             can_be_captured=False,
         )
 
-    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> ModelOutput:
         tokens, every = batch.tokens, batch.output_indices is None
         columns = (tokens.rows, tokens.ids, tokens.positions, tokens.prompt_lengths)
         described = torch.stack([*columns, tokens.sent_lengths], 1).tolist()
@@ -84,9 +84,9 @@ class UnpagedTransformersModel(Network):
             else:
                 row_logits = tokens.ids.new_zeros(1, self.traits.vocab_size, dtype=torch.float32)
             logits.append(row_logits.expand(count, -1))
-        if batch.output_indices is None:
-            return torch.cat(logits)
-        return torch.cat([logits[ends.index(last)] for last in batch.output_indices.tolist()])
+        if batch.output_indices is not None:
+            logits = [logits[ends.index(last)] for last in batch.output_indices.tolist()]
+        return ModelOutput(torch.cat(logits))
 
     def head(self, hidden: Tensor) -> Tensor:
         return hidden
