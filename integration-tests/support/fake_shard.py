@@ -74,7 +74,7 @@ class FakeShard:
     def run(self, step):
         self._apply(step)
         draft_tokens = step.decode.draft_tokens
-        assert not ((step.decode.extra_passes or draft_tokens) and step.prefill.rows)
+        assert not (step.decode.extra_passes and step.prefill.rows)
         self._check_shared_prefixes(step.decode)
         if step.decode.last_tokens:
             rows = [self.rows[row] for row in step.decode.rows]
@@ -86,24 +86,25 @@ class FakeShard:
         assert len({id(row) for row, _ in work}) == len(work)
         poisoned = any(row.tokens[0] == POISON for row, _ in work)
         failing, self.fail_next = self.fail_next or poisoned, False
-        sampled, accepted = [[] for _ in work], [[] for _ in work]
+        sampled, accepted = [[] for _ in work], [[] for _ in step.decode.rows]
         extras = {}
         for _ in range(1 + step.decode.extra_passes):
-            if draft_tokens:
-                for (row, _), own, counts in zip(work, sampled, accepted, strict=True):
-                    counts.append(self._check_drafts(row, draft_tokens, own))
-                continue
+            prefills, decodes = work[: len(chunks)], work[len(chunks) :]
+            for row, _ in decodes if draft_tokens else ():
+                row.tokens += self.drafts(row, draft_tokens)
             if not failing:
-                self._write(work)
-                for place, (row, count) in enumerate(work[: len(chunks)]):
+                self._write([*prefills, *((row, 1 + draft_tokens) for row, _ in decodes)])
+                for place, (row, count) in enumerate(prefills):
                     if row.top_count is not None:
                         extras[place] = self._score_chunk(row, count)
-            for (row, count), own in zip(work, sampled, strict=True):
-                row.computed += count
-                assert row.computed <= len(row.tokens)
-                if row.computed == len(row.tokens):
-                    own.append(self.sample(row))
-                    row.tokens.append(own[-1][0])
+            if draft_tokens:
+                decodes = [(row, 1 + self._reject_wrong_drafts(row)) for row, _ in decodes]
+                for (_, count), counts in zip(decodes, accepted, strict=True):
+                    counts.append(count - 1)
+            if not failing:
+                self._commit(prefills + decodes)
+            for place, (row, count) in enumerate(prefills + decodes):
+                self._advance(row, count, sampled[place], is_prefill=place < len(chunks))
         if failing:  # steps after this one still run, on whatever it left in the pages
             return pb.StepResult(epoch=step.epoch, id=step.id, error="boom")
         return pb.StepResult(
@@ -134,19 +135,27 @@ class FakeShard:
         right = hash(tuple(row.tokens)) % (count + 2)
         return (expected_output(row.tokens, right, row.seed) + [POISON] * count)[:count]
 
-    def _check_drafts(self, row, count, sampled):
-        """The rejected ones stay in the row's pages."""
-        drafts, tokens = self.drafts(row, count), row.tokens
-        row.tokens = tokens + drafts
-        self._write([(row, 1 + count)])
-        row.tokens = tokens
-        for accepted, draft in enumerate([*drafts, None]):
+    def _reject_wrong_drafts(self, row):
+        """Returns how many are right. The KV of the others stays in the row's pages."""
+        start = row.computed
+        row.computed += 1
+        while row.computed < len(row.tokens) and self.sample(row)[0] == row.tokens[row.computed]:
             row.computed += 1
-            sampled.append(self.sample(row))
-            tokens.append(sampled[-1][0])
-            if tokens[-1] != draft:
-                return accepted
-        raise AssertionError
+        del row.tokens[row.computed :]
+        row.computed = start
+        return len(row.tokens) - start - 1
+
+    def _commit(self, work):
+        """For recurrent states: of the tokens that were written, these are no rejected drafts."""
+
+    def _advance(self, row, count, sampled, *, is_prefill):
+        for tokens in [count] if is_prefill else [1] * count:
+            row.computed += tokens
+            assert row.computed <= len(row.tokens)
+            if row.computed == len(row.tokens) or not is_prefill:
+                sampled.append(self.sample(row))
+        if row.computed == len(row.tokens):
+            row.tokens.append(sampled[-1][0])
 
     def sample(self, row):
         slots = self._read(1, row, row.computed)

@@ -4,6 +4,10 @@ from fake_shard import FakeShard
 from outrider_proto import generate_pb2 as pb
 
 
+def _spans(work):
+    return [(row, range(row.computed, row.computed + count)) for row, count in work]
+
+
 class MultiGroupShard(FakeShard):
     """A slot of an extra group holds all tokens up to its own. A wrong read spoils the logprobs."""
 
@@ -28,12 +32,14 @@ class MultiGroupShard(FakeShard):
 
     def _write(self, work):
         super()._write(work)
-        spans = [(row, range(row.computed, row.computed + count)) for row, count in work]
+        for group, (spec, _) in self._groups.items():
+            if spec.kind != pb.CacheGroup.KIND_STATE:
+                self._write_kv(group, _spans(work), spec)
+
+    def _commit(self, work):
         for group, (spec, _) in self._groups.items():
             if spec.kind == pb.CacheGroup.KIND_STATE:
-                self._write_states(group, spans)
-            else:
-                self._write_kv(group, spans, spec)
+                self._write_states(group, _spans(work))
 
     def _write_kv(self, group, spans, spec):
         def slot(row, at):

@@ -28,7 +28,6 @@ def rig_for(kind, size, room, page_tokens, pool_tokens=96, host_pages=0, **optio
             window = size + 5 * index
             groups.append(window_group(window, -(-window // page_tokens) + 3 + room + index % 2))
         elif name == "state":
-            options.pop("draft_costs", None)
             groups.append(state_group(3 + room + index))
         elif name == "full":
             groups.append(FULL_GROUP)
@@ -66,6 +65,23 @@ def test_any_history_gives_right_outputs_and_leaks_nothing(
     kind, seed, depth, failure_rate, drafts, **options
 ):
     run_history(rig_for(kind, **drafts, **options), random.Random(seed), 25, depth, failure_rate)
+
+
+@pytest.mark.parametrize("kind", ["state", "state+window+full+state"])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_state_never_holds_a_rejected_draft_or_a_surplus_token(kind, seed):
+    draw = random.Random(seed)
+    rig = rig_for(
+        kind,
+        size=5,
+        room=draw.choice([1, 5, 40]),
+        page_tokens=draw.choice([2, 4]),
+        host_pages=draw.choice([0, 20]),
+        costs=draw.choice([None, FAST_DEVICE]),
+        **ALWAYS_DRAFTS,
+    )
+    outputs = [r.sink for r in run_history(rig, draw, 40, 2 + seed % 3, failure_rate=0.01)]
+    assert 0 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs)
 
 
 @KINDS

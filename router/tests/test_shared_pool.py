@@ -34,7 +34,6 @@ def random_history(kind, seed):
     groups = [random_group(name, draw) for name in kind.split("+")]
     run_pages, on_host = draw.choice([1, 3, 8]), draw.randint(4, 60)
     host_counts = [on_host, *(draw.randint(1, 24) if pages else on_host for _, pages in groups)]
-    drafts = {} if "state" in kind else ALWAYS_DRAFTS
     rig = shared_rig(
         -(-24 // run_pages) + draw.choice([0, 2, 30]),
         run_pages,
@@ -43,7 +42,7 @@ def random_history(kind, seed):
         max_prefill_tokens=draw.choice([3, 16, 64]),
         host_page_counts=draw.choice([(), host_counts]),
         prefix_caching=draw.random() < 0.9,
-        **draw.choice([drafts, {"costs": FAST_DEVICE}, {"stage_count": 2}]),
+        **draw.choice([ALWAYS_DRAFTS, {"costs": FAST_DEVICE}, {"stage_count": 2}]),
     )
     run_history(rig, draw, 25, draw.randint(1, 4), draw.choice([0, 0, 0.01]))
     return rig

@@ -1,11 +1,12 @@
 """Prefix caching on a hybrid model, at real lengths, on a shard that checks each state it reads."""
 
+import operator
 import random
 from itertools import accumulate
 
 import pytest
 
-from driving import FAST_DEVICE, random_prompts, state_group
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts, state_group
 from histories import Rig
 from multi_group_shard import MultiGroupShard
 from outrider_router.inputs.message_ends import find_message_ends
@@ -13,10 +14,17 @@ from outrider_router.inputs.message_ends import find_message_ends
 PAGE = 16
 END, THINK = 1, 2
 HEADER = [3, 3, 3]  # as "\n<|im_start|>assistant"
+WITH_AND_WITHOUT_DRAFTS = pytest.mark.parametrize(
+    "drafts", [{}, ALWAYS_DRAFTS], ids=["plain", "drafts"]
+)
 
 
 def chained(digest, token_id):
     return hash((digest, token_id))
+
+
+def token_after(digest):
+    return 4 + digest % 400
 
 
 class StateShard(MultiGroupShard):
@@ -28,12 +36,26 @@ class StateShard(MultiGroupShard):
             row = self.rows[new.row]
             row.digests = list(accumulate(row.tokens, chained, initial=0))
 
+    def drafts(self, row, count):
+        """A random number of them are right."""
+        digest, drafts = chained(row.digests[row.computed], row.tokens[-1]), []
+        for _ in range(digest % (count + 2)):
+            drafts.append(token_after(digest))
+            digest = chained(digest, drafts[-1])
+        return (drafts + [0] * count)[:count]
+
     def _write(self, work):
+        for row, count in work:
+            if row.computed >= row.sent_tokens:
+                new = row.tokens[row.computed : row.computed + count]
+                row.digests[row.computed :] = accumulate(
+                    new, chained, initial=row.digests[row.computed]
+                )
+
+    def _commit(self, work):
         store, writers, readers = self._stores[1], {}, []
         for row, count in work:
             start, end, table = row.computed, row.computed + count, row.tables[1]
-            if end == len(row.digests):
-                row.digests.append(chained(row.digests[-1], row.tokens[-1]))
             if start:
                 readers.append((page := table[(start - 1) // PAGE], row))
                 assert store[page] == row.digests[start], "it resumed from another state"
@@ -43,7 +65,7 @@ class StateShard(MultiGroupShard):
         assert all(writers.get(page, row) is row for page, row in readers)
 
     def sample(self, row):
-        return 4 + row.digests[row.computed] % 400, 0.0
+        return token_after(row.digests[row.computed]), 0.0
 
 
 class Hybrid(Rig):
@@ -134,6 +156,36 @@ def test_the_next_turn_resumes_within_a_page_of_the_outputs_end(is_foreseen):
         assert len(first.text) - rig.ask(first.text + more).cached_tokens <= PAGE
 
 
+@pytest.mark.parametrize(
+    ("states", "costs"), [(14, None), (60, FAST_DEVICE)], ids=["one pass", "five passes"]
+)
+def test_the_next_turns_hit_is_as_long_with_drafts_as_without(states, costs):
+    """With five passes a step, the steps in flight may go on for several pages after a stop."""
+
+    def hits(**drafts):
+        rig, found = Hybrid(states, costs=costs, **drafts).fill(states), []
+        for count in range(30, 47):
+            prompt, more = random_prompts([70, 20], seed=count)
+            both = rig.add(prompt, count), rig.add(more, 99, stop_after=count)
+            rig.finish_all()
+            for first in both:
+                found.append(rig.ask([*first.sink.text, 5, 5], 1).cached_tokens)
+                assert bool(drafts) == (0 < first.sink.accepted < first.sink.drafted)
+        return found
+
+    assert all(map(operator.ge, hits(**ALWAYS_DRAFTS), hits()))
+
+
+def test_a_state_is_left_behind_once_the_row_is_past_it_whatever_its_drafts_do():
+    rig = Hybrid(8, **ALWAYS_DRAFTS)
+    request, (pool,), held = rig.add([5] * 10, 400), rig.kv_cache.bounded_pools, set()
+    while not request.finished:
+        rig.top_up(2)
+        held.add(pool.page_count - pool.available)
+        rig.update()
+    assert held == {1, 2}
+
+
 def test_a_turn_resumes_before_a_tool_loop_whose_thinking_is_stripped():
     rig = Hybrid(8)  # so that only the states that are needed stay
     question = message(200, 0) + message(150, 1)
@@ -148,8 +200,9 @@ def test_a_turn_resumes_before_a_tool_loop_whose_thinking_is_stripped():
     assert next_turn.cached_tokens == whole_pages(question)
 
 
-def test_a_long_conversation_does_not_displace_the_others():
-    rig = Hybrid(24)
+@WITH_AND_WITHOUT_DRAFTS
+def test_a_long_conversation_does_not_displace_the_others(drafts):
+    rig = Hybrid(24, **drafts)
     others = [rig.ask(prompt, 20).text for prompt in random_prompts([100] * 6)]
     text = []
     for more in random_prompts([150] * 40, seed=1):
@@ -172,9 +225,10 @@ def test_a_long_output_keeps_the_state_before_its_thinking():
 
 
 @pytest.mark.parametrize(("states", "page_count"), [(6, 2000), (200, 80)])
-def test_a_conversation_resumes_from_host_memory(states, page_count):
+@WITH_AND_WITHOUT_DRAFTS
+def test_a_conversation_resumes_from_host_memory(states, page_count, drafts):
     """Speculative checkpoints are not offloaded: there is room for two a conversation."""
-    rig = Hybrid(states, page_count, host_page_counts=[1000, 16])
+    rig = Hybrid(states, page_count, host_page_counts=[1000, 16], **drafts)
     texts = [rig.ask(prompt, 30).text for prompt in random_prompts([600] * 6)]
     assert [rig.ask([*text, 5], 1).cached_tokens for text in texts] == [624] * 6
     assert any(t.group == 1 and not t.to_host for step in rig.steps for t in step.transfers)
@@ -201,8 +255,9 @@ def test_agents_that_start_together_recompute_next_to_nothing(states, share):
     assert sum(request.sink.cached_tokens for request in requests) >= share * repeated
 
 
-def test_checkpoints_leave_the_states_to_running_requests():
-    rig = Hybrid(17)
+@WITH_AND_WITHOUT_DRAFTS
+def test_checkpoints_leave_the_states_to_running_requests(drafts):
+    rig = Hybrid(17, **drafts)
     for prompt in random_prompts([300] * 16):
         rig.add(prompt, 60)
     rig.finish_all()
@@ -218,7 +273,8 @@ def test_without_prefix_caching_a_request_stays_in_one_state():
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40))]
 )
-def test_in_any_history_of_chats_a_resumed_state_is_that_of_its_tokens(seed):
+@WITH_AND_WITHOUT_DRAFTS
+def test_in_any_history_of_chats_a_resumed_state_is_that_of_its_tokens(seed, drafts):
     draw = random.Random(seed)
     rig = Hybrid(
         states := draw.choice([3, 5, 12, 60]),
@@ -227,6 +283,7 @@ def test_in_any_history_of_chats_a_resumed_state_is_that_of_its_tokens(seed):
         costs=draw.choice([None, FAST_DEVICE]),
         host_page_counts=draw.choice([(), (40, 3), (500, 50)]),
         stage_count=draw.choice([1, 1, 2]),
+        **drafts,
     )
     depth, requests = draw.randint(1, 4), []
     while len(requests) < 60:

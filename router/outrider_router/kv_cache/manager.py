@@ -213,11 +213,15 @@ class KVCacheManager:
         end = (len(allocation.pages) + 1) * self.page_tokens
         return self.extend(allocation, computed_tokens, end) == end
 
+    def note_progress(self, allocation: PageAllocation, computed_tokens: int) -> None:
+        """As `StateManager.note_progress`. A draft that is not yet verified must not count."""
+        for states in self.states:
+            states.note_progress(allocation, computed_tokens)
+
     def cache(self, allocation: PageAllocation, tokens: TokenIds, computed_tokens: int) -> None:
         """Let other requests reuse the whole pages among the first `computed_tokens`."""
         self._partial_hits.note_writer(allocation)
-        for states in self.states:
-            states.note_prefill(allocation, computed_tokens)
+        self.note_progress(allocation, computed_tokens)
         for manager in self._managers:
             manager.cache(allocation, tokens, computed_tokens // self.page_tokens)
 

@@ -113,6 +113,8 @@ class SchedulerOutput:
             state.scheduled_tokens += tokens
             request.tokens_in_flight += tokens
             request.steps_in_flight += 1
+        for state in running.values() if decode_steps.draft_tokens else ():
+            state.drafts_in_flight += tokens - decode_steps.passes
         self._decoded += zip(running, repeat(tokens))
 
     def request_outputs(self, result: pb.StepResult, policy: DraftPolicy) -> list[EngineCoreOutput]:
@@ -145,6 +147,7 @@ class SchedulerOutput:
         for index, (request, state) in enumerate(self._running.items() if draft_tokens else ()):
             counts = accepted[index * passes : (index + 1) * passes]
             state.scheduled_tokens -= passes * draft_tokens - sum(counts)
+            state.drafts_in_flight -= passes * draft_tokens
             if not request.finished:
                 policy.note(request.drafts, draft_tokens, counts)
                 output = outputs[len(self._prefilled) + index]

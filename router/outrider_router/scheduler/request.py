@@ -54,6 +54,7 @@ class RunningRequest:
     scheduled_tokens: int
     max_tokens: int = _NO_LIMIT  # at this length RoPE changes, and it is admitted anew
     scoring: Scoring | None = None  # until its prompt is scheduled
+    drafts_in_flight: int = 0  # among the `scheduled_tokens`
 
     @property
     def unscheduled_tokens(self) -> int:

@@ -45,6 +45,8 @@ class RunningBatch:
         self._blocked: tuple[Request, KVCacheManager, int] | None = None
         self._deferred: set[Request] = set()  # to the next step, for a checkpoint of this one
         self._has_resized = False  # since the last step
+        # On a hybrid: those that were given a page for decoding, and may not have reached it.
+        self._entering: RunningRequests = {}
 
     @property
     def newest(self) -> Request | None:
@@ -109,6 +111,8 @@ class RunningBatch:
         return not is_blocked and request not in self._deferred
 
     def begin_step(self) -> None:
+        if self._entering:
+            self._note_entered_pages()
         self.kv_cache.begin_step()
         self._deferred.clear()
         self.rebalance()
@@ -234,6 +238,14 @@ class RunningBatch:
         self._released_rows.clear()
         self._blocked = None
 
+    def _note_entered_pages(self) -> None:
+        """A row leaves a state behind only once it is past it even if every draft is rejected."""
+        for request, state in list(self._entering.items()):
+            computed_tokens = state.scheduled_tokens - state.drafts_in_flight
+            self.kv_cache.note_progress(state.allocation, computed_tokens)
+            if computed_tokens > (len(state.allocation.pages) - 1) * self.kv_cache.page_tokens:
+                del self._entering[request]
+
     def _checkpoints(self, request: Request) -> dict[int, Retention]:
         if not self.kv_cache.bounded_pools:
             return {}
@@ -243,6 +255,8 @@ class RunningBatch:
     def _grow(self, request: Request, tokens: int) -> None:
         """It preempts from groups over their share, and then the newest: at worst, this one."""
         state = self.running[request]
+        if self.kv_cache.states:
+            self._entering[request] = state
         while tokens > len(state.allocation.pages) * self.kv_cache.page_tokens:
             if not self.kv_cache.append_page(state.allocation, len(request.tokens) - 1):
                 victim = self.fair_queue.victim(by_tokens=True) or next(reversed(self.running))
@@ -256,6 +270,7 @@ class RunningBatch:
 
     def _remove(self, request: Request) -> None:
         state = self.running.pop(request)
+        self._entering.pop(request, None)
         self._slots.release(request)
         self.fair_queue.note_stopped(request)
         self.encoder_cache.release(request)

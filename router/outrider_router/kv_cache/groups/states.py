@@ -19,7 +19,7 @@ class StateManager(BoundedManager):
 
     Where the entries change to another page, the old one stays behind as a checkpoint. The rows of
     a step run in parallel, so it enters the prefix cache when the next step begins. Between steps
-    a request holds one state.
+    a request holds one state, and those of the further pages that its drafts might reach.
     """
 
     appendable_pages = _UNLIMITED
@@ -31,7 +31,7 @@ class StateManager(BoundedManager):
 
     def clear(self) -> None:
         super().clear()
-        # Of the step being scheduled: the entry in which each request that enters a page stops.
+        # For requests that enter a page: the entry that the steps so far are sure to reach.
         self._last_entries: dict[PageAllocation, int] = {}
         self._speculative_count = self._output_count = 0
 
@@ -43,9 +43,11 @@ class StateManager(BoundedManager):
             self._unref_before(self._cache_up_to(allocation, last), last)
         return bool(last_entries)
 
-    def note_prefill(self, allocation: PageAllocation, computed_tokens: int) -> None:
-        """The step being scheduled computes the prompt so far."""
-        self._last_entries[allocation] = (computed_tokens - 1) // self._page_tokens
+    def note_progress(self, allocation: PageAllocation, computed_tokens: int) -> None:
+        """The steps before the next `begin_step` compute at least so many of its tokens."""
+        last = (computed_tokens - 1) // self._page_tokens
+        if last > allocation.tables[self.pool.group].first:
+            self._last_entries[allocation] = last
 
     @property
     def is_saving(self) -> bool:
@@ -89,16 +91,14 @@ class StateManager(BoundedManager):
         for index in range(table.end, end):
             is_new = self._prefix_caching and self._takes_checkpoint(allocation, index)
             table.pages.append(pool.take() if is_new else pool.ref(table.pages[-1]))
-        if (end - 1) * self._page_tokens >= allocation.token_count:  # it decodes into that page
-            self._last_entries[allocation] = end - 1
 
     def cache(self, allocation: PageAllocation, tokens: TokenIds, end: int) -> None:
-        """See `note_prefill`, which needs the exact number of tokens."""
+        """See `note_progress`, which needs the exact number of tokens."""
 
     def free(self, allocation: PageAllocation, tokens: TokenIds, computed: int) -> None:
         self._last_entries.pop(allocation, None)
         table = self._cache_up_to(allocation, computed)
-        if table.end == computed:  # no token followed, so its own state is a checkpoint
+        if table.end == computed:  # no token or draft followed, so its own state is a checkpoint
             self._cache_state(allocation, computed, table.pages[-1])
         self._drop_old_output(allocation, computed, is_final=True)
         self._keep_planned(allocation, computed)  # they outlast the output's: it may not come back
