@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 USUAL_REQUESTS = 1024  # for each replica
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
-DRAFT_MODEL_TOKENS = 4
+MAX_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
 
 
 class Tier(StrEnum):
@@ -121,12 +121,12 @@ class SpeculativeConfig:
 
     speculate: int | None = None  # None: the shard chooses, by the drafter that it finds
     draft_model: str | None = None
+    speculative_method: str | None = None  # "mtp" or "ngram"
     fixed_acceptance_length: float | None = None  # mean tokens a pass, the target's own included
 
     @property
-    def draft_tokens(self) -> int:
-        default = DRAFT_MODEL_TOKENS if self.draft_model else 0
-        return default if self.speculate is None else self.speculate
+    def may_use_mtp_head(self) -> bool:
+        return not (self.speculate == 0 or self.draft_model or self.speculative_method == "ngram")
 
 
 @dataclass(frozen=True)
@@ -240,6 +240,8 @@ class OutriderConfig:
     launcher: LauncherConfig = LauncherConfig()
 
     def __post_init__(self) -> None:
+        if self.speculative.speculative_method and self.speculative.draft_model:
+            raise StartupError("give either --speculative-method or --draft-model, not both")
         if self.speculative.fixed_acceptance_length is None:
             return
         if self.model.load_format != "dummy":

@@ -6,11 +6,9 @@ import click
 
 from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.cli.options import int_option, option
-from outrider_runtime.config import Tier
+from outrider_runtime.config import MAX_DRAFT_TOKENS, Tier
 from outrider_shard.lora.sources import parse_adapters, parse_places
 from outrider_shard.quantization.scheme import ONLINE_QUANTIZATIONS, STORED_ONLY
-
-MAX_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
 
 
 def _parse_sizes(text: str | tuple[int, ...]) -> tuple[int, ...]:
@@ -185,6 +183,13 @@ OPTIONS = {  # by their topic in --help
             "A draft head made for this model, such as EAGLE-3, or a smaller model with the same "
             "tokenizer: a Hub id or a folder.",
             metavar="ID[@REVISION]",
+        ),
+        option(
+            "--speculative-method",
+            "Without --draft-model: ngram drafts from the request's text alone, and mtp stops "
+            "start-up unless the checkpoint's MTP head loads. "
+            "[default: that head if there is one and it fits]",
+            type=click.Choice(["mtp", "ngram"]),
         ),
         option(
             "--fixed-acceptance-length",

@@ -23,6 +23,7 @@ _SETTINGS_BYTES = 4096
 _SHARED_SETTINGS = (
     *("cuda_graphs", "disable_fast_paths", "deterministic", "speculate", "host_cache_gib"),
     *("attention", "load_format", "enable_expert_parallel", "fixed_acceptance_length"),
+    "speculative_method",
 )
 
 

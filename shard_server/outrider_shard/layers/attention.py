@@ -240,7 +240,7 @@ class SelfAttention(PagedAttention, Module):
             qkv, norm = qkv if self._norms_values else scales.apply(qkv), scales.head_norm
         slots, cos_sin = ctx.batch.slot_mapping(self.cache_spec), ctx.by_position.get(self._cos_sin)
         query_heads = self.attention_spec.query_heads
-        self._ops.rope_and_cache(qkv, ctx.cache, slots, cos_sin, norm, query_heads)
+        self._rope_and_cache(qkv, ctx.cache, slots, cos_sin, norm, query_heads)
 
     def _project(self, x: Normed, lora_slots: Tensor | None = None) -> tuple[Tensor | None, Tensor]:
         """The output gates if there are any, and the heads as [tokens, heads, head_dim]."""

@@ -27,7 +27,7 @@ class PagedAttention:
             local.fp8_cache or local.dtype,
             local.device,
         )
-        self._ops = ops
+        self._ops, self._rope_and_cache = ops, ops.rope_and_cache
         # If the spec has them, set once loaded: [this rank's query heads], in float32.
         self.sink_logits: Tensor | None = None
 
@@ -49,7 +49,7 @@ class PagedAttention:
                 return attended
         slots = batch.slot_mapping(self.cache_spec)
         query_heads = self.attention_spec.query_heads
-        queries = self._ops.rope_and_cache(qkv, cache, slots, cos_sin, norm, query_heads)
+        queries = self._rope_and_cache(qkv, cache, slots, cos_sin, norm, query_heads)
         return self._gated(self.attend_cached(queries, batch, cache), gates)
 
     def attend_cached(self, queries: Tensor, batch: ModelInput, cache: Tensor) -> Tensor:

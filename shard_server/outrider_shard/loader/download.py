@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import check_not_lfs_pointer
+from outrider_shard.models.drafters.registry import MTP_FILES, mtp_head_class
 from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import online_quantization_for, read_scheme
 from outrider_shard.weights.files import choose_weights, weight_files
@@ -36,6 +37,7 @@ def fetch_model(
     cache: Path | None = None,
     trusted: bool = False,
     quantize: str | None = None,
+    with_mtp_head: bool = False,
     before_download: Callable[[ModelFiles], None] = lambda _: None,
     on_status: OnStatus = lambda _: None,
 ) -> ModelFiles:
@@ -73,8 +75,19 @@ def fetch_model(
         if not all((folder / name).exists() for name in names):
             before_download(files)
             repository.download(folder, names, on_status)
+        if with_mtp_head and mtp_head_class(config):
+            _fetch_mtp_files(repository, folder, on_status)
     repository.update_ref(folder)
     return files
+
+
+def _fetch_mtp_files(repository: Repository, folder: Path, on_status: OnStatus) -> None:
+    """Those that the index does not list. The model can do without them."""
+    try:
+        names = [name for name in MTP_FILES if repository.has_file(folder, name)]
+        repository.download(folder, names, on_status)
+    except StartupError as error:
+        log.warning("the MTP head could not be fetched: %s", error.message)
 
 
 def in_hub_cache(folder: Path) -> bool:

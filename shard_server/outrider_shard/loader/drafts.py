@@ -5,18 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from outrider_kernels.ops import ops_for
-from outrider_runtime.config import OutriderConfig, Tier
+from outrider_runtime.config import MAX_DRAFT_TOKENS, OutriderConfig, Tier
 from outrider_runtime.errors import StartupError
-from outrider_shard.loader.assembly import assemble, kinds_of
+from outrider_shard.loader.assembly import assemble, attach_head, kinds_of
+from outrider_shard.loader.heads import load_draft_head, load_mtp_head, mtp_head_if_possible
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.support import Feature
 from outrider_shard.loader.vocabulary import check_same_vocabulary
+from outrider_shard.models.drafters.kinds import HeadKind, head_kind
+from outrider_shard.models.drafters.registry import mtp_layer_count
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import ModelSource
 
-_NOT_FOR_DRAFTS = (
-    *("weights_cache_override", "rope_scaling", "rope_factor", "deterministic", "quantize"),
+# Without --speculate. A head that drafts a fixed number of tokens at once gives all of them.
+_DRAFT_TOKENS = 4
+_MTP_DRAFT_TOKENS = 3
+_ONLY_FOR_THE_TARGET = (
+    *("weights_cache_override", "rope_scaling", "rope_factor", "quantize"),
     *("lora_adapters", "runtime_adapters"),
 )
 
@@ -24,33 +30,81 @@ log = logging.getLogger(__name__)
 
 
 def with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
-    if not Feature.DRAFTS.works_for(*kinds_of(model.tier, model.traits)):
-        log.warning("there is no speculation: this model's cache cannot roll back a rejected draft")
-        return model
+    """With --draft-model, or else the checkpoint's MTP head, or else with --speculate n-grams."""
     speculative = source.config.speculative
+    if speculative.speculate == 0:
+        return model
+    is_wanted = bool(
+        speculative.speculate or speculative.draft_model or speculative.speculative_method
+    )
+    if obstacle := _obstacle(model):
+        if is_wanted or mtp_layer_count(source.raw_config):
+            log.warning("there is no speculation: %s", obstacle)
+        return model
+    if speculative.draft_model:
+        try:
+            model = _with_draft_model(model, source, Path(speculative.draft_model))
+        except StartupError as error:
+            raise StartupError(f"--draft-model: {error.message}") from error
+    elif speculative.speculative_method != "ngram":
+        model = _with_mtp_head(model, _inexact(source))
+    if not (is_wanted or model.draft_head):
+        return model
+    model = replace(model, draft_tokens=_draft_tokens(model, speculative.speculate))
     origin = "the draft model" if speculative.draft_model else "n-grams"
-    log.info("speculation: up to %d tokens a pass, from %s", speculative.draft_tokens, origin)
-    # The first stage hands drafts on.
-    draft_folder = None if source.ranks.pp_rank else speculative.draft_model
+    origin = f"the {model.drafter_name} head" if model.draft_head else origin
+    log.info("speculation: up to %d tokens a pass, from %s", model.draft_tokens, origin)
+    return model
+
+
+def _obstacle(model: LoadedModel) -> str | None:
+    if not Feature.DRAFTS.works_for(*kinds_of(model.tier, model.traits)):
+        return "this model's cache cannot roll back a rejected draft"
+    if model.ranks.pp_size > 1 and not model.traits.can_reject_drafts:
+        return "the earlier stages of a hybrid model do not learn which drafts were accepted"
+    return None
+
+
+def _draft_tokens(model: LoadedModel, speculate: int | None) -> int:
+    if model.draft_head is None:
+        return speculate or _DRAFT_TOKENS
+    head = model.draft_head.head
+    usual = _MTP_DRAFT_TOKENS if head.kind == HeadKind.MTP else head.max_drafts or _DRAFT_TOKENS
+    return min(speculate or usual, head.max_drafts or MAX_DRAFT_TOKENS, MAX_DRAFT_TOKENS)
+
+
+def _with_mtp_head(model: LoadedModel, source: ModelSource) -> LoadedModel:
+    if source.config.speculative.speculative_method is None:
+        head = mtp_head_if_possible(model, source)
+        return attach_head(model, head, source) if head else model
     try:
-        draft = _load_draft(Path(draft_folder), model, source) if draft_folder else None
+        return attach_head(model, load_mtp_head(model, source), source)
     except StartupError as error:
-        raise StartupError(f"--draft-model: {error.message}") from error
-    return replace(model, draft_tokens=speculative.draft_tokens, draft=draft)
+        reason = f"the model's MTP head cannot be served: {error.message}"
+        raise StartupError(f"--speculative-method mtp: {reason}") from error
 
 
-def _load_draft(folder: Path, target: LoadedModel, target_source: ModelSource) -> LoadedModel:
-    """Its guesses change no output, so it need not be exact. Past its context it guesses worse."""
-    raw_config = read_raw_config(folder)
-    check_same_vocabulary(folder, target_source.folder)
-    usual = OutriderConfig().by_flag()
-    config = target_source.config.replacing(**{name: usual[name] for name in _NOT_FOR_DRAFTS})
-    ops = ops_for(target_source.device, target_source.fast_paths, invariant=False)
-    source = replace(target_source, folder=folder, raw_config=raw_config, config=config, ops=ops)
-    source = replace(source, ranks=replace(target_source.ranks, pp_size=1))
-    dtype = source.draft_dtype(target.dtype)
-    network = load_native(source, dtype, target.traits.max_positions)
+def _with_draft_model(model: LoadedModel, target_source: ModelSource, folder: Path) -> LoadedModel:
+    """Past its own context, a drafter guesses worse."""
+    usual, raw_config = OutriderConfig().by_flag(), read_raw_config(folder)
+    config = target_source.config.replacing(**{name: usual[name] for name in _ONLY_FOR_THE_TARGET})
+    source = _inexact(replace(target_source, folder=folder, raw_config=raw_config, config=config))
+    kind = head_kind(raw_config)
+    check_same_vocabulary(folder, target_source.folder, required=kind is None)
+    if kind:
+        return attach_head(model, load_draft_head(kind, model, source, target_source), source)
+    if source.ranks.pp_rank:  # the first stage hands drafts on
+        return model
+    source = replace(source, ranks=replace(source.ranks, pp_size=1))
+    dtype = source.draft_dtype(model.dtype)
+    network = load_native(source, dtype, model.traits.max_positions)
     network.traits = network.traits._replace(is_draft=True)
-    if not Feature.DRAFTS.works_for(*kinds_of(Tier.NATIVE, network.traits)):
+    if not network.traits.can_reject_drafts:
         raise StartupError("its recurrent state cannot roll back a rejected draft")
-    return assemble(network, source, dtype, Tier.NATIVE, "")
+    return replace(model, draft=assemble(network, source, dtype, Tier.NATIVE, ""))
+
+
+def _inexact(source: ModelSource) -> ModelSource:
+    """A drafter's guesses change no output, so it may take the kernels that are not invariant."""
+    ops = ops_for(source.device, source.fast_paths, invariant=False)
+    return replace(source, config=source.config.replacing(deterministic=False), ops=ops)

@@ -87,6 +87,7 @@ def fetch_base(
         cache=model.huggingface_hub_cache,
         trusted=model.trust_remote_code,
         quantize=model.quantize if needs_weights else None,
+        with_mtp_head=config.speculative.may_use_mtp_head,
         before_download=check,
         on_status=on_status,
     )

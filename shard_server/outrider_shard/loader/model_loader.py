@@ -56,7 +56,7 @@ def load_model(
                 "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
                 model.dtype,
             )
-        return with_drafts(model, source) if config.speculative.draft_tokens else model
+        return with_drafts(model, source)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"the weights do not fit on {device}; {MORE_SHARDS}, or choose a smaller model"

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -27,22 +28,27 @@ _UNSTATED_POSITIONS = 1 << 17  # for a model without attention, which has no lim
 log = logging.getLogger(__name__)
 
 
+def read_text_config(source: ModelSource) -> tuple[Any, int]:
+    """The text model's config with the flags' RoPE scaling, and the length of its context."""
+    outer = read_config(source.folder)
+    config = outer.get_text_config()
+    if hasattr(outer, "tie_word_embeddings") and outer.model_type not in HEAD_IN_TEXT_MODEL:
+        config.tie_word_embeddings = outer.tie_word_embeddings
+    positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
+    return config, apply_rope_scaling(config, source.config.model, positions)
+
+
 def build_native(
     source: ModelSource, dtype: torch.dtype, quant_method: QuantMethod, min_positions: int = 0
 ) -> tuple[str, CausalLM]:
     """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
     model_class = resolve_architecture(source.raw_config).load()
     with phase("reading the config"), config_errors():
-        outer = read_config(source.folder)
-        config = outer.get_text_config()
-        if hasattr(outer, "tie_word_embeddings") and outer.model_type not in HEAD_IN_TEXT_MODEL:
-            config.tie_word_embeddings = outer.tie_word_embeddings
+        config, positions = read_text_config(source)
         raw = source.raw_config.get("text_config") or source.raw_config
         overridden = {name for one in (raw.get("per_layer_config") or {}).values() for name in one}
         if unsupported := overridden - model_class.per_layer_settings:
             raise UnsupportedError(f"config.json sets per_layer_config, for {min(unsupported)}")
-        positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
-        positions = apply_rope_scaling(config, source.config.model, positions)
         build = BuildContext(
             source.ops,
             dtype,

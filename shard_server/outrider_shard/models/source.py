@@ -1,5 +1,6 @@
 """What a tier loads a model from, and onto."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,11 +78,18 @@ class ModelSource:
         overflows = overflowing_part(self.raw_config) is not None
         return choose_dtype(requested, stored, self.device, fast_paths, overflows_float16=overflows)
 
-    def checkpoint(self, dtype: torch.dtype) -> Checkpoint | None:
+    def checkpoint(
+        self, dtype: torch.dtype, optional_files: Sequence[str] = ()
+    ) -> Checkpoint | None:
         """None if the weights are to be random."""
         if self.config.model.load_format == "dummy":
             return None
         trusted = self.config.model.trust_remote_code
         return Checkpoint(
-            self.weights_folder, self.device, dtype, trusted=trusted, config=self.raw_config
+            self.weights_folder,
+            self.device,
+            dtype,
+            trusted=trusted,
+            config=self.raw_config,
+            optional_files=optional_files,
         )

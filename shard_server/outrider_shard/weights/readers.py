@@ -84,12 +84,15 @@ class Checkpoint:
         *,
         trusted: bool = False,
         config: Mapping[str, Any] | None = None,
+        optional_files: Sequence[str] = (),
     ) -> None:
+        """Those of `optional_files`, in safetensors, that are there are read too."""
         self.device = device
         self.dtype = dtype
         self._folder = folder
         names, index, are_pickled = find_weights(folder, config, trusted=trusted)
-        opened = {name: self._open(name, are_pickled) for name in names}
+        opened = {one: self._open(one, False) for one in optional_files if (folder / one).exists()}
+        opened |= {name: self._open(name, are_pickled) for name in names}
         stored = [(key, name) for name, file in opened.items() for key in file.keys()]  # noqa: SIM118
         # An index may leave a tensor out or misplace it. It decides only among several copies.
         self._files = {key: opened[name] for key, name in stored}

@@ -123,6 +123,19 @@ class LatentAttention(Module):
             residual = None if residual is None else ctx.prune(residual)
         return self.o_proj(attended, residual, ctx.lora_slots)
 
+    def write_kv(self, x: Normed, ctx: ForwardContext) -> None:
+        """Caches the tokens' latents as a call would, and does not attend."""
+        spec, (_, latents) = self.attention_spec, self.qkv_a_proj.split(x, None, self._widths)
+        unused_queries = latents.new_empty(len(latents), spec.heads, spec.nope_dim + spec.rope_dim)
+        slots, cos_sin = ctx.batch.slot_mapping(self.cache_spec), ctx.by_position.get(self._cos_sin)
+        self.cache_tokens(
+            LatentProjections(x, None, LatentInputs(unused_queries, latents, cos_sin, slots)), ctx
+        )
+
+    def cache_tokens(self, projections: LatentProjections, ctx: ForwardContext) -> None:
+        _, kernel = ctx.batch.kernels(self.cache_spec)[0]
+        kernel.rope_and_cache(projections.inputs, self.kernel_args, ctx.cache)
+
     def _normed_columns(self, norm: RMSNorm, x: Tensor) -> Normed:
         """A GEMM needs contiguous rows. On a GPU the norm's own kernel can make that copy."""
         if x.is_cuda and (self._build.invariant or not x.is_contiguous()):

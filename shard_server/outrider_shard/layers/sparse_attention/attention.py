@@ -46,7 +46,6 @@ class SparseAttention(SelfAttention):
         # Up to here a query sees every key, and the dense kernels are faster, but round otherwise.
         is_dense_usable = on_gpu and not build.invariant
         self._max_dense_keys = indexer.top_blocks * indexer.block_tokens * is_dense_usable
-        self._rope_and_cache = build.ops.rope_and_cache
         if not on_gpu:  # the CPU kernels' pages cannot be gathered from by token
             self._rope_and_cache = reference.rope_and_cache
             sizes = (PAGE_TOKENS, spec.kv_heads, spec.head_dim)
@@ -54,14 +53,21 @@ class SparseAttention(SelfAttention):
         self._indexed: list[tuple[Tensor, Tensor]] = []  # from `__call__` to `attend`
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
+        self._indexed = [(self._index(x, ctx), ctx.side_cache)]
+        return super().__call__(x, ctx, residual=residual)
+
+    def write_kv(self, x: Normed, ctx: ForwardContext) -> None:
+        self._index(x, ctx)
+        super().write_kv(x, ctx)
+
+    def _index(self, x: Normed, ctx: ForwardContext) -> Tensor:
+        """Caches the indexer's keys, and gives its queries."""
         indexer, tokens = self.indexer, ctx.batch.paged(self.cache_spec)
         projected = indexer.qk_proj(x, ctx.lora_slots).unflatten(1, (-1, indexer.spec.head_dim))
         cos_sin, block_cos_sin = (ctx.by_position[one] for one in self._angles)
-        queries = self._sparse.index(
+        return self._sparse.index(
             projected, indexer.kernel_args, cos_sin, block_cos_sin, ctx.side_cache, tokens
         )
-        self._indexed = [(queries, ctx.side_cache)]
-        return super().__call__(x, ctx, residual=residual)
 
     def attend(
         self,

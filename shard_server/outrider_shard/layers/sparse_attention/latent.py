@@ -49,6 +49,11 @@ class SparseLatentAttention(LatentAttention):
         # Up to here a query sees every key, and the dense kernels are faster, but round otherwise.
         self._max_dense_keys = 0 if build.invariant else indexer.top_blocks
 
+    def cache_tokens(self, projections: LatentProjections, ctx: ForwardContext) -> None:
+        if self.indexer:
+            self.indexer(projections, ctx, selects=False)
+        super().cache_tokens(projections, ctx)
+
     def attend(self, projections: LatentProjections, ctx: ForwardContext) -> Tensor:
         spec, inputs, tokens = self.attention_spec, projections.inputs, ctx.batch.tokens
         longest = ctx.batch.max_kv_count
@@ -57,8 +62,7 @@ class SparseLatentAttention(LatentAttention):
             self.indexer(projections, ctx, selects=not is_dense)
         if is_dense:
             return super().attend(projections, ctx)
-        _, dense = ctx.batch.kernels(self.cache_spec)[0]
-        dense.rope_and_cache(inputs, self.kernel_args, ctx.cache)
+        super().cache_tokens(projections, ctx)
         out = inputs.queries.new_empty(len(inputs.queries), spec.heads, spec.value_dim)
         self.sparse_ops.attend(
             inputs.queries, self.kernel_args, ctx.cache, ctx.selected_slots, tokens.positions, out
@@ -110,10 +114,11 @@ class TokenIndexer(Module):
         The scores lack their constant scales, which change no order.
         """
         (hidden, query_latents, inputs), spec, cache = projections, self._spec, ctx.caches[1]
-        assert query_latents and inputs.cos_sin is not None
+        assert inputs.cos_sin is not None
         widths, queries = [spec.head_dim, spec.heads], None
         keys, head_weights = self.wk_weights_proj.split(hidden, ctx.lora_slots, widths)
         if selects:
+            assert query_latents
             queries = self.wq_b(query_latents, ctx.lora_slots).unflatten(1, (spec.heads, -1))
         projected = IndexerInputs(queries, keys, inputs.cos_sin, inputs.slots)
         self._ops.rope_and_cache(projected, self._key_norm, cache)
