@@ -34,7 +34,7 @@ from outrider_kernels.ops import Activation, Experts, QKNorm, RMSNormWeights, So
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized, round_to_fp4
-from outrider_kernels.sampling import SamplingInputs, fused, search
+from outrider_kernels.sampling import SamplingInputs, fused, penalties, search, truncation
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
 from outrider_kernels.sparse_attention.fused import FusedSparseAttention
 from outrider_kernels.sparse_attention.latent import IndexerInputs, KeyNorm
@@ -140,6 +140,13 @@ def test_ops_and_sampling(card):
     fused.sample(logits, SamplingInputs(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
     ngrams.ngram_lookup(index.int()[None], index, index, 4)
+
+
+@pytest.mark.parametrize("vocab_size", [509, 248_320])
+def test_penalties_and_truncation(card, vocab_size):
+    logits, index = torch.empty(1, vocab_size), torch.zeros(1, dtype=torch.int64)
+    penalties.penalize(logits, index, index, index.int()[None], torch.zeros(1, 6))
+    truncation.truncate(logits, index, torch.zeros(1, 4))
 
 
 @pytest.mark.parametrize(

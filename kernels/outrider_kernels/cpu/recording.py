@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outrider_kernels.cpu.library import Argument, Library
@@ -68,6 +68,15 @@ def record(
     return recording.replay, output
 
 
+def call_whole(function: Callable[..., None], *tensors: Tensor) -> None:
+    """Calls it now or, during a recording, at each replay. So it may read its tensors' values."""
+    mode = _get_current_dispatch_mode()
+    if isinstance(mode, _Recording):
+        mode.add_function(function, tensors)
+    else:
+        function(*tensors)
+
+
 class _ForbidReads(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -101,6 +110,10 @@ class _Recording(TorchDispatchMode):
         for tensor in arguments:
             if isinstance(tensor, Tensor) and not self._pool.holds(tensor):
                 self._keep_alive[id(tensor)] = tensor
+
+    def add_function(self, function: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
+        self.end_calls()
+        self._actions.append(partial(function, *map(self._pool.alias, tensors)))
 
     def end_calls(self) -> None:
         if self._calls:

@@ -1,4 +1,4 @@
-"""Sampling kernels: Gumbel-max, and the cutoff search behind top-p and typical-p."""
+"""Sampling kernels: penalties, top-k, top-p and min-p, typical-p's cutoff, and Gumbel-max."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +7,27 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.cpu import library_for
+from outrider_kernels.cpu.recording import call_whole
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import cpu, reference
-from outrider_kernels.sampling.reference import SamplingInputs, noise_key
+from outrider_kernels.sampling.reference import (
+    PenaltySettings,
+    SamplingInputs,
+    TruncationSettings,
+    noise_key,
+)
 
-__all__ = ["Sample", "SamplingInputs", "cutoff", "noise_key", "sample_for"]
+__all__ = [
+    "PenaltySettings",
+    "Sample",
+    "SamplingInputs",
+    "TruncationSettings",
+    "cutoff",
+    "noise_key",
+    "penalize",
+    "sample_for",
+    "truncate",
+]
 
 Sample = Callable[[Tensor, SamplingInputs], tuple[Tensor, Tensor]]
 
@@ -36,3 +52,28 @@ def cutoff(
     if library := library_for(fast_paths):
         return cpu.cutoff(library, scores, weights, limits)
     return reference.cutoff(scores, weights, limits)
+
+
+def penalize(
+    logits: Tensor, rows: Tensor, lengths: Tensor, history: Tensor, settings: Tensor
+) -> None:
+    """Dispatches `reference.penalize` by device. It can be captured."""
+    if logits.is_cuda:
+        from outrider_kernels.sampling import penalties
+
+        penalties.penalize(logits, rows, lengths, history, settings)
+    else:
+        call_whole(reference.penalize, logits, rows, lengths, history, settings)
+
+
+def truncate(
+    logits: Tensor, rows: Tensor, settings: Tensor, fast_paths: FastPaths = frozenset()
+) -> None:
+    """Dispatches `reference.truncate` by device. It can be captured."""
+    if logits.is_cuda:
+        from outrider_kernels.sampling import truncation
+
+        truncation.truncate(logits, rows, settings)
+    else:
+        find_cutoff = partial(cutoff, fast_paths=fast_paths)
+        call_whole(partial(reference.truncate, find_cutoff=find_cutoff), logits, rows, settings)

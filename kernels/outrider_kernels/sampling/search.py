@@ -29,7 +29,7 @@ def cutoff(scores: Tensor, weights: Tensor, limits: Tensor) -> Tensor:
 
 
 @triton.jit
-def _in_order(bits: tl.tensor) -> tl.tensor:
+def in_order(bits: tl.tensor) -> tl.tensor:
     """Between a float's bits and an integer that compares as the float does, either way."""
     return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
@@ -58,7 +58,7 @@ def _search(
         digit = tl.max(tl.where(tl.sum(sums, 0) >= limit, digits, 0))
         found = tl.load(found_ptr + before) + (digit << (32 - 4 * done))
     if done == 8:
-        score = _in_order(found).to(tl.float32, bitcast=True)
+        score = in_order(found).to(tl.float32, bitcast=True)
         tl.store(out_ptr + row, tl.where(found == _LOWEST, float("-inf"), score))
         return
 
@@ -67,7 +67,7 @@ def _search(
     for start in range(0, SPAN, 512):
         ids = span * SPAN + start + tl.arange(0, 512)[None, :]
         at = row.to(tl.int64) * VOCAB_SIZE + ids
-        ranks = _in_order(tl.load(scores_ptr + at, ids < VOCAB_SIZE).to(tl.int32, bitcast=True))
+        ranks = in_order(tl.load(scores_ptr + at, ids < VOCAB_SIZE).to(tl.int32, bitcast=True))
         weights = tl.load(weights_ptr + at, ids < VOCAB_SIZE, 0.0)
         above += tl.where(ranks >= candidates[:, None], weights, 0.0)
     tl.store(found_ptr + done * rows + row, found)
