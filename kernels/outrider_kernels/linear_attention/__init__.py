@@ -1,5 +1,6 @@
 """Linear attention by the gated delta rule (Gated DeltaNet), over a cache of recurrent states."""
 
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -15,8 +16,19 @@ from outrider_kernels.linear_attention.reference import (
     DeltaRuleWeights,
     TorchDeltaRule,
 )
+from outrider_kernels.linear_attention.replay import ReplayedDeltaRule
+from outrider_kernels.linear_attention.workspace import VerifyShape, VerifyWorkspace
 
-__all__ = ["CONV_KERNEL_SIZE", "DeltaRule", "DeltaRuleSpec", "DeltaRuleWeights", "delta_rule_for"]
+__all__ = [
+    "CONV_KERNEL_SIZE",
+    "DeltaRule",
+    "DeltaRuleSpec",
+    "DeltaRuleWeights",
+    "VerifyShape",
+    "VerifyWorkspace",
+    "delta_rule_for",
+    "verifying_delta_rule_for",
+]
 
 
 class DeltaRule(Protocol):
@@ -38,6 +50,13 @@ class DeltaRule(Protocol):
         beta_dt: [tokens, each value head's beta, then its dt or dts], before their activations.
         out: [tokens, value heads * value_dim], contiguous.
         """
+
+
+class VerifyingDeltaRule(DeltaRule, Protocol):
+    """Its `run` gives every token's output, but leaves the states as they were."""
+
+    def commit(self, counts: Tensor) -> None:
+        """Advances all layers' states by the first `counts` of each sequence's tokens."""
 
 
 def delta_rule_for(
@@ -69,3 +88,17 @@ def delta_rule_for(
     if not spec.decays_by_channel and (library := library_for(fast_paths)):
         return CpuDeltaRule(spec, library)
     return TorchDeltaRule(spec, page_tokens, chunk_tokens=1 if invariant else 64)
+
+
+def verifying_delta_rule_for(
+    spec: DeltaRuleSpec,
+    shape: VerifyShape,
+    workspace: VerifyWorkspace,
+    fast_paths: FastPaths,
+    *,
+    invariant: bool = False,
+) -> VerifyingDeltaRule:
+    """With `invariant`, outputs and states have the bits of decoding token by token."""
+    made_for = (spec, shape.page_tokens, workspace.device, fast_paths)
+    create = partial(delta_rule_for, *made_for, invariant=invariant)
+    return ReplayedDeltaRule(create, spec.cache_shape, spec.input_size, shape, workspace)

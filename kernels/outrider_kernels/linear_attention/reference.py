@@ -46,6 +46,11 @@ class DeltaRuleSpec(NamedTuple):
         return [self.keys * self.key_dim] * 2 + [self.values * self.value_dim]
 
     @property
+    def input_size(self) -> int:
+        """Of both inputs of `DeltaRule.run`, for each token."""
+        return sum(self.channels) + self.values * (self.value_dim + 1 + self.decays)
+
+    @property
     def state_floats(self) -> int:
         """Of a head's matrix and convolution state."""
         inputs = 2 * self.key_dim + self.value_dim
@@ -80,10 +85,14 @@ def runs_of_slots(
     batch: SequenceBatch, page_tokens: int, cache: Tensor
 ) -> Iterator[tuple[slice, int, Tensor]]:
     """Tokens that share a slot, the first one's position, and the slot with the state before it."""
-    token = 0
-    for row, count, end in zip(batch.rows, batch.query_counts, batch.kv_counts, strict=True):
+    rows = batch.rows[: len(batch.kv_counts)]
+    # Not from the host's counts, which do not know how many drafts were accepted.
+    starts, computed = batch.query_starts.tolist(), batch.computed_tokens[rows].tolist()
+    for index, row in enumerate(rows):
+        token, start = starts[index], computed[index]
+        end = start + starts[index + 1] - token
         slots = batch.page_table[row, : -(-end // page_tokens)].tolist()
-        pairs = ((slots[at // page_tokens], at) for at in range(end - count, end))
+        pairs = ((slots[at // page_tokens], at) for at in range(start, end))
         for slot, run in groupby(pairs, itemgetter(0)):
             positions = [at for _, at in run]
             first = positions[0]

@@ -55,7 +55,7 @@ class FusedNGramEmbedding:
         grid = (token_count, triton.cdiv(spec.channels, _BLOCK))
         located, conv = self._located(states, tokens), (spec.conv_taps, spec.max_order, _BLOCK)
         _convolve[grid](streams, inputs, weights.conv_weight, *located, *conv, **self._launch)
-        sizes = (triton.next_power_of_2(spec.history), _BLOCK // 2)
+        sizes = (triton.next_power_of_2(spec.ring_size), _BLOCK // 2)
         _save_states[(token_count, triton.cdiv(spec.channels + 1, _BLOCK // 2))](
             ids, inputs, *located, *sizes, **self._launch
         )
@@ -64,7 +64,7 @@ class FusedNGramEmbedding:
         table, spec = tokens.page_table, self._spec
         return (
             *(states, table, table.stride(0), tokens.rows, tokens.positions),
-            *(*states.stride()[:2], tokens.page_tokens, spec.history, spec.channels),
+            *(*states.stride()[:2], tokens.page_tokens, spec.ring_size, spec.channels),
         )
 
 
@@ -108,7 +108,7 @@ def _look_up(
     SLOT_STRIDE: tl.constexpr,
     ENTRY_STRIDE: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    HISTORY: tl.constexpr,
+    RING: tl.constexpr,
     CHANNELS: tl.constexpr,
     MAX_ORDER: tl.constexpr,
     HEADS_PER_ORDER: tl.constexpr,
@@ -122,12 +122,12 @@ def _look_up(
     HEADS: tl.constexpr = (MAX_ORDER - 1) * HEADS_PER_ORDER
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_HEADS)[:, None]
     position, new, slot = _history_of(
-        token, table_ptr, table_stride, rows_ptr, positions_ptr, PAGE_TOKENS, HISTORY
+        token, table_ptr, table_stride, rows_ptr, positions_ptr, PAGE_TOKENS, MAX_ORDER - 1
     )
     hashes = tl.load(ids_ptr + token) * tl.load(multipliers_ptr) + tl.zeros_like(heads)
     has_ended = position < 0
     for back in tl.static_range(1, MAX_ORDER):
-        at = slot * SLOT_STRIDE + (position - back) % HISTORY * ENTRY_STRIDE + CHANNELS
+        at = slot * SLOT_STRIDE + (position - back) % RING * ENTRY_STRIDE + CHANNELS
         old = tl.load(states_ptr + at, (back > new) & (back <= position), 0.0).to(tl.int64)
         earlier = old + tl.load(ids_ptr + token - back, back <= new, 0)
         has_ended |= (earlier == EOS_ID) | (back > position)
@@ -189,7 +189,7 @@ def _convolve(
     SLOT_STRIDE: tl.constexpr,
     ENTRY_STRIDE: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    HISTORY: tl.constexpr,
+    RING: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     DILATION: tl.constexpr,
@@ -199,7 +199,7 @@ def _convolve(
     pdl_wait(PDL)
     token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     position, new, slot = _history_of(
-        token, table_ptr, table_stride, rows_ptr, positions_ptr, PAGE_TOKENS, HISTORY
+        token, table_ptr, table_stride, rows_ptr, positions_ptr, PAGE_TOKENS, (TAPS - 1) * DILATION
     )
     inside, total = channels < CHANNELS, tl.zeros([BLOCK], tl.float32)
     for tap in tl.static_range(TAPS):
@@ -208,7 +208,7 @@ def _convolve(
         if back <= new:
             x += tl.load(inputs_ptr + (token - back) * CHANNELS + channels, inside, 0.0)
         elif back <= position:
-            entry = slot * SLOT_STRIDE + (position - back) % HISTORY * ENTRY_STRIDE
+            entry = slot * SLOT_STRIDE + (position - back) % RING * ENTRY_STRIDE
             x += tl.load(states_ptr + entry + channels, inside, 0.0)
         total += x * tl.load(weight_ptr + tap * CHANNELS + channels, inside, 0.0)
     streams_ptr += token * CHANNELS + channels
@@ -227,9 +227,9 @@ def _save_states(
     SLOT_STRIDE: tl.constexpr,
     ENTRY_STRIDE: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
-    HISTORY: tl.constexpr,
+    RING: tl.constexpr,
     CHANNELS: tl.constexpr,
-    BLOCK_HISTORY: tl.constexpr,
+    BLOCK_RING: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -246,15 +246,15 @@ def _save_states(
     if tl.load(pages_ptr + following // PAGE_TOKENS, goes_on, -1) == target:
         return
     position, new, source = _history_of(
-        token, table_ptr, table_stride, rows_ptr, positions_ptr, PAGE_TOKENS, HISTORY
+        token, table_ptr, table_stride, rows_ptr, positions_ptr, PAGE_TOKENS, RING
     )
-    back = tl.arange(0, BLOCK_HISTORY)[:, None]
+    back = tl.arange(0, BLOCK_RING)[:, None]
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    at = (position - back + HISTORY) % HISTORY * ENTRY_STRIDE + channels
-    inside = (back < HISTORY) & (channels < ENTRY_STRIDE)
+    at = (position - back + RING) % RING * ENTRY_STRIDE + channels
+    inside = (back < RING) & (channels < ENTRY_STRIDE)
     is_new, is_moved = (
         inside & (back <= new),
-        inside & (back > tl.where(source == target, HISTORY, new)),
+        inside & (back > tl.where(source == target, RING, new)),
     )
     entries = tl.load(states_ptr + source * SLOT_STRIDE + at, is_moved & (back <= position), 0.0)
     input_at = (token - back) * CHANNELS + channels

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from outrider_kernels.paged_tokens import PagedTokens
 
+_MAX_DRAFTS = 15
+
 
 class NGramSpec(NamedTuple):
     """There are `heads_per_order` hash functions for each order from 2 to `max_order`."""
@@ -24,12 +26,17 @@ class NGramSpec(NamedTuple):
 
     @property
     def history(self) -> int:
-        """How many tokens a state remembers."""
+        """How many earlier tokens a token reads."""
         return max(self.conv_taps - 1, 1) * self.max_order
+
+    @property
+    def ring_size(self) -> int:
+        """With room for a pass's drafts, so that a rejected one overwrites nothing needed."""
+        return self.history + _MAX_DRAFTS
 
     def cache_shape(self, slots: int) -> tuple[int, ...]:
         """In float32: a ring by position. An entry has a token's convolution inputs, and its id."""
-        return slots, self.history, self.channels + 16
+        return slots, self.ring_size, self.channels + 16
 
 
 class NGramTable(NamedTuple):
@@ -65,11 +72,11 @@ class TorchNGramEmbedding:
         spec, hashes = self._spec, ids.new_empty(len(ids), self._spec.max_order - 1)
         for span, positions, slots in tokens.sequences():
             past = self._past(states, slots, positions.start, tokens)[:, spec.channels].long()
-            past[: max(spec.history - positions.start, 0)] = spec.eos_id
+            past[: max(spec.ring_size - positions.start, 0)] = spec.eos_id
             sequence, mixed = torch.cat([past, ids[span]]), ids[span] * table.multipliers[0]
             has_ended = torch.zeros_like(mixed, dtype=torch.bool)
             for back in range(1, spec.max_order):
-                earlier = sequence[spec.history - back : -back]
+                earlier = sequence[spec.ring_size - back : -back]
                 has_ended |= earlier == spec.eos_id
                 mixed ^= earlier.masked_fill(has_ended, spec.eos_id) * table.multipliers[back]
                 hashes[span, back - 1] = mixed
@@ -106,14 +113,14 @@ class TorchNGramEmbedding:
             past = self._past(states, slots, positions.start, tokens)
             sequence, total = torch.cat([past, entries[span]]), torch.zeros_like(gated[span])
             for back, tap in enumerate(weights.conv_weight.flip(0)):
-                inputs = sequence[spec.history - back * spec.max_order :][: len(positions), :-1]
+                inputs = sequence[spec.ring_size - back * spec.max_order :][: len(positions), :-1]
                 total += (inputs * tap).view_as(total)
             streams[span] += gated[span] + functional.silu(total)
             names = slots.tolist()
             ends = {names[at // tokens.page_tokens]: at + 1 for at in positions}
             for slot, end in ends.items():
-                kept = sequence[end - positions.start :][: spec.history]
-                states[slot, :, : spec.channels + 1] = kept.roll(end % spec.history, 0)
+                kept = sequence[end - positions.start :][: spec.ring_size]
+                states[slot, :, : spec.channels + 1] = kept.roll(end % spec.ring_size, 0)
 
     def _past(self, states: Tensor, slots: Tensor, position: int, tokens: PagedTokens) -> Tensor:
         """The entries before `position`, oldest first. Those before the sequence are zeros."""

@@ -1,13 +1,17 @@
 """Mamba, Mamba2 and LFM2's short convolution, over a cache of recurrent states."""
 
+from functools import partial
+
 import torch
 
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.linear_attention.reference import CONV_KERNEL_SIZE
+from outrider_kernels.linear_attention.workspace import VerifyShape, VerifyWorkspace
 from outrider_kernels.state_space.base import StateSpace
 from outrider_kernels.state_space.cpu import CpuStateSpace
 from outrider_kernels.state_space.reference import TorchStateSpace
+from outrider_kernels.state_space.replay import ReplayedStateSpace
 from outrider_kernels.state_space.spec import (
     ConvWeights,
     GatedNorm,
@@ -25,6 +29,7 @@ __all__ = [
     "StateSpace",
     "StateSpaceSpec",
     "state_space_for",
+    "verifying_state_space_for",
 ]
 
 
@@ -50,3 +55,17 @@ def state_space_for(
     if library := library_for(fast_paths):
         return CpuStateSpace(spec, library)
     return TorchStateSpace(spec, page_tokens, chunk_tokens=1 if invariant else 64)
+
+
+def verifying_state_space_for(
+    spec: StateSpaceSpec,
+    shape: VerifyShape,
+    workspace: VerifyWorkspace,
+    fast_paths: FastPaths,
+    *,
+    invariant: bool = False,
+) -> ReplayedStateSpace:
+    """As `verifying_delta_rule_for`."""
+    made_for = (spec, shape.page_tokens, workspace.device, fast_paths)
+    create = partial(state_space_for, *made_for, invariant=invariant)
+    return ReplayedStateSpace(create, spec.cache_shape, spec.input_size, shape, workspace)

@@ -50,6 +50,13 @@ class StateSpaceSpec(NamedTuple):
         return self.conv_channels > self.channels
 
     @property
+    def input_size(self) -> int:
+        """Of all that a layer gives its kernels, for each token."""
+        if self.is_mamba2:
+            return self.channels + self.conv_channels + self.heads
+        return 4 * self.channels + 2 * self.state_size if self.state_size else 3 * self.channels
+
+    @property
     def tiles(self) -> int:
         return self.heads * -(-self.head_dim // TILE_CHANNELS)
 

@@ -1,7 +1,8 @@
 """A back end for each cache group, behind one interface."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -20,8 +21,14 @@ from outrider_kernels.latent_attention import (
     LatentAttentionSpec,
     choose_latent_backend,
 )
-from outrider_kernels.linear_attention import DeltaRuleSpec, delta_rule_for
-from outrider_kernels.state_space import StateSpaceSpec, state_space_for
+from outrider_kernels.linear_attention import (
+    DeltaRuleSpec,
+    VerifyShape,
+    VerifyWorkspace,
+    delta_rule_for,
+    verifying_delta_rule_for,
+)
+from outrider_kernels.state_space import StateSpaceSpec, state_space_for, verifying_state_space_for
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec, LayerCache, PrivateCacheSpec
@@ -35,6 +42,11 @@ KERNEL_FACTORIES: dict[type, Callable[..., PlannedKernel]] = {
     DeltaRuleSpec: delta_rule_for,
     StateSpaceSpec: state_space_for,
 }
+# For passes with drafts. Kernels that are not here need no commit.
+VERIFIER_FACTORIES: dict[type, Callable[..., PlannedKernel]] = {
+    DeltaRuleSpec: verifying_delta_rule_for,
+    StateSpaceSpec: verifying_state_space_for,
+}
 
 
 class AttentionBackends:
@@ -42,12 +54,13 @@ class AttentionBackends:
 
     def __init__(
         self,
-        caches: Iterable[LayerCache],
+        caches: Collection[LayerCache],
         group_ids: Mapping[CacheSpec, int],
         config: OutriderConfig,
         device: torch.device,
         fast_paths: FastPaths,
         *,
+        dtype: torch.dtype,
         can_be_captured: bool,
     ) -> None:
         self._group_ids = group_ids
@@ -62,6 +75,18 @@ class AttentionBackends:
             spec: partial(create, own, PAGE_TOKENS, device, fast_paths, invariant=invariant)
             for spec, own in local.items()
             if (create := KERNEL_FACTORIES.get(type(own)))
+        }
+        layers = Counter(cache.spec for cache in caches)
+        self._verifiers = {
+            spec: partial(
+                create,
+                own,
+                workspace=VerifyWorkspace(layers[spec], dtype, device),
+                fast_paths=fast_paths,
+                invariant=invariant,
+            )
+            for spec, own in local.items()
+            if (create := VERIFIER_FACTORIES.get(type(own)))
         }
         backends = list(self._attention.values())
         has_own_cache = any(isinstance(spec, PrivateCacheSpec) for spec in group_ids)
@@ -78,9 +103,20 @@ class AttentionBackends:
         return AttentionMetadata({**others, **paged}, self._group_ids)
 
     def decode(self, graph_rows: int | None = None, queries: int = 1) -> AttentionMetadata:
+        """With several `queries`, recurrent states advance only in `AttentionMetadata.commit`."""
         others = {spec: create(graph_rows, decode=True) for spec, create in self._others.items()}
+        if queries > 1:
+            others |= self._create_verifiers(graph_rows, queries)
         paged = {spec: one.decode(graph_rows, queries) for spec, one in self._attention.items()}
         return AttentionMetadata({**others, **paged}, self._group_ids)
+
+    def reserve_for_drafts(self, rows: int, queries: int) -> None:
+        """Allocates now what recurrent layers need to verify so many, which all passes share."""
+        self._create_verifiers(rows, queries)
+
+    def _create_verifiers(self, rows: int | None, queries: int) -> dict[CacheSpec, PlannedKernel]:
+        shape = VerifyShape(PAGE_TOKENS, queries, rows)
+        return {spec: create(shape) for spec, create in self._verifiers.items()}
 
 
 def _choose(

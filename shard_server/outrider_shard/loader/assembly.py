@@ -28,7 +28,9 @@ def assemble(
         log.info("preparing attention; a first start compiles kernels, which can take minutes")
     with phase("preparing attention"):
         parts = (network.caches, network.traits.cache_group_ids, config, device, source.fast_paths)
-        backends = AttentionBackends(*parts, can_be_captured=network.traits.can_be_captured)
+        backends = AttentionBackends(
+            *parts, dtype=dtype, can_be_captured=network.traits.can_be_captured
+        )
     if device.type == "cuda":
         on = backends.fast_paths
         log.info("fast paths: %s; off: %s", _listed(on), _listed(GPU_FAST_PATHS - on))

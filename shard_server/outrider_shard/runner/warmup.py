@@ -176,6 +176,9 @@ def _size_pool(
     model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest, prefill_tokens: int
 ) -> PoolSizes:
     sizer = CacheSizer(model.traits, page_bytes(model), limits)
+    if model.draft_tokens:
+        verified_rows = min(limits.max_rows, max_draft_rows(model))
+        model.backend.reserve_for_drafts(verified_rows, 1 + model.draft_tokens)
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, limits, prefill_tokens)
         fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_world_size)
