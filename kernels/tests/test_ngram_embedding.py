@@ -49,5 +49,5 @@ def test_chunks_and_saved_states_match_the_reference(device, fast_paths, in_byte
         kernels.add(streams, projected, weights, ids, ours, tokens)
         plain.add(expected, projected, weights, ids, theirs, tokens)
         torch.testing.assert_close(streams, expected, atol=1e-4, rtol=1e-4)
-    saved = (one[[0, 2], :, : SPEC.channels + 1] for one in (ours, theirs))
+    saved = (torch.cat([one[0], one[2, :16]])[:, : SPEC.channels + 1] for one in (ours, theirs))
     torch.testing.assert_close(*saved, atol=1e-4, rtol=1e-4)

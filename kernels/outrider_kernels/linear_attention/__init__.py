@@ -99,6 +99,10 @@ def verifying_delta_rule_for(
     invariant: bool = False,
 ) -> VerifyingDeltaRule:
     """With `invariant`, outputs and states have the bits of decoding token by token."""
+    if workspace.device.type == "cuda" and not invariant:
+        from outrider_kernels.linear_attention.verify import VerifyDeltaRule
+
+        return VerifyDeltaRule(spec, shape, workspace, pdl=FastPath.DEPENDENT_LAUNCH in fast_paths)
     made_for = (spec, shape.page_tokens, workspace.device, fast_paths)
     create = partial(delta_rule_for, *made_for, invariant=invariant)
     return ReplayedDeltaRule(create, spec.cache_shape, spec.input_size, shape, workspace)

@@ -152,7 +152,7 @@ def _delta_rule_decode(
         no_log = (indices == PERIOD - 1).to(tl.float32)
         scales = tl.load(scales_ptr + indices, below(indices, PERIOD, logged > 0), no_log)
         matrix_scale = tl.load(scales_ptr + PERIOD - 1, logged > 0, 1.0)
-        entries = _load_log(state_ptr, ks, vs, logged, K, V)
+        entries = load_log(state_ptr, ks, vs, logged, K, V)
     rate, bias = tl.load(decay_ptr + head), load_dt(dt_bias_ptr, head, ks, K, BY_CHANNEL)
     norm_weight = tl.load(norm_ptr + vs, in_v, 0.0)
     if AHEAD:
@@ -211,7 +211,7 @@ def _delta_rule_decode(
 
 
 @triton.jit
-def _load_log(
+def load_log(
     head_ptr: tl.tensor,
     ks: tl.tensor,
     vs: tl.tensor,

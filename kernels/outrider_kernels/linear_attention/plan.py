@@ -69,3 +69,34 @@ def run_of_slot(
     slots = tl.load(slots_ptr + pages, pages * PAGE_TOKENS < end, -1)
     next_page = tl.min(tl.where(slots == slot, page + _SCANNED_PAGES, pages))
     return slot, tl.minimum(next_page * PAGE_TOKENS, end)
+
+
+@triton.jit
+def slots_of_commit(
+    slots_ptr: tl.tensor, position: tl.tensor, count: tl.tensor, PAGE_TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The slots before and after at most a page of tokens, and how many a checkpoint gains."""
+    slot = slot_after(slots_ptr, position, PAGE_TOKENS)
+    last_slot = slot_after(slots_ptr, position + count, PAGE_TOKENS)
+    to_page_end = (PAGE_TOKENS - position % PAGE_TOKENS) % PAGE_TOKENS
+    return slot, last_slot, tl.where(slot == last_slot, 0, to_page_end)
+
+
+@triton.jit
+def note_place(
+    places_ptr: tl.tensor, layer: tl.tensor, cache_ptr: tl.tensor, slot_stride: tl.tensor
+) -> None:
+    """Fills a row of a `LayerTable`. The host cannot while a graph is captured."""
+    if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
+        tl.store(places_ptr + 2 * layer, cache_ptr.to(tl.int64))
+        tl.store(places_ptr + 2 * layer + 1, slot_stride)
+
+
+@triton.jit
+def place_of(
+    places_ptr: tl.tensor, layer: tl.tensor, ALIGNMENT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A layer's cache and its slots' stride. The rounding only tells Triton their alignment."""
+    address = tl.load(places_ptr + 2 * layer) // (4 * ALIGNMENT) * (4 * ALIGNMENT)
+    stride = tl.load(places_ptr + 2 * layer + 1) // ALIGNMENT * ALIGNMENT
+    return tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 4 * ALIGNMENT), stride

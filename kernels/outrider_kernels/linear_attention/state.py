@@ -71,6 +71,32 @@ def clear_log(head_ptr: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> None:
 
 
 @triton.jit
+def fits_in_log(computed: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether decoding `count` more tokens would not write the matrix."""
+    return (computed > 0) & (log_length(computed) + count < PERIOD)
+
+
+@triton.jit
+def rescale_log(
+    scales_ptr: tl.tensor,
+    log_decays_ptr: tl.tensor,
+    STRIDE: tl.constexpr,
+    computed: tl.tensor,
+    count: tl.tensor,
+) -> None:
+    """Updates the scales for `count` more entries, from the logarithms of their tokens' decays."""
+    indices, logged = tl.arange(0, PERIOD), log_length(computed)
+    log_decays = tl.load(log_decays_ptr + indices * STRIDE, indices < count, 0.0)
+    is_later = (logged + indices[None, :] > indices[:, None]) | (indices[:, None] == PERIOD - 1)
+    is_old = (indices < logged) | (indices + tl.minimum(logged, 1) == PERIOD)
+    scales = tl.load(scales_ptr + indices, is_old, 1.0)
+    scales *= tl.exp(tl.sum(tl.where(is_later, log_decays[None, :], 0.0), 1))
+    tl.debug_barrier()  # other threads may still read the scales
+    is_used = (indices < logged + count) | (indices == PERIOD - 1)
+    tl.store(scales_ptr + indices, tl.where(is_used, scales, 0.0))
+
+
+@triton.jit
 def prefetch_head(
     head_ptr: tl.tensor, logged: tl.tensor, wanted: tl.tensor, K: tl.constexpr, V: tl.constexpr
 ) -> None:

@@ -1,5 +1,6 @@
 """What the kernels that verify drafts on a recurrent state are made with."""
 
+import math
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -38,3 +39,21 @@ class VerifyWorkspace:
             self._memory = self._memory.new_zeros(end)
         places = zip(starts, sizes, parts, strict=True)
         return [self._memory[at : at + size].view(dtype) for at, size, (_, dtype) in places]
+
+
+class LayerTable:
+    """Where each layer's cache lies, for a kernel that commits all layers in one launch."""
+
+    def __init__(self, workspace: VerifyWorkspace) -> None:
+        self.places = torch.zeros(workspace.layers, 2, dtype=torch.int64, device=workspace.device)
+        self.alignment = 4  # of all caches and their slots, in floats
+        self._indices: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def index_of(self, cache: Tensor) -> int:
+        self.alignment = math.gcd(self.alignment, cache.data_ptr() // 4, cache.stride(0))
+        index = self._indices.setdefault(cache.data_ptr(), len(self._indices))
+        assert index < len(self.places), "the workspace is for fewer layers"
+        return index
