@@ -17,7 +17,7 @@ from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.structured_output.grammar import from_regex, serialize_grammar
 from outrider_runtime.errors import StartupError
-from outrider_shard.speculation.speculator import Speculator
+from outrider_shard.speculation.acceptance import Acceptance
 from tiny_tokenizers import EOS
 
 LOOP = {7: 7.0, 8: 7.0, 9: 6.0}  # keeps the output repeating itself
@@ -123,12 +123,12 @@ def test_the_hosts_lengths_may_lag_a_pass_while_rows_change_hands(
     serve, checkpoint, device, monkeypatch
 ):
     """As they do on a GPU. They must never be too high, and must catch up."""
-    catch_up, gaps = Speculator._sync_accepted_lengths, set()
+    catch_up, gaps = Acceptance.sync_lengths, set()
 
     def lagging(self):
         self._lag = 1
         catch_up(self)
-        input_batch = self._target.input_batch
+        input_batch = self._input_batch
         gaps.update(
             (input_batch.computed_tokens.cpu().numpy() - input_batch.computed_tokens_host).tolist()
         )
@@ -137,7 +137,7 @@ def test_the_hosts_lengths_may_lag_a_pass_while_rows_change_hands(
         require(FastPath.AVX2)
     folder = checkpoint("tiny-llama")
     expected = run(serve(folder), PLAIN[:4] + FEATURES[:2])
-    monkeypatch.setattr(Speculator, "_sync_accepted_lengths", lagging)
+    monkeypatch.setattr(Acceptance, "sync_lengths", lagging)
     driver = serve(folder, page_count=13, draft_model=str(folder), **ALWAYS_DRAFTS)
     assert_same(run(driver, PLAIN[:4] + FEATURES[:2]), expected)
     assert (min(gaps), max(gaps)) == (0, 4)

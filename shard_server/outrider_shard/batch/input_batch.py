@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch, SharedPrefix
 from outrider_kernels.lora import NO_SLOT
-from outrider_kernels.transfer import upload
+from outrider_kernels.transfer import StaticBuffer, upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.layers.model_input import NO_FEATURE, ImageInputs, InputTokens
@@ -20,6 +20,8 @@ Ints = npt.NDArray[np.int64]
 
 
 LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
+_FIRST_DRAFT = -2  # the same; from here down, the entries of `InputBatch.drafts`
+_MAX_DRAFTS = 15
 # The columns that describe a pass's tokens. Only a vision model has those of images.
 _ID, _POSITION, _ROW = range(3)
 _OF_TEXT, _OF_IMAGES = slice(3), slice(3, None)
@@ -35,7 +37,10 @@ class ImageBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """One forward pass. Its tokens are the decoding rows' first, then the prompts' chunks."""
+    """One forward pass. Its tokens are the decoding rows' first, then the prompts' chunks.
+
+    A decoding row's tokens are its last one, and then its drafts.
+    """
 
     decoding: Ints
     shared: Sequence[SharedPrefix]
@@ -44,23 +49,40 @@ class ForwardBatch:
     chunk_ids: Ints
     # These are in the order of the step's result: the prefilling rows, then the decoding ones.
     rows: Ints
-    counts: Ints
+    counts: Ints  # how far the pass advances each: 0 if that depends on its drafts
     samples: npt.NDArray[np.bool_]
     images: ImageBatch | None = None
+    draft_tokens: int = 0  # of each decoding row
 
     @property
     def last_seen(self) -> Ints | None:
         return self.images.last_seen if self.images else None
 
     @property
-    def token_count(self) -> int:
-        return len(self.decoding) + len(self.chunk_ids)
+    def decode_tokens(self) -> int:
+        return len(self.decoding) * (1 + self.draft_tokens)
 
     @property
-    def last_tokens(self) -> Ints:
-        """For each of `rows`, the index of its last token."""
-        decoding = len(self.decoding)
-        return np.concatenate([decoding + self.chunk_counts.cumsum() - 1, np.arange(decoding)])
+    def token_count(self) -> int:
+        return self.decode_tokens + len(self.chunk_ids)
+
+    @property
+    def output_indices(self) -> Ints:
+        """The tokens whose logits are needed: each chunk's last, then all the decoding rows'."""
+        decoded = self.decode_tokens
+        return np.concatenate([decoded + self.chunk_counts.cumsum() - 1, np.arange(decoded)])
+
+    def only_chunks(self) -> "ForwardBatch":
+        first, none = slice(len(self.prefilling)), self.decoding[:0]
+        rows = {"rows": self.prefilling, "counts": self.chunk_counts}
+        return replace(
+            self, decoding=none, shared=(), samples=self.samples[first], draft_tokens=0, **rows
+        )
+
+    def only_decoding(self) -> "ForwardBatch":
+        """One token for each decoding row, with no drafts."""
+        rows, none, ones = self.decoding, self.decoding[:0], np.ones_like(self.decoding)
+        return ForwardBatch(rows, self.shared, none, none, none, rows, ones, ones > 0)
 
 
 class InputBatch:
@@ -84,6 +106,8 @@ class InputBatch:
         self.token_columns = len(self._padding)
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
+        # Of the current pass: by a row's index among the decoding rows. Always valid token ids.
+        self.drafts = self.last_tokens.new_zeros(max_rows, _MAX_DRAFTS)
         self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
         self.rope_shifts = torch.zeros_like(self.computed_tokens)
         self._lengths = self.computed_tokens.repeat(2, 1)  # as `InputTokens` reads them
@@ -140,10 +164,11 @@ class InputBatch:
             np.array(column, np.int64)
             for column in (step.prefill.rows, step.prefill.token_counts, step.decode.rows)
         )
-        if len(prefilling) and (step.decode.extra_passes or step.decode.draft_tokens):
-            raise ValueError("a step with a prefill cannot repeat or draft")
+        if len(prefilling) and step.decode.extra_passes:
+            raise ValueError("a step with a prefill cannot repeat")
+        drafts = step.decode.draft_tokens if len(decoding) else 0
         rows = np.concatenate([prefilling, decoding])
-        counts = np.concatenate([chunk_counts, np.ones_like(decoding)])
+        counts = np.concatenate([chunk_counts, np.full_like(decoding, not drafts)])
         samples = np.ones(len(rows), bool)
         chunks = [np.empty(0, np.int64)]
         for index, row in enumerate(prefilling.tolist()):
@@ -159,7 +184,16 @@ class InputBatch:
         ]
         chunk_ids = np.concatenate(chunks)
         return ForwardBatch(
-            decoding, shared, prefilling, chunk_counts, chunk_ids, rows, counts, samples
+            decoding,
+            shared,
+            prefilling,
+            chunk_counts,
+            chunk_ids,
+            rows,
+            counts,
+            samples,
+            None,
+            drafts,
         )
 
     def token_columns_of(self, batch: ForwardBatch, size: int) -> Ints:
@@ -168,20 +202,30 @@ class InputBatch:
         shifts = self.computed_tokens_host[batch.prefilling] - (counts.cumsum() - counts)
         fields = np.empty((self.token_columns, size), np.int64)
         fields.T[:] = self._padding
-        decoded, chunks = np.split(fields[:, : batch.token_count], [len(decoding)], axis=1)
-        decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding
+        decoded, chunks = np.split(fields[:, : batch.token_count], [batch.decode_tokens], axis=1)
+        if batch.draft_tokens:
+            indices, offsets = np.indices((len(decoding), 1 + batch.draft_tokens)).reshape(2, -1)
+            drafts = _FIRST_DRAFT - (indices * _MAX_DRAFTS + offsets - 1)
+            decoded[_OF_TEXT] = np.where(offsets, drafts, LAST_SAMPLED), offsets, decoding[indices]
+        else:
+            decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding
         chunks[_ID], chunks[_ROW] = batch.chunk_ids, batch.prefilling.repeat(counts)
         chunks[_POSITION] = np.arange(counts.sum()) + shifts.repeat(counts)
         if batch.images:
             chunks[_OF_IMAGES] = batch.images.columns
         return fields
 
-    def tokens(self, fields: Tensor) -> InputTokens:
+    def tokens(self, fields: Tensor, *, has_drafts: bool = False) -> InputTokens:
         """The model's input, from `token_columns_of` on the device."""
         ids, positions, rows = fields[_OF_TEXT]
         decodes = ids == LAST_SAMPLED
         ids = torch.where(decodes, self.last_tokens[rows], ids)
         positions = torch.where(decodes, self.computed_tokens[rows], positions)
+        if has_drafts:
+            is_draft = ids <= _FIRST_DRAFT
+            positions = positions + self.computed_tokens[rows] * is_draft
+            drafts = self.drafts.flatten()[(_FIRST_DRAFT - ids).clamp_(min=0)]
+            ids = torch.where(is_draft, drafts, ids)
         if (features := self._image_features) is None:
             return self.tokens_at(ids, positions, rows)
         of_images = fields[_OF_IMAGES]
@@ -218,3 +262,25 @@ class InputBatch:
     def upload(self, *columns: Ints) -> tuple[Tensor, ...]:
         """Send arrays of one length in one copy."""
         return upload(np.stack(columns), self._device).unbind()
+
+
+class PaddedRows:
+    """A graph's rows on the device, padded to its `size`, with `width` tokens each."""
+
+    def __init__(self, input_batch: InputBatch, size: int, width: int) -> None:
+        device = input_batch.last_tokens.device
+        self.size, self.width, self._padding_row = size, width, input_batch.padding_row
+        self._buffer = StaticBuffer(size * (2 + width), torch.int64, device)
+        # `advances` is 1 for a real row, and 0 for padding.
+        self.rows, self.advances, self.token_rows = self._buffer.tensor.split(
+            [size, size, size * width]
+        )
+        self.offsets = torch.arange(width, device=device)
+
+    def write(self, rows: Ints) -> Ints:
+        """Returns them with their padding."""
+        padded = np.full(self.size, self._padding_row)
+        padded[: len(rows)] = rows
+        advances = np.arange(self.size) < len(rows)
+        self._buffer.write(np.concatenate([padded, advances, padded.repeat(self.width)]))
+        return padded

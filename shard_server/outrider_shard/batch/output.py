@@ -32,6 +32,7 @@ class ModelRunnerOutput:
         self._device = device
         self._callbacks: list[Callable[[], None]] = []
         self._sampled: list[Tensor] = []
+        self._of_prompts: list[Tensor] = []  # beside rows with drafts
         self._end: DeviceEvent | None = None
 
     def when_done(self, fill: Callable[..., None], *tensors: Tensor) -> None:
@@ -47,6 +48,10 @@ class ModelRunnerOutput:
         """
         self._sampled.append(copy := download(sampled))
         return copy
+
+    def end_prompts(self) -> None:
+        """In a step with drafts: the tokens so far are the prompts', and the rest the others'."""
+        self._of_prompts, self._sampled = self._sampled, []
 
     def fail_row(self, index: int, reason: str) -> None:
         """Fails a row from its next token on. Earlier ones must have been added one by one."""
@@ -73,9 +78,12 @@ class ModelRunnerOutput:
         while self._callbacks:  # emptied, since they refer to this object
             self._callbacks.pop(0)()
         counts = np.zeros(len(self._samples), np.int64)
-        if self._sampled:
-            counts[self._samples] = self._report_tokens()
-            self._sampled.clear()
+        given = [self._report_tokens(one) for one in (self._of_prompts, self._sampled) if one]
+        if given:
+            counts[self._samples] = np.concatenate([part.sum(1) for part in given])
+        if self._draft_tokens and self._sampled:
+            self._report_drafts(given[-1])
+        self._of_prompts, self._sampled = [], []
         self.result.token_counts.extend(counts.tolist())
         return self.result
 
@@ -84,19 +92,20 @@ class ModelRunnerOutput:
         if not extras.HasField("error") or token_count < extras.tokens_before_error:
             extras.error, extras.tokens_before_error = reason, token_count
 
-    def _report_tokens(self) -> npt.NDArray[np.int64]:
-        """Adds the tokens to the result, and returns the count for each row that samples."""
-        sampled = np.concatenate(
-            [part.numpy().reshape(len(part), -1, 2) for part in self._sampled], 1
-        )
-        given = sampled[..., 0] != NO_TOKEN
+    def _report_tokens(self, parts: list[Tensor]) -> npt.NDArray[np.bool_]:
+        """Adds the tokens to the result. Returns [rows, tokens]: which are not `NO_TOKEN`."""
+        sampled = np.concatenate([part.numpy().reshape(len(part), -1, 2) for part in parts], 1)
+        given: npt.NDArray[np.bool_] = sampled[..., 0] != NO_TOKEN
         token_ids, logprobs = sampled[given].T
         self.result.token_ids.extend(token_ids.astype(np.int64).tolist())
         self.result.logprobs.extend(logprobs.tolist())
-        if self._draft_tokens:
-            by_pass = given.reshape(-1, 1 + self._draft_tokens)
-            self.result.accepted_drafts.extend(by_pass[:, 1:].sum(1).tolist())
-            for index, extras in self.result.extras.items():
-                extras.tokens_before_error = given[index, : extras.tokens_before_error].sum()
-        counts: npt.NDArray[np.int64] = given.sum(1)
-        return counts
+        return given
+
+    def _report_drafts(self, given: npt.NDArray[np.bool_]) -> None:
+        by_pass = given.reshape(-1, 1 + self._draft_tokens)
+        self.result.accepted_drafts.extend(by_pass[:, 1:].sum(1).tolist())
+        first = len(self._samples) - len(given)
+        for index, extras in self.result.extras.items():
+            if index >= first:
+                before_error = given[index - first, : extras.tokens_before_error]
+                extras.tokens_before_error = before_error.sum()

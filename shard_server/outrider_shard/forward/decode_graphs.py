@@ -1,7 +1,7 @@
 """CUDA graphs of decode steps. They advance their rows on the device."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,14 +30,14 @@ class DecodeGraphs:
         self,
         model: LoadedModel,
         input_batch: InputBatch,
-        caches: Sequence[Tensor],
+        run_model: Callable[[ModelInput], Tensor],
         recorder: GraphRecorder,
         gumbel: GumbelSampler,
         sizes: Iterable[int],
     ) -> None:
         self._model = model
         self._input_batch = input_batch
-        self._caches = caches
+        self._run_model = run_model
         self._gumbel = gumbel
         self._sizes = sorted(sizes)
         self._max_rows = max(self._sizes, default=0)
@@ -47,7 +47,8 @@ class DecodeGraphs:
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
     def can_run(self, batch: ForwardBatch) -> bool:
-        return len(batch.prefilling) == 0 and len(batch.decoding) <= self._max_rows
+        is_plain = len(batch.prefilling) == 0 and not batch.draft_tokens
+        return is_plain and len(batch.decoding) <= self._max_rows
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The rows' hidden states, valid until the next graph runs."""
@@ -87,7 +88,7 @@ class DecodeGraphs:
 
         def forward() -> Tensor:
             model_input = ModelInput(input_batch.last_sampled(rows), [(slice(size), attention)])
-            hidden = decoder(model_input, self._caches).hidden
+            hidden = self._run_model(model_input)
             input_batch.computed_tokens.index_add_(0, rows, advances)
             return hidden
 

@@ -1,6 +1,7 @@
 """A model's forward passes: in a CUDA graph where one fits, and otherwise eagerly."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.forward.decode_graphs import DecodeGraphs
+from outrider_shard.forward.draft_limits import prefill_draft_count
 from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.forward.prefill_graphs import PrefillGraphs
 from outrider_shard.kv_cache.pool import KVCachePool
 from outrider_shard.layers.cache_spec import pages_for
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
-from outrider_shard.models.model import LoadedModel
+from outrider_shard.models.model import LoadedModel, ModelOutput, Network
 from outrider_shard.sampling.gumbel import GumbelSampler
 
 
@@ -37,6 +39,13 @@ class BufferSizes(NamedTuple):
         return InputBatch(self.max_rows, row_pages, self.page_counts, device, features)
 
 
+class PassOutput(NamedTuple):
+    """A forward pass's result, valid until the next pass."""
+
+    hidden: Tensor
+    decode_attention: AttentionMetadata  # as planned for the decoding rows, for `commit`
+
+
 class ForwardPass:
     """Runs one model, the target or the draft, on a batch. It owns that model's KV cache."""
 
@@ -47,7 +56,9 @@ class ForwardPass:
         input_batch: InputBatch,
         gumbel: GumbelSampler,
         recorder: GraphRecorder,
+        observe: Callable[[ModelInput, ModelOutput], None] | None = None,
     ) -> None:
+        """`observe` follows the model in every pass, and is captured with it."""
         self.model = model
         self.input_batch = input_batch
         self.pool = KVCachePool(
@@ -55,38 +66,49 @@ class ForwardPass:
         )
         self.caches = self.pool.layers
         self._gumbel = gumbel
+        # No bound method, whose reference cycle would keep a warm-up's buffers alive.
+        self.run_model = partial(_run_model, model.decoder, self.caches, observe)
         if model.decoder.stage_input:
             verified_tokens = max(sizes.graph_rows, default=0) * (1 + model.draft_tokens)
             model.decoder.stage_input.reserve(max([verified_tokens, *sizes.graph_tokens]))
         self._prefill = model.backend.prefill()
-        self._decode = model.backend.decode()
-        parts = (model, input_batch, self.caches, recorder)
-        self._prefill_graphs = PrefillGraphs(*parts, sizes.graph_tokens)
+        self._decode = cache(partial(model.backend.decode, None))  # by a row's tokens
+        parts = (model, input_batch, self.run_model, recorder)
+        self._prefill_graphs = {
+            drafts: PrefillGraphs(*parts, sizes.graph_tokens, drafts)
+            for drafts in sorted({0, prefill_draft_count(model)})
+        }
         self._decode_graphs = DecodeGraphs(*parts, gumbel, sizes.graph_rows)
 
     def __call__(
         self, batch: ForwardBatch, on_prompt_states: Callable[[Tensor], None] | None = None
     ) -> Tensor:
-        """Advances the rows, and returns the hidden state of each one's last token.
+        """Advances the rows, and returns the hidden states of `batch.output_indices`.
 
         `on_prompt_states` is called with the hidden states of all the prefilled tokens.
         """
         if self._decode_graphs.can_run(batch):
             return self._decode_graphs.forward(batch)
-        last_tokens = upload(batch.last_tokens, self.model.device)
-        if not (on_prompt_states or self._prefill_graphs.can_run(batch)):
-            return self._run_eagerly(batch, last_tokens)
-        hidden = self.all_hidden_states(batch)
+        return self.run_mixed(batch, on_prompt_states).hidden
+
+    def run_mixed(
+        self, batch: ForwardBatch, on_prompt_states: Callable[[Tensor], None] | None = None
+    ) -> PassOutput:
+        """As a call, for a batch with chunks or drafts. Rows with drafts do not advance."""
+        wanted, graphs = upload(batch.output_indices, self.model.device), self._graphs_for(batch)
+        if not (on_prompt_states or graphs):
+            return self._run_eagerly(batch, wanted)
+        hidden, attention = graphs.forward(batch) if graphs else self._run_eagerly(batch, None)
         if on_prompt_states:
-            on_prompt_states(hidden[len(batch.decoding) :])
-        return hidden[last_tokens]
+            on_prompt_states(hidden[batch.decode_tokens :])
+        return PassOutput(hidden[wanted], attention)
 
     def all_hidden_states(self, batch: ForwardBatch) -> Tensor:
         """Advances the rows. Every token's hidden state is valid until the next pass."""
-        for graphs in (self._decode_graphs, self._prefill_graphs):
-            if graphs.can_run(batch):
-                return graphs.forward(batch)[: batch.token_count]
-        return self._run_eagerly(batch, None)
+        if self._decode_graphs.can_run(batch):
+            return self._decode_graphs.forward(batch)
+        graphs = self._graphs_for(batch)
+        return (graphs.forward(batch) if graphs else self._run_eagerly(batch, None))[0]
 
     def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
         """For a decode-only batch: `GumbelSampler`'s output, valid until the next pass."""
@@ -95,26 +117,45 @@ class ForwardPass:
         logits = self.model.decoder.head(self(batch))
         return self._gumbel(logits, upload(batch.rows, self.model.device))
 
-    def _run_eagerly(self, batch: ForwardBatch, output_indices: Tensor | None) -> Tensor:
-        input_batch, device, decoding = self.input_batch, self.model.device, len(batch.decoding)
+    def _graphs_for(self, batch: ForwardBatch) -> PrefillGraphs | None:
+        graphs = self._prefill_graphs.get(batch.draft_tokens)
+        return graphs if graphs and graphs.can_run(batch) else None
+
+    def _run_eagerly(self, batch: ForwardBatch, output_indices: Tensor | None) -> PassOutput:
+        input_batch, device, decoded = self.input_batch, self.model.device, batch.decode_tokens
         segments: list[tuple[slice, AttentionMetadata]] = []
-        if decoding:
-            self._plan(self._decode, batch.decoding, np.ones(decoding, int), shared=batch.shared)
-            segments.append((slice(decoding), self._decode))
+        decode = self._decode(width := 1 + batch.draft_tokens)
+        if decoded:
+            widths = np.full_like(batch.decoding, width)
+            self._plan(decode, batch.decoding, widths, shared=batch.shared)
+            segments.append((slice(decoded), decode))
         if len(batch.prefilling):
             self._plan(
                 self._prefill, batch.prefilling, batch.chunk_counts, last_seen=batch.last_seen
             )
-            segments.append((slice(decoding, None), self._prefill))
+            segments.append((slice(decoded, None), self._prefill))
         columns = upload(input_batch.token_columns_of(batch, batch.token_count), device)
-        tokens = input_batch.tokens(columns)
-        longest = int((input_batch.computed_tokens_host[batch.rows] + batch.counts).max())
-        model_input = ModelInput(tokens, segments, output_indices, longest)
-        hidden = self.model.decoder(model_input, self.caches).hidden
+        tokens = input_batch.tokens(columns, has_drafts=width > 1)
+        lengths = input_batch.computed_tokens_host[batch.rows] + batch.counts
+        # A decoding row's length on the host may lack the drafts that the last pass accepted.
+        lengths[len(batch.prefilling) :] += self.model.draft_tokens + (width if width > 1 else 0)
+        hidden = self.run_model(ModelInput(tokens, segments, output_indices, int(lengths.max())))
         input_batch.advance(batch.rows, batch.counts)
-        return hidden
+        return PassOutput(hidden, decode)
 
     def _plan(self, attention: AttentionMetadata, rows: Ints, counts: Ints, **more: Any) -> None:
         starts = np.concatenate([[0], counts.cumsum()])
         on_device = upload(rows, self.model.device), upload(starts, self.model.device)
         attention.plan(self.input_batch.sequences(rows, counts, *on_device, **more))
+
+
+def _run_model(
+    network: Network,
+    caches: Sequence[Tensor],
+    observe: Callable[[ModelInput, ModelOutput], None] | None,
+    batch: ModelInput,
+) -> Tensor:
+    output = network(batch, caches)
+    if observe:
+        observe(batch, output)
+    return output.hidden

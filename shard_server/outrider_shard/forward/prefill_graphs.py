@@ -6,7 +6,7 @@ prompt, and which are padding.
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
+from outrider_shard.forward.draft_limits import max_draft_rows
 from outrider_shard.forward.graph_capture import Graph, GraphRecorder
 from outrider_shard.layers.cache_spec import AttentionCacheSpec
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
@@ -46,22 +47,29 @@ class PrefillGraphs:
         self,
         model: LoadedModel,
         input_batch: InputBatch,
-        caches: Sequence[Tensor],
+        run_model: Callable[[ModelInput], Tensor],
         recorder: GraphRecorder,
         sizes: Iterable[int],
+        draft_tokens: int = 0,
     ) -> None:
+        """Each decoding row of its batches has `draft_tokens`."""
+        self._width = 1 + draft_tokens
+        self._max_decoding = max_draft_rows(model) if draft_tokens else _MAX_DECODING
         self._model = model
         self._input_batch = input_batch
-        self._caches = caches
-        self._sizes = sorted(sizes)
+        self._run_model = run_model
+        self._sizes = sorted(size for size in sizes if size > draft_tokens)
         self._max_tokens = max(self._sizes, default=0)
         self._max_scores = _max_scores(model)
         self._max_step_scores = self._max_scores * max(self._max_tokens / _TOKENS_FOR_MAX_SCORES, 1)
         self._tokens = StaticBuffer(
             input_batch.token_columns * self._max_tokens, torch.int64, model.device
         )
-        self._chunks = StaticBuffer(2 * (_MAX_CHUNKS + 1), torch.int64, model.device)
-        self._decode_starts = torch.arange(_MAX_DECODING + 1, device=model.device)
+        # The chunks' rows, where each chunk starts, and the decoding rows.
+        parts = [_MAX_CHUNKS + 1, _MAX_CHUNKS + 1, self._max_decoding]
+        self._rows = StaticBuffer(sum(parts), torch.int64, model.device)
+        self._chunk_rows, self._chunk_starts, self._decode_rows = self._rows.tensor.split(parts)
+        self._decode_starts = torch.arange(parts[2] + 1, device=model.device) * self._width
         self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
 
     def can_run(self, batch: ForwardBatch) -> bool:
@@ -71,48 +79,52 @@ class PrefillGraphs:
             batch.token_count <= self._max_tokens
             and 0 < len(batch.prefilling) <= _MAX_CHUNKS
             and batch.last_seen is None
-            and len(batch.decoding) <= _MAX_DECODING
+            and len(batch.decoding) <= self._max_decoding
             and scores.max() <= self._max_scores
             and scores.sum() <= self._max_step_scores
         )
 
-    def forward(self, batch: ForwardBatch) -> Tensor:
-        """Advances the rows. Every token's hidden state is valid until the next graph runs."""
+    def forward(self, batch: ForwardBatch) -> tuple[Tensor, AttentionMetadata]:
+        """Advances the rows. Returns every token's hidden state, and the decoding rows' attention.
+
+        They are valid until the next graph runs.
+        """
         size = self._sizes[bisect_left(self._sizes, batch.token_count)]
         attentions, graph = self._captured[size]
         self._prepare(batch, size, attentions)
         graph.replay()
         self._input_batch.advance(batch.rows, batch.counts)
-        return graph.output
+        return graph.output[: batch.token_count], attentions.decode
 
     def _prepare(self, batch: ForwardBatch, size: int, attentions: _Attentions) -> None:
         input_batch, decoding = self._input_batch, batch.decoding
         self._tokens.write(input_batch.token_columns_of(batch, size))
-        on_device = (self._described(size)[2], self._decode_starts)
-        ones = np.ones_like(decoding)
-        attentions.decode.plan(input_batch.sequences(decoding, ones, *on_device, batch.shared))
-
         rows, counts = np.zeros((2, _MAX_CHUNKS + 1), np.int64)
         rows[: len(batch.prefilling)] = batch.prefilling
         counts[: len(batch.prefilling)] = batch.chunk_counts
-        self._chunks.write(np.stack([rows, len(decoding) + counts.cumsum() - counts]))
-        rows_on_device, starts = self._chunks.tensor.view(2, -1)
-        attentions.prefill.plan(
-            input_batch.sequences(rows[:-1], counts[:-1], rows_on_device[:-1], starts)
-        )
+        starts = batch.decode_tokens + counts.cumsum() - counts
+        unused = np.full(self._max_decoding - len(decoding), input_batch.padding_row)
+        self._rows.write(np.concatenate([rows, starts, decoding, unused]))
+
+        on_device = (self._decode_rows, self._decode_starts)
+        widths = np.full_like(decoding, self._width)
+        attentions.decode.plan(input_batch.sequences(decoding, widths, *on_device, batch.shared))
+        on_device = (self._chunk_rows[:-1], self._chunk_starts)
+        attentions.prefill.plan(input_batch.sequences(rows[:-1], counts[:-1], *on_device))
 
     def _described(self, size: int) -> Tensor:
         return self._tokens.tensor[: self._input_batch.token_columns * size].view(-1, size)
 
     def _capture(self, size: int, recorder: GraphRecorder) -> tuple[_Attentions, Graph]:
         backend = self._model.backend
-        attentions = _Attentions(backend.decode(min(size, _MAX_DECODING)), backend.prefill(size))
+        decode = backend.decode(min(size // self._width, self._max_decoding), self._width)
+        attentions = _Attentions(decode, backend.prefill(size))
         self._prepare(_EMPTY_BATCH, size, attentions)
 
         def forward() -> Tensor:
-            tokens = self._input_batch.tokens(self._described(size))
+            tokens = self._input_batch.tokens(self._described(size), has_drafts=self._width > 1)
             segments = [(slice(size), attention) for attention in attentions]
-            return self._model.decoder(ModelInput(tokens, segments), self._caches).hidden
+            return self._run_model(ModelInput(tokens, segments))
 
         return attentions, recorder.capture(forward)
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.forward.draft_limits import draft_counts, max_draft_rows
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.vision.loading import Vision
 from outrider_shard.runner.model_runner import ModelRunner
-from outrider_shard.speculation.speculator import draft_counts, max_draft_rows
 
 _WORST_CASE_SAMPLING = pb.Sampling(
     temperature=1,

@@ -1,5 +1,6 @@
 """The model runner: executes the scheduler's steps on the device, without waiting for them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -21,7 +22,7 @@ from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.prompt_logprobs import PromptScorer
 from outrider_shard.sampling.sampler import Sampler
-from outrider_shard.speculation.speculator import Speculator
+from outrider_shard.speculation.speculator import Speculator, drafter_for
 
 # Rows are sampled in slices of so many logits, whose memory the KV cache cannot have. With fewer
 # rows than this, the LM head would wait for its weights.
@@ -61,12 +62,15 @@ class ModelRunner:
         self.grammars = grammars
         self._sampler = Sampler(model, self._input_batch, sizes.max_total_tokens, grammars)
         self._scorer = PromptScorer(model.decoder.head, model.device)
-        self._forward = ForwardPass(model, sizes, self._input_batch, self._sampler.gumbel, recorder)
-        self.speculator = Speculator(self._forward, self._sampler, sizes, recorder)
+        drafter = drafter_for(model, self._input_batch, self._sampler, sizes, recorder)
+        self._forward = ForwardPass(
+            model, sizes, self._input_batch, self._sampler.gumbel, recorder, drafter.observe
+        )
+        self.speculator = Speculator(self._forward, drafter, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
         placement = LoRASlotManager(model.decoder.adapters, self._input_batch.adapter_slots)
         first, *others = self._forward.pool.blocks
-        self._blocks = [[*first, *self.speculator.blocks], *others]
+        self._blocks = [[*first, *drafter.blocks], *others]
         self._host = None
         if sizes.host_page_counts:
             self._host = HostKVCache(self._blocks, sizes.host_page_counts, model.device)
@@ -92,15 +96,15 @@ class ModelRunner:
         self._model.decoder.release(step.released_rows)
         if received:
             self._receive_from_previous_stage(step, received)
-        batch, draft_tokens = self._input_batch.prepare_batch(step), step.decode.draft_tokens
+        batch = self._input_batch.prepare_batch(step)
         if self._image_rows:
             batch = self._image_rows.add_to(batch)
-        output = ModelRunnerOutput(self._model.device, draft_tokens)
+        output = ModelRunnerOutput(self._model.device, batch.draft_tokens)
         for _ in range(1 + step.decode.extra_passes if len(batch.rows) else 0):
             if not self._model.ranks.is_last_pp_rank:
-                output.intermediate = self._run_early_stage(batch, draft_tokens)
-            elif draft_tokens:
-                self.speculator.run(batch, draft_tokens, output)
+                output.intermediate = self._run_early_stage(batch)
+            elif batch.draft_tokens:
+                self._run_with_drafts(step.prefill, batch, output)
             else:
                 self._run(step.prefill, batch, output)
         if self._host:
@@ -121,9 +125,9 @@ class ModelRunner:
         if received.drafts is not None:
             self.speculator.receive(received.drafts)
 
-    def _run_early_stage(self, batch: ForwardBatch, draft_tokens: int) -> IntermediateTensors:
-        if draft_tokens:
-            return self.speculator.run_early_stage(batch, draft_tokens)
+    def _run_early_stage(self, batch: ForwardBatch) -> IntermediateTensors:
+        if batch.draft_tokens:
+            return self.speculator.run_early_stage(batch)
         self.speculator.before_plain_pass(batch)
         return IntermediateTensors(self._forward.all_hidden_states(batch))
 
@@ -134,9 +138,30 @@ class ModelRunner:
         if is_one_slice and self._sampler.needs_no_processors(batch.rows):
             output.add_tokens(self._forward.forward_and_sample(batch))
             return
-        score = partial(self._scorer.score, prefill, output=output)
-        hidden = self._forward(batch, score if self._scorer.scores_any(prefill) else None)
-        (indices,) = batch.samples.nonzero()
+        hidden = self._forward(batch, self._scoring(prefill, output))
+        self._sample_rows(hidden, batch, output)
+
+    def _run_with_drafts(
+        self, prefill: pb.Prefill, batch: ForwardBatch, output: ModelRunnerOutput
+    ) -> None:
+        if len(batch.prefilling):
+            self._sampler.before_forward()
+        of_chunks, verified = self.speculator.verify(batch, self._scoring(prefill, output))
+        if of_chunks is not None:
+            self._sample_rows(of_chunks, batch, output)
+            output.end_prompts()
+        self.speculator.accept(verified, batch, output)
+
+    def _scoring(
+        self, prefill: pb.Prefill, output: ModelRunnerOutput
+    ) -> Callable[[Tensor], None] | None:
+        if not self._scorer.scores_any(prefill):
+            return None
+        return partial(self._scorer.score, prefill, output=output)
+
+    def _sample_rows(self, hidden: Tensor, batch: ForwardBatch, output: ModelRunnerOutput) -> None:
+        """`hidden` has a state for each of the batch's first rows."""
+        (indices,) = batch.samples[: len(hidden)].nonzero()
         if len(indices) == 0:
             return
         if len(indices) < len(hidden):

@@ -14,6 +14,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import gpu_free_bytes, gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
+from outrider_shard.forward.draft_limits import max_draft_rows
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
 from outrider_shard.kv_cache.overlay import overlays_for
@@ -32,7 +33,6 @@ from outrider_shard.runner.dummy_steps import (
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import intermediate_bytes
 from outrider_shard.sampling.grammar import GrammarProcessor
-from outrider_shard.speculation.speculator import max_draft_rows
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.input_batch import ForwardBatch
+from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.models.model import LoadedModel
@@ -24,17 +23,21 @@ class ModelDrafter(Drafter):
     """
 
     def __init__(
-        self, model: LoadedModel, target: ForwardPass, sizes: BufferSizes, recorder: GraphRecorder
+        self,
+        target: LoadedModel,
+        target_batch: InputBatch,
+        sizes: BufferSizes,
+        recorder: GraphRecorder,
     ) -> None:
-        self._target = target
+        assert target.draft is not None
+        model, self._target_batch = target.draft, target_batch
         self._highest_id = model.traits.vocab_size - 1
+        self._highest_target_id = target.traits.vocab_size - 1
         sizes = sizes._replace(page_counts=sizes.page_counts[:1], shared_pool=None)
         self._input_batch = sizes.new_input_batch(model.device)
         self._gumbel = GumbelSampler(model, self._input_batch)
         self._forward = ForwardPass(model, sizes, self._input_batch, self._gumbel, recorder)
         (self.blocks,) = self._forward.pool.blocks
-        shape = (sizes.max_rows, target.model.draft_tokens)
-        self._drafts = self._input_batch.last_tokens.new_zeros(shape)
 
     def clear(self) -> None:
         self._input_batch.clear()
@@ -45,20 +48,25 @@ class ModelDrafter(Drafter):
 
     def before_plain_pass(self, batch: ForwardBatch) -> None:
         self._sync_with_target()
+        self._compute(batch)
+
+    def propose(self, batch: ForwardBatch, size: int | None) -> None:
+        self._sync_with_target()
+        if len(batch.prefilling):
+            self._compute(batch.only_chunks())
+        drafts = self._target_batch.drafts[: len(batch.decoding), : batch.draft_tokens]
+        decoding = batch.only_decoding()
+        for column in drafts.unbind(1):
+            column.copy_(self._forward.forward_and_sample(decoding)[:, 0])
+        drafts.clamp_(max=self._highest_target_id)
+        self._forward(decoding)  # for the last draft's KV
+
+    def _compute(self, batch: ForwardBatch) -> None:
         chunk_ids = batch.chunk_ids.clip(max=self._highest_id)
         self._forward(replace(batch, chunk_ids=chunk_ids, images=None))  # it drafts without images
 
-    def prepare(self, batch: ForwardBatch, count: int) -> None:
-        self._sync_with_target()
-        for offset in range(count):
-            self._drafts[: len(batch.rows), offset] = self._forward.forward_and_sample(batch)[:, 0]
-        self._forward(batch)  # for the last draft's KV
-
-    def drafts(self, rows: Tensor, count: int) -> Tensor:
-        return self._drafts[: len(rows), :count].clamp(max=self._target.model.traits.vocab_size - 1)
-
     def _sync_with_target(self) -> None:
-        draft, target = self._input_batch, self._target.input_batch
+        draft, target = self._input_batch, self._target_batch
         draft.computed_tokens_host[:] = target.computed_tokens_host
         draft.computed_tokens.copy_(target.computed_tokens)
         torch.clamp(target.last_tokens, max=self._highest_id, out=draft.last_tokens)

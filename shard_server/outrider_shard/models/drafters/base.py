@@ -1,7 +1,7 @@
 """The interface of a draft head, and the base of those that draft a token at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol
@@ -27,8 +27,7 @@ class Attends(Enum):
     NEVER = auto()
     STEP_BY_STEP = auto()  # `Proposal.step(ids, index)` is at position n - 1 + index
     IN_PLACE = auto()  # every `Proposal.step` is at position n - 1
-    CAUSAL_BLOCK = auto()  # `Proposal.block`
-    BIDIRECTIONAL_BLOCK = auto()  # the same, and each token sees the whole block
+    BLOCK = auto()  # `Proposal.block`
 
 
 class Proposal(Protocol):
@@ -74,6 +73,8 @@ class DraftHead(Module, ABC):
 
     kind: ClassVar[HeadKind]
     attends = Attends.NEVER
+    # The layers in which each token of a block sees all of it. A window counts back from its end.
+    bidirectional_specs: Collection[CacheSpec] = ()
     # As in `CausalLM`. A head with caches must name some: only those cover all of a prompt.
     aux_layers: Sequence[int] = ()
     feature_size = 0  # 0 if it does not read `Proposal.features`
