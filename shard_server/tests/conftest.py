@@ -78,7 +78,7 @@ def serve(device):
             host_page_counts=host_page_counts,
             **needs_of(model.traits, extra_page_count) | {"adapter_slots": slot_count},
         )
-        driver.model = model
+        driver.model, driver.runner = model, runner
         return driver
 
     return serve

@@ -11,6 +11,7 @@ from outrider_shard.batch.input_batch import InputBatch, Ints, PaddedRows
 from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
+from outrider_shard.models.drafters.base import Attends
 from outrider_shard.models.model import LoadedModel, ModelOutput
 from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.speculation.drafter import CapturedDrafter, Proposer

@@ -1,0 +1,47 @@
+"""Records the drafts that a model runner proposes."""
+
+from typing import NamedTuple
+
+from outrider_shard.speculation.ngrams import NgramDrafter
+
+
+class Proposed(NamedTuple):
+    text: list[int]  # the row's tokens, up to and with its last one
+    drafts: list[int]
+    cached_tokens: int  # the KV before these came from the prefix cache
+
+
+def without_ngram_takeover(monkeypatch):
+    """Before `serve`: every draft is then the head's own."""
+    monkeypatch.setattr(NgramDrafter, "replace_long_matches", lambda self, rows, drafts: drafts)
+
+
+class DraftRecorder:
+    """Watches a driver from the `serve` fixture. Its requests need different prompts."""
+
+    def __init__(self, driver):
+        self._rows, self._seen = {}, []
+        speculator = driver.runner.speculator
+        drafter, input_batch = speculator._drafter, speculator._target.input_batch
+        apply, propose = drafter.apply, drafter.propose
+
+        def apply_and_record(step):
+            self._rows |= {new.row: new for new in step.new_rows}
+            apply(step)
+
+        def propose_and_record(batch, size):
+            propose(batch, size)
+            positions = input_batch.computed_tokens.tolist()
+            drafts = input_batch.drafts[:, : batch.draft_tokens].tolist()
+            for row, own in zip(batch.decoding.tolist(), drafts, strict=False):
+                self._seen.append((self._rows[row], positions[row], own))
+
+        drafter.apply, drafter.propose = apply_and_record, propose_and_record
+
+    def of(self, output):
+        """Each proposal for that finished output, except those for tokens that it dropped."""
+        return [
+            Proposed(output.text[: position + 1], drafts, new.cached_tokens)
+            for new, position, drafts in self._seen
+            if new.token_ids[: new.prompt_tokens] == output.prompt and position < len(output.text)
+        ]
