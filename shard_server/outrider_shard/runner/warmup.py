@@ -1,6 +1,5 @@
 """Warm-up: sizes the KV cache, and runs every kind of step so that no request waits to compile."""
 
-import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +54,6 @@ def warm_up(
     model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     """Builds the model runner for the router's limits, and reports its capacity and step costs."""
-    gc.collect()  # an earlier runner's drafter and its graphs refer to each other, and to its pool
     with _no_compiles_afterwards(model):
         return _warm_up(model, config, limits)
 

@@ -68,7 +68,8 @@ class CapturedDrafter(Drafter, ABC):
         self._captured: dict[tuple[int, int], tuple[Proposer, Callable[[], None]]] = {}
 
     @abstractmethod
-    def proposer(self, size: int, count: int, *, for_graph: bool) -> Proposer: ...
+    def proposer(self, size: int, count: int, *, for_graph: bool) -> Proposer:
+        """It must refer to this object weakly: a new warm-up needs the old one's memory at once."""
 
     def set_up(
         self,

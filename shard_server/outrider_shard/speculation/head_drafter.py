@@ -1,5 +1,6 @@
 """Drafts from a head that reads the target's hidden states, such as MTP, EAGLE-3 or DFlash."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -72,7 +73,7 @@ class HeadDrafter(CapturedDrafter):
             plans = count if advances and FastPath.TRITON_DECODE not in backend.fast_paths else 1
             parts = (new, self.input_batch, self.cache, padded)
             attention = StepAttention(*parts, advances=advances, plans=plans)
-        return _HeadProposer(self, padded, attention)
+        return _HeadProposer(weakref.proxy(self), padded, attention)
 
 
 class _HeadProposer:

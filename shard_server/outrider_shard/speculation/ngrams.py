@@ -1,5 +1,6 @@
 """N-gram speculation (prompt lookup): drafts repeat what followed the row's last tokens before."""
 
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ class NgramDrafter(CapturedDrafter):
         self._history[tokens.rows, tokens.positions] = tokens.ids.int()
 
     def proposer(self, size: int, count: int, *, for_graph: bool) -> Proposer:
-        return _NgramProposer(self, PaddedRows(self._input_batch, size, 1), count)
+        return _NgramProposer(weakref.proxy(self), PaddedRows(self._input_batch, size, 1), count)
 
     def drafts(self, rows: Tensor, count: int) -> Tensor:
         self._write_last_tokens(rows)
