@@ -36,7 +36,9 @@ def run(policy, records, right_drafts, passes, keys=(0, 0), seconds=lambda count
         counts.append(count := forecast.draft_tokens if forecast else 0)
         policy.costs.note(forecast, seconds(count))
         for record in records if count else ():
-            policy.note(record, count, [min(right_drafts, count)])
+            record.add(count, [min(right_drafts, count)])
+        if count:
+            policy.common.add(count, [min(right_drafts, count)] * len(records))
     return counts
 
 
@@ -50,7 +52,7 @@ def rows(count):
 
 @pytest.mark.parametrize(
     ("row_count", "right_drafts", "count"),
-    [(1, 4, 4), (16, 4, 4), (1, 1, 4), (4, 1, 2), (16, 1, 1), (1, 0, 0), (17, 4, 0)],
+    [(1, 4, 4), (16, 4, 4), (1, 1, 1), (4, 2, 2), (16, 1, 1), (1, 0, 0), (17, 4, 0)],
 )
 def test_the_count_follows_the_acceptance_and_the_batch(row_count, right_drafts, count):
     counts = run(policy_of(COSTS), rows(row_count), right_drafts, 300)
@@ -95,7 +97,8 @@ def test_what_makes_verifying_dearer_turns_drafting_off():
     assert run(policy_of(COSTS, step_costs), rows(4), 4, 1, keys=(0, 100_000)) == [0]
 
     costs = [COSTS[0], pb.DraftCost(draft_tokens=4, rows=[4], seconds=[0.009], feature_seconds=1)]
-    for sampling, count in [(pb.Sampling(temperature=1, seed=3), 4), (pb.Sampling(top_p=0.5), 0)]:
+    usual_fields = pb.Sampling(temperature=1, top_p=0.8, top_k=20, presence_penalty=1.5)
+    for sampling, count in [(usual_fields, 4), (pb.Sampling(grammar="{}"), 0)]:
         assert run(policy_of(costs), [DraftRecord.of(sampling)], 4, 1) == [count]
 
 

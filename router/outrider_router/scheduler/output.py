@@ -44,7 +44,7 @@ class SchedulerOutput:
 
     @property
     def takes_prompts(self) -> bool:
-        return self._decode_steps.max_tokens == 1
+        return self._decode_steps.takes_prompts
 
     def encode(self, name: str, cost: int, request: Request) -> None:
         self.step.encodes.add(name=name, cost=cost)
@@ -96,7 +96,6 @@ class SchedulerOutput:
         groups: list[SharedPrefixGroup],
         decode_steps: DecodeSteps,
     ) -> None:
-        """With more than one token a row, the step can have no prefill."""
         decode, tokens = self.step.decode, decode_steps.max_tokens
         decode.rows.extend([state.row for state in running.values()])
         decode.extra_passes, decode.draft_tokens = (
@@ -142,19 +141,21 @@ class SchedulerOutput:
         self, result: pb.StepResult, policy: DraftPolicy, outputs: list[EngineCoreOutput]
     ) -> None:
         """Takes back the progress that was scheduled for the drafts that were not accepted."""
-        (passes, draft_tokens, estimate), accepted = self._decode_steps, result.accepted_drafts
+        passes, draft_tokens, estimate, _ = self._decode_steps
         policy.costs.note(estimate, result.seconds / passes)
-        for index, (request, state) in enumerate(self._running.items() if draft_tokens else ()):
+        if not draft_tokens:
+            return
+        accepted, drafted, of_unfinished = result.accepted_drafts[:], passes * draft_tokens, []
+        for index, (request, state) in enumerate(self._running.items()):
             counts = accepted[index * passes : (index + 1) * passes]
-            state.scheduled_tokens -= passes * draft_tokens - sum(counts)
-            state.drafts_in_flight -= passes * draft_tokens
+            state.scheduled_tokens -= drafted - sum(counts)
+            state.drafts_in_flight -= drafted
             if not request.finished:
-                policy.note(request.drafts, draft_tokens, counts)
+                request.drafts.add(draft_tokens, counts)
+                of_unfinished += counts
                 output = outputs[len(self._prefilled) + index]
-                output.draft_tokens, output.accepted_draft_tokens = (
-                    passes * draft_tokens,
-                    sum(counts),
-                )
+                output.draft_tokens, output.accepted_draft_tokens = drafted, sum(counts)
+        policy.common.add(draft_tokens, of_unfinished)
 
     def mark_done(self) -> None:
         """The step is in flight no more, with a result or without."""

@@ -36,6 +36,8 @@ class DraftCosts:
 
     def __init__(self, measured: Sequence[pb.DraftCost], step_costs: pb.StepCosts | None) -> None:
         self._measured = sorted(measured, key=lambda cost: cost.draft_tokens)
+        self.max_drafts = max((cost.draft_tokens for cost in measured), default=0)
+        self.max_rows = max((cost.rows[-1] for cost in measured), default=0)
         self._step_costs = step_costs or pb.StepCosts()
         self._corrections: dict[tuple[int, int], float] = defaultdict(float)  # logarithms
         self._last: tuple[PassEstimate, float] | None = None

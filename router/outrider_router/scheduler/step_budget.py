@@ -10,11 +10,12 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.batch_limits import ShardTraits
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.speculation_costs import DraftCosts, PassEstimate, window_seconds
-from outrider_router.scheduler.speculation_policy import DraftPolicy
+from outrider_router.scheduler.speculation_policy import ChunkCosts, DraftPolicy, DraftRecord
 
 _PAUSE_SECONDS = 0.075  # that a prompt may put between two tokens of a running stream
 # On a slow device a prompt still gets this many times the time that the streams take.
 _PROMPT_SHARE = 2
+_MAX_DRAFT_LOSS = 0.015  # of such a pause, that drafts may cost while more prompts wait
 # GEMMs work in tiles of the smaller size, and fill a GPU evenly at the larger.
 _TILE_TOKENS = 128
 _WAVE_TOKENS = 1024
@@ -64,23 +65,35 @@ class DecodeSteps(NamedTuple):
     passes: int = 1
     draft_tokens: int = 0
     estimate: PassEstimate | None = None
+    # For drafts that were chosen to go beside chunks: the time that they add.
+    seconds_beside_chunks: float | None = None
+
+    @property
+    def takes_prompts(self) -> bool:
+        return self.max_tokens == 1 or self.seconds_beside_chunks is not None
 
     @property
     def max_tokens(self) -> int:
         return self.passes * (1 + self.draft_tokens)
 
 
+ONE_PASS = DecodeSteps()
+
+
 class StepBudget:
     """Sizes steps by their time. Without `costs`, chunks are fixed and a step is one pass."""
 
     def __init__(self, traits: ShardTraits) -> None:
-        self._may_repeat, self._may_draft = traits.stage_count == 1, bool(traits.draft_costs)
+        self._may_repeat = traits.stage_count == 1
         self._costs = traits.costs
         self.drafting = DraftPolicy(DraftCosts(traits.draft_costs, traits.costs))
 
+    def may_draft(self, rows: int) -> bool:
+        return rows <= self.drafting.costs.max_rows
+
     def has_choice(self, decoding: DecodeLoad) -> bool:
         """If not, `decode_steps` would give one plain pass."""
-        return self._may_draft or self._passes(decoding) > 1
+        return self.may_draft(decoding.rows) or self._passes(decoding) > 1
 
     def decode_steps(
         self, requests: Collection[Request], decoding: DecodeLoad, room: int
@@ -90,9 +103,9 @@ class StepBudget:
         No pass is scheduled that a length limit might leave nothing to do. Nor is a draft, unless
         another row can use it.
         """
-        records = [request.drafts for request in requests]
-        most = min(room, max([request.remaining_tokens for request in requests])) - 1
-        draft = self.drafting.choose(records, decoding.unshared_keys, decoding.shared_keys, most)
+        draft = None
+        if self.may_draft(decoding.rows):
+            draft = self.drafting.choose(*_to_draft_for(requests, decoding, room))
         draft_tokens = draft.draft_tokens if draft else 0
         passes = self._passes(decoding, draft)
         if passes > 1:
@@ -101,6 +114,22 @@ class StepBudget:
         passes = min(passes, room // (1 + draft_tokens))
         return DecodeSteps(max(passes, 1), draft_tokens, draft)
 
+    def beside_chunks(
+        self, requests: Collection[Request], decoding: DecodeLoad, room: int, *, has_backlog: bool
+    ) -> DecodeSteps:
+        """As `decode_steps`, for a step with prompts.
+
+        With a backlog of them, every step may have a chunk. Accepted drafts then save no pass.
+        """
+        costs = self._costs or pb.StepCosts()
+        token_seconds = costs.prefill_token_seconds
+        free_tokens = token_seconds and max(costs.pass_seconds / token_seconds - decoding.rows, 0)
+        max_lost = _MAX_DRAFT_LOSS * _slice_seconds(costs) if has_backlog else math.inf
+        chunk = ChunkCosts(token_seconds, free_tokens, decoding.row_seconds(costs), max_lost)
+        rows = _to_draft_for(requests, decoding, room)
+        draft_tokens, seconds = self.drafting.choose_beside_chunks(*rows, chunk)
+        return DecodeSteps(1, draft_tokens, seconds_beside_chunks=seconds)
+
     def max_rows(self, decoding: DecodeLoad, *, is_one_request: bool) -> int | None:
         """How many of them a step has time for, if not all. Alone on a GPU, a request has all."""
         if (costs := self._costs) is None or (is_one_request and not costs.shares_cores):
@@ -108,8 +137,10 @@ class StepBudget:
         seconds, allowed = decoding.row_seconds(costs), _slice_seconds(costs)
         return int(decoding.rows * allowed / seconds) if seconds > allowed else None
 
-    def budget(self, max_tokens: int, decoding: DecodeLoad) -> "ChunkBudget":
-        return ChunkBudget(max_tokens, self._costs, decoding)
+    def budget(
+        self, max_tokens: int, decoding: DecodeLoad, steps: DecodeSteps = ONE_PASS
+    ) -> "ChunkBudget":
+        return ChunkBudget(max_tokens, self._costs, decoding, steps)
 
     def _passes(self, decoding: DecodeLoad, draft: PassEstimate | None = None) -> int:
         if self._costs is None or not self._may_repeat:
@@ -127,13 +158,15 @@ class ChunkBudget:
     Time counts beside rows that decode, for scoring, and on a CPU for a prompt that `gives_way`.
     """
 
-    def __init__(self, max_tokens: int, costs: pb.StepCosts | None, decoding: DecodeLoad) -> None:
+    def __init__(
+        self, max_tokens: int, costs: pb.StepCosts | None, decoding: DecodeLoad, steps: DecodeSteps
+    ) -> None:
         self.is_spent = False
         self._tokens_left = max_tokens
         self._costs = costs
         self._decoding = decoding
-        self._tokens = decoding.rows
-        self._prefill_seconds = 0.0
+        self._tokens = decoding.rows * steps.max_tokens
+        self._prefill_seconds = steps.seconds_beside_chunks or 0.0  # drafts take the prompts' time
         self._is_sliced = False
 
     def is_long(self, *, has_siblings: bool) -> bool:
@@ -188,6 +221,14 @@ class ChunkBudget:
                 break
             room = more
         return room
+
+
+def _to_draft_for(
+    requests: Collection[Request], decoding: DecodeLoad, room: int
+) -> tuple[list[DraftRecord], int, int, int]:
+    """The first arguments of `DraftPolicy.choose`."""
+    most = min(room, max([request.remaining_tokens for request in requests])) - 1
+    return [r.drafts for r in requests], decoding.unshared_keys, decoding.shared_keys, most
 
 
 def _slice_seconds(costs: pb.StepCosts) -> float:

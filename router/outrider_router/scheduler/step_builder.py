@@ -6,7 +6,13 @@ from outrider_router.scheduler.encoder_cache import EncoderCacheEntry
 from outrider_router.scheduler.output import SchedulerOutput
 from outrider_router.scheduler.request import Request
 from outrider_router.scheduler.running_batch import RunningBatch, RunningRequests
-from outrider_router.scheduler.step_budget import ChunkBudget, DecodeLoad, DecodeSteps, StepBudget
+from outrider_router.scheduler.step_budget import (
+    ONE_PASS,
+    ChunkBudget,
+    DecodeLoad,
+    DecodeSteps,
+    StepBudget,
+)
 
 
 class StepBuilder:
@@ -35,7 +41,11 @@ class StepBuilder:
             output.decode(running, groups, decode_steps)
         if output.takes_prompts:
             # A pipeline's other rows wait behind this step too.
-            budget = self.budget(decoding if running else DecodeLoad(min(len(decoders), 1)))
+            budget = (
+                self.budget(decoding, decode_steps)
+                if running
+                else self.budget(DecodeLoad(min(len(decoders), 1)))
+            )
             turns = (self._add_prompts, self._add_images)
             for add in reversed(turns) if self.images_go_first else turns:
                 if not budget.is_spent:
@@ -60,25 +70,35 @@ class StepBuilder:
         return batch.microbatch(decoders)
 
     def _decode_steps(self, running: RunningRequests) -> DecodeSteps:
-        """Multi-step or speculative decoding, but only while there is nothing to prefill."""
-        batch, first = self._batch, self._batch.request_queue.first
-        has_prompts = (first is not None and self._has_room_for(first)) or batch.partial_prefills()
-        if not running or has_prompts or any(self._encoder_cache.to_encode()):
-            return DecodeSteps()
+        """Speculative decoding, and multi-step decoding while there is nothing to prefill."""
+        batch, first, step_budget = self._batch, self._batch.request_queue.first, self._step_budget
+        if not running:
+            return ONE_PASS
+        may_admit = first is not None and self._has_room_for(first)
+        if may_admit or batch.partial_prefills() or any(self._encoder_cache.to_encode()):
+            if not (batch.traits.drafts_beside_chunks and step_budget.may_draft(len(running))):
+                return ONE_PASS
+            prompts = may_admit * len(batch.request_queue) + len(batch.partial_prefills())
+            (decoding, _), room = batch.decode_load(running), self._room(running)
+            return step_budget.beside_chunks(running, decoding, room, has_backlog=prompts > 1)
         decoding, _ = batch.decode_load(running)
-        if not self._step_budget.has_choice(decoding):
-            return DecodeSteps()
+        if not step_budget.has_choice(decoding):
+            return ONE_PASS
+        return step_budget.decode_steps(running, decoding, self._room(running))
+
+    def _room(self, running: RunningRequests) -> int:
+        """The most tokens by which one step can take each of them further."""
+        batch = self._batch
         longest = max([state.scheduled_tokens for state in running.values()])
         pages = batch.kv_cache.appendable_pages // len(running)  # so that none is preempted
-        room = min(
+        return min(
             batch.traits.max_row_tokens - longest,
             min([state.max_tokens - state.scheduled_tokens for state in running.values()]),
             pages * batch.kv_cache.page_tokens,
         )
-        return self._step_budget.decode_steps(running, decoding, room)
 
-    def budget(self, decoding: DecodeLoad) -> ChunkBudget:
-        return self._step_budget.budget(self._limits.prefill_tokens, decoding)
+    def budget(self, decoding: DecodeLoad, steps: DecodeSteps = ONE_PASS) -> ChunkBudget:
+        return self._step_budget.budget(self._limits.prefill_tokens, decoding, steps)
 
     def _add_images(self, output: SchedulerOutput, budget: ChunkBudget) -> None:
         for entry in self._encoder_cache.in_turn():

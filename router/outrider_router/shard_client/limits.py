@@ -46,6 +46,8 @@ def warmup_request(
         raise StartupError(
             f"--max-total-tokens {total} exceeds the model's context of {info.max_positions}"
         )
+    # Drafts may go past a request's end. Without room for that, it would shorten the others' too.
+    draft_room = info.draft_tokens if config.scheduler.max_total_tokens else 0
     default_rows = _MAX_PRIVATE_ROWS if _PRIVATE in kinds else 2**31
     if total > _MAX_DEFAULT_TOKENS:
         default_rows = min(default_rows, max(_MAX_BUFFER_TOKENS // total, 1))
@@ -54,7 +56,7 @@ def warmup_request(
     share = max(-(-config.request_cap // config.parallel.num_replicas), USUAL_REQUESTS)
     return pb.WarmupRequest(
         max_rows=min(rows, share, config.request_cap),
-        max_total_tokens=total,
+        max_total_tokens=min(total + draft_room, info.max_positions),
         max_prefill_tokens=config.scheduler.max_batch_prefill_tokens,
         max_cache_tokens=config.cache.max_batch_total_tokens,
     )
@@ -72,7 +74,7 @@ def final_limits(
             f"--max-total-tokens {config.scheduler.max_total_tokens} exceeds the {capacity} tokens "
             "that the KV cache holds"
         )
-    total = min(request.max_total_tokens, capacity)
+    total = config.scheduler.max_total_tokens or min(request.max_total_tokens, capacity)
     if config.scheduler.max_input_tokens and config.scheduler.max_input_tokens >= total:
         raise StartupError(
             f"--max-input-tokens {config.scheduler.max_input_tokens} must be below "
