@@ -6,6 +6,7 @@ The costs are about those of a 9B model on an H100.
 import math
 import random
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -52,12 +53,13 @@ class Simulation(Driver):
 
     def _launch(self, step):
         rows, drafts, chunks = self._rows, step.decode.draft_tokens, step.prefill.token_counts
-        assert not step.decode.extra_passes
+        passes = 1 + step.decode.extra_passes
         rows |= {new.row: [new.cached_tokens, len(new.token_ids)] for new in step.new_rows}
         seconds = pass_seconds(self._drafter, len(step.decode.rows), drafts, sum(chunks))
         seconds += KEY * sum(rows[row][0] for row in step.decode.rows)
-        accepted = [self._accepted(drafts) for _ in step.decode.rows]
-        counts = [1 + count for count in accepted]
+        seconds *= passes
+        accepted = [[self._accepted(drafts) for _ in range(passes)] for _ in step.decode.rows]
+        counts = [passes + sum(by_pass) for by_pass in accepted]
         for row, count in zip(
             [*step.prefill.rows, *step.decode.rows], [*chunks, *counts], strict=True
         ):
@@ -70,7 +72,7 @@ class Simulation(Driver):
             token_counts=counts,
             token_ids=zeros,
             logprobs=zeros,
-            accepted_drafts=accepted if drafts else (),
+            accepted_drafts=chain(*accepted) if drafts else (),
             seconds=seconds,
         )
 
