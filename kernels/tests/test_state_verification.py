@@ -91,7 +91,7 @@ class Rows:
             self.layer.run(kernel, *layer)
         assert (out[:, len(positions) :] == 7).all()
         if hasattr(kernel, "commit"):
-            kernel.commit(torch.as_tensor(np.pad(kept, (0, others))).to(self.device))
+            kernel.commit(torch.as_tensor(kept).to(self.device))
         self.computed[rows] += kept
         return positions[is_kept], out[:, np.flatnonzero(is_kept)].float().cpu()
 

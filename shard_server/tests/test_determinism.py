@@ -46,9 +46,8 @@ def outcomes(serve, folder, **settings):
         "in a crowd": run(whole, others, cache_scope=b"new"),
         "chunked": run(start(max_prefill_tokens=23, costs=FAST_DEVICE), others[:5]),
         "preempted": run(tight),
+        "with drafts": run(start(speculate=4, **ALWAYS_DRAFTS), others[:1]),
     }
-    if whole.model.traits.can_reject_drafts:
-        found["with drafts"] = run(start(speculate=4, **ALWAYS_DRAFTS), others[:1])
     assert tight.resumptions > 0
     return found
 

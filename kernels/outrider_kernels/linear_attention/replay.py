@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.linear_attention.reference import DeltaRuleWeights
@@ -87,7 +88,7 @@ class Replay:
         self._committer.plan(self._sequences)
 
     def commit(self, counts: Tensor) -> None:
-        counts = counts[: self._size]
+        counts = functional.pad(counts, (0, self._size - len(counts)))
         torch.cumsum(counts, 0, out=self._kept_starts[1:])
         kept_first = (self._offsets >= counts[:, None]).flatten().int().argsort(stable=True)
         for operation, saved, input_sizes, cache, output_size in self._calls.values():

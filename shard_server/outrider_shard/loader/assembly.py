@@ -10,10 +10,9 @@ from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath
 from outrider_runtime.config import Tier
 from outrider_runtime.phases import phase
 from outrider_shard.layers.attention_backends import AttentionBackends
-from outrider_shard.loader.support import TIER_KINDS, Kind
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.drafters.base import DraftHead, LoadedHead
-from outrider_shard.models.model import LoadedModel, ModelTraits, Network
+from outrider_shard.models.model import LoadedModel, Network
 from outrider_shard.models.source import ModelSource
 from outrider_shard.weights.files import fingerprint
 
@@ -46,14 +45,10 @@ def attach_head(model: LoadedModel, head: DraftHead, source: ModelSource) -> Loa
     model.decoder.aux_layers = head.aux_layers
     caches = [*head.caches, *head.target_caches.values()]
     parts = (caches, head.cache_group_ids(), source.config, source.device, source.fast_paths)
-    backends = AttentionBackends(*parts, can_be_captured=model.traits.can_be_captured)
+    backends = AttentionBackends(
+        *parts, dtype=model.dtype, can_be_captured=model.traits.can_be_captured
+    )
     return replace(model, draft_head=LoadedHead(head, backends))
-
-
-def kinds_of(tier: str, traits: ModelTraits) -> list[Kind]:
-    """The model's columns in the table of `support.py`. Its layers declare their caches."""
-    has_state = not (traits.can_reject_drafts or traits.has_own_cache)
-    return [TIER_KINDS[Tier(tier)], *[Kind.HYBRID] * has_state]
 
 
 def _listed(paths: Iterable[FastPath]) -> str:

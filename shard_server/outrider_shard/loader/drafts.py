@@ -7,10 +7,10 @@ from pathlib import Path
 from outrider_kernels.ops import ops_for
 from outrider_runtime.config import MAX_DRAFT_TOKENS, OutriderConfig, Tier
 from outrider_runtime.errors import StartupError
-from outrider_shard.loader.assembly import assemble, attach_head, kinds_of
+from outrider_shard.loader.assembly import assemble, attach_head
 from outrider_shard.loader.heads import load_draft_head, load_mtp_head, mtp_head_if_possible
 from outrider_shard.loader.native import load_native
-from outrider_shard.loader.support import Feature
+from outrider_shard.loader.support import TIER_KINDS, Feature
 from outrider_shard.loader.vocabulary import check_same_vocabulary
 from outrider_shard.models.drafters.kinds import HeadKind, head_kind
 from outrider_shard.models.drafters.registry import mtp_layer_count
@@ -58,9 +58,11 @@ def with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
 
 
 def _obstacle(model: LoadedModel) -> str | None:
-    if not Feature.DRAFTS.works_for(*kinds_of(model.tier, model.traits)):
+    if not Feature.DRAFTS.works_for(TIER_KINDS[Tier(model.tier)]):
         return "this model's cache cannot roll back a rejected draft"
-    if model.ranks.pp_size > 1 and not model.traits.can_reject_drafts:
+    if model.traits.has_states and model.tier != Tier.NATIVE:
+        return "transformers' recurrent layers cannot roll back a rejected draft"
+    if model.traits.has_states and model.ranks.pp_size > 1:
         return "the earlier stages of a hybrid model do not learn which drafts were accepted"
     return None
 
@@ -99,7 +101,7 @@ def _with_draft_model(model: LoadedModel, target_source: ModelSource, folder: Pa
     dtype = source.draft_dtype(model.dtype)
     network = load_native(source, dtype, model.traits.max_positions)
     network.traits = network.traits._replace(is_draft=True)
-    if not network.traits.can_reject_drafts:
+    if network.traits.has_states:
         raise StartupError("its recurrent state cannot roll back a rejected draft")
     return replace(model, draft=assemble(network, source, dtype, Tier.NATIVE, ""))
 

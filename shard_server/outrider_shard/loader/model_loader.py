@@ -16,7 +16,7 @@ from outrider_shard.device.memory import MORE_SHARDS, check_host_cache_fits
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.moe import FusedMoE
-from outrider_shard.loader.assembly import assemble, kinds_of
+from outrider_shard.loader.assembly import assemble
 from outrider_shard.loader.drafts import with_drafts
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.support import TIER_KINDS, Feature, warn_of_ignored
@@ -96,7 +96,7 @@ def _experts_of_shard(model: CausalLM, ranks: ParallelState) -> str:
 
 def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
     try:
-        if not Feature.IMAGES.works_for(*kinds_of(model.tier, model.traits)):
+        if not Feature.IMAGES.works_for(TIER_KINDS[Tier(model.tier)]):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
         assert isinstance(model.decoder, CausalLM)
         with phase("loading the vision tower"):

@@ -16,13 +16,12 @@ log = logging.getLogger(__name__)
 
 
 class Kind(Enum):
-    """What a model is. It has a feature only if all its kinds do. The values head the columns."""
+    """What a model is. The values head the columns."""
 
     NATIVE = "`native`"
     PAGED = "`transformers-paged`"
     OWN_LAYERS = "paged, on transformers' own layers"
     PLAIN = "`transformers`"
-    HYBRID = "with a recurrent state"
 
 
 TIER_KINDS = {Tier.NATIVE: Kind.NATIVE, Tier.PAGED: Kind.PAGED, Tier.PLAIN: Kind.PLAIN}
@@ -44,7 +43,7 @@ class Feature(_Row, Enum):
 
     BATCHING = _Row("continuous batching", (Kind.PLAIN,))
     PREFIX_CACHING = _Row("prefix caching", (Kind.PLAIN,))
-    DRAFTS = _Row("speculative decoding", (Kind.PLAIN, Kind.HYBRID))
+    DRAFTS = _Row("speculative decoding", (Kind.PLAIN,))
     IMAGES = _Row("images", _NOT_NATIVE)
     EXPERT_PARALLELISM = _Row(
         "expert parallelism",
@@ -81,8 +80,8 @@ class Feature(_Row, Enum):
     )
     SHARDS = _Row("tensor parallelism", _WITHOUT_OUR_LAYERS, "--num-shard")
 
-    def works_for(self, *kinds: Kind) -> bool:
-        return not any(kind in self.lacking for kind in kinds)
+    def works_for(self, kind: Kind) -> bool:
+        return kind not in self.lacking
 
 
 def wanted_features(config: OutriderConfig, *, tp_size: int, is_quantized: bool) -> list[Feature]:

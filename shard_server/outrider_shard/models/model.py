@@ -12,11 +12,10 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.attention_backends import AttentionBackends
 from outrider_shard.layers.cache_spec import (
-    AttentionCacheSpec,
     CacheSpec,
-    LatentCacheSpec,
     LayerCache,
     PrivateCacheSpec,
+    StateCacheSpec,
     describe_group,
     group_specs,
 )
@@ -56,10 +55,8 @@ class ModelTraits(NamedTuple):
         return any(isinstance(spec, PrivateCacheSpec) for spec in self.cache_specs)
 
     @property
-    def can_reject_drafts(self) -> bool:
-        """Only paged keys and values can be overwritten after a wrong draft."""
-        paged = AttentionCacheSpec | LatentCacheSpec
-        return all(isinstance(spec, paged) for spec in self.cache_specs)
+    def has_states(self) -> bool:
+        return any(isinstance(spec, StateCacheSpec) for spec in self.cache_specs)
 
 
 class ModelOutput(NamedTuple):

@@ -110,10 +110,11 @@ class Acceptance:
         model, drafts, width = self._model, verified.drafts, 1 + verified.drafts.shape[1]
         logits = model.decoder.head(verified.hidden[: len(rows) * width])
         draft_ids = torch.nn.functional.pad(drafts, (0, 1), value=NO_TOKEN).cpu().numpy()
-        indices = np.arange(len(rows))
+        indices, counts = np.arange(len(rows)), np.zeros(len(drafts), np.int64)
         for offset in range(width):
             sampled = np.full((len(rows), 2), NO_TOKEN, np.float32)
             if len(indices):
+                counts[indices] += 1
                 self._input_batch.advance(rows[indices], np.ones_like(indices))
                 self._sampler.before_forward()
                 row_logits = logits[upload(indices * width + offset, model.device)]
@@ -121,3 +122,6 @@ class Acceptance:
                 sampled[indices] = on_device.cpu().numpy()
                 indices = indices[sampled[indices, 0] == draft_ids[indices, offset]]
             output.add_tokens(torch.from_numpy(sampled))
+        self._input_batch.advance(rows, -counts[: len(rows)])  # a commit starts where the pass did
+        verified.attention.commit(upload(counts, model.device))
+        self._input_batch.advance(rows, counts[: len(rows)])

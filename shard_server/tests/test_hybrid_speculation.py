@@ -1,0 +1,156 @@
+"""Drafts on models with a recurrent state, which may take in only the accepted tokens."""
+
+import random
+
+import pytest
+import torch
+
+from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE, random_prompts
+from matching import Reference, assert_greedy_match, assert_half_precision_match
+from outrider_proto import generate_pb2 as pb
+from outrider_runtime.errors import StartupError
+from shard_group import shard_group
+
+SAMPLINGS = [
+    {},
+    {"temperature": 0.8},
+    {},
+    {"temperature": 0.7, "top_k": 9, "presence_penalty": 0.1},
+]
+TIGHT = {"page_count": 14, "costs": FAST_DEVICE}
+slow = pytest.mark.slow
+
+
+def script_drafts(driver, known):
+    """Each pass's drafts follow the `known` outputs, but for one at a random place, or none."""
+    speculator, texts, draw = driver.runner.speculator, {}, random.Random(0)
+    drafter, input_batch = speculator._drafter, speculator._target.input_batch
+    apply = drafter.apply
+
+    def apply_and_note(step):
+        for new in step.new_rows:
+            prompt = new.token_ids[: new.prompt_tokens]
+            texts[new.row] = (
+                next((one.text for one in known if one.prompt == prompt), []) + [5] * 200
+            )
+        apply(step)
+
+    def propose(batch, size):
+        positions, count = input_batch.computed_tokens.tolist(), batch.draft_tokens
+        for index, row in enumerate(batch.decoding.tolist()):
+            drafts = torch.tensor(texts[row][positions[row] + 1 :][:count])
+            wrong = draw.randrange(count + 1)
+            drafts[wrong : wrong + 1] ^= 1
+            input_batch.drafts[index, :count] = drafts
+
+    drafter.apply, drafter.propose = apply_and_note, propose
+    return driver
+
+
+def two_turns(driver, samplings=SAMPLINGS):
+    """Requests arrive beside running ones, and their second turns go on from their outputs."""
+    prompts, outputs = random_prompts([3, 16, 29, 47]), []
+    for new_tokens in (52, 12):
+        for seed, (prompt, fields) in enumerate(zip(prompts, samplings, strict=True)):
+            outputs.append(driver.add(prompt, new_tokens, pb.Sampling(seed=seed, **fields)).sink)
+            for _ in range(2):
+                driver.top_up(2) and driver.update()
+        driver.finish_all()
+        prompts = [[*output.text, 7] for output in reversed(outputs)]
+    return outputs
+
+
+def assert_some_drafts_were_rejected(outputs):
+    assert 30 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs) - 30
+
+
+def assert_a_turn_resumed_from_a_commit(outputs):
+    pairs = zip(reversed(outputs[:4]), outputs[4:], strict=True)
+    assert any(second.cached_tokens > len(first.prompt) for first, second in pairs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["tiny-qwen3.5", "tiny-nemotron-h"]
+    + [
+        pytest.param(f"tiny-{name}", marks=slow)
+        for name in (
+            "qwen3-next",
+            "kimi-linear",
+            "qwen4-moe",
+            "jamba",
+            "mamba2",
+            "falcon-h1",
+            "lfm2",
+        )
+    ],
+)
+def test_the_outputs_are_the_same_with_cache_hits_and_preemption(serve, checkpoint, name):
+    expected = two_turns(serve(checkpoint(name), speculate=0))
+    driver = serve(checkpoint(name), speculate=4, **TIGHT, **ALWAYS_DRAFTS)
+    outputs = two_turns(script_drafts(driver, expected))
+    for output, plain in zip(outputs, expected, strict=True):
+        assert output.token_ids == plain.token_ids
+        assert output.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    assert_some_drafts_were_rejected(outputs)
+    assert_a_turn_resumed_from_a_commit(outputs)
+    assert driver.resumptions > 0
+
+
+@slow
+@pytest.mark.parametrize("name", ["tiny-qwen3.5", "tiny-qwen4-moe", "tiny-jamba"])
+def test_the_most_drafts_change_no_bit(serve, checkpoint, name):
+    settings = {"dtype": "bfloat16", "deterministic": True}
+    expected = two_turns(serve(checkpoint(name), speculate=0, **settings))
+    costs = [
+        pb.DraftCost(draft_tokens=count, rows=[16], seconds=[seconds])
+        for count, seconds in ((0, 2e-3), (15, 1e-3))
+    ]
+    driver = serve(checkpoint(name), speculate=15, draft_costs=costs, **settings)
+    outputs = two_turns(script_drafts(driver, expected))
+    assert [(o.token_ids, o.logprobs) for o in outputs] == [
+        (o.token_ids, o.logprobs) for o in expected
+    ]
+    assert_some_drafts_were_rejected(outputs)
+    assert_a_turn_resumed_from_a_commit(outputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpu-qwen3.5", "gpu-nemotron-h", "gpu-kimi-linear"])
+def test_it_matches_transformers_in_bfloat16(serve, checkpoint, device, name):
+    """Rounding may part a row from its script, whose drafts are then all wrong."""
+    folder, greedy = checkpoint(name), [{}] * 4
+    driver = serve(folder, dtype="bfloat16", speculate=4, **TIGHT, **DRAFTS_THAT_MUST_PAY)
+    known = two_turns(driver, greedy)
+    driver = serve(folder, dtype="bfloat16", speculate=4, **TIGHT, **ALWAYS_DRAFTS)
+    outputs = two_turns(script_drafts(driver, known), greedy)
+    assert sum(output.accepted for output in outputs) > 10
+    assert_half_precision_match(folder, known + outputs, torch.bfloat16, device)
+
+
+@slow
+def test_two_shards_commit_alike(checkpoint):
+    folder, loop = checkpoint("tiny-qwen3.5"), pb.Sampling(logit_bias={7: 7.0, 8: 7.0, 9: 6.0})
+    prompts, outputs = random_prompts([5, 30]), []
+    with shard_group(folder, 2, "--speculate", 4) as group:
+        for options in ({"draft_costs": ()}, ALWAYS_DRAFTS):
+            with group.driver(**options) as driver:
+                outputs.append(driver.generate(prompts, 60, loop))
+    for plain, output in zip(*outputs, strict=True):
+        assert plain.drafted == 0 < output.accepted < output.drafted
+        assert output.token_ids == plain.token_ids
+        assert output.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+
+
+@slow
+def test_transformers_recurrent_layers_are_served_without_drafts(serve, checkpoint, caplog):
+    folder = checkpoint("tiny-mamba2")
+    driver = serve(folder, model_tier="transformers-paged", speculate=4)
+    assert driver.model.draft_tokens == 0
+    assert "no speculation: transformers' recurrent layers" in caplog.text
+    assert_greedy_match(Reference(folder), driver.generate(random_prompts([20]), 4))
+
+
+def test_a_hybrid_is_refused_as_a_draft_model(serve, checkpoint):
+    with pytest.raises(StartupError, match=r"--draft-model: its recurrent state"):
+        serve(checkpoint("tiny-qwen3"), draft_model=str(checkpoint("tiny-qwen3.5")))
