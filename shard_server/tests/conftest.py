@@ -45,6 +45,8 @@ def serve(device):
         )
         graphs = model.backend.supports_graphs
         groups = model.traits.cache_groups
+        if isinstance(host_page_counts, int):
+            host_page_counts = [host_page_counts] * len(groups)
         sizes = BufferSizes(
             [page_count if keeps_every_token(group) else extra_page_count for group in groups],
             max_rows=16,
