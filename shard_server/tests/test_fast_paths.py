@@ -11,7 +11,7 @@ from outrider_shard.layers import attention_backends as backends
 from outrider_shard.loader import model_loader as loading
 
 pytest.importorskip("triton")
-from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode_tilings
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
@@ -23,7 +23,7 @@ LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
 
 @pytest.fixture(autouse=True)
 def every_prefix_pays(monkeypatch):
-    monkeypatch.setattr(decode, "_MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(decode_tilings, "_MIN_SAVED_BYTES", 0)
 
 
 def run_groups(driver, prefix_tokens, sizes, output_tokens):

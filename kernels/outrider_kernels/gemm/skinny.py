@@ -38,14 +38,16 @@ def gemm(
     a gated `activation`. Only an `elementwise` tiling takes a `norm`.
     """
     rows, inputs = x.shape
-    blocks = triton.cdiv(len(weight), tiling.block_n)
+    is_gated = len(weight) > out.shape[1]
+    block_n = max(tiling.block_n, 1 + is_gated)  # a program needs both the gate's row and up's
+    blocks = triton.cdiv(len(weight), block_n)
     options = {
         "N": out.shape[1],
         "K": inputs,
-        "GATED": len(weight) > out.shape[1],
+        "GATED": is_gated,
         "ACTIVATION": activation,
         "SOFTCAP": softcap,
-        "BLOCK_N": tiling.block_n,
+        "BLOCK_N": block_n,
         "BLOCK_K": tiling.block_k,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
