@@ -132,6 +132,9 @@ class _Head:
     def logits(self, x):
         """Over the target's vocabulary."""
         logits = self.weights.get("lm_head.weight", self.lm_head) @ x
+        cap = self.target_config.get("final_logit_softcapping")
+        if cap and "lm_head.weight" not in self.weights:
+            logits = cap * (logits / cap).tanh()
         if "d2t" not in self.weights:
             return logits
         return torch.full([self.vocab_size], -torch.inf).masked_scatter(self.weights["t2d"], logits)
@@ -258,8 +261,10 @@ class DFlash(_Head):
     def drafts(self, hidden_states, tokens, count, choose=greedy):
         joined = torch.cat([hidden_states[layer + 1] for layer in self.layers], 1)
         context = self.norm("hidden_norm", self.linear("fc", joined))
-        x = self.embed([tokens[-1]] + [MASK] * (self.block_size - 1))
-        keys = torch.arange(len(context) + self.block_size)
+        x = self.embed([tokens[-1]] + [MASK] * count)  # z-lab's own code can shorten it too
+        if "gemma" in self.target_config["model_type"]:  # it calls the target's embedding module
+            x = x * self.target_width**0.5
+        keys = torch.arange(len(context) + len(x))
         queries = keys[len(context) :, None]
         for index, window in enumerate(self.windows):
             visible = torch.ones(len(queries), len(keys), dtype=torch.bool)

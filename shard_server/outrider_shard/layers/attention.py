@@ -72,6 +72,7 @@ class SelfAttention(PagedAttention, Module):
         num_kv_heads: int,
         head_dim: int,
         rope: RotaryEmbedding | None,
+        input_size: int | None = None,
         scale: float | None = None,
         sliding_window: int | None = None,
         chunked: bool = False,
@@ -90,6 +91,8 @@ class SelfAttention(PagedAttention, Module):
         transposed: bool = False,
     ) -> None:
         """`scale` is that of the scores, by default head_dim ** -0.5.
+
+        `input_size` is that of what the projections read, if it is not `hidden_size`.
 
         With `chunked`, the window starts anew at each multiple of its size. With `sinks`, each head
         has a learned logit that takes part in its softmax, and has no value.
@@ -145,7 +148,8 @@ class SelfAttention(PagedAttention, Module):
         if output_gate and output_gate != qkv_names[0]:
             outputs.insert(0, (output_gate, Split.of_heads(num_heads, heads.query, head_dim)))
         options = {"bias": qkv_bias, "transposed": transposed}
-        self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", hidden_size, outputs, **options)
+        input_size = input_size or hidden_size
+        self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", input_size, outputs, **options)
         self.o_proj = RowParallelLinear(
             build,
             output_name,

@@ -17,6 +17,7 @@ from outrider_shard.loader.native import read_text_config
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import config_errors
 from outrider_shard.models.drafters.base import DraftHead
+from outrider_shard.models.drafters.head_config import check_family
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.drafters.registry import (
     DRAFT_HEADS,
@@ -48,6 +49,7 @@ def load_draft_head(
     """`source` is the head's own."""
     target, (target_config, _) = _target_of(model), read_text_config(target_source)
     with config_errors():
+        check_family(source.raw_config, target_source.raw_config)
         head = DRAFT_HEADS[kind].load()(target, _build(model, source), source, target_config)
     return _loaded(head, model, source, source.checkpoint(model.dtype))
 

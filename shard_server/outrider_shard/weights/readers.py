@@ -156,10 +156,13 @@ class Checkpoint:
             _check_not_quantized(key, tensor)
         return tensors
 
+    def unread_names(self) -> set[str]:
+        return self._files.keys() - self._read
+
     def unread_tensors(self) -> list[str]:
         """Tensors that were not read, though another of their module was: a bias, or a scale."""
         modules = {key.rpartition(".")[0] for key in self._read}
-        return [key for key in self._files.keys() - self._read if key.rpartition(".")[0] in modules]
+        return [key for key in self.unread_names() if key.rpartition(".")[0] in modules]
 
     def mapped(self, name: str) -> Tensor:
         """As stored, on the host. It must not be changed."""

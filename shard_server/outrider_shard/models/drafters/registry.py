@@ -26,7 +26,11 @@ class HeadClass(NamedTuple):
 
 # For --draft-model. Each takes the target, a `BuildContext`, its own `ModelSource`, and the
 # target's text config.
-DRAFT_HEADS: dict[HeadKind, HeadClass] = {}
+DRAFT_HEADS: dict[HeadKind, HeadClass] = {
+    HeadKind.EAGLE3: HeadClass("eagle3", "Eagle3Head"),
+    HeadKind.DFLASH: HeadClass("dflash", "DFlashHead"),
+    HeadKind.MEDUSA: HeadClass("medusa", "MedusaHead"),
+}
 # By the module of the target's architecture. They take the same, but no `ModelSource`.
 _MTP_HEADS = {
     "deepseek.glm4_moe": HeadClass("mtp", "DeepseekMTP"),
