@@ -79,6 +79,10 @@ def randomize(model, config, generator):
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
         )
+    for key, table in model.named_buffers():
+        if key.endswith("tid2eid"):  # each token's experts
+            scores = torch.rand(len(table), config.num_local_experts, generator=generator)
+            table.copy_(scores.argsort()[:, : table.shape[1]])
 
 
 @torch.no_grad()

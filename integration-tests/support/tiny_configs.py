@@ -1,5 +1,6 @@
 """The configs of the tiny models, by name."""
 
+import tiny_deepseek_v4_configs
 import tiny_kimi_linear_configs
 import tiny_latent_configs
 import tiny_moe_configs
@@ -530,6 +531,9 @@ _REAL_HEADS |= tiny_moe_configs.REAL_HEADS
 _PACKABLE |= tiny_moe_configs.PACKABLE
 _NATIVE |= tiny_kimi_linear_configs.NATIVE
 _REAL_HEADS |= tiny_kimi_linear_configs.REAL_HEADS
+_NATIVE |= tiny_deepseek_v4_configs.NATIVE
+_REAL_HEADS |= tiny_deepseek_v4_configs.REAL_HEADS
+_PACKABLE |= tiny_deepseek_v4_configs.PACKABLE
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS
 CONFIGS |= FALLBACK_CONFIGS

@@ -18,6 +18,8 @@ from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, Sequen
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import FastPath, choose_fast_paths
 from outrider_kernels.hyper_connections import MixWeights, Streams
+from outrider_kernels.hyper_connections.constrained import ConstrainedWeights
+from outrider_kernels.hyper_connections.constrained.fused import FusedConstrainedConnections
 from outrider_kernels.hyper_connections.fused import FusedHyperConnections
 from outrider_kernels.latent_attention import LatentAttentionSpec, LatentInputs, LatentWeights
 from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
@@ -36,6 +38,12 @@ from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized, round_to_fp4
 from outrider_kernels.sampling import SamplingInputs, fused, penalties, search, truncation
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
+from outrider_kernels.sparse_attention.compressed import (
+    CompressedAttentionSpec,
+    CompressorWeights,
+    PagedCache,
+)
+from outrider_kernels.sparse_attention.compressed.fused import FusedCompressedAttention
 from outrider_kernels.sparse_attention.fused import FusedSparseAttention
 from outrider_kernels.sparse_attention.latent import IndexerInputs, KeyNorm
 from outrider_kernels.sparse_attention.latent.fused import FusedSparseLatentAttention
@@ -297,6 +305,34 @@ def test_sparse_latent_attention(card, heads, index_heads):
     selected = ops.select(inputs.queries, empty(1, index_heads), index_cache, tokens, 131072)
     weights, out = LatentWeights(None, empty(heads, 256, 512)), empty(1, heads, 128)
     ops.attend(empty(1, heads, 192), weights, empty(1, 16, 576), selected, index, out)
+
+
+@pytest.mark.parametrize(("heads", "group"), [(16, 0), (16, 4), (64, 4), (64, 128)])
+def test_compressed_attention(card, heads, group):
+    fast_paths, empty = card
+    indexer = IndexerSpec(64, 128, 64, 4, 512) if group == 4 else None
+    sizes = heads, 512, 64, 128, group, indexer, 1e-6, 16
+    spec = CompressedAttentionSpec(*sizes, empty().dtype, torch.device("cpu"))
+    ops, index = FusedCompressedAttention(spec, fast_paths), torch.zeros(1, dtype=torch.int64)
+    tokens, angles = PagedTokens(index.int()[None], index, index, 16), empty(1, 512).float()
+    queries, window = empty(1, heads, 512), PagedCache(empty(1, 16, 512), tokens)
+    ops.rotate(queries, angles, empty(512))
+    ops.rotate(queries, angles, inverse=True)
+    entries = selected = None
+    for dim in {0: (), 4: (128, 512), 128: (512,)}[group]:
+        entries = PagedCache(empty(1, spec.page_entries, dim), tokens)
+        weights = CompressorWeights(empty(group, dim * (2 if indexer else 1)).float(), empty(dim))
+        ops.compress(window, weights, angles, entries)
+        if dim == 128:
+            selected = ops.select(empty(1, 64, 128), empty(1, 64), entries, 1 << 20)
+    ops.attend(queries, empty(heads).float(), window, entries, selected)
+
+
+def test_constrained_hyper_connections(card):
+    _, empty = card
+    ops, streams, floats = FusedConstrainedConnections(), empty(2, 4, 7168), empty(24).float()
+    weights = ConstrainedWeights(floats, floats, 1e-6, 1e-6, 20)
+    ops.expand(streams, *ops.collapse(streams, empty(2, 2, 24).float(), weights))
 
 
 @pytest.mark.parametrize("in_float32", [False, True])

@@ -112,6 +112,9 @@ def test_each_family(serve, checkpoint, tmp_path, name):
         matched = filter(None, (re.fullmatch(rf"({modules})\.weight", key) for key in keys))
         first = 0 if "llama4" in name else -2  # its vision tower has names with the same ends
         modules = [".".join(match[1].split(".")[first:]) for match in matched]
+    if name == "tiny-deepseek-v4":  # its stored names are not its modules'
+        modules = ["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "compressor.gate_proj"]
+        modules += ["weights_proj", "shared_experts.up_proj", "shared_experts.down_proj"]
     model = adapt(checkpoint(name), tmp_path, {"all": {"r": 4, "target_modules": modules}})
     driver = serve(model.base, lora_adapters=model.named)
     check(model, run_mixed(driver, listed(driver), [45]))

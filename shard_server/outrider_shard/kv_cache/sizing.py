@@ -10,7 +10,12 @@ from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.kv_cache.overlay import StateOverlay, WindowOverlay, WindowPacking
-from outrider_shard.layers.cache_spec import StateCacheSpec, keeps_every_token, pages_for
+from outrider_shard.layers.cache_spec import (
+    CompressedCacheSpec,
+    StateCacheSpec,
+    keeps_every_token,
+    pages_for,
+)
 from outrider_shard.models.model import LoadedModel, ModelTraits
 
 _CPU_BUDGET_BYTES = 2 << 30
@@ -64,6 +69,7 @@ class CacheSizer:
         self._full_bytes = sum(size for group, size in sized if keeps_every_token(group))
         self._state_bytes = sum(size for group, size in sized if group.kind == group.KIND_STATE)
         self._windows = [(g.window_tokens, size) for g, size in sized if g.window_tokens]
+        self._is_compressed = any(isinstance(s, CompressedCacheSpec) for s in traits.cache_specs)
         self._window_bytes = sum(self._weighted(*window) for window in self._windows)
         self._has_only_states = all(isinstance(spec, StateCacheSpec) for spec in traits.cache_specs)
         self._max_pages = pages_for(limits.max_cache_tokens or 2**32)
@@ -184,7 +190,11 @@ class CacheSizer:
 
     def _weighted(self, window: int, size: int) -> float:
         """A window's bytes for each full page. Rows shorter than it need as many pages of both."""
-        return size * min(max(window / self._limits.max_total_tokens, 0.5), 1)
+        least = 0.5
+        if self._is_compressed:  # its windows' pages are far larger, and get a third of the memory
+            row_bytes = sum(self._min_pages(one) * each for one, each in self._windows)
+            least = min(self._full_bytes / 2 * self._min_pages(window) / row_bytes, least)
+        return size * min(max(window / self._limits.max_total_tokens, least), 1)
 
 
 def host_page_counts(

@@ -31,7 +31,13 @@ from outrider_kernels.linear_attention import (
 from outrider_kernels.state_space import StateSpaceSpec, state_space_for, verifying_state_space_for
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
-from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec, LayerCache, PrivateCacheSpec
+from outrider_shard.layers.cache_spec import (
+    PAGE_TOKENS,
+    CacheSpec,
+    CompressedCacheSpec,
+    LayerCache,
+    PrivateCacheSpec,
+)
 from outrider_shard.layers.model_input import AttentionMetadata, PlannedKernel
 
 log = logging.getLogger(__name__)
@@ -91,6 +97,10 @@ class AttentionBackends:
         backends = list(self._attention.values())
         has_own_cache = any(isinstance(spec, PrivateCacheSpec) for spec in group_ids)
         self.name = backends[0].name if backends else "transformers" if has_own_cache else "none"
+        if any(isinstance(spec, CompressedCacheSpec) for spec in group_ids):
+            self.name = "compressed"
+            if config.cache.kv_cache_dtype:
+                log.info("--kv-cache-dtype leaves the compressed cache in the model's type")
         can_be_captured &= device.type == "cuda" or library_for(fast_paths) is not None
         self.supports_graphs = can_be_captured and all(one.supports_graphs for one in backends)
         self.fast_paths = fast_paths.intersection(*(one.fast_paths for one in backends))

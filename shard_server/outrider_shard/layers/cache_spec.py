@@ -40,6 +40,16 @@ class LatentCacheSpec(NamedTuple):
     scale: float
 
 
+class CompressedCacheSpec(NamedTuple):
+    """A cache of compressed attention: its entries, or something of each token in a window.
+
+    Each rank keeps it whole. Its kernels need no plan, so it has no attention back end.
+    """
+
+    query_heads: int
+    window: int | None = None
+
+
 class StateCacheSpec(NamedTuple):
     """The recurrent state of linear attention or a state-space layer. A page holds one state.
 
@@ -58,7 +68,9 @@ class PrivateCacheSpec(NamedTuple):
     values_per_token: int
 
 
-CacheSpec = AttentionCacheSpec | LatentCacheSpec | StateCacheSpec | PrivateCacheSpec
+CacheSpec = (
+    AttentionCacheSpec | LatentCacheSpec | CompressedCacheSpec | StateCacheSpec | PrivateCacheSpec
+)
 
 
 class LayerCache(NamedTuple):
@@ -87,9 +99,9 @@ def describe_group(spec: CacheSpec | None) -> pb.CacheGroup:
         group.kind = pb.CacheGroup.KIND_STATE
     elif isinstance(spec, PrivateCacheSpec):
         group.kind = pb.CacheGroup.KIND_PRIVATE
-    elif isinstance(spec, AttentionCacheSpec) and spec.window:
+    elif isinstance(spec, AttentionCacheSpec | CompressedCacheSpec) and spec.window:
         group.kind, group.window_tokens = pb.CacheGroup.KIND_WINDOW, spec.window
-        group.is_chunked = spec.chunked
+        group.is_chunked = isinstance(spec, AttentionCacheSpec) and spec.chunked
     return group
 
 

@@ -63,6 +63,13 @@ class Parameter:
         """The stored tensor of the same name, cut to `part` along its leading dimensions."""
         return weights.read(self.name, self.shape, *part)
 
+    def read_exact(self, weights: Weights) -> torch.Tensor:
+        """The whole tensor in float32, without rounding it to the model's type."""
+        tensor = self.read(weights)  # which checks its shape
+        if self.name in weights:
+            tensor = weights.read_as_stored(self.name)
+        return tensor.to(torch.float32, copy=True)
+
     def fill(self, data: object) -> None:
         if self.data is None:
             self.data = data

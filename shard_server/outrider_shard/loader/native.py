@@ -10,7 +10,12 @@ from outrider_runtime.phases import phase
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
-from outrider_shard.layers.cache_spec import AttentionCacheSpec, LatentCacheSpec, StateCacheSpec
+from outrider_shard.layers.cache_spec import (
+    AttentionCacheSpec,
+    CompressedCacheSpec,
+    LatentCacheSpec,
+    StateCacheSpec,
+)
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import apply_rope_scaling
 from outrider_shard.loader.adapters import loading_adapters
@@ -70,7 +75,7 @@ def build_native(
         [
             spec.query_heads
             for spec in specs
-            if isinstance(spec, AttentionCacheSpec | LatentCacheSpec)
+            if isinstance(spec, AttentionCacheSpec | LatentCacheSpec | CompressedCacheSpec)
         ]
         + [spec.value_heads for spec in specs if isinstance(spec, StateCacheSpec)]
     )

@@ -27,6 +27,7 @@ ARCHITECTURES = {
     "deepseek_v2": Architecture("deepseek.v2", "DeepseekV2ForCausalLM"),
     "deepseek_v3": Architecture("deepseek.v3", "DeepseekV3ForCausalLM"),
     "deepseek_v32": Architecture("deepseek.v3_2", "DeepseekV32ForCausalLM"),
+    "deepseek_v4": Architecture("deepseek.v4", "DeepseekV4ForCausalLM"),
     "falcon_h1": Architecture("state_space.falcon_h1", "FalconH1ForCausalLM"),
     "falcon_mamba": Architecture("state_space.mamba", "FalconMambaForCausalLM"),
     "gemma2": Architecture("gemma.gemma2", "Gemma2ForCausalLM"),

@@ -1,4 +1,4 @@
-"""How OpenAI, ModelOpt and compressed-tensors store MXFP4 and NVFP4. They order codes alike."""
+"""How OpenAI, DeepSeek, ModelOpt and compressed-tensors store 4-bit floats, in one order."""
 
 import torch
 from torch import Tensor
@@ -24,6 +24,18 @@ def read_fp4(stored: StoredMatrix) -> Fp4Weight | None:
     if stored.dtype_of("weight") == torch.uint8:
         return _read_rows(stored, "weight", "weight_scale_2", is_reciprocal=False)
     return None
+
+
+def read_deepseek_fp4(stored: StoredMatrix) -> Fp4Weight | None:
+    """MXFP4 within an FP8 checkpoint, as DeepSeek V4's experts are. None for another format."""
+    if stored.dtype_of("weight") != torch.int8 or stored.shape_of("weight")[-1] == stored.inputs:
+        return None
+    block, part = FP4_BLOCKS["mxfp4"], "weight_scale_inv"
+    _block_count(stored, "weight", block)
+    codes, scales = stored.read_matrix("weight", 2), stored.read_matrix(part, block)
+    if scales.dtype not in _E8M0_TYPES:
+        raise stored.error(f"{stored.key(part)} is stored as {scales.dtype}, not as float8_e8m0fnu")
+    return _checked(stored, part, Fp4Weight(codes.view(torch.uint8), scales.view(torch.uint8)))
 
 
 def check_fp4_tensors(checkpoint: Checkpoint, scheme: QuantScheme) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from outrider_kernels.quantized import FP4_BLOCKS, Fp4Weight
 from outrider_shard.quantization import formats
 from outrider_shard.quantization.formats import StoredMatrix
-from outrider_shard.quantization.fp4 import check_fp4_tensors, read_fp4
+from outrider_shard.quantization.fp4 import check_fp4_tensors, read_deepseek_fp4, read_fp4
 from outrider_shard.quantization.random_fp4 import random_fp4
 from outrider_shard.quantization.rounding import round_to_fp8_blocks, round_to_nearest
 from outrider_shard.quantization.scheme import QuantScheme
@@ -149,7 +149,9 @@ class AWQMethod(StoredQuantMethod):
 class Fp8Method(StoredQuantMethod):
     """A byte for each weight, and a scale for the tensor, or for each row, group or block."""
 
-    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | None:
+    def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | Fp4Weight | None:
+        if (matrix := read_deepseek_fp4(stored)) is not None:
+            return matrix
         return formats.unpack_bytes(stored) if stored.is_in_bytes else None
 
 

@@ -96,7 +96,7 @@ def bits_of(flag: str) -> int:
 def _find_config(folder: Path, raw: _Config) -> _Config | None:
     for holder in (raw, raw.get("text_config") or {}):
         if config := holder.get("quantization_config") or holder.get("compression_config"):
-            return {**config}
+            return {"expert_dtype": holder.get("expert_dtype"), **config}
     for name, (method, part) in _OLDER_FILES.items():
         if (folder / name).exists() and may_have_tensor(folder, part):
             return {"quant_method": method} | read_json(folder / name)
@@ -201,7 +201,8 @@ def _fp8(config: _Config) -> QuantScheme:
     _require("FP8", config, "fmt", None, "e4m3")
     spans = tuple(map(int, config.get("weight_block_size") or ()))
     block = (spans[0], spans[1]) if len(spans) == 2 and min(spans) > 0 else None
-    return QuantScheme("fp8", ("fp8",), "fp8", spans, quantize_activations=True, fp8_block=block)
+    like = "mxfp4" if config.get("expert_dtype") == "fp4" else "fp8"  # experts are most of a model
+    return QuantScheme("fp8", ("fp8",), like, spans, quantize_activations=True, fp8_block=block)
 
 
 def _modelopt(config: _Config) -> QuantScheme | None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import check_not_lfs_pointer
+from outrider_shard.weights.deepseek_v4_names import keys_by_module_name
 from outrider_shard.weights.files import find_weights, unreadable_weights
 
 _CHUNK_BYTES = 32 << 20
@@ -97,6 +98,7 @@ class Checkpoint:
         # An index may leave a tensor out or misplace it. It decides only among several copies.
         self._files = {key: opened[name] for key, name in stored}
         self._files |= {key: opened[name] for key, name in stored if index.get(key) == name}
+        self._aliases = keys_by_module_name(self._files)
         self._read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
@@ -237,7 +239,7 @@ class Checkpoint:
         in_blocks = name.replace(".layers.", ".blocks.")  # as transformers saves Kimi K2.5
         outer = (f"language_model.{name}", f"language_model.{in_blocks}")
         keys = (name, bare, *outer, *inner, *renamed)
-        return next((key for key in keys if key in self._files), None)
+        return next((key for key in keys if key in self._files), self._aliases.get(name))
 
     def _open(self, name: str, is_pickled: bool) -> Any:
         path = self._folder / name

@@ -29,11 +29,12 @@ def attend_to_latents(
     SCALE_LOG2: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PAGE_STEP: tl.constexpr = 1,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The `m_i`, `l_i` and `acc` of the keys in [first, end), for each row up to its `last_seen`.
 
     `query_ptrs`, `used` and `last_seen` are [rows]. With pages of one token, `pages_ptr` is any
-    list of slots.
+    list of slots. Of that list it takes every `PAGE_STEP`-th.
     """
     BLOCK_M: tl.constexpr = query_ptrs.shape[0]
     queries, rope_queries = _load_slots(query_ptrs, used, L)
@@ -42,16 +43,20 @@ def attend_to_latents(
     acc = tl.full([L.BLOCK_RANK, BLOCK_M], 0, tl.float32)
     offsets = tl.arange(0, BLOCK_N)
     # Loaded a tile ahead, so that all of the pipeline's stages go to the latents.
-    pages = tl.load(pages_ptr + (first + offsets) // PAGE_TOKENS, first + offsets < end, 0)
+    ahead = first + offsets
+    pages = tl.load(pages_ptr + ahead // PAGE_TOKENS * PAGE_STEP, ahead < end, 0)
     for start in range(first, end, BLOCK_N):
         positions = start + offsets
         slots = (pages * PAGE_TOKENS + positions % PAGE_TOKENS).to(tl.int64)
         latents, rope_keys = _load_slots(cache_ptr + slots * L.SLOT_DIM, positions < end, L)
         following = positions + BLOCK_N
-        pages = tl.load(pages_ptr + following // PAGE_TOKENS, following < end, 0)
+        pages = tl.load(pages_ptr + following // PAGE_TOKENS * PAGE_STEP, following < end, 0)
 
-        products = tl.dot(rope_keys, tl.trans(rope_queries), input_precision="ieee")
-        products = tl.dot(latents, tl.trans(queries), products, input_precision="ieee")
+        if L.ROPE_DIM > 0:
+            products = tl.dot(rope_keys, tl.trans(rope_queries), input_precision="ieee")
+            products = tl.dot(latents, tl.trans(queries), products, input_precision="ieee")
+        else:
+            products = tl.dot(latents, tl.trans(queries), input_precision="ieee")
         visible = positions[:, None] <= tl.minimum(last_seen, end - 1)[None, :]
         scores = tl.where(visible, products * SCALE_LOG2, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, 0))

@@ -24,7 +24,7 @@ from outrider_shard.layers.moe.checkpoint import ExpertReader, MoELayout
 from outrider_shard.layers.moe.latent import LatentProjections
 from outrider_shard.layers.moe.shared_expert import SharedExpert
 from outrider_shard.layers.norm import Normed
-from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.readers import RandomWeights, Weights
 from outrider_shard.weights.splits import Split
 
 _USUAL_LAYOUT = MoELayout()
@@ -141,7 +141,7 @@ class FusedMoE(Module):
             self._output_scales = torch.full(
                 [count], float(self._output_scale), device=weights.device
             )
-        self._load_choices(reader)
+        self._load_choices(reader, weights)
         self._experts = Experts(
             self.gate_up_proj.data,
             self.down_proj.data,
@@ -153,13 +153,15 @@ class FusedMoE(Module):
         )
         super().load_weights(weights)
 
-    def _load_choices(self, reader: ExpertReader) -> None:
+    def _load_choices(self, reader: ExpertReader, weights: Weights) -> None:
         if (bias := self.correction_bias) and (name := self._layout.correction_bias):
             bias.fill(reader.exact(name, bias.shape, torch.float32))
         if (table := self.token_table) and (name := self._layout.token_table):
             ids = reader.exact(name, table.shape, torch.int32)
             if ids.min() < 0 or ids.max() >= self.gate.shape[0]:
                 raise StartupError(f"the weight {table.name} names an expert that does not exist")
+            if isinstance(weights, RandomWeights):  # or all tokens would take the first expert
+                ids = torch.arange(ids.numel()).to(ids).view_as(ids) % self.gate.shape[0]
             table.fill(ids)
 
     def _foldable_shared_experts(self, reader: ExpertReader) -> int:
