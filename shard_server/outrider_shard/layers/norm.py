@@ -61,6 +61,10 @@ class RMSNorm(Module):
     def __call__(self, x: Tensor) -> Normed:
         return Normed(x, self.kernel_args)
 
+    def apply(self, x: Tensor) -> Tensor:
+        """At once, for a result that does not go straight into a GEMM."""
+        return self._ops.rms_norm(x, self.kernel_args)
+
     def add_to(
         self,
         residual: Tensor,

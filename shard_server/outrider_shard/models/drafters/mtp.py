@@ -55,7 +55,6 @@ class MTPHead(AutoregressiveHead):
         self.norm = make_norm(build.at(norm))
         self.lm_head = DraftLMHead(build, self._target_lm_head)
         self.aux_layers = (len(target.layers),)
-        self._ops = build.ops
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -63,7 +62,7 @@ class MTPHead(AutoregressiveHead):
 
     def features(self, output: ModelOutput) -> Tensor:
         assert isinstance(self._target.norm, RMSNorm)
-        return self._normed(self._target.norm, output.aux_hidden[0])
+        return self._target.norm.apply(output.aux_hidden[0])
 
     def write_kv(self, features: Tensor, ctx: ForwardContext) -> None:
         norm, attention = self.layers[0].input_layernorm, self.layers[0].caching_layers[0]
@@ -74,15 +73,12 @@ class MTPHead(AutoregressiveHead):
         hidden = self._inputs(features, ctx)
         for layer in self.layers:
             hidden = layer(hidden, ctx)
-        features = self._normed(self.norm, hidden)
+        features = self.norm.apply(hidden)
         return features, self.lm_head(Normed(features))
 
     def _inputs(self, features: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]
-        embedded = self._normed(self.enorm, self._target_embedding(ctx.batch.tokens))
-        return self.eh_proj(Normed(torch.cat([embedded, self._normed(self.hnorm, features)], 1)))
-
-    def _normed(self, norm: RMSNorm, x: Tensor) -> Tensor:
-        return self._ops.rms_norm(x, norm.kernel_args)
+        embedded = self.enorm.apply(self._target_embedding(ctx.batch.tokens))
+        return self.eh_proj(Normed(torch.cat([embedded, self.hnorm.apply(features)], 1)))
 
 
 class Qwen3_5MTP(MTPHead):

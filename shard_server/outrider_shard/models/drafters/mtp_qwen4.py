@@ -2,7 +2,6 @@
 
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from outrider_kernels.hyper_connections import Streams
@@ -47,7 +46,7 @@ class Qwen4MTP(AutoregressiveHead):
             has_output=False,
         )
         self.lm_head = DraftLMHead(build, self._target_lm_head)
-        self._attention, self._ops = cast(SparseAttention, self.layer.self_attn), build.ops
+        self._attention = cast(SparseAttention, self.layer.self_attn)
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -69,7 +68,7 @@ class Qwen4MTP(AutoregressiveHead):
 
     def _inputs(self, features: Tensor, ctx: ForwardContext) -> Streams:
         embedded = self.e_proj(self.enorm(self._target_embedding(ctx.batch.tokens)))
-        normed = self._ops.rms_norm(features.view(-1, self._shape[1]), self.hnorm.kernel_args)
-        scaled = torch.mul(normed.view(-1, *self._shape), self.stream_gains.data)
+        normed = self.hnorm.apply(features.view(-1, self._shape[1]))
+        scaled = normed.view(-1, *self._shape) * self.stream_gains.data
         projected = self.h_proj(Normed(scaled.flatten(0, 1))).view_as(scaled)
         return Streams(projected.add_(embedded[:, None]))

@@ -130,7 +130,7 @@ class Gemma4ForCausalLM(SandwichLM):
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         shares_kv = self._kv_sources[index] != index
         source = self._attentions[self._kv_sources[index]] if shares_kv else None
-        attention = _attention(config, index, build, source)
+        attention = make_attention(config, index, build, source)
         self._attentions.append(attention)
         width = config.intermediate_size * (2 if config.use_double_wide_mlp and shares_kv else 1)
         return Gemma4DecoderLayer(
@@ -188,7 +188,7 @@ def _kv_sources(config: Any) -> list[int]:
     return [*own, *(last_of_type[name] for name in types[len(own) :])]
 
 
-def _attention(
+def make_attention(
     config: Any, index: int, build: BuildContext, source: SelfAttention | None
 ) -> SelfAttention:
     """Layers without a window have wider heads, and may take their values from their keys."""

@@ -23,7 +23,8 @@ class SharedKVAttention(SelfAttention):
     ) -> None:
         """`options` are those of `SelfAttention`. Both layers norm their heads."""
         super().__init__(build, hidden_size, qkv_names=["q_proj"], **options)
-        if self.cache_spec != source.cache_spec:
+        own, read = self.cache_spec, source.cache_spec
+        if (own.kv_heads, own.head_dim) != (read.kv_heads, read.head_dim):
             raise ValueError("a layer shares the keys and values of one with other heads")
         self._source = source
 
