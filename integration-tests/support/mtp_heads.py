@@ -1,6 +1,6 @@
-"""Random MTP heads under their published tensor names, and plain references for their drafts.
+"""Random MTP heads and Gemma 4 assistants as they are published, and references for their drafts.
 
-A head is a one-layer model of transformers, fed with a projection of the next token's embedding and
+An MTP head is a one-layer model of transformers, fed with a projection of the next token's embedding and
 the last hidden state, each normed (DeepSeek-V3 Technical Report, section 2.2).
 """
 
@@ -11,12 +11,20 @@ from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from checkpoints import VOCAB_SIZE, change_tensors, randomize
+from drafting import DraftRecorder, without_ngram_takeover
+from driving import random_prompts
+from matching import NEAR_TIE
+from outrider_kernels.sampling.reference import gumbel_noise, noise_key
+from outrider_proto import generate_pb2 as pb
 from tiny_configs import CONFIGS
+
+_HOT = 3.0  # at this temperature the shared noise makes many of a random head's drafts right
 
 
 class Layout(NamedTuple):
@@ -62,7 +70,8 @@ class RandomMTP:
     """The same head for every checkpoint of this `name`."""
 
     def __init__(self, name):
-        self._layout = _layout(deepcopy(CONFIGS[name]))
+        settings = deepcopy(CONFIGS[name].get("text_config", CONFIGS[name]))
+        self._layout = _layout(settings)
         ids = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
         config = AutoConfig.for_model(**self._layout.settings | ids)
         self._model = AutoModelForCausalLM.from_config(config).eval()
@@ -136,3 +145,78 @@ class RandomMTP:
     def _normed(self, name, x):
         gains = self._own[name].weight.view(x.shape[2:]) + self._offset
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self._eps) * gains
+
+
+class RandomAssistant:
+    """transformers' own, for the Gemma 4 of this `name`, with fewer query heads than that has."""
+
+    def __init__(self, name, text_settings=(), **settings):
+        target = deepcopy(CONFIGS[name])
+        kind = target["model_type"].replace("_text", "_assistant")
+        if kind not in CONFIG_MAPPING:
+            pytest.skip(f"this version of transformers has no {kind}")
+        text = target | {"hidden_size": 48, "intermediate_size": 75, "vocab_size": VOCAB_SIZE}
+        text |= {"num_attention_heads": target["num_key_value_heads"], "num_hidden_layers": 3}
+        text |= {"layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+        text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        text |= {"enable_moe_block": False, "use_double_wide_mlp": False, "num_kv_shared_layers": 3}
+        settings = {"backbone_hidden_size": target["hidden_size"]} | settings
+        config = AutoConfig.for_model(kind, text_config=text | dict(text_settings), **settings)
+        self._model = AutoModelForCausalLM.from_config(config).eval()
+        generator = torch.Generator().manual_seed(1)
+        randomize(self._model, config, generator)
+        if clusters := self._model.masked_embedding:
+            ordering = clusters.token_ordering
+            ordering.copy_(torch.randperm(len(ordering), generator=generator))
+
+    def save(self, folder):
+        self._model.save_pretrained(folder)
+        return folder
+
+    @torch.no_grad()
+    def logits(self, target, token_ids, drafts):
+        """As `RandomMTP.logits`, and as transformers' candidate generator calls the assistant."""
+        result = target.base_model(torch.tensor([token_ids[:-1]]), return_shared_kv_states=True)
+        hidden, shared, found = result.last_hidden_state[:, -1:], dict(result.shared_kv_states), []
+        kept = target.config.sliding_window - 1  # as its cache keeps between passes
+        shared["sliding_attention"] = [one[:, :, -kept:] for one in shared["sliding_attention"]]
+        for token_id in (token_ids[-1], *drafts[:-1]):
+            embedded = target.get_input_embeddings()(torch.tensor([[token_id]]))
+            step = self._model(
+                inputs_embeds=torch.cat([embedded, hidden], -1),
+                position_ids=torch.tensor([[len(token_ids) - 1]]),
+                shared_kv_states=shared,
+            )
+            hidden, logits = step.last_hidden_state, step.logits[0, 0]
+            if self._model.masked_embedding:  # it gives the other clusters' tokens a low score
+                logits = logits.masked_fill(logits == logits.min(), -torch.inf)
+            found.append(logits)
+        return torch.stack(found)
+
+
+def proposals_of(driver):
+    """Of a greedy request and a sampled one, each proposal with its temperature.
+
+    On a device with graphs, call `without_ngram_takeover` before `serve` too.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        without_ngram_takeover(patch)
+        recorder, (short, long) = DraftRecorder(driver), random_prompts([11, 47])
+        greedy = driver.add(short, 8).sink
+        sampled = driver.add(long, 20, pb.Sampling(temperature=_HOT, seed=0)).sink
+        driver.finish_all()
+    return [(one, 0) for one in recorder.of(greedy)] + [(one, _HOT) for one in recorder.of(sampled)]
+
+
+def assert_drafts_match(head, folder, proposals):
+    """Each draft is the reference's best, noise included, or within a near tie of it."""
+    target = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert sum(len(proposed.drafts) for proposed, _ in proposals) >= 20
+    for (text, drafts, _), temperature in proposals:
+        scores = head.logits(target, text, drafts)
+        if temperature:
+            positions = len(text) + torch.arange(len(drafts))
+            keys = torch.full_like(positions, noise_key(0, 0))
+            scores = scores / temperature + gumbel_noise(keys, positions, scores.shape[1])
+        gaps = scores.amax(1) - scores[range(len(drafts)), drafts]
+        assert gaps.max() < NEAR_TIE, f"after {len(text)} tokens"

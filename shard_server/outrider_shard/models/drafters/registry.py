@@ -30,6 +30,7 @@ DRAFT_HEADS: dict[HeadKind, HeadClass] = {
     HeadKind.EAGLE3: HeadClass("eagle3", "Eagle3Head"),
     HeadKind.DFLASH: HeadClass("dflash", "DFlashHead"),
     HeadKind.MEDUSA: HeadClass("medusa", "MedusaHead"),
+    HeadKind.GEMMA4_ASSISTANT: HeadClass("gemma4_assistant", "Gemma4Assistant"),
 }
 # By the module of the target's architecture. They take the same, but no `ModelSource`.
 _MTP_HEADS = {
