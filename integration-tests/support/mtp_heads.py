@@ -1,7 +1,7 @@
 """Random MTP heads and Gemma 4 assistants as they are published, and references for their drafts.
 
-An MTP head is a one-layer model of transformers, fed with a projection of the next token's embedding and
-the last hidden state, each normed (DeepSeek-V3 Technical Report, section 2.2).
+An MTP head is a one-layer model of transformers, fed with a projection of the next token's
+embedding and the last hidden state, each normed (DeepSeek-V3 Technical Report, section 2.2).
 """
 
 import json
@@ -210,13 +210,19 @@ def proposals_of(driver):
 
 def assert_drafts_match(head, folder, proposals):
     """Each draft is the reference's best, noise included, or within a near tie of it."""
+    gaps = draft_gaps(head, folder, proposals)
+    assert len(gaps) >= 20 and gaps.max() < NEAR_TIE
+
+
+def draft_gaps(head, folder, proposals):
+    """How far each draft's score is behind the best, by the reference."""
     target = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert sum(len(proposed.drafts) for proposed, _ in proposals) >= 20
+    gaps = []
     for (text, drafts, _), temperature in proposals:
         scores = head.logits(target, text, drafts)
         if temperature:
             positions = len(text) + torch.arange(len(drafts))
             keys = torch.full_like(positions, noise_key(0, 0))
             scores = scores / temperature + gumbel_noise(keys, positions, scores.shape[1])
-        gaps = scores.amax(1) - scores[range(len(drafts)), drafts]
-        assert gaps.max() < NEAR_TIE, f"after {len(text)} tokens"
+        gaps.append(scores.amax(1) - scores[range(len(drafts)), drafts])
+    return torch.cat(gaps)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from driving import Driver, needs_of, random_prompts
+from driving import ALWAYS_DRAFTS, Driver, needs_of, random_prompts
 from every_way import LIMITS, run_every_way
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.process_groups import init_distributed
@@ -115,6 +115,6 @@ def _driver(model):
         return lambda: result[0]
 
     options = needs_of(model.traits, pages) | {"stage_count": ranks.pp_size}
-    driver = Driver(launch, **LIMITS, **options)
-    driver.model = model
+    driver = Driver(launch, **LIMITS, **options, **(ALWAYS_DRAFTS if model.draft_tokens else {}))
+    driver.model, driver.runner = model, runner
     return driver

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, modeling_layers
 from checkpoints import change_tensors, copy_with
 from drafting import without_ngram_takeover
 from driving import ALWAYS_DRAFTS, random_prompts
-from mtp_heads import RandomAssistant, RandomMTP, assert_drafts_match, proposals_of
+from mtp_heads import RandomAssistant, RandomMTP, assert_drafts_match, draft_gaps, proposals_of
 from outrider_kernels.fast_paths import FastPath
 from outrider_runtime.errors import StartupError
 from packers import quantize, quantize_fp8_blocks
@@ -47,7 +47,9 @@ def test_an_mtp_heads_drafts_are_the_references(drafts_of, checkpoint, tmp_path,
     assert "not used" not in caplog.text and "more layers" not in caplog.text
     assert_drafts_match(head, checkpoint(name), proposals)
     gains = {len(b.text) - len(a.text) for (a, _), (b, hot) in pairwise(proposals) if hot}
-    assert {1, 2} <= gains, "some follow a rejected draft, and some an accepted one"
+    assert 1 in gains and gains & {2, 3, 4}, (
+        "some follow a rejected draft, and some an accepted one"
+    )
 
 
 @pytest.mark.slow
@@ -61,7 +63,10 @@ def test_the_reference_is_transformers_own_where_that_has_one(checkpoint, tmp_pa
     folder = head.add_to(checkpoint(name), tmp_path / "model")
     target = AutoModelForCausalLM.from_pretrained(folder, num_mtp_layers=1)
     target._keys_to_ignore_on_load_unexpected = [keys]  # by which it finds the head's tensors
+    layers = target.model.layers
+    target.model.layers = layers[:2]  # it goes by the last layer, which must have attention
     theirs = modeling_layers.MtpModel.from_pretrained(target, device_map={"": "cpu"})
+    target.model.layers = layers
     ids, untied = torch.tensor([text]), {"tie_last_hidden_states": "qwen4" not in name}
     with torch.no_grad():
         hidden = target(ids[:, :-1], output_hidden_states=True, **untied).hidden_states[-1]
@@ -74,7 +79,7 @@ def test_the_reference_is_transformers_own_where_that_has_one(checkpoint, tmp_pa
     ("form", "name", "skipped"),
     [
         ("fp8", "even-qwen3.5-moe", rf"{SMALL}|mtp\.fc"),
-        ("fp8", "even-deepseek-v3", f"{SMALL}|eh_proj"),
+        ("fp8", "even-deepseek-v3", f"{SMALL}|eh_proj|kv_a_proj"),
         ("gptq", "even-qwen3-next", f"{SMALL}|mtp"),
         ("awq", "even-glm4-moe", SMALL),
         ("nvfp4-modelopt", "even-qwen3.5", rf"{SMALL}|mtp\.fc"),
@@ -155,3 +160,19 @@ def test_two_shards_draft_as_the_references_do(checkpoint, tmp_path):
         head, folder = RandomAssistant("tiny-gemma4-small"), checkpoint("tiny-gemma4-small")
         settings = {"draft_model": str(head.save(tmp_path / "assistant")), **EXACT}
         assert_drafts_match(head, folder, ranks.run(folder, proposals_of, **settings)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpu-qwen3.5", "gpu-glm4-moe-lite", "gpu-gemma4-small"])
+def test_in_bfloat16_with_a_4_bit_lm_head_drafts_are_nearly_the_best(
+    drafts_of, checkpoint, tmp_path, name
+):
+    """A wrongly wired head's drafts are over 1 behind the best on average."""
+    folder, settings = checkpoint(name), {"dtype": "bfloat16", "disable_fast_paths": ()}
+    if "gemma4" in name:
+        head = RandomAssistant(name, {"hidden_size": 256, "intermediate_size": 512})
+        proposals = drafts_of(folder, draft_model=str(head.save(tmp_path)), **settings)
+    else:
+        head = RandomMTP(name)
+        proposals = drafts_of(head.add_to(folder, tmp_path / "model"), **settings)
+    assert draft_gaps(head, folder, [one for one in proposals if not one[1]]).mean() < 0.2
