@@ -1,7 +1,6 @@
 """A step's results, collected while the device may still be running it."""
 
 from collections.abc import Callable
-from itertools import compress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -41,7 +40,7 @@ class ModelRunnerOutput:
         self._callbacks.append(lambda: fill(*(copy.tolist() for copy in copies)))
 
     def add_tokens(self, sampled: Tensor) -> Tensor:
-        """Tokens for each row that samples: one as `GumbelSampler` gives them, or [rows, n, 2].
+        """Tokens for each row that samples: one as `TokenSampler` gives them, or [rows, n, 2].
 
         A pass adds one more than it has drafts, of which the last may be `NO_TOKEN`. The result is
         a copy on the host, which is valid after a later `DeviceEvent`.
@@ -53,19 +52,16 @@ class ModelRunnerOutput:
         """In a step with drafts: the tokens so far are the prompts', and the rest the others'."""
         self._of_prompts, self._sampled = self._sampled, []
 
-    def fail_row(self, index: int, reason: str) -> None:
-        """Fails a row from its next token on. Earlier ones must have been added one by one."""
-        self._fail_after(len(self._sampled), index, reason)
+    @property
+    def next_position(self) -> int:
+        """Where the next `add_tokens` begins, among a row's tokens and `NO_TOKEN`s."""
+        return len(self._sampled) * (1 + self._draft_tokens)
 
-    def fail_rows_where(self, has_failed: Tensor, indices: list[int], reason: str) -> None:
-        """As `fail_row`, for each of the rows whose flag the device sets."""
-        token_count = len(self._sampled)
-
-        def fill(flags: list[bool]) -> None:
-            for index in compress(indices, flags):
-                self._fail_after(token_count, index, reason)
-
-        self.when_done(fill, has_failed)
+    def fail_row(self, index: int, position: int, reason: str) -> None:
+        """Fails a row from that position on, unless it has failed no later."""
+        extras = self.result.extras[index]
+        if not extras.HasField("error") or position < extras.tokens_before_error:
+            extras.error, extras.tokens_before_error = reason, position
 
     def mark_launched(self, samples: npt.NDArray[np.bool_]) -> Self:
         self._samples = samples
@@ -86,11 +82,6 @@ class ModelRunnerOutput:
         self._of_prompts, self._sampled = [], []
         self.result.token_counts.extend(counts.tolist())
         return self.result
-
-    def _fail_after(self, token_count: int, index: int, reason: str) -> None:
-        extras = self.result.extras[index]
-        if not extras.HasField("error") or token_count < extras.tokens_before_error:
-            extras.error, extras.tokens_before_error = reason, token_count
 
     def _report_tokens(self, parts: list[Tensor]) -> npt.NDArray[np.bool_]:
         """Adds the tokens to the result. Returns [rows, tokens]: which are not `NO_TOKEN`."""

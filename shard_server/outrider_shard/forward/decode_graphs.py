@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,13 @@ from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.forward.graph_capture import Graph, GraphRecorder
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
-from outrider_shard.sampling.gumbel import GumbelSampler
+from outrider_shard.sampling.token_sampler import TokenSampler
 
 
 class _Captured(NamedTuple):
     attention: AttentionMetadata
     forward: Graph
-    sample: Graph | None  # separate, since logits processors start from the hidden states
+    samples: dict[TokenSampler, Graph]  # on the last stage; other samplers start from `forward`
 
 
 class DecodeGraphs:
@@ -32,13 +33,13 @@ class DecodeGraphs:
         input_batch: InputBatch,
         run_model: Callable[[ModelInput], Tensor],
         recorder: GraphRecorder,
-        gumbel: GumbelSampler,
+        samplers: Sequence[TokenSampler],
         sizes: Iterable[int],
     ) -> None:
         self._model = model
         self._input_batch = input_batch
         self._run_model = run_model
-        self._gumbel = gumbel
+        self._samplers = samplers if model.ranks.is_last_pp_rank else ()
         self._sizes = sorted(sizes)
         self._max_rows = max(self._sizes, default=0)
         # The rows, then how far each advances: padding stays where it is.
@@ -54,10 +55,9 @@ class DecodeGraphs:
         """The rows' hidden states, valid until the next graph runs."""
         return self._replay(batch).forward.output[: len(batch.rows)]
 
-    def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
-        """`GumbelSampler`'s output, valid until the next graph runs."""
-        sample = self._replay(batch).sample
-        assert sample is not None, "only the last stage samples"
+    def forward_and_sample(self, batch: ForwardBatch, sampler: TokenSampler) -> Tensor:
+        """The sampler's output, valid until the next graph runs."""
+        sample = self._replay(batch).samples[sampler]
         sample.replay()
         return sample.output[: len(batch.rows)]
 
@@ -93,7 +93,9 @@ class DecodeGraphs:
             return hidden
 
         first = recorder.capture(forward)
-        if not self._model.ranks.is_last_pp_rank:
-            return _Captured(attention, first, None)
-        second = recorder.capture(lambda: self._gumbel(decoder.head(first.output), rows))
-        return _Captured(attention, first, second)
+
+        def sample(sampler: TokenSampler) -> Tensor:
+            return sampler(decoder.head(first.output), rows)
+
+        samples = {one: recorder.capture(partial(sample, one)) for one in self._samplers}
+        return _Captured(attention, first, samples)

@@ -19,7 +19,7 @@ from outrider_shard.kv_cache.pool import KVCachePool
 from outrider_shard.layers.cache_spec import pages_for
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel, ModelOutput, Network
-from outrider_shard.sampling.gumbel import GumbelSampler
+from outrider_shard.sampling.token_sampler import TokenSampler
 
 
 class BufferSizes(NamedTuple):
@@ -54,7 +54,7 @@ class ForwardPass:
         model: LoadedModel,
         sizes: BufferSizes,
         input_batch: InputBatch,
-        gumbel: GumbelSampler,
+        samplers: Sequence[TokenSampler],
         recorder: GraphRecorder,
         observe: Callable[[ModelInput, ModelOutput], None] | None = None,
     ) -> None:
@@ -65,7 +65,6 @@ class ForwardPass:
             model.decoder.caches, model.traits.cache_group_ids, sizes.page_counts, sizes.shared_pool
         )
         self.caches = self.pool.layers
-        self._gumbel = gumbel
         # No bound method, whose reference cycle would keep a warm-up's buffers alive.
         self.run_model = partial(_run_model, model.decoder, self.caches, observe)
         if model.decoder.stage_input:
@@ -78,7 +77,7 @@ class ForwardPass:
             drafts: PrefillGraphs(*parts, sizes.graph_tokens, drafts)
             for drafts in sorted({0, prefill_draft_count(model)})
         }
-        self._decode_graphs = DecodeGraphs(*parts, gumbel, sizes.graph_rows)
+        self._decode_graphs = DecodeGraphs(*parts, samplers, sizes.graph_rows)
 
     def __call__(
         self, batch: ForwardBatch, on_prompt_states: Callable[[Tensor], None] | None = None
@@ -110,12 +109,12 @@ class ForwardPass:
         graphs = self._graphs_for(batch)
         return (graphs.forward(batch) if graphs else self._run_eagerly(batch, None))[0]
 
-    def forward_and_sample(self, batch: ForwardBatch) -> Tensor:
-        """For a decode-only batch: `GumbelSampler`'s output, valid until the next pass."""
+    def forward_and_sample(self, batch: ForwardBatch, sampler: TokenSampler) -> Tensor:
+        """For a decode-only batch, and one of `samplers`: its output, valid until the next pass."""
         if self._decode_graphs.can_run(batch):
-            return self._decode_graphs.forward_and_sample(batch)
+            return self._decode_graphs.forward_and_sample(batch, sampler)
         logits = self.model.decoder.head(self(batch))
-        return self._gumbel(logits, upload(batch.rows, self.model.device))
+        return sampler(logits, upload(batch.rows, self.model.device))
 
     def _graphs_for(self, batch: ForwardBatch) -> PrefillGraphs | None:
         graphs = self._prefill_graphs.get(batch.draft_tokens)

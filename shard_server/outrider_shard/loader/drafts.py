@@ -50,7 +50,8 @@ def with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
         model = _with_mtp_head(model, _inexact(source))
     if not (is_wanted or model.draft_head):
         return model
-    model = replace(model, draft_tokens=_draft_tokens(model, speculative.speculate))
+    count, fixed = _draft_tokens(model, speculative.speculate), speculative.fixed_acceptance_length
+    model = replace(model, draft_tokens=count, fixed_acceptance_length=fixed)
     origin = "the draft model" if speculative.draft_model else "n-grams"
     origin = f"the {model.drafter_name} head" if model.draft_head else origin
     log.info("speculation: up to %d tokens a pass, from %s", model.draft_tokens, origin)

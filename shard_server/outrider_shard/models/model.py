@@ -102,6 +102,7 @@ class LoadedModel:
     draft_tokens: int = 0  # the most in a pass
     draft: "LoadedModel | None" = None
     draft_head: "LoadedHead | None" = None  # with neither, drafts come from n-grams
+    fixed_acceptance_length: float | None = None  # for benchmarks: the mean tokens a pass
     vision: Vision | None = None
     no_vision_reason: str = ""  # if the checkpoint has a tower
 

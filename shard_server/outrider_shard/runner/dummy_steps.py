@@ -25,7 +25,7 @@ _WORST_CASE_SAMPLING = pb.Sampling(
     top_logprobs=1,
     raw_logprobs=True,
 )
-_TOP_P = pb.NewRow(sampling=pb.Sampling(temperature=1, top_p=0.9))
+_ON_HOST = pb.NewRow(sampling=pb.Sampling(banned_sequences=[pb.TokenIds(ids=[0, 0])]))
 _SCORED = pb.NewRow(sampling=pb.Sampling(top_logprobs=1), score_prompt=True)
 _DRAFTING_ROWS = (1, 4, 16, 32, 64)
 
@@ -169,9 +169,9 @@ def measure_draft_costs(
         pb.DraftCost(draft_tokens=count, rows=sizes, seconds=by_size)
         for count, by_size in zip(counts, seconds.T, strict=True)
     ]
-    for cost in costs if model.device.type == "cuda" else ():  # there, features stall the device
-        with_top_p = min(decode(1, cost.draft_tokens, _TOP_P) for _ in range(2))
-        cost.feature_seconds = max(with_top_p - cost.seconds[0], 0)
+    for cost in costs if model.device.type == "cuda" else ():  # there, the host would not wait
+        on_host = min(decode(1, cost.draft_tokens, _ON_HOST) for _ in range(2))
+        cost.feature_seconds = max(on_host - cost.seconds[0], 0)
     return costs
 
 

@@ -64,7 +64,7 @@ class ModelRunner:
         self._scorer = PromptScorer(model.decoder.head, model.device)
         drafter = drafter_for(model, self._input_batch, self._sampler, sizes, recorder)
         self._forward = ForwardPass(
-            model, sizes, self._input_batch, self._sampler.gumbel, recorder, drafter.observe
+            model, sizes, self._input_batch, self._sampler.capturable, recorder, drafter.observe
         )
         self.speculator = Speculator(self._forward, drafter, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
@@ -132,11 +132,10 @@ class ModelRunner:
         return IntermediateTensors(self._forward.all_hidden_states(batch))
 
     def _run(self, prefill: pb.Prefill, batch: ForwardBatch, output: ModelRunnerOutput) -> None:
-        self._sampler.before_forward()
         self.speculator.before_plain_pass(batch)
         is_one_slice = len(batch.prefilling) == 0 and len(batch.rows) <= self._slice_rows
-        if is_one_slice and self._sampler.needs_no_processors(batch.rows):
-            output.add_tokens(self._forward.forward_and_sample(batch))
+        if is_one_slice and (sampler := self._sampler.capturable_for(batch.rows)):
+            output.add_tokens(self._forward.forward_and_sample(batch, sampler))
             return
         hidden = self._forward(batch, self._scoring(prefill, output))
         self._sample_rows(hidden, batch, output)
@@ -144,8 +143,6 @@ class ModelRunner:
     def _run_with_drafts(
         self, prefill: pb.Prefill, batch: ForwardBatch, output: ModelRunnerOutput
     ) -> None:
-        if len(batch.prefilling):
-            self._sampler.before_forward()
         of_chunks, verified = self.speculator.verify(batch, self._scoring(prefill, output))
         if of_chunks is not None:
             self._sample_rows(of_chunks, batch, output)

@@ -182,16 +182,11 @@ def _size_pool(
     if model.device.type == "cuda":
         largest_step = partial(_run_largest_step, model, limits, prefill_tokens)
         fraction = config.cache.cuda_memory_fraction / ranks_per_gpu(model.ranks.local_world_size)
-        # The largest graph keeps its float32 logits, and with several ranks their parts.
-        rows = max(_graph_rows(model, config, limits.max_rows), default=0)
-        verified_tokens = min(rows, max_draft_rows(model)) * (1 + model.draft_tokens)
-        logits = max(rows, verified_tokens) * model.traits.vocab_size
-        graph_bytes = 4 * logits * (1 if model.ranks.tp_size == 1 else 3)
         buffer_bytes = intermediate_bytes(model, prefill_tokens + limits.max_rows)
         buffer_bytes += 2 * STAGING_BYTES * bool(config.cache.host_cache_gib)
         extra_tokens = max(_graph_tokens(model, prefill_tokens), default=0) - max(_GRAPH_TOKENS)
         spare_bytes = gpu_spare_bytes(fraction, largest_step, max(extra_tokens, 0) / prefill_tokens)
-        budget = spare_bytes - graph_bytes - buffer_bytes
+        budget = spare_bytes - _logits_bytes(model, config, limits) - buffer_bytes
     else:
         budget = min(host_spare_bytes(model.ranks.local_world_size), sizer.cpu_budget())
     overlays = overlays_for(model.decoder.caches, model.traits.cache_group_ids)
@@ -202,6 +197,18 @@ def _size_pool(
             "check --cuda-memory-fraction, or lower --max-batch-prefill-tokens"
         )
     return pool
+
+
+def _logits_bytes(model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest) -> int:
+    """The memory for float32 logits, beyond what the largest step without drafts takes."""
+    rows = max(_graph_rows(model, config, limits.max_rows), default=0)
+    verified = min(rows, max_draft_rows(model)) * (1 + model.draft_tokens)
+    # Graphs keep theirs, and as much for the processors, or with several ranks for the parts.
+    copies = 2 if model.ranks.tp_size == 1 else 3
+    lines = copies * rows
+    if verified > rows:  # outside graphs there are also raw logprobs
+        lines += copies * verified + 3 * (verified - rows)
+    return 4 * lines * model.traits.vocab_size
 
 
 def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[int]) -> list[int]:

@@ -1,9 +1,12 @@
-"""The interface of a logits processor."""
+"""The interfaces of logits processors.
+
+Logits have a line for each position that is sampled: one for a row, and one more for each draft.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +16,8 @@ from torch.nn import functional
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import Ints
-from outrider_shard.batch.output import ModelRunnerOutput
+from outrider_shard.sampling.host_tokens import Context
+from outrider_shard.sampling.report import Finding, PassReport
 
 State = TypeVar("State")
 
@@ -30,46 +34,83 @@ def log_softmax(scores: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class SampledRows:
-    """The rows whose logits a processor is given."""
+class SampledLines:
+    """The lines of logits that a processor is given. A row's are consecutive."""
 
-    rows: Ints
-    indices: Ints  # the rows' indices in the step's result
-    lengths: Ints  # of their tokens so far, prompt included
-    output: ModelRunnerOutput
-    device: torch.device
-    all_history: Tensor
-    all_last_tokens: Callable[[], Ints]
-    # Has the sampled tokens' logprobs taken from this [rows, vocabulary], not from the last logits.
+    lines: Ints  # among all those of the pass
+    width: int  # lines for each row
+    rows: Tensor
+    lengths: Tensor  # of the tokens before each, prompt and drafts included
+    history: Tensor  # by row, if the processor `reads_history`
+    # If it `reads_host_tokens`. It waits for the drafts, but not for this pass of the model.
+    contexts: Callable[[], list[Context]]
+    # Has the sampled tokens' logprobs taken from this [lines, vocabulary], not the last logits.
     score_tokens_by: Callable[[Tensor], None]
+    pass_report: PassReport
 
-    def history(self) -> tuple[Tensor, Tensor]:
-        """Each row's tokens as [rows, longest], padded with 0, and which of them are real."""
-        longest = int(self.lengths.max())
-        real = torch.arange(longest, device=self.device) < self.column(self.lengths, np.int64)
-        tokens = self.all_history[:, :longest][upload(self.rows, self.device)]
-        return tokens.long() * real, real
+    @property
+    def device(self) -> torch.device:
+        return self.rows.device
 
-    def last_tokens(self) -> list[int]:
-        """Waits for the step before, but not for this step's forward pass."""
-        token_ids: list[int] = self.all_last_tokens()[self.rows].tolist()
-        return token_ids
+    def report(self, find: Callable[..., Finding], *tensors: Tensor) -> None:
+        """As `PassReport.add`."""
+        self.pass_report.add(self.lines, find, *tensors)
 
-    def column(self, values: Iterable[float], dtype: type = np.float32) -> Tensor:
-        """One value a row, as [rows, 1] on the device."""
-        return upload(np.fromiter(values, dtype), self.device)[:, None]
+    def column(self, values: Iterable[float]) -> Tensor:
+        """One value a line, as [lines, 1] on the device."""
+        return upload(np.fromiter(values, np.float32), self.device)[:, None]
 
 
 class LogitsProcessor(ABC, Generic[State]):
-    """One sampling feature. It sees only the rows that use it, so the others pay nothing."""
+    """One sampling feature. It sees only the rows that use it, so the others pay nothing.
+
+    Drafts may be rejected, so they must leave no trace in a state.
+    """
 
     reads_history: ClassVar[bool] = False
-    reads_last_tokens: ClassVar[bool] = False
+    reads_host_tokens: ClassVar[bool] = False
 
     @abstractmethod
     def new_state(self, new: pb.NewRow) -> State | None:
         """What to keep for the row, or None if it does not use this feature."""
 
     @abstractmethod
-    def __call__(self, logits: Tensor, states: Sequence[State], rows: SampledRows) -> Tensor:
-        """The new logits, [rows, vocabulary] in float32. The old ones may be overwritten."""
+    def __call__(self, logits: Tensor, states: Sequence[State], lines: SampledLines) -> Tensor:
+        """The new logits, [lines, vocabulary] in float32. The old ones may be overwritten.
+
+        `states` has each line's row's.
+        """
+
+
+class TableProcessor(ABC):
+    """A sampling feature that a graph can hold, since its settings are in a table on the device.
+
+    It is given all the lines, and its kernels skip those of rows whose settings are zeros.
+    """
+
+    reads_history: ClassVar[bool] = False
+    reads_host_tokens: ClassVar[bool] = False
+
+    def __init__(self, max_rows: int, columns: int, device: torch.device) -> None:
+        self._table = torch.zeros(max_rows, columns, dtype=torch.float32, device=device)
+        self._is_set = np.zeros(max_rows, bool)
+
+    @abstractmethod
+    def new_state(self, new: pb.NewRow) -> Sequence[float] | None:
+        """The row's settings, or None if it does not use this feature."""
+
+    @abstractmethod
+    def __call__(self, logits: Tensor, rows: Tensor, lengths: Tensor) -> None:
+        """Changes the logits in place. The others are as in `SampledLines`."""
+
+    def write(self, rows: Ints, states: Sequence[Sequence[float] | None]) -> None:
+        """Takes what `new_state` gave for these rows."""
+        is_set = np.array([state is not None for state in states])
+        if is_set.any() or self._is_set[rows].any():
+            unused, device = [0] * self._table.shape[1], self._table.device
+            settings = np.array([state or unused for state in states], np.float32)
+            self._table[upload(rows, device)] = upload(settings, device)
+            self._is_set[rows] = is_set
+
+
+Processor = LogitsProcessor[Any] | TableProcessor

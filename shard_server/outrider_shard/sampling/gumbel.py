@@ -9,13 +9,14 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import InputBatch
 from outrider_shard.models.model import LoadedModel
+from outrider_shard.sampling.token_sampler import TokenSampler
 
 
-class GumbelSampler:
+class GumbelSampler(TokenSampler):
     """Samples by each row's temperature, with noise hashed from seed, position and token."""
 
     def __init__(self, model: LoadedModel, input_batch: InputBatch) -> None:
-        self._input_batch = input_batch
+        super().__init__(input_batch)
         self._ranks = model.ranks
         self._device = model.device
         self._vocab_size = model.traits.vocab_size
@@ -35,17 +36,7 @@ class GumbelSampler:
         temperatures = np.array([one.temperature for one in params], np.float32)
         self._temperatures[rows] = upload(temperatures, self._device)
 
-    def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """Sample each row's next token, and make it its last.
-
-        Returns [rows, 2] in float32, which holds any id exactly: the token and its logprob.
-        """
-        token_ids, logprobs = self.at(logits, rows, self._input_batch.computed_tokens[rows])
-        self._input_batch.last_tokens[rows] = token_ids
-        return torch.stack([token_ids.float(), logprobs], 1)
-
     def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens that these rows would sample at these positions, and their logprobs."""
         inputs = SamplingInputs(self._temperatures[rows], self._keys[rows], positions)
         token_ids, logprobs = self._sample(logits, inputs)
         return self._ranks.broadcast(token_ids), logprobs

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import LogitsProcessor, SampledRows, log_softmax
+from outrider_shard.sampling.base import LogitsProcessor, SampledLines, log_softmax
 
 _IMPOSSIBLE_BELOW = -1e15
 
@@ -36,10 +36,10 @@ class RawLogprobs(LogitsProcessor[_Params]):
     def new_state(self, new: pb.NewRow) -> _Params | None:
         return _Params.of(new.sampling) if new.sampling.raw_logprobs else None
 
-    def __call__(self, logits: Tensor, states: Sequence[_Params], rows: SampledRows) -> Tensor:
+    def __call__(self, logits: Tensor, states: Sequence[_Params], lines: SampledLines) -> Tensor:
         logprobs = log_softmax(logits)
-        _report(logprobs, states, rows)
-        rows.score_tokens_by(logprobs)
+        _report(logprobs, states, lines)
+        lines.score_tokens_by(logprobs)
         return logits
 
 
@@ -51,36 +51,29 @@ class TopLogprobs(LogitsProcessor[_Params]):
         in_use = (params.top_logprobs or params.logprob_token_ids) and not params.raw_logprobs
         return _Params.of(params) if in_use else None
 
-    def __call__(self, logits: Tensor, states: Sequence[_Params], rows: SampledRows) -> Tensor:
-        temperatures = rows.column(state.temperature for state in states)
-        _report(log_softmax(logits / temperatures), states, rows)
+    def __call__(self, logits: Tensor, states: Sequence[_Params], lines: SampledLines) -> Tensor:
+        temperatures = lines.column(state.temperature for state in states)
+        _report(log_softmax(logits / temperatures), states, lines)
         return logits
 
 
-def _report(logprobs: Tensor, states: Sequence[_Params], rows: SampledRows) -> None:
-    """Adds top logprobs to the extras of each row that wants them."""
-    extras, indices = rows.output.result.extras, rows.indices.tolist()
+def _report(logprobs: Tensor, states: Sequence[_Params], lines: SampledLines) -> None:
+    """Reports top logprobs for each line whose row wants them."""
 
-    def fill_likeliest(token_ids: list[list[int]], values: list[list[float]]) -> None:
-        for index, (count, _, _), ids, scores in zip(
-            indices, states, token_ids, values, strict=True
-        ):
-            if count:
-                extras[index].top.append(top_logprobs_of(ids[:count], scores[:count]))
+    def likeliest(line: int, ids: list[int], scores: list[float]) -> pb.TopLogprobs | None:
+        count = states[line].top_count
+        return top_logprobs_of(ids[:count], scores[:count]) if count else None
 
-    def fill_named(values: list[list[float]]) -> None:
-        for index, (_, ids, _), scores in zip(indices, states, values, strict=True):
-            if ids:
-                order = sorted(range(len(ids)), key=scores.__getitem__, reverse=True)
-                extras[index].top.append(
-                    top_logprobs_of([ids[i] for i in order], [scores[i] for i in order])
-                )
+    def named(line: int, scores: list[float]) -> pb.TopLogprobs | None:
+        ids = states[line].token_ids
+        order = sorted(range(len(ids)), key=scores.__getitem__, reverse=True)
+        return top_logprobs_of([ids[i] for i in order], [scores[i] for i in order]) if ids else None
 
     if count := max(state.top_count for state in states):
         best = logprobs.topk(count)
-        rows.output.when_done(fill_likeliest, best.indices, best.values)
+        lines.report(likeliest, best.indices, best.values)
     if width := max(len(state.token_ids) for state in states):
-        named = np.zeros((len(states), width), np.int64)
-        for padded, state in zip(named, states, strict=True):
+        token_ids = np.zeros((len(states), width), np.int64)
+        for padded, state in zip(token_ids, states, strict=True):
             padded[: len(state.token_ids)] = state.token_ids
-        rows.output.when_done(fill_named, logprobs.gather(1, upload(named, rows.device)))
+        lines.report(named, logprobs.gather(1, upload(token_ids, lines.device)))

@@ -1,39 +1,34 @@
 """Logits processors that penalize repetition."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outrider_kernels.sampling import PenaltySettings, penalize
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.sampling.base import LogitsProcessor, SampledRows
+from outrider_shard.sampling.base import LogitsProcessor, SampledLines, TableProcessor
 
 LONGEST_REPEAT = 32  # longer ones count as this long
 _LARGEST_DRY_PENALTY = 1e20
 
 
-class _Params(NamedTuple):
-    repetition: float
-    share: float
-    frequency: float
-    presence: float
-    prompt_tokens: int
-
-
-class Penalties(LogitsProcessor[_Params]):
+class Penalties(TableProcessor):
     """Repetition, frequency and presence, from counts made on the device."""
 
     reads_history = True
 
-    def __init__(self, *, counts_prompt: bool) -> None:
+    def __init__(self, history: Tensor, *, counts_prompt: bool) -> None:
         """An encoder-decoder's prompt is a separate text, so `counts_prompt` is false there."""
+        super().__init__(len(history), len(PenaltySettings._fields), history.device)
+        self._history = history
         self._counts_prompt = counts_prompt
 
-    def new_state(self, new: pb.NewRow) -> _Params | None:
+    def new_state(self, new: pb.NewRow) -> PenaltySettings | None:
         params = new.sampling
         strengths = (
             params.repetition_penalty or 1,
@@ -41,27 +36,20 @@ class Penalties(LogitsProcessor[_Params]):
             params.frequency_penalty,
             params.presence_penalty,
         )
-        return None if strengths == (1, 0, 0, 0) else _Params(*strengths, new.prompt_tokens)
+        if strengths == (1, 0, 0, 0):
+            return None
+        text_start = 0 if self._counts_prompt else new.prompt_tokens
+        return PenaltySettings(*strengths, text_start, new.prompt_tokens)
 
-    def __call__(self, logits: Tensor, states: Sequence[_Params], rows: SampledRows) -> Tensor:
-        settings = upload(np.array(states, np.float32), rows.device)
-        repetition, share, frequency, presence, prompt_tokens = settings.split(1, dim=1)
-        tokens, real = rows.history()
-        generated = real & (torch.arange(tokens.shape[1], device=rows.device) >= prompt_tokens)
-        counted = real if self._counts_prompt else generated
-        in_all = torch.zeros_like(logits).scatter_add_(1, tokens, counted.float())
-        in_output = torch.zeros_like(logits).scatter_add_(1, tokens, generated.float())
-
-        repeated = torch.where(logits < 0, logits * repetition, logits / repetition)
-        logits = torch.where(in_all > 0, repeated, logits)
-        logits.addcmul_(in_all, share / rows.column(rows.lengths), value=-1)
-        logits.addcmul_(in_output, frequency, value=-1)
-        return logits.addcmul_(in_output.sign_(), presence, value=-1)
+    def __call__(self, logits: Tensor, rows: Tensor, lengths: Tensor) -> None:
+        penalize(logits, rows, lengths, self._history, self._table)
 
 
-class _DryRow(NamedTuple):
+@dataclass
+class _DryRow:
     settings: tuple[float, float, int, int]
     breaker_ids: Tensor
+    longest: int  # its length if every draft so far was accepted; only the device knows
 
 
 class Dry(LogitsProcessor[_DryRow]):
@@ -77,22 +65,27 @@ class Dry(LogitsProcessor[_DryRow]):
             return None
         dry = new.sampling.dry
         settings = (dry.multiplier, dry.base, dry.allowed_length, dry.window or 2**31)
-        return _DryRow(settings, upload(np.array(dry.breaker_ids, np.int64), self._device))
+        breaker_ids = upload(np.array(dry.breaker_ids, np.int64), self._device)
+        return _DryRow(settings, breaker_ids, len(new.token_ids) - 1)
 
-    def __call__(self, logits: Tensor, states: Sequence[_DryRow], rows: SampledRows) -> Tensor:
-        settings = upload(np.array([state.settings for state in states], np.float32), rows.device)
+    def __call__(self, logits: Tensor, states: Sequence[_DryRow], lines: SampledLines) -> Tensor:
+        settings = upload(np.array([state.settings for state in states], np.float32), lines.device)
         multiplier, base, allowed, window = settings.split(1, dim=1)
         owners = np.arange(len(states)).repeat([len(state.breaker_ids) for state in states])
         breaker_ids = torch.cat([state.breaker_ids for state in states])
         is_breaker = torch.zeros_like(logits, dtype=torch.bool)
         is_breaker.view(-1).index_fill_(
-            0, upload(owners * logits.shape[1], rows.device) + breaker_ids, True
+            0, upload(owners * logits.shape[1], lines.device) + breaker_ids, True
         )
 
-        tokens, real = rows.history()
-        lengths = rows.column(rows.lengths, np.int64)
-        in_window = torch.arange(tokens.shape[1], device=rows.device) >= lengths - window
-        usable = real & in_window & ~is_breaker.gather(1, tokens)
+        for state in states:
+            state.longest += 1
+        history = lines.history[:, : max(state.longest for state in states)]
+        positions = torch.arange(history.shape[1], device=lines.device)
+        lengths = lines.lengths[:, None]
+        real = positions < lengths
+        tokens = history[lines.rows].long() * real
+        usable = real & (positions >= lengths - window) & ~is_breaker.gather(1, tokens)
         repeats = _repeat_lengths(tokens.masked_fill(~usable, -1), lengths)
         # In float32, a CPU rounds a power by its place in the tensor.
         growth = (base.double() ** (repeats - allowed)).float()

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
@@ -11,6 +13,7 @@ from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.speculation.drafter import Drafter
+from outrider_shard.speculation.forced_tokens import ForcedTokens
 
 
 class ModelDrafter(Drafter):
@@ -36,7 +39,7 @@ class ModelDrafter(Drafter):
         sizes = sizes._replace(page_counts=sizes.page_counts[:1], shared_pool=None)
         self._input_batch = sizes.new_input_batch(model.device)
         self._gumbel = GumbelSampler(model, self._input_batch)
-        self._forward = ForwardPass(model, sizes, self._input_batch, self._gumbel, recorder)
+        self._forward = ForwardPass(model, sizes, self._input_batch, [self._gumbel], recorder)
         (self.blocks,) = self._forward.pool.blocks
 
     def clear(self) -> None:
@@ -51,13 +54,23 @@ class ModelDrafter(Drafter):
         self._compute(batch)
 
     def propose(self, batch: ForwardBatch, size: int | None) -> None:
+        drafts = self._target_batch.drafts[: len(batch.decoding), : batch.draft_tokens]
+        self.propose_with(None, batch, size, drafts)
+
+    def propose_with(
+        self, forced: ForcedTokens | None, batch: ForwardBatch, size: int | None, drafts: Tensor
+    ) -> None:
+        """It goes on from the forced tokens, so that its KV is theirs."""
         self._sync_with_target()
         if len(batch.prefilling):
             self._compute(batch.only_chunks())
-        drafts = self._target_batch.drafts[: len(batch.decoding), : batch.draft_tokens]
         decoding = batch.only_decoding()
-        for column in drafts.unbind(1):
-            column.copy_(self._forward.forward_and_sample(decoding)[:, 0])
+        for index, column in enumerate(drafts.unbind(1)):
+            column.copy_(self._forward.forward_and_sample(decoding, self._gumbel)[:, 0])
+            if forced:
+                forced.replace(column[:, None], index)
+                rows = upload(batch.decoding, drafts.device)
+                self._input_batch.last_tokens[rows] = column.clamp(max=self._highest_id)
         drafts.clamp_(max=self._highest_target_id)
         self._forward(decoding)  # for the last draft's KV
 

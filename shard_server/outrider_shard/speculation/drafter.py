@@ -13,6 +13,7 @@ from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.forward.graph_capture import GraphRecorder
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.models.model import ModelOutput
+from outrider_shard.speculation.forced_tokens import ForcedTokens
 
 
 class Drafter:
@@ -48,6 +49,13 @@ class Drafter:
 
     def propose(self, batch: ForwardBatch, size: int | None) -> None:
         """Fills `InputBatch.drafts`. `size` is that of the graphs which fit the decoding rows."""
+
+    def propose_with(
+        self, forced: ForcedTokens, batch: ForwardBatch, size: int | None, drafts: Tensor
+    ) -> None:
+        """As `propose`, but `drafts`, its part of `InputBatch.drafts`, begin with those tokens."""
+        self.propose(batch, size)
+        forced.replace(drafts)
 
 
 class Proposer(Protocol):

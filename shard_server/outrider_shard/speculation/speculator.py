@@ -17,6 +17,7 @@ from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.acceptance import Acceptance
 from outrider_shard.speculation.draft_model import ModelDrafter
 from outrider_shard.speculation.drafter import Drafter
+from outrider_shard.speculation.forced_tokens import ForcedTokens
 from outrider_shard.speculation.head_drafter import HeadDrafter
 from outrider_shard.speculation.ngrams import NgramDrafter
 from outrider_shard.speculation.verifier import VerifiedDrafts, VerifyGraph
@@ -54,6 +55,7 @@ class Speculator:
         model = target.model
         self._target = target
         self._drafter = drafter
+        self._sampler = sampler
         self._acceptance = Acceptance(model, target.input_batch, sampler)
         self._counts = draft_counts(model)
         self._sizes = sorted(size for size in sizes.graph_rows if size <= max_draft_rows(model))
@@ -87,6 +89,7 @@ class Speculator:
     ) -> tuple[Tensor | None, VerifiedDrafts]:
         """Proposes, and runs the target. Also gives the hidden state of each chunk's last token."""
         drafts, graph = self._propose(batch)
+        self._acceptance.before_forward(batch.decoding, drafts)
         if graph:
             return None, graph.run(batch.decoding)
         hidden, attention = self._target.run_mixed(batch, on_prompt_states)
@@ -117,6 +120,12 @@ class Speculator:
             raise ValueError(f"the shard does not offer {count} drafts")
         self._acceptance.sync_lengths()
         size = next((size for size in self._sizes if size >= rows), None)
-        self._drafter.propose(batch, size)
+        model, drafts = self._target.model, self._target.input_batch.drafts[:rows, :count]
+        # With pipeline stages, the first drafts and only the last has the grammars.
+        if model.ranks.pp_size == 1 and self._sampler.has_grammar(batch.decoding):
+            forced = ForcedTokens(model, self._sampler, batch)
+            self._drafter.propose_with(forced, batch, size, drafts)
+        else:
+            self._drafter.propose(batch, size)
         graph = self._graphs[size, count] if size and not len(batch.prefilling) else None
-        return self._target.input_batch.drafts[:rows, :count], graph
+        return drafts, graph

@@ -1,0 +1,56 @@
+"""A row's output on the host, for the logits processors that cannot work on the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outrider_kernels.transfer import DeviceEvent, download
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.output import NO_TOKEN
+
+
+class TokensInFlight:
+    """Token ids, [rows, n], on their way to the host."""
+
+    def __init__(self, token_ids: Tensor) -> None:
+        self._copy, self._copied = download(token_ids), DeviceEvent(token_ids.device)
+        self._lists: list[list[int]] | None = None
+
+    def __getitem__(self, index: int) -> list[int]:
+        """Waits for the work that was queued before them, and for none that came later."""
+        if self._lists is None:
+            self._copied.wait()
+            self._lists = self._copy.long().tolist()
+        return [token for token in self._lists[index] if token != NO_TOKEN]
+
+
+class HostTokens:
+    """One row's output. It has only tokens that were kept, and so only grows."""
+
+    def __init__(self, new: pb.NewRow) -> None:
+        self._given_token = new.token_ids[-1]  # the prompt's last, if there is no output
+        self._output = new.token_ids[new.prompt_tokens :]
+        self._expected: list[tuple[TokensInFlight, int]] = []
+
+    def expect(self, sampled: TokensInFlight, index: int) -> None:
+        self._expected.append((sampled, index))
+
+    def output(self) -> Sequence[int]:
+        """Waits for the pass that sampled last."""
+        for sampled, index in self._expected:
+            self._output += sampled[index]
+        self._expected.clear()
+        return self._output
+
+    def last_token(self) -> int:
+        output = self.output()
+        return output[-1] if output else self._given_token
+
+
+class Context(NamedTuple):
+    """What precedes the token that is being sampled."""
+
+    output: Sequence[int]
+    drafts: Sequence[int]  # they follow the output, and may yet be rejected
+    last_token: int  # of the drafts, the output or the prompt
