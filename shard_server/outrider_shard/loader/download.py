@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import check_not_lfs_pointer
+from outrider_shard.models.drafters.kinds import head_kind
 from outrider_shard.models.drafters.registry import MTP_FILES, mtp_head_class
 from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import online_quantization_for, read_scheme
@@ -62,8 +63,8 @@ def fetch_model(
     folder = _fetch_small_files(repository, model_id, trusted)
     _warn_of_adapter(folder, model_id)
     files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
-    scheme = read_scheme(folder, config)
-    online_quantization_for(quantize, scheme, is_random=False)  # for its refusals
+    if not head_kind(config):  # with Medusa's heads as the model, --quantize is for their base
+        online_quantization_for(quantize, read_scheme(folder, config), is_random=False)  # to refuse
     if with_weights:
         holder = model_id if repository.file_sizes(folder) else f"the cache's {model_id}"
         chosen = choose_weights(
