@@ -167,7 +167,7 @@ def test_two_shards_draft_as_the_references_do(checkpoint, tmp_path):
 def test_in_bfloat16_with_a_4_bit_lm_head_drafts_are_nearly_the_best(
     drafts_of, checkpoint, tmp_path, name
 ):
-    """A wrongly wired head's drafts are over 1 behind the best on average."""
+    """Drafts made from a wrong last token are 0.7 or more behind the best on average."""
     folder, settings = checkpoint(name), {"dtype": "bfloat16", "disable_fast_paths": ()}
     if "gemma4" in name:
         head = RandomAssistant(name, {"hidden_size": 256, "intermediate_size": 512})
