@@ -27,7 +27,7 @@ def state_group(page_count):
 
 def draft_costs(seconds_by_count):
     return [
-        pb.DraftCost(draft_tokens=count, rows=[16], seconds=[seconds])
+        pb.DraftCost(draft_tokens=count, rows=[16], seconds=[seconds], beside_prefill=True)
         for count, seconds in seconds_by_count.items()
     ]
 

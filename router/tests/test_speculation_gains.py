@@ -37,12 +37,12 @@ class Simulation(Driver):
                 draft_tokens=count,
                 rows=ROWS,
                 seconds=[pass_seconds(drafter, rows, count) for rows in ROWS],
+                beside_prefill=count == min(max(drafter), 4),
             )
             for count in drafter
         ]
         limits = {"max_rows": 256, "max_prefill_tokens": 8192, "max_row_tokens": 2**16}
         options |= {"costs": STEP_COSTS, "draft_costs": costs if may_draft else ()}
-        options |= {"drafts_beside_chunks": True}
         super().__init__(self._launch, 20_000, **limits | options)
         self.rates, self.seconds, self.step_seconds = rates, 0.0, []
         self._drafter, self._draw, self._rows = drafter, random.Random(0), {}
@@ -137,12 +137,17 @@ def test_eight_users_gain_too_though_their_prompts_keep_coming():
         (8, 24, 512, 128),
         (48, 96, 300, 100),
         (24, 60, 4000, 24),
-        pytest.param((256, 512, 560, 560), marks=pytest.mark.slow),
     ],
-    ids=["short answers", "eight", "dozens", "long prompts", "full"],
+    ids=["short answers", "eight", "dozens", "long prompts"],
 )
 def test_no_load_gets_slower(load, rates):
     assert gain(HEAD, rates, *load) > 0.98
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rates", [USELESS, [0.25] * 3], ids=["useless", "poor"])
+def test_a_mostly_full_server_does_not_get_slower(rates):
+    assert gain(HEAD, rates, 128, 256, 300, 150) > 0.99
 
 
 def test_a_full_server_drafts_nothing():
@@ -179,7 +184,7 @@ def test_drafts_go_on_beside_a_long_prompt_whose_chunks_leave_them_the_time():
     assert len(whole) > 4
     for step, seconds in whole:
         tokens = step.prefill.token_counts[0] + 8 * (1 + step.decode.draft_tokens)
-        assert (step.decode.draft_tokens, tokens % 1024) == (15, 0)
+        assert (step.decode.draft_tokens, tokens % 1024) == (4, 0)
         assert seconds < 0.075
 
 

@@ -109,7 +109,8 @@ def test_steps_with_drafts_are_scheduled_without_results_and_make_way_for_a_prom
     assert [(decode.extra_passes, decode.draft_tokens) for decode in decodes] == [(4, 4)] * 3
     driver.add([2], 5)
     step = driver.schedule()
-    assert (len(step.prefill.rows), len(step.decode.rows), step.decode.draft_tokens) == (1, 1, 0)
+    assert (len(step.prefill.rows), len(step.decode.rows), step.decode.draft_tokens) == (1, 1, 4)
+    assert not step.decode.extra_passes
 
 
 @pytest.fixture(scope="module")

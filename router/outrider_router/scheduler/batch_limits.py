@@ -25,7 +25,6 @@ class ShardTraits(NamedTuple):
     rope_switch: pb.RopeSwitch | None = None
     costs: pb.StepCosts | None = None
     draft_costs: Sequence[pb.DraftCost] = ()
-    drafts_beside_chunks: bool = False
 
 
 class BatchLimits:

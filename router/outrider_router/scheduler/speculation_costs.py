@@ -38,6 +38,7 @@ class DraftCosts:
         self._measured = sorted(measured, key=lambda cost: cost.draft_tokens)
         self.max_drafts = max((cost.draft_tokens for cost in measured), default=0)
         self.max_rows = max((cost.rows[-1] for cost in measured), default=0)
+        self.beside_prefill = {cost.draft_tokens for cost in measured if cost.beside_prefill}
         self._step_costs = step_costs or pb.StepCosts()
         self._corrections: dict[tuple[int, int], float] = defaultdict(float)  # logarithms
         self._last: tuple[PassEstimate, float] | None = None

@@ -134,7 +134,7 @@ class DraftPolicy:
         (plain, *drafting), yields = offered, self.common.yields(records)
         token_seconds = min(one.pass_seconds / yields[one.draft_tokens] for one in offered)
         best, best_gain = (0, 0.0), 0.0
-        for one in drafting:
+        for one in (one for one in drafting if one.draft_tokens in self.costs.beside_prefill):
             count, accepted = one.draft_tokens, yields[one.draft_tokens] - 1
             added = one.pass_seconds - plain.pass_seconds
             added += min(count * len(records), chunk.free_tokens) * chunk.token_seconds

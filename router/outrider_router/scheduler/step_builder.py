@@ -76,7 +76,7 @@ class StepBuilder:
             return ONE_PASS
         may_admit = first is not None and self._has_room_for(first)
         if may_admit or batch.partial_prefills() or any(self._encoder_cache.to_encode()):
-            if not (batch.traits.drafts_beside_chunks and step_budget.may_draft(len(running))):
+            if not step_budget.may_draft(len(running)):
                 return ONE_PASS
             prompts = may_admit * len(batch.request_queue) + len(batch.partial_prefills())
             (decoding, _), room = batch.decode_load(running), self._room(running)
