@@ -40,7 +40,7 @@ def script_drafts(driver, known):
         for index, row in enumerate(batch.decoding.tolist()):
             drafts = torch.tensor(texts[row][positions[row] + 1 :][:count])
             wrong = draw.randrange(count + 1)
-            drafts[wrong : wrong + 1] ^= 1
+            drafts[wrong : wrong + 1] = (drafts[wrong : wrong + 1] + 1) % 500
             input_batch.drafts[index, :count] = drafts
 
     drafter.apply, drafter.propose = apply_and_note, propose
@@ -53,8 +53,7 @@ def two_turns(driver, samplings=SAMPLINGS):
     for new_tokens in (52, 12):
         for seed, (prompt, fields) in enumerate(zip(prompts, samplings, strict=True)):
             outputs.append(driver.add(prompt, new_tokens, pb.Sampling(seed=seed, **fields)).sink)
-            for _ in range(2):
-                driver.top_up(2) and driver.update()
+            driver.schedule() and driver.update()
         driver.finish_all()
         prompts = [[*output.text, 7] for output in reversed(outputs)]
     return outputs

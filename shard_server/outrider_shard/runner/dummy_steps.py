@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.forward.draft_limits import draft_counts, max_draft_rows
+from outrider_shard.forward.draft_limits import draft_counts, max_draft_rows, prefill_draft_count
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import LoadedModel
@@ -169,6 +169,9 @@ def measure_draft_costs(
         pb.DraftCost(draft_tokens=count, rows=sizes, seconds=by_size)
         for count, by_size in zip(counts, seconds.T, strict=True)
     ]
+    for cost in costs:  # a CPU has no graphs for prompts
+        has_graphs = cost.draft_tokens in (0, prefill_draft_count(model))
+        cost.beside_prefill = has_graphs or model.device.type != "cuda"
     for cost in costs if model.device.type == "cuda" else ():  # there, the host would not wait
         on_host = min(decode(1, cost.draft_tokens, _ON_HOST) for _ in range(2))
         cost.feature_seconds = max(on_host - cost.seconds[0], 0)
