@@ -27,6 +27,8 @@ from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule, can_chunk
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.fused import FusedDeltaRule
+from outrider_kernels.linear_attention.verify import VerifyDeltaRule
+from outrider_kernels.linear_attention.workspace import VerifyShape, VerifyWorkspace
 from outrider_kernels.lora import LoRAShape
 from outrider_kernels.lora.fused import TritonLoRASlots
 from outrider_kernels.ngram_embedding import GateWeights, NGramSpec, NGramTable
@@ -49,6 +51,7 @@ from outrider_kernels.sparse_attention.latent import IndexerInputs, KeyNorm
 from outrider_kernels.sparse_attention.latent.fused import FusedSparseLatentAttention
 from outrider_kernels.state_space import StateSpaceSpec
 from outrider_kernels.state_space.mamba2 import FastMamba2, is_supported
+from outrider_kernels.state_space.mamba2.verify import VerifyMamba2
 from outrider_kernels.state_space.sequential import SequentialStateSpace
 from state_space_cases import Layer
 
@@ -357,6 +360,30 @@ def test_the_chunked_delta_rule(card, in_float32):
     x = empty(1, 12288).float() if in_float32 else empty(1, 12288)
     rule.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
     rule.run(x, x, DeltaRuleWeights(*[floats] * 4, 1e-6), torch.empty(spec.cache_shape(1)), x)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        DeltaRuleSpec(16, 32, 128, 128),
+        DeltaRuleSpec(32, 32, 128, 128, True),
+        StateSpaceSpec.mamba2(64, 64, 8, 128),
+        StateSpaceSpec.mamba2(32, 128, 2, 256),
+    ],
+)
+def test_verifying_drafts_on_a_state(card, spec):
+    fast_paths, empty = card
+    cpu, index, ones = torch.device("cpu"), torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    kind = VerifyDeltaRule if isinstance(spec, DeltaRuleSpec) else VerifyMamba2
+    made_for = (spec, VerifyShape(16, 4, 1), VerifyWorkspace(1, empty().dtype, cpu))
+    kernel = kind(*made_for, pdl="dependent-launch" in fast_paths)
+    kernel.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+    x, cache = empty(4, spec.input_size), torch.empty(spec.cache_shape(1))
+    if kind is VerifyDeltaRule:
+        kernel.run(x, x, DeltaRuleWeights(*[empty(1).float()] * 4, 1e-6), cache, x)
+    else:
+        Layer(spec, cpu).run(kernel, x, cache, empty(4, spec.channels))
+    kernel.commit(index)
 
 
 @pytest.mark.parametrize(

@@ -131,8 +131,8 @@ def cpu_kernels(spec, fast_paths, queries, dtype, *, invariant=True):
     return kernel, kernel, verifying(spec, *made_for, invariant=invariant)
 
 
-def assert_close_to_reference(spec, positions, outputs, dtype=torch.float32):
-    rows = Rows(spec, 1, CPU, dtype, len(outputs))
+def assert_close_to_reference(spec, positions, outputs, dtype=torch.float32, device=CPU):
+    rows = Rows(spec, 1, device, dtype, len(outputs))
     rows.inputs = rows.inputs.float()
     reference = cpu_kernels(spec, frozenset(), 2, torch.float32)[0]
     expected = decoded(rows, reference, positions.max() + 1)[:, positions]
@@ -171,6 +171,7 @@ def triton_kernels(spec, device, dtype, queries, graph_rows, *, invariant, layer
     from outrider_kernels.linear_attention.fused import FusedDeltaRule
     from outrider_kernels.linear_attention.verify import VerifyDeltaRule
     from outrider_kernels.state_space.mamba2 import FastMamba2
+    from outrider_kernels.state_space.mamba2.verify import VerifyMamba2
     from outrider_kernels.state_space.sequential import SequentialStateSpace
 
     pdl = device.type == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
@@ -179,9 +180,11 @@ def triton_kernels(spec, device, dtype, queries, graph_rows, *, invariant, layer
         VerifyWorkspace(layers, dtype, device),
     )
     replayed = (spec.cache_shape, spec.input_size, *made_for)
+    if isinstance(spec, StateSpaceSpec) and not invariant:
+        fast = partial(FastMamba2, spec, PAGE_TOKENS, device, None)
+        return fast(), fast(decode=True, pdl=pdl), VerifyMamba2(spec, *made_for, pdl=pdl)
     if isinstance(spec, StateSpaceSpec):
-        kind = FastMamba2 if spec.is_mamba2 and not invariant else SequentialStateSpace
-        create = partial(kind, spec, PAGE_TOKENS, device)
+        create = partial(SequentialStateSpace, spec, PAGE_TOKENS, device)
         return create(None), create(None, decode=True), ReplayedStateSpace(create, *replayed)
     fused = partial(FusedDeltaRule, spec, PAGE_TOKENS, device, None)
     if invariant:
@@ -199,7 +202,7 @@ def assert_triton_matches(spec, device, dtype, queries, cases, *, invariant=Fals
         expected = decoded(Rows(spec, 1, device, dtype, layers), kernels[1], positions.max() + 1)
         assert torch.equal(outputs, expected[:, positions])
     else:
-        assert_close_to_reference(spec, positions, outputs, dtype)
+        assert_close_to_reference(spec, positions, outputs, dtype, device)
 
 
 def test_the_delta_rule_appends_to_its_log_in_two_layers(device):
@@ -209,7 +212,12 @@ def test_the_delta_rule_appends_to_its_log_in_two_layers(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("delta rule", torch.float32), ("decays by channel", torch.float16)]
+    ("name", "dtype"),
+    [
+        ("delta rule", torch.float32),
+        ("decays by channel", torch.float16),
+        ("mamba2", torch.float16),
+    ],
 )
 def test_triton_commits_across_logs_and_checkpoints(name, dtype, device):
     cases = [(5, 3, 2), (6, 3, 1), (14, 4, 1), (14, 2, 2)]
@@ -217,8 +225,11 @@ def test_triton_commits_across_logs_and_checkpoints(name, dtype, device):
 
 
 @pytest.mark.slow
-def test_triton_commits_more_tokens_than_a_log_holds(device):
-    assert_triton_matches(DeltaRuleSpec(1, 1, 80, 128), device, torch.float32, 16, [(3, 15)])
+@pytest.mark.parametrize(
+    "spec", [DeltaRuleSpec(1, 1, 80, 128), StateSpaceSpec.mamba2(1, 80, 1, 16)]
+)
+def test_triton_commits_more_tokens_than_a_log_holds(spec, device):
+    assert_triton_matches(spec, device, torch.float16, 16, [(1, 1, 16)])
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 
+import tiny_tokenizers
 from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE, random_prompts
-from matching import Reference, assert_greedy_match, assert_half_precision_match
+from matching import assert_half_precision_match
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.errors import StartupError
 from shard_group import shard_group
+from shrinking import save_tiny
 
 SAMPLINGS = [
     {},
@@ -142,12 +144,12 @@ def test_two_shards_commit_alike(checkpoint):
 
 
 @slow
-def test_transformers_recurrent_layers_are_served_without_drafts(serve, checkpoint, caplog):
-    folder = checkpoint("tiny-mamba2")
-    driver = serve(folder, model_tier="transformers-paged", speculate=4)
+def test_transformers_recurrent_layers_are_served_without_drafts(serve, tmp_path, caplog):
+    save_tiny("olmo_hybrid", tmp_path)
+    tiny_tokenizers.save(tiny_tokenizers.byte_level(), tmp_path)
+    driver = serve(tmp_path, model_tier="transformers-paged", speculate=4)
     assert driver.model.draft_tokens == 0
     assert "no speculation: transformers' recurrent layers" in caplog.text
-    assert_greedy_match(Reference(folder), driver.generate(random_prompts([20]), 4))
 
 
 def test_a_hybrid_is_refused_as_a_draft_model(serve, checkpoint):

@@ -64,8 +64,14 @@ def verifying_state_space_for(
     fast_paths: FastPaths,
     *,
     invariant: bool = False,
-) -> ReplayedStateSpace:
+) -> StateSpace | ReplayedStateSpace:
     """As `verifying_delta_rule_for`."""
+    if workspace.device.type == "cuda" and workspace.dtype != torch.float32 and not invariant:
+        from outrider_kernels.state_space.mamba2 import is_supported
+        from outrider_kernels.state_space.mamba2.verify import VerifyMamba2
+
+        if is_supported(spec, workspace.device):
+            return VerifyMamba2(spec, shape, workspace, pdl=FastPath.DEPENDENT_LAUNCH in fast_paths)
     made_for = (spec, shape.page_tokens, workspace.device, fast_paths)
     create = partial(state_space_for, *made_for, invariant=invariant)
     return ReplayedStateSpace(create, spec.cache_shape, spec.input_size, shape, workspace)

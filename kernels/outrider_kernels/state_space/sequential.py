@@ -55,6 +55,7 @@ class SequentialStateSpace(StateSpace):
         self._chunk_plan = None if decode else ChunkPlan(device, graph_size)
         self._count = StaticBuffer(1, torch.int32, device)
         self._pdl = pdl
+        self._queries = 1  # of each sequence, unless it prefills
 
     def plan(self, sequences: SequenceBatch) -> None:
         super().plan(sequences)
@@ -111,7 +112,7 @@ class SequentialStateSpace(StateSpace):
         channels = self._spec.channels
         weight, group, eps = norm or (None, channels, 0.0)
         block = triton.next_power_of_2(group)
-        tokens = self._rows if self._chunks is None else len(y)
+        tokens = self._rows * self._queries if self._chunks is None else len(y)
         gated_norm[(tokens * channels // group,)](
             *(y, gates, weight, eps, self._sequences.query_starts, self._count.tensor),
             *(gates.stride(0), channels, group, block),
