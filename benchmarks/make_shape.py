@@ -8,6 +8,7 @@ import click
 from huggingface_hub import hf_hub_download
 
 _SHAPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("shapes/*.json"))}
+_DRAFTERS = {path.stem: path for path in sorted(Path(__file__).parent.glob("shapes/drafters/*"))}
 _INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
 _W8A8 = {
     "weights": _INT8 | {"strategy": "channel"},
@@ -30,7 +31,7 @@ _TEMPLATE = (
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("shape", type=click.Choice(list(_SHAPES)))
+@click.argument("shape", type=click.Choice([*_SHAPES, *_DRAFTERS]))
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
     "--tokenizer",
@@ -40,7 +41,16 @@ _TEMPLATE = (
 @click.option("--w8a8", is_flag=True, help="As a checkpoint with INT8 weights and inputs.")
 @click.option("--fp8", is_flag=True, help="As a checkpoint in FP8, with blocks of 128 by 128.")
 def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> None:
-    """Write SHAPE's config to FOLDER, with a real tokenizer padded so that every id has text."""
+    """Write SHAPE's config to FOLDER, with a real tokenizer padded so that every id has text.
+
+    A drafter, for --draft-model, gets only its config.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    if shape in _DRAFTERS:
+        if w8a8 or fp8:
+            raise click.UsageError("a drafter's shape cannot be quantized")
+        (folder / "config.json").write_bytes(_DRAFTERS[shape].read_bytes())
+        return
     source = (
         tokenizer if Path(tokenizer).is_file() else hf_hub_download(tokenizer, "tokenizer.json")
     )
@@ -51,7 +61,6 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> Non
     size = config.get("text_config", config)["vocab_size"]
     vocabulary |= {f"\u0120w{index}": index for index in range(len(vocabulary), size)}
 
-    folder.mkdir(parents=True, exist_ok=True)
     if config.keys() >= _IMAGE_TOKENS.keys():
         _add_vision_files(config, content, folder)
     if w8a8:

@@ -1,13 +1,15 @@
 """Measures any OpenAI-compatible server over streaming HTTP. See docs/benchmarks.md."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TextIO
 
+import aiohttp
 import click
 import uvloop
 
-from harness.client import Target, with_target
+from harness.client import Target, open_session, with_target
 from harness.measuring import Result, measure, shortened
 from harness.workloads import SUITES
 
@@ -32,6 +34,15 @@ def _row(name: str, results: list[Result]) -> list[str]:
     ]
 
 
+async def _fixed_acceptance_length(url: str) -> float | None:
+    """Other servers have no /info, or another."""
+    async with open_session() as session, session.get(f"{url}/info") as response:
+        with suppress(aiohttp.ContentTypeError, ValueError, AttributeError):
+            length: float | None = (await response.json()).get("fixed_acceptance_length")
+            return length
+    return None
+
+
 @click.command(context_settings={"show_default": True})
 @with_target
 @click.argument("suite", type=click.Choice(list(SUITES)))
@@ -45,13 +56,18 @@ def main(
     workloads = SUITES[suite]
     if unknown := set(names) - set(workloads):
         raise click.UsageError(f"{suite} has {', '.join(workloads)}; not {', '.join(unknown)}")
+    fixed_length = uvloop.run(_fixed_acceptance_length(target.url))
+    if fixed_length:
+        click.echo(f"The acceptance length is fixed at {fixed_length:g} tokens a pass.\n")
     click.echo(f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
     report = {}
     for name in names or workloads:
         uvloop.run(measure(target, shortened(workloads[name])))
         results = [uvloop.run(measure(target, workloads[name])) for _ in range(runs)]
         click.echo(f"| {' | '.join(_row(name, results))} |")
-        report[name] = [asdict(result) for result in results]
+        report[name] = [
+            asdict(result) | {"fixed_acceptance_length": fixed_length} for result in results
+        ]
     if json_file:
         json.dump(report, json_file, indent=2)
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def test_a_workload_is_measured_and_plotted(dummy, tmp_path):
     flags = ("cpu", "prefix", "--url", dummy.base_url, "--runs", 1)
     measured = script("run.py", *flags, "--json", tmp_path / "report.json")
     assert "| prefix |" in measured.stdout, measured.stderr
+    assert "acceptance length" not in measured.stdout
     (result,) = json.loads((tmp_path / "report.json").read_text())["prefix"]
     assert set(result) > {"tokens_per_second", "first_token_ms", "token_ms", "busy_share"}
     assert script("plot.py", tmp_path / "plot.png", tmp_path / "report.json").returncode == 0
@@ -64,6 +66,45 @@ def test_images_are_measured_on_a_vision_shape_in_w8a8(tmp_path):
         measured = script("images.py", "--url", client.base_url, *flags)
         assert "gaps beside 1: p99" in measured.stdout, measured.stderr
         assert client.metrics()["outrider_sent_images_total"] == 5
+
+
+def narrow_shape(shape, folder):
+    assert script("make_shape.py", shape, folder).returncode == 0
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    if "vision_config" in config:
+        text |= {"head_dim": 256, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+        config["vision_config"] |= {"depth": 1, "hidden_size": 64, "out_hidden_size": 64}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("shape", "drafter"),
+    [("llama-3.1-8b", "eagle3"), ("qwen3.5-9b", "mtp"), ("qwen3.5-9b", "dflash")],
+)
+def test_a_drafters_shape_is_served_and_its_figures_name_the_fixed_length(tmp_path, shape, drafter):
+    flags = ["--load-format", "dummy", "--fixed-acceptance-length", 3, "--speculate", 3]
+    flags += ["--max-total-tokens", 512, "--max-batch-size", 1]
+    if drafter != "mtp":
+        flags += ["--draft-model", narrow_shape(f"{shape}-{drafter}", tmp_path / "drafter")]
+    with launched(narrow_shape(shape, tmp_path / "target"), *flags) as client:
+        assert client.get("/info").json()["drafter"] == drafter
+        flags = ["gpu", "single-sampled", "--url", client.base_url, "--runs", 1]
+        measured = script("run.py", *flags, "--json", tmp_path / "report.json")
+    assert "acceptance length is fixed at 3 tokens" in measured.stdout, measured.stderr
+    (result,) = json.loads((tmp_path / "report.json").read_text())["single-sampled"]
+    assert result["fixed_acceptance_length"] == 3
+
+
+def test_the_trained_head_is_measured_on_other_templates_and_topics():
+    splits = tomllib.loads((ROOT / "benchmarks/speculation/eagle3/prompts.toml").read_text())
+    seen = " ".join(" ".join(t.values()) for t in splits["training"].values()).lower()
+    for table in splits["held_out"].values():
+        parts = [*table["templates"].strip().splitlines(), *table["topics"].split(",")]
+        assert not [part for part in parts if part.strip().lower() in seen]
 
 
 def test_a_trace_holds_the_steps_that_ran_meanwhile_and_one_is_taken_at_a_time(dummy):

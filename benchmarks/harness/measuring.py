@@ -29,9 +29,9 @@ class Result:
 
 async def measure(target: Target, workload: Workload) -> Result:
     shared = target.random_prompt(workload.shared_tokens)
+    filters = {"top_p": workload.top_p, "top_k": workload.top_k}
     fields = {"temperature": workload.temperature} | _format(workload)
-    if workload.top_p is not None:
-        fields["top_p"] = workload.top_p
+    fields |= {name: value for name, value in filters.items() if value is not None}
 
     def turns(length: int, output: int) -> list[bytes]:
         own = target.random_prompt(length * workload.turns)

@@ -16,6 +16,7 @@ class Workload:
     concurrency: int | None = None  # None sends all at once
     temperature: float = 0.0
     top_p: float | None = None
+    top_k: int | None = None
     counts_input: bool = False
     schema: dict[str, Any] | None = None  # every output must follow it
 
@@ -53,6 +54,7 @@ _RECORDS = {
 SUITES = {
     "gpu": {
         "single": Workload([(128, 256)]),
+        "single-sampled": Workload([(128, 256)], temperature=0.7, top_p=0.8, top_k=20),
         "eight": Workload([(512, 256)] * 8, temperature=0.6, top_p=0.9),
         "mixed": Workload(_mixed_lengths(), temperature=0.6),
         "prefix": Workload([(64, 128)] * 64, shared_tokens=8192),

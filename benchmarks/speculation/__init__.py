@@ -1,0 +1,1 @@
+"""Benchmarks of speculative decoding. See docs/benchmarks.md."""
