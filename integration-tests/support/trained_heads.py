@@ -47,6 +47,8 @@ class _Head:
         self.add(f"{prefix}.self_attn.o_proj.weight", width, HEADS * HEAD_DIM)
         for name in "qk" * qk_norm:
             self.add(f"{prefix}.self_attn.{name}_norm.weight", HEAD_DIM)
+        # Sharp attention, so that a slightly wrong angle changes a draft.
+        self.weights[f"{prefix}.self_attn.q_{'norm' if qk_norm else 'proj'}.weight"] *= 2
         self.add(f"{prefix}.mlp.gate_proj.weight", MLP_WIDTH, width)
         self.add(f"{prefix}.mlp.up_proj.weight", MLP_WIDTH, width)
         self.add(f"{prefix}.mlp.down_proj.weight", width, MLP_WIDTH)
