@@ -18,6 +18,7 @@ def penalize(
     logits: Tensor, rows: Tensor, lengths: Tensor, history: Tensor, settings: Tensor
 ) -> None:
     count, vocab_size = logits.shape
+    rows, lengths = rows.contiguous(), lengths.contiguous()
     counts = torch.empty_like(logits, dtype=torch.int32)
     for stage in range(_APPLY_OUTPUT.value + 1):
         _penalize[(_SPLITS, count)](

@@ -33,7 +33,7 @@ def truncate(logits: Tensor, rows: Tensor, settings: Tensor) -> None:
     integers = logits.new_empty((count, _INTEGERS.value), dtype=torch.int64)
     maxima, minima = logits.new_empty(count, spans, _GROUPS.value), logits.new_empty(count, spans)
     sums, candidates = logits.new_empty(count, 2, spans, 16), torch.empty_like(logits)
-    given, split = (rows, settings), (spans, count)
+    given, split = (rows.contiguous(), settings), (spans, count)
     sizes = (vocab_size, spans, triton.next_power_of_2(spans))
     _find_extremes[split](*given, logits, maxima, minima, vocab_size)
     _find_bounds[(count,)](*given, maxima, minima, floats, integers, *sizes)
