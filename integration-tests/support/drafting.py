@@ -1,6 +1,9 @@
-"""Records the drafts that a model runner proposes."""
+"""Records the drafts that a model runner proposes, or scripts them."""
 
+import random
 from typing import NamedTuple
+
+import torch
 
 from outrider_shard.speculation.ngrams import NgramDrafter
 
@@ -45,3 +48,29 @@ class DraftRecorder:
             for new, position, drafts in self._seen
             if new.token_ids[: new.prompt_tokens] == output.prompt and position < len(output.text)
         ]
+
+
+def script_drafts(driver, known):
+    """Each pass's drafts follow the `known` outputs, but for one at a random place, or none."""
+    speculator, texts, draw = driver.runner.speculator, {}, random.Random(0)
+    drafter, input_batch = speculator._drafter, speculator._target.input_batch
+    apply = drafter.apply
+
+    def apply_and_note(step):
+        for new in step.new_rows:
+            prompt = new.token_ids[: new.prompt_tokens]
+            texts[new.row] = (
+                next((one.text for one in known if one.prompt == prompt), []) + [5] * 200
+            )
+        apply(step)
+
+    def propose(batch, size):
+        positions, count = input_batch.computed_tokens.tolist(), batch.draft_tokens
+        for index, row in enumerate(batch.decoding.tolist()):
+            drafts = torch.tensor(texts[row][positions[row] + 1 :][:count])
+            wrong = draw.randrange(count + 1)
+            drafts[wrong : wrong + 1] = (drafts[wrong : wrong + 1] + 1) % 500
+            input_batch.drafts[index, :count] = drafts
+
+    drafter.apply, drafter.propose = apply_and_note, propose
+    return driver

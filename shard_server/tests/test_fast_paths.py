@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from driving import FAST_DEVICE, random_prompts
+from drafting import script_drafts
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, choose_fast_paths
 from outrider_shard.forward.graph_capture import CudaGraphRecorder, Graph
@@ -16,6 +17,7 @@ from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
+from outrider_kernels.linear_attention.verify import VerifyDeltaRule
 from outrider_kernels.ops import cuda
 
 LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
@@ -91,11 +93,15 @@ def on_any_device(monkeypatch, device, fast_paths):
             return DecodeDeltaRule(heads, page_tokens, device, graph_size)
         return ChunkedDeltaRule(heads, page_tokens, device, graph_size)
 
+    def verifier(heads, shape, workspace, **_):
+        return VerifyDeltaRule(heads, shape, workspace)
+
     monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
     monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(backends, "choose_backend", backend)
     monkeypatch.setitem(backends.KERNEL_FACTORIES, DeltaRuleSpec, delta_rule)
+    monkeypatch.setitem(backends.VERIFIER_FACTORIES, DeltaRuleSpec, verifier)
     # The interpreter's time goes by the number of programs.
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
 
@@ -115,6 +121,27 @@ def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_de
     outputs += driver.generate([outputs[1].prompt[:20]], 1)
     assert outputs[-1].cached_tokens == 16
     assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.slow
+def test_a_state_takes_drafts_alone_and_in_a_prompt_graph(serve, checkpoint, request):
+    def run(driver):
+        first, second = random_prompts([13, 3])
+        outputs = [driver.add(first, 8).sink]
+        for _ in range(2):
+            driver.schedule(), driver.update()
+        outputs.append(driver.add(second, 1).sink)
+        driver.finish_all(depth=1)
+        return outputs
+
+    folder = checkpoint("tiny-qwen3.5")
+    known = run(serve(folder))
+    request.getfixturevalue("on_any_device")
+    driver = serve(folder, speculate=1, draft_costs=ALWAYS_DRAFTS["draft_costs"][:2])
+    outputs = run(script_drafts(driver, known))
+    assert any(step.prefill.rows and step.decode.draft_tokens for step in driver.steps)
+    assert 0 < outputs[0].accepted < outputs[0].drafted
+    assert_greedy_match(Reference(folder), outputs)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
 """Drafts on models with a recurrent state, which may take in only the accepted tokens."""
 
-import random
-
 import pytest
 import torch
 
 import tiny_tokenizers
+from drafting import script_drafts
 from driving import ALWAYS_DRAFTS, DRAFTS_THAT_MUST_PAY, FAST_DEVICE, random_prompts
 from matching import assert_half_precision_match
 from outrider_proto import generate_pb2 as pb
@@ -21,32 +20,6 @@ SAMPLINGS = [
 ]
 TIGHT = {"page_count": 14, "costs": FAST_DEVICE}
 slow = pytest.mark.slow
-
-
-def script_drafts(driver, known):
-    """Each pass's drafts follow the `known` outputs, but for one at a random place, or none."""
-    speculator, texts, draw = driver.runner.speculator, {}, random.Random(0)
-    drafter, input_batch = speculator._drafter, speculator._target.input_batch
-    apply = drafter.apply
-
-    def apply_and_note(step):
-        for new in step.new_rows:
-            prompt = new.token_ids[: new.prompt_tokens]
-            texts[new.row] = (
-                next((one.text for one in known if one.prompt == prompt), []) + [5] * 200
-            )
-        apply(step)
-
-    def propose(batch, size):
-        positions, count = input_batch.computed_tokens.tolist(), batch.draft_tokens
-        for index, row in enumerate(batch.decoding.tolist()):
-            drafts = torch.tensor(texts[row][positions[row] + 1 :][:count])
-            wrong = draw.randrange(count + 1)
-            drafts[wrong : wrong + 1] = (drafts[wrong : wrong + 1] + 1) % 500
-            input_batch.drafts[index, :count] = drafts
-
-    drafter.apply, drafter.propose = apply_and_note, propose
-    return driver
 
 
 def two_turns(driver, samplings=SAMPLINGS):
