@@ -211,6 +211,14 @@ def test_fp4_gemm(card, fp4_format, dtype):
         ops.fused_moe(x, x, None, lambda x, _: empty(len(x), 2).float(), routing, experts)
 
 
+def test_fp4_logits(card):
+    fast_paths, empty = card
+    ops = CudaOps(fast_paths)
+    lm_head = ops.pack(round_to_fp4(torch.ones(16400, 256), "nvfp4"))
+    for rows in (1, 8, 64):
+        ops.logits(empty(rows, 256), None, lm_head)
+
+
 @pytest.mark.parametrize(("fp4_format", "rows"), [("mxfp4", 1), ("nvfp4", 4)])
 def test_fp4_gemv(card, fp4_format, rows):
     fast_paths, empty = card
