@@ -38,6 +38,8 @@ def test_chunks_and_saved_states_match_the_reference(device, fast_paths, in_byte
     states = torch.full((4, 2, *SPEC.cache_shape(1)[1:]), torch.nan, device=device)
     page_table, ours, theirs = ints([[2, 0], [1, 3]]).int(), states[:, 0], states[:, 1]
     passes = [(range(13), range(1)), (range(13, 18), range(1, 3)), (range(18, 19), range(3, 4))]
+    # Row 1 verifies 15 drafts, and keeps none.
+    passes += [(range(19, 20), range(4, 20)), (range(20, 21), range(5, 6))]
     for spans in passes:
         positions = ints([at for span in spans for at in span])
         of_rows = ints([row for row, span in enumerate(spans) for _ in span])

@@ -69,6 +69,7 @@ def test_the_outputs_are_the_same_with_cache_hits_and_preemption(serve, checkpoi
     assert_some_drafts_were_rejected(outputs)
     assert_a_turn_resumed_from_a_commit(outputs)
     assert driver.resumptions > 0
+    assert any(step.prefill.rows and step.decode.draft_tokens for step in driver.steps)
 
 
 @slow
@@ -87,6 +88,23 @@ def test_the_most_drafts_change_no_bit(serve, checkpoint, name):
     ]
     assert_some_drafts_were_rejected(outputs)
     assert_a_turn_resumed_from_a_commit(outputs)
+
+
+@slow
+def test_a_committed_checkpoint_comes_back_from_the_host_cache(serve, checkpoint):
+    def run(driver):
+        outputs = [driver.generate([one], 70)[0] for one in random_prompts([20] * 4)]
+        return outputs + driver.generate([[*outputs[0].text, 7]], 8)
+
+    folder, small = checkpoint("tiny-qwen3.5"), {"page_count": 12, "extra_page_count": 6}
+    expected = run(serve(folder, speculate=0))
+    driver = serve(folder, speculate=4, host_page_counts=(64, 64), **small, **ALWAYS_DRAFTS)
+    outputs = run(script_drafts(driver, expected))
+    assert [output.token_ids for output in outputs] == [output.token_ids for output in expected]
+    assert outputs[-1].logprobs == pytest.approx(expected[-1].logprobs, abs=1e-4)
+    assert driver.loaded_pages
+    assert outputs[-1].cached_tokens > 20
+    assert_some_drafts_were_rejected(outputs)
 
 
 @pytest.mark.gpu

@@ -91,7 +91,6 @@ class VerifyDeltaRule:
 
     def _shared(self) -> tuple[Tensor | int, ...]:
         batch, (page_tokens, queries, _) = self._sequences, self._shape
-        return (
-            *(*self._saved, batch.page_table, batch.page_table.stride(0), batch.computed_tokens),
-            *(batch.rows, self._count.tensor, queries, *self._spec, *self._blocks, page_tokens),
-        )
+        located = (batch.page_table, batch.page_table.stride(0), batch.computed_tokens, batch.rows)
+        sizes = (queries, *self._spec, *self._blocks, page_tokens)
+        return *self._saved, *located, self._count.tensor, *sizes
