@@ -30,6 +30,7 @@ class ShardGroup:
         self.processes = processes
         self.channels = channels
         self.stubs = [ShardStub(channel) for channel in channels]
+        self.grammar_vocabulary = None
 
     def next_epoch(self):
         """As a new router finds it."""
@@ -41,6 +42,7 @@ class ShardGroup:
             max_total_tokens=1024,
             max_cache_tokens=16 * page_count,
             image_cache_tokens=1024,
+            grammar_vocabulary=self.grammar_vocabulary,
         )
         calls = [s.Warmup.future(request, wait_for_ready=True, timeout=300) for s in self.stubs]
         (counts,) = {tuple(call.result().page_counts) for call in calls}

@@ -20,6 +20,7 @@ from outrider_shard.runner import model_runner
 from outrider_shard.sampling.host_tokens import TokensInFlight
 from outrider_shard.sampling.processing import PassSampler
 from outrider_shard.speculation.drafter import Drafter
+from shard_group import shard_group
 from tiny_tokenizers import EOS
 
 FOUR_DRAFTS = {"speculate": 4, "draft_costs": draft_costs({0: 9e-3, 4: 1e-3})}
@@ -68,6 +69,10 @@ ON_THE_HOST = [
     grammar(from_lark('start: (word "!?")+\nword[max_tokens=3]: /[a-z]+/')),  # has no rollback
 ]
 FEATURES = IN_GRAPHS + ON_THE_DEVICE + ON_THE_HOST
+MODELS = [
+    pytest.param("tiny-llama", "float32", id="tiny"),
+    pytest.param("gpu-qwen3", "bfloat16", id="gpu", marks=pytest.mark.gpu),
+]
 
 
 class Oracle(Drafter):
@@ -116,8 +121,8 @@ def bits(output):
     return output.token_ids, output.logprobs, tops[: len(output.token_ids)]
 
 
-def check_same_bits(serve, folder, monkeypatch, settings):
-    options = {"deterministic": True, "costs": FAST_DEVICE, "page_count": 9}
+def check_same_bits(serve, folder, monkeypatch, settings, dtype="float32"):
+    options = {"deterministic": True, "dtype": dtype, "costs": FAST_DEVICE, "page_count": 9}
     expected = run(serve(folder, **options), settings)
     use_oracle(monkeypatch, expected, wrong_share=0.2)
     outputs = run(serve(folder, speculate=4, **options, **ALWAYS_DRAFTS), settings)
@@ -129,8 +134,9 @@ def check_same_bits(serve, folder, monkeypatch, settings):
 @pytest.mark.parametrize(
     "settings", [IN_GRAPHS, ON_THE_DEVICE + ON_THE_HOST], ids=["in graphs", "others"]
 )
-def test_each_processor_gives_the_same_bits(serve, checkpoint, monkeypatch, settings):
-    check_same_bits(serve, checkpoint("tiny-llama"), monkeypatch, [*settings, {}])
+@pytest.mark.parametrize(("name", "dtype"), MODELS)
+def test_each_processor_gives_the_same_bits(serve, checkpoint, monkeypatch, settings, name, dtype):
+    check_same_bits(serve, checkpoint(name), monkeypatch, [*settings, {}], dtype)
 
 
 @pytest.mark.slow
@@ -151,10 +157,11 @@ def test_any_mix_of_processors_gives_the_same_bits(serve, checkpoint, monkeypatc
 
 
 @pytest.mark.parametrize("options", [{}, FOUR_DRAFTS], ids=["plain", "drafts"])
+@pytest.mark.parametrize(("name", "dtype"), MODELS)
 def test_everyday_settings_stay_in_graphs_and_few_need_the_host(
-    serve, checkpoint, device, monkeypatch, options
+    serve, checkpoint, device, monkeypatch, options, name, dtype
 ):
-    driver, calls = serve(checkpoint("tiny-llama"), **options), Counter()
+    driver, calls = serve(checkpoint(name), dtype=dtype, **options), Counter()
     if not driver.model.backend.supports_graphs:
         pytest.skip("needs graphs")
     for kind in (PassSampler, TokensInFlight):
@@ -166,7 +173,7 @@ def test_everyday_settings_stay_in_graphs_and_few_need_the_host(
         monkeypatch.setattr(kind, "__init__", counting)
 
     def used_to_decode(features):
-        fields = {name: value for one in features for name, value in one.items()}
+        fields = {field: value for one in features for field, value in one.items()}
         output = driver.add([5, 6], 12, pb.Sampling(temperature=1, **fields)).sink
         driver.schedule(), driver.update(), calls.clear()
         if device.type == "cuda":
@@ -195,6 +202,25 @@ def test_forced_tokens_are_drafts_that_are_right(serve, checkpoint, monkeypatch)
     assert output.token_ids == expected[0].token_ids
     assert tokenizer.decode(output.token_ids) == text
     assert output.accepted >= (length - 1) // 5 * 4 > 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_two_shards_give_the_same_bits_with_drafts(checkpoint, stages):
+    folder, settings = checkpoint("tiny-llama"), [*IN_GRAPHS[::3], *ON_THE_HOST]
+    flags = ("--pipeline-parallel-size", stages, "--speculate", 4, "--deterministic")
+    with shard_group(folder, 2, *flags) as group:
+        group.grammar_vocabulary = pb.GrammarVocabulary(
+            tokenizer_json=(folder / "tokenizer.json").read_text(),
+            eos_token_ids=[EOS],
+            vocab_size=VOCAB_SIZE,
+        )
+        with group.driver() as driver:
+            expected = run(driver, settings)
+        with group.driver(**ALWAYS_DRAFTS) as driver:
+            outputs = run(driver, settings)
+    assert list(map(bits, outputs)) == list(map(bits, expected))
+    assert sum(output.accepted for output in outputs) > 10
 
 
 def test_a_draft_model_goes_on_from_forced_tokens(serve, checkpoint):
