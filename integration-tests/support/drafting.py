@@ -1,11 +1,17 @@
-"""Records the drafts that a model runner proposes, or scripts them."""
+"""Runs requests with drafts, and records the drafts that are proposed, or scripts them."""
 
 import random
 from typing import NamedTuple
 
 import torch
 
+from driving import random_prompts
+from outrider_proto import generate_pb2 as pb
 from outrider_shard.speculation.ngrams import NgramDrafter
+
+# A random head is right only where the noise, which it shares with the model, decides.
+SAMPLINGS = [{}, {"temperature": 1.0}, {"temperature": 3.0}, {"temperature": 8.0, "top_k": 300}]
+PROMPTS = random_prompts([3, 37, 50, 20])
 
 
 class Proposed(NamedTuple):
@@ -48,6 +54,24 @@ class DraftRecorder:
             for new, position, drafts in self._seen
             if new.token_ids[: new.prompt_tokens] == output.prompt and position < len(output.text)
         ]
+
+    def by_text(self, outputs):
+        return {tuple(one.text): one.drafts for output in outputs for one in self.of(output)}
+
+
+def run_in_waves(driver, *, alone=False, lengths=(45, 20)):
+    """They arrive beside running ones. A second wave goes on from the first one's outputs."""
+    prompts, outputs = PROMPTS, []
+    for new_tokens in lengths:
+        for seed, (prompt, fields) in enumerate(zip(prompts, SAMPLINGS, strict=True)):
+            sampling = pb.Sampling(seed=seed, **fields)
+            scope = bytes([len(outputs)] * alone)
+            outputs.append(driver.add(prompt, new_tokens, sampling, cache_scope=scope).sink)
+            for _ in range(100 if alone else 3):
+                driver.top_up(2) and driver.update()
+        driver.finish_all()
+        prompts = [output.text for output in outputs]
+    return outputs
 
 
 def script_drafts(driver, known):

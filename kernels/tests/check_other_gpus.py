@@ -101,6 +101,7 @@ def test_attention(card, heads, settings):
     qkv, cache = empty(1, query_heads + 2 * kv_heads, dim), empty(2, 1, 16, kv_heads, dim)
     rotation = (empty(1, dim).float(), QKNorm(empty(dim), empty(dim), 1e-6))
     queries = CudaOps(fast_paths).rope_and_cache(qkv, cache, index, *rotation)
+    CudaOps(fast_paths).rope_and_cache(qkv[:, query_heads:], cache, index, *rotation)  # no queries
     with_drafts = [backend.decode(1, queries) for queries in (5, 16)]
     sequences = SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones)
     (with_image := backend.prefill()).plan(replace(sequences, last_seen=index))

@@ -3,12 +3,16 @@
 import pytest
 import torch
 
-from drafting import script_drafts
-from driving import ALWAYS_DRAFTS, FAST_DEVICE, random_prompts
+from drafting import DraftRecorder, script_drafts, without_ngram_takeover
+from driving import ALWAYS_DRAFTS, FAST_DEVICE, draft_costs, random_prompts
+from head_cases import HEADS
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, choose_fast_paths
+from outrider_proto import generate_pb2 as pb
 from outrider_shard.forward.graph_capture import CudaGraphRecorder, Graph
+from outrider_shard.forward.prefill_graphs import PrefillGraphs
 from outrider_shard.layers import attention_backends as backends
+from outrider_shard.loader import drafts
 from outrider_shard.loader import model_loader as loading
 
 pytest.importorskip("triton")
@@ -97,8 +101,9 @@ def on_any_device(monkeypatch, device, fast_paths):
         return VerifyDeltaRule(heads, shape, workspace)
 
     monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
-    monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths)
-    monkeypatch.setattr(loading, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
+    monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths - {FastPath.DRAFT_LM_HEAD})
+    for one in (loading, drafts):
+        monkeypatch.setattr(one, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(backends, "choose_backend", backend)
     monkeypatch.setitem(backends.KERNEL_FACTORIES, DeltaRuleSpec, delta_rule)
     monkeypatch.setitem(backends.VERIFIER_FACTORIES, DeltaRuleSpec, verifier)
@@ -142,6 +147,38 @@ def test_a_state_takes_drafts_alone_and_in_a_prompt_graph(serve, checkpoint, req
     assert any(step.prefill.rows and step.decode.draft_tokens for step in driver.steps)
     assert 0 < outputs[0].accepted < outputs[0].drafted
     assert_greedy_match(Reference(folder), outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [("mtp", "tiny-qwen3.5"), ("dflash", "tiny-gemma2"), ("eagle3", "tiny-llama")],
+    ids="-".join,
+)
+def test_heads_draft_alike_in_graphs(serve, checkpoint, tmp_path, monkeypatch, request, case):
+    """Also beside a prompt's chunks, and while the host's lengths lag."""
+    without_ngram_takeover(monkeypatch)
+    folder, settings = HEADS[case](case[1], checkpoint(case[1]), tmp_path / "head")
+    settings |= {"speculate": 2, "draft_costs": draft_costs({0: 5e-3, 2: 1e-3})}
+    in_graphs, forward = [], PrefillGraphs.forward
+
+    def run(disabled):
+        driver = serve(folder, max_prefill_tokens=20, disable_fast_paths=disabled, **settings)
+        recorder, outputs = DraftRecorder(driver), []
+        for prompt, new_tokens in zip(random_prompts([13, 22]), (12, 4), strict=True):
+            outputs.append(driver.add(prompt, new_tokens, pb.Sampling(temperature=3, seed=1)).sink)
+            driver.top_up(2)
+        driver.finish_all()
+        assert 0 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs)
+        return [output.token_ids for output in outputs], recorder.by_text(outputs)
+
+    expected = run(tuple(FastPath))
+    request.getfixturevalue("on_any_device")
+    monkeypatch.setattr(
+        PrefillGraphs, "forward", lambda *call: in_graphs.append(call[1]) or forward(*call)
+    )
+    assert run((FastPath.DRAFT_LM_HEAD,)) == expected
+    assert any(batch.draft_tokens for batch in in_graphs)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -150,6 +151,11 @@ class SelfAttention(PagedAttention, Module):
         options = {"bias": qkv_bias, "transposed": transposed}
         input_size = input_size or hidden_size
         self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", input_size, outputs, **options)
+        self.kv_proj: ColumnParallelLinear | None = None
+        self._new_kv_proj = None
+        if len(set(qkv_names)) == 3:
+            parts = (build, "kv_proj", input_size, outputs[-2:])
+            self._new_kv_proj = partial(ColumnParallelLinear, *parts, **options)
         self.o_proj = RowParallelLinear(
             build,
             output_name,
@@ -172,6 +178,12 @@ class SelfAttention(PagedAttention, Module):
         self._head_norm: QKNorm | None = None
         self.kv_scales: KVCacheScales | None = None
         self._is_calibrated = False
+
+    def add_kv_projection(self) -> None:
+        """Before loading: a copy of the K and V matrices, so that `write_kv` skips the queries."""
+        can_skip = not (self._norms_projections or self.attention_spec.fp8_cache)
+        if self._new_kv_proj and can_skip and not self.kv_proj:
+            self.kv_proj = self._new_kv_proj()
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -236,14 +248,17 @@ class SelfAttention(PagedAttention, Module):
 
     def write_kv(self, x: Normed, ctx: ForwardContext) -> None:
         """Caches the tokens' keys and values as a call would, and does not attend."""
-        _, qkv = self._project(x, ctx.lora_slots)
+        spec, norm = self.attention_spec, self._head_norm
+        if self.kv_proj:
+            qkv = self.kv_proj(x).unflatten(1, (-1, spec.head_dim))
+        else:
+            _, qkv = self._project(x, ctx.lora_slots)
         if self._norms_projections:
             self._norm_projections(qkv)
-        norm = self._head_norm
         if scales := self.kv_scales:
             qkv, norm = qkv if self._norms_values else scales.apply(qkv), scales.head_norm
         slots, cos_sin = ctx.batch.slot_mapping(self.cache_spec), ctx.by_position.get(self._cos_sin)
-        query_heads = self.attention_spec.query_heads
+        query_heads = 0 if self.kv_proj else spec.query_heads
         self._rope_and_cache(qkv, ctx.cache, slots, cos_sin, norm, query_heads)
 
     def _project(self, x: Normed, lora_slots: Tensor | None = None) -> tuple[Tensor | None, Tensor]:

@@ -47,7 +47,7 @@ CPU_PROFILE_LIMITS = ProfileLimits(
 )
 
 
-def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None:
+def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int, drafts: int = 0) -> None:
     """Runs a step with worst-case sampling. Its rows get no pages, so use the scratch page."""
     lengths = [*chunks, *[1] * decoding]
     step = pb.Step(
@@ -62,7 +62,7 @@ def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int) -> None
             for row, length in enumerate(lengths)
         ],
         prefill=pb.Prefill(rows=range(len(chunks)), token_counts=chunks),
-        decode=pb.Decode(rows=range(len(chunks), len(lengths))),
+        decode=pb.Decode(rows=range(len(chunks), len(lengths)), draft_tokens=drafts),
     )
     runner.launch(step).wait()
     runner.reset()

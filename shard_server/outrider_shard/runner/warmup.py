@@ -14,7 +14,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import gpu_free_bytes, gpu_spare_bytes, host_spare_bytes
 from outrider_shard.device.selection import ranks_per_gpu
-from outrider_shard.forward.draft_limits import max_draft_rows
+from outrider_shard.forward.draft_limits import max_draft_rows, prefill_draft_count
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.kv_cache.offload import STAGING_BYTES
 from outrider_shard.kv_cache.overlay import overlays_for
@@ -140,6 +140,8 @@ def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
     longest = min(max(chunks), model.traits.max_positions)
     runner = ModelRunner(model, BufferSizes(_no_pages(model), max_rows=2, max_total_tokens=longest))
     dummy_run(runner, [1], 1)
+    if model.draft_tokens:  # beside a long chunk, they run outside graphs
+        dummy_run(runner, [1], 1, prefill_draft_count(model))
     for tokens in sorted(chunks) if model.device.type == "cuda" else ():
         dummy_run(runner, [min(tokens, longest)], 0)
 
@@ -230,5 +232,8 @@ def _run_largest_step(model: LoadedModel, limits: pb.WarmupRequest, prefill_toke
     chunks = chunks[: limits.max_rows]
     runner = ModelRunner(model, _sizes(limits, _no_pages(model)))
     dummy_run(runner, chunks, limits.max_rows - len(chunks))
+    if model.draft_tokens:
+        rows = min(limits.max_rows - len(chunks), max_draft_rows(model))
+        dummy_run(runner, chunks, rows, prefill_draft_count(model))
     if model.vision and limits.max_image_tokens:
         run_largest_image(runner, model.vision, limits)

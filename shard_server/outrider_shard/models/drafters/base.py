@@ -19,6 +19,7 @@ from outrider_shard.layers.module import Module
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
+from outrider_shard.weights.readers import Weights
 
 
 class Attends(Enum):
@@ -91,6 +92,11 @@ class DraftHead(Module, ABC):
         # They are private, so they are not loaded again with the head's own weights.
         self._target, self._target_embedding = target, target.embed_tokens
         self._target_lm_head = target.lm_head  # to wrap in a `DraftLMHead`
+
+    def load_weights(self, weights: Weights) -> None:
+        for attention in [one for one in self.modules() if isinstance(one, SelfAttention)]:
+            attention.add_kv_projection()
+        super().load_weights(weights)
 
     @abstractmethod
     def features(self, output: ModelOutput) -> Tensor:

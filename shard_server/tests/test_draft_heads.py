@@ -1,0 +1,115 @@
+"""What holds for every kind of draft head. Each kind's own test compares it with a reference."""
+
+from functools import partial
+
+import pytest
+
+from drafting import DraftRecorder, run_in_waves, without_ngram_takeover
+from driving import draft_costs, random_prompts
+from head_cases import HEADS
+from instruction_sets import require
+from outrider_kernels.fast_paths import FastPath
+from outrider_proto import generate_pb2 as pb
+from outrider_shard.speculation.ngrams import LONG_MATCH
+from rank_workers import rank_workers
+
+COUNT = 4
+DRAFTS = {"speculate": COUNT, "draft_costs": draft_costs({0: 5e-3, COUNT: 1e-3})}
+NO_DRAFTS = {"speculate": 0, "draft_model": None, "draft_costs": ()}
+CRAMPED = {"page_count": 11, "max_prefill_tokens": 24, "host_page_counts": 64}
+
+
+QUICK = [("mtp", "tiny-qwen3.5")]
+
+
+every_head = pytest.mark.parametrize(
+    "head",
+    [key if key in QUICK else pytest.param(key, marks=pytest.mark.slow) for key in HEADS],
+    indirect=True,
+    ids="-".join,
+)
+
+
+@pytest.fixture
+def head(request, checkpoint, tmp_path):
+    name = request.param[1]
+    return HEADS[request.param](name, checkpoint(name), tmp_path / "head")
+
+
+def assert_every_way_was_taken(driver, outputs):
+    assert driver.resumptions and driver.loaded_pages
+    assert any(output.cached_tokens for output in outputs)
+    assert any(step.prefill.rows and step.decode.draft_tokens for step in driver.steps)
+    assert 10 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs) - 10
+
+
+@every_head
+def test_the_outputs_are_the_same_to_the_bit(serve, head, device):
+    if device.type == "cpu":
+        require(FastPath.AVX2)
+    folder, settings = head
+    settings |= {"deterministic": True, "dtype": "bfloat16"}
+    driver = serve(folder, **settings | DRAFTS | CRAMPED)
+    outputs, expected = run_in_waves(driver), run_in_waves(serve(folder, **settings | NO_DRAFTS))
+    assert [o.token_ids for o in outputs] == [o.token_ids for o in expected]
+    assert [o.logprobs for o in outputs] == [o.logprobs for o in expected]
+    assert_every_way_was_taken(driver, outputs)
+
+
+@every_head
+def test_the_drafts_do_not_depend_on_how_a_row_was_computed(serve, head, monkeypatch):
+    """So the head's KV and features are whole. The outputs would not show that."""
+    without_ngram_takeover(monkeypatch)
+    folder, settings = head[0], head[1] | DRAFTS
+
+    def proposals(driver, **options):
+        recorder = DraftRecorder(driver)
+        outputs = run_in_waves(driver, **options)
+        return outputs, recorder.by_text(outputs)
+
+    driver = serve(folder, **settings | CRAMPED)
+    outputs, drafts = proposals(driver)
+    _, expected = proposals(serve(folder, **settings, max_prefill_tokens=512), alone=True)
+    assert_every_way_was_taken(driver, outputs)
+    # A row that stopped at a page's end has not written the head's KV at that last position.
+    rows = [new for step in driver.steps for new in step.new_rows]
+    cut = [tuple(new.token_ids) for new in rows if len(new.token_ids) == new.cached_tokens + 1]
+    common = [t for t in drafts if t in expected and all(t[: len(one)] != one for one in cut)]
+    assert len(common) > 40
+    assert [drafts[text] for text in common] == [expected[text] for text in common]
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    with rank_workers(2) as ranks:
+        yield ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", HEADS, indirect=True, ids="-".join)
+def test_two_shards_give_the_same_tokens(serve, head, two_ranks):
+    folder, settings = head
+    run = partial(run_in_waves, lengths=[12])
+    first, second = two_ranks.run(folder, run, **settings, speculate=COUNT)
+    expected = run(serve(folder, **settings | NO_DRAFTS))
+    assert [o.token_ids for o in first] == [o.token_ids for o in expected]
+    assert [o.token_ids for o in second] == [o.token_ids for o in expected]
+    assert 0 < sum(o.accepted for o in first) < sum(o.drafted for o in first)
+
+
+def test_a_long_ngram_match_takes_over_from_the_head(serve, checkpoint, tmp_path):
+    name = "tiny-glm4-moe"
+    folder, settings = HEADS["mtp", name](name, checkpoint(name), tmp_path / "head")
+    driver = serve(folder, **settings | DRAFTS)
+    recorder = DraftRecorder(driver)
+    prompts = random_prompts([30, 30])
+    # Each is made to go on with one more token of its start, after 11 of them or after only 4.
+    outputs = []
+    for start, copied in zip(prompts, (LONG_MATCH + 2, 3), strict=True):
+        sampling = pb.Sampling(allowed_token_ids=[start[copied]])
+        outputs.append(driver.add(start + start[:copied], 8, sampling).sink)
+        driver.finish_all()
+    long, short = (recorder.of(output)[0] for output in outputs)
+    assert long.drafts == prompts[0][LONG_MATCH + 3 :][:COUNT]
+    assert short.text == prompts[1] + prompts[1][:4]
+    assert short.drafts != prompts[1][4:][:COUNT]
