@@ -149,6 +149,7 @@ def test_medusa_drafts_with_all_its_heads_and_never_more(load, target, tmp_path)
     assert [load(folder, speculate=count).draft_tokens for count in (None, 2)] == [3, 2]
     with pytest.raises(StartupError, match="3 Medusa heads, so --speculate cannot be 4"):
         load(folder, speculate=4)
+    assert load(copy_with(folder, tmp_path / "fewer", medusa_num_heads=2)).draft_tokens == 2
 
 
 def eagle_config(**settings):
@@ -184,6 +185,7 @@ WRONG_CONFIGS = [
     ("dflash-speculators", {"mask_token_id": 509}, "509 for mask_token_id"),
     ("dflash-speculators", {"aux_hidden_state_layer_ids": [-1, 2]}, "not a list of layer numbers"),
     ("medusa", {"medusa_num_heads": 5}, "weight 4.0.linear.weight is missing"),
+    ("medusa", {"medusa_num_layers": 1}, "weight 0.1.linear.weight, which is no part"),
     ("medusa", {"medusa_num_heads": 0}, "0 for medusa_num_heads"),
 ]
 
@@ -222,3 +224,11 @@ def test_a_tokenizer_is_compared_if_the_head_has_one(load, target, tmp_path):
     (folder / "tokenizer.json").write_text(json.dumps(content))
     with pytest.raises(StartupError, match="another vocabulary"):
         load(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tiny-qwen4", "tiny-deepseek-v4"])
+def test_a_model_with_several_residual_streams_is_refused(serve, checkpoint, tmp_path, name):
+    (tmp_path / "config.json").write_text('{"medusa_num_heads": 1, "base_model_name_or_path": ""}')
+    with pytest.raises(StartupError, match="one residual stream, and the model has several"):
+        serve(checkpoint(name), draft_model=str(tmp_path), load_format="dummy")

@@ -69,6 +69,7 @@ class CausalLM(Network, Module):
     be called again later, while no pass runs; KV that is cached by then is stale.
     """
 
+    has_several_streams = False  # between its layers, in place of one residual stream
     per_layer_settings: frozenset[str] = frozenset()  # that it reads from `per_layer_config`
     # A draft head reads the residual stream after so many layers: 0 is the embedding, and the
     # highest is the input of the final norm. In ascending order; set before any pass.

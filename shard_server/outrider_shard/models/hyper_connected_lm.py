@@ -56,6 +56,8 @@ class HyperConnectedLayer(DecoderLayer):
 class HyperConnectedLM(CausalLM):
     """The embedding starts every stream, and `mixer` joins them in place of a final norm."""
 
+    has_several_streams = True
+
     def __init__(
         self, config: Any, build: BuildContext, *, streams: int, mixer: HyperConnection
     ) -> None:

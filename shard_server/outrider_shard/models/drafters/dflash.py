@@ -33,7 +33,7 @@ from outrider_shard.models.drafters.head_config import (
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
-from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.readers import RandomWeights, Weights
 from outrider_shard.weights.splits import Split
 
 
@@ -50,7 +50,8 @@ class DFlashHead(DraftHead):
         self, target: CausalLM, build: BuildContext, source: ModelSource, target_config: Any
     ) -> None:
         super().__init__(target)
-        raw, stored = source.raw_config, source.checkpoint(build.dtype) or ()
+        raw, checkpoint = source.raw_config, source.checkpoint(build.dtype)
+        stored = checkpoint or RandomWeights(build.device, build.dtype)
         build = replace(build, fp8_cache=None)  # the range of the target's states is unknown
         config, raw = layer_config(raw), {**raw, **(raw.get("dflash_config") or {})}
         for name in ("projector_type", "shift_label", "causal"):
@@ -68,7 +69,7 @@ class DFlashHead(DraftHead):
         if type(block_size := raw.get("block_size")) is not int or block_size < 2:
             raise ValueError(f"it gives {block_size} for block_size")
         self.max_drafts = block_size - 1
-        self._mask = raw.get("mask_token_id", None if stored else 0)  # random weights need none
+        self._mask = raw.get("mask_token_id", None if checkpoint else 0)  # random weights need none
         if type(self._mask) is not int or not 0 <= self._mask < config.vocab_size:
             raise ValueError(f"it gives {self._mask} for mask_token_id")
         # Usually a mask gives the token in its own place. Otherwise each token gives the next.

@@ -1,6 +1,5 @@
 """The embedding and the LM head of an EAGLE-3 or DFlash head: its own, or else the target's."""
 
-from collections.abc import Container
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ class DraftVocabulary(Module):
         config: Any,
         build: BuildContext,
         target: CausalLM,
-        stored: Container[str],
+        stored: Weights,
         *,
         scales_as_target: bool,
     ) -> None:
@@ -71,7 +70,7 @@ class DraftVocabulary(Module):
                 f"the weight d2t is {offsets.dtype} of shape {list(offsets.shape)}, but "
                 f"config.json implies {self._size} integers"
             )
-        token_ids = draft_ids + offsets
+        token_ids: Tensor = draft_ids + offsets
         if token_ids.min() < 0 or token_ids.max() >= self._target_size:
             raise StartupError(
                 f"the weight d2t maps to ids outside the model's {self._target_size:,} tokens"

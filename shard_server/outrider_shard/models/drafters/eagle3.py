@@ -1,6 +1,5 @@
 """EAGLE-3: one decoder layer over the next token's embedding and several of the target's states."""
 
-from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +26,7 @@ from outrider_shard.models.drafters.head_config import (
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
-from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.readers import RandomWeights, Weights
 from outrider_shard.weights.splits import Split
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
@@ -42,7 +41,8 @@ class Eagle3Head(AutoregressiveHead):
         self, target: CausalLM, build: BuildContext, source: ModelSource, target_config: Any
     ) -> None:
         super().__init__(target)
-        raw, stored = source.raw_config, source.checkpoint(build.dtype) or ()
+        raw, checkpoint = source.raw_config, source.checkpoint(build.dtype)
+        stored = checkpoint or RandomWeights(build.device, build.dtype)
         build = replace(build, fp8_cache=None)  # the range of the target's states is unknown
         config, raw = layer_config(raw), {**(raw.get("eagle_config") or {}), **raw}
         # A second layer's KV would need the first one's attention after every pass of the target.
@@ -127,7 +127,7 @@ def _depths(raw: RawConfig, target_layers: int) -> list[int]:
     return list(raw.get(_LAYER_IDS) or (2, target_layers // 2, target_layers - 3))
 
 
-def _head_norms(config: Any, build: BuildContext, stored: Container[str]) -> dict[str, RMSNorm]:
+def _head_norms(config: Any, build: BuildContext, stored: Weights) -> dict[str, RMSNorm]:
     """By the weights: SpecForge's layer has none, whatever its config's model_type."""
     names = ("q_norm", "k_norm") if build.name("q_norm.weight") in stored else ()
     return {n: RMSNorm(build.at(n), head_dim_of(config), config.rms_norm_eps) for n in names}

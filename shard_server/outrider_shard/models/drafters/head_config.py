@@ -10,13 +10,12 @@ from transformers import PreTrainedConfig
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.models.causal_lm import CausalLM
-from outrider_shard.models.hyper_connected_lm import HyperConnectedLM
 from outrider_shard.weights.readers import Checkpoint, Weights
 
 RawConfig = Mapping[str, Any]
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
-_DEFAULTS = {  # Llama's, which are Qwen3's too
+_DEFAULTS: dict[str, Any] = {  # Llama's, which are Qwen3's too
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
     "attention_bias": False,
@@ -54,7 +53,7 @@ def layer_config(raw: RawConfig) -> Any:
 
 def target_sizes(target: CausalLM) -> tuple[int, int]:
     """Its vocabulary's size and its hidden size."""
-    if isinstance(target, HyperConnectedLM):
+    if target.has_several_streams:
         raise StartupError("it reads one residual stream, and the model has several")
     assert target.embed_tokens
     vocab_size, hidden_size = target.embed_tokens.weight.shape
@@ -84,16 +83,17 @@ def check_family(raw: RawConfig, target: RawConfig) -> None:
     if (named := raw.get("target_model_type")) and named not in types:
         raise made_for_another(f"the model_type {named}", types[0])
     verifier = (raw.get("speculators_config") or {}).get("verifier") or {}
-    theirs, ours = verifier.get("architectures"), target.get("architectures")
+    theirs, ours = verifier.get("architectures") or [], target.get("architectures") or []
     # speculators' converter writes Llama's name where it knows none.
     is_known = theirs and ours and theirs != ["LlamaForCausalLM"]
     if is_known and theirs[0].partition("For")[0] != ours[0].partition("For")[0]:
         raise made_for_another(f"the architecture {theirs[0]}", ours[0])
 
 
-def check_all_read(weights: Weights) -> None:
+def check_all_read(weights: Weights, prefixes: tuple[str, ...] = ("",)) -> None:
     """Without a part that it was trained with, a head would only draft badly."""
-    unread = weights.unread_names() if isinstance(weights, Checkpoint) else ()
+    names = weights.unread_names() if isinstance(weights, Checkpoint) else ()
+    unread = (name for name in names if name.startswith(prefixes))
     # speculators may store parts of the target, which only training reads.
     if unknown := [n for n in unread if n.endswith(".weight") and not n.startswith("verifier")]:
         raise StartupError(

@@ -68,7 +68,8 @@ class MedusaHead(DraftHead):
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
-        check_all_read(weights)
+        # As in TGI, the file may have more heads than the config names.
+        check_all_read(weights, tuple(f"{head}." for head in range(len(self.blocks))))
 
     def features(self, output: ModelOutput) -> Tensor:
         return output.hidden

@@ -59,6 +59,8 @@ class DeepseekV4DecoderLayer(DecoderLayer):
 class DeepseekV4ForCausalLM(CausalLM):
     """The embedding starts every stream, and `hc_head` collapses them for the final norm."""
 
+    has_several_streams = True
+
     def __init__(self, config: Any, build: BuildContext) -> None:
         require(config, "hidden_act", "silu", "swish")
         require(config, "scoring_func", "sqrtsoftplus", "sigmoid")
