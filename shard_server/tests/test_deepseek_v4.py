@@ -267,3 +267,12 @@ def test_flashs_cache_takes_8_kb_a_token_and_its_windows_a_third_of_the_memory()
 def test_what_is_not_implemented_is_named(serve, folder, tmp_path, changes, cause):
     with pytest.raises(StartupError, match=cause):
         serve(copy_with(folder, tmp_path / "other", **changes), **NATIVE)
+
+
+def test_fp4_experts_with_another_type_of_scale_are_refused(serve, quantized):
+    def change(tensors):
+        for key in [key for key in tensors if ".experts." in key and key.endswith(".scale")]:
+            tensors[key] = tensors[key].float()
+
+    with pytest.raises(StartupError, match=r"experts\.0\.w1\.scale is stored as torch\.float32"):
+        serve(change_tensors(quantized("fp4")[0], change))

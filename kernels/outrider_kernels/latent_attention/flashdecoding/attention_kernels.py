@@ -29,18 +29,49 @@ def attend_to_latents(
     SCALE_LOG2: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    PAGE_STEP: tl.constexpr = 1,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The `m_i`, `l_i` and `acc` of the keys in [first, end), for each row up to its `last_seen`.
 
     `query_ptrs`, `used` and `last_seen` are [rows]. With pages of one token, `pages_ptr` is any
-    list of slots. Of that list it takes every `PAGE_STEP`-th.
+    list of slots.
     """
-    BLOCK_M: tl.constexpr = query_ptrs.shape[0]
-    queries, rope_queries = _load_slots(query_ptrs, used, L)
-    m_i = tl.full([BLOCK_M], -1e30, tl.float32)
-    sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)  # `l_i`, before the warps exchange theirs
-    acc = tl.full([L.BLOCK_RANK, BLOCK_M], 0, tl.float32)
+    queries, rope_queries = load_slots(query_ptrs, used, L)
+    m_i, sums, acc = empty_softmax(L, query_ptrs.shape[0], BLOCK_N)
+    m_i, sums, acc = add_latents(
+        m_i, sums, acc, queries, rope_queries, cache_ptr, pages_ptr, first, end, last_seen,
+        L, SCALE_LOG2, PAGE_TOKENS, 1,
+    )  # fmt: skip
+    return m_i, tl.sum(sums, 0), tl.trans(acc)
+
+
+@triton.jit
+def empty_softmax(
+    L: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`m_i`, then `l_i` before the warps exchange theirs, and `acc` transposed."""
+    m_i, sums = tl.full([BLOCK_M], -1e30, tl.float32), tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    return m_i, sums, tl.full([L.BLOCK_RANK, BLOCK_M], 0, tl.float32)
+
+
+@triton.jit
+def add_latents(
+    m_i: tl.tensor,
+    sums: tl.tensor,
+    acc: tl.tensor,
+    queries: tl.tensor,
+    rope_queries: tl.tensor,
+    cache_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    last_seen: tl.tensor,
+    L: tl.constexpr,
+    SCALE_LOG2: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    PAGE_STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Continues a softmax with more keys, which lie in every `PAGE_STEP`-th of the listed pages."""
+    BLOCK_N: tl.constexpr = sums.shape[0]
     offsets = tl.arange(0, BLOCK_N)
     # Loaded a tile ahead, so that all of the pipeline's stages go to the latents.
     ahead = first + offsets
@@ -48,7 +79,7 @@ def attend_to_latents(
     for start in range(first, end, BLOCK_N):
         positions = start + offsets
         slots = (pages * PAGE_TOKENS + positions % PAGE_TOKENS).to(tl.int64)
-        latents, rope_keys = _load_slots(cache_ptr + slots * L.SLOT_DIM, positions < end, L)
+        latents, rope_keys = load_slots(cache_ptr + slots * L.SLOT_DIM, positions < end, L)
         following = positions + BLOCK_N
         pages = tl.load(pages_ptr + following // PAGE_TOKENS * PAGE_STEP, following < end, 0)
 
@@ -65,11 +96,11 @@ def attend_to_latents(
         acc = tl.dot(
             tl.trans(latents), weights.to(latents.dtype), acc * rescale, input_precision="ieee"
         )
-    return m_i, tl.sum(sums, 0), tl.trans(acc)
+    return m_i, sums, acc
 
 
 @triton.jit
-def _load_slots(ptrs: tl.tensor, used: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_slots(ptrs: tl.tensor, used: tl.tensor, L: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The latent part and the rotated part of cached tokens, or of absorbed queries."""
     ranks, ropes = tl.arange(0, L.BLOCK_RANK)[None, :], tl.arange(0, L.BLOCK_ROPE)[None, :]
     return (

@@ -6,7 +6,11 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.attention.flashdecoding.merging import store_partial
-from outrider_kernels.latent_attention.flashdecoding.attention_kernels import attend_to_latents
+from outrider_kernels.latent_attention.flashdecoding.attention_kernels import (
+    add_latents,
+    empty_softmax,
+    load_slots,
+)
 from outrider_kernels.sparse_attention.indexer import VARYING
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -158,18 +162,15 @@ def attend_to_window_and_entries(
     heads, splits = tl.program_id(0) % BLOCKS * BLOCK_M + tl.arange(0, BLOCK_M), tl.num_programs(1)
     row, length = tl.load(rows_ptr + token), tl.load(positions_ptr + token).to(tl.int32) + 1
     q_rows, used = token * L.HEADS + heads, heads < L.HEADS
-    query_ptrs, last_seen = queries_ptr + q_rows * L.RANK, tl.zeros([BLOCK_M], tl.int32) + length
+    queries, no_rope = load_slots(queries_ptr + q_rows * L.RANK, used, L)
+    last_seen = tl.zeros([BLOCK_M], tl.int32) + length
 
-    m_i, l_i, acc = attend_to_latents(
-        query_ptrs, used, window_ptr, table_ptr + row * table_stride,
+    m_i, sums, acc = empty_softmax(L, BLOCK_M, BLOCK_N)
+    m_i, sums, acc = add_latents(
+        m_i, sums, acc, queries, no_rope, window_ptr, table_ptr + row * table_stride,
         tl.where(split == 0, tl.maximum(length - WINDOW, 0), length), length, last_seen,
-        L, SCALE_LOG2, PAGE_TOKENS, BLOCK_N,
+        L, SCALE_LOG2, PAGE_TOKENS, 1,
     )  # fmt: skip
-    sinks = tl.where(split == 0, tl.load(sinks_ptr + heads, used, 0.0) * _LOG2_E, -1e30)
-    m_new = tl.maximum(m_i, sinks)
-    rescale = tl.exp2(m_i - m_new)
-    m_i, l_i, acc = m_new, l_i * rescale + tl.exp2(sinks - m_new), acc * rescale[:, None]
-
     if entries_ptr is not None:
         count = length // GROUP_TOKENS
         PAGE_STEP: tl.constexpr = (GROUP_TOKENS + PAGE_TOKENS - 1) // PAGE_TOKENS
@@ -180,16 +181,17 @@ def attend_to_window_and_entries(
         else:
             lists_ptr += row * list_stride + (PAGE_STEP - 1)
         span = tl.cdiv(count, splits * BLOCK_N) * BLOCK_N
-        m_j, l_j, acc_j = attend_to_latents(
-            query_ptrs, used, entries_ptr, lists_ptr,
+        m_i, sums, acc = add_latents(
+            m_i, sums, acc, queries, no_rope, entries_ptr, lists_ptr,
             split * span, tl.minimum((split + 1) * span, count), last_seen,
-            L, SCALE_LOG2, PAGE_ENTRIES, BLOCK_N, PAGE_STEP,
+            L, SCALE_LOG2, PAGE_ENTRIES, PAGE_STEP,
         )  # fmt: skip
-        m_new = tl.maximum(m_i, m_j)
-        share_i, share_j = tl.exp2(m_i - m_new), tl.exp2(m_j - m_new)
-        m_i, l_i = m_new, l_i * share_i + l_j * share_j
-        acc = acc * share_i[:, None] + acc_j * share_j[:, None]
 
+    sinks = tl.where(split == 0, tl.load(sinks_ptr + heads, used, 0.0) * _LOG2_E, -1e30)
+    m_new = tl.maximum(m_i, sinks)
+    rescale = tl.exp2(m_i - m_new)
+    m_i, l_i = m_new, tl.sum(sums, 0) * rescale + tl.exp2(sinks - m_new)
+    acc = tl.trans(acc * rescale[None, :])
     if splits == 1:
         dims = tl.arange(0, L.BLOCK_RANK)[None, :]
         inside = used[:, None] & (dims < L.RANK)
