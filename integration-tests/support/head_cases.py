@@ -26,6 +26,7 @@ HEADS = {
     ("mtp", "tiny-glm4-moe"): with_mtp,
     ("mtp", "tiny-qwen3.5"): with_mtp,
     ("mtp", "tiny-deepseek-v3"): with_mtp,
+    ("mtp", "tiny-nemotron-h"): with_mtp,
     ("assistant", "tiny-gemma4-small"): with_assistant,
     ("eagle3", "tiny-llama"): with_trained(Eagle3),
     ("eagle3", "tiny-qwen3.5"): with_trained(Eagle3),
