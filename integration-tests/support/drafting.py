@@ -74,6 +74,13 @@ def run_in_waves(driver, *, alone=False, lengths=(45, 20)):
     return outputs
 
 
+def outputs_and_drafts(driver):
+    """Of one short wave. The drafts are by the text that they follow."""
+    recorder = DraftRecorder(driver)
+    outputs = run_in_waves(driver, lengths=[12])
+    return outputs, recorder.by_text(outputs)
+
+
 def script_drafts(driver, known):
     """Each pass's drafts follow the `known` outputs, but for one at a random place, or none."""
     speculator, texts, draw = driver.runner.speculator, {}, random.Random(0)

@@ -1,10 +1,8 @@
 """What holds for every kind of draft head. Each kind's own test compares it with a reference."""
 
-from functools import partial
-
 import pytest
 
-from drafting import DraftRecorder, run_in_waves, without_ngram_takeover
+from drafting import DraftRecorder, outputs_and_drafts, run_in_waves, without_ngram_takeover
 from driving import draft_costs, random_prompts
 from head_cases import HEADS
 from instruction_sets import require
@@ -87,14 +85,17 @@ def two_ranks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS, indirect=True, ids="-".join)
-def test_two_shards_give_the_same_tokens(serve, head, two_ranks):
+def test_two_shards_give_the_tokens_and_drafts_of_one(serve, head, two_ranks):
     folder, settings = head
-    run = partial(run_in_waves, lengths=[12])
-    first, second = two_ranks.run(folder, run, **settings, speculate=COUNT)
-    expected = run(serve(folder, **settings | NO_DRAFTS))
+    ranks = two_ranks.run(folder, outputs_and_drafts, **settings, speculate=COUNT)
+    (first, drafts), (second, _) = ranks
+    expected, of_one = outputs_and_drafts(serve(folder, **settings | DRAFTS))
     assert [o.token_ids for o in first] == [o.token_ids for o in expected]
     assert [o.token_ids for o in second] == [o.token_ids for o in expected]
     assert 0 < sum(o.accepted for o in first) < sum(o.drafted for o in first)
+    alike = [text for text in drafts if len(drafts[text]) == len(of_one.get(text, ()))]
+    assert len(alike) > 10
+    assert [drafts[text] for text in alike] == [of_one[text] for text in alike]
 
 
 def test_a_long_ngram_match_takes_over_from_the_head(serve, checkpoint, tmp_path):
