@@ -93,8 +93,8 @@ class Sampler:
         """
         in_use = self._in_use[:, rows]
         stages = [
-            Stage(self._processors[i], in_use[i].nonzero()[0], self._states[i, rows])
-            for i in in_use.any(1).nonzero()[0]
+            Stage(self._processors[i], np.flatnonzero(in_use[i]), self._states[i, rows])
+            for i in np.flatnonzero(in_use.any(1))
         ]
         if not stages:
             return self.gumbel
