@@ -33,6 +33,7 @@ def serve(device):
         grammars=True,
         image_cache_tokens=512,
         host_page_counts=(),
+        graph_rows=(1, 3, 4),
         **settings,
     ):
         model = load_model(
@@ -51,7 +52,7 @@ def serve(device):
             [page_count if keeps_every_token(group) else extra_page_count for group in groups],
             max_rows=16,
             max_total_tokens=max_total_tokens,
-            graph_rows=(1, 3, 4) if graphs else (),
+            graph_rows=graph_rows if graphs else (),
             graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,

@@ -18,6 +18,7 @@ from outrider_shard.loader import model_loader as loading
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode_tilings
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
 from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
@@ -92,6 +93,9 @@ def on_any_device(monkeypatch, device, fast_paths):
     def backend(attention_spec, forced, fast_paths):
         return FlashDecodingBackend(attention_spec, fast_paths), ""
 
+    def latent_backend(attention_spec, forced, fast_paths):
+        return LatentFlashDecodingBackend(attention_spec, fast_paths), ""
+
     def delta_rule(heads, page_tokens, device, fast_paths, graph_size=None, *, decode=False, **_):
         if decode:
             return DecodeDeltaRule(heads, page_tokens, device, graph_size)
@@ -105,10 +109,16 @@ def on_any_device(monkeypatch, device, fast_paths):
     for one in (loading, drafts):
         monkeypatch.setattr(one, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
     monkeypatch.setattr(backends, "choose_backend", backend)
+    monkeypatch.setattr(backends, "choose_latent_backend", latent_backend)
     monkeypatch.setitem(backends.KERNEL_FACTORIES, DeltaRuleSpec, delta_rule)
     monkeypatch.setitem(backends.VERIFIER_FACTORIES, DeltaRuleSpec, verifier)
     # The interpreter's time goes by the number of programs.
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
+
+
+@pytest.fixture
+def in_graphs_on_any_device(monkeypatch, on_any_device):
+    monkeypatch.setattr(backends, "library_for", lambda _: True)  # or a CPU would capture none
 
 
 @pytest.mark.slow
@@ -152,20 +162,25 @@ def test_a_state_takes_drafts_alone_and_in_a_prompt_graph(serve, checkpoint, req
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [("mtp", "tiny-qwen3.5"), ("dflash", "tiny-gemma2"), ("eagle3", "tiny-llama")],
+    [
+        ("eagle3", "tiny-llama"),
+        ("dflash", "tiny-gemma2"),
+        ("mtp", "tiny-qwen3.5"),
+        ("mtp", "tiny-deepseek-v3"),
+    ],
     ids="-".join,
 )
 def test_heads_draft_alike_in_graphs(serve, checkpoint, tmp_path, monkeypatch, request, case):
     """Also beside a prompt's chunks, and while the host's lengths lag."""
     without_ngram_takeover(monkeypatch)
     folder, settings = HEADS[case](case[1], checkpoint(case[1]), tmp_path / "head")
-    settings |= {"speculate": 2, "draft_costs": draft_costs({0: 5e-3, 2: 1e-3})}
+    settings |= {"graph_rows": [2], "speculate": 2, "draft_costs": draft_costs({0: 5e-3, 2: 1e-3})}
     in_graphs, forward = [], PrefillGraphs.forward
 
     def run(disabled):
         driver = serve(folder, max_prefill_tokens=20, disable_fast_paths=disabled, **settings)
         recorder, outputs = DraftRecorder(driver), []
-        for prompt, new_tokens in zip(random_prompts([13, 22]), (12, 4), strict=True):
+        for prompt, new_tokens in zip(random_prompts([13, 22]), (10, 2), strict=True):
             outputs.append(driver.add(prompt, new_tokens, pb.Sampling(temperature=3, seed=1)).sink)
             driver.top_up(2)
         driver.finish_all()
@@ -173,7 +188,7 @@ def test_heads_draft_alike_in_graphs(serve, checkpoint, tmp_path, monkeypatch, r
         return [output.token_ids for output in outputs], recorder.by_text(outputs)
 
     expected = run(tuple(FastPath))
-    request.getfixturevalue("on_any_device")
+    request.getfixturevalue("in_graphs_on_any_device")
     monkeypatch.setattr(
         PrefillGraphs, "forward", lambda *call: in_graphs.append(call[1]) or forward(*call)
     )
