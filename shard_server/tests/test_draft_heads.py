@@ -6,11 +6,18 @@ from drafting import DraftRecorder, outputs_and_drafts, run_in_waves, without_ng
 from driving import draft_costs, random_prompts
 from head_cases import HEADS
 from instruction_sets import require
+from lora import save_adapter
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.config import LoRASource
 from outrider_shard.speculation.ngrams import LONG_MATCH
+from pictures import picture
 from rank_workers import rank_workers
+from seeing import Asker
+from trained_heads import DFlash, Eagle3
 
+ON_DENSE = [("mtp", "tiny-glm4-moe"), ("assistant", "tiny-gemma4-small"), ("dflash", "tiny-gemma2")]
+WARM = pb.Sampling(temperature=2, seed=1)
 COUNT = 4
 DRAFTS = {"speculate": COUNT, "draft_costs": draft_costs({0: 5e-3, COUNT: 1e-3})}
 NO_DRAFTS = {"speculate": 0, "draft_model": None, "draft_costs": ()}
@@ -96,6 +103,48 @@ def test_two_shards_give_the_tokens_and_drafts_of_one(serve, head, two_ranks):
     alike = [text for text in drafts if len(drafts[text]) == len(of_one.get(text, ()))]
     assert len(alike) > 10
     assert [drafts[text] for text in alike] == [of_one[text] for text in alike]
+
+
+def assert_same_tokens(run):
+    outputs, expected = run(DRAFTS), run(NO_DRAFTS)
+    assert [o.token_ids for o in outputs] == [o.token_ids for o in expected]
+    assert 0 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ON_DENSE, indirect=True, ids="-".join)
+def test_the_model_may_have_an_adapter_and_an_fp8_cache(serve, head, tmp_path):
+    folder, settings = head
+    adapter = save_adapter(folder, tmp_path / "adapter", 0, target_modules=["q_proj", "o_proj"])
+    settings |= {"lora_adapters": (LoRASource("one", str(adapter)),)}
+    settings |= {"kv_cache_dtype": "fp8_e4m3fn", "dtype": "bfloat16", "deterministic": True}
+
+    def run(drafts):
+        driver = serve(folder, **settings | drafts)
+        (listed,), prompt = driver.model.decoder.adapters.listed, random_prompts([45])[0]
+        outputs = [driver.add(prompt, 25, WARM, adapter=one).sink for one in ("", listed.digest)]
+        driver.finish_all()
+        assert outputs[0].logprobs != outputs[1].logprobs
+        return outputs
+
+    assert_same_tokens(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("head_class", "name"), [(Eagle3, "qwen2.5-vl"), (DFlash, "gemma3")])
+def test_the_prompts_may_have_images(serve, checkpoint, tmp_path, head_class, name):
+    folder, wide, tall = checkpoint(name), picture(90, 57), picture(41, 100, 1)
+    head_class(folder).save(tmp_path / "head")
+
+    def run(drafts):
+        driver = serve(folder, **{"draft_model": str(tmp_path / "head")} | drafts)
+        asker = Asker(driver, folder, driver.model.vision.info)
+        prompts = ["A boat"], ["A", wide, "Which boat goes north?"], [tall, wide, "?"]
+        outputs = [asker.add(parts, 20, sampling=WARM).sink for parts in prompts]
+        driver.finish_all()
+        return outputs
+
+    assert_same_tokens(run)
 
 
 def test_a_long_ngram_match_takes_over_from_the_head(serve, checkpoint, tmp_path):

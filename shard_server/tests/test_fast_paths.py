@@ -159,21 +159,21 @@ def test_a_state_takes_drafts_alone_and_in_a_prompt_graph(serve, checkpoint, req
     assert_greedy_match(Reference(folder), outputs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "case",
+    ("kind", "name", "temperature"),
     [
-        ("eagle3", "tiny-llama"),
-        ("dflash", "tiny-gemma2"),
-        ("mtp", "tiny-qwen3.5"),
-        ("mtp", "tiny-deepseek-v3"),
+        pytest.param("dflash", "tiny-gemma2", 0.7, marks=pytest.mark.slow),
+        pytest.param("mtp", "tiny-deepseek-v3", 3, marks=pytest.mark.slow),
+        pytest.param("mtp", "tiny-qwen3.5", 3, marks=pytest.mark.gpu),
+        pytest.param("eagle3", "tiny-llama", 3, marks=pytest.mark.gpu),
     ],
-    ids="-".join,
 )
-def test_heads_draft_alike_in_graphs(serve, checkpoint, tmp_path, monkeypatch, request, case):
+def test_heads_draft_alike_in_graphs(
+    serve, checkpoint, tmp_path, monkeypatch, request, kind, name, temperature
+):
     """Also beside a prompt's chunks, and while the host's lengths lag."""
     without_ngram_takeover(monkeypatch)
-    folder, settings = HEADS[case](case[1], checkpoint(case[1]), tmp_path / "head")
+    folder, settings = HEADS[kind, name](name, checkpoint(name), tmp_path / "head")
     settings |= {"graph_rows": [2], "speculate": 2, "draft_costs": draft_costs({0: 5e-3, 2: 1e-3})}
     in_graphs, forward = [], PrefillGraphs.forward
 
@@ -181,7 +181,8 @@ def test_heads_draft_alike_in_graphs(serve, checkpoint, tmp_path, monkeypatch, r
         driver = serve(folder, max_prefill_tokens=20, disable_fast_paths=disabled, **settings)
         recorder, outputs = DraftRecorder(driver), []
         for prompt, new_tokens in zip(random_prompts([13, 22]), (10, 2), strict=True):
-            outputs.append(driver.add(prompt, new_tokens, pb.Sampling(temperature=3, seed=1)).sink)
+            sampling = pb.Sampling(temperature=temperature, seed=1)
+            outputs.append(driver.add(prompt, new_tokens, sampling).sink)
             driver.top_up(2)
         driver.finish_all()
         assert 0 < sum(o.accepted for o in outputs) < sum(o.drafted for o in outputs)

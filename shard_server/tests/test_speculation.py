@@ -139,6 +139,13 @@ def test_the_hosts_lengths_may_lag_a_pass_while_rows_change_hands(
     expected = run(serve(folder), PLAIN[:4] + FEATURES[:2])
     monkeypatch.setattr(Acceptance, "sync_lengths", lagging)
     driver = serve(folder, page_count=13, draft_model=str(folder), **ALWAYS_DRAFTS)
+    forward, run_model = driver.runner._forward, driver.runner._forward.run_model
+
+    def run_and_check(batch):  # sparse attention reads no key beyond it
+        assert batch.max_kv_count is None or batch.max_kv_count > batch.tokens.positions.max()
+        return run_model(batch)
+
+    forward.run_model = run_and_check
     assert_same(run(driver, PLAIN[:4] + FEATURES[:2]), expected)
     assert (min(gaps), max(gaps)) == (0, 4)
 
