@@ -1,5 +1,6 @@
 """Tokenizers and chat templates, in each form that a model folder may hold them."""
 
+import base64
 import codecs
 import json
 
@@ -113,4 +114,61 @@ def test_a_folder_with_no_vocabulary_is_refused(tmp_path, kind):
 def test_a_tokenizer_that_is_only_python_code_is_refused(tmp_path):
     write(tmp_path / "tokenizer_config.json", {"tokenizer_class": "ByT5Tokenizer"})
     with pytest.raises(StartupError, match="ByT5Tokenizer, which exists only as Python code"):
+        ModelTokenizer(tmp_path)
+
+
+KIMI_TOKENS = [bytes([byte]) for byte in range(256)]
+KIMI_TOKENS += [
+    b"aB",
+    b"ab",
+    b"bc",
+    b"abc",
+    b" a",
+    b"t'",
+    b"34",
+    b"a\xe4",
+    b"\xe4\xb8",
+    "中".encode(),
+]
+KIMI_END, KIMI_THINK = len(KIMI_TOKENS) + 1, len(KIMI_TOKENS) + 5
+
+
+def save_kimi_tokenizer(folder, tokens=KIMI_TOKENS):
+    """As Moonshot publishes it, but for the code."""
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    write(folder / "tiktoken.model", "".join(lines))
+    added = {
+        KIMI_END: {"content": "[EOS]", "special": True},
+        KIMI_THINK: {"content": "<think>", "special": False},
+    }
+    config = {
+        "added_tokens_decoder": added,
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "tokenizer_class": "TikTokenTokenizer",
+        "eos_token": "[EOS]",
+    }
+    write(folder / "tokenizer_config.json", config)
+    write(folder / "chat_template.jinja", "{{ messages[0].content }}{{ eos_token }}")
+
+
+def test_kimis_tokenizer_gives_tiktokens_ids_without_its_code(tmp_path, load):
+    save_kimi_tokenizer(tmp_path)
+    tokenizer = load(tmp_path)
+    # From tiktoken 0.14 with Kimi's pattern. GPT-4's would join "aB" and "a中", and cut "t'".
+    text = "aB abc it's 1234 a中<think>[EOS]"
+    expected = [97, 66, 32, 259, 32, 105, 261, 115, 32, 49, 50, 51, 52, 260, 265]
+    assert tokenizer.encode(text, add_special_tokens=True) == [*expected, KIMI_THINK, KIMI_END]
+    assert decoded(tokenizer, tokenizer.encode(TEXT, add_special_tokens=False)) == TEXT
+    assert tokenizer.eos_ids == {KIMI_END}
+    assert not tokenizer.pretrained.added_tokens_decoder[KIMI_THINK].special
+    template = ChatTemplate(tokenizer, tmp_path, None)
+    assert template.render(MESSAGES, [], {}) == f"{TEXT}[EOS]"
+
+
+def test_a_broken_tiktoken_file_is_named(tmp_path):
+    save_kimi_tokenizer(tmp_path, KIMI_TOKENS[:5])
+    with pytest.raises(StartupError, match=r"does not follow the 5 of tiktoken\.model"):
+        ModelTokenizer(tmp_path)
+    write(tmp_path / "tiktoken.model", "YQ== 0\nY")
+    with pytest.raises(StartupError, match=r"tiktoken\.model is not a tiktoken file"):
         ModelTokenizer(tmp_path)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
+from outrider_router.inputs.kimi_tokenizer import is_kimi_tokenizer, with_tokenizer_json
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import read_bytes, read_json, read_text, without_byte_order_marks
 
@@ -72,8 +73,12 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool) -> LoadedTokenizer:
     settings, config = (read_config(folder / n) for n in ("tokenizer_config.json", "config.json"))
     has_json = os.path.lexists(folder / "tokenizer.json")
     _check_files(folder, has_json=has_json)
+    is_kimi = is_kimi_tokenizer(settings)
+    if is_kimi and not has_json:
+        with _loading(folder, trust_remote_code), with_tokenizer_json(folder, settings) as linked:
+            return load_tokenizer(linked, trust_remote_code=trust_remote_code)
     in_file = _added_in(folder / "tokenizer.json") if has_json else []
-    code = settings.get("auto_map")
+    code = None if is_kimi else settings.get("auto_map")
     has_code = bool(code.get("AutoTokenizer") if isinstance(code, dict) else code)
     with without_byte_order_marks(folder) as clean, _loading(folder, trust_remote_code):
         # Only after __main__ has hidden torch from it.
