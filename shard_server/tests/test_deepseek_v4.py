@@ -20,6 +20,7 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.sparse_attention import compressed
 from outrider_shard.models.architectures.deepseek.v4 import DeepseekV4ForCausalLM
 from outrider_shard.weights.readers import Checkpoint
+from packers import quantize
 from rank_workers import briefly, rank_workers
 from tiny_deepseek_v4_configs import CSA, HCA
 
@@ -118,6 +119,17 @@ def test_weights_may_have_the_names_that_transformers_uses_inside(serve, folder,
 def test_the_published_quantization_matches(serve, quantized, expert_dtype):
     packed, dequantized = quantized(expert_dtype)
     assert_greedy_match(dequantized, serve(packed, **NATIVE).generate(PROMPTS, 8))
+
+
+def test_nvidias_copy_has_nvfp4_experts_in_an_fp8_checkpoint(serve, checkpoint, tmp_path):
+    source = as_published(checkpoint("even-deepseek-v4"), tmp_path / "source")
+    quantize("nvfp4-modelopt", source, tmp_path / "packed", tmp_path / "plain", r"^(?!.*\.experts)")
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "moe_quant_algo": "NVFP4"}
+    packed = copy_with(
+        tmp_path / "packed", tmp_path / "nvidia", quantization_config=settings, expert_dtype="fp4"
+    )
+    outputs = serve(packed, **NATIVE).generate(PROMPTS, 8)
+    assert_greedy_match(Reference(tmp_path / "plain"), outputs)
 
 
 def test_the_published_quantization_matches_on_two_shards(quantized):

@@ -1,5 +1,7 @@
 """FP8 checkpoints with the settings and the spare tensors that their publishers give them."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -36,6 +38,7 @@ def fp8(checkpoint, tmp_path_factory):
         ({"quant_algo": "FP8"}, "weight_scale", ["input_scale"]),
         (STATIC_FP8, "weight_scale_inv", ["activation_scale"]),
         (STATIC_FP8, "weight_scale", ["act_scale", "output_scale"]),
+        (STATIC_FP8 | {"fmt": "float8_e4m3fn"}, "weight_scale_inv", []),  # as MiniMax M2
         ({"quant_method": "fbgemm_fp8"}, "weight_scale", ["input_scale_ub"]),
     ],
 )
@@ -62,6 +65,24 @@ def test_ministral_3_loads_in_its_wrapper_with_static_fp8(serve, checkpoint, tmp
     folder = copy_with(packed, tmp_path / "static", quantization_config=STATIC_FP8)
     driver = serve(change_tensors(folder, respell), model_tier="native")
     assert_greedy_match(Reference(plain), driver.generate(random_prompts([50]), 4))
+
+
+@pytest.mark.slow
+def test_granite_4_has_a_scale_for_each_row_of_its_stacked_experts(serve, checkpoint, tmp_path):
+    def pack(tensors, *, is_stored):
+        for key in [key for key in tensors if key.endswith("put_linear.weight")]:
+            scales = tensors[key].abs().amax(-1, keepdim=True) / 448
+            codes = (tensors[key] / scales).to(torch.float8_e4m3fn)
+            tensors[key] = codes if is_stored else codes.float() * scales
+            tensors |= {f"{key}_scale": scales} if is_stored else {}
+
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
+    source = checkpoint("tiny-granite-hybrid")
+    packed = copy_with(source, tmp_path / "packed", quantization_config=config)
+    plain = change_tensors(copy_with(source, tmp_path / "plain"), partial(pack, is_stored=False))
+    driver = serve(change_tensors(packed, partial(pack, is_stored=True)), model_tier="native")
+    assert_greedy_match(Reference(plain), driver.generate(random_prompts([20]), 4))
 
 
 def test_modelopt_may_have_calibrated_only_the_cache(serve, checkpoint, tmp_path):

@@ -147,9 +147,14 @@ class AWQMethod(StoredQuantMethod):
 
 
 class Fp8Method(StoredQuantMethod):
-    """A byte for each weight, and a scale for the tensor, or for each row, group or block."""
+    """A byte for each weight, and a scale for the tensor, or for each row, group or block.
+
+    DeepSeek V4 has its experts in MXFP4 instead, and NVIDIA's copy of it in NVFP4.
+    """
 
     def unpack(self, stored: StoredMatrix) -> UnpackedMatrix | Fp4Weight | None:
+        if self.scheme.like == "nvfp4" and (matrix := read_fp4(stored)) is not None:
+            return matrix
         if (matrix := read_deepseek_fp4(stored)) is not None:
             return matrix
         return formats.unpack_bytes(stored) if stored.is_in_bytes else None

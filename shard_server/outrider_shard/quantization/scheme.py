@@ -198,10 +198,12 @@ def _can_quantize_activations(inputs: _Config | None, kind: str) -> bool:
 
 
 def _fp8(config: _Config) -> QuantScheme:
-    _require("FP8", config, "fmt", None, "e4m3")
+    _require("FP8", config, "fmt", None, "e4m3", "float8_e4m3fn")  # the last is MiniMax's
     spans = tuple(map(int, config.get("weight_block_size") or ()))
     block = (spans[0], spans[1]) if len(spans) == 2 and min(spans) > 0 else None
+    _require("FP8", config, "moe_quant_algo", None, "nvfp4")
     like = "mxfp4" if config.get("expert_dtype") == "fp4" else "fp8"  # experts are most of a model
+    like = "nvfp4" if config.get("moe_quant_algo") else like
     return QuantScheme("fp8", ("fp8",), like, spans, quantize_activations=True, fp8_block=block)
 
 
