@@ -17,20 +17,9 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import check_not_lfs_pointer
 from outrider_shard.weights.deepseek_v4_names import keys_by_module_name
 from outrider_shard.weights.files import find_weights, unreadable_weights
+from outrider_shard.weights.names import possible_keys
 
 _CHUNK_BYTES = 32 << 20
-# Parts of published names, and what transformers 5 has, and may save, in their place.
-_INSIDE_NAMES = {
-    "backbone.": "model.",
-    "self_attn.f_": "self_attn.forget_gate.f_",
-    "self_attn.dt_bias": "self_attn.forget_gate.dt_bias",
-    "self_attn.A_log": "self_attn.forget_gate.A_log",
-    ".block_sparse_moe.": ".mlp.",
-    ".mlp.": ".block_sparse_moe.",  # Kimi Linear's dense layers
-    "moe.router.layer.": "moe.router.",
-    "moe.input_linear.weight": "moe.experts.gate_up_proj",
-    "moe.output_linear.weight": "moe.experts.down_proj",
-}
 # Of a Mamba layer's random parameters: decay rates from 1 to 16, and steps from 0.001 to 0.1.
 _MAMBA_RANGES = {
     "A_log": (0.0, 2.8),
@@ -230,16 +219,8 @@ class Checkpoint:
         return ""
 
     def _stored_name(self, name: str) -> str | None:
-        """A checkpoint saved from the base model, as gpt2's was, lacks the outer prefix. A vision
-        model's has another, in the place where transformers 4 or 5 put it.
-        """
-        bare = name.removeprefix("model.").removeprefix("transformer.").removeprefix("backbone.")
-        inner = (f"model.language_model.{bare}", f"model.text_model.{bare}")
-        renamed = (name.replace(*pair) for pair in _INSIDE_NAMES.items() if pair[0] in name)
-        in_blocks = name.replace(".layers.", ".blocks.")  # as transformers saves Kimi K2.5
-        outer = (f"language_model.{name}", f"language_model.{in_blocks}")
-        keys = (name, bare, *outer, *inner, *renamed)
-        return next((key for key in keys if key in self._files), self._aliases.get(name))
+        found = (key for key in possible_keys(name) if key in self._files)
+        return next(found, self._aliases.get(name))
 
     def _open(self, name: str, is_pickled: bool) -> Any:
         path = self._folder / name
