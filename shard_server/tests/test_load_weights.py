@@ -129,6 +129,18 @@ def test_the_fp8_cache_gets_the_new_weights_scales(serve, checkpoint, tmp_path, 
     assert_reloads(serve, first, second, **E4M3)
 
 
+def test_a_tied_embedding_may_be_stored_only_as_the_head(serve, checkpoint, tmp_path):
+    """safetensors' `save_model` keeps the first of a tensor's names in the alphabet."""
+
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    tied = checkpoint("tiny-qwen3")
+    driver = serve(changed(tied, tmp_path / "head", rename))
+    assert driver.model.decoder.lm_head.weight is driver.model.decoder.embed_tokens.weight
+    assert_greedy_match(Reference(tied), driver.generate(random_prompts([20]), 4))
+
+
 def test_a_head_that_was_stored_apart_can_be_tied_again(serve, checkpoint, tmp_path):
     tied = checkpoint("tiny-qwen3")
     assert_reloads(serve, changed(tied, tmp_path / "untied", untie), tied)

@@ -57,10 +57,13 @@ class Parameter:
     def __init__(self, name: str, *shape: int) -> None:
         self.name = name
         self.shape = shape
+        self.tied_name: str | None = None  # a checkpoint may have it under this name instead
         self.data: Any = None  # this rank's part: a tensor, or what the ops have packed
 
     def read(self, weights: Weights, *part: range) -> torch.Tensor:
         """The stored tensor of the same name, cut to `part` along its leading dimensions."""
+        if self.tied_name and self.name not in weights and self.tied_name in weights:
+            return weights.read(self.tied_name, self.shape, *part)
         return weights.read(self.name, self.shape, *part)
 
     def read_exact(self, weights: Weights) -> torch.Tensor:

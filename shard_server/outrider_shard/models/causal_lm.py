@@ -106,6 +106,7 @@ class CausalLM(Network, Module):
             norm=embedding_norm,
             positions=positions,
         )
+        embedding.weight.tied_name = build.name("lm_head.weight") if tied else None
         # Every stage constructs the whole model, so that all refuse and report the same.
         layers = [
             self.make_layer(config, index, build.at(name))
