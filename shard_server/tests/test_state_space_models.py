@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from checkpoints import copy_with, save_random
+from checkpoints import change_tensors, copy_with, save_random
 from driving import FAST_DEVICE, random_prompts
 from every_way import LIMITS, run_every_way
 from lora import save_adapter
@@ -76,6 +76,21 @@ def test_dummy_weights_have_a_trained_models_time_steps(serve, checkpoint, name)
     steps = softplus(torch.cat([one.data for key, one in named if re.search(r"dt_.*bias", key)]))
     assert 0.001 <= steps.min() < steps.max() <= 0.1
     assert torch.tensor(driver.generate(PROMPTS[2:3], 4)[0].logprobs).isfinite().all()
+
+
+@slow
+@pytest.mark.parametrize("name", ["tiny-mamba2", "tiny-kimi-linear", "tiny-qwen3-next"])
+def test_decays_in_float32_are_not_rounded_to_the_models_type(serve, checkpoint, tmp_path, name):
+    def change(tensors):
+        for key in [key for key in tensors if key.endswith(("A_log", "dt_bias"))]:
+            tensors[key] *= 1.001
+
+    def decays(dtype):
+        named = serve(folder, dtype=dtype).model.decoder.named_parameters()
+        return torch.cat([one.data.flatten() for key, one in named if re.search("A_log|dt_", key)])
+
+    folder = change_tensors(copy_with(checkpoint(name), tmp_path / "model"), change)
+    assert decays("bfloat16").equal(decays("float32"))
 
 
 @slow

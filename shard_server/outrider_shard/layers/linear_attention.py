@@ -99,8 +99,8 @@ class GatedDeltaNet(DeltaRuleLayer):
             one[split.within_whole] for one, split in zip(stored, self._conv_splits, strict=True)
         ]
         self.conv1d.fill(torch.cat(taps).T.float().contiguous())
-        self.a_log.fill(self.a_log.read(weights, self._value_heads).float().exp())
-        self.dt_bias.fill(self.dt_bias.read(weights, self._value_heads).float())
+        fill_float32(self.a_log, weights, self._value_heads, exp=True)
+        fill_float32(self.dt_bias, weights, self._value_heads)
         self.norm.fill(self.norm.read(weights).float())
         self._kernel_args = DeltaRuleWeights(
             *(self.conv1d.data, self.a_log.data, self.dt_bias.data, self.norm.data),

@@ -67,10 +67,7 @@ def fill_float32(
     parameter: Parameter, weights: Weights, part: range, *, exp: bool = False
 ) -> Tensor:
     """Loads `part` of a recurrence's parameter, which is not rounded to the model's type."""
-    values = parameter.read(weights, part)  # which checks its shape
-    if parameter.name in weights:
-        values = weights.read_as_stored(parameter.name)[part.start : part.stop]
-    values = values.to(torch.float32, copy=True)
-    parameter.fill(values.exp() if exp else values)
+    values = parameter.read_exact(weights)[part.start : part.stop]
+    parameter.fill(values.exp() if exp else values.clone())
     filled: Tensor = parameter.data
     return filled
