@@ -181,3 +181,9 @@ def test_a_slightly_wrong_setting_does_not_match(serve, checkpoint, tmp_path, na
 def test_what_the_layers_lack_is_not_native(serve, checkpoint, tmp_path, name, changes, cause):
     with pytest.raises(StartupError, match=cause):
         serve(copy_with(checkpoint(name), tmp_path / "other", **changes), model_tier="native")
+
+
+@pytest.mark.parametrize("name", ["tiny-granite-hybrid", "tiny-nemotron-h"])
+def test_a_model_without_rope_is_not_lengthened(serve, checkpoint, name):
+    with pytest.raises(StartupError, match="need a model with RoPE"):
+        serve(checkpoint(name), rope_factor=4.0)

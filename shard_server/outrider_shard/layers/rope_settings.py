@@ -21,7 +21,7 @@ def apply_rope_scaling(hf_config: Any, config: ModelConfig, positions: int) -> i
     if config.rope_scaling or config.rope_factor:
         # Layers with a window gain nothing by it, and transformers leaves them alone too.
         if not (rope := by_key.get("") or by_key.get("full_attention")):
-            raise StartupError("--rope-scaling and --rope-factor need a model with RoPE")
+            raise no_rope_to_scale()
         if rope["rope_type"] != "default":
             raise StartupError(
                 f"config.json already scales RoPE by {rope['rope_type']!r}; "
@@ -36,6 +36,10 @@ def apply_rope_scaling(hf_config: Any, config: ModelConfig, positions: int) -> i
         elif rope["rope_type"] == "yarn" and rope.get("factor"):
             longest.append(int(rope["original_max_position_embeddings"] * rope["factor"]))
     return max(longest)
+
+
+def no_rope_to_scale() -> StartupError:
+    return StartupError("--rope-scaling and --rope-factor need a model with RoPE")
 
 
 def rope_switches(hf_config: Any) -> list[pb.RopeSwitch]:

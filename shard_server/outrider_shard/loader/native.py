@@ -17,7 +17,7 @@ from outrider_shard.layers.cache_spec import (
     StateCacheSpec,
 )
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.layers.rope_settings import apply_rope_scaling
+from outrider_shard.layers.rope_settings import apply_rope_scaling, no_rope_to_scale
 from outrider_shard.loader.adapters import loading_adapters
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import config_errors, read_config
@@ -66,10 +66,15 @@ def build_native(
             source.config.kernel.deterministic,
         )
         try:
-            return config.model_type, model_class(config, build)
+            model = model_class(config, build)
         except TooManyShardsError:
             # A later layer may have fewer heads still, or be one that this tier cannot serve.
             whole = model_class(config, replace(build, ranks=ParallelState()))
+        else:
+            flags = source.config.model
+            if (flags.rope_scaling or flags.rope_factor) and not build.ropes:
+                raise no_rope_to_scale()  # Granite 4's config has a RoPE that no layer may use
+            return config.model_type, model
     specs = whole.traits.cache_specs
     heads = min(
         [
