@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.models.configs import prefetch_config, read_config
+from outrider_shard.models.raw_config import read_raw_config
 from tiny_configs import CONFIGS
 
 
@@ -55,3 +56,24 @@ def test_a_prefetched_config_that_is_not_valid_is_refused_with_the_cause(tmp_pat
     prefetch_config(tmp_path)
     with pytest.raises(StartupError, match=r"config\.json is not valid: .*hidden_size"):
         read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting", "published", "other"),
+    [
+        ("deepseek_v2", "norm_topk_prob", False, True),
+        ("kimi_k2", "scoring_func", "sigmoid", "softmax"),
+        ("glm_moe_dsa", "indexer_rope_interleave", True, False),
+        ("kimi_linear", "mla_use_nope", True, False),
+    ],
+)
+def test_a_setting_that_every_tier_would_ignore_is_refused(
+    tmp_path, model_type, setting, published, other
+):
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": model_type, setting: published})
+    )
+    assert read_raw_config(tmp_path)[setting] == published
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, setting: other}))
+    with pytest.raises(StartupError, match=f"sets {setting} to {other!r}"):
+        read_raw_config(tmp_path)

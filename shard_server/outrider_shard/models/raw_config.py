@@ -8,6 +8,7 @@ from typing import Any
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.models.drafters.kinds import head_kind
+from outrider_shard.models.unimplemented_settings import check_implemented
 from outrider_shard.quantization.scheme import read_scheme
 from outrider_shard.weights.files import read_json
 
@@ -30,6 +31,7 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
         raise unsupported(names[0], "it does not generate text")
     if not (raw.get("text_config") or raw).get("is_causal", True):
         raise StartupError("config.json sets is_causal to false, so the model cannot generate")
+    check_implemented(raw)
     read_scheme(folder, raw)
     return raw
 

@@ -22,7 +22,6 @@ class DeepseekV2ForCausalLM(v3.DeepseekV3ForCausalLM):
         if index < config.first_k_dense_replace:
             return llama.make_mlp(config, build)
         require(config, "topk_method", "greedy", "group_limited_greedy")
-        require(config, "norm_topk_prob", False, None)
         groups, top_groups = config.n_group, config.topk_group
         if config.topk_method == "greedy":
             groups = top_groups = 1
