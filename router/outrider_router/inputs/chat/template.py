@@ -80,7 +80,10 @@ class ChatTemplate:
     ) -> str:
         source = self._source(with_tools=bool(tools))
         if source is None:
-            raise TemplateError("this model has no chat template; use a completion route")
+            raise TemplateError(
+                "this model has no chat template; use a completion route, "
+                "or give the server one with --tokenizer-config-path"
+            )
         if reserved := self._reserved & variables.keys():
             raise TemplateError(f"chat_template_kwargs may not set {min(reserved)}")
         try:
