@@ -23,9 +23,8 @@ def possible_keys(name: str) -> Iterator[str]:
     """The first that a checkpoint has counts."""
     yield name
     # One that was saved from the base model, as gpt2's was, lacks the outer prefix.
-    yield (
-        bare := name.removeprefix("model.").removeprefix("transformer.").removeprefix("backbone.")
-    )
+    bare = name.removeprefix("model.").removeprefix("transformer.").removeprefix("backbone.")
+    yield bare
     # A vision model's has another, in the place where transformers 4 or 5 put it.
     yield f"language_model.{name}"
     yield f"language_model.{name.replace('.layers.', '.blocks.')}"  # as it saves Kimi K2.5
