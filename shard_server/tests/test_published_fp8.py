@@ -85,6 +85,15 @@ def test_granite_4_has_a_scale_for_each_row_of_its_stacked_experts(serve, checkp
     assert_greedy_match(Reference(plain), driver.generate(random_prompts([20]), 4))
 
 
+@pytest.mark.slow
+def test_minimax_m2_names_no_type_and_is_not_float32(serve, checkpoint, tmp_path):
+    saved = checkpoint("tiny-minimax-m2")
+    named, unnamed = (
+        copy_with(saved, tmp_path / str(one), dtype=one) for one in ("bfloat16", None)
+    )
+    assert serve(unnamed, dtype=None).model.dtype == serve(named, dtype=None).model.dtype
+
+
 def test_modelopt_may_have_calibrated_only_the_cache(serve, checkpoint, tmp_path):
     config = PRODUCER | {"ignore": [], "kv_cache_scheme": "FP8"}
     folder = copy_with(checkpoint("even-llama"), tmp_path / "model", quantization_config=config)

@@ -17,7 +17,7 @@ from outrider_shard.quantization.scheme import QuantScheme, online_quantization_
 from outrider_shard.weights.readers import Checkpoint
 
 # By model_type, for those whose published config.json names no dtype and are not float32.
-_UNNAMED_DTYPES: dict[object, str] = {"gpt_oss": "bfloat16"}
+_UNNAMED_DTYPES: dict[object, str] = {"gpt_oss": "bfloat16", "minimax_m2": "bfloat16"}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from outrider_runtime.errors import StartupError
 from outrider_shard.models.registry import MODEL_TYPE_ALIASES
 
-_V3_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_V3_ROUTING: dict[str, object] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 # By model_type, the one value that is implemented. The published models have it.
 _IMPLEMENTED: dict[str, dict[str, object]] = {
     "deepseek_v2": {"scoring_func": "softmax", "norm_topk_prob": False},
