@@ -53,20 +53,27 @@ class Mamba2ForCausalLM(BackboneLM):
 
     def make_mixer(self, config: Any, index: int, build: BuildContext) -> Mixer:
         require(config, "hidden_act", "silu", "swish")
-        return Mamba2Mixer(
-            build,
-            config.hidden_size,
-            num_heads=config.num_heads,
-            head_dim=config.head_dim,
-            num_groups=config.n_groups,
-            state_size=config.state_size,
-            conv_kernel=config.conv_kernel,
-            conv_bias=config.use_conv_bias,
-            input_bias=config.use_bias,
-            output_bias=config.use_bias,
-            norm_eps=config.layer_norm_epsilon,
-            dt_limit=config.time_step_limit,
-        )
+        return make_mamba2(config, build, config.num_heads, config.head_dim, config.state_size)
+
+
+def make_mamba2(
+    config: Any, build: BuildContext, num_heads: int, head_dim: int, state_size: int
+) -> Mamba2Mixer:
+    """By Mamba2's settings. Nemotron-H has them too, but for the names of these sizes."""
+    return Mamba2Mixer(
+        build,
+        config.hidden_size,
+        num_heads=num_heads,
+        head_dim=head_dim,
+        num_groups=config.n_groups,
+        state_size=state_size,
+        conv_kernel=config.conv_kernel,
+        conv_bias=config.use_conv_bias,
+        input_bias=config.use_bias,
+        output_bias=config.use_bias,
+        norm_eps=config.layer_norm_epsilon,
+        dt_limit=config.time_step_limit,
+    )
 
 
 def _mamba(

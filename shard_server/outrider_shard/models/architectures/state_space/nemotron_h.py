@@ -7,9 +7,8 @@ from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE, MoELayout
-from outrider_shard.layers.state_space import Mamba2Mixer
 from outrider_shard.models.architectures.state_space.block import Mixer
-from outrider_shard.models.architectures.state_space.mamba import BackboneLM
+from outrider_shard.models.architectures.state_space.mamba import BackboneLM, make_mamba2
 from outrider_shard.models.config_checks import layer_type_of, require
 
 _MOE_LAYOUT = MoELayout(
@@ -25,7 +24,9 @@ class NemotronHForCausalLM(BackboneLM):
     def make_mixer(self, config: Any, index: int, build: BuildContext) -> Mixer:
         layer_type = layer_type_of(config, index, "linear_attention", "mlp", "moe")
         if layer_type == "linear_attention":
-            return _mamba2(config, build)
+            require(config, "mamba_hidden_act", "silu", "swish")
+            heads = config.mamba_num_heads, config.mamba_head_dim
+            return make_mamba2(config, build, *heads, config.ssm_state_size)
         if layer_type == "full_attention":
             return SelfAttention(
                 build,
@@ -40,24 +41,6 @@ class NemotronHForCausalLM(BackboneLM):
             return _moe(config, build)
         sizes = config.hidden_size, config.intermediate_size
         return MLP(build, *sizes, "relu2", bias=config.mlp_bias, up_names=["up_proj"])
-
-
-def _mamba2(config: Any, build: BuildContext) -> Mamba2Mixer:
-    require(config, "mamba_hidden_act", "silu", "swish")
-    return Mamba2Mixer(
-        build,
-        config.hidden_size,
-        num_heads=config.mamba_num_heads,
-        head_dim=config.mamba_head_dim,
-        num_groups=config.n_groups,
-        state_size=config.ssm_state_size,
-        conv_kernel=config.conv_kernel,
-        conv_bias=config.use_conv_bias,
-        input_bias=config.use_bias,
-        output_bias=config.use_bias,
-        norm_eps=config.layer_norm_epsilon,
-        dt_limit=config.time_step_limit,
-    )
 
 
 def _moe(config: Any, build: BuildContext) -> FusedMoE:
