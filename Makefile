@@ -46,8 +46,14 @@ test-slow: install
 test-gpu: install-cuda
 	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py $(ARGS)
 
-test-other-gpus: install
-	$(BIN)/pytest --noconftest kernels/tests/check_other_gpus.py
+# A release that the `cuda` extra allows. The tests' own is newer, and serves only as an interpreter.
+TRITON ?= 3.6.0
+
+.venv/triton-%: | install
+	$(BIN)/pip install --no-deps --target $@ triton==$*
+
+test-other-gpus: .venv/triton-$(TRITON)
+	PYTHONPATH=$< $(BIN)/pytest --noconftest kernels/tests/check_other_gpus.py $(ARGS)
 
 # Both ends of the allowed range, and what pip takes on an index that lacks 0.7.8's dependencies.
 FLASHINFERS := $(addprefix .venv/flashinfer-,0.6.18.post1 0.7.6.post1 0.7.8)
