@@ -120,6 +120,9 @@ def test_stages_have_no_heads(drafter, with_head, checkpoint, tmp_path, caplog):
     assert drafter(with_head, stages=2) == ("", 0)
     assert "cannot be used with --pipeline-parallel-size" in caplog.text
     assert drafter(with_head, stages=2, speculate=2) == ("ngram", 2)
+    for folder in (with_head, checkpoint("tiny-qwen3.5")):
+        with pytest.raises(StartupError, match=r"--speculative-method mtp: .*(pipeline|stages)"):
+            drafter(folder, stages=2, speculative_method="mtp")
     assistant = str(RandomAssistant("tiny-gemma4").save(tmp_path))
     with pytest.raises(StartupError, match=r"--draft-model: .*--pipeline-parallel-size"):
         drafter(checkpoint("tiny-gemma4"), stages=2, draft_model=assistant)

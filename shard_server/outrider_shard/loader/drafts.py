@@ -38,6 +38,8 @@ def with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
         speculative.speculate or speculative.draft_model or speculative.speculative_method
     )
     if obstacle := _obstacle(model):
+        if speculative.speculative_method == "mtp":
+            raise _mtp_refused(obstacle)
         if is_wanted or mtp_layer_count(source.raw_config):
             log.warning("there is no speculation: %s", obstacle)
         return model
@@ -83,8 +85,11 @@ def _with_mtp_head(model: LoadedModel, source: ModelSource) -> LoadedModel:
     try:
         return attach_head(model, load_mtp_head(model, source), source)
     except StartupError as error:
-        reason = f"the model's MTP head cannot be served: {error.message}"
-        raise StartupError(f"--speculative-method mtp: {reason}") from error
+        raise _mtp_refused(error.message) from error
+
+
+def _mtp_refused(cause: str) -> StartupError:
+    return StartupError(f"--speculative-method mtp: the model's MTP head cannot be served: {cause}")
 
 
 def _with_draft_model(model: LoadedModel, target_source: ModelSource, folder: Path) -> LoadedModel:
