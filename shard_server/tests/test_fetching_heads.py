@@ -80,7 +80,8 @@ def test_shards_on_other_hosts_get_the_heads_commit(medusa):
 
 
 def test_medusa_as_the_model_drafts_alone_or_not_at_all(medusa):
-    assert fetch_target(medusa(speculate=0))[0].speculative.draft_model is None
+    for settings in ({"speculate": 0}, {"speculative_method": "ngram"}):
+        assert fetch_target(medusa(**settings))[0].speculative.draft_model is None
     with pytest.raises(StartupError, match="cannot also be a --draft-model"):
         fetch_target(medusa(draft_model="org/model"))
 

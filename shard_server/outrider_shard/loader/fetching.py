@@ -41,7 +41,8 @@ def fetch_target(
     if not (base and isinstance(base, str)):
         raise StartupError(f"config.json is not valid: it has {base!r} for base_model_name_or_path")
     log.info("%s holds Medusa heads for %s, which is served", config.model.model_id, base)
-    draft_model = None if config.speculative.speculate == 0 else heads
+    is_unused = config.speculative.speculate == 0 or config.speculative.speculative_method
+    draft_model = None if is_unused else heads
     config = config.replacing(model_id=base, revision=None, draft_model=draft_model)
     if for_shards:
         config = config.replacing(draft_model=fetch_draft(config, on_status))
