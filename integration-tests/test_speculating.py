@@ -192,10 +192,14 @@ def test_a_fixed_acceptance_length_is_kept_and_announced(checkpoint, tmp_path):
     assert accepted / passes == pytest.approx(1.5, abs=0.05)
 
 
-def test_a_fixed_acceptance_length_with_no_drafter_stops_start_up(checkpoint):
-    flags = ("--load-format", "dummy", "--fixed-acceptance-length", 3, "--cuda-graphs", 0)
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [((), "this model is served without; give --speculate"), (("--speculate", 1), "at most 2 tok")],
+)
+def test_a_fixed_acceptance_length_out_of_reach_stops_start_up(checkpoint, flags, cause):
+    flags += ("--load-format", "dummy", "--fixed-acceptance-length", 3, "--cuda-graphs", 0)
     with Process(
         "launcher", "--model-id", checkpoint("tiny-llama"), "--port", 0, *flags
     ) as process:
         assert process.popen.wait(300) == 1
-        assert "this model is served without; give --speculate" in process.log
+        assert cause in process.log

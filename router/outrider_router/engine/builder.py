@@ -65,6 +65,11 @@ class EngineBuilder:
                     "--fixed-acceptance-length needs drafts, and this model is served without; "
                     "give --speculate or --draft-model"
                 )
+            if length > 1 + (most := smallest.info.draft_tokens):
+                raise StartupError(
+                    f"--fixed-acceptance-length {length:g} cannot be reached: a pass with "
+                    f"{most} drafts gives at most {1 + most} tokens; raise --speculate"
+                )
             log.warning(
                 "--fixed-acceptance-length: a pass gives %g tokens on average, right or not", length
             )
