@@ -152,6 +152,17 @@ def test_medusa_drafts_with_all_its_heads_and_never_more(load, target, tmp_path)
     assert load(copy_with(folder, tmp_path / "fewer", medusa_num_heads=2)).draft_tokens == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("eagle3", "parallel_drafting"), ("dflash", "mask_token_id"), ("medusa", "medusa_num_layers")],
+)
+def test_a_null_stands_for_the_default(load, target, tmp_path, name, setting):
+    config = HEADS[name](target).config
+    config.get("dflash_config", config)[setting] = None
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert load(tmp_path, load_format="dummy").drafter_name == name
+
+
 def eagle_config(**settings):
     return {"eagle_config": settings}
 

@@ -29,6 +29,7 @@ from outrider_shard.models.drafters.head_config import (
     is_speculators,
     layer_config,
     made_for_another,
+    without_nulls,
 )
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
@@ -53,7 +54,7 @@ class DFlashHead(DraftHead):
         raw, checkpoint = source.raw_config, source.checkpoint(build.dtype)
         stored = checkpoint or RandomWeights(build.device, build.dtype)
         build = replace(build, fp8_cache=None)  # the range of the target's states is unknown
-        config, raw = layer_config(raw), {**raw, **(raw.get("dflash_config") or {})}
+        config, raw = layer_config(raw), without_nulls(raw, raw.get("dflash_config"))
         for name in ("projector_type", "shift_label", "causal"):
             if raw.get(name):
                 raise UnsupportedError(f"config.json sets {name} to {raw[name]!r}")

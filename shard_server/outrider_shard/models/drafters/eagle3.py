@@ -22,6 +22,7 @@ from outrider_shard.models.drafters.head_config import (
     check_depths,
     check_sizes,
     layer_config,
+    without_nulls,
 )
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
@@ -44,7 +45,7 @@ class Eagle3Head(AutoregressiveHead):
         raw, checkpoint = source.raw_config, source.checkpoint(build.dtype)
         stored = checkpoint or RandomWeights(build.device, build.dtype)
         build = replace(build, fp8_cache=None)  # the range of the target's states is unknown
-        config, raw = layer_config(raw), {**(raw.get("eagle_config") or {}), **raw}
+        config, raw = layer_config(raw), without_nulls(raw.get("eagle_config"), raw)
         # A second layer's KV would need the first one's attention after every pass of the target.
         require(config, "num_hidden_layers", 1)
         for name, usual in (("use_aux_hidden_state", True), ("parallel_drafting", False)):

@@ -31,12 +31,18 @@ def is_speculators(raw: RawConfig) -> bool:
     return "speculators_model_type" in raw
 
 
+def without_nulls(*parts: RawConfig | None) -> dict[str, Any]:
+    """Their settings, of which a later one wins. A null stands for the default."""
+    merged = (pair for part in parts for pair in (part or {}).items())
+    return {name: value for name, value in merged if value is not None}
+
+
 def layer_config(raw: RawConfig) -> Any:
     """The settings of the head's layers, as Llama's config has them, with `draft_vocab_size`."""
     given = raw["transformer_layer_config"] if is_speculators(raw) else raw
     if missing := [name for name in _SIZES if not given.get(name)]:
         raise ValueError(f"it has no {missing[0]}")
-    values = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    values = _DEFAULTS | without_nulls(given)
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
     values.setdefault("layer_types", ["full_attention"] * values["num_hidden_layers"])
     values["draft_vocab_size"] = raw.get("draft_vocab_size") or values["vocab_size"]

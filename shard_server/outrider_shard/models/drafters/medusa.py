@@ -13,7 +13,12 @@ from outrider_shard.layers.module import BuildContext, Module, Parameter, check_
 from outrider_shard.layers.norm import Normed
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.drafters.base import DraftHead, Proposal
-from outrider_shard.models.drafters.head_config import check_all_read, check_sizes, target_sizes
+from outrider_shard.models.drafters.head_config import (
+    check_all_read,
+    check_sizes,
+    target_sizes,
+    without_nulls,
+)
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
@@ -46,8 +51,8 @@ class MedusaHead(DraftHead):
         self, target: CausalLM, build: BuildContext, source: ModelSource, target_config: Any
     ) -> None:
         super().__init__(target)
-        raw, stored = source.raw_config, source.checkpoint(build.dtype)
-        count, depth = raw["medusa_num_heads"], raw.get("medusa_num_layers", 1)
+        raw, stored = without_nulls(source.raw_config), source.checkpoint(build.dtype)
+        count, depth = raw.get("medusa_num_heads", 0), raw.get("medusa_num_layers", 1)
         check_positive(medusa_num_heads=count, medusa_num_layers=depth)
         if (wanted := source.config.speculative.speculate or 0) > count:
             raise StartupError(f"it has {count} Medusa heads, so --speculate cannot be {wanted}")
