@@ -13,6 +13,7 @@ from outrider_kernels.attention import SequenceBatch, SharedPrefix
 from outrider_kernels.lora import NO_SLOT
 from outrider_kernels.transfer import StaticBuffer, upload
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.config import MAX_DRAFT_TOKENS
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
 from outrider_shard.layers.model_input import NO_FEATURE, ImageInputs, InputTokens
 
@@ -21,7 +22,6 @@ Ints = npt.NDArray[np.int64]
 
 LAST_SAMPLED = -1  # stands for a token whose id and position only the device knows
 _FIRST_DRAFT = -2  # the same; from here down, the entries of `InputBatch.drafts`
-_MAX_DRAFTS = 15
 # The columns that describe a pass's tokens. Only a vision model has those of images.
 _ID, _POSITION, _ROW = range(3)
 _OF_TEXT, _OF_IMAGES = slice(3), slice(3, None)
@@ -107,7 +107,7 @@ class InputBatch:
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
         # Of the current pass: by a row's index among the decoding rows. Always valid token ids.
-        self.drafts = self.last_tokens.new_zeros(max_rows, _MAX_DRAFTS)
+        self.drafts = self.last_tokens.new_zeros(max_rows, MAX_DRAFT_TOKENS)
         self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
         self.rope_shifts = torch.zeros_like(self.computed_tokens)
         self._lengths = self.computed_tokens.repeat(2, 1)  # as `InputTokens` reads them
@@ -205,7 +205,7 @@ class InputBatch:
         decoded, chunks = np.split(fields[:, : batch.token_count], [batch.decode_tokens], axis=1)
         if batch.draft_tokens:
             indices, offsets = np.indices((len(decoding), 1 + batch.draft_tokens)).reshape(2, -1)
-            drafts = _FIRST_DRAFT - (indices * _MAX_DRAFTS + offsets - 1)
+            drafts = _FIRST_DRAFT - (indices * MAX_DRAFT_TOKENS + offsets - 1)
             decoded[_OF_TEXT] = np.where(offsets, drafts, LAST_SAMPLED), offsets, decoding[indices]
         else:
             decoded[_ID], decoded[_ROW] = LAST_SAMPLED, decoding

@@ -106,6 +106,13 @@ class ColumnParallelLinear(LinearBase):
         return [self._ops.linear(*x, *pair, gated=False) for pair in pairs]
 
 
+def replicated_linear(
+    build: BuildContext, name: str, inputs: int, outputs: int, *, bias: bool = False
+) -> ColumnParallelLinear:
+    """Every rank has all of it, so it needs no collective."""
+    return ColumnParallelLinear(build, name, inputs, [(name, Split.whole(outputs))], bias=bias)
+
+
 class RowParallelLinear(LinearBase):
     """From this rank's part of the inputs onto the residual stream, with an all-reduce."""
 

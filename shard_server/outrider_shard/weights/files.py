@@ -33,6 +33,11 @@ class WeightFiles(NamedTuple):
     are_pickled: bool
 
 
+def has_only_medusa_heads(config: Mapping[str, Any]) -> bool:
+    """Without a base model's name, the heads lie unused beside a whole model's weights."""
+    return "medusa_num_heads" in config and "base_model_name_or_path" in config
+
+
 def choose_weights(
     model: object, config: Mapping[str, Any], has: Callable[[str], bool], *, trusted: bool
 ) -> str:
@@ -47,7 +52,7 @@ def choose_weights(
             raise StartupError(f"{model} has no {named}, which its config.json names")
         return str(named)
     names: tuple[str, ...] = _USUAL_NAMES
-    if "medusa_num_heads" in config and "base_model_name_or_path" in config:
+    if has_only_medusa_heads(config):
         names = _MEDUSA_NAMES
     if (found := next(filter(has, names), None)) is None:
         raise StartupError(

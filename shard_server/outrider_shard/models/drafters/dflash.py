@@ -13,7 +13,7 @@ from torch.nn import functional
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.forward_context import ForwardContext
-from outrider_shard.layers.linear import ColumnParallelLinear
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.module import BuildContext, check_positive
 from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.models.architectures.llama import LlamaDecoderLayer, make_attention, make_mlp
@@ -35,7 +35,6 @@ from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
 from outrider_shard.weights.readers import RandomWeights, Weights
-from outrider_shard.weights.splits import Split
 
 
 class DFlashHead(DraftHead):
@@ -77,7 +76,7 @@ class DFlashHead(DraftHead):
         self._first_draft = 0 if raw.get("sample_from_anchor") else 1
 
         joined = len(self._depths) * target_width
-        self.fc = ColumnParallelLinear(build, "fc", joined, [("fc", Split.whole(width))])
+        self.fc = replicated_linear(build, "fc", joined, width)
         self.hidden_norm = RMSNorm(build.at("hidden_norm"), width, eps)
         self.layers, self._attentions, self.bidirectional_specs = [], [], set()
         for index in range(config.num_hidden_layers):
@@ -95,7 +94,6 @@ class DFlashHead(DraftHead):
                 self.bidirectional_specs.add(attention.cache_spec)
         self.norm = RMSNorm(build.at("norm"), width, eps)
         self.vocabulary = DraftVocabulary(config, build, target, stored, scales_as_target=True)
-        self._rms_norm = build.ops.rms_norm
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -104,7 +102,7 @@ class DFlashHead(DraftHead):
 
     def features(self, output: ModelOutput) -> Tensor:
         parts = [output.aux_hidden[self.aux_layers.index(depth)] for depth in self._depths]
-        return self._rms_norm(self.fc(Normed(torch.cat(parts, 1))), self.hidden_norm.kernel_args)
+        return self.hidden_norm.apply(self.fc(Normed(torch.cat(parts, 1))))
 
     def write_kv(self, features: Tensor, ctx: ForwardContext) -> None:
         for attention, cache in zip(self._attentions, ctx.caches, strict=True):

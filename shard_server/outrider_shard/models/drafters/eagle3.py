@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.forward_context import ForwardContext
-from outrider_shard.layers.linear import ColumnParallelLinear
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.models.architectures.llama import make_attention, make_mlp
@@ -28,7 +28,6 @@ from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
 from outrider_shard.weights.readers import RandomWeights, Weights
-from outrider_shard.weights.splits import Split
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -65,7 +64,7 @@ class Eagle3Head(AutoregressiveHead):
         ]
         has_input_norm = raw.get("norm_before_fc")
         self.input_norm = RMSNorm(build.at("input_norm"), joined, eps) if has_input_norm else None
-        self.fc = ColumnParallelLinear(build, "fc", joined, [("fc", Split.whole(width))])
+        self.fc = replicated_linear(build, "fc", joined, width)
 
         layer = build.at("layers.0" if "layers.0.hidden_norm.weight" in stored else "midlayer")
         self.input_layernorm = RMSNorm(layer.at("input_layernorm"), width, eps)
@@ -84,7 +83,6 @@ class Eagle3Head(AutoregressiveHead):
         self.vocabulary = DraftVocabulary(config, build, target, stored, scales_as_target=False)
         self._norm_before_residual = bool(raw.get("norm_before_residual"))
         self._norm_output = bool(raw.get("norm_output"))
-        self._rms_norm = build.ops.rms_norm
 
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
@@ -94,31 +92,28 @@ class Eagle3Head(AutoregressiveHead):
     def features(self, output: ModelOutput) -> Tensor:
         parts = [output.aux_hidden[self.aux_layers.index(depth)] for depth in self._depths]
         if self.fc_norm:
-            parts = [self._normed(x, norm) for x, norm in zip(parts, self.fc_norm, strict=True)]
+            parts = [norm.apply(x) for x, norm in zip(parts, self.fc_norm, strict=True)]
         joined = torch.cat(parts, 1)
         return self.fc(self.input_norm(joined) if self.input_norm else Normed(joined))
 
     def write_kv(self, features: Tensor, ctx: ForwardContext) -> None:
-        normed = self._normed(features, self.hidden_norm)
+        normed = self.hidden_norm.apply(features)
         self.self_attn.write_kv(self._with_embedding(normed, ctx), ctx)
 
     def step(self, features: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        normed = self._normed(features, self.hidden_norm)
+        normed = self.hidden_norm.apply(features)
         hidden = normed if self._norm_before_residual else features
         hidden = self.self_attn(self._with_embedding(normed, ctx), ctx, residual=hidden)
         hidden = self.mlp(self.post_attention_layernorm(hidden), ctx, residual=hidden)
         logits = self.vocabulary.logits(self.norm(hidden))
-        return self._normed(hidden, self.norm) if self._norm_output else hidden, logits
+        return self.norm.apply(hidden) if self._norm_output else hidden, logits
 
     def token_ids(self) -> Tensor | None:
         return self.vocabulary.token_ids
 
     def _with_embedding(self, normed: Tensor, ctx: ForwardContext) -> Normed:  # [tokens, 2 * width]
-        embedded = self._normed(self.vocabulary.embed(ctx.batch.tokens), self.input_layernorm)
+        embedded = self.input_layernorm.apply(self.vocabulary.embed(ctx.batch.tokens))
         return Normed(torch.cat([embedded, normed], 1))
-
-    def _normed(self, x: Tensor, norm: RMSNorm) -> Tensor:
-        return self._rms_norm(x, norm.kernel_args)
 
 
 def _depths(raw: RawConfig, target_layers: int) -> list[int]:

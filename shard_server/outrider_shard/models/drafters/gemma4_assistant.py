@@ -11,6 +11,7 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.embedding import DraftLMHead, LMHead, VocabParallelEmbedding
 from outrider_shard.layers.forward_context import ForwardContext
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
@@ -22,7 +23,7 @@ from outrider_shard.models.config_checks import require
 from outrider_shard.models.configs import read_config
 from outrider_shard.models.drafters.base import Attends, DraftHead, Proposal
 from outrider_shard.models.drafters.kinds import HeadKind
-from outrider_shard.models.drafters.mtp import changed, replicated_linear
+from outrider_shard.models.drafters.mtp import changed
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
 from outrider_shard.weights.readers import RandomWeights, Weights

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from outrider_runtime.errors import StartupError
+from outrider_shard.weights.files import has_only_medusa_heads
 
 
 class HeadKind(StrEnum):
@@ -32,8 +33,7 @@ def head_kind(raw_config: Mapping[str, Any]) -> HeadKind | None:
         return HeadKind.GEMMA4_ASSISTANT
     if model_type in ("medusa", "mlp_speculator"):  # vLLM's layout of Medusa, and IBM's heads
         raise _not_implemented(model_type)
-    # Without a base model's name, the heads lie unused beside a whole model's weights.
-    if "medusa_num_heads" in raw_config and "base_model_name_or_path" in raw_config:
+    if has_only_medusa_heads(raw_config):
         return HeadKind.MEDUSA
     names = str(architectures).lower()
     if relative := next((name for name in _RELATIVES if f"{name}draftmodel" in names), None):

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.embedding import DraftLMHead, LMHead
-from outrider_shard.layers.linear import ColumnParallelLinear
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import Normed
 from outrider_shard.models.causal_lm import CausalLM
@@ -23,16 +23,14 @@ from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.source import ModelSource
 from outrider_shard.weights.readers import Weights
-from outrider_shard.weights.splits import Split
 
 
 class ResidualBlocks(Module):
     """Each adds silu(linear(x)) to x. Every rank has them whole."""
 
     def __init__(self, build: BuildContext, width: int, count: int) -> None:
-        outputs = [("linear", Split.whole(width))]
         self.linears = [
-            ColumnParallelLinear(build.at(str(index)), "linear", width, outputs, bias=True)
+            replicated_linear(build.at(str(index)), "linear", width, width, bias=True)
             for index in range(count)
         ]
 

@@ -18,7 +18,7 @@ from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.embedding import DraftLMHead
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.latent_attention import LatentAttention
-from outrider_shard.layers.linear import ColumnParallelLinear
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
@@ -26,7 +26,6 @@ from outrider_shard.models.drafters.base import AutoregressiveHead
 from outrider_shard.models.drafters.kinds import HeadKind
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.weights.readers import Weights
-from outrider_shard.weights.splits import Split
 
 
 class MTPHead(AutoregressiveHead):
@@ -141,13 +140,6 @@ class NemotronHMTP(MTPHead):
             eh_proj="0.eh_proj",
             norm=f"{len(others)}.final_layernorm",
         )
-
-
-def replicated_linear(
-    build: BuildContext, name: str, inputs: int, outputs: int
-) -> ColumnParallelLinear:
-    """Every rank has all of it, so it needs no collective."""
-    return ColumnParallelLinear(build, name, inputs, [(name, Split.whole(outputs))])
 
 
 def changed(config: Any, **settings: object) -> Any:

@@ -8,13 +8,14 @@ from outrider_kernels.hyper_connections import Streams
 from outrider_shard.layers.embedding import DraftLMHead
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.hyper_connections import HyperConnection
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.module import BuildContext, Parameter
 from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.layers.sparse_attention import SparseAttention
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.drafters.base import AutoregressiveHead
 from outrider_shard.models.drafters.kinds import HeadKind
-from outrider_shard.models.drafters.mtp import changed, replicated_linear
+from outrider_shard.models.drafters.mtp import changed
 from outrider_shard.models.hyper_connected_lm import HyperConnectedLayer
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.weights.readers import Weights

@@ -9,11 +9,10 @@ from torch import Tensor
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.embedding import VocabParallelEmbedding
 from outrider_shard.layers.forward_context import ForwardContext
-from outrider_shard.layers.linear import ColumnParallelLinear
+from outrider_shard.layers.linear import replicated_linear
 from outrider_shard.layers.module import BuildContext, Module
 from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.quantization.methods import OnlineQuantMethod, QuantMethod
-from outrider_shard.weights.splits import Split
 
 
 class PerLayerEmbedding(Module):
@@ -32,7 +31,7 @@ class PerLayerEmbedding(Module):
         )
         if isinstance(build.quant_method, OnlineQuantMethod):  # as an embedding, it stays exact
             build = replace(build, quant_method=QuantMethod())
-        self.projection = _replicated(build, "per_layer_model_projection", size, total)
+        self.projection = replicated_linear(build, "per_layer_model_projection", size, total)
         # The projection is scaled by size ** -0.5, which the norm undoes but for its epsilon.
         eps = config.rms_norm_eps * size
         self.norm = RMSNorm(build.at("per_layer_projection_norm"), self._width, eps)
@@ -50,8 +49,8 @@ class PerLayerInput(Module):
 
     def __init__(self, config: Any, index: int, build: BuildContext) -> None:
         size, width = config.hidden_size, config.hidden_size_per_layer_input
-        self.gate = _replicated(build, "per_layer_input_gate", size, width)
-        self.projection = _replicated(build, "per_layer_projection", width, size)
+        self.gate = replicated_linear(build, "per_layer_input_gate", size, width)
+        self.projection = replicated_linear(build, "per_layer_projection", width, size)
         self.post_norm = RMSNorm(build.at("post_per_layer_input_norm"), size, config.rms_norm_eps)
         self._columns, self._ops = slice(index * width, (index + 1) * width), build.ops
 
@@ -60,8 +59,3 @@ class PerLayerInput(Module):
         gates = self.gate(Normed(hidden), ctx.lora_slots)
         gated = self._ops.act_and_mul(gates, inputs[:, self._columns], "gelu_tanh")
         return self.projection(Normed(gated), ctx.lora_slots)
-
-
-def _replicated(build: BuildContext, name: str, inputs: int, outputs: int) -> ColumnParallelLinear:
-    """Whole on every rank: it is too small to be worth an all-reduce."""
-    return ColumnParallelLinear(build, name, inputs, [(name, Split.whole(outputs))])
