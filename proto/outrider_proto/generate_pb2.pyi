@@ -238,18 +238,18 @@ class RunLayout(_message.Message):
     def __init__(self, first_pages: _Optional[_Iterable[int]] = ..., stride: _Optional[int] = ..., min_runs: _Optional[int] = ...) -> None: ...
 
 class DraftCost(_message.Message):
-    __slots__ = ("draft_tokens", "rows", "seconds", "feature_seconds", "beside_prefill")
+    __slots__ = ("draft_tokens", "rows", "seconds", "host_wait_seconds", "beside_prefill")
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
-    FEATURE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HOST_WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BESIDE_PREFILL_FIELD_NUMBER: _ClassVar[int]
     draft_tokens: int
     rows: _containers.RepeatedScalarFieldContainer[int]
     seconds: _containers.RepeatedScalarFieldContainer[float]
-    feature_seconds: float
+    host_wait_seconds: float
     beside_prefill: bool
-    def __init__(self, draft_tokens: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., feature_seconds: _Optional[float] = ..., beside_prefill: _Optional[bool] = ...) -> None: ...
+    def __init__(self, draft_tokens: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., host_wait_seconds: _Optional[float] = ..., beside_prefill: _Optional[bool] = ...) -> None: ...
 
 class StepCosts(_message.Message):
     __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "window_key_seconds", "window_tokens", "prefill_token_seconds", "prefill_key_seconds", "score_token_seconds", "shares_cores")

@@ -96,7 +96,7 @@ def test_what_makes_verifying_dearer_turns_drafting_off():
     assert run(policy_of(COSTS, step_costs), rows(4), 4, 1, keys=(100_000, 0)) != [0]
     assert run(policy_of(COSTS, step_costs), rows(4), 4, 1, keys=(0, 100_000)) == [0]
 
-    costs = [COSTS[0], pb.DraftCost(draft_tokens=4, rows=[4], seconds=[0.009], feature_seconds=1)]
+    costs = [COSTS[0], pb.DraftCost(draft_tokens=4, rows=[4], seconds=[0.009], host_wait_seconds=1)]
     usual_fields = pb.Sampling(temperature=1, top_p=0.8, top_k=20, presence_penalty=1.5)
     for sampling, count in [(usual_fields, 4), (pb.Sampling(grammar="{}"), 0)]:
         assert run(policy_of(costs), [DraftRecord.of(sampling)], 4, 1) == [count]

@@ -19,7 +19,7 @@ class DraftBatch(NamedTuple):
     rows: int
     unshared_keys: int = 0
     shared_keys: int = 0
-    has_features: bool = False
+    host_waits: bool = False
 
 
 class PassEstimate(NamedTuple):
@@ -75,7 +75,7 @@ class DraftCosts:
         seconds = float(np.interp(batch.rows, cost.rows, cost.seconds))
         seconds += batch.unshared_keys * unshared + batch.shared_keys * shared
         seconds += window_seconds(step_costs, batch.rows, batch.unshared_keys + batch.shared_keys)
-        seconds += batch.has_features * cost.feature_seconds
+        seconds += batch.host_waits * cost.host_wait_seconds
         kind = (drafts, (batch.rows - 1).bit_length())
         return PassEstimate(drafts, seconds * math.exp(self._corrections[kind]), seconds, kind)
 

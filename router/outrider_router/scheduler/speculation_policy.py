@@ -23,7 +23,7 @@ _PROBING_SHARE = 0.01  # of the time, lost to passes that try what seems the wor
 class DraftRecord:
     """A request's recent acceptance. A pass tries its drafts in turn until one is rejected."""
 
-    has_features: bool = False  # as in `pb.DraftCost.feature_seconds`
+    host_waits: bool = False  # as in `pb.DraftCost.host_wait_seconds`
     accepted: float = 0
     tried: float = 0
 
@@ -146,6 +146,6 @@ class DraftPolicy:
     def _offered(
         self, records: Collection[DraftRecord], unshared_keys: int, shared_keys: int, most: int
     ) -> list[PassEstimate]:
-        has_features = any(record.has_features for record in records)
-        batch = DraftBatch(len(records), unshared_keys, shared_keys, has_features)
+        host_waits = any(record.host_waits for record in records)
+        batch = DraftBatch(len(records), unshared_keys, shared_keys, host_waits)
         return self.costs.estimates(batch, most)

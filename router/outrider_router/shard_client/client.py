@@ -207,4 +207,4 @@ def _add_costs(total: pb.WarmupResponse, stage: pb.WarmupResponse) -> None:
             setattr(total.costs, field.name, getattr(total.costs, field.name) + seconds)
     for summed, added in zip(total.draft_costs, stage.draft_costs, strict=True):
         summed.seconds[:] = map(sum, zip(summed.seconds, added.seconds, strict=True))
-        summed.feature_seconds += added.feature_seconds
+        summed.host_wait_seconds += added.host_wait_seconds

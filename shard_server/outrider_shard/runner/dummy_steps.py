@@ -174,7 +174,7 @@ def measure_draft_costs(
         cost.beside_prefill = has_graphs or model.device.type != "cuda"
     for cost in costs if model.device.type == "cuda" else ():  # there, the host would not wait
         on_host = min(decode(1, cost.draft_tokens, _ON_HOST) for _ in range(2))
-        cost.feature_seconds = max(on_host - cost.seconds[0], 0)
+        cost.host_wait_seconds = max(on_host - cost.seconds[0], 0)
     return costs
 
 
