@@ -305,6 +305,14 @@ def test_every_key_is_in_one_partial_of_its_sequence_and_the_splits_fit(
     assert len(partials) <= budget.max_partials(len(rows))
 
 
+def test_a_length_that_lags_may_end_within_the_shared_prefix(planned, device):
+    groups = [SharedPrefix(np.arange(3), 64)]
+    rows = Rows(spec_of((4, 2, 16), torch.float32, device), [64, 66, 70], groups)
+    attention, sequences = planned(rows), rows.sequences(device)
+    attention.plan(replace(sequences, kv_counts=sequences.kv_counts - 3))
+    rows.check(attention)
+
+
 @pytest.mark.parametrize(("members", "tokens", "shared"), [(64, 8192, True), (3, 256, False)])
 def test_a_prefix_is_shared_only_where_that_pays(device, members, tokens, shared):
     budget = decode_tilings.budget_for(spec_of((32, 8, 128), torch.bfloat16, device), members)

@@ -61,7 +61,8 @@ def plan_splits(
     skipped_keys, shared_partials = np.zeros((2, len(kv_counts)), np.int64)
     skipped_keys[members[:, 0]], shared_partials[members[:, 0]] = members[:, 1:].T
 
-    lengths = kv_counts - np.maximum(starts, skipped_keys)
+    # A count that lags may end within the shared prefix, and the row still needs its last split.
+    lengths = np.maximum(kv_counts - np.maximum(starts, skipped_keys), 1)
     counts, owners, indices, firsts, ends = _split_evenly(
         lengths, budget.unique_splits, budget.min_unique_keys
     )
