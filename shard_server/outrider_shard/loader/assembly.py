@@ -44,7 +44,11 @@ def attach_head(model: LoadedModel, head: DraftHead, source: ModelSource) -> Loa
     assert head.aux_layers or not head.caches
     model.decoder.aux_layers = head.aux_layers
     caches = [*head.caches, *head.target_caches.values()]
-    parts = (caches, head.cache_group_ids(), source.config, source.device, source.fast_paths)
+    fast_paths = source.fast_paths - {FastPath.SHARED_PREFIX}  # it is told of none
+    if source.device.type == "cuda":
+        # flashinfer's graphs share one list of pages, so one graph cannot hold several steps.
+        fast_paths |= {FastPath.TRITON_DECODE}
+    parts = (caches, head.cache_group_ids(), source.config, source.device, fast_paths)
     backends = AttentionBackends(
         *parts, dtype=model.dtype, can_be_captured=model.traits.can_be_captured
     )

@@ -112,7 +112,12 @@ class BlockAttention:
 
 class _Unfused:
     def __init__(self, kernel: Any) -> None:
-        self.plan, self.run = kernel.plan, kernel.run
+        self.plan, self._run = kernel.plan, kernel.run
+
+    def run(self, queries: Tensor, *others: Tensor | None) -> None:
+        # With dependent launch it loads earlier keys at once, and the block's are still being
+        # written. It cannot start before this copy, which waits for them.
+        self._run(queries.clone(), *others)
 
 
 def _unfused(kernel: Any) -> Any:

@@ -81,7 +81,8 @@ class Decode:
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         spec, sequences, table = self._spec, self._sequences, self._sequences.page_table
-        shape = (self._budget.max_partials(self._rows), self._queries * spec.query_heads)
+        most = self._budget.max_partials if self._cascade else self._budget.max_unique_splits
+        shape = (most(self._rows), self._queries * spec.query_heads)
         lse = queries.new_empty(shape, dtype=torch.float32)
         partials = (lse.new_empty(*shape, spec.head_dim), lse)
         common = (
