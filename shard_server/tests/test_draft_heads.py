@@ -147,6 +147,20 @@ def test_the_prompts_may_have_images(serve, checkpoint, tmp_path, head_class, na
     assert_same_tokens(run)
 
 
+def test_drafts_are_filtered_as_the_request_asks(serve, checkpoint, tmp_path):
+    """A draft that top-p leaves out would always be rejected."""
+    folder = checkpoint("tiny-llama")
+    Eagle3(folder).save(tmp_path / "head")
+    driver = serve(folder, draft_model=str(tmp_path / "head"), **DRAFTS)
+    recorder = DraftRecorder(driver)
+    only_the_best = pb.Sampling(temperature=8, top_p=1e-6)
+    (greedy,) = driver.generate(random_prompts([9]), 30)
+    expected = recorder.of(greedy)
+    driver.generate([greedy.prompt], 30, only_the_best)
+    assert len(expected) > 5
+    assert recorder.of(greedy) == 2 * expected
+
+
 def test_a_long_ngram_match_takes_over_from_the_head(serve, checkpoint, tmp_path):
     name = "tiny-glm4-moe"
     folder, settings = HEADS["mtp", name](name, checkpoint(name), tmp_path / "head")

@@ -19,7 +19,6 @@ class GumbelSampler(TokenSampler):
         super().__init__(input_batch)
         self._ranks = model.ranks
         self._device = model.device
-        self._vocab_size = model.traits.vocab_size
         self._sample = sample_for(model.device, model.backend.fast_paths)
         self._keys = torch.zeros_like(input_batch.last_tokens)
         self._temperatures = torch.zeros_like(self._keys, dtype=torch.float32)
@@ -40,15 +39,3 @@ class GumbelSampler(TokenSampler):
         inputs = SamplingInputs(self._temperatures[rows], self._keys[rows], positions)
         token_ids, logprobs = self._sample(logits, inputs)
         return self._ranks.broadcast(token_ids), logprobs
-
-    def draft(
-        self, logits: Tensor, rows: Tensor, positions: Tensor, token_ids: Tensor | None = None
-    ) -> Tensor:
-        """As `at`, for a draft head: only the tokens. They are valid ids even if it gives NaN.
-
-        For a reduced vocabulary, `token_ids` (int64) has the model's id of each column.
-        """
-        if token_ids is not None:
-            whole = logits.new_full((len(logits), self._vocab_size), -torch.inf)
-            logits = whole.index_copy_(1, token_ids, logits)
-        return self.at(logits, rows, positions)[0]

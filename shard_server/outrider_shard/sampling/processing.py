@@ -63,6 +63,22 @@ class TableSampler(_HistorySampler):
         return self._sample(logits, rows, positions)
 
 
+class TruncatingSampler(TokenSampler):
+    """Applies only top-k, top-p and min-p. It can be captured, and writes no history."""
+
+    def __init__(
+        self, input_batch: InputBatch, gumbel: GumbelSampler, truncation: TableProcessor
+    ) -> None:
+        super().__init__(input_batch)
+        self._gumbel = gumbel
+        self._truncation = truncation
+
+    def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits.float().contiguous()
+        self._truncation(logits, rows, positions)
+        return self._gumbel.at(logits, rows, positions)
+
+
 class Stage(NamedTuple):
     """A processor that some of a pass's rows use."""
 

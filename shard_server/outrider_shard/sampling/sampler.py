@@ -20,7 +20,7 @@ from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.sampling.host_tokens import HostTokens, TokensInFlight
 from outrider_shard.sampling.logprobs import RawLogprobs, TopLogprobs
 from outrider_shard.sampling.penalties import Dry, Penalties
-from outrider_shard.sampling.processing import PassSampler, Stage, TableSampler
+from outrider_shard.sampling.processing import PassSampler, Stage, TableSampler, TruncatingSampler
 from outrider_shard.sampling.report import PassReport
 from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
 from outrider_shard.sampling.thinking_budget import ThinkingBudget
@@ -61,6 +61,8 @@ class Sampler:
         self._parts = (input_batch, self.gumbel, self.history)
         self._with_tables = TableSampler(*self._parts, [penalties, truncation])
         self.capturable: Sequence[TokenSampler] = (self.gumbel, self._with_tables)
+        # For a head's drafts. It has no penalties: `history` lacks the drafts before each.
+        self.for_drafts = TruncatingSampler(input_batch, self.gumbel, truncation)
 
     def clear(self) -> None:
         self._in_use[:], self._states[:], self._host_tokens[:] = False, None, None

@@ -14,7 +14,7 @@ from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.drafters.base import Attends
 from outrider_shard.models.model import LoadedModel, ModelOutput
-from outrider_shard.sampling.gumbel import GumbelSampler
+from outrider_shard.sampling.token_sampler import TokenSampler
 from outrider_shard.speculation.drafter import CapturedDrafter, Proposer
 from outrider_shard.speculation.head_attention import BlockAttention, StepAttention
 from outrider_shard.speculation.head_cache import HeadCache
@@ -28,14 +28,14 @@ class HeadDrafter(CapturedDrafter):
         self,
         model: LoadedModel,
         input_batch: InputBatch,
-        gumbel: GumbelSampler,
+        sampler: TokenSampler,
         ngrams: NgramDrafter,
         page_count: int,
     ) -> None:
         super().__init__(input_batch)
         assert model.draft_head is not None
         self.head, self._backend = model.draft_head
-        self.input_batch, self.gumbel, self.ngrams = input_batch, gumbel, ngrams
+        self.input_batch, self.sampler, self.ngrams = input_batch, sampler, ngrams
         self.vocab_size = model.traits.vocab_size
         self.cache = HeadCache(model, input_batch, page_count)
         (self.blocks,) = self.cache.pool.blocks
@@ -121,13 +121,13 @@ class _HeadProposer:
 
     def sample(self, logits: Tensor, index: int = 0, token_ids: Tensor | None = None) -> Tensor:
         drafter, rows, shape = self._drafter, self._padded.rows, logits.shape[:-1]
-        if token_ids is not None and token_ids.dim() > 1:
+        if token_ids is not None:  # the noise goes by the target's ids
             whole = logits.new_full((*shape, drafter.vocab_size), -torch.inf)
-            logits, token_ids = whole.scatter_(-1, token_ids, logits), None
+            logits = whole.scatter_(-1, token_ids.expand_as(logits), logits)
         offsets = self._padded.offsets[1 + index :][: shape[1:].numel()]
         positions = self._positions[:, None] + offsets
         rows = rows[:, None].expand_as(positions).flatten()
-        drafts = drafter.gumbel.draft(logits.flatten(0, -2), rows, positions.flatten(), token_ids)
+        drafts, _ = drafter.sampler.at(logits.flatten(0, -2), rows, positions.flatten())
         return drafts.view(shape)
 
     def _context(

@@ -36,7 +36,7 @@ def drafter_for(
         return ModelDrafter(model, input_batch, sizes, recorder)
     ngrams = NgramDrafter(model, input_batch, sampler.history)
     if model.draft_head:
-        return HeadDrafter(model, input_batch, sampler.gumbel, ngrams, sizes.page_counts[0])
+        return HeadDrafter(model, input_batch, sampler.for_drafts, ngrams, sizes.page_counts[0])
     return ngrams
 
 

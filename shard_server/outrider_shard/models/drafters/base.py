@@ -60,7 +60,8 @@ class Proposal(Protocol):
         """Target token ids: [rows] from [rows, columns], or [rows, k] from [rows, k, columns].
 
         They are the drafts from number `index` on. Unless the columns are the target's vocabulary,
-        `token_ids` gives each one's id: [columns], or in the shape of `logits`.
+        `token_ids` gives each one's id: [columns], or in the shape of `logits`. It may change
+        the logits.
         """
 
 
