@@ -1,5 +1,6 @@
 """What holds for every kind of draft head. Each kind's own test compares it with a reference."""
 
+import psutil
 import pytest
 
 from drafting import DraftRecorder, outputs_and_drafts, run_in_waves, without_ngram_takeover
@@ -10,6 +11,8 @@ from lora import save_adapter
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import LoRASource
+from outrider_shard.forward.forward_pass import BufferSizes
+from outrider_shard.speculation.head_cache import HeadCache
 from outrider_shard.speculation.ngrams import LONG_MATCH
 from pictures import picture
 from rank_workers import rank_workers
@@ -177,3 +180,13 @@ def test_a_long_ngram_match_takes_over_from_the_head(serve, checkpoint, tmp_path
     assert long.drafts == prompts[0][LONG_MATCH + 3 :][:COUNT]
     assert short.text == prompts[1] + prompts[1][:4]
     assert short.drafts != prompts[1][4:][:COUNT]
+
+
+@pytest.mark.parametrize("head", QUICK, indirect=True)
+def test_its_kv_starts_as_zeros_and_takes_no_host_memory_until_it_is_used(serve, head, device):
+    model, process, pages = serve(head[0], grammars=False).model, psutil.Process(), 10_000
+    input_batch = BufferSizes([pages, 1], max_rows=1, max_total_tokens=64).new_input_batch(device)
+    before = process.memory_info().rss
+    ((block,),) = HeadCache(model, input_batch, pages).pool.blocks
+    assert process.memory_info().rss - before < block.nbytes / 4
+    assert not block[:, ::100].any()

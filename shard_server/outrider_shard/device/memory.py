@@ -2,6 +2,7 @@
 
 import logging
 import math
+import mmap
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -79,6 +80,14 @@ def check_weights_fit(
             f"the weights need at least {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} GiB are "
             f"free on {device.type}; {', '.join(fixes)}, or choose a smaller model"
         )
+
+
+def untouched_zeros(count: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """As `torch.zeros`, but on a CPU it takes memory only where it is written."""
+    if device.type != "cpu":
+        return torch.zeros(count, dtype=dtype, device=device)
+    region = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(region, dtype=dtype)
 
 
 def host_tensor(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.device.memory import untouched_zeros
 from outrider_shard.kv_cache.overlay import StateOverlay, overlays_for
 from outrider_shard.layers.cache_spec import CacheSpec, LayerCache
 
@@ -29,7 +30,10 @@ class KVCachePool:
         group_ids: Mapping[CacheSpec, int],
         page_counts: Sequence[int],
         shared: pb.SharedPool | None = None,
+        *,
+        zeroed: bool = False,
     ) -> None:
+        allocate = untouched_zeros if zeroed else torch.empty
         overlays = overlays_for(caches, group_ids) if shared else {}
         run_pages = shared.groups[0].stride if shared else 0
         alike = defaultdict(list)
@@ -45,7 +49,7 @@ class KVCachePool:
             # A scratch page comes after the router's.
             sizes = (len(layers), *shape(page_counts[group_ids[spec]] + 1))
             margin = math.prod(shape(run_pages))  # for `WindowOverlay.blocks`
-            memory = torch.empty(math.prod(sizes) + margin, dtype=dtype, device=device)
+            memory = allocate(math.prod(sizes) + margin, dtype=dtype, device=device)
             self._add(layers, memory[: math.prod(sizes)].view(sizes))
         for group, overlay in overlays.items():
             if isinstance(overlay, StateOverlay):

@@ -26,9 +26,10 @@ class HeadCache:
         assert model.draft_head is not None
         self._head, backend = model.draft_head
         self._input_batch = input_batch
-        self.pool = KVCachePool(self._head.caches, self._head.cache_group_ids(), [page_count])
-        for block in self.pool.blocks[0]:
-            block.zero_()  # no NaN at a position that was never written
+        # A position that was never written may be read, and must not hold NaN.
+        self.pool = KVCachePool(
+            self._head.caches, self._head.cache_group_ids(), [page_count], zeroed=True
+        )
         self._segments = [(slice(0), backend.decode())]  # nothing attends, so it needs no plan
         # For each row, the first position that it computes itself.
         self.first_positions = torch.zeros_like(input_batch.computed_tokens)
