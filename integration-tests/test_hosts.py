@@ -117,6 +117,7 @@ def test_an_unreachable_shard_is_named(checkpoint):
             f"rank 1 at b has version 0.0.1, and the router {__version__}",
         ),
         ({"rank": 1, "dtype": "float16"}, "rank 1 at b has another dtype than rank 0"),
+        ({"rank": 1, "draft_tokens": 3}, "rank 1 at b has another draft_tokens than rank 0"),
         ({"rank": 1, "world_size": 4}, "rank 1 at b is one of 4, and the router has 2"),
         ({"rank": 0}, "rank 0 at b is the second of that rank"),
     ],

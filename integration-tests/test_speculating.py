@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
+from safetensors.torch import save_file
 
-from checkpoints import HUB_IDS
+from checkpoints import HUB_IDS, copy_with
 from drafting_servers import always_drafting
 from driving import ALWAYS_DRAFTS, random_prompts
 from instruction_sets import require
@@ -177,6 +178,20 @@ def test_no_drafter_changes_a_bit_through_cache_hits_preemption_and_a_kill(
     assert metrics["outrider_preemptions_total"] > 0
     accepted = metrics["outrider_accepted_draft_tokens_total"]
     assert 10 < accepted < metrics["outrider_draft_tokens_total"]
+
+
+def test_a_shard_may_come_back_without_the_head_that_nobody_asked_for(checkpoint, tmp_path):
+    """As on a GPU whose memory the dead shard has not yet given back."""
+    model = copy_with(checkpoint(DENSE), tmp_path / "model")
+    save_file(RandomMTP(DENSE).tensors(), model / "mtp.safetensors")
+    prompts, drafted = random_prompts([20]), "outrider_draft_tokens_total"
+    with always_drafting(model, tmp_path, *EXACT) as client:
+        expected, _ = complete(client, prompts, SAMPLINGS[-1])
+        drafts = client.metrics()[drafted]
+        (model / "mtp.safetensors").unlink()
+        client.process.components("shard")[0].kill()
+        assert complete(client, prompts, SAMPLINGS[-1])[0] == expected
+        assert client.metrics()[drafted] == drafts > 0
 
 
 def test_a_fixed_acceptance_length_is_kept_and_announced(checkpoint, tmp_path):

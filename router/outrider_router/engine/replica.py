@@ -72,6 +72,7 @@ class Replica:
             except StartupError as error:  # a dead process's memory may not have been freed yet
                 log.warning("%sthe shards cannot warm up: %s", self.shards.label, error.message)
                 await asyncio.sleep(_RETRY_SECONDS)
+        self.scheduler.set_draft_costs(result.response.draft_costs)
         self.scheduler.resume(result.new_kv_cache_manager(self._config), result.info.epoch + 1)
         self.is_up = True
 

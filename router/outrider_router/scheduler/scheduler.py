@@ -1,6 +1,7 @@
 """The scheduler: continuous batching, with steps scheduled while earlier ones are in flight."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -156,6 +157,10 @@ class Scheduler:
         """The shards are back, with an empty KV cache."""
         self._batch.kv_cache, self.epoch = kv_cache, max(epoch, self.epoch)
         self._crash_isolator.send_probe()
+
+    def set_draft_costs(self, measured: Sequence[pb.DraftCost]) -> None:
+        """Before `resume`: restarted shards may offer other drafts, or none."""
+        self._step_budget.set_draft_costs(measured)
 
     def _build(self, output: SchedulerOutput) -> None:
         """If the head of the queue leaves it without being scheduled, the next is tried."""

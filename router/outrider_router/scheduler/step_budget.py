@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -86,7 +86,10 @@ class StepBudget:
     def __init__(self, traits: ShardTraits) -> None:
         self._may_repeat = traits.stage_count == 1
         self._costs = traits.costs
-        self.drafting = DraftPolicy(DraftCosts(traits.draft_costs, traits.costs))
+        self.set_draft_costs(traits.draft_costs)
+
+    def set_draft_costs(self, measured: Sequence[pb.DraftCost]) -> None:
+        self.drafting = DraftPolicy(DraftCosts(measured, self._costs))
 
     def may_draft(self, rows: int) -> bool:
         return rows <= self.drafting.costs.max_rows

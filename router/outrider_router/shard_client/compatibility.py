@@ -7,17 +7,21 @@ from outrider_runtime import __version__
 from outrider_runtime.errors import StartupError
 
 _SAME_MODEL = (
-    *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint", "draft_tokens"),
+    *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint"),
     *("rope_switch", "deterministic", "quantization", "kv_cache_dtype", "adapter_slots", "vision"),
     "fixed_acceptance_length",
 )
+# Drafts change no output, and whether a checkpoint's own head is loaded depends on the free memory.
+_SAME_AMONG_RANKS = (*_SAME_MODEL, "draft_tokens")
 
 
-def difference(first: pb.InfoResponse, second: pb.InfoResponse) -> str | None:
+def difference(
+    first: pb.InfoResponse, second: pb.InfoResponse, names: Sequence[str] = _SAME_MODEL
+) -> str | None:
     """The name of the first thing in which they differ."""
     if first.stage_count != second.stage_count:
         return "number of stages"
-    return next((n for n in _SAME_MODEL if getattr(first, n) != getattr(second, n)), None)
+    return next((n for n in names if getattr(first, n) != getattr(second, n)), None)
 
 
 def check_ranks(infos: Sequence[pb.InfoResponse], targets: Sequence[str], label: str) -> None:
@@ -32,6 +36,6 @@ def check_ranks(infos: Sequence[pb.InfoResponse], targets: Sequence[str], label:
             )
         if info.rank in seen:
             raise StartupError(f"{name} is the second of that rank")
-        if what := difference(infos[0], info):
+        if what := difference(infos[0], info, _SAME_AMONG_RANKS):
             raise StartupError(f"{name} has another {what} than rank {infos[0].rank}")
         seen.add(info.rank)
