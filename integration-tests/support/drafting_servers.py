@@ -10,14 +10,15 @@ import os, pathlib, signal, sys
 
 if "outrider_router" in sys.orig_argv:
     from outrider_router.scheduler.scheduler import Scheduler
+    from outrider_router.scheduler.step_budget import StepBudget
 
     victim, passes = pathlib.Path(__file__).with_name("victim"), []
-    usual_init, usual_update = Scheduler.__init__, Scheduler.update_from_output
+    usual_set, usual_update = StepBudget.set_draft_costs, Scheduler.update_from_output
 
-    def init(self, kv_cache, traits, *others):
-        for cost in traits.draft_costs:
+    def set_costs(self, measured):
+        for cost in measured:
             cost.seconds[:] = [0.02 if cost.draft_tokens else 0.04] * len(cost.rows)
-        usual_init(self, kv_cache, traits, *others)
+        usual_set(self, measured)
 
     def update(self, output, result):
         result.seconds = 0
@@ -27,7 +28,7 @@ if "outrider_router" in sys.orig_argv:
                 os.kill(int(victim.read_text()), signal.SIGKILL)
         usual_update(self, output, result)
 
-    Scheduler.__init__, Scheduler.update_from_output = init, update
+    StepBudget.set_draft_costs, Scheduler.update_from_output = set_costs, update
 """
 
 
