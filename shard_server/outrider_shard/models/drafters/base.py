@@ -118,8 +118,8 @@ class DraftHead(Module, ABC):
         """[rows, count]: the drafts, from `proposal.sample`."""
 
     def context(self, batch: ModelInput, caches: Sequence[Tensor]) -> ForwardContext:
-        by_position = {one: one(batch.tokens) for one in self._position_functions}
-        ctx = ForwardContext(batch, {**by_position}, None, None)
+        functions = self._position_functions
+        ctx = ForwardContext(batch, {one: one(batch.tokens) for one in functions}, None, None)
         ctx.caches, ctx.cache = caches, caches[0]
         return ctx
 

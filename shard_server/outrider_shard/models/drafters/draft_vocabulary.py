@@ -63,7 +63,7 @@ class DraftVocabulary(Module):
         """`d2t` has the distance from each draft id to the target's."""
         draft_ids = torch.arange(self._size, device=weights.device)
         if isinstance(weights, RandomWeights):
-            return draft_ids % self._target_size
+            return draft_ids.remainder(self._target_size)
         offsets = weights.read_as_stored("d2t")
         if offsets.shape != draft_ids.shape or offsets.is_floating_point():
             raise StartupError(
