@@ -105,6 +105,7 @@ def on_any_device(monkeypatch, device, fast_paths):
         return VerifyDeltaRule(heads, shape, workspace)
 
     monkeypatch.setattr(CudaGraphRecorder, "capture", capture)
+    monkeypatch.setattr(backends, "library_for", lambda _: True)  # or a CPU would capture none
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths - {FastPath.DRAFT_LM_HEAD})
     for one in (loading, drafts):
         monkeypatch.setattr(one, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
@@ -116,14 +117,10 @@ def on_any_device(monkeypatch, device, fast_paths):
     monkeypatch.setattr(cuda, "tiling_for", lambda rows, *_: Tiling(256, 128, 4, 1, rows <= 2))
 
 
-@pytest.fixture
-def in_graphs_on_any_device(monkeypatch, on_any_device):
-    monkeypatch.setattr(backends, "library_for", lambda _: True)  # or a CPU would capture none
-
-
 @pytest.mark.slow
 def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_device):
-    driver = serve(checkpoint("tiny-qwen3"), max_prefill_tokens=130, costs=FAST_DEVICE)
+    settings = {"max_prefill_tokens": 130, "costs": FAST_DEVICE, "graph_rows": [3]}
+    driver = serve(checkpoint("tiny-qwen3"), **settings)
     outputs = run_groups(driver, 129, sizes=(2,), output_tokens=5)
     assert_greedy_match(Reference(checkpoint("tiny-qwen3")), outputs)
 
@@ -131,7 +128,7 @@ def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-mixtral", "tiny-qwen3.5"])
 def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_device, name):
-    driver = serve(checkpoint(name), max_prefill_tokens=25)
+    driver = serve(checkpoint(name), max_prefill_tokens=25, graph_rows=[2])
     outputs = driver.generate(random_prompts([3, 33]), 3)
     outputs += driver.generate([outputs[1].prompt[:20]], 1)
     assert outputs[-1].cached_tokens == 16
@@ -152,7 +149,9 @@ def test_a_state_takes_drafts_alone_and_in_a_prompt_graph(serve, checkpoint, req
     folder = checkpoint("tiny-qwen3.5")
     known = run(serve(folder))
     request.getfixturevalue("on_any_device")
-    driver = serve(folder, speculate=1, draft_costs=ALWAYS_DRAFTS["draft_costs"][:2])
+    driver = serve(
+        folder, speculate=1, draft_costs=ALWAYS_DRAFTS["draft_costs"][:2], graph_rows=[1]
+    )
     outputs = run(script_drafts(driver, known))
     assert any(step.prefill.rows and step.decode.draft_tokens for step in driver.steps)
     assert 0 < outputs[0].accepted < outputs[0].drafted
@@ -189,7 +188,7 @@ def test_heads_draft_alike_in_graphs(
         return [output.token_ids for output in outputs], recorder.by_text(outputs)
 
     expected = run(tuple(FastPath))
-    request.getfixturevalue("in_graphs_on_any_device")
+    request.getfixturevalue("on_any_device")
     monkeypatch.setattr(
         PrefillGraphs, "forward", lambda *call: in_graphs.append(call[1]) or forward(*call)
     )
