@@ -45,6 +45,8 @@ def with_four_heads(checkpoint, tmp_path_factory):
         config, folder = CONFIGS[name], checkpoint(name)
         if config["num_attention_heads"] < 4:
             heads = {key: 2 * config[key] for key in ("num_attention_heads", "num_key_value_heads")}
+            if linear := config.get("linear_attn_config"):
+                heads["linear_attn_config"] = linear | {"num_heads": 2 * linear["num_heads"]}
             with pytest.MonkeyPatch.context() as patch:
                 patch.setitem(CONFIGS, name, config | heads)
                 folder = save_random(name, tmp_path_factory.mktemp("heads"))

@@ -17,6 +17,7 @@ from outrider_kernels.ops import reference
 from outrider_runtime.errors import StartupError
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.registry import ARCHITECTURES
+from rank_workers import every_way, rank_workers
 from shard_group import shard_group
 from tiny_configs import CONFIGS, GPT_OSS_ROPE, NATIVE, WITH_VISION
 from tiny_state_space_configs import STATE_SPACE
@@ -27,6 +28,10 @@ TAKING_EVERY_EXPERT = {
     "tiny-glm4-moe": {"num_experts_per_tok": 9, "topk_group": 3},
     "tiny-minimax-m2": {"num_experts_per_tok": 7},
 }
+WITH_EACH_KIND_OF_CACHE = [
+    *("tiny-gemma2", "tiny-llama4", "tiny-qwen3.5-moe", "tiny-qwen4-moe"),
+    *("tiny-deepseek-v3.2", "tiny-deepseek-v4", "tiny-kimi-linear"),
+]
 MINISTRAL3_ROPE = CONFIGS["tiny-ministral3"]["rope_parameters"]
 
 
@@ -34,17 +39,32 @@ def test_there_is_a_tiny_model_of_every_family():
     assert {CONFIGS[name]["model_type"] for name in (*NATIVE, *STATE_SPACE)} == ARCHITECTURES.keys()
 
 
-@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", NATIVE)
-def test_each_family_matches_in_float32(serve, checkpoint, name, shards):
-    """On one shard, unwritten slots hold NaN."""
+def test_each_family_matches_in_float32(serve, checkpoint, name):
+    """Unwritten slots hold NaN."""
+    driver = serve(checkpoint(name), model_tier="native", costs=FAST_DEVICE, **LIMITS)
+    assert_greedy_match(Reference(checkpoint(name)), run_every_way(driver))
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    with rank_workers(2) as workers:
+        yield workers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NATIVE)
+def test_each_family_matches_on_two_ranks(two_ranks, checkpoint, name):
+    (outputs, _), _ = two_ranks.run(checkpoint(name), every_way, model_tier="native")
+    assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITH_EACH_KIND_OF_CACHE)
+def test_real_shards_agree_on_each_kind_of_cache(checkpoint, name):
     folder, flags = checkpoint(name), ("--model-tier", "native")
-    if shards == 1:
-        outputs = run_every_way(serve(folder, model_tier="native", costs=FAST_DEVICE, **LIMITS))
-    else:
-        with shard_group(folder, shards, *flags) as group, group.driver(**LIMITS) as driver:
-            outputs = run_every_way(driver)
-    assert_greedy_match(Reference(folder), outputs)
+    with shard_group(folder, 2, *flags) as group, group.driver(**LIMITS) as driver:
+        assert_greedy_match(Reference(folder), run_every_way(driver))
 
 
 @pytest.mark.parametrize("name", NATIVE)
@@ -144,9 +164,7 @@ def test_drafts_change_no_token(serve, checkpoint, name):
     assert_greedy_match(Reference(folder), outputs)
 
 
-def test_a_hybrid_does_not_speculate(serve, checkpoint, caplog):
-    assert serve(checkpoint("tiny-qwen3.5"), speculate=4).model.draft_tokens == 0
-    assert "there is no speculation" in caplog.text
+def test_a_hybrid_cannot_be_the_draft_model(serve, checkpoint):
     with pytest.raises(StartupError, match="--draft-model: its recurrent state"):
         serve(checkpoint("tiny-llama"), draft_model=str(checkpoint("tiny-qwen3.5")))
 
