@@ -10,6 +10,7 @@ import click
 import uvloop
 
 from harness.client import Target, open_session, with_target
+from harness.client_processes import client_processes
 from harness.measuring import Result, measure, shortened
 from harness.workloads import SUITES
 
@@ -48,9 +49,15 @@ async def _fixed_acceptance_length(url: str) -> float | None:
 @click.argument("suite", type=click.Choice(list(SUITES)))
 @click.argument("names", metavar="[WORKLOAD]...", nargs=-1)
 @click.option("--runs", type=click.IntRange(1), default=3, help="The median run is reported.")
+@click.option("--processes", type=click.IntRange(1), default=4, help="They share the clients.")
 @click.option("--json", "json_file", type=click.File("w"), help="Also write every run here.")
 def main(
-    target: Target, suite: str, names: tuple[str, ...], runs: int, json_file: TextIO | None
+    target: Target,
+    suite: str,
+    names: tuple[str, ...],
+    runs: int,
+    processes: int,
+    json_file: TextIO | None,
 ) -> None:
     """Run a suite's workloads (all, unless some are named) against a running server."""
     workloads = SUITES[suite]
@@ -61,13 +68,14 @@ def main(
         click.echo(f"The acceptance length is fixed at {fixed_length:g} tokens a pass.\n")
     click.echo(f"| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
     report = {}
-    for name in names or workloads:
-        uvloop.run(measure(target, shortened(workloads[name])))
-        results = [uvloop.run(measure(target, workloads[name])) for _ in range(runs)]
-        click.echo(f"| {' | '.join(_row(name, results))} |")
-        report[name] = [
-            asdict(result) | {"fixed_acceptance_length": fixed_length} for result in results
-        ]
+    with client_processes(processes) as clients:
+        for name in names or workloads:
+            measure(target, shortened(workloads[name]), clients)
+            results = [measure(target, workloads[name], clients) for _ in range(runs)]
+            click.echo(f"| {' | '.join(_row(name, results))} |")
+            report[name] = [
+                asdict(result) | {"fixed_acceptance_length": fixed_length} for result in results
+            ]
     if json_file:
         json.dump(report, json_file, indent=2)
 

@@ -1,14 +1,13 @@
 """Runs a workload once against a server."""
 
-import asyncio
 import statistics
-import time
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
-from harness.client import Target, Timing, check_complete, open_session, stream
+from harness.client import Target, check_complete
+from harness.client_processes import ClientProcesses
 from harness.gpu_utilization import UtilizationMeter
 from harness.workloads import Workload
 
@@ -27,11 +26,11 @@ class Result:
     cached_share: float | None  # of the prompt tokens that an earlier request had too
 
 
-async def measure(target: Target, workload: Workload) -> Result:
+def measure(target: Target, workload: Workload, processes: ClientProcesses) -> Result:
     shared = target.random_prompt(workload.shared_tokens)
-    filters = {"top_p": workload.top_p, "top_k": workload.top_k}
+    optional = {name: getattr(workload, name) for name in ("top_p", "top_k", "presence_penalty")}
     fields = {"temperature": workload.temperature} | _format(workload)
-    fields |= {name: value for name, value in filters.items() if value is not None}
+    fields |= {name: value for name, value in optional.items() if value is not None}
 
     def turns(length: int, output: int) -> list[bytes]:
         own = target.random_prompt(length * workload.turns)
@@ -39,21 +38,15 @@ async def measure(target: Target, workload: Workload) -> Result:
         return [target.body(shared + own[:end], output, **fields) for end in ends]
 
     clients = [turns(*lengths) for lengths in workload.lengths]
-    slots = asyncio.Semaphore(workload.concurrency or len(clients))
-    async with open_session() as session:
+    if shared and workload.is_shared_cached:
+        processes.prepare(target.url, [[target.body(shared, 1, **fields)]], 1)
+        processes.run()
+    processes.prepare(target.url, clients, workload.concurrency or len(clients))
+    with UtilizationMeter() as busy:
+        run = processes.run()
 
-        async def send(bodies: list[bytes]) -> list[Timing]:
-            async with slots:
-                return [await stream(session, target.url, body) for body in bodies]
-
-        if shared and workload.is_shared_cached:
-            await send([target.body(shared, 1, **fields)])
-        with UtilizationMeter() as busy:
-            start = time.perf_counter()
-            by_client = await asyncio.gather(*map(send, clients))
-            seconds = time.perf_counter() - start
-
-    timings = [timing for client in by_client for timing in client]
+    seconds = run.ended_at - run.started_at
+    timings = [timing for client in run.timings.values() for timing in client]
     lengths = [one for one in workload.lengths for _ in range(workload.turns)]
     inputs, outputs = zip(*lengths, strict=True)
     new_tokens = sum(inputs) + (0 if workload.is_shared_cached else len(shared))

@@ -17,6 +17,7 @@ class Workload:
     temperature: float = 0.0
     top_p: float | None = None
     top_k: int | None = None
+    presence_penalty: float | None = None
     counts_input: bool = False
     schema: dict[str, Any] | None = None  # every output must follow it
 
@@ -56,6 +57,10 @@ SUITES = {
         "single": Workload([(128, 256)]),
         "single-sampled": Workload([(128, 256)], temperature=0.7, top_p=0.8, top_k=20),
         "eight": Workload([(512, 256)] * 8, temperature=0.6, top_p=0.9),
+        "nucleus": Workload(
+            [(128, 256)] * 64, temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1
+        ),
+        "short": _steady(256),
         "mixed": Workload(_mixed_lengths(), temperature=0.6),
         "prefix": Workload([(64, 128)] * 64, shared_tokens=8192),
         "agent": Workload(
@@ -66,6 +71,7 @@ SUITES = {
         "free": Workload([(128, 256)] * 64, temperature=0.6),
         "schema": Workload([(128, 256)] * 64, temperature=0.6, schema=_RECORDS),
     },
+    "saturated": {"thousand": Workload([(1000, 1000)] * 1000)},
     "curve": {str(count): _steady(count) for count in (1, 4, 16, 32, 64, 128, 256)},
     "cpu": {
         "single": Workload([(64, 128)] * 3, concurrency=1),
