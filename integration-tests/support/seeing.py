@@ -86,7 +86,7 @@ class Asker:
         choice = self.choice(parts)
         request = self.driver.add(choice.prompt_ids, new_tokens, images=choice.images, **options)
         prompt_ids, request.sink.inputs = self._processor.of_parts(parts)
-        assert choice.prompt_ids == prompt_ids
+        assert choice.prompt_ids.tolist() == prompt_ids
         return request
 
     def ask(self, *prompts, new_tokens=6):

@@ -30,9 +30,8 @@ def loaded(original, folder):
 
 
 def encode(prompt, tokenizer, **fields):
-    return encode_prompt(
-        prompt, GenerateRequest([prompt], pb.Sampling(), **fields), tokenizer, LIMITS
-    )
+    request = GenerateRequest([prompt], pb.Sampling(), **fields)
+    return list(encode_prompt(prompt, request, tokenizer, LIMITS))
 
 
 @pytest.mark.parametrize("repeats", [3, 2600])

@@ -29,9 +29,11 @@ from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.thread_pool import TieredThreadPool
-from outrider_router.inputs.validation import EngineRequest, validate
+from outrider_router.inputs.token_cache import TokenCache
+from outrider_router.inputs.validation import EngineRequest, is_quick_to_validate, validate
 from outrider_router.outputs.detokenizer import Detokenizer
 from outrider_router.shard_client.client import ShardClient
+from outrider_router.shard_client.limits import caches_prefixes
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.request_context import current_request_context
 from outrider_router.telemetry.spans import Trace
@@ -62,6 +64,8 @@ class AsyncEngine:
         metrics.fit_buckets(self.limits)
         self.client = client
         self.tokenizer = builder.tokenizer
+        is_caching = caches_prefixes(config, self.info)
+        self._token_cache = TokenCache(self.tokenizer) if is_caching else None
         self._vision = builder.multimodal_processor(self.info)
         reason = self.info.no_vision_reason if config.multimodal.max_images else "--max-images is 0"
         self.chat_template = builder.chat_template(self._vision, reason)
@@ -158,8 +162,13 @@ class AsyncEngine:
         with trace.span("validate") as parent:
             prompts = await stack.enter_async_context(self.expand_images(request.prompts))
             with trace.span("tokenize", parent):
-                work = partial(validate, request, prompts, self.tokenizer, self.limits)
-                message = await self.run_in_thread(work, request.characters)
+                work = partial(
+                    validate, request, prompts, self.tokenizer, self.limits, self._token_cache
+                )
+                if is_quick_to_validate(request):
+                    message = work()
+                else:
+                    message = await self.run_in_thread(work, request.characters)
             if request.sampling.grammar:
                 with trace.span("compile_grammar", parent):
                     await self.grammars.check(request.sampling.grammar)

@@ -1,21 +1,31 @@
 """Turns a prompt into token ids, within the limit on its length."""
 
+from collections.abc import Callable, Sequence
+
 from outrider_router.errors import InvalidRequestError, PromptTooLongError
 from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt, TemplatedPrompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.shard_client.limits import Limits
+
+IdsWithin = Callable[[str, int], Sequence[int]]
 
 
 def encode_prompt(
-    prompt: Prompt, request: GenerateRequest, tokenizer: ModelTokenizer, limits: Limits
-) -> list[int]:
+    prompt: Prompt,
+    request: GenerateRequest,
+    tokenizer: ModelTokenizer,
+    limits: Limits,
+    ids_within: IdsWithin | None = None,
+) -> Sequence[int]:
+    """`ids_within` stands in for the tokenizer's, for a text that is not truncated."""
     max_tokens = limits.max_input_tokens
     kept = min(request.truncate, max_tokens) if request.truncate else None
     if not prompt:
         raise InvalidRequestError("the prompt is empty")
     if not isinstance(prompt, list):
-        token_ids = _encode_text(prompt, request, tokenizer, kept, max_tokens)
+        token_ids = _encode_text(prompt, request, tokenizer, kept, max_tokens, ids_within)
     elif kept:
         token_ids = prompt[-kept:] if request.truncation_side == "left" else prompt[:kept]
     else:
@@ -46,7 +56,8 @@ def _encode_text(
     tokenizer: ModelTokenizer,
     kept: int | None,
     max_tokens: int,
-) -> list[int]:
+    ids_within: IdsWithin | None,
+) -> Sequence[int]:
     text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
     leading, trailing = special_ids(prompt, tokenizer, request.add_special_tokens)
     if kept:  # the special tokens stay, as far as they leave room for one of the text's
@@ -55,9 +66,10 @@ def _encode_text(
         take = tokenizer.last_ids if request.truncation_side == "left" else tokenizer.first_ids
         return [*leading, *take(text, kept - len(leading) - len(trailing)), *trailing]
     try:
-        return [*leading, *tokenizer.ids_within(text, max_tokens), *trailing]
+        token_ids = (ids_within or tokenizer.ids_within)(text, max_tokens)
     except TooManyTokensError:
         raise PromptTooLongError(
             f"the prompt has {len(text)} characters, too many for the limit of {max_tokens} tokens",
             max_tokens,
         ) from None
+    return pack(leading) + pack(token_ids) + pack(trailing)

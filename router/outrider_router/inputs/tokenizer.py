@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from outrider_router.inputs.chunked_tokenizer import ID, Chunker, Tokens
+from outrider_router.inputs.text_blocks import BlockSplitter
 from outrider_router.inputs.tokenizer_files import load_tokenizer, read_config
 from outrider_router.outputs.vocabulary import Vocabulary
 from outrider_runtime.errors import StartupError
@@ -13,7 +14,7 @@ from outrider_runtime.folders import image_processor_file
 
 _MIN_MARGIN_CHARS = 256
 _MIN_WINDOW_CHARS = 8192
-_AT_ONCE_CHARS = 65536  # chunks need offsets, which make tokenizing slower
+AT_ONCE_CHARS = 65536  # chunks need offsets, which make tokenizing slower
 
 
 class ModelTokenizer:
@@ -25,7 +26,8 @@ class ModelTokenizer:
         self.leading_ids, self.trailing_ids = loaded.leading_ids, loaded.trailing_ids
         self._has_processor = image_processor_file(folder) is not None
         self.vocabulary = Vocabulary(self._backend)
-        self._added_ids = frozenset(self._backend.get_added_tokens_decoder())
+        added = self._backend.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
         self.max_length = int(self.pretrained.model_max_length)
         margin_chars = max(_MIN_MARGIN_CHARS, 2 * max(map(len, self._backend.get_vocab())))
         self.window_chars = max(_MIN_WINDOW_CHARS, 16 * margin_chars)
@@ -33,6 +35,13 @@ class ModelTokenizer:
         self.eos_ids = frozenset(
             {*_configured_eos_ids(folder), self.pretrained.eos_token_id} - {None}
         )
+        template = str(self.pretrained.chat_template)
+        between_messages = (
+            token.content
+            for token_id, token in added.items()
+            if token_id in self.eos_ids or token.content in template
+        )
+        self.splitter = BlockSplitter(added.values(), between_messages)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         token_ids = self.first_ids(text, sys.maxsize)
@@ -42,7 +51,7 @@ class ModelTokenizer:
 
     def first_ids(self, text: str, count: int) -> list[int]:
         """Up to `count` ids, without special tokens. The rest of a long text is not read."""
-        if len(text) <= _AT_ONCE_CHARS:
+        if len(text) <= AT_ONCE_CHARS:
             return self._encode_at_once(text)[:count]
         token_ids: list[int] = []
         for chunk in self._chunker.chunks(text):
@@ -53,14 +62,14 @@ class ModelTokenizer:
 
     def ids_within(self, text: str, limit: int) -> list[int]:
         """All ids, without special tokens. Raises `TooManyTokensError` if it stops past `limit`."""
-        if len(text) <= _AT_ONCE_CHARS:
+        if len(text) <= AT_ONCE_CHARS:
             return self._encode_at_once(text)
         chunks = self._chunker.chunks(text, limit)
         return [token_id for chunk in chunks for token_id in chunk[:, ID].tolist()]
 
     def last_ids(self, text: str, count: int) -> list[int]:
         """Up to `count` ids, without special tokens."""
-        if len(text) <= _AT_ONCE_CHARS:
+        if len(text) <= AT_ONCE_CHARS:
             return list(deque(self._encode_at_once(text), count))
         token_ids: deque[int] = deque(maxlen=count)
         for chunk in self._chunker.chunks_near_end(text, count):

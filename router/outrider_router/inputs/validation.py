@@ -3,8 +3,10 @@
 import hashlib
 import secrets
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import msgspec
+import numpy as np
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
@@ -12,18 +14,21 @@ from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.message_ends import find_message_ends
 from outrider_router.inputs.prompt_tokens import encode_prompt
+from outrider_router.inputs.token_cache import TokenCache
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.kv_cache.checkpoints import MessageEnds
+from outrider_router.kv_cache.radix_tree import TokenIds, pack
 from outrider_router.scheduler.request import ImageSpan
 from outrider_router.shard_client.limits import Limits
 
 _MAX_BAD_WORD_TOKENS = 4096
+_QUICK_IDS, _QUICK_OUTPUTS = 2048, 8
 
 
 class TokenizedPrompt(msgspec.Struct):
     """One prompt of an `EngineRequest`."""
 
-    prompt_ids: list[int]
+    prompt_ids: TokenIds
     images: Sequence[ImageSpan]
     max_new_tokens: int
     samplings: list[pb.Sampling]  # one for each choice
@@ -43,11 +48,25 @@ class EngineRequest(msgspec.Struct):
     traceparent: str = ""
 
 
+def is_quick_to_validate(request: GenerateRequest) -> bool:
+    """Whether it has no text and few ids, so that handing it to a thread would cost more."""
+    sampling, size = request.sampling, len(request.stop_token_ids)
+    if request.bad_words or request.thinking_budget or sampling.HasField("dry"):
+        return False
+    for prompt in request.prompts:
+        if not isinstance(prompt, list):
+            return False
+        size += len(prompt)
+    outputs = len(request.prompts) * request.choices
+    return outputs <= _QUICK_OUTPUTS and size + sampling.ByteSize() <= _QUICK_IDS
+
+
 def validate(
     request: GenerateRequest,
     prompts: Sequence[Prompt | MultimodalPrompt],
     tokenizer: ModelTokenizer,
     limits: Limits,
+    token_cache: TokenCache | None = None,
 ) -> EngineRequest:
     """`prompts` are the request's, with their images expanded. This may take long."""
     if request.score_prompt and limits.is_encoder_decoder:
@@ -74,13 +93,18 @@ def validate(
         b"" if request.cache_salt is None else hashlib.sha256(request.cache_salt.encode()).digest()
     )
 
-    reasoning_start_id = next(iter(tokenizer.first_ids(request.reasoning_start, 1)), None)
+    marker_ids = tokenizer.first_ids(request.reasoning_start, 1) if request.reasoning_start else []
+    reasoning_start_id = next(iter(marker_ids), None)
 
     tokenized = []
     for prompt in prompts:
         plain = prompt.prompt if isinstance(prompt, MultimodalPrompt) else prompt
-        token_ids = encode_prompt(plain, request, tokenizer, limits)
-        _check_ids("the prompt", token_ids, limits)
+        cached = (
+            partial(token_cache.ids_within, scope=_text_scope(request, prompt))
+            if token_cache and not isinstance(plain, list)
+            else None
+        )
+        token_ids = _packed(encode_prompt(plain, request, tokenizer, limits, cached), limits)
         images = (
             prompt.spans(token_ids, request.truncation_side)
             if isinstance(prompt, MultimodalPrompt)
@@ -91,6 +115,23 @@ def validate(
         ends = find_message_ends(token_ids, tokenizer.eos_ids, reasoning_start_id)
         tokenized.append(TokenizedPrompt(token_ids, images, new_tokens, samplings, ends))
     return EngineRequest(tokenized, end_ids, scope, request.priority, request.score_prompt)
+
+
+def _text_scope(request: GenerateRequest, prompt: Prompt | MultimodalPrompt) -> bytes:
+    """Whatever else keeps equal texts apart in the prefix cache. `model` may name an adapter."""
+    images = prompt.images if isinstance(prompt, MultimodalPrompt) else ()
+    parts = (request.cache_salt, request.model, request.adapter_id, [i.digest for i in images])
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _packed(token_ids: Sequence[int], limits: Limits) -> TokenIds:
+    try:
+        packed = pack(token_ids)
+    except OverflowError:  # an id is negative or huge
+        _check_ids("the prompt", token_ids, limits)
+        raise
+    _check_ids("the prompt", [int(np.asarray(packed).max())], limits)
+    return packed
 
 
 def _banned_sequences(

@@ -2,16 +2,20 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-TokenIds: TypeAlias = "array[int]"
+if TYPE_CHECKING:
+    TokenIds: TypeAlias = array[int]
+else:  # msgspec reads it, and Python 3.11 cannot subscript it
+    TokenIds = array
+
 _MAX_TRIED = 16  # of a node's children, which may be thousands
 
 
-def pack(token_ids: "list[int] | TokenIds") -> TokenIds:
+def pack(token_ids: Sequence[int]) -> TokenIds:
     """In 64 bits, which have room for enough of an image's hash in a single token."""
     return array("Q", token_ids)
 

@@ -49,7 +49,7 @@ class LogprobsFormatter:
         """vLLM's additions about its prompt. This may take long, the first time for each prompt."""
         report: dict[str, Any] = {}
         if self._body.return_token_ids:
-            report["prompt_token_ids"] = completion.prompt_ids
+            report["prompt_token_ids"] = completion.prompt_ids.tolist()
         if self._body.prompt_logprobs is not None:
             if (index := completion.index // self._choices_per_prompt) not in self._scored:
                 positions = [None, *self._scored_positions(completion)]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from array import array
 from collections.abc import Awaitable, Callable
 from itertools import count
 from pathlib import Path
@@ -13,6 +14,7 @@ import msgspec
 
 from outrider_router.engine.ipc.messages import Call, IpcMessage, Reply, SerializedError
 from outrider_router.errors import SHUTTING_DOWN, RequestError, UnavailableError
+from outrider_router.kv_cache.radix_tree import pack
 
 _Result = TypeVar("_Result")
 
@@ -20,11 +22,16 @@ log = logging.getLogger(__name__)
 
 
 def _to_bytes(value: Any) -> Any:
-    """For the two kinds of value that msgspec does not know: paths and protobuf messages."""
+    """For the values that msgspec does not know: token ids, paths and protobuf messages."""
+    if isinstance(value, array):
+        return value.tobytes()
     return os.fsencode(value) if isinstance(value, Path) else value.SerializeToString()
 
 
 def _from_bytes(kind: Any, content: bytes) -> Any:
+    if kind is array:
+        (token_ids := pack([])).frombytes(content)
+        return token_ids
     return Path(os.fsdecode(content)) if kind is Path else kind.FromString(content)
 
 

@@ -19,10 +19,10 @@ class MultimodalPrompt:
     literal_counts: Sequence[int]  # image tokens in the text itself, around the images
     image_token_id: int
 
-    def spans(self, token_ids: list[int], truncation_side: str = "left") -> list[ImageSpan]:
+    def spans(self, token_ids: Sequence[int], truncation_side: str = "left") -> list[ImageSpan]:
         """Of the images that truncation has left. They are counted from the end that it spares."""
         step = -1 if truncation_side == "left" else 1
-        places = np.flatnonzero(np.array(token_ids) == self.image_token_id)[::step]
+        places = np.flatnonzero(np.asarray(token_ids) == self.image_token_id)[::step]
         spans, passed = [], 0
         for image, literal in zip(self.images[::step], self.literal_counts[::step], strict=False):
             positions = places[passed + literal : passed + literal + image.token_count]
