@@ -377,3 +377,11 @@ def test_a_request_cancelled_in_the_queue_never_runs():
     rig = Rig()
     rig.scheduler.finish_request(rig.add([0], 4))
     assert rig.schedule() is None
+
+
+@pytest.mark.parametrize("length", [1, 31, 32, 4095, 4096, 1 << 19])
+def test_a_new_row_has_the_prompts_ids_at_each_width_of_their_length(length):
+    rig, prompt = Rig(1 << 16, 16, max_row_tokens=1 << 20), list(range(70_000, 70_000 + length))
+    rig.add(prompt, 1)
+    (new_row,) = rig.scheduler.schedule().step.new_rows
+    assert pb.NewRow.FromString(new_row.SerializeToString()).token_ids[:] == prompt

@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, chain, pairwise, repeat
 
+import numpy as np
+
 from outrider_proto import generate_pb2 as pb
+from outrider_router.kv_cache.radix_tree import TokenIds
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixGroup
 from outrider_router.scheduler.core_output import EngineCoreOutput
@@ -12,6 +15,7 @@ from outrider_router.scheduler.speculation_policy import DraftPolicy
 from outrider_router.scheduler.step_budget import DecodeSteps
 
 _TRACED_ADMISSIONS = 3  # a request's spans are few, however often it is preempted
+_TOKEN_IDS_TAG = pb.NewRow.TOKEN_IDS_FIELD_NUMBER << 3 | 2  # a length, and that many bytes
 
 
 class SchedulerOutput:
@@ -58,9 +62,8 @@ class SchedulerOutput:
             for s in request.images
         ]
         self.step.page_copies.extend(state.allocation.copies)
-        self.step.new_rows.add(
+        new_row = self.step.new_rows.add(
             row=state.row,
-            token_ids=request.token_ids,
             images=images,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=state.scheduled_tokens,
@@ -69,6 +72,7 @@ class SchedulerOutput:
             score_prompt=request.needs_prompt_logprobs,
             traceparent=request.traceparent if request.admissions <= _TRACED_ADMISSIONS else "",
         )
+        new_row.MergeFromString(_serialized_ids(request.token_ids))
 
     def add_pages(self, state: RunningRequest) -> None:
         for group, table in state.allocation.tables.items():
@@ -162,3 +166,13 @@ class SchedulerOutput:
         for request, samples in self:
             request.steps_in_flight -= 1
             request.tokens_in_flight -= samples
+
+
+def _serialized_ids(token_ids: TokenIds) -> bytes:
+    """A `NewRow` with only these. To set the field would make a Python object of each id."""
+    content = np.asarray(token_ids).astype("<u4").tobytes()
+    header, length = [_TOKEN_IDS_TAG], len(content)
+    while length >= 0x80:  # a varint
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length]) + content

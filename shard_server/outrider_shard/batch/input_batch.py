@@ -137,7 +137,8 @@ class InputBatch:
 
     def _add(self, new_rows: Sequence[pb.NewRow]) -> None:
         for new in new_rows:
-            self._uncomputed[new.row] = np.array(new.token_ids[new.cached_tokens :], np.int64)
+            # Sliced afterwards, since a slice of the field is a list.
+            self._uncomputed[new.row] = np.array(new.token_ids, np.int64)[new.cached_tokens :]
             self.computed_tokens_host[new.row] = new.cached_tokens
         fields = [
             (new.row, new.cached_tokens, new.token_ids[-1], new.prompt_tokens, len(new.token_ids))
