@@ -25,7 +25,7 @@ from outrider_runtime import __version__
 from outrider_runtime.sockets import SERVER_OPTIONS
 
 VOCAB_SIZE = 30_001
-_MAX_TOKENS = 1 << 15
+_MAX_TOKENS = 1 << 17
 _PROCESSES = multiprocessing.get_context("spawn")
 
 
@@ -40,10 +40,11 @@ class StepTime(NamedTuple):
 class FakeShard(ShardServicer):
     """Each row's token is always the same. Other processes may use its attributes."""
 
-    def __init__(self, step_time: StepTime) -> None:
+    def __init__(self, step_time: StepTime, vocab_size: int = VOCAB_SIZE) -> None:
         self.decoded_tokens = _PROCESSES.Value("q", 0, lock=False)
         self.running = _PROCESSES.Event()
         self._step_time = step_time
+        self._vocab_size = vocab_size
 
     def serve(self, path: str) -> None:
         server = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
@@ -58,7 +59,7 @@ class FakeShard(ShardServicer):
             version=__version__,
             stage_count=1,
             world_size=1,
-            vocab_size=VOCAB_SIZE,
+            vocab_size=self._vocab_size,
             max_positions=_MAX_TOKENS,
             cache_groups=[group],
         )
