@@ -9,8 +9,9 @@ from typing import NamedTuple
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # A shard listens once its model is loaded, and the default back-off grows to minutes.
+    # gRPC takes no less than 100 ms for either.
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 100),
     # A shard that is frozen together with its launcher is noticed by nothing else.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -157,8 +158,7 @@ class Supervisor:
 
     def _restart(self, group: RestartGroup, cause: StartupError) -> None:
         children, group.children = group.children, []
-        for child in children:
-            child.kill()  # the other ranks may be waiting for this one in a collective
+        _kill_all(children)  # the other ranks may be waiting for this one in a collective
         beats = {beat for child in children for beat in child.state.beats}
         never_ready = not group.restarts and not all(child.state.was_ready for child in children)
         if never_ready and not group.is_router and self._replan(cause):
@@ -176,3 +176,9 @@ class Supervisor:
         timer = threading.Timer(min(count / 2, _MAX_DELAY_SECONDS), self.post, (self.start, group))
         timer.daemon = True
         return timer.start()
+
+
+def _kill_all(children: list[Child]) -> None:
+    """All at once: each kill waits until the process has given back its memory."""
+    with ThreadPoolExecutor(len(children) or 1) as threads:
+        list(threads.map(lambda child: child.kill(), children))

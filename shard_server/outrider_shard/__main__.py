@@ -12,6 +12,7 @@ import click
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, config_from_flags
 from outrider_runtime.credentials import Credentials
+from outrider_runtime.gc_freeze import importing_without_gc
 from outrider_runtime.heartbeat import is_supervised
 from outrider_runtime.logs import start_logging
 from outrider_runtime.phases import phase
@@ -109,7 +110,8 @@ def run_shard(args: ShardArgs) -> None:
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.
     launch_thread = ThreadPoolExecutor(1, "launch")
-    with phase("importing"):  # not before now: --help should not wait for torch
+    # Not before now: --help should not wait for torch.
+    with phase("importing"), importing_without_gc():
         launch_thread.submit(import_module, "torch").result()
         from outrider_shard.server.main import load, serve
 

@@ -20,7 +20,7 @@ from outrider_runtime.tasks import all_of
 
 RequestFactory = Callable[[pb.InfoResponse], pb.WarmupRequest]
 
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = 0.04
 _SECONDS_BETWEEN_NOTES = 30
 _SECONDS_FOR_THE_OTHERS = 2
 
