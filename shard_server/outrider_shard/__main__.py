@@ -113,6 +113,7 @@ def run_shard(args: ShardArgs) -> None:
     # Not before now: --help should not wait for torch.
     with phase("importing"), importing_without_gc():
         launch_thread.submit(import_module, "torch").result()
+        from outrider_shard.runner.warmup_cache import WarmupCache
         from outrider_shard.server.main import load, serve
 
     about: dict[str, str | int] = {"outrider.component": "shard", "outrider.rank": rank_info.rank}
@@ -120,7 +121,8 @@ def run_shard(args: ShardArgs) -> None:
         loading = launch_thread.submit(load, folder, config, rank_info, may_span_hosts=on_tcp)
         model = loading.result()
         server = new_server(endpoint, credentials)
-        serve(model, config, launch_thread, server, watchdog, tracer, is_on_tcp=on_tcp)
+        cache = WarmupCache(args.warmup_folder)
+        serve(model, config, launch_thread, server, watchdog, tracer, cache, is_on_tcp=on_tcp)
     os._exit(0)  # the launch thread may be waiting for another rank
 
 

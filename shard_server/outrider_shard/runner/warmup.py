@@ -32,7 +32,7 @@ from outrider_shard.runner.dummy_steps import (
 )
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import intermediate_bytes
-from outrider_shard.sampling.grammar import GrammarProcessor
+from outrider_shard.runner.warmup_cache import WarmupCache
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
@@ -51,15 +51,18 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(
-    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest
+    model: LoadedModel,
+    config: OutriderConfig,
+    limits: pb.WarmupRequest,
+    cache: WarmupCache | None = None,
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     """Builds the model runner for the router's limits, and reports its capacity and step costs."""
     with _no_compiles_afterwards(model):
-        return _warm_up(model, config, limits)
+        return _warm_up(model, config, limits, cache or WarmupCache())
 
 
 def _warm_up(
-    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest
+    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest, cache: WarmupCache
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
     gains_by_batching = on_gpu and not model.traits.has_own_cache
@@ -70,7 +73,7 @@ def _warm_up(
     graph_tokens = _graph_tokens(model, prefill_tokens)
     with phase("preparing grammars"):
         has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
-        grammars = GrammarProcessor(limits.grammar_vocabulary) if has_grammars else None
+        grammars = cache.grammars(limits.grammar_vocabulary) if has_grammars else None
     try:
         with phase("compiling kernels"):
             _compile_kernels(model, config)
@@ -89,16 +92,11 @@ def _warm_up(
                 shared_pool=pool.shared,
             )
             runner = ModelRunner(model, sizes, grammars)
-        with phase("timing steps"):
-            profile = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
-            kv_pages = [n * (g.kind != g.KIND_STATE) for n, g in zip(counts, groups, strict=True)]
-            draft_costs = measure_draft_costs(runner, model, limits, kv_pages, profile.passes)
-            # Plain PyTorch attention would take too long over a long context, and too much memory.
-            costs = None
-            if model.backend.supports_graphs:
-                window = max(group.window_tokens for group in groups)
-                costs = measure_costs(runner, limits, kv_pages, prefill_tokens, window, profile)
-                costs.shares_cores = not on_gpu
+        if (timed := cache.timings(model, limits)) is None:
+            with phase("timing steps"):
+                timed = _time_steps(runner, model, limits, counts, prefill_tokens)
+        else:
+            log.info("the steps' timings are those from before the restart")
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
@@ -115,13 +113,35 @@ def _warm_up(
     response = pb.WarmupResponse(
         page_counts=counts,
         max_prefill_tokens=prefill_tokens,
-        costs=costs,
-        draft_costs=draft_costs,
+        costs=timed.costs if timed.HasField("costs") else None,
+        draft_costs=timed.draft_costs,
         host_page_counts=on_host,
         shared_pool=pool.shared,
     )
     log.debug("warmed up: %s", " ".join(str(response).split()))
+    cache.save(model, limits, response)
     return runner, response
+
+
+def _time_steps(
+    runner: ModelRunner,
+    model: LoadedModel,
+    limits: pb.WarmupRequest,
+    page_counts: list[int],
+    prefill_tokens: int,
+) -> pb.WarmupResponse:
+    """A response with only the costs."""
+    on_gpu, groups = model.device.type == "cuda", model.traits.cache_groups
+    profile = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
+    kv_pages = [n * (g.kind != g.KIND_STATE) for n, g in zip(page_counts, groups, strict=True)]
+    draft_costs = measure_draft_costs(runner, model, limits, kv_pages, profile.passes)
+    # Plain PyTorch attention would take too long over a long context, and too much memory.
+    costs = None
+    if model.backend.supports_graphs:
+        window = max(group.window_tokens for group in groups)
+        costs = measure_costs(runner, limits, kv_pages, prefill_tokens, window, profile)
+        costs.shares_cores = not on_gpu
+    return pb.WarmupResponse(costs=costs, draft_costs=draft_costs)
 
 
 def _sizes(limits: pb.WarmupRequest, page_counts: list[int]) -> BufferSizes:

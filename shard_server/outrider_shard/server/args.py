@@ -16,6 +16,7 @@ class ShardArgs:
     name: str  # in the log
     rank_info: RankInfo
     endpoint: str | Address  # a string is a Unix socket's path
+    warmup_folder: Path | None = None  # for its `WarmupCache`
 
 
 @dataclass(frozen=True)

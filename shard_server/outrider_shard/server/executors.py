@@ -102,12 +102,13 @@ class LocalExecutor(Executor):
         size, pp_size = self._world_size, config.parallel.pipeline_parallel_size
         on_host = size * config.parallel.num_replicas
         rendezvous = f"file://{self._private}/ranks-{replica}-{size}-{restarts}"
+        warmup_folder = self._private / f"warmup-{replica}-{size}"
         cache = config.model.huggingface_hub_cache  # for adapters that come later
         env, specs = {"HF_HUB_CACHE": str(cache)} if cache else {}, []
         for rank in range(size):
             name, local_rank = f"{label}shard {rank}", replica * size + rank
             rank_info = RankInfo(rank, size, pp_size, local_rank, on_host, rendezvous)
-            args = ShardArgs(config, name, rank_info, self._socket(local_rank))
+            args = ShardArgs(config, name, rank_info, self._socket(local_rank), warmup_folder)
             specs.append(ProcessSpec(name, "outrider_shard", args, (), env, _LOOPBACK))
         return specs
 

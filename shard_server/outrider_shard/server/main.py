@@ -25,6 +25,7 @@ from outrider_shard.distributed.process_groups import init_distributed
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.model import LoadedModel
+from outrider_shard.runner.warmup_cache import WarmupCache
 from outrider_shard.server.service import ShardService
 from outrider_shard.server.spans import RowSpans
 from outrider_shard.server.watchdog import Watchdog
@@ -59,6 +60,7 @@ def serve(
     server: grpc.Server,
     watchdog: Watchdog,
     tracer: Tracer,
+    warmup_cache: WarmupCache,
     *,
     is_on_tcp: bool,
 ) -> None:
@@ -66,7 +68,7 @@ def serve(
     set_device_in_threads(model.device)  # this one is older than the launch thread
     # Only the output rank waits for its device, so only its times mean anything.
     spans = RowSpans(tracer if model.ranks.is_output_rank else NoOpTracer())
-    service = ShardService(model, config, launch_thread, watchdog, spans)
+    service = ShardService(model, config, launch_thread, watchdog, spans, warmup_cache)
     _peers.is_busy = partial(_is_busy, service)
     add_ShardServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)

@@ -24,6 +24,7 @@ from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
 from outrider_shard.runner.warmup import warm_up
+from outrider_shard.runner.warmup_cache import WarmupCache
 from outrider_shard.server.profiler import ProfileError, Profiler
 from outrider_shard.server.spans import RowSpans
 from outrider_shard.server.watchdog import StepTimer, Watchdog
@@ -50,7 +51,9 @@ class ShardService(ShardServicer):
         launch_thread: Executor,
         watchdog: Watchdog,
         spans: RowSpans,
+        warmup_cache: WarmupCache,
     ) -> None:
+        self._warmup_cache = warmup_cache
         self._watchdog = watchdog
         self._spans = spans
         self._warmup_lock = threading.Lock()
@@ -206,7 +209,7 @@ class ShardService(ShardServicer):
         self._model.ranks.agree_on_step(_AFTER_EVERY_EPOCH, 0)
         self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
-        self._runner, response = warm_up(self._model, self._config, request)
+        self._runner, response = warm_up(self._model, self._config, request, self._warmup_cache)
         freeze_gc_heap()
         return response
 
