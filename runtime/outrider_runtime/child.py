@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from outrider_runtime import heartbeat
+from outrider_runtime import heartbeat, standby
 from outrider_runtime.config import OutriderConfig, to_json
 from outrider_runtime.errors import StartupError
 from outrider_runtime.heartbeat import Beat
@@ -44,6 +44,11 @@ class ProcessSpec:
     fds: Sequence[int] = ()
     env: Mapping[str, str] = field(default_factory=dict)  # these override the inherited variables
     default_env: Mapping[str, str] = field(default_factory=dict)  # and these yield to them
+    is_standby: bool = False  # then it prepares, and waits to be sent `takeover_line`
+
+    @property
+    def takeover_line(self) -> str:
+        return json.dumps([self.module, self.name])
 
 
 @dataclass
@@ -94,8 +99,11 @@ class LocalChild:
         self._write_log = write_log
         beats_fd, child_fd = os.pipe()
         env = {**_DEFAULT_ENV, **spec.default_env, **os.environ, **spec.env}
+        shown = (spec.module, spec.name)  # the name is only for `ps`
+        if spec.is_standby:
+            shown = (standby.MODULE, standby.PLACEHOLDER)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", spec.module, spec.name],  # the name is only for `ps`
+            [sys.executable, "-P", "-m", *shown],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=env | {heartbeat.VARIABLE: str(child_fd)},
@@ -110,6 +118,8 @@ class LocalChild:
             _in_thread(self._relay_log, config.observability.json_output),
         )
         _in_thread(self._report_exit, readers, on_exit)
+        if spec.is_standby:
+            self.send(json.dumps(spec.module))
         self.send(to_json(spec.args))
 
     def send(self, line: str) -> None:

@@ -220,6 +220,7 @@ class LauncherConfig:
     only_run: str | None = None
     ray_address: str | None = None
     max_restarts: int = 10
+    standby_shards: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Beat(bytes, Enum):
     """What a heartbeat says of its process."""
 
     BUSY = b"b"  # with loading or the like, in which a library may hold the GIL for long
+    STANDING_BY = b"s"
     READY = b"r"
     PROGRESS = b"p"  # ready, and it has done its job at least once
     GIVING_UP = b"x"  # no restart would help

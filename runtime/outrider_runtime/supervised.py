@@ -16,13 +16,18 @@ ERROR_PREFIX = '{"startup_error":'
 
 def run_supervised(main: Callable[[Args], object], args_type: type[Args]) -> None:
     """Calls `main` with the first line of standard input."""
-    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:  # more may follow
-        args = from_json(stdin.readline(), args_type)
+    args = from_json(read_input_line(), args_type)
     try:
         main(args)
     except StartupError as error:
         report_error(error)
         sys.exit(1)
+
+
+def read_input_line() -> bytes:
+    """Unbuffered, since more may follow for another reader."""
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+        return stdin.readline()
 
 
 def report_error(error: StartupError) -> None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -21,6 +21,8 @@ from outrider_runtime.heartbeat import Beat
 
 _SECONDS_TO_EXIT = 5
 _MAX_DELAY_SECONDS = 5
+_STANDBY_POLL_SECONDS = 0.25
+_STANDBY_DELAY_SECONDS = 2  # for the requests that have waited for the group to get going
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,9 @@ class RestartGroup:
     name: str
     specs: Callable[[int], list[ProcessSpec]]  # given how often it has been restarted
     is_router: bool = False  # the others are of no use without it
+    keeps_standbys: bool = False  # then its module must heed `standby.is_standby`
     children: list[Child] = field(default_factory=list)  # that run
+    standbys: dict[Child, ProcessSpec] = field(default_factory=dict)  # for all of them, or none
     input_line: str | None = None
     restarts: int = 0
     restarts_without_progress: int = 0
@@ -80,6 +84,7 @@ class Supervisor:
                 while self._children and (left := self._deadline - time.monotonic()) > 0:
                     self._calls.get(timeout=left)()
         finally:
+            self._dismiss_standbys(*self._groups)
             for child in self._children:
                 child.kill()
         if self._failure is not None:
@@ -89,9 +94,15 @@ class Supervisor:
         if group not in self._groups:
             self._groups.append(group)
         if self._deadline is None:
-            on_exit = partial(self.post, self._on_exit, group)
-            for spec in group.specs(group.restarts):
-                group.children.append(self._spawn(spec, on_exit))
+            for child, spec in group.standbys.items():
+                child.state.name = spec.name
+                child.send(spec.takeover_line)
+                group.children.append(child)
+            for spec in () if group.standbys else group.specs(group.restarts):
+                group.children.append(self._spawn_in(group, spec))
+            group.standbys = {}
+            if group.keeps_standbys:
+                self._start_standbys_once_ready(group, group.children[0])
             if group.input_line is not None:
                 self.send(group, group.input_line)
 
@@ -114,6 +125,7 @@ class Supervisor:
             # A shard ends only after its router's stream has, so requests can drain.
             for child in self._children:
                 child.terminate()
+            self._dismiss_standbys(*self._groups)
         self._deadline = min(self._deadline or deadline, deadline)
 
     def fail(self, error: BaseException) -> None:
@@ -129,7 +141,45 @@ class Supervisor:
     def _replicas(self) -> list[RestartGroup]:
         return [group for group in self._groups if not group.is_router]
 
+    def _spawn_in(self, group: RestartGroup, spec: ProcessSpec) -> Child:
+        return self._spawn(spec, partial(self.post, self._on_exit, group))
+
+    def _post_after(self, seconds: float, call: Callable[..., None], *arguments: object) -> None:
+        timer = threading.Timer(seconds, self.post, (call, *arguments))
+        timer.daemon = True
+        timer.start()
+
+    def _start_standbys_once_ready(self, group: RestartGroup, member: Child) -> None:
+        """No sooner, or they would take cores from its start. Void once `member` is replaced."""
+        if member not in group.children:
+            return
+        if all(child.state.was_ready for child in group.children):
+            self._post_after(_STANDBY_DELAY_SECONDS, self._start_standbys, group, member)
+        else:
+            self._post_after(_STANDBY_POLL_SECONDS, self._start_standbys_once_ready, group, member)
+
+    def _start_standbys(self, group: RestartGroup, member: Child) -> None:
+        if member not in group.children or self._deadline is not None:
+            return
+        try:
+            for spec in group.specs(group.restarts + 1):
+                waiting = replace(spec, name=f"the standby of {spec.name}", is_standby=True)
+                group.standbys[self._spawn_in(group, waiting)] = spec
+        except OSError as error:  # such as a lack of memory, which must not end what runs
+            self._go_without_standbys(group, error)
+
+    def _go_without_standbys(self, group: RestartGroup, cause: Exception) -> None:
+        log.warning("no standby for %s, so the next restart is slower: %s", group.name, cause)
+        self._dismiss_standbys(group)
+
+    def _dismiss_standbys(self, *groups: RestartGroup) -> None:
+        for group in groups:
+            _kill_all(list(group.standbys))
+            group.standbys = {}
+
     def _on_exit(self, group: RestartGroup, child: Child) -> None:
+        if child in group.standbys:
+            return self._go_without_standbys(group, child.state.cause_of_death)
         if child not in group.children:
             return None  # it went with another of its group
         code = child.state.exit_code
@@ -147,9 +197,11 @@ class Supervisor:
         if group.is_router or len(self._replicas) == 1:
             return self.fail(StartupError(cause))
         log.error("%s; the other replicas go on without it", cause)
+        self._dismiss_standbys(group)
         return self._groups.remove(group)
 
     def _start_replicas_afresh(self) -> None:
+        self._dismiss_standbys(*self._replicas)
         for group in self._replicas:
             while group.children:
                 group.children.pop().kill()
@@ -173,9 +225,7 @@ class Supervisor:
         log.warning("%s; restarting %s", cause, group.name)
         group.restarts += 1
         group.restarts_without_progress += 1
-        timer = threading.Timer(min(count / 2, _MAX_DELAY_SECONDS), self.post, (self.start, group))
-        timer.daemon = True
-        return timer.start()
+        return self._post_after(min(count / 2, _MAX_DELAY_SECONDS), self.start, group)
 
 
 def _kill_all(children: list[Child]) -> None:

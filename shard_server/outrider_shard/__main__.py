@@ -4,7 +4,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,16 +16,17 @@ from outrider_runtime.heartbeat import is_supervised
 from outrider_runtime.logs import start_logging
 from outrider_runtime.phases import phase
 from outrider_runtime.sockets import Address
+from outrider_runtime.standby import is_standby
 from outrider_runtime.supervised import run_supervised
 from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.fetching import fetch_draft, fetch_target
-from outrider_shard.loader.preflight import why_not_native
-from outrider_shard.models.configs import prefetch_config
+from outrider_shard.loader.prefetch import prefetch_configs
 from outrider_shard.server.args import ShardArgs
 from outrider_shard.server.grpc_server import check_endpoint, new_server
+from outrider_shard.server.standby import stand_by
 from outrider_shard.server.watchdog import Watchdog
 
 _COUNT = click.IntRange(1)
@@ -94,22 +94,19 @@ def main(
 def run_shard(args: ShardArgs) -> None:
     """Loads the model and serves it, until a signal. It does not return."""
     config, rank_info, endpoint = args.config, args.rank_info, args.endpoint
-    credentials, on_tcp = Credentials.from_config(config.parallel), isinstance(endpoint, Address)
     start_logging(args.name, config.observability)
-    check_endpoint(endpoint, credentials)
     watchdog = Watchdog()
     limit_spinning()
-    config, (folder, _) = fetch_target(config)
-    config = config.replacing(draft_model=fetch_draft(config))
-    # Before torch is imported, so that the two overlap.
-    if not why_not_native(folder, config.model.model_tier):
-        prefetch_config(folder)
-    if config.speculative.draft_model:
-        prefetch_config(Path(config.speculative.draft_model))
-
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.
     launch_thread = ThreadPoolExecutor(1, "launch")
+    prepared = stand_by(args, launch_thread, watchdog) if is_standby() else None
+
+    credentials, on_tcp = Credentials.from_config(config.parallel), isinstance(endpoint, Address)
+    check_endpoint(endpoint, credentials)
+    config, (folder, _) = fetch_target(config)
+    config = config.replacing(draft_model=fetch_draft(config))
+    prefetch_configs(folder, config)
     # Not before now: --help should not wait for torch.
     with phase("importing"), importing_without_gc():
         launch_thread.submit(import_module, "torch").result()
@@ -121,7 +118,7 @@ def run_shard(args: ShardArgs) -> None:
         loading = launch_thread.submit(load, folder, config, rank_info, may_span_hosts=on_tcp)
         model = loading.result()
         server = new_server(endpoint, credentials)
-        cache = WarmupCache(args.warmup_folder)
+        cache = prepared or WarmupCache(args.warmup_folder)
         serve(model, config, launch_thread, server, watchdog, tracer, cache, is_on_tcp=on_tcp)
     os._exit(0)  # the launch thread may be waiting for another rank
 

@@ -60,5 +60,11 @@ OPTIONS = {  # by their topic in --help
             "A process that is frozen for this long is killed and restarted.",
             metavar="SECONDS",
         ),
+        option(
+            "--standby-shards",
+            "Keep a process ready to replace each shard: a shorter restart, for some host memory. "
+            "[default: if the host has a GPU]",
+            type=bool,
+        ),
     ],
 }

@@ -22,10 +22,18 @@ from outrider_shard.models.registry import MODEL_TYPE_ALIASES
 _IS_CONFIG = "__config__"  # tells a config from a plain dict in the JSON
 
 _prefetched: dict[Path, Future[subprocess.CompletedProcess[bytes]]] = {}
+_prefetched_from: dict[Path, bytes] = {}  # config.json as it was then
 
 
 def prefetch_config(folder: Path) -> None:
-    """Starts the process whose answer `read_config` will take for this folder."""
+    """Starts the process whose answer `read_config` will take for this folder.
+
+    A second call does so only if config.json has changed, as it may while a standby waits.
+    """
+    with suppress(OSError):  # `read_config` will give the reason
+        if _prefetched_from.get(folder) == (content := (folder / "config.json").read_bytes()):
+            return
+        _prefetched_from[folder] = content
     command = [sys.executable, "-P", "-m", __name__, str(folder)]
     thread = ThreadPoolExecutor(1, "config")
     _prefetched[folder] = thread.submit(subprocess.run, command, stdout=subprocess.PIPE)

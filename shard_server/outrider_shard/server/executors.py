@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,6 +38,8 @@ def choose_executor(
         raise StartupError("--only-run needs --shard-uds-path, in a folder that both share")
     if launcher.ray_address and find_spec("ray") is None:
         raise StartupError("--ray-address needs Ray: pip install ray")
+    if launcher.standby_shards and (addresses or launcher.ray_address):
+        log.warning("--standby-shards has no effect with --shard-addresses or --ray-address")
     if addresses:
         return Executor()
     if launcher.ray_address:
@@ -75,8 +77,8 @@ class LocalExecutor(Executor):
     ) -> None:
         self.address_files = _address_files(config, private)
         self.needs_weights = config.launcher.only_run != "router"
-        self._config, self._private, self._count_gpus = config, private, count_gpus
-        self._resize(_tensor_parallel_size(config, count_gpus))
+        self._config, self._private, self._count_gpus = config, private, cache(count_gpus)
+        self._resize(_tensor_parallel_size(config, self._count_gpus))
 
     def plan(self, config: OutriderConfig, files: ModelFiles) -> list[RestartGroup]:
         if reason := why_one_shard(files.folder, config):
@@ -84,8 +86,15 @@ class LocalExecutor(Executor):
         if config.launcher.only_run == "router":
             return []
         config = config.replacing(model_id=str(files.folder), revision=None)
+        if (keeps_standbys := config.launcher.standby_shards) is None:
+            # Beside a CPU shard with a small model, it would add a quarter to the server's memory.
+            keeps_standbys = self._count_gpus() > 0
         return [
-            RestartGroup(f"{label}the shards", partial(self._specs, config, replica, label))
+            RestartGroup(
+                f"{label}the shards",
+                partial(self._specs, config, replica, label),
+                keeps_standbys=keeps_standbys and config.launcher.max_restarts > 0,
+            )
             for replica, label in enumerate(_labels(config))
         ]
 
@@ -103,8 +112,8 @@ class LocalExecutor(Executor):
         on_host = size * config.parallel.num_replicas
         rendezvous = f"file://{self._private}/ranks-{replica}-{size}-{restarts}"
         warmup_folder = self._private / f"warmup-{replica}-{size}"
-        cache = config.model.huggingface_hub_cache  # for adapters that come later
-        env, specs = {"HF_HUB_CACHE": str(cache)} if cache else {}, []
+        hub_cache = config.model.huggingface_hub_cache  # for adapters that come later
+        env, specs = {"HF_HUB_CACHE": str(hub_cache)} if hub_cache else {}, []
         for rank in range(size):
             name, local_rank = f"{label}shard {rank}", replica * size + rank
             rank_info = RankInfo(rank, size, pp_size, local_rank, on_host, rendezvous)

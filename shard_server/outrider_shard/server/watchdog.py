@@ -60,6 +60,13 @@ class Watchdog:
             self._busy_sections.pop()
 
     @contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """A standby that freezes while it waits does not get the long timeout of a busy process."""
+        self._advance(Beat.STANDING_BY)
+        yield
+        self._advance(Beat.BUSY)
+
+    @contextmanager
     def watching(self, timer: StepTimer) -> Iterator[None]:
         self._timers.append(timer)
         try:
