@@ -13,6 +13,8 @@ from outrider_kernels.fast_paths import (
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
+os.environ["STANDBY_SHARDS"] = "false"  # so that a launcher has the same children on any host
+
 # Left to themselves, the agent SDKs send traces and version checks to their makers.
 os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1",

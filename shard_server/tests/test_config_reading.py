@@ -51,6 +51,21 @@ assert not slow & sys.modules.keys(), slow & sys.modules.keys()
     assert (shard.returncode, shard.stderr) == (0, b"")
 
 
+def test_a_config_is_prefetched_again_only_if_it_has_changed(tmp_path, monkeypatch):
+    runs = []
+
+    def run(command, **_):
+        runs.append(command)
+        return subprocess.CompletedProcess(command, 0, (tmp_path / "config.json").read_bytes())
+
+    monkeypatch.setattr(subprocess, "run", run)
+    for theta in (1, 1, 2):
+        (tmp_path / "config.json").write_text(json.dumps({"theta": theta}))
+        prefetch_config(tmp_path)
+        assert read_config(tmp_path) == {"theta": theta}
+    assert len(runs) == 2
+
+
 def test_a_prefetched_config_that_is_not_valid_is_refused_with_the_cause(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
     prefetch_config(tmp_path)
