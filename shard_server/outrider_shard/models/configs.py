@@ -5,6 +5,7 @@ torchvision and torch's compiler, which takes up to seven seconds. A native mode
 values, so a process without torch can read them while the shard imports torch.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -110,6 +111,7 @@ def _from_values(values: dict[str, Any]) -> Any:
 
 
 if __name__ == "__main__":
+    gc.disable()  # it only imports, and ends
     sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to bar an import
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # that torch is missing
     try:
