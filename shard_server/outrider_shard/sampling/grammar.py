@@ -3,21 +3,29 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
+from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.cores import usable_cores
 from outrider_shard.sampling.base import LogitsProcessor, SampledLines
+from outrider_shard.sampling.bounded_strings.masks import BoundedStrings, Masks, OpenString, allows
+from outrider_shard.sampling.bounded_strings.schemas import has_plain_bounded_strings
+from outrider_shard.sampling.host_tokens import Context
 
 _CACHED_GRAMMARS = 64
 _QUICK_COMPILE_SECONDS = 0.02
+_MAX_THREADS = 32
+_MIN_PARALLEL_TOKENS = 16  # fewer are consumed sooner than the threads wake
 # Sets of tokens that a mask takes in whole, without a walk through them. Beside llguidance's own
 # there are shorter ones, for a string that is near its maxLength.
 _STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
@@ -28,17 +36,32 @@ _SLICES = [
 ]
 
 
+class _Compiled(NamedTuple):
+    matcher: LLMatcher
+    seconds: float  # that compiling it took
+    strings: BoundedStrings | None  # if they serve this grammar
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """A place in a grammar."""
+
+    matcher: LLMatcher
+    strings: BoundedStrings | None
+    open_string: OpenString | None = None
+
+    def copy(self) -> "_Cursor":
+        return _Cursor(self.matcher.deep_copy(), self.strings, self.open_string)
+
+
 @dataclass
 class _RowState:
-    matcher: Future[LLMatcher]
+    started: Future[_Cursor]
     seen_tokens: int  # of the output
 
-    def after(self, output: Sequence[int]) -> LLMatcher:
-        matcher = self.matcher.result()
-        for token in output[self.seen_tokens :]:
-            _consume(matcher, token)
-        self.seen_tokens = len(output)
-        return matcher
+    @cached_property
+    def cursor(self) -> _Cursor:
+        return self.started.result()
 
 
 class GrammarProcessor(LogitsProcessor[_RowState]):
@@ -46,12 +69,16 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
 
     reads_host_tokens = True
 
-    def __init__(self, vocabulary: pb.GrammarVocabulary) -> None:
+    def __init__(self, vocabulary: pb.GrammarVocabulary, local_ranks: int = 1) -> None:
+        """It takes its share of the cores among this host's `local_ranks`."""
         eos_ids = list(vocabulary.eos_token_ids)
         self._tokenizer = LLTokenizer(
             vocabulary.tokenizer_json, vocabulary.vocab_size, eos_ids, _SLICES
         )
-        self._executor = LLExecutor()
+        self._strings = None
+        with suppress(ValueError):
+            self._strings = BoundedStrings(self._tokenizer)
+        self._executor = LLExecutor(min(max(usable_cores() // local_ranks, 1), _MAX_THREADS))
         self._starters = ThreadPoolExecutor(4, "grammar")
         self.compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)  # for any thread to call
 
@@ -59,72 +86,123 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
         if not new.sampling.grammar:
             return None
         earlier_output = new.token_ids[new.prompt_tokens : -1]
-        matcher = self._starters.submit(self._start, new.sampling.grammar, earlier_output)
-        return _RowState(matcher, len(earlier_output))
+        started = self._starters.submit(self._start, new.sampling.grammar, earlier_output)
+        return _RowState(started, len(earlier_output))
 
     def forced_tokens(self, state: _RowState, output: Sequence[int]) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice. The masks force the same."""
-        matcher = state.after(output)
+        self._catch_up([state], [output])
+        matcher = state.cursor.matcher
         return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
 
     def __call__(self, logits: Tensor, states: Sequence[_RowState], lines: SampledLines) -> Tensor:
         shape = (len(states), -(-self._tokenizer.vocab_size // 32))
         masks = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
-        if errors := self._fill_masks(masks.numpy(), states, lines):
+        if errors := self.fill_masks(masks.numpy(), states, lines.contexts(), lines.width):
             lines.report(errors.get)
-        packed = masks.to(lines.device, non_blocking=logits.is_cuda).view(torch.uint8)
-        bits = torch.arange(8, dtype=torch.uint8, device=lines.device)
-        allowed = ((packed[:, :, None] >> bits) & 1).view(torch.bool).flatten(1)
-        return torch.where(allowed[:, : logits.shape[1]], logits, -torch.inf)
+        return apply_masks(logits, masks.to(lines.device, non_blocking=logits.is_cuda))
 
-    def _fill_masks(
-        self, masks: npt.NDArray[np.int32], states: Sequence[_RowState], lines: SampledLines
+    def fill_masks(
+        self, masks: Masks, states: Sequence[_RowState], contexts: Sequence[Context], width: int
     ) -> dict[int, str]:
         """Returns the errors, by line. After an error or a forbidden draft, all is allowed.
 
         Drafts go to a copy of the matcher: some grammars cannot roll back, and an error is final.
         """
-        contexts, width, errors = lines.contexts(), lines.width, {}
-        firsts = range(0, len(states), width)
-        matchers = [(states[line].after(contexts[line].output), line) for line in firsts]
-        while matchers:
-            fill_next_token_bitmask_par(self._executor, matchers, masks)
-            computed, matchers = matchers, []
-            for matcher, line in computed:
+        self._catch_up(states[::width], [context.output for context in contexts[::width]])
+        pending = [(states[line].cursor, line) for line in range(0, len(states), width)]
+        errors = {}
+        while pending:
+            self._compute(pending, masks)
+            computed, pending = pending, []
+            for cursor, line in computed:
                 left = -(line + 1) % width
-                if matcher.is_error():
+                if cursor.matcher.is_error():
                     masks[line : line + 1 + left] = -1
-                    cause = matcher.get_error().partition("\n")[0]
+                    cause = cursor.matcher.get_error().partition("\n")[0]
                     errors[line] = f"the grammar cannot be followed any further: {cause}"
                 elif left:
                     draft = contexts[line + 1].last_token
-                    if masks[line, draft // 32] >> draft % 32 & 1:
-                        ahead = matcher if line % width else matcher.deep_copy()
-                        matchers.append((_consume(ahead, draft), line + 1))
+                    if allows(masks, line, draft):
+                        pending.append((cursor if line % width else cursor.copy(), line + 1))
                     else:
                         masks[line + 1 : line + 1 + left] = -1
+            self._consume([(cursor, contexts[line].last_token) for cursor, line in pending])
         return errors
 
-    def _start(self, grammar: str, earlier_output: list[int]) -> LLMatcher:
+    def _compute(self, pending: list[tuple[_Cursor, int]], masks: Masks) -> None:
+        """Writes each cursor's mask to its line."""
+        walked = []
+        for cursor, line in pending:
+            strings, string = cursor.strings, cursor.open_string
+            if not (strings and string and strings.narrow(string, cursor.matcher, masks[line])):
+                walked.append((cursor, line))
+        if not walked:
+            return
+        matchers = [(cursor.matcher, line) for cursor, line in walked]
+        fill_next_token_bitmask_par(self._executor, matchers, masks)
+        for cursor, line in walked:
+            if cursor.strings and not cursor.open_string:
+                cursor.open_string = cursor.strings.open(masks, line)
+
+    def _catch_up(self, states: Sequence[_RowState], outputs: Sequence[Sequence[int]]) -> None:
+        """Has each row consume the rest of its output."""
+        while True:
+            tokens = []
+            for state, output in zip(states, outputs, strict=True):
+                if state.seen_tokens < len(output):
+                    tokens.append((state.cursor, output[state.seen_tokens]))
+                    state.seen_tokens += 1
+            if not tokens:
+                return
+            self._consume(tokens)
+
+    def _consume(self, tokens: list[tuple[_Cursor, int]]) -> None:
+        running = []
+        for cursor, token in tokens:
+            if cursor.strings and token in cursor.strings.may_close:
+                cursor.open_string = None
+            if not cursor.matcher.is_stopped():
+                running.append((cursor.matcher, token))
+        if len(running) >= _MIN_PARALLEL_TOKENS:
+            self._executor.consume_token_par(running)
+        else:
+            for matcher, token in running:
+                matcher.consume_token(token)
+
+    def _start(self, grammar: str, earlier_output: list[int]) -> _Cursor:
         # Copies share one lexer and its lock, so their masks cannot be computed side by side.
         # A row gets a matcher of its own, unless compiling one would hold up its step.
-        original, seconds = self.compiled(grammar)
+        original, seconds, strings = self.compiled(grammar)
         quick = seconds < _QUICK_COMPILE_SECONDS
-        matcher = self._compile(grammar)[0] if quick else original.deep_copy()
+        matcher = self._new_matcher(grammar) if quick else original.deep_copy()
         if earlier_output:
             matcher.consume_tokens(earlier_output)
-        return matcher
+        return _Cursor(matcher, strings)
 
-    def _compile(self, grammar: str) -> tuple[LLMatcher, float]:
-        """The matcher, and the seconds that compiling it took."""
+    def _compile(self, grammar: str) -> _Compiled:
         start = time.thread_time()
+        matcher = self._new_matcher(grammar)
+        seconds = time.thread_time() - start
+        is_served = not matcher.is_error() and has_plain_bounded_strings(grammar)
+        return _Compiled(matcher, seconds, self._strings if is_served else None)
+
+    def _new_matcher(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first is the slowest
-        return matcher, time.thread_time() - start
+        return matcher
 
 
-def _consume(matcher: LLMatcher, token: int) -> LLMatcher:
-    if not matcher.is_stopped():
-        matcher.consume_token(token)
-    return matcher
+def apply_masks(logits: Tensor, masks: Tensor) -> Tensor:
+    """Sets to -inf, in place, each logit whose bit in `masks` is clear."""
+    octets = masks.view(torch.uint8).flatten().int()
+    forbidden = _clear_bits(masks.device).index_select(0, octets).view(torch.bool)
+    return logits.masked_fill_(forbidden.view(len(masks), -1)[:, : logits.shape[1]], -torch.inf)
+
+
+@cache
+def _clear_bits(device: torch.device) -> Tensor:
+    """For each value of a byte, eight booleans in one int64."""
+    bits = np.unpackbits(~np.arange(256, dtype=np.uint8), bitorder="little")
+    return upload(bits.view(np.int64), device)

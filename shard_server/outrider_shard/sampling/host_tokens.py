@@ -1,7 +1,7 @@
 """A row's output on the host, for the logits processors that cannot work on the device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -22,7 +22,17 @@ class TokensInFlight:
         if self._lists is None:
             self._copied.wait()
             self._lists = self._copy.long().tolist()
-        return [token for token in self._lists[index] if token != NO_TOKEN]
+        tokens = self._lists[index]
+        return [token for token in tokens if token != NO_TOKEN] if NO_TOKEN in tokens else tokens
+
+
+@dataclass(slots=True)
+class Context:
+    """What precedes the token that is being sampled."""
+
+    output: Sequence[int]
+    drafts: Sequence[int]  # they follow the output, and may yet be rejected
+    last_token: int  # of the drafts, the output or the prompt
 
 
 class HostTokens:
@@ -43,14 +53,7 @@ class HostTokens:
         self._expected.clear()
         return self._output
 
-    def last_token(self) -> int:
+    def context(self) -> Context:
+        """Of the next token. It waits as `output` does."""
         output = self.output()
-        return output[-1] if output else self._given_token
-
-
-class Context(NamedTuple):
-    """What precedes the token that is being sampled."""
-
-    output: Sequence[int]
-    drafts: Sequence[int]  # they follow the output, and may yet be rejected
-    last_token: int  # of the drafts, the output or the prompt
+        return Context(output, (), output[-1] if output else self._given_token)

@@ -173,12 +173,13 @@ class PassSampler(_HistorySampler):
             yield part, lines, slice(first, end) if is_span else upload(lines, device)
 
     def _contexts(self, users: Ints) -> list[Context]:
+        if self._drafts is None:
+            return [tokens.context() for tokens in self._host_tokens[users].tolist()]
         contexts = []
         for index in users.tolist():
-            tokens = self._host_tokens[index]
-            output, drafts = tokens.output(), self._drafts[index] if self._drafts else []
-            lasts = enumerate([tokens.last_token(), *drafts])
-            contexts += [Context(output, drafts[:count], last) for count, last in lasts]
+            first, drafts = self._host_tokens[index].context(), self._drafts[index]
+            lasts = enumerate([first.last_token, *drafts])
+            contexts += [Context(first.output, drafts[:count], last) for count, last in lasts]
         return contexts
 
     def _score_by(self, at: slice | Tensor, logprobs: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Masks inside a JSON string that has a `maxLength`, without a walk through the vocabulary."""
