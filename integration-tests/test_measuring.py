@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import tiny_tokenizers
 from servers import ROOT, launched
 
 pytestmark = pytest.mark.slow
@@ -97,6 +98,15 @@ def test_a_drafters_shape_is_served_and_its_figures_name_the_fixed_length(tmp_pa
     assert "acceptance length is fixed at 3 tokens" in measured.stdout, measured.stderr
     (result,) = json.loads((tmp_path / "report.json").read_text())["single-sampled"]
     assert result["fixed_acceptance_length"] == 3
+
+
+def test_a_steps_masks_are_timed(tmp_path):
+    tokenizer = tmp_path / "tokenizer.json"
+    tiny_tokenizers.byte_level().save(str(tokenizer))
+    command = [sys.executable, "-m", "grammars.mask_time", tokenizer, "--steps", "20"]
+    timed = subprocess.run(command, cwd=ROOT / "benchmarks", capture_output=True, text=True)
+    names = [line.partition(":")[0] for line in timed.stdout.splitlines()]
+    assert names == ["all threads", "holding the GIL"], timed.stderr
 
 
 def test_the_trained_head_is_measured_on_other_templates_and_topics():

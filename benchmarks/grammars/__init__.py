@@ -1,0 +1,1 @@
+"""Benchmarks of structured output. See docs/benchmarks.md."""
