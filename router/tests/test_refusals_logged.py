@@ -164,5 +164,5 @@ def test_every_error_that_the_source_spells_out_keeps_its_words_and_loses_its_va
 
 def test_a_shards_refusal_keeps_its_words_too():
     source = Path(__file__).parents[2] / "shard_server/outrider_shard/sampling/grammar.py"
-    (words,) = re.findall(r'reason = f"(.*)\{cause\}"', source.read_text())
+    (words,) = re.findall(r' = f"(.*)\{cause\}"', source.read_text())
     assert redact(words + SECRET) == words + "*"

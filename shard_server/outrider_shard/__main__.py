@@ -118,7 +118,7 @@ def run_shard(args: ShardArgs) -> None:
         loading = launch_thread.submit(load, folder, config, rank_info, may_span_hosts=on_tcp)
         model = loading.result()
         server = new_server(endpoint, credentials)
-        cache = prepared or WarmupCache(args.warmup_folder)
+        cache = prepared or WarmupCache(args.warmup_folder, model.ranks.local_world_size)
         serve(model, config, launch_thread, server, watchdog, tracer, cache, is_on_tcp=on_tcp)
     os._exit(0)  # the launch thread may be waiting for another rank
 

@@ -63,6 +63,7 @@ def serve(device):
         if runner.images:
             runner.images.features.fill_(torch.nan)
 
+        @torch.no_grad()  # as on a shard's launch thread
         def launch(step):
             if device.type == "cuda":
                 torch.cuda._sleep(10_000_000)  # the host must get ahead, as with a large model

@@ -20,21 +20,22 @@ class WarmupCache:
     The folder belongs to one replica of one launcher, so the flags and the devices do not change.
     """
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, local_ranks: int = 1) -> None:
         self._folder = folder
+        self._local_ranks = local_ranks
         self._prepared: tuple[pb.GrammarVocabulary, GrammarProcessor] | None = None
 
     def prepare_grammars(self) -> None:
         """Builds now what `grammars` will return if the vocabulary stays. It uses no device."""
         if content := self._read(_VOCABULARY):
             vocabulary = pb.GrammarVocabulary.FromString(content)
-            self._prepared = (vocabulary, GrammarProcessor(vocabulary))
+            self._prepared = (vocabulary, GrammarProcessor(vocabulary, self._local_ranks))
 
     def grammars(self, vocabulary: pb.GrammarVocabulary) -> GrammarProcessor:
         prepared, self._prepared = self._prepared, None
         if prepared and prepared[0] == vocabulary:
             return prepared[1]
-        return GrammarProcessor(vocabulary)
+        return GrammarProcessor(vocabulary, self._local_ranks)
 
     def timings(self, model: LoadedModel, limits: pb.WarmupRequest) -> pb.WarmupResponse | None:
         """An earlier warm-up's response, of which the costs still hold. Every rank must call it."""

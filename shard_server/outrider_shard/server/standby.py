@@ -41,7 +41,7 @@ def stand_by(args: ShardArgs, launch_thread: Executor, watchdog: Watchdog) -> "W
             read_config(folder)
     from outrider_shard.runner.warmup_cache import WarmupCache
 
-    cache = WarmupCache(args.warmup_folder)
+    cache = WarmupCache(args.warmup_folder, ranks.local_world_size)
     if ranks.rank >= ranks.world_size - ranks.world_size // ranks.pp_size:  # the last stage samples
         cache.prepare_grammars()
     if torch.cuda.is_initialized():  # a context would take memory that the shard counts on
