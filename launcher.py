@@ -24,7 +24,6 @@ from outrider_router.cli.flags import OPTIONS as ROUTER_OPTIONS
 from outrider_router.server.args import RouterArgs
 from outrider_router.server.listener import Listener
 from outrider_runtime import __version__
-from outrider_runtime.child import ProcessSpec
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, config_from_flags
 from outrider_runtime.cli.launcher_flags import OPTIONS as LAUNCHER_OPTIONS
@@ -33,7 +32,8 @@ from outrider_runtime.credentials import Credentials
 from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import StartupStatus, Status
-from outrider_runtime.supervisor import RestartGroup, Supervisor
+from outrider_runtime.supervision.child import ProcessSpec
+from outrider_runtime.supervision.supervisor import RestartGroup, Supervisor
 from outrider_shard.cli.flags import OPTIONS as SHARD_OPTIONS
 from outrider_shard.loader.download import ModelFiles
 from outrider_shard.loader.fetching import fetch_adapters, fetch_draft, fetch_target

@@ -17,7 +17,7 @@ TIMINGS_KEPT = "timings are those from before the restart"
 # In a standby, torch claims to be built for CUDA, and any question about a GPU is noted.
 SPY = """
 import sys
-if "outrider_runtime.standby" in sys.orig_argv:
+if "outrider_runtime.supervision.standby" in sys.orig_argv:
     class Hook:
         def find_spec(self, name, *_):
             if name == "outrider_shard.server.main":
@@ -39,7 +39,7 @@ def standbys(process):
     found = []
     for child in process.children():
         with suppress(psutil.Error):
-            if "outrider_runtime.standby" in child.cmdline():
+            if "outrider_runtime.supervision.standby" in child.cmdline():
                 found.append(child)
     return found
 

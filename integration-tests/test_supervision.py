@@ -12,11 +12,11 @@ import pytest
 import launcher
 from outrider_router.__main__ import main as router_main
 from outrider_router.server.args import RouterArgs
-from outrider_runtime.child import ProcessSpec
 from outrider_runtime.config import LoRASource, OutriderConfig, from_json, to_json
 from outrider_runtime.errors import StartupError
 from outrider_runtime.sockets import Address
-from outrider_runtime.supervisor import RestartGroup, Supervisor
+from outrider_runtime.supervision.child import ProcessSpec
+from outrider_runtime.supervision.supervisor import RestartGroup, Supervisor
 from outrider_shard.__main__ import main as shard_main
 
 CONFIG = OutriderConfig.of(
@@ -35,7 +35,7 @@ from pathlib import Path
 from outrider_router.server.args import RouterArgs
 from outrider_runtime.config import to_json
 from outrider_runtime.errors import StartupError
-from outrider_runtime.supervised import run_supervised
+from outrider_runtime.supervision.supervised import run_supervised
 from outrider_shard.errors import TooManyShardsError
 
 def main(args):

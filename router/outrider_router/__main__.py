@@ -15,8 +15,8 @@ from outrider_router.server.args import RouterArgs
 from outrider_router.server.main import run_router
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, config_from_flags
-from outrider_runtime.heartbeat import is_supervised
-from outrider_runtime.supervised import run_supervised
+from outrider_runtime.supervision.heartbeat import is_supervised
+from outrider_runtime.supervision.supervised import run_supervised
 
 
 @click.command(

@@ -12,12 +12,12 @@ from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, config_from_flags
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.gc_freeze import importing_without_gc
-from outrider_runtime.heartbeat import is_supervised
 from outrider_runtime.logs import start_logging
 from outrider_runtime.phases import phase
 from outrider_runtime.sockets import Address
-from outrider_runtime.standby import is_standby
-from outrider_runtime.supervised import run_supervised
+from outrider_runtime.supervision.heartbeat import is_supervised
+from outrider_runtime.supervision.standby import is_standby
+from outrider_runtime.supervision.supervised import run_supervised
 from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning

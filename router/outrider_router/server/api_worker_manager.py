@@ -18,11 +18,11 @@ from outrider_router.server.args import ApiWorkerArgs, RouterArgs
 from outrider_router.server.http_server import beat, until_signalled
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry import metrics
-from outrider_runtime.child import ProcessSpec
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap
-from outrider_runtime.heartbeat import Beat, Heartbeat
-from outrider_runtime.supervisor import RestartGroup, Supervisor
+from outrider_runtime.supervision.child import ProcessSpec
+from outrider_runtime.supervision.heartbeat import Beat, Heartbeat
+from outrider_runtime.supervision.supervisor import RestartGroup, Supervisor
 from outrider_runtime.tasks import all_of, first_of
 
 _SECONDS_TO_SEND_ERRORS = 3

@@ -18,8 +18,8 @@ from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap
-from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.status import StartupStatus
+from outrider_runtime.supervision.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.tasks import first_of
 
 log = logging.getLogger(__name__)

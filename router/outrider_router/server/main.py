@@ -32,9 +32,9 @@ from outrider_router.telemetry.span_exporter import SpanExporter
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.config import OutriderConfig, from_json
 from outrider_runtime.errors import StartupError
-from outrider_runtime.heartbeat import Beat, Heartbeat
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import StartupStatus, Status
+from outrider_runtime.supervision.heartbeat import Beat, Heartbeat
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from outrider_runtime.child import ProcessSpec
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
-from outrider_runtime.supervisor import RestartGroup
+from outrider_runtime.supervision.child import ProcessSpec
+from outrider_runtime.supervision.supervisor import RestartGroup
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.download import ModelFiles
 from outrider_shard.loader.preflight import why_one_shard

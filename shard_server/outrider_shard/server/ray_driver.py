@@ -16,13 +16,19 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from outrider_runtime.child import Child, ChildState, LocalChild, ProcessSpec, write_to_stderr
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
-from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 from outrider_runtime.sockets import Address
-from outrider_runtime.supervised import run_supervised
-from outrider_runtime.supervisor import RestartGroup, Supervisor
+from outrider_runtime.supervision.child import (
+    Child,
+    ChildState,
+    LocalChild,
+    ProcessSpec,
+    write_to_stderr,
+)
+from outrider_runtime.supervision.heartbeat import BEAT_SECONDS, Beat, Heartbeat
+from outrider_runtime.supervision.supervised import run_supervised
+from outrider_runtime.supervision.supervisor import RestartGroup, Supervisor
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.server.args import RayDriverArgs, ShardArgs
 from outrider_shard.server.executors import write_addresses

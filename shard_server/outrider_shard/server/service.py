@@ -19,7 +19,7 @@ from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap
-from outrider_runtime.supervised import report_error
+from outrider_runtime.supervision.supervised import report_error
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline

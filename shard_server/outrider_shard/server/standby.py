@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap, importing_without_gc
-from outrider_runtime.standby import wait_until_needed
+from outrider_runtime.supervision.standby import wait_until_needed
 from outrider_shard.loader.prefetch import prefetch_configs
 from outrider_shard.loader.preflight import why_not_native
 from outrider_shard.models.configs import read_config

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from outrider_runtime.heartbeat import BEAT_SECONDS, Beat, Heartbeat
+from outrider_runtime.supervision.heartbeat import BEAT_SECONDS, Beat, Heartbeat
 
 log = logging.getLogger(__name__)
 

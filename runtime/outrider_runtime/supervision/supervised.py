@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from outrider_runtime.config import from_json
 from outrider_runtime.errors import StartupError
-from outrider_runtime.heartbeat import is_supervised
+from outrider_runtime.supervision.heartbeat import is_supervised
 
 Args = TypeVar("Args")
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from outrider_runtime.child import Child, LocalChild, ProcessSpec
 from outrider_runtime.errors import StartupError
-from outrider_runtime.heartbeat import Beat
+from outrider_runtime.supervision.child import Child, LocalChild, ProcessSpec
+from outrider_runtime.supervision.heartbeat import Beat
 
 _SECONDS_TO_EXIT = 5
 _MAX_DELAY_SECONDS = 5

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from outrider_runtime import heartbeat, standby
 from outrider_runtime.config import OutriderConfig, to_json
 from outrider_runtime.errors import StartupError
-from outrider_runtime.heartbeat import Beat
-from outrider_runtime.supervised import ERROR_PREFIX
+from outrider_runtime.supervision import heartbeat, standby
+from outrider_runtime.supervision.heartbeat import Beat
+from outrider_runtime.supervision.supervised import ERROR_PREFIX
 
 _PR_SET_PDEATHSIG = 1
 _DEFAULT_ENV = {"GRPC_VERBOSITY": "ERROR"}  # or a clean stop is logged like a failure

@@ -13,9 +13,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from outrider_runtime.supervised import read_input_line
+from outrider_runtime.supervision.supervised import read_input_line
 
-MODULE = "outrider_runtime.standby"
+MODULE = "outrider_runtime.supervision.standby"
 PLACEHOLDER = "waiting to replace a process"  # its length is the room for the real name
 _ARGUMENTS_FIELD = 48  # of /proc/PID/stat, where they start; the next field has their end
 
