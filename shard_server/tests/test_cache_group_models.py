@@ -98,7 +98,9 @@ class MixedReference:
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    architecture = SimpleNamespace(class_name="LlamaForCausalLM", load=lambda: MixedForCausalLM)
+    architecture = SimpleNamespace(
+        **ARCHITECTURES["llama"]._asdict(), load=lambda: MixedForCausalLM
+    )
     monkeypatch.setitem(ARCHITECTURES, "llama", architecture)
 
 
