@@ -70,7 +70,8 @@ class CpuLatentOps:
         spec = self._spec
         self._call(
             "latent_projection",
-            *(type_code(x[:1, :1], weights.kv_b, out), x, len(x), *x.stride()[:2], weights.kv_b),
+            *(type_code(x[:1, :1], weights.kv_b, out), x, len(x)),
+            *(x.stride(0), x.stride(1), weights.kv_b),
             *(spec.heads, spec.nope_dim, spec.value_dim, spec.kv_lora_rank, spec.rope_dim),
             *(absorbs, out),
         )

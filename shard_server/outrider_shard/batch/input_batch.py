@@ -74,10 +74,8 @@ class ForwardBatch:
 
     def only_chunks(self) -> "ForwardBatch":
         first, none = slice(len(self.prefilling)), self.decoding[:0]
-        rows = {"rows": self.prefilling, "counts": self.chunk_counts}
-        return replace(
-            self, decoding=none, shared=(), samples=self.samples[first], draft_tokens=0, **rows
-        )
+        chunks = replace(self, rows=self.prefilling, counts=self.chunk_counts, draft_tokens=0)
+        return replace(chunks, decoding=none, shared=(), samples=self.samples[first])
 
     def only_decoding(self) -> "ForwardBatch":
         """One token for each decoding row, with no drafts."""

@@ -148,14 +148,13 @@ class SelfAttention(PagedAttention, Module):
         assert len(outputs) != 2 or list(order) == sorted(order), "RoPE would reorder the values"
         if output_gate and output_gate != qkv_names[0]:
             outputs.insert(0, (output_gate, Split.of_heads(num_heads, heads.query, head_dim)))
-        options = {"bias": qkv_bias, "transposed": transposed}
+        project = partial(ColumnParallelLinear, build, bias=qkv_bias, transposed=transposed)
         input_size = input_size or hidden_size
-        self.qkv_proj = ColumnParallelLinear(build, "qkv_proj", input_size, outputs, **options)
+        self.qkv_proj = project("qkv_proj", input_size, outputs)
         self.kv_proj: ColumnParallelLinear | None = None
         self._new_kv_proj = None
         if len(set(qkv_names)) == 3:
-            parts = (build, "kv_proj", input_size, outputs[-2:])
-            self._new_kv_proj = partial(ColumnParallelLinear, *parts, **options)
+            self._new_kv_proj = partial(project, "kv_proj", input_size, outputs[-2:])
         self.o_proj = RowParallelLinear(
             build,
             output_name,

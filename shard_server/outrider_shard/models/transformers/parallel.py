@@ -10,6 +10,7 @@ from torch import Tensor
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.lora.store import AdapterStore
+from outrider_shard.models.model import ModelOutput
 from outrider_shard.models.transformers.attention import attend_causally, sample_prompt
 from outrider_shard.models.transformers.hooks import forward_hidden, use_attention
 from outrider_shard.models.transformers.layers import ParallelExperts, ParallelLinear, PassAdapters
@@ -54,7 +55,7 @@ class ParallelTransformersModel(PagedTransformersModel):
             if counts == {_SAMPLE_TOKENS} and not is_routed and linear not in in_parts:
                 linear.lora = adapters.lora_layers.open([linear.part])
 
-    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> Tensor:
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> ModelOutput:
         if self.adapters is not None:
             self._pass_adapters.slots = self.adapters.lora_layers.group(batch.tokens.adapter_slots)
         return super().__call__(batch, caches)
