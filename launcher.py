@@ -27,7 +27,7 @@ from outrider_runtime import __version__
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, config_from_flags
 from outrider_runtime.cli.launcher_flags import OPTIONS as LAUNCHER_OPTIONS
-from outrider_runtime.config import OutriderConfig, to_json
+from outrider_runtime.config import OutriderConfig, default_worker_count, to_json
 from outrider_runtime.credentials import Credentials
 from outrider_runtime.errors import StartupError
 from outrider_runtime.logs import start_logging
@@ -134,6 +134,10 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 def _serve(config: OutriderConfig, private: Path) -> None:
     """Starts the router at once, to answer /live, and the shards once the model is fetched."""
     executor, server = choose_executor(config, private, count_gpus), config.server
+    if server.http_workers is None:
+        replicas, on_cpu = config.parallel.num_replicas, executor.runs_on_our_cores
+        workers = default_worker_count(replicas, shards_need_cores=on_cpu)
+        config = config.replacing(http_workers=workers)
     # The launcher holds the socket, so that connections wait while a router restarts.
     address = (server.hostname, server.port, server.unix_socket)
     listener = None if config.launcher.only_run == "shards" else Listener.open(*address)

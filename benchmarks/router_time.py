@@ -54,7 +54,7 @@ async def measure(shard: FakeShard, router: psutil.Process, url: str, case: str)
 def main(folder: Path, runs: int) -> None:
     """Run a router with FOLDER's tokenizer against a fake shard, with 64 streams decoding."""
     shard = FakeShard(StepTime(_STEP_SECONDS))
-    with router_for([shard], folder, f"--max-batch-size={_ROWS}") as served:
+    with router_for([shard], folder, f"--max-batch-size={_ROWS}", "--http-workers=0") as served:
         rounds = [
             [uvloop.run(measure(shard, *served, case)) for case in _CASES] for _ in range(runs)
         ]

@@ -226,13 +226,14 @@ class ScriptedShard(FakeShard, ShardServicer):
     PAGE_COUNT = 256
     VOCAB_SIZE = 509
 
-    def __init__(self, socket, costs=None, draft_costs=(), vision=None):
+    def __init__(self, socket, costs=None, draft_costs=(), vision=None, adapter_slots=0):
         super().__init__(self.PAGE_COUNT, 16)
         self.script = [0]
         self.logprob = -0.5
         self.costs = costs
         self.draft_costs = draft_costs
         self.vision = vision
+        self.adapter_slots = adapter_slots
         self.steps = []
         self.images = []
         self.after_step = lambda step, result: None
@@ -283,7 +284,14 @@ class ScriptedShard(FakeShard, ShardServicer):
             max_positions=self.PAGE_COUNT * 16,
             cache_groups=[pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=16)],
             vision=self.vision,
+            adapter_slots=self.adapter_slots,
+            loads_adapters=self.adapter_slots > 0,
         )
+
+    def SetAdapters(self, request, context):
+        for adapter in request.adapters:
+            adapter.digest = adapter.source
+        return request
 
     def Warmup(self, request, context):
         return pb.WarmupResponse(

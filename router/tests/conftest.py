@@ -80,6 +80,7 @@ def running_router(
             stack.callback(shard.stop)
         arguments = (folder, "--port", 0, "--model-name", "fake", "--num-replicas", replicas)
         arguments += tuple(f"--socket={socket}" for socket in sockets)
+        env = {"HTTP_WORKERS": "0"} | (env or {})  # on a host of any size
         process = stack.enter_context(Process("outrider_router", *arguments, *flags, env=env))
         yield stack.enter_context(Router(process, shards, tokenizer, folder))
 

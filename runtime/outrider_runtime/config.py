@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 USUAL_REQUESTS = 1024  # for each replica
 DEFAULT_GRAPH_ROWS = (1, 2, 4, *range(8, 257, 8))
+_WORKERS_FOR_ONE_GPU = 4
+_MIN_CORES_FOR_WORKERS = 5
 MAX_DRAFT_TOKENS = 15  # a graph's padding has a single page for its token and its drafts
 
 
@@ -277,10 +279,21 @@ class OutriderConfig:
 
     @property
     def worker_count(self) -> int:
-        """How many API workers there are. By default never one, which would only add a hop."""
-        default = min(self.parallel.num_replicas, usable_cores() // 2)
+        """How many API workers there are."""
         given = self.server.http_workers
-        return default * (default > 1) if given is None else given
+        return default_worker_count(self.parallel.num_replicas) if given is None else given
+
+    @property
+    def budget_scale(self) -> int:
+        """Requests may hold so many times the memory that they may in a router without workers."""
+        return max(min(self.parallel.num_replicas, self.worker_count), 1)
+
+
+def default_worker_count(replicas: int, *, shards_need_cores: bool = False) -> int:
+    """Never one, which would only add a hop. Beside a model on the CPU, no more than replicas."""
+    wanted = replicas if shards_need_cores else max(replicas, _WORKERS_FOR_ONE_GPU)
+    cores = usable_cores()
+    return min(wanted, cores // 2) if wanted > 1 and cores >= _MIN_CORES_FOR_WORKERS else 0
 
 
 def to_json(value: object) -> str:

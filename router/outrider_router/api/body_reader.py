@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from outrider_router.api.bodies import parse_json
 from outrider_router.api.library_overrides import ValidatedRequest
 from outrider_router.errors import ClientGoneError, OverloadedError, UnavailableError
+from outrider_router.inputs.memory_budgets import BODIES
 from outrider_router.inputs.thread_pool import body_bytes
 
 _SMALL_BYTES = 128 << 10  # such a body is validated on the event loop, and never refused as surplus
@@ -58,7 +59,6 @@ class BodyReader:
     def __init__(self, limit_bytes: int, grace_seconds: float) -> None:
         self._limit_bytes = limit_bytes
         self._grace_seconds = grace_seconds
-        self._held_bytes = 0
         self._large_parser = ThreadPoolExecutor(1, "large-bodies")
 
     async def read(self, request: Request, parse: Callable[[bytes], Any]) -> Any:
@@ -79,7 +79,7 @@ class BodyReader:
         except asyncio.CancelledError:  # only the end of a drain cancels this
             raise UnavailableError("the server is shutting down") from None
         finally:
-            self._held_bytes -= len(content)
+            BODIES.add(-len(content))
 
     async def _receive(self, request: Request, content: bytearray) -> None:
         now = asyncio.get_running_loop().time
@@ -87,11 +87,11 @@ class BodyReader:
         async with asyncio.timeout(self._grace_seconds) as timeout:
             async for chunk in request.stream():
                 content += chunk
-                self._held_bytes += len(chunk)
+                BODIES.add(len(chunk))
                 if len(content) > self._limit_bytes:
                     raise HTTPException(413, f"the body is over {self._limit_bytes} bytes")
                 if len(content) > _SMALL_BYTES:
-                    if self._held_bytes > _LARGEST_BODIES_AT_ONCE * self._limit_bytes:
+                    if BODIES.is_over(_LARGEST_BODIES_AT_ONCE * self._limit_bytes):
                         raise OverloadedError("too many large bodies are arriving at once")
                     paced = begun_at + len(content) / _SLOWEST_BYTES_PER_SECOND
                     timeout.reschedule(min(paced, now()) + self._grace_seconds)

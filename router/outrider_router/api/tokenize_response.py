@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import ClassVar
 
 import msgspec
 import numpy as np
@@ -18,6 +17,7 @@ from outrider_router.errors import ClientGoneError, InvalidRequestError, Overloa
 from outrider_router.inputs.chunked_tokenizer import ID, START, STOP
 from outrider_router.inputs.generate_request import TemplatedPrompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
+from outrider_router.inputs.memory_budgets import TOKENIZE_RESPONSES
 from outrider_router.inputs.prompt_tokens import special_ids
 from outrider_router.inputs.tokenizer import ModelTokenizer
 
@@ -46,8 +46,6 @@ class TokenSpan(BaseModel):
 
 class TokenizeResponse(Response):
     """Tokenizes as it is sent, within a limit on the memory that unfinished responses hold."""
-
-    _held_bytes: ClassVar[int] = 0  # by all of this process's
 
     def __init__(
         self, app_state: AppState, prompt: str | TemplatedPrompt, add_special: bool | None
@@ -90,13 +88,13 @@ class TokenizeResponse(Response):
 
     @contextmanager
     def _holding(self, size_bytes: int) -> Iterator[None]:
-        if TokenizeResponse._held_bytes + size_bytes > _MAX_HELD_BYTES:
+        if TOKENIZE_RESPONSES.is_over(_MAX_HELD_BYTES, size_bytes):
             raise OverloadedError("too many long texts are being tokenized at once")
-        TokenizeResponse._held_bytes += size_bytes
+        TOKENIZE_RESPONSES.add(size_bytes)
         try:
             yield
         finally:
-            TokenizeResponse._held_bytes -= size_bytes
+            TOKENIZE_RESPONSES.add(-size_bytes)
 
 
 def _json_chunks(

@@ -151,7 +151,8 @@ OPTIONS = {  # by their topic in --help
         _count(
             "--http-workers",
             "Processes for HTTP and text; 0 leaves that to the one that schedules. "
-            "[default: with several replicas, one for each, within half of the cores]",
+            "[default: 4, or one for each replica, within half of the cores; none on up to 4 "
+            "cores, or for one replica on a CPU]",
             least=0,
             most=256,
         ),

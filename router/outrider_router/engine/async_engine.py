@@ -29,7 +29,7 @@ from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.thread_pool import TieredThreadPool
-from outrider_router.inputs.token_cache import TokenCache
+from outrider_router.inputs.token_cache import CAPACITY_BYTES, TokenCache
 from outrider_router.inputs.validation import EngineRequest, is_quick_to_validate, validate
 from outrider_router.outputs.detokenizer import Detokenizer
 from outrider_router.shard_client.client import ShardClient
@@ -60,17 +60,18 @@ class AsyncEngine:
         request_limiter: RequestLimiter,
     ) -> None:
         """Starts the `client`, on the running event loop."""
-        config, (self.info, warmup, self.limits) = builder.config, engine_info
+        config, (self.info, _, self.limits) = builder.config, engine_info
         metrics.fit_buckets(self.limits)
         self.client = client
         self.tokenizer = builder.tokenizer
         is_caching = caches_prefixes(config, self.info)
-        self._token_cache = TokenCache(self.tokenizer) if is_caching else None
+        cache_bytes = CAPACITY_BYTES * config.budget_scale // max(config.worker_count, 1)
+        self._token_cache = TokenCache(self.tokenizer, cache_bytes) if is_caching else None
         self._vision = builder.multimodal_processor(self.info)
         reason = self.info.no_vision_reason if config.multimodal.max_images else "--max-images is 0"
         self.chat_template = builder.chat_template(self._vision, reason)
-        vocabulary = warmup.grammar_vocabulary if warmup.HasField("grammar_vocabulary") else None
-        self.grammars = GrammarChecker(vocabulary, client.prepare_grammar)
+        vocabulary, compiles = engine_info.grammar_vocabulary, not client.checks_grammars
+        self.grammars = GrammarChecker(vocabulary, client.prepare_grammar, compiles=compiles)
         self.count_request = request_limiter.count_request
         self.run_in_thread = TieredThreadPool(config.request.validation_workers).run
         self.shutdown_reason: str | None = None

@@ -31,9 +31,17 @@ class EngineInfo(NamedTuple):
     warmup: pb.WarmupRequest
     limits: Limits
 
+    @property
+    def grammar_vocabulary(self) -> pb.GrammarVocabulary | None:
+        """None if grammars are off."""
+        has_grammars = self.warmup.HasField("grammar_vocabulary")
+        return self.warmup.grammar_vocabulary if has_grammars else None
+
 
 class EngineClient(Protocol):
     """The engine core: a `ReplicaPool` in this process, or a `RemoteEngineClient`."""
+
+    checks_grammars: bool  # whether `prepare_grammar` may be given one that was never compiled
 
     @property
     def adapters(self) -> AdapterNames: ...

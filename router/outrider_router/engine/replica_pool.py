@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 class ReplicaPool:
     """The in-process `EngineClient`. Requests may come at any time, and advance during `run`."""
 
+    checks_grammars = False
+
     def __init__(
         self,
         replicas: Sequence[Replica],

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from outrider_router.errors import OverloadedError
+from outrider_router.inputs.memory_budgets import WAITING_TEXTS
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +30,6 @@ class TieredThreadPool:
     def __init__(self, count: int) -> None:
         counts = [count] + [1] * len(_TIER_LIMITS)
         self._tiers = [ThreadPoolExecutor(threads, "validate") for threads in counts]
-        self._queued = 0  # the sizes of the work in the last tier
         # After each system call, the event loop waits this long for a busy thread's GIL.
         sys.setswitchinterval(0.0005)
 
@@ -40,10 +40,10 @@ class TieredThreadPool:
         size = max(characters, body_bytes.get())
         tier = self._tiers[bisect_left(_TIER_LIMITS, size)]
         counted = size if may_refuse and tier is self._tiers[-1] else 0
-        if counted and self._queued >= _MAX_QUEUED_IN_LAST_TIER:
+        if counted and WAITING_TEXTS.is_over(_MAX_QUEUED_IN_LAST_TIER, 1):
             raise OverloadedError("too many large requests are waiting to be tokenized")
-        self._queued += counted
+        WAITING_TEXTS.add(counted)
         try:
             return await asyncio.get_running_loop().run_in_executor(tier, function)
         finally:
-            self._queued -= counted
+            WAITING_TEXTS.add(-counted)

@@ -13,7 +13,7 @@ from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
 from outrider_router.inputs.tokenizer import AT_ONCE_CHARS, ModelTokenizer
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
 
-_MAX_BYTES = 64 << 20
+CAPACITY_BYTES = 64 << 20
 _MIN_BLOCK_CHARS = 4096
 _ENTRY_BYTES = 512  # beside its text and ids
 
@@ -38,7 +38,7 @@ class TokenCache:
     def __init__(
         self,
         tokenizer: ModelTokenizer,
-        max_bytes: int = _MAX_BYTES,
+        max_bytes: int = CAPACITY_BYTES,
         min_block_chars: int = _MIN_BLOCK_CHARS,
     ) -> None:
         self.held_bytes = 0

@@ -6,13 +6,16 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from types import NoneType
 from typing import Any
 
+from outrider_router.engine import request_limiter
 from outrider_router.engine.client import EngineInfo, ModelLocation
 from outrider_router.engine.ipc import messages
 from outrider_router.engine.ipc.worker_connection import WorkerConnection
 from outrider_router.engine.replica_pool import ReplicaPool
-from outrider_router.engine.request_limiter import BYTES_PER_PROCESS
+from outrider_router.inputs import memory_budgets
+from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.response_store.store import StoreServer
 from outrider_router.server.args import ApiWorkerArgs, RouterArgs
 from outrider_router.server.http_server import beat, until_signalled
@@ -31,16 +34,19 @@ _SECONDS_TO_SEND_ERRORS = 3
 class ApiWorkerManager:
     """Starts and supervises the API workers, which accept connections on the same socket."""
 
+    replica_pool: ReplicaPool  # these two, once the engine has started
+    grammars: GrammarChecker
+
     def __init__(self, args: RouterArgs, listener: Listener, store: StoreServer) -> None:
         self._listener = listener
         self._heartbeat = Heartbeat()
-        self._replica_pool = asyncio.Future[ReplicaPool]()
         self._connections: list[WorkerConnection] = []
         self._supervisor = Supervisor(args.config.server.graceful_termination_timeout)
         specs, listen_fd = [], listener.socket.fileno()
         with ExitStack() as inherited:
-            counts = inherited.enter_context(tempfile.TemporaryFile())  # as in `RequestLimiter`
-            counts.truncate(BYTES_PER_PROCESS * args.config.worker_count)
+            counts, budgets = (inherited.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            counts.truncate(request_limiter.BYTES_PER_PROCESS * args.config.worker_count)
+            budgets.truncate(memory_budgets.BYTES_PER_PROCESS * args.config.worker_count)
             for number in range(args.config.worker_count):
                 core_end, worker_end = socket.socketpair()
                 store_end, store_client_end = socket.socketpair()
@@ -48,14 +54,13 @@ class ApiWorkerManager:
                 fds = (
                     inherited.enter_context(worker_end).fileno(),
                     counts.fileno(),
+                    budgets.fileno(),
                     inherited.enter_context(store_client_end).fileno(),
                 )
                 worker = replace(args, listen_fd=listen_fd, worker=ApiWorkerArgs(number, *fds))
                 name = f"HTTP worker {number}"
                 specs.append(ProcessSpec(name, "outrider_router", worker, [listen_fd, *fds]))
-                self._connections.append(
-                    WorkerConnection(core_end, self._replica_pool, self._exposition)
-                )
+                self._connections.append(WorkerConnection(core_end, self))
             self._supervisor.start(RestartGroup("the HTTP workers", lambda _: specs))
 
     async def serve(
@@ -103,13 +108,18 @@ class ApiWorkerManager:
             for connection in self._connections:
                 connection.channel.send(messages.ModelFound(model))
             replica_pool, engine_info = await connect(model)
-            self._replica_pool.set_result(replica_pool)
+            self.replica_pool = replica_pool
+            vocabulary = engine_info.grammar_vocabulary
+            self.grammars = GrammarChecker(vocabulary, replica_pool.prepare_grammar)
             for connection in self._connections:
                 connection.channel.send(messages.EngineStarted(engine_info))
             replica_pool.on_change = self._broadcast_state
             self._broadcast_state()
             freeze_gc_heap()
-            await all_of([replica_pool.run(stopping), self._when_ready(on_ready)])
+            try:
+                await all_of([replica_pool.run(stopping), self._when_ready(on_ready)])
+            finally:
+                await self.grammars.close()
         except StartupError:
             self._heartbeat.send(Beat.GIVING_UP)
             raise
@@ -124,13 +134,17 @@ class ApiWorkerManager:
         return all(connection.ready.is_set() for connection in self._connections)
 
     def _broadcast_state(self) -> None:
-        replica_pool = self._replica_pool.result()
+        state = messages.EngineState(self.replica_pool.is_ready, self.replica_pool.adapters.names)
         for connection in self._connections:
-            connection.channel.send(
-                messages.EngineState(replica_pool.is_ready, replica_pool.adapters.names)
-            )
+            connection.channel.send(state)
 
-    async def _exposition(self, is_ready: bool) -> bytes:
+    async def publish_adapters(self) -> None:
+        """The client's next request may reach any worker."""
+        self._broadcast_state()
+        pings = (one.channel.call(messages.Ping(), NoneType) for one in self._connections)
+        await asyncio.gather(*pings, return_exceptions=True)  # one may have drained
+
+    async def render_metrics(self, is_ready: bool) -> bytes:
         calls = (
             connection.channel.call(messages.CollectMetrics(), metrics.Snapshot)
             for connection in self._connections
@@ -138,4 +152,4 @@ class ApiWorkerManager:
         )
         snapshots = await asyncio.gather(*calls, return_exceptions=True)  # one may have drained
         others = [snapshot for snapshot in snapshots if isinstance(snapshot, list)]
-        return await self._replica_pool.result().exposition(is_ready, others)
+        return await self.replica_pool.exposition(is_ready, others)

@@ -13,6 +13,7 @@ class ApiWorkerArgs(NamedTuple):
     number: int
     channel_fd: int
     counts_fd: int
+    budgets_fd: int
     store_fd: int
 
 

@@ -20,7 +20,9 @@ from outrider_router.engine.client import EngineInfo, ModelLocation
 from outrider_router.engine.ipc.remote_client import RemoteEngineClient
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.inputs.memory_budgets import share_budgets
 from outrider_router.response_store.store import ResponseStore, StoreConnection
+from outrider_router.server.args import ApiWorkerArgs
 from outrider_router.shard_client.client import ShardClient
 from outrider_runtime.config import OutriderConfig
 
@@ -48,16 +50,15 @@ async def start_frontend(
     return Frontend(_create_app(config, model, engine, defaults, responses), engine, on_ready)
 
 
-async def start_worker_frontend(
-    config: OutriderConfig, index: int, channel_fd: int, counts_fd: int, store_fd: int
-) -> Frontend:
+async def start_worker_frontend(config: OutriderConfig, worker: ApiWorkerArgs) -> Frontend:
     """For an API worker."""
-    client = RemoteEngineClient(socket.socket(fileno=channel_fd))
+    share_budgets(worker.budgets_fd, worker.number, config.budget_scale)
+    client = RemoteEngineClient(socket.socket(fileno=worker.channel_fd))
     model = await client.model
     builder = await asyncio.to_thread(EngineBuilder, config, model)
-    limiter = RequestLimiter(config.request_cap, counts_fd, index)
+    limiter = RequestLimiter(config.request_cap, worker.counts_fd, worker.number)
     engine = AsyncEngine(builder, client, await client.engine_info, limiter)
-    responses = ResponseStore(StoreConnection(socket.socket(fileno=store_fd)))
+    responses = ResponseStore(StoreConnection(socket.socket(fileno=worker.store_fd)))
     app = _create_app(config, model, engine, _read_defaults(config, model), responses)
     return Frontend(app, engine, client.report_ready)
 

@@ -60,7 +60,7 @@ async def _serve(args: RouterArgs, listener: Listener, shards: list[ShardClient]
     config, status = args.config, StartupStatus(args.status_file)
     serve_http = partial(_serve_http, listener, config, status)
     if args.worker:
-        return await serve_http(partial(start_worker_frontend, config, *args.worker))
+        return await serve_http(partial(start_worker_frontend, config, args.worker))
     metrics.RESTARTS.labels("router").inc(args.restarts)
     log.info("listening on %s", listener.url)
     for client in shards:

@@ -60,6 +60,11 @@ class Executor:
     address_files: tuple[Path, ...] = ()  # for each replica, where the router finds its shards
     needs_weights = False  # whether the launcher should download them
 
+    @property
+    def runs_on_our_cores(self) -> bool:
+        """Whether the model runs on this host's CPU."""
+        return False
+
     def plan(self, config: OutriderConfig, files: ModelFiles) -> list[RestartGroup]:
         """A group for each replica. In `config`, what the launcher has fetched is a folder."""
         return []
@@ -79,6 +84,11 @@ class LocalExecutor(Executor):
         self.needs_weights = config.launcher.only_run != "router"
         self._config, self._private, self._count_gpus = config, private, cache(count_gpus)
         self._resize(_tensor_parallel_size(config, self._count_gpus))
+
+    @property
+    def runs_on_our_cores(self) -> bool:
+        # A router's container is not shown the GPUs of its shards.
+        return self._config.launcher.only_run != "router" and not self._count_gpus()
 
     def plan(self, config: OutriderConfig, files: ModelFiles) -> list[RestartGroup]:
         if reason := why_one_shard(files.folder, config):

@@ -70,7 +70,7 @@ class FinishRequest(IpcMessage):
 
 
 class PrepareGrammar(Call):
-    """Have the shards compile it."""
+    """Refuse it if it does not compile, or else have the shards compile it."""
 
     grammar: str
 
@@ -142,6 +142,11 @@ class CollectMetrics(Call):
     """Replied to with the worker's `metrics.Snapshot`."""
 
 
+class Ping(Call):
+    """Its reply shows that the worker has acted on all earlier messages."""
+
+
+WorkerCall = CollectMetrics | Ping
 CoreCall = PrepareGrammar | Profile | RenderMetrics | LoadAdapter | UnloadAdapter
 ToCore = WorkerReady | AddRequest | FinishChoice | FinishRequest
 ToWorker = ModelFound | EngineStarted | EngineState | EngineDead | ChoiceOutput | RequestAborted

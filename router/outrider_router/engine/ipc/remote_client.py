@@ -39,8 +39,10 @@ class _RemoteAdapters(AdapterNames):
 class RemoteEngineClient:
     """An `EngineClient` for replicas in another process. It is usable once `engine_info` is."""
 
+    checks_grammars = True
+
     def __init__(self, end: socket.socket) -> None:
-        loop, incoming = asyncio.get_running_loop(), messages.ToWorker | messages.CollectMetrics
+        loop, incoming = asyncio.get_running_loop(), messages.ToWorker | messages.WorkerCall
         self.model: asyncio.Future[ModelLocation] = loop.create_future()
         self.engine_info: asyncio.Future[EngineInfo] = loop.create_future()
         self.is_ready = False
@@ -112,5 +114,5 @@ class RemoteEngineClient:
             case messages.EngineDead():
                 self._dead.set_result(None)
 
-    async def _on_call(self, call: messages.CollectMetrics) -> metrics.Snapshot:
-        return metrics.snapshot()
+    async def _on_call(self, call: messages.WorkerCall) -> metrics.Snapshot | None:
+        return metrics.snapshot() if isinstance(call, messages.CollectMetrics) else None

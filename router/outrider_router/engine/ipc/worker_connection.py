@@ -2,14 +2,15 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Protocol
 
 from outrider_router.engine.ipc import messages
 from outrider_router.engine.ipc.channel import Channel
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.errors import RequestError
+from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.validation import EngineRequest
 from outrider_router.scheduler.core_output import EngineCoreOutput
 from outrider_router.scheduler.request import Request
@@ -29,20 +30,26 @@ class _RemoteSink:
         return 1 + [token_id in self.end_ids for token_id in output.token_ids].index(True)
 
 
+class EngineCore(Protocol):
+    """What the connections of all workers share. They use it only once the engine has started."""
+
+    replica_pool: ReplicaPool
+    grammars: GrammarChecker
+
+    async def render_metrics(self, is_ready: bool) -> bytes: ...
+
+    async def publish_adapters(self) -> None:
+        """Returns once every worker knows their names."""
+
+
 class WorkerConnection:
     """Does on the replica pool what one worker's messages ask for."""
 
-    def __init__(
-        self,
-        end: socket.socket,
-        replica_pool: asyncio.Future[ReplicaPool],
-        render_metrics: Callable[[bool], Awaitable[bytes]],
-    ) -> None:
+    def __init__(self, end: socket.socket, core: EngineCore) -> None:
         incoming = messages.ToCore | messages.CoreCall
         self.channel = Channel(end, incoming, self._on_message, self._on_call)
         self.ready = asyncio.Event()
-        self._replica_pool = replica_pool
-        self._render_metrics = render_metrics
+        self._core = core
         self._requests: dict[int, ExitStack] = {}
         self._choices: dict[int, Request] = {}
 
@@ -51,27 +58,27 @@ class WorkerConnection:
             case messages.AddRequest(request_id, request):
                 self._add_request(request_id, request)
             case messages.FinishChoice(choice_id):
-                self._replica_pool.result().cancel(self._choices[choice_id])
+                self._core.replica_pool.cancel(self._choices[choice_id])
             case messages.FinishRequest(request_id):
                 self._requests.pop(request_id).close()
             case messages.WorkerReady():
                 self.ready.set()
 
     async def _on_call(self, call: messages.CoreCall) -> object:
-        replica_pool = self._replica_pool.result()
+        replica_pool = self._core.replica_pool
         match call:
             case messages.Profile():
                 return await replica_pool.profile(call.seconds)
             case messages.RenderMetrics():
-                return await self._render_metrics(call.is_ready)
+                return await self._core.render_metrics(call.is_ready)
             case messages.PrepareGrammar():
-                await replica_pool.prepare_grammar(call.grammar)
+                await self._core.grammars.check(call.grammar)
             case messages.LoadAdapter():
                 await replica_pool.adapters.load(call.name, call.source, call.may_replace)
-                replica_pool.on_change()
+                await self._core.publish_adapters()
             case messages.UnloadAdapter():
                 await replica_pool.adapters.unload(call.name)
-                replica_pool.on_change()
+                await self._core.publish_adapters()
         return None
 
     def _add_request(self, request_id: int, request: EngineRequest) -> None:
@@ -84,9 +91,7 @@ class WorkerConnection:
         sinks = [_RemoteSink(self.channel, request_id + i, request.end_ids) for i in range(count)]
         stack = self._requests[request_id] = ExitStack()
         try:
-            choices = stack.enter_context(
-                self._replica_pool.result().running(request, sinks, abort)
-            )
+            choices = stack.enter_context(self._core.replica_pool.running(request, sinks, abort))
         except RequestError as error:  # its adapter has just been unloaded
             return abort(error)
         for choice_id, choice in enumerate(choices, request_id):

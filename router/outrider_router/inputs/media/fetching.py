@@ -14,6 +14,7 @@ from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from outrider_router.errors import ImageError, OverloadedError
+from outrider_router.inputs.memory_budgets import FETCHED_IMAGES
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
 
@@ -53,7 +54,7 @@ class Fetcher:
         try:
             yield partial(self._fetch, request)
         finally:
-            del self._held[request]
+            FETCHED_IMAGES.add(-self._held.pop(request))
 
     async def _fetch(self, request: object, url: str) -> bytes:
         config = self._config
@@ -104,9 +105,10 @@ class Fetcher:
 
     def _hold(self, request: object, size: int) -> None:
         self._held[request] += size
+        FETCHED_IMAGES.add(size)
         if self._held[request] > self._request_bytes:
             raise ImageError(f"the request's downloads are over {self._request_bytes} bytes in all")
-        if sum(self._held.values()) > _LARGEST_REQUESTS * self._request_bytes:
+        if FETCHED_IMAGES.is_over(_LARGEST_REQUESTS * self._request_bytes):
             raise OverloadedError("the server holds too many fetched images at once")
 
 

@@ -83,9 +83,17 @@ class GrammarChecker:
     """Refuses the grammars that do not compile, and remembers those that do."""
 
     def __init__(
-        self, vocabulary: pb.GrammarVocabulary | None, prepare: Callable[[str], Awaitable[None]]
+        self,
+        vocabulary: pb.GrammarVocabulary | None,
+        prepare: Callable[[str], Awaitable[None]],
+        *,
+        compiles: bool = True,
     ) -> None:
-        """`prepare` is called for a grammar that has passed. Without a vocabulary, none does."""
+        """`prepare` is called for a grammar that has passed. Without a vocabulary, none does.
+
+        Unless this one `compiles`, it starts no process, and `prepare` must refuse a bad grammar.
+        """
+        self._compiles = compiles
         self.enabled = vocabulary is not None
         self._prepare = prepare
         self._passed: OrderedDict[str, None] = OrderedDict()
@@ -115,7 +123,7 @@ class GrammarChecker:
             await self._idle.get_nowait().stop()
 
     async def _compile(self, worker: _Worker, grammar: str) -> None:
-        if error := await _find_error(worker, grammar):
+        if self._compiles and (error := await _find_error(worker, grammar)):
             raise InvalidRequestError(f"the grammar cannot be used: {error}")
         await self._prepare(grammar)
 
