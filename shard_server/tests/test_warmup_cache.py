@@ -9,8 +9,9 @@ from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.loader.model_loader import load_model
-from outrider_shard.runner import warmup, warmup_cache
+from outrider_shard.runner import warmup
 from outrider_shard.runner.warmup_cache import WarmupCache
+from outrider_shard.sampling import grammar
 
 CONFIG = OutriderConfig.of(dtype="float32", speculate=2, cuda_graphs=(1,))
 LIMITS = pb.WarmupRequest(max_rows=2, max_total_tokens=64)
@@ -54,14 +55,16 @@ def test_prepared_grammars_serve_only_their_vocabulary(
 ):
     built = []
 
-    def build(vocabulary, *_):
+    def build(vocabulary):
         built.extend(vocabulary.eos_token_ids)
         return vocabulary
 
-    monkeypatch.setattr(warmup_cache, "GrammarProcessor", build)
+    monkeypatch.setattr(grammar, "_tables_for", build)
     earlier, asked = (pb.GrammarVocabulary(eos_token_ids=[one]) for one in (1, eos_id))
     WarmupCache(tmp_path).save(model, pb.WarmupRequest(grammar_vocabulary=earlier), RESPONSE)
     (cache := WarmupCache(tmp_path)).prepare_grammars()
     assert built == [1]
-    assert cache.grammars(asked) == asked
+    grammars = cache.grammars(asked)
+    assert built == [1]  # a warm-up does not wait for one
+    assert grammars.load_vocabulary() == asked
     assert built == builds

@@ -71,9 +71,8 @@ def _warm_up(
     )
     graph_rows = _graph_rows(model, config, limits.max_rows)
     graph_tokens = _graph_tokens(model, prefill_tokens)
-    with phase("preparing grammars"):
-        has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
-        grammars = cache.grammars(limits.grammar_vocabulary) if has_grammars else None
+    has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
+    grammars = cache.grammars(limits.grammar_vocabulary) if has_grammars else None
     try:
         with phase("compiling kernels"):
             _compile_kernels(model, config)

@@ -30,6 +30,7 @@ class WarmupCache:
         if content := self._read(_VOCABULARY):
             vocabulary = pb.GrammarVocabulary.FromString(content)
             self._prepared = (vocabulary, GrammarProcessor(vocabulary, self._local_ranks))
+            self._prepared[1].load_vocabulary()
 
     def grammars(self, vocabulary: pb.GrammarVocabulary) -> GrammarProcessor:
         prepared, self._prepared = self._prepared, None

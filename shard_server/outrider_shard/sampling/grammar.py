@@ -1,5 +1,6 @@
 """Structured output: masks the tokens that a row's grammar does not allow."""
 
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,6 +35,11 @@ _SLICES = [
     *(f"{_STRING_CHARACTER}{{1,{length}}}" for length in (2, 4, 6, 8, 10, 15, 30)),
     f"{_STRING_CHARACTER}+",
 ]
+
+
+class _Tables(NamedTuple):
+    tokenizer: LLTokenizer
+    strings: BoundedStrings | None  # if they serve this vocabulary
 
 
 class _Compiled(NamedTuple):
@@ -71,16 +77,19 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
 
     def __init__(self, vocabulary: pb.GrammarVocabulary, local_ranks: int = 1) -> None:
         """It takes its share of the cores among this host's `local_ranks`."""
-        eos_ids = list(vocabulary.eos_token_ids)
-        self._tokenizer = LLTokenizer(
-            vocabulary.tokenizer_json, vocabulary.vocab_size, eos_ids, _SLICES
-        )
-        self._strings = None
-        with suppress(ValueError):
-            self._strings = BoundedStrings(self._tokenizer)
+        self._vocabulary = vocabulary
+        self._tables: _Tables | None = None
+        self._tables_lock = threading.Lock()
         self._executor = LLExecutor(min(max(usable_cores() // local_ranks, 1), _MAX_THREADS))
         self._starters = ThreadPoolExecutor(4, "grammar")
         self.compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)  # for any thread to call
+
+    def load_vocabulary(self) -> _Tables:
+        """The first grammar calls it. For 150,000 tokens that holds the GIL for about a second."""
+        with self._tables_lock:
+            if self._tables is None:
+                self._tables = _tables_for(self._vocabulary)
+            return self._tables
 
     def new_state(self, new: pb.NewRow) -> _RowState | None:
         if not new.sampling.grammar:
@@ -96,7 +105,7 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
         return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
 
     def __call__(self, logits: Tensor, states: Sequence[_RowState], lines: SampledLines) -> Tensor:
-        shape = (len(states), -(-self._tokenizer.vocab_size // 32))
+        shape = (len(states), -(-self._vocabulary.vocab_size // 32))
         masks = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
         if errors := self.fill_masks(masks.numpy(), states, lines.contexts(), lines.width):
             lines.report(errors.get)
@@ -181,17 +190,26 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
         return _Cursor(matcher, strings)
 
     def _compile(self, grammar: str) -> _Compiled:
+        strings = self.load_vocabulary().strings
         start = time.thread_time()
         matcher = self._new_matcher(grammar)
         seconds = time.thread_time() - start
         is_served = not matcher.is_error() and has_plain_bounded_strings(grammar)
-        return _Compiled(matcher, seconds, self._strings if is_served else None)
+        return _Compiled(matcher, seconds, strings if is_served else None)
 
     def _new_matcher(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(self.load_vocabulary().tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first is the slowest
         return matcher
+
+
+def _tables_for(vocabulary: pb.GrammarVocabulary) -> _Tables:
+    eos_ids = list(vocabulary.eos_token_ids)
+    tokenizer = LLTokenizer(vocabulary.tokenizer_json, vocabulary.vocab_size, eos_ids, _SLICES)
+    with suppress(ValueError):
+        return _Tables(tokenizer, BoundedStrings(tokenizer))
+    return _Tables(tokenizer, None)
 
 
 def apply_masks(logits: Tensor, masks: Tensor) -> Tensor:

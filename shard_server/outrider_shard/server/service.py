@@ -36,6 +36,7 @@ _AFTER_EVERY_EPOCH = 2**63 - 1
 # One request causes at most four: then the router tries a prompt of its own.
 _MAX_FAILURES_IN_A_ROW = 5
 _SECONDS_TO_REPLY = 0.5
+_IDLE_SECONDS = 2
 _GPU_STEP_TIMEOUT = 120
 _CPU_STEP_TIMEOUT = 1200
 _Wait = Callable[[], pb.StepResult]
@@ -211,7 +212,17 @@ class ShardService(ShardServicer):
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
         self._runner, response = warm_up(self._model, self._config, request, self._warmup_cache)
         freeze_gc_heap()
+        if grammars := self._runner.grammars:
+            load = (grammars.load_vocabulary,)
+            threading.Thread(target=self._when_idle, args=load, daemon=True).start()
         return response
+
+    def _when_idle(self, work: Callable[[], object]) -> None:
+        """For work that holds the GIL, and would delay the first answer or any other."""
+        time.sleep(_IDLE_SECONDS)
+        while (idle := self.idle_seconds) is not None and idle < _IDLE_SECONDS:
+            time.sleep(_IDLE_SECONDS - idle)
+        work()
 
     def _launch(self, step: pb.Step) -> _Wait:
         """Raises only if the process cannot go on."""
