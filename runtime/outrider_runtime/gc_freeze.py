@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def importing_without_gc() -> Iterator[None]:
-    """Imports leave little garbage, and looking for it takes a fifth of their time."""
+def without_gc() -> Iterator[None]:
+    """For imports and the like: they leave little garbage, and looking for it takes much time."""
     gc.disable()
     try:
         yield

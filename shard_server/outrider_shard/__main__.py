@@ -11,7 +11,7 @@ import click
 from outrider_runtime.cli.common_flags import OPTIONS as COMMON_OPTIONS
 from outrider_runtime.cli.common_flags import Command, config_from_flags
 from outrider_runtime.credentials import Credentials
-from outrider_runtime.gc_freeze import importing_without_gc
+from outrider_runtime.gc_freeze import without_gc
 from outrider_runtime.logs import start_logging
 from outrider_runtime.phases import phase
 from outrider_runtime.sockets import Address
@@ -108,7 +108,7 @@ def run_shard(args: ShardArgs) -> None:
     config = config.replacing(draft_model=fetch_draft(config))
     prefetch_configs(folder, config)
     # Not before now: --help should not wait for torch.
-    with phase("importing"), importing_without_gc():
+    with phase("importing"), without_gc():
         launch_thread.submit(import_module, "torch").result()
         from outrider_shard.runner.warmup_cache import WarmupCache
         from outrider_shard.server.main import load, serve

@@ -18,7 +18,7 @@ from outrider_router.inputs import memory_budgets
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.response_store.store import StoreServer
 from outrider_router.server.args import ApiWorkerArgs, RouterArgs
-from outrider_router.server.http_server import beat, until_signalled
+from outrider_router.server.lifecycle import beat, until_signalled
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry import metrics
 from outrider_runtime.errors import StartupError

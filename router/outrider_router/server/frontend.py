@@ -25,6 +25,7 @@ from outrider_router.response_store.store import ResponseStore, StoreConnection
 from outrider_router.server.args import ApiWorkerArgs
 from outrider_router.shard_client.client import ShardClient
 from outrider_runtime.config import OutriderConfig
+from outrider_runtime.gc_freeze import without_gc
 
 
 class Frontend(NamedTuple):
@@ -98,7 +99,8 @@ def _create_app(
         responses=responses,
     )
     about = describe(model, config, engine.limits, engine.info, engine.chat_template.formats)
-    return create_app(app_state, about)
+    with without_gc():  # the first request waits for this
+        return create_app(app_state, about)
 
 
 def _compute_type(info: pb.InfoResponse, config: OutriderConfig) -> str:

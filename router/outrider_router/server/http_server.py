@@ -1,10 +1,7 @@
 """Serving HTTP: from before the model has loaded to the end of the drain."""
 
 import asyncio
-import json
 import logging
-import shlex
-import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -12,6 +9,7 @@ from outrider_router.api.app import SECONDS_TO_SEND_ERRORS, create_http_server
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.errors import SHUTTING_DOWN
 from outrider_router.server.frontend import Frontend
+from outrider_router.server.lifecycle import beat, until_signalled
 from outrider_router.server.listener import Listener
 from outrider_router.telemetry.redaction import source_literals
 from outrider_router.telemetry.spans import SpanSettings
@@ -19,7 +17,7 @@ from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap
 from outrider_runtime.status import StartupStatus
-from outrider_runtime.supervision.heartbeat import BEAT_SECONDS, Beat, Heartbeat
+from outrider_runtime.supervision.heartbeat import Beat, Heartbeat
 from outrider_runtime.tasks import first_of
 
 log = logging.getLogger(__name__)
@@ -70,35 +68,3 @@ async def serve(
         http.stopping.set()
         await asyncio.wait([serving], timeout=SECONDS_TO_SEND_ERRORS)
         beating.cancel()
-
-
-def until_signalled() -> asyncio.Future[Any]:
-    signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    return asyncio.create_task(signalled.wait())
-
-
-async def beat(heartbeat: Heartbeat, is_ready: Callable[[], bool]) -> None:
-    """From the event loop, so that the launcher learns if that hangs."""
-    while True:
-        heartbeat.send(Beat.PROGRESS if is_ready() else Beat.BUSY)
-        await asyncio.sleep(BEAT_SECONDS)
-
-
-def announce(listener: Listener, config: OutriderConfig) -> None:
-    headline, url = f"Serving {config.model.model_id} at {listener.url}", listener.url
-    if config.observability.json_output:  # at any LOG_LEVEL, as the text is
-        log.handle(log.makeRecord(log.name, logging.INFO, "", 0, headline, (), None))
-        return
-    invitation = f"Chat with it at {url}/playground, or try:"
-    if listener.path is not None:
-        url = f"--unix-socket {shlex.quote(str(listener.path))} http://localhost"
-        invitation = "Try:"
-    body = json.dumps({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
-    key = ' -H "Authorization: Bearer $API_KEY"' if config.server.api_key else ""
-    print(
-        f"\n{headline}\n{invitation}\n\n"
-        f"curl {url}/generate -H 'Content-Type: application/json'{key} -d '{body}'\n",
-        flush=True,
-    )

@@ -5,11 +5,11 @@ import logging
 import sys
 import tempfile
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
@@ -17,13 +17,7 @@ from outrider_router.engine.client import ModelLocation
 from outrider_router.response_store.store import ResponseStore, StoreServer
 from outrider_router.server.api_worker_manager import ApiWorkerManager
 from outrider_router.server.args import RouterArgs
-from outrider_router.server.frontend import (
-    Frontend,
-    start_engine_core,
-    start_frontend,
-    start_worker_frontend,
-)
-from outrider_router.server.http_server import announce, serve
+from outrider_router.server.lifecycle import announce
 from outrider_router.server.listener import Listener
 from outrider_router.shard_client.client import ShardClient
 from outrider_router.shard_client.discovery import find_shards
@@ -32,9 +26,13 @@ from outrider_router.telemetry.span_exporter import SpanExporter
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime.config import OutriderConfig, from_json
 from outrider_runtime.errors import StartupError
+from outrider_runtime.gc_freeze import without_gc
 from outrider_runtime.logs import start_logging
 from outrider_runtime.status import StartupStatus, Status
 from outrider_runtime.supervision.heartbeat import Beat, Heartbeat
+
+if TYPE_CHECKING:
+    from outrider_router.server.frontend import Frontend
 
 log = logging.getLogger(__name__)
 
@@ -59,24 +57,29 @@ def run_router(args: RouterArgs) -> None:
 async def _serve(args: RouterArgs, listener: Listener, shards: list[ShardClient]) -> None:
     config, status = args.config, StartupStatus(args.status_file)
     serve_http = partial(_serve_http, listener, config, status)
-    if args.worker:
-        return await serve_http(partial(start_worker_frontend, config, args.worker))
-    metrics.RESTARTS.labels("router").inc(args.restarts)
-    log.info("listening on %s", listener.url)
-    for client in shards:
-        client.on_warm_up = partial(status.set, Status("warming_up"))
-    on_ready = partial(announce, listener, config)
+    async with AsyncExitStack() as stack:
+        workers = None
+        if not args.worker:
+            store = await stack.enter_async_context(_open_store(config))
+            workers = ApiWorkerManager(args, listener, store) if config.worker_count else None
+        with without_gc():  # only now, so that the workers do their imports meanwhile
+            from outrider_router.server import frontend
+        if args.worker:
+            return await serve_http(partial(frontend.start_worker_frontend, config, args.worker))
+        metrics.RESTARTS.labels("router").inc(args.restarts)
+        log.info("listening on %s", listener.url)
+        for client in shards:
+            client.on_warm_up = partial(status.set, Status("warming_up"))
+        on_ready, memory = partial(announce, listener, config), args.memory_file
+        if workers:
+            connect = partial(frontend.start_engine_core, config, shards, memory)
+            return await workers.serve(_find_model(args), connect, on_ready)
 
-    async def start() -> Frontend:
-        model, responses = await _find_model(args), ResponseStore(store)
-        return await start_frontend(config, model, shards, args.memory_file, responses, on_ready)
+        async def start() -> "Frontend":
+            model, responses = await _find_model(args), ResponseStore(store)
+            return await frontend.start_frontend(config, model, shards, memory, responses, on_ready)
 
-    async with _open_store(config) as store:
-        if not config.worker_count:
-            return await serve_http(start)
-        connect = partial(start_engine_core, config, shards, args.memory_file)
-        workers = ApiWorkerManager(args, listener, store)
-        return await workers.serve(_find_model(args), connect, on_ready)
+        return await serve_http(start)
 
 
 def _open_store(config: OutriderConfig) -> StoreServer:
@@ -91,8 +94,10 @@ async def _serve_http(
     listener: Listener,
     config: OutriderConfig,
     status: StartupStatus,
-    start: Callable[[], Coroutine[Any, Any, Frontend]],
+    start: Callable[[], Coroutine[Any, Any, "Frontend"]],
 ) -> None:
+    from outrider_router.server.http_server import serve  # the engine core has no use for it
+
     span_exporter = SpanExporter(config.observability)
     spans = SpanSettings(
         span_exporter.sampler,
@@ -101,7 +106,7 @@ async def _serve_http(
         config.observability.trace_content,
     )
 
-    async def starting() -> Frontend:
+    async def starting() -> "Frontend":
         loading = asyncio.create_task(start())
         await asyncio.gather(loading, span_exporter.open())
         return loading.result()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outrider_runtime.errors import StartupError
-from outrider_runtime.gc_freeze import freeze_gc_heap, importing_without_gc
+from outrider_runtime.gc_freeze import freeze_gc_heap, without_gc
 from outrider_runtime.supervision.standby import wait_until_needed
 from outrider_shard.loader.prefetch import prefetch_configs
 from outrider_shard.loader.preflight import why_not_native
@@ -30,7 +30,7 @@ def stand_by(args: ShardArgs, launch_thread: Executor, watchdog: Watchdog) -> "W
     """Returns when this process is to become the shard. The model in `args` must be a folder."""
     folder, ranks = Path(args.config.model.model_id), args.rank_info
     prefetch_configs(folder, args.config)
-    with importing_without_gc():
+    with without_gc():
         torch = launch_thread.submit(import_module, "torch").result()
         for name in ("outrider_shard.server.main", *GPU_MODULES * bool(torch.version.cuda)):
             import_module(name)
