@@ -19,6 +19,7 @@ from outrider_kernels.sampling.search import in_order
 _SPAN = tl.constexpr(4096)
 _GROUPS = tl.constexpr(16)  # in a span
 _BLOCK = tl.constexpr(256)  # of candidates
+_FEW = tl.constexpr(64)  # candidates, which are compared in pairs
 _BEST_WEIGHT = tl.constexpr(2.0**40)
 _NEVER = tl.constexpr(float("-inf"))
 # What is known of a row, in float32 and in int64.
@@ -97,6 +98,12 @@ def _search(
     It is `lowest` if none does. It may be too low by `SLACK` in the last place.
     """
     low, high, digits = _rank_of(lowest), _rank_of(highest), tl.arange(0, 16).to(tl.int64)
+    if count <= _FEW:
+        few = _load_scores(scores_ptr, tl.arange(0, _FEW), count)
+        amounts = _weights(few, best, temperature).to(tl.int64) if WEIGHED else 1
+        reached = tl.sum(tl.where(few[None, :] >= few[:, None], amounts, 0), 1) >= limit
+        low = _rank_of(tl.max(tl.where(reached, tl.maximum(few, lowest), lowest)))
+        high = low
     while low + SLACK < high:
         step = (high - low + 16) >> 4
         ranks = low + digits * step
