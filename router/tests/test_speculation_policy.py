@@ -68,6 +68,10 @@ def test_drafts_that_fail_cost_little_and_drafts_that_begin_to_pay_are_found(row
     assert usual(run(policy, records, 4, 500)) == 4
 
 
+def test_drafts_that_clearly_pay_are_never_left_out():
+    assert 0 not in run(policy_of(COSTS), rows(1), 2, 2000)[20:]
+
+
 @pytest.mark.parametrize(("true_factor", "drafts"), [(1, True), (1.6, False)])
 def test_costs_that_prove_wrong_are_corrected_while_the_host_drifts(true_factor, drafts):
     clock = itertools.count()

@@ -16,6 +16,7 @@ _COMMON_WEIGHT = 2  # in trials: what that record counts for in a request's
 _FIRST_RATE = 0.5  # before any draft was tried
 _MIN_RATE = 0.01
 _MIN_GAIN = 1.05  # the costs are no more exact than this
+_CERTAIN_GAIN = 1.5  # in both tokens a pass and speed: passes without drafts need no trial
 _PROBING_SHARE = 0.01  # of the time, lost to passes that try what seems the worse choice
 
 
@@ -114,7 +115,8 @@ class DraftPolicy:
         if self._probing_seconds < (slowdown - 1) * other.pass_seconds:
             return best
         self._probing_seconds, self._probes = 0, self._probes + 1
-        return other
+        is_certain = min(slowdown, yields[best.draft_tokens]) > _CERTAIN_GAIN
+        return best if other is plain and is_certain else other
 
     def choose_beside_chunks(
         self,
