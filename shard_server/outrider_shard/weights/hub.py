@@ -11,17 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    _CACHED_NO_EXIST,  # public, for all its name
-    HfFileMetadata,
-    errors,
-    get_cached_repo_tree,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    snapshot_download,
-    try_to_load_from_cache,
-)
+import huggingface_hub as hf  # it imports each function at its first use; a folder needs none
+from huggingface_hub import errors
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.weights.progress import DownloadProgress, OnStatus
@@ -65,7 +56,7 @@ class Repository:
     def file_sizes(self, folder: Path) -> dict[str, int]:
         """The size of each file of this commit. Empty if the cache has never had the list."""
         try:
-            files = get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache)
+            files = hf.get_cached_repo_tree(self._name, revision=folder.name, cache_dir=self._cache)
         except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
             return {}
         return {file.path: file.size for file in files}
@@ -76,7 +67,8 @@ class Repository:
             return True
         if listing := self.file_sizes(folder):
             return name in listing
-        if try_to_load_from_cache(self._name, name, self._cache, folder.name) is _CACHED_NO_EXIST:
+        cached = hf.try_to_load_from_cache(self._name, name, self._cache, folder.name)
+        if cached is hf._CACHED_NO_EXIST:  # public, for all its name
             return False
         if self._failure is None:
             try:
@@ -153,8 +145,8 @@ class Repository:
                     return folder
             raise
 
-    def _metadata(self, name: str, revision: str) -> HfFileMetadata:
-        return get_hf_file_metadata(hf_hub_url(self._name, name, revision=revision))
+    def _metadata(self, name: str, revision: str) -> "hf.HfFileMetadata":
+        return hf.get_hf_file_metadata(hf.hf_hub_url(self._name, name, revision=revision))
 
     def _hub_has_file(self, name: str) -> bool:
         with suppress(Exception):
@@ -177,7 +169,7 @@ class Repository:
 
     def _download_file(self, folder: Path, bars: Any, name: str) -> None:
         with self._fetching(name):
-            hf_hub_download(
+            hf.hf_hub_download(
                 self._name,
                 name,
                 revision=folder.name,
@@ -186,7 +178,7 @@ class Repository:
             )
 
     def _snapshot(self, revision: str, patterns: list[str], *, offline: bool = False) -> Path:
-        folder = snapshot_download(
+        folder = hf.snapshot_download(
             self._name,
             revision=revision,
             cache_dir=self._cache,
