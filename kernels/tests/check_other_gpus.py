@@ -4,6 +4,7 @@ On Hopper it also checks that no register is overwritten while the tensor cores 
 `make test-other-gpus` runs it, without the conftest that turns on Triton's interpreter.
 """
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -64,8 +65,14 @@ CARDS = {  # the compute capability, and the KiB of shared memory that a block m
 }
 
 
+@pytest.fixture
+def compiled():
+    """The kernels that `card` has compiled."""
+    return []
+
+
 @pytest.fixture(params=CARDS)
-def card(request, monkeypatch):
+def card(request, monkeypatch, compiled):
     """Each launch only compiles. Gives the card's fast paths, and a maker of its tensors."""
     (major, minor), shared_kib = CARDS[request.param]
     driver = SimpleNamespace(
@@ -79,6 +86,7 @@ def card(request, monkeypatch):
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
+        compiled.append(kernel)
         needs[kernel.name] = max(kernel.metadata.shared, needs.get(kernel.name, 0))
         if "wgmma.mma_async" in kernel.asm["ptx"]:
             assert not wgmma_hazards(kernel.asm["cubin"]), kernel.name
@@ -495,3 +503,17 @@ def test_latent_attention(card, sizes):
         attention.rope_and_cache(inputs, weights, cache)
         attention.run(queries, weights, cache, out)
     one_row.rope_and_run(inputs, weights, cache, out)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_latents_in_unaligned_slots_are_not_read_16_bytes_at_once(card, compiled, invariant):
+    """The latent is 144 bytes, and a slot 168."""
+    fast_paths, empty = card
+    cpu, index, ones = torch.device("cpu"), torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    spec = LatentAttentionSpec(4, 72, 20, 12, 24, 16, 8, 0.1, empty().dtype, cpu, invariant)
+    attention = LatentFlashDecodingBackend(spec, fast_paths).decode(1)
+    attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+    weights = LatentWeights(None, empty(4, 44, 72))
+    attention.run(empty(1, 4, 32), weights, empty(1, 16, 84), empty(1, 4, 24))
+    (kernel,) = (one for one in compiled if one.name in ("prefill_latents", "decode_latents"))
+    assert not re.findall(r"cp\.async\.cg|ld\.global\S*\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"])

@@ -78,7 +78,9 @@ def add_latents(
     pages = tl.load(pages_ptr + ahead // PAGE_TOKENS * PAGE_STEP, ahead < end, 0)
     for start in range(first, end, BLOCK_N):
         positions = start + offsets
-        slots = (pages * PAGE_TOKENS + positions % PAGE_TOKENS).to(tl.int64)
+        # Without the hint, Triton 3.6 takes every slot for a multiple of PAGE_TOKENS, and makes
+        # loads that are wider than the alignment of a slot.
+        slots = tl.multiple_of(pages * PAGE_TOKENS + positions % PAGE_TOKENS, 1).to(tl.int64)
         latents, rope_keys = load_slots(cache_ptr + slots * L.SLOT_DIM, positions < end, L)
         following = positions + BLOCK_N
         pages = tl.load(pages_ptr + following // PAGE_TOKENS * PAGE_STEP, following < end, 0)
