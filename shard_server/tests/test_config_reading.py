@@ -6,6 +6,7 @@ import sys
 from copy import deepcopy
 
 import pytest
+import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from outrider_runtime.errors import StartupError
@@ -71,6 +72,25 @@ def test_a_prefetched_config_that_is_not_valid_is_refused_with_the_cause(tmp_pat
     prefetch_config(tmp_path)
     with pytest.raises(StartupError, match=r"config\.json is not valid: .*hidden_size"):
         read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("raised", "reported", "message"),
+    [
+        (torch.AcceleratorError, torch.AcceleratorError, "^the cause$"),
+        (torch.OutOfMemoryError, StartupError, "^the weights do not fit"),
+        (RuntimeError, StartupError, r"^config\.json is not valid: the cause"),
+    ],
+)
+def test_a_device_error_is_not_blamed_on_the_config(
+    serve, checkpoint, monkeypatch, raised, reported, message
+):
+    def fail(*_):
+        raise raised("the cause")
+
+    monkeypatch.setattr("outrider_shard.layers.rotary._by_position", fail)
+    with pytest.raises(reported, match=message):
+        serve(checkpoint("tiny-llama"))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
+from outrider_shard.device.errors import DEVICE_ERRORS
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.device.selection import ranks_per_gpu
 from outrider_shard.layers.cache_spec import pages_for
@@ -48,7 +49,7 @@ def load_draft_head(
 ) -> DraftHead:
     """`source` is the head's own."""
     target, (target_config, _) = _target_of(model), read_text_config(target_source)
-    with config_errors():
+    with config_errors(unless=DEVICE_ERRORS):
         check_family(source.raw_config, target_source.raw_config)
         head = DRAFT_HEADS[kind].load()(target, _build(model, source), source, target_config)
     return _loaded(head, model, source, source.checkpoint(model.dtype))
@@ -59,7 +60,7 @@ def load_mtp_head(model: LoadedModel, source: ModelSource) -> DraftHead:
         reason = "is not implemented for this family"
         raise NoHeadError(f"it {reason}" if mtp_layer_count(source.raw_config) else "it has none")
     target, (config, _) = _target_of(model), read_text_config(source)
-    with config_errors():
+    with config_errors(unless=DEVICE_ERRORS):
         head = found.load()(target, _build(model, source), config)
     checkpoint = source.checkpoint(model.dtype, optional_files=MTP_FILES)
     if checkpoint and (name := head.enorm.weight.name) not in checkpoint:

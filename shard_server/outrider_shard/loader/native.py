@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from outrider_runtime.phases import phase
+from outrider_shard.device.errors import DEVICE_ERRORS
 from outrider_shard.device.memory import check_weights_fit
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import TooManyShardsError, UnsupportedError
@@ -48,7 +49,7 @@ def build_native(
 ) -> tuple[str, CausalLM]:
     """Its model_type, and the model without weights. `UnsupportedError` if another tier may do."""
     model_class = resolve_architecture(source.raw_config).load()
-    with phase("reading the config"), config_errors():
+    with phase("reading the config"), config_errors(unless=DEVICE_ERRORS):
         config, positions = read_text_config(source)
         raw = source.raw_config.get("text_config") or source.raw_config
         overridden = {name for one in (raw.get("per_layer_config") or {}).values() for name in one}

@@ -62,13 +62,13 @@ def read_transformers_config(folder: Path, *, trust_remote_code: bool = False) -
 
 
 @contextmanager
-def config_errors() -> Iterator[None]:
-    """Reports any other exception than a `StartupError` as a fault of config.json."""
+def config_errors(unless: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Reports an exception as a fault of config.json, but for a `StartupError` or `unless`."""
     try:
         yield
-    except StartupError:
-        raise
     except Exception as error:  # transformers' validators raise many types
+        if isinstance(error, (StartupError, *unless)):
+            raise
         raise StartupError(f"config.json is not valid: {error}") from error
 
 

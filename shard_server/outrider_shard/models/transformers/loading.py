@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from outrider_runtime.errors import StartupError
+from outrider_shard.device.errors import DEVICE_ERRORS
 from outrider_shard.layers.rope_settings import apply_rope_scaling, rope_switches, settings_by_key
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.raw_config import unsupported
@@ -54,7 +55,7 @@ def transformers_errors(reason: str) -> Iterator[None]:
     """Turns whatever transformers raises into a `StartupError`."""
     try:
         yield
-    except (StartupError, torch.OutOfMemoryError):
+    except (StartupError, *DEVICE_ERRORS):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

@@ -7,6 +7,7 @@ import torch
 from outrider_kernels.ops import ops_for
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.folders import image_processor_file
+from outrider_shard.device.errors import DEVICE_ERRORS
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.configs import config_errors, read_config
@@ -40,7 +41,7 @@ def load_vision(source: ModelSource, dtype: torch.dtype, token_macs: int) -> Vis
     ops = ops_for(source.device) if source.device.type == "cuda" else source.ops
     quant_method = quant_method_for(source.scheme if checkpoint else None, None)
     build = BuildContext(ops, dtype, source.device, quant_method=quant_method)
-    with config_errors():
+    with config_errors(unless=DEVICE_ERRORS):
         config = read_config(source.folder)
         tower = tower_class(config, build, prefixes[0])
     if not 0 <= config.image_token_id < config.text_config.vocab_size:
