@@ -22,6 +22,8 @@ from outrider_kernels.hyper_connections import MixWeights, Streams
 from outrider_kernels.hyper_connections.constrained import ConstrainedWeights
 from outrider_kernels.hyper_connections.constrained.fused import FusedConstrainedConnections
 from outrider_kernels.hyper_connections.fused import FusedHyperConnections
+from outrider_kernels.indexing import FixedLength, HeadState, RowState
+from outrider_kernels.indexing import fused as indexing
 from outrider_kernels.latent_attention import LatentAttentionSpec, LatentInputs, LatentWeights
 from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
 from outrider_kernels.linear_attention import DeltaRuleSpec, DeltaRuleWeights
@@ -160,6 +162,22 @@ def test_ops_and_sampling(card):
     fused.sample(logits, SamplingInputs(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])
     ngrams.ngram_lookup(index.int()[None], index, index, 4)
+
+
+@pytest.mark.parametrize("feature_size", [0, 4096])
+def test_the_index_arithmetic_of_drafts(card, feature_size):
+    _, empty = card
+    index, features = torch.zeros(1, dtype=torch.int64), empty(1, feature_size)
+    state, head = RowState(index, index), HeadState(empty(2, 3, feature_size), index)
+    table, drafts = index.int()[None], index[None]
+    indexing.slots(PagedTokens(table, index, index, 16))
+    indexing.draft_inputs(state, head, index, 2)
+    indexing.tokens_to_verify(state, index, drafts)
+    indexing.previous_features(head, features, index, index)
+    indexing.keep_features(head, features, index, index)
+    for fixed in (None, FixedLength(index.double(), index.double(), index.bool())):
+        indexing.accept(state, index, index, drafts, (index, index.float()), fixed)
+    ngrams.replace_long_matches(table, index, index, index, drafts, drafts)
 
 
 @pytest.mark.parametrize("vocab_size", [509, 248_320])

@@ -43,3 +43,32 @@ def test_the_triton_kernel(device):
 def test_the_cpu_kernel(instructions):
     cpu = torch.device("cpu")
     assert_equals_the_reference(ngram_lookup_for(cpu, frozenset({instructions})), cpu)
+
+
+@pytest.mark.parametrize("count", [1, 2, 15])
+def test_only_rows_that_are_copying_lose_their_drafts(device, count):
+    fused = pytest.importorskip("outrider_kernels.ngrams.fused")
+    text = list(range(100, 140))
+    texts = [
+        text + text[:9],
+        text + text[:8],  # a token too few
+        text + text[:12] + [7],  # its last token differs
+        text + text[:5] + [7] + text[6:12],
+        [1, 2, 3] * 4,  # the prediction wraps around
+        [4] * 9,
+        [4] * 8,
+        [0],  # as the padding row
+    ]
+    history = torch.full((len(texts), 60), -5, dtype=torch.int32)
+    for row, tokens in enumerate(texts):
+        history[row, : len(tokens) - 1] = torch.tensor(tokens[:-1])
+    lasts, last_tokens = torch.tensor([(len(one) - 1, one[-1]) for one in texts]).T.contiguous()
+    rows, drafts = torch.tensor([5, 4, 0, 1, 2, 3, 6, 7, 7]), torch.arange(9 * count).view(9, -1)
+    copied = [[4] * count, ([1, 2, 3] * 5)[:count], text[9:][:count]]
+    for module, where in ((reference, "cpu"), (fused, device)):
+        inputs = [x.to(where, copy=True) for x in (history, lasts, last_tokens, rows, drafts)]
+        out = torch.zeros(9, 16, dtype=torch.int64, device=where)
+        module.replace_long_matches(*inputs, out[:, :count])
+        assert out[:, :count].tolist() == copied + drafts[3:].tolist()
+        assert not out[:, count:].any()
+        assert inputs[0].tolist() == [one + [-5] * (60 - len(one)) for one in texts]

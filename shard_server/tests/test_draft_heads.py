@@ -9,11 +9,11 @@ from head_cases import HEADS
 from instruction_sets import require
 from lora import save_adapter
 from outrider_kernels.fast_paths import FastPath
+from outrider_kernels.ngrams.reference import LONG_MATCH
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import LoRASource
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.speculation.head_cache import HeadCache
-from outrider_shard.speculation.ngrams import LONG_MATCH
 from pictures import picture
 from rank_workers import rank_workers
 from seeing import Asker

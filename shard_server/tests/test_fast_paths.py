@@ -3,26 +3,31 @@
 import pytest
 import torch
 
-from drafting import DraftRecorder, script_drafts, without_ngram_takeover
+from drafting import DraftRecorder, script_drafts
 from driving import ALWAYS_DRAFTS, FAST_DEVICE, draft_costs, random_prompts
 from head_cases import HEADS
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_kernels.fast_paths import GPU_FAST_PATHS, FastPath, choose_fast_paths
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch import input_batch
 from outrider_shard.forward.graph_capture import CudaGraphRecorder, Graph
 from outrider_shard.forward.prefill_graphs import PrefillGraphs
 from outrider_shard.layers import attention_backends as backends
+from outrider_shard.layers import model_input
 from outrider_shard.loader import drafts
 from outrider_shard.loader import model_loader as loading
+from outrider_shard.speculation import ngrams
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode_tilings
 from outrider_kernels.gemm.tilings import Tiling
+from outrider_kernels.indexing import fused as indexing
 from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
 from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
 from outrider_kernels.linear_attention.verify import VerifyDeltaRule
+from outrider_kernels.ngrams.fused import replace_long_matches
 from outrider_kernels.ops import cuda
 
 LIMITS = {"page_count": 128, "max_prefill_tokens": 330, "costs": FAST_DEVICE}
@@ -109,6 +114,9 @@ def on_any_device(monkeypatch, device, fast_paths):
     monkeypatch.setattr(loading, "_fast_paths", lambda *_: fast_paths - {FastPath.DRAFT_LM_HEAD})
     for one in (loading, drafts):
         monkeypatch.setattr(one, "ops_for", lambda _, paths, **kinds: cuda.CudaOps(paths, **kinds))
+    for one in (input_batch, model_input):
+        monkeypatch.setattr(one, "indexing_ops_for", lambda _: indexing)
+    monkeypatch.setattr(ngrams, "replace_long_matches_for", lambda *_: replace_long_matches)
     monkeypatch.setattr(backends, "choose_backend", backend)
     monkeypatch.setattr(backends, "choose_latent_backend", latent_backend)
     monkeypatch.setitem(backends.KERNEL_FACTORIES, DeltaRuleSpec, delta_rule)
@@ -171,7 +179,6 @@ def test_heads_draft_alike_in_graphs(
     serve, checkpoint, tmp_path, monkeypatch, request, kind, name, temperature
 ):
     """Also beside a prompt's chunks, and while the host's lengths lag."""
-    without_ngram_takeover(monkeypatch)
     folder, settings = HEADS[kind, name](name, checkpoint(name), tmp_path / "head")
     settings |= {"graph_rows": [2], "speculate": 2, "draft_costs": draft_costs({0: 5e-3, 2: 1e-3})}
     in_graphs, forward = [], PrefillGraphs.forward

@@ -9,8 +9,9 @@ from torch import Tensor
 from outrider_kernels.cpu import Library, library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.ngrams import reference
+from outrider_kernels.ngrams.reference import NgramLookup
 
-NgramLookup = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+ReplaceLongMatches = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None]
 
 
 def ngram_lookup_for(device: torch.device, fast_paths: FastPaths) -> NgramLookup:
@@ -21,6 +22,15 @@ def ngram_lookup_for(device: torch.device, fast_paths: FastPaths) -> NgramLookup
         return fused.ngram_lookup
     library = library_for(fast_paths)
     return reference.ngram_lookup if library is None else partial(_cpu_lookup, library)
+
+
+def replace_long_matches_for(device: torch.device, fast_paths: FastPaths) -> ReplaceLongMatches:
+    """The device's version of `reference.replace_long_matches`."""
+    if device.type == "cuda":
+        from outrider_kernels.ngrams import fused
+
+        return fused.replace_long_matches
+    return partial(reference.replace_long_matches, lookup=ngram_lookup_for(device, fast_paths))
 
 
 def _cpu_lookup(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch, SharedPrefix
+from outrider_kernels.indexing import RowState, indexing_ops_for
 from outrider_kernels.lora import NO_SLOT
 from outrider_kernels.transfer import StaticBuffer, upload
 from outrider_proto import generate_pb2 as pb
@@ -104,6 +105,8 @@ class InputBatch:
         self.token_columns = len(self._padding)
         self.computed_tokens = torch.zeros(max_rows + 1, dtype=torch.int64, device=device)
         self.last_tokens = torch.zeros_like(self.computed_tokens)
+        self.state = RowState(self.last_tokens, self.computed_tokens)
+        self.ops = indexing_ops_for(device)
         # Of the current pass: by a row's index among the decoding rows. Always valid token ids.
         self.drafts = self.last_tokens.new_zeros(max_rows, MAX_DRAFT_TOKENS)
         self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
@@ -274,7 +277,6 @@ class PaddedRows:
         self.rows, self.advances, self.token_rows = self._buffer.tensor.split(
             [size, size, size * width]
         )
-        self.offsets = torch.arange(width, device=device)
 
     def write(self, rows: Ints) -> Ints:
         """Returns them with their padding."""

@@ -8,10 +8,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from outrider_kernels.indexing import NO_TOKEN as NO_TOKEN
 from outrider_kernels.transfer import DeviceEvent, download
 from outrider_proto import generate_pb2 as pb
-
-NO_TOKEN = -1
 
 
 class IntermediateTensors(NamedTuple):

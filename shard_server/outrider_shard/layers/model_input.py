@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch
+from outrider_kernels.indexing import indexing_ops_for
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
 
@@ -51,8 +52,8 @@ class InputTokens:
     def slots(self, group: int) -> Tensor:
         """Each token's KV slot in a cache group."""
         if group not in self._slots:
-            pages = self.page_tables[group][self.rows, self.positions // PAGE_TOKENS]
-            self._slots[group] = (self.positions % PAGE_TOKENS).add_(pages, alpha=PAGE_TOKENS)
+            tokens = PagedTokens(self.page_tables[group], self.rows, self.positions, PAGE_TOKENS)
+            self._slots[group] = indexing_ops_for(self.rows.device).slots(tokens)
         return self._slots[group]
 
 

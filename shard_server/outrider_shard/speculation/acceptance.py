@@ -104,13 +104,11 @@ class Acceptance:
         offsets = self._offsets[: 1 + drafts.shape[1]]
         positions = input_batch.computed_tokens[rows][:, None] + offsets
         logits = self._model.decoder.head(verified.hidden)
-        token_ids, logprobs = sampler.after_drafts(logits, rows, positions, drafts)
-        accepted = (token_ids[:, :-1] == drafts).cumprod(1).sum(1)
-        if self._fixed:
-            accepted = self._fixed(rows, accepted, drafts.shape[1])
-        counts = (accepted + 1) * verified.advances
+        sampled = sampler.after_drafts(logits, rows, positions, drafts)
+        fixed = self._fixed.state if self._fixed else None
+        counts, kept = input_batch.ops.accept(
+            input_batch.state, rows, verified.advances, drafts, sampled, fixed
+        )
         verified.attention.commit(counts)
-        input_batch.last_tokens[rows] = token_ids.gather(1, accepted[:, None])[:, 0]
         input_batch.computed_tokens.index_add_(0, rows, counts)
-        kept = token_ids.float().masked_fill_(offsets > counts[:, None], NO_TOKEN)
-        return torch.stack([kept, logprobs], 2)
+        return kept

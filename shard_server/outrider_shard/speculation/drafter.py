@@ -103,5 +103,5 @@ class CapturedDrafter(Drafter, ABC):
             self._run(proposer)
 
     def _run(self, proposer: Proposer) -> Tensor:
-        drafts = proposer()
+        drafts = proposer()  # if they are in place already, `copy_` launches nothing
         return self._input_batch.drafts[: len(drafts), : drafts.shape[1]].copy_(drafts)

@@ -61,15 +61,15 @@ class StepAttention:
         for index, attention in enumerate(self._plans):
             self._sequences.plan(attention, rows, positions + index)
 
-    def step(self, index: int) -> tuple[Tensor, AttentionMetadata]:
-        """The rows' positions in that step, and its attention. It can be captured."""
-        positions = self._sequences.positions
-        if index == 0:
-            before = self._input_batch.computed_tokens - 1
-            torch.maximum(before, self._cache.first_positions, out=positions)
-        elif self._advances:
-            positions.add_(1)
-        return positions[self._rows], self._plans[index % len(self._plans)]
+    def step(self, index: int, by_step: Tensor) -> tuple[Tensor, AttentionMetadata]:
+        """The rows' positions in that step, and its attention. It can be captured.
+
+        by_step: `DraftInputs.step_positions`.
+        """
+        positions = by_step[index if self._advances else 0]
+        if index == 0 or self._advances:
+            self._sequences.positions.index_copy_(0, self._rows, positions)
+        return positions, self._plans[index % len(self._plans)]
 
 
 class BlockAttention:

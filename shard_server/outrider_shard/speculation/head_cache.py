@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outrider_kernels.indexing import HeadState
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import InputBatch
 from outrider_shard.kv_cache.pool import KVCachePool
@@ -32,53 +33,36 @@ class HeadCache:
         )
         self._segments = [(slice(0), backend.decode())]  # nothing attends, so it needs no plan
         # For each row, the first position that it computes itself.
-        self.first_positions = torch.zeros_like(input_batch.computed_tokens)
+        first_positions = torch.zeros_like(input_batch.computed_tokens)
         self.first_positions_host = np.zeros_like(input_batch.computed_tokens_host)
         # A ring by position for each row. It holds all of a pass's drafts, whichever are accepted.
-        self._ring = 1 + model.draft_tokens
-        shape = (len(self.first_positions), self._ring, self._head.feature_size)
-        self._features = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        shape = (len(first_positions), 1 + model.draft_tokens, self._head.feature_size)
+        features = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        self.state = HeadState(features, first_positions)
 
     def apply(self, step: pb.Step) -> None:
         if step.new_rows:
             rows, firsts = np.array([(new.row, new.cached_tokens) for new in step.new_rows]).T
             self.first_positions_host[rows] = firsts
             rows_on_device, firsts_on_device = self._input_batch.upload(rows, firsts)
-            self.first_positions[rows_on_device] = firsts_on_device
-
-    def features_at(self, rows: Tensor, positions: Tensor) -> Tensor:
-        """For positions among the last that those rows computed."""
-        return self._features[rows, positions % self._ring]
+            self.state.first_positions[rows_on_device] = firsts_on_device
 
     def update(self, batch: ModelInput, output: ModelOutput) -> None:
-        head, tokens = self._head, batch.tokens
+        head, tokens, ops = self._head, batch.tokens, self._input_batch.ops
         features, rows, positions = head.features(output), tokens.rows, tokens.positions
         tokens = replace(tokens, images=None)  # a head sees an image's placeholder tokens
         if head.caches and head.reads_next_token:
-            self._write_positions_before(tokens, features)
+            previous, its_rows, before = ops.previous_features(
+                self.state, features, rows, positions
+            )
+            self._write(self._input_batch.tokens_at(tokens.ids, before, its_rows), previous)
         elif head.caches:
             self._write(tokens, features)
         if not head.feature_size:
             return
         if not head.aux_layers and batch.output_indices is not None:
             rows, positions = rows[batch.output_indices], positions[batch.output_indices]
-        if len(rows) > (ring := self._ring):  # only a chunk's last tokens fit
-            is_early = rows[:-ring] == rows[ring:]
-            earlier = rows[:-ring].masked_fill(is_early, self._input_batch.padding_row)
-            rows = torch.cat([earlier, rows[-ring:]])
-        self._features[rows, positions % ring] = features
-
-    def _write_positions_before(self, tokens: InputTokens, features: Tensor) -> None:
-        rows, positions = tokens.rows, tokens.positions - 1
-        previous = self.features_at(rows, positions)
-        if len(rows) > 1:
-            previous[1:] = torch.where(
-                (rows[1:] == rows[:-1])[:, None], features[:-1], previous[1:]
-            )
-        is_shared = positions < self.first_positions[rows]
-        rows = rows.masked_fill(is_shared, self._input_batch.padding_row)
-        positions = positions.masked_fill_(is_shared, 0)
-        self._write(self._input_batch.tokens_at(tokens.ids, positions, rows), previous)
+        ops.keep_features(self.state, features, rows, positions)
 
     def _write(self, tokens: InputTokens, features: Tensor) -> None:
         ctx = self._head.context(ModelInput(tokens, self._segments), self.pool.layers)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPath
+from outrider_kernels.indexing import DraftInputs
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import InputBatch, Ints, PaddedRows
 from outrider_shard.forward.graph_capture import GraphRecorder
@@ -79,8 +80,7 @@ class HeadDrafter(CapturedDrafter):
 class _HeadProposer:
     """A `Proposer` to the drafter, and a `Proposal` to the head."""
 
-    last_tokens: Tensor
-    _positions: Tensor  # of the last tokens
+    _inputs: DraftInputs
 
     def __init__(
         self,
@@ -98,24 +98,28 @@ class _HeadProposer:
 
     def __call__(self) -> Tensor:
         drafter, rows = self._drafter, self._padded.rows
-        last = drafter.input_batch.last_sampled(rows)
-        self.last_tokens, self._positions = last.ids, last.positions
+        batch = drafter.input_batch
+        self._inputs = batch.ops.draft_inputs(batch.state, drafter.cache.state, rows, self.count)
         drafts = drafter.head.propose(self)
-        del self.last_tokens, self._positions  # so that other graphs may use their memory
+        del self._inputs  # so that other graphs may use their memory
         return drafter.ngrams.replace_long_matches(rows, drafts)
 
     @property
+    def last_tokens(self) -> Tensor:
+        return self._inputs.last_tokens
+
+    @property
     def features(self) -> Tensor:
-        return self._drafter.cache.features_at(self._padded.rows, self._positions - 1)
+        return self._inputs.features
 
     def step(self, ids: Tensor, index: int) -> ForwardContext:
         assert isinstance(self._attention, StepAttention)
-        positions, attention = self._attention.step(index)
+        positions, attention = self._attention.step(index, self._inputs.step_positions)
         return self._context(ids, positions, self._padded.rows, attention)
 
     def block(self, ids: Tensor) -> ForwardContext:
         assert isinstance(self._attention, BlockAttention)
-        positions = (self._positions[:, None] + self._padded.offsets).flatten()
+        positions = self._inputs.positions.T.contiguous().flatten()
         attention = self._attention.block()
         return self._context(ids.flatten(), positions, self._padded.token_rows, attention)
 
@@ -124,8 +128,7 @@ class _HeadProposer:
         if token_ids is not None:  # the noise goes by the target's ids
             whole = logits.new_full((*shape, drafter.vocab_size), -torch.inf)
             logits = whole.scatter_(-1, token_ids.expand_as(logits), logits)
-        offsets = self._padded.offsets[1 + index :][: shape[1:].numel()]
-        positions = self._positions[:, None] + offsets
+        positions = self._inputs.positions[1 + index :][: shape[1:].numel()].T.contiguous()
         rows = rows[:, None].expand_as(positions).flatten()
         drafts, _ = drafter.sampler.at(logits.flatten(0, -2), rows, positions.flatten())
         return drafts.view(shape)

@@ -34,9 +34,9 @@ class VerifyGraph:
         drafts = input_batch.drafts[:size, :count]
 
         def forward() -> Tensor:
-            last = input_batch.last_sampled(padded.rows)
-            ids = torch.cat([last.ids[:, None], drafts], 1).flatten()
-            positions = (last.positions[:, None] + padded.offsets).flatten()
+            ids, positions = input_batch.ops.tokens_to_verify(
+                input_batch.state, padded.rows, drafts
+            )
             tokens = input_batch.tokens_at(ids, positions, padded.token_rows)
             return target.run_model(ModelInput(tokens, [(slice(len(ids)), attention)]))
 

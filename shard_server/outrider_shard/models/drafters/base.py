@@ -45,7 +45,7 @@ class Proposal(Protocol):
 
     @property
     def features(self) -> Tensor:
-        """[rows, feature_size]: `DraftHead.features` at position n - 1, as a new tensor."""
+        """[rows, feature_size]: `DraftHead.features` at position n - 1. It may be changed."""
 
     def step(self, ids: Tensor, index: int) -> ForwardContext:
         """For a pass over one token a row. Call it with 0, 1 and so on, each just before its pass.
