@@ -6,7 +6,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider_kernels.gemm.fp4_layout import PackedFp4
-from outrider_kernels.norm_rope.reference import RMSNormWeights, act_and_mul, rms_norm, silu_and_mul
+from outrider_kernels.norm_rope.reference import (
+    PlainActivation,
+    RMSNormWeights,
+    act_and_mul,
+    activate,
+    rms_norm,
+    silu_and_mul,
+)
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
 Weight = Tensor | QuantizedWeight | Fp4Weight | PackedFp4
@@ -39,6 +46,17 @@ def linear(
     """rms_norm(x) @ weight.T + bias, followed by `silu_and_mul` if `gated`."""
     y = matmul(x if norm is None else rms_norm(x, norm), weight, bias)
     return silu_and_mul(y) if gated else y
+
+
+def linear_activated(
+    x: Tensor,
+    norm: RMSNormWeights | None,
+    weight: Weight,
+    bias: Tensor | None,
+    activation: PlainActivation,
+) -> Tensor:
+    """activation(rms_norm(x) @ weight.T + bias). The weight is not packed as `gated`."""
+    return activate(linear(x, norm, weight, bias, gated=False), activation)
 
 
 def linear_geglu(

@@ -97,6 +97,8 @@ def _act_and_mul(
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "gelu_tanh":
         y = x * tl.sigmoid((x + 0.044715 * x * x * x) * _GELU_SCALE)
+    elif ACTIVATION == "gelu":
+        y = x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))
     elif ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
     else:

@@ -1,4 +1,4 @@
-"""RMSNorm, activations and RoPE in plain PyTorch: the reference, and the fallback."""
+"""Norms, activations and RoPE in plain PyTorch: the reference, and the fallback."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, cast
@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-GateActivation = Literal["silu", "gelu_tanh", "sigmoid"]
+GateActivation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+PlainActivation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 class RMSNormWeights(NamedTuple):
     """The parameters of an RMSNorm, for the ops that fuse one in."""
 
     weight: Tensor  # [width]
+    eps: float
+
+
+class LayerNormWeights(NamedTuple):
+    """The parameters of a LayerNorm."""
+
+    weight: Tensor  # [width]
+    bias: Tensor | None
     eps: float
 
 
@@ -31,6 +40,11 @@ class QKNorm(NamedTuple):
 
 def rms_norm(x: Tensor, norm: RMSNormWeights) -> Tensor:
     return _rms_norm(x, *norm).to(x.dtype)
+
+
+def layer_norm(x: Tensor, norm: LayerNormWeights, residual: Tensor | None = None) -> Tensor:
+    """The norm of x + residual, as a new tensor. Both are [tokens, width] and contiguous."""
+    return functional.layer_norm(x if residual is None else x + residual, x.shape[1:], *norm)
 
 
 def rms_norm_add(
@@ -53,9 +67,13 @@ def rms_norm_add(
 
 def act_and_mul(gates: Tensor, values: Tensor, activation: GateActivation) -> Tensor:
     """activation(gates) * values. Both are [tokens, width], and their rows may be strided."""
-    if activation == "gelu_tanh":
-        return gelu(gates, tanh_approx=True) * values
-    return (functional.silu(gates) if activation == "silu" else gates.sigmoid()) * values
+    return activate(gates, activation) * values
+
+
+def activate(x: Tensor, activation: GateActivation | PlainActivation) -> Tensor:
+    if activation in ("gelu", "gelu_tanh"):
+        return gelu(x, tanh_approx=activation == "gelu_tanh")
+    return {"silu": functional.silu, "sigmoid": torch.sigmoid, "relu": torch.relu}[activation](x)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -71,6 +89,15 @@ def gelu(x: Tensor, *, tanh_approx: bool) -> Tensor:
 def cache_shape(pages: int, page_tokens: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
     """Keys then values, by page. The layout within a page depends on the device."""
     return (2, pages, page_tokens, kv_heads, head_dim)
+
+
+def rope(heads: Tensor, cos_sin: Tensor | None, norm: RMSNormWeights | None = None) -> Tensor:
+    """Norm each head and rotate it, as `rope_and_cache` does to queries.
+
+    heads: [tokens, heads, head_dim], which may be overwritten. Its tokens may be strided.
+    """
+    wide = heads.float() if norm is None else _rms_norm(heads, *norm)
+    return (wide if cos_sin is None else _rotate(wide, cos_sin)).to(heads.dtype)
 
 
 def rope_and_cache(
@@ -100,9 +127,7 @@ def rope_and_cache(
         if norm.norms_values:
             values = _rms_norm(values, torch.ones_like(norm.key_weight), norm.eps).to(qkv.dtype)
     if cos_sin is not None:
-        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-        low, high = qk.float().chunk(2, dim=-1)
-        qk = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        qk = _rotate(qk.float(), cos_sin)
     qk = qk.to(qkv.dtype)
     if qkv.shape[1] == query_heads:
         return qk
@@ -112,6 +137,12 @@ def rope_and_cache(
             new = new.clamp(-largest, largest).to(cache.dtype)
         half[slots] = new
     return qk[:, :query_heads]
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ops of a layer apart from attention (GEMM, norms, RoPE, MoE), dispatched by device."""
+"""The ops of a layer apart from paged attention (GEMM, norms, RoPE, MoE), dispatched by device."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -10,13 +10,20 @@ from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.moe.reference import Activation, Experts, Router, TopKRouting
-from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.norm_rope.reference import (
+    Branch,
+    GateActivation,
+    LayerNormWeights,
+    PlainActivation,
+    QKNorm,
+    RMSNormWeights,
+)
 from outrider_kernels.ops import reference
 from outrider_kernels.ops.cpu import CpuOps
 
 __all__ = [
-    "Activation", "Experts", "Ops", "PackedWeight", "QKNorm", "RMSNormWeights", "SoftCap",
-    "TopKRouting", "ops_for",
+    "Activation", "Experts", "LayerNormWeights", "Ops", "PackedWeight", "PlainActivation", "QKNorm",
+    "RMSNormWeights", "SoftCap", "TopKRouting", "ops_for",
 ]  # fmt: skip
 
 PackedWeight = Any  # from `pack`; only the same `Ops` can use it
@@ -37,6 +44,15 @@ class Ops(Protocol):
         bias: Tensor | None,
         *,
         gated: bool,
+    ) -> Tensor: ...
+
+    def linear_activated(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        activation: PlainActivation,
     ) -> Tensor: ...
 
     def linear_geglu(
@@ -60,6 +76,10 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor: ...
+
+    def layer_norm(
+        self, x: Tensor, norm: LayerNormWeights, residual: Tensor | None = None
+    ) -> Tensor: ...
 
     def rms_norm_add(
         self,
@@ -89,6 +109,21 @@ class Ops(Protocol):
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor: ...
 
     def gelu(self, x: Tensor, *, tanh_approx: bool) -> Tensor: ...
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        starts: Tensor,
+        scale: float,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def rope(
+        self, heads: Tensor, cos_sin: Tensor | None, norm: RMSNormWeights | None = None
+    ) -> Tensor: ...
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int

@@ -19,9 +19,17 @@ from outrider_kernels.cpu.packing import (
     pack_quantized,
     padded,
 )
+from outrider_kernels.cpu.recording import call_whole
 from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.moe.reference import SWIGLU, Activation, Experts, Router, TopKRouting
-from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.norm_rope.reference import (
+    Branch,
+    GateActivation,
+    PlainActivation,
+    QKNorm,
+    RMSNormWeights,
+    activate,
+)
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
@@ -42,6 +50,8 @@ class CpuOps:
     """Runs each op as one C++ kernel, or for MoE a few."""
 
     sigmoid_gate = staticmethod(reference.sigmoid_gate)
+    layer_norm = staticmethod(reference.layer_norm)
+    rope = staticmethod(reference.rope)
 
     def __init__(self, library: Library) -> None:
         self._call = library.call
@@ -74,6 +84,16 @@ class CpuOps:
     ) -> Tensor:
         out = x.new_empty(x.shape[0], weight.outputs)
         return self._gemm(x, norm, weight, bias, out, Epilogue.GATED if gated else Epilogue.PLAIN)
+
+    def linear_activated(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: Packed,
+        bias: Tensor | None,
+        activation: PlainActivation,
+    ) -> Tensor:
+        return activate(self.linear(x, norm, weight, bias, gated=False), activation)
 
     def linear_geglu(
         self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, bias: Tensor | None
@@ -138,6 +158,8 @@ class CpuOps:
     def act_and_mul(
         self, gates: Tensor, values: Tensor | None, activation: GateActivation
     ) -> Tensor:
+        if activation == "gelu" and values is not None:
+            return reference.act_and_mul(gates, values, activation)
         out = gates.new_empty(gates.shape)
         self._call(
             "act_and_mul",
@@ -207,6 +229,23 @@ class CpuOps:
             *(out, first.outputs, Epilogue.GATED if first.gated else Epilogue.PLAIN, 1.0),
             *(*_activation_fields(activation), input_scales, runs, len(runs)),
         )
+        return out
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        starts: Tensor,
+        scale: float,
+        window: int | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, out: Tensor) -> None:
+            out.copy_(reference.encoder_attention(q, k, v, starts, scale, window, bias))
+
+        out = queries.new_empty(len(queries), queries.shape[1] * queries.shape[2])
+        call_whole(attend, queries, keys, values, starts, out)
         return out
 
     def cache_shape(

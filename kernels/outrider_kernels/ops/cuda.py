@@ -22,7 +22,14 @@ from outrider_kernels.moe.combine import sigmoid_gate
 from outrider_kernels.moe.fused import fused_moe
 from outrider_kernels.moe.reference import Experts, Router, TopKRouting
 from outrider_kernels.norm_rope import fused, sandwich
-from outrider_kernels.norm_rope.reference import Branch, GateActivation, QKNorm, RMSNormWeights
+from outrider_kernels.norm_rope.reference import (
+    Branch,
+    GateActivation,
+    PlainActivation,
+    QKNorm,
+    RMSNormWeights,
+    activate,
+)
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
@@ -35,6 +42,9 @@ class CudaOps:
     embed = staticmethod(reference.embed)
     gelu = staticmethod(reference.gelu)
     cache_shape = staticmethod(reference.cache_shape)
+    layer_norm = staticmethod(reference.layer_norm)
+    rope = staticmethod(reference.rope)
+    encoder_attention = staticmethod(reference.encoder_attention)
 
     def __init__(self, fast_paths: FastPaths, *, invariant: bool = False) -> None:
         self._invariant = invariant
@@ -66,6 +76,16 @@ class CudaOps:
             return self._gemm(x, norm, weight, bias, out, tiling)
         y = functional.linear(*self._for_cublas(x, norm, weight), bias)
         return fused.silu_and_mul(y, pdl=self._pdl) if gated else y
+
+    def linear_activated(
+        self,
+        x: Tensor,
+        norm: RMSNormWeights | None,
+        weight: _Packed,
+        bias: Tensor | None,
+        activation: PlainActivation,
+    ) -> Tensor:
+        return activate(self.linear(x, norm, weight, bias, gated=False), activation)
 
     def linear_geglu(
         self, x: Tensor, norm: RMSNormWeights | None, weight: _Packed, bias: Tensor | None
