@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "drafter", "fixed_acceptance_length", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_context_extended", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason", "stage_count", "version")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "drafter", "fixed_acceptance_length", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_context_extended", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason", "stage_count", "version", "pooling")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class InfoResponse(_message.Message):
     NO_VISION_REASON_FIELD_NUMBER: _ClassVar[int]
     STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -71,7 +72,71 @@ class InfoResponse(_message.Message):
     no_vision_reason: str
     stage_count: int
     version: str
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., drafter: _Optional[str] = ..., fixed_acceptance_length: _Optional[float] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_context_extended: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    pooling: PoolingInfo
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., drafter: _Optional[str] = ..., fixed_acceptance_length: _Optional[float] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_context_extended: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., version: _Optional[str] = ..., pooling: _Optional[_Union[PoolingInfo, _Mapping]] = ...) -> None: ...
+
+class PoolingInfo(_message.Message):
+    __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_matryoshka", "token_types", "uses_chat_template", "adds_generation_prompt", "scores_by_logits")
+    class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TASK_UNSPECIFIED: _ClassVar[PoolingInfo.Task]
+        TASK_EMBED: _ClassVar[PoolingInfo.Task]
+        TASK_CLASSIFY: _ClassVar[PoolingInfo.Task]
+    TASK_UNSPECIFIED: PoolingInfo.Task
+    TASK_EMBED: PoolingInfo.Task
+    TASK_CLASSIFY: PoolingInfo.Task
+    class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTIVATION_NONE: _ClassVar[PoolingInfo.Activation]
+        ACTIVATION_NORMALIZE: _ClassVar[PoolingInfo.Activation]
+        ACTIVATION_SIGMOID: _ClassVar[PoolingInfo.Activation]
+        ACTIVATION_SOFTMAX: _ClassVar[PoolingInfo.Activation]
+        ACTIVATION_TANH: _ClassVar[PoolingInfo.Activation]
+    ACTIVATION_NONE: PoolingInfo.Activation
+    ACTIVATION_NORMALIZE: PoolingInfo.Activation
+    ACTIVATION_SIGMOID: PoolingInfo.Activation
+    ACTIVATION_SOFTMAX: PoolingInfo.Activation
+    ACTIVATION_TANH: PoolingInfo.Activation
+    class PromptsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_FIELD_NUMBER: _ClassVar[int]
+    MODES_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDES_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    LOWER_CASE_FIELD_NUMBER: _ClassVar[int]
+    IS_MATRYOSHKA_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
+    USES_CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    ADDS_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SCORES_BY_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    task: PoolingInfo.Task
+    activation: PoolingInfo.Activation
+    output_size: int
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    is_encoder: bool
+    modes: _containers.RepeatedScalarFieldContainer[str]
+    max_tokens: int
+    prompts: _containers.ScalarMap[str, str]
+    default_prompt_name: str
+    excludes_prompt: bool
+    lower_case: bool
+    is_matryoshka: bool
+    token_types: int
+    uses_chat_template: bool
+    adds_generation_prompt: bool
+    scores_by_logits: bool
+    def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_matryoshka: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., scores_by_logits: _Optional[bool] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
     __slots__ = ("family", "image_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
@@ -286,7 +351,7 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode")
+    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode", "sequences")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RESIZES_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +364,7 @@ class Step(_message.Message):
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
     resizes: _containers.RepeatedCompositeFieldContainer[Resize]
@@ -311,7 +377,29 @@ class Step(_message.Message):
     new_pages: _containers.RepeatedCompositeFieldContainer[NewPages]
     prefill: Prefill
     decode: Decode
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ...) -> None: ...
+    sequences: Sequences
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
+
+class Sequences(_message.Message):
+    __slots__ = ("token_ids", "token_types", "lengths", "unpooled_tokens", "traced_tokens")
+    class TracedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    UNPOOLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRACED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: bytes
+    token_types: bytes
+    lengths: bytes
+    unpooled_tokens: bytes
+    traced_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, token_ids: _Optional[bytes] = ..., token_types: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., unpooled_tokens: _Optional[bytes] = ..., traced_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Resize(_message.Message):
     __slots__ = ("transfers", "moves")
@@ -362,7 +450,7 @@ class Encode(_message.Message):
     def __init__(self, name: _Optional[str] = ..., cost: _Optional[int] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images", "unpooled_tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -372,6 +460,7 @@ class NewRow(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    UNPOOLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_tokens: int
@@ -381,7 +470,8 @@ class NewRow(_message.Message):
     traceparent: str
     adapter: str
     images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
+    unpooled_tokens: int
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
 
 class ImageSpan(_message.Message):
     __slots__ = ("name", "start", "end", "columns")
@@ -541,7 +631,7 @@ class SharedPrefix(_message.Message):
     def __init__(self, row_indices: _Optional[_Iterable[int]] = ..., page_count: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "extras", "seconds", "accepted_drafts", "loaded_pages")
+    __slots__ = ("epoch", "id", "token_counts", "token_ids", "logprobs", "error", "extras", "seconds", "accepted_drafts", "loaded_pages", "pooled")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -559,6 +649,7 @@ class StepResult(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     LOADED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     id: int
     token_counts: _containers.RepeatedScalarFieldContainer[int]
@@ -569,23 +660,26 @@ class StepResult(_message.Message):
     seconds: float
     accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
     loaded_pages: int
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., extras: _Optional[_Mapping[int, RowExtras]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., loaded_pages: _Optional[int] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ..., extras: _Optional[_Mapping[int, RowExtras]] = ..., seconds: _Optional[float] = ..., accepted_drafts: _Optional[_Iterable[int]] = ..., loaded_pages: _Optional[int] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class RowExtras(_message.Message):
-    __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error")
+    __slots__ = ("top", "prompt_position", "prompt_logprobs", "prompt_top", "error", "tokens_before_error", "pooled")
     TOP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_POSITION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOP_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     TOKENS_BEFORE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     top: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
     prompt_position: int
     prompt_logprobs: _containers.RepeatedScalarFieldContainer[float]
     prompt_top: _containers.RepeatedCompositeFieldContainer[TopLogprobs]
     error: str
     tokens_before_error: int
-    def __init__(self, top: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[str] = ..., tokens_before_error: _Optional[int] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, top: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., prompt_position: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[TopLogprobs, _Mapping]]] = ..., error: _Optional[str] = ..., tokens_before_error: _Optional[int] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class TopLogprobs(_message.Message):
     __slots__ = ("token_ids", "logprobs")

@@ -1,0 +1,1 @@
+"""Requests for embeddings, scores and classes, and how their inputs become tokens."""

@@ -1,0 +1,52 @@
+"""A pooling encoder of any tier, as the rest of the shard sees it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from outrider_shard.layers.model_input import ModelInput
+from outrider_shard.models.model import ModelOutput, Network
+
+
+class SequencePlan(Protocol):
+    """Attention over packed sequences, planned once a pass. Only its encoder knows the rest."""
+
+    def plan(self, lengths: npt.NDArray[np.int64], /) -> None:
+        """The sequences begin at token 0. There may be none."""
+
+
+class EncoderInput(NamedTuple):
+    """Whole sequences, one after another. In a graph, zeros pad them, with any result."""
+
+    ids: Tensor  # [tokens], int64, as are the next two
+    positions: Tensor  # from 0 in each sequence
+    token_types: Tensor
+    attention: Any  # from `Encoder.new_attention`, and planned
+
+
+class Encoder(Network):
+    """A network in which tokens see each other both ways, so that it keeps nothing of a sequence.
+
+    Its `traits.max_positions` is the longest sequence. Only a classifier has a working `head`,
+    which takes one pooled state for each sequence and gives [sequences, labels].
+    """
+
+    caches = ()
+    hidden_size: int
+    token_types = 0  # how many it has embeddings for
+    head_pooling = "cls"  # what `head` takes: "cls", "mean" or "lasttoken"
+
+    @abstractmethod
+    def new_attention(self, graph_tokens: int | None) -> SequencePlan:
+        """For a graph of so many tokens in any number of sequences, or for eager passes."""
+
+    @abstractmethod
+    def encode(self, batch: EncoderInput) -> Tensor:
+        """[tokens, hidden_size]: what transformers calls the last hidden state."""
+
+    def __call__(self, batch: ModelInput, caches: Sequence[Tensor]) -> ModelOutput:
+        raise TypeError("an encoder has no rows")
