@@ -486,7 +486,7 @@ class ImageSpan(_message.Message):
     def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "tgi_frequency_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "thinking_budget", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "whisper", "generation_rules", "watermark", "repetition_penalty", "tgi_frequency_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "thinking_budget", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +499,8 @@ class Sampling(_message.Message):
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CHOICE_INDEX_FIELD_NUMBER: _ClassVar[int]
+    WHISPER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     WATERMARK_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     TGI_FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -522,6 +524,8 @@ class Sampling(_message.Message):
     top_p: float
     seed: int
     choice_index: int
+    whisper: WhisperRules
+    generation_rules: GenerationRules
     watermark: Watermark
     repetition_penalty: float
     tgi_frequency_penalty: float
@@ -540,7 +544,33 @@ class Sampling(_message.Message):
     top_logprobs: int
     logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
     raw_logprobs: bool
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., tgi_frequency_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., banned_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., whisper: _Optional[_Union[WhisperRules, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., tgi_frequency_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., banned_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
+
+class WhisperRules(_message.Message):
+    __slots__ = ("detects_language", "prefix_ids", "timestamps")
+    DETECTS_LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
+    TIMESTAMPS_FIELD_NUMBER: _ClassVar[int]
+    detects_language: bool
+    prefix_ids: _containers.RepeatedScalarFieldContainer[int]
+    timestamps: bool
+    def __init__(self, detects_language: _Optional[bool] = ..., prefix_ids: _Optional[_Iterable[int]] = ..., timestamps: _Optional[bool] = ...) -> None: ...
+
+class GenerationRules(_message.Message):
+    __slots__ = ("forced_first_id", "forced_last_id", "max_tokens", "min_tokens", "eos_id", "no_repeat_ngram_size")
+    FORCED_FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    FORCED_LAST_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EOS_ID_FIELD_NUMBER: _ClassVar[int]
+    NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    forced_first_id: int
+    forced_last_id: int
+    max_tokens: int
+    min_tokens: int
+    eos_id: int
+    no_repeat_ngram_size: int
+    def __init__(self, forced_first_id: _Optional[int] = ..., forced_last_id: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., eos_id: _Optional[int] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
