@@ -37,6 +37,7 @@ class AttentionSpec:
     # Chunked attention: the window does not slide, but starts anew at each multiple of its size.
     chunked: bool = False
     has_sinks: bool = False  # every layer passes `sinks`
+    has_relative_bias: bool = False  # layers call `run_biased`, without sinks or a soft cap
 
     def first_visible(self, position: Position) -> Position:
         """The first key that a query at `position` sees."""
@@ -107,6 +108,14 @@ class FusedRopeAttention(ABC):
         Their tokens must have the stride of those of `qkv`, which may lack the values or the keys
         too, as in `rope_and_cache`.
         """
+
+
+class BiasedAttention(ABC):
+    """An `AttentionImpl` for a spec with `has_relative_bias`."""
+
+    @abstractmethod
+    def run_biased(self, queries: Tensor, cache: Tensor, out: Tensor, bias: Tensor) -> None:
+        """`run`, with the `relative_bias` of this table added to the scaled scores."""
 
 
 class AttentionBackend(Protocol):

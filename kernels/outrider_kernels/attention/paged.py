@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
+from outrider_kernels.attention.base import (
+    AttentionImpl,
+    AttentionSpec,
+    BiasedAttention,
+    SequenceBatch,
+)
+from outrider_kernels.encoder_attention.reference import relative_bias
 from outrider_kernels.fast_paths import ATTENTION_FAST_PATHS, FastPaths
 
 
@@ -34,7 +40,7 @@ class _Sequence(NamedTuple):
     visible: Tensor | None  # [queries, keys]; None for a single query, which sees all
 
 
-class ReferenceAttention:
+class ReferenceAttention(BiasedAttention):
     """One sequence at a time."""
 
     def __init__(self, spec: AttentionSpec) -> None:
@@ -66,10 +72,7 @@ class ReferenceAttention:
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
         for span, pages, slots, visible in self._sequences:
-            keys, values = (  # [1, kv_heads, keys, head_dim]
-                half.flatten(0, 1)[None, slots].transpose(1, 2).to(out.dtype)
-                for half in cache.index_select(1, pages)
-            )
+            keys, values = _gather(cache, pages, slots, out.dtype)
             if visible is None:
                 # As queries of their KV head, a group's heads share one read of the keys.
                 grouped = queries[span].unflatten(1, (keys.shape[1], -1))
@@ -77,6 +80,16 @@ class ReferenceAttention:
             else:
                 by_head = queries[None, span].transpose(1, 2)
                 out[span] = self._attend(by_head, keys, values, visible, sinks)[0].transpose(0, 1)
+
+    def run_biased(self, queries: Tensor, cache: Tensor, out: Tensor, bias: Tensor) -> None:
+        for span, pages, slots, visible in self._sequences:
+            keys, values = _gather(cache, pages, slots, out.dtype)
+            at = torch.arange(keys.shape[2], device=keys.device)
+            mask = relative_bias(bias, at - at[span.start - span.stop :, None]).to(out.dtype)
+            if visible is not None:
+                mask.masked_fill_(~visible, -torch.inf)
+            by_head = queries[None, span].transpose(1, 2)
+            out[span] = self._attend(by_head, keys, values, mask, None)[0].transpose(0, 1)
 
     def _attend(
         self,
@@ -103,3 +116,9 @@ class ReferenceAttention:
             return scores.softmax(-1) @ values
         column = sinks.view(scores.shape[1], -1, 1).expand(*scores.shape[:-1], 1)
         return torch.cat([scores, column], -1).softmax(-1)[..., :-1] @ values
+
+
+def _gather(cache: Tensor, pages: Tensor, slots: slice, dtype: torch.dtype) -> list[Tensor]:
+    """A sequence's keys and its values, each [1, kv_heads, keys, head_dim]."""
+    halves = cache.index_select(1, pages)
+    return [half.flatten(0, 1)[None, slots].transpose(1, 2).to(dtype) for half in halves]

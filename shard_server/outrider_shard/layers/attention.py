@@ -80,6 +80,7 @@ class SelfAttention(PagedAttention, Module):
         softcap: float | None = None,
         sinks: bool = False,
         qkv_bias: bool = False,
+        unbiased: Sequence[str] = (),
         output_bias: bool = False,
         q_norm: RMSNorm | None = None,
         k_norm: RMSNorm | None = None,
@@ -148,7 +149,9 @@ class SelfAttention(PagedAttention, Module):
         assert len(outputs) != 2 or list(order) == sorted(order), "RoPE would reorder the values"
         if output_gate and output_gate != qkv_names[0]:
             outputs.insert(0, (output_gate, Split.of_heads(num_heads, heads.query, head_dim)))
-        project = partial(ColumnParallelLinear, build, bias=qkv_bias, transposed=transposed)
+        project = partial(
+            ColumnParallelLinear, build, bias=qkv_bias, unbiased=unbiased, transposed=transposed
+        )
         input_size = input_size or hidden_size
         self.qkv_proj = project("qkv_proj", input_size, outputs)
         self.kv_proj: ColumnParallelLinear | None = None

@@ -1,12 +1,13 @@
 """Linear layers. They own tensor parallelism, the fusing of projections, quantization and LoRA."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from outrider_kernels.lora import LoRASlots
+from outrider_kernels.norm_rope.reference import PlainActivation, activate
 from outrider_shard.layers.module import BuildContext, Module, Parameter
 from outrider_shard.layers.norm import Normed
 from outrider_shard.quantization.unpacked import LoadedMatrix, can_fuse, to_kernel_layout
@@ -39,6 +40,7 @@ class ColumnParallelLinear(LinearBase):
         outputs: Sequence[tuple[str, Split]],
         *,
         bias: bool = False,
+        unbiased: Collection[str] = (),
         swiglu: bool = False,
         geglu: bool = False,
         transposed: bool = False,
@@ -46,7 +48,8 @@ class ColumnParallelLinear(LinearBase):
         """`outputs` has each projection's stored name. Those of one name are stored fused.
 
         With `swiglu` there are two, and the result is silu(first) * second; `geglu` has GELU's
-        tanh form for SiLU. A `transposed` matrix is stored as [inputs, outputs].
+        tanh form for SiLU. A `transposed` matrix is stored as [inputs, outputs]. The
+        projections named in `unbiased` have no bias, though the others do.
         """
         slices = []
         for index, (stored, (_, part, order)) in enumerate(outputs):
@@ -61,6 +64,7 @@ class ColumnParallelLinear(LinearBase):
         )
         super().__init__(build.at(name), slices, (output_size, input_size), bias)
         self._swiglu, self._geglu = swiglu, geglu
+        self._unbiased = {build.name(stored) for stored in unbiased}
         self._is_fused = True
 
     def load_weights(self, weights: Weights) -> None:
@@ -73,7 +77,12 @@ class ColumnParallelLinear(LinearBase):
         )
         self._is_fused, self._gemm_widths = is_fused, [len(one) for one in joined]
         if self.bias:
-            stored = [_read_bias(weights, part) for part in self.slices]
+            stored = [
+                torch.zeros(part.outputs.taken, dtype=weights.dtype, device=weights.device)
+                if part.name in self._unbiased
+                else _read_bias(weights, part)
+                for part in self.slices
+            ]
             biases = [torch.cat(stored[run]) for run in runs]
             self.bias.fill(biases[0] if is_fused else biases)
 
@@ -92,6 +101,15 @@ class ColumnParallelLinear(LinearBase):
             return y
         gates, values = y.chunk(2, 1)
         return ops.act_and_mul(gates, values, "silu" if self._swiglu else "gelu_tanh")
+
+    def activated(
+        self, x: Normed, activation: PlainActivation, lora_slots: Tensor | None = None
+    ) -> Tensor:
+        """For a projection without a gate."""
+        if not self._is_fused:
+            return activate(self(x, lora_slots), activation)
+        bias = self.bias.data if self.bias else None
+        return self._ops.linear_activated(*x, self.weight.data, bias, activation)
 
     def split(self, x: Normed, lora_slots: Tensor | None, widths: list[int]) -> Sequence[Tensor]:
         """The result in parts, whose rows may be strided. Separate GEMMs then need no copy."""

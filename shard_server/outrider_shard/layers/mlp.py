@@ -10,7 +10,7 @@ from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
 from outrider_shard.layers.module import BuildContext, Module, check_positive
 from outrider_shard.layers.norm import Normed
 
-Activation = Literal["swiglu", "geglu", "gelu", "gelu_tanh", "relu2"]
+Activation = Literal["swiglu", "geglu", "geglu_exact", "gelu", "gelu_tanh", "relu", "silu", "relu2"]
 
 
 class MLP(Module):
@@ -56,9 +56,14 @@ class MLP(Module):
 
     def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
         """residual + mlp(x), in place; or without a residual, mlp(x) as a new tensor."""
-        wide = self.gate_up_proj(x, ctx.lora_slots)  # which applies a gated activation itself
-        if self._activation in ("gelu", "gelu_tanh"):
-            wide = self._ops.gelu(wide, tanh_approx=self._activation == "gelu_tanh")
-        elif self._activation == "relu2":
-            wide = wide.relu_().square_()
+        match self._activation:
+            case "swiglu" | "geglu":
+                wide = self.gate_up_proj(x, ctx.lora_slots)  # which applies these itself
+            case "geglu_exact":
+                gates, values = self.gate_up_proj(x, ctx.lora_slots).chunk(2, 1)
+                wide = self._ops.act_and_mul(gates, values, "gelu")
+            case "relu2":
+                wide = self.gate_up_proj(x, ctx.lora_slots).relu_().square_()
+            case plain:
+                wide = self.gate_up_proj.activated(x, plain, ctx.lora_slots)
         return self.down_proj(wide, residual, ctx.lora_slots)

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from outrider_kernels.ops import RMSNormWeights
+from outrider_kernels.ops import LayerNormWeights, RMSNormWeights
 from outrider_shard.layers.module import BuildContext, Module, Parameter
 from outrider_shard.weights.readers import Weights
 
@@ -87,15 +86,16 @@ class LayerNorm(Module):
     def __init__(self, build: BuildContext, size: int, eps: float, *, bias: bool = True) -> None:
         self.weight = Parameter(build.name("weight"), size)
         self.bias = Parameter(build.name("bias"), size) if bias else None
-        self._eps = eps
+        self._eps, self._ops = eps, build.ops
 
     def load_weights(self, weights: Weights) -> None:
         for parameter in filter(None, (self.weight, self.bias)):
             parameter.fill(parameter.read(weights))
 
-    def __call__(self, x: Tensor) -> Normed:
-        bias = self.bias.data if self.bias else None
-        return Normed(functional.layer_norm(x, x.shape[1:], self.weight.data, bias, self._eps))
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Normed:
+        """The norm of x + residual, as a new tensor."""
+        norm = LayerNormWeights(self.weight.data, self.bias.data if self.bias else None, self._eps)
+        return Normed(self._ops.layer_norm(x, norm, residual))
 
 
 Norm = RMSNorm | LayerNorm
