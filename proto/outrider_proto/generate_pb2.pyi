@@ -12,7 +12,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "drafter", "fixed_acceptance_length", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_context_extended", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason", "stage_count", "version", "pooling")
+    __slots__ = ("rank", "world_size", "device", "dtype", "attention", "vocab_size", "max_positions", "cache_groups", "epoch", "device_name", "checkpoint", "draft_tokens", "drafter", "fixed_acceptance_length", "tier", "tier_reason", "rope_switch", "is_encoder_decoder", "deterministic", "is_context_extended", "quantization", "kv_cache_dtype", "adapters", "adapter_slots", "loads_adapters", "vision", "no_vision_reason", "stage_count", "version", "pooling", "encoder")
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class InfoResponse(_message.Message):
     STAGE_COUNT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     rank: int
     world_size: int
     device: str
@@ -73,7 +74,18 @@ class InfoResponse(_message.Message):
     stage_count: int
     version: str
     pooling: PoolingInfo
-    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., drafter: _Optional[str] = ..., fixed_acceptance_length: _Optional[float] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_context_extended: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., version: _Optional[str] = ..., pooling: _Optional[_Union[PoolingInfo, _Mapping]] = ...) -> None: ...
+    encoder: EncoderInfo
+    def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., drafter: _Optional[str] = ..., fixed_acceptance_length: _Optional[float] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_context_extended: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., version: _Optional[str] = ..., pooling: _Optional[_Union[PoolingInfo, _Mapping]] = ..., encoder: _Optional[_Union[EncoderInfo, _Mapping]] = ...) -> None: ...
+
+class EncoderInfo(_message.Message):
+    __slots__ = ("audio_samples", "audio_tokens", "decoder_start_id")
+    AUDIO_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DECODER_START_ID_FIELD_NUMBER: _ClassVar[int]
+    audio_samples: int
+    audio_tokens: int
+    decoder_start_id: int
+    def __init__(self, audio_samples: _Optional[int] = ..., audio_tokens: _Optional[int] = ..., decoder_start_id: _Optional[int] = ...) -> None: ...
 
 class PoolingInfo(_message.Message):
     __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_matryoshka", "token_types", "uses_chat_template", "adds_generation_prompt", "scores_by_logits")
@@ -215,11 +227,13 @@ class CacheGroup(_message.Message):
         KIND_WINDOW: _ClassVar[CacheGroup.Kind]
         KIND_STATE: _ClassVar[CacheGroup.Kind]
         KIND_PRIVATE: _ClassVar[CacheGroup.Kind]
+        KIND_CROSS: _ClassVar[CacheGroup.Kind]
     KIND_UNSPECIFIED: CacheGroup.Kind
     KIND_FULL: CacheGroup.Kind
     KIND_WINDOW: CacheGroup.Kind
     KIND_STATE: CacheGroup.Kind
     KIND_PRIVATE: CacheGroup.Kind
+    KIND_CROSS: CacheGroup.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -317,7 +331,7 @@ class DraftCost(_message.Message):
     def __init__(self, draft_tokens: _Optional[int] = ..., rows: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., host_wait_seconds: _Optional[float] = ..., beside_prefill: _Optional[bool] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "window_key_seconds", "window_tokens", "prefill_token_seconds", "prefill_key_seconds", "score_token_seconds", "shares_cores")
+    __slots__ = ("pass_seconds", "decode_key_seconds", "shared_key_seconds", "window_key_seconds", "window_tokens", "prefill_token_seconds", "prefill_key_seconds", "score_token_seconds", "encoder_token_seconds", "shares_cores")
     PASS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARED_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -326,6 +340,7 @@ class StepCosts(_message.Message):
     PREFILL_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_KEY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORE_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARES_CORES_FIELD_NUMBER: _ClassVar[int]
     pass_seconds: float
     decode_key_seconds: float
@@ -335,8 +350,9 @@ class StepCosts(_message.Message):
     prefill_token_seconds: float
     prefill_key_seconds: float
     score_token_seconds: float
+    encoder_token_seconds: float
     shares_cores: bool
-    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., window_key_seconds: _Optional[float] = ..., window_tokens: _Optional[int] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ..., score_token_seconds: _Optional[float] = ..., shares_cores: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pass_seconds: _Optional[float] = ..., decode_key_seconds: _Optional[float] = ..., shared_key_seconds: _Optional[float] = ..., window_key_seconds: _Optional[float] = ..., window_tokens: _Optional[int] = ..., prefill_token_seconds: _Optional[float] = ..., prefill_key_seconds: _Optional[float] = ..., score_token_seconds: _Optional[float] = ..., encoder_token_seconds: _Optional[float] = ..., shares_cores: _Optional[bool] = ...) -> None: ...
 
 class ProfileRequest(_message.Message):
     __slots__ = ("seconds",)
@@ -351,7 +367,7 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "prefill", "decode", "sequences")
+    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "encoder_runs", "prefill", "decode", "sequences")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RESIZES_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +378,7 @@ class Step(_message.Message):
     RELEASED_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_RUNS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -375,10 +392,11 @@ class Step(_message.Message):
     released_rows: _containers.RepeatedScalarFieldContainer[int]
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
     new_pages: _containers.RepeatedCompositeFieldContainer[NewPages]
+    encoder_runs: _containers.RepeatedCompositeFieldContainer[EncoderRun]
     prefill: Prefill
     decode: Decode
     sequences: Sequences
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., encoder_runs: _Optional[_Iterable[_Union[EncoderRun, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
 
 class Sequences(_message.Message):
     __slots__ = ("token_ids", "token_types", "lengths", "unpooled_tokens", "traced_tokens")
@@ -449,8 +467,16 @@ class Encode(_message.Message):
     cost: int
     def __init__(self, name: _Optional[str] = ..., cost: _Optional[int] = ...) -> None: ...
 
+class EncoderRun(_message.Message):
+    __slots__ = ("content", "pages")
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, content: _Optional[bytes] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images", "unpooled_tokens")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images", "encoder_tokens", "unpooled_tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -460,6 +486,7 @@ class NewRow(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     UNPOOLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     row: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -470,8 +497,9 @@ class NewRow(_message.Message):
     traceparent: str
     adapter: str
     images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    encoder_tokens: int
     unpooled_tokens: int
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., encoder_tokens: _Optional[int] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
 
 class ImageSpan(_message.Message):
     __slots__ = ("name", "start", "end", "columns")

@@ -68,7 +68,7 @@ class SequenceBatch:
     kv_counts: Ints  # computed tokens plus queries
     shared: Sequence[SharedPrefix] = ()  # a hint; no sequence is in two
     # For bidirectional attention in a prefill: the position of the last key that each query sees,
-    # [queries]. It never decreases within a sequence, and is one of its queries' positions. None is
+    # [queries]. It never decreases within a sequence, and is below its `kv_counts`. None is
     # causal. A sliding window still counts back from the query.
     last_seen: Tensor | None = None
 

@@ -61,7 +61,7 @@ class ReferenceAttention(BiasedAttention):
             queries, visible = slice(start, start + query_count), None
             if query_count > 1:
                 at = torch.arange(first, kv_count, device=pages.device)
-                positions = at[-query_count:]
+                positions = torch.arange(kv_count - query_count, kv_count, device=pages.device)
                 last = positions if sequences.last_seen is None else sequences.last_seen[queries]
                 visible = (at <= last[:, None]) & (
                     at >= self._spec.first_visible(positions)[:, None]

@@ -32,7 +32,9 @@ class LoadBalancer:
         }
         max_requests = _BUSIER_TIMES * min(r.request_count for r in replicas) + _BUSIER_BY
         uncached = {
-            replica: len(request.tokens) - replica.cached_tokens(request)
+            replica: len(request.tokens)
+            - replica.cached_tokens(request)
+            + replica.tokens_to_encode(request)
             for replica in replicas
             if replica.request_count < max_requests
         }

@@ -72,7 +72,7 @@ class ReplicaPool:
             try:
                 for previous, request in zip([None, *requests], requests, strict=False):
                     request.adapter = digest
-                    same_prompt = previous is not None and previous.tokens == request.tokens
+                    same_prompt = previous is not None and _have_same_prompt(previous, request)
                     replica = self._replica_of[previous] if previous and same_prompt else None
                     self._submit(request, replica)
                 yield requests
@@ -186,12 +186,16 @@ class ReplicaPool:
         return found
 
 
+def _have_same_prompt(one: Request, other: Request) -> bool:
+    return one.tokens == other.tokens and one.cache_scope == other.cache_scope
+
+
 def _requests(message: EngineRequest, sinks: Iterator[OutputSink]) -> Iterator[Request]:
     """One for each choice."""
     for index, prompt in enumerate(message.prompts):
         first = Request(
-            pack(prompt.prompt_ids),
-            len(prompt.prompt_ids) + prompt.max_new_tokens,
+            pack(prompt.decoder_ids),
+            len(prompt.decoder_ids) + prompt.max_new_tokens,
             prompt.samplings[0],
             next(sinks),
             cache_scope=message.cache_scope,
@@ -200,6 +204,7 @@ def _requests(message: EngineRequest, sinks: Iterator[OutputSink]) -> Iterator[R
             score_prompt=message.score_prompt,
             traceparent="" if index else message.traceparent,
             images=prompt.images,
+            encoder_input=prompt.encoder_input,
             message_ends=prompt.message_ends,
         )
         yield first

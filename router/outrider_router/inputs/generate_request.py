@@ -27,6 +27,8 @@ class GenerateRequest:
     prompts: Sequence[Prompt]
     sampling: pb.Sampling  # without the seed, and without the token ids that we have to look up
     choices: int = 1  # for each prompt
+    # For a speech model, a clip for each prompt: little-endian int16 samples, mono, at 16 kHz.
+    audio: Sequence[bytes] = ()
     seed: int | None = None
     add_special_tokens: bool | None = None  # by default, to a text that no template has written
     truncate: int | None = None  # keep only this many of each prompt's tokens

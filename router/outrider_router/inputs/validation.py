@@ -10,6 +10,7 @@ import numpy as np
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.encoder_inputs import encoder_input_for
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.message_ends import find_message_ends
@@ -18,7 +19,7 @@ from outrider_router.inputs.token_cache import TokenCache
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
-from outrider_router.scheduler.request import ImageSpan
+from outrider_router.scheduler.request import EncoderInput, ImageSpan
 from outrider_router.shard_client.limits import Limits
 
 _MAX_BAD_WORD_TOKENS = 4096
@@ -33,6 +34,11 @@ class TokenizedPrompt(msgspec.Struct):
     max_new_tokens: int
     samplings: list[pb.Sampling]  # one for each choice
     message_ends: MessageEnds = MessageEnds()
+    encoder_input: EncoderInput | None = None
+
+    @property
+    def decoder_ids(self) -> TokenIds:
+        return _decoder_ids(self.prompt_ids, self.encoder_input)
 
 
 class EngineRequest(msgspec.Struct):
@@ -51,7 +57,7 @@ class EngineRequest(msgspec.Struct):
 def is_quick_to_validate(request: GenerateRequest) -> bool:
     """Whether it has no text and few ids, so that handing it to a thread would cost more."""
     sampling, size = request.sampling, len(request.stop_token_ids)
-    if request.bad_words or request.thinking_budget or sampling.HasField("dry"):
+    if request.audio or request.bad_words or request.thinking_budget or sampling.HasField("dry"):
         return False
     for prompt in request.prompts:
         if not isinstance(prompt, list):
@@ -97,7 +103,7 @@ def validate(
     reasoning_start_id = next(iter(marker_ids), None)
 
     tokenized = []
-    for prompt in prompts:
+    for prompt, clip in zip(prompts, request.audio or [None] * len(prompts), strict=True):
         plain = prompt.prompt if isinstance(prompt, MultimodalPrompt) else prompt
         cached = (
             partial(token_cache.ids_within, scope=_text_scope(request, prompt))
@@ -110,11 +116,21 @@ def validate(
             if isinstance(prompt, MultimodalPrompt)
             else ()
         )
-        new_tokens = _new_tokens(request, len(token_ids), limits)
+        encoder_input = encoder_input_for(token_ids, clip, limits.encoder)
+        row_ids = _decoder_ids(token_ids, encoder_input)
+        new_tokens = _new_tokens(request, len(token_ids), len(row_ids), limits)
         samplings = list(_seeded(sampling, request))
-        ends = find_message_ends(token_ids, tokenizer.eos_ids, reasoning_start_id)
-        tokenized.append(TokenizedPrompt(token_ids, images, new_tokens, samplings, ends))
+        ends = find_message_ends(row_ids, tokenizer.eos_ids, reasoning_start_id)
+        tokenized.append(
+            TokenizedPrompt(token_ids, images, new_tokens, samplings, ends, encoder_input)
+        )
     return EngineRequest(tokenized, end_ids, scope, request.priority, request.score_prompt)
+
+
+def _decoder_ids(prompt_ids: TokenIds, encoder_input: EncoderInput | None) -> TokenIds:
+    if encoder_input is None or encoder_input.decoder_start_id is None:
+        return prompt_ids
+    return pack([encoder_input.decoder_start_id])
 
 
 def _text_scope(request: GenerateRequest, prompt: Prompt | MultimodalPrompt) -> bytes:
@@ -164,13 +180,21 @@ def _seeded(sampling: pb.Sampling, request: GenerateRequest) -> Iterator[pb.Samp
         yield seeded
 
 
-def _new_tokens(request: GenerateRequest, prompt_tokens: int, limits: Limits) -> int:
+def _new_tokens(
+    request: GenerateRequest, prompt_tokens: int, decoder_tokens: int, limits: Limits
+) -> int:
     room = limits.max_total_tokens - prompt_tokens
     if request.required_new_tokens > room:
         raise InvalidRequestError(
             f"the prompt's {prompt_tokens} tokens and {request.max_new_tokens} new ones exceed "
             f"the limit of {limits.max_total_tokens} tokens in total"
         )
+    if limits.encoder:
+        room = min(room, limits.encoder.max_decoder_tokens - decoder_tokens)
+        if request.required_new_tokens > room:
+            raise InvalidRequestError(
+                f"{request.required_new_tokens} new tokens exceed the decoder's limit of {room}"
+            )
     new_tokens = min(request.max_new_tokens or room, room)
     if request.sampling.min_tokens > new_tokens:
         raise InvalidRequestError(f"min_tokens must be at most the output's limit of {new_tokens}")

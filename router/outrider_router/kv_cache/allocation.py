@@ -1,11 +1,19 @@
 """The pages that one request holds, in every cache group."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.radix_tree import Node
+
+
+class EncoderKey(NamedTuple):
+    """Requests to an encoder-decoder share their cross-attention pages if this is equal."""
+
+    name: Hashable
+    token_count: int
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +45,7 @@ class PageAllocation:
     node: Node
     scope: bytes
     token_count: int  # at admission
+    encoder_key: EncoderKey | None = None
     matched_pages: int = 0  # the prefix hit as far as full attention goes
     # The prefix hit that is used. Shared pages beyond it are recomputed: for another cache group,
     # for their prompt logprobs, or with the rest of their image.

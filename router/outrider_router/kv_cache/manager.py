@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.allocation import PageAllocation
+from outrider_router.kv_cache.allocation import EncoderKey, PageAllocation
 from outrider_router.kv_cache.balancer import PoolBalancer
 from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.groups.bounded import BoundedManager
+from outrider_router.kv_cache.groups.cross_attention import CrossAttentionManager
 from outrider_router.kv_cache.groups.full_attention import FullAttentionManager
 from outrider_router.kv_cache.groups.group_manager import CacheGroupManager
 from outrider_router.kv_cache.groups.sliding_window import SlidingWindowManager
@@ -43,8 +44,12 @@ class KVCacheManager:
         self.host = HostCache(host_page_counts, size, full_groups) if host_page_counts else None
         self._bounded: list[BoundedManager] = []
         self.states: list[StateManager] = []
+        self.cross: CrossAttentionManager | None = None
         for index, (group, count) in enumerate(zip(groups, page_counts, strict=True)):
             if index in full_groups:
+                continue
+            if group.kind == pb.CacheGroup.KIND_CROSS:
+                self.cross = CrossAttentionManager(index, count, size, caches=prefix_caching)
                 continue
             pool = PagePool(index, 0 if shared_pool else count, self.host)
             if group.kind == pb.CacheGroup.KIND_WINDOW:
@@ -64,6 +69,7 @@ class KVCacheManager:
             else None
         )
         self._managers: list[CacheGroupManager] = [self.full, *self._bounded]
+        self._managers += [self.cross] if self.cross else []
         # A state exists only at the end of a page.
         self._has_partial_hits = all(group.kind != pb.CacheGroup.KIND_STATE for group in groups)
         self.clear()
@@ -160,6 +166,7 @@ class KVCacheManager:
         may_start_at: Callable[[int], bool] = lambda position: True,
         ends: Sequence[int] = (),
         checkpoints: Mapping[int, Retention] | None = None,
+        encoder_key: EncoderKey | None = None,
     ) -> PageAllocation | None:
         """Pages for `tokens`, reusing their cached prefix. None if under `spare_pages` would stay.
 
@@ -168,7 +175,7 @@ class KVCacheManager:
         """
         # The last token is always computed: sampling needs its logits.
         node, matched = self.full.tree.pin(scope, reusable := tokens[:-1])
-        allocation = PageAllocation(matched, len(matched), node, scope, len(tokens))
+        allocation = PageAllocation(matched, len(matched), node, scope, len(tokens), encoder_key)
         allocation.checkpoints.update(checkpoints or {})
         waits = self.balancer and self.balancer.should_wait(allocation)
         if not waits and self.full.can_allocate(allocation, spare_pages):

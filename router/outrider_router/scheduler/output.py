@@ -65,6 +65,7 @@ class SchedulerOutput:
         new_row = self.step.new_rows.add(
             row=state.row,
             images=images,
+            encoder_tokens=request.encoder_input.token_count if request.encoder_input else 0,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=state.scheduled_tokens,
             sampling=request.sampling,

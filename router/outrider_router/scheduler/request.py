@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.kv_cache.allocation import PageAllocation
+from outrider_router.kv_cache.allocation import EncoderKey, PageAllocation
 from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
 from outrider_router.kv_cache.score_cache import Scoring
@@ -41,6 +41,15 @@ class ImageSpan(NamedTuple):
         """What stands for its tokens in the prefix cache: its hash, repeated."""
         words = pack([word | _NO_TOKEN_ID for word in memoryview(self.image.digest).cast("Q")])
         return (words * (self.end - self.start))[: self.end - self.start]
+
+
+class EncoderInput(NamedTuple):
+    """What an encoder-decoder's encoder reads: a text, or a clip of audio."""
+
+    content: bytes  # as in `pb.EncoderRun`
+    digest: bytes  # of that
+    token_count: int  # of the encoder's output
+    decoder_start_id: int | None = None  # for a text: the decoder's whole prompt
 
 
 @dataclass(slots=True)
@@ -89,6 +98,7 @@ class Request:
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
     images: Sequence[ImageSpan] = ()
+    encoder_input: EncoderInput | None = None  # then `tokens` are the decoder's
     message_ends: MessageEnds = field(default_factory=MessageEnds)
     prompt_tokens: int = field(init=False)
     drafts: DraftRecord = field(init=False)
@@ -104,6 +114,8 @@ class Request:
         self.prompt_tokens = len(self.tokens)
         self.drafts = DraftRecord.of(self.sampling)
         self._prompt_ids = self.tokens[: self.images[-1].end if self.images else 0]
+        if self.encoder_input:  # every key and value of the decoder depends on it
+            self.cache_scope += self.encoder_input.digest
         for span in self.images:
             self.tokens[span.start : span.end] = span.keys()
 
@@ -140,6 +152,13 @@ class Request:
     @property
     def image_ends(self) -> list[int]:
         return [span.end for span in self.images]
+
+    def encoder_key(self, *, is_shared: bool) -> EncoderKey | None:
+        """Unless it `is_shared`, only the choices of one client request have the same."""
+        if self.encoder_input is None:
+            return None
+        name = self.cache_scope if is_shared else (self.cache_scope, self.group)
+        return EncoderKey(name, self.encoder_input.token_count)
 
     def image_key(self, span: ImageSpan) -> bytes:
         """Scopes do not share encoded images either: a quick answer would tell of a hit."""

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from outrider_router.kv_cache.allocation import EncoderKey
 from outrider_router.kv_cache.checkpoints import longest_hit, plan_checkpoints
 from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.manager import KVCacheManager
@@ -58,6 +59,11 @@ class RunningBatch:
             return self.kv_cache.scored_tokens(request.tokens, scope, request.sampling.top_logprobs)
         return self.kv_cache.cached_tokens(request.tokens, scope, request.image_ends)
 
+    def tokens_to_encode(self, request: Request) -> int:
+        """Those of an encoder-decoder's input, unless its cross-attention pages are there."""
+        cross, key = self.kv_cache.cross, self._encoder_key(request)
+        return key.token_count if cross and key and key not in cross else 0
+
     def partial_prefills(self) -> list[Request]:
         return [
             r for r, state in self.running.items() if state.scheduled_tokens < state.sent_tokens
@@ -88,6 +94,8 @@ class RunningBatch:
         groups = self._find_groups([state.allocation for state in running.values()])
         keys = sum([state.scheduled_tokens for state in running.values()])
         shared = sum(len(rows) * pages for rows, pages in groups) * self.kv_cache.page_tokens
+        if (cross := self.kv_cache.cross) and running:
+            keys += cross.attended_tokens * len(running) // len(self.running)
         return DecodeLoad(len(running), keys - shared, shared), groups
 
     def rebalance(self) -> bool:
@@ -132,6 +140,7 @@ class RunningBatch:
             may_start_at=lambda position: request.chunk_boundaries(position)[0] == position,
             ends=request.image_ends,
             checkpoints=self._checkpoints(request),
+            encoder_key=self._encoder_key(request),
         )
         if allocation is None:
             self._blocked = (request, self.kv_cache, self.kv_cache.free_events)
@@ -151,6 +160,9 @@ class RunningBatch:
                 request.tokens = request.tokens[:]  # its forks share the array
                 request.sink.put(EngineCoreOutput(cached_tokens=cached_tokens))
             output.add_row(request, state, self.encoder_cache.names(request))
+            cross, encoder_input = self.kv_cache.cross, request.encoder_input
+            if cross and encoder_input and (pages := cross.take_unwritten(allocation)):
+                output.step.encoder_runs.add(content=encoder_input.content, pages=pages)
         return request in self.running
 
     def preempt_for(self, first: Request, max_rows: int) -> None:
@@ -245,6 +257,9 @@ class RunningBatch:
             self.kv_cache.note_progress(state.allocation, computed_tokens)
             if computed_tokens > (len(state.allocation.pages) - 1) * self.kv_cache.page_tokens:
                 del self._entering[request]
+
+    def _encoder_key(self, request: Request) -> EncoderKey | None:
+        return request.encoder_key(is_shared=self.kv_cache.full.prefix_caching)
 
     def _checkpoints(self, request: Request) -> dict[int, Retention]:
         if not self.kv_cache.bounded_pools:

@@ -71,6 +71,9 @@ class Scheduler:
     def cached_tokens(self, request: Request) -> int:
         return self._batch.cached_tokens(request)
 
+    def tokens_to_encode(self, request: Request) -> int:
+        return self._batch.tokens_to_encode(request)
+
     def add_request(self, request: Request) -> None:
         self._crash_isolator.watch(request)  # it may come from a replica that has crashed
         self._batch.request_queue.add(request)

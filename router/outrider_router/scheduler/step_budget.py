@@ -208,14 +208,31 @@ class ChunkBudget:
         self._tokens -= count
         return count
 
+    def has_room_to_encode(self, tokens: int) -> bool:
+        """Whether the step can take one more input of an encoder-decoder, which is not chunked."""
+        if (costs := self._costs) is not None and self._decoding.rows:
+            seconds = self._prefill_seconds + tokens * costs.encoder_token_seconds
+            if seconds > self._seconds_beside_decoding(costs):
+                return False
+        return tokens <= self._tokens_left
+
+    def take_encoder_run(self, tokens: int) -> None:
+        """A step's first may be over the budget."""
+        self._prefill_seconds += tokens * self._costs.encoder_token_seconds if self._costs else 0
+        self._tokens_left -= tokens
+        self.is_spent |= self._tokens_left <= 0
+
+    def _seconds_beside_decoding(self, costs: pb.StepCosts) -> float:
+        decode_seconds = self._decoding.seconds(costs)
+        return max(_PAUSE_SECONDS - decode_seconds, _PROMPT_SHARE * decode_seconds)
+
     def _left_of_slice(self, costs: pb.StepCosts) -> float:
         whole = _slice_seconds(costs)
         seconds = max(whole - self._decoding.row_seconds(costs), _MIN_PROMPT_SHARE * whole)
         return seconds - self._prefill_seconds
 
     def _room_in_time(self, costs: pb.StepCosts, chunk_seconds: Callable[[int], float]) -> int:
-        decode_seconds = self._decoding.seconds(costs)
-        seconds = max(_PAUSE_SECONDS - decode_seconds, _PROMPT_SHARE * decode_seconds)
+        seconds = self._seconds_beside_decoding(costs)
         room = _TILE_TOKENS - self._tokens % _TILE_TOKENS
         while room < self._tokens_left:
             more = room + (_TILE_TOKENS if self._tokens + room < _WAVE_TOKENS else _WAVE_TOKENS)

@@ -163,8 +163,15 @@ class StepBuilder:
         return most is None or self._batch.fair_queue.running_beside(request) < most
 
     def admit(self, output: SchedulerOutput, request: Request, budget: ChunkBudget) -> bool:
+        """An encoder-decoder's input is encoded whole, in the step that admits its request."""
+        encoded = self._batch.tokens_to_encode(request)
+        if encoded and output.step.encoder_runs and not budget.has_room_to_encode(encoded):
+            budget.is_spent = True
+            return False
         if is_admitted := self._batch.admit(output, request):
             self.prefill(output, request, budget)
+            if encoded:
+                budget.take_encoder_run(encoded)
         return is_admitted
 
     def prefill(

@@ -14,6 +14,16 @@ _MAX_BUFFER_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
+class EncoderLimits:
+    """Of an encoder-decoder with a cross-attention group. Most are as in `pb.EncoderInfo`."""
+
+    max_decoder_tokens: int
+    decoder_start_id: int
+    audio_samples: int = 0
+    audio_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class Limits:
     """The limits that requests are validated against, as `/info` reports them."""
 
@@ -24,6 +34,7 @@ class Limits:
     max_batch_total_tokens: int
     vocab_size: int
     is_encoder_decoder: bool = False
+    encoder: EncoderLimits | None = None
 
 
 def caches_prefixes(config: OutriderConfig, info: pb.InfoResponse) -> bool:
@@ -75,6 +86,19 @@ def final_limits(
             "that the KV cache holds"
         )
     total = config.scheduler.max_total_tokens or min(request.max_total_tokens, capacity)
+    max_input, encoder = total - 1, None
+    if info.HasField("encoder"):
+        given = info.encoder
+        encoder = EncoderLimits(
+            total, given.decoder_start_id, given.audio_samples, given.audio_tokens
+        )
+        if not (given.audio_samples or config.scheduler.max_total_tokens):
+            max_input, total = total, 2 * total  # the text and the output each have the context
+            if (config.scheduler.max_input_tokens or 0) > max_input:
+                raise StartupError(
+                    f"--max-input-tokens {config.scheduler.max_input_tokens} exceeds "
+                    f"the encoder's limit of {max_input} tokens"
+                )
     if config.scheduler.max_input_tokens and config.scheduler.max_input_tokens >= total:
         raise StartupError(
             f"--max-input-tokens {config.scheduler.max_input_tokens} must be below "
@@ -82,10 +106,11 @@ def final_limits(
         )
     return Limits(
         max_concurrent_requests=config.request_cap,
-        max_input_tokens=config.scheduler.max_input_tokens or total - 1,
+        max_input_tokens=config.scheduler.max_input_tokens or max_input,
         max_total_tokens=total,
         max_batch_prefill_tokens=response.max_prefill_tokens,
         max_batch_total_tokens=capacity,
         vocab_size=info.vocab_size,
         is_encoder_decoder=info.is_encoder_decoder,
+        encoder=encoder,
     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.kv_cache.overlay import StateOverlay, WindowOverlay, WindowPacking
 from outrider_shard.layers.cache_spec import (
+    CROSS_GROUP,
     CompressedCacheSpec,
     StateCacheSpec,
     keeps_every_token,
@@ -24,6 +25,7 @@ _CACHED_STATES = 256  # beside two for each row
 _RUN_STATES = 2
 # Pages of a model without attention take no memory here, but the router keeps their ids and tokens.
 _MOST_EMPTY_PAGES = pages_for(1 << 23)
+_CACHED_INPUTS = 64  # of an encoder-decoder, beside one for each row
 _MOST_RUNS = 1024  # smaller ones would waste little less, and change hands more often
 
 
@@ -42,6 +44,8 @@ class PoolSizes(NamedTuple):
                 total += (self.scratch_pages[index] + 1) * sizes[index]
             if group.kind == group.KIND_STATE:
                 parts.append(f"{self.page_counts[index]} recurrent states")
+            elif group.kind == group.KIND_CROSS:
+                parts.append(f"{self.page_counts[index] * group.page_tokens} of the encoder")
             elif group.window_tokens:
                 parts.append(f"{self.page_counts[index] * group.page_tokens} in sliding windows")
         return f"{(' or ' if self.shared else ' and ').join(parts)} ({total / 2**30:.1f} GiB)"
@@ -77,12 +81,16 @@ class CacheSizer:
             row_pages = pages_for(limits.max_total_tokens)
             self._max_pages = min(limits.max_rows * row_pages, max(_MOST_EMPTY_PAGES, row_pages))
         self._most_states = 2 * limits.max_rows + _CACHED_STATES
+        # Of an encoder-decoder's longest input.
+        self._input_pages = pages_for(traits.max_encoder_tokens(limits.max_total_tokens))
+        self._cross_bytes = sizes[CROSS_GROUP] if self._input_pages else 0
 
     def cpu_budget(self) -> int:
         """A host has other uses for its memory, but the longest row should fit."""
         pages = pages_for(self._limits.max_cache_tokens or self._limits.max_total_tokens)
         pages += 2 * max((self._min_pages(window) for window, _ in self._windows), default=0)
         needed = math.ceil(pages * (self._full_bytes + self._window_bytes))
+        needed += max(pages, self._input_pages) * self._cross_bytes
         if self._state_bytes:
             needed = 2 * max(needed, _MIN_STATES * self._state_bytes)
         return max(_CPU_BUDGET_BYTES, needed)
@@ -155,6 +163,8 @@ class CacheSizer:
 
     def page_counts(self, budget: int) -> list[int]:
         """Fixed counts with which any row that fits group 0 can run, or else some under 1."""
+        if self._input_pages:
+            return self._encoder_decoder_counts(budget)
         for_states = budget - self._max_pages if self._has_only_states else budget // 2
         states = min(for_states // (self._state_bytes or 1), self._most_states)
         full, windows = self._paged_counts(budget - states * self._state_bytes)
@@ -163,6 +173,15 @@ class CacheSizer:
             full if keeps_every_token(group) else windows.pop(0) if group.window_tokens else states
             for group in self._groups
         ]
+
+    def _encoder_decoder_counts(self, budget: int) -> list[int]:
+        """In the proportion of the longest row and input. Either may leave the other more."""
+        rows, row_pages = self._limits.max_rows, pages_for(self._limits.max_total_tokens)
+        longest = row_pages * self._full_bytes + self._input_pages * self._cross_bytes
+        most = min((rows + _CACHED_INPUTS) * self._input_pages, self._max_pages)
+        cross = max(min(budget * self._input_pages // longest, most), self._input_pages)
+        full = (budget - cross * self._cross_bytes) // self._full_bytes
+        return [min(full, (rows + _CACHED_INPUTS) * row_pages, self._max_pages), cross]
 
     def _paged_counts(self, budget: int) -> tuple[int, list[int]]:
         """The count of every full group, and that of each sliding window."""

@@ -14,6 +14,7 @@ from outrider_kernels.attention import (
     BackendUnavailableError,
     choose_backend,
 )
+from outrider_kernels.attention.cross import CrossAttentionBackend
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.latent_attention import (
@@ -35,6 +36,7 @@ from outrider_shard.layers.cache_spec import (
     PAGE_TOKENS,
     CacheSpec,
     CompressedCacheSpec,
+    CrossCacheSpec,
     LayerCache,
     PrivateCacheSpec,
 )
@@ -72,7 +74,9 @@ class AttentionBackends:
         self._group_ids = group_ids
         local = {cache.spec: cache.kernel_spec for cache in caches}
         self._attention = {
-            spec: _choose(kernel_spec, config, fast_paths)
+            spec: _choose(
+                kernel_spec, config, fast_paths, is_cross=isinstance(spec, CrossCacheSpec)
+            )
             for spec in group_ids
             if isinstance(kernel_spec := local.get(spec), AttentionSpec | LatentAttentionSpec)
         }
@@ -130,7 +134,11 @@ class AttentionBackends:
 
 
 def _choose(
-    spec: AttentionSpec | LatentAttentionSpec, config: OutriderConfig, fast_paths: FastPaths
+    spec: AttentionSpec | LatentAttentionSpec,
+    config: OutriderConfig,
+    fast_paths: FastPaths,
+    *,
+    is_cross: bool,
 ) -> AttentionBackend | LatentAttentionBackend:
     spec, forced = replace(spec, invariant=config.kernel.deterministic), config.kernel.attention
     backend: AttentionBackend | LatentAttentionBackend
@@ -140,6 +148,8 @@ def _choose(
             kind = "latent attention"
             if config.cache.kv_cache_dtype:
                 log.info("--kv-cache-dtype leaves the latent cache in %s", spec.dtype)
+        elif is_cross:
+            return CrossAttentionBackend(spec, forced, fast_paths)
         else:
             backend, reason = choose_backend(spec, forced, fast_paths)
             kind = f"attention in windows of {spec.window}" if spec.window else "attention"

@@ -14,6 +14,7 @@ import torch
 from outrider_proto import generate_pb2 as pb
 
 PAGE_TOKENS = 16
+CROSS_GROUP = 1  # an encoder-decoder has just two groups
 
 
 class AttentionCacheSpec(NamedTuple):
@@ -62,6 +63,15 @@ class StateCacheSpec(NamedTuple):
     value_dim: int
 
 
+class CrossCacheSpec(NamedTuple):
+    """Paged keys and values of an encoder's output, which the decoder only reads."""
+
+    query_heads: int
+    head_dim: int
+    scale: float
+    max_tokens: int
+
+
 class PrivateCacheSpec(NamedTuple):
     """A cache that the model keeps itself. Pages only account for its memory."""
 
@@ -69,7 +79,12 @@ class PrivateCacheSpec(NamedTuple):
 
 
 CacheSpec = (
-    AttentionCacheSpec | LatentCacheSpec | CompressedCacheSpec | StateCacheSpec | PrivateCacheSpec
+    AttentionCacheSpec
+    | LatentCacheSpec
+    | CompressedCacheSpec
+    | StateCacheSpec
+    | CrossCacheSpec
+    | PrivateCacheSpec
 )
 
 
@@ -97,6 +112,8 @@ def describe_group(spec: CacheSpec | None) -> pb.CacheGroup:
     group = pb.CacheGroup(kind=pb.CacheGroup.KIND_FULL, page_tokens=PAGE_TOKENS)
     if isinstance(spec, StateCacheSpec):
         group.kind = pb.CacheGroup.KIND_STATE
+    elif isinstance(spec, CrossCacheSpec):
+        group.kind = pb.CacheGroup.KIND_CROSS
     elif isinstance(spec, PrivateCacheSpec):
         group.kind = pb.CacheGroup.KIND_PRIVATE
     elif isinstance(spec, AttentionCacheSpec | CompressedCacheSpec) and spec.window:

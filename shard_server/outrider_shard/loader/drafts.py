@@ -63,6 +63,8 @@ def with_drafts(model: LoadedModel, source: ModelSource) -> LoadedModel:
 def _obstacle(model: LoadedModel) -> str | None:
     if not Feature.DRAFTS.works_for(TIER_KINDS[Tier(model.tier)]):
         return "this model's cache cannot roll back a rejected draft"
+    if model.traits.is_encoder_decoder:
+        return "an encoder-decoder cannot verify drafts"
     if model.traits.has_states and model.tier != Tier.NATIVE:
         return "transformers' recurrent layers cannot roll back a rejected draft"
     if model.traits.has_states and model.ranks.pp_size > 1:

@@ -89,7 +89,7 @@ def load_fallback(
             reason += f"; {error.message}"
     check_supported(Kind.PLAIN, wanted, reason)
     with transformers_errors(reason):
-        first_ids = loading.first_decoder_ids(source)
+        first_ids = source.first_decoder_ids
         return UnpagedTransformersModel(model, checked.positions, first_ids), Tier.PLAIN, reason
 
 

@@ -20,8 +20,10 @@ from outrider_shard.layers.cache_spec import (
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.rope_settings import apply_rope_scaling, no_rope_to_scale
 from outrider_shard.loader.adapters import loading_adapters
+from outrider_shard.loader.support import Kind, check_supported, wanted_features
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import config_errors, read_config
+from outrider_shard.models.encoder_decoder import EncoderDecoderLM
 from outrider_shard.models.registry import HEAD_IN_TEXT_MODEL, resolve_architecture
 from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.formats import unused_tensors
@@ -95,6 +97,10 @@ def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0)
     scheme, online = source.scheme, source.online_quantization
     quant_method = quant_method_for(scheme, online)
     model_type, model = build_native(source, dtype, quant_method, min_positions)
+    if isinstance(model, EncoderDecoderLM):
+        wanted = wanted_features(source.config, tp_size=1, is_quantized=bool(scheme))
+        check_supported(Kind.ENCODER_DECODER, wanted, "the model is an encoder-decoder")
+        model.encoder_info.decoder_start_id = next(iter(source.first_decoder_ids), 0)
     log.info("loading %s on %s in %s", model_type, source.device, dtype)
     checkpoint = source.checkpoint(dtype)
     weights = checkpoint or RandomWeights(source.device, dtype)

@@ -19,6 +19,7 @@ class Kind(Enum):
     """What a model is. The values head the columns."""
 
     NATIVE = "`native`"
+    ENCODER_DECODER = "`native` encoder-decoders"
     PAGED = "`transformers-paged`"
     OWN_LAYERS = "paged, on transformers' own layers"
     PLAIN = "`transformers`"
@@ -27,6 +28,7 @@ class Kind(Enum):
 TIER_KINDS = {Tier.NATIVE: Kind.NATIVE, Tier.PAGED: Kind.PAGED, Tier.PLAIN: Kind.PLAIN}
 
 _NOT_NATIVE = (Kind.PAGED, Kind.OWN_LAYERS, Kind.PLAIN)
+_NOT_NATIVE_DECODERS = (Kind.ENCODER_DECODER, *_NOT_NATIVE)
 _WITHOUT_OUR_LAYERS = (Kind.OWN_LAYERS, Kind.PLAIN)
 
 
@@ -43,17 +45,17 @@ class Feature(_Row, Enum):
 
     BATCHING = _Row("continuous batching", (Kind.PLAIN,))
     PREFIX_CACHING = _Row("prefix caching", (Kind.PLAIN,))
-    DRAFTS = _Row("speculative decoding", (Kind.PLAIN,))
-    IMAGES = _Row("images", _NOT_NATIVE)
+    DRAFTS = _Row("speculative decoding", (Kind.ENCODER_DECODER, Kind.PLAIN))
+    IMAGES = _Row("images", _NOT_NATIVE_DECODERS)
     EXPERT_PARALLELISM = _Row(
         "expert parallelism",
-        _NOT_NATIVE,
+        _NOT_NATIVE_DECODERS,
         None,
         lambda config: config.parallel.enable_expert_parallel,
     )
     STAGES = _Row(
         "pipeline parallelism",
-        _NOT_NATIVE,
+        _NOT_NATIVE_DECODERS,
         "--pipeline-parallel-size",
         lambda config: config.parallel.pipeline_parallel_size > 1,
     )
@@ -68,13 +70,13 @@ class Feature(_Row, Enum):
     )
     ADAPTERS = _Row(
         "LoRA adapters",
-        _WITHOUT_OUR_LAYERS,
+        (Kind.ENCODER_DECODER, *_WITHOUT_OUR_LAYERS),
         "--lora-adapters",
         lambda config: config.lora.has_adapters,
     )
     FP8_CACHE = _Row(
         "an FP8 KV cache",
-        (Kind.PLAIN,),
+        (Kind.ENCODER_DECODER, Kind.PLAIN),
         "--kv-cache-dtype",
         lambda config: config.cache.kv_cache_dtype,
     )

@@ -39,6 +39,7 @@ class ModelTraits(NamedTuple):
     can_be_captured: bool = True
     is_draft: bool = False  # so all its layers use the page table of the target's group 0
     has_experts: bool = False  # known of native models only
+    encoder: pb.EncoderInfo | None = None  # of an encoder-decoder with a cross-attention group
 
     @property
     def cache_groups(self) -> list[pb.CacheGroup]:
@@ -49,6 +50,10 @@ class ModelTraits(NamedTuple):
         """The group whose page table each spec's layers use."""
         specs = enumerate(group_specs(self.cache_specs))
         return {spec: 0 if self.is_draft else group for group, spec in specs if spec}
+
+    def max_encoder_tokens(self, max_row_tokens: int) -> int:
+        """The longest output of an encoder-decoder's encoder, or 0."""
+        return 0 if self.encoder is None else self.encoder.audio_tokens or max_row_tokens
 
     @property
     def has_own_cache(self) -> bool:

@@ -14,6 +14,7 @@ from outrider_shard.device.selection import choose_cache_dtype, choose_dtype
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.models.float16 import check_float16, overflowing_part
 from outrider_shard.quantization.scheme import QuantScheme, online_quantization_for, read_scheme
+from outrider_shard.weights.files import read_json
 from outrider_shard.weights.readers import Checkpoint
 
 # By model_type, for those whose published config.json names no dtype and are not float32.
@@ -42,6 +43,15 @@ class ModelSource:
         found = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
         named = next(filter(None, found), None)
         return str(named or _UNNAMED_DTYPES.get(self.raw_config.get("model_type"), "float32"))
+
+    @property
+    def first_decoder_ids(self) -> list[int]:
+        """The tokens that an encoder-decoder's output starts with."""
+        path = self.folder / "generation_config.json"
+        given = self.raw_config | (read_json(path) if path.exists() else {})
+        starts = (given.get(f"{name}_token_id") for name in ("decoder_start", "bos", "pad"))
+        start = next((token_id for token_id in starts if token_id is not None), None)
+        return [i for i in (start, given.get("forced_bos_token_id")) if i is not None]
 
     @property
     def scheme(self) -> QuantScheme | None:

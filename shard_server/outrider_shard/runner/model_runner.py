@@ -9,15 +9,19 @@ from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.cross_batch import CrossInputBatch
 from outrider_shard.batch.image_rows import ImageRows
 from outrider_shard.batch.image_store import ImageStore
-from outrider_shard.batch.input_batch import ForwardBatch, Ints
+from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.batch.output import IntermediateTensors, ModelRunnerOutput
+from outrider_shard.forward.encoder_pass import EncoderPass
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import graph_recorder_for
 from outrider_shard.kv_cache.offload import HostKVCache
 from outrider_shard.kv_cache.pool import copy_pages, move_pages
+from outrider_shard.layers.cache_spec import pages_for
 from outrider_shard.lora.slot_manager import LoRASlotManager
+from outrider_shard.models.encoder_decoder import EncoderDecoderLM
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.prompt_logprobs import PromptScorer
@@ -50,7 +54,10 @@ class ModelRunner:
         self._model = model
         self._slice_rows = max(_SLICE_LOGITS // model.traits.vocab_size, _MIN_SLICE_ROWS)
         self.images = self._image_rows = None
-        if model.vision is None:
+        if longest := model.traits.max_encoder_tokens(sizes.max_total_tokens):
+            shape = (sizes.max_rows, pages_for(sizes.max_total_tokens), sizes.page_counts)
+            self._input_batch: InputBatch = CrossInputBatch(*shape, model.device, longest)
+        elif model.vision is None:
             self._input_batch = sizes.new_input_batch(model.device)
         else:
             tower, info = model.vision
@@ -77,6 +84,8 @@ class ModelRunner:
         parts = (self.speculator, self._input_batch, self._sampler, self._scorer, placement)
         self._listeners: list[_StepListener] = list(parts)
         self._listeners += [one for one in (self._image_rows, self._host) if one]
+        if isinstance(model.decoder, EncoderDecoderLM):
+            self._listeners.append(EncoderPass(model.decoder, self._forward.pool, model.device))
 
     def reset(self) -> None:
         """Forget every row and encoded image."""

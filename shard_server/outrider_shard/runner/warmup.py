@@ -21,6 +21,11 @@ from outrider_shard.kv_cache.overlay import overlays_for
 from outrider_shard.kv_cache.sizing import CacheSizer, PoolSizes, host_page_counts, page_bytes
 from outrider_shard.layers.cache_spec import PAGE_TOKENS, StateCacheSpec
 from outrider_shard.models.model import LoadedModel
+from outrider_shard.runner.dummy_encoding import (
+    measure_encoder_token_seconds,
+    run_encoder,
+    run_largest_encoding,
+)
 from outrider_shard.runner.dummy_steps import (
     CPU_PROFILE_LIMITS,
     GPU_PROFILE_LIMITS,
@@ -132,7 +137,8 @@ def _time_steps(
     """A response with only the costs."""
     on_gpu, groups = model.device.type == "cuda", model.traits.cache_groups
     profile = GPU_PROFILE_LIMITS if on_gpu else CPU_PROFILE_LIMITS
-    kv_pages = [n * (g.kind != g.KIND_STATE) for n, g in zip(page_counts, groups, strict=True)]
+    unpaged = (pb.CacheGroup.KIND_STATE, pb.CacheGroup.KIND_CROSS)  # by the rows' own tokens
+    kv_pages = [n * (g.kind not in unpaged) for n, g in zip(page_counts, groups, strict=True)]
     draft_costs = measure_draft_costs(runner, model, limits, kv_pages, profile.passes)
     # Plain PyTorch attention would take too long over a long context, and too much memory.
     costs = None
@@ -140,6 +146,11 @@ def _time_steps(
         window = max(group.window_tokens for group in groups)
         costs = measure_costs(runner, limits, kv_pages, prefill_tokens, window, profile)
         costs.shares_cores = not on_gpu
+        if (encoder := model.traits.encoder) is not None:
+            longest = model.traits.max_encoder_tokens(limits.max_total_tokens)
+            costs.encoder_token_seconds = measure_encoder_token_seconds(
+                runner, encoder, longest, prefill_tokens, on_gpu=on_gpu
+            )
     return pb.WarmupResponse(costs=costs, draft_costs=draft_costs)
 
 
@@ -163,6 +174,8 @@ def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
         dummy_run(runner, [1], 1, prefill_draft_count(model))
     for tokens in sorted(chunks) if model.device.type == "cuda" else ():
         dummy_run(runner, [min(tokens, longest)], 0)
+        if (encoder := model.traits.encoder) is not None and not encoder.audio_tokens:
+            run_encoder(runner, encoder, [min(tokens, longest)])
 
 
 @contextmanager
@@ -235,6 +248,9 @@ def _logits_bytes(model: LoadedModel, config: OutriderConfig, limits: pb.WarmupR
 def _count_host_pages(model: LoadedModel, config: OutriderConfig, counts: list[int]) -> list[int]:
     if not config.cache.host_cache_gib:
         return []
+    if model.traits.encoder is not None:
+        log.warning("--host-cache-gib has no effect on an encoder-decoder")
+        return []
     if model.traits.has_own_cache:
         log.warning("--host-cache-gib has no effect: the tier %s caches no prefixes", model.tier)
         return []
@@ -256,3 +272,6 @@ def _run_largest_step(model: LoadedModel, limits: pb.WarmupRequest, prefill_toke
         dummy_run(runner, chunks, rows, prefill_draft_count(model))
     if model.vision and limits.max_image_tokens:
         run_largest_image(runner, model.vision, limits)
+    if (encoder := model.traits.encoder) is not None:
+        longest = model.traits.max_encoder_tokens(longest)
+        run_largest_encoding(runner, encoder, longest, prefill_tokens)

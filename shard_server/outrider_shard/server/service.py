@@ -98,6 +98,7 @@ class ShardService(ShardServicer):
             cache_groups=model.traits.cache_groups,
             rope_switch=model.traits.rope_switch,
             is_encoder_decoder=model.traits.is_encoder_decoder,
+            encoder=model.traits.encoder,
             deterministic=self._config.kernel.deterministic,
             is_context_extended=self._config.model.rope_factor is not None,
             tier=model.tier,

@@ -17,7 +17,6 @@ from outrider_shard.layers.rope_settings import apply_rope_scaling, rope_switche
 from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.raw_config import unsupported
 from outrider_shard.models.source import ModelSource
-from outrider_shard.weights.files import read_json
 
 _LENGTH_SETTINGS = (
     *("max_position_embeddings", "max_seq_len", "seq_length", "context_length"),
@@ -154,12 +153,3 @@ def from_tensors(
     if unused := report["unexpected_keys"]:
         log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
     return model
-
-
-def first_decoder_ids(source: ModelSource) -> list[int]:
-    """The tokens that an encoder-decoder's output starts with."""
-    path = source.folder / "generation_config.json"
-    given = source.raw_config | (read_json(path) if path.exists() else {})
-    starts = (given.get(f"{name}_token_id") for name in ("decoder_start", "bos", "pad"))
-    start = next((token_id for token_id in starts if token_id is not None), None)
-    return [i for i in (start, given.get("forced_bos_token_id")) if i is not None]
