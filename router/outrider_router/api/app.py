@@ -1,7 +1,7 @@
 """The application: each dialect's routes, and the middleware and HTTP server in front of them."""
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 
 from outrider_router.api.admin import routes as admin
 from outrider_router.api.admin.info import ServerInfo
@@ -16,18 +16,28 @@ from outrider_router.api.middleware.cors import OriginMiddleware
 from outrider_router.api.middleware.error_format import ErrorFormatMiddleware
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.api.middleware.request_context import RequestContextMiddleware
+from outrider_router.api.model_tasks import PATHS, Task, unserved_error
 from outrider_router.api.openai import routes as openai
 from outrider_router.api.openai.errors import OpenAIErrors
 from outrider_router.api.openai_responses import routes as openai_responses
 from outrider_router.api.platforms import routes as platforms
 from outrider_router.api.tgi import routes as tgi
+from outrider_router.api.tgi import tokenize
 from outrider_router.api.tgi.errors import TgiErrors
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime import __version__
 from outrider_runtime.config import ServerConfig
 
-# Each has `create_router(app_state)`, and `HANDLERS`, which names its routes' spans.
-DIALECTS = (tgi, openai, openai_responses, anthropic, platforms)
+# Each has `create_router(app_state)`, and `HANDLERS`, which names its routes' spans. It is served
+# if the model has one of these tasks.
+DIALECTS = {
+    tgi: {Task.GENERATE},
+    openai: {Task.GENERATE},
+    openai_responses: {Task.GENERATE},
+    anthropic: {Task.GENERATE},
+    platforms: {Task.GENERATE},
+    tokenize: set(Task),
+}
 ERROR_FORMATS = (AnthropicErrors(), OpenAIErrors(), TgiErrors())  # the first that applies
 SECONDS_TO_SEND_ERRORS = 2  # after the drain
 
@@ -45,10 +55,28 @@ def create_app(app_state: AppState, about: ServerInfo) -> FastAPI:
     )
     app.state.bodies = BodyReader(config.payload_limit, config.client_timeout)
     add_error_handlers(app)
-    for dialect in DIALECTS:
-        app.include_router(dialect.create_router(app_state))
+    for dialect, tasks in DIALECTS.items():
+        if tasks.intersection(app_state.tasks):
+            app.include_router(dialect.create_router(app_state))
     app.include_router(admin.create_router(app_state, about))
+    _refuse_other_tasks(app, app_state)
     return app
+
+
+def _refuse_other_tasks(app: FastAPI, app_state: AppState) -> None:
+    """These come last, so a request reaches one only if no route that is served has its path."""
+
+    async def refuse(request: Request) -> Response:
+        raise unserved_error(app_state.tasks)
+
+    paths = {path for dialect in DIALECTS for _, path in dialect.HANDLERS}.union(*PATHS.values())
+    if alias := app_state.config.server.aip_predict_route:
+        paths.add(alias)
+    for path in paths:
+        app.add_route(path, refuse, ["POST"], include_in_schema=False)
+    if Task.GENERATE not in app_state.tasks:
+        methods = ["GET", "POST", "DELETE"]
+        app.add_route("/v1/responses/{rest:path}", refuse, methods, include_in_schema=False)
 
 
 def create_http_server(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from outrider_router.api.model_defaults import ModelDefaults
+from outrider_router.api.model_tasks import Task
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.response_store.store import ResponseStore
 from outrider_runtime.config import OutriderConfig
@@ -17,6 +18,7 @@ class AppState:
     """The engine, and what the routes must know of the model and the config."""
 
     model_id: str
+    tasks: tuple[Task, ...]
     compute_type: str
     engine: AsyncEngine
     config: OutriderConfig

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, ValidationError, model_validator
 
 from outrider_router.errors import InvalidRequestError
 
@@ -81,3 +81,16 @@ class Body(BaseModel):
             if (refusal := cls.unsupported.get(key)) and value not in refusal.neutral:
                 raise field_error(key, f"is not supported; {refusal.reason}")
         return given
+
+
+def by_key(*keys: str) -> Discriminator:
+    """Chooses among bodies by the first of `keys` that is given. Their tags are `<key>`."""
+
+    def first_key(body: Any) -> str | None:
+        fields = vars(body) if isinstance(body, Body) else body
+        if not isinstance(fields, dict):
+            return None
+        return next((f"<{key}>" for key in keys if fields.get(key) is not None), None)
+
+    message = f"must be an object with one of {', '.join(keys)}"
+    return Discriminator(first_key, custom_error_type="dialect", custom_error_message=message)

@@ -6,9 +6,11 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from types import NoneType
 from typing import Any
 
+from outrider_proto import generate_pb2 as pb
 from outrider_router.engine import request_limiter
 from outrider_router.engine.client import EngineInfo, ModelLocation
 from outrider_router.engine.ipc import messages
@@ -67,7 +69,7 @@ class ApiWorkerManager:
         self,
         find_model: Awaitable[ModelLocation],
         connect: Callable[[ModelLocation], Awaitable[tuple[ReplicaPool, EngineInfo]]],
-        on_ready: Callable[[], None],
+        on_ready: Callable[[pb.InfoResponse], None],
     ) -> None:
         """As `http_server.serve`. A worker's death ends it, and the launcher restarts them all."""
         supervisor = self._supervisor
@@ -100,7 +102,7 @@ class ApiWorkerManager:
         self,
         find_model: Awaitable[ModelLocation],
         connect: Callable[[ModelLocation], Awaitable[tuple[ReplicaPool, EngineInfo]]],
-        on_ready: Callable[[], None],
+        on_ready: Callable[[pb.InfoResponse], None],
         stopping: asyncio.Future[Any],
     ) -> None:
         try:
@@ -117,7 +119,8 @@ class ApiWorkerManager:
             self._broadcast_state()
             freeze_gc_heap()
             try:
-                await all_of([replica_pool.run(stopping), self._when_ready(on_ready)])
+                announcing = self._when_ready(partial(on_ready, engine_info.info))
+                await all_of([replica_pool.run(stopping), announcing])
             finally:
                 await self.grammars.close()
         except StartupError:

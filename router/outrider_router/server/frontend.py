@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -14,6 +15,7 @@ from outrider_router.api.admin.info import describe
 from outrider_router.api.app import create_app
 from outrider_router.api.app_state import AppState
 from outrider_router.api.model_defaults import ModelDefaults
+from outrider_router.api.model_tasks import model_tasks
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.builder import EngineBuilder
 from outrider_router.engine.client import EngineInfo, ModelLocation
@@ -42,13 +44,14 @@ async def start_frontend(
     shards: Sequence[ShardClient],
     memory_file: Path | None,
     responses: ResponseStore,
-    on_ready: Callable[[], None],
+    announce: Callable[[pb.InfoResponse], None],
 ) -> Frontend:
     """For a router that is a single process."""
     defaults = _read_defaults(config, model)
     engine = await AsyncEngine.from_config(config, model, shards, memory_file=memory_file)
     defaults.report()
-    return Frontend(_create_app(config, model, engine, defaults, responses), engine, on_ready)
+    app = _create_app(config, model, engine, defaults, responses)
+    return Frontend(app, engine, partial(announce, engine.info))
 
 
 async def start_worker_frontend(config: OutriderConfig, worker: ApiWorkerArgs) -> Frontend:
@@ -92,6 +95,7 @@ def _create_app(
 ) -> ASGIApp:
     app_state = AppState(
         model_id=model.name,
+        tasks=model_tasks(engine.info),
         compute_type=_compute_type(engine.info, config),
         engine=engine,
         config=config,

@@ -3,11 +3,23 @@
 from pydantic import BaseModel
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.api.model_tasks import Task, model_tasks
 from outrider_router.engine.client import ModelLocation
 from outrider_router.inputs.chat.detection.chooser import Formats
 from outrider_router.shard_client.limits import Limits, caches_prefixes
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
+
+
+class Pooling(BaseModel):
+    """Of an embedder, a reranker or a classifier."""
+
+    modes: list[str]
+    output_size: int
+    activation: str
+    labels: list[str]
+    prompts: dict[str, str]
+    default_prompt_name: str | None
 
 
 class ServerInfo(BaseModel):
@@ -28,6 +40,8 @@ class ServerInfo(BaseModel):
     sha: str | None = None
     docker_label: str | None = None
 
+    tasks: tuple[Task, ...]
+    pooling: Pooling | None
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
     vocab_size: int
@@ -65,6 +79,8 @@ def describe(
     return ServerInfo(
         model_id=model.name,
         model_sha=model.commit,
+        tasks=model_tasks(shard),
+        pooling=_describe_pooling(shard.pooling) if shard.HasField("pooling") else None,
         max_best_of=config.request.max_best_of,
         max_stop_sequences=config.request.max_stop_sequences,
         validation_workers=config.request.validation_workers,
@@ -91,4 +107,16 @@ def describe(
         reasoning_parser=formats.reasoning.name,
         reasoning_parser_reason=formats.reasoning_reason.value,
         **vars(limits),
+    )
+
+
+def _describe_pooling(pooling: pb.PoolingInfo) -> Pooling:
+    activation = pb.PoolingInfo.Activation.Name(pooling.activation)
+    return Pooling(
+        modes=list(pooling.modes),
+        output_size=pooling.output_size,
+        activation=activation.removeprefix("ACTIVATION_").lower(),
+        labels=list(pooling.labels),
+        prompts=dict(pooling.prompts),
+        default_prompt_name=pooling.default_prompt_name or None,
     )

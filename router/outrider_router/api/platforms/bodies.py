@@ -1,36 +1,24 @@
 """The bodies that SageMaker and Vertex AI exchange. A request may be in either dialect."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, Field, Tag, model_validator
 
-from outrider_router.api.bodies import Body
+from outrider_router.api.bodies import by_key
 from outrider_router.api.cache_salt import SaltedBody, only_salt
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.completions import CompletionBody
 from outrider_router.api.tgi.generate import GenerateBody, RootBody
 
-
-def _by_key(*keys: str) -> Discriminator:
-    def first_key(body: Any) -> str | None:
-        fields = vars(body) if isinstance(body, Body) else body
-        if not isinstance(fields, dict):
-            return None
-        return next((f"<{key}>" for key in keys if fields.get(key) is not None), None)
-
-    message = f"must be an object with one of {', '.join(keys)}"
-    return Discriminator(first_key, custom_error_type="dialect", custom_error_message=message)
-
-
 Invocation = Annotated[
     Annotated[RootBody, Tag("<inputs>")]
     | Annotated[ChatBody, Tag("<messages>")]
     | Annotated[CompletionBody, Tag("<prompt>")],
-    _by_key("inputs", "messages", "prompt"),
+    by_key("inputs", "messages", "prompt"),
 ]
 _Instance = Annotated[
     Annotated[GenerateBody, Tag("<inputs>")] | Annotated[ChatBody, Tag("<messages>")],
-    _by_key("inputs", "messages"),
+    by_key("inputs", "messages"),
 ]
 
 

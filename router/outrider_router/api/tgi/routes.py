@@ -1,4 +1,4 @@
-"""TGI's routes."""
+"""TGI's routes that generate."""
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
@@ -8,14 +8,12 @@ from outrider_router.api.body_reader import JsonRoute
 from outrider_router.api.openapi import documented_responses
 from outrider_router.api.tgi.generate import GenerateBody, RootBody
 from outrider_router.api.tgi.schemas import Generated
-from outrider_router.api.tokenize_response import TokenizeResponse, TokenSpan
 from outrider_router.telemetry.request_context import Handler
 
 HANDLERS = {
     ("POST", "/"): Handler("compat_generate", "text_completion"),
     ("POST", "/generate"): Handler("generate", "text_completion"),
     ("POST", "/generate_stream"): Handler("generate_stream", "text_completion"),
-    ("POST", "/tokenize"): Handler("tokenize"),
 }
 
 
@@ -39,9 +37,5 @@ def create_router(app_state: AppState) -> APIRouter:
     async def generate_stream(body: GenerateBody) -> Response:
         """A server-sent event for each token."""
         return await body.respond(app_state, stream=True)
-
-    @routes.post("/tokenize", responses=documented_responses(list[TokenSpan]))
-    async def tokenize(body: GenerateBody) -> Response:
-        return TokenizeResponse(app_state, body.inputs, add_special=None)
 
     return routes
