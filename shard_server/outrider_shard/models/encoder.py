@@ -2,21 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 from torch import Tensor
 
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.models.model import ModelOutput, Network
-
-
-class SequencePlan(Protocol):
-    """Attention over packed sequences, planned once a pass. Only its encoder knows the rest."""
-
-    def plan(self, lengths: npt.NDArray[np.int64], /) -> None:
-        """The sequences begin at token 0. There may be none."""
 
 
 class EncoderInput(NamedTuple):
@@ -25,7 +16,7 @@ class EncoderInput(NamedTuple):
     ids: Tensor  # [tokens], int64, as are the next two
     positions: Tensor  # from 0 in each sequence
     token_types: Tensor
-    attention: Any  # from `Encoder.new_attention`, and planned
+    starts: Tensor  # [sequences + 1]; in a graph the last entry is repeated
 
 
 class Encoder(Network):
@@ -39,10 +30,6 @@ class Encoder(Network):
     hidden_size: int
     token_types = 0  # how many it has embeddings for
     head_pooling = "cls"  # what `head` takes: "cls", "mean" or "lasttoken"
-
-    @abstractmethod
-    def new_attention(self, graph_tokens: int | None) -> SequencePlan:
-        """For a graph of so many tokens in any number of sequences, or for eager passes."""
 
     @abstractmethod
     def encode(self, batch: EncoderInput) -> Tensor:
