@@ -25,6 +25,10 @@ def state_group(page_count):
     return pb.CacheGroup(kind=pb.CacheGroup.KIND_STATE), page_count
 
 
+def cross_group(page_count):
+    return pb.CacheGroup(kind=pb.CacheGroup.KIND_CROSS), page_count
+
+
 def draft_costs(seconds_by_count):
     return [
         pb.DraftCost(draft_tokens=count, rows=[16], seconds=[seconds], beside_prefill=True)

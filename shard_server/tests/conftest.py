@@ -60,6 +60,7 @@ def serve(device):
         runner = ModelRunner(model, sizes, GrammarProcessor(vocabulary) if grammars else None)
         for cache in runner.caches:
             cache.fill_(torch.nan)
+        runner.reset()
         if runner.images:
             runner.images.features.fill_(torch.nan)
 

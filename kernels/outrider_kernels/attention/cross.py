@@ -5,15 +5,22 @@ the number of keys. A decode kernel takes that for a query at the last position.
 told by `last_seen`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention import choose_backend
-from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
+from outrider_kernels.attention.base import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionSpec,
+    SequenceBatch,
+)
 from outrider_kernels.fast_paths import FastPath, FastPaths
+
+Chooser = Callable[[AttentionSpec, str | None, FastPaths], tuple[AttentionBackend, str]]
 
 _ONLY_CAUSAL = frozenset({FastPath.FA3, FastPath.SHARED_PREFIX})
 
@@ -23,11 +30,13 @@ class CrossAttentionBackend:
 
     name: ClassVar[str] = "cross"
 
-    def __init__(self, spec: AttentionSpec, forced: str | None, fast_paths: FastPaths) -> None:
+    def __init__(
+        self, spec: AttentionSpec, forced: str | None, fast_paths: FastPaths, choose: Chooser
+    ) -> None:
         if spec.device.type == "cuda" and forced != "paged":
             forced = "flashdecoding"
         self._device = spec.device
-        self._inner, _ = choose_backend(spec, forced, fast_paths - _ONLY_CAUSAL)
+        self._inner, _ = choose(spec, forced, fast_paths - _ONLY_CAUSAL)
         self.supports_graphs = self._inner.supports_graphs
         self.fast_paths = self._inner.fast_paths | (fast_paths & _ONLY_CAUSAL)
 

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from outrider_router.kv_cache.allocation import EncoderKey
+from outrider_router.kv_cache.allocation import EncoderKey, PageAllocation
 from outrider_router.kv_cache.checkpoints import longest_hit, plan_checkpoints
 from outrider_router.kv_cache.eviction import Retention
 from outrider_router.kv_cache.manager import KVCacheManager
@@ -14,7 +14,7 @@ from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.fair_queue import FairQueue
 from outrider_router.scheduler.lora_slots import AdapterSlots
 from outrider_router.scheduler.output import SchedulerOutput
-from outrider_router.scheduler.request import Request, RunningRequest
+from outrider_router.scheduler.request import EncoderInput, Request, RunningRequest
 from outrider_router.scheduler.request_queue import RequestQueue
 from outrider_router.scheduler.step_budget import DecodeLoad
 
@@ -156,13 +156,12 @@ class RunningBatch:
             self._slots.take(request)
             self.fair_queue.note_started(request)
             request.admissions += 1
+            if encoder_input := request.encoder_input:
+                cached_tokens += self._encode(output, encoder_input, allocation)
             if request.admissions == 1:
                 request.tokens = request.tokens[:]  # its forks share the array
                 request.sink.put(EngineCoreOutput(cached_tokens=cached_tokens))
             output.add_row(request, state, self.encoder_cache.names(request))
-            cross, encoder_input = self.kv_cache.cross, request.encoder_input
-            if cross and encoder_input and (pages := cross.take_unwritten(allocation)):
-                output.step.encoder_runs.add(content=encoder_input.content, pages=pages)
         return request in self.running
 
     def preempt_for(self, first: Request, max_rows: int) -> None:
@@ -257,6 +256,16 @@ class RunningBatch:
             self.kv_cache.note_progress(state.allocation, computed_tokens)
             if computed_tokens > (len(state.allocation.pages) - 1) * self.kv_cache.page_tokens:
                 del self._entering[request]
+
+    def _encode(
+        self, output: SchedulerOutput, encoder_input: EncoderInput, allocation: PageAllocation
+    ) -> int:
+        """Runs the encoder unless its result is cached. Returns the prompt tokens that saves."""
+        assert self.kv_cache.cross
+        if pages := self.kv_cache.cross.take_unwritten(allocation):
+            output.step.encoder_runs.add(content=encoder_input.content, pages=pages)
+        is_text = encoder_input.decoder_start_id is not None
+        return encoder_input.token_count if is_text and not pages else 0
 
     def _encoder_key(self, request: Request) -> EncoderKey | None:
         return request.encoder_key(is_shared=self.kv_cache.full.prefix_caching)

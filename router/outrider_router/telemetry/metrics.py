@@ -99,6 +99,7 @@ OUTPUT_TOKENS = _counter("outrider_generated_tokens", "Of requests that have end
 _DRAFTS = _counter("outrider_draft_tokens", "Tokens that speculation has guessed")
 _ACCEPTED_DRAFTS = _counter("outrider_accepted_draft_tokens", "Those that were right")
 IMAGES = _counter("outrider_images", "Images in requests")
+_ENCODER_RUNS = _counter("outrider_encoder_runs", "Inputs that an encoder-decoder has encoded")
 SENT_IMAGES = _counter("outrider_sent_images", "Images decoded and sent to the shards")
 RESTARTS = _counter("outrider_restarts", "Restarts survived", component=["router", "shards"])
 RESPONSES = _counter("outrider_http_responses", "Answers to POST requests", status=[])
@@ -130,6 +131,7 @@ def count_scheduled_step(step: pb.Step, seconds: float) -> None:
         _FILTER_TIME[method].observe(seconds)
     if step.new_rows:
         _ADMITTED.observe(len(step.new_rows))
+        _ENCODER_RUNS.inc(len(step.encoder_runs))
         if step.decode.rows:
             _JOINS.labels("chunking").inc()
             _JOIN_TIME[method].observe(seconds)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.batch.input_batch import Ints
 from outrider_shard.kv_cache.pool import KVCachePool
 from outrider_shard.layers.cache_spec import CROSS_GROUP, PAGE_TOKENS, pages_for
 from outrider_shard.models.encoder_decoder import EncoderDecoderLM, EncoderInputs
@@ -21,11 +23,13 @@ class EncoderPass:
         self._model = model
         self._caches = pool.layers
         self._device = device
-        for block in pool.blocks[CROSS_GROUP]:
-            block[:, -1].zero_()  # the scratch page, which rows read without having written it
+        self._blocks = pool.blocks[CROSS_GROUP]
+        self.clear()
 
     def clear(self) -> None:
-        """The router knows which pages are filled."""
+        """Rows without an input read the scratch page, which none of them has written."""
+        for block in self._blocks:
+            block[:, -1].zero_()
 
     def apply(self, step: pb.Step) -> None:
         if not (runs := step.encoder_runs):
@@ -44,7 +48,9 @@ class EncoderPass:
     def _texts(self, runs: Sequence[pb.EncoderRun]) -> EncoderInputs:
         texts = [np.frombuffer(run.content, "<u4") for run in runs]
         lengths = np.array([len(text) for text in texts], np.int64)
-        return EncoderInputs(lengths, upload(np.concatenate(texts, dtype=np.int64), self._device))
+        columns = [np.concatenate(texts), np.concatenate([np.arange(n) for n in lengths])]
+        token_ids, positions = (upload(one.astype(np.int64), self._device) for one in columns)
+        return EncoderInputs(lengths, self._starts(lengths), token_ids, positions)
 
     def _clips(self, runs: Sequence[pb.EncoderRun]) -> EncoderInputs:
         info, is_gpu = self._model.encoder_info, self._device.type == "cuda"
@@ -53,4 +59,8 @@ class EncoderPass:
             clip = np.frombuffer(run.content, "<i2")
             row[: len(clip)], row[len(clip) :] = clip, 0
         samples = staged.to(self._device, non_blocking=is_gpu).float().div_(_FULL_SCALE)
-        return EncoderInputs(np.full(len(runs), info.audio_tokens, np.int64), samples=samples)
+        lengths = np.full(len(runs), info.audio_tokens, np.int64)
+        return EncoderInputs(lengths, self._starts(lengths), samples=samples)
+
+    def _starts(self, lengths: Ints) -> Tensor:
+        return upload(np.concatenate([[0], lengths.cumsum()]), self._device)

@@ -149,7 +149,7 @@ def _choose(
             if config.cache.kv_cache_dtype:
                 log.info("--kv-cache-dtype leaves the latent cache in %s", spec.dtype)
         elif is_cross:
-            return CrossAttentionBackend(spec, forced, fast_paths)
+            return CrossAttentionBackend(spec, forced, fast_paths, choose_backend)
         else:
             backend, reason = choose_backend(spec, forced, fast_paths)
             kind = f"attention in windows of {spec.window}" if spec.window else "attention"

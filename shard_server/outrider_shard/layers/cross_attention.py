@@ -32,6 +32,7 @@ class CrossAttention(Module):
         max_tokens: int,
         scale: float | None = None,
         bias: bool = False,
+        unbiased: Sequence[str] = (),
         qkv_names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
         output_name: str = "o_proj",
     ) -> None:
@@ -60,7 +61,7 @@ class CrossAttention(Module):
         queries, *keys_and_values = ((name, heads) for name in qkv_names)
         self.q_proj = ColumnParallelLinear(build, "q_proj", hidden_size, [queries], bias=bias)
         self.kv_proj = ColumnParallelLinear(
-            build, "kv_proj", hidden_size, keys_and_values, bias=bias
+            build, "kv_proj", hidden_size, keys_and_values, bias=bias, unbiased=unbiased
         )
         self.o_proj = RowParallelLinear(build, output_name, heads, hidden_size, bias=bias)
         self._ops, self._head_dim = build.ops, head_dim

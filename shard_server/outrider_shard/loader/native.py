@@ -32,6 +32,7 @@ from outrider_shard.quantization.scheme import bits_of
 from outrider_shard.weights.readers import RandomWeights, Weights
 
 _UNSTATED_POSITIONS = 1 << 17  # for a model without attention, which has no limit of its own
+_UNSTATED_ENCODER_POSITIONS = 4096  # an input is not chunked
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ def read_text_config(source: ModelSource) -> tuple[Any, int]:
     config = outer.get_text_config()
     if hasattr(outer, "tie_word_embeddings") and outer.model_type not in HEAD_IN_TEXT_MODEL:
         config.tie_word_embeddings = outer.tie_word_embeddings
-    positions = getattr(config, "max_position_embeddings", _UNSTATED_POSITIONS)
+    unstated = _UNSTATED_ENCODER_POSITIONS if outer.is_encoder_decoder else _UNSTATED_POSITIONS
+    positions = getattr(config, "max_position_embeddings", unstated)
     return config, apply_rope_scaling(config, source.config.model, positions)
 
 

@@ -21,7 +21,9 @@ class EncoderInputs(NamedTuple):
     """The whole inputs of one pass of the encoder: token ids or clips."""
 
     lengths: npt.NDArray[np.int64]  # the tokens that the encoder gives for each
+    starts: Tensor  # [inputs + 1]: the running sum of those, on the device
     token_ids: Tensor | None = None  # [all tokens], one input after another
+    positions: Tensor | None = None  # of those, from 0 in each input
     samples: Tensor | None = None  # [clips, audio_samples] in float32, from -1 to 1, zero-padded
 
 
