@@ -50,15 +50,19 @@ class VocabParallelEmbedding(Module):
             self.positions.fill(self.positions.read(weights))
         super().load_weights(weights)
 
-    def __call__(self, tokens: InputTokens) -> Tensor:
+    def lookup(self, ids: Tensor) -> Tensor:
+        """The token embeddings alone, times `scale`, as a new tensor."""
         if self._ranks.tp_size == 1:
-            x = self._ops.embed(tokens.ids, self.weight.data)
+            x = self._ops.embed(ids, self.weight.data)
         else:
-            local = tokens.ids - self._ids.start
+            local = ids - self._ids.start
             clamped = local.clamp(0, len(self._ids) - 1)
             x = self._ops.embed(clamped, self.weight.data) * (clamped == local)[:, None]
             x = self._ranks.all_reduce(x)
-        x = _scaled(x, self._scale)
+        return _scaled(x, self._scale)
+
+    def __call__(self, tokens: InputTokens) -> Tensor:
+        x = self.lookup(tokens.ids)
         if self.norm:
             x = self._ops.rms_norm(x, self.norm.kernel_args)
         if tokens.images is not None:

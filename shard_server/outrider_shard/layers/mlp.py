@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from outrider_shard.layers.encoder.context import EncoderContext
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear import ColumnParallelLinear, RowParallelLinear
 from outrider_shard.layers.module import BuildContext, Module, check_positive
@@ -54,7 +55,9 @@ class MLP(Module):
         self._activation = activation
         self._ops = build.ops
 
-    def __call__(self, x: Normed, ctx: ForwardContext, *, residual: Tensor | None) -> Tensor:
+    def __call__(
+        self, x: Normed, ctx: ForwardContext | EncoderContext, *, residual: Tensor | None
+    ) -> Tensor:
         """residual + mlp(x), in place; or without a residual, mlp(x) as a new tensor."""
         match self._activation:
             case "swiglu" | "geglu":

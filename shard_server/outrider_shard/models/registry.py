@@ -3,6 +3,7 @@
 The launcher asks it too, so it imports an architecture, and with it torch, only on `load`.
 """
 
+import re
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ class Architecture(NamedTuple):
     class_name: str
 
     def load(self) -> Any:
-        """The subclass of `CausalLM`."""
+        """The subclass of `CausalLM`, or of `NativeEncoder`."""
         module = import_module(f"outrider_shard.models.architectures.{self.module}")
         return getattr(module, self.class_name)
 
@@ -105,6 +106,18 @@ _MULTIMODAL = {
 }
 # Multimodal models whose text config, and not their own, says whether the head is tied.
 HEAD_IN_TEXT_MODEL = ("llama4",)
+# Each class also serves the checkpoints of its family's classes with heads.
+ENCODERS = {
+    "bert": Architecture("encoders.bert", "BertModel"),
+    "camembert": Architecture("encoders.roberta", "CamembertModel"),
+    "distilbert": Architecture("encoders.distilbert", "DistilBertModel"),
+    "gemma3_text": Architecture("encoders.embedding_gemma", "Gemma3TextModel"),
+    "modernbert": Architecture("encoders.modernbert", "ModernBertModel"),
+    "mpnet": Architecture("encoders.mpnet", "MPNetModel"),
+    "roberta": Architecture("encoders.roberta", "RobertaModel"),
+    "xlm-roberta": Architecture("encoders.roberta", "XLMRobertaModel"),
+}
+GENERATING_CLASS = re.compile("CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|MultimodalLM")
 
 
 def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:
@@ -127,3 +140,30 @@ def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:
     # transformers takes such a config for Ministral's.
     is_ministral = model_type == "mistral" and "layer_types" in raw_config
     return ARCHITECTURES["ministral"] if is_ministral else found
+
+
+def is_encoder(raw_config: dict[str, Any]) -> bool:
+    """Whether it runs on whole sequences, without a cache.
+
+    That is any model that does not generate, other than a causal one of a native family.
+    """
+    model_type, names = raw_config.get("model_type"), raw_config.get("architectures")
+    if GENERATING_CLASS.search(str([*(names or ()), *(raw_config.get("auto_map") or ())])):
+        return False
+    if model_type in (*ARCHITECTURES, *_MULTIMODAL, *MODEL_TYPE_ALIASES):
+        text = raw_config.get("text_config") or raw_config
+        is_bidirectional = text.get("use_bidirectional_attention") in (True, "all")
+        return bool(names) and (is_bidirectional or not text.get("is_causal", True))
+    return bool(names) or (model_type in ENCODERS and not raw_config.get("is_decoder"))
+
+
+def resolve_encoder(raw_config: dict[str, Any]) -> Architecture:
+    """As `resolve_architecture`, for a model that `is_encoder`."""
+    model_type = str(raw_config.get("model_type"))
+    name = (raw_config.get("architectures") or [None])[0]
+    if found := ENCODERS.get(model_type):
+        family = found.class_name.removesuffix("Model")
+        # A class of another name is the model's own code, such as Jina's BERT with ALiBi.
+        if name is None or re.fullmatch(f"{family}(Model|For.+)", str(name)):
+            return found
+    raise UnsupportedError(f"{name or model_type} is not a native family")

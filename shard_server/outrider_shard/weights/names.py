@@ -17,6 +17,7 @@ _INSIDE_NAMES = {
     "moe.input_linear.weight": "moe.experts.gate_up_proj",
     "moe.output_linear.weight": "moe.experts.down_proj",
 }
+_ENCODER_PREFIXES = ("bert", "distilbert", "mpnet", "roberta")
 
 
 def possible_keys(name: str) -> Iterator[str]:
@@ -30,3 +31,8 @@ def possible_keys(name: str) -> Iterator[str]:
     yield f"language_model.{name.replace('.layers.', '.blocks.')}"  # as it saves Kimi K2.5
     yield from (f"model.language_model.{bare}", f"model.text_model.{bare}")
     yield from (name.replace(*pair) for pair in _INSIDE_NAMES.items() if pair[0] in name)
+    prefix, _, in_encoder = name.partition(".")
+    if prefix in _ENCODER_PREFIXES:
+        yield in_encoder
+        for key in (name, in_encoder):  # as the checkpoints that came from TensorFlow have them
+            yield key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")

@@ -1,6 +1,6 @@
 """Bidirectional self-attention, which needs no KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -31,6 +31,7 @@ class EncoderAttention(Module):
         relative_bias: RelativePositionBias | None = None,
         qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
         qkv_bias: bool = False,
+        unbiased: Collection[str] = (),
         output_bias: bool = False,
         qkv_names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
         output_name: str = "o_proj",
@@ -51,18 +52,17 @@ class EncoderAttention(Module):
         keys = Split.of_heads(kv_heads, heads.kv, head_dim)
         outputs = list(zip(qkv_names, (queries, keys, keys), strict=True))
         self.qkv_proj = ColumnParallelLinear(
-            build, "qkv_proj", hidden_size, outputs, bias=qkv_bias
+            build, "qkv_proj", hidden_size, outputs, bias=qkv_bias, unbiased=unbiased
         )
         self.o_proj = RowParallelLinear(build, output_name, queries, hidden_size, bias=output_bias)
         self.qk_norms = list(qk_norms or ())
         self.cos_sin = rope.cos_sin if rope else None
-        self.num_heads = num_heads
         self._head_counts = [len(heads.query), len(heads.kv), len(heads.kv)]
         self._head_dim, self._scale = head_dim, scale or head_dim**-0.5
         self._window, self._relative_bias, self._ops = window, relative_bias, build.ops
 
     def __call__(self, x: Normed, ctx: EncoderContext, *, residual: Tensor | None) -> Tensor:
-        """residual + attention(x), in place; or without a residual, attention(x) as a new tensor."""
+        """residual + attention(x), in place; without a residual, attention(x) as a new tensor."""
         qkv = self.qkv_proj(x, ctx.lora_slots).unflatten(1, (-1, self._head_dim))
         queries, keys, values = qkv.split_with_sizes(self._head_counts, 1)
         cos_sin = ctx.by_position[self.cos_sin] if self.cos_sin else None

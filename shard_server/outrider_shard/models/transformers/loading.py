@@ -43,7 +43,7 @@ def read_model_config(source: ModelSource, reason: str) -> TransformersConfig:
         for holder in (hf_config, hf_config.get_text_config(decoder=True)):
             if hasattr(holder, "quantization_config"):  # our layers read such weights
                 del holder.quantization_config
-        positions = _max_positions(hf_config.get_text_config(decoder=True), source)
+        positions = max_positions(hf_config.get_text_config(decoder=True), source)
         with torch.device("meta"):
             meta_model = model_class._from_config(deepcopy(hf_config))
     return TransformersConfig(hf_config, meta_model, positions)
@@ -75,12 +75,16 @@ def _config_and_class(source: ModelSource) -> tuple[Any, Any]:
         hf_config = read_transformers_config(source.folder, trust_remote_code=True)
         return hf_config, get_class_from_dynamic_module(custom, source.folder)
     if not is_known:
-        raise StartupError(
-            f"unsupported architecture {name}: transformers {transformers.__version__} does not "
-            f"know the model_type {raw.get('model_type')!r}; a newer version may"
-        )
+        raise unknown_model_type(name, raw)
     hf_config = read_transformers_config(source.folder)
     return hf_config, _text_generating_class(hf_config, model_class, name or hf_config.model_type)
+
+
+def unknown_model_type(name: object, raw_config: dict[str, Any]) -> StartupError:
+    return StartupError(
+        f"unsupported architecture {name}: transformers {transformers.__version__} does not "
+        f"know the model_type {raw_config.get('model_type')!r}; a newer version may"
+    )
 
 
 def _text_generating_class(hf_config: Any, named: Any, name: str) -> Any:
@@ -101,7 +105,7 @@ def _text_generating_class(hf_config: Any, named: Any, name: str) -> Any:
     return model_class
 
 
-def _max_positions(hf_config: Any, source: ModelSource) -> int:
+def max_positions(hf_config: Any, source: ModelSource) -> int:
     """The context length: transformers has one RoPE table for all rows, so it must not change."""
     if source.config.model.rope_scaling == "dynamic":
         raise StartupError("--rope-scaling dynamic needs a native family")
@@ -120,19 +124,32 @@ def _max_positions(hf_config: Any, source: ModelSource) -> int:
     return usable
 
 
-def build_model(checked: TransformersConfig, source: ModelSource, dtype: torch.dtype) -> Any:
-    """All on transformers' own layers, on the device."""
+def build_model(
+    checked: TransformersConfig,
+    source: ModelSource,
+    dtype: torch.dtype,
+    unused: tuple[str, ...] = (),
+) -> Any:
+    """All on transformers' own layers, on the device. `unused` is as in `from_tensors`."""
     if checkpoint := source.checkpoint(dtype):
-        return from_tensors(checked, source, dtype, checkpoint.as_stored()).to(source.device).eval()
+        model = from_tensors(checked, source, dtype, checkpoint.as_stored(), unused)
+        return model.to(source.device).eval()
     torch.manual_seed(0)
     with source.device:
         return checked.meta_model._from_config(checked.hf_config, dtype=dtype).eval()
 
 
 def from_tensors(
-    checked: TransformersConfig, source: ModelSource, dtype: torch.dtype, tensors: dict[str, Tensor]
+    checked: TransformersConfig,
+    source: ModelSource,
+    dtype: torch.dtype,
+    tensors: dict[str, Tensor],
+    unused: tuple[str, ...] = (),
 ) -> Any:
-    """On the host. With --load-format dummy, the weights that `tensors` lacks are random."""
+    """On the host. With --load-format dummy, the weights that `tensors` lacks are random.
+
+    Those whose names begin as one of `unused` may always be missing.
+    """
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # it would print a table of what is checked below
     torch.manual_seed(0)
@@ -144,12 +161,13 @@ def from_tensors(
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
-    if (missing := report["missing_keys"]) and source.config.model.load_format != "dummy":
+    missing = [name for name in report["missing_keys"] if not name.startswith(unused)]
+    if missing and source.config.model.load_format != "dummy":
         raise StartupError(f"the weight {min(missing)} is missing from {source.weights_folder}")
     for name, found, implied in report["mismatched_keys"]:
         raise StartupError(
             f"the weight {name} has shape {list(found)}, but config.json implies {list(implied)}"
         )
-    if unused := report["unexpected_keys"]:
-        log.warning("%d stored weights are not used, such as %s", len(unused), min(unused))
+    if surplus := report["unexpected_keys"]:
+        log.warning("%d stored weights are not used, such as %s", len(surplus), min(surplus))
     return model

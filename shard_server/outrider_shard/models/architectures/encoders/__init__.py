@@ -1,0 +1,1 @@
+"""Encoders, for embedding, classifying and reranking."""
