@@ -48,7 +48,7 @@ class LearnedEmbeddings(Module):
 
 
 def _after_padding_id(ids: Tensor, positions: Tensor, padding_id: int) -> Tensor:
-    """A text may itself hold padding tokens. They have a position of their own, and do not count."""
+    """A text may itself hold padding tokens. They have their own position, and do not count."""
     counts = (ids != padding_id).long()
     totals = counts.cumsum(0)
     firsts = torch.arange(len(ids), device=ids.device) - positions
