@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from wgmma_hazards import wgmma_hazards
 
 from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, SequenceBatch
+from outrider_kernels.attention.cross import CrossAttentionBackend
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
 from outrider_kernels.fast_paths import FastPath, choose_fast_paths
 from outrider_kernels.hyper_connections import MixWeights, Streams
@@ -149,6 +150,20 @@ def test_attention_with_wide_heads_sinks_or_chunks(card, heads, settings):
     fused_rope.rope_and_run(
         empty(1, query_heads + kv_heads, dim), *rotation, cache, queries, None, sinks
     )
+
+
+def test_cross_attention(card):
+    fast_paths, empty = card
+    spec = AttentionSpec(20, 20, 64, 16, 94, 0.125, empty().dtype, torch.device("cpu"))
+    backend = CrossAttentionBackend(
+        spec, None, fast_paths, lambda spec, _, paths: (FlashDecodingBackend(spec, paths), "")
+    )
+    index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    queries, cache = empty(1, 20, 64), empty(2, 1, 16, 20, 64)
+    CudaOps(fast_paths).rope_and_cache(empty(1, 40, 64), cache, index, None, None)
+    for attention in (backend.prefill(32), *map(backend.decode, (1, 4, 64))):
+        attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 1500 * ones))
+        attention.run(queries, cache, queries)
 
 
 def test_ops_and_sampling(card):
