@@ -63,6 +63,8 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> Non
 
     if config.keys() >= _IMAGE_TOKENS.keys():
         _add_vision_files(config, content, folder)
+    if config["model_type"] == "whisper":
+        _add_whisper_files(config, content, folder)
     if w8a8:
         groups = {"config_groups": {"group_0": _W8A8}}
         config["quantization_config"] = {"quant_method": "compressed-tensors"} | groups
@@ -94,6 +96,39 @@ def _add_vision_files(config: dict[str, Any], tokenizer: dict[str, Any], folder:
     limits = {"min_pixels": 3136, "max_pixels": 12_845_056}
     (folder / "preprocessor_config.json").write_text(json.dumps(limits))
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
+
+
+def _add_whisper_files(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:
+    """Whisper's special tokens end the vocabulary, in their published order."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    tasks, times = ("translate", "transcribe"), [f"{step / 50:.2f}" for step in range(1501)]
+    others = ("startoflm", "startofprev", "nospeech")
+    names = ["endoftext", "startoftranscript", *LANGUAGES, *tasks, *others, "notimestamps", *times]
+    ids = {name: index for index, name in enumerate(names, config["eos_token_id"])}
+    vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
+    for token in added:  # of the source, which may have the same names
+        token["content"] = text = f"<|source{token['id']}|>"
+        vocabulary.pop(next(key for key, index in vocabulary.items() if index == token["id"]))
+        vocabulary[text] = token["id"]
+    for name, index in ids.items():
+        vocabulary[f"<|{name}|>"] = vocabulary.pop(f"\u0120w{index}")
+        added.append(
+            added[0] | {"id": index, "content": f"<|{name}|>", "special": name not in times}
+        )
+    shared = ("begin_suppress_tokens", "decoder_start_token_id", "eos_token_id")
+    generation = {name: config[name] for name in shared} | {
+        "is_multilingual": True,
+        "lang_to_id": {f"<|{name}|>": ids[name] for name in LANGUAGES},
+        "task_to_id": {name: ids[name] for name in tasks},
+        "no_timestamps_token_id": ids["notimestamps"],
+        "prev_sot_token_id": ids["startofprev"],
+        "max_initial_timestamp_index": 50,
+        "suppress_tokens": [ids[name] for name in ("startoftranscript", *tasks, *others)],
+    }
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    features = {"feature_size": config["num_mel_bins"], "sampling_rate": 16_000, "chunk_length": 30}
+    (folder / "preprocessor_config.json").write_text(json.dumps(features))
 
 
 if __name__ == "__main__":

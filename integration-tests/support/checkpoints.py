@@ -15,12 +15,14 @@ from outrider_shard.loader.download import fetch_model
 from outrider_shard.quantization.rounding import round_to_nearest
 from outrider_shard.quantization.unpacked import to_kernel_layout
 from tiny_configs import CONFIGS
+from tiny_encoder_decoders import WHISPER_GENERATION_CONFIG
 from vision_models import IMAGE, VISION_MODELS, save_processor
 
 HUB_IDS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "flan-t5": "google/flan-t5-small",
+    "whisper": "openai/whisper-tiny",
     "gpt2": "openai-community/gpt2",
     "granite": "ibm-granite/granite-4.0-350m",
 }
@@ -49,6 +51,11 @@ def save_random(name, folder, **save_options):
         _route_without_ties(model, generator)
     if name in VISION_MODELS:  # transformers would take a sampled image token for an image's
         model.get_output_embeddings().weight.data[IMAGE] = 0
+    if config.model_type == "whisper":
+        vars(model.generation_config).update(WHISPER_GENERATION_CONFIG)
+    if settings.get("tie_word_embeddings") is False and config.model_type == "t5":
+        head = torch.randn(model.lm_head.weight.shape, generator=generator) / 4
+        model.lm_head.weight = torch.nn.Parameter(head.bfloat16().float())  # it was tied anyway
     model.save_pretrained(folder, **save_options)
     if name in VISION_MODELS:
         save_processor(name, folder)
@@ -59,11 +66,15 @@ def save_random(name, folder, **save_options):
 
 def randomize(model, config, generator):
     """transformers' own initial weights are so small that a wrong page would hardly show."""
-    stored_buffers = ("layer_scalar", "e_score_correction_bias", "expert_bias")
+    stored_buffers = ("layer_scalar", "e_score_correction_bias", "expert_bias", "logits_bias")
     scalars = [(key, one) for key, one in model.named_buffers() if key.endswith(stored_buffers)]
     for key, weight in (*model.named_parameters(), *scalars):
         if "conv1d.weight" in key or key.endswith("conv.conv.weight"):
             mean, spread = 0.0, 0.5
+        elif key.endswith("relative_attention_bias.weight"):
+            mean, spread = 0.0, 1.0
+        elif key.endswith("Attention.q.weight"):  # T5's, which has the scores' scale in it
+            mean, spread = 0.0, 1.3 * (config.d_model * config.d_kv) ** -0.5
         elif key.endswith("A_log"):  # so that some heads remember a whole prompt
             mean, spread = -3.0, 1.5
         elif key.endswith("sinks"):  # so that they weigh as much as many keys

@@ -8,21 +8,21 @@ from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.shard_client.limits import EncoderLimits
 
 
-def text_input(token_ids, start_id=0):
-    return encoder_input_for(pack(token_ids), None, EncoderLimits(0, start_id))
+def text_input(token_ids, start_ids=(0,)):
+    return encoder_input_for(pack(token_ids), None, EncoderLimits(0, start_ids))
 
 
 def clip_input(samples, tokens=1500):
     """`samples` are integers of 16 bits."""
     content = np.asarray(samples, "<i2").tobytes()
-    return encoder_input_for(pack([]), content, EncoderLimits(0, 0, len(samples), tokens))
+    return encoder_input_for(pack([]), content, EncoderLimits(0, (), len(samples), tokens))
 
 
 def add_text(driver, token_ids, new_tokens, sampling=None, **options):
     """For a real model. Its sink has the text as its prompt, as a `Reference` expects."""
-    start = driver.model.traits.encoder.decoder_start_id
+    start = tuple(driver.model.traits.encoder.decoder_start_ids)
     encoder_input = text_input(token_ids, start)
-    request = driver.add([start], new_tokens, sampling, encoder_input=encoder_input, **options)
+    request = driver.add(start, new_tokens, sampling, encoder_input=encoder_input, **options)
     request.sink.prompt = list(token_ids)
     return request
 

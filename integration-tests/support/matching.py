@@ -6,6 +6,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
 )
 
 from driving import Output
@@ -14,6 +15,8 @@ NEAR_TIE = 1e-4
 
 
 def model_class(config):
+    if config.model_type == "whisper":
+        return AutoModelForSpeechSeq2Seq
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
@@ -31,6 +34,10 @@ class Reference:
     def logits(self, output):
         """At each of the output's positions, given the output's own tokens before it."""
         ids, count = output.prompt + output.token_ids[:-1], len(output.token_ids)
+        if "input_features" in output.inputs:
+            features = output.inputs["input_features"].to(self._model.device, self._model.dtype)
+            logits = self._model(features, decoder_input_ids=self._tensor(ids)).logits
+            return logits[0, -count:].float().cpu()
         if self._model.config.is_encoder_decoder:
             start = self._model.generation_config.decoder_start_token_id
             decoded = self._tensor([start, *output.token_ids[:-1]])

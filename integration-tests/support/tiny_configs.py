@@ -6,6 +6,7 @@ import tiny_latent_configs
 import tiny_moe_configs
 import tiny_sparse_latent_configs
 from fallback_configs import FALLBACK_CONFIGS
+from tiny_encoder_decoders import ENCODER_DECODERS
 from tiny_state_space_configs import STATE_SPACE, STATE_SPACE_REAL_HEADS, STATE_SPACE_VARIANTS
 
 LLAMA3_ROPE = {
@@ -536,7 +537,7 @@ _REAL_HEADS |= tiny_deepseek_v4_configs.REAL_HEADS
 _PACKABLE |= tiny_deepseek_v4_configs.PACKABLE
 CONFIGS = _NATIVE | _REAL_HEADS | _PACKABLE | _WITH_VISION | _PAGED | _PLAIN
 CONFIGS |= STATE_SPACE | STATE_SPACE_VARIANTS
-CONFIGS |= FALLBACK_CONFIGS
+CONFIGS |= FALLBACK_CONFIGS | ENCODER_DECODERS
 NATIVE = [name for name in _NATIVE if name.startswith("tiny")]
 REAL_HEADS = list(_REAL_HEADS)
 WITH_VISION, PAGED, PLAIN = list(_WITH_VISION), list(_PAGED), list(_PLAIN)

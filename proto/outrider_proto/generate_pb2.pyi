@@ -78,14 +78,14 @@ class InfoResponse(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., world_size: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., attention: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_positions: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., epoch: _Optional[int] = ..., device_name: _Optional[str] = ..., checkpoint: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., drafter: _Optional[str] = ..., fixed_acceptance_length: _Optional[float] = ..., tier: _Optional[str] = ..., tier_reason: _Optional[str] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., is_encoder_decoder: _Optional[bool] = ..., deterministic: _Optional[bool] = ..., is_context_extended: _Optional[bool] = ..., quantization: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_slots: _Optional[int] = ..., loads_adapters: _Optional[bool] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., no_vision_reason: _Optional[str] = ..., stage_count: _Optional[int] = ..., version: _Optional[str] = ..., pooling: _Optional[_Union[PoolingInfo, _Mapping]] = ..., encoder: _Optional[_Union[EncoderInfo, _Mapping]] = ...) -> None: ...
 
 class EncoderInfo(_message.Message):
-    __slots__ = ("audio_samples", "audio_tokens", "decoder_start_id")
+    __slots__ = ("audio_samples", "audio_tokens", "decoder_start_ids")
     AUDIO_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     AUDIO_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    DECODER_START_ID_FIELD_NUMBER: _ClassVar[int]
+    DECODER_START_IDS_FIELD_NUMBER: _ClassVar[int]
     audio_samples: int
     audio_tokens: int
-    decoder_start_id: int
-    def __init__(self, audio_samples: _Optional[int] = ..., audio_tokens: _Optional[int] = ..., decoder_start_id: _Optional[int] = ...) -> None: ...
+    decoder_start_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, audio_samples: _Optional[int] = ..., audio_tokens: _Optional[int] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PoolingInfo(_message.Message):
     __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_matryoshka", "token_types", "uses_chat_template", "adds_generation_prompt", "scores_by_logits")
@@ -514,7 +514,7 @@ class ImageSpan(_message.Message):
     def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "whisper", "generation_rules", "watermark", "repetition_penalty", "tgi_frequency_penalty", "frequency_penalty", "presence_penalty", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "thinking_budget", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")
+    __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "tgi_frequency_penalty", "frequency_penalty", "presence_penalty", "whisper", "generation_rules", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "thinking_budget", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -527,13 +527,13 @@ class Sampling(_message.Message):
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CHOICE_INDEX_FIELD_NUMBER: _ClassVar[int]
-    WHISPER_FIELD_NUMBER: _ClassVar[int]
-    GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     WATERMARK_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     TGI_FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    WHISPER_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_RULES_FIELD_NUMBER: _ClassVar[int]
     DRY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -552,13 +552,13 @@ class Sampling(_message.Message):
     top_p: float
     seed: int
     choice_index: int
-    whisper: WhisperRules
-    generation_rules: GenerationRules
     watermark: Watermark
     repetition_penalty: float
     tgi_frequency_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    whisper: WhisperRules
+    generation_rules: GenerationRules
     dry: Dry
     logit_bias: _containers.ScalarMap[int, float]
     allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -572,7 +572,7 @@ class Sampling(_message.Message):
     top_logprobs: int
     logprob_token_ids: _containers.RepeatedScalarFieldContainer[int]
     raw_logprobs: bool
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., whisper: _Optional[_Union[WhisperRules, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., tgi_frequency_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., banned_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., tgi_frequency_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., whisper: _Optional[_Union[WhisperRules, _Mapping]] = ..., generation_rules: _Optional[_Union[GenerationRules, _Mapping]] = ..., dry: _Optional[_Union[Dry, _Mapping]] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., banned_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., min_tokens: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., thinking_budget: _Optional[_Union[ThinkingBudget, _Mapping]] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., top_logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
 
 class WhisperRules(_message.Message):
     __slots__ = ("detects_language", "prefix_ids", "timestamps")
@@ -585,20 +585,18 @@ class WhisperRules(_message.Message):
     def __init__(self, detects_language: _Optional[bool] = ..., prefix_ids: _Optional[_Iterable[int]] = ..., timestamps: _Optional[bool] = ...) -> None: ...
 
 class GenerationRules(_message.Message):
-    __slots__ = ("forced_first_id", "forced_last_id", "max_tokens", "min_tokens", "eos_id", "no_repeat_ngram_size")
-    FORCED_FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("forced_last_id", "max_tokens", "min_tokens", "eos_id", "no_repeat_ngram_size")
     FORCED_LAST_ID_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EOS_ID_FIELD_NUMBER: _ClassVar[int]
     NO_REPEAT_NGRAM_SIZE_FIELD_NUMBER: _ClassVar[int]
-    forced_first_id: int
     forced_last_id: int
     max_tokens: int
     min_tokens: int
     eos_id: int
     no_repeat_ngram_size: int
-    def __init__(self, forced_first_id: _Optional[int] = ..., forced_last_id: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., eos_id: _Optional[int] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
+    def __init__(self, forced_last_id: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., eos_id: _Optional[int] = ..., no_repeat_ngram_size: _Optional[int] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)

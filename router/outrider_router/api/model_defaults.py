@@ -33,6 +33,12 @@ _NOT_APPLIED: dict[str, object] = {
     "suppress_tokens": [],
     "top_h": None,
 }
+# But for these, which an encoder-decoder's outputs follow on every route.
+_WHISPER_RULES = ("begin_suppress_tokens", "suppress_tokens")
+_GENERATION_RULES = (
+    *("forced_bos_token_id", "forced_eos_token_id"),
+    *("min_length", "min_new_tokens", "no_repeat_ngram_size"),
+)
 
 _Request = TypeVar("_Request", bound=BaseModel)
 
@@ -80,6 +86,10 @@ class ModelDefaults:
         if config.do_sample is False:
             sampling["temperature"] = 0.0
         others = [key for key, off in _NOT_APPLIED.items() if given.get(key) not in (None, off)]
+        model = read_config(folder / "config.json") if others else {}
+        if model.get("is_encoder_decoder"):
+            applied = _WHISPER_RULES if model.get("model_type") == "whisper" else _GENERATION_RULES
+            others = [key for key in others if key not in applied]
         return cls(sampling, config.max_new_tokens, tuple(others))
 
     def fill(self, body: _Request) -> _Request:

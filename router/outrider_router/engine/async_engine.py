@@ -26,6 +26,7 @@ from outrider_router.engine.request_output import (
 from outrider_router.engine.request_telemetry import observe_request
 from outrider_router.errors import SHUTTING_DOWN, InvalidRequestError, UnavailableError
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
+from outrider_router.inputs.generation_rules import GenerationRules
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.thread_pool import TieredThreadPool
@@ -74,6 +75,10 @@ class AsyncEngine:
         self.grammars = GrammarChecker(vocabulary, client.prepare_grammar, compiles=compiles)
         self.count_request = request_limiter.count_request
         self.run_in_thread = TieredThreadPool(config.request.validation_workers).run
+        self._generation_rules = None
+        if self.limits.is_encoder_decoder and config.model.generation_config == "auto":
+            folder = builder.model.folder
+            self._generation_rules = GenerationRules.read(folder, self.limits.vocab_size)
         self.shutdown_reason: str | None = None
         self._output_queues: set[OutputQueue] = set()
         self._draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -170,6 +175,8 @@ class AsyncEngine:
                     message = work()
                 else:
                     message = await self.run_in_thread(work, request.characters)
+            if self._generation_rules:
+                self._generation_rules.add_to(message, request)
             if request.sampling.grammar:
                 with trace.span("compile_grammar", parent):
                     await self.grammars.check(request.sampling.grammar)
@@ -199,6 +206,7 @@ class AsyncEngine:
             repetition=request.repetition,
             visible_ids=request.visible_ids,
             starts_a_text=self.limits.is_encoder_decoder,
+            forces_eos=bool(self._generation_rules and self._generation_rules.forces_eos),
         )
 
 

@@ -33,4 +33,4 @@ def encoder_input_for(
         raise InvalidRequestError("the model takes audio, and the request has none")
     content = np.asarray(token_ids).astype("<u4").tobytes()
     digest = hashlib.sha256(content).digest()
-    return EncoderInput(content, digest, len(token_ids), limits.decoder_start_id)
+    return EncoderInput(content, digest, len(token_ids), limits.decoder_start_ids)

@@ -128,9 +128,9 @@ def validate(
 
 
 def _decoder_ids(prompt_ids: TokenIds, encoder_input: EncoderInput | None) -> TokenIds:
-    if encoder_input is None or encoder_input.decoder_start_id is None:
+    if encoder_input is None or not encoder_input.decoder_start_ids:
         return prompt_ids
-    return pack([encoder_input.decoder_start_id])
+    return pack(encoder_input.decoder_start_ids)
 
 
 def _text_scope(request: GenerateRequest, prompt: Prompt | MultimodalPrompt) -> bytes:

@@ -59,6 +59,7 @@ class Detokenizer:
         min_tokens: int = 0,
         visible_ids: Set[int] = frozenset(),
         starts_a_text: bool = False,
+        forces_eos: bool = False,
         repetition: RepetitionLimit | None = None,
         parser: ChatParser | None = None,
     ) -> None:
@@ -66,6 +67,7 @@ class Detokenizer:
 
         A token that ends the output enters it only if it is among them, and with `keep_stop`.
         An output that `starts_a_text` does not go on from the prompt, so its first space goes.
+        If the model `forces_eos` at `max_tokens`, the output ends there for its length.
         With a `parser`, stop strings apply to its answer, and cut the events and not the text.
         """
         self.parser = parser
@@ -75,6 +77,7 @@ class Detokenizer:
         self._at_start = starts_a_text
         self._min_tokens = min_tokens
         self._max_tokens = max_tokens
+        self._forced_eos_at = max_tokens if forces_eos else 0
         self._visible_ids = visible_ids
         self._eos_ids = eos_ids
         self._stops = stops
@@ -89,7 +92,7 @@ class Detokenizer:
         literal = self._vocabulary.special.get(token_id)
         finish = None
         if token_id in self._eos_ids:
-            finish = FinishReason.EOS
+            finish = FinishReason.LENGTH if self._count == self._forced_eos_at else FinishReason.EOS
         elif may_stop and literal in self._stops and self._is_in_answer(token_id):
             finish, self.stop_string = FinishReason.STOP, literal
         if finish is None:

@@ -49,7 +49,7 @@ class EncoderInput(NamedTuple):
     content: bytes  # as in `pb.EncoderRun`
     digest: bytes  # of that
     token_count: int  # of the encoder's output
-    decoder_start_id: int | None = None  # for a text: the decoder's whole prompt
+    decoder_start_ids: tuple[int, ...] = ()  # for a text: the decoder's whole prompt
 
 
 @dataclass(slots=True)

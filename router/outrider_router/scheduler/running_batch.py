@@ -264,7 +264,7 @@ class RunningBatch:
         assert self.kv_cache.cross
         if pages := self.kv_cache.cross.take_unwritten(allocation):
             output.step.encoder_runs.add(content=encoder_input.content, pages=pages)
-        is_text = encoder_input.decoder_start_id is not None
+        is_text = bool(encoder_input.decoder_start_ids)
         return encoder_input.token_count if is_text and not pages else 0
 
     def _encoder_key(self, request: Request) -> EncoderKey | None:

@@ -18,7 +18,7 @@ class EncoderLimits:
     """Of an encoder-decoder with a cross-attention group. Most are as in `pb.EncoderInfo`."""
 
     max_decoder_tokens: int
-    decoder_start_id: int
+    decoder_start_ids: tuple[int, ...]
     audio_samples: int = 0
     audio_tokens: int = 0
 
@@ -90,7 +90,7 @@ def final_limits(
     if info.HasField("encoder"):
         given = info.encoder
         encoder = EncoderLimits(
-            total, given.decoder_start_id, given.audio_samples, given.audio_tokens
+            total, tuple(given.decoder_start_ids), given.audio_samples, given.audio_tokens
         )
         if not (given.audio_samples or config.scheduler.max_total_tokens):
             max_input, total = total, 2 * total  # the text and the output each have the context

@@ -26,6 +26,7 @@ from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.encoder_decoder import EncoderDecoderLM
 from outrider_shard.models.registry import HEAD_IN_TEXT_MODEL, resolve_architecture
 from outrider_shard.models.source import ModelSource
+from outrider_shard.models.whisper_tokens import read_whisper_tokens
 from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.methods import QuantMethod, quant_method_for
 from outrider_shard.quantization.scheme import bits_of
@@ -102,7 +103,10 @@ def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0)
     if isinstance(model, EncoderDecoderLM):
         wanted = wanted_features(source.config, tp_size=1, is_quantized=bool(scheme))
         check_supported(Kind.ENCODER_DECODER, wanted, "the model is an encoder-decoder")
-        model.encoder_info.decoder_start_id = next(iter(source.first_decoder_ids), 0)
+        model.encoder_info.decoder_start_ids.extend(source.first_decoder_ids or [0])
+        if model_type == "whisper":
+            tokens = read_whisper_tokens(source.folder, source.raw_config, model.traits.vocab_size)
+            model.traits = model.traits._replace(whisper_tokens=tokens)
     log.info("loading %s on %s in %s", model_type, source.device, dtype)
     checkpoint = source.checkpoint(dtype)
     weights = checkpoint or RandomWeights(source.device, dtype)

@@ -23,6 +23,7 @@ from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.vision.loading import Vision
+from outrider_shard.models.whisper_tokens import WhisperTokens
 
 if TYPE_CHECKING:
     from outrider_shard.models.drafters.base import LoadedHead
@@ -40,6 +41,7 @@ class ModelTraits(NamedTuple):
     is_draft: bool = False  # so all its layers use the page table of the target's group 0
     has_experts: bool = False  # known of native models only
     encoder: pb.EncoderInfo | None = None  # of an encoder-decoder with a cross-attention group
+    whisper_tokens: WhisperTokens | None = None
 
     @property
     def cache_groups(self) -> list[pb.CacheGroup]:
@@ -54,6 +56,11 @@ class ModelTraits(NamedTuple):
     def max_encoder_tokens(self, max_row_tokens: int) -> int:
         """The longest output of an encoder-decoder's encoder, or 0."""
         return 0 if self.encoder is None else self.encoder.audio_tokens or max_row_tokens
+
+    @property
+    def rows_hold_one_text(self) -> bool:
+        """False if a row's prompt is an encoder's input, as on transformers' own code."""
+        return self.encoder is not None or not self.is_encoder_decoder
 
     @property
     def has_own_cache(self) -> bool:

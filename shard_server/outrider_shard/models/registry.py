@@ -72,9 +72,16 @@ ARCHITECTURES = {
     "qwen4_text": Architecture("qwen.qwen4", "Qwen4ForCausalLM"),
     "smollm3": Architecture("smollm3", "SmolLM3ForCausalLM"),
 }
+ENCODER_DECODERS = {
+    "bart": Architecture("encoder_decoder.bart", "BartForConditionalGeneration"),
+    "whisper": Architecture("encoder_decoder.whisper", "WhisperForConditionalGeneration"),
+}
 # Published names that transformers does not have, for models that it has under others.
 MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
-_CLASS_ALIASES = {"KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration"}
+_CLASS_ALIASES = {
+    "KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration",
+    "T5WithLMHeadModel": "T5ForConditionalGeneration",
+}
 # Text models that exist only inside a multimodal one.
 _TEXT_MODELS = {
     "muse_glimmer_text": Architecture("muse_glimmer", "MuseGlimmerTextModel"),
@@ -134,7 +141,7 @@ def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:
             return _TEXT_MODELS.get(text["model_type"]) or resolve_architecture(
                 text | {"architectures": None}
             )
-    found = ARCHITECTURES.get(model_type)
+    found = ARCHITECTURES.get(model_type) or ENCODER_DECODERS.get(model_type)
     if found is None or (names and found.class_name not in names):
         raise UnsupportedError(f"{(names or [model_type])[0]} is not a native family")
     # transformers takes such a config for Ministral's.

@@ -33,6 +33,12 @@ def log_softmax(scores: Tensor) -> Tensor:
     return scores.log_softmax(-1)[:, :width]
 
 
+def force_tokens(logits: Tensor, token_ids: Tensor, is_forced: Tensor) -> None:
+    """In place, leaves one token in each line that `is_forced`. Both are [lines, 1]."""
+    own = logits.gather(1, token_ids).masked_fill_(is_forced, 0)
+    logits.add_(torch.where(is_forced, -torch.inf, 0.0)).scatter_(1, token_ids, own)
+
+
 @dataclass(frozen=True)
 class SampledLines:
     """The lines of logits that a processor is given. A row's are consecutive."""

@@ -23,7 +23,7 @@ class Penalties(TableProcessor):
     reads_history = True
 
     def __init__(self, history: Tensor, *, counts_prompt: bool) -> None:
-        """An encoder-decoder's prompt is a separate text, so `counts_prompt` is false there."""
+        """`counts_prompt` is false where a row's prompt is an encoder's, and so a separate text."""
         super().__init__(len(history), len(PenaltySettings._fields), history.device)
         self._history = history
         self._counts_prompt = counts_prompt
@@ -86,7 +86,7 @@ class Dry(LogitsProcessor[_DryRow]):
         real = positions < lengths
         tokens = history[lines.rows].long() * real
         usable = real & (positions >= lengths - window) & ~is_breaker.gather(1, tokens)
-        repeats = _repeat_lengths(tokens.masked_fill(~usable, -1), lengths)
+        repeats = repeat_lengths(tokens.masked_fill(~usable, -1), lengths)
         # In float32, a CPU rounds a power by its place in the tensor.
         growth = (base.double() ** (repeats - allowed)).float()
         penalties = (multiplier * growth).clamp_(max=_LARGEST_DRY_PENALTY)
@@ -94,7 +94,7 @@ class Dry(LogitsProcessor[_DryRow]):
         return logits.sub_(torch.zeros_like(logits).scatter_reduce_(1, tokens, penalties, "amax"))
 
 
-def _repeat_lengths(tokens: Tensor, lengths: Tensor) -> Tensor:
+def repeat_lengths(tokens: Tensor, lengths: Tensor) -> Tensor:
     """How many tokens just before each position equal the row's last ones. -1 never does."""
     padded = functional.pad(tokens, (LONGEST_REPEAT, 0), value=-1)
     ending = padded.gather(1, lengths + torch.arange(LONGEST_REPEAT, device=tokens.device))

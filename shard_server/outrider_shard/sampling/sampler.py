@@ -11,10 +11,11 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import InputBatch, Ints
 from outrider_shard.batch.output import ModelRunnerOutput
-from outrider_shard.models.model import LoadedModel
+from outrider_shard.models.model import LoadedModel, ModelTraits
 from outrider_shard.sampling.base import Processor, TableProcessor
 from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
 from outrider_shard.sampling.filters import Truncation, TypicalP
+from outrider_shard.sampling.generation_rules import GenerationRules
 from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.sampling.host_tokens import HostTokens, TokensInFlight
@@ -25,6 +26,7 @@ from outrider_shard.sampling.report import PassReport
 from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
 from outrider_shard.sampling.thinking_budget import ThinkingBudget
 from outrider_shard.sampling.token_sampler import TokenSampler
+from outrider_shard.sampling.whisper import NoSpeechLogprob, WhisperRules
 
 _ROWS_PER_CHUNK = 128  # of logits; bounds the memory of their copies
 
@@ -43,23 +45,26 @@ class Sampler:
         # Updated only for rows whose processors read it. Beyond a row's end it may hold junk.
         width = max_tokens + model.draft_tokens + 1
         self.history = torch.empty((max_rows, width), dtype=torch.int32, device=device)
-        penalties = Penalties(self.history, counts_prompt=not model.traits.is_encoder_decoder)
+        penalties = Penalties(self.history, counts_prompt=model.traits.rows_hold_one_text)
+        probes, rules = _of_encoder_decoder(model.traits, self.history)
         truncation = Truncation(model, max_rows)
         in_order: list[Processor | None] = [
-            *(RawLogprobs(), Watermark(device), penalties, Dry(device), LogitBias(), MinTokens()),
+            *(*probes, RawLogprobs(), Watermark(device), penalties, *rules),
+            *(Dry(device), LogitBias(), MinTokens()),
             *(grammars, ThinkingBudget(), AllowedTokens(device), BadWords()),
             *(truncation, TypicalP(model.backend.fast_paths), TopLogprobs()),
         ]
         self._processors = processors = list(filter(None, in_order))
         self._in_use = np.zeros((len(processors), max_rows), bool)
         self._states = np.full(self._in_use.shape, None)
+        self._first_token_only = [processors.index(probe) for probe in probes]
         self._host_tokens = np.full(max_rows, None)
         self._has_no_table = np.array([not isinstance(p, TableProcessor) for p in processors])
         self._grammars = grammars
         self._device = device
         self.gumbel = GumbelSampler(model, input_batch)
         self._parts = (input_batch, self.gumbel, self.history)
-        self._with_tables = TableSampler(*self._parts, [penalties, truncation])
+        self._with_tables = TableSampler(*self._parts, [penalties, *rules, truncation])
         self.capturable: Sequence[TokenSampler] = (self.gumbel, self._with_tables)
         # For a head's drafts. It has no penalties: `history` lacks the drafts before each.
         self.for_drafts = TruncatingSampler(input_batch, self.gumbel, truncation)
@@ -100,6 +105,8 @@ class Sampler:
         ]
         if not stages:
             return self.gumbel
+        for index in self._first_token_only:  # so that the rows go on in graphs
+            self._in_use[index, rows] = False
         report = PassReport(output, indices)
         return PassSampler(
             *self._parts, stages, self._host_tokens[rows], drafts, report, _ROWS_PER_CHUNK
@@ -150,3 +157,14 @@ class Sampler:
             self.history[new.row, : len(token_ids)] = token_ids
         on_host = any(processor.reads_host_tokens for processor in used)
         self._host_tokens[new.row] = HostTokens(new) if on_host else None
+
+
+def _of_encoder_decoder(
+    traits: ModelTraits, history: Tensor
+) -> tuple[list[Processor], list[TableProcessor]]:
+    """Processors that no other model has: those for a row's first token only, and for all."""
+    if tokens := traits.whisper_tokens:
+        return [NoSpeechLogprob(tokens)], [WhisperRules(history, tokens)]
+    if traits.is_encoder_decoder:
+        return [], [GenerationRules(history, counts_prompt=traits.rows_hold_one_text)]
+    return [], []

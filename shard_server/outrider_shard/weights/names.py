@@ -18,6 +18,15 @@ _INSIDE_NAMES = {
     "moe.output_linear.weight": "moe.experts.down_proj",
 }
 _ENCODER_PREFIXES = ("bert", "distilbert", "mpnet", "roberta")
+# An encoder-decoder's tied matrices, of which a checkpoint may have kept any one.
+_TIED_NAMES = {
+    "shared.weight": ("decoder.embed_tokens.weight", "encoder.embed_tokens.weight"),
+    "model.shared.weight": (
+        "model.decoder.embed_tokens.weight",
+        "model.encoder.embed_tokens.weight",
+    ),
+    "lm_head.weight": ("proj_out.weight",),  # Whisper
+}
 
 
 def possible_keys(name: str) -> Iterator[str]:
@@ -36,3 +45,4 @@ def possible_keys(name: str) -> Iterator[str]:
         yield in_encoder
         for key in (name, in_encoder):  # as the checkpoints that came from TensorFlow have them
             yield key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+    yield from _TIED_NAMES.get(name, ())
