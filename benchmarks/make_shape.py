@@ -9,6 +9,9 @@ from huggingface_hub import hf_hub_download
 
 _SHAPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("shapes/*.json"))}
 _DRAFTERS = {path.stem: path for path in sorted(Path(__file__).parent.glob("shapes/drafters/*"))}
+_EMBEDDER_POOLING = {"bert-base": "mean", "qwen3-embedding-0.6b": "lasttoken"}
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OWN_TOKENIZERS = {"bert-base": "google-bert/bert-base-uncased"}
 _INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
 _W8A8 = {
     "weights": _INT8 | {"strategy": "channel"},
@@ -35,12 +38,12 @@ _TEMPLATE = (
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
     "--tokenizer",
-    default="HuggingFaceTB/SmolLM2-135M-Instruct",
-    help="A Hub id, or the path of a byte-level BPE's tokenizer.json.",
+    help="A Hub id, or the path of a byte-level BPE's tokenizer.json. By default SmolLM2's, and "
+    "for bert-base BERT's.",
 )
 @click.option("--w8a8", is_flag=True, help="As a checkpoint with INT8 weights and inputs.")
 @click.option("--fp8", is_flag=True, help="As a checkpoint in FP8, with blocks of 128 by 128.")
-def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> None:
+def main(shape: str, folder: Path, tokenizer: str | None, w8a8: bool, fp8: bool) -> None:
     """Write SHAPE's config to FOLDER, with a real tokenizer padded so that every id has text.
 
     A drafter, for --draft-model, gets only its config.
@@ -51,6 +54,7 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> Non
             raise click.UsageError("a drafter's shape cannot be quantized")
         (folder / "config.json").write_bytes(_DRAFTERS[shape].read_bytes())
         return
+    tokenizer = tokenizer or _OWN_TOKENIZERS.get(shape, _TOKENIZER)
     source = (
         tokenizer if Path(tokenizer).is_file() else hf_hub_download(tokenizer, "tokenizer.json")
     )
@@ -65,6 +69,9 @@ def main(shape: str, folder: Path, tokenizer: str, w8a8: bool, fp8: bool) -> Non
         _add_vision_files(config, content, folder)
     if config["model_type"] == "whisper":
         _add_whisper_files(config, content, folder)
+    if shape in _EMBEDDER_POOLING:
+        config["vocab_size"] = max(size, len(vocabulary))
+        _add_pooling_files(_EMBEDDER_POOLING[shape], config["hidden_size"], folder)
     if w8a8:
         groups = {"config_groups": {"group_0": _W8A8}}
         config["quantization_config"] = {"quant_method": "compressed-tensors"} | groups
@@ -85,6 +92,19 @@ def _block_fp8(config: dict[str, Any]) -> dict[str, Any]:
         "weight_block_size": [128, 128],
         "modules_to_not_convert": ["lm_head", *kept],
     }
+
+
+def _add_pooling_files(mode: str, width: int, folder: Path) -> None:
+    """As sentence-transformers saves them."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{name}"}
+        for i, (name, path) in enumerate(paths.items())
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    pooling = {"word_embedding_dimension": width, "pooling_mode": mode}
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
 
 
 def _add_vision_files(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:
