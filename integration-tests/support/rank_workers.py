@@ -17,6 +17,7 @@ from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.forward.forward_pass import BufferSizes
 from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.loader.model_loader import load_model
+from outrider_shard.models.encoder import Encoder
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
 
@@ -28,7 +29,7 @@ class RankWorkers:
         self._sizes, self._private, self._workers = (size, stages), private, []
 
     def run(self, folder, work, **settings):
-        """Each rank's `work(driver)`, such as `every_way`."""
+        """Each rank's `work(driver)`, such as `every_way`. For an encoder, `work(model)`."""
         self._workers = self._workers or self._start()
         for _, pipe in self._workers:
             pipe.send((folder, work, settings))
@@ -95,7 +96,8 @@ def _work(info, pipe):
         while True:
             folder, work, settings = pipe.recv()
             config = OutriderConfig.of(**{"dtype": "float32"} | settings)
-            pipe.send(work(_driver(load_model(folder, config, ranks, cpu))))
+            model = load_model(folder, config, ranks, cpu)
+            pipe.send(work(model if isinstance(model.decoder, Encoder) else _driver(model)))
     except Exception:
         pipe.send(traceback.format_exc())
 

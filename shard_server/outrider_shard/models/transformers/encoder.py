@@ -15,6 +15,7 @@ from outrider_shard.models.configs import read_transformers_config
 from outrider_shard.models.encoder import Encoder, EncoderInput
 from outrider_shard.models.model import ModelTraits
 from outrider_shard.models.raw_config import unsupported
+from outrider_shard.models.registry import ARCHITECTURES, ENCODERS
 from outrider_shard.models.source import ModelSource
 from outrider_shard.models.transformers.loading import (
     TransformersConfig,
@@ -120,12 +121,16 @@ def read_encoder_config(source: ModelSource, reason: str, *, has_head: bool) -> 
 
 
 def _config_and_class(source: ModelSource, name: str, has_head: bool) -> tuple[Any, Any]:
-    """Custom code from the model's folder runs only if transformers lacks its architecture."""
+    """Custom code from the model's folder runs if transformers lacks its architecture.
+
+    It also does under a native family's name: gte-Qwen2's makes that decoder bidirectional.
+    """
     raw = source.raw_config
     is_known = raw.get("model_type") in transformers.CONFIG_MAPPING
     auto_class = "AutoModelForSequenceClassification" if has_head else "AutoModel"
     custom = (raw.get("auto_map") or {}).get(auto_class)
-    if custom and not (is_known and hasattr(transformers, name)):
+    is_borrowed = raw.get("model_type") in (*ARCHITECTURES, *ENCODERS)
+    if custom and (is_borrowed or not (is_known and hasattr(transformers, name))):
         if not source.config.model.trust_remote_code:
             raise StartupError(f"{name} has code of its own, which needs --trust-remote-code")
         hf_config = read_transformers_config(source.folder, trust_remote_code=True)
