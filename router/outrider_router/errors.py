@@ -23,6 +23,10 @@ class ImageError(InvalidRequestError):
     """An image cannot be fetched or decoded."""
 
 
+class AudioError(InvalidRequestError):
+    """An audio file cannot be decoded, or is over a limit."""
+
+
 class ToolError(InvalidRequestError):
     """The tools or the tool choice are not valid."""
 
