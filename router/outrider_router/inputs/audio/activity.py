@@ -23,6 +23,7 @@ _BACKGROUND_FRAMES = 101  # a level that lasts so long is the background's
 # Steady noise, smoothed as above, stays within about 7 dB of its own lowest level.
 _ACTIVE_DB = 8.0
 _PAUSE_FRAMES = 25
+_MIN_PAUSE_FRAMES = 6  # smoothing has taken four more
 _QUIET_DB = 35.0  # below the loudest frames; whatever is quieter is no better a pause
 _LATENESS_DB_PER_SECOND = 0.2  # of equal pauses the later is taken, for fewer parts
 
@@ -53,6 +54,11 @@ class Activity(NamedTuple):
 
     def between(self, start: int, end: int) -> Self:
         return type(self)(self.level_db[start:end], self.is_active[start:end])
+
+    def is_pause(self, frame: int) -> bool:
+        """Whether it is in a silence too long to be within a word."""
+        nearby = self.is_active[max(frame - _MIN_PAUSE_FRAMES + 1, 0) : frame + _MIN_PAUSE_FRAMES]
+        return bytes(_MIN_PAUSE_FRAMES) in nearby.tobytes()
 
     def best_pause(self, start: int, end: int, *, prefers_late: bool = False) -> int:
         """The frame in this range to cut at: the quietest of the quietest half second."""

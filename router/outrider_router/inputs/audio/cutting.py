@@ -14,6 +14,7 @@ _MAX_SILENCE_FRAMES = FRAMES_PER_SECOND  # at either end; Whisper's text must be
 # Whisper tends to leave out words at the very end of its window, and errs on very short parts.
 _FREE_FRAMES = FRAMES_PER_SECOND
 _MIN_REST_FRAMES = 4 * FRAMES_PER_SECOND
+_NEAR_FRAMES = 15
 _QUIET_PEAK = 0.1
 
 
@@ -41,6 +42,12 @@ class Part:
         """Between these times from the part's start."""
         first, last = (max(round(time * FRAMES_PER_SECOND), 0) for time in (start, end))
         return int(self.activity.is_active[first:last].sum()) / FRAMES_PER_SECOND
+
+    def cut_near(self, time: float) -> tuple[int, bool]:
+        """The best frame to cut at near this time from its start, and whether that is in a pause."""
+        frame = min(round(time * FRAMES_PER_SECOND), self.frame_count - 1)
+        cut = self.activity.best_pause(max(frame - _NEAR_FRAMES, 0), frame + _NEAR_FRAMES)
+        return cut, self.activity.is_pause(cut)
 
     def pcm(self) -> bytes:
         """In 16 bits. Quiet audio is amplified, since Whisper's features depend on the level."""

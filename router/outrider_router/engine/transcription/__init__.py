@@ -1,0 +1,1 @@
+"""Speech to text: a recording's parts run as requests to the engine. See `transcriber.py`."""

@@ -1,0 +1,103 @@
+"""Transcribes one part, and runs the model again wherever its output loops or leaves out speech.
+
+Whisper's timestamps can be half a second off. So an output is joined to another only in a pause;
+where there is none, it is dropped, and the two halves of its part are transcribed anew.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from outrider_router.engine.transcription.model_runs import Run
+from outrider_router.engine.transcription.transcript import Transcript
+from outrider_router.inputs.audio.cutting import Part
+
+RunModel = Callable[[Part, float, str | None], Awaitable[Run]]  # temperature, language
+
+_MAX_DEPTH = 3
+_MIN_SPLIT_SECONDS = 6.0
+_RETRY_TEMPERATURES = (0.4, 0.8)
+_TIMESTAMP_ERROR_SECONDS = 0.5
+_MIN_GAP_SECONDS = 0.6  # of sound that no segment covers; less may be a breath
+
+
+class _Gap(NamedTuple):
+    """Sound before the segment with this index, or after the last."""
+
+    index: int
+    part: Part
+    is_announced: bool
+    lies_between_pauses: bool
+
+
+class PartTranscriber:
+    """Repairs are few, so each waits for the one before it."""
+
+    def __init__(self, run_model: RunModel, temperature: float) -> None:
+        self._run_model, self._temperature = run_model, temperature
+
+    async def transcribe(self, part: Part, language: str | None = None, depth: int = 0) -> Transcript:
+        run = await self._run_model(part, self._temperature, language)
+        return Transcript() if _is_no_speech(run) else await self._repair(part, run, depth)
+
+    async def _repair(self, part: Part, run: Run, depth: int) -> Transcript:
+        may_split = depth < _MAX_DEPTH and part.seconds >= _MIN_SPLIT_SECONDS
+        if may_split and (run.loops or run.is_unclosed or not run.segments):
+            return await self._in_halves(part, run.language, depth)
+        if run.loops and (run := await self._with_noise(part, run)).loops:
+            return Transcript(run.segments, [_extent(part)], run.language)
+        transcript, done = Transcript(language=run.language), 0
+        for gap in _gaps(part, run):
+            if depth == _MAX_DEPTH:
+                transcript.incomplete.append(_extent(gap.part))
+                continue
+            found = await self._run_model(gap.part, self._temperature, run.language)
+            is_doubtful = found.doubts_speech or found.doubts_text or not found.segments
+            if _is_no_speech(found) or (is_doubtful and not gap.is_announced):
+                continue  # music or noise, which the model was right to leave out
+            if may_split and not gap.lies_between_pauses:
+                return await self._in_halves(part, run.language, depth)
+            transcript.segments += run.segments[done : gap.index]
+            transcript.extend(await self._repair(gap.part, found, depth + 1))
+            done = gap.index
+        transcript.segments += run.segments[done:]
+        return transcript
+
+    async def _in_halves(self, part: Part, language: str, depth: int) -> Transcript:
+        transcript = Transcript()
+        for half in part.halves():
+            transcript.extend(await self.transcribe(half, language, depth + 1))
+        return transcript
+
+    async def _with_noise(self, part: Part, looping: Run) -> Run:
+        """The first run at a higher temperature that does not loop, if there is one."""
+        for temperature in _RETRY_TEMPERATURES:
+            run = await self._run_model(part, max(temperature, self._temperature), looping.language)
+            if run.segments and not run.loops:
+                return run
+        return looping
+
+
+def _is_no_speech(run: Run) -> bool:
+    """A loop's logprobs are high, whatever it was given."""
+    return run.doubts_speech and (run.doubts_text or run.loops or not run.segments)
+
+
+def _extent(part: Part) -> tuple[float, float]:
+    return part.start, round(part.start + part.seconds, 3)
+
+
+def _gaps(part: Part, run: Run) -> Iterator[_Gap]:
+    segments = run.segments
+    for index in range(1, len(segments) + 1):
+        is_last = index == len(segments)
+        start = segments[index - 1].end - part.start
+        end = part.seconds if is_last else segments[index].start - part.start
+        is_announced = is_last and run.announces_more
+        error = _TIMESTAMP_ERROR_SECONDS
+        sound = part.active_seconds(start + error, end if is_last else end - error)
+        if not (is_announced or sound >= _MIN_GAP_SECONDS):
+            continue
+        first, is_paused = part.cut_near(start)
+        last, resumes_after_pause = (part.frame_count, True) if is_last else part.cut_near(end)
+        if (gap := part.between(first, last).trimmed()) is not None:
+            yield _Gap(index, gap, is_announced, is_paused and resumes_after_pause)
