@@ -148,7 +148,7 @@ class LoRAConfig:
 
 @dataclass(frozen=True)
 class MultimodalConfig:
-    """Limits on images, and on fetching them."""
+    """Limits on images, on fetching them, and on recordings."""
 
     max_images: int = 32
     max_image_pixels: int = 1 << 26
@@ -156,6 +156,8 @@ class MultimodalConfig:
     max_image_fetch_size: int = 32 << 20
     image_fetch_timeout: int = 10
     allow_image_network: tuple[str, ...] = ()  # in CIDR notation
+    max_audio_bytes: int = 1 << 30
+    max_audio_seconds: int = 6 * 3600
 
     @property
     def allowed_networks(self) -> tuple[IPv4Network | IPv6Network, ...]:

@@ -8,6 +8,7 @@ from outrider_router.api.admin.info import ServerInfo
 from outrider_router.api.anthropic import routes as anthropic
 from outrider_router.api.anthropic.errors import AnthropicErrors
 from outrider_router.api.app_state import AppState
+from outrider_router.api.audio import routes as audio
 from outrider_router.api.body_reader import BodyReader
 from outrider_router.api.error_responses import add_error_handlers
 from outrider_router.api.library_overrides import AppWithKey, HttpServer, guarded_protocol
@@ -36,6 +37,7 @@ DIALECTS = {
     openai_responses: {Task.GENERATE},
     anthropic: {Task.GENERATE},
     platforms: {Task.GENERATE},
+    audio: {Task.TRANSCRIBE},
     tokenize: set(Task),
 }
 ERROR_FORMATS = (AnthropicErrors(), OpenAIErrors(), TgiErrors())  # the first that applies

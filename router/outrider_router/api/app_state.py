@@ -7,6 +7,7 @@ from typing import TypeVar
 from outrider_router.api.model_defaults import ModelDefaults
 from outrider_router.api.model_tasks import Task
 from outrider_router.engine.async_engine import AsyncEngine
+from outrider_router.engine.transcription.transcriber import Transcriber
 from outrider_router.response_store.store import ResponseStore
 from outrider_runtime.config import OutriderConfig
 
@@ -24,6 +25,7 @@ class AppState:
     config: OutriderConfig
     defaults: ModelDefaults
     responses: ResponseStore
+    transcriber: Transcriber | None = None  # of a speech model
 
     async def run(self, work: Callable[[], _Result], *, is_slow: bool) -> _Result:
         """Slow work, such as writing a grammar, leaves the event loop, and counts as a request."""

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, get_type_hints
 
 from fastapi import HTTPException, Request, Response
@@ -27,8 +28,8 @@ _SLOWEST_BYTES_PER_SECOND = 64 << 10
 _PLAIN_ENCODINGS = ("", "identity", "chunked", "utf-8", "utf8")
 
 
-def _check_headers(headers: Headers) -> None:
-    """Refuses a body that says it is anything but plain JSON."""
+def check_encoding(headers: Headers) -> None:
+    """Refuses a body that says it is compressed."""
     for name, value in headers.raw:
         if name in (b"content-encoding", b"transfer-encoding"):
             for encoding in map(str.strip, value.decode("latin-1").lower().split(",")):
@@ -36,6 +37,11 @@ def _check_headers(headers: Headers) -> None:
                     header = name.decode().title()
                     message = f"the body has {header}: {encoding}; send it uncompressed"
                     raise HTTPException(415, message, {"accept-encoding": "identity"})
+
+
+def _check_headers(headers: Headers) -> None:
+    """Refuses a body that says it is anything but plain JSON."""
+    check_encoding(headers)
     if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "send the header Content-Type: application/json")
 
@@ -53,6 +59,27 @@ def _why_unreadable(content: bytes, parser_error: ValueError) -> str:
     return f"the body {parser_error}"
 
 
+async def receive_in_time(
+    request: Request, take: Callable[[bytes], None], grace_seconds: float
+) -> None:
+    """Gives `take` each chunk of the body. A large body earns more time as it arrives."""
+    now = asyncio.get_running_loop().time
+    begun_at, size = now(), 0
+    try:
+        async with asyncio.timeout(grace_seconds) as timeout:
+            async for chunk in request.stream():
+                take(chunk)
+                if (size := size + len(chunk)) > _SMALL_BYTES:
+                    paced = begun_at + size / _SLOWEST_BYTES_PER_SECOND
+                    timeout.reschedule(min(paced, now()) + grace_seconds)
+    except TimeoutError:
+        raise HTTPException(408, "the body arrives too slowly") from None
+    except ClientDisconnect:
+        raise ClientGoneError("the client left before its body had arrived") from None
+    except asyncio.CancelledError:  # only the end of a drain cancels this
+        raise UnavailableError("the server is shutting down") from None
+
+
 class BodyReader:
     """Reads and parses bodies. Large ones share a budget of memory."""
 
@@ -65,36 +92,26 @@ class BodyReader:
         _check_headers(request.headers)
         content = bytearray()
         try:
-            await self._receive(request, content)
+            await receive_in_time(request, partial(self._add, content), self._grace_seconds)
             body_bytes.set(len(content))
             if len(content) <= _SMALL_BYTES:
                 return parse(bytes(content))
             threads = self._large_parser if len(content) > _LARGE_BYTES else None
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(threads, lambda: parse(bytes(content)))
-        except TimeoutError:
-            raise HTTPException(408, "the body arrives too slowly") from None
-        except ClientDisconnect:
-            raise ClientGoneError("the client left before its body had arrived") from None
-        except asyncio.CancelledError:  # only the end of a drain cancels this
+        except asyncio.CancelledError:  # as above
             raise UnavailableError("the server is shutting down") from None
         finally:
             BODIES.add(-len(content))
 
-    async def _receive(self, request: Request, content: bytearray) -> None:
-        now = asyncio.get_running_loop().time
-        begun_at = now()
-        async with asyncio.timeout(self._grace_seconds) as timeout:
-            async for chunk in request.stream():
-                content += chunk
-                BODIES.add(len(chunk))
-                if len(content) > self._limit_bytes:
-                    raise HTTPException(413, f"the body is over {self._limit_bytes} bytes")
-                if len(content) > _SMALL_BYTES:
-                    if BODIES.is_over(_LARGEST_BODIES_AT_ONCE * self._limit_bytes):
-                        raise OverloadedError("too many large bodies are arriving at once")
-                    paced = begun_at + len(content) / _SLOWEST_BYTES_PER_SECOND
-                    timeout.reschedule(min(paced, now()) + self._grace_seconds)
+    def _add(self, content: bytearray, chunk: bytes) -> None:
+        content += chunk
+        BODIES.add(len(chunk))
+        if len(content) > self._limit_bytes:
+            raise HTTPException(413, f"the body is over {self._limit_bytes} bytes")
+        budget = _LARGEST_BODIES_AT_ONCE * self._limit_bytes
+        if len(content) > _SMALL_BYTES and BODIES.is_over(budget):
+            raise OverloadedError("too many large bodies are arriving at once")
 
 
 class JsonRoute(APIRoute):

@@ -30,6 +30,8 @@ PATHS = {
 
 
 def model_tasks(info: pb.InfoResponse) -> tuple[Task, ...]:
+    if info.encoder.audio_samples:
+        return (Task.TRANSCRIBE,)
     if not info.HasField("pooling"):
         return (Task.GENERATE,)
     if info.pooling.task == pb.PoolingInfo.TASK_EMBED:

@@ -218,6 +218,10 @@ OPTIONS = {  # by their topic in --help
             metavar="CIDR",
         ),
     ],
+    "Audio": [
+        _count("--max-audio-bytes", "Largest upload of a recording.", 1, 2**63 - 1),
+        _seconds("--max-audio-seconds", "Longest recording."),
+    ],
     "Batching": [
         _count(
             "--max-concurrent-requests",

@@ -2,7 +2,7 @@
 
 import mmap
 
-BYTES_PER_PROCESS = 32
+BYTES_PER_PROCESS = 40
 
 
 class MemoryBudget:
@@ -27,11 +27,12 @@ BODIES = MemoryBudget()
 WAITING_TEXTS = MemoryBudget()
 TOKENIZE_RESPONSES = MemoryBudget()
 FETCHED_IMAGES = MemoryBudget()
+UPLOADS = MemoryBudget()
 
 
 def share_budgets(fd: int, index: int, scale: int) -> None:
     """Before any request. The file has `BYTES_PER_PROCESS` for each. Limits grow by `scale`."""
     counts = memoryview(mmap.mmap(fd, 0)).cast("q")
-    budgets = (BODIES, WAITING_TEXTS, TOKENIZE_RESPONSES, FETCHED_IMAGES)
+    budgets = (BODIES, WAITING_TEXTS, TOKENIZE_RESPONSES, FETCHED_IMAGES, UPLOADS)
     for number, budget in enumerate(budgets):
         budget.share(counts[number :: len(budgets)], index, scale)

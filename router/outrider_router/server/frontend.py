@@ -22,6 +22,7 @@ from outrider_router.engine.client import EngineInfo, ModelLocation
 from outrider_router.engine.ipc.remote_client import RemoteEngineClient
 from outrider_router.engine.replica_pool import ReplicaPool
 from outrider_router.engine.request_limiter import RequestLimiter
+from outrider_router.engine.transcription.transcriber import Transcriber
 from outrider_router.inputs.memory_budgets import share_budgets
 from outrider_router.response_store.store import ResponseStore, StoreConnection
 from outrider_router.server.args import ApiWorkerArgs
@@ -93,6 +94,7 @@ def _create_app(
     defaults: ModelDefaults,
     responses: ResponseStore,
 ) -> ASGIApp:
+    takes_audio = engine.info.encoder.audio_samples > 0
     app_state = AppState(
         model_id=model.name,
         tasks=model_tasks(engine.info),
@@ -101,6 +103,7 @@ def _create_app(
         config=config,
         defaults=defaults,
         responses=responses,
+        transcriber=Transcriber(engine, model.folder, config) if takes_audio else None,
     )
     about = describe(model, config, engine.limits, engine.info, engine.chat_template.formats)
     with without_gc():  # the first request waits for this

@@ -101,6 +101,10 @@ _ACCEPTED_DRAFTS = _counter("outrider_accepted_draft_tokens", "Those that were r
 IMAGES = _counter("outrider_images", "Images in requests")
 _ENCODER_RUNS = _counter("outrider_encoder_runs", "Inputs that an encoder-decoder has encoded")
 SENT_IMAGES = _counter("outrider_sent_images", "Images decoded and sent to the shards")
+AUDIO_SECONDS = _counter("outrider_audio_seconds", "Of recordings that were transcribed")
+INCOMPLETE_AUDIO_SECONDS = _counter(
+    "outrider_incomplete_audio_seconds", "Those of them on which the model kept failing"
+)
 RESTARTS = _counter("outrider_restarts", "Restarts survived", component=["router", "shards"])
 RESPONSES = _counter("outrider_http_responses", "Answers to POST requests", status=[])
 _PREEMPTIONS = _counter("outrider_preemptions", "Requests put back for lack of KV pages")

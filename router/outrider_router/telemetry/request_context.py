@@ -113,6 +113,12 @@ class RequestContext:
             # A connection's timers keep copies of the context.
             self.engine_report = self.chat_report = None
 
+    def set_handler(self, handler: Handler) -> None:
+        """For a path whose meaning depends on the model."""
+        self.handler = handler
+        if self.trace.root is not None:
+            self.trace.root.name = handler.span_name
+
     def note_response(
         self,
         response_id: str,

@@ -47,7 +47,7 @@ class AudioForm(SaltedBody):
     temperature: float = Field(default=0, ge=0, le=2)
     timestamp_granularities: Annotated[
         list[Literal["segment"]], BeforeValidator(_granularities)
-    ] = []
+    ] = Field(default_factory=list)
     stream: bool = False
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     priority: int = Field(default=0, ge=-(2**31), lt=2**31, description="Lower is sooner.")
@@ -61,7 +61,7 @@ class AudioForm(SaltedBody):
         if self.ignore_eos != (self.max_completion_tokens is not None):
             raise field_error(
                 "max_completion_tokens",
-                "is for benchmarks, and it and ignore_eos need each other; a transcript is never cut",
+                "and ignore_eos are for benchmarks, and need each other",
             )
         return self
 

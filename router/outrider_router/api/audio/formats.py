@@ -28,7 +28,9 @@ def openai_response(
         return Response(_srt(transcript), headers=headers, media_type="text/plain")
     if response_format == "vtt":
         return Response(_vtt(transcript), headers=headers, media_type="text/vtt")
-    body = _text(transcript) | {"usage": {"type": "duration", "seconds": math.ceil(transcript.seconds)}}
+    body = _text(transcript) | {
+        "usage": {"type": "duration", "seconds": math.ceil(transcript.seconds)}
+    }
     if response_format == "verbose_json":
         segments = [_segment(*numbered) for numbered in enumerate(transcript.segments)]
         about = {"task": task, "language": language_name, "duration": transcript.seconds}
@@ -39,7 +41,9 @@ def openai_response(
 def hub_response(transcript: Transcript, *, with_chunks: bool) -> Response:
     body = _text(transcript)
     if with_chunks:
-        body["chunks"] = [{"text": s.text, "timestamp": [s.start, s.end]} for s in transcript.segments]
+        body["chunks"] = [
+            {"text": s.text, "timestamp": [s.start, s.end]} for s in transcript.segments
+        ]
     return json_response(body, _headers(transcript))
 
 
@@ -102,6 +106,7 @@ def _line(segment: Segment) -> str:
 def _times(segment: Segment, decimal_mark: str) -> str:
     def clock(time: float) -> str:
         seconds, millis = divmod(round(time * 1000), 1000)
-        return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{decimal_mark}{millis:03}"
+        minutes, seconds = divmod(seconds, 60)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{decimal_mark}{millis:03}"
 
     return f"{clock(segment.start)} --> {clock(segment.end)}"

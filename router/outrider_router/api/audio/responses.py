@@ -1,4 +1,4 @@
-"""Reads an upload, transcribes it, and sends the text, whole or as a stream, until the client leaves."""
+"""Reads an upload, transcribes it, and sends the text, whole or as a stream."""
 
 import io
 from collections.abc import Callable, Coroutine
@@ -46,9 +46,13 @@ class AudioResponder:
         config = app_state.config
         self._engine, self._transcriber = app_state.engine, app_state.transcriber
         self._keep_alive_seconds = config.server.stream_keep_alive
-        self._uploads = UploadReader(config.multimodal.max_audio_bytes, config.server.client_timeout)
+        self._uploads = UploadReader(
+            config.multimodal.max_audio_bytes, config.server.client_timeout
+        )
 
-    async def openai(self, task: Literal["transcribe", "translate"], http: Request, send: Send) -> None:
+    async def openai(
+        self, task: Literal["transcribe", "translate"], http: Request, send: Send
+    ) -> None:
         form = MultipartForm(http.headers.get("content-type", ""))
         async with self._uploads.read(http, form.write):
             body = _validated(AudioForm, form.fields())
@@ -99,7 +103,9 @@ class AudioResponder:
         async def opened() -> EventStream:
             nonlocal stream
             if stream is None:
-                stream = EventStream(send, self._keep_alive_seconds, named=False, keep_alive_event=None)
+                stream = EventStream(
+                    send, self._keep_alive_seconds, named=False, keep_alive_event=None
+                )
                 await stream.open({})
             return stream
 

@@ -7,6 +7,7 @@ from outrider_router.api.error_responses import TGI_ERROR_TYPES, ErrorReply, Fai
 
 _STATUSES: dict[type[Exception], int] = {
     errors.RequestError: 422,
+    errors.AudioError: 400,
     errors.UnauthorizedError: 401,
     errors.ForbiddenError: 403,
     errors.OverloadedError: 429,

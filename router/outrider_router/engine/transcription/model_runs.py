@@ -69,7 +69,7 @@ class ModelRuns:
 
     @property
     def is_detecting(self) -> bool:
-        """Whether later parts should wait for the language. If it stays unclear, each has its own."""
+        """Whether later parts wait for the language. If it stays unclear, each has its own."""
         return self.language is None and self._detections < _MAX_DETECTIONS
 
     async def run(self, part: Part, temperature: float, language: str | None = None) -> Run:
@@ -120,7 +120,10 @@ class ModelRuns:
             return round(part.start + min(math.inf if time is None else time, part.seconds), 3)
 
         return Run(
-            [Segment(clock(t.start), clock(t.end), t.text, t.token_ids, *of_the_run) for t in texts],
+            [
+                Segment(clock(t.start), clock(t.end), t.text, t.token_ids, *of_the_run)
+                for t in texts
+            ],
             language,
             doubts_speech=no_speech > _MAX_NO_SPEECH,
             doubts_text=logprob < _MIN_LOGPROB,

@@ -35,7 +35,9 @@ class PartTranscriber:
     def __init__(self, run_model: RunModel, temperature: float) -> None:
         self._run_model, self._temperature = run_model, temperature
 
-    async def transcribe(self, part: Part, language: str | None = None, depth: int = 0) -> Transcript:
+    async def transcribe(
+        self, part: Part, language: str | None = None, depth: int = 0
+    ) -> Transcript:
         run = await self._run_model(part, self._temperature, language)
         return Transcript() if _is_no_speech(run) else await self._repair(part, run, depth)
 

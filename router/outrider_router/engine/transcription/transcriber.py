@@ -47,7 +47,7 @@ class Transcriber:
     ) -> Transcript:
         """`on_part` gets each part's final text, in order. Cancelling this aborts all the parts."""
         engine, context, transcript = self._engine, current_request_context(), Transcript()
-        with engine.count_request(), context.current_for_tasks():
+        with engine.count_request():
             encode = partial(self.tokens.prompt_ids, request.prompt, engine.limits.max_total_tokens)
             prompt_ids = await self._in_thread(encode) if request.prompt else encode()
             runs = ModelRuns(engine, self.tokens, request, prompt_ids)

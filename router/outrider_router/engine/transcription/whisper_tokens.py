@@ -105,4 +105,6 @@ class WhisperTokens:
         return token_id < self._start_id and token_id not in self._tokenizer.eos_ids
 
     def _decode(self, token_ids: Sequence[int]) -> str:
-        return b"".join(map(self._tokenizer.vocabulary.bytes_of, token_ids)).decode(errors="replace")
+        return b"".join(map(self._tokenizer.vocabulary.bytes_of, token_ids)).decode(
+            errors="replace"
+        )

@@ -49,7 +49,9 @@ class Activity(NamedTuple):
         power += _LEAST_POWER
         bands = _decibels(_sliding(np.mean, power.T, _SMOOTHING_FRAMES))
         # The lowest level nearby, and then the highest of those: this follows a step in the noise.
-        background = _sliding(np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES)
+        background = _sliding(
+            np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES
+        )
         return cls(_decibels(power.sum(axis=1)), (bands - background > _ACTIVE_DB).any(axis=0))
 
     def between(self, start: int, end: int) -> Self:

@@ -44,7 +44,7 @@ class Part:
         return int(self.activity.is_active[first:last].sum()) / FRAMES_PER_SECOND
 
     def cut_near(self, time: float) -> tuple[int, bool]:
-        """The best frame to cut at near this time from its start, and whether that is in a pause."""
+        """The best frame to cut at near this time from its start, and whether it is a pause."""
         frame = min(round(time * FRAMES_PER_SECOND), self.frame_count - 1)
         cut = self.activity.best_pause(max(frame - _NEAR_FRAMES, 0), frame + _NEAR_FRAMES)
         return cut, self.activity.is_pause(cut)
@@ -69,7 +69,7 @@ class Part:
         return Part(self.first_frame + start, samples, self.activity.between(start, end))
 
     def trimmed(self) -> "Part | None":
-        """Without long silence at its ends, in which Whisper invents text. None if all is silent."""
+        """Without long silence at its ends, in which Whisper invents text. None if it is silent."""
         active, count = np.flatnonzero(self.activity.is_active), self.frame_count
         if len(active) < _MIN_ACTIVE_FRAMES:
             return None

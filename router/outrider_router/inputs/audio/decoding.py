@@ -20,7 +20,11 @@ SAMPLE_RATE = 16_000
 _FORMATS = "WAV, MP3, FLAC, Ogg, M4A or WebM"
 _CODECS = (
     *("mp3float", "mp2", "flac", "vorbis", "opus", "speex", "aac", "alac", "ac3", "eac3"),
-    *(f"pcm_{kind}{order}" for kind in ("s16", "s24", "s32", "f32", "f64") for order in ("le", "be")),
+    *(
+        f"pcm_{kind}{order}"
+        for kind in ("s16", "s24", "s32", "f32", "f64")
+        for order in ("le", "be")
+    ),
     *("pcm_u8", "pcm_alaw", "pcm_mulaw", "adpcm_ms", "adpcm_ima_wav", "gsm_ms", "amrnb", "amrwb"),
 )
 # FFmpeg picks a demuxer by the content, and those of playlists open what the content names.
@@ -41,7 +45,7 @@ _MAX_INDEXED_PACKETS = 1 << 22  # a day of AAC, or ten hours with video
 class AudioFile:
     """Its methods are generators whose steps are short, so that a caller can stop between them.
 
-    They raise `AudioError`. Times in the file's headers are never read: they may be absent or wrong.
+    They raise `AudioError`. The times in its headers are never read: they may be absent or wrong.
     """
 
     def __init__(self, content: bytes, max_seconds: int) -> None:
