@@ -77,10 +77,10 @@ class Sentence(NamedTuple):
 
 
 _SLOTS = (
-    ("My mother", "The doctor", "Our teacher", "His brother", "The president", "Your sister"),
-    ("visited", "remembered", "described", "discovered", "photographed"),
-    ("the beautiful", "the famous", "the expensive", "another", "the dangerous"),
-    ("mountain", "hospital", "restaurant", "university", "island", "library", "museum"),
+    ("My mother", "The doctor", "Our teacher", "His brother", "The children", "Your sister"),
+    ("visited", "remembered", "described", "discovered", "painted"),
+    ("the beautiful", "the famous", "the expensive", "the wonderful", "the dangerous"),
+    ("mountain", "hospital", "restaurant", "university", "island", "library", "building"),
     ("yesterday", "this morning", "last summer", "on Saturday", "in September", "after dinner"),
 )
 
