@@ -57,6 +57,9 @@ class ModelConfig:
     weights_cache_override: Path | None = None
     trust_remote_code: bool = False
     model_tier: str | None = None
+    runner: str = "auto"
+    convert: str = "auto"
+    pooling: str | None = None
     rope_scaling: str | None = None
     rope_factor: float | None = None
     tokenizer_config_path: Path | None = None

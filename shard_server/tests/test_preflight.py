@@ -54,7 +54,7 @@ def hub(monkeypatch, tmp_path):
             "config.json is not valid",
             marks=pytest.mark.slow,
         ),
-        ({"architectures": ["BertForMaskedLM"]}, "does not generate text"),
+        ({"architectures": ["BertForTokenClassification"]}, "its head is for another task"),
         ({"model_type": "llama", "is_causal": False}, "is_causal"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "'hqq' is not"),
     ],

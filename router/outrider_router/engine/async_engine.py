@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
+    ExitStack,
     asynccontextmanager,
     nullcontext,
 )
@@ -16,6 +17,8 @@ from typing import Self
 
 from outrider_router.engine.builder import EngineBuilder
 from outrider_router.engine.client import EngineClient, EngineInfo, ModelLocation
+from outrider_router.engine.pooling_output import PoolingCollector, PoolingOutput
+from outrider_router.engine.pooling_telemetry import observe_pooling
 from outrider_router.engine.request_limiter import RequestLimiter
 from outrider_router.engine.request_output import (
     CompletionOutput,
@@ -28,6 +31,8 @@ from outrider_router.errors import SHUTTING_DOWN, InvalidRequestError, Unavailab
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.generation_rules import GenerationRules
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
+from outrider_router.inputs.pooling.request import PoolingRequest
+from outrider_router.inputs.pooling.validation import is_quick_to_tokenize, validate_pooling
 from outrider_router.inputs.structured_output.checker import GrammarChecker
 from outrider_router.inputs.thread_pool import TieredThreadPool
 from outrider_router.inputs.token_cache import CAPACITY_BYTES, TokenCache
@@ -65,6 +70,8 @@ class AsyncEngine:
         metrics.fit_buckets(self.limits)
         self.client = client
         self.tokenizer = builder.tokenizer
+        if self.info.pooling.lower_case:
+            self.tokenizer.use_lower_case()
         is_caching = caches_prefixes(config, self.info)
         cache_bytes = CAPACITY_BYTES * config.budget_scale // max(config.worker_count, 1)
         self._token_cache = TokenCache(self.tokenizer, cache_bytes) if is_caching else None
@@ -80,7 +87,7 @@ class AsyncEngine:
             folder = builder.model.folder
             self._generation_rules = GenerationRules.read(folder, self.limits.vocab_size)
         self.shutdown_reason: str | None = None
-        self._output_queues: set[OutputQueue] = set()
+        self._output_queues: set[OutputQueue | PoolingCollector] = set()
         self._draining: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.core_task = asyncio.create_task(self._run())  # ends if the model is lost for good
 
@@ -101,6 +108,8 @@ class AsyncEngine:
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[RequestOutput]:
         """Tokens arrive in the output's queue. Leaving the block aborts what still runs."""
+        if self.info.HasField("pooling"):
+            raise InvalidRequestError("this model pools its inputs, and generates no text")
         received_at = time.perf_counter()
         context = current_request_context()
         async with AsyncExitStack() as stack:
@@ -129,6 +138,37 @@ class AsyncEngine:
             while not output.finished:
                 await output.output_queue.take()
         return output
+
+    async def pool(self, request: PoolingRequest) -> PoolingOutput:
+        """A vector for each input: an embedding, or a classifier's scores. Cancel it to abort."""
+        if not self.info.HasField("pooling"):
+            raise InvalidRequestError("this model generates text, and does not pool its inputs")
+        received_at, context, info = (
+            time.perf_counter(),
+            current_request_context(),
+            self.info.pooling,
+        )
+        with ExitStack() as stack:
+            stack.enter_context(self.count_request())
+            with context.trace.span("validate") as parent, context.trace.span("tokenize", parent):
+                work = partial(validate_pooling, request, self.tokenizer, info, self.limits)
+                is_quick = is_quick_to_tokenize(request, info)
+                tokenized = (
+                    work() if is_quick else await self.run_in_thread(work, request.characters)
+                )
+            if self.shutdown_reason is not None:
+                raise UnavailableError(self.shutdown_reason)
+            collector = PoolingCollector(tokenized, info.output_size, received_at)
+            message = tokenized.message
+            message.adapter = self.client.adapters.name_for(request.model, request.adapter_id)
+            message.group = (os.getpid(), id(context))
+            message.traceparent = stack.enter_context(
+                observe_pooling(context, request, collector, message.adapter)
+            )
+            stack.enter_context(self.client.running(message, collector.sinks(), collector.abort))
+            self._output_queues.add(collector)
+            stack.callback(self._output_queues.remove, collector)
+            return await collector.result(request, info)
 
     def expand_images(
         self, prompts: Sequence[Prompt]

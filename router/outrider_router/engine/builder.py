@@ -52,13 +52,16 @@ class EngineBuilder:
                 await asyncio.to_thread(memory.write_bytes, results[0].info.SerializeToString())
         smallest = min(filter(None, results), key=lambda result: result.response.page_counts[0])
         limits = final_limits(config, smallest.info, smallest.request, smallest.response)
-        log.info(
-            "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
-            limits.max_total_tokens,
-            limits.max_input_tokens,
-            limits.max_batch_total_tokens,
-        )
-        log.info("%s", self._formats)
+        if smallest.info.HasField("pooling"):
+            log.info("an input may have %d tokens", limits.max_input_tokens)
+        else:
+            log.info(
+                "a request may have %d tokens, %d of them in its prompt; the KV cache holds %d",
+                limits.max_total_tokens,
+                limits.max_input_tokens,
+                limits.max_batch_total_tokens,
+            )
+            log.info("%s", self._formats)
         if length := smallest.info.fixed_acceptance_length:
             if not smallest.response.draft_costs:
                 raise StartupError(
@@ -89,6 +92,8 @@ class EngineBuilder:
     def _warmup_request(self, info: pb.InfoResponse) -> pb.WarmupRequest:
         config, tokenizer = self.config, self.tokenizer
         request = warmup_request(config, info, tokenizer.max_length)
+        if info.HasField("pooling"):
+            return request
         if vision := self.multimodal_processor(info):
             request.image_cache_tokens = config.multimodal.image_cache_tokens
             request.max_image_tokens = min(

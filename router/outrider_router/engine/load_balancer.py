@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from outrider_router.scheduler.encoder_scheduler import AnyScheduler
 from outrider_router.scheduler.request import Request
-from outrider_router.scheduler.scheduler import Scheduler
 
 # A replica is much busier if it has so many times the requests of the idlest, and so many more.
 _BUSIER_TIMES, _BUSIER_BY = 1.5, 16
@@ -17,9 +17,9 @@ class LoadBalancer:
     """Chooses the replica with the least to prefill, among those not much busier than others."""
 
     def __init__(self) -> None:
-        self._prefilled_tokens: dict[Scheduler, int] = {}
+        self._prefilled_tokens: dict[AnyScheduler, int] = {}
 
-    def choose(self, request: Request, replicas: Sequence[Scheduler]) -> Scheduler:
+    def choose(self, request: Request, replicas: Sequence[AnyScheduler]) -> AnyScheduler:
         if len(replicas) == 1:
             self._prefilled_tokens.clear()
             return replicas[0]
@@ -39,7 +39,7 @@ class LoadBalancer:
             if replica.request_count < max_requests
         }
 
-        def cost(replica: Scheduler) -> tuple[float, int]:
+        def cost(replica: AnyScheduler) -> tuple[float, int]:
             lead = max(prefilled[replica] - _FREE_LEAD * replica.capacity_tokens, 0)
             others = _TOKENS_PER_REQUEST * replica.request_count
             return uncached[replica] + _LEAD_WEIGHT * lead + others, prefilled[replica]

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.image_sender import ImageDecoder, ImageSender
 from outrider_router.engine.step_loop import StepLoop
+from outrider_router.scheduler.encoder_scheduler import AnyScheduler, EncoderScheduler
 from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import ShardClient, ShardLostError
 from outrider_router.shard_client.compatibility import difference
@@ -41,6 +42,11 @@ class Replica:
         self._warmup = warmup
         self._config = config
         info = warmup.info
+        self.scheduler: AnyScheduler
+        if info.pooling.is_encoder:
+            self.scheduler = EncoderScheduler(warmup.traits, info.epoch + 1)
+            self.step_loop = StepLoop(self.scheduler)
+            return
         self.scheduler = Scheduler(
             warmup.new_kv_cache_manager(config), warmup.traits, info.epoch + 1
         )
@@ -72,8 +78,11 @@ class Replica:
             except StartupError as error:  # a dead process's memory may not have been freed yet
                 log.warning("%sthe shards cannot warm up: %s", self.shards.label, error.message)
                 await asyncio.sleep(_RETRY_SECONDS)
-        self.scheduler.set_draft_costs(result.response.draft_costs)
-        self.scheduler.resume(result.new_kv_cache_manager(self._config), result.info.epoch + 1)
+        if isinstance(self.scheduler, EncoderScheduler):
+            self.scheduler.resume(result.info.epoch + 1)
+        else:
+            self.scheduler.set_draft_costs(result.response.draft_costs)
+            self.scheduler.resume(result.new_kv_cache_manager(self._config), result.info.epoch + 1)
         self.is_up = True
 
     def _same_warmup_request(self, info: pb.InfoResponse) -> pb.WarmupRequest:

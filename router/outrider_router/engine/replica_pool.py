@@ -205,6 +205,8 @@ def _requests(message: EngineRequest, sinks: Iterator[OutputSink]) -> Iterator[R
             traceparent="" if index else message.traceparent,
             images=prompt.images,
             encoder_input=prompt.encoder_input,
+            sequences=prompt.sequences,
+            unpooled_tokens=prompt.unpooled_tokens,
             message_ends=prompt.message_ends,
         )
         yield first

@@ -7,8 +7,8 @@ import time
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.image_sender import ImageSender
+from outrider_router.scheduler.encoder_scheduler import AnyScheduler
 from outrider_router.scheduler.request import Request
-from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import StepStream
 from outrider_router.telemetry import metrics
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class StepLoop:
     """Drives one replica's scheduler. Requests may come at any time, and advance during `run`."""
 
-    def __init__(self, scheduler: Scheduler, images: ImageSender | None = None) -> None:
+    def __init__(self, scheduler: AnyScheduler, images: ImageSender | None = None) -> None:
         self._scheduler = scheduler
         self._images = images
         self._stream: StepStream | None = None

@@ -3,9 +3,13 @@
 import sys
 from collections import deque
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
+from tokenizers import normalizers
+
 from outrider_router.inputs.chunked_tokenizer import ID, Chunker, Tokens
+from outrider_router.inputs.pair_layout import PairLayout
 from outrider_router.inputs.text_blocks import BlockSplitter
 from outrider_router.inputs.tokenizer_files import load_tokenizer, read_config
 from outrider_router.outputs.vocabulary import Vocabulary
@@ -42,6 +46,16 @@ class ModelTokenizer:
             if token_id in self.eos_ids or token.content in template
         )
         self.splitter = BlockSplitter(added.values(), between_messages)
+        self.pair_layout = cache(partial(PairLayout.of, self._backend))
+
+    def use_lower_case(self) -> None:
+        """Before any text is encoded. As sentence-transformers' do_lower_case."""
+        others = filter(None, [self._backend.normalizer])
+        self._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """For texts of up to `AT_ONCE_CHARS`: without special tokens, and on several cores."""
+        return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         token_ids = self.first_ids(text, sys.maxsize)

@@ -19,7 +19,7 @@ from outrider_router.inputs.token_cache import TokenCache
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
-from outrider_router.scheduler.request import EncoderInput, ImageSpan
+from outrider_router.scheduler.request import EncoderInput, ImageSpan, PackedSequences
 from outrider_router.shard_client.limits import Limits
 
 _MAX_BAD_WORD_TOKENS = 4096
@@ -35,6 +35,8 @@ class TokenizedPrompt(msgspec.Struct):
     samplings: list[pb.Sampling]  # one for each choice
     message_ends: MessageEnds = MessageEnds()
     encoder_input: EncoderInput | None = None
+    sequences: PackedSequences | None = None  # as in `Request`, as is the next
+    unpooled_tokens: int = 0
 
     @property
     def decoder_ids(self) -> TokenIds:
@@ -95,9 +97,7 @@ def validate(
     if budget and budget.max_tokens < (request.max_new_tokens or limits.max_total_tokens):
         sampling.thinking_budget.CopyFrom(budget.tokenized(tokenizer))
         _check_ids("the end of reasoning", sampling.thinking_budget.forced_ids, limits)
-    scope = (
-        b"" if request.cache_salt is None else hashlib.sha256(request.cache_salt.encode()).digest()
-    )
+    scope = cache_scope(request.cache_salt)
 
     marker_ids = tokenizer.first_ids(request.reasoning_start, 1) if request.reasoning_start else []
     reasoning_start_id = next(iter(marker_ids), None)
@@ -110,7 +110,7 @@ def validate(
             if token_cache and not isinstance(plain, list)
             else None
         )
-        token_ids = _packed(encode_prompt(plain, request, tokenizer, limits, cached), limits)
+        token_ids = packed_ids(encode_prompt(plain, request, tokenizer, limits, cached), limits)
         images = (
             prompt.spans(token_ids, request.truncation_side)
             if isinstance(prompt, MultimodalPrompt)
@@ -140,13 +140,17 @@ def _text_scope(request: GenerateRequest, prompt: Prompt | MultimodalPrompt) -> 
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _packed(token_ids: Sequence[int], limits: Limits) -> TokenIds:
+def cache_scope(salt: str | None) -> bytes:
+    return b"" if salt is None else hashlib.sha256(salt.encode()).digest()
+
+
+def packed_ids(token_ids: Sequence[int], limits: Limits, field: str = "the prompt") -> TokenIds:
     try:
         packed = pack(token_ids)
     except OverflowError:  # an id is negative or huge
-        _check_ids("the prompt", token_ids, limits)
+        _check_ids(field, token_ids, limits)
         raise
-    _check_ids("the prompt", [int(np.asarray(packed).max())], limits)
+    _check_ids(field, [int(np.asarray(packed).max())], limits)
     return packed
 
 

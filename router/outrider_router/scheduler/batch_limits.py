@@ -25,6 +25,7 @@ class ShardTraits(NamedTuple):
     rope_switch: pb.RopeSwitch | None = None
     costs: pb.StepCosts | None = None
     draft_costs: Sequence[pb.DraftCost] = ()
+    pools: bool = False  # a row ends with its prompt
 
 
 class BatchLimits:

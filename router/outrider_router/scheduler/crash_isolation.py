@@ -13,7 +13,7 @@ from outrider_router.scheduler.step_budget import DecodeLoad, DecodeSteps
 from outrider_router.scheduler.step_builder import StepBuilder
 
 MAX_FAILED_STEPS = 3
-_EXEMPT_FAILURES = 1
+EXEMPT_FAILURES = 1
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,10 @@ class CrashIsolator:
         """A one-token prompt runs first and alone: if that fails too, no client is blamed."""
         if self._probe is not None:
             self._batch.finish(self._probe)
-        self._probe = Request(pack([0]), 3, pb.Sampling(), _ProbeSink(), crash_record=CrashRecord())
+        length = 1 if self._batch.traits.pools else 3
+        self._probe = Request(
+            pack([0]), length, pb.Sampling(), _ProbeSink(), crash_record=CrashRecord()
+        )
         self._batch.request_queue.prepend(self._probe)
         self.watch(self._probe)
 
@@ -69,7 +72,7 @@ class CrashIsolator:
             return False
         if (crash_record := request.crash_record) is None:
             return True
-        crash_record.is_exempt = crash_record.failures <= _EXEMPT_FAILURES
+        crash_record.is_exempt = crash_record.failures <= EXEMPT_FAILURES
         if leaves := crash_record.is_exempt or force:
             self.isolated.discard(request)
         return leaves
@@ -100,7 +103,9 @@ class CrashIsolator:
             if state.unscheduled_tokens > 0:  # if a cache group is full, the others must go on
                 return builder.prefill(output, newest, builder.budget(DecodeLoad()))
             needs_decode = newest.tokens_in_flight < newest.crash_record.tokens_to_clear
-            if not (needs_decode and newest.remaining_tokens and batch.microbatch({newest: state})):
+            if not (
+                needs_decode and newest.remaining_tokens > 0 and batch.microbatch({newest: state})
+            ):
                 return True
             if running := batch.allocate_slots(output, {newest: state}, 1):
                 output.decode(running, [], DecodeSteps())

@@ -68,6 +68,7 @@ class SchedulerOutput:
             encoder_tokens=request.encoder_input.token_count if request.encoder_input else 0,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=state.scheduled_tokens,
+            unpooled_tokens=request.unpooled_tokens,
             sampling=request.sampling,
             adapter=request.adapter,
             score_prompt=request.needs_prompt_logprobs,

@@ -52,6 +52,14 @@ class EncoderInput(NamedTuple):
     decoder_start_ids: tuple[int, ...] = ()  # for a text: the decoder's whole prompt
 
 
+class PackedSequences(NamedTuple):
+    """How a pooling encoder's tokens divide into sequences. The fields are as in `pb.Sequences`."""
+
+    lengths: bytes
+    unpooled_tokens: bytes
+    token_types: bytes
+
+
 @dataclass(slots=True)
 class RunningRequest:
     """What a request holds while it runs."""
@@ -100,6 +108,8 @@ class Request:
     images: Sequence[ImageSpan] = ()
     encoder_input: EncoderInput | None = None  # then `tokens` are the decoder's
     message_ends: MessageEnds = field(default_factory=MessageEnds)
+    sequences: PackedSequences | None = None  # for a pooling encoder
+    unpooled_tokens: int = 0  # for a pooling decoder, as in `pb.NewRow`
     prompt_tokens: int = field(init=False)
     drafts: DraftRecord = field(init=False)
     # Outputs that steps in flight will sample, if every draft is accepted.

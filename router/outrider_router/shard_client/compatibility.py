@@ -9,7 +9,7 @@ from outrider_runtime.errors import StartupError
 _SAME_MODEL = (
     *("vocab_size", "max_positions", "dtype", "cache_groups", "checkpoint"),
     *("rope_switch", "deterministic", "quantization", "kv_cache_dtype", "adapter_slots", "vision"),
-    *("fixed_acceptance_length", "encoder"),
+    *("fixed_acceptance_length", "pooling", "encoder"),
 )
 # Drafts change no output, and whether a checkpoint's own head is loaded depends on the free memory.
 _SAME_AMONG_RANKS = (*_SAME_MODEL, "draft_tokens")

@@ -52,6 +52,8 @@ def warmup_request(
         if info.is_context_extended
         else min(info.max_positions, tokenizer_max_length)
     )
+    if info.HasField("pooling"):
+        usual = _longest_input(config, info, usual)
     total = config.scheduler.max_total_tokens or min(usual, _MAX_DEFAULT_TOKENS)
     if total > info.max_positions:
         raise StartupError(
@@ -73,6 +75,16 @@ def warmup_request(
     )
 
 
+def _longest_input(config: OutriderConfig, info: pb.InfoResponse, usual: int) -> int:
+    """Of a pooling model. A flag may raise it above what its files say."""
+    if (given := config.scheduler.max_input_tokens or 0) > info.max_positions:
+        raise StartupError(
+            f"--max-input-tokens {given} exceeds the model's context of {info.max_positions}"
+        )
+    stated = 0 if info.is_context_extended else min(info.pooling.max_tokens, info.max_positions)
+    return given or stated or usual
+
+
 def final_limits(
     config: OutriderConfig,
     info: pb.InfoResponse,
@@ -80,13 +92,16 @@ def final_limits(
     response: pb.WarmupResponse,
 ) -> Limits:
     capacity = response.page_counts[0] * info.cache_groups[0].page_tokens
+    if info.pooling.is_encoder:  # it has no cache, and a step holds at least one whole input
+        capacity = max(response.max_prefill_tokens, request.max_total_tokens)
     if config.scheduler.max_total_tokens and config.scheduler.max_total_tokens > capacity:
         raise StartupError(
             f"--max-total-tokens {config.scheduler.max_total_tokens} exceeds the {capacity} tokens "
             "that the KV cache holds"
         )
     total = config.scheduler.max_total_tokens or min(request.max_total_tokens, capacity)
-    max_input, encoder = total - 1, None
+    min_new_tokens = 0 if info.HasField("pooling") else 1
+    max_input, encoder = total - min_new_tokens, None
     if info.HasField("encoder"):
         given = info.encoder
         encoder = EncoderLimits(
@@ -99,7 +114,7 @@ def final_limits(
                     f"--max-input-tokens {config.scheduler.max_input_tokens} exceeds "
                     f"the encoder's limit of {max_input} tokens"
                 )
-    if config.scheduler.max_input_tokens and config.scheduler.max_input_tokens >= total:
+    if (config.scheduler.max_input_tokens or 0) + min_new_tokens > total:
         raise StartupError(
             f"--max-input-tokens {config.scheduler.max_input_tokens} must be below "
             f"the limit of {total} tokens in total"

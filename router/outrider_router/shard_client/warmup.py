@@ -48,6 +48,7 @@ class WarmupResult:
             rope_switch=info.rope_switch if info.HasField("rope_switch") else None,
             costs=response.costs if response.HasField("costs") else None,
             draft_costs=response.draft_costs,
+            pools=info.HasField("pooling"),
         )
 
     def new_kv_cache_manager(self, config: OutriderConfig) -> KVCacheManager:

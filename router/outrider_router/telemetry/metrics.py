@@ -133,6 +133,8 @@ def count_scheduled_step(step: pb.Step, seconds: float) -> None:
         _LOADED.inc(0 if transfer.to_host or transfer.group else len(transfer.pages))
     if step.released_rows:
         _FILTER_TIME[method].observe(seconds)
+    if step.HasField("sequences"):
+        _ADMITTED.observe(len(step.sequences.lengths) // 4)
     if step.new_rows:
         _ADMITTED.observe(len(step.new_rows))
         _ENCODER_RUNS.inc(len(step.encoder_runs))
@@ -207,4 +209,6 @@ class _Sum(Collector):
 
 
 def _method(step: pb.Step) -> str:
-    return "prefill" if step.prefill.rows or step.encodes else "decode"
+    return (
+        "prefill" if step.HasField("sequences") or step.prefill.rows or step.encodes else "decode"
+    )

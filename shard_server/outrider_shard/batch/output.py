@@ -38,6 +38,11 @@ class ModelRunnerOutput:
         copies = [download(tensor) for tensor in tensors]
         self._callbacks.append(lambda: fill(*(copy.tolist() for copy in copies)))
 
+    def when_done_with_array(self, fill: Callable[..., None], tensor: Tensor) -> None:
+        """As `when_done`, with a numpy array."""
+        copy = download(tensor)
+        self._callbacks.append(lambda: fill(copy.numpy()))
+
     def add_tokens(self, sampled: Tensor) -> Tensor:
         """Tokens for each row that samples: one as `TokenSampler` gives them, or [rows, n, 2].
 

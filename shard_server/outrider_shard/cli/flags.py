@@ -82,6 +82,23 @@ OPTIONS = {  # by their topic in --help
             type=click.Choice([tier.value for tier in Tier]),
         ),
         option(
+            "--runner",
+            "Whether the model generates text, or pools its input. With auto, its files decide.",
+            type=click.Choice(["auto", "generate", "pooling"]),
+            envvar="OUTRIDER_RUNNER",
+        ),
+        option(
+            "--convert",
+            "Serve the model as an embedder or a classifier, whatever its files say.",
+            type=click.Choice(["auto", "none", "embed", "classify"]),
+            envvar="OUTRIDER_CONVERT",
+        ),
+        option(
+            "--pooling",
+            "How an embedder's tokens become one vector. [default: as its files say]",
+            type=click.Choice(["cls", "mean", "last-token"]),
+        ),
+        option(
             "--rope-scaling",
             "Stretch the model's context by --rope-factor. [default: linear, if that is given]",
             type=click.Choice(["linear", "dynamic"]),

@@ -9,6 +9,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.kv_cache.hidden_states import hidden_state_page_bytes
 from outrider_shard.kv_cache.overlay import StateOverlay, WindowOverlay, WindowPacking
 from outrider_shard.layers.cache_spec import (
     CROSS_GROUP,
@@ -57,6 +58,7 @@ def page_bytes(model: LoadedModel) -> list[int]:
     for cache in model.decoder.caches:
         sizes[group_ids[cache.spec]] += cache.page_bytes
     sizes[0] += sum(page_bytes(model.draft)) if model.draft else 0
+    sizes[0] += hidden_state_page_bytes(model)
     if model.draft_head:
         sizes[0] += sum(cache.page_bytes for cache in model.draft_head.head.caches)
     return sizes
@@ -165,7 +167,9 @@ class CacheSizer:
         """Fixed counts with which any row that fits group 0 can run, or else some under 1."""
         if self._input_pages:
             return self._encoder_decoder_counts(budget)
-        for_states = budget - self._max_pages if self._has_only_states else budget // 2
+        for_states = budget // 2
+        if self._has_only_states:
+            for_states = max(budget - self._max_pages * self._full_bytes, for_states)
         states = min(for_states // (self._state_bytes or 1), self._most_states)
         full, windows = self._paged_counts(budget - states * self._state_bytes)
         states = states if states >= _MIN_STATES else 0

@@ -11,6 +11,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import check_not_lfs_pointer
 from outrider_shard.models.drafters.kinds import head_kind
 from outrider_shard.models.drafters.registry import MTP_FILES, mtp_head_class
+from outrider_shard.models.pooling.sentence_transformers import read_modules
 from outrider_shard.models.raw_config import no_config, read_raw_config
 from outrider_shard.quantization.scheme import online_quantization_for, read_scheme
 from outrider_shard.weights.files import choose_weights, weight_files
@@ -62,6 +63,8 @@ def fetch_model(
     repository = Repository(model_id, revision, cache)
     folder = _fetch_small_files(repository, model_id, trusted)
     _warn_of_adapter(folder, model_id)
+    modules = read_modules(folder)
+    repository.download(folder, [f"{one.path}/config.json" for one in modules if one.has_config])
     files, config = ModelFiles(folder.absolute(), folder.name), read_raw_config(folder)
     if not head_kind(config):  # with Medusa's heads as the model, --quantize is for their base
         online_quantization_for(quantize, read_scheme(folder, config), is_random=False)  # to refuse
@@ -76,10 +79,21 @@ def fetch_model(
         if not all((folder / name).exists() for name in names):
             before_download(files)
             repository.download(folder, names, on_status)
+        for path in (one.path for one in modules if one.has_weights):
+            _fetch_module_weights(repository, folder, path, trusted)
         if with_mtp_head and mtp_head_class(config):
             _fetch_mtp_files(repository, folder, on_status)
     repository.update_ref(folder)
     return files
+
+
+def _fetch_module_weights(repository: Repository, folder: Path, path: str, trusted: bool) -> None:
+    """Of a module of sentence-transformers."""
+
+    def has(name: str) -> bool:
+        return bool(repository.has_file(folder, f"{path}/{name}"))
+
+    repository.download(folder, [f"{path}/{choose_weights(path, {}, has, trusted=trusted)}"])
 
 
 def _fetch_mtp_files(repository: Repository, folder: Path, on_status: OnStatus) -> None:

@@ -11,7 +11,7 @@ from outrider_shard.loader.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.loader.preflight import check_servable, why_not_native
 from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming
 from outrider_shard.models.drafters.kinds import HeadKind, head_kind
-from outrider_shard.models.raw_config import read_raw_config
+from outrider_shard.models.raw_config import generates, read_raw_config
 from outrider_shard.weights.progress import OnStatus
 
 log = logging.getLogger(__name__)
@@ -113,6 +113,8 @@ def fetch_draft(config: OutriderConfig, on_status: OnStatus = lambda _: None) ->
 def _check_draft(files: ModelFiles) -> None:
     if head_kind(read_raw_config(files.folder)):
         return
+    if not generates(read_raw_config(files.folder)):
+        raise StartupError("it does not generate text")
     if reason := why_not_native(files.folder, None):
         raise StartupError(reason)
 

@@ -19,9 +19,11 @@ from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.loader.assembly import assemble
 from outrider_shard.loader.drafts import with_drafts
 from outrider_shard.loader.native import load_native
+from outrider_shard.loader.pooling import load_pooling_model
 from outrider_shard.loader.support import TIER_KINDS, Feature, warn_of_ignored
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.model import LoadedModel
+from outrider_shard.models.pooling.detection import detect_pooling
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import ModelSource
 from outrider_shard.models.vision.loading import load_vision
@@ -39,10 +41,11 @@ def load_model(
     ops = ops_for(device, fast_paths, invariant=config.kernel.deterministic)
     source = ModelSource(folder, read_raw_config(folder), config, ranks, device, fast_paths, ops)
     try:
-        model = _in_first_tier(source)
+        pooling = detect_pooling(folder, source.raw_config, config.model)
+        model = load_pooling_model(source, pooling) if pooling else _in_first_tier(source)
         log.info("tier: %s (%s)", model.tier, model.tier_reason)
         warn_of_ignored(TIER_KINDS[Tier(model.tier)], config)
-        if "vision_config" in source.raw_config:
+        if "vision_config" in source.raw_config and not pooling:
             model = _with_vision(model, source)
         if model.quantization:
             log.info("quantization: %s", model.quantization)
@@ -56,7 +59,7 @@ def load_model(
                 "the checkpoint is rounded to %s for speed; --dtype float32 keeps it exact",
                 model.dtype,
             )
-        return with_drafts(model, source)
+        return model if pooling else with_drafts(model, source)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"the weights do not fit on {device}; {MORE_SHARDS}, or choose a smaller model"

@@ -94,7 +94,9 @@ def build_native(
     raise TooManyShardsError(reason, heads)
 
 
-def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0) -> CausalLM:
+def load_native(
+    source: ModelSource, dtype: torch.dtype, min_positions: int = 0, *, with_lm_head: bool = True
+) -> CausalLM:
     """Raises `UnsupportedError` before it has read a weight."""
     resolve_architecture(source.raw_config)  # before --quantize is held against the checkpoint
     scheme, online = source.scheme, source.online_quantization
@@ -107,6 +109,8 @@ def load_native(source: ModelSource, dtype: torch.dtype, min_positions: int = 0)
         if model_type == "whisper":
             tokens = read_whisper_tokens(source.folder, source.raw_config, model.traits.vocab_size)
             model.traits = model.traits._replace(whisper_tokens=tokens)
+    if not with_lm_head:
+        model.lm_head = None
     log.info("loading %s on %s in %s", model_type, source.device, dtype)
     checkpoint = source.checkpoint(dtype)
     weights = checkpoint or RandomWeights(source.device, dtype)

@@ -13,8 +13,9 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.loader.support import TIER_KINDS, Feature
 from outrider_shard.models.float16 import check_float16
+from outrider_shard.models.pooling.detection import detect_pooling
 from outrider_shard.models.raw_config import read_raw_config
-from outrider_shard.models.registry import resolve_architecture
+from outrider_shard.models.registry import resolve_model
 from outrider_shard.quantization.scheme import read_scheme
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def why_not_native(folder: Path, model_tier: str | None) -> str | None:
     if model_tier not in (None, Tier.NATIVE):
         return f"--model-tier is {model_tier}"
     try:
-        resolve_architecture(read_raw_config(folder))
+        resolve_model(read_raw_config(folder))
     except UnsupportedError as error:
         return error.message
     return None
@@ -43,6 +44,7 @@ def why_one_shard(folder: Path, config: OutriderConfig) -> str | None:
 def check_servable(folder: Path, config: OutriderConfig) -> None:
     """Takes seconds, except for an unquantized native model, for which some tier will do."""
     check_float16(config.model.dtype, raw_config := read_raw_config(folder))
+    detect_pooling(folder, raw_config, config.model)
     is_quantized = read_scheme(folder, raw_config) is not None
     if not (is_quantized or why_not_native(folder, config.model.model_tier)):
         return

@@ -11,7 +11,9 @@ from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.loader.native import build_native
+from outrider_shard.loader.pooling import check_pooling_model
 from outrider_shard.loader.support import wanted_features
+from outrider_shard.models.pooling.detection import detect_pooling
 from outrider_shard.models.raw_config import read_raw_config
 from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.methods import QuantMethod
@@ -24,6 +26,9 @@ def check_model(folder: Path, config: OutriderConfig) -> None:
     source = ModelSource(
         folder, read_raw_config(folder), config, ranks, cpu, frozenset(), ops_for(cpu)
     )
+    if pooling := detect_pooling(folder, source.raw_config, config.model):
+        check_pooling_model(source, pooling)
+        return
     reason = "asked for"
     if config.model.model_tier in (None, Tier.NATIVE):
         try:

@@ -96,6 +96,7 @@ class CausalLM(Network, Module):
         """
         ranks, count, tied = build.ranks, config.num_hidden_layers, config.tie_word_embeddings
         check_positive(layers=count, max_positions=build.max_positions)
+        self.hidden_size: int = config.hidden_size
         self.stage_width: int = stage_width or config.hidden_size
         self.layer_names = [f"{layers_name}.{index}" for index in range(count)]
         sizes = config.vocab_size, config.hidden_size
@@ -213,6 +214,12 @@ class CausalLM(Network, Module):
         if len(self.layers) in self.aux_layers:
             ctx.aux_hidden.append(hidden)
         return hidden
+
+    def last_hidden_state(self, hidden: Tensor) -> Tensor:
+        """After the final norm, if that is apart from the layers."""
+        if isinstance(self.norm, RMSNorm):
+            return self.norm.apply(hidden)
+        return self.norm(hidden).x if self.norm else hidden
 
     def head(self, hidden: Tensor) -> Tensor:
         assert self.norm and self.lm_head, "only the last stage has them"

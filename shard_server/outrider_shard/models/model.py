@@ -22,6 +22,7 @@ from outrider_shard.layers.cache_spec import (
 from outrider_shard.layers.model_input import ModelInput
 from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
+from outrider_shard.models.pooling.pooler import Pooler
 from outrider_shard.models.vision.loading import Vision
 from outrider_shard.models.whisper_tokens import WhisperTokens
 
@@ -117,6 +118,7 @@ class LoadedModel:
     fixed_acceptance_length: float | None = None  # for benchmarks: the mean tokens a pass
     vision: Vision | None = None
     no_vision_reason: str = ""  # if the checkpoint has a tower
+    pooler: Pooler | None = None  # with one, the model generates nothing
 
     @property
     def traits(self) -> ModelTraits:

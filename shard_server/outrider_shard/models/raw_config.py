@@ -1,18 +1,16 @@
 """A model's config.json as it is written. The launcher reads it too, so this imports no torch."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from outrider_runtime.errors import StartupError
 from outrider_shard.models.drafters.kinds import head_kind
+from outrider_shard.models.registry import GENERATING_CLASS, is_encoder
 from outrider_shard.models.unimplemented_settings import check_implemented
 from outrider_shard.quantization.scheme import read_scheme
 from outrider_shard.weights.files import read_json
-
-_GENERATES = re.compile("CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|MultimodalLM")
 
 
 def read_raw_config(folder: Path) -> dict[str, Any]:
@@ -26,20 +24,27 @@ def read_raw_config(folder: Path) -> dict[str, Any]:
             raise StartupError(f"config.json is not valid: it has {raw[key]!r} for {key}")
     if head_kind(raw):
         return raw
-    names = [*(raw.get("architectures") or ()), *(raw.get("auto_map") or ())]
-    if raw.get("architectures") and not _GENERATES.search(str(names)):
-        raise unsupported(names[0], "it does not generate text")
-    if not (raw.get("text_config") or raw).get("is_causal", True):
+    if not (is_encoder(raw) or (raw.get("text_config") or raw).get("is_causal", True)):
         raise StartupError("config.json sets is_causal to false, so the model cannot generate")
     check_implemented(raw)
     read_scheme(folder, raw)
     return raw
 
 
+def generates(raw: dict[str, Any]) -> bool:
+    """Whether the class in config.json is one that generates text."""
+    if not (names := raw.get("architectures")):
+        return not is_encoder(raw)
+    # A model's own code may offer a language model beside the class that was saved.
+    is_classifier = str(names[0]).endswith("ForSequenceClassification")
+    found = GENERATING_CLASS.search(str([*names, *(raw.get("auto_map") or ())]))
+    return found is not None and not is_classifier
+
+
 def unsupported(architecture: object, reason: str) -> StartupError:
     return StartupError(
         f"unsupported architecture {architecture}: {reason}; "
-        "give a model that generates text from text"
+        "give a model that generates text, transcribes speech, or embeds or classifies text"
     )
 
 

@@ -137,16 +137,23 @@ def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:
         text = {"model_type": text_types[0]} | (raw_config.get("text_config") or {})
         if text["model_type"] == model_type:  # as some versions of transformers wrote it
             text["model_type"] = text_types[0]
-        if names in (None, [name]) and text["model_type"] in text_types:
+        if _is_among(name, names) and text["model_type"] in text_types:
             return _TEXT_MODELS.get(text["model_type"]) or resolve_architecture(
                 text | {"architectures": None}
             )
     found = ARCHITECTURES.get(model_type) or ENCODER_DECODERS.get(model_type)
-    if found is None or (names and found.class_name not in names):
+    if found is None or not _is_among(found.class_name, names):
         raise UnsupportedError(f"{(names or [model_type])[0]} is not a native family")
     # transformers takes such a config for Ministral's.
     is_ministral = model_type == "mistral" and "layer_types" in raw_config
     return ARCHITECTURES["ministral"] if is_ministral else found
+
+
+def _is_among(class_name: str, names: list[str] | None) -> bool:
+    """A family's bare model and its sequence classifier have the same layers."""
+    family = re.sub("(ForCausalLM|LMHeadModel|ForConditionalGeneration)$", "", class_name)
+    without_lm_head = re.compile(f"{family}(Text)?(Model|ForSequenceClassification)")
+    return not names or any(n == class_name or without_lm_head.fullmatch(str(n)) for n in names)
 
 
 def is_encoder(raw_config: dict[str, Any]) -> bool:
@@ -162,6 +169,11 @@ def is_encoder(raw_config: dict[str, Any]) -> bool:
         is_bidirectional = text.get("use_bidirectional_attention") in (True, "all")
         return bool(names) and (is_bidirectional or not text.get("is_causal", True))
     return bool(names) or (model_type in ENCODERS and not raw_config.get("is_decoder"))
+
+
+def resolve_model(raw_config: dict[str, Any]) -> Architecture:
+    """An encoder's or a decoder's."""
+    return (resolve_encoder if is_encoder(raw_config) else resolve_architecture)(raw_config)
 
 
 def resolve_encoder(raw_config: dict[str, Any]) -> Architecture:

@@ -15,6 +15,7 @@ from outrider_shard.layers.cache_spec import PAGE_TOKENS, pages_for
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.vision.loading import Vision
 from outrider_shard.runner.model_runner import ModelRunner
+from outrider_shard.runner.pooling_runner import new_runner
 
 _WORST_CASE_SAMPLING = pb.Sampling(
     temperature=1,
@@ -182,7 +183,7 @@ def is_chunking_invariant(model: LoadedModel) -> bool:
     """Whether a prompt gives the same bits in one chunk as in two and a decoded token."""
     length = min(300, model.traits.max_positions)
     page_counts = [pages_for(length) * (g.kind != g.KIND_CROSS) for g in model.traits.cache_groups]
-    runner = ModelRunner(model, BufferSizes(page_counts, max_rows=1, max_total_tokens=length))
+    runner = new_runner(model, BufferSizes(page_counts, max_rows=1, max_total_tokens=length))
     start = _rows_with_context(1, 0, length, page_counts)
     start.new_rows[0].token_ids[:] = np.arange(length) % model.traits.vocab_size
 
@@ -190,7 +191,8 @@ def is_chunking_invariant(model: LoadedModel) -> bool:
         return pb.Step(prefill=pb.Prefill(rows=[0], token_counts=[count]))
 
     first = length // 3
-    in_chunks = [chunk(first), chunk(length - first - 1), pb.Step(decode=pb.Decode(rows=[0]))]
+    last = chunk(1) if model.pooler else pb.Step(decode=pb.Decode(rows=[0]))
+    in_chunks = [chunk(first), chunk(length - first - 1), last]
     whole, chunked = (
         [runner.launch(step).wait() for step in (start, *steps)][-1]
         for steps in ([chunk(length)], in_chunks)

@@ -1,6 +1,6 @@
 """The model runner: executes the scheduler's steps on the device, without waiting for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -48,8 +48,13 @@ class ModelRunner:
     """
 
     def __init__(
-        self, model: LoadedModel, sizes: BufferSizes, grammars: GrammarProcessor | None = None
+        self,
+        model: LoadedModel,
+        sizes: BufferSizes,
+        grammars: GrammarProcessor | None = None,
+        more_blocks: Sequence[Tensor] = (),
     ) -> None:
+        """`more_blocks` are caches with group 0's page ids, as in `KVCachePool.blocks`."""
         recorder = graph_recorder_for(model.device, model.backend.fast_paths)
         self._model = model
         self._slice_rows = max(_SLICE_LOGITS // model.traits.vocab_size, _MIN_SLICE_ROWS)
@@ -77,7 +82,7 @@ class ModelRunner:
         self.caches = self._forward.caches
         placement = LoRASlotManager(model.decoder.adapters, self._input_batch.adapter_slots)
         first, *others = self._forward.pool.blocks
-        self._blocks = [[*first, *drafter.blocks], *others]
+        self._blocks = [[*first, *drafter.blocks, *more_blocks], *others]
         self._host = None
         if sizes.host_page_counts:
             self._host = HostKVCache(self._blocks, sizes.host_page_counts, model.device)

@@ -37,6 +37,7 @@ from outrider_shard.runner.dummy_steps import (
 )
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import intermediate_bytes
+from outrider_shard.runner.pooling_runner import new_runner
 from outrider_shard.runner.warmup_cache import WarmupCache
 
 # Enough to keep the device efficient; more only makes new arrivals wait.
@@ -95,7 +96,7 @@ def _warm_up(
                 host_page_counts=on_host,
                 shared_pool=pool.shared,
             )
-            runner = ModelRunner(model, sizes, grammars)
+            runner = new_runner(model, sizes, grammars)
         if (timed := cache.timings(model, limits)) is None:
             with phase("timing steps"):
                 timed = _time_steps(runner, model, limits, counts, prefill_tokens)
@@ -168,7 +169,7 @@ def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
     chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * config.kernel.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
     longest = min(max(chunks), model.traits.max_positions)
-    runner = ModelRunner(model, BufferSizes(_no_pages(model), max_rows=2, max_total_tokens=longest))
+    runner = new_runner(model, BufferSizes(_no_pages(model), max_rows=2, max_total_tokens=longest))
     dummy_run(runner, [1], 1)
     if model.draft_tokens:  # beside a long chunk, they run outside graphs
         dummy_run(runner, [1], 1, prefill_draft_count(model))
@@ -191,7 +192,7 @@ def _no_compiles_afterwards(model: LoadedModel) -> Iterator[None]:
 
 
 def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
-    if not (model.backend.supports_graphs and model.ranks.supports_graphs):
+    if model.pooler or not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
     default_sizes = DEFAULT_GRAPH_ROWS if model.device.type == "cuda" else _CPU_GRAPH_ROWS
     return {min(size, max_rows) for size in config.kernel.cuda_graphs or default_sizes if size}
@@ -265,7 +266,7 @@ def _run_largest_step(model: LoadedModel, limits: pb.WarmupRequest, prefill_toke
     longest = limits.max_total_tokens
     chunks = [min(longest, prefill_tokens - start) for start in range(0, prefill_tokens, longest)]
     chunks = chunks[: limits.max_rows]
-    runner = ModelRunner(model, _sizes(limits, _no_pages(model)))
+    runner = new_runner(model, _sizes(limits, _no_pages(model)))
     dummy_run(runner, chunks, limits.max_rows - len(chunks))
     if model.draft_tokens:
         rows = min(limits.max_rows - len(chunks), max_draft_rows(model))

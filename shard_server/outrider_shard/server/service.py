@@ -20,7 +20,10 @@ from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap
 from outrider_runtime.supervision.supervised import report_error
+from outrider_shard.models.encoder import Encoder
 from outrider_shard.models.model import LoadedModel
+from outrider_shard.runner.encoder_runner import EncoderRunner
+from outrider_shard.runner.encoder_warmup import warm_up_encoder
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
 from outrider_shard.runner.warmup import warm_up
@@ -65,7 +68,7 @@ class ShardService(ShardServicer):
             config.observability.profile_dir, model.ranks.world_rank, launch_thread
         )
         self._pipeline = Pipeline(model)
-        self._runner: ModelRunner | None = None
+        self._runner: ModelRunner | EncoderRunner | None = None
         self._last_warmup: tuple[pb.WarmupRequest, pb.WarmupResponse] | None = None
         self._highest_epoch_read = 0  # the launch thread may be waiting with a step of it
         self._epoch = 0
@@ -116,6 +119,7 @@ class ShardService(ShardServicer):
             loads_adapters=bool(self._config.lora.runtime_adapters),
             vision=model.vision.info if model.vision else None,
             no_vision_reason=model.no_vision_reason,
+            pooling=model.pooler.info if model.pooler else None,
         )
 
     def PutImage(self, request: pb.Image, context: grpc.ServicerContext) -> pb.PutImageResponse:
@@ -211,7 +215,10 @@ class ShardService(ShardServicer):
         self._model.ranks.agree_on_step(_AFTER_EVERY_EPOCH, 0)
         self._pipeline.flush((_AFTER_EVERY_EPOCH, 0))
         self._runner = self._last_warmup = None  # frees the old pool before the new is measured
-        self._runner, response = warm_up(self._model, self._config, request, self._warmup_cache)
+        if isinstance(self._model.decoder, Encoder):
+            self._runner, response = warm_up_encoder(self._model, request)
+        else:
+            self._runner, response = warm_up(self._model, self._config, request, self._warmup_cache)
         freeze_gc_heap()
         if grammars := self._runner.grammars:
             load = (grammars.load_vocabulary,)

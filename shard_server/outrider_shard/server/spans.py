@@ -79,6 +79,10 @@ class RowSpans:
         if step.epoch != self._epoch:
             self._epoch = step.epoch
             self._end_all()
+        for traceparent, tokens in step.sequences.traced_tokens.items():
+            self._begin(0, _Phase(traceparent, "prefill", finished.begun_at))
+            self._count([0], tokens, finished.ended_at)
+            self._end(0, finished.error)
         for row in step.released_rows:
             self._end(row)
         for new in step.new_rows:

@@ -13,7 +13,7 @@ from outrider_shard.loader.prefetch import prefetch_configs
 from outrider_shard.loader.preflight import why_not_native
 from outrider_shard.models.configs import read_config
 from outrider_shard.models.raw_config import read_raw_config
-from outrider_shard.models.registry import resolve_architecture
+from outrider_shard.models.registry import resolve_model
 from outrider_shard.server.args import ShardArgs
 from outrider_shard.server.watchdog import Watchdog
 
@@ -37,7 +37,7 @@ def stand_by(args: ShardArgs, launch_thread: Executor, watchdog: Watchdog) -> "W
         if why_not_native(folder, args.config.model.model_tier):
             import_module("outrider_shard.loader.fallback")
         else:
-            resolve_architecture(read_raw_config(folder)).load()
+            resolve_model(read_raw_config(folder)).load()
             read_config(folder)
     from outrider_shard.runner.warmup_cache import WarmupCache
 

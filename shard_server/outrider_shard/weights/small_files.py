@@ -13,6 +13,7 @@ _SETTINGS = (
     *("special_tokens_map.json", "added_tokens.json", *_TEMPLATES),
     *("processor_config.json", "preprocessor_config.json"),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
+    *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
 )
 _VOCABULARIES = (  # tokenizer.json takes their place
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"),
