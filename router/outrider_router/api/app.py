@@ -10,6 +10,8 @@ from outrider_router.api.anthropic.errors import AnthropicErrors
 from outrider_router.api.app_state import AppState
 from outrider_router.api.audio import routes as audio
 from outrider_router.api.body_reader import BodyReader
+from outrider_router.api.cohere import routes as cohere
+from outrider_router.api.cohere.errors import CohereErrors
 from outrider_router.api.error_responses import add_error_handlers
 from outrider_router.api.library_overrides import AppWithKey, HttpServer, guarded_protocol
 from outrider_router.api.middleware.authentication import OPENAPI_PATH, ApiKeyMiddleware
@@ -18,13 +20,17 @@ from outrider_router.api.middleware.error_format import ErrorFormatMiddleware
 from outrider_router.api.middleware.readiness import ReadinessMiddleware
 from outrider_router.api.middleware.request_context import RequestContextMiddleware
 from outrider_router.api.model_tasks import PATHS, Task, unserved_error
+from outrider_router.api.openai import embeddings
 from outrider_router.api.openai import routes as openai
 from outrider_router.api.openai.errors import OpenAIErrors
 from outrider_router.api.openai_responses import routes as openai_responses
 from outrider_router.api.platforms import routes as platforms
+from outrider_router.api.tei import routes as tei
+from outrider_router.api.tei.errors import TeiErrors
 from outrider_router.api.tgi import routes as tgi
 from outrider_router.api.tgi import tokenize
 from outrider_router.api.tgi.errors import TgiErrors
+from outrider_router.api.vllm import routes as vllm
 from outrider_router.telemetry.spans import SpanSettings
 from outrider_runtime import __version__
 from outrider_runtime.config import ServerConfig
@@ -38,9 +44,14 @@ DIALECTS = {
     anthropic: {Task.GENERATE},
     platforms: {Task.GENERATE},
     audio: {Task.TRANSCRIBE},
+    embeddings: {Task.EMBED},
+    cohere: {Task.SCORE},
+    vllm: {Task.SCORE, Task.CLASSIFY},
+    tei: {Task.EMBED, Task.SCORE, Task.CLASSIFY},
     tokenize: set(Task),
 }
-ERROR_FORMATS = (AnthropicErrors(), OpenAIErrors(), TgiErrors())  # the first that applies
+# The first that applies is used.
+ERROR_FORMATS = (AnthropicErrors(), CohereErrors(), OpenAIErrors(), TeiErrors(), TgiErrors())
 SECONDS_TO_SEND_ERRORS = 2  # after the drain
 
 

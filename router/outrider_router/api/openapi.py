@@ -9,7 +9,7 @@ class Failure(BaseModel):
     """The body of an error."""
 
     error: str | dict[Literal["message", "type", "param", "code"], str | None] = Field(
-        description="An object on /v1, and a string elsewhere."
+        description="An object on /v1, /score and /classify, and a string elsewhere."
     )
     error_type: str
 

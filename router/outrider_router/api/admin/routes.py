@@ -52,7 +52,10 @@ def create_router(app_state: AppState, about: ServerInfo) -> APIRouter:
         text = await client.exposition(is_ready())
         return PlainTextResponse(text, media_type=metrics.MEDIA_TYPE)
 
-    page = resources.files(__package__).joinpath("playground.html").read_text(encoding="utf-8")
+    files = resources.files(__package__)
+    script = (files / "playground_tasks.js").read_text("utf-8")
+    page = (files / "playground.html").read_text("utf-8")
+    page = page.replace("/* playground_tasks.js */", script)
 
     @routes.get("/info")
     async def info() -> ServerInfo:

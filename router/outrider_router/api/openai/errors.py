@@ -26,10 +26,10 @@ _DETAILS: dict[type[Exception], dict[str, str]] = {
 
 
 class OpenAIErrors:
-    """The format of all of OpenAI's APIs."""
+    """The format of all of OpenAI's APIs, and of vLLM's own paths."""
 
     def applies_to(self, scope: Scope) -> bool:
-        return bool(scope["path"].startswith("/v1/"))
+        return bool(scope["path"].startswith("/v1/") or scope["path"] in ("/score", "/classify"))
 
     def describe(self, failure: Failure) -> ErrorReply:
         status, kind = failure.look_up(_CODES)

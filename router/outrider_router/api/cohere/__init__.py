@@ -1,0 +1,1 @@
+"""The rerank API of Cohere, which Jina and vLLM extend."""

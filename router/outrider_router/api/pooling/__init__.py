@@ -1,0 +1,1 @@
+"""What the routes for embeddings, scores and classes share, in every dialect."""

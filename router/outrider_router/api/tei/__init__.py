@@ -1,0 +1,1 @@
+"""The routes of text-embeddings-inference (TEI), and what the Hub's client posts to `/`."""
