@@ -25,8 +25,8 @@ class TokensBody(PoolingBody):
 
     def to_request(self, inputs: Sequence[PoolingInput], app_state: AppState) -> PoolingRequest:
         request, add = super().to_request(inputs, app_state), self.add_special_tokens
-        inputs = with_own_ids(inputs, app_state.engine, add_special_tokens=add, model=self.model)
-        return replace(request, inputs=inputs, add_special_tokens=add is not False)
+        request = with_own_ids(request, app_state.engine, add_special_tokens=add)
+        return replace(request, add_special_tokens=add is not False)
 
 
 class EmbeddingBody(TokensBody):

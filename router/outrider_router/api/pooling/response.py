@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from outrider_router.api.app_state import AppState
 from outrider_router.api.generation import cancel_on_disconnect
-from outrider_router.errors import ClientGoneError
+from outrider_router.errors import ClientGoneError, PromptTooLongError
 
 _VALUES_PER_WRITE = 1 << 15  # about 3 ms of the event loop
 
@@ -61,7 +61,10 @@ class PoolingResponse(Response):
 
     async def _send(self, send: Send) -> None:
         with self._app_state.engine.count_request():
-            listing = await self._answer(self._app_state)
+            try:
+                listing = await self._answer(self._app_state)
+            except PromptTooLongError as error:
+                raise PromptTooLongError(f"{error}; with truncate set to true it is cut") from None
             headers = [
                 (b"content-type", b"application/json"),
                 (b"x-compute-type", self._app_state.compute_type.encode()),

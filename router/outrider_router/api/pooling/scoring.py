@@ -39,7 +39,9 @@ class ScoringBody(PoolingBody):
     """The fields of the routes that score or rerank."""
 
     instruction: str | None = Field(
-        default=None, description="Takes the place of the model's prompt for queries."
+        default=None,
+        max_length=4096,
+        description="Takes the place of the model's prompt for queries.",
     )
     max_tokens_per_query: int = Field(default=0, ge=0, description="As `max_tokens_per_doc`.")
     max_tokens_per_doc: int = Field(
@@ -94,8 +96,7 @@ async def cosines(
         try:
             return await engine.pool(replace(request, normalize=True))
         except PromptTooLongError as error:  # its index is into one of two lists
-            message = f"{name}: {error}"
-            raise PromptTooLongError(message, error.max_tokens, error.token_count) from None
+            raise PromptTooLongError(f"{name}: {error}") from None
 
     left, right = await all_of([embed("query", queries), embed("documents", documents)])
     values = np.clip(np.vecdot(left.values, right.values), -1, 1)

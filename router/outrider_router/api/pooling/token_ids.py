@@ -4,36 +4,37 @@ LangChain's OpenAIEmbeddings sends tiktoken's ids by default. To another model t
 whose vectors look like any others.
 """
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.pooling.request import PoolingInput
+from outrider_router.inputs.pooling.request import PoolingRequest
 
 _OPENAI_MODELS = "text-embedding-"
 
 
 def with_own_ids(
-    inputs: Sequence[PoolingInput],
-    engine: AsyncEngine,
-    *,
-    add_special_tokens: bool | None,
-    model: str | None,
-) -> list[PoolingInput]:
+    request: PoolingRequest, engine: AsyncEngine, *, add_special_tokens: bool | None
+) -> PoolingRequest:
     """A request that sets `add_special_tokens` vouches for its ids."""
-    leading, trailing = list(engine.tokenizer.leading_ids), list(engine.tokenizer.trailing_ids)
+    leading, trailing = engine.tokenizer.leading_ids, engine.tokenizer.trailing_ids
+    room = min(request.truncate or 0, engine.limits.max_input_tokens) - len(leading + trailing)
 
     def checked(index: int, ids: list[int]) -> list[int]:
-        has_special = ids[: len(leading)] == leading and ids[len(ids) - len(trailing) :] == trailing
-        if add_special_tokens is not None:
-            return [*leading, *ids, *trailing] if add_special_tokens and not has_special else ids
-        if not has_special:
-            raise _foreign(index, "lacks the special tokens that this model's tokenizer adds")
-        if not (leading or trailing) and (model or "").startswith(_OPENAI_MODELS):
-            raise _foreign(index, "was made for one of OpenAI's models")
-        return ids
+        start, stop = len(leading), len(ids) - len(trailing)
+        has_special = ids[:start] == leading and ids[stop:] == trailing
+        if add_special_tokens is None:
+            if not has_special:
+                raise _foreign(index, "lacks the special tokens that this model's tokenizer adds")
+            if not (leading or trailing) and (request.model or "").startswith(_OPENAI_MODELS):
+                raise _foreign(index, "was made for one of OpenAI's models")
+        own = ids[start:stop] if has_special else ids
+        if 0 < room < len(own):  # the engine would cut the special tokens off too
+            own = own[:room] if request.truncation_side == "right" else own[-room:]
+        return leading + own + trailing if has_special or add_special_tokens else ids
 
-    return [checked(i, one) if isinstance(one, list) else one for i, one in enumerate(inputs)]
+    inputs = enumerate(request.inputs)
+    return replace(request, inputs=[checked(i, x) if isinstance(x, list) else x for i, x in inputs])
 
 
 def _foreign(index: int, sign: str) -> InvalidRequestError:
