@@ -15,12 +15,14 @@ if not torch.cuda.is_available():
 
 os.environ["STANDBY_SHARDS"] = "false"  # so that a launcher has the same children on any host
 
-# Left to themselves, the agent SDKs send traces and version checks to their makers.
+# Left to themselves, the SDKs send traces and version checks to their makers.
 os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1",
     PYDANTIC_AI_NO_VERSION_CHECK="1",
     PYDANTIC_AI_NO_BANNER="1",
     ANTHROPIC_OPEN_TELEMETRY="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    LANGSMITH_TRACING="false",
 )
 
 pytest.register_assert_rewrite("every_way", "fake_shard", "histories", "matching", "servers")

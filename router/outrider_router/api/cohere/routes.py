@@ -36,7 +36,7 @@ class RerankBody(ScoringBody):
     use_activation: bool = Field(default=True, description="False gives a reranker's logits.")
 
     unsupported: ClassVar = {
-        "relevant_spans": Unsupported("documents are scored whole", ({"enabled": False},)),
+        "relevant_spans": Unsupported("documents are scored whole", ({"mode": "disabled"},)),
         "return_embeddings": Unsupported("use /v1/embeddings", (False,)),
     }
 
