@@ -2,11 +2,24 @@
 #pragma once
 #include "simd.h"
 
-enum Activation : Int { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, RELU2 };
+enum Activation : Int { SILU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU, RELU2, GELU, RELU };
+
+// With erfc as in Abramowitz and Stegun's formula 7.1.26, whose error is under 1.5e-7.
+INLINE Floats gelu(Floats x) {
+  const Floats t = 1 / fma(vmax(x, -x), splat(0.3275911 * M_SQRT1_2), splat(1));
+  Floats series = splat(1.061405429 / 2);
+#pragma GCC unroll 4
+  for (float term : {-1.453152027, 1.421413741, -0.284496736, 0.254829592})
+    series = fma(series, t, splat(term / 2));
+  const Floats tail = series * t * exp(-0.5f * x * x);
+  return x * (x > 0 ? 1 - tail : tail);
+}
 
 INLINE Floats activate(Floats x, Activation activation) {
   constexpr float SCALE = M_2_SQRTPI * M_SQRT2;  // (1 + tanh(u)) / 2 is the sigmoid of 2u
   if (activation == GELU_TANH) return x / (1 + exp(-SCALE * (x + 0.044715f * x * x * x)));
+  if (activation == GELU) return gelu(x);
+  if (activation == RELU) return vmax(Floats{}, x);
   return (activation == SILU ? x : splat(1)) / (1 + exp(-x));
 }
 

@@ -8,6 +8,7 @@
 
 #include "activations.h"
 #include "kv_cache.h"
+#include "relative_bias.h"
 
 constexpr int SPAN_PAGES = 8, SPAN = SPAN_PAGES * PAGE_TOKENS, KV_SPLITS = 8;
 
@@ -125,6 +126,7 @@ struct PagedAttention {
   Int window, chunked;  // as in `AttentionSpec`
   double softcap;       // or 0
   const float* sinks;   // [kv_heads * group], or null
+  RelativeBias bias;
   Int task_tokens;
   float* partials;  // an `OnlineSoftmax` per KV head; null if a task does all splits
 
@@ -266,6 +268,13 @@ struct PagedAttention {
     return copy;
   }
 
+  // To scores that are not scaled yet.
+  void add_bias(float* scores, const QueryTile& tile, Int row, Int first_key, Int count) const {
+    const Int head = tile.head * group + row % group, position = tile.first_position + row / group;
+    const float unscale = 1 / scale;
+    for (Int i = 0; i < count; i++) scores[i] += bias.at(head, first_key + i - position) * unscale;
+  }
+
   template <class T>
   void add_span(const PackedRows<Operand<T>>& packed, const QueryTile& tile, Int first_key,
                 const T** keys, const T** values, const T** next_keys, OnlineSoftmax sums,
@@ -289,6 +298,7 @@ struct PagedAttention {
         float* row_scores = scores + i * SPAN;
         const Int masked = first_visible(tile.first_position + row / group) - first_key;
         const Int visible = tile.keys_of(row / group) - first_key;
+        if (bias.table) add_bias(row_scores, tile, row, first_key, std::min(visible, seen));
         sums.update(split, row, row_scores, weights.inputs, masked, visible, scale, softcap);
         weights.fill(i, [=](Int key) { return load(row_scores + key); });
       }

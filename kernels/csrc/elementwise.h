@@ -1,4 +1,4 @@
-// Activations and norms that are not fused into a GEMM. A task is one row.
+// Activations and norms that are not fused into a GEMM. A task is one row, or a few.
 #pragma once
 #include "activations.h"
 #include "task_runner.h"
@@ -130,5 +130,54 @@ struct RMSNormAdd {
     });
     for (const auto& [data, next] : outputs)
       if (data) next.write(to, count, static_cast<T*>(data) + start);
+  }
+};
+
+// out = layer_norm(x + residual).
+struct LayerNorm {
+  static constexpr Int TASK_ROWS = 8;
+
+  Int type;
+  const void *x, *residual;  // [rows, width]; the second may be null
+  Int rows, width;
+  const void *weight, *bias;  // [width]; the second may be null
+  double eps;
+  void* out;
+
+  Int count_tasks() const { return divide_up(rows, TASK_ROWS); }
+
+  void run(Tasks& tasks) const {
+    static thread_local Scratch scratch;
+    float* sum = scratch.reserve<float>(round_up(width, LANES));
+    dispatch_dtype(type, [&](auto value) {
+      for (Int task; tasks.next(task);)
+        for (Int row = task * TASK_ROWS; row < std::min((task + 1) * TASK_ROWS, rows); row++)
+          run_row<decltype(value)>(row * width, sum);
+    });
+  }
+
+  template <class T> void run_row(Int start, float* sum) const {
+    const LayerNorm call = *this;  // a copy, which the stores cannot alias
+    const Int count = width;
+    auto of = [=](const void* data, Int first, Int i) {
+      return data ? load(static_cast<const T*>(data) + first + i, count - i) : Floats{};
+    };
+    Floats total = {}, squares = {};
+    for (Int i = 0; i < count; i += LANES) {
+      const Floats values = of(call.x, start, i) + of(call.residual, start, i);
+      store(sum + i, values);
+      total += values;
+    }
+    const float mean = reduce_sum(total) / count;
+    for (Int i = 0; i < count; i += LANES) {
+      const Floats centered = first(count - i, load(sum + i) - mean, 0);
+      squares = fma(centered, centered, squares);
+    }
+    const float factor = 1 / std::sqrt(reduce_sum(squares) / count + float(eps));
+    for (Int i = 0; i < count; i += LANES) {
+      const Floats normed = (load(sum + i) - mean) * factor;
+      const Floats y = fma(normed, of(call.weight, 0, i), of(call.bias, 0, i));
+      store(static_cast<T*>(call.out) + start + i, y, count - i);
+    }
   }
 };

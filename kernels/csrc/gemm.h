@@ -55,7 +55,8 @@ template <class T> struct WeightBlock {
 
 // out = epilogue(rms_norm(x) @ weights.T + bias). A task is one block of outputs.
 struct Gemm {
-  enum Epilogue : Int { PLAIN, GATED, ADD, FLOAT32 };  // gated: a block's panels are gate and up
+  // Gated: a block's panels are gate and up.
+  enum Epilogue : Int { PLAIN, GATED, ADD, FLOAT32, ACTIVATED };
 
   Int type;
   const void* x;  // [rows, inputs]
@@ -68,7 +69,7 @@ struct Gemm {
   Int outputs;
   Epilogue epilogue;
   double scale;                // of the result, for ADD
-  GatedActivation activation;  // for GATED; or RELU2, for PLAIN
+  GatedActivation activation;  // for GATED and ACTIVATED; or RELU2, for PLAIN
   const float* input_scales;   // [rows], or null: each multiplies its normed row, if activated
 
   Int block_outputs() const { return epilogue == GATED ? PANEL : BLOCK; }
@@ -151,6 +152,7 @@ struct Gemm {
         if (call.epilogue == GATED)
           y = call.activation(load(sum) * factor + offset, load(sum + PANEL) * factor + up_offset);
         if (call.activation.kind == RELU2) y = relu2(load(sum) * factor + offset);
+        if (call.epilogue == ACTIVATED) y = activate(y, call.activation.kind);
         if (call.epilogue == ADD) y = fma(y, splat(call.scale), load(to, count));
         if (call.epilogue == FLOAT32) store(static_cast<float*>(call.out) + at, y, count);
         else store(to, y, count);

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "delta_rule.h"
 #include "elementwise.h"
+#include "encoder_attention.h"
 #include "latent_attention.h"
 #include "moe.h"
 #include "ngrams.h"
@@ -21,6 +22,7 @@ EXPORT const Kernel embed = kernel_of<Embed>();
 EXPORT const Kernel act_and_mul = kernel_of<ActAndMul>();
 EXPORT const Kernel rms_norm = kernel_of<RMSNorm>();
 EXPORT const Kernel rms_norm_add = kernel_of<RMSNormAdd>();
+EXPORT const Kernel layer_norm = kernel_of<LayerNorm>();
 EXPORT const Kernel soft_cap = kernel_of<SoftCap>();
 EXPORT const Kernel moe_route = kernel_of<MoERoute>();
 EXPORT const Kernel grouped_gemm = kernel_of<GroupedGemm<Gemm>>();
@@ -33,6 +35,7 @@ EXPORT const Kernel gated_rms_norm = kernel_of<GatedRMSNorm>();
 EXPORT const Kernel rope_and_cache = kernel_of<RopeAndCache>();
 EXPORT const Kernel paged_attention = kernel_of<PagedAttention>();
 EXPORT const Kernel merge_splits = kernel_of<MergeSplits>();
+EXPORT const Kernel encoder_attention = kernel_of<EncoderAttention>();
 EXPORT const Kernel latent_rope_and_cache = kernel_of<LatentRopeAndCache>();
 EXPORT const Kernel latent_projection = kernel_of<LatentProjection>();
 EXPORT const Kernel sample = kernel_of<Sample>();

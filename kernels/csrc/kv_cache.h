@@ -99,7 +99,7 @@ struct RopeAndCache {
   // value heads, the values are the keys as they came; without key heads too, nothing is written.
   void* qkv;
   Int tokens, heads, stride, query_heads;
-  const int64_t* slots;
+  const int64_t* slots;               // or null, if nothing is written
   const float* cos_sin;               // [tokens, dim], or null
   const void *query_norm, *key_norm;  // [dim], or null
   double eps;
@@ -115,7 +115,8 @@ struct RopeAndCache {
       for (Int task; tasks.next(task);) {
         Int runs = divide_up(tokens, TASK_TOKENS), start = task % runs * TASK_TOKENS;
         for (Int token = start; token < std::min(start + TASK_TOKENS, tokens); token++)
-          if (!tasks.out_of_range(slots[token], slot_count, "a slot is outside the cache"))
+          if (!slots ||
+              !tasks.out_of_range(slots[token], slot_count, "a slot is outside the cache"))
             run_token<decltype(value), decltype(stored)>(token, task / runs, normed);
       }
     });

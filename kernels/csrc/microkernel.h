@@ -32,6 +32,10 @@ template <class X, int WIDTH = CHUNK> struct PackedRows {
 
   Int rows_from(Int first_row) const { return std::min(height, rows - first_row); }
   X* from(Int first_row) const { return data + first_row * inputs; }
+  X* at(Int row, Int input) const {
+    Int first_row = row - row % height, chunk = input / WIDTH, lane = input % WIDTH;
+    return from(first_row) + (chunk * rows_from(first_row) + row - first_row) * WIDTH + lane;
+  }
 
   // `values(i)` gives a vector of the row's inputs from i on.
   template <class Values> INLINE void fill(Int row, Values values) {

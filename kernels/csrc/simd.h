@@ -58,6 +58,22 @@ INLINE Ints lane_ids() {
   return read<Ints>(numbers);
 }
 
+// Interleaving the first half of the rows with the second, log2(LANES) times, transposes them.
+INLINE void transpose(Floats (&rows)[LANES]) {
+  const Ints low = (lane_ids() >> 1) + (lane_ids() & 1) * LANES, high = low + LANES / 2;
+#pragma GCC unroll 4
+  for (int done = 1; done < LANES; done *= 2) {
+    Floats next[LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES / 2; i++) {
+      next[2 * i] = __builtin_shuffle(rows[i], rows[i + LANES / 2], low);
+      next[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + LANES / 2], high);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) rows[i] = next[i];
+  }
+}
+
 // The first `count` lanes of `x`, and then `rest`.
 INLINE Floats first(Int count, Floats x, float rest) {
   return count >= LANES ? x : lane_ids() < int32_t(count) ? x : splat(rest);
@@ -143,6 +159,7 @@ INLINE Floats exp(Floats x) {
   constexpr float ln2_high = M_LN2, ln2_low = M_LN2 - ln2_high;
   Floats rest = fma(power, splat(-ln2_low), fma(power, splat(-ln2_high), x));
   Floats series = splat(1.f / 5040);
+#pragma GCC unroll 7  // or each term would be a division
   for (float factorial : {720, 120, 24, 6, 2, 1, 1})
     series = fma(series, rest, splat(1 / factorial));
   return x < -87 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);

@@ -18,6 +18,7 @@ from wgmma_hazards import wgmma_hazards
 from outrider_kernels.attention import AttentionSpec, FusedRopeAttention, SequenceBatch
 from outrider_kernels.attention.cross import CrossAttentionBackend
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, tiles
+from outrider_kernels.attention.flashdecoding.biased import BiasedBackend
 from outrider_kernels.fast_paths import FastPath, choose_fast_paths
 from outrider_kernels.hyper_connections import MixWeights, Streams
 from outrider_kernels.hyper_connections.constrained import ConstrainedWeights
@@ -38,7 +39,15 @@ from outrider_kernels.lora.fused import TritonLoRASlots
 from outrider_kernels.ngram_embedding import GateWeights, NGramSpec, NGramTable
 from outrider_kernels.ngram_embedding.fused import FusedNGramEmbedding
 from outrider_kernels.ngrams import fused as ngrams
-from outrider_kernels.ops import Activation, Experts, QKNorm, RMSNormWeights, SoftCap, TopKRouting
+from outrider_kernels.ops import (
+    Activation,
+    Experts,
+    LayerNormWeights,
+    QKNorm,
+    RMSNormWeights,
+    SoftCap,
+    TopKRouting,
+)
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized, round_to_fp4
@@ -550,3 +559,33 @@ def test_latents_in_unaligned_slots_are_not_read_16_bytes_at_once(card, compiled
     attention.run(empty(1, 4, 32), weights, empty(1, 16, 84), empty(1, 4, 24))
     (kernel,) = (one for one in compiled if one.name in ("prefill_latents", "decode_latents"))
     assert not re.findall(r"cp\.async\.cg|ld\.global\S*\.(?:v4\.b32|v2\.b64)", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("in_float32", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "window", "has_bias"),
+    [
+        ((12, 12, 32), None, False),
+        ((12, 12, 64), None, False),
+        ((12, 12, 64), 64, False),
+        ((12, 12, 64), None, True),
+        ((8, 8, 128), None, False),
+        ((8, 8, 128), None, True),
+        ((3, 1, 256), 256, False),
+        ((3, 1, 256), None, False),
+    ],
+)
+def test_encoders(card, heads, window, has_bias, in_float32):
+    fast_paths, empty = card
+    (query_heads, kv_heads, dim), empty = heads, torch.empty if in_float32 else empty
+    ops, index = CudaOps(fast_paths), torch.zeros(2, dtype=torch.int64)
+    parts = empty(1, query_heads + 2 * kv_heads, dim).split([query_heads, kv_heads, kv_heads], 1)
+    bias = torch.empty(query_heads, 257) if has_bias else None
+    ops.rope(parts[0], torch.empty(1, dim), RMSNormWeights(empty(dim), 1e-6))
+    x = ops.encoder_attention(*parts, index, 0.1, window, bias)
+    ops.layer_norm(ops.act_and_mul(x, x, "gelu"), LayerNormWeights(x[0], x[0], 1e-12), x)
+    if has_bias:
+        attention = BiasedBackend(AttentionSpec(*heads, 16, 8, 1.0, x.dtype, x.device)).decode(1)
+        ones = np.ones(1, np.int64)
+        attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, ones))
+        attention.run_biased(parts[0], empty(2, 1, 16, kv_heads, dim), x, bias)

@@ -48,6 +48,8 @@ def _why_not_flashinfer(spec: AttentionSpec) -> str | None:
     """Why flashdecoding should serve this spec instead, if it should."""
     if spec.device.type != "cuda":
         return None
+    if spec.has_relative_bias:
+        return "flashinfer has no bias by relative position"
     if spec.head_dim not in _FLASHINFER_HEAD_DIMS:
         return f"flashinfer has no head size {spec.head_dim}"
     if spec.window or spec.softcap:
@@ -72,6 +74,10 @@ def _create(name: str, spec: AttentionSpec, fast_paths: FastPaths) -> AttentionB
         return PagedBackend(spec, fast_paths)
     if spec.device.type != "cuda":
         raise BackendUnavailableError(f"{name} needs a CUDA device")
+    if spec.has_relative_bias:
+        from outrider_kernels.attention.flashdecoding.biased import BiasedBackend
+
+        return BiasedBackend(spec, fast_paths)
     if name == "flashdecoding":
         from outrider_kernels.attention.flashdecoding import FlashDecodingBackend
 

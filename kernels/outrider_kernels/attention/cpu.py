@@ -5,7 +5,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
+from outrider_kernels.attention.base import (
+    AttentionImpl,
+    AttentionSpec,
+    BiasedAttention,
+    SequenceBatch,
+)
+from outrider_kernels.attention.relative_bias import describe_bias
 from outrider_kernels.cpu import Library
 from outrider_kernels.cpu.packing import describe_cache
 from outrider_kernels.fast_paths import FastPaths
@@ -34,7 +40,7 @@ class CpuBackend:
         return CpuAttention(self._spec, self._library, queries)
 
 
-class CpuAttention:
+class CpuAttention(BiasedAttention):
     """Each task of the kernel takes `task_tokens` tokens of one KV head."""
 
     def __init__(self, spec: AttentionSpec, library: Library, task_tokens: int) -> None:
@@ -46,6 +52,14 @@ class CpuAttention:
         self._sequences = sequences
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None = None) -> None:
+        self._run(queries, cache, out, sinks, None)
+
+    def run_biased(self, queries: Tensor, cache: Tensor, out: Tensor, bias: Tensor) -> None:
+        self._run(queries, cache, out, None, bias)
+
+    def _run(
+        self, queries: Tensor, cache: Tensor, out: Tensor, sinks: Tensor | None, bias: Tensor | None
+    ) -> None:
         spec, sequences = self._spec, self._sequences
         tokens, heads, head_dim = queries.shape
         if queries.dtype != out.dtype or queries.stride()[1:] != (head_dim, 1):
@@ -65,7 +79,7 @@ class CpuAttention:
             sequences.last_seen,
             *(float(spec.scale), spec.window or _NO_WINDOW, spec.chunked),
             *(float(spec.softcap or 0), None if sinks is None else sinks.contiguous()),
-            *(self._task_tokens, partials),
+            *(*describe_bias(bias, heads), self._task_tokens, partials),
         )
         self._library.call("paged_attention", *arguments)
         if partials is not None:

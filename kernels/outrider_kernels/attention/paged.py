@@ -12,7 +12,7 @@ from outrider_kernels.attention.base import (
     BiasedAttention,
     SequenceBatch,
 )
-from outrider_kernels.encoder_attention.reference import relative_bias
+from outrider_kernels.attention.relative_bias import relative_bias
 from outrider_kernels.fast_paths import ATTENTION_FAST_PATHS, FastPaths
 
 

@@ -25,9 +25,9 @@ Zeros = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 class Epilogue(IntEnum):
-    """What a GEMM does with its result: store it, gate it, add it, or store it in float32."""
+    """What a GEMM does with its result: store, gate, add, store in float32, or activate."""
 
-    PLAIN, GATED, ADD, FLOAT32 = range(4)
+    PLAIN, GATED, ADD, FLOAT32, ACTIVATED = range(5)
 
 
 class _Kind(IntEnum):

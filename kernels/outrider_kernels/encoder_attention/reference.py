@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from outrider_kernels.attention.relative_bias import relative_bias
+
 
 def encoder_attention(
     queries: Tensor,
@@ -39,13 +41,3 @@ def encoder_attention(
         attended = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
         out[start:end] = attended[0].transpose(0, 1)
     return out.flatten(1)
-
-
-def relative_bias(bias: Tensor, offsets: Tensor) -> Tensor:
-    """Each head's bias at `offsets`, which are keys' positions less their queries'.
-
-    bias: [heads, 2 * reach + 1] in float32, for the offsets from -reach to reach. Those further
-        out have the bias of the nearer end.
-    """
-    reach = bias.shape[1] // 2
-    return bias[:, offsets.clamp(-reach, reach) + reach]

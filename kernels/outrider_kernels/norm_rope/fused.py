@@ -106,10 +106,18 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return y
 
 
+def rope(
+    heads: Tensor, cos_sin: Tensor | None, norm: RMSNormWeights | None = None, *, pdl: bool = False
+) -> Tensor:
+    head_norm = norm and QKNorm(norm.weight, norm.weight, norm.eps)
+    no_cache = heads.new_empty(2, 0, 0, 1, 0)
+    return rope_and_cache(heads, no_cache, None, cos_sin, head_norm, heads.shape[1], pdl=pdl)
+
+
 def rope_and_cache(
     qkv: Tensor,
     cache: Tensor,
-    slots: Tensor,
+    slots: Tensor | None,
     cos_sin: Tensor | None,
     norm: QKNorm | None,
     query_heads: int | None = None,
@@ -206,13 +214,14 @@ def _rope_and_cache(
     if QUANT_MAX is not None:
         low, high = _clamp(low, QUANT_MAX), _clamp(high, QUANT_MAX)
         raw_low, raw_high = _clamp(raw_low, QUANT_MAX), _clamp(raw_high, QUANT_MAX)
-    slot = tl.load(slots_ptr + token).to(tl.int64)
-    key = keys_ptr + (slot * KV_HEADS + heads - QUERY_HEADS) * 2 * HALF + dims
-    tl.store(key, low, inside & ~is_query & ~is_value)
-    tl.store(key + HALF, high, inside & ~is_query & ~is_value)
-    value = values_ptr + (slot * KV_HEADS + heads - QUERY_HEADS - KV_HEADS) * 2 * HALF + dims
-    tl.store(value, raw_low, inside & is_value)
-    tl.store(value + HALF, raw_high, inside & is_value)
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + token).to(tl.int64)
+        key = keys_ptr + (slot * KV_HEADS + heads - QUERY_HEADS) * 2 * HALF + dims
+        tl.store(key, low, inside & ~is_query & ~is_value)
+        tl.store(key + HALF, high, inside & ~is_query & ~is_value)
+        value = values_ptr + (slot * KV_HEADS + heads - QUERY_HEADS - KV_HEADS) * 2 * HALF + dims
+        tl.store(value, raw_low, inside & is_value)
+        tl.store(value + HALF, raw_high, inside & is_value)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """`Ops` on an x86 CPU: calls into the C++ kernels, on prepacked weights."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,22 +20,22 @@ from outrider_kernels.cpu.packing import (
     pack_quantized,
     padded,
 )
-from outrider_kernels.cpu.recording import call_whole
+from outrider_kernels.encoder_attention.cpu import encoder_attention
 from outrider_kernels.gemm.reference import SoftCap, Weight
 from outrider_kernels.moe.reference import SWIGLU, Activation, Experts, Router, TopKRouting
 from outrider_kernels.norm_rope.reference import (
     Branch,
     GateActivation,
+    LayerNormWeights,
     PlainActivation,
     QKNorm,
     RMSNormWeights,
-    activate,
 )
 from outrider_kernels.ops import reference
 from outrider_kernels.quantized import Fp4Weight, QuantizedWeight
 
 # As in kernels/csrc.
-_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid", "clamped_swiglu", "relu2")
+_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid", "clamped_swiglu", "relu2", "gelu", "relu")
 _SCORINGS = ("softmax", "sigmoid", "sqrt_softplus", "given")
 _MAX_BRANCHES, _MAX_NEXT_NORMS = 2, 3
 
@@ -50,12 +51,11 @@ class CpuOps:
     """Runs each op as one C++ kernel, or for MoE a few."""
 
     sigmoid_gate = staticmethod(reference.sigmoid_gate)
-    layer_norm = staticmethod(reference.layer_norm)
-    rope = staticmethod(reference.rope)
 
     def __init__(self, library: Library) -> None:
         self._call = library.call
         self._memory = HugePages()
+        self.encoder_attention = partial(encoder_attention, library)
 
     def pack(self, weight: Weight, *, gated: bool = False) -> Packed:
         if isinstance(weight, Fp4Weight):
@@ -93,7 +93,8 @@ class CpuOps:
         bias: Tensor | None,
         activation: PlainActivation,
     ) -> Tensor:
-        return activate(self.linear(x, norm, weight, bias, gated=False), activation)
+        out = x.new_empty(x.shape[0], weight.outputs)
+        return self._gemm(x, norm, weight, bias, out, Epilogue.ACTIVATED, activation=activation)
 
     def linear_geglu(
         self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, bias: Tensor | None
@@ -114,10 +115,7 @@ class CpuOps:
         return self._gemm(x, norm, weight, bias, out, Epilogue.FLOAT32)
 
     def gelu(self, x: Tensor, *, tanh_approx: bool) -> Tensor:
-        """PyTorch's GELU is batch-invariant only in its exact float32 form."""
-        if not tanh_approx:
-            return reference.gelu(x.float(), tanh_approx=False).to(x.dtype)
-        return self.act_and_mul(x, None, "gelu_tanh")
+        return self.act_and_mul(x, None, "gelu_tanh" if tanh_approx else "gelu")
 
     def capped_logits(
         self, x: Tensor, norm: RMSNormWeights | None, weight: Packed, softcap: SoftCap
@@ -129,6 +127,16 @@ class CpuOps:
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         out = torch.empty_like(x)
         self._call("rms_norm", type_code(x, norm.weight), x, *x.shape, *_norm_fields(norm), out)
+        return out
+
+    def layer_norm(
+        self, x: Tensor, norm: LayerNormWeights, residual: Tensor | None = None
+    ) -> Tensor:
+        x, (weight, bias, eps) = x.contiguous(), norm
+        if x.shape[1:] != weight.shape or (residual is not None and residual.shape != x.shape):
+            raise ValueError("the norm or the residual does not fit the input")
+        out, code = torch.empty_like(x), type_code(x, residual, weight, bias)
+        self._call("layer_norm", code, x, residual, *x.shape, weight, bias, float(eps), out)
         return out
 
     def rms_norm_add(
@@ -158,8 +166,6 @@ class CpuOps:
     def act_and_mul(
         self, gates: Tensor, values: Tensor | None, activation: GateActivation
     ) -> Tensor:
-        if activation == "gelu" and values is not None:
-            return reference.act_and_mul(gates, values, activation)
         out = gates.new_empty(gates.shape)
         self._call(
             "act_and_mul",
@@ -231,22 +237,18 @@ class CpuOps:
         )
         return out
 
-    def encoder_attention(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        starts: Tensor,
-        scale: float,
-        window: int | None = None,
-        bias: Tensor | None = None,
+    def rope(
+        self, heads: Tensor, cos_sin: Tensor | None, norm: RMSNormWeights | None = None
     ) -> Tensor:
-        def attend(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, out: Tensor) -> None:
-            out.copy_(reference.encoder_attention(q, k, v, starts, scale, window, bias))
-
-        out = queries.new_empty(len(queries), queries.shape[1] * queries.shape[2])
-        call_whole(attend, queries, keys, values, starts, out)
-        return out
+        (tokens, count, dim), (weight, eps) = heads.shape, _norm_fields(norm)
+        self._call(
+            "rope_and_cache",
+            *(type_code(heads[:1], norm and norm.weight), 0, None, 0, 1, dim),  # an empty cache
+            *(heads, tokens, count, heads.stride(0), count, None),
+            None if cos_sin is None else cos_sin.float().contiguous(),
+            *(weight, None, eps, False),
+        )
+        return heads
 
     def cache_shape(
         self, pages: int, page_tokens: int, kv_heads: int, head_dim: int
@@ -287,6 +289,7 @@ class CpuOps:
         out: Tensor,
         epilogue: Epilogue,
         scale: float = 1,
+        activation: PlainActivation = "silu",
     ) -> Tensor:
         rows, inputs = x.shape
         fits = (inputs, *out.shape) == (weight.inputs, rows, weight.outputs)
@@ -297,7 +300,7 @@ class CpuOps:
             weight.kernel,
             *(code, x, rows, inputs, *_norm_fields(norm)),
             *(weight.blocks, bias, out, weight.outputs, epilogue, float(scale)),
-            *(*_activation_fields(SWIGLU), None),
+            *(_ACTIVATIONS.index(activation), 0.0, 0.0, None),
         )
         return out
 

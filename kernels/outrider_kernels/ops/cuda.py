@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outrider_kernels.encoder_attention.fused import encoder_attention
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.gemm import quantized, skinny, tma
 from outrider_kernels.gemm.fp4_layout import PackedFp4, pack_fp4
@@ -22,9 +23,11 @@ from outrider_kernels.moe.combine import sigmoid_gate
 from outrider_kernels.moe.fused import fused_moe
 from outrider_kernels.moe.reference import Experts, Router, TopKRouting
 from outrider_kernels.norm_rope import fused, sandwich
+from outrider_kernels.norm_rope.layer_norm import layer_norm
 from outrider_kernels.norm_rope.reference import (
     Branch,
     GateActivation,
+    LayerNormWeights,
     PlainActivation,
     QKNorm,
     RMSNormWeights,
@@ -42,9 +45,7 @@ class CudaOps:
     embed = staticmethod(reference.embed)
     gelu = staticmethod(reference.gelu)
     cache_shape = staticmethod(reference.cache_shape)
-    layer_norm = staticmethod(reference.layer_norm)
-    rope = staticmethod(reference.rope)
-    encoder_attention = staticmethod(reference.encoder_attention)
+    encoder_attention = staticmethod(encoder_attention)
 
     def __init__(self, fast_paths: FastPaths, *, invariant: bool = False) -> None:
         self._invariant = invariant
@@ -134,6 +135,11 @@ class CudaOps:
     def rms_norm(self, x: Tensor, norm: RMSNormWeights) -> Tensor:
         return fused.rms_norm(x, norm, pdl=self._pdl)
 
+    def layer_norm(
+        self, x: Tensor, norm: LayerNormWeights, residual: Tensor | None = None
+    ) -> Tensor:
+        return layer_norm(x, norm, residual, pdl=self._pdl)
+
     def rms_norm_add(
         self,
         residual: Tensor,
@@ -161,6 +167,11 @@ class CudaOps:
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return sigmoid_gate(x, gates, pdl=self._pdl)
+
+    def rope(
+        self, heads: Tensor, cos_sin: Tensor | None, norm: RMSNormWeights | None = None
+    ) -> Tensor:
+        return fused.rope(heads, cos_sin, norm, pdl=self._pdl)
 
     def rope_and_cache(
         self,
