@@ -5,7 +5,7 @@ import gc
 import multiprocessing
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.sharedctypes import Synchronized
@@ -18,6 +18,8 @@ import uvloop
 from harness.client import Timing, open_session, stream
 
 _PROCESSES = multiprocessing.get_context("spawn")
+
+Send = Callable[[aiohttp.ClientSession, str, bytes], Awaitable[Timing]]
 
 
 class Run(NamedTuple):
@@ -32,6 +34,7 @@ class _Job(NamedTuple):
     url: str
     clients: Sequence[Sequence[bytes]]
     first_clients: range  # the process starts with these
+    send: Send
 
 
 class ClientProcesses:
@@ -40,11 +43,13 @@ class ClientProcesses:
     def __init__(self, pipes: Sequence[Connection], next_client: "Synchronized[int]") -> None:
         self._pipes, self._next_client = pipes, next_client
 
-    def prepare(self, url: str, clients: Sequence[Sequence[bytes]], concurrency: int) -> None:
+    def prepare(
+        self, url: str, clients: Sequence[Sequence[bytes]], concurrency: int, send: Send = stream
+    ) -> None:
         """Returns once every process has the bodies, and waits only for `run`."""
         self._next_client.value = concurrency = min(concurrency, len(clients))
         for number, pipe in enumerate(self._pipes):
-            pipe.send(_Job(url, clients, range(number, concurrency, len(self._pipes))))
+            pipe.send(_Job(url, clients, range(number, concurrency, len(self._pipes)), send))
         self._replies()
 
     def run(self) -> Run:
@@ -106,7 +111,7 @@ async def _run(job: _Job, pipe: Connection, next_client: "Synchronized[int]") ->
 
     async def send_from(index: int) -> None:
         while index < len(job.clients):
-            timings[index] = [await stream(session, job.url, body) for body in job.clients[index]]
+            timings[index] = [await job.send(session, job.url, body) for body in job.clients[index]]
             with next_client.get_lock():
                 index = next_client.value
                 next_client.value += 1

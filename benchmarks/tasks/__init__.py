@@ -1,0 +1,1 @@
+"""Benchmarks of the tasks other than generating text."""
