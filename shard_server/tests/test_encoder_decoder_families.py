@@ -116,7 +116,7 @@ def test_a_checkpoint_may_keep_only_the_decoders_embedding(serve, checkpoint, tm
 
 
 def test_barts_rules_give_transformers_tokens(serve, checkpoint):
-    """The output has no room for all its rows, so some are resumed."""
+    """The cache has no room for all its rows, so some are resumed."""
     folder = checkpoint("tiny-bart")
     rules = pb.GenerationRules(forced_last_id=2, max_tokens=40, no_repeat_ngram_size=2)
     sampling = pb.Sampling(generation_rules=rules, repetition_penalty=1.1)

@@ -11,20 +11,20 @@ from outrider_shard.loader.fetching import fetch_adapters, fetch_base, fetch_dra
 from outrider_shard.loader.preflight_process import check_model
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
-WHISPER = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
+SPEECH = {"model_type": "moonshine", "architectures": ["MoonshineForConditionalGeneration"]}
 OWN_CODE = {"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
 
 
 @pytest.mark.parametrize(
     ("config", "settings", "shards", "cause"),
     [
-        (WHISPER, {}, 2, "WhisperForConditionalGeneration: its input is not text"),
-        ({"model_type": "whisper"}, {}, 1, "whisper: it does not generate text from text"),
+        (SPEECH, {}, 2, "MoonshineForConditionalGeneration: its input is not text"),
+        ({"model_type": "moonshine"}, {}, 1, "moonshine: it does not generate text from text"),
         ({"model_type": "bert"}, {}, 1, "bert: it is an encoder"),
         ({"model_type": "vit"}, {}, 1, "vit: it does not generate text from text"),
         ({"model_type": "novel"}, {}, 1, "does not know the model_type 'novel'"),
         (OWN_CODE, {}, 1, "needs --trust-remote-code"),
-        ({"model_type": "t5"} | FP8, {}, 1, "decoder; so it cannot have quantized weights"),
+        ({"model_type": "pegasus"} | FP8, {}, 1, "decoder; so it cannot have quantized weights"),
         ({"model_type": "llama", "hidden_act": "relu"}, {"deterministic": True}, 1, "hidden_act"),
         ({"model_type": "olmo3"}, {"model_tier": "native"}, 1, "not a native family"),
         ({"model_type": "gpt_bigcode"}, {}, 2, "no tensor parallel plan.*--num-shard 1$"),
@@ -48,7 +48,7 @@ def hub(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        pytest.param(WHISPER, "its input is not text", marks=pytest.mark.slow),
+        pytest.param(SPEECH, "its input is not text", marks=pytest.mark.slow),
         pytest.param(
             {"model_type": "llama", "hidden_size": "wide"} | FP8,
             "config.json is not valid",

@@ -80,7 +80,7 @@ def test_an_encoder_decoder_matches(serve, checkpoint, caplog):
     name = "flan-t5"
     texts = ["Translate to German: The boat is small.", "Summarize: " + "It rained all day. " * 9]
     prompts = AutoTokenizer.from_pretrained(checkpoint(name))(texts)["input_ids"]
-    driver = serve(checkpoint(name), page_count=6, grammars=False)
+    driver = serve(checkpoint(name), model_tier="transformers", page_count=6, grammars=False)
     outputs = driver.generate(prompts, 24)
     assert driver.resumptions > 0
     assert "cache cannot be used" not in caplog.text

@@ -65,4 +65,4 @@ class GeluConv1d(Module):
         windows = padded.unfold(1, _KERNEL_FRAMES * channels, self._stride * channels)
         rows = windows.contiguous().flatten(0, 1)
         y = self._ops.linear_activated(rows, None, self.weight.data, self.bias.data, "gelu")
-        return y.unflatten(0, (clips, -1))
+        return y.view(clips, -1, y.shape[1])

@@ -74,6 +74,8 @@ ARCHITECTURES = {
 }
 ENCODER_DECODERS = {
     "bart": Architecture("encoder_decoder.bart", "BartForConditionalGeneration"),
+    "mt5": Architecture("encoder_decoder.t5", "MT5ForConditionalGeneration"),
+    "t5": Architecture("encoder_decoder.t5", "T5ForConditionalGeneration"),
     "whisper": Architecture("encoder_decoder.whisper", "WhisperForConditionalGeneration"),
 }
 # Published names that transformers does not have, for models that it has under others.

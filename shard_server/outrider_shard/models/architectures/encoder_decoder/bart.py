@@ -76,6 +76,8 @@ class BartEncoderLayer(Module):
 class BartDecoderLayer(DecoderLayer):
     """Self-attention, cross-attention to at most `encoder_tokens`, then the MLP."""
 
+    self_attn: SelfAttention
+
     def __init__(
         self, config: Any, build: BuildContext, encoder_tokens: int, unbiased: Sequence[str] = ()
     ) -> None:
