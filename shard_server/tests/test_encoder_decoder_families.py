@@ -19,7 +19,6 @@ from matching import Reference, assert_greedy_match, assert_half_precision_match
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.models.registry import ENCODER_DECODERS
 from outrider_shard.sampling.processing import PassSampler
-from recordings import speak
 from tiny_encoder_decoders import (
     NO_TIMESTAMPS,
     OF_SPEECH,
@@ -164,6 +163,8 @@ def test_whispers_rules_stay_in_graphs_and_survive_preemption(
 @pytest.mark.slow
 def test_whisper_tiny_gives_transformers_tokens(serve, checkpoint):
     """With and without timestamps in one batch, and with the language detected."""
+    from recordings import speak  # here, so that the other tests need no PyAV
+
     folder = checkpoint("whisper")
     model = WhisperForConditionalGeneration.from_pretrained(folder)
     config = model.generation_config
