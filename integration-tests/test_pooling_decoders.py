@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -18,7 +19,6 @@ from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.pooling.request import PoolingRequest, TextPair
 from outrider_runtime.errors import StartupError
 from pooling_engines import assert_close, pooling
-from tiny_configs import CONFIGS
 
 slow = pytest.mark.slow
 CHUNKED = {"max_batch_prefill_tokens": 40, "max_total_tokens": 160}
@@ -31,8 +31,10 @@ def inputs_with_a_common_prefix():
 
 @torch.no_grad()
 def hidden_states(folder, inputs):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).base_model
-    return [model(torch.tensor([ids]), use_cache=False)[0][0] for ids in inputs]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = getattr(model, "model", model.base_model)
+    # transformers' dynamic RoPE remembers the longest input that it has seen.
+    return [deepcopy(model)(torch.tensor([ids]), use_cache=False)[0][0] for ids in inputs]
 
 
 def saved_as(auto_class, source, folder, **settings):
@@ -43,16 +45,15 @@ def saved_as(auto_class, source, folder, **settings):
     return model
 
 
+# One for each way to cache a prefix, or to end the layers.
+FAMILIES = (
+    *("gpt2", "ministral", "gemma4-small", "gpt-oss", "llama4", "qwen3.5", "qwen4"),
+    *("deepseek-v3", "deepseek-v4", "mamba", "falcon-h1", "lfm2"),
+)
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        "tiny-qwen3",
-        *(
-            pytest.param(name, marks=slow)
-            for name in CONFIGS
-            if name.startswith("tiny-") and name != "tiny-qwen3"
-        ),
-    ],
+    "name", ["tiny-qwen3", *(pytest.param(f"tiny-{name}", marks=slow) for name in FAMILIES)]
 )
 def test_a_mean_is_right_over_chunks_and_cached_prefixes(checkpoint, device, name):
     inputs = inputs_with_a_common_prefix()
@@ -63,6 +64,23 @@ def test_a_mean_is_right_over_chunks_and_cached_prefixes(checkpoint, device, nam
     assert_close(again.values, torch.stack(expected))
     assert again.cached_tokens >= 2 * 80
     assert again.token_counts == list(map(len, inputs))
+
+
+@slow
+def test_a_decoder_that_is_not_native_runs_on_whole_sequences(checkpoint):
+    folder, inputs = checkpoint("tiny-bloom"), inputs_with_a_common_prefix()
+    with pooling(folder, convert="embed", max_total_tokens=160) as pool:
+        found = pool(inputs, normalize=False).values
+    assert_close(found, torch.stack([states[-1] for states in hidden_states(folder, inputs)]))
+
+
+@slow
+@pytest.mark.parametrize("mode", ["mean", "last-token"])
+def test_deterministic_vectors_do_not_depend_on_the_batch(checkpoint, device, mode):
+    folder, inputs = checkpoint("tiny-qwen3"), inputs_with_a_common_prefix()
+    with pooling(folder, device, pooling=mode, deterministic=True, **CHUNKED) as pool:
+        alone = [pool([ids], cache_salt=str(i)).values for i, ids in enumerate(inputs)]
+        assert np.array_equal(pool(inputs).values, np.concatenate(alone))
 
 
 @slow

@@ -20,7 +20,7 @@ OWN_CODE = {"model_type": "novel", "auto_map": {"AutoModelForCausalLM": "own.Mod
     [
         (SPEECH, {}, 2, "MoonshineForConditionalGeneration: its input is not text"),
         ({"model_type": "moonshine"}, {}, 1, "moonshine: it does not generate text from text"),
-        ({"model_type": "bert"}, {}, 1, "bert: it is an encoder"),
+        ({"model_type": "bert"}, {"runner": "generate"}, 1, "bert: it does not generate text"),
         ({"model_type": "vit"}, {}, 1, "vit: it does not generate text from text"),
         ({"model_type": "novel"}, {}, 1, "does not know the model_type 'novel'"),
         (OWN_CODE, {}, 1, "needs --trust-remote-code"),
