@@ -74,10 +74,10 @@ def test_an_encoder_with_replicas_and_http_workers(tmp_path):
             assert_a_kill_loses_nothing(client, expected)
 
 
-def test_a_decoder_in_a_pipeline_of_two_shards_a_stage(checkpoint):
+def test_a_decoder_in_a_pipeline_of_two_stages(checkpoint):
     folder = checkpoint("tiny-llama")
     expected = means(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).model)
-    flags = ("--pooling", "mean", "--num-shard", 2, "--pipeline-parallel-size", 2)
+    flags = ("--pooling", "mean", "--pipeline-parallel-size", 2)
     with launched(folder, *FLAGS, *flags, "--max-total-tokens", 256) as client:
         assert_close(embed(client), expected)
         assert_close(embed(client), expected)

@@ -31,13 +31,18 @@ class _Shape(NamedTuple):
     sequences: int
 
     @property
+    def stride(self) -> int:
+        """Triton would compile its kernels again for a pointer that is not aligned."""
+        return self.tokens + self.tokens % 2
+
+    @property
     def size(self) -> int:
-        return 3 * self.tokens + self.sequences + 1
+        return 3 * self.stride + self.sequences + 1
 
     def pack(self, sequences: pb.Sequences, lengths: Ints) -> Ints:
         packed, ends = np.zeros(self.size, np.int64), lengths.cumsum()
-        count, starts = int(lengths.sum()), packed[3 * self.tokens :]
-        ids, positions, types = packed[: 3 * self.tokens].reshape(3, -1)[:, :count]
+        count, starts = int(lengths.sum()), packed[3 * self.stride :]
+        ids, positions, types = packed[: 3 * self.stride].reshape(3, -1)[:, :count]
         ids[:] = np.frombuffer(sequences.token_ids, "<i4")
         positions[:] = np.arange(count) - (ends - lengths).repeat(lengths)
         if sequences.token_types:
@@ -47,7 +52,8 @@ class _Shape(NamedTuple):
         return packed
 
     def unpack(self, packed: Tensor) -> EncoderInput:
-        return EncoderInput(*packed[: self.size].split([self.tokens] * 3 + [self.sequences + 1]))
+        ids, positions, types = packed[: 3 * self.stride].view(3, -1)[:, : self.tokens]
+        return EncoderInput(ids, positions, types, packed[3 * self.stride : self.size])
 
 
 class EncoderRunner:
