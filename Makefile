@@ -44,7 +44,8 @@ test-slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 test-gpu: install-cuda
-	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py $(ARGS)
+	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py \
+		integration-tests/test_gpu_tasks.py $(ARGS)
 
 # A release that the `cuda` extra allows. The tests' own is newer, and serves only as an interpreter.
 TRITON ?= 3.6.0

@@ -126,7 +126,7 @@ def test_a_long_text_is_refused_or_cut_as_asked(full, device):
         for one, count in ((text, 112), (huge, len(huge) + 2)):
             with pytest.raises(PromptTooLongError, match=f"1 has {count} tokens, .* limit is 64"):
                 pool(["fits", one], prompt="")
-        with pytest.raises(PromptTooLongError, match="has over 131072 tokens, .* limit is 64"):
+        with pytest.raises(PromptTooLongError, match="has over 131072 tokens, and the limit is 64"):
             pool([huge * 2])
         with pytest.raises(InvalidRequestError, match="cannot be truncated to 2 tokens"):
             pool([text], truncate=2)

@@ -115,8 +115,8 @@ class EncoderScheduler:
 
     def take_for_failover(self, *, include_isolated: bool = False) -> list[Request]:
         """After `on_shards_lost`. One that has failed twice stays, or it might crash them all."""
-        leaving, failed = [], self._failed
-        self._failed = deque()
+        leaving: list[Request] = []
+        failed, self._failed = self._failed, deque()
         for request in failed:
             assert request.crash_record
             request.crash_record.is_exempt = request.crash_record.failures <= EXEMPT_FAILURES

@@ -79,8 +79,8 @@ def fetch_model(
         if not all((folder / name).exists() for name in names):
             before_download(files)
             repository.download(folder, names, on_status)
-        for path in (one.path for one in modules if one.has_weights):
-            _fetch_module_weights(repository, folder, path, trusted)
+        for module in (one for one in modules if one.has_weights):
+            _fetch_module_weights(repository, folder, module.path, trusted)
         if with_mtp_head and mtp_head_class(config):
             _fetch_mtp_files(repository, folder, on_status)
     repository.update_ref(folder)

@@ -127,8 +127,8 @@ def _load_stage(
             return (lambda x: x[:, :kept]), min(size, kept)
         case stages.LayerNorm(path):
             weights = _weights(source, path)
-            gains, bias = (weights.read(f"norm.{name}", (size,)) for name in ("weight", "bias"))
-            return (lambda x: functional.layer_norm(x, (size,), gains, bias)), size
+            gains, shifts = (weights.read(f"norm.{name}", (size,)) for name in ("weight", "bias"))
+            return (lambda x: functional.layer_norm(x, (size,), gains, shifts)), size
         case stages.Dense():
             return _dense(stage, size, _weights(source, stage.path)), stage.out_features
         case stages.LogitScore():
