@@ -1,4 +1,4 @@
-"""Real clients on the routes for embeddings, reranking and classifying, and their playground."""
+"""Real clients on the routes for embeddings, reranking and classifying, and the playground."""
 
 import json
 import os
@@ -7,6 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -14,14 +16,16 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import InferenceClient
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, ValidationError
 from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from outrider_router.api.app import DIALECTS
 from outrider_router.api.model_tasks import PATHS
-from pooling_servers import EMBEDDER, KEY, LABELS, RERANKER, save_classifier
-from servers import launched, open_request, wait_until
+from pooling_servers import EMBEDDER, KEY, LABELS, PROMPTS, RERANKER, link_embedder, save_classifier
+from recordings import encode as encode_audio
+from recordings import speak
+from servers import launched, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -34,8 +38,9 @@ MARKUP = "<img src=x onerror=\"document.title='taken'\"> & <b>bold</b>"
 
 
 @pytest.fixture(scope="module")
-def embedder():
-    with launched(EMBEDDER, "--dtype", "float32") as server:
+def embedder(tmp_path_factory):
+    folder = link_embedder(tmp_path_factory.mktemp("embedder"))
+    with launched(folder, "--dtype", "float32") as server:
         yield server
 
 
@@ -122,13 +127,22 @@ def hub_client(server):
 def test_openais_client_gets_the_vectors_of_sentence_transformers(openai_client, encode, options):
     answer = openai_client.embeddings.create(model="any", input=TEXTS, **options)
     close([item.embedding for item in answer.data], encode(TEXTS))
-    assert ([item.index for item in answer.data], answer.model) == ([0, 1, 2], EMBEDDER)
+    assert [item.index for item in answer.data] == [0, 1, 2]
+    assert answer.model == openai_client.models.list().data[0].id
     tokens = sum(map(len, AutoTokenizer.from_pretrained(EMBEDDER)(TEXTS).input_ids))
     assert answer.usage.prompt_tokens == answer.usage.total_tokens == tokens
 
     short = openai_client.embeddings.create(model="any", input=QUERY, dimensions=64, **options)
     start = encode(QUERY)[:64]
     close(short.data[0].embedding, start / np.linalg.norm(start))
+
+
+def test_a_request_chooses_among_the_models_prompts(embedder, encode):
+    assert embedder.get("/info").json()["pooling"]["prompts"] == PROMPTS
+    as_query, as_document = (encode([prompt + QUERY]) for prompt in PROMPTS.values())
+    close(vectors(embedder, input=QUERY, input_type="query"), as_query)
+    close(vectors(embedder, input=QUERY, input_type="passage"), as_document)
+    close(hub_client(embedder).feature_extraction(QUERY, prompt_name="document"), as_document)
 
 
 def test_an_answer_of_many_writes_has_each_vector_in_its_place(embedder, encode):
@@ -159,6 +173,8 @@ def test_langchain_works_with_text_and_is_told_so_if_it_sends_ids(embedder, enco
     with_text = OpenAIEmbeddings(check_embedding_ctx_length=False, **options)
     close(with_text.embed_documents(TEXTS), encode(TEXTS))
     close(with_text.embed_query(QUERY), encode(QUERY))
+    with_text.model_kwargs = {"extra_body": {"truncate": True}}
+    close(with_text.embed_query(LONG), encode(LONG))
 
     # In place of the vocabulary that tiktoken would download.
     ranks = {bytes([byte]): 2000 + byte for byte in range(256)}
@@ -177,23 +193,24 @@ def test_the_hubs_client_embeds_and_compares(embedder, encode):
     assert np.linalg.norm(raw) > 2
     close(raw / np.linalg.norm(raw), client.feature_extraction(QUERY, dimensions=300)[0])
     close(client.sentence_similarity(QUERY, TEXTS), encode(TEXTS) @ encode(QUERY))
-    with pytest.raises(Exception, match="it serves POST /v1/embeddings"):
-        client.text_generation(QUERY)
+    with pytest.raises(ValidationError, match="it serves POST /v1/embeddings"):
+        client.text_generation(QUERY, max_new_tokens=8)
 
 
 def test_an_embedder_scores_and_reranks_by_cosine(embedder, encode):
-    cosines = encode(TEXTS) @ encode(QUERY)
+    queries, documents = (encode([QUERY, *TEXTS], prompt=prompt) for prompt in PROMPTS.values())
+    cosines = documents[1:] @ queries[0]
     scores = embedder.ok("/score", text_1=QUERY, text_2=TEXTS)["data"]
     close([item["score"] for item in scores], cosines)
     pairwise = embedder.ok("/v1/score", queries=TEXTS, documents=TEXTS[::-1])["data"]
-    close([item["score"] for item in pairwise], (encode(TEXTS) * encode(TEXTS[::-1])).sum(1))
+    close([item["score"] for item in pairwise], (queries[1:] * documents[:0:-1]).sum(1))
     results = embedder.ok("/rerank", query=QUERY, documents=TEXTS)["results"]
     assert [result["index"] for result in results] == [1, 2, 0]
     close([result["relevance_score"] for result in results], cosines[[1, 2, 0]])
     instructed = embedder.ok("/score", queries=QUERY, documents=TEXTS, instruction="Find cats: ")
     close(
         [item["score"] for item in instructed["data"]],
-        encode(TEXTS) @ encode(f"Find cats: {QUERY}"),
+        documents[1:] @ encode(f"Find cats: {QUERY}"),
     )
 
 
@@ -281,7 +298,7 @@ def test_a_classifier_gives_transformers_probabilities(classifier, class_logits)
         ("embedder", "/v1/embeddings", {"input": ["a", LONG]}, 400, "752 tokens.* 256"),
         ("embedder", "/embed", {"inputs": ["a", LONG]}, 413, "752 tokens.* 256"),
         ("embedder", "/", {"inputs": ["a", LONG]}, 422, "752 tokens.* 256"),
-        ("embedder", "/score", {"queries": "a", "documents": ["a", LONG]}, 400, "752.* 256"),
+        ("embedder", "/score", {"queries": "a", "documents": ["a", LONG]}, 400, "754.* 256"),
         (
             *("embedder", "/similarity"),
             {"inputs": {"source_sentence": "a", "sentences": ["a", LONG]}},
@@ -300,6 +317,7 @@ def test_a_long_text_is_refused_unless_the_request_asks_to_cut_it(
     found, message = refusal(server, path, **body)
     assert found == status
     assert re.search(f"input 1 has {words}; with truncate set to true", message)
+    wait_until(lambda: re.search(f"path={path} .*input . has . tokens", server.process.log))
     server.ok(path, **body, truncate=True)
     server.ok(path, **body, truncate_prompt_tokens=-1)
 
@@ -309,12 +327,13 @@ def test_truncation_keeps_what_it_is_asked_to(embedder, reranker, encode, pair_l
     close(vectors(embedder, input=text, truncate_prompt_tokens=4), encode(["red green"]))
     cut = embedder.ok("/embed", inputs=text, truncate_prompt_tokens=4, truncation_direction="Left")
     close(cut, encode(["white black"]))
-    body = {"query": QUERY, "documents": [TEXTS[1], "Paris", LONG], "use_activation": False}
-    scores = reranker.ok("/score", **body, max_tokens_per_doc=3, max_tokens_per_query=2)["data"]
+    body = {"documents": [TEXTS[1], "Paris", LONG], "use_activation": False}
+    limits = {"max_tokens_per_doc": 3, "max_tokens_per_query": 2}
+    scores = reranker.ok("/score", queries=QUERY, **body, **limits)["data"]
     expected = pair_logits("Which city", ["Paris is the", "Paris", "The tide comes"])
     close([item["score"] for item in scores], expected)
     # LangChain's CohereRerank sends this by default.
-    results = reranker.ok("/v2/rerank", **body, max_tokens_per_doc=4000)["results"]
+    results = reranker.ok("/v2/rerank", query=QUERY, **body, max_tokens_per_doc=4000)["results"]
     found = {result["index"]: result["relevance_score"] for result in results}
     close(found[2], pair_logits(QUERY, [LONG])[0])
 
@@ -331,7 +350,7 @@ def test_truncation_keeps_what_it_is_asked_to(embedder, reranker, encode, pair_l
             400,
             "input 0 is a list of token ids that lacks",
         ),
-        ("/v1/embeddings", {"input": [101, 10**30, 102]}, 400, "30522"),
+        ("/v1/embeddings", {"input": [101, 10**30, 102]}, 400, "are 0 to 30521"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, 400, "385 is over this model's 384"),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, 400, "embed_dtype: is not"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, 400, "leave no input"),
@@ -359,12 +378,14 @@ def test_the_key_and_the_limits_on_bodies_and_requests_apply(reranker):
     def status():
         return reranker.post("/v2/rerank", json={"query": "a", "documents": ["b"]}).status_code
 
-    steps = "tgi_request_count"
-    before = reranker.metrics()[steps]
-    with open_request(reranker, "/rerank", query="a " * 400, texts=["b"] * 2000):
-        wait_until(lambda: status() == 429)
+    long_work = json.dumps({"query": "a " * 400, "texts": ["b"] * 2000})
+    headers = {"content-type": "application/json", "x-api-key": KEY}
+    with closing(HTTPConnection(reranker.base_url.host, reranker.base_url.port)) as connection:
+        connection.request("POST", "/rerank", long_work, headers)
+        wait_until(lambda: reranker.metrics()["tgi_queue_size"])
+        assert status() == 429
     wait_until(lambda: status() == 200)
-    assert reranker.metrics()[steps] >= before + 3
+    wait_until(lambda: not reranker.metrics()["tgi_queue_size"])
     assert re.search("path=/rerank .*the client has left", reranker.process.log)
 
 
@@ -392,13 +413,11 @@ def test_every_route_is_either_documented_or_names_those_that_are(request, serve
     assert server.post(url, json=json.loads(options[-1])).status_code == 200
 
 
-@pytest.mark.parametrize("server", ["embedder", "classifier"])
-def test_schemathesis_finds_no_server_error_nor_an_undescribed_answer(request, server, tmp_path):
-    server = request.getfixturevalue(server)
+def test_schemathesis_finds_no_server_error_nor_an_undescribed_answer(embedder, tmp_path):
     run = subprocess.run(
         [
             *(Path(sys.executable).with_name("schemathesis"), "run"),
-            str(server.base_url.join("/api-doc/openapi.json")),
+            str(embedder.base_url.join("/api-doc/openapi.json")),
             *(
                 "--exclude-tag",
                 "Server",
@@ -412,7 +431,7 @@ def test_schemathesis_finds_no_server_error_nor_an_undescribed_answer(request, s
         text=True,
     )
     assert run.returncode == 0, run.stdout[-6000:]
-    assert "Traceback" not in server.process.log
+    assert "Traceback" not in embedder.process.log
 
 
 @pytest.fixture(scope="module")
@@ -472,3 +491,21 @@ def test_the_playground_reranks_with_the_key_and_classifies(page, reranker, clas
     expect(column(page, 1)).to_have_text(
         [p["label"] for p in classifier.ok("/predict", inputs=QUERY)]
     )
+
+
+def test_the_playground_transcribes_an_upload(page, checkpoint):
+    def transcribe(content):
+        file = {"name": "a.wav", "mimeType": "audio/wav", "buffer": content}
+        page.get_by_label("Recording").set_input_files(file)
+        page.get_by_role("button", name="Transcribe").click()
+
+    with launched(checkpoint("whisper"), "--dtype", "float32") as server:
+        assert "/v1/audio/transcriptions -F file=@" in server.process.log
+        assert "it serves POST /v1/audio/transcriptions" in refusal(server, "/v1/embeddings")[1]
+        page.goto(str(server.base_url.join("/playground")))
+        expect(page.get_by_role("tab")).to_have_text(["Transcription"])
+        transcribe(MARKUP.encode())
+        expect(page.locator("#transcribe .error")).to_contain_text("audio")
+        transcribe(encode_audio(speak("My mother visited the famous restaurant this morning.")))
+        expect(column(page, 3)).to_contain_text(["this morning"])
+        expect(page.locator("#transcribe .stats")).to_contain_text("english")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -9,7 +10,10 @@ import pytest
 
 from outrider_router.api.model_tasks import PATHS, Task
 from outrider_router.api.pooling.response import Listing
+from outrider_router.api.pooling.token_ids import with_own_ids
 from outrider_router.api.pooling.vectors import as_bytes, as_lists, normalized, sigmoid
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.pooling.request import PoolingRequest
 
 
 def test_any_finite_float32_reads_back_exactly_from_json_and_base64():
@@ -42,6 +46,19 @@ def test_the_parts_of_a_listing_join_to_its_json(length, parts, within):
     )
     assert has_more == (True,) * (parts - 1) + (False,)
     assert json.loads(b"".join(written)) == ({"model": "]}", "data": items} if within else items)
+
+
+def test_without_special_tokens_to_go_by_ids_for_openais_models_are_still_refused():
+    engine = SimpleNamespace(
+        tokenizer=SimpleNamespace(leading_ids=[], trailing_ids=[]),
+        limits=SimpleNamespace(max_input_tokens=8),
+    )
+    own = PoolingRequest([[5, 6]], model="mine")
+    assert with_own_ids(own, engine, add_special_tokens=None) == own
+    foreign = PoolingRequest(["text", [5, 6]], model="text-embedding-ada-002")
+    assert with_own_ids(foreign, engine, add_special_tokens=False) == foreign
+    with pytest.raises(InvalidRequestError, match=r"input 1 .* check_embedding_ctx_length=False"):
+        with_own_ids(foreign, engine, add_special_tokens=None)
 
 
 def test_a_model_that_generates_names_its_routes_in_each_dialects_error(router):
