@@ -15,7 +15,7 @@ from outrider_router.api.admin.info import describe
 from outrider_router.api.app import create_app
 from outrider_router.api.app_state import AppState
 from outrider_router.api.model_defaults import ModelDefaults
-from outrider_router.api.model_tasks import model_tasks
+from outrider_router.api.model_tasks import Task, model_tasks
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.builder import EngineBuilder
 from outrider_router.engine.client import EngineInfo, ModelLocation
@@ -50,7 +50,7 @@ async def start_frontend(
     """For a router that is a single process."""
     defaults = _read_defaults(config, model)
     engine = await AsyncEngine.from_config(config, model, shards, memory_file=memory_file)
-    defaults.report()
+    _report_defaults(defaults, engine.info)
     app = _create_app(config, model, engine, defaults, responses)
     return Frontend(app, engine, partial(announce, engine.info))
 
@@ -77,9 +77,14 @@ async def start_engine_core(
     """For the process that schedules for the API workers."""
     defaults = _read_defaults(config, model)
     builder = await asyncio.to_thread(EngineBuilder, config, model)
-    core = await builder.connect(shards, memory_file)
-    defaults.report()
-    return core
+    replica_pool, engine_info = await builder.connect(shards, memory_file)
+    _report_defaults(defaults, engine_info.info)
+    return replica_pool, engine_info
+
+
+def _report_defaults(defaults: ModelDefaults, info: pb.InfoResponse) -> None:
+    if Task.GENERATE in model_tasks(info):
+        defaults.report()
 
 
 def _read_defaults(config: OutriderConfig, model: ModelLocation) -> ModelDefaults:
