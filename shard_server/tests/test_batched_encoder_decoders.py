@@ -109,8 +109,8 @@ def test_the_gpus_kernels_and_graphs_give_the_same_tokens(serve, checkpoint, req
 @pytest.mark.parametrize(
     ("budget", "max_cache_tokens", "clips", "row_pages"),
     [
-        (64 << 30, 0, 214, 6017),
-        (400 << 20, 0, 1, 36),
+        (64 << 30, 0, 214, 6098),
+        (400 << 20, 0, 1, 66),
         (64 << 30, 512, 1, 32),
         (1 << 40, 0, 320, 8960),
     ],

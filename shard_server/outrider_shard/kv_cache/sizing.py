@@ -85,6 +85,7 @@ class CacheSizer:
         self._most_states = 2 * limits.max_rows + _CACHED_STATES
         # Of an encoder-decoder's longest input.
         self._input_pages = pages_for(traits.max_encoder_tokens(limits.max_total_tokens))
+        self._clip_pages = pages_for(traits.max_encoder_tokens(0))
         self._cross_bytes = sizes[CROSS_GROUP] if self._input_pages else 0
 
     def cpu_budget(self) -> int:
@@ -184,6 +185,7 @@ class CacheSizer:
         longest = row_pages * self._full_bytes + self._input_pages * self._cross_bytes
         most = min((rows + _CACHED_INPUTS) * self._input_pages, self._max_pages)
         cross = max(min(budget * self._input_pages // longest, most), self._input_pages)
+        cross -= cross % (self._clip_pages or 1)  # the rest could hold none
         full = (budget - cross * self._cross_bytes) // self._full_bytes
         return [min(full, (rows + _CACHED_INPUTS) * row_pages, self._max_pages), cross]
 
