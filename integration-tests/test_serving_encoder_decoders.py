@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from checkpoints import HUB_IDS
 from crashing import Streams
 from driving import Output, random_prompts
 from matching import Reference, assert_greedy_match
+from recordings import encode, speak, words
 from servers import launched, wait_until
 
 pytestmark = pytest.mark.slow
@@ -26,45 +28,69 @@ def complete_all(client, prompts, new_tokens):
         return list(pool.map(complete, prompts))
 
 
-def test_an_input_is_encoded_once_and_has_a_context_of_its_own(checkpoint):
-    with launched(checkpoint("tiny-bart"), *EXACT) as client:
-        info = client.get("/info").json()
-        context = info["max_input_tokens"]
-        assert (info["tier"], info["max_total_tokens"]) == ("native", 2 * context)
-        (prompt,) = random_prompts([context])
-        for cached in (0, context):
-            found = client.ok("/v1/completions", prompt=prompt, n=3, max_tokens=4)
-            assert found["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
-            assert client.metrics()["outrider_encoder_runs_total"] == 1
-        outputs = complete_all(client, [prompt, prompt[:1]], context - 1)
-        refused = client.post("/v1/completions", json={"prompt": [*prompt, 5]})
-        assert refused.status_code == 400
-        assert f"has {context + 1} tokens, and the limit is {context}" in refused.text
-        body = {"inputs": "A", "parameters": {"max_new_tokens": context}}
-        assert f"decoder's limit of {context - 1}" in client.post("/generate", json=body).text
+@pytest.fixture(scope="module")
+def replicas(checkpoint):
+    flags = (*EXACT, "--num-replicas", 2, "--http-workers", 2, "--max-restarts", 0)
+    with launched(checkpoint("tiny-bart"), *flags) as client:
+        yield client
+
+
+def test_an_input_is_encoded_once_on_one_replica(replicas):
+    (prompt,) = random_prompts([200], seed=1)
+    before = replicas.metrics()["outrider_encoder_runs_total"]
+    for cached in (0, len(prompt)):
+        found = replicas.ok("/v1/completions", prompt=prompt, n=3, max_tokens=4)
+        assert found["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+        assert replicas.metrics()["outrider_encoder_runs_total"] == before + 1
+
+
+def test_the_prompt_and_the_output_may_each_fill_the_context(replicas, checkpoint):
+    info = replicas.get("/info").json()
+    context = info["max_input_tokens"]
+    assert (info["tier"], info["max_total_tokens"]) == ("native", 2 * context)
+    (prompt,) = random_prompts([context])
+    outputs = complete_all(replicas, [prompt], context - 1)
     assert_greedy_match(Reference(checkpoint("tiny-bart")), outputs)
+    refused = replicas.post("/v1/completions", json={"prompt": [*prompt, 5]})
+    assert refused.status_code == 400
+    assert f"has {context + 1} tokens, and the limit is {context}" in refused.text
+    body = {"inputs": "A", "parameters": {"max_new_tokens": context}}
+    assert f"decoder's limit of {context - 1}" in replicas.post("/generate", json=body).text
 
 
-def test_two_shards_match_when_preempted_and_go_on_after_a_kill(checkpoint):
-    flags = (*EXACT, "--num-shard", 2, "--max-batch-total-tokens", 256, "--max-total-tokens", 256)
+def test_two_replicas_match_and_lose_no_token_to_a_kill(replicas, checkpoint):
+    outputs = complete_all(replicas, random_prompts(range(1, 90, 11)), 20)
+    assert_greedy_match(Reference(checkpoint("tiny-bart")), outputs)
+    with Streams(replicas, 100) as streams:
+        streams.wait_until_all_advance()
+        replicas.process.components("shard")[0].kill()
+        wait_until(lambda: replicas.metrics()["outrider_moved_requests_total"])
+        streams.wait_until_all_advance()
+
+
+def test_t5_on_two_shards_matches_when_preempted(checkpoint):
+    flags = (*EXACT, "--num-shard", 2, "--max-batch-total-tokens", 256)
     with launched(checkpoint("tiny-t5"), *flags) as client:
-        outputs = complete_all(client, random_prompts(range(1, 30, 4)), 50)
+        outputs = complete_all(client, random_prompts(range(1, 30, 4)), 90)
         assert client.metrics()["outrider_preemptions_total"]
-        with Streams(client, 10) as streams:
-            streams.wait_until_all_advance()
-            client.process.components("shard")[1].kill()
-            wait_until(lambda: client.metrics()['outrider_restarts_total{component="shards"}'])
-            streams.wait_until_all_advance()
     assert_greedy_match(Reference(checkpoint("tiny-t5")), outputs)
 
 
-def test_two_replicas_behind_workers_match_and_lose_no_token_to_a_kill(checkpoint):
-    flags = (*EXACT, "--num-replicas", 2, "--http-workers", 2, "--max-restarts", 0)
-    with launched(checkpoint("tiny-bart"), *flags) as client:
-        outputs = complete_all(client, random_prompts(range(1, 90, 11)), 20)
-        with Streams(client, 100) as streams:
-            streams.wait_until_all_advance()
-            client.process.components("shard")[0].kill()
-            wait_until(lambda: client.metrics()["outrider_moved_requests_total"])
-            streams.wait_until_all_advance()
-    assert_greedy_match(Reference(checkpoint("tiny-bart")), outputs)
+def test_clips_from_workers_reach_two_shards_and_are_sent_again_after_a_kill():
+    texts = ["The weather is very nice today.", "Please open the window.", "What time is it now?"]
+
+    def transcribe(text):
+        files = {"file": encode(speak(text))}
+        return client.post("/v1/audio/transcriptions", files=files).json()["text"]
+
+    flags = (*EXACT, "--num-shard", 2, "--http-workers", 2)
+    with launched(HUB_IDS["whisper"], *flags) as client, ThreadPoolExecutor(3) as pool:
+        shards = client.process.components("shard")
+        shards[1].suspend()
+        heard = pool.map(transcribe, texts)
+        wait_until(lambda: client.metrics()["outrider_encoder_runs_total"])
+        shards[1].kill()
+        assert list(map(words, heard)) == list(map(words, texts))
+        metrics = client.metrics()
+        assert metrics['outrider_restarts_total{component="shards"}'] == 1
+        assert metrics["outrider_encoder_runs_total"] > len(texts)

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from test_fast_paths import on_any_device  # noqa: F401
 
+from checkpoints import rounded_copy
 from driving import FAST_DEVICE, random_prompts
 from encoder_decoders import add_text, clip_input
 from matching import Reference, assert_greedy_match
 from outrider_proto import generate_pb2 as pb
+from outrider_runtime.errors import StartupError
 from outrider_shard.kv_cache.sizing import CacheSizer
 from outrider_shard.layers.cache_spec import AttentionCacheSpec, CrossCacheSpec
 from outrider_shard.models.model import ModelTraits
@@ -72,6 +74,23 @@ def test_with_deterministic_no_bit_depends_on_the_batch(serve, checkpoint, name)
     alone = run_all(serve(checkpoint(name), **settings), 20, one_by_one=True)
     driver = serve(checkpoint(name), page_count=7, max_prefill_tokens=200, **settings)
     assert_same(run_all(driver, 20), alone, tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["fp8", "eetq"])
+def test_quantize_serves_the_rounded_weights(serve, checkpoint, tmp_path, flag):
+    driver = serve(checkpoint("tiny-bart"), max_total_tokens=128, grammars=False, quantize=flag)
+    plain = rounded_copy(checkpoint("tiny-bart"), tmp_path / "plain", flag)
+    assert_greedy_match(Reference(plain), run_all(driver, 8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting", [{"kv_cache_dtype": "fp8_e4m3fn"}, {"runtime_adapters": "adapters"}], ids=str
+)
+def test_what_it_lacks_is_refused_by_name(serve, checkpoint, setting):
+    with pytest.raises(StartupError, match="is an encoder-decoder; so it cannot have"):
+        serve(checkpoint("tiny-bart"), **setting)
 
 
 @pytest.mark.slow
