@@ -5,6 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from driving import random_prompts
+from encoder_decoders import complete_all
+from matching import assert_half_precision_match
 from servers import launched
 
 pytestmark = pytest.mark.gpu
@@ -34,3 +36,13 @@ def test_a_decoder_embeds_in_graphs_in_chunks_and_from_its_prefix_cache(checkpoi
             assert errors.max() <= allowed.max()
         assert client.metrics()["outrider_cached_tokens_total"] > 2000
         assert "warm-up missed" not in client.process.log
+
+
+@pytest.mark.parametrize("name", ["gpu-bart", "gpu-t5"])
+def test_an_encoder_decoder_matches_and_no_request_waits_for_a_compile(checkpoint, name):
+    with launched(checkpoint(name), "--cuda-graphs", "1,4,32") as client:
+        assert client.get("/info").json()["tier"] == "native"
+        outputs = complete_all(client, random_prompts([7]), 20)
+        outputs += complete_all(client, random_prompts(range(1, 400, 20), seed=1), 40)
+        assert "WARNING" not in client.process.log
+    assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, "cuda")

@@ -6,26 +6,14 @@ import pytest
 
 from checkpoints import HUB_IDS
 from crashing import Streams
-from driving import Output, random_prompts
+from driving import random_prompts
+from encoder_decoders import complete_all
 from matching import Reference, assert_greedy_match
 from recordings import encode, speak, words
 from servers import launched, wait_until
 
 pytestmark = pytest.mark.slow
 EXACT = ("--dtype", "float32")
-
-
-def complete_all(client, prompts, new_tokens):
-    def complete(prompt):
-        body = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 0}
-        found = client.ok("/v1/completions", prompt=prompt, return_token_ids=True, **body)
-        (choice,) = found["choices"]
-        assert found["usage"]["prompt_tokens"] == len(prompt)
-        assert len(choice["token_ids"]) == new_tokens
-        return Output(prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
-
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(complete, prompts))
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
-"""Requests to an encoder-decoder for a `Driver`, and a shard of that kind with no model."""
+"""Requests to an encoder-decoder for a `Driver` or a server, and such a shard with no model."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from driving import Output
 from fake_shard import FAKE_VOCAB_SIZE, FakeShard
 from outrider_router.inputs.encoder_inputs import encoder_input_for
 from outrider_router.kv_cache.radix_tree import pack
@@ -25,6 +28,19 @@ def add_text(driver, token_ids, new_tokens, sampling=None, **options):
     request = driver.add(start, new_tokens, sampling, encoder_input=encoder_input, **options)
     request.sink.prompt = list(token_ids)
     return request
+
+
+def complete_all(client, prompts, new_tokens):
+    def complete(prompt):
+        body = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+        found = client.ok("/v1/completions", prompt=prompt, return_token_ids=True, **body)
+        (choice,) = found["choices"]
+        assert found["usage"]["prompt_tokens"] == len(prompt)
+        assert len(choice["token_ids"]) == new_tokens
+        return Output(prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(complete, prompts))
 
 
 def expected_translation(text, prompt, count, seed=0):

@@ -115,8 +115,8 @@ def test_after_the_shard_is_lost_the_probe_runs_and_every_input_is_encoded_again
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tiny-t5", "tiny-whisper"])
-def test_the_gpus_kernels_and_graphs_give_the_same_tokens(serve, checkpoint, request, name):
+def test_the_gpus_kernels_and_graphs_give_the_same_tokens(serve, checkpoint, request):
+    name = "tiny-whisper"
     settings = {"max_total_tokens": 128, "grammars": False}
     expected = run_all(serve(checkpoint(name), graph_rows=(), **settings), 3, [3, 20])
     request.getfixturevalue("on_any_device")

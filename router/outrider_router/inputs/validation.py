@@ -103,7 +103,8 @@ def validate(
     reasoning_start_id = next(iter(marker_ids), None)
 
     tokenized = []
-    for prompt, clip in zip(prompts, request.audio or [None] * len(prompts), strict=True):
+    clips: Sequence[bytes | None] = request.audio or (None,) * len(prompts)
+    for prompt, clip in zip(prompts, clips, strict=True):
         plain = prompt.prompt if isinstance(prompt, MultimodalPrompt) else prompt
         cached = (
             partial(token_cache.ids_within, scope=_text_scope(request, prompt))
