@@ -13,10 +13,12 @@ from tokenizers import Tokenizer
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tiny_tokenizers
-from checkpoints import VOCAB_SIZE
+from checkpoints import VOCAB_SIZE, rounded_copy
+from lora import KINDS, save_adapter
 from outrider_router.errors import EngineError, InvalidRequestError, TemplateError
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.inputs.pooling.request import PoolingRequest, TextPair
+from outrider_runtime.config import LoRASource
 from outrider_runtime.errors import StartupError
 from pooling_engines import assert_close, pooling
 
@@ -81,6 +83,25 @@ def test_deterministic_vectors_do_not_depend_on_the_batch(checkpoint, device, mo
     with pooling(folder, device, pooling=mode, deterministic=True, **CHUNKED) as pool:
         alone = [pool([ids], cache_salt=str(i)).values for i, ids in enumerate(inputs)]
         assert np.array_equal(pool(inputs).values, np.concatenate(alone))
+
+
+@slow
+def test_an_adapter_has_its_own_cached_states(checkpoint, device, tmp_path):
+    folder, inputs = checkpoint("tiny-llama"), inputs_with_a_common_prefix()
+    adapter = save_adapter(folder, tmp_path / "a", merged=tmp_path / "merged", **KINDS["all"])
+    adapters = (LoRASource("a", str(adapter)),)
+    with pooling(folder, device, pooling="mean", lora_adapters=adapters, **CHUNKED) as pool:
+        for name, weights in ((None, folder), ("a", tmp_path / "merged")):
+            expected = torch.stack([states.mean(0) for states in hidden_states(weights, inputs)])
+            assert_close(pool(inputs, model=name).values, expected)
+
+
+@slow
+def test_a_quantized_decoder(checkpoint, tmp_path):
+    folder, inputs = checkpoint("even-llama"), inputs_with_a_common_prefix()
+    states = hidden_states(rounded_copy(folder, tmp_path / "rounded", "int8"), inputs)
+    with pooling(folder, pooling="last-token", quantize="int8", **CHUNKED) as pool:
+        assert_close(pool(inputs).values, torch.stack([one[-1] for one in states]))
 
 
 @slow
