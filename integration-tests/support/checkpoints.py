@@ -1,6 +1,7 @@
 """Real models from the Hub, and tiny seeded ones saved by transformers."""
 
 import json
+import re
 import shutil
 from copy import deepcopy
 
@@ -146,7 +147,7 @@ def rounded_copy(source, folder, flag, transposed=False):
 
     def round_all(tensors):
         for key, weight in tensors.items():
-            if weight.ndim == 2 and ("layers." in key or ".h." in key) and "gate." not in key:
+            if weight.ndim == 2 and re.search(r"layers?\.|\.h\.", key) and "gate." not in key:
                 weight.copy_(
                     turn(to_kernel_layout(round_to_nearest(turn(weight), flag)).dequantized())
                 )

@@ -1,25 +1,25 @@
 """Encoders of both tiers against transformers, which runs each text alone."""
 
 import inspect
-import json
 import re
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from checkpoints import change_tensors, copy_with
-from outrider_kernels.cpu import choose_instructions
-from outrider_kernels.ops import ops_for, reference
+from checkpoints import change_tensors, copy_with, rounded_copy
+from outrider_kernels.fast_paths import FastPath
+from outrider_kernels.ops import reference
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
 from outrider_shard.layers.module import BuildContext
-from outrider_shard.loader.encoders import load_encoder
+from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.registry import ENCODERS, is_encoder
-from outrider_shard.models.source import ModelSource
 from outrider_shard.models.transformers.encoder import PADDED_MODEL_TYPES
+from rank_workers import rank_workers
 from tiny_encoders import NATIVE_ENCODERS, classify, encode, one_by_one, random_texts, save_encoder
 
 LENGTHS = [17, 1, 150, 2, 130, 14]  # past the windows, and past MPNet's furthest bucket
@@ -33,12 +33,7 @@ FAMILIES = [
 def load(device):
     def load(folder, **settings):
         config = OutriderConfig.of(**{"dtype": "float32"} | settings)
-        raw = json.loads((folder / "config.json").read_text())
-        paths = frozenset({choose_instructions(set())[0]})
-        source = ModelSource(
-            folder, raw, config, ParallelState(), device, paths, ops_for(device, paths)
-        )
-        return load_encoder(source, has_head="SequenceClassification" in str(raw))
+        return load_model(folder, config, ParallelState(), device)
 
     return load
 
@@ -150,6 +145,50 @@ def test_in_16_bits_the_error_is_at_most_twice_transformers(load, device, tmp_pa
     assert ours.max() <= 2 * theirs.max()
 
 
+@pytest.fixture(scope="module")
+def two_ranks():
+    with rank_workers(2) as workers:
+        yield workers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NATIVE_ENCODERS)
+def test_each_family_matches_on_two_ranks(two_ranks, tmp_path, name):
+    """Their three heads split unevenly, and both ranks have Gemma's one KV head."""
+    expected = save_encoder(name, tmp_path, AutoModelForSequenceClassification)
+    texts = random_texts(LENGTHS, getattr(expected.config, "type_vocab_size", 0))
+    for work, model in ((encode, expected.base_model), (classify, expected)):
+        for found in two_ranks.run(tmp_path, partial(work, texts=texts), model_tier="native"):
+            assert_close(found, one_by_one(model, texts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mpnet", "modernbert", "gemma3_text"])
+def test_plain_pytorch_matches_too(load, tmp_path, name):
+    expected = save_encoder(name, tmp_path)
+    assert_encodes_as(expected, load(tmp_path, disable_fast_paths=tuple(FastPath)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert", "modernbert", "gemma3_text"])
+def test_quantizing_rounds_the_layers_and_not_the_head(load, tmp_path, name):
+    plain, rounded = tmp_path / "plain", tmp_path / "rounded"
+    save_encoder(name, plain, AutoModelForSequenceClassification)
+    rounded_copy(plain, rounded, "int8")
+    expected = AutoModelForSequenceClassification.from_pretrained(rounded)
+    assert_classifies_as(expected, load(plain, quantize="int8"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["roberta", "mpnet", "modernbert", "gemma3_text"])
+def test_deterministic_scores_do_not_depend_on_the_batch(load, tmp_path, name):
+    save_encoder(name, tmp_path, AutoModelForSequenceClassification)
+    model, texts = load(tmp_path, deterministic=True, dtype="bfloat16"), random_texts(LENGTHS)
+    assert classify(model, texts).equal(torch.cat([classify(model, [one]) for one in texts]))
+    alone = [encode(model, [one])[0] for one in texts]
+    assert torch.cat(encode(model, texts)).equal(torch.cat(alone))
+
+
 # Settings for training and for what a call returns, those that the loader and `layers/rotary.py`
 # read, and those of initial weights.
 ELSEWHERE = """
@@ -226,6 +265,27 @@ def test_a_setting_that_we_lack_sends_it_to_transformers(load, tmp_path, name, c
     expected, model = save_encoder(name, tmp_path, **changes), load(tmp_path)
     assert (model.tier, reason in model.tier_reason) == ("transformers", True)
     assert_encodes_as(expected, model)
+
+
+OWN_CODE = """
+import transformers
+
+class OwnBertModel(transformers.BertModel):
+    def forward(self, input_ids, attention_mask, token_type_ids):
+        hidden = super().forward(input_ids, attention_mask, token_type_ids)[0]
+        return (hidden + hidden.mean(1, keepdim=True),)
+"""
+
+
+@pytest.mark.slow
+def test_a_models_own_code_runs_if_trusted_and_gets_no_padding(load, tmp_path):
+    plain = save_encoder("bert", tmp_path / "plain")
+    names = {"architectures": ["OwnBertModel"], "auto_map": {"AutoModel": "own.OwnBertModel"}}
+    folder = copy_with(tmp_path / "plain", tmp_path / "own", **names)
+    (folder / "own.py").write_text(OWN_CODE)
+    texts = random_texts(LENGTHS, 2)
+    expected = [hidden + hidden.mean(0) for hidden in one_by_one(plain, texts)]
+    assert_close(encode(load(folder, trust_remote_code=True), texts), expected)
 
 
 JINA = {"architectures": ["JinaBertModel"], "auto_map": {"AutoModel": "modeling.JinaBertModel"}}
