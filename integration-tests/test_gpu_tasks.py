@@ -1,13 +1,16 @@
 """Embedding, reranking and speech on a GPU, as a user starts them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from driving import random_prompts
 from encoder_decoders import complete_all
 from matching import assert_half_precision_match
 from servers import launched
+from tiny_encoders import one_by_one, random_texts, save_encoder
 
 pytestmark = pytest.mark.gpu
 
@@ -46,3 +49,35 @@ def test_an_encoder_decoder_matches_and_no_request_waits_for_a_compile(checkpoin
         outputs += complete_all(client, random_prompts(range(1, 400, 20), seed=1), 40)
         assert "WARNING" not in client.process.log
     assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *(("bert", "float16"), ("mpnet", "float16")),
+        *(("modernbert", "bfloat16"), ("gemma3_text", "bfloat16")),
+    ],
+)
+def test_an_encoder_matches_in_short_and_long_steps(device, tmp_path, name, dtype):
+    exact = save_encoder(name, tmp_path)
+    rounded = AutoModel.from_pretrained(tmp_path, dtype=dtype).to(device)
+    texts = random_texts([1, 2, 17, 64, 130, 198, *range(100, 190)])
+    inputs = [ids.tolist() for ids, _ in texts]
+
+    def embed(inputs):
+        return torch.tensor(
+            client.ok("/embed", inputs=inputs, normalize=False, add_special_tokens=False)
+        )
+
+    def means(model):
+        return torch.stack([hidden.mean(0) for hidden in one_by_one(model, texts)])
+
+    with launched(tmp_path, "--pooling", "mean") as client, ThreadPoolExecutor(4) as threads:
+        assert client.get("/info").json()["dtype"] == dtype
+        results = [embed(inputs), torch.cat([*threads.map(embed, ([one] for one in inputs))])]
+        assert "WARNING" not in client.process.log
+    expected = means(exact)
+    theirs = (means(rounded) - expected).abs()
+    for ours in ((found - expected).abs() for found in results):
+        assert ours.mean() <= 2 * theirs.mean()
+        assert ours.max() <= 2 * theirs.max()

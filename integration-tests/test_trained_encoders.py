@@ -1,4 +1,4 @@
-"""Trained encoders through the real server, against sentence-transformers and transformers."""
+"""Trained encoders through the real server, against sentence-transformers."""
 
 import json
 import subprocess
@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import transformers
 
+from pooling_engines import pooling
 from servers import ROOT, launched
 
 pytestmark = pytest.mark.slow
@@ -71,23 +71,13 @@ def test_a_reranker_matches_whatever_is_in_the_batch():
         np.testing.assert_allclose([rank["score"] for rank in ranks], expected, rtol=0, atol=1e-4)
 
 
-def test_a_sentiment_classifier_matches():
-    model_id = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    pipeline = transformers.pipeline("text-classification", model_id, top_k=None, device="cpu")
-    with launched(model_id) as client:
-        found = client.ok("/predict", inputs=[[text] for text in TEXTS])
-    assert [labels[0]["label"] for labels in found[5:7]] == ["NEGATIVE", "POSITIVE"]
-    for ours, theirs in zip(found, pipeline(TEXTS), strict=True):
-        assert ours == [one | {"score": pytest.approx(one["score"], abs=1e-5)} for one in theirs]
-
-
 @pytest.mark.parametrize("shape", ["bert-base", "qwen3-embedding-0.6b"])
 def test_an_embedders_shape_is_served_without_weights(tmp_path, shape):
     subprocess.run([sys.executable, ROOT / "benchmarks/make_shape.py", shape, tmp_path], check=True)
     config = json.loads((tmp_path / "config.json").read_text())
     small = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64}
     (tmp_path / "config.json").write_text(json.dumps(config | small))
-    with launched(tmp_path, "--load-format", "dummy", "--max-total-tokens", 512) as client:
-        vectors = np.array(client.ok("/embed", inputs=TEXTS))
+    with pooling(tmp_path, load_format="dummy", max_total_tokens=512) as pool:
+        vectors = pool(TEXTS).values
     assert vectors.shape == (len(TEXTS), 192)
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-3)

@@ -19,6 +19,7 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.loader.model_loader import load_model
 from outrider_shard.models.registry import ENCODERS, is_encoder
 from outrider_shard.models.transformers.encoder import PADDED_MODEL_TYPES
+from pooling_engines import pooling
 from rank_workers import rank_workers
 from tiny_encoders import NATIVE_ENCODERS, classify, encode, one_by_one, random_texts, save_encoder
 
@@ -170,6 +171,14 @@ def test_plain_pytorch_matches_too(load, tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["mpnet", "modernbert", "gemma3_text"])
+def test_the_triton_kernels_match_too(load, fast_paths, monkeypatch, tmp_path, name):
+    ops = pytest.importorskip("outrider_kernels.ops.cuda").CudaOps(fast_paths)
+    monkeypatch.setattr("outrider_shard.loader.model_loader.ops_for", lambda *_, **__: ops)
+    assert_encodes_as(save_encoder(name, tmp_path), load(tmp_path), [3, 24])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "modernbert", "gemma3_text"])
 def test_quantizing_rounds_the_layers_and_not_the_head(load, tmp_path, name):
     plain, rounded = tmp_path / "plain", tmp_path / "rounded"
@@ -241,6 +250,15 @@ def test_a_classifier_on_transformers_code_matches(load, tmp_path, name):
     pooling = {"classifier_pooling": "mean"} if name == "modernbert" else {}
     expected = save_encoder(name, tmp_path, AutoModelForSequenceClassification, **pooling)
     assert_classifies_as(expected, load(tmp_path, model_tier="transformers"))
+
+
+@pytest.mark.slow
+def test_the_engine_serves_a_classifier_on_transformers_code(tmp_path):
+    expected = save_encoder("deberta-v2", tmp_path, AutoModelForSequenceClassification)
+    texts = random_texts(LENGTHS)
+    with pooling(tmp_path) as pool:
+        found = pool([ids.tolist() for ids, _ in texts], add_special_tokens=False).values
+    assert_close(torch.tensor(found), [one.softmax(0) for one in one_by_one(expected, texts)])
 
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}

@@ -10,7 +10,7 @@ _OVERFLOWING = frozenset(
     {
         *("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "shieldgemma2"),
         *("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
-        *("t5gemma", "t5gemma2"),
+        *("embedding_gemma2", "embedding_gemma2_text", "t5gemma", "t5gemma2"),
         "gpt_oss",
         *("glm4", "glm4v", "glm4v_text"),
         *("t5", "mt5", "umt5", "longt5", "switch_transformers"),

@@ -144,7 +144,7 @@ def _config_and_class(source: ModelSource, name: str, has_head: bool) -> tuple[A
         mapping = transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     else:
         mapping = transformers.MODEL_MAPPING
-    found = mapping.get(type(hf_config), None)
+    found: Any = mapping.get(type(hf_config), None)
     if found is None:
         raise unsupported(name, f"transformers has no {auto_class} for it")
     if isinstance(found, tuple):  # as for Funnel

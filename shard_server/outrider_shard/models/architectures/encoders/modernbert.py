@@ -1,5 +1,6 @@
 """ModernBERT: norms before each block, RoPE, a gated MLP, and a window in most layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +24,10 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "geglu",
     "silu": "swiglu",
 }
-_HEAD_ACTIVATIONS = {"gelu": functional.gelu, "silu": functional.silu}
+_HEAD_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+}
 
 
 class ModernBertLayer(EncoderLayer):
