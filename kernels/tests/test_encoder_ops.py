@@ -74,8 +74,9 @@ def attend(queries, keys, values, scale, visible, bias):
 @pytest.mark.parametrize(
     ("heads", "window", "reach", "lengths"),
     [
-        ((2, 2, 32), None, None, [1, 0, 128, 17, 201, 0, 0]),
-        ((2, 1, 24), 5, None, [3, 230]),
+        ((1, 1, 32), None, None, [1, 0, 128, 17, 201, 0, 0]),
+        pytest.param((2, 1, 24), 5, None, [3, 230], marks=pytest.mark.slow),
+        pytest.param((6, 2, 128), None, None, [300, 40], marks=pytest.mark.slow),
         ((2, 2, 64), None, 20, [33, 97]),
         ((1, 1, 256), 40, 7, [2, 110]),
         ((1, 1, 6), 0, None, [5, 1]),

@@ -56,7 +56,7 @@ def _tiling(queries: Tensor, block_dim: int, *, is_plain: bool) -> AttentionTili
     if queries.itemsize == 4 or major < 8:  # without tensor cores
         return AttentionTiling(32 if block_dim <= 128 else 16, 32 if block_dim <= 64 else 16, 4, 2)
     if block_dim > 128:
-        return AttentionTiling(64, 64 if major == 9 else 32, 4, 2)
+        return AttentionTiling(64, 32, 4, 2)
     if not is_plain:  # a window wastes less of a small block, and a bias takes registers
         return AttentionTiling(64, 64, 4, 2)
     return AttentionTiling(128, 64, 8, 3 if major == 9 or block_dim <= 64 else 2)
