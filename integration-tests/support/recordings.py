@@ -47,9 +47,10 @@ def silence(seconds):
 
 def noise(seconds, level_db, slope=0.0, seed=0):
     """White, or with `slope` 1 pink and with 2 brown."""
-    white = np.random.default_rng(seed).normal(size=round(seconds * RATE))
-    spectrum = np.fft.rfft(white)
-    shaped = np.fft.irfft(spectrum / np.arange(1, len(spectrum) + 1) ** (slope / 2), len(white))
+    shaped = np.random.default_rng(seed).normal(size=round(seconds * RATE))
+    if slope:
+        spectrum = np.fft.rfft(shaped)
+        shaped = np.fft.irfft(spectrum / np.arange(1, len(spectrum) + 1) ** (slope / 2))
     return (shaped / shaped.std() * 10 ** (level_db / 20)).astype(np.float32)
 
 

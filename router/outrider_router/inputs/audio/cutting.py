@@ -11,9 +11,9 @@ from outrider_router.inputs.audio.decoding import SAMPLE_RATE, Samples
 _MIN_ACTIVE_FRAMES = 9  # a click has fewer, and the shortest word more
 _MARGIN_FRAMES = FRAMES_PER_SECOND // 2  # of silence, kept before and after the sound
 _MAX_SILENCE_FRAMES = FRAMES_PER_SECOND  # at either end; Whisper's text must begin within that
-# Whisper tends to leave out words at the very end of its window, and errs on very short parts.
-_FREE_FRAMES = FRAMES_PER_SECOND
-_MIN_REST_FRAMES = 4 * FRAMES_PER_SECOND
+# Of the window: Whisper tends to leave out words at its very end, and errs on very short parts.
+_LONGEST_PART = 29 / 30
+_SHORTEST_REST = 4 / 30
 _NEAR_FRAMES = 15
 _QUIET_PEAK = 0.1
 
@@ -93,12 +93,13 @@ class Cutter:
     def step(self) -> Part | None:
         """The next part. None if this step passed only silence, or it `is_finished`."""
         window = self._window_samples // FRAME_SAMPLES
-        self._fill((window + _MIN_REST_FRAMES) * FRAME_SAMPLES)
+        rest = round(window * _SHORTEST_REST)
+        self._fill((window + rest) * FRAME_SAMPLES)
         ahead = Part(self._first_frame, self._buffer, Activity.of(self._buffer))
         if len(self._buffer) <= self._window_samples:
             self.is_finished = True
             return ahead.trimmed()
-        latest = min(window - _FREE_FRAMES, ahead.frame_count - _MIN_REST_FRAMES)
+        latest = min(round(window * _LONGEST_PART), ahead.frame_count - rest)
         active = np.flatnonzero(ahead.activity.is_active[:latest])
         if (silent := int(active[0]) if len(active) else latest) > _MAX_SILENCE_FRAMES:
             self._drop(silent - _MARGIN_FRAMES)
