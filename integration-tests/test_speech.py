@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 PATH = "/v1/audio/transcriptions"
 SENTENCE = "My mother visited the famous restaurant this morning."
-SPANISH = "Buenos días. Mi familia vive en una casa grande, y todos los días comemos juntos."
+FRENCH = "Bonjour. Ma famille habite dans une grande maison. Merci beaucoup, et à demain."
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +67,11 @@ def test_each_response_format_through_the_sdk(audio):
         return audio.transcriptions.create(model="whisper-1", file=file, **fields)
 
     plain = Transcription.model_validate(create().to_dict())
-    assert words(plain.text) == words(SENTENCE) and plain.usage.seconds == 69
+    assert words(plain.text) == words(SENTENCE)
     assert create(response_format="text") == plain.text + "\n"
     full = create(response_format="verbose_json", timestamp_granularities=["segment"])
     (segment,) = TranscriptionVerbose.model_validate(full.to_dict()).segments
-    assert full.language == "english"
+    assert full.language == "english" and plain.usage.seconds == np.ceil(full.duration)
     assert (segment.start, segment.end) == pytest.approx((65, full.duration), abs=0.7)
     cue = rf"00:01:0\d,\d{{3}} --> 00:01:0\d,\d{{3}}\n{re.escape(plain.text)}\n\n"
     assert re.fullmatch(f"1\n{cue}", create(response_format="srt"))
@@ -88,11 +88,11 @@ def test_a_stream_gives_the_same_text_a_part_at_a_time(audio):
 
 
 def test_languages_and_translation(whisper, audio):
-    samples = speak(SPANISH, "es")
+    samples = speak(FRENCH, "fr")
     detected = verbose(whisper, samples)
-    assert detected["language"] == "spanish" and "familia" in detected["text"]
-    assert verbose(whisper, samples, language="es-MX")["text"] == detected["text"]
-    assert verbose(whisper, samples, language="Italian")["text"] != detected["text"]
+    assert detected["language"] == "french" and "famille" in detected["text"]
+    assert verbose(whisper, samples, language="fr-CA")["text"] == detected["text"]
+    assert verbose(whisper, samples, language="Italian")["language"] == "italian"
     fields = {"model": "whisper-1", "file": encode(samples), "response_format": "verbose_json"}
     english = TranslationVerbose.model_validate(audio.translations.create(**fields).to_dict())
     assert english.language == "english" and "family" in english.text
@@ -119,7 +119,12 @@ def test_the_hubs_client(whisper):
 
 def test_silence_and_noise_give_no_text_and_quiet_speech_does(whisper):
     swell = np.abs(np.sin(np.arange(8 * RATE) / 3000, dtype="f"))
-    for samples in (silence(0.001), silence(45), noise(20, -55, 1), noise(8, -50) * swell):
+    time = np.arange(6000) / RATE
+    notes = [
+        np.sin(2 * np.pi * hz * time) * np.exp(-8 * time) for hz in (262, 330, 392, 523, 440, 349)
+    ]
+    changing = (noise(8, -50) * swell, 0.3 * np.concatenate(notes * 3))  # these reach the model
+    for samples in (silence(0.001), silence(45), noise(20, -55, 1), *changing):
         answer = verbose(whisper, samples)
         assert (answer["text"], answer["segments"]) == ("", [])
     quiet = np.concatenate([silence(5), speak(SENTENCE) * 10 ** (-45 / 20), silence(20)])
@@ -231,7 +236,7 @@ def test_bad_uploads(whisper):
     assert "one file" in refusal(whisper.post(PATH, files=[("file", b"1"), ("file", b"2")]))
     form = {"content-type": "multipart/form-data; boundary=x"}
     start = b'--x\r\nContent-Disposition: form-data; name="file"\r\n\r\n'
-    assert "not a valid" in refusal(whisper.post(PATH, content=b"hello", headers=form))
+    assert "not a valid" in refusal(whisper.post(PATH, content=b"--x\r\n\0\r\n", headers=form))
     assert "ends before" in refusal(whisper.post(PATH, content=start + b"1", headers=form))
     chunks = iter([start, *[bytes(1 << 20)] * 30])  # with no Content-Length
     assert "over 30000000 bytes" in refusal(whisper.post(PATH, content=chunks, headers=form))

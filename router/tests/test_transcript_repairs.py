@@ -22,7 +22,7 @@ def recording():
 
 
 def segment(start, end, text):
-    return Segment(start, end, text, [], 0, 0, -0.2, 1.5, 0)
+    return Segment(start, end, text, [0] * len(text.split()), 0, 0, -0.2, 1.5, 0)
 
 
 def words_between(start, end):

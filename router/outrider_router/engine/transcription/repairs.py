@@ -18,6 +18,7 @@ _MIN_SPLIT_SECONDS = 6.0
 _RETRY_TEMPERATURES = (0.4, 0.8)
 _TIMESTAMP_ERROR_SECONDS = 0.5
 _MIN_GAP_SECONDS = 0.6  # of sound that no segment covers; less may be a breath
+_MIN_TOKENS_PER_SECOND = 1.0  # of sound; speech has three or more
 
 
 class _Gap(NamedTuple):
@@ -39,7 +40,7 @@ class PartTranscriber:
         self, part: Part, language: str | None = None, depth: int = 0
     ) -> Transcript:
         run = await self._run_model(part, self._temperature, language)
-        return Transcript() if _is_no_speech(run) else await self._repair(part, run, depth)
+        return Transcript() if _is_no_speech(part, run) else await self._repair(part, run, depth)
 
     async def _repair(self, part: Part, run: Run, depth: int) -> Transcript:
         may_split = depth < _MAX_DEPTH and part.seconds >= _MIN_SPLIT_SECONDS
@@ -47,6 +48,8 @@ class PartTranscriber:
             return await self._in_halves(part, run.language, depth)
         if run.loops and (run := await self._with_noise(part, run)).loops:
             return Transcript(run.segments, [_extent(part)], run.language)
+        if not run.segments:  # yet the model is sure of speech
+            return Transcript(incomplete=[_extent(part)])
         transcript, done = Transcript(language=run.language), 0
         for gap in _gaps(part, run):
             if depth == _MAX_DEPTH:
@@ -54,7 +57,7 @@ class PartTranscriber:
                 continue
             found = await self._run_model(gap.part, self._temperature, run.language)
             is_doubtful = found.doubts_speech or found.doubts_text or not found.segments
-            if _is_no_speech(found) or (is_doubtful and not gap.is_announced):
+            if _is_no_speech(gap.part, found) or (is_doubtful and not gap.is_announced):
                 continue  # music or noise, which the model was right to leave out
             if may_split and not gap.lies_between_pauses:
                 return await self._in_halves(part, run.language, depth)
@@ -79,9 +82,13 @@ class PartTranscriber:
         return looping
 
 
-def _is_no_speech(run: Run) -> bool:
-    """A loop's logprobs are high, whatever it was given."""
-    return run.doubts_speech and (run.doubts_text or run.loops or not run.segments)
+def _is_no_speech(part: Part, run: Run) -> bool:
+    """High logprobs prove nothing of a loop, or of a lone "Thank you." for a whole tune."""
+    if not run.segments:
+        return run.doubts_speech or run.doubts_text
+    token_count = sum(len(segment.token_ids) for segment in run.segments)
+    is_sparse = token_count < _MIN_TOKENS_PER_SECOND * part.active_seconds(0, part.seconds)
+    return run.doubts_speech and (run.doubts_text or run.loops or is_sparse)
 
 
 def _extent(part: Part) -> tuple[float, float]:
@@ -90,16 +97,16 @@ def _extent(part: Part) -> tuple[float, float]:
 
 def _gaps(part: Part, run: Run) -> Iterator[_Gap]:
     segments = run.segments
-    for index in range(1, len(segments) + 1):
+    for index in range(len(segments) + 1):
         is_last = index == len(segments)
-        start = segments[index - 1].end - part.start
+        start = segments[index - 1].end - part.start if index else 0
         end = part.seconds if is_last else segments[index].start - part.start
         is_announced = is_last and run.announces_more
         error = _TIMESTAMP_ERROR_SECONDS
         sound = part.active_seconds(start + error, end if is_last else end - error)
         if not (is_announced or sound >= _MIN_GAP_SECONDS):
             continue
-        first, is_paused = part.cut_near(start)
+        first, is_paused = part.cut_near(start) if index else (0, True)
         last, resumes_after_pause = (part.frame_count, True) if is_last else part.cut_near(end)
         if (gap := part.between(first, last).trimmed()) is not None:
             yield _Gap(index, gap, is_announced, is_paused and resumes_after_pause)

@@ -84,17 +84,17 @@ class WhisperTokens:
         return [self._previous_id, *token_ids, self._start_id]
 
     def timed_texts(self, token_ids: Sequence[int]) -> Iterator[TimedText]:
-        """An output's segments. Those without text are left out."""
+        """An output's segments. Those without a letter or a digit are left out."""
         start, text_ids = 0.0, []
         for is_time, run in groupby(token_ids, lambda i: i >= self._first_timestamp_id):
             if not is_time:
                 text_ids = list(filter(self._is_text, run))
                 continue
             times = [(i - self._first_timestamp_id) / _TIMESTAMPS_PER_SECOND for i in run]
-            if (text := self._decode(text_ids)).strip():
+            if any(map(str.isalnum, text := self._decode(text_ids))):
                 yield TimedText(start, times[0], text, text_ids)
             start, text_ids = times[-1], []
-        if (text := self._decode(text_ids)).strip():
+        if any(map(str.isalnum, text := self._decode(text_ids))):
             yield TimedText(start, None, text, text_ids)
 
     def announces_more(self, token_ids: Sequence[int]) -> bool:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,7 +34,11 @@ _OPTIONS = {
     "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
     "protocol_whitelist": "none",
     "codec_whitelist": ",".join(_CODECS),
+    # Together these decode a WAV four times as fast: larger packets, not searched for other codecs.
+    "max_size": "16384",
+    "max_probe_packets": "0",
 }
+_MAX_AMPLITUDE = 2**32  # some programs write integers' values as floats
 _RATES = range(1000, 768_001)
 _PACKETS_PER_STEP = 2000
 _PACKETS_PER_PROBE = 61  # a prime, so that it falls in with no pattern of packet sizes
@@ -58,9 +63,8 @@ class AudioFile:
             count += frame.samples
             self._check_seconds(count / SAMPLE_RATE)
             channels = frame.to_ndarray().reshape(frame.samples, -1).astype(np.float32, copy=False)
-            weights = np.full(channels.shape[1], 1 / channels.shape[1], np.float32)
-            is_finite = np.isfinite(channels).all()
-            yield (channels if is_finite else np.nan_to_num(channels, posinf=0, neginf=0)) @ weights
+            sane = np.where(np.abs(channels) < _MAX_AMPLITUDE, channels, 0)  # NaN is not
+            yield reduce(np.add, sane.T) / channels.shape[1]
 
     def check_length(self) -> Iterator[None]:
         """Refuses a recording that is too long, mostly without decoding more than a few packets."""
@@ -71,13 +75,13 @@ class AudioFile:
             for count, packet in enumerate(stream.container.demux(stream), 1):  # type: ignore[union-attr]
                 if count % _PACKETS_PER_STEP == 0:
                     yield
-                if count % _PACKETS_PER_PROBE == 0:
+                if count % _PACKETS_PER_PROBE == 2:  # the first packet may be a short one
+                    self._check_seconds(seconds / (1 + _MAX_ESTIMATE_ERROR))
                     try:
                         frames = stream.decode(packet)
                     except av.FFmpegError:
                         continue
                     seconds += _PACKETS_PER_PROBE * sum(f.samples / f.sample_rate for f in frames)
-                    self._check_seconds(seconds / (1 + _MAX_ESTIMATE_ERROR))
         if seconds > limit * (1 - _MAX_ESTIMATE_ERROR):
             yield from (None for _ in self.samples())
 
