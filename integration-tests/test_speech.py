@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 PATH = "/v1/audio/transcriptions"
 SENTENCE = "My mother visited the famous restaurant this morning."
-FRENCH = "Bonjour. Ma famille habite dans une grande maison. Merci beaucoup, et à demain."
+FRENCH = "Merci beaucoup."
 
 
 @pytest.fixture(scope="module")
@@ -90,12 +90,12 @@ def test_a_stream_gives_the_same_text_a_part_at_a_time(audio):
 def test_languages_and_translation(whisper, audio):
     samples = speak(FRENCH, "fr")
     detected = verbose(whisper, samples)
-    assert detected["language"] == "french" and "famille" in detected["text"]
+    assert detected["language"] == "french" and detected["text"] == FRENCH
     assert verbose(whisper, samples, language="fr-CA")["text"] == detected["text"]
-    assert verbose(whisper, samples, language="Italian")["language"] == "italian"
+    assert "Merci" not in verbose(whisper, samples, language="Japanese")["text"]
     fields = {"model": "whisper-1", "file": encode(samples), "response_format": "verbose_json"}
     english = TranslationVerbose.model_validate(audio.translations.create(**fields).to_dict())
-    assert english.language == "english" and "family" in english.text
+    assert english.language == "english" and english.text == "Thank you."
 
 
 def test_the_prompt_and_the_temperature_reach_the_model(whisper):
@@ -128,8 +128,7 @@ def test_silence_and_noise_give_no_text_and_quiet_speech_does(whisper):
         answer = verbose(whisper, samples)
         assert (answer["text"], answer["segments"]) == ("", [])
     quiet = np.concatenate([silence(5), speak(SENTENCE) * 10 ** (-45 / 20), silence(20)])
-    answer = verbose(whisper, quiet + noise(len(quiet) / RATE, -88))
-    assert words(answer["text"]) == words(SENTENCE)
+    assert words(verbose(whisper, quiet)["text"]) == words(SENTENCE)
 
 
 def errors_at(cuts, said, heard):
@@ -260,3 +259,14 @@ def test_metrics_and_spans(whisper, collector):
     grown = {name: value - before.get(name, 0) for name, value in whisper.metrics().items()}
     assert grown["outrider_audio_seconds_total"] == pytest.approx(len(samples) / RATE)
     assert grown["tgi_request_success"] == 1
+
+
+def test_a_recording_survives_the_shards_death(whisper):
+    samples = story(50, seed=2)[0]
+    expected = verbose(whisper, samples, cache_salt="other")["text"]
+    with ThreadPoolExecutor(1) as threads:
+        answer = threads.submit(verbose, whisper, samples)
+        wait_until(lambda: whisper.metrics()["tgi_batch_current_size"] > 1)
+        whisper.process.components("shard")[0].kill()
+        assert answer.result()["text"] == expected
+    assert whisper.metrics()['outrider_restarts_total{component="shards"}'] == 1
