@@ -1,4 +1,4 @@
-"""Times real time of a running server's /v1/audio/transcriptions, and of faster-whisper beside it."""
+"""The speed of a running server's /v1/audio/transcriptions, and of faster-whisper beside it."""
 
 import asyncio
 import io
@@ -33,12 +33,15 @@ class _Result(NamedTuple):
 def _bursts() -> _Clip:
     """Noise in the rhythm of syllables, since the server skips what is steady."""
     envelope = np.sin(np.arange(_CLIP_SAMPLES) * (4 * np.pi / SAMPLE_RATE)) ** 4
-    return (np.random.default_rng().uniform(-8000, 8000, _CLIP_SAMPLES) * envelope).astype(np.int16)
+    return np.array(
+        np.random.default_rng().uniform(-8000, 8000, len(envelope)) * envelope, np.int16
+    )
 
 
 def _speech(path: Path, count: int) -> list[_Clip]:
     """The recording's first parts, cut at pauses."""
-    cutter, clips = Cutter(AudioFile(path.read_bytes(), 1 << 30).samples(), _CLIP_SAMPLES), []
+    cutter = Cutter(AudioFile(path.read_bytes(), 1 << 30).samples(), _CLIP_SAMPLES)
+    clips: list[_Clip] = []
     while len(clips) < count:
         if cutter.is_finished:
             raise click.UsageError(f"{path} has only {len(clips)} clips")
@@ -134,7 +137,9 @@ def main(
         raise click.UsageError("--faster-whisper needs --speech")
     samples = _speech(speech, clips) if speech else [_bursts() for _ in range(clips)]
     files, audio_seconds = list(map(_wav, samples)), sum(map(len, samples)) / SAMPLE_RATE
-    runners = {"server": lambda: uvloop.run(_over_http(url, files, None if speech else tokens))}
+    runners: dict[str, Callable[[], _Result]] = {
+        "server": lambda: uvloop.run(_over_http(url, files, None if speech else tokens))
+    }
     if peer:
         runners |= _faster_whisper(peer, dtype, threads, samples)
     rounds = [{name: run() for name, run in runners.items()} for _ in range(1 + runs)][1:]

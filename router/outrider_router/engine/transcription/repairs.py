@@ -22,9 +22,9 @@ _MIN_TOKENS_PER_SECOND = 1.0  # of sound; speech has three or more
 
 
 class _Gap(NamedTuple):
-    """Sound before the segment with this index, or after the last."""
+    """Sound before the segment at this place, or after the last."""
 
-    index: int
+    place: int
     part: Part
     is_announced: bool
     lies_between_pauses: bool
@@ -61,9 +61,9 @@ class PartTranscriber:
                 continue  # music or noise, which the model was right to leave out
             if may_split and not gap.lies_between_pauses:
                 return await self._in_halves(part, run.language, depth)
-            transcript.segments += run.segments[done : gap.index]
+            transcript.segments += run.segments[done : gap.place]
             transcript.extend(await self._repair(gap.part, found, depth + 1))
-            done = gap.index
+            done = gap.place
         transcript.segments += run.segments[done:]
         return transcript
 

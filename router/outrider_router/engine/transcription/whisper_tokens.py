@@ -45,7 +45,9 @@ class WhisperTokens:
         self._task_ids: dict[str, int] = config.get("task_to_id") or {}
         languages = config.get("lang_to_id") if config.get("is_multilingual", True) else None
         self._language_ids = {token.strip("<|>"): i for token, i in (languages or {}).items()}
-        self._codes_by_id = {token_id: code for code, token_id in self._language_ids.items()}
+        self._codes_by_id: dict[int, str] = {
+            token_id: code for code, token_id in self._language_ids.items()
+        }
         self._codes_by_name: dict[str, str] = TO_LANGUAGE_CODE
         self.language_names: dict[str, str] = LANGUAGES
 

@@ -53,7 +53,7 @@ class Activity(NamedTuple):
         background = _sliding(
             np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES
         )
-        return cls(_decibels(power.sum(axis=1)), (bands - background > _ACTIVE_DB).any(axis=0))
+        return cls(_decibels(power.sum(axis=1)), (bands - background).max(axis=0) > _ACTIVE_DB)
 
     def between(self, start: int, end: int) -> Self:
         return type(self)(self.level_db[start:end], self.is_active[start:end])

@@ -53,7 +53,8 @@ class Part:
         """In 16 bits. Quiet audio is amplified, since Whisper's features depend on the level."""
         peak = max(float(np.abs(self.samples).max()), 1e-9)
         gain = float(np.clip(peak, _QUIET_PEAK, 1)) / peak
-        return np.rint(self.samples * (gain * 2**15)).clip(max=2**15 - 1).astype("<i2").tobytes()
+        scaled: Samples = np.rint(self.samples * (gain * 2**15)).clip(max=2**15 - 1)
+        return scaled.astype("<i2").tobytes()
 
     def halves(self) -> list["Part"]:
         """Cut at the best pause near its middle. A half that is silent is left out."""

@@ -71,14 +71,14 @@ class AudioFile:
         import av
 
         limit, seconds = self._max_seconds, 0.0
-        with self._open() as stream:
-            for count, packet in enumerate(stream.container.demux(stream), 1):  # type: ignore[union-attr]
+        with self._open() as packets:
+            for count, packet in enumerate(packets, 1):
                 if count % _PACKETS_PER_STEP == 0:
                     yield
                 if count % _PACKETS_PER_PROBE == 2:  # the first packet may be a short one
                     self._check_seconds(seconds / (1 + _MAX_ESTIMATE_ERROR))
                     try:
-                        frames = stream.decode(packet)
+                        frames = packet.decode()
                     except av.FFmpegError:
                         continue
                     seconds += _PACKETS_PER_PROBE * sum(f.samples / f.sample_rate for f in frames)
@@ -92,7 +92,7 @@ class AudioFile:
             )
 
     @contextmanager
-    def _open(self) -> Iterator["av.AudioStream"]:
+    def _open(self) -> Iterator[Iterator["av.Packet[av.AudioStream]"]]:
         import av  # here, so that other models do not load FFmpeg
 
         if not self._content:
@@ -113,7 +113,7 @@ class AudioFile:
                 raise AudioError(f"the audio's codec is not supported; send {_FORMATS}")
             stream.codec_context.thread_count = 1
             try:
-                yield stream
+                yield container.demux(stream)
             except (av.FFmpegError, ValueError, OSError):
                 raise AudioError("the file's audio is damaged") from None
 
@@ -122,10 +122,10 @@ class AudioFile:
         import av
 
         bad = good = 0
-        with self._open() as stream:
-            for packet in stream.container.demux(stream):  # type: ignore[union-attr]
+        with self._open() as packets:
+            for packet in packets:
                 try:
-                    frames = stream.decode(packet)
+                    frames = packet.decode()
                 except av.FFmpegError:
                     if (bad := bad + 1) > _MAX_BAD_PACKETS + good // 1000:
                         raise
