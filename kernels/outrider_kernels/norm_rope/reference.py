@@ -73,7 +73,9 @@ def act_and_mul(gates: Tensor, values: Tensor, activation: GateActivation) -> Te
 def activate(x: Tensor, activation: GateActivation | PlainActivation) -> Tensor:
     if activation in ("gelu", "gelu_tanh"):
         return gelu(x, tanh_approx=activation == "gelu_tanh")
-    return {"silu": functional.silu, "sigmoid": torch.sigmoid, "relu": torch.relu}[activation](x)
+    if activation == "silu":
+        return functional.silu(x)
+    return x.relu() if activation == "relu" else x.sigmoid()
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
