@@ -1,4 +1,4 @@
-"""The CPU time of a step's masks under the `schema` workload. See docs/benchmarks.md."""
+"""The time of a step's masks under the `schema` workload. See docs/benchmarks.md."""
 
 import time
 from pathlib import Path
@@ -15,6 +15,11 @@ from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.host_tokens import Context
 
 _SCHEMA = SUITES["gpu"]["schema"].schema or {}
+_CLOCKS = {
+    "all threads": time.process_time,
+    "holding the GIL": time.thread_time,  # llguidance's threads work while the caller sleeps
+    "elapsed": time.perf_counter,
+}
 
 
 @click.command(context_settings={"show_default": True})
@@ -36,17 +41,16 @@ def main(tokenizer: Path, rows: int, steps: int) -> None:
     contexts = [Context(output, [], eos) for output in outputs]
     masks, rng = np.empty((rows, -(-size // 32)), np.int32), np.random.default_rng(0)
     processor.fill_masks(masks, states, contexts, 1)  # it waits for the rows' matchers
-    seconds = np.empty((steps, 2))
+    seconds = np.empty((steps, len(_CLOCKS)))
     for step in range(steps):
         for output, mask in zip(outputs, masks, strict=True):
             output.append(_any_allowed(mask, rng))
-        start = time.process_time(), time.thread_time()
+        start = [clock() for clock in _CLOCKS.values()]
         errors = processor.fill_masks(masks, states, contexts, 1)
-        seconds[step] = time.process_time() - start[0], time.thread_time() - start[1]
+        seconds[step] = np.subtract([clock() for clock in _CLOCKS.values()], start)
         if errors:
             raise click.ClickException(min(errors.values()))
-    # llguidance's threads work without the GIL, while the caller sleeps.
-    for name, times in zip(("all threads", "holding the GIL"), seconds.T * 1e3, strict=True):
+    for name, times in zip(_CLOCKS, seconds.T * 1e3, strict=True):
         print(f"{name}: {times.mean():.2f} ms a step, p99 {np.percentile(times, 99):.2f}")
 
 

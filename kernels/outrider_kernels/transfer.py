@@ -43,8 +43,9 @@ class StaticBuffer:
 class DeviceEvent:
     """A CUDA event, recorded on creation. On a CPU there is nothing to wait for."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, *, spins: bool = False) -> None:
+        """If it `spins`, a wait keeps its core busy, and saves the time that waking takes."""
+        self._event = torch.cuda.Event(blocking=not spins) if device.type == "cuda" else None
         if self._event is not None:
             self._event.record()
 

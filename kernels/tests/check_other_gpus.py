@@ -51,7 +51,7 @@ from outrider_kernels.ops import (
 from outrider_kernels.ops.cuda import CudaOps
 from outrider_kernels.paged_tokens import PagedTokens
 from outrider_kernels.quantized import repack_quantized, round_to_fp4
-from outrider_kernels.sampling import SamplingInputs, fused, penalties, search, truncation
+from outrider_kernels.sampling import SamplingInputs, fused, masks, penalties, search, truncation
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
 from outrider_kernels.sparse_attention.compressed import (
     CompressedAttentionSpec,
@@ -205,9 +205,10 @@ def test_the_index_arithmetic_of_drafts(card, feature_size):
 
 
 @pytest.mark.parametrize("vocab_size", [509, 248_320])
-def test_penalties_and_truncation(card, vocab_size):
+def test_penalties_masks_and_truncation(card, vocab_size):
     logits, index = torch.empty(1, vocab_size), torch.zeros(1, dtype=torch.int64)
     penalties.penalize(logits, index, index, index.int()[None], torch.zeros(1, 6))
+    masks.apply_masks(logits, index, torch.empty(1, -(-vocab_size // 32), dtype=torch.int32))
     truncation.truncate(logits, index, torch.zeros(1, 4))
 
 

@@ -1,15 +1,15 @@
-"""The kernels of the penalties and of top-k, top-p and min-p, against their references."""
+"""The kernels of penalties, masks, top-k, top-p and min-p, against their references."""
 
 import math
 
 import pytest
 import torch
 
-from outrider_kernels.sampling import PenaltySettings, TruncationSettings, reference
+from outrider_kernels.sampling import NO_MASK, PenaltySettings, TruncationSettings, reference
 
 pytest.importorskip("triton")
 
-from outrider_kernels.sampling import penalties, truncation
+from outrider_kernels.sampling import masks, penalties, truncation
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, of infinities
 
@@ -99,6 +99,23 @@ def test_the_penalties_equal_the_reference(device, longest):
     penalties.penalize(actual, *(one.to(device) for one in inputs))
     reference.penalize(expected, *inputs)
     torch.testing.assert_close(actual.cpu(), expected)
+
+
+@pytest.mark.parametrize("is_reference", [True, False], ids=["torch", "triton"])
+@pytest.mark.parametrize("vocab_size", [64, 30, 4099, pytest.param(151_936, marks=pytest.mark.gpu)])
+def test_a_mask_keeps_the_logits_of_its_set_bits(device, vocab_size, is_reference):
+    """The tokenizer has more tokens than the model."""
+    torch.manual_seed(0)
+    words = torch.randint(-(2**31), 2**31, (3, vocab_size // 32 + 2), dtype=torch.int32)
+    slots, ids = torch.tensor([2, NO_MASK, 0, 2, 1]), torch.arange(vocab_size)
+    logits = torch.randn(len(slots), vocab_size)
+    is_kept = (words[slots][:, ids // 32] >> ids % 32 & 1).bool() | (slots == NO_MASK)[:, None]
+    is_kept[-1] = True  # it is not among the lines
+    expected = logits.where(is_kept, -torch.inf)
+    module, where = (reference, "cpu") if is_reference else (masks, device)
+    logits = logits.to(where)
+    module.apply_masks(logits[:-1], slots.to(where), words.to(where))
+    assert torch.equal(logits.cpu(), expected)
 
 
 def test_one_rows_positions_may_name_it_by_an_expanded_view(device):

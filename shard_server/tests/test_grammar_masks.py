@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
 from llguidance import LLMatcher, LLTokenizer
 
 import tiny_tokenizers
@@ -17,7 +16,7 @@ from outrider_router.inputs.structured_output.grammar import (
     serialize_grammar,
 )
 from outrider_shard.sampling import grammar as grammar_module
-from outrider_shard.sampling.grammar import GrammarProcessor, apply_masks
+from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.host_tokens import Context
 from tiny_tokenizers import EOS
 
@@ -167,12 +166,3 @@ def test_masks_are_exact_where_a_strings_text_matters(name, computed):
 @pytest.mark.parametrize("rows", [2, 24], ids=["in turn", "in parallel"])
 def test_drafts_get_their_own_masks_and_leave_no_trace(name, rows):
     walk("byte_level", NARROWED[name], rows, drafts=3, steps=12)
-
-
-@pytest.mark.parametrize("width", [64, 61, 30])
-def test_a_mask_keeps_the_logits_of_its_set_bits(width):
-    words = np.random.default_rng(0).integers(-(2**31), 2**31, (5, 2), np.int32)
-    logits = torch.randn(5, width)
-    bits = [[row[token // 32] >> token % 32 & 1 for token in range(width)] for row in words]
-    expected = torch.where(torch.tensor(bits).bool(), logits, -torch.inf)
-    assert torch.equal(apply_masks(logits, torch.from_numpy(words)), expected)

@@ -17,8 +17,10 @@ from outrider_router.inputs.structured_output.grammar import (
     serialize_grammar,
 )
 from outrider_shard.runner import model_runner
+from outrider_shard.sampling.graph_masks import MaskBuffer
 from outrider_shard.sampling.host_tokens import TokensInFlight
 from outrider_shard.sampling.processing import PassSampler
+from outrider_shard.sampling.sampler import Sampler
 from outrider_shard.speculation.drafter import Drafter
 from shard_group import shard_group
 from tiny_tokenizers import EOS
@@ -188,7 +190,38 @@ def test_everyday_settings_stay_in_graphs_and_few_need_the_host(
 
     assert used_to_decode(IN_GRAPHS) == set()
     assert used_to_decode(IN_GRAPHS + ON_THE_DEVICE) == {PassSampler}
-    assert used_to_decode(ON_THE_HOST[3:4]) == {PassSampler, TokensInFlight}
+    assert used_to_decode(ON_THE_HOST[3:4]) == {TokensInFlight}
+    assert used_to_decode(IN_GRAPHS + ON_THE_HOST[3:4]) == {TokensInFlight}
+    assert used_to_decode(ON_THE_HOST[1:2]) == {PassSampler, TokensInFlight}
+
+
+@pytest.mark.parametrize("drafts", [0, 4])
+@pytest.mark.parametrize(("name", "dtype"), MODELS)
+def test_grammars_give_the_same_bits_in_graphs_as_outside(
+    serve, checkpoint, monkeypatch, drafts, name, dtype
+):
+    """Rows without a grammar come between, and take over the lines of those with one."""
+    schema, regex, lark = ON_THE_HOST[3:]
+    settings = [regex, {}, schema | {"top_k": 5}, lark, {"top_p": 0.6}, regex | IN_GRAPHS[3], {}]
+    options = {"deterministic": True, "dtype": dtype, "costs": FAST_DEVICE, "page_count": 9}
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "for_graph", lambda *_: None)
+        expected = run(serve(checkpoint(name), **options), settings)
+    if drafts:
+        use_oracle(monkeypatch, expected, wrong_share=0.2)
+        options |= {"speculate": drafts, **ALWAYS_DRAFTS}
+    driver, masked_lines, run_with = serve(checkpoint(name), **options), [], MaskBuffer.run_with
+    if not driver.model.backend.supports_graphs:
+        pytest.skip("needs graphs")
+
+    def counting(self, lines, *args):
+        masked_lines.append(lines.tolist())
+        return run_with(self, lines, *args)
+
+    monkeypatch.setattr(MaskBuffer, "run_with", counting)
+    assert list(map(bits, run(driver, settings))) == list(map(bits, expected))
+    assert any(len(lines) > 1 + drafts for lines in masked_lines)
+    assert any(lines[-1] >= len(lines) for lines in masked_lines)
 
 
 def test_forced_tokens_are_drafts_that_are_right(serve, checkpoint, monkeypatch):

@@ -1,4 +1,4 @@
-"""Sampling kernels: penalties, top-k, top-p and min-p, typical-p's cutoff, and Gumbel-max."""
+"""Sampling kernels: penalties, masks, top-k, top-p, min-p, typical-p's cutoff, and Gumbel-max."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,7 @@ from outrider_kernels.cpu.recording import call_whole
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.sampling import cpu, reference
 from outrider_kernels.sampling.reference import (
+    NO_MASK,
     PenaltySettings,
     SamplingInputs,
     TruncationSettings,
@@ -18,10 +19,12 @@ from outrider_kernels.sampling.reference import (
 )
 
 __all__ = [
+    "NO_MASK",
     "PenaltySettings",
     "Sample",
     "SamplingInputs",
     "TruncationSettings",
+    "apply_masks",
     "cutoff",
     "noise_key",
     "penalize",
@@ -64,6 +67,16 @@ def penalize(
         penalties.penalize(logits, rows, lengths, history, settings)
     else:
         call_whole(reference.penalize, logits, rows, lengths, history, settings)
+
+
+def apply_masks(logits: Tensor, slots: Tensor, masks: Tensor) -> None:
+    """Dispatches `reference.apply_masks` by device. It can be captured."""
+    if logits.is_cuda:
+        from outrider_kernels.sampling.masks import apply_masks as in_triton
+
+        in_triton(logits, slots, masks)
+    else:
+        call_whole(reference.apply_masks, logits, slots, masks)
 
 
 def truncate(

@@ -1,4 +1,4 @@
-"""Penalties, truncation and Gumbel-max sampling in plain PyTorch: the reference, and the fallback.
+"""Penalties, masks, truncation and Gumbel-max in plain PyTorch: the reference, and the fallback.
 
 The noise is a hash of the row's key, the position and the token id. So it does not depend on
 the other rows, nor on how often the request was interrupted.
@@ -10,12 +10,14 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _LOW_32_BITS = 0xFFFFFFFF
 _TRUNCATED_AT_ONCE = 128  # bounds the memory of copies
 BELOW_ONE = 1 - 2.0**-24  # the largest float32 under 1
+NO_MASK = -1
 
 
 class SamplingInputs(NamedTuple):
@@ -95,6 +97,19 @@ def penalize(
         if frequency or presence:
             tokens, counts = history[row, int(output) : length].unique(return_counts=True)
             scores[tokens] = scores[tokens] - counts * frequency - presence
+
+
+def apply_masks(logits: Tensor, slots: Tensor, masks: Tensor) -> None:
+    """Sets to -inf, in place, each logit whose bit in its line's mask is clear.
+
+    logits: [n, vocabulary], contiguous float32. Line i has the mask `masks[slots[i]]`, unless that
+    slot is `NO_MASK`. masks: [any, words], contiguous int32, with token 0 in the lowest bit.
+    """
+    for line, slot in enumerate(slots[: len(logits)].tolist()):
+        if slot != NO_MASK:
+            octets = ~masks[slot].numpy().view(np.uint8)
+            is_clear = np.unpackbits(octets, count=logits.shape[1], bitorder="little").view(bool)
+            logits[line].masked_fill_(torch.from_numpy(is_clear), -math.inf)
 
 
 def truncate(

@@ -55,11 +55,9 @@ class DecodeGraphs:
         """The rows' hidden states, valid until the next graph runs."""
         return self._replay(batch).forward.output[: len(batch.rows)]
 
-    def forward_and_sample(self, batch: ForwardBatch, sampler: TokenSampler) -> Tensor:
-        """The sampler's output, valid until the next graph runs."""
-        sample = self._replay(batch).samples[sampler]
-        sample.replay()
-        return sample.output[: len(batch.rows)]
+    def forward_for(self, batch: ForwardBatch, sampler: TokenSampler) -> Callable[[], Tensor]:
+        """As `ForwardPass.forward_for`."""
+        return partial(self._replay(batch).samples[sampler].run, len(batch.rows))
 
     def _replay(self, batch: ForwardBatch) -> _Captured:
         size = self._sizes[bisect_left(self._sizes, len(batch.rows))]

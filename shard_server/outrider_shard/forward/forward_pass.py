@@ -109,12 +109,15 @@ class ForwardPass:
         graphs = self._graphs_for(batch)
         return (graphs.forward(batch) if graphs else self._run_eagerly(batch, None))[0]
 
-    def forward_and_sample(self, batch: ForwardBatch, sampler: TokenSampler) -> Tensor:
-        """For a decode-only batch, and one of `samplers`: its output, valid until the next pass."""
+    def forward_for(self, batch: ForwardBatch, sampler: TokenSampler) -> Callable[[], Tensor]:
+        """Runs a decode-only batch, and returns the call that samples it with one of `samplers`.
+
+        Make that call before any other graph runs. Its result is valid until the next pass.
+        """
         if self._decode_graphs.can_run(batch):
-            return self._decode_graphs.forward_and_sample(batch, sampler)
+            return self._decode_graphs.forward_for(batch, sampler)
         logits = self.model.decoder.head(self(batch))
-        return sampler(logits, upload(batch.rows, self.model.device))
+        return partial(sampler, logits, upload(batch.rows, self.model.device))
 
     def _graphs_for(self, batch: ForwardBatch) -> PrefillGraphs | None:
         graphs = self._prefill_graphs.get(batch.draft_tokens)

@@ -17,6 +17,11 @@ class Graph(NamedTuple):
     replay: Callable[[], None]
     output: Tensor  # a graph that was captured earlier may overwrite it
 
+    def run(self, rows: int) -> Tensor:
+        """Replays it, and returns the output without its padding."""
+        self.replay()
+        return self.output[:rows]
+
 
 class GraphRecorder(Protocol):
     """Captures graphs. They share one memory pool, so capture the largest first."""

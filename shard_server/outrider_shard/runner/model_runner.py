@@ -14,6 +14,7 @@ from outrider_shard.batch.image_rows import ImageRows
 from outrider_shard.batch.image_store import ImageStore
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.batch.output import IntermediateTensors, ModelRunnerOutput
+from outrider_shard.forward.draft_limits import max_draft_rows
 from outrider_shard.forward.encoder_pass import EncoderPass
 from outrider_shard.forward.forward_pass import BufferSizes, ForwardPass
 from outrider_shard.forward.graph_capture import graph_recorder_for
@@ -72,7 +73,9 @@ class ModelRunner:
             self._input_batch = sizes.new_input_batch(model.device, features)
             self._image_rows = ImageRows(info, self.images, self._input_batch)
         self.grammars = grammars
-        self._sampler = Sampler(model, self._input_batch, sizes.max_total_tokens, grammars)
+        rows = max(sizes.graph_rows, default=0)
+        lines = max(rows, min(rows, max_draft_rows(model)) * (1 + model.draft_tokens))
+        self._sampler = Sampler(model, self._input_batch, sizes.max_total_tokens, grammars, lines)
         self._scorer = PromptScorer(model.decoder.head, model.device)
         drafter = drafter_for(model, self._input_batch, self._sampler, sizes, recorder)
         self._forward = ForwardPass(
@@ -148,8 +151,8 @@ class ModelRunner:
     def _run(self, prefill: pb.Prefill, batch: ForwardBatch, output: ModelRunnerOutput) -> None:
         self.speculator.before_plain_pass(batch)
         is_one_slice = len(batch.prefilling) == 0 and len(batch.rows) <= self._slice_rows
-        if is_one_slice and (sampler := self._sampler.capturable_for(batch.rows)):
-            output.add_tokens(self._forward.forward_and_sample(batch, sampler))
+        if is_one_slice and (in_graph := self._sampler.for_graph(batch.rows)):
+            in_graph.run(self._forward.forward_for(batch, in_graph.sampler), output)
             return
         hidden = self._forward(batch, self._scoring(prefill, output))
         self._sample_rows(hidden, batch, output)

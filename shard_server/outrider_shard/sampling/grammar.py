@@ -2,20 +2,20 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
-from outrider_kernels.transfer import upload
+from outrider_kernels.sampling import apply_masks
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.cores import usable_cores
 from outrider_shard.sampling.base import LogitsProcessor, SampledLines
@@ -57,11 +57,13 @@ class _Cursor:
     open_string: OpenString | None = None
 
     def copy(self) -> "_Cursor":
-        return _Cursor(self.matcher.deep_copy(), self.strings, self.open_string)
+        return _Cursor(self.matcher.deep_copy(), self.strings, copy(self.open_string))
 
 
 @dataclass
-class _RowState:
+class GrammarState:
+    """One row's place in its grammar."""
+
     started: Future[_Cursor]
     seen_tokens: int  # of the output
 
@@ -70,13 +72,14 @@ class _RowState:
         return self.started.result()
 
 
-class GrammarProcessor(LogitsProcessor[_RowState]):
+class GrammarProcessor(LogitsProcessor[GrammarState]):
     """Applies llguidance's masks, which the host computes during the forward pass."""
 
     reads_host_tokens = True
 
     def __init__(self, vocabulary: pb.GrammarVocabulary, local_ranks: int = 1) -> None:
         """It takes its share of the cores among this host's `local_ranks`."""
+        self.mask_words = -(-vocabulary.vocab_size // 32)
         self._vocabulary = vocabulary
         self._tables: _Tables | None = None
         self._tables_lock = threading.Lock()
@@ -91,28 +94,43 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
                 self._tables = _tables_for(self._vocabulary)
             return self._tables
 
-    def new_state(self, new: pb.NewRow) -> _RowState | None:
+    def new_state(self, new: pb.NewRow) -> GrammarState | None:
         if not new.sampling.grammar:
             return None
         earlier_output = new.token_ids[new.prompt_tokens : -1]
         started = self._starters.submit(self._start, new.sampling.grammar, earlier_output)
-        return _RowState(started, len(earlier_output))
+        return GrammarState(started, len(earlier_output))
 
-    def forced_tokens(self, state: _RowState, output: Sequence[int]) -> list[int]:
+    def forced_tokens(self, state: GrammarState, output: Sequence[int]) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice. The masks force the same."""
         self._catch_up([state], [output])
         matcher = state.cursor.matcher
         return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
 
-    def __call__(self, logits: Tensor, states: Sequence[_RowState], lines: SampledLines) -> Tensor:
-        shape = (len(states), -(-self._vocabulary.vocab_size // 32))
-        masks = torch.empty(shape, dtype=torch.int32, pin_memory=logits.is_cuda)
-        if errors := self.fill_masks(masks.numpy(), states, lines.contexts(), lines.width):
+    def __call__(
+        self, logits: Tensor, states: Sequence[GrammarState], lines: SampledLines
+    ) -> Tensor:
+        slots = torch.arange(len(states), device=lines.device)
+        masks, errors = self.masks_for(states, lines.contexts, lines.width, lines.device)
+        if errors:
             lines.report(errors.get)
-        return apply_masks(logits, masks.to(lines.device, non_blocking=logits.is_cuda))
+        apply_masks(logits, slots, masks.to(lines.device, non_blocking=logits.is_cuda))
+        return logits
+
+    def masks_for(
+        self,
+        states: Sequence[GrammarState],
+        contexts: Callable[[], Sequence[Context]],
+        width: int,
+        device: torch.device,
+    ) -> tuple[Tensor, dict[int, str]]:
+        """As `fill_masks`, into new memory that is safe to send to `device` with `non_blocking`."""
+        shape = (len(states), self.mask_words)
+        masks = torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+        return masks, self.fill_masks(masks.numpy(), states, contexts(), width)
 
     def fill_masks(
-        self, masks: Masks, states: Sequence[_RowState], contexts: Sequence[Context], width: int
+        self, masks: Masks, states: Sequence[GrammarState], contexts: Sequence[Context], width: int
     ) -> dict[int, str]:
         """Returns the errors, by line. After an error or a forbidden draft, all is allowed.
 
@@ -154,7 +172,7 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
             if cursor.strings and not cursor.open_string:
                 cursor.open_string = cursor.strings.open(masks, line)
 
-    def _catch_up(self, states: Sequence[_RowState], outputs: Sequence[Sequence[int]]) -> None:
+    def _catch_up(self, states: Sequence[GrammarState], outputs: Sequence[Sequence[int]]) -> None:
         """Has each row consume the rest of its output."""
         while True:
             tokens = []
@@ -169,8 +187,8 @@ class GrammarProcessor(LogitsProcessor[_RowState]):
     def _consume(self, tokens: list[tuple[_Cursor, int]]) -> None:
         running = []
         for cursor, token in tokens:
-            if cursor.strings and token in cursor.strings.may_close:
-                cursor.open_string = None
+            if cursor.open_string and cursor.strings:
+                cursor.open_string = cursor.strings.after(cursor.open_string, token)
             if not cursor.matcher.is_stopped():
                 running.append((cursor.matcher, token))
         if len(running) >= _MIN_PARALLEL_TOKENS:
@@ -210,17 +228,3 @@ def _tables_for(vocabulary: pb.GrammarVocabulary) -> _Tables:
     with suppress(ValueError):
         return _Tables(tokenizer, BoundedStrings(tokenizer))
     return _Tables(tokenizer, None)
-
-
-def apply_masks(logits: Tensor, masks: Tensor) -> Tensor:
-    """Sets to -inf, in place, each logit whose bit in `masks` is clear."""
-    octets = masks.view(torch.uint8).flatten().int()
-    forbidden = _clear_bits(masks.device).index_select(0, octets).view(torch.bool)
-    return logits.masked_fill_(forbidden.view(len(masks), -1)[:, : logits.shape[1]], -torch.inf)
-
-
-@cache
-def _clear_bits(device: torch.device) -> Tensor:
-    """For each value of a byte, eight booleans in one int64."""
-    bits = np.unpackbits(~np.arange(256, dtype=np.uint8), bitorder="little")
-    return upload(bits.view(np.int64), device)

@@ -1,6 +1,6 @@
 """Token samplers that apply logits processors, at all of a pass's positions at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from outrider_kernels.transfer import upload
+from outrider_kernels.transfer import download, upload
 from outrider_shard.batch.input_batch import InputBatch, Ints
 from outrider_shard.sampling.base import Processor, SampledLines, TableProcessor
 from outrider_shard.sampling.gumbel import GumbelSampler
-from outrider_shard.sampling.host_tokens import Context, TokensInFlight
+from outrider_shard.sampling.host_tokens import TokensInFlight, contexts_of, lines_of
 from outrider_shard.sampling.report import PassReport
 from outrider_shard.sampling.token_sampler import TokenSampler
 
@@ -51,9 +51,12 @@ class TableSampler(_HistorySampler):
         input_batch: InputBatch,
         gumbel: GumbelSampler,
         history: Tensor,
-        processors: Sequence[TableProcessor],
+        processors: Sequence[Callable[[Tensor, Tensor, Tensor], None]],
+        *,
+        writes: bool,
     ) -> None:
-        super().__init__(input_batch, gumbel, history, writes=True)
+        """`processors` are called as a `TableProcessor` is. It `writes` the history, or not."""
+        super().__init__(input_batch, gumbel, history, writes=writes)
         self._processors = processors
 
     def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,22 +64,6 @@ class TableSampler(_HistorySampler):
         for processor in self._processors:
             processor(logits, rows, positions)
         return self._sample(logits, rows, positions)
-
-
-class TruncatingSampler(TokenSampler):
-    """Applies only top-k, top-p and min-p. It can be captured, and writes no history."""
-
-    def __init__(
-        self, input_batch: InputBatch, gumbel: GumbelSampler, truncation: TableProcessor
-    ) -> None:
-        super().__init__(input_batch)
-        self._gumbel = gumbel
-        self._truncation = truncation
-
-    def at(self, logits: Tensor, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        logits = logits.float().contiguous()
-        self._truncation(logits, rows, positions)
-        return self._gumbel.at(logits, rows, positions)
 
 
 class Stage(NamedTuple):
@@ -134,7 +121,7 @@ class PassSampler(_HistorySampler):
         self._report.close(token_ids)
         (followed,) = self._host_tokens.nonzero()
         if len(followed):
-            sampled = TokensInFlight(token_ids)
+            sampled = TokensInFlight(download(token_ids), token_ids.device)
             for index in followed.tolist():
                 self._host_tokens[index].expect(sampled, index)
 
@@ -150,7 +137,7 @@ class PassSampler(_HistorySampler):
                 rows[at],
                 positions[at],
                 self._history,
-                partial(self._contexts, part),
+                partial(contexts_of, self._host_tokens, part, self._drafts),
                 partial(self._score_by, at),
                 self._report,
             )
@@ -167,20 +154,10 @@ class PassSampler(_HistorySampler):
         size = max(self._chunk_lines // self._width, 1)
         for start in range(0, len(users), size):
             part = users[start : start + size]
-            lines = (part[:, None] * self._width + np.arange(self._width)).ravel()
+            lines = lines_of(part, self._width)
             first, end = int(lines[0]), int(lines[-1]) + 1
             is_span = end - first == len(lines)
             yield part, lines, slice(first, end) if is_span else upload(lines, device)
-
-    def _contexts(self, users: Ints) -> list[Context]:
-        if self._drafts is None:
-            return [tokens.context() for tokens in self._host_tokens[users].tolist()]
-        contexts = []
-        for index in users.tolist():
-            first, drafts = self._host_tokens[index].context(), self._drafts[index]
-            lasts = enumerate([first.last_token, *drafts])
-            contexts += [Context(first.output, drafts[:count], last) for count, last in lasts]
-        return contexts
 
     def _score_by(self, at: slice | Tensor, logprobs: Tensor) -> None:
         self._scorings.append((at, logprobs))

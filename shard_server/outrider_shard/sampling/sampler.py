@@ -17,11 +17,12 @@ from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
 from outrider_shard.sampling.filters import Truncation, TypicalP
 from outrider_shard.sampling.generation_rules import GenerationRules
 from outrider_shard.sampling.grammar import GrammarProcessor
+from outrider_shard.sampling.graph_masks import GrammarRows, GraphPass, MaskBuffer
 from outrider_shard.sampling.gumbel import GumbelSampler
 from outrider_shard.sampling.host_tokens import HostTokens, TokensInFlight
 from outrider_shard.sampling.logprobs import RawLogprobs, TopLogprobs
 from outrider_shard.sampling.penalties import Dry, Penalties
-from outrider_shard.sampling.processing import PassSampler, Stage, TableSampler, TruncatingSampler
+from outrider_shard.sampling.processing import PassSampler, Stage, TableSampler
 from outrider_shard.sampling.report import PassReport
 from outrider_shard.sampling.restrictions import AllowedTokens, BadWords
 from outrider_shard.sampling.thinking_budget import ThinkingBudget
@@ -40,7 +41,9 @@ class Sampler:
         input_batch: InputBatch,
         max_tokens: int,
         grammars: GrammarProcessor | None,
+        graph_lines: int,
     ) -> None:
+        """`graph_lines` is the most lines of logits that a graph will have."""
         device, max_rows = model.device, len(input_batch.last_tokens)
         # Updated only for rows whose processors read it. Beyond a row's end it may hold junk.
         width = max_tokens + model.draft_tokens + 1
@@ -59,15 +62,24 @@ class Sampler:
         self._states = np.full(self._in_use.shape, None)
         self._first_token_only = [processors.index(probe) for probe in probes]
         self._host_tokens = np.full(max_rows, None)
-        self._has_no_table = np.array([not isinstance(p, TableProcessor) for p in processors])
+        self._has_table = np.array([isinstance(p, TableProcessor) for p in processors])
+        self._is_eager = ~self._has_table & [p is not grammars for p in processors]
         self._grammars = grammars
         self._device = device
         self.gumbel = GumbelSampler(model, input_batch)
         self._parts = (input_batch, self.gumbel, self.history)
-        self._with_tables = TableSampler(*self._parts, [penalties, *rules, truncation])
-        self.capturable: Sequence[TokenSampler] = (self.gumbel, self._with_tables)
+        self._masks = None
+        if grammars:
+            self._masks = MaskBuffer(max(graph_lines, 1), grammars.mask_words, device)
+            logits = torch.empty(1, model.traits.vocab_size, dtype=torch.float32, device=device)
+            self._masks(logits)  # compiles the kernel, even where no graph will have it
+        masks = [self._masks] if self._masks else []
+        self._plain = TableSampler(*self._parts, masks, writes=False)
+        in_graphs = [penalties, *rules, *masks, truncation]
+        self._with_tables = TableSampler(*self._parts, in_graphs, writes=True)
+        self.capturable: Sequence[TokenSampler] = (self._plain, self._with_tables)
         # For a head's drafts. It has no penalties: `history` lacks the drafts before each.
-        self.for_drafts = TruncatingSampler(input_batch, self.gumbel, truncation)
+        self.for_drafts = TableSampler(*self._parts, [truncation], writes=False)
 
     def clear(self) -> None:
         self._in_use[:], self._states[:], self._host_tokens[:] = False, None, None
@@ -80,12 +92,21 @@ class Sampler:
             self._add_rows(step.new_rows)
         self.gumbel.apply(step)
 
-    def capturable_for(self, rows: Ints) -> TokenSampler | None:
-        """The one of `capturable` that serves these rows, if any does."""
+    def for_graph(self, rows: Ints, width: int = 1) -> GraphPass | None:
+        """If one of `capturable` serves these rows. Run it only through the result."""
         in_use = self._in_use[:, rows]
         if not in_use.any():
-            return self.gumbel
-        return None if in_use[self._has_no_table].any() else self._with_tables
+            return GraphPass(self._plain, width, self._masks, None)
+        if in_use[self._is_eager].any():
+            return None
+        sampler = self._with_tables if in_use[self._has_table].any() else self._plain
+        if not (self._grammars and self._masks and self.has_grammar(rows)):
+            return GraphPass(sampler, width, self._masks, None)
+        if len(rows) * width > self._masks.max_lines:
+            return None
+        at = self._processors.index(self._grammars)
+        by_row = (np.flatnonzero(in_use[at]), self._states[at, rows], self._host_tokens[rows])
+        return GraphPass(sampler, width, self._masks, GrammarRows(self._grammars, *by_row))
 
     def for_pass(
         self,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.fast_paths import FastPath
-from outrider_kernels.transfer import DeviceEvent
+from outrider_kernels.transfer import DeviceEvent, download
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import InputBatch, Ints
 from outrider_shard.batch.output import NO_TOKEN, ModelRunnerOutput
@@ -68,7 +68,7 @@ class Acceptance:
     def before_forward(self, rows: Ints, drafts: Tensor) -> None:
         """Sends the drafts to the host, if a processor will follow them while the model runs."""
         on_host = self._sampler.reads_host_tokens(rows)
-        self._drafts = TokensInFlight(drafts) if on_host.any() else None
+        self._drafts = TokensInFlight(download(drafts), drafts.device) if on_host.any() else None
         if self._fixed:
             self._fixed.exempt(on_host)  # a grammar could not go on after a wrong draft
 
@@ -76,16 +76,16 @@ class Acceptance:
         self, verified: VerifiedDrafts, rows: Ints, first_index: int, output: ModelRunnerOutput
     ) -> None:
         """Gives each row from 1 to count + 1 tokens. In the result they start at `first_index`."""
-        sampler = self._sampler.capturable_for(rows)
-        if sampler and verified.is_static:
-            replay, sampled = self._graphs[sampler, verified.drafts.shape]
-            replay()
+        shape = verified.drafts.shape
+        if verified.is_static and (in_graph := self._sampler.for_graph(rows, 1 + shape[1])):
+            graph = self._graphs[in_graph.sampler, shape]
+            sampled = in_graph.run(partial(graph.run, len(rows)), output, self._drafts)
         else:
             indices = first_index + np.arange(len(rows))
             sampler = self._sampler.for_pass(rows, indices, output, self._drafts)
-            sampled = self._accept(verified, sampler)
-            sampler.keep(sampled[: len(rows), :, 0])
-        sampled = output.add_tokens(sampled[: len(rows)])
+            on_device = self._accept(verified, sampler)[: len(rows)]
+            sampler.keep(on_device[..., 0])
+            sampled = output.add_tokens(on_device)
         self._input_batch.computed_tokens_host[rows] += 1
         event = DeviceEvent(self._model.device)
         self._pending.append(_PendingPass(rows, np.ones(len(rows), bool), sampled, event))

@@ -66,7 +66,7 @@ class ModelDrafter(Drafter):
             self._compute(batch.only_chunks())
         decoding = batch.only_decoding()
         for index, column in enumerate(drafts.unbind(1)):
-            column.copy_(self._forward.forward_and_sample(decoding, self._gumbel)[:, 0])
+            column.copy_(self._forward.forward_for(decoding, self._gumbel)()[:, 0])
             if forced:
                 forced.replace(column[:, None], index)
                 rows = upload(batch.decoding, drafts.device)
