@@ -18,11 +18,14 @@ from tiny_configs import REAL_HEADS
 
 pytestmark = pytest.mark.gpu
 
+IS_FAST = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+NARROW = f"{23 if IS_FAST else 12} for prompts"  # the graphs of a narrow, native model
+
 
 @pytest.mark.parametrize(
     ("flags", "logged"),
     [
-        ((), "graphs: 35 to decode, 12 for prompts"),
+        ((), f"graphs: 35 to decode, {NARROW}"),
         (("--attention", "flashdecoding"), "attention: flashdecoding"),
         (("--disable-fast-paths", "all"), "graphs: 35 to decode, 0 for prompts"),
         (("--cuda-graphs", 0), "graphs: 0 to decode"),
@@ -49,7 +52,7 @@ def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoin
 
 @pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-qwen3-moe", "tiny-qwen3.5"])
 def test_so_do_windows_experts_and_states(checkpoint, name):
-    check(checkpoint(name), ("--cuda-graphs", "1,8,32"), "graphs: 3 to decode, 12 for prompts")
+    check(checkpoint(name), ("--cuda-graphs", "1,8,32"), f"graphs: 3 to decode, {NARROW}")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,7 @@ def test_so_do_images(checkpoint, name):
     folder, outputs = checkpoint(name), []
     wide, tall = picture(90, 57), picture(41, 100, 1)
     with launched(folder, "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8") as client:
-        assert "graphs: 2 to decode, 12 for prompts" in client.process.log
+        assert f"graphs: 2 to decode, {NARROW}" in client.process.log
         for parts in ([wide, "North?"], [wide, "South?"], ["A", tall, wide, "?"], ["A boat"]):
             parameters = {"max_new_tokens": 20, "details": True}
             found = client.ok("/generate", inputs=markdown(*parts), parameters=parameters)

@@ -1,7 +1,8 @@
-"""Reports Triton kernels that compile late, and prevents some. Import this only on CUDA."""
+"""Hooks on Triton's JIT, to report and prevent late compiles. Import this only on CUDA."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import triton
@@ -17,3 +18,19 @@ def unspecialized_jit(function: Callable[..., None]) -> Any:
 def on_first_use(callback: Callable[[str], None] | None) -> None:
     """Call `callback` with the name of each kernel variant that is new to this process."""
     triton.knobs.runtime.jit_post_compile_hook = callback and (lambda fn, **_: callback(fn.name))
+
+
+@contextmanager
+def cache_misses() -> Iterator[list[str]]:
+    """Collects the names of the kernels that are compiled, and not read from Triton's cache."""
+    names: list[str] = []
+
+    def note(*, src: Any, cache_hit: bool, **_: object) -> None:
+        if not cache_hit:
+            names.append(src.name)
+
+    triton.knobs.compilation.listener = note
+    try:
+        yield names
+    finally:
+        triton.knobs.compilation.listener = None

@@ -1,6 +1,7 @@
 """The `outrider-shard` command, and the entry point of a supervised shard."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from itertools import chain
@@ -21,6 +22,11 @@ from outrider_runtime.supervision.supervised import run_supervised
 from outrider_runtime.tracing import tracing
 from outrider_shard.cli.flags import OPTIONS
 from outrider_shard.device.cpu_threads import limit_spinning
+from outrider_shard.device.cuda_start import (
+    create_context_early,
+    hash_triton_early,
+    start_cublas_early,
+)
 from outrider_shard.distributed.rank_info import RankInfo
 from outrider_shard.loader.fetching import fetch_draft, fetch_target
 from outrider_shard.loader.prefetch import prefetch_configs
@@ -100,16 +106,21 @@ def run_shard(args: ShardArgs) -> None:
     # The current device, cuBLAS handles and OpenMP teams all belong to a thread, and torch's
     # profiler to the one that imported it.
     launch_thread = ThreadPoolExecutor(1, "launch")
+    # Neither a result nor a thread beside the imports should wait the default 5 ms for the GIL.
+    sys.setswitchinterval(0.0005)
     prepared = stand_by(args, launch_thread, watchdog) if is_standby() else None
 
     credentials, on_tcp = Credentials.from_config(config.parallel), isinstance(endpoint, Address)
     check_endpoint(endpoint, credentials)
     config, (folder, _) = fetch_target(config)
     config = config.replacing(draft_model=fetch_draft(config))
+    create_context_early(rank_info.local_rank)
     prefetch_configs(folder, config)
     # Not before now: --help should not wait for torch.
     with phase("importing"), without_gc():
-        launch_thread.submit(import_module, "torch").result()
+        if launch_thread.submit(import_module, "torch").result().cuda.is_available():
+            hash_triton_early()
+            launch_thread.submit(start_cublas_early, rank_info.local_rank)
         from outrider_shard.runner.warmup_cache import WarmupCache
         from outrider_shard.server.main import load, serve
 

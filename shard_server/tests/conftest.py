@@ -34,6 +34,7 @@ def serve(device):
         image_cache_tokens=512,
         host_page_counts=(),
         graph_rows=(1, 3, 4),
+        defers_graphs=False,
         **settings,
     ):
         model = load_model(
@@ -56,6 +57,7 @@ def serve(device):
             graph_tokens=(8, 32) if FastPath.PROMPT_GRAPHS in model.backend.fast_paths else (),
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,
+            defers_graphs=defers_graphs,
         )
         runner = ModelRunner(model, sizes, GrammarProcessor(vocabulary) if grammars else None)
         for cache in runner.caches:

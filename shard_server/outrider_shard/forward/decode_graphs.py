@@ -1,6 +1,5 @@
 """CUDA graphs of decode steps. They advance their rows on the device."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from outrider_kernels.attention import SharedPrefix
 from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
 from outrider_shard.forward.graph_capture import Graph, GraphRecorder
+from outrider_shard.forward.graphs_by_size import GraphsBySize
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.sampling.token_sampler import TokenSampler
@@ -24,8 +24,8 @@ class _Captured(NamedTuple):
     samples: dict[TokenSampler, Graph]  # on the last stage; other samplers start from `forward`
 
 
-class DecodeGraphs:
-    """A graph for each of a few batch sizes. A batch is padded to the next size."""
+class DecodeGraphs(GraphsBySize[_Captured]):
+    """A graph for each of a few batch sizes."""
 
     def __init__(
         self,
@@ -35,21 +35,23 @@ class DecodeGraphs:
         recorder: GraphRecorder,
         samplers: Sequence[TokenSampler],
         sizes: Iterable[int],
+        *,
+        defers: bool,
     ) -> None:
+        super().__init__(sizes)
+        self._recorder = recorder
         self._model = model
         self._input_batch = input_batch
         self._run_model = run_model
         self._samplers = samplers if model.ranks.is_last_pp_rank else ()
-        self._sizes = sorted(sizes)
-        self._max_rows = max(self._sizes, default=0)
         # The rows, then how far each advances: padding stays where it is.
-        self._inputs = StaticBuffer(2 * self._max_rows, torch.int64, model.device)
-        self._query_starts = torch.arange(self._max_rows + 1, device=model.device)
-        self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
+        self._inputs = StaticBuffer(2 * self._max_size, torch.int64, model.device)
+        self._query_starts = torch.arange(self._max_size + 1, device=model.device)
+        self._capture_at_start(defers=defers)
 
     def can_run(self, batch: ForwardBatch) -> bool:
         is_plain = len(batch.prefilling) == 0 and not batch.draft_tokens
-        return is_plain and len(batch.decoding) <= self._max_rows
+        return is_plain and len(batch.decoding) <= self._max_size
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The rows' hidden states, valid until the next graph runs."""
@@ -60,8 +62,7 @@ class DecodeGraphs:
         return partial(self._replay(batch).samples[sampler].run, len(batch.rows))
 
     def _replay(self, batch: ForwardBatch) -> _Captured:
-        size = self._sizes[bisect_left(self._sizes, len(batch.rows))]
-        captured = self._captured[size]
+        size, captured = self._at_least(len(batch.rows))
         self._prepare(batch.rows, batch.shared, size, captured.attention)
         captured.forward.replay()
         self._input_batch.computed_tokens_host[batch.rows] += 1
@@ -78,8 +79,8 @@ class DecodeGraphs:
         sequences = self._input_batch.sequences(padded, np.ones_like(padded), *on_device, shared)
         attention.plan(sequences)
 
-    def _capture(self, size: int, recorder: GraphRecorder) -> _Captured:
-        decoder, input_batch = self._model.decoder, self._input_batch
+    def _capture(self, size: int) -> _Captured:
+        decoder, input_batch, recorder = self._model.decoder, self._input_batch, self._recorder
         attention = self._model.backend.decode(graph_rows=size)
         self._prepare(np.empty(0, np.int64), (), size, attention)
         rows, advances = self._inputs.tensor[: 2 * size].view(2, size)

@@ -33,6 +33,7 @@ class BufferSizes(NamedTuple):
     image_cache_tokens: int = 0
     host_page_counts: Sequence[int] = ()
     shared_pool: pb.SharedPool | None = None
+    defers_graphs: bool = False  # leaves most to their first use, or to `capture_next`
 
     def new_input_batch(self, device: torch.device, features: Tensor | None = None) -> InputBatch:
         row_pages = pages_for(self.max_total_tokens)
@@ -72,12 +73,17 @@ class ForwardPass:
             model.decoder.stage_input.reserve(max([verified_tokens, *sizes.graph_tokens]))
         self._prefill = model.backend.prefill()
         self._decode = cache(partial(model.backend.decode, None))  # by a row's tokens
-        parts = (model, input_batch, self.run_model, recorder)
+        parts, defers = (model, input_batch, self.run_model, recorder), sizes.defers_graphs
         self._prefill_graphs = {
-            drafts: PrefillGraphs(*parts, sizes.graph_tokens, drafts)
+            drafts: PrefillGraphs(*parts, sizes.graph_tokens, drafts, defers=defers)
             for drafts in sorted({0, prefill_draft_count(model)})
         }
-        self._decode_graphs = DecodeGraphs(*parts, samplers, sizes.graph_rows)
+        self._decode_graphs = DecodeGraphs(*parts, samplers, sizes.graph_rows, defers=defers)
+
+    def capture_next(self) -> bool:
+        """Captures one of the deferred graphs. False if none is left."""
+        for_prompts = any(graphs.capture_next() for graphs in self._prefill_graphs.values())
+        return for_prompts or self._decode_graphs.capture_next()
 
     def __call__(
         self, batch: ForwardBatch, on_prompt_states: Callable[[Tensor], None] | None = None

@@ -5,7 +5,6 @@ prompt, and which are padding.
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from outrider_kernels.transfer import StaticBuffer
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch
 from outrider_shard.forward.draft_limits import max_draft_rows
 from outrider_shard.forward.graph_capture import Graph, GraphRecorder
+from outrider_shard.forward.graphs_by_size import GraphsBySize
 from outrider_shard.layers.cache_spec import AttentionCacheSpec
 from outrider_shard.layers.model_input import AttentionMetadata, ModelInput
 from outrider_shard.models.model import LoadedModel
@@ -40,8 +40,8 @@ class _Attentions(NamedTuple):
     prefill: AttentionMetadata
 
 
-class PrefillGraphs:
-    """A graph for each of a few token counts. A mixed batch is padded to the next count."""
+class PrefillGraphs(GraphsBySize[tuple[_Attentions, Graph]]):
+    """A graph for each of a few token counts."""
 
     def __init__(
         self,
@@ -50,33 +50,35 @@ class PrefillGraphs:
         run_model: Callable[[ModelInput], Tensor],
         recorder: GraphRecorder,
         sizes: Iterable[int],
-        draft_tokens: int = 0,
+        draft_tokens: int,
+        *,
+        defers: bool,
     ) -> None:
         """Each decoding row of its batches has `draft_tokens`."""
+        super().__init__(size for size in sizes if size > draft_tokens)
+        self._recorder = recorder
         self._width = 1 + draft_tokens
         self._max_decoding = max_draft_rows(model) if draft_tokens else _MAX_DECODING
         self._model = model
         self._input_batch = input_batch
         self._run_model = run_model
-        self._sizes = sorted(size for size in sizes if size > draft_tokens)
-        self._max_tokens = max(self._sizes, default=0)
         self._max_scores = _max_scores(model)
-        self._max_step_scores = self._max_scores * max(self._max_tokens / _TOKENS_FOR_MAX_SCORES, 1)
+        self._max_step_scores = self._max_scores * max(self._max_size / _TOKENS_FOR_MAX_SCORES, 1)
         self._tokens = StaticBuffer(
-            input_batch.token_columns * self._max_tokens, torch.int64, model.device
+            input_batch.token_columns * self._max_size, torch.int64, model.device
         )
         # The chunks' rows, where each chunk starts, and the decoding rows.
         parts = [_MAX_CHUNKS + 1, _MAX_CHUNKS + 1, self._max_decoding]
         self._rows = StaticBuffer(sum(parts), torch.int64, model.device)
         self._chunk_rows, self._chunk_starts, self._decode_rows = self._rows.tensor.split(parts)
         self._decode_starts = torch.arange(parts[2] + 1, device=model.device) * self._width
-        self._captured = {size: self._capture(size, recorder) for size in reversed(self._sizes)}
+        self._capture_at_start(defers=defers)
 
     def can_run(self, batch: ForwardBatch) -> bool:
         key_counts = self._input_batch.computed_tokens_host[batch.prefilling] + batch.chunk_counts
         scores = np.maximum(batch.chunk_counts, _TILE_QUERIES) * key_counts
         return bool(
-            batch.token_count <= self._max_tokens
+            batch.token_count <= self._max_size
             and 0 < len(batch.prefilling) <= _MAX_CHUNKS
             and batch.last_seen is None
             and len(batch.decoding) <= self._max_decoding
@@ -89,8 +91,7 @@ class PrefillGraphs:
 
         They are valid until the next graph runs.
         """
-        size = self._sizes[bisect_left(self._sizes, batch.token_count)]
-        attentions, graph = self._captured[size]
+        size, (attentions, graph) = self._at_least(batch.token_count)
         self._prepare(batch, size, attentions)
         graph.replay()
         self._input_batch.advance(batch.rows, batch.counts)
@@ -115,7 +116,7 @@ class PrefillGraphs:
     def _described(self, size: int) -> Tensor:
         return self._tokens.tensor[: self._input_batch.token_columns * size].view(-1, size)
 
-    def _capture(self, size: int, recorder: GraphRecorder) -> tuple[_Attentions, Graph]:
+    def _capture(self, size: int) -> tuple[_Attentions, Graph]:
         backend = self._model.backend
         decode = backend.decode(min(size // self._width, self._max_decoding), self._width)
         attentions = _Attentions(decode, backend.prefill(size))
@@ -126,7 +127,7 @@ class PrefillGraphs:
             segments = [(slice(size), attention) for attention in attentions]
             return self._run_model(ModelInput(tokens, segments))
 
-        return attentions, recorder.capture(forward)
+        return attentions, self._recorder.capture(forward)
 
 
 def _max_scores(model: LoadedModel) -> float:

@@ -129,9 +129,8 @@ class CausalLM(Network, Module):
             )
         specs = [one.cache_spec for layer in layers for one in layer.caching_layers]
         has_experts = any(isinstance(one, FusedMoE) for layer in layers for one in layer.modules())
-        self.traits = ModelTraits(
-            sizes[0], build.max_positions, specs, next(iter(found), None), has_experts=has_experts
-        )
+        traits = ModelTraits(sizes[0], build.max_positions, specs, next(iter(found), None))
+        self.traits = traits._replace(has_experts=has_experts, hidden_size=config.hidden_size)
         # Of the whole model's matrices, on all ranks.
         shapes = [one.shape for layer in layers for _, one in layer.named_parameters()]
         self.layer_weight_count = sum(math.prod(shape) for shape in shapes if len(shape) > 1)

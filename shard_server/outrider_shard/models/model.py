@@ -40,9 +40,11 @@ class ModelTraits(NamedTuple):
     is_encoder_decoder: bool = False
     can_be_captured: bool = True
     is_draft: bool = False  # so all its layers use the page table of the target's group 0
-    has_experts: bool = False  # known of native models only
     encoder: pb.EncoderInfo | None = None  # of an encoder-decoder with a cross-attention group
     whisper_tokens: WhisperTokens | None = None
+    # These are known of native models only.
+    has_experts: bool = False
+    hidden_size: int | None = None
 
     @property
     def cache_groups(self) -> list[pb.CacheGroup]:

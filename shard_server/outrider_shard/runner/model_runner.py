@@ -83,6 +83,7 @@ class ModelRunner:
         )
         self.speculator = Speculator(self._forward, drafter, self._sampler, sizes, recorder)
         self.caches = self._forward.caches
+        self.capture_next = self._forward.capture_next
         placement = LoRASlotManager(model.decoder.adapters, self._input_batch.adapter_slots)
         first, *others = self._forward.pool.blocks
         self._blocks = [[*first, *drafter.blocks, *more_blocks], *others]

@@ -1,6 +1,7 @@
 """Warm-up: sizes the KV cache, and runs every kind of step so that no request waits to compile."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
-from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig
+from outrider_runtime.config import DEFAULT_GRAPH_ROWS, OutriderConfig, Tier
 from outrider_runtime.errors import StartupError
 from outrider_runtime.phases import phase
 from outrider_shard.device.memory import gpu_free_bytes, gpu_spare_bytes, host_spare_bytes
@@ -48,6 +49,9 @@ _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 832, 896, 1024)
 # A hybrid with experts has so many small kernels that even these steps would wait for the host.
 _LONG_GRAPH_TOKENS = (1280, 1536, 1664, 1792, 2048, 2304, 2560, 2816, 3072)
+# So would a narrow model's on a fast GPU, which computes a layer sooner than the host launches it.
+_NARROW_GRAPH_TOKENS = (*_LONG_GRAPH_TOKENS, 3584, 4096)
+_MAX_NARROW_HIDDEN_SIZE = 2048
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
 _QUANTIZED_CHUNKS = (18, 34, *range(194, 1090, 64))
@@ -62,13 +66,20 @@ def warm_up(
     limits: pb.WarmupRequest,
     cache: WarmupCache | None = None,
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
-    """Builds the model runner for the router's limits, and reports its capacity and step costs."""
-    with _no_compiles_afterwards(model):
-        return _warm_up(model, config, limits, cache or WarmupCache())
+    """Builds the model runner for the router's limits, and reports its capacity and step costs.
+
+    Graphs may be left for the runner's `capture_next`.
+    """
+    with _cache_misses(model) as compiled:
+        return _warm_up(model, config, limits, cache or WarmupCache(), compiled)
 
 
 def _warm_up(
-    model: LoadedModel, config: OutriderConfig, limits: pb.WarmupRequest, cache: WarmupCache
+    model: LoadedModel,
+    config: OutriderConfig,
+    limits: pb.WarmupRequest,
+    cache: WarmupCache,
+    compiled: list[str],
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
     gains_by_batching = on_gpu and not model.traits.has_own_cache
@@ -80,7 +91,7 @@ def _warm_up(
     has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
     grammars = cache.grammars(limits.grammar_vocabulary) if has_grammars else None
     try:
-        with phase("compiling kernels"):
+        with phase("compiling or loading kernels"):
             _compile_kernels(model, config)
             # It rests on the card's matrix instructions of all shapes rounding alike.
             if on_gpu and config.kernel.deterministic and not is_chunking_invariant(model):
@@ -95,6 +106,7 @@ def _warm_up(
                 graph_tokens=graph_tokens,
                 host_page_counts=on_host,
                 shared_pool=pool.shared,
+                defers_graphs=_can_defer_graphs(model),
             )
             runner = new_runner(model, sizes, grammars)
         if (timed := cache.timings(model, limits)) is None:
@@ -102,6 +114,9 @@ def _warm_up(
                 timed = _time_steps(runner, model, limits, counts, prefill_tokens)
         else:
             log.info("the steps' timings are those from before the restart")
+        with phase("compiling and capturing the other graphs"):
+            while compiled and runner.capture_next():  # or a request might wait for the compiler
+                pass
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
@@ -180,15 +195,30 @@ def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
 
 
 @contextmanager
-def _no_compiles_afterwards(model: LoadedModel) -> Iterator[None]:
+def _cache_misses(model: LoadedModel) -> Iterator[list[str]]:
     if model.device.type != "cuda":
-        yield
+        yield []
         return
-    from outrider_kernels.compiles import on_first_use
+    from outrider_kernels.compiles import cache_misses, on_first_use
 
     on_first_use(None)
-    yield
-    on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
+    with cache_misses() as names:
+        yield names
+
+
+def warn_of_compiles(model: LoadedModel) -> None:
+    """Call it once every graph is captured."""
+    if model.device.type == "cuda":
+        from outrider_kernels.compiles import on_first_use
+
+        on_first_use(partial(log.warning, "a step waited for a kernel that the warm-up missed: %s"))
+
+
+def _can_defer_graphs(model: LoadedModel) -> bool:
+    # Ranks must capture together, a drafter sets itself up after the model's graphs, and a CPU's
+    # recording would take in the kernel calls of other threads.
+    is_plain = model.ranks.world_size == 1 and not model.draft_tokens and model.tier == Tier.NATIVE
+    return is_plain and model.device.type == "cuda"
 
 
 def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
@@ -202,9 +232,17 @@ def _graph_tokens(model: LoadedModel, prefill_tokens: int) -> tuple[int, ...]:
     if FastPath.PROMPT_GRAPHS not in model.backend.fast_paths:
         return ()
     is_hybrid = any(isinstance(spec, StateCacheSpec) for spec in model.traits.cache_specs)
-    if not (is_hybrid and model.traits.has_experts):
-        return _GRAPH_TOKENS
-    return (*_GRAPH_TOKENS, *(size for size in _LONG_GRAPH_TOKENS if size <= prefill_tokens))
+    is_narrow = (model.traits.hidden_size or math.inf) <= _MAX_NARROW_HIDDEN_SIZE
+    longer: tuple[int, ...] = ()
+    if is_hybrid and model.traits.has_experts:
+        longer = _LONG_GRAPH_TOKENS
+    elif is_narrow and _is_hopper_or_newer(model.device):
+        longer = _NARROW_GRAPH_TOKENS
+    return (*_GRAPH_TOKENS, *(size for size in longer if size <= prefill_tokens))
+
+
+def _is_hopper_or_newer(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def _size_pool(

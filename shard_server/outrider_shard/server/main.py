@@ -4,7 +4,6 @@ import logging
 import os
 import select
 import signal
-import sys
 import time
 from concurrent.futures import Executor
 from functools import partial
@@ -72,8 +71,6 @@ def serve(
     _peers.is_busy = partial(_is_busy, service)
     add_ShardServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    # A result should not wait the default 5 ms for the launch thread to yield.
-    sys.setswitchinterval(0.0005)
     server.start()
     os.read(signals := _catch_signals(), 1)
     _peers.is_stopping = True

@@ -26,7 +26,7 @@ from outrider_shard.runner.encoder_runner import EncoderRunner
 from outrider_shard.runner.encoder_warmup import warm_up_encoder
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import Pipeline
-from outrider_shard.runner.warmup import warm_up
+from outrider_shard.runner.warmup import warm_up, warn_of_compiles
 from outrider_shard.runner.warmup_cache import WarmupCache
 from outrider_shard.server.profiler import ProfileError, Profiler
 from outrider_shard.server.spans import RowSpans
@@ -220,10 +220,24 @@ class ShardService(ShardServicer):
         else:
             self._runner, response = warm_up(self._model, self._config, request, self._warmup_cache)
         freeze_gc_heap()
+        self._launch_thread.submit(self._capture_graphs, time.perf_counter())
         if grammars := self._runner.grammars:
             load = (grammars.load_vocabulary,)
             threading.Thread(target=self._when_idle, args=load, daemon=True).start()
         return response
+
+    def _capture_graphs(self, ready_at: float) -> None:
+        """Those that the warm-up has left: one at a time, each behind the steps that wait."""
+        try:
+            if self._runner and self._runner.capture_next():
+                self._launch_thread.submit(self._capture_graphs, ready_at)
+                return
+        except Exception:
+            log.exception("a graph could not be captured; a step that needs it will try again")
+            return
+        if seconds := round(time.perf_counter() - ready_at, 1):
+            log.info("capturing the other graphs, between steps, took %.1f s", seconds)
+        warn_of_compiles(self._model)
 
     def _when_idle(self, work: Callable[[], object]) -> None:
         """For work that holds the GIL, and would delay the first answer or any other."""

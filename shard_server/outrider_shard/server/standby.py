@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from outrider_runtime.errors import StartupError
 from outrider_runtime.gc_freeze import freeze_gc_heap, without_gc
 from outrider_runtime.supervision.standby import wait_until_needed
+from outrider_shard.device.cuda_start import hash_triton_early
 from outrider_shard.loader.prefetch import prefetch_configs
 from outrider_shard.loader.preflight import why_not_native
 from outrider_shard.models.configs import read_config
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
     from outrider_shard.runner.warmup_cache import WarmupCache
 
 # Not flashinfer: importing some of its releases creates a CUDA context.
-GPU_MODULES = ("outrider_kernels.ops.cuda", "outrider_kernels.attention.flashdecoding")
+GPU_MODULES = (
+    "outrider_kernels.ops.cuda",
+    "outrider_kernels.attention.flashdecoding.prefill.hopper",
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +38,8 @@ def stand_by(args: ShardArgs, launch_thread: Executor, watchdog: Watchdog) -> "W
         torch = launch_thread.submit(import_module, "torch").result()
         for name in ("outrider_shard.server.main", *GPU_MODULES * bool(torch.version.cuda)):
             import_module(name)
+        if torch.version.cuda:
+            hash_triton_early()
         if why_not_native(folder, args.config.model.model_tier):
             import_module("outrider_shard.loader.fallback")
         else:
