@@ -25,7 +25,7 @@ NARROW = f"{23 if IS_FAST else 12} for prompts"  # the graphs of a narrow, nativ
 @pytest.mark.parametrize(
     ("flags", "logged"),
     [
-        ((), f"graphs: 35 to decode, {NARROW}"),
+        ((), "graphs: 35 to decode, 12 for prompts"),
         (("--attention", "flashdecoding"), "attention: flashdecoding"),
         (("--disable-fast-paths", "all"), "graphs: 35 to decode, 0 for prompts"),
         (("--cuda-graphs", 0), "graphs: 0 to decode"),
@@ -41,7 +41,7 @@ NARROW = f"{23 if IS_FAST else 12} for prompts"  # the graphs of a narrow, nativ
             "replica 1: shard 0: loading llama on cuda",
         ),
         (("--speculate", 4), "speculation: up to 4"),
-        (("--deterministic", "--speculate", 3), "not deterministic across batches"),
+        (("--deterministic", "--speculate", 3), "deterministic: no result depends"),
         (("--model-tier", "transformers-paged"), "graphs: 35 to decode, 12 for prompts"),
     ],
     ids=lambda value: " ".join(map(str, value)) if isinstance(value, tuple) else "",
@@ -52,7 +52,7 @@ def test_it_matches_with_cache_hits_and_no_request_waits_for_a_compile(checkpoin
 
 @pytest.mark.parametrize("name", ["tiny-gemma2", "tiny-qwen3-moe", "tiny-qwen3.5"])
 def test_so_do_windows_experts_and_states(checkpoint, name):
-    check(checkpoint(name), ("--cuda-graphs", "1,8,32"), f"graphs: 3 to decode, {NARROW}")
+    check(checkpoint(name), ("--cuda-graphs", "1,8,32"), "graphs: 3 to decode, 12 for prompts")
 
 
 @pytest.mark.parametrize(

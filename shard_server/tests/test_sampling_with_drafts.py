@@ -202,14 +202,14 @@ def test_grammars_give_the_same_bits_in_graphs_as_outside(
 ):
     """Rows without a grammar come between, and take over the lines of those with one."""
     schema, regex, lark = ON_THE_HOST[3:]
-    settings = [regex, {}, schema | {"top_k": 5}, lark, {"top_p": 0.6}, regex | IN_GRAPHS[3], {}]
+    settings = [regex, {}, schema | {"top_k": 5}, lark, {"top_p": 0.6}, regex | IN_GRAPHS[3], regex]
     options = {"deterministic": True, "dtype": dtype, "costs": FAST_DEVICE, "page_count": 9}
     with monkeypatch.context() as patch:
         patch.setattr(Sampler, "for_graph", lambda *_: None)
         expected = run(serve(checkpoint(name), **options), settings)
     if drafts:
         use_oracle(monkeypatch, expected, wrong_share=0.2)
-        options |= {"speculate": drafts, **ALWAYS_DRAFTS}
+        options |= {"speculate": drafts, "page_count": 14, **ALWAYS_DRAFTS}  # drafts need spares
     driver, masked_lines, run_with = serve(checkpoint(name), **options), [], MaskBuffer.run_with
     if not driver.model.backend.supports_graphs:
         pytest.skip("needs graphs")
