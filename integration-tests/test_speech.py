@@ -242,6 +242,19 @@ def test_bad_uploads(whisper):
     assert PATH in refusal(whisper.post("/v1/completions", json={"prompt": "a"}))
 
 
+def test_an_uploads_memory_is_freed_however_it_ends(whisper):
+    def resident_megabytes():
+        return whisper.metrics()["process_resident_memory_bytes"] / 1e6
+
+    silent = encode(silence(900))  # 29 MB
+    damaged = silent[:24] + bytes([1, 0, 0, 0]) + silent[28:]
+    assert post(whisper, silent).status_code == 200
+    before = resident_megabytes()
+    for content, status in [(silent, 200), (damaged, 400)]:
+        assert {post(whisper, content).status_code for _ in range(6)} == {status}
+        wait_until(lambda: resident_megabytes() < before + 90, 10)
+
+
 def test_metrics_and_spans(whisper, collector):
     samples, before = speak(SENTENCE), whisper.metrics()
     headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -53,8 +53,10 @@ class AudioResponder:
     async def openai(
         self, task: Literal["transcribe", "translate"], http: Request, send: Send
     ) -> None:
-        form = MultipartForm(http.headers.get("content-type", ""))
-        async with self._uploads.read(http, form.write):
+        async with AsyncExitStack() as stack:
+            form = MultipartForm(http.headers.get("content-type", ""))
+            stack.callback(form.close)
+            await stack.enter_async_context(self._uploads.read(http, form.write))
             body = _validated(AudioForm, form.fields())
             request = body.to_request(task)
             if body.stream:

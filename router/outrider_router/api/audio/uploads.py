@@ -1,5 +1,7 @@
 """Reads an uploaded file into memory, under limits of its own: it is far larger than any JSON."""
 
+import asyncio
+import gc
 import io
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -15,6 +17,8 @@ from outrider_router.inputs.memory_budgets import UPLOADS
 
 _MIN_BUDGET_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 20  # never refused as surplus
+_COLLECTED_BYTES = 16 << 20
+_SECONDS_TO_REPORT_ERROR = 0.1
 _MAX_FIELDS = 64
 _MAX_TEXT_BYTES = 256 << 10  # of a form's headers and other fields
 
@@ -44,6 +48,10 @@ class UploadReader:
         try:
             await receive_in_time(request, take, self._grace_seconds)
             yield
+        except BaseException:
+            if size > _COLLECTED_BYTES:  # the error's traceback holds the file in a cycle
+                asyncio.get_running_loop().call_later(_SECONDS_TO_REPORT_ERROR, gc.collect)
+            raise
         finally:
             UPLOADS.add(-size)
 
@@ -101,6 +109,10 @@ class MultipartForm:
                 else:
                     texts[key] = text
         return {**texts, **lists, **({"file": files[0]} if files else {})}
+
+    def close(self) -> None:
+        """Frees the file now. The parser's callbacks keep this object in a cycle."""
+        self._fields.clear()
 
     def _begin_field(self) -> None:
         if len(self._fields) == _MAX_FIELDS:

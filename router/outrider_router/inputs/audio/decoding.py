@@ -99,13 +99,12 @@ class AudioFile:
             raise AudioError("the file is empty")
         if claimed_packets(self._content) > min(len(self._content), _MAX_INDEXED_PACKETS):
             raise AudioError("the file's MP4 index is damaged or too large")
+        file = io.BytesIO(self._content)
         try:
-            container = av.open(
-                io.BytesIO(self._content), "r", container_options=_OPTIONS, metadata_errors="ignore"
-            )
+            container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
         except (av.FFmpegError, ValueError, OSError):
             raise AudioError(f"the file cannot be read as audio; send {_FORMATS}") from None
-        with container:
+        with file, container:
             if not container.streams.audio:
                 raise AudioError("the file has no audio track")
             stream = container.streams.audio[0]
