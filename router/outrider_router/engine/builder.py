@@ -92,7 +92,7 @@ class EngineBuilder:
     def _warmup_request(self, info: pb.InfoResponse) -> pb.WarmupRequest:
         config, tokenizer = self.config, self.tokenizer
         request = warmup_request(config, info, tokenizer.max_length)
-        if info.HasField("pooling"):
+        if info.HasField("pooling") or info.encoder.audio_samples:  # no images and no grammars
             return request
         if vision := self.multimodal_processor(info):
             request.image_cache_tokens = config.multimodal.image_cache_tokens
