@@ -29,3 +29,11 @@ def test_a_narrow_model_has_them_on_a_fast_gpu(checkpoint, monkeypatch, hidden_s
     assert max(warmup._graph_tokens(model, prefill_tokens=8192)) == 4096
     model.decoder.traits = model.traits._replace(hidden_size=hidden_size)
     assert max(warmup._graph_tokens(model, prefill_tokens=8192)) == longest
+
+
+def test_an_encoder_decoder_has_none(checkpoint, monkeypatch):
+    monkeypatch.setattr(warmup, "_is_hopper_or_newer", lambda _: True)
+    folder = checkpoint("tiny-whisper")
+    model = load_model(folder, OutriderConfig.of(), ParallelState(), torch.device("cpu"))
+    model.backend.fast_paths |= {FastPath.PROMPT_GRAPHS}
+    assert max(warmup._graph_tokens(model, prefill_tokens=8192)) == 1024

@@ -44,6 +44,8 @@ from outrider_shard.runner.warmup_cache import WarmupCache
 # Enough to keep the device efficient; more only makes new arrivals wait.
 _GPU_PREFILL_TOKENS = 8192
 _CPU_PREFILL_TOKENS = 512
+# So that a narrow model's step outlasts its launches. With pooling, no stream waits behind it.
+_NARROW_POOLING_TOKENS = 16384
 # Up to 4, rows cost nothing beside reading the weights. From 17, padding costs more than Python.
 _CPU_GRAPH_ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 _GRAPH_TOKENS = (32, 64, 128, 192, 256, 384, 512, 640, 768, 832, 896, 1024)
@@ -54,6 +56,7 @@ _NARROW_GRAPH_TOKENS = (*_LONG_GRAPH_TOKENS, 3584, 4096)
 _MAX_NARROW_HIDDEN_SIZE = 2048
 # Between them, these chunks and their scoring, which has a row less, use every tiling.
 _COMPILED_CHUNKS = (1, 2, 3, 4, 6, 66, 130)
+_ENCODER_CHUNKS = (18,)  # a tiling that only graphs would compile, and an encoder has none
 _QUANTIZED_CHUNKS = (18, 34, *range(194, 1090, 64))
 _INVARIANT_CHUNKS = (*range(194, 1024, 64), *range(1026, 4200, 256), 8194)
 
@@ -82,10 +85,7 @@ def _warm_up(
     compiled: list[str],
 ) -> tuple[ModelRunner, pb.WarmupResponse]:
     on_gpu = model.device.type == "cuda"
-    gains_by_batching = on_gpu and not model.traits.has_own_cache
-    prefill_tokens = limits.max_prefill_tokens or (
-        _GPU_PREFILL_TOKENS if gains_by_batching else _CPU_PREFILL_TOKENS
-    )
+    prefill_tokens = limits.max_prefill_tokens or _default_prefill_tokens(model)
     graph_rows = _graph_rows(model, config, limits.max_rows)
     graph_tokens = _graph_tokens(model, prefill_tokens)
     has_grammars = model.ranks.is_last_pp_rank and limits.HasField("grammar_vocabulary")
@@ -183,6 +183,7 @@ def _compile_kernels(model: LoadedModel, config: OutriderConfig) -> None:
     """No kernel depends on the router's limits, so tiny buffers will do."""
     chunks = {*_COMPILED_CHUNKS, *_INVARIANT_CHUNKS * config.kernel.deterministic}
     chunks |= {*_QUANTIZED_CHUNKS * bool(model.quantization)}
+    chunks |= {*_ENCODER_CHUNKS * (model.traits.encoder is not None)}
     longest = min(max(chunks), model.traits.max_positions)
     runner = new_runner(model, BufferSizes(_no_pages(model), max_rows=2, max_total_tokens=longest))
     dummy_run(runner, [1], 1)
@@ -221,6 +222,12 @@ def _can_defer_graphs(model: LoadedModel) -> bool:
     return is_plain and model.device.type == "cuda"
 
 
+def _default_prefill_tokens(model: LoadedModel) -> int:
+    if model.device.type != "cuda" or model.traits.has_own_cache:
+        return _CPU_PREFILL_TOKENS
+    return _NARROW_POOLING_TOKENS if model.pooler and _outruns_host(model) else _GPU_PREFILL_TOKENS
+
+
 def _graph_rows(model: LoadedModel, config: OutriderConfig, max_rows: int) -> set[int]:
     if model.pooler or not (model.backend.supports_graphs and model.ranks.supports_graphs):
         return set()
@@ -232,13 +239,17 @@ def _graph_tokens(model: LoadedModel, prefill_tokens: int) -> tuple[int, ...]:
     if FastPath.PROMPT_GRAPHS not in model.backend.fast_paths:
         return ()
     is_hybrid = any(isinstance(spec, StateCacheSpec) for spec in model.traits.cache_specs)
-    is_narrow = (model.traits.hidden_size or math.inf) <= _MAX_NARROW_HIDDEN_SIZE
     longer: tuple[int, ...] = ()
     if is_hybrid and model.traits.has_experts:
         longer = _LONG_GRAPH_TOKENS
-    elif is_narrow and _is_hopper_or_newer(model.device):
+    elif _outruns_host(model) and model.traits.encoder is None:  # or else prompts are short
         longer = _NARROW_GRAPH_TOKENS
     return (*_GRAPH_TOKENS, *(size for size in longer if size <= prefill_tokens))
+
+
+def _outruns_host(model: LoadedModel) -> bool:
+    is_narrow = (model.traits.hidden_size or math.inf) <= _MAX_NARROW_HIDDEN_SIZE
+    return is_narrow and _is_hopper_or_newer(model.device)
 
 
 def _is_hopper_or_newer(device: torch.device) -> bool:
