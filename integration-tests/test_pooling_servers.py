@@ -71,6 +71,7 @@ def test_an_encoder_with_replicas_and_http_workers(tmp_path):
             assert metrics["tgi_request_success"] == 1
             assert client.get("/health").status_code == 200
             assert client.get("/info").json()["max_input_tokens"] == 200
+            assert client.get("/info").json()["prefix_caching"] is False
             assert_a_kill_loses_nothing(client, expected)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import processors
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, pipeline
 
 import tiny_tokenizers
 from mock_hub import mock_hub
+from outrider_router.api.tei.bodies import PredictBody
 from outrider_router.errors import InvalidRequestError, PromptTooLongError
 from outrider_router.inputs.pooling.request import TextPair
 from outrider_runtime.config import OutriderConfig
@@ -92,6 +94,43 @@ def test_modules_and_prompts(full, device):
 
 
 @slow
+@pytest.mark.parametrize("others", [{}, {"document": "", "passage": "A text about "}])
+def test_a_document_gets_its_own_prompt_or_none(full, tmp_path, others):
+    settings = {"prompts": {"query": "Find: "} | others, "default_prompt_name": "query"}
+    name = "config_sentence_transformers.json"
+    folder = edited(full[0], tmp_path / "edited", name, lambda found: found | settings)
+    reference = SentenceTransformer(str(folder), device="cpu")
+    expected = reference.encode_document(TEXTS[:1], prompt_name="passage" if others else None)
+    with pooling(folder) as pool:
+        assert_close(pool(TEXTS[:1], role="document").values, expected)
+
+
+@slow
+def test_truncation_follows_the_files_side_and_length(full, tmp_path):
+    folder, text = tmp_path / "edited", "".join(map(str, range(60)))
+    for name, settings in {
+        "tokenizer_config.json": {"truncation_side": "left"},
+        "sentence_bert_config.json": {"tokenizer_args": {"model_max_length": 40}},
+    }.items():
+        edited(full[0], folder, name, lambda found, settings=settings: found | settings)
+    expected = SentenceTransformer(str(folder), device="cpu").encode([text])
+    with pooling(folder) as pool:
+        assert_close(pool([text], truncate=1000).values, expected)
+
+
+@slow
+def test_a_regression_gets_no_sigmoid(tmp_path):
+    settings = {"num_labels": 1, "problem_type": "regression"}
+    save_encoder("bert", tmp_path, AutoModelForSequenceClassification, **settings)
+    (expected,) = pipeline("text-classification", str(save_tokenizer(tmp_path)), device="cpu")("Ω")
+    with pooling(tmp_path) as pool:
+        assert_close(pool(["Ω"]).values, expected["score"])
+        app_state = SimpleNamespace(engine=pool.engine, config=OutriderConfig.of())
+        (found,) = pool.run(PredictBody(inputs="Ω").answer(app_state)).items(slice(1))
+        assert found["score"] == pytest.approx(expected["score"], rel=1e-4)
+
+
+@slow
 @pytest.mark.parametrize("kind", ["encoder", "decoder"])
 def test_each_mode_in_the_old_layout(bert, checkpoint, device, tmp_path, kind):
     source = bert if kind == "encoder" else checkpoint("tiny-llama")
@@ -168,6 +207,16 @@ def test_a_cross_encoder_has_token_types_and_its_activation(device, tmp_path, ac
         ("modules.json", lambda found: found[:1], "nothing after a Transformer"),
         ("modules.json", lambda found: [found[0], found[1] | {"path": "../x"}], "outside"),
         ("modules.json", lambda found: {}, "modules.json is not valid"),
+        (
+            "sentence_bert_config.json",
+            lambda found: found | {"processing_kwargs": {"text": {"add_special_tokens": False}}},
+            "an override of add_special_tokens",
+        ),
+        (
+            "sentence_bert_config.json",
+            lambda found: found | {"tokenizer_args": {"add_eos_token": True}},
+            "an override of add_eos_token",
+        ),
         ("1_Pooling/config.json", lambda _: {"pooling_mode": "sum"}, "the pooling mode sum"),
         (
             "2_Dense/config.json",

@@ -11,7 +11,8 @@ import pytest
 from outrider_router.api.model_tasks import PATHS, Task
 from outrider_router.api.pooling.response import Listing
 from outrider_router.api.pooling.token_ids import with_own_ids
-from outrider_router.api.pooling.vectors import as_bytes, as_lists, normalized, sigmoid
+from outrider_router.api.pooling.vectors import as_bytes, as_lists
+from outrider_router.engine.pooling_activations import normalized, sigmoid
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.pooling.request import PoolingRequest
 
@@ -59,6 +60,20 @@ def test_without_special_tokens_to_go_by_ids_for_openais_models_are_still_refuse
     assert with_own_ids(foreign, engine, add_special_tokens=False) == foreign
     with pytest.raises(InvalidRequestError, match=r"input 1 .* check_embedding_ctx_length=False"):
         with_own_ids(foreign, engine, add_special_tokens=None)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (r"a\ud83d", r"the lone surrogate \ud83d (byte 13)"),
+        (r"\ud83d\ude00\uDE00 b", r"the lone surrogate \uDE00 (byte 24)"),
+        (r"\\ud83d \ud83d\ude00\x", "is not valid JSON"),
+    ],
+)
+def test_half_a_character_is_named(router, text, words):
+    headers = {"content-type": "application/json"}
+    response = router.post("/generate", content=f'{{"inputs": "{text}"}}', headers=headers)
+    assert (response.status_code, words in response.json()["error"]) == (400, True)
 
 
 def test_a_model_that_generates_names_its_routes_in_each_dialects_error(router):

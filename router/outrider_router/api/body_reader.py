@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -26,6 +27,9 @@ _LARGEST_BODIES_AT_ONCE = 8
 _SLOWEST_BYTES_PER_SECOND = 64 << 10
 # Programs that use Apache's HttpClient often give their charset as the Content-Encoding.
 _PLAIN_ENCODINGS = ("", "identity", "chunked", "utf-8", "utf8")
+_ESCAPES = re.compile(  # a backslash, a surrogate pair, or half of one
+    rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?P<lone>ud[89a-f][0-9a-f]{2}))", re.I
+)
 
 
 def check_encoding(headers: Headers) -> None:
@@ -56,6 +60,11 @@ def _why_unreadable(content: bytes, parser_error: ValueError) -> str:
         content.decode()
     except UnicodeDecodeError as error:
         return f"the body is not UTF-8 (byte {error.start}); send JSON as uncompressed UTF-8"
+    if lone := next((one for one in _ESCAPES.finditer(content) if one["lone"]), None):
+        return (
+            f"the body has the lone surrogate {lone[0].decode()} (byte {lone.start()}); "
+            "a text may have been cut inside a character"
+        )
     return f"the body {parser_error}"
 
 

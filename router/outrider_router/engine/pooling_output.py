@@ -8,15 +8,13 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.engine.pooling_activations import Floats, activate
 from outrider_router.errors import EngineError, RequestError
 from outrider_router.inputs.pooling.request import PoolingRequest
 from outrider_router.inputs.pooling.validation import PoolingMessage
 from outrider_router.scheduler.core_output import EngineCoreOutput
-
-Floats = npt.NDArray[np.float32]
 
 _NOT_FINITE = "the model's output is not finite; a wider --dtype may help"
 
@@ -24,7 +22,7 @@ _NOT_FINITE = "the model's output is not finite; a wider --dtype may help"
 class PoolingOutput(NamedTuple):
     """A vector for each input of a `PoolingRequest`, in their order."""
 
-    values: Floats  # [inputs, PoolingInfo.output_size], finite
+    values: Floats  # [inputs, PoolingInfo.output_size], finite float32
     token_counts: list[int]  # after truncation, with the prompt and the special tokens
     cached_tokens: int = 0  # of all of them
 
@@ -75,7 +73,7 @@ class PoolingCollector:
         activation = info.activation if request.use_activation else info.ACTIVATION_NONE
         if info.task == info.TASK_EMBED and request.normalize is not None:
             activation = info.ACTIVATION_NORMALIZE if request.normalize else info.ACTIVATION_NONE
-        values = _activate(self._values, activation)
+        values = activate(self._values, activation)
         return PoolingOutput(values, self.token_counts, self.cached_tokens)
 
 
@@ -85,18 +83,3 @@ class _Sink(NamedTuple):
 
     def put(self, output: EngineCoreOutput, /) -> None:
         self.collector.put(self.span, output)
-
-
-def _activate(values: Floats, activation: "pb.PoolingInfo.Activation") -> Floats:
-    """It may change `values`."""
-    match activation:
-        case pb.PoolingInfo.ACTIVATION_NORMALIZE:
-            values /= np.sqrt(np.einsum("ij,ij->i", values, values)).clip(1e-12)[:, None]
-        case pb.PoolingInfo.ACTIVATION_SIGMOID:
-            values = np.exp(-np.logaddexp(np.float32(0), -values))
-        case pb.PoolingInfo.ACTIVATION_SOFTMAX:
-            values = np.exp(values - values.max(1, keepdims=True))
-            values /= values.sum(1, keepdims=True)
-        case pb.PoolingInfo.ACTIVATION_TANH:
-            values = np.tanh(values)
-    return values

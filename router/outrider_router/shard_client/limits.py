@@ -38,7 +38,8 @@ class Limits:
 
 
 def caches_prefixes(config: OutriderConfig, info: pb.InfoResponse) -> bool:
-    return config.cache.prefix_caching and all(g.kind != _PRIVATE for g in info.cache_groups)
+    is_shareable = all(g.kind != _PRIVATE for g in info.cache_groups)
+    return config.cache.prefix_caching and is_shareable and not info.pooling.is_encoder
 
 
 def warmup_request(

@@ -57,6 +57,7 @@ class EmbeddingsBody(EmbeddingBody, InputFields):
     encoding_format: Literal["float", "base64"] = "float"
 
     unsupported: ClassVar = {
+        **EmbeddingBody.unsupported,
         "embed_dtype": Unsupported(_ONLY_FLOAT32, ("float32",)),
         "endianness": Unsupported(_ONLY_FLOAT32, ("native", "little")),
         "chat_template": Unsupported("the model's own template is used"),

@@ -57,10 +57,10 @@ class PoolingBody(SaltedBody):
     truncate_prompt_tokens: int | None = Field(
         default=None, ge=-1, description="Cut each input to so many tokens. -1: the model's length."
     )
-    truncation_side: _Side = Field(
-        default="right",
+    truncation_side: _Side | None = Field(
+        default=None,
         validation_alias=AliasChoices("truncation_side", "truncation_direction"),
-        description="The end that loses tokens.",
+        description="The end that loses tokens. By default the tokenizer's, mostly right.",
     )
 
     @field_validator("truncate_prompt_tokens")

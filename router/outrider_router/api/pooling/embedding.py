@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.api.app_state import AppState
+from outrider_router.api.bodies import Unsupported
 from outrider_router.api.pooling.body import PoolingBody
 from outrider_router.api.pooling.token_ids import with_own_ids
-from outrider_router.api.pooling.vectors import normalized
+from outrider_router.engine.pooling_activations import normalized
 from outrider_router.engine.pooling_output import PoolingOutput
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.pooling.request import PoolingInput, PoolingRequest
+
+_OWN_PROMPT = Unsupported("use input_type or prompt_name, or put a prompt before each text")
 
 
 class TokensBody(PoolingBody):
@@ -33,11 +36,14 @@ class EmbeddingBody(TokensBody):
     """The fields that decide the vectors."""
 
     dimensions: int | None = Field(
-        default=None, ge=1, description="Keep a vector's first values, and normalize it again."
+        default=None,
+        ge=1,
+        validation_alias=AliasChoices("dimensions", "output_dimension"),
+        description="Keep a vector's first values, and normalize it again.",
     )
     normalize: bool | None = Field(
         default=None,
-        validation_alias=AliasChoices("normalize", "use_activation"),
+        validation_alias=AliasChoices("normalize", "normalized", "use_activation"),
         description="By default, as the model's files say.",
     )
     prompt_name: str | None = Field(
@@ -46,6 +52,15 @@ class EmbeddingBody(TokensBody):
     input_type: Literal["query", "document", "passage"] | None = Field(
         default=None, description="Use the model's prompt for such texts, if it has one."
     )
+
+    unsupported: ClassVar = {
+        "task": _OWN_PROMPT,
+        "prompt": _OWN_PROMPT,
+        "instruction": _OWN_PROMPT,
+        "late_chunking": Unsupported("each input is embedded alone", (False,)),
+        "output_dtype": Unsupported("vectors are float32", ("float",)),
+        "embedding_type": Unsupported("use encoding_format", ("float",)),
+    }
 
     async def embed(self, inputs: Sequence[PoolingInput], app_state: AppState) -> PoolingOutput:
         pooling = app_state.engine.info.pooling

@@ -11,8 +11,8 @@ from pydantic import Field
 from outrider_router.api.app_state import AppState
 from outrider_router.api.model_tasks import Task
 from outrider_router.api.pooling.body import PoolingBody, check_input_count
-from outrider_router.api.pooling.vectors import Floats, sigmoid
 from outrider_router.engine.async_engine import AsyncEngine
+from outrider_router.engine.pooling_activations import Floats, sigmoid
 from outrider_router.engine.pooling_output import PoolingOutput
 from outrider_router.errors import PromptTooLongError
 from outrider_router.inputs.chunked_tokenizer import START, STOP

@@ -9,6 +9,7 @@ from dataclasses import replace
 from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.pooling.request import PoolingRequest
+from outrider_router.inputs.pooling.tokenizing import room_for_text
 
 _OPENAI_MODELS = "text-embedding-"
 
@@ -18,7 +19,6 @@ def with_own_ids(
 ) -> PoolingRequest:
     """A request that sets `add_special_tokens` vouches for its ids."""
     leading, trailing = engine.tokenizer.leading_ids, engine.tokenizer.trailing_ids
-    room = min(request.truncate or 0, engine.limits.max_input_tokens) - len(leading + trailing)
 
     def checked(index: int, ids: list[int]) -> list[int]:
         start, stop = len(leading), len(ids) - len(trailing)
@@ -29,9 +29,13 @@ def with_own_ids(
             if not (leading or trailing) and (request.model or "").startswith(_OPENAI_MODELS):
                 raise _foreign(index, "was made for one of OpenAI's models")
         own = ids[start:stop] if has_special else ids
-        if 0 < room < len(own):  # the engine would cut the special tokens off too
-            own = own[:room] if request.truncation_side == "right" else own[-room:]
-        return leading + own + trailing if has_special or add_special_tokens else ids
+        if not (has_special or add_special_tokens):
+            return ids
+        if request.truncate is not None:  # the engine would cut the special tokens off too
+            limit = min(request.truncate, engine.limits.max_input_tokens)
+            room = room_for_text(limit, len(leading + trailing))
+            own = own[-room:] if request.keeps_end(engine.tokenizer) else own[:room]
+        return leading + own + trailing
 
     inputs = enumerate(request.inputs)
     return replace(request, inputs=[checked(i, x) if isinstance(x, list) else x for i, x in inputs])

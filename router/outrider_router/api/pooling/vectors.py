@@ -1,32 +1,10 @@
-"""Arithmetic on a pooling model's outputs, and their forms in JSON."""
-
-from typing import TypeVar
+"""The forms of a pooling model's outputs in JSON."""
 
 import numpy as np
-import numpy.typing as npt
 
-Floats = npt.NDArray[np.floating]
-_Float = TypeVar("_Float", bound=np.floating)
+from outrider_router.engine.pooling_activations import Floats
 
 _DIGITS = 9  # so many tell any two float32 values apart
-
-
-def normalized(vectors: npt.NDArray[_Float]) -> npt.NDArray[_Float]:
-    norms = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    unit: npt.NDArray[_Float] = vectors / np.maximum(norms, 1e-12)
-    return unit
-
-
-def sigmoid(logits: Floats) -> Floats:
-    """In float64, so that large logits keep their order."""
-    probabilities: Floats = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
-    return probabilities
-
-
-def softmax(logits: Floats) -> Floats:
-    weights = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
-    probabilities: Floats = weights / weights.sum(axis=-1, keepdims=True)
-    return probabilities
 
 
 def as_lists(vectors: Floats) -> list[list[float]]:

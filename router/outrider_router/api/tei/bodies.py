@@ -13,7 +13,8 @@ from outrider_router.api.pooling.body import PoolingBody, TextsOrIds
 from outrider_router.api.pooling.embedding import EmbeddingBody
 from outrider_router.api.pooling.response import Listing
 from outrider_router.api.pooling.scoring import ScoringBody, cosines
-from outrider_router.api.pooling.vectors import Floats, as_lists, sigmoid, softmax
+from outrider_router.api.pooling.vectors import as_lists
+from outrider_router.engine.pooling_activations import Floats, sigmoid, softmax
 from outrider_router.inputs.pooling.request import TextPair
 
 
@@ -149,9 +150,10 @@ class PredictBody(TeiBody):
         return Listing(count, lambda rows: list(map(predictions, scores[rows])), tokens, 4 * width)
 
     async def _scores(self, inputs: list[_Sequence], app_state: AppState) -> tuple[Floats, int]:
-        """With no function named, a single logit gets a sigmoid and others the model's own."""
+        """By default the model's own, but a sigmoid for a single logit that is no regression's."""
+        info = app_state.engine.info.pooling
         function = "none" if self.raw_scores else self.function_to_apply
-        if function is None and app_state.engine.info.pooling.output_size == 1:
+        if function is None and info.output_size == 1 and not info.is_regression:
             function = "sigmoid"
         request = replace(self.to_request(inputs, app_state), use_activation=function is None)
         values, token_counts, _ = await app_state.engine.pool(request)

@@ -81,7 +81,7 @@ class ChatTemplate:
         source = self._source(with_tools=bool(tools))
         if source is None:
             raise TemplateError(
-                "this model has no chat template; use a completion route, "
+                "this model has no chat template; send text in place of messages, "
                 "or give the server one with --tokenizer-config-path"
             )
         if reserved := self._reserved & variables.keys():

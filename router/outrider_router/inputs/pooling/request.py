@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from outrider_router.inputs.generate_request import TemplatedPrompt
+from outrider_router.inputs.tokenizer import ModelTokenizer
 
 
 class TextPair(NamedTuple):
@@ -26,10 +27,11 @@ class PoolingRequest:
     # None refuses an input that is too long. Otherwise each is cut to so many tokens, special ones
     # included, or to the model's length if that is less.
     truncate: int | None = None
-    truncation_side: Literal["left", "right"] = "right"  # the end that loses tokens
+    # The end that loses tokens. By default, as the tokenizer's files say.
+    truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool = True
     # The first of these that is given chooses the text that goes before each input. With none it
-    # is the model's default prompt, as it is for a role that the model has no prompt for.
+    # is the model's default prompt. A role that the model has no prompt for gets no text.
     prompt: str | None = None  # for a reranker that is a language model: its instruction
     prompt_name: str | None = None
     role: Literal["query", "document"] | None = None
@@ -44,6 +46,10 @@ class PoolingRequest:
     def characters(self) -> int:
         """A token id counts as one."""
         return sum(map(_size, self.inputs))
+
+    def keeps_end(self, tokenizer: ModelTokenizer) -> bool:
+        """Whether truncation takes tokens from the start."""
+        return (self.truncation_side or tokenizer.pretrained.truncation_side) == "left"
 
 
 def _size(one: PoolingInput) -> int:

@@ -36,7 +36,7 @@ class InputTokenizer:
     ) -> None:
         self._request, self._tokenizer, self._info = request, tokenizer, info
         self._limit = max_tokens if request.truncate is None else min(request.truncate, max_tokens)
-        self._keeps_end = request.truncation_side == "left"
+        self._keeps_end = request.keeps_end(tokenizer)
         self._prompt = _choose_prompt(request, info)
         self._leading, self._trailing = (
             (tokenizer.leading_ids, tokenizer.trailing_ids)
@@ -121,12 +121,7 @@ class InputTokenizer:
         """For the text's own tokens. None without truncation."""
         if self._request.truncate is None:
             return None
-        if special_tokens >= self._limit:
-            raise InvalidRequestError(
-                f"an input cannot be truncated to {self._limit} tokens: "
-                f"{special_tokens} are added to its text"
-            )
-        return self._limit - special_tokens
+        return room_for_text(self._limit, special_tokens)
 
     def _cut(self, ids: list[int], room: int | None) -> list[int]:
         if room is None or len(ids) <= room:
@@ -161,6 +156,16 @@ class InputTokenizer:
         return self._cut(ids, self._limit - len(after)) + after
 
 
+def room_for_text(limit: int, special_tokens: int) -> int:
+    """How many of its own tokens a truncated input keeps. It refuses to keep none."""
+    if special_tokens >= limit:
+        raise InvalidRequestError(
+            f"an input cannot be truncated to {limit} tokens: "
+            f"{special_tokens} are added to its text"
+        )
+    return limit - special_tokens
+
+
 def _choose_prompt(request: PoolingRequest, info: pb.PoolingInfo) -> str:
     if request.prompt is not None:
         return request.prompt
@@ -169,6 +174,8 @@ def _choose_prompt(request: PoolingRequest, info: pb.PoolingInfo) -> str:
         raise InvalidRequestError(
             f"prompt_name: the model has no prompt {request.prompt_name!r}; it has {known}"
         )
-    names = (request.prompt_name, *_PROMPT_NAMES.get(request.role or "", ()))
-    name = next((n for n in names if n and n in info.prompts), info.default_prompt_name)
-    return info.prompts.get(name, "")
+    if request.prompt_name is None and request.role:
+        # Not the default prompt, which is often the queries'. sentence-transformers saves an empty
+        # "document" beside a model's own "passage".
+        return next(filter(None, map(info.prompts.get, _PROMPT_NAMES[request.role])), "")
+    return info.prompts.get(request.prompt_name or info.default_prompt_name, "")

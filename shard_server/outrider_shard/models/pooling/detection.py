@@ -62,7 +62,6 @@ def detect_pooling(folder: Path, raw: dict[str, Any], flags: ModelConfig) -> Poo
     elif config.stages and isinstance(config.stages[-1], Normalize):  # a request may turn it off
         config.stages.pop()
         config.info.activation = pb.PoolingInfo.ACTIVATION_NORMALIZE
-    config.info.is_matryoshka = bool(raw.get("is_matryoshka") or raw.get("matryoshka_dimensions"))
     return config
 
 
@@ -113,7 +112,9 @@ def _describe_classifier(config: PoolingConfig, raw: dict[str, Any], named: str 
     named = named or (raw.get("sentence_transformers") or {}).get("activation_fn")
     if named := named or raw.get("sbert_ce_default_activation_function"):
         info.activation = score_activation(named)
+    elif problem == "regression":
+        info.is_regression = True
     elif count == 1 or problem == "multi_label_classification":
         info.activation = pb.PoolingInfo.ACTIVATION_SIGMOID
-    elif problem != "regression":
+    else:
         info.activation = pb.PoolingInfo.ACTIVATION_SOFTMAX

@@ -37,6 +37,11 @@ _SCORE_ACTIVATIONS = {
     "Softmax": pb.PoolingInfo.ACTIVATION_SOFTMAX,
     "Tanh": pb.PoolingInfo.ACTIVATION_TANH,
 }
+# The lengths are followed. The rest change no result here, where nothing is padded or cut unasked.
+_KNOWN_OVERRIDES = {
+    *("max_length", "model_max_length", "trust_remote_code", "truncation", "return_tensors"),
+    *("padding", "padding_side", "pad_to_multiple_of"),
+}
 _OUTPUT_OF_TASK = {
     "feature-extraction": "last_hidden_state",
     "sequence-classification": "logits",
@@ -79,6 +84,8 @@ class _TransformerFile(msgspec.Struct):
     processing_kwargs: dict[str, dict[str, Any]] = {}
     config_args: dict[str, Any] = {}
     config_kwargs: dict[str, Any] = {}
+    tokenizer_args: dict[str, Any] = {}
+    processor_kwargs: dict[str, Any] = {}
 
 
 class _DenseFile(msgspec.Struct):
@@ -176,12 +183,17 @@ def _read_transformer(folder: Path, info: pb.PoolingInfo) -> str:
     modality = settings.modality_config.get("message") or settings.modality_config.get("text") or {}
     if (found := modality.get("method_output_name", output)) != output:
         raise _not_implemented(path.name, f"the output {found}")
-    if overrides := settings.config_args | settings.config_kwargs:
-        raise _not_implemented(path.name, f"an override of {min(overrides)}")
+    loading = settings.tokenizer_args | settings.processor_kwargs
+    calling = settings.processing_kwargs.get("text", {}) | settings.processing_kwargs.get(
+        "common", {}
+    )
+    overrides = settings.config_args | settings.config_kwargs | loading | calling
+    if unknown := overrides.keys() - _KNOWN_OVERRIDES:
+        raise _not_implemented(path.name, f"an override of {min(unknown)}")
     template = settings.processing_kwargs.get("chat_template", {})
     if others := template.keys() - {"add_generation_prompt", "restore_suffix"}:
         raise _not_implemented(path.name, f"{min(others)} for the chat template")
-    length = settings.processing_kwargs.get("text", {}).get("max_length", settings.max_seq_length)
+    length = calling.get("max_length", loading.get("model_max_length", settings.max_seq_length))
     info.max_tokens = length if isinstance(length, int) and 0 < length < 2**32 else 0
     info.lower_case = settings.do_lower_case
     info.uses_chat_template = "message" in settings.modality_config
