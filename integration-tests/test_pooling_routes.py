@@ -263,6 +263,11 @@ def test_each_dialect_has_its_own_form_of_a_rerankers_scores(reranker, pair_logi
     assert reranker.ok("/", inputs={"text": QUERY, "text_pair": TEXTS[1]}) == [prediction]
 
 
+def test_zero_shot_labels_are_refused_not_replaced_by_the_models(classifier):
+    with pytest.raises(HfHubHTTPError, match="candidate_labels: is not supported"):
+        InferenceClient(str(classifier.base_url)).zero_shot_classification("a", ["pets", "tax"])
+
+
 def test_a_classifier_gives_transformers_probabilities(classifier, class_logits):
     logits = torch.stack([class_logits(text) for text in TEXTS])
     data = classifier.ok("/classify", input=TEXTS)["data"]

@@ -88,7 +88,7 @@ class EncoderInfo(_message.Message):
     def __init__(self, audio_samples: _Optional[int] = ..., audio_tokens: _Optional[int] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PoolingInfo(_message.Message):
-    __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_regression", "token_types", "uses_chat_template", "adds_generation_prompt", "chat_template", "pad_token_id")
+    __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_regression", "token_types", "uses_chat_template", "adds_generation_prompt", "chat_template", "pad_token_id", "required_token_id")
     class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TASK_UNSPECIFIED: _ClassVar[PoolingInfo.Task]
@@ -133,6 +133,7 @@ class PoolingInfo(_message.Message):
     ADDS_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     PAD_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    REQUIRED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     task: PoolingInfo.Task
     activation: PoolingInfo.Activation
     output_size: int
@@ -150,7 +151,8 @@ class PoolingInfo(_message.Message):
     adds_generation_prompt: bool
     chat_template: str
     pad_token_id: int
-    def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ...) -> None: ...
+    required_token_id: int
+    def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
     __slots__ = ("family", "image_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")

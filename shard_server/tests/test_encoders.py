@@ -12,6 +12,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 from checkpoints import change_tensors, copy_with, rounded_copy
 from outrider_kernels.fast_paths import FastPath
 from outrider_kernels.ops import reference
+from outrider_router.errors import InvalidRequestError
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.distributed.parallel_state import ParallelState
@@ -253,11 +254,15 @@ def test_a_classifier_on_transformers_code_matches(load, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_the_engine_serves_a_classifier_on_transformers_code(tmp_path):
-    expected = save_encoder("deberta-v2", tmp_path, AutoModelForSequenceClassification)
+@pytest.mark.parametrize("name", ["deberta-v2", "bart", "t5"])
+def test_the_engine_serves_a_classifier_on_transformers_code(tmp_path, name):
+    expected = save_encoder(name, tmp_path, AutoModelForSequenceClassification)
     texts = random_texts(LENGTHS)
     with pooling(tmp_path) as pool:
         found = pool([ids.tolist() for ids, _ in texts], add_special_tokens=False).values
+        if expected.config.is_encoder_decoder:
+            with pytest.raises(InvalidRequestError, match="input 1 lacks the token 2"):
+                pool([[5, 2], [5, 6]])
     assert_close(torch.tensor(found), [one.softmax(0) for one in one_by_one(expected, texts)])
 
 

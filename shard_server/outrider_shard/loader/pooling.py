@@ -41,6 +41,8 @@ def load_pooling_model(source: ModelSource, config: PoolingConfig) -> LoadedMode
     width = network.hidden_size
     if isinstance(network, Encoder):
         info.is_encoder, info.token_types = True, network.token_types
+        if network.required_token_id is not None:
+            info.required_token_id = network.required_token_id
     else:
         pad_id = (raw.get("text_config") or {}).get("pad_token_id", raw.get("pad_token_id"))
         if config.has(stages.ClassifierHead) and isinstance(pad_id, int) and pad_id >= 0:

@@ -30,6 +30,7 @@ class Encoder(Network):
     hidden_size: int
     token_types = 0  # how many it has embeddings for
     head_pooling = "cls"  # what `head` takes: "cls", "mean" or "lasttoken"
+    required_token_id: int | None = None  # `encode` fails on a sequence without it
 
     @abstractmethod
     def encode(self, batch: EncoderInput) -> Tensor:

@@ -41,19 +41,20 @@ def warm_up_encoder(
     step_tokens = limits.max_prefill_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
     has_graphs = on_gpu and FastPath.PROMPT_GRAPHS in model.backend.fast_paths
     graph_tokens = [size for size in _GRAPH_TOKENS if has_graphs and size <= step_tokens]
+    token_id = model.pooler.info.required_token_id
     try:
         with phase("compiling kernels"):
             model.pooler.warm_up(model.device)
             runner = EncoderRunner(model)
             for tokens in _COMPILED_TOKENS if on_gpu else (1,):
-                _dummy_run(runner, tokens, longest)
+                _dummy_run(runner, tokens, longest, token_id)
         with phase("capturing graphs"):
             runner = EncoderRunner(model, graph_tokens)
         # The largest steps. Triton also compiles for whether a count is a multiple of 16.
         largest = max(step_tokens, longest)
         for tokens in (largest, largest - 1) if on_gpu else ():
             for length in (longest, min(longest, 17)):
-                _dummy_run(runner, max(tokens, 1), length)
+                _dummy_run(runner, max(tokens, 1), length, token_id)
     except torch.OutOfMemoryError:
         raise StartupError(
             "out of GPU memory while warming up; lower --max-batch-prefill-tokens or "
@@ -63,10 +64,10 @@ def warm_up_encoder(
     return runner, pb.WarmupResponse(page_counts=[0], max_prefill_tokens=step_tokens)
 
 
-def _dummy_run(runner: EncoderRunner, tokens: int, longest: int) -> None:
+def _dummy_run(runner: EncoderRunner, tokens: int, longest: int, token_id: int) -> None:
     lengths = np.diff([*range(0, tokens, longest), tokens]).astype("<i4")
     sequences = pb.Sequences(
-        token_ids=bytes(4 * tokens),
+        token_ids=np.full(tokens, token_id, "<i4").tobytes(),
         lengths=lengths.tobytes(),
         unpooled_tokens=bytes(lengths.nbytes),
     )

@@ -1,14 +1,14 @@
 """TEI's requests, and how each is answered."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, PlainValidator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from outrider_router.api.app_state import AppState
-from outrider_router.api.bodies import Body
+from outrider_router.api.bodies import Body, Unsupported
 from outrider_router.api.pooling.body import PoolingBody, TextsOrIds
 from outrider_router.api.pooling.embedding import EmbeddingBody
 from outrider_router.api.pooling.response import Listing
@@ -132,6 +132,10 @@ class PredictBody(TeiBody):
     raw_scores: bool = False
     function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
     top_k: int | None = Field(default=None, ge=1)
+
+    unsupported: ClassVar = {
+        "candidate_labels": Unsupported("for zero-shot, send an NLI model a pair for each label")
+    }
 
     async def answer(self, app_state: AppState) -> Listing:
         is_batch = isinstance(self.inputs, list)

@@ -79,6 +79,12 @@ class InputTokenizer:
             if (count := len(tokenized.ids)) > self._limit:
                 message = f"input {index} has {count} tokens, and the limit is {self._limit}"
                 raise PromptTooLongError(message, self._limit, count)
+            required = self._info.required_token_id
+            if self._info.HasField("required_token_id") and required not in tokenized.ids:
+                raise InvalidRequestError(
+                    f"input {index} lacks the token {required}, at which this model classifies; "
+                    "set add_special_tokens to true"
+                )
             yield tokenized
 
     def _texts(self, one: PoolingInput) -> tuple[str, ...]:

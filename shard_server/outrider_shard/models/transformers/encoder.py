@@ -43,10 +43,12 @@ class TransformersEncoder(Encoder):
         config = model.config.get_text_config()
         self._model, self._has_head = model, has_head
         self._padding_id = getattr(config, "pad_token_id", None) or 0
+        if has_head and model.config.is_encoder_decoder:
+            self.required_token_id = model.config.eos_token_id
         self._can_pad = (
             model.config.model_type in PADDED_MODEL_TYPES
             and _is_transformers_own(type(model))
-            and not (has_head and model.config.is_encoder_decoder)
+            and self.required_token_id is None
         )
         if "token_type_ids" in inspect.signature(model.forward).parameters:
             self.token_types = getattr(config, "type_vocab_size", 0)
