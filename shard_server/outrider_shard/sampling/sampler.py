@@ -75,8 +75,9 @@ class Sampler:
             self._masks(logits)  # compiles the kernel, even where no graph will have it
         masks = [self._masks] if self._masks else []
         self._plain = TableSampler(*self._parts, masks, writes=False)
-        in_graphs = [penalties, *rules, *masks, truncation]
-        self._with_tables = TableSampler(*self._parts, in_graphs, writes=True)
+        self._with_tables = TableSampler(
+            *self._parts, [penalties, *rules, *masks, truncation], writes=True
+        )
         self.capturable: Sequence[TokenSampler] = (self._plain, self._with_tables)
         # For a head's drafts. It has no penalties: `history` lacks the drafts before each.
         self.for_drafts = TableSampler(*self._parts, [truncation], writes=False)
