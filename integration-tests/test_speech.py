@@ -93,6 +93,8 @@ def test_languages_and_translation(whisper, audio):
     assert detected["language"] == "french" and detected["text"] == FRENCH
     assert verbose(whisper, samples, language="fr-CA")["text"] == detected["text"]
     assert "Merci" not in verbose(whisper, samples, language="Japanese")["text"]
+    for given, name in {"nb-NO": "norwegian", "jv": "javanese", "<|fr|>": "french"}.items():
+        assert verbose(whisper, silence(1), language=given)["language"] == name
     fields = {"model": "whisper-1", "file": encode(samples), "response_format": "verbose_json"}
     english = TranslationVerbose.model_validate(audio.translations.create(**fields).to_dict())
     assert english.language == "english" and english.text == "Thank you."
@@ -114,6 +116,8 @@ def test_the_hubs_client(whisper):
     assert words(chunk.text) == words(SENTENCE) and chunk.timestamp[0] == 0
     with pytest.raises(Exception, match="return_timestamps: is not supported"):
         recognize(file, extra_body={"return_timestamps": "word"})
+    with pytest.raises(Exception, match=r"language: .*generation_parameters"):
+        recognize(file, extra_body={"language": "de"})
     assert whisper.post("/", content=b"no audio").status_code == 400
 
 
@@ -123,12 +127,37 @@ def test_silence_and_noise_give_no_text_and_quiet_speech_does(whisper):
     notes = [
         np.sin(2 * np.pi * hz * time) * np.exp(-8 * time) for hz in (262, 330, 392, 523, 440, 349)
     ]
-    changing = (noise(8, -50) * swell, 0.3 * np.concatenate(notes * 3))  # these reach the model
+    # These reach the model.
+    changing = (noise(8, -50) * swell, 0.3 * np.concatenate(notes * 3), noise(0.5, -25))
     for samples in (silence(0.001), silence(45), noise(20, -55, 1), *changing):
         answer = verbose(whisper, samples)
         assert (answer["text"], answer["segments"]) == ("", [])
+        assert ("incomplete" in answer) == any(samples is one for one in changing)
     quiet = np.concatenate([silence(5), speak(SENTENCE) * 10 ** (-45 / 20), silence(20)])
     assert words(verbose(whisper, quiet)["text"]) == words(SENTENCE)
+
+
+def test_speech_that_the_model_takes_for_noise_is_reported(whisper):
+    samples = speak("Dzień dobry, jak się masz?", "pl")
+    response = post(whisper, encode(samples))
+    (span,) = response.json()["incomplete"]
+    assert response.json()["text"] == "" and "Dobr" in span["guess"]
+    assert (span["start"], span["end"]) == (0, round(len(samples) / RATE, 3))
+    assert span["reason"] == "no_speech"
+    assert response.headers["x-incomplete-audio"] == f"0.0-{span['end']}"
+
+
+def test_a_quiet_voice_after_a_loud_one_is_kept(whisper):
+    far = speak("The doctor painted the island.") * 0.01
+    heard = words(verbose(whisper, np.concatenate([speak(SENTENCE), silence(1), far]))["text"])
+    assert heard[:8] == words(SENTENCE) and heard[-3:] == ["painted", "the", "island"]
+
+
+def test_a_hole_in_the_file_is_reported(whisper):
+    whole = encode(noise(9, -60), "flac")
+    half = len(whole) // 2
+    (span,) = post(whisper, whole[:half] + whole[half * 3 // 2 :]).json()["incomplete"]
+    assert span["reason"] == "damaged" and span["start"] == pytest.approx(4.5, abs=0.7)
 
 
 def errors_at(cuts, said, heard):

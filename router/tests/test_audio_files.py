@@ -4,6 +4,7 @@ import io
 import struct
 import threading
 import tracemalloc
+import wave
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
@@ -57,6 +58,45 @@ def test_any_rate_and_channel_count(rate, layout):
     assert_is_the_tone(decode(encode(TONE, "wav", rate, layout)))
 
 
+@pytest.mark.parametrize("gains", [(1, -1), (-0.9, 1.1), (1, 1, -1, -1), (2, 0)])
+def test_channels_in_opposite_phase_do_not_cancel(gains):
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((len(gains), 2, RATE, 0, "NONE", ""))
+        writer.writeframes((np.outer(TONE, gains) * 2**15).astype("<i2").tobytes())
+    assert decode(file.getvalue()) == pytest.approx(TONE * np.sign(gains[0]), abs=1e-4)
+
+
+def id3_tag(cover_bytes):
+    cover = b"\0image/jpeg\0\3\0" + np.random.default_rng(0).bytes(cover_bytes)
+    frame = b"APIC" + struct.pack(">IH", len(cover), 0) + cover
+    return b"ID3\3\0\0" + bytes(len(frame) >> shift & 127 for shift in (21, 14, 7, 0)) + frame
+
+
+@pytest.mark.parametrize("name", ["mp3", "flac", "wav"])
+def test_a_tag_with_a_large_cover(name):
+    assert_is_the_tone(decode(id3_tag(2_000_000) + encode(TONE, name)))
+
+
+def test_tags_after_a_wavs_samples_are_not_audio():
+    tag = id3_tag(5001)
+    chunks = b"note\1\0\0\0a\0id3 " + struct.pack("<I", len(tag)) + tag
+    for tail in (tag, chunks, b"TAG" + bytes(125)):
+        assert len(decode(encode(TONE) + tail)) == len(TONE)
+
+
+@pytest.mark.parametrize("name", ["mp3", "flac", "webm"])
+def test_a_hole_that_ffmpeg_passes_over_is_reported(name):
+    def damaged_at(content):
+        list((file := AudioFile(content, 60)).samples())
+        return list(file.damaged_at)
+
+    whole = encode(noise(9, -20), name, 16_000)
+    third = len(whole) // 3
+    assert damaged_at(whole) == damaged_at(whole[:third]) == damaged_at(whole + whole) == []
+    with_hole = whole[:third] + bytes(third // 2) + whole[third + third // 2 :]
+    assert damaged_at(with_hole) == pytest.approx([3], abs=0.7)
+
+
 def test_joined_files_may_change_their_rate():
     joined = encode(TONE, "mp3", 44_100, "stereo") + encode(TONE, "mp3", 22_050)
     samples = decode(joined)
@@ -64,10 +104,15 @@ def test_joined_files_may_change_their_rate():
     assert_is_the_tone(samples[2 * RATE :], 2.05)
 
 
-def test_a_header_that_overstates_the_length_is_ignored():
+def with_data_size(size):
     content = bytearray(encode(TONE))
-    at = content.index(b"data") + 4
-    content[at : at + 4] = struct.pack("<I", 2**31 - 2)
+    struct.pack_into("<I", content, content.index(b"data") + 4, size)
+    return content
+
+
+@pytest.mark.parametrize("size", [0, 2**31 - 2, 2**32 - 1])
+def test_a_header_that_omits_or_overstates_the_length_is_ignored(size):
+    content = with_data_size(size)
     assert_is_the_tone(decode(content, max_seconds=3))
     list(AudioFile(bytes(content), 3).check_length())
 
@@ -112,7 +157,10 @@ def with_packet_count(count):
         (lambda: b"", "empty"),
         (lambda: b"Dear Sir,\n" * 500, "cannot be read as audio"),
         (lambda: np.random.default_rng(0).bytes(50_000), "cannot be read as audio"),
-        (lambda: encode(TONE, "m4a")[:-2000], "cannot be read as audio"),
+        (lambda: encode(TONE, "m4a")[:-2000], "may be cut short"),
+        (lambda: encode(TONE, "m4a") * 2, "several MP4 files"),
+        (lambda: encode(TONE) * 2, "beyond the length in its header"),
+        (lambda: with_data_size(3200), "beyond the length in its header"),
         (lambda: encode(TONE)[:78], "no samples"),
         (video_only, "no audio track"),
         (lambda: with_sample_rate(1), "sample rate is 1 Hz"),
@@ -220,6 +268,16 @@ def test_hum_a_click_and_a_fan_that_starts_have_no_parts():
     samples = noise(6, -60) + 0.1 * np.sin(np.arange(6 * RATE, dtype="f") * (120 * np.pi / RATE))
     samples[3 * RATE : 3 * RATE + 20] = 0.8
     assert not cut(samples)
+
+
+def test_a_word_with_no_silence_around_it_is_a_part():
+    assert len(cut(speak("e"))) == 1
+    assert not cut(noise(0.3, -50))
+
+
+def test_quiet_speech_on_a_dc_offset_is_amplified():
+    (part,) = cut(speak("No.") * 0.01 + 0.3)
+    assert np.ptp(np.frombuffer(part.pcm(), "<i2")) > 3000
 
 
 def test_one_quiet_word_is_found_in_long_silence_and_amplified():

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -105,22 +106,48 @@ def test_what_keeps_failing_is_reported_and_the_rest_is_kept():
         return heard(part)
 
     transcript, _ = transcribe(model)
-    ((start, end),) = transcript.incomplete
-    assert start <= 9 < end < start + 8
+    ((start, end, reason, _),) = transcript.incomplete
+    assert reason == "repetition" and start <= 9 < end < start + 8
     around = [*words_between(0, start), segment(0, 0, " la"), *words_between(end, 99)]
     assert transcript.text == Transcript(around).text
     response = openai_response(transcript, "srt", "transcribe", "english")
     assert response.headers["x-incomplete-audio"] == f"{start}-{end}"
 
 
-def test_sound_that_is_no_speech_adds_nothing():
+def test_a_gap_that_seems_no_speech_adds_no_text_and_is_reported():
     def model(part, _):
         if is_whole(part):
             return heard(part, segments=list(words_between(0, 99))[:3])
         return heard(part, segments=[segment(part.start, 26, " Thank you.")], doubts_speech=True)
 
     transcript, calls = transcribe(model)
-    assert "Thank" not in transcript.text and not transcript.incomplete and len(calls) == 2
+    assert "Thank" not in transcript.text and len(calls) == 2
+    assert transcript.incomplete == [(calls[1].start, calls[1].end, "no_speech", "Thank you.")]
+
+
+@pytest.mark.parametrize("flags", list(product([False, True], repeat=3)))
+@pytest.mark.parametrize("is_gap", [False, True])
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_whatever_the_model_doubts_each_word_is_written_or_reported(flags, is_gap, is_empty):
+    def model(part, _):
+        if is_gap and is_whole(part):
+            return heard(part, segments=list(words_between(0, 99))[:3])
+        run = heard(part, doubts_speech=flags[0], doubts_text=flags[1], loops=flags[2])
+        return run._replace(segments=[]) if is_empty else run
+
+    transcript, _ = transcribe(model)
+    reported = [one for span in transcript.incomplete for one in words_between(*span[:2])]
+    assert set(Transcript(transcript.segments + reported).text.split()) == set(all_words().split())
+
+
+def test_speech_in_a_gap_is_kept_though_its_logprobs_are_low():
+    def model(part, _):
+        if is_whole(part):
+            return heard(part, segments=list(words_between(0, 99))[:3])
+        return heard(part, doubts_text=True)
+
+    transcript, _ = transcribe(model)
+    assert transcript.text == all_words() and not transcript.incomplete
 
 
 def test_subtitles_keep_text_as_text():

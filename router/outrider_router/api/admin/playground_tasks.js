@@ -58,11 +58,15 @@ const RUNNERS = {
     if (!fields.get("language")) fields.delete("language");
     fields.set("response_format", "verbose_json");
     const path = translates ? "v1/audio/translations" : "v1/audio/transcriptions";
-    const { segments, language, duration } = await post(path, fields, signal);
+    const { segments, language, duration, incomplete = [] } = await post(path, fields, signal);
     return {
       headings: ["From", "To", "Text"],
       rows: segments.map(({ start, end, text }) => [clock(start), clock(end), text.trim()]),
-      notes: [segments.length ? language : "no speech", `${clock(duration)} of audio`],
+      notes: [
+        segments.length ? language : "no speech",
+        `${clock(duration)} of audio`,
+        ...incomplete.map(({ start, end }) => `words may be missing from ${clock(start)} to ${clock(end)}`),
+      ],
     };
   },
 };

@@ -95,7 +95,9 @@ class _HubGeneration(Body):
 
 class _HubParameters(Body):
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        "return_timestamps": Unsupported("only segments have timestamps", (True, False))
+        "return_timestamps": Unsupported("only segments have timestamps", (True, False)),
+        "language": Unsupported("give it in generation_parameters"),
+        "task": Unsupported("give it in generation_parameters"),
     }
 
     return_timestamps: bool = False

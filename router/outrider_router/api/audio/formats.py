@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 
 from outrider_router.api.generation import json_response
-from outrider_router.engine.transcription.transcript import Segment, Transcript
+from outrider_router.engine.transcription.transcript import IncompleteSpan, Segment, Transcript
 
 _Json = dict[str, Any]
 
@@ -60,12 +60,17 @@ def done_event(transcript: Transcript) -> _Json:
 
 
 def _text(transcript: Transcript) -> _Json:
-    incomplete = [{"start": start, "end": end} for start, end in transcript.incomplete]
+    incomplete = [_incomplete(span) for span in transcript.incomplete]
     return {"text": transcript.text} | ({"incomplete": incomplete} if incomplete else {})
 
 
+def _incomplete(span: IncompleteSpan) -> _Json:
+    fields = {"start": span.start, "end": span.end, "reason": span.reason}
+    return fields | ({"guess": span.guess} if span.guess else {})
+
+
 def _headers(transcript: Transcript) -> dict[str, str]:
-    spans = [f"{start}-{end}" for start, end in transcript.incomplete[:_MAX_LISTED_IN_HEADER]]
+    spans = [f"{span.start}-{span.end}" for span in transcript.incomplete[:_MAX_LISTED_IN_HEADER]]
     return {"x-incomplete-audio": ",".join(spans)} if spans else {}
 
 

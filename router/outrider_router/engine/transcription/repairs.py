@@ -2,13 +2,14 @@
 
 Whisper's timestamps can be half a second off. So an output is joined to another only in a pause;
 where there is none, it is dropped, and the two halves of its part are transcribed anew.
+No score tells all speech from all other sound, so sound that gets no text is always reported.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from outrider_router.engine.transcription.model_runs import Run
-from outrider_router.engine.transcription.transcript import Transcript
+from outrider_router.engine.transcription.transcript import IncompleteSpan, Transcript
 from outrider_router.inputs.audio.cutting import Part
 
 RunModel = Callable[[Part, float, str | None], Awaitable[Run]]  # temperature, language
@@ -40,25 +41,35 @@ class PartTranscriber:
         self, part: Part, language: str | None = None, depth: int = 0
     ) -> Transcript:
         run = await self._run_model(part, self._temperature, language)
-        return Transcript() if _is_no_speech(part, run) else await self._repair(part, run, depth)
+        if _is_no_speech(part, run):
+            return Transcript(incomplete=[_rejected(part, run)])
+        return await self._repair(part, run, depth)
 
     async def _repair(self, part: Part, run: Run, depth: int) -> Transcript:
         may_split = depth < _MAX_DEPTH and part.seconds >= _MIN_SPLIT_SECONDS
         if may_split and (run.loops or run.is_unclosed or not run.segments):
             return await self._in_halves(part, run.language, depth)
         if run.loops and (run := await self._with_noise(part, run)).loops:
-            return Transcript(run.segments, [_extent(part)], run.language)
+            span = IncompleteSpan(part.start, part.end, "repetition")
+            return Transcript(run.segments, [span], run.language)
         if not run.segments:  # yet the model is sure of speech
-            return Transcript(incomplete=[_extent(part)])
+            return Transcript(incomplete=[IncompleteSpan(part.start, part.end, "no_text")])
         transcript, done = Transcript(language=run.language), 0
         for gap in _gaps(part, run):
             if depth == _MAX_DEPTH:
-                transcript.incomplete.append(_extent(gap.part))
+                transcript.incomplete.append(
+                    IncompleteSpan(gap.part.start, gap.part.end, "no_text")
+                )
                 continue
             found = await self._run_model(gap.part, self._temperature, run.language)
-            is_doubtful = found.doubts_speech or found.doubts_text or not found.segments
+            is_doubtful = (
+                found.doubts_speech
+                or not found.segments
+                or (found.doubts_text and _is_sparse(gap.part, found))
+            )
             if _is_no_speech(gap.part, found) or (is_doubtful and not gap.is_announced):
-                continue  # music or noise, which the model was right to leave out
+                transcript.incomplete.append(_rejected(gap.part, found))
+                continue
             if may_split and not gap.lies_between_pauses:
                 return await self._in_halves(part, run.language, depth)
             transcript.segments += run.segments[done : gap.place]
@@ -86,13 +97,17 @@ def _is_no_speech(part: Part, run: Run) -> bool:
     """High logprobs prove nothing of a loop, or of a lone "Thank you." for a whole tune."""
     if not run.segments:
         return run.doubts_speech or run.doubts_text
+    return run.doubts_speech and (run.doubts_text or run.loops or _is_sparse(part, run))
+
+
+def _is_sparse(part: Part, run: Run) -> bool:
     token_count = sum(len(segment.token_ids) for segment in run.segments)
-    is_sparse = token_count < _MIN_TOKENS_PER_SECOND * part.active_seconds(0, part.seconds)
-    return run.doubts_speech and (run.doubts_text or run.loops or is_sparse)
+    return token_count < _MIN_TOKENS_PER_SECOND * part.active_seconds(0, part.seconds)
 
 
-def _extent(part: Part) -> tuple[float, float]:
-    return part.start, round(part.start + part.seconds, 3)
+def _rejected(part: Part, run: Run) -> IncompleteSpan:
+    guess = "" if run.loops else Transcript(run.segments).text
+    return IncompleteSpan(part.start, part.end, "no_speech", guess)
 
 
 def _gaps(part: Part, run: Run) -> Iterator[_Gap]:

@@ -38,9 +38,10 @@ def observe_transcription(
         times = _times(received_at, runs, context.usage.output_tokens)
         context.engine_report = _Report(times, attributes, request.prompt, transcript)
     metrics.AUDIO_SECONDS.inc(transcript.seconds)
-    if seconds := sum(end - start for start, end in transcript.incomplete):
-        metrics.INCOMPLETE_AUDIO_SECONDS.inc(seconds)
-        log.warning("request %s: %.1f s of audio may lack words", context.request_id, seconds)
+    metrics.INCOMPLETE_AUDIO_SECONDS.inc(sum(s.end - s.start for s in transcript.incomplete))
+    # Any music or cough is `no_speech`, which is no cause for a warning.
+    if reasons := sorted({span.reason for span in transcript.incomplete} - {"no_speech"}):
+        log.warning("request %s may lack words: %s", context.request_id, ", ".join(reasons))
 
 
 def _times(received_at: float, runs: ModelRuns, output_tokens: int) -> RequestTimes:

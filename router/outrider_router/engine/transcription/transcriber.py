@@ -11,7 +11,11 @@ from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.transcription.model_runs import ModelRuns
 from outrider_router.engine.transcription.repairs import PartTranscriber
 from outrider_router.engine.transcription.telemetry import observe_transcription
-from outrider_router.engine.transcription.transcript import Transcript, TranscriptionRequest
+from outrider_router.engine.transcription.transcript import (
+    IncompleteSpan,
+    Transcript,
+    TranscriptionRequest,
+)
 from outrider_router.engine.transcription.whisper_tokens import WhisperTokens
 from outrider_router.errors import UnavailableError
 from outrider_router.inputs.audio.cutting import Cutter, Part
@@ -51,18 +55,22 @@ class Transcriber:
             encode = partial(self.tokens.prompt_ids, request.prompt, engine.limits.max_total_tokens)
             prompt_ids = await self._in_thread(encode) if request.prompt else encode()
             runs = ModelRuns(engine, self.tokens, request, prompt_ids)
-            queue = _PartQueue()
+            file, queue = AudioFile(request.file, self._max_seconds), _PartQueue()
             self._open_recordings += 1
             try:
                 with observe_transcription(context, request, transcript, runs):
                     async with asyncio.TaskGroup() as tasks:
-                        reading = tasks.create_task(self._start_parts(request, runs, tasks, queue))
+                        reading = tasks.create_task(
+                            self._start_parts(request, file, runs, tasks, queue)
+                        )
                         while (task := await queue.get()) is not None:
                             transcript.extend(finished := await task)
                             if on_part is not None:
                                 await on_part(finished)
                     transcript.seconds = reading.result()
                     transcript.language = runs.language or transcript.language
+                    damaged = [IncompleteSpan(time, time, "damaged") for time in file.damaged_at]
+                    transcript.incomplete = sorted(transcript.incomplete + damaged)
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             finally:
@@ -72,12 +80,12 @@ class Transcriber:
     async def _start_parts(
         self,
         request: TranscriptionRequest,
+        file: AudioFile,
         runs: ModelRuns,
         tasks: asyncio.TaskGroup,
         queue: _PartQueue,
     ) -> float:
         """Returns the recording's length."""
-        file = AudioFile(request.file, self._max_seconds)
         cutter = Cutter(file.samples(), self._engine.info.encoder.audio_samples)
         with current_request_context().trace.span("decode_audio"):
             part = await self._in_thread(cutter.step)

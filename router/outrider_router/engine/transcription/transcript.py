@@ -37,13 +37,21 @@ class Segment(NamedTuple):
     no_speech_probability: float
 
 
+class IncompleteSpan(NamedTuple):
+    """A stretch of the recording whose words may be missing from the text."""
+
+    start: float
+    end: float
+    reason: Literal["no_speech", "no_text", "repetition", "damaged"]
+    guess: str = ""  # what the model wrote for it, and was not trusted with
+
+
 @dataclass
 class Transcript:
     """Of a recording, or of one part of it."""
 
     segments: list[Segment] = field(default_factory=list)
-    # The starts and ends of the stretches where the model kept failing, so words may be missing.
-    incomplete: list[tuple[float, float]] = field(default_factory=list)
+    incomplete: list[IncompleteSpan] = field(default_factory=list)
     language: str | None = None  # its code; None if there was no speech to detect it from
     seconds: float = 0
 

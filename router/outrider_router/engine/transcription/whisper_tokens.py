@@ -12,6 +12,8 @@ from outrider_router.inputs.tokenizer_files import read_config
 from outrider_runtime.errors import StartupError
 
 _TIMESTAMPS_PER_SECOND = 50
+# Codes that locales use, for languages that Whisper knows by another.
+_LANGUAGE_ALIASES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he"}
 
 
 class TimedText(NamedTuple):
@@ -52,10 +54,11 @@ class WhisperTokens:
         self.language_names: dict[str, str] = LANGUAGES
 
     def language_code(self, given: str | None) -> str | None:
-        """None if it is to be detected. A region, as in pt-BR, is ignored."""
-        if not given or (name := given.lower()) == "auto":
+        """None if it is to be detected. A region, as in pt-BR, is ignored; <|fr|> is fr."""
+        if not given or (name := given.strip(" <|>").lower()) == "auto":
             return None if self._language_ids else "en"
         code = self._codes_by_name.get(name, name.replace("_", "-").partition("-")[0])
+        code = _LANGUAGE_ALIASES.get(code, code)
         if code not in (known := self._language_ids or ["en"]):
             raise InvalidRequestError(f"language: the model knows only {', '.join(sorted(known))}")
         return code

@@ -22,6 +22,9 @@ _SMOOTHING_FRAMES = 5
 _BACKGROUND_FRAMES = 101  # a level that lasts so long is the background's
 # Steady noise, smoothed as above, stays within about 7 dB of its own lowest level.
 _ACTIVE_DB = 8.0
+# A recording this short may be one word with no background around it, so its loudness decides.
+_ONE_WORD_FRAMES = 35
+_MIN_WORD_LEVEL = 0.01  # -40 dB
 _PAUSE_FRAMES = 25
 _MIN_PAUSE_FRAMES = 6  # smoothing has taken four more
 _QUIET_DB = 35.0  # below the loudest frames; whatever is quieter is no better a pause
@@ -53,7 +56,10 @@ class Activity(NamedTuple):
         background = _sliding(
             np.max, _sliding(np.min, bands, _BACKGROUND_FRAMES), _BACKGROUND_FRAMES
         )
-        return cls(_decibels(power.sum(axis=1)), (bands - background).max(axis=0) > _ACTIVE_DB)
+        is_active = (bands - background).max(axis=0) > _ACTIVE_DB
+        if count <= _ONE_WORD_FRAMES:
+            is_active |= frames.std(axis=1) > _MIN_WORD_LEVEL
+        return cls(_decibels(power.sum(axis=1)), is_active)
 
     def between(self, start: int, end: int) -> Self:
         return type(self)(self.level_db[start:end], self.is_active[start:end])

@@ -31,6 +31,10 @@ class Part:
         return self.first_frame / FRAMES_PER_SECOND
 
     @property
+    def end(self) -> float:
+        return round(self.start + self.seconds, 3)
+
+    @property
     def seconds(self) -> float:
         return len(self.samples) / SAMPLE_RATE
 
@@ -51,9 +55,12 @@ class Part:
 
     def pcm(self) -> bytes:
         """In 16 bits. Quiet audio is amplified, since Whisper's features depend on the level."""
-        peak = max(float(np.abs(self.samples).max()), 1e-9)
+        samples = self.samples
+        if abs(offset := samples.mean()) > samples.std():  # a DC offset would pass for loudness
+            samples = samples - offset
+        peak = max(float(np.abs(samples).max()), 1e-9)
         gain = float(np.clip(peak, _QUIET_PEAK, 1)) / peak
-        scaled: Samples = np.rint(self.samples * (gain * 2**15)).clip(max=2**15 - 1)
+        scaled: Samples = np.rint(samples * (gain * 2**15)).clip(max=2**15 - 1)
         return scaled.astype("<i2").tobytes()
 
     def halves(self) -> list["Part"]:

@@ -1,6 +1,7 @@
 """Decodes an audio file from memory, a little at a time, to mono samples at the model's rate."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider_router.errors import AudioError
-from outrider_router.inputs.audio.mp4_index import claimed_packets
+from outrider_router.inputs.audio.containers import checked_content, is_mp4
 
 if TYPE_CHECKING:
     import av
@@ -44,27 +45,28 @@ _PACKETS_PER_STEP = 2000
 _PACKETS_PER_PROBE = 61  # a prime, so that it falls in with no pattern of packet sizes
 _MAX_ESTIMATE_ERROR = 0.1
 _MAX_BAD_PACKETS = 8
-_MAX_INDEXED_PACKETS = 1 << 22  # a day of AAC, or ten hours with video
+_MIN_HOLE_PACKETS = 4  # in bytes, of the mean packet
+_MIN_HOLE_SECONDS = 0.25
 
 
 class AudioFile:
     """Its methods are generators whose steps are short, so that a caller can stop between them.
 
-    They raise `AudioError`. The times in its headers are never read: they may be absent or wrong.
+    They raise `AudioError`. Times are counted in samples: a header's may be absent or wrong.
     """
 
     def __init__(self, content: bytes, max_seconds: int) -> None:
         self._content, self._max_seconds = content, max_seconds
+        self.damaged_at: set[float] = set()  # the times at which `samples` has skipped a hole
 
     def samples(self) -> Iterator[Samples]:
-        """The whole recording in pieces of about a second, with its channels averaged."""
+        """The whole recording in pieces of about a second, with its channels mixed."""
         count = 0
         for frame in _resampled(self._frames()):
             count += frame.samples
             self._check_seconds(count / SAMPLE_RATE)
             channels = frame.to_ndarray().reshape(frame.samples, -1).astype(np.float32, copy=False)
-            sane = np.where(np.abs(channels) < _MAX_AMPLITUDE, channels, 0)  # NaN is not
-            yield reduce(np.add, sane.T) / channels.shape[1]
+            yield _mono(np.where(np.abs(channels) < _MAX_AMPLITUDE, channels, 0))  # NaN is not
 
     def check_length(self) -> Iterator[None]:
         """Refuses a recording that is too long, mostly without decoding more than a few packets."""
@@ -95,14 +97,14 @@ class AudioFile:
     def _open(self) -> Iterator[Iterator["av.Packet[av.AudioStream]"]]:
         import av  # here, so that other models do not load FFmpeg
 
-        if not self._content:
-            raise AudioError("the file is empty")
-        if claimed_packets(self._content) > min(len(self._content), _MAX_INDEXED_PACKETS):
-            raise AudioError("the file's MP4 index is damaged or too large")
-        file = io.BytesIO(self._content)
+        file = io.BytesIO(checked_content(self._content))
         try:
             container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
         except (av.FFmpegError, ValueError, OSError):
+            if is_mp4(self._content):
+                raise AudioError(
+                    "the file's MP4 index is missing or damaged; it may be cut short"
+                ) from None
             raise AudioError(f"the file cannot be read as audio; send {_FORMATS}") from None
         with file, container:
             if not container.streams.audio:
@@ -121,6 +123,7 @@ class AudioFile:
         import av
 
         bad = good = 0
+        holes = _HoleFinder(self.damaged_at)
         with self._open() as packets:
             for packet in packets:
                 try:
@@ -128,11 +131,58 @@ class AudioFile:
                 except av.FFmpegError:
                     if (bad := bad + 1) > _MAX_BAD_PACKETS + good // 1000:
                         raise
+                    holes.skip(packet)
                     continue
                 good += len(frames)
+                holes.advance(packet, sum(f.samples / f.sample_rate for f in frames))
                 yield from frames
         if bad >= good:
             raise AudioError("the file's audio is damaged" if bad else "the file has no samples")
+
+
+class _HoleFinder:
+    """Finds where FFmpeg has passed over damaged bytes and gone on, which it does not report.
+
+    In MP3 they come as large packets that cannot be decoded. In FLAC and WebM they are left out,
+    so both the time and the place in the file jump; a recorder's pause moves only the time.
+    """
+
+    def __init__(self, found: set[float]) -> None:
+        self._found = found
+        self._seconds = 0.0
+        self._packet_count = self._read_bytes = self._skipped_bytes = 0
+        self._last_found = -math.inf
+        self._expected: tuple[float, int] | None = None  # the next packet's time and place
+
+    def skip(self, packet: "av.Packet[av.AudioStream]") -> None:
+        self._skipped_bytes += packet.size
+
+    def advance(self, packet: "av.Packet[av.AudioStream]", seconds: float) -> None:
+        if not seconds or packet.pts is None or packet.pos is None:
+            return
+        time, lost_bytes = float(packet.pts * packet.time_base), self._skipped_bytes
+        if self._expected is not None and time - self._expected[0] > _MIN_HOLE_SECONDS:
+            lost_bytes = max(lost_bytes, packet.pos - self._expected[1])
+        is_hole = lost_bytes * self._packet_count > _MIN_HOLE_PACKETS * self._read_bytes
+        if is_hole and self._seconds > self._last_found + 1:
+            self._last_found = self._seconds
+            self._found.add(round(self._seconds, 2))
+        self._seconds += seconds
+        self._packet_count += 1
+        self._read_bytes += packet.size
+        self._skipped_bytes = 0
+        self._expected = time + seconds, packet.pos + packet.size
+
+
+def _mono(channels: Samples) -> Samples:
+    """Their mean. If they cancel, as when a cable is miswired, they are first put in phase."""
+    total: Samples = reduce(np.add, channels.T)
+    if np.square(total).sum() < np.square(channels).sum() / 2:
+        loudest = channels[:, np.square(channels).sum(axis=0).argmax()]
+        is_inverted = (channels * loudest[:, None]).sum(axis=0) < 0
+        # The first channel keeps its sign, so that pieces join without a click.
+        total = np.where(is_inverted == is_inverted[0], channels, -channels).sum(axis=1)
+    return total / channels.shape[1]
 
 
 def _resampled(frames: Iterator["av.AudioFrame"]) -> Iterator["av.AudioFrame"]:
