@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from checkpoints import HUB_IDS
+from collector import PROMPT_EXPORT, Collector
 from crashing import Streams
 from driving import random_prompts
 from encoder_decoders import complete_all
@@ -17,9 +18,16 @@ EXACT = ("--dtype", "float32")
 
 
 @pytest.fixture(scope="module")
-def replicas(checkpoint):
+def collector():
+    with Collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def replicas(checkpoint, collector):
     flags = (*EXACT, "--num-replicas", 2, "--http-workers", 2, "--max-restarts", 0)
-    with launched(checkpoint("tiny-bart"), *flags) as client:
+    flags += ("--otlp-endpoint", collector.grpc_url)
+    with launched(checkpoint("tiny-bart"), *flags, env=PROMPT_EXPORT) as client:
         yield client
 
 
@@ -30,6 +38,18 @@ def test_an_input_is_encoded_once_on_one_replica(replicas):
         found = replicas.ok("/v1/completions", prompt=prompt, n=3, max_tokens=4)
         assert found["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
         assert replicas.metrics()["outrider_encoder_runs_total"] == before + 1
+
+
+def test_spans_and_metrics_count_the_encoders_tokens(replicas, collector):
+    (prompt,), before = random_prompts([37], seed=2), replicas.metrics()
+    body = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True}
+    headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
+    assert replicas.post("/v1/completions", json=body, headers=headers).status_code == 200
+    spans = collector.trace("ab" * 16, "completions", "prefill", "decode", "generate_token")
+    (attributes,) = (span.attributes for span in spans if span.name == "completions")
+    assert [attributes[f"gen_ai.usage.{kind}_tokens"] for kind in ("input", "output")] == [37, 5]
+    grown = {name: value - before.get(name, 0) for name, value in replicas.metrics().items()}
+    assert grown["outrider_prompt_tokens_total"] == grown["tgi_request_input_length_sum"] == 37
 
 
 def test_the_prompt_and_the_output_may_each_fill_the_context(replicas, checkpoint):

@@ -16,7 +16,7 @@ import uvloop
 from numpy.typing import NDArray
 
 from harness.client import open_session
-from outrider_router.inputs.audio.cutting import Cutter
+from outrider_router.inputs.audio.cutting import AudioCutter
 from outrider_router.inputs.audio.decoding import SAMPLE_RATE, AudioFile
 
 _CLIP_SAMPLES = 30 * SAMPLE_RATE
@@ -40,7 +40,7 @@ def _bursts() -> _Clip:
 
 def _speech(path: Path, count: int) -> list[_Clip]:
     """The recording's first parts, cut at pauses."""
-    cutter = Cutter(AudioFile(path.read_bytes(), 1 << 30).samples(), _CLIP_SAMPLES)
+    cutter = AudioCutter(AudioFile(path.read_bytes(), 1 << 30).samples(), _CLIP_SAMPLES)
     clips: list[_Clip] = []
     while len(clips) < count:
         if cutter.is_finished:

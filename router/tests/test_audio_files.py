@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from outrider_router.errors import AudioError
-from outrider_router.inputs.audio.cutting import Cutter
+from outrider_router.inputs.audio.cutting import AudioCutter
 from outrider_router.inputs.audio.decoding import AudioFile
 from recordings import FORMATS, RATE, encode, noise, silence, speak, story
 
@@ -33,7 +33,10 @@ def assert_is_the_tone(samples, seconds=2):
 
 
 def cut(samples):
-    cutter, parts = Cutter(iter(np.array_split(samples, len(samples) // RATE + 1)), 30 * RATE), []
+    cutter, parts = (
+        AudioCutter(iter(np.array_split(samples, len(samples) // RATE + 1)), 30 * RATE),
+        [],
+    )
     while not cutter.is_finished:
         parts.append(cutter.step())
     assert cutter.sample_count == len(samples)

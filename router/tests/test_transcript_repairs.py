@@ -8,18 +8,18 @@ from itertools import product
 import pytest
 
 from outrider_router.api.audio.formats import openai_response
-from outrider_router.engine.transcription.model_runs import Run
 from outrider_router.engine.transcription.repairs import PartTranscriber
 from outrider_router.engine.transcription.transcript import Segment, Transcript
-from outrider_router.inputs.audio.activity import Activity
-from outrider_router.inputs.audio.cutting import Part
+from outrider_router.engine.transcription.whisper_runner import ModelRun
+from outrider_router.inputs.audio.activity import VoiceActivity
+from outrider_router.inputs.audio.cutting import AudioPart
 from recordings import story
 
 
 @cache
 def recording():
     samples, sentences = story(24)
-    return Part(0, samples, Activity.of(samples)), sentences
+    return AudioPart(0, samples, VoiceActivity.of(samples)), sentences
 
 
 def segment(start, end, text):
@@ -36,7 +36,7 @@ def words_between(start, end):
 
 
 def heard(part, **flags):
-    run = Run(list(words_between(part.start, part.start + part.seconds)), "en", *[False] * 5)
+    run = ModelRun(list(words_between(part.start, part.start + part.seconds)), "en", *[False] * 5)
     return run._replace(**flags)
 
 

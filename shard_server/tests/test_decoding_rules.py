@@ -18,12 +18,12 @@ from transformers import (
 
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.errors import StartupError
-from outrider_shard.models.whisper_tokens import WhisperTokens, read_whisper_tokens
-from outrider_shard.sampling.generation_rules import GenerationRules
+from outrider_shard.models.whisper_tokens import WhisperTokenIds, read_whisper_tokens
+from outrider_shard.sampling.generation_rules import GenerationRulesProcessor
 from outrider_shard.sampling.whisper import WhisperRules
 
 VOCAB_SIZE, ROWS, STEPS = 60, 24, 14
-TOKENS = WhisperTokens(VOCAB_SIZE, 20, 30, [22, 23, 24], [3, 7, 21, 25, 29], [5, 20], 4)
+TOKENS = WhisperTokenIds(VOCAB_SIZE, 20, 30, [22, 23, 24], [3, 7, 21, 25, 29], [5, 20], 4)
 
 
 def walk(make_processor, new_rows, expect, device, vocab_size=VOCAB_SIZE):
@@ -112,7 +112,13 @@ def test_a_generation_configs_rules(device, counts_prompt):
         sampling = pb.Sampling(generation_rules=rules if index else None)
         prompt = draw.choices(range(3), k=draw.randrange(1, 6))
         new_rows.append(pb.NewRow(token_ids=prompt, prompt_tokens=len(prompt), sampling=sampling))
-    walk(lambda h: GenerationRules(h, counts_prompt=counts_prompt), new_rows, expect, device, 5)
+    walk(
+        lambda h: GenerationRulesProcessor(h, counts_prompt=counts_prompt),
+        new_rows,
+        expect,
+        device,
+        5,
+    )
 
 
 @pytest.mark.parametrize(

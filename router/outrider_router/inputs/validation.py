@@ -19,7 +19,7 @@ from outrider_router.inputs.token_cache import TokenCache
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
-from outrider_router.scheduler.request import EncoderInput, ImageSpan, PackedSequences
+from outrider_router.scheduler.request import EncoderPrompt, ImageSpan, PackedSequences
 from outrider_router.shard_client.limits import Limits
 
 _MAX_BAD_WORD_TOKENS = 4096
@@ -34,7 +34,7 @@ class TokenizedPrompt(msgspec.Struct):
     max_new_tokens: int
     samplings: list[pb.Sampling]  # one for each choice
     message_ends: MessageEnds = MessageEnds()
-    encoder_input: EncoderInput | None = None
+    encoder_input: EncoderPrompt | None = None
     sequences: PackedSequences | None = None  # as in `Request`, as is the next
     unpooled_tokens: int = 0
 
@@ -128,7 +128,7 @@ def validate(
     return EngineRequest(tokenized, end_ids, scope, request.priority, request.score_prompt)
 
 
-def _decoder_ids(prompt_ids: TokenIds, encoder_input: EncoderInput | None) -> TokenIds:
+def _decoder_ids(prompt_ids: TokenIds, encoder_input: EncoderPrompt | None) -> TokenIds:
     if encoder_input is None or not encoder_input.decoder_start_ids:
         return prompt_ids
     return pack(encoder_input.decoder_start_ids)

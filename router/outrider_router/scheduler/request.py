@@ -43,7 +43,7 @@ class ImageSpan(NamedTuple):
         return (words * (self.end - self.start))[: self.end - self.start]
 
 
-class EncoderInput(NamedTuple):
+class EncoderPrompt(NamedTuple):
     """What an encoder-decoder's encoder reads: a text, or a clip of audio."""
 
     content: bytes  # as in `pb.EncoderRun`
@@ -106,7 +106,7 @@ class Request:
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
     images: Sequence[ImageSpan] = ()
-    encoder_input: EncoderInput | None = None  # then `tokens` are the decoder's
+    encoder_input: EncoderPrompt | None = None  # then `tokens` are the decoder's
     message_ends: MessageEnds = field(default_factory=MessageEnds)
     sequences: PackedSequences | None = None  # for a pooling encoder
     unpooled_tokens: int = 0  # for a pooling decoder, as in `pb.NewRow`

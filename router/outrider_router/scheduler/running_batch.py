@@ -14,7 +14,7 @@ from outrider_router.scheduler.encoder_cache import EncoderCache
 from outrider_router.scheduler.fair_queue import FairQueue
 from outrider_router.scheduler.lora_slots import AdapterSlots
 from outrider_router.scheduler.output import SchedulerOutput
-from outrider_router.scheduler.request import EncoderInput, Request, RunningRequest
+from outrider_router.scheduler.request import EncoderPrompt, Request, RunningRequest
 from outrider_router.scheduler.request_queue import RequestQueue
 from outrider_router.scheduler.step_budget import DecodeLoad
 
@@ -258,7 +258,7 @@ class RunningBatch:
                 del self._entering[request]
 
     def _encode(
-        self, output: SchedulerOutput, encoder_input: EncoderInput, allocation: PageAllocation
+        self, output: SchedulerOutput, encoder_input: EncoderPrompt, allocation: PageAllocation
     ) -> int:
         """Runs the encoder unless its result is cached. Returns the prompt tokens that saves."""
         assert self.kv_cache.cross

@@ -11,7 +11,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import Ints
 from outrider_shard.kv_cache.pool import KVCachePool
 from outrider_shard.layers.cache_spec import CROSS_GROUP, PAGE_TOKENS, pages_for
-from outrider_shard.models.encoder_decoder import EncoderDecoderLM, EncoderInputs
+from outrider_shard.models.encoder_decoder import EncoderBatch, EncoderDecoderLM
 
 _FULL_SCALE = 1 << 15
 
@@ -45,14 +45,14 @@ class EncoderPass:
             inputs, upload(np.concatenate(slots), self._device), self._caches
         )
 
-    def _texts(self, runs: Sequence[pb.EncoderRun]) -> EncoderInputs:
+    def _texts(self, runs: Sequence[pb.EncoderRun]) -> EncoderBatch:
         texts = [np.frombuffer(run.content, "<u4") for run in runs]
         lengths = np.array([len(text) for text in texts], np.int64)
         columns = [np.concatenate(texts), np.concatenate([np.arange(n) for n in lengths])]
         token_ids, positions = (upload(one.astype(np.int64), self._device) for one in columns)
-        return EncoderInputs(lengths, self._starts(lengths), token_ids, positions)
+        return EncoderBatch(lengths, self._starts(lengths), token_ids, positions)
 
-    def _clips(self, runs: Sequence[pb.EncoderRun]) -> EncoderInputs:
+    def _clips(self, runs: Sequence[pb.EncoderRun]) -> EncoderBatch:
         info, is_gpu = self._model.encoder_info, self._device.type == "cuda"
         staged = torch.empty(len(runs), info.audio_samples, dtype=torch.int16, pin_memory=is_gpu)
         for run, row in zip(runs, staged.numpy(), strict=True):
@@ -60,7 +60,7 @@ class EncoderPass:
             row[: len(clip)], row[len(clip) :] = clip, 0
         samples = staged.to(self._device, non_blocking=is_gpu).float().div_(_FULL_SCALE)
         lengths = np.full(len(runs), info.audio_tokens, np.int64)
-        return EncoderInputs(lengths, self._starts(lengths), samples=samples)
+        return EncoderBatch(lengths, self._starts(lengths), samples=samples)
 
     def _starts(self, lengths: Ints) -> Tensor:
         return upload(np.concatenate([[0], lengths.cumsum()]), self._device)

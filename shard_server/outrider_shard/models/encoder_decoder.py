@@ -17,7 +17,7 @@ from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.model import ModelOutput
 
 
-class EncoderInputs(NamedTuple):
+class EncoderBatch(NamedTuple):
     """The whole inputs of one pass of the encoder: token ids or clips."""
 
     lengths: npt.NDArray[np.int64]  # the tokens that the encoder gives for each
@@ -49,12 +49,10 @@ class EncoderDecoderLM(CausalLM):
         self.traits = self.traits._replace(is_encoder_decoder=True, encoder=self.encoder_info)
 
     @abstractmethod
-    def encode(self, inputs: EncoderInputs) -> Tensor:
+    def encode(self, inputs: EncoderBatch) -> Tensor:
         """[all tokens, hidden_size], after the encoder's final norm. It is never captured."""
 
-    def write_cross_kv(
-        self, inputs: EncoderInputs, slots: Tensor, caches: Sequence[Tensor]
-    ) -> None:
+    def write_cross_kv(self, inputs: EncoderBatch, slots: Tensor, caches: Sequence[Tensor]) -> None:
         """Runs the encoder. `slots` has each of its tokens' place in the cross-attention caches."""
         encoded = Normed(self.encode(inputs), None)
         layers = (one for layer in self.layers for one in layer.caching_layers)

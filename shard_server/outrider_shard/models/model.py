@@ -24,7 +24,7 @@ from outrider_shard.layers.stage_input import StageInput
 from outrider_shard.lora.store import AdapterStore
 from outrider_shard.models.pooling.pooler import Pooler
 from outrider_shard.models.vision.loading import Vision
-from outrider_shard.models.whisper_tokens import WhisperTokens
+from outrider_shard.models.whisper_tokens import WhisperTokenIds
 
 if TYPE_CHECKING:
     from outrider_shard.models.drafters.base import LoadedHead
@@ -41,7 +41,7 @@ class ModelTraits(NamedTuple):
     can_be_captured: bool = True
     is_draft: bool = False  # so all its layers use the page table of the target's group 0
     encoder: pb.EncoderInfo | None = None  # of an encoder-decoder with a cross-attention group
-    whisper_tokens: WhisperTokens | None = None
+    whisper_tokens: WhisperTokenIds | None = None
     # These are known of native models only.
     has_experts: bool = False
     hidden_size: int | None = None

@@ -10,7 +10,7 @@ _TIMESTAMPS = 1501  # 0 to 30 s in steps of 20 ms, at the vocabulary's end
 _TOKENS_AFTER_LANGUAGES = 5  # the two tasks, two kinds of context, and no speech
 
 
-class WhisperTokens(NamedTuple):
+class WhisperTokenIds(NamedTuple):
     """Token ids, but for the first and the last field."""
 
     vocab_size: int
@@ -26,7 +26,9 @@ class WhisperTokens(NamedTuple):
         return self.no_timestamps - 1
 
 
-def read_whisper_tokens(folder: Path, raw_config: dict[str, Any], vocab_size: int) -> WhisperTokens:
+def read_whisper_tokens(
+    folder: Path, raw_config: dict[str, Any], vocab_size: int
+) -> WhisperTokenIds:
     """Early fine-tunes have some settings only in config.json, and the rest nowhere."""
     path = folder / "generation_config.json"
     given = read_json(path) if path.exists() else raw_config
@@ -46,7 +48,7 @@ def read_whisper_tokens(folder: Path, raw_config: dict[str, Any], vocab_size: in
     start = single("decoder_start_token_id", raw_config.get("decoder_start_token_id"))
     no_timestamps = single("no_timestamps_token_id", vocab_size - _TIMESTAMPS - 1)
     languages = ids("lang_to_id", list((given.get("lang_to_id") or {}).values()))
-    return WhisperTokens(
+    return WhisperTokenIds(
         vocab_size,
         end,
         no_timestamps,

@@ -24,7 +24,7 @@ class _Settings(NamedTuple):
     ngram_size: int
 
 
-class GenerationRules(TableProcessor):
+class GenerationRulesProcessor(TableProcessor):
     """No repeated n-gram, a minimum length, and a forced last token, which wins over both."""
 
     reads_history = True

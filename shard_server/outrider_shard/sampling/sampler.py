@@ -15,7 +15,7 @@ from outrider_shard.models.model import LoadedModel, ModelTraits
 from outrider_shard.sampling.base import Processor, TableProcessor
 from outrider_shard.sampling.biases import LogitBias, MinTokens, Watermark
 from outrider_shard.sampling.filters import Truncation, TypicalP
-from outrider_shard.sampling.generation_rules import GenerationRules
+from outrider_shard.sampling.generation_rules import GenerationRulesProcessor
 from outrider_shard.sampling.grammar import GrammarProcessor
 from outrider_shard.sampling.graph_masks import GrammarRows, GraphPass, MaskBuffer
 from outrider_shard.sampling.gumbel import GumbelSampler
@@ -188,5 +188,5 @@ def _of_encoder_decoder(
     if tokens := traits.whisper_tokens:
         return [NoSpeechLogprob(tokens)], [WhisperRules(history, tokens)]
     if traits.is_encoder_decoder:
-        return [], [GenerationRules(history, counts_prompt=traits.rows_hold_one_text)]
+        return [], [GenerationRulesProcessor(history, counts_prompt=traits.rows_hold_one_text)]
     return [], []

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outrider_kernels.cpu.recording import call_whole
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.models.whisper_tokens import WhisperTokens
+from outrider_shard.models.whisper_tokens import WhisperTokenIds
 from outrider_shard.sampling.base import (
     LogitsProcessor,
     SampledLines,
@@ -48,7 +48,7 @@ class WhisperRules(TableProcessor):
 
     reads_history = True
 
-    def __init__(self, history: Tensor, tokens: WhisperTokens) -> None:
+    def __init__(self, history: Tensor, tokens: WhisperTokenIds) -> None:
         super().__init__(len(history), len(_Settings._fields), history.device)
         self._history = history
         self._first_timestamp = tokens.no_timestamps + 1
@@ -113,7 +113,7 @@ class WhisperRules(TableProcessor):
 class NoSpeechLogprob(LogitsProcessor[bool]):
     """Changes no logit. It comes first, to see the model's own, and only at a row's first token."""
 
-    def __init__(self, tokens: WhisperTokens) -> None:
+    def __init__(self, tokens: WhisperTokenIds) -> None:
         self._token_id = tokens.no_speech
 
     def new_state(self, new: pb.NewRow) -> bool | None:
@@ -128,7 +128,7 @@ class NoSpeechLogprob(LogitsProcessor[bool]):
         return logits
 
 
-def _masks_by_phase(tokens: WhisperTokens) -> Tensor:
+def _masks_by_phase(tokens: WhisperTokenIds) -> Tensor:
     """[phases, vocabulary]: what to add to the logits."""
     banned = torch.zeros(len(_Phase), tokens.vocab_size, dtype=torch.bool)
     first_timestamp = tokens.no_timestamps + 1

@@ -8,11 +8,11 @@ No score tells all speech from all other sound, so sound that gets no text is al
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
-from outrider_router.engine.transcription.model_runs import Run
 from outrider_router.engine.transcription.transcript import IncompleteSpan, Transcript
-from outrider_router.inputs.audio.cutting import Part
+from outrider_router.engine.transcription.whisper_runner import ModelRun
+from outrider_router.inputs.audio.cutting import AudioPart
 
-RunModel = Callable[[Part, float, str | None], Awaitable[Run]]  # temperature, language
+RunModel = Callable[[AudioPart, float, str | None], Awaitable[ModelRun]]  # temperature, language
 
 _MAX_DEPTH = 3
 _MIN_SPLIT_SECONDS = 6.0
@@ -26,7 +26,7 @@ class _Gap(NamedTuple):
     """Sound before the segment at this place, or after the last."""
 
     place: int
-    part: Part
+    part: AudioPart
     is_announced: bool
     lies_between_pauses: bool
 
@@ -38,14 +38,14 @@ class PartTranscriber:
         self._run_model, self._temperature = run_model, temperature
 
     async def transcribe(
-        self, part: Part, language: str | None = None, depth: int = 0
+        self, part: AudioPart, language: str | None = None, depth: int = 0
     ) -> Transcript:
         run = await self._run_model(part, self._temperature, language)
         if _is_no_speech(part, run):
             return Transcript(incomplete=[_rejected(part, run)])
         return await self._repair(part, run, depth)
 
-    async def _repair(self, part: Part, run: Run, depth: int) -> Transcript:
+    async def _repair(self, part: AudioPart, run: ModelRun, depth: int) -> Transcript:
         may_split = depth < _MAX_DEPTH and part.seconds >= _MIN_SPLIT_SECONDS
         if may_split and (run.loops or run.is_unclosed or not run.segments):
             return await self._in_halves(part, run.language, depth)
@@ -78,13 +78,13 @@ class PartTranscriber:
         transcript.segments += run.segments[done:]
         return transcript
 
-    async def _in_halves(self, part: Part, language: str, depth: int) -> Transcript:
+    async def _in_halves(self, part: AudioPart, language: str, depth: int) -> Transcript:
         transcript = Transcript()
         for half in part.halves():
             transcript.extend(await self.transcribe(half, language, depth + 1))
         return transcript
 
-    async def _with_noise(self, part: Part, looping: Run) -> Run:
+    async def _with_noise(self, part: AudioPart, looping: ModelRun) -> ModelRun:
         """The first run at a higher temperature that does not loop, if there is one."""
         for temperature in _RETRY_TEMPERATURES:
             run = await self._run_model(part, max(temperature, self._temperature), looping.language)
@@ -93,24 +93,24 @@ class PartTranscriber:
         return looping
 
 
-def _is_no_speech(part: Part, run: Run) -> bool:
+def _is_no_speech(part: AudioPart, run: ModelRun) -> bool:
     """High logprobs prove nothing of a loop, or of a lone "Thank you." for a whole tune."""
     if not run.segments:
         return run.doubts_speech or run.doubts_text
     return run.doubts_speech and (run.doubts_text or run.loops or _is_sparse(part, run))
 
 
-def _is_sparse(part: Part, run: Run) -> bool:
+def _is_sparse(part: AudioPart, run: ModelRun) -> bool:
     token_count = sum(len(segment.token_ids) for segment in run.segments)
     return token_count < _MIN_TOKENS_PER_SECOND * part.active_seconds(0, part.seconds)
 
 
-def _rejected(part: Part, run: Run) -> IncompleteSpan:
+def _rejected(part: AudioPart, run: ModelRun) -> IncompleteSpan:
     guess = "" if run.loops else Transcript(run.segments).text
     return IncompleteSpan(part.start, part.end, "no_speech", guess)
 
 
-def _gaps(part: Part, run: Run) -> Iterator[_Gap]:
+def _gaps(part: AudioPart, run: ModelRun) -> Iterator[_Gap]:
     segments = run.segments
     for index in range(len(segments) + 1):
         is_last = index == len(segments)

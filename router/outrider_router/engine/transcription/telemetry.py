@@ -9,8 +9,8 @@ from typing import Any
 
 from outrider_router.engine import span_messages
 from outrider_router.engine.request_output import RequestTimes
-from outrider_router.engine.transcription.model_runs import ModelRuns
 from outrider_router.engine.transcription.transcript import Transcript, TranscriptionRequest
+from outrider_router.engine.transcription.whisper_runner import WhisperRunner
 from outrider_router.outputs.chat_events import Text
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.content import Content
@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def observe_transcription(
-    context: RequestContext, request: TranscriptionRequest, transcript: Transcript, runs: ModelRuns
+    context: RequestContext,
+    request: TranscriptionRequest,
+    transcript: Transcript,
+    runner: WhisperRunner,
 ) -> Iterator[None]:
     """`transcript` is filled within the block."""
     received_at = time.perf_counter()
@@ -33,9 +36,9 @@ def observe_transcription(
             "gen_ai.request.temperature": request.temperature,
             "outrider.audio.seconds": transcript.seconds or None,
             "outrider.audio.language": transcript.language,
-            "outrider.audio.model_runs": runs.count,
+            "outrider.audio.model_runs": runner.count,
         }
-        times = _times(received_at, runs, context.usage.output_tokens)
+        times = _times(received_at, runner, context.usage.output_tokens)
         context.engine_report = _Report(times, attributes, request.prompt, transcript)
     metrics.AUDIO_SECONDS.inc(transcript.seconds)
     metrics.INCOMPLETE_AUDIO_SECONDS.inc(sum(s.end - s.start for s in transcript.incomplete))
@@ -44,9 +47,9 @@ def observe_transcription(
         log.warning("request %s may lack words: %s", context.request_id, ", ".join(reasons))
 
 
-def _times(received_at: float, runs: ModelRuns, output_tokens: int) -> RequestTimes:
+def _times(received_at: float, runner: WhisperRunner, output_tokens: int) -> RequestTimes:
     """Validation and the queue end when they do for the first part."""
-    now, first = time.perf_counter(), runs.first_output
+    now, first = time.perf_counter(), runner.first_output
     queued_at = first.queued_at if first else now
     scheduled_at = min(first.outputs[0].scheduled_at, now) if first else now
     return RequestTimes(

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from outrider_router.engine.async_engine import AsyncEngine
-from outrider_router.engine.transcription.model_runs import ModelRuns
 from outrider_router.engine.transcription.repairs import PartTranscriber
 from outrider_router.engine.transcription.telemetry import observe_transcription
 from outrider_router.engine.transcription.transcript import (
@@ -16,9 +15,10 @@ from outrider_router.engine.transcription.transcript import (
     Transcript,
     TranscriptionRequest,
 )
+from outrider_router.engine.transcription.whisper_runner import WhisperRunner
 from outrider_router.engine.transcription.whisper_tokens import WhisperTokens
 from outrider_router.errors import UnavailableError
-from outrider_router.inputs.audio.cutting import Cutter, Part
+from outrider_router.inputs.audio.cutting import AudioCutter, AudioPart
 from outrider_router.inputs.audio.decoding import SAMPLE_RATE, AudioFile
 from outrider_router.telemetry.request_context import current_request_context
 from outrider_runtime.config import OutriderConfig
@@ -54,21 +54,21 @@ class Transcriber:
         with engine.count_request():
             encode = partial(self.tokens.prompt_ids, request.prompt, engine.limits.max_total_tokens)
             prompt_ids = await self._in_thread(encode) if request.prompt else encode()
-            runs = ModelRuns(engine, self.tokens, request, prompt_ids)
+            runner = WhisperRunner(engine, self.tokens, request, prompt_ids)
             file, queue = AudioFile(request.file, self._max_seconds), _PartQueue()
             self._open_recordings += 1
             try:
-                with observe_transcription(context, request, transcript, runs):
+                with observe_transcription(context, request, transcript, runner):
                     async with asyncio.TaskGroup() as tasks:
                         reading = tasks.create_task(
-                            self._start_parts(request, file, runs, tasks, queue)
+                            self._start_parts(request, file, runner, tasks, queue)
                         )
                         while (task := await queue.get()) is not None:
                             transcript.extend(finished := await task)
                             if on_part is not None:
                                 await on_part(finished)
                     transcript.seconds = reading.result()
-                    transcript.language = runs.language or transcript.language
+                    transcript.language = runner.language or transcript.language
                     damaged = [IncompleteSpan(time, time, "damaged") for time in file.damaged_at]
                     transcript.incomplete = sorted(transcript.incomplete + damaged)
             except ExceptionGroup as errors:
@@ -81,12 +81,12 @@ class Transcriber:
         self,
         request: TranscriptionRequest,
         file: AudioFile,
-        runs: ModelRuns,
+        runner: WhisperRunner,
         tasks: asyncio.TaskGroup,
         queue: _PartQueue,
     ) -> float:
         """Returns the recording's length."""
-        cutter = Cutter(file.samples(), self._engine.info.encoder.audio_samples)
+        cutter = AudioCutter(file.samples(), self._engine.info.encoder.audio_samples)
         with current_request_context().trace.span("decode_audio"):
             part = await self._in_thread(cutter.step)
             if not cutter.is_finished:
@@ -94,10 +94,10 @@ class Transcriber:
                 while await self._in_thread(lambda: next(steps, False)) is not False:
                     pass
         running: set[asyncio.Task[Transcript]] = set()
-        progress, started = runs.progress, 0
+        progress, started = runner.progress, 0
         while True:
             if part is not None:
-                task = tasks.create_task(_transcribe_part(part, request, runs))
+                task = tasks.create_task(_transcribe_part(part, request, runner))
                 running.add(task)
                 task.add_done_callback(running.discard)
                 task.add_done_callback(lambda _: progress.set())
@@ -106,15 +106,17 @@ class Transcriber:
             if cutter.is_finished:
                 break
             part = await self._in_thread(cutter.step)
-            while len(running) >= self._allowed_parts(request, runs, started - len(running)):
+            while len(running) >= self._allowed_parts(request, runner, started - len(running)):
                 progress.clear()
                 await progress.wait()
         queue.put_nowait(None)
         return cutter.sample_count / SAMPLE_RATE
 
-    def _allowed_parts(self, request: TranscriptionRequest, runs: ModelRuns, finished: int) -> int:
+    def _allowed_parts(
+        self, request: TranscriptionRequest, runner: WhisperRunner, finished: int
+    ) -> int:
         """A batch's parts end together, so a stream begins with one part, and doubles them."""
-        if runs.is_detecting:
+        if runner.is_detecting:
             return 1
         share = min(max(_MAX_PARTS // self._open_recordings, 1), _MAX_PARTS_OF_A_RECORDING)
         return min(share, 1 + finished) if request.is_stream else share
@@ -126,9 +128,9 @@ class Transcriber:
 
 
 async def _transcribe_part(
-    part: Part, request: TranscriptionRequest, runs: ModelRuns
+    part: AudioPart, request: TranscriptionRequest, runner: WhisperRunner
 ) -> Transcript:
     if request.fixed_tokens is None:
-        return await PartTranscriber(runs.run, request.temperature).transcribe(part)
-    run = await runs.run(part, request.temperature)
+        return await PartTranscriber(runner.run, request.temperature).transcribe(part)
+    run = await runner.run(part, request.temperature)
     return Transcript(run.segments, language=run.language)

@@ -31,7 +31,7 @@ _QUIET_DB = 35.0  # below the loudest frames; whatever is quieter is no better a
 _LATENESS_DB_PER_SECOND = 0.2  # of equal pauses the later is taken, for fewer parts
 
 
-class Activity(NamedTuple):
+class VoiceActivity(NamedTuple):
     """A value for each frame of 20 ms.
 
     A frame is active if it stands out from the background in some band, so loudness does not

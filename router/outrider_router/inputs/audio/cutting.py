@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outrider_router.inputs.audio.activity import FRAME_SAMPLES, FRAMES_PER_SECOND, Activity
+from outrider_router.inputs.audio.activity import FRAME_SAMPLES, FRAMES_PER_SECOND, VoiceActivity
 from outrider_router.inputs.audio.decoding import SAMPLE_RATE, Samples
 
 _MIN_ACTIVE_FRAMES = 9  # a click has fewer, and the shortest word more
@@ -19,12 +19,12 @@ _QUIET_PEAK = 0.1
 
 
 @dataclass(frozen=True)
-class Part:
+class AudioPart:
     """A stretch of a recording. Parts never overlap, so no word can be heard twice."""
 
     first_frame: int  # in the recording
     samples: Samples
-    activity: Activity
+    activity: VoiceActivity
 
     @property
     def start(self) -> float:
@@ -63,20 +63,20 @@ class Part:
         scaled: Samples = np.rint(samples * (gain * 2**15)).clip(max=2**15 - 1)
         return scaled.astype("<i2").tobytes()
 
-    def halves(self) -> list["Part"]:
+    def halves(self) -> list["AudioPart"]:
         """Cut at the best pause near its middle. A half that is silent is left out."""
         count = self.frame_count
         cut = self.activity.best_pause(count // 4, count - count // 4)
         halves = (self.between(0, cut).trimmed(), self.between(cut, count).trimmed())
         return [half for half in halves if half is not None]
 
-    def between(self, start: int, end: int) -> "Part":
+    def between(self, start: int, end: int) -> "AudioPart":
         """These frames of it. The last frame comes with the samples that fill no other."""
         last = None if end >= self.frame_count else end * FRAME_SAMPLES
         samples = self.samples[start * FRAME_SAMPLES : last]
-        return Part(self.first_frame + start, samples, self.activity.between(start, end))
+        return AudioPart(self.first_frame + start, samples, self.activity.between(start, end))
 
-    def trimmed(self) -> "Part | None":
+    def trimmed(self) -> "AudioPart | None":
         """Without long silence at its ends, in which Whisper invents text. None if it is silent."""
         active, count = np.flatnonzero(self.activity.is_active), self.frame_count
         if len(active) < _MIN_ACTIVE_FRAMES:
@@ -87,7 +87,7 @@ class Part:
         return self.between(start, end)
 
 
-class Cutter:
+class AudioCutter:
     """Holds little more than one window of the recording at a time."""
 
     def __init__(self, pieces: Iterator[Samples], window_samples: int) -> None:
@@ -98,12 +98,12 @@ class Cutter:
         self._buffer: Samples = np.zeros(0, np.float32)
         self._first_frame = 0
 
-    def step(self) -> Part | None:
+    def step(self) -> AudioPart | None:
         """The next part. None if this step passed only silence, or it `is_finished`."""
         window = self._window_samples // FRAME_SAMPLES
         rest = round(window * _SHORTEST_REST)
         self._fill((window + rest) * FRAME_SAMPLES)
-        ahead = Part(self._first_frame, self._buffer, Activity.of(self._buffer))
+        ahead = AudioPart(self._first_frame, self._buffer, VoiceActivity.of(self._buffer))
         if len(self._buffer) <= self._window_samples:
             self.is_finished = True
             return ahead.trimmed()

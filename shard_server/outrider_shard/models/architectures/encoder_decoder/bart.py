@@ -16,7 +16,7 @@ from outrider_shard.layers.module import BuildContext, Module, Parameter
 from outrider_shard.layers.norm import LayerNorm, Normed
 from outrider_shard.models.causal_lm import CachingLayer, DecoderLayer
 from outrider_shard.models.config_checks import require
-from outrider_shard.models.encoder_decoder import EncoderDecoderLM, EncoderInputs
+from outrider_shard.models.encoder_decoder import EncoderBatch, EncoderDecoderLM
 from outrider_shard.weights.readers import Weights
 
 _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu"}
@@ -148,7 +148,7 @@ class BartForConditionalGeneration(EncoderDecoderLM):
         bias.fill(bias.read(weights) if bias.name in weights else zeros)
         super().load_weights(weights)
 
-    def encode(self, inputs: EncoderInputs) -> Tensor:
+    def encode(self, inputs: EncoderBatch) -> Tensor:
         assert self.embed_tokens and inputs.token_ids is not None and inputs.positions is not None
         hidden = self.embed_tokens.lookup(inputs.token_ids)
         hidden, ctx = (

@@ -16,7 +16,7 @@ from outrider_shard.layers.mlp import MLP, Activation
 from outrider_shard.layers.module import BuildContext, Module
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.models.causal_lm import CachingLayer, DecoderLayer
-from outrider_shard.models.encoder_decoder import EncoderDecoderLM, EncoderInputs
+from outrider_shard.models.encoder_decoder import EncoderBatch, EncoderDecoderLM
 
 # By whether it has a gate, and its function.
 _ACTIVATIONS: dict[tuple[bool, str], Activation] = {
@@ -154,7 +154,7 @@ class T5ForConditionalGeneration(EncoderDecoderLM):
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         return T5DecoderLayer(config, build, self.decoder_bias)
 
-    def encode(self, inputs: EncoderInputs) -> Tensor:
+    def encode(self, inputs: EncoderBatch) -> Tensor:
         assert self.embed_tokens and inputs.token_ids is not None
         hidden = self.embed_tokens.lookup(inputs.token_ids)
         return self.encoder(hidden, EncoderContext(inputs.starts))

@@ -15,7 +15,7 @@ from outrider_shard.models.architectures.encoder_decoder.bart import (
     layer_norm,
 )
 from outrider_shard.models.causal_lm import DecoderLayer
-from outrider_shard.models.encoder_decoder import EncoderDecoderLM, EncoderInputs
+from outrider_shard.models.encoder_decoder import EncoderBatch, EncoderDecoderLM
 from outrider_shard.weights.readers import Weights
 
 _UNBIASED = ("k_proj",)
@@ -88,6 +88,6 @@ class WhisperForConditionalGeneration(EncoderDecoderLM):
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         return WhisperDecoderLayer(config, build, config.max_source_positions, _UNBIASED)
 
-    def encode(self, inputs: EncoderInputs) -> Tensor:
+    def encode(self, inputs: EncoderBatch) -> Tensor:
         assert inputs.samples is not None
         return self.encoder(inputs.samples, EncoderContext(inputs.starts))

@@ -11,7 +11,7 @@ from outrider_router.engine.async_engine import AsyncEngine
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.engine.transcription.transcript import Segment, TranscriptionRequest
 from outrider_router.engine.transcription.whisper_tokens import WhisperTokens
-from outrider_router.inputs.audio.cutting import Part
+from outrider_router.inputs.audio.cutting import AudioPart
 from outrider_router.inputs.generate_request import GenerateRequest
 from outrider_router.outputs.detokenizer import FinishReason, OutputToken
 from outrider_router.outputs.repetition import RepetitionLimit
@@ -26,7 +26,7 @@ _MIN_LANGUAGE_PROBABILITY = 0.5
 _MAX_DETECTIONS = 3
 
 
-class Run(NamedTuple):
+class ModelRun(NamedTuple):
     """What the model made of a part."""
 
     segments: list[Segment]
@@ -38,7 +38,7 @@ class Run(NamedTuple):
     announces_more: bool  # it says that speech follows, which it has left out
 
 
-class ModelRuns:
+class WhisperRunner:
     """For one recording. The first part with clear speech sets the language of the later ones."""
 
     def __init__(
@@ -72,7 +72,9 @@ class ModelRuns:
         """Whether later parts wait for the language. If it stays unclear, each has its own."""
         return self.language is None and self._detections < _MAX_DETECTIONS
 
-    async def run(self, part: Part, temperature: float, language: str | None = None) -> Run:
+    async def run(
+        self, part: AudioPart, temperature: float, language: str | None = None
+    ) -> ModelRun:
         language = language or self.language
         rules = self._tokens.rules(self._request.task, language)
         prefix_length = rules.detects_language + len(rules.prefix_ids)
@@ -105,7 +107,9 @@ class ModelRuns:
         self.progress.set()
         return language
 
-    def _read(self, part: Part, output: CompletionOutput, prefix_length: int, language: str) -> Run:
+    def _read(
+        self, part: AudioPart, output: CompletionOutput, prefix_length: int, language: str
+    ) -> ModelRun:
         tokens = output.tokens[prefix_length:]
         has_ended = output.tokens[-1].finish is FinishReason.EOS
         token_ids = [token.id for token in tokens[: len(tokens) - has_ended]]
@@ -119,7 +123,7 @@ class ModelRuns:
         def clock(time: float | None) -> float:
             return round(part.start + min(math.inf if time is None else time, part.seconds), 3)
 
-        return Run(
+        return ModelRun(
             [
                 Segment(clock(t.start), clock(t.end), t.text, t.token_ids, *of_the_run)
                 for t in texts
