@@ -127,12 +127,14 @@ def test_silence_and_noise_give_no_text_and_quiet_speech_does(whisper):
     notes = [
         np.sin(2 * np.pi * hz * time) * np.exp(-8 * time) for hz in (262, 330, 392, 523, 440, 349)
     ]
+    thud = np.pad(noise(0.5, -15, 2) * np.exp(-8 * np.arange(8000) / RATE), RATE)
     # These reach the model.
-    changing = (noise(8, -50) * swell, 0.3 * np.concatenate(notes * 3), noise(0.5, -25))
+    changing = (noise(8, -50) * swell, 0.3 * np.concatenate(notes * 3), thud, noise(0.5, -25))
     for samples in (silence(0.001), silence(45), noise(20, -55, 1), *changing):
         answer = verbose(whisper, samples)
         assert (answer["text"], answer["segments"]) == ("", [])
         assert ("incomplete" in answer) == any(samples is one for one in changing)
+    assert words(verbose(whisper, speak("You."))["text"]) == ["you"]  # as it writes for the thud
     quiet = np.concatenate([silence(5), speak(SENTENCE) * 10 ** (-45 / 20), silence(20)])
     assert words(verbose(whisper, quiet)["text"]) == words(SENTENCE)
 

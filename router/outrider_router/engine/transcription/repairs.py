@@ -20,6 +20,10 @@ _RETRY_TEMPERATURES = (0.4, 0.8)
 _TIMESTAMP_ERROR_SECONDS = 0.5
 _MIN_GAP_SECONDS = 0.6  # of sound that no segment covers; less may be a breath
 _MIN_TOKENS_PER_SECOND = 1.0  # of sound; speech has three or more
+# For a knock, the model writes "you" with good logprobs. Its no-speech probability was then 0.85
+# or more, and for a spoken word at most 0.67, in whisper-tiny and whisper-base.
+_MAX_SHORT_TEXT_TOKENS = 4
+_MAX_NO_SPEECH_OF_SHORT_TEXT = 0.8
 
 
 class _Gap(NamedTuple):
@@ -97,12 +101,16 @@ def _is_no_speech(part: AudioPart, run: ModelRun) -> bool:
     """High logprobs prove nothing of a loop, or of a lone "Thank you." for a whole tune."""
     if not run.segments:
         return run.doubts_speech or run.doubts_text
+    if (
+        run.token_count <= _MAX_SHORT_TEXT_TOKENS
+        and run.segments[0].no_speech_probability > _MAX_NO_SPEECH_OF_SHORT_TEXT
+    ):
+        return True
     return run.doubts_speech and (run.doubts_text or run.loops or _is_sparse(part, run))
 
 
 def _is_sparse(part: AudioPart, run: ModelRun) -> bool:
-    token_count = sum(len(segment.token_ids) for segment in run.segments)
-    return token_count < _MIN_TOKENS_PER_SECOND * part.active_seconds(0, part.seconds)
+    return run.token_count < _MIN_TOKENS_PER_SECOND * part.active_seconds(0, part.seconds)
 
 
 def _rejected(part: AudioPart, run: ModelRun) -> IncompleteSpan:

@@ -37,6 +37,11 @@ class ModelRun(NamedTuple):
     is_unclosed: bool  # its last text has no timestamp to say how far it got
     announces_more: bool  # it says that speech follows, which it has left out
 
+    @property
+    def token_count(self) -> int:
+        """Of its text."""
+        return sum(len(segment.token_ids) for segment in self.segments)
+
 
 class WhisperRunner:
     """For one recording. The first part with clear speech sets the language of the later ones."""
