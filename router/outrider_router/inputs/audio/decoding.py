@@ -182,8 +182,8 @@ def _mono(channels: Samples) -> Samples:
         is_inverted = (channels * loudest[:, None]).sum(axis=0) < 0
         # The first channel keeps its sign, so that pieces join without a click.
         total = np.where(is_inverted == is_inverted[0], channels, -channels).sum(axis=1)
-    total = total / np.float32(channels.shape[1])
-    return total
+    mean: Samples = total / channels.shape[1]
+    return mean
 
 
 def _resampled(frames: Iterator["av.AudioFrame"]) -> Iterator["av.AudioFrame"]:
