@@ -1,6 +1,7 @@
 """The layers of vision towers. Every rank has all their weights, and holds them unquantized."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from outrider_kernels.ops import Ops
+from outrider_kernels.ops import Ops, PlainActivation
 from outrider_shard.layers.module import BuildContext, Module, Parameter, check_positive
 from outrider_shard.layers.norm import Norm
 from outrider_shard.models.config_checks import require
@@ -85,6 +86,11 @@ class ReplicatedLinear(Module):
             return ops.linear(x, None, weight, bias, gated=self._swiglu)
         return ops.linear_add(residual, x, weight, bias, 1.0)
 
+    def activated(self, x: Tensor, activation: PlainActivation) -> Tensor:
+        """A CPU applies the activation within the GEMM."""
+        bias = self.bias.data if self.bias else None
+        return self._build.ops.linear_activated(x, None, self.weight.data, bias, activation)
+
 
 class PatchEmbedding(ReplicatedLinear):
     """A convolution whose stride is its kernel, as a GEMM over the output of `to_patches`."""
@@ -124,11 +130,13 @@ class VisionMLP(Module):
         self._activation, self._ops = activation, build.ops
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = self.up(x)  # which applies SwiGLU itself
-        if self._activation == "quick_gelu":
+        if self._activation == "swiglu":
+            x = self.up(x)
+        elif self._activation == "quick_gelu":
+            x = self.up(x)
             x = self._ops.act_and_mul(x * 1.702, x, "sigmoid")
-        elif self._activation != "swiglu":
-            x = self._ops.gelu(x, tanh_approx=self._activation == "gelu_tanh")
+        else:
+            x = self.up.activated(x, self._activation)
         return self.down(x, residual)
 
 
@@ -156,27 +164,16 @@ class VisionAttention(Module):
         outputs = 3 * size // len(qkv_names)
         self.qkv = ReplicatedLinear(build, qkv_names, size, outputs, row_order=order)
         self.output = ReplicatedLinear(build, [output_name], size, size)
-        self.size, self._heads = size, heads
+        self.size, self._heads, self._ops = size, heads, build.ops
 
     def __call__(
         self, x: Tensor, segments: Sequence[Segments], rotations: Tensor | None, residual: Tensor
     ) -> Tensor:
         """`rotations` are RoPE's, as complex numbers: [patches, 1, head_dim / 2]."""
         qkv = self.qkv(x).view(len(x), 3 * self._heads, -1)
-        if x.is_cpu:
-            qkv = qkv.float()  # torch's attention is slow in 16 bits on most CPUs
         if rotations is not None:
-            rotated = qkv[:, : 2 * self._heads]
-            pairs = torch.view_as_complex(rotated.float().unflatten(2, (-1, 2)))
-            rotated.copy_(torch.view_as_real(pairs.mul_(rotations)).flatten(2))
-        parts, lengths = [], [number * length for number, length in segments]
-        with sdpa_kernel(_ATTENTION_KERNELS):
-            for shape, part in zip(segments, qkv.split(lengths), strict=True):
-                queries, keys, values = part.unflatten(0, shape).transpose(1, 2).chunk(3, 1)
-                attended = functional.scaled_dot_product_attention(queries, keys, values)
-                parts.append(attended.transpose(1, 2).reshape(len(part), -1))
-        attended = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
-        return self.output(attended.to(x.dtype), residual)
+            rotate(qkv[:, : 2 * self._heads], rotations)
+        return self.output(attend(*qkv.chunk(3, 1), segments, self._ops), residual)
 
 
 class VisionBlock(Module):
@@ -199,6 +196,37 @@ class VisionBlock(Module):
         """Changes `x`, [patches, hidden_size], in place."""
         self.attention(apply_norm(self.norms[0], x, self._ops), segments, rotations, residual=x)
         self.mlp(apply_norm(self.norms[1], x, self._ops), residual=x)
+
+
+def rotate(heads: Tensor, rotations: Tensor) -> None:
+    """RoPE in place, on [patches, heads, head_dim] whose neighbouring channels are pairs."""
+    pairs = torch.view_as_complex(heads.float().unflatten(2, (-1, 2)))
+    heads.copy_(torch.view_as_real(pairs.mul_(rotations)).flatten(2))
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    segments: Sequence[Segments],
+    ops: Ops,
+    scale: float | None = None,
+) -> Tensor:
+    """From [patches, heads, head_dim] each, to [patches, heads * head_dim]."""
+    scale = scale or queries.shape[2] ** -0.5
+    if queries.is_cpu:
+        lengths = [length for number, length in segments for _ in range(number)]
+        starts = torch.tensor([0, *lengths]).cumsum(0)
+        return ops.encoder_attention(queries, keys, values, starts, scale)
+    # Our Triton kernel would pad heads of 72 and 80 to 128, which FlashAttention does not.
+    parts, lengths = [], [number * length for number, length in segments]
+    each = zip(segments, *(x.split(lengths) for x in (queries, keys, values)), strict=True)
+    with sdpa_kernel(_ATTENTION_KERNELS):
+        for shape, *qkv in each:
+            q, k, v = (x.unflatten(0, shape).transpose(1, 2) for x in qkv)
+            attended = functional.scaled_dot_product_attention(q, k, v, scale=scale)
+            parts.append(attended.transpose(1, 2).reshape(prod(shape), -1))
+    return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
 
 def apply_norm(norm: Norm, x: Tensor, ops: Ops) -> Tensor:
