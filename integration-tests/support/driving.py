@@ -103,7 +103,7 @@ class Driver:
         extra_groups=(),
         host_page_counts=(),
         shared_pool=None,
-        put_image=None,
+        put_media=None,
         epoch=1,
         **options,
     ):
@@ -115,7 +115,7 @@ class Driver:
         self.steps = []
         self.in_flight = deque()
         self.launch = launch
-        self.put_image = put_image
+        self.put_media = put_media
         self.prepare_image = None
         self.sent_images = 0
 
@@ -164,7 +164,7 @@ class Driver:
 
     def schedule(self):
         scheduled = self.scheduler.schedule()
-        if self.put_image and self.send_images() and not scheduled:
+        if self.put_media and self.send_images() and not scheduled:
             return self.schedule()
         if scheduled:
             self.steps.append(scheduled.step)
@@ -176,7 +176,7 @@ class Driver:
         for entry, wanted in unsent:
             image = self.prepare_image(wanted)
             image.name, image.epoch = entry.name, self.scheduler.epoch
-            self.scheduler.encoder_cache.note_sent(entry, self.put_image(image))
+            self.scheduler.encoder_cache.note_sent(entry, self.put_media(image))
         self.sent_images += len(unsent)
         return unsent
 

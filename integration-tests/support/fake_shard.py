@@ -301,9 +301,9 @@ class ScriptedShard(FakeShard, ShardServicer):
             draft_costs=self.draft_costs,
         )
 
-    def PutImage(self, request, context):
+    def PutMedia(self, request, context):
         self.images.append(request)
-        return pb.PutImageResponse(cost=1)
+        return pb.PutMediaResponse(cost=1)
 
     def PrepareGrammar(self, request, context):
         return pb.PrepareGrammarResponse()

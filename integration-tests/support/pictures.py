@@ -2,10 +2,20 @@
 
 import base64
 from io import BytesIO
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+
+from outrider_router.inputs.media.markers import mark_url
+
+
+class Clip(NamedTuple):
+    """A video's or a recording's file."""
+
+    modality: str
+    file: bytes
 
 
 def picture(width, height, seed=0):
@@ -33,7 +43,12 @@ def data_url(image, mime="image/png"):
 
 
 def markdown(*parts):
-    return "".join(part if isinstance(part, str) else f"![]({data_url(part)})" for part in parts)
+    def text_of(one):
+        if isinstance(one, Clip):
+            return mark_url(data_url(one.file), modality=one.modality)
+        return one if isinstance(one, str) else f"![]({data_url(one)})"
+
+    return "".join(map(text_of, parts))
 
 
 def image_part(url):
@@ -46,6 +61,9 @@ def user(*parts):
     def part_of(one):
         if isinstance(one, str):
             return {"type": "text", "text": one}
+        if isinstance(one, Clip):
+            key = f"{one.modality}_url"
+            return {"type": key, key: {"url": data_url(one.file, f"{one.modality}/mp4")}}
         return one if isinstance(one, dict) else image_part(data_url(one))
 
     return {"role": "user", "content": list(map(part_of, parts))}

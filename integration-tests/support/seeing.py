@@ -84,7 +84,7 @@ class Asker:
     def add(self, parts, new_tokens, **options):
         """Having checked its tokens against transformers'."""
         choice = self.choice(parts)
-        request = self.driver.add(choice.prompt_ids, new_tokens, images=choice.images, **options)
+        request = self.driver.add(choice.prompt_ids, new_tokens, media=choice.media, **options)
         prompt_ids, request.sink.inputs = self._processor.of_parts(parts)
         assert choice.prompt_ids.tolist() == prompt_ids
         return request
@@ -99,11 +99,11 @@ class Asker:
         async def here(work):
             return work()
 
-        async def expand_images():
-            async with self._vision.expand_images([markdown(*parts)], here) as (prompt,):
+        async def expand_media():
+            async with self._vision.expand_media([markdown(*parts)], here) as (prompt,):
                 return prompt
 
-        prompt = asyncio.run(expand_images())
+        prompt = asyncio.run(expand_media())
         assert isinstance(prompt, MultimodalPrompt) or all(isinstance(part, str) for part in parts)
         limits = Limits(1, 4000, 4096, 512, 4096, 1 << 20)
         request = GenerateRequest([], pb.Sampling())

@@ -64,10 +64,10 @@ class ShardGroup:
                 stream.send(step)
             return lambda: [next(stream.results) for stream in streams][-stage_size]
 
-        def put_image(image):
-            return min(stub.PutImage(image).cost for stub in self.stubs[:stage_size])
+        def put_media(image):
+            return min(stub.PutMedia(image).cost for stub in self.stubs[:stage_size])
 
-        options |= {"put_image": put_image, "image_cache_tokens": 1024}
+        options |= {"put_media": put_media, "image_cache_tokens": 1024}
         options["host_page_counts"] = self.host_page_counts
         try:
             yield Driver(launch, page_count, epoch=self.next_epoch(), **options)

@@ -155,9 +155,11 @@ class PoolingInfo(_message.Message):
     def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
-    __slots__ = ("family", "image_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
+    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     FRAME_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TILE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -165,15 +167,34 @@ class VisionInfo(_message.Message):
     ATTENDS_BOTH_WAYS_FIELD_NUMBER: _ClassVar[int]
     family: str
     image_token_id: int
+    video_token_id: int
+    audio_token_id: int
     frame_token_ids: _containers.RepeatedScalarFieldContainer[int]
     tile_pixels: int
     tile_tokens: int
     token_pixels: int
     attends_both_ways: bool
-    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
 
-class Image(_message.Message):
-    __slots__ = ("name", "epoch", "pixels", "shape", "scales", "offsets", "order")
+class Array(_message.Message):
+    __slots__ = ("content", "shape", "dtype")
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    content: bytes
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    def __init__(self, content: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("name", "epoch", "pixels", "shape", "scales", "offsets", "order", "modality", "tensors")
+    class TensorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Array
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PIXELS_FIELD_NUMBER: _ClassVar[int]
@@ -181,6 +202,8 @@ class Image(_message.Message):
     SCALES_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
+    MODALITY_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     name: str
     epoch: int
     pixels: bytes
@@ -188,9 +211,11 @@ class Image(_message.Message):
     scales: _containers.RepeatedScalarFieldContainer[float]
     offsets: _containers.RepeatedScalarFieldContainer[float]
     order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., pixels: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., order: _Optional[_Iterable[int]] = ...) -> None: ...
+    modality: str
+    tensors: _containers.MessageMap[str, Array]
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., pixels: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., order: _Optional[_Iterable[int]] = ..., modality: _Optional[str] = ..., tensors: _Optional[_Mapping[str, Array]] = ...) -> None: ...
 
-class PutImageResponse(_message.Message):
+class PutMediaResponse(_message.Message):
     __slots__ = ("cost",)
     COST_FIELD_NUMBER: _ClassVar[int]
     cost: int
@@ -249,7 +274,14 @@ class CacheGroup(_message.Message):
     def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., page_tokens: _Optional[int] = ..., window_tokens: _Optional[int] = ..., is_chunked: _Optional[bool] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary", "image_cache_tokens", "max_image_tokens")
+    __slots__ = ("max_rows", "max_total_tokens", "max_prefill_tokens", "max_cache_tokens", "grammar_vocabulary", "image_cache_tokens", "max_image_tokens", "max_item_tokens")
+    class MaxItemTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +289,7 @@ class WarmupRequest(_message.Message):
     GRAMMAR_VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     IMAGE_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ITEM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_rows: int
     max_total_tokens: int
     max_prefill_tokens: int
@@ -264,7 +297,8 @@ class WarmupRequest(_message.Message):
     grammar_vocabulary: GrammarVocabulary
     image_cache_tokens: int
     max_image_tokens: int
-    def __init__(self, max_rows: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_prefill_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., grammar_vocabulary: _Optional[_Union[GrammarVocabulary, _Mapping]] = ..., image_cache_tokens: _Optional[int] = ..., max_image_tokens: _Optional[int] = ...) -> None: ...
+    max_item_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, max_rows: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_prefill_tokens: _Optional[int] = ..., max_cache_tokens: _Optional[int] = ..., grammar_vocabulary: _Optional[_Union[GrammarVocabulary, _Mapping]] = ..., image_cache_tokens: _Optional[int] = ..., max_image_tokens: _Optional[int] = ..., max_item_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class GrammarVocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "eos_token_ids", "vocab_size")
@@ -371,13 +405,13 @@ class ProfileResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_images", "encodes", "released_rows", "new_rows", "new_pages", "encoder_runs", "prefill", "decode", "sequences")
+    __slots__ = ("epoch", "id", "resizes", "transfers", "page_copies", "dropped_media", "encodes", "released_rows", "new_rows", "new_pages", "encoder_runs", "prefill", "decode", "sequences")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     RESIZES_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     PAGE_COPIES_FIELD_NUMBER: _ClassVar[int]
-    DROPPED_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_MEDIA_FIELD_NUMBER: _ClassVar[int]
     ENCODES_FIELD_NUMBER: _ClassVar[int]
     RELEASED_ROWS_FIELD_NUMBER: _ClassVar[int]
     NEW_ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -391,7 +425,7 @@ class Step(_message.Message):
     resizes: _containers.RepeatedCompositeFieldContainer[Resize]
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     page_copies: _containers.RepeatedCompositeFieldContainer[PageCopy]
-    dropped_images: _containers.RepeatedScalarFieldContainer[str]
+    dropped_media: _containers.RepeatedScalarFieldContainer[str]
     encodes: _containers.RepeatedCompositeFieldContainer[Encode]
     released_rows: _containers.RepeatedScalarFieldContainer[int]
     new_rows: _containers.RepeatedCompositeFieldContainer[NewRow]
@@ -400,7 +434,7 @@ class Step(_message.Message):
     prefill: Prefill
     decode: Decode
     sequences: Sequences
-    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_images: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., encoder_runs: _Optional[_Iterable[_Union[EncoderRun, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_media: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., encoder_runs: _Optional[_Iterable[_Union[EncoderRun, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
 
 class Sequences(_message.Message):
     __slots__ = ("token_ids", "token_types", "lengths", "unpooled_tokens", "traced_tokens")
@@ -480,7 +514,7 @@ class EncoderRun(_message.Message):
     def __init__(self, content: _Optional[bytes] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "images", "encoder_tokens", "unpooled_tokens")
+    __slots__ = ("row", "token_ids", "prompt_tokens", "cached_tokens", "sampling", "score_prompt", "traceparent", "adapter", "media", "encoder_tokens", "unpooled_tokens")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -489,7 +523,7 @@ class NewRow(_message.Message):
     SCORE_PROMPT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     ENCODER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     UNPOOLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     row: int
@@ -500,22 +534,38 @@ class NewRow(_message.Message):
     score_prompt: bool
     traceparent: str
     adapter: str
-    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    media: _containers.RepeatedCompositeFieldContainer[MediaSpan]
     encoder_tokens: int
     unpooled_tokens: int
-    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ..., encoder_tokens: _Optional[int] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., media: _Optional[_Iterable[_Union[MediaSpan, _Mapping]]] = ..., encoder_tokens: _Optional[int] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
 
-class ImageSpan(_message.Message):
-    __slots__ = ("name", "start", "end", "columns")
+class MediaSpan(_message.Message):
+    __slots__ = ("name", "start", "end", "token_id", "grids", "attends_both_ways")
     NAME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
-    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    GRIDS_FIELD_NUMBER: _ClassVar[int]
+    ATTENDS_BOTH_WAYS_FIELD_NUMBER: _ClassVar[int]
     name: str
     start: int
     end: int
+    token_id: int
+    grids: _containers.RepeatedCompositeFieldContainer[Grid]
+    attends_both_ways: bool
+    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., token_id: _Optional[int] = ..., grids: _Optional[_Iterable[_Union[Grid, _Mapping]]] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+
+class Grid(_message.Message):
+    __slots__ = ("rows", "columns", "times", "length")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    rows: int
     columns: int
-    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+    times: _containers.RepeatedScalarFieldContainer[int]
+    length: int
+    def __init__(self, rows: _Optional[int] = ..., columns: _Optional[int] = ..., times: _Optional[_Iterable[int]] = ..., length: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "seed", "choice_index", "watermark", "repetition_penalty", "tgi_frequency_penalty", "frequency_penalty", "presence_penalty", "whisper", "generation_rules", "dry", "logit_bias", "allowed_token_ids", "banned_sequences", "min_tokens", "end_token_ids", "grammar", "thinking_budget", "min_p", "typical_p", "top_logprobs", "logprob_token_ids", "raw_logprobs")

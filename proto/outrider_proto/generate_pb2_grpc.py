@@ -54,10 +54,10 @@ class ShardStub:
                 request_serializer=outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
                 response_deserializer=outrider__proto_dot_generate__pb2.Adapters.FromString,
                 _registered_method=True)
-        self.PutImage = channel.unary_unary(
-                '/outrider.v1.Shard/PutImage',
-                request_serializer=outrider__proto_dot_generate__pb2.Image.SerializeToString,
-                response_deserializer=outrider__proto_dot_generate__pb2.PutImageResponse.FromString,
+        self.PutMedia = channel.unary_unary(
+                '/outrider.v1.Shard/PutMedia',
+                request_serializer=outrider__proto_dot_generate__pb2.Media.SerializeToString,
+                response_deserializer=outrider__proto_dot_generate__pb2.PutMediaResponse.FromString,
                 _registered_method=True)
         self.Profile = channel.unary_unary(
                 '/outrider.v1.Shard/Profile',
@@ -104,8 +104,8 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def PutImage(self, request, context):
-        """Holds an image's pixels until steps have encoded it, or drop it. For the first stage's ranks.
+    def PutMedia(self, request, context):
+        """Holds a media item until steps have encoded it, or drop it. For the first stage's ranks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -148,10 +148,10 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=outrider__proto_dot_generate__pb2.Adapters.FromString,
                     response_serializer=outrider__proto_dot_generate__pb2.Adapters.SerializeToString,
             ),
-            'PutImage': grpc.unary_unary_rpc_method_handler(
-                    servicer.PutImage,
-                    request_deserializer=outrider__proto_dot_generate__pb2.Image.FromString,
-                    response_serializer=outrider__proto_dot_generate__pb2.PutImageResponse.SerializeToString,
+            'PutMedia': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutMedia,
+                    request_deserializer=outrider__proto_dot_generate__pb2.Media.FromString,
+                    response_serializer=outrider__proto_dot_generate__pb2.PutMediaResponse.SerializeToString,
             ),
             'Profile': grpc.unary_unary_rpc_method_handler(
                     servicer.Profile,
@@ -283,7 +283,7 @@ class Shard:
             _registered_method=True)
 
     @staticmethod
-    def PutImage(request,
+    def PutMedia(request,
             target,
             options=(),
             channel_credentials=None,
@@ -296,9 +296,9 @@ class Shard:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/outrider.v1.Shard/PutImage',
-            outrider__proto_dot_generate__pb2.Image.SerializeToString,
-            outrider__proto_dot_generate__pb2.PutImageResponse.FromString,
+            '/outrider.v1.Shard/PutMedia',
+            outrider__proto_dot_generate__pb2.Media.SerializeToString,
+            outrider__proto_dot_generate__pb2.PutMediaResponse.FromString,
             options,
             channel_credentials,
             insecure,

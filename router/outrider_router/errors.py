@@ -19,11 +19,11 @@ class PromptTooLongError(InvalidRequestError):
         self.max_tokens, self.token_count = max_tokens, token_count
 
 
-class ImageError(InvalidRequestError):
-    """An image cannot be fetched or decoded."""
+class MediaError(InvalidRequestError):
+    """An image, a video or a recording cannot be fetched or decoded."""
 
 
-class AudioError(InvalidRequestError):
+class AudioError(MediaError):
     """An audio file cannot be decoded, or is over a limit."""
 
 

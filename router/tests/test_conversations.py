@@ -14,11 +14,11 @@ import pytest
 import tiny_tokenizers
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.chat.content import ImagePlaceholders
+from outrider_router.inputs.chat.content import Placeholders
 from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.generate_request import GenerateRequest
-from outrider_router.inputs.media import image_markers
+from outrider_router.inputs.media import markers
 from outrider_router.inputs.tokenizer import ModelTokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -217,12 +217,12 @@ def test_a_result_gets_its_functions_name_if_the_template_needs_it(templates):
     [("qwen3_5_think", "<|image_pad|>", False), ("gemma3", "<start_of_image>", True)],
 )
 def test_an_image_in_a_result_reaches_the_prompt(templates, name, placeholder, moved):
-    images = ImagePlaceholders(placeholder, placeholder)
+    images = Placeholders(placeholder, placeholder)
     model = ChatTemplate(templates.tokenizer, templates.folder, None, images)
-    shot = result(1, f"word2z{image_markers.mark_url('data:shot')}word3z")
+    shot = result(1, f"word2z{markers.mark_url('data:shot')}word3z")
     messages = [*ASKED, said("assistant", tool_calls=[call(1)]), shot]
     text = templates.prompt(model.with_source(templates.source(name)), messages)
-    (before, _), urls = image_markers.split(text)
+    (before, _), urls = markers.split(text)
     assert (urls, len(WORD.findall(text))) == (["data:shot"], 4)
     assert ("word2z[image]word3z" in before) == moved
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp.abc import AbstractResolver
 
 from image_server import FILE, image_server
-from outrider_router.errors import ImageError, OverloadedError
+from outrider_router.errors import MediaError, OverloadedError
 from outrider_router.inputs.media import fetching
 from outrider_router.inputs.media.fetching import MAX_REDIRECTS, Fetcher, may_connect
 from outrider_runtime.config import OutriderConfig
@@ -79,14 +79,14 @@ def test_a_public_address_or_an_allowed_one_is_not():
 
 def test_by_default_loopback_is_refused_by_any_name(inner):
     for host in ("pictures.test", INNER, f"[::ffff:{INNER}]", "user:word@pictures.test"):
-        with pytest.raises(ImageError, match=REFUSAL) as refusal:
+        with pytest.raises(MediaError, match=REFUSAL) as refusal:
             fetch(f"http://{host}:{inner.server_port}/picture", [INNER], allow_image_network=())
         assert INNER not in str(refusal.value)
 
 
 @pytest.mark.parametrize("host", ["2130706434", "0177.0.0.2", "127.2", "0x7f000002"])
 def test_so_is_an_address_in_an_old_notation(inner, host):
-    with pytest.raises(ImageError, match="cannot be fetched"):
+    with pytest.raises(MediaError, match="cannot be fetched"):
         fetch(f"http://{host}:{inner.server_port}/picture", [INNER])
 
 
@@ -94,11 +94,11 @@ def test_the_address_that_is_connected_to_decides(outer, inner):
     named = f"http://pictures.test:{outer.server_port}"
     assert fetch(f"{named}/picture", [INNER, ALLOWED]) == FILE
     for target in (inner.url, f"http://other.test:{inner.server_port}"):
-        with pytest.raises(ImageError, match=REFUSAL):
+        with pytest.raises(MediaError, match=REFUSAL):
             fetch(f"{named}/to/{target}/picture", [ALLOWED], [INNER])
     with new_fetcher([ALLOWED], [INNER]).for_request() as download:  # its address changes
         assert asyncio.run(download(f"{named}/picture")) == FILE
-        with pytest.raises(ImageError, match=REFUSAL):
+        with pytest.raises(MediaError, match=REFUSAL):
             asyncio.run(download(f"{named}/picture"))
 
 
@@ -121,7 +121,7 @@ def test_a_proxy_of_the_environment_is_not_used(outer, inner, monkeypatch):
     ],
 )
 def test_a_download_has_limits(outer, path, cause):
-    with pytest.raises(ImageError, match=cause):
+    with pytest.raises(MediaError, match=cause):
         fetch(f"{outer.url}/{path}", max_image_fetch_size=100_000, image_fetch_timeout=1)
 
 
@@ -131,11 +131,11 @@ def test_it_may_go_up_to_them(outer):
 
 
 def test_other_failures_are_named(outer):
-    with pytest.raises(ImageError, match="host is unknown"):
+    with pytest.raises(MediaError, match="host is unknown"):
         fetch("http://pictures.test/picture", [])
-    with pytest.raises(ImageError, match="TLS"):
+    with pytest.raises(MediaError, match="TLS"):
         fetch(outer.url.replace("http", "https"))
-    with pytest.raises(ImageError, match="fetches no images"):
+    with pytest.raises(MediaError, match="fetches no images"):
         fetch(f"{outer.url}/picture", max_image_fetch_size=0)
 
 
@@ -157,5 +157,5 @@ def test_the_files_that_are_held_have_a_limit_for_each_request_and_for_all(outer
                 asyncio.run(third(url))
         with fetcher.for_request() as fourth:
             assert asyncio.run(fourth(url)) == FILE
-        with pytest.raises(ImageError, match="downloads are over"):
+        with pytest.raises(MediaError, match="downloads are over"):
             asyncio.run(first(url))

@@ -85,8 +85,12 @@ def test_every_way_of_sending_one_puts_its_tokens_in_its_place(router):
 def test_images_keep_their_order_through_a_chat(router):
     answer = {"role": "assistant", "content": "Yes"}
     prompt_of(router, chat(router, user(SMALL, picture(16, 16)), answer, user(picture(16, 48))))
-    spans = router.shard.last_row.images
-    assert [(span.end - span.start, span.columns) for span in spans] == [(8, 4), (4, 2), (12, 2)]
+    spans = router.shard.last_row.media
+    assert [(span.end - span.start, span.grids[0].columns) for span in spans] == [
+        (8, 4),
+        (4, 2),
+        (12, 2),
+    ]
 
 
 def test_other_markdown_stays_text(router):
@@ -95,13 +99,13 @@ def test_other_markdown_stays_text(router):
     prompt = prompt_of(router, chat(router, own, quoted, own))
     assert own["content"] in prompt
     assert quoted["content"] in prompt
-    assert not router.shard.last_row.images
+    assert not router.shard.last_row.media
 
 
 def test_a_typed_placeholder_is_no_image(router):
     prompt_of(router, chat(router, user("<boi><image><eoi>", SMALL, "<image>")))
     row = router.shard.last_row
-    ((start, end),) = [(span.start, span.end) for span in row.images]
+    ((start, end),) = [(span.start, span.end) for span in row.media]
     assert row.token_ids[start - 4 : end + 2] == [
         START,
         IMAGE,
@@ -164,7 +168,7 @@ def test_the_tokenizing_routes_count_them(router):
 def test_truncation_drops_whole_images_or_is_refused(router):
     parts = (SMALL, "A", fresh(), "B")
     assert prompt_of(router, generate(router, *parts, truncate=12)).endswith(f"{WRITTEN}B")
-    assert len(router.shard.last_row.images) == 1
+    assert len(router.shard.last_row.media) == 1
     assert "would cut through image 2" in generate(router, *parts, truncate=8).json()["error"]
 
 

@@ -16,7 +16,7 @@ from outrider_router.engine.ipc.channel import Channel
 from outrider_router.inputs.validation import EngineRequest, TokenizedPrompt
 from outrider_router.kv_cache.radix_tree import pack
 from outrider_router.scheduler.core_output import EngineCoreOutput
-from outrider_router.scheduler.request import Image, ImageSpan
+from outrider_router.scheduler.request import MediaItem, MediaSpan
 
 EVERY_MESSAGE = messages.ToCore | messages.CoreCall | messages.ToWorker
 
@@ -59,14 +59,14 @@ def test_messages_arrive_equal_and_in_order():
 
 
 def test_a_request_arrives_with_its_sampling_and_its_images():
-    image = Image(1, b"d" * 32, 2, b"file")
+    image = MediaItem(1, b"d" * 32, 2, b"file")
     samplings = [pb.Sampling(seed=2**64 - 1)]
-    prompt = TokenizedPrompt(pack([1, 2, 3]), [ImageSpan(image, 1, 3)], 9, samplings)
+    prompt = TokenizedPrompt(pack([1, 2, 3]), [MediaSpan(image, 1, 3)], 9, samplings)
     request = EngineRequest([prompt], frozenset({2}), b"scope", -5, True, "lora", (1, 2**47))
     ((_, got),) = map(msgspec.structs.astuple, delivered(messages.AddRequest(0, request)))
-    (span,) = got.prompts[0].images
-    assert (vars(span.image), span.start, span.end) == (vars(image), 1, 3)
-    got.prompts[0].images = prompt.images  # they are compared by identity
+    (span,) = got.prompts[0].media
+    assert (vars(span.item), span.start, span.end) == (vars(image), 1, 3)
+    got.prompts[0].media = prompt.media  # they are compared by identity
     assert got == request
 
 

@@ -13,7 +13,7 @@ CENSUS = """
 import gc, signal, sys
 KINDS = ("RequestOutput", "CompletionOutput", "OutputQueue", "GenerateRequest", "EngineRequest")
 KINDS += ("Request", "RunningRequest", "SchedulerOutput", "EventStream")
-KINDS += ("Image", "ImageSpan", "MultimodalPrompt", "PngImageFile")
+KINDS += ("Image", "MediaItem", "MediaSpan", "MultimodalPrompt", "PngImageFile")
 def census(*_):
     ours = [o for o in gc.get_objects() if "outrider" in str(type(o).__module__)]
     pictures = [o for o in gc.get_objects() if isinstance(o, sys.modules["PIL.Image"].Image)]

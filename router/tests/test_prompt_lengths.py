@@ -15,7 +15,7 @@ from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.prompt_tokens import encode_prompt
 from outrider_router.inputs.thread_pool import TieredThreadPool, body_bytes
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.scheduler.request import Image
+from outrider_router.scheduler.request import MediaItem
 from outrider_router.shard_client.limits import Limits
 from tiny_tokenizers import BOS, EOS
 
@@ -60,10 +60,10 @@ def test_each_kind_of_prompt_is_truncated_as_tokenizers_truncates(tmp_path, side
     [("left", slice(4, None), (2, 1, 3)), ("right", slice(4), (1, 1, 3))],
 )
 def test_truncation_may_drop_an_image_but_not_cut_one(side, kept, expected):
-    images = [Image(number, b"", 2, b"", 0, False) for number in (1, 2)]
-    prompt, token_ids = MultimodalPrompt("", images, [1, 0, 1], 9), [9, 9, 9, 5, 5, 9, 9, 9]
+    images = [MediaItem(number, b"", 2, b"", 9) for number in (1, 2)]
+    prompt, token_ids = MultimodalPrompt("", images, [1, 0, 1]), [9, 9, 9, 5, 5, 9, 9, 9]
     (span,) = prompt.spans(token_ids[kept], side)
-    assert (span.image.number, span.start, span.end) == expected
+    assert (span.item.number, span.start, span.end) == expected
     with pytest.raises(InvalidRequestError, match=f"cut through image {expected[0]}"):
         prompt.spans([9, 9], side)
 

@@ -14,7 +14,7 @@ from multi_group_shard import MultiGroupShard
 from outrider_proto import generate_pb2 as pb
 from outrider_router.scheduler.crash_isolation import MAX_FAILED_STEPS
 from outrider_router.scheduler.encoder_cache import MAX_UNENCODED
-from outrider_router.scheduler.request import Image, ImageSpan
+from outrider_router.scheduler.request import MediaItem, MediaSpan
 from shared_pools import OverlaidShard, shared_options
 
 IMAGE = 50
@@ -44,7 +44,7 @@ class SeeingShard(MultiGroupShard):
 
     def _apply(self, step):
         self.pictures = {name: one for name, one in self.pictures.items() if one[1] >= step.epoch}
-        for name in step.dropped_images:
+        for name in step.dropped_media:
             self.pictures.pop(name, None)
         for encode in step.encodes:
             assert encode.name in self.pictures
@@ -55,16 +55,19 @@ class SeeingShard(MultiGroupShard):
         super()._apply(step)
         for new in step.new_rows:
             row = self.rows[new.row]
-            row.images = new.images
-            for span in new.images:
+            row.media = new.media
+            for span in new.media:
                 assert set(row.tokens[span.start : span.end]) == {IMAGE}
-                row.tokens[span.start : span.end] = [span.columns] * (span.end - span.start)
+                row.tokens[span.start : span.end] = [span.token_id] * (span.end - span.start)
 
     def _write(self, work):
         for row, count in work:
             start, end = row.computed, row.computed + count
-            for span in (s for s in row.images if s.start < end and start < s.end):
-                assert (self.pictures[span.name][0], self.cost_left[span.name]) == (span.columns, 0)
+            for span in (s for s in row.media if s.start < end and start < s.end):
+                assert (self.pictures[span.name][0], self.cost_left[span.name]) == (
+                    span.token_id,
+                    0,
+                )
                 assert not self._is_indivisible or (start <= span.start and span.end <= end)
         super()._write(work)
 
@@ -85,7 +88,7 @@ class ImageRig(Rig):
                 window_group(size, -(-(size + 7) // shape[1]) + 4) if size else FULL_GROUP
                 for size in windows
             ]
-        super().__init__(*shape, new_shard, image_cache_tokens=capacity, put_image=True, **more)
+        super().__init__(*shape, new_shard, image_cache_tokens=capacity, put_media=True, **more)
         self.broken = set()
         self._capacity, self._is_indivisible = capacity, is_indivisible
         self._adds_pictures = seed is not None
@@ -101,13 +104,13 @@ class ImageRig(Rig):
             size, room = size_of(picture), self._capacity - sum(b - a for _, a, b in spans)
             if picture >= FIRST_PICTURE and size <= min(len(prompt) - at, room):
                 digest = hashlib.sha256(b"%d" % picture).digest()
-                image = Image(len(spans) + 1, digest, size, b"", picture, self._is_indivisible)
-                spans.append(ImageSpan(image, at, at + size))
+                image = MediaItem(len(spans) + 1, digest, size, b"", picture, self._is_indivisible)
+                spans.append(MediaSpan(image, at, at + size))
                 meant += [picture] * size
             else:
                 meant.append(picture % 3)
         typed = [IMAGE if token >= FIRST_PICTURE else token for token in meant]
-        request = super().add(typed, *others, images=spans, **options)
+        request = super().add(typed, *others, media=spans, **options)
         request.sink.prompt = meant
         return request
 
@@ -118,9 +121,9 @@ class ImageRig(Rig):
         if not self._on_the_way or self._draw.random() < 0.5:
             return bool(self._on_the_way)
         entry, wanted, epoch = self._on_the_way.pop(self._draw.randrange(len(self._on_the_way)))
-        image = pb.Image(name=entry.name, shape=[wanted.columns])
+        image = pb.Media(name=entry.name, shape=[wanted.token_id])
         if image.shape[0] in self.broken:
-            self.scheduler.reject_image(entry, "broken")
+            self.scheduler.reject_media(entry, "broken")
         else:
             self.scheduler.encoder_cache.note_sent(entry, self.shard.put(image, epoch))
         return True
@@ -187,10 +190,10 @@ def test_the_histories_reach_hits_evictions_and_preemptions():
     rig = ImageRig(32, 2, seed=0, capacity=16, max_prefill_tokens=5)
     requests = run_history(rig, random.Random(0), 200, depth=3, failure_rate=0)
     rows = [row for step in rig.steps for row in step.new_rows]
-    assert 20 < rig.sent_images < sum(len(request.images) for request in requests) / 2
-    assert any(step.dropped_images for step in rig.steps)
-    assert any(row.images and len(row.token_ids) > row.prompt_tokens for row in rows)
-    assert any(span.start < row.cached_tokens < span.end for row in rows for span in row.images)
+    assert 20 < rig.sent_images < sum(len(request.media) for request in requests) / 2
+    assert any(step.dropped_media for step in rig.steps)
+    assert any(row.media and len(row.token_ids) > row.prompt_tokens for row in rows)
+    assert any(span.start < row.cached_tokens < span.end for row in rows for span in row.media)
 
 
 def test_an_image_is_sent_only_if_neither_cache_has_it():
@@ -222,7 +225,7 @@ def test_a_small_image_passes_a_large_one():
     for (entry, wanted), work in zip(
         rig.scheduler.encoder_cache.take_unsent(), (400, 8), strict=True
     ):
-        rig.shard.put(pb.Image(name=entry.name, shape=[wanted.columns]), rig.scheduler.epoch)
+        rig.shard.put(pb.Media(name=entry.name, shape=[wanted.token_id]), rig.scheduler.epoch)
         rig.shard.cost_left[entry.name] = work
         rig.scheduler.encoder_cache.note_sent(entry, work)
     while not small.finished:
@@ -283,7 +286,7 @@ def test_an_image_that_keeps_crashing_the_shard_fails_alone(depth):
     while rig.top_up(depth):
         (scheduled, _), *_ = rig.in_flight
         if any(
-            one.name.startswith(culprit.images[1].image.digest.hex())
+            one.name.startswith(culprit.media[1].item.digest.hex())
             for one in scheduled.step.encodes
         ):
             rig.crash()

@@ -16,7 +16,7 @@ from outrider_router.inputs.text_blocks import BlockSplitter
 from outrider_router.inputs.token_cache import TokenCache
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.validation import validate
-from outrider_router.scheduler.request import Image
+from outrider_router.scheduler.request import MediaItem
 from outrider_router.shard_client.limits import Limits
 
 PUBLISHED = [
@@ -110,7 +110,7 @@ def test_what_keeps_prefixes_apart_keeps_texts_apart(tokenizer, read, name):
         read.clear()
         prompt, fields = SYSTEM + FIRST, {name: value}
         if fields.pop("image", None):
-            prompt = MultimodalPrompt(prompt, [Image(1, value.encode(), 1, b"")], [0, 0], 999)
+            prompt = MultimodalPrompt(prompt, [MediaItem(1, value.encode(), 1, b"", 999)], [0, 0])
         request = GenerateRequest([SYSTEM + FIRST], pb.Sampling(), **fields)
         validate(request, [prompt], tokenizer, LIMITS, cache)
         return SYSTEM not in read

@@ -63,8 +63,8 @@ def serve(device):
         for cache in runner.caches:
             cache.fill_(torch.nan)
         runner.reset()
-        if runner.images:
-            runner.images.features.fill_(torch.nan)
+        if runner.media:
+            runner.media.features.fill_(torch.nan)
 
         @torch.no_grad()  # as on a shard's launch thread
         def launch(step):
@@ -80,7 +80,7 @@ def serve(device):
             max_row_tokens=max_total_tokens,
             costs=costs,
             draft_costs=draft_costs,
-            put_image=runner.images and runner.images.put,
+            put_media=runner.media and runner.media.put,
             image_cache_tokens=image_cache_tokens,
             host_page_counts=host_page_counts,
             **needs_of(model.traits, extra_page_count) | {"adapter_slots": slot_count},

@@ -29,7 +29,7 @@ def noting(function):
         return function(*arguments)
     return noted
 
-for name in ("__init__", "Info", "Warmup", "PutImage", "SetAdapters", "Profile", "_launch"):
+for name in ("__init__", "Info", "Warmup", "PutMedia", "SetAdapters", "Profile", "_launch"):
     setattr(ShardService, name, noting(getattr(ShardService, name)))
 DeviceEvent.wait = noting(DeviceEvent.wait)
 """
@@ -82,8 +82,8 @@ def test_every_thread_that_serves_has_the_shards_device(checkpoint, run_first):
         with group.driver() as driver:
             driver.generate(random_prompts([5]), 3)
         (stub,) = group.stubs
-        calls = (stub.PutImage, stub.SetAdapters, stub.Profile)
-        for call, request in zip(calls, (pb.Image, pb.Adapters, pb.ProfileRequest), strict=True):
+        calls = (stub.PutMedia, stub.SetAdapters, stub.Profile)
+        for call, request in zip(calls, (pb.Media, pb.Adapters, pb.ProfileRequest), strict=True):
             with pytest.raises(grpc.RpcError):  # this shard has none of them
                 call(request())
         noted = set(

@@ -79,7 +79,7 @@ def test_each_family_matches_in_float32(see, checkpoint, name):
 
     driver = asker.driver
     rows = [new for step in driver.steps for new in step.new_rows]
-    resumes = any(s.start < row.cached_tokens < s.end for row in rows for s in row.images)
+    resumes = any(s.start < row.cached_tokens < s.end for row in rows for s in row.media)
     cuts = any(chunk[-1] == IMAGE and rest[:1] == [IMAGE] for chunk, rest in chunks_of(driver))
     assert (resumes, cuts) == (name != "gemma3",) * 2
 
@@ -145,7 +145,7 @@ def test_a_second_question_computes_none_of_the_image(see, checkpoint, name):
         asker.ask([lead, WIDE, QUESTION], new_tokens=2)
         request = asker.add([lead, WIDE, "No!"], 3)
         asker.driver.finish_all()
-        assert request.sink.cached_tokens >= request.images[0].end
+        assert request.sink.cached_tokens >= request.media[0].end
         outputs.append(request.sink)
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
@@ -155,18 +155,18 @@ def test_every_size_has_the_tokens_that_transformers_gives_it(see, checkpoint, n
     asker, sides = see(checkpoint(name)), (1, 7, 16, 31, 32, 33, 49, 64, 65, 131, 199)
     for width in sides:
         for height in sides:
-            (span,) = asker.add([picture(width, height), "?"], 1).images
-            asker.driver.prepare_image(span.image)  # which checks the tiles against the tokens
+            (span,) = asker.add([picture(width, height), "?"], 1).media
+            asker.driver.prepare_image(span.item)  # which checks the tiles against the tokens
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen2-vl", "gemma3"])
 def test_an_image_token_that_is_typed_stays_text(see, checkpoint, name):
     asker = see(checkpoint(name))
     typed = asker.choice(["<image>", WIDE, "<image><image>", SMALL, "<image>?"])
-    assert typed.prompt_ids.count(IMAGE) == 4 + sum(s.image.token_count for s in typed.images)
+    assert typed.prompt_ids.count(IMAGE) == 4 + sum(s.item.token_count for s in typed.media)
     plain = asker.choice(["1", WIDE, "11", SMALL, "1?"])
-    assert [span[1:] for span in typed.images] == [span[1:] for span in plain.images]
-    output = asker.driver.add(typed.prompt_ids, 3, images=typed.images).sink
+    assert [span[1:] for span in typed.media] == [span[1:] for span in plain.media]
+    output = asker.driver.add(typed.prompt_ids, 3, media=typed.media).sink
     asker.driver.finish_all()
     assert torch.tensor(output.logprobs).isfinite().tolist() == [True] * 3
 

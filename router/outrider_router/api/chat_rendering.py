@@ -55,7 +55,7 @@ async def count_prompt_tokens(
     """With its images, and also if it is too long to run. It may stop once past `stop_after`."""
     engine, tokenizer = app_state.engine, app_state.engine.tokenizer
     with engine.count_request():
-        async with engine.expand_images([prompt]) as (found,):
+        async with engine.expand_media([prompt]) as (found,):
             whole = found.prompt if isinstance(found, MultimodalPrompt) else prompt
         text = whole.text if isinstance(whole, TemplatedPrompt) else whole
         limit = max(MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * engine.limits.max_input_tokens)

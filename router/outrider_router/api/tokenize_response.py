@@ -61,7 +61,7 @@ class TokenizeResponse(Response):
     async def _send(self, send: Send) -> None:
         engine, prompt = self._engine, self._prompt
         with engine.count_request():
-            async with engine.expand_images([prompt]) as (found,):
+            async with engine.expand_media([prompt]) as (found,):
                 prompt = found.prompt if isinstance(found, MultimodalPrompt) else prompt
             text = prompt.text if isinstance(prompt, TemplatedPrompt) else prompt
             if len(text) > MAX_CHARACTERS:

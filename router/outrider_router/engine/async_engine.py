@@ -170,13 +170,13 @@ class AsyncEngine:
             stack.callback(self._output_queues.remove, collector)
             return await collector.result(request, info)
 
-    def expand_images(
+    def expand_media(
         self, prompts: Sequence[Prompt]
     ) -> AbstractAsyncContextManager[Sequence[Prompt | MultimodalPrompt]]:
         """With their images written out as tokens."""
         if self._vision is None:
             return nullcontext(prompts)
-        return self._vision.expand_images(prompts, self.run_in_thread)
+        return self._vision.expand_media(prompts, self.run_in_thread)
 
     def drain(self, seconds: float) -> None:
         """Open requests get this long to finish. Shards that are lost now are not waited for."""
@@ -206,7 +206,7 @@ class AsyncEngine:
         self, request: GenerateRequest, trace: Trace, stack: AsyncExitStack
     ) -> EngineRequest:
         with trace.span("validate") as parent:
-            prompts = await stack.enter_async_context(self.expand_images(request.prompts))
+            prompts = await stack.enter_async_context(self.expand_media(request.prompts))
             with trace.span("tokenize", parent):
                 work = partial(
                     validate, request, prompts, self.tokenizer, self.limits, self._token_cache

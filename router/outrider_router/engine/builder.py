@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.engine.client import EngineInfo, ModelLocation
-from outrider_router.engine.image_sender import ImageDecoder
+from outrider_router.engine.media_sender import MediaDecoder
 from outrider_router.engine.replica import Replica
 from outrider_router.engine.replica_pool import ReplicaPool
-from outrider_router.inputs.chat.content import ImagePlaceholders
+from outrider_router.inputs.chat.content import Placeholders
 from outrider_router.inputs.chat.template import ChatTemplate
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.shard_client.client import ShardClient
@@ -79,7 +79,7 @@ class EngineBuilder:
         metrics.fit_buckets(limits)
         vision = self.multimodal_processor(smallest.info)
         decoder = (
-            ImageDecoder(vision.prepare, config.request.validation_workers) if vision else None
+            MediaDecoder(vision.prepare, config.request.validation_workers) if vision else None
         )
         replicas = [
             Replica(shards, result or smallest, config, decoder, is_up=result is not None)
@@ -96,9 +96,12 @@ class EngineBuilder:
             return request
         if vision := self.multimodal_processor(info):
             request.image_cache_tokens = config.multimodal.image_cache_tokens
-            request.max_image_tokens = min(
-                vision.layout.max_tokens, config.multimodal.image_cache_tokens
-            )
+            for modality, layout in vision.layouts.items():
+                tokens = min(layout.max_tokens, config.multimodal.image_cache_tokens)
+                if modality == "image":
+                    request.max_image_tokens = tokens
+                else:
+                    request.max_item_tokens[modality] = tokens
         if not config.request.disable_grammar_support and (
             found := _grammar_vocabulary(tokenizer, info)
         ):
@@ -108,9 +111,10 @@ class EngineBuilder:
     def chat_template(
         self, vision: "MultimodalProcessor | None", no_vision_reason: str = ""
     ) -> ChatTemplate:
-        placeholders = (
-            ImagePlaceholders(vision.layout.placeholder, vision.layout.framed) if vision else None
-        )
+        placeholders = {
+            modality: Placeholders(layout.placeholder, layout.framed)
+            for modality, layout in (vision.layouts if vision else {}).items()
+        }
         config = self.config.model
         return ChatTemplate(
             self.tokenizer,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.image_sender import ImageDecoder, ImageSender
+from outrider_router.engine.media_sender import MediaDecoder, MediaSender
 from outrider_router.engine.step_loop import StepLoop
 from outrider_router.scheduler.encoder_scheduler import AnyScheduler, EncoderScheduler
 from outrider_router.scheduler.scheduler import Scheduler
@@ -32,7 +32,7 @@ class Replica:
         shards: ShardClient,
         warmup: WarmupResult,
         config: OutriderConfig,
-        decoder: ImageDecoder | None,
+        decoder: MediaDecoder | None,
         *,
         is_up: bool,
     ) -> None:
@@ -52,8 +52,8 @@ class Replica:
         )
         if info.stage_count > 1 and info.epoch:  # a step takes up what the last router has left
             self.scheduler.resume(warmup.new_kv_cache_manager(config), info.epoch + 1)
-        images = ImageSender(self.scheduler, decoder, shards.put_image) if decoder else None
-        self.step_loop = StepLoop(self.scheduler, images)
+        media = MediaSender(self.scheduler, decoder, shards.put_media) if decoder else None
+        self.step_loop = StepLoop(self.scheduler, media)
 
     async def run(self) -> None:
         """Until its shards are lost."""

@@ -203,7 +203,7 @@ def _requests(message: EngineRequest, sinks: Iterator[OutputSink]) -> Iterator[R
             group=message.group,
             score_prompt=message.score_prompt,
             traceparent="" if index else message.traceparent,
-            images=prompt.images,
+            media=prompt.media,
             encoder_input=prompt.encoder_input,
             sequences=prompt.sequences,
             unpooled_tokens=prompt.unpooled_tokens,

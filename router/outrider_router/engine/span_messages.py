@@ -9,13 +9,13 @@ import msgspec
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.renderer import Chat
 from outrider_router.inputs.generate_request import Prompt, TemplatedPrompt
-from outrider_router.inputs.media import image_markers
+from outrider_router.inputs.media import markers
 from outrider_router.outputs.chat_events import MessagePart, Reasoning, ToolCall
 from outrider_router.telemetry.content import Content
 
 _Json = dict[str, Any]
 
-_DATA_URL = re.compile(r"data:(image/[\w.+-]{1,32})[;,]", re.IGNORECASE)
+_DATA_URL = re.compile(r"data:((?:image|video|audio)/[\w.+-]{1,32})[;,]", re.IGNORECASE)
 # Without the credentials, the query and the fragment, any of which may grant access.
 _WEB_URL = re.compile(r"(https?://)(?:[^/?#]*@)?([^?#]*)", re.IGNORECASE)
 
@@ -67,20 +67,20 @@ def _input_message(message: Message) -> _Json:
 
 def _content_parts(text: str, *, with_markdown: bool) -> Iterator[_Json]:
     if with_markdown:
-        text = image_markers.from_markdown(text, needs_scheme=True)
-    segments, urls = image_markers.split(text)
+        text = markers.from_markdown(text, needs_scheme=True)
+    segments, urls = markers.split(text)
     for segment, url in zip(segments, [*urls, None], strict=True):
         if segment:
             yield {"type": "text", "content": segment}
         if url is not None:
-            yield _image(image_markers.read_detail(url)[0])
+            yield _media(*markers.source_of(url)[:2])
 
 
-def _image(url: str) -> _Json:
+def _media(url: str, modality: str) -> _Json:
     if web := _WEB_URL.match(url):
-        return {"type": "uri", "modality": "image", "uri": web[1] + web[2]}
+        return {"type": "uri", "modality": modality, "uri": web[1] + web[2]}
     data = _DATA_URL.match(url)
-    return {"type": "blob", "modality": "image", "mime_type": data and data[1], "content": ""}
+    return {"type": "blob", "modality": modality, "mime_type": data and data[1], "content": ""}
 
 
 def _tool_call(call_id: str, name: str, arguments: str | _Json) -> _Json:

@@ -6,7 +6,7 @@ import math
 import time
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.engine.image_sender import ImageSender
+from outrider_router.engine.media_sender import MediaSender
 from outrider_router.scheduler.encoder_scheduler import AnyScheduler
 from outrider_router.scheduler.request import Request
 from outrider_router.shard_client.client import StepStream
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 class StepLoop:
     """Drives one replica's scheduler. Requests may come at any time, and advance during `run`."""
 
-    def __init__(self, scheduler: AnyScheduler, images: ImageSender | None = None) -> None:
+    def __init__(self, scheduler: AnyScheduler, media: MediaSender | None = None) -> None:
         self._scheduler = scheduler
-        self._images = images
+        self._media = media
         self._stream: StepStream | None = None
         self._step_seconds = _ROUND_TRIP_SECONDS
         self._last_result_at = -math.inf
@@ -40,7 +40,7 @@ class StepLoop:
 
     def cancel(self, request: Request) -> None:
         self._scheduler.finish_request(request)
-        if request.images:  # it may leave room for others', with no step in flight
+        if request.media:  # it may leave room for others', with no step in flight
             asyncio.get_running_loop().call_soon(self._send_steps)
 
     async def run(self, stream: StepStream) -> None:
@@ -51,8 +51,8 @@ class StepLoop:
             await stream.run(self._on_result)
         finally:
             self._stream = None
-            if self._images:
-                self._images.cancel()
+            if self._media:
+                self._media.cancel()
             for scheduled in self._scheduler.in_flight:
                 metrics.count_failed_step(scheduled.step)
 
@@ -68,8 +68,8 @@ class StepLoop:
                 break
             self._stream.send(scheduled.step)
             metrics.count_scheduled_step(scheduled.step, time.perf_counter() - started_at)
-        if self._images and self._stream is not None:
-            self._images.send_pending(on_done=self._send_steps)
+        if self._media and self._stream is not None:
+            self._media.send_pending(on_done=self._send_steps)
 
     def _on_result(self, result: pb.StepResult) -> None:
         now = time.perf_counter()

@@ -19,7 +19,7 @@ from outrider_router.inputs.token_cache import TokenCache
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.kv_cache.checkpoints import MessageEnds
 from outrider_router.kv_cache.radix_tree import TokenIds, pack
-from outrider_router.scheduler.request import EncoderPrompt, ImageSpan, PackedSequences
+from outrider_router.scheduler.request import EncoderPrompt, MediaSpan, PackedSequences
 from outrider_router.shard_client.limits import Limits
 
 _MAX_BAD_WORD_TOKENS = 4096
@@ -30,7 +30,7 @@ class TokenizedPrompt(msgspec.Struct):
     """One prompt of an `EngineRequest`."""
 
     prompt_ids: TokenIds
-    images: Sequence[ImageSpan]
+    media: Sequence[MediaSpan]
     max_new_tokens: int
     samplings: list[pb.Sampling]  # one for each choice
     message_ends: MessageEnds = MessageEnds()
@@ -112,7 +112,7 @@ def validate(
             else None
         )
         token_ids = packed_ids(encode_prompt(plain, request, tokenizer, limits, cached), limits)
-        images = (
+        media = (
             prompt.spans(token_ids, request.truncation_side)
             if isinstance(prompt, MultimodalPrompt)
             else ()
@@ -123,7 +123,7 @@ def validate(
         samplings = list(_seeded(sampling, request))
         ends = find_message_ends(row_ids, tokenizer.eos_ids, reasoning_start_id)
         tokenized.append(
-            TokenizedPrompt(token_ids, images, new_tokens, samplings, ends, encoder_input)
+            TokenizedPrompt(token_ids, media, new_tokens, samplings, ends, encoder_input)
         )
     return EngineRequest(tokenized, end_ids, scope, request.priority, request.score_prompt)
 
@@ -136,8 +136,8 @@ def _decoder_ids(prompt_ids: TokenIds, encoder_input: EncoderPrompt | None) -> T
 
 def _text_scope(request: GenerateRequest, prompt: Prompt | MultimodalPrompt) -> bytes:
     """Whatever else keeps equal texts apart in the prefix cache. `model` may name an adapter."""
-    images = prompt.images if isinstance(prompt, MultimodalPrompt) else ()
-    parts = (request.cache_salt, request.model, request.adapter_id, [i.digest for i in images])
+    media = prompt.items if isinstance(prompt, MultimodalPrompt) else ()
+    parts = (request.cache_salt, request.model, request.adapter_id, [i.digest for i in media])
     return hashlib.sha256(repr(parts).encode()).digest()
 
 

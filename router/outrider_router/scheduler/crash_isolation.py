@@ -87,7 +87,7 @@ class CrashIsolator:
             return
         # An image may take many steps, so ordinary ones come between them.
         image = next(self._encoder_cache.to_encode(), None)
-        if not (image and image.isolated_user and self._builder.images_go_first):
+        if not (image and image.isolated_user and self._builder.media_go_first):
             self._builder.build(output)
         if image and image.isolated_user and not (output.has_work or in_flight):
             budget = self._builder.budget(DecodeLoad(len(self._batch.running)))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count, takewhile
 
 from outrider_router.scheduler.fair_queue import FairQueue
-from outrider_router.scheduler.request import Image, ImageSpan, Request
+from outrider_router.scheduler.request import MediaItem, MediaSpan, Request
 
 MAX_UNENCODED = 16  # their pixels take far more memory than their files
 
@@ -39,9 +39,9 @@ class EncoderCache:
         self._sorts_by_cost = True
         # A request that waits is first without room, then holds its images, and then is ready.
         # It goes on holding them, queued or running, until their tokens are scheduled.
-        self._waiting: dict[Request, list[ImageSpan]] = {}  # with those that each one needs
+        self._waiting: dict[Request, list[MediaSpan]] = {}  # with those that each one needs
         self._without_room = FairQueue()
-        self._held: dict[Request, list[tuple[ImageSpan, EncoderCacheEntry]]] = {}
+        self._held: dict[Request, list[tuple[MediaSpan, EncoderCacheEntry]]] = {}
         self._ready: dict[Request, None] = {}
         self.clear()
 
@@ -63,16 +63,16 @@ class EncoderCache:
         self._entries: dict[bytes, EncoderCacheEntry] = {}
         self._idle: OrderedDict[EncoderCacheEntry, None] = OrderedDict()  # the longest unused first
         self._unencoded: dict[EncoderCacheEntry, None] = {}
-        self._unsent: list[tuple[EncoderCacheEntry, Image]] = []
+        self._unsent: list[tuple[EncoderCacheEntry, MediaItem]] = []
         self._dropped: list[str] = []
         self._tokens = self._idle_tokens = 0
 
     def hold(self, request: Request, start: int) -> bool:
         """Hold the images that it needs from `start` on. If False, it waits for `take_ready`."""
-        if not (needed := [span for span in request.images if span.end > start]):
+        if not (needed := [span for span in request.media if span.end > start]):
             self.release(request)
             return True
-        entries = [self._entries.get(request.image_key(span)) for span in needed]
+        entries = [self._entries.get(request.media_key(span)) for span in needed]
         # Hits would otherwise keep the room from a request that needs much of it.
         may_pass = request in self._held or not self._lacks_room()
         self.release(request)
@@ -86,7 +86,7 @@ class EncoderCache:
             self._without_room.add(request)
         return False
 
-    def names(self, request: Request) -> dict[ImageSpan, str]:
+    def names(self, request: Request) -> dict[MediaSpan, str]:
         return {span: entry.name for span, entry in self._held.get(request, ())}
 
     def release(self, request: Request) -> None:
@@ -120,7 +120,7 @@ class EncoderCache:
             del self._waiting[request]
         return ready
 
-    def take_unsent(self) -> list[tuple[EncoderCacheEntry, Image]]:
+    def take_unsent(self) -> list[tuple[EncoderCacheEntry, MediaItem]]:
         """Answer each with `note_sent` or `abandon`."""
         unsent, self._unsent = self._unsent, []
         return unsent
@@ -130,7 +130,7 @@ class EncoderCache:
             entry.cost_left = cost
             self._retire_if_unused(entry)
 
-    def abandon(self, entry: EncoderCacheEntry) -> list[tuple[Request, ImageSpan]]:
+    def abandon(self, entry: EncoderCacheEntry) -> list[tuple[Request, MediaSpan]]:
         """Returns its holders, which must be released."""
         if entry not in self._unencoded:
             return []
@@ -162,26 +162,26 @@ class EncoderCache:
                 self._note_if_ready(request)
 
     def _missing(self, request: Request) -> bool:
-        return any(request.image_key(span) not in self._entries for span in self._waiting[request])
+        return any(request.media_key(span) not in self._entries for span in self._waiting[request])
 
     def _lacks_room(self) -> bool:
         """Whether the first request that waits for room still does not fit."""
         if (first := self._without_room.first) is None:
             return False
-        sizes = {first.image_key(span): span.image.token_count for span in self._waiting[first]}
+        sizes = {first.media_key(span): span.item.token_count for span in self._waiting[first]}
         entries = ((self._entries.get(key), size) for key, size in sizes.items())
         more = sum(size for entry, size in entries if entry is None or entry in self._idle)
         return self._tokens - self._idle_tokens + more > self._capacity_tokens
 
-    def _take_room(self, request: Request, spans: list[ImageSpan]) -> None:
+    def _take_room(self, request: Request, spans: list[MediaSpan]) -> None:
         self._held[request] = []
         for span in spans:
-            if (entry := self._entries.get(key := request.image_key(span))) is None:
-                name = f"{span.image.digest.hex()}-{next(self._serials)}"
-                entry = self._entries[key] = EncoderCacheEntry(key, name, span.image.token_count)
+            if (entry := self._entries.get(key := request.media_key(span))) is None:
+                name = f"{span.item.digest.hex()}-{next(self._serials)}"
+                entry = self._entries[key] = EncoderCacheEntry(key, name, span.item.token_count)
                 self._tokens += entry.token_count
                 self._unencoded[entry] = None
-                self._unsent.append((entry, span.image))
+                self._unsent.append((entry, span.item))
             elif entry in self._idle:
                 del self._idle[entry]
                 self._idle_tokens -= entry.token_count

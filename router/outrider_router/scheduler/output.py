@@ -10,7 +10,7 @@ from outrider_router.kv_cache.radix_tree import TokenIds
 from outrider_router.kv_cache.score_cache import Scoring
 from outrider_router.kv_cache.shared_prefixes import SharedPrefixGroup
 from outrider_router.scheduler.core_output import EngineCoreOutput
-from outrider_router.scheduler.request import ImageSpan, Request, RunningRequest
+from outrider_router.scheduler.request import MediaSpan, Request, RunningRequest
 from outrider_router.scheduler.speculation_policy import DraftPolicy
 from outrider_router.scheduler.step_budget import DecodeSteps
 
@@ -55,16 +55,13 @@ class SchedulerOutput:
         self.encodes_for.append(request)
 
     def add_row(
-        self, request: Request, state: RunningRequest, image_names: Mapping[ImageSpan, str]
+        self, request: Request, state: RunningRequest, media_names: Mapping[MediaSpan, str]
     ) -> None:
-        images = [
-            pb.ImageSpan(name=image_names.get(s), start=s.start, end=s.end, columns=s.image.columns)
-            for s in request.images
-        ]
+        media = [_span_message(span, media_names.get(span)) for span in request.media]
         self.step.page_copies.extend(state.allocation.copies)
         new_row = self.step.new_rows.add(
             row=state.row,
-            images=images,
+            media=media,
             encoder_tokens=request.encoder_input.token_count if request.encoder_input else 0,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=state.scheduled_tokens,
@@ -178,3 +175,14 @@ def _serialized_ids(token_ids: TokenIds) -> bytes:
         header.append(length & 0x7F | 0x80)
         length >>= 7
     return bytes([*header, length]) + content
+
+
+def _span_message(span: MediaSpan, name: str | None) -> pb.MediaSpan:
+    return pb.MediaSpan(
+        name=name,
+        start=span.start,
+        end=span.end,
+        token_id=span.item.token_id,
+        grids=[pb.Grid(**grid._asdict()) for grid in span.item.grids],
+        attends_both_ways=span.item.is_indivisible,
+    )

@@ -17,29 +17,45 @@ _NO_LIMIT = 2**32
 _NO_TOKEN_ID = 2**63
 
 
-@dataclass(frozen=True, eq=False)
-class Image:
-    """An image of a prompt, not yet decoded."""
+class Grid(NamedTuple):
+    """As `pb.Grid`."""
 
-    number: int  # in the client's request
-    digest: bytes  # of the file
+    rows: int
+    columns: int
+    times: tuple[int, ...] = (0,)
+    length: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class MediaItem:
+    """An image, a video or a recording of a prompt, not yet decoded."""
+
+    number: int  # among those of its modality in the client's request
+    digest: bytes  # of the file, and of how it is read
     token_count: int
     file: bytes
-    columns: int = 0  # as in `pb.ImageSpan`
+    token_id: int = 0
     is_indivisible: bool = False
-    longest_side: int | None = None  # in pixels; a larger picture is shrunk to it first
+    modality: str = "image"
+    grids: tuple[Grid, ...] = ()
+    low_detail: bool = False
+    notes: bytes = b""  # what its layout has learned from the header
+
+    @property
+    def label(self) -> str:
+        return f"{self.modality} {self.number}"
 
 
-class ImageSpan(NamedTuple):
-    """Where an image is in a prompt: from its first token to after its last."""
+class MediaSpan(NamedTuple):
+    """Where an item is in a prompt: from its first token to after its last."""
 
-    image: Image
+    item: MediaItem
     start: int
     end: int
 
     def keys(self) -> TokenIds:
         """What stands for its tokens in the prefix cache: its hash, repeated."""
-        words = pack([word | _NO_TOKEN_ID for word in memoryview(self.image.digest).cast("Q")])
+        words = pack([word | _NO_TOKEN_ID for word in memoryview(self.item.digest).cast("Q")])
         return (words * (self.end - self.start))[: self.end - self.start]
 
 
@@ -94,7 +110,7 @@ class CrashRecord:
 class Request:
     """One sequence to generate: a prompt with one choice, from its arrival to its last token."""
 
-    tokens: TokenIds  # the prompt, then the outputs received; images become their `keys`
+    tokens: TokenIds  # the prompt, then the outputs received; media become their `keys`
     max_total_tokens: int
     sampling: pb.Sampling
     sink: OutputSink
@@ -105,7 +121,7 @@ class Request:
     is_fork: bool = False  # it has the prompt of the choice before it
     score_prompt: bool = False
     traceparent: str = ""  # for the shard's spans
-    images: Sequence[ImageSpan] = ()
+    media: Sequence[MediaSpan] = ()
     encoder_input: EncoderPrompt | None = None  # then `tokens` are the decoder's
     message_ends: MessageEnds = field(default_factory=MessageEnds)
     sequences: PackedSequences | None = None  # for a pooling encoder
@@ -118,15 +134,15 @@ class Request:
     crash_record: CrashRecord | None = None
     admissions: int = 0
     finished: bool = False
-    _prompt_ids: TokenIds = field(init=False)  # as far as images go
+    _prompt_ids: TokenIds = field(init=False)  # as far as media go
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
         self.drafts = DraftRecord.of(self.sampling)
-        self._prompt_ids = self.tokens[: self.images[-1].end if self.images else 0]
+        self._prompt_ids = self.tokens[: self.media[-1].end if self.media else 0]
         if self.encoder_input:  # every key and value of the decoder depends on it
             self.cache_scope += self.encoder_input.digest
-        for span in self.images:
+        for span in self.media:
             self.tokens[span.start : span.end] = span.keys()
 
     def fork(self, sampling: pb.Sampling, sink: OutputSink) -> "Request":
@@ -160,8 +176,8 @@ class Request:
         return bool(self.admissions or self.crash_record)
 
     @property
-    def image_ends(self) -> list[int]:
-        return [span.end for span in self.images]
+    def media_ends(self) -> list[int]:
+        return [span.end for span in self.media]
 
     def encoder_key(self, *, is_shared: bool) -> EncoderKey | None:
         """Unless it `is_shared`, only the choices of one client request have the same."""
@@ -170,14 +186,14 @@ class Request:
         name = self.cache_scope if is_shared else (self.cache_scope, self.group)
         return EncoderKey(name, self.encoder_input.token_count)
 
-    def image_key(self, span: ImageSpan) -> bytes:
-        """Scopes do not share encoded images either: a quick answer would tell of a hit."""
-        return self.cache_scope + span.image.digest
+    def media_key(self, span: MediaSpan) -> bytes:
+        """Scopes do not share encoded media either: a quick answer would tell of a hit."""
+        return self.cache_scope + span.item.digest
 
     def chunk_boundaries(self, position: int) -> tuple[int, int]:
         """The nearest positions where a chunk may end: at or before `position`, and at or after."""
-        for image, start, end in self.images:
-            if image.is_indivisible and start < position < end:
+        for item, start, end in self.media:
+            if item.is_indivisible and start < position < end:
                 return start, end
         return position, position
 

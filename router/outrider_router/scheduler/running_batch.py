@@ -57,7 +57,7 @@ class RunningBatch:
         scope, _ = request.cache_scope_and_limit(self.traits.rope_switch)
         if request.needs_prompt_logprobs:
             return self.kv_cache.scored_tokens(request.tokens, scope, request.sampling.top_logprobs)
-        return self.kv_cache.cached_tokens(request.tokens, scope, request.image_ends)
+        return self.kv_cache.cached_tokens(request.tokens, scope, request.media_ends)
 
     def tokens_to_encode(self, request: Request) -> int:
         """Those of an encoder-decoder's input, unless its cross-attention pages are there."""
@@ -138,7 +138,7 @@ class RunningBatch:
             scope=scope,
             top_count=top_count,
             may_start_at=lambda position: request.chunk_boundaries(position)[0] == position,
-            ends=request.image_ends,
+            ends=request.media_ends,
             checkpoints=self._checkpoints(request),
             encoder_key=self._encoder_key(request),
         )

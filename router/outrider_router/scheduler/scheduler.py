@@ -82,13 +82,13 @@ class Scheduler:
         """End a request wherever it stands. Its tokens still in flight are dropped."""
         self._batch.finish(request)
 
-    def reject_image(
+    def reject_media(
         self, entry: EncoderCacheEntry, reason: str, *, is_our_fault: bool = False
     ) -> None:
-        """Fail the requests that wait for this image."""
+        """Fail the requests that wait for this item."""
         for request, span in self.encoder_cache.abandon(entry):
             self.finish_request(request)
-            error = f"image {span.image.number}: {reason}"
+            error = f"{span.item.label}: {reason}"
             request.sink.put(EngineCoreOutput(error=error, is_invalid_request=not is_our_fault))
 
     def schedule(self) -> SchedulerOutput | None:
@@ -96,12 +96,12 @@ class Scheduler:
         kv_cache = self._batch.kv_cache
         self._batch.begin_step()
         output = SchedulerOutput(kv_cache.group_count, sends_last_tokens=self.stage_count > 1)
-        output.step.dropped_images.extend(self.encoder_cache.take_dropped())
+        output.step.dropped_media.extend(self.encoder_cache.take_dropped())
         self._build(output)
         # With nothing else to run, no later step would make room for a request that did not fit.
         while not output.has_work and kv_cache.has_refused and self._batch.rebalance():
             self._build(output)
-        if not (output.has_work or output.step.dropped_images):
+        if not (output.has_work or output.step.dropped_media):
             return None
         self._builder.alternate_order(output)
         output.step.epoch, output.step.id = self.epoch, next(self._step_ids)

@@ -25,7 +25,7 @@ class StepBuilder:
         self._limits = batch.limits
         self._oldest_goes_first = False  # of the partial prefills
         self._group_rows: int | None = None  # the most that a group decodes, if not all rows can
-        self.images_go_first = False
+        self.media_go_first = False
 
     def build(self, output: SchedulerOutput) -> None:
         batch, queue = self._batch, self._batch.fair_queue
@@ -46,8 +46,8 @@ class StepBuilder:
                 if running
                 else self.budget(DecodeLoad(min(len(decoders), 1)))
             )
-            turns = (self._add_prompts, self._add_images)
-            for add in reversed(turns) if self.images_go_first else turns:
+            turns = (self._add_prompts, self._add_media)
+            for add in reversed(turns) if self.media_go_first else turns:
                 if not budget.is_spent:
                     add(output, budget)
             if batch.traits.stage_count == 1:
@@ -55,7 +55,7 @@ class StepBuilder:
 
     def alternate_order(self, output: SchedulerOutput) -> None:
         """After each step: images and prompts go first in turn, so neither holds the other up."""
-        self.images_go_first = not (self.images_go_first and output.encodes_for)
+        self.media_go_first = not (self.media_go_first and output.encodes_for)
 
     def _to_decode(self, decoders: RunningRequests) -> RunningRequests:
         """All that can decode, unless the choices of some requests would make the step too long."""
@@ -100,7 +100,7 @@ class StepBuilder:
     def budget(self, decoding: DecodeLoad, steps: DecodeSteps = ONE_PASS) -> ChunkBudget:
         return self._step_budget.budget(self._limits.prefill_tokens, decoding, steps)
 
-    def _add_images(self, output: SchedulerOutput, budget: ChunkBudget) -> None:
+    def _add_media(self, output: SchedulerOutput, budget: ChunkBudget) -> None:
         for entry in self._encoder_cache.in_turn():
             if budget.is_spent:
                 break

@@ -96,10 +96,10 @@ class ShardClient:
                         found[index] = adapter
         return found
 
-    async def put_image(self, image: pb.Image) -> int:
+    async def put_media(self, image: pb.Media) -> int:
         """Returns the cost of encoding it. Raises `ShardLostError`."""
-        responses: list[pb.PutImageResponse] = await _call_all(
-            [stub.PutImage(image) for stub in self._stubs[: self._tp_size]]
+        responses: list[pb.PutMediaResponse] = await _call_all(
+            [stub.PutMedia(image) for stub in self._stubs[: self._tp_size]]
         )
         return responses[0].cost
 

@@ -67,7 +67,7 @@ class VocabParallelEmbedding(Module):
             x = self._ops.rms_norm(x, self.norm.kernel_args)
         if tokens.images is not None:
             features, slots, _ = tokens.images
-            x = x.where(slots[:, None] == NO_FEATURE, features[slots])
+            x = x.where(slots[:, None] == NO_FEATURE, features[slots, : x.shape[1]])
         return x if self.positions is None else x + self.positions.data[tokens.positions]
 
 

@@ -1,6 +1,5 @@
 """Dummy runs for the warm-up: they compile kernels, and profile memory and time."""
 
-import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -69,24 +68,21 @@ def dummy_run(runner: ModelRunner, chunks: Sequence[int], decoding: int, drafts:
     runner.reset()
 
 
-def run_largest_image(runner: ModelRunner, vision: Vision, limits: pb.WarmupRequest) -> None:
-    """Encodes the largest allowed image, and prefills its first two tokens."""
-    info, tokens = vision.info, min(limits.max_image_tokens, limits.max_total_tokens)
-    if info.tile_pixels:
-        shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
-    else:
-        edge_pixels = (math.isqrt(tokens - 1) + 1) * info.token_pixels
-        shape = (1, 3, edge_pixels, edge_pixels)
-    pixels, ones = bytes(math.prod(shape)), [1] * 3
-    image = pb.Image(pixels=pixels, shape=shape, scales=ones, offsets=ones, order=[0, 0])
-    row = pb.NewRow(token_ids=[info.image_token_id] * 2, images=[pb.ImageSpan(end=2)])
-    step = pb.Step(
-        encodes=[pb.Encode(cost=runner.images.put(image))] if runner.images else [],
-        new_rows=[row],
-        prefill=pb.Prefill(rows=[0], token_counts=[2]),
-    )
-    runner.launch(step).wait()
-    runner.reset()
+def run_largest_media(runner: ModelRunner, vision: Vision, limits: pb.WarmupRequest) -> None:
+    """Encodes the largest allowed item of each modality, and prefills two tokens with features."""
+    for modality, most in sorted(
+        {"image": limits.max_image_tokens, **limits.max_item_tokens}.items()
+    ):
+        if not most:
+            continue
+        if vision.tower and runner.media:
+            item = vision.tower.largest(modality, min(most, limits.max_total_tokens))
+            runner.media.warm_up(item, kept_tokens=2)
+        row = pb.NewRow(token_ids=[0, 0], media=[pb.MediaSpan(end=2)])
+        runner.launch(
+            pb.Step(new_rows=[row], prefill=pb.Prefill(rows=[0], token_counts=[2]))
+        ).wait()
+        runner.reset()
 
 
 def measure_costs(

@@ -59,7 +59,7 @@ class _Shape(NamedTuple):
 class EncoderRunner:
     """As `ModelRunner`, for steps with `sequences`. Only one thread may call it."""
 
-    images = grammars = None
+    media = grammars = None
 
     def __init__(self, model: LoadedModel, graph_tokens: Iterable[int] = ()) -> None:
         """A step of up to one of `graph_tokens` is padded to it, and replays a graph."""

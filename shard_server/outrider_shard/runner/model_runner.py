@@ -10,9 +10,9 @@ from torch import Tensor
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.cross_batch import CrossInputBatch
-from outrider_shard.batch.image_rows import ImageRows
-from outrider_shard.batch.image_store import ImageStore
 from outrider_shard.batch.input_batch import ForwardBatch, InputBatch, Ints
+from outrider_shard.batch.media_rows import MediaRows
+from outrider_shard.batch.media_store import MediaStore
 from outrider_shard.batch.output import IntermediateTensors, ModelRunnerOutput
 from outrider_shard.forward.draft_limits import max_draft_rows
 from outrider_shard.forward.encoder_pass import EncoderPass
@@ -59,19 +59,19 @@ class ModelRunner:
         recorder = graph_recorder_for(model.device, model.backend.fast_paths)
         self._model = model
         self._slice_rows = max(_SLICE_LOGITS // model.traits.vocab_size, _MIN_SLICE_ROWS)
-        self.images = self._image_rows = None
+        self.media = self._media_rows = None
         if longest := model.traits.max_encoder_tokens(sizes.max_total_tokens):
             shape = (sizes.max_rows, pages_for(sizes.max_total_tokens), sizes.page_counts)
             self._input_batch: InputBatch = CrossInputBatch(*shape, model.device, longest)
         elif model.vision is None:
             self._input_batch = sizes.new_input_batch(model.device)
         else:
-            tower, info = model.vision
+            tower = model.vision.tower
             if tower is not None:
-                self.images = ImageStore(tower, sizes.image_cache_tokens, model.dtype, model.device)
-            features = self.images.features if self.images else torch.empty(0)
+                self.media = MediaStore(tower, sizes.image_cache_tokens, model.dtype, model.device)
+            features = self.media.features if self.media else torch.empty(0)
             self._input_batch = sizes.new_input_batch(model.device, features)
-            self._image_rows = ImageRows(info, self.images, self._input_batch)
+            self._media_rows = MediaRows(self.media, self._input_batch)
         self.grammars = grammars
         rows = max(sizes.graph_rows, default=0)
         lines = max(rows, min(rows, max_draft_rows(model)) * (1 + model.draft_tokens))
@@ -92,7 +92,7 @@ class ModelRunner:
             self._host = HostKVCache(self._blocks, sizes.host_page_counts, model.device)
         parts = (self.speculator, self._input_batch, self._sampler, self._scorer, placement)
         self._listeners: list[_StepListener] = list(parts)
-        self._listeners += [one for one in (self._image_rows, self._host) if one]
+        self._listeners += [one for one in (self._media_rows, self._host) if one]
         if isinstance(model.decoder, EncoderDecoderLM):
             self._listeners.append(EncoderPass(model.decoder, self._forward.pool, model.device))
 
@@ -115,8 +115,8 @@ class ModelRunner:
         if received:
             self._receive_from_previous_stage(step, received)
         batch = self._input_batch.prepare_batch(step)
-        if self._image_rows:
-            batch = self._image_rows.add_to(batch)
+        if self._media_rows:
+            batch = self._media_rows.add_to(batch)
         output = ModelRunnerOutput(self._model.device, batch.draft_tokens)
         for _ in range(1 + step.decode.extra_passes if len(batch.rows) else 0):
             if not self._model.ranks.is_last_pp_rank:

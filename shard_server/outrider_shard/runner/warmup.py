@@ -34,7 +34,7 @@ from outrider_shard.runner.dummy_steps import (
     is_chunking_invariant,
     measure_costs,
     measure_draft_costs,
-    run_largest_image,
+    run_largest_media,
 )
 from outrider_shard.runner.model_runner import ModelRunner
 from outrider_shard.runner.pipeline_parallel import intermediate_bytes
@@ -320,8 +320,8 @@ def _run_largest_step(model: LoadedModel, limits: pb.WarmupRequest, prefill_toke
     if model.draft_tokens:
         rows = min(limits.max_rows - len(chunks), max_draft_rows(model))
         dummy_run(runner, chunks, rows, prefill_draft_count(model))
-    if model.vision and limits.max_image_tokens:
-        run_largest_image(runner, model.vision, limits)
+    if model.vision:
+        run_largest_media(runner, model.vision, limits)
     if (encoder := model.traits.encoder) is not None:
         longest = model.traits.max_encoder_tokens(longest)
         run_largest_encoding(runner, encoder, longest, prefill_tokens)

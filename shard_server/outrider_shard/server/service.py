@@ -122,11 +122,11 @@ class ShardService(ShardServicer):
             pooling=model.pooler.info if model.pooler else None,
         )
 
-    def PutImage(self, request: pb.Image, context: grpc.ServicerContext) -> pb.PutImageResponse:
-        if self._runner is None or self._runner.images is None:
+    def PutMedia(self, request: pb.Media, context: grpc.ServicerContext) -> pb.PutMediaResponse:
+        if self._runner is None or self._runner.media is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, "not warmed up for images")
         try:
-            return pb.PutImageResponse(cost=self._runner.images.put(request))
+            return pb.PutMediaResponse(cost=self._runner.media.put(request))
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 

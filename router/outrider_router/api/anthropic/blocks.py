@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from outrider_router.api.anthropic.signatures import thinking_in
 from outrider_router.api.bodies import Body, Unsupported, field_error
-from outrider_router.inputs.media.image_markers import mark_url
+from outrider_router.inputs.media.markers import mark_url
 
 BY_TYPE = Field(discriminator="type")
 _NO_CITATIONS = {"citations": Unsupported("answers have no citations", ({}, {"enabled": False}))}

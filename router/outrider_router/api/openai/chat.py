@@ -13,7 +13,7 @@ from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.chat_deltas import DeltaBuilder
 from outrider_router.engine.request_output import CompletionOutput, RequestOutput
 from outrider_router.inputs.chat.renderer import RenderedChat
-from outrider_router.inputs.media import image_markers
+from outrider_router.inputs.media import markers
 from outrider_router.outputs.detokenizer import OutputToken
 
 
@@ -69,8 +69,8 @@ class _ChatFormatter(OpenAIFormatter):
     def _prompt_fields(self, completion: CompletionOutput) -> dict[str, Any]:
         report = self._logprobs.prompt_fields(completion)
         if self._prompt is not None:
-            segments, urls = image_markers.split(self._prompt)
-            report["prompt_text"] = image_markers.join(segments, ["[image]"] * len(urls))
+            segments, items = markers.split(self._prompt)
+            report["prompt_text"] = markers.join(segments, list(map(markers.label_of, items)))
         return report
 
     def _choice(

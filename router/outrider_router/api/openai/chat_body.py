@@ -15,7 +15,7 @@ from outrider_router.api.openai.tools import ToolFields
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.renderer import Chat, RenderedChat
 from outrider_router.inputs.chat.template import ChatTemplate
-from outrider_router.inputs.media import image_markers
+from outrider_router.inputs.media import markers
 
 
 class ChatBody(OpenAIBody, ToolFields):
@@ -96,7 +96,7 @@ class ChatBody(OpenAIBody, ToolFields):
         """What `echo` puts before the output: a last message that is the assistant's."""
         if not (self.echo and self.messages[-1].role == "assistant"):
             return ""
-        return "".join(image_markers.split(self._messages_and_prefill()[0][-1]["content"])[0])
+        return "".join(markers.split(self._messages_and_prefill()[0][-1]["content"])[0])
 
     def _messages_and_prefill(self) -> tuple[list[dict[str, Any]], bool]:
         """The messages, and whether the model continues the last one."""

@@ -8,7 +8,7 @@ from outrider_router.api.bodies import Unsupported
 
 _NO_AUDIO = "answers are text only"
 _NO_TRANSFER = Unsupported("caches are not transferred between servers", ({},))
-_NO_MEDIA_SETTINGS = Unsupported("images are prepared as the model's own files say", ({},))
+_NO_MEDIA_SETTINGS = Unsupported("media are prepared as the model's own files say", ({},))
 _NO_TOOL_SEARCH = Unsupported("there is no tool search to load it later", (False,))
 _NO_TAGS = Unsupported("use tools with strict, or a Lark grammar")
 
@@ -39,11 +39,8 @@ REFUSED_IN_MESSAGES = {
     "tools": Unsupported("give them in the request's own tools", ([],)),
 }
 REFUSED_IN_PARTS = dict.fromkeys(
-    (
-        *("audio_embeds", "audio_url", "file", "image_embeds", "input_audio"),
-        *("video_embeds", "video_url"),
-    ),
-    Unsupported("content may have text and image_url parts"),
+    ("audio_embeds", "file", "image_embeds", "video_embeds"),
+    Unsupported("content may have text, image_url, video_url, audio_url and input_audio parts"),
 )
 REFUSED_IN_TOOLS = {"defer_loading": _NO_TOOL_SEARCH}
 REFUSED_IN_FUNCTIONS = {"defer_loading": _NO_TOOL_SEARCH}

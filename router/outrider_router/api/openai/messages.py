@@ -17,7 +17,7 @@ from outrider_router.api.bodies import Body, field_error
 from outrider_router.api.openai import field_tables
 from outrider_router.api.tools.custom_input import as_arguments
 from outrider_router.errors import InvalidRequestError
-from outrider_router.inputs.media.image_markers import mark_url
+from outrider_router.inputs.media.markers import mark_url
 
 
 def _url_as_object(value: Any) -> Any:
@@ -38,6 +38,26 @@ class ImageUrl(Body):
         return mark_url(self.url, low_detail=self.detail == "low")
 
 
+class MediaUrl(Body):
+    """Of a video or a recording."""
+
+    url: str
+
+
+class InputAudio(Body):
+    """A recording's file. Its content tells its format."""
+
+    data: str = Field(description="In base64, or a URL.")
+    format: str | None = None
+
+    def to_text(self) -> str:
+        is_url = ":" in self.data[: len("https:")]
+        return mark_url(self.data if is_url else f"data:;base64,{self.data}", modality="audio")
+
+
+OptionalMediaUrl = Annotated[MediaUrl | None, BeforeValidator(_url_as_object, MediaUrl | str)]
+
+
 class ContentPart(Body):
     """It is known by the key that it has, since clients name the types differently."""
 
@@ -47,20 +67,29 @@ class ContentPart(Body):
         default=None, validation_alias=AliasChoices("thinking", "reasoning")
     )
     image_url: Annotated[ImageUrl | None, BeforeValidator(_url_as_object, ImageUrl | str)] = None
+    video_url: OptionalMediaUrl = None
+    audio_url: OptionalMediaUrl = None
+    input_audio: InputAudio | None = None
 
     unsupported: ClassVar = field_tables.REFUSED_IN_PARTS
 
     def to_text(self) -> str:
-        return (self.text or "") + (self.image_url.to_text() if self.image_url else "")
+        texts = [one.to_text() for one in (self.image_url, self.input_audio) if one]
+        for modality, source in (("video", self.video_url), ("audio", self.audio_url)):
+            if source:
+                texts.append(mark_url(source.url, modality=modality))
+        return "".join([self.text or "", *texts])
 
 
 def _known_parts(parts: list[ContentPart]) -> list[ContentPart]:
     for index, part in enumerate(parts):
-        if part.text is None and part.thinking is None and part.image_url is None:
+        media = part.image_url or part.video_url or part.audio_url or part.input_audio
+        if part.text is None and part.thinking is None and not media:
             raise ValueError(
                 f"part {index}: "
                 'only parts like {"type": "text", "text": "..."} and '
-                '{"type": "image_url", "image_url": {"url": "..."}} are supported'
+                '{"type": "image_url", "image_url": {"url": "..."}} are supported, '
+                "and likewise video_url, audio_url and input_audio"
             )
     return parts
 

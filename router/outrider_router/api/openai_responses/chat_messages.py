@@ -8,7 +8,7 @@ from outrider_router.api.openai_responses.toolset import flat_name
 from outrider_router.api.tools.custom_input import as_arguments
 from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.content import Message
-from outrider_router.inputs.media.image_markers import mark_url
+from outrider_router.inputs.media.markers import mark_url
 
 
 def to_messages(instructions: str | None, items: list[Item]) -> list[Message]:

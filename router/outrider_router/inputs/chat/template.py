@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from outrider_router.errors import TemplateError
-from outrider_router.inputs.chat.content import ContentFormat, ImagePlaceholders, Message
+from outrider_router.inputs.chat.content import ContentFormat, Message, Placeholders
 from outrider_router.inputs.chat.conversation.probe import Probes
 from outrider_router.inputs.chat.detection.chooser import FormatChooser
 from outrider_router.inputs.chat.template_files import find_sources
@@ -23,7 +23,7 @@ class ChatTemplate:
         tokenizer: ModelTokenizer,
         folder: Path,
         override: Path | None,
-        placeholders: ImagePlaceholders | None = None,
+        placeholders: dict[str, Placeholders] | None = None,
         no_vision_reason: str = "",
         *,
         tool_call_parser: str | None = None,

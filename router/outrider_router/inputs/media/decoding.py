@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
-from outrider_router.errors import ImageError
+from outrider_router.errors import MediaError
 
 # Pillow knows many more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
@@ -39,7 +39,7 @@ def from_data_url(url: str) -> bytes:
     """Its MIME type is ignored, as the content tells."""
     header, comma, payload = url.partition(",")
     if not comma:
-        raise ImageError("its data URL has no comma")
+        raise MediaError("its data URL has no comma")
     content = unquote_to_bytes(payload) if "%" in payload else payload.encode()
     if not header.lower().rstrip().endswith("base64"):
         return content
@@ -47,7 +47,7 @@ def from_data_url(url: str) -> bytes:
     try:
         return binascii.a2b_base64(content + b"=" * (-len(content) % 4), strict_mode=True)
     except binascii.Error:
-        raise ImageError("its base64 is not valid") from None
+        raise MediaError("its base64 is not valid") from None
 
 
 def read_size(file: bytes) -> tuple[int, int]:
@@ -55,7 +55,7 @@ def read_size(file: bytes) -> tuple[int, int]:
     with _opened(file) as (image, orientation):
         width, height = image.size
     if max(width, height) > _MAX_ASPECT_RATIO * min(width, height):
-        raise ImageError(
+        raise MediaError(
             f"it is {width} by {height} pixels, and one side may be at most "
             f"{_MAX_ASPECT_RATIO} times the other"
         )
@@ -92,14 +92,14 @@ def _opened(file: bytes) -> Iterator[tuple[Image.Image, int]]:
         image = Image.open(BytesIO(file), formats=_FORMATS)
         check_pixels(image.width * image.height)
         yield image, _orientation(image, file)
-    except ImageError:
+    except MediaError:
         raise
     except Image.DecompressionBombError:
         raise _too_many_pixels() from None
     except UnidentifiedImageError:
-        raise ImageError(f"it is broken, or none of {', '.join(_FORMATS)}") from None
+        raise MediaError(f"it is broken, or none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # a broken file raises almost any type
-        raise ImageError(f"it cannot be decoded: {error}") from None
+        raise MediaError(f"it cannot be decoded: {error}") from None
 
 
 def _orientation(image: Image.Image, file: bytes) -> int:
@@ -141,5 +141,5 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(greys.clip(0, 255).astype(np.uint8))
 
 
-def _too_many_pixels() -> ImageError:
-    return ImageError(f"it has over {Image.MAX_IMAGE_PIXELS} pixels (--max-image-pixels)")
+def _too_many_pixels() -> MediaError:
+    return MediaError(f"it has over {Image.MAX_IMAGE_PIXELS} pixels (--max-image-pixels)")

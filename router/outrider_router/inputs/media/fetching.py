@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver
 from yarl import URL
 
-from outrider_router.errors import ImageError, OverloadedError
+from outrider_router.errors import MediaError, OverloadedError
 from outrider_router.inputs.memory_budgets import FETCHED_IMAGES
 from outrider_runtime import __version__
 from outrider_runtime.config import OutriderConfig
@@ -59,7 +59,7 @@ class Fetcher:
     async def _fetch(self, request: object, url: str) -> bytes:
         config = self._config
         if not config.multimodal.max_image_fetch_size:
-            raise ImageError("this server fetches no images; send it as a data URL")
+            raise MediaError("this server fetches no images; send it as a data URL")
         refused: list[str] = []
 
         def open_socket(info: aiohttp.AddrInfoType) -> socket.socket:
@@ -80,34 +80,34 @@ class Fetcher:
                 return await self._read(request, response)
         except TimeoutError:
             seconds = config.multimodal.image_fetch_timeout
-            raise ImageError(f"it did not arrive in {seconds} s (--image-fetch-timeout)") from None
+            raise MediaError(f"it did not arrive in {seconds} s (--image-fetch-timeout)") from None
         except (aiohttp.ClientError, ValueError) as error:
-            raise ImageError(f"it cannot be fetched: {_cause(error, bool(refused))}") from None
+            raise MediaError(f"it cannot be fetched: {_cause(error, bool(refused))}") from None
 
     async def _read(self, request: object, response: aiohttp.ClientResponse) -> bytes:
         limit, content = self._config.multimodal.max_image_fetch_size, bytearray()
         if response.status != 200:
-            raise ImageError(f"its server answered {response.status}")
+            raise MediaError(f"its server answered {response.status}")
         if response.headers.get("Content-Encoding", "").lower() in (
             "gzip",
             "br",
             "zstd",
             "deflate",
         ):
-            raise ImageError("its server has compressed it, though asked not to")
+            raise MediaError("its server has compressed it, though asked not to")
         while max(response.content_length or 0, len(content)) <= limit:
             if not (chunk := await response.content.readany()):
                 return bytes(content)
             content += chunk
             if len(content) <= limit:
                 self._hold(request, len(chunk))
-        raise ImageError(f"it is over {limit} bytes (--max-image-fetch-size)")
+        raise MediaError(f"it is over {limit} bytes (--max-image-fetch-size)")
 
     def _hold(self, request: object, size: int) -> None:
         self._held[request] += size
         FETCHED_IMAGES.add(size)
         if self._held[request] > self._request_bytes:
-            raise ImageError(f"the request's downloads are over {self._request_bytes} bytes in all")
+            raise MediaError(f"the request's downloads are over {self._request_bytes} bytes in all")
         if FETCHED_IMAGES.is_over(_LARGEST_REQUESTS * self._request_bytes):
             raise OverloadedError("the server holds too many fetched images at once")
 

@@ -13,12 +13,17 @@ import numpy.typing as npt
 from PIL import Image
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.errors import MediaError
+from outrider_router.inputs.media import decoding
+from outrider_router.inputs.media.base import MediaLayout, MediaTokens
 from outrider_router.inputs.media.decoding import check_pixels
 from outrider_router.inputs.tokenizer import ModelTokenizer
+from outrider_router.scheduler.request import Grid, MediaItem
 
 Pixels = npt.NDArray[np.uint8]  # [tiles, 3, height, width]
 
 _LINE_END = -1
+_LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 
 class ImageTokens(NamedTuple):
@@ -26,10 +31,10 @@ class ImageTokens(NamedTuple):
 
     text: str
     token_count: int  # of image tokens
-    columns: int = 0  # as in `ImageSpan`
+    columns: int = 0  # for multimodal RoPE: the tokens are a grid of this width
 
 
-class ImageLayout:
+class ImageLayout(MediaLayout):
     """How a family tiles an image. This base has one tile, as LLaVA does.
 
     Raises `ValueError` for settings that do not fit the model.
@@ -41,6 +46,8 @@ class ImageLayout:
         self.image_token, *self._frame = (
             tokenizer.whole_token(i) for i in (info.image_token_id, *info.frame_token_ids)
         )
+        self.token, self.token_id = self.image_token, info.image_token_id
+        self.attends_both_ways = info.attends_both_ways
         processor, ones = self._processor, np.ones(3)
         mean, std = (
             (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
@@ -49,18 +56,32 @@ class ImageLayout:
         self.offsets = -ones * mean / std
 
     @property
-    def placeholder(self) -> str:
-        """What a chat template writes for an image."""
-        return self.image_token
-
-    @property
-    def framed(self) -> str:
-        """The placeholder, with what a chat template would write around it."""
-        return self.placeholder
-
-    @property
     def max_tokens(self) -> int:
         return self._info.tile_tokens
+
+    def read(self, file: bytes, low_detail: bool) -> MediaTokens:
+        size = decoding.shrunk(*decoding.read_size(file), _LOW_DETAIL_SIDE if low_detail else None)
+        text, count, columns = self.to_tokens(*size)
+        return MediaTokens(text, count, (Grid(count // columns, columns),) if columns else ())
+
+    def prepare(self, item: MediaItem) -> pb.Media:
+        image = decoding.decode(item.file)
+        if item.low_detail:
+            image = image.resize(decoding.shrunk(image.height, image.width, _LOW_DETAIL_SIDE)[::-1])
+        if self.to_tokens(image.height, image.width).token_count != item.token_count:
+            raise MediaError("its size is not the one that its header gives")
+        return self.media(image)
+
+    def media(self, image: Image.Image) -> pb.Media:
+        """What the shard's encoder takes."""
+        pixels = self.pixels(image)
+        return pb.Media(
+            pixels=pixels.tobytes(),
+            shape=pixels.shape,
+            scales=self.scales,
+            offsets=self.offsets,
+            order=self.order(image.height, image.width),
+        )
 
     def to_tokens(self, height: int, width: int) -> ImageTokens:
         """What takes the placeholder's place."""
@@ -76,7 +97,7 @@ class ImageLayout:
         return tiles.reshape(-1, 3, side, side)
 
     def order(self, height: int, width: int) -> list[int]:
-        """As in `pb.Image`."""
+        """As in `pb.Media`."""
         return []
 
     def _load_processor(self, settings: dict[str, Any]) -> Any:
@@ -168,7 +189,7 @@ class _Idefics3(ImageLayout):
             return 0, 0
         blank, side = np.broadcast_to(0, (3, height, width)), self._info.tile_pixels
         longest = self._processor.size["longest_edge"]
-        height, width = self._module.get_resize_output_image_size(blank, longest)
+        height, width = self._module.get_resize_output_media_size(blank, longest)
         ratio, tiles = width / height, ceil(max(height, width) / side)
         if tiles == 1:
             return 0, 0

@@ -1,5 +1,6 @@
-"""Reads a model's image settings, and tries them before any request does."""
+"""Reads a model's media settings, and tries them before any request does."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +8,12 @@ import msgspec
 from PIL import Image
 
 from outrider_proto import generate_pb2 as pb
+from outrider_router.inputs.media import decoding
+from outrider_router.inputs.media.base import MediaLayout
 from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.tokenizer_files import read_config
+from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
 
@@ -45,7 +49,34 @@ def load_layout(info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer) ->
         msgspec.convert(settings, _ProcessorSettings)
         layout = LAYOUTS[info.family](info, settings, tokenizer)
         layout.to_tokens(_TRIAL_HEIGHT, _TRIAL_WIDTH)
-        layout.pixels(Image.new("RGB", (_TRIAL_WIDTH, _TRIAL_HEIGHT)))
+        layout.media(Image.new("RGB", (_TRIAL_WIDTH, _TRIAL_HEIGHT)))
     except Exception as error:  # transformers raises many types
         raise StartupError(f"cannot prepare images as {path} says: {error}") from error
     return layout
+
+
+def _load_for_images(
+    info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
+) -> MediaLayout:
+    decoding.limit_pixels(config.multimodal.max_image_pixels)
+    return load_layout(info, folder, tokenizer)
+
+
+# By modality. One is called if the shard has that modality's token, and may still decline.
+LOADERS: dict[
+    str, Callable[[pb.VisionInfo, Path, ModelTokenizer, OutriderConfig], MediaLayout | None]
+] = {
+    "image": _load_for_images,
+}
+
+
+def load_layouts(
+    info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
+) -> dict[str, MediaLayout]:
+    """By modality, for those that the model takes."""
+    present = {field.name for field, _ in info.ListFields()}
+    return {
+        modality: layout
+        for modality, load in LOADERS.items()
+        if f"{modality}_token_id" in present and (layout := load(info, folder, tokenizer, config))
+    }

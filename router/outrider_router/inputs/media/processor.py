@@ -1,142 +1,157 @@
-"""The multimodal processor: fetches a request's images, and expands them to image tokens."""
+"""The multimodal processor: fetches a request's media, and expands them to tokens."""
 
 import hashlib
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import ImageError, InvalidRequestError
+from outrider_router.errors import InvalidRequestError, MediaError
 from outrider_router.inputs.generate_request import Prompt, TemplatedPrompt
-from outrider_router.inputs.media import decoding, image_markers
+from outrider_router.inputs.media import decoding, markers
 from outrider_router.inputs.media.fetching import Fetcher
-from outrider_router.inputs.media.loading import load_layout
+from outrider_router.inputs.media.loading import load_layouts
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
 from outrider_router.inputs.tokenizer import ModelTokenizer
-from outrider_router.scheduler.request import Image
+from outrider_router.scheduler.request import MediaItem
 from outrider_router.telemetry import metrics
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.tasks import all_of
 
 _InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
-_Parts = tuple[list[str], list[str]]
+_Parts = tuple[list[str], list[markers.Source]]
 _SCHEME_CHARS = 32
-_LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 
 class MultimodalProcessor:
-    """Prepares images for one model: their tokens first, and their pixels if a shard needs them."""
+    """Prepares a model's media: their tokens first, and their content if a shard needs it."""
 
     def __init__(
         self, info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
     ) -> None:
-        decoding.limit_pixels(config.multimodal.max_image_pixels)
-        self.layout = load_layout(info, folder, tokenizer)
-        self._info = info
-        self._config = config
+        self.layouts = load_layouts(info, folder, tokenizer, config)
+        self._limits = config.multimodal
         self._fetcher = Fetcher(config)
 
     @asynccontextmanager
-    async def expand_images(
+    async def expand_media(
         self, prompts: Sequence[Prompt], in_thread: _InThread
     ) -> AsyncIterator[list[Prompt | MultimodalPrompt]]:
-        """It reads no more of a file than its header. Fetched files are held within the block."""
-        parts: list[_Parts] = await in_thread(lambda: list(map(_split, prompts)))
-        wanted = [image_markers.read_detail(url) for _, found in parts for url in found]
-        urls = [url for url, _ in wanted]
-        if len(urls) > self._config.multimodal.max_images:
-            raise InvalidRequestError(
-                f"the request has {len(urls)} images, and the limit is "
-                f"{self._config.multimodal.max_images} (--max-images)"
-            )
+        """It decodes no file. Fetched files are held within the block."""
+        parts: list[_Parts] = await in_thread(lambda: list(map(self._split, prompts)))
+        sources = [source for _, found in parts for source in found]
+        self._check(sources)
+        numbers = _numbers(sources)
         fetched: dict[str, bytes] = {}
 
-        async def fetch(url: str) -> None:
-            with _numbering_errors(urls.index(url) + 1):
-                fetched[url] = await download(url)
+        async def fetch(source: markers.Source, number: int) -> None:
+            with _naming_errors(source.modality, number):
+                fetched[source.url] = await download(source.url)
 
         def expand_all() -> list[Prompt | MultimodalPrompt]:
-            images = (self._read(number, *one, fetched) for number, one in enumerate(wanted, 1))
+            items = (self._read(*one, fetched) for one in zip(sources, numbers, strict=True))
             return [
-                self._multimodal_prompt(prompt, segments, [next(images) for _ in found])
+                self._multimodal_prompt(prompt, segments, [next(items) for _ in found])
                 if found
                 else prompt
                 for prompt, (segments, found) in zip(prompts, parts, strict=True)
             ]
 
+        remote: dict[str, tuple[markers.Source, int]] = {}
+        for source, number in zip(sources, numbers, strict=True):
+            if _is_remote(source.url):
+                remote.setdefault(source.url, (source, number))
         with self._fetcher.for_request() as download:
-            await all_of(fetch(url) for url in dict.fromkeys(filter(_is_remote, urls)))
-            metrics.IMAGES.inc(len(urls))
-            yield await in_thread(expand_all) if urls else list(prompts)
+            await all_of(fetch(*one) for one in remote.values())
+            metrics.IMAGES.inc(len(sources))
+            yield await in_thread(expand_all) if sources else list(prompts)
+
+    def prepare(self, item: MediaItem) -> pb.Media:
+        """This decodes it, which takes long."""
+        media = self.layouts[item.modality].prepare(item)
+        media.modality = item.modality
+        return media
+
+    def _split(self, prompt: Prompt) -> _Parts:
+        if isinstance(prompt, list):
+            return [], []
+        if isinstance(prompt, TemplatedPrompt):
+            text = prompt.text
+        else:
+            text = markers.from_markdown(prompt) if "image" in self.layouts else prompt
+        segments, items = markers.split(text)
+        return segments, list(map(markers.source_of, items))
+
+    def _check(self, sources: list[markers.Source]) -> None:
+        if lacking := {source.modality for source in sources} - self.layouts.keys():
+            raise InvalidRequestError(markers.refusal(min(lacking)))
+        if len(sources) > self._limits.max_images:
+            kind = "images" if all(one.modality == "image" for one in sources) else "media items"
+            raise InvalidRequestError(
+                f"the request has {len(sources)} {kind}, and the limit is "
+                f"{self._limits.max_images} (--max-images)"
+            )
 
     def _read(
-        self, number: int, url: str, in_low_detail: bool, fetched: dict[str, bytes]
-    ) -> tuple[Image, str]:
-        longest_side = _LOW_DETAIL_SIDE if in_low_detail else None
-        with _numbering_errors(number):
+        self, source: markers.Source, number: int, fetched: dict[str, bytes]
+    ) -> tuple[MediaItem, str]:
+        url, modality, low_detail = source
+        layout = self.layouts[modality]
+        with _naming_errors(modality, number):
             if url not in fetched and not url[:_SCHEME_CHARS].lower().lstrip().startswith("data:"):
-                raise ImageError("its URL must begin with http://, https:// or data:")
+                raise MediaError("its URL must begin with http://, https:// or data:")
             file = fetched[url] if url in fetched else decoding.from_data_url(url)
-            size = decoding.shrunk(*decoding.read_size(file), longest_side)
-            text, token_count, columns = self.layout.to_tokens(*size)
-        digest = hashlib.sha256(file).digest()
-        if in_low_detail:  # to the caches it is another picture
-            digest = hashlib.sha256(b"low" + digest).digest()
-        image = Image(
+            tokens = layout.read(file, low_detail)
+            if not tokens.token_count:
+                raise MediaError("it is too short to give a token")
+        # One file may be read in several ways: a film as video or as audio.
+        digest = hashlib.sha256(f"{modality} {low_detail:d} ".encode())
+        digest.update(file)
+        item = MediaItem(
             number,
-            digest,
-            token_count,
+            digest.digest(),
+            tokens.token_count,
             file,
-            columns,
-            self._info.attends_both_ways,
-            longest_side,
+            layout.token_id,
+            layout.attends_both_ways,
+            modality,
+            tokens.grids,
+            low_detail,
+            tokens.notes,
         )
-        return image, text
+        return item, tokens.text
 
     def _multimodal_prompt(
-        self, prompt: Prompt, segments: list[str], read: list[tuple[Image, str]]
+        self, prompt: Prompt, segments: list[str], read: list[tuple[MediaItem, str]]
     ) -> MultimodalPrompt:
-        layout, images = self.layout, [image for image, _ in read]
-        limit = self._config.multimodal.image_cache_tokens
-        if (count := sum({image.digest: image.token_count for image in images}.values())) > limit:
+        items, limit = [item for item, _ in read], self._limits.image_cache_tokens
+        if (count := sum({item.digest: item.token_count for item in items}.values())) > limit:
             raise InvalidRequestError(
-                f"the prompt's images take {count} tokens, and the limit is {limit} "
+                f"the prompt's media take {count} tokens, and the limit is {limit} "
                 "(--image-cache-tokens)"
             )
-        around = layout.placeholder if isinstance(prompt, TemplatedPrompt) else layout.framed
-        text = image_markers.join(
-            segments, [around.replace(layout.placeholder, one) for _, one in read]
-        )
-        literal_counts = [segment.count(layout.image_token) for segment in segments]
-        expanded = TemplatedPrompt(text) if isinstance(prompt, TemplatedPrompt) else text
-        return MultimodalPrompt(expanded, images, literal_counts, self._info.image_token_id)
-
-    def prepare(self, image: Image) -> pb.Image:
-        """This decodes it, which takes long."""
-        layout, info, decoded = self.layout, self._info, decoding.decode(image.file)
-        if image.longest_side:
-            height, width = decoding.shrunk(decoded.height, decoded.width, image.longest_side)
-            decoded = decoded.resize((width, height))
-        pixels, order = layout.pixels(decoded), layout.order(decoded.height, decoded.width)
-        per_tile = info.tile_tokens or pixels[0, 0].size // info.token_pixels**2
-        if (len(order) or len(pixels) * per_tile) != image.token_count:
-            raise ImageError("its size is not the one that its header gives")
-        return pb.Image(
-            pixels=pixels.tobytes(),
-            shape=pixels.shape,
-            scales=layout.scales,
-            offsets=layout.offsets,
-            order=order,
+        is_templated, texts = isinstance(prompt, TemplatedPrompt), []
+        for item, text in read:
+            layout = self.layouts[item.modality]
+            texts.append(text if is_templated else layout.framed.replace(layout.placeholder, text))
+        tokens = {self.layouts[item.modality].token for item in items}
+        literal_counts = [sum(map(segment.count, tokens)) for segment in segments]
+        text = markers.join(segments, texts)
+        return MultimodalPrompt(
+            TemplatedPrompt(text) if is_templated else text, items, literal_counts
         )
 
 
-def _split(prompt: Prompt) -> _Parts:
-    if isinstance(prompt, list):
-        return [], []
-    return image_markers.split(
-        prompt.text if isinstance(prompt, TemplatedPrompt) else image_markers.from_markdown(prompt)
-    )
+def _numbers(sources: list[markers.Source]) -> list[int]:
+    """Each one's place among those of its modality, from 1."""
+    seen: Counter[str] = Counter()
+    numbers = []
+    for source in sources:
+        seen[source.modality] += 1
+        numbers.append(seen[source.modality])
+    return numbers
 
 
 def _is_remote(url: str) -> bool:
@@ -144,8 +159,8 @@ def _is_remote(url: str) -> bool:
 
 
 @contextmanager
-def _numbering_errors(number: int) -> Iterator[None]:
+def _naming_errors(modality: str, number: int) -> Iterator[None]:
     try:
         yield
-    except ImageError as error:
-        raise ImageError(f"image {number}: {error}") from None
+    except MediaError as error:
+        raise MediaError(f"{modality} {number}: {error}") from None

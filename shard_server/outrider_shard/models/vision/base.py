@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,6 +11,39 @@ from outrider_shard.layers.module import BuildContext, Module, Parameter
 
 # It yields after each layer, so that decode steps can run in between, and returns its result.
 Layerwise = Generator[None, None, Tensor]
+
+
+class MediaEncoder(Protocol):
+    """Turns a decoded item into a feature for each of its tokens."""
+
+    # At least the decoder's hidden size. The columns after those are for its later layers.
+    feature_size: int
+
+    def costs(self, item: pb.Media) -> list[int]:
+        """What `encode` spends before each yield, in prompt tokens. Any thread may call this."""
+
+    def encode(self, item: pb.Media) -> Layerwise:
+        """Returns [the item's tokens, `feature_size`]."""
+
+    def largest(self, modality: str, tokens: int) -> pb.Media:
+        """A blank item that takes as much memory as any of up to `tokens`, for the warm-up."""
+
+
+class ByModality:
+    """A `MediaEncoder` that hands each item to that of its modality."""
+
+    def __init__(self, encoders: dict[str, MediaEncoder]) -> None:
+        self.encoders = encoders
+        (self.feature_size,) = {encoder.feature_size for encoder in encoders.values()}
+
+    def costs(self, item: pb.Media) -> list[int]:
+        return self.encoders[item.modality].costs(item)
+
+    def encode(self, item: pb.Media) -> Layerwise:
+        return self.encoders[item.modality].encode(item)
+
+    def largest(self, modality: str, tokens: int) -> pb.Media:
+        return self.encoders[modality].largest(modality, tokens)
 
 
 class VisionTower(Module, ABC):

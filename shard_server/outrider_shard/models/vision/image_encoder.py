@@ -1,7 +1,7 @@
 """Runs a vision tower on an image, and tells the scheduler what each layer will cost."""
 
 from collections.abc import Sequence
-from math import ceil, prod
+from math import ceil, isqrt, prod
 
 import numpy as np
 import torch
@@ -22,16 +22,31 @@ class ImageEncoder:
     """Encodes a layer at a time, so that the steps of running requests can come in between."""
 
     def __init__(
-        self, tower: VisionTower, build: BuildContext, hidden_size: int, token_macs: int
+        self, tower: VisionTower, build: BuildContext, feature_size: int, token_macs: int
     ) -> None:
         """`token_macs` is how many multiply-adds the decoder spends on a token."""
-        self.tower, self.hidden_size = tower, hidden_size
+        self.tower, self.feature_size = tower, feature_size
         self._device, self._dtype, self._token_macs = build.device, build.dtype, token_macs
         self._blocks = [
             (block, sum(prod(one.shape) for _, one in block.named_parameters() if one.shape[1:]))
             for block in tower.modules()
             if isinstance(block, VisionBlock)
         ]
+
+    def costs(self, item: pb.Media) -> list[int]:
+        if len(item.shape) != 4 or not 0 < prod(item.shape) == len(item.pixels):
+            raise ValueError(f"its pixels do not have the shape {item.shape}")
+        return self.layer_costs(item.shape)
+
+    def largest(self, modality: str, tokens: int) -> pb.Media:
+        info, ones = self.tower.info, [1] * 3
+        if info.tile_pixels:
+            shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
+        else:
+            edge_pixels = (isqrt(tokens - 1) + 1) * info.token_pixels
+            shape = (1, 3, edge_pixels, edge_pixels)
+        pixels = bytes(prod(shape))
+        return pb.Media(modality=modality, pixels=pixels, shape=shape, scales=ones, offsets=ones)
 
     def layer_costs(self, shape: Sequence[int]) -> list[int]:
         """What `encode` spends before each yield on pixels of this shape, in prompt tokens."""
@@ -45,13 +60,13 @@ class ImageEncoder:
         macs = [min(batch, tiles - at) * one for at in range(0, tiles, batch) for one in tile_macs]
         return [ceil(max(count, least) / self._token_macs) for count in macs] or [1]
 
-    def encode(self, image: pb.Image) -> Layerwise:
+    def encode(self, item: pb.Media) -> Layerwise:
         """Returns the features of the image's tokens."""
         device = self._device
-        pixels = np.frombuffer(image.pixels, np.uint8).reshape(image.shape)
-        normalization = np.array([image.scales, image.offsets], np.float32)
+        pixels = np.frombuffer(item.pixels, np.uint8).reshape(item.shape)
+        normalization = np.array([item.scales, item.offsets], np.float32)
         scales, offsets = upload(normalization, device)[:, :, None, None]
-        features, batch = [], self._batch_tiles(image.shape)
+        features, batch = [], self._batch_tiles(item.shape)
         for first in range(0, len(pixels), batch):
             tiles = torch.addcmul(offsets, upload(pixels[first:][:batch].copy(), device), scales)
             tiles = tiles.to(self._dtype)
@@ -59,7 +74,7 @@ class ImageEncoder:
         if self.tower.image_newline:
             features.append(self.tower.image_newline.data[None])
         joined = torch.cat(features)
-        return joined[upload(np.array(image.order, np.int64), device)] if image.order else joined
+        return joined[upload(np.array(item.order, np.int64), device)] if item.order else joined
 
     def _tile_patches(self, shape: Sequence[int]) -> int:
         return (shape[2] // self.tower.patch_size) * (shape[3] // self.tower.patch_size)

@@ -12,6 +12,7 @@ from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.source import ModelSource
+from outrider_shard.models.vision.base import MediaEncoder
 from outrider_shard.models.vision.image_encoder import ImageEncoder
 from outrider_shard.models.vision.registry import TOWERS
 from outrider_shard.quantization.formats import unused_tensors
@@ -20,9 +21,9 @@ from outrider_shard.weights.readers import RandomWeights
 
 
 class Vision(NamedTuple):
-    """A model's image encoder, which only the first pipeline stage has, and its description."""
+    """A model's media encoder, which only the first pipeline stage has, and its description."""
 
-    tower: ImageEncoder | None
+    tower: MediaEncoder | None
     info: pb.VisionInfo
 
 

@@ -11,7 +11,7 @@ from outrider_router.errors import InvalidRequestError
 from outrider_router.inputs.chat.content import Message
 from outrider_router.inputs.chat.conversation.message_form import MessageForm
 from outrider_router.inputs.chat.reasoning_settings import ReasoningControls
-from outrider_router.inputs.media import image_markers
+from outrider_router.inputs.media import markers
 
 Render = Callable[..., str]  # as `ChatTemplate.render`
 
@@ -129,7 +129,7 @@ class TemplateProbe:
     @cached_property
     def takes_images_in_results(self) -> bool:
         messages = _made_up(_shape("user call result"))
-        messages[-1]["content"] += image_markers.mark_url("probe")
+        messages[-1]["content"] += markers.mark_url("probe")
         return self._writes_all(messages, self.form)
 
     def writes_role(self, role: str) -> bool:

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from outrider_router.inputs.chat.content import Message
-from outrider_router.inputs.media import image_markers
+from outrider_router.inputs.media import markers
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
@@ -54,7 +54,7 @@ def results_in_call_order(messages: list[Message]) -> list[Message]:
 
 
 def has_images(message: Message) -> bool:
-    return message["role"] == "tool" and bool(image_markers.split(message["content"])[1])
+    return message["role"] == "tool" and bool(markers.split(message["content"])[1])
 
 
 def images_after_results(messages: list[Message]) -> list[Message]:
@@ -63,11 +63,13 @@ def images_after_results(messages: list[Message]) -> list[Message]:
     for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         urls: list[str] = []
         for message in run:
-            segments, own = image_markers.split(message["content"])
+            segments, own = markers.split(message["content"])
             moved.append(
-                message | {"content": "[image]".join(segments)} if are_results else message
+                message | {"content": markers.join(segments, list(map(markers.label_of, own)))}
+                if are_results
+                else message
             )
             urls += own
         if are_results and urls:
-            moved.append({"role": "user", "content": "".join(map(image_markers.mark_url, urls))})
+            moved.append({"role": "user", "content": "".join(map(markers.mark, urls))})
     return moved

@@ -1,9 +1,8 @@
-"""The encoder cache's memory on the shard. The router decides which images it holds."""
+"""The encoder cache's memory on the shard. The router decides which items it holds."""
 
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.batch.input_batch import Ints
-from outrider_shard.models.vision.image_encoder import ImageEncoder
+from outrider_shard.models.vision.base import MediaEncoder
 
 
 @dataclass
@@ -37,34 +36,39 @@ class _Encoding:
         return None
 
 
-class ImageStore:
-    """Encodes images over several steps, and keeps their features by name.
+class MediaStore:
+    """Encodes media items over several steps, and keeps their features by name.
 
     Features lie in one tensor, a slot for each token, so that a graph can read them.
     """
 
     def __init__(
-        self, tower: ImageEncoder, tokens: int, dtype: torch.dtype, device: torch.device
+        self, tower: MediaEncoder, tokens: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.features = torch.empty(max(tokens, 1), tower.hidden_size, dtype=dtype, device=device)
+        self.features = torch.empty(max(tokens, 1), tower.feature_size, dtype=dtype, device=device)
         self.slots: dict[str, Ints] = {}
         self._tower = tower
         self._encodings: dict[str, _Encoding] = {}
         self._epoch = 0
         self.clear()
 
-    def put(self, image: pb.Image) -> int:
-        """Queues the image, and returns the cost of encoding it. Any thread may call this."""
-        if len(image.shape) != 4 or not 0 < prod(image.shape) == len(image.pixels):
-            raise ValueError(f"its pixels do not have the shape {image.shape}")
-        costs = self._tower.layer_costs(image.shape)
-        if image.epoch >= self._epoch:
-            stages = self._tower.encode(image)
-            self._encodings[image.name] = _Encoding(image.epoch, stages, deque(costs))
+    def put(self, item: pb.Media) -> int:
+        """Queues the item, and returns the cost of encoding it. Any thread may call this."""
+        costs = self._tower.costs(item)
+        if item.epoch >= self._epoch:
+            stages = self._tower.encode(item)
+            self._encodings[item.name] = _Encoding(item.epoch, stages, deque(costs))
         return sum(costs)
 
+    def warm_up(self, item: pb.Media, kept_tokens: int) -> None:
+        """Encodes it at once, and keeps that many copies of a feature under its name."""
+        costs = self._tower.costs(item)
+        features = _Encoding(0, self._tower.encode(item), deque(costs)).advance(sum(costs))
+        assert features is not None
+        self._keep(item.name, features[:1].expand(kept_tokens, -1))
+
     def clear(self) -> None:
-        """The next epoch's images may have come already, and stay."""
+        """The next epoch's items may have come already, and stay."""
         self.slots.clear()
         self._free = np.arange(len(self.features))
 
@@ -74,7 +78,7 @@ class ImageStore:
             for name, encoding in self._encodings.copy().items():
                 if encoding.epoch < step.epoch:
                     del self._encodings[name]
-        for name in step.dropped_images:
+        for name in step.dropped_media:
             self._encodings.pop(name, None)
             if name in self.slots:
                 self._free = np.concatenate([self.slots.pop(name), self._free])
@@ -85,7 +89,7 @@ class ImageStore:
 
     def _keep(self, name: str, features: Tensor) -> None:
         if len(features) > len(self._free):
-            raise ValueError(f"there is no room for an image of {len(features)} tokens")
+            raise ValueError(f"there is no room for an item of {len(features)} tokens")
         self.slots[name] = self._free[: len(features)].copy()
         self._free = self._free[len(features) :]
         self.features[upload(self.slots[name], features.device)] = features

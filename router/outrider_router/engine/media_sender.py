@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from outrider_proto import generate_pb2 as pb
-from outrider_router.errors import ImageError
+from outrider_router.errors import MediaError
 from outrider_router.scheduler.encoder_cache import EncoderCacheEntry
-from outrider_router.scheduler.request import Image
+from outrider_router.scheduler.request import MediaItem
 from outrider_router.scheduler.scheduler import Scheduler
 from outrider_router.shard_client.client import ShardLostError
 from outrider_router.telemetry import metrics
@@ -18,29 +18,29 @@ _RETRY_SECONDS = 0.1
 log = logging.getLogger(__name__)
 
 
-class ImageDecoder:
+class MediaDecoder:
     """Decodes images in threads of its own, so that no text waits for a photo."""
 
-    def __init__(self, prepare: Callable[[Image], pb.Image], thread_count: int) -> None:
+    def __init__(self, prepare: Callable[[MediaItem], pb.Media], thread_count: int) -> None:
         self._prepare = prepare
         self._threads = ThreadPoolExecutor(thread_count, "images")
 
-    async def __call__(self, image: Image) -> pb.Image | str:
+    async def __call__(self, image: MediaItem) -> pb.Media | str:
         """An error comes as text: its traceback would hold the pixels in a cycle."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._decode, image)
 
-    def _decode(self, image: Image) -> pb.Image | str:
+    def _decode(self, image: MediaItem) -> pb.Media | str:
         try:
             return self._prepare(image)
-        except ImageError as error:
+        except MediaError as error:
             return str(error)
 
 
-class ImageSender:
+class MediaSender:
     """Fills one replica's encoder cache, beside its step loop."""
 
     def __init__(
-        self, scheduler: Scheduler, decoder: ImageDecoder, put: Callable[[pb.Image], Awaitable[int]]
+        self, scheduler: Scheduler, decoder: MediaDecoder, put: Callable[[pb.Media], Awaitable[int]]
     ) -> None:
         self._scheduler = scheduler
         self._put = put
@@ -60,12 +60,12 @@ class ImageSender:
             task.cancel()
 
     async def _send(
-        self, entry: EncoderCacheEntry, wanted: Image, epoch: int, on_done: Callable[[], None]
+        self, entry: EncoderCacheEntry, wanted: MediaItem, epoch: int, on_done: Callable[[], None]
     ) -> None:
         try:
             image = await self._decoder(wanted)
             if isinstance(image, str):
-                self._scheduler.reject_image(entry, image)
+                self._scheduler.reject_media(entry, image)
             else:
                 image.name, image.epoch = entry.name, epoch
                 self._scheduler.encoder_cache.note_sent(entry, await self._put_with_retries(image))
@@ -73,10 +73,10 @@ class ImageSender:
         except Exception as error:
             log.exception("an image could not be sent")
             reason = f"the server failed to prepare it ({type(error).__name__})"
-            self._scheduler.reject_image(entry, reason, is_our_fault=True)
+            self._scheduler.reject_media(entry, reason, is_our_fault=True)
         on_done()
 
-    async def _put_with_retries(self, image: pb.Image) -> int:
+    async def _put_with_retries(self, image: pb.Media) -> int:
         while True:
             try:
                 return await self._put(image)

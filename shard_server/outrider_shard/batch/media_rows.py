@@ -1,27 +1,26 @@
-"""Image inputs by token: feature slots, M-RoPE positions and bidirectional attention spans."""
+"""Media inputs by token: feature slots, M-RoPE positions and bidirectional attention spans."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from outrider_proto import generate_pb2 as pb
-from outrider_shard.batch.image_store import ImageStore
 from outrider_shard.batch.input_batch import ForwardBatch, ImageBatch, InputBatch, Ints
+from outrider_shard.batch.media_store import MediaStore
 from outrider_shard.layers.model_input import NO_FEATURE
 
 # The rows of a description: those of `ImageBatch.columns`, then how far ahead a token sees.
 _SLOT, _TIME, _HEIGHT, _WIDTH, _AHEAD = range(5)
 
 
-class ImageRows:
-    """Keeps those inputs for each row with images, and adds them to forward batches."""
+class MediaRows:
+    """Keeps those inputs for each row with media, and adds them to forward batches."""
 
-    def __init__(self, info: pb.VisionInfo, store: ImageStore | None, inputs: InputBatch) -> None:
+    def __init__(self, store: MediaStore | None, inputs: InputBatch) -> None:
         """Only the first stage has a `store`."""
-        self._info = info
         self._store = store
         self._input_batch = inputs
-        self._described: dict[int, Ints] = {}  # for the rows with images
+        self._described: dict[int, Ints] = {}  # for the rows with media
 
     def clear(self) -> None:
         if self._store:
@@ -35,7 +34,7 @@ class ImageRows:
             self._described.pop(row, None)
         if step.new_rows:
             rows = np.array([new.row for new in step.new_rows])
-            shifts = np.array([self._describe(new) if new.images else 0 for new in step.new_rows])
+            shifts = np.array([self._describe(new) if new.media else 0 for new in step.new_rows])
             on_device, values = self._input_batch.upload(rows, shifts)
             self._input_batch.rope_shifts[on_device] = values
 
@@ -57,23 +56,25 @@ class ImageRows:
         return replace(batch, images=ImageBatch(described[:_AHEAD], last_seen))
 
     def _describe(self, new: pb.NewRow) -> int:
-        """Returns the row's RoPE shift: a grid takes up as many positions as its longer side."""
+        """Returns the row's RoPE shift: a grid takes up fewer positions than it has tokens."""
         token_ids, shift = np.array(new.token_ids), 0
         described = self._described[new.row] = _of_text(len(token_ids))
         offsets = described[_TIME:_AHEAD]
-        for span in new.images:
-            is_image = token_ids[span.start : span.end] == self._info.image_token_id
-            image_tokens = span.start + is_image.nonzero()[0]
+        for span in new.media:
+            places = span.start + np.flatnonzero(token_ids[span.start : span.end] == span.token_id)
             if self._store and span.end > new.cached_tokens:
-                described[_SLOT, image_tokens] = self._store.slots[span.name]
-            if self._info.attends_both_ways:
-                described[_AHEAD, image_tokens] = image_tokens[-1] - image_tokens
-            if span.columns:
-                indices = np.arange(len(image_tokens))
-                grid = np.stack([0 * indices, *np.divmod(indices, span.columns)])
-                offsets[:, image_tokens] = shift + grid - indices
-                shift += int(grid.max()) + 1 - len(image_tokens)
-                offsets[:, span.end :] = shift
+                described[_SLOT, places] = self._store.slots[span.name]
+            if span.attends_both_ways:
+                for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+                    described[_AHEAD, run] = run[-1] - run
+            for grid in span.grids:
+                positions = np.indices((len(grid.times), grid.rows, grid.columns)).reshape(3, -1)
+                positions[0] = np.array(grid.times)[positions[0]]
+                count = positions.shape[1]
+                own, places = places[:count], places[count:]
+                offsets[:, own] = shift + positions - np.arange(count)
+                shift += (grid.length or int(positions.max()) + 1) - count
+                offsets[:, own[-1] + 1 :] = shift
         offsets -= shift
         return shift
 
