@@ -130,8 +130,8 @@ def user(part):
             "another provider",
         ),
         (user({"type": "input_file", "file_url": "a"}), "input.0.content.0.type: input_file"),
-        (user({"type": "input_media", "file_id": "a"}), "input.0.content.0.file_id"),
-        (user({"type": "input_media", "image_url": "data:,"}), "takes no images"),
+        (user({"type": "input_image", "file_id": "a"}), "input.0.content.0.file_id"),
+        (user({"type": "input_image", "image_url": "data:,"}), "takes no images"),
         ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools.0.function"),
@@ -195,7 +195,7 @@ def test_sampling_fields_and_the_models_defaults_reach_the_shard(seeing):
 
 def test_images_in_messages_and_outputs_are_seen_counted_and_kept(seeing):
     seeing.force(EOS)
-    image = {"type": "input_media", "image_url": data_url(picture(32, 16))}
+    image = {"type": "input_image", "image_url": data_url(picture(32, 16))}
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "Look"}, image]},
         {"type": "function_call", "call_id": "1", "name": "view", "arguments": "{}"},

@@ -189,7 +189,7 @@ class _Idefics3(ImageLayout):
             return 0, 0
         blank, side = np.broadcast_to(0, (3, height, width)), self._info.tile_pixels
         longest = self._processor.size["longest_edge"]
-        height, width = self._module.get_resize_output_media_size(blank, longest)
+        height, width = self._module.get_resize_output_image_size(blank, longest)
         ratio, tiles = width / height, ceil(max(height, width) / side)
         if tiles == 1:
             return 0, 0

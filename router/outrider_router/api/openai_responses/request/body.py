@@ -21,7 +21,7 @@ MAX_ITEMS = 16_384  # in a conversation
 Includable = Literal[
     "message.output_text.logprobs",
     "reasoning.encrypted_content",
-    "message.input_media.image_url",  # it always is
+    "message.input_image.image_url",  # it always is
     # Parts of items that this server never makes.
     "code_interpreter_call.outputs",
     "computer_call_output.output.image_url",

@@ -31,7 +31,7 @@ def _bare_url(value: Any) -> Any:
 class ImagePart(Body):
     """Any `detail` but low leaves the size to the model's own processor."""
 
-    type: Literal["input_media"]
+    type: Literal["input_image"]
     image_url: Annotated[str, BeforeValidator(_bare_url)]
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
@@ -43,10 +43,10 @@ _Part = Annotated[
     | Annotated[TextPart, Tag("<output_text>")]
     | Annotated[TextPart, Tag("<text>")]
     | Annotated[TextPart, Tag("<refusal>")]
-    | Annotated[ImagePart, Tag("<input_media>")],
+    | Annotated[ImagePart, Tag("<input_image>")],
     *by_type(
-        ("input_text", "input_media", "output_text", "refusal", "text"),
-        lambda part: "input_media" if "image_url" in part else "input_text",
+        ("input_text", "input_image", "output_text", "refusal", "text"),
+        lambda part: "input_image" if "image_url" in part else "input_text",
     ),
 ]
 
