@@ -155,11 +155,12 @@ class PoolingInfo(_message.Message):
     def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
-    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
+    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "audio", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     VIDEO_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     AUDIO_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_FIELD_NUMBER: _ClassVar[int]
     FRAME_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TILE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -169,12 +170,23 @@ class VisionInfo(_message.Message):
     image_token_id: int
     video_token_id: int
     audio_token_id: int
+    audio: AudioInfo
     frame_token_ids: _containers.RepeatedScalarFieldContainer[int]
     tile_pixels: int
     tile_tokens: int
     token_pixels: int
     attends_both_ways: bool
-    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., audio: _Optional[_Union[AudioInfo, _Mapping]] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+
+class AudioInfo(_message.Message):
+    __slots__ = ("window_samples", "token_samples", "frame_token_ids")
+    WINDOW_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FRAME_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    window_samples: int
+    token_samples: int
+    frame_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, window_samples: _Optional[int] = ..., token_samples: _Optional[int] = ..., frame_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("content", "shape", "dtype")
