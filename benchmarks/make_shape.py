@@ -43,7 +43,10 @@ _TEMPLATE = (
 )
 @click.option("--w8a8", is_flag=True, help="As a checkpoint with INT8 weights and inputs.")
 @click.option("--fp8", is_flag=True, help="As a checkpoint in FP8, with blocks of 128 by 128.")
-def main(shape: str, folder: Path, tokenizer: str | None, w8a8: bool, fp8: bool) -> None:
+@click.option("--images", is_flag=True, help="Let a Qwen3.5 shape take images, and not only text.")
+def main(
+    shape: str, folder: Path, tokenizer: str | None, w8a8: bool, fp8: bool, images: bool
+) -> None:
     """Write SHAPE's config to FOLDER, with a real tokenizer padded so that every id has text.
 
     A drafter, for --draft-model, gets only its config.
@@ -66,7 +69,9 @@ def main(shape: str, folder: Path, tokenizer: str | None, w8a8: bool, fp8: bool)
     vocabulary |= {f"\u0120w{index}": index for index in range(len(vocabulary), size)}
 
     if config.keys() >= _IMAGE_TOKENS.keys():
-        _add_vision_files(config, content, folder)
+        _add_vision_files(config, content, folder, images=images)
+    elif images:
+        raise click.UsageError(f"{shape} has no vision tower that --images can turn on")
     if config["model_type"] == "whisper":
         _add_whisper_files(config, content, folder)
     if shape in _EMBEDDER_POOLING:
@@ -107,14 +112,22 @@ def _add_pooling_files(mode: str, width: int, folder: Path) -> None:
     (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
 
 
-def _add_vision_files(config: dict[str, Any], tokenizer: dict[str, Any], folder: Path) -> None:
-    """With Qwen2.5-VL's published limits on an image's size."""
+def _add_vision_files(
+    config: dict[str, Any], tokenizer: dict[str, Any], folder: Path, *, images: bool
+) -> None:
+    """With the published limits on an image's size. Without that file, only text is served."""
     vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
     for setting, text in _IMAGE_TOKENS.items():
         vocabulary[text] = vocabulary.pop(f"\u0120w{config[setting]}")
         added.append(added[0] | {"id": config[setting], "content": text})
-    limits = {"min_pixels": 3136, "max_pixels": 12_845_056}
-    (folder / "preprocessor_config.json").write_text(json.dumps(limits))
+    path = folder / "preprocessor_config.json"
+    if config["model_type"] == "qwen2_5_vl":
+        path.write_text(json.dumps({"min_pixels": 3136, "max_pixels": 12_845_056}))
+    elif images:
+        limits = {"min_pixels": 65_536, "max_pixels": 16_777_216}
+        path.write_text(json.dumps(limits | {"patch_size": config["vision_config"]["patch_size"]}))
+    else:
+        path.unlink(missing_ok=True)
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
 
 

@@ -3,6 +3,7 @@
 Positions are in pages: the checkpoint at position `n` is the state after `n` whole pages.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from outrider_router.kv_cache.eviction import Retention
@@ -28,26 +29,36 @@ def is_on_grid(position: int) -> bool:
 
 
 def plan_checkpoints(
-    prompt_tokens: int, messages: MessageEnds, page_tokens: int
+    prompt_tokens: int, messages: MessageEnds, page_tokens: int, media_ends: Sequence[int] = ()
 ) -> dict[int, Retention]:
-    """A prompt's checkpoints, besides those on the grid."""
+    """A prompt's checkpoints, besides those on the grid.
+
+    There is one on each side of an image's end. Another question about the image may differ within
+    that page, and the chat's next turn does not.
+    """
+    after_media = [min(end + page_tokens - 1, prompt_tokens) for end in media_ends]
     ends = messages.ends
     if ends and prompt_tokens - ends[-1] <= _GENERATION_PROMPT_PAGES * page_tokens:
         next_turn = [ends[-1]]
     else:  # the next prompt has all of this one, or all but an empty thinking block's 4 tokens
         next_turn = [prompt_tokens - max(page_tokens // 4, 1)]
     next_turn.append(messages.before_reasoning)
+    last_pages = (prompt_tokens - page_tokens, prompt_tokens)
     by_retention = {
-        Retention.SPECULATIVE: [*ends, prompt_tokens - page_tokens, prompt_tokens],
+        Retention.SPECULATIVE: [*ends, *media_ends, *after_media, *last_pages],
         Retention.LATEST: next_turn,
         Retention.SHARED: [end for end in ends[:1] if end not in next_turn],  # the system prompt
     }
-    return {
+    plan = {
         end // page_tokens: retention
         for retention, token_counts in by_retention.items()
         for end in token_counts
         if end >= page_tokens
     }
+    for position in (end // page_tokens for end in media_ends[-1:]):
+        if plan.get(position) == Retention.SPECULATIVE:  # which may be skipped
+            plan[position] = Retention.SHARED
+    return plan
 
 
 def longest_hit(tokens: TokenIds, other: TokenIds, first_page: int, page_tokens: int) -> int:

@@ -16,7 +16,7 @@ from outrider_kernels.transfer import StaticBuffer, upload
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import MAX_DRAFT_TOKENS
 from outrider_shard.layers.cache_spec import PAGE_TOKENS
-from outrider_shard.layers.model_input import NO_FEATURE, ImageInputs, InputTokens
+from outrider_shard.layers.model_input import NO_FEATURE, ImageInputs, InputTokens, RowRope
 
 Ints = npt.NDArray[np.int64]
 
@@ -110,7 +110,8 @@ class InputBatch:
         # Of the current pass: by a row's index among the decoding rows. Always valid token ids.
         self.drafts = self.last_tokens.new_zeros(max_rows, MAX_DRAFT_TOKENS)
         self.adapter_slots = torch.full_like(self.computed_tokens, NO_SLOT)
-        self.rope_shifts = torch.zeros_like(self.computed_tokens)
+        self.rope_shifts = shifts = torch.zeros_like(self.computed_tokens)
+        self._row_rope = None if image_features is None else RowRope(shifts, shifts.repeat(3, 1))
         self._lengths = self.computed_tokens.repeat(2, 1)  # as `InputTokens` reads them
         self._page_tables = [
             torch.full((max_rows + 1, max_row_pages), page, dtype=torch.int32, device=device)
@@ -235,7 +236,7 @@ class InputBatch:
         return replace(self.tokens_at(ids, positions, rows), images=images)
 
     def tokens_at(self, ids: Tensor, positions: Tensor, rows: Tensor) -> InputTokens:
-        by_row = (self._page_tables, self._lengths, self.adapter_slots, self.rope_shifts)
+        by_row = (self._page_tables, self._lengths, self.adapter_slots, self._row_rope)
         return InputTokens(ids, positions, rows, *by_row)
 
     def last_sampled(self, rows: Tensor) -> InputTokens:

@@ -22,6 +22,13 @@ class ImageInputs(NamedTuple):
     rope_offsets: Tensor  # [3, tokens]: for time, height and width, on top of the row's shift
 
 
+class RowRope(NamedTuple):
+    """What multimodal RoPE keeps for each row."""
+
+    shifts: Tensor  # [all rows]: from a position to RoPE's, after the row's last image
+    block_offsets: Tensor  # [3, all rows]: for `AtBlockStart`
+
+
 @dataclass(frozen=True)
 class InputTokens:
     """The tokens of one pass."""
@@ -32,7 +39,7 @@ class InputTokens:
     page_tables: Sequence[Tensor]
     row_lengths: Tensor  # [2, all rows]
     row_adapters: Tensor  # [all rows]: slots
-    row_shifts: Tensor  # [all rows]: from a position to RoPE's, after the row's last image
+    row_rope: RowRope | None  # None if the model is given only text
     images: ImageInputs | None = None
     _slots: dict[int, Tensor] = field(default_factory=dict)
 

@@ -1,6 +1,5 @@
 """Rotary position embedding (RoPE): its angles, and the order of channels that it needs."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -37,30 +36,23 @@ def get_rope(
     layer_type: str = "",
     partial_rotary_factor: float = 1.0,
     interleaved: bool = False,
-    mrope_section: tuple[int, ...] | None = None,
 ) -> RotaryEmbedding:
     """By the config's `rope_parameters`, or those of a `layer_type`. Equal calls share a table.
 
     `interleaved` rotates neighbouring channels, as GPT-J does.
     """
-    key = (head_dim, layer_type, partial_rotary_factor, interleaved, mrope_section)
+    key = (head_dim, layer_type, partial_rotary_factor, interleaved)
     if key not in build.ropes:
         dim, settings = int(head_dim * partial_rotary_factor), settings_by_key(config)[layer_type]
         if not 0 < dim <= head_dim or dim % 2 or head_dim % 2:
             raise ValueError(f"it rotates {dim} of a head's {head_dim} dimensions")
-        if mrope_section and 2 * sum(mrope_section) != head_dim:
-            raise ValueError("its mrope_section does not add up to half of a head")
         if (kind := settings["rope_type"]) not in _TYPES:
             raise UnsupportedError(f"config.json sets the RoPE type {kind!r}")
-        if mrope_section and kind in ("dynamic", "longrope"):
-            raise UnsupportedError(f"multimodal RoPE cannot be scaled by {kind!r}")
         # A proportional RoPE spans the whole head, and has that share of nonzero frequencies.
         factor = 1.0 if kind == "proportional" else settings.get("partial_rotary_factor", 1.0)
         if factor != partial_rotary_factor:
             raise UnsupportedError("config.json sets partial_rotary_factor")
         cos_sin = _by_position(build, config, layer_type, dim, head_dim)
-        if mrope_section:
-            cos_sin = _multimodal(cos_sin, mrope_section, build.device)
         build.ropes[key] = RotaryEmbedding(cos_sin, _head_order(dim, head_dim, interleaved))
     rope: RotaryEmbedding = build.ropes[key]
     return rope
@@ -71,24 +63,6 @@ def _head_order(rotary_dim: int, head_dim: int, interleaved: bool) -> list[int]:
     half, rest = len(rotated) // 2, len(kept) // 2
     low, high = (rotated[::2], rotated[1::2]) if interleaved else (rotated[:half], rotated[half:])
     return [*low, *kept[:rest], *high, *kept[rest:]]
-
-
-def _multimodal(
-    rotary: PositionFunction, sections: tuple[int, ...], device: torch.device
-) -> PositionFunction:
-    """Each section of the frequencies follows time, height or width. In text the three agree."""
-    axes = [index % 3 for index, size in enumerate(sections) for _ in range(size)]
-    chosen = torch.tensor(2 * axes, device=device)
-
-    def cos_sin(tokens: InputTokens) -> Tensor:
-        positions = tokens.positions + tokens.row_shifts[tokens.rows]
-        if tokens.images is None:
-            return rotary(replace(tokens, positions=positions))
-        positions = (positions + tokens.images.rope_offsets).flatten()
-        every: Tensor = rotary(replace(tokens, positions=positions)).unflatten(0, (3, -1))
-        return every.gather(0, chosen.expand(1, len(tokens.ids), -1))[0]
-
-    return cos_sin
 
 
 def _by_position(

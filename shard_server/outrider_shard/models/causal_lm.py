@@ -163,6 +163,9 @@ class CausalLM(Network, Module):
         """Those of this pipeline stage."""
         return ranks.pp_layers(count)
 
+    def check_vision(self, vision_config: Any) -> None:
+        """Raises `UnsupportedError` if, as it was built, it cannot take this tower's features."""
+
     def enable_lora(self, adapters: AdapterStore) -> None:
         """Before `load_weights`, which packs a matrix otherwise if adapters add to its result."""
         self.adapters = adapters

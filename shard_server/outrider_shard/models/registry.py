@@ -89,6 +89,8 @@ _TEXT_MODELS = {
     "muse_glimmer_text": Architecture("muse_glimmer", "MuseGlimmerTextModel"),
     "qwen2_5_vl_text": Architecture("qwen.qwen2", "Qwen2VLTextModel"),
     "qwen2_vl_text": Architecture("qwen.qwen2", "Qwen2VLTextModel"),
+    "qwen3_vl_moe_text": Architecture("qwen.qwen3_vl", "Qwen3VLMoeTextModel"),
+    "qwen3_vl_text": Architecture("qwen.qwen3_vl", "Qwen3VLTextModel"),
 }
 # Not those that scale embeddings or logits: the models around them differ in whether they do.
 _UNSCALED = ("llama", "ministral", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "smollm3")
@@ -108,6 +110,8 @@ _MULTIMODAL = {
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", "qwen3_vl_text"),
+    "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text"),
     "qwen4": ("Qwen4ForConditionalGeneration", "qwen4_text"),
     "qwen4_exp": ("Qwen4ExpForConditionalGeneration", "qwen4_exp_text"),
     "qwen4_moe": ("Qwen4MoeForConditionalGeneration", "qwen4_moe_text"),

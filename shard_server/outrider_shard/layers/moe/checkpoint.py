@@ -13,7 +13,7 @@ from outrider_shard.layers.module import BuildContext
 from outrider_shard.quantization.experts import Stack, can_append, is_stacked, read_experts
 from outrider_shard.quantization.unpacked import LoadedMatrix, fuse_matrices, to_kernel_layout
 from outrider_shard.weights.expert_batches import SeparateExperts, StackedExperts
-from outrider_shard.weights.readers import Weights
+from outrider_shard.weights.readers import Checkpoint, Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
 _Parts = list[MatrixSlice]  # of one expert's matrix, one on top of the other
@@ -30,7 +30,7 @@ class MoELayout(NamedTuple):
 
     router: str = "gate"
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # two without a gate
-    transposed: bool = False  # a stack is [experts, inputs, outputs]
+    transposed: bool | None = False  # a stack is [experts, inputs, outputs]; None: by its shape
     interleaved: bool = False  # in a stack, the outputs of gate and up alternate
     expert_scales: str | None = None  # a factor for each expert's output, if there are any
     correction_bias: str | None = None  # added to the router's weights, only to choose by them
@@ -176,7 +176,13 @@ class ExpertReader:
             rows = [Split.whole(halves * size)]
         else:
             rows = [_shifted(part, half * size, halves * size) for half in range(halves)]
-        turned = self._layout.transposed
+        if (turned := self._layout.transposed) is None:
+            # Of the two, at most one is square.
+            outputs = {up: halves * size, down: self._hidden.size}
+            turned = isinstance(weights := self._weights, Checkpoint) and any(
+                name in weights and weights.shape_of(name)[1] != rows
+                for name, rows in outputs.items()
+            )
         gate_up = [MatrixSlice(up, one, self._hidden, turned) for one in rows]
         return gate_up, [MatrixSlice(down, self._hidden, self._width, turned)]
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from outrider_kernels.sparse_attention import IndexerSpec, IndexerWeights
 from outrider_shard.errors import UnsupportedError
@@ -11,6 +13,7 @@ from outrider_shard.layers.forward_context import PositionFunction
 from outrider_shard.layers.linear import ColumnParallelLinear
 from outrider_shard.layers.model_input import InputTokens
 from outrider_shard.layers.module import BuildContext, Module, check_positive
+from outrider_shard.layers.mrope import MultimodalAngles
 from outrider_shard.layers.norm import RMSNorm
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import Split
@@ -25,7 +28,28 @@ class AtBlockStart:
 
     def __call__(self, tokens: InputTokens) -> Tensor:
         starts = tokens.positions - tokens.positions % self.block_tokens
-        return self.function(replace(tokens, positions=starts))
+        at_starts = replace(tokens, positions=starts)
+        if isinstance(self.function, MultimodalAngles) and tokens.row_rope is not None:
+            offsets = _rope_offsets_at(starts, tokens, tokens.row_rope.block_offsets)
+            return self.function.at(at_starts, offsets)
+        return self.function(at_starts)
+
+
+def _rope_offsets_at(starts: Tensor, tokens: InputTokens, by_row: Tensor) -> Tensor:
+    """A block may have begun in an earlier pass, so `by_row` keeps each row's last prefilled one's.
+
+    It is never stale, since a row with recurrent states starts at a page's end.
+    """
+    rows, positions, sent_lengths = tokens.rows, tokens.positions, tokens.sent_lengths
+    offsets = by_row[:, rows] * (starts < sent_lengths)
+    if tokens.images is None:
+        return offsets
+    first = (torch.arange(len(rows), device=rows.device) + starts - positions).clamp_(min=0)
+    is_in_pass = (rows[first] == rows) & (positions[first] == starts)
+    offsets = torch.where(is_in_pass, tokens.images.rope_offsets[:, first], offsets)
+    ends_chunk = (rows != functional.pad(rows[1:], (0, 1), value=-1)) & (positions < sent_lengths)
+    by_row[:, rows.where(ends_chunk, -1)] = offsets  # the last row is padding
+    return offsets
 
 
 class Indexer(Module):

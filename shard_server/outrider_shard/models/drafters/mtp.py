@@ -86,9 +86,8 @@ class Qwen3_5MTP(MTPHead):
     def __init__(self, target: CausalLM, build: BuildContext, config: Any) -> None:
         if getattr(config, "mtp_use_dedicated_embeddings", False):
             raise UnsupportedError("config.json sets mtp_use_dedicated_embeddings")
-        config = changed(
-            config, layer_types=["full_attention"], mlp_only_layers=[], decoder_sparse_step=1
-        )
+        config = changed(config, mlp_only_layers=[], decoder_sparse_step=1)
+        config = changed(without_mrope(config), layer_types=["full_attention"])
         super().__init__(
             target,
             build.at("mtp"),
@@ -140,6 +139,11 @@ class NemotronHMTP(MTPHead):
             eh_proj="0.eh_proj",
             norm=f"{len(others)}.final_layernorm",
         )
+
+
+def without_mrope(config: Any) -> Any:
+    """A head counts an image's tokens as text, so that its cached keys suit any later prompt."""
+    return changed(config, rope_parameters=config.rope_parameters | {"mrope_section": ()})
 
 
 def changed(config: Any, **settings: object) -> Any:

@@ -15,7 +15,7 @@ from outrider_shard.layers.sparse_attention import SparseAttention
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.drafters.base import AutoregressiveHead
 from outrider_shard.models.drafters.kinds import HeadKind
-from outrider_shard.models.drafters.mtp import changed
+from outrider_shard.models.drafters.mtp import changed, without_mrope
 from outrider_shard.models.hyper_connected_lm import HyperConnectedLayer
 from outrider_shard.models.model import ModelOutput
 from outrider_shard.weights.readers import Weights
@@ -36,7 +36,7 @@ class Qwen4MTP(AutoregressiveHead):
         self.stream_gains = Parameter(build.name("pre_fc_norm_hidden.weight"), self.feature_size)
         self.e_proj = replicated_linear(build, "fc_embedding", size, size)
         self.h_proj = replicated_linear(build, "fc_hidden", size, size)
-        config = changed(config, layer_types=["indexed_attention"])
+        config = changed(without_mrope(config), layer_types=["indexed_attention"])
         self.layer = cast(HyperConnectedLayer, target.make_layer(config, 0, build.at("layers.0")))
         self.mixer = HyperConnection(
             build.at("hyper_connection_mixer"),

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers import mrope
 from outrider_shard.layers.attention import SelfAttention
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear_attention import GatedDeltaNet
@@ -12,7 +13,7 @@ from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
-from outrider_shard.layers.rotary import get_rope
+from outrider_shard.layers.rotary import RotaryEmbedding
 from outrider_shard.models.architectures import llama
 from outrider_shard.models.architectures.qwen import qwen2
 from outrider_shard.models.causal_lm import CausalLM, DecoderLayer
@@ -55,9 +56,13 @@ class Qwen3_5ForCausalLM(CausalLM):
         if "full_attention" not in config.layer_types:
             raise UnsupportedError("config.json has no layer of type full_attention")
         super().__init__(config, build, norm=_norm(config, build.at("model.norm")))
+        self._config = config
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         return Qwen3_5DecoderLayer(config, index, build, llama.make_mlp(config, build))
+
+    def check_vision(self, vision_config: Any) -> None:
+        mrope.check_scaling(self._config)
 
 
 class Qwen3_5MoeForCausalLM(Qwen3_5ForCausalLM):
@@ -90,16 +95,21 @@ def gated_delta_net(config: Any, build: BuildContext, **options: Any) -> GatedDe
 
 
 def gated_attention(config: Any, build: BuildContext) -> SelfAttention:
-    head_dim, factor = head_dim_of(config), config.rope_parameters.get("partial_rotary_factor", 1.0)
+    head_dim = head_dim_of(config)
     return llama.make_attention(
         config,
         build,
-        rope=get_rope(build, config, head_dim, partial_rotary_factor=factor),
+        rope=make_rope(config, build),
         bias=config.attention_bias,
         q_norm=_norm(config, build.at("self_attn.q_norm"), head_dim),
         k_norm=_norm(config, build.at("self_attn.k_norm"), head_dim),
         output_gate="q_proj",
     )
+
+
+def make_rope(config: Any, build: BuildContext) -> RotaryEmbedding:
+    factor = config.rope_parameters.get("partial_rotary_factor", 1.0)
+    return mrope.interleaved_mrope(build, config, head_dim_of(config), (11, 11, 10), factor)
 
 
 def _norm(config: Any, build: BuildContext, size: int | None = None) -> RMSNorm:

@@ -5,6 +5,7 @@ from typing import Any
 from outrider_kernels.ngram_embedding import NGramSpec
 from outrider_kernels.sparse_attention import IndexerSpec
 from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers import mrope
 from outrider_shard.layers.hyper_connections import (
     HashedNGramTable,
     HyperConnection,
@@ -15,7 +16,6 @@ from outrider_shard.layers.mlp import MLP
 from outrider_shard.layers.module import BuildContext, check_positive
 from outrider_shard.layers.moe import FusedMoE
 from outrider_shard.layers.norm import RMSNorm
-from outrider_shard.layers.rotary import get_rope
 from outrider_shard.layers.sparse_attention import SparseAttention
 from outrider_shard.models.architectures import llama
 from outrider_shard.models.architectures.qwen import qwen2, qwen3_5
@@ -36,6 +36,10 @@ class Qwen4ForCausalLM(HyperConnectedLM):
             raise UnsupportedError("config.json does not have both linear and sparse attention")
         mixer = _connection(config, build.at("model.hyper_connection_mixer"), has_output=False)
         super().__init__(config, build, streams=config.hc_count, mixer=mixer)
+        self._config = config
+
+    def check_vision(self, vision_config: Any) -> None:
+        mrope.check_scaling(self._config)
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         attention: GatedDeltaNet | SparseAttention
@@ -92,7 +96,7 @@ def _sparse_attention(config: Any, build: BuildContext) -> SparseAttention:
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        rope=get_rope(build, config, head_dim, partial_rotary_factor=factor),
+        rope=qwen3_5.make_rope(config, build),
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         q_norm=RMSNorm(build.at("q_norm"), head_dim, config.rms_norm_eps, offset=1.0),
