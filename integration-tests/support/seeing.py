@@ -16,6 +16,7 @@ from outrider_router.inputs.validation import validate
 from outrider_router.shard_client.limits import Limits
 from outrider_runtime.config import OutriderConfig
 from pictures import markdown
+from vision_models import QWEN3_VISION, VISION_MODELS
 
 _PROCESSORS = {
     "gemma3": "Gemma3Processor",
@@ -25,6 +26,7 @@ _PROCESSORS = {
     "llava_next": "LlavaNextProcessor",
     "qwen2_vl": "Qwen2VLProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
+    **{VISION_MODELS[name].config["model_type"]: "Qwen3VLProcessor" for name in QWEN3_VISION},
 }
 
 

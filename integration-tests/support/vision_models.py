@@ -57,6 +57,14 @@ def _qwen(model_type, text, sections, **tower):
     return VisionModel(config, "Qwen2VL", settings, "<boi><image><eoi>")
 
 
+def _qwen3(model_type, text, sections, rotated=1.0, **tower):
+    tower = {"hidden_size": 48, "intermediate_size": 70, "num_position_embeddings": 49} | tower
+    model = _qwen(model_type, text, sections, out_hidden_size=CONFIGS[text]["hidden_size"], **tower)
+    model.config["text_config"]["rope_parameters"]["partial_rotary_factor"] = rotated
+    model.config["tie_word_embeddings"] = False
+    return model
+
+
 def _cropped(side):
     return {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
 
@@ -108,6 +116,36 @@ VISION_MODELS["gpu-qwen2.5-vl"] = _qwen(
     **_WINDOWED | {"hidden_size": 192, "intermediate_size": 128, "out_hidden_size": 512},
 )
 VISION_MODELS["gpu-qwen2.5-vl"].config["text_config"] |= {"num_attention_heads": 4}
+
+# The dense model's last layer takes deepstack too, after its tokens are pruned.
+_QWEN3 = {
+    "qwen3-vl": _qwen3("qwen3_vl", "tiny-qwen3", [6, 3, 3], deepstack_visual_indexes=[0, 1]),
+    "qwen3-vl-moe": _qwen3(
+        "qwen3_vl_moe", "tiny-qwen3-moe", [4, 2, 2], deepstack_visual_indexes=[0, 2]
+    ),
+    "qwen3.5": _qwen3("qwen3_5", "tiny-qwen3.5", [3, 3, 2], 0.25),
+    "qwen3.5-moe": _qwen3("qwen3_5_moe", "tiny-qwen3.5-moe", [3, 3, 2], 0.25),
+    "qwen4": _qwen3("qwen4", "tiny-qwen4", [3, 3, 2], 0.25),
+    "qwen4-moe": _qwen3("qwen4_moe", "tiny-qwen4-moe", [3, 3, 2], 0.25),
+    "qwen4-exp": _qwen3("qwen4_exp", "tiny-qwen4-exp", [3, 3, 2], 0.25),
+}
+QWEN3_VISION = list(_QWEN3)
+_REAL_TOWER_HEADS = {"hidden_size": 576, "num_heads": 8, "intermediate_size": 128}
+VISION_MODELS |= _QWEN3 | {
+    "even-qwen3-vl-moe": _qwen3(
+        *("qwen3_vl_moe", "tiny-qwen3-moe", [4, 2, 2]),
+        **{"hidden_size": 64, "intermediate_size": 64, "num_heads": 4},
+        deepstack_visual_indexes=[1],
+    ),
+    "gpu-qwen3-vl": _qwen3(
+        "qwen3_vl", "gpu-llama", [24, 20, 20], deepstack_visual_indexes=[0, 1], **_REAL_TOWER_HEADS
+    ),
+    "gpu-qwen3.5-vl": _qwen3("qwen3_5", "gpu-qwen3.5", [11, 11, 10], 0.25, **_REAL_TOWER_HEADS),
+}
+_EVEN = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 64}
+VISION_MODELS["even-qwen3-vl-moe"].config["text_config"] |= _EVEN
+VISION_MODELS["even-qwen3-vl-moe"].config["vision_config"]["out_hidden_size"] = 128
+VISION_MODELS["gpu-qwen3-vl"].config["text_config"] |= {"num_attention_heads": 4, "head_dim": 128}
 
 
 def save_processor(name, folder):

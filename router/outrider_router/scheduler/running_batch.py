@@ -274,7 +274,8 @@ class RunningBatch:
         if not self.kv_cache.bounded_pools:
             return {}
         page_tokens = self.kv_cache.page_tokens
-        return plan_checkpoints(request.prompt_tokens, request.message_ends, page_tokens)
+        ends = request.media_ends if self.kv_cache.states else ()  # others have partial hits
+        return plan_checkpoints(request.prompt_tokens, request.message_ends, page_tokens, ends)
 
     def _grow(self, request: Request, tokens: int) -> None:
         """It preempts from groups over their share, and then the newest: at worst, this one."""

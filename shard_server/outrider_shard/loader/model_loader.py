@@ -103,6 +103,7 @@ def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
         assert isinstance(model.decoder, CausalLM)
         with phase("loading the vision tower"):
+            model.decoder.check_vision(source.raw_config["vision_config"] or {})
             vision = load_vision(source, model.dtype, model.decoder.layer_weight_count)
             return replace(model, vision=vision)
     except UnsupportedError as error:

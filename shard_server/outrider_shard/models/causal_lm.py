@@ -163,7 +163,7 @@ class CausalLM(Network, Module):
         """Those of this pipeline stage."""
         return ranks.pp_layers(count)
 
-    def check_vision(self, vision_config: Any) -> None:
+    def check_vision(self, raw_vision_config: dict[str, Any]) -> None:
         """Raises `UnsupportedError` if, as it was built, it cannot take this tower's features."""
 
     def enable_lora(self, adapters: AdapterStore) -> None:

@@ -252,5 +252,12 @@ LAYOUTS: dict[str, type[ImageLayout]] = {
     "llava_next": _LlavaNext,
     "qwen2_5_vl": _Qwen2VL,
     "qwen2_vl": _Qwen2VL,
+    "qwen3_5": _Qwen2VL,
+    "qwen3_5_moe": _Qwen2VL,
+    "qwen3_vl": _Qwen2VL,
+    "qwen3_vl_moe": _Qwen2VL,
+    "qwen4": _Qwen2VL,
+    "qwen4_exp": _Qwen2VL,
+    "qwen4_moe": _Qwen2VL,
     "smolvlm": _Idefics3,
 }

@@ -58,6 +58,7 @@ class VisionTower(Module, ABC):
 
     patch_size: int  # in pixels
     info: pb.VisionInfo  # what the router needs to lay out an image's tokens
+    features_per_token = 1  # side by side; any after the first are for the decoder's layers
     image_newline: Parameter | None = None  # a learned feature, which `Image.order` can place
 
     @abstractmethod

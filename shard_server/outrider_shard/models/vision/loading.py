@@ -53,5 +53,6 @@ def load_vision(source: ModelSource, dtype: torch.dtype, token_macs: int) -> Vis
     tower.load_weights(checkpoint or RandomWeights(source.device, dtype))
     if checkpoint:
         unused_tensors(checkpoint, source.scheme)  # for its refusals
-    encoder = ImageEncoder(tower, build, config.text_config.hidden_size, token_macs)
+    feature_size = tower.features_per_token * config.text_config.hidden_size
+    encoder = ImageEncoder(tower, build, feature_size, token_macs)
     return Vision(encoder, tower.info)

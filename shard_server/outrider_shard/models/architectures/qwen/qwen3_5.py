@@ -61,7 +61,7 @@ class Qwen3_5ForCausalLM(CausalLM):
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         return Qwen3_5DecoderLayer(config, index, build, llama.make_mlp(config, build))
 
-    def check_vision(self, vision_config: Any) -> None:
+    def check_vision(self, raw_vision_config: dict[str, Any]) -> None:
         mrope.check_scaling(self._config)
 
 

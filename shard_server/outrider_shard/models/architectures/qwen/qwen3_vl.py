@@ -16,6 +16,7 @@ from outrider_shard.models.architectures.qwen import qwen3
 from outrider_shard.models.causal_lm import DecoderLayer
 from outrider_shard.models.config_checks import head_dim_of
 
+_DEFAULT_DEEPSTACK = (8, 16, 24)  # as in transformers
 _LAYOUT = MoELayout(transposed=None)  # Qwen publishes them transposed, and transformers does not
 
 
@@ -46,10 +47,11 @@ class Qwen3VLTextModel(llama.LlamaForCausalLM):
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         return DeepstackLayer(config, index, build, llama.make_mlp(config, build))
 
-    def check_vision(self, vision_config: Any) -> None:
+    def check_vision(self, raw_vision_config: dict[str, Any]) -> None:
         mrope.check_scaling(self._config)
         count = len(self.layer_names)
-        needed = min(len(vision_config.deepstack_visual_indexes), count)
+        indexes = raw_vision_config.get("deepstack_visual_indexes", _DEFAULT_DEEPSTACK)
+        needed = min(len(indexes), count)
         if needed > (first := -(-count // self._ranks.pp_size)):
             raise UnsupportedError(
                 f"its first {needed} layers take features of images (deepstack), and the first "

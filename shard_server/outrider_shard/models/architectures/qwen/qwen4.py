@@ -38,7 +38,7 @@ class Qwen4ForCausalLM(HyperConnectedLM):
         super().__init__(config, build, streams=config.hc_count, mixer=mixer)
         self._config = config
 
-    def check_vision(self, vision_config: Any) -> None:
+    def check_vision(self, raw_vision_config: dict[str, Any]) -> None:
         mrope.check_scaling(self._config)
 
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
