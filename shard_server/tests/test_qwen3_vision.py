@@ -6,12 +6,18 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from checkpoints import change_tensors, copy_with
 from driving import ALWAYS_DRAFTS, FAST_DEVICE
 from matching import Reference, assert_greedy_match, assert_half_precision_match
 from mtp_heads import RandomMTP
+from outrider_kernels.ops import reference
 from outrider_proto import generate_pb2 as pb
+from outrider_shard.distributed.parallel_state import ParallelState
+from outrider_shard.errors import UnsupportedError
+from outrider_shard.layers.module import BuildContext
+from outrider_shard.models.architectures.qwen.qwen3_vl import Qwen3VLTextModel
 from packers import quantize_fp8_blocks
 from pictures import picture
 from seeing import Asker
@@ -70,13 +76,16 @@ def test_on_two_shards(checkpoint, name, flags):
     assert_greedy_match(Reference(folder), outputs)
 
 
-@slow
-def test_a_first_stage_too_short_for_deepstack_serves_text(checkpoint):
-    with shard_group(checkpoint("qwen3-vl"), 2, "--pipeline-parallel-size", 2) as group:
-        for stub in group.stubs:
-            info = stub.Info(pb.InfoRequest(), wait_for_ready=True, timeout=120)
-            assert not info.HasField("vision")
-            assert "lower --pipeline-parallel-size" in info.no_vision_reason
+@pytest.mark.parametrize("stage", [0, 1])
+def test_every_stage_refuses_pictures_if_the_first_is_too_short_for_deepstack(checkpoint, stage):
+    config = AutoConfig.from_pretrained(checkpoint("qwen3-vl"))
+    config.text_config.tie_word_embeddings = False
+    ranks = ParallelState(pp_rank=stage, pp_size=2)
+    build = BuildContext(reference, torch.float32, torch.device("cpu"), ranks, max_positions=16)
+    model = Qwen3VLTextModel(config.text_config, build)
+    model.check_vision({"deepstack_visual_indexes": [1]})
+    with pytest.raises(UnsupportedError, match="lower --pipeline-parallel-size"):
+        model.check_vision(config.vision_config.to_dict())
 
 
 @slow
@@ -119,10 +128,10 @@ def test_fp8_with_the_experts_transposed_as_qwen_publishes_them(see, checkpoint,
     packed, plain = tmp_path / "packed", tmp_path / "plain"
     skipped = rf"{kept}|embed_tokens|lm_head|\.gate$"
     quantize_fp8_blocks(checkpoint("even-qwen3-vl-moe"), packed, plain, skipped)
-    reference = Reference(shutil.copytree(plain, tmp_path / "reference"))
+    expected = Reference(shutil.copytree(plain, tmp_path / "reference"))
     for folder in (packed, plain):
         asker = see(change_tensors(folder, transpose))
-        assert_greedy_match(reference, asker.ask([LEAD, WIDE, "?"]))
+        assert_greedy_match(expected, asker.ask([LEAD, WIDE, "?"]))
 
 
 @slow

@@ -233,7 +233,9 @@ def _by_row(stored: StoredMatrix, part: str) -> Tensor:
     values = stored.read(part)
     if not (values.is_floating_point() or part.endswith("zero_point")):
         raise stored.error(f"its {part} is stored as {values.dtype}")
-    if stored.transposed:  # ModelOpt's, for the tensor or for each output
+    if stored.transposed and part == "weight_scale_inv" and len(stored.shape_of(part)) == 2:
+        values = values.mT  # Qwen3-VL's blocks, which are turned with the weights
+    elif stored.transposed:  # ModelOpt's, for the tensor or for each output
         values = stored.read(part, (), (1, 1), (stored.outputs,), (stored.outputs, 1))
     rows = values.shape[len(stored.batch)] if values.ndim > len(stored.batch) else 1
     values = values.float().reshape(*stored.batch, rows, -1)
