@@ -134,7 +134,9 @@ _REAL_TOWER_HEADS = {"hidden_size": 576, "num_heads": 8, "intermediate_size": 12
 VISION_MODELS |= _QWEN3 | {
     "even-qwen3-vl-moe": _qwen3(
         *("qwen3_vl_moe", "tiny-qwen3-moe", [4, 2, 2]),
-        **{"hidden_size": 64, "intermediate_size": 64, "num_heads": 4},
+        hidden_size=64,
+        intermediate_size=64,
+        num_heads=4,
         deepstack_visual_indexes=[1],
     ),
     "gpu-qwen3-vl": _qwen3(
