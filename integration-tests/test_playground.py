@@ -39,7 +39,7 @@ def say(page, text):
 
 def test_a_chat_shows_each_answers_speed_and_cached_tokens(page):
     expect(page.locator("#model")).to_contain_text("SmolLM2-135M-Instruct")
-    expect(page.get_by_role("button", name="Image")).to_be_hidden()
+    expect(page.get_by_role("button", name="Attach")).to_be_hidden()
     expect(say(page, "What is the capital of France?")).to_contain_text("is Paris.")
     answer = say(page, "And of Italy?")
     expect(answer).to_contain_text("Rome")
@@ -55,14 +55,17 @@ def test_a_chat_shows_each_answers_speed_and_cached_tokens(page):
 
 @pytest.mark.parametrize("page", ["vision_server"], indirect=True)
 def test_a_picture_is_attached_and_is_cached_for_the_next_question(page):
-    def attach(**files):
+    def attach(mime="image/png", **files):
         with page.expect_file_chooser() as chooser:
-            page.get_by_role("button", name="Image").click()
+            page.get_by_role("button", name="Attach").click()
         chooser.value.set_files(
-            [{"name": name, "mimeType": "image/png", "buffer": own} for name, own in files.items()]
+            [{"name": name, "mimeType": mime, "buffer": own} for name, own in files.items()]
         )
 
     page.get_by_label("Most new tokens").fill("8")
+    attach("audio/wav", voice=b"RIFF")
+    expect(say(page, "Who is this?").locator(".error")).to_contain_text("takes no audio")
+    expect(page.locator(".user audio")).to_have_count(1)
     attach(broken=b"no picture")
     expect(say(page, "What is this?").locator(".error")).to_contain_text("image 1: it is broken")
     attach(boat=file_of(picture(80, 64, 11)), unwanted=file_of(picture(9, 9)))

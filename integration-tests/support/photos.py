@@ -5,6 +5,7 @@ from io import BytesIO
 from urllib.parse import quote
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, ImageOps
 
 from pictures import data_url, file_of, picture
@@ -29,9 +30,9 @@ def _exif(orientation):
     return exif
 
 
-def _as_a_camera_stores_it(orientation):
+def as_a_camera_stores_it(orientation, upright=UPRIGHT):
     """By EXIF's definition: where the first row and the first column belong."""
-    pixels = np.asarray(UPRIGHT)
+    pixels = np.asarray(upright)
     if orientation in (3, 4, 7, 8):
         pixels = pixels[::-1]
     if orientation in (2, 3, 6, 7):
@@ -50,7 +51,7 @@ def _with_a_hole(image):
 
 
 def _with_exif_last():
-    file = file_of(_as_a_camera_stores_it(6), exif=_exif(6))
+    file = file_of(as_a_camera_stores_it(6), exif=_exif(6))
     start, end = file.index(b"eXIf") - 4, file.index(b"IDAT") - 4
     return file[:start] + file[end:-12] + file[start:end] + file[-12:]
 
@@ -58,6 +59,13 @@ def _with_exif_last():
 def _without_a_colour():
     is_clear = np.asarray(_PALETTE)[..., None] == 5
     return Image.fromarray(np.where(is_clear, np.uint8(255), np.asarray(_PALETTE.convert("RGB"))))
+
+
+def heic(image, orientation=1, **options):
+    """As a phone writes it: a grid of tiles, turned by a property that its EXIF repeats."""
+    options = {"exif": _exif(orientation).tobytes(), "tile_size": 64, "quality": 95} | options
+    pillow_heif.encode(image.mode, image.size, image.tobytes(), file := BytesIO(), **options)
+    return file.getvalue()
 
 
 def photos():
@@ -74,7 +82,7 @@ def photos():
     }
     turned = {
         f"{kind} in orientation {n}": _lossless(
-            _as_a_camera_stores_it(n), UPRIGHT, kind, exif=_exif(n), lossless=True
+            as_a_camera_stores_it(n), UPRIGHT, kind, exif=_exif(n), lossless=True
         )
         for kind, orientations in (("PNG", range(1, 9)), ("WEBP", [6]), ("TIFF", [3, 6]))
         for n in orientations
@@ -82,7 +90,7 @@ def photos():
     return {
         **{name: (url, UPRIGHT) for name, url in urls.items()},
         **turned,
-        "a phone's JPEG": _lossy(_as_a_camera_stores_it(6), "JPEG", exif=_exif(6)),
+        "a phone's JPEG": _lossy(as_a_camera_stores_it(6), "JPEG", exif=_exif(6)),
         "a phone's JPEG with a depth map": _lossy(
             UPRIGHT, "MPO", exif=_exif(8), save_all=True, append_images=[_GREY]
         ),

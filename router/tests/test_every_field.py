@@ -18,6 +18,7 @@ from outrider_router.api.openai.messages import (
     ContentPart,
     CustomCall,
     ImageUrl,
+    InputAudio,
     Message,
     ToolCall,
 )
@@ -91,6 +92,7 @@ NESTED = {
     "messages": fields_of(Message),
     "messages.content": fields_of(ContentPart, NO_EFFECT_IN_PARTS),
     "messages.content.image_url": fields_of(ImageUrl),
+    "messages.content.input_audio": fields_of(InputAudio),
     "messages.function_call": fields_of(CalledFunction),
     "messages.tool_calls": fields_of(ToolCall),
     "messages.tool_calls.function": fields_of(CalledFunction),

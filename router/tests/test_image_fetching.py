@@ -135,7 +135,7 @@ def test_other_failures_are_named(outer):
         fetch("http://pictures.test/picture", [])
     with pytest.raises(MediaError, match="TLS"):
         fetch(outer.url.replace("http", "https"))
-    with pytest.raises(MediaError, match="fetches no images"):
+    with pytest.raises(MediaError, match="fetches no media"):
         fetch(f"{outer.url}/picture", max_image_fetch_size=0)
 
 

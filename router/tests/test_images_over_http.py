@@ -246,3 +246,25 @@ def test_a_text_model_refuses_parts_and_takes_markdown_as_text(sentencepiece_rou
     assert "this model takes no images" in response.text
     assert "![](data:" in prompt_of(router, generate(router, b"x"))
     assert router.get("/info").json()["max_images"] == 0
+
+
+AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "part", "modality"),
+    [
+        ("chat/completions", AUDIO, "audio"),
+        ("chat/completions", {"type": "audio_url", "audio_url": {"url": "data:,"}}, "audio"),
+        ("chat/completions", {"type": "video_url", "video_url": "data:,"}, "video"),
+        ("responses", AUDIO, "audio"),
+        ("responses", {"type": "input_audio", "audio_url": "data:,"}, "audio"),
+        ("responses", {"type": "input_video", "video_url": "data:,"}, "video"),
+    ],
+)
+def test_a_modality_that_the_model_lacks_is_refused_by_name(router, path, part, modality):
+    assert router.get("/info").json()["modalities"] == ["image"]
+    key = "input" if path == "responses" else "messages"
+    response = router.post(f"/v1/{path}", json={key: [{"role": "user", "content": [part]}]})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"] == f"this model takes no {modality}"

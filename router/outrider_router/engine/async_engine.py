@@ -76,6 +76,7 @@ class AsyncEngine:
         cache_bytes = CAPACITY_BYTES * config.budget_scale // max(config.worker_count, 1)
         self._token_cache = TokenCache(self.tokenizer, cache_bytes) if is_caching else None
         self._vision = builder.multimodal_processor(self.info)
+        self.modalities = list(self._vision.layouts) if self._vision else []
         reason = self.info.no_vision_reason if config.multimodal.max_images else "--max-images is 0"
         self.chat_template = builder.chat_template(self._vision, reason)
         vocabulary, compiles = engine_info.grammar_vocabulary, not client.checks_grammars
@@ -173,7 +174,7 @@ class AsyncEngine:
     def expand_media(
         self, prompts: Sequence[Prompt]
     ) -> AbstractAsyncContextManager[Sequence[Prompt | MultimodalPrompt]]:
-        """With their images written out as tokens."""
+        """With their media written out as tokens."""
         if self._vision is None:
             return nullcontext(prompts)
         return self._vision.expand_media(prompts, self.run_in_thread)

@@ -1,4 +1,4 @@
-"""Decodes the images that the scheduler asks for, and puts them on the shards."""
+"""Decodes the media items that the scheduler asks for, and puts them on the shards."""
 
 import asyncio
 import logging
@@ -19,19 +19,19 @@ log = logging.getLogger(__name__)
 
 
 class MediaDecoder:
-    """Decodes images in threads of its own, so that no text waits for a photo."""
+    """Decodes items in parallel, in threads of its own, so that no text waits for one."""
 
     def __init__(self, prepare: Callable[[MediaItem], pb.Media], thread_count: int) -> None:
         self._prepare = prepare
-        self._threads = ThreadPoolExecutor(thread_count, "images")
+        self._threads = ThreadPoolExecutor(thread_count, "media")
 
-    async def __call__(self, image: MediaItem) -> pb.Media | str:
+    async def __call__(self, item: MediaItem) -> pb.Media | str:
         """An error comes as text: its traceback would hold the pixels in a cycle."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._decode, image)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._decode, item)
 
-    def _decode(self, image: MediaItem) -> pb.Media | str:
+    def _decode(self, item: MediaItem) -> pb.Media | str:
         try:
-            return self._prepare(image)
+            return self._prepare(item)
         except MediaError as error:
             return str(error)
 
@@ -49,8 +49,8 @@ class MediaSender:
 
     def send_pending(self, on_done: Callable[[], None]) -> None:
         """`on_done` is called after each one's end."""
-        for entry, image in self._scheduler.encoder_cache.take_unsent():
-            task = asyncio.create_task(self._send(entry, image, self._scheduler.epoch, on_done))
+        for entry, item in self._scheduler.encoder_cache.take_unsent():
+            task = asyncio.create_task(self._send(entry, item, self._scheduler.epoch, on_done))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -63,22 +63,22 @@ class MediaSender:
         self, entry: EncoderCacheEntry, wanted: MediaItem, epoch: int, on_done: Callable[[], None]
     ) -> None:
         try:
-            image = await self._decoder(wanted)
-            if isinstance(image, str):
-                self._scheduler.reject_media(entry, image)
+            media = await self._decoder(wanted)
+            if isinstance(media, str):
+                self._scheduler.reject_media(entry, media)
             else:
-                image.name, image.epoch = entry.name, epoch
-                self._scheduler.encoder_cache.note_sent(entry, await self._put_with_retries(image))
+                media.name, media.epoch = entry.name, epoch
+                self._scheduler.encoder_cache.note_sent(entry, await self._put_with_retries(media))
                 metrics.SENT_IMAGES.inc()
         except Exception as error:
-            log.exception("an image could not be sent")
+            log.exception("a media item could not be sent")
             reason = f"the server failed to prepare it ({type(error).__name__})"
             self._scheduler.reject_media(entry, reason, is_our_fault=True)
         on_done()
 
-    async def _put_with_retries(self, image: pb.Media) -> int:
+    async def _put_with_retries(self, media: pb.Media) -> int:
         while True:
             try:
-                return await self._put(image)
+                return await self._put(media)
             except ShardLostError:  # if they really are, the step stream reports it
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -1,7 +1,7 @@
-"""The encoder cache: the images that the shards hold, and the requests that wait for them.
+"""The encoder cache: the media items that the shards hold, and the requests that wait for them.
 
-An image is sent, encoded over some steps, and then kept until its room is needed. A request joins
-the queue only once all the images that it has to compute are encoded.
+An item is sent, encoded over some steps, and then kept until its room is needed. A request joins
+the queue only once all the items that it has to compute are encoded.
 """
 
 from collections import OrderedDict
@@ -17,7 +17,7 @@ MAX_UNENCODED = 16  # their pixels take far more memory than their files
 
 @dataclass(slots=True, eq=False)
 class EncoderCacheEntry:
-    """One image on the shards, encoded or on its way to that."""
+    """One item on the shards, encoded or on its way to that."""
 
     key: bytes
     name: str
@@ -31,13 +31,13 @@ class EncoderCacheEntry:
 
 
 class EncoderCache:
-    """Reserves room for each request's images, and evicts the least recently used idle ones."""
+    """Reserves room for each request's items, and evicts the least recently used idle ones."""
 
     def __init__(self, capacity_tokens: int) -> None:
         self._capacity_tokens = capacity_tokens
         self._serials = count()
         self._sorts_by_cost = True
-        # A request that waits is first without room, then holds its images, and then is ready.
+        # A request that waits is first without room, then holds its items, and then is ready.
         # It goes on holding them, queued or running, until their tokens are scheduled.
         self._waiting: dict[Request, list[MediaSpan]] = {}  # with those that each one needs
         self._without_room = FairQueue()
@@ -55,7 +55,7 @@ class EncoderCache:
         return request in self._waiting
 
     def clear(self) -> None:
-        """The shards have forgotten every image."""
+        """The shards have forgotten every item."""
         for request in reversed([r for r in self._waiting if r in self._held]):
             self._without_room.prepend(request)
         self._held.clear()
@@ -68,7 +68,7 @@ class EncoderCache:
         self._tokens = self._idle_tokens = 0
 
     def hold(self, request: Request, start: int) -> bool:
-        """Hold the images that it needs from `start` on. If False, it waits for `take_ready`."""
+        """Hold the items that it needs from `start` on. If False, it waits for `take_ready`."""
         if not (needed := [span for span in request.media if span.end > start]):
             self.release(request)
             return True
@@ -90,7 +90,7 @@ class EncoderCache:
         return {span: entry.name for span, entry in self._held.get(request, ())}
 
     def release(self, request: Request) -> None:
-        """Release all its images, and end its wait."""
+        """Release all its items, and end its wait."""
         if request in self._waiting:
             del self._waiting[request]
             self._ready.pop(request, None)
@@ -108,7 +108,7 @@ class EncoderCache:
                 self._retire_if_unused(entry)
 
     def take_ready(self) -> list[Request]:
-        """Give room to waiting requests in order. Returns those whose images are all encoded."""
+        """Give room to waiting requests in order. Returns those whose items are all encoded."""
         while (first := self._without_room.first) and not self._lacks_room():
             if self._missing(first) and len(self._unencoded) >= MAX_UNENCODED:
                 break

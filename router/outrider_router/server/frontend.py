@@ -110,7 +110,9 @@ def _create_app(
         responses=responses,
         transcriber=Transcriber(engine, model.folder, config) if takes_audio else None,
     )
-    about = describe(model, config, engine.limits, engine.info, engine.chat_template.formats)
+    about = describe(
+        model, config, engine.limits, engine.info, engine.chat_template.formats, engine.modalities
+    )
     with without_gc():  # the first request waits for this
         return create_app(app_state, about)
 

@@ -98,9 +98,9 @@ CACHED_TOKENS = _counter("outrider_cached_tokens", "Prompt tokens found in the p
 OUTPUT_TOKENS = _counter("outrider_generated_tokens", "Of requests that have ended")
 _DRAFTS = _counter("outrider_draft_tokens", "Tokens that speculation has guessed")
 _ACCEPTED_DRAFTS = _counter("outrider_accepted_draft_tokens", "Those that were right")
-IMAGES = _counter("outrider_images", "Images in requests")
+IMAGES = _counter("outrider_images", "Media items in requests")
 _ENCODER_RUNS = _counter("outrider_encoder_runs", "Inputs that an encoder-decoder has encoded")
-SENT_IMAGES = _counter("outrider_sent_images", "Images decoded and sent to the shards")
+SENT_IMAGES = _counter("outrider_sent_images", "Media items decoded and sent to the shards")
 AUDIO_SECONDS = _counter("outrider_audio_seconds", "Of recordings that were transcribed")
 INCOMPLETE_AUDIO_SECONDS = _counter(
     "outrider_incomplete_audio_seconds", "Those of them on which the model kept failing"

@@ -63,6 +63,7 @@ class ServerInfo(BaseModel):
     tier_reason: str
     is_encoder_decoder: bool
     max_images: int
+    modalities: list[str]
     tool_call_parser: str | None
     tool_call_parser_reason: str
     reasoning_parser: str
@@ -75,6 +76,7 @@ def describe(
     limits: Limits,
     shard: pb.InfoResponse,
     formats: Formats,
+    modalities: list[str],
 ) -> ServerInfo:
     return ServerInfo(
         model_id=model.name,
@@ -100,6 +102,7 @@ def describe(
         fixed_acceptance_length=shard.fixed_acceptance_length or None,
         deterministic=shard.deterministic,
         max_images=config.multimodal.max_images if shard.HasField("vision") else 0,
+        modalities=modalities,
         tier=shard.tier,
         tier_reason=shard.tier_reason,
         tool_call_parser=formats.tools.name if formats.tools else None,

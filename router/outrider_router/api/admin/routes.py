@@ -17,7 +17,7 @@ from outrider_runtime.status import Status
 HANDLERS = {("GET", "/health"): Handler("health")}
 
 _PLAYGROUND_POLICY = (
-    "default-src 'none'; connect-src 'self'; img-src data:; "
+    "default-src 'none'; connect-src 'self'; img-src data:; media-src data:; "
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 )
 

@@ -50,12 +50,12 @@ class InputAudio(Body):
     data: str = Field(description="In base64, or a URL.")
     format: str | None = None
 
-    def to_text(self) -> str:
-        is_url = ":" in self.data[: len("https:")]
-        return mark_url(self.data if is_url else f"data:;base64,{self.data}", modality="audio")
+    @property
+    def url(self) -> str:
+        return self.data if ":" in self.data[: len("https:")] else f"data:;base64,{self.data}"
 
 
-OptionalMediaUrl = Annotated[MediaUrl | None, BeforeValidator(_url_as_object, MediaUrl | str)]
+_OptionalMediaUrl = Annotated[MediaUrl | None, BeforeValidator(_url_as_object, MediaUrl | str)]
 
 
 class ContentPart(Body):
@@ -67,18 +67,16 @@ class ContentPart(Body):
         default=None, validation_alias=AliasChoices("thinking", "reasoning")
     )
     image_url: Annotated[ImageUrl | None, BeforeValidator(_url_as_object, ImageUrl | str)] = None
-    video_url: OptionalMediaUrl = None
-    audio_url: OptionalMediaUrl = None
+    video_url: _OptionalMediaUrl = None
+    audio_url: _OptionalMediaUrl = None
     input_audio: InputAudio | None = None
 
     unsupported: ClassVar = field_tables.REFUSED_IN_PARTS
 
     def to_text(self) -> str:
-        texts = [one.to_text() for one in (self.image_url, self.input_audio) if one]
-        for modality, source in (("video", self.video_url), ("audio", self.audio_url)):
-            if source:
-                texts.append(mark_url(source.url, modality=modality))
-        return "".join([self.text or "", *texts])
+        texts = [self.text or "", self.image_url.to_text() if self.image_url else ""]
+        sources = (("video", self.video_url), ("audio", self.audio_url or self.input_audio))
+        return "".join(texts + [mark_url(one.url, modality=kind) for kind, one in sources if one])
 
 
 def _known_parts(parts: list[ContentPart]) -> list[ContentPart]:

@@ -79,8 +79,11 @@ def _answered_call(output: Item, call_names: dict[str, str]) -> str:
 def _text(content: str | list[dict[str, Any]]) -> str:
     if isinstance(content, str):
         return content
-    return "".join(part["text"] if "text" in part else _image(part) for part in content)
+    return "".join(part["text"] if "text" in part else _media(part) for part in content)
 
 
-def _image(part: dict[str, Any]) -> str:
+def _media(part: dict[str, Any]) -> str:
+    for modality in ("video", "audio"):
+        if (url := part.get(f"{modality}_url")) is not None:
+            return mark_url(url, modality=modality)
     return mark_url(part["image_url"], low_detail=part["detail"] == "low")

@@ -1,1 +1,1 @@
-"""Multimodal input: from a request's image URLs to prompt tokens, and to pixels on the shards."""
+"""Multimodal input: from a request's media URLs to prompt tokens, and to tensors on the shards."""

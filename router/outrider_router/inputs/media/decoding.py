@@ -12,9 +12,13 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from outrider_router.errors import MediaError
+from outrider_router.inputs.media import jpeg
 
 # Pillow knows many more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF")
+_HEIC_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx"}
+_MAX_BRANDS_BYTES = 256
+_MAX_HEIC_BOXES = 16  # at the top level, where a phone's file has a few
 _MAX_ASPECT_RATIO = 200  # resizing by the shorter side would take memory without limit
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/")
 _UPRIGHTING = {
@@ -71,8 +75,7 @@ def shrunk(height: int, width: int, longest_side: int | None) -> tuple[int, int]
 def decode(file: bytes) -> Image.Image:
     """Its first frame, on white. This may take long."""
     with _opened(file) as (image, orientation):
-        image.load()
-        flat = _in_eight_bits(image)
+        flat = _in_eight_bits(_loaded(image, file))
         if flat.has_transparency_data:
             flat = Image.alpha_composite(
                 Image.new("RGBA", flat.size, "white"), flat.convert("RGBA")
@@ -89,7 +92,7 @@ def check_pixels(count: int) -> None:
 @contextmanager
 def _opened(file: bytes) -> Iterator[tuple[Image.Image, int]]:
     try:
-        image = Image.open(BytesIO(file), formats=_FORMATS)
+        image = _open(file)
         check_pixels(image.width * image.height)
         yield image, _orientation(image, file)
     except MediaError:
@@ -97,13 +100,47 @@ def _opened(file: bytes) -> Iterator[tuple[Image.Image, int]]:
     except Image.DecompressionBombError:
         raise _too_many_pixels() from None
     except UnidentifiedImageError:
-        raise MediaError(f"it is broken, or none of {', '.join(_FORMATS)}") from None
+        raise MediaError(f"it is broken, or none of {', '.join(_FORMATS)}, HEIC") from None
     except Exception as error:  # a broken file raises almost any type
-        raise MediaError(f"it cannot be decoded: {error}") from None
+        raise MediaError(f"it cannot be decoded: {str(error).strip()}") from None
+
+
+def _open(file: bytes) -> Image.Image:
+    brands = file[8 : min(int.from_bytes(file[:4]), _MAX_BRANDS_BYTES)]
+    if file[4:8] == b"ftyp" and any(brand in brands for brand in _HEIC_BRANDS):
+        from pillow_heif import HeifImageFile  # here, since its libraries are large
+
+        _check_heic_is_whole(file)
+        return HeifImageFile(BytesIO(file))
+    return Image.open(BytesIO(file), formats=_FORMATS)
+
+
+def _check_heic_is_whole(file: bytes) -> None:
+    """libheif leaves the tiles that a file lacks blank, and reports nothing."""
+    start = 0
+    for _ in range(_MAX_HEIC_BOXES):
+        size, kind = int.from_bytes(file[start : start + 4]), file[start + 4 : start + 8]
+        if size == 1:
+            size = int.from_bytes(file[start + 8 : start + 16])
+        start += size
+        if kind == b"mdat" and start > len(file):
+            raise MediaError("it cannot be decoded: image file is truncated")
+        if not size:
+            return
+
+
+def _loaded(image: Image.Image, file: bytes) -> Image.Image:
+    try:
+        image.load()
+    except OSError:
+        if image.format != "JPEG" or (whole := jpeg.decode_unterminated(file)) is None:
+            raise
+        return whole
+    return image
 
 
 def _orientation(image: Image.Image, file: bytes) -> int:
-    if image.format == "TIFF":  # Pillow turns that itself
+    if image.format in ("TIFF", "HEIF"):  # their decoders turn them
         return 1
     # Viewers show a photo whose EXIF is broken.
     with suppress(SyntaxError, ValueError, struct.error):

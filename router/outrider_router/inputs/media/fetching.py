@@ -1,4 +1,4 @@
-"""Downloads images for clients, without giving them a way into the server's own network."""
+"""Downloads media for clients, without giving them a way into the server's own network."""
 
 import asyncio
 import errno
@@ -39,7 +39,7 @@ def may_connect(host: str, allowed: Collection[IPv4Network | IPv6Network]) -> bo
 
 
 class Fetcher:
-    """Downloads image URLs. A small request can name large files, so all share a memory limit."""
+    """Downloads URLs. A small request can name large files, so all share a memory limit."""
 
     def __init__(self, config: OutriderConfig, resolver: AbstractResolver | None = None) -> None:
         self._config = config
@@ -59,7 +59,7 @@ class Fetcher:
     async def _fetch(self, request: object, url: str) -> bytes:
         config = self._config
         if not config.multimodal.max_image_fetch_size:
-            raise MediaError("this server fetches no images; send it as a data URL")
+            raise MediaError("this server fetches no media; send it as a data URL")
         refused: list[str] = []
 
         def open_socket(info: aiohttp.AddrInfoType) -> socket.socket:
@@ -109,7 +109,7 @@ class Fetcher:
         if self._held[request] > self._request_bytes:
             raise MediaError(f"the request's downloads are over {self._request_bytes} bytes in all")
         if FETCHED_IMAGES.is_over(_LARGEST_REQUESTS * self._request_bytes):
-            raise OverloadedError("the server holds too many fetched images at once")
+            raise OverloadedError("the server holds too many fetched files at once")
 
 
 def _as_written(url: str) -> URL:

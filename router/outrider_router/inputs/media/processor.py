@@ -3,7 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,7 @@ class MultimodalProcessor:
         self.layouts = load_layouts(info, folder, tokenizer, config)
         self._limits = config.multimodal
         self._fetcher = Fetcher(config)
+        self._readers = ThreadPoolExecutor(config.request.validation_workers, "media-headers")
 
     @asynccontextmanager
     async def expand_media(
@@ -51,7 +54,7 @@ class MultimodalProcessor:
                 fetched[source.url] = await download(source.url)
 
         def expand_all() -> list[Prompt | MultimodalPrompt]:
-            items = (self._read(*one, fetched) for one in zip(sources, numbers, strict=True))
+            items = self._readers.map(partial(self._read, fetched=fetched), sources, numbers)
             return [
                 self._multimodal_prompt(prompt, segments, [next(items) for _ in found])
                 if found

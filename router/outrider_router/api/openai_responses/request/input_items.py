@@ -4,11 +4,12 @@
 items. Only that form is stored and rendered.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, Tag
+from pydantic import AliasChoices, BeforeValidator, Field, Tag, model_validator
 
 from outrider_router.api.bodies import Body
+from outrider_router.api.openai.messages import InputAudio
 from outrider_router.api.openai_responses.request import refusals
 from outrider_router.api.openai_responses.request.tools import Tool
 from outrider_router.api.openai_responses.request.unions import by_type
@@ -38,15 +39,62 @@ class ImagePart(Body):
     unsupported: ClassVar = refusals.IN_IMAGES
 
 
+class VideoPart(Body):
+    """A video."""
+
+    type: Literal["input_video"]
+    video_url: Annotated[str, BeforeValidator(_bare_url)]
+
+
+class AudioFormat(Body):
+    """The file's content decides. Raw samples are not taken."""
+
+    type: Literal["audio/wav", "audio/mpeg", "audio/mp4", "audio/webm", "audio/ogg"]
+
+
+class AudioPart(Body):
+    """A recording, by its URL or in the form of Chat Completions."""
+
+    type: Literal["input_audio"]
+    audio_url: Annotated[str, BeforeValidator(_bare_url)] = ""
+    input_audio: InputAudio | None = Field(default=None, exclude=True)
+    format: AudioFormat | None = Field(default=None, exclude=True)
+
+    unsupported: ClassVar = refusals.IN_AUDIO
+
+    @model_validator(mode="after")
+    def _as_url(self) -> Self:
+        if self.input_audio:
+            self.audio_url = self.input_audio.url
+        if not self.audio_url:
+            raise ValueError("must have an audio_url")
+        return self
+
+
+def _type_of_part(part: dict[str, Any]) -> str:
+    kinds = {"image_url": "input_image", "video_url": "input_video", "audio_url": "input_audio"}
+    return next((kind for key, kind in kinds.items() if key in part), "input_text")
+
+
 _Part = Annotated[
     Annotated[TextPart, Tag("<input_text>")]
     | Annotated[TextPart, Tag("<output_text>")]
     | Annotated[TextPart, Tag("<text>")]
     | Annotated[TextPart, Tag("<refusal>")]
-    | Annotated[ImagePart, Tag("<input_image>")],
+    | Annotated[ImagePart, Tag("<input_image>")]
+    | Annotated[VideoPart, Tag("<input_video>")]
+    | Annotated[AudioPart, Tag("<input_audio>")],
     *by_type(
-        ("input_text", "input_image", "output_text", "refusal", "text"),
-        lambda part: "input_image" if "image_url" in part else "input_text",
+        (
+            "input_text",
+            "input_image",
+            "input_video",
+            "input_audio",
+            "output_text",
+            "refusal",
+            "text",
+        ),
+        _type_of_part,
     ),
 ]
 

@@ -46,5 +46,6 @@ IN_TOOLS = {
     "defer_loading": Unsupported("there is no tool search to load it later", (False,)),
 }
 IN_CALLS = {"caller": Unsupported("only the model calls tools", ({"type": "direct"},))}
+IN_AUDIO = {"file_id": Unsupported("there is no file storage; send an audio_url")}
 IN_IMAGES = {"file_id": _NO_FILES}
 IN_MESSAGES = {"tool_calls": Unsupported("send each call as a function_call item", ([],))}
