@@ -27,6 +27,7 @@ HUB_IDS = {
     "gpt2": "openai-community/gpt2",
     "granite": "ibm-granite/granite-4.0-350m",
 }
+_GAINS = ("expert_scale", "std_scale")
 VOCAB_SIZE = 509  # prime, so that no number of shards divides it
 
 
@@ -68,6 +69,7 @@ def save_random(name, folder, **save_options):
 def randomize(model, config, generator):
     """transformers' own initial weights are so small that a wrong page would hardly show."""
     stored_buffers = ("layer_scalar", "e_score_correction_bias", "expert_bias", "logits_bias")
+    stored_buffers += ("std_bias", "std_scale")
     scalars = [(key, one) for key, one in model.named_buffers() if key.endswith(stored_buffers)]
     for key, weight in (*model.named_parameters(), *scalars):
         if "conv1d.weight" in key or key.endswith("conv.conv.weight"):
@@ -86,12 +88,15 @@ def randomize(model, config, generator):
             mean = 2 * len(weight) ** -0.5  # it takes the place of the scores' scale
             spread = 0.2 * mean
         else:
-            mean, spread = float(key.endswith(("weight", "_scalar", ".scale", "expert_scale"))), 0.2
+            mean, spread = float(key.endswith(("weight", "_scalar", ".scale", *_GAINS))), 0.2
         # Rounded, so that runs in float32 and in bfloat16 have the same weights.
         weight.data = (
             torch.normal(mean, spread, weight.shape, generator=generator).bfloat16().float()
         )
     for key, table in model.named_buffers():
+        if key.endswith(("put_min", "put_max")) and "vision" in key:  # so that some are clipped
+            bound = 1 + torch.rand((), generator=generator).bfloat16()
+            table.copy_(-bound if key.endswith("min") else bound)
         if key.endswith("tid2eid"):  # each token's experts
             scores = torch.rand(len(table), config.num_local_experts, generator=generator)
             table.copy_(scores.argsort()[:, : table.shape[1]])

@@ -1,6 +1,7 @@
 """Prompts with images: through the router's code for a `Driver`, and through transformers'."""
 
 import asyncio
+import sys
 from importlib import import_module
 from unittest.mock import patch
 
@@ -20,6 +21,8 @@ from vision_models import QWEN3_VISION, VISION_MODELS
 
 _PROCESSORS = {
     "gemma3": "Gemma3Processor",
+    "gemma4": "Gemma4Processor",
+    "gemma4_unified": "Gemma4Processor",
     "idefics3": "Idefics3Processor",
     "smolvlm": "Idefics3Processor",  # its own writes the same, and needs a library for videos
     "llava": "LlavaProcessor",
@@ -28,6 +31,16 @@ _PROCESSORS = {
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
     **{VISION_MODELS[name].config["model_type"]: "Qwen3VLProcessor" for name in QWEN3_VISION},
 }
+
+
+def _processor_class(family):
+    if family != "pixtral":
+        return getattr(transformers, _PROCESSORS[family])
+    # It takes a function from the back end for torchvision, which the one for PIL has too.
+    package = "transformers.models.pixtral"
+    for_pil = import_module(f"{package}.image_processing_pil_pixtral")
+    with patch.dict(sys.modules, {f"{package}.image_processing_pixtral": for_pil}):
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 class Processor:
@@ -39,14 +52,27 @@ class Processor:
             AutoTokenizer.from_pretrained(folder),
         )
         kind = ImageProcessingMixin.get_image_processor_dict(folder)[0]["image_processor_type"]
+        sizes = {}
+        if kind == "Gemma4UnifiedImageProcessor":
+            # It needs torchvision. Its merged patches are the other's, at a token's size.
+            kind, side = "Gemma4ImageProcessor", config.vision_config.model_patch_size
+            sizes = {"patch_size": side, "pooling_kernel_size": 1}
         name = kind.removesuffix("ImageProcessor").lower()
         name = {"qwen2vl": "qwen2_vl", "llavanext": "llava_next"}.get(name, name)
         code = import_module(f"transformers.models.{name}.image_processing_pil_{name}")
-        images = getattr(code, f"{kind}Pil").from_pretrained(folder)
+        images = getattr(code, f"{kind}Pil").from_pretrained(folder, **sizes)
         tower, family, options = config.vision_config, config.model_type, {}
         self.placeholder = "<boi>" if family == "gemma3" else "<image>"
         if family == "gemma3":
             options = {"image_seq_length": config.mm_tokens_per_image}
+        elif name == "gemma4":
+            # It wants these even for one prompt without audio.
+            tokenizer.pad_token = tokenizer.boa_token = tokenizer.eoa_token = tokenizer.eos_token
+            options = {"feature_extractor": None, "video_processor": None}
+        elif name == "pixtral":
+            family, merge_size = name, getattr(config, "spatial_merge_size", 1)
+            options = {"patch_size": tower.patch_size, "spatial_merge_size": merge_size}
+            options["image_token"] = "<image>"
         elif family in ("idefics3", "smolvlm"):
             side = tower.image_size // tower.patch_size // config.scale_factor
             options = {"image_seq_len": side**2}
@@ -60,7 +86,9 @@ class Processor:
             self.placeholder = "<boi><image><eoi>"
             options = {"video_processor": None}
         with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
-            self._own = getattr(transformers, _PROCESSORS[family])(images, tokenizer, **options)
+            self._own = _processor_class(family)(
+                image_processor=images, tokenizer=tokenizer, **options
+            )
 
     def __call__(self, text, images, **options):
         """The prompt's ids, and the model's other inputs."""

@@ -72,6 +72,7 @@ def with_markers():
 def with_image_tokens():
     tokenizer = byte_level()
     tokenizer.add_special_tokens([*IMAGE_TOKENS, "<fake_token_around_image>", "<global-img>"])
+    tokenizer.add_special_tokens(["[IMG_BREAK]", "[IMG_END]"])
     return tokenizer
 
 

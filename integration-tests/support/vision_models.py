@@ -65,6 +65,31 @@ def _qwen3(model_type, text, sections, rotated=1.0, **tower):
     return model
 
 
+def _gemma4(model_type, name, text, tower, both_ways="vision", **more):
+    patches = {"patch_size": 2, "pooling_kernel_size": 3}
+    config = {
+        "model_type": model_type,
+        "text_config": CONFIGS[text] | {"use_bidirectional_attention": both_ways} | more,
+        "vision_config": tower | patches,
+        "image_token_id": IMAGE,
+        "boi_token_id": START,
+        "eoi_token_id": END,
+    }
+    return VisionModel(config, name, patches | {"max_soft_tokens": 70})
+
+
+def _gemma4_tower(**more):
+    sizes = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 20}
+    return sizes | heads | {"position_embedding_size": 3360} | more
+
+
+def _pixtral(model_type, side, activation, **more):
+    tower = _tower(side, model_type="pixtral", hidden_act=activation)
+    settings = {"size": {"longest_edge": side}, "patch_size": {"height": 4, "width": 4}}
+    return _llava(model_type, "Pixtral", "tiny-mistral", tower, settings, **more)
+
+
 def _cropped(side):
     return {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
 
@@ -104,6 +129,20 @@ VISION_MODELS = {
         "Gemma3",
         {"size": {"height": 48, "width": 48}},
         "<boi>",
+    ),
+    # As the large sizes, whose images are longer than this one's window.
+    "gemma4": _gemma4("gemma4", "Gemma4", "tiny-gemma4-moe", _gemma4_tower(standardize=True)),
+    "gemma4-small": _gemma4(
+        "gemma4", "Gemma4", "tiny-gemma4-small", _gemma4_tower(use_clipped_linears=True), None
+    ),
+    "gemma4-unified": _gemma4(
+        *("gemma4_unified", "Gemma4Unified", "tiny-gemma4"),
+        {"mm_embed_dim": 48, "output_proj_dims": 48},
+        sliding_window=72,
+    ),
+    "mistral3": _pixtral("mistral3", 64, "silu", tie_word_embeddings=False),
+    "pixtral": _pixtral(
+        "llava", 32, "gelu", vision_feature_layer=[-1, 1], vision_feature_select_strategy="full"
     ),
 }
 QWEN_INFO = pb.VisionInfo(

@@ -10,10 +10,11 @@ from PIL import Image
 from checkpoints import change_tensors, copy_with, save_random
 from driving import ALWAYS_DRAFTS, FAST_DEVICE
 from matching import Reference, assert_greedy_match, assert_half_precision_match
+from mtp_heads import RandomAssistant
 from outrider_kernels.fast_paths import FastPath
 from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.media.layouts import LAYOUTS
-from outrider_shard.models.vision.registry import TOWERS
+from outrider_shard.models.vision.registry import TOWERS, family_of
 from packers import quantize
 from pictures import picture
 from seeing import Asker
@@ -23,6 +24,15 @@ from vision_models import IMAGE, TINY_VISION, VISION_MODELS
 WIDE, TALL, SMALL = picture(90, 57), picture(41, 100, 1), picture(20, 20, 2)
 LEAD, QUESTION = "Salt and black pepper, then? ", " Which boat goes north, and why does it?"
 LIMITS = {"page_count": 48, "extra_page_count": 48, "max_prefill_tokens": 24}
+BOTH_WAYS = ("gemma3", "gemma4", "gemma4-unified")
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+SLOW_VISION = slow("gemma4", "gemma4-small", "gemma4-unified", "mistral3", "pixtral")
+QUICK_VISION = [name for name in TINY_VISION if (name,) not in [one.values for one in SLOW_VISION]]
 
 
 @pytest.fixture
@@ -67,11 +77,11 @@ def ask_every_way(asker):
 
 
 def test_there_is_a_tiny_model_and_a_layout_of_every_family():
-    families = {model.config["model_type"] for model in VISION_MODELS.values()}
+    families = {family_of(model.config) for model in VISION_MODELS.values()}
     assert families == TOWERS.keys() == LAYOUTS.keys()
 
 
-@pytest.mark.parametrize("name", TINY_VISION)
+@pytest.mark.parametrize("name", QUICK_VISION + SLOW_VISION)
 def test_each_family_matches_in_float32(see, checkpoint, name):
     """One image and two, beside text, in chunks smaller than an image, cached and preempted."""
     asker = see(checkpoint(name), costs=FAST_DEVICE)
@@ -81,10 +91,12 @@ def test_each_family_matches_in_float32(see, checkpoint, name):
     rows = [new for step in driver.steps for new in step.new_rows]
     resumes = any(s.start < row.cached_tokens < s.end for row in rows for s in row.media)
     cuts = any(chunk[-1] == IMAGE and rest[:1] == [IMAGE] for chunk, rest in chunks_of(driver))
-    assert (resumes, cuts) == (name != "gemma3",) * 2
+    assert (resumes, cuts) == (name not in BOTH_WAYS,) * 2
 
 
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3", "idefics3", "llava-next"])
+@pytest.mark.parametrize(
+    "name", ["qwen2.5-vl", "gemma3", "idefics3", "llava-next", *slow("gemma4")]
+)
 def test_in_bfloat16(see, checkpoint, device, name):
     outputs = ask_every_way(see(checkpoint(name), dtype="bfloat16", costs=FAST_DEVICE))
     assert_half_precision_match(checkpoint(name), outputs, torch.bfloat16, device)
@@ -115,7 +127,16 @@ def test_a_draft_model_guesses_without_the_images(see, checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3"])
+def test_gemma_4s_assistant_drafts_after_images(see, checkpoint, tmp_path):
+    folder, assistant = checkpoint("gemma4"), RandomAssistant("tiny-gemma4-moe").save(tmp_path)
+    asker = see(folder, draft_model=str(assistant), **ALWAYS_DRAFTS)
+    outputs = asker.ask([LEAD, WIDE, TALL, QUESTION], [SMALL, "?"], new_tokens=12)
+    assert outputs[0].drafted
+    assert_greedy_match(Reference(folder), outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3", "gemma4", "gemma4-small", "mistral3"])
 def test_on_two_shards(checkpoint, name):
     with shard_group(checkpoint(name), 2) as group, group.driver(48, max_prefill_tokens=24) as own:
         asker = Asker(own, checkpoint(name), group.stubs[0].Info(pb.InfoRequest()).vision)
@@ -123,7 +144,7 @@ def test_on_two_shards(checkpoint, name):
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
-@pytest.mark.parametrize("name", TINY_VISION)
+@pytest.mark.parametrize("name", QUICK_VISION)
 def test_a_purple_picture_after_a_yellow_one_equals_its_cold_run(see, checkpoint, name):
     """Wherever in a page the picture begins: at its very end, one token must tell them apart."""
     yellow, purple = (Image.new("RGB", (32, 32), colour) for colour in ("yellow", "purple"))
@@ -150,9 +171,13 @@ def test_a_second_question_computes_none_of_the_image(see, checkpoint, name):
     assert_greedy_match(Reference(checkpoint(name)), outputs)
 
 
-@pytest.mark.parametrize("name", ["idefics3", "smolvlm", "qwen2-vl", "llava-next"])
+@pytest.mark.parametrize(
+    "name", ["idefics3", "smolvlm", "qwen2-vl", "llava-next", *slow("gemma4", "mistral3")]
+)
 def test_every_size_has_the_tokens_that_transformers_gives_it(see, checkpoint, name):
     asker, sides = see(checkpoint(name)), (1, 7, 16, 31, 32, 33, 49, 64, 65, 131, 199)
+    if name == "mistral3":  # transformers would shrink a side of 1 to nothing
+        sides = sides[1:]
     for width in sides:
         for height in sides:
             (span,) = asker.add([picture(width, height), "?"], 1).media
@@ -178,7 +203,9 @@ def test_a_w8a8_checkpoint_with_a_plain_tower_or_not(see, checkpoint, tmp_path, 
     assert_greedy_match(Reference(plain), see(packed).ask([WIDE, QUESTION], [LEAD, TALL, "?"]))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "llava-next", "qwen2.5-vl"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "llava-next", "qwen2.5-vl", "gemma4-unified", *slow("mistral3")]
+)
 def test_a_folder_as_transformers_5_has_it_inside(see, checkpoint, tmp_path, name):
     folder = save_random(name, tmp_path, save_original_format=False)
     path = folder / "preprocessor_config.json"
@@ -203,6 +230,24 @@ def test_a_qwen_config_as_transformers_4_wrote_it(see, checkpoint, tmp_path):
     assert_greedy_match(Reference(source), see(folder).ask([WIDE, QUESTION]))
 
 
+@pytest.mark.parametrize("name", ["gemma4-unified", *slow("gemma4-small", "mistral3", "pixtral")])
+def test_a_folder_without_its_towers_files_serves_text(serve, checkpoint, tmp_path, name):
+    def drop_tower(tensors):
+        for key in [key for key in tensors if "vision" in key]:
+            del tensors[key]
+
+    stripped, bare = (shutil.copytree(checkpoint(name), tmp_path / one) for one in "ab")
+    change_tensors(stripped, drop_tower)
+    (bare / "preprocessor_config.json").unlink()
+    for folder, reason in ((stripped, "tower's weights"), (bare, "no preprocessor_config.json")):
+        driver = serve(folder)
+        assert (driver.model.tier, driver.model.vision) == ("native", None)
+        assert reason in driver.model.no_vision_reason
+        output = driver.add(list(range(5, 25)), 4).sink
+        driver.finish_all()
+        assert_greedy_match(Reference(checkpoint(name)), [output])
+
+
 def test_a_tower_that_cannot_be_served_leaves_the_text_model(serve, checkpoint, tmp_path):
     def drop_tower(tensors):
         for key in [key for key in tensors if "vision_tower" in key]:
@@ -218,7 +263,7 @@ def test_a_tower_that_cannot_be_served_leaves_the_text_model(serve, checkpoint, 
             source, tmp_path / "relu", vision_config=tower | {"hidden_act": "relu"}
         ),
         "no preprocessor_config.json": checkpoint("seeing-gemma3"),
-        "tower of mistral3 is not supported": checkpoint("seeing-mistral3"),
+        "tower of muse_glimmer is not supported": checkpoint("seeing-muse"),
     }
     for reason, folder in folders.items():
         model = serve(folder).model

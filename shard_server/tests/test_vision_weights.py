@@ -22,7 +22,9 @@ def encode(tower):
             return end.value
 
 
-@pytest.mark.parametrize("name", ["gemma3", "idefics3", "llava-next", "qwen2.5-vl"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "idefics3", "llava-next", "qwen2.5-vl", "gemma4-unified"]
+)
 def test_loading_again_overwrites_every_parameter_in_place(checkpoint, name):
     config, stored = read_config(checkpoint(name)), Checkpoint(checkpoint(name), CPU, torch.float32)
     tower_class = TOWERS[config.model_type]

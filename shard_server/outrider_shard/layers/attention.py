@@ -79,6 +79,7 @@ class SelfAttention(PagedAttention, Module):
         chunked: bool = False,
         softcap: float | None = None,
         sinks: bool = False,
+        always_causal: bool = False,
         qkv_bias: bool = False,
         unbiased: Sequence[str] = (),
         output_bias: bool = False,
@@ -97,7 +98,8 @@ class SelfAttention(PagedAttention, Module):
         `input_size` is that of what the projections read, if it is not `hidden_size`.
 
         With `chunked`, the window starts anew at each multiple of its size. With `sinks`, each head
-        has a learned logit that takes part in its softmax, and has no value.
+        has a learned logit that takes part in its softmax, and has no value. With `always_causal`,
+        not even an image's tokens see later ones.
 
         `q_norm` and `k_norm` come before RoPE. They norm each head if their size is `head_dim`, and
         otherwise the whole projection. `norms_values` also norms each value head, without a weight.
@@ -131,7 +133,7 @@ class SelfAttention(PagedAttention, Module):
             fp8_cache=build.fp8_cache,
         )
         cache_spec = AttentionCacheSpec(
-            num_heads, num_kv_heads, head_dim, scale, window, softcap, chunked, sinks
+            num_heads, num_kv_heads, head_dim, scale, window, softcap, chunked, sinks, always_causal
         )
         super().__init__(kernel_spec, build.ops, cache_spec)
 

@@ -28,6 +28,7 @@ class AttentionCacheSpec(NamedTuple):
     softcap: float | None = None
     chunked: bool = False  # the window starts anew at each multiple of its size
     has_sinks: bool = False
+    always_causal: bool = False  # even where an image's tokens see each other in other layers
 
 
 class LatentCacheSpec(NamedTuple):

@@ -1,7 +1,7 @@
 """What a model is given for one forward pass."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from outrider_kernels.attention import SequenceBatch
 from outrider_kernels.indexing import indexing_ops_for
 from outrider_kernels.paged_tokens import PagedTokens
-from outrider_shard.layers.cache_spec import PAGE_TOKENS, CacheSpec
+from outrider_shard.layers.cache_spec import PAGE_TOKENS, AttentionCacheSpec, CacheSpec
 
 NO_FEATURE = -1
 
@@ -85,7 +85,11 @@ class AttentionMetadata(NamedTuple):
 
     def plan(self, by_group: Sequence[SequenceBatch]) -> None:
         for spec, kernel in self.kernels.items():
-            kernel.plan(by_group[self.group_ids[spec]])
+            sequences = by_group[self.group_ids[spec]]
+            sees_ahead = sequences.last_seen is not None
+            if sees_ahead and isinstance(spec, AttentionCacheSpec) and spec.always_causal:
+                sequences = replace(sequences, last_seen=None)
+            kernel.plan(sequences)
 
     def commit(self, counts: Tensor) -> None:
         """After a pass that verified drafts, advances the recurrent states. It can be captured.

@@ -4,8 +4,9 @@ transformers' processors do the resizing. The tokens follow from the size alone,
 which is cached need not be decoded.
 """
 
+from abc import abstractmethod
 from importlib import import_module
-from math import ceil
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -198,9 +199,20 @@ class _Idefics3(ImageLayout):
         return tiles, ceil(int(tiles * side * ratio) / side)
 
 
-class _Qwen2VL(ImageLayout):
+class _WholePicture(ImageLayout):
     """One tile of the picture's own shape."""
 
+    def pixels(self, image: Image.Image) -> Pixels:
+        """The processor would go on to cut it into patches of floats, eight times as large."""
+        height, width = self._resized(image.height, image.width)
+        resized = image.resize((width, height), self._processor.resample)
+        return np.stack([np.asarray(band) for band in resized.split()])[None]
+
+    @abstractmethod
+    def _resized(self, height: int, width: int) -> tuple[int, int]: ...
+
+
+class _Qwen2VL(_WholePicture):
     def _load_processor(self, settings: dict[str, Any]) -> Any:
         _require_resizing(settings)
         processor = _module("qwen2_vl").Qwen2VLImageProcessorPil.from_dict(settings)
@@ -221,16 +233,66 @@ class _Qwen2VL(ImageLayout):
         rows, columns = (n // self._info.token_pixels for n in self._resized(height, width))
         return self._repeated(rows * columns, columns)
 
-    def pixels(self, image: Image.Image) -> Pixels:
-        """The processor would go on to cut it into patches of floats, eight times as large."""
-        height, width = self._resized(image.height, image.width)
-        resized = image.resize((width, height), self._processor.resample)
-        return np.stack([np.asarray(band) for band in resized.split()])[None]
-
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         limits = (self._processor.size[edge] for edge in ("shortest_edge", "longest_edge"))
         found = _module("qwen2_vl").smart_resize(height, width, self._info.token_pixels, *limits)
         return found[0], found[1]
+
+
+class _Gemma4(_WholePicture):
+    """It is scaled up or down to fill `max_soft_tokens`."""
+
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        _require_resizing(settings)
+        # The unified model's processor resizes alike, and needs torchvision.
+        processor = _module("gemma4").Gemma4ImageProcessorPil.from_dict(settings)
+        side, wanted = processor.patch_size * processor.pooling_kernel_size, self._info.token_pixels
+        if side != wanted:
+            raise ValueError(
+                f"patch_size times pooling_kernel_size is {side}, and the tower's is {wanted}"
+            )
+        return processor
+
+    @property
+    def max_tokens(self) -> int:
+        return int(self._processor.max_soft_tokens)
+
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
+        count = prod(self._resized(height, width)) // self._info.token_pixels**2
+        return ImageTokens((self.image_token * count).join(self._frame), count)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        resize = _module("gemma4").get_aspect_ratio_preserving_size
+        found = resize(height, width, self._info.token_pixels, self.max_tokens, 1)
+        return found[0], found[1]
+
+
+class _Pixtral(_WholePicture):
+    """Each line of tokens is followed by a token that ends it, or the image."""
+
+    _BREAK, _END = "[IMG_BREAK]", "[IMG_END]"
+
+    def _load_processor(self, settings: dict[str, Any]) -> Any:
+        _require_resizing(settings)
+        processor = _module("pixtral").PixtralImageProcessorPil.from_dict(settings)
+        size = processor.size
+        self._largest = (size.longest_edge or size.height, size.longest_edge or size.width)
+        return processor
+
+    @property
+    def max_tokens(self) -> int:
+        return self.to_tokens(*self._largest).token_count
+
+    def to_tokens(self, height: int, width: int) -> ImageTokens:
+        rows, columns = (n // self._info.token_pixels for n in self._resized(height, width))
+        text = self._BREAK.join([self.image_token * columns] * rows) + self._END
+        return ImageTokens(text, rows * columns)
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        blank, side = np.broadcast_to(0, (3, height, width)), self._info.token_pixels
+        resize = _module("pixtral").get_resize_output_image_size
+        height, width = resize(blank, self._largest, side, "channels_first")
+        return max(height, side), max(width, side)  # a thin picture's side may round to nothing
 
 
 def _require_resizing(settings: dict[str, Any]) -> None:
@@ -244,12 +306,16 @@ def _module(model_type: str) -> Any:
     return import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
 
 
-# By model_type.
+# By `VisionInfo.family`.
 LAYOUTS: dict[str, type[ImageLayout]] = {
     "gemma3": _Gemma3,
+    "gemma4": _Gemma4,
+    "gemma4_unified": _Gemma4,
     "idefics3": _Idefics3,
     "llava": ImageLayout,
     "llava_next": _LlavaNext,
+    "mistral3": _Pixtral,
+    "pixtral": _Pixtral,
     "qwen2_5_vl": _Qwen2VL,
     "qwen2_vl": _Qwen2VL,
     "qwen3_5": _Qwen2VL,

@@ -36,8 +36,9 @@ class _ProcessorSettings(msgspec.Struct):
     resample: int | None = None
     min_pixels: Annotated[float, msgspec.Meta(ge=0)] | None = None
     max_pixels: _Positive | None = None
-    patch_size: _Count | None = None
+    patch_size: _Count | dict[str, _Count] | None = None
     merge_size: _Count | None = None
+    pooling_kernel_size: _Count | None = None
 
 
 def load_layout(info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer) -> ImageLayout:

@@ -10,7 +10,7 @@ from outrider_kernels.transfer import upload
 from outrider_proto import generate_pb2 as pb
 from outrider_shard.layers.module import BuildContext
 from outrider_shard.models.vision.base import Layerwise, VisionTower
-from outrider_shard.models.vision.layers import VisionBlock
+from outrider_shard.models.vision.layers import TowerLayer
 
 # Tiles go through the layers together up to this many patches. A CPU gains nothing by it.
 GPU_BATCH_PATCHES = 16384
@@ -30,7 +30,7 @@ class ImageEncoder:
         self._blocks = [
             (block, sum(prod(one.shape) for _, one in block.named_parameters() if one.shape[1:]))
             for block in tower.modules()
-            if isinstance(block, VisionBlock)
+            if isinstance(block, TowerLayer)
         ]
 
     def costs(self, item: pb.Media) -> list[int]:
@@ -54,7 +54,7 @@ class ImageEncoder:
         launch = min(_GPU_LAUNCH_MACS, _MAX_LAUNCH_TOKENS * self._token_macs)
         least = launch if self._device.type == "cuda" else 1
         tile_macs = [
-            patches * (weight_count + 2 * block.attention.size * (block.window_patches or patches))
+            patches * (weight_count + 2 * block.attention_size * (block.window_patches or patches))
             for block, weight_count in self._blocks
         ]
         macs = [min(batch, tiles - at) * one for at in range(0, tiles, batch) for one in tile_macs]

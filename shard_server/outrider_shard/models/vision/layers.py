@@ -17,7 +17,7 @@ from outrider_shard.quantization.unpacked import to_kernel_layout
 from outrider_shard.weights.readers import Weights
 from outrider_shard.weights.splits import MatrixSlice, Split
 
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu"]
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "swiglu", "geglu"]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
 }
-_ALIGNMENT = 64  # cuBLAS has far slower kernels for a width such as Qwen2.5-VL's 3,420
+ALIGNMENT = 64  # cuBLAS has far slower kernels for a width such as Qwen2.5-VL's 3,420
 # Not cuDNN's, which makes a new plan for every size of image.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -108,7 +108,7 @@ class PatchEmbedding(ReplicatedLinear):
 
 
 class VisionMLP(Module):
-    """down(act(up(x))). SwiGLU has two `up_names`, the gate's first."""
+    """down(act(up(x))). SwiGLU and GeGLU have two `up_names`, the gate's first."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class VisionMLP(Module):
     ) -> None:
         """`sizes` are those of the input, the intermediate and the output."""
         check_positive(intermediate_size=sizes[1])
-        extra, swiglu = -sizes[1] % _ALIGNMENT, activation == "swiglu"
+        extra, swiglu = -sizes[1] % ALIGNMENT, activation == "swiglu"
         self.up = ReplicatedLinear(
             build, up_names, *sizes[:2], bias=bias, swiglu=swiglu, padding=(0, extra)
         )
@@ -132,6 +132,9 @@ class VisionMLP(Module):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self._activation == "swiglu":
             x = self.up(x)
+        elif self._activation == "geglu":
+            gates, values = self.up(x).chunk(2, 1)
+            x = self._ops.act_and_mul(gates, values, "gelu")
         elif self._activation == "quick_gelu":
             x = self.up(x)
             x = self._ops.act_and_mul(x * 1.702, x, "sigmoid")
@@ -152,6 +155,7 @@ class VisionAttention(Module):
         output_name: str,
         *,
         rope: bool = False,
+        bias: bool = True,
     ) -> None:
         check_positive(hidden_size=size, heads=heads)
         if size % (heads * (4 if rope else 1)):
@@ -162,8 +166,8 @@ class VisionAttention(Module):
             order[:2] = order[:2].unflatten(2, (2, -1)).mT.flatten(2)
             order = order.flatten()
         outputs = 3 * size // len(qkv_names)
-        self.qkv = ReplicatedLinear(build, qkv_names, size, outputs, row_order=order)
-        self.output = ReplicatedLinear(build, [output_name], size, size)
+        self.qkv = ReplicatedLinear(build, qkv_names, size, outputs, bias=bias, row_order=order)
+        self.output = ReplicatedLinear(build, [output_name], size, size, bias=bias)
         self.size, self._heads, self._ops = size, heads, build.ops
 
     def __call__(
@@ -176,8 +180,15 @@ class VisionAttention(Module):
         return self.output(attend(*qkv.chunk(3, 1), segments, self._ops), residual)
 
 
-class VisionBlock(Module):
-    """One pre-norm transformer layer. `window_patches` is the size of its attention's windows."""
+class TowerLayer(Module):
+    """A tower yields after each of these. Their sizes tell the scheduler what each will cost."""
+
+    attention_size: int  # of all heads together
+    window_patches: int | None = None  # the size of its attention's windows
+
+
+class VisionBlock(TowerLayer):
+    """One pre-norm transformer layer."""
 
     def __init__(
         self,
@@ -188,7 +199,8 @@ class VisionBlock(Module):
         window_patches: int | None = None,
     ) -> None:
         self.norms, self.attention, self.mlp = list(norms), attention, mlp
-        self.window_patches, self._ops = window_patches, build.ops
+        self.attention_size, self.window_patches = attention.size, window_patches
+        self._ops = build.ops
 
     def __call__(
         self, x: Tensor, segments: Sequence[Segments], rotations: Tensor | None = None
@@ -244,6 +256,13 @@ def to_patches(pixels: Tensor, patch_size: int, merge_size: int) -> Tensor:
     """[tiles, 3, height, width] to [tiles, tokens, a token's patches, a patch's values]."""
     grid = pixels.unfold(2, patch_size, patch_size).unfold(3, patch_size, patch_size)
     return group_by_token(grid.permute(0, 2, 3, 1, 4, 5), merge_size)
+
+
+def patch_coordinates(pixels: Tensor, patch_size: int, merge_size: int) -> Tensor:
+    """[a tile's patches, 2]: the row and the column of each, in the order of `to_patches`."""
+    axes = [torch.arange(side // patch_size, device=pixels.device) for side in pixels.shape[2:]]
+    grid = torch.stack(torch.meshgrid(axes, indexing="ij"), 2)
+    return group_by_token(grid[None], merge_size).view(-1, 2)
 
 
 def group_by_token(grid: Tensor, merge_size: int) -> Tensor:

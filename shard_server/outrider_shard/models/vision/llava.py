@@ -17,28 +17,18 @@ class LlavaTower(VisionTower):
     """A token is a patch, as the layers in `vision_feature_layer` leave it."""
 
     def __init__(self, config: Any, build: BuildContext, prefix: str) -> None:
-        vision, layers = config.vision_config, config.vision_feature_layer
+        vision = config.vision_config
         require(vision, "model_type", "clip_vision_model", "siglip_vision_model")
         is_clip = vision.model_type == "clip_vision_model"
         # "default" drops the first feature, which only in CLIP is no patch's.
         require(config, "vision_feature_select_strategy", "full", *["default"] * is_clip)
         self._first_feature = int(config.vision_feature_select_strategy == "default")
-        states = range(vision.num_hidden_layers + 1)
-        layers = [states[index] for index in ([layers] if isinstance(layers, int) else layers)]
         self.encoder = (CLIPEncoder if is_clip else SiglipEncoder)(
-            vision, build.at(prefix), feature_layers=layers
+            vision, build.at(prefix), feature_layers=feature_layers(config)
         )
         self.patch_size, self.info = vision.patch_size, self.encoder.info
         self.info.tile_tokens += is_clip - self._first_feature
-        output_size = config.text_config.hidden_size
-        self.projector = VisionMLP(
-            build.at("model.multi_modal_projector"),
-            (vision.hidden_size * len(layers), output_size, output_size),
-            activation_of(config, "projector_hidden_act"),
-            ["linear_1"],
-            "linear_2",
-            bias=config.multimodal_projector_bias,
-        )
+        self.projector = make_projector(config, build)
 
     def __call__(self, pixels: Tensor) -> Layerwise:
         x = yield from self.encoder(pixels)
@@ -59,3 +49,21 @@ class LlavaNextTower(LlavaTower):
     def load_weights(self, weights: Weights) -> None:
         super().load_weights(weights)
         self.image_newline.fill(self.image_newline.read(weights))
+
+
+def feature_layers(config: Any) -> list[int]:
+    """The hidden states that go to the projector side by side, each after so many layers."""
+    states, layers = range(config.vision_config.num_hidden_layers + 1), config.vision_feature_layer
+    return [states[index] for index in ([layers] if isinstance(layers, int) else layers)]
+
+
+def make_projector(config: Any, build: BuildContext) -> VisionMLP:
+    size = config.text_config.hidden_size
+    return VisionMLP(
+        build.at("model.multi_modal_projector"),
+        (config.vision_config.hidden_size * len(feature_layers(config)), size, size),
+        activation_of(config, "projector_hidden_act"),
+        ["linear_1"],
+        "linear_2",
+        bias=config.multimodal_projector_bias,
+    )

@@ -14,7 +14,7 @@ from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.source import ModelSource
 from outrider_shard.models.vision.base import MediaEncoder
 from outrider_shard.models.vision.image_encoder import ImageEncoder
-from outrider_shard.models.vision.registry import TOWERS
+from outrider_shard.models.vision.registry import TOWERS, family_of
 from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.methods import quant_method_for
 from outrider_shard.weights.readers import RandomWeights
@@ -29,7 +29,7 @@ class Vision(NamedTuple):
 
 def load_vision(source: ModelSource, dtype: torch.dtype, token_macs: int) -> Vision:
     """`token_macs` is the decoder's `layer_weight_count`. `UnsupportedError` if we cannot."""
-    if (tower_class := TOWERS.get(family := source.raw_config["model_type"])) is None:
+    if (tower_class := TOWERS.get(family := family_of(source.raw_config))) is None:
         raise UnsupportedError(f"the vision tower of {family} is not supported")
     if image_processor_file(source.folder) is None:
         raise UnsupportedError("its folder has no preprocessor_config.json")

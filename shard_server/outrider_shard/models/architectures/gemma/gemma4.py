@@ -96,6 +96,7 @@ class Gemma4ForCausalLM(SandwichLM):
     """Its last `num_kv_shared_layers` attend to the cache of the last other layer of their type."""
 
     per_layer_settings = frozenset({"head_dim", "num_key_value_heads"})
+    _full_layers_are_causal = True  # an image's tokens see each other only in sliding layers
 
     def __init__(self, config: Any, build: BuildContext) -> None:
         require(config, "use_bidirectional_attention", None, "vision")
@@ -130,7 +131,9 @@ class Gemma4ForCausalLM(SandwichLM):
     def make_layer(self, config: Any, index: int, build: BuildContext) -> DecoderLayer:
         shares_kv = self._kv_sources[index] != index
         source = self._attentions[self._kv_sources[index]] if shares_kv else None
-        attention = make_attention(config, index, build, source)
+        is_full = sliding_window_of(config, index) is None
+        is_causal = is_full and self._full_layers_are_causal
+        attention = make_attention(config, index, build, source, always_causal=is_causal)
         self._attentions.append(attention)
         width = config.intermediate_size * (2 if config.use_double_wide_mlp and shares_kv else 1)
         return Gemma4DecoderLayer(
@@ -177,6 +180,8 @@ class Gemma4ForCausalLM(SandwichLM):
 class Gemma4UnifiedForCausalLM(Gemma4ForCausalLM):
     """The dense text model of the size that has no vision or audio tower."""
 
+    _full_layers_are_causal = False  # as in the forward pass of transformers
+
 
 def _kv_sources(config: Any) -> list[int]:
     """For each layer, the one whose cache it attends to."""
@@ -189,7 +194,12 @@ def _kv_sources(config: Any) -> list[int]:
 
 
 def make_attention(
-    config: Any, index: int, build: BuildContext, source: SelfAttention | None
+    config: Any,
+    index: int,
+    build: BuildContext,
+    source: SelfAttention | None,
+    *,
+    always_causal: bool = False,
 ) -> SelfAttention:
     """Layers without a window have wider heads, and may take their values from their keys."""
     layer, window = config.per_layer_config[index], sliding_window_of(config, index)
@@ -201,6 +211,7 @@ def make_attention(
         "rope": get_rope(build, layer, layer.head_dim, layer_type=layer_type),
         "scale": 1.0,
         "sliding_window": window,
+        "always_causal": always_causal,
         "qkv_bias": config.attention_bias,
         "output_bias": config.attention_bias,
         "q_norm": _norm(config, build.at("q_norm"), layer.head_dim),

@@ -10,6 +10,7 @@ from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.embedding import VocabParallelEmbedding
 from outrider_shard.layers.forward_context import ForwardContext
 from outrider_shard.layers.linear import replicated_linear
+from outrider_shard.layers.model_input import NO_FEATURE
 from outrider_shard.layers.module import BuildContext, Module
 from outrider_shard.layers.norm import Normed, RMSNorm
 from outrider_shard.quantization.methods import OnlineQuantMethod, QuantMethod
@@ -36,9 +37,13 @@ class PerLayerEmbedding(Module):
         eps = config.rms_norm_eps * size
         self.norm = RMSNorm(build.at("per_layer_projection_norm"), self._width, eps)
         self._scale = torch.tensor([0.5**0.5], dtype=torch.float32, device=build.device)
+        self._pad_id = config.pad_token_id or 0
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:
-        inputs = self.embedding(ctx.batch.tokens)
+        ids, media = ctx.batch.tokens.ids, ctx.batch.tokens.images
+        if media is not None:  # where features take a token's place, it counts as padding
+            ids = ids.where(media.slots == NO_FEATURE, self._pad_id)
+        inputs = self.embedding.lookup(ids)
         projected = self.projection(Normed(hidden), ctx.lora_slots).view(-1, self._width)
         self.norm.add_to(inputs.view(-1, self._width), Normed(projected), scale=self._scale)
         return inputs
