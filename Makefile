@@ -45,7 +45,7 @@ test-slow: install
 
 test-gpu: install-cuda
 	$(BIN)/pytest kernels/tests shard_server/tests integration-tests/test_gpu.py \
-		integration-tests/test_gpu_tasks.py $(ARGS)
+		integration-tests/test_gpu_tasks.py integration-tests/test_gpu_media.py $(ARGS)
 
 # A release that the `cuda` extra allows. The tests' own is newer, and serves only as an interpreter.
 TRITON ?= 3.6.0

@@ -150,6 +150,7 @@ def test_text_is_served_where_pictures_cannot_be(serve, checkpoint, tmp_path):
         "no preprocessor_config.json": checkpoint("seeing-qwen3.5"),
         "cannot be scaled by 'dynamic'": copy_with(source, tmp_path / "dynamic", text_config=text),
     }
+    assert serve(source, max_images=0).model.vision is None
     for reason, folder in folders.items():
         driver = serve(folder)
         assert (driver.model.tier, driver.model.vision) == ("native", None)

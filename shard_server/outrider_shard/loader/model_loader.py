@@ -98,6 +98,8 @@ def _experts_of_shard(model: CausalLM, ranks: ParallelState) -> str:
 
 
 def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
+    if not source.config.multimodal.max_images:
+        return replace(model, no_vision_reason="--max-images is 0")
     try:
         if not Feature.IMAGES.works_for(TIER_KINDS[Tier(model.tier)]):
             raise UnsupportedError(f"the tier {model.tier} has no vision tower")
