@@ -104,11 +104,11 @@ class Processor:
 class Asker:
     """Adds prompts of texts and pictures to a `Driver`."""
 
-    def __init__(self, driver, folder, info):
+    def __init__(self, driver, folder, info, processor_class=Processor):
         self.driver = driver
         self._tokenizer = ModelTokenizer(folder)
         self._vision = MultimodalProcessor(info, folder, self._tokenizer, OutriderConfig())
-        self._processor = Processor(folder)
+        self._processor = processor_class(folder)
         driver.prepare_image = self._vision.prepare
 
     def add(self, parts, new_tokens, **options):

@@ -155,7 +155,7 @@ class PoolingInfo(_message.Message):
     def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
-    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "audio", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways")
+    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "audio", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways", "processor")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     VIDEO_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +166,7 @@ class VisionInfo(_message.Message):
     TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_PIXELS_FIELD_NUMBER: _ClassVar[int]
     ATTENDS_BOTH_WAYS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     family: str
     image_token_id: int
     video_token_id: int
@@ -176,7 +177,28 @@ class VisionInfo(_message.Message):
     tile_tokens: int
     token_pixels: int
     attends_both_ways: bool
-    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., audio: _Optional[_Union[AudioInfo, _Mapping]] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+    processor: ProcessorInfo
+    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., audio: _Optional[_Union[AudioInfo, _Mapping]] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ..., processor: _Optional[_Union[ProcessorInfo, _Mapping]] = ...) -> None: ...
+
+class ProcessorInfo(_message.Message):
+    __slots__ = ("needs_torch", "placeholder", "max_tokens", "tiles_only_lone_pictures", "after_pictures", "after_prompt", "adds_special_tokens", "max_bidirectional_tokens")
+    NEEDS_TORCH_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TILES_ONLY_LONE_PICTURES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_PICTURES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ADDS_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BIDIRECTIONAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    needs_torch: bool
+    placeholder: str
+    max_tokens: int
+    tiles_only_lone_pictures: bool
+    after_pictures: str
+    after_prompt: str
+    adds_special_tokens: bool
+    max_bidirectional_tokens: int
+    def __init__(self, needs_torch: _Optional[bool] = ..., placeholder: _Optional[str] = ..., max_tokens: _Optional[int] = ..., tiles_only_lone_pictures: _Optional[bool] = ..., after_pictures: _Optional[str] = ..., after_prompt: _Optional[str] = ..., adds_special_tokens: _Optional[bool] = ..., max_bidirectional_tokens: _Optional[int] = ...) -> None: ...
 
 class AudioInfo(_message.Message):
     __slots__ = ("window_samples", "token_samples", "frame_token_ids")
@@ -199,7 +221,7 @@ class Array(_message.Message):
     def __init__(self, content: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Media(_message.Message):
-    __slots__ = ("name", "epoch", "pixels", "shape", "scales", "offsets", "order", "modality", "tensors")
+    __slots__ = ("name", "epoch", "pixels", "shape", "scales", "offsets", "order", "modality", "tensors", "kept_features")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -216,6 +238,7 @@ class Media(_message.Message):
     ORDER_FIELD_NUMBER: _ClassVar[int]
     MODALITY_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FEATURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     epoch: int
     pixels: bytes
@@ -225,7 +248,8 @@ class Media(_message.Message):
     order: _containers.RepeatedScalarFieldContainer[int]
     modality: str
     tensors: _containers.MessageMap[str, Array]
-    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., pixels: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., order: _Optional[_Iterable[int]] = ..., modality: _Optional[str] = ..., tensors: _Optional[_Mapping[str, Array]] = ...) -> None: ...
+    kept_features: int
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., pixels: _Optional[bytes] = ..., shape: _Optional[_Iterable[int]] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ..., order: _Optional[_Iterable[int]] = ..., modality: _Optional[str] = ..., tensors: _Optional[_Mapping[str, Array]] = ..., kept_features: _Optional[int] = ...) -> None: ...
 
 class PutMediaResponse(_message.Message):
     __slots__ = ("cost",)
@@ -552,20 +576,22 @@ class NewRow(_message.Message):
     def __init__(self, row: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., score_prompt: _Optional[bool] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., media: _Optional[_Iterable[_Union[MediaSpan, _Mapping]]] = ..., encoder_tokens: _Optional[int] = ..., unpooled_tokens: _Optional[int] = ...) -> None: ...
 
 class MediaSpan(_message.Message):
-    __slots__ = ("name", "start", "end", "token_id", "grids", "attends_both_ways")
+    __slots__ = ("name", "start", "end", "token_id", "grids", "attends_both_ways", "bidirectional_tokens")
     NAME_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     GRIDS_FIELD_NUMBER: _ClassVar[int]
     ATTENDS_BOTH_WAYS_FIELD_NUMBER: _ClassVar[int]
+    BIDIRECTIONAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     name: str
     start: int
     end: int
     token_id: int
     grids: _containers.RepeatedCompositeFieldContainer[Grid]
     attends_both_ways: bool
-    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., token_id: _Optional[int] = ..., grids: _Optional[_Iterable[_Union[Grid, _Mapping]]] = ..., attends_both_ways: _Optional[bool] = ...) -> None: ...
+    bidirectional_tokens: int
+    def __init__(self, name: _Optional[str] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., token_id: _Optional[int] = ..., grids: _Optional[_Iterable[_Union[Grid, _Mapping]]] = ..., attends_both_ways: _Optional[bool] = ..., bidirectional_tokens: _Optional[int] = ...) -> None: ...
 
 class Grid(_message.Message):
     __slots__ = ("rows", "columns", "times", "length")

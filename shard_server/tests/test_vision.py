@@ -263,7 +263,6 @@ def test_a_tower_that_cannot_be_served_leaves_the_text_model(serve, checkpoint, 
             source, tmp_path / "relu", vision_config=tower | {"hidden_act": "relu"}
         ),
         "no preprocessor_config.json": checkpoint("seeing-gemma3"),
-        "tower of muse_glimmer is not supported": checkpoint("seeing-muse"),
     }
     for reason, folder in folders.items():
         model = serve(folder).model

@@ -15,6 +15,7 @@ class TemplatedPrompt:
     """A chat template's output, which mostly has its BOS already. It may hold image markers."""
 
     text: str
+    is_complete: bool = False  # it gets no BOS even if it has none
 
 
 Prompt = str | list[int] | TemplatedPrompt

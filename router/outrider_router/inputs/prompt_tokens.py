@@ -46,7 +46,9 @@ def special_ids(
 ) -> tuple[list[int], list[int]]:
     """What goes before and after the text's own tokens. A template mostly writes its own."""
     if add_special_tokens is None:
-        add_special_tokens = isinstance(prompt, str) or tokenizer.lacks_bos(prompt.text)
+        add_special_tokens = isinstance(prompt, str) or (
+            not prompt.is_complete and tokenizer.lacks_bos(prompt.text)
+        )
     return (tokenizer.leading_ids, tokenizer.trailing_ids) if add_special_tokens else ([], [])
 
 

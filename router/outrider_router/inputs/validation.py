@@ -112,11 +112,10 @@ def validate(
             else None
         )
         token_ids = packed_ids(encode_prompt(plain, request, tokenizer, limits, cached), limits)
-        media = (
-            prompt.spans(token_ids, request.truncation_side)
-            if isinstance(prompt, MultimodalPrompt)
-            else ()
-        )
+        media: Sequence[MediaSpan] = ()
+        if isinstance(prompt, MultimodalPrompt):
+            prompt.check_length(len(token_ids), limits.max_batch_prefill_tokens)
+            media = prompt.spans(token_ids, request.truncation_side)
         encoder_input = encoder_input_for(token_ids, clip, limits.encoder)
         row_ids = _decoder_ids(token_ids, encoder_input)
         new_tokens = _new_tokens(request, len(token_ids), len(row_ids), limits)

@@ -185,4 +185,5 @@ def _span_message(span: MediaSpan, name: str | None) -> pb.MediaSpan:
         token_id=span.item.token_id,
         grids=[pb.Grid(**grid._asdict()) for grid in span.item.grids],
         attends_both_ways=span.item.is_indivisible,
+        bidirectional_tokens=span.item.bidirectional_tokens,
     )

@@ -1,5 +1,6 @@
 """A request, as the scheduler sees it."""
 
+import hashlib
 from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class MediaItem:
     grids: tuple[Grid, ...] = ()
     low_detail: bool = False
     notes: bytes = b""  # what its layout has learned from the header
+    bidirectional_tokens: int = 0  # as in `pb.MediaSpan`
 
     @property
     def label(self) -> str:
@@ -135,6 +137,7 @@ class Request:
     admissions: int = 0
     finished: bool = False
     _prompt_ids: TokenIds = field(init=False)  # as far as media go
+    _bidirectional_digest: bytes = field(init=False, default=b"")
 
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.tokens)
@@ -144,6 +147,8 @@ class Request:
             self.cache_scope += self.encoder_input.digest
         for span in self.media:
             self.tokens[span.start : span.end] = span.keys()
+        if count := self._bidirectional_tokens:  # each one's key and value depend on them all
+            self._bidirectional_digest = hashlib.sha256(self.tokens[:count]).digest()
 
     def fork(self, sampling: pb.Sampling, sink: OutputSink) -> "Request":
         """Another choice for a prompt that has not run yet. It does not score that prompt again.
@@ -192,10 +197,16 @@ class Request:
 
     def chunk_boundaries(self, position: int) -> tuple[int, int]:
         """The nearest positions where a chunk may end: at or before `position`, and at or after."""
+        if 0 < position < self._bidirectional_tokens:
+            return 0, self._bidirectional_tokens
         for item, start, end in self.media:
             if item.is_indivisible and start < position < end:
                 return start, end
         return position, position
+
+    @property
+    def _bidirectional_tokens(self) -> int:
+        return self.media[0].item.bidirectional_tokens if self.media else 0
 
     @property
     def remaining_tokens(self) -> int:
@@ -209,7 +220,7 @@ class Request:
 
     def cache_scope_and_limit(self, switch: pb.RopeSwitch | None) -> tuple[bytes, int]:
         """If it were admitted now: its prefix cache scope, and its `RunningRequest.max_tokens`."""
-        scope = self.adapter.encode() + self.cache_scope
+        scope = self.adapter.encode() + self.cache_scope + self._bidirectional_digest
         if switch is None:
             return scope, _NO_LIMIT
         if switch.by_prompt:

@@ -67,6 +67,8 @@ class MediaRows:
             if span.attends_both_ways:
                 for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
                     described[_AHEAD, run] = run[-1] - run
+            if whole := span.bidirectional_tokens:
+                described[_AHEAD, :whole] = np.arange(whole)[::-1]
             for grid in span.grids:
                 positions = np.indices((len(grid.times), grid.rows, grid.columns)).reshape(3, -1)
                 positions[0] = np.array(grid.times)[positions[0]]

@@ -24,7 +24,7 @@ from outrider_shard.loader.support import Kind, check_supported, wanted_features
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.configs import config_errors, read_config
 from outrider_shard.models.encoder_decoder import EncoderDecoderLM
-from outrider_shard.models.registry import HEAD_IN_TEXT_MODEL, resolve_architecture
+from outrider_shard.models.registry import HEAD_IN_TEXT_MODEL, PREFIX_LMS, resolve_architecture
 from outrider_shard.models.source import ModelSource
 from outrider_shard.models.whisper_tokens import read_whisper_tokens
 from outrider_shard.quantization.formats import unused_tensors
@@ -44,6 +44,8 @@ def read_text_config(source: ModelSource) -> tuple[Any, int]:
     config = outer.get_text_config()
     if hasattr(outer, "tie_word_embeddings") and outer.model_type not in HEAD_IN_TEXT_MODEL:
         config.tie_word_embeddings = outer.tie_word_embeddings
+    if outer.model_type in PREFIX_LMS:
+        config.use_bidirectional_attention = None
     unstated = _UNSTATED_ENCODER_POSITIONS if outer.is_encoder_decoder else _UNSTATED_POSITIONS
     positions = getattr(config, "max_position_embeddings", unstated)
     return config, apply_rope_scaling(config, source.config.model, positions)

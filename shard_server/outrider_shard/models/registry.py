@@ -84,8 +84,9 @@ _CLASS_ALIASES = {
     "KimiK25ForConditionalGeneration": "Kimi_K25ForConditionalGeneration",
     "T5WithLMHeadModel": "T5ForConditionalGeneration",
 }
-# Text models that exist only inside a multimodal one.
+# Text models that are native only inside a multimodal one.
 _TEXT_MODELS = {
+    "gemma": Architecture("gemma.gemma", "GemmaForCausalLM"),
     "muse_glimmer_text": Architecture("muse_glimmer", "MuseGlimmerTextModel"),
     "qwen2_5_vl_text": Architecture("qwen.qwen2", "Qwen2VLTextModel"),
     "qwen2_vl_text": Architecture("qwen.qwen2", "Qwen2VLTextModel"),
@@ -100,12 +101,15 @@ _MULTIMODAL = {
     "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "idefics3": ("Idefics3ForConditionalGeneration", *_UNSCALED),
+    "internvl": ("InternVLForConditionalGeneration", "qwen2", *_UNSCALED),
     "kimi_k25": ("Kimi_K25ForConditionalGeneration", "deepseek_v3", "kimi_k2"),
     "llama4": ("Llama4ForConditionalGeneration", "llama4_text"),
     "llava": ("LlavaForConditionalGeneration", *_UNSCALED),
     "llava_next": ("LlavaNextForConditionalGeneration", *_UNSCALED),
+    "llava_onevision": ("LlavaOnevisionForConditionalGeneration", "qwen2", *_UNSCALED),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral", "ministral3", *_UNSCALED),
     "muse_glimmer": ("MuseGlimmerForConditionalGeneration", "muse_glimmer_text"),
+    "paligemma": ("PaliGemmaForConditionalGeneration", "gemma", "gemma2"),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
@@ -116,9 +120,12 @@ _MULTIMODAL = {
     "qwen4_exp": ("Qwen4ExpForConditionalGeneration", "qwen4_exp_text"),
     "qwen4_moe": ("Qwen4MoeForConditionalGeneration", "qwen4_moe_text"),
     "smolvlm": ("SmolVLMForConditionalGeneration", *_UNSCALED),
+    "vipllava": ("VipLlavaForConditionalGeneration", *_UNSCALED),
 }
 # Multimodal models whose text config, and not their own, says whether the head is tied.
 HEAD_IN_TEXT_MODEL = ("llama4",)
+# Their text config says that attention is bidirectional, and means only a prompt with images.
+PREFIX_LMS = ("paligemma",)
 # Each class also serves the checkpoints of its family's classes with heads.
 ENCODERS = {
     "bert": Architecture("encoders.bert", "BertModel"),

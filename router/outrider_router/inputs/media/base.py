@@ -16,6 +16,15 @@ class MediaTokens(NamedTuple):
     notes: bytes = b""  # for `prepare`, as `MediaItem.notes`
 
 
+class PromptRules(NamedTuple):
+    """What a family does to the rest of a prompt that has its items."""
+
+    after_items: str = ""  # written after the last one
+    after_prompt: str = ""
+    adds_special_tokens: bool = True  # the tokenizer's own, such as BOS
+    max_bidirectional_tokens: int = 0  # above 0, the whole prompt attends both ways
+
+
 class MediaLayout(ABC):
     """Turns a file into prompt tokens, and into the input of the shard's encoder.
 
@@ -25,6 +34,7 @@ class MediaLayout(ABC):
     token: str  # which features replace
     token_id: int
     attends_both_ways = False  # as in `pb.MediaSpan`
+    prompt_rules = PromptRules()
 
     @property
     def placeholder(self) -> str:
@@ -40,6 +50,10 @@ class MediaLayout(ABC):
     @abstractmethod
     def max_tokens(self) -> int:
         """The largest `token_count` of an item."""
+
+    def beside_others(self) -> "MediaLayout":
+        """What reads an item whose prompt has more of its modality."""
+        return self
 
     @abstractmethod
     def read(self, file: bytes, low_detail: bool) -> MediaTokens:

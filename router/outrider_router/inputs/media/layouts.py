@@ -24,7 +24,7 @@ from outrider_router.scheduler.request import Grid, MediaItem
 Pixels = npt.NDArray[np.uint8]  # [tiles, 3, height, width]
 
 _LINE_END = -1
-_LOW_DETAIL_SIDE = 512  # as OpenAI's
+LOW_DETAIL_SIDE = 512  # as OpenAI's
 
 
 class ImageTokens(NamedTuple):
@@ -61,14 +61,14 @@ class ImageLayout(MediaLayout):
         return self._info.tile_tokens
 
     def read(self, file: bytes, low_detail: bool) -> MediaTokens:
-        size = decoding.shrunk(*decoding.read_size(file), _LOW_DETAIL_SIDE if low_detail else None)
+        size = decoding.shrunk(*decoding.read_size(file), LOW_DETAIL_SIDE if low_detail else None)
         text, count, columns = self.to_tokens(*size)
         return MediaTokens(text, count, (Grid(count // columns, columns),) if columns else ())
 
     def prepare(self, item: MediaItem) -> pb.Media:
         image = decoding.decode(item.file)
         if item.low_detail:
-            image = image.resize(decoding.shrunk(image.height, image.width, _LOW_DETAIL_SIDE)[::-1])
+            image = image.resize(decoding.shrunk(image.height, image.width, LOW_DETAIL_SIDE)[::-1])
         if self.to_tokens(image.height, image.width).token_count != item.token_count:
             raise MediaError("its size is not the one that its header gives")
         return self.media(image)

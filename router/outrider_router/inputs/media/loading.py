@@ -11,6 +11,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.media import decoding
 from outrider_router.inputs.media.base import MediaLayout
 from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
+from outrider_router.inputs.media.processor_layout import ProcessorLayout
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.tokenizer_files import read_config
 from outrider_runtime.config import OutriderConfig
@@ -60,6 +61,8 @@ def _load_for_images(
     info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer, config: OutriderConfig
 ) -> MediaLayout:
     decoding.limit_pixels(config.multimodal.max_image_pixels)
+    if info.HasField("processor"):
+        return ProcessorLayout(info, folder, tokenizer, config.multimodal)
     return load_layout(info, folder, tokenizer)
 
 

@@ -13,6 +13,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError, MediaError
 from outrider_router.inputs.generate_request import Prompt, TemplatedPrompt
 from outrider_router.inputs.media import decoding, markers
+from outrider_router.inputs.media.base import MediaLayout
 from outrider_router.inputs.media.fetching import Fetcher
 from outrider_router.inputs.media.loading import load_layouts
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
@@ -47,6 +48,7 @@ class MultimodalProcessor:
         sources = [source for _, found in parts for source in found]
         self._check(sources)
         numbers = _numbers(sources)
+        layouts = [self._layout_of(source, found) for _, found in parts for source in found]
         fetched: dict[str, bytes] = {}
 
         async def fetch(source: markers.Source, number: int) -> None:
@@ -54,7 +56,8 @@ class MultimodalProcessor:
                 fetched[source.url] = await download(source.url)
 
         def expand_all() -> list[Prompt | MultimodalPrompt]:
-            items = self._readers.map(partial(self._read, fetched=fetched), sources, numbers)
+            read = partial(self._read, fetched=fetched)
+            items = self._readers.map(read, sources, numbers, layouts)
             return [
                 self._multimodal_prompt(prompt, segments, [next(items) for _ in found])
                 if found
@@ -97,11 +100,15 @@ class MultimodalProcessor:
                 f"{self._limits.max_images} (--max-images)"
             )
 
+    def _layout_of(self, source: markers.Source, of_prompt: list[markers.Source]) -> MediaLayout:
+        layout = self.layouts[source.modality]
+        is_alone = sum(one.modality == source.modality for one in of_prompt) == 1
+        return layout if is_alone else layout.beside_others()
+
     def _read(
-        self, source: markers.Source, number: int, fetched: dict[str, bytes]
+        self, source: markers.Source, number: int, layout: MediaLayout, fetched: dict[str, bytes]
     ) -> tuple[MediaItem, str]:
         url, modality, low_detail = source
-        layout = self.layouts[modality]
         with _naming_errors(modality, number):
             if url not in fetched and not url[:_SCHEME_CHARS].lower().lstrip().startswith("data:"):
                 raise MediaError("its URL must begin with http://, https:// or data:")
@@ -110,7 +117,7 @@ class MultimodalProcessor:
             if not tokens.token_count:
                 raise MediaError("it is too short to give a token")
         # One file may be read in several ways: a film as video or as audio.
-        digest = hashlib.sha256(f"{modality} {low_detail:d} ".encode())
+        digest = hashlib.sha256(f"{modality} {low_detail:d} {tokens.notes!r} ".encode())
         digest.update(file)
         item = MediaItem(
             number,
@@ -141,10 +148,12 @@ class MultimodalProcessor:
             texts.append(text if is_templated else layout.framed.replace(layout.placeholder, text))
         tokens = {self.layouts[item.modality].token for item in items}
         literal_counts = [sum(map(segment.count, tokens)) for segment in segments]
-        text = markers.join(segments, texts)
-        return MultimodalPrompt(
-            TemplatedPrompt(text) if is_templated else text, items, literal_counts
-        )
+        rules = self.layouts[items[-1].modality].prompt_rules
+        texts[-1] += rules.after_items
+        text = markers.join(segments, texts) + rules.after_prompt
+        is_complete = not rules.adds_special_tokens
+        expanded = TemplatedPrompt(text, is_complete) if is_templated or is_complete else text
+        return MultimodalPrompt(expanded, items, literal_counts, rules.max_bidirectional_tokens)
 
 
 def _numbers(sources: list[markers.Source]) -> list[int]:

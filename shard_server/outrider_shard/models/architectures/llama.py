@@ -1,5 +1,6 @@
 """Llama, and the block that its relatives share: each of them overrides `make_layer`."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -35,11 +36,14 @@ class LlamaDecoderLayer(DecoderLayer):
         build: BuildContext,
         self_attn: SelfAttention | LatentAttention | DeltaRuleLayer,
         mlp: MLP | FusedMoE,
+        norm_offset: float = 0.0,
     ) -> None:
-        size, eps = config.hidden_size, config.rms_norm_eps
-        self.input_layernorm = RMSNorm(build.at("input_layernorm"), size, eps)
+        norm = partial(
+            RMSNorm, size=config.hidden_size, eps=config.rms_norm_eps, offset=norm_offset
+        )
+        self.input_layernorm = norm(build.at("input_layernorm"))
         self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(build.at("post_attention_layernorm"), size, eps)
+        self.post_attention_layernorm = norm(build.at("post_attention_layernorm"))
         self.mlp = mlp
 
     def __call__(self, hidden: Tensor, ctx: ForwardContext) -> Tensor:  # [tokens, hidden_size]

@@ -29,10 +29,13 @@ class Vision(NamedTuple):
 
 def load_vision(source: ModelSource, dtype: torch.dtype, token_macs: int) -> Vision:
     """`token_macs` is the decoder's `layer_weight_count`. `UnsupportedError` if we cannot."""
-    if (tower_class := TOWERS.get(family := family_of(source.raw_config))) is None:
-        raise UnsupportedError(f"the vision tower of {family} is not supported")
     if image_processor_file(source.folder) is None:
         raise UnsupportedError("its folder has no preprocessor_config.json")
+    if (tower_class := TOWERS.get(family := family_of(source.raw_config))) is None:
+        from outrider_shard.models.vision.transformers.encoder import TransformersEncoder  # slow
+
+        other = TransformersEncoder(source, dtype, token_macs)  # every stage needs its verdict
+        return Vision(None if source.ranks.pp_rank else other, other.info)
     prefixes = tower_class.prefixes
     if checkpoint := source.checkpoint(dtype):
         prefixes = tuple(p for p in prefixes if f"{p}.{tower_class.first_weight}" in checkpoint)
