@@ -139,18 +139,42 @@ def test_decode(tiny, graph_rows, queries, cached):
 def test_a_prefill_expands_some_sequences_and_absorbs_others(tiny):
     spec, backend = tiny
     step = Step(spec, [(70, 2), (0, 9)], rotates=False)
-    assert expanded.worth_expanding(step.sequences()).tolist() == [False, True]
+    assert expanded.worth_expanding(step.counts, step.kv_counts).tolist() == [False, True]
     step.check(backend.prefill())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("graph_tokens", [None, 400])
 def test_a_prefill_that_overflows_the_expanded_buffer(tiny, monkeypatch, graph_tokens):
-    monkeypatch.setattr(expanded, "_BUFFER_TILES", 2)
+    monkeypatch.setattr(expanded, "_buffer_tiles", lambda _: 2)
     spec, backend = tiny
     attention = backend.prefill(graph_tokens)
     Step(spec, [(0, 5), (200, 70), (70, 70), (0, 3)]).check(attention)
     Step(spec, [(0, 3), (20, 1), (0, 2), (9, 1)]).check(attention)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "suits"),
+    [
+        ([(0, 5), (58, 70)], True),
+        ([(0, 5), (59, 70)], False),
+        ([(200, 100)], False),
+        ([(0, 256), (9000, 3)], True),
+    ],
+)
+def test_a_graph_suits_chunks_that_it_has_room_to_expand(tiny, monkeypatch, lengths, suits):
+    monkeypatch.setattr(expanded, "_buffer_tiles", lambda _: 2)
+    (spec, backend), (cached, counts) = tiny, np.array(lengths).T
+    assert backend.suits_graph(counts, cached + counts) == suits
+    never_expands = LatentFlashDecodingBackend(replace(spec, invariant=True))
+    assert never_expands.suits_graph(counts, cached + counts)
+
+
+@pytest.mark.gpu
+def test_a_graph_expands_several_long_contexts(device, fast_paths):
+    spec = spec_of(GLM, torch.bfloat16, device, pages=640)
+    attention = LatentFlashDecodingBackend(spec, fast_paths).prefill(2048)
+    Step(spec, [(10_000, 240), (9472, 768), (9472, 768), (9900, 250)]).check(attention)
 
 
 @pytest.mark.slow

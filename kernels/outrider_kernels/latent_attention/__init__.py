@@ -10,6 +10,7 @@ from outrider_kernels.latent_attention.base import (
     LatentAttentionSpec,
     LatentInputs,
     LatentWeights,
+    LimitedInGraphs,
 )
 from outrider_kernels.latent_attention.cpu import CpuLatentBackend
 from outrider_kernels.latent_attention.reference import ReferenceBackend
@@ -21,6 +22,7 @@ __all__ = [
     "LatentAttentionSpec",
     "LatentInputs",
     "LatentWeights",
+    "LimitedInGraphs",
     "choose_latent_backend",
 ]
 

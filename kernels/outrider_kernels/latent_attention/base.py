@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import SequenceBatch
+from outrider_kernels.attention.base import Ints
 from outrider_kernels.fast_paths import FastPaths
 from outrider_kernels.norm_rope.reference import RMSNormWeights
 
@@ -83,6 +84,14 @@ class FusedLatentAttention(ABC):
         self, inputs: LatentInputs, weights: LatentWeights, cache: Tensor, out: Tensor
     ) -> None:
         """`rope_and_cache`, and then `run`."""
+
+
+class LimitedInGraphs(ABC):
+    """A back end whose prefill graphs are right for any chunks, but slow for some."""
+
+    @abstractmethod
+    def suits_graph(self, query_counts: Ints, kv_counts: Ints) -> bool:
+        """False if a step with these chunks is faster outside a graph."""
 
 
 class LatentAttentionBackend(Protocol):

@@ -13,6 +13,7 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
 from outrider_kernels.attention import BackendUnavailableError, SequenceBatch
+from outrider_kernels.attention.base import Ints
 from outrider_kernels.attention.flashinfer import (
     check_usable,
     host_starts,
@@ -24,6 +25,7 @@ from outrider_kernels.latent_attention.base import (
     LatentAttentionImpl,
     LatentAttentionSpec,
     LatentWeights,
+    LimitedInGraphs,
 )
 from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
 from outrider_kernels.latent_attention.flashdecoding.expanded import worth_expanding
@@ -33,7 +35,7 @@ from outrider_kernels.transfer import stage
 _WORKSPACE_BYTES = 128 << 20  # for the partials of KV splits; the size that flashinfer advises
 
 
-class LatentFlashInferBackend:
+class LatentFlashInferBackend(LimitedInGraphs):
     """flashinfer's MLA wrapper, with flashdecoding for the rest."""
 
     name: ClassVar[str] = "flashinfer"
@@ -54,6 +56,9 @@ class LatentFlashInferBackend:
         zero, one = self._ints(1).long(), np.ones(1, np.int64)
         with reporting_build_errors():
             self._eager().plan(SequenceBatch(self._ints(1, 1), zero, zero, zero, one, one))
+
+    def suits_graph(self, query_counts: Ints, kv_counts: Ints) -> bool:
+        return self._triton.suits_graph(query_counts, kv_counts)
 
     def prefill(self, graph_tokens: int | None = None) -> LatentAttentionImpl:
         triton = self._triton.prefill(graph_tokens)
@@ -88,7 +93,8 @@ class _FormSelector:
         self.rope_and_cache = either.rope_and_cache
 
     def plan(self, sequences: SequenceBatch) -> None:
-        self._planned = self._either if worth_expanding(sequences).any() else self._absorbed
+        expands = worth_expanding(sequences.query_counts, sequences.kv_counts).any()
+        self._planned = self._either if expands else self._absorbed
         self._planned.plan(sequences)
 
     def run(self, queries: Tensor, weights: LatentWeights, cache: Tensor, out: Tensor) -> None:

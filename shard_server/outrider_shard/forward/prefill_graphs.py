@@ -81,6 +81,7 @@ class PrefillGraphs(GraphsBySize[tuple[_Attentions, Graph]]):
             batch.token_count <= self._max_size
             and 0 < len(batch.prefilling) <= _MAX_CHUNKS
             and batch.last_seen is None
+            and self._model.backend.suits_graph(batch.chunk_counts, key_counts)
             and len(batch.decoding) <= self._max_decoding
             and scores.max() <= self._max_scores
             and scores.sum() <= self._max_step_scores

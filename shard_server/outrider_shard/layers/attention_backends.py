@@ -14,12 +14,14 @@ from outrider_kernels.attention import (
     BackendUnavailableError,
     choose_backend,
 )
+from outrider_kernels.attention.base import Ints
 from outrider_kernels.attention.cross import CrossAttentionBackend
 from outrider_kernels.cpu import library_for
 from outrider_kernels.fast_paths import FastPath, FastPaths
 from outrider_kernels.latent_attention import (
     LatentAttentionBackend,
     LatentAttentionSpec,
+    LimitedInGraphs,
     choose_latent_backend,
 )
 from outrider_kernels.linear_attention import (
@@ -110,6 +112,11 @@ class AttentionBackends:
         self.fast_paths = fast_paths.intersection(*(one.fast_paths for one in backends))
         if not can_be_captured:
             self.fast_paths -= {FastPath.PROMPT_GRAPHS}
+
+    def suits_graph(self, query_counts: Ints, kv_counts: Ints) -> bool:
+        """False if a step with these chunks is faster outside a graph."""
+        limited = (one for one in self._attention.values() if isinstance(one, LimitedInGraphs))
+        return all(one.suits_graph(query_counts, kv_counts) for one in limited)
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionMetadata:
         others = {spec: create(graph_tokens) for spec, create in self._others.items()}

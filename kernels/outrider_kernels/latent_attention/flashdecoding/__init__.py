@@ -2,13 +2,19 @@
 
 from typing import ClassVar
 
+from outrider_kernels.attention.base import Ints
 from outrider_kernels.fast_paths import FastPath, FastPaths
-from outrider_kernels.latent_attention.base import LatentAttentionImpl, LatentAttentionSpec
+from outrider_kernels.latent_attention.base import (
+    LatentAttentionImpl,
+    LatentAttentionSpec,
+    LimitedInGraphs,
+)
 from outrider_kernels.latent_attention.flashdecoding.decode import MAX_QUERIES, LatentDecode
+from outrider_kernels.latent_attention.flashdecoding.expanded import fits_one_pass
 from outrider_kernels.latent_attention.flashdecoding.prefill import AbsorbedPrefill, LatentPrefill
 
 
-class LatentFlashDecodingBackend:
+class LatentFlashDecodingBackend(LimitedInGraphs):
     """Decodes in the absorbed form, and prefills in whichever form is less work."""
 
     name: ClassVar[str] = "flashdecoding"
@@ -19,6 +25,10 @@ class LatentFlashDecodingBackend:
         self.fast_paths = (fast_paths | {FastPath.TRITON_DECODE}) - {FastPath.SHARED_PREFIX}
         if spec.invariant:
             self.fast_paths -= {FastPath.FA3}
+
+    def suits_graph(self, query_counts: Ints, kv_counts: Ints) -> bool:
+        """A graph absorbs what it has no room to expand, which takes several times as long."""
+        return self._spec.invariant or fits_one_pass(query_counts, kv_counts, self._spec.device)
 
     def prefill(self, graph_tokens: int | None = None) -> LatentAttentionImpl:
         create = AbsorbedPrefill if self._spec.invariant else LatentPrefill

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from outrider_kernels.attention import AttentionSpec, SequenceBatch
+from outrider_kernels.attention.base import Ints
 from outrider_kernels.attention.flashdecoding import tiles
 from outrider_kernels.attention.flashdecoding.prefill import Prefill, suits_hopper_kernel
 from outrider_kernels.fast_paths import FastPath, FastPaths
@@ -26,14 +27,21 @@ from outrider_kernels.transfer import StaticBuffer, upload
 
 _TILE_KEYS = 128  # expanded together, into one page of the buffer
 _BUFFER_TILES = 96  # with all heads: 240 MiB for GLM-4.7-Flash
+_LARGE_BUFFER_TILES = 320  # on GPUs with the memory for it, whose steps take more chunks
 _BREAK_EVEN_QUERIES = 64  # the absorbed form takes as long for so many as expanding a key does
 
 
-def worth_expanding(sequences: SequenceBatch) -> npt.NDArray[np.bool_]:
+def worth_expanding(queries: Ints, kv_counts: Ints) -> npt.NDArray[np.bool_]:
     """By sequence. A new token costs as much to expand as to absorb; a cached one is extra."""
-    queries, cached = sequences.query_counts, sequences.kv_counts - sequences.query_counts
+    cached = kv_counts - queries
     scores = queries * (cached + queries // 2)
     return (queries > 0) & (scores >= _BREAK_EVEN_QUERIES * cached)
+
+
+def fits_one_pass(queries: Ints, kv_counts: Ints, device: torch.device) -> bool:
+    """Whether the buffer holds all that are worth expanding. Ranks agree, whatever their heads."""
+    tile_counts = -(-kv_counts[worth_expanding(queries, kv_counts)] // _TILE_KEYS)
+    return bool(tile_counts.sum() <= _buffer_tiles(device))
 
 
 class ExpandedPrefill:
@@ -43,7 +51,7 @@ class ExpandedPrefill:
         self, spec: LatentAttentionSpec, fast_paths: FastPaths, graph_tokens: int | None
     ) -> None:
         longest = -(-spec.max_row_pages * spec.page_tokens // _TILE_KEYS)
-        head_tiles = max(_BUFFER_TILES * spec.heads, longest)
+        head_tiles = max(_buffer_tiles(spec.device) * spec.heads, longest)
         self._max_tiles = head_tiles // spec.heads
         self._new_pass = functools.partial(_Pass, fast_paths, graph_tokens, head_tiles)
         self._spec = spec
@@ -54,7 +62,8 @@ class ExpandedPrefill:
 
     def plan(self, sequences: SequenceBatch) -> npt.NDArray[np.bool_]:
         """Returns which sequences it takes."""
-        tile_counts, worth = -(-sequences.kv_counts // _TILE_KEYS), worth_expanding(sequences)
+        tile_counts = -(-sequences.kv_counts // _TILE_KEYS)
+        worth = worth_expanding(sequences.query_counts, sequences.kv_counts)
         groups: list[list[int]] = [[]]
         room, long = [self._max_tiles], []
         for sequence in np.flatnonzero(worth).tolist():
@@ -178,6 +187,10 @@ def _plain_prefill(
     from outrider_kernels.attention.flashdecoding.prefill import hopper
 
     return hopper.HopperPrefill(plain, graph_tokens, hopper.hopper_tiling(plain), value_dim)
+
+
+def _buffer_tiles(device: torch.device) -> int:
+    return _LARGE_BUFFER_TILES if tiles.capability(device)[0] in (9, 10) else _BUFFER_TILES
 
 
 @functools.cache
