@@ -34,9 +34,12 @@ def spec_of(sizes, dtype, device, pages=32):
 
 
 class Step:
-    """Random inputs for sequences of (cached tokens, queries), and the right results."""
+    """Random inputs for sequences of (cached tokens, queries), and the right results.
 
-    def __init__(self, spec, lengths, rotates=True):
+    `shared` has, for some of the sequences, which of their pages are those of the first.
+    """
+
+    def __init__(self, spec, lengths, rotates=True, shared=None):
         torch.manual_seed(0)
         self.spec, rank = spec, spec.kv_lora_rank
         cached, self.counts = np.array(lengths).T
@@ -45,6 +48,8 @@ class Step:
             self.rows = torch.randperm(len(lengths) + 1)[1:]
             table = torch.randperm((len(lengths) + 1) * spec.max_row_pages)
             self.table = table.view(-1, spec.max_row_pages).int()
+            for sequence, pages in (shared or {}).items():
+                self.table[self.rows[sequence], pages] = self.table[self.rows[0], pages]
             self.computed = torch.zeros(len(self.table), dtype=torch.int64)
             self.computed[self.rows] = torch.tensor(cached)
             self.cache = torch.full(spec.cache_shape(len(table)), torch.nan, dtype=spec.dtype)
@@ -174,7 +179,21 @@ def test_a_graph_suits_chunks_that_it_has_room_to_expand(tiny, monkeypatch, leng
 def test_a_graph_expands_several_long_contexts(device, fast_paths):
     spec = spec_of(GLM, torch.bfloat16, device, pages=640)
     attention = LatentFlashDecodingBackend(spec, fast_paths).prefill(2048)
-    Step(spec, [(10_000, 240), (9472, 768), (9472, 768), (9900, 250)]).check(attention)
+    lengths = [(10_000, 240), (9472, 768), (9472, 768), (9900, 250)]
+    for shared in (None, {1: slice(256), 3: slice(300)}):
+        Step(spec, lengths, shared=shared).check(attention)
+
+
+@pytest.mark.slow
+def test_only_whole_tiles_on_the_same_pages_are_expanded_once(tiny, monkeypatch):
+    monkeypatch.setattr(expanded, "_BREAK_EVEN_QUERIES", 0)
+    spec, backend = tiny
+    attention = backend.prefill(64)
+    lengths = [(260, 2), (390, 3), (140, 1), (250, 2)]
+    shared = {1: slice(16), 2: slice(7), 3: slice(15)}
+    for sharing, tile_count in ((shared, 8), (None, 11)):
+        Step(spec, lengths, shared=sharing).check(attention)
+        assert attention._expanded._passes[0]._tiles[0] == tile_count
 
 
 @pytest.mark.slow

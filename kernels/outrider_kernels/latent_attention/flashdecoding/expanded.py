@@ -23,6 +23,7 @@ from outrider_kernels.latent_attention.flashdecoding.projection_kernels import (
     expand_latents,
 )
 from outrider_kernels.latent_attention.flashdecoding.shapes import shape_of
+from outrider_kernels.latent_attention.flashdecoding.shared_tiles import drop_shared_tiles
 from outrider_kernels.transfer import StaticBuffer, upload
 
 _TILE_KEYS = 128  # expanded together, into one page of the buffer
@@ -120,7 +121,7 @@ class ExpandedPrefill:
 
 
 class _Pass:
-    """Expands some sequences into adjacent pages of the buffer, and attends to those."""
+    """Expands some sequences into pages of the buffer, a shared prefix once, and attends."""
 
     def __init__(
         self,
@@ -135,8 +136,9 @@ class _Pass:
         self._max_tiles = max_tiles = head_tiles // spec.heads
         sizes = [head_tiles * _TILE_KEYS * dim for dim in (self._shape.QUERY_DIM, spec.value_dim)]
         self._keys, self._values = _buffer(sum(sizes), spec.dtype, spec.device).split(sizes)
-        # Row i of this table is the pages from i on.
+        # Row i of this table is the pages of the tiles from i on.
         self._pages = torch.arange(max_tiles, dtype=torch.int32, device=spec.device)[:, None]
+        self._tiles = self._pages.new_zeros(1 + TILE_FIELDS * max_tiles, dtype=torch.int64)
         self._attention = _plain_prefill(spec, fast_paths, graph_tokens, max_tiles)
         self._programs = 2 * tiles.multiprocessors(spec.device)
         self._depth = 128 // spec.dtype.itemsize // (1 + (tiles.capability(spec.device)[0] < 8))
@@ -158,7 +160,10 @@ class _Pass:
             self._static = self._static or StaticBuffer(len(table), torch.int64, self._spec.device)
             self._static.write(table)
         on_device = self._static.tensor if self._static else upload(table, self._spec.device)
-        self._tiles, taken = on_device[max_tiles:], np.zeros_like(sequences.query_counts)
+        paging = (sequences.page_table, sequences.page_table.stride(0), sequences.rows)
+        sizes = (self._spec.page_tokens, _TILE_KEYS, 128)
+        drop_shared_tiles[(1,)](on_device[max_tiles:], *paging, self._tiles, self._pages, *sizes)
+        taken = np.zeros_like(sequences.query_counts)
         taken[group] = queries
         located = (self._pages, on_device, on_device[rows_at:], sequences.query_starts)
         self._attention.plan(SequenceBatch(*located, taken, sequences.kv_counts))
