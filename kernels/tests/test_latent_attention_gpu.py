@@ -171,8 +171,8 @@ def test_a_graph_suits_chunks_that_it_has_room_to_expand(tiny, monkeypatch, leng
     monkeypatch.setattr(expanded, "_buffer_tiles", lambda _: 2)
     (spec, backend), (cached, counts) = tiny, np.array(lengths).T
     assert backend.suits_graph(counts, cached + counts) == suits
-    never_expands = LatentFlashDecodingBackend(replace(spec, invariant=True))
-    assert never_expands.suits_graph(counts, cached + counts)
+    for never_expands in (replace(spec, invariant=True), replace(spec, sparse=True)):
+        assert LatentFlashDecodingBackend(never_expands).suits_graph(counts, cached + counts)
 
 
 @pytest.mark.gpu
@@ -188,7 +188,7 @@ def test_a_graph_expands_several_long_contexts(device, fast_paths):
 def test_only_whole_tiles_on_the_same_pages_are_expanded_once(tiny, monkeypatch):
     monkeypatch.setattr(expanded, "_BREAK_EVEN_QUERIES", 0)
     spec, backend = tiny
-    attention = backend.prefill(64)
+    attention = backend.prefill(8)
     lengths = [(260, 2), (390, 3), (140, 1), (250, 2)]
     shared = {1: slice(16), 2: slice(7), 3: slice(15)}
     for sharing, tile_count in ((shared, 8), (None, 11)):

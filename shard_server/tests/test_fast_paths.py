@@ -22,7 +22,7 @@ pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode_tilings
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.indexing import fused as indexing
-from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend
+from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend, expanded
 from outrider_kernels.linear_attention import DeltaRuleSpec
 from outrider_kernels.linear_attention.chunked import ChunkedDeltaRule
 from outrider_kernels.linear_attention.decode import DecodeDeltaRule
@@ -141,6 +141,22 @@ def test_windows_experts_and_states_match_in_graphs(serve, checkpoint, on_any_de
     outputs += driver.generate([outputs[1].prompt[:20]], 1)
     assert outputs[-1].cached_tokens == 16
     assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.slow
+def test_chunks_that_overflow_the_expanded_buffer_leave_the_graph(
+    serve, checkpoint, on_any_device, monkeypatch
+):
+    in_graphs, forward = [], PrefillGraphs.forward
+    monkeypatch.setattr(expanded, "_buffer_tiles", lambda _: 1)
+    monkeypatch.setattr(
+        PrefillGraphs, "forward", lambda *call: in_graphs.append(call[1]) or forward(*call)
+    )
+    driver = serve(folder := checkpoint("tiny-deepseek-v3"))
+    first, *others = random_prompts([3, 2, 4])
+    outputs = driver.generate([first], 1) + driver.generate(others, 1)
+    assert [batch.token_count for batch in in_graphs] == [3]
+    assert_greedy_match(Reference(folder), outputs)
 
 
 @pytest.mark.slow

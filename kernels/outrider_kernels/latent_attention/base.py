@@ -28,6 +28,7 @@ class LatentAttentionSpec:
     dtype: torch.dtype
     device: torch.device
     invariant: bool = False  # batch-invariant: no bit depends on the other queries
+    sparse: bool = False  # the back end gets only short contexts, and none in a graph
 
     @property
     def cache_dim(self) -> int:

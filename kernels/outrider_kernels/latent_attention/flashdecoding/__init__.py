@@ -28,7 +28,8 @@ class LatentFlashDecodingBackend(LimitedInGraphs):
 
     def suits_graph(self, query_counts: Ints, kv_counts: Ints) -> bool:
         """A graph absorbs what it has no room to expand, which takes several times as long."""
-        return self._spec.invariant or fits_one_pass(query_counts, kv_counts, self._spec.device)
+        spec = self._spec
+        return spec.invariant or spec.sparse or fits_one_pass(query_counts, kv_counts, spec)
 
     def prefill(self, graph_tokens: int | None = None) -> LatentAttentionImpl:
         create = AbsorbedPrefill if self._spec.invariant else LatentPrefill

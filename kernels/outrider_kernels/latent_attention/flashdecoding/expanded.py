@@ -39,10 +39,10 @@ def worth_expanding(queries: Ints, kv_counts: Ints) -> npt.NDArray[np.bool_]:
     return (queries > 0) & (scores >= _BREAK_EVEN_QUERIES * cached)
 
 
-def fits_one_pass(queries: Ints, kv_counts: Ints, device: torch.device) -> bool:
+def fits_one_pass(queries: Ints, kv_counts: Ints, spec: LatentAttentionSpec) -> bool:
     """Whether the buffer holds all that are worth expanding. Ranks agree, whatever their heads."""
     tile_counts = -(-kv_counts[worth_expanding(queries, kv_counts)] // _TILE_KEYS)
-    return bool(tile_counts.sum() <= _buffer_tiles(device))
+    return bool(tile_counts.sum() <= _buffer_tiles(spec))
 
 
 class ExpandedPrefill:
@@ -52,7 +52,7 @@ class ExpandedPrefill:
         self, spec: LatentAttentionSpec, fast_paths: FastPaths, graph_tokens: int | None
     ) -> None:
         longest = -(-spec.max_row_pages * spec.page_tokens // _TILE_KEYS)
-        head_tiles = max(_buffer_tiles(spec.device) * spec.heads, longest)
+        head_tiles = max(_buffer_tiles(spec) * spec.heads, longest)
         self._max_tiles = head_tiles // spec.heads
         self._new_pass = functools.partial(_Pass, fast_paths, graph_tokens, head_tiles)
         self._spec = spec
@@ -194,8 +194,9 @@ def _plain_prefill(
     return hopper.HopperPrefill(plain, graph_tokens, hopper.hopper_tiling(plain), value_dim)
 
 
-def _buffer_tiles(device: torch.device) -> int:
-    return _LARGE_BUFFER_TILES if tiles.capability(device)[0] in (9, 10) else _BUFFER_TILES
+def _buffer_tiles(spec: LatentAttentionSpec) -> int:
+    is_large = tiles.capability(spec.device)[0] in (9, 10) and not spec.sparse
+    return _LARGE_BUFFER_TILES if is_large else _BUFFER_TILES
 
 
 @functools.cache

@@ -53,6 +53,7 @@ class LatentAttention(Module):
         scale: float | None = None,
         eps: float = 1e-6,
         bias: bool = False,
+        sparse: bool = False,
     ) -> None:
         """`rope` is for `rope_dim` channels. `eps` is that of the latents' norms."""
         check_positive(query_heads=num_heads, q_lora_rank=q_lora_rank, kv_lora_rank=kv_lora_rank)
@@ -62,7 +63,7 @@ class LatentAttention(Module):
         scale = scale or (nope_dim + rope_dim) ** -0.5
         pages = PAGE_TOKENS, pages_for(build.max_positions)
         self.attention_spec = spec = LatentAttentionSpec(
-            len(heads), *sizes, *pages, scale, build.dtype, build.device, build.invariant
+            len(heads), *sizes, *pages, scale, build.dtype, build.device, build.invariant, sparse
         )
         self.cache_spec = LatentCacheSpec(num_heads, *sizes, scale)
         self.cache = LayerCache(self.cache_spec, spec, spec.cache_shape, build.dtype, build.device)

@@ -35,7 +35,7 @@ class SparseLatentAttention(LatentAttention):
         **options: Any,
     ) -> None:
         """`options` are those of `LatentAttention`, with RoPE and queries of a low rank."""
-        super().__init__(build, hidden_size, **options)
+        super().__init__(build, hidden_size, sparse=True, **options)
         check_positive(index_n_heads=indexer.heads, index_topk=indexer.top_blocks)
         self.sparse_ops = sparse_latent_attention_for(
             self.attention_spec, indexer, build.fast_paths
