@@ -21,9 +21,11 @@ async def _complete(session: aiohttp.ClientSession, url: str, fields: dict[str, 
     return tuple(logprobs["tokens"]), tuple(logprobs["token_logprobs"])
 
 
-async def _completions(target: Target, count: int, max_others: int, tokens: int) -> list[Any]:
+async def _completions(
+    target: Target, count: int, max_others: int, tokens: int, prompt_tokens: int
+) -> list[Any]:
     rng = random.Random(0)
-    prompt = rng.choices(target.token_ids, k=300)
+    prompt = rng.choices(target.token_ids, k=prompt_tokens)
     fields = {"prompt": prompt, "max_tokens": tokens, "temperature": 0.8, "top_p": 0.95, "seed": 1}
     fields |= {"logprobs": 0, "ignore_eos": True} | target.fields
     answers = []
@@ -52,9 +54,10 @@ async def _completions(target: Target, count: int, max_others: int, tokens: int)
 @click.option("--count", type=click.IntRange(1), default=200)
 @click.option("--others", type=click.IntRange(0), default=100, help="At most, at a time.")
 @click.option("--tokens", type=click.IntRange(1), default=100, help="Of each output.")
-def main(target: Target, count: int, others: int, tokens: int) -> None:
+@click.option("--prompt-tokens", type=click.IntRange(1), default=300)
+def main(target: Target, count: int, others: int, tokens: int, prompt_tokens: int) -> None:
     """The request is seeded. Its prompt is cached, partly cached or not cached."""
-    answers = uvloop.run(_completions(target, count, others, tokens))
+    answers = uvloop.run(_completions(target, count, others, tokens, prompt_tokens))
     texts = {tokens for tokens, _ in answers}
     click.echo(f"{len(answers)} answers: {len(texts)} by tokens, {len(set(answers))} with logprobs")
 

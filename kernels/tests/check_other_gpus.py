@@ -139,7 +139,9 @@ def test_attention(card, heads, settings):
     ("heads", "settings"),
     [
         ((16, 2, 512), {}),
+        ((16, 2, 512), {"invariant": True}),
         ((64, 8, 64), {"has_sinks": True}),
+        ((64, 8, 64), {"has_sinks": True, "window": 128, "invariant": True}),
         ((16, 8, 256), {"window": 1024, "chunked": True}),
     ],
 )
@@ -155,6 +157,8 @@ def test_attention_with_wide_heads_sinks_or_chunks(card, heads, settings):
     for attention in (fused_rope, *others, backend.prefill()):
         attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
         attention.run(queries, cache, queries, sinks)
+    if spec.invariant:  # it does not fuse RoPE
+        return
     rotation = (empty(1, dim).float(), QKNorm(empty(dim), empty(dim), 1e-6, norms_values=True))
     fused_rope.rope_and_run(
         empty(1, query_heads + kv_heads, dim), *rotation, cache, queries, None, sinks
@@ -181,7 +185,8 @@ def test_ops_and_sampling(card):
     for rows in (1, 2, 4, 8):
         wide = ops.linear(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
         ops.linear_add(empty(rows, 2048), wide, empty(2048, 2048), None, 1.0)
-    CudaOps(fast_paths, invariant=True).logits(empty(300, 2048), norm, empty(4096, 2048))
+    for rows in (1, 300):
+        CudaOps(fast_paths, invariant=True).logits(empty(rows, 2048), norm, empty(4096, 2048))
     logits, index = empty(1, 128_256).float(), torch.zeros(1, dtype=torch.int64)
     fused.sample(logits, SamplingInputs(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])

@@ -19,7 +19,6 @@ from outrider_kernels.ops import QKNorm, reference
 
 pytest.importorskip("triton")
 from outrider_kernels.attention.flashdecoding import (
-    FlashDecodingBackend,
     decode,
     decode_tilings,
     fused_rope,
@@ -226,34 +225,6 @@ def test_a_plan_holds_while_its_rows_grow(planned, device):
         rows.check(attention)
         rows.computed += 1
         sequences.computed_tokens.add_(1)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("heads", "masking"),
-    [((16, 2, 64), {"window": 128}), ((8, 1, 512), {"window": 200, "chunked": True})],
-)
-def test_an_invariant_decode_gives_the_bits_of_a_prefill(device, fast_paths, heads, masking):
-    spec = replace(
-        spec_of(heads, torch.bfloat16, device), invariant=True, has_sinks=True, **masking
-    )
-    backend = FlashDecodingBackend(spec, fast_paths)
-    cache = torch.randn(2, ROW_PAGES, PAGE_TOKENS, *heads[1:]).to(device, spec.dtype)
-    queries = torch.randn(150, spec.query_heads, spec.head_dim).to(cache)
-    sinks = torch.randn(spec.query_heads, device=device)
-    table = torch.arange(ROW_PAGES, dtype=torch.int32, device=device)[None]
-
-    def attended(attention, first, count):
-        numbers = (torch.tensor(one, device=device) for one in ([300 + first], [0], [0, count]))
-        attention.plan(SequenceBatch(table, *numbers, *np.array([[count], [300 + first + count]])))
-        chunk = queries[first : first + count]
-        attention.run(chunk, cache, out := torch.empty_like(chunk), sinks)
-        return out
-
-    whole = attended(backend.prefill(), 0, 150)
-    for first in (0, 99, 100, 147):
-        assert attended(backend.decode(), first, 1).equal(whole[first:][:1])
-        assert attended(backend.decode(1, 3), first, 3).equal(whole[first:][:3])
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

@@ -14,9 +14,9 @@ from outrider_kernels.attention.flashdecoding.prefill import planning
 SPEC = spec_of((32, 8, 128), torch.bfloat16, torch.device("cpu"))
 
 
-def tasks_of(lengths, spec=SPEC):
+def tasks_of(lengths, spec=SPEC, kind=planning.PrefillPlanner):
     """On an H100's 132 SMs. `lengths` has each sequence's computed tokens and its queries."""
-    planner = planning.PrefillPlanner(spec, 128, spec.kv_heads, 132)
+    planner = kind(spec, 128, spec.kv_heads, 132)
     counts = np.array([count for _, count in lengths])
     plan = planner.plan(counts, np.sum(lengths, 1))
     assert plan.partial_count <= planner.max_partials
@@ -24,13 +24,14 @@ def tasks_of(lengths, spec=SPEC):
     return plan.table[planning.HEADER_FIELDS :].reshape(-1, planning.TASK_FIELDS)[: plan.task_count]
 
 
-def test_every_block_has_all_its_splits_and_each_split_its_own_partial():
+@pytest.mark.parametrize("kind", [planning.PrefillPlanner, planning.SegmentPlanner])
+def test_every_block_has_all_its_splits_and_each_split_its_own_partial(kind):
     random = np.random.default_rng(0)
     for _ in range(200):
         size = (random.integers(1, 9), 2)
         lengths = (2 ** random.uniform(-1, (17, 11), size)).astype(int)
         lengths[0, 1] += 1
-        tasks = tasks_of(lengths)
+        tasks = tasks_of(lengths, kind=kind)
         blocks = {}
         for sequence, first_row, split, splits, partial in tasks.tolist():
             blocks.setdefault((sequence, first_row, splits, partial - split), []).append(split)
@@ -51,6 +52,7 @@ def test_the_longest_tasks_come_first():
 def test_keys_are_split_only_where_that_fills_the_gpu():
     assert len(tasks_of([(30_000, 32)])) == 16
     assert len(tasks_of([(30_000, 32)], replace(SPEC, invariant=True))) == 1
+    assert len(tasks_of([(30_000, 32)], kind=planning.SegmentPlanner)) > 50
     assert len(tasks_of([(30_000, 32)], replace(SPEC, window=1024))) == 1
     assert tasks_of([(0, 2048)] * 4)[:, 3].max() == 1
 

@@ -19,7 +19,7 @@ from outrider_shard.loader import model_loader as loading
 from outrider_shard.speculation import ngrams
 
 pytest.importorskip("triton")
-from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode_tilings
+from outrider_kernels.attention.flashdecoding import FlashDecodingBackend, decode_tilings, segments
 from outrider_kernels.gemm.tilings import Tiling
 from outrider_kernels.indexing import fused as indexing
 from outrider_kernels.latent_attention.flashdecoding import LatentFlashDecodingBackend, expanded
@@ -129,6 +129,15 @@ def on_any_device(monkeypatch, device, fast_paths):
 def test_all_the_fast_paths_together_match_in_float32(serve, checkpoint, on_any_device):
     settings = {"max_prefill_tokens": 130, "costs": FAST_DEVICE, "graph_rows": [3]}
     driver = serve(checkpoint("tiny-qwen3"), **settings)
+    outputs = run_groups(driver, 129, sizes=(2,), output_tokens=5)
+    assert_greedy_match(Reference(checkpoint("tiny-qwen3")), outputs)
+
+
+@pytest.mark.slow
+def test_the_deterministic_kernels_match_in_graphs(serve, checkpoint, on_any_device, monkeypatch):
+    monkeypatch.setattr(segments, "SEGMENT_KEYS", 64)
+    settings = {"max_prefill_tokens": 130, "costs": FAST_DEVICE, "graph_rows": [3]}
+    driver = serve(checkpoint("tiny-qwen3"), deterministic=True, **settings)
     outputs = run_groups(driver, 129, sizes=(2,), output_tokens=5)
     assert_greedy_match(Reference(checkpoint("tiny-qwen3")), outputs)
 

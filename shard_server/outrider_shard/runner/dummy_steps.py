@@ -177,7 +177,7 @@ def measure_draft_costs(
 
 def is_chunking_invariant(model: LoadedModel) -> bool:
     """Whether a prompt gives the same bits in one chunk as in two and a decoded token."""
-    length = min(300, model.traits.max_positions)
+    length = min(600, model.traits.max_positions)  # more than one of attention's segments
     page_counts = [pages_for(length) * (g.kind != g.KIND_CROSS) for g in model.traits.cache_groups]
     runner = new_runner(model, BufferSizes(page_counts, max_rows=1, max_total_tokens=length))
     start = _rows_with_context(1, 0, length, page_counts)

@@ -6,6 +6,7 @@ from outrider_kernels.attention.base import AttentionImpl, AttentionSpec
 from outrider_kernels.attention.flashdecoding.decode import Decode
 from outrider_kernels.attention.flashdecoding.decode_tilings import narrow_tiling
 from outrider_kernels.attention.flashdecoding.fused_rope import MAX_FUSED_ROPE_ROWS, FusedRopeDecode
+from outrider_kernels.attention.flashdecoding.invariant import InvariantDecode
 from outrider_kernels.attention.flashdecoding.prefill import (
     CausalSelector,
     Prefill,
@@ -26,8 +27,6 @@ class FlashDecodingBackend:
         self.fast_paths = fast_paths | {FastPath.TRITON_DECODE}
         if not suits_hopper_kernel(spec):
             self.fast_paths -= {FastPath.FA3}
-        if spec.invariant:
-            self.fast_paths -= {FastPath.SHARED_PREFIX}
 
     def prefill(self, graph_tokens: int | None = None) -> AttentionImpl:
         spec = self._spec
@@ -42,7 +41,9 @@ class FlashDecodingBackend:
         spec = self._spec
         if narrow_tiling(spec, queries).block_m > wide_tiling(spec).block_m:
             return self.prefill(graph_rows and graph_rows * queries)
-        can_fuse = queries == 1 and not spec.invariant and not spec.fp8_cache
+        if spec.invariant:
+            return InvariantDecode(spec, self.fast_paths, graph_rows, queries)
+        can_fuse = queries == 1 and not spec.fp8_cache
         if can_fuse and graph_rows is not None and graph_rows <= MAX_FUSED_ROPE_ROWS:
             return FusedRopeDecode(spec, self.fast_paths, graph_rows)
         return Decode(spec, self.fast_paths, graph_rows, queries)

@@ -16,6 +16,7 @@ from outrider_kernels.attention.flashdecoding.decode_tilings import (
     merge_launch,
     narrow_tiling,
     shared_tiling,
+    worth_sharing,
 )
 from outrider_kernels.attention.flashdecoding.planning import (
     KEY_STEP,
@@ -45,15 +46,10 @@ class Decode:
         self._narrow["BLOCK_GROUP"] = triton.next_power_of_2(queries * self._narrow["GROUP"])
         self._wide = constants(spec, shared_tiling(spec))
         self._programs = multiprocessors(spec.device)
-        if spec.invariant and graph_rows and graph_rows * spec.kv_heads <= self._programs:
-            # Each program has an SM to itself and all of a row's keys, so pipeline deeper.
-            self._narrow["num_stages"] = self._wide["num_stages"]
         self._planned_steps: bytes | None = None
         self._reserve(graph_rows or 1)
         self._cascade = FastPath.SHARED_PREFIX in fast_paths and queries == 1
-        if spec.window:  # only where the windows can overlap enough to pay for the launch
-            overlap = spec.window - self._budget.min_shared_keys
-            self._cascade &= (graph_rows or 0) * overlap > self._budget.min_saved_keys
+        self._cascade &= worth_sharing(spec, self._budget, graph_rows)
 
     def plan(self, sequences: SequenceBatch) -> None:
         self._sequences = sequences

@@ -10,6 +10,7 @@ from outrider_kernels.attention.flashdecoding.merging import (
     store_split,
 )
 from outrider_kernels.attention.flashdecoding.planning import OPEN_END, SPLIT_FIELDS
+from outrider_kernels.attention.flashdecoding.segments import store_state
 from outrider_kernels.attention.flashdecoding.tiles import (
     attend_to_keys,
     first_visible,
@@ -80,7 +81,10 @@ def attend_shared(
         )  # fmt: skip
         partials = tl.load(batch_ptr + 2 * (q_rows // GROUP) + 1, used, 0) + tl.load(split_ptr + 4)
         partial_at = partials * (KV_HEADS * GROUP) + heads
-        store_partial(partials_ptr, lse_ptr, partial_at, used, m_i, l_i, acc, HEAD_DIM)
+        if INVARIANT:
+            store_state(partials_ptr, lse_ptr, partial_at, used, (m_i, l_i, acc), HEAD_DIM)
+        else:
+            store_partial(partials_ptr, lse_ptr, partial_at, used, m_i, l_i, acc, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["table_stride", "rows_ptr"])
@@ -129,8 +133,6 @@ def attend_unique(
     position = tl.load(computed_ptr + row).to(tl.int32)
     if WINDOW > 0:
         skipped = tl.maximum(skipped, first_visible(position, WINDOW, CHUNKED))
-        if INVARIANT:  # the same tiles as in a prefill
-            skipped = skipped // BLOCK_N * BLOCK_N
     first, end = first + skipped, tl.minimum(end, position + QUERIES - skipped) + skipped
     m_i, l_i, acc = init_softmax(BLOCK_M, BLOCK_DIM)
     if sinks_ptr is not None:  # they count once, in the last split

@@ -56,15 +56,14 @@ def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
     programs = multiprocessors(spec.device)
     group = spec.query_heads // spec.kv_heads
     key_bytes = 2 * spec.kv_heads * spec.head_dim * (spec.fp8_cache or spec.dtype).itemsize
-    per_multiprocessor = 2 if rows == 1 else 6
+    per_multiprocessor = 2 if rows == 1 and not spec.invariant else 6
     if rows <= 32 and (tuned := _hopper_tiling(spec)):
         per_multiprocessor = tuned[1]
     unique_splits = max(per_multiprocessor * programs // spec.kv_heads, 1)
     min_unique_keys = 128 if spec.head_dim <= 64 else 64
     if spec.window:
         unique_splits = min(unique_splits, rows * triton.cdiv(spec.window, min_unique_keys))
-    # A batch-invariant row is unsplit, as in a prefill.
-    is_split = not spec.invariant and (spec.window is None or spec.window > min_unique_keys)
+    is_split = spec.window is None or spec.window > min_unique_keys
     return SplitBudget(
         unique_splits=unique_splits if is_split else 0,
         min_unique_keys=min_unique_keys,
@@ -73,6 +72,13 @@ def budget_for(spec: AttentionSpec, rows: int) -> SplitBudget:
         members_per_split=shared_tiling(spec).block_m // group,
         min_saved_keys=_MIN_SAVED_BYTES // key_bytes,
     )
+
+
+def worth_sharing(spec: AttentionSpec, budget: SplitBudget, graph_rows: int | None) -> bool:
+    """Whether the rows' windows can overlap enough to pay for the launch of cascade attention."""
+    if not spec.window:
+        return True
+    return (graph_rows or 0) * (spec.window - budget.min_shared_keys) > budget.min_saved_keys
 
 
 def merge_launch(

@@ -34,7 +34,7 @@ def store_split(
     Q_ROWS: tl.constexpr = QUERIES * GROUP
     if partial_count == 1:
         acc /= l_i[:, None]
-        _store_out(out_ptr, acc, sequence, kv_head, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
+        store_out(out_ptr, acc, sequence, kv_head, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
     else:
         q_rows = tl.arange(0, acc.shape[0])[:, None]
         at = (partial * KV_HEADS + kv_head) * Q_ROWS + q_rows
@@ -88,7 +88,7 @@ def merge_if_last(
             partials_ptr + at * HEAD_DIM, lse_ptr + at, partial_count, tl.arange(0, BLOCK_DIM),
             KV_HEADS * Q_ROWS, Q_ROWS, HEAD_DIM, BLOCK_GROUP, BLOCK_P,
         )  # fmt: skip
-        _store_out(out_ptr, merged, sequence, kv_head, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
+        store_out(out_ptr, merged, sequence, kv_head, QUERIES, KV_HEADS, GROUP, HEAD_DIM)
 
 
 @triton.jit
@@ -156,7 +156,7 @@ def merge_partials(
 
 
 @triton.jit
-def _store_out(
+def store_out(
     out_ptr: tl.tensor,
     acc: tl.tensor,
     sequence: tl.tensor,

@@ -68,7 +68,7 @@ def plan_splits(
     )
     partial_counts = shared_partials + counts
     first_partials = partial_counts.cumsum() - partial_counts
-    unique = _table(
+    unique = as_table(
         owners,
         firsts,
         np.where(indices == counts[owners] - 1, OPEN_END, ends),
@@ -100,7 +100,7 @@ def _split_shared(
     batch_counts = -(-sizes // budget.members_per_split)
     if not groups or ((sizes - batch_counts) * lengths).sum() < budget.min_saved_keys:
         return np.empty((0, SPLIT_FIELDS), np.int64), np.empty((0, 3), np.int64)
-    batch_groups, batch_indices = _spread(batch_counts)
+    batch_groups, batch_indices = spread(batch_counts)
     batch_sizes = np.minimum(
         sizes[batch_groups] - batch_indices * budget.members_per_split, budget.members_per_split
     )
@@ -112,7 +112,7 @@ def _split_shared(
     first_members = batch_sizes.cumsum() - batch_sizes
     sequences = np.concatenate([group.members for group in groups])
     return (
-        _table(
+        as_table(
             first_members[batches], batch_sizes[batches], skipped + firsts, skipped + ends, indices
         ),
         np.column_stack(
@@ -130,18 +130,18 @@ def _split_evenly(lengths: Ints, splits: int, min_keys: int) -> tuple[Ints, Ints
     wanted = np.maximum(np.minimum(shares, -(-lengths // min_keys)), 1)
     sizes = -(-lengths // (wanted * KEY_STEP)) * KEY_STEP
     counts = -(-lengths // sizes)
-    runs, indices = _spread(counts)
+    runs, indices = spread(counts)
     firsts = indices * sizes[runs]
     return counts, runs, indices, firsts, np.minimum(firsts + sizes[runs], lengths[runs])
 
 
-def _spread(counts: Ints) -> tuple[Ints, Ints]:
+def spread(counts: Ints) -> tuple[Ints, Ints]:
     """For each of the counted items, its owner and its index within that."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
-def _table(*columns: Ints) -> Ints:
+def as_table(*columns: Ints) -> Ints:
     table = np.zeros((len(columns[0]), SPLIT_FIELDS), np.int64)
     table[:, : len(columns)] = np.column_stack(columns)
     return table

@@ -14,7 +14,6 @@ import triton.language as tl
 
 from outrider_kernels.attention.base import AttentionSpec
 
-_UNITS = tl.constexpr(2.0**25)  # fixed-point scale of the weights; 64 of them just fit in 32 bits
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -136,6 +135,21 @@ def _scaled_to_float16(queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def invariant_softmax(
+    products: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, SCALE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One tile of the online softmax: its weights, the factor for earlier ones, `m_i` and `l_i`.
+
+    A float sum would depend on the tile's layout over the threads, so the weights are summed as
+    integers. The bits of 2 + weight are 2**30 + weight * 2**22, and every four 2**30 wrap to zero.
+    """
+    m_new = tl.maximum(m_i, tl.max(products, 1) * SCALE)
+    weights, rescale = tl.exp2(tl.fma(products, SCALE, -m_new[:, None])), tl.exp2(m_i - m_new)
+    units = tl.sum((weights + 2.0).to(tl.uint32, bitcast=True), 1)
+    return weights, rescale, m_new, tl.fma(l_i, rescale, units.to(tl.float32) * 2.0**-22)
+
+
+@triton.jit
 def attend_to_keys(
     queries: tl.tensor,
     m_i: tl.tensor,
@@ -168,6 +182,9 @@ def attend_to_keys(
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
     scales = SCALE_LOG2
+    SCALES_LATE: tl.constexpr = (
+        INVARIANT and CAP_LOG2 == 0 and not keys_ptr.dtype.element_ty.is_fp8()
+    )
     if keys_ptr.dtype.element_ty.is_fp8() and queries.dtype.is_bf16():
         queries, scales = _scaled_to_float16(queries)  # FP8 converts to it far faster
         scales *= SCALE_LOG2
@@ -188,18 +205,19 @@ def attend_to_keys(
         values = tl.load(values_ptr + at, inside, 0.0).to(queries.dtype)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        scores = scale_scores(products, scales, CAP_LOG2)
+        scores = products if SCALES_LATE else scale_scores(products, scales, CAP_LOG2)
         scores = tl.where(positions[None, :] <= last_seen, scores, float("-inf"))
         if WINDOW > 0:
             in_window = positions[None, :] >= first_visible(q_positions, WINDOW, CHUNKED)
             scores = tl.where(in_window, scores, float("-inf"))
-        m_new = tl.maximum(m_i, tl.max(scores, 1))
-        weights = tl.exp2(scores - m_new[:, None])
-        rescale = tl.exp2(m_i - m_new)
-        if INVARIANT:  # a float sum would depend on the tile's layout over the threads
-            units = (weights * _UNITS + 0.5).to(tl.uint32)
-            l_i = tl.fma(l_i, rescale, tl.sum(units, 1).to(tl.float32) * (1 / _UNITS))
+        if INVARIANT:
+            weights, rescale, m_new, l_i = invariant_softmax(
+                scores, m_i, l_i, SCALE_LOG2 if SCALES_LATE else 1.0
+            )
         else:
+            m_new = tl.maximum(m_i, tl.max(scores, 1))
+            weights = tl.exp2(scores - m_new[:, None])
+            rescale = tl.exp2(m_i - m_new)
             l_i = l_i * rescale + tl.sum(weights, 1)
         acc = tl.dot(
             weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee"

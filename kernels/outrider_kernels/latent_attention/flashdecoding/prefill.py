@@ -73,6 +73,8 @@ class LatentPrefill:
 
 
 class _LatentTasks(Prefill):
+    _has_segments = False
+
     def __init__(self, spec: LatentAttentionSpec, graph_tokens: int | None) -> None:
         multi_query, self._shape = as_multi_query(spec), shape_of(spec)
         super().__init__(multi_query, graph_tokens, absorbed_tiling(multi_query, _MAX_BLOCK_M))

@@ -1,15 +1,19 @@
 """Prefill attention, for chunks of prompts: plans the tasks and launches the kernels."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton
 from torch import Tensor
 
 from outrider_kernels.attention.base import AttentionImpl, AttentionSpec, SequenceBatch
-from outrider_kernels.attention.flashdecoding import tiles
-from outrider_kernels.attention.flashdecoding.prefill.kernels import attend_prefill, merge_prefill
-from outrider_kernels.attention.flashdecoding.prefill.planning import PrefillPlanner
+from outrider_kernels.attention.flashdecoding import segments, tiles
+from outrider_kernels.attention.flashdecoding.prefill.kernels import (
+    attend_prefill,
+    fold_prefill,
+    merge_prefill,
+)
+from outrider_kernels.attention.flashdecoding.prefill.planning import PrefillPlanner, SegmentPlanner
 from outrider_kernels.attention.flashdecoding.prefill.tasks import Geometry
 from outrider_kernels.attention.flashdecoding.tiles import AttentionTiling
 from outrider_kernels.transfer import StaticBuffer, upload
@@ -19,6 +23,8 @@ _SPARE_GRAPH_TASKS = 8  # for blocks that are not full
 
 class Prefill:
     """Attention for any number of queries a sequence, on any GPU."""
+
+    _has_segments: ClassVar[bool] = True  # whether the kernel follows `segments` if it must
 
     def __init__(
         self,
@@ -37,10 +43,14 @@ class Prefill:
         parts = 2 if spec.head_dim == 512 and tiling.block_m >= 64 else 1
         value_dim = value_dim or spec.head_dim
         block_v = max(triton.next_power_of_2(value_dim), 16) // parts
-        self._geometry = Geometry(**settings, VALUE_DIM=value_dim, BLOCK_V=block_v, PARTS=parts)
+        segment = segments.SEGMENT_KEYS if spec.invariant and self._has_segments else 0
+        self._geometry = Geometry(
+            **settings, VALUE_DIM=value_dim, BLOCK_V=block_v, PARTS=parts, SEGMENT=segment
+        )
         self._runs = spec.kv_heads * parts  # of each task
         self._programs = tiles.multiprocessors(spec.device)
-        self._planner = PrefillPlanner(spec, self._block_m, self._runs, self._programs)
+        planner = SegmentPlanner if segment else PrefillPlanner
+        self._planner = planner(spec, self._block_m, self._runs, self._programs)
         self._must_compile_merge = self._planner.max_partials > 0  # in the warm-up
         self._static = None
         if graph_tokens is not None:
@@ -75,7 +85,8 @@ class Prefill:
         spec, sequences = self._spec, self._sequences
         shape = (max(self._partial_count, 1), spec.kv_heads * self._block_m)
         partials = out.new_empty((*shape, out.shape[-1]), dtype=torch.float32)
-        results = (self._table, sequences.query_starts, partials, partials.new_empty(shape), out)
+        stats = partials.new_empty((*shape, 2) if self._geometry.SEGMENT else shape)
+        results = (self._table, sequences.query_starts, partials, stats, out)
         self._attend(
             *(queries, queries.stride(0), keys, values),
             *(sequences.page_table, sequences.page_table.stride(0)),
@@ -83,7 +94,8 @@ class Prefill:
         )
         if self._partial_count or self._must_compile_merge:
             self._must_compile_merge = False
-            merge_prefill[(4 * self._programs,)](*results, self._geometry)
+            merge = fold_prefill if self._geometry.SEGMENT else merge_prefill
+            merge[(4 * self._programs,)](*results, self._geometry)
 
     def _attend(self, *arguments: Any) -> None:
         attend_prefill[(self._task_count * self._runs,)](
@@ -115,6 +127,8 @@ class CausalSelector:
 
 
 def suits_hopper_kernel(spec: AttentionSpec) -> bool:
-    """Whether `HopperPrefill` can serve it. That does not round as decoding does."""
+    """Whether `HopperPrefill` can serve it."""
+    if spec.invariant and spec.head_dim > 128:  # it has no registers for the segments' total
+        return False
     is_usual_head = spec.head_dim in (*range(48, 257, 16), 512)
-    return is_usual_head and spec.dtype.itemsize == 2 and not (spec.fp8_cache or spec.invariant)
+    return is_usual_head and spec.dtype.itemsize == 2 and not spec.fp8_cache

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from outrider_kernels.attention.base import AttentionSpec, Ints
+from outrider_kernels.attention.flashdecoding import segments
 
 HEADER_FIELDS = 2  # the number of tasks, and of merges
 TASK_FIELDS = 5  # sequence, first query row, split, number of splits, partial
@@ -42,7 +43,7 @@ class PrefillPlanner:
         self._runs = runs
         self._programs = programs
         is_short = spec.window is not None and spec.window <= _MAX_UNSPLIT_WINDOW
-        self.max_partials = 0 if spec.invariant or is_short else 2 * programs // runs
+        self.max_partials = 0 if is_short else self._split_waves() * programs // runs
 
     def max_table_size(self, tokens: int) -> int:
         blocks = tokens * self._group // self._block_m + tokens  # a sequence may end a block early
@@ -62,7 +63,7 @@ class PrefillPlanner:
         tasks = np.stack([*columns, is_partial.cumsum() - 1], 1)
         merges = tasks[is_partial & (split == 0)]
         # Stable, so that neighbours, which read the same keys, stay together.
-        tasks = tasks[np.argsort(-(keys // splits)[of_block], kind="stable")]
+        tasks = tasks[np.argsort(-self._task_keys(keys, splits), kind="stable")]
         table = np.concatenate([[len(tasks), len(merges)], tasks.ravel(), merges.ravel()])
         return PrefillPlan(table.astype(np.int32), len(tasks), int(is_partial.sum()))
 
@@ -79,7 +80,7 @@ class PrefillPlanner:
         is_last = np.argsort(np.argsort(-keys, kind="stable")) >= in_full_waves
         cuts = [(keys + _TASK_COST) * parts // share for parts in (1, 2)]
         for wanted in (*cuts, *(is_last * count for count in (2, 3, 4))):
-            splits = np.minimum(wanted, keys // _MIN_SPLIT_KEYS).clip(1, _MAX_SPLITS)
+            splits = self._splits_for(keys, wanted)
             if 0 < splits[splits > 1].sum() <= self.max_partials:
                 duration = self._duration(keys, splits) + _MERGE_COST
                 if duration < least:
@@ -88,12 +89,42 @@ class PrefillPlanner:
 
     def _duration(self, keys: Ints, splits: Ints) -> int:
         """Of the busiest program, when tasks are dealt out back and forth, longest first."""
-        costs = keys // splits + _TASK_COST + _PARTIAL_COST * (splits > 1)
-        costs = np.sort(costs.repeat(splits))[::-1].repeat(self._runs)
+        overheads = _TASK_COST + _PARTIAL_COST * (splits > 1)
+        costs = self._task_keys(keys, splits) + overheads.repeat(splits)
+        costs = np.sort(costs)[::-1].repeat(self._runs)
         rounds = np.zeros((len(costs) // (2 * self._programs) + 1, 2, self._programs), np.int64)
         rounds.ravel()[: len(costs)] = costs
         forth, back = rounds.sum(0)
         return int((forth + back[::-1]).max())
+
+    def _split_waves(self) -> int:
+        """How many split tasks a program may get. Such splits would break batch invariance."""
+        return 0 if self._spec.invariant else 2
+
+    def _splits_for(self, keys: Ints, parts: Ints) -> Ints:
+        """So that no task has much more than one of so many `parts` of its block's keys."""
+        return np.minimum(parts, keys // _MIN_SPLIT_KEYS).clip(1, _MAX_SPLITS)
+
+    def _task_keys(self, keys: Ints, splits: Ints) -> Ints:
+        return (keys // splits).repeat(splits)
+
+
+class SegmentPlanner(PrefillPlanner):
+    """Batch-invariant: a block's last segments are a task each, and split 0 has all before them."""
+
+    def _split_waves(self) -> int:
+        return 8
+
+    def _splits_for(self, keys: Ints, parts: Ints) -> Ints:
+        trailing = (keys - keys // np.maximum(parts, 1)) // segments.SEGMENT_KEYS
+        most = self.max_partials // max(int(np.count_nonzero(trailing)), 1)
+        splits: Ints = np.minimum(1 + trailing, max(most, 1))
+        return splits
+
+    def _task_keys(self, keys: Ints, splits: Ints) -> Ints:
+        task_keys = np.full(splits.sum(), segments.SEGMENT_KEYS)
+        task_keys[splits.cumsum() - splits] = keys - (splits - 1) * segments.SEGMENT_KEYS
+        return task_keys
 
 
 def _enumerate(counts: Ints) -> tuple[Ints, Ints]:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from outrider_kernels.attention.flashdecoding.prefill.planning import HEADER_FIELDS, TASK_FIELDS
+from outrider_kernels.attention.flashdecoding.segments import first_trailing
 
 _HEADER_FIELDS = tl.constexpr(HEADER_FIELDS)
 _TASK_FIELDS = tl.constexpr(TASK_FIELDS)
@@ -30,6 +31,7 @@ class Geometry:
     VALUE_DIM: int
     BLOCK_V: int  # the values' columns in one run of a task
     PARTS: int  # such runs
+    SEGMENT: int  # the keys in one, or 0 if the sums need not follow `segments`
 
 
 @triton.jit
@@ -53,3 +55,13 @@ def split_keys(
     tiles = (end - first + BLOCK_N - 1) // BLOCK_N
     split_end = first + tiles * (split + 1) // splits * BLOCK_N
     return first + tiles * split // splits * BLOCK_N, tl.minimum(split_end, end)
+
+
+@triton.jit
+def split_segments(
+    first: tl.tensor, end: tl.tensor, split: tl.tensor, splits: tl.tensor, G: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `split_keys`. Split 0 has the leading segments, and each of the others has one."""
+    split_end = first_trailing(first, end, splits - 1, G.SEGMENT) + split * G.SEGMENT
+    first = tl.where(split == 0, first // G.BLOCK_N * G.BLOCK_N, split_end - G.SEGMENT)
+    return first, tl.minimum(split_end, end)

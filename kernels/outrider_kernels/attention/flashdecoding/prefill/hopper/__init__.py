@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from outrider_kernels.attention.base import AttentionSpec
 from outrider_kernels.attention.flashdecoding.prefill import Prefill
 from outrider_kernels.attention.flashdecoding.prefill.hopper.kernel import attend_prefill_hopper
-from outrider_kernels.attention.flashdecoding.tiles import AttentionTiling
+from outrider_kernels.attention.flashdecoding.tiles import AttentionTiling, wide_tiling
 
 
 class HopperTiling(NamedTuple):
@@ -24,6 +24,11 @@ class HopperTiling(NamedTuple):
 
 def hopper_tiling(spec: AttentionSpec) -> HopperTiling:
     """The best measured on an H100. Heads of 128 and more fill its shared memory."""
+    if spec.invariant:  # the other kernels' tiles of keys, which also leaves room for the total
+        keys = wide_tiling(spec).block_n
+        return (
+            HopperTiling(192, keys, 3, 6) if spec.head_dim <= 64 else HopperTiling(128, keys, 2, 4)
+        )
     if spec.head_dim <= 64:
         is_short = spec.window is not None and spec.window <= 256
         return HopperTiling(192, 64, 3, 6, False) if is_short else HopperTiling(192, 128, 2, 3)

@@ -21,7 +21,12 @@ from outrider_kernels.attention.flashdecoding.prefill.hopper.runs import (
     read_run,
     run_count,
 )
-from outrider_kernels.attention.flashdecoding.tiles import first_visible, scale_scores
+from outrider_kernels.attention.flashdecoding.segments import fold, normalized
+from outrider_kernels.attention.flashdecoding.tiles import (
+    first_visible,
+    invariant_softmax,
+    scale_scores,
+)
 
 _LOG2_E = gl.constexpr(math.log2(math.e))
 
@@ -58,6 +63,9 @@ def consume(
             sinks = gl.load(sinks_ptr + kv_head * G.GROUP + q_rows % G.GROUP) * _LOG2_E
             m_i = gl.where(of_splits[0] == 0, gl.maximum(sinks, m_i), m_i)
             l_i += (of_splits[0] == 0).to(gl.float32)
+        if G.SEGMENT:
+            total = _state(m_i, l_i, gl.full([CONSUMER_ROWS, G.BLOCK_V], 0, gl.float32, VALUES))
+            m_i, l_i = gl.full_like(m_i, -1e30), gl.zeros_like(l_i)
         limits = (first_q_row, computed, end)
 
         queries = acquire(q_ring, index * CONSUMERS + CONSUMER)
@@ -84,20 +92,37 @@ def consume(
                 mbarrier.arrive(turns.index((CONSUMER + 1) % CONSUMERS))
             products = warpgroup_mma_wait(1, deps=[pending])
             release(k_ring, done + 1)
-            exps, rescale, m_i, l_i = _softmax(
-                products, m_i, l_i, first + tile * G.BLOCK_N, limits, G
-            )
+            start = first + tile * G.BLOCK_N
+            if G.SEGMENT:
+                is_new, m_done, l_done = start % G.SEGMENT == 0, m_i, l_i
+                m_i, l_i = gl.where(is_new, -1e30, m_i), gl.where(is_new, 0.0, l_i)
+            exps, rescale, m_i, l_i = _softmax(products, m_i, l_i, start, limits, G)
             acquire(v_ring, done)  # its branch keeps ptxas from moving the wait above the softmax
             acc, weights = warpgroup_mma_wait(0, deps=[pending_acc, weights])
             release(v_ring, done)
             packed = _pack(exps.to(dtype))
+            if G.SEGMENT:  # noqa: SIM102 (only this test is made at compile time)
+                if is_new:  # only now does `acc` have all of the segment that has ended
+                    total = fold(total, _state(m_done, l_done, acc))
+                    rescale = gl.zeros_like(rescale)
             acc *= gl.convert_layout(rescale, gl.SliceLayout(1, VALUES))[:, None]
             done += 1
         release(q_ring, index * CONSUMERS + CONSUMER)
         acc = warpgroup_mma(_unpack(packed, dtype, WEIGHTS), acquire(v_ring, done), acc)
         release(v_ring, done)
         done += 1
-        _store(outputs, acc, m_i, l_i, of_queries, of_splits, first_column, CONSUMER, G)
+        if G.SEGMENT:
+            total = fold(total, _state(m_i, l_i, acc))
+            _store(outputs, total, of_queries, of_splits, first_column, CONSUMER, G)
+        else:
+            _store(outputs, (m_i, l_i, acc), of_queries, of_splits, first_column, CONSUMER, G)
+
+
+@gluon.jit
+def _state(m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor) -> tuple[tl.tensor, ...]:
+    """All three in the layout of `acc`."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    return gl.convert_layout(m_i, ROWS), gl.convert_layout(l_i, ROWS), acc
 
 
 @gluon.jit
@@ -143,17 +168,19 @@ def _softmax(
         if G.WINDOW > 0:
             visible &= offsets >= first_visible(positions, G.WINDOW, G.CHUNKED) - origin
         products = gl.where(visible, products, float("-inf"))
-    m_new = gl.maximum(m_i, gl.max(products, 1) * SCALE)
-    exps, rescale = gl.exp2(products * SCALE - m_new[:, None]), gl.exp2(m_i - m_new)
-    return exps, rescale, m_new, l_i * rescale + gl.sum(exps, 1)
+    if G.INVARIANT:
+        exps, rescale, m_new, l_i = invariant_softmax(products, m_i, l_i, SCALE)
+    else:
+        m_new = gl.maximum(m_i, gl.max(products, 1) * SCALE)
+        exps, rescale = gl.exp2(products * SCALE - m_new[:, None]), gl.exp2(m_i - m_new)
+        l_i = l_i * rescale + gl.sum(exps, 1)
+    return exps, rescale, m_new, l_i
 
 
 @gluon.jit
 def _store(
     outputs: tl.tuple,
-    acc: tl.tensor,
-    m_i: tl.tensor,
-    l_i: tl.tensor,
+    state: tl.tuple,
     of_queries: tl.tuple,
     of_splits: tl.tuple,
     first_column: tl.tensor,
@@ -163,10 +190,14 @@ def _store(
     out_ptr, partials_ptr, lse_ptr = outputs
     kv_head, first_q_row, query_start, query_count, _computed = of_queries
     _split, splits, partial = of_splits
+    m_i, l_i, acc = state
     LAYOUT: gl.constexpr = acc.type.layout
-    l_i = gl.maximum(l_i, 1e-30)  # a row may see none of a split
-    acc *= gl.convert_layout(1 / l_i, gl.SliceLayout(1, LAYOUT))[:, None]
+    if not G.SEGMENT:
+        l_i = gl.maximum(l_i, 1e-30)  # a row may see none of a split
+        acc *= gl.convert_layout(1 / l_i, gl.SliceLayout(1, LAYOUT))[:, None]
     if splits == 1:
+        if G.SEGMENT:
+            acc = normalized(state)
         STORED: gl.constexpr = _store_layout(acc.shape[1])
         result = gl.convert_layout(acc.to(out_ptr.dtype.element_ty), STORED)
         q_rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, STORED))
@@ -178,8 +209,12 @@ def _store(
         rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, LAYOUT))
         rows += (partial * G.KV_HEADS + kv_head) * G.BLOCK_M + CONSUMER * CONSUMER_ROWS
         _store_rows(partials_ptr, rows, rows >= 0, first_column, acc, G.VALUE_DIM)
-        lse = gl.convert_layout(m_i + gl.log2(l_i), gl.SliceLayout(1, LAYOUT))
-        gl.store(lse_ptr + rows, lse)
+        if G.SEGMENT:
+            gl.store(lse_ptr + 2 * rows, m_i)
+            gl.store(lse_ptr + 2 * rows + 1, l_i)
+        else:
+            lse = gl.convert_layout(m_i + gl.log2(l_i), gl.SliceLayout(1, LAYOUT))
+            gl.store(lse_ptr + rows, lse)
 
 
 @gluon.constexpr_function

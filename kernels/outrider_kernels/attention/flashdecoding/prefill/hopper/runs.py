@@ -4,7 +4,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from outrider_kernels.attention.flashdecoding.prefill.tasks import read_task, split_keys
+from outrider_kernels.attention.flashdecoding.prefill.tasks import (
+    read_task,
+    split_keys,
+    split_segments,
+)
 from outrider_kernels.attention.flashdecoding.tiles import first_visible
 
 CONSUMER_ROWS = gl.constexpr(64)  # the query rows of one warp group
@@ -39,7 +43,10 @@ def read_run(
     computed = gl.load(computed_ptr + row).to(gl.int32)
     first = first_visible(computed + first_q_row // G.GROUP, G.WINDOW, G.CHUNKED)
     end = computed + gl.minimum((first_q_row + G.BLOCK_M - 1) // G.GROUP + 1, query_count)
-    first, end = split_keys(first, end, split, splits, G.BLOCK_N)
+    if G.SEGMENT:
+        first, end = split_segments(first, end, split, splits, G)
+    else:
+        first, end = split_keys(first, end, split, splits, G.BLOCK_N)
     tile_count = gl.maximum((end - first + G.BLOCK_N - 1) // G.BLOCK_N, 1)
     return (
         (run // PARTS % G.KV_HEADS, first_q_row, query_start, query_count, computed),
