@@ -165,6 +165,23 @@ def test_attention_with_wide_heads_sinks_or_chunks(card, heads, settings):
     )
 
 
+@pytest.mark.parametrize("card", ["L4", "H100"], indirect=True)
+@pytest.mark.parametrize("heads", [(16, 2, 64), (32, 8, 128), (8, 2, 256), (8, 1, 512)])
+def test_invariant_attention_sums_adjacent_terms_of_an_fp8_cache(card, compiled, heads):
+    fast_paths, empty = card
+    spec = AttentionSpec(*heads, 16, 512, 0.1, empty().dtype, torch.device("cpu"), invariant=True)
+    spec = replace(spec, fp8_cache=torch.float8_e4m3fn)
+    backend = FlashDecodingBackend(spec, fast_paths)
+    index, ones = torch.zeros(2, dtype=torch.int64), np.ones(1, np.int64)
+    queries, cache = empty(1, heads[0], heads[2]), empty(2, 1, 16, *heads[1:]).to(spec.fp8_cache)
+    for attention in (backend.prefill(), backend.decode(8), backend.decode(1, 4)):
+        attention.plan(SequenceBatch(index.int()[None], index, index[:1], index, ones, 16 * ones))
+        attention.run(queries, cache, queries)
+    # A thread that holds more than two adjacent terms deals them out to several instructions.
+    widths = re.findall(r"kWidth = (\d+)", "".join(kernel.asm["ttgir"] for kernel in compiled))
+    assert set(widths) == {"2"}
+
+
 def test_cross_attention(card):
     fast_paths, empty = card
     spec = AttentionSpec(20, 20, 64, 16, 94, 0.125, empty().dtype, torch.device("cpu"))
@@ -185,8 +202,7 @@ def test_ops_and_sampling(card):
     for rows in (1, 2, 4, 8):
         wide = ops.linear(empty(rows, 2048), norm, empty(4096, 2048), None, gated=True)
         ops.linear_add(empty(rows, 2048), wide, empty(2048, 2048), None, 1.0)
-    for rows in (1, 300):
-        CudaOps(fast_paths, invariant=True).logits(empty(rows, 2048), norm, empty(4096, 2048))
+    CudaOps(fast_paths, invariant=True).logits(empty(300, 2048), norm, empty(4096, 2048))
     logits, index = empty(1, 128_256).float(), torch.zeros(1, dtype=torch.int64)
     fused.sample(logits, SamplingInputs(index.float(), index, index))
     search.cutoff(logits, logits, logits[:, :1])

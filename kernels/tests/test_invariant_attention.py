@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrider_kernels.attention import AttentionSpec, SequenceBatch, SharedPrefix
+from outrider_kernels.attention.cross import CrossAttentionBackend
 from outrider_kernels.attention.paged import PagedBackend
 from outrider_kernels.fast_paths import FastPath
 
@@ -27,6 +28,7 @@ from outrider_kernels.attention.flashdecoding.planning import SplitBudget
 from outrider_kernels.attention.flashdecoding.prefill import planning
 
 PAGE_TOKENS = 16
+FP8 = torch.float8_e4m3fn
 
 
 def on_gpu(name, heads, **masking):
@@ -45,7 +47,11 @@ CASES = [
     on_gpu("capped", (14, 2, 128), window=0.25, softcap=5.0),
     on_gpu("wide", (8, 2, 256)),
     on_gpu("huge", (8, 1, 512), window=2.4, chunked=True, has_sinks=True),
-    on_gpu("fp8", (8, 2, 128), fp8_cache=torch.float8_e4m3fn),
+    on_gpu("fp8-64", (16, 2, 64), window=4.3, has_sinks=True, fp8_cache=FP8),
+    on_gpu("fp8-96", (6, 2, 96), softcap=5.0, fp8_cache=FP8),
+    on_gpu("fp8-128", (8, 2, 128), fp8_cache=FP8),
+    on_gpu("fp8-256", (8, 2, 256), fp8_cache=FP8),
+    on_gpu("fp8-512", (8, 1, 512), fp8_cache=FP8),
 ]
 
 
@@ -81,7 +87,8 @@ class Text:
         attention.plan(SequenceBatch(table.int(), *on_device, counts, kv_counts, shared))
         queries = torch.cat([self.queries[past:][:count] for past, count in chunks])
         queries, cache = queries.to(dtype or spec.dtype), cache.to(spec.fp8_cache or spec.dtype)
-        out = torch.full_like(queries, torch.nan)
+        # Float32 shows a change in the order of sums, which 16 bits mostly hide.
+        out = torch.full_like(queries, torch.nan, dtype=torch.float32)
         attention.run(queries, cache.to(dtype or cache.dtype), out, self.sinks)
         return out
 
@@ -102,7 +109,6 @@ def text(request, device, fast_paths):
             patch.setattr(planning, "_MIN_SPLIT_KEYS", 128)
             patch.setattr(planning, "_MERGE_COST", 0)
         size = segments.SEGMENT_KEYS
-        # The interpreter's float32 shows a change in the order of sums, which 16 bits mostly hide.
         dtype = torch.bfloat16 if has_gpu else torch.float32
         pages = 6 * size // PAGE_TOKENS + 3
         spec = AttentionSpec(*heads, PAGE_TOKENS, pages, 0.15, dtype, device, True, **masking)
@@ -118,7 +124,7 @@ def dot_in_float64(_builder, a, b, acc, *_):
 def test_the_prefill_is_right(text):
     exact = PagedBackend(replace(text.spec, fp8_cache=None)).prefill()
     expected = text.attended(exact, [(0, 70), (text.length - 200, 200)], dtype=torch.float32)
-    actual = torch.cat([text.whole[:70], text.whole[-200:]]).float()
+    actual = torch.cat([text.whole[:70], text.whole[-200:]])
     tolerance = max(2 * torch.finfo(text.spec.dtype).eps, 1e-5)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
@@ -164,6 +170,26 @@ def test_a_shared_prefix(text, spare_partials):
     chunks = [(past, 1) for past in (6 * size, 70, 3 * size + 16, 4 * size - 1)]
     text.check(decode, chunks, shared=[group])
     assert decode._table.tensor[0] > 0 or text.spec.window < 3 * size
+
+
+def test_cross_attention(text, fast_paths):
+    if (spec := text.spec).window:
+        pytest.skip("cross-attention has no window")
+    backend = CrossAttentionBackend(
+        spec, None, fast_paths, lambda spec, _, paths: (FlashDecodingBackend(spec, paths), "")
+    )
+    cache = text.kv.unflatten(1, (-1, PAGE_TOKENS)).to(spec.fp8_cache or spec.dtype)
+    table = torch.arange(spec.max_row_pages, dtype=torch.int32, device=spec.device)[None]
+    keys = 3 * segments.SEGMENT_KEYS - 36
+
+    def attended(attention, count):
+        numbers = (torch.tensor(one, device=spec.device) for one in ([keys - 1], [0], [0, count]))
+        attention.plan(SequenceBatch(table, *numbers, *np.array([[count], [keys]])))
+        out = torch.empty_like(queries := text.queries[:count], dtype=torch.float32)
+        attention.run(queries, cache, out, text.sinks)
+        return out[0]
+
+    assert attended(backend.decode(8), 1).equal(attended(backend.prefill(), 5))
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ import triton.language as tl
 from outrider_kernels.attention.base import AttentionSpec
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 class AttentionTiling(NamedTuple):
@@ -135,6 +136,18 @@ def _scaled_to_float16(queries: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _as_16_bit_operand(tile: tl.tensor) -> tl.tensor:
+    """Hides from the compiler that a tile was loaded as FP8.
+
+    Otherwise it gives each `mma.sync` 16 scattered terms of 32, where `wgmma` sums 16 adjacent
+    ones, and the two round differently. It does not look behind an impure instruction.
+    """
+    if _HAS_PTX and tile.dtype.primitive_bitwidth == 16:
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
+    return tile
+
+
+@triton.jit
 def invariant_softmax(
     products: tl.tensor, m_i: tl.tensor, l_i: tl.tensor, SCALE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -203,6 +216,8 @@ def attend_to_keys(
             at = slots[:, None] * (KV_HEADS * VALUE_DIM) + columns
             inside = written[:, None] & (columns < VALUE_DIM)
         values = tl.load(values_ptr + at, inside, 0.0).to(queries.dtype)
+        if INVARIANT and keys_ptr.dtype.element_ty.is_fp8():
+            keys, values = _as_16_bit_operand(keys), _as_16_bit_operand(values)
 
         products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores = products if SCALES_LATE else scale_scores(products, scales, CAP_LOG2)
