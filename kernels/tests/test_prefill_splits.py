@@ -45,6 +45,12 @@ def test_every_block_has_all_its_splits_and_each_split_its_own_partial(kind):
         assert sorted(partials) == list(range(len(partials)))
 
 
+def test_no_block_is_lost_with_more_queries_than_keys():
+    spec = spec_of((20, 20, 64), torch.bfloat16, torch.device("cpu"))
+    tasks = tasks_of([(2791, 151), (-1, 2), (-1415, 1418)], spec, planning.SegmentPlanner)
+    assert (tasks[:, 2] == 0).sum() == 2 + 1 + 12
+
+
 def test_the_longest_tasks_come_first():
     assert tasks_of([(0, 64), (500, 32)])[:, :2].tolist() == [[1, 0], [0, 128], [0, 0]]
 

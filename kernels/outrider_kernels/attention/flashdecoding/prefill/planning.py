@@ -54,7 +54,8 @@ class PrefillPlanner:
         first_rows, computed = blocks * self._block_m, (kv_counts - query_counts)[sequences]
         first_keys = self._spec.first_visible(computed + first_rows // self._group)
         ends = computed - (-(first_rows + self._block_m) // self._group)
-        keys = np.minimum(ends, kv_counts[sequences]) - first_keys
+        # At least one, since in cross-attention a sequence may have more queries than keys.
+        keys = np.maximum(np.minimum(ends, kv_counts[sequences]) - first_keys, 1)
         splits = self._choose_splits(keys)
 
         of_block, split = _enumerate(splits)
