@@ -22,7 +22,7 @@ from published_templates import NAMES, source_of
 from tiny_tokenizers import EOS
 
 BASE = GenerateRequest([], pb.Sampling())
-LIMITS = SimpleNamespace(vocab_size=512, max_total_tokens=64, max_input_tokens=32)
+LIMITS = SimpleNamespace(vocab_size=512, max_total_tokens=64, max_input_tokens=32, encoder=None)
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS.values()]
 END_TOKENS = [

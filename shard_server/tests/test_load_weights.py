@@ -160,7 +160,8 @@ def test_the_registry_answers_without_torch_or_any_architecture():
     code = """
 import sys
 from outrider_shard.loader import preflight
-assert preflight.resolve_architecture({"model_type": "llama"}).class_name == "LlamaForCausalLM"
+from outrider_shard.models.registry import resolve_architecture
+assert resolve_architecture({"model_type": "llama"}).class_name == "LlamaForCausalLM"
 assert not {"torch", "transformers", "outrider_shard.models.architectures"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -150,7 +150,7 @@ def test_dummy_weights_need_no_file_and_give_finite_logprobs(serve, checkpoint, 
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("tiny-llama", {"model_type": "bert", "architectures": ["BertModel"]}, "BertModel"),
+        ("tiny-llama", {"model_type": "bert", "architectures": ["BertModel"]}, "bert.*missing"),
         ("tiny-llama", {"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ("tiny-llama", {"is_causal": False}, "is_causal"),
         ("tiny-gemma2", {"final_logit_softcapping": 0.0}, "0.0 for logit_softcap"),
