@@ -86,13 +86,13 @@ class Processor:
             self.placeholder = "<boi><image><eoi>"
             options = {"video_processor": None}
         with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
-            self._own = _processor_class(family)(
+            self.own = _processor_class(family)(
                 image_processor=images, tokenizer=tokenizer, **options
             )
 
     def __call__(self, text, images, **options):
         """The prompt's ids, and the model's other inputs."""
-        inputs = dict(self._own(text=[text], images=images or None, return_tensors="pt", **options))
+        inputs = dict(self.own(text=[text], images=images or None, return_tensors="pt", **options))
         del inputs["attention_mask"]
         return inputs.pop("input_ids")[0].tolist(), inputs
 
@@ -108,14 +108,14 @@ class Asker:
         self.driver = driver
         self._tokenizer = ModelTokenizer(folder)
         self._vision = MultimodalProcessor(info, folder, self._tokenizer, OutriderConfig())
-        self._processor = processor_class(folder)
+        self.processor = processor_class(folder)
         driver.prepare_image = self._vision.prepare
 
     def add(self, parts, new_tokens, **options):
         """Having checked its tokens against transformers'."""
         choice = self.choice(parts)
         request = self.driver.add(choice.prompt_ids, new_tokens, media=choice.media, **options)
-        prompt_ids, request.sink.inputs = self._processor.of_parts(parts)
+        prompt_ids, request.sink.inputs = self.processor.of_parts(parts)
         assert choice.prompt_ids.tolist() == prompt_ids
         return request
 

@@ -155,7 +155,7 @@ class PoolingInfo(_message.Message):
     def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
-    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "audio", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways", "processor")
+    __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "audio", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways", "tile_frames", "positions_per_second", "processor")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMAGE_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     VIDEO_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +166,8 @@ class VisionInfo(_message.Message):
     TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_PIXELS_FIELD_NUMBER: _ClassVar[int]
     ATTENDS_BOTH_WAYS_FIELD_NUMBER: _ClassVar[int]
+    TILE_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     family: str
     image_token_id: int
@@ -177,8 +179,10 @@ class VisionInfo(_message.Message):
     tile_tokens: int
     token_pixels: int
     attends_both_ways: bool
+    tile_frames: int
+    positions_per_second: float
     processor: ProcessorInfo
-    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., audio: _Optional[_Union[AudioInfo, _Mapping]] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ..., processor: _Optional[_Union[ProcessorInfo, _Mapping]] = ...) -> None: ...
+    def __init__(self, family: _Optional[str] = ..., image_token_id: _Optional[int] = ..., video_token_id: _Optional[int] = ..., audio_token_id: _Optional[int] = ..., audio: _Optional[_Union[AudioInfo, _Mapping]] = ..., frame_token_ids: _Optional[_Iterable[int]] = ..., tile_pixels: _Optional[int] = ..., tile_tokens: _Optional[int] = ..., token_pixels: _Optional[int] = ..., attends_both_ways: _Optional[bool] = ..., tile_frames: _Optional[int] = ..., positions_per_second: _Optional[float] = ..., processor: _Optional[_Union[ProcessorInfo, _Mapping]] = ...) -> None: ...
 
 class ProcessorInfo(_message.Message):
     __slots__ = ("needs_torch", "placeholder", "max_tokens", "tiles_only_lone_pictures", "after_pictures", "after_prompt", "adds_special_tokens", "max_bidirectional_tokens")

@@ -27,6 +27,10 @@ class AudioError(MediaError):
     """An audio file cannot be decoded, or is over a limit."""
 
 
+class VideoError(MediaError):
+    """A video cannot be decoded, or is over a limit."""
+
+
 class ToolError(InvalidRequestError):
     """The tools or the tool choice are not valid."""
 

@@ -159,6 +159,8 @@ class MultimodalConfig:
     max_image_fetch_size: int = 32 << 20
     image_fetch_timeout: int = 10
     allow_image_network: tuple[str, ...] = ()  # in CIDR notation
+    max_video_seconds: int = 3600
+    max_video_tokens: int = 1 << 14
     max_audio_bytes: int = 1 << 30
     max_audio_seconds: int = 6 * 3600
 

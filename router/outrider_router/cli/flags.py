@@ -207,6 +207,8 @@ OPTIONS = {  # by their topic in --help
     "Images": [
         _count("--max-images", "Most images in one request.", least=0),
         _count("--max-image-pixels", "Largest image, before it is resized."),
+        _seconds("--max-video-seconds", "Longest video."),
+        _count("--max-video-tokens", "A video is reduced to fit this; 0 for no video.", least=0),
         _count("--image-cache-tokens", "Room for encoded images. A prompt's must all fit in it."),
         _count("--max-image-fetch-size", "Largest download, in bytes; 0 for none.", 0, 2**63 - 1),
         _seconds("--image-fetch-timeout", "How long a download may take."),

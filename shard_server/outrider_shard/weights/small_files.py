@@ -11,7 +11,7 @@ _TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _SETTINGS = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", *_TEMPLATES),
-    *("processor_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
     *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
 )

@@ -1,6 +1,5 @@
 """Decodes an audio file from memory, a little at a time, to mono samples at the model's rate."""
 
-import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outrider_router.errors import AudioError
-from outrider_router.inputs.audio.containers import checked_content, is_mp4
+from outrider_router.inputs import ffmpeg
+from outrider_router.inputs.audio.containers import checked_content
 
 if TYPE_CHECKING:
     import av
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 Samples = NDArray[np.float32]  # mono, from -1 to 1
 SAMPLE_RATE = 16_000
 
-_FORMATS = "WAV, MP3, FLAC, Ogg, M4A or WebM"
 _CODECS = (
     *("mp3float", "mp2", "flac", "vorbis", "opus", "speex", "aac", "alac", "ac3", "eac3"),
     *(
@@ -29,16 +28,15 @@ _CODECS = (
     ),
     *("pcm_u8", "pcm_alaw", "pcm_mulaw", "adpcm_ms", "adpcm_ima_wav", "gsm_ms", "amrnb", "amrwb"),
 )
-# FFmpeg picks a demuxer by the content, and those of playlists open what the content names.
-# It also decodes a little of each stream as it opens a file, so video and covers are left out.
-_OPTIONS = {
-    "format_whitelist": "wav,mp3,flac,ogg,mov,matroska",
-    "protocol_whitelist": "none",
-    "codec_whitelist": ",".join(_CODECS),
+_FORMATS = ffmpeg.Formats(
+    "audio",
+    "WAV, MP3, FLAC, Ogg, M4A or WebM",
+    AudioError,
+    demuxers="wav,mp3,flac,ogg,mov,matroska",
+    probed_codecs=",".join(_CODECS),  # not those of video and covers
     # Together these decode a WAV four times as fast: larger packets, not searched for other codecs.
-    "max_size": "16384",
-    "max_probe_packets": "0",
-}
+    options={"max_size": "16384", "max_probe_packets": "0"},
+)
 _MAX_AMPLITUDE = 2**32  # some programs write integers' values as floats
 _RATES = range(1000, 768_001)
 _PACKETS_PER_STEP = 2000
@@ -95,28 +93,14 @@ class AudioFile:
 
     @contextmanager
     def _open(self) -> Iterator[Iterator["av.Packet[av.AudioStream]"]]:
-        import av  # here, so that other models do not load FFmpeg
-
-        file = io.BytesIO(checked_content(self._content))
-        try:
-            container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
-        except (av.FFmpegError, ValueError, OSError):
-            if is_mp4(self._content):
-                raise AudioError(
-                    "the file's MP4 index is missing or damaged; it may be cut short"
-                ) from None
-            raise AudioError(f"the file cannot be read as audio; send {_FORMATS}") from None
-        with file, container:
+        with ffmpeg.opened(checked_content(self._content), _FORMATS) as container:
             if not container.streams.audio:
                 raise AudioError("the file has no audio track")
             stream = container.streams.audio[0]
             if stream.codec_context is None or stream.codec_context.name not in _CODECS:
-                raise AudioError(f"the audio's codec is not supported; send {_FORMATS}")
+                raise AudioError(f"the audio's codec is not supported; send {_FORMATS.names}")
             stream.codec_context.thread_count = 1
-            try:
-                yield container.demux(stream)
-            except (av.FFmpegError, ValueError, OSError):
-                raise AudioError("the file's audio is damaged") from None
+            yield container.demux(stream)
 
     def _frames(self) -> Iterator["av.AudioFrame"]:
         """A few bad packets are skipped: files that were cut or joined have them."""

@@ -14,6 +14,7 @@ from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
 from outrider_router.inputs.media.processor_layout import ProcessorLayout
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.tokenizer_files import read_config
+from outrider_router.inputs.video.loading import load_for_video
 from outrider_runtime.config import OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
@@ -71,6 +72,7 @@ LOADERS: dict[
     str, Callable[[pb.VisionInfo, Path, ModelTokenizer, OutriderConfig], MediaLayout | None]
 ] = {
     "image": _load_for_images,
+    "video": load_for_video,
 }
 
 

@@ -56,6 +56,7 @@ class VisionTower(Module, ABC):
     prefixes: tuple[str, ...] = ("model.vision_tower.vision_model", "model.vision_tower")
     first_weight = "embeddings.patch_embedding.weight"  # within it; shows which prefix is used
 
+    takes_batches = True  # of tiles; if not, it is called with one at a time
     patch_size: int  # in pixels
     info: pb.VisionInfo  # what the router needs to lay out an image's tokens
     features_per_token = 1  # side by side; any after the first are for the decoder's layers

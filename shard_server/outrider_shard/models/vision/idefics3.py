@@ -19,6 +19,7 @@ class Idefics3Tower(VisionTower):
         vision, name = config.vision_config, "model.connector.modality_projection.proj"
         self.encoder = SiglipEncoder(vision, build.at(prefix), config.scale_factor)
         self.patch_size, self.info = vision.patch_size, self.encoder.info
+        self.info.video_token_id = config.image_token_id  # a frame is an image of one tile
         self._token_size = vision.hidden_size * config.scale_factor**2
         output_size = config.text_config.hidden_size
         self.projector = ReplicatedLinear(build, [name], self._token_size, output_size, bias=False)

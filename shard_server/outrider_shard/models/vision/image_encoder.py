@@ -39,12 +39,14 @@ class ImageEncoder:
         return self.layer_costs(item.shape)
 
     def largest(self, modality: str, tokens: int) -> pb.Media:
-        info, ones = self.tower.info, [1] * 3
+        info = self.tower.info
+        channels = 3 * (max(info.tile_frames, 1) if modality == "video" else 1)
+        ones = [1] * channels
         if info.tile_pixels:
             shape = (-(-tokens // info.tile_tokens), 3, info.tile_pixels, info.tile_pixels)
         else:
             edge_pixels = (isqrt(tokens - 1) + 1) * info.token_pixels
-            shape = (1, 3, edge_pixels, edge_pixels)
+            shape = (1, channels, edge_pixels, edge_pixels)
         pixels = bytes(prod(shape))
         return pb.Media(modality=modality, pixels=pixels, shape=shape, scales=ones, offsets=ones)
 
@@ -80,5 +82,6 @@ class ImageEncoder:
         return (shape[2] // self.tower.patch_size) * (shape[3] // self.tower.patch_size)
 
     def _batch_tiles(self, shape: Sequence[int]) -> int:
-        limit = GPU_BATCH_PATCHES if self._device.type == "cuda" else 0
+        is_batched = self._device.type == "cuda" and self.tower.takes_batches
+        limit = GPU_BATCH_PATCHES if is_batched else 0
         return max(limit // self._tile_patches(shape), 1)

@@ -99,12 +99,16 @@ class PatchEmbedding(ReplicatedLinear):
         self, build: BuildContext, name: str, kernel: Sequence[int], size: int, *, bias: bool
     ) -> None:
         """`kernel` is a patch's height and width, after its frames in a model for videos too."""
-        super().__init__(build, [name], 3 * kernel[-1] ** 2, size, bias=bias)
+        super().__init__(build, [name], 3 * prod(kernel), size, bias=bias)
         self._stored_shape = (size, 3, *kernel)
 
     def read_matrix(self, weights: Weights, name: str) -> Tensor:
-        weight = weights.read(f"{name}.weight", self._stored_shape)
-        return (weight.sum(2) if weight.ndim == 5 else weight).flatten(1)  # all frames are equal
+        return weights.read(f"{name}.weight", self._stored_shape).flatten(1)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if (frames := self._shape[1] // x.shape[1]) > 1:  # an image is each of a patch's frames
+            x = x.unflatten(1, (3, 1, -1)).expand(-1, -1, frames, -1).flatten(1)
+        return super().__call__(x, residual)
 
 
 class VisionMLP(Module):

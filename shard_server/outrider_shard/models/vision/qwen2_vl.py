@@ -21,6 +21,7 @@ class Qwen2VLTower(VisionTower):
 
     prefixes = ("model.visual",)
     first_weight = "patch_embed.proj.weight"
+    takes_batches = False
     _size_setting = "embed_dim"
     _norm_class: type[Norm] = LayerNorm
     _window_side: int | None = None  # in tokens
@@ -34,6 +35,9 @@ class Qwen2VLTower(VisionTower):
         self.info = pb.VisionInfo(
             token_pixels=patch * merge,
             frame_token_ids=[config.vision_start_token_id, config.vision_end_token_id],
+            video_token_id=config.video_token_id,
+            tile_frames=frames,
+            positions_per_second=getattr(vision, "tokens_per_second", 0),
         )
         self.patch_size, self._merge_size, self._size, self._ops = patch, merge, size, build.ops
         self.patch_embed = layers.PatchEmbedding(

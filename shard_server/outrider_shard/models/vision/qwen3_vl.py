@@ -48,6 +48,8 @@ class Qwen3_5Tower(VisionTower):
         self.info = pb.VisionInfo(
             token_pixels=patch * merge,
             frame_token_ids=[config.vision_start_token_id, config.vision_end_token_id],
+            video_token_id=config.video_token_id,
+            tile_frames=frames,
         )
         self.patch_size, self._merge_size = patch, merge
         self.patch_embed = layers.PatchEmbedding(

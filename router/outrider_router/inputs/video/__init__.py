@@ -1,0 +1,1 @@
+"""Video files: their frames, and how each family of models takes them."""

@@ -1,0 +1,48 @@
+"""Models that take video against transformers, from the video's file on."""
+
+import pytest
+
+from clips import clip, scenes
+from driving import FAST_DEVICE
+from matching import Reference, assert_greedy_match
+from outrider_proto import generate_pb2 as pb
+from pictures import Clip, picture
+from seeing import Asker
+from shard_group import shard_group
+from watching import VideoProcessor, with_video
+
+LONG = Clip("video", clip(scenes(37, 56, 40), 7))
+SHORT = Clip("video", clip(scenes(5, 24, 48, 1), 2))
+LEAD, QUESTION = "Salt and black pepper, then? ", " Which boat goes north, and why does it?"
+SLOW_FAMILIES = ("qwen2-vl", "smolvlm", "idefics3", "qwen3-vl", "qwen3.5", "qwen4-exp")
+FAMILIES = [
+    "qwen2.5-vl",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_FAMILIES),
+]
+
+
+def ask_every_way(driver, folder, info):
+    """Chunked within a video, from the prefix cache and the encoder's, and beside other items."""
+    asker = Asker(driver, folder, info)
+    asker.processor = VideoProcessor(folder)
+    outputs = asker.ask([LEAD, LONG, QUESTION])
+    outputs += asker.ask([LEAD, LONG, QUESTION, " South?"], ["A boat", LONG, "?"])
+    assert outputs[1].cached_tokens > len(outputs[0].prompt) - 16
+    assert driver.sent_images == 1
+    return outputs + asker.ask([SHORT, "or", picture(41, 30), LONG, QUESTION], [LEAD * 2])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_matches_in_float32(serve, checkpoint, tmp_path, name):
+    folder = with_video(checkpoint(name), tmp_path / name)
+    driver = serve(folder, page_count=160, max_prefill_tokens=24, costs=FAST_DEVICE)
+    outputs = ask_every_way(driver, folder, driver.model.vision.info)
+    assert_greedy_match(Reference(folder), outputs)
+
+
+@pytest.mark.slow
+def test_on_two_shards(checkpoint, tmp_path):
+    folder = with_video(checkpoint("qwen2.5-vl"), tmp_path / "model")
+    with shard_group(folder, 2) as group, group.driver(160, max_prefill_tokens=24) as driver:
+        outputs = ask_every_way(driver, folder, group.stubs[0].Info(pb.InfoRequest()).vision)
+    assert_greedy_match(Reference(folder), outputs)
