@@ -217,7 +217,7 @@ def test_a_result_gets_its_functions_name_if_the_template_needs_it(templates):
     [("qwen3_5_think", "<|image_pad|>", False), ("gemma3", "<start_of_image>", True)],
 )
 def test_an_image_in_a_result_reaches_the_prompt(templates, name, placeholder, moved):
-    images = Placeholders(placeholder, placeholder)
+    images = {"image": Placeholders(placeholder, placeholder)}
     model = ChatTemplate(templates.tokenizer, templates.folder, None, images)
     shot = result(1, f"word2z{markers.mark_url('data:shot')}word3z")
     messages = [*ASKED, said("assistant", tool_calls=[call(1)]), shot]
