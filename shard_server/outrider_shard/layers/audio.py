@@ -12,6 +12,7 @@ from outrider_shard.weights.readers import Weights
 
 HOP_SAMPLES = 160
 _WINDOW_SAMPLES, _HIGHEST_HZ = 400, 8000
+MARGIN_SAMPLES = _WINDOW_SAMPLES // 2
 _DECADES = 8  # of power that are kept, below a clip's loudest bin
 # Slaney's mel scale is linear up to this point, and logarithmic above it.
 _KNEE_HZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / math.log(6.4)
@@ -28,12 +29,19 @@ class LogMelSpectrogram:
 
     def __call__(self, samples: Tensor) -> Tensor:
         """From [clips, samples] at 16 kHz to [clips, frames, mel bins]."""
-        padded = functional.pad(samples, (_WINDOW_SAMPLES // 2,) * 2, "reflect")
+        decades = self.decades(functional.pad(samples, (MARGIN_SAMPLES,) * 2, "reflect"))
+        return self.normalized(decades, decades.amax((1, 2), keepdim=True))
+
+    def decades(self, padded: Tensor) -> Tensor:
+        """The power's logarithm, of samples that have `MARGIN_SAMPLES` more at both ends."""
         frames = padded.unfold(1, _WINDOW_SAMPLES, HOP_SAMPLES)[:, :-1]
         spectrum = torch.fft.rfft(frames * self._window)
         power: Tensor = spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
-        decades = (power @ self._filters).clamp_(min=1e-10).log10_()
-        return decades.clamp_(min=decades.amax((1, 2), keepdim=True) - _DECADES).add_(4).div_(4)
+        return (power @ self._filters).clamp_(min=1e-10).log10_()
+
+    def normalized(self, decades: Tensor, loudest: Tensor) -> Tensor:
+        """In place. `loudest` is the largest value in the whole clip."""
+        return decades.clamp_(min=loudest - _DECADES).add_(4).div_(4)
 
 
 def _mel_filters(count: int) -> Tensor:

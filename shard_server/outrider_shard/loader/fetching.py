@@ -3,12 +3,14 @@
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from outrider_runtime.config import LoRASource, OutriderConfig
 from outrider_runtime.errors import StartupError
 from outrider_shard.loader.download import ModelFiles, fetch_model, in_hub_cache
 from outrider_shard.loader.preflight import check_servable, why_not_native
+from outrider_shard.loader.ultravox import join_folders, text_model_of
 from outrider_shard.lora.sources import CONFIG_FILE, fetch_adapter, naming
 from outrider_shard.models.drafters.kinds import HeadKind, head_kind
 from outrider_shard.models.raw_config import generates, read_raw_config
@@ -75,23 +77,30 @@ def fetch_base(
     """The model, with weights only `for_shards`. `before_download` is as for `fetch_model`."""
 
     def check(files: ModelFiles) -> None:
+        if text_model_of(read_raw_config(files.folder)):  # the folder is not yet the model's
+            return
         before_download(files)
         if not head_kind(read_raw_config(files.folder)):
             check_servable(files.folder, config)
 
     model = config.model
     needs_weights = for_shards and model.load_format != "dummy"
-    return fetch_model(
-        model.model_id,
-        model.revision,
-        with_weights=needs_weights and not model.weights_cache_override,
+    with_weights = needs_weights and not model.weights_cache_override
+    fetch = partial(
+        fetch_model,
+        with_weights=with_weights,
         cache=model.huggingface_hub_cache,
         trusted=model.trust_remote_code,
         quantize=model.quantize if needs_weights else None,
         with_mtp_head=config.speculative.may_use_mtp_head,
-        before_download=check,
         on_status=on_status,
     )
+    files = fetch(model.model_id, model.revision, before_download=check)
+    if not (text_model := text_model_of(read_raw_config(files.folder))):
+        return files
+    log.info("%s holds an audio tower for %s, which is fetched too", model.model_id, text_model)
+    text_folder = fetch(text_model, None).folder
+    return files._replace(folder=join_folders(files.folder, text_folder, with_weights=with_weights))
 
 
 def fetch_draft(config: OutriderConfig, on_status: OnStatus = lambda _: None) -> str | None:

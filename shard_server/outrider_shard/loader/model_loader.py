@@ -21,6 +21,7 @@ from outrider_shard.loader.drafts import with_drafts
 from outrider_shard.loader.native import load_native
 from outrider_shard.loader.pooling import load_pooling_model
 from outrider_shard.loader.support import TIER_KINDS, Feature, warn_of_ignored
+from outrider_shard.models.audio.loading import load_audio
 from outrider_shard.models.causal_lm import CausalLM
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.pooling.detection import detect_pooling
@@ -47,6 +48,8 @@ def load_model(
         warn_of_ignored(TIER_KINDS[Tier(model.tier)], config)
         if "vision_config" in source.raw_config and not pooling:
             model = _with_vision(model, source)
+        if source.raw_config.get("audio_config") and not pooling:
+            model = _with_audio(model, source)
         if model.quantization:
             log.info("quantization: %s", model.quantization)
         if ranks.expert_parallel and isinstance(model.decoder, CausalLM):
@@ -111,6 +114,19 @@ def _with_vision(model: LoadedModel, source: ModelSource) -> LoadedModel:
     except UnsupportedError as error:
         log.warning("the model is served without images: %s", error.message)
         return replace(model, no_vision_reason=error.message)
+
+
+def _with_audio(model: LoadedModel, source: ModelSource) -> LoadedModel:
+    try:
+        if not isinstance(model.decoder, CausalLM):
+            raise UnsupportedError(f"the tier {model.tier} has no audio tower")
+        with phase("loading the audio tower"):
+            token_macs = model.decoder.layer_weight_count
+            return replace(model, vision=load_audio(source, model.dtype, token_macs, model.vision))
+    except UnsupportedError as error:
+        log.warning("the model is served without audio: %s", error.message)
+        reasons = filter(None, [model.no_vision_reason, error.message])
+        return replace(model, no_vision_reason="; ".join(reasons))
 
 
 def _fast_paths(config: OutriderConfig, ranks: ParallelState, device: torch.device) -> FastPaths:

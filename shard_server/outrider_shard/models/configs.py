@@ -18,6 +18,7 @@ from typing import Any
 
 from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import without_byte_order_marks
+from outrider_shard.models.audio.ultravox_config import ultravox_config
 from outrider_shard.models.registry import MODEL_TYPE_ALIASES
 
 _IS_CONFIG = "__config__"  # tells a config from a plain dict in the JSON
@@ -55,6 +56,8 @@ def read_transformers_config(folder: Path, *, trust_remote_code: bool = False) -
 
     with config_errors(), without_byte_order_marks(folder) as clean:
         values, _ = PreTrainedConfig.get_config_dict(clean)
+        if values.get("model_type") == "ultravox":
+            return ultravox_config(values)
         known = MODEL_TYPE_ALIASES.get(values.get("model_type", ""))
         if known and not trust_remote_code:
             return AutoConfig.for_model(**values | {"model_type": known})

@@ -111,6 +111,7 @@ _MULTIMODAL = {
     "muse_glimmer": ("MuseGlimmerForConditionalGeneration", "muse_glimmer_text"),
     "paligemma": ("PaliGemmaForConditionalGeneration", "gemma", "gemma2"),
     "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text"),
+    "qwen2_audio": ("Qwen2AudioForConditionalGeneration", "qwen2", *_UNSCALED),
     "qwen2_vl": ("Qwen2VLForConditionalGeneration", "qwen2_vl_text"),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
@@ -120,7 +121,9 @@ _MULTIMODAL = {
     "qwen4_exp": ("Qwen4ExpForConditionalGeneration", "qwen4_exp_text"),
     "qwen4_moe": ("Qwen4MoeForConditionalGeneration", "qwen4_moe_text"),
     "smolvlm": ("SmolVLMForConditionalGeneration", *_UNSCALED),
+    "ultravox": ("UltravoxModel", *_UNSCALED),
     "vipllava": ("VipLlavaForConditionalGeneration", *_UNSCALED),
+    "voxtral": ("VoxtralForConditionalGeneration", *_UNSCALED),
 }
 # Multimodal models whose text config, and not their own, says whether the head is tied.
 HEAD_IN_TEXT_MODEL = ("llama4",)
@@ -137,7 +140,9 @@ ENCODERS = {
     "roberta": Architecture("encoders.roberta", "RobertaModel"),
     "xlm-roberta": Architecture("encoders.roberta", "XLMRobertaModel"),
 }
-GENERATING_CLASS = re.compile("CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|MultimodalLM")
+GENERATING_CLASS = re.compile(
+    "CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|MultimodalLM|Ultravox"
+)
 
 
 def resolve_architecture(raw_config: dict[str, Any]) -> Architecture:

@@ -53,8 +53,10 @@ class AudioFile:
     They raise `AudioError`. Times are counted in samples: a header's may be absent or wrong.
     """
 
-    def __init__(self, content: bytes, max_seconds: int) -> None:
-        self._content, self._max_seconds = content, max_seconds
+    def __init__(
+        self, content: bytes, max_seconds: int, limit_name: str = "--max-audio-seconds"
+    ) -> None:
+        self._content, self._max_seconds, self._limit_name = content, max_seconds, limit_name
         self.damaged_at: set[float] = set()  # the times at which `samples` has skipped a hole
 
     def samples(self) -> Iterator[Samples]:
@@ -88,7 +90,7 @@ class AudioFile:
     def _check_seconds(self, seconds: float) -> None:
         if seconds > self._max_seconds:
             raise AudioError(
-                f"the recording is longer than {self._max_seconds} s (--max-audio-seconds)"
+                f"the recording is longer than {self._max_seconds} s ({self._limit_name})"
             )
 
     @contextmanager

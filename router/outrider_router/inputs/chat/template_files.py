@@ -10,6 +10,15 @@ from outrider_router.inputs.tokenizer_files import read_config
 from outrider_runtime.errors import StartupError
 
 _USED_NAMES = ("default", "tool_use")
+# Voxtral is published without one: mistral-common writes its prompts.
+_VOXTRAL = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'system' %}[SYSTEM_PROMPT]{{ message.content }}[/SYSTEM_PROMPT]"
+    "{% elif message.role == 'user' %}[INST]{{ message.content }}[/INST]"
+    "{% elif message.role == 'assistant' %}{{ message.content }}{{ eos_token }}"
+    "{% else %}{{ raise_exception('this model takes no ' ~ message.role ~ ' messages') }}"
+    "{% endif %}{% endfor %}"
+)
 
 
 def find_sources(pretrained: Any, folder: Path, override: Path | None) -> dict[str, str]:
@@ -34,7 +43,9 @@ def _find(from_tokenizer: Any, folder: Path, override: Path | None) -> tuple[Pat
         path = folder / "chat_template.jinja"
         has_files = path.exists() or any(folder.glob("additional_chat_templates/*.jinja"))
         return path if has_files else folder / "tokenizer_config.json", from_tokenizer
-    return (path := folder / "processor_config.json"), read_config(path).get("chat_template")
+    found = read_config(path := folder / "processor_config.json").get("chat_template")
+    is_voxtral = read_config(folder / "config.json").get("model_type") == "voxtral"
+    return path, found or (_VOXTRAL if is_voxtral else None)
 
 
 def _by_name(found: Any, path: Path) -> dict[str, str]:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.media import decoding
+from outrider_router.inputs.media.audio_layouts import load_audio_layout
 from outrider_router.inputs.media.base import MediaLayout
 from outrider_router.inputs.media.layouts import LAYOUTS, ImageLayout
 from outrider_router.inputs.media.processor_layout import ProcessorLayout
@@ -71,6 +72,7 @@ def _load_for_images(
 LOADERS: dict[
     str, Callable[[pb.VisionInfo, Path, ModelTokenizer, OutriderConfig], MediaLayout | None]
 ] = {
+    "audio": load_audio_layout,
     "image": _load_for_images,
     "video": load_for_video,
 }

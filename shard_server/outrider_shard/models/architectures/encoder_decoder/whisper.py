@@ -19,7 +19,7 @@ from outrider_shard.models.encoder_decoder import EncoderBatch, EncoderDecoderLM
 from outrider_shard.weights.readers import Weights
 
 _UNBIASED = ("k_proj",)
-_FRAMES_PER_TOKEN = 2
+FRAMES_PER_TOKEN = 2
 
 
 class WhisperEncoderLayer(BartEncoderLayer):
@@ -44,10 +44,10 @@ class WhisperEncoder(Module):
 
     def __init__(self, config: Any, build: BuildContext) -> None:
         size, tokens = config.d_model, config.max_source_positions
-        self._spectrogram = LogMelSpectrogram(config.num_mel_bins, build.device)
+        self.spectrogram = LogMelSpectrogram(config.num_mel_bins, build.device)
         self._dtype = build.dtype
         self.conv1 = GeluConv1d(build.at("conv1"), config.num_mel_bins, size)
-        self.conv2 = GeluConv1d(build.at("conv2"), size, size, stride=_FRAMES_PER_TOKEN)
+        self.conv2 = GeluConv1d(build.at("conv2"), size, size, stride=FRAMES_PER_TOKEN)
         self.positions = Parameter(build.name("embed_positions.weight"), tokens, size)
         self.layers = [
             WhisperEncoderLayer(config, build.at(f"layers.{index}"), _UNBIASED)
@@ -59,9 +59,13 @@ class WhisperEncoder(Module):
         self.positions.fill(self.positions.read(weights))
         super().load_weights(weights)
 
+    def embed(self, frames: Tensor) -> Tensor:
+        """From [clips, frames, mel bins] to the first layer's input, [tokens, d_model]."""
+        hidden = self.conv2(self.conv1(frames.to(self._dtype)))
+        return hidden.add_(self.positions.data[: hidden.shape[1]]).flatten(0, 1)
+
     def __call__(self, samples: Tensor, ctx: EncoderContext) -> Tensor:
-        frames = self._spectrogram(samples).to(self._dtype)  # [clips, frames, mel bins]
-        hidden = self.conv2(self.conv1(frames)).add_(self.positions.data).flatten(0, 1)
+        hidden = self.embed(self.spectrogram(samples))
         for layer in self.layers:
             hidden = layer(hidden, ctx)
         return self.norm(hidden).x
@@ -80,7 +84,7 @@ class WhisperForConditionalGeneration(EncoderDecoderLM):
             positions=Parameter("model.decoder.embed_positions.weight", positions, config.d_model),
             embedding_name="model.decoder.embed_tokens",
             layers_name="model.decoder.layers",
-            audio_samples=tokens * _FRAMES_PER_TOKEN * HOP_SAMPLES,
+            audio_samples=tokens * FRAMES_PER_TOKEN * HOP_SAMPLES,
             audio_tokens=tokens,
         )
         self.encoder = WhisperEncoder(config, build.at("model.encoder"))
