@@ -88,7 +88,7 @@ class EncoderInfo(_message.Message):
     def __init__(self, audio_samples: _Optional[int] = ..., audio_tokens: _Optional[int] = ..., decoder_start_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PoolingInfo(_message.Message):
-    __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_regression", "token_types", "uses_chat_template", "adds_generation_prompt", "chat_template", "pad_token_id", "required_token_id")
+    __slots__ = ("task", "activation", "output_size", "labels", "is_encoder", "modes", "max_tokens", "prompts", "default_prompt_name", "excludes_prompt", "lower_case", "is_regression", "token_types", "uses_chat_template", "adds_generation_prompt", "chat_template", "pad_token_id", "required_token_id", "padded_tokens")
     class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TASK_UNSPECIFIED: _ClassVar[PoolingInfo.Task]
@@ -134,6 +134,7 @@ class PoolingInfo(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     PAD_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    PADDED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     task: PoolingInfo.Task
     activation: PoolingInfo.Activation
     output_size: int
@@ -152,7 +153,8 @@ class PoolingInfo(_message.Message):
     chat_template: str
     pad_token_id: int
     required_token_id: int
-    def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ...) -> None: ...
+    padded_tokens: int
+    def __init__(self, task: _Optional[_Union[PoolingInfo.Task, str]] = ..., activation: _Optional[_Union[PoolingInfo.Activation, str]] = ..., output_size: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., is_encoder: _Optional[bool] = ..., modes: _Optional[_Iterable[str]] = ..., max_tokens: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., excludes_prompt: _Optional[bool] = ..., lower_case: _Optional[bool] = ..., is_regression: _Optional[bool] = ..., token_types: _Optional[int] = ..., uses_chat_template: _Optional[bool] = ..., adds_generation_prompt: _Optional[bool] = ..., chat_template: _Optional[str] = ..., pad_token_id: _Optional[int] = ..., required_token_id: _Optional[int] = ..., padded_tokens: _Optional[int] = ...) -> None: ...
 
 class VisionInfo(_message.Message):
     __slots__ = ("family", "image_token_id", "video_token_id", "audio_token_id", "audio", "frame_token_ids", "tile_pixels", "tile_tokens", "token_pixels", "attends_both_ways", "tile_frames", "positions_per_second", "processor")
@@ -477,7 +479,7 @@ class Step(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., id: _Optional[int] = ..., resizes: _Optional[_Iterable[_Union[Resize, _Mapping]]] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., page_copies: _Optional[_Iterable[_Union[PageCopy, _Mapping]]] = ..., dropped_media: _Optional[_Iterable[str]] = ..., encodes: _Optional[_Iterable[_Union[Encode, _Mapping]]] = ..., released_rows: _Optional[_Iterable[int]] = ..., new_rows: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., new_pages: _Optional[_Iterable[_Union[NewPages, _Mapping]]] = ..., encoder_runs: _Optional[_Iterable[_Union[EncoderRun, _Mapping]]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., decode: _Optional[_Union[Decode, _Mapping]] = ..., sequences: _Optional[_Union[Sequences, _Mapping]] = ...) -> None: ...
 
 class Sequences(_message.Message):
-    __slots__ = ("token_ids", "token_types", "lengths", "unpooled_tokens", "traced_tokens")
+    __slots__ = ("token_ids", "token_types", "lengths", "unpooled_tokens", "traced_tokens", "images")
     class TracedTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -485,17 +487,26 @@ class Sequences(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ImagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Media
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Media, _Mapping]] = ...) -> None: ...
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     UNPOOLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRACED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     token_ids: bytes
     token_types: bytes
     lengths: bytes
     unpooled_tokens: bytes
     traced_tokens: _containers.ScalarMap[str, int]
-    def __init__(self, token_ids: _Optional[bytes] = ..., token_types: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., unpooled_tokens: _Optional[bytes] = ..., traced_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    images: _containers.MessageMap[int, Media]
+    def __init__(self, token_ids: _Optional[bytes] = ..., token_types: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., unpooled_tokens: _Optional[bytes] = ..., traced_tokens: _Optional[_Mapping[str, int]] = ..., images: _Optional[_Mapping[int, Media]] = ...) -> None: ...
 
 class Resize(_message.Message):
     __slots__ = ("transfers", "moves")

@@ -31,6 +31,7 @@ from outrider_router.errors import SHUTTING_DOWN, InvalidRequestError, Unavailab
 from outrider_router.inputs.generate_request import GenerateRequest, Prompt
 from outrider_router.inputs.generation_rules import GenerationRules
 from outrider_router.inputs.media.multimodal_prompt import MultimodalPrompt
+from outrider_router.inputs.pooling.images import with_decoded_images
 from outrider_router.inputs.pooling.request import PoolingRequest
 from outrider_router.inputs.pooling.validation import is_quick_to_tokenize, validate_pooling
 from outrider_router.inputs.structured_output.checker import GrammarChecker
@@ -152,6 +153,7 @@ class AsyncEngine:
         with ExitStack() as stack:
             stack.enter_context(self.count_request())
             with context.trace.span("validate") as parent, context.trace.span("tokenize", parent):
+                request = await with_decoded_images(request, self._vision, self.run_in_thread)
                 work = partial(validate_pooling, request, self.tokenizer, info, self.limits)
                 is_quick = is_quick_to_tokenize(request, info)
                 tokenized = (

@@ -199,6 +199,11 @@ def _pack(requests: Sequence[Request], packed: pb.Sequences) -> None:
     if any(part.token_types for part in parts):
         pairs = zip(parts, requests, strict=True)
         packed.token_types = b"".join([p.token_types or bytes(len(r.tokens)) for p, r in pairs])
+    first = 0
+    for part in parts:
+        for index, image in part.images:
+            packed.images[first + index].ParseFromString(image)
+        first += len(part.lengths) // 4
     for request in requests:
         if request.traceparent:
             packed.traced_tokens[request.traceparent] += len(request.tokens)

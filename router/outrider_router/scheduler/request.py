@@ -76,6 +76,7 @@ class PackedSequences(NamedTuple):
     lengths: bytes
     unpooled_tokens: bytes
     token_types: bytes
+    images: tuple[tuple[int, bytes], ...] = ()  # each one's index, and its `pb.Media`
 
 
 @dataclass(slots=True)

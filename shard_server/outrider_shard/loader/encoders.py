@@ -17,9 +17,10 @@ from outrider_shard.loader.assembly import assemble
 from outrider_shard.loader.native import read_text_config
 from outrider_shard.loader.support import Feature, Kind, check_supported, wanted_features
 from outrider_shard.models.configs import config_errors
+from outrider_shard.models.encoder import Encoder
 from outrider_shard.models.model import LoadedModel
 from outrider_shard.models.native_encoder import NativeEncoder
-from outrider_shard.models.registry import resolve_encoder
+from outrider_shard.models.registry import DUAL_ENCODERS, resolve_encoder
 from outrider_shard.models.source import ModelSource
 from outrider_shard.quantization.formats import unused_tensors
 from outrider_shard.quantization.methods import QuantMethod, quant_method_for
@@ -121,7 +122,7 @@ def _check_fallback(source: ModelSource, has_head: bool, reason: str) -> "Transf
 
 
 def _load_fallback(source: ModelSource, has_head: bool, reason: str) -> LoadedModel:
-    from outrider_shard.models.transformers import encoder, loading
+    from outrider_shard.models.transformers import dual_encoder, encoder, loading
 
     checked, dtype = _check_fallback(source, has_head, reason), source.dtype(uses_our_gemms=False)
     check_weights_fit(checked.meta_model.num_parameters(), dtype, source.device, 1)
@@ -129,5 +130,9 @@ def _load_fallback(source: ModelSource, has_head: bool, reason: str) -> LoadedMo
     with phase("loading the weights"), loading.transformers_errors(reason):
         # A masked language model's checkpoint lacks the pooler, which only a head reads.
         model = loading.build_model(checked, source, dtype, () if has_head else ("pooler.",))
-        network = encoder.TransformersEncoder(model, checked.positions, has_head=has_head)
+        network: Encoder
+        if checked.hf_config.model_type in DUAL_ENCODERS:
+            network = dual_encoder.DualEncoder(model, checked.positions)
+        else:
+            network = encoder.TransformersEncoder(model, checked.positions, has_head=has_head)
     return assemble(network, source, dtype, Tier.PLAIN, reason)

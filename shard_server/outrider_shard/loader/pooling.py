@@ -11,6 +11,7 @@ from torch.nn import functional
 from outrider_proto import generate_pb2 as pb
 from outrider_runtime.config import Tier
 from outrider_runtime.errors import StartupError
+from outrider_runtime.folders import image_processor_file
 from outrider_shard.errors import UnsupportedError
 from outrider_shard.layers.norm import Normed
 from outrider_shard.loader.assembly import assemble
@@ -25,6 +26,7 @@ from outrider_shard.models.pooling.pooler import Pooler, StageFunction
 from outrider_shard.models.raw_config import generates
 from outrider_shard.models.registry import is_encoder
 from outrider_shard.models.source import ModelSource
+from outrider_shard.models.vision.loading import Vision
 from outrider_shard.quantization.methods import QuantMethod
 from outrider_shard.weights.readers import Checkpoint, RandomWeights, Weights
 
@@ -43,6 +45,9 @@ def load_pooling_model(source: ModelSource, config: PoolingConfig) -> LoadedMode
         info.is_encoder, info.token_types = True, network.token_types
         if network.required_token_id is not None:
             info.required_token_id = network.required_token_id
+        info.padded_tokens = network.padded_tokens
+        if network.vision_info and image_processor_file(source.folder):
+            model = replace(model, vision=Vision(None, network.vision_info))
     else:
         pad_id = (raw.get("text_config") or {}).get("pad_token_id", raw.get("pad_token_id"))
         if config.has(stages.ClassifierHead) and isinstance(pad_id, int) and pad_id >= 0:

@@ -140,6 +140,7 @@ ENCODERS = {
     "roberta": Architecture("encoders.roberta", "RobertaModel"),
     "xlm-roberta": Architecture("encoders.roberta", "XLMRobertaModel"),
 }
+DUAL_ENCODERS = ("clip", "siglip")  # they embed texts and images, on transformers' code
 GENERATING_CLASS = re.compile(
     "CausalLM|LMHead|LMModel|Generation|MTModel|Decoder|MultimodalLM|Ultravox"
 )

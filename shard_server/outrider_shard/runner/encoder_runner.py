@@ -110,7 +110,8 @@ class EncoderRunner:
                 self._input.write(shape.pack(sequences, lengths))
                 self._graphs[shape].replay()
                 return self._graphs[shape].output
-        return self._encode(wanted.unpack(upload(wanted.pack(sequences, lengths), self._device)))
+        batch = wanted.unpack(upload(wanted.pack(sequences, lengths), self._device))
+        return self._encode(batch._replace(images=dict(sequences.images)))
 
 
 def _fill(result: pb.StepResult, vectors: npt.NDArray[np.float32]) -> None:

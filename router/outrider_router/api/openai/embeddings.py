@@ -1,5 +1,6 @@
 """OpenAI's /v1/embeddings, with vLLM's additions."""
 
+import re
 from typing import Any, ClassVar, Literal, Self
 
 from fastapi import APIRouter, Response
@@ -10,17 +11,20 @@ from outrider_router.api.bodies import Body, Unsupported, field_error
 from outrider_router.api.body_reader import JsonRoute
 from outrider_router.api.chat_rendering import render_prompt
 from outrider_router.api.openai.chat_body import ChatBody
-from outrider_router.api.openai.messages import Message
+from outrider_router.api.openai.messages import Message, for_template
 from outrider_router.api.openapi import documented_responses
 from outrider_router.api.pooling.body import TextsOrIds
 from outrider_router.api.pooling.embedding import EmbeddingBody
 from outrider_router.api.pooling.response import Listing, PoolingResponse, usage
 from outrider_router.api.pooling.vectors import as_bytes, as_lists
-from outrider_router.inputs.pooling.request import PoolingInput
+from outrider_router.errors import InvalidRequestError
+from outrider_router.inputs.media import markers
+from outrider_router.inputs.pooling.request import ImageInput, PoolingInput
 from outrider_router.telemetry.request_context import Handler
 
 HANDLERS = {("POST", "/v1/embeddings"): Handler("embeddings", "embeddings")}
 
+_IMAGE_DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
 _ONLY_FLOAT32 = "base64 holds little-endian float32"
 
 
@@ -40,8 +44,11 @@ class InputFields(Body):
         return self
 
     async def inputs(self, app_state: AppState) -> list[PoolingInput]:
+        embeds_images = app_state.engine.info.HasField("vision")
         if self.messages is None:
-            return list(self.input or ())
+            return [_image_if_data_url(one) if embeds_images else one for one in self.input or ()]
+        if embeds_images:
+            return [_text_or_image(self.messages)]
         chat = ChatBody(
             messages=self.messages,
             add_generation_prompt=self.add_generation_prompt,
@@ -49,6 +56,22 @@ class InputFields(Body):
             chat_template_kwargs=self.chat_template_kwargs,
         )
         return [await render_prompt(chat.to_chat, app_state)]
+
+
+def _image_if_data_url(one: str | list[int]) -> PoolingInput:
+    """Any other URL is a text."""
+    is_image = isinstance(one, str) and _IMAGE_DATA_URL.match(one)
+    return ImageInput(markers.mark_url(str(one))) if is_image else one
+
+
+def _text_or_image(messages: list[Message]) -> PoolingInput:
+    """For a model that has a tower for each, and no chat template."""
+    segments, items = markers.split("".join(one["content"] for one in for_template(messages)))
+    if not items:
+        return segments[0]
+    if len(items) > 1 or "".join(segments).strip():
+        raise InvalidRequestError("messages: this model embeds either a text or one image")
+    return ImageInput(markers.mark(items[0]))
 
 
 class EmbeddingsBody(EmbeddingBody, InputFields):

@@ -21,6 +21,7 @@ from outrider_runtime.errors import StartupError
 from outrider_runtime.folders import image_processor_file
 
 _TRIAL_HEIGHT, _TRIAL_WIDTH = 47, 67  # primes, so that every family must resize it
+_EMBEDDERS = {"clip": ImageLayout, "siglip": ImageLayout}
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, lt=2**53)]
@@ -51,7 +52,7 @@ def load_layout(info: pb.VisionInfo, folder: Path, tokenizer: ModelTokenizer) ->
     settings = whole.get("image_processor", whole)
     try:
         msgspec.convert(settings, _ProcessorSettings)
-        layout = LAYOUTS[info.family](info, settings, tokenizer)
+        layout = (LAYOUTS | _EMBEDDERS)[info.family](info, settings, tokenizer)
         layout.to_tokens(_TRIAL_HEIGHT, _TRIAL_WIDTH)
         layout.media(Image.new("RGB", (_TRIAL_WIDTH, _TRIAL_HEIGHT)))
     except Exception as error:  # transformers raises many types

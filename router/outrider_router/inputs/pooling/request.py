@@ -15,8 +15,16 @@ class TextPair(NamedTuple):
     document: str
 
 
+class ImageInput(NamedTuple):
+    """An image, for a model that embeds those. The engine replaces its URL with the rest."""
+
+    marked: str  # as `markers.mark_url` gives it
+    media: bytes = b""  # a `pb.Media`
+    token_count: int = 0
+
+
 # Token ids go to the model as they are: with no prompt and no special tokens.
-PoolingInput = str | list[int] | TextPair | TemplatedPrompt
+PoolingInput = str | list[int] | TextPair | TemplatedPrompt | ImageInput
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class PoolingRequest:
 
 
 def _size(one: PoolingInput) -> int:
+    if isinstance(one, ImageInput):
+        return one.token_count
     if isinstance(one, TextPair):
         return len(one.query) + len(one.document)
     return len(one.text if isinstance(one, TemplatedPrompt) else one)

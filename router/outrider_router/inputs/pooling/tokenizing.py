@@ -7,7 +7,12 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import InvalidRequestError, PromptTooLongError, TemplateError
 from outrider_router.inputs.chunked_tokenizer import TooManyTokensError
 from outrider_router.inputs.generate_request import TemplatedPrompt
-from outrider_router.inputs.pooling.request import PoolingInput, PoolingRequest, TextPair
+from outrider_router.inputs.pooling.request import (
+    ImageInput,
+    PoolingInput,
+    PoolingRequest,
+    TextPair,
+)
 from outrider_router.inputs.tokenizer import AT_ONCE_CHARS, ModelTokenizer
 
 _BATCH_CHARS = 1 << 20  # `tokenizers` takes some hundred bytes for each token
@@ -22,6 +27,7 @@ class TokenizedInput(NamedTuple):
     ids: list[int]
     types: bytes = b""  # empty if all are 0
     unpooled_tokens: int = 0
+    image: bytes = b""  # as `ImageInput.media`
 
 
 class InputTokenizer:
@@ -63,6 +69,9 @@ class InputTokenizer:
         known = dict(zip(short, self._tokenizer.encode_batch(short), strict=True))
         for index, texts in batch:
             one = self._request.inputs[index]
+            if isinstance(one, ImageInput):
+                yield TokenizedInput([0] * one.token_count, image=one.media)
+                continue
             parts = [known[t] if t in known else self._long_text_ids(index, t) for t in texts]
             if isinstance(one, list):
                 tokenized = TokenizedInput(self._cut(one, self._room(0)))
@@ -85,10 +94,19 @@ class InputTokenizer:
                     f"input {index} lacks the token {required}, at which this model classifies; "
                     "set add_special_tokens to true"
                 )
-            yield tokenized
+            yield self._padded(tokenized)
+
+    def _padded(self, one: TokenizedInput) -> TokenizedInput:
+        if (count := self._info.padded_tokens - len(one.ids)) <= 0:
+            return one
+        if (pad_id := self._tokenizer.pretrained.pad_token_id) is None:
+            raise InvalidRequestError(
+                "the model pads its texts, and its tokenizer has no pad_token"
+            )
+        return one._replace(ids=one.ids + [pad_id] * count)
 
     def _texts(self, one: PoolingInput) -> tuple[str, ...]:
-        if isinstance(one, list):
+        if isinstance(one, list | ImageInput):
             return ()
         if isinstance(one, TemplatedPrompt):
             return (one.text,)

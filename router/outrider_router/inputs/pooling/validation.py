@@ -81,6 +81,7 @@ def _for_encoder(part: Sequence[TokenizedInput], limits: Limits) -> TokenizedPro
         np.array([len(one.ids) for one in part], "<i4").tobytes(),
         np.array([one.unpooled_tokens for one in part], "<i4").tobytes(),
         b"".join([one.types or bytes(len(one.ids)) for one in part]) if has_types else b"",
+        tuple((index, one.image) for index, one in enumerate(part) if one.image),
     )
     return TokenizedPrompt(
         packed_ids(ids, limits, "an input"), (), 0, _NO_SAMPLING, sequences=sequences

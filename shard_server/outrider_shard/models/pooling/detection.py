@@ -19,6 +19,7 @@ from outrider_shard.models.pooling.sentence_transformers import (
     score_activation,
 )
 from outrider_shard.models.raw_config import generates, unsupported
+from outrider_shard.models.registry import DUAL_ENCODERS
 from outrider_shard.weights.files import read_json
 
 _EMBED, _CLASSIFY = pb.PoolingInfo.TASK_EMBED, pb.PoolingInfo.TASK_CLASSIFY
@@ -53,6 +54,11 @@ def detect_pooling(folder: Path, raw: dict[str, Any], flags: ModelConfig) -> Poo
     config, activation = read_sentence_transformer(folder) if has_modules(folder) else (None, None)
     if config is None or wanted not in (None, config.info.task):
         config, activation = _from_architecture(folder, raw, wanted), None
+    if raw.get("model_type") in DUAL_ENCODERS:
+        if flags.pooling:
+            raise StartupError(f"--pooling: {_architecture(raw)} pools as it was trained")
+        # Each of a sequence's tokens carries the vector.
+        config = PoolingConfig(pb.PoolingInfo(task=_EMBED, modes=["cls"]), [Normalize()])
     if flags.pooling:
         if config.has(ClassifierHead) or config.has(LogitScore):
             raise StartupError("--pooling is for embedders; a classifier pools as it was trained")
