@@ -89,7 +89,7 @@ def samples_of(clip):
     return np.frombuffer(clip.file, "<i2", offset=44).astype(np.float32) / 32768
 
 
-def save_audio_model(name, folder, **more):
+def save_audio_model(name, folder, chat_template=tiny_tokenizers.TEMPLATE, **more):
     settings, generator = deepcopy(AUDIO_MODELS[name] | more), torch.Generator().manual_seed(0)
     ids = {"bos_token_id": tiny_tokenizers.BOS, "eos_token_id": tiny_tokenizers.EOS}
     settings["text_config"].update(ids, pad_token_id=0, vocab_size=VOCAB_SIZE)
@@ -113,7 +113,8 @@ def save_audio_model(name, folder, **more):
     (folder / "processor_config.json").write_text('{"feature_extractor": {"feature_size": 32}}')
     names = {"audio_token": _TOKENS[0], "boa_token": _TOKENS[1], "eoa_token": _TOKENS[2]}
     names |= {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
-    tiny_tokenizers.save(_tokenizer(), folder, pad_token="<unk>", extra_special_tokens=names)
+    settings = {"chat_template": chat_template, "pad_token": "<unk>", "extra_special_tokens": names}
+    tiny_tokenizers.save(_tokenizer(), folder, **settings)
     return folder
 
 
