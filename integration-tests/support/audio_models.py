@@ -1,6 +1,7 @@
 """Tiny models that take audio in a chat, and their references."""
 
 import json
+import wave
 from copy import deepcopy
 from io import BytesIO
 from math import ceil
@@ -9,10 +10,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import transformers
+from PIL.Image import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, ProcessorMixin
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 import tiny_tokenizers
@@ -20,6 +23,7 @@ from checkpoints import VOCAB_SIZE, randomize
 from matching import Reference
 from pictures import Clip
 from tiny_configs import CONFIGS
+from vision_models import IMAGE, VISION_MODELS
 
 RATE, WINDOW = 16000, 32000  # the samples that the tiny Whisper encoders hear at once
 _TOKENS = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", "[BEGIN_AUDIO]"]
@@ -70,12 +74,16 @@ AUDIO_MODELS = {
         "eoa_token_index": _END,
     },
 }
+_GEMMA4_IMAGES = VISION_MODELS["gemma4-small"].settings
+GEMMA4_VISION = {
+    key: value
+    for key, value in VISION_MODELS["gemma4-small"].config.items()
+    if key != "text_config"
+}
 
 
 def sound(seconds, seed=0):
     """A WAV of gliding tones and noise. Its second half is far quieter."""
-    import wave
-
     random, time = np.random.default_rng(seed), np.arange(round(seconds * RATE)) / RATE
     tones = np.sin(2 * np.pi * random.uniform(100, 2000, (3, 1)) * time * (1 + time)).sum(0)
     loudness = np.where(time < seconds / 2, 5000, 20)
@@ -108,9 +116,16 @@ def save_audio_model(name, folder, chat_template=tiny_tokenizers.TEMPLATE, **mor
         for key, limit in model.named_buffers():  # Gemma 4's clipped layers
             if key.endswith(("put_min", "put_max")):
                 limit.fill_(-2.0 if key.endswith("min") else 2.5)
-        model.get_output_embeddings().weight.data[AUDIO] = 0  # so that it is not sampled
+        model.get_output_embeddings().weight.data[[AUDIO, IMAGE]] = (
+            0  # so that they are not sampled
+        )
         model.save_pretrained(folder)
-    (folder / "processor_config.json").write_text('{"feature_extractor": {"feature_size": 32}}')
+    processors = {"feature_extractor": {"feature_size": 32}}
+    if "vision_config" in settings:
+        processors["image_processor"] = _GEMMA4_IMAGES | {
+            "image_processor_type": "Gemma4ImageProcessor"
+        }
+    (folder / "processor_config.json").write_text(json.dumps(processors))
     names = {"audio_token": _TOKENS[0], "boa_token": _TOKENS[1], "eoa_token": _TOKENS[2]}
     names |= {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
     settings = {"chat_template": chat_template, "pad_token": "<unk>", "extra_special_tokens": names}
@@ -217,12 +232,16 @@ class AudioReference(Reference):
 
     def _gemma4(self, parts, clips):
         extractor = transformers.Gemma4AudioFeatureExtractor(32)
+        resizer = Gemma4ImageProcessorPil(**_GEMMA4_IMAGES)
         with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
-            processor = transformers.Gemma4Processor(extractor, None, self._tokenizer, None)
-        return self._processed(processor, _text(parts, "<|AUDIO|>"), clips)
+            processor = transformers.Gemma4Processor(extractor, resizer, self._tokenizer, None)
+        images = [part for part in parts if isinstance(part, Image)]
+        parts = ["<image>" if isinstance(part, Image) else part for part in parts]
+        return self._processed(processor, _text(parts, "<|AUDIO|>"), clips, images=images or None)
 
-    def _processed(self, processor, text, clips):
-        inputs = dict(processor(text=[text], audio=clips, sampling_rate=RATE, return_tensors="pt"))
+    def _processed(self, processor, text, clips, **more):
+        more |= {"audio": clips, "sampling_rate": RATE, "return_tensors": "pt"}
+        inputs = dict(processor(text=[text], **more))
         mask = inputs.pop("attention_mask")
         assert mask.all()
         return inputs.pop("input_ids")[0].tolist(), inputs

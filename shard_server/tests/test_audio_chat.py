@@ -4,9 +4,10 @@ import json
 from functools import cache
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
-from audio_models import AUDIO_MODELS, AudioReference, save_audio_model, sound
+from audio_models import AUDIO_MODELS, GEMMA4_VISION, AudioReference, save_audio_model, sound
 from checkpoints import change_tensors
 from driving import FAST_DEVICE
 from matching import assert_greedy_match
@@ -16,7 +17,7 @@ from outrider_router.inputs.media.audio_layouts import AUDIO_LAYOUTS
 from outrider_runtime.config import OutriderConfig
 from outrider_shard.loader.fetching import fetch_base
 from outrider_shard.models.audio.loading import AUDIO_TOWERS
-from pictures import Clip
+from pictures import Clip, picture
 from seeing import Asker
 from shard_group import shard_group
 
@@ -74,6 +75,26 @@ def test_on_two_shards(folder_of, name):
         info = group.stubs[0].Info(pb.InfoRequest()).vision
         outputs = ask_every_way(Asker(driver, folder, info, reference), name)
     assert_greedy_match(reference, outputs)
+
+
+@pytest.mark.slow
+def test_gemma4_takes_images_and_audio_in_one_prompt(hear, tmp_path):
+    reference = AudioReference(folder := save_audio_model("gemma4", tmp_path, **GEMMA4_VISION))
+    prompts = [[LEAD, ODD, picture(90, 57), WHOLE, QUESTION], [picture(20, 45, 1), SHORT, "?"]]
+    assert_greedy_match(reference, hear(folder, reference).ask(*prompts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2-audio", "voxtral", "gemma4"])
+def test_in_bfloat16_it_strays_at_most_twice_as_far_as_transformers(hear, folder_of, name):
+    exact, rounded = (
+        AudioReference(folder_of(name), one) for one in (torch.float32, torch.bfloat16)
+    )
+    outputs = ask_every_way(hear(folder_of(name), exact, dtype="bfloat16"), name)
+    expected, theirs = (torch.cat(list(map(one.logprobs, outputs))) for one in (exact, rounded))
+    ours = torch.tensor([logprob for output in outputs for logprob in output.logprobs])
+    for measure in (torch.mean, torch.max):
+        assert measure((ours - expected).abs()) <= 2 * measure((theirs - expected).abs())
 
 
 @pytest.mark.parametrize(
