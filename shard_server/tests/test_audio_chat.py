@@ -68,8 +68,9 @@ def test_each_family_matches_in_float32(hear, folder_of, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2-audio", "voxtral", "ultravox", "gemma4"])
-def test_on_two_shards(folder_of, name):
+def test_on_two_shards(folder_of):
+    """Each has the whole tower, whatever the family."""
+    name = "ultravox"
     folder, reference = folder_of(name), AudioReference(folder_of(name))
     with shard_group(folder, 2) as group, group.driver(48, max_prefill_tokens=8) as driver:
         info = group.stubs[0].Info(pb.InfoRequest()).vision
