@@ -35,7 +35,7 @@ def folder_of(tmp_path_factory):
 def hear(serve):
     def hear(folder, reference=None, **options):
         driver = serve(folder, **LIMITS | options)
-        return Asker(driver, folder, driver.model.vision.info, reference or AudioReference(folder))
+        return Asker(driver, folder, driver.model.vision.info, lambda _: reference)
 
     return hear
 
@@ -74,7 +74,7 @@ def test_on_two_shards(folder_of):
     folder, reference = folder_of(name), AudioReference(folder_of(name))
     with shard_group(folder, 2) as group, group.driver(48, max_prefill_tokens=8) as driver:
         info = group.stubs[0].Info(pb.InfoRequest()).vision
-        outputs = ask_every_way(Asker(driver, folder, info, reference), name)
+        outputs = ask_every_way(Asker(driver, folder, info, lambda _: reference), name)
     assert_greedy_match(reference, outputs)
 
 
