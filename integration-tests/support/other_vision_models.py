@@ -127,14 +127,14 @@ class OwnProcessor:
         images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         with patch.object(kind, "check_argument_for_proper_class"):
-            self._own = kind(**settings | {"image_processor": images, "tokenizer": tokenizer})
+            self.own = kind(**settings | {"image_processor": images, "tokenizer": tokenizer})
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def of_parts(self, parts):
-        text = "".join(part if isinstance(part, str) else self._own.image_token for part in parts)
+        text = "".join(part if isinstance(part, str) else self.own.image_token for part in parts)
         if not (images := [part for part in parts if not isinstance(part, str)]):
             return self._tokenizer.encode(text), {}
-        inputs = dict(self._own(text=[text], images=[images], return_tensors="pt"))
+        inputs = dict(self.own(text=[text], images=[images], return_tensors="pt"))
         for unused in ("attention_mask", "labels", "aspect_ratios"):
             inputs.pop(unused, None)
         if "token_type_ids" in inputs:  # PaliGemma's: 1 is for the output, which is causal

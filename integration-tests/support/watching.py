@@ -19,6 +19,7 @@ from PIL import Image
 from transformers import ProcessorMixin, image_processing_backends, video_processing_utils
 from transformers.video_utils import read_video_pyav
 
+from other_vision_models import OwnProcessor
 from outrider_router.inputs.video.smolvlm import in_words
 from pictures import Clip
 from seeing import Processor
@@ -55,6 +56,7 @@ _QWEN2, _QWEN3, _SMOL = ("qwen2_vl", "Qwen2VL"), ("qwen3_vl", "Qwen3VL"), ("smol
 _CLASSES = {
     "idefics3": (_SMOL, _SMOL),
     "smolvlm": (_SMOL, _SMOL),
+    "llava_onevision": (("llava_onevision", "LlavaOnevision"),) * 2,
     "qwen2_vl": (_QWEN2, _QWEN2),
     "qwen2_5_vl": (_QWEN2, ("qwen2_5_vl", "Qwen2_5_VL")),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), (_QWEN3, _QWEN3)),
@@ -104,17 +106,23 @@ class VideoProcessor:
 
     def __init__(self, folder, resize=resize_by_pillow):
         model_type = json.loads((folder / "config.json").read_text())["model_type"]
-        (name, prefix), images = _CLASSES[model_type][1], Processor(folder)
+        name, prefix = _CLASSES[model_type][1]
         module = import_module(f"transformers.models.{name}.processing_{name}")
         self._videos = video_processor_class(model_type).from_pretrained(folder)
-        self._resize, self._image = resize, images.placeholder
-        self._video, options = "<boi><video><eoi>", {}
+        self._resize, self._family, options = resize, name, {}
+        self._image, self._video = "<image>", "<video>"
+        images = OwnProcessor(folder).own if name == "llava_onevision" else Processor(folder).own
         if name == "smolvlm":
             module.num2words = in_words  # which has a test of its own
-            self._video, options = "<video>", {"image_seq_len": images.own.image_seq_len}
+            options = {"image_seq_len": images.image_seq_len}
+        elif name == "llava_onevision":
+            names = ("num_image_tokens", "vision_feature_select_strategy", "vision_aspect_ratio")
+            options = {key: getattr(images, key) for key in names}
+        else:
+            self._image, self._video = "<boi><image><eoi>", "<boi><video><eoi>"
         with patch.object(ProcessorMixin, "check_argument_for_proper_class"):
             self.own = getattr(module, f"{prefix}Processor")(
-                images.own.image_processor, images.own.tokenizer, self._videos, **options
+                images.image_processor, images.tokenizer, self._videos, **options
             )
 
     def of_parts(self, parts):
@@ -136,7 +144,7 @@ class VideoProcessor:
         inputs = {key: value for key, value in inputs.items() if torch.is_tensor(value)}
         del inputs["attention_mask"]
         if (
-            self._video == "<video>"
+            self._family == "smolvlm"
             and len(items := [p for p in parts if not isinstance(p, str)]) > 1
         ):
             # SmolVLM has one input for both kinds, in which its processor keeps only the videos.
@@ -146,7 +154,7 @@ class VideoProcessor:
 
 
 def with_video(source, folder):
-    """A copy of a tiny vision model, with settings for video and, in Qwen's, a token for it."""
+    """A copy of a tiny vision model, with settings and a token for video."""
     shutil.copytree(source, folder)
 
     def update(name, **changes):
@@ -154,8 +162,8 @@ def with_video(source, folder):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
     model_type = json.loads((folder / "config.json").read_text())["model_type"]
-    settings = json.loads((folder / "preprocessor_config.json").read_text())
     if _CLASSES[model_type][0] == _SMOL:
+        settings = json.loads((folder / "preprocessor_config.json").read_text())
         settings["video_sampling"] = {"fps": 1, "max_frames": 3, "video_size": settings["size"]}
     else:
         tokens = (folder / "tokenizer.json").read_text().replace("<global-img>", "<video>")
@@ -174,5 +182,8 @@ def with_video(source, folder):
         )
         most = 1200 if _CLASSES[model_type][0] == _QWEN2 else 12_000
         settings = {"patch_size": 4, "fps": 2, "size": {"shortest_edge": 256, "longest_edge": most}}
+    if model_type == "llava_onevision":
+        update("config.json", video_token_index=ids["<video>"])
+        settings = {"num_frames": 11, "size": {"height": 16, "width": 16}}
     (folder / "video_preprocessor_config.json").write_text(json.dumps(settings))
     return folder

@@ -8,6 +8,7 @@ from outrider_proto import generate_pb2 as pb
 from outrider_router.inputs.tokenizer import ModelTokenizer
 from outrider_router.inputs.tokenizer_files import read_config
 from outrider_router.inputs.video.base import VideoLayout
+from outrider_router.inputs.video.llava_onevision import LlavaOnevisionVideo
 from outrider_router.inputs.video.qwen import Qwen2VLVideo, Qwen3VLVideo
 from outrider_router.inputs.video.smolvlm import SmolVLMVideo
 from outrider_runtime.config import OutriderConfig
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 # By model_type.
 VIDEO_LAYOUTS: dict[str, type[VideoLayout]] = {
     "idefics3": SmolVLMVideo,
+    "llava_onevision": LlavaOnevisionVideo,
     "qwen2_5_vl": Qwen2VLVideo,
     "qwen2_vl": Qwen2VLVideo,
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen3VLVideo),

@@ -33,8 +33,10 @@ def load_vision(source: ModelSource, dtype: torch.dtype, token_macs: int) -> Vis
         raise UnsupportedError("its folder has no preprocessor_config.json")
     if (tower_class := TOWERS.get(family := family_of(source.raw_config))) is None:
         from outrider_shard.models.vision.transformers.encoder import TransformersEncoder  # slow
+        from outrider_shard.models.vision.transformers.onevision import OnevisionEncoder
 
-        other = TransformersEncoder(source, dtype, token_macs)  # every stage needs its verdict
+        kind = OnevisionEncoder if family == "llava_onevision" else TransformersEncoder
+        other = kind(source, dtype, token_macs)  # every stage needs its verdict
         return Vision(None if source.ranks.pp_rank else other, other.info)
     prefixes = tower_class.prefixes
     if checkpoint := source.checkpoint(dtype):

@@ -59,7 +59,10 @@ class TransformersEncoder:
 
     def costs(self, item: pb.Media) -> list[int]:
         """The largest tensor is taken for the pixels. Attention is left out."""
-        patches = max(prod(one.shape) for one in item.tensors.values()) / self._patch_values
+        return self._layer_costs(max(prod(one.shape) for one in item.tensors.values()))
+
+    def _layer_costs(self, pixel_values: int) -> list[int]:
+        patches = pixel_values / self._patch_values
         return [max(ceil(patches * n / self._token_macs), 1) for n in self._weight_counts] or [1]
 
     def encode(self, item: pb.Media) -> Layerwise:
