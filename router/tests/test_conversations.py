@@ -222,8 +222,11 @@ def test_an_image_in_a_result_reaches_the_prompt(templates, name, placeholder, m
     shot = result(1, f"word2z{markers.mark_url('data:shot')}word3z")
     messages = [*ASKED, said("assistant", tool_calls=[call(1)]), shot]
     text = templates.prompt(model.with_source(templates.source(name)), messages)
-    (before, _), urls = markers.split(text)
-    assert (urls, len(WORD.findall(text))) == (["data:shot"], 4)
+    (before, _), items = markers.split(text)
+    assert ([markers.source_of(one).url for one in items], len(WORD.findall(text))) == (
+        ["data:shot"],
+        4,
+    )
     assert ("word2z[image]word3z" in before) == moved
 
 
