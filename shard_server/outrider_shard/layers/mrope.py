@@ -33,8 +33,9 @@ class MultimodalAngles:
         positions = tokens.positions + tokens.row_rope.shifts[tokens.rows]
         if offsets is None:
             return self._plain(replace(tokens, positions=positions))
-        every: Tensor = self._plain(replace(tokens, positions=(positions + offsets).flatten()))
-        return every.unflatten(0, (3, -1)).gather(0, self._axes.expand(1, len(positions), -1))[0]
+        every = self._plain(replace(tokens, positions=(positions + offsets).flatten()))
+        by_axis: Tensor = every.unflatten(0, (3, -1))
+        return by_axis.gather(0, self._axes.expand(1, len(positions), -1))[0]
 
 
 def sectioned_mrope(
