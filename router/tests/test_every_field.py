@@ -10,6 +10,7 @@ from pydantic import AliasChoices
 from typing_extensions import is_typeddict
 
 from outrider_router.api.grammar_fields import NO_EFFECT_IN_JSON_SCHEMA, OutputFormat
+from outrider_router.api.input_audio import InputAudio
 from outrider_router.api.openai.base_body import StreamOptions
 from outrider_router.api.openai.chat_body import ChatBody
 from outrider_router.api.openai.completions import CompletionBody
@@ -18,7 +19,6 @@ from outrider_router.api.openai.messages import (
     ContentPart,
     CustomCall,
     ImageUrl,
-    InputAudio,
     Message,
     ToolCall,
 )

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from outrider_router.api.bodies import Body, field_error
+from outrider_router.api.input_audio import InputAudio
 from outrider_router.api.openai import field_tables
 from outrider_router.api.tools.custom_input import as_arguments
 from outrider_router.errors import InvalidRequestError
@@ -42,17 +43,6 @@ class MediaUrl(Body):
     """Of a video or a recording."""
 
     url: str
-
-
-class InputAudio(Body):
-    """A recording's file. Its content tells its format."""
-
-    data: str = Field(description="In base64, or a URL.")
-    format: str | None = None
-
-    @property
-    def url(self) -> str:
-        return self.data if ":" in self.data[: len("https:")] else f"data:;base64,{self.data}"
 
 
 _OptionalMediaUrl = Annotated[MediaUrl | None, BeforeValidator(_url_as_object, MediaUrl | str)]

@@ -111,7 +111,7 @@ def _open(file: bytes) -> Image.Image:
         from pillow_heif import HeifImageFile  # here, since its libraries are large
 
         _check_heic_is_whole(file)
-        return HeifImageFile(BytesIO(file))
+        return HeifImageFile(BytesIO(file))  # type: ignore[no-untyped-call]
     return Image.open(BytesIO(file), formats=_FORMATS)
 
 

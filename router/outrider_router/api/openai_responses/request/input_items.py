@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, Tag, model_validator
 
 from outrider_router.api.bodies import Body
-from outrider_router.api.openai.messages import InputAudio
+from outrider_router.api.input_audio import InputAudio
 from outrider_router.api.openai_responses.request import refusals
 from outrider_router.api.openai_responses.request.tools import Tool
 from outrider_router.api.openai_responses.request.unions import by_type
