@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from audio_models import AudioReference, save_audio_model, sound
 from driving import Output
 from matching import assert_half_precision_match
-from pictures import markdown, picture
+from pictures import markdown, picture, user
 from seeing import Processor
 from servers import launched
 
@@ -28,3 +29,17 @@ def test_deepstack_and_interleaved_mrope_match_in_graphs(checkpoint, device, nam
         assert client.metrics()["outrider_cached_tokens_total"] > 0
         assert "warm-up missed" not in client.process.log
     assert_half_precision_match(folder, outputs, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("name", ["qwen2-audio", "voxtral", "ultravox", "gemma4"])
+def test_audio_towers_match(tmp_path, name):
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    reference = AudioReference(folder := save_audio_model(name, tmp_path / name, template))
+    parts = [sound(2 if name == "qwen2-audio" else 4.5), "or", sound(0.7, 1), "?"]
+    body = {"messages": [user(*parts)], "max_tokens": 1, "temperature": 0, "logprobs": True}
+    with launched(folder, "--dtype", "float32", "--max-batch-total-tokens", 8192) as client:
+        answer = client.ok("/v1/chat/completions", **body)
+    prompt, inputs = reference.of_parts(parts)
+    expected = reference.logits(Output(prompt, [0], inputs=inputs)).log_softmax(-1).max()
+    (token,) = answer["choices"][0]["logprobs"]["content"]
+    assert token["logprob"] == pytest.approx(float(expected), abs=1e-2)

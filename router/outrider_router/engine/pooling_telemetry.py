@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from outrider_router.engine import span_messages
 from outrider_router.engine.pooling_output import PoolingCollector
 from outrider_router.engine.request_output import RequestTimes
-from outrider_router.inputs.pooling.request import PoolingRequest, TextPair
+from outrider_router.inputs.pooling.request import ImageInput, PoolingRequest, TextPair
 from outrider_router.telemetry import metrics
 from outrider_router.telemetry.content import Content
 from outrider_router.telemetry.request_context import RequestContext
@@ -73,5 +73,6 @@ class _Report(NamedTuple):
     def content(self, *, with_prompts: bool) -> Content:
         inputs = self.request.inputs[: _TRACED_INPUTS * with_prompts]
         texts = [text for one in inputs for text in (one if isinstance(one, TextPair) else [one])]
-        messages = list(map(span_messages.prompt_message, texts))
+        prompts = (one.marked if isinstance(one, ImageInput) else one for one in texts)
+        messages = list(map(span_messages.prompt_message, prompts))
         return {"gen_ai.input.messages": messages} if messages else {}

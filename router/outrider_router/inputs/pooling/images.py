@@ -36,7 +36,9 @@ async def with_decoded_images(
             media = await in_thread(partial(processor.prepare, item))
         except MediaError as error:
             raise MediaError(f"{item.label}: {error}") from None
-        inputs[index] = ImageInput("", media.SerializeToString(), item.token_count)
+        inputs[index] = ImageInput(
+            images[index].marked, media.SerializeToString(), item.token_count
+        )
 
     prompts = [TemplatedPrompt(one.marked) for one in images.values()]
     async with processor.expand_media(prompts, in_thread) as expanded:

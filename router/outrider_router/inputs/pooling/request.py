@@ -16,7 +16,7 @@ class TextPair(NamedTuple):
 
 
 class ImageInput(NamedTuple):
-    """An image, for a model that embeds those. The engine replaces its URL with the rest."""
+    """An image, for a model that embeds those. The engine fills in the last two fields."""
 
     marked: str  # as `markers.mark_url` gives it
     media: bytes = b""  # a `pb.Media`

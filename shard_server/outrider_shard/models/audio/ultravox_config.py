@@ -16,7 +16,7 @@ def ultravox_config(values: dict[str, Any]) -> Any:
     """From the content of config.json. Its vocabulary has no token for audio, so EOS stands in."""
     from transformers import AutoConfig, PreTrainedConfig
 
-    config = PreTrainedConfig()
+    config: Any = PreTrainedConfig()
     vars(config).update({name: values.get(name, usual) for name, usual in _DEFAULTS.items()})
     for name, usual in (("text_config", "llama"), ("audio_config", "whisper")):
         setattr(config, name, AutoConfig.for_model(**{"model_type": usual} | values[name]))
