@@ -68,9 +68,9 @@ def test_a_gated_model_is_refused_with_the_fix(tmp_path):
 
 
 def test_an_unsupported_architecture_is_named(checkpoint, tmp_path):
-    changes = {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
+    changes = {"model_type": "vit", "architectures": ["ViTModel"]}
     folder = copy_with(checkpoint("tiny-llama"), tmp_path / "model", **changes)
-    assert "unsupported architecture BertForMaskedLM" in refusal(folder)
+    assert "unsupported architecture ViTModel" in refusal(folder)
 
 
 @pytest.mark.slow
