@@ -136,12 +136,21 @@ def test_gemma_4s_assistant_drafts_after_images(see, checkpoint, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3", "gemma4", "gemma4-small", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3"])
 def test_on_two_shards(checkpoint, name):
     with shard_group(checkpoint(name), 2) as group, group.driver(48, max_prefill_tokens=24) as own:
         asker = Asker(own, checkpoint(name), group.stubs[0].Info(pb.InfoRequest()).vision)
         outputs = ask_every_way(asker)
     assert_greedy_match(Reference(checkpoint(name)), outputs)
+
+
+@pytest.mark.parametrize("name", slow("gemma4", "gemma4-small", "mistral3"))
+def test_two_images_on_two_shards_and_from_the_cache(checkpoint, name):
+    with shard_group(checkpoint(name), 2) as group, group.driver(48, max_prefill_tokens=24) as own:
+        asker = Asker(own, checkpoint(name), group.stubs[0].Info(pb.InfoRequest()).vision)
+        (first,), (second,) = (asker.ask([WIDE, "or", TALL, end]) for end in (QUESTION, "!"))
+    assert second.cached_tokens > len(second.prompt) - 16
+    assert_greedy_match(Reference(checkpoint(name)), [first, second])
 
 
 @pytest.mark.parametrize("name", QUICK_VISION)
