@@ -13,8 +13,11 @@ from servers import launched
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", ["gpu-qwen3-vl", "gpu-qwen3.5-vl"])
-def test_deepstack_and_interleaved_mrope_match_in_graphs(checkpoint, device, name):
+@pytest.mark.parametrize(
+    "name",
+    ["gpu-qwen3-vl", "gpu-qwen3.5-vl", "gpu-gemma4-vl", "gpu-gemma4-small-vl", "gpu-mistral3"],
+)
+def test_pictures_match_in_graphs(checkpoint, device, name):
     folder, outputs = checkpoint(name), []
     wide, tall = picture(90, 57), picture(41, 100, 1)
     flags = ("--dtype", "bfloat16", "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8")

@@ -67,6 +67,9 @@ def _qwen3(model_type, text, sections, rotated=1.0, **tower):
 
 def _gemma4(model_type, name, text, tower, both_ways="vision", **more):
     patches = {"patch_size": 2, "pooling_kernel_size": 3}
+    if both_ways:  # what an image's tokens see in the last layer would change no later token
+        layer_types = ["full_attention", "sliding_attention", "full_attention"]
+        more |= {"num_hidden_layers": 3, "layer_types": layer_types}
     config = {
         "model_type": model_type,
         "text_config": CONFIGS[text] | {"use_bidirectional_attention": both_ways} | more,
@@ -183,6 +186,19 @@ VISION_MODELS |= _QWEN3 | {
     ),
     "gpu-qwen3.5-vl": _qwen3("qwen3_5", "gpu-qwen3.5", [11, 11, 10], 0.25, **_REAL_TOWER_HEADS),
 }
+VISION_MODELS |= {
+    "gpu-gemma4-vl": _gemma4(
+        "gemma4", "Gemma4", "gpu-gemma4-moe", _gemma4_tower(head_dim=72, standardize=True)
+    ),
+    "gpu-gemma4-small-vl": _gemma4(
+        *("gemma4", "Gemma4", "gpu-gemma4-small"),
+        _gemma4_tower(head_dim=64, use_clipped_linears=True),
+        both_ways=None,
+    ),
+    "gpu-mistral3": _pixtral("mistral3", 64, "silu", tie_word_embeddings=False),
+}
+VISION_MODELS["gpu-mistral3"].config["text_config"] = CONFIGS["gpu-llama"]
+VISION_MODELS["gpu-mistral3"].config["vision_config"]["hidden_size"] = 3 * 64
 _EVEN = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 64}
 VISION_MODELS["even-qwen3-vl-moe"].config["text_config"] |= _EVEN
 VISION_MODELS["even-qwen3-vl-moe"].config["vision_config"]["out_hidden_size"] = 128
