@@ -132,4 +132,4 @@ def _check_positions(side_tokens: int) -> None:
 def _to_patches(pixels: Tensor, patch_size: int, merge_size: int) -> Tensor:
     """To [patches, a patch's values], with the colours of each pixel adjacent."""
     patches = layers.to_patches(pixels, patch_size, merge_size).flatten(0, 2)
-    return patches.unflatten(1, (3, -1)).mT.flatten(1)
+    return patches.reshape(len(patches), 3, -1).mT.flatten(1)

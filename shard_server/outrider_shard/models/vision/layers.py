@@ -181,7 +181,8 @@ class VisionAttention(Module):
         qkv = self.qkv(x).view(len(x), 3 * self._heads, -1)
         if rotations is not None:
             rotate(qkv[:, : 2 * self._heads], rotations)
-        return self.output(attend(*qkv.chunk(3, 1), segments, self._ops), residual)
+        queries, keys, values = qkv.chunk(3, 1)
+        return self.output(attend(queries, keys, values, segments, self._ops), residual)
 
 
 class TowerLayer(Module):
