@@ -7,6 +7,7 @@ from audio_models import AudioReference, save_audio_model, sound
 from driving import Output
 from matching import assert_half_precision_match
 from pictures import markdown, picture, user
+from other_vision_models import ask_over_http, save_other
 from seeing import Processor
 from servers import launched
 
@@ -46,3 +47,10 @@ def test_audio_towers_match(tmp_path, name):
     expected = reference.logits(Output(prompt, [0], inputs=inputs)).log_softmax(-1).max()
     (token,) = answer["choices"][0]["logprobs"]["content"]
     assert token["logprob"] == pytest.approx(float(expected), abs=1e-2)
+@pytest.mark.parametrize("name", ["internvl", "llava-onevision", "paligemma2"])
+def test_a_tower_through_transformers_matches(tmp_path, device, name):
+    folder = save_other(name, tmp_path)
+    flags = ("--dtype", "bfloat16", "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8")
+    with launched(folder, *flags) as client:
+        outputs = ask_over_http(client, folder)
+    assert_half_precision_match(folder, outputs, torch.bfloat16, device)

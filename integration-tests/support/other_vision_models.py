@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import tiny_tokenizers
 from checkpoints import VOCAB_SIZE, randomize
+from driving import Output
+from pictures import markdown, picture
 from tiny_configs import CONFIGS
 from vision_models import IMAGE
 
@@ -140,3 +142,15 @@ class OwnProcessor:
         if "token_type_ids" in inputs:  # PaliGemma's: 1 is for the output, which is causal
             inputs["token_type_ids"] = pad(inputs["token_type_ids"], (0, 200), value=1)
         return inputs.pop("input_ids")[0].tolist(), inputs
+
+
+def ask_over_http(client, folder):
+    """The outputs for one picture and for two."""
+    wide, tall, own, outputs = picture(90, 57), picture(41, 100, 1), OwnProcessor(folder), []
+    for parts in ([wide, "North?"], [wide, "South?"], ["A", tall, wide, "?"]):
+        parameters = {"max_new_tokens": 20, "details": True}
+        found = client.ok("/generate", inputs=markdown(*parts), parameters=parameters)
+        ids, logprobs = ([one[k] for one in found["details"]["tokens"]] for k in ("id", "logprob"))
+        prompt, inputs = own.of_parts(parts)
+        outputs.append(Output(prompt, ids, logprobs, inputs=inputs))
+    return outputs

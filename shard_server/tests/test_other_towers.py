@@ -12,14 +12,15 @@ import transformers
 from checkpoints import change_tensors
 from driving import FAST_DEVICE
 from matching import Reference, assert_greedy_match, assert_half_precision_match
-from other_vision_models import OTHER_MODELS, OwnProcessor, save_other
+from other_vision_models import OTHER_MODELS, OwnProcessor, ask_over_http, save_other
 from outrider_proto import generate_pb2 as pb
 from outrider_router.errors import MediaError, PromptTooLongError
 from outrider_router.inputs.media.processor_helper import ProcessorHelper
 from outrider_runtime.model_processor import ModelProcessor
 from outrider_shard.models.vision.transformers.stepping import LayerStepper
-from pictures import picture
+from pictures import data_url, markdown, picture
 from seeing import Asker
+from servers import launched
 from shard_group import shard_group
 
 pytestmark = pytest.mark.slow
@@ -82,8 +83,22 @@ def test_each_family_matches_in_float32(see, saved, name):
         assert span.start < first_chunk < span.end
 
 
+@pytest.mark.parametrize("name", ["llama4" if HAS_TORCHVISION else "paligemma2"])
+def test_from_a_server_whose_router_has_no_torch(saved, name):
+    with launched(saved(name), "--dtype", "float32", "--max-batch-total-tokens", 2048) as client:
+        outputs = ask_over_http(client, saved(name))
+        parts = [{"type": "image_url", "image_url": {"url": data_url(WIDE)}}]
+        chat = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+        usage = client.ok("/v1/chat/completions", **chat)["usage"]
+        assert len(client.ok("/tokenize", inputs=markdown(WIDE, "North?"))) == len(
+            outputs[0].prompt
+        )
+    assert usage["prompt_tokens"] > len(OwnProcessor(saved(name)).of_parts([WIDE])[0])
+    assert_greedy_match(reference(saved(name)), outputs)
+
+
 def test_in_bfloat16(see, saved, device):
-    outputs = ask_every_way(see("internvl", dtype="bfloat16"))
+    outputs = see("internvl", dtype="bfloat16").ask([WIDE, "?"], [TALL, SMALL], new_tokens=40)
     assert_half_precision_match(saved("internvl"), outputs, torch.bfloat16, device)
 
 
