@@ -6,8 +6,8 @@ import torch
 from audio_models import AudioReference, save_audio_model, sound
 from driving import Output
 from matching import assert_half_precision_match
-from pictures import markdown, picture, user
 from other_vision_models import ask_over_http, save_other
+from pictures import markdown, picture, user
 from seeing import Processor
 from servers import launched
 
@@ -47,6 +47,8 @@ def test_audio_towers_match(tmp_path, name):
     expected = reference.logits(Output(prompt, [0], inputs=inputs)).log_softmax(-1).max()
     (token,) = answer["choices"][0]["logprobs"]["content"]
     assert token["logprob"] == pytest.approx(float(expected), abs=1e-2)
+
+
 @pytest.mark.parametrize("name", ["internvl", "llava-onevision", "paligemma2"])
 def test_a_tower_through_transformers_matches(tmp_path, device, name):
     folder = save_other(name, tmp_path)

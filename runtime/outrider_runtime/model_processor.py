@@ -46,7 +46,7 @@ class ModelProcessor:
             local: dict[str, Any] = {"trust_remote_code": False}
             images = transformers.AutoImageProcessor.from_pretrained(clean, backend="pil", **local)
             config = transformers.AutoConfig.from_pretrained(clean, **local)
-            own = transformers.PROCESSOR_MAPPING[type(config)]
+            own: Any = transformers.PROCESSOR_MAPPING[type(config)]
             # A video processor would need torchvision, so there is none to check or to print.
             lenient = {"check_argument_for_proper_class": _ignore, "__repr__": object.__repr__}
             without_video: Any = type(own.__name__, (own,), lenient)

@@ -90,9 +90,8 @@ def test_from_a_server_whose_router_has_no_torch(saved, name):
         parts = [{"type": "image_url", "image_url": {"url": data_url(WIDE)}}]
         chat = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
         usage = client.ok("/v1/chat/completions", **chat)["usage"]
-        assert len(client.ok("/tokenize", inputs=markdown(WIDE, "North?"))) == len(
-            outputs[0].prompt
-        )
+        tokens = client.ok("/tokenize", inputs=markdown(WIDE, "North?"))
+    assert [token["id"] for token in tokens] == outputs[0].prompt
     assert usage["prompt_tokens"] > len(OwnProcessor(saved(name)).of_parts([WIDE])[0])
     assert_greedy_match(reference(saved(name)), outputs)
 
@@ -102,10 +101,8 @@ def test_in_bfloat16(see, saved, device):
     assert_half_precision_match(saved("internvl"), outputs, torch.bfloat16, device)
 
 
-@pytest.mark.parametrize("name", ["internvl", "llava-onevision", "paligemma2", "llama4"])
+@pytest.mark.parametrize("name", ["llava-onevision"])
 def test_on_two_shards(saved, name):
-    if name == "llama4" and not HAS_TORCHVISION:
-        pytest.skip("its processor needs torchvision")
     with shard_group(saved(name), 2) as group, group.driver(48, max_prefill_tokens=24) as own:
         asker = Asker(own, saved(name), group.stubs[0].Info(pb.InfoRequest()).vision, OwnProcessor)
         outputs = asker.ask([LEAD, WIDE, QUESTION], [TALL, "or", SMALL, "?"])

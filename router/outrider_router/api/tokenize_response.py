@@ -68,7 +68,8 @@ class TokenizeResponse(Response):
                 raise InvalidRequestError(
                     f"the text to tokenize is over {MAX_CHARACTERS} characters"
                 )
-            chunks = _json_chunks(prompt, text, self._tokenizer, self._add_special)
+            is_chat = isinstance(self._prompt, TemplatedPrompt)
+            chunks = _json_chunks(prompt, text, self._tokenizer, self._add_special, is_chat)
             headers = [(b"content-type", b"application/json")]
             if len(text) <= self._tokenizer.window_chars:
                 body = await engine.run_in_thread(lambda: b"".join(chunks), len(text))
@@ -98,14 +99,18 @@ class TokenizeResponse(Response):
 
 
 def _json_chunks(
-    prompt: str | TemplatedPrompt, text: str, tokenizer: ModelTokenizer, add_special: bool | None
+    prompt: str | TemplatedPrompt,
+    text: str,
+    tokenizer: ModelTokenizer,
+    add_special: bool | None,
+    is_chat: bool,
 ) -> Iterator[bytes]:
     """A list of tokens, with the templated text if it is a chat's. No chunk is empty."""
     leading, trailing = (
         [_Span(token_id, "", 0, 0) for token_id in token_ids]
         for token_ids in special_ids(prompt, tokenizer, add_special)
     )
-    is_chat, separator = isinstance(prompt, TemplatedPrompt), b""
+    separator = b""
     yield b'{"tokenize_response":[' if is_chat else b"["
     for spans in filter(None, chain([leading], _spans(text, tokenizer), [trailing])):
         yield separator + msgspec.json.encode(spans)[1:-1]

@@ -25,7 +25,7 @@ class TowerModel:
     def __init__(self, source: ModelSource, dtype: torch.dtype) -> None:
         self.device, self.dtype = source.device, dtype
         config = _without_text_layers(read_transformers_config(source.folder))
-        model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         with torch.device("meta"):
             meta_model = model_class._from_config(deepcopy(config))
         text_names = _text_weights(meta_model)
