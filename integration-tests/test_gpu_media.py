@@ -2,14 +2,17 @@
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from audio_models import AudioReference, save_audio_model, sound
+from clips import clip, scenes, video_part
 from driving import Output
 from matching import assert_half_precision_match
 from other_vision_models import ask_over_http, save_other
-from pictures import markdown, picture, user
+from pictures import Clip, markdown, picture, user
 from seeing import Processor
 from servers import launched
+from watching import VideoProcessor, with_video
 
 pytestmark = pytest.mark.gpu
 
@@ -55,4 +58,27 @@ def test_a_tower_through_transformers_matches(tmp_path, device, name):
     flags = ("--dtype", "bfloat16", "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8")
     with launched(folder, *flags) as client:
         outputs = ask_over_http(client, folder)
+        assert "warm-up missed" not in client.process.log
+    assert_half_precision_match(folder, outputs, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("name", ["gpu-qwen2.5-vl", "gpu-qwen3.5-vl"])
+def test_a_video_matches(checkpoint, device, tmp_path, name):
+    folder, outputs = with_video(checkpoint(name), tmp_path / name), []
+    video = Clip("video", clip(scenes(37, 56, 40), 7))
+    flags = ("--dtype", "bfloat16", "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8")
+    with launched(folder, *flags) as client:
+        for question in ("North?", "South?"):
+            body = {"messages": [user(video_part(video.file), question)], "temperature": 0}
+            body |= {"max_tokens": 20, "skip_special_tokens": False, "logprobs": True}
+            found = client.ok("/v1/chat/completions", **body, return_token_ids=True)
+            (choice,), prompt = found["choices"], found["prompt_token_ids"]
+            logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+            written = choice["token_ids"][: len(logprobs)]  # an EOS has none
+            ids, inputs = VideoProcessor(folder).of_parts([video])
+            start = prompt.index(ids[1])
+            assert prompt[start:][: len(ids) - 1] == ids[1:]
+            inputs["mm_token_type_ids"] = pad(inputs["mm_token_type_ids"], (start - 1, 0))
+            outputs.append(Output(prompt, written, logprobs, inputs=inputs))
+        assert "warm-up missed" not in client.process.log
     assert_half_precision_match(folder, outputs, torch.bfloat16, device)

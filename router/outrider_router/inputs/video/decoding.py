@@ -138,7 +138,8 @@ class VideoFile:
     def _shown_at(self, indices: Sequence[int]) -> _Ints:
         """Those frames' times in the file."""
         wanted = np.array(indices) * self._mean_gap + min(self._usual_gap, self._mean_gap) / 2
-        return self._shown[np.searchsorted(self._shown - self._shown[0], wanted, "right") - 1]
+        places = np.searchsorted(self._shown - self._shown[0], wanted, "right") - 1
+        return np.asarray(self._shown[places])
 
     def _needed(self, times: _Ints) -> NDArray[np.bool_]:
         """The packets from each frame's key frame to its own."""

@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 from math import ceil
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -106,7 +106,7 @@ class Qwen3VLVideo(Qwen2VLVideo):
             most = max(min(cap, most // frames), int(least * 1.05)) * frames
         scale = max(side / min(height, width), 1)
         frames += -frames % self._info.tile_frames
-        shares = Fraction(least, frames), Fraction(most, frames)
+        shares: tuple[Any, Any] = Fraction(least, frames), Fraction(most, frames)  # not rounded
         height, width = smart_resize(int(height * scale), int(width * scale), side, *shares)
         return height, width
 
