@@ -87,7 +87,7 @@ def test_texts_and_images_in_one_batch_match(tmp_path, family, old_eos):
 
 def test_over_http_as_data_urls_and_as_messages(tmp_path):
     folder, url = save_embedder("clip", tmp_path), "http://a.example/b.png"
-    with launched(folder, "--dtype", "float32") as server:
+    with launched(folder, "--dtype", "float32", "--http-workers", 2) as server:
 
         def embed(**body):
             response = server.post("/v1/embeddings", json=body)

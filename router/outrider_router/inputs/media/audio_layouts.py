@@ -4,7 +4,7 @@ import hashlib
 from abc import abstractmethod
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -142,7 +142,7 @@ class _Gemma4(AudioLayout):
         if settings is None:
             settings = read_config(folder / "preprocessor_config.json")
             settings = settings if "feature_size" in settings else {}
-        self._extractor: Any = Gemma4AudioFeatureExtractor.from_dict(settings)
+        self._extractor = cast(Any, Gemma4AudioFeatureExtractor.from_dict(settings))
         if (rate := self._extractor.sampling_rate) != SAMPLE_RATE:
             raise ValueError(f"sampling_rate is {rate}, and must be {SAMPLE_RATE}")
 
