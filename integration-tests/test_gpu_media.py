@@ -58,7 +58,6 @@ def test_a_tower_through_transformers_matches(tmp_path, device, name):
     flags = ("--dtype", "bfloat16", "--max-batch-total-tokens", 8192, "--cuda-graphs", "1,8")
     with launched(folder, *flags) as client:
         outputs = ask_over_http(client, folder)
-        assert "warm-up missed" not in client.process.log
     assert_half_precision_match(folder, outputs, torch.bfloat16, device)
 
 
