@@ -5,6 +5,8 @@ import logging
 import re
 from datetime import UTC, datetime
 
+from huggingface_hub.utils.logging import get_logger as get_hub_logger
+
 from outrider_runtime.config import ObservabilityConfig
 
 _OURS = ("launcher", "outrider_runtime", "outrider_router", "outrider_shard")
@@ -45,7 +47,7 @@ def start_logging(process: str, config: ObservabilityConfig) -> None:
     text = f"%(asctime)s %(levelname)s {process}: %(message)s"
     handler.setFormatter(_Json(process) if config.json_output else _Text(text))
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("huggingface_hub").handlers.clear()  # its own repeats each line as plain text
+    get_hub_logger().handlers.clear()  # the one that its import adds repeats lines as plain text
     logging.captureWarnings(True)
     for name in _OURS:
         logging.getLogger(name).setLevel(config.log_level)
