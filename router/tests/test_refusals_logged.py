@@ -130,7 +130,7 @@ def test_a_refused_get_is_logged_without_the_name_in_its_path(server):
 @pytest.mark.parametrize(
     ("message", "redacted"),
     [
-        (f"image 2: it cannot be decoded: {SECRET}", "image *: it cannot be decoded: *"),
+        (f"image 2: it cannot be decoded: {SECRET}", "*: it cannot be decoded: *"),
         (f"there is no adapter {'my notes ' * 10**6}", "there is no adapter *"),
         ("there is no adapter 4111111111111111", "there is no adapter *"),
         ("words that the source has, in an order that it has not", "*"),
