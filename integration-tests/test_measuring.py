@@ -106,7 +106,7 @@ def test_a_steps_masks_are_timed(tmp_path):
     command = [sys.executable, "-m", "grammars.mask_time", tokenizer, "--steps", "20"]
     timed = subprocess.run(command, cwd=ROOT / "benchmarks", capture_output=True, text=True)
     names = [line.partition(":")[0] for line in timed.stdout.splitlines()]
-    assert names == ["all threads", "holding the GIL"], timed.stderr
+    assert names == ["all threads", "holding the GIL", "elapsed"], timed.stderr
 
 
 def test_the_trained_head_is_measured_on_other_templates_and_topics():

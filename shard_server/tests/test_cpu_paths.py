@@ -96,7 +96,7 @@ def test_decode_leaves_pytorch_only_lookups_and_scaling(serve, checkpoint, monke
     monkeypatch.setattr(CpuGraphRecorder, "capture", capture)
     assert_greedy_match(Reference(checkpoint(name)), run_mix(serve(checkpoint(name))))
     positions = {"index", "index_put_", "index_add_", "add", "add_", "floor_divide", "remainder"}
-    processors = {"penalize", "truncate"}  # in the graph for rows that use them
+    processors = {"penalize", "apply_masks", "truncate"}  # in the graph for rows that use them
     assert steps - positions - processors - {"_to_copy", "stack", "mul_"} == {"run"}
 
 
