@@ -102,7 +102,8 @@ def wait_for_dots() -> None:
     """Ends each step of a loop whose dots take dequantized weights from registers.
 
     On Hopper, Triton lets such a dot run on into the next step, where ptxas reuses its registers
-    while the tensor cores may still read them (triton-lang/triton issue 9433).
+    while the tensor cores may still read them.
+    See https://github.com/triton-lang/triton/issues/9433.
     """
     if HAS_INLINE_ASM and cuda_capability_geq(9, 0) and not cuda_capability_geq(10, 0):
         wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; // $0"
