@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
+from transformers.image_utils import SizeDict
 
 from clips import clip, video_part
 from driving import Output
@@ -22,9 +23,11 @@ def moving_ball(count):
 @pytest.mark.slow
 def test_smolvlm_answers_about_a_clip_as_transformers_does(checkpoint):
     """From the file on, each side has its own decoding, sampling and resizing."""
-    folder, file = checkpoint("smolvlm2-256m"), clip(list(moving_ball(20)), 10)
+    folder, file = checkpoint("smolvlm-256m"), clip(list(moving_ball(20)), 10)
     question = "What color is the ball?"
-    prompt, inputs = VideoProcessor(folder, resize_by_torch).of_parts(
+    # This folder has no settings for video, so transformers gets SmolVLM2's, our defaults.
+    settings = {"fps": 1, "num_frames": 64, "size": SizeDict(longest_edge=512)}
+    prompt, inputs = VideoProcessor(folder, resize_by_torch, **settings).of_parts(
         ["<|im_start|>User: ", Clip("video", file), f"{question}<end_of_utterance>\nAssistant:"]
     )
     body = {"messages": [user(video_part(file), question)], "max_tokens": 12, "temperature": 0}
@@ -40,4 +43,3 @@ def test_smolvlm_answers_about_a_clip_as_transformers_does(checkpoint):
     assert "red" in answer.lower()
     ids = AutoTokenizer.from_pretrained(folder).encode(answer, add_special_tokens=False)
     assert Reference(folder).logits(Output(prompt, ids, inputs=inputs)).argmax(-1).tolist() == ids
-    print(repr(answer))

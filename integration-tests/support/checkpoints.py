@@ -22,7 +22,6 @@ from vision_models import IMAGE, VISION_MODELS, save_processor
 HUB_IDS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smolvlm-256m": "HuggingFaceTB/SmolVLM-256M-Instruct",
-    "smolvlm2-256m": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
     "flan-t5": "google/flan-t5-small",
     "whisper": "openai/whisper-tiny",
     "gpt2": "openai-community/gpt2",

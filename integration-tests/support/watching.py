@@ -104,11 +104,12 @@ def decoded(video_processor, file):
 class VideoProcessor:
     """As `Processor`, for parts among which are videos. transformers decodes their files too."""
 
-    def __init__(self, folder, resize=resize_by_pillow):
+    def __init__(self, folder, resize=resize_by_pillow, **settings):
         model_type = json.loads((folder / "config.json").read_text())["model_type"]
         name, prefix = _CLASSES[model_type][1]
         module = import_module(f"transformers.models.{name}.processing_{name}")
         self._videos = video_processor_class(model_type).from_pretrained(folder)
+        vars(self._videos).update(settings)
         self._resize, self._family, options = resize, name, {}
         self._image, self._video = "<image>", "<video>"
         images = OwnProcessor(folder).own if name == "llava_onevision" else Processor(folder).own
